@@ -1,0 +1,67 @@
+"""Run functions and commands on a few machines. The names below are the whole API; every submodule is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from clusterctl.client.cluster import Cluster, ClusterExecutor, connect, local
+    from clusterctl.client.handles import Handle, PerWorker
+    from clusterctl.errors import (
+        ClusterError,
+        ClusterUnavailable,
+        HandleLost,
+        HandleNotFound,
+        OutputMismatch,
+        PeerFailed,
+        TaskError,
+        TaskTimeout,
+        WorkerLost,
+    )
+    from clusterctl.worker.collectives import all_gather, all_reduce, barrier, broadcast
+    from clusterctl.worker.context import context, worker_index
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Cluster",
+    "ClusterError",
+    "ClusterExecutor",
+    "ClusterUnavailable",
+    "Handle",
+    "HandleLost",
+    "HandleNotFound",
+    "OutputMismatch",
+    "PeerFailed",
+    "PerWorker",
+    "TaskError",
+    "TaskTimeout",
+    "WorkerLost",
+    "all_gather",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "connect",
+    "context",
+    "local",
+    "worker_index",
+]
+
+# Every daemon and command imports this package, so a name's module is loaded only when it is used.
+_HOMES = {
+    **dict.fromkeys(__all__, "errors"),
+    **dict.fromkeys(["Cluster", "ClusterExecutor", "connect", "local"], "client.cluster"),
+    **dict.fromkeys(["Handle", "PerWorker"], "client.handles"),
+    **dict.fromkeys(["all_gather", "all_reduce", "barrier", "broadcast"], "worker.collectives"),
+    **dict.fromkeys(["context", "worker_index"], "worker.context"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'clusterctl' has no attribute {name!r}")
+        found = globals()[name] = getattr(import_module(f"clusterctl.{_HOMES[name]}"), name)
+        return found
+
+    def __dir__() -> list[str]:
+        return __all__

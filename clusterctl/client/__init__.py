@@ -1,0 +1,1 @@
+"""The side that submits work and reads results."""

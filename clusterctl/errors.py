@@ -1,0 +1,41 @@
+"""Our own exceptions."""
+
+
+class ClusterError(Exception):
+    """The base of every error that clusterctl raises itself."""
+
+
+class ClusterUnavailable(ClusterError):
+    """There is no such cluster, or it cannot be reached or cannot take the work."""
+
+
+class WorkerLost(ClusterError):
+    """The process or node running a task died, and the task has no attempts left."""
+
+
+class TaskTimeout(ClusterError, TimeoutError):
+    """An attempt ran past its `timeout`."""
+
+
+class TaskError(ClusterError):
+    """A task failed with an exception that could not travel."""
+
+
+class PeerFailed(ClusterError):
+    """Another rank of the gang failed, left, or called a different collective."""
+
+
+class HandleLost(ClusterError):
+    """No copy of the value is left, and it cannot be computed again."""
+
+
+class HandleNotFound(ClusterError):
+    """The handle never existed here, or its value was freed."""
+
+
+class OutputMismatch(ClusterError):
+    """A task's outputs are not the ones declared for it."""
+
+
+class InvalidRequest(ClusterError, ValueError):
+    """Bad usage or input, so nothing ran. Lines after the first give the next step."""

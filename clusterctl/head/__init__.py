@@ -1,0 +1,1 @@
+"""The head daemon: the loop around the core, and the supervision of nodes."""

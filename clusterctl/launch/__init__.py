@@ -1,0 +1,1 @@
+"""Starting and stopping daemons: here, over SSH and under Slurm."""

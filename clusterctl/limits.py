@@ -1,0 +1,51 @@
+"""Every limit that users can meet or that two processes must agree on, with its unit and reason."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+# A value this small costs less to send with its task's outcome than to store and fetch.
+INLINE_BYTES = 64 * KIB
+# Larger encrypted frames hold up the heartbeat while libzmq copies them.
+CHUNK_BYTES = MIB
+# The most that one peer can make another hold for a single turn's messages.
+MESSAGE_BYTES = GIB
+# Unfinished calls past this size block `submit`, so that a fast producer cannot exhaust the head.
+QUEUE_BYTES = 128 * MIB
+# A node stops reading its tasks' output while the head has yet to confirm this much.
+UNCONFIRMED_BYTES = 8 * MIB
+# Rendering a larger Python value as JSON too would slow down clients that never look at it from the shell.
+VIEW_BYTES = MIB
+
+# Both keep a mistyped sweep from filling memory or disk before it is noticed.
+TASKS_PER_JOB = 10_000_000
+CELL_BYTES = MIB
+# What a handle's id has room for.
+OUTPUTS_PER_TASK = 1024
+# Calls are journalled, and loaded into the head, this many at a time.
+BATCH_CALLS = 1000
+
+# A larger project is far more likely to be a forgotten data folder than something meant to travel.
+PROJECT_BYTES = 500 * MIB
+PROJECT_FILES = 50_000
+# Project files kept, on the head and on each host, for jobs that may come.
+CACHE_BYTES = 2 * GIB
+
+HEARTBEAT_SECONDS = 0.5
+# Four missed heartbeats.
+SUSPECT_SECONDS = 2.0
+# Time enough to type `up` after a head crashed.
+RECONNECT_SECONDS = 60.0
+# Between SIGTERM and SIGKILL.
+KILL_GRACE_SECONDS = 2.0
+
+# Attempts for a task whose runner dies under it, and again for one whose node does.
+CRASH_ATTEMPTS = 3
+# Tasks in a row that fail on a node and then succeed elsewhere, before it is quarantined.
+QUARANTINE_STRIKES = 5
+
+# A worker is sent this much short work in advance, which hides the round trip to the head...
+PREFETCH_SECONDS = 0.03
+PREFETCH_TASKS = 1000
+# ...and gives back what has not started after this long, because the estimate was wrong.
+TAKE_BACK_SECONDS = 0.1

@@ -1,0 +1,1 @@
+"""What travels between processes, and the links that carry it."""

@@ -1,0 +1,1 @@
+"""What is on the head's disk. It can be read with no head running."""

@@ -1,0 +1,102 @@
+"""The calls that only Linux has, each with a fallback for other systems."""
+
+import contextlib
+import math
+import os
+import resource
+import signal
+import sys
+
+LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if LINUX:
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Keep descendants in this process's tree when their parents exit. Elsewhere only their mark finds them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    """Be killed when the parent exits, even while stuck in C code."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def exit_descriptor(pid: int) -> int | None:
+    """A descriptor that becomes readable when the process exits; None where the caller must poll."""
+    try:
+        return os.pidfd_open(pid)
+    except (AttributeError, OSError):
+        return None
+
+
+def start_time(pid: int) -> float | None:
+    """When a live process started, which tells it from a later one with the same id. None if it has exited."""
+    if LINUX:  # Ticks since boot, which unlike psutil's figure do not move when the clock is set.
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+        except OSError:
+            return None
+        exited = not fields or (fields[0] in b"ZX" and fields[17] in b"01")  # A zombie's other threads may live.
+        return None if exited else float(fields[19])
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+    except psutil.Error:
+        return None
+
+
+def shared_memory_folder() -> str | None:
+    return "/dev/shm" if LINUX and os.access("/dev/shm", os.W_OK) else None
+
+
+def raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
+def usable_cpus() -> int:
+    """The CPUs that affinity and cgroup quotas leave to this process."""
+    counts = [len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1]
+    quotas = [words for words in _cgroup_settings("", "cpu.max") if words[0] != "max"]
+    version_1 = zip(*(_cgroup_settings("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period")), strict=False)
+    quotas += [quota + period for quota, period in version_1 if quota != ["-1"]]
+    return min(counts + [math.ceil(int(quota) / int(period)) for quota, period in quotas])
+
+
+def usable_memory() -> int:
+    """The bytes of memory that the machine and cgroup limits leave to this process."""
+    limits = _cgroup_settings("", "memory.max") + _cgroup_settings("memory", "memory.limit_in_bytes")
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(words[0]) for words in limits if words[0] != "max")])
+
+
+def _cgroup_settings(controller: str, name: str, root: str = "") -> list[list[str]]:
+    """The words of a setting in our cgroup and in each above it. Version 2 has no controller name."""
+    found = []
+    for line in _read(f"{root}/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            parts = path.rstrip("/").split("/")
+            for depth in range(1, len(parts) + 1):
+                found.append(_read(f"{root}/sys/fs/cgroup/{controller}{'/'.join(parts[:depth])}/{name}").split())
+    return [words for words in found if words]
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path) as file:
+            return file.read()
+    except OSError:
+        return ""
