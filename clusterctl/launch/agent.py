@@ -1,0 +1,237 @@
+"""The program at the far end of a login. It arrives on stdin, so it needs only the standard library.
+
+Each request is a line of JSON that names a method of `Agent`. Each reply is a line of the marker, a kind and JSON.
+The keeper, which does need the runtime, is imported once that has arrived.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+if TYPE_CHECKING:
+    from clusterctl.launch.keeper import Keeper
+
+# Bundles kept beyond those in use: enough for a few installations, each with its numpy and requirements.
+KEPT_BUNDLES = 8
+# Anything touched this recently may be about to be used by another login, perhaps on a host with another clock.
+RECENT_SECONDS = 3600.0
+REACH_SECONDS = 4.0
+PIECE_BYTES = 1 << 20
+# A bundle's list of its own files and their sizes.
+CONTENTS = ".contents.json"
+
+
+def platform() -> dict[str, Any]:
+    """What decides which binaries this Python can load."""
+    system, _, release, _, machine = os.uname()
+    if system == "Darwin":
+        from platform import mac_ver
+
+        libc, release = "macos", mac_ver()[0]
+    elif system == "Linux":
+        try:
+            libc, release = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()
+        except (ValueError, OSError):
+            libc, release = "musl", "1.2"
+    else:
+        libc = system.lower()
+    return {
+        "implementation": sys.implementation.name,
+        "minor": sys.version_info.minor,
+        "abi_flags": sys.abiflags,
+        "machine": machine,
+        "libc": libc,
+        "release": release,
+    }
+
+
+def prune(shelf: Path, in_use: Collection[str] = ()) -> None:
+    """Drop all but the latest of a folder's unused entries, and what interrupted transfers left."""
+    with contextlib.suppress(OSError):  # Another login is at it too.
+        unused = sorted((path.stat().st_mtime, path) for path in shelf.iterdir() if path.name not in in_use)
+        latest = [path for _, path in unused if not path.name.startswith(".")][-KEPT_BUNDLES:]
+        for used, path in unused:
+            if path not in latest and used < time.time() - RECENT_SECONDS:
+                _discard(path)
+
+
+def _discard(folder: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(folder.with_name(f".{os.urandom(6).hex()}")), ignore_errors=True)
+
+
+def _is_whole(bundle: Path) -> bool:
+    """Whether a bundle is there, and neither a power cut nor a clean-up of old files has damaged it."""
+    try:
+        sizes = json.loads((bundle / CONTENTS).read_bytes())
+        return all(os.stat(f"{bundle}/{name}").st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _output(*command: str) -> str | None:
+    """What a command prints, or None if it is missing, fails or hangs."""
+    try:
+        return subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=10
+        ).strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+class Agent:
+    def __init__(self, marker: str, requests: BinaryIO) -> None:
+        self.marker = marker
+        self.requests = requests
+        self.base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "clusterctl").absolute()
+        self.shelf = self.base / "runtimes"
+        self.keeper: Keeper | None = None
+
+    def serve(self) -> None:
+        try:
+            while request := self._next_request():
+                method, arguments = json.loads(request)
+                try:
+                    self._say("reply", getattr(self, method)(**arguments))
+                except (OSError, EOFError) as error:
+                    self._say("failed", str(error))
+                    return
+        finally:
+            if self.keeper:
+                self.keeper.leave()
+
+    def _next_request(self) -> bytes:
+        if self.keeper and (reason := self.keeper.wait(self.requests.fileno())):
+            self._say("exited", reason)
+            self.keeper.sweep()
+        return self.requests.readline()
+
+    def _say(self, kind: str, value: object) -> None:
+        print(f"\n{self.marker} {kind} {json.dumps(value)}", flush=True)
+
+    def describe(self, node: str) -> dict[str, Any]:
+        connection = os.environ.get("SSH_CONNECTION", "").split()
+        return {
+            "python": sys.executable,
+            "platform": platform(),
+            "has_numpy": importlib.util.find_spec("numpy") is not None,
+            "has_node": (self.base / "nodes" / node).is_dir(),
+            "client_address": connection[0] if len(connection) == 4 else "",
+            "address": connection[2] if len(connection) == 4 else "127.0.0.1",
+        }
+
+    def clock(self) -> float:
+        return time.time()
+
+    def find(self, bundles: list[str]) -> str | None:
+        """The first of these bundles that is here already."""
+        for name in bundles:
+            with contextlib.suppress(OSError):
+                os.utime(self.shelf / name)  # Before the check, so that nobody prunes it afterwards.
+                if _is_whole(self.shelf / name):
+                    return name
+        return None
+
+    def receive(self, bundle: str, modules: list[str]) -> str | None:
+        """Store the files that follow the request. If their modules do not load here, drop them and say why."""
+        self.base.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.base.stat().st_uid != os.getuid():
+            raise PermissionError(f"{self.base} belongs to another user")
+        self.base.chmod(0o700)
+        partial, target = self.shelf / f".{os.urandom(6).hex()}", self.shelf / bundle
+        partial.mkdir(parents=True)
+        try:
+            self._unpack(partial)
+            if problem := self._try_out(partial, modules):
+                return problem
+            if target.exists() and not _is_whole(target):
+                _discard(target)
+            try:
+                partial.rename(target)
+            except OSError:
+                if not _is_whole(target):  # Otherwise a host that shares this home was quicker.
+                    raise
+            return None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _unpack(self, folder: Path) -> None:
+        sizes = {}
+        while header := json.loads(self.requests.readline() or "null"):
+            name, size, executable, modified = header
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700 if executable else 0o600), "wb") as file:
+                for offset in range(0, size, PIECE_BYTES):
+                    file.write(self.requests.read(min(PIECE_BYTES, size - offset)))
+            os.utime(path, (time.time(), modified))  # Bytecode is valid only beside a source of the same age.
+            if path.suffix != ".pyc":
+                sizes[name] = size
+        if header is None:
+            raise EOFError("the transfer was cut short")
+        (folder / CONTENTS).write_text(json.dumps(sizes))
+
+    def _try_out(self, folder: Path, modules: list[str]) -> str | None:
+        if not modules:
+            return None
+        program = f"import sys; sys.path[0] = sys.argv[1]; sys.dont_write_bytecode = False; import {', '.join(modules)}"
+        if sys.dont_write_bytecode:  # Later imports will not save theirs, so every start would compile again.
+            program += "; import compileall; compileall.compile_dir(sys.argv[1], quiet=2)"
+        trial = subprocess.run(
+            [sys.executable, "-c", program, folder], stdin=subprocess.DEVNULL, capture_output=True, cwd="/"
+        )
+        words = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return (words or f"Python ended with status {trial.returncode}") if trial.returncode else None
+
+    def reach(self, host: str, port: int) -> str | None:
+        """Why a ZeroMQ socket does not answer at that address; None if it does."""
+        try:
+            with socket.create_connection((host, port), REACH_SECONDS) as connection:
+                return None if connection.recv(1) == b"\xff" else "the head did not answer there"
+        except OSError as error:
+            return error.strerror or str(error)
+
+    def keep(self, runtime: str, node: str, cluster: str, name: str) -> None:
+        """Take charge of a node's folder, from any earlier login."""
+        sys.path.insert(0, str(self.shelf / runtime))
+        from clusterctl.launch.keeper import Keeper
+
+        self.keeper = Keeper(self.base / "nodes" / node, cluster, name)
+
+    def start(self, config: dict[str, Any], replace: bool, runtime: str, packages: list[str]) -> None:
+        assert self.keeper
+        config |= {"cache": str(self.base / "files"), "packages": [str(self.shelf / name) for name in packages]}
+        self.keeper.start(config, replace, [runtime, *packages])
+        prune(self.shelf, self.keeper.bundles_in_use())
+
+    def stop(self) -> list[int]:
+        """End the node and remove its folder. Returns the ids of processes that would not end."""
+        assert self.keeper
+        return self.keeper.stop()
+
+    def examine(self) -> dict[str, Any]:
+        """What `doctor` wants to know. None stands for a tool that gave no answer."""
+        nearest = next(folder for folder in (self.base, *self.base.parents) if os.path.exists(folder))
+        logind = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
+        return {
+            "folder": str(self.base),
+            "writable": os.access(nearest, os.W_OK | os.X_OK),
+            "free_bytes": shutil.disk_usage(nearest).free,
+            "has_nvidia_smi": shutil.which("nvidia-smi") is not None,
+            "gpus": _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader"),
+            "kills_at_logout": _output("busctl", "get-property", *logind, "KillUserProcesses") == "b true",
+            "lingers": _output("loginctl", "show-user", str(os.getuid()), "--property=Linger") == "Linger=yes",
+        }
+
+
+if __name__ == "__main__":
+    Agent(sys.argv[1], sys.stdin.buffer).serve()

@@ -1,0 +1,193 @@
+"""Hosts as people name them: on the command line, in a hostfile and in their SSH configuration."""
+
+import codecs
+import itertools
+import math
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.members import Member
+
+# A range larger than this is a typing mistake.
+RANGE_HOSTS = 4096
+# A node's name is part of file names, which hold 255 bytes.
+NAME_LENGTH = 200
+
+# Neither a user nor a host may begin with a dash, so neither can become an option of ssh.
+_ADDRESS = re.compile(
+    r"""(?:(?P<user>\w[\w.@+\\-]*)@)?
+        (?: (?P<bare_ipv6>[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*(?:%[\w.-]+)?)
+          | (?: \[(?P<ipv6>[0-9a-f]*:[0-9a-f:.]+(?:%[\w.-]+)?)\] | (?P<host>\w[\w.+-]*) ) (?::(?P<port>[0-9]{1,9}))? )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_RANGE = re.compile(r"\[([0-9,-]+)\]")
+_COMMA_BETWEEN_HOSTS = re.compile(r",(?![^\[]*\])")
+_QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
+_INVISIBLE = str.maketrans({"\xa0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
+_OPTIONS = {"workers": "workers", "slots": "workers", "python": "python", "setup": "setup"}
+
+
+def parse_hosts(words: Sequence[str], defaults: Member) -> list[Member]:
+    """The members that these words name, each with the options of `defaults`."""
+    return _named(dict.fromkeys(member for word in words for member in _members(word, defaults)))
+
+
+def read_hostfile(path: Path, defaults: Member) -> list[Member]:
+    """The members that a hostfile names. A line's options override those of `defaults`."""
+    seen: dict[tuple[str, int | None], tuple[int, Member]] = {}
+    for number, line in enumerate(_lines(path), 1):
+        try:
+            for member in _read_line(line, defaults):
+                first, earlier = seen.setdefault((member.host, member.port), (number, member))
+                if earlier != member:
+                    raise InvalidRequest(f"{member.host or 'local'} is also on line {first}, with other options")
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{path}, line {number}: {error}") from None
+    if not seen:
+        raise InvalidRequest(f"{path} names no hosts")
+    return _named(member for _, member in seen.values())
+
+
+def ssh_config_hosts() -> list[str]:
+    """The plain `Host` aliases of the user's SSH configuration."""
+    return list(dict.fromkeys(_aliases(os.path.expanduser("~/.ssh/config"), set())))
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvalidRequest(f"cannot read the hostfile {path}: {error.strerror}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.split(r"\r\n?|\n", data.decode("utf-16" if wide else "utf-8", "replace").translate(_INVISIBLE))
+
+
+def _read_line(line: str, defaults: Member) -> list[Member]:
+    line = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", line)
+    if "\ufffd" in line or "\0" in line:
+        raise InvalidRequest("this is not UTF-8 text")
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise InvalidRequest(str(error).lower()) from None
+    if not words:
+        return []
+    host, *options = words
+    if counted := re.fullmatch(r"([0-9]+)/(.+)", host):  # GNU parallel's form, in which `:` is this machine.
+        host, options = counted[2], [f"workers={counted[1]}", *options]
+    return list(_members("local" if host == ":" else host, _with_options(defaults, options)))
+
+
+def _with_options(member: Member, options: list[str]) -> Member:
+    given: dict[str, str] = {}
+    for option in options:
+        key, _, value = option.partition("=")
+        key = key.lower()
+        if key in ("max_slots", "max-slots"):  # MPI's limit on oversubscription, which we never do.
+            continue
+        if key not in _OPTIONS or not value:
+            raise InvalidRequest(
+                f"{option!r} is not an option with a value\n"
+                "Give one host a line, then any of workers=8, python=PATH and setup='module load x'."
+            )
+        if given.setdefault(_OPTIONS[key], value) != value:
+            raise InvalidRequest(f"{_OPTIONS[key]} is given twice")
+    workers = given.get("workers")
+    if workers is not None and not re.fullmatch(r"0*[1-9][0-9]{0,5}", workers):
+        raise InvalidRequest(f"workers must be a whole number from 1 up, not {workers!r}")
+    return member._replace(
+        workers=int(workers) if workers else member.workers,
+        python=given.get("python", member.python),
+        setup=given.get("setup", member.setup),
+    )
+
+
+def _members(word: str, defaults: Member) -> Iterator[Member]:
+    """The members of one word, still without names."""
+    patterns = [pattern for part in _COMMA_BETWEEN_HOSTS.split(word) if (pattern := part.strip())]
+    for pattern in patterns or [word]:
+        for address in _expand(pattern):
+            if address == "local":
+                yield defaults._replace(kind="local", host="", port=None, ssh_config=None)
+            else:
+                host, port = _host_and_port(address)
+                yield defaults._replace(kind="ssh", host=host, port=port)
+
+
+def _expand(pattern: str) -> list[str]:
+    pieces = _RANGE.split(pattern)
+    choices = [_numbers(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > RANGE_HOSTS:
+        raise InvalidRequest(f"{pattern} names more than {RANGE_HOSTS} hosts")
+    return ["".join(choice) for choice in itertools.product(*choices)]
+
+
+def _numbers(spans: str) -> list[str]:
+    numbers = []
+    for span in spans.split(","):
+        ends = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", span)
+        values = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
+        if not ends or not values:
+            raise InvalidRequest(f"[{spans}] is not a rising range, such as [01-12] or [1,3,5-7]")
+        numbers += [str(value).zfill(len(ends[1])) for value in values[: RANGE_HOSTS + 1]]
+    return numbers
+
+
+def _host_and_port(address: str) -> tuple[str, int | None]:
+    plain = address.removeprefix("ssh://").removesuffix("/") if address.startswith("ssh://") else address
+    match = _ADDRESS.fullmatch(plain)
+    if not match or len(plain.encode()) > NAME_LENGTH:
+        raise InvalidRequest(f"{address!r} is not a host\nHosts look like lab1, ada@lab1:2222, lab[01-12] or local.")
+    host = match["host"] or match["ipv6"] or match["bare_ipv6"]
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", host):
+        raise InvalidRequest(f"{address!r} is a number, not a host\nFor a number of workers, use --workers.")
+    port = int(match["port"]) if match["port"] else None
+    if port is not None and not 0 < port < 65536:
+        raise InvalidRequest(f"the port of {address!r} is not between 1 and 65535")
+    return f"{match['user']}@{host}" if match["user"] else host, port
+
+
+def _named(members: Iterable[Member]) -> list[Member]:
+    """Name each after its host, adding the user only where that alone tells two apart."""
+    plain = [member._replace(name=_name(member)) for member in members]
+    uses = Counter(member.name for member in plain)
+    named = []
+    for member in plain:
+        user = member.host.rpartition("@")[0]
+        named.append(member._replace(name=f"{user}@{member.name}") if user and uses[member.name] > 1 else member)
+    return named
+
+
+def _name(member: Member) -> str:
+    if member.kind == "local":
+        return "local1"
+    host = member.host.rpartition("@")[2]
+    if member.port:
+        return f"[{host}]:{member.port}" if ":" in host else f"{host}:{member.port}"
+    return f"{host}:ssh" if re.fullmatch(r"head|last|local[0-9]+", host) else host  # These mean something else.
+
+
+def _aliases(path: str, visited: set[str]) -> Iterator[str]:
+    import glob
+
+    if os.path.realpath(path) in visited:
+        return
+    visited.add(os.path.realpath(path))
+    try:
+        text = Path(path).read_text(errors="replace")
+    except OSError:
+        return
+    for keyword, rest in re.findall(r"(?im)^[ \t]*(host|include)[ \t=]+([^#\n]*)", text):
+        words = [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|(\S+)', rest)]
+        if keyword.lower() == "host":
+            yield from filter(_ADDRESS.fullmatch, words)
+            continue
+        for word in words:
+            for included in sorted(glob.glob(os.path.join(os.path.expanduser("~/.ssh"), os.path.expanduser(word)))):
+                yield from _aliases(included, visited)

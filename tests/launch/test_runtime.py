@@ -1,0 +1,75 @@
+import os
+import zipfile
+
+import pytest
+
+from clusterctl.launch import agent, wheels
+from clusterctl.launch.conversation import Host
+from clusterctl.launch.launcher import LaunchError
+from clusterctl.launch.runtime import Supplies, requirements_name
+from clusterctl.launch.waiting import Errand
+from clusterctl.launch.wheels import Platform
+
+DEBIAN = Platform("cpython", 12, "", "x86_64", "glibc", "2.36")
+MAC = DEBIAN._replace(machine="arm64", libc="macos", release="14.2.1")
+
+
+@pytest.mark.parametrize(
+    ("platform", "tag", "accepted"),
+    [
+        (DEBIAN, "py2.py3-none-any", True),
+        (DEBIAN, "cp312-cp312-manylinux2014_x86_64", True),
+        (DEBIAN, "cp36-abi3-manylinux_2_28_x86_64", True),
+        (DEBIAN, "cp313-abi3-manylinux_2_28_x86_64", False),
+        (DEBIAN, "cp311-cp311-manylinux_2_28_x86_64", False),
+        (DEBIAN, "cp312-cp312-manylinux_2_39_x86_64", False),
+        (DEBIAN, "cp312-cp312-manylinux_2_28_aarch64", False),
+        (DEBIAN, "cp312-cp312-linux_x86_64", False),  # Built against whatever its own machine had, as by conda.
+        (DEBIAN._replace(minor=13, abi_flags="t"), "cp36-abi3-manylinux_2_28_x86_64", False),
+        (DEBIAN._replace(libc="musl", release="1.2"), "cp312-cp312-musllinux_1_1_x86_64", True),
+        (MAC, "cp312-abi3-macosx_10_15_universal2", True),
+        (MAC, "cp312-cp312-macosx_15_0_arm64", False),
+    ],
+)
+def test_a_platform_accepts_only_the_wheels_that_it_can_load(platform, tag, accepted):
+    assert platform.accepts(tag) is accepted
+
+
+def test_a_foreign_host_gets_wheels_and_keeps_its_own_numpy(tmp_path):
+    supplies = Supplies(Host("python3", DEBIAN._replace(machine="s390x"), True, False, "", ""), tmp_path)
+    assert [bundle.fetched for bundle in supplies.runtime()] == [True]
+    assert supplies.numpy() == []
+
+
+@pytest.mark.parametrize(
+    ("line", "shared"), [("scipy>=1.11  # a/b", True), ("./mine", False), ("-r more.txt", False), ("a.whl", False)]
+)
+def test_clusters_share_requirements_only_if_the_file_says_it_all(tmp_path, line, shared):
+    path = tmp_path / "requirements.txt"
+    path.write_text(f"# Ours\n\n{line}\n")
+    assert (requirements_name(str(path), "one", DEBIAN) == requirements_name(str(path), "two", DEBIAN)) is shared
+
+
+def test_pip_fetches_for_the_host_rather_than_for_this_machine(tmp_path):
+    tag = "cp312-cp312-macosx_11_0_arm64"
+    with zipfile.ZipFile(tmp_path / f"tool-1-{tag}.whl", "w") as wheel:
+        wheel.writestr("tool.py", "")
+        wheel.writestr("tool-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tool\nVersion: 1\n")
+        wheel.writestr("tool-1.dist-info/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n")
+        wheel.writestr("tool-1.dist-info/entry_points.txt", "[console_scripts]\ntool = tool:main\n")
+        wheel.writestr("tool-1.dist-info/RECORD", "")
+    offline = [["--isolated", "--no-index", f"--find-links={tmp_path}", "tool"]]
+    folder = wheels.fetch("mac", offline, MAC, tmp_path, Errand())
+    assert (folder / "bin/tool").read_text().startswith("#!/usr/bin/env python3.12\n")
+    with pytest.raises(LaunchError, match=r"(?s)Python 3\.12 on x86_64.*No matching distribution"):
+        wheels.fetch("debian", offline, DEBIAN, tmp_path, Errand())
+
+
+def test_old_bundles_are_dropped_unless_a_node_runs_from_them(tmp_path):
+    names = [f"runtime-{age}" for age in range(agent.KEPT_BUNDLES + 3)]
+    for age, name in enumerate([".interrupted", *names]):
+        (tmp_path / name).mkdir()
+        os.utime(tmp_path / name, (0, 1000 - age))
+    (tmp_path / ".arriving").mkdir()
+    agent.prune(tmp_path, in_use={names[-1]})
+    assert set(os.listdir(tmp_path)) == {".arriving", *names[: agent.KEPT_BUNDLES], names[-1]}
