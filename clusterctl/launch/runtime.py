@@ -15,6 +15,7 @@ from typing import NamedTuple
 from clusterctl.launch import wheels
 from clusterctl.launch.agent import PIECE_BYTES
 from clusterctl.launch.conversation import Conversation, Host
+from clusterctl.launch.launcher import LaunchError
 from clusterctl.launch.waiting import Errand
 from clusterctl.launch.wheels import Platform
 
@@ -102,7 +103,10 @@ class Supplies:
 
 def requirements_name(path: str, cluster: str, platform: Platform) -> str:
     """What a path or URL holds can change under the same words, so each cluster fetches those afresh."""
-    content = Path(path).read_bytes()
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise LaunchError("reading the requirements", f"{path}: {error.strerror}") from None
     settled = all(map(_BY_NAME.fullmatch, content.decode("utf-8-sig", "replace").splitlines()))
     return f"packages-{wheels.digest(content, platform, settled or cluster)}"
 

@@ -62,7 +62,8 @@ def _setup_and_search(member: Member, marker: str, node: str) -> str:
                 tried="$tried$python: $(printf '%s\\n' "$words" | head -n 1); "
             fi
         done
-        printf '%s\\n' "no Python 3.{OLDEST_MINOR} or later here ($tried${{missing:+not found:}}$missing)" >&2
+        tried="$tried${{missing:+not found:}}$missing"
+        printf '%s\\n' "no Python 3.{OLDEST_MINOR} or later here (${{tried%; }})" >&2
         echo "Name one with --python PATH, or load one with --setup." >&2
         exit 1
     """

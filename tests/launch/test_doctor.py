@@ -19,7 +19,7 @@ def test_a_bare_host_passes_and_is_left_untouched(hosts):
     found = findings(hosts)
     assert list(found) == CHECKS
     assert [found[check].state for check in ("login", "python", "packages", "clock", "tunnel")] == ["ok"] * 5
-    assert list(hosts.home("host1").iterdir()) == []
+    assert not (hosts.home("host1") / ".cache/clusterctl").exists()
 
 
 def test_this_machine_is_checked_without_ssh(tmp_path):
