@@ -1,0 +1,68 @@
+"""A function's parameters, as a runner describes them to the command line, and the arguments that come back."""
+
+import json
+from typing import Any, NamedTuple
+
+# An argument that is an object with just one of these keys is not data.
+HANDLE = "$handle"  # The value of the handle with this id.
+DEFAULT = "$default"  # The default of the parameter with this name, where a position cannot be left out.
+LITERAL = "$literal"  # Data after all, which would otherwise be taken for one of these.
+_MARKERS = frozenset((HANDLE, DEFAULT, LITERAL))
+
+
+def is_marker(argument: object) -> bool:
+    return type(argument) is dict and len(argument) == 1 and not _MARKERS.isdisjoint(argument)
+
+
+class Type(NamedTuple):
+    """What a parameter takes.
+
+    | kind | members |
+    | --- | --- |
+    | any, none, str, int, float, bool | |
+    | path, bytes, complex, decimal, fraction, date, datetime, time, uuid (all travel as text) | |
+    | choice | |
+    | list, set, array | the type of the items |
+    | tuple | the type of each item |
+    | dict | the types of the keys and of the values |
+    | union | the alternatives |
+    """
+
+    kind: str
+    members: tuple["Type", ...] = ()
+    choices: tuple[tuple[str, Any], ...] = ()  # Each accepted spelling, and the JSON value that it stands for.
+
+
+ANY = Type("any")
+NONE = Type("none")
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: Type = ANY
+    required: bool = False
+    by_position: bool = True
+    by_name: bool = True
+
+
+class Signature(NamedTuple):
+    parameters: tuple[Parameter, ...] = ()
+    more_positional: Type | None = None  # The type of *args, if there is one...
+    more_named: Type | None = None  # ...and of **kwargs.
+
+    def to_json(self) -> str:
+        return json.dumps(self)
+
+    @staticmethod
+    def from_json(text: str) -> "Signature":
+        parameters, positional, named = json.loads(text)
+        return Signature(
+            tuple(Parameter(name, _type(expected), *flags) for name, expected, *flags in parameters),
+            positional and _type(positional),
+            named and _type(named),
+        )
+
+
+def _type(fields: list[Any]) -> Type:
+    kind, members, choices = fields
+    return Type(kind, tuple(map(_type, members)), tuple(map(tuple, choices)))

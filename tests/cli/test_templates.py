@@ -1,0 +1,182 @@
+import glob
+import os
+import subprocess
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from clusterctl.cli.templates import Template
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.staging import staging_path
+from tests.cli.making import REPEATABLE, grid, items, table
+
+AWKWARD = ["$(echo x)", "`echo x`", "$HOME", "${", "a,b", "..", "EOF", "if", "2", "\udcff", "\x01", "\x7f"]
+VALUES = st.lists(st.sampled_from([*AWKWARD, *"a é'\"\\\n\t\r*?[]{}()~#!&|;<>=-%"]), max_size=6).map("".join)
+
+
+def first(command, inputs, outs=()):
+    """The template, and its first task. A string is a script."""
+    shell = isinstance(command, str)
+    template = Template([command] if shell else command, shell, outs, inputs)
+    template.check()
+    return template, template.expand(next(iter(inputs)) if inputs else (), 1)
+
+
+def output(argv):
+    return os.fsdecode(subprocess.run(argv, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout)
+
+
+@pytest.mark.parametrize(
+    ("word", "path", "expected"),
+    [
+        ("{} {.} {/} {//} {/.} {#}", "a.d/b.tar.gz", "a.d/b.tar.gz a.d/b.tar b.tar.gz a.d b.tar 1"),
+        ("{.} {//}", "b", "b ."),
+        ("{/} {//}", "a/b/", "b a"),
+        ("{item/.}-{1}", "a/b.c", "b-a/b.c"),
+        ("{}", "{#} {out}", "{#} {out}"),
+        ("{} ${HOME} ${#} {a,b} {1..3} {print $1} [0-9]{4}", "v", "v ${HOME} ${#} {a,b} {1..3} {print $1} [0-9]{4}"),
+        ('{{name}} {{}} {{.Id}} {"a":{}}', "v", '{name} {} {{.Id}} {"a":v}'),
+    ],
+)
+def test_placeholders(word, path, expected):
+    assert first(["echo", word], items([path]))[1].argv == ["echo", expected]
+
+
+def test_items_are_appended_if_there_is_no_placeholder():
+    assert first(["cp", "-r"], items(["a b"], ["c"]))[1].argv == ["cp", "-r", "a b", "c"]
+    assert first(["cp", "{}", "{2}"], items(["a b"], ["c"]))[1].argv == ["cp", "a b", "c", "c"]
+    assert output(first("printf '<%s>'\n", items(["a b"], ["c"]))[1].argv) == "<a b><c>"
+
+
+def test_commands_get_cells_as_written():
+    inputs = table("Learning Rate;id\n0,10;007\n")
+    assert first(["run", "{learning_rate}", "--id={id}"], inputs)[1].argv == ["run", "0,10", "--id=007"]
+    inputs = table('{"a": [true], "b": null}', "jsonl")
+    assert first(["run", "{a}", "{b}"], inputs)[1].argv == ["run", "[true]", ""]
+
+
+def test_without_inputs_only_out_is_special():
+    argv = ["find", "{}", "{name}", "{{name}}", "{#}"]
+    assert first(argv, None)[1].argv == argv
+    assert first(["touch", "{out}"], None, ["a/{}.txt"])[1] == (["touch", staging_path("a/{}.txt", "\0")], ["a/{}.txt"])
+
+
+@pytest.mark.parametrize(
+    ("command", "inputs", "outs", "message"),
+    [
+        (["echo", "{sed}"], grid("seed=1"), [], r"Did you mean \{seed\}\? .* write \{\{sed\}\}"),
+        (["echo", "{}"], grid("a=1", "b=1"), [], "several columns"),
+        (["echo", "{out}"], None, [], "has an --out"),
+        (["echo", "{out}"], None, ["a", "b"], "exactly one"),
+        (["echo", "{out}"], None, ["*.txt"], "exactly one"),
+        ([], items(["a/x", "b/y", "c/x"]), ["{/}"], "tasks 1 and 3 would both write 'x'"),
+        ([], None, ["a", "./b/../a"], "task 1 names"),
+        ([], items([""]), ["out/{}/.."], "does not name a file"),
+        (["echo"], table("a,b\n1,2\n3,x\0y\n"), [], "line 3, column b: it holds a NUL"),
+        (["echo"], items(["x" * 200_000]), [], "128 KiB"),
+        ("cat <<'E'\n{}\nE", items(["a"]), [], "quoted here-document"),
+        ("cat <<{}\nx", items(["a"]), [], "delimiter"),
+        ("echo ${x:-{}}", items(["a"]), [], "Set a variable first"),
+        (r"echo \{}", items(["a"]), [], "after a backslash"),
+        (r"echo `echo \"{}\"`", items(["a"]), [], "backticks"),
+        ("echo hello;", items(["a"]), [], "would not be an argument"),
+        ("echo # hello", items(["a"]), [], "would not be an argument"),
+    ],
+)
+def test_refusals(command, inputs, outs, message):
+    with pytest.raises(InvalidRequest, match=message):
+        first(command, inputs, outs)
+
+
+def test_only_the_template_makes_a_glob(tmp_path):
+    (tmp_path / "a[1]-x.png").touch()
+    template, task = first([], items([f"{tmp_path}/a[1]"]), ["{}.txt", "{}-*.png"])
+    assert template.globs == (False, True)
+    assert task.outs[0] == f"{tmp_path}/a[1].txt"
+    assert glob.glob(task.outs[1]) == [f"{tmp_path}/a[1]-x.png"]
+
+
+def test_a_task_is_shown_with_its_real_output():
+    template, task = first("sort {} > {out}", items(["in/a.txt"]), ["out/{/.}.sorted"])
+    assert task.argv == ["bash", "-o", "pipefail", "-c", "sort in/a.txt > out/.attempt\0-a.sorted"]
+    assert template.shown(task) == "sort in/a.txt > out/a.sorted"
+    template, task = first(["cp", "{}", "--to={out}"], items(["a b"]), ["{}.bak"])
+    assert template.shown(task) == "cp 'a b' '--to=a b.bak'"
+
+
+def test_a_staging_path_is_hidden_keeps_its_extensions_and_fits():
+    assert staging_path("out/a.tar.gz", "3") == "out/.attempt3-a.tar.gz"
+    one, other = (staging_path(start + "é" * 123 + ".tar.gz", "9" * 20) for start in "ab")
+    assert one != other
+    assert one.endswith("é.tar.gz")
+    assert len(os.fsencode(one)) <= 255
+
+
+# Each script prints the value between angle brackets.
+SCRIPTS = [
+    "printf '<%s>' {}",
+    "printf %s '<{}>'",
+    'printf %s "<{}>"',
+    'e=; printf %s "<$e{}>"',
+    "e=; printf '<%s>' $e{}",
+    r"printf %s $'\x3c{}>'",
+    "x={}; printf '<%s>' \"$x\"",
+    "printf '<%s>' {}>/dev/stdout",
+    "printf '<%s>%.0s' {{},x}",
+    "printf %s \"$(printf '<%s>' {})\"",
+    'printf %s "$(printf %s "<{}>")"',
+    "printf %s \"`printf '<%s>' {}`\"",
+    "printf %s \"`printf %s '<{}>'`\"",
+    "printf %s \"$(case a in a) printf '<%s>' {};; esac)\"",
+    "cat <(printf '<%s>' {})",
+    "head -c -1 <<< '<{}>'",
+    "head -c -1 <<EOF\n<{}>\nEOF",
+    "head -c -1 <<-EOF\n\t$(printf '<%s>' {})\n\tEOF",
+    ": <<'EOF'\nit's\nEOF\nprintf '<%s>' {}",
+    "# it's {}\nprintf '<%s>' {} # \"{}",
+    "[[ {} == \"{}\" && $((1 << 2)) -eq 4 ]] && printf '<%s>' {}",
+    ": $(( $(printf %s {} | wc -c) + 1 )); printf '<%s>' {}",
+]
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+@settings(REPEATABLE, max_examples=8)
+@given(value=VALUES)
+@example(value="2")
+@example(value="a,b")
+@example(value=" * '\"`echo x`$(echo x)\\\nEOF\n\udcff")
+def test_a_value_stays_text_wherever_it_stands(script, value):
+    assert output(first(script, items([value]))[1].argv) == f"<{value}>"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo $(( {} + 1 ))",
+        'echo "$[{} + 1]"',
+        "(( n = {} + 1 )); echo $n",
+        "let n={}+1; echo $n",
+        "declare -i n={}+1; echo $n",
+        "[[ {} -gt 1 ]] && echo 3",
+        '[[ -n x && 1 -lt " {}" ]] && echo 3',
+        "a[{}]=3; echo ${a[2]}",
+        "echo >&{}; echo 3",
+    ],
+)
+def test_only_integers_go_where_bash_evaluates(script):
+    assert output(first(script, items(["2"]))[1].argv) == "3\n"
+    with pytest.raises(InvalidRequest, match=r"item 2: 'a\[\$\(echo x\)\]' is not an integer"):
+        first(script, items(["2", "a[$(echo x)]"]))
+
+
+@pytest.mark.parametrize(
+    "command", [["printf", "<%s>", "{}", "{out}"], "printf '<%s>' {} \"{out}\"", "(:)\nprintf '<%s>' {} {out}"]
+)
+@settings(REPEATABLE, max_examples=20)
+@given(value=VALUES)
+def test_what_is_shown_is_one_line_that_does_the_same(command, value):
+    template, task = first(command, items([value]), ["{}.txt"])
+    line = template.shown(task)
+    assert line.isprintable()
+    assert output(["bash", "-c", line]) == f"<{value}><{value}.txt>"
