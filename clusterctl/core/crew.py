@@ -1,0 +1,116 @@
+"""Which workers have which tasks: giving them out, taking them back, and finding a free one in constant time."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+from clusterctl.core.handles import Handles
+from clusterctl.core.lanes import Lanes
+from clusterctl.core.nodes import HEALTHY, Node, Worker
+from clusterctl.core.state import State
+from clusterctl.core.tasks import Task
+from clusterctl.protocol.messages import Assign, Run, Seat
+from clusterctl.protocol.work import RUNNING
+
+_SHELVES = 16
+
+
+class Crew:
+    def __init__(self, state: State, handles: Handles, lanes: Lanes) -> None:
+        self._state = state
+        self._handles = handles
+        self._lanes = lanes
+        self._shelves: list[OrderedDict[Node, None]] = [OrderedDict() for _ in range(_SHELVES + 1)]
+        self.hungry: dict[Worker, None] = {}  # Busy workers that have made progress in this turn.
+        self._drafting: list[Worker] = []
+
+    def vacancies(self) -> Iterator[Node]:
+        """Healthy nodes with an idle worker, the least loaded first."""
+        for shelf in filter(None, self._shelves):
+            yield from shelf
+
+    def refile(self, node: Node) -> None:
+        """Call after any change to a node's state or to its idle workers."""
+        if node.shelf is not None:
+            del self._shelves[node.shelf][node]
+        node.shelf = None
+        if node.idle and node.state == HEALTHY:
+            node.shelf = _SHELVES - _SHELVES * len(node.idle) // len(node.workers)
+            self._shelves[node.shelf][node] = None
+        self._lanes.stirred[node.name] = None
+
+    def dispatch(self, task: Task, worker: Worker, gpus: Sequence[str] = (), seat: Seat | None = None) -> None:
+        state, recipe, name = self._state, task.recipe, worker.node.name
+        task.lane = None
+        task.run = state.new_run()
+        inputs = self._handles.inputs_for(task, worker.index) if task.inputs else ()
+        run = Run(task.run, task.id, task.attempts + 1, task.payload, inputs)
+        self.occupy(task, worker, gpus)
+        if worker.draft and worker.draft.spec == recipe.spec.id:
+            worker.draft.runs.append(run)  # type: ignore[attr-defined]
+            return
+        if name not in recipe.nodes:
+            recipe.nodes.add(name)
+            state.outbox.append((name, recipe.spec))
+        worker.draft = Assign(worker.index, recipe.spec.id, [run], len(state.workers), gpus, seat)
+        state.outbox.append((name, worker.draft))
+        self._drafting.append(worker)
+
+    def end_turn(self) -> None:
+        for worker in self._drafting:
+            worker.draft = None
+        self._drafting.clear()
+        self.hungry.clear()
+
+    def occupy(self, task: Task, worker: Worker, gpus: Sequence[str] = ()) -> None:
+        task.worker = worker
+        worker.queue.append(task)
+        if len(worker.queue) > 1 and task.recipe.prefetches:
+            return
+        node, options = worker.node, task.recipe.options
+        node.idle.pop(worker, None)
+        if options.cpus > 1:
+            task.lent = [node.idle.popitem()[0] for _ in range(min(options.cpus - 1, len(node.idle)))]
+            for other in task.lent:
+                other.serving = task
+        task.gpus = gpus
+        node.taken_gpus.update(gpus)
+        node.taken_memory += options.memory
+        self.refile(node)
+        self.hungry[worker] = None
+        self.start(task)
+        if task.recipe.once:
+            task.home = worker.index
+            self._state.save(task)
+
+    def start(self, task: Task) -> None:
+        assert task.worker is not None
+        if task.state != RUNNING:
+            task.attempts += 1
+            task.started = self._state.now
+            task.node = task.worker.node.name
+            self._state.move(task, RUNNING)
+
+    def vacate(self, task: Task, advance: bool = True) -> Worker:
+        """Take a task off its worker. With `advance`, the one behind it is now running."""
+        worker = task.worker
+        assert worker is not None
+        node, queue = worker.node, worker.queue
+        queue.remove(task)
+        task.worker = None
+        if task.sources:
+            self._handles.on_unassigned(task)
+        freed = [worker]
+        if not task.recipe.prefetches:
+            node.taken_gpus.difference_update(task.gpus)
+            node.taken_memory -= task.recipe.options.memory
+            for other in task.lent:
+                other.serving = None
+            freed, task.lent = [*task.lent, worker], ()
+        elif queue:
+            if advance:
+                self.start(queue[0])
+                self.hungry[worker] = self._lanes.stirred[node.name] = None
+            return worker
+        node.idle.update((each, None) for each in freed if not each.queue and not each.serving)
+        self.refile(node)
+        return worker

@@ -1,0 +1,139 @@
+"""Tasks that are ready to run, queued by what they need, so that placement looks only at the first of each lane."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from clusterctl.core.nodes import DEAD, Node
+from clusterctl.core.state import State
+from clusterctl.core.tasks import Task
+from clusterctl.limits import GIB
+from clusterctl.protocol.work import Error
+
+
+class Needs(NamedTuple):
+    cpus: int
+    gpus: int
+    memory: int
+    python: str
+    job: int = 0  # One that limits how many of its tasks run at once.
+    node: str | None = None
+    worker: int | None = None
+    among: frozenset[int] | None = None  # The workers that its per-worker inputs exist on.
+    devices: tuple[str, ...] = ()  # The GPUs that its resident input's runner has.
+    avoid: str = ""  # Where its last attempt failed.
+    ranks: tuple[int | str, ...] = ()
+
+    def shortfall(self, node: Node, times: int = 1) -> str:
+        """Why that node could not take such tasks even if it were idle; empty if it could."""
+        machine = node.machine
+        if machine is None:
+            return ""
+        if self.cpus * times > len(node.workers):
+            return f"needs {self.cpus * times} CPUs, and {node.name} has {len(node.workers)}"
+        if self.gpus * times > len(machine.gpus):
+            return f"needs {self.gpus * times} GPU(s), and {node.name} has {len(machine.gpus)}"
+        if self.memory * times > machine.memory:
+            wanted, there = self.memory * times / GIB, machine.memory / GIB
+            return f"needs {wanted:.1f} GiB of memory, and {node.name} has {there:.1f} GiB"
+        if self.python and self.python != machine.python:
+            return f"comes from Python {self.python}, and {node.name} has Python {machine.python}"
+        if self.among is not None and not any(worker.index in self.among for worker in node.workers):
+            return f"takes a per-worker value that no worker of {node.name} has"
+        return ""
+
+
+class Lane:
+    def __init__(self, needs: Needs, home: str) -> None:
+        self.needs = needs
+        self.home = home  # The node that it is pinned to, if any.
+        self.claim: Node | None = None  # The node being cleared for its first task, if that is wide.
+        self._heap: list[tuple[int, Task]] = []
+
+    def push(self, task: Task) -> None:
+        task.lane = self
+        heapq.heappush(self._heap, (task.rank, task))
+
+    def first(self) -> Task | None:
+        heap = self._heap
+        while heap:
+            if heap[0][1].lane is self:  # A task leaves its lane by forgetting it.
+                return heap[0][1]
+            heapq.heappop(heap)
+        return None
+
+    def tasks(self) -> list[Task]:
+        return [task for _, task in self._heap if task.lane is self]
+
+
+class Lanes:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._lanes: dict[Needs, Lane] = {}
+        self._by_home: dict[str, dict[Lane, None]] = {}
+        self.stirred: dict[str, None] = {}  # Nodes whose pinned lanes may be able to move.
+
+    def push(self, task: Task, needs: Needs) -> Error | None:
+        """Queue a task, or say why it could never run."""
+        lane = self._lanes.get(needs)
+        if lane is None:
+            if refusal := self.refusal(needs):
+                return refusal
+            home = self.node_of(needs.node if needs.worker is None else needs.worker)
+            lane = self._lanes[needs] = Lane(needs, home.name if home else "")
+            self._by_home.setdefault(lane.home, {})[lane] = None
+        lane.push(task)
+        if lane.home:
+            self.stirred[lane.home] = None
+        return None
+
+    def awake(self) -> Iterable[tuple[Task, Lane]]:
+        """Each lane that might be able to move, with its first task."""
+        homes, self.stirred = ["", *self.stirred], {}
+        for home in homes:
+            for lane in list(self._by_home.get(home, ())):
+                if task := lane.first():
+                    yield task, lane
+                else:
+                    del self._lanes[lane.needs], self._by_home[home][lane]
+
+    def hopeless(self) -> list[tuple[Task, Error]]:
+        """Queued tasks that have lost every node they could run on."""
+        refusals = [(lane, self.refusal(needs)) for needs, lane in self._lanes.items()]
+        return [(task, refusal) for lane, refusal in refusals if refusal for task in lane.tasks()]
+
+    def node_of(self, pin: str | int | None) -> Node | None:
+        if isinstance(pin, int):
+            worker = self._state.workers.get(pin)
+            return worker.node if worker else None
+        return self._state.nodes.get(pin or "")
+
+    def refusal(self, needs: Needs) -> Error | None:
+        state = self._state
+        pin = needs.node if needs.worker is None else needs.worker
+        counts: dict[Node, int] = {}
+        for place in needs.ranks or ([] if pin is None else [pin]):
+            node = self.node_of(place)
+            if node is None:
+                what = f"worker {place}" if isinstance(place, int) else f"node named {place}"
+                return Error("invalid", "InvalidRequest", f"there is no {what}; the nodes are {', '.join(state.nodes)}")
+            if node.draining or (node.liveness == DEAD and state.now - node.since > state.settings.start_timeout):
+                why = node.draining or node.reason
+                return Error("unavailable", "ClusterUnavailable", f"it must run on {node.name}: {why}", node=node.name)
+            counts[node] = counts.get(node, 0) + 1
+        if counts:
+            short = next(filter(None, (needs.shortfall(node, times) for node, times in counts.items())), "")
+        elif not state.nodes or any(not needs.shortfall(node) for node in state.nodes.values()):
+            short = ""
+        else:
+            largest = max(state.nodes.values(), key=lambda node: _size(node, needs))
+            short = needs.shortfall(largest) + ("; no node comes closer" if len(state.nodes) > 1 else "")
+        return Error("invalid", "InvalidRequest", f"the {'gang' if needs.ranks else 'task'} {short}") if short else None
+
+
+def _size(node: Node, needs: Needs) -> tuple[int, int, int]:
+    assert node.machine is not None
+    gpus, memory = len(node.machine.gpus), node.machine.memory
+    return min(len(node.workers), needs.cpus), min(gpus, needs.gpus), min(memory, needs.memory)

@@ -1,0 +1,197 @@
+"""Choosing which ready task goes to which worker."""
+
+import heapq
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+
+from clusterctl.core.crew import Crew
+from clusterctl.core.handles import Handles
+from clusterctl.core.lanes import Lane, Lanes, Needs
+from clusterctl.core.nodes import HEALTHY, Node, Worker
+from clusterctl.core.state import State
+from clusterctl.core.streams import Streams
+from clusterctl.core.tasks import Task
+from clusterctl.protocol.messages import Seat
+from clusterctl.protocol.work import HEAD, RUNNING
+
+# A retry waits this long for another node before it goes back to the one where it failed.
+AVOID_SECONDS = 10.0
+
+
+class Placement:
+    """Each turn, goes through the ready tasks in order. One that must wait keeps later ones off what it waits for."""
+
+    def __init__(self, state: State, handles: Handles, lanes: Lanes, crew: Crew, streams: Streams) -> None:
+        self._state = state
+        self._handles = handles
+        self._lanes = lanes
+        self._crew = crew
+        self._streams = streams
+        self._reserved: dict[Node, int] = {}  # Idle workers that are being saved up.
+        self._scarce: set[Node] = set()  # Nodes whose GPUs and memory are.
+        self._no_prefetch: set[str] = set()  # Nodes where a worker must come free; "" stands for all.
+        self._gang_waits = False
+
+    def place(self) -> None:
+        contenders = [(task.rank, tie, lane) for tie, (task, lane) in enumerate(self._lanes.awake())]
+        heapq.heapify(contenders)
+        self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, set(), set(), False
+        while contenders:
+            _, tie, lane = heapq.heappop(contenders)
+            until = contenders[0][0] if contenders else None
+            if self._advance(lane, until) and (task := lane.first()):
+                heapq.heappush(contenders, (task.rank, tie, lane))
+        self._crew.end_turn()
+
+    def _advance(self, lane: Lane, until: int | None) -> bool:
+        """Place a lane's tasks up to that rank. False if one could not be placed."""
+        needs = lane.needs
+        while (task := lane.first()) and (until is None or task.rank <= until):
+            if needs.job and task.job.counts[RUNNING] >= task.recipe.options.max_parallel:
+                return False
+            if needs.ranks:
+                if self._gang_waits or not self._seat_gang(task, needs):
+                    return False
+            elif worker := self._choose(task, lane):
+                lane.claim = None
+                self._dispatch(task, worker, needs)
+            elif not self._prefetch(lane, until):
+                self._wait(task, lane)
+                return False
+        return True
+
+    def _dispatch(self, task: Task, worker: Worker, needs: Needs, seat: Seat | None = None) -> None:
+        gpus = needs.devices or worker.node.free_gpus()[: needs.gpus] if needs.gpus else ()
+        self._crew.dispatch(task, worker, gpus, seat)
+        self._streams.on_dispatched(task, worker)
+
+    def _choose(self, task: Task, lane: Lane) -> Worker | None:
+        needs = lane.needs
+        if lane.home:
+            node = self._state.nodes.get(lane.home)
+            return self._worker_on(node, needs, needs.worker) if node and node.liveness == HEALTHY else None
+        fallback = None
+        for node in itertools.chain(self._by_input_bytes(task), self._crew.vacancies()):
+            if not needs.shortfall(node) and (worker := self._worker_on(node, needs)):
+                if task.recipe.options.stream is not None:  # Streams overlap only on workers of their own.
+                    unused = (other for other in node.idle if not other.streams and _allows(needs, other))
+                    worker = next(unused, worker)
+                    if worker.streams:
+                        fallback = fallback or worker
+                        continue
+                if node.name != needs.avoid:
+                    return worker
+                if not self._better_to_wait(task, needs):
+                    fallback = worker
+        return fallback
+
+    def _better_to_wait(self, task: Task, needs: Needs) -> bool:
+        others = (node for node in self._state.nodes.values() if node.name != needs.avoid and node.state == HEALTHY)
+        recent = self._state.now - task.history[-1].at < AVOID_SECONDS
+        return recent and any(not needs.shortfall(node) for node in others)
+
+    def _by_input_bytes(self, task: Task) -> Iterable[Node]:
+        if not task.inputs:
+            return ()
+        sizes: Counter[str] = Counter()
+        for value in map(self._handles.value, task.inputs):
+            for place in self._handles.places(value):
+                sizes[place] += value.size
+        nodes = (self._state.nodes.get(place) for place, _ in sizes.most_common())
+        return [node for node in nodes if node and node.state == HEALTHY]
+
+    def _worker_on(self, node: Node, needs: Needs, index: int | None = None, times: int = 1) -> Worker | None:
+        if len(node.idle) - self._reserved.get(node, 0) < needs.cpus * times or not self._has_room(node, needs, times):
+            return None
+        if index is not None:
+            worker = self._state.workers.get(index)
+            return worker if worker in node.idle else None
+        return next((worker for worker in reversed(node.idle) if _allows(needs, worker)), None)
+
+    def _has_room(self, node: Node, needs: Needs, times: int = 1) -> bool:
+        if not (needs.gpus or needs.memory):
+            return True
+        assert node.machine is not None
+        free = node.free_gpus()
+        enough = len(free) >= needs.gpus * times and set(free).issuperset(needs.devices)
+        return enough and node.taken_memory + needs.memory * times <= node.machine.memory and node not in self._scarce
+
+    def _prefetch(self, lane: Lane, until: int | None) -> bool:
+        """Deal short tasks out to workers that are getting through short tasks. False if none could be."""
+        needs, crew, dealt = lane.needs, self._crew, False
+        if needs.avoid or "" in self._no_prefetch:
+            return False
+        hungry = deque(worker for worker in crew.hungry if self._may_feed(worker, lane))
+        pace, depth = None, 0
+        while hungry and (task := lane.first()) and (until is None or task.rank <= until):
+            if task.solo or not task.recipe.prefetches:
+                break
+            if task.recipe.pace is not pace:
+                pace = task.recipe.pace
+                depth = pace.depth()
+            worker = hungry.popleft()
+            if len(worker.queue) < depth and (not task.inputs or self._inputs_are_on(task, worker.node)):
+                crew.dispatch(task, worker)
+                hungry.append(worker)
+                dealt = True
+        return dealt
+
+    def _may_feed(self, worker: Worker, lane: Lane) -> bool:
+        node, needs = worker.node, lane.needs
+        if not worker.queue or node.state != HEALTHY or node.name in self._no_prefetch or needs.shortfall(node):
+            return False
+        last = worker.queue[-1]
+        allowed = _allows(needs, worker) and lane.home in ("", node.name) and needs.worker in (None, worker.index)
+        return allowed and not last.solo and last.recipe.prefetches and last.recipe.pace.depth() > 1
+
+    def _inputs_are_on(self, task: Task, node: Node) -> bool:
+        here = {node.name} if node.remote else {node.name, HEAD}
+        values = map(self._handles.value, task.sources)
+        return all(not here.isdisjoint(self._handles.places(value)) for value in values if value.stored)
+
+    def _wait(self, task: Task, lane: Lane) -> None:
+        """Keep later tasks from taking what this one is waiting for."""
+        needs, nodes = lane.needs, self._state.nodes
+        if needs.cpus == 1 and not (needs.gpus or needs.memory):
+            self._no_prefetch.add(lane.home)
+            return
+        if lane.home:
+            lane.claim = nodes.get(lane.home)
+            self._lanes.stirred[lane.home] = None
+        elif not lane.claim or lane.claim.state != HEALTHY or lane.claim.name not in nodes:
+            able = (node for node in nodes.values() if node.state == HEALTHY and not needs.shortfall(node))
+            lane.claim = max(able, key=lambda node: (-len(node.filled_gpus), len(node.idle)), default=None)
+        if lane.claim and lane.claim.liveness == HEALTHY:
+            self._reserve(lane.claim, needs, 1)
+
+    def _reserve(self, node: Node, needs: Needs, times: int) -> None:
+        if self._has_room(node, needs, times):
+            self._reserved[node] = self._reserved.get(node, 0) + needs.cpus * times
+            self._no_prefetch.add(node.name)
+        if needs.gpus or needs.memory:
+            self._scarce.add(node)
+
+    def _seat_gang(self, leader: Task, needs: Needs) -> bool:
+        """Start every rank, or none."""
+        nodes = [node for pin in needs.ranks if (node := self._lanes.node_of(pin)) and node.liveness == HEALTHY]
+        if len(nodes) < len(needs.ranks):
+            return False
+        counts = Counter(nodes)
+        pins = [pin if isinstance(pin, int) else None for pin in needs.ranks]
+        if not all(self._worker_on(node, needs, pin, counts[node]) for node, pin in zip(nodes, pins, strict=True)):
+            self._gang_waits = True
+            for node, times in counts.items():
+                self._reserve(node, needs, times)
+            return False
+        gang, names = self._state.new_run(), [node.name for node in nodes]
+        ranks: Sequence[Task] = leader.recipe.gang or ()
+        for rank, (task, node, pin) in enumerate(zip(ranks, nodes, pins, strict=True)):
+            worker = self._worker_on(node, needs, pin)
+            assert worker is not None
+            self._dispatch(task, worker, needs, Seat(gang, rank, names, nodes[rank - 1].peer))
+        return True
+
+
+def _allows(needs: Needs, worker: Worker) -> bool:
+    return needs.among is None or worker.index in needs.among

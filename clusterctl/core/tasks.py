@@ -1,0 +1,190 @@
+"""Jobs and tasks, as the head holds them in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from clusterctl.core.rows import FREED, IN_MEMORY, KEPT, ON_DISK, Detail, Event, JobRow, Progress
+from clusterctl.limits import PREFETCH_SECONDS, PREFETCH_TASKS
+from clusterctl.protocol.work import (
+    CALL,
+    CANCELLED,
+    COMMAND,
+    DONE,
+    EACH,
+    FAILED,
+    PACK,
+    RUNNING,
+    STATES,
+    TARGET,
+    WAITING,
+    Call,
+    Error,
+    Spec,
+    Value,
+)
+
+if TYPE_CHECKING:
+    from clusterctl.core.lanes import Lane, Needs
+    from clusterctl.core.nodes import Worker
+
+MOVES = {
+    WAITING: {RUNNING, DONE, FAILED, CANCELLED},  # Done at once if it needs no runner.
+    RUNNING: {DONE, FAILED, CANCELLED, WAITING},
+    DONE: {WAITING},  # Its value was lost with a node.
+    FAILED: set(),
+    CANCELLED: set(),
+}
+UNSETTLED = frozenset((WAITING, RUNNING))
+Holders = tuple[tuple[int, ...], ...]
+
+
+class Job:
+    def __init__(self, row: JobRow) -> None:
+        self.id = row.id
+        self.opening = row  # For what never changes.
+        self.counts = dict(zip(STATES, row.counts, strict=True))
+        self.counts[WAITING] += self.counts[RUNNING]  # Until a node says otherwise.
+        self.counts[RUNNING] = 0
+        self.fed = row.fed
+        self.open = row.open
+        self.finished = row.finished
+        self.failed_round = row.failed_round
+        self.error = row.error
+        self.removed = row.removed
+        self.holder = row.id if row.owner else KEPT  # Who holds its handles at first.
+        self.loaded = 0  # Tasks in memory.
+        self.paces: dict[str, Pace] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts.values())
+
+    @property
+    def unsettled(self) -> int:
+        return self.counts[WAITING] + self.counts[RUNNING]
+
+    @property
+    def unfed(self) -> int:
+        """Waiting tasks that are only in the journal as yet."""
+        return 0 if self.error else self.size - self.fed
+
+    def row(self) -> JobRow:
+        counts = tuple(self.counts.values())
+        changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
+        return JobRow(*self.opening[:7], *changing)
+
+
+class Pace:
+    """How long a job's calls of one function take, and so how many a worker may be sent in advance."""
+
+    def __init__(self) -> None:
+        self.seconds: float | None = None
+
+    def measure(self, seconds: float) -> None:
+        seconds = min(seconds, 10 * PREFETCH_SECONDS)  # One slow call should not be remembered for long.
+        self.seconds = seconds if self.seconds is None else 0.8 * self.seconds + 0.2 * seconds
+
+    def depth(self) -> int:
+        return 0 if self.seconds is None else min(PREFETCH_TASKS, int(PREFETCH_SECONDS / (self.seconds + 1e-9)))
+
+
+class Recipe:
+    """A spec, and what follows from it for each of its tasks."""
+
+    def __init__(self, spec: Spec, job: Job) -> None:
+        options = spec.options
+        self.spec = spec
+        self.options = options
+        self.job = job
+        self.runs = spec.kind in (CALL, TARGET, COMMAND)
+        self.grouping = spec.kind in (EACH, PACK)
+        self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
+        # Its inputs are needed for as long as its value is, since that is built from them again and again.
+        self.lasting = self.grouping or (options.resident and options.pure)
+        # Its start is journalled before it is sent, and it is never run again for the sake of a lost value.
+        self.once = options.at_most_once or self.gang is not None or options.stream is not None
+        wide = options.cpus > 1 or options.gpus or options.memory
+        self.prefetches = not (self.once or wide or options.fresh or options.max_parallel)
+        self.pace = job.paces.setdefault(spec.name, Pace())
+        self.holders: Holders = ((job.holder,),) * (options.outputs or 1)
+        self.needs: Needs | None = None
+        self.users = 0
+        self.defined = False  # Its client may submit more calls of it.
+        self.nodes: set[str] = set()  # Those that have been sent it.
+
+
+class Batch:
+    """Calls that were journalled together, and are deleted together."""
+
+    def __init__(self, first: int) -> None:
+        self.first = first
+        self.loaded = 0
+
+
+class Task:
+    # Most tasks never leave these defaults, so they are not stored with each.
+    state = WAITING
+    sources: Sequence[int] = ()  # Its inputs, and what those that are groups stand for.
+    blockers: set[int] | None = None  # Sources that are not ready.
+    lane: Lane | None = None
+    worker: Worker | None = None  # While it is still waiting: it has been sent ahead.
+    lent: Sequence[Worker] = ()  # The further workers that a wide task occupies.
+    gpus: Sequence[str] = ()
+    home: int | None = None
+    run = 0
+    attempts = 0
+    solo = False  # It must not be sent ahead.
+    stopping: Error | None = None
+    node = ""
+    started = seconds = finished = 0.0
+    values: Sequence[Value] = ()
+    error: Error | None = None
+    history: Sequence[Event] = ()
+    read = False  # Someone has seen its value, so a second run could contradict that.
+    lineage = False  # It counts among its sources' heirs.
+    heirs = 0  # Settled tasks that would need this one in order to run again.
+    freed = False
+
+    def __init__(self, id: int, recipe: Recipe, batch: Batch, call: Call, order: int) -> None:
+        self.id = id
+        self.job = recipe.job
+        self.recipe = recipe
+        self.batch = batch
+        self.payload = call.payload
+        self.inputs = (*recipe.spec.inputs, *call.inputs)
+        self.rank = order - (recipe.options.priority << 48)  # Lower goes first.
+        self.holders = recipe.holders
+
+    def handles(self) -> range:
+        return range(self.id, self.id + len(self.holders))
+
+    def self_contained(self) -> bool:
+        """Whether its row is all there is to it, so that it need not stay in memory."""
+        return (
+            self.job.holder == KEPT
+            and self.state not in UNSETTLED
+            and self.holders == self.recipe.holders
+            and not any(value.key for value in self.values)
+        )
+
+    def row(self) -> Progress:
+        life = FREED if self.freed else ON_DISK if self.self_contained() else IN_MEMORY
+        holders = None if self.freed or self.holders is self.recipe.holders else self.holders
+        # Any other task that is running is found again by asking the nodes.
+        recorded = self.state == RUNNING and self.recipe.once
+        detail = None
+        if self.error or holders or self.history or self.read or self.stopping or self.home is not None:
+            run = self.run if recorded else 0
+            detail = Detail(self.error, holders, self.history, self.read, self.stopping, run, self.home, self.gpus)
+        state, attempts = self.state, self.attempts
+        if state == RUNNING and not recorded:
+            state, attempts = WAITING, attempts - 1
+        return Progress(self.id, state, life, self.node, attempts, self.seconds, self.finished, self.values, detail)
+
+    def restore(self, row: Progress) -> None:
+        _, self.state, _, self.node, self.attempts, self.seconds, self.finished, self.values, detail = row
+        if detail:
+            self.error, holders, self.history, self.read, self.stopping, self.run, self.home, self.gpus = detail
+            self.holders = tuple(map(tuple, holders)) if holders else self.holders

@@ -1,0 +1,115 @@
+"""Named tuples to msgpack and back. What is read is checked against the annotations, once, here.
+
+A record is an array of its fields in order. The journal stores records the same way, so a field is only ever
+added at the end and with a default.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
+
+import msgpack
+
+T = TypeVar("T")
+Message = tuple[Any, ...]
+_Reader = Callable[[Any], Any]
+
+
+class Malformed(ValueError):
+    """Bytes that are not what the other side is allowed to send."""
+
+
+def packer() -> Callable[[object], bytes]:
+    """A quicker `pack`, for use by one thread."""
+    return msgpack.Packer(unicode_errors="surrogatepass").pack  # type: ignore[no-any-return]
+
+
+def pack(value: object) -> bytes:
+    return msgpack.packb(value, unicode_errors="surrogatepass", buf_size=512)  # type: ignore[no-any-return]
+
+
+def unpack(data: bytes, kind: type[T]) -> T:
+    """Read a record, or a `Sequence` of them."""
+    return _checked(kind)(_parse(data))  # type: ignore[no-any-return, arg-type]
+
+
+def encode(messages: Iterable[Message]) -> bytes:
+    return pack([(type(message).__name__, message) for message in messages])
+
+
+class Vocabulary:
+    """The messages that one kind of peer may send."""
+
+    def __init__(self, *kinds: type) -> None:
+        self.kinds = {kind.__name__: kind for kind in kinds}
+
+    def decode(self, data: bytes) -> list[Message]:
+        kinds = self.kinds
+        tagged = _parse(data)
+        if type(tagged) is not tuple:
+            raise Malformed("not a list of messages")
+        try:
+            return [_checked(kinds[name])(fields) for name, fields in tagged]
+        except (KeyError, TypeError, ValueError) as error:
+            raise Malformed(f"unexpected message: {str(error)[:200]}") from None
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise Malformed(f"not msgpack: {error}") from None
+
+
+def _wire_form(annotation: Any) -> tuple[set[type], _Reader | None]:
+    """The types that msgpack gives for an annotation, and how to read it if that type is a tuple."""
+    if get_origin(annotation) in (Union, UnionType):
+        forms = [_wire_form(member) for member in get_args(annotation)]
+        return set().union(*(types for types, _ in forms)), next((reader for _, reader in forms if reader), None)
+    if get_origin(annotation) is Sequence or issubclass(annotation, tuple):
+        return {tuple}, _checked(annotation)
+    return ({float, int} if annotation is float else {annotation}), None
+
+
+@functools.cache
+def _checked(annotation: Any) -> _Reader:
+    return _sequence_reader(*get_args(annotation)) if get_origin(annotation) else _record_reader(annotation)
+
+
+def _sequence_reader(item: Any) -> _Reader:
+    types, read_item = _wire_form(item)
+
+    def read(items: Any) -> tuple[Any, ...]:
+        if type(items) is not tuple or not types.issuperset(map(type, items)):
+            raise Malformed(f"not a sequence of {item}")
+        return tuple(map(read_item, items)) if read_item else items
+
+    return read
+
+
+def _record_reader(kind: Any) -> _Reader:
+    annotations = list(kind.__annotations__.values())
+    forms = [_wire_form(annotation) for annotation in annotations]
+    # An empty sequence needs no reading, and is the common case.
+    nested = [(at, reader, get_origin(annotations[at]) is Sequence) for at, (_, reader) in enumerate(forms) if reader]
+    approved: set[tuple[type, ...]] = set()  # Each combination of field types is examined only once.
+    new = tuple.__new__
+
+    def read(fields: Any) -> Any:
+        if type(fields) is not tuple:
+            raise Malformed(f"not a {kind.__name__}")
+        if tuple(map(type, fields)) not in approved:
+            fits = all(type(field) in types for field, (types, _) in zip(fields, forms, strict=False))
+            if not fits or not len(forms) - len(kind._field_defaults) <= len(fields) <= len(forms):
+                raise Malformed(f"not a {kind.__name__}")
+            if len(fields) < len(forms):
+                return read(_parse(pack(kind(*fields))))
+            approved.add(tuple(map(type, fields)))
+        for at, reader, sequence in nested:
+            field = fields[at]
+            if field or (field is not None and not sequence):
+                fields = (*fields[:at], reader(field), *fields[at + 1 :])
+        return new(kind, fields)
+
+    return read

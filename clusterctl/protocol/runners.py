@@ -1,0 +1,93 @@
+"""What only a node and its own runners tell each other, and how that is framed.
+
+A runner has a socket for orders, a pipe for reports, and a pipe of tickets. It starts a run only after reading that
+run's ticket, so the node can take back whatever has not started, without the runner's help, by reading them itself.
+"""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from clusterctl.protocol.codec import Message, Vocabulary, encode
+from clusterctl.protocol.messages import Peer
+from clusterctl.protocol.work import Environment, Error
+
+TICKET = struct.Struct("=q")
+_LENGTH = struct.Struct("=I")
+
+
+class Become(NamedTuple):
+    """The first order: a runner starts blank, and takes on one environment for life."""
+
+    environment: Environment
+    node: str
+    host: str  # This node's address, as other hosts know it.
+    root: str  # Goes before the project's paths. Empty where the node sees the real folder.
+    files: str  # The folder of project files by content.
+    variables: Sequence[str]
+
+
+class Withdraw(NamedTuple):
+    runs: Sequence[int]
+
+
+class Path(NamedTuple):
+    """Answers `Reserve` and `Want`."""
+
+    path: str
+    error: Error | None = None
+
+
+class Proceed(NamedTuple):
+    """Answers `Drain`."""
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Reserve(NamedTuple):
+    key: str
+    size: int
+    on_disk: bool
+
+
+class Wrote(NamedTuple):
+    key: str
+
+
+class Want(NamedTuple):
+    """Wait for what another rank writes under this key."""
+
+    key: str
+    peer: Peer
+
+
+class Drain(NamedTuple):
+    """The running task's output is still in the pipes: read it before it can be taken for the next task's."""
+
+
+class Spent(NamedTuple):
+    """This runner takes no more runs."""
+
+
+def frame(messages: Iterable[Message]) -> bytes:
+    body = encode(messages)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Unframer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._decode = vocabulary.decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        buffer = self._buffer
+        buffer += data
+        messages: list[Message] = []
+        start = 0
+        while start + 4 <= len(buffer) and (end := start + 4 + _LENGTH.unpack_from(buffer, start)[0]) <= len(buffer):
+            messages += self._decode(buffer[start + 4 : end])  # type: ignore[arg-type]
+            start = end
+        del buffer[:start]
+        return messages
