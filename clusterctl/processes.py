@@ -76,7 +76,7 @@ def trees(roots: Iterable[Process] = (), mark: str | None = None) -> list[Proces
         fresh = set(children.get(unvisited.pop(), ())) - found - {os.getpid()}
         found |= fresh
         unvisited += fresh
-    return [process for pid in found if (process := Process.find(pid))]
+    return list(filter(None, map(Process.find, found)))
 
 
 def end(find: Callable[[], list[Process]], grace: float = KILL_GRACE_SECONDS) -> list[Process]:

@@ -9,7 +9,7 @@ from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.rows import RECOMPUTED, STRANDED, NodeRow
 from clusterctl.core.state import State
 from clusterctl.limits import QUARANTINE_STRIKES, SUSPECT_SECONDS
-from clusterctl.protocol.ids import task_of
+from clusterctl.protocol.ids import task_of, value_key
 from clusterctl.protocol.messages import Abort, Hello, Holding, Welcome
 from clusterctl.protocol.work import WAITING, Error
 
@@ -79,7 +79,8 @@ class Membership:
         for holding in hello.runs:
             self._reconcile(node, holding)
         parked = {v.key for r in state.recipes.values() for t in r.gang or () if t.state != "done" for v in t.values}
-        self._handles.on_stated(node.name, set(hello.keys) - parked, f"{node.name} no longer has it")
+        unreported = {value_key(task.run, output) for task in node.tasks() for output in range(len(task.holders))}
+        self._handles.on_stated(node.name, set(hello.keys) - parked - unreported, f"{node.name} no longer has it")
         self._become(node, HEALTHY, "", news)
 
     def on_heard(self, node: Node) -> None:

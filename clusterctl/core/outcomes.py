@@ -99,7 +99,10 @@ class Outcomes:
     def stop_job(self, job: Job, error: Error, round: int = 0) -> None:
         """Stop a job's tasks, or only those of one fail-fast round."""
         if job.holder == KEPT:
-            job.counts[WAITING], job.counts[CANCELLED] = job.counts[WAITING] - job.unfed, job.counts[CANCELLED] + job.unfed
+            job.counts[WAITING], job.counts[CANCELLED] = (
+                job.counts[WAITING] - job.unfed,
+                job.counts[CANCELLED] + job.unfed,
+            )
         job.error, job.failed_round = error, round
         self._state.changes.jobs[job.id] = job
         tasks = [task for task in self._state.tasks.values() if task.job is job]

@@ -66,7 +66,9 @@ class NodeFolder:
             return None
         return node if node.alive() else None
 
-    def ensure(self, config: NodeConfig, replace: bool, python: str = sys.executable) -> subprocess.Popen[bytes] | None:
+    def ensure(
+        self, config: NodeConfig, replace: bool, python: str = sys.executable, variables: dict[str, str] | None = None
+    ) -> subprocess.Popen[bytes] | None:
         """Point a running node at the head, or else start one, detached. Returns the child if it started one."""
         if replace or not self.running():
             self.stop(patient=False)
@@ -81,7 +83,7 @@ class NodeFolder:
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env={**os.environ, processes.MARK: self.mark},
+                env={**(variables or os.environ), processes.MARK: self.mark},
                 start_new_session=True,
             )
         self.note(Process.find(child.pid) or Process(child.pid, 0.0))

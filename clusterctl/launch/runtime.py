@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.launch import wheels
-from clusterctl.launch.agent import PIECE_BYTES
+from clusterctl.launch import agent, wheels
 from clusterctl.launch.conversation import Conversation, Host
 from clusterctl.launch.launcher import LaunchError
 from clusterctl.launch.waiting import Errand
@@ -131,7 +130,7 @@ def _stream(files: Iterable[File]) -> Iterator[bytes]:
     for file in files:
         for piece in _pieces(file):
             pending += piece
-            if len(pending) >= PIECE_BYTES:
+            if len(pending) >= agent.PIECE_BYTES:
                 yield bytes(pending)
                 pending.clear()
     yield bytes(pending) + b"[]\n"
@@ -148,7 +147,7 @@ def _pieces(file: File) -> Iterator[bytes]:
     with file.path.open("rb") as source:
         status = os.fstat(source.fileno())
         yield header(status, status.st_size)
-        yield from iter(lambda: source.read(PIECE_BYTES), b"")
+        yield from iter(lambda: source.read(agent.PIECE_BYTES), b"")
 
 
 @functools.cache
@@ -191,3 +190,12 @@ def _with_bytecode(files: list[File]) -> list[File]:
             name = os.path.join(os.path.dirname(file.name), "__pycache__", os.path.basename(path))
             compiled.append(File(name, Path(path)))
     return files + compiled
+
+
+def requirements_here(path: str | None, cluster: str, cache: Path, errand: Errand) -> tuple[str, ...]:
+    """The folder, if any, with a requirements file's packages for this machine's own Python."""
+    if not path:
+        return ()
+    errand.begin("fetching wheels")
+    platform = Platform(**agent.platform())
+    return (str(wheels.fetch(requirements_name(path, cluster, platform), [["-r", path]], platform, cache, errand)),)

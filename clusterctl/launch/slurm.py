@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterctl import processes
-from clusterctl.launch import agent, shell, wheels
+from clusterctl.launch import shell
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError
 from clusterctl.launch.nodefolder import NodeFolder
-from clusterctl.launch.runtime import requirements_name
+from clusterctl.launch.runtime import requirements_here
 from clusterctl.launch.waiting import Errand
 from clusterctl.protocol.disk import private_folder, replacing, tail
 from clusterctl.protocol.members import Member
@@ -95,7 +95,8 @@ class SlurmLauncher:
         errand = self._errand = Errand(attachment.progress, self._interrupted)
         with errand.reporting():
             private_folder(self.folder.path)
-            packages = attachment.config.packages or self._requirements(errand)
+            # Compute nodes are taken to be like the login node.
+            packages = requirements_here(self.member.requirements, self.cluster, self._cache, errand)
             errand.begin("asking Slurm")
             head = f"tcp://{socket.gethostname()}:{attachment.listen(True)}"
             config = attachment.config._replace(head=head, listen="", cache=str(self._cache), packages=packages)
@@ -138,15 +139,6 @@ class SlurmLauncher:
             self.folder.clear()
             shutil.rmtree(self._cache, ignore_errors=True)
             (self.folder.path / "node.json").unlink(missing_ok=True)
-
-    def _requirements(self, errand: Errand) -> tuple[str, ...]:
-        """Compute nodes are taken to be like the login node."""
-        if not (path := self.member.requirements):
-            return ()
-        errand.begin("fetching wheels")
-        platform = wheels.Platform(**agent.platform())
-        name = requirements_name(path, self.cluster, platform)
-        return (str(wheels.fetch(name, [["-r", path]], platform, self._cache, errand)),)
 
     def _submit(self, errand: Errand) -> str:
         try:

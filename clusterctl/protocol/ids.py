@@ -39,6 +39,11 @@ def handle_text(handle: int) -> str:
     return f"{task_text(handle)}:{handle % STEP}"
 
 
+def value_key(run: int, output: int) -> str:
+    """The name of a large or resident value."""
+    return f"v-{run}-{output}"
+
+
 class Typed(NamedTuple):
     """An id as a user typed it: `7`, `last.3` or `nightly.3:0`."""
 

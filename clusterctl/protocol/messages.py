@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.work import Call, Error, Spec, Value
+from clusterctl.protocol.work import Call, Error, Value
 
 
 class Peer(NamedTuple):

@@ -153,8 +153,9 @@ class Leave(NamedTuple):
 
 
 class Down(NamedTuple):
+    """Answered by `Ok` with the hosts that could not be checked. After an `Error` the cluster is still up."""
+
     discard: bool
-    force: bool = False
 
 
 class GetStatus(NamedTuple):
@@ -215,6 +216,16 @@ class FindProject(NamedTuple):
     environment: Environment
 
 
+class FindFiles(NamedTuple):
+    """Answered by `Found`, once those that exist are on the head's shelf."""
+
+    paths: Sequence[str]
+
+
+class Found(NamedTuple):
+    files: Sequence[File]
+
+
 class Deliver(NamedTuple):
     """Fetch a run's output files, and stage them beside where they belong."""
 
@@ -224,4 +235,4 @@ class Deliver(NamedTuple):
     holder: Peer
 
 
-ANSWERS = (Ok, Error, JobStatus, Cancelled, Located, Inspection, Surveyed, Status)
+ANSWERS = (Ok, Error, JobStatus, Cancelled, Located, Inspection, Surveyed, Status, Found)

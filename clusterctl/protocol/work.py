@@ -17,7 +17,7 @@ TRIAL = "trial"
 PUT = "put"  # The payload is the value.
 EACH = "each"  # The payload is a value that each runner builds its own object from.
 PACK = "pack"  # Stands for whichever of its inputs belongs to the running worker.
-ALIAS = "alias"  # Shares the outcome of an earlier task.
+ALIAS = "alias"  # Shares the outcome of an earlier task, whose id is the payload, in digits.
 
 # Forms of value, besides EACH and PACK.
 JSON, BYTES, NPY, PICKLE, RESIDENT = "json", "bytes", "npy", "pickle", "resident"
@@ -82,6 +82,8 @@ class Environment(NamedTuple):
     path: Sequence[str] = ()  # Goes first on the import path.
     python: str = ""  # The minor version that pickles were made by.
     initializer: bytes = b""
+    roots: Sequence[str] = ()  # Further folders of the project.
+    sends: Sequence[str] = ()  # Files and folders that belong to it even if it ignores them.
 
 
 class Spec(NamedTuple):
@@ -127,4 +129,4 @@ class Invocation(NamedTuple):
     argv: Sequence[bytes] = ()  # A NUL stands for the attempt's id.
     arguments: str = ""  # A function's, as JSON.
     outputs: Sequence[Output] = ()
-    sends: Sequence[File] = ()
+    sends: Sequence[str] = ()  # Files that this task needs, whether or not the project ignores them.

@@ -1,0 +1,49 @@
+"""Structured errors as the exceptions that a caller sees."""
+
+from concurrent.futures import CancelledError
+
+from clusterctl import errors
+from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.work import Error
+
+_BY_KIND: dict[str, type[Exception]] = {
+    "crashed": errors.WorkerLost,
+    "memory": errors.WorkerLost,
+    "lost": errors.WorkerLost,
+    "timeout": errors.TaskTimeout,
+    "cancelled": CancelledError,
+    "invalid": errors.InvalidRequest,
+    "unavailable": errors.ClusterUnavailable,
+}
+_BY_TYPE = {
+    kind.__name__: kind for kind in (errors.PeerFailed, errors.HandleLost, errors.HandleNotFound, errors.OutputMismatch)
+}
+
+
+class RemoteTraceback(Exception):
+    def __str__(self) -> str:
+        return f"\n{self.args[0]}"
+
+
+def exception_for(error: Error, task: int = 0) -> BaseException:
+    """Only for a task's own outcome, named by `task`, is its exception unpickled."""
+    exception = _unpickled(error) if task and error.pickled else None
+    if exception is None:
+        kind = _BY_TYPE.get(error.type) or _BY_KIND.get(error.kind)
+        exception = kind(error.message) if kind else errors.TaskError(f"{error.type}: {error.message}")
+    if error.traceback:
+        exception.__cause__ = RemoteTraceback(error.traceback.rstrip())
+    if task and error.task != task and error.kind != "cancelled":
+        where = f" on {error.node}" if error.node else ""
+        exception.add_note(f"Task {task_text(task)} did not run: this comes from task {task_text(error.task)}{where}.")
+    return exception
+
+
+def _unpickled(error: Error) -> BaseException | None:
+    import pickle
+
+    try:
+        exception = pickle.loads(error.pickled)
+    except Exception:
+        return None
+    return exception if isinstance(exception, BaseException) else None

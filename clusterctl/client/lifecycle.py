@@ -1,0 +1,193 @@
+"""Bringing a cluster up and taking it down."""
+
+import contextlib
+import os
+import queue
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from clusterctl.client.connection import Connection
+from clusterctl.errors import ClusterUnavailable
+from clusterctl.launch import daemons
+from clusterctl.launch.clusters import ClusterConfig, ClusterFolder
+from clusterctl.processes import UNKILLABLE_SECONDS, Process
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.disk import tail
+from clusterctl.protocol.members import Member, Settings
+from clusterctl.protocol.questions import Down, Errand, GetStatus, Join, Leave, NodeStatus, Ok, Status
+from clusterctl.protocol.work import TRIAL, Error, Spec
+
+# A head that cannot answer a simple question in this time is hung, and `down` goes on without it.
+HUNG_SECONDS = 10.0
+_PRESENT = ("healthy", "quarantined", "draining")
+
+
+class Wish(NamedTuple):
+    """What `up` is asked for."""
+
+    members: Sequence[Member]
+    settings: Settings = Settings()
+    min_nodes: int | None = None
+    private: bool = False  # The cluster ends with this process.
+    trial: bool = True
+
+
+def local_members(nodes: int, workers: int | None) -> list[Member]:
+    return [Member(f"local{n}", "local", workers=workers) for n in range(1, nodes + 1)]
+
+
+def private_cluster(prefix: str) -> ClusterFolder:
+    """A folder for one. Those whose head and owner were both killed are cleared away first."""
+    for folder in ClusterFolder.all():
+        with contextlib.suppress(ClusterUnavailable):
+            config = folder.config()
+            if config.owner and not config.owner.alive() and not folder.head():
+                daemons.stop_nodes(folder, config, [member for member in config.members if member.kind != "ssh"])
+                daemons.sweep(config)
+                folder.remove()
+    return ClusterFolder.named(f"{prefix}-{os.urandom(3).hex()}")
+
+
+def bring_up(folder: ClusterFolder, wish: Wish, progress: Callable[[Status], object] = lambda _: None) -> Status:
+    """Make it so, or else leave nothing running that this started."""
+    with folder.locked():
+        owner = Process.current() if wish.private else None
+        config = folder.config() if folder.exists() else ClusterConfig(os.urandom(6).hex(), owner=owner)
+        added = {member.name for member in wish.members} - {member.name for member in config.members}
+        started = not folder.head()
+        try:
+            if started:
+                daemons.start_head(folder, config._replace(settings=wish.settings))
+            with Connection(folder) as connection:
+                connection.ask(Join(wish.members, wish.settings, os.environ.get("SSH_AUTH_SOCK", "")), Ok)
+                return _await_nodes(connection, wish, progress)
+        except BaseException:
+            with contextlib.suppress(ClusterUnavailable):
+                if started and not config.members:
+                    _stop(folder, discard=False, force=True)
+                elif added:
+                    with Connection(folder) as connection:
+                        connection.answer(Leave(sorted(added), force=True))
+            if wish.private:
+                folder.remove()
+            raise
+
+
+def take_down(folder: ClusterFolder, discard: bool = False, force: bool = False) -> bool:
+    """Whether anything was up. Raises if a host could not be checked, which `force` then forgets."""
+    if not folder.exists():
+        return False
+    config = folder.config()
+    if not folder.head() and config.members and not config.owner:
+        with folder.locked(), contextlib.suppress(ClusterUnavailable):  # Only a head can save values and end jobs.
+            if not folder.head():
+                daemons.start_head(folder, folder.config())
+    was_up = bool(folder.head() or config.members or config.leftovers)
+    _stop(folder, discard, force)
+    return was_up
+
+
+def keep_record(folder: ClusterFolder) -> None:
+    """Let a private cluster that is down stay readable."""
+    folder.save(folder.config()._replace(owner=None))
+
+
+@contextlib.contextmanager
+def any_head(folder: ClusterFolder) -> Iterator[Connection]:
+    """A connection, if need be to a head without nodes that lasts only as long."""
+    folder.config()
+    with contextlib.ExitStack() as stack:
+        if not folder.head():
+            stack.enter_context(folder.locked())
+        if not folder.head() and not folder.config().members:
+            daemons.start_head(folder, folder.config())
+            stack.callback(_dismiss_head, folder, Down(discard=False))
+        yield stack.enter_context(Connection(folder))
+
+
+def _stop(folder: ClusterFolder, discard: bool, force: bool) -> None:
+    earlier = folder.config().leftovers
+    refusal = _dismiss_head(folder, Down(discard))
+    config = daemons.with_sockets(folder.config())
+    failures = daemons.stop_nodes(folder, config, [*config.members, *(m for m in config.leftovers if m in earlier)])
+    survivors = daemons.sweep(config)
+    fresh = [member for member in config.leftovers if member not in earlier]
+    with contextlib.suppress(OSError):
+        folder.save(config._replace(members=(), leftovers=() if force else [*fresh, *failures], ports=(0, 0)))
+    problems = [refusal] if refusal else []
+    problems += [f"{member.name}: {why}" for member, why in failures.items()]
+    if survivors:
+        raise ClusterUnavailable(f"these processes would not end: {', '.join(str(p.pid) for p in survivors)}")
+    if problems and not force:
+        advice = (
+            "Its node may still run there. Run `down` again when it can be reached, or `down --force` to forget it."
+        )
+        raise ClusterUnavailable("\n".join(["could not check " + "\n".join(problems), advice]))
+
+
+def _dismiss_head(folder: ClusterFolder, down: Down) -> str:
+    """Gives what the head says of hosts that it could not check. Raises if it would rather stay up."""
+    if not (head := folder.head()):
+        return ""
+    answer: Message = Ok()
+    with contextlib.suppress(TimeoutError, ClusterUnavailable), Connection(folder) as connection:
+        connection.ask(GetStatus(), Status, HUNG_SECONDS)
+        answer = connection.answer(down)
+        if isinstance(answer, Ok):
+            head.wait(HUNG_SECONDS)
+    if isinstance(answer, Error) and answer.source == "head":
+        raise ClusterUnavailable(answer.message)
+    head.send(signal.SIGKILL)
+    head.wait(UNKILLABLE_SECONDS)
+    return answer.text if isinstance(answer, Ok) else ""
+
+
+def _await_nodes(connection: Connection, wish: Wish, progress: Callable[[Status], object]) -> Status:
+    names = {member.name for member in wish.members}
+    needed = len(names) if wish.min_nodes is None else wish.min_nodes
+    began = time.monotonic()
+    trials: dict[str, Message | None] = {}
+    answers: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
+    while True:
+        status = connection.ask(GetStatus(), Status)
+        progress(status)
+        nodes = [node for node in status.nodes if node.name in names]
+        for node in nodes:
+            if node.state in _PRESENT and node.name not in trials:
+                trials[node.name] = None if wish.trial else Ok()
+                if wish.trial:
+                    trial = Errand(Spec(0, TRIAL, "trial"), node.name)
+                    connection.request(trial, lambda answer, name=node.name: answers.put((name, answer)))  # type: ignore[misc]
+        failed = {node.name: why for node in nodes if (why := _failure(node, trials.get(node.name)))}
+        ready = [node for node in nodes if node.state in _PRESENT and trials[node.name] and node.name not in failed]
+        pending = [node for node in nodes if node not in ready and node.name not in failed]
+        late = time.monotonic() - began > wish.settings.start_timeout
+        # Slurm may take hours over the rest, and they join when they come.
+        settled = late or all(node.kind == "slurm" for node in pending)
+        if len(ready) >= needed and settled and (status.closed or late):
+            return status
+        if late or (len(ready) + len(pending) < needed and settled):
+            failed |= {node.name: _lateness(connection.folder, node, wish) for node in pending if late}
+            raise _refusal(failed, len(ready), wish)
+        with contextlib.suppress(queue.Empty):
+            name, trials[name] = answers.get(timeout=min(0.2, 0.005 + (time.monotonic() - began) / 50))
+
+
+def _failure(node: NodeStatus, trial: Message | None) -> str:
+    if isinstance(trial, Error):
+        return f"a trial call failed: {trial.message}"
+    return node.reason.removeprefix("never joined: ") if node.failures and node.state not in _PRESENT else ""
+
+
+def _lateness(folder: ClusterFolder, node: NodeStatus, wish: Wish) -> str:
+    stage = f" ({node.reason.removeprefix('never joined: ')})" if node.reason else ""
+    log = tail(folder.node(node.name) / "node.log")
+    return f"not ready after {wish.settings.start_timeout:g} s{stage}" + (f"\nIts log ends:\n{log}" if log else "")
+
+
+def _refusal(failed: dict[str, str], ready: int, wish: Wish) -> ClusterUnavailable:
+    lines = [f"{name}: {why}" for name, why in failed.items()] or [f"only {ready} of {wish.min_nodes} nodes are there"]
+    advice = f" To go on without {'it' if len(failed) == 1 else 'them'}, add --min-nodes {ready}." if ready else ""
+    return ClusterUnavailable("\n".join([*lines, f"Nothing that this started was left running.{advice}"]))

@@ -1,0 +1,98 @@
+"""Starting a cluster's head, choosing each node's launcher, and ending a cluster without the head's help."""
+
+import os
+import shutil
+import subprocess
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from clusterctl import processes
+from clusterctl.errors import ClusterUnavailable
+from clusterctl.launch.clusters import ClusterConfig, ClusterFolder, owns_sockets
+from clusterctl.launch.launcher import Launcher, LaunchError
+from clusterctl.protocol.disk import tail
+from clusterctl.protocol.members import Member
+
+READY = b"ready"
+
+
+def launcher_for(member: Member, folder: ClusterFolder, config: ClusterConfig) -> Launcher:
+    """Each kind is imported only where it is used, which keeps a head small and quick to start."""
+    if member.kind == "ssh":
+        from clusterctl.launch.ssh import SshLauncher
+
+        return SshLauncher(member, config.id, Path(config.sockets), folder.wheels)
+    if member.kind == "slurm":
+        from clusterctl.launch.slurm import SlurmLauncher
+
+        return SlurmLauncher(member, config.id, folder.node(member.name))
+    from clusterctl.launch.local import LocalLauncher
+
+    return LocalLauncher(member, folder, config)
+
+
+def with_sockets(config: ClusterConfig) -> ClusterConfig:
+    """An ipc path holds 107 bytes, so the state folder and TMPDIR come last."""
+    if owns_sockets(config):
+        return config
+    places = ["/tmp", os.environ.get("XDG_RUNTIME_DIR"), "/var/tmp", os.environ.get("TMPDIR")]
+    place = next((place for place in places if place and os.access(place, os.W_OK)), "/tmp")
+    os.mkdir(sockets := os.path.join(place, f"clusterctl-{os.urandom(6).hex()}"), 0o700)
+    return config._replace(sockets=sockets)
+
+
+def start_head(folder: ClusterFolder, config: ClusterConfig) -> None:
+    """With the folder locked and no head running. Returns once the head answers."""
+    fresh = config
+    try:
+        folder.save(fresh := with_sockets(config))
+        with folder.head_log.open("ab") as log:
+            head = subprocess.Popen(
+                processes.command("head", str(folder.path)),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                env={**os.environ, processes.MARK: f"{config.id}/head/"},
+                start_new_session=True,
+            )
+    except OSError as error:
+        failure = folder.unwritable(error)
+    else:
+        assert head.stdout is not None
+        with head.stdout:
+            words = head.stdout.read()
+        threading.Thread(target=head.wait, daemon=True).start()
+        if words == READY:
+            return
+        failure = ClusterUnavailable(words.decode(errors="replace") or f"the head failed\n{tail(folder.head_log)}")
+    if fresh.sockets != config.sockets:
+        shutil.rmtree(fresh.sockets, ignore_errors=True)
+    raise failure
+
+
+def stop_nodes(folder: ClusterFolder, config: ClusterConfig, members: Sequence[Member]) -> dict[Member, str]:
+    """Stop them all at once. Gives those that could not be checked, and why."""
+    failures = {}
+
+    def stop(member: Member) -> None:
+        try:
+            launcher_for(member, folder, config).stop()
+        except LaunchError as error:
+            failures[member] = str(error)
+
+    threads = [threading.Thread(target=stop, args=[member], daemon=True) for member in members]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return failures
+
+
+def sweep(config: ClusterConfig) -> list[processes.Process]:
+    """End whatever of the cluster is left on this machine. Returns what would not end."""
+    survivors = processes.end(lambda: processes.trees(mark=f"{config.id}/"), grace=0)
+    if owns_sockets(config):
+        shutil.rmtree(config.sockets, ignore_errors=True)
+    return survivors

@@ -1,0 +1,105 @@
+"""The record's SQLite file: its format, and opening it without harm."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from clusterctl.errors import ClusterUnavailable
+from clusterctl.protocol.codec import Malformed
+
+FORMAT = 1
+_APPLICATION = 0x636C6374
+
+# Each blob is one of the named tuples of `core.rows` or `protocol.work`, as msgpack.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE counters (epoch INTEGER, calls INTEGER, jobs INTEGER);
+INSERT INTO counters VALUES (0, 0, 0);
+CREATE TABLE jobs (id INTEGER PRIMARY KEY, name BLOB, token TEXT, live INTEGER, removed INTEGER, row BLOB);
+CREATE INDEX tokens ON jobs (token);
+CREATE TABLE requests (job INTEGER PRIMARY KEY, request BLOB);
+CREATE TABLE specs (id INTEGER PRIMARY KEY, spec BLOB);
+CREATE TABLE batches (first INTEGER PRIMARY KEY, size INTEGER, place INTEGER, submitted REAL, calls BLOB);
+CREATE TABLE progress (task INTEGER PRIMARY KEY, life INTEGER, row BLOB);
+CREATE TABLE nodes (name TEXT PRIMARY KEY, row BLOB);
+CREATE TABLE notices (serial INTEGER PRIMARY KEY, row BLOB);
+CREATE TABLE output (
+    serial INTEGER PRIMARY KEY AUTOINCREMENT, task INTEGER, run INTEGER, part INTEGER, stream INTEGER, data BLOB,
+    UNIQUE (task, run, part)
+);
+PRAGMA application_id = {_APPLICATION};
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class Unreadable(ClusterUnavailable):
+    """The record is damaged, or from a newer release."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        advice = "It has been left as it is. To start afresh, move its folder away or choose another --cluster."
+        super().__init__(f"the record {path} {problem}\n{advice}")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.DatabaseError, Malformed) as error:
+        trouble = "cannot be used" if isinstance(error, sqlite3.OperationalError) else "is damaged"
+        raise Unreadable(path, f"{trouble}: {error}") from None
+
+
+def open_to_read(path: Path) -> sqlite3.Connection:
+    """A missing record reads as an empty one."""
+    with reading(path):
+        if not path.exists():
+            return in_memory()
+        # SQLite would otherwise make files beside it, which a full or unwritable disk does not allow.
+        settled = not os.path.exists(f"{path}-wal") and not os.access(path.parent, os.W_OK)
+        database = _connect(f"{path.absolute().as_uri()}?{'immutable=1' if settled else 'mode=ro'}")
+        application, version = (
+            database.execute(f"PRAGMA {n}").fetchone()[0] for n in ("application_id", "user_version")
+        )
+        if application != _APPLICATION or version > FORMAT:
+            database.close()
+            newer = f"has format {version}, from a newer clusterctl; this one reads format {FORMAT}"
+            raise Unreadable(path, newer if application == _APPLICATION else "is damaged: it is not a record")
+        return database
+
+
+def open_to_write(path: Path) -> sqlite3.Connection:
+    with reading(path):
+        if path.exists():
+            with contextlib.closing(open_to_read(path)) as database:
+                if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                    raise sqlite3.DatabaseError(" ".join(verdict.split()))
+        else:
+            _create(path)
+        database = _connect(path.absolute().as_uri())
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA synchronous = NORMAL")
+        database.execute("PRAGMA journal_size_limit = 16777216")
+        return database
+
+
+def in_memory() -> sqlite3.Connection:
+    database = _connect(":memory:")
+    database.executescript(_SCHEMA)
+    return database
+
+
+def _create(path: Path) -> None:
+    """Under another name at first, so that a record without its tables can only be a damaged one."""
+    partial = path.with_suffix(".partial")
+    partial.unlink(missing_ok=True)
+    partial.touch(0o600)
+    with contextlib.closing(_connect(partial.absolute().as_uri())) as database:
+        database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_SCHEMA}")
+    partial.replace(path)
+
+
+def _connect(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(uri, uri=True, isolation_level=None, timeout=10)

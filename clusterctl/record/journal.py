@@ -1,0 +1,126 @@
+"""Writing the record, which only the head does. Each method is one transaction."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+
+from clusterctl.core.rows import IN_MEMORY, JobRow
+from clusterctl.core.state import State
+from clusterctl.protocol.codec import packer, unpack
+from clusterctl.protocol.ids import STEP, task_id
+from clusterctl.protocol.messages import Printed
+from clusterctl.protocol.work import Spec
+from clusterctl.record.reader import Record, name_bytes, span
+from clusterctl.record.spool import Packed
+
+_NOTICES_KEPT = 2000
+
+
+class Journal(Record):
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        super().__init__(connection)
+        self._many = connection.executemany
+        self._pack = packer()
+
+    def begin_epoch(self) -> tuple[int, int]:
+        """Count a new head. Gives its epoch, and how many calls there have ever been."""
+        with self._transaction(flushed=self.jobs_ever() > 0):
+            self._query("UPDATE counters SET epoch = epoch + 1")
+        query = "SELECT epoch, max(calls, (SELECT coalesce(max(place + size), 0) FROM batches)) FROM counters"
+        return self._query(query).fetchone()  # type: ignore[no-any-return]
+
+    def accept(self, job: JobRow, order: int, specs: Sequence[Spec], request: bytes, calls: Iterable[Packed]) -> None:
+        """Add a whole job. Unlike other changes, a command-line job is on the disk itself when this returns."""
+        with self._transaction(flushed=not job.owner):
+            row = job.id, name_bytes(job.name), job.token, self._pack(job)
+            self._query("INSERT INTO jobs VALUES (?, ?, ?, 1, 0, ?)", row)
+            self._query("INSERT INTO requests VALUES (?, ?)", (job.id, request))
+            self._many("INSERT INTO specs VALUES (?, ?)", [(spec.id, self._pack(spec)) for spec in specs])
+            count = 0
+            for size, packed in calls:
+                batch = task_id(job.id, count + 1), size, order + count, job.created, packed
+                self._query("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", batch)
+                count += size
+            if count != sum(job.counts):
+                raise OSError("the job's tasks were not all written")
+            self._query("UPDATE counters SET jobs = ?, calls = ?", (job.id, order + count))
+
+    def write(self, state: State, printed: Sequence[Printed]) -> None:
+        """Record one turn."""
+        changes, pack, query = state.changes, self._pack, self._query
+        with self._transaction():
+            for job in changes.jobs.values():
+                query(
+                    "UPDATE jobs SET live = 1, removed = ?, row = ? WHERE id = ?",
+                    (job.removed, pack(job.row()), job.id),
+                )
+            for id, spec in changes.specs.items():
+                if spec:
+                    query("INSERT OR REPLACE INTO specs VALUES (?, ?)", (id, pack(spec)))
+                else:
+                    query("DELETE FROM specs WHERE id = ?", (id,))
+            if changes.tasks:
+                rows = [(id, (row := task.row()).life, pack(row)) for id, task in changes.tasks.items()]
+                self._many("INSERT OR REPLACE INTO progress VALUES (?, ?, ?)", rows)
+            for first, batch in changes.batches.items():
+                if batch:
+                    values = first, len(batch.calls), batch.order, batch.submitted, pack(batch.calls)
+                    query("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", values)
+                else:
+                    end = "?1 + ?2 * (SELECT size FROM batches WHERE first = ?1)"
+                    query(f"DELETE FROM progress WHERE task >= ?1 AND task < {end}", (first, STEP))
+                    query("DELETE FROM batches WHERE first = ?", (first,))
+            for name, node in changes.nodes.items():
+                if node:
+                    query(
+                        "INSERT INTO nodes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET row = ?2",
+                        (name, pack(node.row())),
+                    )
+                else:
+                    query("DELETE FROM nodes WHERE name = ?", (name,))
+            if printed:
+                self._many("INSERT OR IGNORE INTO output VALUES (NULL, ?, ?, ?, ?, ?)", printed)
+            for notice in state.fresh_notices:
+                serial = query("INSERT INTO notices VALUES (NULL, ?)", (pack(notice),)).lastrowid or 0
+                query("DELETE FROM notices WHERE serial <= ?", (serial - _NOTICES_KEPT,))
+
+    def shelve(self, job: int) -> None:
+        """Note that the next head need not look at this job."""
+        self._query("UPDATE jobs SET live = 0 WHERE id = ?", (job,))
+
+    def purge(self, job: int) -> None:
+        self._batch = None
+        with self._transaction():
+            for table, column in ("specs", "id"), ("batches", "first"), ("progress", "task"), ("output", "task"):
+                self._query(f"DELETE FROM {table} WHERE {column} BETWEEN ? AND ?", span(job))
+            self._query("DELETE FROM requests WHERE job = ?", (job,))
+            self._query("DELETE FROM jobs WHERE id = ?", (job,))
+
+    # What only the head reads.
+
+    def with_token(self, token: str) -> JobRow | None:
+        return self._job_where("token = ?", token)
+
+    def live_jobs(self) -> list[JobRow]:
+        rows = self._query("SELECT row FROM jobs WHERE live OR removed ORDER BY id").fetchall()
+        return [unpack(row, JobRow) for (row,) in rows]
+
+    def live_batches(self, job: JobRow) -> list[tuple[int, int]]:
+        """The order and first task of each batch with a task that was in the last head's memory."""
+        at_rest = "SELECT count(*) FROM progress WHERE task >= first AND task < first + size * ? AND life != ?"
+        query = f"SELECT place, first FROM batches WHERE first BETWEEN ? AND ? AND size > ({at_rest})"
+        return self._query(query, (task_id(job.id, 1), task_id(job.id, job.fed), STEP, IN_MEMORY)).fetchall()
+
+    @contextlib.contextmanager
+    def _transaction(self, flushed: bool = False) -> Iterator[None]:
+        if flushed:
+            self._query("PRAGMA synchronous = FULL")
+        try:
+            self._query("BEGIN")
+            yield
+            self._query("COMMIT")
+        finally:
+            if self._connection.in_transaction:
+                self._query("ROLLBACK")
+            if flushed:
+                self._query("PRAGMA synchronous = NORMAL")

@@ -1,0 +1,57 @@
+"""Using clusterctl as a user does: from a folder, with a state folder of one's own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+from clusterctl import processes
+from clusterctl.launch.clusters import ClusterFolder
+
+CLUSTERCTL = [sys.executable, "-m", "clusterctl"]
+
+
+class Shell:
+    def __init__(self, folder, home):
+        folder.mkdir(exist_ok=True)
+        self.folder = folder
+        self.home = home
+        self.environment = {**os.environ, "CLUSTERCTL_HOME": str(home)}
+        self.environment.pop("CLUSTERCTL_CLUSTER", None)
+
+    def __call__(self, *words, expect=0, stdin=b""):
+        """Run a command, check its exit status unless `expect` is None, and give it with its output as text."""
+        done = subprocess.run(
+            [*CLUSTERCTL, *words], cwd=self.folder, env=self.environment, input=stdin, capture_output=True
+        )
+        done.stdout, done.stderr = (data.decode(errors="surrogateescape") for data in (done.stdout, done.stderr))
+        assert expect in (None, done.returncode), f"{words} exited {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def json(self, command, *words, expect=0):
+        """The lines that a command prints with --json."""
+        return [json.loads(line) for line in self(command, "--json", *words, expect=expect).stdout.splitlines()]
+
+    def start(self, *words):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen([*CLUSTERCTL, *words], cwd=self.folder, env=self.environment, text=True, **pipes)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def clusters(self):
+        return [ClusterFolder(path.parent) for path in self.home.glob("clusters/*/cluster")]
+
+    def processes(self):
+        """Every process on this machine that belongs to one of these clusters."""
+        return [process for folder in self.clusters() for process in processes.trees(mark=f"{folder.config().id}/")]
+
+    def close(self):
+        for folder in self.clusters():
+            if folder.head() or folder.config().members:
+                self("down", "--cluster", folder.name, "--discard", "--force")
+        assert not self.processes()
