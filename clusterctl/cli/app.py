@@ -1,0 +1,105 @@
+"""The `clusterctl` program: finding the command, and turning however it ends into an exit status."""
+
+import io
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import typer
+
+import clusterctl
+from clusterctl.cli import terminal
+from clusterctl.cli.parsing import Command, build
+from clusterctl.errors import ClusterError, ClusterUnavailable, HandleNotFound, InvalidRequest
+
+# By heading in the help: each command and its `module:function` in this package. Only the one that runs is imported.
+SECTIONS = {
+    "Clusters": {
+        "up": "up:up",
+    },
+    "Jobs": {},
+    "Values": {},
+}
+COMMANDS = {name: home for section in SECTIONS.values() for name, home in section.items()}
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM. Whatever cleans up after Ctrl-C does so after this too."""
+
+
+def load(name: str) -> Command:
+    if name not in COMMANDS:
+        from difflib import get_close_matches
+
+        guess = "".join(f"Did you mean `{near}`? " for near in get_close_matches(name, COMMANDS, 1))
+        problem = f"a command must come before {name}" if name.startswith("-") else f"there is no command {name!r}"
+        raise InvalidRequest(f"{problem}\n{guess}`clusterctl --help` lists the commands.")
+    module, function = COMMANDS[name].split(":")
+    return build(name, getattr(import_module(f"clusterctl.cli.{module}"), function))
+
+
+def main() -> NoReturn:
+    sys.set_int_max_str_digits(0)
+    signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # File names that are not UTF-8 pass through as they are.
+    try:
+        status = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        status = 128 + signal.SIGPIPE
+    except KeyboardInterrupt as interrupt:
+        status = 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
+    sys.exit(status)
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
+def _run(words: list[str]) -> int:
+    try:
+        return _dispatch(words)
+    except typer.Exit as exit:
+        return exit.exit_code
+    except typer.TyperException as error:
+        advice = f"`clusterctl {words[0]} --help` shows how to use it."
+        return _fail(InvalidRequest(f"{error.format_message()}\n{advice}"), words)
+    except ClusterError as error:
+        return _fail(error, words)
+
+
+def _dispatch(words: list[str]) -> int:
+    match words:
+        case ["--version", *_]:
+            print(f"clusterctl {clusterctl.__version__}")
+        case [] | ["--help" | "-h", *_] | ["help"]:
+            from clusterctl.cli.manual import overview
+
+            sections = {heading: [load(name) for name in names] for heading, names in SECTIONS.items()}
+            print(overview(sections), file=sys.stdout if words else sys.stderr)
+            return 0 if words else 2
+        case ["help", name, *_]:
+            return load(name).run(["--help"])
+        case [name, *rest]:
+            return load(name).run(rest)
+    return 0
+
+
+def _fail(error: ClusterError, words: list[str]) -> int:
+    if isinstance(error, InvalidRequest | HandleNotFound):
+        status, kind = 2, "invalid"
+    elif isinstance(error, ClusterUnavailable):
+        status, kind = 125, "unavailable"
+    else:
+        status, kind = 1, "timeout" if isinstance(error, TimeoutError) else "lost"
+    ours = next((words[:n] for n, word in enumerate(words) if word in ("--", ":::")), words)
+    if "--json" in ours:
+        origin = {"source": "client", "task": None, "node": None, "derived": False}
+        terminal.print_json({"error": {"kind": kind, "type": type(error).__name__, "message": str(error), **origin}})
+    else:
+        terminal.error(str(error))
+    return status

@@ -1,0 +1,88 @@
+"""Options that several commands share."""
+
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from clusterctl.cli.suggestions import complete_clusters, complete_hosts
+
+ClusterName = Annotated[
+    str | None,
+    typer.Option(
+        "--cluster",
+        metavar="NAME",
+        help="Which cluster. By default $CLUSTERCTL_CLUSTER, or else `default`.",
+        autocompletion=complete_clusters,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object on a line.")]
+HostArguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="HOST",
+        help="Anything that ssh accepts, user@host:port, a range such as lab[01-12], or `local` for this machine.",
+        autocompletion=complete_hosts,
+    ),
+]
+Hosts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--hosts",
+        metavar="HOST,...",
+        help="Run on these hosts instead of this machine.",
+        rich_help_panel="Nodes",
+        autocompletion=complete_hosts,
+    ),
+]
+
+
+def _option(heading: str, spellings: str, metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(*spellings.split(), metavar=metavar, help=help, rich_help_panel=heading, **more)
+
+
+Hostfile = Annotated[
+    str | None, _option("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, python= and setup=.")
+]
+Python = Annotated[str | None, _option("Hosts", "--python", "PATH", "The Python to use there, 3.11 or newer.")]
+Setup = Annotated[
+    str | None, _option("Hosts", "--setup", "COMMAND", "Shell commands to run there first, such as 'module load x'.")
+]
+Requirements = Annotated[
+    str | None, _option("Hosts", "-r --requirements", "FILE", "Packages to fetch here and send to each host.")
+]
+SshConfig = Annotated[str | None, _option("Hosts", "--ssh-config", "FILE", "Use this instead of ~/.ssh/config.")]
+
+
+class UpOptions(NamedTuple):
+    """As they were typed. `wishes.wish_for` makes sense of them."""
+
+    workers: Annotated[
+        int | None, _option("Nodes", "-n --workers", "N", "Workers per node. By default, one for each CPU.", min=1)
+    ] = None
+    nodes: Annotated[
+        int | None, _option("Nodes", "--nodes", "N", "How many local or Slurm nodes. By default 1.", min=1, max=4096)
+    ] = None
+    slurm: Annotated[
+        str | None, _option("Nodes", "--slurm", "OPTIONS", "Get the nodes from sbatch, with these options.")
+    ] = None
+    min_nodes: Annotated[
+        int | None, _option("Nodes", "--min-nodes", "N", "Go on if at least this many start. By default, all.", min=1)
+    ] = None
+    store_memory: Annotated[
+        str | None, _option("Nodes", "--store-memory", "SIZE", "Memory for each node's values. The rest go to disk.")
+    ] = None
+    hostfile: Hostfile = None
+    python: Python = None
+    setup: Setup = None
+    requirements: Requirements = None
+    ssh_config: SshConfig = None
+    start_timeout: Annotated[
+        str | None, _option("Deadlines", "--start-timeout", "TIME", "How long nodes may take to start. By default 2m.")
+    ] = None
+    dead_after: Annotated[
+        str | None, _option("Deadlines", "--dead-after", "TIME", "A node this long silent is dead. By default 10s.")
+    ] = None
+    orphan_timeout: Annotated[
+        str | None,
+        _option("Deadlines", "--orphan-timeout", "TIME", "A node exits after this long with no head. By default 24h."),
+    ] = None
