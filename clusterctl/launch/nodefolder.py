@@ -47,6 +47,10 @@ class NodeFolder:
         memory = system.shared_memory_folder()
         self.memory = Path(memory, f"clusterctl-{cluster}-{name.replace('/', '_')}") if memory else None
 
+    def value_folders(self) -> list[Path]:
+        """Where it keeps large values: in shared memory if there is any, and last on disk."""
+        return [*filter(None, [self.memory]), self.scratch / "values"]
+
     @staticmethod
     def read_config(path: Path) -> NodeConfig:
         return NodeConfig(**json.loads((path / "node.json").read_bytes()))

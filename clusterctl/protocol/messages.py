@@ -95,11 +95,6 @@ class Free(NamedTuple):
     keys: Sequence[str]  # One that ends in "-" stands for all that start with it.
 
 
-class Pull(NamedTuple):
-    key: str
-    holders: Sequence[Peer]
-
-
 class Look(NamedTuple):
     """Does this file, just made on the head's machine, exist there too?"""
 
@@ -172,6 +167,7 @@ class Stored(NamedTuple):
 class Dropped(NamedTuple):
     keys: Sequence[str]
     place: str
+    why: str
 
 
 class Crew(NamedTuple):

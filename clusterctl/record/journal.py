@@ -101,6 +101,12 @@ class Journal(Record):
     def with_token(self, token: str) -> JobRow | None:
         return self._job_where("token = ?", token)
 
+    def last_printed(self) -> int:
+        return int(self._query("SELECT coalesce(max(serial), 0) FROM output").fetchone()[0])
+
+    def job_count(self) -> int:
+        return int(self._query("SELECT count(*) FROM jobs WHERE NOT removed").fetchone()[0])
+
     def live_jobs(self) -> list[JobRow]:
         rows = self._query("SELECT row FROM jobs WHERE live OR removed ORDER BY id").fetchall()
         return [unpack(row, JobRow) for (row,) in rows]

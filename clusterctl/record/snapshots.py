@@ -77,6 +77,10 @@ class Snapshots:
                 self._known[path], self._learnt = _Known(path, stamp, key), True
         return File(path, key, stat.st_size, bool(stat.st_mode & 0o100))
 
+    def add_trees(self, paths: Iterable[str]) -> list[File]:
+        """Those files, and all that is in those folders."""
+        return self._add_all(_trees(paths))
+
     def _add_all(self, paths: Iterable[str]) -> list[File]:
         files = []
         for path in paths:
@@ -139,5 +143,9 @@ def _roots(environment: Environment) -> list[str]:
 def _everything(environment: Environment) -> Iterator[str]:
     for root in _roots(environment):
         yield from project.files_in(root)
-    for path in environment.sends:
+    yield from _trees(environment.sends)
+
+
+def _trees(paths: Iterable[str]) -> Iterator[str]:
+    for path in paths:
         yield from project.files_in(path, ignoring=False) if os.path.isdir(path) else [path]

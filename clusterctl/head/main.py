@@ -1,0 +1,256 @@
+"""The head's loop: drain the sockets, decide, commit once, and send one message to each peer."""
+
+import contextlib
+import fcntl
+import gc
+import os
+import signal
+import sqlite3
+import sys
+import time
+from pathlib import Path
+
+from clusterctl import system
+from clusterctl.core.rows import KEPT
+from clusterctl.core.state import Outgoing
+from clusterctl.errors import ClusterUnavailable
+from clusterctl.head.chores import Chore, Running, until
+from clusterctl.head.desk import Clerk, Desk
+from clusterctl.head.errands import Errands
+from clusterctl.head.files import Files
+from clusterctl.head.inbox import Inbox
+from clusterctl.head.jobs import Jobs
+from clusterctl.head.ledger import Ledger
+from clusterctl.head.roster import Roster
+from clusterctl.head.status import Reporter
+from clusterctl.head.store import Store
+from clusterctl.head.switchboard import Session, Switchboard
+from clusterctl.launch import daemons
+from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.protocol import questions
+from clusterctl.protocol.ids import STEP, task_of
+from clusterctl.protocol.messages import Assign, Free, Knock, Successor, Token, Took, Welcome
+from clusterctl.protocol.reactor import Reactor
+from clusterctl.protocol.work import HEAD
+from clusterctl.record import database
+from clusterctl.record.journal import Journal
+
+TICK_SECONDS = 0.1
+TICKS_PER_ROUND = 5  # Of what is done twice a second...
+TICKS_PER_TRIM = 6000  # ...and every ten minutes.
+LAST_WORDS_MS = 1000
+_HEARTBEAT = (Token, Took, Knock, Successor, Welcome)
+
+
+class Head:
+    def __init__(self, folder: ClusterFolder) -> None:
+        self._folder = folder
+        self._reactor = reactor = Reactor()
+        with database.reading(folder.record):
+            journal = Journal(database.open_to_write(folder.record))
+            self._ledger = ledger = Ledger(journal, folder.config().settings, time.time())
+        self._core, self._state = ledger.core, ledger.state
+        self._switchboard = switchboard = Switchboard(
+            reactor, lambda *received: self._inbox.on_messages(*received), lambda *post: self._store.on_post(*post)
+        )
+        self._store: Store = Store(folder, ledger, switchboard)
+        self._roster = Roster(reactor, folder, self._core, switchboard, self._store)
+        self._errands = Errands(self._state, switchboard)
+        self._files = Files(reactor, self._core, self._store, self._errands)
+        self._jobs = Jobs(folder, ledger, self._store)
+        self._reporter = Reporter(ledger, self._roster)
+        self._desk = Desk(switchboard, self._clients_clerks(), self._nodes_clerks())
+        self._inbox: Inbox = Inbox(folder, ledger, switchboard, self._roster, self._desk, self._errands, self._files)
+        self._ending: Running[questions.Ok] | None = None
+        self._over = False
+        self._ticks = 0
+        self._ticked = 0.0
+
+    def run(self) -> None:
+        self._roster.resume()
+        if self._roster.config.owner:
+            self._reactor.on_signal(signal.SIGTERM, lambda: self._end(discard=True))
+        impatient = True
+        while not self._over:
+            self._reactor.turn(0 if impatient else self._ticked + TICK_SECONDS - time.monotonic())
+            impatient = self._turn()
+        self._turn()
+        self._desk.send_answers(recorded=True)
+        self._switchboard.flush(recorded=False)
+        self._reactor.close(LAST_WORDS_MS)
+        with contextlib.suppress(sqlite3.Error):
+            self._ledger.journal.close()
+        if (owner := self._roster.config.owner) and not owner.alive():
+            daemons.sweep(self._roster.config)
+            self._folder.remove()
+
+    def _turn(self) -> bool:
+        """Whether another should follow at once."""
+        state, ledger = self._state, self._ledger
+        state.now = time.time()
+        if time.monotonic() - self._ticked >= TICK_SECONDS:
+            self._tick()
+        waiting = self._desk.step() | self._roster.step()
+        if self._ending and not self._over and not self._ending.step():
+            self._ending = None
+        if not self._reporter.trouble:
+            ledger.feed()
+        self._core.decide()
+        changed = bool(state.changes)
+        recorded = self._commit()
+        self._desk.send_answers(recorded)
+        self._switchboard.flush(recorded)
+        return recorded and changed and (waiting or bool(self._ending) or any(j.unfed for j in state.active.values()))
+
+    def _tick(self) -> None:
+        self._ticked = time.monotonic()
+        self._core.tick()
+        self._roster.tick()
+        self._store.transfers.tick()
+        if (owner := self._roster.config.owner) and not owner.alive():
+            self._end(discard=True)
+        if self._ticks % TICKS_PER_ROUND == 0:
+            self._jobs.bury_clients()
+            self._files.tick()
+            self._reporter.sample()
+            self._switchboard.age(TICKS_PER_ROUND * TICK_SECONDS)
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._ledger.tidy()
+        if self._ticks % TICKS_PER_TRIM == TICKS_PER_ROUND:
+            self._files.trim()
+            self._store.tidy()
+            with contextlib.suppress(OSError):  # So that whatever clears out /tmp sees that they are in use.
+                for path in Path(self._roster.config.sockets).iterdir():
+                    os.utime(path)
+        self._ticks += 1
+
+    def _commit(self) -> bool:
+        """If the record cannot be written, nothing is lost: all but the heartbeat waits until it can."""
+        state, ledger, reporter = self._state, self._ledger, self._reporter
+        notices, printed = state.fresh_notices, bool(ledger.printed)
+        try:
+            outgoing = ledger.commit()
+        except sqlite3.OperationalError as error:
+            reporter.trouble = self._jobs.refusing = f"cannot write {self._folder.record}: {error}"
+            self._send([each for each in state.outbox if isinstance(each[1], _HEARTBEAT)])
+            state.outbox[:] = [each for each in state.outbox if not isinstance(each[1], _HEARTBEAT)]
+            return False
+        if reporter.trouble:
+            reporter.trouble = self._jobs.refusing = ""
+        if printed:
+            reporter.printed = ledger.journal.last_printed()
+        for notice in notices:
+            _log(f"{notice.subject} {notice.text}")
+        self._send(outgoing)
+        return True
+
+    def _send(self, outgoing: list[Outgoing]) -> None:
+        send, parties, recipes = self._switchboard.send, self._switchboard.parties, self._state.recipes
+        for to, message in outgoing:
+            if to == HEAD and isinstance(message, Free):
+                for key in message.keys:
+                    self._store.values.remove(key)
+            elif type(message) is Assign and (recipe := recipes.get(message.spec)) and recipe.spec.files:
+                self._files.on_assigned(message)
+            send(parties.get(to), message)
+
+    # Going down.
+
+    def _end(self, discard: bool) -> Running[questions.Ok]:
+        self._ending = self._ending or Running(self._go_down(discard))
+        return self._ending
+
+    def _go_down(self, discard: bool) -> Chore[questions.Ok]:
+        state, handles, supervisors = self._state, self._core.handles, self._roster.supervisors
+        self._jobs.refusing = "it is being taken down"
+        try:
+            if not discard:  # After a crash, only the nodes know which values they have.
+                awaited = self._core.members.awaited
+                yield from until(
+                    lambda: all(supervisors[n.name].failures for n in awaited), state, state.settings.dead_after
+                )
+            yield from self._jobs.end_all()
+            kept = [
+                handles.value(copies.handle)
+                for copies in handles.copies.values()
+                if KEPT in state.tasks[task_of(copies.handle)].holders[copies.handle % STEP]
+            ]
+            if not discard:
+                yield from self._store.save(v for v in kept if v.stored and HEAD not in handles.places(v))
+            problems = yield from self._roster.dismiss(list(supervisors), force=True)
+        finally:
+            self._jobs.refusing = ""
+        yield
+        self._files.tick()
+        self._over = True
+        _log("down")
+        return questions.Ok(problems)
+
+    # Who answers what.
+
+    def _clients_clerks(self) -> dict[type, Clerk]:
+        jobs, reporter, roster, store, errands = self._jobs, self._reporter, self._roster, self._store, self._errands
+        return {
+            questions.OpenJob: self._open_job,
+            questions.CloseJob: lambda _, question: jobs.close(question),
+            questions.NewJob: lambda _, question: reporter.job(jobs.accept(question).row()),
+            questions.Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
+            questions.Cancel: lambda _, question: jobs.cancel(question),
+            questions.Remove: lambda _, question: jobs.remove(question),
+            questions.Hold: lambda _, question: store.hold(question),
+            questions.Locate: lambda _, question: store.locate(question),
+            questions.Inspect: lambda _, question: reporter.inspect(question),
+            questions.GetStatus: lambda _, question: reporter.status(),
+            questions.GetStack: lambda _, question: errands.stack(question),
+            questions.Errand: lambda _, question: errands.run(question),
+            questions.Survey: lambda _, question: errands.survey(question),
+            questions.Join: lambda _, question: self._join(question),
+            questions.Leave: lambda _, question: roster.leave(question),
+            questions.Down: lambda _, question: self._end(question.discard).wait(),
+        }
+
+    def _nodes_clerks(self) -> dict[type, Clerk]:
+        files, nodes = self._files, self._state.nodes
+        return {
+            questions.FindProject: lambda session, question: files.find_project(nodes[session.node], question),
+            questions.FindFiles: lambda session, question: files.find_files(nodes[session.node], question),
+            questions.Deliver: lambda session, question: files.deliver(nodes[session.node], question),
+        }
+
+    def _open_job(self, session: Session, question: questions.OpenJob) -> questions.JobStatus:
+        job = self._jobs.open(question)
+        self._switchboard.name(session, job.id)
+        return self._reporter.job(job.row())
+
+    def _join(self, join: questions.Join) -> questions.Ok:
+        if self._ending:
+            self._jobs.check_taking()
+        return self._roster.join(join)
+
+
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode(errors="replace"))
+
+
+def main(path: str) -> None:
+    """Whoever started the head reads one word from its stdout, or else the reason why it could not start."""
+    folder = ClusterFolder(Path(path))
+    system.raise_descriptor_limit()
+    gc.set_threshold(50_000)  # Tasks come and go by the thousand, and hardly any are in cycles.
+    try:
+        fcntl.flock(os.open(folder.path / "head.lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        head = Head(folder)
+        folder.note_head()
+    except (ClusterUnavailable, OSError) as error:
+        problem = "another head is running" if isinstance(error, BlockingIOError) else error
+        os.write(
+            1, str(folder.unwritable(problem) if isinstance(problem, OSError) else problem).encode(errors="replace")
+        )
+        sys.exit(1)
+    _log(f"head {os.getpid()} started")
+    with contextlib.suppress(BrokenPipeError):
+        os.write(1, daemons.READY)
+    os.dup2(2, 1)
+    head.run()
+    os._exit(0)

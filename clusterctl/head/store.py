@@ -1,0 +1,134 @@
+"""Large values and files on the head's disk, and getting values there. None is ever held in memory."""
+
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from clusterctl.core.rows import KEPT
+from clusterctl.core.tasks import Task
+from clusterctl.head.chores import Chore, Refusal, called_back, invalid, unavailable, until
+from clusterctl.head.ledger import Ledger
+from clusterctl.head.switchboard import Switchboard
+from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.launch.nodefolder import NodeFolder
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.ids import STEP, handle_text, job_of, number_of, task_of
+from clusterctl.protocol.messages import Peer
+from clusterctl.protocol.posts import Data
+from clusterctl.protocol.questions import Hold, Locate, Located, Ok
+from clusterctl.protocol.transfers import PullFailed, Transfers
+from clusterctl.protocol.work import HEAD, Error, Value
+from clusterctl.record.shelf import FILE_PREFIX, Shelf
+
+# A file that `put` or a snapshot wrote this long ago, and that no job has claimed, never will be.
+UNCLAIMED_SECONDS = 3600.0
+
+
+class Store:
+    def __init__(self, folder: ClusterFolder, ledger: Ledger, switchboard: Switchboard) -> None:
+        self.values = Shelf(folder.values)
+        self.files = Shelf(folder.files)
+        self.destinations: dict[str, Path] = {}  # Of output files on their way here.
+        self.transfers = Transfers(self, lambda peer, message: switchboard.post(peer.name, message), time.monotonic)
+        self._folder = folder
+        self._cluster = folder.config().id
+        self._ledger = ledger
+        self._state = ledger.state
+        self._handles = ledger.core.handles
+        self._switchboard = switchboard
+        self._handles.on_stated(HEAD, self.values.listing().keys() & self._handles.copies.keys(), "its file is gone")
+
+    # For transfers.
+
+    def find(self, key: str) -> Path | None:
+        return (self.files if key.startswith(FILE_PREFIX) else self.values).find(key)
+
+    def reserve(self, key: str, size: int) -> Path:
+        return self.destinations.get(key) or self.values.reserve(key)
+
+    def add(self, key: str) -> None:
+        if key.startswith("v-"):
+            self.values.add(key)
+            self._handles.on_stored(HEAD, key)
+
+    def discard(self, key: str) -> None:
+        self.values.discard(key)
+
+    def on_post(self, sender: str, message: Message, data: Data) -> None:
+        self.transfers.receive(message, data, sender, lambda reply, data: self._switchboard.post(sender, reply, data))
+
+    def pull(self, key: str, holders: Sequence[Peer]) -> Chore[PullFailed | None]:
+        return called_back(lambda then: self.transfers.pull(key, holders, then))
+
+    # Handles.
+
+    def task(self, handle: int) -> Task:
+        """The task behind a handle, or else which kind of miss it is."""
+        task, job = self._ledger.recall(task_of(handle)), self._ledger.job(job_of(handle))
+        if task and not task.freed and handle in task.handles():
+            return task
+        ever = 1 <= number_of(handle) <= job.size if job else 0 < job_of(handle) <= self._ledger.journal.jobs_ever()
+        fate = "was freed" if ever and not (task and handle not in task.handles()) else "never existed in this cluster"
+        raise invalid(f"handle {handle_text(handle)} {fate}", "HandleNotFound")
+
+    def hold(self, hold: Hold) -> Ok:
+        task = self.task(hold.handle)
+        if not task.holders[hold.handle % STEP] and hold.handle not in self._handles.readers:
+            raise invalid(f"handle {handle_text(hold.handle)} was freed", "HandleNotFound")
+        self._handles.hold(hold.handle, hold.job, True)
+        if hold.job != KEPT:
+            self._ledger.core.on_awaited(self._state.jobs[hold.job], [task.id])
+        return Ok()
+
+    def locate(self, locate: Locate) -> Chore[Located]:
+        handles, handle = self._handles, locate.handle
+        while True:
+            yield from until(lambda: not self._ledger.core.members.awaited, self._state)
+            self.task(handle)
+            if isinstance(verdict := handles.demand(handle), Error):
+                raise Refusal(verdict)
+            if verdict:
+                value = handles.value(handle)
+                if not value.stored or (path := self._nearby(value)):
+                    handles.on_read(handle)
+                    return Located(value, str(path) if value.stored else "")
+                yield from self._fetch(value)
+            yield
+
+    def save(self, values: Iterable[Value]) -> Chore[None]:
+        """Copy them to the head's disk, except for those on nodes that do not answer."""
+        pending = [self._fetch(value) for value in values]
+        while pending:
+            pending = [fetch for fetch in pending[:16] if next(fetch, True) is None] + pending[16:]
+            yield
+
+    def tidy(self) -> None:
+        """Remove what nothing refers to. A client writes a value before it submits the task that names it."""
+        state = self._state
+        for name, stat in self.values.listing().items():
+            kind, _, rest = name.partition("-")
+            job = state.jobs.get(int(writer)) if kind == "put" and (writer := rest.split("-")[0]).isdigit() else None
+            young = state.now - stat.st_mtime < UNCLAIMED_SECONDS and name.startswith(("put-0-", "."))
+            if name not in self._handles.copies and not young and not (job and job.open):
+                (self.values.path / name).unlink(missing_ok=True)
+
+    def _nearby(self, value: Value) -> Path | None:
+        """A local node's copy is read where it lies."""
+        for place in self._handles.places(value):
+            if place == HEAD:
+                folders = [self.values.path]
+            elif not self._state.nodes[place].remote:
+                folders = NodeFolder(self._folder.node(place), self._cluster, place).value_folders()
+            else:
+                continue
+            if path := next(filter(None, (Shelf(folder).find(value.key) for folder in folders)), None):
+                return path
+        return None
+
+    def _fetch(self, value: Value) -> Chore[None]:
+        holders = self._handles.holders_of(value)
+        failure = yield from self.pull(value.key, [holder for holder in holders if holder.name != HEAD])
+        if failure and failure.error:
+            raise unavailable(f"cannot save a value of {value.size:,} bytes in {self.values.path}: {failure.error}")
+        for place in [*failure.missing, HEAD] if failure else ():
+            self._handles.on_dropped(place, [value.key], f"{place} no longer has it")
