@@ -18,6 +18,9 @@ from clusterctl.errors import ClusterError, ClusterUnavailable, HandleNotFound, 
 SECTIONS = {
     "Clusters": {
         "up": "up:up",
+        "down": "down:down",
+        "status": "status:status",
+        "doctor": "doctor:doctor",
     },
     "Jobs": {},
     "Values": {},

@@ -40,6 +40,7 @@ def _option(heading: str, spellings: str, metavar: str, help: str, **more: Any) 
     return typer.Option(*spellings.split(), metavar=metavar, help=help, rich_help_panel=heading, **more)
 
 
+Slurm = Annotated[str | None, _option("Nodes", "--slurm", "OPTIONS", "Get the nodes from sbatch, with these options.")]
 Hostfile = Annotated[
     str | None, _option("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, python= and setup=.")
 ]
@@ -62,9 +63,7 @@ class UpOptions(NamedTuple):
     nodes: Annotated[
         int | None, _option("Nodes", "--nodes", "N", "How many local or Slurm nodes. By default 1.", min=1, max=4096)
     ] = None
-    slurm: Annotated[
-        str | None, _option("Nodes", "--slurm", "OPTIONS", "Get the nodes from sbatch, with these options.")
-    ] = None
+    slurm: Slurm = None
     min_nodes: Annotated[
         int | None, _option("Nodes", "--min-nodes", "N", "Go on if at least this many start. By default, all.", min=1)
     ] = None

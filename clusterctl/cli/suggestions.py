@@ -37,8 +37,8 @@ def complete_nodes(context: typer.Context) -> list[str]:
 def complete_jobs(context: typer.Context) -> list[tuple[str, str]]:
     with contextlib.suppress(ClusterError), _record(context) as record:
         jobs = record.jobs(MOST)
-        names = {job.name: job.what for job in jobs if job.name} | {"last": job.what for job in jobs[-1:]}
-        return [*((str(job.id), job.what) for job in jobs), *names.items()]
+        names = {job.name: job.what for job in jobs if job.name}
+        return [*((str(job.id), job.what) for job in jobs), *names.items(), *(("last", job.what) for job in jobs[-1:])]
     return []
 
 

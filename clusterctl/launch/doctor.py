@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from clusterctl.launch import slurm
 from clusterctl.launch.conversation import SILENCE_SECONDS, Conversation, Host
 from clusterctl.launch.launcher import LaunchError
 from clusterctl.launch.login import Login
@@ -33,12 +34,12 @@ class Finding(NamedTuple):
 
 
 def examine(member: Member, cache: Path) -> list[Finding]:
-    """The findings for a local or SSH member. They end early at a failure that makes the rest impossible."""
+    """The findings end early at a failure that makes the rest impossible."""
     findings: list[Finding] = []
     errand = Errand()
     try:
         with errand.reporting():
-            for finding in (_local if member.kind == "local" else _remote)(member, cache, errand):
+            for finding in {"local": _local, "ssh": _remote, "slurm": _slurm}[member.kind](member, cache, errand):
                 findings.append(finding)  # One by one, so that a failure keeps the earlier ones.
     except LaunchError as error:
         check = "python" if len(findings) == 1 else "login"  # Later on, only the connection can fail.
@@ -79,6 +80,13 @@ def _remote(member: Member, cache: Path, errand: Errand) -> Iterator[Finding]:
             yield _logout(facts)
         finally:
             login.close(patient=True)
+
+
+def _slurm(member: Member, cache: Path, errand: Errand) -> Iterator[Finding]:
+    try:
+        yield Finding("sbatch", "ok", slurm.rehearse(member, errand))
+    except LaunchError as error:
+        yield Finding("sbatch", "failed", str(error).partition(": ")[2])
 
 
 def _python(host: Host) -> Finding:

@@ -75,6 +75,26 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
 
 
+def _request(member: Member, errand: Errand) -> list[str]:
+    """The options of sbatch that say what to allocate. Of two that disagree, it takes the later."""
+    try:
+        theirs = shlex.split(member.slurm or "")
+    except ValueError as error:
+        raise errand.failure(f"the options for sbatch do not parse: {str(error).lower()}") from None
+    defaults = [f"--signal=B:USR1@{WARNING_SECONDS}"]
+    if member.workers and not any(map(_SETS_CPUS.match, theirs)):
+        defaults.append(f"--cpus-per-task={member.workers}")
+    return [*defaults, *theirs, "--nodes=1"]
+
+
+def rehearse(member: Member, errand: Errand) -> str:
+    """Slurm's forecast for the member's job, which is not submitted."""
+    sbatch = errand.run(["sbatch", *_request(member, errand), "--test-only", "--wrap=true"], TOOL_SECONDS)
+    if sbatch.returncode:
+        raise errand.failure(sbatch.stderr)
+    return sbatch.stderr.removeprefix("sbatch: ")
+
+
 class SlurmLauncher:
     """Jobs are known by a name that holds the cluster's id: one whose number a dying head never noted is found too."""
 
@@ -141,15 +161,8 @@ class SlurmLauncher:
             (self.folder.path / "node.json").unlink(missing_ok=True)
 
     def _submit(self, errand: Errand) -> str:
-        try:
-            theirs = shlex.split(self.member.slurm or "")
-        except ValueError as error:
-            raise errand.failure(f"the options for sbatch do not parse: {str(error).lower()}") from None
-        defaults = [f"--signal=B:USR1@{WARNING_SECONDS}"]
-        if self.member.workers and not any(map(_SETS_CPUS.match, theirs)):
-            defaults.append(f"--cpus-per-task={self.member.workers}")
         log = str(self.folder.log).replace("%", "%%")
-        fixed = ["--parsable", "--nodes=1", "--no-requeue", f"--job-name={self._job_name}"]
+        fixed = ["--parsable", "--no-requeue", f"--job-name={self._job_name}"]
         fixed += [f"--output={log}", f"--error={log}", "--open-mode=append"]
         script = self.folder.path / "job.sh"
         with replacing(script) as file:
@@ -157,7 +170,7 @@ class SlurmLauncher:
         # Never interrupted, since a job might then appear after `stop` had looked for it.
         patient = Errand()
         patient.begin(errand.stage)
-        sbatch = patient.run(["sbatch", *defaults, *theirs, *fixed, str(script)], TOOL_SECONDS)
+        sbatch = patient.run(["sbatch", *_request(self.member, errand), *fixed, str(script)], TOOL_SECONDS)
         receipt = re.search(r"(?m)^([0-9]+)(;\S+)?$", sbatch.stdout)
         if sbatch.returncode or not receipt:
             raise errand.failure(sbatch.stderr or "sbatch gave no job id")
