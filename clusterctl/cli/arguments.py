@@ -1,7 +1,7 @@
 """Fitting typed arguments and the columns of a job's inputs to a function's signature, without importing it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from clusterctl.cli.columns import OMITTED, convert_column
@@ -10,6 +10,8 @@ from clusterctl.cli.names import match, near_miss
 from clusterctl.cli.sources import ABSENT, Cell, Source, excerpt
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
+
+Resolver = Callable[[str], str]  # From a handle's id as it was typed to the one that a runner is given.
 
 
 class Row(NamedTuple):
@@ -45,9 +47,12 @@ class _Slot(NamedTuple):
 class Binding:
     """The calls of a job. Building one checks every row."""
 
-    def __init__(self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None) -> None:
+    def __init__(
+        self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None, resolve: Resolver
+    ) -> None:
         self.notices: list[str] = []
         self.handles: list[str] = []
+        self._resolve = resolve
         self._inputs = inputs
         self._columns = [source.cells[index] for source, index in inputs.homes] if inputs else []
         fit = _Fit(signature, target, words, inputs)
@@ -92,14 +97,14 @@ class Binding:
     def _handle(self, given: _Given) -> dict[str, str]:
         if not (id_text := given.text[1:]):
             raise InvalidRequest(f"{given.label}: @ needs a handle after it, as in @7.3\nFor a literal @, write @@.")
-        if id_text not in self.handles:
-            self.handles.append(id_text)
-        return {HANDLE: id_text}
+        if (handle := self._resolve(id_text)) not in self.handles:
+            self.handles.append(handle)
+        return {HANDLE: handle}
 
 
-def bind(signature_json: str, target: str, words: Sequence[str], inputs: Inputs | None) -> Binding:
-    """`words` are the typed positional and NAME=VALUE arguments of `target`."""
-    return Binding(Signature.from_json(signature_json), target, words, inputs)
+def bind(signature: str, target: str, words: Sequence[str], inputs: Inputs | None, resolve: Resolver = str) -> Binding:
+    """`signature` is JSON, and `words` are the typed positional and NAME=VALUE arguments of `target`."""
+    return Binding(Signature.from_json(signature), target, words, inputs, resolve)
 
 
 class _Fit:

@@ -7,7 +7,7 @@ JSON (or nothing), and its out-of-band buffers.
 import mmap
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from clusterctl.limits import MIB
 
@@ -40,6 +40,17 @@ def write(path: str | os.PathLike[str], parts: Sequence[Part]) -> None:
         if os.path.exists(path):
             os.unlink(path)
         raise
+
+
+def extend(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> int:
+    """Fill in a last part that was written empty, for data that need not fit in memory. Gives its length."""
+    with open(path, "r+b") as file:
+        (count,) = struct.unpack("<Q", file.read(8))
+        file.seek(0, os.SEEK_END)
+        length = sum(map(file.write, chunks))
+        file.seek(8 * count)
+        file.write(struct.pack("<Q", length))
+    return length
 
 
 def read(path: str | os.PathLike[str]) -> list[memoryview]:

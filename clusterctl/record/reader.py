@@ -123,8 +123,11 @@ class Record:
         return TaskRecord(id, spec, call, batch.submitted, progress) if (spec := self.spec(call.spec)) else None
 
     def original(self, task: TaskRecord) -> TaskRecord:
-        """The task itself, or the earlier success that a retry kept in its place."""
-        return (task.spec.kind == ALIAS and self.task(int(task.call.payload))) or task
+        """The task itself, or the earlier one whose outcome it shares. One of its own job is named as if in job 0."""
+        if task.spec.kind != ALIAS:
+            return task
+        id = int(task.call.payload)
+        return self.task(id if job_of(id) else id + task_id(job_of(task.id), 0)) or task
 
     def batch(self, task: int) -> BatchRow | None:
         """The one that holds that task."""
@@ -156,6 +159,26 @@ class Record:
         while rows := self._query(f"{query} ORDER BY serial LIMIT 256", (after, first, last)).fetchall():
             yield from map(Piece._make, rows)
             after = rows[-1][0]
+
+    def printed(self, task: int, run: int = 0) -> Iterator[Piece]:
+        """By one task, a run at a time, from that run on."""
+        query = "SELECT serial, task, run, stream, data, part FROM output WHERE task = ? AND (run, part) > (?, ?)"
+        part = -1
+        while rows := self._query(f"{query} ORDER BY run, part LIMIT 64", (task, run, part)).fetchall():
+            yield from (Piece(*row[:5]) for row in rows)
+            run, part = rows[-1][2], rows[-1][5]
+
+    def last_run(self, task: int) -> int:
+        """Of those that printed anything. 0 if none did."""
+        return self._query("SELECT max(run) FROM output WHERE task = ?", (task,)).fetchone()[0] or 0
+
+    def first_serial(self, first: int, last: int) -> int:
+        """Of what the tasks with those ids and all between printed. 0 if they printed nothing."""
+        query = "SELECT min(+serial) FROM output WHERE task BETWEEN ? AND ?"  # The + makes it use the index.
+        return self._query(query, (first, last)).fetchone()[0] or 0
+
+    def last_serial(self) -> int:
+        return self._query("SELECT max(serial) FROM output").fetchone()[0] or 0
 
     def nodes(self) -> list[NodeRow]:
         return [unpack(row, NodeRow) for (row,) in self._query("SELECT row FROM nodes ORDER BY rowid").fetchall()]
