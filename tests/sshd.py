@@ -21,17 +21,21 @@ HOST_MARK = "TEST_SSH_HOST"
 
 
 class SshHosts:
-    def __init__(self, folder: Path, count: int, options: dict[str, object]) -> None:
+    def __init__(self, folder: Path, count: int, hidden: Path | None, options: dict[str, object]) -> None:
         self.folder = folder
         self.names = [f"host{number}" for number in range(1, count + 1)]
         self.config = folder / "ssh_config"
         self.python = folder / "python/bin/python3"
         self.ports = dict(zip(self.names, _free_ports(count), strict=True))
+        self.hidden = hidden if hidden and _can_mount() else None  # A folder that is empty as the hosts see it.
         self._options = options
         self._servers: dict[str, subprocess.Popen[bytes]] = {}
 
     def home(self, name: str) -> Path:
         return self.folder / name / "home"
+
+    def node_folders(self, name: str) -> list[Path]:
+        return list(self.home(name).glob(".cache/clusterctl/nodes/*"))
 
     def processes(self, name: str) -> list[Process]:
         """What logins to this host have started and is still running."""
@@ -46,6 +50,9 @@ class SshHosts:
         log = self.folder / name / "sshd.log"
         log.write_text("")
         command = [required("sshd"), "-D", "-f", str(self.folder / name / "sshd_config"), "-E", str(log)]
+        if self.hidden:
+            hide = 'mount -t tmpfs none "$0" && exec "$@"'
+            command = ["unshare", "--mount", "sh", "-c", hide, str(self.hidden), *command]
         server = self._servers[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         wait_until(lambda: "Server listening" in log.read_text() or server.poll() is not None, lambda: tail(log))
         assert server.poll() is None, tail(log)
@@ -92,13 +99,13 @@ class SshHosts:
 
 
 @contextlib.contextmanager
-def ssh_hosts(folder: Path, count: int, **sshd_options: object) -> Iterator[SshHosts]:
+def ssh_hosts(folder: Path, count: int, hidden: Path | None = None, **sshd_options: object) -> Iterator[SshHosts]:
     """Hosts that `ssh -F hosts.config host1` reaches. All that runs on them ends with the block."""
     required("ssh")
     required("sshd")
     if os.getuid() == 0:
         os.makedirs("/run/sshd", mode=0o755, exist_ok=True)  # Root's sshd insists on it, and only its service makes it.
-    hosts = SshHosts(folder.absolute(), count, sshd_options)
+    hosts = SshHosts(folder.absolute(), count, hidden, sshd_options)
     hosts.write_files()
     try:
         for name in hosts.names:
@@ -107,6 +114,10 @@ def ssh_hosts(folder: Path, count: int, **sshd_options: object) -> Iterator[SshH
     finally:
         for name in hosts.names:
             hosts.switch_off(name)
+
+
+def _can_mount() -> bool:
+    return subprocess.run("unshare --mount true", shell=True, capture_output=True).returncode == 0
 
 
 def _free_ports(count: int) -> list[int]:

@@ -85,6 +85,14 @@ def _dispatch(words: list[str]) -> int:
             sections = {heading: [load(name) for name in names] for heading, names in SECTIONS.items()}
             print(overview(sections), file=sys.stdout if words else sys.stderr)
             return 0 if words else 2
+        case ["--completion", *shell]:
+            from clusterctl.cli.completion import script
+
+            print(script(" ".join(shell), [load(name) for name in COMMANDS]), end="")
+        case ["--complete", name, *rest] if rest:
+            from clusterctl.cli.completion import values
+
+            sys.stdout.writelines(f"{value}\n" for value in values(load(name), rest))
         case ["help", name, *_]:
             return load(name).run(["--help"])
         case [name, *rest]:

@@ -7,16 +7,16 @@ from typing import Annotated
 import typer
 
 from clusterctl.cli import terminal
+from clusterctl.cli.health import is_unfinished
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.client.connection import Connection
-from clusterctl.client.lifecycle import remove_nodes, take_down
+from clusterctl.client.lifecycle import take_down
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.launch.hosts import parse_hosts
 from clusterctl.protocol.members import Member
-from clusterctl.protocol.questions import GetStatus, Status
-from clusterctl.protocol.work import RUNNING, WAITING
+from clusterctl.protocol.questions import GetStatus, Leave, Ok, Status
 
 # A head that is slower than this is stopped without the question.
 GLANCE_SECONDS = 2.0
@@ -26,7 +26,7 @@ Nodes = Annotated[
     typer.Argument(metavar="NODE", help="Remove only these nodes.", autocompletion=complete_nodes),
 ]
 Force = Annotated[
-    bool, typer.Option("--force", help="Neither ask nor wait for tasks, and forget hosts that cannot be reached.")
+    bool, typer.Option("--force", help="Remove nodes at once. Without nodes: do not ask, and forget unreachable hosts.")
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before cancelling unfinished jobs.")]
 Discard = Annotated[bool, typer.Option("--discard", help="Do not save kept values to the head's disk.")]
@@ -54,7 +54,8 @@ def down(
         names = _names(nodes, members)
         if not force:
             terminal.notice(f"draining {', '.join(names)}")
-        remove_nodes(folder, names, force)
+        with Connection(folder) as connection:
+            connection.ask(Leave(names, force), Ok)
         outcome = f"removed {', '.join(names)}"
     elif force or yes or _confirmed(folder):
         names = [member.name for member in members]
@@ -88,7 +89,7 @@ def _confirmed(folder: ClusterFolder) -> bool:
             jobs = connection.ask(GetStatus(), Status, GLANCE_SECONDS).jobs
     except (ClusterUnavailable, TimeoutError):
         return True
-    if not (unfinished := [job for job in jobs if job.state in (WAITING, RUNNING)]):
+    if not (unfinished := [job for job in jobs if is_unfinished(job)]):
         return True
     lines = [f"{job.id}  {terminal.clipped(terminal.one_line(job.name or job.what), 60)}" for job in unfinished]
     terminal.notice("\n".join([f"This would cancel {terminal.counted(len(unfinished), 'unfinished job')}:", *lines]))

@@ -54,7 +54,11 @@ def overview(sections: Mapping[str, Sequence[Command]]) -> str:
         heading: [(str(command.name), describe(command).paragraphs[0]) for command in commands]
         for heading, commands in sections.items()
     }
-    terms["Options"] = [("--help", "Show this, or after a command, its own help."), ("--version", "Show the version.")]
+    terms["Options"] = [
+        ("--help", "Show this, or after a command, its own help."),
+        ("--version", "Show the version."),
+        ("--completion SHELL", "Print the completion script for bash, zsh or fish."),
+    ]
     return _lay_out(Description("clusterctl COMMAND [OPTIONS] [ARGUMENT...]", [PURPOSE], terms, list(EXAMPLES)))
 
 

@@ -12,6 +12,9 @@ from clusterctl.protocol.questions import Status
 from clusterctl.protocol.work import HEAD
 
 _NAME_COLUMNS = 20
+# Hops that a long ring shows. The slowest change with every round, so more of them would only flicker.
+_SLOWEST = 1
+_MOST = 20
 _START = Text.assemble(" ", (HEAD, "bold"))
 
 
@@ -21,8 +24,8 @@ def ring_lines(status: Status, width: int, rows: int) -> list[Text]:
     if not ring:
         return [Text(" No node is in it.", "dim")]
     ranked = sorted(ring, key=lambda hop: (hop.link != "broken", hop.link != "relayed", -hop.ms))
-    most = min(len(ring), rows * width // 12)  # No hop is narrower than that.
-    for kept in range(most, -1, -1):
+    notable = min(sum(hop.link != "direct" for hop in ring) + _SLOWEST, _MOST)
+    for kept in (len(ring), *range(notable, -1, -1)):
         if len(lines := _wrapped(_pieces(ring, set(ranked[:kept])), width)) <= rows:
             break
     return lines[:rows]

@@ -22,10 +22,12 @@ def complete_clusters() -> list[str]:
     return [folder.name for folder in ClusterFolder.all()]
 
 
-def complete_hosts() -> list[str]:
+def complete_hosts(incomplete: str) -> list[str]:
+    """Also after `user@`, and after a comma."""
     from clusterctl.launch.hosts import ssh_config_hosts
 
-    return [*ssh_config_hosts(), "local"]
+    start = incomplete[: max(incomplete.rfind("@"), incomplete.rfind(",")) + 1]
+    return [start + host for host in (*ssh_config_hosts(), "local")]
 
 
 def complete_nodes(context: typer.Context) -> list[str]:

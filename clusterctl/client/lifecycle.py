@@ -89,14 +89,6 @@ def take_down(folder: ClusterFolder, discard: bool = False, force: bool = False)
     return was_up
 
 
-def remove_nodes(folder: ClusterFolder, names: Sequence[str], force: bool) -> None:
-    """Returns once they are gone. Raises if a host could not be checked, which `force` then forgets."""
-    with Connection(folder) as connection:
-        unchecked = connection.ask(Leave(names, force), Ok).text
-    if unchecked and not force:
-        raise ClusterUnavailable(f"could not check {unchecked}\nIts node may still run there. `down` will try again.")
-
-
 def keep_record(folder: ClusterFolder) -> None:
     """Let a private cluster that is down stay readable."""
     folder.save(folder.config()._replace(owner=None))

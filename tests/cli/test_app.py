@@ -1,0 +1,86 @@
+import json
+import os
+import subprocess
+import sys
+from typing import Annotated, NamedTuple
+
+import pytest
+import typer
+
+import clusterctl
+from clusterctl.cli import terminal
+from clusterctl.cli.parsing import Tail, build
+from tests.shell import CLUSTERCTL
+
+
+class Shared(NamedTuple):
+    name: Annotated[str | None, typer.Option("--name")] = None
+    null: Annotated[bool, typer.Option("-0")] = False
+
+
+def parsed(*words):
+    seen = []
+
+    def example(shared: Shared, tail: Tail, arguments: Annotated[list[str] | None, typer.Argument()] = None):
+        seen.extend([shared, arguments, tail])
+
+    build("example", example).run(words)
+    return seen
+
+
+def test_negative_numbers_are_arguments_unless_they_are_options():
+    assert parsed("f", "-3", "-0", "-0.5", "-.5e3", "-inf", "-", "--name", "-1") == [
+        Shared("-1", True),
+        ["f", "-3", "-0.5", "-.5e3", "-inf", "-"],
+        Tail(None, []),
+    ]
+
+
+def test_a_command_and_items_arrive_intact():
+    assert parsed("--name", "--", "--", "grep", "--help", "--", "", ":::", "--name", "-x", ":::") == [
+        Shared("--"),
+        None,
+        Tail(["grep", "--help", "--", ""], [["--name", "-x"], []]),
+    ]
+    assert parsed("f", ":::", "a", "--", "b")[2] == Tail(None, [["a", "--", "b"]])
+
+
+@pytest.mark.parametrize("words", [["f", "--nmae", "x"], ["-x"], ["f", "--name"]])
+def test_a_mistyped_option_is_an_error(words):
+    with pytest.raises(typer.TyperException):
+        parsed(*words)
+
+
+def test_bad_usage_is_one_message_and_status_2(shell):
+    assert shell("stauts", expect=2).stderr.startswith("error: there is no command 'stauts'\n  Did you mean `status`?")
+    assert "--workers" in shell("up", "--wrkers", "2", expect=2).stderr
+    [line] = shell("up", "--json", "--dead-after", "soon", expect=2).stdout.splitlines()
+    assert json.loads(line)["error"]["kind"] == "invalid"
+    assert not shell.clusters()
+
+
+def test_version(shell):
+    assert shell("--version").stdout == f"clusterctl {clusterctl.__version__}\n"
+
+
+def test_a_closed_pipe_is_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*CLUSTERCTL, "up", "--help"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_status_loads_nothing_heavy():
+    program = "import sys; from clusterctl.cli.app import load; load('status'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"rich", "numpy", "sqlite3", "psutil", "cloudpickle"} & set(loaded)
+
+
+def test_escapes_are_spelled_out():
+    assert terminal.harmless("a\x1b[2J\r\u202e\udcff\tb\n") == "a\\x1b[2J\\r\\u202e\\udcff\tb\n"
+
+
+def test_tables_line_up_with_wide_characters():
+    lines = terminal.table(["NAME", "N"], [["日本語", 1], ["a\nb", 100], [None, 5]], right=["N"])
+    assert lines == ["NAME      N", "日本語    1", "a\\nb    100", "          5"]
