@@ -17,10 +17,10 @@ from clusterctl.errors import ClusterError, ClusterUnavailable, HandleNotFound, 
 # By heading in the help: each command and its `module:function` in this package. Only the one that runs is imported.
 SECTIONS = {
     "Clusters": {
-        "up": "up:up",
-        "down": "down:down",
-        "status": "status:status",
-        "doctor": "doctor:doctor",
+        "up": "operating.up:up",
+        "down": "operating.down:down",
+        "status": "operating.status:status",
+        "doctor": "operating.doctor:doctor",
     },
     "Jobs": {},
     "Values": {},

@@ -4,7 +4,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from clusterctl.cli.dashboard import Dashboard
+from clusterctl.cli.operating.dashboard import Dashboard
 from clusterctl.protocol.members import Settings
 from clusterctl.protocol.messages import Health
 from clusterctl.protocol.questions import JobStatus, NodeStatus, Notice, Status, WorkerStatus

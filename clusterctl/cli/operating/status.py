@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.cli import health, terminal
+from clusterctl.cli import terminal
+from clusterctl.cli.operating import health
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.client.lookout import Lookout
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
@@ -37,7 +38,7 @@ def status(watch: Watch = False, all: All = False, cluster: ClusterName = None, 
         return 0
     folder = ClusterFolder.named(cluster)
     if watch:
-        from clusterctl.cli import watching
+        from clusterctl.cli.operating import watching
 
         folder.config()  # A cluster that is down may come up, but a mistyped name never will.
         if terminal.is_terminal(sys.stdout) and not json:

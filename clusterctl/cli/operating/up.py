@@ -1,7 +1,7 @@
 """The `up` command."""
 
 from clusterctl.cli import terminal
-from clusterctl.cli.health import headline, status_data
+from clusterctl.cli.operating.health import headline, status_data
 from clusterctl.cli.options import ClusterName, HostArguments, Json, UpOptions
 from clusterctl.cli.starting import start
 from clusterctl.cli.wishes import wish_for

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from clusterctl.cli import terminal
-from clusterctl.cli.health import is_unfinished
+from clusterctl.cli.operating.health import is_unfinished
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.client.connection import Connection

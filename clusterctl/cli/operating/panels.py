@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from clusterctl.cli import health
-from clusterctl.cli.gauges import aligned, badge, bar, colour, mark, meter, plain, sparkline
+from clusterctl.cli.operating import health
+from clusterctl.cli.operating.gauges import aligned, badge, bar, colour, mark, meter, plain, sparkline
 from clusterctl.cli.terminal import clipped, one_line
 from clusterctl.protocol.questions import JobStatus, NodeStatus, Status
 from clusterctl.protocol.work import FAILED, STATES

@@ -6,9 +6,9 @@ from collections import deque
 from rich.console import Group
 from rich.text import Text
 
-from clusterctl.cli import health, panels
-from clusterctl.cli.gauges import badge, plain, sparkline
-from clusterctl.cli.ringview import ring_lines
+from clusterctl.cli.operating import health, panels
+from clusterctl.cli.operating.gauges import badge, plain, sparkline
+from clusterctl.cli.operating.ringview import ring_lines
 from clusterctl.protocol.questions import Status
 
 _RATES_KEPT = 20

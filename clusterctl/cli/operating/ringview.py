@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from rich.text import Text
 
-from clusterctl.cli.gauges import plain
-from clusterctl.cli.health import Hop, hops
+from clusterctl.cli.operating.gauges import plain
+from clusterctl.cli.operating.health import Hop, hops
 from clusterctl.cli.terminal import clipped
 from clusterctl.protocol.questions import Status
 from clusterctl.protocol.work import HEAD

@@ -10,7 +10,8 @@ import time
 import tty
 from collections.abc import Iterator
 
-from clusterctl.cli import health, terminal
+from clusterctl.cli import terminal
+from clusterctl.cli.operating import health
 from clusterctl.client.lookout import Lookout
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.clusters import ClusterFolder
@@ -47,7 +48,7 @@ def print_lines(folder: ClusterFolder, json: bool) -> None:
 def show_dashboard(folder: ClusterFolder) -> None:
     from rich.console import Console
 
-    from clusterctl.cli.dashboard import Dashboard
+    from clusterctl.cli.operating.dashboard import Dashboard
 
     console, dashboard = Console(), Dashboard(folder.name)
     with Lookout(folder) as lookout, _keyboard() as keyboard, console.screen() as screen:
