@@ -10,12 +10,13 @@ examples as lines that start with `$ `. Besides typer's own kinds of parameter i
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
 _NEGATIVE_NUMBER = re.compile(r"-(\.?[0-9]|inf$|infinity$)", re.IGNORECASE)
+_TEXT = (str, str | None, list[str], list[str] | None)
 
 
 class Tail(NamedTuple):
@@ -104,7 +105,22 @@ def build(name: str, function: Callable[..., int | None]) -> Command:
     command = typer.main.get_command(app)
     assert isinstance(command, Command)
     command.takes_tail = Tail in groups.values()
+    types = get_type_hints(call)
+    for each in (*command.options, *command.arguments):
+        _spare_validation(each, is_text=types[str(each.name)] in _TEXT)
     return command
+
+
+def _spare_validation(parameter: TyperOption | TyperArgument, is_text: bool) -> None:
+    """Text and defaults need none, and loading typer's validators takes as long as all the rest of a quick command."""
+    validate = parameter.process_value
+
+    def process(context: Any, value: Any) -> Any:
+        missing = parameter.required and parameter.value_is_missing(value)
+        trusted = (is_text or value is parameter.default) and not missing and not parameter.callback
+        return value if trusted else validate(context, value)
+
+    parameter.process_value = process  # type: ignore[method-assign, assignment]
 
 
 def _is_group(annotation: object) -> bool:

@@ -45,6 +45,10 @@ def test_a_command_and_items_arrive_intact():
     assert parsed("f", ":::", "a", "--", "b")[2] == Tail(None, [["a", "--", "b"]])
 
 
+def test_words_need_not_be_utf8():
+    assert parsed("caf\udce9", "--name", "\udcff")[:2] == [Shared("\udcff"), ["caf\udce9"]]
+
+
 @pytest.mark.parametrize("words", [["f", "--nmae", "x"], ["-x"], ["f", "--name"]])
 def test_a_mistyped_option_is_an_error(words):
     with pytest.raises(typer.TyperException):
@@ -71,10 +75,10 @@ def test_a_closed_pipe_is_no_traceback():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-def test_status_loads_nothing_heavy():
-    program = "import sys; from clusterctl.cli.app import load; load('status'); print(*sys.modules)"
+def test_status_loads_nothing_heavy(shell):
+    program = "import sys; from clusterctl.cli.app import load; load('status').run(['--all']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"rich", "numpy", "sqlite3", "psutil", "cloudpickle"} & set(loaded)
+    assert not {"rich", "numpy", "sqlite3", "psutil", "cloudpickle", "pydantic.main"} & set(loaded)
 
 
 def test_escapes_are_spelled_out():
