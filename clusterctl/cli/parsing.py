@@ -106,7 +106,8 @@ def build(name: str, function: Callable[..., int | None]) -> Command:
     assert isinstance(command, Command)
     command.takes_tail = Tail in groups.values()
     types = get_type_hints(call)
-    for each in (*command.options, *command.arguments):
+    parameters: list[TyperOption | TyperArgument] = [*command.options, *command.arguments]
+    for each in parameters:
         _spare_validation(each, is_text=types[str(each.name)] in _TEXT)
     return command
 
