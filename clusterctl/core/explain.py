@@ -31,7 +31,7 @@ def explain(core: Scheduler, task: Task) -> str:
     needs = lane.needs
     if needs.job and task.job.counts[RUNNING] >= options.max_parallel:
         return f"its job already has --max-parallel {options.max_parallel} tasks running"
-    pinned = [node for pin in needs.ranks or [lane.home] if (node := core.lanes.node_of(pin))]
+    pinned = list(filter(None, map(core.lanes.node_of, needs.ranks or [lane.home])))
     able = pinned or [node for node in state.nodes.values() if not needs.shortfall(node)]
     absent = [node for node in able if (node.liveness if pinned else node.state) != HEALTHY]
     if not able or len(absent) == len(able) or (pinned and absent):

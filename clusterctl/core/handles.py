@@ -1,6 +1,7 @@
 """Who holds each value, where its copies are, and when it is freed or computed again."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from clusterctl.core.rows import RECOMPUTED, VALUE_LOST
 from clusterctl.core.state import State
@@ -10,10 +11,9 @@ from clusterctl.protocol.messages import Forget, Free, Input, Peer
 from clusterctl.protocol.work import DONE, EACH, HEAD, PACK, RESIDENT, WAITING, Error, Value
 
 
-class Copies:
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
-        self.places: list[str] = []
+class Copies(NamedTuple):
+    handle: int
+    places: list[str]
 
 
 class Handles:
@@ -85,16 +85,19 @@ class Handles:
         for handle in sources:
             self.readers.setdefault(handle, {})[task] = None
 
-    def on_settled(self, task: Task, place: str = "") -> None:
-        """Note a task's values, wake those who wait for them, and let go of its inputs."""
+    def on_made(self, task: Task, place: str = "") -> bool:
+        """Keep track of a task's values from now on. True if any of them is in a store."""
         stored = False
         for output, value in enumerate(task.values):
             if value.key and value.form != EACH:
                 stored = stored or value.stored
-                self.copies[value.key] = Copies(task.id + output)
-                if place:
-                    self.copies[value.key].places.append(place)
-        if stored:
+                if value.key not in self.copies:
+                    self.copies[value.key] = Copies(task.id + output, [place] if place else [])
+        return stored
+
+    def on_settled(self, task: Task, place: str = "") -> None:
+        """Note a task's values, wake those who wait for them, and let go of its inputs."""
+        if self.on_made(task, place):
             task.read = task.read or not all(value.key for value in task.values)  # Small ones have been delivered.
             self._keep_lineage(task)
         if self.readers:
@@ -175,6 +178,13 @@ class Handles:
 
     # Freeing.
 
+    def discard(self, task: Task) -> None:
+        """Free the values of a task that is to run again."""
+        for value in task.values:
+            if value.key:
+                self._free(value)
+        task.values = ()
+
     def sweep(self) -> None:
         """Free whatever has lost its last use."""
         while self._loosened:
@@ -182,7 +192,10 @@ class Handles:
             for task in loosened:
                 if task.state not in UNSETTLED and not task.freed:
                     self._collect(task)
-        self._state.outbox += [(place, Free(keys)) for place, keys in self._frees.items()]
+        for place, keys in self._frees.items():
+            # A key that no one knew when it was stated may have been claimed since.
+            unclaimed = [key for key in keys if key not in self.copies or place not in self.copies[key].places]
+            self._state.outbox.append((place, Free(unclaimed)))
         self._frees = {}
 
     def on_recorded(self) -> None:
@@ -237,15 +250,15 @@ class Handles:
             if place != spare:
                 self._frees.setdefault(place, []).append(value.key)
         if spare in places:
-            self.copies[value.key].places = [spare]
+            self.copies[value.key].places[:] = [spare]
         else:
             self.copies.pop(value.key, None)
 
     def _detach(self, task: Task) -> None:
         for handle in task.sources:
             readers = self.readers.get(handle, {})
-            if readers.pop(task, True) is None and not readers:
-                del self.readers[handle]
+            readers.pop(task, None)
+            if not readers and self.readers.pop(handle, None) is not None:
                 if producer := self._state.tasks.get(task_of(handle)):
                     self._loosened[producer] = None
 
@@ -269,11 +282,9 @@ class Handles:
     def _recompute(self, task: Task) -> None:
         state = self._state
         assert task.state == DONE
-        for value in task.values:
-            if value.key:
-                self._free(value)
+        self.discard(task)
         self._reconsider_readers(task)
-        task.values, task.home = (), None
+        task.home = None
         state.move(task, WAITING)
         state.remember(task, RECOMPUTED)
         self.attach(task)

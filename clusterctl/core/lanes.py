@@ -91,7 +91,7 @@ class Lanes:
 
     def awake(self) -> Iterable[tuple[Task, Lane]]:
         """Each lane that might be able to move, with its first task."""
-        homes, self.stirred = ["", *self.stirred], {}
+        homes, self.stirred = {"": None, **self.stirred}, {}
         for home in homes:
             for lane in list(self._by_home.get(home, ())):
                 if task := lane.first():

@@ -78,9 +78,8 @@ class Membership:
                 self._outcomes.take_back(task)
         for holding in hello.runs:
             self._reconcile(node, holding)
-        parked = {v.key for r in state.recipes.values() for t in r.gang or () if t.state != "done" for v in t.values}
         unreported = {value_key(task.run, output) for task in node.tasks() for output in range(len(task.holders))}
-        self._handles.on_stated(node.name, set(hello.keys) - parked - unreported, f"{node.name} no longer has it")
+        self._handles.on_stated(node.name, set(hello.keys) - unreported, f"{node.name} no longer has it")
         self._become(node, HEALTHY, "", news)
 
     def on_heard(self, node: Node) -> None:

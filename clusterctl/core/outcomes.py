@@ -11,7 +11,7 @@ from clusterctl.core.streams import Streams
 from clusterctl.core.tasks import UNSETTLED, Job, Task
 from clusterctl.limits import CRASH_ATTEMPTS
 from clusterctl.protocol.ids import task_of, task_text
-from clusterctl.protocol.messages import Abort, Done, Free, Returned, Settled
+from clusterctl.protocol.messages import Abort, Done, Returned, Settled
 from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RESIDENT, RUNNING, WAITING, Error, Value
 
 # When a rank fails the others get this long to end by themselves, which spares their runners and their own errors.
@@ -70,6 +70,7 @@ class Outcomes:
             return
         if task.state == RUNNING:
             task.attempts -= 1
+        task.run = 0
         self._again(task)
 
     def on_stranded(self, node: Node, why: str) -> None:
@@ -131,12 +132,14 @@ class Outcomes:
 
     def _spread(self, task: Task, error: Error) -> None:
         gang, round = task.recipe.gang or (), task.recipe.options.round
-        if not error.type == "PeerFailed":
+        if gang and not task.recipe.abandoned:
+            task.recipe.abandoned = error if error.derived else _peer_failed(task, gang.index(task), error)
             for rank in gang:
                 if rank.state == WAITING:
-                    self.stop(rank, _peer_failed(task, gang.index(task), error))
-        if round > task.job.failed_round and error.kind != "cancelled" and task.job.unsettled:
-            self.stop_job(task.job, _because(task, "and the job fails fast"), round)
+                    self.stop(rank, task.recipe.abandoned)
+        job = task.job
+        if round > job.failed_round and error.kind != "cancelled" and (job.unsettled or job.open):
+            self.stop_job(job, _because(task, "and the job fails fast"), round)
 
     def _conclude(self, task: Task, values: Sequence[Value], error: Error | None) -> None:
         if error:
@@ -182,25 +185,27 @@ class Outcomes:
         state = self._state
         task.values, task.error, task.run = values, error, 0
         state.save(task)
-        if error:
+        self._handles.on_made(task, task.node)
+        if error and not (task.stopping and task.stopping.type == "PeerFailed"):
+            cause = _peer_failed(task, gang.index(task), error)
             for rank in gang:
                 if rank.worker:
-                    self.stop(rank, _peer_failed(task, gang.index(task), error), GANG_GRACE_SECONDS)
-        if any(rank.worker for rank in gang):
+                    self.stop(rank, cause, GANG_GRACE_SECONDS)
+        if any(rank.run for rank in reversed(gang)):
             return
         errors = [rank.error for rank in gang if rank.error]
         causes = [error for error in errors if not error.derived]
         stopped = any(rank.stopping and rank.stopping.type != "PeerFailed" for rank in gang)
         retry = causes and not stopped and all(cause.kind not in ("invalid", "cancelled") for cause in causes)
-        if retry and len(task.history) < task.recipe.options.retries:
+        if retry and sum(event.what == ERRED for event in task.history) < task.recipe.options.retries:
             for rank in gang:
-                state.outbox.append((rank.node, Free([value.key for value in rank.values if value.key])))
+                self._handles.discard(rank)
                 state.remember(rank, ERRED, rank.node, rank.error or causes[0]._replace(derived=True))
-                rank.values, rank.error, rank.stopping, rank.blockers = (), None, None, None
+                rank.error = rank.stopping = rank.blockers = None
                 self._again(rank)
         else:
             for rank in gang:
-                self.settle(rank, rank.values, rank.error, rank.node if rank.node in state.nodes else "")
+                self.settle(rank, rank.values, rank.error)
 
 
 def _lost(task: Task, why: str) -> Error:

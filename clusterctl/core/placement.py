@@ -29,19 +29,21 @@ class Placement:
         self._crew = crew
         self._streams = streams
         self._reserved: dict[Node, int] = {}  # Idle workers that are being saved up.
-        self._scarce: set[Node] = set()  # Nodes whose GPUs and memory are.
+        self._scarce: dict[Node, None] = {}  # Nodes whose GPUs and memory are.
         self._no_prefetch: set[str] = set()  # Nodes where a worker must come free; "" stands for all.
         self._gang_waits = False
 
     def place(self) -> None:
         contenders = [(task.rank, tie, lane) for tie, (task, lane) in enumerate(self._lanes.awake())]
         heapq.heapify(contenders)
-        self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, set(), set(), False
+        self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, {}, set(), False
         while contenders:
             _, tie, lane = heapq.heappop(contenders)
             until = contenders[0][0] if contenders else None
             if self._advance(lane, until) and (task := lane.first()):
                 heapq.heappush(contenders, (task.rank, tie, lane))
+        # What holds these back can end without anything happening on them.
+        self._lanes.stirred.update((node.name, None) for node in (*self._reserved, *self._scarce))
         self._crew.end_turn()
 
     def _advance(self, lane: Lane, until: int | None) -> bool:
@@ -49,6 +51,7 @@ class Placement:
         needs = lane.needs
         while (task := lane.first()) and (until is None or task.rank <= until):
             if needs.job and task.job.counts[RUNNING] >= task.recipe.options.max_parallel:
+                self._lanes.stirred[lane.home] = None  # Its turn may come with the end of a task on any node.
                 return False
             if needs.ranks:
                 if self._gang_waits or not self._seat_gang(task, needs):
@@ -158,7 +161,6 @@ class Placement:
             return
         if lane.home:
             lane.claim = nodes.get(lane.home)
-            self._lanes.stirred[lane.home] = None
         elif not lane.claim or lane.claim.state != HEALTHY or lane.claim.name not in nodes:
             able = (node for node in nodes.values() if node.state == HEALTHY and not needs.shortfall(node))
             lane.claim = max(able, key=lambda node: (-len(node.filled_gpus), len(node.idle)), default=None)
@@ -170,7 +172,7 @@ class Placement:
             self._reserved[node] = self._reserved.get(node, 0) + needs.cpus * times
             self._no_prefetch.add(node.name)
         if needs.gpus or needs.memory:
-            self._scarce.add(node)
+            self._scarce[node] = None
 
     def _seat_gang(self, leader: Task, needs: Needs) -> bool:
         """Start every rank, or none."""

@@ -1,13 +1,15 @@
 """Deciding whether a waiting task can be queued, and what it needs if so."""
 
+from collections.abc import Iterator
+
 from clusterctl.core.handles import Handles
 from clusterctl.core.lanes import Lanes, Needs
 from clusterctl.core.rows import CRASHED, ERRED
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.tasks import Recipe, Task
-from clusterctl.protocol.ids import handle_text, task_of
-from clusterctl.protocol.work import RESIDENT, Error, Options
+from clusterctl.protocol.ids import STEP, handle_text, task_of
+from clusterctl.protocol.work import PACK, RESIDENT, Error, Options
 
 
 class Contradiction(Exception):
@@ -42,16 +44,18 @@ class Readiness:
         """Put a task whose inputs are ready in its lane, unless it must wait for its stream or the rest of its gang."""
         recipe = task.recipe
         needs = recipe.needs or self._shared_needs(recipe)
+        if gang := recipe.gang:
+            task = gang[0]  # It stands in the lane for them all.
+            if task.lane or len(gang) < len(needs.ranks):
+                return None
+            if any(rank.sources and rank.blockers != set() for rank in reversed(gang)):
+                return None
         if recipe.options.stream is not None and self._streams.ahead_of(task):
             return None
         try:
-            if recipe.gang is not None:
-                if len(recipe.gang) < len(needs.ranks) or any(r.sources and r.blockers != set() for r in recipe.gang):
-                    return None
-                for rank, pin in zip(recipe.gang, needs.ranks, strict=True):
-                    self._narrow(rank, needs_of(recipe.options._replace(on=pin), needs.python))
-                task = recipe.gang[0]
-                needs = needs._replace(among=self._among(task))
+            if gang:
+                ranks = tuple(self._seat(rank, pin) for rank, pin in zip(gang, needs.ranks, strict=True))
+                needs = needs._replace(ranks=ranks, among=self._among(task))
             elif task.sources or task.history or recipe.options.stream is not None:
                 needs = self._narrow(task, needs)
         except Contradiction as contradiction:
@@ -63,6 +67,13 @@ class Readiness:
         recipe.needs = needs_of(spec.options, spec.environment.python, recipe.job.id, tuple(spec.ranks))
         return recipe.needs
 
+    def _seat(self, rank: Task, pin: int | str) -> int | str:
+        """A rank that may run anywhere on its node must still run where its resident inputs are."""
+        if not rank.inputs:
+            return pin
+        needs = self._narrow(rank, needs_of(rank.recipe.options._replace(on=pin), ""))
+        return pin if needs.worker is None else needs.worker
+
     def _among(self, task: Task) -> frozenset[int] | None:
         recipes = (self._state.tasks[task_of(handle)].recipe for handle in task.sources)
         groups = [frozenset(map(int, recipe.spec.ranks)) for recipe in recipes if recipe.grouping and recipe.spec.ranks]
@@ -70,10 +81,12 @@ class Readiness:
 
     def _narrow(self, task: Task, needs: Needs) -> Needs:
         options = task.recipe.options
-        for handle in task.inputs:
-            if self._handles.value(handle).form != RESIDENT:
-                continue
+        for handle, member_of in self._residents(task):
             producer, name = self._state.tasks[task_of(handle)], f"resident value {handle_text(handle)}"
+            if member_of is not None:
+                if member_of != producer.home:
+                    raise Contradiction(f"{name} lives on worker {producer.home}, but is packed for worker {member_of}")
+                continue
             made = producer.recipe.options
             if options.fresh or options.cpus not in (1, made.cpus) or options.gpus not in (0, made.gpus):
                 raise Contradiction(f"{name} lives in a runner with {made.cpus} CPU(s) and {made.gpus} GPU(s)")
@@ -88,6 +101,24 @@ class Readiness:
         if task.history and task.history[-1].what in (ERRED, CRASHED) and needs.worker is None and not needs.node:
             needs = needs._replace(avoid=task.history[-1].node)
         return needs
+
+    def _residents(self, task: Task) -> Iterator[tuple[int, int | str | None]]:
+        """Those that it takes, also through per-worker values. A member of a pack comes with the worker it is for."""
+        unvisited: list[tuple[int, int | str | None]] = [(handle, None) for handle in task.inputs]
+        visited = set()
+        while unvisited:
+            handle, worker = item = unvisited.pop()
+            producer = self._state.tasks[task_of(handle)]
+            spec = producer.recipe.spec
+            if producer.recipe.grouping and item not in visited:
+                visited.add(item)
+                if spec.kind == PACK:
+                    members = zip(producer.inputs, spec.ranks, strict=False)
+                    unvisited += (member for member in members if worker in (None, member[1]))
+                else:
+                    unvisited += ((input, worker) for input in producer.inputs)
+            elif producer.values[handle % STEP].form == RESIDENT:
+                yield item
 
     def _pin(self, needs: Needs, index: int | None, name: str) -> Needs:
         node = self._lanes.node_of(index)

@@ -179,6 +179,8 @@ class Scheduler:
         else:
             if job.error and recipe.options.round == job.failed_round > 0:
                 task.stopping = job.error
+            elif recipe.abandoned:
+                task.stopping = recipe.abandoned
             self.state.agenda.append(task)
 
     def _resume(self, task: Task) -> None:
@@ -186,6 +188,7 @@ class Scheduler:
         task.job.counts[WAITING] -= 1
         task.job.counts[RUNNING] += 1
         task.started = self.state.now
+        self.handles.on_made(task)  # A rank may have ended before the rest of its gang.
         if task.run:
             assert task.home is not None
             worker = self.state.workers[task.home]
@@ -201,6 +204,8 @@ class Scheduler:
 
     def cancel(self, task: Task, running: bool) -> bool | None:
         """Whether the task is cancelled. None: it was sent ahead, and will soon have started or come back."""
+        if not running and task.state == WAITING and (task.attempts or (task.run and not task.worker)):
+            return False  # It has started before, or it is with a node that was given up and may still be running.
         if running or (task.state == WAITING and not task.worker):
             self.outcomes.stop(task, CANCELLATION)
         task.solo = True

@@ -101,10 +101,11 @@ class Recipe:
         self.runs = spec.kind in (CALL, TARGET, COMMAND)
         self.grouping = spec.kind in (EACH, PACK)
         self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
-        # Its inputs are needed for as long as its value is, since that is built from them again and again.
-        self.lasting = self.grouping or (options.resident and options.pure)
+        self.abandoned: Error | None = None  # Why the rest of its gang will not start.
         # Its start is journalled before it is sent, and it is never run again for the sake of a lost value.
         self.once = options.at_most_once or self.gang is not None or options.stream is not None
+        # Its inputs are needed for as long as its value is, since that is built from them again and again.
+        self.lasting = self.grouping or (options.resident and options.pure and not self.once)
         wide = options.cpus > 1 or options.gpus or options.memory
         self.prefetches = not (self.once or wide or options.fresh or options.max_parallel)
         self.pace = job.paces.setdefault(spec.name, Pace())

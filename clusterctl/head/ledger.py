@@ -135,6 +135,9 @@ class Ledger:
         batch = self.journal.batch(task_id(job.id, job.fed + 1))
         assert batch is not None
         self._load(batch, range(job.fed + 1 - number_of(batch.first), len(batch.calls)))
+        # A gang comes in whole, so that a rank which fails at once takes the others with it.
+        if job.unfed and (recipe := self.state.recipes.get(batch.calls[-1].spec)) and recipe.gang:
+            self._feed(job)
 
     def _load(self, batch: BatchRow, which: Sequence[int], resuming: bool = False) -> None:
         state, job = self.state, self.state.jobs[job_of(batch.first)]
@@ -172,3 +175,4 @@ class Ledger:
             batch = journal.batch(first)
             assert batch is not None
             self._load(batch, range(len(batch.calls)), resuming=True)
+        self._release(job for job in self.state.jobs.values() if job.removed)

@@ -1,0 +1,182 @@
+"""One seed picks a cluster, its work and its faults. Then all is healed, and must finish and leave nothing behind.
+
+python -m tests.core.simulation.chaos 10000      # that many seeds
+python -m tests.core.simulation.chaos 1 4711     # one, starting from that seed
+"""
+
+import sys
+import traceback
+from collections import Counter
+from random import Random
+from unittest import mock
+
+from clusterctl.protocol import questions as q
+from clusterctl.protocol.ids import task_id
+from clusterctl.protocol.work import CANCELLED, HEAD, STATES
+from tests.core.simulation.cluster import Simulation
+from tests.core.simulation.workload import Workload
+
+
+class Faults:
+    def __init__(self, sim, random):
+        self._sim = sim
+        self._random = random
+        kinds = self.crash_node, self.crash_runner, self.crash_head, self.pause, self.cut, self.isolate
+        kinds += self.redial, self.lose_messages, self.fill_disk, self.change_members
+        self._kinds = random.sample(kinds, random.randint(1, 6))
+        self._added = 0
+        self._over = False
+
+    def strike(self):
+        self._random.choice(self._kinds)(self._random.choice(list(self._sim.machines)))
+
+    def end(self):
+        self._over = True
+        self._sim.heal()
+
+    def crash_node(self, node):
+        self._sim.crash(node, noticed=self._random.random() < 0.6)
+        self._later(self._revive, node)
+
+    def crash_runner(self, name):
+        node = self._sim.process(name)
+        if node.running and node.workers:
+            node.kill_runner(self._random.choice(list(node.workers)))
+
+    def crash_head(self, _):
+        self._sim.head.dies_before = self._random.choice(["commit", "flush", None])
+        if not self._sim.head.dies_before:
+            self._sim.crash(HEAD)
+        self._later(self._sim.restart, HEAD)
+
+    def pause(self, node):
+        self._sim.pause(self._random.choice([node, node, HEAD]), self._duration())
+
+    def cut(self, node):
+        other = self._random.choice([HEAD, *self._sim.machines])
+        ends = self._random.choice([(node, other), (other, node)])
+        self._sim.cut(*ends)
+        self._later(self._sim.network.cuts.discard, ends)
+
+    def isolate(self, node):
+        self._sim.isolate(self._random.choice([node, node, node, HEAD]))
+        self._later(self._sim.network.cuts.clear)
+
+    def redial(self, _):
+        """What the head has not yet confirmed is sent again."""
+        process = self._random.choice([p for p in self._sim.network.processes.values() if p.name != HEAD])
+        process.perform(process.link.redial, ())
+
+    def lose_messages(self, _):
+        self._sim.network.loss = self._random.choice([0.02, 0.2])
+        self._later(setattr, self._sim.network, "loss", 0.0)
+
+    def fill_disk(self, _):
+        self._sim.disk_full = True
+        self._later(setattr, self._sim, "disk_full", False)
+
+    def change_members(self, node):
+        if node != "n1" and self._random.random() < 0.7:
+            self._sim.remove_node(node, force=self._random.random() < 0.3)
+        else:
+            self._added += 1
+            self._sim.add_node(f"added{self._added}", self._random.randint(1, 3))
+
+    def _revive(self, node):
+        if node in self._sim.machines and not self._sim.process(node).alive:
+            self._sim.restart(node)
+
+    def _duration(self):
+        return self._random.choice([0.05, 0.5, 2.5, 4.5]) * self._random.uniform(0.8, 1.3)
+
+    def _later(self, action, *arguments):
+        self._sim.network.at(self._sim.now + self._duration(), lambda: self._over or action(*arguments))
+
+
+def run(seed):
+    """Gives how many tasks ended in each way."""
+    try:
+        # Jobs of a dozen tasks are then fed a batch at a time, as large ones are.
+        with mock.patch("clusterctl.head.ledger.FED_AHEAD", -1):
+            return _run(Random(seed))
+    except Exception as error:
+        error.add_note(f"seed {seed}; to repeat it: python -m tests.core.simulation.chaos 1 {seed}")
+        raise
+
+
+def _run(random):
+    sim = Simulation(
+        nodes=random.randint(1, 4),
+        workers=random.randint(1, 3),
+        gpus=random.randint(0, 2),
+        kind=random.choice(["local", "ssh"]),
+        seed=random.random(),
+        latency=random.choice([0.0003, 0.005, 0.03]),
+        dead_after=3.0,
+        start_timeout=random.choice([4.0, 120.0]),
+    )
+    workload, faults, odds = Workload(sim, random), Faults(sim, random), random.choice([0.05, 0.15, 0.3])
+    for _ in range(random.randint(20, 70)):
+        faults.strike() if random.random() < odds else workload.act()
+        sim.run(random.choice([0, 0, 0.002, 0.02, 0.1, 0.6]))
+    faults.end()
+    sim.settle()
+    _check_counts(sim, workload)
+    workload.close()
+    sim.settle()
+    for job in range(1, sim.head.ledger.journal.jobs_ever() + 1):
+        sim.operator.link.ask(q.Remove(job, ()))
+    sim.settle()
+    sim.until(sim.healthy, within=30)
+    _check_nothing_is_left(sim)
+    return Counter(outcome.error.type if outcome.error else "done" for outcome in sim.witness.outcomes.values())
+
+
+def _check_counts(sim, workload):
+    journal, outcomes = sim.head.ledger.journal, sim.witness.outcomes
+    for id, size in {**workload.sizes, **{client.job: client.submitted for client in workload.clients}}.items():
+        if row := journal.job(id):
+            tasks = [task_id(id, number) for number in range(1, size + 1)]
+            assert row.error or all(task in outcomes for task in tasks), f"job {id} has a task with no outcome"
+            states = Counter(outcomes[task].state if task in outcomes else CANCELLED for task in tasks)
+            assert list(row.counts) == [states[state] for state in STATES], f"job {id}: {row.counts}, but {states}"
+            if not row.owner:
+                assert Counter(task.progress.state for task in journal.tasks(row)) == states, f"job {id}"
+
+
+def _check_nothing_is_left(sim):
+    for _ in range(40):
+        if not (left := _leftovers(sim)):
+            return
+        sim.run(1)
+    raise AssertionError(f"left behind: {left}")
+
+
+def _leftovers(sim):
+    state, handles = sim.core.state, sim.core.handles
+    found = {"tasks": state.tasks, "recipes": state.recipes, "jobs": state.jobs, "agenda": state.agenda}
+    found |= {"copies": handles.copies, "readers": handles.readers, "the head's disk": sim.disk}
+    for table in "jobs", "requests", "specs", "batches", "progress":
+        found[f"table {table}"] = sim.database.execute(f"SELECT rowid FROM {table}").fetchall()
+    for name, node in state.nodes.items():
+        model = sim.process(name)
+        found[f"busy workers of {name}"] = len(node.workers) - len(node.idle)
+        found[f"reserved on {name}"] = node.taken_gpus or node.taken_memory
+        found |= {f"{name}'s values": model.keys(), f"{name}'s specs": model.specs, f"{name}'s runs": model.attempts()}
+    return {what: left for what, left in found.items() if left}
+
+
+def main(count=1000, first=0):
+    failed, totals = 0, Counter()
+    for seed in range(first, first + count):
+        try:
+            totals += run(seed)
+        except Exception:
+            failed += 1
+            traceback.print_exc()
+    print(f"{count} seeds, {failed} failed; {totals.total()} tasks: {dict(totals.most_common())}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

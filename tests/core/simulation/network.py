@@ -1,0 +1,217 @@
+"""Time, processes that can be paused and killed, and connections that deliver in order or visibly end."""
+
+import heapq
+import itertools
+import random
+from collections import deque
+from typing import NamedTuple
+
+from clusterctl.limits import HEARTBEAT_SECONDS
+from clusterctl.protocol.links import REDIAL_SECONDS
+from clusterctl.protocol.work import HEAD
+
+TICK_SECONDS = 0.1
+
+
+class Network:
+    def __init__(self, seed, latency):
+        self.random = random.Random(seed)
+        self.now = 1000.0
+        self.latency = latency
+        self.loss = 0.0
+        self.cuts = set()  # Sender and receiver.
+        self.processes = {}
+        self._events = []
+        self._serial = itertools.count()
+
+    def at(self, time, action, *arguments):
+        heapq.heappush(self._events, (time, next(self._serial), action, arguments))
+
+    def step(self):
+        self.now, _, action, arguments = heapq.heappop(self._events)
+        action(*arguments)
+
+    def delay(self):
+        return self.latency * (0.5 + self.random.random())
+
+    def loses(self, sender, receiver):
+        return (sender, receiver) in self.cuts or (self.loss and self.random.random() < self.loss)
+
+    def answers(self, asker, name):
+        """Whether a request and its reply would both get through."""
+        process = self.processes.get(name)
+        return process and process.running and not self.loses(asker, name) and not self.loses(name, asker)
+
+
+class Process:
+    def __init__(self, network, name):
+        self.network = network
+        self.name = name
+        self.alive = True
+        self._backlog = None  # What fell due during a pause.
+        network.processes[name] = self
+
+    @property
+    def running(self):
+        return self.alive and self._backlog is None
+
+    def after(self, seconds, action, *arguments):
+        self.network.at(self.network.now + seconds, self.perform, action, arguments)
+
+    def every_tick(self, action):
+        self.after(TICK_SECONDS, self.every_tick, action)
+        action()
+
+    def perform(self, action, arguments):
+        if self._backlog is not None:
+            self._backlog.append((action, arguments))
+        elif self.alive:
+            action(*arguments)
+
+    def pause(self):
+        if self._backlog is None:
+            self._backlog = []
+
+    def resume(self):
+        backlog, self._backlog = self._backlog or (), None
+        for action, arguments in backlog:
+            self.perform(action, arguments)
+
+    def kill(self):
+        self.alive = False
+
+
+class Frame(NamedTuple):
+    number: int
+    confirmed: int
+    messages: list
+    wants_reply: bool
+
+
+class Ask(NamedTuple):
+    id: int
+    question: tuple
+
+
+class Answer(NamedTuple):
+    id: int
+    answer: object
+
+
+class Pipe:
+    """One direction of a connection."""
+
+    def __init__(self, network, sender, receiver):
+        self._network = network
+        self._ends = sender, receiver
+        self._last_arrival = 0.0
+        self.sent = self.received = 0
+
+    def send(self, process, action, connection, messages, confirmed=0, wants_reply=False):
+        network = self._network
+        self.sent += 1
+        if not network.loses(*self._ends):
+            self._last_arrival = max(self._last_arrival, network.now + network.delay())
+            frame = Frame(self.sent, confirmed, messages, wants_reply)
+            network.at(self._last_arrival, process.perform, action, (connection, frame))
+
+    def accepts(self, frame):
+        in_order = frame.number == self.received + 1
+        self.received += in_order
+        return in_order
+
+
+class Connection:
+    def __init__(self, uplink):
+        self.uplink = uplink
+        network, name = uplink.process.network, uplink.process.name
+        self.up, self.down = Pipe(network, name, HEAD), Pipe(network, HEAD, name)
+
+    def reply(self, messages, recorded=False):
+        """None tells the other end that the head does not know this connection."""
+        self.down.send(self.uplink.process, self.uplink.receive, self, messages, self.up.received if recorded else 0)
+
+
+class Uplink:
+    """The dialling side, which behaves like `protocol.links.Uplink`."""
+
+    def __init__(self, process, greet, handle):
+        self.process = process
+        self._network = process.network
+        self._greet = greet
+        self._handle = handle
+        self._connection = None
+        self._connected = self._flushing = False
+        self._heard = self._pinged = 0.0
+        self._outbox, self._kept = [], []
+        self._unconfirmed = deque()
+        self._questions = {}
+        self._ids = itertools.count()
+
+    @property
+    def quiet(self):
+        return self._connected and not (self._outbox or self._unconfirmed or self._questions)
+
+    def send(self, message):
+        self._outbox.append(message)
+        self._flush_soon()
+
+    def keep(self, message):
+        self._kept.append(message)
+        self.send(message)
+
+    def kept(self):
+        return [message for _, messages in self._unconfirmed for message in messages] + self._kept
+
+    def ask(self, question, then=lambda answer: None):
+        ask = Ask(next(self._ids), question)
+        self._questions[ask.id] = ask, then
+        self.send(ask)
+
+    def redial(self):
+        self._connection, self._connected, self._heard = Connection(self), False, self._network.now
+        self._kept = self.kept()
+        self._unconfirmed.clear()
+        self._outbox = [*self._kept, *(ask for ask, _ in self._questions.values())]
+        self._transmit([self._greet()], True)
+
+    def tick(self):
+        if self._network.now - self._heard > REDIAL_SECONDS:
+            self.redial()
+        elif self._network.now - self._pinged >= HEARTBEAT_SECONDS:
+            self._transmit([], True)
+
+    def receive(self, connection, frame):
+        if connection is not self._connection:
+            return
+        if frame.messages is None or not connection.down.accepts(frame):
+            self.redial()
+            return
+        self._connected, self._heard = True, self._network.now
+        while self._unconfirmed and self._unconfirmed[0][0] <= frame.confirmed:
+            self._unconfirmed.popleft()
+        for message in frame.messages:
+            if type(message) is not Answer:
+                self._handle(message)
+            elif asked := self._questions.pop(message.id, None):
+                asked[1](message.answer)
+        self._flush_soon()
+
+    def _flush_soon(self):
+        if self._outbox and not self._flushing:
+            self._flushing = True
+            self.process.after(0, self._flush)
+
+    def _flush(self):
+        self._flushing = False
+        if self._connected and self._outbox:
+            self._transmit(self._outbox, False)
+            if self._kept:
+                self._unconfirmed.append((self._connection.up.sent, self._kept))
+            self._outbox, self._kept = [], []
+
+    def _transmit(self, messages, wants_reply):
+        head = self._network.processes[HEAD]
+        if wants_reply:
+            self._pinged = self._network.now
+        self._connection.up.send(head, head.receive, self._connection, messages, wants_reply=wants_reply)

@@ -1,0 +1,130 @@
+"""Sees all that happens in a simulation, and objects as soon as a promise is broken."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from clusterctl.core.explain import explain
+from clusterctl.core.nodes import HEALTHY
+from clusterctl.core.rows import RECOMPUTED, STRANDED
+from clusterctl.core.tasks import UNSETTLED
+from clusterctl.limits import CRASH_ATTEMPTS
+from clusterctl.protocol.ids import job_of, task_of, task_text
+from clusterctl.protocol.work import DONE, EACH, PACK, RUNNING, WAITING, Error
+from tests.core.simulation.scripts import origin
+
+
+class Start(NamedTuple):
+    at: float
+    node: str
+    worker: int
+    gpus: tuple
+
+
+class Outcome(NamedTuple):
+    state: str
+    error: Error | None
+    attempts: int
+    history: list
+    at: float
+
+
+class Witness:
+    def __init__(self, thorough):
+        self._thorough = thorough
+        self.starts = defaultdict(list)
+        self.outcomes = {}  # As last recorded.
+        self._cancelled = set()  # Someone was told that they will not start.
+        self._specs = {}  # By task.
+        self._inputs = {}  # By run.
+        self._seen = {}  # By task: the run whose value was read.
+        self._seated = Counter()
+
+    def on_started(self, node, attempt):
+        run, assign, options = attempt.run, attempt.assign, attempt.spec.options
+        starts = self.starts[run.task]
+        starts.append(Start(attempt.started, node, assign.worker, tuple(assign.gpus)))
+        name = task_text(run.task)
+        assert len(starts) == 1 or not options.at_most_once, f"{name} is at-most-once, and started twice"
+        assert run.task not in self._cancelled, f"{name} started after it was said that it never would"
+        assert run.id not in self._inputs, f"a run of {name} started twice"
+        assert options.on in (None, node, assign.worker), f"{name} ran in the wrong place"
+        assert len(assign.gpus) == options.gpus
+        for input in run.inputs:
+            if input.value.form != EACH and self._specs[task_of(input.handle)].kind != PACK:
+                assert origin(input.value)[0] == task_of(input.handle), f"{name} was given another task's value"
+        self._inputs[run.id] = run.inputs
+        if assign.seat:
+            self._seated[assign.seat.gang] += 1
+        return len(starts)
+
+    def on_promised(self, task):
+        self._cancelled.add(task)
+
+    def all_seated(self, seat):
+        return self._seated[seat.gang] == len(seat.nodes)
+
+    def on_seen(self, value):
+        if value.form not in (EACH, PACK):
+            task, run = origin(value)
+            same = self._seen.setdefault(task, run) == run
+            assert same or self._specs[task].options.pure, f"two values of {task_text(task)} were read"
+
+    def on_reported(self, settled):
+        outcome = self.outcomes.get(settled.task)
+        assert outcome, f"{task_text(settled.task)} was reported before it was recorded"
+        assert outcome.state == settled.state or RECOMPUTED in outcome.history
+        for value in settled.values:
+            if not value.key:
+                self.on_seen(value)
+
+    def on_recorded(self, core, tasks):
+        for task in tasks:
+            self._specs[task.id] = task.recipe.spec
+        for task in tasks:
+            if task.state not in UNSETTLED:
+                self._on_outcome(task)
+            elif before := self.outcomes.get(task.id):
+                history = [event.what for event in task.history]
+                assert RECOMPUTED in history, f"{task_text(task.id)} lost its outcome"
+                assert before.state in (DONE, WAITING)
+                self.outcomes[task.id] = before._replace(state=WAITING, history=history)
+        if tasks and self._thorough:
+            check_books(core)
+
+    def _on_outcome(self, task):
+        history, error, name = [event.what for event in task.history], task.error, task_text(task.id)
+        before = self.outcomes.get(task.id)
+        self.outcomes[task.id] = Outcome(task.state, error, task.attempts, history, task.finished)
+        if before and before.state != WAITING and before.history.count(RECOMPUTED) == history.count(RECOMPUTED):
+            assert (before.state, before.error, before.at) == (task.state, error, task.finished), f"{name}: 2 outcomes"
+        elif error is None and task.recipe.runs:
+            assert self.starts[task.id], f"{name} is done, and never ran"
+            for input in self._inputs[task.run] if task.run else ():
+                self.on_seen(input.value)
+        elif error:
+            if error.type == "HandleNotFound":  # Only a command line's inputs can be removed while it waits.
+                assert task.job.opening.owner == () or job_of(error.task) != task.job.id, f"{name}: {error.message}"
+            if error.type == "WorkerLost" and error.kind == "lost" and not error.derived:
+                spent = history.count(STRANDED) == CRASH_ATTEMPTS - 1
+                assert spent or task.recipe.once or task.stopping, f"{name} was given up too soon"
+
+
+def check_books(core):
+    """What the core keeps in two places agrees."""
+    state = core.state
+    running = Counter(task.job for task in state.tasks.values() if task.state == RUNNING)
+    waiting = Counter(task.job for task in state.tasks.values() if task.state == WAITING)
+    loaded = Counter(task.job for task in state.tasks.values())
+    for job in state.jobs.values():
+        assert (job.counts[RUNNING], job.counts[WAITING]) == (running[job], waiting[job] + job.unfed), job.id
+        assert job.loaded == loaded[job]
+    for task in state.tasks.values():
+        assert task.worker is None or (task in task.worker.queue and task.state in UNSETTLED)
+        assert task.state != WAITING or explain(core, task)
+    vacancies = set(core.crew.vacancies())
+    for node in state.nodes.values():
+        assert set(node.idle) == {worker for worker in node.workers if not worker.queue and not worker.serving}
+        assert (node in vacancies) == bool(node.idle and node.state == HEALTHY)
+        assert node.taken_memory == sum(task.recipe.options.memory for task in node.tasks())
+        assert sorted(node.taken_gpus) == sorted(gpu for task in node.tasks() for gpu in task.gpus)
+        assert all(worker.queue[0].state == RUNNING for worker in node.workers if worker.queue)

@@ -1,0 +1,180 @@
+"""Users who do anything that the interface allows, at random."""
+
+from clusterctl.core.rows import KEPT
+from clusterctl.limits import GIB, MIB
+from clusterctl.protocol import questions as q
+from clusterctl.protocol.ids import job_of, task_id, task_of
+from clusterctl.protocol.work import EACH, PACK, Options
+from tests.core.simulation.client import Client
+from tests.core.simulation.scripts import Script
+
+FEATURES = (
+    *("inputs", "large", "pure", "resident", "outputs", "stream", "once", "retries", "errors", "crashes"),
+    *("wide", "on", "priority", "limit", "fail_fast"),
+)
+
+
+class Workload:
+    """Each seed leaves out some features and verbs, since a few that meet often find more than all that meet rarely."""
+
+    def __init__(self, sim, random):
+        self._sim = sim
+        self._random = random
+        self._odds = {feature: random.choice([0, 0, 0.15, 0.5]) for feature in FEATURES}
+        self._odds.update(inputs=random.choice([0.3, 0.8]), large=random.choice([0.1, 0.5, 0.9]))
+        rare = self.burst, self.gang, self.put, self.per_worker, self.pack, self.fetch, self.cancel, self.forget
+        rare += self.keep, self.borrow, self.replace_client, self.job, self.cancel_job, self.remove_job
+        self._verbs = [self.call] * 8 + [self.release] * 2 + [verb for verb in rare if random.random() < 0.6]
+        self.clients = [sim.client]
+        self.sizes = {}  # Of command-line jobs.
+        self._open = [sim.client]
+        self._borrowed = set()
+
+    def act(self):
+        if self._open:
+            self._random.choice(self._verbs)(self._random.choice(self._open))
+
+    def close(self):
+        while self._open:
+            self._open.pop().close()
+
+    def call(self, client):
+        client.submit(*self._inputs(client), **self._script()._asdict(), **self._options()._asdict())
+
+    def burst(self, client):
+        script = self._script()._replace(seconds=self._random.choice([0.0005, 0.004]))
+        options = self._options() if self._random.random() < 0.3 else Options()
+        count = self._random.randint(5, 25)
+        client.map(count, *self._inputs(client), name="short", **script._asdict(), **options._asdict())
+
+    def gang(self, client):
+        ranks = self._ranks()
+        options = self._options()._replace(on=None)
+        client.gang(ranks, *self._inputs(client), scripts=[self._script() for _ in ranks], **options._asdict())
+
+    def put(self, client):
+        client.put(self._random.choice([0, MIB]))
+
+    def per_worker(self, client):
+        client.per_worker(self._workers(), *self._inputs(client))
+
+    def pack(self, client):
+        if plain := [handle for handle, kind in client.held.items() if kind not in (EACH, PACK)]:
+            client.pack({worker: self._random.choice(plain[-8:]) for worker in self._workers()})
+
+    def release(self, client):
+        if client.held:
+            client.release(*self._random.sample(list(client.held), self._random.randint(1, len(client.held) // 2 + 1)))
+
+    def fetch(self, client):
+        if handles := [*list(client.held)[-6:], *self._kept()]:
+            client.fetch(self._random.choice(handles))
+
+    def cancel(self, client):
+        def on_answer(cancelled):
+            if cancelled and not running and task not in client.outcomes:
+                self._sim.witness.on_promised(task)
+
+        if client.awaited:
+            task, running = self._random.choice(list(client.awaited)), self._random.random() < 0.5
+            client.link.ask(q.Cancel(client.job, (task,), running), on_answer)
+
+    def forget(self, client):
+        client.forget_specs()
+
+    def keep(self, client):
+        if client.held:
+            client.link.ask(q.Hold(self._random.choice(list(client.held)), KEPT))
+
+    def borrow(self, client):
+        """Pick up another job's handle."""
+
+        def on_answer(found):
+            if found and client in self._open:
+                client.held[handle] = kind
+
+        others = [item for other in self._open if other is not client for item in other.held.items()]
+        if choices := [*others[-4:], *((handle, "command") for handle in self._kept())]:
+            handle, kind = self._random.choice(choices)
+            if (client, handle) not in self._borrowed:
+                self._borrowed.add((client, handle))
+                client.link.ask(q.Hold(handle, client.job), on_answer)
+
+    def replace_client(self, client):
+        def on_opened(job):
+            self.clients.append(Client(self._sim, job))
+            self._open.append(self.clients[-1])
+
+        if len(self._open) > 1:
+            self._open.remove(client)
+            client.close()
+        self._sim.operator.link.ask(q.OpenJob(f"token {self._random.random()}", "a client", 1, 1.0), on_opened)
+
+    def job(self, _):
+        random, options = self._random, self._options()._replace(resident=False, outputs=None)
+        ranks = self._ranks() if random.random() < 0.15 else ()
+        if ranks:
+            options = options._replace(on=None)
+        scripts = [self._script() for _ in ranks or range(random.randint(1, 14))]
+        inputs = self._kept() if self._uses("inputs") else ()
+        options = options._replace(round=min(options.round, 1))
+        self._sim.operator.submit_job(
+            scripts, options, lambda job: self.sizes.update({job: len(scripts)}), inputs, ranks, random.randint(2, 6)
+        )
+
+    def cancel_job(self, _):
+        if self.sizes:
+            job = self._random.choice(list(self.sizes))
+            tasks = self._random.choice([(), (task_id(job, self._random.randint(1, self.sizes[job])),)])
+            self._sim.operator.link.ask(q.Cancel(job, tasks, True))
+
+    def remove_job(self, _):
+        for handle in self._kept():
+            if job_of(handle) not in self._sim.core.state.active:
+                self._sim.operator.link.ask(q.Remove(job_of(handle), self._random.choice([(), (task_of(handle),)])))
+
+    def _uses(self, feature):
+        return self._random.random() < self._odds[feature]
+
+    def _kept(self):
+        """A handle of a command-line job, if there is one."""
+        jobs = self._random.sample(list(self.sizes), min(1, len(self.sizes)))
+        return [task_id(job, self._random.randint(1, self.sizes[job])) for job in jobs]
+
+    def _inputs(self, client):
+        recent = list(client.held)[-6:]
+        return self._random.choices(recent, k=self._random.randint(1, 3)) if recent and self._uses("inputs") else ()
+
+    def _workers(self):
+        workers = sorted(self._sim.core.state.workers) or [0]
+        return workers[: self._random.choice([len(workers), len(workers), 2])]
+
+    def _ranks(self):
+        return self._workers() if self._random.random() < 0.6 else list(self._sim.machines)
+
+    def _script(self):
+        random = self._random
+        return Script(
+            seconds=random.choice([0.001, 0.001, 0.02, 0.3, 0.3, 1.5]),
+            size=MIB * random.randint(1, 9) if self._uses("large") else 0,
+            raises=random.randint(1, 2) if self._uses("errors") and random.random() < 0.5 else 0,
+            crashes=random.randint(1, 3) if self._uses("crashes") and random.random() < 0.5 else 0,
+        )
+
+    def _options(self):
+        random, uses = self._random, self._uses
+        once = uses("once")
+        wide = random.choice([{"cpus": 2}, {"gpus": 1}, {"memory": 5 * GIB}]) if uses("wide") else {}
+        return Options(
+            retries=random.randint(1, 2) if uses("retries") and not once else 0,
+            at_most_once=once,
+            on=random.choice([*self._sim.machines, *self._workers()]) if uses("on") else None,
+            priority=random.randint(-1, 1) if uses("priority") else 0,
+            stream=random.choice("ab") if uses("stream") else None,
+            pure=uses("pure"),
+            outputs=random.randint(2, 3) if uses("outputs") else None,
+            resident=uses("resident"),
+            max_parallel=random.randint(1, 2) if uses("limit") else 0,
+            round=1 + int(self._sim.now - 1000) // 3 if uses("fail_fast") else 0,
+            **wide,
+        )

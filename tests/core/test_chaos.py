@@ -1,0 +1,16 @@
+"""Random work under random faults. CLUSTERCTL_TEST_SEEDS asks for more seeds, and a failure names its own."""
+
+import os
+
+import pytest
+
+from tests.core.simulation import chaos
+
+SEEDS = int(os.environ.get("CLUSTERCTL_TEST_SEEDS", 400))
+SEEDS_PER_TEST = 50
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
+def test_every_promise_is_kept_whatever_goes_wrong(first):
+    endings = [chaos.run(seed) for seed in range(first, first + SEEDS_PER_TEST)]
+    assert sum(ending["done"] for ending in endings) > SEEDS_PER_TEST
