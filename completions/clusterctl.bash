@@ -6,13 +6,27 @@ _clusterctl() {
     local last=${words[${#words[@]}-1]}
     COMPREPLY=()
     if ((${#words[@]} == 2)); then
-        names="up down status doctor --help --version"
+        names="up down status doctor submit run retry jobs wait results cancel logs why inspect handles put get rm --help --version"
     elif [[ $last == -* && $last != *=* && $line != *" -- "* && $line != *" ::: "* ]]; then
         case ${words[1]} in
         up) names="-n --workers --nodes --slurm --min-nodes --store-memory --hostfile --python --setup -r --requirements --ssh-config --start-timeout --dead-after --orphan-timeout --cluster --json --help" ;;
         down) names="--force --yes -y --discard --cluster --json --help" ;;
         status) names="--watch -w --all --cluster --json --help" ;;
         doctor) names="--hostfile --python --setup -r --requirements --ssh-config --slurm --cluster --json --help" ;;
+        submit) names="--shell --each --each-format -0 --null --grid --all-workers --all-nodes --out --send --returns --pure --name --env --retries --timeout --fail-fast --at-most-once --fresh --stream --cpus --gpus --memory --on --priority --max-parallel -o --output --junit --verbatim --tag --detach --dry-run --cluster --json --help" ;;
+        run) names="--shell --each --each-format -0 --null --grid --all-workers --all-nodes --out --send --returns --pure --name --env --retries --timeout --fail-fast --at-most-once --fresh --stream --cpus --gpus --memory --on --priority --max-parallel -o --output --junit --verbatim -n --workers --nodes --slurm --min-nodes --store-memory --hostfile --python --setup -r --requirements --ssh-config --start-timeout --dead-after --orphan-timeout --hosts --tag --dry-run --cluster --json --help" ;;
+        retry) names="--name --env --retries --timeout --fail-fast --at-most-once --fresh --stream --cpus --gpus --memory --on --priority --max-parallel -o --output --junit --verbatim --all --tag --detach --cluster --json --help" ;;
+        jobs) names="--cluster --json --help" ;;
+        wait) names="-o --output --junit --verbatim --tag --timeout --cluster --json --help" ;;
+        results) names="-o --output --junit --verbatim --cluster --json --help" ;;
+        cancel) names="--cluster --json --help" ;;
+        logs) names="-f --follow --failed --tail --cluster --json --help" ;;
+        why) names="--cluster --json --help" ;;
+        inspect) names="--stack --cluster --json --help" ;;
+        handles) names="--cluster --json --help" ;;
+        put) names="--cluster --json --help" ;;
+        get) names="-o --output --cluster --json --help" ;;
+        rm) names="--cluster --json --help" ;;
         esac
     else
         while IFS=$'\t' read -r value _; do

@@ -22,8 +22,24 @@ SECTIONS = {
         "status": "operating.status:status",
         "doctor": "operating.doctor:doctor",
     },
-    "Jobs": {},
-    "Values": {},
+    "Jobs": {
+        "submit": "submitting.commands:submit",
+        "run": "submitting.commands:run",
+        "retry": "submitting.commands:retry",
+        "jobs": "querying.jobs:jobs",
+        "wait": "querying.jobs:wait",
+        "results": "querying.jobs:results",
+        "cancel": "querying.jobs:cancel",
+        "logs": "querying.logs:logs",
+        "why": "querying.why:why",
+        "inspect": "querying.inspecting:inspect",
+    },
+    "Values": {
+        "handles": "querying.values:handles",
+        "put": "querying.values:put",
+        "get": "querying.values:get",
+        "rm": "querying.values:rm",
+    },
 }
 COMMANDS = {name: home for section in SECTIONS.values() for name, home in section.items()}
 

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import pytest
 
-from clusterctl.cli.arguments import bind
+from clusterctl.cli.planning.arguments import bind
 from clusterctl.errors import InvalidRequest
 from clusterctl.worker.arguments import describe, restore
 from tests.cli.making import grid, items, table

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.cli.inputs import read_inputs
+from clusterctl.cli.planning.inputs import read_inputs
 from clusterctl.errors import InvalidRequest
 from clusterctl.limits import CELL_BYTES
 from tests.cli.making import REPEATABLE, grid, items, table

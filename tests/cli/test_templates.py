@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from clusterctl.cli.templates import Template
+from clusterctl.cli.planning.templates import Template
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.staging import staging_path
 from tests.cli.making import REPEATABLE, grid, items, table

@@ -5,9 +5,9 @@ import math
 import re
 from typing import Any
 
-from clusterctl.cli.converters import MISFITS, Converter, converter, in_words
-from clusterctl.cli.numerals import Ambiguous, plain_number
-from clusterctl.cli.sources import ABSENT, Cell, Source, excerpt
+from clusterctl.cli.planning.converters import MISFITS, Converter, converter, in_words
+from clusterctl.cli.planning.numerals import Ambiguous, plain_number
+from clusterctl.cli.planning.sources import ABSENT, Cell, Source, excerpt
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import ANY, NONE, Parameter, Type
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from clusterctl.cli.inputs import Inputs
-from clusterctl.cli.names import match, near_miss
-from clusterctl.cli.sources import Cell
+from clusterctl.cli.planning.inputs import Inputs
+from clusterctl.cli.planning.names import match, near_miss
+from clusterctl.cli.planning.sources import Cell
 from clusterctl.errors import InvalidRequest
 
 _BRACES = re.compile(r"(?<!\$)\{\{([^{}]*)\}\}|(?<!\$)\{([^{}]*)\}")

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from clusterctl.cli.numerals import Ambiguous, plain_number
-from clusterctl.cli.sources import Cell
+from clusterctl.cli.planning.numerals import Ambiguous, plain_number
+from clusterctl.cli.planning.sources import Cell
 from clusterctl.protocol.signature import Type
 
 # Each raises one of MISFITS for a cell that is not of its type.

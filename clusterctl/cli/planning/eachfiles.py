@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from clusterctl.cli.sources import ABSENT, Cell, Source, check_count, is_oversized, oversized
-from clusterctl.cli.tables import read_table
+from clusterctl.cli.planning.sources import ABSENT, Cell, Source, check_count, is_oversized, oversized
+from clusterctl.cli.planning.tables import read_table
 from clusterctl.errors import InvalidRequest
 from clusterctl.limits import TASKS_PER_JOB
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from clusterctl.cli.columns import OMITTED, convert_column
-from clusterctl.cli.inputs import Inputs
-from clusterctl.cli.names import match, near_miss
-from clusterctl.cli.sources import ABSENT, Cell, Source, excerpt
+from clusterctl.cli.planning.columns import OMITTED, convert_column
+from clusterctl.cli.planning.inputs import Inputs
+from clusterctl.cli.planning.names import match, near_miss
+from clusterctl.cli.planning.sources import ABSENT, Cell, Source, excerpt
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from clusterctl.cli.shellscan import HOLE, Context, find_places
+from clusterctl.cli.planning.shellscan import HOLE, Context, find_places
 
 # NUL counts as harmless here, because it stands for the number of the attempt.
 _HARMLESS = re.compile(r"[A-Za-z0-9_./:+@%\0-]+")

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from clusterctl.cli.eachfiles import FORMATS, format_of, read_null_separated, read_source
-from clusterctl.cli.sources import Cell, Source, check_count, excerpt, is_oversized, oversized
+from clusterctl.cli.planning.eachfiles import FORMATS, format_of, read_null_separated, read_source
+from clusterctl.cli.planning.sources import Cell, Source, check_count, excerpt, is_oversized, oversized
 from clusterctl.errors import InvalidRequest
 
 _RANGE = re.compile(r"([-+]?[0-9]{1,18})\.\.([-+]?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
-from clusterctl.cli.numerals import decimal_mark, is_number
-from clusterctl.cli.sources import Source, check_count, oversized
+from clusterctl.cli.planning.numerals import decimal_mark, is_number
+from clusterctl.cli.planning.sources import Source, check_count, oversized
 from clusterctl.errors import InvalidRequest
 from clusterctl.limits import CELL_BYTES, TASKS_PER_JOB
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.cli.inputs import Inputs
-from clusterctl.cli.placeholders import OUT, Pattern, Placeholder, cell_text, parse, whole_row
-from clusterctl.cli.scripts import NotAnInteger, Script, quote
-from clusterctl.cli.sources import Cell, excerpt
+from clusterctl.cli.planning.inputs import Inputs
+from clusterctl.cli.planning.placeholders import OUT, Pattern, Placeholder, cell_text, parse, whole_row
+from clusterctl.cli.planning.scripts import NotAnInteger, Script, quote
+from clusterctl.cli.planning.sources import Cell, excerpt
 from clusterctl.errors import InvalidRequest
 from clusterctl.limits import KIB
 from clusterctl.protocol.staging import NAME_MAX_BYTES, staging_path

@@ -1,0 +1,1 @@
+"""The commands that look at jobs and values, or change them, once they are submitted."""

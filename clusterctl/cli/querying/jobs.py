@@ -1,0 +1,136 @@
+"""The `jobs`, `wait`, `results` and `cancel` commands."""
+
+import os
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from clusterctl.cli import terminal
+from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.reporting.failures import counts_text
+from clusterctl.cli.reporting.history import clock
+from clusterctl.cli.reporting.lookup import Lookup, is_over, state_of
+from clusterctl.cli.reporting.reporter import Reporter
+from clusterctl.cli.reporting.results import error_json, job_json
+from clusterctl.cli.request import Report
+from clusterctl.cli.submitting.flags import Job, ReportFlags, Tag
+from clusterctl.cli.submitting.requesting import check_report, with_report
+from clusterctl.cli.suggestions import complete_handles
+from clusterctl.cli.units import format_duration, parse_duration
+from clusterctl.core.rows import JobRow
+from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.protocol.ids import job_of, task_text
+from clusterctl.protocol.questions import Cancel, Cancelled
+from clusterctl.protocol.work import Error
+
+_HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"
+
+
+def jobs(cluster: ClusterName = None, json: Json = False) -> None:
+    """List the jobs, oldest first.
+
+    $ clusterctl jobs
+    """
+    with Lookup(ClusterFolder.named(cluster)) as lookup:
+        rows = lookup.record.jobs()
+    if json:
+        for row in rows:
+            terminal.print_json(job_json(row))
+    elif not rows:
+        terminal.notice("there are no jobs")
+    else:
+        room = os.get_terminal_size().columns if terminal.is_terminal(sys.stdout) else 0
+        for line in terminal.table(_HEADER, map(_cells, rows), right=("ID", "DONE", "FAILED", "TIME")):
+            print(terminal.clipped(line, room - 1) if room else line)
+
+
+def wait(
+    job: Job,
+    report: ReportFlags,
+    tag: Tag = False,
+    timeout: Annotated[
+        str | None, typer.Option("--timeout", metavar="TIME", help="Exit 124 after this long. The job goes on.")
+    ] = None,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> int:
+    """Wait for a job, and finish as `submit` would have.
+
+    That includes writing the -o and --junit files that it was submitted with. Ctrl-C only stops the waiting.
+
+    $ clusterctl wait last
+    $ clusterctl wait nightly --timeout 2h -o results.csv
+    """
+    seconds = None if timeout is None else parse_duration(timeout, "--timeout")
+    with Lookup(ClusterFolder.named(cluster), patient=True) as lookup:
+        row = lookup.find_job(job)
+        check_report(request := with_report(lookup.request(row), report, tag))
+        reporter = Reporter(lookup, row, request, json)
+        try:
+            reporter.follow(seconds)
+        except TimeoutError:
+            message = f"job {row.id} has not finished after {timeout}: {counts_text(lookup.job(row.id).counts)}"
+            if json:
+                terminal.print_json({"error": error_json(Error("timeout", "TimeoutError", message, "client"))})
+            else:
+                terminal.error(message)
+            return 124
+        return reporter.finish()
+
+
+def results(job: Job, report: ReportFlags, cluster: ClusterName = None, json: Json = False) -> int:
+    """Print or save a job's results so far.
+
+    It exits 0 only if every task has succeeded.
+
+    $ clusterctl results last
+    $ clusterctl results 7 -o results.csv
+    """
+    with Lookup(ClusterFolder.named(cluster)) as lookup:
+        row = lookup.find_job(job)
+        check_report(request := with_report(lookup.request(row)._replace(report=Report()), report))
+        return Reporter(lookup, row, request, json, logs=False).finish()
+
+
+def cancel(
+    ids: Annotated[list[str], typer.Argument(metavar="ID", help="Jobs or tasks.", autocompletion=complete_handles)],
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """Stop jobs or tasks, and wait until their processes are gone.
+
+    $ clusterctl cancel 7
+    $ clusterctl cancel 7.3 7.4
+    """
+    with Lookup(ClusterFolder.named(cluster)) as lookup:
+        for job, task, _ in [lookup.find(id) for id in ids]:
+            over = task.settled if task else is_over(job)
+            if not over:
+                question = Cancel(job_of(task.id), [task.id], True) if task else Cancel(job.id, (), True)
+                lookup.connection.ask(question, Cancelled)
+            job = lookup.job(job.id)
+            now = lookup.record.task(task.id) if task else None
+            state = now.progress.state if now else "cancelled" if task else state_of(job)
+            if json:
+                terminal.print_json({"id": task_text(task.id), "state": state} if task else job_json(job))
+            else:
+                name = f"task {task_text(task.id)}" if task else f"job {job.id}"
+                terminal.notice(f"{name}{' was already over' * over}: {state if task else counts_text(job.counts)}")
+
+
+def _cells(job: JobRow) -> list[object]:
+    _, _, done, failed, _ = job.counts
+    took = format_duration((job.finished or time.time()) - job.created)
+    share = f"{done:,}/{sum(job.counts):,}"
+    return [
+        job.id,
+        job.name,
+        state_of(job),
+        share,
+        f"{failed:,}" if failed else None,
+        clock(job.created),
+        took,
+        job.what,
+    ]

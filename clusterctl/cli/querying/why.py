@@ -1,0 +1,147 @@
+"""The `why` command."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from clusterctl.cli import terminal
+from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.reporting.failures import Failures, counts_text, indented, log_end
+from clusterctl.cli.reporting.handles import handle_json
+from clusterctl.cli.reporting.history import Daemon, clock, daemon, event_text
+from clusterctl.cli.reporting.lookup import Lookup, is_over, state_of
+from clusterctl.cli.reporting.results import Result, error_json, error_text
+from clusterctl.cli.reporting.watching import waiting_reasons
+from clusterctl.cli.request import Request
+from clusterctl.cli.suggestions import complete_ids
+from clusterctl.cli.terminal import counted
+from clusterctl.cli.units import format_duration
+from clusterctl.core.rows import JobRow
+from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.protocol.disk import tail
+from clusterctl.protocol.ids import task_id, task_text
+from clusterctl.protocol.work import DONE, RUNNING, WAITING
+
+_WAITERS_ASKED = 1000
+_LINES = 10  # Of any one list.
+
+
+def why(
+    id: Annotated[
+        str, typer.Argument(metavar="ID", help="A job, a task, a node or `head`.", autocompletion=complete_ids)
+    ],
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """Explain why a job, task or node is waiting, failed, ran again or was dropped.
+
+    $ clusterctl why last
+    $ clusterctl why lab3
+    """
+    with Lookup(ClusterFolder.named(cluster)) as lookup:
+        name: int | str = id
+        error = None
+        if lookup.is_daemon(id):
+            node = daemon(lookup, id)
+            state, lines = node.state, list(_of_daemon(node))
+        else:
+            job, task, _ = lookup.find(id)
+            request = lookup.request(job)
+            name, state = (task_text(task.id), task.state) if task else (job.id, state_of(job))
+            task = task or (None if request.many else lookup.task(task_id(job.id, 1)))
+            lines = list(_of_task(lookup, task, request) if task else _of_job(lookup, job, request))
+            error = task.error if task else None
+    if json:
+        terminal.print_json({"id": name, "state": state, "why": "\n".join(lines), "error": error_json(error)})
+    else:
+        print(terminal.harmless("\n".join(lines)))
+
+
+def _of_job(lookup: Lookup, job: JobRow, request: Request) -> Iterator[str]:
+    yield f"job {job.id} ({job.what}) is {state_of(job)}: {counts_text(job.counts)}"
+    if job.open:
+        yield f"its Python client, process {job.owner[0]}, may submit more"
+    if not is_over(job):
+        yield from _waiters(lookup, job)
+    again: dict[str, list[int]] = {}
+
+    def noting(results: Iterator[Result]) -> Iterator[Result]:
+        for result in results:
+            for what in dict.fromkeys(map(event_text, result.history)):
+                again.setdefault(what, []).append(result.id)
+            yield result
+
+    yield from Failures(noting(lookup.results_so_far(job))).lines(lookup.record, request)
+    for what, ids in sorted(again.items(), key=lambda group: -len(group[1]))[:_LINES]:
+        yield f"{_some(ids)}: {what}"
+
+
+def _waiters(lookup: Lookup, job: JobRow) -> Iterator[str]:
+    if not lookup.folder.head():
+        yield str(lookup.folder.absence())
+        return
+    reasons = waiting_reasons(lookup, job, _WAITERS_ASKED)
+    groups = Counter(reasons.values()).most_common(_LINES)
+    for reason, _ in groups:
+        yield f"{_some([id for id, own in reasons.items() if own == reason])} waiting: {reason}"
+    if (rest := job.counts[0] - sum(size for _, size in groups)) > 0:
+        yield f"{counted(rest, 'task')} waiting behind {'those' if groups else 'others'}"
+
+
+def _some(ids: list[int]) -> str:
+    names = ", ".join(map(task_text, ids[:3]))
+    return f"task {names}" if len(ids) == 1 else f"{len(ids):,} tasks ({names}{', ...' * (len(ids) > 3)})"
+
+
+def _of_task(lookup: Lookup, task: Result, request: Request) -> Iterator[str]:
+    label, error = task.label(request), task.error
+    name = f"task {task_text(task.id)}" + (f" ({label})" if label else "")
+    took = format_duration(task.seconds or 0)
+    if task.state == WAITING:
+        yield f"{name} is waiting: {_waiting_reason(lookup, task)}"
+    elif task.state == RUNNING:
+        reason = f", but {task.live.reason}" if task.live and task.live.reason else ""
+        yield f"{name} has been running on {task.node} for {took}{reason}"
+    elif error is None:
+        yield f"{name} is done" + (f": it ran on {task.node} for {took}" if task.attempts else "")
+    elif error.derived:
+        origin = f"task {task_text(error.task)}" + (f" on {error.node}" if error.node else "")
+        yield f"{name} {_fate(task)} as a result of {origin}: {error_text(error)}"
+    else:
+        where = f" on {task.node} after {took}" if task.attempts else ""
+        yield f"{name} {_fate(task)}{where}: {error_text(error)}"
+    if task.id != task.own.id:
+        yield f"task {task_text(task.own.id)} shares that outcome, since its arguments are equal"
+    if task.history:
+        yield f"it ran {counted(task.attempts, 'time')}:"
+        yield from indented(f"{clock(event.at)}  {event_text(event)}" for event in task.history[-_LINES:])
+    for output in range(task.outputs) if task.state == DONE else ():
+        if (handle := handle_json(lookup, task, output))["state"] != "ready":
+            yield f"its value {handle['id']} was {handle['error']['message'] if handle['error'] else 'freed'}"
+    if error and (end := log_end(lookup.record, task)):
+        yield "its log ends:"
+        yield from indented(end, "  | ")
+    if error:
+        yield from indented([error.traceback])
+
+
+def _fate(task: Result) -> str:
+    return "failed" if task.state == "failed" else "was cancelled"
+
+
+def _waiting_reason(lookup: Lookup, task: Result) -> str:
+    if not lookup.folder.head():
+        return str(lookup.folder.absence())
+    return (task.live and task.live.reason) or "earlier tasks of its job come first"
+
+
+def _of_daemon(node: Daemon) -> Iterator[str]:
+    yield f"{node.name} is {node.state}" + (f": {node.reason}" if node.reason else "")
+    if node.restarts:
+        yield f"it was restarted {counted(node.restarts, 'time')}"
+    yield from indented(f"{clock(notice.at)}  {notice.text}" for notice in node.history[-_LINES:])
+    if node.state != "healthy" and (end := tail(node.log)):
+        yield "its log ends:"
+        yield from indented([end], "  | ")

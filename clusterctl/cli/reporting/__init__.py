@@ -1,0 +1,1 @@
+"""What the record and the head say about jobs, and how it is shown."""

@@ -1,0 +1,122 @@
+"""What a handle holds, as far as that can be told without unpickling."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from clusterctl.cli.reporting.lookup import Lookup
+from clusterctl.cli.reporting.results import Result
+from clusterctl.cli.units import format_size
+from clusterctl.errors import ClusterError, ClusterUnavailable
+from clusterctl.limits import MIB
+from clusterctl.protocol import valuefile
+from clusterctl.protocol.ids import handle_text
+from clusterctl.protocol.questions import Locate, Located
+from clusterctl.protocol.valuefile import Part
+from clusterctl.protocol.work import DONE, JSON, NPY, PICKLE, RESIDENT, Error, Value
+
+# A larger pickle is fetched to look for plain data only if its type promises some.
+_HOPEFUL_BYTES = 16 * MIB
+_CONTAINERS = ("dict", "list", "tuple", "int", "OrderedDict", "defaultdict", "Counter")
+
+
+class Missing(ClusterError):
+    """A value that was computed, but is not to be had."""
+
+    def __init__(self, error: Error) -> None:
+        super().__init__(error.message)
+        self.error = error
+
+
+class Contents(NamedTuple):
+    handle: int
+    value: Value
+    parts: Sequence[Part]  # As in a value's file.
+
+    @property
+    def json(self) -> Part:
+        """Empty unless it is plain data."""
+        return self.parts[{JSON: 0, PICKLE: 1}[self.value.form]] if self.value.form in (JSON, PICKLE) else b""
+
+    def data(self) -> Any:
+        return json.loads(str(self.json, "utf-8", "surrogatepass"))
+
+
+class Shown(NamedTuple):
+    """A task's value for a table or a line of JSON."""
+
+    data: Any = None
+    summary: str = ""  # In its place, if it is not plain data.
+    error: Error | None = None  # Why there is neither.
+
+
+def fetch(lookup: Lookup, handle: int, value: Value) -> Contents:
+    path = ""
+    if value.key and lookup.folder.head():
+        answer = lookup.connection.answer(Locate(handle))
+        if isinstance(answer, Error):
+            raise ClusterUnavailable(answer.message) if answer.kind == "unavailable" else Missing(answer)
+        assert isinstance(answer, Located)
+        value, path = answer
+    elif value.key:
+        path = _saved(lookup, handle, value)
+    try:
+        return Contents(handle, value, valuefile.read(path) if path else [value.data, value.view])
+    except OSError as error:
+        raise Missing(_lost(handle, f"cannot be read: {error}")) from None
+
+
+def shown(lookup: Lookup, result: Result, output: int = 0) -> Shown:
+    if result.state != DONE:
+        return Shown(error=result.error)
+    handle = result.id + output
+    if result.is_freed(output):
+        return Shown(error=Error("invalid", "HandleNotFound", f"handle {handle_text(handle)} was freed", "client"))
+    value = result.progress.values[output]
+    try:
+        if _may_be_plain(value) and (contents := fetch(lookup, handle, value)).json:
+            return Shown(contents.data())
+    except Missing as missing:
+        return Shown(error=missing.error)
+    return Shown(summary=summary(handle, value))
+
+
+def _may_be_plain(value: Value) -> bool:
+    if value.form not in (PICKLE, RESIDENT):
+        return value.form == JSON
+    return value.size <= _HOPEFUL_BYTES or value.type in _CONTAINERS
+
+
+def type_text(value: Value) -> str:
+    """Like `dict`, or for an array `float32[3,4]`."""
+    return value.type if value.shape is None else f"{value.dtype}[{','.join(map(str, value.shape))}]"
+
+
+def summary(handle: int, value: Value) -> str:
+    array = "" if value.shape is None else f"{value.type} "
+    return f"<{array}{type_text(value)}, {format_size(value.size)}, handle {handle_text(handle)}>"
+
+
+def preview(value: Value) -> str:
+    """The start of a value, from what the record has of it."""
+    if value.preview or value.key:
+        return value.preview
+    if value.form == NPY:
+        from clusterctl.protocol import values
+
+        return values.preview(values.decode(value))
+    if value.form in (JSON, PICKLE):
+        return (value.data if value.form == JSON else value.view)[:200].decode(errors="replace")
+    return repr(value.data[:50]) if value.size else ""
+
+
+def _saved(lookup: Lookup, handle: int, value: Value) -> str:
+    if value.stored and (path := lookup.folder.values / value.key).exists():
+        return str(path)
+    if lookup.config.members:  # A node may still have it.
+        raise lookup.folder.absence()
+    raise Missing(_lost(handle, "was lost: it was not saved when the cluster went down"))
+
+
+def _lost(handle: int, how: str) -> Error:
+    return Error("lost", "HandleLost", f"handle {handle_text(handle)} {how}", "client")

@@ -1,0 +1,95 @@
+"""What went wrong in a job, grouped by cause."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from clusterctl.cli.reporting.results import Result, error_text
+from clusterctl.cli.request import Request
+from clusterctl.cli.terminal import clipped, counted
+from clusterctl.limits import KIB
+from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
+from clusterctl.record.reader import Record
+
+_CAUSES_SHOWN = 10
+_TASKS_SHOWN = 10  # For each cause.
+_LOG_LINES = 10
+_LOG_BYTES = 64 * KIB
+_LINE_COLUMNS = 300
+# What differs between two tasks' messages though the cause is the same.
+_PARTICULARS = re.compile(r"""'[^'\n]*'|"[^"\n]*"|-?[0-9]+(?:\.[0-9]+)?""")
+
+
+def counts_text(counts: Sequence[int]) -> str:
+    """Like `47 done, 3 failed`."""
+    by_state = dict(zip(STATES, counts, strict=True))
+    order = DONE, FAILED, CANCELLED, RUNNING, WAITING
+    return ", ".join(f"{by_state[state]:,} {state}" for state in order if by_state[state]) or "no tasks"
+
+
+def indented(lines: Iterable[str], margin: str = "  ") -> Iterator[str]:
+    return (margin + line for text in lines for line in text.splitlines())
+
+
+def log_end(record: Record, task: Result) -> list[str]:
+    pieces: deque[bytes] = deque()
+    size = 0
+    for piece in task.last_attempt(record):
+        pieces.append(piece.data)
+        size += len(piece.data)
+        while size - len(pieces[0]) > _LOG_BYTES:
+            size -= len(pieces.popleft())
+    lines = b"".join(pieces).decode(errors="replace").rstrip().split("\n")[-_LOG_LINES:] if size else []
+    # Colours would show as their codes, and a line that was redrawn as all its versions.
+    plain = (re.sub(r"\x1b\[[0-9;]*[mK]", "", line.rstrip("\r").rpartition("\r")[2]) for line in lines)
+    return [clipped(line, _LINE_COLUMNS) for line in plain]
+
+
+class Failures:
+    def __init__(self, results: Iterable[Result]) -> None:
+        self._states: Counter[str] = Counter()
+        self._sizes: Counter[object] = Counter()
+        self._examples: dict[object, list[Result]] = {}
+        self._followers: Counter[tuple[str, str]] = Counter()  # Cancelled, or failed for another task's error.
+        for result in results:
+            self._states[result.state] += 1
+            if error := result.error:
+                self._add(result, error)
+
+    @property
+    def counts(self) -> list[int]:
+        return [self._states[state] for state in STATES]
+
+    def lines(self, record: Record, request: Request) -> Iterator[str]:
+        for cause, size in self._sizes.most_common(_CAUSES_SHOWN):
+            yield from _group(self._examples[cause], size, record, request)
+        if (more := len(self._sizes) - _CAUSES_SHOWN) > 0:
+            yield f"and {counted(more, 'other cause')}"
+        for (state, why), size in self._followers.most_common(_CAUSES_SHOWN):
+            yield f"{counted(size, 'task')} {state}{why}"
+
+    def _add(self, result: Result, error: Error) -> None:
+        if error.derived:
+            self._followers[result.state, f" as a result of task {task_text(error.task)}: {error_text(error)}"] += 1
+        elif result.state == CANCELLED:
+            self._followers[CANCELLED, f": {error_text(error)}"] += 1
+        else:
+            cause = error.kind, error.type, error.status, _PARTICULARS.sub("", error.message[:1000])
+            self._sizes[cause] += 1
+            if len(examples := self._examples.setdefault(cause, [])) < _TASKS_SHOWN:
+                examples.append(result)
+
+
+def _group(examples: list[Result], size: int, record: Record, request: Request) -> Iterator[str]:
+    errors = [example.error for example in examples if example.error]
+    alike = len({error_text(error) for error in errors}) == 1
+    yield f"{counted(size, 'task')} failed{':' if alike else ' like this:'} {error_text(errors[0])}"
+    for example, error in zip(examples, errors, strict=True):
+        where = f"on {example.node}" if example.node else ""
+        own = "" if alike else clipped(error.message.partition("\n")[0], _LINE_COLUMNS)
+        yield "  " + "  ".join(filter(None, (task_text(example.id), example.label(request), where, own)))
+        yield from indented(log_end(record, example), "    | ")
+    if size > len(examples):
+        yield f"  and {size - len(examples):,} more"
+    yield from indented([errors[0].traceback])

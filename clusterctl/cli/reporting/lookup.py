@@ -1,0 +1,176 @@
+"""Finding things in a cluster's record, and asking its head, if it has one, for what the record lacks."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+from clusterctl.cli import terminal
+from clusterctl.cli.reporting.results import Result
+from clusterctl.cli.request import Request
+from clusterctl.core.rows import JobRow, job_state
+from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
+from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.protocol.codec import Message, unpack
+from clusterctl.protocol.ids import Typed, handle_text, job_of, task_id, task_of
+from clusterctl.protocol.questions import GetStatus, Inspect, Inspection, Live, Status
+from clusterctl.protocol.work import ALIAS, HEAD, RUNNING, WAITING
+from clusterctl.record import database
+from clusterctl.record.reader import Record, TaskRecord
+
+if TYPE_CHECKING:
+    from clusterctl.client.connection import Connection
+
+T = TypeVar("T")
+# Past this, a report goes on with the record alone.
+_ANSWER_SECONDS = 5.0
+
+
+class Subject(NamedTuple):
+    """What an id names: a job, one of its tasks, or one of that task's outputs."""
+
+    job: JobRow
+    task: Result | None = None
+    output: int | None = None
+
+
+def state_of(job: JobRow) -> str:
+    return job_state(job.counts, job.open)
+
+
+def is_over(job: JobRow) -> bool:
+    return state_of(job) not in (WAITING, RUNNING)
+
+
+class Lookup:
+    def __init__(self, folder: ClusterFolder, patient: bool = False) -> None:
+        """If `patient`, a head that has crashed is waited for."""
+        self.folder = folder
+        self.config = folder.config()
+        self._patient = patient
+        self._stack = contextlib.ExitStack()
+        self._connection: Connection | None = None
+        self._silent = False
+        self._lenders: dict[int, Record] = {}
+
+    def __enter__(self) -> Self:
+        self._stack.enter_context(database.reading(self.folder.record))
+        self.record = self._open()
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self._stack.__exit__(*details)
+
+    def command(self, *words: object) -> str:
+        """One for the user to type next."""
+        chosen = [] if self.folder.name == ClusterFolder.named().name else ["--cluster", self.folder.name]
+        return " ".join(["clusterctl", *map(str, words), *chosen])
+
+    # The head.
+
+    @property
+    def connection(self) -> "Connection":
+        if self._connection is None:
+            from clusterctl.client.connection import Connection
+
+            self._connection = self._stack.enter_context(Connection(self.folder, self._patient))
+        return self._connection
+
+    def status(self) -> Status | None:
+        return self._ask_if_there(GetStatus(), Status)
+
+    def live(self, job: int, tasks: Sequence[int] = ()) -> dict[int, Live] | None:
+        """Those tasks, or else the running ones and those with large values. None if there is no head to ask."""
+        inspection = self._ask_if_there(Inspect(job, tasks), Inspection)
+        return None if inspection is None else {task.task: task for task in inspection.tasks}
+
+    def _ask_if_there(self, question: Message, kind: type[T]) -> T | None:
+        if self._silent or not self.folder.head():
+            return None
+        try:
+            return self.connection.ask(question, kind, _ANSWER_SECONDS)
+        except (TimeoutError, ClusterUnavailable):
+            terminal.notice("the head does not answer, so this is from the record, where running tasks read as waiting")
+            self._silent = True
+            return None
+
+    # Ids.
+
+    def node_names(self) -> set[str]:
+        """Past ones too."""
+        present = {member.name for member in self.config.members} | {node.name for node in self.record.nodes()}
+        return present | {notice.subject for notice in self.record.notices()} - {"", HEAD}
+
+    def is_daemon(self, text: str) -> bool:
+        return text == HEAD or (not text.isdigit() and text in self.node_names())
+
+    def find(self, text: str) -> Subject:
+        typed = Typed.parse(text)
+        job = self.record.find_job(typed)
+        if typed.number is None:
+            return Subject(job)
+        if not 1 <= typed.number <= sum(job.counts):
+            size = terminal.counted(sum(job.counts), "task")
+            raise InvalidRequest(f"task {job.id}.{typed.number} never existed: job {job.id} has {size}")
+        task = self.task(task_id(job.id, typed.number))
+        if (typed.output or 0) >= task.outputs:
+            outputs = terminal.counted(task.outputs, "output")
+            raise HandleNotFound(f"handle {text} never existed: its task has {outputs}, counted from 0")
+        return Subject(job, task, typed.output)
+
+    def find_job(self, text: str) -> JobRow:
+        job, task, _ = self.find(text)
+        if task:
+            raise InvalidRequest(f"{text} is a task, and this command takes a job\nUse {job.id} instead.")
+        return job
+
+    def find_handle(self, text: str) -> int:
+        """Where only a handle can be meant, a task or a job of one task does too."""
+        job, task, output = self.find(text)
+        if task is None and sum(job.counts) != 1:
+            size = terminal.counted(sum(job.counts), "task")
+            raise InvalidRequest(f"job {job.id} has {size}, so it is not one handle\nName a task, as in {job.id}.1.")
+        task = task or self.task(task_id(job.id, 1))
+        if task.is_freed(output or 0):
+            raise HandleNotFound(f"handle {handle_text(task.id + (output or 0))} was freed")
+        return task.id + (output or 0)
+
+    # Jobs and their tasks.
+
+    def job(self, id: int) -> JobRow:
+        """As it is now."""
+        if (job := self.record.job(id)) is None:
+            raise InvalidRequest(f"job {id} was removed")
+        return job
+
+    def request(self, job: JobRow) -> Request:
+        stored = self.record.request(job.id)
+        return unpack(stored, Request) if stored else Request(many=bool(job.owner))
+
+    def task(self, id: int) -> Result:
+        """The one with that id, or with that handle."""
+        if (own := self.record.task(task_of(id))) is None:
+            raise HandleNotFound(f"handle {handle_text(id)} was freed, and its task is forgotten")
+        result = Result(own, self._original(own))
+        needs_head = not result.settled or any(value.key for value in result.progress.values)
+        live = self.live(job_of(result.id), [result.id]) if needs_head else None
+        return result._replace(live=live.get(result.id)) if live else result
+
+    def results(self, job: JobRow, start: int = 1, live: dict[int, Live] | None = None) -> Iterator[Result]:
+        """In input order. Without `live`, running tasks read as waiting."""
+        for own in self.record.tasks(job, start):
+            task = self._original(own) if own.spec.kind == ALIAS else own
+            yield Result(own, task, live.get(task.id) if live else None)
+
+    def results_so_far(self, job: JobRow) -> Iterator[Result]:
+        return self.results(job, live=None if is_over(job) else self.live(job.id))
+
+    def _original(self, task: TaskRecord) -> TaskRecord:
+        if task.spec.kind != ALIAS:
+            return task
+        # A reader remembers only its last batch, so each earlier job gets its own.
+        if (lender := job_of(int(task.call.payload))) not in self._lenders:
+            self._lenders[lender] = self._open()
+        return self._lenders[lender].original(task)
+
+    def _open(self) -> Record:
+        return self._stack.enter_context(contextlib.closing(Record.open(self.folder.record)))

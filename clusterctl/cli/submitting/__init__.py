@@ -1,0 +1,1 @@
+"""From a command line to a job that the head has accepted."""

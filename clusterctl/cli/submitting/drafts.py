@@ -1,0 +1,130 @@
+"""A request with its inputs read and checked, and the tasks that it stands for."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from clusterctl.cli import terminal
+from clusterctl.cli.planning.arguments import Binding
+from clusterctl.cli.planning.inputs import Inputs, read_inputs
+from clusterctl.cli.planning.sources import Cell
+from clusterctl.cli.planning.templates import Template
+from clusterctl.cli.request import Request, Stamp
+from clusterctl.cli.submitting.requesting import check_report
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.work import Invocation, Output
+
+_WHAT_COLUMNS = 200
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Planned(NamedTuple):
+    invocation: Invocation
+    cells: Sequence[Cell]
+
+    @property
+    def label(self) -> bytes:
+        return _to_json(self.cells).encode() if self.cells else b""
+
+
+class Draft:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.inputs = inputs = self._read_inputs()
+        self._template = Template(() if request.target else request.words, request.shell, request.outs, inputs)
+        if request.outs or request.is_command:
+            self._template.check()
+        self.request = self.request._replace(
+            many=bool(inputs or request.gang),
+            columns=inputs.columns if inputs else (),
+            bare=inputs.bare if inputs else (),
+            stamps=[Stamp.of(path) for path in _named_files(request)],
+        )
+        check_report(self.request)
+        for notice in inputs.notices if inputs else ():
+            terminal.notice(notice)
+
+    @property
+    def what(self) -> str:
+        """For lists of jobs."""
+        request = self.request
+        text = request.words[0] if request.shell else shlex.join(filter(None, [request.target, *request.words]))
+        return text if len(text) <= _WHAT_COLUMNS else f"{text[: _WHAT_COLUMNS - 1]}…"
+
+    def tasks(self, binding: Binding | None, ranks: int = 0) -> Iterator[Planned]:
+        """A function's need its `binding`. A gang has the same one for each of its `ranks`."""
+        template, sends = self._template, _sender(self.request.folder, self.inputs)
+        if ranks > 1 and False in template.globs:
+            out = self.request.outs[template.globs.index(False)]
+            raise InvalidRequest(f"--out: all {ranks} ranks would write {out!r}\nUse a glob, and a name for each rank.")
+        calls = binding.rows() if binding else itertools.repeat(None)
+        for number, (cells, call) in enumerate(zip(self.inputs or [()], calls, strict=False), start=1):
+            argv, outs = template.expand(cells, number) if self.request.outs or not call else ((), ())
+            invocation = Invocation(
+                [os.fsencode(word) for word in argv],
+                _to_json(call[:2]) if call else "",
+                [Output(out, is_glob, template.staged) for out, is_glob in zip(outs, template.globs, strict=True)],
+                sends(cells),
+            )
+            yield from itertools.repeat(Planned(invocation, call.cells if call else cells), ranks or 1)
+
+    def commands(self) -> Iterator[str]:
+        """Each as a line to paste in a shell."""
+        for number, cells in enumerate(self.inputs or [()], start=1):
+            yield self._template.shown(self._template.expand(cells, number))
+
+    def _read_inputs(self) -> Inputs | None:
+        sources = self.request.sources
+        # What comes through a pipe, as from `<(...)`, is kept like stdin, since `retry` could not read it again.
+        pipes = [path for path in sources.each if path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))]
+        pipe = pipes[0] if len(pipes) == 1 and "-" not in sources.each else None
+        each = ["-" if path == pipe else path for path in sources.each]
+
+        def stdin() -> bytes:
+            data = sources.stdin or _read(pipe)
+            self.request = self.request._replace(sources=sources._replace(each=each, stdin=data))
+            return data
+
+        return read_inputs(each, sources.each_format, sources.null, sources.grids, sources.items, stdin)
+
+
+def _read(pipe: str | None) -> bytes:
+    try:
+        with open(pipe or 0, "rb", closefd=pipe is not None) as file:
+            if file.isatty():
+                print("Type an item a line, then Ctrl-D.", file=sys.stderr)
+            return file.read()
+    except OSError as error:
+        raise InvalidRequest(f"--each {pipe or '-'}: {error.strerror}") from None
+
+
+def _sender(folder: str, inputs: Inputs | None) -> Callable[[Sequence[Cell]], Sequence[str]]:
+    """Gives the files in the project's folder that a row's cells name."""
+    inside = os.path.join(folder, "")
+    tops = {"", "."}  # Looking here first saves a system call for each cell that is not a path.
+    with contextlib.suppress(OSError):
+        tops.update(os.listdir(folder) if inputs else ())
+
+    def sends(cells: Sequence[Cell]) -> Sequence[str]:
+        names = [cell for cell in cells if isinstance(cell, str) and cell.partition("/")[0] in tops]
+        if not names:
+            return ()
+        paths = (os.path.normpath(os.path.join(folder, name)) for name in names)
+        return [path for path in paths if path.startswith(inside) and os.path.isfile(path)]
+
+    return sends
+
+
+def _named_files(request: Request) -> list[str]:
+    """Those in a command, less what it plainly writes. Unlike a function's code, they are not frozen."""
+    words = request.words if request.is_command else ()
+    if request.shell:
+        words = [word for sign, word in re.findall(r"""(>\s*["']?)?([^\s;|&()<>"'=]+)""", words[0]) if not sign]
+    written = {*map(os.path.abspath, request.outs), *request.report[:2]}
+    return sorted({os.path.abspath(word) for word in words if os.path.isfile(word)} - written)

@@ -1,0 +1,117 @@
+"""The options of `submit`, `run`, `retry`, `wait` and `results`, as they are typed."""
+
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
+
+# Beyond these, a number is a mistake, and would not fit in a message.
+_MOST = 1_000_000
+_MOST_PRIORITY = 10_000
+
+
+def _option(heading: str, spellings: str, metavar: str | None, help: str, **more: Any) -> Any:
+    return typer.Option(*spellings.split(), metavar=metavar, help=help, rich_help_panel=heading, **more)
+
+
+Job = Annotated[
+    str, typer.Argument(metavar="JOB", help="A job's number or name, or `last`.", autocompletion=complete_jobs)
+]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="FUNCTION [ARGUMENT]",
+        help="module:function or file.py:function, then positional and NAME=VALUE arguments. @7.3 is a handle.",
+        autocompletion=complete_targets,
+    ),
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id and do not wait.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and print the tasks, and run nothing.")]
+
+
+class WorkFlags(NamedTuple):
+    shell: Annotated[bool, typer.Option("--shell", help="The argument is a script for bash, with pipefail.")] = False
+    each: Annotated[
+        list[str] | None,
+        _option("Many tasks", "--each", "FILE", "A task for each row of a table, JSON line or line. `-` is stdin."),
+    ] = None
+    each_format: Annotated[
+        str | None,
+        _option("Many tasks", "--each-format", "FORMAT", "csv, tsv, jsonl or lines. By default, by extension."),
+    ] = None
+    null: Annotated[bool, _option("Many tasks", "-0 --null", None, "The items of --each end with NUL.")] = False
+    grid: Annotated[
+        list[str] | None,
+        _option("Many tasks", "--grid", "NAME=VALUES", "A task for each value, as in lr=0.1,0.01 or seed=1..5."),
+    ] = None
+    all_workers: Annotated[
+        bool, _option("Many tasks", "--all-workers", None, "A gang: one task on each worker, together.")
+    ] = False
+    all_nodes: Annotated[
+        bool, _option("Many tasks", "--all-nodes", None, "A gang: one task on each node, together.")
+    ] = False
+    out: Annotated[
+        list[str] | None, _option("Files", "--out", "TEMPLATE", "A file that each task must write. May be a glob.")
+    ] = None
+    send: Annotated[
+        list[str] | None, _option("Files", "--send", "PATH", "Send this too, though the project ignores it.")
+    ] = None
+    returns: Annotated[
+        str | None, _option("Control", "--returns", "TYPE", "The dtype and shape of the value, as in 'float32[3]'.")
+    ] = None
+    pure: Annotated[
+        bool, _option("Control", "--pure", None, "Equal tasks share one run, and a lost value is computed again.")
+    ] = False
+
+
+class ControlFlags(NamedTuple):
+    name: Annotated[str | None, _option("Control", "--name", "NAME", "A name to use for the job's id.")] = None
+    env: Annotated[
+        list[str] | None, _option("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours.")
+    ] = None
+    retries: Annotated[
+        int | None,
+        _option("Control", "--retries", "N", "Run a task again up to N times if it fails.", min=0, max=_MOST),
+    ] = None
+    timeout: Annotated[str | None, _option("Control", "--timeout", "TIME", "Kill an attempt after this long.")] = None
+    fail_fast: Annotated[bool, _option("Control", "--fail-fast", None, "The first failure cancels the rest.")] = False
+    at_most_once: Annotated[
+        bool, _option("Control", "--at-most-once", None, "Never start a task twice, even if its node dies.")
+    ] = False
+    fresh: Annotated[bool, _option("Control", "--fresh", None, "A new process for each task.")] = False
+    stream: Annotated[
+        str | None, _option("Control", "--stream", "NAME", "Tasks of one stream run in order, on one worker.")
+    ] = None
+    cpus: Annotated[
+        int | None, _option("Resources", "--cpus", "N", "Workers that each task takes. By default 1.", min=1, max=_MOST)
+    ] = None
+    gpus: Annotated[int | None, _option("Resources", "--gpus", "N", "GPUs for each task.", min=0, max=_MOST)] = None
+    memory: Annotated[
+        str | None, _option("Resources", "--memory", "SIZE", "Reserved for each task, which is killed past it.")
+    ] = None
+    on: Annotated[
+        str | None,
+        _option("Resources", "--on", "NODE", "Only on this node, or worker index.", autocompletion=complete_nodes),
+    ] = None
+    priority: Annotated[
+        int | None,
+        _option("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY),
+    ] = None
+    max_parallel: Annotated[
+        int | None, _option("Resources", "--max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST)
+    ] = None
+
+
+class ReportFlags(NamedTuple):
+    output: Annotated[
+        str | None,
+        _option("Results", "-o --output", "FILE", "Save the table (.csv, .tsv, .jsonl) or value (.npy, .json, .pkl)."),
+    ] = None
+    junit: Annotated[str | None, _option("Results", "--junit", "FILE", "Write a JUnit XML report.")] = None
+    verbatim: Annotated[
+        bool, _option("Results", "--verbatim", None, "Put no apostrophe before text that looks like a formula.")
+    ] = False
+
+
+Tag = Annotated[bool, _option("Results", "--tag", None, "Show each line at once, after its task's inputs.")]

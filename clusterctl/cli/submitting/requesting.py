@@ -1,0 +1,166 @@
+"""Making sense of the flags of a submission. Everything here is checked without a cluster."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from clusterctl.cli import terminal
+from clusterctl.cli.parsing import Tail
+from clusterctl.cli.reporting.saving import check_writable, extension
+from clusterctl.cli.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, Request, Sources
+from clusterctl.cli.submitting.flags import ControlFlags, ReportFlags, WorkFlags
+from clusterctl.cli.units import parse_duration, parse_size
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.declarations import parse_returns
+from clusterctl.protocol.work import HEAD, Options
+
+_TARGET = re.compile(r"(.+\.py|[\w.-]+):([\w.]+)", re.DOTALL)
+_LIKELY_OPTIONS = ("-o", "--out", "--json", "--detach", "--dry-run", "--cluster", "--tag", "--fail-fast", "--timeout")
+
+
+def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
+    target, words = _what_to_run(words, tail, work.shell)
+    if stray := next((item for group in tail.items for item in group if item in _LIKELY_OPTIONS), None):
+        terminal.notice(f"{stray} comes after :::, so it is an item; options go before :::")
+    sources = Sources(work.each or (), work.each_format, work.null, work.grid or (), tail.items)
+    return Request(
+        folder=_here(),
+        target=target,
+        words=words,
+        shell=work.shell,
+        sources=sources,
+        gang=_gang(work, sources),
+        outs=work.out or (),
+        sends=[_existing(path) for path in work.send or ()],
+        options=Options(pure=work.pure, returns=_returns(work.returns, target)),
+    )
+
+
+def with_control(request: Request, flags: ControlFlags) -> Request:
+    """What is not given stays as the request has it."""
+    on = flags.on
+    given: dict[str, Any] = {
+        "retries": flags.retries,
+        "timeout": None if flags.timeout is None else parse_duration(flags.timeout, "--timeout"),
+        "at_most_once": flags.at_most_once or None,
+        "cpus": flags.cpus,
+        "gpus": flags.gpus,
+        "memory": None if flags.memory is None else parse_size(flags.memory, "--memory"),
+        "on": int(on) if on and re.fullmatch(r"[0-9]{1,9}", on) else on,
+        "priority": flags.priority,
+        "stream": flags.stream,
+        "fresh": flags.fresh or None,
+        "max_parallel": flags.max_parallel,
+        "round": 1 if flags.fail_fast else None,
+    }
+    options = request.options._replace(**{name: value for name, value in given.items() if value is not None})
+    if options.at_most_once and options.retries:
+        raise InvalidRequest(
+            "--at-most-once never starts a task twice, so it excludes --retries\nLeave out one of them."
+        )
+    for flag, value in ("--on", on), ("--stream", options.stream), ("--max-parallel", options.max_parallel or None):
+        if value == "":
+            raise InvalidRequest(f"{flag}: the name is empty")
+        if value is not None and request.gang:
+            raise InvalidRequest(f"{request.gang} runs everywhere at once, so it excludes {flag}")
+    variables = dict(entry.split("=", 1) for entry in (*request.variables, *map(_variable, flags.env or ())))
+    name = request.name if flags.name is None else _name(flags.name)
+    return request._replace(name=name, options=options, variables=[f"{k}={v}" for k, v in sorted(variables.items())])
+
+
+def with_report(request: Request, flags: ReportFlags, tag: bool = False) -> Request:
+    """What is not given stays as the request has it."""
+    report = request.report
+    if flags.output is not None:
+        report = report._replace(output=_destination(flags.output, "-o"))
+    if flags.junit is not None:
+        report = report._replace(junit=_destination(flags.junit, "--junit"))
+    report = report._replace(tag=report.tag or tag, verbatim=report.verbatim or flags.verbatim)
+    return request._replace(report=report)
+
+
+def check_report(request: Request) -> None:
+    """Once it is known whether the job has many tasks."""
+    output, junit = request.report[:2]
+    if output and (request.many or request.is_command) and extension(output) not in TABLE_FORMATS:
+        advice = "\nFor a file that the command itself writes, use --out." if request.is_command else ""
+        raise InvalidRequest(f"-o {output}: the name of a table must end in .csv, .tsv or .jsonl{advice}")
+    inputs = {os.path.realpath(os.path.join(request.folder, path)) for path in request.sources.each}
+    for option, path in ("-o", output), ("--junit", junit):
+        if path:
+            check_writable(path, option)
+            if os.path.realpath(path) in inputs:
+                raise InvalidRequest(f"{option} {path}: that would overwrite the input of --each\nChoose another name.")
+    if output and output == junit:
+        raise InvalidRequest(f"-o and --junit both name {output}")
+
+
+def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, list[str]]:
+    """The target, if it is a function, and its arguments or the command."""
+    everything = [*words, *(tail.command or ())]
+    if not everything:
+        raise InvalidRequest("there is nothing to run\nName a function as file.py:function, or a command after --.")
+    if shell and len(everything) > 1:
+        raise InvalidRequest(f"--shell takes one script, not {len(everything)} words\nPut it all in single quotes.")
+    if shell or not words:
+        return "", everything
+    if not _TARGET.fullmatch(target := words[0]):
+        function = f"{target}:FUNCTION" if target.endswith(".py") else "module:function or file.py:function"
+        raise InvalidRequest(f"{target!r} does not name a function\nWrite {function}, or put -- before a command.")
+    return target, everything[1:]
+
+
+def _gang(work: WorkFlags, sources: Sources) -> str:
+    if work.all_workers and work.all_nodes:
+        raise InvalidRequest(f"{ALL_WORKERS} excludes {ALL_NODES}\nLeave out one of them.")
+    gang = ALL_WORKERS if work.all_workers else ALL_NODES if work.all_nodes else ""
+    if gang and (sources.each or sources.grids or sources.items):
+        raise InvalidRequest(f"{gang} excludes --each, --grid and :::\nLet each rank choose its share of the inputs.")
+    return gang
+
+
+def _here() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise InvalidRequest("the current folder no longer exists") from None
+
+
+def _existing(path: str) -> str:
+    if not os.path.exists(path):
+        raise InvalidRequest(f"--send {path}: there is no such file or folder")
+    return os.path.abspath(path)
+
+
+def _destination(path: str, option: str) -> str:
+    if not os.path.basename(path):
+        raise InvalidRequest(f"{option}: {path!r} does not name a file")
+    return os.path.abspath(path)
+
+
+def _returns(text: str | None, target: str) -> list[str]:
+    if text is None:
+        return []
+    if not target:
+        raise InvalidRequest("--returns: a command has no value")
+    parse_returns(text)
+    return [text.strip()]
+
+
+def _variable(entry: str) -> str:
+    name, equals, _ = entry.partition("=")
+    if not name:
+        raise InvalidRequest(f"--env {entry}: it needs a name\nWrite it like --env SEED=1, or --env HOME.")
+    if not equals and name not in os.environ:
+        raise InvalidRequest(f"--env {name}: you have no such variable\nExport it, or write --env {name}=VALUE.")
+    return entry if equals else f"{name}={os.environ[name]}"
+
+
+def _name(name: str) -> str:
+    if not name.strip() or name in (HEAD, "last") or re.fullmatch(r"[0-9]+|.*\.[0-9]+(:[0-9]+)?", name, re.DOTALL):
+        raise InvalidRequest(
+            f"--name {name!r} could be taken for another id\n"
+            "A name is not a number, `head` or `last`, and does not end in a dot and a number."
+        )
+    return name
