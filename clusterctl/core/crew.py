@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from clusterctl.core.handles import Handles
 from clusterctl.core.lanes import Lanes
 from clusterctl.core.nodes import HEALTHY, Node, Worker
-from clusterctl.core.state import State
+from clusterctl.core.state import State, made
 from clusterctl.core.tasks import Task
 from clusterctl.protocol.messages import Assign, Run, Seat
 from clusterctl.protocol.work import RUNNING
@@ -20,6 +20,7 @@ class Crew:
         self._handles = handles
         self._lanes = lanes
         self._shelves: list[OrderedDict[Node, None]] = [OrderedDict() for _ in range(_SHELVES + 1)]
+        self.vacant = 0  # How many nodes are on the shelves.
         self.hungry: dict[Worker, None] = {}  # Busy workers that have made progress in this turn.
         self._drafting: list[Worker] = []
 
@@ -32,22 +33,25 @@ class Crew:
         """Call after any change to a node's state or to its idle workers."""
         if node.shelf is not None:
             del self._shelves[node.shelf][node]
+            self.vacant -= 1
         node.shelf = None
         if node.idle and node.state == HEALTHY:
             node.shelf = _SHELVES - _SHELVES * len(node.idle) // len(node.workers)
             self._shelves[node.shelf][node] = None
+            self.vacant += 1
         self._lanes.stirred[node.name] = None
 
     def dispatch(self, task: Task, worker: Worker, gpus: Sequence[str] = (), seat: Seat | None = None) -> None:
-        state, recipe, name = self._state, task.recipe, worker.node.name
+        state, recipe, draft = self._state, task.recipe, worker.draft
         task.lane = None
         task.run = state.new_run()
         inputs = self._handles.inputs_for(task, worker.index) if task.inputs else ()
-        run = Run(task.run, task.id, task.attempts + 1, task.payload, inputs)
+        run = made(Run, (task.run, task.id, task.attempts + 1, task.payload, inputs))
         self.occupy(task, worker, gpus)
-        if worker.draft and worker.draft.spec == recipe.spec.id:
-            worker.draft.runs.append(run)  # type: ignore[attr-defined]
+        if draft and draft.spec == recipe.spec.id:
+            draft.runs.append(run)  # type: ignore[attr-defined]
             return
+        name = worker.node.name
         if name not in recipe.nodes:
             recipe.nodes.add(name)
             state.outbox.append((name, recipe.spec))
@@ -99,18 +103,20 @@ class Crew:
         task.worker = None
         if task.sources:
             self._handles.on_unassigned(task)
-        freed = [worker]
         if not task.recipe.prefetches:
             node.taken_gpus.difference_update(task.gpus)
             node.taken_memory -= task.recipe.options.memory
             for other in task.lent:
                 other.serving = None
-            freed, task.lent = [*task.lent, worker], ()
+                if not other.queue:
+                    node.idle[other] = None
+            task.lent = ()
         elif queue:
             if advance:
                 self.start(queue[0])
                 self.hungry[worker] = self._lanes.stirred[node.name] = None
             return worker
-        node.idle.update((each, None) for each in freed if not each.queue and not each.serving)
+        if not queue and not worker.serving:
+            node.idle[worker] = None
         self.refile(node)
         return worker

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from clusterctl.core.rows import RECOMPUTED, VALUE_LOST
+from clusterctl.core.rows import KEPT, RECOMPUTED, VALUE_LOST
 from clusterctl.core.state import State
 from clusterctl.core.tasks import UNSETTLED, Recipe, Task
 from clusterctl.protocol.ids import STEP, handle_text, task_of
@@ -60,18 +60,20 @@ class Handles:
         return False
 
     def inputs_for(self, task: Task, worker: int) -> list[Input]:
-        """What travels with a task: of a pack, only that worker's member."""
-        inputs: dict[int, Input] = {}
-        unvisited = list(task.inputs)
+        values = ((handle, self.value(source)) for handle, source in self.used_by(task, worker).items())
+        return [Input(handle, value, self.holders_of(value) if value.stored else ()) for handle, value in values]
+
+    def used_by(self, task: Task, worker: int) -> dict[int, int]:
+        """The handles that a task is given there, each with the one it stands for: of a pack, that worker's member."""
+        tasks, used, unvisited = self._state.tasks, {}, list(task.inputs)
         while unvisited:
             handle = source = unvisited.pop()
-            while (producer := self._state.tasks[task_of(source)]).recipe.spec.kind == PACK:
+            while (producer := tasks[task_of(source)]).recipe.spec.kind == PACK:
                 source = producer.inputs[producer.recipe.spec.ranks.index(worker)]
-            value = producer.values[source % STEP]
-            if value.form == EACH and handle not in inputs:
+            if producer.recipe.spec.kind == EACH and handle not in used:
                 unvisited += producer.inputs
-            inputs[handle] = Input(handle, value, self.holders_of(value) if value.stored else ())
-        return list(inputs.values())
+            used[handle] = source
+        return used
 
     # Tasks as readers and producers.
 
@@ -89,22 +91,25 @@ class Handles:
         """Keep track of a task's values from now on. True if any of them is in a store."""
         stored = False
         for output, value in enumerate(task.values):
-            if value.key and value.form != EACH:
+            if value.key:
+                task.keyed = True
                 stored = stored or value.stored
-                if value.key not in self.copies:
+                if value.form != EACH and value.key not in self.copies:
                     self.copies[value.key] = Copies(task.id + output, [place] if place else [])
         return stored
 
     def on_settled(self, task: Task, place: str = "") -> None:
         """Note a task's values, wake those who wait for them, and let go of its inputs."""
-        if self.on_made(task, place):
+        values = task.values
+        if (len(values) != 1 or values[0].key) and self.on_made(task, place):
             task.read = task.read or not all(value.key for value in task.values)  # Small ones have been delivered.
             self._keep_lineage(task)
         if self.readers:
             self._wake_readers(task)
         if task.sources and not task.recipe.lasting:
             self._detach(task)
-        self._loosened[task] = None
+        if task.holders is not task.recipe.holders or task.job.holder == KEPT:
+            self._loosened[task] = None
 
     def on_read(self, handle: int) -> None:
         task = self._state.tasks.get(task_of(handle))
@@ -123,14 +128,15 @@ class Handles:
     # Holding.
 
     def hold(self, handle: int, holder: int, held: bool) -> None:
-        task = self._state.tasks.get(task_of(handle))
-        output = handle % STEP
+        state, output = self._state, handle % STEP
+        task = state.tasks.get(handle - output)
         if task is None or task.freed or output >= len(task.holders) or (holder in task.holders[output]) == held:
             return
-        holders = task.holders[output]
+        every, holders = task.holders, task.holders[output]
         holders = (*holders, holder) if held else () if len(holders) == 1 else tuple(set(holders) - {holder})
-        task.holders = (*task.holders[:output], holders, *task.holders[output + 1 :])
-        self._state.save(task)
+        task.holders = (holders,) if len(every) == 1 else (*every[:output], holders, *every[output + 1 :])
+        can_wait = not held and holder == task.job.id and task.job.open and not task.keyed
+        (state.released if can_wait else state.changes.tasks)[task.id] = task
         self._loosened[task] = None
 
     def wanted(self, task: Task) -> bool:
@@ -183,7 +189,7 @@ class Handles:
         for value in task.values:
             if value.key:
                 self._free(value)
-        task.values = ()
+        task.values, task.keyed = (), False
 
     def sweep(self) -> None:
         """Free whatever has lost its last use."""
@@ -192,11 +198,11 @@ class Handles:
             for task in loosened:
                 if task.state not in UNSETTLED and not task.freed:
                     self._collect(task)
-        for place, keys in self._frees.items():
+        while self._frees:
+            place, keys = self._frees.popitem()
             # A key that no one knew when it was stated may have been claimed since.
             unclaimed = [key for key in keys if key not in self.copies or place not in self.copies[key].places]
             self._state.outbox.append((place, Free(unclaimed)))
-        self._frees = {}
 
     def on_recorded(self) -> None:
         """Tasks leave memory only once the journal is up to date, because it is where they would be looked for."""
@@ -208,30 +214,32 @@ class Handles:
                 task.job.loaded -= 1
                 task.batch.loaded -= 1
                 task.recipe.users -= 1
-                if not task.batch.loaded and task.job.opening.owner:
-                    state.changes.batches[task.batch.first] = None
+                if not task.batch.loaded and task.job.holder != KEPT:
+                    state.emptied.append(task.batch.first)
                 if not task.recipe.users:
                     self.retire(task.recipe)
 
     def retire(self, recipe: Recipe) -> None:
         state, id = self._state, recipe.spec.id
-        if not recipe.users and not recipe.defined and state.recipes.pop(id, None):
+        if not recipe.users and not recipe.defined and id in state.recipes:
+            del state.recipes[id]
             state.outbox += [(name, Forget(id)) for name in sorted(recipe.nodes)]
             if recipe.job.opening.owner:
                 state.changes.specs[id] = None
 
     def _dormant(self, task: Task) -> bool:
-        return task.self_contained() and not task.heirs and not any(h in self.readers for h in task.handles())
+        return task.self_contained() and not task.heirs and not self._has_readers(task)
+
+    def _has_readers(self, task: Task) -> bool:
+        return task.id in self.readers if len(task.holders) == 1 else not self.readers.keys().isdisjoint(task.handles())
 
     def _collect(self, task: Task) -> None:
-        wanted = False
-        for output, holders in enumerate(task.holders):
-            if holders or task.id + output in self.readers:
-                wanted = True
-            elif task.values and task.values[output].key:
+        state = self._state
+        for output, value in enumerate(task.values) if task.keyed else ():
+            if value.key and not task.holders[output] and task.id + output not in self.readers:
                 # What was put on the head's disk cannot be computed again, so it stays for the task's heirs.
-                self._free(task.values[output], spare=HEAD if task.heirs else "")
-        if wanted or task.heirs:
+                self._free(value, spare=HEAD if task.heirs else "")
+        if task.heirs or any(task.holders) or (self.readers and self._has_readers(task)):
             if self._dormant(task):
                 self._leaving.append(task)
             return
@@ -241,7 +249,7 @@ class Handles:
             self._drop_lineage(task)
         if task.recipe.lasting:
             self._detach(task)
-        self._state.save(task)
+        (state.released if task.job.open and not task.keyed else state.changes.tasks)[task.id] = task
         self._leaving.append(task)
 
     def _free(self, value: Value, spare: str = "") -> None:
@@ -256,9 +264,11 @@ class Handles:
 
     def _detach(self, task: Task) -> None:
         for handle in task.sources:
-            readers = self.readers.get(handle, {})
-            readers.pop(task, None)
-            if not readers and self.readers.pop(handle, None) is not None:
+            if task not in (readers := self.readers.get(handle, {})):
+                continue
+            del readers[task]
+            if not readers:
+                del self.readers[handle]
                 if producer := self._state.tasks.get(task_of(handle)):
                     self._loosened[producer] = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
+from collections import deque
 from typing import NamedTuple
 
 from clusterctl.core.nodes import DEAD, Node
@@ -50,22 +50,28 @@ class Lane:
         self.needs = needs
         self.home = home  # The node that it is pinned to, if any.
         self.claim: Node | None = None  # The node being cleared for its first task, if that is wide.
-        self._heap: list[tuple[int, Task]] = []
+        self._line: deque[Task] = deque()  # Most tasks arrive in order...
+        self._heap: list[tuple[int, Task]] = []  # ...and these did not.
 
     def push(self, task: Task) -> None:
         task.lane = self
-        heapq.heappush(self._heap, (task.rank, task))
+        if not self._line or self._line[-1].rank < task.rank:
+            self._line.append(task)
+        else:
+            heapq.heappush(self._heap, (task.rank, task))
 
     def first(self) -> Task | None:
-        heap = self._heap
-        while heap:
-            if heap[0][1].lane is self:  # A task leaves its lane by forgetting it.
-                return heap[0][1]
+        line, heap = self._line, self._heap
+        while line and line[0].lane is not self:  # A task leaves its lane by forgetting it.
+            line.popleft()
+        while heap and heap[0][1].lane is not self:
             heapq.heappop(heap)
-        return None
+        if heap and not (line and line[0].rank < heap[0][0]):
+            return heap[0][1]
+        return line[0] if line else None
 
     def tasks(self) -> list[Task]:
-        return [task for _, task in self._heap if task.lane is self]
+        return [task for task in (*self._line, *(task for _, task in self._heap)) if task.lane is self]
 
 
 class Lanes:
@@ -89,15 +95,19 @@ class Lanes:
             self.stirred[lane.home] = None
         return None
 
-    def awake(self) -> Iterable[tuple[Task, Lane]]:
-        """Each lane that might be able to move, with its first task."""
+    def awake(self) -> list[tuple[int, int, Lane]]:
+        """Each lane that might be able to move, after the rank of its first task and a number to break ties."""
+        awake: list[tuple[int, int, Lane]] = []
         homes, self.stirred = {"": None, **self.stirred}, {}
         for home in homes:
-            for lane in list(self._by_home.get(home, ())):
+            for lane in self._by_home.get(home, ()):
                 if task := lane.first():
-                    yield task, lane
-                else:
-                    del self._lanes[lane.needs], self._by_home[home][lane]
+                    awake.append((task.rank, len(awake), lane))
+        return awake
+
+    def close_empty(self) -> None:
+        for lane in [lane for lane in self._lanes.values() if not lane.first()]:
+            del self._lanes[lane.needs], self._by_home[lane.home][lane]
 
     def hopeless(self) -> list[tuple[Task, Error]]:
         """Queued tasks that have lost every node they could run on."""

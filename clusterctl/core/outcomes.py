@@ -6,7 +6,7 @@ from clusterctl.core.crew import Crew
 from clusterctl.core.handles import Handles
 from clusterctl.core.nodes import Node
 from clusterctl.core.rows import CRASHED, ERRED, KEPT, STRANDED
-from clusterctl.core.state import State
+from clusterctl.core.state import State, made
 from clusterctl.core.streams import Streams
 from clusterctl.core.tasks import UNSETTLED, Job, Task
 from clusterctl.limits import CRASH_ATTEMPTS
@@ -29,28 +29,33 @@ class Outcomes:
         self._strike = strike
 
     def on_done(self, node: Node, report: Done) -> None:
-        task = self.holder(node, report.task, report.run)
+        run, id, seconds, values, error, _ = report
+        task = self.holder(node, id, run)
         if task is None:  # A repeat, or a superseded attempt.
-            for value in report.values:
+            for value in values:
                 if value.key:
                     self._handles.on_stored(node.name, value.key)
             return
-        self._crew.start(task)
+        recipe = task.recipe
+        if task.state != RUNNING:
+            self._crew.start(task)
         worker = self._crew.vacate(task)
-        task.seconds = report.seconds
-        task.recipe.pace.measure(report.seconds)
-        for handle in task.sources:
+        task.seconds = seconds
+        recipe.pace.measure(seconds)
+        for handle in self._handles.used_by(task, worker.index).values() if task.inputs else ():
             self._handles.on_read(handle)
-        error = report.error
-        if error is None and len(report.values) != len(task.holders):
+        if error is None and len(values) != len(task.holders):
             error = Error("invalid", "OutputMismatch", "the node reported the wrong number of outputs", "node")
-        task.home = worker.index if task.recipe.options.resident else None
+        task.home = worker.index if recipe.options.resident else None
         if error is None:
             node.succeeded, node.strikes = self._state.now, 0
             for event in task.history:
                 if event.what in (ERRED, CRASHED) and event.node != node.name:
                     self._strike(event.node, event.at)
-        self._conclude(task, report.values if error is None else (), error)
+        if error is None and recipe.gang is None:
+            self.settle(task, values, None, node.name)
+        else:
+            self._conclude(task, () if error else values, error)
 
     def on_returned(self, node: Node, report: Returned) -> None:
         if task := self.holder(node, report.task, report.run):
@@ -117,13 +122,13 @@ class Outcomes:
             error = task.error = error._replace(task=error.task or task.id)
         task.values, task.finished, task.lane = values, state.now, None
         state.move(task, DONE if error is None else CANCELLED if error.kind == "cancelled" else FAILED)
-        state.save(task)
+        state.changes.tasks[task.id] = task
         state.settled += 1
         self._handles.on_settled(task, place)
         holders = task.holders
         for holder in holders[0] if len(holders) == 1 else sorted(set().union(*holders)):
             if holder != KEPT:
-                state.outbox.append((holder, Settled(task.id, task.state, values, error)))
+                state.outbox.append((holder, made(Settled, (task.id, task.state, values, error))))
         if task.recipe.options.stream is not None:
             for behind in reversed(self._streams.on_settled(task)):
                 self.stop(behind, _because(task, "ahead of it in its stream"))
@@ -146,13 +151,11 @@ class Outcomes:
             error = error._replace(task=error.task or task.id, node=error.node or task.node)
         if task.recipe.gang is not None:
             self._conclude_rank(task, task.recipe.gang, values, error)
-        elif error is None:
-            self.settle(task, values, None, task.node)
-        elif budget := self._budget(task, error):
+        elif error and (budget := self._budget(task, error)):
             self._state.remember(task, budget, task.node, error)
             self._again(task)
         else:
-            self.settle(task, (), error)
+            self.settle(task, values, error, task.node)
 
     def _budget(self, task: Task, error: Error) -> str | None:
         """Which budget another attempt would come from, if it has any left."""

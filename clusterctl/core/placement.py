@@ -34,7 +34,11 @@ class Placement:
         self._gang_waits = False
 
     def place(self) -> None:
-        contenders = [(task.rank, tie, lane) for tie, (task, lane) in enumerate(self._lanes.awake())]
+        if contenders := self._lanes.awake():
+            self._contend(contenders)
+        self._crew.end_turn()
+
+    def _contend(self, contenders: list[tuple[int, int, Lane]]) -> None:
         heapq.heapify(contenders)
         self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, {}, set(), False
         while contenders:
@@ -43,8 +47,8 @@ class Placement:
             if self._advance(lane, until) and (task := lane.first()):
                 heapq.heappush(contenders, (task.rank, tie, lane))
         # What holds these back can end without anything happening on them.
-        self._lanes.stirred.update((node.name, None) for node in (*self._reserved, *self._scarce))
-        self._crew.end_turn()
+        for node in (*self._reserved, *self._scarce):
+            self._lanes.stirred[node.name] = None
 
     def _advance(self, lane: Lane, until: int | None) -> bool:
         """Place a lane's tasks up to that rank. False if one could not be placed."""
@@ -75,6 +79,8 @@ class Placement:
             node = self._state.nodes.get(lane.home)
             return self._worker_on(node, needs, needs.worker) if node and node.liveness == HEALTHY else None
         fallback = None
+        if not self._crew.vacant:
+            return None
         for node in itertools.chain(self._by_input_bytes(task), self._crew.vacancies()):
             if not needs.shortfall(node) and (worker := self._worker_on(node, needs)):
                 if task.recipe.options.stream is not None:  # Streams overlap only on workers of their own.
@@ -95,7 +101,7 @@ class Placement:
         return recent and any(not needs.shortfall(node) for node in others)
 
     def _by_input_bytes(self, task: Task) -> Iterable[Node]:
-        if not task.inputs:
+        if not task.tied:
             return ()
         sizes: Counter[str] = Counter()
         for value in map(self._handles.value, task.inputs):
@@ -123,18 +129,18 @@ class Placement:
     def _prefetch(self, lane: Lane, until: int | None) -> bool:
         """Deal short tasks out to workers that are getting through short tasks. False if none could be."""
         needs, crew, dealt = lane.needs, self._crew, False
-        if needs.avoid or "" in self._no_prefetch:
+        if needs.avoid or "" in self._no_prefetch or not crew.hungry:
             return False
         hungry = deque(worker for worker in crew.hungry if self._may_feed(worker, lane))
-        pace, depth = None, 0
+        recipe, depth = None, 0
         while hungry and (task := lane.first()) and (until is None or task.rank <= until):
-            if task.solo or not task.recipe.prefetches:
+            if task.recipe is not recipe:
+                recipe = task.recipe
+                depth = recipe.pace.depth() if recipe.prefetches else 0
+            if task.solo or not depth:
                 break
-            if task.recipe.pace is not pace:
-                pace = task.recipe.pace
-                depth = pace.depth()
             worker = hungry.popleft()
-            if len(worker.queue) < depth and (not task.inputs or self._inputs_are_on(task, worker.node)):
+            if len(worker.queue) < depth and (not task.tied or self._inputs_are_on(task, worker.node)):
                 crew.dispatch(task, worker)
                 hungry.append(worker)
                 dealt = True

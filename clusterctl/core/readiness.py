@@ -38,12 +38,16 @@ class Readiness:
                 return verdict
             if not verdict:
                 task.blockers.add(handle)
+            elif (producer := self._state.tasks[task_of(handle)]).keyed or producer.recipe.grouping:
+                task.tied = True
         return not task.blockers
 
     def queue(self, task: Task) -> Error | None:
         """Put a task whose inputs are ready in its lane, unless it must wait for its stream or the rest of its gang."""
         recipe = task.recipe
         needs = recipe.needs or self._shared_needs(recipe)
+        if recipe.plain and not (task.tied or task.history):
+            return self._lanes.push(task, needs)
         if gang := recipe.gang:
             task = gang[0]  # It stands in the lane for them all.
             if task.lane or len(gang) < len(needs.ranks):
@@ -56,7 +60,7 @@ class Readiness:
             if gang:
                 ranks = tuple(self._seat(rank, pin) for rank, pin in zip(gang, needs.ranks, strict=True))
                 needs = needs._replace(ranks=ranks, among=self._among(task))
-            elif task.sources or task.history or recipe.options.stream is not None:
+            elif task.tied or task.history or recipe.options.stream is not None:
                 needs = self._narrow(task, needs)
         except Contradiction as contradiction:
             return Error("invalid", "InvalidRequest", str(contradiction))
@@ -91,9 +95,9 @@ class Readiness:
             if options.fresh or options.cpus not in (1, made.cpus) or options.gpus not in (0, made.gpus):
                 raise Contradiction(f"{name} lives in a runner with {made.cpus} CPU(s) and {made.gpus} GPU(s)")
             needs = self._pin(needs, producer.home, name)._replace(devices=tuple(producer.gpus) if options.gpus else ())
-        if options.stream is not None and (worker := self._streams.of(task).worker):
-            if needs.worker is None and needs.node in (None, worker.node.name):
-                needs = needs._replace(worker=worker.index)
+        worker = None if options.stream is None else self._streams.of(task).worker
+        if worker and needs.worker is None and needs.node in (None, worker.node.name):
+            needs = needs._replace(worker=worker.index)
         if (among := self._among(task)) is not None:
             if needs.worker is not None and needs.worker not in among:
                 raise Contradiction(f"worker {needs.worker} has no part of a per-worker value that the task takes")

@@ -54,14 +54,19 @@ class Scheduler:
         """A few times a second."""
         self.members.tick()
         self.streams.tick()
+        self.state.catch_up()
+        self.lanes.close_empty()
         for task, refusal in self.lanes.hopeless():
             self.outcomes.stop(task, refusal)
 
     def decide(self) -> None:
         state = self.state
         if not self.members.awaited:
-            while state.agenda:
-                self._consider(state.agenda.popleft())
+            agenda = state.agenda
+            while agenda:
+                task = agenda.popleft()
+                if task.state == WAITING and not task.worker:
+                    self._consider(task)
             self._placement.place()
             self.handles.sweep()
         self.ring.advance()
@@ -80,8 +85,6 @@ class Scheduler:
         return outbox
 
     def _consider(self, task: Task) -> None:
-        if task.state != WAITING or task.worker:
-            return
         task.lane = None
         error = task.stopping
         if not error and task.sources:
@@ -128,7 +131,7 @@ class Scheduler:
         calls = submit.calls[max(0, first - submit.first) // STEP :]  # The others are repeats.
         if not calls or not job.open:
             return
-        if submit.first > first or not all(call.spec in state.recipes for call in calls):
+        if submit.first > first or not state.recipes.keys() >= {call.spec for call in calls}:
             raise Malformed("calls out of sequence")
         row = state.changes.batches[first] = BatchRow(first, state.order, state.now, calls)
         state.order += len(calls)
@@ -138,13 +141,15 @@ class Scheduler:
     def load(self, row: BatchRow, progress: dict[int, Progress], which: Sequence[int]) -> None:
         """Bring some of a batch's tasks into memory. Their specs and their inputs' tasks must be there already."""
         state, batch, job = self.state, Batch(row.first), self.state.jobs[job_of(row.first)]
+        first, order, _, calls = row
+        tasks, recipes, agenda = state.tasks, state.recipes, state.agenda
         for n in which:
-            id, call = row.first + n * STEP, row.calls[n]
+            id, call = first + n * STEP, calls[n]
             saved = progress.get(id)
             if saved and saved.life == FREED:
                 continue
-            task = state.tasks[id] = Task(id, state.recipes[call.spec], batch, call, row.order + n)
-            recipe = task.recipe
+            recipe = recipes[call.spec]
+            task = tasks[id] = Task(id, recipe, batch, call, order + n)
             recipe.users += 1
             batch.loaded += 1
             if saved:
@@ -153,7 +158,9 @@ class Scheduler:
                 task.state, task.error = CANCELLED, job.error
             if task.inputs:
                 self.handles.attach(task)
-            if task.state in UNSETTLED:
+            if task.state == WAITING and recipe.plain:
+                agenda.append(task)
+            elif task.state in UNSETTLED:
                 self._admit(task)
             else:
                 self.handles.on_settled(task)
@@ -215,6 +222,7 @@ class Scheduler:
         """End a client's job, except for what it kept."""
         state = self.state
         job.open = False
+        state.catch_up()
         state.changes.jobs[job.id] = job
         for task in list(state.tasks.values()):
             for handle, holders in zip(task.handles(), task.holders, strict=True):

@@ -13,6 +13,8 @@ from clusterctl.protocol.work import Error, Spec
 Outgoing = tuple[str | int, Message]  # To a node or the head's own store by name, or to a client by its job.
 NOTICES_KEPT = 200
 _RUNS_PER_HEAD = 1 << 40
+# Makes a named tuple from all of its fields in half the time, which matters for those that every task has.
+made = tuple.__new__
 
 
 class Changes:
@@ -43,6 +45,10 @@ class State:
         self.workers: dict[int, Worker] = {}
         self.agenda: deque[Task] = deque()  # Waiting tasks whose situation has changed.
         self.changes = Changes()
+        # Letting go of small values is recorded at the next tick, by when most can be deleted a batch at a time.
+        # A head that dies before that merely keeps them until their client ends.
+        self.released: dict[int, Task] = {}
+        self.emptied: list[int] = []  # Batches with no task left.
         self.outbox: list[Outgoing] = []
         self.notices: deque[Notice] = deque(maxlen=NOTICES_KEPT)
         self.fresh_notices: list[Notice] = []
@@ -56,13 +62,20 @@ class State:
     def move(self, task: Task, state: str) -> None:
         assert state in MOVES[task.state], f"{task.state} to {state}"
         job = task.job
-        job.counts[task.state] -= 1
-        job.counts[state] += 1
+        counts = job.counts
+        counts[task.state] -= 1
+        counts[state] += 1
         task.state = state
         self.changes.jobs[job.id] = job
 
     def save(self, task: Task) -> None:
         self.changes.tasks[task.id] = task
+
+    def catch_up(self) -> None:
+        """Add what could wait to this turn's changes."""
+        self.changes.tasks.update((id, task) for id, task in self.released.items() if task.batch.loaded)
+        self.changes.batches.update(dict.fromkeys(self.emptied))
+        self.released, self.emptied = {}, []
 
     def remember(self, task: Task, what: str, node: str = "", error: Error | None = None) -> None:
         brief = error and error._replace(traceback="", pickled=b"")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from clusterctl.core.rows import FREED, IN_MEMORY, KEPT, ON_DISK, Detail, Event, JobRow, Progress
 from clusterctl.limits import PREFETCH_SECONDS, PREFETCH_TASKS
+from clusterctl.protocol.codec import Message
 from clusterctl.protocol.work import (
     CALL,
     CANCELLED,
@@ -37,6 +38,8 @@ MOVES = {
     CANCELLED: set(),
 }
 UNSETTLED = frozenset((WAITING, RUNNING))
+# One slow call should not be remembered for long.
+_SLOWEST_SECONDS = 10 * PREFETCH_SECONDS
 Holders = tuple[tuple[int, ...], ...]
 
 
@@ -73,7 +76,7 @@ class Job:
     def row(self) -> JobRow:
         counts = tuple(self.counts.values())
         changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
-        return JobRow(*self.opening[:7], *changing)
+        return JobRow._make(self.opening[:7] + changing)
 
 
 class Pace:
@@ -83,7 +86,8 @@ class Pace:
         self.seconds: float | None = None
 
     def measure(self, seconds: float) -> None:
-        seconds = min(seconds, 10 * PREFETCH_SECONDS)  # One slow call should not be remembered for long.
+        if seconds > _SLOWEST_SECONDS:
+            seconds = _SLOWEST_SECONDS
         self.seconds = seconds if self.seconds is None else 0.8 * self.seconds + 0.2 * seconds
 
     def depth(self) -> int:
@@ -98,6 +102,8 @@ class Recipe:
         self.spec = spec
         self.options = options
         self.job = job
+        self.inputs = tuple(spec.inputs)
+        self.head_start = options.priority << 48  # More than there will ever be calls.
         self.runs = spec.kind in (CALL, TARGET, COMMAND)
         self.grouping = spec.kind in (EACH, PACK)
         self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
@@ -108,6 +114,7 @@ class Recipe:
         self.lasting = self.grouping or (options.resident and options.pure and not self.once)
         wide = options.cpus > 1 or options.gpus or options.memory
         self.prefetches = not (self.once or wide or options.fresh or options.max_parallel)
+        self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.pace = job.paces.setdefault(spec.name, Pace())
         self.holders: Holders = ((job.holder,),) * (options.outputs or 1)
         self.needs: Needs | None = None
@@ -125,28 +132,11 @@ class Batch:
 
 
 class Task:
-    # Most tasks never leave these defaults, so they are not stored with each.
-    state = WAITING
-    sources: Sequence[int] = ()  # Its inputs, and what those that are groups stand for.
-    blockers: set[int] | None = None  # Sources that are not ready.
-    lane: Lane | None = None
-    worker: Worker | None = None  # While it is still waiting: it has been sent ahead.
-    lent: Sequence[Worker] = ()  # The further workers that a wide task occupies.
-    gpus: Sequence[str] = ()
-    home: int | None = None
-    run = 0
-    attempts = 0
-    solo = False  # It must not be sent ahead.
-    stopping: Error | None = None
-    node = ""
-    started = seconds = finished = 0.0
-    values: Sequence[Value] = ()
-    error: Error | None = None
-    history: Sequence[Event] = ()
-    read = False  # Someone has seen its value, so a second run could contradict that.
-    lineage = False  # It counts among its sources' heirs.
-    heirs = 0  # Settled tasks that would need this one in order to run again.
-    freed = False
+    __slots__ = (
+        "attempts", "batch", "blockers", "error", "finished", "freed", "gpus", "heirs", "history", "holders", "home",
+        "id", "inputs", "job", "keyed", "lane", "lent", "lineage", "node", "payload", "rank", "read", "recipe", "run",
+        "seconds", "solo", "sources", "started", "state", "stopping", "tied", "values", "worker",
+    )  # fmt: skip
 
     def __init__(self, id: int, recipe: Recipe, batch: Batch, call: Call, order: int) -> None:
         self.id = id
@@ -154,24 +144,49 @@ class Task:
         self.recipe = recipe
         self.batch = batch
         self.payload = call.payload
-        self.inputs = (*recipe.spec.inputs, *call.inputs)
-        self.rank = order - (recipe.options.priority << 48)  # Lower goes first.
+        self.state = WAITING
+        self.history: Sequence[Event] = ()
+
+        # Waiting.
+        self.inputs = (*recipe.inputs, *call.inputs) if call.inputs else recipe.inputs
+        self.sources: Sequence[int] = ()  # Its inputs, and what those that are groups stand for.
+        self.blockers: set[int] | None = None  # Sources that are not ready.
+        self.tied = False  # Some source cannot simply travel with it, and so has a say in where it runs.
+        self.rank = order - recipe.head_start  # Lower goes first.
+        self.lane: Lane | None = None
+        self.solo = False  # It must not be sent ahead.
+
+        # Running.
+        self.worker: Worker | None = None  # While it is still waiting: it has been sent ahead.
+        self.lent: Sequence[Worker] = ()  # The further workers that a wide task occupies.
+        self.gpus: Sequence[str] = ()
+        self.home: int | None = None
+        self.run = self.attempts = 0
+        self.stopping: Error | None = None
+        self.node = ""
+        self.started = self.seconds = self.finished = 0.0
+
+        # Settled.
+        self.values: Sequence[Value] = ()
+        self.keyed = False  # Some value of it is in a store or a runner.
+        self.error: Error | None = None
         self.holders = recipe.holders
+        self.read = False  # Someone has seen its value, so a second run could contradict that.
+        self.lineage = False  # It counts among its sources' heirs.
+        self.heirs = 0  # Settled tasks that would need this one in order to run again.
+        self.freed = False
 
     def handles(self) -> range:
         return range(self.id, self.id + len(self.holders))
 
     def self_contained(self) -> bool:
         """Whether its row is all there is to it, so that it need not stay in memory."""
-        return (
-            self.job.holder == KEPT
-            and self.state not in UNSETTLED
-            and self.holders == self.recipe.holders
-            and not any(value.key for value in self.values)
-        )
+        settled = self.state not in UNSETTLED
+        return self.job.holder == KEPT and settled and not self.keyed and self.holders == self.recipe.holders
 
-    def row(self) -> Progress:
-        life = FREED if self.freed else ON_DISK if self.self_contained() else IN_MEMORY
+    def row(self) -> Message:
+        """The fields of a `Progress`, which is slower to make."""
+        life = FREED if self.freed else ON_DISK if self.job.holder == KEPT and self.self_contained() else IN_MEMORY
         holders = None if self.freed or self.holders is self.recipe.holders else self.holders
         # Any other task that is running is found again by asking the nodes.
         recorded = self.state == RUNNING and self.recipe.once
@@ -182,7 +197,7 @@ class Task:
         state, attempts = self.state, self.attempts
         if state == RUNNING and not recorded:
             state, attempts = WAITING, attempts - 1
-        return Progress(self.id, state, life, self.node, attempts, self.seconds, self.finished, self.values, detail)
+        return self.id, state, life, self.node, attempts, self.seconds, self.finished, self.values, detail
 
     def restore(self, row: Progress) -> None:
         _, self.state, _, self.node, self.attempts, self.seconds, self.finished, self.values, detail = row

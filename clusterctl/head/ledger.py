@@ -57,7 +57,7 @@ class Ledger:
                 self.journal.purge(job.id)
                 self._release(lender for id in job.opening.borrows if (lender := self.job(id)) and lender.removed)
             else:
-                self.journal.shelve(job.id)
+                self.journal.shelve(job.id, freed=job.holder != KEPT)
             del state.jobs[job.id]
 
     # Jobs.
@@ -149,10 +149,12 @@ class Ledger:
             ]
         specs = {batch.calls[n].spec for n in which}
         for id in sorted(specs):
-            spec = state.recipes[id].spec if id in state.recipes else self.journal.spec(id)
-            assert spec is not None
-            self.core.add_spec(spec)
-            self._recall_inputs(spec.inputs, job)
+            if spec := state.recipes[id].spec if id in state.recipes else self.journal.spec(id):
+                self.core.add_spec(spec)
+                self._recall_inputs(spec.inputs, job)
+            else:  # It went with the last of its tasks, whose own rows had yet to follow.
+                specs.remove(id)
+                which = [n for n in which if batch.calls[n].spec != id]
         for n in which:
             saved = progress.get(batch.first + n * STEP)
             if batch.calls[n].inputs and not (saved and saved.life == ON_DISK):

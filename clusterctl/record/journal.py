@@ -4,8 +4,8 @@ import contextlib
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 
-from clusterctl.core.rows import IN_MEMORY, JobRow
-from clusterctl.core.state import State
+from clusterctl.core.rows import IN_MEMORY, JobRow, Progress
+from clusterctl.core.state import Changes, State
 from clusterctl.protocol.codec import packer, unpack
 from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.messages import Printed
@@ -14,6 +14,7 @@ from clusterctl.record.reader import Record, name_bytes, span
 from clusterctl.record.spool import Packed
 
 _NOTICES_KEPT = 2000
+_LIFE = Progress._fields.index("life")
 
 
 class Journal(Record):
@@ -47,54 +48,72 @@ class Journal(Record):
 
     def write(self, state: State, printed: Sequence[Printed]) -> None:
         """Record one turn."""
-        changes, pack, query = state.changes, self._pack, self._query
-        with self._transaction():
-            for job in changes.jobs.values():
-                query(
-                    "UPDATE jobs SET live = 1, removed = ?, row = ? WHERE id = ?",
-                    (job.removed, pack(job.row()), job.id),
-                )
-            for id, spec in changes.specs.items():
-                if spec:
-                    query("INSERT OR REPLACE INTO specs VALUES (?, ?)", (id, pack(spec)))
-                else:
-                    query("DELETE FROM specs WHERE id = ?", (id,))
-            if changes.tasks:
-                rows = [(id, (row := task.row()).life, pack(row)) for id, task in changes.tasks.items()]
-                self._many("INSERT OR REPLACE INTO progress VALUES (?, ?, ?)", rows)
-            for first, batch in changes.batches.items():
-                if batch:
-                    values = first, len(batch.calls), batch.order, batch.submitted, pack(batch.calls)
-                    query("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", values)
-                else:
-                    end = "?1 + ?2 * (SELECT size FROM batches WHERE first = ?1)"
-                    query(f"DELETE FROM progress WHERE task >= ?1 AND task < {end}", (first, STEP))
-                    query("DELETE FROM batches WHERE first = ?", (first,))
-            for name, node in changes.nodes.items():
-                if node:
-                    query(
-                        "INSERT INTO nodes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET row = ?2",
-                        (name, pack(node.row())),
-                    )
-                else:
-                    query("DELETE FROM nodes WHERE name = ?", (name,))
-            if printed:
-                self._many("INSERT OR IGNORE INTO output VALUES (NULL, ?, ?, ?, ?, ?)", printed)
-            for notice in state.fresh_notices:
-                serial = query("INSERT INTO notices VALUES (NULL, ?)", (pack(notice),)).lastrowid or 0
-                query("DELETE FROM notices WHERE serial <= ?", (serial - _NOTICES_KEPT,))
+        self._query("BEGIN")  # Twice for each lone call, so a context manager's cost would show.
+        try:
+            self._write_work(state.changes)
+            if printed or state.changes.nodes or state.fresh_notices:
+                self._write_news(state, printed)
+            self._query("COMMIT")
+        finally:
+            if self._connection.in_transaction:
+                self._query("ROLLBACK")
 
-    def shelve(self, job: int) -> None:
-        """Note that the next head need not look at this job."""
-        self._query("UPDATE jobs SET live = 0 WHERE id = ?", (job,))
+    def shelve(self, job: int, freed: bool = False) -> None:
+        """Note that the next head need not look at this job. With `freed`, none of its tasks is left."""
+        with self._transaction():
+            self._query("UPDATE jobs SET live = 0 WHERE id = ?", (job,))
+            if freed:
+                self._delete(job, ("specs", "id"), ("batches", "first"), ("progress", "task"))
 
     def purge(self, job: int) -> None:
-        self._batch = None
         with self._transaction():
-            for table, column in ("specs", "id"), ("batches", "first"), ("progress", "task"), ("output", "task"):
-                self._query(f"DELETE FROM {table} WHERE {column} BETWEEN ? AND ?", span(job))
+            self._delete(job, ("specs", "id"), ("batches", "first"), ("progress", "task"), ("output", "task"))
             self._query("DELETE FROM requests WHERE job = ?", (job,))
             self._query("DELETE FROM jobs WHERE id = ?", (job,))
+
+    def _write_work(self, changes: Changes) -> None:
+        # sqlite3 looks for an adapter for bytes, which takes as long as the insert, but not for a bytearray.
+        pack, query = self._pack, self._query
+        for job in changes.jobs.values():
+            fields = int(job.removed), bytearray(pack(job.row())), job.id
+            query("UPDATE jobs SET live = 1, removed = ?, row = ? WHERE id = ?", fields)
+        for id, spec in changes.specs.items():
+            if spec:
+                query("INSERT OR REPLACE INTO specs VALUES (?, ?)", (id, pack(spec)))
+            else:
+                query("DELETE FROM specs WHERE id = ?", (id,))
+        if changes.tasks:
+            rows = [(id, (row := task.row())[_LIFE], bytearray(pack(row))) for id, task in changes.tasks.items()]
+            self._many("INSERT OR REPLACE INTO progress VALUES (?, ?, ?)", rows)
+        for first, batch in changes.batches.items():
+            if batch:
+                values = first, len(batch.calls), batch.order, batch.submitted, bytearray(pack(batch.calls))
+                query("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", values)
+            else:
+                end = "?1 + ?2 * (SELECT size FROM batches WHERE first = ?1)"
+                query(f"DELETE FROM progress WHERE task >= ?1 AND task < {end}", (first, STEP))
+                query("DELETE FROM batches WHERE first = ?", (first,))
+
+    def _write_news(self, state: State, printed: Sequence[Printed]) -> None:
+        changes, pack, query = state.changes, self._pack, self._query
+        for name, node in changes.nodes.items():
+            if node:
+                query(
+                    "INSERT INTO nodes VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET row = ?2",
+                    (name, pack(node.row())),
+                )
+            else:
+                query("DELETE FROM nodes WHERE name = ?", (name,))
+        if printed:
+            self._many("INSERT OR IGNORE INTO output VALUES (NULL, ?, ?, ?, ?, ?)", printed)
+        for notice in state.fresh_notices:
+            serial = query("INSERT INTO notices VALUES (NULL, ?)", (pack(notice),)).lastrowid or 0
+            query("DELETE FROM notices WHERE serial <= ?", (serial - _NOTICES_KEPT,))
+
+    def _delete(self, job: int, *tables: tuple[str, str]) -> None:
+        self._batch = None
+        for table, column in tables:
+            self._query(f"DELETE FROM {table} WHERE {column} BETWEEN ? AND ?", span(job))
 
     # What only the head reads.
 

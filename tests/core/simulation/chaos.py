@@ -121,6 +121,11 @@ def _run(random):
         sim.run(random.choice([0, 0, 0.002, 0.02, 0.1, 0.6]))
     faults.end()
     sim.settle()
+    for name in HEAD, *sim.machines:  # What is at rest must also survive.
+        if random.random() < 0.3:
+            sim.restart(name)
+    workload.fetch_all()
+    sim.settle()
     _check_counts(sim, workload)
     workload.close()
     sim.settle()

@@ -35,7 +35,9 @@ class Operator(Process):
 
     def fetch(self, handle, then=lambda answer: None):
         def on_answer(answer):
-            if not isinstance(answer, Error):
+            if isinstance(answer, Error):
+                self._cluster.witness.on_refused(answer)
+            else:
                 self._cluster.witness.on_seen(answer)
             then(answer)
 

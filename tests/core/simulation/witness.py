@@ -9,7 +9,7 @@ from clusterctl.core.rows import RECOMPUTED, STRANDED
 from clusterctl.core.tasks import UNSETTLED
 from clusterctl.limits import CRASH_ATTEMPTS
 from clusterctl.protocol.ids import job_of, task_of, task_text
-from clusterctl.protocol.work import DONE, EACH, PACK, RUNNING, WAITING, Error
+from clusterctl.protocol.work import CALL, COMMAND, DONE, EACH, PACK, RUNNING, WAITING, Error
 from tests.core.simulation.scripts import origin
 
 
@@ -37,7 +37,9 @@ class Witness:
         self._specs = {}  # By task.
         self._inputs = {}  # By run.
         self._seen = {}  # By task: the run whose value was read.
+        self._taken = set()  # Tasks whose value was given to some run.
         self._seated = Counter()
+        self._last_in_stream = {}
 
     def on_started(self, node, attempt):
         run, assign, options = attempt.run, attempt.assign, attempt.spec.options
@@ -53,6 +55,7 @@ class Witness:
             if input.value.form != EACH and self._specs[task_of(input.handle)].kind != PACK:
                 assert origin(input.value)[0] == task_of(input.handle), f"{name} was given another task's value"
         self._inputs[run.id] = run.inputs
+        self._taken.update(origin(input.value)[0] for input in run.inputs if input.value.form != EACH)
         if assign.seat:
             self._seated[assign.seat.gang] += 1
         return len(starts)
@@ -68,6 +71,14 @@ class Witness:
             task, run = origin(value)
             same = self._seen.setdefault(task, run) == run
             assert same or self._specs[task].options.pure, f"two values of {task_text(task)} were read"
+
+    def on_refused(self, error):
+        """A value is lost for good only if computing it again could be wrong."""
+        if error.type == "HandleLost" and (spec := self._specs[error.task]).kind in (CALL, COMMAND):
+            options = spec.options
+            repeatable = not (options.at_most_once or options.stream or options.resident or spec.ranks)
+            unread = error.task not in self._taken and error.task not in self._seen and not options.outputs
+            assert not (repeatable and (options.pure or unread)), error.message
 
     def on_reported(self, settled):
         outcome = self.outcomes.get(settled.task)
@@ -101,7 +112,12 @@ class Witness:
             assert self.starts[task.id], f"{name} is done, and never ran"
             for input in self._inputs[task.run] if task.run else ():
                 self.on_seen(input.value)
+            if task.recipe.options.stream and task.recipe.gang is None:
+                stream = task.job.id, task.recipe.options.stream
+                assert self._last_in_stream.get(stream, 0) < task.id, f"{name} was overtaken in its stream"
+                self._last_in_stream[stream] = task.id
         elif error:
+            self.on_refused(error)
             if error.type == "HandleNotFound":  # Only a command line's inputs can be removed while it waits.
                 assert task.job.opening.owner == () or job_of(error.task) != task.job.id, f"{name}: {error.message}"
             if error.type == "WorkerLost" and error.kind == "lost" and not error.derived:

@@ -34,6 +34,11 @@ class Workload:
         if self._open:
             self._random.choice(self._verbs)(self._random.choice(self._open))
 
+    def fetch_all(self):
+        for client in self._open:
+            for handle in client.held:
+                client.fetch(handle)
+
     def close(self):
         while self._open:
             self._open.pop().close()
