@@ -40,7 +40,7 @@ def parse_size(text: str, option: str) -> int:
 def format_duration(seconds: float) -> str:
     """Like `250ms`, `1.5s`, `42s`, `3m05s`, `1h30m` or `2d04h`."""
     if seconds < 0.9995:
-        return f"{seconds * 1000:.0f}ms" if seconds > 0 else "0s"
+        return f"{max(1, seconds * 1000):.0f}ms" if seconds > 0 else "0s"
     if seconds < 9.95:
         return f"{round(seconds, 1):g}s"
     if seconds < 59.5:

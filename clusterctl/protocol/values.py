@@ -148,13 +148,21 @@ def _npy_parts(array: Any) -> list[Part] | None:
     from numpy.lib import format as npy
 
     dtype = array.dtype
-    if dtype.kind not in "biufcmMSU" or dtype.metadata or not dtype.itemsize:
+    if not _is_plain(dtype) or not dtype.itemsize:
         return None
     header = io.BytesIO()
     fields = npy.header_data_from_array_1_0(array)
     npy.write_array_header_1_0(header, fields)
     flat = (array.T if fields["fortran_order"] else array).ravel()
     return [header.getvalue(), memoryview(flat.view("u1"))]
+
+
+def _is_plain(dtype: Any) -> bool:
+    if not dtype.names:
+        return dtype.base.kind in "biufcmMSU" and not dtype.metadata
+    fields = [dtype[name] for name in dtype.names]
+    simple = str(dtype).startswith("[") and str(dtype).isascii() and len(str(dtype)) < 4096  # As a header holds it.
+    return simple and not dtype.metadata and all(map(_is_plain, fields))
 
 
 def _array(parts: Sequence[Part]) -> Any:

@@ -195,7 +195,7 @@ def _lines(key: str, value: Any) -> list[str]:
         case "history":
             return [f"{clock(event['at'])}  {event['what']}" for event in value[-_ITEMS_SHOWN:]]
         case "handles":
-            return [" ".join(_pairs({k: v for k, v in each.items() if k != "error"})) for each in value]
+            return [" ".join(filter(None, (each["id"], each["state"], each["type"]))) for each in value]
         case "workers" | "members":
             return [" ".join(_pairs(each)) for each in value]
         case "options":

@@ -93,7 +93,10 @@ def get(
         saving.check_writable(output, "-o")
     with Lookup(ClusterFolder.named(cluster)) as lookup, Screen() as screen:
         id = lookup.find_handle(handle)
-        task, index = _settled(lookup, id), id % STEP
+        if not (task := lookup.task(id)).settled:
+            screen.notice(f"waiting for task {task_text(id)}")
+            task = _settled(lookup, id)
+        index = id % STEP
         try:
             if task.error:
                 raise Missing(task.error)
@@ -168,8 +171,6 @@ def _cells(handle: dict[str, Any]) -> list[object]:
 
 
 def _settled(lookup: Lookup, handle: int) -> Result:
-    if (task := lookup.task(handle)).settled:
-        return task
     for _ in watch(lookup, lookup.job(job_of(handle)), printing=False):
         if (task := lookup.task(handle)).settled:
             return task

@@ -12,7 +12,7 @@ from clusterctl.cli.reporting.failures import Failures, counts_text, indented, l
 from clusterctl.cli.reporting.handles import handle_json
 from clusterctl.cli.reporting.history import Daemon, clock, daemon, event_text
 from clusterctl.cli.reporting.lookup import Lookup, is_over, state_of
-from clusterctl.cli.reporting.results import Result, error_json, error_text
+from clusterctl.cli.reporting.results import Result, error_json, error_text, fate
 from clusterctl.cli.reporting.watching import waiting_reasons
 from clusterctl.cli.request import Request
 from clusterctl.cli.suggestions import complete_ids
@@ -22,9 +22,16 @@ from clusterctl.core.rows import JobRow
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.disk import tail
 from clusterctl.protocol.ids import task_id, task_text
-from clusterctl.protocol.work import DONE, RUNNING, WAITING
+from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RUNNING, WAITING
 
 _WAITERS_ASKED = 1000
+_STANDING = {
+    WAITING: "is waiting",
+    RUNNING: "is running",
+    DONE: "is done",
+    FAILED: "failed",
+    CANCELLED: "was cancelled",
+}
 _LINES = 10  # Of any one list.
 
 
@@ -60,7 +67,7 @@ def why(
 
 
 def _of_job(lookup: Lookup, job: JobRow, request: Request) -> Iterator[str]:
-    yield f"job {job.id} ({job.what}) is {state_of(job)}: {counts_text(job.counts)}"
+    yield f"job {job.id} ({job.what}) {_STANDING[state_of(job)]}: {counts_text(job.counts)}"
     if job.open:
         yield f"its Python client, process {job.owner[0]}, may submit more"
     if not is_over(job):
@@ -108,10 +115,10 @@ def _of_task(lookup: Lookup, task: Result, request: Request) -> Iterator[str]:
         yield f"{name} is done" + (f": it ran on {task.node} for {took}" if task.attempts else "")
     elif error.derived:
         origin = f"task {task_text(error.task)}" + (f" on {error.node}" if error.node else "")
-        yield f"{name} {_fate(task)} as a result of {origin}: {error_text(error)}"
+        yield f"{name} {fate(task)} as a result of {origin}: {error_text(error)}"
     else:
         where = f" on {task.node} after {took}" if task.attempts else ""
-        yield f"{name} {_fate(task)}{where}: {error_text(error)}"
+        yield f"{name} {fate(task)}{where}: {error_text(error)}"
     if task.id != task.own.id:
         yield f"task {task_text(task.own.id)} shares that outcome, since its arguments are equal"
     if task.history:
@@ -125,10 +132,6 @@ def _of_task(lookup: Lookup, task: Result, request: Request) -> Iterator[str]:
         yield from indented(end, "  | ")
     if error:
         yield from indented([error.traceback])
-
-
-def _fate(task: Result) -> str:
-    return "failed" if task.state == "failed" else "was cancelled"
 
 
 def _waiting_reason(lookup: Lookup, task: Result) -> str:

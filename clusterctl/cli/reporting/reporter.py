@@ -1,6 +1,8 @@
 """All that `submit`, `wait` and `results` show of a job, and the exit status that it comes to."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 
 from clusterctl.cli import terminal
 from clusterctl.cli.reporting import exports, saving
@@ -8,7 +10,7 @@ from clusterctl.cli.reporting.contents import Missing, Shown, fetch, shown
 from clusterctl.cli.reporting.echoes import Echo, InOrder, Prefixer, Solo, Tagged
 from clusterctl.cli.reporting.failures import Failures, counts_text
 from clusterctl.cli.reporting.lookup import Lookup, is_over, state_of
-from clusterctl.cli.reporting.results import STDERR, STDOUT, Result, error_text
+from clusterctl.cli.reporting.results import STDERR, STDOUT, Result, error_text, fate
 from clusterctl.cli.reporting.screen import Screen
 from clusterctl.cli.reporting.watching import Progress, watch
 from clusterctl.cli.request import TABLE_FORMATS, Request, Stamp
@@ -51,12 +53,22 @@ class Reporter:
                 command = self._lookup.command("results", job.id)
                 self._shortfall = f"stdout holds output of an attempt that was lost\n`{command}` has the last one's."
         if self._request.report.junit:
-            exports.save_junit(self._lookup, job, self._request)
+            with self._noting_unsaved():
+                exports.save_junit(self._lookup, job, self._request)
         status = self._finish_many() if self._request.many else self._finish_one()
         self._note_changed_files()
         if self._shortfall:
             self._screen.notice(f"error: {self._shortfall}")
         return status or int(bool(self._shortfall))
+
+    @contextlib.contextmanager
+    def _noting_unsaved(self) -> Iterator[None]:
+        """The rest of the report is still worth having."""
+        try:
+            yield
+        except saving.Unsaved as error:
+            advice = f"Nothing is lost: `{self._lookup.command('results', self._job.id)}` takes -o and --junit too."
+            self._shortfall = f"{error}\n{advice}"
 
     # While it runs.
 
@@ -114,7 +126,8 @@ class Reporter:
             for line in failures.lines(lookup.record, request):
                 notice(line)
         took = f" in {format_duration(job.finished - job.created)}" if is_over(job) else ", so it is not finished"
-        saved = f"; the table is in {exports.near(request.report.output)}" if request.report.output else ""
+        output = "" if self._shortfall else request.report.output
+        saved = f"; the table is in {exports.near(output)}" if output else ""
         notice(f"job {job.id}: {counts_text(counts)}{took}{saved}")
         if is_over(job) and state_of(job) != DONE and request.folder:
             logs = f"`{lookup.command('logs', job.id, '--failed')}` shows the failed logs.\n" if counts[3] else ""
@@ -125,7 +138,7 @@ class Reporter:
         from clusterctl.cli.reporting.tabulating import Table
 
         lookup, report = self._lookup, self._request.report
-        with Table(self._request.columns) as table:
+        with self._noting_unsaved(), Table(self._request.columns) as table:
             for result in lookup.results_so_far(self._job):
                 table.add(result, exports.command_cells(lookup, result) if result.is_command else self._shown(result))
             if report.output:
@@ -163,8 +176,9 @@ class Reporter:
         if saving.extension(path) in TABLE_FORMATS and value.type not in ("str", "bytes") and value.shape is None:
             self._tabulate()
         else:
-            saving.save(fetch(self._lookup, task.id, value), path)
-            self.summarised = False
+            with self._noting_unsaved():
+                saving.save(fetch(self._lookup, task.id, value), path)
+                self.summarised = False
 
     def _explain(self, task: Result, error: Error) -> int:
         lookup = self._lookup
@@ -175,7 +189,7 @@ class Reporter:
         if not spoke or self._json or self._screen.redraws:  # Otherwise the command's stderr stays its own.
             where = f" on {task.node}" if task.node and task.attempts else ""
             tries = f" after {task.attempts} attempts" if task.attempts > 1 else ""
-            how = f"did not run, since {task_text(error.task)} failed" if error.derived else task.state + where + tries
+            how = f"did not run, since {task_text(error.task)} failed" if error.derived else fate(task) + where + tries
             again = f"\n`{lookup.command('retry', self._job.id)}` runs it again." if error.kind == "cancelled" else ""
             self._screen.notice(f"error: task {task_text(task.id)} {how}: {error_text(error)}{again}")
         if error.kind == "timeout" and not error.derived:

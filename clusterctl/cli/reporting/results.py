@@ -13,7 +13,7 @@ from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import handle_text, number_of, task_text
 from clusterctl.protocol.questions import Live
 from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, is_marker
-from clusterctl.protocol.work import COMMAND, DONE, RUNNING, STATES, TARGET, WAITING, Error, Invocation
+from clusterctl.protocol.work import CANCELLED, COMMAND, DONE, RUNNING, STATES, TARGET, WAITING, Error, Invocation
 from clusterctl.record.reader import Piece, Record, TaskRecord
 
 STDOUT, STDERR = 1, 2
@@ -156,6 +156,10 @@ def error_text(error: Error) -> str:
     if error.kind != "raised":
         return error.message or error.type
     return f"{error.type}: {error.message}" if error.message else error.type
+
+
+def fate(task: Result) -> str:
+    return "was cancelled" if task.state == CANCELLED else task.state
 
 
 def job_json(job: JobRow) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from clusterctl.cli import terminal
 from clusterctl.cli.planning.placeholders import cell_text
 from clusterctl.cli.reporting.contents import Shown
 from clusterctl.cli.reporting.results import Result, error_text
-from clusterctl.cli.reporting.saving import extension, writing
+from clusterctl.cli.reporting.saving import Unsaved, extension, writing
 from clusterctl.cli.sheets import write_table
 from clusterctl.limits import MIB
 from clusterctl.protocol.ids import task_text
@@ -46,7 +46,10 @@ class Table:
         self._keys.update(fields)
         error = error_text(shown.error) if shown.error else None
         row = marshal.dumps((result.cells, fields, (task_text(result.id), state, error)))
-        self._file.write(len(row).to_bytes(8) + row)
+        try:
+            self._file.write(len(row).to_bytes(8) + row)
+        except OSError as full:
+            raise Unsaved(f"cannot write the table to {tempfile.gettempdir()}: {full.strerror}") from None
 
     def save(self, path: str, verbatim: bool) -> None:
         with writing(path) as file:

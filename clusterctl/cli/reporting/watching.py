@@ -11,7 +11,6 @@ from clusterctl.cli.request import Request
 from clusterctl.cli.units import format_duration
 from clusterctl.core.rows import JobRow
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.questions import JobStatus, Watch
 from clusterctl.protocol.work import RUNNING, WAITING
 
@@ -20,6 +19,8 @@ _WAKES = 20
 _QUIET_SECONDS = 0.3  # A job that is over sooner shows no progress.
 _STALLED_SECONDS = 3.0  # With nothing running for this long, the reason is given.
 _PLAIN_LINE_SECONDS = 10.0
+# Of the tasks that the head has loaded, those further back than this have all but certainly started.
+_LOADED_TASKS = 10_000
 
 
 def watch(lookup: Lookup, job: JobRow, printing: bool, timeout: float | None = None) -> Iterator[JobStatus]:
@@ -51,10 +52,9 @@ def watch(lookup: Lookup, job: JobRow, printing: bool, timeout: float | None = N
 def waiting_reasons(lookup: Lookup, job: JobRow, most: int) -> dict[int, str]:
     """Why each of the job's first few tasks that wait does so."""
     live = lookup.live(job.id) or {}
-    start = max(1, job.fed - 10_000)  # Earlier ones have all but certainly settled, and are slow to read.
-    results = lookup.results(job, start if not job.owner else 1, live)
+    results = lookup.results(job, 1 if job.owner else max(1, job.fed - _LOADED_TASKS), live)
     ids = [result.id for result in itertools.islice((each for each in results if each.state == WAITING), most)]
-    found = lookup.live(job.id, ids or [task_id(job.id, 1)]) or {}
+    found = (lookup.live(job.id, ids) or {}) if ids else {}
     return {id: task.reason for id, task in found.items() if task.state == WAITING and task.reason}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import queue
 from collections.abc import Iterable, Iterator, Sequence
 
 from clusterctl.cli import terminal
@@ -13,7 +14,7 @@ from clusterctl.cli.submitting.drafts import Draft, Planned
 from clusterctl.cli.submitting.reuse import Successes, fingerprint
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.protocol.codec import pack, packer
+from clusterctl.protocol.codec import Message, pack, packer
 from clusterctl.protocol.disk import private_folder
 from clusterctl.protocol.ids import handle_text, task_id
 from clusterctl.protocol.questions import Errand, GetStatus, Located, NewJob, Status, Survey, Surveyed
@@ -23,6 +24,8 @@ from clusterctl.record.shelf import Shelf
 from clusterctl.record.snapshots import Snapshots
 
 _RUN, _SHARE = 1, 2  # The ids of a job's specs.
+# Past this, the user is told what the wait is for.
+_IMPORT_SECONDS = 10.0
 
 
 class Submission:
@@ -119,7 +122,13 @@ class Submission:
         if errand.node and errand.node not in {member.name for member in self._lookup.config.members}:
             known = ", ".join(member.name for member in self._lookup.config.members)
             raise InvalidRequest(f"--on {on}: there is no such node\nThe nodes are {known}.")
-        answer = self._lookup.connection.answer(errand)
+        answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._lookup.connection.request(errand, answers.put)
+        try:
+            answer = answers.get(timeout=_IMPORT_SECONDS)
+        except queue.Empty:
+            terminal.notice(f"waiting for a node to import {spec.name}")
+            answer = answers.get()
         if isinstance(answer, Error):
             problem = "\n".join(filter(None, (answer.message, answer.traceback)))
             raise (ClusterUnavailable if answer.kind in ("unavailable", "lost") else InvalidRequest)(problem)
