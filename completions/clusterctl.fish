@@ -12,7 +12,7 @@ function __clusterctl_has_values
 end
 
 complete -c clusterctl -n __clusterctl_has_values -fa '$__clusterctl_values'
-complete -c clusterctl -n '__clusterctl_in ""' -fa up -d 'Start a cluster, add hosts to it, or resume it after a crash'
+complete -c clusterctl -n '__clusterctl_in ""' -fa up -d 'Start a cluster, add hosts to it, or resume it'
 complete -c clusterctl -n '__clusterctl_in ""' -fa down -d 'Stop the cluster, or drain and remove some of its nodes'
 complete -c clusterctl -n '__clusterctl_in ""' -fa status -d 'Show the cluster'"'"'s health, ring, nodes and jobs'
 complete -c clusterctl -n '__clusterctl_in ""' -fa doctor -d 'Check that hosts could run nodes, without starting any'

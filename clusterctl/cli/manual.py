@@ -63,8 +63,10 @@ def overview(sections: Mapping[str, Sequence[Command]]) -> str:
 
 
 def _argument(argument: TyperArgument) -> str:
-    name = (argument.metavar or str(argument.name).upper()).strip("[].") + ("..." if argument.nargs == -1 else "")
-    return name if argument.required else f"[{name}]"
+    name = argument.metavar or str(argument.name).upper()
+    if argument.nargs == -1 and "..." not in name:
+        name += "..."
+    return name if argument.required or name.startswith("[") else f"[{name}]"
 
 
 def _option(option: TyperOption) -> str:

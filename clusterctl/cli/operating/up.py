@@ -9,7 +9,7 @@ from clusterctl.launch.clusters import ClusterFolder
 
 
 def up(options: UpOptions, hosts: HostArguments = None, cluster: ClusterName = None, json: Json = False) -> None:
-    """Start a cluster, add hosts to it, or resume it after a crash.
+    """Start a cluster, add hosts to it, or resume it.
 
     It changes nothing that is fine, so it is safe to repeat. Without hosts it means the cluster's own, or this machine
     if there is no cluster yet. A host needs only sshd and Python 3.11 or newer.
