@@ -84,6 +84,7 @@ class Crew:
         self.start(task)
         if task.recipe.once:
             task.home = worker.index
+            task.recipe.ranks_out += task.recipe.gang is not None
             self._state.save(task)
 
     def start(self, task: Task) -> None:

@@ -194,7 +194,8 @@ class Outcomes:
             for rank in gang:
                 if rank.worker:
                     self.stop(rank, cause, GANG_GRACE_SECONDS)
-        if any(rank.run for rank in reversed(gang)):
+        task.recipe.ranks_out -= 1
+        if task.recipe.ranks_out:
             return
         errors = [rank.error for rank in gang if rank.error]
         causes = [error for error in errors if not error.derived]

@@ -107,6 +107,7 @@ class Recipe:
         self.runs = spec.kind in (CALL, TARGET, COMMAND)
         self.grouping = spec.kind in (EACH, PACK)
         self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
+        self.ranks_out = 0  # Those of its gang whose attempt has yet to end.
         self.abandoned: Error | None = None  # Why the rest of its gang will not start.
         # Its start is journalled before it is sent, and it is never run again for the sake of a lost value.
         self.once = options.at_most_once or self.gang is not None or options.stream is not None

@@ -107,9 +107,9 @@ class Simulation:
     def submit(self, *inputs, **settings):
         return self.client.submit(*inputs, **settings)
 
-    def submit_job(self, size, **settings):
+    def submit_job(self, count, **settings):
         script, options = split(settings)
-        return self._answer(lambda then: self.operator.submit_job([script] * size, options, then))
+        return self._answer(lambda then: self.operator.submit_job([script] * count, options, then))
 
     def fetch(self, handle):
         """A value, or an error."""
