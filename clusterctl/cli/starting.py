@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 from clusterctl.cli import terminal
-from clusterctl.cli.units import format_duration
+from clusterctl.protocol.units import format_duration
 from clusterctl.client.lifecycle import Wish, bring_up
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.questions import NodeStatus, Status

@@ -7,7 +7,7 @@ from typing import Any
 
 from clusterctl.cli.options import UpOptions
 from clusterctl.cli.terminal import counted
-from clusterctl.cli.units import parse_duration, parse_size
+from clusterctl.protocol.units import parse_duration, parse_size
 from clusterctl.client.lifecycle import Wish
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.clusters import ClusterConfig, ClusterFolder

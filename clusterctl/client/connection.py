@@ -26,6 +26,7 @@ class Tenant(Protocol):
     def greet(self) -> ClientHello: ...
     def on_settled(self, settled: Settled) -> None: ...
     def on_turn(self, uplink: Uplink) -> None: ...
+    def on_answer(self) -> None: ...
     def on_lost(self, error: ClusterUnavailable) -> None: ...
 
 
@@ -80,7 +81,12 @@ class Connection:
         def send() -> None:
             if self._tenant:  # The question may be about calls that it has yet to send.
                 self._tenant.on_turn(self._uplink)
-            self._uplink.ask(question, lambda answer: self._askers.pop(ticket)(answer))
+            self._uplink.ask(question, receive)
+
+        def receive(answer: Message) -> None:
+            if self._tenant:
+                self._tenant.on_answer()
+            self._askers.pop(ticket)(answer)
 
         with self._lock:
             if self.lost:

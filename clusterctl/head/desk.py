@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator
 from typing import Any
 
-from clusterctl.head.chores import Chore, Refusal
 from clusterctl.head.switchboard import Session, Switchboard
+from clusterctl.protocol.chores import Chore, Refusal
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.links import Answer, Ask
 from clusterctl.protocol.questions import Inspection, Located, Status, Surveyed

@@ -7,8 +7,8 @@ from pathlib import Path
 from clusterctl.core.nodes import HEALTHY, Node
 from clusterctl.core.scheduler import CANCELLATION
 from clusterctl.core.state import State
-from clusterctl.head.chores import Chore, Refusal, invalid, unavailable, until
 from clusterctl.head.switchboard import Switchboard
+from clusterctl.protocol.chores import Chore, Refusal, invalid, unavailable, until
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.messages import ERRAND, Abort, Assign, Done, Look, Run, Saw, ShowStack, Stack
@@ -34,7 +34,7 @@ class Errands:
     def run(self, errand: Errand) -> Chore[Located]:
         state = self._state
         patience = state.settings.start_timeout
-        while (yield from until(lambda: self._choose(errand.node), state, patience)):
+        while (yield from until(lambda: self._choose(errand.node), patience)):
             node, run = self._choose(errand.node), state.new_run()
             assert node is not None
             spec = errand.spec._replace(id=-run, options=errand.spec.options._replace(timeout=patience))
@@ -105,7 +105,6 @@ class Errands:
                 self._switchboard.send(session, message)
             yield from until(
                 lambda: self._replies.get(key) or not (session and session.open and node.liveness == HEALTHY),
-                self._state,
                 seconds,
             )
             return self._replies.get(key)

@@ -12,9 +12,9 @@ from clusterctl.core.nodes import Node
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.core.tasks import UNSETTLED, Task
 from clusterctl.errors import InvalidRequest
-from clusterctl.head.chores import Chore, aside, invalid, unavailable
 from clusterctl.head.errands import Errands
 from clusterctl.head.store import UNCLAIMED_SECONDS, Store
+from clusterctl.protocol.chores import Chore, aside, invalid, unavailable
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.messages import Assign, Done
 from clusterctl.protocol.questions import Deliver, FindFiles, FindProject, Found, Ok

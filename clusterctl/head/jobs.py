@@ -6,11 +6,11 @@ from clusterctl.core.readiness import needs_of
 from clusterctl.core.rows import KEPT
 from clusterctl.core.scheduler import CANCELLATION
 from clusterctl.core.tasks import UNSETTLED, Job
-from clusterctl.head.chores import Chore, Refusal, invalid, unavailable, until
 from clusterctl.head.ledger import Ledger
 from clusterctl.head.store import Store
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.processes import Process
+from clusterctl.protocol.chores import Chore, Refusal, invalid, unavailable, until
 from clusterctl.protocol.ids import handle_text
 from clusterctl.protocol.questions import Cancel, Cancelled, CloseJob, NewJob, Ok, OpenJob, Remove
 from clusterctl.protocol.work import Error
@@ -65,7 +65,6 @@ class Jobs:
         self._close(job)
         yield from until(
             lambda: not any(t.stopping and t.worker for t in self._state.tasks.values() if t.job is job),
-            self._state,
             STOP_SECONDS,
         )
         return Ok()
@@ -77,9 +76,9 @@ class Jobs:
             if job.unsettled:
                 self._core.outcomes.stop_job(job, CANCELLATION)
             stopping = [task for task in stopping if task.state in UNSETTLED]
-            yield from until(lambda: not any(task.state in UNSETTLED for task in stopping), self._state)
+            yield from until(lambda: not any(task.state in UNSETTLED for task in stopping))
             return Cancelled(())
-        yield from until(lambda: not self._core.members.awaited, self._state)  # Until then, any could be running.
+        yield from until(lambda: not self._core.members.awaited)  # Until then, any could be running.
         # The last go first, so that none is started by the cancelling of the one before it.
         unsure = [task for id in sorted(cancel.tasks, reverse=True) if (task := self._ledger.recall(id))]
         cancelled: list[int] = []
@@ -108,7 +107,7 @@ class Jobs:
         for job in active:
             if job.unsettled:
                 self._core.outcomes.stop_job(job, _DOWN)
-        yield from until(lambda: not any(job.unsettled for job in active), self._state, STOP_SECONDS)
+        yield from until(lambda: not any(job.unsettled for job in active), STOP_SECONDS)
         for job in active:
             self._close(job)
 

@@ -14,7 +14,6 @@ from clusterctl import system
 from clusterctl.core.rows import KEPT
 from clusterctl.core.state import Outgoing
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.head.chores import Chore, Running, until
 from clusterctl.head.desk import Clerk, Desk
 from clusterctl.head.errands import Errands
 from clusterctl.head.files import Files
@@ -28,6 +27,7 @@ from clusterctl.head.switchboard import Session, Switchboard
 from clusterctl.launch import daemons
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol import questions
+from clusterctl.protocol.chores import Chore, Running, until
 from clusterctl.protocol.ids import STEP, task_of
 from clusterctl.protocol.messages import Assign, Free, Knock, Successor, Token, Took, Welcome
 from clusterctl.protocol.reactor import Reactor
@@ -166,9 +166,7 @@ class Head:
         try:
             if not discard:  # After a crash, only the nodes know which values they have.
                 awaited = self._core.members.awaited
-                yield from until(
-                    lambda: all(supervisors[n.name].failures for n in awaited), state, state.settings.dead_after
-                )
+                yield from until(lambda: all(supervisors[n.name].failures for n in awaited), state.settings.dead_after)
             yield from self._jobs.end_all()
             kept = [
                 handles.value(copies.handle)

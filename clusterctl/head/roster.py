@@ -10,7 +10,6 @@ import zmq
 from clusterctl.core.nodes import DEAD, HEALTHY, SUSPECT, Node
 from clusterctl.core.rows import NodeRow
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.head.chores import Chore, Refusal, Running, invalid, unavailable, until
 from clusterctl.head.store import Store
 from clusterctl.head.supervisor import Supervisor
 from clusterctl.head.switchboard import Switchboard
@@ -18,6 +17,7 @@ from clusterctl.launch.clusters import ClusterFolder, Pass, head_address
 from clusterctl.launch.daemons import launcher_for
 from clusterctl.launch.launcher import Launcher, LaunchError
 from clusterctl.launch.nodefolder import NodeConfig
+from clusterctl.protocol.chores import Chore, Refusal, Running, invalid, unavailable, until
 from clusterctl.protocol.members import Member
 from clusterctl.protocol.questions import Join, Leave, Ok
 from clusterctl.protocol.reactor import Reactor
@@ -209,9 +209,7 @@ class Roster:
         if node.name in self._hurried:
             return
         core.members.drain(node, reason)
-        yield from until(
-            lambda: node.name in self._hurried or not (node.tasks() or node in core.members.awaited), core.state
-        )
+        yield from until(lambda: node.name in self._hurried or not (node.tasks() or node in core.members.awaited))
         try:
             if node.name not in self._hurried:
                 yield from self._store.save(core.handles.only_on(node.name, besides=self._departures))

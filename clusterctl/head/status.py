@@ -8,9 +8,9 @@ from clusterctl.core.explain import explain
 from clusterctl.core.nodes import DEAD, HEALTHY, QUARANTINED, SUSPECT, Node, Worker
 from clusterctl.core.rows import JobRow, job_state
 from clusterctl.core.tasks import Job, Task
-from clusterctl.head.chores import Chore, until
 from clusterctl.head.ledger import Ledger
 from clusterctl.head.roster import Roster
+from clusterctl.protocol.chores import Chore, until
 from clusterctl.protocol.questions import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch, WorkerStatus
 from clusterctl.protocol.work import HEAD, RUNNING
 
@@ -83,7 +83,7 @@ class Reporter:
                 return True
             return (job.size - job.unsettled > watch.settled and job.unsettled > 0) or 0 <= watch.printed < self.printed
 
-        yield from until(has_news, self._state, WATCH_SECONDS)
+        yield from until(has_news, WATCH_SECONDS)
         return self.job(job.row())
 
     def inspect(self, inspect: Inspect) -> Inspection:

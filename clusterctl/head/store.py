@@ -6,11 +6,11 @@ from pathlib import Path
 
 from clusterctl.core.rows import KEPT
 from clusterctl.core.tasks import Task
-from clusterctl.head.chores import Chore, Refusal, called_back, invalid, unavailable, until
 from clusterctl.head.ledger import Ledger
 from clusterctl.head.switchboard import Switchboard
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.launch.nodefolder import NodeFolder
+from clusterctl.protocol.chores import Chore, Refusal, called_back, invalid, unavailable, until
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, handle_text, job_of, number_of, task_of
 from clusterctl.protocol.messages import Peer
@@ -73,17 +73,18 @@ class Store:
 
     def hold(self, hold: Hold) -> Ok:
         task = self.task(hold.handle)
-        if not task.holders[hold.handle % STEP] and hold.handle not in self._handles.readers:
+        holders = task.holders[hold.handle % STEP]
+        if not holders and hold.handle not in self._handles.readers:
             raise invalid(f"handle {handle_text(hold.handle)} was freed", "HandleNotFound")
         self._handles.hold(hold.handle, hold.job, True)
         if hold.job != KEPT:
             self._ledger.core.on_awaited(self._state.jobs[hold.job], [task.id])
-        return Ok()
+        return Ok("held before" if hold.job in holders else "")
 
     def locate(self, locate: Locate) -> Chore[Located]:
         handles, handle = self._handles, locate.handle
         while True:
-            yield from until(lambda: not self._ledger.core.members.awaited, self._state)
+            yield from until(lambda: not self._ledger.core.members.awaited)
             self.task(handle)
             if isinstance(verdict := handles.demand(handle), Error):
                 raise Refusal(verdict)

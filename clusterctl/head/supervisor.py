@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from clusterctl.core.nodes import DEAD, HEALTHY, STARTING, SUSPECT, Node
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.head.chores import Chore, called_back
 from clusterctl.launch.launcher import Attachment, Ended, Launcher, LaunchError
 from clusterctl.launch.nodefolder import NodeConfig
+from clusterctl.protocol.chores import Chore, called_back
 from clusterctl.protocol.members import Member
 from clusterctl.protocol.reactor import Reactor
 

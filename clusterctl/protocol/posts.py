@@ -7,11 +7,11 @@ import zmq
 
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode, pack, unpack
 from clusterctl.protocol.links import POST, VERSION
-from clusterctl.protocol.messages import Chunk, Fetch, Knock, Missing, Token, Took
+from clusterctl.protocol.messages import Chunk, Fetch, Free, Knock, Missing, Token, Took
 
 PREFIX = bytes([VERSION, POST])
 BULK = b"+bulk"  # A node's second socket to the head has the identity of its first, and this.
-_CONTENTS = Vocabulary(Token, Took, Knock, Fetch, Chunk, Missing)
+_CONTENTS = Vocabulary(Token, Took, Knock, Fetch, Chunk, Missing, Free)
 Data = bytes | memoryview
 
 

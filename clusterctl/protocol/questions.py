@@ -74,7 +74,7 @@ class Cancelled(NamedTuple):
 
 
 class Hold(NamedTuple):
-    """Keep a handle for a client's job, or with job 0 until it is removed."""
+    """Keep a handle for a client's job, or with job 0 until it is removed. `Ok` has a text if it held it before."""
 
     handle: int
     job: int

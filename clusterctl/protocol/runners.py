@@ -4,6 +4,7 @@ A runner has a socket for orders, a pipe for reports, and a pipe of tickets. It 
 run's ticket, so the node can take back whatever has not started, without the runner's help, by reading them itself.
 """
 
+import signal
 import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,16 +13,19 @@ from clusterctl.protocol.codec import Message, Vocabulary, encode
 from clusterctl.protocol.messages import Peer
 from clusterctl.protocol.work import Environment, Error
 
+# A runner's descriptors. It has the reading ends of its own stdout and stderr only to see whether they are empty.
+ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR = range(3, 9)
+STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it is harmless to a runner that has only just started.
 TICKET = struct.Struct("=q")
 _LENGTH = struct.Struct("=I")
 
 
 class Become(NamedTuple):
-    """The first order: a runner starts blank, and takes on one environment for life."""
+    """A runner starts blank, and takes on one environment for life."""
 
     environment: Environment
     node: str
-    host: str  # This node's address, as other hosts know it.
+    host: str  # This node's address, as other hosts know it. Empty on the head's own machine.
     root: str  # Goes before the project's paths. Empty where the node sees the real folder.
     files: str  # The folder of project files by content.
     variables: Sequence[str]
@@ -63,12 +67,19 @@ class Want(NamedTuple):
     peer: Peer
 
 
+class Collect(NamedTuple):
+    """An output of the running task, which must travel to the head's machine."""
+
+    path: str
+    destination: str
+
+
 class Drain(NamedTuple):
     """The running task's output is still in the pipes: read it before it can be taken for the next task's."""
 
 
 class Spent(NamedTuple):
-    """This runner takes no more runs."""
+    """This runner takes no more runs, and has not started the one whose ticket it may hold."""
 
 
 def frame(messages: Iterable[Message]) -> bytes:

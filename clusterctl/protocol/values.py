@@ -20,6 +20,7 @@ from clusterctl.protocol.work import BYTES, JSON, NPY, PICKLE, Value
 PYTHON = "{}.{}".format(*sys.version_info)
 _NONE = Value(JSON, "NoneType", 4, b"null")
 _PREVIEW_CHARACTERS = 200
+INPUT_MARK = __name__.encode()  # In any pickle that calls one of the functions below.
 Save = Callable[[Sequence[Part]], str]  # Stores a large value's parts, and gives its key.
 
 # The inputs of the task that this runner is in. A handle in a call is pickled as a call to `take_input`.
@@ -29,6 +30,20 @@ resolver: Callable[[int], object] | None = None
 def take_input(handle: int) -> object:
     assert resolver is not None
     return resolver(handle)
+
+
+def unpickle_input(handle: int) -> object:
+    """An argument that was pickled apart from its call, because of its size."""
+    return pickle.loads(take_input(handle))  # type: ignore[arg-type]
+
+
+def raise_pickled(exception: bytes) -> None:
+    raise pickle.loads(exception)
+
+
+def same(value: object) -> object:
+    """The task that makes a resident value fetchable, or a per-worker value resident."""
+    return value
 
 
 def is_array(value: object) -> bool:

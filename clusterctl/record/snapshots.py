@@ -16,6 +16,7 @@ from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.disk import replacing
 from clusterctl.protocol.work import Environment, File
 from clusterctl.record import project
+from clusterctl.record.manifests import read_manifest
 from clusterctl.record.shelf import FILE_PREFIX, Shelf
 
 # A file changed more recently than this could change again without its times showing it.
@@ -27,10 +28,6 @@ class _Known(NamedTuple):
     path: str
     stamp: Sequence[int]
     key: str
-
-
-def read_manifest(shelf: Shelf, key: str) -> Sequence[File]:
-    return unpack((shelf.path / key).read_bytes(), Sequence[File]) if key else ()  # type: ignore[type-abstract]
 
 
 class Snapshots:

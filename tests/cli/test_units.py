@@ -1,6 +1,6 @@
 import pytest
 
-from clusterctl.cli.units import format_duration, format_size, parse_duration, parse_size
+from clusterctl.protocol.units import format_duration, format_size, parse_duration, parse_size
 from clusterctl.errors import InvalidRequest
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clusterctl.cli import terminal
 from clusterctl.cli.terminal import counted
-from clusterctl.cli.units import format_duration
+from clusterctl.protocol.units import format_duration
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.questions import JobStatus, NodeStatus, Status
 from clusterctl.protocol.work import HEAD, RUNNING, STATES, WAITING

@@ -17,7 +17,7 @@ from clusterctl.cli.reporting.results import Result, error_json, error_text
 from clusterctl.cli.reporting.screen import Screen
 from clusterctl.cli.reporting.watching import watch
 from clusterctl.cli.suggestions import complete_handles, complete_jobs
-from clusterctl.cli.units import format_size
+from clusterctl.protocol.units import format_size
 from clusterctl.errors import HandleNotFound
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.limits import MIB

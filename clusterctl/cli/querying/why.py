@@ -17,7 +17,7 @@ from clusterctl.cli.reporting.watching import waiting_reasons
 from clusterctl.cli.request import Request
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.terminal import counted
-from clusterctl.cli.units import format_duration
+from clusterctl.protocol.units import format_duration
 from clusterctl.core.rows import JobRow
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.disk import tail

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from clusterctl.cli.reporting.lookup import Lookup
 from clusterctl.cli.reporting.results import Result
-from clusterctl.cli.units import format_size
+from clusterctl.protocol.units import format_size
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.limits import MIB
 from clusterctl.protocol import valuefile

@@ -1,9 +1,9 @@
-"""Work that takes the head several turns, written as generators that yield while they wait."""
+"""Work that takes a daemon several turns, written as generators that yield while they wait."""
 
+import time
 from collections.abc import Callable, Generator
 from typing import Generic, TypeVar
 
-from clusterctl.core.state import State
 from clusterctl.protocol.reactor import Reactor
 from clusterctl.protocol.work import Error
 
@@ -52,11 +52,27 @@ class Running(Generic[T]):
         return outcome
 
 
-def until(condition: Callable[[], object], state: State, seconds: float = float("inf")) -> Chore[bool]:
+class Chores:
+    """Those whose outcome nobody waits for."""
+
+    def __init__(self) -> None:
+        self.fresh = False  # One has yet to take its first step.
+        self._chores: list[Chore[None]] = []
+
+    def start(self, chore: Chore[None]) -> None:
+        self._chores.append(chore)
+        self.fresh = True
+
+    def step(self) -> None:
+        chores, self._chores, self.fresh = self._chores, [], False
+        self._chores[:0] = [chore for chore in chores if next(chore, True) is None]
+
+
+def until(condition: Callable[[], object], seconds: float = float("inf")) -> Chore[bool]:
     """Whether it came true in time."""
-    deadline = state.now + seconds
+    deadline = time.monotonic() + seconds
     while not condition():
-        if state.now > deadline:
+        if time.monotonic() > deadline:
             return False
         yield
     return True
@@ -72,7 +88,10 @@ def called_back(start: Callable[[Callable[[T], object]], object]) -> Chore[T]:
 
 def aside(reactor: Reactor, work: Callable[[], T]) -> Chore[T]:
     """Blocking work, in a thread."""
-    result: T | Exception = yield from called_back(lambda then: reactor.aside(work, then))
-    if isinstance(result, Exception):
+    results: list[T | Exception] = []
+    reactor.aside(work, results.append)
+    while not results:
+        yield
+    if isinstance(result := results[0], Exception):
         raise result
     return result

@@ -1,0 +1,304 @@
+"""The Python interface to a cluster."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, NamedTuple, TypeVar, Unpack, overload
+
+import cloudpickle
+
+from clusterctl.client import gradients, lifecycle, options
+from clusterctl.client.failures import exception_for
+from clusterctl.client.handles import Handle, PerWorker, changed
+from clusterctl.client.job import Round
+from clusterctl.client.session import OPEN, Session
+from clusterctl.errors import HandleNotFound, InvalidRequest
+from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.protocol.ids import Typed, task_id
+from clusterctl.protocol.work import Options
+
+T = TypeVar("T")
+
+
+class Cluster(Executor):
+    """Get one from `local()` or `connect()`."""
+
+    def __init__(self, session: Session, options: Options = Options()) -> None:  # noqa: B008
+        self._session = session
+        self._options = options
+        self._scheduled = options  # The same, with the round that `schedule` used last.
+
+    @property
+    def name(self) -> str:
+        """What `--cluster` takes to show this cluster from a shell."""
+        return self._session.job.folder.name
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask reads this to know how many tasks to keep submitted."""
+        return len(self._session.workers())
+
+    def options(self, **choices: Unpack[options.Choices]) -> "Cluster":
+        """A view of this cluster whose calls have those options."""
+        return Cluster(self._session, options.changed(self._options, choices))
+
+    # Calls.
+
+    @overload
+    def submit(self, fn: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> Handle[T]: ...
+    @overload
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]: ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `fn` on a worker. Handles among the arguments become their values. With `outputs=N`, gives N handles."""
+        handles = self._open().submitter.call(fn, args, kwargs, self._options)
+        return handles[0] if self._options.outputs is None else tuple(handles)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """As the standard library's. Calls are batched anyway, so `chunksize` changes nothing."""
+        options.whole("chunksize", chunksize, 1, 1 << 62)
+        ahead = None if buffersize is None else options.whole("buffersize", buffersize, 1, 1 << 62)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        self._open()
+        calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+        return self._results(deque(itertools.islice(calls, ahead)), calls, deadline)
+
+    def gather(self, structure: Any) -> Any:
+        """The same lists, tuples, dicts and dataclasses, with values in place of handles."""
+        return _gathered(structure)
+
+    def cancel(self, handle: Handle[Any] | PerWorker[Any] | Iterable[Handle[Any]]) -> None:
+        """Stop a task, even while it runs. Returns once its processes are gone."""
+        handles = [handle] if isinstance(handle, Handle) else list(handle)
+        for job in {each._job for each in handles}:
+            job.cancel([each for each in handles if each._job is job], running=True)
+
+    # Failing fast.
+
+    def schedule(
+        self, fn: Callable[..., T], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Handle[T]:
+        """Like `submit`, but the first error cancels this client's other scheduled calls."""
+        session = self._open()
+        if session.round.error:
+            self.join()
+        round = session.round
+        if self._scheduled.round != round.number:
+            self._scheduled = self._options._replace(round=round.number)
+        handles = session.submitter.call(fn, tuple(args), dict(kwargs or {}), self._scheduled, round)
+        return handles[0] if self._options.outputs is None else tuple(handles)  # type: ignore[return-value]
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait for the scheduled calls. Their first error is raised once, and the next round starts clean."""
+        session = self._session
+        with changed:
+            round = session.round
+            if not changed.wait_for(lambda: not round.pending, timeout):
+                raise TimeoutError(f"{round.pending} scheduled calls are not done yet")
+            if round.error is None or round is not session.round:
+                return
+            session.round = Round(round.number + 1)
+        raise exception_for(round.error, round.error.task)
+
+    def done(self) -> bool:
+        """Whether all the scheduled calls are. Raises their first error, as `join` does."""
+        if self._session.round.error:
+            self.join()
+        with changed:
+            if self._session.round.pending:
+                return False
+        self.join()
+        return True
+
+    # Values.
+
+    def put(self, value: T) -> Handle[T]:
+        """Store a value for calls to take."""
+        return self._open().submitter.depot.put(value)
+
+    def handle(self, id: str | int) -> Handle[Any]:
+        """Pick up a handle by its id, such as one that another client kept."""
+        from clusterctl.record.reader import Record
+
+        job = self._open().job
+        with contextlib.closing(Record.open(job.folder.record)) as record:
+            try:
+                typed = Typed.parse(str(id))
+                task = task_id(record.find_job(typed).id, 1 if typed.number is None else typed.number)
+            except InvalidRequest as error:
+                raise HandleNotFound(f"handle {id}: {error}") from None
+            task = record.original(found).id if (found := record.task(task)) else task
+        return job.adopt(task + (typed.output or 0))
+
+    def per_worker(self, builder: Callable[..., T], *args: Any, elastic: bool = False) -> PerWorker[T]:
+        """One live object in each worker, built there, and built afresh after a restart."""
+        session = self._open()
+        return session.submitter.each(builder, args, self._single("per_worker"), session.workers(), elastic)
+
+    def pack(self, handles: Iterable[Handle[T]]) -> PerWorker[T]:
+        """Join handles of one dtype and shape, one for each worker in index order. Waits for them."""
+        session, members = self._open(), list(handles)
+        if not all(isinstance(member, Handle) for member in members):
+            raise TypeError("pack takes handles; `put` makes one of a value")
+        if len(members) != len(workers := sorted(session.workers())):
+            raise ValueError(f"pack takes one handle for each of the {len(workers)} workers, not {len(members)}")
+        for member in members:
+            if exception := member.exception():
+                raise exception
+        if len(kinds := {(value.dtype, value.shape) for member in members if (value := member._value)}) > 1:
+            found = ", ".join(sorted(f"{dtype or 'no array'}{list(shape or ())}" for dtype, shape in kinds))
+            raise ValueError(f"pack takes handles of one dtype and shape, not {found}")
+        return session.submitter.pack(dict(zip(workers, members, strict=True)))
+
+    def run_on_all(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWorker[T]:
+        """A gang: one call on each worker, all started together, which can use the collectives."""
+        session = self._open()
+        return session.submitter.gang(fn, args, kwargs, self._single("run_on_all"), session.workers())
+
+    def vjp(self, fn: Callable[..., T], *args: Any) -> tuple[Handle[T], Callable[..., Handle[tuple[Any, ...]]]]:
+        """The value of `fn(*args)`, and its pullback. The tape stays on the worker for as long as that is held."""
+        submitter = self._open().submitter
+        tape = submitter.call(gradients.record, (fn, *args), {}, self._options._replace(resident=True, outputs=None))[0]
+
+        def pullback(cotangent: Any = 1.0) -> Handle[tuple[Any, ...]]:
+            return self._open().submitter.call(gradients.pull_back, (tape, cotangent), {}, Options())[0]
+
+        return submitter.call(gradients.value, (tape,), {}, Options())[0], pullback
+
+    # Ending.
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """As the standard library's. Values that are still referenced are fetched, so they outlive the cluster."""
+        session = self._session
+        session.closing = True
+        if cancel_futures:
+            session.job.cancel(session.own_calls(), running=False)
+        if wait:
+            session.finish()
+        else:
+            threading.Thread(target=session.finish, name="clusterctl shutdown").start()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self._session.end()
+        else:
+            self.shutdown()
+
+    def __repr__(self) -> str:
+        return f"<Cluster {self.name}, job {self._session.job.id}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Cluster cannot be pickled; tasks cannot submit tasks through their caller's")
+
+    def _open(self) -> Session:
+        if self._session.closing:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        return self._session
+
+    def _single(self, what: str) -> Options:
+        """Options for one call on each worker."""
+        for name in ("on", "stream", "outputs"):
+            if getattr(self._options, name) is not None:
+                raise InvalidRequest(f"{what} runs once on each worker, which contradicts the option {name}")
+        return self._options
+
+    def _results(self, handles: deque[Any], rest: Iterator[Any], deadline: float | None) -> Iterator[Any]:
+        try:
+            while handles:
+                timeout = None if deadline is None else deadline - time.monotonic()
+                ready = [handles[0].result(timeout) if self._options.outputs is None else _gathered(handles[0])]
+                handles.popleft()
+                handles.extend(itertools.islice(rest, 1))
+                yield ready.pop()
+        finally:
+            left = [handle[0] if isinstance(handle, tuple) else handle for handle in handles]
+            self._session.job.cancel(left, running=False, wait=False)
+
+
+class ClusterExecutor(Cluster):
+    """A drop-in for `ProcessPoolExecutor`, on a local cluster of its own."""
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Sequence[Any] = (),
+        *,
+        mp_context: object = None,
+    ) -> None:
+        """`mp_context` is accepted and has no effect."""
+        if max_workers is not None and max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        pickled = cloudpickle.dumps((initializer, tuple(initargs))) if initializer else b""
+        super().__init__(Session(_private(max_workers, 1), private=True, eager=True, initializer=pickled))
+
+
+def local(workers: int | None = None, nodes: int = 1) -> Cluster:
+    """A cluster on this machine that ends with its caller. `workers` is per node, by default the CPUs."""
+    return Cluster(Session(_private(workers, nodes), private=True))
+
+
+def connect(name: str | None = None) -> Cluster:
+    """Use a cluster that `clusterctl up` started, and leave it running."""
+    return Cluster(Session(ClusterFolder.named(name), private=False))
+
+
+def _private(workers: int | None, nodes: int) -> ClusterFolder:
+    size = None if workers is None else options.whole("workers", workers, 1)
+    wish = lifecycle.Wish(lifecycle.local_members(options.whole("nodes", nodes, 1), size), private=True, trial=False)
+    lifecycle.bring_up(folder := lifecycle.private_cluster("local"), wish)
+    return folder
+
+
+class Reference(NamedTuple):
+    """What a handle is pickled as."""
+
+    cluster: str
+    cluster_id: str
+    id: str
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    nodes: list[str]
+
+
+def rejoin(reference: Reference) -> Handle[Any]:
+    session = next((session for session in OPEN if session.job.cluster == reference.cluster_id), None)
+    folder = ClusterFolder.named(reference.cluster)
+    if session is None and not (folder.exists() and folder.config().id == reference.cluster_id):
+        raise HandleNotFound(f"handle {reference.id} belongs to a cluster named {reference.cluster} that is gone")
+    return Cluster(session or Session(folder, private=False)).handle(reference.id)
+
+
+def _gathered(item: Any) -> Any:
+    if isinstance(item, Handle):
+        return item.result()
+    if isinstance(item, PerWorker):
+        return item._results()
+    if isinstance(item, dict):
+        filled = copy.copy(item)
+        filled.update((key, _gathered(each)) for key, each in item.items())
+        return filled
+    if isinstance(item, list | tuple | set | frozenset | deque):
+        return getattr(type(item), "_make", type(item))([_gathered(each) for each in item])
+    if isinstance(item, Iterator):
+        return [_gathered(each) for each in list(item)]
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        twin = copy.copy(item)
+        for field in dataclasses.fields(item):
+            object.__setattr__(twin, field.name, _gathered(getattr(item, field.name)))
+        return twin
+    return item

@@ -1,0 +1,256 @@
+"""Handles: futures whose values may stay on the workers."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+
+from clusterctl.client.failures import exception_for
+from clusterctl.errors import ClusterError
+from clusterctl.protocol import values
+from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
+from clusterctl.protocol.work import DONE, RESIDENT, RUNNING, WAITING, Error, Value
+
+if TYPE_CHECKING:
+    from clusterctl.client.job import Job
+
+T = TypeVar("T")
+_UNREAD: Any = object()
+
+# One for all handles, since making one each would cost more than the rest of a `submit`.
+changed = threading.Condition()
+
+
+class HandleInfo(NamedTuple):
+    id: str
+    state: str  # pending, ready, failed or lost
+    type: str | None
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    bytes: int | None
+    nodes: list[str]
+    error: dict[str, object] | None
+    preview: str
+
+
+class Handle(Future[T]):
+    """A task's output, wherever it lives. Pass it to another call, and that call gets the value."""
+
+    _condition = changed
+    _state = PENDING
+    _result: Any = _UNREAD
+    _exception: BaseException | None = None
+    _callbacks: Sequence[Callable[[Any], object]] = ()
+    _value: Value | None = None
+    _error: Error | None = None
+    _kept = False
+
+    def __init__(self, job: "Job", key: int) -> None:
+        self._job = job
+        self._key = key
+        self._waiters: list[Any] = []
+
+    @property
+    def id(self) -> str:
+        """As in `7.3:0`. The command line and `Cluster.handle` take it."""
+        return handle_text(self._key)
+
+    def info(self) -> HandleInfo:
+        """What is known about the value, without moving it."""
+        live = self._job.inspect(task_of(self._key))
+        value, error = self._value, self._error
+        state = "failed" if error else "ready" if value else "pending"
+        nodes = list(live.places[self._key % STEP]) if live and live.places else []
+        if live and value and live.state in (WAITING, RUNNING):
+            state = "pending"
+        elif value and value.key and not nodes and (not live or live.state == DONE):
+            state = "lost"
+        if value is None:
+            return HandleInfo(self.id, state, None, None, None, None, [], error and _fields(error), "")
+        shape = None if value.shape is None else tuple(value.shape)
+        preview = value.preview or ("" if value.key else values.preview(self.result()))
+        nodes = nodes if value.key else ["head"]
+        return HandleInfo(self.id, state, value.type, value.dtype or None, shape, value.size, nodes, None, preview)
+
+    def keep(self) -> Self:
+        """Let the value outlive this handle and this client, until `clusterctl rm`."""
+        self._job.keep(self._key)
+        self._kept = True
+        return self
+
+    # As a future.
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            deadline = None if timeout is None else time.monotonic() + timeout
+            if exception := self.exception(timeout):
+                raise exception
+            if self._result is _UNREAD:
+                return self._fetch(None if deadline is None else deadline - time.monotonic())
+            return self._result  # type: ignore[no-any-return]
+        finally:
+            del self  # The exception's traceback would otherwise keep the value alive.
+            exception = None
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._state is PENDING:
+            with changed:
+                if not changed.wait_for(lambda: self._state is not PENDING, timeout):
+                    raise TimeoutError(f"{self.id} is not done yet")
+        if self._state is CANCELLED_AND_NOTIFIED:
+            raise CancelledError(self._error.message if self._error else "")
+        if self._exception is None and self._result is _UNREAD:
+            if self._error:
+                self._exception = exception_for(self._error, task_of(self._key))
+            elif self._value and not self._value.key:
+                self._read(self._value, "")
+        return self._exception
+
+    def cancel(self) -> bool:
+        """True only if the call will never start. `Cluster.cancel` also stops one that is running."""
+        if self._state is PENDING:
+            self._job.cancel([self], running=False)
+        return self.cancelled()
+
+    def running(self) -> bool:
+        live = self._job.inspect(task_of(self._key)) if self._state is PENDING else None
+        return self._state is PENDING and live is not None and live.state != WAITING
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        with changed:
+            if self._state is PENDING:
+                self._callbacks = (*self._callbacks, fn)
+                return
+        self._call([fn])
+
+    def set_result(self, result: T) -> None:
+        raise InvalidStateError("only the cluster settles a handle")
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        raise InvalidStateError("only the cluster settles a handle")
+
+    def __repr__(self) -> str:
+        value = self._value
+        if value is None:
+            return f"<Handle {self.id} {'cancelled' if self.cancelled() else 'failed' if self._error else 'pending'}>"
+        return f"<Handle {self.id} {value.dtype or value.type}{'' if value.shape is None else list(value.shape)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from clusterctl.client.cluster import Reference, rejoin
+
+        info = self.info()
+        return rejoin, (
+            Reference(self._job.folder.name, self._job.cluster, info.id, info.dtype, info.shape, info.nodes),
+        )
+
+    def __del__(self) -> None:
+        self._job.released.append(self._key)
+        if self._value and self._value.key:
+            self._job.hurry()
+
+    # For its job.
+
+    def _settle(self, value: Value | None, error: Error | None) -> None:
+        """With `changed` held."""
+        self._value, self._error = value, error
+        cancelled = error is not None and error.kind == "cancelled" and error.type != "PeerFailed"
+        self._state = CANCELLED_AND_NOTIFIED if cancelled else FINISHED
+        for waiter in self._waiters:
+            failed = error or self._exception
+            (waiter.add_cancelled if cancelled else waiter.add_exception if failed else waiter.add_result)(self)
+
+    def _call(self, callbacks: Sequence[Callable[[Any], object]]) -> None:
+        for callback in callbacks:
+            try:
+                callback(self)
+            except Exception:
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", self)
+
+    def _fetch(self, timeout: float | None) -> T:
+        assert self._value is not None
+        if self._value.form == RESIDENT:  # It lives on and may change, so each look at it is a new one.
+            return self._job.snapshot_of(self).result(timeout)  # type: ignore[no-any-return]
+        self._download(timeout)
+        return self.result()
+
+    def _download(self, timeout: float | None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while self._result is _UNREAD and self._exception is None:
+            value, path = self._job.locate(self._key, None if deadline is None else deadline - time.monotonic())
+            self._read(value, path)
+
+    def _read(self, value: Value, path: str) -> None:
+        try:
+            self._result = values.decode(value, path)
+        except Exception as error:
+            if not (isinstance(error, FileNotFoundError) and error.filename == path):  # Else its node has just died.
+                error.add_note(f"The result of {self.id} could not be read here.")
+                self._exception = error
+
+    def _secure(self) -> None:
+        """Fetch the value now, so that `result` will not need the cluster."""
+        try:
+            self._download(None)
+        except (ClusterError, CancelledError) as error:
+            self._exception = error
+
+
+class PerWorker(Generic[T]):
+    """One value for each worker. A call that takes it gets the running worker's own, and `pw[i]` is worker i's."""
+
+    def __init__(
+        self, group: Handle[Any], members: Mapping[int, Handle[T]], add: Callable[[int], Handle[T]] | None = None
+    ) -> None:
+        self._group = group
+        self._members = dict(members)
+        self._add = add  # An elastic one has a part for any worker.
+
+    @property
+    def id(self) -> str:
+        return self._group.id
+
+    def __getitem__(self, worker: int) -> Handle[T]:
+        if worker not in self._members:
+            if self._add is None or not isinstance(worker, int):
+                raise IndexError(f"there is no part for worker {worker}; the workers are {list(self._members)}")
+            self._members[worker] = self._add(worker)
+        return self._members[worker]
+
+    def __iter__(self) -> Iterator[Handle[T]]:
+        """In rank order."""
+        return iter(self._members.values())
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __repr__(self) -> str:
+        return f"<PerWorker {self.id} on workers {list(self._members)}>"
+
+    def _results(self) -> list[T]:
+        """If several failed, the first real cause is raised, with notes on the rest."""
+        for member in self:
+            with contextlib.suppress(CancelledError):
+                member.exception()
+        failed = [(rank, member) for rank, member in enumerate(self) if member._error]
+        causes = [(rank, member) for rank, member in failed if member._error and not member._error.derived]
+        if not failed:
+            return [member.result() for member in self]
+        rank, first = (causes or failed)[0]
+        assert first._error is not None
+        exception = exception_for(first._error, task_of(first._key))
+        exception.add_note(f"This is rank {rank}, task {task_text(first._key)}.")
+        for rank, other in causes[1:]:
+            assert other._error is not None
+            exception.add_note(f"Rank {rank} also failed: {other._error.type}: {other._error.message}")
+        if derived := len(failed) - max(len(causes), 1):
+            exception.add_note(f"{derived} more rank{'s' * (derived > 1)} failed as a result.")
+        raise exception
+
+
+def _fields(error: Error) -> dict[str, object]:
+    fields = {name: getattr(error, name) for name in ("kind", "type", "message", "source", "derived")}
+    return fields | {"task": task_text(error.task) if error.task else None, "node": error.node or None}

@@ -1,0 +1,86 @@
+"""Checking what `Cluster.options` is given."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from clusterctl.limits import OUTPUTS_PER_TASK
+from clusterctl.protocol.declarations import parse_returns
+from clusterctl.protocol.units import parse_duration, parse_size
+from clusterctl.protocol.work import Options
+
+
+class Choices(TypedDict, total=False):
+    retries: int
+    timeout: float | str | None
+    at_most_once: bool
+    cpus: int
+    gpus: int
+    memory: int | str
+    on: str | int | None
+    priority: int
+    stream: str | None
+    pure: bool
+    returns: str | Sequence[str] | None
+    outputs: int | None
+    resident: bool
+
+
+_RANGES = {
+    "retries": (0, 1 << 20),
+    "cpus": (1, 1 << 20),
+    "gpus": (0, 1 << 20),
+    "memory": (0, 1 << 60),
+    "on": (0, 1 << 30),
+    "priority": (-(1 << 30), 1 << 30),
+    "outputs": (1, OUTPUTS_PER_TASK),
+}
+
+
+def changed(options: Options, choices: Choices) -> Options:
+    for name in choices.keys() - Choices.__annotations__.keys():
+        raise TypeError(f"there is no option {name!r}; the options are {', '.join(Choices.__annotations__)}")
+    options = options._replace(**{name: _checked(name, value) for name, value in choices.items()})
+    if options.at_most_once and options.retries:
+        raise ValueError("at_most_once excludes retries")
+    if len(options.returns) not in (0, 1, options.outputs):
+        raise ValueError(f"returns declares {len(options.returns)} outputs, but outputs is {options.outputs or 1}")
+    return options
+
+
+def whole(name: str, value: Any, lowest: int, highest: int = 1 << 20) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if not lowest <= number <= highest:
+        raise ValueError(f"{name} must be {f'at least {lowest}' if number < lowest else f'at most {highest}'}")
+    return number
+
+
+def _checked(name: str, value: Any) -> Any:
+    default = Options._field_defaults[name]
+    if value is None:
+        return default
+    if isinstance(default, bool):
+        return bool(value)
+    if name == "returns":
+        declared = tuple(map(_declaration, value if isinstance(value, list | tuple) else [value]))
+        for text in declared:
+            parse_returns(text)
+        return declared
+    if name == "timeout":
+        seconds = parse_duration(value, name) if isinstance(value, str) else float(value)
+        if not 0 < seconds < math.inf:
+            raise ValueError("timeout must be more than 0 seconds")
+        return seconds
+    if isinstance(value, str) and name in ("memory", "on", "stream"):
+        return parse_size(value, name) if name == "memory" else value
+    if name == "stream":
+        raise TypeError(f"stream must be a name, not {value!r}")
+    return whole(name, int(value) if name == "memory" and isinstance(value, float) else value, *_RANGES[name])
+
+
+def _declaration(value: Any) -> str:
+    return value.__name__ if isinstance(value, type) else str(value)

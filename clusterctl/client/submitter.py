@@ -1,0 +1,163 @@
+"""Turning a function, its arguments and its options into a spec and a call."""
+
+import hashlib
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from clusterctl.client.environment import Surroundings
+from clusterctl.client.functions import ATOMS, Fingerprint
+from clusterctl.client.handles import Handle, PerWorker
+from clusterctl.client.job import Job, Round
+from clusterctl.client.pickling import Depot, Packing, failing
+from clusterctl.errors import ClusterError
+from clusterctl.limits import INLINE_BYTES
+from clusterctl.protocol import values
+from clusterctl.protocol.ids import task_id
+from clusterctl.protocol.messages import Forget
+from clusterctl.protocol.work import CALL, EACH, PACK, PUT, Call, Environment, Options, Spec
+
+# The head forgets a spec that is not among this many last used, once its tasks are gone.
+SPECS_KEPT = 256
+# Large arguments wait on the head's disk and not in its memory, so they fill the queue this many times more slowly.
+_DISK_TO_MEMORY = 16
+_DEFAULTS = Options()
+
+
+class _Known(NamedTuple):
+    """A function that need not be pickled again."""
+
+    function: object
+    options: Options
+    fingerprint: Fingerprint
+    environment: Environment
+    spec: int
+
+
+class Submitter:
+    def __init__(self, job: Job, surroundings: Surroundings) -> None:
+        self.depot = Depot(job, self._submit_put)
+        self._job = job
+        self._surroundings = surroundings
+        self._lock = threading.RLock()
+        self._ids = iter(range(task_id(job.id, 0) + 1, task_id(job.id + 1, 0)))
+        self._specs: dict[Spec, int] = {}
+        self._known: dict[int, _Known] = {}  # By the function's identity.
+        self._pure: weakref.WeakValueDictionary[tuple[bytes, int], Handle[Any]] = weakref.WeakValueDictionary()
+        job.snapshot_of = lambda handle: self.call(values.same, (handle,), {}, _DEFAULTS)[0]
+        job.housekeeping = self.depot.expire
+
+    def call(
+        self,
+        function: Any,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        options: Options,
+        round: Round | None = None,
+    ) -> list[Handle[Any]]:
+        with self._lock:
+            environment = self._surroundings.current()
+            known = self._known.get(id(function))
+            spec = 0
+            if known and known.options is options and known.environment is environment and known.fingerprint.matches():
+                spec = known.spec
+                plain = ATOMS.issuperset(map(type, args)) and (
+                    not kwargs or ATOMS.issuperset(map(type, kwargs.values()))
+                )
+                if plain and not options.pure and len(payload := pickle.dumps((args, kwargs), 5)) <= INLINE_BYTES:
+                    return self._job.submit(Call(spec, payload), options.outputs or 1, 0, round)
+            packing = Packing(self._job, self.depot)
+            code, payload = self._pickle(packing, None if spec else function, args, kwargs)
+            spec = spec or self._define_function(function, code, environment, options)
+            call = Call(spec, payload, tuple(packing.inputs))
+            if options.pure and round is None:
+                return self._shared(call, options.outputs or 1, packing)
+            return self._job.submit(call, options.outputs or 1, packing.stored_bytes // _DISK_TO_MEMORY, round)
+
+    def gang(
+        self, function: Any, args: Sequence[object], kwargs: dict[str, object], options: Options, present: list[int]
+    ) -> PerWorker[Any]:
+        """On the workers of a per-worker value that it takes, so that no part is left out. Else on those present."""
+        with self._lock:
+            packing = Packing(self._job, self.depot)
+            code, payload = self._pickle(packing, function, args, kwargs)
+            workers = next((list(group._members) for group in packing.groups if not group._add), present)
+            spec = Spec(
+                next(self._ids), CALL, _name(function), code, self._surroundings.current(), options, (), workers
+            )
+            self._job.send(spec)
+            members = [self._job.submit(Call(spec.id, payload, tuple(packing.inputs)))[0] for _ in workers]
+            self._job.send(Forget(spec.id))
+            return self.pack(dict(zip(workers, members, strict=True)))
+
+    def pack(self, members: dict[int, Handle[Any]]) -> PerWorker[Any]:
+        with self._lock:
+            packing = Packing(self._job, self.depot)
+            inputs = [packing.reduce(member)[1][0] for member in members.values()]
+            spec = self._define(Spec(0, PACK, "pack", ranks=tuple(members)))
+            return PerWorker(self._job.submit(Call(spec, b"", inputs))[0], members)
+
+    def each(
+        self, builder: Callable[..., Any], args: Sequence[object], options: Options, workers: list[int], elastic: bool
+    ) -> PerWorker[Any]:
+        def member(worker: int) -> Handle[Any]:
+            return self.call(values.same, (group,), {}, options._replace(on=worker, resident=True, pure=True))[0]
+
+        with self._lock:
+            packing = Packing(self._job, self.depot)
+            recipe = packing.dumps((workers, builder, args))
+            spec = self._define(Spec(0, EACH, _name(builder), ranks=() if elastic else tuple(workers)))
+            group = self._job.submit(Call(spec, recipe, tuple(packing.inputs)))[0]
+            return PerWorker(group, {worker: member(worker) for worker in workers}, member if elastic else None)
+
+    def _submit_put(self, payload: bytes) -> Handle[Any]:
+        with self._lock:
+            return self._job.submit(Call(self._define(Spec(0, PUT, "put")), payload))[0]
+
+    def _pickle(
+        self, packing: Packing, function: object, args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[bytes, bytes]:
+        try:
+            return packing.dumps(function) if function is not None else b"", packing.arguments(args, kwargs)
+        except ClusterError:
+            raise
+        except Exception as error:
+            packing.inputs.clear()
+            return (payload := failing(error)), payload
+
+    def _define_function(self, function: Any, code: bytes, environment: Environment, options: Options) -> int:
+        # A function that was too large to travel inline is an input of each call, and so must be unpickled for each.
+        fingerprint = Fingerprint.of(function) if values.INPUT_MARK not in code else None
+        spec = self._define(Spec(0, CALL, _name(function), code, environment, options, stateless=bool(fingerprint)))
+        if fingerprint:
+            if len(self._known) >= SPECS_KEPT:
+                self._known.clear()
+            self._known[id(function)] = _Known(function, options, fingerprint, environment, spec)
+        return spec
+
+    def _define(self, spec: Spec) -> int:
+        id = self._specs.pop(spec, 0)
+        if not id:
+            self._job.send(spec._replace(id=(id := next(self._ids))))
+        self._specs[spec] = id
+        if len(self._specs) > SPECS_KEPT:
+            self._job.send(Forget(oldest := self._specs.pop(next(iter(self._specs)))))
+            self._known = {key: known for key, known in self._known.items() if known.spec != oldest}
+        return id
+
+    def _shared(self, call: Call, outputs: int, packing: Packing) -> list[Handle[Any]]:
+        """Equal pure calls share one run, for as long as its handles are referenced and it has not failed."""
+        digest = hashlib.sha256(b"%d " % call.spec + call.payload).digest()
+        handles = [handle for n in range(outputs) if (handle := self._pure.get((digest, n))) and not handle._error]
+        if len(handles) < outputs:
+            handles = self._job.submit(call, outputs, packing.stored_bytes // _DISK_TO_MEMORY)
+            self._pure.update({(digest, n): handle for n, handle in enumerate(handles)})
+        return handles
+
+
+def _name(function: object) -> str:
+    function = getattr(function, "func", function)
+    name = getattr(function, "__qualname__", None)
+    return name if isinstance(name, str) else type(function).__qualname__

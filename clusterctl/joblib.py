@@ -1,0 +1,70 @@
+"""Importing this registers the joblib backend "clusterctl".
+
+with joblib.parallel_config(backend="clusterctl"):                   # The running cluster, or...
+with joblib.parallel_config(backend="clusterctl", cluster=cluster):  # ...a `Cluster`, or the name of one.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+try:
+    from joblib import ParallelBackendBase, register_parallel_backend
+    from joblib.parallel import AutoBatchingMixin
+except ImportError:
+    raise ImportError("clusterctl.joblib needs joblib: install clusterctl[joblib]") from None
+
+from clusterctl.client.cluster import Cluster, connect
+from clusterctl.client.handles import Handle
+
+__all__: list[str] = []
+_connected: dict[str | None, Cluster] = {}  # By name. Each lasts as long as the program, so its runners stay warm.
+
+
+class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    supports_retrieve_callback = True
+    default_n_jobs = -1
+
+    def __init__(self, cluster: Cluster | str | None = None, **settings: Any) -> None:
+        super().__init__(**settings)
+        if not isinstance(cluster, Cluster):
+            if cluster not in _connected or _connected[cluster]._session.job.connection.lost:
+                _connected[cluster] = connect(cluster)
+            cluster = _connected[cluster]
+        self._cluster = self._view = cluster
+        self._unfinished: set[Handle[Any]] = set()
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise ValueError("n_jobs == 0 in Parallel has no meaning")
+        if n_jobs is not None and n_jobs > 0:
+            return n_jobs
+        # Joblib would take 1 to mean this process, even where the one worker is on another machine.
+        return max(self._cluster._max_workers + 1 + (n_jobs or -1), 2)
+
+    def configure(self, n_jobs: int | None = -1, parallel: object = None, **_: Any) -> int:
+        self.parallel = parallel
+        cluster, count = self._cluster, self.effective_n_jobs(n_jobs)
+        limit = count if count < cluster._max_workers else 0
+        self._view = Cluster(cluster._session, cluster._options._replace(max_parallel=limit))
+        return count
+
+    def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> Handle[Any]:
+        handle = self._view.submit(operator.call, func)
+        self._unfinished.add(handle)
+        handle.add_done_callback(self._unfinished.discard)
+        if callback:
+            handle.add_done_callback(callback)
+        return handle
+
+    def retrieve_result_callback(self, out: Handle[Any]) -> Any:
+        return out.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self._cluster.cancel(self._unfinished.copy())
+
+    def terminate(self) -> None:
+        self.reset_batch_stats()
+
+
+register_parallel_backend("clusterctl", _Backend)

@@ -1,0 +1,70 @@
+"""What a runner asks of the store: room for a value, and the parcels that the ranks of a gang pass round."""
+
+from collections.abc import Callable
+
+from clusterctl.node.attempts import Attempt
+from clusterctl.node.peers import Peers
+from clusterctl.node.runner import Runner
+from clusterctl.node.store import Store
+from clusterctl.protocol.messages import Free
+from clusterctl.protocol.runners import Path, Reserve, Want, Wrote
+from clusterctl.protocol.transfers import PullFailed, Transfers
+from clusterctl.protocol.work import Error
+
+
+class Parcels:
+    def __init__(self, name: str, store: Store, transfers: Transfers, peers: Peers) -> None:
+        self._name = name
+        self._store = store
+        self._transfers = transfers
+        self._peers = peers
+        self._wanted: dict[str, Runner] = {}
+        self._last: dict[Runner, str] = {}  # The parcel that each was given, until it asks for the next.
+
+    def on_reserve(self, runner: Runner, attempt: Attempt, reserve: Reserve) -> None:
+        attempt.reserved = (*attempt.reserved, reserve.key) if reserve.key.startswith("v-") else attempt.reserved
+        try:
+            runner.order(Path(str(self._store.reserve(*reserve))))
+        except OSError as error:
+            runner.order(Path("", Error("unavailable", "ClusterUnavailable", str(error), "node")))
+
+    def on_wrote(self, wrote: Wrote) -> None:
+        self._store.add(wrote.key)
+        self._transfers.offer(wrote.key)
+        self._hand_over(wrote.key)
+
+    def on_want(self, runner: Runner, attempt: Attempt, want: Want) -> None:
+        self._store.discard(self._last.pop(runner, ""))
+        if attempt.stopping:
+            runner.order(Path("", attempt.stopping))
+            return
+        self._wanted[want.key] = runner
+        if want.key in self._store.held:
+            self._hand_over(want.key)
+        elif want.peer.name != self._name:
+            self._transfers.pull(want.key, [want.peer], lambda failure: self._on_pulled(want, failure), wait=True)
+
+    def interrupt(self, runner: Runner, error: Error | None) -> None:
+        """Its attempt is over, or must end."""
+        self._last.pop(runner, None)
+        for key in [key for key, waiting in self._wanted.items() if waiting is runner]:
+            del self._wanted[key]
+            self._transfers.cancel(_is(key))
+            runner.order(Path("", error))
+
+    def _on_pulled(self, want: Want, failure: PullFailed | None) -> None:
+        if failure is None:
+            self._peers.post(want.peer, Free([want.key]))
+            self._hand_over(want.key)
+        elif runner := self._wanted.pop(want.key, None):
+            why = failure.error or f"{want.peer.name} no longer has it"
+            runner.order(Path("", Error("unavailable", "PeerFailed", f"cannot take a rank's data: {why}", "node")))
+
+    def _hand_over(self, key: str) -> None:
+        if runner := self._wanted.pop(key, None):
+            self._last[runner] = key
+            runner.order(Path(str(self._store.find(key))))
+
+
+def _is(key: str) -> Callable[[str], bool]:
+    return lambda other: other == key

@@ -1,0 +1,148 @@
+"""Links to other nodes, for the ring and for bulk. What cannot go directly goes through the head."""
+
+import contextlib
+import functools
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import zmq
+
+from clusterctl.launch.nodefolder import NodeConfig
+from clusterctl.protocol import posts, sockets
+from clusterctl.protocol.codec import Malformed, Message
+from clusterctl.protocol.links import REDIAL_SECONDS
+from clusterctl.protocol.messages import Knock, Peer, Token, Took
+from clusterctl.protocol.posts import Data
+from clusterctl.protocol.reactor import Reactor, Socket
+
+# A link that has been quiet this long is tested with a knock, and one that leaves a knock unanswered is not used.
+DOUBT_SECONDS = 1.0
+UNUSED_SECONDS = 120.0
+Reply = Callable[[Message, Data], object]
+
+
+class _Link:
+    def __init__(self, socket: Socket, now: float) -> None:
+        self.socket = socket
+        self.dialled = self.used = now
+        self.heard = 0.0
+        self.knocked: float | None = None  # Since when it has owed an answer.
+
+
+class Peers:
+    def __init__(
+        self, reactor: Reactor, config: NodeConfig, folder: Path, receive: Callable[[Message, Data, str, Reply], object]
+    ) -> None:
+        self._reactor = reactor
+        self._name = config.name
+        self._local = bool(config.head_folder)
+        self._keys = sockets.Keys(config.peer_public_key, config.peer_secret_key)
+        self._receive = receive
+        self._links: dict[tuple[Peer, bool], _Link] = {}  # The ring has links of its own, free of bulk.
+        self._relay: Socket | None = None
+        self.host = "" if self._local else config.listen or _address_toward(config.head)
+        self.address = self._listen(config.listen if self._local else "", folder / "port")
+
+    def can_dial(self, peer: Peer) -> bool:
+        return peer.address.startswith("tcp:") or (self._local and bool(peer.address))
+
+    def use_relay(self, relay: Socket) -> None:
+        if self._relay:
+            self._close(self._relay)
+        self._relay = relay
+        self._reactor.watch(relay, functools.partial(self._read, relay, None))
+
+    def pass_on(self, peer: Peer, message: Message) -> None:
+        """For the ring, which finds out by itself whether the link works."""
+        link = self._link(peer, ring=True)
+        link.knocked = link.knocked or time.monotonic()
+        self._send(link.socket, peer.name, message)
+
+    def post(self, peer: Peer, message: Message) -> None:
+        if self.can_dial(peer):
+            link, now = self._link(peer, ring=False), time.monotonic()
+            if link.knocked is None and now - link.heard > DOUBT_SECONDS:
+                link.knocked = now
+                self._send(link.socket, peer.name, Knock())
+            if link.knocked is None or now - link.knocked < DOUBT_SECONDS:
+                self._send(link.socket, peer.name, message)
+                return
+        if self._relay:
+            self._send(self._relay, peer.name, message)
+
+    def tick(self, now: float) -> None:
+        for key in [key for key, link in self._links.items() if now - link.used > UNUSED_SECONDS]:
+            self._close(self._links.pop(key).socket)
+
+    def _link(self, peer: Peer, ring: bool) -> _Link:
+        now, old = time.monotonic(), self._links.get((peer, ring))
+        if old and (old.knocked is None or now - max(old.knocked, old.dialled) < REDIAL_SECONDS):
+            old.used = now
+            return old
+        dialler = sockets.dial(self._reactor, peer.address, os.urandom(8).hex().encode(), self._keys, self._keys.public)
+        link = self._links[peer, ring] = _Link(dialler, now)
+        self._reactor.watch(dialler, functools.partial(self._read, dialler, link))
+        if old:
+            self._close(old.socket)
+            link.knocked = old.knocked
+            self._send(dialler, peer.name, Knock())
+        return link
+
+    def _listen(self, address: str, port_file: Path) -> str:
+        """On the same port as before a restart. Empty if this host cannot listen, so that all is relayed."""
+        addresses = [address]
+        if not address:
+            sockets.Gate(self._reactor, lambda key: "peer" if key == self._keys.public else None)
+            host = f"[{self.host}]" if ":" in self.host else self.host
+            ports = [port_file.read_text(), "0"] if port_file.exists() else ["0"]
+            addresses = [f"tcp://{host}:{port}" for port in ports]
+        for candidate in addresses:
+            with contextlib.suppress(zmq.ZMQError):
+                router = sockets.listen(self._reactor, candidate, self._keys)
+                self._reactor.watch(router, functools.partial(self._read, router, None, routed=True))
+                bound = router.getsockopt_string(zmq.LAST_ENDPOINT)
+                if not address:
+                    port_file.write_text(bound.rpartition(":")[2])
+                return bound
+        return ""
+
+    def _read(self, source: Socket, link: _Link | None, routed: bool = False) -> None:
+        for frames in sockets.drain(source):
+            route = [frames.pop(0).bytes] if routed else []
+            try:
+                post, data = posts.unwrap(frames)
+                message = post.open()
+            except Malformed:
+                continue
+            if post.to != self._name:  # Its address means another host to the sender.
+                continue
+            if link:
+                link.heard, link.knocked = time.monotonic(), None
+            reply = functools.partial(self._send, source, post.sender, route=route)
+            if isinstance(message, Knock | Token):
+                reply(Took(message.round if isinstance(message, Token) else 0))
+            # An answer on a bulk link says nothing about the ring's.
+            if not isinstance(message, Took) or any(link is ours for (_, ring), ours in self._links.items() if ring):
+                self._receive(message, data, post.sender, reply)
+
+    def _send(self, via: Socket, to: str, message: Message, data: Data = b"", route: list[bytes] | None = None) -> None:
+        sockets.send(via, *route or (), *posts.wrap(to, self._name, message, data))
+
+    def _close(self, dialler: Socket) -> None:
+        self._reactor.ignore(dialler)
+        dialler.close()
+
+
+def _address_toward(head: str) -> str:
+    """This host's address on the way to the head. Connecting a datagram socket sends nothing."""
+    host, _, port = head.removeprefix("tcp://").rpartition(":")
+    try:
+        family, kind, _, _, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM))
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError:
+        return socket.gethostname()

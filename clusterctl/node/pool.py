@@ -1,0 +1,137 @@
+"""A node's runners: started ahead of need, reused while they fit, and ended with all that they started."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from clusterctl import processes
+from clusterctl.launch.nodefolder import NodeConfig
+from clusterctl.limits import KILL_GRACE_SECONDS
+from clusterctl.node.runner import Character, Runner
+from clusterctl.node.sites import Site
+from clusterctl.protocol.reactor import Reactor
+from clusterctl.protocol.runners import Become
+
+IDLE_SECONDS = 300.0
+IDLE_PER_WORKER = 2
+LONGEST_BACK_OFF_SECONDS = 10.0
+_THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS", "NUMBA", "RAYON")
+
+
+class Pool:
+    def __init__(
+        self, reactor: Reactor, config: NodeConfig, mark: str, host: str, on_lost: Callable[[Runner], object]
+    ) -> None:
+        self.runners: dict[int, Runner] = {}
+        self.listening = True
+        self._reactor = reactor
+        self._config = config
+        self._mark = mark
+        self._host = host
+        self._on_lost = on_lost
+        self._serials = itertools.count(1)
+        self._stillborn = 0  # Runners in a row that died before they were ready.
+        self._next_spawn = 0.0
+        self._variables = dict(os.environ)
+        if config.packages:
+            self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*config.packages, os.getenv("PYTHONPATH")]))
+
+    def acquire(self, worker: object, character: Character | None, site: Site, fresh: bool = False) -> Runner:
+        """For a worker, or with None for an errand, whose runner then goes to whichever worker wants it."""
+        idle = [runner for runner in self._idle() if runner.worker in (worker, None) or not (worker or runner.keys)]
+        idle.sort(key=lambda runner: (runner.worker is not worker, not runner.keys))
+        runner = None if fresh else next((runner for runner in idle if runner.character == character), None)
+        if runner is None:
+            # Some variables count only when a process starts.
+            early = character.environment.variables if character and not character.commands else ()
+            blanks = (runner for runner in (*idle, *self._idle()) if runner.character is None and not early)
+            runner = next(blanks, None) or self._spawn(early)
+            if character:
+                runner.worker = None
+                self._cast(runner, character)
+        runner.worker, runner.site = worker or runner.worker, site
+        return runner
+
+    def holder(self, key: str, worker: object) -> Runner | None:
+        runners = self.runners.values()
+        return next((each for each in runners if each.worker is worker and key in each.keys and not each.ending), None)
+
+    def end(self, runner: Runner, grace: float = KILL_GRACE_SECONDS) -> None:
+        """Its user, if it has one, is told once all of its processes are gone."""
+        if not runner.ending:
+            runner.ending = True
+            find = lambda: processes.trees([runner.process], runner.mark)  # noqa: E731
+            self._reactor.aside(lambda: processes.end(find, grace), lambda _: self._on_ended(runner))
+
+    def reap(self) -> None:
+        """Orphans of tasks come here too."""
+        with contextlib.suppress(ChildProcessError):
+            while (exited := os.waitpid(-1, os.WNOHANG))[0]:
+                if runner := self.runners.get(exited[0]):
+                    runner.status = os.waitstatus_to_exitcode(exited[1])
+                    self.end(runner, grace=0)
+
+    def listen(self, wanted: bool) -> None:
+        if wanted != self.listening:
+            self.listening = wanted
+            for runner in self.runners.values():
+                runner.listen(wanted)
+
+    def tend(self, workers: Sequence[object], now: float) -> None:
+        """Retire what is surplus, and see that each worker has a runner."""
+        idle = [runner for runner in self._idle() if runner.character and not runner.keys]
+        idle.sort(key=lambda runner: -runner.used)
+        for worker in (*workers, None):
+            for rank, runner in enumerate(runner for runner in idle if runner.worker is worker):
+                if rank >= IDLE_PER_WORKER or now - runner.used > IDLE_SECONDS:
+                    self.end(runner)
+        owners = {runner.worker for runner in self.runners.values()}
+        with contextlib.suppress(OSError):
+            for worker in workers:
+                if worker not in owners and now >= self._next_spawn:
+                    self._spawn().worker = worker
+
+    def pids(self, workers: Sequence[object]) -> list[int | None]:
+        """Of the runner that each is using, or used last."""
+        runners = sorted(self.runners.values(), key=lambda runner: (bool(runner.user), runner.used))
+        latest = {runner.worker: runner.pid for runner in runners}
+        return [latest.get(worker) for worker in workers]
+
+    def _idle(self) -> list[Runner]:
+        return [runner for runner in self.runners.values() if not runner.user and not runner.ending]
+
+    def _spawn(self, variables: Iterable[str] = ()) -> Runner:
+        environment = self._variables | dict(variable.partition("=")[::2] for variable in variables)
+        environment[processes.MARK] = f"{self._mark}{os.getpid()}.{next(self._serials)}/"
+        runner = Runner(self._reactor, environment, time.monotonic())
+        runner.listen(self.listening)
+        self.runners[runner.pid] = runner
+        return runner
+
+    def _cast(self, runner: Runner, character: Character) -> None:
+        variables = [f"{pool}_NUM_THREADS={character.cpus}" for pool in _THREAD_POOLS]
+        variables += [f"{name}={character.cpus}" for name in ("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT")]
+        variables += character.environment.variables
+        if character.gpus:
+            variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(character.gpus)}"]
+            for other in self._idle():  # It may still hold their memory.
+                if other.character and not other.keys and set(other.character.gpus) & set(character.gpus):
+                    self.end(other, grace=0)
+        runner.character = character
+        config = self._config
+        runner.order(Become(character.environment, config.name, self._host, character.root, config.cache, variables))
+
+    def _on_ended(self, runner: Runner) -> None:
+        self.reap()
+        runner.read_reports()
+        runner.read_output()
+        del self.runners[runner.pid]
+        self._stillborn = 0 if runner.ready else self._stillborn + 1
+        if self._stillborn:
+            self._next_spawn = time.monotonic() + min(0.1 * 2 ** min(self._stillborn, 10), LONGEST_BACK_OFF_SECONDS)
+        self._on_lost(runner)
+        if runner.user:
+            runner.user.on_runner_ended(runner)
+        runner.close()

@@ -1,0 +1,183 @@
+"""One runner process, as its node sees it."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from clusterctl import processes
+from clusterctl.limits import CHUNK_BYTES
+from clusterctl.node.sites import HOME
+from clusterctl.processes import Process
+from clusterctl.protocol import runners
+from clusterctl.protocol.codec import Malformed, Message, Vocabulary
+from clusterctl.protocol.messages import Done
+from clusterctl.protocol.reactor import Reactor
+from clusterctl.protocol.runners import TICKET, Collect, Drain, Ready, Reserve, Spent, Unframer, Want, Withdraw, Wrote
+from clusterctl.protocol.work import Environment
+
+_REPORTS = Vocabulary(Done, Ready, Reserve, Wrote, Want, Collect, Drain, Spent)
+
+
+class Character(NamedTuple):
+    """Tasks share a runner only if all of this is equal."""
+
+    environment: Environment
+    root: str
+    cpus: int
+    gpus: Sequence[str]
+    commands: bool
+
+
+class User(Protocol):
+    def on_reports(self, reports: list[Message]) -> None: ...
+    def on_output(self, stream: int, data: bytes) -> None: ...
+    def on_runner_ended(self, runner: "Runner") -> None: ...
+
+
+class Runner:
+    def __init__(self, reactor: Reactor, variables: Mapping[str, str], now: float) -> None:
+        self.mark = variables[processes.MARK]
+        self.character: Character | None = None  # None while it is blank.
+        self.site = HOME
+        self.worker: object = None  # Whose it is.
+        self.user: User | None = None  # Who has runs in it now.
+        self.ready = False
+        self.ending = False
+        self.status: int | None = None
+        self.used = now
+        self.specs: set[int] = set()
+        self.keys: set[str] = set()  # Of the values that are resident in it.
+        self.preface: list[tuple[int, bytes]] = []  # What it printed in an errand, which its next task is to show.
+        self._reactor = reactor
+        self._orders: list[Message] = []
+        self._unsent = bytearray()
+        self._tickets: list[int] = []
+        self._unframer = Unframer(_REPORTS)
+        self._spawn(variables)
+        reactor.watch(self._reports, self.read_reports)
+        self.listen(True)
+
+    def _spawn(self, variables: Mapping[str, str]) -> None:
+        self._socket, far = (end.detach() for end in socket.socketpair())
+        (self._reports, report), (self._stacks, stack), (self._ticket_out, self._ticket_in) = (os.pipe() for _ in "...")
+        (stdout, one), (stderr, two) = os.pipe(), os.pipe()
+        self._outputs = {1: stdout, 2: stderr}
+        self._ours = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in, stdout, stderr]
+        places = {1: one, 2: two, runners.ORDERS: far, runners.REPORTS: report, runners.TICKETS: self._ticket_out}
+        places |= {runners.STACKS: stack, runners.UNREAD_STDOUT: stdout, runners.UNREAD_STDERR: stderr}
+        # Copies above all of those places, so that putting one in its place cannot overwrite another.
+        copies = {place: fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 16) for place, source in places.items()}
+        python, *arguments = processes.command("worker")
+        try:
+            actions = [(os.POSIX_SPAWN_DUP2, copy, place) for place, copy in copies.items()]
+            self.pid = os.posix_spawn(python, [python, "-u", *arguments], variables, file_actions=actions, setsid=True)
+        except OSError:
+            self._close_ours()
+            raise
+        finally:
+            for descriptor in (far, report, stack, one, two, *copies.values()):
+                os.close(descriptor)
+        self.process = Process.find(self.pid) or Process(self.pid, 0.0)
+        for descriptor in self._ours:
+            os.set_blocking(descriptor, False)
+
+    # Orders.
+
+    def order(self, message: Message) -> None:
+        self._orders.append(message)
+
+    def issue(self, runs: Sequence[int]) -> None:
+        self._tickets += runs
+
+    def revoke(self, keep: int = 0) -> set[int]:
+        """Take back the tickets of all the runs that have not started, except perhaps one."""
+        data = _read(self._ticket_out)
+        runs, self._tickets = {*struct.unpack(f"={len(data) // TICKET.size}q", data), *self._tickets}, []
+        if keep in runs:
+            runs.remove(keep)
+            self._tickets.append(keep)
+        if runs:
+            self.order(Withdraw(list(runs)))
+        return runs
+
+    def flush(self) -> None:
+        if self._orders:
+            self._unsent += runners.frame(self._orders)
+            self._orders = []
+            self._write()
+        if self._tickets and not self.ending:
+            os.write(self._ticket_in, struct.pack(f"={len(self._tickets)}q", *self._tickets))
+            self._tickets = []
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: os.write(self._socket, self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # It has died, which the node will hear of.
+            self._unsent.clear()
+        if self._unsent:
+            self._reactor.watch(self._socket, self._write, writable=True)
+        else:
+            self._reactor.ignore(self._socket)
+
+    # Reports and output.
+
+    def read_reports(self) -> None:
+        data = _read(self._reports, self._reactor)
+        try:
+            reports = self._unframer.feed(data)
+        except Malformed:  # The task has written to a descriptor that is not its own.
+            self.process.send(9)
+            return
+        if reports and not self.ready:
+            self.ready = True
+        if reports and self.user:
+            self.user.on_reports(reports)
+
+    def listen(self, wanted: bool) -> None:
+        """While its output is not read, a task that prints is held up."""
+        for stream, descriptor in self._outputs.items():
+            if wanted:
+                self._reactor.watch(descriptor, lambda stream=stream: self._on_output(stream))  # type: ignore[misc]
+            else:
+                self._reactor.ignore(descriptor)
+
+    def _on_output(self, stream: int) -> None:
+        """The task that wrote this cannot end until it is read, so any reports that wait are of earlier tasks."""
+        self.read_reports()
+        self.read_output([stream])
+
+    def read_output(self, streams: Sequence[int] = (1, 2)) -> None:
+        for stream in streams:
+            if data := _read(self._outputs[stream], self._reactor):
+                if self.user:
+                    self.user.on_output(stream, data)
+                elif not self.ready:
+                    self.preface.append((stream, data))
+
+    def read_stack(self) -> str:
+        return _read(self._stacks).decode(errors="replace") if self._ours else ""
+
+    def close(self) -> None:
+        for descriptor in self._ours:
+            self._reactor.ignore(descriptor)
+        self._close_ours()
+
+    def _close_ours(self) -> None:
+        while self._ours:
+            os.close(self._ours.pop())
+
+
+def _read(descriptor: int, reactor: Reactor | None = None) -> bytes:
+    """All that a pipe holds. At its end, it is no longer watched."""
+    with contextlib.suppress(BlockingIOError):
+        data = os.read(descriptor, CHUNK_BYTES // 16)
+        if not data and reactor:
+            reactor.ignore(descriptor)
+        return data
+    return b""

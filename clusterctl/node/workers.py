@@ -1,0 +1,264 @@
+"""One worker: a queue of attempts, which go in order to whichever runner fits them."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from clusterctl import processes
+from clusterctl.limits import TAKE_BACK_SECONDS
+from clusterctl.node.attempts import Attempt, Logistics
+from clusterctl.node.parcels import Parcels
+from clusterctl.node.pool import Pool
+from clusterctl.node.runner import Character, Runner
+from clusterctl.protocol.chores import Chore, Chores
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.messages import ERRAND, Abort, Done
+from clusterctl.protocol.runners import Collect, Drain, Proceed, Ready, Reserve, Spent, Want, Wrote
+from clusterctl.protocol.work import COMMAND, EACH, RESIDENT, TRIAL, Error
+
+_PREFACE_PIECES = 64
+
+
+class Services(NamedTuple):
+    pool: Pool
+    logistics: Logistics
+    parcels: Parcels
+    chores: Chores
+
+
+class Worker:
+    def __init__(self, index: int, services: Services) -> None:
+        self.index = index
+        self.waiting: deque[Attempt] = deque()
+        self.sent: deque[Attempt] = deque()  # To its runner. The first is running, or about to.
+        self.runner: Runner | None = None
+        self.since = 0.0  # When the first of its attempts became the first.
+        self.pace = 1.0  # The seconds that its last task took.
+        self._pool, self._logistics, self._parcels, self._chores = services
+        self._verdict: Error | None = None  # Why its runner is being ended.
+
+    def attempts(self) -> list[Attempt]:
+        return [*self.sent, *self.waiting]
+
+    def running(self) -> Attempt | None:
+        return self.sent[0] if self.sent and self.runner and not self.runner.ending else None
+
+    # Starting.
+
+    def add(self, attempts: list[Attempt]) -> None:
+        if not self.sent and not self.waiting:
+            self.since = time.monotonic()
+        self.waiting += attempts
+        self.advance()
+
+    def advance(self) -> None:
+        waiting = self.waiting
+        while waiting and (first := waiting[0]).site.ready and not first.supplying:
+            if first.site.error:
+                self._refuse(waiting.popleft(), first.site.error)
+            elif not first.supplied and self._logistics.needs_supplies(first):
+                first.supplying = True
+                self._chores.start(self._supply(first))
+            elif isinstance(runner := self._runner_for(first), Error):
+                self._refuse(waiting.popleft(), runner)
+            elif runner:
+                self._send(runner)
+            else:
+                return
+
+    def _supply(self, attempt: Attempt) -> Chore[None]:
+        verdict = yield from self._logistics.supply(attempt)
+        attempt.supplying, attempt.supplied = False, True
+        if attempt not in self.waiting or verdict is False:
+            self.waiting = deque(other for other in self.waiting if other is not attempt)
+            self._logistics.give_back(attempt)
+        elif isinstance(verdict, Error):
+            self._refuse(self.waiting.popleft(), verdict)
+        self.advance()
+
+    def _runner_for(self, attempt: Attempt) -> Runner | Error | None:
+        """None if the worker is still busy in another."""
+        spec, options, busy = attempt.spec, attempt.spec.options, self.runner
+        holder = self._holder(attempt) if attempt.run.inputs else None
+        if isinstance(holder, Error):
+            return None if busy else holder
+        character = Character(
+            spec.environment, attempt.site.root, options.cpus, attempt.assign.gpus, spec.kind == COMMAND
+        )
+        if busy:
+            fits = holder is busy if holder else busy.character == character and not options.fresh
+            return busy if fits and not busy.ending and not self.sent[-1].spec.options.fresh else None
+        try:
+            owner = None if self.index == ERRAND else self
+            return holder or self._pool.acquire(
+                owner, None if spec.kind == TRIAL else character, attempt.site, options.fresh
+            )
+        except (OSError, ValueError) as error:
+            return Error("crashed", "WorkerLost", f"cannot start a runner: {error}", "runner")
+
+    def _holder(self, attempt: Attempt) -> Runner | Error | None:
+        """The runner in which its resident inputs live."""
+        holders: dict[str, set[Runner | None]] = {RESIDENT: set(), EACH: set()}
+        for input in attempt.run.inputs:
+            if input.value.form in holders:
+                holders[input.value.form].add(self._pool.holder(input.value.key, self))
+        if None in holders[RESIDENT]:  # The head has been told by now, and knows whether it can be built again.
+            return Error("lost", "HandleLost", "a resident input was lost with its runner", "runner")
+        if len(holders[RESIDENT]) > 1:
+            return Error("invalid", "InvalidRequest", "its resident inputs live in different runners of one worker")
+        # A per-worker value is built again where it is missing.
+        gpus, fresh = attempt.assign.gpus, attempt.spec.options.fresh
+        able = [each for each in holders[EACH] if each and each.character and gpus in ((), each.character.gpus)]
+        return next(iter(holders[RESIDENT] or ([] if fresh else able)), None)
+
+    def _send(self, runner: Runner) -> None:
+        """The first that waits, and those behind it that are just like it."""
+        waiting, first = self.waiting, self.waiting.popleft()
+        batch = [first]
+        if not (first.run.inputs or first.spec.files):
+            while waiting and waiting[0].assign is first.assign and not waiting[0].run.inputs:
+                batch.append(waiting.popleft())
+        runner.keys.update(input.value.key for input in first.run.inputs if input.value.form == EACH)
+        if first.spec.id not in runner.specs:
+            runner.specs.add(first.spec.id)
+            runner.order(first.spec)
+        runner.order(first.assign._replace(runs=[attempt.run for attempt in batch]))
+        runner.issue([attempt.run.id for attempt in batch])
+        if not self.sent:
+            self.runner, runner.user, self.since = runner, self, time.monotonic()
+        self.sent += batch
+        if runner.preface and self.index != ERRAND:
+            while runner.preface:
+                self.on_output(*runner.preface.pop(0))
+
+    def _refuse(self, attempt: Attempt, error: Error) -> None:
+        if error.type == "HandleLost":
+            self._logistics.give_back(attempt)
+        else:
+            self._logistics.report(attempt, Done(attempt.run.id, attempt.run.task, 0.0, error=error))
+
+    # What its runner says.
+
+    def on_reports(self, reports: list[Message]) -> None:
+        runner, sent, finished = self.runner, self.sent, False
+        assert runner is not None
+        for report in reports:
+            if type(report) is Done:
+                if not self._verdict:
+                    self._on_done(runner, sent.popleft(), report)
+                    finished = True
+            elif isinstance(report, Drain):
+                runner.read_output()
+                runner.order(Proceed())
+            elif isinstance(report, Reserve):
+                self._parcels.on_reserve(runner, sent[0], report)
+            elif isinstance(report, Wrote):
+                self._parcels.on_wrote(report)
+            elif isinstance(report, Want):
+                self._parcels.on_want(runner, sent[0], report)
+            elif isinstance(report, Collect):
+                sent[0].outputs = (*sent[0].outputs, report)
+            elif isinstance(report, Spent) and not self._verdict:
+                self._pool.end(runner)
+                self.waiting.extendleft(reversed(sent))
+                sent.clear()
+                finished = True
+            elif isinstance(report, Ready):
+                self.since = time.monotonic()
+        if finished:
+            self.since = runner.used = time.monotonic()
+            self._let_go()
+
+    def _on_done(self, runner: Runner, attempt: Attempt, done: Done) -> None:
+        self.pace = done.seconds
+        options = attempt.spec.options
+        if options.resident:
+            runner.keys.update(value.key for value in done.values)
+        elif options.fresh:
+            self._pool.end(runner)
+        if attempt.assign.seat:
+            self._parcels.interrupt(runner, None)
+        if attempt.outputs and not done.error:
+            self._chores.start(self._logistics.deliver(attempt, done))
+        else:
+            self._logistics.report(attempt, done)
+
+    def on_output(self, stream: int, data: bytes) -> None:
+        if self.sent and self.index != ERRAND:
+            self._logistics.printed(self.sent[0], stream, data)
+        elif self.runner and len(self.runner.preface) < _PREFACE_PIECES:
+            self.runner.preface.append((stream, data))
+
+    def on_runner_ended(self, runner: Runner) -> None:
+        """Only the task that it was in is blamed. If it never got as far as any, the first one is."""
+        unstarted = runner.revoke()
+        verdict, self._verdict = self._verdict, None
+        self._parcels.interrupt(runner, None)
+        if self.sent and (self.sent[0].run.id not in unstarted or not runner.ready):
+            attempt = self.sent.popleft()
+            how = processes.describe_exit(runner.status) if runner.status is not None else "ended"
+            words = b"".join(data for _, data in runner.preface).decode(errors="replace")[-2000:]
+            error = verdict or Error("crashed", "WorkerLost", f"its runner {how}\n{words}".strip(), "runner")
+            self._logistics.report(
+                attempt, Done(attempt.run.id, attempt.run.task, time.monotonic() - self.since, error=error)
+            )
+        self.waiting.extendleft(reversed(self.sent))
+        self.sent.clear()
+        self.since = time.monotonic()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if not self.sent and self.runner:
+            self.runner.user, self.runner = None, None
+        if self.waiting:
+            self.advance()
+
+    # Stopping.
+
+    def abort(self, attempt: Attempt, abort: Abort) -> None:
+        attempt.stopping, attempt.grace_ends = abort.error, time.monotonic() + abort.grace
+        self.take_back(keep_first=False)
+        if attempt is self.running() and self.runner:
+            self._parcels.interrupt(self.runner, abort.error)
+            if not abort.grace:
+                self.kill(attempt, abort.error)
+
+    def kill(self, attempt: Attempt, error: Error) -> None:
+        """End the runner, unless that attempt turns out to have ended by itself."""
+        self.take_back(keep_first=True)
+        if attempt is self.running() and self.runner:
+            self._verdict = error
+            self._pool.end(self.runner)
+
+    def take_back(self, keep_first: bool) -> None:
+        """Return to the head all that has not started, except for what is only held up by a runner's end."""
+        unstarted: list[Attempt] = []
+        if runner := self.runner:
+            revoked = runner.revoke(self.sent[0].run.id if keep_first else 0)
+            unstarted = [attempt for attempt in self.sent if attempt.run.id in revoked]
+            self.sent = deque(attempt for attempt in self.sent if attempt.run.id not in revoked)
+        unstarted += self.waiting
+        stay = [attempt for attempt in unstarted if not attempt.stopping and attempt.assign.seat]
+        if keep_first and not self.sent and not stay:
+            stay = unstarted[:1]
+        self.waiting = deque(stay)
+        for attempt in reversed(unstarted):
+            if attempt not in stay:
+                self._logistics.give_back(attempt)
+        if runner and self.sent:
+            runner.read_reports()
+        self._let_go()
+
+    def tick(self, now: float, connected: bool) -> None:
+        attempt = self.running()
+        if attempt and self.runner and attempt.stopping and now > attempt.grace_ends:
+            self.kill(attempt, attempt.stopping)
+        elif (
+            attempt
+            and self.runner
+            and self.runner.ready
+            and now - self.since > (limit := attempt.spec.options.timeout or now)
+        ):
+            self.kill(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {limit:g} s", "node"))
+        elif connected and len(self.sent) + len(self.waiting) > 1 and now - self.since > TAKE_BACK_SECONDS:
+            self.take_back(keep_first=True)

@@ -1,0 +1,76 @@
+"""A runner's talk with its node."""
+
+import os
+import select
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from clusterctl.errors import ClusterUnavailable
+from clusterctl.limits import KIB
+from clusterctl.protocol import runners, valuefile
+from clusterctl.protocol.codec import Message, Vocabulary
+from clusterctl.protocol.runners import Drain, Path, Proceed, Reserve, Unframer, Wrote
+
+
+class Channel:
+    def __init__(self, handlers: dict[type, Callable[[Any], object]]) -> None:
+        self._answers: list[Message] = []
+        self._handlers = {**handlers, Path: self._answers.append, Proceed: self._answers.append}
+        self._unframer = Unframer(Vocabulary(*self._handlers))
+        self._news, self._unread = select.poll(), select.poll()
+        for descriptor in range(runners.ORDERS, runners.UNREAD_STDERR + 1):
+            os.set_inheritable(descriptor, False)
+        for descriptor in (runners.ORDERS, runners.TICKETS):
+            self._news.register(descriptor, select.POLLIN)
+        for descriptor in (runners.UNREAD_STDOUT, runners.UNREAD_STDERR):
+            self._unread.register(descriptor, select.POLLIN)
+
+    def ticket(self) -> int:
+        """Wait for the right to start a run."""
+        while True:
+            try:
+                return int(runners.TICKET.unpack(os.read(runners.TICKETS, 8) or os._exit(0))[0])
+            except BlockingIOError:
+                if any(descriptor == runners.ORDERS for descriptor, _ in self._news.poll()):
+                    self.receive()
+
+    def receive(self) -> None:
+        for order in self._unframer.feed(os.read(runners.ORDERS, 64 * KIB) or os._exit(0)):
+            self._handlers[type(order)](order)
+
+    def tell(self, *reports: Message) -> None:
+        data = runners.frame(reports)
+        while (written := os.write(runners.REPORTS, data)) < len(data):
+            data = data[written:]
+
+    def conclude(self, *reports: Message) -> None:
+        """End a task. What it printed must be read before the next one prints."""
+        if self._unread.poll(0):
+            self._ask(Drain(), *reports)
+        else:
+            self.tell(*reports)
+
+    def path(self, request: Message) -> Path:
+        answer = self._ask(request)
+        assert isinstance(answer, Path)
+        return answer
+
+    def store(self, key: str, parts: Sequence[valuefile.Part]) -> str:
+        size = sum(map(len, parts))
+        for on_disk in (False, True):  # Someone else may fill the shared memory first.
+            path, error = self.path(Reserve(key, size, on_disk))
+            problem = error and error.message
+            try:
+                if path:
+                    valuefile.write(path, parts)
+                    self.tell(Wrote(key))
+                    return key
+            except OSError as failure:
+                problem = f"{failure.strerror} in {os.path.dirname(path)}"
+        raise ClusterUnavailable(f"the node cannot store a value of {size:,} bytes: {problem}")
+
+    def _ask(self, *reports: Message) -> Message:
+        self.tell(*reports)
+        while not self._answers:
+            self.receive()
+        return self._answers.pop()
