@@ -4,8 +4,9 @@ import contextlib
 import csv
 import io
 import re
+from array import array
 from collections.abc import Iterator, Sequence
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import NamedTuple
 
 from clusterctl.cli.planning.numerals import decimal_mark, is_number
@@ -193,21 +194,23 @@ def _read(origin: str, text: str, dialect: _Dialect) -> Source:
         )
 
     least, most = _width(header), len(header)
-    lines, body = [], []
+    lines = array("q")
+    body: list[list[str]] = [[] for _ in header]  # By column, which takes half the memory of a list for each row.
     for line, cells in rows:
         if len(cells) != most and not _fits(cells, least, most):
             raise _ragged(f"{origin}, line {line}", len(cells), header_line, least, dialect)
         if cells != header:  # Files that were joined end to end repeat it.
             lines.append(line)
-            body.append(cells)
+            for column, cell in zip(body, cells + [""] * (most - len(cells)), strict=False):
+                column.append(cell)
 
     names, columns = [], []
-    for number, (name, *column) in enumerate(zip_longest(header, *body, fillvalue=""), start=1):
+    for number, (name, column) in enumerate(zip(header, body, strict=True), start=1):
         if name.strip() or any(map(str.strip, column)):
             names.append(name.strip() or f"column{number}")
             columns.append(column)
     notices = [f"{origin}: took line {header_line} as the header and skipped the text above it"] if skipped else []
-    if len(body) > 1 and body[-1][0].strip(" :").casefold() in ("total", "totals", "grand total", "sum"):
+    if len(lines) > 1 and body[0][-1].strip(" :").casefold() in ("total", "totals", "grand total", "sum"):
         notices.append(f"{origin}, line {lines[-1]}: this looks like a row of totals, but it runs like any other")
     return Source(
         origin,

@@ -17,12 +17,12 @@ from clusterctl.cli.reporting.lookup import Lookup, state_of
 from clusterctl.cli.reporting.results import Result, arguments_json, command_json, error_json, job_json
 from clusterctl.cli.request import Request
 from clusterctl.cli.suggestions import complete_ids
-from clusterctl.protocol.units import format_duration, format_size
 from clusterctl.core.rows import KEPT, JobRow
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.ids import handle_text, task_id, task_text
 from clusterctl.protocol.questions import GetStack, Ok
+from clusterctl.protocol.units import format_duration, format_size
 from clusterctl.protocol.work import EACH, PACK, RUNNING, Options
 
 Fields = dict[str, Any]

@@ -18,11 +18,11 @@ from clusterctl.cli.request import Report
 from clusterctl.cli.submitting.flags import Job, ReportFlags, Tag
 from clusterctl.cli.submitting.requesting import check_report, with_report
 from clusterctl.cli.suggestions import complete_handles
-from clusterctl.protocol.units import format_duration, parse_duration
 from clusterctl.core.rows import JobRow
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.ids import job_of, task_text
 from clusterctl.protocol.questions import Cancel, Cancelled
+from clusterctl.protocol.units import format_duration, parse_duration
 from clusterctl.protocol.work import Error
 
 _HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"

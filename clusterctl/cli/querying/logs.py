@@ -103,7 +103,7 @@ class _TaskLogs:
         advance()
 
     def _write_whole(self, pieces: Iterable[Piece]) -> None:
-        self._write_all(pieces if self._tail is None else _last_lines(pieces, self._tail))
+        self._write_all(pieces if self._tail is None else last_lines(pieces, self._tail))
 
     def _write_all(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -132,7 +132,7 @@ class _TaskLogs:
             self._last = piece.data[-1:]
 
 
-def _last_lines(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
+def last_lines(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
     kept: deque[Piece] = deque()
     newlines = 0
     for piece in pieces if count else ():

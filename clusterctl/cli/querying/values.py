@@ -17,12 +17,12 @@ from clusterctl.cli.reporting.results import Result, error_json, error_text
 from clusterctl.cli.reporting.screen import Screen
 from clusterctl.cli.reporting.watching import watch
 from clusterctl.cli.suggestions import complete_handles, complete_jobs
-from clusterctl.protocol.units import format_size
 from clusterctl.errors import HandleNotFound
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.limits import MIB
 from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
 from clusterctl.protocol.questions import Ok, Remove
+from clusterctl.protocol.units import format_size
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
 _PAGE_ROWS = 10_000  # Aligned together.

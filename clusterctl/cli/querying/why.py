@@ -17,11 +17,11 @@ from clusterctl.cli.reporting.watching import waiting_reasons
 from clusterctl.cli.request import Request
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.terminal import counted
-from clusterctl.protocol.units import format_duration
 from clusterctl.core.rows import JobRow
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.disk import tail
 from clusterctl.protocol.ids import task_id, task_text
+from clusterctl.protocol.units import format_duration
 from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RUNNING, WAITING
 
 _WAITERS_ASKED = 1000

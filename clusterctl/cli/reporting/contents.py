@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from clusterctl.cli.reporting.lookup import Lookup
 from clusterctl.cli.reporting.results import Result
-from clusterctl.protocol.units import format_size
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.limits import MIB
 from clusterctl.protocol import valuefile
 from clusterctl.protocol.ids import handle_text
 from clusterctl.protocol.questions import Locate, Located
+from clusterctl.protocol.units import format_size
 from clusterctl.protocol.valuefile import Part
 from clusterctl.protocol.work import DONE, JSON, NPY, PICKLE, RESIDENT, Error, Value
 

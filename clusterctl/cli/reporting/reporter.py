@@ -15,10 +15,10 @@ from clusterctl.cli.reporting.screen import Screen
 from clusterctl.cli.reporting.watching import Progress, watch
 from clusterctl.cli.request import TABLE_FORMATS, Request, Stamp
 from clusterctl.cli.sheets import json_line
-from clusterctl.protocol.units import format_duration
 from clusterctl.core.rows import JobRow
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.ids import handle_text, task_id, task_text
+from clusterctl.protocol.units import format_duration
 from clusterctl.protocol.work import DONE, Error
 
 

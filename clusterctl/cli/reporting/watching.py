@@ -8,10 +8,10 @@ from clusterctl.cli.reporting.failures import counts_text
 from clusterctl.cli.reporting.lookup import Lookup, is_over
 from clusterctl.cli.reporting.screen import Screen
 from clusterctl.cli.request import Request
-from clusterctl.protocol.units import format_duration
 from clusterctl.core.rows import JobRow
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.questions import JobStatus, Watch
+from clusterctl.protocol.units import format_duration
 from clusterctl.protocol.work import RUNNING, WAITING
 
 # However short the tasks are, a job's progress wakes its watcher no more often than this, besides twice a second.

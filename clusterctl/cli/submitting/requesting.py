@@ -10,9 +10,9 @@ from clusterctl.cli.parsing import Tail
 from clusterctl.cli.reporting.saving import check_writable, extension
 from clusterctl.cli.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, Request, Sources
 from clusterctl.cli.submitting.flags import ControlFlags, ReportFlags, WorkFlags
-from clusterctl.protocol.units import parse_duration, parse_size
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.declarations import parse_returns
+from clusterctl.protocol.units import parse_duration, parse_size
 from clusterctl.protocol.work import HEAD, Options
 
 _TARGET = re.compile(r"(.+\.py|[\w.-]+):([\w.]+)", re.DOTALL)

@@ -35,7 +35,7 @@ class Submission:
         self._lookup = lookup
         self._draft = draft
         self.request = request = draft.request
-        if request.name in lookup.node_names():
+        if request.name and request.name in lookup.node_names():
             raise InvalidRequest(f"--name {request.name}: a node has that name\nChoose another.")
         self.spec = self._spec()
         self._binding = self._bind() if request.target else None

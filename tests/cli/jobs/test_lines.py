@@ -1,0 +1,29 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clusterctl.cli.querying.logs import last_lines
+from clusterctl.cli.reporting.echoes import Prefixer
+from clusterctl.record.reader import Piece
+from tests.cli.making import REPEATABLE
+
+PIECES = st.lists(st.text("ab\n", min_size=1, max_size=6)).map(
+    lambda texts: [Piece(0, 0, 0, 1, text.encode()) for text in texts]
+)
+
+
+def lines_of(pieces):
+    return b"".join(piece.data for piece in pieces).splitlines(keepends=True)
+
+
+@REPEATABLE
+@given(PIECES, st.integers(0, 8))
+def test_the_tail_does_not_depend_on_where_the_pieces_end(pieces, count):
+    assert lines_of(last_lines(pieces, count)) == lines_of(pieces)[::-1][:count][::-1]
+
+
+@REPEATABLE
+@given(PIECES)
+def test_every_line_gets_one_prefix(pieces):
+    written = []
+    Prefixer(lambda _, data: written.append(data)).add_all(pieces, "7.1")
+    assert b"".join(written).splitlines() == [b"7.1\t" + line.rstrip(b"\n") for line in lines_of(pieces)]
