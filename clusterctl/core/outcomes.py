@@ -70,13 +70,13 @@ class Outcomes:
     def take_back(self, task: Task) -> None:
         """A run that is known not to have started costs nothing."""
         self._crew.vacate(task, advance=task.state == RUNNING)
-        if task.recipe.gang is not None:
-            self._conclude(task, (), task.stopping or _lost(task, "its inputs or its order did not reach the node"))
-            return
         if task.state == RUNNING:
             task.attempts -= 1
         task.run = 0
-        self._again(task)
+        if task.recipe.gang is None:
+            self._again(task)
+        else:
+            self._conclude(task, (), task.stopping or _lost(task, "its inputs or its order did not reach the node"))
 
     def on_stranded(self, node: Node, why: str) -> None:
         """The node is gone. Only what was running there is charged for it."""
@@ -185,9 +185,8 @@ class Outcomes:
 
     def _conclude_rank(self, task: Task, gang: list[Task], values: Sequence[Value], error: Error | None) -> None:
         """A rank's outcome is parked until all have one, since the gang is retried whole or not at all."""
-        state = self._state
         task.values, task.error, task.run = values, error, 0
-        state.save(task)
+        self._state.save(task)
         self._handles.on_made(task, task.node)
         if error and not (task.stopping and task.stopping.type == "PeerFailed"):
             cause = _peer_failed(task, gang.index(task), error)
@@ -195,16 +194,21 @@ class Outcomes:
                 if rank.worker:
                     self.stop(rank, cause, GANG_GRACE_SECONDS)
         task.recipe.ranks_out -= 1
-        if task.recipe.ranks_out:
-            return
-        errors = [rank.error for rank in gang if rank.error]
-        causes = [error for error in errors if not error.derived]
+        if not task.recipe.ranks_out:
+            self._conclude_gang(gang)
+
+    def _conclude_gang(self, gang: list[Task]) -> None:
+        causes = [rank.error for rank in gang if rank.error and not rank.error.derived]
+        retried = sum(event.what == ERRED for event in gang[0].history)
+        started = any(rank.attempts > retried for rank in gang)
         stopped = any(rank.stopping and rank.stopping.type != "PeerFailed" for rank in gang)
         retry = causes and not stopped and all(cause.kind not in ("invalid", "cancelled") for cause in causes)
-        if retry and sum(event.what == ERRED for event in task.history) < task.recipe.options.retries:
+        if retry and (not started or retried < gang[0].recipe.options.retries):
             for rank in gang:
                 self._handles.discard(rank)
-                state.remember(rank, ERRED, rank.node, rank.error or causes[0]._replace(derived=True))
+                if started:
+                    rank.attempts = retried + 1
+                    self._state.remember(rank, ERRED, rank.node, rank.error or causes[0]._replace(derived=True))
                 rank.error = rank.stopping = rank.blockers = None
                 self._again(rank)
         else:
