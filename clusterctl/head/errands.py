@@ -26,6 +26,7 @@ class Errands:
         self._switchboard = switchboard
         self._replies: dict[object, Message | None] = {}
         self._sights: dict[tuple[int, str], tuple[bool, float]] = {}  # By incarnation and folder.
+        self.waiting = 0  # For a live node.
 
     def on_reply(self, reply: Done | Saw | Stack) -> None:
         if (key := (type(reply), reply[0])) in self._replies:
@@ -34,7 +35,7 @@ class Errands:
     def run(self, errand: Errand) -> Chore[Located]:
         state = self._state
         patience = state.settings.start_timeout
-        while (yield from until(lambda: self._choose(errand.node), patience)):
+        while (yield from self._await_node(errand.node, patience)):
             node, run = self._choose(errand.node), state.new_run()
             assert node is not None
             spec = errand.spec._replace(id=-run, options=errand.spec.options._replace(timeout=patience))
@@ -88,6 +89,13 @@ class Errands:
                 probe.unlink()
         if isinstance(saw, Saw):
             self._sights[node.incarnation, folder] = saw.exists, self._state.now
+
+    def _await_node(self, name: str, seconds: float) -> Chore[bool]:
+        self.waiting += 1
+        try:
+            return (yield from until(lambda: self._choose(name), seconds))
+        finally:
+            self.waiting -= 1
 
     def _choose(self, name: str) -> Node | None:
         nodes = [node for node in self._state.nodes.values() if node.liveness == HEALTHY and name in ("", node.name)]

@@ -105,7 +105,7 @@ class Head:
     def _tick(self) -> None:
         self._ticked = time.monotonic()
         self._core.tick()
-        self._roster.tick()
+        self._roster.tick(self._errands.waiting > 0 or any(job.unsettled for job in self._state.active.values()))
         self._store.transfers.tick()
         if (owner := self._roster.config.owner) and not owner.alive():
             self._end(discard=True)

@@ -51,9 +51,9 @@ class Roster:
         for member in self.config.members:
             self._supervise(member)
 
-    def tick(self) -> None:
+    def tick(self, work_remains: bool) -> None:
         for supervisor in self.supervisors.values():
-            supervisor.tick()
+            supervisor.tick(work_remains)
 
     def step(self) -> bool:
         """Whether any node is on its way out."""

@@ -63,13 +63,12 @@ class Supervisor:
     def on_hello(self) -> None:
         self._spoke, self._pending, self.failures = True, False, 0
 
-    def tick(self) -> None:
+    def tick(self, work_remains: bool) -> None:
         node, now = self.node, self._state.now
         if not self._orders.empty():
             self._launcher.interrupt()
         if self._due is not None:
-            wanted = self.member.kind != "slurm" or any(job.unsettled for job in self._state.active.values())
-            if now >= self._due and wanted:
+            if now >= self._due and (work_remains or self.member.kind != "slurm"):  # An idle allocation costs.
                 self._attach(replace=False)
         elif self._pending:
             node.since = self._attached = now

@@ -43,6 +43,7 @@ class Keeper:
         self.private = config.private
         scripts = [f"{folder}/bin" for folder in config.packages if os.path.isdir(f"{folder}/bin")]
         os.environ["PATH"] = os.pathsep.join([*scripts, *os.get_exec_path()])
+        os.environ.pop("SSH_CLIENT", None)  # With it, every `bash -c` of a task would run ~/.bashrc.
         self._claim(bundles)
         self.log_start = self._log_size()
         self.child = self.folder.ensure(config, replace)

@@ -1,0 +1,66 @@
+"""Clusters on a real Slurm."""
+
+import pytest
+
+from tests.product.hosts.sites import Site
+from tests.servers import wait_until
+from tests.slurm import slurm
+
+
+@pytest.fixture(scope="module")
+def scheduler(tmp_path_factory):
+    with slurm(tmp_path_factory.mktemp("slurm")) as scheduler:
+        yield scheduler
+
+
+@pytest.fixture
+def site(scheduler, tmp_path):
+    site = Site(tmp_path)
+    site.prefix = scheduler.prefix
+    site.environment = {**scheduler.environment, "CLUSTERCTL_HOME": str(site.home)}
+    yield site
+    site("down", "--force")
+    assert queue(scheduler) == []
+    assert not site.processes()
+
+
+def queue(scheduler):
+    """The ids of the jobs that have not ended."""
+    return scheduler.run("squeue", "--noheader", "--format=%i").stdout.split()
+
+
+def test_work_starts_on_the_first_nodes_while_another_is_pending(site, scheduler):
+    site("up", "--slurm", "--partition=main --cpus-per-task=5", "--nodes", "3", "--min-nodes", "2")
+    site.wait_for("reason", lambda reasons: "pending: Resources" in reasons.values())
+    nodes = {node["name"]: node for node in site.json("status")[0]["nodes"]}
+    assert sorted(len(node["workers"]) for node in nodes.values()) == [0, 5, 5]
+    [pending] = [name for name, node in nodes.items() if node["state"] == "starting"]
+    assert "pending: Resources" in site("why", pending).stdout
+
+    site.write("data.txt", "from the shared disk")
+    assert site("submit", "--", "cat", "data.txt").stdout == "from the shared disk"
+    scripts = [scheduler.run("scontrol", "write", "batch_script", job, "-").stdout for job in queue(scheduler)]
+    assert len(scripts) == 3 and all("_start.py node" in script for script in scripts)
+    secrets = [each.secret for each in site.clusters()[0].config().passes]
+    assert not [script for script in scripts for secret in secrets if secret in script]
+
+    site("down")
+    assert queue(scheduler) == []
+
+
+def test_a_node_drains_at_its_time_limit_and_is_replaced_for_the_next_job(site, scheduler):
+    site("up", "--slurm", "--time=10", "-n", "1")
+    job, [allocation] = site.start_gated("slurm1"), queue(scheduler)
+    scheduler.run("scancel", "--batch", "--signal=USR1", allocation)
+    site.wait_for("state", lambda states: states["slurm1"] == "draining")
+    assert site.finish_gated(job) == ("slurm1", 1)
+    wait_until(lambda: queue(scheduler) == [])
+
+    assert site("submit", "math:factorial", "5").stdout == "120\n"
+    assert site.nodes("restarts") == {"slurm1": 1}
+
+
+def test_a_rejected_request_shows_slurms_own_words(site):
+    assert "invalid partition specified: absent" in site("up", "--slurm", "-p absent", expect=125).stderr
+    assert "invalid partition specified: absent" in site("doctor", "--slurm", "-p absent", expect=1).stdout
+    assert "to start at" in site("doctor", "--slurm", "-p main").stdout
