@@ -6,10 +6,10 @@ import time
 from collections import Counter
 
 from clusterctl.cli import terminal
-from clusterctl.protocol.units import format_duration
 from clusterctl.client.lifecycle import Wish, bring_up
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.questions import NodeStatus, Status
+from clusterctl.protocol.units import format_duration
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _FRAME_SECONDS = 0.1

@@ -7,12 +7,12 @@ from typing import Any
 
 from clusterctl.cli.options import UpOptions
 from clusterctl.cli.terminal import counted
-from clusterctl.protocol.units import parse_duration, parse_size
 from clusterctl.client.lifecycle import Wish
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.clusters import ClusterConfig, ClusterFolder
 from clusterctl.launch.hosts import parse_hosts, read_hostfile
 from clusterctl.protocol.members import Member, Settings
+from clusterctl.protocol.units import parse_duration, parse_size
 
 
 def wish_for(folder: ClusterFolder, hosts: Sequence[str] | None, options: UpOptions, private: bool = False) -> Wish:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from clusterctl.cli import terminal
 from clusterctl.cli.terminal import counted
-from clusterctl.protocol.units import format_duration
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.questions import JobStatus, NodeStatus, Status
+from clusterctl.protocol.units import format_duration
 from clusterctl.protocol.work import HEAD, RUNNING, STATES, WAITING
 
 WORST_FIRST = ("dead", "suspect", "quarantined", "starting", "draining", "healthy")
