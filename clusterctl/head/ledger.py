@@ -132,12 +132,14 @@ class Ledger:
                 self.recall(task_of(handle))
 
     def _feed(self, job: Job) -> None:
-        batch = self.journal.batch(task_id(job.id, job.fed + 1))
-        assert batch is not None
-        self._load(batch, range(job.fed + 1 - number_of(batch.first), len(batch.calls)))
-        # A gang comes in whole, so that a rank which fails at once takes the others with it.
-        if job.unfed and (recipe := self.state.recipes.get(batch.calls[-1].spec)) and recipe.gang:
-            self._feed(job)
+        """One batch, except that a gang or a stream comes in whole, since its tasks' fates are bound together."""
+        while job.unfed:
+            batch = self.journal.batch(task_id(job.id, job.fed + 1))
+            assert batch is not None
+            self._load(batch, range(job.fed + 1 - number_of(batch.first), len(batch.calls)))
+            recipe = self.state.recipes.get(batch.calls[-1].spec)
+            if recipe is None or (recipe.gang is None and recipe.options.stream is None):
+                return
 
     def _load(self, batch: BatchRow, which: Sequence[int], resuming: bool = False) -> None:
         state, job = self.state, self.state.jobs[job_of(batch.first)]

@@ -75,6 +75,14 @@ def test_a_gang_outlives_the_head(sim):
     assert [len(sim.starts(rank)) for rank in gang] == [1] * 4
 
 
+def test_a_gang_whose_orders_never_left_the_head_still_runs(sim):
+    sim.head.dies_before = "flush"
+    gang = sim.client.gang(ALL)
+    sim.until(lambda: not sim.head.alive)
+    sim.restart("head")
+    assert [(sim.outcome(rank).state, sim.outcome(rank).attempts) for rank in gang] == [("done", 1)] * 4
+
+
 def test_a_stream_runs_in_order_on_one_worker_and_streams_overlap(sim):
     a, b = sim.client.map(3, seconds=1, stream="a"), sim.client.map(3, seconds=1, stream="b")
     assert sim.why(a[2]) == "stream 'a' runs task 1.1 first"
@@ -94,6 +102,13 @@ def test_a_stream_moves_when_its_node_dies(sim):
     tasks = sim.client.map(3, seconds=1, stream="a")
     sim.crash(sim.node_of(tasks[0]))
     assert endings(sim, tasks) == ["done"] * 3
+
+
+def test_command_line_jobs_share_a_stream_however_long_they_are():
+    sim = Simulation(thorough=False)
+    jobs = sim.submit_job(6000, seconds=1, raises=1, stream="a"), sim.submit_job(1, stream="a")
+    sim.settle()
+    assert [sim.head.ledger.journal.job(job).counts for job in jobs] == [(0, 0, 0, 1, 5999), (0, 0, 0, 0, 1)]
 
 
 def test_each_client_has_its_own_streams(sim):

@@ -30,6 +30,7 @@ class Head(Process):
         self._replies = {}
         self._due = False
         self._ticks = 0
+        cluster.disk.intersection_update(self.core.handles.copies)
         self.core.handles.on_stated(HEAD, cluster.disk, "it is gone from the head's disk")
         self.after(0, self.every_tick, self._tick)
 

@@ -94,11 +94,11 @@ class Witness:
         for task in tasks:
             if task.state not in UNSETTLED:
                 self._on_outcome(task)
-            elif before := self.outcomes.get(task.id):
-                history = [event.what for event in task.history]
-                assert RECOMPUTED in history, f"{task_text(task.id)} lost its outcome"
-                assert before.state in (DONE, WAITING)
-                self.outcomes[task.id] = before._replace(state=WAITING, history=history)
+            elif RECOMPUTED in (history := [event.what for event in task.history]):
+                assert task.id not in self.outcomes or self.outcomes[task.id].state in (DONE, WAITING)
+                self.outcomes[task.id] = Outcome(WAITING, None, task.attempts, history, task.finished)
+            else:
+                assert task.id not in self.outcomes, f"{task_text(task.id)} lost its outcome"
         if tasks and self._thorough:
             check_books(core)
 
