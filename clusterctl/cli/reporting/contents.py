@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from clusterctl.cli.reporting.lookup import Lookup
 from clusterctl.cli.reporting.results import Result
-from clusterctl.errors import ClusterError, ClusterUnavailable
+from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.limits import MIB
 from clusterctl.protocol import valuefile
 from clusterctl.protocol.ids import handle_text
 from clusterctl.protocol.questions import Locate, Located
 from clusterctl.protocol.units import format_size
 from clusterctl.protocol.valuefile import Part
-from clusterctl.protocol.work import DONE, JSON, NPY, PICKLE, RESIDENT, Error, Value
+from clusterctl.protocol.work import DONE, EACH, JSON, NPY, PACK, PICKLE, RESIDENT, Error, Value
 
 # A larger pickle is fetched to look for plain data only if its type promises some.
 _HOPEFUL_BYTES = 16 * MIB
@@ -50,7 +50,15 @@ class Shown(NamedTuple):
     error: Error | None = None  # Why there is neither.
 
 
+def is_live(value: Value) -> bool:
+    """Whether it is an object in one or more runners, which only a task can get at."""
+    return value.form in (RESIDENT, EACH, PACK)
+
+
 def fetch(lookup: Lookup, handle: int, value: Value) -> Contents:
+    if is_live(value):
+        advice = f"`{lookup.command('submit', 'copy:copy', f'@{handle_text(handle)}')}` makes a value of it."
+        raise InvalidRequest(f"handle {handle_text(handle)} is a live object in a worker\n{advice}")
     path = ""
     if value.key and lookup.folder.head():
         answer = lookup.connection.answer(Locate(handle))
@@ -82,7 +90,7 @@ def shown(lookup: Lookup, result: Result, output: int = 0) -> Shown:
 
 
 def _may_be_plain(value: Value) -> bool:
-    if value.form not in (PICKLE, RESIDENT):
+    if value.form != PICKLE:
         return value.form == JSON
     return value.size <= _HOPEFUL_BYTES or value.type in _CONTAINERS
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from clusterctl.cli import terminal
 from clusterctl.cli.reporting import saving
-from clusterctl.cli.reporting.contents import Missing, Shown, fetch, preview, shown
+from clusterctl.cli.reporting.contents import Missing, Shown, fetch, is_live, preview, shown
 from clusterctl.cli.reporting.lookup import Lookup
 from clusterctl.cli.reporting.results import (
     STDERR,
@@ -46,7 +46,7 @@ def print_value(lookup: Lookup, screen: Screen, task: Result, output: int = 0) -
         text = value.data if isinstance(value.data, str) else json_line(value.data)
     text = terminal.harmless(text) if on_terminal else text
     screen.write(STDOUT, saving.text_bytes(text if text.endswith("\n") else f"{text}\n"))
-    if value.summary:
+    if value.summary and not is_live(whole):
         command = lookup.command("get", handle_text(handle), "-o", f"value.{saving.suited_extension(whole.form)}")
         screen.notice(f"`{command}` saves it.")
     return not value.summary

@@ -8,11 +8,12 @@ from clusterctl.cli.reporting.results import Result, error_text
 from clusterctl.cli.request import Request
 from clusterctl.cli.terminal import clipped, counted
 from clusterctl.limits import KIB
-from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.ids import job_of, task_text
 from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
 from clusterctl.record.reader import Record
 
 _CAUSES_SHOWN = 10
+_CAUSES_KEPT = 1000  # Each of a million tasks could have a message of its own.
 _TASKS_SHOWN = 10  # For each cause.
 _LOG_LINES = 10
 _LOG_BYTES = 64 * KIB
@@ -71,13 +72,19 @@ class Failures:
 
     def _add(self, result: Result, error: Error) -> None:
         if error.derived:
-            self._followers[result.state, f" as a result of task {task_text(error.task)}: {error_text(error)}"] += 1
+            # A task of this job that failed has its error shown already.
+            told = job_of(error.task) == job_of(result.id) and error.type != "HandleLost"
+            cause = "" if told else f": {error_text(error)}"
+            self._followers[result.state, f" as a result of task {task_text(error.task)}{cause}"] += 1
         elif result.state == CANCELLED:
             self._followers[CANCELLED, f": {error_text(error)}"] += 1
         else:
-            cause = error.kind, error.type, error.status, _PARTICULARS.sub("", error.message[:1000])
-            self._sizes[cause] += 1
-            if len(examples := self._examples.setdefault(cause, [])) < _TASKS_SHOWN:
+            key = error.kind, error.type, error.status, _PARTICULARS.sub("", error.message[:1000])
+            if key not in self._sizes and len(self._sizes) >= _CAUSES_KEPT:
+                self._followers[FAILED, " for further causes"] += 1
+                return
+            self._sizes[key] += 1
+            if len(examples := self._examples.setdefault(key, [])) < _TASKS_SHOWN:
                 examples.append(result)
 
 

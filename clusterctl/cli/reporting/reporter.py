@@ -109,7 +109,7 @@ class Reporter:
     def _shown(self, result: Result) -> Shown:
         value = Shown(error=result.error) if result.is_command else shown(self._lookup, result)
         self.summarised |= bool(value.summary)
-        if value.error and result.state == DONE:
+        if value.error and result.state == DONE and not self._job.owner:
             self._shortfall = self._shortfall or value.error.message
         return value
 
@@ -119,6 +119,8 @@ class Reporter:
         lookup, job, request, notice = self._lookup, self._job, self._request, self._screen.notice
         if request.report.output or not (self._json or (request.is_command and self._logs)):
             self._tabulate()
+        if job.owner:
+            notice("a Python client's tasks are listed only while their handles are held")
         counts = job.counts
         if any(counts[3:]):
             failures = Failures(lookup.results_so_far(job))
@@ -200,7 +202,5 @@ class Reporter:
         for then in self._request.stamps if is_over(self._job) else ():
             now = Stamp.of(then.path)
             if now != then and 0 < now.modified_ns <= self._job.finished * 1e9:
-                name = exports.near(then.path)
-                self._screen.notice(
-                    f"{name} changed while job {self._job.id} ran, so tasks may have seen either version"
-                )
+                change = f"{exports.near(then.path)} changed while job {self._job.id} ran"
+                self._screen.notice(f"{change}, so tasks may have seen either version")

@@ -14,7 +14,7 @@ from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.limits import MIB
 from clusterctl.protocol.disk import replacing
 from clusterctl.protocol.valuefile import Part
-from clusterctl.protocol.work import BYTES, JSON, NPY, PICKLE
+from clusterctl.protocol.work import BYTES, JSON, NPY
 
 _STEP_BYTES = 16 * MIB
 
@@ -141,8 +141,6 @@ def _as_pickle(contents: Contents) -> Sequence[Part]:
         return [pickle.dumps(contents.data())]
     if form == NPY:  # numpy.load(io.BytesIO(parts))
         return [start, b"cnumpy\nload\ncio\nBytesIO\n", *sized(pickle.BINBYTES8, first, *rest), call, call, pickle.STOP]
-    if form != PICKLE:
-        raise InvalidRequest(f"{summary(contents.handle, contents.value)} has a part in each worker, and no one value")
     if not (buffers := rest[1:]):
         return [first]
     return [  # functools.partial(pickle.loads, buffers=[...])(first)

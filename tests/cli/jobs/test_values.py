@@ -5,6 +5,7 @@ import pickle
 import numpy
 import pytest
 
+import clusterctl
 from clusterctl.cli.reporting.contents import Contents
 from clusterctl.cli.reporting.saving import save
 from clusterctl.errors import InvalidRequest
@@ -117,3 +118,15 @@ def test_a_value_is_converted_where_nothing_is_lost_and_otherwise_no_file_appear
         with pytest.raises(InvalidRequest, match="cannot be saved"):
             save(contents(thing), str(tmp_path / name))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["x.json", "x.npy"]
+
+
+def test_a_python_clients_handles_can_be_seen_from_the_shell(lab):
+    with clusterctl.connect() as cluster:
+        _, second = cluster.options(outputs=2).submit(divmod, 7, 4)
+        resident = cluster.options(resident=True).submit(list, "ab")
+        cluster.gather([second, resident])
+        assert lab("get", second.id).stdout == "3\n"
+        [line] = lab.json("inspect", resident.id)
+        assert line["held_by"][0].startswith("the client of job")
+        assert "copy:copy" in lab("get", resident.id, "-o", "x.pkl", expect=2).stderr
+        assert lab("submit", "copy:copy", f"@{resident.id}").stdout == '["a", "b"]\n'
