@@ -10,8 +10,8 @@ from clusterctl.core.state import State, made
 from clusterctl.core.streams import Streams
 from clusterctl.core.tasks import UNSETTLED, Job, Task
 from clusterctl.limits import CRASH_ATTEMPTS
-from clusterctl.protocol.ids import task_of, task_text
-from clusterctl.protocol.messages import Abort, Done, Returned, Settled
+from clusterctl.protocol.ids import parcel_prefix, task_of, task_text
+from clusterctl.protocol.messages import Abort, Done, Free, Returned, Settled
 from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RESIDENT, RUNNING, WAITING, Error, Value
 
 # When a rank fails the others get this long to end by themselves, which spares their runners and their own errors.
@@ -198,6 +198,8 @@ class Outcomes:
             self._conclude_gang(gang)
 
     def _conclude_gang(self, gang: list[Task]) -> None:
+        parcels = Free([parcel_prefix(gang[0].recipe.spec.id)])
+        self._state.outbox += [(name, parcels) for name in dict.fromkeys(rank.node for rank in gang)]
         causes = [rank.error for rank in gang if rank.error and not rank.error.derived]
         retried = sum(event.what == ERRED for event in gang[0].history)
         started = any(rank.attempts > retried for rank in gang)

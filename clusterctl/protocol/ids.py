@@ -44,6 +44,11 @@ def value_key(run: int, output: int) -> str:
     return f"v-{run}-{output}"
 
 
+def parcel_prefix(spec: int) -> str:
+    """Of the keys of all that a gang's ranks pass to each other."""
+    return f"g-{spec}-"
+
+
 class Typed(NamedTuple):
     """An id as a user typed it: `7`, `last.3` or `nightly.3:0`."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from clusterctl.errors import PeerFailed
 from clusterctl.protocol import valuefile
+from clusterctl.protocol.ids import parcel_prefix
 from clusterctl.protocol.messages import Seat
 from clusterctl.protocol.runners import Want
 from clusterctl.protocol.valuefile import Part
@@ -22,7 +23,7 @@ class Ring:
         self.rank = seat.rank
         self.size = len(seat.nodes)
         self._channel = channel
-        self._prefix = f"g-{spec}-{seat.gang}"
+        self._prefix = f"{parcel_prefix(spec)}{seat.gang}"
         self._previous = seat.previous
         self._sent = self._received = 0
 

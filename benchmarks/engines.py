@@ -1,0 +1,69 @@
+"""Clusterctl and its peers behind one interface, each with two workers and its default settings."""
+
+WORKERS = 2
+
+
+class Futures:
+    dependencies = True
+
+    def gather(self, futures):
+        return [future.result() for future in futures]
+
+    def result(self, future):
+        return future.result()
+
+    def submitter(self, function):
+        return lambda *args: self.executor.submit(function, *args)
+
+    def close(self):
+        self.executor.shutdown()
+
+
+class Clusterctl(Futures):
+    module = "clusterctl"
+
+    def __init__(self):
+        import clusterctl
+
+        self.executor = clusterctl.local(WORKERS)
+
+
+class ProcessPool(Futures):
+    module = "concurrent.futures"
+    dependencies = False
+
+    def __init__(self):
+        from concurrent.futures import ProcessPoolExecutor
+
+        self.executor = ProcessPoolExecutor(WORKERS)
+
+
+class Dask(Futures):
+    module = "distributed"
+
+    def __init__(self):
+        from distributed import Client
+
+        self.executor = Client(n_workers=WORKERS, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+
+    def submitter(self, function):
+        return lambda *args: self.executor.submit(function, *args, pure=False)
+
+    def gather(self, futures):
+        return self.executor.gather(futures)
+
+
+class Ray:
+    module = "ray"
+    dependencies = True
+
+    def __init__(self):
+        import ray
+
+        ray.init(num_cpus=WORKERS, include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
+        self.gather = self.result = ray.get
+        self.submitter = lambda function: ray.remote(function).remote
+        self.close = ray.shutdown
+
+
+ENGINES = {"clusterctl": Clusterctl, "ProcessPoolExecutor": ProcessPool, "Ray": Ray, "Dask": Dask}

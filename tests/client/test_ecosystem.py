@@ -1,0 +1,53 @@
+"""Other libraries on top of a cluster."""
+
+import time
+
+import dask
+import joblib
+import psutil
+import pytest
+from joblib import Parallel, delayed
+
+import clusterctl
+import clusterctl.joblib
+from tests.servers import wait_until
+
+
+def test_joblib_finds_the_running_cluster_and_uses_all_of_it(lab, gate):
+    with joblib.parallel_config(backend="clusterctl"):
+        results = Parallel(n_jobs=-1, return_as="generator")(delayed(gate)(n) for n in range(10))
+        gate.wait_for(4)
+        gate.open()
+        assert list(results) == list(range(10))
+
+
+def test_joblib_calls_can_nest(cluster):
+    def inner(n):
+        return sum(Parallel(n_jobs=2)(delayed(abs)(-k) for k in range(n))), clusterctl.context().size
+
+    with joblib.parallel_config(backend="clusterctl", cluster=cluster):
+        assert Parallel(n_jobs=2)(delayed(inner)(n) for n in (3, 4)) == [(3, 1), (6, 1)]
+
+
+def test_a_joblib_error_or_timeout_stops_what_is_running(cluster, gate):
+    def fail_later():
+        gate.wait_for()
+        raise KeyError("abort")
+
+    with joblib.parallel_config(backend="clusterctl", cluster=cluster):
+        with pytest.raises(KeyError, match="abort"):
+            Parallel(n_jobs=-1)([delayed(gate)(), delayed(fail_later)()])
+        wait_until(lambda: not any(map(psutil.pid_exists, gate.arrivals())))
+        with pytest.raises(Exception, match=r"^$") as raised:
+            Parallel(n_jobs=-1, timeout=0.1)([delayed(time.sleep)(600)])
+    assert raised.typename == "TimeoutError"
+    assert not cluster._session.own_calls()
+
+
+def test_a_dask_graph_keeps_every_worker_busy(cluster, gate):
+    def meet(n):
+        (gate.folder / f"{n}-here").touch()
+        gate.wait_for(4)
+        return n
+
+    assert dask.compute(dask.delayed(sum)([dask.delayed(meet)(n) for n in range(8)]), scheduler=cluster) == (28,)
