@@ -1,0 +1,33 @@
+from clusterctl.node.workspaces import Workspace
+from clusterctl.protocol.work import File
+from clusterctl.record.shelf import Shelf
+
+
+def workspace(tmp_path):
+    (tmp_path / "shelf").mkdir()
+    for key in ("f-1", "f-2"):
+        (tmp_path / "shelf" / key).write_text(key)
+    return Workspace(tmp_path / "root", Shelf(tmp_path / "shelf"))
+
+
+def contents(root):
+    return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
+
+
+def test_the_next_job_finds_the_project_as_it_is_at_home(tmp_path):
+    copy = workspace(tmp_path)
+    copy.match([File("/p/a", "f-1", 3), File("/p/gone", "f-1", 3), File("/p/b", "f-1", 3)], "/p", clean=True)
+    (copy.root / "p/a").write_text("spoilt")
+    (copy.root / "p/litter").write_text("old result")
+    copy.match([File("/p/a", "f-1", 3), File("/p/b", "f-2", 3), File("/../../out", "f-1", 3)], "/p", clean=True)
+    assert contents(copy.root) == {"p/a": "f-1", "p/b": "f-2", "out": "f-1"}
+
+
+def test_a_tasks_own_file_stays_until_its_last_user_is_done(tmp_path):
+    copy, files = workspace(tmp_path), [File("/p/item", "f-2", 3)]
+    copy.lend(files)
+    copy.lend(files)
+    copy.take_back(files)
+    assert contents(copy.root) == {"p/item": "f-2"}
+    copy.take_back(files)
+    assert contents(copy.root) == {}

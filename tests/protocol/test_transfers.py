@@ -1,0 +1,66 @@
+"""A file arrives whole over a link that loses, repeats and reorders."""
+
+import random
+
+import pytest
+
+from clusterctl.protocol.messages import Peer
+from clusterctl.protocol.transfers import PullFailed, Transfers
+from clusterctl.record.shelf import Shelf
+
+
+class Network:
+    def __init__(self, folder, seed=0, loss=0.0):
+        self.dice, self.loss, self.now, self.flying = random.Random(seed), loss, 0.0, []
+        self.shelves = {name: Shelf(folder / name) for name in ("reader", "holder", "empty")}
+        self.ends = {
+            name: Transfers(
+                shelf, lambda peer, message, name=name: self.send(name, peer.name, message), lambda: self.now
+            )
+            for name, shelf in self.shelves.items()
+        }
+
+    def send(self, sender, to, message, data=b""):
+        copies = 0 if self.dice.random() < self.loss else 1 + (self.dice.random() < self.loss)
+        self.flying += [(sender, to, message, data)] * copies * (to in self.ends)
+
+    def hold(self, data):
+        self.shelves["holder"].reserve("v-1").write_bytes(data)
+        self.shelves["holder"].add("v-1")
+
+    def pull(self, *holders):
+        outcomes = []
+        self.ends["reader"].pull("v-1", list(map(Peer, holders)), outcomes.append)
+        while not outcomes:
+            if self.flying:
+                sender, to, message, data = self.flying.pop(self.dice.randrange(len(self.flying)))
+                self.ends[to].receive(message, data, sender, lambda m, d, a=to, b=sender: self.send(a, b, m, d))
+            else:
+                self.now += 0.5
+                self.ends["reader"].tick()
+        return outcomes[0]
+
+
+@pytest.mark.parametrize(("seed", "size"), list(enumerate([0, 1, 65_536, 65_537, 3_000_000, 5_000_001])))
+def test_a_value_arrives_whole(tmp_path, seed, size):
+    network = Network(tmp_path, seed, loss=0.15)
+    network.hold(data := network.dice.randbytes(size))
+    assert network.pull("holder") is None
+    assert network.shelves["reader"].find("v-1").read_bytes() == data
+
+
+def test_holders_that_lack_it_or_are_silent_are_passed_over(tmp_path):
+    network = Network(tmp_path)
+    assert network.pull("empty", "silent") == PullFailed(missing=["empty"])
+    assert not network.shelves["reader"].listing()
+    network.hold(b"value")
+    assert network.pull("silent", "empty", "holder") is None
+
+
+def test_a_key_cannot_name_a_file_off_the_shelf(tmp_path):
+    (tmp_path / "secret").write_text("mine")
+    shelf = Shelf(tmp_path / "shelf")
+    shelf.reserve("v-1")
+    assert shelf.find("../secret") is None
+    with pytest.raises(OSError, match="not a key"):
+        shelf.reserve("../secret")
