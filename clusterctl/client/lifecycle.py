@@ -182,9 +182,14 @@ def _failure(node: NodeStatus, trial: Message | None) -> str:
 
 
 def _lateness(folder: ClusterFolder, node: NodeStatus, wish: Wish) -> str:
-    stage = f" ({node.reason.removeprefix('never joined: ')})" if node.reason else ""
-    log = tail(folder.node(node.name) / "node.log")
-    return f"not ready after {wish.settings.start_timeout:g} s{stage}" + (f"\nIts log ends:\n{log}" if log else "")
+    stage = node.reason.removeprefix("never joined: ")
+    words = f"not ready after {wish.settings.start_timeout:g} s" + (f" ({stage})" if stage else "")
+    log = folder.node(node.name) / "node.log"
+    with contextlib.suppress(OSError):
+        fresh = log.stat().st_mtime > time.time() - wish.settings.start_timeout - 1  # Else an earlier node wrote it.
+        if fresh and (ending := tail(log)):
+            return f"{words}\nIts log ends:\n{ending}"
+    return words
 
 
 def _refusal(failed: dict[str, str], ready: int, wish: Wish) -> ClusterUnavailable:

@@ -26,7 +26,7 @@ def launcher_for(member: Member, folder: ClusterFolder, config: ClusterConfig) -
     if member.kind == "slurm":
         from clusterctl.launch.slurm import SlurmLauncher
 
-        return SlurmLauncher(member, config.id, folder.node(member.name))
+        return SlurmLauncher(member, config.id, folder.node(member.name), folder.wheels)
     from clusterctl.launch.local import LocalLauncher
 
     return LocalLauncher(member, folder, config)

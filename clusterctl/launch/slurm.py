@@ -98,13 +98,14 @@ def rehearse(member: Member, errand: Errand) -> str:
 class SlurmLauncher:
     """Jobs are known by a name that holds the cluster's id: one whose number a dying head never noted is found too."""
 
-    def __init__(self, member: Member, cluster: str, folder: Path) -> None:
+    def __init__(self, member: Member, cluster: str, folder: Path, wheels: Path) -> None:
         self.member = member
         self.cluster = cluster
         self.folder = NodeFolder(folder, cluster, member.name)
         self._job_name = f"clusterctl-{member.name}-{cluster}"
         self._receipt = folder / "job"  # What sbatch printed: the id, and after `;` any other cluster that has it.
         self._cache = folder / "cache"
+        self._wheels = wheels
         self._interrupted = threading.Event()
         self._errand = Errand()
         self._job = ""
@@ -116,7 +117,7 @@ class SlurmLauncher:
         with errand.reporting():
             private_folder(self.folder.path)
             # Compute nodes are taken to be like the login node.
-            packages = requirements_here(self.member.requirements, self.cluster, self._cache, errand)
+            packages = requirements_here(self.member.requirements, self.cluster, self._wheels, errand)
             errand.begin("asking Slurm")
             head = f"tcp://{socket.gethostname()}:{attachment.listen(True)}"
             config = attachment.config._replace(head=head, listen="", cache=str(self._cache), packages=packages)

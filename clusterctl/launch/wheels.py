@@ -79,7 +79,7 @@ def digest(*parts: object) -> str:
 
 def fetch(name: str, choices: Sequence[Sequence[str]], platform: Platform, cache: Path, errand: Errand) -> Path:
     """A folder of packages for the platform, from the first of these lists of pip's arguments that works."""
-    folder = cache / "wheels" / name
+    folder = cache / name
     with errand.holding(_turns.setdefault(folder, threading.Semaphore())):
         if not folder.is_dir():
             failed, words = _failures.get(folder, (-FAILURE_SECONDS, ""))

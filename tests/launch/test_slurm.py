@@ -29,7 +29,8 @@ def site(tmp_path_factory):
 
 
 def launcher(folder, options="", setup="exec sleep 600"):
-    return SlurmLauncher(Member("slurm1", "slurm", workers=3, setup=setup, slurm=options), "c1", folder)
+    member = Member("slurm1", "slurm", workers=3, setup=setup, slurm=options)
+    return SlurmLauncher(member, "c1", folder, folder / "wheels")
 
 
 def queue(site):

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from clusterctl.cli.terminal import one_line
 
-_LEVELS = "▁▂▃▄▅▆▇█"
+_LEVELS = "▁▂▃▄▅▆▇"  # A full block would merge with the row above.
 _LOOKS = {
     "healthy": ("●", "green"),
     "starting": ("◌", "cyan"),

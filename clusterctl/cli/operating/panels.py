@@ -12,6 +12,9 @@ from clusterctl.protocol.questions import JobStatus, NodeStatus, Status
 from clusterctl.protocol.work import FAILED, STATES
 
 _HISTORY = 16
+_BAR_COLUMNS = 16
+_FIGURES_COLUMNS = 36
+_GPUS_COLUMNS = 10
 
 
 def clock(moment: float) -> str:
@@ -25,18 +28,19 @@ def nodes(status: Status, width: int, rows: int, scroll: int) -> list[Text]:
     shown = ranked if len(ranked) < rows else ranked[scroll : scroll + rows - 2]
     gpus = any(node.health and node.health.gpus for node in ranked)
     names = min(max(4, *(len(node.name) for node in ranked)), width // 4)
-    # What is left beside the name, state, figures and history goes to the two bars.
-    bars = min(16, (width - names - 54 - 9 * gpus) // 2)
+    room = width - names - _FIGURES_COLUMNS - _GPUS_COLUMNS * gpus  # For the history first, and then the two bars.
+    history = max(4, min(room, _HISTORY))
+    bars = min((room - history) // 2 - 1, _BAR_COLUMNS)
     bars = bars if bars >= 4 else 0
     titles = ["NODE", "STATE", "CPU", "MEM", "GPUS" if gpus else "", "BUSY", "LOAD", ""]
     header = [Text.assemble((title, "dim")) for title in titles]
-    lines = aligned([header, *(_node(node, names, bars) for node in shown)], right=[5])
+    lines = aligned([header, *(_node(node, names, bars, history) for node in shown)], right=[5])
     if len(shown) < len(ranked):
         lines.append(_others([*ranked[:scroll], *ranked[scroll + len(shown) :]]))
     return lines
 
 
-def _node(node: NodeStatus, names: int, bars: int) -> list[Text]:
+def _node(node: NodeStatus, names: int, bars: int, history: int) -> list[Text]:
     start = [plain(clipped(node.name, names), "bold"), badge(node.state)]
     busy, workers = health.occupancy([node])
     if node.state != "healthy" or not (row := node.health):
@@ -48,7 +52,7 @@ def _node(node: NodeStatus, names: int, bars: int) -> list[Text]:
         meter(row.memory, bars, "red" if row.memory > 0.9 else "green"),
         Text(f"{len(row.gpus)} at {sum(row.gpus) / len(row.gpus):.0%}" if row.gpus else ""),
         Text(f"{row.busy}/{workers}"),
-        sparkline(node.loads, _HISTORY),
+        sparkline(node.loads, history),
         plain(f"↻{node.restarts}" if node.restarts else "", "yellow"),
     ]
 
