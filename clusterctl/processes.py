@@ -60,16 +60,12 @@ def describe_exit(status: int) -> str:
 
 def trees(roots: Iterable[Process] = (), mark: str | None = None) -> list[Process]:
     """The roots, our user's processes whose mark starts with `mark`, and all their descendants; never the caller."""
-    import psutil
-
     found = {root.pid for root in roots if root.alive()}
     children: dict[int, list[int]] = {}
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            children.setdefault(process.ppid(), []).append(pid)
-            if mark and process.uids().real == os.getuid() and process.environ().get(MARK, "").startswith(mark):
-                found.add(pid)
+    for pid, parent, its_mark in system.every_process(MARK if mark else None):
+        children.setdefault(parent, []).append(pid)
+        if mark and its_mark.startswith(mark):
+            found.add(pid)
     found.discard(os.getpid())
     unvisited = list(found)
     while unvisited:

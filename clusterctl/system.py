@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 
 LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
@@ -54,6 +55,30 @@ def start_time(pid: int) -> float | None:
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
     except psutil.Error:
         return None
+
+
+def every_process(variable: str | None) -> Iterator[tuple[int, int, str]]:
+    """Each one's id, its parent's, and what that variable was when it started, if it is our user's."""
+    if LINUX:  # Several times quicker than psutil, and every node looks when it stops.
+        assignment, user = os.fsencode(f"\0{variable}="), os.getuid()
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            value = b""
+            try:
+                with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                    parent = int(file.read(512).rpartition(b")")[2].split(maxsplit=2)[1])
+                    ours = variable and os.fstat(file.fileno()).st_uid == user
+            except (OSError, IndexError):
+                continue
+            if ours:
+                with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                    value = (b"\0" + file.readall()).partition(assignment)[2].partition(b"\0")[0]
+            yield int(pid), parent, os.fsdecode(value)
+        return
+    import psutil
+
+    for each in psutil.process_iter(["ppid", "uids", *(["environ"] if variable else [])]):
+        ours = each.info["uids"] and each.info["uids"].real == os.getuid()
+        yield each.pid, each.info["ppid"], (each.info.get("environ") or {}).get(variable, "") if ours else ""
 
 
 def shared_memory_folder() -> str | None:
