@@ -1,5 +1,6 @@
 """The `clusterctl` program: finding the command, and turning however it ends into an exit status."""
 
+import errno
 import io
 import os
 import signal
@@ -42,6 +43,7 @@ SECTIONS = {
     },
 }
 COMMANDS = {name: home for section in SECTIONS.values() for name, home in section.items()}
+_WRITE_FAILURES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class Terminated(KeyboardInterrupt):
@@ -67,9 +69,13 @@ def main() -> NoReturn:
     try:
         status = _run(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in _WRITE_FAILURES:
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
-        status = 128 + signal.SIGPIPE
+        status = 128 + signal.SIGPIPE if error.errno == errno.EPIPE else 1
+        if error.errno != errno.EPIPE:
+            terminal.error(f"cannot write {error.filename or 'the output'}: {error.strerror}")
     except KeyboardInterrupt as interrupt:
         status = 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
     sys.exit(status)

@@ -75,6 +75,13 @@ def test_a_closed_pipe_is_no_traceback():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+def test_a_full_disk_under_stdout_is_one_message():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*CLUSTERCTL, "--version"], stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (1, b"error: cannot write the output: No space left on device\n")
+
+
 def test_status_loads_nothing_heavy(shell):
     program = "import sys; from clusterctl.cli.app import load; load('status').run(['--all']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
