@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar
 
+from clusterctl.client.echo import Echo
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.clusters import ClusterFolder, head_address, owns_sockets
 from clusterctl.limits import RECONNECT_SECONDS
 from clusterctl.protocol import sockets
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.links import Uplink
-from clusterctl.protocol.messages import ClientHello, Settled
+from clusterctl.protocol.messages import ClientHello, Printed, Settled
 from clusterctl.protocol.reactor import Reactor, Socket
 from clusterctl.protocol.work import Error
 
@@ -41,7 +42,9 @@ class Connection:
         self._reactor = Reactor()
         self.wake = self._reactor.wake
         greet = tenant.greet if tenant else lambda: ClientHello(0)
-        handlers: dict[type, Callable[[Any], object]] = {Settled: tenant.on_settled} if tenant else {}
+        handlers: dict[type, Callable[[Any], object]] = (
+            {Settled: tenant.on_settled, Printed: Echo().show} if tenant else {}
+        )
         self._uplink = Uplink(self._reactor, self._dial, greet, handlers, PING_SECONDS)
         self._askers: dict[object, Callable[[Any], object]] = {}
         self._lock = threading.RLock()

@@ -73,8 +73,8 @@ class Files:
 
     def on_assigned(self, assign: Assign) -> None:
         for run in assign.runs:
-            task = self._core.state.tasks[run.task]
-            self._staged[run.id] = task, {_place(task, out) for out in _invocation(task).outputs if out.staged}
+            if task := self._core.state.tasks.get(run.task):
+                self._staged[run.id] = task, {_place(task, out) for out in _invocation(task).outputs if out.staged}
 
     def deliver(self, node: Node, delivery: Deliver) -> Chore[Ok]:
         task = self._core.outcomes.holder(node, delivery.task, delivery.run)

@@ -18,6 +18,7 @@ from clusterctl.limits import MIB
 from clusterctl.protocol import messages
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.disk import private_folder
+from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.links import Ask
 from clusterctl.protocol.work import Spec
 
@@ -47,7 +48,7 @@ class Inbox:
         self._from_nodes: dict[type, Callable[[Node, Any], object]] = {
             messages.Done: self._on_done,
             messages.Returned: core.outcomes.on_returned,
-            messages.Printed: lambda _, printed: ledger.printed.append(printed),
+            messages.Printed: self._on_printed,
             messages.Stored: lambda node, stored: core.handles.on_stored(node.name, stored.key),
             messages.Dropped: lambda _, gone: core.handles.on_dropped(gone.place, gone.keys, gone.why),
             messages.Crew: self._on_crew,
@@ -107,6 +108,11 @@ class Inbox:
             self._errands.on_reply(done)
         else:
             self._core.outcomes.on_done(node, self._files.accept(node, done) if done.staged else done)
+
+    def _on_printed(self, _: Node, printed: messages.Printed) -> None:
+        self._ledger.printed.append(printed)
+        if self._roster.config.owner:  # A private cluster's log ends with it, so a Python client shows it instead.
+            self._switchboard.send(self._switchboard.parties.get(job_of(printed.task)), printed)
 
     def _on_crew(self, node: Node, crew: messages.Crew) -> None:
         node.pids, node.filled_gpus = crew

@@ -3,13 +3,14 @@
 import contextlib
 import fcntl
 import os
+import signal
 import socket
 import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from clusterctl import processes
-from clusterctl.limits import CHUNK_BYTES
+from clusterctl.limits import KIB
 from clusterctl.node.sites import HOME
 from clusterctl.processes import Process
 from clusterctl.protocol import runners
@@ -19,6 +20,7 @@ from clusterctl.protocol.reactor import Reactor
 from clusterctl.protocol.runners import TICKET, Collect, Drain, Ready, Reserve, Spent, Unframer, Want, Withdraw, Wrote
 from clusterctl.protocol.work import Environment
 
+_PIPE_BYTES = 64 * KIB
 _REPORTS = Vocabulary(Done, Ready, Reserve, Wrote, Want, Collect, Drain, Spent)
 
 
@@ -132,7 +134,7 @@ class Runner:
         try:
             reports = self._unframer.feed(data)
         except Malformed:  # The task has written to a descriptor that is not its own.
-            self.process.send(9)
+            self.process.send(signal.SIGKILL)
             return
         if reports and not self.ready:
             self.ready = True
@@ -176,7 +178,7 @@ class Runner:
 def _read(descriptor: int, reactor: Reactor | None = None) -> bytes:
     """All that a pipe holds. At its end, it is no longer watched."""
     with contextlib.suppress(BlockingIOError):
-        data = os.read(descriptor, CHUNK_BYTES // 16)
+        data = os.read(descriptor, _PIPE_BYTES)
         if not data and reactor:
             reactor.ignore(descriptor)
         return data

@@ -250,15 +250,11 @@ class Worker:
         self._let_go()
 
     def tick(self, now: float, connected: bool) -> None:
-        attempt = self.running()
-        if attempt and self.runner and attempt.stopping and now > attempt.grace_ends:
+        attempt, held = self.running(), now - self.since
+        timeout = attempt.spec.options.timeout if attempt and self.runner and self.runner.ready else None
+        if attempt and attempt.stopping and now > attempt.grace_ends:
             self.kill(attempt, attempt.stopping)
-        elif (
-            attempt
-            and self.runner
-            and self.runner.ready
-            and now - self.since > (limit := attempt.spec.options.timeout or now)
-        ):
-            self.kill(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {limit:g} s", "node"))
-        elif connected and len(self.sent) + len(self.waiting) > 1 and now - self.since > TAKE_BACK_SECONDS:
+        elif attempt and timeout and held > timeout:
+            self.kill(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {timeout:g} s", "node"))
+        elif connected and held > TAKE_BACK_SECONDS and len(self.sent) + len(self.waiting) > 1:
             self.take_back(keep_first=True)

@@ -31,6 +31,9 @@ def test_the_executor_is_a_drop_in_with_no_main_guard(shell):
             global BASE
             BASE = base
 
+        def shout():
+            print("printed é", end=" ")
+
         def square(n):
             return n * n
 
@@ -40,10 +43,11 @@ def test_the_executor_is_a_drop_in_with_no_main_guard(shell):
 
         with ClusterExecutor(2, initializer=setup, initargs=(100,)) as executor:
             points = list(executor.map(work, [2, 3], chunksize=5))
+            executor.submit(shout).result()
             large = executor.submit(bytes, 1 << 20)
         print(points == [Point(104), Point(109)], len(large.result()))
     """
-    assert python(shell, program).communicate()[0] == "True 1048576\n"
+    assert python(shell, program).communicate()[0] == "printed é True 1048576\n"
     assert not shell.clusters()
 
 
