@@ -32,6 +32,9 @@ PROJECT_FILES = 50_000
 CACHE_BYTES = 2 * GIB
 
 HEARTBEAT_SECONDS = 0.5
+# How often a daemon looks at its deadlines.
+TICKS_PER_HEARTBEAT = 5
+TICK_SECONDS = HEARTBEAT_SECONDS / TICKS_PER_HEARTBEAT
 # Four missed heartbeats.
 SUSPECT_SECONDS = 2.0
 # Time enough to type `up` after a head crashed.

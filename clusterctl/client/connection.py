@@ -42,10 +42,9 @@ class Connection:
         self._reactor = Reactor()
         self.wake = self._reactor.wake
         greet = tenant.greet if tenant else lambda: ClientHello(0)
-        handlers: dict[type, Callable[[Any], object]] = (
-            {Settled: tenant.on_settled, Printed: Echo().show} if tenant else {}
-        )
-        self._uplink = Uplink(self._reactor, self._dial, greet, handlers, PING_SECONDS)
+        self._uplink = Uplink(self._reactor, self._dial, greet, PING_SECONDS)
+        if tenant:
+            self._uplink.expect({Settled: tenant.on_settled, Printed: Echo().show})
         self._askers: dict[object, Callable[[Any], object]] = {}
         self._lock = threading.RLock()
         self._closing = False

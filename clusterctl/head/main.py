@@ -26,8 +26,10 @@ from clusterctl.head.store import Store
 from clusterctl.head.switchboard import Session, Switchboard
 from clusterctl.launch import daemons
 from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.protocol import questions
 from clusterctl.protocol.chores import Chore, Running, until
+from clusterctl.protocol.disk import log
 from clusterctl.protocol.ids import STEP, task_of
 from clusterctl.protocol.messages import Assign, Free, Knock, Successor, Token, Took, Welcome
 from clusterctl.protocol.reactor import Reactor
@@ -35,9 +37,7 @@ from clusterctl.protocol.work import HEAD
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
 
-TICK_SECONDS = 0.1
-TICKS_PER_ROUND = 5  # Of what is done twice a second...
-TICKS_PER_TRIM = 6000  # ...and every ten minutes.
+TICKS_PER_TRIM = 6000
 LAST_WORDS_MS = 1000
 _HEARTBEAT = (Token, Took, Knock, Successor, Welcome)
 
@@ -109,14 +109,14 @@ class Head:
         self._store.transfers.tick()
         if (owner := self._roster.config.owner) and not owner.alive():
             self._end(discard=True)
-        if self._ticks % TICKS_PER_ROUND == 0:
+        if self._ticks % TICKS_PER_HEARTBEAT == 0:
             self._jobs.bury_clients()
             self._files.tick()
             self._reporter.sample()
-            self._switchboard.age(TICKS_PER_ROUND * TICK_SECONDS)
+            self._switchboard.age(HEARTBEAT_SECONDS)
             with contextlib.suppress(sqlite3.OperationalError):
                 self._ledger.tidy()
-        if self._ticks % TICKS_PER_TRIM == TICKS_PER_ROUND:
+        if self._ticks % TICKS_PER_TRIM == TICKS_PER_HEARTBEAT:
             self._files.trim()
             self._store.tidy()
             with contextlib.suppress(OSError):  # So that whatever clears out /tmp sees that they are in use.
@@ -140,7 +140,7 @@ class Head:
         if printed:
             reporter.printed = ledger.journal.last_printed()
         for notice in notices:
-            _log(f"{notice.subject} {notice.text}")
+            log(f"{notice.subject} {notice.text}")
         self._send(outgoing)
         return True
 
@@ -181,7 +181,7 @@ class Head:
         yield
         self._files.tick()
         self._over = True
-        _log("down")
+        log("down")
         return questions.Ok(problems)
 
     # Who answers what.
@@ -226,11 +226,6 @@ class Head:
         return self._roster.join(join)
 
 
-def _log(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode(errors="replace"))
-
-
 def main(path: str) -> None:
     """Whoever started the head reads one word from its stdout, or else the reason why it could not start."""
     folder = ClusterFolder(Path(path))
@@ -246,7 +241,7 @@ def main(path: str) -> None:
             1, str(folder.unwritable(problem) if isinstance(problem, OSError) else problem).encode(errors="replace")
         )
         sys.exit(1)
-    _log(f"head {os.getpid()} started")
+    log(f"head {os.getpid()} started")
     with contextlib.suppress(BrokenPipeError):
         os.write(1, daemons.READY)
     os.dup2(2, 1)

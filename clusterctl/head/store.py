@@ -12,7 +12,7 @@ from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.launch.nodefolder import NodeFolder
 from clusterctl.protocol.chores import Chore, Refusal, called_back, invalid, unavailable, until
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.ids import STEP, handle_text, job_of, number_of, task_of
+from clusterctl.protocol.ids import STEP, VALUE, handle_text, job_of, number_of, task_of
 from clusterctl.protocol.messages import Peer
 from clusterctl.protocol.posts import Data
 from clusterctl.protocol.questions import Hold, Locate, Located, Ok
@@ -47,7 +47,7 @@ class Store:
         return self.destinations.get(key) or self.values.reserve(key)
 
     def add(self, key: str) -> None:
-        if key.startswith("v-"):
+        if key.startswith(VALUE):
             self.values.add(key)
             self._handles.on_stored(HEAD, key)
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from clusterctl.limits import UNCONFIRMED_BYTES
 from clusterctl.node.sites import Site, Sites
 from clusterctl.node.store import Store
 from clusterctl.protocol.chores import Chore, Refusal, called_back
@@ -42,7 +43,7 @@ class Logistics:
 
     def __init__(self, peer: Peer, uplink: Uplink, store: Store, transfers: Transfers, sites: Sites) -> None:
         self.peer = peer
-        self.unsent_bytes = 0  # Printed while there was no connection.
+        self._unsent_bytes = 0  # Printed while there was no connection.
         self._uplink = uplink
         self._store = store
         self._transfers = transfers
@@ -103,7 +104,13 @@ class Logistics:
         attempt.parts += 1
         self._uplink.keep(Printed(attempt.run.task, attempt.run.id, attempt.parts, stream, data))
         if not self._uplink.connected:
-            self.unsent_bytes += len(data)
+            self._unsent_bytes += len(data)
+
+    def has_room(self) -> bool:
+        """For more output."""
+        if self._uplink.connected:
+            self._unsent_bytes = 0
+        return self._uplink.unconfirmed_bytes + self._unsent_bytes < UNCONFIRMED_BYTES
 
     def give_back(self, attempt: Attempt) -> None:
         self._release(attempt)

@@ -6,6 +6,7 @@ from clusterctl.node.attempts import Attempt
 from clusterctl.node.peers import Peers
 from clusterctl.node.runner import Runner
 from clusterctl.node.store import Store
+from clusterctl.protocol.ids import VALUE
 from clusterctl.protocol.messages import Free
 from clusterctl.protocol.runners import Path, Reserve, Want, Wrote
 from clusterctl.protocol.transfers import PullFailed, Transfers
@@ -22,7 +23,7 @@ class Parcels:
         self._last: dict[Runner, str] = {}  # The parcel that each was given, until it asks for the next.
 
     def on_reserve(self, runner: Runner, attempt: Attempt, reserve: Reserve) -> None:
-        attempt.reserved = (*attempt.reserved, reserve.key) if reserve.key.startswith("v-") else attempt.reserved
+        attempt.reserved = (*attempt.reserved, reserve.key) if reserve.key.startswith(VALUE) else attempt.reserved
         try:
             runner.order(Path(str(self._store.reserve(*reserve))))
         except OSError as error:

@@ -73,6 +73,10 @@ class Pool:
                     runner.status = os.waitstatus_to_exitcode(exited[1])
                     self.end(runner, grace=0)
 
+    def flush(self) -> None:
+        for runner in self.runners.values():
+            runner.flush()
+
     def listen(self, wanted: bool) -> None:
         if wanted != self.listening:
             self.listening = wanted

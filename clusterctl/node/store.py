@@ -66,8 +66,8 @@ class Store:
                 if shelf is self._memory:
                     self._room += size
 
-    def starting_with(self, prefix: str) -> list[str]:
-        return [key for key in (*self.held, *self._writing) if key.startswith(prefix)]
+    def starting_with(self, prefixes: tuple[str, ...]) -> list[str]:
+        return [key for key in (*self.held, *self._writing) if key.startswith(prefixes)] if prefixes else []
 
     def _fits(self, memory: Shelf, size: int) -> bool:
         disk = os.statvfs(memory.path.parent)

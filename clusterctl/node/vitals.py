@@ -7,6 +7,7 @@ import shlex
 
 import psutil
 
+from clusterctl import system
 from clusterctl.limits import MIB
 from clusterctl.node import gpus
 from clusterctl.node.runner import Runner
@@ -26,9 +27,10 @@ class Vitals:
         self._weighing: set[Worker] = set()
         psutil.cpu_percent()
 
-    def load(self) -> tuple[float, float]:
-        """The shares of the CPUs and of the memory that are in use."""
-        return psutil.cpu_percent() / 100, psutil.virtual_memory().percent / 100
+    def load(self) -> tuple[float, float, list[float]]:
+        """The shares that are in use: of the CPUs, of the memory, and of each GPU."""
+        shares = [max(gpu.load, gpu.memory) for gpu in self.gpus]
+        return psutil.cpu_percent() / 100, psutil.virtual_memory().percent / 100, shares
 
     def filled_gpus(self, runners: list[Runner]) -> list[str]:
         ours = {gpu for runner in runners if runner.character for gpu in runner.character.gpus}
@@ -57,6 +59,14 @@ class Vitals:
 
         self._weighing.add(worker)
         self._reactor.aside(lambda: _memory(_task_processes(runner), limit), judge)
+
+
+def capacity(under_slurm: bool) -> tuple[int, int]:
+    """The CPUs and the bytes of memory that the node may use. An allocation may be less than any cgroup says."""
+    words = (os.environ.get(f"SLURM_{name}", "") for name in ("CPUS_ON_NODE", "MEM_PER_NODE", "MEM_PER_CPU"))
+    cpus, per_node, per_cpu = (int(word) if under_slurm and word.isdigit() else 0 for word in words)
+    memory = system.usable_memory()
+    return cpus or system.usable_cpus(), min(memory, (per_node or per_cpu * cpus) * MIB or memory)
 
 
 def stack_of(runner: Runner) -> str:

@@ -17,6 +17,7 @@ from clusterctl.protocol.runners import Collect, Drain, Proceed, Ready, Reserve,
 from clusterctl.protocol.work import COMMAND, EACH, RESIDENT, TRIAL, Error
 
 _PREFACE_PIECES = 64
+_OVERHEAD_SECONDS = 15e-6  # Of a task in its runner.
 
 
 class Services(NamedTuple):
@@ -33,12 +34,13 @@ class Worker:
         self.sent: deque[Attempt] = deque()  # To its runner. The first is running, or about to.
         self.runner: Runner | None = None
         self.since = 0.0  # When the first of its attempts became the first.
-        self.pace = 1.0  # The seconds that its last task took.
+        self._pace = 1.0  # The seconds that its last task took.
         self._pool, self._logistics, self._parcels, self._chores = services
         self._verdict: Error | None = None  # Why its runner is being ended.
 
-    def attempts(self) -> list[Attempt]:
-        return [*self.sent, *self.waiting]
+    def backlog(self) -> float:
+        """The seconds of work that wait in its runner."""
+        return (len(self.sent) - 1) * (self._pace + _OVERHEAD_SECONDS)
 
     def running(self) -> Attempt | None:
         return self.sent[0] if self.sent and self.runner and not self.runner.ending else None
@@ -170,7 +172,7 @@ class Worker:
             self._let_go()
 
     def _on_done(self, runner: Runner, attempt: Attempt, done: Done) -> None:
-        self.pace = done.seconds
+        self._pace = done.seconds
         options = attempt.spec.options
         if options.resident:
             runner.keys.update(value.key for value in done.values)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -29,11 +30,27 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
         raise
 
 
-def tail(path: Path, lines: int = 10) -> str:
-    """The end of a text file, or nothing if it cannot be read."""
+def size_of(path: Path) -> int:
+    """0 if it is not there."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def log(text: str) -> str:
+    """Add a line to a daemon's log, which is its stderr, and give that line. A full disk only loses it."""
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n"
+    with contextlib.suppress(OSError):
+        os.write(2, line.encode(errors="replace"))
+    return line
+
+
+def tail(path: Path, lines: int = 10, start: int = 0) -> str:
+    """The end of a text file past that offset, or nothing if it cannot be read."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 8192))
+            file.seek(max(start, path.stat().st_size - 8192))
             return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
     except OSError:
         return ""

@@ -10,6 +10,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.limits import OUTPUTS_PER_TASK
 
 STEP = OUTPUTS_PER_TASK  # From one task's id to the next.
+VALUE, PARCEL = "v-", "g-"  # How the keys of those begin.
 _JOB_SHIFT = 41
 _JOBS = 1 << 22
 _NUMBERS = (1 << _JOB_SHIFT) // STEP
@@ -41,12 +42,12 @@ def handle_text(handle: int) -> str:
 
 def value_key(run: int, output: int) -> str:
     """The name of a large or resident value."""
-    return f"v-{run}-{output}"
+    return f"{VALUE}{run}-{output}"
 
 
 def parcel_prefix(spec: int) -> str:
     """Of the keys of all that a gang's ranks pass to each other."""
-    return f"g-{spec}-"
+    return f"{PARCEL}{spec}-"
 
 
 class Typed(NamedTuple):

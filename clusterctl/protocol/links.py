@@ -9,7 +9,7 @@ import itertools
 import os
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from clusterctl.limits import CHUNK_BYTES, MESSAGE_BYTES
@@ -85,14 +85,13 @@ class Uplink:
         reactor: Reactor,
         dial: Callable[[bytes], Socket],
         greet: Callable[[], Message],
-        handlers: dict[type, Callable[[Any], object]],
         ping_seconds: float,
     ) -> None:
         self._reactor = reactor
         self._dial = dial
         self._greet = greet
-        self._handlers = {**handlers, Answer: self._on_answer}
-        self._vocabulary = Vocabulary(*self._handlers)
+        self._handlers: dict[type, Callable[[Any], object]] = {Answer: self._on_answer}
+        self._vocabulary = Vocabulary(Answer)
         self._ping_seconds = ping_seconds
         self._socket: Socket | None = None
         self._stream = Stream()
@@ -107,6 +106,11 @@ class Uplink:
         self.connected = False
         self.heard = 0.0
         self.refusal = ""
+
+    def expect(self, handlers: Mapping[Any, Any]) -> None:
+        """Say what else the head may send, and what to call with each kind."""
+        self._handlers.update(handlers)
+        self._vocabulary = Vocabulary(*self._handlers)
 
     def send(self, message: Message) -> None:
         """Send something that the next greeting makes up for, if it is lost."""

@@ -87,7 +87,7 @@ def preview(value: Any) -> str:
     return " ".join(text.split())[:_PREVIEW_CHARACTERS]
 
 
-def decode(value: Value, path: str = "") -> Any:
+def decode(value: Value, path: str = "", loads: Callable[..., Any] = pickle.loads) -> Any:
     """A copy of the object that the caller may change."""
     if value == _NONE:
         return None
@@ -100,7 +100,7 @@ def decode(value: Value, path: str = "") -> Any:
         return _array(parts)
     if value.python != PYTHON:
         raise InvalidRequest(f"this {value.type} was made by Python {value.python}, and this is Python {PYTHON}")
-    return pickle.loads(parts[0], buffers=parts[2:])
+    return loads(parts[0], buffers=parts[2:])
 
 
 def _place(value: Value, parts: Sequence[Part], original: object, save: Save) -> Value:

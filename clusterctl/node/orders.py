@@ -1,0 +1,124 @@
+"""The head's orders, handed to the workers and runners that they concern."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from clusterctl.node.attempts import Attempt
+from clusterctl.node.sites import HOME, Sites
+from clusterctl.node.store import Store
+from clusterctl.node.vitals import stack_of
+from clusterctl.node.workers import Services, Worker
+from clusterctl.protocol.links import Uplink
+from clusterctl.protocol.messages import ERRAND, Abort, Assign, Forget, Free, ShowStack, Stack, Welcome
+from clusterctl.protocol.reactor import Reactor
+from clusterctl.protocol.runners import STACK_SIGNAL
+from clusterctl.protocol.transfers import Transfers
+from clusterctl.protocol.work import TRIAL, Spec
+
+STACK_SECONDS = 0.2
+
+
+class Orders:
+    def __init__(
+        self,
+        size: int,
+        services: Services,
+        reactor: Reactor,
+        uplink: Uplink,
+        store: Store,
+        transfers: Transfers,
+        sites: Sites,
+    ) -> None:
+        self.workers = [Worker(0, services) for _ in range(size)]
+        self._services = services
+        self._runners = services.pool.runners
+        self._reactor = reactor
+        self._uplink = uplink
+        self._store = store
+        self._transfers = transfers
+        self._sites = sites
+        self._specs: dict[int, Spec] = {}
+        self._by_index: dict[int, Worker] = {}
+        self._errands: list[Worker] = []  # Each errand has a worker of its own, which the head does not count.
+
+    def handlers(self) -> dict[type, Callable[[Any], object]]:
+        return {
+            Spec: lambda spec: self._specs.__setitem__(spec.id, spec),
+            Forget: self._on_forget,
+            Assign: self._on_assign,
+            Abort: self._on_abort,
+            Free: self.on_free,
+            ShowStack: self._on_show_stack,
+        }
+
+    def busy(self) -> list[Worker]:
+        self._errands = [errand for errand in self._errands if errand.sent or errand.waiting]
+        return [worker for worker in self.workers if worker.sent or worker.waiting] + self._errands
+
+    def attempts(self) -> list[Attempt]:
+        """All that the head's record may not know to have ended."""
+        under_way = [attempt for worker in self.busy() for attempt in (*worker.sent, *worker.waiting)]
+        return self._services.logistics.unconfirmed() + under_way
+
+    def tidy(self, now: float) -> None:
+        self._services.pool.tend(self.workers, now)
+        residences = [runner.site for runner in self._runners.values() if runner.keys]
+        self._sites.prune(self._specs.values(), residences + [attempt.site for attempt in self.attempts()])
+
+    def on_welcome(self, welcome: Welcome) -> None:
+        self._by_index = dict(zip(welcome.indexes, self.workers, strict=True))
+        for index, worker in self._by_index.items():
+            worker.index = index
+        for id in list(self._specs):  # The head starts from nothing with each connection.
+            self._on_forget(Forget(id))
+
+    def on_free(self, free: Free) -> None:
+        prefixes = tuple(key for key in free.keys if key.endswith("-"))
+        if prefixes:
+            self._transfers.cancel(lambda key: key.startswith(prefixes))
+        for key in (*free.keys, *self._store.starting_with(prefixes)):
+            self._store.discard(key)
+        for runner in self._runners.values():
+            if keys := runner.keys.intersection(free.keys):
+                runner.keys -= keys
+                runner.order(Free(list(keys)))
+
+    def _on_forget(self, forget: Forget) -> None:
+        self._specs.pop(forget.spec, None)
+        for runner in self._runners.values():
+            if forget.spec in runner.specs:
+                runner.specs.remove(forget.spec)
+                runner.order(forget)
+
+    def _on_assign(self, assign: Assign) -> None:
+        spec = self._specs[assign.spec]
+        site = HOME if spec.kind == TRIAL else self._sites.of(spec, self._advance)
+        attempts = [Attempt(run, assign, spec, site) for run in assign.runs]
+        if assign.worker == ERRAND:
+            self._errands.append(Worker(ERRAND, self._services))
+            self._errands[-1].add(attempts)
+            self._on_forget(Forget(spec.id))
+        else:
+            self._by_index[assign.worker].add(attempts)
+
+    def _advance(self) -> None:
+        for worker in self.busy():
+            worker.advance()
+
+    def _on_abort(self, abort: Abort) -> None:
+        for worker in self.busy():
+            for attempt in [each for each in (*worker.sent, *worker.waiting) if each.run.id == abort.run]:
+                worker.abort(attempt, abort)
+
+    def _on_show_stack(self, request: ShowStack) -> None:
+        workers = (worker for worker in self.workers if (first := worker.running()) and first.run.id == request.run)
+        runner = next((worker.runner for worker in workers), None)
+
+        def look() -> str:
+            if runner:
+                runner.process.send(STACK_SIGNAL)
+                time.sleep(STACK_SECONDS)
+            return (runner and stack_of(runner)) or "it is waiting for its inputs or its runner\n"
+
+        self._reactor.aside(look, lambda text: self._uplink.send(Stack(request.run, str(text))))
