@@ -22,12 +22,15 @@ def all_reduce(x: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
     dtype = given.dtype.newbyteorder("=")
     if op == "mean" and dtype.kind in "biu":
         dtype = numpy.dtype(float)
+    elif op == "mean" and dtype == "float16":  # The sum can overflow though the mean cannot.
+        dtype = numpy.dtype("float32")
     elif op == "sum" and dtype.kind == "b":
         dtype = numpy.dtype(int)
     mine = given.astype(dtype, copy=False).ravel()
     total = _ring_reduce(ring, label, mine, getattr(numpy, _UFUNCS[op]))
     if op == "mean":
         total /= ring.size
+        total = total.astype("float16") if given.dtype.char == "e" else total
     result = total.reshape(given.shape)
     if given.ndim or isinstance(x, numpy.ndarray):
         return result  # type: ignore[no-any-return]

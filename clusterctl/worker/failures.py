@@ -1,5 +1,6 @@
 """Exceptions as structured errors, with the user's frames only."""
 
+import itertools
 import os
 import pickle
 import traceback
@@ -58,14 +59,16 @@ def _cut(text: str) -> str:
 
 
 def _pickled(exception: BaseException) -> bytes:
-    """Nothing, if it would not come back as it is."""
+    """Nothing, if it would not come back as itself."""
     import cloudpickle
 
-    for candidate in (exception, _Rebuilt(exception)):
+    # A copy with the same message is best, but one that shows an object's address or a set's order may never have it.
+    for exact, candidate in itertools.product((True, False), (exception, _Rebuilt(exception))):
         try:
             data: bytes = cloudpickle.dumps(candidate)
             copy = pickle.loads(data)
-            if type(copy) is type(exception) and str(copy) == str(exception) and len(data) <= _PICKLE_BYTES:
+            alike = type(copy) is type(exception) and (not exact or str(copy) == str(exception))
+            if alike and len(data) <= _PICKLE_BYTES:
                 return data
         except Exception:
             continue

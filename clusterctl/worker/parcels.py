@@ -63,8 +63,10 @@ class Ring:
 
 
 def dump(value: object) -> Sequence[Part]:
+    import cloudpickle
+
     buffers: list[pickle.PickleBuffer] = []
-    return [pickle.dumps(value, 5, buffer_callback=buffers.append), *(buffer.raw() for buffer in buffers)]
+    return [cloudpickle.dumps(value, 5, buffer_callback=buffers.append), *(buffer.raw() for buffer in buffers)]
 
 
 def load(parts: Sequence[Part]) -> Any:

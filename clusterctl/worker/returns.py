@@ -35,6 +35,8 @@ def _convert(output: object, text: str) -> object:
     except (TypeError, ValueError):
         kind = getattr(output, "dtype", type(output).__name__)
         raise OutputMismatch(f"{text} was declared, and {kind} does not convert to it") from None
+    if converted is not array and converted.dtype.kind in "iu" and not numpy.array_equal(converted, array):
+        raise OutputMismatch(f"{text} was declared, and the values do not fit in it")  # NumPy lets them wrap around.
     fits = shape is None or (
         len(shape) == array.ndim and all(n in (None, m) for n, m in zip(shape, array.shape, strict=True))
     )
