@@ -14,7 +14,7 @@ from clusterctl.launch import daemons
 from clusterctl.launch.clusters import ClusterConfig, ClusterFolder
 from clusterctl.processes import UNKILLABLE_SECONDS, Process
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.disk import tail
+from clusterctl.protocol.disk import size_of, tail
 from clusterctl.protocol.members import Member, Settings
 from clusterctl.protocol.questions import Down, Errand, GetStatus, Join, Leave, NodeStatus, Ok, Status
 from clusterctl.protocol.work import TRIAL, Error, Spec
@@ -147,6 +147,8 @@ def _dismiss_head(folder: ClusterFolder, down: Down) -> str:
 def _await_nodes(connection: Connection, wish: Wish, progress: Callable[[Status], object]) -> Status:
     names = {member.name for member in wish.members}
     needed = len(names) if wish.min_nodes is None else wish.min_nodes
+    logs = {name: connection.folder.node(name) / "node.log" for name in names}
+    log_starts = {name: size_of(log) for name, log in logs.items()}  # What is there already is an earlier node's.
     began = time.monotonic()
     trials: dict[str, Message | None] = {}
     answers: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
@@ -169,7 +171,8 @@ def _await_nodes(connection: Connection, wish: Wish, progress: Callable[[Status]
         if len(ready) >= needed and settled and (status.closed or late):
             return status
         if late or (len(ready) + len(pending) < needed and settled):
-            failed |= {node.name: _lateness(connection.folder, node, wish) for node in pending if late}
+            for node in pending if late else ():
+                failed[node.name] = _lateness(node, wish, tail(logs[node.name], start=log_starts[node.name]))
             raise _refusal(failed, len(ready), wish)
         with contextlib.suppress(queue.Empty):
             name, trials[name] = answers.get(timeout=min(0.2, 0.005 + (time.monotonic() - began) / 50))
@@ -181,15 +184,9 @@ def _failure(node: NodeStatus, trial: Message | None) -> str:
     return node.reason.removeprefix("never joined: ") if node.failures and node.state not in _PRESENT else ""
 
 
-def _lateness(folder: ClusterFolder, node: NodeStatus, wish: Wish) -> str:
-    stage = node.reason.removeprefix("never joined: ")
-    words = f"not ready after {wish.settings.start_timeout:g} s" + (f" ({stage})" if stage else "")
-    log = folder.node(node.name) / "node.log"
-    with contextlib.suppress(OSError):
-        fresh = log.stat().st_mtime > time.time() - wish.settings.start_timeout - 1  # Else an earlier node wrote it.
-        if fresh and (ending := tail(log)):
-            return f"{words}\nIts log ends:\n{ending}"
-    return words
+def _lateness(node: NodeStatus, wish: Wish, log: str) -> str:
+    stage = f" ({node.reason.removeprefix('never joined: ')})" if node.reason else ""
+    return f"not ready after {wish.settings.start_timeout:g} s{stage}" + (f"\nIts log ends:\n{log}" if log else "")
 
 
 def _refusal(failed: dict[str, str], ready: int, wish: Wish) -> ClusterUnavailable:

@@ -198,8 +198,8 @@ class Roster:
         with contextlib.suppress(Refusal):
             yield from self._empty(node, reason)
         if node.incarnation == incarnation and node.liveness != DEAD:
+            yield from supervisor.stop(for_good=False)  # First, or it could greet the head again and be given work.
             self._core.members.on_gone(node, reason)
-            yield from supervisor.stop(for_good=False)
         self._core.members.drain(node, "")
         return (yield from self._depart(supervisor)) if node.name in self._hurried else ""
 

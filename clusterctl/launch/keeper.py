@@ -15,7 +15,7 @@ from typing import Any
 from clusterctl import processes, system
 from clusterctl.launch.nodefolder import NodeConfig, NodeFolder
 from clusterctl.processes import Process
-from clusterctl.protocol.disk import private_folder, replacing, tail
+from clusterctl.protocol.disk import private_folder, replacing, size_of, tail
 
 POLL_SECONDS = 0.25
 # A node that has been gone this long belongs to a cluster that was never taken down.
@@ -45,7 +45,7 @@ class Keeper:
         os.environ["PATH"] = os.pathsep.join([*scripts, *os.get_exec_path()])
         os.environ.pop("SSH_CLIENT", None)  # With it, every `bash -c` of a task would run ~/.bashrc.
         self._claim(bundles)
-        self.log_start = self._log_size()
+        self.log_start = size_of(self.folder.log)
         self.child = self.folder.ensure(config, replace)
         self.node = self.folder.running() or Process(0, 0.0)  # One that has exited already is reported by `wait`.
 
@@ -64,7 +64,7 @@ class Keeper:
                 os.close(exit_descriptor)
         self.node = None
         how = processes.describe_exit(self.child.wait()) if self.child else "exited"
-        last_words = tail(self.folder.log) if self._log_size() > self.log_start else ""
+        last_words = tail(self.folder.log, start=self.log_start)
         return f"the node {how}\n{last_words}".strip()
 
     def sweep(self) -> None:
@@ -101,9 +101,6 @@ class Keeper:
         path = self.folder.path / "claim.json"
         earlier = (_read(path) or {}).get("bundles", []) if self.folder.running() else []
         _write(path, {"host": socket.gethostname(), "bundles": sorted({*earlier, *bundles})})
-
-    def _log_size(self) -> int:
-        return self.folder.log.stat().st_size if self.folder.log.exists() else 0
 
 
 def _read(path: Path) -> Any:

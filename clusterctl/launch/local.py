@@ -14,7 +14,7 @@ from clusterctl.launch.clusters import ClusterConfig, ClusterFolder, head_addres
 from clusterctl.launch.launcher import Attachment, Ended
 from clusterctl.launch.nodefolder import NodeFolder
 from clusterctl.launch.waiting import Errand
-from clusterctl.protocol.disk import tail
+from clusterctl.protocol.disk import size_of, tail
 from clusterctl.protocol.members import Member
 
 SETUP_SECONDS = 120.0
@@ -47,7 +47,7 @@ class LocalLauncher:
             )
             variables = self._after_setup(errand)
             errand.begin("starting the node")
-            self._log_start = self._log_size()
+            self._log_start = size_of(self.folder.log)
             python = os.path.expanduser(self.member.python or sys.executable)
             self._child = self.folder.ensure(config, attachment.replace, python, variables) or self._child
 
@@ -68,7 +68,7 @@ class LocalLauncher:
                 return Ended("interrupted", exited=False)
         how = processes.describe_exit(self._child.wait()) if self._child else "exited"
         self._child = None
-        last_words = tail(self.folder.log) if self._log_size() > self._log_start else ""
+        last_words = tail(self.folder.log, start=self._log_start)
         return Ended(f"the node {how}\n{last_words}".strip(), exited=True)
 
     def interrupt(self) -> None:
@@ -108,6 +108,3 @@ class LocalLauncher:
         if shell.returncode:
             raise errand.failure(f"it {processes.describe_exit(shell.returncode)}\n{shell.stderr}".strip())
         return dict(line.partition("=")[::2] for line in shell.stdout.split("\0")[1:] if line)
-
-    def _log_size(self) -> int:
-        return self.folder.log.stat().st_size if self.folder.log.exists() else 0

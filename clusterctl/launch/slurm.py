@@ -17,7 +17,7 @@ from clusterctl.launch.launcher import Attachment, Ended, LaunchError
 from clusterctl.launch.nodefolder import NodeFolder
 from clusterctl.launch.runtime import requirements_here
 from clusterctl.launch.waiting import Errand
-from clusterctl.protocol.disk import private_folder, replacing, tail
+from clusterctl.protocol.disk import private_folder, replacing, size_of, tail
 from clusterctl.protocol.members import Member
 
 # One listing serves all nodes for this long, because the controller is shared with the whole site.
@@ -110,6 +110,7 @@ class SlurmLauncher:
         self._errand = Errand()
         self._job = ""
         self._attached = 0.0
+        self._log_start = 0
 
     def attach(self, attachment: Attachment) -> None:
         self._interrupted.clear()
@@ -129,6 +130,7 @@ class SlurmLauncher:
             if not kept:
                 self._cancel(jobs, errand)
                 self.folder.clear()
+            self._log_start = size_of(self.folder.log)
             self._job = kept[0].id if kept else self._submit(errand)
             self._attached = time.monotonic()
 
@@ -184,7 +186,8 @@ class SlurmLauncher:
             "node", str(self.folder.path), python=self.member.python or sys.executable
         )
         setup = self.member.setup
-        lines = ["#!/bin/bash -l", f"eval {shlex.quote(setup)} || exit"] if setup else ["#!/bin/sh"]
+        give_up = '{ echo "the setup exited with status $?" >&2; exit 1; }'
+        lines = ["#!/bin/bash -l", f"eval {shlex.quote(setup)} || {give_up}"] if setup else ["#!/bin/sh"]
         lines.append(f"export {processes.MARK}={shlex.quote(self.folder.mark)}")
         lines.append(f"exec {shell.program(python)} {shlex.join(arguments)}\n")
         return "\n".join(lines)
@@ -213,7 +216,7 @@ class SlurmLauncher:
 
     def _obituary(self, job: Job | None) -> str:
         state = f" ({job.state})" if job and job.state in _OVER else ""
-        return f"Slurm job {self._job} ended{state}\n{tail(self.folder.log)}".strip()
+        return f"Slurm job {self._job} ended{state}\n{tail(self.folder.log, start=self._log_start)}".strip()
 
 
 def _stage(job: Job) -> str:

@@ -72,7 +72,7 @@ def test_a_job_that_fails_is_reported_with_its_log(site, tmp_path, attachment):
     failing.attach(attachment)
     ended = failing.watch()
     assert ended.exited
-    assert ended.reason.endswith("no such module")
+    assert ended.reason.endswith("no such module\nthe setup exited with status 1")
 
 
 def test_a_rejected_request_shows_slurms_own_words(site, tmp_path, attachment):

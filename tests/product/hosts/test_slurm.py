@@ -58,6 +58,7 @@ def test_a_node_drains_at_its_time_limit_and_is_replaced_for_the_next_job(site, 
 
     assert site("submit", "math:factorial", "5").stdout == "120\n"
     assert site.nodes("restarts") == {"slurm1": 1}
+    assert "is back" not in site("logs", "head").stdout
 
 
 def test_a_rejected_request_shows_slurms_own_words(site):
