@@ -34,7 +34,7 @@ def unpack(data: bytes, kind: type[T]) -> T:
     return _checked(kind)(_parse(data))  # type: ignore[no-any-return, arg-type]
 
 
-def encode(messages: Iterable[Message]) -> bytes:
+def encode(messages: Iterable[Message], pack: Callable[[object], bytes] = pack) -> bytes:
     return pack([(type(message).__name__, message) for message in messages])
 
 

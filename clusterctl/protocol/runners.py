@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.codec import Message, Vocabulary, encode
+from clusterctl.protocol.codec import Message, Vocabulary, encode, packer
 from clusterctl.protocol.messages import Peer
 from clusterctl.protocol.work import Environment, Error
 
@@ -18,6 +18,7 @@ ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR = range(3, 9)
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it is harmless to a runner that has only just started.
 TICKET = struct.Struct("=q")
 _LENGTH = struct.Struct("=I")
+_pack = packer()
 
 
 class Become(NamedTuple):
@@ -83,7 +84,7 @@ class Spent(NamedTuple):
 
 
 def frame(messages: Iterable[Message]) -> bytes:
-    body = encode(messages)
+    body = encode(messages, _pack)
     return _LENGTH.pack(len(body)) + body
 
 

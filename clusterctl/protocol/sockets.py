@@ -9,7 +9,7 @@ import zmq
 from clusterctl.limits import CHUNK_BYTES, KIB
 from clusterctl.protocol.reactor import Reactor, Socket
 
-_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
+_NOBLOCK, _MORE, _READ = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.POLLIN)
 # One busy socket must not keep the loop from the others.
 _FRAMES_PER_TURN = 64
 
@@ -96,8 +96,6 @@ def send(socket: Socket, *frames: bytes | memoryview) -> bool:
 def drain(socket: Socket) -> Iterator[list[zmq.Frame]]:
     """The messages that are waiting."""
     for _ in range(_FRAMES_PER_TURN):
-        if socket.closed:
-            return
         try:
             frames = [socket.recv(_NOBLOCK, copy=False)]
         except zmq.Again:
@@ -105,3 +103,5 @@ def drain(socket: Socket) -> Iterator[list[zmq.Frame]]:
         while frames[-1].more:
             frames.append(socket.recv(_NOBLOCK, copy=False))
         yield frames
+        if socket.closed or not zmq.zmq_poll([(socket, _READ)], 0):  # Quicker than being refused.
+            return
