@@ -1,6 +1,6 @@
 """Importing this registers the joblib backend "clusterctl".
 
-with joblib.parallel_config(backend="clusterctl"):                   # The running cluster, or...
+with joblib.parallel_config(backend="clusterctl"):                   # An open `local()`, else the running one, or...
 with joblib.parallel_config(backend="clusterctl", cluster=cluster):  # ...a `Cluster`, or the name of one.
 """
 
@@ -16,6 +16,7 @@ except ImportError:
 
 from clusterctl.client.cluster import Cluster, connect
 from clusterctl.client.handles import Handle
+from clusterctl.client.session import open_sessions
 
 __all__: list[str] = []
 _connected: dict[str | None, Cluster] = {}  # By name. Each lasts as long as the program, so its runners stay warm.
@@ -27,6 +28,8 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def __init__(self, cluster: Cluster | str | None = None, **settings: Any) -> None:
         super().__init__(**settings)
+        if cluster is None and (own := [session for session in open_sessions() if session.private]):
+            cluster = Cluster(own[-1])
         if not isinstance(cluster, Cluster):
             if cluster not in _connected or _connected[cluster]._session.job.connection.lost:
                 _connected[cluster] = connect(cluster)

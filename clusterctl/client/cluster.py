@@ -7,7 +7,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from concurrent.futures import Executor
 from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
@@ -17,7 +17,7 @@ from clusterctl.client import gradients, lifecycle, options
 from clusterctl.client.failures import exception_for
 from clusterctl.client.handles import Handle, PerWorker, changed
 from clusterctl.client.job import Round
-from clusterctl.client.session import OPEN, Session
+from clusterctl.client.session import Session, open_sessions
 from clusterctl.errors import HandleNotFound, InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.ids import Typed, task_id
@@ -81,7 +81,9 @@ class Cluster(Executor):
 
     def cancel(self, handle: Handle[Any] | PerWorker[Any] | Iterable[Handle[Any]]) -> None:
         """Stop a task, even while it runs. Returns once its processes are gone."""
-        handles = [handle] if isinstance(handle, Handle) else list(handle)
+        handles = list(handle) if isinstance(handle, Iterable) else [handle]
+        if not all(isinstance(each, Handle) for each in handles):
+            raise TypeError("cancel takes handles; `handle` picks one up by its id")
         for job in {each._job for each in handles}:
             job.cancel([each for each in handles if each._job is job], running=True)
 
@@ -155,7 +157,7 @@ class Cluster(Executor):
         if len(members) != len(workers := sorted(session.workers())):
             raise ValueError(f"pack takes one handle for each of the {len(workers)} workers, not {len(members)}")
         for member in members:
-            if exception := member.exception():
+            if (exception := member.exception()) is not None:
                 raise exception
         if len(kinds := {(value.dtype, value.shape) for member in members if (value := member._value)}) > 1:
             found = ", ".join(sorted(f"{dtype or 'no array'}{list(shape or ())}" for dtype, shape in kinds))
@@ -237,14 +239,18 @@ class ClusterExecutor(Cluster):
         initargs: Sequence[Any] = (),
         *,
         mp_context: object = None,
+        max_tasks_per_child: int | None = None,
     ) -> None:
-        """`mp_context` is accepted and has no effect."""
+        """`mp_context` has no effect. With any `max_tasks_per_child`, each call gets a new process."""
+        if max_tasks_per_child is not None:
+            options.whole("max_tasks_per_child", max_tasks_per_child, 1, 1 << 62)
         if max_workers is not None and max_workers <= 0:
             raise ValueError("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         pickled = cloudpickle.dumps((initializer, tuple(initargs))) if initializer else b""
-        super().__init__(Session(_private(max_workers, 1), private=True, eager=True, initializer=pickled))
+        session = Session(_private(max_workers, 1), private=True, eager=True, initializer=pickled)
+        super().__init__(session, Options(fresh=max_tasks_per_child is not None))
 
 
 def local(workers: int | None = None, nodes: int = 1) -> Cluster:
@@ -276,7 +282,7 @@ class Reference(NamedTuple):
 
 
 def rejoin(reference: Reference) -> Handle[Any]:
-    session = next((session for session in OPEN if session.job.cluster == reference.cluster_id), None)
+    session = next((session for session in open_sessions() if session.job.cluster == reference.cluster_id), None)
     folder = ClusterFolder.named(reference.cluster)
     if session is None and not (folder.exists() and folder.config().id == reference.cluster_id):
         raise HandleNotFound(f"handle {reference.id} belongs to a cluster named {reference.cluster} that is gone")
@@ -294,7 +300,7 @@ def _gathered(item: Any) -> Any:
         return filled
     if isinstance(item, list | tuple | set | frozenset | deque):
         return getattr(type(item), "_make", type(item))([_gathered(each) for each in item])
-    if isinstance(item, Iterator):
+    if isinstance(item, Iterator | KeysView | ValuesView | ItemsView):
         return [_gathered(each) for each in list(item)]
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         twin = copy.copy(item)

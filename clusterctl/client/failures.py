@@ -40,10 +40,10 @@ def exception_for(error: Error, task: int = 0) -> BaseException:
 
 
 def _unpickled(error: Error) -> BaseException | None:
-    import pickle
+    from clusterctl.client.unpickling import loads
 
     try:
-        exception = pickle.loads(error.pickled)
+        exception = loads(error.pickled)
     except Exception:
         return None
     return exception if isinstance(exception, BaseException) else None

@@ -21,7 +21,13 @@ def value(tape: Tape) -> Any:
 
 
 def pull_back(tape: Tape, cotangent: Any) -> tuple[Any, ...]:
-    return tuple(tape[0](_real(cotangent)))
+    import numpy
+
+    backward, result = tape
+    # Autograd would broadcast, and give the gradients of something else.
+    if not isinstance(result, tuple | list | dict) and (given := numpy.shape(cotangent)) != numpy.shape(result):
+        raise ValueError(f"the cotangent has shape {given}, but the function's value has shape {numpy.shape(result)}")
+    return tuple(backward(_real(cotangent)))
 
 
 def _real(x: Any) -> Any:

@@ -1,7 +1,9 @@
 """Handles: futures whose values may stay on the workers."""
 
 import contextlib
+import functools
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +11,7 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
+from clusterctl.client import unpickling
 from clusterctl.client.failures import exception_for
 from clusterctl.errors import ClusterError
 from clusterctl.protocol import values
@@ -20,9 +23,20 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _UNREAD: Any = object()
+_lock = threading.RLock()
+# A forked child must not inherit it from a thread that it does not have.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class _Changed(threading.Condition):
+    """The standard one enters and exits through Python code, where Ctrl-C can strike and leave its lock held."""
+
+    __enter__ = _lock.__enter__
+    __exit__ = _lock.__exit__
+
 
 # One for all handles, since making one each would cost more than the rest of a `submit`.
-changed = threading.Condition()
+changed = _Changed(_lock)
 
 
 class HandleInfo(NamedTuple):
@@ -53,6 +67,7 @@ class Handle(Future[T]):
         self._job = job
         self._key = key
         self._waiters: list[Any] = []
+        self._session = job.session()  # Which ends once nothing refers to it.
 
     @property
     def id(self) -> str:
@@ -87,7 +102,7 @@ class Handle(Future[T]):
     def result(self, timeout: float | None = None) -> T:
         try:
             deadline = None if timeout is None else time.monotonic() + timeout
-            if exception := self.exception(timeout):
+            if (exception := self.exception(timeout)) is not None:
                 raise exception
             if self._result is _UNREAD:
                 return self._fetch(None if deadline is None else deadline - time.monotonic())
@@ -125,7 +140,7 @@ class Handle(Future[T]):
             if self._state is PENDING:
                 self._callbacks = (*self._callbacks, fn)
                 return
-        self._call([fn])
+        self._call(fn)
 
     def set_result(self, result: T) -> None:
         raise InvalidStateError("only the cluster settles a handle")
@@ -148,6 +163,8 @@ class Handle(Future[T]):
         )
 
     def __del__(self) -> None:
+        if self._state is PENDING:  # Its job never took it, because of Ctrl-C, and the next call gets its id.
+            return
         self._job.released.append(self._key)
         if self._value and self._value.key:
             self._job.hurry()
@@ -160,15 +177,18 @@ class Handle(Future[T]):
         cancelled = error is not None and error.kind == "cancelled" and error.type != "PeerFailed"
         self._state = CANCELLED_AND_NOTIFIED if cancelled else FINISHED
         for waiter in self._waiters:
-            failed = error or self._exception
+            failed = error or self._exception is not None
             (waiter.add_cancelled if cancelled else waiter.add_exception if failed else waiter.add_result)(self)
+        if self._callbacks:
+            for callback in self._callbacks:
+                self._job.callbacks.later(functools.partial(self._call, callback))
+            self._callbacks = ()
 
-    def _call(self, callbacks: Sequence[Callable[[Any], object]]) -> None:
-        for callback in callbacks:
-            try:
-                callback(self)
-            except Exception:
-                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", self)
+    def _call(self, callback: Callable[[Any], object]) -> None:
+        try:
+            callback(self)
+        except Exception:
+            logging.getLogger("concurrent.futures").exception("exception calling callback for %r", self)
 
     def _fetch(self, timeout: float | None) -> T:
         assert self._value is not None
@@ -180,12 +200,17 @@ class Handle(Future[T]):
     def _download(self, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
         while self._result is _UNREAD and self._exception is None:
-            value, path = self._job.locate(self._key, None if deadline is None else deadline - time.monotonic())
-            self._read(value, path)
+            try:
+                self._read(*self._job.locate(self._key, None if deadline is None else deadline - time.monotonic()))
+            except ClusterError:
+                if self._result is _UNREAD:  # Else another thread has fetched it, and then shut the cluster down.
+                    raise
 
     def _read(self, value: Value, path: str) -> None:
         try:
-            self._result = values.decode(value, path)
+            result = values.decode(value, path, unpickling.loads)
+            if self._result is _UNREAD:  # Threads that read it at once all get the same object.
+                self._result = result
         except Exception as error:
             if not (isinstance(error, FileNotFoundError) and error.filename == path):  # Else its node has just died.
                 error.add_note(f"The result of {self.id} could not be read here.")
@@ -195,7 +220,7 @@ class Handle(Future[T]):
         """Fetch the value now, so that `result` will not need the cluster."""
         try:
             self._download(None)
-        except (ClusterError, CancelledError) as error:
+        except Exception as error:  # Of any kind, since a lost value is computed again and that can fail.
             self._exception = error
 
 

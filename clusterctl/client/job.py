@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import os
-import queue
 import sys
-import threading
 import time
 import weakref
 from collections import Counter, deque
@@ -15,6 +13,7 @@ from typing import Any
 from clusterctl.client.connection import Connection
 from clusterctl.client.failures import exception_for
 from clusterctl.client.handles import Handle, changed
+from clusterctl.client.helper import Helper
 from clusterctl.core.rows import KEPT
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.clusters import ClusterFolder
@@ -52,8 +51,9 @@ class Job:
     snapshot_of: Callable[[Handle[Any]], Handle[Any]]  # Of a resident value.
     housekeeping: Callable[[], object] | None = None
 
-    def __init__(self, folder: ClusterFolder, eager: bool) -> None:
+    def __init__(self, folder: ClusterFolder, session: object, eager: bool) -> None:
         """If `eager`, a handle is not done until its value has been fetched."""
+        self.session = weakref.ref(session)
         self.folder = folder
         self.cluster = folder.config().id
         self.id = 0
@@ -61,7 +61,6 @@ class Job:
         self.released: deque[int] = deque()
         self.remote: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()  # Those whose values have to be fetched.
         self.downloads = 0
-        self._eager = eager
         self._outgoing: deque[Call | Message] = deque()
         self._arrived: list[Settled] = []
         self._twins: Counter[int] = Counter()  # Further handles to one value, each of which delays its release.
@@ -69,7 +68,6 @@ class Job:
         self._woken = False
         self._checked = self._served = time.monotonic()
         self._starving: ClusterUnavailable | None = None
-        self._later: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.connection = Connection(folder, tenant=self)
         what = f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip()
         try:
@@ -79,8 +77,8 @@ class Job:
             self.connection.close()
             raise
         self._next = self._next_sent = task_id(self.id, 1)
-        self._helper = threading.Thread(target=self._help, name="clusterctl callbacks", daemon=True)
-        self._helper.start()
+        self.callbacks = Helper("callbacks")
+        self._fetcher = Helper("downloads") if eager else None  # Its own thread, since a callback may wait for a value.
 
     # From the caller's threads.
 
@@ -100,12 +98,13 @@ class Job:
             handles: list[Handle[Any]] = (
                 [Handle(self, task)] if outputs == 1 else [Handle(self, task + n) for n in range(outputs)]
             )
+            # Python raises KeyboardInterrupt only at calls and loops, so with the one call last this is all or nothing.
             self.pending[task] = handles, weight, round
             self._next = task + STEP
-            self._outgoing.append(call)
             self._queued_bytes += weight
             if round:
                 round.pending += 1
+            self._outgoing.append(call)
         if not self._woken:
             self.hurry()
         return handles[:]
@@ -128,6 +127,8 @@ class Job:
                 waiting[:] = [other for other in waiting if other is not handle]
                 if not waiting:
                     self.pending.pop(task_of(key), None)
+                if not handle.done():
+                    self.released.append(key)
             raise
         with changed:
             self._twins[key] -= not held_before
@@ -161,14 +162,18 @@ class Job:
             if tell_head:
                 self.connection.answer(questions.CloseJob(self.id), _CLOSE_SECONDS)
         self.connection.close()
-        self._later.put(None)
-        if threading.current_thread() is not self._helper:
-            self._helper.join()
+        if self._fetcher:
+            self._fetcher.stop()
+            self._fetcher.join()
+        self.callbacks.stop()
 
-    def _help(self) -> None:
-        while work := self._later.get():
-            work()
-            del work
+    def disown(self) -> None:
+        """In a forked child, which has none of the threads, so that whatever waited for them would wait for ever."""
+        self._fetcher = None
+        self.connection.lost = ClusterUnavailable(
+            "a cluster cannot be used across a fork; the child process can call connect() or local() itself"
+        )
+        self.on_lost(self.connection.lost)
 
     # On the connection's thread.
 
@@ -247,24 +252,19 @@ class Job:
         for handle in handles:
             value = values[handle._key % STEP] if handle._key % STEP < len(values) else None
             if value and value.key and value.stored:
-                if self._eager:
+                if self._fetcher:
                     self.downloads += 1
-                    self._later.put(functools.partial(self._download, handle, value))
+                    self._fetcher.later(functools.partial(self._download, handle, value))
                     continue
                 self.remote.add(handle)
             handle._settle(value, error)
-            if handle._callbacks:
-                self._later.put(functools.partial(handle._call, handle._callbacks))
-                handle._callbacks = ()
 
     def _download(self, handle: Handle[Any], value: Any) -> None:
         handle._secure()
         with changed:
             handle._settle(value, None)
-            callbacks, handle._callbacks = handle._callbacks, ()
             self.downloads -= 1
             changed.notify_all()
-        handle._call(callbacks)
 
     def _check_nodes(self, uplink: Uplink, now: float) -> None:
         def judge(status: questions.JobStatus | Error) -> None:

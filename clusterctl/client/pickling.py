@@ -3,10 +3,12 @@
 import contextlib
 import hashlib
 import io
+import marshal
 import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -24,6 +26,8 @@ from clusterctl.protocol.work import Value
 # A large argument stays stored this long after its last use, in case another call takes it, up to this much in all.
 LINGER_SECONDS = 30.0
 LINGER_BYTES = GIB
+# In later versions of the format, the bytes depend on reference counts, so equal calls would not look equal.
+_STABLE_MARSHAL = 2
 
 
 class Depot:
@@ -140,6 +144,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     packing: Packing
 
     def reducer_override(self, value: object) -> Any:
+        if type(value) is CodeType:  # Cloudpickle drops the file's name, and with it the source in tracebacks.
+            with contextlib.suppress(ValueError):
+                return marshal.loads, (marshal.dumps(value, _STABLE_MARSHAL),)
         reduced = self.packing.reduce(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 

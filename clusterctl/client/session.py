@@ -2,9 +2,11 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import threading
 import time
+import weakref
 from typing import Any
 
 from clusterctl.client import lifecycle
@@ -17,20 +19,24 @@ from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.questions import GetStatus, Status
 
-OPEN: list["Session"] = []
+_sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictionary()  # Oldest first.
 
 
 class Session:
+    """Its `Cluster`s and handles refer to it. With the last of them it ends, as a standard executor does."""
+
     def __init__(self, folder: ClusterFolder, private: bool, eager: bool = False, initializer: bytes = b"") -> None:
-        self.job = Job(folder, eager)
+        self.job = Job(folder, self, eager)
         self.submitter = Submitter(self.job, Surroundings(self.job, private, initializer))
         self.round = Round(1)
         self.closing = False
-        self._private = private
+        self.private = private
         self._patient = eager  # Like the standard executors, it finishes its work when the program ends.
-        self._pid = os.getpid()
         self._ending = threading.RLock()
-        OPEN.append(self)
+        self._close = functools.partial(_close, self.job, private)
+        self._unended = weakref.finalize(self, self.job.callbacks.later, self._close)
+        self._unended.atexit = False
+        _sessions[id(self)] = self
 
     def workers(self) -> list[int]:
         """Those that are present, grouped by node."""
@@ -50,8 +56,10 @@ class Session:
     def finish(self) -> None:
         """Wait for the calls, and fetch the values that are still referenced. What was kept may go on without us."""
         job = self.job
+        if id(self) not in _sessions:
+            return
         try:
-            awaited = [handle for handle in self.own_calls() if self._private or not handle._kept]
+            awaited = [handle for handle in self.own_calls() if self.private or not handle._kept]
             while awaited:
                 with changed:
                     changed.wait_for(awaited.pop().done)
@@ -60,7 +68,7 @@ class Session:
                 self.submitter.depot.expire(everything=True)
                 remote = list(job.remote)
             for handle in remote:
-                if self._private or not handle._kept:
+                if self.private or not handle._kept:
                     handle._secure()
         finally:
             self.end()
@@ -68,21 +76,38 @@ class Session:
     def end(self) -> None:
         """Cancel whatever is left."""
         self.closing = True
+        if id(self) not in _sessions:
+            return
         with self._ending:
-            if self in OPEN and self._pid == os.getpid():
-                OPEN.remove(self)
-                self.job.close(tell_head=not self._private)
-                if self._private:
-                    lifecycle.take_down(self.job.folder, discard=True)
-                    self.job.folder.remove()
+            if self._unended.detach():
+                self._close()
+        self.job.callbacks.join()  # Not under the lock, since a callback may be shutting down too.
+        _sessions.pop(id(self), None)
 
-    def at_exit(self) -> None:
-        if self._pid == os.getpid():
-            with contextlib.suppress(ClusterUnavailable):
-                self.finish() if self._patient else self.end()
+
+def open_sessions() -> list[Session]:
+    return [session for session in list(_sessions.values()) if not session.closing]
+
+
+def _close(job: Job, private: bool) -> None:
+    job.close(tell_head=not private)
+    if private:
+        lifecycle.take_down(job.folder, discard=True)
+        job.folder.remove()
 
 
 @atexit.register
 def _at_exit() -> None:
-    for session in OPEN[:]:
-        session.at_exit()
+    for session in list(_sessions.values()):
+        with contextlib.suppress(ClusterUnavailable):
+            session.finish() if session._patient else session.end()
+
+
+def _after_fork() -> None:
+    while _sessions:
+        _, session = _sessions.popitem()
+        session._unended.detach()
+        session.job.disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -88,8 +88,15 @@ class Submitter:
                 next(self._ids), CALL, _name(function), code, self._surroundings.current(), options, (), workers
             )
             self._job.send(spec)
-            members = [self._job.submit(Call(spec.id, payload, tuple(packing.inputs)))[0] for _ in workers]
-            self._job.send(Forget(spec.id))
+            members: list[Handle[Any]] = []
+            try:
+                for _ in workers:
+                    members += self._job.submit(Call(spec.id, payload, tuple(packing.inputs)))
+            except KeyboardInterrupt:  # Part of a gang would wait for the rest for ever.
+                self._job.cancel(members, running=True, wait=False)
+                raise
+            finally:
+                self._job.send(Forget(spec.id))
             return self.pack(dict(zip(workers, members, strict=True)))
 
     def pack(self, members: dict[int, Handle[Any]]) -> PerWorker[Any]:

@@ -1,0 +1,35 @@
+"""Unpickling what comes back from a task, without letting it change the caller's own classes.
+
+A script's class travels by value, and cloudpickle would put the returning copy's attributes on the original. Its
+methods would then see the script's globals as they were at some earlier `submit`, for good.
+"""
+
+import io
+import pickle
+import re
+from collections.abc import Iterable
+from typing import Any
+
+_FILLER = "_class_setstate"
+_MENTION = re.compile(_FILLER.encode())  # Unlike `in`, this searches a memory map too.
+
+
+def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+    if _MENTION.search(data):
+        return _KeepingClasses(data, buffers).load()
+    return pickle.loads(data, buffers=buffers)
+
+
+class _KeepingClasses(pickle.Unpickler):
+    def __init__(self, data: Any, buffers: Iterable[Any]) -> None:
+        from cloudpickle import cloudpickle
+
+        super().__init__(io.BytesIO(data), buffers=buffers)
+        with cloudpickle._DYNAMIC_CLASS_TRACKER_LOCK:
+            self._present = list(cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+
+    def find_class(self, module: str, name: str) -> Any:
+        found, present = super().find_class(module, name), self._present
+        if name != _FILLER or not module.startswith("cloudpickle"):
+            return found
+        return lambda kind, state: kind if kind in present else found(kind, state)
