@@ -2,11 +2,14 @@
 
 import os
 
+from clusterctl.cli.operating.health import status_data
+from clusterctl.client.lifecycle import take_down
+from clusterctl.client.lookout import Lookout
 from tests.servers import wait_until
 from tests.shell import Shell
 
 # A task that tells that it has started, and ends when the gate is opened.
-GATED = 'echo started; until [ -e "$0" ]; do sleep 0.02; done; echo "$CLUSTERCTL_NODE $CLUSTERCTL_ATTEMPT"'
+GATED = 'touch "$0.started"; until [ -e "$0" ]; do sleep 0.02; done; echo "$CLUSTERCTL_NODE $CLUSTERCTL_ATTEMPT"'
 
 
 class Site(Shell):
@@ -20,6 +23,8 @@ class Site(Shell):
         return self
 
     def __exit__(self, *_):
+        for folder in self.clusters():
+            take_down(folder, discard=True, force=True)
         self.close()
 
     def up(self, count=2):
@@ -28,7 +33,11 @@ class Site(Shell):
         return ["up", "-n", "1", *nodes]
 
     def status(self):
-        return self.json("status", expect=None)[0]
+        """What `status --json` prints. Where it can, it spares starting a program for each look."""
+        if self.prefix:
+            return self.json("status", expect=None)[0]
+        with Lookout(self.clusters()[0]) as lookout:
+            return status_data("default", lookout.look(30))
 
     def nodes(self, field):
         return {node["name"]: node[field] for node in self.status()["nodes"]}
@@ -38,8 +47,11 @@ class Site(Shell):
         wait_until(lambda: condition(self.nodes(field)), lambda: self("status", expect=None).stdout)
 
     def start_gated(self, node):
+        started = self.gate.with_suffix(".started")
+        for path in (self.gate, started):
+            path.unlink(missing_ok=True)
         job = self("submit", "--detach", "--on", node, "--", "sh", "-c", GATED, str(self.gate)).stdout.strip()
-        wait_until(lambda: "started" in self("logs", job).stdout)
+        wait_until(started.exists)
         return job
 
     def finish_gated(self, job):

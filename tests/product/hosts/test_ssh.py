@@ -42,7 +42,6 @@ def test_a_dropped_tunnel_costs_nothing_and_a_rebooted_host_rejoins(ssh):
     assert ssh.finish_gated(job) == ("host1", 1)
     assert ssh.nodes("pid") == pids
 
-    ssh.gate.unlink()
     job = ssh.start_gated("host1")
     ssh.hosts.switch_off("host1")
     ssh.hosts.switch_on("host1")
@@ -78,11 +77,15 @@ def test_the_hosts_of_a_killed_run_are_left_clean(ssh):
     ssh.assert_nothing_is_left()
 
 
-def test_a_node_connects_directly_where_forwarding_is_forbidden(tmp_path):
-    with ssh_hosts(tmp_path / "hosts", 1, AllowTcpForwarding="no") as hosts, Site(tmp_path, hosts) as site:
-        [report] = site.json("doctor", "host1", "--ssh-config", str(hosts.config))
+def test_a_node_connects_directly_where_forwarding_is_forbidden(tmp_path, hosts):
+    runtimes = hosts.home("host1") / ".cache/clusterctl/runtimes"
+    runtimes.mkdir(parents=True, exist_ok=True)
+    with ssh_hosts(tmp_path / "hosts", 1, AllowTcpForwarding="no") as strict, Site(tmp_path, strict) as site:
+        (cache := strict.home("host1") / ".cache/clusterctl").mkdir(parents=True)
+        (cache / "runtimes").symlink_to(runtimes)  # So that they need not be sent again.
+        [report] = site.json("doctor", "host1", "--ssh-config", str(strict.config))
         assert [check["check"] for check in report["checks"] if check["state"] == "warning"].count("tunnel") == 1
-        assert not hosts.node_folders("host1")
+        assert not strict.node_folders("host1")
         site(*site.up(1))
         site.write("here.py", "import os\ndef folder(): return os.getcwd()")
         assert site("submit", "here.py:folder").stdout == f"{site.folder}\n"  # This host sees the very same folder.

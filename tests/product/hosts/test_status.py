@@ -39,6 +39,9 @@ def test_named_clusters_stand_side_by_side(site):
     site("up", "-n", "1", "--cluster", "one")
     site("up", "-n", "2", "--cluster", "two")
     site("down", "--cluster", "one")
+    assert "is not up" in site("down", "--cluster", "one").stderr
+    assert "is down" in site("status", "--cluster", "one", expect=125).stderr
+    assert "no node named elsewhere" in site("down", "--cluster", "two", "elsewhere", expect=2).stderr
     rows = [(row["cluster"], row["state"], row["workers"]) for row in site.json("status", "--all")]
     assert rows == [("one", "down", 0), ("two", "healthy", 2)]
 
