@@ -19,12 +19,14 @@ from clusterctl.worker.channel import Channel
 from clusterctl.worker.commands import Commands
 from clusterctl.worker.context import current
 from clusterctl.worker.failures import Failure, error_for
+from clusterctl.worker.readings import Readings
 
 
 class Runner:
     _become: Become
     _calls: Calls
     _commands: Commands
+    _readings: Readings
 
     def __init__(self) -> None:
         self._specs: dict[int, Spec] = {}
@@ -68,7 +70,9 @@ class Runner:
         """Checked once for each job, unless the runner is new or its resident values tie it down."""
         new, used = job not in self._jobs, bool(self._jobs)
         self._jobs.add(job)
-        return new and used and not self._calls.residents and (bool(self._broken) or imports.outdated())
+        if not (new and used) or self._calls.residents:
+            return False
+        return bool(self._broken) or imports.outdated() or self._readings.changed()
 
     def _attempt(self, spec: Spec, assign: Assign, run: Run) -> Done:
         began = time.perf_counter()
@@ -106,6 +110,8 @@ class Runner:
     def _invoke(self, spec: Spec, assign: Assign, run: Run) -> object:
         """A task from the command line."""
         sys.set_int_max_str_digits(0)
+        if spec.kind != COMMAND:
+            self._readings.watch()
         if spec.kind == DESCRIBE:
             from clusterctl.worker.arguments import describe
 
@@ -137,6 +143,7 @@ class Runner:
         os.environ["PWD"] = self._folder
         self._calls = Calls(self._channel, become)
         self._commands = Commands(become.host)
+        self._readings = Readings(self._folder, become.files)
         try:
             imports.freeze(become)
         except OSError as error:
