@@ -62,6 +62,7 @@ def load(name: str) -> Command:
 
 
 def main() -> NoReturn:
+    _open_closed_streams()
     sys.set_int_max_str_digits(0)
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -81,6 +82,13 @@ def main() -> NoReturn:
     sys.exit(status)
 
 
+def _open_closed_streams() -> None:
+    """Python leaves those as None, and the next file or socket would take their numbers."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def _terminate(*_: object) -> NoReturn:
     raise Terminated
 
@@ -95,6 +103,10 @@ def _run(words: list[str]) -> int:
         return _fail(InvalidRequest(f"{error.format_message()}\n{advice}"), words)
     except ClusterError as error:
         return _fail(error, words)
+    except OSError as error:
+        if error.filename is None or error.errno in _WRITE_FAILURES:
+            raise
+        return _fail(ClusterUnavailable(f"cannot use {error.filename}: {error.strerror}"), words)
 
 
 def _dispatch(words: list[str]) -> int:
