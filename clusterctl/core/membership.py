@@ -90,7 +90,8 @@ class Membership:
     def on_gone(self, node: Node, reason: str) -> None:
         """It is known to have exited, or has been silent for too long."""
         if node.liveness != DEAD:
-            self._bury(node, f"{node.name} died ({reason})")
+            cause = reason.partition("\n")[0]  # The rest is the end of its log, which tasks' errors need not repeat.
+            self._bury(node, f"{node.name} died ({cause})")
             self._become(node, DEAD, reason if node.incarnation else f"never joined: {reason}")
 
     def drain(self, node: Node, reason: str) -> None:

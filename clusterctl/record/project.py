@@ -44,6 +44,7 @@ def code_in(root: str) -> Iterator[str]:
             if entry.name.endswith(".py"):
                 if entry.is_file() and not _ignored(entry.path, rules):
                     yield entry.path
+                    left -= 10  # What it costs to freeze a file, in names.
             elif entry.name.isidentifier() and entry.is_dir() and _wanted(entry, rules):
                 folders.append((entry.path, rules))
                 left -= 10  # What it costs to look into a folder, in names.
