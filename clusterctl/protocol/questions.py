@@ -59,7 +59,6 @@ class JobStatus(NamedTuple):
     printed: int = 0
     live_nodes: int = 0
     start_timeout: float = 0.0
-    trouble: str = ""  # Of the head itself.
 
 
 class Cancel(NamedTuple):

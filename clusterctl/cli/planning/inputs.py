@@ -65,7 +65,7 @@ def read_inputs(
     axes = [_parse_grid(grid) for grid in grids]
     files = [_read_file(path, each_format, null, stdin) for path in each]
     groups = [
-        Source(":::" if len(items) == 1 else f"::: group {number}", (), [group])
+        Source("the ::: list" if len(items) == 1 else f"::: group {number}", (), [group])
         for number, group in enumerate(items, start=1)
     ]
     for source in (*files, *groups):

@@ -45,6 +45,7 @@ class Template:
             self._words = [pattern]
         else:
             self._words = _parse_argv(command, inputs, bool(outs))
+        self.notices: list[str] = []
         self.staged = any(OUT in word.placeholders for word in self._words)
         if self.staged and self.globs != (False,):
             raise InvalidRequest(
@@ -99,13 +100,18 @@ class Template:
                     "take\nPut the data in a file and pass its name."
                 )
             for out, is_glob in zip(outs, self.globs, strict=True):
-                if is_glob:
-                    continue  # Tasks may well write different files that match the same one.
-                _check_name(out, number)
+                if not is_glob:
+                    _check_name(out, number)
                 path = os.path.normpath(out if out.startswith("/") else f"{here}/{out}")
-                if path in writers:
+                if path not in writers:
+                    writers[path] = number
+                elif not is_glob:
                     raise _collision(out, writers[path], number)
-                writers[path] = number
+                elif writers[path] != number and not self.notices:  # They may well write different files that match.
+                    self.notices.append(
+                        f"--out: tasks {writers[path]} and {number} share {excerpt(out)}, so one that writes nothing "
+                        "can pass on the other's files\nA placeholder in it, such as {#}, tells them apart."
+                    )
 
     def _check_cells(self) -> None:
         if self._inputs is None:

@@ -126,7 +126,7 @@ def _task(lookup: Lookup, task: Result, request: Request) -> Fields:
 def _job(lookup: Lookup, job: JobRow) -> Fields:
     request = lookup.request(job)
     ended = [{"at": job.finished, "what": state_of(job)}] if job.finished else []
-    return job_json(job) | {
+    return job_json(lookup.recounted(job)) | {
         "folder": request.folder or None,
         "client": job.owner[0] if job.owner else None,
         "options": _chosen(request.options),

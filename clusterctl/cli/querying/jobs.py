@@ -34,7 +34,7 @@ def jobs(cluster: ClusterName = None, json: Json = False) -> None:
     $ clusterctl jobs
     """
     with Lookup(ClusterFolder.named(cluster)) as lookup:
-        rows = lookup.record.jobs()
+        rows = [lookup.recounted(row) for row in lookup.record.jobs()]
     if json:
         for row in rows:
             terminal.print_json(job_json(row))
@@ -71,7 +71,8 @@ def wait(
         try:
             reporter.follow(seconds)
         except TimeoutError:
-            message = f"job {row.id} has not finished after {timeout}: {counts_text(lookup.job(row.id).counts)}"
+            counts = counts_text(lookup.job(row.id).counts)
+            message = f"job {row.id} has not finished after {format_duration(seconds or 0)}: {counts}"
             if json:
                 terminal.print_json({"error": error_json(Error("timeout", "TimeoutError", message, "client"))})
             else:
@@ -109,8 +110,8 @@ def cancel(
             over = task.settled if task else is_over(job)
             if not over:
                 question = Cancel(job_of(task.id), [task.id], True) if task else Cancel(job.id, (), True)
-                lookup.connection.ask(question, Cancelled)
-            job = lookup.job(job.id)
+                lookup.insist(question, Cancelled)
+            job = lookup.recounted(lookup.job(job.id))
             now = lookup.record.task(task.id) if task else None
             state = now.progress.state if now else "cancelled" if task else state_of(job)
             if json:

@@ -1,5 +1,6 @@
 """The `handles`, `put`, `get` and `rm` commands."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from clusterctl.cli.reporting import saving
 from clusterctl.cli.reporting.contents import Missing, fetch, shown
 from clusterctl.cli.reporting.exports import print_value
 from clusterctl.cli.reporting.handles import handle_json
-from clusterctl.cli.reporting.lookup import Lookup
+from clusterctl.cli.reporting.lookup import Lookup, is_over
 from clusterctl.cli.reporting.results import Result, error_json, error_text
 from clusterctl.cli.reporting.screen import Screen
 from clusterctl.cli.reporting.watching import watch
@@ -21,8 +22,9 @@ from clusterctl.errors import HandleNotFound
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.limits import MIB
 from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
-from clusterctl.protocol.questions import Ok, Remove
+from clusterctl.protocol.questions import Cancel, Cancelled, JobStatus, Ok, Remove
 from clusterctl.protocol.units import format_size
+from clusterctl.protocol.work import RESIDENT
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
 _PAGE_ROWS = 10_000  # Aligned together.
@@ -89,9 +91,10 @@ def get(
     $ clusterctl get 7.3
     $ clusterctl get 7.3 -o weights.npy
     """
+    output = None if output == "-" else output
     if output is not None:
         saving.check_writable(output, "-o")
-    with Lookup(ClusterFolder.named(cluster)) as lookup, Screen() as screen:
+    with Lookup(ClusterFolder.named(cluster)) as lookup, Screen() as screen, contextlib.ExitStack() as stack:
         id = lookup.find_handle(handle)
         if not (task := lookup.task(id)).settled:
             screen.notice(f"waiting for task {task_text(id)}")
@@ -102,11 +105,14 @@ def get(
                 raise Missing(task.error)
             if task.is_freed(index):
                 raise HandleNotFound(f"handle {handle_text(id)} was freed")
+            source = task, index
+            if task.progress.values[index].form == RESIDENT:
+                source = stack.enter_context(_copy(lookup, id)), 0
             if output is not None:
-                _save(lookup, screen, task, index, output)
+                _save(lookup, screen, *source, output)
             elif not json:
-                print_value(lookup, screen, task, index)
-            value = shown(lookup, task, index) if json and output is None else None
+                print_value(lookup, screen, *source, known_as=id)
+            value = shown(lookup, *source) if json and output is None else None
             if value and value.error:
                 raise Missing(value.error)
         except Missing as missing:
@@ -175,6 +181,27 @@ def _settled(lookup: Lookup, handle: int) -> Result:
         if (task := lookup.task(handle)).settled:
             return task
     return lookup.task(handle)
+
+
+@contextlib.contextmanager
+def _copy(lookup: Lookup, handle: int) -> Iterator[Result]:
+    """A resident value as it is now. Only a task can get at one, so this is a job that is removed afterwards."""
+    from clusterctl.cli.request import Request
+    from clusterctl.cli.submitting.drafts import Draft
+    from clusterctl.cli.submitting.submission import Submission
+
+    request = Request(folder="/", target="clusterctl.protocol.values:same", words=[f"@{handle_text(handle)}"])
+    new = Submission(lookup, Draft(request)).spool()._replace(what=f"get {handle_text(handle)}")
+    job = lookup.connection.ask(new, JobStatus).id
+    try:
+        if (task := _settled(lookup, task_id(job, 1))).error:
+            raise Missing(task.error)
+        yield task
+    finally:
+        if not is_over(lookup.job(job)):  # Killing the task would take the value's runner with it.
+            lookup.connection.ask(Cancel(job, [task_id(job, 1)], running=False), Cancelled)
+        if is_over(lookup.job(job)):
+            lookup.connection.ask(Remove(job, ()), Ok)
 
 
 def _save(lookup: Lookup, screen: Screen, task: Result, output: int, path: str) -> None:

@@ -55,11 +55,13 @@ def why(
             state, lines = node.state, list(_of_daemon(node))
         else:
             job, task, _ = lookup.find(id)
-            request = lookup.request(job)
+            job, request = job if task else lookup.recounted(job), lookup.request(job)
             name, state = (task_text(task.id), task.state) if task else (job.id, state_of(job))
             task = task or (None if request.many else lookup.task(task_id(job.id, 1)))
             lines = list(_of_task(lookup, task, request) if task else _of_job(lookup, job, request))
             error = task.error if task else None
+            if state in (WAITING, RUNNING) and (status := lookup.status()) and status.trouble:
+                lines.append(f"the head {status.trouble}; nothing moves until it can")
     if json:
         terminal.print_json({"id": name, "state": state, "why": "\n".join(lines), "error": error_json(error)})
     else:

@@ -28,6 +28,10 @@ class Missing(ClusterError):
         self.error = error
 
 
+class Ambiguous(InvalidRequest):
+    """Keys such as 1 and "1" are the same in JSON, which would drop one of them."""
+
+
 class Contents(NamedTuple):
     handle: int
     value: Value
@@ -39,7 +43,13 @@ class Contents(NamedTuple):
         return self.parts[{JSON: 0, PICKLE: 1}[self.value.form]] if self.value.form in (JSON, PICKLE) else b""
 
     def data(self) -> Any:
-        return json.loads(str(self.json, "utf-8", "surrogatepass"))
+        return json.loads(str(self.json, "utf-8", "surrogatepass"), object_pairs_hook=self._dict)
+
+    def _dict(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(whole := dict(pairs)) < len(pairs):
+            problem = f"{summary(self.handle, self.value)} has keys that are equal as text"
+            raise Ambiguous(f"{problem}\nGive -o a name that ends in .pkl.")
+        return whole
 
 
 class Shown(NamedTuple):
@@ -86,6 +96,8 @@ def shown(lookup: Lookup, result: Result, output: int = 0) -> Shown:
             return Shown(contents.data())
     except Missing as missing:
         return Shown(error=missing.error)
+    except Ambiguous:
+        pass
     return Shown(summary=summary(handle, value))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from clusterctl.cli import terminal
 from clusterctl.cli.reporting import saving
-from clusterctl.cli.reporting.contents import Missing, Shown, fetch, is_live, preview, shown
+from clusterctl.cli.reporting.contents import Missing, Shown, fetch, is_live, preview, shown, summary
 from clusterctl.cli.reporting.lookup import Lookup
 from clusterctl.cli.reporting.results import (
     STDERR,
@@ -30,8 +30,11 @@ def near(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def print_value(lookup: Lookup, screen: Screen, task: Result, output: int = 0) -> bool:
-    """Text as it is, plain data as JSON, and bytes as they are to a program. False if it could only be summarised."""
+def print_value(lookup: Lookup, screen: Screen, task: Result, output: int = 0, known_as: int = 0) -> bool:
+    """Text as it is, plain data as JSON, and bytes as they are to a program. False if it could only be summarised.
+
+    `known_as` is the handle for a summary to name, if the value is only a copy of that one.
+    """
     on_terminal, handle = terminal.is_terminal(sys.stdout), task.id + output
     value = shown(lookup, task, output)
     if value.error:
@@ -41,13 +44,14 @@ def print_value(lookup: Lookup, screen: Screen, task: Result, output: int = 0) -
         sys.stdout.buffer.write(fetch(lookup, handle, whole).parts[0])
         return True
     if value.summary:
-        text = terminal.harmless("\n".join(filter(None, (value.summary, preview(whole)))))
+        text = terminal.harmless("\n".join(filter(None, (summary(known_as or handle, whole), preview(whole)))))
     else:
         text = value.data if isinstance(value.data, str) else json_line(value.data)
     text = terminal.harmless(text) if on_terminal else text
     screen.write(STDOUT, saving.text_bytes(text if text.endswith("\n") else f"{text}\n"))
     if value.summary and not is_live(whole):
-        command = lookup.command("get", handle_text(handle), "-o", f"value.{saving.suited_extension(whole.form)}")
+        name = f"value.{saving.suited_extension(whole.form)}"
+        command = lookup.command("get", handle_text(known_as or handle), "-o", name)
         screen.notice(f"`{command}` saves it.")
     return not value.summary
 

@@ -1,6 +1,10 @@
 """Finding things in a cluster's record, and asking its head, if it has one, for what the record lacks."""
 
 import contextlib
+import math
+import sys
+import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
@@ -13,7 +17,7 @@ from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.ids import Typed, handle_text, job_of, task_id, task_of
 from clusterctl.protocol.questions import GetStatus, Inspect, Inspection, Live, Status
-from clusterctl.protocol.work import ALIAS, HEAD, RUNNING, WAITING
+from clusterctl.protocol.work import ALIAS, CANCELLED, HEAD, RUNNING, STATES, WAITING
 from clusterctl.record import database
 from clusterctl.record.reader import Record, TaskRecord
 
@@ -23,6 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # Past this, a report goes on with the record alone.
 _ANSWER_SECONDS = 5.0
+# Past this, the head is asked whether something holds it up.
+_PROMPT_SECONDS = 2.0
 
 
 class Subject(NamedTuple):
@@ -50,6 +56,7 @@ class Lookup:
         self._stack = contextlib.ExitStack()
         self._connection: Connection | None = None
         self._silent = False
+        self._trouble = ""
         self._lenders: dict[int, Record] = {}
 
     def __enter__(self) -> Self:
@@ -74,6 +81,22 @@ class Lookup:
 
             self._connection = self._stack.enter_context(Connection(self.folder, self._patient))
         return self._connection
+
+    def insist(self, question: Message, kind: type[T], timeout: float | None = None) -> T:
+        """Ask what may be asked twice. A head that cannot write its record holds back the answer, so say that."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            try:
+                return self.connection.ask(question, kind, min(_PROMPT_SECONDS, deadline - time.monotonic()))
+            except TimeoutError:
+                if time.monotonic() >= deadline:
+                    raise
+            with contextlib.suppress(TimeoutError):
+                trouble = self.connection.ask(GetStatus(), Status, min(1.0, deadline - time.monotonic())).trouble
+                if trouble and trouble != self._trouble:
+                    sys.stderr.write("\n" * terminal.is_terminal(sys.stderr))  # Past any line of progress.
+                    terminal.notice(f"the head {trouble}\nWaiting until it can. Nothing is lost meanwhile.")
+                self._trouble = trouble
 
     def status(self) -> Status | None:
         return self._ask_if_there(GetStatus(), Status)
@@ -141,6 +164,13 @@ class Lookup:
         if (job := self.record.job(id)) is None:
             raise InvalidRequest(f"job {id} was removed")
         return job
+
+    def recounted(self, job: JobRow) -> JobRow:
+        """The head cancels the tasks that it has yet to read without seeing which of them are kept results."""
+        if not (job.borrows and job.counts[STATES.index(CANCELLED)] and is_over(job)):
+            return job
+        states = Counter(result.state for result in self.results(job))
+        return job._replace(counts=[states[state] for state in STATES])
 
     def request(self, job: JobRow) -> Request:
         stored = self.record.request(job.id)

@@ -47,7 +47,7 @@ class Reporter:
 
     def finish(self) -> int:
         """Show the rest, as far as the job has come."""
-        self._job = job = self._lookup.job(self._job.id)
+        self._job = job = self._lookup.recounted(self._lookup.job(self._job.id))
         for echo in self._echoes:
             if not echo.finish():
                 command = self._lookup.command("results", job.id)

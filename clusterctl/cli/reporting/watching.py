@@ -33,7 +33,7 @@ def watch(lookup: Lookup, job: JobRow, printing: bool, timeout: float | None = N
         size, settled = sum(counts), sum(counts[2:])
         enough = max(settled, min(size - 1, settled + size // _WAKES))
         left = None if timeout is None else began + timeout - time.monotonic()
-        status = lookup.connection.ask(Watch(job.id, enough, printed), JobStatus, left)
+        status = lookup.insist(Watch(job.id, enough, printed), JobStatus, left)
         if status.state not in (WAITING, RUNNING):
             return
         yield status

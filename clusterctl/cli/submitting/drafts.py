@@ -47,7 +47,7 @@ class Draft:
             stamps=[Stamp.of(path) for path in _named_files(request)],
         )
         check_report(self.request)
-        for notice in inputs.notices if inputs else ():
+        for notice in [*(inputs.notices if inputs else ()), *self._template.notices]:
             terminal.notice(notice)
 
     @property

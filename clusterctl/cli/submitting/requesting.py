@@ -23,6 +23,8 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
     target, words = _what_to_run(words, tail, work.shell)
     if stray := next((item for group in tail.items for item in group if item in _LIKELY_OPTIONS), None):
         terminal.notice(f"{stray} comes after :::, so it is an item; options go before :::")
+    if target and work.out and any("{out}" in word for word in words):
+        raise InvalidRequest("{out}: only a command has placeholders\nPass the function the name that --out gives.")
     sources = Sources(work.each or (), work.each_format, work.null, work.grid or (), tail.items)
     return Request(
         folder=_here(),
@@ -73,7 +75,7 @@ def with_report(request: Request, flags: ReportFlags, tag: bool = False) -> Requ
     """What is not given stays as the request has it."""
     report = request.report
     if flags.output is not None:
-        report = report._replace(output=_destination(flags.output, "-o"))
+        report = report._replace(output="" if flags.output == "-" else _destination(flags.output, "-o"))
     if flags.junit is not None:
         report = report._replace(junit=_destination(flags.junit, "--junit"))
     report = report._replace(tag=report.tag or tag, verbatim=report.verbatim or flags.verbatim)
@@ -134,7 +136,7 @@ def _existing(path: str) -> str:
 
 
 def _destination(path: str, option: str) -> str:
-    if not os.path.basename(path):
+    if not os.path.basename(path) or path == "-":
         raise InvalidRequest(f"{option}: {path!r} does not name a file")
     return os.path.abspath(path)
 

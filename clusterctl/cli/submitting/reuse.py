@@ -48,7 +48,8 @@ class Successes:
 
     def tell(self, size: int, spec: Spec, request: Request) -> None:
         """What was kept, and whether it came from other code than today's."""
-        terminal.notice(f"keeping {terminal.counted(self.kept, 'result')}, and running {size - self.kept:,}")
+        kept = f"keeping {terminal.counted(self.kept, 'result')}" if self.kept else "there is no result to keep"
+        terminal.notice(f"{kept}; {terminal.counted(size - self.kept, 'task')} to run")
         lookup = self._lookup
         stale = [
             str(id)

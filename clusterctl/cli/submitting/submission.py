@@ -26,6 +26,7 @@ from clusterctl.record.snapshots import Snapshots
 _RUN, _SHARE = 1, 2  # The ids of a job's specs.
 # Past this, the user is told what the wait is for.
 _IMPORT_SECONDS = 10.0
+_GUARD_ADVICE = 'Put what should run only as a script under `if __name__ == "__main__":`.'
 
 
 class Submission:
@@ -130,7 +131,9 @@ class Submission:
             terminal.notice(f"waiting for a node to import {spec.name}")
             answer = answers.get()
         if isinstance(answer, Error):
-            problem = "\n".join(filter(None, (answer.message, answer.traceback)))
+            doing = "" if answer.kind == "invalid" else f"cannot import {spec.name}: "
+            advice = _GUARD_ADVICE if answer.type == "SystemExit" else ""
+            problem = "\n".join(filter(None, (doing + answer.message, answer.traceback.rstrip(), advice)))
             raise (ClusterUnavailable if answer.kind in ("unavailable", "lost") else InvalidRequest)(problem)
         assert isinstance(answer, Located)
         return str(json.loads(answer.value.data))

@@ -35,6 +35,8 @@ def submit(line):
         ("--send absent -- true", "no such file"),
         ("--each absent.csv model:same", "No such file"),
         ("--out same.txt -- touch {out} ::: a b", "would both write"),
+        ("--out x.txt model:same {out}", "only a command has placeholders"),
+        ("--junit - -- true", "does not name a file"),
         ("-o table.xlsx model:same ::: 1", r"must end in \.csv"),
         ("-o sorted.txt -- sort", "use --out"),
         ("-o model.py/table.csv model:same ::: 1", "not a folder"),
@@ -60,6 +62,13 @@ def test_an_option_among_the_items_is_pointed_out(shell, capsys):
     printed = capsys.readouterr()
     assert printed.out == "echo a\necho -o\n"
     assert "options go before :::" in printed.err
+
+
+def test_a_glob_that_tasks_share_is_pointed_out(shell, capsys):
+    submit("--dry-run --out 'plots/{}-*.png' -- draw ::: a b")
+    assert not capsys.readouterr().err
+    submit("--dry-run --out 'plots/*.png' -- draw ::: a b c")
+    assert capsys.readouterr().err.count("tasks 1 and 2 share") == 1
 
 
 def test_without_a_cluster_the_status_is_125(shell):

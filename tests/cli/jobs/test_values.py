@@ -128,5 +128,13 @@ def test_a_python_clients_handles_can_be_seen_from_the_shell(lab):
         assert lab("get", second.id).stdout == "3\n"
         [line] = lab.json("inspect", resident.id)
         assert line["held_by"][0].startswith("the client of job")
-        assert "copy:copy" in lab("get", resident.id, "-o", "x.pkl", expect=2).stderr
-        assert lab("submit", "copy:copy", f"@{resident.id}").stdout == '["a", "b"]\n'
+        cluster.submit(lambda letters: letters.append("c"), resident).result()
+        assert lab("get", resident.id, "-o", "-").stdout == '["a", "b", "c"]\n'
+        assert not lab.json("jobs")[-1]["what"].startswith("get")
+
+
+def test_keys_that_json_would_merge_make_a_value_opaque(lab, tmp_path):
+    lab.write("keys.py", "def both(): return [{1: 'number', '1': 'text'}]")
+    assert lab("submit", "keys:both", "-o", "-").stdout.startswith("<list, ")
+    with pytest.raises(InvalidRequest, match="equal as text"):
+        save(contents({1: 2, "1": 3}), str(tmp_path / "x.json"))
