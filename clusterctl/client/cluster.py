@@ -17,6 +17,7 @@ from clusterctl.client import gradients, lifecycle, options
 from clusterctl.client.failures import exception_for
 from clusterctl.client.handles import Handle, PerWorker, changed
 from clusterctl.client.job import Round
+from clusterctl.client.options import Choices, ChoicesButOutputs
 from clusterctl.client.session import Session, open_sessions
 from clusterctl.errors import HandleNotFound, InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
@@ -44,7 +45,12 @@ class Cluster(Executor):
         """Dask reads this to know how many tasks to keep submitted."""
         return len(self._session.workers())
 
-    def options(self, **choices: Unpack[options.Choices]) -> "Cluster":
+    # With `outputs`, a call gives a tuple of handles whose types no annotation can derive.
+    @overload
+    def options(self, *, outputs: int, **choices: Unpack[ChoicesButOutputs]) -> Any: ...
+    @overload
+    def options(self, *, outputs: None = None, **choices: Unpack[ChoicesButOutputs]) -> "Cluster": ...
+    def options(self, **choices: Unpack[Choices]) -> Any:
         """A view of this cluster whose calls have those options."""
         return Cluster(self._session, options.changed(self._options, choices))
 

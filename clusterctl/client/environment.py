@@ -33,7 +33,8 @@ class Surroundings:
         self._copying = False
         self._module_count = 0
         self._seen: set[str] = set()
-        self._ours: list[tuple[ModuleType, object]] = []  # The project's modules, each with the spec of its last load.
+        self._ours: list[tuple[str, object]] = []  # The user's own modules, each with the spec of its last load.
+        self._reloads = 0
 
     def current(self) -> Environment:
         """The same object for as long as nothing has changed."""
@@ -45,31 +46,43 @@ class Surroundings:
         return self._environment
 
     def _outdated(self) -> bool:
+        if self._ours and self._reloaded():
+            self._reloads += 1
+            self._ours, self._seen = [], set()
+            return True
         if len(sys.modules) != self._module_count and self._note_imports():
             return True
-        for module, spec in self._ours:
-            if module.__spec__ is not spec:  # It has been reloaded.
-                return True
         # Between rounds of calls, the caller may have written files that the next round is to read.
         return self._copying and not self._job.pending
+
+    def _reloaded(self) -> bool:
+        modules = sys.modules
+        try:
+            for name, spec in self._ours:
+                if modules[name].__spec__ is not spec:
+                    return True
+        except (KeyError, AttributeError):
+            return True
+        return False
 
     def _note_imports(self) -> bool:
         """Whether any new module is the user's own."""
         modules = dict(sys.modules)
-        fresh = [module for name, module in modules.items() if name not in self._seen and type(module) is ModuleType]
+        ours = [name for name in modules.keys() - self._seen if _is_users(modules[name])]
         self._module_count, self._seen = len(modules), set(modules)
-        files = ((module, module.__dict__.get("__file__")) for module in fresh)
-        ours = [module for module, file in files if isinstance(file, str) and not _installed(file)]
-        self._ours += [(module, getattr(module, "__spec__", None)) for module in ours if hasattr(module, "__spec__")]
+        self._ours += [(name, modules[name].__spec__) for name in ours]
         return bool(ours)
 
     def _capture(self) -> Environment:
         self._note_imports()
-        self._ours = [(module, module.__spec__) for module, _ in self._ours]
         folders = (
             os.path.join(self._base.folder, entry) if entry else self._base.folder for entry in map(str, sys.path)
         )
         environment = self._base._replace(path=tuple(each for each in folders if self._private or not _installed(each)))
+        if self._reloads:  # A module outside the project is in no snapshot, so only this gets it a new runner.
+            environment = environment._replace(
+                variables=(*environment.variables, f"CLUSTERCTL_RELOADS={self._reloads}")
+            )
         if not self._private:
             self._copying = bool(self._job.connection.ask(Survey(environment.folder), Surveyed).copying)
         try:
@@ -81,6 +94,11 @@ class Surroundings:
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + "/"
 _LIBRARY = os.path.dirname(os.__file__)
+
+
+def _is_users(module: object) -> bool:
+    names = module.__dict__ if type(module) is ModuleType else {}
+    return "__spec__" in names and isinstance(file := names.get("__file__"), str) and not _installed(file)
 
 
 def _installed(path: str) -> bool:

@@ -33,7 +33,7 @@ def exception_for(error: Error, task: int = 0) -> BaseException:
         exception = kind(error.message) if kind else errors.TaskError(f"{error.type}: {error.message}")
     if error.traceback:
         exception.__cause__ = RemoteTraceback(error.traceback.rstrip())
-    if task and error.task != task and error.kind != "cancelled":
+    if task and error.task not in (0, task) and error.kind != "cancelled":
         where = f" on {error.node}" if error.node else ""
         exception.add_note(f"Task {task_text(task)} did not run: this comes from task {task_text(error.task)}{where}.")
     return exception

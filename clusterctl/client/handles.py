@@ -80,9 +80,10 @@ class Handle(Future[T]):
         value, error = self._value, self._error
         state = "failed" if error else "ready" if value else "pending"
         nodes = list(live.places[self._key % STEP]) if live and live.places else []
+        outlives = self._job.connection.lost and (self._kept or self._result is not _UNREAD)
         if live and value and live.state in (WAITING, RUNNING):
             state = "pending"
-        elif value and value.key and not nodes and (not live or live.state == DONE):
+        elif value and value.key and not nodes and (not live or live.state == DONE) and not outlives:
             state = "lost"
         if value is None:
             return HandleInfo(self.id, state, None, None, None, None, [], error and _fields(error), "")

@@ -11,7 +11,7 @@ from clusterctl.protocol.units import parse_duration, parse_size
 from clusterctl.protocol.work import Options
 
 
-class Choices(TypedDict, total=False):
+class ChoicesButOutputs(TypedDict, total=False):
     retries: int
     timeout: float | str | None
     at_most_once: bool
@@ -23,8 +23,11 @@ class Choices(TypedDict, total=False):
     stream: str | None
     pure: bool
     returns: str | Sequence[str] | None
-    outputs: int | None
     resident: bool
+
+
+class Choices(ChoicesButOutputs, total=False):
+    outputs: int | None
 
 
 _RANGES = {

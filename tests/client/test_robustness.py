@@ -62,22 +62,23 @@ def test_a_forked_child_is_refused_and_can_connect_for_itself(lab):
         import faulthandler, os, sys, time, clusterctl
 
         with clusterctl.connect() as cluster:
-            small, sleeper = cluster.submit(abs, -1), cluster.submit(time.sleep, 600)
-            small.result()
+            small, large = cluster.submit(abs, -1), cluster.submit(bytes, 1 << 20)
+            small.result(), large.exception()
+            sleeper = cluster.submit(time.sleep, 600)
             if not os.fork():
                 faulthandler.dump_traceback_later(30, exit=True)
-                for use in (sleeper.result, lambda: cluster.submit(abs, 1)):
+                for use in (sleeper.result, large.result, lambda: cluster.submit(abs, 1)):
                     try:
                         use()
                     except clusterctl.ClusterUnavailable as error:
-                        print("fork" in str(error))
+                        print("fork" in str(error) and not hasattr(error, "__notes__"))
                 print(clusterctl.connect().submit(abs, -small.result()).result())
                 sys.exit()
             os.wait()
             print(sleeper.done(), cluster.submit(abs, -2).result())
             cluster.cancel(sleeper)
     """
-    assert python(lab, program).communicate()[0].split() == ["True", "True", "1", "False", "2"]
+    assert python(lab, program).communicate()[0].split() == ["True", "True", "True", "1", "False", "2"]
 
 
 def test_a_result_does_not_change_the_callers_class(cluster):
@@ -136,7 +137,7 @@ def test_an_executors_callback_can_wait_for_a_large_value_and_shut_down(shell, g
         executor.submit(gate).add_done_callback(callback)
         large, pid = executor.submit(bytes, 1 << 20), executor.submit(os.getpid)
         gate.open()
-    assert sizes == [1 << 20]
+    assert (sizes, large.info().state) == ([1 << 20], "ready")
     assert pid.result() not in gate.arrivals()
 
 

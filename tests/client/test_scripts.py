@@ -91,6 +91,24 @@ def test_calls_use_the_code_that_their_client_has_loaded(lab):
     assert python(lab, program).communicate()[0] == "1 1 20\n"
 
 
+def test_a_module_that_is_loaded_again_is_never_stale_wherever_it_lives(lab, tmp_path):
+    (tmp_path / "far.py").write_text("def version(): return 1")
+    program = """
+        import importlib, pathlib, sys, clusterctl
+        sys.dont_write_bytecode = True
+        sys.path.append("..")
+        import far
+        with clusterctl.connect().options(on=0) as cluster:
+            print(cluster.submit(far.version).result())
+            pathlib.Path(far.__file__).write_text("def version(): return 20")
+            print(cluster.submit(importlib.reload(far).version).result())
+            pathlib.Path(far.__file__).write_text("def version(): return 300")
+            del sys.modules["far"]
+            print(cluster.submit(importlib.import_module("far").version).result())
+    """
+    assert python(lab, program).communicate()[0].split() == ["1", "20", "300"]
+
+
 def test_a_killed_clients_tasks_and_values_go_with_it(lab):
     program = """
         import time, clusterctl
