@@ -22,8 +22,9 @@ TASKS_PER_JOB = 10_000_000
 CELL_BYTES = MIB
 # What a handle's id has room for.
 OUTPUTS_PER_TASK = 1024
-# Calls are journalled, and loaded into the head, this many at a time.
+# Calls are journalled, and loaded into the head, at most this many and this much at a time.
 BATCH_CALLS = 1000
+BATCH_BYTES = MIB
 
 # A larger project is far more likely to be a forgotten data folder than something meant to travel.
 PROJECT_BYTES = 500 * MIB
@@ -50,5 +51,6 @@ QUARANTINE_STRIKES = 5
 # A worker is sent this much short work in advance, which hides the round trip to the head...
 PREFETCH_SECONDS = 0.03
 PREFETCH_TASKS = 1000
+PREFETCH_BYTES = MIB
 # ...and gives back what has not started after this long, because the estimate was wrong.
 TAKE_BACK_SECONDS = 0.1

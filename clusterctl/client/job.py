@@ -17,7 +17,7 @@ from clusterctl.client.helper import Helper
 from clusterctl.core.rows import KEPT
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.limits import BATCH_CALLS, QUEUE_BYTES
+from clusterctl.limits import BATCH_BYTES, BATCH_CALLS, QUEUE_BYTES
 from clusterctl.processes import Process
 from clusterctl.protocol import questions
 from clusterctl.protocol.codec import Message
@@ -214,15 +214,18 @@ class Job:
             changed.notify_all()
 
     def _send_outgoing(self, uplink: Uplink) -> None:
+        """A spec may overtake calls, but the order to forget it may not."""
         calls: list[Call] = []
+        weight = 0
         for _ in range(len(self._outgoing)):
             item = self._outgoing.popleft()
+            if calls and (len(calls) == BATCH_CALLS or weight > BATCH_BYTES or type(item) is Forget):
+                self._send_calls(uplink, calls)
+                calls, weight = [], 0
             if type(item) is Call:
                 calls.append(item)
-            if calls and (len(calls) == BATCH_CALLS or type(item) is Forget):
-                self._send_calls(uplink, calls)
-                calls = []
-            if type(item) is not Call:
+                weight += len(item.payload)
+            else:
                 uplink.keep(item)
         if calls:
             self._send_calls(uplink, calls)

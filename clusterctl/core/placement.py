@@ -12,6 +12,7 @@ from clusterctl.core.nodes import HEALTHY, Node, Worker
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.tasks import Task
+from clusterctl.limits import PREFETCH_BYTES
 from clusterctl.protocol.messages import Seat
 from clusterctl.protocol.work import HEAD, RUNNING
 
@@ -140,7 +141,8 @@ class Placement:
             if task.solo or not depth:
                 break
             worker = hungry.popleft()
-            if len(worker.queue) < depth and (not task.tied or self._inputs_are_on(task, worker.node)):
+            room = len(worker.queue) < depth and len(worker.queue) * len(task.payload) < PREFETCH_BYTES
+            if room and (not task.tied or self._inputs_are_on(task, worker.node)):
                 crew.dispatch(task, worker)
                 hungry.append(worker)
                 dealt = True

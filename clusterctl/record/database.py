@@ -81,6 +81,7 @@ def open_to_write(path: Path) -> sqlite3.Connection:
         database = _connect(path.absolute().as_uri())
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = NORMAL")
+        database.execute("PRAGMA secure_delete = OFF")  # Some builds would write every finished call a second time.
         database.execute("PRAGMA journal_size_limit = 16777216")
         return database
 

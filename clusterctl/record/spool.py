@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from clusterctl.limits import BATCH_CALLS, MIB
+from clusterctl.limits import BATCH_BYTES, BATCH_CALLS
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.disk import replacing
 from clusterctl.protocol.work import Call
 
 Packed = tuple[int, bytes]  # A number of calls, and those calls.
 _HEADER = struct.Struct("=QQ")
-_BATCH_BYTES = 4 * MIB
 
 
 def write(path: Path, request: bytes, calls: Iterable[Call]) -> int:
@@ -38,7 +37,7 @@ def _batches(calls: Iterable[Call]) -> Iterator[Packed]:
     for call in calls:
         batch.append(call)
         weight += len(call.payload) + len(call.label)
-        if len(batch) == BATCH_CALLS or weight > _BATCH_BYTES:
+        if len(batch) == BATCH_CALLS or weight > BATCH_BYTES:
             yield len(batch), pack(batch)
             batch, weight = [], 0
     if batch:
