@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.client.connection import Connection
-from clusterctl.errors import ClusterUnavailable
+from clusterctl.core.rows import job_state
+from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.launch import daemons
 from clusterctl.launch.clusters import ClusterConfig, ClusterFolder
 from clusterctl.processes import UNKILLABLE_SECONDS, Process
@@ -17,7 +18,7 @@ from clusterctl.protocol.codec import Message
 from clusterctl.protocol.disk import size_of, tail
 from clusterctl.protocol.members import Member, Settings
 from clusterctl.protocol.questions import Down, Errand, GetStatus, Join, Leave, NodeStatus, Ok, Status
-from clusterctl.protocol.work import TRIAL, Error, Spec
+from clusterctl.protocol.work import RUNNING, TRIAL, WAITING, Error, Spec
 
 # A head that cannot answer a simple question in this time is hung, and `down` goes on without it.
 HUNG_SECONDS = 10.0
@@ -86,6 +87,8 @@ def take_down(folder: ClusterFolder, discard: bool = False, force: bool = False)
                 daemons.start_head(folder, folder.config())
     was_up = bool(folder.head() or config.members or config.leftovers)
     _stop(folder, discard, force)
+    if not config.owner and _has_unfinished_jobs(folder):
+        _cancel_on_record(folder)
     return was_up
 
 
@@ -125,6 +128,28 @@ def _stop(folder: ClusterFolder, discard: bool, force: bool) -> None:
             "Its node may still run there. Run `down` again when it can be reached, or `down --force` to forget it."
         )
         raise ClusterUnavailable("\n".join(["could not check " + "\n".join(problems), advice]))
+
+
+def _has_unfinished_jobs(folder: ClusterFolder) -> bool:
+    from clusterctl.record.database import reading
+    from clusterctl.record.reader import Record
+
+    path = folder.record
+    with contextlib.suppress(ClusterError), reading(path), contextlib.closing(Record.open(path)) as record:
+        return any(job_state(job.counts, job.open) in (WAITING, RUNNING) for job in record.jobs())
+    return False
+
+
+def _cancel_on_record(folder: ClusterFolder) -> None:
+    """The last head was hung, or could not write. Unless another makes up for that, `up` would resume its jobs."""
+    with contextlib.suppress(ClusterUnavailable), any_head(folder):
+        pass
+    daemons.sweep(folder.config())
+    if _has_unfinished_jobs(folder):
+        raise ClusterUnavailable(
+            f"every process has ended, but the jobs could not be marked as cancelled in {folder.record}\n"
+            "Free some space there and run `down` again, or the next `up` resumes them."
+        )
 
 
 def _dismiss_head(folder: ClusterFolder, down: Down) -> str:

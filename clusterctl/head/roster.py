@@ -222,8 +222,9 @@ def _check_agreement(member: Member, supervisor: Supervisor) -> None:
     live = supervisor.member._replace(workers=len(supervisor.node.workers))
     for option, asked, actual in zip(Member._fields, member, live, strict=True):
         if asked is not None and asked != actual and not (option == "workers" and asked == supervisor.member.workers):
-            now = "without it" if actual is None else f"with {actual}"
+            flag = f"--{option.replace('_', '-')}"
+            now = f"without {flag}" if actual is None else f"with {flag} {actual}"
             raise invalid(
-                f"{member.name} is running {now}, which contradicts --{option.replace('_', '-')} {asked}\n"
+                f"{member.name} is running {now}, which contradicts {flag} {asked}\n"
                 f"To change that, first run `clusterctl down {member.name}`."
             )

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from clusterctl.client import lifecycle
 from tests.product.hosts.sites import Site
 from tests.screen import screen
 from tests.shell import CLUSTERCTL
@@ -44,6 +45,17 @@ def test_named_clusters_stand_side_by_side(site):
     assert "no node named elsewhere" in site("down", "--cluster", "two", "elsewhere", expect=2).stderr
     rows = [(row["cluster"], row["state"], row["workers"]) for row in site.json("status", "--all")]
     assert rows == [("one", "down", 0), ("two", "healthy", 2)]
+
+
+def test_down_gets_past_a_hung_head_and_still_cancels_its_jobs(site, monkeypatch):
+    site(*site.up(1))
+    site("submit", "--detach", "--", "sleep", "600")
+    [cluster] = site.clusters()
+    cluster.head().send(signal.SIGSTOP)
+    monkeypatch.setattr(lifecycle, "HUNG_SECONDS", 1.0)
+    assert lifecycle.take_down(cluster)
+    site.assert_nothing_is_left()
+    assert site.json("jobs")[0]["state"] == "cancelled"
 
 
 def test_the_dashboard_follows_trouble_a_resize_and_the_heads_absence(site):
