@@ -33,12 +33,12 @@ SECTIONS = {
         "cancel": "querying.jobs:cancel",
         "logs": "querying.logs:logs",
         "why": "querying.why:why",
-        "inspect": "querying.inspecting:inspect",
+        "inspect": "querying.inspect:inspect",
     },
     "Values": {
         "handles": "querying.values:handles",
         "put": "querying.values:put",
-        "get": "querying.values:get",
+        "get": "querying.get:get",
         "rm": "querying.values:rm",
     },
 }
@@ -142,9 +142,5 @@ def _fail(error: ClusterError, words: list[str]) -> int:
     else:
         status, kind = 1, "timeout" if isinstance(error, TimeoutError) else "lost"
     ours = next((words[:n] for n, word in enumerate(words) if word in ("--", ":::")), words)
-    if "--json" in ours:
-        origin = {"source": "client", "task": None, "node": None, "derived": False}
-        terminal.print_json({"error": {"kind": kind, "type": type(error).__name__, "message": str(error), **origin}})
-    else:
-        terminal.error(str(error))
+    terminal.fatal(kind, type(error).__name__, str(error), json="--json" in ours)
     return status

@@ -36,39 +36,40 @@ Hosts = Annotated[
 ]
 
 
-def _option(heading: str, spellings: str, metavar: str, help: str, **more: Any) -> Any:
+def under(heading: str, spellings: str, metavar: str | None, help: str, **more: Any) -> Any:
+    """An option that the help lists under that heading."""
     return typer.Option(*spellings.split(), metavar=metavar, help=help, rich_help_panel=heading, **more)
 
 
-Slurm = Annotated[str | None, _option("Nodes", "--slurm", "OPTIONS", "Get the nodes from sbatch, with these options.")]
+Slurm = Annotated[str | None, under("Nodes", "--slurm", "OPTIONS", "Get the nodes from sbatch, with these options.")]
 Hostfile = Annotated[
-    str | None, _option("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, python= and setup=.")
+    str | None, under("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, python= and setup=.")
 ]
-Python = Annotated[str | None, _option("Hosts", "--python", "PATH", "The Python to use there, 3.11 or newer.")]
+Python = Annotated[str | None, under("Hosts", "--python", "PATH", "The Python to use there, 3.11 or newer.")]
 Setup = Annotated[
-    str | None, _option("Hosts", "--setup", "COMMAND", "Shell commands to run there first, such as 'module load x'.")
+    str | None, under("Hosts", "--setup", "COMMAND", "Shell commands to run there first, such as 'module load x'.")
 ]
 Requirements = Annotated[
-    str | None, _option("Hosts", "-r --requirements", "FILE", "Packages to fetch here and send to each host.")
+    str | None, under("Hosts", "-r --requirements", "FILE", "Packages to fetch here and send to each host.")
 ]
-SshConfig = Annotated[str | None, _option("Hosts", "--ssh-config", "FILE", "Use this instead of ~/.ssh/config.")]
+SshConfig = Annotated[str | None, under("Hosts", "--ssh-config", "FILE", "Use this instead of ~/.ssh/config.")]
 
 
 class UpOptions(NamedTuple):
     """As they were typed. `wishes.wish_for` makes sense of them."""
 
     workers: Annotated[
-        int | None, _option("Nodes", "-n --workers", "N", "Workers per node. By default, one for each CPU.", min=1)
+        int | None, under("Nodes", "-n --workers", "N", "Workers per node. By default, one for each CPU.", min=1)
     ] = None
     nodes: Annotated[
-        int | None, _option("Nodes", "--nodes", "N", "How many local or Slurm nodes. By default 1.", min=1, max=4096)
+        int | None, under("Nodes", "--nodes", "N", "How many local or Slurm nodes. By default 1.", min=1, max=4096)
     ] = None
     slurm: Slurm = None
     min_nodes: Annotated[
-        int | None, _option("Nodes", "--min-nodes", "N", "Go on if at least this many start. By default, all.", min=1)
+        int | None, under("Nodes", "--min-nodes", "N", "Go on if at least this many start. By default, all.", min=1)
     ] = None
     store_memory: Annotated[
-        str | None, _option("Nodes", "--store-memory", "SIZE", "Memory for each node's values. The rest go to disk.")
+        str | None, under("Nodes", "--store-memory", "SIZE", "Memory for each node's values. The rest go to disk.")
     ] = None
     hostfile: Hostfile = None
     python: Python = None
@@ -76,12 +77,12 @@ class UpOptions(NamedTuple):
     requirements: Requirements = None
     ssh_config: SshConfig = None
     start_timeout: Annotated[
-        str | None, _option("Deadlines", "--start-timeout", "TIME", "How long nodes may take to start. By default 2m.")
+        str | None, under("Deadlines", "--start-timeout", "TIME", "How long nodes may take to start. By default 2m.")
     ] = None
     dead_after: Annotated[
-        str | None, _option("Deadlines", "--dead-after", "TIME", "A node this long silent is dead. By default 10s.")
+        str | None, under("Deadlines", "--dead-after", "TIME", "A node this long silent is dead. By default 10s.")
     ] = None
     orphan_timeout: Annotated[
         str | None,
-        _option("Deadlines", "--orphan-timeout", "TIME", "A node exits after this long with no head. By default 24h."),
+        under("Deadlines", "--orphan-timeout", "TIME", "A node exits after this long with no head. By default 24h."),
     ] = None

@@ -72,13 +72,13 @@ class _LiveLines:
         if not nodes or (frame == self._frame and not last):
             return
         self._frame = frame
-        columns, rows = os.get_terminal_size(sys.stderr.fileno())
+        columns, rows = terminal.size(sys.stderr)
         # The cursor cannot go back to a line that has scrolled away, so those that are ready make way.
-        room = max(2, (rows or 24) - 2)
+        room = max(2, rows - 2)
         if len(nodes) > room:
             nodes = sorted(nodes, key=lambda node: ["failed", "starting", "ready"].index(_standing(node)[0]))
         margin = max(terminal.width(node.name) for node in nodes)
-        lines = [self._line(node, margin, (columns or 80) - 1, elapsed, last) for node in nodes]
+        lines = [self._line(node, margin, columns - 1, elapsed, last) for node in nodes]
         if len(lines) > room:
             rest = Counter(_standing(node)[0] for node in nodes[room - 1 :])
             lines[room - 1 :] = ["  and " + ", ".join(f"{count} {standing}" for standing, count in rest.items())]

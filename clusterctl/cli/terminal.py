@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from clusterctl.cli.sheets import json_line
+from clusterctl.cli.formats import json_line
 
 # Controls other than tab and newline, marks that reorder text, and surrogates.
 _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,6 +39,22 @@ def error(text: str) -> None:
 
 def print_json(value: object) -> None:
     print(json_line(value))
+
+
+def fatal(kind: str, type: str, message: str, json: bool) -> None:
+    """An error of this command's own, as its last line."""
+    if not json:
+        return error(message)
+    from clusterctl.protocol.fields import error_json
+    from clusterctl.protocol.work import Error
+
+    return print_json({"error": error_json(Error(kind, type, message, "client"))})
+
+
+def size(stream: TextIO) -> tuple[int, int]:
+    """Columns and rows. A terminal that nobody has sized reports none."""
+    columns, rows = os.get_terminal_size(stream.fileno())
+    return columns or 80, rows or 24
 
 
 def counted(number: int, noun: str) -> str:

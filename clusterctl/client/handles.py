@@ -9,14 +9,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from clusterctl.client import unpickling
 from clusterctl.client.failures import exception_for
 from clusterctl.errors import ClusterError
 from clusterctl.protocol import values
+from clusterctl.protocol.fields import HandleInfo, handle_info
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.work import DONE, RESIDENT, RUNNING, WAITING, Error, Value
+from clusterctl.protocol.work import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Value
 
 if TYPE_CHECKING:
     from clusterctl.client.job import Job
@@ -37,18 +38,6 @@ class _Changed(threading.Condition):
 
 # One for all handles, since making one each would cost more than the rest of a `submit`.
 changed = _Changed(_lock)
-
-
-class HandleInfo(NamedTuple):
-    id: str
-    state: str  # pending, ready, failed or lost
-    type: str | None
-    dtype: str | None
-    shape: tuple[int, ...] | None
-    bytes: int | None
-    nodes: list[str]
-    error: dict[str, object] | None
-    preview: str
 
 
 class Handle(Future[T]):
@@ -85,12 +74,10 @@ class Handle(Future[T]):
             state = "pending"
         elif value and value.key and not nodes and (not live or live.state == DONE) and not outlives:
             state = "lost"
+        info = handle_info(self._key, state, value, nodes if value and value.key else [HEAD], error)
         if value is None:
-            return HandleInfo(self.id, state, None, None, None, None, [], error and _fields(error), "")
-        shape = None if value.shape is None else tuple(value.shape)
-        preview = value.preview or ("" if value.key else values.preview(self.result()))
-        nodes = nodes if value.key else ["head"]
-        return HandleInfo(self.id, state, value.type, value.dtype or None, shape, value.size, nodes, None, preview)
+            return info
+        return info._replace(preview=value.preview or ("" if value.key else values.preview(self.result())))
 
     def keep(self) -> Self:
         """Let the value outlive this handle and this client, until `clusterctl rm`."""
@@ -275,8 +262,3 @@ class PerWorker(Generic[T]):
         if derived := len(failed) - max(len(causes), 1):
             exception.add_note(f"{derived} more rank{'s' * (derived > 1)} failed as a result.")
         raise exception
-
-
-def _fields(error: Error) -> dict[str, object]:
-    fields = {name: getattr(error, name) for name in ("kind", "type", "message", "source", "derived")}
-    return fields | {"task": task_text(error.task) if error.task else None, "node": error.node or None}

@@ -65,7 +65,7 @@ class Placement:
                 lane.claim = None
                 self._dispatch(task, worker, needs)
             elif not self._prefetch(lane, until):
-                self._wait(task, lane)
+                self._wait(lane)
                 return False
         return True
 
@@ -161,8 +161,8 @@ class Placement:
         values = map(self._handles.value, task.sources)
         return all(not here.isdisjoint(self._handles.places(value)) for value in values if value.stored)
 
-    def _wait(self, task: Task, lane: Lane) -> None:
-        """Keep later tasks from taking what this one is waiting for."""
+    def _wait(self, lane: Lane) -> None:
+        """Keep later tasks from taking what the first of this lane is waiting for."""
         needs, nodes = lane.needs, self._state.nodes
         if needs.cpus == 1 and not (needs.gpus or needs.memory):
             self._no_prefetch.add(lane.home)

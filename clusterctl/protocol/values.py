@@ -125,7 +125,9 @@ def _pickled(value: Any, save: Save, always_view: bool) -> Value:
     cloudpickle.Pickler(file, protocol=5, buffer_callback=in_band).dump(value)
     size = file.tell() + sum(map(len, buffers))
     view = _view(value) if always_view or size <= VIEW_BYTES else b""
-    described = describe(PICKLE, value)._replace(size=size, python=PYTHON)
+    described = describe(PICKLE, value)
+    is_scalar = described.shape == () and described.dtype != "object"  # Its pickle is nearly all overhead.
+    described = described._replace(size=described.size if is_scalar else size, python=PYTHON)
     if size <= INLINE_BYTES and len(view) <= 4 * INLINE_BYTES:
         return described._replace(data=file.getvalue(), view=view, preview="" if view else preview(value))
     return described._replace(key=save([file.getbuffer(), view, *buffers]), preview=preview(value))

@@ -9,6 +9,7 @@ from rich.text import Text
 from clusterctl.cli.operating import health, panels
 from clusterctl.cli.operating.gauges import badge, plain, sparkline
 from clusterctl.cli.operating.ringview import ring_lines
+from clusterctl.cli.wording import clock
 from clusterctl.protocol.questions import Status
 
 _RATES_KEPT = 20
@@ -49,7 +50,7 @@ class Dashboard:
         title = Text.assemble(("clusterctl ", "dim"), (self.cluster, "bold"), "  ")
         if self._absence or not status:
             problem, _, advice = self._absence.partition("\n")
-            stale = f"  Below is how it was at {panels.clock(status.now)}." if status else ""
+            stale = f"  Below is how it was at {clock(status.now)}." if status else ""
             return [title + badge("no head") + "  " + plain(problem), plain(advice, "yellow") + Text(stale, "dim")]
         busy, workers = health.occupancy(status.nodes)
         left = title + badge(health.state(status)) + f"  {busy:,}/{workers:,} workers busy"

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from clusterctl.cli import terminal
+from clusterctl.cli.objects import counts_json, job_json, worker_json
 from clusterctl.cli.terminal import counted
+from clusterctl.cli.wording import whole_seconds
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.questions import JobStatus, NodeStatus, Status
 from clusterctl.protocol.units import format_duration
@@ -69,8 +71,8 @@ def timing(job: JobStatus, now: float) -> str:
     if not is_unfinished(job):
         return f"took {format_duration(job.finished - job.created)}"
     if job.seconds_left is not None:
-        return f"{format_duration(max(1, round(job.seconds_left)))} left"
-    return f"for {format_duration(max(1, round(now - job.created)))}"
+        return f"{whole_seconds(job.seconds_left)} left"
+    return f"for {whole_seconds(now - job.created)}"
 
 
 def status_data(cluster: str, status: Status) -> dict[str, object]:
@@ -79,18 +81,10 @@ def status_data(cluster: str, status: Status) -> dict[str, object]:
         "state": state(status),
         "head": {"pid": status.pid, "trouble": status.trouble or None},
         "ring": {"round": status.round, "latency_ms": round(status.latency_ms, 3), "order": status.order},
-        "tasks": dict(zip(STATES, status.counts, strict=True)),
+        "tasks": counts_json(status.counts),
         "tasks_per_second": round(status.tasks_per_second, 2),
         "nodes": [_node_data(node) for node in status.nodes],
-        "jobs": [
-            {
-                "id": job.id,
-                "name": job.name or None,
-                "state": job.state,
-                "tasks": dict(zip(STATES, job.counts, strict=True)),
-            }
-            for job in status.jobs
-        ],
+        "jobs": [job_json(job) for job in status.jobs],
     }
 
 
@@ -108,10 +102,7 @@ def _node_data(node: NodeStatus) -> dict[str, object]:
         "cpu": row and round(row.cpu, 3),
         "memory": row and round(row.memory, 3),
         "gpus": row and [round(share, 3) for share in row.gpus],
-        "workers": [
-            {"index": worker.number, "pid": worker.pid, "task": worker.task and task_text(worker.task)}
-            for worker in node.workers
-        ],
+        "workers": [worker_json(worker) for worker in node.workers],
     }
 
 

@@ -1,6 +1,5 @@
 """The dashboard's lists. Each fits the rows that it is given, with what matters most first."""
 
-import time
 from collections.abc import Sequence
 
 from rich.text import Text
@@ -8,6 +7,7 @@ from rich.text import Text
 from clusterctl.cli.operating import health
 from clusterctl.cli.operating.gauges import aligned, badge, bar, colour, mark, meter, plain, sparkline
 from clusterctl.cli.terminal import clipped, one_line
+from clusterctl.cli.wording import clock
 from clusterctl.protocol.questions import JobStatus, NodeStatus, Status
 from clusterctl.protocol.work import FAILED, STATES
 
@@ -15,10 +15,6 @@ _HISTORY = 16
 _BAR_COLUMNS = 16
 _FIGURES_COLUMNS = 36
 _GPUS_COLUMNS = 10
-
-
-def clock(moment: float) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(moment))
 
 
 def nodes(status: Status, width: int, rows: int, scroll: int) -> list[Text]:

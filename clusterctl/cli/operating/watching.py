@@ -57,8 +57,7 @@ def show_dashboard(folder: ClusterFolder) -> None:
                 dashboard.see(lookout.look(ANSWER_SECONDS))
             except ClusterUnavailable as absence:
                 dashboard.miss(str(absence))
-            columns, rows = os.get_terminal_size(sys.stdout.fileno())
-            console.size = size = (columns or 80, rows or 24)
+            console.size = size = terminal.size(sys.stdout)
             screen.update(dashboard.frame(*size))
             ready = select.select(keyboard, [], [], HEARTBEAT_SECONDS)[0]
             for keys in [os.read(descriptor, 1024) for descriptor in ready]:

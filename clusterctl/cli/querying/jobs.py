@@ -1,6 +1,5 @@
 """The `jobs`, `wait`, `results` and `cancel` commands."""
 
-import os
 import sys
 import time
 from typing import Annotated
@@ -8,22 +7,20 @@ from typing import Annotated
 import typer
 
 from clusterctl.cli import terminal
+from clusterctl.cli.objects import job_json
 from clusterctl.cli.options import ClusterName, Json
-from clusterctl.cli.reporting.failures import counts_text
-from clusterctl.cli.reporting.history import clock
 from clusterctl.cli.reporting.lookup import Lookup, is_over, state_of
 from clusterctl.cli.reporting.reporter import Reporter
-from clusterctl.cli.reporting.results import error_json, job_json
 from clusterctl.cli.request import Report
 from clusterctl.cli.submitting.flags import Job, ReportFlags, Tag
 from clusterctl.cli.submitting.requesting import check_report, with_report
 from clusterctl.cli.suggestions import complete_handles
+from clusterctl.cli.wording import clock, counts_text
 from clusterctl.core.rows import JobRow
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.ids import job_of, task_text
 from clusterctl.protocol.questions import Cancel, Cancelled
 from clusterctl.protocol.units import format_duration, parse_duration
-from clusterctl.protocol.work import Error
 
 _HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"
 
@@ -41,7 +38,7 @@ def jobs(cluster: ClusterName = None, json: Json = False) -> None:
     elif not rows:
         terminal.notice("there are no jobs")
     else:
-        room = os.get_terminal_size().columns if terminal.is_terminal(sys.stdout) else 0
+        room = terminal.size(sys.stdout)[0] if terminal.is_terminal(sys.stdout) else 0
         for line in terminal.table(_HEADER, map(_cells, rows), right=("ID", "DONE", "FAILED", "TIME")):
             print(terminal.clipped(line, room - 1) if room else line)
 
@@ -73,10 +70,7 @@ def wait(
         except TimeoutError:
             counts = counts_text(lookup.job(row.id).counts)
             message = f"job {row.id} has not finished after {format_duration(seconds or 0)}: {counts}"
-            if json:
-                terminal.print_json({"error": error_json(Error("timeout", "TimeoutError", message, "client"))})
-            else:
-                terminal.error(message)
+            terminal.fatal("timeout", "TimeoutError", message, json)
             return 124
         return reporter.finish()
 

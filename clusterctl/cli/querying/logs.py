@@ -12,15 +12,17 @@ import typer
 
 from clusterctl.cli import terminal
 from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.reporting.daemons import log_path
 from clusterctl.cli.reporting.echoes import Feed, Prefixer
 from clusterctl.cli.reporting.lookup import Lookup, Subject
-from clusterctl.cli.reporting.results import STDERR, STDOUT, Result, error_text
-from clusterctl.cli.reporting.watching import watch
+from clusterctl.cli.reporting.progress import watch
+from clusterctl.cli.reporting.tasks import STDERR, STDOUT, Task
 from clusterctl.cli.suggestions import complete_ids
+from clusterctl.cli.wording import error_text
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.work import FAILED, HEAD
+from clusterctl.protocol.work import FAILED
 from clusterctl.record.reader import Piece
 
 _POLL_SECONDS = 0.2
@@ -67,30 +69,30 @@ class _TaskLogs:
         self._last = b"\n"  # The last byte that was written without a prefix.
 
     def print(self, follow: bool) -> None:
-        lookup, job, task = self._lookup, self._job, self._task
+        lookup = self._lookup
         if follow and self._failed:
             self._follow(lambda: None)
         if not follow or self._failed:
-            for result in self._tasks():
-                if not self._failed or result.state == FAILED:
-                    self._write_whole(lookup.record.printed(result.id))
-                    self._write_error(result)
+            for task in self._tasks():
+                if not self._failed or task.state == FAILED:
+                    self._write_whole(lookup.record.printed(task.id))
+                    self._write_error(task)
                     self._lines.flush()
         else:
-            feed = Feed(lookup.record, job.id, task.id if task else 0)
+            feed = Feed(lookup.record, self._job.id, self._task.id if self._task else 0)
             newest = feed.skip()
-            for result in self._tasks():
-                self._write_whole(piece for piece in lookup.record.printed(result.id) if piece.serial <= newest)
+            for task in self._tasks():
+                self._write_whole(piece for piece in lookup.record.printed(task.id) if piece.serial <= newest)
             self._follow(lambda: self._write_all(feed))
-            for result in self._tasks():
-                self._write_error(result)
+            for task in self._tasks():
+                self._write_error(task)
         self._lines.flush()
 
-    def _tasks(self) -> Iterator[Result]:
+    def _tasks(self) -> Iterator[Task]:
         if not self._task:
-            yield from self._lookup.results(self._lookup.job(self._job.id))
+            yield from self._lookup.tasks(self._lookup.job(self._job.id))
         elif now := self._lookup.record.task(self._task.id):
-            yield Result(now, now)
+            yield Task(now, now)
 
     def _follow(self, advance: Callable[[], object]) -> None:
         if not (self._task and self._task.settled):
@@ -98,7 +100,7 @@ class _TaskLogs:
             for _ in watch(self._lookup, self._job, printing=not self._failed):
                 advance()
                 sys.stdout.flush()
-                if self._task and all(result.settled for result in self._tasks()):
+                if self._task and all(task.settled for task in self._tasks()):
                     break
         advance()
 
@@ -109,13 +111,13 @@ class _TaskLogs:
         for piece in pieces:
             self._write(piece)
 
-    def _write_error(self, result: Result) -> None:
+    def _write_error(self, task: Task) -> None:
         """A function's traceback is what it would have printed last. With --failed, any error is worth a line."""
-        if (error := result.error) and (error.traceback or self._failed) and self._tail != 0:
+        if (error := task.error) and (error.traceback or self._failed) and self._tail != 0:
             self._lines.flush()
             text = terminal.harmless(error.traceback.rstrip() or f"error: {error_text(error)}")
             start = "" if self._last == b"\n" else "\n"
-            self._write_whole([Piece(0, result.id, 0, STDERR, f"{start}{text}\n".encode())])
+            self._write_whole([Piece(0, task.id, 0, STDERR, f"{start}{text}\n".encode())])
 
     def _write(self, piece: Piece) -> None:
         if self._json:
@@ -159,7 +161,7 @@ def _print_daemon_log(folder: ClusterFolder, name: str, follow: bool, tail: int 
                 sys.stdout.write(terminal.harmless(text))
         sys.stdout.flush()
 
-    log = _GrowingFile(folder.head_log if name == HEAD else folder.node(name) / "node.log")
+    log = _GrowingFile(log_path(folder, name))
     write(log if tail is None else deque(log, tail))
     while follow and (folder.head() or folder.config().members):
         time.sleep(_POLL_SECONDS)

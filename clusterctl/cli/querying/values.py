@@ -1,6 +1,5 @@
-"""The `handles`, `put`, `get` and `rm` commands."""
+"""The `handles`, `put` and `rm` commands."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -9,26 +8,17 @@ import typer
 
 from clusterctl.cli import terminal
 from clusterctl.cli.options import ClusterName, Json
-from clusterctl.cli.reporting import saving
-from clusterctl.cli.reporting.contents import Missing, fetch, shown
-from clusterctl.cli.reporting.exports import print_value
 from clusterctl.cli.reporting.handles import handle_json
-from clusterctl.cli.reporting.lookup import Lookup, is_over
-from clusterctl.cli.reporting.results import Result, error_json, error_text
-from clusterctl.cli.reporting.screen import Screen
-from clusterctl.cli.reporting.watching import watch
+from clusterctl.cli.reporting.lookup import Lookup, freed
+from clusterctl.cli.reporting.progress import wait_for_task
 from clusterctl.cli.suggestions import complete_handles, complete_jobs
-from clusterctl.errors import HandleNotFound
 from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.limits import MIB
-from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
-from clusterctl.protocol.questions import Cancel, Cancelled, JobStatus, Ok, Remove
+from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
+from clusterctl.protocol.questions import Ok, Remove
 from clusterctl.protocol.units import format_size
-from clusterctl.protocol.work import RESIDENT
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
 _PAGE_ROWS = 10_000  # Aligned together.
-_BAR_FROM_BYTES = 32 * MIB
 
 
 def handles(
@@ -71,55 +61,9 @@ def put(
     with Lookup(ClusterFolder.named(cluster)) as lookup:
         handle = task_id(put_file(lookup, file), 1)
         if json:
-            terminal.print_json(handle_json(lookup, _settled(lookup, handle)))
+            terminal.print_json(handle_json(lookup, wait_for_task(lookup, handle)))
         else:
             print(handle_text(handle))
-
-
-def get(
-    handle: Annotated[
-        str, typer.Argument(metavar="HANDLE", help="Such as 7.3:0, 7.3 or 7.", autocompletion=complete_handles)
-    ],
-    output: Annotated[
-        str | None, typer.Option("-o", "--output", metavar="FILE", help="Save it as .npy, .json or .pkl, or as it is.")
-    ] = None,
-    cluster: ClusterName = None,
-    json: Json = False,
-) -> int:
-    """Fetch a value, after waiting for it if need be.
-
-    $ clusterctl get 7.3
-    $ clusterctl get 7.3 -o weights.npy
-    """
-    output = None if output == "-" else output
-    if output is not None:
-        saving.check_writable(output, "-o")
-    with Lookup(ClusterFolder.named(cluster)) as lookup, Screen() as screen, contextlib.ExitStack() as stack:
-        id = lookup.find_handle(handle)
-        if not (task := lookup.task(id)).settled:
-            screen.notice(f"waiting for task {task_text(id)}")
-            task = _settled(lookup, id)
-        index = id % STEP
-        try:
-            if task.error:
-                raise Missing(task.error)
-            if task.is_freed(index):
-                raise HandleNotFound(f"handle {handle_text(id)} was freed")
-            source = task, index
-            if task.progress.values[index].form == RESIDENT:
-                source = stack.enter_context(_copy(lookup, id)), 0
-            if output is not None:
-                _save(lookup, screen, *source, output)
-            elif not json:
-                print_value(lookup, screen, *source, known_as=id)
-            value = shown(lookup, *source) if json and output is None else None
-            if value and value.error:
-                raise Missing(value.error)
-        except Missing as missing:
-            return _fail(screen, id, missing, json)
-        if json:
-            terminal.print_json(handle_json(lookup, task, index) | {"value": value and value.data})
-        return 0
 
 
 def rm(
@@ -146,7 +90,7 @@ def rm(
                 continue
             outputs = range(task.outputs) if output is None else [output]
             if all(map(task.is_freed, outputs)):
-                raise HandleNotFound(f"handle {handle_text(task.id + outputs[0])} was freed")
+                raise freed(task.id + outputs[0])
             name = task_text(task.id) if output is None else handle_text(task.id + output)
             removals[name] = Remove(job_of(task.id), [task.id + n for n in outputs])
     with any_head(folder) as connection:
@@ -164,7 +108,7 @@ def _listed(lookup: Lookup, job: str | None) -> Iterator[dict[str, Any]]:
     for row in rows:
         if job is None and lookup.request(row).is_command:
             continue
-        for task in lookup.results(row, live=live):
+        for task in lookup.tasks(row, live=live):
             if task.id == task.own.id or job_of(task.id) not in ids:
                 yield from (handle_json(lookup, task, n) for n in range(task.outputs) if not task.is_freed(n))
 
@@ -174,55 +118,3 @@ def _cells(handle: dict[str, Any]) -> list[object]:
     size = None if handle["bytes"] is None else format_size(handle["bytes"])
     dtype = terminal.clipped(handle["dtype"] or "", 30)
     return [handle["id"], handle["state"], handle["type"], dtype, shape, size, ", ".join(handle["nodes"])]
-
-
-def _settled(lookup: Lookup, handle: int) -> Result:
-    for _ in watch(lookup, lookup.job(job_of(handle)), printing=False):
-        if (task := lookup.task(handle)).settled:
-            return task
-    return lookup.task(handle)
-
-
-@contextlib.contextmanager
-def _copy(lookup: Lookup, handle: int) -> Iterator[Result]:
-    """A resident value as it is now. Only a task can get at one, so this is a job that is removed afterwards."""
-    from clusterctl.cli.request import Request
-    from clusterctl.cli.submitting.drafts import Draft
-    from clusterctl.cli.submitting.submission import Submission
-
-    request = Request(folder="/", target="clusterctl.protocol.values:same", words=[f"@{handle_text(handle)}"])
-    new = Submission(lookup, Draft(request)).spool()._replace(what=f"get {handle_text(handle)}")
-    job = lookup.connection.ask(new, JobStatus).id
-    try:
-        if (task := _settled(lookup, task_id(job, 1))).error:
-            raise Missing(task.error)
-        yield task
-    finally:
-        if not is_over(lookup.job(job)):  # Killing the task would take the value's runner with it.
-            lookup.connection.ask(Cancel(job, [task_id(job, 1)], running=False), Cancelled)
-        if is_over(lookup.job(job)):
-            lookup.connection.ask(Remove(job, ()), Ok)
-
-
-def _save(lookup: Lookup, screen: Screen, task: Result, output: int, path: str) -> None:
-    handle, value = task.id + output, task.progress.values[output]
-
-    def progress(done: int, total: int) -> None:
-        if total >= _BAR_FROM_BYTES:
-            screen.draw(f"saving {path}: {format_size(done)} of {format_size(total)}", done / total)
-
-    if value.size >= _BAR_FROM_BYTES:
-        screen.draw(f"fetching {handle_text(handle)}: {format_size(value.size)}", 0.0)
-    saving.save(fetch(lookup, handle, value), path, progress)
-
-
-def _fail(screen: Screen, handle: int, missing: Missing, json: bool) -> int:
-    error = missing.error
-    if json:
-        terminal.print_json({"error": error_json(error)})
-    elif error.type.startswith("Handle"):
-        screen.notice(f"error: {error.message}")
-    else:
-        origin = f"task {task_text(error.task)}" + (f" on {error.node}" if error.node else "")
-        screen.notice(f"error: handle {handle_text(handle)} has no value: {origin}: {error_text(error)}")
-    return 2 if error.type == "HandleNotFound" else 1

@@ -8,18 +8,20 @@ import typer
 
 from clusterctl.cli import terminal
 from clusterctl.cli.options import ClusterName, Json
-from clusterctl.cli.reporting.failures import Failures, counts_text, indented, log_end
+from clusterctl.cli.reporting.daemons import Daemon, daemon
+from clusterctl.cli.reporting.failures import Failures, log_end
 from clusterctl.cli.reporting.handles import handle_json
-from clusterctl.cli.reporting.history import Daemon, clock, daemon, event_text
 from clusterctl.cli.reporting.lookup import Lookup, is_over, state_of
-from clusterctl.cli.reporting.results import Result, error_json, error_text, fate
-from clusterctl.cli.reporting.watching import waiting_reasons
+from clusterctl.cli.reporting.progress import waiting_reasons
+from clusterctl.cli.reporting.tasks import Task, event_text, fate
 from clusterctl.cli.request import Request
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.terminal import counted
+from clusterctl.cli.wording import clock, counts_text, error_text, indented, origin
 from clusterctl.core.rows import JobRow
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.disk import tail
+from clusterctl.protocol.fields import error_json
 from clusterctl.protocol.ids import task_id, task_text
 from clusterctl.protocol.units import format_duration
 from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RUNNING, WAITING
@@ -76,13 +78,13 @@ def _of_job(lookup: Lookup, job: JobRow, request: Request) -> Iterator[str]:
         yield from _waiters(lookup, job)
     again: dict[str, list[int]] = {}
 
-    def noting(results: Iterator[Result]) -> Iterator[Result]:
-        for result in results:
-            for what in dict.fromkeys(map(event_text, result.history)):
-                again.setdefault(what, []).append(result.id)
-            yield result
+    def noting(tasks: Iterator[Task]) -> Iterator[Task]:
+        for task in tasks:
+            for what in dict.fromkeys(map(event_text, task.history)):
+                again.setdefault(what, []).append(task.id)
+            yield task
 
-    yield from Failures(noting(lookup.results_so_far(job))).lines(lookup.record, request)
+    yield from Failures(noting(lookup.tasks_so_far(job))).lines(lookup.record, request)
     for what, ids in sorted(again.items(), key=lambda group: -len(group[1]))[:_LINES]:
         yield f"{_some(ids)}: {what}"
 
@@ -104,7 +106,7 @@ def _some(ids: list[int]) -> str:
     return f"task {names}" if len(ids) == 1 else f"{len(ids):,} tasks ({names}{', ...' * (len(ids) > 3)})"
 
 
-def _of_task(lookup: Lookup, task: Result, request: Request) -> Iterator[str]:
+def _of_task(lookup: Lookup, task: Task, request: Request) -> Iterator[str]:
     label, error = task.label(request), task.error
     name = f"task {task_text(task.id)}" + (f" ({label})" if label else "")
     took = format_duration(task.seconds or 0)
@@ -116,8 +118,7 @@ def _of_task(lookup: Lookup, task: Result, request: Request) -> Iterator[str]:
     elif error is None:
         yield f"{name} is done" + (f": it ran on {task.node} for {took}" if task.attempts else "")
     elif error.derived:
-        origin = f"task {task_text(error.task)}" + (f" on {error.node}" if error.node else "")
-        yield f"{name} {fate(task)} as a result of {origin}: {error_text(error)}"
+        yield f"{name} {fate(task)} as a result of {origin(error)}: {error_text(error)}"
     else:
         where = f" on {task.node} after {took}" if task.attempts else ""
         yield f"{name} {fate(task)}{where}: {error_text(error)}"
@@ -128,7 +129,8 @@ def _of_task(lookup: Lookup, task: Result, request: Request) -> Iterator[str]:
         yield from indented(f"{clock(event.at)}  {event_text(event)}" for event in task.history[-_LINES:])
     for output in range(task.outputs) if task.state == DONE else ():
         if (handle := handle_json(lookup, task, output))["state"] != "ready":
-            yield f"its value {handle['id']} was {handle['error']['message'] if handle['error'] else 'freed'}"
+            cause = handle["error"]["message"].removeprefix("lost because ") if handle["error"] else ""
+            yield f"its value {handle['id']} was {handle['state']}" + (f" because {cause}" if cause else "")
     if error and (end := log_end(lookup.record, task)):
         yield "its log ends:"
         yield from indented(end, "  | ")
@@ -136,7 +138,7 @@ def _of_task(lookup: Lookup, task: Result, request: Request) -> Iterator[str]:
         yield from indented([error.traceback])
 
 
-def _waiting_reason(lookup: Lookup, task: Result) -> str:
+def _waiting_reason(lookup: Lookup, task: Task) -> str:
     if not lookup.folder.head():
         return str(lookup.folder.absence())
     return (task.live and task.live.reason) or "earlier tasks of its job come first"

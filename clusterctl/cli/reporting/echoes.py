@@ -7,8 +7,8 @@ from typing import Protocol
 
 from clusterctl.cli import terminal
 from clusterctl.cli.reporting.lookup import Lookup, is_over
-from clusterctl.cli.reporting.results import STDERR, STDOUT, Result
 from clusterctl.cli.reporting.screen import Screen
+from clusterctl.cli.reporting.tasks import STDERR, STDOUT, Task
 from clusterctl.protocol.ids import STEP, job_of, number_of, task_text
 from clusterctl.record.reader import Piece, Record, span
 
@@ -80,23 +80,23 @@ class InOrder:
 
     live = False
 
-    def __init__(self, lookup: Lookup, job: int, show: Callable[[Result], object]) -> None:
+    def __init__(self, lookup: Lookup, job: int, show: Callable[[Task], object]) -> None:
         self._lookup = lookup
         self._job = job
         self._show = show
         self._next = 1
 
     def advance(self) -> None:
-        for result in self._lookup.results(self._lookup.job(self._job), self._next):
-            if not result.settled:
+        for task in self._lookup.tasks(self._lookup.job(self._job), self._next):
+            if not task.settled:
                 return
-            self._next = number_of(result.own.id) + 1
-            self._show(result)
+            self._next = number_of(task.own.id) + 1
+            self._show(task)
 
     def finish(self) -> bool:
         job = self._lookup.job(self._job)
-        for result in self._lookup.results(job, self._next, None if is_over(job) else self._lookup.live(job.id)):
-            self._show(result)
+        for task in self._lookup.tasks(job, self._next, None if is_over(job) else self._lookup.live(job.id)):
+            self._show(task)
         return True
 
 
@@ -105,7 +105,7 @@ class Solo:
 
     live = True
 
-    def __init__(self, lookup: Lookup, screen: Screen, task: Result) -> None:
+    def __init__(self, lookup: Lookup, screen: Screen, task: Task) -> None:
         self._lookup = lookup
         self._screen = screen
         self._task = task
@@ -113,7 +113,7 @@ class Solo:
         self._run = 0
         # A person can tell one attempt from the next, but a program must get the last one's stdout only.
         self._exact = task.is_command and not terminal.is_terminal(sys.stdout)
-        self._holding = self._exact and bool(task.task.spec.options.retries or task.history or task.settled)
+        self._holding = self._exact and bool(task.original.spec.options.retries or task.history or task.settled)
         self._written = self._checksum = 0
 
     def advance(self) -> None:
@@ -146,7 +146,7 @@ class Solo:
             position += len(data)
         return True
 
-    def _stdout(self, task: Result) -> Iterator[bytes]:
+    def _stdout(self, task: Task) -> Iterator[bytes]:
         return (piece.data for piece in task.last_attempt(self._lookup.record) if piece.stream == STDOUT)
 
 
@@ -155,7 +155,7 @@ class Tagged:
 
     live = True
 
-    def __init__(self, lookup: Lookup, screen: Screen, job: int, tag: Callable[[Result], str], data: bool) -> None:
+    def __init__(self, lookup: Lookup, screen: Screen, job: int, tag: Callable[[Task], str], data: bool) -> None:
         """Without `data`, it all goes to stderr."""
         self._lookup = lookup
         self._screen = screen
@@ -184,7 +184,7 @@ class Tagged:
             for task, run in self._spoken.items()
         )
 
-    def _recorded(self, id: int) -> Result:
+    def _recorded(self, id: int) -> Task:
         task = self._lookup.record.task(id)
         assert task is not None
-        return Result(task, task)
+        return Task(task, task)

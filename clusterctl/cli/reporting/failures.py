@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-from clusterctl.cli.reporting.results import Result, error_text
+from clusterctl.cli.reporting.tasks import Task
 from clusterctl.cli.request import Request
 from clusterctl.cli.terminal import clipped, counted
+from clusterctl.cli.wording import error_text, indented
 from clusterctl.limits import KIB
 from clusterctl.protocol.ids import job_of, task_text
-from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
+from clusterctl.protocol.work import CANCELLED, FAILED, STATES, Error
 from clusterctl.record.reader import Record
 
 _CAUSES_SHOWN = 10
@@ -22,18 +23,7 @@ _LINE_COLUMNS = 300
 _PARTICULARS = re.compile(r"""'[^'\n]*'|"[^"\n]*"|-?[0-9]+(?:\.[0-9]+)?""")
 
 
-def counts_text(counts: Sequence[int]) -> str:
-    """Like `47 done, 3 failed`."""
-    by_state = dict(zip(STATES, counts, strict=True))
-    order = DONE, FAILED, CANCELLED, RUNNING, WAITING
-    return ", ".join(f"{by_state[state]:,} {state}" for state in order if by_state[state]) or "no tasks"
-
-
-def indented(lines: Iterable[str], margin: str = "  ") -> Iterator[str]:
-    return (margin + line for text in lines for line in text.splitlines())
-
-
-def log_end(record: Record, task: Result) -> list[str]:
+def log_end(record: Record, task: Task) -> list[str]:
     pieces: deque[bytes] = deque()
     size = 0
     for piece in task.last_attempt(record):
@@ -48,15 +38,15 @@ def log_end(record: Record, task: Result) -> list[str]:
 
 
 class Failures:
-    def __init__(self, results: Iterable[Result]) -> None:
+    def __init__(self, tasks: Iterable[Task]) -> None:
         self._states: Counter[str] = Counter()
         self._sizes: Counter[object] = Counter()
-        self._examples: dict[object, list[Result]] = {}
+        self._examples: dict[object, list[Task]] = {}
         self._followers: Counter[tuple[str, str]] = Counter()  # Cancelled, or failed for another task's error.
-        for result in results:
-            self._states[result.state] += 1
-            if error := result.error:
-                self._add(result, error)
+        for task in tasks:
+            self._states[task.state] += 1
+            if error := task.error:
+                self._add(task, error)
 
     @property
     def counts(self) -> list[int]:
@@ -70,13 +60,13 @@ class Failures:
         for (state, why), size in self._followers.most_common(_CAUSES_SHOWN):
             yield f"{counted(size, 'task')} {state}{why}"
 
-    def _add(self, result: Result, error: Error) -> None:
+    def _add(self, task: Task, error: Error) -> None:
         if error.derived:
             # A task of this job that failed has its error shown already.
-            told = job_of(error.task) == job_of(result.id) and error.type != "HandleLost"
+            told = job_of(error.task) == job_of(task.id) and error.type != "HandleLost"
             cause = "" if told else f": {error_text(error)}"
-            self._followers[result.state, f" as a result of task {task_text(error.task)}{cause}"] += 1
-        elif result.state == CANCELLED:
+            self._followers[task.state, f" as a result of task {task_text(error.task)}{cause}"] += 1
+        elif task.state == CANCELLED:
             self._followers[CANCELLED, f": {error_text(error)}"] += 1
         else:
             key = error.kind, error.type, error.status, _PARTICULARS.sub("", error.message[:1000])
@@ -85,10 +75,10 @@ class Failures:
                 return
             self._sizes[key] += 1
             if len(examples := self._examples.setdefault(key, [])) < _TASKS_SHOWN:
-                examples.append(result)
+                examples.append(task)
 
 
-def _group(examples: list[Result], size: int, record: Record, request: Request) -> Iterator[str]:
+def _group(examples: list[Task], size: int, record: Record, request: Request) -> Iterator[str]:
     errors = [example.error for example in examples if example.error]
     alike = len({error_text(error) for error in errors}) == 1
     yield f"{counted(size, 'task')} failed{':' if alike else ' like this:'} {error_text(errors[0])}"

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from clusterctl.cli.reporting.lookup import Lookup
-from clusterctl.cli.reporting.results import Result, error_json
+from clusterctl.cli.reporting.tasks import Task
 from clusterctl.core.rows import VALUE_LOST
-from clusterctl.protocol.ids import handle_text
+from clusterctl.protocol.fields import handle_info
 from clusterctl.protocol.work import DONE, EACH, HEAD, Error
 
 
-def handle_state(lookup: Lookup, task: Result, output: int = 0) -> tuple[str, Sequence[str]]:
+def handle_state(lookup: Lookup, task: Task, output: int = 0) -> tuple[str, Sequence[str]]:
     """Pending, ready, failed, lost or freed, and where its copies are."""
     if task.is_freed(output):
         return "freed", ()
@@ -28,23 +28,17 @@ def handle_state(lookup: Lookup, task: Result, output: int = 0) -> tuple[str, Se
     return "ready" if places else "lost", places
 
 
-def handle_json(lookup: Lookup, task: Result, output: int = 0) -> dict[str, Any]:
+def handle_json(lookup: Lookup, task: Task, output: int = 0) -> dict[str, Any]:
     state, places = handle_state(lookup, task, output)
     value = task.progress.values[output] if state in ("ready", "lost") else None
-    return {
-        "id": handle_text(task.id + output),
-        "state": state,
-        "type": value and value.type,
-        "dtype": (value and value.dtype) or None,
-        "shape": value and value.shape,
-        "bytes": value and value.size,
-        "nodes": places,
-        "error": error_json(_loss(task) if state == "lost" else task.error),
-    }
+    error = _loss(task) if state == "lost" else task.error
+    fields = handle_info(task.id + output, state, value, places, error)._asdict()
+    del fields["preview"]  # Making one can mean loading NumPy, so only `inspect` does.
+    return fields
 
 
-def _loss(task: Result) -> Error:
+def _loss(task: Task) -> Error | None:
     for event in reversed(task.history):
         if event.what == VALUE_LOST and event.error:
             return event.error._replace(message=f"lost because {event.error.message}", task=task.id, node=event.node)
-    return Error("lost", "HandleLost", "no copy of it is left", task=task.id, node=task.node)
+    return None

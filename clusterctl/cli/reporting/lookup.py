@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from clusterctl.cli import terminal
-from clusterctl.cli.reporting.results import Result
+from clusterctl.cli.reporting.tasks import Task
 from clusterctl.cli.request import Request
 from clusterctl.core.rows import JobRow, job_state
 from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
@@ -35,7 +35,7 @@ class Subject(NamedTuple):
     """What an id names: a job, one of its tasks, or one of that task's outputs."""
 
     job: JobRow
-    task: Result | None = None
+    task: Task | None = None
     output: int | None = None
 
 
@@ -45,6 +45,10 @@ def state_of(job: JobRow) -> str:
 
 def is_over(job: JobRow) -> bool:
     return state_of(job) not in (WAITING, RUNNING)
+
+
+def freed(handle: int) -> HandleNotFound:
+    return HandleNotFound(f"handle {handle_text(handle)} was freed")
 
 
 class Lookup:
@@ -128,7 +132,13 @@ class Lookup:
 
     def find(self, text: str) -> Subject:
         typed = Typed.parse(text)
-        job = self.record.find_job(typed)
+        try:
+            job = self.record.find_job(typed)
+        except InvalidRequest:
+            if not self.is_daemon(text):
+                raise
+            what, down = ("the head", self.command("down")) if text == HEAD else ("a node", self.command("down", text))
+            raise InvalidRequest(f"{text} is {what}, not a job, task or handle\n`{down}` stops it.") from None
         if typed.number is None:
             return Subject(job)
         if not 1 <= typed.number <= sum(job.counts):
@@ -154,7 +164,7 @@ class Lookup:
             raise InvalidRequest(f"job {job.id} has {size}, so it is not one handle\nName a task, as in {job.id}.1.")
         task = task or self.task(task_id(job.id, 1))
         if task.is_freed(output or 0):
-            raise HandleNotFound(f"handle {handle_text(task.id + (output or 0))} was freed")
+            raise freed(task.id + (output or 0))
         return task.id + (output or 0)
 
     # Jobs and their tasks.
@@ -166,33 +176,37 @@ class Lookup:
         return job
 
     def recounted(self, job: JobRow) -> JobRow:
-        """The head cancels the tasks that it has yet to read without seeing which of them are kept results."""
+        """With counts that agree with its tasks' own states."""
+        waiting, running, *settled = job.counts
+        if running and not self.folder.head():  # Only a head knows which tasks those are.
+            return job._replace(counts=[waiting + running, 0, *settled])
+        # The head cancels the tasks that it has yet to read without seeing which of them are kept results.
         if not (job.borrows and job.counts[STATES.index(CANCELLED)] and is_over(job)):
             return job
-        states = Counter(result.state for result in self.results(job))
+        states = Counter(task.state for task in self.tasks(job))
         return job._replace(counts=[states[state] for state in STATES])
 
     def request(self, job: JobRow) -> Request:
         stored = self.record.request(job.id)
         return unpack(stored, Request) if stored else Request(many=bool(job.owner))
 
-    def task(self, id: int) -> Result:
+    def task(self, id: int) -> Task:
         """The one with that id, or with that handle."""
         if (own := self.record.task(task_of(id))) is None:
             raise HandleNotFound(f"handle {handle_text(id)} was freed, and its task is forgotten")
-        result = Result(own, self._original(own))
-        needs_head = not result.settled or any(value.key for value in result.progress.values)
-        live = self.live(job_of(result.id), [result.id]) if needs_head else None
-        return result._replace(live=live.get(result.id)) if live else result
+        task = Task(own, self._original(own))
+        needs_head = not task.settled or any(value.key for value in task.progress.values)
+        live = self.live(job_of(task.id), [task.id]) if needs_head else None
+        return task._replace(live=live.get(task.id)) if live else task
 
-    def results(self, job: JobRow, start: int = 1, live: dict[int, Live] | None = None) -> Iterator[Result]:
+    def tasks(self, job: JobRow, start: int = 1, live: dict[int, Live] | None = None) -> Iterator[Task]:
         """In input order. Without `live`, running tasks read as waiting."""
         for own in self.record.tasks(job, start):
             task = self._original(own) if own.spec.kind == ALIAS else own
-            yield Result(own, task, live.get(task.id) if live else None)
+            yield Task(own, task, live.get(task.id) if live else None)
 
-    def results_so_far(self, job: JobRow) -> Iterator[Result]:
-        return self.results(job, live=None if is_over(job) else self.live(job.id))
+    def tasks_so_far(self, job: JobRow) -> Iterator[Task]:
+        return self.tasks(job, live=None if is_over(job) else self.live(job.id))
 
     def _original(self, task: TaskRecord) -> TaskRecord:
         if task.spec.kind != ALIAS:

@@ -5,16 +5,17 @@ import sys
 from collections.abc import Iterator
 
 from clusterctl.cli import terminal
-from clusterctl.cli.reporting import exports, saving
-from clusterctl.cli.reporting.contents import Missing, Shown, fetch, shown
+from clusterctl.cli.formats import json_line
+from clusterctl.cli.reporting import results, saving
 from clusterctl.cli.reporting.echoes import Echo, InOrder, Prefixer, Solo, Tagged
-from clusterctl.cli.reporting.failures import Failures, counts_text
+from clusterctl.cli.reporting.failures import Failures
 from clusterctl.cli.reporting.lookup import Lookup, is_over, state_of
-from clusterctl.cli.reporting.results import STDERR, STDOUT, Result, error_text, fate
+from clusterctl.cli.reporting.progress import ProgressLine, watch
 from clusterctl.cli.reporting.screen import Screen
-from clusterctl.cli.reporting.watching import Progress, watch
+from clusterctl.cli.reporting.tasks import STDERR, STDOUT, Task, fate
+from clusterctl.cli.reporting.values import Missing, Shown, fetch, shown
 from clusterctl.cli.request import TABLE_FORMATS, Request, Stamp
-from clusterctl.cli.sheets import json_line
+from clusterctl.cli.wording import counts_text, error_text
 from clusterctl.core.rows import JobRow
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.ids import handle_text, task_id, task_text
@@ -37,7 +38,7 @@ class Reporter:
 
     def follow(self, timeout: float | None = None) -> None:
         """Until the job is over. May raise `TimeoutError`."""
-        progress = Progress(self._lookup, self._screen, self._request)
+        progress = ProgressLine(self._lookup, self._screen, self._request)
         with self._screen:
             for status in watch(self._lookup, self._job, any(echo.live for echo in self._echoes), timeout):
                 for echo in self._echoes:
@@ -54,7 +55,7 @@ class Reporter:
                 self._shortfall = f"stdout holds output of an attempt that was lost\n`{command}` has the last one's."
         if self._request.report.junit:
             with self._noting_unsaved():
-                exports.save_junit(self._lookup, job, self._request)
+                results.save_junit(self._lookup, job, self._request)
         status = self._finish_many() if self._request.many else self._finish_one()
         self._note_changed_files()
         if self._shortfall:
@@ -90,26 +91,26 @@ class Reporter:
             echoes.append(InOrder(lookup, job.id, self._print_output))
         return echoes
 
-    def _print_json(self, result: Result) -> None:
-        line = exports.task_json(self._lookup, result, self._request, self._shown(result))
+    def _print_json(self, task: Task) -> None:
+        line = results.task_json(self._lookup, task, self._request, self._shown(task))
         self._screen.write(STDOUT, f"{json_line(line)}\n".encode())
 
-    def _print_output(self, result: Result) -> None:
-        for piece in result.last_attempt(self._lookup.record):
+    def _print_output(self, task: Task) -> None:
+        for piece in task.last_attempt(self._lookup.record):
             self._screen.write(piece.stream, piece.data)
 
-    def _print_tagged(self, result: Result) -> None:
+    def _print_tagged(self, task: Task) -> None:
         is_data = self._request.is_command and not self._json
         lines = Prefixer(lambda stream, data: self._screen.write(stream if is_data else STDERR, data))
-        lines.add_all(result.last_attempt(self._lookup.record), self._tag(result))
+        lines.add_all(task.last_attempt(self._lookup.record), self._tag(task))
 
-    def _tag(self, result: Result) -> str:
-        return result.label(self._request) or task_text(result.id)
+    def _tag(self, task: Task) -> str:
+        return task.label(self._request) or task_text(task.id)
 
-    def _shown(self, result: Result) -> Shown:
-        value = Shown(error=result.error) if result.is_command else shown(self._lookup, result)
+    def _shown(self, task: Task) -> Shown:
+        value = Shown(error=task.error) if task.is_command else shown(self._lookup, task)
         self.summarised |= bool(value.summary)
-        if value.error and result.state == DONE and not self._job.owner:
+        if value.error and task.state == DONE and not self._job.owner:
             self._shortfall = self._shortfall or value.error.message
         return value
 
@@ -123,13 +124,13 @@ class Reporter:
             notice("a Python client's tasks are listed only while their handles are held")
         counts = job.counts
         if any(counts[3:]):
-            failures = Failures(lookup.results_so_far(job))
+            failures = Failures(lookup.tasks_so_far(job))
             counts = counts if job.owner else failures.counts
             for line in failures.lines(lookup.record, request):
                 notice(line)
         took = f" in {format_duration(job.finished - job.created)}" if is_over(job) else ", so it is not finished"
         output = "" if self._shortfall else request.report.output
-        saved = f"; the table is in {exports.near(output)}" if output else ""
+        saved = f"; the table is in {results.near(output)}" if output else ""
         notice(f"job {job.id}: {counts_text(counts)}{took}{saved}")
         if is_over(job) and state_of(job) != DONE and request.folder:
             logs = f"`{lookup.command('logs', job.id, '--failed')}` shows the failed logs.\n" if counts[3] else ""
@@ -137,12 +138,12 @@ class Reporter:
         return int(state_of(job) != DONE)
 
     def _tabulate(self) -> None:
-        from clusterctl.cli.reporting.tabulating import Table
+        from clusterctl.cli.reporting.table import Table
 
         lookup, report = self._lookup, self._request.report
         with self._noting_unsaved(), Table(self._request.columns) as table:
-            for result in lookup.results_so_far(self._job):
-                table.add(result, exports.command_cells(lookup, result) if result.is_command else self._shown(result))
+            for task in lookup.tasks_so_far(self._job):
+                table.add(task, results.command_cells(lookup, task) if task.is_command else self._shown(task))
             if report.output:
                 table.save(report.output, report.verbatim)
             else:
@@ -150,7 +151,7 @@ class Reporter:
 
     # One task.
 
-    def _only_task(self) -> Result:
+    def _only_task(self) -> Task:
         return self._lookup.task(task_id(self._job.id, 1))
 
     def _finish_one(self) -> int:
@@ -166,12 +167,12 @@ class Reporter:
             if output and not task.is_command:
                 self._save_value(task, output)
             elif not self._json and not task.is_command:
-                self.summarised = not exports.print_value(self._lookup, self._screen, task)
+                self.summarised = not results.print_value(self._lookup, self._screen, task)
         except (Missing, InvalidRequest) as problem:
             self._shortfall, self.summarised = str(problem), True
         return 0
 
-    def _save_value(self, task: Result, path: str) -> None:
+    def _save_value(self, task: Task, path: str) -> None:
         if task.is_freed():
             raise InvalidRequest(f"handle {handle_text(task.id)} was freed")
         value = task.progress.values[0]
@@ -182,7 +183,7 @@ class Reporter:
                 saving.save(fetch(self._lookup, task.id, value), path)
                 self.summarised = False
 
-    def _explain(self, task: Result, error: Error) -> int:
+    def _explain(self, task: Task, error: Error) -> int:
         lookup = self._lookup
         exited = task.is_command and error.kind == "exited" and error.status
         spoke = exited and any(piece.stream == STDERR for piece in task.last_attempt(lookup.record))
@@ -202,5 +203,5 @@ class Reporter:
         for then in self._request.stamps if is_over(self._job) else ():
             now = Stamp.of(then.path)
             if now != then and 0 < now.modified_ns <= self._job.finished * 1e9:
-                change = f"{exports.near(then.path)} changed while job {self._job.id} ran"
+                change = f"{results.near(then.path)} changed while job {self._job.id} ran"
                 self._screen.notice(f"{change}, so tasks may have seen either version")

@@ -1,174 +1,94 @@
-"""A task as the command line reports it."""
+"""Results in the forms that people and programs are given: a value, a line of JSON, a JUnit report."""
 
-import json
 import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import sys
+from typing import Any
 
 from clusterctl.cli import terminal
-from clusterctl.cli.planning.placeholders import cell_text
+from clusterctl.cli.formats import json_line
+from clusterctl.cli.reporting import saving
+from clusterctl.cli.reporting.lookup import Lookup
+from clusterctl.cli.reporting.screen import Screen
+from clusterctl.cli.reporting.tasks import STDERR, STDOUT, Task, arguments_json, command_json
+from clusterctl.cli.reporting.values import Missing, Shown, fetch, lives_in_runner, preview, shown, summary
 from clusterctl.cli.request import Request
-from clusterctl.core.rows import CRASHED, ERRED, FREED, STRANDED, Event, JobRow, Progress, job_state
-from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.ids import handle_text, number_of, task_text
-from clusterctl.protocol.questions import Live
-from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, is_marker
-from clusterctl.protocol.work import CANCELLED, COMMAND, DONE, RUNNING, STATES, TARGET, WAITING, Error, Invocation
-from clusterctl.record.reader import Piece, Record, TaskRecord
-
-STDOUT, STDERR = 1, 2
-_LABEL_COLUMNS = 100
+from clusterctl.cli.wording import error_text
+from clusterctl.core.rows import JobRow
+from clusterctl.protocol.fields import error_json
+from clusterctl.protocol.ids import handle_text, task_text
+from clusterctl.protocol.work import BYTES
 
 
-class Result(NamedTuple):
-    own: TaskRecord  # Its row in the job that was asked about.
-    task: TaskRecord  # The same, or the earlier task whose outcome that row shares.
-    live: Live | None = None
-
-    @property
-    def id(self) -> int:
-        return self.task.id
-
-    @property
-    def progress(self) -> Progress:
-        return self.task.progress
-
-    @property
-    def settled(self) -> bool:
-        return self.progress.state not in (WAITING, RUNNING)
-
-    @property
-    def _latest(self) -> Progress | Live:
-        """The head's word counts only while neither it nor the record has an outcome."""
-        live = self.live
-        return live if live and live.state in (WAITING, RUNNING) and not self.settled else self.task.progress
-
-    @property
-    def state(self) -> str:
-        return self._latest.state
-
-    @property
-    def node(self) -> str:
-        return self._latest.node
-
-    @property
-    def attempts(self) -> int:
-        return self._latest.attempts
-
-    @property
-    def seconds(self) -> float | None:
-        return self._latest.seconds if self.attempts and self.state != WAITING else None
-
-    @property
-    def error(self) -> Error | None:
-        return self.task.error if self.settled else None
-
-    @property
-    def history(self) -> tuple[Event, ...]:
-        return tuple(self.progress.detail.history) if self.progress.detail else ()
-
-    @property
-    def failed_attempts(self) -> list[Event]:
-        """Those that were followed by another."""
-        return [event for event in self.history if event.what in (ERRED, CRASHED, STRANDED)]
-
-    @property
-    def outputs(self) -> int:
-        return self.task.spec.options.outputs or 1
-
-    def is_freed(self, output: int = 0) -> bool:
-        detail = self.progress.detail
-        return self.progress.life == FREED or bool(detail and detail.holders and not detail.holders[output])
-
-    @property
-    def is_command(self) -> bool:
-        return self.task.spec.kind == COMMAND
-
-    @property
-    def exit_code(self) -> int | None:
-        return 0 if self.state == DONE else self.error.status if self.error else None
-
-    @property
-    def cells(self) -> list[Any]:
-        return json.loads(label.decode()) if (label := self.own.call.label) else []
-
-    @property
-    def invocation(self) -> Invocation:
-        from_shell = self.task.spec.kind in (COMMAND, TARGET)
-        return unpack(self.task.call.payload, Invocation) if from_shell else Invocation()
-
-    def label(self, request: Request) -> str:
-        """What tells it from the job's other tasks."""
-        if request.gang:
-            return f"rank {number_of(self.own.id) - 1}"
-        cells = enumerate(zip(request.columns, map(cell_text, self.cells), strict=True))
-        words = [text if column in request.bare else f"{name}={text}" for column, (name, text) in cells]
-        return terminal.clipped(terminal.one_line(" ".join(words)), _LABEL_COLUMNS)
-
-    def last_attempt(self, record: Record) -> Iterator[Piece]:
-        """What it printed, leaving out attempts that were given up."""
-        run = record.last_run(self.id)
-        if run and all(run > event.run for event in self.failed_attempts):
-            yield from record.printed(self.id, run)
+def near(path: str) -> str:
+    """As short as it can be said from here."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def arguments_json(invocation: Invocation, cells: list[Any], request: Request) -> dict[str, Any]:
-    """A function's as it gets them. A command's are the items and columns that were filled into it."""
-    if invocation.arguments:
-        positional, named = json.loads(invocation.arguments)
-        return {"positional": list(map(_as_typed, positional)), "named": {k: _as_typed(v) for k, v in named.items()}}
-    columns = enumerate(zip(request.columns, cells, strict=True))
-    return {
-        "positional": [cells[column] for column in request.bare],
-        "named": {name: cell for column, (name, cell) in columns if column not in request.bare},
+def print_value(lookup: Lookup, screen: Screen, task: Task, output: int = 0, known_as: int = 0) -> bool:
+    """Text as it is, plain data as JSON, and bytes as they are to a program. False if it could only be summarised.
+
+    `known_as` is the handle for a summary to name, if the value is only a copy of that one.
+    """
+    on_terminal, handle = terminal.is_terminal(sys.stdout), task.id + output
+    value = shown(lookup, task, output)
+    if value.error:
+        raise Missing(value.error)
+    whole = task.progress.values[output]
+    if whole.form == BYTES and not on_terminal:
+        sys.stdout.buffer.write(fetch(lookup, handle, whole).parts[0])
+        return True
+    if value.summary:
+        text = terminal.harmless("\n".join(filter(None, (summary(known_as or handle, whole), preview(whole)))))
+    else:
+        text = value.data if isinstance(value.data, str) else json_line(value.data)
+    text = terminal.harmless(text) if on_terminal else text
+    screen.write(STDOUT, saving.text_bytes(text if text.endswith("\n") else f"{text}\n"))
+    if value.summary and not lives_in_runner(whole):
+        name = f"value.{saving.suited_extension(whole.form)}"
+        command = lookup.command("get", handle_text(known_as or handle), "-o", name)
+        screen.notice(f"`{command}` saves it.")
+    return not value.summary
+
+
+def task_json(lookup: Lookup, task: Task, request: Request, value: Shown) -> dict[str, Any]:
+    invocation = task.invocation
+    line = {
+        "id": task_text(task.id),
+        "state": task.state,
+        "args": arguments_json(invocation, task.cells, request),
+        "value": value.data,
+        "handle": handle_text(task.id),
+        "error": error_json(value.error),
+        "node": task.node or None,
+        "attempts": task.attempts,
+        "seconds": task.seconds,
     }
+    if not task.is_command:
+        return line
+    return line | {"command": command_json(invocation), "exit_code": task.exit_code, **_streams(lookup, task)}
 
 
-def command_json(invocation: Invocation) -> list[str]:
-    return [os.fsdecode(word).replace("\0", "N") for word in invocation.argv]
+def command_cells(lookup: Lookup, task: Task) -> Shown:
+    """What stands for a command's value in a table."""
+    streams = {name: text.removesuffix("\n") for name, text in _streams(lookup, task).items()}
+    return Shown({"exit_code": task.exit_code, **streams}, error=task.error)
 
 
-def _as_typed(argument: Any) -> Any:
-    if not is_marker(argument):
-        return argument
-    if HANDLE in argument:
-        return f"@{handle_text(int(argument[HANDLE]))}"
-    return None if DEFAULT in argument else argument[LITERAL]
+def save_junit(lookup: Lookup, job: JobRow, request: Request) -> None:
+    from clusterctl.cli.reporting.junit import Case, write_junit
+
+    def case(task: Task) -> Case:
+        error, (stdout, stderr) = task.error, _streams(lookup, task).values()
+        kind, message = (error.type, error_text(error)) if error else (None, None)
+        name = task.label(request) or (task_text(task.id) if request.many else job.what)
+        return Case(name, task.seconds, task.state, kind, message, stdout, stderr + (error.traceback if error else ""))
+
+    with saving.writing(request.report.junit) as file:
+        write_junit(file, job.name or job.what, map(case, lookup.tasks_so_far(job)))
 
 
-def error_json(error: Error | None) -> dict[str, Any] | None:
-    if error is None:
-        return None
-    return {
-        "kind": error.kind,
-        "type": error.type,
-        "message": error.message,
-        "source": error.source,
-        "task": task_text(error.task) if error.task else None,
-        "node": error.node or None,
-        "derived": error.derived,
-        "traceback": error.traceback or None,
-    }
-
-
-def error_text(error: Error) -> str:
-    """The type says much of a task's own exception. Our own errors are sentences."""
-    if error.kind != "raised":
-        return error.message or error.type
-    return f"{error.type}: {error.message}" if error.message else error.type
-
-
-def fate(task: Result) -> str:
-    return "was cancelled" if task.state == CANCELLED else task.state
-
-
-def job_json(job: JobRow) -> dict[str, Any]:
-    return {
-        "id": job.id,
-        "name": job.name or None,
-        "state": job_state(job.counts, job.open),
-        "tasks": dict(zip(STATES, job.counts, strict=True)),
-        "what": job.what,
-        "submitted": job.created,
-        "finished": job.finished or None,
-    }
+def _streams(lookup: Lookup, task: Task) -> dict[str, str]:
+    data = {STDOUT: bytearray(), STDERR: bytearray()}
+    for piece in task.last_attempt(lookup.record):
+        data[piece.stream] += piece.data
+    return {"stdout": data[STDOUT].decode(errors="replace"), "stderr": data[STDERR].decode(errors="replace")}

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from clusterctl.cli.reporting.contents import Contents, summary
-from clusterctl.cli.sheets import json_line
+from clusterctl.cli.formats import json_line
+from clusterctl.cli.reporting.values import Contents, summary
 from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.limits import MIB
 from clusterctl.protocol.disk import replacing

@@ -5,7 +5,7 @@ import os
 import sys
 
 from clusterctl.cli import terminal
-from clusterctl.cli.reporting.results import STDERR, STDOUT
+from clusterctl.cli.reporting.tasks import STDERR, STDOUT
 
 _ERASE = "\r\x1b[K"
 _BAR_COLUMNS = 30
@@ -53,7 +53,7 @@ class Screen:
         if not self.redraws or self._mid_line:
             return
         with contextlib.suppress(OSError):
-            room = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
+            room = terminal.size(sys.stderr)[0] - 1
             text = terminal.clipped(terminal.one_line(text), room)
             columns = min(_BAR_COLUMNS, room // 4, room - terminal.width(text) - 1)
             bar = f"{_bar(columns, done, failed)} " if done is not None and columns >= 5 else ""

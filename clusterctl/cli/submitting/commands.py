@@ -9,11 +9,12 @@ from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.parsing import Tail
 from clusterctl.cli.reporting.lookup import Lookup, is_over
 from clusterctl.cli.request import Private
-from clusterctl.cli.submitting.carrying import Ending, Manner, carry_out, print_tasks
 from clusterctl.cli.submitting.drafts import Draft
-from clusterctl.cli.submitting.flags import ControlFlags, Detach, DryRun, Job, ReportFlags, Tag, Words, WorkFlags
+from clusterctl.cli.submitting.dry_run import print_tasks
+from clusterctl.cli.submitting.flags import Arguments, ControlFlags, Detach, DryRun, Job, ReportFlags, Tag, WorkFlags
+from clusterctl.cli.submitting.following import Ending, Manner, submit_draft
 from clusterctl.cli.submitting.requesting import request_for, with_control, with_report
-from clusterctl.cli.submitting.reuse import Successes
+from clusterctl.cli.submitting.successes import Successes
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
 
@@ -23,7 +24,7 @@ def submit(
     work: WorkFlags,
     control: ControlFlags,
     report: ReportFlags,
-    words: Words = None,
+    words: Arguments = None,
     tag: Tag = False,
     detach: Detach = False,
     dry_run: DryRun = False,
@@ -43,7 +44,7 @@ def submit(
         print_tasks(draft, draft.tasks(None), json)
         return 0
     with Lookup(folder) as lookup:
-        return carry_out(lookup, draft, Manner(json, detach, dry_run)).status
+        return submit_draft(lookup, draft, Manner(json, detach, dry_run)).status
 
 
 def run(
@@ -52,7 +53,7 @@ def run(
     control: ControlFlags,
     report: ReportFlags,
     options: UpOptions,
-    words: Words = None,
+    words: Arguments = None,
     hosts: Hosts = None,
     tag: Tag = False,
     dry_run: DryRun = False,
@@ -77,7 +78,7 @@ def run(
     if dry_run and draft.request.is_command:
         print_tasks(draft, draft.tasks(None), json)
         return 0
-    return on_new_cluster(cluster, wish, lambda lookup: carry_out(lookup, draft, Manner(json, dry_run=dry_run)))
+    return on_new_cluster(cluster, wish, lambda lookup: submit_draft(lookup, draft, Manner(json, dry_run=dry_run)))
 
 
 def retry(
@@ -116,7 +117,7 @@ def retry(
 
     def again(lookup: Lookup) -> Ending:
         successes = None if everything or request.gang else Successes(lookup, old)
-        return carry_out(lookup, draft, Manner(json, detach), successes)
+        return submit_draft(lookup, draft, Manner(json, detach), successes)
 
     if request.private and not folder.head() and not folder.config().members:
         from clusterctl.cli.submitting.private import on_kept_cluster

@@ -1,9 +1,10 @@
 """The options of `submit`, `run`, `retry`, `wait` and `results`, as they are typed."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import typer
 
+from clusterctl.cli.options import under
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
 
 # Beyond these, a number is a mistake, and would not fit in a message.
@@ -11,14 +12,10 @@ _MOST = 1_000_000
 _MOST_PRIORITY = 10_000
 
 
-def _option(heading: str, spellings: str, metavar: str | None, help: str, **more: Any) -> Any:
-    return typer.Option(*spellings.split(), metavar=metavar, help=help, rich_help_panel=heading, **more)
-
-
 Job = Annotated[
     str, typer.Argument(metavar="JOB", help="A job's number or name, or `last`.", autocompletion=complete_jobs)
 ]
-Words = Annotated[
+Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="FUNCTION [ARGUMENT]",
@@ -34,84 +31,84 @@ class WorkFlags(NamedTuple):
     shell: Annotated[bool, typer.Option("--shell", help="The argument is a script for bash, with pipefail.")] = False
     each: Annotated[
         list[str] | None,
-        _option("Many tasks", "--each", "FILE", "A task for each row of a table, JSON line or line. `-` is stdin."),
+        under("Many tasks", "--each", "FILE", "A task for each row of a table, JSON line or line. `-` is stdin."),
     ] = None
     each_format: Annotated[
         str | None,
-        _option("Many tasks", "--each-format", "FORMAT", "csv, tsv, jsonl or lines. By default, by extension."),
+        under("Many tasks", "--each-format", "FORMAT", "csv, tsv, jsonl or lines. By default, by extension."),
     ] = None
-    null: Annotated[bool, _option("Many tasks", "-0 --null", None, "The items of --each end with NUL.")] = False
+    null: Annotated[bool, under("Many tasks", "-0 --null", None, "The items of --each end with NUL.")] = False
     grid: Annotated[
         list[str] | None,
-        _option("Many tasks", "--grid", "NAME=VALUES", "A task for each value, as in lr=0.1,0.01 or seed=1..5."),
+        under("Many tasks", "--grid", "NAME=VALUES", "A task for each value, as in lr=0.1,0.01 or seed=1..5."),
     ] = None
     all_workers: Annotated[
-        bool, _option("Many tasks", "--all-workers", None, "A gang: one task on each worker, together.")
+        bool, under("Many tasks", "--all-workers", None, "A gang: one task on each worker, together.")
     ] = False
-    all_nodes: Annotated[
-        bool, _option("Many tasks", "--all-nodes", None, "A gang: one task on each node, together.")
-    ] = False
+    all_nodes: Annotated[bool, under("Many tasks", "--all-nodes", None, "A gang: one task on each node, together.")] = (
+        False
+    )
     out: Annotated[
-        list[str] | None, _option("Files", "--out", "TEMPLATE", "A file that each task must write. May be a glob.")
+        list[str] | None, under("Files", "--out", "TEMPLATE", "A file that each task must write. May be a glob.")
     ] = None
     send: Annotated[
-        list[str] | None, _option("Files", "--send", "PATH", "Send this too, though the project ignores it.")
+        list[str] | None, under("Files", "--send", "PATH", "Send this too, though the project ignores it.")
     ] = None
     returns: Annotated[
-        str | None, _option("Control", "--returns", "TYPE", "The dtype and shape of the value, as in 'float32[3]'.")
+        str | None, under("Control", "--returns", "TYPE", "The dtype and shape of the value, as in 'float32[3]'.")
     ] = None
     pure: Annotated[
-        bool, _option("Control", "--pure", None, "Equal tasks share one run, and a lost value is computed again.")
+        bool, under("Control", "--pure", None, "Equal tasks share one run, and a lost value is computed again.")
     ] = False
 
 
 class ControlFlags(NamedTuple):
-    name: Annotated[str | None, _option("Control", "--name", "NAME", "A name to use for the job's id.")] = None
+    name: Annotated[str | None, under("Control", "--name", "NAME", "A name to use for the job's id.")] = None
     env: Annotated[
-        list[str] | None, _option("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours.")
+        list[str] | None, under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours.")
     ] = None
     retries: Annotated[
         int | None,
-        _option("Control", "--retries", "N", "Run a task again up to N times if it fails.", min=0, max=_MOST),
+        under("Control", "--retries", "N", "Run a task again up to N times if it fails.", min=0, max=_MOST),
     ] = None
-    timeout: Annotated[str | None, _option("Control", "--timeout", "TIME", "Kill an attempt after this long.")] = None
-    fail_fast: Annotated[bool, _option("Control", "--fail-fast", None, "The first failure cancels the rest.")] = False
+    timeout: Annotated[str | None, under("Control", "--timeout", "TIME", "Kill an attempt after this long.")] = None
+    fail_fast: Annotated[bool, under("Control", "--fail-fast", None, "The first failure cancels the rest.")] = False
     at_most_once: Annotated[
-        bool, _option("Control", "--at-most-once", None, "Never start a task twice, even if its node dies.")
+        bool, under("Control", "--at-most-once", None, "Never start a task twice, even if its node dies.")
     ] = False
-    fresh: Annotated[bool, _option("Control", "--fresh", None, "A new process for each task.")] = False
+    fresh: Annotated[bool, under("Control", "--fresh", None, "A new process for each task.")] = False
     stream: Annotated[
-        str | None, _option("Control", "--stream", "NAME", "Tasks of one stream run in order, on one worker.")
+        str | None, under("Control", "--stream", "NAME", "Tasks of one stream run in order, on one worker.")
     ] = None
     cpus: Annotated[
-        int | None, _option("Resources", "--cpus", "N", "Workers that each task takes. By default 1.", min=1, max=_MOST)
+        int | None, under("Resources", "--cpus", "N", "Workers that each task takes. By default 1.", min=1, max=_MOST)
     ] = None
-    gpus: Annotated[int | None, _option("Resources", "--gpus", "N", "GPUs for each task.", min=0, max=_MOST)] = None
+    gpus: Annotated[int | None, under("Resources", "--gpus", "N", "GPUs for each task.", min=0, max=_MOST)] = None
     memory: Annotated[
-        str | None, _option("Resources", "--memory", "SIZE", "Reserved for each task, which is killed past it.")
+        str | None, under("Resources", "--memory", "SIZE", "Reserved for each task, which is killed past it.")
     ] = None
     on: Annotated[
         str | None,
-        _option("Resources", "--on", "NODE", "Only on this node, or worker index.", autocompletion=complete_nodes),
+        under("Resources", "--on", "NODE", "Only on this node, or worker index.", autocompletion=complete_nodes),
     ] = None
     priority: Annotated[
         int | None,
-        _option("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY),
+        under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY),
     ] = None
     max_parallel: Annotated[
-        int | None, _option("Resources", "--max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST)
+        int | None, under("Resources", "--max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST)
     ] = None
 
 
 class ReportFlags(NamedTuple):
     output: Annotated[
         str | None,
-        _option("Results", "-o --output", "FILE", "Save the table (.csv, .tsv, .jsonl) or value (.npy, .json, .pkl)."),
+        under("Results", "-o --output", "FILE", "Save the table (.csv, .tsv, .jsonl) or value (.npy, .json, .pkl)."),
     ] = None
-    junit: Annotated[str | None, _option("Results", "--junit", "FILE", "Write a JUnit XML report.")] = None
+    junit: Annotated[str | None, under("Results", "--junit", "FILE", "Write a JUnit XML report.")] = None
     verbatim: Annotated[
-        bool, _option("Results", "--verbatim", None, "Put no apostrophe before text that looks like a formula.")
+        bool, under("Results", "--verbatim", None, "Put no apostrophe before text that looks like a formula.")
     ] = False
 
 
-Tag = Annotated[bool, _option("Results", "--tag", None, "Show each line at once, after its task's inputs.")]
+Tag = Annotated[bool, under("Results", "--tag", None, "Show each line at once, after its task's inputs.")]

@@ -7,7 +7,7 @@ from clusterctl.cli import terminal
 from clusterctl.cli.reporting.lookup import Lookup
 from clusterctl.cli.request import Private
 from clusterctl.cli.starting import start
-from clusterctl.cli.submitting.carrying import Ending
+from clusterctl.cli.submitting.following import Ending
 from clusterctl.client.lifecycle import Wish, keep_record, private_cluster, take_down
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.processes import Process

@@ -11,7 +11,7 @@ from clusterctl.cli.planning.arguments import Binding, bind
 from clusterctl.cli.reporting.lookup import Lookup
 from clusterctl.cli.request import ALL_NODES, Request
 from clusterctl.cli.submitting.drafts import Draft, Planned
-from clusterctl.cli.submitting.reuse import Successes, fingerprint
+from clusterctl.cli.submitting.successes import Successes, fingerprint
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.codec import Message, pack, packer

@@ -6,8 +6,8 @@ import numpy
 import pytest
 
 import clusterctl
-from clusterctl.cli.reporting.contents import Contents
 from clusterctl.cli.reporting.saving import save
+from clusterctl.cli.reporting.values import Contents
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol import values
 
@@ -138,3 +138,35 @@ def test_keys_that_json_would_merge_make_a_value_opaque(lab, tmp_path):
     assert lab("submit", "keys:both", "-o", "-").stdout.startswith("<list, ")
     with pytest.raises(InvalidRequest, match="equal as text"):
         save(contents({1: 2, "1": 3}), str(tmp_path / "x.json"))
+
+
+def test_python_and_the_shell_describe_a_handle_alike(lab):
+    with clusterctl.connect() as cluster:
+        handles = [cluster.submit(numpy.int64, 7), cluster.submit(numpy.ones, 100_000), cluster.submit(int, "x")]
+        for handle in handles:
+            handle.exception()
+        infos = [json.loads(json.dumps(handle.info()._asdict())) for handle in handles]
+        assert [line | {"preview": ""} for line in lab.json("handles", "last")] == [
+            info | {"preview": ""} for info in infos
+        ]
+        assert infos[0]["bytes"] == 8
+
+
+def test_a_per_worker_value_is_shown_with_its_members(lab):
+    with clusterctl.connect() as cluster:
+        parts = cluster.per_worker(list)
+        expected = [(part.id, part.info().nodes) for part in parts if part.exception() is None]
+        [line] = lab.json("inspect", parts.id)
+        assert expected
+        assert [(member["handle"], member["nodes"]) for member in line["members"]] == expected
+
+
+def test_a_lost_array_is_not_summarised_as_if_it_were_there(shell):
+    shell("up", "-n", "1")
+    shell("submit", "model:count", "100000")
+    shell("down", "--discard")
+    assert "was lost" in shell("get", "1", expect=1).stderr
+
+
+def test_a_node_is_not_taken_for_a_job(lab):
+    assert "local1 is a node" in lab("cancel", "local1", expect=2).stderr

@@ -28,9 +28,9 @@ class Successes:
         self._lenders: set[int] = set()
         self._ids: dict[bytes, list[int]] = {}
         live = {id: task for lender in (job.id, *job.borrows) for id, task in (lookup.live(lender) or {}).items()}
-        for result in lookup.results(job, live=live):
-            if handle_state(lookup, result)[0] == "ready" and _files_remain(invocation := result.invocation):
-                self._ids.setdefault(_by_value(invocation), []).append(result.id)
+        for task in lookup.tasks(job, live=live):
+            if handle_state(lookup, task)[0] == "ready" and _files_remain(invocation := task.invocation):
+                self._ids.setdefault(_by_value(invocation), []).append(task.id)
         for ids in self._ids.values():
             ids.reverse()
 

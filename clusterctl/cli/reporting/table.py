@@ -3,18 +3,18 @@
 import io
 import itertools
 import marshal
-import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from clusterctl.cli import terminal
+from clusterctl.cli.formats import write_table
 from clusterctl.cli.planning.placeholders import cell_text
-from clusterctl.cli.reporting.contents import Shown
-from clusterctl.cli.reporting.results import Result, error_text
 from clusterctl.cli.reporting.saving import Unsaved, extension, writing
-from clusterctl.cli.sheets import write_table
+from clusterctl.cli.reporting.tasks import Task
+from clusterctl.cli.reporting.values import Shown
+from clusterctl.cli.wording import error_text
 from clusterctl.limits import MIB
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.work import DONE
@@ -39,13 +39,13 @@ class Table:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def add(self, result: Result, shown: Shown) -> None:
-        state, fields = result.state, shown.data
+    def add(self, task: Task, shown: Shown) -> None:
+        state, fields = task.state, shown.data
         if not isinstance(fields, dict):
             fields = {None: shown.summary or fields} if state == DONE else {}
         self._keys.update(fields)
         error = error_text(shown.error) if shown.error else None
-        row = marshal.dumps((result.cells, fields, (task_text(result.id), state, error)))
+        row = marshal.dumps((task.cells, fields, (task_text(task.id), state, error)))
         try:
             self._file.write(len(row).to_bytes(8) + row)
         except OSError as full:
@@ -91,7 +91,7 @@ class Table:
 def _print_aligned(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     numeric = [name for name, cells in zip(columns, zip(*rows, strict=True), strict=True) if _are_numbers(cells)]
     texts = [[terminal.clipped(terminal.one_line(cell_text(cell)), _CELL_COLUMNS) for cell in row] for row in rows]
-    room = (os.get_terminal_size(sys.stdout.fileno()).columns or 80) - 1
+    room = terminal.size(sys.stdout)[0] - 1
     lines = terminal.table(columns, texts, numeric)
     fits = terminal.width(lines[0]) <= room  # Then only errors can stick out, and the summary has them whole.
     print("\n".join(terminal.clipped(line, room) if fits else line for line in lines))

@@ -4,12 +4,14 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 
-from clusterctl.cli.reporting.failures import counts_text
 from clusterctl.cli.reporting.lookup import Lookup, is_over
 from clusterctl.cli.reporting.screen import Screen
+from clusterctl.cli.reporting.tasks import Task
 from clusterctl.cli.request import Request
+from clusterctl.cli.wording import counts_text, whole_seconds
 from clusterctl.core.rows import JobRow
 from clusterctl.errors import ClusterUnavailable
+from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.questions import JobStatus, Watch
 from clusterctl.protocol.units import format_duration
 from clusterctl.protocol.work import RUNNING, WAITING
@@ -49,16 +51,23 @@ def watch(lookup: Lookup, job: JobRow, printing: bool, timeout: float | None = N
             )
 
 
+def wait_for_task(lookup: Lookup, handle: int) -> Task:
+    for _ in watch(lookup, lookup.job(job_of(handle)), printing=False):
+        if (task := lookup.task(handle)).settled:
+            return task
+    return lookup.task(handle)
+
+
 def waiting_reasons(lookup: Lookup, job: JobRow, most: int) -> dict[int, str]:
     """Why each of the job's first few tasks that wait does so."""
     live = lookup.live(job.id) or {}
-    results = lookup.results(job, 1 if job.owner else max(1, job.fed - _LOADED_TASKS), live)
-    ids = [result.id for result in itertools.islice((each for each in results if each.state == WAITING), most)]
+    tasks = lookup.tasks(job, 1 if job.owner else max(1, job.fed - _LOADED_TASKS), live)
+    ids = [task.id for task in itertools.islice((each for each in tasks if each.state == WAITING), most)]
     found = (lookup.live(job.id, ids) or {}) if ids else {}
     return {id: task.reason for id, task in found.items() if task.state == WAITING and task.reason}
 
 
-class Progress:
+class ProgressLine:
     """A line that is redrawn on a terminal. Elsewhere, a plain line now and then."""
 
     def __init__(self, lookup: Lookup, screen: Screen, request: Request) -> None:
@@ -104,9 +113,9 @@ class Progress:
         elif running and self._request.is_command:  # The terminal is the command's.
             self._screen.erase()
         else:
-            elapsed = format_duration(max(1, round(time.time() - status.created)))
+            elapsed = whole_seconds(time.time() - status.created)
             self._screen.draw(f"job {status.id}: {status.state}, {elapsed}{reason}")
 
 
 def _time_left(status: JobStatus) -> str:
-    return "" if status.seconds_left is None else f", {format_duration(max(1, round(status.seconds_left)))} left"
+    return "" if status.seconds_left is None else f", {whole_seconds(status.seconds_left)} left"

@@ -2,19 +2,16 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from clusterctl.cli import terminal
-from clusterctl.cli.planning.placeholders import cell_text
-from clusterctl.cli.planning.scripts import quote
 from clusterctl.cli.reporting.lookup import Lookup, is_over
 from clusterctl.cli.reporting.reporter import Reporter
-from clusterctl.cli.reporting.results import arguments_json, command_json
-from clusterctl.cli.submitting.drafts import Draft, Planned
+from clusterctl.cli.submitting.drafts import Draft
+from clusterctl.cli.submitting.dry_run import print_tasks
 from clusterctl.cli.submitting.interrupts import Interrupts
-from clusterctl.cli.submitting.reuse import Successes
 from clusterctl.cli.submitting.submission import Submission
+from clusterctl.cli.submitting.successes import Successes
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.questions import Cancel, Cancelled, JobStatus
 
@@ -33,7 +30,7 @@ class Ending(NamedTuple):
     summarised: bool = False  # Some value is to be had only from the cluster.
 
 
-def carry_out(lookup: Lookup, draft: Draft, manner: Manner, successes: Successes | None = None) -> Ending:
+def submit_draft(lookup: Lookup, draft: Draft, manner: Manner, successes: Successes | None = None) -> Ending:
     submission = Submission(lookup, draft)
     if manner.dry_run:
         print_tasks(draft, submission.tasks(), manner.json)
@@ -62,22 +59,6 @@ def carry_out(lookup: Lookup, draft: Draft, manner: Manner, successes: Successes
                 _cancel(lookup, job.id)
             raise
         return Ending(reporter.finish(), reporter.summarised)
-
-
-def print_tasks(draft: Draft, tasks: Iterable[Planned], json: bool) -> None:
-    request = draft.request
-    if request.is_command and not json:
-        for line in draft.commands():
-            print(line)
-        return
-    for invocation, cells in tasks:
-        args = arguments_json(invocation, list(cells), request)
-        if json:
-            command = {"command": command_json(invocation)} if request.is_command else {}
-            terminal.print_json({"args": args, **command, "outputs": [out.pattern for out in invocation.outputs]})
-        else:
-            words = [*map(cell_text, args["positional"]), *(f"{k}={cell_text(v)}" for k, v in args["named"].items())]
-            print(*(quote(word.replace("\0", "\\0")) for word in (request.target, *words)))
 
 
 def _print_id(lookup: Lookup, job: int, draft: Draft, json: bool) -> None:

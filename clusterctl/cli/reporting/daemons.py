@@ -1,23 +1,13 @@
-"""What has happened to a task, a node or the head, in words."""
+"""A node or the head as the command line reports it."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from clusterctl.cli.reporting.lookup import Lookup
-from clusterctl.cli.reporting.results import error_text
-from clusterctl.core.rows import CRASHED, ERRED, RECOMPUTED, STRANDED, VALUE_LOST, Event
+from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.questions import NodeStatus, Notice
 from clusterctl.protocol.work import HEAD
-
-_EVENTS = {
-    ERRED: "ran again after it failed on {}",
-    CRASHED: "ran again after its process died on {}",
-    STRANDED: "ran again after its node {} was lost",
-    VALUE_LOST: "its value was lost with {}",
-    RECOMPUTED: "ran again because its value was needed",
-}
 
 
 class Daemon(NamedTuple):
@@ -33,18 +23,13 @@ class Daemon(NamedTuple):
     status: NodeStatus | None = None
 
 
-def clock(at: float) -> str:
-    today = time.localtime(at)[:3] == time.localtime()[:3]
-    return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M", time.localtime(at))
-
-
-def event_text(event: Event) -> str:
-    return _EVENTS[event.what].format(event.node) + (f": {error_text(event.error)}" if event.error else "")
+def log_path(folder: ClusterFolder, name: str) -> Path:
+    return folder.head_log if name == HEAD else folder.node(name) / "node.log"
 
 
 def daemon(lookup: Lookup, name: str) -> Daemon:
     folder, status = lookup.folder, lookup.status()
-    log = folder.head_log if name == HEAD else folder.node(name) / "node.log"
+    log = log_path(folder, name)
     history = [notice for notice in lookup.record.notices() if notice.subject == name]
     if status is None:
         unknown = folder.head() or (name != HEAD and any(member.name == name for member in lookup.config.members))

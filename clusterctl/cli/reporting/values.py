@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from clusterctl.cli.reporting.handles import handle_state
 from clusterctl.cli.reporting.lookup import Lookup
-from clusterctl.cli.reporting.results import Result
+from clusterctl.cli.reporting.tasks import Task
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.limits import MIB
 from clusterctl.protocol import valuefile
@@ -28,7 +29,7 @@ class Missing(ClusterError):
         self.error = error
 
 
-class Ambiguous(InvalidRequest):
+class EqualKeys(InvalidRequest):
     """Keys such as 1 and "1" are the same in JSON, which would drop one of them."""
 
 
@@ -48,7 +49,7 @@ class Contents(NamedTuple):
     def _dict(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(whole := dict(pairs)) < len(pairs):
             problem = f"{summary(self.handle, self.value)} has keys that are equal as text"
-            raise Ambiguous(f"{problem}\nGive -o a name that ends in .pkl.")
+            raise EqualKeys(f"{problem}\nGive -o a name that ends in .pkl.")
         return whole
 
 
@@ -60,13 +61,13 @@ class Shown(NamedTuple):
     error: Error | None = None  # Why there is neither.
 
 
-def is_live(value: Value) -> bool:
+def lives_in_runner(value: Value) -> bool:
     """Whether it is an object in one or more runners, which only a task can get at."""
     return value.form in (RESIDENT, EACH, PACK)
 
 
 def fetch(lookup: Lookup, handle: int, value: Value) -> Contents:
-    if is_live(value):
+    if lives_in_runner(value):
         advice = f"`{lookup.command('submit', 'copy:copy', f'@{handle_text(handle)}')}` makes a value of it."
         raise InvalidRequest(f"handle {handle_text(handle)} is a live object in a worker\n{advice}")
     path = ""
@@ -84,19 +85,21 @@ def fetch(lookup: Lookup, handle: int, value: Value) -> Contents:
         raise Missing(_lost(handle, f"cannot be read: {error}")) from None
 
 
-def shown(lookup: Lookup, result: Result, output: int = 0) -> Shown:
-    if result.state != DONE:
-        return Shown(error=result.error)
-    handle = result.id + output
-    if result.is_freed(output):
+def shown(lookup: Lookup, task: Task, output: int = 0) -> Shown:
+    if task.state != DONE:
+        return Shown(error=task.error)
+    handle = task.id + output
+    if task.is_freed(output):
         return Shown(error=Error("invalid", "HandleNotFound", f"handle {handle_text(handle)} was freed", "client"))
-    value = result.progress.values[output]
+    value = task.progress.values[output]
     try:
-        if _may_be_plain(value) and (contents := fetch(lookup, handle, value)).json:
+        # Asking for a lost value has it computed again, or else tells why it cannot be.
+        lost = value.stored and handle_state(lookup, task, output)[0] == "lost"
+        if (lost or _may_be_plain(value)) and (contents := fetch(lookup, handle, value)).json:
             return Shown(contents.data())
     except Missing as missing:
         return Shown(error=missing.error)
-    except Ambiguous:
+    except EqualKeys:
         pass
     return Shown(summary=summary(handle, value))
 

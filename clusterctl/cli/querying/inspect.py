@@ -1,26 +1,29 @@
 """The `inspect` command."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
 from clusterctl.cli import terminal
+from clusterctl.cli.objects import job_json, worker_json
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.planning.placeholders import cell_text
 from clusterctl.cli.planning.scripts import quote
-from clusterctl.cli.reporting.contents import preview
-from clusterctl.cli.reporting.failures import counts_text
-from clusterctl.cli.reporting.handles import handle_json
-from clusterctl.cli.reporting.history import clock, daemon, event_text
+from clusterctl.cli.reporting.daemons import daemon
+from clusterctl.cli.reporting.handles import handle_json, handle_state
 from clusterctl.cli.reporting.lookup import Lookup, state_of
-from clusterctl.cli.reporting.results import Result, arguments_json, command_json, error_json, job_json
+from clusterctl.cli.reporting.tasks import Task, argument_words, arguments_json, command_json, event_text
+from clusterctl.cli.reporting.values import preview
 from clusterctl.cli.request import Request
 from clusterctl.cli.suggestions import complete_ids
+from clusterctl.cli.wording import clock, counts_text
 from clusterctl.core.rows import KEPT, JobRow
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.protocol.ids import handle_text, task_id, task_text
+from clusterctl.protocol.fields import error_json
+from clusterctl.protocol.ids import STEP, handle_text, number_of, task_id, task_text
 from clusterctl.protocol.questions import GetStack, Ok
 from clusterctl.protocol.units import format_duration, format_size
 from clusterctl.protocol.work import EACH, PACK, RUNNING, Options
@@ -83,7 +86,7 @@ def _stack(lookup: Lookup, id: str) -> Fields:
 
 def _handle(lookup: Lookup, job: JobRow, handle: int) -> Fields:
     task = lookup.task(handle)
-    output, spec, detail = handle - task.id, task.task.spec, task.progress.detail
+    output, spec, detail = handle - task.id, task.original.spec, task.progress.detail
     holders = detail.holders[output] if detail and detail.holders else [job.id if job.owner else KEPT]
     readers = task.live.readers if task.live else ()
     fields = handle_json(lookup, task, output) | {
@@ -97,23 +100,40 @@ def _handle(lookup: Lookup, job: JobRow, handle: int) -> Fields:
         "preview": preview(task.progress.values[output]) if task.progress.values else None,
     }
     if spec.kind in (EACH, PACK):
-        members = _inputs(task) if spec.kind == PACK else [None] * len(spec.ranks)
-        fields["members"] = [{"worker": w, "handle": member} for w, member in zip(spec.ranks, members, strict=False)]
+        fields["members"] = [_member(lookup, worker, member) for worker, member in _members(lookup, job, task)]
     return fields | {"history": _history(task)}
 
 
-def _task(lookup: Lookup, task: Result, request: Request) -> Fields:
+def _members(lookup: Lookup, job: JobRow, group: Task) -> Iterable[tuple[int | str | None, int]]:
+    """The worker and the handle of each part of a `PerWorker`."""
+    from clusterctl.protocol.values import same
+
+    spec = group.original.spec
+    if spec.kind == PACK:
+        return zip(spec.ranks, group.original.call.inputs, strict=True)
+    # The client makes each part with a task that keeps its worker's object. An elastic one may do so at any time.
+    later = (task for task in lookup.record.tasks(job, number_of(group.id) + 1) if group.id in task.call.inputs)
+    parts = (task for task in later if task.spec.name == same.__name__ and task.spec.options.resident)
+    return ((part.spec.options.on, part.id) for part in itertools.islice(parts, len(spec.ranks) or None))
+
+
+def _member(lookup: Lookup, worker: int | str | None, handle: int) -> Fields:
+    state, nodes = handle_state(lookup, lookup.task(handle), handle % STEP)
+    return {"worker": worker, "handle": handle_text(handle), "state": state, "nodes": nodes}
+
+
+def _task(lookup: Lookup, task: Task, request: Request) -> Fields:
     invocation = task.invocation
     what = {"command": command_json(invocation), "exit_code": task.exit_code} if task.is_command else {}
     return {
         "id": task_text(task.id),
         "state": task.state,
         "reason": (task.live and task.live.reason) or None,
-        **(what or {"function": task.task.spec.name}),
+        **(what or {"function": task.original.spec.name}),
         "args": arguments_json(invocation, task.cells, request),
         "inputs": _inputs(task),
         "outputs": [output.pattern for output in invocation.outputs],
-        "options": _chosen(task.task.spec.options),
+        "options": _chosen(task.original.spec.options),
         "node": task.node or None,
         "attempts": task.attempts,
         "seconds": task.seconds,
@@ -141,13 +161,13 @@ def _daemon(lookup: Lookup, name: str) -> Fields:
     node = daemon(lookup, name)
     fields: Fields = {"name": name, "state": node.state, "reason": node.reason or None, "pid": node.pid}
     if status := node.status:
-        workers = [{"index": w.number, "pid": w.pid, "task": w.task and task_text(w.task)} for w in status.workers]
+        workers = [worker_json(worker) for worker in status.workers]
         fields |= {"kind": status.kind, "python": status.python, "restarts": node.restarts, "workers": workers}
     return fields | {"log": str(node.log), "history": [{"at": each.at, "what": each.text} for each in node.history]}
 
 
-def _inputs(task: Result) -> list[str]:
-    return [handle_text(handle) for handle in (*task.task.spec.inputs, *task.task.call.inputs)]
+def _inputs(task: Task) -> list[str]:
+    return [handle_text(handle) for handle in (*task.original.spec.inputs, *task.original.call.inputs)]
 
 
 def _chosen(options: Options) -> Fields:
@@ -155,8 +175,8 @@ def _chosen(options: Options) -> Fields:
     return chosen | {"fail_fast": True} if chosen.pop("round", 0) else chosen
 
 
-def _history(task: Result) -> list[Fields]:
-    events = [{"at": task.task.submitted, "what": "submitted"}]
+def _history(task: Task) -> list[Fields]:
+    events = [{"at": task.original.submitted, "what": "submitted"}]
     events += [{"at": event.at, "what": event_text(event), "node": event.node or None} for event in task.history]
     if task.settled:
         where = f" on {task.node}" if task.attempts else ""
@@ -187,8 +207,7 @@ def _lines(key: str, value: Any) -> list[str]:
         case "command":
             return [" ".join(map(quote, value))]
         case "args":
-            words = [*map(cell_text, value["positional"]), *_pairs(value["named"])]
-            return [terminal.clipped(terminal.one_line(word), 200) for word in words]
+            return [terminal.clipped(terminal.one_line(word), 200) for word in argument_words(value)]
         case "error":
             origin = f" (from task {value['task']})" if value["derived"] else ""
             return [f"{value['type']}: {value['message']}{origin}", *(value["traceback"] or "").splitlines()]
@@ -196,7 +215,9 @@ def _lines(key: str, value: Any) -> list[str]:
             return [f"{clock(event['at'])}  {event['what']}" for event in value[-_ITEMS_SHOWN:]]
         case "handles":
             return [" ".join(filter(None, (each["id"], each["state"], each["type"]))) for each in value]
-        case "workers" | "members":
+        case "members":
+            return [" ".join(_pairs(each | {"nodes": ",".join(each["nodes"]) or None})) for each in value]
+        case "workers":
             return [" ".join(_pairs(each)) for each in value]
         case "options":
             return [" ".join(_pairs(value))]
