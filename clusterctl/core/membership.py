@@ -28,14 +28,14 @@ class Membership:
         self._outcomes = outcomes
         self._reshaped = reshaped
         self._ticked = state.now
-        self._next_index = 0
+        self.next_index = 0
         self.awaited: set[Node] = set()  # They outlived the last head, and nothing is placed until they have spoken.
 
     def add(self, row: NodeRow, workers: int | None = None) -> Node:
         state = self._state
         node = state.nodes[row.name] = state.changes.nodes[row.name] = Node(row, state.now)
         state.workers.update((worker.index, worker) for worker in node.workers)
-        self._next_index = max([self._next_index, *(index + 1 for index in row.indexes)])
+        self.next_index = max([self.next_index, *(index + 1 for index in row.indexes)])
         if workers and not row.indexes:
             self._resize(node, workers)
         if row.incarnation:
@@ -160,8 +160,8 @@ class Membership:
         workers = self._state.workers
         for worker in node.workers[size:]:
             del workers[worker.index], node.idle[worker]
-        added = [Worker(self._next_index + n, node) for n in range(size - len(node.workers))]
-        self._next_index += len(added)
+        added = [Worker(self.next_index + n, node) for n in range(size - len(node.workers))]
+        self.next_index += len(added)
         workers.update((worker.index, worker) for worker in added)
         node.workers = node.workers[:size] + added
         node.idle = {**dict.fromkeys(reversed(added)), **node.idle}

@@ -1,10 +1,11 @@
 """Answering questions, at once or when what they wait for has happened."""
 
+import sqlite3
 from collections.abc import Callable, Generator
 from typing import Any
 
 from clusterctl.head.switchboard import Session, Switchboard
-from clusterctl.protocol.chores import Chore, Refusal
+from clusterctl.protocol.chores import Chore, Refusal, unavailable
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.links import Answer, Ask
 from clusterctl.protocol.questions import Inspection, Located, Status, Surveyed
@@ -53,6 +54,8 @@ class Desk:
             return (yield from answer) if isinstance(answer, Generator) else answer
         except Refusal as refusal:
             return refusal.error
+        except (OSError, sqlite3.OperationalError) as error:
+            return unavailable(f"the head cannot use its disk: {error}").error
 
     def _step(self, session: Session, id: int, chore: Chore[Message]) -> None:
         try:

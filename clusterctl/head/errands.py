@@ -13,7 +13,7 @@ from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.messages import ERRAND, Abort, Assign, Done, Look, Run, Saw, ShowStack, Stack
 from clusterctl.protocol.questions import Errand, GetStack, Located, Ok, Survey, Surveyed
-from clusterctl.protocol.work import RUNNING
+from clusterctl.protocol.work import RUNNING, Spec
 
 REPLY_SECONDS = 5.0
 # A disk can be mounted or unmounted, so a look is trusted only for so long.
@@ -24,13 +24,15 @@ class Errands:
     def __init__(self, state: State, switchboard: Switchboard) -> None:
         self._state = state
         self._switchboard = switchboard
-        self._replies: dict[object, Message | None] = {}
+        self._calls: list[tuple[object, list[Message]]] = []  # Which reply each awaits, and a place for it.
         self._sights: dict[tuple[int, str], tuple[bool, float]] = {}  # By incarnation and folder.
         self.waiting = 0  # For a live node.
+        self.specs: dict[int, Spec] = {}  # Of those that are under way, by run.
 
     def on_reply(self, reply: Done | Saw | Stack) -> None:
-        if (key := (type(reply), reply[0])) in self._replies:
-            self._replies[key] = reply
+        for key, replies in self._calls:
+            if key == (type(reply), reply[0]):
+                replies.append(reply)
 
     def run(self, errand: Errand) -> Chore[Located]:
         state = self._state
@@ -38,12 +40,16 @@ class Errands:
         while (yield from self._await_node(errand.node, patience)):
             node, run = self._choose(errand.node), state.new_run()
             assert node is not None
-            spec = errand.spec._replace(id=-run, options=errand.spec.options._replace(timeout=patience))
+            spec = self.specs[run] = errand.spec._replace(
+                id=-run, options=errand.spec.options._replace(timeout=patience)
+            )
             try:
                 done = yield from self._call(node, (Done, run), spec, Assign(ERRAND, -run, [Run(run, 0, 1, b"")]))
             except GeneratorExit:
                 self._switchboard.send(self._switchboard.parties.get(node.name), Abort(run, CANCELLATION))
                 raise
+            finally:
+                del self.specs[run]
             if isinstance(done, Done):
                 if done.error:
                     raise Refusal(done.error)
@@ -107,14 +113,12 @@ class Errands:
     ) -> Chore[Message | None]:
         """None if the node or its connection is lost first."""
         session = self._switchboard.parties.get(node.name)
-        self._replies[key] = None
+        replies: list[Message] = []
+        self._calls.append((key, replies))
         try:
             for message in messages:
                 self._switchboard.send(session, message)
-            yield from until(
-                lambda: self._replies.get(key) or not (session and session.open and node.liveness == HEALTHY),
-                seconds,
-            )
-            return self._replies.get(key)
+            yield from until(lambda: replies or not (session and session.open and node.liveness == HEALTHY), seconds)
+            return replies[0] if replies else None
         finally:
-            self._replies.pop(key, None)
+            self._calls = [call for call in self._calls if call[1] is not replies]

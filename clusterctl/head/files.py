@@ -43,6 +43,9 @@ class Files:
 
     def find_project(self, node: Node, question: FindProject) -> Chore[Ok]:
         environment = question.environment
+        specs = [*(recipe.spec for recipe in self._core.state.recipes.values()), *self._errands.specs.values()]
+        if all(spec.environment != environment for spec in specs):  # Or a node could read any folder of the head's.
+            raise invalid("no job has that project")
         while (sees := (yield from self._errands.sights([node], environment.folder))[0]) is None:
             yield
         if sees:
@@ -100,13 +103,12 @@ class Files:
             except OSError as error:
                 message = f"cannot put the output {path} in place: {error.strerror or error}"
                 done = done._replace(error=Error("invalid", "OutputMismatch", message))
-        if task:
-            self._clean(done.run)
+        _remove_staged({*done.staged, *self._staged.pop(done.run, (None, ()))[1]}, done.run)
         return done
 
     def tick(self) -> None:
         for run in [run for run, (task, _) in self._staged.items() if task.state not in UNSETTLED]:
-            self._clean(run)
+            _remove_staged(self._staged.pop(run)[1], run)
 
     def _receive(self, file: File, delivery: Deliver) -> Chore[None]:
         staged = Path(staging_path(file.path, str(delivery.run)))
@@ -135,11 +137,13 @@ class Files:
         else:
             os.replace(staged, path)
 
-    def _clean(self, run: int) -> None:
-        for path in self._staged.pop(run, (None, ()))[1]:
-            staged = staging_path(path, str(run))
-            shutil.rmtree(staged, ignore_errors=True)
-            with contextlib.suppress(OSError):
+
+def _remove_staged(paths: set[str], run: int) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError):
+            if os.path.isdir(staged := staging_path(path, str(run))) and not os.path.islink(staged):
+                shutil.rmtree(staged, ignore_errors=True)
+            else:
                 os.unlink(staged)
 
 

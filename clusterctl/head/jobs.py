@@ -1,5 +1,6 @@
 """Accepting, cancelling and removing jobs."""
 
+import contextlib
 import sqlite3
 
 from clusterctl.core.readiness import needs_of
@@ -57,16 +58,15 @@ class Jobs:
         except (OSError, sqlite3.OperationalError) as error:
             raise self._unwritable(error) from None
         finally:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
         return job
 
     def close(self, request: CloseJob) -> Chore[Ok]:
         job = self.find(request.job)
         self._close(job)
-        yield from until(
-            lambda: not any(t.stopping and t.worker for t in self._state.tasks.values() if t.job is job),
-            STOP_SECONDS,
-        )
+        stopping = [task for task in self._state.tasks.values() if task.job is job and task.stopping and task.worker]
+        yield from until(lambda: not any(task.worker for task in stopping), STOP_SECONDS)
         return Ok()
 
     def cancel(self, cancel: Cancel) -> Chore[Cancelled]:

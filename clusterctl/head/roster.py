@@ -40,7 +40,8 @@ class Roster:
         self._store = store
         self._ports = [0, 0]
         self._departures: dict[str, Running[str]] = {}
-        self._hurried: set[str] = set()
+        self._dismissed: set[str] = set()  # Of those, the ones that are not to be replaced...
+        self._hurried: set[str] = set()  # ...and the ones whose tasks and values are not waited for.
         self._gate: Gate | None = None
         switchboard.listen(head_address(self.config), Keys("", ""))
 
@@ -48,6 +49,8 @@ class Roster:
         names = {member.name for member in self.config.members}
         for node in [node for node in self._core.state.nodes.values() if node.name not in names]:
             self._core.members.remove(node)
+        if names:  # A cluster that was taken down counts its workers afresh.
+            self._core.members.next_index = max(self._core.members.next_index, self.config.next_index)
         for member in self.config.members:
             self._supervise(member)
 
@@ -60,6 +63,7 @@ class Roster:
         for name, departure in list(self._departures.items()):
             if not departure.step():
                 del self._departures[name]
+                self._dismissed.discard(name)
                 self._hurried.discard(name)
         return bool(self._departures)
 
@@ -146,7 +150,7 @@ class Roster:
         return self._ports[everywhere]
 
     def _save(self, **changes: object) -> None:
-        config = self.config._replace(**changes)  # type: ignore[arg-type]
+        config = self.config._replace(next_index=self._core.members.next_index, **changes)  # type: ignore[arg-type]
         self._folder.save(config)
         self.config = config
 
@@ -167,6 +171,7 @@ class Roster:
             if name not in self._departures:
                 self._departures[name] = Running(self._depart(self.supervisors[name]))
             departures[name] = self._departures[name]
+        self._dismissed.update(names)
         self._hurried.update(names if force else ())
         problems = []
         for name, departure in departures.items():
@@ -201,7 +206,7 @@ class Roster:
             yield from supervisor.stop(for_good=False)  # First, or it could greet the head again and be given work.
             self._core.members.on_gone(node, reason)
         self._core.members.drain(node, "")
-        return (yield from self._depart(supervisor)) if node.name in self._hurried else ""
+        return (yield from self._depart(supervisor)) if node.name in self._dismissed else ""
 
     def _empty(self, node: Node, reason: str) -> Chore[None]:
         """Let its tasks finish, and move away the values that only it has."""

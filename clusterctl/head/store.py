@@ -1,5 +1,6 @@
 """Large values and files on the head's disk, and getting values there. None is ever held in memory."""
 
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -106,12 +107,12 @@ class Store:
     def tidy(self) -> None:
         """Remove what nothing refers to. A client writes a value before it submits the task that names it."""
         state = self._state
-        for name, stat in self.values.listing().items():
-            kind, _, rest = name.partition("-")
-            job = state.jobs.get(int(writer)) if kind == "put" and (writer := rest.split("-")[0]).isdigit() else None
-            young = state.now - stat.st_mtime < UNCLAIMED_SECONDS and name.startswith(("put-0-", "."))
-            if name not in self._handles.copies and not young and not (job and job.open):
-                (self.values.path / name).unlink(missing_ok=True)
+        writers = tuple(f"put-{job.id}-" for job in state.active.values() if job.open)
+        with contextlib.suppress(OSError):  # The next time will do.
+            for name, stat in self.values.listing().items():
+                young = state.now - stat.st_mtime < UNCLAIMED_SECONDS and name.startswith(("put-0-", "."))
+                if name not in self._handles.copies and not young and not name.startswith(writers):
+                    (self.values.path / name).unlink(missing_ok=True)
 
     def _nearby(self, value: Value) -> Path | None:
         """A local node's copy is read where it lies."""

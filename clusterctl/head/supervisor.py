@@ -1,6 +1,5 @@
 """Keeping one node running. Launchers block, so each node has a thread; the decisions are made in the loop."""
 
-import contextlib
 import queue
 import threading
 import traceback
@@ -11,6 +10,7 @@ from clusterctl.core.scheduler import Scheduler
 from clusterctl.launch.launcher import Attachment, Ended, Launcher, LaunchError
 from clusterctl.launch.nodefolder import NodeConfig
 from clusterctl.protocol.chores import Chore, called_back
+from clusterctl.protocol.disk import log
 from clusterctl.protocol.members import Member
 from clusterctl.protocol.reactor import Reactor
 
@@ -20,6 +20,7 @@ LONGEST_BACK_OFF_SECONDS = 15.0
 STEADY_SECONDS = 30.0
 # A node that was reached but says nothing for this long is hung. Doubled each time, in case it is only slow.
 HUNG_SECONDS = 10.0
+MOST_DOUBLINGS = 6
 
 
 class Supervisor:
@@ -75,7 +76,7 @@ class Supervisor:
         elif self._attached is not None and node.liveness in (SUSPECT, DEAD):
             if self._spoke and self.member.kind == "ssh":
                 self._attach(replace=False)  # A new tunnel is quicker than waiting for the old one to recover.
-            elif node.liveness == DEAD and (self._spoke or now - self._attached > HUNG_SECONDS * 2**self._setbacks):
+            elif node.liveness == DEAD and (self._spoke or now - self._attached > self._doubled(HUNG_SECONDS)):
                 self._setbacks += not self._spoke
                 self._attach(replace=True)
 
@@ -108,7 +109,7 @@ class Supervisor:
                 report(lambda: self._on_ended(ended))
             except Exception as error:
                 if not isinstance(error, LaunchError):
-                    traceback.print_exc()
+                    log(traceback.format_exc())
                 words = str(error)
                 report(lambda: self._on_failed(words))
 
@@ -131,9 +132,8 @@ class Supervisor:
         self._orders.put(stop)
 
     def _obey(self) -> None:
-        with contextlib.suppress(OSError):
-            while order := self._orders.get():
-                order()
+        while order := self._orders.get():
+            order()
 
     def _on_stage(self, stage: str) -> None:
         self._pending = stage.startswith("pending")
@@ -162,8 +162,11 @@ class Supervisor:
             node.reason = ended.reason if node.incarnation else f"never joined: {ended.reason}"
         self._back_off()
 
+    def _doubled(self, seconds: float) -> float:
+        return seconds * (1 << min(self._setbacks, MOST_DOUBLINGS))
+
     def _back_off(self) -> None:
-        delay = min(FIRST_BACK_OFF_SECONDS * 2 ** min(self._setbacks, 10), LONGEST_BACK_OFF_SECONDS)
+        delay = min(self._doubled(FIRST_BACK_OFF_SECONDS), LONGEST_BACK_OFF_SECONDS)
         self._due = self._state.now + (delay if self._setbacks else 0)
         self._attached, self._pending = None, False
         self._setbacks += 1

@@ -40,6 +40,7 @@ class ClusterConfig(NamedTuple):
     owner: Process | None = None  # A private cluster ends with it.
     passes: Sequence[Pass] = ()
     ports: Sequence[int] = (0, 0)  # On loopback, and on every interface. 0: not listening there.
+    next_index: int = 0  # No new worker gets a lower one, so a removed node leaves a gap.
 
 
 def home() -> Path:

@@ -112,8 +112,12 @@ class Logistics:
             self._unsent_bytes = 0
         return self._uplink.unconfirmed_bytes + self._unsent_bytes < UNCONFIRMED_BYTES
 
+    def disown(self, keys: list[str]) -> None:
+        """Say that resident values are gone. Until the head knows, it keeps sending the tasks that take them."""
+        self._uplink.send(Dropped(keys, self.peer.name, f"its runner on {self.peer.name} ended"))
+
     def give_back(self, attempt: Attempt) -> None:
-        self._release(attempt)
+        self.release(attempt)
         self._uplink.send(Returned(attempt.run.id, attempt.run.task))
 
     def report(self, attempt: Attempt, done: Done) -> None:
@@ -121,14 +125,17 @@ class Logistics:
             for key in attempt.reserved:
                 self._store.discard(key)
         if attempt.borrowed:
-            self._release(attempt)
+            self.release(attempt)
         self._reported.append(attempt)
         self._uplink.keep(done)
 
     def deliver(self, attempt: Attempt, done: Done) -> Chore[None]:
         """Have the head fetch the output files, and only then report."""
+        self._delivering[attempt.run.id] = attempt  # At once: a greeting that left it out would have it run again.
+        return self._deliver(attempt, done)
+
+    def _deliver(self, attempt: Attempt, done: Done) -> Chore[None]:
         run, files = attempt.run, []
-        self._delivering[run.id] = attempt
         try:
             for n, (path, destination) in enumerate(attempt.outputs):
                 stat, key = os.stat(path), "" if os.path.isdir(path) else f"o-{run.id}-{n}"
@@ -151,7 +158,7 @@ class Logistics:
         self._reported = [attempt for attempt in self._reported if attempt.run.id in kept]
         return [*self._reported, *self._delivering.values()]
 
-    def _release(self, attempt: Attempt) -> None:
+    def release(self, attempt: Attempt) -> None:
         if attempt.borrowed:
             self._sites.give_back(attempt.site, attempt.borrowed)
             attempt.borrowed = ()

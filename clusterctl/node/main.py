@@ -151,8 +151,7 @@ class Node:
 
     def _on_runner_lost(self, runner: Runner) -> None:
         if runner.keys:
-            name = self._config.name
-            self._uplink.send(messages.Dropped(list(runner.keys), name, f"its runner on {name} ended"))
+            self._logistics.disown(list(runner.keys))
         if runner.status and runner.status not in (-signal.SIGTERM, -signal.SIGKILL):
             self._log(f"runner {runner.pid} {processes.describe_exit(runner.status)}")
 

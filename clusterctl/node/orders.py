@@ -63,6 +63,12 @@ class Orders:
 
     def tidy(self, now: float) -> None:
         self._services.pool.tend(self.workers, now)
+        for runner in self._runners.values():  # An attempt that had to wait may bring a spec that is forgotten.
+            for id in runner.specs - self._specs.keys():
+                self._on_forget(Forget(id))
+        self._prune_sites()
+
+    def _prune_sites(self) -> None:
         residences = [runner.site for runner in self._runners.values() if runner.keys]
         self._sites.prune(self._specs.values(), residences + [attempt.site for attempt in self.attempts()])
 
@@ -93,6 +99,8 @@ class Orders:
 
     def _on_assign(self, assign: Assign) -> None:
         spec = self._specs[assign.spec]
+        if self._sites.lacks(spec):  # Or it could share the copy of a job that has just ended, with what that wrote.
+            self._prune_sites()
         site = HOME if spec.kind == TRIAL else self._sites.of(spec, self._advance)
         attempts = [Attempt(run, assign, spec, site) for run in assign.runs]
         if assign.worker == ERRAND:

@@ -1,5 +1,6 @@
 """What a runner asks of the store: room for a value, and the parcels that the ranks of a gang pass round."""
 
+import contextlib
 from collections.abc import Callable
 
 from clusterctl.node.attempts import Attempt
@@ -30,7 +31,8 @@ class Parcels:
             runner.order(Path("", Error("unavailable", "ClusterUnavailable", str(error), "node")))
 
     def on_wrote(self, wrote: Wrote) -> None:
-        self._store.add(wrote.key)
+        with contextlib.suppress(OSError):  # Its file has gone, which whoever wants it will be told.
+            self._store.add(wrote.key)
         self._transfers.offer(wrote.key)
         self._hand_over(wrote.key)
 
@@ -58,13 +60,17 @@ class Parcels:
             self._peers.post(want.peer, Free([want.key]))
             self._hand_over(want.key)
         elif runner := self._wanted.pop(want.key, None):
-            why = failure.error or f"{want.peer.name} no longer has it"
-            runner.order(Path("", Error("unavailable", "PeerFailed", f"cannot take a rank's data: {why}", "node")))
+            runner.order(_untaken(failure.error or f"{want.peer.name} no longer has it"))
 
     def _hand_over(self, key: str) -> None:
         if runner := self._wanted.pop(key, None):
             self._last[runner] = key
-            runner.order(Path(str(self._store.find(key))))
+            path = self._store.find(key)
+            runner.order(Path(str(path)) if path else _untaken(f"{self._name} no longer has it"))
+
+
+def _untaken(why: object) -> Path:
+    return Path("", Error("unavailable", "PeerFailed", f"cannot take a rank's data: {why}", "node"))
 
 
 def _is(key: str) -> Callable[[str], bool]:

@@ -105,7 +105,8 @@ class Peers:
                 self._reactor.watch(router, functools.partial(self._read, router, None, routed=True))
                 bound = router.getsockopt_string(zmq.LAST_ENDPOINT)
                 if not address:
-                    port_file.write_text(bound.rpartition(":")[2])
+                    with contextlib.suppress(OSError):
+                        port_file.write_text(bound.rpartition(":")[2])
                 return bound
         return ""
 

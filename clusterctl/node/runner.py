@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import mmap
 import os
 import signal
 import socket
@@ -10,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from clusterctl import processes
-from clusterctl.limits import KIB
 from clusterctl.node.sites import HOME
 from clusterctl.processes import Process
 from clusterctl.protocol import runners
@@ -18,9 +18,9 @@ from clusterctl.protocol.codec import Malformed, Message, Vocabulary
 from clusterctl.protocol.messages import Done
 from clusterctl.protocol.reactor import Reactor
 from clusterctl.protocol.runners import TICKET, Collect, Drain, Ready, Reserve, Spent, Unframer, Want, Withdraw, Wrote
-from clusterctl.protocol.work import Environment
+from clusterctl.protocol.work import Environment, Error
 
-_PIPE_BYTES = 64 * KIB
+_PIPE_BYTES = 16 * mmap.PAGESIZE  # The most that one holds.
 _REPORTS = Vocabulary(Done, Ready, Reserve, Wrote, Want, Collect, Drain, Spent)
 
 
@@ -49,6 +49,7 @@ class Runner:
         self.user: User | None = None  # Who has runs in it now.
         self.ready = False
         self.ending = False
+        self.verdict: Error | None = None  # Why it is being ended, if that is its task's fault.
         self.status: int | None = None
         self.used = now
         self.specs: set[int] = set()
@@ -64,25 +65,33 @@ class Runner:
         self.listen(True)
 
     def _spawn(self, variables: Mapping[str, str]) -> None:
-        self._socket, far = (end.detach() for end in socket.socketpair())
-        (self._reports, report), (self._stacks, stack), (self._ticket_out, self._ticket_in) = (os.pipe() for _ in "...")
-        (stdout, one), (stderr, two) = os.pipe(), os.pipe()
-        self._outputs = {1: stdout, 2: stderr}
-        self._ours = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in, stdout, stderr]
-        places = {1: one, 2: two, runners.ORDERS: far, runners.REPORTS: report, runners.TICKETS: self._ticket_out}
-        places |= {runners.STACKS: stack, runners.UNREAD_STDOUT: stdout, runners.UNREAD_STDERR: stderr}
-        # Copies above all of those places, so that putting one in its place cannot overwrite another.
-        copies = {place: fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 16) for place, source in places.items()}
-        python, *arguments = processes.command("worker")
+        opened: list[int] = []
+        self._ours: list[int] = []
+
+        def noted(*descriptors: int) -> tuple[int, ...]:
+            opened.extend(descriptors)
+            return descriptors
+
         try:
-            actions = [(os.POSIX_SPAWN_DUP2, copy, place) for place, copy in copies.items()]
+            self._socket, far = noted(*(end.detach() for end in socket.socketpair()))
+            self._reports, report = noted(*os.pipe())
+            self._stacks, stack = noted(*os.pipe())
+            self._ticket_out, self._ticket_in = noted(*os.pipe())
+            (stdout, one), (stderr, two) = noted(*os.pipe()), noted(*os.pipe())
+            places = {1: one, 2: two, runners.ORDERS: far, runners.REPORTS: report, runners.TICKETS: self._ticket_out}
+            places |= {runners.STACKS: stack, runners.UNREAD_STDOUT: stdout, runners.UNREAD_STDERR: stderr}
+            actions = []
+            for place, source in places.items():
+                # A copy above all of those places, so that putting one in its place cannot overwrite another.
+                [copy] = noted(fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 16))
+                actions.append((os.POSIX_SPAWN_DUP2, copy, place))
+            python, *arguments = processes.command("worker")
             self.pid = os.posix_spawn(python, [python, "-u", *arguments], variables, file_actions=actions, setsid=True)
-        except OSError:
-            self._close_ours()
-            raise
+            self._ours = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in, stdout, stderr]
         finally:
-            for descriptor in (far, report, stack, one, two, *copies.values()):
+            for descriptor in set(opened) - set(self._ours):
                 os.close(descriptor)
+        self._outputs = {1: stdout, 2: stderr}
         self.process = Process.find(self.pid) or Process(self.pid, 0.0)
         for descriptor in self._ours:
             os.set_blocking(descriptor, False)
@@ -112,8 +121,11 @@ class Runner:
             self._orders = []
             self._write()
         if self._tickets and not self.ending:
-            os.write(self._ticket_in, struct.pack(f"={len(self._tickets)}q", *self._tickets))
-            self._tickets = []
+            try:  # A user with many pipes open gets small ones, so the rest may have to wait for a later turn.
+                written = os.write(self._ticket_in, struct.pack(f"={len(self._tickets)}q", *self._tickets))
+            except BlockingIOError:
+                return
+            del self._tickets[: written // TICKET.size]
 
     def _write(self) -> None:
         try:
@@ -166,13 +178,10 @@ class Runner:
         return _read(self._stacks).decode(errors="replace") if self._ours else ""
 
     def close(self) -> None:
-        for descriptor in self._ours:
+        ours, self._ours = self._ours, []
+        for descriptor in ours:
             self._reactor.ignore(descriptor)
-        self._close_ours()
-
-    def _close_ours(self) -> None:
-        while self._ours:
-            os.close(self._ours.pop())
+            os.close(descriptor)
 
 
 def _read(descriptor: int, reactor: Reactor | None = None) -> bytes:

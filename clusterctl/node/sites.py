@@ -56,6 +56,9 @@ class Sites:
         self._workspaces: list[Workspace] = []  # The one used longest ago comes first.
         self._names = itertools.count(1)
 
+    def lacks(self, spec: Spec) -> bool:
+        return self._folder is not None and _key(spec) not in self._sites
+
     def of(self, spec: Spec, on_ready: Callable[[], object]) -> Site:
         if self._folder is None:
             return HOME

@@ -31,7 +31,9 @@ class Store:
 
     def find(self, key: str) -> Path | None:
         if key in self.held:
-            return self.held[key][0].path / key
+            if os.path.exists(path := self.held[key][0].path / key):
+                return path
+            self.discard(key)  # Such as by systemd, which empties shared memory when its owner logs out.
         if key.startswith(FILE_PREFIX):
             return self.files.find(key)
         return self.exports.get(key) or (self._heads.find(key) if self._heads else None)

@@ -36,7 +36,6 @@ class Worker:
         self.since = 0.0  # When the first of its attempts became the first.
         self._pace = 1.0  # The seconds that its last task took.
         self._pool, self._logistics, self._parcels, self._chores = services
-        self._verdict: Error | None = None  # Why its runner is being ended.
 
     def backlog(self) -> float:
         """The seconds of work that wait in its runner."""
@@ -71,11 +70,14 @@ class Worker:
     def _supply(self, attempt: Attempt) -> Chore[None]:
         verdict = yield from self._logistics.supply(attempt)
         attempt.supplying, attempt.supplied = False, True
-        if attempt not in self.waiting or verdict is False:
-            self.waiting = deque(other for other in self.waiting if other is not attempt)
-            self._logistics.give_back(attempt)
-        elif isinstance(verdict, Error):
-            self._refuse(self.waiting.popleft(), verdict)
+        if attempt not in self.waiting:  # It was taken back meanwhile, but may have borrowed files since.
+            self._logistics.release(attempt)
+        elif verdict is not True:
+            self.waiting.remove(attempt)  # Those of a runner that has ended may be ahead of it by now.
+            if isinstance(verdict, Error):
+                self._refuse(attempt, verdict)
+            else:
+                self._logistics.give_back(attempt)
         self.advance()
 
     def _runner_for(self, attempt: Attempt) -> Runner | Error | None:
@@ -104,7 +106,9 @@ class Worker:
         for input in attempt.run.inputs:
             if input.value.form in holders:
                 holders[input.value.form].add(self._pool.holder(input.value.key, self))
-        if None in holders[RESIDENT]:  # The head has been told by now, and knows whether it can be built again.
+        if None in holders[RESIDENT]:  # The head knows whether it can be built again.
+            keys = (input.value.key for input in attempt.run.inputs if input.value.form == RESIDENT)
+            self._logistics.disown([key for key in keys if not self._pool.holder(key, self)])
             return Error("lost", "HandleLost", "a resident input was lost with its runner", "runner")
         if len(holders[RESIDENT]) > 1:
             return Error("invalid", "InvalidRequest", "its resident inputs live in different runners of one worker")
@@ -144,9 +148,12 @@ class Worker:
     def on_reports(self, reports: list[Message]) -> None:
         runner, sent, finished = self.runner, self.sent, False
         assert runner is not None
+        outputs: list[Collect] = []  # They come in one frame with their `Done`.
         for report in reports:
             if type(report) is Done:
-                if not self._verdict:
+                if not runner.verdict:
+                    if outputs:
+                        sent[0].outputs, outputs = outputs, []
                     self._on_done(runner, sent.popleft(), report)
                     finished = True
             elif isinstance(report, Drain):
@@ -159,8 +166,8 @@ class Worker:
             elif isinstance(report, Want):
                 self._parcels.on_want(runner, sent[0], report)
             elif isinstance(report, Collect):
-                sent[0].outputs = (*sent[0].outputs, report)
-            elif isinstance(report, Spent) and not self._verdict:
+                outputs.append(report)
+            elif isinstance(report, Spent) and not runner.verdict:
                 self._pool.end(runner)
                 self.waiting.extendleft(reversed(sent))
                 sent.clear()
@@ -194,13 +201,12 @@ class Worker:
     def on_runner_ended(self, runner: Runner) -> None:
         """Only the task that it was in is blamed. If it never got as far as any, the first one is."""
         unstarted = runner.revoke()
-        verdict, self._verdict = self._verdict, None
         self._parcels.interrupt(runner, None)
         if self.sent and (self.sent[0].run.id not in unstarted or not runner.ready):
             attempt = self.sent.popleft()
             how = processes.describe_exit(runner.status) if runner.status is not None else "ended"
             words = b"".join(data for _, data in runner.preface).decode(errors="replace")[-2000:]
-            error = verdict or Error("crashed", "WorkerLost", f"its runner {how}\n{words}".strip(), "runner")
+            error = runner.verdict or Error("crashed", "WorkerLost", f"its runner {how}\n{words}".strip(), "runner")
             self._logistics.report(
                 attempt, Done(attempt.run.id, attempt.run.task, time.monotonic() - self.since, error=error)
             )
@@ -229,7 +235,7 @@ class Worker:
         """End the runner, unless that attempt turns out to have ended by itself."""
         self.take_back(keep_first=True)
         if attempt is self.running() and self.runner:
-            self._verdict = error
+            self.runner.verdict = error
             self._pool.end(self.runner)
 
     def take_back(self, keep_first: bool) -> None:

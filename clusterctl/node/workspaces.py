@@ -40,8 +40,8 @@ class Workspace:
     def lend(self, files: Sequence[File]) -> None:
         """Add a task's own files."""
         with self._lock:
-            self._borrowers.update(file.path for file in files)
-            self._copy(file for file in files if self._borrowers[file.path] == 1)
+            self._copy(file for file in files if not self._borrowers[file.path])
+            self._borrowers.update(file.path for file in files)  # Only now, or a failed copy would pass for a made one.
 
     def take_back(self, files: Sequence[File]) -> None:
         with self._lock:

@@ -64,7 +64,10 @@ class Reactor:
                 result = error
             self.soon(lambda: then(result))
 
-        threading.Thread(target=run, daemon=True).start()
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        except RuntimeError:  # Tasks have used up the user's processes, and this may be what ends them.
+            run()
 
     def on_signal(self, number: int, callback: Callable[[], object]) -> None:
         signal.signal(number, lambda *_: self.soon(callback))

@@ -66,6 +66,9 @@ class Transfers:
         self, key: str, holders: Sequence[Peer], then: Callable[[PullFailed | None], object], wait: bool = False
     ) -> None:
         """Copy a value here, once however many want it. With `wait`, keep asking until its holder has written it."""
+        if key not in self._pulls and not holders:
+            then(PullFailed([]))
+            return
         if key not in self._pulls:
             self._pulls[key] = _Pull(key, holders, wait)
             self._queue.append(self._pulls[key])
@@ -159,6 +162,7 @@ class Transfers:
             self._chunk_bytes[sender] = max(length // 2, SMALLEST_CHUNK_BYTES)
         self._ask(pull)
         if not pull.asked:
+            self._store.add(pull.key)
             self._finish(pull, None)
 
     def _finish(self, pull: _Pull, failure: PullFailed | None) -> None:
@@ -167,9 +171,7 @@ class Transfers:
         self._active.pop(pull.key, None)
         if pull.file is not None:
             os.close(pull.file)
-        if failure is None:
-            self._store.add(pull.key)
-        elif pull.total is not None:
+        if failure and pull.total is not None:
             self._store.discard(pull.key)
         for callback in pull.callbacks:
             callback(failure)

@@ -57,6 +57,13 @@ def test_holders_that_lack_it_or_are_silent_are_passed_over(tmp_path):
     assert network.pull("silent", "empty", "holder") is None
 
 
+def test_a_pull_whose_file_vanishes_ends_with_that_error(tmp_path):
+    network = Network(tmp_path)
+    network.hold(b"value")
+    network.shelves["reader"].add = lambda key: (tmp_path / "vanished").replace(tmp_path / key)
+    assert isinstance(network.pull("holder").error, FileNotFoundError)
+
+
 def test_a_key_cannot_name_a_file_off_the_shelf(tmp_path):
     (tmp_path / "secret").write_text("mine")
     shelf = Shelf(tmp_path / "shelf")

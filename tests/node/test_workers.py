@@ -1,0 +1,65 @@
+"""Orders of events that real processes seldom produce, with a stand-in for the pool and its runners."""
+
+from unittest.mock import Mock
+
+from clusterctl.node.attempts import Attempt, Logistics
+from clusterctl.node.sites import HOME
+from clusterctl.node.workers import Services, Worker
+from clusterctl.protocol.chores import Chores, until
+from clusterctl.protocol.messages import Abort, Assign, Done, Peer, Run
+from clusterctl.protocol.runners import Collect, Spent
+from clusterctl.protocol.work import CALL, Error, Spec
+
+ERROR = Error("unavailable", "ClusterUnavailable", "as scripted")
+
+
+def attempt(number):
+    run = Run(number, number, 1, b"")
+    return Attempt(run, Assign(0, 1, [run]), Spec(1, CALL, "f"), HOME)
+
+
+def make_worker(logistics):
+    def acquire(worker, character, *_):
+        return Mock(character=character, ending=False, verdict=None, preface=[], specs=set(), revoke=lambda *_: set())
+
+    chores, pool = Chores(), Mock(acquire=acquire, end=lambda runner: setattr(runner, "ending", True))
+    return Worker(0, Services(pool, logistics, Mock(), chores)), chores
+
+
+def test_inputs_that_cannot_be_stored_fail_their_own_task():
+    first, second, failed = attempt(1), attempt(2), []
+
+    def supply(_):
+        yield from until(lambda: failed)
+        return ERROR
+
+    logistics = Mock(needs_supplies=lambda each: each is second, supply=supply)
+    worker, chores = make_worker(logistics)
+    worker.add([first])
+    worker.add([second])
+    first.supplying = True  # Which keeps it in the queue once its runner has turned it down.
+    worker.on_reports([Spent()])
+    failed.append(True)
+    chores.step()
+    logistics.report.assert_called_once_with(second, Done(2, 2, 0.0, error=ERROR))
+    assert list(worker.waiting) == [first]
+
+
+def test_the_verdict_on_one_runner_does_not_silence_the_next():
+    logistics, first, second = Mock(needs_supplies=lambda _: False), attempt(1), attempt(2)
+    worker, _ = make_worker(logistics)
+    worker.add([first])
+    worker.kill(first, ERROR)
+    worker.runner.revoke = lambda *_: {1}  # It had not started after all.
+    worker.abort(first, Abort(1, ERROR))
+    worker.add([second])
+    worker.on_reports([Done(2, 2, 0.0)])
+    logistics.report.assert_called_once_with(second, Done(2, 2, 0.0))
+
+
+def test_a_greeting_lists_a_run_from_the_moment_that_its_outputs_await_delivery():
+    logistics, first = Logistics(Peer("n"), Mock(kept=list), Mock(), Mock(), Mock()), attempt(1)
+    worker, _ = make_worker(logistics)
+    worker.add([first])
+    worker.on_reports([Collect("/copy/out", "/out"), Done(1, 1, 0.0)])
+    assert logistics.unconfirmed() == [first]
