@@ -1,0 +1,45 @@
+"""A node does not choose what the head reads or writes."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from clusterctl.head.files import Files
+from clusterctl.protocol.chores import Refusal
+from clusterctl.protocol.codec import pack
+from clusterctl.protocol.messages import Peer
+from clusterctl.protocol.questions import Deliver, FindProject
+from clusterctl.protocol.work import COMMAND, Environment, File, Invocation, Output, Spec
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Of a head whose one task runs in `project`, and writes `out` and `plots/*.png`."""
+    recipe = SimpleNamespace(spec=Spec(1, COMMAND, "", environment=Environment(f"{tmp_path}/project"), files=True))
+    invocation = Invocation(outputs=[Output("out"), Output("plots/*.png", glob=True)])
+    core = Mock()
+    core.state.recipes = {1: recipe}
+    core.outcomes.holder.return_value = SimpleNamespace(recipe=recipe, payload=pack(invocation))
+    return Files(Mock(), core, Mock(), SimpleNamespace(specs={}))
+
+
+def deliver(files, path):
+    list(files.deliver(Mock(), Deliver(1, 1, [File(path, "", 0)], Peer("lab1"))))
+
+
+def test_a_declared_output_is_taken(files, tmp_path):
+    deliver(files, f"{tmp_path}/project/plots/a.png")
+    assert list((tmp_path / "project/plots").iterdir())
+
+
+@pytest.mark.parametrize("path", ["other", "project/outside", "project/out/../../other", "project/plots/a.py"])
+def test_any_other_path_is_refused(files, tmp_path, path):
+    with pytest.raises(Refusal, match="not among the task's outputs"):
+        deliver(files, f"{tmp_path}/{path}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_is_no_jobs_project_is_not_handed_out(files, tmp_path):
+    with pytest.raises(Refusal, match="no job has that project"):
+        next(files.find_project(Mock(), FindProject(Environment(str(tmp_path)))))
