@@ -9,6 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from tests.cli.jobs.reading import column, detached, reached, rows
+from tests.servers import wait_until
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -78,3 +79,18 @@ def test_wait_outlasts_a_killed_head(shell):
         shell.write("gate", "")
         shell("up")
         assert (wait.stdout.read(), wait.wait()) == ("gate\n", 0)
+
+
+def test_what_a_dead_head_cannot_vouch_for_is_not_claimed(shell):
+    shell("up", "-n", "1")
+    shell("submit", "model:count", "100000")
+    shell("submit", "--detach", "model:gated", ":::", "gate")
+    wait_until(lambda: shell.json("jobs")[1]["tasks"]["running"])
+    [folder] = shell.clusters()
+    folder.head().send(signal.SIGKILL)
+    wait_until(lambda: not folder.head())
+    shown = shell("results", "2", expect=1)
+    assert ",waiting," in shown.stdout
+    assert "1 waiting" in shown.stderr
+    shell("down", "--discard")
+    assert "was lost" in shell("get", "1", expect=1).stderr

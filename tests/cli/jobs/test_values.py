@@ -161,12 +161,5 @@ def test_a_per_worker_value_is_shown_with_its_members(lab):
         assert [(member["handle"], member["nodes"]) for member in line["members"]] == expected
 
 
-def test_a_lost_array_is_not_summarised_as_if_it_were_there(shell):
-    shell("up", "-n", "1")
-    shell("submit", "model:count", "100000")
-    shell("down", "--discard")
-    assert "was lost" in shell("get", "1", expect=1).stderr
-
-
 def test_a_node_is_not_taken_for_a_job(lab):
     assert "local1 is a node" in lab("cancel", "local1", expect=2).stderr
