@@ -8,7 +8,7 @@ from clusterctl.core.lanes import Lanes
 from clusterctl.core.nodes import HEALTHY, Node, Worker
 from clusterctl.core.state import State, made
 from clusterctl.core.tasks import Task
-from clusterctl.protocol.messages import Assign, Run, Seat
+from clusterctl.protocol.messages import Assign, Input, Run, Seat
 from clusterctl.protocol.work import RUNNING
 
 _SHELVES = 16
@@ -41,11 +41,19 @@ class Crew:
             self.vacant += 1
         self._lanes.stirred[node.name] = None
 
-    def dispatch(self, task: Task, worker: Worker, gpus: Sequence[str] = (), seat: Seat | None = None) -> None:
+    def dispatch(
+        self,
+        task: Task,
+        worker: Worker,
+        gpus: Sequence[str] = (),
+        seat: Seat | None = None,
+        inputs: Sequence[Input] = (),
+    ) -> None:
         state, recipe, draft = self._state, task.recipe, worker.draft
         task.lane = None
         task.run = state.new_run()
-        inputs = self._handles.inputs_for(task, worker.index) if task.inputs else ()
+        if task.inputs and not inputs:
+            inputs = self._handles.inputs_for(task, worker.index)
         run = made(Run, (task.run, task.id, task.attempts + 1, task.payload, inputs))
         self.occupy(task, worker, gpus)
         if draft and draft.spec == recipe.spec.id:

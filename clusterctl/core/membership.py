@@ -8,6 +8,7 @@ from clusterctl.core.nodes import DEAD, HEALTHY, STARTING, SUSPECT, Node, Worker
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.rows import RECOMPUTED, STRANDED, NodeRow
 from clusterctl.core.state import State
+from clusterctl.core.tasks import Task
 from clusterctl.limits import QUARANTINE_STRIKES, SUSPECT_SECONDS
 from clusterctl.protocol.ids import task_of, value_key
 from clusterctl.protocol.messages import Abort, Hello, Holding, Welcome
@@ -174,7 +175,7 @@ class Membership:
                 state.outbox.append((node.name, Abort(task.run, task.stopping)))
             return
         task, worker = state.tasks.get(holding.task), state.workers.get(holding.worker)
-        if not (task and worker and worker.node is node and self._adoptable(task.id, holding.run)):
+        if not (task and worker and worker.node is node and self._adoptable(task, holding)):
             state.outbox.append((node.name, Abort(holding.run, _SUPERSEDED)))
             return
         task.history = tuple(event for event in task.history if (event.what, event.run) != (STRANDED, holding.run))
@@ -183,13 +184,14 @@ class Membership:
         if task.stopping:
             state.outbox.append((node.name, Abort(task.run, task.stopping)))
 
-    def _adoptable(self, id: int, run: int) -> bool:
-        tasks = self._state.tasks
-        task = tasks[id]
+    def _adoptable(self, task: Task, holding: Holding) -> bool:
+        tasks, run = self._state.tasks, holding.run
         if task.state != WAITING or task.worker or task.recipe.gang is not None:
             return False
         # Its report has been counted before, or it may have read an input that has since been replaced.
         repeat = any(event.run >= run and event.what != STRANDED for event in task.history)
         producers = [tasks.get(task_of(handle)) for handle in task.sources]
         replaced = any(not p or any(event.what == RECOMPUTED for event in p.history) for p in producers)
-        return not repeat and not replaced
+        # In a chain it has read the value of one particular run, which counts only if that was adopted too.
+        orphaned = holding.after and not any(p and p.worker and p.run == holding.after for p in producers)
+        return not (repeat or replaced or orphaned)

@@ -5,6 +5,7 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
+from clusterctl.core.chains import Chains
 from clusterctl.core.crew import Crew
 from clusterctl.core.handles import Handles
 from clusterctl.core.lanes import Lane, Lanes, Needs
@@ -29,27 +30,35 @@ class Placement:
         self._lanes = lanes
         self._crew = crew
         self._streams = streams
+        self._chains = Chains(state, handles, crew)
         self._reserved: dict[Node, int] = {}  # Idle workers that are being saved up.
         self._scarce: dict[Node, None] = {}  # Nodes whose GPUs and memory are.
         self._no_prefetch: set[str] = set()  # Nodes where a worker must come free; "" stands for all.
         self._gang_waits = False
 
     def place(self) -> None:
-        if contenders := self._lanes.awake():
-            self._contend(contenders)
+        contenders = self._lanes.awake()
+        if (not contenders or self._contend(contenders)) and self._handles.readers:
+            for worker in list(self._crew.hungry):
+                self._chains.extend(worker)
         self._crew.end_turn()
 
-    def _contend(self, contenders: list[tuple[int, int, Lane]]) -> None:
+    def _contend(self, contenders: list[tuple[int, int, Lane]]) -> bool:
+        """Whether all were placed."""
         heapq.heapify(contenders)
+        placed = True
         self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, {}, set(), False
         while contenders:
             _, tie, lane = heapq.heappop(contenders)
             until = contenders[0][0] if contenders else None
-            if self._advance(lane, until) and (task := lane.first()):
+            if not self._advance(lane, until):
+                placed = False
+            elif task := lane.first():
                 heapq.heappush(contenders, (task.rank, tie, lane))
         # What holds these back can end without anything happening on them.
         for node in (*self._reserved, *self._scarce):
             self._lanes.stirred[node.name] = None
+        return placed
 
     def _advance(self, lane: Lane, until: int | None) -> bool:
         """Place a lane's tasks up to that rank. False if one could not be placed."""

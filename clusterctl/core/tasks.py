@@ -134,9 +134,9 @@ class Batch:
 
 class Task:
     __slots__ = (
-        "attempts", "batch", "blockers", "error", "finished", "freed", "gpus", "heirs", "history", "holders", "home",
-        "id", "inputs", "job", "keyed", "lane", "lent", "lineage", "node", "payload", "rank", "read", "recipe", "run",
-        "seconds", "solo", "sources", "started", "state", "stopping", "tied", "values", "worker",
+        "attempts", "batch", "blockers", "error", "finished", "followed", "freed", "gpus", "heirs", "history",
+        "holders", "home", "id", "inputs", "job", "keyed", "lane", "lent", "lineage", "node", "payload", "rank", "read",
+        "recipe", "run", "seconds", "solo", "sources", "started", "state", "stopping", "tied", "values", "worker",
     )  # fmt: skip
 
     def __init__(self, id: int, recipe: Recipe, batch: Batch, call: Call, order: int) -> None:
@@ -152,6 +152,7 @@ class Task:
         self.inputs = (*recipe.inputs, *call.inputs) if call.inputs else recipe.inputs
         self.sources: Sequence[int] = ()  # Its inputs, and what those that are groups stand for.
         self.blockers: set[int] | None = None  # Sources that are not ready.
+        self.followed = False  # It has been sent behind the task that it waits for, which is tried only once.
         self.tied = False  # Some source cannot simply travel with it, and so has a say in where it runs.
         self.rank = order - recipe.head_start  # Lower goes first.
         self.lane: Lane | None = None

@@ -35,7 +35,13 @@ class Attempt:
         self.site = site
 
     def holding(self) -> Holding:
-        return Holding(self.run.id, self.run.task, self.run.attempt, self.assign.worker, self.assign.gpus)
+        run = self.run
+        return Holding(run.id, run.task, run.attempt, self.assign.worker, self.assign.gpus, run.after)
+
+    def self_contained(self) -> bool:
+        """Whether all that it needs has come with it."""
+        inputs = self.run.inputs
+        return not self.spec.files and not (inputs and any(each.value.key for each in inputs))
 
 
 class Logistics:
@@ -55,8 +61,9 @@ class Logistics:
 
     def needs_supplies(self, attempt: Attempt) -> bool:
         """Finds the inputs that are here already."""
-        if attempt.run.inputs:
-            attempt.run = attempt.run._replace(inputs=list(map(self._located, attempt.run.inputs)))
+        if attempt.self_contained():
+            return False
+        attempt.run = attempt.run._replace(inputs=list(map(self._located, attempt.run.inputs)))
         lacking = any(each.value.stored and not each.path for each in attempt.run.inputs)
         return lacking or (attempt.spec.files and attempt.site.workspace is not None)
 

@@ -15,13 +15,13 @@ from clusterctl.node.sites import HOME
 from clusterctl.processes import Process
 from clusterctl.protocol import runners
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary
-from clusterctl.protocol.messages import Done
+from clusterctl.protocol.messages import Done, Returned
 from clusterctl.protocol.reactor import Reactor
 from clusterctl.protocol.runners import TICKET, Collect, Drain, Ready, Reserve, Spent, Unframer, Want, Withdraw, Wrote
 from clusterctl.protocol.work import Environment, Error
 
 _PIPE_BYTES = 16 * mmap.PAGESIZE  # The most that one holds.
-_REPORTS = Vocabulary(Done, Ready, Reserve, Wrote, Want, Collect, Drain, Spent)
+_REPORTS = Vocabulary(Done, Returned, Ready, Reserve, Wrote, Want, Collect, Drain, Spent)
 
 
 class Character(NamedTuple):

@@ -12,7 +12,7 @@ from clusterctl.node.pool import Pool
 from clusterctl.node.runner import Character, Runner
 from clusterctl.protocol.chores import Chore, Chores
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.messages import ERRAND, Abort, Done
+from clusterctl.protocol.messages import ERRAND, Abort, Done, Returned
 from clusterctl.protocol.runners import Collect, Drain, Proceed, Ready, Reserve, Spent, Want, Wrote
 from clusterctl.protocol.work import COMMAND, EACH, RESIDENT, TRIAL, Error
 
@@ -121,8 +121,8 @@ class Worker:
         """The first that waits, and those behind it that are just like it."""
         waiting, first = self.waiting, self.waiting.popleft()
         batch = [first]
-        if not (first.run.inputs or first.spec.files):
-            while waiting and waiting[0].assign is first.assign and not waiting[0].run.inputs:
+        if first.self_contained():
+            while waiting and waiting[0].assign is first.assign and waiting[0].self_contained():
                 batch.append(waiting.popleft())
         runner.keys.update(input.value.key for input in first.run.inputs if input.value.form == EACH)
         if first.spec.id not in runner.specs:
@@ -156,6 +156,9 @@ class Worker:
                         sent[0].outputs, outputs = outputs, []
                     self._on_done(runner, sent.popleft(), report)
                     finished = True
+            elif isinstance(report, Returned) and not runner.verdict:
+                self._logistics.give_back(sent.popleft())
+                finished = True
             elif isinstance(report, Drain):
                 runner.read_output()
                 runner.order(Proceed())

@@ -52,6 +52,7 @@ class Input(NamedTuple):
     value: Value
     holders: Sequence[Peer] = ()
     path: str = ""  # Filled in by the node.
+    after: int = 0  # For a run's first input: the value is that of this run, which is just ahead in the same runner.
 
 
 class Run(NamedTuple):
@@ -62,6 +63,10 @@ class Run(NamedTuple):
     attempt: int
     payload: bytes
     inputs: Sequence[Input] = ()
+
+    @property
+    def after(self) -> int:
+        return self.inputs[0].after if self.inputs else 0
 
 
 class Seat(NamedTuple):
@@ -114,6 +119,7 @@ class Holding(NamedTuple):
     attempt: int
     worker: int
     gpus: Sequence[str] = ()
+    after: int = 0  # As in its first `Input`.
 
 
 class Machine(NamedTuple):

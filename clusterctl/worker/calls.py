@@ -97,7 +97,7 @@ class Calls:
 
     def _take(self, handle: int) -> object:
         if handle not in self._taken:
-            _, value, _, path = self._inputs[handle]
+            value, path = self._inputs[handle].value, self._inputs[handle].path
             if value.form == EACH and value.key not in self.residents:
                 self.residents[value.key] = self._build(value)
             self._taken[handle] = (

@@ -10,7 +10,7 @@ from clusterctl import system
 from clusterctl.protocol import runners
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.messages import Assign, Done, Forget, Free, Run
+from clusterctl.protocol.messages import Assign, Done, Forget, Free, Input, Returned, Run
 from clusterctl.protocol.runners import Become, Ready, Spent, Withdraw
 from clusterctl.protocol.work import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Spec, Value
 from clusterctl.worker import imports
@@ -49,6 +49,7 @@ class Runner:
 
     def serve(self) -> None:
         channel, pid, job = self._channel, os.getpid(), None
+        done = Done(0, 0, 0.0)
         channel.tell(Ready())
         while True:
             ticket = channel.ticket()
@@ -57,6 +58,11 @@ class Runner:
             spec, assign, run = self._runs.pop(ticket)
             if spec.kind != TRIAL and job != (job := job_of(spec.id) if run.task else spec.id) and self._unfit_for(job):
                 break
+            if run.inputs and run.after:
+                if done.run != run.after or done.error or done.values[0].key:
+                    channel.tell(Returned(run.id, run.task))
+                    continue
+                run = run._replace(inputs=(Input(run.inputs[0].handle, done.values[0]), *run.inputs[1:]))
             done = self._attempt(spec, assign, run)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
                 os._exit(0)

@@ -133,3 +133,12 @@ def test_a_command_line_jobs_values_stay_until_it_is_removed(sim):
     assert sim.outcome(sim.submit(task_id(job, 2), on=sim.node_of(task_id(job, 2)))).state == "done"
     sim.ask(q.Remove(job, ()))
     assert stored(sim) == 0
+
+
+def test_a_chain_of_short_calls_is_sent_ahead_until_a_link_fails(sim):
+    links = [sim.submit(seconds=0.0001)]
+    for n in range(40):
+        links.append(sim.submit(links[-1], seconds=0.0001, raises=int(n == 30)))
+    assert sim.outcome(links[-1]).error.task == links[31]
+    assert sim.starts(links[30])[0].at - sim.starts(links[10])[0].at < 21 * 0.0001
+    assert [len(sim.starts(link)) for link in links] == [1] * 32 + [0] * 9

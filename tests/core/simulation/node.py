@@ -22,7 +22,8 @@ class Attempt:
         self.started = None
 
     def holding(self):
-        return m.Holding(self.run.id, self.run.task, self.run.attempt, self.assign.worker, self.assign.gpus)
+        run = self.run
+        return m.Holding(run.id, run.task, run.attempt, self.assign.worker, self.assign.gpus, run.after)
 
 
 class Worker:
@@ -30,6 +31,7 @@ class Worker:
         self.current = None
         self.queue = deque()
         self.residents = set()
+        self.passed_on = (0, None)  # The last run, and its value if that was small.
 
 
 class Node(Process):
@@ -128,8 +130,15 @@ class Node(Process):
     # Running.
 
     def _advance(self, worker):
-        if worker.current is None and worker.queue:
-            attempt = worker.current = worker.queue.popleft()
+        while worker.current is None and worker.queue:
+            attempt = worker.queue.popleft()
+            if after := attempt.run.after:
+                (run, value), (first, *others) = worker.passed_on, attempt.run.inputs
+                if run != after or value.key:
+                    self._give_back(attempt)
+                    continue
+                attempt.run = attempt.run._replace(inputs=[first._replace(value=value), *others])
+            worker.current = attempt
             if any(input.value.stored and input.value.key not in self.store for input in attempt.run.inputs):
                 self.after(10 * self.network.delay(), self._start, worker, attempt)
             else:
@@ -183,6 +192,7 @@ class Node(Process):
             values = values_of(attempt.run, attempt.spec.options, script)
             (worker.residents if attempt.spec.options.resident else self.store).update(v.key for v in values if v.key)
             self._report(attempt, values, None)
+            worker.passed_on = attempt.run.id, values[0]
         worker.current = None
         self._advance(worker)
 

@@ -52,7 +52,7 @@ class Witness:
         assert options.on in (None, node, assign.worker), f"{name} ran in the wrong place"
         assert len(assign.gpus) == options.gpus
         for input in run.inputs:
-            if input.value.form != EACH and self._specs[task_of(input.handle)].kind != PACK:
+            if input.after or (input.value.form != EACH and self._specs[task_of(input.handle)].kind != PACK):
                 assert origin(input.value)[0] == task_of(input.handle), f"{name} was given another task's value"
         self._inputs[run.id] = run.inputs
         self._taken.update(origin(input.value)[0] for input in run.inputs if input.value.form != EACH)

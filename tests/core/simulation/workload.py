@@ -22,8 +22,8 @@ class Workload:
         self._random = random
         self._odds = {feature: random.choice([0, 0, 0.15, 0.5]) for feature in FEATURES}
         self._odds.update(inputs=random.choice([0.3, 0.8]), large=random.choice([0.1, 0.5, 0.9]))
-        rare = self.burst, self.gang, self.put, self.per_worker, self.pack, self.fetch, self.cancel, self.forget
-        rare += self.keep, self.borrow, self.replace_client, self.job, self.cancel_job, self.remove_job
+        rare = self.burst, self.chain, self.gang, self.put, self.per_worker, self.pack, self.fetch, self.cancel
+        rare += self.forget, self.keep, self.borrow, self.replace_client, self.job, self.cancel_job, self.remove_job
         self._verbs = [self.call] * 8 + [self.release] * 2 + [verb for verb in rare if random.random() < 0.6]
         self.clients = [sim.client]
         self.sizes = {}  # Of command-line jobs.
@@ -51,6 +51,12 @@ class Workload:
         options = self._options() if self._random.random() < 0.3 else Options()
         count = self._random.randint(5, 25)
         client.map(count, *self._inputs(client), name="short", **script._asdict(), **options._asdict())
+
+    def chain(self, client):
+        links = self._inputs(client)
+        for _ in range(self._random.randint(3, 10)):
+            script = self._script() if self._random.random() < 0.2 else Script()
+            links = [client.submit(*links, name="link", **script._replace(seconds=0.002)._asdict())]
 
     def gang(self, client):
         ranks = self._ranks()
