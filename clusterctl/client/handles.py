@@ -51,11 +51,11 @@ class Handle(Future[T]):
     _value: Value | None = None
     _error: Error | None = None
     _kept = False
+    _watchers: list[Any] | None = None
 
     def __init__(self, job: "Job", key: int) -> None:
         self._job = job
         self._key = key
-        self._waiters: list[Any] = []
         self._session = job.session()  # Which ends once nothing refers to it.
 
     @property
@@ -159,12 +159,19 @@ class Handle(Future[T]):
 
     # For its job.
 
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        """Where `wait` and `as_completed` sign up. Most handles never need the list."""
+        if self._watchers is None:
+            self._watchers = []
+        return self._watchers
+
     def _settle(self, value: Value | None, error: Error | None) -> None:
         """With `changed` held."""
         self._value, self._error = value, error
         cancelled = error is not None and error.kind == "cancelled" and error.type != "PeerFailed"
         self._state = CANCELLED_AND_NOTIFIED if cancelled else FINISHED
-        for waiter in self._waiters:
+        for waiter in self._watchers or ():
             failed = error or self._exception is not None
             (waiter.add_cancelled if cancelled else waiter.add_exception if failed else waiter.add_result)(self)
         if self._callbacks:

@@ -174,7 +174,7 @@ class Head:
                 if KEPT in state.tasks[task_of(copies.handle)].holders[copies.handle % STEP]
             ]
             if not discard:
-                yield from self._store.save(v for v in kept if v.stored and HEAD not in handles.places(v))
+                yield from self._store.save(value for value in kept if value.stored)
             problems = yield from self._roster.dismiss(list(supervisors), force=True)
         finally:
             self._jobs.refusing = ""

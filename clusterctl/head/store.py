@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from clusterctl.core.nodes import HEALTHY
 from clusterctl.core.rows import KEPT
 from clusterctl.core.tasks import Task
 from clusterctl.head.ledger import Ledger
@@ -23,6 +24,7 @@ from clusterctl.record.shelf import FILE_PREFIX, Shelf
 
 # A file that `put` or a snapshot wrote this long ago, and that no job has claimed, never will be.
 UNCLAIMED_SECONDS = 3600.0
+_SAVE_ATTEMPTS = 3
 
 
 class Store:
@@ -99,7 +101,7 @@ class Store:
 
     def save(self, values: Iterable[Value]) -> Chore[None]:
         """Copy them to the head's disk, except for those on nodes that do not answer."""
-        pending = [self._fetch(value) for value in values]
+        pending = [self._save(value) for value in values]
         while pending:
             pending = [fetch for fetch in pending[:16] if next(fetch, True) is None] + pending[16:]
             yield
@@ -113,6 +115,15 @@ class Store:
                 young = state.now - stat.st_mtime < UNCLAIMED_SECONDS and name.startswith(("put-0-", "."))
                 if name not in self._handles.copies and not young and not name.startswith(writers):
                     (self.values.path / name).unlink(missing_ok=True)
+
+    def _save(self, value: Value) -> Chore[None]:
+        for _ in range(_SAVE_ATTEMPTS):
+            places, nodes = self._handles.places(value), self._state.nodes
+            if HEAD in places or not any(nodes[place].liveness == HEALTHY for place in places):
+                return
+            yield from self._fetch(value)
+        if (places := self._handles.places(value)) and HEAD not in places:
+            raise unavailable(f"cannot save a value from {places[0]}: the transfer keeps stalling")
 
     def _nearby(self, value: Value) -> Path | None:
         """A local node's copy is read where it lies."""

@@ -143,6 +143,18 @@ def test_long_chains_and_wide_fan_ins(cluster):
     assert cluster.submit(sum, [cluster.submit(int, n) for n in range(3000)]).result() == sum(range(3000))
 
 
+def test_a_chain_that_runs_ahead_of_the_head_stops_for_a_large_value_and_at_a_failure(cluster):
+    def step(previous, n):
+        assert np.max(previous) == n - 1 < 700
+        return np.full(LARGE, n) if n % 300 == 0 else n
+
+    links = [0]
+    for n in range(1, 800):
+        links.append(cluster.submit(step, links[-1], n))
+    assert links[700].result() == 700
+    assert f"from task {links[701].id.removesuffix(':0')} " in links[-1].exception().__notes__[0]
+
+
 def test_outputs_and_returns_are_held_to_their_declaration(cluster):
     quotient, remainder = cluster.options(outputs=2).submit(divmod, 7, 2)
     assert (quotient.result(), remainder.result(), remainder.id[-2:]) == (3, 1, ":1")
