@@ -6,7 +6,7 @@ import heapq
 from collections import deque
 from typing import NamedTuple
 
-from clusterctl.core.nodes import DEAD, Node
+from clusterctl.core.nodes import DEAD, HEALTHY, QUARANTINED, Node
 from clusterctl.core.state import State
 from clusterctl.core.tasks import Task
 from clusterctl.limits import GIB
@@ -113,6 +113,15 @@ class Lanes:
         """Queued tasks that have lost every node they could run on."""
         refusals = [(lane, self.refusal(needs)) for needs, lane in self._lanes.items()]
         return [(task, refusal) for lane, refusal in refusals if refusal for task in lane.tasks()]
+
+    def last_resorts(self) -> list[Node]:
+        """Quarantined nodes that are the last ones able to run some queued task."""
+        nodes = self._state.nodes.values()
+        if not (shunned := [node for node in nodes if node.state == QUARANTINED]):
+            return []
+        free = (needs for needs, lane in self._lanes.items() if lane.first() and not (lane.home or needs.ranks))
+        stuck = [needs for needs in free if all(node.state != HEALTHY or needs.shortfall(node) for node in nodes)]
+        return [node for node in shunned if any(not needs.shortfall(node) for needs in stuck)]
 
     def node_of(self, pin: str | int | None) -> Node | None:
         if isinstance(pin, int):

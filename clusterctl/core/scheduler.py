@@ -56,6 +56,8 @@ class Scheduler:
         self.streams.tick()
         self.state.catch_up()
         self.lanes.close_empty()
+        for node in self.lanes.last_resorts():
+            self.members.quarantine(node, "")
         for task, refusal in self.lanes.hopeless():
             self.outcomes.stop(task, refusal)
 

@@ -121,6 +121,12 @@ def test_the_last_node_comes_out_of_quarantine(sim):
     assert sim.node_of(sim.submit()) == "n1"
 
 
+def test_so_does_the_last_node_that_can_run_a_task(sim):
+    parts = sim.client.per_worker([worker.index for worker in sim.core.state.nodes["n1"].workers])
+    sim.core.members.quarantine(sim.core.state.nodes["n1"], "it kept failing")
+    assert sim.node_of(sim.submit(parts)) == "n1"
+
+
 def test_the_first_error_of_a_round_cancels_only_that_round(sim):
     running, failing = sim.submit(seconds=60, round=1), sim.submit(seconds=0.1, raises=1, round=1)
     unscheduled, others = sim.submit(seconds=1), sim.connect().submit(seconds=1, round=1)
