@@ -23,6 +23,7 @@ FIGURES = {
     "start": ("Start to first result, s", False, {"Dask": 0.6}),
     "memory": ("Idle memory of all processes, MiB", False, {"Dask": 0.6}),
     "efficiency": ("Tasks of 1 ms, % of two ideal cores", True, {}),
+    "array made": ("The array from `submit` on, MiB/s", True, {"Dask": 1.2}),
 }
 
 

@@ -4,13 +4,17 @@ WORKERS = 2
 
 
 class Futures:
-    dependencies = True
+    handles = True  # Whether values can stay on the workers.
 
     def gather(self, futures):
         return [future.result() for future in futures]
 
     def result(self, future):
         return future.result()
+
+    def wait(self, future):
+        """Until the value is computed, without asking for it."""
+        future.exception()
 
     def submitter(self, function):
         return lambda *args: self.executor.submit(function, *args)
@@ -20,7 +24,7 @@ class Futures:
 
 
 class Clusterctl(Futures):
-    module = "clusterctl"
+    module = "clusterctl.client.cluster"  # The package itself would put off its imports until `local()`.
 
     def __init__(self):
         import clusterctl
@@ -30,7 +34,7 @@ class Clusterctl(Futures):
 
 class ProcessPool(Futures):
     module = "concurrent.futures"
-    dependencies = False
+    handles = False
 
     def __init__(self):
         from concurrent.futures import ProcessPoolExecutor
@@ -55,7 +59,7 @@ class Dask(Futures):
 
 class Ray:
     module = "ray"
-    dependencies = True
+    handles = True
 
     def __init__(self):
         import ray
@@ -63,6 +67,7 @@ class Ray:
         ray.init(num_cpus=WORKERS, include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
         self.gather = self.result = ray.get
         self.submitter = lambda function: ray.remote(function).remote
+        self.wait = lambda reference: ray.wait([reference], fetch_local=False)
         self.close = ray.shutdown
 
 

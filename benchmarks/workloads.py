@@ -16,6 +16,7 @@ from benchmarks.engines import ENGINES, WORKERS
 from benchmarks.tools import MIB, check, median_seconds, pss_mib, seconds
 
 CALLS, ROUND_TRIPS, CHAIN, SPINS, ARRAY_MIB = 20_000, 300, 500, 3000, 256
+SAMPLING_SECONDS = 4
 
 
 def same(x):
@@ -66,15 +67,26 @@ def chain_ms(engine):
     return 1000 * median_seconds(work, 1) / CHAIN
 
 
-def array_rate(engine):
-    """From submitting the call that makes the array until the client has read all of it."""
-    submit = engine.submitter(array)
+def array_rates(engine):
+    """Until the client has read all of it: from when it is computed, and from when the call is submitted."""
+    submit, making, fetching = engine.submitter(array), [], []
+    for _ in range(7):
+        start = time.perf_counter()
+        engine.wait(future := submit())
+        ready = time.perf_counter()
+        check(engine.result(future).sum() == ARRAY_MIB * MIB // 8, "array")
+        fetching.append(time.perf_counter() - ready)
+        making.append(time.perf_counter() - start)
+        del future
+    return [ARRAY_MIB / statistics.median(times[2:]) for times in (fetching, making)]
 
-    def work():
-        check(engine.result(submit()).sum() == ARRAY_MIB * MIB // 8, "array")
 
-    work()
-    return ARRAY_MIB / median_seconds(work, 3)
+def typical(sample):
+    """The median of as many samples as fit in a few seconds, and at least one."""
+    deadline, samples = time.perf_counter() + SAMPLING_SECONDS, []
+    while time.perf_counter() < deadline:
+        samples.append(sample())
+    return statistics.median(samples)
 
 
 def measure(kind):
@@ -87,13 +99,12 @@ def measure(kind):
     time.sleep(2)
     us = psutil.Process(os.getpid())
     figures["memory"] = pss_mib([us, *us.children(recursive=True)])
-    figures["round trip"] = statistics.median(
-        round_trip_ms(engine) for _ in range(1 if kind.module == "distributed" else 3)
-    )
-    figures["chain"] = chain_ms(engine) if engine.dependencies else None
-    figures["efficiency"] = 100 * rate(engine, spin, SPINS) / (1000 * WORKERS)
-    figures["calls"] = rate(engine, same, CALLS)
-    figures["array"] = array_rate(engine)
+    figures["round trip"] = typical(lambda: round_trip_ms(engine))
+    figures["chain"] = typical(lambda: chain_ms(engine)) if engine.handles else None
+    figures["efficiency"] = 100 * typical(lambda: rate(engine, spin, SPINS)) / (1000 * WORKERS)
+    figures["calls"] = typical(lambda: rate(engine, same, CALLS))
+    fetched, figures["array made"] = array_rates(engine)
+    figures["array"] = fetched if engine.handles else None
     engine.close()
     return figures
 

@@ -35,8 +35,10 @@ from clusterctl.protocol.reactor import Reactor, Socket
 from clusterctl.protocol.transfers import Transfers
 
 TICKS_PER_TRIM = 600
-# While every busy worker has well over this much queued, reports are left to gather, which spares a wake-up for each.
-NAP_SECONDS = 0.002
+# While every busy worker has plenty queued, reports are left to gather for a share of that time. Each one that is
+# passed on alone wakes three processes, which take the CPUs from the tasks.
+NAP_SHARE = 0.35
+SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.001, 0.01
 # A private cluster's node that cannot watch the head's process gives up after this.
 PRIVATE_ORPHAN_SECONDS = 60.0
 
@@ -89,8 +91,9 @@ class Node:
             self._pool.flush()
             self._uplink.flush(now)
             self._pool.listen(self._logistics.has_room())
-            if min((worker.backlog() for worker in workers if worker.sent), default=0) > 2 * NAP_SECONDS:
-                time.sleep(NAP_SECONDS)
+            nap = NAP_SHARE * min((worker.backlog(now) for worker in workers if worker.sent), default=0)
+            if nap > SHORTEST_NAP_SECONDS and not self._transfers.busy(now):
+                time.sleep(min(nap, LONGEST_NAP_SECONDS))
             reactor.turn(0 if self._chores.fresh else self._ticked + TICK_SECONDS - time.monotonic())
 
     def close(self) -> None:

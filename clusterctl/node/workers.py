@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from clusterctl import processes
-from clusterctl.limits import TAKE_BACK_SECONDS
+from clusterctl.limits import TAKE_BACK_SECONDS, TICK_SECONDS
 from clusterctl.node.attempts import Attempt, Logistics
 from clusterctl.node.parcels import Parcels
 from clusterctl.node.pool import Pool
@@ -35,11 +35,12 @@ class Worker:
         self.runner: Runner | None = None
         self.since = 0.0  # When the first of its attempts became the first.
         self._pace = 1.0  # The seconds that its last task took.
+        self._needed = 0.0  # When its runner last waited for an answer.
         self._pool, self._logistics, self._parcels, self._chores = services
 
-    def backlog(self) -> float:
-        """The seconds of work that wait in its runner."""
-        return (len(self.sent) - 1) * (self._pace + _OVERHEAD_SECONDS)
+    def backlog(self, now: float) -> float:
+        """The seconds of work that its runner can do without the node. None if its tasks print or store values."""
+        return (len(self.sent) - 1) * (self._pace + _OVERHEAD_SECONDS) if now - self._needed > TICK_SECONDS else 0
 
     def running(self) -> Attempt | None:
         return self.sent[0] if self.sent and self.runner and not self.runner.ending else None
@@ -162,8 +163,10 @@ class Worker:
             elif isinstance(report, Drain):
                 runner.read_output()
                 runner.order(Proceed())
+                self._needed = time.monotonic()
             elif isinstance(report, Reserve):
                 self._parcels.on_reserve(runner, sent[0], report)
+                self._needed = time.monotonic()
             elif isinstance(report, Wrote):
                 self._parcels.on_wrote(report)
             elif isinstance(report, Want):

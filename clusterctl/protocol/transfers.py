@@ -61,6 +61,7 @@ class Transfers:
         self._queue: deque[_Pull] = deque()
         self._awaited: dict[str, Callable[[], None]] = {}
         self._chunk_bytes: dict[str, int] = {}
+        self._served = 0.0
 
     def pull(
         self, key: str, holders: Sequence[Peer], then: Callable[[PullFailed | None], object], wait: bool = False
@@ -85,6 +86,10 @@ class Transfers:
         """A value has been written that a peer may be waiting for."""
         if serve := self._awaited.pop(key, None):
             serve()
+
+    def busy(self, now: float) -> bool:
+        """Whether anything is being fetched, or has just been served."""
+        return bool(self._active) or now - self._served < QUEUED_SECONDS
 
     def tick(self) -> None:
         now = self._clock()
@@ -111,7 +116,7 @@ class Transfers:
             self._ask_again(pull)
 
     def _serve(self, request: Fetch, reply: Callable[[Message, Data], object]) -> None:
-        path = self._store.find(request.key)
+        path, self._served = self._store.find(request.key), self._clock()
         if not path and request.wait:
             self._awaited[request.key] = lambda: self._serve(request, reply)
             return
