@@ -65,11 +65,7 @@ def main():
     if arguments.chart:
         from benchmarks.chart import draw
 
-        shown = [
-            (f"{title} ({'more' if more else 'less'} is better)", medians[key])
-            for key, (title, more, _) in FIGURES.items()
-        ]
-        draw(shown[:6], arguments.chart)
+        draw([(title, more, medians[key]) for key, (title, more, _) in FIGURES.items()][:6], arguments.chart)
 
 
 main()
