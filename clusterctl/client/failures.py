@@ -30,7 +30,9 @@ def exception_for(error: Error, task: int = 0) -> BaseException:
     exception = _unpickled(error) if task and error.pickled else None
     if exception is None:
         kind = _BY_TYPE.get(error.type) or _BY_KIND.get(error.kind)
-        exception = kind(error.message) if kind else errors.TaskError(f"{error.type}: {error.message}")
+        # The message leaves the node out, so that the command line can group equal causes.
+        where = f"on {error.node}, " if error.node and error.kind in ("crashed", "memory", "timeout") else ""
+        exception = kind(where + error.message) if kind else errors.TaskError(f"{error.type}: {error.message}")
     if error.traceback:
         exception.__cause__ = RemoteTraceback(error.traceback.rstrip())
     if task and error.task not in (0, task) and error.kind != "cancelled":

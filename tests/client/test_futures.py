@@ -169,7 +169,7 @@ def test_a_timeout_and_a_crash_are_told_apart_and_harm_no_neighbour(cluster):
     handles = [cluster.submit(lambda n: n if n != 150 else os.kill(os.getpid(), signal.SIGSEGV), n) for n in range(300)]
     with pytest.raises(clusterctl.TaskTimeout):
         late.result()
-    with pytest.raises(clusterctl.WorkerLost, match="SIGSEGV"):
+    with pytest.raises(clusterctl.WorkerLost, match=r"on local\d, its runner was killed by SIGSEGV"):
         handles.pop(150).result()
     assert cluster.gather(handles) == [n for n in range(300) if n != 150]
 
