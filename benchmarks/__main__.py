@@ -28,10 +28,15 @@ FIGURES = {
 
 
 def measure(engine):
+    """A process starts an engine only once, so that is timed in three more, on a machine that is warm by then."""
+    return turn(engine) | {"start": statistics.median(turn(engine, "start")["start"] for _ in range(3))}
+
+
+def turn(*words):
     variables = os.environ | QUIET | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    command = [*OFFLINE, sys.executable, "-m", "benchmarks.workloads", engine]
+    command = [*OFFLINE, sys.executable, "-m", "benchmarks.workloads", *words]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    check(not done.returncode, f"{engine} failed: {done.stderr[-3000:]}")
+    check(not done.returncode, f"{words[0]} failed: {done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -1,4 +1,4 @@
-"""One engine's turn at the work, in a process of its own: `python -m benchmarks.workloads ENGINE`.
+"""One engine's turn at the work, in a process of its own: `python -m benchmarks.workloads ENGINE [start]`.
 
 Every engine is warmed alike, and every result is checked.
 """
@@ -89,25 +89,30 @@ def typical(sample):
     return statistics.median(samples)
 
 
-def measure(kind):
+def measure(kind, only_start):
     importlib.import_module(kind.module)
     start = time.perf_counter()
     engine = kind()
     check(engine.result(engine.submitter(same)(1)) == 1, "first result")
     figures = {"start": time.perf_counter() - start}
+    figures |= {} if only_start else at_work(engine)
+    engine.close()
+    return figures
+
+
+def at_work(engine):
     engine.gather([engine.submitter(spin)(n) for n in range(50)])
     time.sleep(2)
     us = psutil.Process(os.getpid())
-    figures["memory"] = pss_mib([us, *us.children(recursive=True)])
+    figures = {"memory": pss_mib([us, *us.children(recursive=True)])}
     figures["round trip"] = typical(lambda: round_trip_ms(engine))
     figures["chain"] = typical(lambda: chain_ms(engine)) if engine.handles else None
     figures["efficiency"] = 100 * typical(lambda: rate(engine, spin, SPINS)) / (1000 * WORKERS)
     figures["calls"] = typical(lambda: rate(engine, same, CALLS))
     fetched, figures["array made"] = array_rates(engine)
     figures["array"] = fetched if engine.handles else None
-    engine.close()
     return figures
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(ENGINES[sys.argv[1]])))
+    print(json.dumps(measure(ENGINES[sys.argv[1]], sys.argv[2:] == ["start"])))

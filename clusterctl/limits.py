@@ -49,7 +49,7 @@ CRASH_ATTEMPTS = 3
 QUARANTINE_STRIKES = 5
 
 # A worker is sent this much short work in advance, which hides the round trip to the head...
-PREFETCH_SECONDS = 0.03
+PREFETCH_SECONDS = 0.05
 PREFETCH_TASKS = 1000
 PREFETCH_BYTES = MIB
 # ...and gives back what has not started after this long, because the estimate was wrong.

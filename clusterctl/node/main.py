@@ -38,7 +38,7 @@ TICKS_PER_TRIM = 600
 # While every busy worker has plenty queued, reports are left to gather for a share of that time. Each one that is
 # passed on alone wakes three processes, which take the CPUs from the tasks.
 NAP_SHARE = 0.35
-SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.001, 0.01
+SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.001, 0.02
 # A private cluster's node that cannot watch the head's process gives up after this.
 PRIVATE_ORPHAN_SECONDS = 60.0
 
