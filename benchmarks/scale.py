@@ -1,12 +1,16 @@
 """Large jobs and many nodes, each also at a tenth of the size: `python -m benchmarks.scale [PART...]`."""
 
+import contextlib
 import json
 import os
 import signal
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 import clusterctl
 from benchmarks import tools
@@ -48,11 +52,35 @@ def sweep(rows):
     Path("model.py").write_text("def simulate(rate: float, seed: int):\n    return {'score': rate * seed}\n")
     Path("rows.csv").write_text("rate,seed\n" + "".join(f"0.5,{n}\n" for n in range(rows)))
     command = [tools.CLUSTERCTL, "submit", "model.py:simulate", "--each", "rows.csv", "-o", "out.csv"]
-    start = time.perf_counter()
-    quiet = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
-    _, exit_status, usage = os.wait4(os.posix_spawn(command[0], command, os.environ, file_actions=quiet), 0)
-    check(not exit_status and len(Path("out.csv").read_text().splitlines()) == rows + 1, "the sweep's table")
-    return [rows, time.perf_counter() - start, usage.ru_maxrss / 1024]
+    start, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:  # Its `ru_maxrss` would include what this process had when it forked.
+            with contextlib.suppress(StopIteration):  # It has just ended.
+                peak = peak_mib(process.pid)
+            time.sleep(0.02)
+    check(not process.returncode and len(Path("out.csv").read_text().splitlines()) == rows + 1, "the sweep's table")
+    return [rows, time.perf_counter() - start, peak]
+
+
+def costs(rounds=10, calls=20_000):
+    """The CPU time that each kind of process spends on a no-op call."""
+    with tools.cluster("-n", 2), clusterctl.connect() as cluster:
+
+        def work():
+            check(cluster.gather([cluster.submit(abs, n) for n in range(calls)]) == list(range(calls)), "the calls")
+
+        work()
+        status = tools.status()
+        node = status["nodes"][0]
+        kinds = [[os.getpid()], [status["head"]["pid"]], [node["pid"]], [worker["pid"] for worker in node["workers"]]]
+
+        def spent():
+            return [sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids) for pids in kinds]
+
+        before = spent()
+        for _ in range(rounds):
+            work()
+        return [1e6 * (end - start) / (rounds * calls) for start, end in zip(before, spent(), strict=True)]
 
 
 def graphs(size):
@@ -102,7 +130,9 @@ def main(parts):
     if "nodes" in parts:
         header = ["Nodes", "`up`, s", "A 1 s task each, s", "Nodes used", "Ring, ms", "`down`, s", "Suspicions"]
         table([header, many_nodes(10), many_nodes(100)])
+    if "costs" in parts:
+        table([["Client, µs a call", "Head", "Node", "Runner"], costs()])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["job", "sweep", "graphs", "nodes"])
+    main(sys.argv[1:] or ["job", "sweep", "graphs", "nodes", "costs"])
