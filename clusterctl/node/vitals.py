@@ -77,6 +77,8 @@ def stack_of(runner: Runner) -> str:
             if process.pid != runner.pid:
                 lines.append(f"process {process.pid} ({process.status()}): {shlex.join(process.cmdline())}\n")
     frames = _OUR_FRAME.sub("", runner.read_stack())
+    if frames.endswith(":\n"):
+        frames += "  no Python code of the task's own: its function is built in, or its values are being moved\n"
     return "".join(lines if runner.character and runner.character.commands else [frames, *lines])
 
 

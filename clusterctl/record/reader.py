@@ -71,12 +71,14 @@ class Record:
             row = self.job(number)
             if (row is None and 0 < number <= self.jobs_ever()) or (row and row.removed and typed.number is None):
                 raise InvalidRequest(f"job {number} was removed")
+            miss = f"job {typed.job} never existed in this cluster"
         elif typed.job == "last":
-            row = self._job_where("NOT removed")
+            row, miss = self._job_where("NOT removed"), "there is no last job, since this cluster has none"
         else:
             row = self._job_where("name = ? AND NOT removed", name_bytes(typed.job)) if typed.job else None
+            miss = f"this cluster has no job named {typed.job}"
         if row is None:
-            raise InvalidRequest(f"job {typed.job} never existed in this cluster\n`clusterctl jobs` lists the jobs.")
+            raise InvalidRequest(f"{miss}\n`clusterctl jobs` lists the jobs.")
         return row
 
     def jobs_ever(self) -> int:

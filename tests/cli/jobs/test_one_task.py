@@ -97,6 +97,18 @@ def test_a_detached_job_can_be_watched_inspected_and_waited_for(lab):
     assert lab("wait", job).stdout == "gate\n"
 
 
+def test_the_stack_of_a_built_in_function_says_why_it_has_no_frames(lab):
+    job = detached(lab, "time:sleep", "600")
+    wait_until(lambda: "its function is built in" in lab("inspect", "--stack", job, expect=None).stdout)
+    lab("cancel", job)
+
+
+def test_a_removed_name_is_not_said_never_to_have_existed(lab):
+    lab("submit", "--name", "brief", "math:sqrt", "4")
+    lab("rm", "brief")
+    assert "has no job named brief" in lab("why", "brief", expect=2).stderr
+
+
 def test_why_says_what_a_task_waits_for_and_cancel_ends_it(lab):
     ahead = detached(lab, "model:gated", "never")
     behind = detached(lab, "model:same", "@last")
