@@ -16,8 +16,9 @@ from clusterctl.launch.clusters import ClusterConfig, ClusterFolder
 from clusterctl.processes import UNKILLABLE_SECONDS, Process
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.disk import size_of, tail
+from clusterctl.protocol.ids import handle_text
 from clusterctl.protocol.members import Member, Settings
-from clusterctl.protocol.questions import Down, Errand, GetStatus, Join, Leave, NodeStatus, Ok, Status
+from clusterctl.protocol.questions import Down, Errand, GetStatus, Gone, Join, Leave, NodeStatus, Ok, Status
 from clusterctl.protocol.work import RUNNING, TRIAL, WAITING, Error, Spec
 
 # A head that cannot answer a simple question in this time is hung, and `down` goes on without it.
@@ -67,7 +68,7 @@ def bring_up(folder: ClusterFolder, wish: Wish, progress: Callable[[Status], obj
         except BaseException:
             with contextlib.suppress(ClusterUnavailable):
                 if started and not config.members:
-                    _stop(folder, discard=False, force=True)
+                    _stop(folder, discard=False, force=True, warn=lambda _: None)
                 elif added:
                     with Connection(folder) as connection:
                         connection.answer(Leave(sorted(added), force=True))
@@ -76,7 +77,9 @@ def bring_up(folder: ClusterFolder, wish: Wish, progress: Callable[[Status], obj
             raise
 
 
-def take_down(folder: ClusterFolder, discard: bool = False, force: bool = False) -> bool:
+def take_down(
+    folder: ClusterFolder, discard: bool = False, force: bool = False, warn: Callable[[str], object] = lambda _: None
+) -> bool:
     """Whether anything was up. Raises if a host could not be checked, which `force` then forgets."""
     if not folder.exists():
         return False
@@ -86,7 +89,7 @@ def take_down(folder: ClusterFolder, discard: bool = False, force: bool = False)
             if not folder.head():
                 daemons.start_head(folder, folder.config())
     was_up = bool(folder.head() or config.members or config.leftovers)
-    _stop(folder, discard, force)
+    _stop(folder, discard, force, warn)
     if not config.owner and _has_unfinished_jobs(folder):
         _cancel_on_record(folder)
     return was_up
@@ -110,16 +113,19 @@ def any_head(folder: ClusterFolder) -> Iterator[Connection]:
         yield stack.enter_context(Connection(folder))
 
 
-def _stop(folder: ClusterFolder, discard: bool, force: bool) -> None:
+def _stop(folder: ClusterFolder, discard: bool, force: bool, warn: Callable[[str], object]) -> None:
     earlier = folder.config().leftovers
-    refusal = _dismiss_head(folder, Down(discard))
+    unchecked, unsaved = _dismiss_head(folder, Down(discard))
+    if unsaved:
+        names = ", ".join(map(handle_text, unsaved[:10])) + (f" and {len(unsaved) - 10} more" if unsaved[10:] else "")
+        warn(f"these kept values were not saved, because their nodes did not answer: {names}")
     config = daemons.with_sockets(folder.config())
     failures = daemons.stop_nodes(folder, config, [*config.members, *(m for m in config.leftovers if m in earlier)])
     survivors = daemons.sweep(config)
     fresh = [member for member in config.leftovers if member not in earlier]
     with contextlib.suppress(OSError):
         folder.save(config._replace(members=(), leftovers=() if force else [*fresh, *failures], ports=(0, 0)))
-    problems = [refusal] if refusal else []
+    problems = [unchecked] if unchecked else []
     problems += [f"{member.name}: {why}" for member, why in failures.items()]
     if survivors:
         raise ClusterUnavailable(f"these processes would not end: {', '.join(str(p.pid) for p in survivors)}")
@@ -152,21 +158,21 @@ def _cancel_on_record(folder: ClusterFolder) -> None:
         )
 
 
-def _dismiss_head(folder: ClusterFolder, down: Down) -> str:
-    """Gives what the head says of hosts that it could not check. Raises if it would rather stay up."""
+def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone:
+    """Raises if the head would rather stay up."""
     if not (head := folder.head()):
-        return ""
-    answer: Message = Ok()
+        return Gone()
+    answer: Message = Gone()
     with contextlib.suppress(TimeoutError, ClusterUnavailable), Connection(folder) as connection:
         connection.ask(GetStatus(), Status, HUNG_SECONDS)
         answer = connection.answer(down)
-        if isinstance(answer, Ok):
+        if isinstance(answer, Gone):
             head.wait(HUNG_SECONDS)
     if isinstance(answer, Error) and answer.source == "head":
         raise ClusterUnavailable(answer.message)
     head.send(signal.SIGKILL)
     head.wait(UNKILLABLE_SECONDS)
-    return answer.text if isinstance(answer, Ok) else ""
+    return answer if isinstance(answer, Gone) else Gone()
 
 
 def _await_nodes(connection: Connection, wish: Wish, progress: Callable[[Status], object]) -> Status:

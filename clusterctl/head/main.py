@@ -61,7 +61,7 @@ class Head:
         self._reporter = Reporter(ledger, self._roster)
         self._desk = Desk(switchboard, self._clients_clerks(), self._nodes_clerks())
         self._inbox: Inbox = Inbox(folder, ledger, switchboard, self._roster, self._desk, self._errands, self._files)
-        self._ending: Running[questions.Ok] | None = None
+        self._ending: Running[questions.Gone] | None = None
         self._over = False
         self._ticks = 0
         self._ticked = 0.0
@@ -156,11 +156,11 @@ class Head:
 
     # Going down.
 
-    def _end(self, discard: bool) -> Running[questions.Ok]:
+    def _end(self, discard: bool) -> Running[questions.Gone]:
         self._ending = self._ending or Running(self._go_down(discard))
         return self._ending
 
-    def _go_down(self, discard: bool) -> Chore[questions.Ok]:
+    def _go_down(self, discard: bool) -> Chore[questions.Gone]:
         state, handles, supervisors = self._state, self._core.handles, self._roster.supervisors
         self._jobs.refusing = "it is being taken down"
         try:
@@ -168,13 +168,14 @@ class Head:
                 awaited = self._core.members.awaited
                 yield from until(lambda: all(supervisors[n.name].failures for n in awaited), state.settings.dead_after)
             yield from self._jobs.end_all()
-            kept = [
-                handles.value(copies.handle)
-                for copies in handles.copies.values()
-                if KEPT in state.tasks[task_of(copies.handle)].holders[copies.handle % STEP]
-            ]
-            if not discard:
-                yield from self._store.save(value for value in kept if value.stored)
+            kept = {
+                handle: value
+                for handle, places in handles.copies.values()
+                if places and not discard and KEPT in state.tasks[task_of(handle)].holders[handle % STEP]
+                if (value := handles.value(handle)).stored
+            }
+            yield from self._store.save(kept.values())
+            unsaved = [handle for handle, value in kept.items() if HEAD not in handles.places(value)]
             problems = yield from self._roster.dismiss(list(supervisors), force=True)
         finally:
             self._jobs.refusing = ""
@@ -182,7 +183,7 @@ class Head:
         self._files.tick()
         self._over = True
         log("down")
-        return questions.Ok(problems)
+        return questions.Gone(problems, unsaved)
 
     # Who answers what.
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from clusterctl.core.nodes import HEALTHY
+from clusterctl.core.nodes import HEALTHY, SUSPECT
 from clusterctl.core.rows import KEPT
 from clusterctl.core.tasks import Task
 from clusterctl.head.ledger import Ledger
@@ -100,8 +100,9 @@ class Store:
             yield
 
     def save(self, values: Iterable[Value]) -> Chore[None]:
-        """Copy them to the head's disk, except for those on nodes that do not answer."""
-        pending = [self._save(value) for value in values]
+        """Copy them to the head's disk, except for those on nodes that stay silent."""
+        deadline = time.monotonic() + self._state.settings.dead_after
+        pending = [self._save(value, deadline) for value in values]
         while pending:
             pending = [fetch for fetch in pending[:16] if next(fetch, True) is None] + pending[16:]
             yield
@@ -116,10 +117,15 @@ class Store:
                 if name not in self._handles.copies and not young and not name.startswith(writers):
                     (self.values.path / name).unlink(missing_ok=True)
 
-    def _save(self, value: Value) -> Chore[None]:
+    def _save(self, value: Value, deadline: float) -> Chore[None]:
+        def holders() -> set[str]:
+            """How those nodes are that it could come from."""
+            places = self._handles.places(value)
+            return set() if HEAD in places else {self._state.nodes[place].liveness for place in places}
+
         for _ in range(_SAVE_ATTEMPTS):
-            places, nodes = self._handles.places(value), self._state.nodes
-            if HEAD in places or not any(nodes[place].liveness == HEALTHY for place in places):
+            yield from until(lambda: holders() != {SUSPECT}, deadline - time.monotonic())
+            if HEALTHY not in holders():
                 return
             yield from self._fetch(value)
         if (places := self._handles.places(value)) and HEAD not in places:

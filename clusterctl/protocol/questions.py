@@ -153,9 +153,14 @@ class Leave(NamedTuple):
 
 
 class Down(NamedTuple):
-    """Answered by `Ok` with the hosts that could not be checked. After an `Error` the cluster is still up."""
+    """Answered by `Gone`. After an `Error` the cluster is still up."""
 
     discard: bool
+
+
+class Gone(NamedTuple):
+    unchecked: str = ""  # Hosts, with the reasons.
+    unsaved: Sequence[int] = ()  # Kept handles whose only copies were on nodes that did not answer.
 
 
 class GetStatus(NamedTuple):
@@ -235,4 +240,4 @@ class Deliver(NamedTuple):
     holder: Peer
 
 
-ANSWERS = (Ok, Error, JobStatus, Cancelled, Located, Inspection, Surveyed, Status, Found)
+ANSWERS = (Ok, Error, Gone, JobStatus, Cancelled, Located, Inspection, Surveyed, Status, Found)

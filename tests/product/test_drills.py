@@ -135,6 +135,32 @@ def test_a_lost_value_is_computed_again_only_if_no_one_could_tell(drill):
         read.result()
 
 
+def silence_with_a_kept_value(lab):
+    kept = lab.cluster.options(on="local2").submit(np.ones, 100_000).keep()
+    kept.exception()
+    os.kill(pid := lab.node("local2").pid, signal.SIGSTOP)
+    lab.await_state("local2", "suspect")
+    return kept.id, pid
+
+
+def test_down_waits_for_a_silent_node_that_has_a_kept_value(drill, shell):
+    lab = drill()
+    kept, pid = silence_with_a_kept_value(lab)
+    lab.cluster.options(on="local1").submit(lab.gate, 0)
+    lab.gate.wait_for(1)
+    with shell.start("down") as down:
+        wait_until(lambda: not lab.node("local1").workers[0].task)  # It has cancelled the jobs, and saving comes next.
+        os.kill(pid, signal.SIGCONT)
+        assert (down.stderr.read(), down.wait()) == ("cluster default is down\n", 0)
+    shell("get", kept, "-o", "kept.npy")
+    assert np.load("kept.npy").sum() == 100_000
+
+
+def test_down_names_a_kept_value_that_it_could_not_save(drill, shell):
+    kept, _ = silence_with_a_kept_value(drill("8s"))
+    assert f"not saved, because their nodes did not answer: {kept}" in shell("down").stderr
+
+
 def test_a_death_aborts_a_waiting_collective_and_the_next_gang_works(drill):
     lab = drill()
     gate = lab.gate

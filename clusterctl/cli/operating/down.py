@@ -59,7 +59,8 @@ def down(
         outcome = f"removed {', '.join(names)}"
     elif force or yes or _confirmed(folder):
         names = [member.name for member in members]
-        outcome = f"cluster {folder.name} is {'down' if take_down(folder, discard, force) else 'not up'}"
+        was_up = take_down(folder, discard, force, terminal.notice)
+        outcome = f"cluster {folder.name} is {'down' if was_up else 'not up'}"
     else:
         terminal.notice(f"cluster {folder.name} is still up")
         return 1

@@ -46,7 +46,7 @@ def on_kept_cluster(folder: ClusterFolder, private: Private, work: Work) -> int:
 
 def _end(folder: ClusterFolder, keep: bool) -> None:
     try:
-        take_down(folder, discard=not keep)
+        take_down(folder, discard=not keep, warn=terminal.notice)
     finally:
         if keep or folder.config().leftovers:  # `down` needs it to try those hosts again.
             keep_record(folder)
