@@ -24,14 +24,18 @@ def test_ctrl_c_at_any_moment_leaves_the_client_usable(lab):
         faulthandler.dump_traceback_later(30, exit=True)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         sys.unraisablehook = lambda _: None
+
+        def schedule_until_interrupted(seconds):  # Python 3.13.0 leaves a loop's jump outside a `try` round it.
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                cluster.schedule(abs, (1,)).done()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
         with clusterctl.connect() as cluster:
             for n in range(80):
                 cluster.schedule(abs, (0,)).result()
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, 1e-5 + n * 2e-6)
-                    while signal.getitimer(signal.ITIMER_REAL)[0]:
-                        cluster.schedule(abs, (1,)).done()
-                    signal.setitimer(signal.ITIMER_REAL, 0)
+                    schedule_until_interrupted(1e-5 + n * 2e-6)
                 except KeyboardInterrupt:
                     pass
                 cluster.join()
