@@ -11,6 +11,8 @@ from typing import NamedTuple
 from clusterctl import system
 from clusterctl.limits import KILL_GRACE_SECONDS
 
+# How the path of each of our own files begins.
+PACKAGE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "")
 # Each process that we start inherits `cluster-id/node/runner/` here, which finds it after its ancestors have died.
 MARK = "CLUSTERCTL_MARK"
 # A process that outlasts SIGKILL this long is stuck in the kernel, and is reported instead.
@@ -45,7 +47,7 @@ class Process(NamedTuple):
 
 def command(role: str, *arguments: str, python: str = sys.executable) -> list[str]:
     """The command line of a head, node or runner ("worker") from this installation."""
-    return [python, "-P", os.path.join(os.path.dirname(os.path.abspath(__file__)), "_start.py"), role, *arguments]
+    return [python, "-P", f"{PACKAGE}_start.py", role, *arguments]
 
 
 def describe_exit(status: int) -> str:

@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 
 from clusterctl.client.job import Job
+from clusterctl.processes import PACKAGE
 from clusterctl.protocol.questions import Survey, Surveyed
 from clusterctl.protocol.values import PYTHON
 from clusterctl.protocol.work import Environment
@@ -92,7 +93,6 @@ class Surroundings:
             raise self._job.folder.unwritable(error) from None
 
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + "/"
 _LIBRARY = os.path.dirname(os.__file__)
 
 
@@ -102,5 +102,5 @@ def _is_users(module: object) -> bool:
 
 
 def _installed(path: str) -> bool:
-    tools = (_LIBRARY, _PACKAGE, os.path.join(sys.prefix, "bin", ""))
+    tools = (_LIBRARY, PACKAGE, os.path.join(sys.prefix, "bin", ""))
     return path.startswith(tools) or "/site-packages" in path or "/dist-packages" in path or path.endswith(".zip")

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 from clusterctl import system
-from clusterctl.core.rows import KEPT
 from clusterctl.core.state import Outgoing
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.head.desk import Clerk, Desk
@@ -30,7 +29,6 @@ from clusterctl.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBE
 from clusterctl.protocol import questions
 from clusterctl.protocol.chores import Chore, Running, until
 from clusterctl.protocol.disk import log
-from clusterctl.protocol.ids import STEP, task_of
 from clusterctl.protocol.messages import Assign, Free, Knock, Successor, Token, Took, Welcome
 from clusterctl.protocol.reactor import Reactor
 from clusterctl.protocol.work import HEAD
@@ -161,21 +159,14 @@ class Head:
         return self._ending
 
     def _go_down(self, discard: bool) -> Chore[questions.Gone]:
-        state, handles, supervisors = self._state, self._core.handles, self._roster.supervisors
+        state, supervisors = self._state, self._roster.supervisors
         self._jobs.refusing = "it is being taken down"
         try:
             if not discard:  # After a crash, only the nodes know which values they have.
                 awaited = self._core.members.awaited
                 yield from until(lambda: all(supervisors[n.name].failures for n in awaited), state.settings.dead_after)
             yield from self._jobs.end_all()
-            kept = {
-                handle: value
-                for handle, places in handles.copies.values()
-                if places and not discard and KEPT in state.tasks[task_of(handle)].holders[handle % STEP]
-                if (value := handles.value(handle)).stored
-            }
-            yield from self._store.save(kept.values())
-            unsaved = [handle for handle, value in kept.items() if HEAD not in handles.places(value)]
+            unsaved = () if discard else (yield from self._store.save_kept())
             problems = yield from self._roster.dismiss(list(supervisors), force=True)
         finally:
             self._jobs.refusing = ""

@@ -107,6 +107,18 @@ class Store:
             pending = [fetch for fetch in pending[:16] if next(fetch, True) is None] + pending[16:]
             yield
 
+    def save_kept(self) -> Chore[list[int]]:
+        """Gives the handles of those that could not be saved."""
+        handles, tasks = self._handles, self._state.tasks
+        kept = {
+            handle: value
+            for handle, places in handles.copies.values()
+            if places and KEPT in tasks[task_of(handle)].holders[handle % STEP]
+            if (value := handles.value(handle)).stored
+        }
+        yield from self.save(kept.values())
+        return [handle for handle, value in kept.items() if HEAD not in handles.places(value)]
+
     def tidy(self) -> None:
         """Remove what nothing refers to. A client writes a value before it submits the task that names it."""
         state = self._state

@@ -15,7 +15,7 @@ from typing import Any
 from clusterctl import processes, system
 from clusterctl.launch.nodefolder import NodeConfig, NodeFolder
 from clusterctl.processes import Process
-from clusterctl.protocol.disk import private_folder, replacing, size_of, tail
+from clusterctl.protocol.disk import private_folder, replacing, size_of
 
 POLL_SECONDS = 0.25
 # A node that has been gone this long belongs to a cluster that was never taken down.
@@ -63,9 +63,7 @@ class Keeper:
             if exit_descriptor is not None:
                 os.close(exit_descriptor)
         self.node = None
-        how = processes.describe_exit(self.child.wait()) if self.child else "exited"
-        last_words = tail(self.folder.log, start=self.log_start)
-        return f"the node {how}\n{last_words}".strip()
+        return self.folder.ending(self.child, self.log_start)
 
     def sweep(self) -> None:
         self.folder.stop(patient=False)

@@ -14,7 +14,7 @@ from clusterctl.launch.clusters import ClusterConfig, ClusterFolder, head_addres
 from clusterctl.launch.launcher import Attachment, Ended
 from clusterctl.launch.nodefolder import NodeFolder
 from clusterctl.launch.waiting import Errand
-from clusterctl.protocol.disk import size_of, tail
+from clusterctl.protocol.disk import size_of
 from clusterctl.protocol.members import Member
 
 SETUP_SECONDS = 120.0
@@ -66,10 +66,9 @@ class LocalLauncher:
                 os.close(descriptor)
             if node.alive():
                 return Ended("interrupted", exited=False)
-        how = processes.describe_exit(self._child.wait()) if self._child else "exited"
+        ending = self.folder.ending(self._child, self._log_start)
         self._child = None
-        last_words = tail(self.folder.log, start=self._log_start)
-        return Ended(f"the node {how}\n{last_words}".strip(), exited=True)
+        return Ended(ending, exited=True)
 
     def interrupt(self) -> None:
         self._interrupted.set()

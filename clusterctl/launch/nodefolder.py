@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from clusterctl import processes, system
 from clusterctl.processes import Process
-from clusterctl.protocol.disk import private_folder, replacing
+from clusterctl.protocol.disk import private_folder, replacing, tail
 
 # A node that is asked to stop first gives its own tasks their grace.
 STOP_SECONDS = 6.0
@@ -92,6 +92,11 @@ class NodeFolder:
             )
         self.note(Process.find(child.pid) or Process(child.pid, 0.0))
         return child
+
+    def ending(self, child: subprocess.Popen[bytes] | None, log_start: int) -> str:
+        """How the node ended, which only its parent can know, and the last that it logged."""
+        how = processes.describe_exit(child.wait()) if child else "exited"
+        return f"the node {how}\n{tail(self.log, start=log_start)}".strip()
 
     def stop(self, patient: bool = True) -> list[Process]:
         """End the node and whatever it left, and clear its values and keys. Returns processes that would not end."""

@@ -17,6 +17,7 @@ from clusterctl.launch.conversation import Conversation, Host
 from clusterctl.launch.launcher import LaunchError
 from clusterctl.launch.waiting import Errand
 from clusterctl.launch.wheels import Platform
+from clusterctl.processes import PACKAGE
 
 # Distributions, and the module of each.
 LIBRARIES = {"pyzmq": "zmq", "msgpack": "msgpack", "cloudpickle": "cloudpickle", "psutil": "psutil"}
@@ -153,7 +154,7 @@ def _pieces(file: File) -> Iterator[bytes]:
 @functools.cache
 def _own_code() -> tuple[str, list[File]]:
     """This package's hash and files, read once so that all of a head's nodes run the same code."""
-    package = Path(__file__).parent.parent
+    package = Path(PACKAGE)
     paths = sorted(package.rglob("*.py"))
     sources = [File(str(path.relative_to(package.parent)), path, (path.stat(), path.read_bytes())) for path in paths]
     version = wheels.digest([(file.name, file.frozen[1]) for file in sources if file.frozen])

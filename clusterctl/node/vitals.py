@@ -12,11 +12,12 @@ from clusterctl.limits import MIB
 from clusterctl.node import gpus
 from clusterctl.node.runner import Runner
 from clusterctl.node.workers import Worker
+from clusterctl.processes import PACKAGE
 from clusterctl.protocol.reactor import Reactor
 from clusterctl.protocol.work import Error
 
 GPU_SECONDS = 2.0
-_OUR_FRAME = re.compile(rf'  File "{re.escape(os.path.dirname(os.path.dirname(__file__)))}/.*\n')
+_OUR_FRAME = re.compile(rf'  File "{re.escape(PACKAGE)}.*\n')
 
 
 class Vitals:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from clusterctl.protocol.disk import Stamp, stamp
 from clusterctl.protocol.work import File
 from clusterctl.record.shelf import Shelf, checked
 
@@ -24,7 +25,7 @@ class Workspace:
         self.job = 0  # The last one to use it.
         self.listed: set[str] = set()  # The paths in its manifest.
         self._shelf = shelf
-        self._copied: dict[str, tuple[str, tuple[int, int]]] = {}  # Each file's key, and its stamp when just made.
+        self._copied: dict[str, tuple[str, Stamp | None]] = {}  # Each file's key, and its stamp when just made.
         self._borrowers: Counter[str] = Counter()
         self._lock = threading.Lock()
 
@@ -64,12 +65,12 @@ class Workspace:
             path = self._here(file.path)
             if not file.key:
                 path.mkdir(parents=True, exist_ok=True)
-            elif self._copied.get(file.path) != (file.key + "x" * file.executable, _stamp(path)):
+            elif self._copied.get(file.path) != (file.key + "x" * file.executable, stamp(path)):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.unlink(missing_ok=True)
                 shutil.copyfile(self._shelf.path / checked(file.key), path)
                 path.chmod(0o700 if file.executable else 0o600)
-                self._copied[file.path] = file.key + "x" * file.executable, _stamp(path)
+                self._copied[file.path] = file.key + "x" * file.executable, stamp(path)
 
     def _remove_others(self) -> None:
         start = len(str(self.root))
@@ -81,11 +82,3 @@ class Workspace:
                     elif path[start:] not in self.listed:
                         os.unlink(path)
         self._copied = {path: copied for path, copied in self._copied.items() if path in self.listed}
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    try:
-        stat = path.stat()
-    except OSError:
-        return 0, 0
-    return stat.st_ctime_ns, stat.st_size

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+Stamp = tuple[int, int, int]
+
 
 def private_folder(path: Path) -> Path:
     """Make a folder that only its owner can enter, or check that the one there is ours."""
@@ -28,6 +30,15 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def stamp(path: str | Path) -> Stamp | None:
+    """What changes whenever the file does, beginning with that time in nanoseconds. None if it is not there."""
+    try:
+        stat = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return stat.st_ctime_ns, stat.st_size, stat.st_ino
 
 
 def size_of(path: Path) -> int:

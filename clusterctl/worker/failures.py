@@ -7,9 +7,9 @@ import traceback
 
 from clusterctl.errors import ClusterUnavailable, InvalidRequest, OutputMismatch, PeerFailed
 from clusterctl.limits import KIB, MIB
+from clusterctl.processes import PACKAGE
 from clusterctl.protocol.work import Error
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + "/"
 _TEXT_CHARACTERS = 32 * KIB
 _PICKLE_BYTES = 8 * MIB
 _KINDS: dict[type, str] = {InvalidRequest: "invalid", OutputMismatch: "invalid", ClusterUnavailable: "unavailable"}
@@ -46,7 +46,7 @@ def _user_traceback(exception: BaseException) -> str:
     shown = traceback.TracebackException.from_exception(exception)
     parts = [shown]
     for part in parts:
-        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith((_OURS, "<frozen importlib"))]
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith((PACKAGE, "<frozen importlib"))]
         while part.stack and os.path.basename(os.path.dirname(part.stack[0].filename)) in ("asyncio", "importlib"):
             del part.stack[0]
         parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])

@@ -12,11 +12,11 @@ from pathlib import Path
 from types import ModuleType
 
 from clusterctl.errors import InvalidRequest
+from clusterctl.processes import PACKAGE
 from clusterctl.protocol.runners import Become
 from clusterctl.record.manifests import read_manifest
 from clusterctl.record.shelf import Shelf
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
     (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
@@ -64,7 +64,7 @@ class _Finder(machinery.FileFinder):
 def freeze(become: Become) -> None:
     shelf = Shelf(Path(become.files))
     for file in read_manifest(shelf, become.environment.code):
-        if not (path := become.root + file.path).startswith(_OURS + "/"):
+        if not (path := become.root + file.path).startswith(PACKAGE):
             _frozen[path] = shelf.path / file.key
             while (path := os.path.dirname(path)) not in _folders:
                 _folders.add(path)
@@ -79,7 +79,7 @@ def outdated() -> bool:
     for module in list(sys.modules.values()):
         with contextlib.suppress(Exception):
             path = object.__getattribute__(module, "__dict__")["__file__"]
-            if path not in _frozen and not path.startswith(_OURS + "/") and os.stat(path).st_ctime > _started:
+            if path not in _frozen and not path.startswith(PACKAGE) and os.stat(path).st_ctime > _started:
                 return True
     return False
 

@@ -8,13 +8,14 @@ import time
 from collections.abc import Iterator, Sequence
 
 from clusterctl.errors import OutputMismatch
+from clusterctl.protocol.disk import Stamp, stamp
 from clusterctl.protocol.runners import Become, Collect
 from clusterctl.protocol.staging import staging_path
 from clusterctl.protocol.work import Output
 
 # Files' times move in steps of up to this, so a file that is younger could be rewritten unnoticed.
 _CLOCK_STEP_SECONDS = 0.02
-_Stamps = dict[str, tuple[int, int, int]]
+_Stamps = dict[str, Stamp]
 
 
 class Outputs:
@@ -33,7 +34,7 @@ class Outputs:
             except OSError as error:
                 raise OutputMismatch(f"cannot make the folder of {output.pattern}: {error.strerror}") from None
         self._before = [self._stamps(output) for output in outputs]
-        youngest = max((stamp[0] for stamps in self._before for stamp in stamps.values()), default=0)
+        youngest = max((each[0] for stamps in self._before for each in stamps.values()), default=0)
         time.sleep(min(max(0.0, youngest / 1e9 + _CLOCK_STEP_SECONDS - time.time()), _CLOCK_STEP_SECONDS))
 
     def collect(self) -> tuple[list[str], list[Collect]]:
@@ -41,7 +42,7 @@ class Outputs:
         staged: list[str] = []
         travelling: list[Collect] = []
         for output, before in zip(self._outputs, self._before, strict=True):
-            written = [path for path, stamp in self._stamps(output).items() if stamp != before.get(path)]
+            written = [path for path, now in self._stamps(output).items() if now != before.get(path)]
             if not written:
                 stale = " (the one that is there is from before)" if before else ""
                 raise OutputMismatch(f"the task did not write its output {output.pattern}{stale}")
@@ -74,13 +75,8 @@ class Outputs:
         return staging_path(output.pattern, self._run) if output.staged else output.pattern
 
     def _stamps(self, output: Output) -> _Stamps:
-        stamps: _Stamps = {}
-        for top in glob.glob(output.pattern, recursive=True) if output.glob else [self._path(output)]:
-            for path in _tree(top):
-                with contextlib.suppress(OSError):
-                    stat = os.stat(path)
-                    stamps[path] = stat.st_ctime_ns, stat.st_size, stat.st_ino
-        return stamps
+        tops = glob.glob(output.pattern, recursive=True) if output.glob else [self._path(output)]
+        return {path: found for top in tops for path in _tree(top) if (found := stamp(path))}
 
 
 def _tree(top: str) -> Iterator[str]:

@@ -4,6 +4,8 @@ import os
 import sys
 from typing import Any
 
+from clusterctl.protocol.disk import Stamp, stamp
+
 # Past this many, the runner is taken to be outdated, which costs less than looking at them all.
 _MOST = 10_000
 _VOLATILE = ("/proc/", "/sys/", "/dev/")
@@ -14,7 +16,7 @@ class Readings:
         """`folder` is the job's. `shelf` holds frozen code, whose times change though its content does not."""
         self._folder = os.path.join(folder, "")
         self._unwatched = (*_VOLATILE, os.path.join(shelf, ""))
-        self._stamps: dict[str, tuple[int, ...] | None] = {}
+        self._stamps: dict[str, Stamp | None] = {}
         self._watching = False
 
     def watch(self) -> None:
@@ -25,7 +27,7 @@ class Readings:
     def changed(self) -> bool:
         """A file that has gone counts only in the job's folder, since elsewhere it was most likely a temporary one."""
         return len(self._stamps) > _MOST or any(
-            (now := _stamp(path)) != then and (now or path.startswith(self._folder))
+            (now := stamp(path)) != then and (now or path.startswith(self._folder))
             for path, then in list(self._stamps.items())
         )
 
@@ -40,12 +42,4 @@ class Readings:
         except (OSError, TypeError):  # Whatever is wrong is for `open` to report.
             return
         if path not in self._stamps and not path.startswith(self._unwatched) and not path.endswith(".pyc"):
-            self._stamps[path] = _stamp(path)
-
-
-def _stamp(path: str) -> tuple[int, ...] | None:
-    try:
-        stat = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return stat.st_ctime_ns, stat.st_size, stat.st_ino
+            self._stamps[path] = stamp(path)
