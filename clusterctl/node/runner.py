@@ -86,7 +86,7 @@ class Runner:
                 [copy] = noted(fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 16))
                 actions.append((os.POSIX_SPAWN_DUP2, copy, place))
             python, *arguments = processes.command("worker")
-            self.pid = os.posix_spawn(python, [python, "-u", *arguments], variables, file_actions=actions, setsid=True)
+            self.pid = os.posix_spawn(python, [python, "-u", *arguments], variables, file_actions=actions, setpgroup=0)
             self._ours = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in, stdout, stderr]
         finally:
             for descriptor in set(opened) - set(self._ours):
