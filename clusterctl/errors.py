@@ -1,5 +1,7 @@
 """Our own exceptions."""
 
+from typing import TYPE_CHECKING
+
 
 class ClusterError(Exception):
     """The base of every error that clusterctl raises itself."""
@@ -7,10 +9,6 @@ class ClusterError(Exception):
 
 class ClusterUnavailable(ClusterError):
     """There is no such cluster, or it cannot be reached or cannot take the work."""
-
-
-class WorkerLost(ClusterError):
-    """The process or node running a task died, and the task has no attempts left."""
 
 
 class TaskTimeout(ClusterError, TimeoutError):
@@ -39,3 +37,24 @@ class OutputMismatch(ClusterError):
 
 class InvalidRequest(ClusterError, ValueError):
     """Bad usage or input, so nothing ran. Lines after the first give the next step."""
+
+
+if TYPE_CHECKING:
+    from concurrent.futures.process import BrokenProcessPool
+
+    class WorkerLost(ClusterError, BrokenProcessPool): ...
+
+else:
+
+    def __getattr__(name: str) -> type:
+        """Define `WorkerLost` on first use, since its base would load multiprocessing into every daemon and command."""
+        if name != "WorkerLost":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from concurrent.futures.process import BrokenProcessPool
+
+        class WorkerLost(ClusterError, BrokenProcessPool):
+            """The process or node running a task died, and the task has no attempts left."""
+
+            __qualname__ = name
+
+        return globals().setdefault(name, WorkerLost)

@@ -16,6 +16,7 @@ except ImportError:
 
 from clusterctl.client.cluster import Cluster, connect
 from clusterctl.client.handles import Handle
+from clusterctl.client.pickling import initializer_for
 from clusterctl.client.session import open_sessions
 
 __all__: list[str] = []
@@ -34,7 +35,9 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             if cluster not in _connected or _connected[cluster]._session.job.connection.lost:
                 _connected[cluster] = connect(cluster)
             cluster = _connected[cluster]
-        self._cluster = self._view = cluster
+        self._cluster = cluster
+        self._options = cluster._options
+        self._initializer = b""
         self._unfinished: set[Handle[Any]] = set()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
@@ -45,15 +48,19 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         # Joblib would take 1 to mean this process, even where the one worker is on another machine.
         return max(self._cluster._max_workers + 1 + (n_jobs or -1), 2)
 
-    def configure(self, n_jobs: int | None = -1, parallel: object = None, **_: Any) -> int:
+    def configure(self, n_jobs: int | None = -1, parallel: object = None, **settings: Any) -> int:
         self.parallel = parallel
         cluster, count = self._cluster, self.effective_n_jobs(n_jobs)
         limit = count if count < cluster._max_workers else 0
-        self._view = Cluster(cluster._session, cluster._options._replace(max_parallel=limit))
+        self._options = cluster._options._replace(max_parallel=limit)
+        settings = self.backend_kwargs | settings
+        steps = [(settings["initializer"], tuple(settings.get("initargs", ())))] if settings.get("initializer") else []
+        self._initializer = initializer_for(steps, cluster._session.submitter.lent)
         return count
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> Handle[Any]:
-        handle = self._view.submit(operator.call, func)
+        submitter = self._cluster._open().submitter
+        [handle] = submitter.call(operator.call, (func,), {}, self._options, initializer=self._initializer)
         self._unfinished.add(handle)
         handle.add_done_callback(self._unfinished.discard)
         if callback:

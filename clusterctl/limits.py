@@ -40,6 +40,10 @@ TICK_SECONDS = HEARTBEAT_SECONDS / TICKS_PER_HEARTBEAT
 SUSPECT_SECONDS = 2.0
 # Time enough to type `up` after a head crashed.
 RECONNECT_SECONDS = 60.0
+# A runner that is asked to exit has this long to close files, call exit handlers and wait for its threads.
+EXIT_SECONDS = 10.0
+# A call that is interrupted has this long to end, before its runner is killed with the values that live there.
+INTERRUPT_SECONDS = 2.0
 # Between SIGTERM and SIGKILL.
 KILL_GRACE_SECONDS = 2.0
 

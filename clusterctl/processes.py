@@ -77,6 +77,12 @@ def trees(roots: Iterable[Process] = (), mark: str | None = None) -> list[Proces
     return list(filter(None, map(Process.find, found)))
 
 
+def descendants() -> list[Process]:
+    """Give the processes below this one."""
+    own = os.getpid()
+    return trees(filter(None, (Process.find(pid) for pid, parent, _ in system.every_process(None) if parent == own)))
+
+
 def end(find: Callable[[], list[Process]], grace: float = KILL_GRACE_SECONDS) -> list[Process]:
     """End what `find` gives, and what that starts meanwhile: SIGTERM, then SIGKILL. Returns any survivors."""
     victims = find()

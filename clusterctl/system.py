@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from collections.abc import Iterator
 
 LINUX = sys.platform == "linux"
@@ -55,6 +56,24 @@ def start_time(pid: int) -> float | None:
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
     except psutil.Error:
         return None
+
+
+def start_time_now() -> float:
+    """Give what `start_time` would for a process that started at this moment."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK") // 1 if LINUX else time.time()
+
+
+def resident_bytes(pid: int) -> int:
+    """Give the memory that a process has in use, or 0 if it has exited."""
+    if LINUX:
+        words = _read(f"/proc/{pid}/statm").split()
+        return int(words[1]) * resource.getpagesize() if words else 0
+    import psutil
+
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
 
 
 def every_process(variable: str | None) -> Iterator[tuple[int, int, str]]:

@@ -11,18 +11,18 @@ from collections.abc import Callable, Coroutine, ItemsView, Iterable, Iterator, 
 from concurrent.futures import Executor
 from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
-import cloudpickle
-
-from clusterctl.client import gradients, lifecycle, options
+from clusterctl.client import dask, gradients, lifecycle, options
 from clusterctl.client.failures import exception_for
 from clusterctl.client.handles import Handle, PerWorker, changed
 from clusterctl.client.job import Round
 from clusterctl.client.options import Choices, ChoicesButOutputs
+from clusterctl.client.pickling import initializer_for
 from clusterctl.client.session import Session, open_sessions
 from clusterctl.errors import HandleNotFound, InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
 from clusterctl.protocol.ids import Typed, task_id
 from clusterctl.protocol.work import Options
+from clusterctl.serialization import startup
 
 T = TypeVar("T")
 
@@ -34,6 +34,7 @@ class Cluster(Executor):
         self._session = session
         self._options = options
         self._scheduled = options  # The same, with the round that `schedule` used last.
+        dask.shuffle_through_tasks()
 
     @property
     def name(self) -> str:
@@ -42,7 +43,8 @@ class Cluster(Executor):
 
     @property
     def _max_workers(self) -> int:
-        """Dask reads this to know how many tasks to keep submitted."""
+        """Dask reads this before it plans a graph, to know how many tasks to keep submitted."""
+        dask.shuffle_through_tasks()
         return len(self._session.workers())
 
     # With `outputs`, a call gives a tuple of handles whose types no annotation can derive.
@@ -118,7 +120,10 @@ class Cluster(Executor):
             if round.error is None or round is not session.round:
                 return
             session.round = Round(round.number + 1)
-        raise exception_for(round.error, round.error.task)
+        exception = exception_for(round.error, round.error.task)
+        for note in round.notes:
+            exception.add_note(note)
+        raise exception
 
     def done(self) -> bool:
         """Whether all the scheduled calls are. Raises their first error, as `join` does."""
@@ -138,15 +143,17 @@ class Cluster(Executor):
 
     def handle(self, id: str | int) -> Handle[Any]:
         """Pick up a handle by its id, such as one that another client kept."""
-        from clusterctl.record.reader import Record
+        from clusterctl.record.reader import Record, only_task
 
         job = self._open().job
+        job.inspect(task_id(job.id, 1))  # Once this is answered, the record has all of this client's own calls.
         with contextlib.closing(Record.open(job.folder.record)) as record:
             try:
                 typed = Typed.parse(str(id))
-                task = task_id(record.find_job(typed).id, 1 if typed.number is None else typed.number)
+                row = record.find_job(typed)
             except InvalidRequest as error:
                 raise HandleNotFound(f"handle {id}: {error}") from None
+            task = only_task(row) if typed.number is None else task_id(row.id, typed.number)
             task = record.original(found).id if (found := record.task(task)) else task
         return job.adopt(task + (typed.output or 0))
 
@@ -226,7 +233,10 @@ class Cluster(Executor):
         try:
             while handles:
                 timeout = None if deadline is None else deadline - time.monotonic()
-                ready = [handles[0].result(timeout) if self._options.outputs is None else _gathered(handles[0])]
+                if self._options.outputs is None:
+                    ready = [handles[0].result(timeout)]
+                else:
+                    ready = [tuple(output.result(timeout) for output in handles[0])]
                 handles.popleft()
                 handles.extend(itertools.islice(rest, 1))
                 yield ready.pop()
@@ -254,14 +264,14 @@ class ClusterExecutor(Cluster):
             raise ValueError("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        pickled = cloudpickle.dumps((initializer, tuple(initargs))) if initializer else b""
-        session = Session(_private(max_workers, 1), private=True, eager=True, initializer=pickled)
+        steps = [(initializer, tuple(initargs))] if initializer else []
+        session = _private(max_workers, 1, eager=True, steps=steps)
         super().__init__(session, Options(fresh=max_tasks_per_child is not None))
 
 
 def local(workers: int | None = None, nodes: int = 1) -> Cluster:
     """A cluster on this machine that ends with its caller. `workers` is per node, by default the CPUs."""
-    return Cluster(Session(_private(workers, nodes), private=True))
+    return Cluster(_private(workers, nodes))
 
 
 def connect(name: str | None = None) -> Cluster:
@@ -269,11 +279,16 @@ def connect(name: str | None = None) -> Cluster:
     return Cluster(Session(ClusterFolder.named(name), private=False))
 
 
-def _private(workers: int | None, nodes: int) -> ClusterFolder:
+def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequence[startup.Step] = ()) -> Session:
+    """Start a cluster whose runners are like this process, and have then taken those further steps."""
     size = None if workers is None else options.whole("workers", workers, 1)
     wish = lifecycle.Wish(lifecycle.local_members(options.whole("nodes", nodes, 1), size), private=True, trial=False)
+    lent: list[object] = []
+    initializer = initializer_for([*startup.like_this_process(), *steps], lent)
     lifecycle.bring_up(folder := lifecycle.private_cluster("local"), wish)
-    return folder
+    session = Session(folder, private=True, eager=eager, initializer=initializer)
+    session.submitter.lent += lent
+    return session
 
 
 class Reference(NamedTuple):

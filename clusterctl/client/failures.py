@@ -6,18 +6,15 @@ from clusterctl import errors
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.work import Error
 
-_BY_KIND: dict[str, type[Exception]] = {
-    "crashed": errors.WorkerLost,
-    "memory": errors.WorkerLost,
-    "lost": errors.WorkerLost,
-    "timeout": errors.TaskTimeout,
-    "cancelled": CancelledError,
-    "invalid": errors.InvalidRequest,
-    "unavailable": errors.ClusterUnavailable,
+_BY_KIND = {
+    "crashed": "WorkerLost",
+    "memory": "WorkerLost",
+    "lost": "WorkerLost",
+    "timeout": "TaskTimeout",
+    "invalid": "InvalidRequest",
+    "unavailable": "ClusterUnavailable",
 }
-_BY_TYPE = {
-    kind.__name__: kind for kind in (errors.PeerFailed, errors.HandleLost, errors.HandleNotFound, errors.OutputMismatch)
-}
+_BY_TYPE = ("PeerFailed", "HandleLost", "HandleNotFound", "OutputMismatch")
 
 
 class RemoteTraceback(Exception):
@@ -29,7 +26,8 @@ def exception_for(error: Error, task: int = 0) -> BaseException:
     """Only for a task's own outcome, named by `task`, is its exception unpickled."""
     exception = _unpickled(error) if task and error.pickled else None
     if exception is None:
-        kind = _BY_TYPE.get(error.type) or _BY_KIND.get(error.kind)
+        name = error.type if error.type in _BY_TYPE else _BY_KIND.get(error.kind)
+        kind = getattr(errors, name) if name else CancelledError if error.kind == "cancelled" else None
         # The message leaves the node out, so that the command line can group equal causes.
         where = f"on {error.node}, " if error.node and error.kind in ("crashed", "memory", "timeout") else ""
         exception = kind(where + error.message) if kind else errors.TaskError(f"{error.type}: {error.message}")
@@ -42,7 +40,7 @@ def exception_for(error: Error, task: int = 0) -> BaseException:
 
 
 def _unpickled(error: Error) -> BaseException | None:
-    from clusterctl.client.unpickling import loads
+    from clusterctl.serialization.unpickling import loads
 
     try:
         exception = loads(error.pickled)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from clusterctl.serialization.pickler import CACHED_FUNCTION
+
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _ABSENT = object()
 # Where a function finds something that it uses, and what it found there.
@@ -41,6 +43,9 @@ def _constant(value: Any, bindings: list[_Binding], seen: set[int]) -> bool:
         return isinstance(value.__self__, ModuleType)
     if _importable(value):
         return True
+    if kind is CACHED_FUNCTION:  # Its cache then lasts from call to call, as it would in the caller.
+        seen.add(id(value))
+        return _constant(value.__wrapped__, bindings, seen)
     if kind is not FunctionType or value.__dict__ or value.__kwdefaults__:
         return False
     seen.add(id(value))

@@ -11,13 +11,13 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from clusterctl.client import unpickling
 from clusterctl.client.failures import exception_for
 from clusterctl.errors import ClusterError
 from clusterctl.protocol import values
 from clusterctl.protocol.fields import HandleInfo, handle_info
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
 from clusterctl.protocol.work import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Value
+from clusterctl.serialization import unpickling
 
 if TYPE_CHECKING:
     from clusterctl.client.job import Job
@@ -51,6 +51,7 @@ class Handle(Future[T]):
     _value: Value | None = None
     _error: Error | None = None
     _kept = False
+    _lent: list[object] | None = None  # What its call borrows from this process stays alive until the call is done.
     _watchers: list[Any] | None = None
 
     def __init__(self, job: "Job", key: int) -> None:
@@ -169,6 +170,8 @@ class Handle(Future[T]):
     def _settle(self, value: Value | None, error: Error | None) -> None:
         """With `changed` held."""
         self._value, self._error = value, error
+        if self._lent:
+            self._job.callbacks.later(self._lent.clear)  # Letting go of a proxy talks to its manager.
         cancelled = error is not None and error.kind == "cancelled" and error.type != "PeerFailed"
         self._state = CANCELLED_AND_NOTIFIED if cancelled else FINISHED
         for waiter in self._watchers or ():

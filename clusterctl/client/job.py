@@ -17,7 +17,7 @@ from clusterctl.client.helper import Helper
 from clusterctl.core.rows import KEPT
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.limits import BATCH_BYTES, BATCH_CALLS, QUEUE_BYTES
+from clusterctl.limits import BATCH_BYTES, BATCH_CALLS, EXIT_SECONDS, QUEUE_BYTES
 from clusterctl.processes import Process
 from clusterctl.protocol import questions
 from clusterctl.protocol.codec import Message
@@ -31,7 +31,7 @@ _TASK_BYTES = 600
 # How often a client with unfinished calls makes sure that the cluster has a node.
 _CHECK_SECONDS = 2.0
 # A head that takes longer closes the job when this process has gone.
-_CLOSE_SECONDS = 10.0
+_CLOSE_SECONDS = EXIT_SECONDS + 10.0
 
 
 class Round:
@@ -41,6 +41,7 @@ class Round:
         self.number = number
         self.pending = 0
         self.error: Error | None = None
+        self.notes: dict[str, None] = {}  # What else the cancelling of its calls has done.
 
 
 # The handles that wait for a task, what it weighs in the queue, and its round.
@@ -157,10 +158,12 @@ class Job:
         with changed:
             return [handle for handles, _, _ in self.pending.values() for handle in handles]
 
-    def close(self, tell_head: bool) -> None:
+    def close(self) -> None:
+        """Return once the job's runners have finished what it left for their exit."""
         with contextlib.suppress(TimeoutError):
-            if tell_head:
-                self.connection.answer(questions.CloseJob(self.id), _CLOSE_SECONDS)
+            answer = self.connection.answer(questions.CloseJob(self.id), _CLOSE_SECONDS)
+            if isinstance(answer, questions.Ok) and answer.text:
+                print(f"clusterctl: {answer.text}", file=sys.stderr)
         self.connection.close()
         if self._fetcher:
             self._fetcher.stop()
@@ -252,6 +255,8 @@ class Job:
             round.pending -= 1
             if error and error.kind != "cancelled":
                 round.error = round.error or error
+            elif error:
+                round.notes.update(dict.fromkeys(error.message.splitlines()[1:]))
         for handle in handles:
             value = values[handle._key % STEP] if handle._key % STEP < len(values) else None
             if value and value.key and value.stored:

@@ -3,15 +3,11 @@
 import contextlib
 import hashlib
 import io
-import marshal
 import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any
-
-import cloudpickle
 
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.client.job import Job
@@ -22,18 +18,21 @@ from clusterctl.protocol.codec import pack
 from clusterctl.protocol.disk import private_folder
 from clusterctl.protocol.valuefile import Part
 from clusterctl.protocol.work import Value
+from clusterctl.serialization import generators, startup
+from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 
 # A large argument stays stored this long after its last use, in case another call takes it, up to this much in all.
 LINGER_SECONDS = 30.0
 LINGER_BYTES = GIB
-# In later versions of the format, the bytes depend on reference counts, so equal calls would not look equal.
-_STABLE_MARSHAL = 2
+# Pickle keeps no identity for these.
+_UNSHARED = frozenset((type(None), bool, int, float))
 
 
 class Depot:
     """Puts values on the head's disk, which is this machine's."""
 
     def __init__(self, job: Job, submit: Callable[[bytes], Handle[Any]]) -> None:
+        self.last_large: set[int] = set()  # The ids of the last call's large arguments.
         self._job = job
         self._submit = submit
         self._recent: dict[bytes, tuple[Handle[Any], int, float]] = {}  # By content: size, and last use.
@@ -73,82 +72,93 @@ class Depot:
         return key
 
 
-class Packing:
-    """What has been found while pickling the parts of one call."""
+class Packing(Pickler):
+    """Pickles the parts of one call, in order and with one memo, so that an object that they share stays one object."""
 
     def __init__(self, job: Job, depot: Depot) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file)
         self.inputs: dict[int, Handle[Any]] = {}  # Held, so that none is released before the call is queued.
         self.groups: list[PerWorker[Any]] = []
         self.stored_bytes = 0
+        self.modules: set[str] = set()  # Those of the classes of the objects that it has seen.
         self._job = job
         self._depot = depot
 
-    def dumps(self, value: object) -> bytes:
+    def whole(self, value: object) -> bytes:
+        """Pickle a function, or anything else that is not split."""
         data = self._pickle(value)
-        return data if len(data) <= INLINE_BYTES else self._pickle(_Stored(data))
+        return data if len(data) <= INLINE_BYTES else pack([self._store(data)])
 
     def arguments(self, args: Sequence[object], kwargs: dict[str, object]) -> bytes:
-        """Large ones are stored one by one, since other calls may share some of them."""
-        data = self._pickle((args, kwargs))
-        if len(data) <= INLINE_BYTES:
-            return data
-        pickles = {id(each): (each, self._pickle(each)) for each in (*args, *kwargs.values())}
-        slim = {key: each if len(data) <= INLINE_BYTES else _Stored(data) for key, (each, data) in pickles.items()}
-        return self.dumps(([slim[id(each)] for each in args], {name: slim[id(each)] for name, each in kwargs.items()}))
+        """Each large argument is stored by itself, since other calls may share it."""
+        large, depot = set(), self._depot
+        segments: list[bytes | int] = []
+        small = b""
+        # A pickle's bytes depend on what came before it, so those that are likely to be stored already go first.
+        for each in sorted((*args, *kwargs.values()), key=lambda each: id(each) not in depot.last_large):
+            if type(each) in _UNSHARED:
+                continue
+            if len(data := self._pickle(each)) > INLINE_BYTES:
+                segments += [small, self._store(data)]
+                large.add(id(each))
+                small = b""
+            else:
+                small += data
+        depot.last_large = large
+        segments.append(small + self._pickle((args, kwargs)))
+        if sum(len(each) for each in segments if isinstance(each, bytes)) > INLINE_BYTES:
+            segments = [self._store(each) if each and isinstance(each, bytes) else each for each in segments]
+        return pack(segments)
 
-    def reduce(self, value: Any) -> Any:
+    def input_for(self, handle: Handle[Any]) -> int:
+        """Make the handle an input of the call."""
+        if handle._job is not self._job:
+            if handle._job.cluster != self._job.cluster:
+                raise HandleNotFound(f"handle {handle.id} belongs to another cluster, {handle._job.folder.name}")
+            handle.running()  # Once its own client has had an answer, the head knows of it.
+            handle = self._job.adopt(handle._key)
+        self.inputs[handle._key] = handle
+        return handle._key
+
+    def reducer_override(self, value: Any) -> Reduction:
         if isinstance(value, PerWorker):
             self.groups.append(value)
             value = value._group
         if isinstance(value, Handle):
-            return values.take_input, (self._take(self._own(value)),)
-        if isinstance(value, _Stored):
-            return values.unpickle_input, (self._store(value.data),)
+            return values.take_input, (self.input_for(value),)
         if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
-            return values.take_input, (self._store(value),)
-        return NotImplemented
+            return values.copy_input, (self._store(value),)
+        self.modules.add(type(value).__module__)
+        return super().reducer_override(value)
 
-    def _own(self, handle: Handle[Any]) -> Handle[Any]:
-        if handle._job is self._job:
-            return handle
-        if handle._job.cluster != self._job.cluster:
-            raise HandleNotFound(f"handle {handle.id} belongs to another cluster, {handle._job.folder.name}")
-        handle.running()  # Once its own client has had an answer, the head knows of it.
-        return self._job.adopt(handle._key)
+    def reduce_generator(self, generator: Any) -> Reduction:
+        reduction = super().reduce_generator(generator)
+        if reduction is NotImplemented and self.inherited:
+            return generators.continuing(generator, dumps(generator))
+        return reduction
 
     def _store(self, value: object) -> int:
         handle, added = self._depot.share(value)
         self.stored_bytes += added
-        return self._take(handle)
-
-    def _take(self, handle: Handle[Any]) -> int:
-        self.inputs[handle._key] = handle
-        return handle._key
+        return self.input_for(handle)
 
     def _pickle(self, value: object) -> bytes:
-        file = io.BytesIO()
-        pickler = _Pickler(file, protocol=5)
-        pickler.packing = self
-        pickler.dump(value)
-        return file.getvalue()
+        self._file.seek(0)
+        self._file.truncate()
+        self.dump(value)
+        return self._file.getvalue()
 
 
-class _Stored:
-    """Stands for the object that this is the pickle of."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    packing: Packing
-
-    def reducer_override(self, value: object) -> Any:
-        if type(value) is CodeType:  # Cloudpickle drops the file's name, and with it the source in tracebacks.
-            with contextlib.suppress(ValueError):
-                return marshal.loads, (marshal.dumps(value, _STABLE_MARSHAL),)
-        reduced = self.packing.reduce(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
+def initializer_for(steps: Sequence[startup.Step], lent: list[object]) -> bytes:
+    """Pickle the calls that prepare each runner. What they borrow from this process is added to `lent`."""
+    if not steps:
+        return b""
+    pickler = Pickler(file := io.BytesIO())
+    pickler.inherited = 1
+    pickler.dump(list(steps))
+    lent += pickler.lent
+    return file.getvalue()
 
 
 def failing(error: Exception) -> bytes:

@@ -90,7 +90,7 @@ def open_sessions() -> list[Session]:
 
 
 def _close(job: Job, private: bool) -> None:
-    job.close(tell_head=not private)
+    job.close()
     if private:
         lifecycle.take_down(job.folder, discard=True)
         job.folder.remove()

@@ -1,5 +1,6 @@
 """Turning a function, its arguments and its options into a spec and a call."""
 
+import functools
 import hashlib
 import pickle
 import threading
@@ -7,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from clusterctl.client import dask
 from clusterctl.client.environment import Surroundings
 from clusterctl.client.functions import ATOMS, Fingerprint
 from clusterctl.client.handles import Handle, PerWorker
@@ -17,7 +19,9 @@ from clusterctl.limits import INLINE_BYTES
 from clusterctl.protocol import values
 from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.messages import Forget
+from clusterctl.protocol.questions import GetStatus, Status
 from clusterctl.protocol.work import CALL, EACH, PACK, PUT, Call, Environment, Options, Spec
+from clusterctl.serialization.pickler import dumps
 
 # The head forgets a spec that is not among this many last used, once its tasks are gone.
 SPECS_KEPT = 256
@@ -39,6 +43,7 @@ class _Known(NamedTuple):
 class Submitter:
     def __init__(self, job: Job, surroundings: Surroundings) -> None:
         self.depot = Depot(job, self._submit_put)
+        self.lent: list[object] = []  # What runners may borrow from this process for as long as the client lasts.
         self._job = job
         self._surroundings = surroundings
         self._lock = threading.RLock()
@@ -56,25 +61,30 @@ class Submitter:
         kwargs: dict[str, object],
         options: Options,
         round: Round | None = None,
+        initializer: bytes = b"",
     ) -> list[Handle[Any]]:
+        """With an `initializer`, the call gets a runner that has been prepared by it."""
         with self._lock:
             environment = self._surroundings.current()
+            if initializer:
+                environment = environment._replace(initializer=environment.initializer + initializer)
             known = self._known.get(id(function))
-            spec = 0
             if known and known.options is options and known.environment is environment and known.fingerprint.matches():
-                spec = known.spec
                 plain = ATOMS.issuperset(map(type, args)) and (
                     not kwargs or ATOMS.issuperset(map(type, kwargs.values()))
                 )
                 if plain and not options.pure and len(payload := pickle.dumps((args, kwargs), 5)) <= INLINE_BYTES:
-                    return self._job.submit(Call(spec, payload), options.outputs or 1, 0, round)
-            packing = Packing(self._job, self.depot)
-            code, payload = self._pickle(packing, None if spec else function, args, kwargs)
-            spec = spec or self._define_function(function, code, environment, options)
-            call = Call(spec, payload, tuple(packing.inputs))
+                    return self._job.submit(Call(known.spec, payload), options.outputs or 1, 0, round)
+            else:
+                known = None
+            call, packing = self._pack_call(function, args, kwargs, options, environment, known)
             if options.pure and round is None:
-                return self._shared(call, options.outputs or 1, packing)
-            return self._job.submit(call, options.outputs or 1, packing.stored_bytes // _DISK_TO_MEMORY, round)
+                handles = self._shared(call, options.outputs or 1, packing)
+            else:
+                handles = self._job.submit(call, options.outputs or 1, packing.stored_bytes // _DISK_TO_MEMORY, round)
+            if packing.lent:
+                handles[0]._lent = packing.lent
+            return handles
 
     def gang(
         self, function: Any, args: Sequence[object], kwargs: dict[str, object], options: Options, present: list[int]
@@ -87,6 +97,7 @@ class Submitter:
             spec = Spec(
                 next(self._ids), CALL, _name(function), code, self._surroundings.current(), options, (), workers
             )
+            self.lent += packing.lent
             self._job.send(spec)
             members: list[Handle[Any]] = []
             try:
@@ -102,7 +113,7 @@ class Submitter:
     def pack(self, members: dict[int, Handle[Any]]) -> PerWorker[Any]:
         with self._lock:
             packing = Packing(self._job, self.depot)
-            inputs = [packing.reduce(member)[1][0] for member in members.values()]
+            inputs = [packing.input_for(member) for member in members.values()]
             spec = self._define(Spec(0, PACK, "pack", ranks=tuple(members)))
             return PerWorker(self._job.submit(Call(spec, b"", inputs))[0], members)
 
@@ -114,7 +125,8 @@ class Submitter:
 
         with self._lock:
             packing = Packing(self._job, self.depot)
-            recipe = packing.dumps((workers, builder, args))
+            recipe = packing.whole((workers, builder, args))
+            self.lent += packing.lent
             spec = self._define(Spec(0, EACH, _name(builder), ranks=() if elastic else tuple(workers)))
             group = self._job.submit(Call(spec, recipe, tuple(packing.inputs)))[0]
             return PerWorker(group, {worker: member(worker) for worker in workers}, member if elastic else None)
@@ -123,26 +135,62 @@ class Submitter:
         with self._lock:
             return self._job.submit(Call(self._define(Spec(0, PUT, "put")), payload))[0]
 
+    def _pack_call(
+        self,
+        function: Any,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        options: Options,
+        environment: Environment,
+        known: _Known | None,
+    ) -> tuple[Call, Packing]:
+        """A function that nothing can change is pickled apart from its arguments, and only once."""
+        known = known or self._learn(function, options, environment)
+        packing = Packing(self._job, self.depot)
+        if known:
+            _, payload = self._pickle(packing, None, args, kwargs)
+            # A function or class among the arguments may be one that the function itself refers to.
+            if not packing.has_code and not dask.shuffles_through_disk(packing.modules):
+                return Call(known.spec, payload, tuple(packing.inputs)), packing
+            packing = Packing(self._job, self.depot)
+        code, payload = self._pickle(packing, function, args, kwargs)
+        if dask.shuffles_through_disk(packing.modules):
+            options = options._replace(on=self._shuffle_node, at_most_once=True, retries=0)
+        spec = self._define(Spec(0, CALL, _name(function), code, environment, options))
+        return Call(spec, payload, tuple(packing.inputs)), packing
+
+    @functools.cached_property
+    def _shuffle_node(self) -> str:
+        """The one node whose disk holds the files of Dask's shuffles."""
+        nodes = self._job.connection.ask(GetStatus(), Status).nodes
+        return max(nodes, key=lambda node: (node.state == "healthy", len(node.workers))).name
+
     def _pickle(
         self, packing: Packing, function: object, args: Sequence[object], kwargs: dict[str, object]
     ) -> tuple[bytes, bytes]:
         try:
-            return packing.dumps(function) if function is not None else b"", packing.arguments(args, kwargs)
+            return packing.whole(function) if function is not None else b"", packing.arguments(args, kwargs)
         except ClusterError:
             raise
         except Exception as error:
             packing.inputs.clear()
             return (payload := failing(error)), payload
 
-    def _define_function(self, function: Any, code: bytes, environment: Environment, options: Options) -> int:
-        # A function that was too large to travel inline is an input of each call, and so must be unpickled for each.
-        fingerprint = Fingerprint.of(function) if values.INPUT_MARK not in code else None
-        spec = self._define(Spec(0, CALL, _name(function), code, environment, options, stateless=bool(fingerprint)))
-        if fingerprint:
-            if len(self._known) >= SPECS_KEPT:
-                self._known.clear()
-            self._known[id(function)] = _Known(function, options, fingerprint, environment, spec)
-        return spec
+    def _learn(self, function: Any, options: Options, environment: Environment) -> _Known | None:
+        """Define the function once and for all, if it is fit for that."""
+        if not (fingerprint := Fingerprint.of(function)):
+            return None
+        try:
+            code = dumps(function)
+        except Exception:  # Pickling it with its arguments will report that.
+            return None
+        if len(code) > INLINE_BYTES:
+            return None
+        if len(self._known) >= SPECS_KEPT:
+            self._known.clear()
+        spec = self._define(Spec(0, CALL, _name(function), code, environment, options, stateless=True))
+        known = self._known[id(function)] = _Known(function, options, fingerprint, environment, spec)
+        return known
 
     def _define(self, spec: Spec) -> int:
         id = self._specs.pop(spec, 0)

@@ -9,7 +9,7 @@ from clusterctl.core.nodes import HEALTHY, Node, Worker
 from clusterctl.core.state import State, made
 from clusterctl.core.tasks import Task
 from clusterctl.protocol.messages import Assign, Input, Run, Seat
-from clusterctl.protocol.work import RUNNING
+from clusterctl.protocol.work import COMMAND, RUNNING
 
 _SHELVES = 16
 
@@ -60,6 +60,8 @@ class Crew:
             draft.runs.append(run)  # type: ignore[attr-defined]
             return
         name = worker.node.name
+        if recipe.spec.kind != COMMAND:
+            task.job.nodes.add(name)
         if name not in recipe.nodes:
             recipe.nodes.add(name)
             state.outbox.append((name, recipe.spec))

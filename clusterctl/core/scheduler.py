@@ -77,6 +77,7 @@ class Scheduler:
                 state.active[job.id], job.finished = job, 0.0
             elif state.active.pop(job.id, None):
                 job.finished = state.now
+                state.ended.append(job)
 
     def on_recorded(self) -> list[Outgoing]:
         """The journal has the turn's changes, so its messages may leave."""

@@ -49,6 +49,7 @@ class State:
         # A head that dies before that merely keeps them until their client ends.
         self.released: dict[int, Task] = {}
         self.emptied: list[int] = []  # Batches with no task left.
+        self.ended: deque[Job] = deque()  # Their runners have yet to be told.
         self.outbox: list[Outgoing] = []
         self.notices: deque[Notice] = deque(maxlen=NOTICES_KEPT)
         self.fresh_notices: list[Notice] = []

@@ -58,6 +58,7 @@ class Job:
         self.removed = row.removed
         self.holder = row.id if row.owner else KEPT  # Who holds its handles at first.
         self.loaded = 0  # Tasks in memory.
+        self.nodes: set[str] = set()  # Those that have been sent its functions.
         self.paces: dict[str, Pace] = {}
 
     @property

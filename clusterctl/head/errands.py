@@ -7,11 +7,13 @@ from pathlib import Path
 from clusterctl.core.nodes import HEALTHY, Node
 from clusterctl.core.scheduler import CANCELLATION
 from clusterctl.core.state import State
-from clusterctl.head.switchboard import Switchboard
+from clusterctl.core.tasks import Job
+from clusterctl.head.switchboard import Session, Switchboard
+from clusterctl.limits import EXIT_SECONDS
 from clusterctl.protocol.chores import Chore, Refusal, invalid, unavailable, until
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.messages import ERRAND, Abort, Assign, Done, Look, Run, Saw, ShowStack, Stack
+from clusterctl.protocol.messages import ERRAND, Abort, Assign, Done, EndJob, JobEnded, Look, Run, Saw, ShowStack, Stack
 from clusterctl.protocol.questions import Errand, GetStack, Located, Ok, Survey, Surveyed
 from clusterctl.protocol.work import RUNNING, Spec
 
@@ -26,6 +28,8 @@ class Errands:
         self._switchboard = switchboard
         self._calls: list[tuple[object, list[Message]]] = []  # Which reply each awaits, and a place for it.
         self._sights: dict[tuple[int, str], tuple[bool, float]] = {}  # By incarnation and folder.
+        self._ending: dict[int, dict[str, Session]] = {}  # By job: the nodes whose answers are awaited.
+        self.warnings: dict[int, str] = {}  # By job.
         self.waiting = 0  # For a live node.
         self.specs: dict[int, Spec] = {}  # Of those that are under way, by run.
 
@@ -33,6 +37,32 @@ class Errands:
         for key, replies in self._calls:
             if key == (type(reply), reply[0]):
                 replies.append(reply)
+
+    def end_job(self, job: Job) -> None:
+        """Have the job's runners finish what it left for their exit. Those who wait for the job wait for that too."""
+        sessions = (self._switchboard.parties.get(name) for name in job.nodes)
+        self._ending[job.id] = {session.node: session for session in sessions if session}
+        for session in self._ending[job.id].values():
+            self._switchboard.send(session, EndJob(job.id))
+        job.nodes.clear()
+
+    def on_job_ended(self, node: Node, ended: JobEnded) -> None:
+        self._ending.get(ended.job, {}).pop(node.name, None)
+        if ended.killed:
+            self.warnings[ended.job] = (
+                f"a runner on {node.name} was killed {EXIT_SECONDS:g} s after the job's last task, "
+                "because a thread or an exit handler had not finished"
+            )
+
+    def is_ending(self, job: int) -> bool:
+        """Whether a node that can still answer has yet to say that the job's runners are done."""
+        nodes = self._state.nodes
+        for id, sessions in list(self._ending.items()):
+            if not any(
+                each.open and name in nodes and nodes[name].liveness == HEALTHY for name, each in sessions.items()
+            ):
+                del self._ending[id]
+        return job in self._ending or any(each.id == job for each in self._state.ended)
 
     def run(self, errand: Errand) -> Chore[Located]:
         state = self._state

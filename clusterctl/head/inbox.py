@@ -55,6 +55,7 @@ class Inbox:
             messages.Retiring: lambda node, retiring: roster.retire(node, retiring.reason),
             messages.Logged: self._on_logged,
             messages.Saw: lambda _, saw: errands.on_reply(saw),
+            messages.JobEnded: errands.on_job_ended,
             messages.Stack: lambda _, stack: errands.on_reply(stack),
             messages.Token: core.ring.on_token,
             messages.Took: core.ring.on_took,

@@ -7,6 +7,7 @@ from clusterctl.core.readiness import needs_of
 from clusterctl.core.rows import KEPT
 from clusterctl.core.scheduler import CANCELLATION
 from clusterctl.core.tasks import UNSETTLED, Job
+from clusterctl.head.errands import Errands
 from clusterctl.head.ledger import Ledger
 from clusterctl.head.store import Store
 from clusterctl.launch.clusters import ClusterFolder
@@ -24,13 +25,14 @@ STOP_SECONDS = 4.0
 
 
 class Jobs:
-    def __init__(self, folder: ClusterFolder, ledger: Ledger, store: Store) -> None:
+    def __init__(self, folder: ClusterFolder, ledger: Ledger, store: Store, errands: Errands) -> None:
         self.refusing = ""  # Why no new job is taken.
         self._folder = folder
         self._ledger = ledger
         self._core = ledger.core
         self._state = ledger.state
         self._store = store
+        self._errands = errands
 
     def find(self, id: int) -> Job:
         if job := self._ledger.job(id):
@@ -67,7 +69,9 @@ class Jobs:
         self._close(job)
         stopping = [task for task in self._state.tasks.values() if task.job is job and task.stopping and task.worker]
         yield from until(lambda: not any(task.worker for task in stopping), STOP_SECONDS)
-        return Ok()
+        yield  # The job ends with this turn.
+        yield from until(lambda: not self._errands.is_ending(job.id))
+        return Ok(self._errands.warnings.pop(job.id, ""))
 
     def cancel(self, cancel: Cancel) -> Chore[Cancelled]:
         job = self.find(cancel.job)
@@ -110,6 +114,8 @@ class Jobs:
         yield from until(lambda: not any(job.unsettled for job in active), STOP_SECONDS)
         for job in active:
             self._close(job)
+        yield
+        yield from until(lambda: not any(self._errands.is_ending(job.id) for job in active))
 
     def bury_clients(self) -> None:
         """A client that is merely silent keeps its job."""

@@ -15,7 +15,7 @@ from clusterctl.protocol.ids import STEP, job_of, number_of, task_id, task_of
 from clusterctl.protocol.members import Settings
 from clusterctl.protocol.messages import Printed, Submit
 from clusterctl.protocol.questions import NewJob, OpenJob
-from clusterctl.protocol.work import Spec
+from clusterctl.protocol.work import ALIAS, Spec
 from clusterctl.record.journal import Journal
 from clusterctl.record.spool import Packed
 
@@ -157,6 +157,7 @@ class Ledger:
             else:  # It went with the last of its tasks, whose own rows had yet to follow.
                 specs.remove(id)
                 which = [n for n in which if batch.calls[n].spec != id]
+        batch = self._with_originals(batch, which)
         for n in which:
             saved = progress.get(batch.first + n * STEP)
             if batch.calls[n].inputs and not (saved and saved.life == ON_DISK):
@@ -164,6 +165,20 @@ class Ledger:
         self.core.load(batch, progress, which)
         for id in sorted(specs):
             self.core.handles.retire(state.recipes[id])
+
+    def _with_originals(self, batch: BatchRow, which: Sequence[int]) -> BatchRow:
+        """A task that shares the outcome of an equal one in its job takes that as an input, and so ends as it does."""
+        recipes, start = self.state.recipes, task_id(job_of(batch.first), 0)
+        aliases = [n for n in which if recipes[batch.calls[n].spec].spec.kind == ALIAS]
+        if not aliases:
+            return batch
+        calls, loading = list(batch.calls), {batch.first + n * STEP for n in which}
+        for n in aliases:
+            if not job_of(original := int(calls[n].payload)):
+                calls[n] = calls[n]._replace(inputs=(start + original,))
+                if start + original not in loading:
+                    self.recall(start + original)
+        return batch._replace(calls=calls)
 
     def _resume(self) -> None:
         journal, core = self.journal, self.core

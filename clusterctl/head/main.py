@@ -55,8 +55,8 @@ class Head:
         self._roster = Roster(reactor, folder, self._core, switchboard, self._store)
         self._errands = Errands(self._state, switchboard)
         self._files = Files(reactor, self._core, self._store, self._errands)
-        self._jobs = Jobs(folder, ledger, self._store)
-        self._reporter = Reporter(ledger, self._roster)
+        self._jobs = Jobs(folder, ledger, self._store, self._errands)
+        self._reporter = Reporter(ledger, self._roster, self._errands)
         self._desk = Desk(switchboard, self._clients_clerks(), self._nodes_clerks())
         self._inbox: Inbox = Inbox(folder, ledger, switchboard, self._roster, self._desk, self._errands, self._files)
         self._ending: Running[questions.Gone] | None = None
@@ -140,6 +140,8 @@ class Head:
         for notice in notices:
             log(f"{notice.subject} {notice.text}")
         self._send(outgoing)
+        while state.ended:
+            self._errands.end_job(state.ended.popleft())
         return True
 
     def _send(self, outgoing: list[Outgoing]) -> None:

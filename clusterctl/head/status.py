@@ -8,6 +8,7 @@ from clusterctl.core.explain import explain
 from clusterctl.core.nodes import DEAD, HEALTHY, QUARANTINED, SUSPECT, Node, Worker
 from clusterctl.core.rows import JobRow, job_state
 from clusterctl.core.tasks import Job, Task
+from clusterctl.head.errands import Errands
 from clusterctl.head.ledger import Ledger
 from clusterctl.head.roster import Roster
 from clusterctl.protocol.chores import Chore, until
@@ -24,13 +25,14 @@ _Samples = deque[tuple[float, int]]
 
 
 class Reporter:
-    def __init__(self, ledger: Ledger, roster: Roster) -> None:
+    def __init__(self, ledger: Ledger, roster: Roster, errands: Errands) -> None:
         self.trouble = ""  # Of the head itself.
         self.printed = ledger.journal.last_printed()
         self._ledger = ledger
         self._core = ledger.core
         self._state = ledger.state
         self._roster = roster
+        self._errands = errands
         self._settled: _Samples = deque(maxlen=_RATE_SAMPLES)
         self._progress: dict[int, _Samples] = {}
         self._shelved: tuple[object, list[JobRow], Sequence[int]] = (None, [], ())
@@ -75,6 +77,7 @@ class Reporter:
             printed=self.printed,
             live_nodes=sum(node.liveness == HEALTHY for node in state.nodes.values()),
             start_timeout=state.settings.start_timeout,
+            warning=self._errands.warnings.get(row.id, ""),
         )
 
     def watch(self, job: Job, watch: Watch) -> Chore[JobStatus]:
@@ -84,6 +87,8 @@ class Reporter:
             return (job.size - job.unsettled > watch.settled and job.unsettled > 0) or 0 <= watch.printed < self.printed
 
         yield from until(has_news, WATCH_SECONDS)
+        if not (job.unsettled or job.open):
+            yield from until(lambda: job.id not in self._state.active and not self._errands.is_ending(job.id))
         return self.job(job.row())
 
     def inspect(self, inspect: Inspect) -> Inspection:

@@ -16,6 +16,7 @@ from clusterctl.protocol.messages import (
     Dropped,
     Forget,
     Hello,
+    JobEnded,
     Logged,
     Printed,
     Release,
@@ -38,7 +39,7 @@ FORGET_SECONDS = 30.0
 _GREETINGS = Vocabulary(Hello, ClientHello)
 _FROM_CLIENTS = Vocabulary(Ask, Spec, Forget, Submit, Release)
 _FROM_NODES = Vocabulary(
-    Ask, Done, Returned, Printed, Stored, Dropped, Crew, Retiring, Logged, Saw, Stack, Token, Took, Stuck
+    Ask, Done, Returned, Printed, Stored, Dropped, Crew, Retiring, Logged, Saw, Stack, Token, Took, Stuck, JobEnded
 )
 _RESET = HEADER.pack(VERSION, RESET, 0, 0)
 

@@ -23,6 +23,9 @@ class Attempt:
     supplying = False
     stopping: Error | None = None
     grace_ends = 0.0
+    verdict: Error | None = None  # Why it has been interrupted...
+    kill_at = 0.0  # ...and when its runner is killed if that has not ended it.
+    leftover: int | None = None  # The memory in its runner that is not its own, once it has started with a limit.
     parts = 0  # Of its output.
     reserved: Sequence[str] = ()
     borrowed: Sequence[File] = ()
@@ -119,9 +122,9 @@ class Logistics:
             self._unsent_bytes = 0
         return self._uplink.unconfirmed_bytes + self._unsent_bytes < UNCONFIRMED_BYTES
 
-    def disown(self, keys: list[str]) -> None:
+    def disown(self, keys: list[str], why: str = "") -> None:
         """Say that resident values are gone. Until the head knows, it keeps sending the tasks that take them."""
-        self._uplink.send(Dropped(keys, self.peer.name, f"its runner on {self.peer.name} ended"))
+        self._uplink.send(Dropped(keys, self.peer.name, why or f"its runner on {self.peer.name} ended"))
 
     def give_back(self, attempt: Attempt) -> None:
         self.release(attempt)

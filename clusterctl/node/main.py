@@ -57,7 +57,7 @@ class Node:
         self._transfers = transfers = Transfers(store, peers.post, time.monotonic)
         workspaces = None if config.head_folder else folder.scratch / "work"
         self._sites = sites = Sites(reactor, chores, uplink, store, transfers, workspaces)
-        self._pool = Pool(reactor, config, folder.mark, peers.host, self._on_runner_lost)
+        self._pool = Pool(reactor, config, folder, peers.host, self._on_runner_lost)
         self._logistics = Logistics(messages.Peer(config.name, peers.address), uplink, store, transfers, sites)
         services = Services(self._pool, self._logistics, Parcels(config.name, store, transfers, peers), chores)
         self._orders = Orders(config.workers or cpus, services, reactor, uplink, store, transfers, sites)
@@ -99,6 +99,7 @@ class Node:
     def close(self) -> None:
         self._log(f"stopping: {self._over or 'it failed'}")
         grace = KILL_GRACE_SECONDS if self._orders.busy() else 0
+        self._pool.retire_all()
         processes.end(lambda: processes.trees([Process.current()], self._folder.mark), grace)
         self._folder.clear()
 

@@ -9,8 +9,20 @@ from clusterctl.node.sites import HOME, Sites
 from clusterctl.node.store import Store
 from clusterctl.node.vitals import stack_of
 from clusterctl.node.workers import Services, Worker
+from clusterctl.protocol.chores import Chore
 from clusterctl.protocol.links import Uplink
-from clusterctl.protocol.messages import ERRAND, Abort, Assign, Forget, Free, ShowStack, Stack, Welcome
+from clusterctl.protocol.messages import (
+    ERRAND,
+    Abort,
+    Assign,
+    EndJob,
+    Forget,
+    Free,
+    JobEnded,
+    ShowStack,
+    Stack,
+    Welcome,
+)
 from clusterctl.protocol.reactor import Reactor
 from clusterctl.protocol.runners import STACK_SIGNAL
 from clusterctl.protocol.transfers import Transfers
@@ -48,6 +60,7 @@ class Orders:
             Forget: self._on_forget,
             Assign: self._on_assign,
             Abort: self._on_abort,
+            EndJob: lambda end: self._services.chores.start(self._end_job(end.job)),
             Free: self.on_free,
             ShowStack: self._on_show_stack,
         }
@@ -118,6 +131,10 @@ class Orders:
         for worker in self.busy():
             for attempt in [each for each in (*worker.sent, *worker.waiting) if each.run.id == abort.run]:
                 worker.abort(attempt, abort)
+
+    def _end_job(self, job: int) -> Chore[None]:
+        killed = yield from self._services.pool.end_job(job)
+        self._uplink.send(JobEnded(job, killed))
 
     def _on_show_stack(self, request: ShowStack) -> None:
         workers = (worker for worker in self.workers if (first := worker.running()) and first.run.id == request.run)

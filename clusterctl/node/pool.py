@@ -1,18 +1,21 @@
 """A node's runners: started ahead of need, reused while they fit, and ended with all that they started."""
 
 import contextlib
+import functools
 import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 
 from clusterctl import processes
-from clusterctl.launch.nodefolder import NodeConfig
-from clusterctl.limits import KILL_GRACE_SECONDS
+from clusterctl.launch.nodefolder import NodeConfig, NodeFolder
+from clusterctl.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
 from clusterctl.node.runner import Character, Runner
 from clusterctl.node.sites import Site
+from clusterctl.protocol.chores import Chore, until
+from clusterctl.protocol.messages import EndJob
 from clusterctl.protocol.reactor import Reactor
-from clusterctl.protocol.runners import Become
+from clusterctl.protocol.runners import Become, Exit
 
 IDLE_SECONDS = 300.0
 IDLE_PER_WORKER = 2
@@ -22,13 +25,14 @@ _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS", "NUMBA", "RAYON")
 
 class Pool:
     def __init__(
-        self, reactor: Reactor, config: NodeConfig, mark: str, host: str, on_lost: Callable[[Runner], object]
+        self, reactor: Reactor, config: NodeConfig, folder: NodeFolder, host: str, on_lost: Callable[[Runner], object]
     ) -> None:
         self.runners: dict[int, Runner] = {}
         self.listening = True
         self._reactor = reactor
         self._config = config
-        self._mark = mark
+        self._mark = folder.mark
+        self._scratch = str(folder.scratch / "frozen")
         self._host = host
         self._on_lost = on_lost
         self._serials = itertools.count(1)
@@ -38,11 +42,12 @@ class Pool:
         if config.packages:
             self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*config.packages, os.getenv("PYTHONPATH")]))
 
-    def acquire(self, worker: object, character: Character | None, site: Site, fresh: bool = False) -> Runner:
+    def acquire(self, worker: object, character: Character | None, site: Site, job: int, fresh: bool = False) -> Runner:
         """For a worker, or with None for an errand, whose runner then goes to whichever worker wants it."""
         idle = [runner for runner in self._idle() if runner.worker in (worker, None) or not (worker or runner.keys)]
-        idle.sort(key=lambda runner: (runner.worker is not worker, not runner.keys))
-        runner = None if fresh else next((runner for runner in idle if runner.character == character), None)
+        idle.sort(key=lambda runner: (runner.worker is not worker, not runner.keys, not runner.job))
+        fitting = (runner for runner in idle if runner.character == character and runner.job in (0, job))
+        runner = None if fresh else next(fitting, None)
         if runner is None:
             # Some variables count only when a process starts.
             early = character.environment.variables if character and not character.commands else ()
@@ -51,7 +56,7 @@ class Pool:
             if character:
                 runner.worker = None
                 self._cast(runner, character)
-        runner.worker, runner.site = worker or runner.worker, site
+        runner.worker, runner.site, runner.job = worker or runner.worker, site, job
         return runner
 
     def holder(self, key: str, worker: object) -> Runner | None:
@@ -64,6 +69,46 @@ class Pool:
             runner.ending = True
             find = lambda: processes.trees([runner.process], runner.mark)  # noqa: E731
             self._reactor.aside(lambda: processes.end(find, grace), lambda _: self._on_ended(runner))
+
+    def retire(self, runner: Runner) -> None:
+        """Ask a healthy runner to exit, and then end whatever is left of it."""
+
+        def see_out() -> None:
+            known = processes.trees([runner.process])  # Once it has gone, only their marks would tell its children.
+            self._reactor.soon(lambda: runner.order(Exit()))
+            runner.overran = not runner.process.wait(EXIT_SECONDS)
+            processes.end(lambda: processes.trees(known, runner.mark))
+
+        if not runner.ending:
+            runner.ending = True
+            self._reactor.aside(see_out, lambda _: self._on_ended(runner))
+
+    def end_job(self, job: int) -> Chore[int]:
+        """Free the job's runners for others, or retire those that it has left anything in. Count those that overran."""
+        runners = [runner for runner in self.runners.values() if runner.job == job and not runner.keys]
+        idle = self._idle()
+        for runner in runners:
+            if runner in idle:
+                runner.on_verdict = functools.partial(self._on_verdict, runner)
+                runner.order(EndJob(job))
+        # A thread that holds the GIL can keep a runner from answering at all.
+        yield from until(lambda: not any(runner.on_verdict for runner in runners), EXIT_SECONDS)
+        for runner in runners:
+            if runner.on_verdict:
+                runner.overran = True
+                self.end(runner)
+        yield from until(lambda: not any(runner.ending and runner.pid in self.runners for runner in runners))
+        return sum(runner.overran for runner in runners)
+
+    def retire_all(self) -> None:
+        """Before the node ends, let each runner that has run user code and is idle exit by itself."""
+        runners = [runner for runner in self._idle() if runner.character and not runner.character.commands]
+        for runner in runners:
+            runner.order(Exit())
+            runner.flush()
+        deadline = time.monotonic() + KILL_GRACE_SECONDS
+        for runner in runners:
+            runner.process.wait(deadline - time.monotonic())
 
     def reap(self) -> None:
         """Orphans of tasks come here too."""
@@ -90,7 +135,7 @@ class Pool:
         for worker in (*workers, None):
             for rank, runner in enumerate(runner for runner in idle if runner.worker is worker):
                 if rank >= IDLE_PER_WORKER or now - runner.used > IDLE_SECONDS:
-                    self.end(runner)
+                    self.retire(runner)
         owners = {runner.worker for runner in self.runners.values()}
         with contextlib.suppress(OSError):
             for worker in workers:
@@ -104,7 +149,13 @@ class Pool:
         return [latest.get(worker) for worker in workers]
 
     def _idle(self) -> list[Runner]:
-        return [runner for runner in self.runners.values() if not runner.user and not runner.ending]
+        return [runner for runner in self.runners.values() if not (runner.user or runner.ending or runner.on_verdict)]
+
+    def _on_verdict(self, runner: Runner, reusable: bool) -> None:
+        if reusable:
+            runner.job = 0
+        else:
+            self.retire(runner)
 
     def _spawn(self, variables: Iterable[str] = ()) -> Runner:
         environment = self._variables | dict(variable.partition("=")[::2] for variable in variables)
@@ -125,13 +176,15 @@ class Pool:
                     self.end(other, grace=0)
         runner.character = character
         config = self._config
-        runner.order(Become(character.environment, config.name, self._host, character.root, config.cache, variables))
+        place = config.name, self._host, character.root, config.cache
+        runner.order(Become(character.environment, *place, variables, self._scratch, character.commands))
 
     def _on_ended(self, runner: Runner) -> None:
         self.reap()
         runner.read_reports()
         runner.read_output()
         del self.runners[runner.pid]
+        runner.on_verdict = None
         self._stillborn = 0 if runner.ready else self._stillborn + 1
         if self._stillborn:
             self._next_spawn = time.monotonic() + min(0.1 * 2 ** min(self._stillborn, 10), LONGEST_BACK_OFF_SECONDS)

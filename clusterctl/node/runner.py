@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from clusterctl import processes
@@ -17,11 +17,25 @@ from clusterctl.protocol import runners
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary
 from clusterctl.protocol.messages import Done, Returned
 from clusterctl.protocol.reactor import Reactor
-from clusterctl.protocol.runners import TICKET, Collect, Drain, Ready, Reserve, Spent, Unframer, Want, Withdraw, Wrote
+from clusterctl.protocol.runners import (
+    TICKET,
+    Collect,
+    Discarded,
+    Drain,
+    Leftover,
+    Ready,
+    Reserve,
+    Reusable,
+    Spent,
+    Unframer,
+    Want,
+    Withdraw,
+    Wrote,
+)
 from clusterctl.protocol.work import Environment, Error
 
 _PIPE_BYTES = 16 * mmap.PAGESIZE  # The most that one holds.
-_REPORTS = Vocabulary(Done, Returned, Ready, Reserve, Wrote, Want, Collect, Drain, Spent)
+_REPORTS = Vocabulary(Done, Returned, Ready, Reserve, Wrote, Want, Collect, Drain, Spent, Reusable, Leftover, Discarded)
 
 
 class Character(NamedTuple):
@@ -47,6 +61,10 @@ class Runner:
         self.site = HOME
         self.worker: object = None  # Whose it is.
         self.user: User | None = None  # Who has runs in it now.
+        self.job = 0  # No other job's tasks go to it, until it has found that this one left nothing behind.
+        self.on_verdict: Callable[[bool], object] | None = None  # It has been asked whether that is so.
+        self.on_late_output: Callable[[int, bytes], object] | None = None  # Adds to the log of its last task.
+        self.overran = False  # It was asked to exit, and had to be killed.
         self.ready = False
         self.ending = False
         self.verdict: Error | None = None  # Why it is being ended, if that is its task's fault.
@@ -152,6 +170,9 @@ class Runner:
             self.ready = True
         if reports and self.user:
             self.user.on_reports(reports)
+        elif reports and self.on_verdict and isinstance(reports[-1], Reusable | Spent):
+            on_verdict, self.on_verdict = self.on_verdict, None
+            on_verdict(isinstance(reports[-1], Reusable))
 
     def listen(self, wanted: bool) -> None:
         """While its output is not read, a task that prints is held up."""
@@ -173,6 +194,8 @@ class Runner:
                     self.user.on_output(stream, data)
                 elif not self.ready:
                     self.preface.append((stream, data))
+                elif self.on_late_output:
+                    self.on_late_output(stream, data)
 
     def read_stack(self) -> str:
         return _read(self._stacks).decode(errors="replace") if self._ours else ""

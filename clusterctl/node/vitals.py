@@ -52,6 +52,9 @@ class Vitals:
         if not attempt or not runner or not (limit := attempt.spec.options.memory) or worker in self._weighing:
             return
 
+        if (leftover := attempt.leftover) is None:
+            return
+
         def judge(used: int | Exception) -> None:
             self._weighing.discard(worker)
             if isinstance(used, int) and used > limit and attempt is worker.running():
@@ -59,7 +62,7 @@ class Vitals:
                 worker.kill(attempt, Error("memory", "MemoryError", message, "node"))
 
         self._weighing.add(worker)
-        self._reactor.aside(lambda: _memory(_task_processes(runner), limit), judge)
+        self._reactor.aside(lambda: _memory(_task_processes(runner), limit + leftover) - leftover, judge)
 
 
 def capacity(under_slurm: bool) -> tuple[int, int]:

@@ -1,19 +1,34 @@
 """One worker: a queue of attempts, which go in order to whichever runner fits them."""
 
+import functools
 import time
 from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from clusterctl import processes
-from clusterctl.limits import TAKE_BACK_SECONDS, TICK_SECONDS
+from clusterctl.limits import INTERRUPT_SECONDS, TAKE_BACK_SECONDS, TICK_SECONDS
 from clusterctl.node.attempts import Attempt, Logistics
 from clusterctl.node.parcels import Parcels
 from clusterctl.node.pool import Pool
 from clusterctl.node.runner import Character, Runner
 from clusterctl.protocol.chores import Chore, Chores
 from clusterctl.protocol.codec import Message
+from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.messages import ERRAND, Abort, Done, Returned
-from clusterctl.protocol.runners import Collect, Drain, Proceed, Ready, Reserve, Spent, Want, Wrote
+from clusterctl.protocol.runners import (
+    INTERRUPT_SIGNAL,
+    Collect,
+    Discarded,
+    Drain,
+    Leftover,
+    Proceed,
+    Ready,
+    Reserve,
+    Spent,
+    Want,
+    Wrote,
+)
 from clusterctl.protocol.work import COMMAND, EACH, RESIDENT, TRIAL, Error
 
 _PREFACE_PIECES = 64
@@ -90,13 +105,15 @@ class Worker:
         character = Character(
             spec.environment, attempt.site.root, options.cpus, attempt.assign.gpus, spec.kind == COMMAND
         )
+        job = 0 if spec.kind == COMMAND else job_of(attempt.run.task)  # Commands and errands leave nothing behind.
         if busy:
-            fits = holder is busy if holder else busy.character == character and not options.fresh
-            return busy if fits and not busy.ending and not self.sent[-1].spec.options.fresh else None
+            fits = holder is busy if holder else (busy.character, busy.job) == (character, job) and not options.fresh
+            last = self.sent[-1]
+            return busy if fits and not (busy.ending or last.spec.options.fresh or last.verdict) else None
         try:
             owner = None if self.index == ERRAND else self
             return holder or self._pool.acquire(
-                owner, None if spec.kind == TRIAL else character, attempt.site, options.fresh
+                owner, None if spec.kind == TRIAL else character, attempt.site, job, options.fresh
             )
         except (OSError, ValueError) as error:
             return Error("crashed", "WorkerLost", f"cannot start a runner: {error}", "runner")
@@ -134,6 +151,8 @@ class Worker:
         if not self.sent:
             self.runner, runner.user, self.since = runner, self, time.monotonic()
         self.sent += batch
+        if first.run.task:
+            runner.on_late_output = functools.partial(self._logistics.printed, batch[-1])
         if runner.preface and self.index != ERRAND:
             while runner.preface:
                 self.on_output(*runner.preface.pop(0))
@@ -174,10 +193,14 @@ class Worker:
             elif isinstance(report, Collect):
                 outputs.append(report)
             elif isinstance(report, Spent) and not runner.verdict:
-                self._pool.end(runner)
+                self._pool.retire(runner)
                 self.waiting.extendleft(reversed(sent))
                 sent.clear()
                 finished = True
+            elif isinstance(report, Leftover):
+                sent[0].leftover = report.size
+            elif isinstance(report, Discarded) and not runner.verdict:
+                self._discard(runner, sent[0], report.keys)
             elif isinstance(report, Ready):
                 self.since = time.monotonic()
         if finished:
@@ -190,7 +213,9 @@ class Worker:
         if options.resident:
             runner.keys.update(value.key for value in done.values)
         elif options.fresh:
-            self._pool.end(runner)
+            self._pool.retire(runner)
+        if attempt.verdict and done.error:
+            done = done._replace(error=attempt.verdict)
         if attempt.assign.seat:
             self._parcels.interrupt(runner, None)
         if attempt.outputs and not done.error:
@@ -235,13 +260,39 @@ class Worker:
         if attempt is self.running() and self.runner:
             self._parcels.interrupt(self.runner, abort.error)
             if not abort.grace:
-                self.kill(attempt, abort.error)
+                self._stop(attempt, abort.error)
+
+    def _stop(self, attempt: Attempt, error: Error) -> None:
+        """Interrupt the call if values live in its runner, and otherwise kill that."""
+        runner = self.runner
+        if not (runner and runner.keys and runner.ready):
+            self.kill(attempt, error)
+            return
+        self.take_back(keep_first=True)
+        if attempt is self.running() and not attempt.verdict:
+            attempt.verdict, attempt.kill_at = error, time.monotonic() + INTERRUPT_SECONDS
+            runner.process.send(INTERRUPT_SIGNAL)
+
+    def _discard(self, runner: Runner, attempt: Attempt, keys: Sequence[str]) -> None:
+        if keys and attempt.verdict:
+            runner.keys.difference_update(keys)
+            self._logistics.disown(list(keys), "a call that took it was interrupted")
+            why = "a call that took them was interrupted"
+            attempt.verdict = self._with_losses(attempt, attempt.verdict, keys, why)
+
+    def _with_losses(self, attempt: Attempt, error: Error, keys: Iterable[str], why: str) -> Error:
+        """Say in the task's error and in its log if per-worker values are gone, since nothing else would show it."""
+        if not any(key.startswith(EACH) for key in keys):
+            return error
+        note = f"Per-worker values on worker {self.index} are rebuilt, without their changes, because {why}."
+        self._logistics.printed(attempt, 2, f"clusterctl: {note}\n".encode())
+        return error._replace(message=f"{error.message}\n{note}")
 
     def kill(self, attempt: Attempt, error: Error) -> None:
         """End the runner, unless that attempt turns out to have ended by itself."""
         self.take_back(keep_first=True)
         if attempt is self.running() and self.runner:
-            self.runner.verdict = error
+            self.runner.verdict = self._with_losses(attempt, error, self.runner.keys, "its runner had to be killed")
             self._pool.end(self.runner)
 
     def take_back(self, keep_first: bool) -> None:
@@ -266,9 +317,14 @@ class Worker:
     def tick(self, now: float, connected: bool) -> None:
         attempt, held = self.running(), now - self.since
         timeout = attempt.spec.options.timeout if attempt and self.runner and self.runner.ready else None
-        if attempt and attempt.stopping and now > attempt.grace_ends:
-            self.kill(attempt, attempt.stopping)
+        if attempt and attempt.verdict and self.runner:
+            if now > attempt.kill_at:
+                self.kill(attempt, attempt.verdict)
+            else:
+                self.runner.process.send(INTERRUPT_SIGNAL)
+        elif attempt and attempt.stopping and now > attempt.grace_ends:
+            self._stop(attempt, attempt.stopping)
         elif attempt and timeout and held > timeout:
-            self.kill(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {timeout:g} s", "node"))
+            self._stop(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {timeout:g} s", "node"))
         elif connected and held > TAKE_BACK_SECONDS and len(self.sent) + len(self.waiting) > 1:
             self.take_back(keep_first=True)

@@ -100,6 +100,12 @@ class Free(NamedTuple):
     keys: Sequence[str]  # One that ends in "-" stands for all that start with it.
 
 
+class EndJob(NamedTuple):
+    """Says that a job has no more tasks, so that its runners can finish what it left for their exit."""
+
+    job: int
+
+
 class Look(NamedTuple):
     """Does this file, just made on the head's machine, exist there too?"""
 
@@ -187,6 +193,13 @@ class Retiring(NamedTuple):
 
 class Logged(NamedTuple):
     text: str
+
+
+class JobEnded(NamedTuple):
+    """Answers `EndJob`."""
+
+    job: int
+    killed: int  # This many runners did not exit in time.
 
 
 class Saw(NamedTuple):

@@ -59,6 +59,7 @@ class JobStatus(NamedTuple):
     printed: int = 0
     live_nodes: int = 0
     start_timeout: float = 0.0
+    warning: str = ""  # Says what went wrong after its last task.
 
 
 class Cancel(NamedTuple):

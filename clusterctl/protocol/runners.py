@@ -16,6 +16,7 @@ from clusterctl.protocol.work import Environment, Error
 # A runner's descriptors. It has the reading ends of its own stdout and stderr only to see whether they are empty.
 ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR = range(3, 9)
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it is harmless to a runner that has only just started.
+INTERRUPT_SIGNAL = signal.SIGUSR2
 TICKET = struct.Struct("=q")
 _LENGTH = struct.Struct("=I")
 _pack = packer()
@@ -30,6 +31,8 @@ class Become(NamedTuple):
     root: str  # Goes before the project's paths. Empty where the node sees the real folder.
     files: str  # The folder of project files by content.
     variables: Sequence[str]
+    scratch: str = ""  # A folder that lasts as long as the node.
+    commands: bool = False
 
 
 class Withdraw(NamedTuple):
@@ -45,6 +48,26 @@ class Path(NamedTuple):
 
 class Proceed(NamedTuple):
     """Answers `Drain`."""
+
+
+class Exit(NamedTuple):
+    """Asks a runner to exit as a program does at its end."""
+
+
+class Reusable(NamedTuple):
+    """Answers `EndJob`, unless `Spent` does: the job has left nothing in this runner."""
+
+
+class Leftover(NamedTuple):
+    """Says how much memory earlier tasks have left in use, before a task with a limit starts."""
+
+    size: int
+
+
+class Discarded(NamedTuple):
+    """Names the resident values that an interrupted call had taken, and that the runner no longer holds."""
+
+    keys: Sequence[str]
 
 
 class Ready(NamedTuple):

@@ -14,17 +14,17 @@ from typing import Any
 from clusterctl.errors import InvalidRequest
 from clusterctl.limits import INLINE_BYTES, VIEW_BYTES
 from clusterctl.protocol import valuefile
+from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.valuefile import Part
 from clusterctl.protocol.work import BYTES, JSON, NPY, PICKLE, Value
 
 PYTHON = "{}.{}".format(*sys.version_info)
 _NONE = Value(JSON, "NoneType", 4, b"null")
 _PREVIEW_CHARACTERS = 200
-INPUT_MARK = __name__.encode()  # In any pickle that calls one of the functions below.
 Save = Callable[[Sequence[Part]], str]  # Stores a large value's parts, and gives its key.
 
 # The inputs of the task that this runner is in. A handle in a call is pickled as a call to `take_input`.
-resolver: Callable[[int], object] | None = None
+resolver: Callable[..., object] | None = None
 
 
 def take_input(handle: int) -> object:
@@ -32,9 +32,39 @@ def take_input(handle: int) -> object:
     return resolver(handle)
 
 
+def copy_input(handle: int) -> Any:
+    """A large argument that was stored by its content. Equal ones share a handle, and each is an object of its own."""
+    assert resolver is not None
+    return resolver(handle, copy=True)
+
+
 def unpickle_input(handle: int) -> object:
-    """An argument that was pickled apart from its call, because of its size."""
-    return pickle.loads(take_input(handle))  # type: ignore[arg-type]
+    """Calls that release 0.1.0 recorded name this for an argument that it pickled apart."""
+    return pickle.loads(copy_input(handle))
+
+
+def load_call(code: bytes, payload: bytes) -> tuple[Any, Any]:
+    """Give a call's function and its arguments, which share their objects if they were pickled together."""
+    if payload.startswith(pickle.PROTO):
+        return load_segments(code)[0], pickle.loads(payload)
+    function, *_, arguments = load_segments(code, payload)
+    return function, arguments
+
+
+def load_segments(*packed: bytes) -> list[Any]:
+    """Unpickle a run of pickles with the one memo that they were written with.
+
+    Each part is a plain pickle, or a packed list of pickles and of the handles of those that are stored.
+    """
+    segments: list[bytes | int] = []
+    for each in packed:
+        segments += [each] if each.startswith(pickle.PROTO) else unpack(each, Sequence[bytes | int])  # type: ignore[type-abstract]
+    data = b"".join(each if isinstance(each, bytes) else copy_input(each) for each in segments)
+    file, loaded = io.BytesIO(data), []
+    unpickler = pickle.Unpickler(file)
+    while file.tell() < len(data):
+        loaded.append(unpickler.load())
+    return loaded
 
 
 def raise_pickled(exception: bytes) -> None:
@@ -111,7 +141,7 @@ def _place(value: Value, parts: Sequence[Part], original: object, save: Save) ->
 
 
 def _pickled(value: Any, save: Save, always_view: bool) -> Value:
-    import cloudpickle
+    from clusterctl.serialization.pickler import Pickler
 
     buffers: list[memoryview] = []
 
@@ -122,7 +152,7 @@ def _pickled(value: Any, save: Save, always_view: bool) -> Value:
         return False
 
     file = io.BytesIO()
-    cloudpickle.Pickler(file, protocol=5, buffer_callback=in_band).dump(value)
+    Pickler(file, in_band).dump(value)
     size = file.tell() + sum(map(len, buffers))
     view = _view(value) if always_view or size <= VIEW_BYTES else b""
     described = describe(PICKLE, value)

@@ -41,6 +41,15 @@ def span(job: int) -> tuple[int, int]:
     return task_id(job, 0), task_id(job + 1, 0) - 1
 
 
+def only_task(job: JobRow) -> int:
+    """Give the task that a job stands for where only a handle can be meant."""
+    if (size := sum(job.counts)) != 1:
+        raise InvalidRequest(
+            f"job {job.id} has {size:,} tasks, so it is not one handle\nName a task, as in {job.id}.1."
+        )
+    return task_id(job.id, 1)
+
+
 class Record:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection

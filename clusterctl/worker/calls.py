@@ -16,27 +16,30 @@ from clusterctl.protocol.ids import value_key
 from clusterctl.protocol.messages import Input, Run
 from clusterctl.protocol.runners import Become
 from clusterctl.protocol.work import EACH, RESIDENT, Spec, Value
+from clusterctl.serialization import script
 from clusterctl.worker.channel import Channel
 from clusterctl.worker.context import context, current
 from clusterctl.worker.failures import Failure, error_for
 from clusterctl.worker.imports import load_target
 from clusterctl.worker.returns import outputs_of
 
+_PICKLE = pickle.PROTO[0]
+
 
 class Calls:
-    def __init__(self, channel: Channel, become: Become) -> None:
+    def __init__(self, channel: Channel, become: Become, on_import: Callable[[Spec], object]) -> None:
+        """`on_import` is called when a target has been imported."""
         self.residents: dict[str, object] = {}
-        self.functions: dict[int, Any] = {}  # By spec, where one copy serves every call.
+        # By spec, where one copy serves every call. A pickled function comes with its part of the script.
+        self.functions: dict[int, tuple[Any, script.Script | None]] = {}
         self._channel = channel
         self._root = become.root
         self._initializer = become.environment.initializer
-        self._loads: Callable[[bytes], Any] = pickle.loads
+        self._on_import = on_import
+        self._folder = ""  # Where an import or an initializer has moved to, so that every call starts there.
         self._inputs: dict[int, Input] = {}
         self._taken: dict[int, object] = {}
-        self._function: object = None
         values.resolver = self._take
-        # A task's own multiprocessing pool looks in `__main__` for the functions of the client's script.
-        sys.modules["__main__"].__getattr__ = self._script_global  # type: ignore[method-assign]
 
     def call(self, spec: Spec, run: Run) -> object:
         """A pickled function."""
@@ -44,10 +47,16 @@ class Calls:
             self._inputs = {input.handle: input for input in run.inputs}
         if self._initializer:
             self._initialize()
-        function = self._function = self.functions.get(spec.id) or self._loads(spec.code)
+        if self._folder:
+            os.chdir(self._folder)
         if spec.stateless:
-            self.functions[spec.id] = function
-        args, kwargs = self._loads(run.payload)
+            function, its_script = self.functions.get(spec.id) or self._remember(spec)
+            script.resume(its_script)
+            payload = run.payload
+            args, kwargs = pickle.loads(payload) if payload[0] == _PICKLE else values.load_segments(payload)[-1]
+        else:
+            script.begin()
+            function, (args, kwargs) = values.load_call(spec.code, run.payload)
         result = function(*args, **kwargs)
         return _awaited(result) if type(result) is CoroutineType else result
 
@@ -55,21 +64,37 @@ class Calls:
         """The function that the command line named."""
         if spec.id not in self.functions:
             sys.argv = [os.fsdecode(spec.code).rpartition(":")[0]]
+            folder = os.getcwd()
             try:
-                self.functions[spec.id] = load_target(os.fsdecode(spec.code), self._root)
+                self.functions[spec.id] = load_target(os.fsdecode(spec.code), self._root), None
             except BaseException as exception:
                 raise Failure(error_for(exception, importing=True)) from None
-        return self.functions[spec.id]
+            self._note_move(folder)
+            self._on_import(spec)
+        return self.functions[spec.id][0]
 
     def call_target(self, spec: Spec, run: Run, arguments: str) -> object:
         from clusterctl.worker.arguments import restore
 
         function = self.target(spec)
+        if self._folder:
+            os.chdir(self._folder)
         self._inputs = {input.handle: input for input in run.inputs}
         positional, named = json.loads(arguments)
         args, kwargs = restore(function, positional, named, lambda handle: self._take(int(handle)))
         result = function(*args, **kwargs)
         return _awaited(result) if type(result) is CoroutineType else result
+
+    def has_moved(self) -> bool:
+        return bool(self._folder)
+
+    def drop_taken(self) -> list[str]:
+        """Drop the resident values that an interrupted call took, and may have left half changed. Give their keys."""
+        taken = {id(self._taken[h]) for h, each in self._inputs.items() if h in self._taken and not each.value.stored}
+        keys = [key for key, value in self.residents.items() if id(value) in taken]
+        for key in keys:
+            del self.residents[key]
+        return keys
 
     def values(self, result: object, spec: Spec, run: int, for_shell: bool) -> Sequence[Value]:
         options = spec.options
@@ -89,13 +114,15 @@ class Calls:
     def forget_inputs(self) -> None:
         if self._inputs:
             self._inputs, self._taken = {}, {}
-        self._function = None
+        script.current = None
 
     def _reside(self, output: object, key: str) -> Value:
         self.residents[key] = output
         return values.describe(RESIDENT, output)._replace(key=key, preview=values.preview(output))
 
-    def _take(self, handle: int) -> object:
+    def _take(self, handle: int, copy: bool = False) -> object:
+        if copy:
+            return values.decode(self._inputs[handle].value, self._inputs[handle].path)
         if handle not in self._taken:
             value, path = self._inputs[handle].value, self._inputs[handle].path
             if value.form == EACH and value.key not in self.residents:
@@ -107,7 +134,7 @@ class Calls:
 
     def _build(self, recipe: Value) -> object:
         """This worker's own part of a per-worker value."""
-        workers, builder, args = self._loads(recipe.data)
+        workers, builder, args = values.load_segments(recipe.data)[0]
         index, outer = context().worker_index, current.place
         current.place = (workers.index(index), len(workers)) if index in workers else (0, 1)
         try:
@@ -116,36 +143,26 @@ class Calls:
         finally:
             current.place = outer
 
+    def _remember(self, spec: Spec) -> tuple[Any, script.Script]:
+        its_script = script.begin()
+        loaded = self.functions[spec.id] = pickle.loads(spec.code), its_script
+        script.freeze(its_script)
+        return loaded
+
     def _initialize(self) -> None:
-        initializer, args = pickle.loads(self._initializer)
-        initializer(*args)
+        """Take the steps that prepare this runner. There is a pickle of them for each party that asked for some."""
+        file, folder = io.BytesIO(self._initializer), os.getcwd()
+        while file.tell() < len(self._initializer):
+            script.begin()
+            for function, arguments in pickle.load(file):
+                function(*arguments)
+            script.keep_globals()
         self._initializer = b""
-        if (names := getattr(initializer, "__globals__", {})).get("__name__") == "__main__":
-            self._loads = lambda data: _SharingGlobals(data, names).load()
+        self._note_move(folder)
 
-    def _script_global(self, name: str) -> object:
-        names = getattr(self._function, "__globals__", {})
-        if name.startswith("__") or name not in names:
-            raise AttributeError(f"module '__main__' has no attribute {name!r}")
-        return names[name]
-
-
-class _SharingGlobals(pickle.Unpickler):
-    """A script's functions each arrive with their own copy of its globals. These see the initializer's instead."""
-
-    def __init__(self, data: bytes, names: dict[str, object]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._names = names
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-
-        def set_state(function: Any, state: object) -> None:
-            found(function, state)
-            if function.__globals__.get("__name__") == "__main__":
-                function.__globals__.update(self._names)
-
-        return set_state if module.startswith("cloudpickle") and name == "_function_setstate" else found
+    def _note_move(self, before: str) -> None:
+        if os.getcwd() != before:
+            self._folder = os.getcwd()
 
 
 def _awaited(coroutine: Any) -> object:

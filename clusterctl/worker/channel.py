@@ -14,6 +14,7 @@ from clusterctl.protocol.runners import Drain, Path, Proceed, Reserve, Unframer,
 
 class Channel:
     def __init__(self, handlers: dict[type, Callable[[Any], object]]) -> None:
+        self.talking = False  # An interruption now would lose part of a message.
         self._answers: list[Message] = []
         self._handlers = {**handlers, Path: self._answers.append, Proceed: self._answers.append}
         self._unframer = Unframer(Vocabulary(*self._handlers))
@@ -40,8 +41,10 @@ class Channel:
 
     def tell(self, *reports: Message) -> None:
         data = runners.frame(reports)
+        outer, self.talking = self.talking, True
         while (written := os.write(runners.REPORTS, data)) < len(data):
             data = data[written:]
+        self.talking = outer
 
     def conclude(self, *reports: Message) -> None:
         """End a task. What it printed must be read before the next one prints."""
@@ -70,7 +73,11 @@ class Channel:
         raise ClusterUnavailable(f"the node cannot store a value of {size:,} bytes: {problem}")
 
     def _ask(self, *reports: Message) -> Message:
-        self.tell(*reports)
-        while not self._answers:
-            self.receive()
-        return self._answers.pop()
+        self.talking = True
+        try:
+            self.tell(*reports)
+            while not self._answers:
+                self.receive()
+            return self._answers.pop()
+        finally:
+            self.talking = False

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from clusterctl import processes
 from clusterctl.protocol.messages import Seat
+from clusterctl.protocol.runners import Become
 from clusterctl.protocol.work import Error
 from clusterctl.worker.context import context, current
 from clusterctl.worker.failures import Failure
@@ -16,9 +17,10 @@ LEFTOVER_SECONDS = 1.0
 
 
 class Commands:
-    def __init__(self, host: str) -> None:
+    def __init__(self, become: Become) -> None:
         self.littered = False  # A command has left processes behind, which end with this runner.
-        self._host = host
+        self._host = become.host
+        self._become = become
         # Python would otherwise trust a .pyc that was made from another version of a file in the same second.
         self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import re
 import traceback
 
 from clusterctl.errors import ClusterUnavailable, InvalidRequest, OutputMismatch, PeerFailed
@@ -12,6 +13,8 @@ from clusterctl.protocol.work import Error
 
 _TEXT_CHARACTERS = 32 * KIB
 _PICKLE_BYTES = 8 * MIB
+# The code of a file that was edited after its job was submitted has this before its path.
+_FROZEN_COPY = re.compile(r'(?<=File ")[^"]*/frozen/f-[0-9a-f]{40}(?=/)')
 _KINDS: dict[type, str] = {InvalidRequest: "invalid", OutputMismatch: "invalid", ClusterUnavailable: "unavailable"}
 
 
@@ -50,7 +53,9 @@ def _user_traceback(exception: BaseException) -> str:
         while part.stack and os.path.basename(os.path.dirname(part.stack[0].filename)) in ("asyncio", "importlib"):
             del part.stack[0]
         parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-    return _cut("".join(shown.format())) if shown.stack or isinstance(exception, SyntaxError) else ""
+    return (
+        _cut(_FROZEN_COPY.sub("", "".join(shown.format()))) if shown.stack or isinstance(exception, SyntaxError) else ""
+    )
 
 
 def _cut(text: str) -> str:
@@ -60,12 +65,12 @@ def _cut(text: str) -> str:
 
 def _pickled(exception: BaseException) -> bytes:
     """Nothing, if it would not come back as itself."""
-    import cloudpickle
+    from clusterctl.serialization.pickler import dumps
 
     # A copy with the same message is best, but one that shows an object's address or a set's order may never have it.
     for exact, candidate in itertools.product((True, False), (exception, _Rebuilt(exception))):
         try:
-            data: bytes = cloudpickle.dumps(candidate)
+            data = dumps(candidate)
             copy = pickle.loads(data)
             alike = type(copy) is type(exception) and (not exact or str(copy) == str(exception))
             if alike and len(data) <= _PICKLE_BYTES:

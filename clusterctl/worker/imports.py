@@ -1,76 +1,45 @@
-"""Importing a project's modules as they were when the job was submitted, under the names and paths they have."""
+"""Freezing a runner's project, and finding the function that the command line named in it."""
 
 import contextlib
 import importlib
 import importlib.util
-import linecache
+import marshal
 import os
 import sys
 import time
-from importlib import machinery
 from pathlib import Path
 from types import ModuleType
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.processes import PACKAGE
+from clusterctl.protocol.disk import private_folder, replacing
 from clusterctl.protocol.runners import Become
 from clusterctl.record.manifests import read_manifest
 from clusterctl.record.shelf import Shelf
+from clusterctl.worker import shadows
+from clusterctl.worker.frozen import sitecustomize as frozen
 
-_LOADERS = (
-    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
-    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
-)
 _started = time.time()
-_frozen: dict[str, Path] = {}  # Where the content of each path is.
-_folders: set[str] = set()
 
 
-class _Loader(machinery.SourceFileLoader):
-    def get_data(self, path: str) -> bytes:
-        if (blob := _frozen.get(os.path.realpath(path)) or _frozen.get(path)) is None:
-            return super().get_data(path)
-        data = blob.read_bytes()
-        with contextlib.suppress(SyntaxError, UnicodeError):  # So that tracebacks show the lines that ran.
-            linecache.cache[path] = len(data), None, importlib.util.decode_source(data).splitlines(True), path
-        return data
-
-    def path_stats(self, path: str) -> dict[str, float]:
-        raise OSError("a .pyc is matched to its source only by size and whole seconds, so none is read or written")
-
-
-class _Finder(machinery.FileFinder):
-    def __init__(self, path: str) -> None:
-        self._folder = next((each for each in (os.path.abspath(path), os.path.realpath(path)) if each in _folders), "")
-        if not self._folder:
-            raise ImportError("not a folder of the project")
-        super().__init__(path, *_LOADERS)
-
-    def find_spec(self, fullname: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
-        live = super().find_spec(fullname, target)
-        if live and isinstance(live.loader, machinery.ExtensionFileLoader):
-            return live
-        stem = os.path.join(self._folder, fullname.rpartition(".")[2])
-        for path in (f"{stem}/__init__.py", f"{stem}.py"):
-            if path in _frozen:
-                return _spec(fullname, path)
-        if live is None and stem in _folders:
-            live = machinery.ModuleSpec(fullname, None, is_package=True)
-            live.submodule_search_locations = [stem]
-        return live
-
-
-def freeze(become: Become) -> None:
-    shelf = Shelf(Path(become.files))
-    for file in read_manifest(shelf, become.environment.code):
-        if not (path := become.root + file.path).startswith(PACKAGE):
-            _frozen[path] = shelf.path / file.key
-            while (path := os.path.dirname(path)) not in _folders:
-                _folders.add(path)
-    sys.path_hooks.insert(0, _Finder)
-    sys.path_importer_cache.clear()
-    sys.path[:] = dict.fromkeys([*(become.root + folder for folder in become.environment.path), *sys.path])
+def freeze(become: Become) -> frozenset[str]:
+    """Freeze the project's code for this process and for each Python that it starts. Give the frozen paths."""
+    files = read_manifest(Shelf(Path(become.files)), become.environment.code)
+    blobs = {become.root + file.path: f"{become.files}/{file.key}" for file in files}
+    blobs = {path: blob for path, blob in blobs.items() if not path.startswith(PACKAGE)}
+    if blobs and become.scratch:
+        index = private_folder(Path(become.scratch)) / f"{become.environment.code}-{os.path.basename(become.root)}"
+        if not index.exists():
+            with replacing(index) as file:
+                file.write(marshal.dumps(blobs, 2))
+        os.environ[frozen.INDEX] = str(index)
+        paths = [os.path.dirname(frozen.__file__), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    frozen.install(blobs)
+    folders = [become.root + folder for folder in become.environment.path]
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
+    shadows.separate(folders, blobs)
+    return frozenset(blobs)
 
 
 def outdated() -> bool:
@@ -79,7 +48,7 @@ def outdated() -> bool:
     for module in list(sys.modules.values()):
         with contextlib.suppress(Exception):
             path = object.__getattribute__(module, "__dict__")["__file__"]
-            if path not in _frozen and not path.startswith(PACKAGE) and os.stat(path).st_ctime > _started:
+            if path not in frozen.blobs and not path.startswith(PACKAGE) and os.stat(path).st_ctime > _started:
                 return True
     return False
 
@@ -118,10 +87,10 @@ def _import_module(name: str) -> ModuleType:
 
 def _import_file(path: str) -> ModuleType:
     """Under the name that other modules know it by, as part of its package if it is in one."""
-    if path not in _frozen and not os.path.isfile(path):
+    if path not in frozen.blobs and not os.path.isfile(path):
         raise InvalidRequest(f"there is no file {path}")
     folder, name = os.path.split(os.path.splitext(path)[0])
-    while f"{folder}/__init__.py" in _frozen and os.path.basename(folder).isidentifier():
+    while f"{folder}/__init__.py" in frozen.blobs and os.path.basename(folder).isidentifier():
         folder, package = os.path.split(folder)
         name = f"{package}.{name}"
     if folder not in sys.path:
@@ -134,17 +103,11 @@ def _import_file(path: str) -> ModuleType:
         return importlib.import_module(name)
     name = f"_{name}_".replace(".", "_")  # Its own is taken, or is no name for a module.
     if getattr(sys.modules.get(name), "__file__", None) != path:
-        spec = _spec(name, path)
+        spec = frozen.spec_for(name, path)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
-            _Loader(name, path).exec_module(module)
+            spec.loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-def _spec(name: str, path: str) -> machinery.ModuleSpec:
-    spec = importlib.util.spec_from_file_location(name, path, loader=_Loader(name, path))
-    assert spec is not None
-    return spec

@@ -1,18 +1,25 @@
 """The runner's loop: take a ticket, run that task, report."""
 
+import atexit
+import contextlib
 import faulthandler
+import gc
+import io
 import os
+import signal
 import sys
+import threading
 import time
 from collections.abc import Sequence
 
-from clusterctl import system
+from clusterctl import processes, system
 from clusterctl.protocol import runners
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.messages import Assign, Done, Forget, Free, Input, Returned, Run
-from clusterctl.protocol.runners import Become, Ready, Spent, Withdraw
+from clusterctl.protocol.messages import Assign, Done, EndJob, Forget, Free, Input, Returned, Run
+from clusterctl.protocol.runners import Become, Discarded, Exit, Leftover, Ready, Reusable, Spent, Withdraw
 from clusterctl.protocol.work import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Spec, Value
+from clusterctl.serialization import script
 from clusterctl.worker import imports
 from clusterctl.worker.calls import Calls
 from clusterctl.worker.channel import Channel
@@ -20,6 +27,14 @@ from clusterctl.worker.commands import Commands
 from clusterctl.worker.context import current
 from clusterctl.worker.failures import Failure, error_for
 from clusterctl.worker.readings import Readings
+from clusterctl.worker.state import ProcessState
+
+# A runner is replaced once earlier tasks have left this share of a task's memory limit in use.
+LEFTOVER_SHARE = 0.5
+
+
+class Interrupted(KeyboardInterrupt):
+    """Raised in a call that is cancelled or has timed out, when killing it would lose resident values."""
 
 
 class Runner:
@@ -31,7 +46,11 @@ class Runner:
     def __init__(self) -> None:
         self._specs: dict[int, Spec] = {}
         self._runs: dict[int, tuple[Spec, Assign, Run]] = {}
-        self._jobs: set[int] = set()
+        self._used = False  # It has been given a job.
+        self._has_run = False
+        self._state: ProcessState | None = None  # A runner of commands has none.
+        self._base_bytes = 0  # The memory that it had in use before any task ran.
+        self._interruptible = self._interrupted = False
         self._folder = "/"
         self._broken: Error | None = None
         self._reports: list[Message] = []  # Those that go ahead of the running task's `Done`.
@@ -44,10 +63,14 @@ class Runner:
                 Withdraw: lambda withdraw: [self._runs.pop(run, None) for run in withdraw.runs],
                 Forget: self._on_forget,
                 Free: lambda free: [self._calls.residents.pop(key, None) for key in free.keys],
+                EndJob: self._on_end_job,
+                Exit: lambda _: sys.exit(),
             }
         )
+        signal.signal(runners.INTERRUPT_SIGNAL, self._on_interrupt)
 
     def serve(self) -> None:
+        """Run tasks until this runner is unfit for the next, and then wait to be asked to exit."""
         channel, pid, job = self._channel, os.getpid(), None
         done = Done(0, 0, 0.0)
         channel.tell(Ready())
@@ -56,7 +79,9 @@ class Runner:
             while ticket not in self._runs:
                 channel.receive()
             spec, assign, run = self._runs.pop(ticket)
-            if spec.kind != TRIAL and job != (job := job_of(spec.id) if run.task else spec.id) and self._unfit_for(job):
+            new_job = spec.kind != TRIAL and job != (job := job_of(spec.id) if run.task else spec.id)
+            if (new_job and self._unfit_for(spec)) or (spec.options.memory and not self._make_room(spec)):
+                channel.tell(Spent())
                 break
             if run.inputs and run.after:
                 if done.run != run.after or done.error or done.values[0].key:
@@ -68,17 +93,30 @@ class Runner:
                 os._exit(0)
             if spec.kind == COMMAND and self._commands.littered:
                 channel.conclude(*self._reports, done, Spent())
-                return
+                break
             channel.conclude(*self._reports, done)
-        channel.tell(Spent())
+        while True:
+            channel.receive()
 
-    def _unfit_for(self, job: int) -> bool:
-        """Checked once for each job, unless the runner is new or its resident values tie it down."""
-        new, used = job not in self._jobs, bool(self._jobs)
-        self._jobs.add(job)
-        if not (new and used) or self._calls.residents:
+    def _unfit_for(self, spec: Spec) -> bool:
+        """Whether a new job would find something stale here. Resident values tie a runner down all the same."""
+        used, self._used = self._used, True
+        if not used or self._calls.residents:
             return False
-        return bool(self._broken) or imports.outdated() or self._readings.changed()
+        if self._broken or imports.outdated() or self._readings.changed():
+            return True
+        return self._state is not None and not self._state.suits(_module_of(spec))
+
+    def _make_room(self, spec: Spec) -> bool:
+        """Tell the node what memory is not this task's. Give False if a new runner should take the task instead."""
+        leftover = 0
+        if spec.kind != COMMAND:
+            pids = [os.getpid(), *(process.pid for process in processes.descendants())]
+            leftover = max(0, sum(map(system.resident_bytes, pids)) - self._base_bytes)
+        if leftover > LEFTOVER_SHARE * spec.options.memory and self._has_run and not self._calls.residents:
+            return False
+        self._channel.tell(Leftover(leftover))
+        return True
 
     def _attempt(self, spec: Spec, assign: Assign, run: Run) -> Done:
         began = time.perf_counter()
@@ -86,13 +124,17 @@ class Runner:
         try:
             if spec.kind == TRIAL:
                 return Done(run.id, run.task, 0.0, [Value(JSON, "NoneType", 4, b"null")])
+            self._has_run = True
             self._enter_folder()
             if assign.seat:
                 from clusterctl.worker.parcels import Ring
 
                 current.ring = Ring(self._channel, spec.id, assign.seat)
             try:
-                result = self._calls.call(spec, run) if spec.kind == CALL else self._invoke(spec, assign, run)
+                if run.inputs or self._calls.residents:
+                    result = self._call_interruptibly(spec, assign, run)
+                else:
+                    result = self._calls.call(spec, run) if spec.kind == CALL else self._invoke(spec, assign, run)
                 if current.ring:
                     current.ring.leave()
                 outcome = self._calls.values(result, spec, run.id, for_shell=spec.kind != CALL)
@@ -103,6 +145,28 @@ class Runner:
             return Done(run.id, run.task, time.perf_counter() - began, (), error_for(exception))
         finally:
             current.task = current.ring = None
+
+    def _call_interruptibly(self, spec: Spec, assign: Assign, run: Run) -> object:
+        """An interrupted call has ended only once its processes and threads have, whatever it made of the exception."""
+        began, threads = system.start_time_now(), threading.enumerate()
+        self._interrupted = False
+        try:
+            self._interruptible = True
+            return self._calls.call(spec, run) if spec.kind == CALL else self._invoke(spec, assign, run)
+        finally:
+            self._interruptible = False
+            if self._interrupted:
+                processes.end(lambda: [each for each in processes.descendants() if each.started >= began], grace=0.5)
+                for thread in set(threading.enumerate()) - set(threads):
+                    thread.join()
+                self._reports.append(Discarded(self._calls.drop_taken()))
+                raise Interrupted
+
+    def _on_interrupt(self, *_: object) -> None:
+        """The node repeats the signal until the call has ended, so one that comes at a bad moment is ignored."""
+        if self._interruptible and not self._channel.talking:
+            self._interruptible, self._interrupted = False, True
+            raise Interrupted
 
     def _enter_folder(self) -> None:
         """Each time, since the last task may have left it, or it may have been made anew."""
@@ -147,13 +211,25 @@ class Runner:
         self._become, self._folder, current.node = become, become.root + become.environment.folder, become.node
         os.environ.update(variable.partition("=")[::2] for variable in become.variables)
         os.environ["PWD"] = self._folder
-        self._calls = Calls(self._channel, become)
-        self._commands = Commands(become.host)
+        self._calls = Calls(self._channel, become, self._on_import)
+        self._commands = Commands(become)
         self._readings = Readings(self._folder, become.files)
         try:
-            imports.freeze(become)
+            if not become.commands:
+                self._state = ProcessState(imports.freeze(become))
         except OSError as error:
             self._broken = _unavailable(f"the job's code is no longer on the node: {error}")
+        self._base_bytes = system.resident_bytes(os.getpid())
+
+    def _on_import(self, spec: Spec) -> None:
+        if self._state:
+            self._state.note_import(_module_of(spec), self._calls.has_moved())
+        self._base_bytes = system.resident_bytes(os.getpid())
+
+    def _on_end_job(self, _: EndJob) -> None:
+        state = self._state
+        reusable = state is not None and not state.awaits_exit() and state.is_unchanged()
+        self._channel.tell(Reusable() if reusable else Spent())
 
     def _on_assign(self, assign: Assign) -> None:
         spec, runs = self._specs[assign.spec], self._runs
@@ -165,6 +241,19 @@ class Runner:
             self._calls.functions.pop(forget.spec, None)
 
 
+def _module_of(spec: Spec) -> str:
+    """Give the module or file of a function that the command line named."""
+    return "" if spec.kind in (CALL, COMMAND) else os.fsdecode(spec.code).rpartition(":")[0]
+
+
+def _flush_files() -> None:
+    """A file that only a cycle of garbage refers to may be finalised after its buffer, which would lose its text."""
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            with contextlib.suppress(Exception):
+                each.flush()
+
+
 def _unavailable(message: str) -> Error:
     return Error("unavailable", "ClusterUnavailable", message, "runner")
 
@@ -174,6 +263,6 @@ def main() -> None:
     system.adopt_orphans()
     faulthandler.enable()
     faulthandler.register(runners.STACK_SIGNAL, runners.STACKS)
+    atexit.register(_flush_files)
+    script.become_main()
     Runner().serve()
-    while True:  # Until the node ends it, with all that it has started.
-        time.sleep(60)

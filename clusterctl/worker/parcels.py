@@ -63,10 +63,10 @@ class Ring:
 
 
 def dump(value: object) -> Sequence[Part]:
-    import cloudpickle
+    from clusterctl.serialization.pickler import dumps
 
     buffers: list[pickle.PickleBuffer] = []
-    return [cloudpickle.dumps(value, 5, buffer_callback=buffers.append), *(buffer.raw() for buffer in buffers)]
+    return [dumps(value, buffers.append), *(buffer.raw() for buffer in buffers)]
 
 
 def load(parts: Sequence[Part]) -> Any:

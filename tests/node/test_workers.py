@@ -20,9 +20,13 @@ def attempt(number):
 
 def make_worker(logistics):
     def acquire(worker, character, *_):
-        return Mock(character=character, ending=False, verdict=None, preface=[], specs=set(), revoke=lambda *_: set())
+        blank = {"ending": False, "verdict": None, "preface": [], "specs": set(), "keys": set()}
+        return Mock(character=character, job=0, revoke=lambda *_: set(), **blank)
 
-    chores, pool = Chores(), Mock(acquire=acquire, end=lambda runner: setattr(runner, "ending", True))
+    def end(runner):
+        runner.ending = True
+
+    chores, pool = Chores(), Mock(acquire=acquire, end=end, retire=end)
     return Worker(0, Services(pool, logistics, Mock(), chores)), chores
 
 

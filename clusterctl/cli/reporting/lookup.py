@@ -19,7 +19,7 @@ from clusterctl.protocol.ids import Typed, handle_text, job_of, task_id, task_of
 from clusterctl.protocol.questions import GetStatus, Inspect, Inspection, Live, Status
 from clusterctl.protocol.work import ALIAS, CANCELLED, HEAD, RUNNING, STATES, WAITING
 from clusterctl.record import database
-from clusterctl.record.reader import Record, TaskRecord
+from clusterctl.record.reader import Record, TaskRecord, only_task
 
 if TYPE_CHECKING:
     from clusterctl.client.connection import Connection
@@ -159,10 +159,7 @@ class Lookup:
     def find_handle(self, text: str) -> int:
         """Where only a handle can be meant, a task or a job of one task does too."""
         job, task, output = self.find(text)
-        if task is None and sum(job.counts) != 1:
-            size = terminal.counted(sum(job.counts), "task")
-            raise InvalidRequest(f"job {job.id} has {size}, so it is not one handle\nName a task, as in {job.id}.1.")
-        task = task or self.task(task_id(job.id, 1))
+        task = task or self.task(only_task(job))
         if task.is_freed(output or 0):
             raise freed(task.id + (output or 0))
         return task.id + (output or 0)

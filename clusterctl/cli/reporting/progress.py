@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 
+from clusterctl.cli import terminal
 from clusterctl.cli.reporting.lookup import Lookup, is_over
 from clusterctl.cli.reporting.screen import Screen
 from clusterctl.cli.reporting.tasks import Task
@@ -11,6 +12,7 @@ from clusterctl.cli.request import Request
 from clusterctl.cli.wording import counts_text, whole_seconds
 from clusterctl.core.rows import JobRow
 from clusterctl.errors import ClusterUnavailable
+from clusterctl.limits import EXIT_SECONDS
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.questions import JobStatus, Watch
 from clusterctl.protocol.units import format_duration
@@ -27,8 +29,8 @@ _LOADED_TASKS = 10_000
 
 def watch(lookup: Lookup, job: JobRow, printing: bool, timeout: float | None = None) -> Iterator[JobStatus]:
     """Yields until the job is over, also when anything is printed if `printing`. May raise `TimeoutError`."""
-    if is_over(job):
-        return
+    if is_over(job) and (time.time() - job.finished > EXIT_SECONDS or not lookup.folder.head()):
+        return  # Until then, its runners may still be finishing what it left for their exit.
     began = last_alive = time.monotonic()
     counts, printed = job.counts, 0 if printing else -1
     while True:
@@ -37,6 +39,8 @@ def watch(lookup: Lookup, job: JobRow, printing: bool, timeout: float | None = N
         left = None if timeout is None else began + timeout - time.monotonic()
         status = lookup.insist(Watch(job.id, enough, printed), JobStatus, left)
         if status.state not in (WAITING, RUNNING):
+            if status.warning:
+                terminal.notice(status.warning)
             return
         yield status
         counts, printed, now = status.counts, status.printed if printing else -1, time.monotonic()

@@ -1,0 +1,190 @@
+"""The pickler for everything that a call takes or gives.
+
+It is cloudpickle's, which sends a script's functions and classes by value, with the kinds of object added that
+cloudpickle refuses or changes. Stored pickles name the functions below, so those keep their names and parameters.
+"""
+
+import _thread
+import contextlib
+import functools
+import importlib
+import io
+import marshal
+import pickle
+import sys
+import threading
+import typing
+import weakref
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from clusterctl.serialization import generators, script
+
+# What `__reduce__` gives, or NotImplemented.
+Reduction = Any
+# In later versions of the format, the bytes depend on reference counts, so equal calls would not look equal.
+_STABLE_MARSHAL = 2
+CACHED_FUNCTION = type(functools.cache(int))
+_FRESH: dict[type, Callable[[], object]] = {_thread.LockType: threading.Lock, _thread.RLock: threading.RLock}
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles objects so that they behave in another process as they do in this one."""
+
+    def __init__(self, file: io.BytesIO, buffer_callback: Callable[[Any], object] | None = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        # This is above zero within what a forked worker would inherit: a script's globals, and `initargs`.
+        self.inherited = 0
+        self.has_code = False  # Some function or class has travelled by value.
+        self.lent: list[object] = []  # These objects must stay alive here until the pickle has been used.
+
+    def reducer_override(self, value: Any) -> Reduction:
+        kind = type(value)
+        if kind is FunctionType or isinstance(value, type):
+            return self._definition(value)
+        if kind is _Boundary:
+            self.inherited += value.step
+            return tuple, ()
+        if kind is CodeType:  # Cloudpickle drops the file's name, and with it the source in tracebacks.
+            with contextlib.suppress(ValueError):
+                return marshal.loads, (marshal.dumps(value, _STABLE_MARSHAL),)
+        if kind in _REDUCERS:
+            return _REDUCERS[kind](value)
+        if kind in _FRESH and self.inherited:
+            return _FRESH[kind], ()
+        if generators.is_generator(value):
+            return self.reduce_generator(value)
+        if "multiprocessing" in sys.modules:
+            from clusterctl.serialization import sharing
+
+            if reduction := sharing.reduce(value, bool(self.inherited)):
+                self.lent.append(value)
+                return reduction
+        if (kind is object or self.inherited) and _is_sentinel(value):
+            return _sentinel(value)
+        return NotImplemented
+
+    def reduce_generator(self, generator: Any) -> Reduction:
+        return generators.by_reference(generator) or NotImplemented
+
+    def _definition(self, value: Any) -> Reduction:
+        """Reduce a function or a class as cloudpickle does, and let `script` know of it when it arrives."""
+        reduction = super().reducer_override(value)
+        if reduction is NotImplemented or len(reduction) < 6:
+            return reduction
+        self.has_code = True
+        make, arguments, state, _, _, fill = reduction
+        if type(value) is FunctionType:
+            make, arguments = script.make_function, (make, *arguments)
+        elif "__slots__" in vars(value) and isinstance(arguments[3], dict) and isinstance(arguments[0], type):
+            # Slots count only while a class is being made, and cloudpickle adds them afterwards.
+            arguments[3]["__slots__"] = vars(value)["__slots__"]
+        return make, arguments, (_Boundary(+1), fill, state, _Boundary(-1)), None, None, script.fill_definition
+
+
+def dumps(value: object, buffer_callback: Callable[[Any], object] | None = None) -> bytes:
+    file = io.BytesIO()
+    Pickler(file, buffer_callback).dump(value)
+    return file.getvalue()
+
+
+class _Boundary:
+    """Tells the pickler, as it passes, that the state of a definition begins or ends here."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
+def _importable(value: Any) -> bool:
+    module = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
+    path = getattr(value, "__qualname__", None) or getattr(value, "__name__", "")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module) is value
+
+
+def _cached_function(wrapper: Any) -> Reduction:
+    if _importable(wrapper):
+        return NotImplemented
+    attributes = {name: each for name, each in vars(wrapper).items() if name != "cache_parameters"}
+    return make_cached_function, (wrapper.__wrapped__, wrapper.cache_parameters()), attributes
+
+
+def make_cached_function(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(descriptor: Any) -> Reduction:
+    return functools.cached_property, (descriptor.func,), {"attrname": descriptor.attrname}
+
+
+def _weak_mapping(mapping: Any) -> Reduction:
+    """`singledispatch` keeps its cache in one of these."""
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def _typing_name(construct: Any) -> Reduction:
+    """These pickle themselves as a name, which another process cannot look up in a script or a function."""
+    if _importable(construct):
+        return NotImplemented
+    kind: Any = type(construct)
+    meaning = [getattr(construct, name) for name in ("__supertype__", "__value__") if hasattr(construct, name)]
+    parameters = getattr(construct, "__type_params__", ())
+    make: Any = functools.partial(kind, type_params=parameters) if parameters else kind
+    return make, (construct.__name__, *meaning)
+
+
+_REDUCERS: dict[Any, Callable[[Any], Reduction]] = {
+    CACHED_FUNCTION: _cached_function,
+    functools.cached_property: _cached_property,
+    weakref.WeakKeyDictionary: _weak_mapping,
+    weakref.WeakValueDictionary: _weak_mapping,
+    **dict.fromkeys([typing.NewType, typing.ParamSpec, typing.TypeVarTuple], _typing_name),
+    getattr(typing, "TypeAliasType", None): _typing_name,
+}
+
+
+def _is_sentinel(value: object) -> bool:
+    """Whether the object has nothing but its identity, like `dataclasses.MISSING`."""
+    kind = type(value)
+    if kind is object:
+        return True
+    return (
+        kind.__bases__ == (object,) and "__dict__" in vars(kind) and not vars(value) and kind.__module__ != "__main__"
+    )
+
+
+def _sentinel(value: object) -> Reduction:
+    """A module's sentinel travels by name, since a copy would no longer be the one that the module compares with."""
+    found, module, name = _sentinels(len(sys.modules)).get(id(value), (None, "", ""))
+    return (find_sentinel, (module, name, type(value))) if found is value else NotImplemented
+
+
+@functools.lru_cache(maxsize=1)
+def _sentinels(module_count: int) -> dict[int, tuple[object, str, str]]:
+    """Index the sentinels of the loaded modules by id. The count only says when to do so again."""
+    modules = [(name, each) for name, each in list(sys.modules.items()) if type(each) is ModuleType]
+    return {
+        id(value): (value, module_name, name)
+        for module_name, module in reversed(modules)
+        if module is not sys.modules.get("__main__")
+        for name, value in list(vars(module).items())
+        if type(value) is not FunctionType and _is_sentinel(value)
+    }
+
+
+def find_sentinel(module: str, name: str, kind: type) -> object:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):  # Then no code here can compare anything with it.
+        return object.__new__(kind)
+
+
+def survives(value: object) -> bool:
+    """Whether the value can be pickled."""
+    try:
+        dumps(value)
+    except (pickle.PickleError, TypeError, ValueError, RuntimeError, AttributeError):
+        return False
+    return True

@@ -1,0 +1,155 @@
+"""Importing a project's modules as they were when the job was submitted, under the names and paths that they have.
+
+A runner imports this as part of clusterctl. Each Python that a task starts runs it as `sitecustomize`, perhaps in
+another environment, so it needs only the standard library, and only syntax that any Python 3 can read.
+"""
+
+import marshal
+import os
+import sys
+import tokenize
+from importlib import machinery, util
+
+# This variable names the file that maps each frozen path to its content, in a folder that lasts as long as the node.
+INDEX = "CLUSTERCTL_FROZEN"
+# This one lists the frozen paths that the job has since written itself, and so means to read back.
+REWRITTEN = "CLUSTERCTL_REWRITTEN"
+
+_LOADERS = (
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+)
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+blobs: "dict[str, str]" = {}  # Says where the content of each frozen path is.
+folders: "set[str]" = set()
+_open_source = tokenize.open
+
+
+def _blob(path: "Any") -> "str | None":
+    return (blobs.get(path) or blobs.get(os.path.realpath(path))) if isinstance(path, str) else None
+
+
+def _read(path: str) -> "bytes | None":
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+class Loader(machinery.SourceFileLoader):
+    """Loads a module from its frozen content. No .pyc is used, since one is matched only by size and whole seconds."""
+
+    def get_data(self, path: str) -> bytes:
+        return super().get_data(_blob(path) or path)
+
+    def get_code(self, fullname: "str | None") -> "Any":
+        source = self.get_data(self.path)
+        edited = source != _read(self.path)
+        return self.source_to_code(source, _copy(self.path, source) if edited else self.path)
+
+
+def _copy(path: str, source: bytes) -> str:
+    """Give the code of an edited file a path of its own, since caches such as numba's trust the file that it names."""
+    copy = "{}/{}{}".format(os.path.dirname(os.environ[INDEX]), os.path.basename(_blob(path) or ""), path)
+    if not os.path.exists(copy):
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        partial = f"{copy}.{os.getpid()}"
+        with open(partial, "wb") as file:
+            file.write(source)
+        os.replace(partial, copy)
+    return copy
+
+
+def spec_for(name: str, path: str) -> "Any":
+    return util.spec_from_file_location(name, path, loader=Loader(name, path))
+
+
+class _FolderFinder(machinery.FileFinder):
+    """Finds the modules of one folder of the project, also those that have since been deleted."""
+
+    def __init__(self, path: str) -> None:
+        self._folder = next((each for each in (os.path.abspath(path), os.path.realpath(path)) if each in folders), "")
+        if not self._folder:
+            raise ImportError("not a folder of the project")
+        super().__init__(path, *_LOADERS)
+
+    def find_spec(self, fullname: str, target: "Any" = None) -> "Any":
+        live = super().find_spec(fullname, target)
+        if live and isinstance(live.loader, machinery.ExtensionFileLoader):
+            return live
+        stem = os.path.join(self._folder, fullname.rpartition(".")[2])
+        for path in (f"{stem}/__init__.py", f"{stem}.py"):
+            if path in blobs:
+                return spec_for(fullname, path)
+        if live is None and stem in folders:
+            live = machinery.ModuleSpec(fullname, None, is_package=True)
+            live.submodule_search_locations = [stem]
+        return live
+
+
+class _ScriptFinder:
+    """Python offers a script's path to the path hooks before it reads it, so this can supply one that was edited."""
+
+    def __init__(self, path: str) -> None:
+        self._entry, self._path = path, os.path.abspath(path)
+        blob = _blob(self._path)
+        if not blob or _read(blob) == _read(path):
+            raise ImportError("not an edited script of the project")
+
+    def find_spec(self, fullname: str, target: "Any" = None) -> "Any":
+        if fullname != "__main__":
+            return None
+        sys.path[:] = [os.path.dirname(self._path) if entry == self._entry else entry for entry in sys.path]
+        return spec_for(fullname, self._path)
+
+
+def _note_writes(event: str, details: "tuple[Any, ...]") -> None:
+    if event == "open" and details[2] & os.O_ACCMODE != os.O_RDONLY:
+        name = details[0]
+    elif event == "os.rename":
+        name = details[1]
+    else:
+        return
+    if not isinstance(name, int) and os.fsdecode(name).endswith(".py"):
+        path = os.path.abspath(os.fsdecode(name))
+        if blobs.pop(path, None):
+            os.environ[REWRITTEN] = os.pathsep.join([os.environ.get(REWRITTEN, ""), path])
+
+
+def install(frozen: "dict[str, str]") -> None:
+    """From now on, import those paths from that content."""
+    blobs.update(frozen)
+    for path in frozen:
+        while os.path.dirname(path) not in folders:
+            path = os.path.dirname(path)
+            folders.add(path)
+    for path in os.environ.get(REWRITTEN, "").split(os.pathsep):
+        blobs.pop(path, None)
+    sys.path_hooks[:0] = [_FolderFinder, _ScriptFinder]
+    sys.path_importer_cache.clear()
+    # Tracebacks, `inspect` and joblib's cache read a function's source through this, long after its import.
+    tokenize.open = lambda filename: _open_source(_blob(filename) or filename)
+    if hasattr(sys, "addaudithook"):
+        sys.addaudithook(_note_writes)
+
+
+def _start_child() -> None:
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    index = _read(os.environ.get(INDEX, ""))
+    if index:
+        install(marshal.loads(index))
+    # This module hides the interpreter's own, if it has one.
+    hidden = machinery.PathFinder.find_spec("sitecustomize")
+    if hidden and hidden.loader:
+        sys.modules["sitecustomize"] = module = util.module_from_spec(hidden)
+        hidden.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    _start_child()
