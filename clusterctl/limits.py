@@ -20,6 +20,8 @@ VIEW_BYTES = MIB
 # Both keep a mistyped sweep from filling memory or disk before it is noticed.
 TASKS_PER_JOB = 10_000_000
 CELL_BYTES = MIB
+# What is piped in or unpacked has no size beforehand, and may have no end.
+STREAM_BYTES = GIB
 # What a handle's id has room for.
 OUTPUTS_PER_TASK = 1024
 # Calls are journalled, and loaded into the head, at most this many and this much at a time.

@@ -12,7 +12,7 @@ import typer
 
 import clusterctl
 from clusterctl.cli import terminal
-from clusterctl.cli.parsing import Command, build
+from clusterctl.cli.parsing import MARKS, Command, build
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleLost, HandleNotFound, InvalidRequest
 
 # By heading in the help: each command and its `module:function` in this package. Only the one that runs is imported.
@@ -142,6 +142,6 @@ def _fail(error: ClusterError, words: list[str]) -> int:
     else:
         lost = isinstance(error, HandleLost | clusterctl.WorkerLost)
         status, kind = 1, "timeout" if isinstance(error, TimeoutError) else "lost" if lost else "unavailable"
-    ours = next((words[:n] for n, word in enumerate(words) if word in ("--", ":::")), words)
+    ours = next((words[:n] for n, word in enumerate(words) if word in ("--", *MARKS)), words)
     terminal.fatal(kind, type(error).__name__, str(error), json="--json" in ours)
     return status

@@ -15,7 +15,10 @@ from typing import Any, NamedTuple, get_type_hints
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
+from clusterctl.cli.gnu_parallel import refuse_foreign_options
+
 _NEGATIVE_NUMBER = re.compile(r"-(\.?[0-9]|inf$|infinity$)", re.IGNORECASE)
+MARKS = (":::", ":::+", "::::", "::::+")
 _TEXT = (str, str | None, list[str], list[str] | None)
 
 
@@ -23,7 +26,8 @@ class Tail(NamedTuple):
     """Words that are not ours to interpret."""
 
     command: list[str] | None  # After `--`. None if there was no `--`.
-    items: list[list[str]]  # After each `:::`.
+    items: list[list[str]]  # After each `:::` or `:::+`. Each file after `::::` or `::::+` is a group of one.
+    marks: Sequence[str] = ()  # The word before each group, unless they are all `:::`.
 
 
 class Words(NamedTuple):
@@ -53,6 +57,8 @@ class Command(TyperCommand):
 
             print(page(self))
             return 0
+        if self.takes_tail:
+            refuse_foreign_options(options, {spelling: each.is_flag for each in self.options for spelling in each.opts})
         ordered = options if unfinished else [*options, "--", *arguments]
         with self.make_context(f"clusterctl {self.name}", ordered, obj=tail) as context:
             return int(self.invoke(context) or 0)
@@ -67,7 +73,7 @@ class Command(TyperCommand):
             if unfinished:
                 options.append(word)
                 unfinished = None
-            elif self.takes_tail and word in ("--", ":::"):
+            elif self.takes_tail and word in ("--", *MARKS):
                 return Words(options, arguments, _tail(words[n:]), None)
             elif word == "--":
                 arguments += words[n + 1 :]
@@ -131,9 +137,14 @@ def _is_group(annotation: object) -> bool:
 def _tail(words: Sequence[str]) -> Tail:
     """Of words that begin with `--` or `:::`."""
     runs: list[list[str]] = [[]]
+    marks: list[str] = []
     for word in words:
-        if word == ":::":
+        if word in MARKS:
+            marks.append(word)
             runs.append([])
+        elif marks and marks[-1].startswith("::::") and runs[-1]:
+            marks.append(marks[-1])
+            runs.append([word])
         else:
             runs[-1].append(word)
-    return Tail(runs[0][1:] if runs[0] else None, runs[1:])
+    return Tail(runs[0][1:] if runs[0] else None, runs[1:], marks if set(marks) - {":::"} else ())

@@ -22,6 +22,15 @@ class Sources(NamedTuple):
     grids: Sequence[str] = ()
     items: Sequence[Sequence[str]] = ()
     stdin: bytes = b""  # Unlike a file, it cannot be read again.
+    marks: Sequence[str] = ()  # The word before each group of items, unless they are all `:::`.
+    no_header: bool = False
+    batch: int = 0
+
+    @property
+    def files(self) -> list[str]:
+        """The files that are read, with `-` for stdin."""
+        listed = zip(self.marks, self.items, strict=False)
+        return [*self.each, *(path for mark, group in listed if mark.startswith("::::") for path in group)]
 
 
 class Report(NamedTuple):
@@ -77,6 +86,7 @@ class Request(NamedTuple):
     columns: Sequence[str] = ()  # Of the cells in each call's label.
     bare: Sequence[int] = ()  # Those of the columns that are items.
     stamps: Sequence[Stamp] = ()
+    stdin: str | None = None  # With --stdin: the manifest of the data, or nothing until that has been read.
 
     @property
     def is_command(self) -> bool:

@@ -1,5 +1,6 @@
 """Which workers have which tasks: giving them out, taking them back, and finding a free one in constant time."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
@@ -8,8 +9,9 @@ from clusterctl.core.lanes import Lanes
 from clusterctl.core.nodes import HEALTHY, Node, Worker
 from clusterctl.core.state import State, made
 from clusterctl.core.tasks import Task
+from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.messages import Assign, Input, Run, Seat
-from clusterctl.protocol.work import COMMAND, RUNNING
+from clusterctl.protocol.work import COMMAND, RUNNING, SLOT_MARK, Invocation
 
 _SHELVES = 16
 
@@ -54,7 +56,8 @@ class Crew:
         task.run = state.new_run()
         if task.inputs and not inputs:
             inputs = self._handles.inputs_for(task, worker.index)
-        run = made(Run, (task.run, task.id, task.attempts + 1, task.payload, inputs))
+        payload = _in_a_slot(task) if recipe.options.max_parallel and recipe.spec.kind == COMMAND else task.payload
+        run = made(Run, (task.run, task.id, task.attempts + 1, payload, inputs))
         self.occupy(task, worker, gpus)
         if draft and draft.spec == recipe.spec.id:
             draft.runs.append(run)  # type: ignore[attr-defined]
@@ -115,6 +118,7 @@ class Crew:
         if task.sources:
             self._handles.on_unassigned(task)
         if not task.recipe.prefetches:
+            task.job.slots.pop(task, None)
             node.taken_gpus.difference_update(task.gpus)
             node.taken_memory -= task.recipe.options.memory
             for other in task.lent:
@@ -131,3 +135,11 @@ class Crew:
             node.idle[worker] = None
         self.refile(node)
         return worker
+
+
+def _in_a_slot(task: Task) -> bytes:
+    """Give a command the lowest number that no running task of its job has, and its payload with that filled in."""
+    mark, taken = SLOT_MARK.encode(), set(task.job.slots.values())
+    slot = task.job.slots[task] = next(number for number in itertools.count(1) if number not in taken)
+    invocation = unpack(task.payload, Invocation)
+    return pack(invocation._replace(argv=[word.replace(mark, b"%d" % slot) for word in invocation.argv]))

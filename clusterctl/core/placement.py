@@ -14,8 +14,9 @@ from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.tasks import Task
 from clusterctl.limits import PREFETCH_BYTES
+from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.messages import Seat
-from clusterctl.protocol.work import HEAD, RUNNING
+from clusterctl.protocol.work import COMMAND, HEAD, RUNNING, SLOT_MARK, Invocation
 
 # A retry waits this long for another node before it goes back to the one where it failed.
 AVOID_SECONDS = 10.0
@@ -64,7 +65,7 @@ class Placement:
         """Place a lane's tasks up to that rank. False if one could not be placed."""
         needs = lane.needs
         while (task := lane.first()) and (until is None or task.rank <= until):
-            if needs.job and task.job.counts[RUNNING] >= task.recipe.options.max_parallel:
+            if needs.job and _is_at_its_limit(task):
                 self._lanes.stirred[lane.home] = None  # Its turn may come with the end of a task on any node.
                 return False
             if needs.ranks:
@@ -210,6 +211,15 @@ class Placement:
             assert worker is not None
             self._dispatch(task, worker, needs, Seat(gang, rank, names, nodes[rank - 1].peer))
         return True
+
+
+def _is_at_its_limit(task: Task) -> bool:
+    job = task.job
+    if job.counts[RUNNING] >= task.recipe.options.max_parallel:
+        return True
+    # A new head does not know which slots the last one gave out, so it waits for those tasks to end.
+    unnumbered = task.recipe.spec.kind == COMMAND and job.counts[RUNNING] > len(job.slots)
+    return unnumbered and any(SLOT_MARK.encode() in word for word in unpack(task.payload, Invocation).argv)
 
 
 def _allows(needs: Needs, worker: Worker) -> bool:

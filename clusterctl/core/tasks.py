@@ -59,6 +59,7 @@ class Job:
         self.holder = row.id if row.owner else KEPT  # Who holds its handles at first.
         self.loaded = 0  # Tasks in memory.
         self.nodes: set[str] = set()  # Those that have been sent its functions.
+        self.slots: dict[Task, int] = {}  # The number of each running task, in a job that limits how many there are.
         self.paces: dict[str, Pace] = {}
 
     @property

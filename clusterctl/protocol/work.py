@@ -23,6 +23,10 @@ ALIAS = "alias"  # Shares the outcome of an earlier task, whose id is the payloa
 JSON, BYTES, NPY, PICKLE, RESIDENT = "json", "bytes", "npy", "pickle", "resident"
 
 
+# In a command, this stands for `{%}` until the head has given the task a slot.
+SLOT_MARK = "\0%"
+
+
 class Error(NamedTuple):
     kind: str  # raised, exited, crashed, timeout, memory, lost, cancelled, invalid or unavailable
     type: str
@@ -76,7 +80,7 @@ class Environment(NamedTuple):
     """What a runner is started for. Tasks share a runner only if all of it is equal."""
 
     folder: str = "/"
-    code: str = ""  # The manifest of the project's Python files.
+    code: str = ""  # The manifest of what is frozen: the project's Python files, or a command's stdin.
     data: str = ""  # The manifest of all its files, if a node was known to need them.
     variables: Sequence[str] = ()  # NAME=VALUE
     path: Sequence[str] = ()  # Goes first on the import path.

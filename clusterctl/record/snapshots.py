@@ -57,6 +57,15 @@ class Snapshots:
         code = {file.path: file for file in read_manifest(self._shelf, environment.code)}
         return environment._replace(data=self._manifest([*self._add_all(paths - code.keys()), *code.values()]))
 
+    def of_stream(self, chunks: Iterable[bytes]) -> str:
+        """Put data that has no file on the shelf, and give a manifest that lists only that."""
+        return self._manifest([File("/dev/stdin", self._shelve(chunks), 0)])
+
+    def has(self, manifest: str) -> bool:
+        """Whether the manifest and its files are still on the shelf. They count as just used."""
+        shelf = self._shelf
+        return shelf.touch(manifest) and all(shelf.touch(file.key) for file in read_manifest(shelf, manifest))
+
     def add(self, path: str) -> File:
         """Put one file on the shelf. A path that ends in `/` is an empty folder."""
         if path.endswith("/"):

@@ -4,11 +4,14 @@ import os
 import signal
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from clusterctl import processes
 from clusterctl.protocol.messages import Seat
 from clusterctl.protocol.runners import Become
 from clusterctl.protocol.work import Error
+from clusterctl.record.manifests import read_manifest
+from clusterctl.record.shelf import Shelf
 from clusterctl.worker.context import context, current
 from clusterctl.worker.failures import Failure
 
@@ -20,7 +23,8 @@ class Commands:
     def __init__(self, become: Become) -> None:
         self.littered = False  # A command has left processes behind, which end with this runner.
         self._host = become.host
-        self._become = become
+        stdin = read_manifest(Shelf(Path(become.files)), become.environment.code) if become.commands else ()
+        self._actions = [(os.POSIX_SPAWN_OPEN, 0, f"{become.files}/{file.key}", os.O_RDONLY, 0) for file in stdin]
         # Python would otherwise trust a .pyc that was made from another version of a file in the same second.
         self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
 
@@ -31,7 +35,14 @@ class Commands:
             ours |= self._torchrun_variables(seat)
         variables = self._variables | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}
         try:
-            pid = os.posix_spawnp(argv[0], argv, variables, setpgroup=0, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+            pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                variables,
+                file_actions=self._actions,
+                setpgroup=0,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
         except OSError as error:
             status, why = (127, "command not found") if isinstance(error, FileNotFoundError) else (126, error.strerror)
             raise Failure(

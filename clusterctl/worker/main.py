@@ -91,7 +91,7 @@ class Runner:
             done = self._attempt(spec, assign, run)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
                 os._exit(0)
-            if spec.kind == COMMAND and self._commands.littered:
+            if spec.kind == COMMAND and not self._broken and self._commands.littered:
                 channel.conclude(*self._reports, done, Spent())
                 break
             channel.conclude(*self._reports, done)
@@ -212,9 +212,9 @@ class Runner:
         os.environ.update(variable.partition("=")[::2] for variable in become.variables)
         os.environ["PWD"] = self._folder
         self._calls = Calls(self._channel, become, self._on_import)
-        self._commands = Commands(become)
         self._readings = Readings(self._folder, become.files)
         try:
+            self._commands = Commands(become)
             if not become.commands:
                 self._state = ProcessState(imports.freeze(become))
         except OSError as error:

@@ -1,7 +1,10 @@
 import csv
+import datetime
+import gzip
 import io
 import json
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,7 +53,6 @@ def test_sources_multiply_and_the_last_varies_fastest(tmp_path):
         "Author,Ann\n\n" + CLEAN,
         "# written by make, do not edit\n" + CLEAN,
         " name , lr \nZoë,0.5\nBob,2",
-        "name,lr\nZoë,0.5\nname,lr\nBob,2\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(content):
@@ -194,3 +196,72 @@ def test_any_file_is_either_read_or_refused(content, format):
     except InvalidRequest:
         return
     assert [len(row) for row in inputs] == [len(inputs.columns)] * len(inputs)
+
+
+def test_a_row_that_equals_the_header_runs_and_is_pointed_out():
+    inputs = table("word\nhello\nword\nbye\n")
+    assert list(inputs) == [("hello",), ("word",), ("bye",)]
+    assert "line 3: this row equals the header" in inputs.notices[0]
+
+
+@pytest.mark.parametrize("content", ["S1\t1\nS2\t2\n", "S1;1\r\n\r\nS2;2\r\n", "\ufeffS1,1\nS2,2"])
+def test_without_a_header_every_line_is_a_row_of_items(content):
+    inputs = read_inputs(["-"], "tsv", False, [], [], content.encode, has_header=False)
+    assert (list(inputs), inputs.bare) == ([("S1", "1"), ("S2", "2")], (0, 1))
+    assert inputs.place(1, 1).endswith("column 2")
+
+
+def test_linked_sources_go_in_step_and_others_multiply(tmp_path):
+    (tmp_path / "list.csv").write_text("x\n\nz\n")
+    groups = [["p", "q"], ["a", "b", "c"], [str(tmp_path / "list.csv")]]
+    inputs = read_inputs([], None, False, [], groups, bytes, [":::", ":::", "::::+"])
+    assert ["".join(row) for row in inputs] == ["pax", "pb", "pcz", "qax", "qb", "qcz"]
+    assert (len(inputs), inputs.place(5, 2)[-6:], inputs.place(5, 0)[-6:]) == (6, "line 3", "item 2")
+    with pytest.raises(InvalidRequest, match="has 3 items, but it is linked to ::: group 1, which has 2"):
+        read_inputs([], None, False, [], groups[:2], bytes, [":::", ":::+"])
+
+
+def each(path):
+    return read_inputs([str(path)], None, False, [], [], bytes)
+
+
+def test_a_compressed_table_is_read_by_its_inner_extension(tmp_path):
+    (path := tmp_path / "p.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    assert list(each(path)) == [("Zoë", "0.5"), ("Bob", "2")]
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InvalidRequest, match="cut short"):
+        each(path)
+
+
+def test_a_workbook_gives_its_first_sheet_as_it_is_shown(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["Sweep of May"], [], ["id", "lr", "on", "day"], [7, 0.5, True, datetime.date(2024, 5, 1)], ["a,b", 2]]:
+        book.active.append(row)
+    book.active["A4"].number_format = "000"
+    book.create_sheet("Notes").append(["unrelated"])
+    book.save(path := tmp_path / "p.xlsx")
+    inputs = each(path)
+    assert inputs.columns == ("id", "lr", "on", "day")
+    assert list(inputs) == [("007", "0.5", "true", "2024-05-01"), ("a,b", "2", "", "")]
+    assert "and not Notes" in inputs.notices[0]
+    book.active["B5"] = "=B4*2"
+    book.save(path)
+    with pytest.raises(InvalidRequest, match="cell B5: its formula has never been computed"):
+        each(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("c.yaml", b"lr: 1\n", "YAML"),
+        ("c.YML.gz", b"", "YAML"),
+        ("c.toml", b"lr = 1\n", "TOML"),
+        ("c.parquet", b"PAR1", "Parquet"),
+        ("part-0", b"PAR1\x15\x04", "Parquet"),
+        ("c.xlsx", b"a,b\n", "not a readable .xlsx"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused_as_what_it_is(tmp_path, name, content, kind):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InvalidRequest, match=kind):
+        each(tmp_path / name)

@@ -180,3 +180,102 @@ def test_what_is_shown_is_one_line_that_does_the_same(command, value):
     line = template.shown(task)
     assert line.isprintable()
     assert output(["bash", "-c", line]) == f"<{value}><{value}.txt>"
+
+
+HOSTILE = ["a b", "$(touch RAN)", "x[$(touch RAN)]", "';touch RAN;'"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "trap 'echo {}' EXIT",
+        'trap "echo {}" EXIT',
+        "eval echo {}",
+        "command eval echo {}",
+        'eval "$(echo echo {})"',
+        "[ -v {} ] || echo {}",
+        "if ! test -v {}; then echo {}; fi",
+        "read {} <<< 1; echo {}",
+        "unset {}; echo {}",
+        "printf -v {} %s 1; echo {}",
+        "declare {}=1; echo {}",
+        "declare -a x={}; echo {}",
+        "compgen -W {}",
+        "bash -c 'echo {}'",
+        'timeout 9 sh -ec "echo {}"',
+        "echo echo {} | bash",
+        "bash <<EOF\necho {}\nEOF",
+        "source <(echo echo {})",
+        "x={}; eval echo $x",
+        "x={}; y=$x; : $((y + 1)); echo {}",
+        "for x in {}; do [[ $x -eq 1 ]] || echo {}; done",
+        'f() { eval "echo $1"; }; f {}',
+        'read -r x <<< {}; : "${!x}"; echo {}',
+        "declare -i n; n={}; echo {}",
+        ": $(( $(echo {}) )); echo {}",
+        'f() { echo {}; }; env -i bash -c "$(declare -f f); f"',
+    ],
+)
+def test_only_plain_words_go_where_text_is_read_again(script):
+    assert output(first(script, items(["data_1"]))[1].argv) == "data_1\n"
+    for value in HOSTILE:
+        with pytest.raises(InvalidRequest, match=r"could be read as code\n.*\nx=\{\}; trap"):
+            first(script, items([value]))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        """x={}; trap 'printf "<%s>" "$x"' EXIT""",
+        """bash -c 'printf "<%s>" "$1"' _ {}""",
+        """f() { printf '<%s>' {}; }; export -f f; timeout 9 bash -c f""",
+        """f() { local x="$1"; printf '<%s>' "$x"; }; f {}""",
+        """export X={}; sh -c 'printf "<%s>" "$X"'""",
+        """x={}; n=$(printf %s "$x" | wc -c); : $((n + 1)); printf '<%s>' "$x" """,
+        """trap ': done' EXIT; eval "$(echo :)"; [ -f {} ] || [ {} = x ] || printf '<%s>' {}""",
+        """a=(x {}); for i in 1; do printf '<%s>' "${a[i]}"; done""",
+        """case {} in eval) ;; *) printf -v x %s {}; printf '<%s>' "$x" 2>&1;; esac""",
+        """echo {} | while IFS= read -r x; do printf '<%s>' "$x"; done""",
+    ],
+)
+@pytest.mark.parametrize("value", HOSTILE)
+def test_any_value_goes_where_it_is_known_to_stay_text(script, value, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert output(first(script, items([value]))[1].argv) == f"<{value}>"
+    assert not os.listdir()
+
+
+def test_numbers_are_the_columns_of_a_table_but_not_in_a_pattern():
+    template, task = first(["run", "{2}", "{1/.}", "[0-9]{2}", "{0}-{1}"], table("a,b\nin/x.fq,y\n"))
+    assert task.argv == ["run", "y", "x", "[0-9]{2}", "{0}-{1}"]
+    assert "line 1 ('a, b') is taken as the header" in template.notices[0]
+    assert "--no-header" in template.notices[0]
+    assert first(["run", "{a}", "{2}"], table("a,b\nx,y\n"))[0].notices == []
+
+
+@pytest.mark.parametrize("word", ["{= s/a/b/ =}", "{-1}", "{+/}", "{..}", "{##}", "{%.gz}", "{:-x}", "{/a/b}"])
+def test_replacement_strings_that_we_lack_are_refused_by_name(word):
+    with pytest.raises(InvalidRequest, match="GNU parallel") as raised:
+        first(["echo", word], items(["a"]))
+    assert str(raised.value).startswith(word)
+    assert first(["echo", f"{{{word}}}", "{}"], items(["a"]))[1].argv == ["echo", word, "a"]
+
+
+@pytest.mark.parametrize(
+    ("command", "printed"),
+    [
+        (["printf", "<%s>"], ["<a b><1><c><1>", "<d><1>"]),
+        (["printf", "<%s>", "{1.}", "{#}", "{2}"], ["<a b><c><1><1><1>", "<d><2><1>"]),
+        (["printf '<%s>' {} {#}"], ["<a b><1><c><1><1>", "<d><1><2>"]),
+        (["for x in {1}; do printf '<%s>' \"$x\"; done"], ["<a b><c>", "<d>"]),
+    ],
+)
+def test_a_batch_gives_each_item_as_an_argument(command, printed):
+    template = Template(command, len(command) == 1, [], items(["a b", "c", "d"], ["1"]), batch=2)
+    assert [output(template.expand(cells, n).argv) for n, cells in enumerate(template.tasks(), 1)] == printed
+
+
+@pytest.mark.parametrize("command", [["cat", "in/{}"], ["cat", "{1}"], ['cat "{}"'], ["cat {}.txt"], ["cat < {}"]])
+def test_a_batch_is_refused_where_its_items_would_run_together(command):
+    with pytest.raises(InvalidRequest, match="an argument by itself"):
+        Template(command, len(command) == 1, [], items(["a", "b"]), batch=2)

@@ -1,5 +1,6 @@
 """Other libraries on top of a cluster."""
 
+import os
 import time
 
 import dask
@@ -51,3 +52,16 @@ def test_a_dask_graph_keeps_every_worker_busy(cluster, gate):
         return n
 
     assert dask.compute(dask.delayed(sum)([dask.delayed(meet)(n) for n in range(8)]), scheduler=cluster) == (28,)
+
+
+def test_a_joblib_initializer_prepares_runners_of_its_own(cluster):
+    def modes(**settings):
+        return set(Parallel(n_jobs=2, **settings)(delayed(os.getenv)("MODE") for _ in range(6)))
+
+    def prepare(mode):
+        os.environ["MODE"] = mode
+
+    with joblib.parallel_config(backend="clusterctl", cluster=cluster, initializer=prepare, initargs=("context",)):
+        assert modes() == {"context"}
+    with joblib.parallel_config(backend="clusterctl", cluster=cluster):
+        assert (modes(initializer=prepare, initargs=("call",)), modes()) == ({"call"}, {None})

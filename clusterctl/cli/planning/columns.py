@@ -20,6 +20,8 @@ _FLOAT = re.compile(r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[
 _NOT_FINITE = re.compile(r"nan|NaN|-?(?:inf|Inf|Infinity)")
 # From here on, a float cannot hold every integer.
 _EXACT_FLOATS = 1 << 53
+# How Python, JSON, SQL and R write that there is no value.
+_NOTHING = ("None", "none", "null", "NULL", "NA")
 _TEXT = Type("str")
 
 
@@ -53,7 +55,7 @@ def convert_column(source: Source, column: int, parameter: Parameter, notices: l
             try:
                 values.append(convert(cell))
             except MISFITS as error:
-                if not optional or cell not in ("None", "none", "null", "NULL"):
+                if not optional or str(cell).strip() not in _NOTHING:
                     raise _misfit(source.place(row, column), cell, parameter, error) from None
                 values.append(None)
         elif optional and (parameter.required or cell is not ABSENT):

@@ -8,12 +8,27 @@ from collections.abc import Iterator
 
 from clusterctl.cli.planning.sources import ABSENT, Cell, Source, check_count, is_oversized, oversized
 from clusterctl.cli.planning.tables import read_table
+from clusterctl.cli.planning.workbooks import sheet_as_csv
 from clusterctl.errors import InvalidRequest
 from clusterctl.limits import TASKS_PER_JOB
 
-FORMATS = ("csv", "tsv", "jsonl", "lines")
+FORMATS = ("csv", "tsv", "xlsx", "jsonl", "lines")
 
 _EXTENSIONS = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_EXTENSIONS |= {".xlsx": "xlsx", ".xlsm": "xlsx"}
+_SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
+# Files of these kinds would make no sense as an item a line.
+_UNREADABLE = {
+    **dict.fromkeys([".yaml", ".yml"], "YAML"),
+    **dict.fromkeys([".parquet", ".pq"], "Parquet"),
+    **dict.fromkeys([".feather", ".arrow"], "Arrow"),
+    **dict.fromkeys([".h5", ".hdf5"], "HDF5"),
+    **dict.fromkeys([".pkl", ".pickle"], "a pickle"),
+    ".toml": "TOML",
+    ".xml": "XML",
+    ".ini": "INI",
+    ".ods": "an OpenDocument spreadsheet",
+}
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -25,24 +40,43 @@ _MARKS = {
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x1f\x8b": "compressed",
+    b"PAR1\x15": "Parquet",
+    b"SQLite format 3": "an SQLite database",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"BZh91AY": "compressed with bzip2",
     b"\x93NUMPY": "a NumPy array",
 }
 
 
 def format_of(path: str) -> str:
-    return _EXTENSIONS.get(os.path.splitext(path)[1].lower(), "lines")
+    """Tell the format from the extension, past any `.gz`, and refuse the kinds of file that cannot be read."""
+    extension = os.path.splitext(path.lower().removesuffix(".gz"))[1]
+    if extension in _UNREADABLE:
+        raise InvalidRequest(
+            f"{path}: the file is {_UNREADABLE[extension]}, which cannot be read as rows\n"
+            "Save it as CSV or JSON Lines. If each of its lines is an item, use --each with --each-format lines."
+        )
+    return _EXTENSIONS.get(extension, "lines")
 
 
-def read_source(origin: str, data: bytes, format: str) -> Source:
-    text, notices = _decode(origin, data, format)
+def read_source(origin: str, data: bytes, format: str, has_header: bool = True) -> Source:
+    text, notices = sheet_as_csv(origin, data) if format == "xlsx" else _decode(origin, data, format)
     if format == "lines":
         source = _read_lines(origin, text)
     elif format == "jsonl":
         source = _read_json_lines(origin, text)
     else:
-        source = read_table(origin, text, "\t" if format == "tsv" else ",")
+        source = read_table(origin, text, _SEPARATORS.get(format, ","), has_header)
     return source._replace(notices=[*notices, *source.notices])
+
+
+def read_every_line(origin: str, data: bytes) -> Source:
+    """Read a file after `::::`. As in GNU parallel a blank line is an item, so that linked files stay in step."""
+    text, notices = _decode(origin, data, "lines")
+    items = re.split(r"\r?\n" if "\n" in text else "\r", text)
+    items = items if items[-1] else items[:-1]
+    return Source(origin, (), [items], range(1, len(items) + 1), notices=notices)
 
 
 def read_null_separated(origin: str, data: bytes) -> Source:
@@ -54,7 +88,7 @@ def read_null_separated(origin: str, data: bytes) -> Source:
 def _decode(origin: str, data: bytes, format: str) -> tuple[str, list[str]]:
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
-            raise InvalidRequest(f"{origin}: the file is {what}, not text\nSave it as CSV first.")
+            raise InvalidRequest(f"{origin}: the file is {what}, not text\nSave it as CSV or .xlsx first.")
     encoding = _evident_encoding(data)
     try:
         return data.decode(encoding or "utf-8"), []

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from clusterctl.cli.planning.eachfiles import FORMATS, format_of, read_null_separated, read_source
+from clusterctl.cli.planning.eachfiles import FORMATS, format_of, read_every_line, read_null_separated, read_source
+from clusterctl.cli.planning.reading import NUL_SEPARATED, read_path
 from clusterctl.cli.planning.sources import Cell, Source, check_count, excerpt, is_oversized, oversized
 from clusterctl.errors import InvalidRequest
 
@@ -29,7 +30,7 @@ class Inputs:
         self.columns = tuple(source.columns[index] if source.columns else next(spare) for source, index in self.homes)
 
     def __len__(self) -> int:
-        return math.prod(source.size for source in self.sources)
+        return math.prod(source.size for source in self.sources if not source.linked)
 
     def __iter__(self) -> Iterator[tuple[Cell, ...]]:
         return self.multiply([source.cells[index] for source, index in self.homes])
@@ -37,7 +38,10 @@ class Inputs:
     def multiply(self, columns: Sequence[Sequence[Cell]]) -> Iterator[tuple[Cell, ...]]:
         """The rows that there would be with these cells in place of each column's own."""
         remaining = iter(columns)
-        factors = [zip(*itertools.islice(remaining, len(source.cells)), strict=True) for source in self.sources]
+        widths: list[int] = []
+        for source in self.sources:
+            widths.append(len(source.cells) + (widths.pop() if source.linked else 0))
+        factors = [zip(*itertools.islice(remaining, width), strict=True) for width in widths]
         if len(factors) == 1:
             return factors[0]
         return (sum(parts, ()) for parts in itertools.product(*factors))
@@ -46,10 +50,10 @@ class Inputs:
         """Where a cell of the product was written, for the start of a message."""
         home, index = self.homes[column]
         for source in reversed(self.sources):
-            row, own_row = divmod(row, source.size)
             if source is home:
                 break
-        return home.place(own_row, index)
+            row //= 1 if source.linked else source.size
+        return home.place(row % home.size, index)
 
 
 def read_inputs(
@@ -59,53 +63,85 @@ def read_inputs(
     grids: Sequence[str],
     items: Sequence[Sequence[str]],
     stdin: Callable[[], bytes],
+    marks: Sequence[str] = (),
+    has_header: bool = True,
 ) -> Inputs | None:
-    """Read and check every source. Gives None if there is none."""
-    _check_options(each, each_format, null)
+    """Read and check every source, and give None if there is none. `marks` has the word before each group of items."""
+    marks = marks or [":::"] * len(items)
+    _check_options(each, each_format, null and not any(map(names_a_file, marks)), has_header)
     axes = [_parse_grid(grid) for grid in grids]
-    files = [_read_file(path, each_format, null, stdin) for path in each]
-    groups = [
-        Source("the ::: list" if len(items) == 1 else f"::: group {number}", (), [group])
-        for number, group in enumerate(items, start=1)
-    ]
+    files = [_read_file(path, each_format, null, has_header, stdin) for path in each]
+    groups = []
+    for number, (mark, group) in enumerate(zip(marks, items, strict=True), start=1):
+        origin = f"the {mark} list" if len(items) == 1 else f"{mark} group {number}"
+        source = read_list(group[0], null) if group and names_a_file(mark) else Source(origin, (), [group])
+        groups.append(source._replace(linked=mark.endswith("+")))
     for source in (*files, *groups):
         _check_source(source)
-    factors: list[Source | _Axis] = [*files, *axes, *groups]
-    if not factors:
+    sources: list[Source | _Axis] = [*files, *axes, *groups]
+    if not sources:
         return None
+    factors = _without_linked(sources)
     check_count(" x ".join(factor.origin for factor in factors), math.prod(factor.size for factor in factors))
     return Inputs([*files, *(axis.source() for axis in axes), *groups])
 
 
-def _check_options(each: Sequence[str], each_format: str | None, null: bool) -> None:
+def names_a_file(mark: str) -> bool:
+    return mark.startswith("::::")
+
+
+def format_for(path: str, each_format: str | None, null: bool) -> str:
+    return NUL_SEPARATED if null else each_format or format_of(path)
+
+
+def read_list(path: str, null: bool) -> Source:
+    """Read a file after `::::`, which is an item a line whatever its extension."""
+    if format_of(path) == "xlsx":
+        raise InvalidRequest(f":::: {path}: the file is a workbook, not a list\nUse --each {path}.")
+    read = read_null_separated if null else read_every_line
+    return read("stdin" if path == "-" else path, read_path(path, format_for(path, "lines", null)))
+
+
+def _without_linked(sources: Sequence["Source | _Axis"]) -> list["Source | _Axis"]:
+    factors: list[Source | _Axis] = []
+    for source in sources:
+        if not (isinstance(source, Source) and source.linked):
+            factors.append(source)
+        elif not factors:
+            raise InvalidRequest(f"{source.origin}: there is no source before it to link it to\nLeave out the +.")
+        elif source.size != factors[-1].size:
+            raise InvalidRequest(
+                f"{source.origin}: it has {source.size:,} items, but it is linked to {factors[-1].origin}, "
+                f"which has {factors[-1].size:,}\nMake them the same length, so that no item is left out."
+            )
+    return factors
+
+
+def _check_options(each: Sequence[str], each_format: str | None, null: bool, has_header: bool) -> None:
     if each_format is not None and each_format not in FORMATS:
         raise InvalidRequest(f"--each-format: there is no format {each_format!r}\nUse one of {', '.join(FORMATS)}.")
-    if not each and (null or each_format):
-        option = "-0" if null else "--each-format"
+    if not each and (null or each_format or not has_header):
+        option = "-0" if null else "--each-format" if each_format else "--no-header"
         raise InvalidRequest(f"{option}: there is no file for it to apply to\nAdd --each FILE, or --each - for stdin.")
     if null and each_format not in (None, "lines"):
         raise InvalidRequest(f"-0: it splits a list of items, not {each_format}\nLeave out -0 or --each-format.")
+    if not has_header and all(format_for(path, each_format, null) not in ("csv", "tsv", "xlsx") for path in each):
+        raise InvalidRequest("--no-header: no --each file is a table\nIf one is, add --each-format csv or tsv.")
     if each.count("-") > 1:
         raise InvalidRequest("--each -: stdin can be read only once\nPut the other list in a file.")
 
 
-def _read_file(path: str, format: str | None, null: bool, stdin: Callable[[], bytes]) -> Source:
-    if path == "-":
-        origin, data = "stdin", stdin()
-    else:
-        try:
-            with open(path, "rb") as file:
-                origin, data = path, file.read()
-        except OSError as error:
-            raise InvalidRequest(f"--each {path}: {error.strerror}") from None
-    return read_null_separated(origin, data) if null else read_source(origin, data, format or format_of(path))
+def _read_file(path: str, each_format: str | None, null: bool, has_header: bool, stdin: Callable[[], bytes]) -> Source:
+    format = format_for(path, each_format, null)
+    origin, data = ("stdin", stdin()) if path == "-" else (path, read_path(path, format))
+    return read_null_separated(origin, data) if null else read_source(origin, data, format, has_header)
 
 
 def _check_source(source: Source) -> None:
     if not source.size and source.columns:
         raise InvalidRequest(
             f"{source.origin}: it has a header but no rows, so there is nothing to run\n"
-            "If its one line is an item, add --each-format lines."
+            "If its one line is a row, add --no-header."
         )
     if not source.size:
         raise InvalidRequest(f"{source.origin}: it has no rows, so there is nothing to run")

@@ -4,13 +4,15 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from clusterctl.cli.planning.shellscan import HOLE, Context, find_places
+from clusterctl.cli.planning.shellflow import defines_functions, read_as_code
+from clusterctl.cli.planning.shellscan import HOLE, Context, scan
 
 # NUL counts as harmless here, because it stands for the number of the attempt.
 _HARMLESS = re.compile(r"[A-Za-z0-9_./:+@%\0-]+")
 _HARMLESS_ARGUMENT = re.compile(r"[A-Za-z0-9_./:+@%=,\0-]+")
+_PLAIN_WORD = re.compile(r"[\w./:+@%=,\0-]+")
 _SPECIAL_IN_QUOTES = re.compile(r"""['"`$\\!]""")
-_INTEGER = re.compile(r"[-+]?[0-9]+")
+_INTEGER = re.compile(r"[-+]?[0-9]+|\0%")  # The second is the mark of a slot's number.
 _KEYWORDS = frozenset(
     {"case", "coproc", "do", "done", "elif", "else", "esac", "fi", "for", "function"}
     | {"if", "in", "select", "then", "time", "until", "while"}
@@ -26,8 +28,8 @@ _REFERENCES: dict[Context, str] = {
 }
 
 
-class NotAnInteger(ValueError):
-    """A value for a place where bash would evaluate it. The argument is the index of that place."""
+class Unsafe(ValueError):
+    """A value for a place where bash would evaluate it. The arguments are that place's index and what it takes."""
 
 
 def quote(text: str) -> str:
@@ -69,8 +71,19 @@ def _inside(mark: str, may_touch: bool) -> Callable[[str], str]:
 def _integer(index: int) -> Callable[[str], str]:
     def quoter(text: str) -> str:
         if not _INTEGER.fullmatch(text):
-            raise NotAnInteger(index)
+            raise Unsafe(index, "integer")
         return text
+
+    return quoter
+
+
+def _plain_word(index: int, quote: Callable[[str], str]) -> Callable[[str], str]:
+    """Make a quoter for a place that is read twice. Only a value that means the same both times can go there."""
+
+    def quoter(text: str) -> str:
+        if not _PLAIN_WORD.fullmatch(text):
+            raise Unsafe(index, "word")
+        return quote(text)
 
     return quoter
 
@@ -79,23 +92,29 @@ class Script:
     """A script with places for values between its literal pieces."""
 
     def __init__(self, pieces: Sequence[str]) -> None:
-        places = find_places(HOLE.join(pieces))
-        self.contexts = [place.context for place in places]
+        script = HOLE.join(pieces)
+        places, commands = scan(script)
+        evaluated = read_as_code(script, commands)
+        self.contexts = [place.context for place in places.values()]
+        # An exported function runs in another bash, which has only the exported variables.
+        export = "export " if defines_functions(script) else ""
         self.quoters: list[Callable[[str], str]] = []
         assignments, body = "", _for_format(pieces[0])
-        for index, (context, plain) in enumerate(places):
+        for index, (position, (context, plain)) in enumerate(places.items()):
             before, after = HOLE.join(pieces[: index + 1]), HOLE.join(pieces[index + 1 :])
             field = f"{{{index}}}"
             if context == "comment":
                 self.quoters.append(lambda text: "")
             elif context == "integer":
                 self.quoters.append(_integer(index))
+            elif position in evaluated:
+                self.quoters.append(_plain_word(index, _inline_quoter(context, before, after)))
             elif plain and context != "ansi":
                 self.quoters.append(_inline_quoter(context, before, after))
             else:
                 self.quoters.append(_quote_if_needed)
                 variable = f"_value{index + 1}"
-                assignments += f"{variable}={field}; "
+                assignments += f"{export}{variable}={field}; "
                 field = _for_format(_REFERENCES[context] % variable)
             body += field + _for_format(pieces[index + 1])
         self._format = (assignments + body).format
@@ -106,7 +125,9 @@ class Script:
 
 def _inline_quoter(context: Context, before: str, after: str) -> Callable[[str], str]:
     """Harmless values go in as they are, which reads best, unless they could merge with what is beside them."""
-    if context == "single":
+    if context == "heredoc":
+        return str
+    if context in ("single", "ansi"):
         return _inside("'", may_touch=True)
     if context == "double":
         return _inside('"', may_touch=not re.search(r"\$[\w\0]*\Z", before))

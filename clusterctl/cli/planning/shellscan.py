@@ -1,9 +1,11 @@
 """Finding out how bash will read each place in a script where a value is to go.
 
-This follows only as much of bash's grammar as decides quoting. A place is `plain` if nothing but words and quotes comes
-before it. Values reach the other places through variables, so a mistake here cannot turn one into code.
+This follows only as much of bash's grammar as decides quoting, and which words make up each simple command.
+A place is `plain` if nothing but words and quotes comes before it. Values reach the other places through variables, so
+a mistake about quoting cannot turn one into code.
 """
 
+import dataclasses
 import re
 from typing import Literal, NamedTuple
 
@@ -14,6 +16,12 @@ HOLE = "\0"
 
 Context = Literal["word", "single", "double", "ansi", "heredoc", "integer", "comment"]
 
+# Where the text of a word comes from: the position of a hole, or the name of a variable.
+Source = int | str
+ARGUMENTS = "@"  # Stands for all the positional parameters.
+
+_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*|[0-9@*])")
+_REDIRECTION = re.compile(r"[0-9]*(?:&>>?|>>|[<>]&|<>|>\||[<>])(?!\()")
 _HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()])+)""")
 _CASE_OR_ESAC = re.compile(r"(case|esac)(?![^\s;&|)])")
 _COMMAND_START = r"(?:^|[;&|({\n!]|\b(?:if|then|elif|else|while|until|do))\s*"
@@ -35,11 +43,31 @@ class Place(NamedTuple):
     plain: bool
 
 
-def find_places(script: str) -> list[Place]:
-    """One for each HOLE, in order."""
+@dataclasses.dataclass
+class Word:
+    text: str = ""  # As it is written, with its quotes.
+    sources: list[Source] = dataclasses.field(default_factory=list)
+    inner: list["Command"] = dataclasses.field(default_factory=list)  # The commands that are substituted in it.
+
+
+@dataclasses.dataclass
+class Command:
+    """A simple command, without the files that it redirects."""
+
+    words: list[Word] = dataclasses.field(default_factory=list)
+    inputs: list[Word] = dataclasses.field(default_factory=list)  # Its here-strings and here-documents.
+    piped: bool = False  # Another command reads its output.
+
+
+def scan(script: str) -> tuple[dict[int, Place], list[Command]]:
+    """Give the place of each HOLE by its position, in order, and every simple command at any depth."""
     scanner = _Scanner(script)
     scanner.commands()
-    return [scanner.places[found.start()] for found in re.finditer(HOLE, script)]
+    return {found.start(): scanner.places[found.start()] for found in re.finditer(HOLE, script)}, scanner.found
+
+
+def variable_source(name: str) -> str:
+    return name if name[0].isalpha() or name[0] == "_" else ARGUMENTS
 
 
 def _refusal(where: str, advice: str) -> InvalidRequest:
@@ -55,40 +83,86 @@ class _Scanner:
         self._end = len(script)
         self._plain = True
         self._in_arithmetic = 0
-        self._heredocs: list[re.Match[str]] = []
+        self._heredocs: list[tuple[re.Match[str], Command]] = []
+        self.found: list[Command] = []
+        self._word = Word()  # The one that is being read.
 
     def commands(self, nested: bool = False) -> None:
         """Up to the end, or if `nested` past the parenthesis that closes a substitution."""
         parentheses = cases = 0
+        outer = self._word
+        command = self._begin(outer)
         while self._at < self._end:
-            starts_word = self._at == 0 or self._script[self._at - 1] in " \t\n;&|()`"
-            if starts_word and (keyword := _CASE_OR_ESAC.match(self._script, self._at)):
+            if keyword := _CASE_OR_ESAC.match(self._script, self._at):
                 if re.search(rf"{_COMMAND_START}\Z", self._script[self._start : self._at]):
                     cases += 1 if keyword[0] == "case" else -1
-                self._at = keyword.end()
-            elif starts_word and self._take("#"):
+                command.words.append(self._read_word())
+            elif self._take(" ") or self._take("\t") or self._take("\\\n"):
+                pass
+            elif self._take("#"):
                 self._comment()
             elif self._take("(("):
+                self._word = Word()
                 self._arithmetic("(", ")", depth=2)
             elif self._take("("):
                 self._plain = False
                 parentheses += 1
+                command = self._begin(outer)
             elif self._take(")"):
                 if nested and not parentheses and cases <= 0:
-                    return
+                    break
                 parentheses = max(0, parentheses - 1)
+                command = self._begin(outer)
             elif self._take("<<<"):
-                pass
+                command.inputs.append(self._read_word())
             elif heredoc := _HEREDOC.match(self._script, self._at, self._end):
                 self._refuse_holes(heredoc.end(), "in the delimiter of a here-document", "Use a fixed word there.")
-                self._heredocs.append(heredoc)
-            elif self._take("\n"):
-                while self._heredocs:
-                    self._heredoc(self._heredocs.pop(0))
+                self._heredocs.append((heredoc, command))
+            elif redirection := _REDIRECTION.match(self._script, self._at, self._end):
+                self._at = redirection.end()
+                target = self._read_word()
+                command.inputs += [Word(inner=target.inner)] if target.text.startswith("<(") else []
+            elif self._script[self._at] in "\n;&|":
+                if self._take("\n"):
+                    while self._heredocs:
+                        self._heredoc(*self._heredocs.pop(0))
+                elif not self._take("||"):
+                    command.piped = self._script[self._at] == "|"
+                    self._at += 1
+                command = self._begin(outer)
+            else:
+                command.words.append(self._read_word())
+        self._word = outer
+
+    def _begin(self, outer: Word) -> Command:
+        command = Command()
+        self.found.append(command)
+        outer.inner.append(command)
+        return command
+
+    def _read_word(self) -> Word:
+        while self._take(" ") or self._take("\t"):
+            pass
+        start, word = self._at, Word()
+        self._word = word
+        while self._at < self._end:
+            if self._take("<(") or self._take(">("):
+                self._substitution(nested=True)
+            elif self._take("=("):  # The items of an array.
+                self._plain = False
+                while self._at < self._end and not self._take(")"):
+                    if self._script[self._at - 1].isspace() and self._take("#"):
+                        self._comment()
+                    else:
+                        self._word_part()
             elif self._take("[["):
                 self._plain = False
+            elif self._script[self._at] in " \t\n;&|()<>":
+                break
             else:
                 self._word_part()
+        word.text = self._script[start : self._at]
+        return word
 
     def _take(self, text: str) -> bool:
         found = self._script.startswith(text, self._at, self._end)
@@ -113,6 +187,8 @@ class _Scanner:
 
     def _expansion(self, context: Context) -> None:
         """One character, or one of the constructs that also work inside double quotes."""
+        if variable := _VARIABLE.match(self._script, self._at, self._end):
+            self._word.sources.append(variable_source(variable[1]))
         if self._take("\\"):
             self._escape()
         elif self._take("$$"):
@@ -136,6 +212,8 @@ class _Scanner:
         self._start, self._in_arithmetic, self._plain = self._at, 0, False
         self.commands(nested)
         self._start, self._in_arithmetic = outside
+        if self._in_arithmetic:  # Its output is evaluated, as if by `let`.
+            self.found.append(Command([Word("let"), Word(inner=self._word.inner)]))
 
     def _character(self, context: Context) -> None:
         if self._script[self._at] == HOLE:
@@ -146,6 +224,8 @@ class _Scanner:
             if context != "comment" and (self._in_arithmetic or evaluated):
                 context = "integer"
             self.places[self._at] = Place(context, self._plain)
+            if context != "comment":
+                self._word.sources.append(self._at)
         self._at += 1
 
     def _escape(self) -> None:
@@ -192,7 +272,9 @@ class _Scanner:
         self._substitution(nested=False)
         self._at, self._end = inside.end() + 1, end
 
-    def _heredoc(self, opening: re.Match[str]) -> None:
+    def _heredoc(self, opening: re.Match[str], command: Command) -> None:
+        self._word = Word()
+        command.inputs.append(self._word)
         self._plain = False
         tabs, delimiter = r"\t*" * len(opening[1]), re.sub(r"""['"\\]""", "", opening[2])
         closing = re.compile(rf"^{tabs}{re.escape(delimiter)}$\n?", re.MULTILINE).search(self._script, self._at)

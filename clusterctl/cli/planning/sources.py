@@ -22,13 +22,15 @@ class Source(NamedTuple):
     """A file, a `--grid` or a `:::` group, held column by column."""
 
     origin: str
-    columns: tuple[str, ...]  # Empty for bare items, which have one column with no name.
+    columns: tuple[str, ...]  # Empty for bare items, and for a table without a header.
     cells: Sequence[Sequence[Cell]]
     lines: Sequence[int] = ()  # Where each row starts, if the source has lines.
     typed: bool = False  # Whether the cells are JSON values.
     separator: str = ""  # Tables only...
     decimal_mark: str = ""  # ...and likewise.
     notices: Sequence[str] = ()
+    header_line: int = 0  # The line of a table that was taken for its header.
+    linked: bool = False  # Its rows go with those of the source before it, and do not multiply them.
 
     @property
     def size(self) -> int:
@@ -39,15 +41,21 @@ class Source(NamedTuple):
         if not self.lines:
             return self.origin if self.size == 1 else f"{self.origin}, {'value' if self.columns else 'item'} {row + 1}"
         line = f"{self.origin}, line {self.lines[row]}"
-        return f"{line}, column {self.columns[column]}" if self.columns else line
+        if not self.columns and len(self.cells) == 1:
+            return line
+        return f"{line}, column {self.columns[column] if self.columns else column + 1}"
 
 
 def check_count(origin: str, tasks: int) -> None:
     if tasks > TASKS_PER_JOB:
-        raise InvalidRequest(
-            f"{origin}: {tasks:,} tasks are more than the {TASKS_PER_JOB:,} that a job may have\n"
-            "Split it into several jobs, or give each task more to do."
-        )
+        raise too_many(f"{origin}: {tasks:,} tasks")
+
+
+def too_many(what: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{what} are more than the {TASKS_PER_JOB:,} that a job may have\n"
+        "Split it into several jobs, or give each task more to do."
+    )
 
 
 def oversized(place: str) -> InvalidRequest:

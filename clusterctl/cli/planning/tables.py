@@ -20,7 +20,6 @@ SAMPLE_CHARACTERS = 4 * CELL_BYTES
 # A longer run of narrow rows is data, not a title.
 TITLE_ROWS = 12
 
-_SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
 
@@ -48,23 +47,24 @@ class _Row(NamedTuple):
         return self.line + len(re.findall(r"\r\n?|\n", ",".join(self.cells)))
 
 
-def read_table(origin: str, text: str, usual_separator: str) -> Source:
+def read_table(origin: str, text: str, separators: str, has_header: bool = True) -> Source:
+    """Read a table that has one of those separators, of which the first is the most likely."""
     csv.field_size_limit(CELL_BYTES)
-    separators = usual_separator + _SEPARATORS.replace(usual_separator, "")
     if hint := _EXCEL_HINT.match(text):
         separators, text = hint[1], text[hint.end() :]
     dialect = _choose_dialect(text[:SAMPLE_CHARACTERS], separators)
+    read = _read if has_header else _read_without_header
     if text.count("\n") > TASKS_PER_JOB:
         with contextlib.suppress(csv.Error):
             rows = csv.reader(io.StringIO(text, newline=""), delimiter=dialect.separator)
             check_count(origin, sum(map(any, rows)) - 1)
     try:
-        return _read(origin, text, dialect)
+        return read(origin, text, dialect)
     except _BadQuote:
         if dialect.separator != "\t":
             raise
         # Spreadsheets quote the cells of a TSV file, but most programs do not.
-        return _read(origin, text, dialect._replace(quotes=False))
+        return read(origin, text, dialect._replace(quotes=False))
 
 
 def _rows(origin: str, text: str, dialect: _Dialect, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
@@ -190,19 +190,20 @@ def _read(origin: str, text: str, dialect: _Dialect) -> Source:
     if header and all(map(is_number, _Row(header_line, header).filled)):
         raise InvalidRequest(
             f"{origin}, line {header_line}: the header has numbers where names should be\n"
-            "Add a line that names the columns, or use --each-format lines for one item a line."
+            "Add a line that names the columns, or --no-header."
         )
 
     least, most = _width(header), len(header)
-    lines = array("q")
+    lines, repeated = array("q"), 0
     body: list[list[str]] = [[] for _ in header]  # By column, which takes half the memory of a list for each row.
     for line, cells in rows:
         if len(cells) != most and not _fits(cells, least, most):
-            raise _ragged(f"{origin}, line {line}", len(cells), header_line, least, dialect)
-        if cells != header:  # Files that were joined end to end repeat it.
-            lines.append(line)
-            for column, cell in zip(body, cells + [""] * (most - len(cells)), strict=False):
-                column.append(cell)
+            raise _ragged(f"{origin}, line {line}", len(cells), f"the header on line {header_line}", least, dialect)
+        if cells == header:
+            repeated = repeated or line
+        lines.append(line)
+        for column, cell in zip(body, cells + [""] * (most - len(cells)), strict=False):
+            column.append(cell)
 
     names, columns = [], []
     for number, (name, column) in enumerate(zip(header, body, strict=True), start=1):
@@ -210,6 +211,8 @@ def _read(origin: str, text: str, dialect: _Dialect) -> Source:
             names.append(name.strip() or f"column{number}")
             columns.append(column)
     notices = [f"{origin}: took line {header_line} as the header and skipped the text above it"] if skipped else []
+    if repeated:  # Files that were joined end to end repeat it, but so may the data.
+        notices.append(f"{origin}, line {repeated}: this row equals the header, but it runs like any other")
     if len(lines) > 1 and body[0][-1].strip(" :").casefold() in ("total", "totals", "grand total", "sum"):
         notices.append(f"{origin}, line {lines[-1]}: this looks like a row of totals, but it runs like any other")
     return Source(
@@ -220,13 +223,27 @@ def _read(origin: str, text: str, dialect: _Dialect) -> Source:
         separator=dialect.separator,
         decimal_mark=decimal_mark(columns, dialect.separator),
         notices=notices,
+        header_line=header_line,
     )
 
 
-def _ragged(place: str, cells: int, header_line: int, columns: int, dialect: _Dialect) -> InvalidRequest:
+def _read_without_header(origin: str, text: str, dialect: _Dialect) -> Source:
+    lines = array("q")
+    body: list[list[str]] = []
+    for line, cells in _rows(origin, text, dialect):
+        body = body or [[] for _ in cells]
+        if not _fits(cells, len(body), len(body)):
+            raise _ragged(f"{origin}, line {line}", len(cells), f"line {lines[0]}", len(body), dialect)
+        lines.append(line)
+        for column, cell in zip(body, cells, strict=False):
+            column.append(cell)
+    mark = decimal_mark(body, dialect.separator)
+    return Source(origin, (), body, lines, separator=dialect.separator, decimal_mark=mark)
+
+
+def _ragged(place: str, cells: int, model: str, columns: int, dialect: _Dialect) -> InvalidRequest:
     separator = {"\t": "a tab", ",": "a comma", ";": "a semicolon"}.get(dialect.separator, repr(dialect.separator))
     advice = f"Put quotes round a cell that holds {separator}." if cells > columns else "Add the missing cells."
     return InvalidRequest(
-        f"{place}: the row has {cells} cell{'s' * (cells != 1)}, but the header on line {header_line} has {columns}\n"
-        + advice
+        f"{place}: the row has {cells} cell{'s' * (cells != 1)}, but {model} has {columns}\n" + advice
     )

@@ -1,18 +1,20 @@
 """A job's command and outputs, filled in for each row of its inputs."""
 
 import glob
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.cli.planning.inputs import Inputs
-from clusterctl.cli.planning.placeholders import OUT, Pattern, Placeholder, cell_text, parse, whole_row
-from clusterctl.cli.planning.scripts import NotAnInteger, Script, quote
+from clusterctl.cli.planning.placeholders import OUT, SLOT, Pattern, Placeholder, cell_text, numbered, parse, whole_row
+from clusterctl.cli.planning.scripts import Script, Unsafe, quote
 from clusterctl.cli.planning.sources import Cell, excerpt
 from clusterctl.errors import InvalidRequest
 from clusterctl.limits import KIB
 from clusterctl.protocol.staging import NAME_MAX_BYTES, staging_path
+from clusterctl.protocol.work import SLOT_MARK, Output
 
 # Linux starts no program with an argument this long, and a script is one argument.
 ARGUMENT_BYTES = 128 * KIB
@@ -23,6 +25,13 @@ _BASH = ("bash", "-o", "pipefail", "-c")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 # Surrogates, other than those that stand for the bytes of a file name, have no encoding.
 _UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+_UNSAFE = {
+    "integer": "%s an integer, and bash would evaluate it where %s stands\n"
+    "Only integers can go in arithmetic, in numeric tests, in subscripts and after >&.",
+    "word": "%s a plain word, and from where %s stands it could be read as code\n"
+    """Keep it out of eval, a trap's text, a second shell's script and names of variables. Write, for example,\n"""
+    """x={}; trap 'rm -f "$x"' EXIT   or   bash -c 'wc "$1"' _ {}""",
+}
 
 
 class Expanded(NamedTuple):
@@ -33,7 +42,10 @@ class Expanded(NamedTuple):
 class Template:
     """`command` is argv, or one script if `shell`, or empty for a job that runs a function."""
 
-    def __init__(self, command: Sequence[str], shell: bool, outs: Sequence[str], inputs: Inputs | None) -> None:
+    def __init__(
+        self, command: Sequence[str], shell: bool, outs: Sequence[str], inputs: Inputs | None, batch: int = 0
+    ) -> None:
+        """With a `batch`, each task gets that many rows, and each of its cells is a list."""
         if any(_UNUSABLE.search(text) for text in (*command, *outs)):
             raise InvalidRequest("the command or an --out holds a NUL or another character that no program can take")
         self._inputs = inputs
@@ -45,7 +57,14 @@ class Template:
             self._words = [pattern]
         else:
             self._words = _parse_argv(command, inputs, bool(outs))
-        self.notices: list[str] = []
+        self._batch = batch
+        self._batched: dict[int, tuple[Script | None, list[Pattern]]] = {}  # By the number of rows.
+        self.notices = self._header_notices() if command and inputs else []
+        self.uses_slots = any(SLOT in word.placeholders for word in self._words)
+        if any(SLOT in out.placeholders for out in self._outs):
+            raise InvalidRequest("--out: {%} is not known until the task starts\nUse {#}, the task's number.")
+        if batch:
+            self._check_batch()
         self.staged = any(OUT in word.placeholders for word in self._words)
         if self.staged and self.globs != (False,):
             raise InvalidRequest(
@@ -53,29 +72,100 @@ class Template:
                 "Write the names of the outputs in the command instead."
             )
 
+    def tasks(self) -> Iterator[tuple[Cell, ...]]:
+        """Give the cells of each task."""
+        rows = iter(self._inputs or [()])
+        if not self._batch:
+            return rows
+        batches = iter(lambda: list(itertools.islice(rows, self._batch)), [])
+        return (tuple(map(list, zip(*batch, strict=True))) for batch in batches)
+
     def expand(self, cells: tuple[Cell, ...], number: int) -> Expanded:
         """`number` is the task's, counted from 1."""
+        rows = list(zip(*cells, strict=True)) if self._batch else [cells]
         outs = [
-            out.fill(cells, number, escape=glob.escape if is_glob else str)
+            out.fill(row, number, escape=glob.escape if is_glob else str)
             for out, is_glob in zip(self._outs, self.globs, strict=True)
+            for row in (rows if out.has_cells else rows[:1])
         ]
         staged = staging_path(outs[0], ATTEMPT) if self.staged else ""
-        if self._script is None:
-            return Expanded([word.fill(cells, number, staged) for word in self._words], outs)
-        placeholders = self._words[0].placeholders
+        script, words = self._for_rows(len(rows))
+        cells = tuple(itertools.chain.from_iterable(rows))
+        if script is None:
+            return Expanded([word.fill(cells, number, staged) for word in words], outs)
+        placeholders = words[0].placeholders
         values = [placeholder.value(cells, number, staged) for placeholder in placeholders]
         try:
-            return Expanded([*_BASH, self._script.fill(values)], outs)
-        except NotAnInteger as error:
-            [index] = error.args
-            raise InvalidRequest(
-                f"{self._place(placeholders[index], number)}: {excerpt(values[index])} is not an integer, "
-                f"and bash would evaluate it where {placeholders[index].text} stands\n"
-                "Only integers can go in arithmetic, in numeric tests, in subscripts and after >&."
-            ) from None
+            return Expanded([*_BASH, script.fill(values)], outs)
+        except Unsafe as error:
+            index, wanted = error.args
+            problem = f"{self._place(placeholders[index], number)}: {excerpt(values[index])} is not"
+            raise InvalidRequest(_UNSAFE[wanted] % (problem, placeholders[index].text)) from None
+
+    def outputs(self, cells: tuple[Cell, ...], outs: Sequence[str]) -> list[Output]:
+        """Describe the outputs that `expand` gave for those cells."""
+        rows = len(cells[0]) if self._batch else 1
+        pairs = zip(self._outs, self.globs, strict=True)
+        globs = [is_glob for out, is_glob in pairs for _ in range(rows if out.has_cells else 1)]
+        return [Output(out, is_glob, self.staged) for out, is_glob in zip(outs, globs, strict=True)]
+
+    def _for_rows(self, count: int) -> tuple[Script | None, list[Pattern]]:
+        """Give the command for that many rows, whose cells stand one after another."""
+        if count == 1:
+            return self._script, self._words
+        if count not in self._batched:
+            assert self._inputs is not None
+            joined = self._words if self._script else _joined(self._words)
+            words = [word.repeated(count, len(self._inputs.columns)) for word in joined]
+            if self._script:
+                self._batched[count] = Script(words[0].pieces), words
+            else:
+                split = (map(_alone, word.placeholders) if word.has_cells else [word] for word in words)
+                self._batched[count] = None, list(itertools.chain.from_iterable(split))
+        return self._batched[count]
+
+    def _check_batch(self) -> None:
+        """Several values can stand only where each becomes an argument of its own."""
+        assert self._inputs is not None
+        for word in self._words:
+            for index, each in enumerate(word.placeholders):
+                if each.column is None:
+                    continue
+                before, after = word.pieces[index : index + 2]
+                if self._script:
+                    after += " " * (index + 1 == len(word.placeholders))
+                    apart = re.search(r"(?:[^<>\s]\s+|\()\Z|\A\s+\Z", before) and re.match(r"[\s;|&)]", after)
+                    alone = self._script.contexts[index] == "word" and bool(apart)
+                else:
+                    alone = word.pieces == ["", ""]
+                if not alone or (len(self._inputs.columns) == 1 and each.text[1].isdigit()):
+                    raise InvalidRequest(
+                        f"--batch: {each.text} stands for several items, so it must be an argument by itself\n"
+                        'Write {} with nothing round it, or loop under --shell: for x in {}; do ... "$x"; done'
+                    )
+        if any(OUT in word.placeholders for word in self._words) and any(out.has_cells for out in self._outs):
+            raise InvalidRequest("--batch: {out} is one file, but this --out names one for each item\nUse {#} in it.")
+
+    def _header_notices(self) -> list[str]:
+        """A command that names none of a table's columns may not know that the table has lost a line to its header."""
+        inputs = self._inputs
+        assert inputs is not None
+        used = [each for word in (*self._words, *self._outs) for each in word.placeholders if each.column is not None]
+        named = [inputs.homes[each.column or 0][0] for each in used if each.by_name]
+        notices = [
+            f"{source.origin}: line {source.header_line} ({excerpt(', '.join(source.columns))}) is taken as the "
+            "header, and does not run\nIf it is a row like the others, add --no-header."
+            for source in inputs.sources
+            if source.header_line and not any(source is other for other in named)
+        ]
+        if inputs.bare and any(each.column not in inputs.bare and each.text[1].isdigit() for each in used):
+            order = ", ".join(f"{{{n}}} is {inputs.columns[column]}" for n, column in enumerate(numbered(inputs), 1))
+            notices.append(f"items are numbered before a table's columns: {order}")
+        return notices
 
     def shown(self, expanded: Expanded) -> str:
         """A line to paste in a shell. It writes straight to the real output."""
+        expanded = expanded._replace(argv=[word.replace(SLOT_MARK, "1") for word in expanded.argv])
         real = expanded.outs[0] if self.staged else ""
         staged = staging_path(real, ATTEMPT)
         if self._script is None:
@@ -90,16 +180,16 @@ class Template:
     def check(self) -> None:
         """Refuse, before anything runs, a row that could not run and outputs that collide."""
         self._check_cells()
-        here = os.getcwd()
+        here, shared = os.getcwd(), False
         writers: dict[str, int] = {}
-        for number, cells in enumerate(self._inputs or [()], start=1):
+        for number, cells in enumerate(self.tasks(), start=1):
             argv, outs = self.expand(cells, number)
             if any(len(word) >= ARGUMENT_BYTES // 4 and len(os.fsencode(word)) >= ARGUMENT_BYTES for word in argv):
                 raise InvalidRequest(
                     f"task {number}: an argument is longer than the {ARGUMENT_BYTES // KIB} KiB that a command can "
                     "take\nPut the data in a file and pass its name."
                 )
-            for out, is_glob in zip(outs, self.globs, strict=True):
+            for out, is_glob, _ in self.outputs(cells, outs):
                 if not is_glob:
                     _check_name(out, number)
                 path = os.path.normpath(out if out.startswith("/") else f"{here}/{out}")
@@ -107,7 +197,8 @@ class Template:
                     writers[path] = number
                 elif not is_glob:
                     raise _collision(out, writers[path], number)
-                elif writers[path] != number and not self.notices:  # They may well write different files that match.
+                elif writers[path] != number and not shared:  # They may well write different files that match.
+                    shared = True
                     self.notices.append(
                         f"--out: tasks {writers[path]} and {number} share {excerpt(out)}, so one that writes nothing "
                         "can pass on the other's files\nA placeholder in it, such as {#}, tells them apart."
@@ -128,7 +219,8 @@ class Template:
     def _place(self, placeholder: Placeholder, number: int) -> str:
         if self._inputs is None or placeholder.column is None:
             return f"task {number}"
-        return self._inputs.place(number - 1, placeholder.column)
+        row, column = divmod(placeholder.column, len(self._inputs.columns))
+        return self._inputs.place((number - 1) * (self._batch or 1) + row, column)
 
 
 def _parse_argv(command: Sequence[str], inputs: Inputs | None, has_out: bool) -> list[Pattern]:
@@ -142,6 +234,18 @@ def _parse_argv(command: Sequence[str], inputs: Inputs | None, has_out: bool) ->
     if words and inputs and not any(word.placeholders for word in words):
         words += map(_alone, whole_row(inputs))
     return words
+
+
+def _joined(words: Sequence[Pattern]) -> list[Pattern]:
+    """Make one pattern of each run of arguments that are cells, so that a batch gives them row by row."""
+    joined: list[Pattern] = []
+    for has_cells, run in itertools.groupby(words, lambda word: word.has_cells):
+        if has_cells:
+            placeholders = [word.placeholders[0] for word in run]
+            joined.append(Pattern(["", *[" "] * (len(placeholders) - 1), ""], placeholders))
+        else:
+            joined += run
+    return joined
 
 
 def _alone(placeholder: Placeholder) -> Pattern:

@@ -23,7 +23,7 @@ from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import handle_text, number_of
 from clusterctl.protocol.questions import Live
 from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, is_marker
-from clusterctl.protocol.work import CANCELLED, COMMAND, DONE, RUNNING, TARGET, WAITING, Error, Invocation
+from clusterctl.protocol.work import CANCELLED, COMMAND, DONE, RUNNING, SLOT_MARK, TARGET, WAITING, Error, Invocation
 from clusterctl.record.reader import Piece, Record, TaskRecord
 
 STDOUT, STDERR = 1, 2
@@ -147,7 +147,7 @@ def argument_words(args: dict[str, Any]) -> list[str]:
 
 
 def command_json(invocation: Invocation) -> list[str]:
-    return [os.fsdecode(word).replace("\0", "N") for word in invocation.argv]
+    return [os.fsdecode(word).replace(SLOT_MARK, "{%}").replace("\0", "N") for word in invocation.argv]
 
 
 def _as_typed(argument: Any) -> Any:

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from clusterctl.cli import terminal
 from clusterctl.cli.planning.arguments import Binding
-from clusterctl.cli.planning.inputs import Inputs, read_inputs
+from clusterctl.cli.planning.inputs import Inputs, format_for, names_a_file, read_inputs, read_list
+from clusterctl.cli.planning.reading import read_path
 from clusterctl.cli.planning.sources import Cell
 from clusterctl.cli.planning.templates import Template
-from clusterctl.cli.request import Request, Stamp
+from clusterctl.cli.request import Request, Sources, Stamp
 from clusterctl.cli.submitting.requesting import check_report
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.work import Invocation, Output
+from clusterctl.protocol.work import Invocation
 
 _WHAT_COLUMNS = 200
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -37,7 +38,9 @@ class Draft:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.inputs = inputs = self._read_inputs()
-        self._template = Template(() if request.target else request.words, request.shell, request.outs, inputs)
+        command = () if request.target else request.words
+        self._template = Template(command, request.shell, request.outs, inputs, request.sources.batch)
+        self.uses_slots = self._template.uses_slots
         if request.outs or request.is_command:
             self._template.check()
         self.request = self.request._replace(
@@ -64,44 +67,57 @@ class Draft:
             out = self.request.outs[template.globs.index(False)]
             raise InvalidRequest(f"--out: all {ranks} ranks would write {out!r}\nUse a glob, and a name for each rank.")
         calls = binding.rows() if binding else itertools.repeat(None)
-        for number, (cells, call) in enumerate(zip(self.inputs or [()], calls, strict=False), start=1):
+        for number, (cells, call) in enumerate(zip(template.tasks(), calls, strict=False), start=1):
             argv, outs = template.expand(cells, number) if self.request.outs or not call else ((), ())
             invocation = Invocation(
                 [os.fsencode(word) for word in argv],
                 _to_json(call[:2]) if call else "",
-                [Output(out, is_glob, template.staged) for out, is_glob in zip(outs, template.globs, strict=True)],
-                sends(cells),
+                template.outputs(cells, outs),
+                sends([cell for column in cells for cell in column] if self.request.sources.batch else cells),
             )
             yield from itertools.repeat(Planned(invocation, call.cells if call else cells), ranks or 1)
 
     def commands(self) -> Iterator[str]:
         """Each as a line to paste in a shell."""
-        for number, cells in enumerate(self.inputs or [()], start=1):
+        for number, cells in enumerate(self._template.tasks(), start=1):
             yield self._template.shown(self._template.expand(cells, number))
 
     def _read_inputs(self) -> Inputs | None:
-        sources = self.request.sources
-        # What comes through a pipe, as from `<(...)`, is kept like stdin, since `retry` could not read it again.
-        pipes = [path for path in sources.each if path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))]
-        pipe = pipes[0] if len(pipes) == 1 and "-" not in sources.each else None
-        each = ["-" if path == pipe else path for path in sources.each]
+        # What comes through a pipe, as from `<(...)`, is kept with the job, since `retry` could not read it again.
+        sources = _with_piped_lists(self.request.sources)
+        pipes = [path for path in sources.each if _is_pipe(path)]
+        pipe = "-" if "-" in pipes or len(pipes) != 1 else pipes[0]
+        sources = sources._replace(each=["-" if path == pipe else path for path in sources.each])
+        self.request = self.request._replace(sources=sources)
 
         def stdin() -> bytes:
-            data = sources.stdin or _read(pipe)
-            self.request = self.request._replace(sources=sources._replace(each=each, stdin=data))
+            if pipe == "-" and not sources.stdin and os.isatty(0):
+                print("Type an item a line, then Ctrl-D.", file=sys.stderr)
+            data = sources.stdin or read_path(pipe, format_for("-", sources.each_format, sources.null))
+            self.request = self.request._replace(sources=sources._replace(stdin=data))
             return data
 
-        return read_inputs(each, sources.each_format, sources.null, sources.grids, sources.items, stdin)
+        each, each_format, null, grids, items = sources[:5]
+        try:
+            return read_inputs(each, each_format, null, grids, items, stdin, sources.marks, not sources.no_header)
+        except MemoryError:
+            raise InvalidRequest("the inputs do not fit in memory\nSplit them into several jobs.") from None
 
 
-def _read(pipe: str | None) -> bytes:
-    try:
-        with open(pipe or 0, "rb", closefd=pipe is not None) as file:
-            if file.isatty():
-                print("Type an item a line, then Ctrl-D.", file=sys.stderr)
-            return file.read()
-    except OSError as error:
-        raise InvalidRequest(f"--each {pipe or '-'}: {error.strerror}") from None
+def _is_pipe(path: str) -> bool:
+    return path == "-" or path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))
+
+
+def _with_piped_lists(sources: Sources) -> Sources:
+    """Replace each pipe after `::::` by its items, as if they had been typed after `:::`."""
+    if sources.files.count("-") > 1:
+        raise InvalidRequest("-: stdin can be read only once\nPut the other list in a file.")
+    marks, items = list(sources.marks), list(sources.items)
+    for n, mark in enumerate(marks):
+        if names_a_file(mark) and items[n] and _is_pipe(items[n][0]):
+            marks[n], items[n] = mark[1:], read_list(items[n][0], sources.null).cells[0]
+    needs_null = sources.each or marks == list(sources.marks) or any(map(names_a_file, marks))
+    return sources._replace(marks=marks, items=items, null=bool(sources.null and needs_null))
 
 
 def _sender(folder: str, inputs: Inputs | None) -> Callable[[Sequence[Cell]], Sequence[str]]:

@@ -35,12 +35,18 @@ class WorkFlags(NamedTuple):
     ] = None
     each_format: Annotated[
         str | None,
-        under("Many tasks", "--each-format", "FORMAT", "csv, tsv, jsonl or lines. By default, by extension."),
+        under("Many tasks", "--each-format", "FORMAT", "csv, tsv, xlsx, jsonl or lines. By default, by extension."),
     ] = None
+    no_header: Annotated[
+        bool, under("Many tasks", "--no-header", None, "The table's first line is a row. Its columns are {1}, {2}...")
+    ] = False
     null: Annotated[bool, under("Many tasks", "-0 --null", None, "The items of --each end with NUL.")] = False
     grid: Annotated[
         list[str] | None,
         under("Many tasks", "--grid", "NAME=VALUES", "A task for each value, as in lr=0.1,0.01 or seed=1..5."),
+    ] = None
+    batch: Annotated[
+        int | None, under("Many tasks", "--batch", "N", "Give a command N items at once.", min=1, max=_MOST)
     ] = None
     all_workers: Annotated[
         bool, under("Many tasks", "--all-workers", None, "A gang: one task on each worker, together.")
@@ -54,6 +60,7 @@ class WorkFlags(NamedTuple):
     send: Annotated[
         list[str] | None, under("Files", "--send", "PATH", "Send this too, though the project ignores it.")
     ] = None
+    stdin: Annotated[bool, under("Files", "--stdin", None, "Pass what is piped in to the one command.")] = False
     returns: Annotated[
         str | None, under("Control", "--returns", "TYPE", "The dtype and shape of the value, as in 'float32[3]'.")
     ] = None
@@ -96,7 +103,8 @@ class ControlFlags(NamedTuple):
         under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY),
     ] = None
     max_parallel: Annotated[
-        int | None, under("Resources", "--max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST)
+        int | None,
+        under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST),
     ] = None
 
 

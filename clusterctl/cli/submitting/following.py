@@ -10,6 +10,7 @@ from clusterctl.cli.reporting.reporter import Reporter
 from clusterctl.cli.submitting.drafts import Draft
 from clusterctl.cli.submitting.dry_run import print_tasks
 from clusterctl.cli.submitting.interrupts import Interrupts
+from clusterctl.cli.submitting.stdin import note_unread
 from clusterctl.cli.submitting.submission import Submission
 from clusterctl.cli.submitting.successes import Successes
 from clusterctl.errors import ClusterUnavailable
@@ -38,7 +39,7 @@ def submit_draft(lookup: Lookup, draft: Draft, manner: Manner, successes: Succes
     new = submission.spool(successes)
     if successes:
         successes.tell(new.size, submission.spec, submission.request)
-    reporter = None
+    reporter, noted = None, note_unread(draft.request)
     with Interrupts() as interrupts:
         try:
             with interrupts.deferred():  # The head may have accepted the job though it has yet to say so.
@@ -58,6 +59,8 @@ def submit_draft(lookup: Lookup, draft: Draft, manner: Manner, successes: Succes
             if reporter and not manner.detach:
                 _cancel(lookup, job.id)
             raise
+        if not noted:  # What writes to the pipe may have been slow to start.
+            note_unread(draft.request)
         return Ending(reporter.finish(), reporter.summarised)
 
 

@@ -26,6 +26,14 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
     if target and work.out and any("{out}" in word for word in words):
         raise InvalidRequest("{out}: only a command has placeholders\nPass the function the name that --out gives.")
     sources = Sources(work.each or (), work.each_format, work.null, work.grid or (), tail.items)
+    sources = sources._replace(marks=tail.marks, no_header=work.no_header, batch=work.batch or 0)
+    many = sources.each or sources.grids or sources.items
+    if work.batch and (target or not many):
+        raise InvalidRequest(
+            "--batch: it needs a command, and items for it\nPut the command after --, then ::: ITEM..."
+        )
+    if work.stdin and (target or many or work.all_workers or work.all_nodes):
+        raise InvalidRequest("--stdin: it is for one command with no items\nFor a task a line, use --each - instead.")
     return Request(
         folder=_here(),
         target=target,
@@ -36,6 +44,7 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         outs=work.out or (),
         sends=[_existing(path) for path in work.send or ()],
         options=Options(pure=work.pure, returns=_returns(work.returns, target)),
+        stdin="" if work.stdin else None,
     )
 
 
@@ -88,7 +97,7 @@ def check_report(request: Request) -> None:
     if output and (request.many or request.is_command) and extension(output) not in TABLE_FORMATS:
         advice = "\nFor a file that the command itself writes, use --out." if request.is_command else ""
         raise InvalidRequest(f"-o {output}: the name of a table must end in .csv, .tsv or .jsonl{advice}")
-    inputs = {os.path.realpath(os.path.join(request.folder, path)) for path in request.sources.each}
+    inputs = {os.path.realpath(os.path.join(request.folder, path)) for path in request.sources.files}
     for option, path in ("-o", output), ("--junit", junit):
         if path:
             check_writable(path, option)

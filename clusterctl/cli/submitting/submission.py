@@ -11,9 +11,11 @@ from clusterctl.cli.planning.arguments import Binding, bind
 from clusterctl.cli.reporting.lookup import Lookup
 from clusterctl.cli.request import ALL_NODES, Request
 from clusterctl.cli.submitting.drafts import Draft, Planned
+from clusterctl.cli.submitting.stdin import frozen_stdin
 from clusterctl.cli.submitting.successes import Successes, fingerprint
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.limits import TASKS_PER_JOB
 from clusterctl.protocol.codec import Message, pack, packer
 from clusterctl.protocol.disk import private_folder
 from clusterctl.protocol.ids import handle_text, task_id
@@ -81,8 +83,14 @@ class Submission:
                 environment = snapshots.with_code(environment, [file] if file else [])
             if copying:
                 environment = snapshots.with_data(environment)
+            if request.stdin is not None:
+                environment = environment._replace(code=frozen_stdin(request, snapshots))
+                self.request = request._replace(stdin=environment.code)
+        options = request.options
+        if self._draft.uses_slots:  # The head numbers the running tasks of a job that limits them.
+            options = options._replace(max_parallel=options.max_parallel or TASKS_PER_JOB)
         kind, name = (TARGET, request.target) if request.target else (COMMAND, self._draft.what)
-        return Spec(_RUN, kind, name, os.fsencode(code), environment, request.options, ranks=self._ranks())
+        return Spec(_RUN, kind, name, os.fsencode(code), environment, options, ranks=self._ranks())
 
     def _ranks(self) -> Sequence[int | str]:
         if not self.request.gang:
