@@ -54,15 +54,16 @@ class Errands:
                 "because a thread or an exit handler had not finished"
             )
 
-    def is_ending(self, job: int) -> bool:
-        """Whether a node that can still answer has yet to say that the job's runners are done."""
+    def is_ending(self, job: Job) -> bool:
+        """Whether the job has no more tasks, but a node that can answer has yet to say that its runners are done."""
         nodes = self._state.nodes
         for id, sessions in list(self._ending.items()):
             if not any(
                 each.open and name in nodes and nodes[name].liveness == HEALTHY for name, each in sessions.items()
             ):
                 del self._ending[id]
-        return job in self._ending or any(each.id == job for each in self._state.ended)
+        ends_this_turn = job.id in self._state.active and not (job.unsettled or job.open)
+        return ends_this_turn or job.id in self._ending
 
     def run(self, errand: Errand) -> Chore[Located]:
         state = self._state

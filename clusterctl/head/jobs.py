@@ -69,8 +69,7 @@ class Jobs:
         self._close(job)
         stopping = [task for task in self._state.tasks.values() if task.job is job and task.stopping and task.worker]
         yield from until(lambda: not any(task.worker for task in stopping), STOP_SECONDS)
-        yield  # The job ends with this turn.
-        yield from until(lambda: not self._errands.is_ending(job.id))
+        yield from until(lambda: not self._errands.is_ending(job))
         return Ok(self._errands.warnings.pop(job.id, ""))
 
     def cancel(self, cancel: Cancel) -> Chore[Cancelled]:
@@ -114,8 +113,7 @@ class Jobs:
         yield from until(lambda: not any(job.unsettled for job in active), STOP_SECONDS)
         for job in active:
             self._close(job)
-        yield
-        yield from until(lambda: not any(self._errands.is_ending(job.id) for job in active))
+        yield from until(lambda: not any(map(self._errands.is_ending, active)))
 
     def bury_clients(self) -> None:
         """A client that is merely silent keeps its job."""

@@ -96,6 +96,8 @@ class Head:
         self._core.decide()
         changed = bool(state.changes)
         recorded = self._commit()
+        while state.ended:
+            self._errands.end_job(state.ended.popleft())
         self._desk.send_answers(recorded)
         self._switchboard.flush(recorded)
         return recorded and changed and (waiting or bool(self._ending) or any(j.unfed for j in state.active.values()))
@@ -140,8 +142,6 @@ class Head:
         for notice in notices:
             log(f"{notice.subject} {notice.text}")
         self._send(outgoing)
-        while state.ended:
-            self._errands.end_job(state.ended.popleft())
         return True
 
     def _send(self, outgoing: list[Outgoing]) -> None:

@@ -87,8 +87,7 @@ class Reporter:
             return (job.size - job.unsettled > watch.settled and job.unsettled > 0) or 0 <= watch.printed < self.printed
 
         yield from until(has_news, WATCH_SECONDS)
-        if not (job.unsettled or job.open):
-            yield from until(lambda: job.id not in self._state.active and not self._errands.is_ending(job.id))
+        yield from until(lambda: not self._errands.is_ending(job))
         return self.job(job.row())
 
     def inspect(self, inspect: Inspect) -> Inspection:

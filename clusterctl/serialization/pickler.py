@@ -6,6 +6,7 @@ cloudpickle refuses or changes. Stored pickles name the functions below, so thos
 
 import _thread
 import contextlib
+import enum
 import functools
 import importlib
 import io
@@ -79,7 +80,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, arguments, state, _, _, fill = reduction
         if type(value) is FunctionType:
             make, arguments = script.make_function, (make, *arguments)
-        elif "__slots__" in vars(value) and isinstance(arguments[3], dict) and isinstance(arguments[0], type):
+        elif "__slots__" in vars(value) and not issubclass(value, tuple | enum.Enum):
             # Slots count only while a class is being made, and cloudpickle adds them afterwards.
             arguments[3]["__slots__"] = vars(value)["__slots__"]
         return make, arguments, (_Boundary(+1), fill, state, _Boundary(-1)), None, None, script.fill_definition

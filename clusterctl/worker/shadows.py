@@ -42,9 +42,9 @@ class _Importer:
         self._swapped: set[str] = set()
 
     def __call__(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        top = name.partition(".")[0]
+        top = ((globals or {}).get("__package__") or "" if level else name).partition(".")[0]
         # Code in C, such as pickle's, passes a list and then looks in `sys.modules` itself.
-        by_library = top in self._standard and not level and type(fromlist) is not list and self._is_library(globals)
+        by_library = top in self._standard and type(fromlist) is not list and self._is_library(globals)
         if not by_library:
             return self._import(name, globals, locals, fromlist, level)
         with self._lock:

@@ -156,7 +156,8 @@ PROGRAMS = {
             event.set()
             queue.put(n)
         def main(Pool):
-            shared = [multiprocessing.Lock(), multiprocessing.Value("i"), multiprocessing.Event(), multiprocessing.Queue()]
+            from multiprocessing import Event, Lock, Queue, Value
+            shared = [Lock(), Value("i"), Event(), Queue()]
             with Pool(2, initializer=setup, initargs=shared) as pool:
                 with shared[0]:
                     calls = pool.map(add, range(6))
@@ -167,7 +168,8 @@ PROGRAMS = {
     "a pipe, and shared memory by name": """
         from multiprocessing.shared_memory import SharedMemory
         def use(pipe, name):
-            SharedMemory(name).buf[0] = 7
+            memory = SharedMemory(name)
+            memory.buf[0] = 7
             pipe.send("written")
         def main(Pool):
             memory, (here, there) = SharedMemory(create=True, size=1), multiprocessing.Pipe()

@@ -1,6 +1,8 @@
 """Other libraries on top of a cluster."""
 
 import os
+import subprocess
+import sys
 import time
 
 import dask
@@ -11,7 +13,8 @@ from joblib import Parallel, delayed
 
 import clusterctl
 import clusterctl.joblib
-from tests.servers import wait_until
+from tests.client.test_scripts import python
+from tests.servers import unavailable, wait_until
 
 
 def test_joblib_finds_the_running_cluster_and_uses_all_of_it(lab, gate):
@@ -65,3 +68,25 @@ def test_a_joblib_initializer_prepares_runners_of_its_own(cluster):
         assert modes() == {"context"}
     with joblib.parallel_config(backend="clusterctl", cluster=cluster):
         assert (modes(initializer=prepare, initargs=("call",)), modes()) == ({"call"}, {None})
+
+
+@pytest.mark.parametrize("method", [None, "disk"])
+def test_a_dask_merge_keeps_its_rows_on_nodes_that_share_no_disk(shell, tmp_path, method):
+    # Each node has the same name for its temporary folder, and another folder by that name, as hosts do.
+    mount = f'mount -t tmpfs none {tmp_path}/tmp && exec "$@"'
+    private = shell.write("python", f"#!/bin/sh\nexec unshare -rm sh -c '{mount}' - {sys.executable} \"$@\"")
+    private.chmod(0o700)
+    (tmp_path / "tmp").mkdir()
+    if subprocess.run([private, "-c", ""]).returncode:
+        unavailable("this machine allows no mount namespaces")
+    shell.environment["TMPDIR"] = str(tmp_path / "tmp")
+    shell("up", "-n", "1", "--nodes", "2", "--python", str(private))
+    program = f"""
+        import clusterctl
+        with clusterctl.connect() as cluster:
+            import dask.dataframe, pandas
+            frame = dask.dataframe.from_pandas(pandas.DataFrame({{"key": range(1000)}}), npartitions=4)
+            merged = frame.merge(frame, on="key", broadcast=False, shuffle_method={method!r})
+            print(len(merged.compute(scheduler=cluster)), dask.config.get("dataframe.shuffle.method"))
+    """
+    assert python(shell, program).communicate()[0] == "1000 tasks\n"
