@@ -56,7 +56,7 @@ class Crew:
         task.run = state.new_run()
         if task.inputs and not inputs:
             inputs = self._handles.inputs_for(task, worker.index)
-        payload = _in_a_slot(task) if recipe.options.max_parallel and recipe.spec.kind == COMMAND else task.payload
+        payload = _in_a_slot(task) if recipe.numbered else task.payload
         run = made(Run, (task.run, task.id, task.attempts + 1, payload, inputs))
         self.occupy(task, worker, gpus)
         if draft and draft.spec == recipe.spec.id:

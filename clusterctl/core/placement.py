@@ -14,9 +14,8 @@ from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.tasks import Task
 from clusterctl.limits import PREFETCH_BYTES
-from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.messages import Seat
-from clusterctl.protocol.work import COMMAND, HEAD, RUNNING, SLOT_MARK, Invocation
+from clusterctl.protocol.work import HEAD, RUNNING
 
 # A retry waits this long for another node before it goes back to the one where it failed.
 AVOID_SECONDS = 10.0
@@ -214,12 +213,9 @@ class Placement:
 
 
 def _is_at_its_limit(task: Task) -> bool:
-    job = task.job
-    if job.counts[RUNNING] >= task.recipe.options.max_parallel:
-        return True
+    running = task.job.counts[RUNNING]
     # A new head does not know which slots the last one gave out, so it waits for those tasks to end.
-    unnumbered = task.recipe.spec.kind == COMMAND and job.counts[RUNNING] > len(job.slots)
-    return unnumbered and any(SLOT_MARK.encode() in word for word in unpack(task.payload, Invocation).argv)
+    return running >= task.recipe.options.max_parallel or (task.recipe.numbered and running > len(task.job.slots))
 
 
 def _allows(needs: Needs, worker: Worker) -> bool:

@@ -17,6 +17,7 @@ from clusterctl.protocol.work import (
     FAILED,
     PACK,
     RUNNING,
+    SLOT_MARK,
     STATES,
     TARGET,
     WAITING,
@@ -59,7 +60,7 @@ class Job:
         self.holder = row.id if row.owner else KEPT  # Who holds its handles at first.
         self.loaded = 0  # Tasks in memory.
         self.nodes: set[str] = set()  # Those that have been sent its functions.
-        self.slots: dict[Task, int] = {}  # The number of each running task, in a job that limits how many there are.
+        self.slots: dict[Task, int] = {}  # The slot of each running task, if its command has `{%}`.
         self.paces: dict[str, Pace] = {}
 
     @property
@@ -117,6 +118,7 @@ class Recipe:
         self.lasting = self.grouping or (options.resident and options.pure and not self.once)
         wide = options.cpus > 1 or options.gpus or options.memory
         self.prefetches = not (self.once or wide or options.fresh or options.max_parallel)
+        self.numbered = spec.kind == COMMAND and spec.code == SLOT_MARK.encode()  # Each running task has a slot.
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.pace = job.paces.setdefault(spec.name, Pace())
         self.holders: Holders = ((job.holder,),) * (options.outputs or 1)

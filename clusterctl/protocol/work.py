@@ -23,7 +23,7 @@ ALIAS = "alias"  # Shares the outcome of an earlier task, whose id is the payloa
 JSON, BYTES, NPY, PICKLE, RESIDENT = "json", "bytes", "npy", "pickle", "resident"
 
 
-# In a command, this stands for `{%}` until the head has given the task a slot.
+# In a command, this stands for `{%}` until the head has given the task a slot. It is also the code of such a spec.
 SLOT_MARK = "\0%"
 
 

@@ -20,7 +20,7 @@ from clusterctl.protocol.codec import Message, pack, packer
 from clusterctl.protocol.disk import private_folder
 from clusterctl.protocol.ids import handle_text, task_id
 from clusterctl.protocol.questions import Errand, GetStatus, Located, NewJob, Status, Survey, Surveyed
-from clusterctl.protocol.work import ALIAS, COMMAND, DESCRIBE, TARGET, Call, Environment, Error, Spec
+from clusterctl.protocol.work import ALIAS, COMMAND, DESCRIBE, SLOT_MARK, TARGET, Call, Environment, Error, Spec
 from clusterctl.record import spool
 from clusterctl.record.shelf import Shelf
 from clusterctl.record.snapshots import Snapshots
@@ -87,7 +87,8 @@ class Submission:
                 environment = environment._replace(code=frozen_stdin(request, snapshots))
                 self.request = request._replace(stdin=environment.code)
         options = request.options
-        if self._draft.uses_slots:  # The head numbers the running tasks of a job that limits them.
+        if self._draft.uses_slots:  # A limit keeps tasks from being sent ahead, when they would have no slot.
+            code = SLOT_MARK
             options = options._replace(max_parallel=options.max_parallel or TASKS_PER_JOB)
         kind, name = (TARGET, request.target) if request.target else (COMMAND, self._draft.what)
         return Spec(_RUN, kind, name, os.fsencode(code), environment, options, ranks=self._ranks())
