@@ -24,6 +24,9 @@ PING_SECONDS = 0.5
 class Tenant(Protocol):
     """A Python client's job. All of this is called on the connection's thread."""
 
+    def before_blocking(self) -> None:
+        """Unlike the rest, this is called on a thread that is about to wait for the connection's."""
+
     def greet(self) -> ClientHello: ...
     def on_settled(self, settled: Settled) -> None: ...
     def on_turn(self, uplink: Uplink) -> None: ...
@@ -70,6 +73,8 @@ class Connection:
     def answer(self, question: Message, timeout: float | None = None) -> Message:
         """Like `ask`, but a refusal is returned as its `Error`."""
         answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        if self._tenant:
+            self._tenant.before_blocking()
         self.request(question, answers.put)
         try:
             return answers.get(timeout=None if timeout is None else max(0, timeout))

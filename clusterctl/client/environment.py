@@ -85,7 +85,10 @@ class Surroundings:
                 variables=(*environment.variables, f"CLUSTERCTL_RELOADS={self._reloads}")
             )
         if not self._private:
-            self._copying = bool(self._job.connection.ask(Survey(environment.folder), Surveyed).copying)
+            copying, current = self._job.connection.ask(Survey(environment.folder), Surveyed)
+            if not current:
+                raise self._job.folder.outdated()
+            self._copying = bool(copying)
         try:
             environment = self._snapshots.with_code(environment, self._scripts)
             return self._snapshots.with_data(environment) if self._copying else environment

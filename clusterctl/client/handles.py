@@ -40,6 +40,13 @@ class _Changed(threading.Condition):
 changed = _Changed(_lock)
 
 
+def release_after_interrupt() -> None:
+    """Let go of the lock. In Python 3.14, Ctrl-C can strike between taking it and the block that releases it."""
+    with contextlib.suppress(RuntimeError):
+        while True:
+            _lock.release()
+
+
 class Handle(Future[T]):
     """A task's output, wherever it lives. Pass it to another call, and that call gets the value."""
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from clusterctl.client.connection import Connection
 from clusterctl.client.failures import exception_for
-from clusterctl.client.handles import Handle, changed
+from clusterctl.client.handles import Handle, changed, release_after_interrupt
 from clusterctl.client.helper import Helper
 from clusterctl.core.rows import KEPT
 from clusterctl.errors import ClusterUnavailable
@@ -109,6 +109,9 @@ class Job:
         if not self._woken:
             self.hurry()
         return handles[:]
+
+    def before_blocking(self) -> None:
+        release_after_interrupt()
 
     def hurry(self) -> None:
         self._woken = True

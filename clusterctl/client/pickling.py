@@ -135,7 +135,8 @@ class Packing(Pickler):
     def reduce_generator(self, generator: Any) -> Reduction:
         reduction = super().reduce_generator(generator)
         if reduction is NotImplemented and self.inherited:
-            return generators.continuing(generator, dumps(generator))
+            named = any(generators.is_named_by(generator, function) for function in self.functions)
+            return generators.continuing(generator, dumps(generator), diverge=named)
         return reduction
 
     def _store(self, value: object) -> int:

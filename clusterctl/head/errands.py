@@ -102,7 +102,7 @@ class Errands:
         """Nodes that cannot say now will ask for the project when they need it."""
         nodes = [node for node in self._state.nodes.values() if node.remote and node.liveness == HEALTHY]
         sights = yield from self.sights(nodes, survey.folder)
-        return Surveyed([node.name for node, sees in zip(nodes, sights, strict=True) if sees is False])
+        return Surveyed([node.name for node, sees in zip(nodes, sights, strict=True) if sees is False], current=True)
 
     def sights(self, nodes: list[Node], folder: str) -> Chore[list[bool | None]]:
         """Whether each sees this very folder. An equal path may be another disk, so a new file has to prove it."""

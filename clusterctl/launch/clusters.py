@@ -134,6 +134,13 @@ class ClusterFolder:
         finally:
             os.close(lock)
 
+    def outdated(self) -> ClusterUnavailable:
+        """Make the error for work that daemons of an earlier release would get wrong."""
+        return ClusterUnavailable(
+            f"cluster {self.name} is still running an earlier release of clusterctl, which cannot run this\n"
+            f"Once its jobs have finished, take it down, and run `{self.up()}` again."
+        )
+
     def unwritable(self, error: OSError) -> ClusterUnavailable:
         advice = "Free some space there, or set CLUSTERCTL_HOME to a folder that you can write."
         return ClusterUnavailable(f"cannot write the state folder {self.path}: {error.strerror or error}\n{advice}")

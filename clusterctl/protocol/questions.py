@@ -138,6 +138,7 @@ class Survey(NamedTuple):
 
 class Surveyed(NamedTuple):
     copying: Sequence[str]  # Nodes that do not see that folder.
+    current: bool = False  # A head that release 0.1.0 started leaves this out.
 
 
 class Join(NamedTuple):

@@ -4,15 +4,22 @@ The generator behind `random.gauss` or `numpy.random.rand` travels by name, so a
 a script keeps in a global goes on in each runner from call to call, as it would in the script.
 """
 
+import contextlib
 import importlib
 import os
 import pickle
 import sys
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 # These many generators are remembered on each side. One that is forgotten starts as if it were new.
 _REMEMBERED = 256
-_KINDS = (("random", "Random"), ("numpy.random", "RandomState"), ("numpy.random", "Generator"))
+_KINDS = (
+    ("random", "Random"),
+    ("numpy.random", "RandomState"),
+    ("numpy.random", "Generator"),
+    ("numpy.random", "SeedSequence"),
+)
 _HIDDEN = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 
 _sent: dict[int, tuple[object, bytes, bytes]] = {}  # In a client, by id: the generator, its pickle, and its token.
@@ -35,26 +42,44 @@ def find(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
 
-def continuing(generator: object, pickled: bytes) -> tuple[Any, ...]:
-    """Reduce a script's generator. It is a new one to the runners whenever the script itself has drawn from it."""
+def is_named_by(generator: object, function: FunctionType) -> bool:
+    """Whether the generator, or one of its methods, is itself a global of the function or in its closure."""
+    values = list(function.__globals__.values())
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            values.append(cell.cell_contents)
+    methods = (each.__self__ for each in values if isinstance(each, MethodType | BuiltinMethodType))
+    return any(each is generator for each in (*values, *methods))
+
+
+def continuing(generator: object, pickled: bytes, diverge: bool) -> tuple[Any, ...]:
+    """Reduce a script's generator. It is a new one to the runners whenever the script itself has drawn from it.
+
+    With `diverge`, only the runner of the first call takes its state, since the others would repeat those numbers.
+    One inside another object does not diverge: it may be a seed that each call copies, as a model's is.
+    """
     _, earlier, token = _sent.pop(id(generator), (None, b"", b""))
     first = pickled != earlier
     if first:
         token = os.urandom(12)
     _remember(_sent, id(generator), (generator, pickled, token))
-    return resume, (token, pickled, first)
+    return resume, (token, pickled, diverge and not first)
 
 
-def resume(token: bytes, pickled: bytes, first: bool) -> object:
-    """Only the runner of the first call takes the script's own state. The others would repeat its numbers."""
-    generator: Any = _running.pop(token, None)
+def resume(token: bytes, pickled: bytes, diverge: bool) -> object:
+    generator = _running.pop(token, None)
     if generator is None:
-        generator = pickle.loads(pickled)
-        if not first and hasattr(generator, "bit_generator"):
-            generator = type(generator)(type(generator.bit_generator)())
-        elif not first:
-            generator.seed()
+        generator = _diverged(pickle.loads(pickled)) if diverge else pickle.loads(pickled)
     _remember(_running, token, generator)
+    return generator
+
+
+def _diverged(generator: Any) -> object:
+    if hasattr(generator, "bit_generator"):
+        return type(generator)(type(generator.bit_generator)())
+    if hasattr(generator, "n_children_spawned"):  # It stays the same seed, and only its children are others.
+        return type(generator)(**generator.state | {"n_children_spawned": int.from_bytes(os.urandom(4)) >> 1})
+    generator.seed()
     return generator
 
 

@@ -29,6 +29,7 @@ Reduction = Any
 # In later versions of the format, the bytes depend on reference counts, so equal calls would not look equal.
 _STABLE_MARSHAL = 2
 CACHED_FUNCTION = type(functools.cache(int))
+_ALIAS = getattr(typing, "TypeAliasType", None)
 _FRESH: dict[type, Callable[[], object]] = {_thread.LockType: threading.Lock, _thread.RLock: threading.RLock}
 
 
@@ -40,6 +41,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # This is above zero within what a forked worker would inherit: a script's globals, and `initargs`.
         self.inherited = 0
         self.has_code = False  # Some function or class has travelled by value.
+        self.functions: list[FunctionType] = []  # Those that have travelled by value.
+        self._aliases: set[int] = set()
         self.lent: list[object] = []  # These objects must stay alive here until the pickle has been used.
 
     def reducer_override(self, value: Any) -> Reduction:
@@ -49,9 +52,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is _Boundary:
             self.inherited += value.step
             return tuple, ()
+        if kind is _Subclasses:  # They travel only for code that asks for them, since nothing else refers to them.
+            wanted = any("__subclasses__" in _names_in(function.__code__) for function in self.functions)
+            return tuple, (type.__subclasses__(value.base) if wanted else (),)
         if kind is CodeType:  # Cloudpickle drops the file's name, and with it the source in tracebacks.
             with contextlib.suppress(ValueError):
                 return marshal.loads, (marshal.dumps(value, _STABLE_MARSHAL),)
+        if kind is _ALIAS and not _importable(value):
+            if id(value) in self._aliases:  # It refers to itself, which only its name can stand for.
+                return str, (value.__name__,)
+            self._aliases.add(id(value))
         if kind in _REDUCERS:
             return _REDUCERS[kind](value)
         if kind in _FRESH and self.inherited:
@@ -73,17 +83,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _definition(self, value: Any) -> Reduction:
         """Reduce a function or a class as cloudpickle does, and let `script` know of it when it arrives."""
-        reduction = super().reducer_override(value)
+        try:
+            reduction = super().reducer_override(value)
+        except NameError:  # Python 3.14 evaluates annotations only now, and one may be for type checkers alone.
+            reduction = super().reducer_override(_with_annotations_as_text(value))
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
         self.has_code = True
         make, arguments, state, _, _, fill = reduction
+        members = {}
         if type(value) is FunctionType:
+            self.functions.append(value)
             make, arguments = script.make_function, (make, *arguments)
-        elif "__slots__" in vars(value) and not issubclass(value, tuple | enum.Enum):
+        elif issubclass(value, enum.Enum):
+            members = {name: _own_attributes(member) for name, member in value.__members__.items()}
+        elif "__slots__" in vars(value) and not issubclass(value, tuple):
             # Slots count only while a class is being made, and cloudpickle adds them afterwards.
             arguments[3]["__slots__"] = vars(value)["__slots__"]
-        return make, arguments, (_Boundary(+1), fill, state, _Boundary(-1)), None, None, script.fill_definition
+        subclasses = _Subclasses(value) if isinstance(value, type) else None
+        parts = _Boundary(+1), fill, state, members, subclasses, _Boundary(-1)
+        return make, arguments, parts, None, None, script.fill_definition
 
 
 def dumps(value: object, buffer_callback: Callable[[Any], object] | None = None) -> bytes:
@@ -97,6 +116,32 @@ class _Boundary:
 
     def __init__(self, step: int) -> None:
         self.step = step
+
+
+class _Subclasses:
+    """Stands for the subclasses of a class, which are looked up only once its methods have been seen."""
+
+    def __init__(self, base: type) -> None:
+        self.base = base
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+def _own_attributes(member: enum.Enum) -> dict[str, object]:
+    """Give what an enum's own `__init__` or `__new__` has set on a member."""
+    return {name: each for name, each in vars(member).items() if not (name.startswith("_") and name.endswith("_"))}
+
+
+def _with_annotations_as_text(function: Any) -> FunctionType:
+    annotationlib = importlib.import_module("annotationlib")
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    for name in ("__name__", "__qualname__", "__module__", "__doc__", "__kwdefaults__", "__dict__"):
+        setattr(twin, name, getattr(function, name))
+    twin.__annotations__ = annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
+    return twin
 
 
 def _importable(value: Any) -> bool:
@@ -120,6 +165,15 @@ def _cached_property(descriptor: Any) -> Reduction:
     return functools.cached_property, (descriptor.func,), {"attrname": descriptor.attrname}
 
 
+def _partial_method(descriptor: Any) -> Reduction:
+    return functools.partial(functools.partialmethod, **descriptor.keywords), (descriptor.func, *descriptor.args)
+
+
+def _forward_reference(reference: Any) -> Reduction:
+    """In Python 3.14 one holds on to all the globals of its module."""
+    return functools.partial(typing.ForwardRef, module=reference.__forward_module__), (reference.__forward_arg__,)
+
+
 def _weak_mapping(mapping: Any) -> Reduction:
     """`singledispatch` keeps its cache in one of these."""
     return type(mapping), (), None, None, iter(list(mapping.items()))
@@ -139,10 +193,12 @@ def _typing_name(construct: Any) -> Reduction:
 _REDUCERS: dict[Any, Callable[[Any], Reduction]] = {
     CACHED_FUNCTION: _cached_function,
     functools.cached_property: _cached_property,
+    functools.partialmethod: _partial_method,
+    typing.ForwardRef: _forward_reference,
     weakref.WeakKeyDictionary: _weak_mapping,
     weakref.WeakValueDictionary: _weak_mapping,
     **dict.fromkeys([typing.NewType, typing.ParamSpec, typing.TypeVarTuple], _typing_name),
-    getattr(typing, "TypeAliasType", None): _typing_name,
+    _ALIAS: _typing_name,
 }
 
 

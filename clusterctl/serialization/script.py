@@ -27,7 +27,9 @@ class _Main(ModuleType):
     """The `__main__` of a runner, or of a process that one has spawned."""
 
     def __getattr__(self, name: str) -> object:
-        for names in (current.globals, current.definitions, _classes) if current else ():
+        # A thread, such as a queue's, may pickle an object after the call that made it has ended.
+        of_the_call = (current.globals, current.definitions) if current else ()
+        for names in (*of_the_call, _shared or {}, _classes):
             if name in names:
                 return names[name]
         raise AttributeError(f"module '__main__' has no attribute {name!r}: no function of this call refers to it")
@@ -81,9 +83,11 @@ def make_function(make: Callable[..., FunctionType], code: CodeType, names: dict
     return make(code, names, *rest)
 
 
-def fill_definition(definition: Any, parts: tuple[object, Callable[[Any, Any], object], object, object]) -> None:
+def fill_definition(definition: Any, parts: tuple[Any, ...]) -> None:
     """Give a function or class its state, with cloudpickle's own setter."""
-    _, fill, state, _ = parts
+    _, fill, state, members, *_ = parts
+    for name, attributes in members.items():  # Cloudpickle gives an enum's members nothing but their values.
+        vars(definition[name]).update(attributes)
     is_function = type(definition) is FunctionType
     own = {name: _shared[name] for name in _kept & _shared.keys()} if _shared and is_function else {}
     fill(definition, state)

@@ -1,6 +1,8 @@
 """The calls that prepare a runner before its first task, so that it resembles a worker that its caller had forked."""
 
+import functools
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,12 @@ Step = tuple[Callable[..., object], Sequence[object]]
 def like_this_process() -> list[Step]:
     """Give the steps that pass on what a forked worker would have of this process's own settings."""
     steps: list[Step] = [(set_interpreter, (sys.argv, sys.getrecursionlimit(), sys.get_int_max_str_digits()))]
+    # Only the builtin categories, since any other would make each runner import its library.
+    steps.append((set_warnings, ([each for each in warnings.filters if each[2].__module__ == "builtins"],)))
+    if decimal := sys.modules.get("decimal"):
+        steps.append((decimal.setcontext, (decimal.getcontext(),)))
+    if (numpy := sys.modules.get("numpy")) and set(numpy.geterr().values()) - {"warn", "ignore"}:
+        steps.append((functools.partial(numpy.seterr, **numpy.geterr()), ()))
     if "multiprocessing" in sys.modules:
         import multiprocessing
 
@@ -26,6 +34,11 @@ def set_interpreter(argv: list[str], recursion_limit: int, int_digits: int) -> N
     sys.argv = argv
     sys.setrecursionlimit(recursion_limit)
     sys.set_int_max_str_digits(int_digits)
+
+
+def set_warnings(filters: list[Any]) -> None:
+    warnings.resetwarnings()
+    warnings.filters.extend(filters)  # type: ignore[attr-defined]
 
 
 def set_start_method(method: Any) -> None:

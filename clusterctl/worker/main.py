@@ -1,10 +1,7 @@
 """The runner's loop: take a ticket, run that task, report."""
 
 import atexit
-import contextlib
 import faulthandler
-import gc
-import io
 import os
 import signal
 import sys
@@ -20,7 +17,7 @@ from clusterctl.protocol.messages import Assign, Done, EndJob, Forget, Free, Inp
 from clusterctl.protocol.runners import Become, Discarded, Exit, Leftover, Ready, Reusable, Spent, Withdraw
 from clusterctl.protocol.work import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Spec, Value
 from clusterctl.serialization import script
-from clusterctl.worker import imports
+from clusterctl.worker import imports, openfiles
 from clusterctl.worker.calls import Calls
 from clusterctl.worker.channel import Channel
 from clusterctl.worker.commands import Commands
@@ -47,7 +44,7 @@ class Runner:
         self._specs: dict[int, Spec] = {}
         self._runs: dict[int, tuple[Spec, Assign, Run]] = {}
         self._used = False  # It has been given a job.
-        self._has_run = False
+        self._job_is_new = self._has_run = False
         self._state: ProcessState | None = None  # A runner of commands has none.
         self._base_bytes = 0  # The memory that it had in use before any task ran.
         self._interruptible = self._interrupted = False
@@ -79,8 +76,8 @@ class Runner:
             while ticket not in self._runs:
                 channel.receive()
             spec, assign, run = self._runs.pop(ticket)
-            new_job = spec.kind != TRIAL and job != (job := job_of(spec.id) if run.task else spec.id)
-            if (new_job and self._unfit_for(spec)) or (spec.options.memory and not self._make_room(spec)):
+            self._job_is_new = spec.kind != TRIAL and job != (job := job_of(spec.id) if run.task else spec.id)
+            if (self._job_is_new and self._unfit_for(spec)) or (spec.options.memory and not self._make_room(spec)):
                 channel.tell(Spent())
                 break
             if run.inputs and run.after:
@@ -222,9 +219,10 @@ class Runner:
         self._base_bytes = system.resident_bytes(os.getpid())
 
     def _on_import(self, spec: Spec) -> None:
-        if self._state:
+        """A target is looked up again after a reconnection, when the job's tasks may have changed the process."""
+        if self._state and self._job_is_new:
             self._state.note_import(_module_of(spec), self._calls.has_moved())
-        self._base_bytes = system.resident_bytes(os.getpid())
+            self._base_bytes = system.resident_bytes(os.getpid())
 
     def _on_end_job(self, _: EndJob) -> None:
         state = self._state
@@ -246,14 +244,6 @@ def _module_of(spec: Spec) -> str:
     return "" if spec.kind in (CALL, COMMAND) else os.fsdecode(spec.code).rpartition(":")[0]
 
 
-def _flush_files() -> None:
-    """A file that only a cycle of garbage refers to may be finalised after its buffer, which would lose its text."""
-    for each in gc.get_objects():
-        if issubclass(type(each), io.IOBase):
-            with contextlib.suppress(Exception):
-                each.flush()
-
-
 def _unavailable(message: str) -> Error:
     return Error("unavailable", "ClusterUnavailable", message, "runner")
 
@@ -263,6 +253,7 @@ def main() -> None:
     system.adopt_orphans()
     faulthandler.enable()
     faulthandler.register(runners.STACK_SIGNAL, runners.STACKS)
-    atexit.register(_flush_files)
+    # A file that only a cycle of garbage refers to may be finalised after its buffer, which would lose its text.
+    atexit.register(openfiles.flush_all)
     script.become_main()
     Runner().serve()

@@ -12,6 +12,7 @@ from clusterctl.protocol.disk import Stamp, stamp
 from clusterctl.protocol.runners import Become, Collect
 from clusterctl.protocol.staging import staging_path
 from clusterctl.protocol.work import Output
+from clusterctl.worker import openfiles
 
 # Files' times move in steps of up to this, so a file that is younger could be rewritten unnoticed.
 _CLOCK_STEP_SECONDS = 0.02
@@ -46,9 +47,12 @@ class Outputs:
             if not written:
                 stale = " (the one that is there is from before)" if before else ""
                 raise OutputMismatch(f"the task did not write its output {output.pattern}{stale}")
+            unfinished = openfiles.unfinished(written)
             if self._in_place(output):
                 staged += [self._destination(output.pattern)] if output.staged else []
                 continue
+            if unfinished:
+                raise OutputMismatch(f"the task left its output {unfinished[0]} open, so it is not whole: close it")
             if output.staged:
                 _replace(self._path(output), output.pattern)
                 written = list(_tree(output.pattern.rstrip("/")))

@@ -1,4 +1,4 @@
-"""The files that a runner's tasks have read. A module may remember what was in one, as in a setting or a cache."""
+"""The files and folders that a runner's tasks have read. A module may remember what was in one, as a cache does."""
 
 import os
 import sys
@@ -8,6 +8,7 @@ from clusterctl.protocol.disk import Stamp, stamp
 
 # Past this many, the runner is taken to be outdated, which costs less than looking at them all.
 _MOST = 10_000
+_LISTINGS = ("os.listdir", "os.scandir")
 _VOLATILE = ("/proc/", "/sys/", "/dev/")
 
 
@@ -32,10 +33,13 @@ class Readings:
         )
 
     def _on_event(self, event: str, details: tuple[Any, ...]) -> None:
-        if event != "open" or len(self._stamps) > _MOST:
+        if event == "open":
+            name, _, flags = details
+        elif event in _LISTINGS and not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            name, flags = details[0] or ".", os.O_RDONLY
+        else:
             return
-        name, _, flags = details
-        if isinstance(name, int) or flags & os.O_ACCMODE != os.O_RDONLY:
+        if len(self._stamps) > _MOST or isinstance(name, int) or flags & os.O_ACCMODE != os.O_RDONLY:
             return
         try:
             path = os.path.abspath(os.fsdecode(name))

@@ -1,5 +1,6 @@
 """What one job could leave in its runner for the next to find, or for the process's exit to finish."""
 
+import _thread
 import atexit
 import contextlib
 import os
@@ -14,6 +15,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from clusterctl.limits import MIB
+from clusterctl.worker import openfiles
 
 # A module's data past this size is not compared, and so counts as changed.
 _COMPARED_BYTES = 64 * MIB
@@ -26,7 +28,7 @@ class ProcessState:
     def __init__(self, project: Collection[str]) -> None:
         self._project = project  # The paths of its Python files.
         self._has_exit_handlers = False
-        self._descriptors = _descriptors()
+        self._descriptors = len(openfiles.descriptors())
         self._module = ""  # The target's module, once one has been imported.
         self._baseline = self._look()
         self._register = atexit.register
@@ -54,7 +56,7 @@ class ProcessState:
     def awaits_exit(self) -> bool:
         """Whether there is a file to close, an exit handler of the user's to call, or a thread to wait for."""
         threads = [thread for thread in threading.enumerate() if not thread.daemon]
-        return self._has_exit_handlers or len(threads) > 1 or _descriptors() > self._descriptors
+        return self._has_exit_handlers or len(threads) > 1 or len(openfiles.descriptors()) > self._descriptors
 
     def _on_register(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         caller = sys._getframe(1).f_globals
@@ -66,11 +68,12 @@ class ProcessState:
         state: dict[str, object] = {
             "variables": dict(os.environ),
             "streams": [(each, getattr(each, "closed", 0)) for each in (sys.stdin, sys.stdout, sys.stderr)],
-            "descriptors": [_identity(descriptor) for descriptor in (0, 1, 2)],
+            "descriptors": [openfiles.identity(descriptor) for descriptor in (0, 1, 2)],
             "settings": (umask, sys.getrecursionlimit(), os.getpriority(os.PRIO_PROCESS, 0), list(sys.path)),
             "signals": [signal.getsignal(number) for number in _SIGNALS],
             "warnings": [each for each in warnings.filters if each[1] is None and each[2] is Warning],
             "logging": _logging(),
+            "arithmetic": _arithmetic(),
             "modules": self._module_data(),
         }
         if random := getattr(sys.modules.get("random"), "getstate", None):
@@ -89,13 +92,32 @@ class ProcessState:
         names = {module.__name__ for module in owners}
         owners += [each for m in owners for each in vars(m).values() if type(each) is type and each.__module__ in names]
         return {
-            (owner.__name__, name): id(value)
-            if isinstance(value, ModuleType | FunctionType | type)
-            else _checksum(value)
+            (owner.__name__, name): _summary(value, names)
             for owner in owners
             for name, value in list(vars(owner).items())
             if not name.startswith("__")
         }
+
+
+def _summary(value: Any, modules: set[str]) -> object:
+    """Give something that changes when the value does. A function of those modules has its own data too."""
+    if type(value) is FunctionType and value.__module__ in modules:
+        cells = []
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):
+                cells.append(cell.cell_contents)
+        data = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values(), *cells]
+        return id(value), [_summary(each, set()) for each in data]
+    is_code = isinstance(value, ModuleType | type | _thread.LockType | _thread.RLock) or hasattr(type(value), "__get__")
+    return id(value) if is_code else _checksum(value)
+
+
+def _arithmetic() -> object:
+    """Give the settings of `decimal` and NumPy that change results, where they are not the defaults."""
+    context = getattr(sys.modules.get("decimal"), "getcontext", lambda: None)()
+    errors: dict[str, str] = getattr(sys.modules.get("numpy"), "geterr", dict)()
+    precision = (context.prec, context.rounding) if context else (28, "ROUND_HALF_EVEN")
+    return precision, {kind: action for kind, action in errors.items() if action not in ("warn", "ignore")}
 
 
 def _logging() -> object:
@@ -112,18 +134,6 @@ def _logging() -> object:
             if handlers or logger.level != usual or logger.disabled or logger.filters or logger.manager.disable:
                 settings.append((logger.name, logger.level, logger.disabled, handlers, list(logger.filters)))
     return settings
-
-
-def _descriptors() -> int:
-    with contextlib.suppress(OSError):
-        return len(os.listdir("/dev/fd"))
-    return 0
-
-
-def _identity(descriptor: int) -> object:
-    with contextlib.suppress(OSError):
-        return os.fstat(descriptor)[1:3]
-    return None
 
 
 class _Checksum:
@@ -143,8 +153,6 @@ def _checksum(value: object) -> object:
     checksum = _Checksum()
     try:
         pickle.Pickler(checksum, 5).dump(value)
-    except OverflowError:
+    except Exception:  # What is too large or cannot be pickled, such as an iterator, counts as changed.
         return object()
-    except Exception:  # A lock or a connection can be told only from another one.
-        return id(value)
     return checksum.value

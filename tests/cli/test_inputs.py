@@ -206,9 +206,16 @@ def test_a_row_that_equals_the_header_runs_and_is_pointed_out():
 
 @pytest.mark.parametrize("content", ["S1\t1\nS2\t2\n", "S1;1\r\n\r\nS2;2\r\n", "\ufeffS1,1\nS2,2"])
 def test_without_a_header_every_line_is_a_row_of_items(content):
-    inputs = read_inputs(["-"], "tsv", False, [], [], content.encode, has_header=False)
+    inputs = read_inputs(["-"], "csv", False, [], [], content.encode, has_header=False)
     assert (list(inputs), inputs.bare) == ([("S1", "1"), ("S2", "2")], (0, 1))
     assert inputs.place(1, 1).endswith("column 2")
+
+
+def test_only_tabs_separate_the_cells_of_a_tsv_file_without_a_header():
+    assert list(read_inputs(["-"], "tsv", False, [], [], lambda: b"a,b\nc,d\n", has_header=False)) == [
+        ("a,b",),
+        ("c,d",),
+    ]
 
 
 def test_linked_sources_go_in_step_and_others_multiply(tmp_path):

@@ -207,6 +207,15 @@ HOSTILE = ["a b", "$(touch RAN)", "x[$(touch RAN)]", "';touch RAN;'"]
         "bash <<EOF\necho {}\nEOF",
         "source <(echo echo {})",
         "x={}; eval echo $x",
+        """again() { "$@" || "$@"; }; again bash -c 'echo {}'""",
+        'run() { "$@"; }; run eval "echo {}"',
+        '"$BASH" -c "echo {}"',
+        'T="timeout 9"; $T bash -c "echo {}"',
+        "echo {} | xargs -I@ sh -c 'echo @'",
+        """awk -v f={} 'BEGIN { print "echo " f }' | sh""",
+        "n=$(wc -l {} 2>&-); : $((n)); echo {}",
+        "bash -s {} <<'EOF'\n: $(($1)); echo $1\nEOF",
+        'f() { shift; eval "echo $1"; }; f 1 {}',
         "x={}; y=$x; : $((y + 1)); echo {}",
         "for x in {}; do [[ $x -eq 1 ]] || echo {}; done",
         'f() { eval "echo $1"; }; f {}',
@@ -230,6 +239,10 @@ def test_only_plain_words_go_where_text_is_read_again(script):
         """bash -c 'printf "<%s>" "$1"' _ {}""",
         """f() { printf '<%s>' {}; }; export -f f; timeout 9 bash -c f""",
         """f() { local x="$1"; printf '<%s>' "$x"; }; f {}""",
+        """again() { local n=$1; shift; for ((i = 0; i < n; i++)); do "$@"; done; }; again 1 printf '<%s>' {}""",
+        """f={}; eval "printf '<%s>' $(printf %q "$f")" """,
+        """f={}; bash -c "printf '<%s>' ${f@Q}" """,
+        """read -r x 0<<< {}; printf '<%s>' "$x" """,
         """export X={}; sh -c 'printf "<%s>" "$X"'""",
         """x={}; n=$(printf %s "$x" | wc -c); : $((n + 1)); printf '<%s>' "$x" """,
         """trap ': done' EXIT; eval "$(echo :)"; [ -f {} ] || [ {} = x ] || printf '<%s>' {}""",
@@ -250,6 +263,7 @@ def test_numbers_are_the_columns_of_a_table_but_not_in_a_pattern():
     assert task.argv == ["run", "y", "x", "[0-9]{2}", "{0}-{1}"]
     assert "line 1 ('a, b') is taken as the header" in template.notices[0]
     assert "--no-header" in template.notices[0]
+    assert "{3} is not the number" in first(["run", "{a}", "{3}"], table("a,b\nx,y\n"))[0].notices[0]
     assert first(["run", "{a}", "{2}"], table("a,b\nx,y\n"))[0].notices == []
 
 
@@ -275,7 +289,7 @@ def test_a_batch_gives_each_item_as_an_argument(command, printed):
     assert [output(template.expand(cells, n).argv) for n, cells in enumerate(template.tasks(), 1)] == printed
 
 
-@pytest.mark.parametrize("command", [["cat", "in/{}"], ["cat", "{1}"], ['cat "{}"'], ["cat {}.txt"], ["cat < {}"]])
+@pytest.mark.parametrize("command", [["cat", "in/{}"], ['cat "{}"'], ["cat {}.txt"], ["cat < {}"]])
 def test_a_batch_is_refused_where_its_items_would_run_together(command):
     with pytest.raises(InvalidRequest, match="an argument by itself"):
         Template(command, len(command) == 1, [], items(["a", "b"]), batch=2)

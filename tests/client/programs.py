@@ -3,6 +3,8 @@
 Each defines `main(Pool)`, and is run as a script with `PRELUDE` before it.
 """
 
+import sys
+
 PRELUDE = """\
 import abc, contextlib, dataclasses, enum, functools, multiprocessing, os, pickle, random, sys, threading, typing
 from concurrent.futures.process import BrokenProcessPool
@@ -116,6 +118,37 @@ PROGRAMS = {
             with lock: return MISSING is dataclasses.MISSING
         def main(Pool): return once(Pool, use)
     """,
+    "enums with attributes, subclasses and partial methods": """
+        class Planet(enum.Enum):
+            EARTH = 6, 2
+            def __init__(self, mass, radius): self.density = mass / radius
+        class Plugin:
+            def scale(self, n): return 2 * n
+            double = functools.partialmethod(scale, 3)
+        class First(Plugin): pass
+        def use(): return Planet.EARTH.density, [each().double() for each in Plugin.__subclasses__()]
+        def main(Pool): return once(Pool, use)
+    """,
+    "a generator that each call copies stays the seed that it is": """
+        import copy, numpy as np
+        settings, seeds = {"random_state": random.Random(0)}, np.random.SeedSequence(5)
+        def draw(_):
+            threading.Event().wait(0.05)
+            return copy.deepcopy(settings)["random_state"].random(), np.random.default_rng(seeds).random()
+        def main(Pool):
+            with Pool(2) as pool: return set(pool.map(draw, range(8)))
+    """,
+    "settings of arithmetic and warnings": """
+        import decimal, warnings, numpy as np
+        decimal.getcontext().prec = 5
+        np.seterr(divide="raise")
+        warnings.filterwarnings("error", category=UserWarning)
+        def third(): return decimal.Decimal(1) / 3
+        def main(Pool):
+            with Pool(1) as pool:
+                calls = pool.submit(np.divide, 1.0, 0.0), pool.submit(warnings.warn, "careful")
+                return pool.submit(third).result(), [call.exception() for call in calls]
+    """,
     "pickle inside a call": """
         @dataclasses.dataclass
         class Row: n: int
@@ -147,6 +180,7 @@ PROGRAMS = {
                 return queue.get(timeout=60), list(shared["list"])
     """,
     "locks, values, events and queues in initargs": """
+        class Row(typing.NamedTuple): n: int
         def setup(*shared):
             global lock, total, event, queue
             lock, total, event, queue = shared
@@ -154,7 +188,7 @@ PROGRAMS = {
             for _ in range(50):
                 with lock: total.value += 1
             event.set()
-            queue.put(n)
+            queue.put(Row(n))
         def main(Pool):
             from multiprocessing import Event, Lock, Queue, Value
             shared = [Lock(), Value("i"), Event(), Queue()]
@@ -205,3 +239,14 @@ PROGRAMS = {
             return "made"
     """,
 }
+
+if sys.version_info >= (3, 14):
+    PROGRAMS["annotations that refer ahead, to themselves, or to nothing"] = """
+        type Json = int | list[Json]
+        @dataclasses.dataclass
+        class Node[T]:
+            value: T
+            next: Node | None = None
+        def make(value: Json, frame: OnlyForTypeCheckers = None) -> Node[int]: return Node(value, Node(2))
+        def main(Pool): return once(Pool, make, 1)
+    """

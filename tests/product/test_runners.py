@@ -14,15 +14,19 @@ from tests.gates import Gate
 from tests.servers import wait_until
 
 LOOK = """
-    import logging, os, random, sys, warnings
+    import decimal, glob, functools, logging, os, random, sys
     random.seed(0)
     SEEN = []
+    def remember(seen=[]): return seen
+    @functools.cache
+    def tables(): return glob.glob("*.csv")
     def change(code: str):
         exec(code)
     def look():
         logging.getLogger("model").info("hidden")
         print("printed")
-        return [os.environ["PRECISION"], os.getcwd(), os.umask(0o22), SEEN, random.random(), len(warnings.filters)]
+        settings = os.environ["PRECISION"], os.getcwd(), os.umask(0o22), decimal.getcontext().prec
+        return [*settings, SEEN, remember(), random.random(), tables() == glob.glob("*.csv")]
 """
 
 
@@ -36,6 +40,9 @@ LOOK = """
         "os.chdir('/'); os.umask(0)",
         "SEEN.append(1)",
         "random.random()",
+        "remember().append(1)",
+        "decimal.getcontext().prec = 3",
+        "tables(); open('new.csv', 'w').close()",
     ],
 )
 def test_a_job_finds_nothing_that_the_last_one_changed(lab, change):
@@ -52,6 +59,11 @@ def test_what_one_modules_import_changes_does_not_reach_another_modules_job(lab)
     lab.write("other.py", "import os\ndef run(): return os.getenv('MODE', 'unset')")
     lab("submit", "--on", "0", "one:run")
     assert lab("submit", "--on", "0", "other:run").stdout == "unset\n"
+
+
+def test_an_iterator_starts_again_for_each_job(lab):
+    lab.write("model.py", "ids = (n for n in range(9))\ndef run(): return next(ids)")
+    assert [lab("submit", "--on", "0", "model:run").stdout for _ in range(2)] == ["0\n"] * 2
 
 
 def test_two_open_clients_do_not_share_a_runner(lab):
@@ -91,7 +103,7 @@ def test_a_task_is_charged_only_for_its_own_memory(lab):
 
 
 def test_files_named_like_standard_modules_are_the_projects_own_and_break_nothing(lab):
-    for name in ("inspect", "signal", "json", "dataclasses", "token", "asyncio"):
+    for name in ("inspect", "signal", "json", "select", "token", "asyncio"):
         lab.write(f"{name}.py", f"NAME = 'our {name}'")
     lab.write("model.py", "import numpy, signal\nasync def run(n: int): return {signal.NAME: numpy.arange(n).sum()}")
     lab.environment["PYTHONSAFEPATH"] = "1"

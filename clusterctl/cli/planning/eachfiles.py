@@ -67,7 +67,9 @@ def read_source(origin: str, data: bytes, format: str, has_header: bool = True) 
     elif format == "jsonl":
         source = _read_json_lines(origin, text)
     else:
-        source = read_table(origin, text, _SEPARATORS.get(format, ","), has_header)
+        # Without a header to go by, commas in a TSV file of one column would pass for separators.
+        separators = "\t" if format == "tsv" and not has_header else _SEPARATORS.get(format, ",")
+        source = read_table(origin, text, separators, has_header)
     return source._replace(notices=[*notices, *source.notices])
 
 

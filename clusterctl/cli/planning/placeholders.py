@@ -17,8 +17,8 @@ _MODIFIED = re.compile(r"(.*?)(/\.|//|/|\.|)", re.DOTALL)
 _NAME = re.compile(r"[^\W\d][\w-]*")
 # GNU parallel gives these a meaning, some only with its --plus: Perl, positions from the end, and bash's expansions.
 _FOREIGN = re.compile(
-    r"(?:-?[0-9]+ ?)?=.*=|-[0-9]+[/.]{0,2}|\+/|\+?/?\.{2,3}|\+\.|##|0[#%]"
-    r"|:-[\w/.]+|%%?[^\s%]+|##?[^\s#]+|//?[^\s/]+/[^\s/]*",
+    r"(?:-?[0-9]+ ?)?=.*=|-[0-9]+[/.]{0,2}|##|0[#%]"
+    r"|[0-9]?(?:\+/|\+?/?\.{2,3}|\+\.|:-[\w/.]+|%%?[^\s%]+|##?[^\s#]+|//?[^\s/]+/[^\s/]*)",
     re.DOTALL,
 )
 # A number in braces after one of these is a count in a regular expression.

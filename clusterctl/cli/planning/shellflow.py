@@ -29,8 +29,9 @@ _SHELLS = frozenset("ash bash csh dash fish ksh sh tcsh zsh".split())
 # These give a shell the word after -c or --wrap, and the next ones give it all their arguments.
 _SHELL_OPTION = frozenset("flock runuser sbatch script sg su".split())
 _SHELL_ARGUMENTS = frozenset("parallel rsh ssh tmux watch".split())
-# These print their arguments, and the next ones print nothing of their input.
-_ECHOES = frozenset("basename dirname echo find ls printf readlink realpath".split())
+# These print their arguments: always, or with some options. The digests print nothing of their input.
+_ECHOES = frozenset("basename dirname echo file find ls printf readlink realpath".split())
+_ECHOING_OPTIONS = {"grep": r"(^| )-\w*[lH]", "stat": r"%[nN]"}
 _DIGESTS = re.compile(r"wc|\w+sum")
 # Bash evaluates what these variables are set to.
 _ACTIVE_VARIABLES = "BASH_ENV ENV HISTCMD OPTIND PROMPT_COMMAND PS0 PS1 PS2 PS4 RANDOM SECONDS SRANDOM".split()
@@ -52,7 +53,8 @@ _EVALUATING = [
     r">&\s*([^\s;&|]*)",
 ]
 
-CODE, INPUT = "<code>", "<input>"
+# What can be read from stdin is in INPUT. PIPED has the arguments of every other command in a pipe.
+CODE, INPUT, PIPED = "<code>", "<input>", "<piped>"
 
 
 def defines_functions(script: str) -> bool:
@@ -80,6 +82,8 @@ class _Flow:
     def __init__(self, script: str) -> None:
         self.into: defaultdict[str, set[Source]] = defaultdict(set)
         self._functions = {first or second for first, second in _FUNCTION.findall(script)}
+        assigned = re.findall(r"""(\w+)=["']?([\w/]+)""", script)
+        self._shell_variables = {"SHELL", "BASH", *(name for name, to in assigned if os.path.basename(to) in _SHELLS)}
         self._arrays = set(re.findall(r"(\w+)\+?=\(", script))
         self.into[CODE].update(_ACTIVE_VARIABLES)
         bare = _SUBSTITUTION.sub("", script)
@@ -98,8 +102,8 @@ class _Flow:
             words = words[1:]
         if not words:
             return
-        if command.piped and _name(words[0]) in _ECHOES:
-            self._send(words[1:], INPUT)
+        if command.piped:
+            self._send(words[1:], INPUT if _echoes(words) else PIPED)
         self._send(words[-1:], "_")
         if words[0].text.startswith("$"):  # An unquoted variable is split into a command and its arguments.
             self.into[CODE].update(source for source in words[0].sources if isinstance(source, str))
@@ -108,7 +112,11 @@ class _Flow:
     def _run(self, words: Sequence[Word]) -> None:
         name, arguments = _name(words[0]), words[1:]
         if name in self._functions or name == "set":
-            self._send(arguments, ARGUMENTS)
+            self._pass(arguments, numbered=name != "set")
+            self._wrapped(name, arguments)  # It may run them, as a function that retries does.
+        elif words[0].text.lstrip('"').startswith("$"):
+            is_shell = self._shell_variables.intersection(words[0].sources)
+            self._shell(arguments) if is_shell else self._wrapped(name, arguments)
         elif name in ("for", "select") and arguments:
             self._send(arguments[1:], arguments[0].text)
         elif name == "[[":
@@ -166,8 +174,16 @@ class _Flow:
         if "c" in options or any(word.inner for word in script):
             self._send(script, CODE)
         elif not script or "s" in options or texts[first] == "/dev/stdin":
-            self.into[CODE].add(INPUT)
-        self._send(arguments[first + 1 :], ARGUMENTS)
+            self.into[CODE].update((INPUT, PIPED))
+        self._pass(arguments[first + ("s" not in options) :], numbered=False)
+
+    def _pass(self, arguments: Sequence[Word], numbered: bool) -> None:
+        """Make them positional parameters. From the first that may be several words on, any could have any number."""
+        self._send(arguments, ARGUMENTS)
+        for position, word in enumerate(arguments, start=1):
+            numbered = numbered and not re.search(r"[@*?]|^\$", word.text)
+            for number in [position] if numbered else range(1, 10):
+                self._send([word], str(number))
 
     def _wrapped(self, name: str, arguments: Sequence[Word]) -> None:
         for n, word in enumerate(arguments):
@@ -176,7 +192,16 @@ class _Flow:
                 return
             inner = _name(word)
             runs_builtins = name in ("builtin", "command") and not inner.startswith("-")
-            if runs_builtins or inner in _SHELLS | _SHELL_ARGUMENTS | _SHELL_OPTION:
+            if inner in _SHELLS and name in ("find", "xargs"):  # Either can write what it finds into the script.
+                script = " ".join(each.text for each in arguments[n + 2 : n + 3])
+                if (
+                    "{}" in script
+                    or not script
+                    or any(re.match(r"-[Ii]|--replace", each.text) for each in arguments[:n])
+                ):
+                    self.into[CODE].add(INPUT)
+                    self._send(arguments[:n], CODE)
+            if runs_builtins or inner == "eval" or inner in _SHELLS | _SHELL_ARGUMENTS | _SHELL_OPTION:
                 self._run(arguments[n:])
                 return
 
@@ -188,12 +213,22 @@ class _Flow:
 def _carried(word: Word) -> Iterator[Source]:
     """Give the holes and variables whose text the word can hold, also by way of a command that prints it."""
     yield from word.sources
-    if word.inner and word.inner[-1].words and _DIGESTS.fullmatch(_name(word.inner[-1].words[0])):
+    last = word.inner[-1].words if word.inner else []
+    if last and _DIGESTS.fullmatch(_name(last[0])):
+        yield from (source for part in last[1:] for source in _carried(part))  # It prints the names of its files.
         return
     for command in word.inner:
         words = _without_keywords(command.words)
-        for part in [*command.inputs, *(words[1:] if words and _name(words[0]) in _ECHOES else ())]:
+        for part in [*command.inputs, *(words[1:] if words and _echoes(words) else ())]:
             yield from _carried(part)
+
+
+def _echoes(words: Sequence[Word]) -> bool:
+    """Whether the command prints its arguments as they are."""
+    name, texts = _name(words[0]), " ".join(word.text for word in words[1:])
+    if name == "printf" and re.fullmatch(r"""["']?(%q ?)+["']? .*""", texts, re.DOTALL):
+        return False
+    return name in _ECHOES or (name in _ECHOING_OPTIONS and bool(re.search(_ECHOING_OPTIONS[name], texts)))
 
 
 def _without_keywords(words: Sequence[Word]) -> Sequence[Word]:

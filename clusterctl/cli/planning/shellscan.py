@@ -18,10 +18,11 @@ Context = Literal["word", "single", "double", "ansi", "heredoc", "integer", "com
 
 # Where the text of a word comes from: the position of a hole, or the name of a variable.
 Source = int | str
-ARGUMENTS = "@"  # Stands for all the positional parameters.
+ARGUMENTS = "@"  # Stands for any positional parameter. Before a `shift` or a loop, each has its own number.
 
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*|[0-9@*])")
-_REDIRECTION = re.compile(r"[0-9]*(?:&>>?|>>|[<>]&|<>|>\||[<>])(?!\()")
+_DESCRIPTOR = re.compile(r"[0-9]+(?=[<>])")
+_REDIRECTION = re.compile(r"(?:&>>?|>>|[<>]&|<>|>\||[<>])(?!\()")
 _HEREDOC = re.compile(r"""<<(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|<>()])+)""")
 _CASE_OR_ESAC = re.compile(r"(case|esac)(?![^\s;&|)])")
 _COMMAND_START = r"(?:^|[;&|({\n!]|\b(?:if|then|elif|else|while|until|do))\s*"
@@ -113,6 +114,8 @@ class _Scanner:
                     break
                 parentheses = max(0, parentheses - 1)
                 command = self._begin(outer)
+            elif descriptor := _DESCRIPTOR.match(self._script, self._at, self._end):
+                self._at = descriptor.end()
             elif self._take("<<<"):
                 command.inputs.append(self._read_word())
             elif heredoc := _HEREDOC.match(self._script, self._at, self._end):
@@ -188,7 +191,10 @@ class _Scanner:
     def _expansion(self, context: Context) -> None:
         """One character, or one of the constructs that also work inside double quotes."""
         if variable := _VARIABLE.match(self._script, self._at, self._end):
-            self._word.sources.append(variable_source(variable[1]))
+            shifted = re.search(r"\b(?:shift|while|until|getopts)\b", self._script[: self._at])
+            if not self._script.startswith("@Q}", variable.end()):  # That form quotes the value.
+                name = variable[1]
+                self._word.sources.append(name if name.isdigit() and not shifted else variable_source(name))
         if self._take("\\"):
             self._escape()
         elif self._take("$$"):

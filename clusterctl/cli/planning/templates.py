@@ -59,7 +59,7 @@ class Template:
             self._words = _parse_argv(command, inputs, bool(outs))
         self._batch = batch
         self._batched: dict[int, tuple[Script | None, list[Pattern]]] = {}  # By the number of rows.
-        self.notices = self._header_notices() if command and inputs else []
+        self.notices = [*self._header_notices(), *self._text_notices()] if command and inputs else []
         self.uses_slots = any(SLOT in word.placeholders for word in self._words)
         if any(SLOT in out.placeholders for out in self._outs):
             raise InvalidRequest("--out: {%} is not known until the task starts\nUse {#}, the task's number.")
@@ -138,7 +138,11 @@ class Template:
                     alone = self._script.contexts[index] == "word" and bool(apart)
                 else:
                     alone = word.pieces == ["", ""]
-                if not alone or (len(self._inputs.columns) == 1 and each.text[1].isdigit()):
+                if len(self._inputs.columns) == 1 and each.text[1].isdigit():
+                    raise InvalidRequest(
+                        f"--batch: {each.text} is a column, not one item of a batch\nWrite {{}} for all."
+                    )
+                if not alone:
                     raise InvalidRequest(
                         f"--batch: {each.text} stands for several items, so it must be an argument by itself\n"
                         'Write {} with nothing round it, or loop under --shell: for x in {}; do ... "$x"; done'
@@ -162,6 +166,14 @@ class Template:
             order = ", ".join(f"{{{n}}} is {inputs.columns[column]}" for n, column in enumerate(numbered(inputs), 1))
             notices.append(f"items are numbered before a table's columns: {order}")
         return notices
+
+    def _text_notices(self) -> Iterator[str]:
+        """Point out the words that go to the command as they are, though they look as if they meant more."""
+        for piece in (piece for word in self._words for piece in word.pieces):
+            if found := re.search(r"(?<!\S)\{[1-9][0-9]?[/.]*\}(?!\S)", piece):
+                yield f"{found[0]} is not the number of a column, so it stays as text"
+            elif not self._script and piece in (">", ">>", "<", "|", "&&"):
+                yield f"{piece} is an argument, since a command after -- has no shell. For one, use --shell 'SCRIPT'."
 
     def shown(self, expanded: Expanded) -> str:
         """A line to paste in a shell. It writes straight to the real output."""
@@ -215,6 +227,11 @@ class Template:
                 if found := _UNUSABLE.search(cell_text(cell)):
                     what = "a NUL character" if found[0] == "\0" else f"the broken character {found[0]!a}"
                     raise InvalidRequest(f"{source.place(row, index)}: it holds {what}, which no command or path can")
+                try:
+                    os.fsencode(cell_text(cell))
+                except UnicodeEncodeError as error:
+                    problem = f"{source.place(row, index)}: this locale's encoding, {error.encoding}, cannot hold it"
+                    raise InvalidRequest(f"{problem}\nSet LC_ALL=C.UTF-8.") from None
 
     def _place(self, placeholder: Placeholder, number: int) -> str:
         if self._inputs is None or placeholder.column is None:

@@ -73,7 +73,9 @@ class Submission:
     def _spec(self) -> Spec:
         request, connection = self.request, self._lookup.connection
         environment = Environment(request.folder, variables=request.variables, sends=request.sends)
-        copying = connection.ask(Survey(request.folder), Surveyed).copying
+        copying, current = connection.ask(Survey(request.folder), Surveyed)
+        if not current and (request.stdin is not None or self._draft.uses_slots):
+            raise self._lookup.folder.outdated()
         code, file = _locate(request.target, request.folder) if request.target else ("", None)
         with writing_state(self._lookup.folder):
             snapshots = Snapshots(Shelf(self._lookup.folder.files))

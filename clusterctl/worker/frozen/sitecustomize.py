@@ -1,7 +1,7 @@
 """Importing a project's modules as they were when the job was submitted, under the names and paths that they have.
 
 A runner imports this as part of clusterctl. Each Python that a task starts runs it as `sitecustomize`, perhaps in
-another environment, so it needs only the standard library, and only syntax that any Python 3 can read.
+another environment, so it needs only the standard library, and only syntax that Python 3.6 can read.
 """
 
 import marshal

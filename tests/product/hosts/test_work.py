@@ -1,5 +1,6 @@
 """Code, files and values reach local and SSH nodes alike, and outputs come back."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -70,3 +71,20 @@ def test_a_large_value_of_a_python_client_goes_from_node_to_node(site):
     command = [sys.executable, "client.py", *site.names]
     printed = subprocess.check_output(command, cwd=site.folder, env=site.environment, text=True)
     assert printed.split() == ["999999000000", *site.names]
+
+
+def test_an_output_that_is_left_open_comes_back_whole_or_fails_its_task(site):
+    program = """
+        import gzip
+        kept = []
+        def write(name: str):
+            kept.append((gzip.open if name.endswith(".gz") else open)(name, "wt"))
+            kept[-1].write("row\\n" * 5000)
+    """
+    site.write("leaving.py", program)
+    tasks = site.json("submit", "--out", "{}", "leaving:write", ":::", "rows", "rows.gz", expect=None)
+    assert (site.folder / "rows").read_text() == "row\n" * 5000
+    if site.hosts and site.hosts.hidden:
+        assert "left its output rows.gz open" in tasks[1]["error"]["message"]
+    else:
+        assert gzip.decompress((site.folder / "rows.gz").read_bytes()) == b"row\n" * 5000

@@ -1,0 +1,51 @@
+"""The files that tasks have left open in this process."""
+
+import contextlib
+import fcntl
+import gc
+import io
+import os
+from collections.abc import Iterable
+
+
+def descriptors() -> list[int]:
+    with contextlib.suppress(OSError):
+        return [int(name) for name in os.listdir("/dev/fd")]
+    return []
+
+
+def identity(file: int | str) -> tuple[int, ...] | None:
+    """Give what tells a file from any other, by its descriptor or its path."""
+    with contextlib.suppress(OSError):
+        return os.stat(file)[1:3]
+    return None
+
+
+def flush_all() -> list[io.IOBase]:
+    """Flush every file object, and give those that are open."""
+    files = []
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            with contextlib.suppress(Exception):
+                each.flush()
+                each.fileno()
+                files.append(each)
+    return files
+
+
+def unfinished(paths: Iterable[str]) -> list[str]:
+    """Flush if any of those files is open, and give the ones that only closing would complete, as it would a .gz."""
+    writing = {identity(each) for each in descriptors() if _is_writable(each)}
+    if not (still_open := [path for path in paths if identity(path) in writing]):
+        return []
+    files = flush_all()
+    plain = {identity(each.fileno()) for each in files} - {
+        identity(each.fileno()) for each in files if type(each).__module__ != "_io"
+    }
+    return [path for path in still_open if identity(path) not in plain]
+
+
+def _is_writable(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):
+        return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    return False
