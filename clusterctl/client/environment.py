@@ -1,7 +1,9 @@
 """The environment of a Python client's calls, which follows what the client itself has imported."""
 
+import ast
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
 
 from clusterctl.client.job import Job
@@ -36,6 +38,7 @@ class Surroundings:
         self._seen: set[str] = set()
         self._ours: list[tuple[str, object]] = []  # The user's own modules, each with the spec of its last load.
         self._reloads = 0
+        self._warned = False
 
     def current(self) -> Environment:
         """The same object for as long as nothing has changed."""
@@ -76,6 +79,10 @@ class Surroundings:
 
     def _capture(self) -> Environment:
         self._note_imports()
+        if not self._warned and (names := [name for script in self._scripts for name in _assigned_in_modules(script)]):
+            self._warned = True
+            problem = f"the script sets {', '.join(names)}, but calls see each module as its file has it"
+            print(f"clusterctl: {problem}. Pass the value, or set it in an initializer.", file=sys.stderr)
         folders = (
             os.path.join(self._base.folder, entry) if entry else self._base.folder for entry in map(str, sys.path)
         )
@@ -97,6 +104,25 @@ class Surroundings:
 
 
 _LIBRARY = os.path.dirname(os.__file__)
+
+
+def _assigned_in_modules(script: str) -> list[str]:
+    """Give the attributes of the user's own modules that the script's top level or its `main` assigns to."""
+    modules = {name for name, each in list(vars(sys.modules["__main__"]).items()) if _is_users(each)}
+    if not modules:
+        return []
+    try:
+        body = ast.parse(Path(script).read_bytes()).body
+    except (OSError, SyntaxError, ValueError):  # It has been moved or edited since it started.
+        return []
+    names = {}
+    for statement in body:
+        for node in ast.walk(statement) if getattr(statement, "name", "main") == "main" else ():
+            if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+                target = ast.unparse(node).partition("[")[0]
+                if target.partition(".")[0] in modules:
+                    names[target] = None
+    return list(names)
 
 
 def _is_users(module: object) -> bool:

@@ -42,11 +42,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.inherited = 0
         self.has_code = False  # Some function or class has travelled by value.
         self.functions: list[FunctionType] = []  # Those that have travelled by value.
+        self._ordinary: set[type] = set()  # Objects of these classes have been found to need nothing special.
         self._aliases: set[int] = set()
         self.lent: list[object] = []  # These objects must stay alive here until the pickle has been used.
 
     def reducer_override(self, value: Any) -> Reduction:
         kind = type(value)
+        if kind in self._ordinary and not self.inherited:
+            return NotImplemented
         if kind is FunctionType or isinstance(value, type):
             return self._definition(value)
         if kind is _Boundary:
@@ -76,6 +79,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return reduction
         if (kind is object or self.inherited) and _is_sentinel(value):
             return _sentinel(value)
+        if kind is not CodeType:
+            self._ordinary.add(kind)
         return NotImplemented
 
     def reduce_generator(self, generator: Any) -> Reduction:
