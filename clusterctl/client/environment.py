@@ -115,7 +115,7 @@ def _assigned_in_modules(script: str) -> list[str]:
         body = ast.parse(Path(script).read_bytes()).body
     except (OSError, SyntaxError, ValueError):  # It has been moved or edited since it started.
         return []
-    names = {}
+    names: dict[str, None] = {}
     for statement in body:
         for node in ast.walk(statement) if getattr(statement, "name", "main") == "main" else ():
             if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
