@@ -207,7 +207,7 @@ class Cluster(Executor):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None and issubclass(kind, KeyboardInterrupt):
-            self._session.end()
+            self._session.end(patient=False)
         else:
             self.shutdown()
 

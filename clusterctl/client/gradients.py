@@ -83,7 +83,10 @@ def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
         return getattr(type(item), "_make", type(item))(parts.values())
     twin = copy.copy(item)
     for key, part in parts.items():
-        twin.__setitem__(key, part) if isinstance(item, dict) else object.__setattr__(twin, key, part)
+        if isinstance(item, dict):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)
     return twin
 
 

@@ -17,7 +17,7 @@ from clusterctl.client.helper import Helper
 from clusterctl.core.rows import KEPT
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.limits import BATCH_BYTES, BATCH_CALLS, EXIT_SECONDS, QUEUE_BYTES
+from clusterctl.limits import BATCH_BYTES, BATCH_CALLS, EXIT_SECONDS, KILL_GRACE_SECONDS, QUEUE_BYTES
 from clusterctl.processes import Process
 from clusterctl.protocol import questions
 from clusterctl.protocol.codec import Message
@@ -161,17 +161,20 @@ class Job:
         with changed:
             return [handle for handles, _, _ in self.pending.values() for handle in handles]
 
-    def close(self) -> None:
-        """Return once the job's runners have finished what it left for their exit."""
-        with contextlib.suppress(TimeoutError):
-            answer = self.connection.answer(questions.CloseJob(self.id), _CLOSE_SECONDS)
-            if isinstance(answer, questions.Ok) and answer.text:
-                print(f"clusterctl: {answer.text}", file=sys.stderr)
-        self.connection.close()
-        if self._fetcher:
-            self._fetcher.stop()
-            self._fetcher.join()
-        self.callbacks.stop()
+    def close(self, patient: bool) -> None:
+        """If `patient`, return only once the job's runners have finished what it left for their exit."""
+        try:
+            with contextlib.suppress(TimeoutError):
+                seconds = _CLOSE_SECONDS if patient else KILL_GRACE_SECONDS
+                answer = self.connection.answer(questions.CloseJob(self.id), seconds)
+                if isinstance(answer, questions.Ok) and answer.text:
+                    print(f"clusterctl: {answer.text}", file=sys.stderr)
+        finally:
+            self.connection.close()
+            if self._fetcher:
+                self._fetcher.stop()
+                self._fetcher.join()
+            self.callbacks.stop()
 
     def disown(self) -> None:
         """In a forked child, which has none of the threads, so that whatever waited for them would wait for ever."""

@@ -58,6 +58,7 @@ class Session:
         job = self.job
         if id(self) not in _sessions:
             return
+        patient = False
         try:
             awaited = [handle for handle in self.own_calls() if self.private or not handle._kept]
             while awaited:
@@ -70,17 +71,18 @@ class Session:
             for handle in remote:
                 if self.private or not handle._kept:
                     handle._secure()
+            patient = True
         finally:
-            self.end()
+            self.end(patient)
 
-    def end(self) -> None:
-        """Cancel whatever is left."""
+    def end(self, patient: bool = True) -> None:
+        """Cancel whatever is left. Unless `patient`, as after Ctrl-C, runners get only a moment to exit."""
         self.closing = True
         if id(self) not in _sessions:
             return
         with self._ending:
             if self._unended.detach():
-                self._close()
+                self._close(patient)
         self.job.callbacks.join()  # Not under the lock, since a callback may be shutting down too.
         _sessions.pop(id(self), None)
 
@@ -89,11 +91,13 @@ def open_sessions() -> list[Session]:
     return [session for session in list(_sessions.values()) if not session.closing]
 
 
-def _close(job: Job, private: bool) -> None:
-    job.close()
-    if private:
-        lifecycle.take_down(job.folder, discard=True)
-        job.folder.remove()
+def _close(job: Job, private: bool, patient: bool = True) -> None:
+    try:
+        job.close(patient)
+    finally:
+        if private:
+            lifecycle.take_down(job.folder, discard=True)
+            job.folder.remove()
 
 
 @atexit.register

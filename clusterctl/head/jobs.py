@@ -11,6 +11,7 @@ from clusterctl.head.errands import Errands
 from clusterctl.head.ledger import Ledger
 from clusterctl.head.store import Store
 from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.limits import KILL_GRACE_SECONDS
 from clusterctl.processes import Process
 from clusterctl.protocol.chores import Chore, Refusal, invalid, unavailable, until
 from clusterctl.protocol.ids import handle_text
@@ -113,7 +114,7 @@ class Jobs:
         yield from until(lambda: not any(job.unsettled for job in active), STOP_SECONDS)
         for job in active:
             self._close(job)
-        yield from until(lambda: not any(map(self._errands.is_ending, active)))
+        yield from until(lambda: not any(map(self._errands.is_ending, active)), KILL_GRACE_SECONDS)
 
     def bury_clients(self) -> None:
         """A client that is merely silent keeps its job."""

@@ -19,6 +19,8 @@ from clusterctl.protocol.runners import Become, Exit
 
 IDLE_SECONDS = 300.0
 IDLE_PER_WORKER = 2
+# A runner that a job is still using is worth more, since jobs that take turns would import everything each time.
+IN_USE_PER_WORKER = 16
 LONGEST_BACK_OFF_SECONDS = 10.0
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS", "NUMBA", "RAYON")
 
@@ -134,7 +136,7 @@ class Pool:
         idle.sort(key=lambda runner: -runner.used)
         for worker in (*workers, None):
             for rank, runner in enumerate(runner for runner in idle if runner.worker is worker):
-                if rank >= IDLE_PER_WORKER or now - runner.used > IDLE_SECONDS:
+                if rank >= (IN_USE_PER_WORKER if runner.job else IDLE_PER_WORKER) or now - runner.used > IDLE_SECONDS:
                     self.retire(runner)
         owners = {runner.worker for runner in self.runners.values()}
         with contextlib.suppress(OSError):
@@ -173,7 +175,10 @@ class Pool:
             variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(character.gpus)}"]
             for other in self._idle():  # It may still hold their memory.
                 if other.character and not other.keys and set(other.character.gpus) & set(character.gpus):
-                    self.end(other, grace=0)
+                    if other.job:  # Its job may have left something for its exit.
+                        self.retire(other)
+                    else:
+                        self.end(other, grace=0)
         runner.character = character
         config = self._config
         place = config.name, self._host, character.root, config.cache

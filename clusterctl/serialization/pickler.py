@@ -29,6 +29,7 @@ Reduction = Any
 # In later versions of the format, the bytes depend on reference counts, so equal calls would not look equal.
 _STABLE_MARSHAL = 2
 CACHED_FUNCTION = type(functools.cache(int))
+_STATEFUL = frozenset(("__new__", "__slots__", "__reduce__", "__reduce_ex__", "__getstate__"))
 _ALIAS = getattr(typing, "TypeAliasType", None)
 _FRESH: dict[type, Callable[[], object]] = {_thread.LockType: threading.Lock, _thread.RLock: threading.RLock}
 
@@ -210,11 +211,11 @@ _REDUCERS: dict[Any, Callable[[Any], Reduction]] = {
 def _is_sentinel(value: object) -> bool:
     """Whether the object has nothing but its identity, like `dataclasses.MISSING`."""
     kind = type(value)
-    if kind is object:
-        return True
-    return (
-        kind.__bases__ == (object,) and "__dict__" in vars(kind) and not vars(value) and kind.__module__ != "__main__"
-    )
+    if kind.__bases__ != (object,):
+        return kind is object
+    # A class that is written in C, or that pickles itself, has state that `vars` does not show.
+    plain = "__dict__" in vars(kind) and _STATEFUL.isdisjoint(vars(kind))
+    return plain and not vars(value) and kind.__module__ != "__main__"
 
 
 def _sentinel(value: object) -> Reduction:

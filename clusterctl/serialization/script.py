@@ -32,6 +32,8 @@ class _Main(ModuleType):
         for names in (*of_the_call, _shared or {}, _classes):
             if name in names:
                 return names[name]
+        if name == "__file__":
+            return _replaced[0].__file__
         raise AttributeError(f"module '__main__' has no attribute {name!r}: no function of this call refers to it")
 
 
@@ -44,7 +46,7 @@ _replaced: list[ModuleType] = []
 
 
 def become_main() -> None:
-    """Stand in for `__main__`, so that a spawned process does not run the file that this one started from."""
+    """Stand in for `__main__`, whose own names are of no use to a call."""
     _replaced.append(sys.modules[_MAIN])
     sys.modules[_MAIN] = sys.modules["__mp_main__"] = _Main(_MAIN)
 

@@ -23,7 +23,9 @@ def like_this_process() -> list[Step]:
 
         from clusterctl.serialization import sharing
 
-        if method := multiprocessing.get_start_method(allow_none=True):
+        # Merely using the default sets it, and then a call could not choose another.
+        method = multiprocessing.get_start_method(allow_none=True)
+        if method not in (None, multiprocessing.get_all_start_methods()[0]):
             steps.append((set_start_method, (method,)))
         if tracker := sharing.lend_resource_tracker():
             steps.append((sharing.use_resource_tracker, (tracker,)))

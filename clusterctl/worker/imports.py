@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import marshal
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ from clusterctl.record.shelf import Shelf
 from clusterctl.worker import shadows
 from clusterctl.worker.frozen import sitecustomize as frozen
 
+_NAMES_A_MODULE = re.compile(rb"""\.py["']""")
 _started = time.time()
 
 
@@ -27,15 +29,20 @@ def freeze(become: Become) -> frozenset[str]:
     files = read_manifest(Shelf(Path(become.files)), become.environment.code)
     blobs = {become.root + file.path: f"{become.files}/{file.key}" for file in files}
     blobs = {path: blob for path, blob in blobs.items() if not path.startswith(PACKAGE)}
+    watch = False
     if blobs and become.scratch:
         index = private_folder(Path(become.scratch)) / f"{become.environment.code}-{os.path.basename(become.root)}"
         if not index.exists():
+            # Watching for writes slows some code by half, so it is kept for projects that could be generating code.
+            watch = any(_NAMES_A_MODULE.search(Path(blob).read_bytes()) for blob in blobs.values())
             with replacing(index) as file:
-                file.write(marshal.dumps(blobs, 2))
+                file.write(marshal.dumps((blobs, watch), 2))
+        _, watch = marshal.loads(index.read_bytes())
+        os.environ[frozen.REWRITTEN] = f"{become.scratch}/rewritten-{os.getpid()}-{time.time_ns()}"
         os.environ[frozen.INDEX] = str(index)
         paths = [os.path.dirname(frozen.__file__), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    frozen.install(blobs)
+    frozen.install(blobs, watch)
     folders = [become.root + folder for folder in become.environment.path]
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     shadows.separate(folders, blobs)

@@ -26,7 +26,7 @@ from clusterctl.worker.failures import Failure, error_for
 from clusterctl.worker.readings import Readings
 from clusterctl.worker.state import ProcessState
 
-# A runner is replaced once earlier tasks have left this share of a task's memory limit in use.
+# A runner is replaced once it has grown by this share of a task's memory limit since its first task.
 LEFTOVER_SHARE = 0.5
 
 
@@ -47,6 +47,7 @@ class Runner:
         self._job_is_new = self._has_run = False
         self._state: ProcessState | None = None  # A runner of commands has none.
         self._base_bytes = 0  # The memory that it had in use before any task ran.
+        self._first_leftover: int | None = None
         self._interruptible = self._interrupted = False
         self._folder = "/"
         self._broken: Error | None = None
@@ -102,7 +103,8 @@ class Runner:
             return False
         if self._broken or imports.outdated() or self._readings.changed():
             return True
-        return self._state is not None and not self._state.suits(_module_of(spec))
+        state = self._state
+        return state is not None and not (state.suits(_module_of(spec)) and (not self._has_run or state.is_unchanged()))
 
     def _make_room(self, spec: Spec) -> bool:
         """Tell the node what memory is not this task's. Give False if a new runner should take the task instead."""
@@ -110,7 +112,10 @@ class Runner:
         if spec.kind != COMMAND:
             pids = [os.getpid(), *(process.pid for process in processes.descendants())]
             leftover = max(0, sum(map(system.resident_bytes, pids)) - self._base_bytes)
-        if leftover > LEFTOVER_SHARE * spec.options.memory and self._has_run and not self._calls.residents:
+        if self._has_run and self._first_leftover is None:  # Most of that is imports, which a new runner would repeat.
+            self._first_leftover = leftover
+        growth = leftover - (leftover if self._first_leftover is None else self._first_leftover)
+        if growth > LEFTOVER_SHARE * spec.options.memory and not self._calls.residents:
             return False
         self._channel.tell(Leftover(leftover))
         return True
@@ -121,7 +126,7 @@ class Runner:
         try:
             if spec.kind == TRIAL:
                 return Done(run.id, run.task, 0.0, [Value(JSON, "NoneType", 4, b"null")])
-            self._has_run = True
+            self._has_run |= spec.kind != DESCRIBE
             self._enter_folder()
             if assign.seat:
                 from clusterctl.worker.parcels import Ring

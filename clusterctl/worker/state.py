@@ -16,6 +16,7 @@ from typing import Any
 
 from clusterctl.limits import MIB
 from clusterctl.worker import openfiles
+from clusterctl.worker.frozen import sitecustomize
 
 # A module's data past this size is not compared, and so counts as changed.
 _COMPARED_BYTES = 64 * MIB
@@ -42,8 +43,8 @@ class ProcessState:
         self._baseline = now
 
     def suits(self, module: str) -> bool:
-        """Whether a job of that module would find the process as a new one would be."""
-        return self._module in ("", module) and self.is_unchanged()
+        """Whether the imports so far have changed only what a job of that module would change itself."""
+        return self._module in ("", module)
 
     def is_unchanged(self) -> bool:
         now = self._look()
@@ -73,6 +74,7 @@ class ProcessState:
             "signals": [signal.getsignal(number) for number in _SIGNALS],
             "warnings": [each for each in warnings.filters if each[1] is None and each[2] is Warning],
             "logging": _logging(),
+            "rewritten": sitecustomize.rewritten(),
             "arithmetic": _arithmetic(),
             "modules": self._module_data(),
         }
@@ -108,8 +110,21 @@ def _summary(value: Any, modules: set[str]) -> object:
                 cells.append(cell.cell_contents)
         data = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values(), *cells]
         return id(value), [_summary(each, set()) for each in data]
-    is_code = isinstance(value, ModuleType | type | _thread.LockType | _thread.RLock) or hasattr(type(value), "__get__")
-    return id(value) if is_code else _checksum(value)
+    return _checksum(value)
+
+
+class _Summariser(pickle.Pickler):
+    """Pickles only to compare, so what cannot change stands for itself by its id."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)  # Asking the object would wake a lazy proxy.
+        is_array = issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ()))
+        fixed = issubclass(kind, ModuleType | type | _thread.LockType | _thread.RLock) or hasattr(kind, "__get__")
+        if value is not int and (fixed or (is_array and not value.flags.writeable)):
+            return int, (id(value),)
+        if hasattr(kind, "nbytes") and value.nbytes > _COMPARED_BYTES:  # Pickling it could copy it whole.
+            raise OverflowError
+        return NotImplemented
 
 
 def _arithmetic() -> object:
@@ -152,7 +167,7 @@ class _Checksum:
 def _checksum(value: object) -> object:
     checksum = _Checksum()
     try:
-        pickle.Pickler(checksum, 5).dump(value)
+        _Summariser(checksum, 5).dump(value)
     except Exception:  # What is too large or cannot be pickled, such as an iterator, counts as changed.
         return object()
     return checksum.value

@@ -149,6 +149,12 @@ PROGRAMS = {
                 calls = pool.submit(np.divide, 1.0, 0.0), pool.submit(warnings.warn, "careful")
                 return pool.submit(third).result(), [call.exception() for call in calls]
     """,
+    "a partial that a module has too": """
+        import string
+        string.scorer = scorer = functools.partial(pow, 5)
+        def use(): return scorer(2)
+        def main(Pool): return once(Pool, use)
+    """,
     "pickle inside a call": """
         @dataclasses.dataclass
         class Row: n: int

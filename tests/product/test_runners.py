@@ -66,6 +66,45 @@ def test_an_iterator_starts_again_for_each_job(lab):
     assert [lab("submit", "--on", "0", "model:run").stdout for _ in range(2)] == ["0\n"] * 2
 
 
+def test_a_module_with_awkward_globals_is_imported_once_and_its_data_is_not_copied(lab):
+    program = """
+        import numpy, resource
+        class Lazy:
+            __class__ = property(lambda self: 1 / 0)
+        SETTINGS, TABLE = Lazy(), {"same": lambda x: x}
+        DATA = numpy.memmap("data", mode="w+", shape=1 << 30)
+        with open("imports", "a") as file: file.write("x")
+        def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    """
+    lab.write("model.py", program)
+    assert int(lab("submit", "--on", "local1", "model:peak").stdout) < 500_000
+    assert (lab.folder / "imports").read_text() == "x"
+
+
+def test_clients_that_take_turns_keep_their_runners(lab):
+    clients = [clusterctl.connect().options(on=0) for _ in range(5)]
+    pids = [client.submit(os.getpid).result() for client in clients]
+    round = lab.json("status")[0]["ring"]["round"]
+    wait_until(lambda: lab.json("status")[0]["ring"]["round"] > round + 2)  # The node has tidied up since.
+    assert [client.submit(os.getpid).result() for client in clients] == pids
+    for client in clients:
+        client.shutdown()
+
+
+def test_ctrl_c_while_a_runner_is_slow_to_exit_leaves_nothing(shell):
+    program = """
+        import os, signal, threading, clusterctl
+        def linger(caller):
+            threading.main_thread().join()
+            os.kill(caller, signal.SIGINT)
+            threading.Event().wait()
+        with clusterctl.local(1) as cluster:
+            cluster.submit(lambda pid: threading.Thread(target=linger, args=[pid]).start(), os.getpid())
+    """
+    done = subprocess.run([sys.executable, shell.write("main.py", program)], capture_output=True, text=True)
+    assert (done.stderr.splitlines()[-1], shell.clusters()) == ("KeyboardInterrupt", [])
+
+
 def test_two_open_clients_do_not_share_a_runner(lab):
     with clusterctl.connect().options(on=0) as one, clusterctl.connect().options(on=0) as other:
         one.submit(lambda: os.environ.update(MODE="one")).result()
@@ -156,15 +195,21 @@ def test_old_code_does_not_poison_a_cache_that_is_keyed_on_the_source(lab, libra
 
 
 def test_code_that_a_task_generates_is_read_back_as_it_wrote_it(lab):
-    lab.write("made.py", "print('old')")
+    for name in ("made.py", "sibling.py", "shell.py"):
+        lab.write(name, "print('old')")
     program = """
         import pathlib, subprocess, sys
         def run():
             pathlib.Path("made.py").write_text("print('new')")
-            return subprocess.check_output([sys.executable, "made.py"], text=True)
+            subprocess.run([sys.executable, "-c", "open('sibling.py', 'w').write('print(2)')"])
+            subprocess.run("echo 'print(3)' > shell.py", shell=True)
+            return [subprocess.check_output([sys.executable, name], text=True) for name in NAMES]
+        NAMES = "made.py", "sibling.py", "shell.py"
     """
     lab.write("model.py", program)
-    assert lab("submit", "model.py:run").stdout == "new\n"
+    done = lab("submit", "model.py:run")
+    assert json.loads(done.stdout) == ["new\n", "2\n", "old\n"]
+    assert "shell.py has changed, but the job runs it as it was submitted" in done.stderr
 
 
 # Stopping a call beside values that live in its runner.

@@ -115,8 +115,10 @@ class _Flow:
             self._pass(arguments, numbered=name != "set")
             self._wrapped(name, arguments)  # It may run them, as a function that retries does.
         elif words[0].text.lstrip('"').startswith("$"):
-            is_shell = self._shell_variables.intersection(words[0].sources)
-            self._shell(arguments) if is_shell else self._wrapped(name, arguments)
+            if self._shell_variables.intersection(words[0].sources):
+                self._shell(arguments)
+            else:
+                self._wrapped(name, arguments)
         elif name in ("for", "select") and arguments:
             self._send(arguments[1:], arguments[0].text)
         elif name == "[[":

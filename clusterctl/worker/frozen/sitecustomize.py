@@ -12,7 +12,8 @@ from importlib import machinery, util
 
 # This variable names the file that maps each frozen path to its content, in a folder that lasts as long as the node.
 INDEX = "CLUSTERCTL_FROZEN"
-# This one lists the frozen paths that the job has since written itself, and so means to read back.
+# This one names a file that lists the frozen paths which the job has written itself, and so means to read back. The
+# name ends with the time at which the runner started, in nanoseconds.
 REWRITTEN = "CLUSTERCTL_REWRITTEN"
 
 _LOADERS = (
@@ -30,7 +31,14 @@ _open_source = tokenize.open
 
 
 def _blob(path: "Any") -> "str | None":
-    return (blobs.get(path) or blobs.get(os.path.realpath(path))) if isinstance(path, str) else None
+    if not isinstance(path, str):
+        return None
+    path = path if path in blobs else os.path.realpath(path)
+    return blobs[path] if path in blobs and os.fsencode(path) not in rewritten() else None
+
+
+def rewritten() -> "list[bytes]":
+    return (_read(os.environ.get(REWRITTEN, "")) or b"").split(b"\0")
 
 
 def _read(path: str) -> "bytes | None":
@@ -49,8 +57,13 @@ class Loader(machinery.SourceFileLoader):
 
     def get_code(self, fullname: "str | None") -> "Any":
         source = self.get_data(self.path)
-        edited = source != _read(self.path)
-        return self.source_to_code(source, _copy(self.path, source) if edited else self.path)
+        if source == _read(self.path) or INDEX not in os.environ:
+            return self.source_to_code(source, self.path)
+        # An edit cannot be told from what another program of the task's wrote, such as a code generator.
+        started = int(os.environ.get(REWRITTEN, "").rpartition("-")[2] or 0)
+        if os.path.exists(self.path) and os.stat(self.path).st_ctime_ns > started:
+            print(f"clusterctl: {self.path} has changed, but the job runs it as it was submitted", file=sys.stderr)
+        return self.source_to_code(source, _copy(self.path, source))
 
 
 def _copy(path: str, source: bytes) -> str:
@@ -117,24 +130,23 @@ def _note_writes(event: str, details: "tuple[Any, ...]") -> None:
         return
     if not isinstance(name, int) and os.fsdecode(name).endswith(".py"):
         path = os.path.abspath(os.fsdecode(name))
-        if blobs.pop(path, None):
-            os.environ[REWRITTEN] = os.pathsep.join([os.environ.get(REWRITTEN, ""), path])
+        if _blob(path) and REWRITTEN in os.environ:
+            with open(os.environ[REWRITTEN], "ab") as file:
+                file.write(os.fsencode(path) + b"\0")
 
 
-def install(frozen: "dict[str, str]") -> None:
-    """From now on, import those paths from that content."""
+def install(frozen: "dict[str, str]", watch: bool) -> None:
+    """From now on, import those paths from that content. With `watch`, notice when this process writes one."""
     blobs.update(frozen)
     for path in frozen:
         while os.path.dirname(path) not in folders:
             path = os.path.dirname(path)
             folders.add(path)
-    for path in os.environ.get(REWRITTEN, "").split(os.pathsep):
-        blobs.pop(path, None)
     sys.path_hooks[:0] = [_FolderFinder, _ScriptFinder]
     sys.path_importer_cache.clear()
     # Tracebacks, `inspect` and joblib's cache read a function's source through this, long after its import.
     tokenize.open = lambda filename: _open_source(_blob(filename) or filename)
-    if hasattr(sys, "addaudithook"):
+    if watch and hasattr(sys, "addaudithook"):
         sys.addaudithook(_note_writes)
 
 
@@ -143,7 +155,7 @@ def _start_child() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != here]
     index = _read(os.environ.get(INDEX, ""))
     if index:
-        install(marshal.loads(index))
+        install(*marshal.loads(index))
     # This module hides the interpreter's own, if it has one.
     hidden = machinery.PathFinder.find_spec("sitecustomize")
     if hidden and hidden.loader:
