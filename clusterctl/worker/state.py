@@ -92,12 +92,13 @@ class ProcessState:
             if type(module) is ModuleType and vars(module).get("__file__") in self._project
         ]
         names = {module.__name__ for module in owners}
-        owners += [each for m in owners for each in vars(m).values() if type(each) is type and each.__module__ in names]
+        classes = [each for module in owners for each in list(vars(module).values()) if issubclass(type(each), type)]
+        owners += [each for each in classes if each.__module__ in names]
         return {
             (owner.__name__, name): _summary(value, names)
             for owner in owners
             for name, value in list(vars(owner).items())
-            if not name.startswith("__")
+            if not name.startswith(("__", "_abc_"))
         }
 
 
