@@ -14,7 +14,7 @@ from typing import NamedTuple
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.processes import Process
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.disk import private_folder, replacing
+from clusterctl.protocol.disk import exists, private_folder, replacing
 from clusterctl.protocol.members import Member, Settings
 
 DEFAULT = "default"
@@ -76,7 +76,7 @@ class ClusterFolder:
         return self.path / "nodes" / name.replace("/", "_")
 
     def exists(self) -> bool:
-        return (self.path / "cluster").exists()
+        return exists(self.path / "cluster")
 
     def config(self) -> ClusterConfig:
         try:

@@ -41,6 +41,15 @@ def stamp(path: str | Path) -> Stamp | None:
     return stat.st_ctime_ns, stat.st_size, stat.st_ino
 
 
+def exists(path: Path) -> bool:
+    """Raise if the path cannot be looked at. From Python 3.14, `Path.exists` would say that it is not there."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def size_of(path: Path) -> int:
     """0 if it is not there."""
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.codec import Malformed
+from clusterctl.protocol.disk import exists
 
 FORMAT = 1
 _APPLICATION = 0x636C6374
@@ -55,7 +56,7 @@ def reading(path: Path) -> Iterator[None]:
 def open_to_read(path: Path) -> sqlite3.Connection:
     """A missing record reads as an empty one."""
     with reading(path):
-        if not path.exists():
+        if not exists(path):
             return in_memory()
         # SQLite would otherwise make files beside it, which a full or unwritable disk does not allow.
         settled = not os.path.exists(f"{path}-wal") and not os.access(path.parent, os.W_OK)
@@ -72,7 +73,7 @@ def open_to_read(path: Path) -> sqlite3.Connection:
 
 def open_to_write(path: Path) -> sqlite3.Connection:
     with reading(path):
-        if path.exists():
+        if exists(path):
             with contextlib.closing(open_to_read(path)) as database:
                 if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                     raise sqlite3.DatabaseError(" ".join(verdict.split()))
