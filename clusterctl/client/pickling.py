@@ -72,10 +72,16 @@ class Depot:
         return key
 
 
+class CarriesCode(Exception):
+    """Ends the pickling of arguments that cannot travel apart from their function."""
+
+
 class Packing(Pickler):
     """Pickles the parts of one call, in order and with one memo, so that an object that they share stays one object."""
 
-    def __init__(self, job: Job, depot: Depot) -> None:
+    def __init__(self, job: Job, depot: Depot, apart: bool = False) -> None:
+        """With `apart`, the first function or class that would travel by value raises `CarriesCode`."""
+        self._apart = apart
         self._file = io.BytesIO()
         super().__init__(self._file)
         self.inputs: dict[int, Handle[Any]] = {}  # Held, so that none is released before the call is queued.
@@ -130,7 +136,10 @@ class Packing(Pickler):
         if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
             return values.copy_input, (self._store(value),)
         self.modules.add(type(value).__module__)
-        return super().reducer_override(value)
+        reduction = super().reducer_override(value)
+        if self._apart and self.has_code:
+            raise CarriesCode
+        return reduction
 
     def reduce_generator(self, generator: Any) -> Reduction:
         reduction = super().reduce_generator(generator)

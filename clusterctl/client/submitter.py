@@ -1,5 +1,6 @@
 """Turning a function, its arguments and its options into a spec and a call."""
 
+import contextlib
 import functools
 import hashlib
 import pickle
@@ -13,7 +14,7 @@ from clusterctl.client.environment import Surroundings
 from clusterctl.client.functions import ATOMS, Fingerprint
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.client.job import Job, Round
-from clusterctl.client.pickling import Depot, Packing, failing
+from clusterctl.client.pickling import CarriesCode, Depot, Packing, failing
 from clusterctl.errors import ClusterError
 from clusterctl.limits import INLINE_BYTES
 from clusterctl.protocol import values
@@ -146,13 +147,14 @@ class Submitter:
     ) -> tuple[Call, Packing]:
         """A function that nothing can change is pickled apart from its arguments, and only once."""
         known = known or self._learn(function, options, environment)
-        packing = Packing(self._job, self.depot)
         if known:
-            _, payload = self._pickle(packing, None, args, kwargs)
             # A function or class among the arguments may be one that the function itself refers to.
-            if not packing.has_code and not dask.shuffles_through_disk(packing.modules):
-                return Call(known.spec, payload, tuple(packing.inputs)), packing
-            packing = Packing(self._job, self.depot)
+            with contextlib.suppress(CarriesCode):
+                packing = Packing(self._job, self.depot, apart=True)
+                _, payload = self._pickle(packing, None, args, kwargs)
+                if not dask.shuffles_through_disk(packing.modules):
+                    return Call(known.spec, payload, tuple(packing.inputs)), packing
+        packing = Packing(self._job, self.depot)
         code, payload = self._pickle(packing, function, args, kwargs)
         if dask.shuffles_through_disk(packing.modules):
             options = options._replace(on=self._shuffle_node, at_most_once=True, retries=0)
@@ -170,7 +172,7 @@ class Submitter:
     ) -> tuple[bytes, bytes]:
         try:
             return packing.whole(function) if function is not None else b"", packing.arguments(args, kwargs)
-        except ClusterError:
+        except (ClusterError, CarriesCode):
             raise
         except Exception as error:
             packing.inputs.clear()

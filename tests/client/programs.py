@@ -48,6 +48,12 @@ PROGRAMS = {
         def main(Pool):
             with Pool(1) as pool: return list(pool.map(draw, range(5)))
     """,
+    "a generator of a function that is an argument starts from its seed": """
+        import operator
+        rng = random.Random(4)
+        def draw(): return rng.random()
+        def main(Pool): return once(Pool, operator.call, draw)
+    """,
     "a generator that is an argument is copied": """
         def draw(rng): return rng.random()
         def main(Pool):
