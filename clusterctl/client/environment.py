@@ -1,6 +1,7 @@
 """The environment of a Python client's calls, which follows what the client itself has imported."""
 
 import ast
+import functools
 import os
 import sys
 from pathlib import Path
@@ -109,20 +110,20 @@ _LIBRARY = os.path.dirname(os.__file__)
 def _assigned_in_modules(script: str) -> list[str]:
     """Give the attributes of the user's own modules that the script's top level or its `main` assigns to."""
     modules = {name for name, each in list(vars(sys.modules["__main__"]).items()) if _is_users(each)}
-    if not modules:
-        return []
+    return [target for target in _assigned(script) if target.partition(".")[0] in modules] if modules else []
+
+
+@functools.cache
+def _assigned(script: str) -> list[str]:
+    """The script is parsed only once, though a client may look at its environment before each round of calls."""
     try:
         body = ast.parse(Path(script).read_bytes()).body
     except (OSError, SyntaxError, ValueError):  # It has been moved or edited since it started.
         return []
-    names: dict[str, None] = {}
-    for statement in body:
-        for node in ast.walk(statement) if getattr(statement, "name", "main") == "main" else ():
-            if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-                target = ast.unparse(node).partition("[")[0]
-                if target.partition(".")[0] in modules:
-                    names[target] = None
-    return list(names)
+    nodes = (node for statement in body if getattr(statement, "name", "main") == "main" for node in ast.walk(statement))
+    targets = (node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript))
+    stored = (ast.unparse(node).partition("[")[0] for node in targets if isinstance(node.ctx, ast.Store))
+    return list(dict.fromkeys(stored))
 
 
 def _is_users(module: object) -> bool:

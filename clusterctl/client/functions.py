@@ -2,12 +2,11 @@
 
 import dis
 import functools
-import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from clusterctl.serialization.pickler import CACHED_FUNCTION
+from clusterctl.serialization.pickler import CACHED_FUNCTION, importable
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _ABSENT = object()
@@ -41,7 +40,7 @@ def _constant(value: Any, bindings: list[_Binding], seen: set[int]) -> bool:
         return all(_constant(item, bindings, seen) for item in value)
     if kind is BuiltinFunctionType:
         return isinstance(value.__self__, ModuleType)
-    if _importable(value):
+    if (kind is FunctionType or isinstance(value, type)) and importable(value):  # It travels by name.
         return True
     if kind is CACHED_FUNCTION:  # Its cache then lasts from call to call, as it would in the caller.
         seen.add(id(value))
@@ -63,14 +62,6 @@ def _contents(cell: Any) -> object:
         return cell.cell_contents
     except ValueError:
         return _ABSENT
-
-
-def _importable(value: Any) -> bool:
-    """Such a function or class travels by name."""
-    if type(value) is not FunctionType and not isinstance(value, type):
-        return False
-    module = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
-    return getattr(module, value.__qualname__, None) is value
 
 
 @functools.lru_cache(maxsize=1024)

@@ -62,7 +62,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CodeType:  # Cloudpickle drops the file's name, and with it the source in tracebacks.
             with contextlib.suppress(ValueError):
                 return marshal.loads, (marshal.dumps(value, _STABLE_MARSHAL),)
-        if kind is _ALIAS and not _importable(value):
+        if kind is _ALIAS and not importable(value):
             if id(value) in self._aliases:  # It refers to itself, which only its name can stand for.
                 return str, (value.__name__,)
             self._aliases.add(id(value))
@@ -150,14 +150,15 @@ def _with_annotations_as_text(function: Any) -> FunctionType:
     return twin
 
 
-def _importable(value: Any) -> bool:
+def importable(value: Any) -> bool:
+    """Whether another process can find the object by its module and name."""
     module = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
     path = getattr(value, "__qualname__", None) or getattr(value, "__name__", "")
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module) is value
 
 
 def _cached_function(wrapper: Any) -> Reduction:
-    if _importable(wrapper):
+    if importable(wrapper):
         return NotImplemented
     attributes = {name: each for name, each in vars(wrapper).items() if name != "cache_parameters"}
     return make_cached_function, (wrapper.__wrapped__, wrapper.cache_parameters()), attributes
@@ -187,7 +188,7 @@ def _weak_mapping(mapping: Any) -> Reduction:
 
 def _typing_name(construct: Any) -> Reduction:
     """These pickle themselves as a name, which another process cannot look up in a script or a function."""
-    if _importable(construct):
+    if importable(construct):
         return NotImplemented
     kind: Any = type(construct)
     meaning = [getattr(construct, name) for name in ("__supertype__", "__value__") if hasattr(construct, name)]
@@ -239,7 +240,7 @@ def _sentinels(module_count: int) -> dict[int, tuple[object, str, str]]:
 
 def find_sentinel(module: str, name: str, kind: type) -> object:
     try:
-        return getattr(importlib.import_module(module), name)
+        return generators.find(module, name)
     except (ImportError, AttributeError):  # Then no code here can compare anything with it.
         return object.__new__(kind)
 

@@ -73,8 +73,8 @@ def reduce(value: Any, inherited: bool) -> tuple[Any, ...] | None:
     special = reduction.ForkingPickler._extra_reducers.get(kind)  # type: ignore[attr-defined]
     if special and special.__module__ == "multiprocessing.sharedctypes":
         return _as_for_child(lambda: special(value))
-    if kind.__module__.partition(".")[2] in ("queues", "synchronize", "sharedctypes"):
-        return _as_for_child(lambda: value.__reduce_ex__(5)) if kind.__module__.startswith("multiprocessing") else None
+    if kind.__module__ in ("multiprocessing.queues", "multiprocessing.synchronize", "multiprocessing.sharedctypes"):
+        return _as_for_child(lambda: value.__reduce_ex__(5))
     return None
 
 

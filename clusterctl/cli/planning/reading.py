@@ -5,7 +5,6 @@ import io
 import os
 import re
 import stat
-import tempfile
 import zlib
 from collections.abc import Iterator
 from typing import IO
@@ -58,6 +57,8 @@ def bounded(origin: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _spooled(origin: str, file: io.BufferedIOBase, format: str) -> bytes:
+    import tempfile  # Most jobs read no pipe, and should not wait for this.
+
     spool: IO[bytes]
     with tempfile.SpooledTemporaryFile(16 * CHUNK_BYTES) as spool:
         for chunk in bounded(origin, _checked_chunks(origin, file, format)):

@@ -224,11 +224,11 @@ class Template:
             if column not in used:
                 continue
             for row, cell in enumerate(source.cells[index]):
-                if found := _UNUSABLE.search(cell_text(cell)):
+                if found := _UNUSABLE.search(text := cell_text(cell)):
                     what = "a NUL character" if found[0] == "\0" else f"the broken character {found[0]!a}"
                     raise InvalidRequest(f"{source.place(row, index)}: it holds {what}, which no command or path can")
                 try:
-                    os.fsencode(cell_text(cell))
+                    os.fsencode(text)
                 except UnicodeEncodeError as error:
                     problem = f"{source.place(row, index)}: this locale's encoding, {error.encoding}, cannot hold it"
                     raise InvalidRequest(f"{problem}\nSet LC_ALL=C.UTF-8.") from None
