@@ -14,8 +14,8 @@ import clusterctl
 from benchmarks import tools
 from benchmarks.tools import check, table, wait_for
 from clusterctl.client.connection import Connection
-from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.protocol.questions import GetStatus, Status
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.client import GetStatus, Status
 
 TASKS, DEAD_AFTER = 30, 10
 

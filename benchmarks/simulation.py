@@ -13,10 +13,10 @@ import time
 from collections import defaultdict
 from unittest import mock
 
-from clusterctl.limits import HEARTBEAT_SECONDS
+from clusterctl.base.limits import HEARTBEAT_SECONDS
 from clusterctl.protocol.codec import encode
-from clusterctl.protocol.messages import Token, Took
-from clusterctl.protocol.work import Options
+from clusterctl.protocol.model import Options
+from clusterctl.protocol.node import Ack, Token
 from tests.core.simulation import Script, Simulation
 
 WORKERS = 32
@@ -66,7 +66,7 @@ def ring_round(sim):
     sizes, latencies = defaultdict(list), []
 
     def weigh(message):
-        if isinstance(message, Token | Took):
+        if isinstance(message, Token | Ack):
             sizes[message.round].append(len(encode([message])))
 
     with mock.patch.object(sim, "on_ring_message", weigh):

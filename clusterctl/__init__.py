@@ -1,7 +1,10 @@
 """Run functions and commands on a few machines. The names below are the whole API; every submodule is private."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from clusterctl._moved import MovedModules
 
 if TYPE_CHECKING:
     from clusterctl.client.cluster import Cluster, ClusterExecutor, connect, local
@@ -18,10 +21,11 @@ if TYPE_CHECKING:
         TaskTimeout,
         WorkerLost,
     )
-    from clusterctl.worker.collectives import all_gather, all_reduce, barrier, broadcast
-    from clusterctl.worker.context import context, worker_index
+    from clusterctl.runner.collectives import all_gather, all_reduce, barrier, broadcast
+    from clusterctl.runner.context import context, worker_index
 
 __version__ = "0.1.0"
+sys.meta_path.append(MovedModules())
 
 __all__ = [
     "Cluster",
@@ -53,8 +57,8 @@ _HOMES = {
     **dict.fromkeys(__all__, "errors"),
     **dict.fromkeys(["Cluster", "ClusterExecutor", "connect", "local"], "client.cluster"),
     **dict.fromkeys(["Handle", "PerWorker"], "client.handles"),
-    **dict.fromkeys(["all_gather", "all_reduce", "barrier", "broadcast"], "worker.collectives"),
-    **dict.fromkeys(["context", "worker_index"], "worker.context"),
+    **dict.fromkeys(["all_gather", "all_reduce", "barrier", "broadcast"], "runner.collectives"),
+    **dict.fromkeys(["context", "worker_index"], "runner.context"),
 }
 
 if not TYPE_CHECKING:

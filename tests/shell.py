@@ -6,8 +6,8 @@ import subprocess
 import sys
 import textwrap
 
-from clusterctl import processes
-from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.base import processes
+from clusterctl.launch.folders import ClusterFolder
 
 CLUSTERCTL = [sys.executable, "-m", "clusterctl"]
 

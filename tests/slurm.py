@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from clusterctl.protocol.disk import tail
+from clusterctl.base.files import tail
 from tests.servers import required, unavailable, wait_until
 
 PROGRAMS = ["slurmctld", "slurmd", "munged", "sbatch", "squeue", "scancel", "sinfo", "unshare", "nsenter", "ip"]

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from clusterctl import processes
-from clusterctl.processes import Process
-from clusterctl.protocol.disk import tail
+from clusterctl.base import processes
+from clusterctl.base.files import tail
+from clusterctl.base.processes import Process
 from tests.servers import required, wait_until
 
 # Everything that a login starts inherits its host's folder in this variable.

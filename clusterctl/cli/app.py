@@ -11,35 +11,35 @@ from typing import NoReturn
 import typer
 
 import clusterctl
-from clusterctl.cli import terminal
 from clusterctl.cli.parsing import MARKS, Command, build
+from clusterctl.cli.views import terminal
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleLost, HandleNotFound, InvalidRequest
 
 # By heading in the help: each command and its `module:function` in this package. Only the one that runs is imported.
 SECTIONS = {
     "Clusters": {
-        "up": "operating.up:up",
-        "down": "operating.down:down",
-        "status": "operating.status:status",
-        "doctor": "operating.doctor:doctor",
+        "up": "commands.up:up",
+        "down": "commands.down:down",
+        "status": "commands.status:status",
+        "doctor": "commands.doctor:doctor",
     },
     "Jobs": {
-        "submit": "submitting.commands:submit",
-        "run": "submitting.commands:run",
-        "retry": "submitting.commands:retry",
-        "jobs": "querying.jobs:jobs",
-        "wait": "querying.jobs:wait",
-        "results": "querying.jobs:results",
-        "cancel": "querying.jobs:cancel",
-        "logs": "querying.logs:logs",
-        "why": "querying.why:why",
-        "inspect": "querying.inspect:inspect",
+        "submit": "commands.submit:submit",
+        "run": "commands.submit:run",
+        "retry": "commands.submit:retry",
+        "jobs": "commands.jobs:jobs",
+        "wait": "commands.jobs:wait",
+        "results": "commands.jobs:results",
+        "cancel": "commands.jobs:cancel",
+        "logs": "commands.logs:logs",
+        "why": "commands.why:why",
+        "inspect": "commands.inspect:inspect",
     },
     "Values": {
-        "handles": "querying.values:handles",
-        "put": "querying.values:put",
-        "get": "querying.get:get",
-        "rm": "querying.values:rm",
+        "handles": "commands.values:handles",
+        "put": "commands.values:put",
+        "get": "commands.values:get",
+        "rm": "commands.values:rm",
     },
 }
 COMMANDS = {name: home for section in SECTIONS.values() for name, home in section.items()}

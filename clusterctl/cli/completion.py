@@ -8,7 +8,7 @@ from typer.core import TyperArgument, TyperOption
 
 from clusterctl.cli.manual import describe
 from clusterctl.cli.parsing import Command
-from clusterctl.cli.terminal import one_line
+from clusterctl.cli.views.terminal import one_line
 from clusterctl.errors import InvalidRequest
 
 _BASH = r"""# Written by `clusterctl --completion bash`. Source it, or install it for bash-completion.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from clusterctl.errors import ClusterError
-from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.launch.folders import ClusterFolder
 
 if TYPE_CHECKING:
     from clusterctl.record.reader import Record
@@ -46,14 +46,14 @@ def complete_jobs(context: typer.Context) -> list[tuple[str, str]]:
 
 def complete_handles(context: typer.Context, incomplete: str) -> list[tuple[str, str]]:
     """Jobs, and after `JOB.` its tasks or after `JOB.TASK:` its outputs."""
-    from clusterctl.protocol.ids import Typed, number_of
+    from clusterctl.protocol.ids import ParsedId, number_of
 
     job, dot, rest = incomplete.rpartition(".")
     if not dot:
         return complete_jobs(context)
     with contextlib.suppress(ClusterError), _record(context) as record:
         digits = rest.partition(":")[0]
-        first = Typed.parse(f"{job}.{digits or 1}")
+        first = ParsedId.parse(f"{job}.{digits or 1}")
         tasks = itertools.islice(record.tasks(record.find_job(first), first.number or 1), MOST)
         return [
             (f"{job}.{number_of(task.id)}{output}", task.progress.state)

@@ -19,9 +19,9 @@ from clusterctl.client.options import Choices, ChoicesButOutputs
 from clusterctl.client.pickling import initializer_for
 from clusterctl.client.session import Session, open_sessions
 from clusterctl.errors import HandleNotFound, InvalidRequest
-from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.protocol.ids import Typed, task_id
-from clusterctl.protocol.work import Options
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.ids import ParsedId, task_id
+from clusterctl.protocol.model import Options
 from clusterctl.serialization import startup
 
 T = TypeVar("T")
@@ -149,7 +149,7 @@ class Cluster(Executor):
         job.inspect(task_id(job.id, 1))  # Once this is answered, the record has all of this client's own calls.
         with contextlib.closing(Record.open(job.folder.record)) as record:
             try:
-                typed = Typed.parse(str(id))
+                typed = ParsedId.parse(str(id))
                 row = record.find_job(typed)
             except InvalidRequest as error:
                 raise HandleNotFound(f"handle {id}: {error}") from None
@@ -282,7 +282,9 @@ def connect(name: str | None = None) -> Cluster:
 def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequence[startup.Step] = ()) -> Session:
     """Start a cluster whose runners are like this process, and have then taken those further steps."""
     size = None if workers is None else options.whole("workers", workers, 1)
-    wish = lifecycle.Wish(lifecycle.local_members(options.whole("nodes", nodes, 1), size), private=True, trial=False)
+    wish = lifecycle.ClusterRequest(
+        lifecycle.local_members(options.whole("nodes", nodes, 1), size), private=True, trial=False
+    )
     lent: list[object] = []
     initializer = initializer_for([*startup.like_this_process(), *steps], lent)
     lifecycle.bring_up(folder := lifecycle.private_cluster("local"), wish)

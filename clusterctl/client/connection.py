@@ -1,4 +1,7 @@
-"""A client's connection to the head, kept up by a thread of its own."""
+"""A client's connection to the head, kept up by a thread of its own.
+
+Asking for a cluster's status, again and again, while heads come and go.
+"""
 
 import queue
 import threading
@@ -6,22 +9,24 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar
 
-from clusterctl.client.echo import Echo
+from clusterctl.base.limits import RECONNECT_SECONDS
+from clusterctl.base.processes import Process
+from clusterctl.client.echo import OutputEcho
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.clusters import ClusterFolder, head_address, owns_sockets
-from clusterctl.limits import RECONNECT_SECONDS
-from clusterctl.protocol import sockets
+from clusterctl.launch.folders import ClusterFolder, head_address, owns_sockets
+from clusterctl.protocol.client import ClientHello, GetStatus, Settled, Status
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.links import Uplink
-from clusterctl.protocol.messages import ClientHello, Printed, Settled
-from clusterctl.protocol.reactor import Reactor, Socket
-from clusterctl.protocol.work import Error
+from clusterctl.protocol.model import Error
+from clusterctl.protocol.node import Printed
+from clusterctl.transport import sockets
+from clusterctl.transport.link import Uplink
+from clusterctl.transport.loop import EventLoop, Socket
 
 T = TypeVar("T")
 PING_SECONDS = 0.5
 
 
-class Tenant(Protocol):
+class ConnectionListener(Protocol):
     """A Python client's job. All of this is called on the connection's thread."""
 
     def before_blocking(self) -> None:
@@ -35,19 +40,19 @@ class Tenant(Protocol):
 
 
 class Connection:
-    def __init__(self, folder: ClusterFolder, patient: bool = False, tenant: Tenant | None = None) -> None:
+    def __init__(self, folder: ClusterFolder, patient: bool = False, tenant: ConnectionListener | None = None) -> None:
         """If `patient`, a head that has crashed is waited for from the start, as it would be later."""
         if not folder.head() and not (patient and folder.config().members):
             raise folder.absence()
         self.folder = folder
         self.lost: ClusterUnavailable | None = None
         self._tenant = tenant
-        self._reactor = Reactor()
+        self._reactor = EventLoop()
         self.wake = self._reactor.wake
         greet = tenant.greet if tenant else lambda: ClientHello(0)
         self._uplink = Uplink(self._reactor, self._dial, greet, PING_SECONDS)
         if tenant:
-            self._uplink.expect({Settled: tenant.on_settled, Printed: Echo().show})
+            self._uplink.expect({Settled: tenant.on_settled, Printed: OutputEcho().show})
         self._askers: dict[object, Callable[[Any], object]] = {}
         self._lock = threading.RLock()
         self._closing = False
@@ -153,3 +158,45 @@ class Connection:
                 raise self.folder.absence()
         elif silence > RECONNECT_SECONDS:
             raise ClusterUnavailable(f"the head of cluster {name} has not answered for {RECONNECT_SECONDS:.0f} s")
+
+
+class StatusPoller:
+    def __init__(self, folder: ClusterFolder) -> None:
+        self._folder = folder
+        self._head: Process | None = None
+        self._connection: Connection | None = None
+        self._answers: queue.SimpleQueue[Status | Error] = queue.SimpleQueue()
+        self._asked: float | None = None  # When, if the question is still open. A hung head is not asked twice.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hang_up()
+
+    def look(self, seconds: float) -> Status:
+        """Raises `ClusterUnavailable` if there is no head, or no answer within that time."""
+        if (head := self._folder.head()) != self._head:
+            self._hang_up()
+        self._head = head
+        self._connection = self._connection or Connection(self._folder)
+        if self._asked is None:
+            self._asked = time.monotonic()
+            self._connection.request(GetStatus(), self._answers.put)
+        try:
+            answer = self._answers.get(timeout=seconds)
+        except queue.Empty:
+            problem = (
+                f"the head of cluster {self._folder.name} has not answered for {time.monotonic() - self._asked:.0f} s"
+            )
+            raise ClusterUnavailable(f"{problem}\nIts log is {self._folder.head_log}.") from None
+        self._asked = None
+        if isinstance(answer, Error):
+            self._hang_up()
+            raise ClusterUnavailable(answer.message)
+        return answer
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection, self._answers, self._asked = None, queue.SimpleQueue(), None

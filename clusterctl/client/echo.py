@@ -4,10 +4,10 @@ import codecs
 import contextlib
 import sys
 
-from clusterctl.protocol.messages import Printed
+from clusterctl.protocol.node import Printed
 
 
-class Echo:
+class OutputEcho:
     def __init__(self) -> None:
         self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (1, 2)}
 

@@ -7,17 +7,17 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from clusterctl.client.job import Job
-from clusterctl.processes import PACKAGE
-from clusterctl.protocol.questions import Survey, Surveyed
-from clusterctl.protocol.values import PYTHON
-from clusterctl.protocol.work import Environment
-from clusterctl.record.shelf import Shelf
-from clusterctl.record.snapshots import Snapshots
+from clusterctl.base.processes import PACKAGE
+from clusterctl.client.job import ClientJob
+from clusterctl.data.blobs import BlobDirectory
+from clusterctl.data.snapshots import Snapshots
+from clusterctl.data.values import PYTHON
+from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
+from clusterctl.protocol.model import Environment
 
 
-class Surroundings:
-    def __init__(self, job: Job, private: bool, initializer: bytes) -> None:
+class EnvironmentTracker:
+    def __init__(self, job: ClientJob, private: bool, initializer: bytes) -> None:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._scripts = (
             [os.path.realpath(script)] if script and os.path.isfile(script) and not _installed(script) else []
@@ -25,7 +25,7 @@ class Surroundings:
         threads = [f"{name}={value}" for name, value in os.environ.items() if name.endswith("_NUM_THREADS")]
         self._job = job
         self._private = private
-        self._snapshots = Snapshots(Shelf(job.folder.files))
+        self._snapshots = Snapshots(BlobDirectory(job.folder.files))
         self._base = Environment(
             os.getcwd(),
             variables=tuple(threads) if private else (),
@@ -93,7 +93,7 @@ class Surroundings:
                 variables=(*environment.variables, f"CLUSTERCTL_RELOADS={self._reloads}")
             )
         if not self._private:
-            copying, current = self._job.connection.ask(Survey(environment.folder), Surveyed)
+            copying, current = self._job.connection.ask(CheckSharedFolder(environment.folder), SharedFolder)
             if not current:
                 raise self._job.folder.outdated()
             self._copying = bool(copying)

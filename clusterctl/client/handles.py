@@ -12,15 +12,15 @@ from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from clusterctl.client.failures import exception_for
+from clusterctl.client.fields import HandleInfo, handle_info
+from clusterctl.data import values
 from clusterctl.errors import ClusterError
-from clusterctl.protocol import values
-from clusterctl.protocol.fields import HandleInfo, handle_info
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.work import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Value
+from clusterctl.protocol.model import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Value
 from clusterctl.serialization import unpickling
 
 if TYPE_CHECKING:
-    from clusterctl.client.job import Job
+    from clusterctl.client.job import ClientJob
 
 T = TypeVar("T")
 _UNREAD: Any = object()
@@ -61,7 +61,7 @@ class Handle(Future[T]):
     _lent: list[object] | None = None  # What its call borrows from this process stays alive until the call is done.
     _watchers: list[Any] | None = None
 
-    def __init__(self, job: "Job", key: int) -> None:
+    def __init__(self, job: "ClientJob", key: int) -> None:
         self._job = job
         self._key = key
         self._session = job.session()  # Which ends once nothing refers to it.

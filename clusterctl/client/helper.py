@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 
-class Helper:
+class SerialExecutor:
     def __init__(self, name: str) -> None:
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.later = self._queue.put  # Safe from any thread, and from a finalizer.

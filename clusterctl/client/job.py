@@ -10,21 +10,36 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, EXIT_SECONDS, KILL_GRACE_SECONDS, QUEUE_BYTES
+from clusterctl.base.processes import Process
 from clusterctl.client.connection import Connection
 from clusterctl.client.failures import exception_for
 from clusterctl.client.handles import Handle, changed, release_after_interrupt
-from clusterctl.client.helper import Helper
-from clusterctl.core.rows import KEPT
+from clusterctl.client.helper import SerialExecutor
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.limits import BATCH_BYTES, BATCH_CALLS, EXIT_SECONDS, KILL_GRACE_SECONDS, QUEUE_BYTES
-from clusterctl.processes import Process
-from clusterctl.protocol import questions
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.client import (
+    Cancel,
+    ClientHello,
+    CloseJob,
+    Hold,
+    Inspect,
+    Inspection,
+    JobStatus,
+    Live,
+    Locate,
+    Located,
+    OpenJob,
+    Release,
+    Settled,
+    Submit,
+    Watch,
+)
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id, task_of
-from clusterctl.protocol.links import Uplink
-from clusterctl.protocol.messages import ClientHello, Forget, Release, Settled, Submit
-from clusterctl.protocol.work import Call, Error
+from clusterctl.protocol.model import KEPT, Call, Error, Ok
+from clusterctl.protocol.node import Forget
+from clusterctl.transport.link import Uplink
 
 # What the head needs for a task, besides its payload.
 _TASK_BYTES = 600
@@ -48,7 +63,7 @@ class Round:
 _Entry = tuple[list[Handle[Any]], int, Round | None]
 
 
-class Job:
+class ClientJob:
     snapshot_of: Callable[[Handle[Any]], Handle[Any]]  # Of a resident value.
     housekeeping: Callable[[], object] | None = None
 
@@ -72,14 +87,16 @@ class Job:
         self.connection = Connection(folder, tenant=self)
         what = f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip()
         try:
-            opening = questions.OpenJob(os.urandom(8).hex(), what, *Process.current())
-            self.id = self.connection.ask(opening, questions.JobStatus).id
+            opening = OpenJob(os.urandom(8).hex(), what, *Process.current())
+            self.id = self.connection.ask(opening, JobStatus).id
         except BaseException:
             self.connection.close()
             raise
         self._next = self._next_sent = task_id(self.id, 1)
-        self.callbacks = Helper("callbacks")
-        self._fetcher = Helper("downloads") if eager else None  # Its own thread, since a callback may wait for a value.
+        self.callbacks = SerialExecutor("callbacks")
+        self._fetcher = (
+            SerialExecutor("downloads") if eager else None
+        )  # Its own thread, since a callback may wait for a value.
 
     # From the caller's threads.
 
@@ -124,7 +141,7 @@ class Job:
             self._twins[key] += 1
             self.pending.setdefault(task_of(key), ([], 0, None))[0].append(handle)
         try:
-            held_before = self.connection.ask(questions.Hold(key, self.id), questions.Ok).text
+            held_before = self.connection.ask(Hold(key, self.id), Ok).text
         except BaseException:
             with changed:
                 waiting = self.pending.get(task_of(key), ([], 0, None))[0]
@@ -139,22 +156,22 @@ class Job:
         return handle
 
     def keep(self, key: int) -> None:
-        self.connection.ask(questions.Hold(key, KEPT), questions.Ok)
+        self.connection.ask(Hold(key, KEPT), Ok)
 
-    def inspect(self, task: int) -> questions.Live | None:
-        answer = self.connection.answer(questions.Inspect(self.id, [task]))
-        return answer.tasks[0] if isinstance(answer, questions.Inspection) and answer.tasks else None
+    def inspect(self, task: int) -> Live | None:
+        answer = self.connection.answer(Inspect(self.id, [task]))
+        return answer.tasks[0] if isinstance(answer, Inspection) and answer.tasks else None
 
-    def locate(self, key: int, timeout: float | None) -> questions.Located:
-        answer = self.connection.answer(questions.Locate(key), timeout)
+    def locate(self, key: int, timeout: float | None) -> Located:
+        answer = self.connection.answer(Locate(key), timeout)
         if isinstance(answer, Error):
             raise exception_for(answer, task_of(key))
-        assert isinstance(answer, questions.Located)
+        assert isinstance(answer, Located)
         return answer
 
     def cancel(self, handles: Iterable[Handle[Any]], running: bool, wait: bool = True) -> None:
         if tasks := list({task_of(handle._key) for handle in handles if not handle.done()}):
-            question = questions.Cancel(self.id, tasks, running)
+            question = Cancel(self.id, tasks, running)
             self.connection.answer(question) if wait else self.connection.request(question, lambda _: None)
 
     def unfinished(self) -> list[Handle[Any]]:
@@ -166,8 +183,8 @@ class Job:
         try:
             with contextlib.suppress(TimeoutError):
                 seconds = _CLOSE_SECONDS if patient else KILL_GRACE_SECONDS
-                answer = self.connection.answer(questions.CloseJob(self.id), seconds)
-                if isinstance(answer, questions.Ok) and answer.text:
+                answer = self.connection.answer(CloseJob(self.id), seconds)
+                if isinstance(answer, Ok) and answer.text:
                     print(f"clusterctl: {answer.text}", file=sys.stderr)
         finally:
             self.connection.close()
@@ -281,7 +298,7 @@ class Job:
             changed.notify_all()
 
     def _check_nodes(self, uplink: Uplink, now: float) -> None:
-        def judge(status: questions.JobStatus | Error) -> None:
+        def judge(status: JobStatus | Error) -> None:
             self._checked = time.monotonic()
             if isinstance(status, Error) or status.live_nodes:
                 self._served = self._checked
@@ -294,6 +311,6 @@ class Job:
             raise self._starving
         if self.pending:
             self._checked = float("inf")
-            uplink.ask(questions.Watch(self.id, -1, -1), judge)
+            uplink.ask(Watch(self.id, -1, -1), judge)
         else:
             self._checked = self._served = now

@@ -8,36 +8,35 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from clusterctl.base.files import size_of, tail
+from clusterctl.base.processes import UNKILLABLE_SECONDS, Process
 from clusterctl.client.connection import Connection
 from clusterctl.core.rows import job_state
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.launch import daemons
-from clusterctl.launch.clusters import ClusterConfig, ClusterFolder
-from clusterctl.processes import UNKILLABLE_SECONDS, Process
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder
+from clusterctl.protocol.client import Down, GetStatus, Gone, Join, Leave, NodeStatus, RunAtOnce, Status
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.disk import size_of, tail
 from clusterctl.protocol.ids import handle_text
-from clusterctl.protocol.members import Member, Settings
-from clusterctl.protocol.questions import Down, Errand, GetStatus, Gone, Join, Leave, NodeStatus, Ok, Status
-from clusterctl.protocol.work import RUNNING, TRIAL, WAITING, Error, Spec
+from clusterctl.protocol.model import RUNNING, TRIAL, WAITING, Error, NodeSpec, Ok, Settings, Spec
 
 # A head that cannot answer a simple question in this time is hung, and `down` goes on without it.
 HUNG_SECONDS = 10.0
 _PRESENT = ("healthy", "quarantined", "draining")
 
 
-class Wish(NamedTuple):
+class ClusterRequest(NamedTuple):
     """What `up` is asked for."""
 
-    members: Sequence[Member]
+    members: Sequence[NodeSpec]
     settings: Settings = Settings()
     min_nodes: int | None = None
     private: bool = False  # The cluster ends with this process.
     trial: bool = True
 
 
-def local_members(nodes: int, workers: int | None) -> list[Member]:
-    return [Member(f"local{n}", "local", workers=workers) for n in range(1, nodes + 1)]
+def local_members(nodes: int, workers: int | None) -> list[NodeSpec]:
+    return [NodeSpec(f"local{n}", "local", workers=workers) for n in range(1, nodes + 1)]
 
 
 def private_cluster(prefix: str) -> ClusterFolder:
@@ -52,7 +51,9 @@ def private_cluster(prefix: str) -> ClusterFolder:
     return ClusterFolder.named(f"{prefix}-{os.urandom(3).hex()}")
 
 
-def bring_up(folder: ClusterFolder, wish: Wish, progress: Callable[[Status], object] = lambda _: None) -> Status:
+def bring_up(
+    folder: ClusterFolder, wish: ClusterRequest, progress: Callable[[Status], object] = lambda _: None
+) -> Status:
     """Make it so, or else leave nothing running that this started."""
     with folder.locked():
         owner = Process.current() if wish.private else None
@@ -175,7 +176,7 @@ def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone:
     return answer if isinstance(answer, Gone) else Gone()
 
 
-def _await_nodes(connection: Connection, wish: Wish, progress: Callable[[Status], object]) -> Status:
+def _await_nodes(connection: Connection, wish: ClusterRequest, progress: Callable[[Status], object]) -> Status:
     names = {member.name for member in wish.members}
     needed = len(names) if wish.min_nodes is None else wish.min_nodes
     logs = {name: connection.folder.node(name) / "node.log" for name in names}
@@ -191,7 +192,7 @@ def _await_nodes(connection: Connection, wish: Wish, progress: Callable[[Status]
             if node.state in _PRESENT and node.name not in trials:
                 trials[node.name] = None if wish.trial else Ok()
                 if wish.trial:
-                    trial = Errand(Spec(0, TRIAL, "trial"), node.name)
+                    trial = RunAtOnce(Spec(0, TRIAL, "trial"), node.name)
                     connection.request(trial, lambda answer, name=node.name: answers.put((name, answer)))  # type: ignore[misc]
         failed = {node.name: why for node in nodes if (why := _failure(node, trials.get(node.name)))}
         ready = [node for node in nodes if node.state in _PRESENT and trials[node.name] and node.name not in failed]
@@ -215,12 +216,12 @@ def _failure(node: NodeStatus, trial: Message | None) -> str:
     return node.reason.removeprefix("never joined: ") if node.failures and node.state not in _PRESENT else ""
 
 
-def _lateness(node: NodeStatus, wish: Wish, log: str) -> str:
+def _lateness(node: NodeStatus, wish: ClusterRequest, log: str) -> str:
     stage = f" ({node.reason.removeprefix('never joined: ')})" if node.reason else ""
     return f"not ready after {wish.settings.start_timeout:g} s{stage}" + (f"\nIts log ends:\n{log}" if log else "")
 
 
-def _refusal(failed: dict[str, str], ready: int, wish: Wish) -> ClusterUnavailable:
+def _refusal(failed: dict[str, str], ready: int, wish: ClusterRequest) -> ClusterUnavailable:
     lines = [f"{name}: {why}" for name, why in failed.items()] or [f"only {ready} of {wish.min_nodes} nodes are there"]
     advice = f" To go on without {'it' if len(failed) == 1 else 'them'}, add --min-nodes {ready}." if ready else ""
     return ClusterUnavailable("\n".join([*lines, f"Nothing that this started was left running.{advice}"]))

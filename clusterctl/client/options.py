@@ -5,10 +5,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-from clusterctl.limits import OUTPUTS_PER_TASK
-from clusterctl.protocol.declarations import parse_returns
-from clusterctl.protocol.units import parse_duration, parse_size
-from clusterctl.protocol.work import Options
+from clusterctl.base.limits import OUTPUTS_PER_TASK
+from clusterctl.base.units import parse_duration, parse_size
+from clusterctl.data.declarations import parse_returns
+from clusterctl.protocol.model import Options
 
 
 class ChoicesButOutputs(TypedDict, total=False):

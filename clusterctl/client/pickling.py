@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from clusterctl.base.files import private_folder
+from clusterctl.base.limits import GIB, INLINE_BYTES
 from clusterctl.client.handles import Handle, PerWorker
-from clusterctl.client.job import Job
+from clusterctl.client.job import ClientJob
+from clusterctl.data import valuefile, values
+from clusterctl.data.valuefile import Part
 from clusterctl.errors import HandleNotFound
-from clusterctl.limits import GIB, INLINE_BYTES
-from clusterctl.protocol import valuefile, values
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.disk import private_folder
-from clusterctl.protocol.valuefile import Part
-from clusterctl.protocol.work import Value
+from clusterctl.protocol.model import Value
 from clusterctl.serialization import generators, startup
 from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 
@@ -28,10 +28,10 @@ LINGER_BYTES = GIB
 _UNSHARED = frozenset((type(None), bool, int, float))
 
 
-class Depot:
+class ArgumentStore:
     """Puts values on the head's disk, which is this machine's."""
 
-    def __init__(self, job: Job, submit: Callable[[bytes], Handle[Any]]) -> None:
+    def __init__(self, job: ClientJob, submit: Callable[[bytes], Handle[Any]]) -> None:
         self.last_large: set[int] = set()  # The ids of the last call's large arguments.
         self._job = job
         self._submit = submit
@@ -79,7 +79,7 @@ class CarriesCode(Exception):
 class Packing(Pickler):
     """Pickles the parts of one call, in order and with one memo, so that an object that they share stays one object."""
 
-    def __init__(self, job: Job, depot: Depot, apart: bool = False) -> None:
+    def __init__(self, job: ClientJob, depot: ArgumentStore, apart: bool = False) -> None:
         """With `apart`, the first function or class that would travel by value raises `CarriesCode`."""
         self._apart = apart
         self._file = io.BytesIO()

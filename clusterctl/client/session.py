@@ -10,14 +10,14 @@ import weakref
 from typing import Any
 
 from clusterctl.client import lifecycle
-from clusterctl.client.environment import Surroundings
+from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.handles import Handle, changed
-from clusterctl.client.job import Job, Round
+from clusterctl.client.job import ClientJob, Round
 from clusterctl.client.submitter import Submitter
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.clusters import ClusterFolder
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.questions import GetStatus, Status
 
 _sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictionary()  # Oldest first.
 
@@ -26,8 +26,8 @@ class Session:
     """Its `Cluster`s and handles refer to it. With the last of them it ends, as a standard executor does."""
 
     def __init__(self, folder: ClusterFolder, private: bool, eager: bool = False, initializer: bytes = b"") -> None:
-        self.job = Job(folder, self, eager)
-        self.submitter = Submitter(self.job, Surroundings(self.job, private, initializer))
+        self.job = ClientJob(folder, self, eager)
+        self.submitter = Submitter(self.job, EnvironmentTracker(self.job, private, initializer))
         self.round = Round(1)
         self.closing = False
         self.private = private
@@ -91,7 +91,7 @@ def open_sessions() -> list[Session]:
     return [session for session in list(_sessions.values()) if not session.closing]
 
 
-def _close(job: Job, private: bool, patient: bool = True) -> None:
+def _close(job: ClientJob, private: bool, patient: bool = True) -> None:
     try:
         job.close(patient)
     finally:

@@ -9,19 +9,19 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from clusterctl.base.limits import INLINE_BYTES
 from clusterctl.client import dask
-from clusterctl.client.environment import Surroundings
+from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.functions import ATOMS, Fingerprint
 from clusterctl.client.handles import Handle, PerWorker
-from clusterctl.client.job import Job, Round
-from clusterctl.client.pickling import CarriesCode, Depot, Packing, failing
+from clusterctl.client.job import ClientJob, Round
+from clusterctl.client.pickling import ArgumentStore, CarriesCode, Packing, failing
+from clusterctl.data import values
 from clusterctl.errors import ClusterError
-from clusterctl.limits import INLINE_BYTES
-from clusterctl.protocol import values
+from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.messages import Forget
-from clusterctl.protocol.questions import GetStatus, Status
-from clusterctl.protocol.work import CALL, EACH, PACK, PUT, Call, Environment, Options, Spec
+from clusterctl.protocol.model import CALL, EACH, PACK, PUT, Call, Environment, Options, Spec
+from clusterctl.protocol.node import Forget
 from clusterctl.serialization.pickler import dumps
 
 # The head forgets a spec that is not among this many last used, once its tasks are gone.
@@ -31,7 +31,7 @@ _DISK_TO_MEMORY = 16
 _DEFAULTS = Options()
 
 
-class _Known(NamedTuple):
+class _KnownFunction(NamedTuple):
     """A function that need not be pickled again."""
 
     function: object
@@ -42,15 +42,15 @@ class _Known(NamedTuple):
 
 
 class Submitter:
-    def __init__(self, job: Job, surroundings: Surroundings) -> None:
-        self.depot = Depot(job, self._submit_put)
+    def __init__(self, job: ClientJob, surroundings: EnvironmentTracker) -> None:
+        self.depot = ArgumentStore(job, self._submit_put)
         self.lent: list[object] = []  # What runners may borrow from this process for as long as the client lasts.
         self._job = job
         self._surroundings = surroundings
         self._lock = threading.RLock()
         self._ids = iter(range(task_id(job.id, 0) + 1, task_id(job.id + 1, 0)))
         self._specs: dict[Spec, int] = {}
-        self._known: dict[int, _Known] = {}  # By the function's identity.
+        self._known: dict[int, _KnownFunction] = {}  # By the function's identity.
         self._pure: weakref.WeakValueDictionary[tuple[bytes, int], Handle[Any]] = weakref.WeakValueDictionary()
         job.snapshot_of = lambda handle: self.call(values.same, (handle,), {}, _DEFAULTS)[0]
         job.housekeeping = self.depot.expire
@@ -143,7 +143,7 @@ class Submitter:
         kwargs: dict[str, object],
         options: Options,
         environment: Environment,
-        known: _Known | None,
+        known: _KnownFunction | None,
     ) -> tuple[Call, Packing]:
         """A function that nothing can change is pickled apart from its arguments, and only once."""
         known = known or self._learn(function, options, environment)
@@ -178,7 +178,7 @@ class Submitter:
             packing.inputs.clear()
             return (payload := failing(error)), payload
 
-    def _learn(self, function: Any, options: Options, environment: Environment) -> _Known | None:
+    def _learn(self, function: Any, options: Options, environment: Environment) -> _KnownFunction | None:
         """Define the function once and for all, if it is fit for that."""
         if not (fingerprint := Fingerprint.of(function)):
             return None
@@ -191,7 +191,7 @@ class Submitter:
         if len(self._known) >= SPECS_KEPT:
             self._known.clear()
         spec = self._define(Spec(0, CALL, _name(function), code, environment, options, stateless=True))
-        known = self._known[id(function)] = _Known(function, options, fingerprint, environment, spec)
+        known = self._known[id(function)] = _KnownFunction(function, options, fingerprint, environment, spec)
         return known
 
     def _define(self, spec: Spec) -> int:

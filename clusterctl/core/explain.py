@@ -1,10 +1,9 @@
 """Why a task is waiting, in words."""
 
-from clusterctl.core.nodes import HEALTHY
+from clusterctl.core.model import HEALTHY, Task
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.core.tasks import Task
 from clusterctl.protocol.ids import handle_text, task_text
-from clusterctl.protocol.work import RUNNING, WAITING
+from clusterctl.protocol.model import RUNNING, WAITING
 
 
 def explain(core: Scheduler, task: Task) -> str:
@@ -33,7 +32,7 @@ def explain(core: Scheduler, task: Task) -> str:
         return f"its job already has --max-parallel {options.max_parallel} tasks running"
     pinned = list(filter(None, map(core.lanes.node_of, needs.ranks or [lane.home])))
     able = pinned or [node for node in state.nodes.values() if not needs.shortfall(node)]
-    absent = [node for node in able if (node.liveness if pinned else node.state) != HEALTHY]
+    absent = [node for node in able if node.returns or (node.liveness if pinned else node.state) != HEALTHY]
     if not able or len(absent) == len(able) or (pinned and absent):
         whys = [f"{n.name} is {n.state} ({n.reason or n.draining or n.quarantine})" for n in absent[:3]]
         return f"no node can take it now: {'; '.join(whys) or 'the cluster has none'}"

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 
-from clusterctl.core.crew import Crew
-from clusterctl.core.handles import Handles
-from clusterctl.core.nodes import DEAD, HEALTHY, STARTING, SUSPECT, Node, Worker
+from clusterctl.base.limits import QUARANTINE_STRIKES, SUSPECT_SECONDS
+from clusterctl.core.assignments import Assignments
+from clusterctl.core.model import DEAD, HEALTHY, STARTING, SUSPECT, Node, State, Task, Worker
 from clusterctl.core.outcomes import Outcomes
-from clusterctl.core.rows import RECOMPUTED, STRANDED, NodeRow
-from clusterctl.core.state import State
-from clusterctl.core.tasks import Task
-from clusterctl.limits import QUARANTINE_STRIKES, SUSPECT_SECONDS
+from clusterctl.core.rows import NodeRow
+from clusterctl.core.values import ValueTable
 from clusterctl.protocol.ids import task_of, value_key
-from clusterctl.protocol.messages import Abort, Hello, Holding, Welcome
-from clusterctl.protocol.work import WAITING, Error
+from clusterctl.protocol.model import RECOMPUTED, STRANDED, WAITING, Error
+from clusterctl.protocol.node import Abort, HeldAttempt, Hello, Welcome
 
 # A longer gap between two ticks means that the head itself was not running, or that its clock was set.
 PAUSE_SECONDS = 1.0
@@ -21,7 +19,7 @@ _SUPERSEDED = Error("cancelled", "Cancelled", "the task has been settled or star
 
 class Membership:
     def __init__(
-        self, state: State, handles: Handles, crew: Crew, outcomes: Outcomes, reshaped: Callable[[Node], None]
+        self, state: State, handles: ValueTable, crew: Assignments, outcomes: Outcomes, reshaped: Callable[[Node], None]
     ) -> None:
         self._state = state
         self._handles = handles
@@ -95,8 +93,8 @@ class Membership:
             self._bury(node, f"{node.name} died ({cause})")
             self._become(node, DEAD, reason if node.incarnation else f"never joined: {reason}")
 
-    def drain(self, node: Node, reason: str) -> None:
-        node.draining = reason
+    def drain(self, node: Node, reason: str, returns: bool = False) -> None:
+        node.draining, node.returns = reason, returns
         self._crew.refile(node)
         if reason:
             self._state.notice(node.name, f"draining: {reason}")
@@ -167,7 +165,7 @@ class Membership:
         node.workers = node.workers[:size] + added
         node.idle = {**dict.fromkeys(reversed(added)), **node.idle}
 
-    def _reconcile(self, node: Node, holding: Holding) -> None:
+    def _reconcile(self, node: Node, holding: HeldAttempt) -> None:
         """A node keeps the work that has not been started elsewhere."""
         state = self._state
         if task := self._outcomes.holder(node, holding.task, holding.run):
@@ -184,7 +182,7 @@ class Membership:
         if task.stopping:
             state.outbox.append((node.name, Abort(task.run, task.stopping)))
 
-    def _adoptable(self, task: Task, holding: Holding) -> bool:
+    def _adoptable(self, task: Task, holding: HeldAttempt) -> bool:
         tasks, run = self._state.tasks, holding.run
         if task.state != WAITING or task.worker or task.recipe.gang is not None:
             return False

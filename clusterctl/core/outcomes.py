@@ -2,17 +2,28 @@
 
 from collections.abc import Callable, Sequence
 
-from clusterctl.core.crew import Crew
-from clusterctl.core.handles import Handles
-from clusterctl.core.nodes import Node
-from clusterctl.core.rows import CRASHED, ERRED, KEPT, STRANDED
-from clusterctl.core.state import State, made
+from clusterctl.base.limits import CRASH_ATTEMPTS
+from clusterctl.core.assignments import Assignments
+from clusterctl.core.model import UNSETTLED, Job, Node, State, Task, made
 from clusterctl.core.streams import Streams
-from clusterctl.core.tasks import UNSETTLED, Job, Task
-from clusterctl.limits import CRASH_ATTEMPTS
+from clusterctl.core.values import ValueTable
+from clusterctl.protocol.client import Settled
 from clusterctl.protocol.ids import parcel_prefix, task_of, task_text
-from clusterctl.protocol.messages import Abort, Done, Free, Returned, Settled
-from clusterctl.protocol.work import CANCELLED, DONE, FAILED, RESIDENT, RUNNING, WAITING, Error, Value
+from clusterctl.protocol.model import (
+    CANCELLED,
+    CRASHED,
+    DONE,
+    ERRED,
+    FAILED,
+    KEPT,
+    RESIDENT,
+    RUNNING,
+    STRANDED,
+    WAITING,
+    Error,
+    Value,
+)
+from clusterctl.protocol.node import Abort, Done, Free, Returned
 
 # When a rank fails the others get this long to end by themselves, which spares their runners and their own errors.
 GANG_GRACE_SECONDS = 1.0
@@ -20,7 +31,12 @@ GANG_GRACE_SECONDS = 1.0
 
 class Outcomes:
     def __init__(
-        self, state: State, handles: Handles, crew: Crew, streams: Streams, strike: Callable[[str, float], None]
+        self,
+        state: State,
+        handles: ValueTable,
+        crew: Assignments,
+        streams: Streams,
+        strike: Callable[[str, float], None],
     ) -> None:
         self._state = state
         self._handles = handles

@@ -1,21 +1,25 @@
-"""Choosing which ready task goes to which worker."""
+"""Choosing which ready task goes to which worker.
+
+Sending a short call ahead behind the very call that it waits for, so that a chain does not wait for the head.
+
+The runner passes the value from one to the next. If that value is an error or is large, the second call comes back
+unstarted, and waits like any other.
+"""
 
 import heapq
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
-from clusterctl.core.chains import Chains
-from clusterctl.core.crew import Crew
-from clusterctl.core.handles import Handles
-from clusterctl.core.lanes import Lane, Lanes, Needs
-from clusterctl.core.nodes import HEALTHY, Node, Worker
-from clusterctl.core.state import State
+from clusterctl.base.limits import PREFETCH_BYTES
+from clusterctl.core.assignments import Assignments
+from clusterctl.core.model import HEALTHY, Node, State, Task, Worker
+from clusterctl.core.queues import ReadyQueue, ReadyQueues, Requirements
 from clusterctl.core.streams import Streams
-from clusterctl.core.tasks import Task
-from clusterctl.limits import PREFETCH_BYTES
-from clusterctl.protocol.messages import Seat
-from clusterctl.protocol.work import HEAD, RUNNING
+from clusterctl.core.values import ValueTable
+from clusterctl.protocol.ids import task_of
+from clusterctl.protocol.model import CALL, DONE, HEAD, JSON, RUNNING, WAITING, Value
+from clusterctl.protocol.node import Input, RankAssignment
 
 # A retry waits this long for another node before it goes back to the one where it failed.
 AVOID_SECONDS = 10.0
@@ -24,7 +28,9 @@ AVOID_SECONDS = 10.0
 class Placement:
     """Each turn, goes through the ready tasks in order. One that must wait keeps later ones off what it waits for."""
 
-    def __init__(self, state: State, handles: Handles, lanes: Lanes, crew: Crew, streams: Streams) -> None:
+    def __init__(
+        self, state: State, handles: ValueTable, lanes: ReadyQueues, crew: Assignments, streams: Streams
+    ) -> None:
         self._state = state
         self._handles = handles
         self._lanes = lanes
@@ -43,7 +49,7 @@ class Placement:
                 self._chains.extend(worker)
         self._crew.end_turn()
 
-    def _contend(self, contenders: list[tuple[int, int, Lane]]) -> bool:
+    def _contend(self, contenders: list[tuple[int, int, ReadyQueue]]) -> bool:
         """Whether all were placed."""
         heapq.heapify(contenders)
         placed = True
@@ -60,7 +66,7 @@ class Placement:
             self._lanes.stirred[node.name] = None
         return placed
 
-    def _advance(self, lane: Lane, until: int | None) -> bool:
+    def _advance(self, lane: ReadyQueue, until: int | None) -> bool:
         """Place a lane's tasks up to that rank. False if one could not be placed."""
         needs = lane.needs
         while (task := lane.first()) and (until is None or task.rank <= until):
@@ -78,16 +84,18 @@ class Placement:
                 return False
         return True
 
-    def _dispatch(self, task: Task, worker: Worker, needs: Needs, seat: Seat | None = None) -> None:
+    def _dispatch(self, task: Task, worker: Worker, needs: Requirements, seat: RankAssignment | None = None) -> None:
         gpus = needs.devices or worker.node.free_gpus()[: needs.gpus] if needs.gpus else ()
         self._crew.dispatch(task, worker, gpus, seat)
         self._streams.on_dispatched(task, worker)
 
-    def _choose(self, task: Task, lane: Lane) -> Worker | None:
+    def _choose(self, task: Task, lane: ReadyQueue) -> Worker | None:
         needs = lane.needs
         if lane.home:
             node = self._state.nodes.get(lane.home)
-            return self._worker_on(node, needs, needs.worker) if node and node.liveness == HEALTHY else None
+            if node is None or node.liveness != HEALTHY or node.returns:
+                return None
+            return self._worker_on(node, needs, needs.worker)
         fallback = None
         if not self._crew.vacant:
             return None
@@ -105,7 +113,7 @@ class Placement:
                     fallback = worker
         return fallback
 
-    def _better_to_wait(self, task: Task, needs: Needs) -> bool:
+    def _better_to_wait(self, task: Task, needs: Requirements) -> bool:
         others = (node for node in self._state.nodes.values() if node.name != needs.avoid and node.state == HEALTHY)
         recent = self._state.now - task.history[-1].at < AVOID_SECONDS
         return recent and any(not needs.shortfall(node) for node in others)
@@ -120,7 +128,7 @@ class Placement:
         nodes = (self._state.nodes.get(place) for place, _ in sizes.most_common())
         return [node for node in nodes if node and node.state == HEALTHY]
 
-    def _worker_on(self, node: Node, needs: Needs, index: int | None = None, times: int = 1) -> Worker | None:
+    def _worker_on(self, node: Node, needs: Requirements, index: int | None = None, times: int = 1) -> Worker | None:
         if len(node.idle) - self._reserved.get(node, 0) < needs.cpus * times or not self._has_room(node, needs, times):
             return None
         if index is not None:
@@ -128,7 +136,7 @@ class Placement:
             return worker if worker in node.idle else None
         return next((worker for worker in reversed(node.idle) if _allows(needs, worker)), None)
 
-    def _has_room(self, node: Node, needs: Needs, times: int = 1) -> bool:
+    def _has_room(self, node: Node, needs: Requirements, times: int = 1) -> bool:
         if not (needs.gpus or needs.memory):
             return True
         assert node.machine is not None
@@ -136,7 +144,7 @@ class Placement:
         enough = len(free) >= needs.gpus * times and set(free).issuperset(needs.devices)
         return enough and node.taken_memory + needs.memory * times <= node.machine.memory and node not in self._scarce
 
-    def _prefetch(self, lane: Lane, until: int | None) -> bool:
+    def _prefetch(self, lane: ReadyQueue, until: int | None) -> bool:
         """Deal short tasks out to workers that are getting through short tasks. False if none could be."""
         needs, crew, dealt = lane.needs, self._crew, False
         if needs.avoid or "" in self._no_prefetch or not crew.hungry:
@@ -157,7 +165,7 @@ class Placement:
                 dealt = True
         return dealt
 
-    def _may_feed(self, worker: Worker, lane: Lane) -> bool:
+    def _may_feed(self, worker: Worker, lane: ReadyQueue) -> bool:
         node, needs = worker.node, lane.needs
         if not worker.queue or node.state != HEALTHY or node.name in self._no_prefetch or needs.shortfall(node):
             return False
@@ -170,7 +178,7 @@ class Placement:
         values = map(self._handles.value, task.sources)
         return all(not here.isdisjoint(self._handles.places(value)) for value in values if value.stored)
 
-    def _wait(self, lane: Lane) -> None:
+    def _wait(self, lane: ReadyQueue) -> None:
         """Keep later tasks from taking what the first of this lane is waiting for."""
         needs, nodes = lane.needs, self._state.nodes
         if needs.cpus == 1 and not (needs.gpus or needs.memory):
@@ -184,17 +192,17 @@ class Placement:
         if lane.claim and lane.claim.liveness == HEALTHY:
             self._reserve(lane.claim, needs, 1)
 
-    def _reserve(self, node: Node, needs: Needs, times: int) -> None:
+    def _reserve(self, node: Node, needs: Requirements, times: int) -> None:
         if self._has_room(node, needs, times):
             self._reserved[node] = self._reserved.get(node, 0) + needs.cpus * times
             self._no_prefetch.add(node.name)
         if needs.gpus or needs.memory:
             self._scarce[node] = None
 
-    def _seat_gang(self, leader: Task, needs: Needs) -> bool:
+    def _seat_gang(self, leader: Task, needs: Requirements) -> bool:
         """Start every rank, or none."""
         nodes = [node for pin in needs.ranks if (node := self._lanes.node_of(pin)) and node.liveness == HEALTHY]
-        if len(nodes) < len(needs.ranks):
+        if len(nodes) < len(needs.ranks) or any(node.returns for node in nodes):
             return False
         counts = Counter(nodes)
         pins = [pin if isinstance(pin, int) else None for pin in needs.ranks]
@@ -208,7 +216,7 @@ class Placement:
         for rank, (task, node, pin) in enumerate(zip(ranks, nodes, pins, strict=True)):
             worker = self._worker_on(node, needs, pin)
             assert worker is not None
-            self._dispatch(task, worker, needs, Seat(gang, rank, names, nodes[rank - 1].peer))
+            self._dispatch(task, worker, needs, RankAssignment(gang, rank, names, nodes[rank - 1].peer))
         return True
 
 
@@ -218,5 +226,43 @@ def _is_at_its_limit(task: Task) -> bool:
     return running >= task.recipe.options.max_parallel or (task.recipe.numbered and running > len(task.job.slots))
 
 
-def _allows(needs: Needs, worker: Worker) -> bool:
+def _allows(needs: Requirements, worker: Worker) -> bool:
     return needs.among is None or worker.index in needs.among
+
+
+_FORTHCOMING = Value(JSON, "", 0)
+
+
+class Chains:
+    def __init__(self, state: State, handles: ValueTable, crew: Assignments) -> None:
+        self._state = state
+        self._handles = handles
+        self._crew = crew
+
+    def extend(self, worker: Worker) -> None:
+        queue = worker.queue
+        while queue and (task := self._follower(last := queue[-1])) and worker.node.state == HEALTHY:
+            depth = min(last.recipe.pace.depth(), task.recipe.pace.depth())
+            if len(queue) >= depth or len(queue) * len(task.payload) >= PREFETCH_BYTES:
+                return
+            others = [Input(handle, self._handles.value(handle)) for handle in task.sources if handle != last.id]
+            task.followed = True
+            self._crew.dispatch(task, worker, inputs=[Input(last.id, _FORTHCOMING, after=last.run), *others])
+
+    def _follower(self, last: Task) -> Task | None:
+        """Its one reader. Several are better spread over the workers."""
+        readers = self._handles.readers.get(last.id, ())
+        if len(readers) != 1 or not _ordinary(last) or last.recipe.options.outputs:
+            return None
+        [task] = readers
+        if task.blockers != {last.id} or task.state != WAITING or task.followed or task.job is not last.job:
+            return None
+        producers = (self._state.tasks[task_of(handle)] for handle in task.sources if handle != last.id)
+        small = all(each.state == DONE and not each.keyed and not each.recipe.grouping for each in producers)
+        return task if small and not task.worker and task.recipe.options.on is None and _ordinary(task) else None
+
+
+def _ordinary(task: Task) -> bool:
+    recipe = task.recipe
+    usual = recipe.prefetches and recipe.spec.kind == CALL and not recipe.options.resident
+    return usual and not (task.solo or task.stopping or task.history)

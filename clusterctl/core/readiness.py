@@ -2,29 +2,27 @@
 
 from collections.abc import Iterator
 
-from clusterctl.core.handles import Handles
-from clusterctl.core.lanes import Lanes, Needs
-from clusterctl.core.rows import CRASHED, ERRED
-from clusterctl.core.state import State
+from clusterctl.core.model import State, Task, TaskGroup
+from clusterctl.core.queues import ReadyQueues, Requirements
 from clusterctl.core.streams import Streams
-from clusterctl.core.tasks import Recipe, Task
+from clusterctl.core.values import ValueTable
 from clusterctl.protocol.ids import STEP, handle_text, task_of
-from clusterctl.protocol.work import PACK, RESIDENT, Error, Options
+from clusterctl.protocol.model import CRASHED, ERRED, PACK, RESIDENT, Error, Options
 
 
 class Contradiction(Exception):
     pass
 
 
-def needs_of(options: Options, python: str, job: int = 0, ranks: tuple[int | str, ...] = ()) -> Needs:
+def needs_of(options: Options, python: str, job: int = 0, ranks: tuple[int | str, ...] = ()) -> Requirements:
     """What follows from a spec alone."""
     node, worker = (None, options.on) if isinstance(options.on, int) else (options.on, None)
     limited = job if options.max_parallel and not ranks else 0
-    return Needs(options.cpus, options.gpus, options.memory, python, limited, node, worker, ranks=ranks)
+    return Requirements(options.cpus, options.gpus, options.memory, python, limited, node, worker, ranks=ranks)
 
 
 class Readiness:
-    def __init__(self, state: State, handles: Handles, lanes: Lanes, streams: Streams) -> None:
+    def __init__(self, state: State, handles: ValueTable, lanes: ReadyQueues, streams: Streams) -> None:
         self._state = state
         self._handles = handles
         self._lanes = lanes
@@ -66,7 +64,7 @@ class Readiness:
             return Error("invalid", "InvalidRequest", str(contradiction))
         return self._lanes.push(task, needs)
 
-    def _shared_needs(self, recipe: Recipe) -> Needs:
+    def _shared_needs(self, recipe: TaskGroup) -> Requirements:
         spec = recipe.spec
         recipe.needs = needs_of(spec.options, spec.environment.python, recipe.job.id, tuple(spec.ranks))
         return recipe.needs
@@ -83,7 +81,7 @@ class Readiness:
         groups = [frozenset(map(int, recipe.spec.ranks)) for recipe in recipes if recipe.grouping and recipe.spec.ranks]
         return frozenset.intersection(*groups) if groups else None
 
-    def _narrow(self, task: Task, needs: Needs) -> Needs:
+    def _narrow(self, task: Task, needs: Requirements) -> Requirements:
         options = task.recipe.options
         for handle, member_of in self._residents(task):
             producer, name = self._state.tasks[task_of(handle)], f"resident value {handle_text(handle)}"
@@ -124,7 +122,7 @@ class Readiness:
             elif producer.values[handle % STEP].form == RESIDENT:
                 yield item
 
-    def _pin(self, needs: Needs, index: int | None, name: str) -> Needs:
+    def _pin(self, needs: Requirements, index: int | None, name: str) -> Requirements:
         node = self._lanes.node_of(index)
         if needs.worker not in (None, index) or (node and needs.node not in (None, node.name)):
             wanted = needs.node if needs.worker is None else f"worker {needs.worker}"

@@ -3,24 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.messages import Machine
-from clusterctl.protocol.work import Call, Error, Value
-
-KEPT = 0  # Among a handle's holders, which are otherwise jobs: it stays until it is removed.
-
-# What can be in a task's history, beyond being submitted and settled. The first three each have their own budget.
-ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
+from clusterctl.protocol.model import Call, Error, Event, Value
+from clusterctl.protocol.node import Machine
 
 # How much of a task lives on.
 FREED, ON_DISK, IN_MEMORY = range(3)
-
-
-class Event(NamedTuple):
-    at: float
-    what: str
-    node: str = ""
-    run: int = 0
-    error: Error | None = None
 
 
 class Detail(NamedTuple):
@@ -63,7 +50,7 @@ class JobRow(NamedTuple):
     what: str
     token: str
     created: float
-    owner: Sequence[int | float] = ()  # A Python client's process id and start time.
+    owner: Sequence[int | float] = ()  # The `Owner` whose handles hold its values. Without one, they are kept.
     borrows: Sequence[int] = ()
     counts: Sequence[int] = (0, 0, 0, 0, 0)  # In the order of `STATES`.
     fed: int = 0  # How many of its tasks have been loaded into the core.
@@ -72,6 +59,11 @@ class JobRow(NamedTuple):
     failed_round: int = 0
     error: Error | None = None  # Why the rest of it, or of that round, was cancelled.
     removed: bool = False
+
+    @property
+    def listed(self) -> bool:
+        """Say whether users are shown the job. One without an owner does not exist for them until it is sealed."""
+        return not self.removed and bool(self.owner or not self.open)
 
 
 class NodeRow(NamedTuple):

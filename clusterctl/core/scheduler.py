@@ -2,34 +2,21 @@
 
 from collections.abc import Sequence
 
-from clusterctl.core.crew import Crew
-from clusterctl.core.handles import Handles
-from clusterctl.core.lanes import Lanes
+from clusterctl.core.assignments import Assignments
+from clusterctl.core.heartbeat import Heartbeat
 from clusterctl.core.membership import Membership
+from clusterctl.core.model import UNSETTLED, Batch, Changes, Job, Outgoing, State, Task, TaskGroup
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.placement import Placement
+from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.readiness import Readiness
-from clusterctl.core.ring import Ring
 from clusterctl.core.rows import FREED, BatchRow, JobRow, Progress
-from clusterctl.core.state import Changes, Outgoing, State
 from clusterctl.core.streams import Streams
-from clusterctl.core.tasks import UNSETTLED, Batch, Job, Recipe, Task
+from clusterctl.core.values import ValueTable
+from clusterctl.protocol.client import Settled, Submit
 from clusterctl.protocol.codec import Malformed, unpack
 from clusterctl.protocol.ids import STEP, job_of, number_of, task_id
-from clusterctl.protocol.messages import Settled, Submit
-from clusterctl.protocol.work import (
-    CANCELLED,
-    EACH,
-    HEAD,
-    JSON,
-    PACK,
-    PUT,
-    RUNNING,
-    WAITING,
-    Error,
-    Spec,
-    Value,
-)
+from clusterctl.protocol.model import CANCELLED, EACH, HEAD, JSON, KEPT, PACK, PUT, RUNNING, WAITING, Error, Spec, Value
 
 CANCELLATION = Error("cancelled", "Cancelled", "cancelled on request", "client")
 _ABANDONED = Error("cancelled", "Cancelled", "its client has ended", "client")
@@ -38,11 +25,11 @@ _ABANDONED = Error("cancelled", "Cancelled", "its client has ended", "client")
 class Scheduler:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.handles = Handles(state)
-        self.lanes = Lanes(state)
+        self.handles = ValueTable(state)
+        self.lanes = ReadyQueues(state)
         self.streams = Streams(state)
-        self.crew = Crew(state, self.handles, self.lanes)
-        self.ring = Ring(state)
+        self.crew = Assignments(state, self.handles, self.lanes)
+        self.ring = Heartbeat(state)
         self.outcomes = Outcomes(state, self.handles, self.crew, self.streams, lambda *a: self.members.strike(*a))
         self.members: Membership = Membership(state, self.handles, self.crew, self.outcomes, self.ring.on_reshaped)
         self._readiness = Readiness(state, self.handles, self.lanes, self.streams)
@@ -110,18 +97,19 @@ class Scheduler:
             self.state.active[job.id] = job
         return job
 
-    def add_spec(self, spec: Spec) -> Recipe:
+    def add_spec(self, spec: Spec) -> TaskGroup:
         state = self.state
         if spec.id not in state.recipes:
-            state.recipes[spec.id] = Recipe(spec, state.jobs[job_of(spec.id)])
+            state.recipes[spec.id] = TaskGroup(spec, state.jobs[job_of(spec.id)])
         return state.recipes[spec.id]
 
     def on_spec(self, job: Job, spec: Spec) -> None:
         if job_of(spec.id) != job.id:
             raise Malformed("a spec of another job")
         if job.open:
-            self.add_spec(spec).defined = True
             self.state.changes.specs[spec.id] = spec
+            if job.holder != KEPT:
+                self.add_spec(spec).defined = True
 
     def on_forget(self, id: int) -> None:
         if recipe := self.state.recipes.get(id):
@@ -130,16 +118,19 @@ class Scheduler:
 
     def on_submit(self, job: Job, submit: Submit) -> None:
         state = self.state
-        first = task_id(job.id, job.fed + 1)
+        first = task_id(job.id, job.size + 1)
         calls = submit.calls[max(0, first - submit.first) // STEP :]  # The others are repeats.
         if not calls or not job.open:
             return
-        if submit.first > first or not state.recipes.keys() >= {call.spec for call in calls}:
+        held_back = job.holder == KEPT  # Such a job starts whole or not at all, so it is fed only once it is sealed.
+        if submit.first > first or not (held_back or state.recipes.keys() >= {call.spec for call in calls}):
             raise Malformed("calls out of sequence")
         row = state.changes.batches[first] = BatchRow(first, state.order, state.now, calls)
         state.order += len(calls)
         job.counts[WAITING] += len(calls)
-        self.load(row, {}, range(len(calls)))
+        state.changes.jobs[job.id] = job
+        if not held_back:
+            self.load(row, {}, range(len(calls)))
 
     def load(self, row: BatchRow, progress: dict[int, Progress], which: Sequence[int]) -> None:
         """Bring some of a batch's tasks into memory. Their specs and their inputs' tasks must be there already."""
@@ -221,12 +212,25 @@ class Scheduler:
         task.solo = True
         return None if task.state == WAITING or (running and task.state == RUNNING) else task.state == CANCELLED
 
-    def close(self, job: Job) -> None:
-        """End a client's job, except for what it kept."""
+    def abandon(self, job: Job) -> None:
+        """End an open job whose client has gone. One that was held back never starts, and leaves no trace."""
+        if job.holder == KEPT:
+            job.counts[WAITING], job.removed = 0, True
+            batches = self.state.changes.batches
+            for first in [first for first in batches if job_of(first) == job.id]:
+                del batches[first]
+        self.seal(job)
+
+    def seal(self, job: Job, borrows: Sequence[int] = ()) -> None:
+        """Take no more calls for a job, and let go of what its client held. Tasks that are kept go on, or start."""
         state = self.state
         job.open = False
-        state.catch_up()
+        job.opening = job.opening._replace(borrows=borrows)
         state.changes.jobs[job.id] = job
+        if job.holder == KEPT:
+            state.changes.durable = True
+            return
+        state.catch_up()
         for task in list(state.tasks.values()):
             for handle, holders in zip(task.handles(), task.holders, strict=True):
                 if job.id in holders:

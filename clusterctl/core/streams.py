@@ -2,9 +2,7 @@
 
 from collections import OrderedDict
 
-from clusterctl.core.nodes import HEALTHY, SUSPECT, Worker
-from clusterctl.core.state import State
-from clusterctl.core.tasks import Task
+from clusterctl.core.model import HEALTHY, SUSPECT, State, Task, Worker
 
 # An empty stream keeps its worker this long, so that it does not wander between a client's calls.
 IDLE_SECONDS = 30.0

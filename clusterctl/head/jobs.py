@@ -3,22 +3,21 @@
 import contextlib
 import sqlite3
 
+from clusterctl.base.limits import KILL_GRACE_SECONDS
+from clusterctl.base.processes import Process
+from clusterctl.core.model import UNSETTLED, Job
 from clusterctl.core.readiness import needs_of
-from clusterctl.core.rows import KEPT
 from clusterctl.core.scheduler import CANCELLATION
-from clusterctl.core.tasks import UNSETTLED, Job
-from clusterctl.head.errands import Errands
-from clusterctl.head.ledger import Ledger
-from clusterctl.head.store import Store
-from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.limits import KILL_GRACE_SECONDS
-from clusterctl.processes import Process
-from clusterctl.protocol.chores import Chore, Refusal, invalid, unavailable, until
+from clusterctl.data.blobs import checked
+from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.node_rpc import NodeRpc
+from clusterctl.head.store import HeadStore
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.client import Cancel, Cancelled, CloseJob, NewJob, OpenJob, Remove
 from clusterctl.protocol.ids import handle_text
-from clusterctl.protocol.questions import Cancel, Cancelled, CloseJob, NewJob, Ok, OpenJob, Remove
-from clusterctl.protocol.work import Error
+from clusterctl.protocol.model import KEPT, Error, Ok, RequestError, invalid, unavailable
 from clusterctl.record import spool
-from clusterctl.record.shelf import checked
+from clusterctl.transport.coroutines import Coroutine, until
 
 _DOWN = Error("cancelled", "Cancelled", "the cluster was taken down", "head")
 # Past this, tasks that have not stopped go with their nodes.
@@ -26,7 +25,7 @@ STOP_SECONDS = 4.0
 
 
 class Jobs:
-    def __init__(self, folder: ClusterFolder, ledger: Ledger, store: Store, errands: Errands) -> None:
+    def __init__(self, folder: ClusterFolder, ledger: DurableScheduler, store: HeadStore, errands: NodeRpc) -> None:
         self.refusing = ""  # Why no new job is taken.
         self._folder = folder
         self._ledger = ledger
@@ -55,7 +54,7 @@ class Jobs:
             self.check_taking()
             for spec in new.specs:
                 if refusal := self._core.lanes.refusal(needs_of(spec.options, "", ranks=tuple(spec.ranks))):
-                    raise Refusal(refusal)
+                    raise RequestError(refusal)
             with path.open("rb") as file:
                 job = self._ledger.accept(new, *spool.read(file))
         except (OSError, sqlite3.OperationalError) as error:
@@ -65,7 +64,7 @@ class Jobs:
                 path.unlink()
         return job
 
-    def close(self, request: CloseJob) -> Chore[Ok]:
+    def close(self, request: CloseJob) -> Coroutine[Ok]:
         job = self.find(request.job)
         self._close(job)
         stopping = [task for task in self._state.tasks.values() if task.job is job and task.stopping and task.worker]
@@ -73,7 +72,7 @@ class Jobs:
         yield from until(lambda: not self._errands.is_ending(job))
         return Ok(self._errands.warnings.pop(job.id, ""))
 
-    def cancel(self, cancel: Cancel) -> Chore[Cancelled]:
+    def cancel(self, cancel: Cancel) -> Coroutine[Cancelled]:
         job = self.find(cancel.job)
         if not cancel.tasks:
             stopping = [task for task in self._state.tasks.values() if task.job is job and task.state in UNSETTLED]
@@ -106,7 +105,7 @@ class Jobs:
             self._core.handles.hold(handle, KEPT, False)
         return Ok()
 
-    def end_all(self) -> Chore[None]:
+    def end_all(self) -> Coroutine[None]:
         active = list(self._state.active.values())
         for job in active:
             if job.unsettled:
@@ -125,14 +124,14 @@ class Jobs:
 
     def _close(self, job: Job) -> None:
         if job.open:
-            self._core.close(job)
+            self._core.abandon(job)
             self._store.tidy()
 
     def check_taking(self) -> None:
         if self.refusing:
             raise unavailable(f"the cluster takes no new work: {self.refusing}")
 
-    def _unwritable(self, error: Exception) -> Refusal:
+    def _unwritable(self, error: Exception) -> RequestError:
         return unavailable(
             f"cannot record the job in {self._folder.path}: {error}\nNothing ran. Free some space there."
         )

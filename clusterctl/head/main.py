@@ -10,56 +10,76 @@ import sys
 import time
 from pathlib import Path
 
-from clusterctl import system
-from clusterctl.core.state import Outgoing
+from clusterctl.base import system
+from clusterctl.base.files import log
+from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
+from clusterctl.core.model import Outgoing
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.head.desk import Clerk, Desk
-from clusterctl.head.errands import Errands
-from clusterctl.head.files import Files
-from clusterctl.head.inbox import Inbox
+from clusterctl.head.dispatch import Handler, MessageDispatcher, RequestDispatcher
+from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.job_files import JobFiles
 from clusterctl.head.jobs import Jobs
-from clusterctl.head.ledger import Ledger
-from clusterctl.head.roster import Roster
-from clusterctl.head.status import Reporter
-from clusterctl.head.store import Store
-from clusterctl.head.switchboard import Session, Switchboard
+from clusterctl.head.node_rpc import NodeRpc
+from clusterctl.head.nodes import NodeManager
+from clusterctl.head.server import PeerSession, Server
+from clusterctl.head.status import StatusReporter
+from clusterctl.head.store import HeadStore
 from clusterctl.launch import daemons
-from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
-from clusterctl.protocol import questions
-from clusterctl.protocol.chores import Chore, Running, until
-from clusterctl.protocol.disk import log
-from clusterctl.protocol.messages import Assign, Free, Knock, Successor, Token, Took, Welcome
-from clusterctl.protocol.reactor import Reactor
-from clusterctl.protocol.work import HEAD
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.client import (
+    Cancel,
+    CheckSharedFolder,
+    CloseJob,
+    Down,
+    GetStack,
+    GetStatus,
+    Gone,
+    Hold,
+    Inspect,
+    JobStatus,
+    Join,
+    Leave,
+    Locate,
+    NewJob,
+    OpenJob,
+    Remove,
+    RunAtOnce,
+    Watch,
+)
+from clusterctl.protocol.model import HEAD, Ok
+from clusterctl.protocol.node import Ack, Assign, Deliver, FindFiles, FindProject, Free, Ping, Successor, Token, Welcome
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
+from clusterctl.transport.coroutines import Background, Coroutine, until
+from clusterctl.transport.loop import EventLoop
 
 TICKS_PER_TRIM = 6000
 LAST_WORDS_MS = 1000
-_HEARTBEAT = (Token, Took, Knock, Successor, Welcome)
+_HEARTBEAT = (Token, Ack, Ping, Successor, Welcome)
 
 
 class Head:
     def __init__(self, folder: ClusterFolder) -> None:
         self._folder = folder
-        self._reactor = reactor = Reactor()
+        self._reactor = reactor = EventLoop()
         with database.reading(folder.record):
             journal = Journal(database.open_to_write(folder.record))
-            self._ledger = ledger = Ledger(journal, folder.config().settings, time.time())
+            self._ledger = ledger = DurableScheduler(journal, folder.config().settings, time.time())
         self._core, self._state = ledger.core, ledger.state
-        self._switchboard = switchboard = Switchboard(
+        self._switchboard = switchboard = Server(
             reactor, lambda *received: self._inbox.on_messages(*received), lambda *post: self._store.on_post(*post)
         )
-        self._store: Store = Store(folder, ledger, switchboard)
-        self._roster = Roster(reactor, folder, self._core, switchboard, self._store)
-        self._errands = Errands(self._state, switchboard)
-        self._files = Files(reactor, self._core, self._store, self._errands)
+        self._store: HeadStore = HeadStore(folder, ledger, switchboard)
+        self._roster = NodeManager(reactor, folder, self._core, switchboard, self._store)
+        self._errands = NodeRpc(self._state, switchboard)
+        self._files = JobFiles(reactor, self._core, self._store, self._errands)
         self._jobs = Jobs(folder, ledger, self._store, self._errands)
-        self._reporter = Reporter(ledger, self._roster, self._errands)
-        self._desk = Desk(switchboard, self._clients_clerks(), self._nodes_clerks())
-        self._inbox: Inbox = Inbox(folder, ledger, switchboard, self._roster, self._desk, self._errands, self._files)
-        self._ending: Running[questions.Gone] | None = None
+        self._reporter = StatusReporter(ledger, self._roster, self._errands)
+        self._desk = RequestDispatcher(switchboard, self._clients_clerks(), self._nodes_clerks())
+        self._inbox: MessageDispatcher = MessageDispatcher(
+            folder, ledger, switchboard, self._roster, self._desk, self._errands, self._files
+        )
+        self._ending: Background[Gone] | None = None
         self._over = False
         self._ticks = 0
         self._ticked = 0.0
@@ -156,11 +176,11 @@ class Head:
 
     # Going down.
 
-    def _end(self, discard: bool) -> Running[questions.Gone]:
-        self._ending = self._ending or Running(self._go_down(discard))
+    def _end(self, discard: bool) -> Background[Gone]:
+        self._ending = self._ending or Background(self._go_down(discard))
         return self._ending
 
-    def _go_down(self, discard: bool) -> Chore[questions.Gone]:
+    def _go_down(self, discard: bool) -> Coroutine[Gone]:
         state, supervisors = self._state, self._roster.supervisors
         self._jobs.refusing = "it is being taken down"
         try:
@@ -176,45 +196,45 @@ class Head:
         self._files.tick()
         self._over = True
         log("down")
-        return questions.Gone(problems, unsaved)
+        return Gone(problems, unsaved)
 
     # Who answers what.
 
-    def _clients_clerks(self) -> dict[type, Clerk]:
+    def _clients_clerks(self) -> dict[type, Handler]:
         jobs, reporter, roster, store, errands = self._jobs, self._reporter, self._roster, self._store, self._errands
         return {
-            questions.OpenJob: self._open_job,
-            questions.CloseJob: lambda _, question: jobs.close(question),
-            questions.NewJob: lambda _, question: reporter.job(jobs.accept(question).row()),
-            questions.Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
-            questions.Cancel: lambda _, question: jobs.cancel(question),
-            questions.Remove: lambda _, question: jobs.remove(question),
-            questions.Hold: lambda _, question: store.hold(question),
-            questions.Locate: lambda _, question: store.locate(question),
-            questions.Inspect: lambda _, question: reporter.inspect(question),
-            questions.GetStatus: lambda _, question: reporter.status(),
-            questions.GetStack: lambda _, question: errands.stack(question),
-            questions.Errand: lambda _, question: errands.run(question),
-            questions.Survey: lambda _, question: errands.survey(question),
-            questions.Join: lambda _, question: self._join(question),
-            questions.Leave: lambda _, question: roster.leave(question),
-            questions.Down: lambda _, question: self._end(question.discard).wait(),
+            OpenJob: self._open_job,
+            CloseJob: lambda _, question: jobs.close(question),
+            NewJob: lambda _, question: reporter.job(jobs.accept(question).row()),
+            Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
+            Cancel: lambda _, question: jobs.cancel(question),
+            Remove: lambda _, question: jobs.remove(question),
+            Hold: lambda _, question: store.hold(question),
+            Locate: lambda _, question: store.locate(question),
+            Inspect: lambda _, question: reporter.inspect(question),
+            GetStatus: lambda _, question: reporter.status(),
+            GetStack: lambda _, question: errands.stack(question),
+            RunAtOnce: lambda _, question: errands.run(question),
+            CheckSharedFolder: lambda _, question: errands.survey(question),
+            Join: lambda _, question: self._join(question),
+            Leave: lambda _, question: roster.leave(question),
+            Down: lambda _, question: self._end(question.discard).wait(),
         }
 
-    def _nodes_clerks(self) -> dict[type, Clerk]:
+    def _nodes_clerks(self) -> dict[type, Handler]:
         files, nodes = self._files, self._state.nodes
         return {
-            questions.FindProject: lambda session, question: files.find_project(nodes[session.node], question),
-            questions.FindFiles: lambda session, question: files.find_files(nodes[session.node], question),
-            questions.Deliver: lambda session, question: files.deliver(nodes[session.node], question),
+            FindProject: lambda session, question: files.find_project(nodes[session.node], question),
+            FindFiles: lambda session, question: files.find_files(nodes[session.node], question),
+            Deliver: lambda session, question: files.deliver(nodes[session.node], question),
         }
 
-    def _open_job(self, session: Session, question: questions.OpenJob) -> questions.JobStatus:
+    def _open_job(self, session: PeerSession, question: OpenJob) -> JobStatus:
         job = self._jobs.open(question)
         self._switchboard.name(session, job.id)
         return self._reporter.job(job.row())
 
-    def _join(self, join: questions.Join) -> questions.Ok:
+    def _join(self, join: Join) -> Ok:
         if self._ending:
             self._jobs.check_taking()
         return self._roster.join(join)

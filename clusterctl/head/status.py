@@ -5,15 +5,14 @@ from collections import deque
 from collections.abc import Sequence
 
 from clusterctl.core.explain import explain
-from clusterctl.core.nodes import DEAD, HEALTHY, QUARANTINED, SUSPECT, Node, Worker
+from clusterctl.core.model import DEAD, HEALTHY, QUARANTINED, SUSPECT, Job, Node, Task, Worker
 from clusterctl.core.rows import JobRow, job_state
-from clusterctl.core.tasks import Job, Task
-from clusterctl.head.errands import Errands
-from clusterctl.head.ledger import Ledger
-from clusterctl.head.roster import Roster
-from clusterctl.protocol.chores import Chore, until
-from clusterctl.protocol.questions import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch, WorkerStatus
-from clusterctl.protocol.work import HEAD, RUNNING
+from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.node_rpc import NodeRpc
+from clusterctl.head.nodes import NodeManager
+from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch, WorkerStatus
+from clusterctl.protocol.model import HEAD, RUNNING
+from clusterctl.transport.coroutines import Coroutine, until
 
 WATCH_SECONDS = 0.5
 JOBS_SHOWN = 10  # Of those that have finished.
@@ -24,8 +23,8 @@ _FORECAST_SAMPLES = 240
 _Samples = deque[tuple[float, int]]
 
 
-class Reporter:
-    def __init__(self, ledger: Ledger, roster: Roster, errands: Errands) -> None:
+class StatusReporter:
+    def __init__(self, ledger: DurableScheduler, roster: NodeManager, errands: NodeRpc) -> None:
         self.trouble = ""  # Of the head itself.
         self.printed = ledger.journal.last_printed()
         self._ledger = ledger
@@ -80,7 +79,7 @@ class Reporter:
             warning=self._errands.warnings.get(row.id, ""),
         )
 
-    def watch(self, job: Job, watch: Watch) -> Chore[JobStatus]:
+    def watch(self, job: Job, watch: Watch) -> Coroutine[JobStatus]:
         def has_news() -> bool:
             if job.id not in self._state.active:
                 return True

@@ -5,32 +5,29 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from clusterctl.core.nodes import HEALTHY, SUSPECT
-from clusterctl.core.rows import KEPT
-from clusterctl.core.tasks import Task
-from clusterctl.head.ledger import Ledger
-from clusterctl.head.switchboard import Switchboard
-from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.launch.nodefolder import NodeFolder
-from clusterctl.protocol.chores import Chore, Refusal, called_back, invalid, unavailable, until
+from clusterctl.core.model import HEALTHY, SUSPECT, Task
+from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory
+from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.server import Server
+from clusterctl.launch.folders import ClusterFolder, NodeFolder
+from clusterctl.protocol.client import Hold, Locate, Located
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, VALUE, handle_text, job_of, number_of, task_of
-from clusterctl.protocol.messages import Peer
-from clusterctl.protocol.posts import Data
-from clusterctl.protocol.questions import Hold, Locate, Located, Ok
-from clusterctl.protocol.transfers import PullFailed, Transfers
-from clusterctl.protocol.work import HEAD, Error, Value
-from clusterctl.record.shelf import FILE_PREFIX, Shelf
+from clusterctl.protocol.model import HEAD, KEPT, Error, Ok, RequestError, Value, invalid, unavailable
+from clusterctl.protocol.node import Peer
+from clusterctl.transport.coroutines import Coroutine, called_back, until
+from clusterctl.transport.link import Data
+from clusterctl.transport.transfers import PullFailed, Transfers
 
 # A file that `put` or a snapshot wrote this long ago, and that no job has claimed, never will be.
 UNCLAIMED_SECONDS = 3600.0
 _SAVE_ATTEMPTS = 3
 
 
-class Store:
-    def __init__(self, folder: ClusterFolder, ledger: Ledger, switchboard: Switchboard) -> None:
-        self.values = Shelf(folder.values)
-        self.files = Shelf(folder.files)
+class HeadStore:
+    def __init__(self, folder: ClusterFolder, ledger: DurableScheduler, switchboard: Server) -> None:
+        self.values = BlobDirectory(folder.values)
+        self.files = BlobDirectory(folder.files)
         self.destinations: dict[str, Path] = {}  # Of output files on their way here.
         self.transfers = Transfers(self, lambda peer, message: switchboard.post(peer.name, message), time.monotonic)
         self._folder = folder
@@ -60,7 +57,7 @@ class Store:
     def on_post(self, sender: str, message: Message, data: Data) -> None:
         self.transfers.receive(message, data, sender, lambda reply, data: self._switchboard.post(sender, reply, data))
 
-    def pull(self, key: str, holders: Sequence[Peer]) -> Chore[PullFailed | None]:
+    def pull(self, key: str, holders: Sequence[Peer]) -> Coroutine[PullFailed | None]:
         return called_back(lambda then: self.transfers.pull(key, holders, then))
 
     # Handles.
@@ -84,13 +81,13 @@ class Store:
             self._ledger.core.on_awaited(self._state.jobs[hold.job], [task.id])
         return Ok("held before" if hold.job in holders else "")
 
-    def locate(self, locate: Locate) -> Chore[Located]:
+    def locate(self, locate: Locate) -> Coroutine[Located]:
         handles, handle = self._handles, locate.handle
         while True:
             yield from until(lambda: not self._ledger.core.members.awaited)
             self.task(handle)
             if isinstance(verdict := handles.demand(handle), Error):
-                raise Refusal(verdict)
+                raise RequestError(verdict)
             if verdict:
                 value = handles.value(handle)
                 if not value.stored or (path := self._nearby(value)):
@@ -99,7 +96,7 @@ class Store:
                 yield from self._fetch(value)
             yield
 
-    def save(self, values: Iterable[Value]) -> Chore[None]:
+    def save(self, values: Iterable[Value]) -> Coroutine[None]:
         """Copy them to the head's disk, except for those on nodes that stay silent."""
         deadline = time.monotonic() + self._state.settings.dead_after
         pending = [self._save(value, deadline) for value in values]
@@ -107,7 +104,7 @@ class Store:
             pending = [fetch for fetch in pending[:16] if next(fetch, True) is None] + pending[16:]
             yield
 
-    def save_kept(self) -> Chore[list[int]]:
+    def save_kept(self) -> Coroutine[list[int]]:
         """Gives the handles of those that could not be saved."""
         handles, tasks = self._handles, self._state.tasks
         kept = {
@@ -129,7 +126,7 @@ class Store:
                 if name not in self._handles.copies and not young and not name.startswith(writers):
                     (self.values.path / name).unlink(missing_ok=True)
 
-    def _save(self, value: Value, deadline: float) -> Chore[None]:
+    def _save(self, value: Value, deadline: float) -> Coroutine[None]:
         def holders() -> set[str]:
             """How those nodes are that it could come from."""
             places = self._handles.places(value)
@@ -152,11 +149,11 @@ class Store:
                 folders = NodeFolder(self._folder.node(place), self._cluster, place).value_folders()
             else:
                 continue
-            if path := next(filter(None, (Shelf(folder).find(value.key) for folder in folders)), None):
+            if path := next(filter(None, (BlobDirectory(folder).find(value.key) for folder in folders)), None):
                 return path
         return None
 
-    def _fetch(self, value: Value) -> Chore[None]:
+    def _fetch(self, value: Value) -> Coroutine[None]:
         holders = self._handles.holders_of(value)
         failure = yield from self.pull(value.key, [holder for holder in holders if holder.name != HEAD])
         if failure and failure.error:

@@ -5,14 +5,14 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from clusterctl.core.nodes import DEAD, HEALTHY, STARTING, SUSPECT, Node
+from clusterctl.base.files import log
+from clusterctl.core.model import DEAD, HEALTHY, STARTING, SUSPECT, Node
 from clusterctl.core.scheduler import Scheduler
+from clusterctl.launch.folders import NodeConfig
 from clusterctl.launch.launcher import Attachment, Ended, Launcher, LaunchError
-from clusterctl.launch.nodefolder import NodeConfig
-from clusterctl.protocol.chores import Chore, called_back
-from clusterctl.protocol.disk import log
-from clusterctl.protocol.members import Member
-from clusterctl.protocol.reactor import Reactor
+from clusterctl.protocol.model import NodeSpec
+from clusterctl.transport.coroutines import Coroutine, called_back
+from clusterctl.transport.loop import EventLoop
 
 FIRST_BACK_OFF_SECONDS = 0.25
 LONGEST_BACK_OFF_SECONDS = 15.0
@@ -26,10 +26,10 @@ MOST_DOUBLINGS = 6
 class Supervisor:
     def __init__(
         self,
-        reactor: Reactor,
+        reactor: EventLoop,
         core: Scheduler,
         node: Node,
-        equipment: tuple[Member, Launcher, NodeConfig],
+        equipment: tuple[NodeSpec, Launcher, NodeConfig],
         listen: Callable[[bool], int],
     ) -> None:
         self.node = node
@@ -49,7 +49,7 @@ class Supervisor:
         threading.Thread(target=self._obey, name=node.name, daemon=True).start()
         self._attach(replace=False)
 
-    def insist(self, equipment: tuple[Member, Launcher, NodeConfig]) -> None:
+    def insist(self, equipment: tuple[NodeSpec, Launcher, NodeConfig]) -> None:
         """`up` asks again for a node that is not there, perhaps with other options."""
         self.failures = self._setbacks = 0
         if equipment[0] != self.member:
@@ -80,7 +80,7 @@ class Supervisor:
                 self._setbacks += not self._spoke
                 self._attach(replace=True)
 
-    def stop(self, for_good: bool = True) -> Chore[str]:
+    def stop(self, for_good: bool = True) -> Coroutine[str]:
         """End the node. Gives the reason, if that could not be verified."""
         self._due = self._attached = None
         self._pending = False

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 if TYPE_CHECKING:
-    from clusterctl.launch.keeper import Keeper
+    from clusterctl.launch.remote_node import RemoteNode
 
 # Bundles kept beyond those in use: enough for a few installations, each with its numpy and requirements.
 KEPT_BUNDLES = 8
@@ -94,7 +94,7 @@ class Agent:
         self.requests = requests
         self.base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "clusterctl").absolute()
         self.shelf = self.base / "runtimes"
-        self.keeper: Keeper | None = None
+        self.keeper: RemoteNode | None = None
 
     def serve(self) -> None:
         try:
@@ -203,9 +203,9 @@ class Agent:
     def keep(self, runtime: str, node: str, cluster: str, name: str) -> None:
         """Take charge of a node's folder, from any earlier login."""
         sys.path.insert(0, str(self.shelf / runtime))
-        from clusterctl.launch.keeper import Keeper
+        from clusterctl.launch.remote_node import RemoteNode
 
-        self.keeper = Keeper(self.base / "nodes" / node, cluster, name)
+        self.keeper = RemoteNode(self.base / "nodes" / node, cluster, name)
 
     def start(self, config: dict[str, Any], replace: bool, runtime: str, packages: list[str]) -> None:
         assert self.keeper

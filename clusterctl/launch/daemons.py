@@ -7,17 +7,17 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from clusterctl import processes
+from clusterctl.base import processes
+from clusterctl.base.files import tail
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.clusters import ClusterConfig, ClusterFolder, owns_sockets
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder, owns_sockets
 from clusterctl.launch.launcher import Launcher, LaunchError
-from clusterctl.protocol.disk import tail
-from clusterctl.protocol.members import Member
+from clusterctl.protocol.model import NodeSpec
 
 READY = b"ready"
 
 
-def launcher_for(member: Member, folder: ClusterFolder, config: ClusterConfig) -> Launcher:
+def launcher_for(member: NodeSpec, folder: ClusterFolder, config: ClusterConfig) -> Launcher:
     """Each kind is imported only where it is used, which keeps a head small and quick to start."""
     if member.kind == "ssh":
         from clusterctl.launch.ssh import SshLauncher
@@ -72,11 +72,11 @@ def start_head(folder: ClusterFolder, config: ClusterConfig) -> None:
     raise failure
 
 
-def stop_nodes(folder: ClusterFolder, config: ClusterConfig, members: Sequence[Member]) -> dict[Member, str]:
+def stop_nodes(folder: ClusterFolder, config: ClusterConfig, members: Sequence[NodeSpec]) -> dict[NodeSpec, str]:
     """Stop them all at once. Gives those that could not be checked, and why."""
     failures = {}
 
-    def stop(member: Member) -> None:
+    def stop(member: NodeSpec) -> None:
         try:
             launcher_for(member, folder, config).stop()
         except LaunchError as error:

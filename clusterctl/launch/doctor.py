@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from clusterctl.base.limits import CACHE_BYTES, GIB, MIB
 from clusterctl.launch import slurm
-from clusterctl.launch.conversation import SILENCE_SECONDS, Conversation, Host
+from clusterctl.launch.agent_client import SILENCE_SECONDS, AgentClient, Host
+from clusterctl.launch.bundles import RuntimeBundles
 from clusterctl.launch.launcher import LaunchError
-from clusterctl.launch.login import Login
-from clusterctl.launch.runtime import Supplies
-from clusterctl.launch.waiting import POLL_SECONDS, Errand
-from clusterctl.limits import CACHE_BYTES, GIB, MIB
-from clusterctl.protocol.members import Member
+from clusterctl.launch.ssh import Login
+from clusterctl.launch.steps import POLL_SECONDS, LaunchStep
+from clusterctl.protocol.model import NodeSpec
 
 # The runtime with numpy, and as much again.
 NEEDED_BYTES = 128 * MIB
@@ -33,10 +33,10 @@ class Finding(NamedTuple):
     detail: str
 
 
-def examine(member: Member, cache: Path) -> list[Finding]:
+def examine(member: NodeSpec, cache: Path) -> list[Finding]:
     """The findings end early at a failure that makes the rest impossible."""
     findings: list[Finding] = []
-    errand = Errand()
+    errand = LaunchStep()
     try:
         with errand.reporting():
             for finding in {"local": _local, "ssh": _remote, "slurm": _slurm}[member.kind](member, cache, errand):
@@ -47,9 +47,9 @@ def examine(member: Member, cache: Path) -> list[Finding]:
     return findings
 
 
-def _local(member: Member, cache: Path, errand: Errand) -> Iterator[Finding]:
+def _local(member: NodeSpec, cache: Path, errand: LaunchStep) -> Iterator[Finding]:
     member = member._replace(python=member.python or sys.executable)
-    with contextlib.closing(Conversation(["sh"], errand)) as conversation:
+    with contextlib.closing(AgentClient(["sh"], errand)) as conversation:
         conversation.greet(member, member.name, SILENCE_SECONDS)
         yield Finding("login", "ok", "this machine needs none")
         yield _python(conversation.start_agent(member, member.name))
@@ -62,7 +62,7 @@ def _local(member: Member, cache: Path, errand: Errand) -> Iterator[Finding]:
         yield _logout(facts)
 
 
-def _remote(member: Member, cache: Path, errand: Errand) -> Iterator[Finding]:
+def _remote(member: NodeSpec, cache: Path, errand: LaunchStep) -> Iterator[Finding]:
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="clusterctl-", dir="/tmp") as sockets:  # TMPDIR may be too long.
         login = Login(member, Path(sockets))
@@ -82,7 +82,7 @@ def _remote(member: Member, cache: Path, errand: Errand) -> Iterator[Finding]:
             login.close(patient=True)
 
 
-def _slurm(member: Member, cache: Path, errand: Errand) -> Iterator[Finding]:
+def _slurm(member: NodeSpec, cache: Path, errand: LaunchStep) -> Iterator[Finding]:
     try:
         yield Finding("sbatch", "ok", slurm.rehearse(member, errand))
     except LaunchError as error:
@@ -97,8 +97,8 @@ def _python(host: Host) -> Finding:
     return Finding("python", "warning", f"{detail}; {limit}")
 
 
-def _packages(member: Member, host: Host, cache: Path) -> Finding:
-    supplies, errand = Supplies(host, cache), Errand()
+def _packages(member: NodeSpec, host: Host, cache: Path) -> Finding:
+    supplies, errand = RuntimeBundles(host, cache), LaunchStep()
     details = []
     try:
         with errand.reporting():
@@ -125,7 +125,7 @@ def _disk(facts: dict[str, Any]) -> Finding:
     return Finding("disk", "failed" if free < NEEDED_BYTES else "warning" if free < CACHE_BYTES else "ok", detail)
 
 
-def _clock(conversation: Conversation) -> Finding:
+def _clock(conversation: AgentClient) -> Finding:
     asked, theirs, answered = time.time(), conversation.ask("clock"), time.time()
     skew = theirs - min(max(theirs, asked), answered)
     if abs(skew) < SKEW_SECONDS:

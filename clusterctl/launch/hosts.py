@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.members import Member
+from clusterctl.protocol.model import NodeSpec
 
 # A range larger than this is a typing mistake.
 RANGE_HOSTS = 4096
@@ -33,14 +33,14 @@ _INVISIBLE = str.maketrans({"\xa0": " ", "\u200b": None, "\ufeff": None, "\x1a":
 _OPTIONS = {"workers": "workers", "slots": "workers", "python": "python", "setup": "setup"}
 
 
-def parse_hosts(words: Sequence[str], defaults: Member) -> list[Member]:
+def parse_hosts(words: Sequence[str], defaults: NodeSpec) -> list[NodeSpec]:
     """The members that these words name, each with the options of `defaults`."""
     return _named(dict.fromkeys(member for word in words for member in _members(word, defaults)))
 
 
-def read_hostfile(path: Path, defaults: Member) -> list[Member]:
+def read_hostfile(path: Path, defaults: NodeSpec) -> list[NodeSpec]:
     """The members that a hostfile names. A line's options override those of `defaults`."""
-    seen: dict[tuple[str, int | None], tuple[int, Member]] = {}
+    seen: dict[tuple[str, int | None], tuple[int, NodeSpec]] = {}
     for number, line in enumerate(_lines(path), 1):
         try:
             for member in _read_line(line, defaults):
@@ -68,7 +68,7 @@ def _lines(path: Path) -> list[str]:
     return re.split(r"\r\n?|\n", data.decode("utf-16" if wide else "utf-8", "replace").translate(_INVISIBLE))
 
 
-def _read_line(line: str, defaults: Member) -> list[Member]:
+def _read_line(line: str, defaults: NodeSpec) -> list[NodeSpec]:
     line = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", line)
     if "\ufffd" in line or "\0" in line:
         raise InvalidRequest("this is not UTF-8 text")
@@ -84,7 +84,7 @@ def _read_line(line: str, defaults: Member) -> list[Member]:
     return list(_members("local" if host == ":" else host, _with_options(defaults, options)))
 
 
-def _with_options(member: Member, options: list[str]) -> Member:
+def _with_options(member: NodeSpec, options: list[str]) -> NodeSpec:
     given: dict[str, str] = {}
     for option in options:
         key, _, value = option.partition("=")
@@ -108,7 +108,7 @@ def _with_options(member: Member, options: list[str]) -> Member:
     )
 
 
-def _members(word: str, defaults: Member) -> Iterator[Member]:
+def _members(word: str, defaults: NodeSpec) -> Iterator[NodeSpec]:
     """The members of one word, still without names."""
     patterns = [pattern for part in _COMMA_BETWEEN_HOSTS.split(word) if (pattern := part.strip())]
     for pattern in patterns or [word]:
@@ -153,7 +153,7 @@ def _host_and_port(address: str) -> tuple[str, int | None]:
     return f"{match['user']}@{host}" if match["user"] else host, port
 
 
-def _named(members: Iterable[Member]) -> list[Member]:
+def _named(members: Iterable[NodeSpec]) -> list[NodeSpec]:
     """Name each after its host, adding the user only where that alone tells two apart."""
     plain = [member._replace(name=_name(member)) for member in members]
     uses = Counter(member.name for member in plain)
@@ -164,7 +164,7 @@ def _named(members: Iterable[Member]) -> list[Member]:
     return named
 
 
-def _name(member: Member) -> str:
+def _name(member: NodeSpec) -> str:
     if member.kind == "local":
         return "local1"
     host = member.host.rpartition("@")[2]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.nodefolder import NodeConfig
+from clusterctl.launch.folders import NodeConfig
 
 
 class LaunchError(ClusterUnavailable):

@@ -9,13 +9,12 @@ import threading
 import zlib
 from pathlib import Path
 
-from clusterctl import processes, system
-from clusterctl.launch.clusters import ClusterConfig, ClusterFolder, head_address
+from clusterctl.base import processes, system
+from clusterctl.base.files import size_of
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeFolder, head_address
 from clusterctl.launch.launcher import Attachment, Ended
-from clusterctl.launch.nodefolder import NodeFolder
-from clusterctl.launch.waiting import Errand
-from clusterctl.protocol.disk import size_of
-from clusterctl.protocol.members import Member
+from clusterctl.launch.steps import LaunchStep
+from clusterctl.protocol.model import NodeSpec
 
 SETUP_SECONDS = 120.0
 # Where the system cannot tell of an exit.
@@ -23,7 +22,7 @@ POLL_SECONDS = 0.25
 
 
 class LocalLauncher:
-    def __init__(self, member: Member, cluster: ClusterFolder, config: ClusterConfig) -> None:
+    def __init__(self, member: NodeSpec, cluster: ClusterFolder, config: ClusterConfig) -> None:
         self.member = member
         self.folder = NodeFolder(cluster.node(member.name), config.id, member.name)
         self._cluster = cluster
@@ -36,7 +35,7 @@ class LocalLauncher:
 
     def attach(self, attachment: Attachment) -> None:
         self._interrupted.clear()
-        errand = Errand(attachment.progress, self._interrupted)
+        errand = LaunchStep(attachment.progress, self._interrupted)
         with errand.reporting():
             config = attachment.config._replace(
                 head=head_address(self._config),
@@ -75,7 +74,7 @@ class LocalLauncher:
         self._drop_rope()
 
     def stop(self) -> None:
-        errand = Errand()
+        errand = LaunchStep()
         errand.begin("stopping the node")
         with errand.reporting():
             survivors = self.folder.stop()
@@ -90,14 +89,14 @@ class LocalLauncher:
                 os.close(self._rope)
             self._rope = None
 
-    def _requirements(self, errand: Errand) -> tuple[str, ...]:
+    def _requirements(self, errand: LaunchStep) -> tuple[str, ...]:
         if not self.member.requirements:
             return ()
-        from clusterctl.launch.runtime import requirements_here
+        from clusterctl.launch.bundles import requirements_here
 
         return requirements_here(self.member.requirements, self._config.id, self._cluster.wheels, errand)
 
-    def _after_setup(self, errand: Errand) -> dict[str, str] | None:
+    def _after_setup(self, errand: LaunchStep) -> dict[str, str] | None:
         """The variables that `--setup` leaves."""
         if not self.member.setup:
             return None

@@ -11,14 +11,14 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl import processes
-from clusterctl.launch import shell
+from clusterctl.base import processes
+from clusterctl.base.files import private_folder, replacing, size_of, tail
+from clusterctl.launch.agent_client import program
+from clusterctl.launch.bundles import requirements_here
+from clusterctl.launch.folders import NodeFolder
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError
-from clusterctl.launch.nodefolder import NodeFolder
-from clusterctl.launch.runtime import requirements_here
-from clusterctl.launch.waiting import Errand
-from clusterctl.protocol.disk import private_folder, replacing, size_of, tail
-from clusterctl.protocol.members import Member
+from clusterctl.launch.steps import LaunchStep
+from clusterctl.protocol.model import NodeSpec
 
 # One listing serves all nodes for this long, because the controller is shared with the whole site.
 LISTING_SECONDS = 2.0
@@ -36,7 +36,7 @@ _OVER = {
 _SETS_CPUS = re.compile(r"-[cn]|--(cpus-per|ntasks|mincpus|exclusive)")
 
 
-class Job(NamedTuple):
+class SlurmJob(NamedTuple):
     id: str
     state: str
     reason: str
@@ -49,17 +49,19 @@ class Listing:
     def __init__(self) -> None:
         self._turn = threading.Semaphore()
         self._taken = float("-inf")
-        self._jobs: list[Job] = []
+        self._jobs: list[SlurmJob] = []
         self._problem = ""
 
-    def jobs(self, where: list[str], since: float, errand: Errand) -> list[Job]:
+    def jobs(self, where: list[str], since: float, errand: LaunchStep) -> list[SlurmJob]:
         """The jobs as they were at some time after `since`."""
         with errand.holding(self._turn):
             if self._taken < since:
                 began = time.monotonic()
                 options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j"]
                 squeue = errand.run(["squeue", *where, *options], TOOL_SECONDS, _environment())
-                self._jobs = [Job(*line.split("|", 3)) for line in squeue.stdout.splitlines() if line.count("|") >= 3]
+                self._jobs = [
+                    SlurmJob(*line.split("|", 3)) for line in squeue.stdout.splitlines() if line.count("|") >= 3
+                ]
                 self._problem = (squeue.stderr or "squeue failed") if squeue.returncode else ""
                 self._taken = began
             if self._problem:
@@ -75,7 +77,7 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
 
 
-def _request(member: Member, errand: Errand) -> list[str]:
+def _request(member: NodeSpec, errand: LaunchStep) -> list[str]:
     """The options of sbatch that say what to allocate. Of two that disagree, it takes the later."""
     try:
         theirs = shlex.split(member.slurm or "")
@@ -87,7 +89,7 @@ def _request(member: Member, errand: Errand) -> list[str]:
     return [*defaults, *theirs, "--nodes=1"]
 
 
-def rehearse(member: Member, errand: Errand) -> str:
+def rehearse(member: NodeSpec, errand: LaunchStep) -> str:
     """Slurm's forecast for the member's job, which is not submitted."""
     sbatch = errand.run(["sbatch", *_request(member, errand), "--test-only", "--wrap=true"], TOOL_SECONDS)
     if sbatch.returncode:
@@ -98,7 +100,7 @@ def rehearse(member: Member, errand: Errand) -> str:
 class SlurmLauncher:
     """Jobs are known by a name that holds the cluster's id: one whose number a dying head never noted is found too."""
 
-    def __init__(self, member: Member, cluster: str, folder: Path, wheels: Path) -> None:
+    def __init__(self, member: NodeSpec, cluster: str, folder: Path, wheels: Path) -> None:
         self.member = member
         self.cluster = cluster
         self.folder = NodeFolder(folder, cluster, member.name)
@@ -107,14 +109,14 @@ class SlurmLauncher:
         self._cache = folder / "cache"
         self._wheels = wheels
         self._interrupted = threading.Event()
-        self._errand = Errand()
+        self._errand = LaunchStep()
         self._job = ""
         self._attached = 0.0
         self._log_start = 0
 
     def attach(self, attachment: Attachment) -> None:
         self._interrupted.clear()
-        errand = self._errand = Errand(attachment.progress, self._interrupted)
+        errand = self._errand = LaunchStep(attachment.progress, self._interrupted)
         with errand.reporting():
             private_folder(self.folder.path)
             # Compute nodes are taken to be like the login node.
@@ -154,7 +156,7 @@ class SlurmLauncher:
     def stop(self) -> None:
         if not (self.folder.path / "node.json").exists():
             return  # Nothing is submitted before this is written.
-        errand = Errand()
+        errand = LaunchStep()
         errand.begin("cancelling the job")
         with errand.reporting():
             if left := self._cancel(self._unfinished(time.monotonic(), errand), errand):
@@ -163,7 +165,7 @@ class SlurmLauncher:
             shutil.rmtree(self._cache, ignore_errors=True)
             (self.folder.path / "node.json").unlink(missing_ok=True)
 
-    def _submit(self, errand: Errand) -> str:
+    def _submit(self, errand: LaunchStep) -> str:
         log = str(self.folder.log).replace("%", "%%")
         fixed = ["--parsable", "--no-requeue", f"--job-name={self._job_name}"]
         fixed += [f"--output={log}", f"--error={log}", "--open-mode=append"]
@@ -171,7 +173,7 @@ class SlurmLauncher:
         with replacing(script) as file:
             file.write(os.fsencode(self._script()))
         # Never interrupted, since a job might then appear after `stop` had looked for it.
-        patient = Errand()
+        patient = LaunchStep()
         patient.begin(errand.stage)
         sbatch = patient.run(["sbatch", *_request(self.member, errand), *fixed, str(script)], TOOL_SECONDS)
         receipt = re.search(r"(?m)^([0-9]+)(;\S+)?$", sbatch.stdout)
@@ -189,10 +191,10 @@ class SlurmLauncher:
         give_up = '{ echo "the setup exited with status $?" >&2; exit 1; }'
         lines = ["#!/bin/bash -l", f"eval {shlex.quote(setup)} || {give_up}"] if setup else ["#!/bin/sh"]
         lines.append(f"export {processes.MARK}={shlex.quote(self.folder.mark)}")
-        lines.append(f"exec {shell.program(python)} {shlex.join(arguments)}\n")
+        lines.append(f"exec {program(python)} {shlex.join(arguments)}\n")
         return "\n".join(lines)
 
-    def _cancel(self, jobs: list[Job], errand: Errand) -> list[Job]:
+    def _cancel(self, jobs: list[SlurmJob], errand: LaunchStep) -> list[SlurmJob]:
         """Returns those that outlast the wait. Only the listing tells, since scancel succeeds whatever happens."""
         if jobs:
             errand.run(["scancel", *self._where(), *(job.id for job in jobs)], TOOL_SECONDS, _environment())
@@ -206,20 +208,20 @@ class SlurmLauncher:
         cluster = tail(self._receipt).partition(";")[2]
         return [f"--clusters={cluster}"] if cluster else []
 
-    def _jobs(self, since: float, errand: Errand) -> list[Job]:
+    def _jobs(self, since: float, errand: LaunchStep) -> list[SlurmJob]:
         where = self._where()
         listing = _listings.setdefault(tuple(where), Listing())
         return [job for job in listing.jobs(where, since, errand) if job.name == self._job_name]
 
-    def _unfinished(self, since: float, errand: Errand) -> list[Job]:
+    def _unfinished(self, since: float, errand: LaunchStep) -> list[SlurmJob]:
         return [job for job in self._jobs(since, errand) if job.state not in _OVER]
 
-    def _obituary(self, job: Job | None) -> str:
+    def _obituary(self, job: SlurmJob | None) -> str:
         state = f" ({job.state})" if job and job.state in _OVER else ""
         return f"Slurm job {self._job} ended{state}\n{tail(self.folder.log, start=self._log_start)}".strip()
 
 
-def _stage(job: Job) -> str:
+def _stage(job: SlurmJob) -> str:
     if job.state == "PENDING":
         return f"pending: {'not yet scheduled' if job.reason == 'None' else job.reason}"
     return "starting the node" if job.state in ("RUNNING", "CONFIGURING") else f"{job.state.lower()} by Slurm"

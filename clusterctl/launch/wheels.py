@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from clusterctl.base.files import private_folder
 from clusterctl.launch.agent import prune
-from clusterctl.launch.waiting import Errand
-from clusterctl.protocol.disk import private_folder
+from clusterctl.launch.steps import LaunchStep
 
 # Large requirements on a slow line take long, and the start timeout interrupts pip anyway.
 PIP_SECONDS = 3600.0
@@ -77,7 +77,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
-def fetch(name: str, choices: Sequence[Sequence[str]], platform: Platform, cache: Path, errand: Errand) -> Path:
+def fetch(name: str, choices: Sequence[Sequence[str]], platform: Platform, cache: Path, errand: LaunchStep) -> Path:
     """A folder of packages for the platform, from the first of these lists of pip's arguments that works."""
     folder = cache / name
     with errand.holding(_turns.setdefault(folder, threading.Semaphore())):
@@ -93,7 +93,7 @@ def fetch(name: str, choices: Sequence[Sequence[str]], platform: Platform, cache
     return folder
 
 
-def _install(folder: Path, choices: Sequence[Sequence[str]], platform: Platform, errand: Errand) -> str:
+def _install(folder: Path, choices: Sequence[Sequence[str]], platform: Platform, errand: LaunchStep) -> str:
     """Returns pip's complaint, if no choice worked."""
     partial = private_folder(folder.parent) / f".{os.urandom(6).hex()}"
     command = [sys.executable, *_pip(), "install", "--quiet", "--no-input", "--no-compile", "--no-user"]

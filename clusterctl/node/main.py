@@ -1,4 +1,7 @@
-"""The node's loop, and its life: connecting to the head, stating what it has, and ending."""
+"""The node's loop, and its life: connecting to the head, stating what it has, and ending.
+
+The node's place in the ring, connected to its sockets.
+"""
 
 import contextlib
 import fcntl
@@ -7,32 +10,51 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from clusterctl import processes, system
-from clusterctl.launch.clusters import ClusterFolder
-from clusterctl.launch.nodefolder import NodeFolder
-from clusterctl.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
-from clusterctl.node.attempts import Logistics
-from clusterctl.node.heartbeat import Heartbeat
-from clusterctl.node.orders import Orders
-from clusterctl.node.parcels import Parcels
+from clusterctl.base import processes, system
+from clusterctl.base.files import log
+from clusterctl.base.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
+from clusterctl.base.processes import Process
+from clusterctl.core.heartbeat import HeartbeatMember
+from clusterctl.launch.folders import ClusterFolder, NodeFolder
+from clusterctl.node.dispatch import HeadDispatcher
+from clusterctl.node.mailbox import Mailbox
+from clusterctl.node.monitor import Monitor, capacity
 from clusterctl.node.peers import Peers, Reply
 from clusterctl.node.pool import Pool
-from clusterctl.node.runner import Runner
-from clusterctl.node.sites import Sites
-from clusterctl.node.store import Store
-from clusterctl.node.vitals import Vitals, capacity
-from clusterctl.node.workers import Services
-from clusterctl.processes import Process
-from clusterctl.protocol import messages, posts, sockets
-from clusterctl.protocol.chores import Chores
+from clusterctl.node.runner_process import RunnerProcess
+from clusterctl.node.slot import Services
+from clusterctl.node.staging import Staging
+from clusterctl.node.store import NodeStore
+from clusterctl.node.workspaces import JobDirectories
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.disk import log
 from clusterctl.protocol.ids import PARCEL
-from clusterctl.protocol.links import Uplink
-from clusterctl.protocol.reactor import Reactor, Socket
-from clusterctl.protocol.transfers import Transfers
+from clusterctl.protocol.model import HEAD
+from clusterctl.protocol.node import (
+    Ack,
+    Free,
+    Health,
+    Hello,
+    Logged,
+    Machine,
+    Peer,
+    Ping,
+    ProbePath,
+    ProbeResult,
+    Retiring,
+    SlotReport,
+    Successor,
+    Token,
+    Welcome,
+)
+from clusterctl.transport import sockets
+from clusterctl.transport.coroutines import Coroutines
+from clusterctl.transport.link import BULK, Data, Uplink
+from clusterctl.transport.loop import EventLoop, Socket
+from clusterctl.transport.transfers import Transfers
 
 TICKS_PER_TRIM = 600
 # While every busy worker has plenty queued, reports are left to gather for a share of that time. Each one that is
@@ -43,34 +65,34 @@ SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.001, 0.02
 PRIVATE_ORPHAN_SECONDS = 60.0
 
 
-class Node:
+class NodeDaemon:
     def __init__(self, path: Path) -> None:
         self._config = config = NodeFolder.read_config(path)
         self._folder = folder = NodeFolder(path, config.cluster, config.name)
         folder.clear()
         cpus, self._memory = capacity(under_slurm=not config.listen)
-        self._reactor = reactor = Reactor()
-        self._chores = chores = Chores()
-        self._store = store = Store(folder, config)
+        self._reactor = reactor = EventLoop()
+        self._chores = chores = Coroutines()
+        self._store = store = NodeStore(folder, config)
         self._uplink = uplink = Uplink(reactor, self._dial, self._greet, HEARTBEAT_SECONDS)
         self._peers = peers = Peers(reactor, config, path, self._on_post)
         self._transfers = transfers = Transfers(store, peers.post, time.monotonic)
         workspaces = None if config.head_folder else folder.scratch / "work"
-        self._sites = sites = Sites(reactor, chores, uplink, store, transfers, workspaces)
+        self._sites = sites = JobDirectories(reactor, chores, uplink, store, transfers, workspaces)
         self._pool = Pool(reactor, config, folder, peers.host, self._on_runner_lost)
-        self._logistics = Logistics(messages.Peer(config.name, peers.address), uplink, store, transfers, sites)
-        services = Services(self._pool, self._logistics, Parcels(config.name, store, transfers, peers), chores)
-        self._orders = Orders(config.workers or cpus, services, reactor, uplink, store, transfers, sites)
+        self._logistics = Staging(Peer(config.name, peers.address), uplink, store, transfers, sites)
+        services = Services(self._pool, self._logistics, Mailbox(config.name, store, transfers, peers), chores)
+        self._orders = HeadDispatcher(config.workers or cpus, services, reactor, uplink, store, transfers, sites)
         self._orders.tidy(time.monotonic())
-        self._heartbeat = Heartbeat(uplink, peers, self._health)
-        self._vitals = Vitals(reactor)
-        own = {messages.Welcome: self._on_welcome, messages.Look: self._on_look}
+        self._heartbeat = RingSockets(uplink, peers, self._health)
+        self._vitals = Monitor(reactor)
+        own = {Welcome: self._on_welcome, ProbePath: self._on_look}
         uplink.expect({**own, **self._orders.handlers(), **self._heartbeat.handlers()})
 
         self._incarnation = int.from_bytes(os.urandom(7)) + 1
         self._connections = 0
         self._orphan_timeout = config.orphan_timeout
-        self._crew: messages.Crew | None = None  # As last told to the head.
+        self._crew: SlotReport | None = None  # As last told to the head.
         self._retiring = ""
         self._ticks = 0
         self._ticked = 0.0
@@ -127,33 +149,33 @@ class Node:
             self._config = NodeFolder.read_config(self._folder.path)
         config = self._config
         keys = sockets.Keys(config.public_key, config.secret_key)
-        self._peers.use_relay(sockets.dial(self._reactor, config.head, identity + posts.BULK, keys, config.head_key))
+        self._peers.use_relay(sockets.dial(self._reactor, config.head, identity + BULK, keys, config.head_key))
         return sockets.dial(self._reactor, config.head, identity, keys, config.head_key)
 
-    def _greet(self) -> messages.Hello:
+    def _greet(self) -> Hello:
         self._connections += 1
         python, gpus = "{}.{}".format(*sys.version_info), [gpu.id for gpu in self._vitals.gpus]
         size = len(self._orders.workers)
-        machine = messages.Machine(os.getpid(), python, size, self._memory, gpus, self._peers.address)
+        machine = Machine(os.getpid(), python, size, self._memory, gpus, self._peers.address)
         runs = [attempt.holding() for attempt in self._orders.attempts() if attempt.run.task]
         keys = [key for key in self._store.held if not key.startswith(PARCEL)]
         keys += {key for runner in self._pool.runners.values() for key in runner.keys}
-        return messages.Hello(self._config.name, self._incarnation, self._connections, machine, runs, keys)
+        return Hello(self._config.name, self._incarnation, self._connections, machine, runs, keys, current=True)
 
-    def _on_welcome(self, welcome: messages.Welcome) -> None:
+    def _on_welcome(self, welcome: Welcome) -> None:
         self._orphan_timeout, self._crew = welcome.orphan_timeout, None
         self._orders.on_welcome(welcome)
         self._tell_crew()
         if self._retiring:
-            self._uplink.send(messages.Retiring(self._retiring))
+            self._uplink.send(Retiring(self._retiring))
         self._log("connected to the head")
 
-    def _on_look(self, look: messages.Look) -> None:
+    def _on_look(self, look: ProbePath) -> None:
         """In a thread, since a network disk can hang."""
         path, send = look.path, self._uplink.send
-        self._reactor.aside(lambda: os.path.exists(path), lambda seen: send(messages.Saw(path, seen is True)))
+        self._reactor.aside(lambda: os.path.exists(path), lambda seen: send(ProbeResult(path, seen is True)))
 
-    def _on_runner_lost(self, runner: Runner) -> None:
+    def _on_runner_lost(self, runner: RunnerProcess) -> None:
         if runner.keys:
             self._logistics.disown(list(runner.keys))
         if runner.status and runner.status not in (-signal.SIGTERM, -signal.SIGKILL):
@@ -161,26 +183,26 @@ class Node:
 
     def _tell_crew(self) -> None:
         filled = self._vitals.filled_gpus(list(self._pool.runners.values()))
-        if (crew := messages.Crew(self._pool.pids(self._orders.workers), filled)) != self._crew:
+        if (crew := SlotReport(self._pool.pids(self._orders.workers), filled)) != self._crew:
             self._crew = crew
             self._uplink.send(crew)
 
     def _log(self, text: str) -> None:
-        self._uplink.keep(messages.Logged(log(text)))
+        self._uplink.keep(Logged(log(text)))
 
     # Other nodes.
 
-    def _health(self) -> messages.Health:
+    def _health(self) -> Health:
         busy = sum(bool(worker.sent or worker.waiting) for worker in self._orders.workers)
-        return messages.Health(self._config.name, self._incarnation, *self._vitals.load(), busy, self._store.size())
+        return Health(self._config.name, self._incarnation, *self._vitals.load(), busy, self._store.size())
 
-    def _on_post(self, message: Message, data: posts.Data, sender: str, reply: Reply) -> None:
-        if isinstance(message, messages.Token):
+    def _on_post(self, message: Message, data: Data, sender: str, reply: Reply) -> None:
+        if isinstance(message, Token):
             self._heartbeat.on_token(message)
-        elif isinstance(message, messages.Took):
+        elif isinstance(message, Ack):
             self._heartbeat.on_took(sender, message)
-        elif isinstance(message, messages.Free):  # Another rank has taken a parcel.
-            self._orders.on_free(messages.Free([key for key in message.keys if key.startswith(PARCEL)]))
+        elif isinstance(message, Free):  # Another rank has taken a parcel.
+            self._orders.on_free(Free([key for key in message.keys if key.startswith(PARCEL)]))
         else:
             self._transfers.receive(message, data, sender, reply)
 
@@ -197,7 +219,7 @@ class Node:
 
     def _retire(self) -> None:
         self._retiring = "its allocation is about to end"
-        self._uplink.send(messages.Retiring(self._retiring))
+        self._uplink.send(Retiring(self._retiring))
         self._log(self._retiring)
 
     def _stop(self, reason: str) -> None:
@@ -214,9 +236,49 @@ def main(path: str) -> None:
         sys.exit("another node is running from this folder")
     except OSError:  # Some shared disks have no locks. The launcher has looked for a node already.
         pass
-    node = Node(Path(path))
+    node = NodeDaemon(Path(path))
     try:
         node.run()
     finally:
         node.close()
     os._exit(0)
+
+
+class RingSockets:
+    def __init__(self, uplink: Uplink, peers: Peers, health: Callable[[], Health]) -> None:
+        self._uplink = uplink
+        self._peers = peers
+        self._health = health
+        self._member = HeartbeatMember()
+
+    def handlers(self) -> dict[type, Callable[[Any], object]]:
+        """For what the head sends."""
+        return {
+            Successor: self._on_successor,
+            Ping: lambda _: self._uplink.send(Ack(0)),
+            Token: self._on_heads_token,
+            Ack: lambda took: self.on_took(HEAD, took),
+        }
+
+    def on_token(self, token: Token) -> None:
+        self._send(self._member.on_token(token, self._health(), time.monotonic()))
+
+    def on_took(self, sender: str, took: Ack) -> None:
+        self._member.on_took(sender, took, time.monotonic())
+
+    def tick(self, now: float) -> None:
+        self._send(self._member.tick(now))
+
+    def _on_heads_token(self, token: Token) -> None:
+        self._uplink.send(Ack(token.round))
+        self.on_token(token)
+
+    def _on_successor(self, successor: Successor) -> None:
+        self._send(self._member.on_successor(successor.peer, self._peers.can_dial(successor.peer), time.monotonic()))
+
+    def _send(self, outgoing: list[tuple[Peer, Message]]) -> None:
+        for peer, message in outgoing:
+            if peer.name == HEAD:
+                self._uplink.send(message)
+            else:
+                self._peers.pass_on(peer, message)

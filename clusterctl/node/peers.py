@@ -10,13 +10,12 @@ from pathlib import Path
 
 import zmq
 
-from clusterctl.launch.nodefolder import NodeConfig
-from clusterctl.protocol import posts, sockets
+from clusterctl.launch.folders import NodeConfig
 from clusterctl.protocol.codec import Malformed, Message
-from clusterctl.protocol.links import REDIAL_SECONDS
-from clusterctl.protocol.messages import Knock, Peer, Token, Took
-from clusterctl.protocol.posts import Data
-from clusterctl.protocol.reactor import Reactor, Socket
+from clusterctl.protocol.node import Ack, Peer, Ping, Token
+from clusterctl.transport import sockets
+from clusterctl.transport.link import REDIAL_SECONDS, Data, unwrap, wrap
+from clusterctl.transport.loop import EventLoop, Socket
 
 # A link that has been quiet this long is tested with a knock, and one that leaves a knock unanswered is not used.
 DOUBT_SECONDS = 1.0
@@ -34,7 +33,11 @@ class _Link:
 
 class Peers:
     def __init__(
-        self, reactor: Reactor, config: NodeConfig, folder: Path, receive: Callable[[Message, Data, str, Reply], object]
+        self,
+        reactor: EventLoop,
+        config: NodeConfig,
+        folder: Path,
+        receive: Callable[[Message, Data, str, Reply], object],
     ) -> None:
         self._reactor = reactor
         self._name = config.name
@@ -66,7 +69,7 @@ class Peers:
             link, now = self._link(peer, ring=False), time.monotonic()
             if link.knocked is None and now - link.heard > DOUBT_SECONDS:
                 link.knocked = now
-                self._send(link.socket, peer.name, Knock())
+                self._send(link.socket, peer.name, Ping())
             if link.knocked is None or now - link.knocked < DOUBT_SECONDS:
                 self._send(link.socket, peer.name, message)
                 return
@@ -88,7 +91,7 @@ class Peers:
         if old:
             self._close(old.socket)
             link.knocked = old.knocked
-            self._send(dialler, peer.name, Knock())
+            self._send(dialler, peer.name, Ping())
         return link
 
     def _listen(self, address: str, port_file: Path) -> str:
@@ -114,7 +117,7 @@ class Peers:
         for frames in sockets.drain(source):
             route = [frames.pop(0).bytes] if routed else []
             try:
-                post, data = posts.unwrap(frames)
+                post, data = unwrap(frames)
                 message = post.open()
             except Malformed:
                 continue
@@ -123,14 +126,14 @@ class Peers:
             if link:
                 link.heard, link.knocked = time.monotonic(), None
             reply = functools.partial(self._send, source, post.sender, route=route)
-            if isinstance(message, Knock | Token):
-                reply(Took(message.round if isinstance(message, Token) else 0))
+            if isinstance(message, Ping | Token):
+                reply(Ack(message.round if isinstance(message, Token) else 0))
             # An answer on a bulk link says nothing about the ring's.
-            if not isinstance(message, Took) or any(link is ours for (_, ring), ours in self._links.items() if ring):
+            if not isinstance(message, Ack) or any(link is ours for (_, ring), ours in self._links.items() if ring):
                 self._receive(message, data, post.sender, reply)
 
     def _send(self, via: Socket, to: str, message: Message, data: Data = b"", route: list[bytes] | None = None) -> None:
-        sockets.send(via, *route or (), *posts.wrap(to, self._name, message, data))
+        sockets.send(via, *route or (), *wrap(to, self._name, message, data))
 
     def _close(self, dialler: Socket) -> None:
         self._reactor.ignore(dialler)

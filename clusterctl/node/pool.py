@@ -7,15 +7,15 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from clusterctl import processes
-from clusterctl.launch.nodefolder import NodeConfig, NodeFolder
-from clusterctl.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
-from clusterctl.node.runner import Character, Runner
-from clusterctl.node.sites import Site
-from clusterctl.protocol.chores import Chore, until
-from clusterctl.protocol.messages import EndJob
-from clusterctl.protocol.reactor import Reactor
-from clusterctl.protocol.runners import Become, Exit
+from clusterctl.base import processes
+from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
+from clusterctl.launch.folders import NodeConfig, NodeFolder
+from clusterctl.node.runner_process import RunnerKey, RunnerProcess
+from clusterctl.node.workspaces import JobDirectory
+from clusterctl.protocol.node import EndJob
+from clusterctl.protocol.runner import Configure, Exit
+from clusterctl.transport.coroutines import Coroutine, until
+from clusterctl.transport.loop import EventLoop
 
 IDLE_SECONDS = 300.0
 IDLE_PER_WORKER = 2
@@ -27,9 +27,14 @@ _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS", "NUMBA", "RAYON")
 
 class Pool:
     def __init__(
-        self, reactor: Reactor, config: NodeConfig, folder: NodeFolder, host: str, on_lost: Callable[[Runner], object]
+        self,
+        reactor: EventLoop,
+        config: NodeConfig,
+        folder: NodeFolder,
+        host: str,
+        on_lost: Callable[[RunnerProcess], object],
     ) -> None:
-        self.runners: dict[int, Runner] = {}
+        self.runners: dict[int, RunnerProcess] = {}
         self.listening = True
         self._reactor = reactor
         self._config = config
@@ -44,7 +49,9 @@ class Pool:
         if config.packages:
             self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*config.packages, os.getenv("PYTHONPATH")]))
 
-    def acquire(self, worker: object, character: Character | None, site: Site, job: int, fresh: bool = False) -> Runner:
+    def acquire(
+        self, worker: object, character: RunnerKey | None, site: JobDirectory, job: int, fresh: bool = False
+    ) -> RunnerProcess:
         """For a worker, or with None for an errand, whose runner then goes to whichever worker wants it."""
         idle = [runner for runner in self._idle() if runner.worker in (worker, None) or not (worker or runner.keys)]
         idle.sort(key=lambda runner: (runner.worker is not worker, not runner.keys, not runner.job))
@@ -61,18 +68,18 @@ class Pool:
         runner.worker, runner.site, runner.job = worker or runner.worker, site, job
         return runner
 
-    def holder(self, key: str, worker: object) -> Runner | None:
+    def holder(self, key: str, worker: object) -> RunnerProcess | None:
         runners = self.runners.values()
         return next((each for each in runners if each.worker is worker and key in each.keys and not each.ending), None)
 
-    def end(self, runner: Runner, grace: float = KILL_GRACE_SECONDS) -> None:
+    def end(self, runner: RunnerProcess, grace: float = KILL_GRACE_SECONDS) -> None:
         """Its user, if it has one, is told once all of its processes are gone."""
         if not runner.ending:
             runner.ending = True
             find = lambda: processes.trees([runner.process], runner.mark)  # noqa: E731
             self._reactor.aside(lambda: processes.end(find, grace), lambda _: self._on_ended(runner))
 
-    def retire(self, runner: Runner) -> None:
+    def retire(self, runner: RunnerProcess) -> None:
         """Ask a healthy runner to exit, and then end whatever is left of it."""
 
         def see_out() -> None:
@@ -85,7 +92,7 @@ class Pool:
             runner.ending = True
             self._reactor.aside(see_out, lambda _: self._on_ended(runner))
 
-    def end_job(self, job: int) -> Chore[int]:
+    def end_job(self, job: int) -> Coroutine[int]:
         """Free the job's runners for others, or retire those that it has left anything in. Count those that overran."""
         runners = [runner for runner in self.runners.values() if runner.job == job and not runner.keys]
         idle = self._idle()
@@ -150,24 +157,24 @@ class Pool:
         latest = {runner.worker: runner.pid for runner in runners}
         return [latest.get(worker) for worker in workers]
 
-    def _idle(self) -> list[Runner]:
+    def _idle(self) -> list[RunnerProcess]:
         return [runner for runner in self.runners.values() if not (runner.user or runner.ending or runner.on_verdict)]
 
-    def _on_verdict(self, runner: Runner, reusable: bool) -> None:
+    def _on_verdict(self, runner: RunnerProcess, reusable: bool) -> None:
         if reusable:
             runner.job = 0
         else:
             self.retire(runner)
 
-    def _spawn(self, variables: Iterable[str] = ()) -> Runner:
+    def _spawn(self, variables: Iterable[str] = ()) -> RunnerProcess:
         environment = self._variables | dict(variable.partition("=")[::2] for variable in variables)
         environment[processes.MARK] = f"{self._mark}{os.getpid()}.{next(self._serials)}/"
-        runner = Runner(self._reactor, environment, time.monotonic())
+        runner = RunnerProcess(self._reactor, environment, time.monotonic())
         runner.listen(self.listening)
         self.runners[runner.pid] = runner
         return runner
 
-    def _cast(self, runner: Runner, character: Character) -> None:
+    def _cast(self, runner: RunnerProcess, character: RunnerKey) -> None:
         variables = [f"{pool}_NUM_THREADS={character.cpus}" for pool in _THREAD_POOLS]
         variables += [f"{name}={character.cpus}" for name in ("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT")]
         variables += character.environment.variables
@@ -182,9 +189,9 @@ class Pool:
         runner.character = character
         config = self._config
         place = config.name, self._host, character.root, config.cache
-        runner.order(Become(character.environment, *place, variables, self._scratch, character.commands))
+        runner.order(Configure(character.environment, *place, variables, self._scratch, character.commands))
 
-    def _on_ended(self, runner: Runner) -> None:
+    def _on_ended(self, runner: RunnerProcess) -> None:
         self.reap()
         runner.read_reports()
         runner.read_output()

@@ -3,28 +3,28 @@
 import os
 from pathlib import Path
 
-from clusterctl import system
-from clusterctl.launch.nodefolder import NodeConfig, NodeFolder
-from clusterctl.limits import MIB
-from clusterctl.record.shelf import FILE_PREFIX, Shelf
+from clusterctl.base import system
+from clusterctl.base.limits import MIB
+from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory
+from clusterctl.launch.folders import NodeConfig, NodeFolder
 
 MEMORY_SHARE = 0.3  # Of the machine's, unless --store-memory says otherwise.
 # Other programs need shared memory too, and a container may have only 64 MiB.
 _SPARED_BYTES = 16 * MIB
 
 
-class Store:
+class NodeStore:
     def __init__(self, folder: NodeFolder, config: NodeConfig) -> None:
-        *memory, disk = map(Shelf, folder.value_folders())
-        self.files = Shelf(Path(config.cache))
+        *memory, disk = map(BlobDirectory, folder.value_folders())
+        self.files = BlobDirectory(Path(config.cache))
         self.exports: dict[str, Path] = {}  # Output files, while the head fetches them.
         self._memory = memory[0] if memory else None
         self._disk = disk
-        self._heads = Shelf(Path(config.head_folder, "values")) if config.head_folder else None
+        self._heads = BlobDirectory(Path(config.head_folder, "values")) if config.head_folder else None
         default = int(MEMORY_SHARE * system.usable_memory())
         self._room = default if config.store_memory is None else config.store_memory
-        self._writing: dict[str, tuple[Shelf, int]] = {}
-        self.held: dict[str, tuple[Shelf, int]] = {}
+        self._writing: dict[str, tuple[BlobDirectory, int]] = {}
+        self.held: dict[str, tuple[BlobDirectory, int]] = {}
 
     def size(self) -> int:
         return sum(size for _, size in self.held.values())
@@ -71,7 +71,7 @@ class Store:
     def starting_with(self, prefixes: tuple[str, ...]) -> list[str]:
         return [key for key in (*self.held, *self._writing) if key.startswith(prefixes)] if prefixes else []
 
-    def _fits(self, memory: Shelf, size: int) -> bool:
+    def _fits(self, memory: BlobDirectory, size: int) -> bool:
         disk = os.statvfs(memory.path.parent)
         promised = sum(size for shelf, size in self._writing.values() if shelf is memory)
         return size <= min(self._room, disk.f_bavail * disk.f_frsize - promised - _SPARED_BYTES)

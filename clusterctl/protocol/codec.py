@@ -16,6 +16,19 @@ Message = tuple[Any, ...]
 _Reader = Callable[[Any], Any]
 
 
+# A message is tagged with its class's name. These keep the tags that nodes of release 0.1.0 use, so that a new head
+# can collect what such a node holds before replacing it.
+_TAGS = {
+    "Ack": "Took",
+    "BlobMissing": "Missing",
+    "FoundFiles": "Found",
+    "Ping": "Knock",
+    "ProbePath": "Look",
+    "ProbeResult": "Saw",
+    "SlotReport": "Crew",
+}
+
+
 class Malformed(ValueError):
     """Bytes that are not what the other side is allowed to send."""
 
@@ -35,14 +48,14 @@ def unpack(data: bytes, kind: type[T]) -> T:
 
 
 def encode(messages: Iterable[Message], pack: Callable[[object], bytes] = pack) -> bytes:
-    return pack([(type(message).__name__, message) for message in messages])
+    return pack([(_tag(type(message)), message) for message in messages])
 
 
 class Vocabulary:
     """The messages that one kind of peer may send."""
 
     def __init__(self, *kinds: type) -> None:
-        self.kinds = {kind.__name__: kind for kind in kinds}
+        self.kinds = {_tag(kind): kind for kind in kinds}
 
     def decode(self, data: bytes) -> list[Message]:
         kinds = self.kinds
@@ -53,6 +66,11 @@ class Vocabulary:
             return [_checked(kinds[name])(fields) for name, fields in tagged]
         except (KeyError, TypeError, ValueError) as error:
             raise Malformed(f"unexpected message: {str(error)[:200]}") from None
+
+
+@functools.cache
+def _tag(kind: type) -> str:
+    return _TAGS.get(kind.__name__, kind.__name__)
 
 
 def _parse(data: bytes) -> Any:

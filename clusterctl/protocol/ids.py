@@ -6,8 +6,8 @@ A task's id is the id of its first handle, so `task + n` is its n-th output.
 import re
 from typing import NamedTuple
 
+from clusterctl.base.limits import OUTPUTS_PER_TASK
 from clusterctl.errors import InvalidRequest
-from clusterctl.limits import OUTPUTS_PER_TASK
 
 STEP = OUTPUTS_PER_TASK  # From one task's id to the next.
 VALUE, PARCEL = "v-", "g-"  # How the keys of those begin.
@@ -50,7 +50,7 @@ def parcel_prefix(spec: int) -> str:
     return f"{PARCEL}{spec}-"
 
 
-class Typed(NamedTuple):
+class ParsedId(NamedTuple):
     """An id as a user typed it: `7`, `last.3` or `nightly.3:0`."""
 
     job: str
@@ -58,7 +58,7 @@ class Typed(NamedTuple):
     output: int | None
 
     @classmethod
-    def parse(cls, text: str) -> "Typed":
+    def parse(cls, text: str) -> "ParsedId":
         match = re.fullmatch(r"(.*?)(?:\.([0-9]{1,18})(?::([0-9]{1,18}))?)?", text, re.DOTALL)
         assert match is not None
         job, number, output = match.groups()

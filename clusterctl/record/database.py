@@ -6,9 +6,9 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+from clusterctl.base.files import exists
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.codec import Malformed
-from clusterctl.protocol.disk import exists
 
 FORMAT = 1
 _APPLICATION = 0x636C6374

@@ -4,12 +4,12 @@ import contextlib
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 
+from clusterctl.core.model import Changes, State
 from clusterctl.core.rows import IN_MEMORY, JobRow, Progress
-from clusterctl.core.state import Changes, State
 from clusterctl.protocol.codec import packer, unpack
 from clusterctl.protocol.ids import STEP, task_id
-from clusterctl.protocol.messages import Printed
-from clusterctl.protocol.work import Spec
+from clusterctl.protocol.model import Spec
+from clusterctl.protocol.node import Printed
 from clusterctl.record.reader import Record, name_bytes, span
 from clusterctl.record.spool import Packed
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from clusterctl.core.rows import IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, NodeRow, Progress
 from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.client import Notice
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.ids import STEP, Typed, job_of, number_of, task_id
-from clusterctl.protocol.questions import Notice
-from clusterctl.protocol.work import ALIAS, CANCELLED, WAITING, Call, Error, Spec
+from clusterctl.protocol.ids import STEP, ParsedId, job_of, number_of, task_id
+from clusterctl.protocol.model import ALIAS, CANCELLED, WAITING, Call, Error, Spec
 from clusterctl.record import database
 
 
@@ -74,7 +74,7 @@ class Record:
         """Also one that was removed, while others still use its results."""
         return self._job_where("id = ?", id)
 
-    def find_job(self, typed: Typed) -> JobRow:
+    def find_job(self, typed: ParsedId) -> JobRow:
         """By number, by name or as `last`. Of several with one name, the latest."""
         if (number := typed.job_number) is not None:
             row = self.job(number)

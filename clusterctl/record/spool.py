@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from clusterctl.limits import BATCH_BYTES, BATCH_CALLS
+from clusterctl.base.files import replacing
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.disk import replacing
-from clusterctl.protocol.work import Call
+from clusterctl.protocol.model import Call
 
 Packed = tuple[int, bytes]  # A number of calls, and those calls.
 _HEADER = struct.Struct("=QQ")

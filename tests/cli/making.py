@@ -2,7 +2,7 @@
 
 from hypothesis import settings
 
-from clusterctl.cli.planning.inputs import Inputs, read_inputs
+from clusterctl.sweep.inputs import Inputs, read_inputs
 
 REPEATABLE = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 

@@ -8,8 +8,8 @@ import pytest
 import typer
 
 import clusterctl
-from clusterctl.cli import terminal
 from clusterctl.cli.parsing import Tail, build
+from clusterctl.cli.views import terminal
 from tests.shell import CLUSTERCTL
 
 

@@ -14,9 +14,9 @@ import numpy as np
 import numpy.typing as npt
 import pytest
 
-from clusterctl.cli.planning.arguments import bind
 from clusterctl.errors import InvalidRequest
-from clusterctl.worker.arguments import describe, restore
+from clusterctl.runner.arguments import describe, restore
+from clusterctl.sweep.arguments import bind
 from tests.cli.making import grid, items, table
 
 

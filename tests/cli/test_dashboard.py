@@ -4,10 +4,10 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from clusterctl.cli.operating.dashboard import Dashboard
-from clusterctl.protocol.members import Settings
-from clusterctl.protocol.messages import Health
-from clusterctl.protocol.questions import JobStatus, NodeStatus, Notice, Status, WorkerStatus
+from clusterctl.cli.views.dashboard import Dashboard
+from clusterctl.protocol.client import JobStatus, NodeStatus, Notice, Status, WorkerStatus
+from clusterctl.protocol.model import Settings
+from clusterctl.protocol.node import Health
 
 
 def node(number, state="healthy", reason="", link="direct"):

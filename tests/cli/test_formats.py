@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.cli.formats import json_line, write_table
+from clusterctl.cli.views.formats import json_line, write_table
 from tests.cli.making import REPEATABLE
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.cli.planning.inputs import read_inputs
+from clusterctl.base.limits import CELL_BYTES
 from clusterctl.errors import InvalidRequest
-from clusterctl.limits import CELL_BYTES
+from clusterctl.sweep.inputs import read_inputs
 from tests.cli.making import REPEATABLE, grid, items, table
 
 CLEAN = "name,lr\nZoë,0.5\nBob,2\n"

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.cli.reporting.junit import Case, write_junit
+from clusterctl.cli.views.junit import Case, write_junit
 from tests.cli.making import REPEATABLE
 
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from clusterctl.cli.planning.templates import Template
+from clusterctl.base.files import staging_path
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.staging import staging_path
+from clusterctl.sweep.templates import Template
 from tests.cli.making import REPEATABLE, grid, items, table
 
 AWKWARD = ["$(echo x)", "`echo x`", "$HOME", "${", "a,b", "..", "EOF", "if", "2", "\udcff", "\x01", "\x7f"]

@@ -1,7 +1,7 @@
 import pytest
 
+from clusterctl.base.units import format_duration, format_size, parse_duration, parse_size
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.units import format_duration, format_size, parse_duration, parse_size
 
 
 def test_durations_and_sizes_are_read():

@@ -1,12 +1,12 @@
 import pytest
 
+from clusterctl.cli.commands.up import cluster_request
 from clusterctl.cli.options import UpOptions
-from clusterctl.cli.wishes import wish_for
 from clusterctl.errors import InvalidRequest
-from clusterctl.launch.clusters import ClusterConfig, ClusterFolder
-from clusterctl.protocol.members import Member, Settings
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder
+from clusterctl.protocol.model import NodeSpec, Settings
 
-LAB1 = Member("lab1", "ssh", "ada@lab1", workers=2, setup="module load x")
+LAB1 = NodeSpec("lab1", "ssh", "ada@lab1", workers=2, setup="module load x")
 
 
 @pytest.fixture
@@ -20,24 +20,24 @@ def names(wish):
 
 
 def test_a_new_cluster_without_hosts_is_this_machine(folder):
-    assert wish_for(folder, None, UpOptions()).members == [Member("local1", "local")]
-    assert names(wish_for(folder, None, UpOptions(nodes=2))) == ["local1", "local2"]
-    assert names(wish_for(folder, None, UpOptions(nodes=2, slurm=""))) == ["slurm1", "slurm2"]
-    assert names(wish_for(folder, ["lab1"], UpOptions(nodes=1))) == ["lab1", "local1"]
+    assert cluster_request(folder, None, UpOptions()).members == [NodeSpec("local1", "local")]
+    assert names(cluster_request(folder, None, UpOptions(nodes=2))) == ["local1", "local2"]
+    assert names(cluster_request(folder, None, UpOptions(nodes=2, slurm=""))) == ["slurm1", "slurm2"]
+    assert names(cluster_request(folder, ["lab1"], UpOptions(nodes=1))) == ["lab1", "local1"]
 
 
 def test_what_is_not_given_stays_as_the_cluster_has_it(folder):
     folder.save(ClusterConfig("c", members=[LAB1], settings=Settings(dead_after=3.0)))
-    wish = wish_for(folder, None, UpOptions(workers=4, start_timeout="1m"))
+    wish = cluster_request(folder, None, UpOptions(workers=4, start_timeout="1m"))
     assert wish.members == [LAB1._replace(workers=4)]
     assert wish.settings == Settings(start_timeout=60.0, dead_after=3.0)
-    assert wish_for(folder, ["lab1", "lab2"], UpOptions()).members == [LAB1, Member("lab2", "ssh", "lab2")]
-    assert names(wish_for(folder, None, UpOptions(slurm="-p short"))) == ["slurm1"]
+    assert cluster_request(folder, ["lab1", "lab2"], UpOptions()).members == [LAB1, NodeSpec("lab2", "ssh", "lab2")]
+    assert names(cluster_request(folder, None, UpOptions(slurm="-p short"))) == ["slurm1"]
 
 
 def test_paths_on_this_machine_become_absolute(folder):
     (folder.path / "needs.txt").touch()
-    remote, local = wish_for(
+    remote, local = cluster_request(
         folder, ["lab1", "local"], UpOptions(requirements="needs.txt", python="env/python")
     ).members
     assert remote.requirements == str(folder.path / "needs.txt")
@@ -55,7 +55,7 @@ def test_paths_on_this_machine_become_absolute(folder):
     ],
 )
 def test_contradictions_are_refused(folder, hosts, options, message):
-    folder.save(ClusterConfig("c", members=[Member("slurm1", "slurm", slurm="")]))
+    folder.save(ClusterConfig("c", members=[NodeSpec("slurm1", "slurm", slurm="")]))
     (folder.path / "hosts").write_text("lab1 workers=3\n")
     with pytest.raises(InvalidRequest, match=message):
-        wish_for(folder, hosts, options)
+        cluster_request(folder, hosts, options)

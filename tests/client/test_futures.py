@@ -80,7 +80,7 @@ def test_an_exception_is_raised_as_itself_with_only_the_users_frames(cluster):
         cluster.submit(fail).result()
     remote = "".join(traceback.format_exception(raised.value.__cause__))
     assert 'raise KeyError("mine")' in remote
-    assert "/worker/" not in remote
+    assert "/runner/" not in remote
 
 
 def test_an_exception_with_its_own_parameters_travels(cluster):

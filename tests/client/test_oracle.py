@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import clusterctl
-from clusterctl.limits import INLINE_BYTES
+from clusterctl.base.limits import INLINE_BYTES
 from tests.cli.making import REPEATABLE
 from tests.client.programs import PRELUDE, PROGRAMS
 

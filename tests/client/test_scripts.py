@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import clusterctl
-from clusterctl import processes
+from clusterctl.base import processes
 from tests.servers import wait_until
 
 

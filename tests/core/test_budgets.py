@@ -2,7 +2,7 @@
 
 import pytest
 
-from clusterctl.protocol import questions as q
+from clusterctl.protocol.client import Cancel
 from clusterctl.protocol.ids import task_id
 from tests.core.simulation import Simulation
 
@@ -158,7 +158,7 @@ def test_a_job_that_fails_fast_cancels_even_what_was_never_loaded():
 def test_a_running_task_is_stopped_only_by_a_cancel_that_says_so(sim, running, answer, state):
     task = sim.submit(seconds=5)
     sim.node_of(task)
-    assert sim.ask(q.Cancel(sim.client.job, [task], running)) is answer
+    assert sim.ask(Cancel(sim.client.job, [task], running)) is answer
     assert sim.outcome(task).state == state
 
 
@@ -167,4 +167,4 @@ def test_a_task_that_may_be_running_on_a_lost_host_is_not_said_to_be_unstarted()
     task = sim.submit(seconds=60)
     sim.isolate(sim.node_of(task))
     sim.until(lambda: sim.state_of("n1") == "dead")
-    assert sim.ask(q.Cancel(sim.client.job, [task], running=False)) is False
+    assert sim.ask(Cancel(sim.client.job, [task], running=False)) is False

@@ -1,6 +1,6 @@
 """Gangs, streams, resident values and per-worker values."""
 
-from clusterctl.limits import MIB
+from clusterctl.base.limits import MIB
 from tests.core.simulation import Script, Simulation
 
 ALL = [0, 1, 2, 3]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import clusterctl
-from clusterctl.limits import MIB
+from clusterctl.base.limits import MIB
 from tests.core.simulation import Simulation
 
 PRODUCT = str(Path(clusterctl.__file__).parent)

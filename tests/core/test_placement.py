@@ -2,7 +2,7 @@
 
 import pytest
 
-from clusterctl.limits import GIB, MIB
+from clusterctl.base.limits import GIB, MIB
 from tests.core.simulation import Simulation
 
 

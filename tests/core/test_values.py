@@ -1,9 +1,9 @@
 """How long a value lives, and what happens when it is lost."""
 
-from clusterctl.core.rows import KEPT
-from clusterctl.limits import MIB
-from clusterctl.protocol import questions as q
+from clusterctl.base.limits import MIB
+from clusterctl.protocol.client import Hold, Remove
 from clusterctl.protocol.ids import task_id
+from clusterctl.protocol.model import KEPT
 
 
 def stored(sim):
@@ -52,7 +52,7 @@ def test_outputs_are_freed_one_by_one(sim):
 def test_a_clients_work_ends_with_it_except_what_it_kept(sim):
     dropped, needed, abandoned = sim.submit(size=MIB), sim.submit(seconds=5), sim.submit(seconds=60)
     kept = sim.submit(needed, size=MIB)
-    sim.client.link.ask(q.Hold(kept, KEPT))
+    sim.client.link.ask(Hold(kept, KEPT))
     sim.outcome(dropped)
     sim.client.close()
     assert [sim.outcome(task).state for task in (needed, kept, abandoned)] == ["done", "done", "cancelled"]
@@ -131,7 +131,7 @@ def test_a_command_line_jobs_values_stay_until_it_is_removed(sim):
     assert stored(sim) == 3
     sim.restart("head")
     assert sim.outcome(sim.submit(task_id(job, 2), on=sim.node_of(task_id(job, 2)))).state == "done"
-    sim.ask(q.Remove(job, ()))
+    sim.ask(Remove(job, ()))
     assert stored(sim) == 0
 
 

@@ -5,12 +5,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from clusterctl.head.files import Files
-from clusterctl.protocol.chores import Refusal
+from clusterctl.head.job_files import JobFiles
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.messages import Peer
-from clusterctl.protocol.questions import Deliver, FindProject
-from clusterctl.protocol.work import COMMAND, Environment, File, Invocation, Output, Spec
+from clusterctl.protocol.model import COMMAND, Environment, File, Invocation, Output, RequestError, Spec
+from clusterctl.protocol.node import Deliver, FindProject, Peer
 
 
 @pytest.fixture
@@ -21,7 +19,7 @@ def files(tmp_path):
     core = Mock()
     core.state.recipes = {1: recipe}
     core.outcomes.holder.return_value = SimpleNamespace(recipe=recipe, payload=pack(invocation))
-    return Files(Mock(), core, Mock(), SimpleNamespace(specs={}))
+    return JobFiles(Mock(), core, Mock(), SimpleNamespace(specs={}))
 
 
 def deliver(files, path):
@@ -35,11 +33,11 @@ def test_a_declared_output_is_taken(files, tmp_path):
 
 @pytest.mark.parametrize("path", ["other", "project/outside", "project/out/../../other", "project/plots/a.py"])
 def test_any_other_path_is_refused(files, tmp_path, path):
-    with pytest.raises(Refusal, match="not among the task's outputs"):
+    with pytest.raises(RequestError, match="not among the task's outputs"):
         deliver(files, f"{tmp_path}/{path}")
     assert not list(tmp_path.iterdir())
 
 
 def test_a_folder_that_is_no_jobs_project_is_not_handed_out(files, tmp_path):
-    with pytest.raises(Refusal, match="no job has that project"):
+    with pytest.raises(RequestError, match="no job has that project"):
         next(files.find_project(Mock(), FindProject(Environment(str(tmp_path)))))

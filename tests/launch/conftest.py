@@ -1,7 +1,7 @@
 import pytest
 
+from clusterctl.launch.folders import NodeConfig
 from clusterctl.launch.launcher import Attachment
-from clusterctl.launch.nodefolder import NodeConfig
 from tests.sshd import ssh_hosts
 
 

@@ -1,12 +1,12 @@
 from clusterctl.launch.doctor import examine
-from clusterctl.protocol.members import Member
+from clusterctl.protocol.model import NodeSpec
 from tests.sshd import ssh_hosts
 
 CHECKS = ["login", "python", "packages", "disk", "clock", "gpus", "tunnel", "logout"]
 
 
 def findings(hosts, **options):
-    member = Member("host1", "ssh", "host1", ssh_config=str(hosts.config), **options)
+    member = NodeSpec("host1", "ssh", "host1", ssh_config=str(hosts.config), **options)
     return {finding.check: finding for finding in examine(member, hosts.folder / "cache")}
 
 
@@ -23,7 +23,7 @@ def test_a_bare_host_passes_and_is_left_untouched(hosts):
 
 
 def test_this_machine_is_checked_without_ssh(tmp_path):
-    found = examine(Member("local1", "local"), tmp_path)
+    found = examine(NodeSpec("local1", "local"), tmp_path)
     assert [finding.check for finding in found if finding.state != "failed"] == CHECKS
 
 

@@ -2,9 +2,9 @@ import pytest
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.hosts import parse_hosts, read_hostfile, ssh_config_hosts
-from clusterctl.protocol.members import Member
+from clusterctl.protocol.model import NodeSpec
 
-DEFAULTS = Member("", "", workers=2, python="python3.12")
+DEFAULTS = NodeSpec("", "", workers=2, python="python3.12")
 HOSTFILE = "lab1\nlab2 slots=8 max_slots=16\n4/ada@lab3:2222 setup='module load x # y'\n"
 
 
@@ -70,10 +70,10 @@ def test_what_is_not_a_host_is_refused(word):
 
 def test_a_hostfile_line_overrides_the_command_line(tmp_path):
     assert read(tmp_path, HOSTFILE + "3/: python=~/bin/python") == [
-        Member("lab1", "ssh", "lab1", workers=2, python="python3.12"),
-        Member("lab2", "ssh", "lab2", workers=8, python="python3.12"),
-        Member("lab3:2222", "ssh", "ada@lab3", 2222, workers=4, python="python3.12", setup="module load x # y"),
-        Member("local1", "local", workers=3, python="~/bin/python"),
+        NodeSpec("lab1", "ssh", "lab1", workers=2, python="python3.12"),
+        NodeSpec("lab2", "ssh", "lab2", workers=8, python="python3.12"),
+        NodeSpec("lab3:2222", "ssh", "ada@lab3", 2222, workers=4, python="python3.12", setup="module load x # y"),
+        NodeSpec("local1", "local", workers=3, python="~/bin/python"),
     ]
 
 

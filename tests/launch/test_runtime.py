@@ -4,10 +4,10 @@ import zipfile
 import pytest
 
 from clusterctl.launch import agent, wheels
-from clusterctl.launch.conversation import Host
+from clusterctl.launch.agent_client import Host
+from clusterctl.launch.bundles import RuntimeBundles, requirements_name
 from clusterctl.launch.launcher import LaunchError
-from clusterctl.launch.runtime import Supplies, requirements_name
-from clusterctl.launch.waiting import Errand
+from clusterctl.launch.steps import LaunchStep
 from clusterctl.launch.wheels import Platform
 
 DEBIAN = Platform("cpython", 12, "", "x86_64", "glibc", "2.36")
@@ -36,7 +36,7 @@ def test_a_platform_accepts_only_the_wheels_that_it_can_load(platform, tag, acce
 
 
 def test_a_foreign_host_gets_wheels_and_keeps_its_own_numpy(tmp_path):
-    supplies = Supplies(Host("python3", DEBIAN._replace(machine="s390x"), True, False, "", ""), tmp_path)
+    supplies = RuntimeBundles(Host("python3", DEBIAN._replace(machine="s390x"), True, False, "", ""), tmp_path)
     assert [bundle.fetched for bundle in supplies.runtime()] == [True]
     assert supplies.numpy() == []
 
@@ -59,10 +59,10 @@ def test_pip_fetches_for_the_host_rather_than_for_this_machine(tmp_path):
         wheel.writestr("tool-1.dist-info/entry_points.txt", "[console_scripts]\ntool = tool:main\n")
         wheel.writestr("tool-1.dist-info/RECORD", "")
     offline = [["--isolated", "--no-index", f"--find-links={tmp_path}", "tool"]]
-    folder = wheels.fetch("mac", offline, MAC, tmp_path, Errand())
+    folder = wheels.fetch("mac", offline, MAC, tmp_path, LaunchStep())
     assert (folder / "bin/tool").read_text().startswith("#!/usr/bin/env python3.12\n")
     with pytest.raises(LaunchError, match=r"(?s)Python 3\.12 on x86_64.*No matching distribution"):
-        wheels.fetch("debian", offline, DEBIAN, tmp_path, Errand())
+        wheels.fetch("debian", offline, DEBIAN, tmp_path, LaunchStep())
 
 
 def test_old_bundles_are_dropped_unless_a_node_runs_from_them(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from clusterctl.launch.launcher import LaunchError
 from clusterctl.launch.slurm import SlurmLauncher
-from clusterctl.protocol.members import Member
+from clusterctl.protocol.model import NodeSpec
 from tests.servers import wait_until
 from tests.slurm import slurm
 
@@ -29,7 +29,7 @@ def site(tmp_path_factory):
 
 
 def launcher(folder, options="", setup="exec sleep 600"):
-    member = Member("slurm1", "slurm", workers=3, setup=setup, slurm=options)
+    member = NodeSpec("slurm1", "slurm", workers=3, setup=setup, slurm=options)
     return SlurmLauncher(member, "c1", folder, folder / "wheels")
 
 

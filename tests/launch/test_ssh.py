@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from clusterctl.launch.bundles import Bundle, RuntimeBundles, supply
 from clusterctl.launch.launcher import LaunchError
-from clusterctl.launch.login import Login
-from clusterctl.launch.runtime import Bundle, Supplies, supply
-from clusterctl.launch.ssh import SshLauncher
-from clusterctl.launch.waiting import Errand
-from clusterctl.protocol.members import Member
+from clusterctl.launch.ssh import Login, SshLauncher
+from clusterctl.launch.steps import LaunchStep
+from clusterctl.protocol.model import NodeSpec
 from tests.servers import wait_until
 from tests.sshd import ssh_hosts
 
@@ -26,13 +25,13 @@ def sockets():
 
 
 def member(hosts, **options):
-    return Member("host1", "ssh", "host1", ssh_config=str(hosts.config), **options)
+    return NodeSpec("host1", "ssh", "host1", ssh_config=str(hosts.config), **options)
 
 
 @contextlib.contextmanager
 def agent_on(member, sockets, progress=None):
     login = Login(member, sockets)
-    conversation = login.open(Errand(progress), "node")
+    conversation = login.open(LaunchStep(progress), "node")
     with contextlib.closing(login):
         yield conversation, conversation.start_agent(member, "node")
 
@@ -41,14 +40,14 @@ def test_the_runtime_travels_once_and_again_only_if_it_is_damaged(hosts, sockets
     stages = []
     with agent_on(member(hosts), sockets, stages.append) as (conversation, host):
         assert not host.has_numpy
-        bundles = Supplies(host, tmp_path).runtime()
+        bundles = RuntimeBundles(host, tmp_path).runtime()
         folder = hosts.home("host1") / ".cache/clusterctl/runtimes" / supply(conversation, bundles, "first")
         supply(conversation, bundles, "second")
         (folder / "zmq/__init__.py").write_text("")
         supply(conversation, bundles, "third")
     assert {"first", "second", "third"} & set(stages) == {"first", "third"}
     assert folder.parent.parent.stat().st_mode & 0o777 == 0o700
-    program = "import clusterctl.launch.keeper, zmq; print(zmq.has('curve'))"
+    program = "import clusterctl.launch.remote_node, zmq; print(zmq.has('curve'))"
     assert subprocess.check_output([hosts.python, "-c", program], cwd=folder) == b"True\n"
 
 

@@ -6,14 +6,14 @@ import sys
 import psutil
 import pytest
 
-from clusterctl import processes
-from clusterctl.node.runner import Runner
-from clusterctl.protocol.reactor import Reactor
+from clusterctl.base import processes
+from clusterctl.node.runner_process import RunnerProcess
+from clusterctl.transport.loop import EventLoop
 
 
 @pytest.fixture
 def reactor():
-    reactor = Reactor()
+    reactor = EventLoop()
     yield reactor
     reactor.close()
 
@@ -21,13 +21,13 @@ def reactor():
 def test_a_runner_that_cannot_start_leaves_no_descriptor_open(reactor):
     before = psutil.Process().num_fds()
     with pytest.raises(ValueError, match="null"):
-        Runner(reactor, {processes.MARK: "test/", "BAD": "\0"}, 0.0)
+        RunnerProcess(reactor, {processes.MARK: "test/", "BAD": "\0"}, 0.0)
     assert psutil.Process().num_fds() <= before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="shrinks a pipe")
 def test_tickets_that_do_not_fit_their_pipe_are_kept(reactor):
-    runner = Runner(reactor, {processes.MARK: "test/"}, 0.0)
+    runner = RunnerProcess(reactor, {processes.MARK: "test/"}, 0.0)
     runner.process.send(signal.SIGKILL)
     os.waitpid(runner.pid, 0)
     fcntl.fcntl(runner._ticket_in, fcntl.F_SETPIPE_SZ, 4096)

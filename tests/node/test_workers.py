@@ -2,20 +2,20 @@
 
 from unittest.mock import Mock
 
-from clusterctl.node.attempts import Attempt, Logistics
-from clusterctl.node.sites import HOME
-from clusterctl.node.workers import Services, Worker
-from clusterctl.protocol.chores import Chores, until
-from clusterctl.protocol.messages import Abort, Assign, Done, Peer, Run
-from clusterctl.protocol.runners import Collect, Spent
-from clusterctl.protocol.work import CALL, Error, Spec
+from clusterctl.node.slot import Services, Slot
+from clusterctl.node.staging import LocalAttempt, Staging
+from clusterctl.node.workspaces import HOME
+from clusterctl.protocol.model import CALL, Error, Spec
+from clusterctl.protocol.node import Abort, Assign, Attempt, Done, Peer
+from clusterctl.protocol.runner import Collect, Spent
+from clusterctl.transport.coroutines import Coroutines, until
 
 ERROR = Error("unavailable", "ClusterUnavailable", "as scripted")
 
 
 def attempt(number):
-    run = Run(number, number, 1, b"")
-    return Attempt(run, Assign(0, 1, [run]), Spec(1, CALL, "f"), HOME)
+    run = Attempt(number, number, 1, b"")
+    return LocalAttempt(run, Assign(0, 1, [run]), Spec(1, CALL, "f"), HOME)
 
 
 def make_worker(logistics):
@@ -26,8 +26,8 @@ def make_worker(logistics):
     def end(runner):
         runner.ending = True
 
-    chores, pool = Chores(), Mock(acquire=acquire, end=end, retire=end)
-    return Worker(0, Services(pool, logistics, Mock(), chores)), chores
+    chores, pool = Coroutines(), Mock(acquire=acquire, end=end, retire=end)
+    return Slot(0, Services(pool, logistics, Mock(), chores)), chores
 
 
 def test_inputs_that_cannot_be_stored_fail_their_own_task():
@@ -62,7 +62,7 @@ def test_the_verdict_on_one_runner_does_not_silence_the_next():
 
 
 def test_a_greeting_lists_a_run_from_the_moment_that_its_outputs_await_delivery():
-    logistics, first = Logistics(Peer("n"), Mock(kept=list), Mock(), Mock(), Mock()), attempt(1)
+    logistics, first = Staging(Peer("n"), Mock(kept=list), Mock(), Mock(), Mock()), attempt(1)
     worker, _ = make_worker(logistics)
     worker.add([first])
     worker.on_reports([Collect("/copy/out", "/out"), Done(1, 1, 0.0)])

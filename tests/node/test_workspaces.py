@@ -1,15 +1,15 @@
 import pytest
 
+from clusterctl.data.blobs import BlobDirectory
 from clusterctl.node.workspaces import Workspace
-from clusterctl.protocol.work import File
-from clusterctl.record.shelf import Shelf
+from clusterctl.protocol.model import File
 
 
 def workspace(tmp_path):
     (tmp_path / "shelf").mkdir()
     for key in ("f-1", "f-2"):
         (tmp_path / "shelf" / key).write_text(key)
-    return Workspace(tmp_path / "root", Shelf(tmp_path / "shelf"))
+    return Workspace(tmp_path / "root", BlobDirectory(tmp_path / "shelf"))
 
 
 def contents(root):

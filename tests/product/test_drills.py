@@ -10,7 +10,7 @@ import pytest
 
 import clusterctl
 from clusterctl.client.connection import Connection
-from clusterctl.protocol.questions import GetStatus, Status
+from clusterctl.protocol.client import GetStatus, Status
 from tests.gates import Gate
 from tests.servers import wait_until
 

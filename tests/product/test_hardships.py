@@ -9,14 +9,15 @@ import psutil
 import pytest
 
 import clusterctl
-from clusterctl.launch.clusters import head_address
-from clusterctl.limits import CHUNK_BYTES
-from clusterctl.protocol import sockets
+from clusterctl.base.limits import CHUNK_BYTES
+from clusterctl.launch.folders import head_address
+from clusterctl.protocol.client import ClientHello, Submit
 from clusterctl.protocol.codec import encode
-from clusterctl.protocol.links import HEADER, PING, RESET, VERSION, Ask
-from clusterctl.protocol.messages import ClientHello, Done, Submit
-from clusterctl.protocol.reactor import Reactor
-from clusterctl.protocol.work import Call
+from clusterctl.protocol.model import Call
+from clusterctl.protocol.node import Done
+from clusterctl.transport import sockets
+from clusterctl.transport.link import HEADER, PING, RESET, VERSION, Ask
+from clusterctl.transport.loop import EventLoop
 from tests.gates import Gate
 from tests.servers import wait_until
 
@@ -40,7 +41,7 @@ NONSENSE = {
 
 def test_a_malformed_message_costs_only_its_sender_the_connection(lab):
     [folder] = lab.clusters()
-    head, reactor = folder.head(), Reactor()
+    head, reactor = folder.head(), EventLoop()
     with clusterctl.connect() as bystander:
         sockets.dial(reactor, head_address(folder.config()), b"oversized").send(bytes(2 * CHUNK_BYTES))
         for name, frames in NONSENSE.items():

@@ -6,9 +6,10 @@ import numpy as np
 
 import clusterctl
 from clusterctl.client.connection import Connection
-from clusterctl.launch.nodefolder import NodeFolder
+from clusterctl.launch.folders import NodeFolder
+from clusterctl.protocol.client import GetStack
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.questions import GetStack, Ok
+from clusterctl.protocol.model import Ok
 from tests.gates import Gate
 from tests.servers import wait_until
 

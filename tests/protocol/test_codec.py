@@ -11,14 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clusterctl.core import rows
-from clusterctl.protocol import members, messages, questions, work
+from clusterctl.protocol import client, model, node
+from clusterctl.protocol.client import Release, Submit
 from clusterctl.protocol.codec import Malformed, Vocabulary, encode, pack, packer, unpack
-from clusterctl.protocol.messages import Done, Release, Submit
-from clusterctl.protocol.work import Call, Value
+from clusterctl.protocol.model import Call, Value
+from clusterctl.protocol.node import Done
 
 RECORDS = [
     kind
-    for module in (members, messages, questions, rows, work)
+    for module in (client, model, node, rows)
     for kind in vars(module).values()
     if hasattr(kind, "_fields") and kind.__module__ == module.__name__
 ]

@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from clusterctl.protocol.messages import Peer
-from clusterctl.protocol.transfers import PullFailed, Transfers
-from clusterctl.record.shelf import Shelf
+from clusterctl.data.blobs import BlobDirectory
+from clusterctl.protocol.node import Peer
+from clusterctl.transport.transfers import PullFailed, Transfers
 
 
 class Network:
     def __init__(self, folder, seed=0, loss=0.0):
         self.dice, self.loss, self.now, self.flying = random.Random(seed), loss, 0.0, []
-        self.shelves = {name: Shelf(folder / name) for name in ("reader", "holder", "empty")}
+        self.shelves = {name: BlobDirectory(folder / name) for name in ("reader", "holder", "empty")}
         self.ends = {
             name: Transfers(
                 shelf, lambda peer, message, name=name: self.send(name, peer.name, message), lambda: self.now
@@ -66,7 +66,7 @@ def test_a_pull_whose_file_vanishes_ends_with_that_error(tmp_path):
 
 def test_a_key_cannot_name_a_file_off_the_shelf(tmp_path):
     (tmp_path / "secret").write_text("mine")
-    shelf = Shelf(tmp_path / "shelf")
+    shelf = BlobDirectory(tmp_path / "shelf")
     shelf.reserve("v-1")
     assert shelf.find("../secret") is None
     with pytest.raises(OSError, match="not a key"):

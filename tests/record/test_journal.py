@@ -5,17 +5,16 @@ import sqlite3
 
 import pytest
 
+from clusterctl.base.limits import BATCH_CALLS, GIB, MIB
 from clusterctl.core.rows import NodeRow
 from clusterctl.core.scheduler import CANCELLATION
 from clusterctl.errors import InvalidRequest
-from clusterctl.head.ledger import FED_AHEAD, Ledger
-from clusterctl.limits import BATCH_CALLS, GIB, MIB
+from clusterctl.head.durable import FED_AHEAD, DurableScheduler
+from clusterctl.protocol.client import NewJob, OpenJob, Submit
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.ids import STEP, Typed, number_of, task_id
-from clusterctl.protocol.members import Settings
-from clusterctl.protocol.messages import Assign, Done, Free, Hello, Machine, Printed, Submit
-from clusterctl.protocol.questions import NewJob, OpenJob
-from clusterctl.protocol.work import ALIAS, CALL, COMMAND, JSON, NPY, Call, Spec, Value
+from clusterctl.protocol.ids import STEP, ParsedId, number_of, task_id
+from clusterctl.protocol.model import ALIAS, CALL, COMMAND, JSON, NPY, Call, Settings, Spec, Value
+from clusterctl.protocol.node import Assign, Done, Free, Hello, Machine, Printed
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
 from clusterctl.record.reader import Record
@@ -30,7 +29,7 @@ class Head:
     def __init__(self, path, keys=()):
         self.connection = database.open_to_write(path)
         self.journal = Journal(self.connection)
-        self.ledger = Ledger(self.journal, Settings(), 1.0)
+        self.ledger = DurableScheduler(self.journal, Settings(), 1.0)
         self.core, self.state = self.ledger.core, self.ledger.state
         self.node = self.state.nodes.get("n1") or self.core.members.add(NodeRow("n1", False))
         self.core.members.on_hello(Hello("n1", 1, self.state.epoch, Machine(1, "", 2, GIB, (), ""), (), keys))
@@ -130,7 +129,7 @@ def test_a_row_that_makes_no_sense_is_damage_too(start, path):
     head.accept(1)
     head.connection.execute("UPDATE jobs SET row = x'c1'")
     with pytest.raises(database.Unreadable, match="is damaged"), database.reading(path):
-        Ledger(head.journal, Settings(), 1.0)
+        DurableScheduler(head.journal, Settings(), 1.0)
 
 
 def test_a_missing_record_reads_as_empty_and_is_not_made(path):
@@ -147,8 +146,8 @@ def test_only_the_owner_can_read_the_record(start, path):
 def test_a_job_is_readable_as_soon_as_it_has_an_id(start, path):
     start().accept(2500, name="sweep")
     with contextlib.closing(Record.open(path)) as record:
-        job = record.find_job(Typed.parse("sweep"))
-        assert (record.find_job(Typed.parse("last")), record.request(job.id)) == (job, b"request")
+        job = record.find_job(ParsedId.parse("sweep"))
+        assert (record.find_job(ParsedId.parse("last")), record.request(job.id)) == (job, b"request")
         assert [number_of(task.id) for task in record.tasks(job, start=999)] == list(range(999, 2501))
 
 
@@ -186,7 +185,7 @@ def test_a_removed_job_is_purged_and_no_id_is_ever_used_again(start):
     assert (head.freed, head.rows("jobs", "requests", "specs", "batches", "progress", "output")) == ([LARGE.key], 0)
     later = start()
     with pytest.raises(InvalidRequest, match="job 1 was removed"):
-        later.journal.find_job(Typed.parse("1"))
+        later.journal.find_job(ParsedId.parse("1"))
     assert later.accept(1).id == 2
     later.finish()
     assert later.runs[0].id > head.runs[0].id

@@ -4,17 +4,16 @@ import os
 
 import pytest
 
+from clusterctl.data import project, snapshots
+from clusterctl.data.blobs import BlobDirectory, read_manifest
+from clusterctl.data.snapshots import Snapshots
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.work import Environment
-from clusterctl.record import project, snapshots
-from clusterctl.record.manifests import read_manifest
-from clusterctl.record.shelf import Shelf
-from clusterctl.record.snapshots import Snapshots
+from clusterctl.protocol.model import Environment
 
 
 @pytest.fixture
 def shelf(tmp_path):
-    return Shelf(tmp_path / "shelf")
+    return BlobDirectory(tmp_path / "shelf")
 
 
 @pytest.fixture

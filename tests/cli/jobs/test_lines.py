@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.cli.querying.logs import last_lines
-from clusterctl.cli.reporting.echoes import Prefixer
+from clusterctl.cli.commands.logs import last_lines
+from clusterctl.cli.views.output import Prefixer
 from clusterctl.record.reader import Piece
 from tests.cli.making import REPEATABLE
 

@@ -6,10 +6,10 @@ import numpy
 import pytest
 
 import clusterctl
-from clusterctl.cli.reporting.saving import save
-from clusterctl.cli.reporting.values import Contents
+from clusterctl.cli.views.saving import save
+from clusterctl.cli.views.values import Contents
+from clusterctl.data import values
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol import values
 
 
 def npy(array):

@@ -10,9 +10,9 @@ from collections import Counter
 from random import Random
 from unittest import mock
 
-from clusterctl.protocol import questions as q
+from clusterctl.protocol.client import Remove
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.work import CANCELLED, HEAD, STATES
+from clusterctl.protocol.model import CANCELLED, HEAD, STATES
 from tests.core.simulation.cluster import Simulation
 from tests.core.simulation.workload import Workload
 
@@ -97,7 +97,7 @@ def run(seed):
     """Gives how many tasks ended in each way."""
     try:
         # Jobs of a dozen tasks are then fed a batch at a time, as large ones are.
-        with mock.patch("clusterctl.head.ledger.FED_AHEAD", -1):
+        with mock.patch("clusterctl.head.durable.FED_AHEAD", -1):
             return _run(Random(seed))
     except Exception as error:
         error.add_note(f"seed {seed}; to repeat it: python -m tests.core.simulation.chaos 1 {seed}")
@@ -130,7 +130,7 @@ def _run(random):
     workload.close()
     sim.settle()
     for job in range(1, sim.head.ledger.journal.jobs_ever() + 1):
-        sim.operator.link.ask(q.Remove(job, ()))
+        sim.operator.link.ask(Remove(job, ()))
     sim.settle()
     sim.until(sim.healthy, within=30)
     _check_nothing_is_left(sim)

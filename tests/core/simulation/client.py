@@ -1,11 +1,11 @@
 """Models of a Python client, and of someone at the command line."""
 
-from clusterctl.limits import BATCH_CALLS
-from clusterctl.protocol import messages as m
-from clusterctl.protocol import questions as q
+from clusterctl.base.limits import BATCH_CALLS
+from clusterctl.protocol.client import ClientHello, CloseJob, Locate, NewJob, Release, Submit
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import STEP, task_id, task_of
-from clusterctl.protocol.work import CALL, COMMAND, EACH, PACK, PICKLE, PUT, Call, Error, Options, Spec, Value
+from clusterctl.protocol.model import CALL, COMMAND, EACH, PACK, PICKLE, PUT, Call, Error, Options, Spec, Value
+from clusterctl.protocol.node import Forget
 from tests.core.simulation.network import Process, Uplink
 from tests.core.simulation.scripts import Script
 
@@ -23,7 +23,7 @@ class Operator(Process):
         self.job = job
         self.awaited = {}
         self.outcomes = {}
-        self.link = Uplink(self, lambda: m.ClientHello(job, list(self.awaited)), self._on_settled)
+        self.link = Uplink(self, lambda: ClientHello(job, list(self.awaited)), self._on_settled)
         self.every_tick(self.link.tick)
 
     def submit_job(self, scripts, options, then, inputs=(), ranks=(), batch=BATCH_CALLS, name="command"):
@@ -31,7 +31,7 @@ class Operator(Process):
         calls = [Call(STEP, pack(script), inputs) for script in scripts]
         self._cluster.spool[token] = [calls[start : start + batch] for start in range(0, len(calls), batch)]
         spec = Spec(STEP, COMMAND, name, options=options, ranks=ranks)
-        self.link.ask(q.NewJob(token, "", name, len(calls), [spec]), then)
+        self.link.ask(NewJob(token, "", name, len(calls), [spec]), then)
 
     def fetch(self, handle, then=lambda answer: None):
         def on_answer(answer):
@@ -41,7 +41,7 @@ class Operator(Process):
                 self._cluster.witness.on_seen(answer)
             then(answer)
 
-        self.link.ask(q.Locate(handle), on_answer)
+        self.link.ask(Locate(handle), on_answer)
 
     def _on_settled(self, settled):
         self._cluster.witness.on_reported(settled)
@@ -86,16 +86,16 @@ class Client(Operator):
             del self.held[handle]
             if not any(task_of(handle) + output in self.held for output in range(4)):
                 self.awaited.pop(task_of(handle), None)
-        self.link.keep(m.Release(handles))
+        self.link.keep(Release(handles))
 
     def forget_specs(self):
         while self._specs:
-            self.link.keep(m.Forget(self._specs.popitem()[1]))
+            self.link.keep(Forget(self._specs.popitem()[1]))
 
     def close(self):
         self.held.clear()
         self.awaited.clear()
-        self.link.ask(q.CloseJob(self.job), lambda _: self.kill())
+        self.link.ask(CloseJob(self.job), lambda _: self.kill())
 
     def _send(self, spec, calls):
         if (id := self._specs.get(spec)) is None:
@@ -105,9 +105,9 @@ class Client(Operator):
         first = task_id(self.job, self.submitted + 1)
         tasks = range(first, first + len(calls) * STEP, STEP)
         self.submitted += len(calls)
-        self.link.keep(m.Submit(first, [Call(id, payload, inputs) for payload, inputs in calls]))
+        self.link.keep(Submit(first, [Call(id, payload, inputs) for payload, inputs in calls]))
         if spec.kind == CALL and spec.ranks:  # A gang's spec is its own.
-            self.link.keep(m.Forget(self._specs.pop(spec)))
+            self.link.keep(Forget(self._specs.pop(spec)))
         for task in tasks:
             self.awaited[task] = None
             self.held.update(dict.fromkeys(range(task, task + (spec.options.outputs or 1)), spec.kind))

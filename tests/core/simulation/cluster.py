@@ -2,15 +2,13 @@
 
 import itertools
 
+from clusterctl.base.limits import GIB
 from clusterctl.core.explain import explain
-from clusterctl.core.nodes import HEALTHY
-from clusterctl.core.tasks import UNSETTLED
-from clusterctl.limits import GIB
-from clusterctl.protocol import questions as q
+from clusterctl.core.model import HEALTHY, UNSETTLED
+from clusterctl.protocol.client import Join, Leave, OpenJob
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.members import Member, Settings
-from clusterctl.protocol.messages import Machine
-from clusterctl.protocol.work import HEAD, WAITING
+from clusterctl.protocol.model import HEAD, WAITING, NodeSpec, Settings
+from clusterctl.protocol.node import Machine
 from clusterctl.record import database
 from tests.core.simulation.client import Client, Operator, split
 from tests.core.simulation.head import Head
@@ -102,7 +100,7 @@ class Simulation:
     # Work.
 
     def connect(self):
-        return Client(self, self.ask(q.OpenJob(f"client-{next(self._serial)}", "a client", 1, 1.0)))
+        return Client(self, self.ask(OpenJob(f"client-{next(self._serial)}", "a client", 1, 1.0)))
 
     def submit(self, *inputs, **settings):
         return self.client.submit(*inputs, **settings)
@@ -151,14 +149,14 @@ class Simulation:
             self.machines[name] = Machine(1, "3.11", workers, 8 * GIB, [str(gpu) for gpu in range(gpus)], f"{name}:1")
             self.restart(name)
 
-        self.operator.link.ask(q.Join([Member(name, self._kind, workers=workers)], self.settings), start)
+        self.operator.link.ask(Join([NodeSpec(name, self._kind, workers=workers)], self.settings), start)
 
     def remove_node(self, name, force=False):
         def stop(_):
             self.process(name).kill()
             self.machines.pop(name, None)
 
-        self.operator.link.ask(q.Leave([name], force), stop)
+        self.operator.link.ask(Leave([name], force), stop)
 
     def crash(self, name, noticed=True):
         """Of a node or the head. A launcher notices a node's exit, unless the whole host is gone."""

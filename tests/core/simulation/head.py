@@ -1,25 +1,50 @@
 """The loop around the real ledger: drain, decide, commit, flush."""
 
-from clusterctl.core.nodes import DEAD
-from clusterctl.core.rows import KEPT, NodeRow
+from clusterctl.core.model import DEAD
+from clusterctl.core.rows import NodeRow
 from clusterctl.core.scheduler import CANCELLATION
-from clusterctl.head.ledger import Ledger
-from clusterctl.protocol import messages as m
-from clusterctl.protocol import questions as q
+from clusterctl.head.durable import DurableScheduler
+from clusterctl.protocol.client import (
+    Cancel,
+    ClientHello,
+    CloseJob,
+    Hold,
+    Join,
+    Leave,
+    Locate,
+    NewJob,
+    OpenJob,
+    Release,
+    Remove,
+    Submit,
+)
 from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.ids import STEP, number_of, task_of
-from clusterctl.protocol.work import HEAD, PUT, Spec, Value
+from clusterctl.protocol.model import HEAD, KEPT, PUT, Spec, Value
+from clusterctl.protocol.node import (
+    Ack,
+    Done,
+    Dropped,
+    Forget,
+    Ping,
+    Returned,
+    Stored,
+    Stuck,
+    Successor,
+    Token,
+    Welcome,
+)
 from clusterctl.record.journal import Journal
 from tests.core.simulation.network import Answer, Ask, Process
 
-HEARTBEAT = (m.Token, m.Took, m.Knock, m.Successor, m.Welcome)
+HEARTBEAT = (Token, Ack, Ping, Successor, Welcome)
 
 
 class Head(Process):
     def __init__(self, cluster):
         super().__init__(cluster.network, HEAD)
         self._cluster = cluster
-        self.ledger = Ledger(Journal(cluster.database), cluster.settings, self.network.now)
+        self.ledger = DurableScheduler(Journal(cluster.database), cluster.settings, self.network.now)
         self.state, self.core = self.ledger.state, self.ledger.core
         self.dies_before = None  # "commit" or "flush", of the next turn that changes anything.
         self._peers = {}  # By connection: a node's name or a client's job.
@@ -119,7 +144,7 @@ class Head(Process):
                 self._from_client(connection, address, message)
 
     def _greet(self, connection, hello):
-        if type(hello) is m.ClientHello:
+        if type(hello) is ClientHello:
             address = hello.job
             if job := self.ledger.job(hello.job):
                 self.core.on_awaited(job, hello.awaited)
@@ -134,19 +159,19 @@ class Head(Process):
     def _from_node(self, node, message):
         core = self.core
         match message:
-            case m.Done():
+            case Done():
                 core.outcomes.on_done(node, message)
-            case m.Token():
+            case Token():
                 core.ring.on_token(node, message)
-            case m.Took():
+            case Ack():
                 core.ring.on_took(node, message)
-            case m.Stuck():
+            case Stuck():
                 core.ring.on_stuck(node, message)
-            case m.Returned():
+            case Returned():
                 core.outcomes.on_returned(node, message)
-            case m.Stored(key):
+            case Stored(key):
                 core.handles.on_stored(node.name, key)
-            case m.Dropped(keys, place, why):
+            case Dropped(keys, place, why):
                 core.handles.on_dropped(place, keys, why)
 
     def _from_client(self, connection, id, message):
@@ -156,15 +181,15 @@ class Head(Process):
                     self._questions.append((connection, message))
             case Spec() if job := self.ledger.job(id):
                 self.core.on_spec(job, message)
-            case m.Submit() if job := self.ledger.job(id):
+            case Submit() if job := self.ledger.job(id):
                 for call in message.calls[max(0, job.fed + 1 - number_of(message.first)) :] if job.open else ():
                     if self.state.recipes[call.spec].spec.kind == PUT and (key := unpack(call.payload, Value).key):
                         self._cluster.disk.add(key)
                 self.ledger.on_submit(job, message)
-            case m.Release(handles):
+            case Release(handles):
                 for handle in handles:
                     self.core.handles.hold(handle, id, False)
-            case m.Forget(spec):
+            case Forget(spec):
                 self.core.on_forget(spec)
 
     def _answer(self, connection, ask):
@@ -179,41 +204,41 @@ class Head(Process):
     def _consider(self, question):
         ledger, core = self.ledger, self.core
         match question:
-            case q.OpenJob() | q.NewJob() if self._cluster.disk_full:
+            case OpenJob() | NewJob() if self._cluster.disk_full:
                 return None
-            case q.OpenJob():
+            case OpenJob():
                 return ledger.open(question).id
-            case q.NewJob():
+            case NewJob():
                 batches = [(len(calls), pack(calls)) for calls in self._cluster.spool[question.token]]
                 return ledger.accept(question, b"", batches).id
-            case q.CloseJob(id):
+            case CloseJob(id):
                 if job := ledger.job(id):
-                    core.close(job)
-            case q.Cancel(id, (), _):
+                    core.seal(job)
+            case Cancel(id, (), _):
                 if (job := ledger.job(id)) and job.unsettled:
                     core.outcomes.stop_job(job, CANCELLATION)
-            case q.Cancel(_, (id,), running):
+            case Cancel(_, (id,), running):
                 if core.members.awaited:  # Until they have spoken, any task could be running.
                     return None
                 task = ledger.recall(id)
                 return core.cancel(task, running) if task else False
-            case q.Hold(handle, holder):
+            case Hold(handle, holder):
                 if (task := ledger.recall(task_of(handle))) is None or task.freed:
                     return False
                 core.handles.hold(handle, holder, True)
-            case q.Remove(id, ()):
+            case Remove(id, ()):
                 if job := ledger.job(id):
                     ledger.remove(job)
-            case q.Remove(_, (handle,)):
+            case Remove(_, (handle,)):
                 ledger.recall(task_of(handle))
                 core.handles.hold(handle, KEPT, False)
-            case q.Locate(handle):
+            case Locate(handle):
                 return self._fetch(handle)
-            case q.Join(members):
+            case Join(members):
                 for member in members:
                     if member.name not in self.state.nodes:
                         core.members.add(NodeRow(member.name, member.kind != "local"), member.workers)
-            case q.Leave((name,), force):
+            case Leave((name,), force):
                 return self._dismiss(name, force)
         return True
 

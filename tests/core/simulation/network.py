@@ -6,9 +6,9 @@ import random
 from collections import deque
 from typing import NamedTuple
 
-from clusterctl.limits import HEARTBEAT_SECONDS
-from clusterctl.protocol.links import REDIAL_SECONDS
-from clusterctl.protocol.work import HEAD
+from clusterctl.base.limits import HEARTBEAT_SECONDS
+from clusterctl.protocol.model import HEAD
+from clusterctl.transport.link import REDIAL_SECONDS
 
 TICK_SECONDS = 0.1
 

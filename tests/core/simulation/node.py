@@ -2,10 +2,28 @@
 
 from collections import deque
 
-from clusterctl.core.ring import RingMember
-from clusterctl.limits import TAKE_BACK_SECONDS
-from clusterctl.protocol import messages as m
-from clusterctl.protocol.work import EACH, HEAD, RESIDENT, Error, Spec
+from clusterctl.base.limits import TAKE_BACK_SECONDS
+from clusterctl.core.heartbeat import HeartbeatMember
+from clusterctl.protocol.model import EACH, HEAD, RESIDENT, Error, Spec
+from clusterctl.protocol.node import (
+    Abort,
+    Ack,
+    Assign,
+    Done,
+    Dropped,
+    Forget,
+    Free,
+    Health,
+    HeldAttempt,
+    Hello,
+    Peer,
+    Ping,
+    Returned,
+    Stored,
+    Successor,
+    Token,
+    Welcome,
+)
 from tests.core.simulation.network import TICK_SECONDS, Process, Uplink
 from tests.core.simulation.scripts import script_of, values_of
 
@@ -23,7 +41,7 @@ class Attempt:
 
     def holding(self):
         run = self.run
-        return m.Holding(run.id, run.task, run.attempt, self.assign.worker, self.assign.gpus, run.after)
+        return HeldAttempt(run.id, run.task, run.attempt, self.assign.worker, self.assign.gpus, run.after)
 
 
 class Worker:
@@ -41,7 +59,7 @@ class Node(Process):
         self._incarnation = incarnation
         self._machine = machine
         self._connections = 0
-        self._ring = RingMember()
+        self._ring = HeartbeatMember()
         self._finished = {}  # By run, for as long as the head may not have recorded it.
         self.specs = {}
         self.store = set()
@@ -65,7 +83,7 @@ class Node(Process):
         while worker.queue:
             self._give_back(worker.queue.popleft())
         if lost := sorted(key for key in worker.residents if not key.startswith("each-")):
-            self.link.send(m.Dropped(lost, self.name, "its runner died"))
+            self.link.send(Dropped(lost, self.name, "its runner died"))
         worker.residents.clear()
 
     def _greet(self):
@@ -73,7 +91,7 @@ class Node(Process):
         self.specs.clear()
         self._finished = {done.run: self._finished[done.run] for done in self.link.kept()}
         runs = [*self._finished.values(), *(attempt.holding() for attempt in self.attempts())]
-        return m.Hello(self.name, self._incarnation, self._connections, self._machine, runs, self.keys())
+        return Hello(self.name, self._incarnation, self._connections, self._machine, runs, self.keys(), True)
 
     def _tick(self):
         now = self.network.now
@@ -85,36 +103,36 @@ class Node(Process):
 
     def _on_message(self, message):
         match message:
-            case m.Assign():
+            case Assign():
                 worker, spec = self.workers[message.worker], self.specs[message.spec]
                 worker.queue += (Attempt(run, message, spec, self.network.now) for run in message.runs)
                 self._advance(worker)
-            case m.Token() | m.Took() | m.Knock():
+            case Token() | Ack() | Ping():
                 self.on_ring(HEAD, message)
-            case m.Successor(peer):
+            case Successor(peer):
                 self._pass_on(self._ring.on_successor(peer, bool(peer.address), self.network.now))
-            case m.Welcome(indexes):
+            case Welcome(indexes):
                 self.workers = {index: self.workers.get(index) or Worker() for index in indexes}
             case Spec():
                 self.specs[message.id] = message
-            case m.Forget(spec):
+            case Forget(spec):
                 self.specs.pop(spec, None)
-            case m.Abort():
+            case Abort():
                 self._abort(message)
-            case m.Free(keys):
+            case Free(keys):
                 for held in self.store, *(worker.residents for worker in self.workers.values()):
                     held.difference_update(keys)
 
     # The ring.
 
     def on_ring(self, sender, message):
-        if type(message) is m.Took:
+        if type(message) is Ack:
             self._ring.on_took(sender, message, self.network.now)
-        elif type(message) is m.Knock:
-            self._pass_on([(m.Peer(sender), m.Took(0))])
+        elif type(message) is Ping:
+            self._pass_on([(Peer(sender), Ack(0))])
         else:
-            onward = self._ring.on_token(message, m.Health(self.name, self._incarnation), self.network.now)
-            self._pass_on([(m.Peer(sender), m.Took(message.round)), *onward])
+            onward = self._ring.on_token(message, Health(self.name, self._incarnation), self.network.now)
+            self._pass_on([(Peer(sender), Ack(message.round)), *onward])
 
     def _pass_on(self, outgoing):
         network = self.network
@@ -148,7 +166,7 @@ class Node(Process):
         if worker.current is not attempt:
             return
         if not all(self._obtain(worker, input) for input in attempt.run.inputs):
-            self.after(TICK_SECONDS, self._abort, m.Abort(attempt.run.id, RAISED))
+            self.after(TICK_SECONDS, self._abort, Abort(attempt.run.id, RAISED))
             return
         worker.residents.update(input.value.key for input in attempt.run.inputs if input.value.form == EACH)
         attempt.started = self.network.now
@@ -159,7 +177,7 @@ class Node(Process):
         value = input.value
         if value.form == RESIDENT and value.key not in worker.residents:
             assert value.key not in self.keys(), "a task was sent to another worker than its resident input's"
-            self.link.send(m.Dropped([value.key], self.name, "it was not there"))
+            self.link.send(Dropped([value.key], self.name, "it was not there"))
             return False
         if not value.stored or value.key in self.store:
             return True
@@ -167,9 +185,9 @@ class Node(Process):
             if holder.name == self.name or self._reaches(holder.name):
                 if value.key in self._cluster.store_of(holder.name):
                     self.store.add(value.key)
-                    self.link.send(m.Stored(value.key))
+                    self.link.send(Stored(value.key))
                     return True
-                self.link.send(m.Dropped([value.key], holder.name, "it was not there"))
+                self.link.send(Dropped([value.key], holder.name, "it was not there"))
         return False
 
     def _reaches(self, other):
@@ -216,7 +234,7 @@ class Node(Process):
     def _report(self, attempt, values, error):
         run = attempt.run
         self._finished[run.id] = attempt.holding()
-        self.link.keep(m.Done(run.id, run.task, self.network.now - attempt.started, values, error))
+        self.link.keep(Done(run.id, run.task, self.network.now - attempt.started, values, error))
 
     def _give_back(self, attempt):
-        self.link.send(m.Returned(attempt.run.id, attempt.run.task))
+        self.link.send(Returned(attempt.run.id, attempt.run.task))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import value_key
-from clusterctl.protocol.work import PICKLE, RESIDENT, Value
+from clusterctl.protocol.model import PICKLE, RESIDENT, Value
 
 
 class Script(NamedTuple):

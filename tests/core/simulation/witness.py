@@ -3,13 +3,11 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from clusterctl.base.limits import CRASH_ATTEMPTS
 from clusterctl.core.explain import explain
-from clusterctl.core.nodes import HEALTHY
-from clusterctl.core.rows import RECOMPUTED, STRANDED
-from clusterctl.core.tasks import UNSETTLED
-from clusterctl.limits import CRASH_ATTEMPTS
+from clusterctl.core.model import HEALTHY, UNSETTLED
 from clusterctl.protocol.ids import job_of, task_of, task_text
-from clusterctl.protocol.work import CALL, COMMAND, DONE, EACH, PACK, RUNNING, WAITING, Error
+from clusterctl.protocol.model import CALL, COMMAND, DONE, EACH, PACK, RECOMPUTED, RUNNING, STRANDED, WAITING, Error
 from tests.core.simulation.scripts import origin
 
 

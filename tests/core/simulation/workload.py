@@ -1,10 +1,9 @@
 """Users who do anything that the interface allows, at random."""
 
-from clusterctl.core.rows import KEPT
-from clusterctl.limits import GIB, MIB
-from clusterctl.protocol import questions as q
+from clusterctl.base.limits import GIB, MIB
+from clusterctl.protocol.client import Cancel, Hold, OpenJob, Remove
 from clusterctl.protocol.ids import job_of, task_id, task_of
-from clusterctl.protocol.work import EACH, PACK, Options
+from clusterctl.protocol.model import EACH, KEPT, PACK, Options
 from tests.core.simulation.client import Client
 from tests.core.simulation.scripts import Script
 
@@ -88,14 +87,14 @@ class Workload:
 
         if client.awaited:
             task, running = self._random.choice(list(client.awaited)), self._random.random() < 0.5
-            client.link.ask(q.Cancel(client.job, (task,), running), on_answer)
+            client.link.ask(Cancel(client.job, (task,), running), on_answer)
 
     def forget(self, client):
         client.forget_specs()
 
     def keep(self, client):
         if client.held:
-            client.link.ask(q.Hold(self._random.choice(list(client.held)), KEPT))
+            client.link.ask(Hold(self._random.choice(list(client.held)), KEPT))
 
     def borrow(self, client):
         """Pick up another job's handle."""
@@ -109,7 +108,7 @@ class Workload:
             handle, kind = self._random.choice(choices)
             if (client, handle) not in self._borrowed:
                 self._borrowed.add((client, handle))
-                client.link.ask(q.Hold(handle, client.job), on_answer)
+                client.link.ask(Hold(handle, client.job), on_answer)
 
     def replace_client(self, client):
         def on_opened(job):
@@ -119,7 +118,7 @@ class Workload:
         if len(self._open) > 1:
             self._open.remove(client)
             client.close()
-        self._sim.operator.link.ask(q.OpenJob(f"token {self._random.random()}", "a client", 1, 1.0), on_opened)
+        self._sim.operator.link.ask(OpenJob(f"token {self._random.random()}", "a client", 1, 1.0), on_opened)
 
     def job(self, _):
         random, options = self._random, self._options()._replace(resident=False, outputs=None)
@@ -137,12 +136,12 @@ class Workload:
         if self.sizes:
             job = self._random.choice(list(self.sizes))
             tasks = self._random.choice([(), (task_id(job, self._random.randint(1, self.sizes[job])),)])
-            self._sim.operator.link.ask(q.Cancel(job, tasks, True))
+            self._sim.operator.link.ask(Cancel(job, tasks, True))
 
     def remove_job(self, _):
         for handle in self._kept():
             if job_of(handle) not in self._sim.core.state.active:
-                self._sim.operator.link.ask(q.Remove(job_of(handle), self._random.choice([(), (task_of(handle),)])))
+                self._sim.operator.link.ask(Remove(job_of(handle), self._random.choice([(), (task_of(handle),)])))
 
     def _uses(self, feature):
         return self._random.random() < self._odds[feature]

@@ -2,9 +2,9 @@
 
 import os
 
-from clusterctl.cli.operating.health import status_data
+from clusterctl.cli.views.status import status_data
+from clusterctl.client.connection import StatusPoller
 from clusterctl.client.lifecycle import take_down
-from clusterctl.client.lookout import Lookout
 from tests.servers import wait_until
 from tests.shell import Shell
 
@@ -36,7 +36,7 @@ class Site(Shell):
         """What `status --json` prints. Where it can, it spares starting a program for each look."""
         if self.prefix:
             return self.json("status", expect=None)[0]
-        with Lookout(self.clusters()[0]) as lookout:
+        with StatusPoller(self.clusters()[0]) as lookout:
             return status_data("default", lookout.look(30))
 
     def nodes(self, field):

@@ -1,0 +1,1 @@
+"""These modules touch only the operating system, and know nothing of clusters."""

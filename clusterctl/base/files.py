@@ -1,0 +1,99 @@
+"""Writing files so that others cannot read them and nobody sees half of one.
+
+Where an attempt writes its output until it is accepted.
+"""
+
+import contextlib
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+Stamp = tuple[int, int, int]
+
+
+def private_folder(path: Path) -> Path:
+    """Make a folder that only its owner can enter, or check that the one there is ours."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if path.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{path} belongs to another user")
+    path.chmod(0o700)
+    return path
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all."""
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            yield file
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def stamp(path: str | Path) -> Stamp | None:
+    """What changes whenever the file does, beginning with that time in nanoseconds. None if it is not there."""
+    try:
+        stat = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return stat.st_ctime_ns, stat.st_size, stat.st_ino
+
+
+def exists(path: Path) -> bool:
+    """Raise if the path cannot be looked at. From Python 3.14, `Path.exists` would say that it is not there."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def size_of(path: Path) -> int:
+    """0 if it is not there."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def log(text: str) -> str:
+    """Add a line to a daemon's log, which is its stderr, and give that line. A full disk only loses it."""
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n"
+    with contextlib.suppress(OSError):
+        os.write(2, line.encode(errors="replace"))
+    return line
+
+
+def tail(path: Path, lines: int = 10, start: int = 0) -> str:
+    """The end of a text file past that offset, or nothing if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(start, path.stat().st_size - 8192))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+    except OSError:
+        return ""
+
+
+NAME_MAX_BYTES = 255
+# Room is kept for any 64-bit number, so that a stand-in for the attempt can be replaced later.
+_ATTEMPT_BYTES = 20
+_PREFIX = ".attempt"
+
+
+def staging_path(path: str, attempt: str) -> str:
+    """A hidden name beside `path`. It ends as `path` does, since programs choose a format by the extension."""
+    folder, name = os.path.split(path.rstrip("/"))
+    room = NAME_MAX_BYTES - len(_PREFIX) - _ATTEMPT_BYTES - len("-")
+    if len(encoded := os.fsencode(name)) > room:
+        checksum = f"{zlib.crc32(encoded):08x}"  # Keeps apart the names that differ only in what is cut.
+        name = name[-room:]
+        while len(os.fsencode(checksum + name)) > room:
+            name = name[1:]
+        name = checksum + name
+    return os.path.join(folder, f"{_PREFIX}{attempt}-{name}")

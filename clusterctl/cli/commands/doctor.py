@@ -1,0 +1,58 @@
+"""The `doctor` command."""
+
+from multiprocessing.pool import ThreadPool
+
+from clusterctl.cli import options
+from clusterctl.cli.commands.up import cluster_request
+from clusterctl.cli.views import terminal
+from clusterctl.launch.doctor import Finding, examine
+from clusterctl.launch.folders import ClusterFolder
+
+HOSTS_AT_ONCE = 32
+
+
+def doctor(
+    hosts: options.HostArguments = None,
+    hostfile: options.Hostfile = None,
+    python: options.Python = None,
+    setup: options.Setup = None,
+    requirements: options.Requirements = None,
+    ssh_config: options.SshConfig = None,
+    slurm: options.Slurm = None,
+    cluster: options.ClusterName = None,
+    json: options.Json = False,
+) -> int:
+    """Check that hosts could run nodes, without starting any.
+
+    It tries the login, Python, packages, disk, clock, GPUs and tunnel, and warns where a host kills a user's processes
+    at logout. Without hosts it checks the cluster's own, or this machine. It exits 1 if a check fails, and 125 if a
+    login does.
+
+    $ clusterctl doctor lab1 lab2
+    $ clusterctl doctor --hostfile hosts.txt --setup 'module load python'
+    """
+    folder = ClusterFolder.named(cluster)
+    given = options.UpOptions(
+        hostfile=hostfile, python=python, setup=setup, requirements=requirements, ssh_config=ssh_config, slurm=slurm
+    )
+    members = cluster_request(folder, hosts, given).members
+    failed = set()
+    with ThreadPool(min(len(members), HOSTS_AT_ONCE)) as pool:  # Its threads do not hold up Ctrl-C.
+        reports = pool.imap(lambda member: examine(member, folder.wheels), members)
+        for member, findings in zip(members, reports, strict=True):
+            failed |= {finding.check for finding in findings if finding.state == "failed"}
+            if json:
+                checks = [finding._asdict() for finding in findings]
+                terminal.print_json({"host": member.name, "state": _worst(findings), "checks": checks})
+            else:
+                print(f"{member.name}: {_worst(findings)}", *map(_line, findings), sep="\n", flush=True)
+    return 125 if "login" in failed else 1 if failed else 0
+
+
+def _worst(findings: list[Finding]) -> str:
+    return max((finding.state for finding in findings), key=["ok", "warning", "failed"].index)
+
+
+def _line(finding: Finding) -> str:
+    start = f"  {finding.check:10}{finding.state:9}"
+    return start + terminal.harmless(finding.detail).replace("\n", "\n" + " " * len(start))

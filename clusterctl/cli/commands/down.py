@@ -1,0 +1,98 @@
+"""The `down` command."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.suggestions import complete_nodes
+from clusterctl.cli.views import terminal
+from clusterctl.cli.views.status import is_unfinished
+from clusterctl.client.connection import Connection
+from clusterctl.client.lifecycle import take_down
+from clusterctl.errors import ClusterUnavailable, InvalidRequest
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.launch.hosts import parse_hosts
+from clusterctl.protocol.client import GetStatus, Leave, Status
+from clusterctl.protocol.model import NodeSpec, Ok
+
+# A head that is slower than this is stopped without the question.
+GLANCE_SECONDS = 2.0
+
+Nodes = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="NODE", help="Remove only these nodes.", autocompletion=complete_nodes),
+]
+Force = Annotated[
+    bool, typer.Option("--force", help="Remove nodes at once. Without nodes: do not ask, and forget unreachable hosts.")
+]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before cancelling unfinished jobs.")]
+Discard = Annotated[bool, typer.Option("--discard", help="Do not save kept values to the head's disk.")]
+
+
+def down(
+    nodes: Nodes = None,
+    force: Force = False,
+    yes: Yes = False,
+    discard: Discard = False,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> int:
+    """Stop the cluster, or drain and remove some of its nodes.
+
+    Stopping cancels unfinished jobs, saves kept values, and checks on each host that no process remains. Results and
+    logs stay readable. A node that is removed first finishes its tasks and hands over its values.
+
+    $ clusterctl down
+    $ clusterctl down lab2
+    """
+    folder = ClusterFolder.named(cluster)
+    members = folder.config().members if folder.exists() else ()
+    if nodes and members:
+        names = _names(nodes, members)
+        if not force:
+            terminal.notice(f"draining {', '.join(names)}")
+        with Connection(folder) as connection:
+            connection.ask(Leave(names, force), Ok)
+        outcome = f"removed {', '.join(names)}"
+    elif force or yes or _confirmed(folder):
+        names = [member.name for member in members]
+        was_up = take_down(folder, discard, force, terminal.notice)
+        outcome = f"cluster {folder.name} is {'down' if was_up else 'not up'}"
+    else:
+        terminal.notice(f"cluster {folder.name} is still up")
+        return 1
+    if json:
+        terminal.print_json({"cluster": folder.name, "stopped": names})
+    else:
+        terminal.notice(outcome)
+    return 0
+
+
+def _names(words: Sequence[str], members: Sequence[NodeSpec]) -> list[str]:
+    """A node goes by its name, or by whatever `up` was given for it."""
+    known = [member.name for member in members]
+    names = []
+    for word in words:
+        names += [word] if word in known else [member.name for member in parse_hosts([word], NodeSpec("", ""))]
+    if unknown := [name for name in names if name not in known]:
+        raise InvalidRequest(f"there is no node named {unknown[0]}\n`clusterctl status` lists the nodes.")
+    return list(dict.fromkeys(names))
+
+
+def _confirmed(folder: ClusterFolder) -> bool:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        return True
+    try:
+        with Connection(folder) as connection:
+            jobs = connection.ask(GetStatus(), Status, GLANCE_SECONDS).jobs
+    except (ClusterUnavailable, TimeoutError):
+        return True
+    if not (unfinished := [job for job in jobs if is_unfinished(job)]):
+        return True
+    lines = [f"{job.id}  {terminal.clipped(terminal.one_line(job.name or job.what), 60)}" for job in unfinished]
+    terminal.notice("\n".join([f"This would cancel {terminal.counted(len(unfinished), 'unfinished job')}:", *lines]))
+    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

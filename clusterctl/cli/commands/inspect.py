@@ -1,0 +1,228 @@
+"""The `inspect` command."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+from clusterctl.base.units import format_duration, format_size
+from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.suggestions import complete_ids
+from clusterctl.cli.views import terminal
+from clusterctl.cli.views.tasks import TaskView, argument_words, arguments_json, command_json, event_text
+from clusterctl.cli.views.values import handle_json, handle_state, preview
+from clusterctl.cli.views.wording import clock, counts_text, job_json, worker_json
+from clusterctl.client.api import Client, daemon, state_of
+from clusterctl.client.fields import error_json
+from clusterctl.core.rows import JobRow
+from clusterctl.errors import InvalidRequest
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.client import GetStack
+from clusterctl.protocol.ids import STEP, handle_text, number_of, task_id, task_text
+from clusterctl.protocol.model import EACH, KEPT, PACK, RUNNING, Ok, Options
+from clusterctl.sweep.placeholders import cell_text
+from clusterctl.sweep.request import Request
+from clusterctl.sweep.scripts import quote
+
+Fields = dict[str, Any]
+_ITEMS_SHOWN = 20
+
+
+def inspect(
+    id: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID", help="A job (7), a task (7.3), a handle (7.3:0) or a node.", autocompletion=complete_ids
+        ),
+    ],
+    stack: Annotated[bool, typer.Option("--stack", help="Show where a running task is.")] = False,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """Show a handle, task, job or node with its history, without moving any data.
+
+    $ clusterctl inspect 7.3:0
+    $ clusterctl inspect --stack 7.3
+    """
+    with Client(ClusterFolder.named(cluster)) as lookup:
+        if stack:
+            fields = _stack(lookup, id)
+        elif lookup.is_daemon(id):
+            fields = _daemon(lookup, id)
+        else:
+            job, task, output = lookup.find(id)
+            if task and output is not None:
+                fields = _handle(lookup, job, lookup.find_handle(id))
+            else:
+                fields = _task(lookup, task, lookup.request(job)) if task else _job(lookup, job)
+    if json:
+        terminal.print_json(fields)
+    elif stack:
+        print(terminal.harmless(fields["stack"]).rstrip())
+    else:
+        _print(fields)
+
+
+def _stack(lookup: Client, id: str) -> Fields:
+    if lookup.is_daemon(id):
+        raise InvalidRequest(f"--stack shows a running task, and {id} is not one")
+    job, task, _ = lookup.find(id)
+    if task is None and (live := lookup.live(job.id)) and sum(job.counts) > 1:
+        running = [each.task for each in live.values() if each.state == RUNNING]
+        if len(running) > 1:
+            names = ", ".join(map(task_text, running[:_ITEMS_SHOWN]))
+            raise InvalidRequest(f"--stack: job {job.id} has several tasks running\nName one of {names}.")
+        task = lookup.task(running[0]) if running else None
+    elif task is None and sum(job.counts) == 1:
+        task = lookup.task(task_id(job.id, 1))
+    if task is None or task.state != RUNNING:
+        raise InvalidRequest(f"--stack: {id} is not running\n`{lookup.command('why', id)}` says why.")
+    return {"id": task_text(task.id), "node": task.node, "stack": lookup.connection.ask(GetStack(task.id), Ok).text}
+
+
+def _handle(lookup: Client, job: JobRow, handle: int) -> Fields:
+    task = lookup.task(handle)
+    output, spec, detail = handle - task.id, task.original.spec, task.progress.detail
+    holders = detail.holders[output] if detail and detail.holders else [job.id if job.owner else KEPT]
+    readers = task.live.readers if task.live else ()
+    fields = handle_json(lookup, task, output) | {
+        "task": task_text(task.id),
+        "producer": spec.name,
+        "inputs": _inputs(task),
+        "held_by": [
+            *("kept until rm" if holder == KEPT else f"the client of job {holder}" for holder in holders),
+            *(f"task {task_text(reader)}" for reader in readers),
+        ],
+        "preview": preview(task.progress.values[output]) if task.progress.values else None,
+    }
+    if spec.kind in (EACH, PACK):
+        fields["members"] = [_member(lookup, worker, member) for worker, member in _members(lookup, job, task)]
+    return fields | {"history": _history(task)}
+
+
+def _members(lookup: Client, job: JobRow, group: TaskView) -> Iterable[tuple[int | str | None, int]]:
+    """The worker and the handle of each part of a `PerWorker`."""
+    from clusterctl.data.values import same
+
+    spec = group.original.spec
+    if spec.kind == PACK:
+        return zip(spec.ranks, group.original.call.inputs, strict=True)
+    # The client makes each part with a task that keeps its worker's object. An elastic one may do so at any time.
+    later = (task for task in lookup.record.tasks(job, number_of(group.id) + 1) if group.id in task.call.inputs)
+    parts = (task for task in later if task.spec.name == same.__name__ and task.spec.options.resident)
+    return ((part.spec.options.on, part.id) for part in itertools.islice(parts, len(spec.ranks) or None))
+
+
+def _member(lookup: Client, worker: int | str | None, handle: int) -> Fields:
+    state, nodes = handle_state(lookup, lookup.task(handle), handle % STEP)
+    return {"worker": worker, "handle": handle_text(handle), "state": state, "nodes": nodes}
+
+
+def _task(lookup: Client, task: TaskView, request: Request) -> Fields:
+    invocation = task.invocation
+    what = {"command": command_json(invocation), "exit_code": task.exit_code} if task.is_command else {}
+    return {
+        "id": task_text(task.id),
+        "state": task.state,
+        "reason": (task.live and task.live.reason) or None,
+        **(what or {"function": task.original.spec.name}),
+        "args": arguments_json(invocation, task.cells, request),
+        "inputs": _inputs(task),
+        "outputs": [output.pattern for output in invocation.outputs],
+        "options": _chosen(task.original.spec.options),
+        "node": task.node or None,
+        "attempts": task.attempts,
+        "seconds": task.seconds,
+        "handles": [handle_json(lookup, task, output) for output in range(0 if what else task.outputs)],
+        "error": error_json(task.error),
+        "history": _history(task),
+    }
+
+
+def _job(lookup: Client, job: JobRow) -> Fields:
+    request = lookup.request(job)
+    ended = [{"at": job.finished, "what": state_of(job)}] if job.finished else []
+    return job_json(lookup.recounted(job)) | {
+        "folder": request.folder or None,
+        "client": job.owner[0] if job.owner else None,
+        "options": _chosen(request.options),
+        "variables": [variable.partition("=")[0] for variable in request.variables],  # Their values may be secrets.
+        "keeps_results_of": job.borrows,
+        "error": error_json(job.error),
+        "history": [{"at": job.created, "what": "submitted"}, *ended],
+    }
+
+
+def _daemon(lookup: Client, name: str) -> Fields:
+    node = daemon(lookup, name)
+    fields: Fields = {"name": name, "state": node.state, "reason": node.reason or None, "pid": node.pid}
+    if status := node.status:
+        workers = [worker_json(worker) for worker in status.workers]
+        fields |= {"kind": status.kind, "python": status.python, "restarts": node.restarts, "workers": workers}
+    return fields | {"log": str(node.log), "history": [{"at": each.at, "what": each.text} for each in node.history]}
+
+
+def _inputs(task: TaskView) -> list[str]:
+    return [handle_text(handle) for handle in (*task.original.spec.inputs, *task.original.call.inputs)]
+
+
+def _chosen(options: Options) -> Fields:
+    chosen = {name: value for name, value in options._asdict().items() if value != Options._field_defaults[name]}
+    return chosen | {"fail_fast": True} if chosen.pop("round", 0) else chosen
+
+
+def _history(task: TaskView) -> list[Fields]:
+    events = [{"at": task.original.submitted, "what": "submitted"}]
+    events += [{"at": event.at, "what": event_text(event), "node": event.node or None} for event in task.history]
+    if task.settled:
+        where = f" on {task.node}" if task.attempts else ""
+        events.append({"at": task.progress.finished, "what": task.state + where, "node": task.node or None})
+    return sorted(events, key=lambda event: event["at"] or float("inf"))
+
+
+def _print(fields: Fields) -> None:
+    shown = {key.replace("_", " "): lines for key, value in fields.items() if (lines := _lines(key, value))}
+    margin = max(map(len, shown)) + 2
+    for key, lines in shown.items():
+        print(f"{key:{margin}}" + terminal.harmless("\n".join(lines)).replace("\n", "\n" + " " * margin))
+
+
+def _lines(key: str, value: Any) -> list[str]:
+    """A field for people. None at all if it says nothing."""
+    if value is None or key in ("submitted", "finished") or (value in ("", [], (), {}) and key != "shape"):
+        return []
+    match key:
+        case "bytes":
+            return [f"{value:,}" + (f" ({format_size(value)})" if value >= 1024 else "")]
+        case "seconds":
+            return [format_duration(value)]
+        case "shape":
+            return [str(list(value))]
+        case "tasks":
+            return [counts_text(list(value.values()))]
+        case "command":
+            return [" ".join(map(quote, value))]
+        case "args":
+            return [terminal.clipped(terminal.one_line(word), 200) for word in argument_words(value)]
+        case "error":
+            origin = f" (from task {value['task']})" if value["derived"] else ""
+            return [f"{value['type']}: {value['message']}{origin}", *(value["traceback"] or "").splitlines()]
+        case "history":
+            return [f"{clock(event['at'])}  {event['what']}" for event in value[-_ITEMS_SHOWN:]]
+        case "handles":
+            return [" ".join(filter(None, (each["id"], each["state"], each["type"]))) for each in value]
+        case "members":
+            return [" ".join(_pairs(each | {"nodes": ",".join(each["nodes"]) or None})) for each in value]
+        case "workers":
+            return [" ".join(_pairs(each)) for each in value]
+        case "options":
+            return [" ".join(_pairs(value))]
+    if isinstance(value, list | tuple):
+        more = [f"and {len(value) - _ITEMS_SHOWN:,} more"] if len(value) > _ITEMS_SHOWN else []
+        return [", ".join([*map(str, value[:_ITEMS_SHOWN]), *more])]
+    return [str(value)]
+
+
+def _pairs(fields: Fields) -> Iterable[str]:
+    return (f"{name}={cell_text(value)}" for name, value in fields.items() if value is not None)

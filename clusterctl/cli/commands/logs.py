@@ -1,0 +1,185 @@
+"""The `logs` command."""
+
+import codecs
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.suggestions import complete_ids
+from clusterctl.cli.views import terminal
+from clusterctl.cli.views.output import Feed, Prefixer
+from clusterctl.cli.views.progress import watch
+from clusterctl.cli.views.tasks import TaskView
+from clusterctl.cli.views.wording import error_text
+from clusterctl.client.api import Client, Subject, log_path
+from clusterctl.errors import InvalidRequest
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.model import FAILED, STDERR, STDOUT
+from clusterctl.record.reader import Piece
+
+_POLL_SECONDS = 0.2
+
+
+def logs(
+    id: Annotated[
+        str, typer.Argument(metavar="ID", help="A job, a task, a node or `head`.", autocompletion=complete_ids)
+    ],
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until it has finished.")] = False,
+    failed: Annotated[bool, typer.Option("--failed", help="Only the tasks that failed.")] = False,
+    tail: Annotated[
+        int | None, typer.Option("--tail", metavar="N", min=0, max=1 << 30, help="Only the last N lines of each task.")
+    ] = None,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """Print what a job or a task printed, or the log of a node or the head.
+
+    Both streams of every attempt go to stdout. In a job with many tasks, each line comes after its task's id.
+
+    $ clusterctl logs -f last
+    $ clusterctl logs 7 --failed --tail 20
+    """
+    with Client(ClusterFolder.named(cluster), patient=follow) as lookup:
+        if not lookup.is_daemon(id):
+            _TaskLogs(lookup, lookup.find(id), failed, tail, json).print(follow)
+        elif failed:
+            raise InvalidRequest(f"--failed picks among a job's tasks, and {id} is not a job")
+        else:
+            _print_daemon_log(lookup.folder, id, follow, tail, json)
+
+
+class _TaskLogs:
+    def __init__(self, lookup: Client, subject: Subject, failed: bool, tail: int | None, json: bool) -> None:
+        self._lookup = lookup
+        self._job, self._task, _ = subject
+        self._failed = failed
+        self._tail = tail
+        self._json = json
+        self._prefixed = not self._task and lookup.request(self._job).many
+        self._lines = Prefixer(lambda _, data: sys.stdout.buffer.write(data))
+        self._decoders: dict[tuple[int, int], codecs.IncrementalDecoder] = {}
+        self._last = b"\n"  # The last byte that was written without a prefix.
+
+    def print(self, follow: bool) -> None:
+        lookup = self._lookup
+        if follow and self._failed:
+            self._follow(lambda: None)
+        if not follow or self._failed:
+            for task in self._tasks():
+                if not self._failed or task.state == FAILED:
+                    self._write_whole(lookup.record.printed(task.id))
+                    self._write_error(task)
+                    self._lines.flush()
+        else:
+            feed = Feed(lookup.record, self._job.id, self._task.id if self._task else 0)
+            newest = feed.skip()
+            for task in self._tasks():
+                self._write_whole(piece for piece in lookup.record.printed(task.id) if piece.serial <= newest)
+            self._follow(lambda: self._write_all(feed))
+            for task in self._tasks():
+                self._write_error(task)
+        self._lines.flush()
+
+    def _tasks(self) -> Iterator[TaskView]:
+        if not self._task:
+            yield from self._lookup.tasks(self._lookup.job(self._job.id))
+        elif now := self._lookup.record.task(self._task.id):
+            yield TaskView(now, now)
+
+    def _follow(self, advance: Callable[[], object]) -> None:
+        if not (self._task and self._task.settled):
+            sys.stdout.flush()
+            for _ in watch(self._lookup, self._job, printing=not self._failed):
+                advance()
+                sys.stdout.flush()
+                if self._task and all(task.settled for task in self._tasks()):
+                    break
+        advance()
+
+    def _write_whole(self, pieces: Iterable[Piece]) -> None:
+        self._write_all(pieces if self._tail is None else last_lines(pieces, self._tail))
+
+    def _write_all(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            self._write(piece)
+
+    def _write_error(self, task: TaskView) -> None:
+        """A function's traceback is what it would have printed last. With --failed, any error is worth a line."""
+        if (error := task.error) and (error.traceback or self._failed) and self._tail != 0:
+            self._lines.flush()
+            text = terminal.harmless(error.traceback.rstrip() or f"error: {error_text(error)}")
+            start = "" if self._last == b"\n" else "\n"
+            self._write_whole([Piece(0, task.id, 0, STDERR, f"{start}{text}\n".encode())])
+
+    def _write(self, piece: Piece) -> None:
+        if self._json:
+            key = piece.task, piece.stream
+            decoder = self._decoders.pop(key, None) or codecs.getincrementaldecoder("utf-8")("replace")
+            text, stream = decoder.decode(piece.data), "stdout" if piece.stream == STDOUT else "stderr"
+            if decoder.getstate()[0]:  # The piece ends in the middle of a character.
+                self._decoders[key] = decoder
+            terminal.print_json({"id": task_text(piece.task), "stream": stream, "text": text})
+        elif self._prefixed:
+            self._lines.add(piece, task_text(piece.task))
+        elif piece.data:
+            sys.stdout.buffer.write(piece.data)
+            self._last = piece.data[-1:]
+
+
+def last_lines(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
+    kept: deque[Piece] = deque()
+    newlines = 0
+    for piece in pieces if count else ():
+        kept.append(piece)
+        newlines += piece.data.count(b"\n")
+        while newlines - (first := kept[0].data.count(b"\n")) > count:
+            kept.popleft()
+            newlines -= first
+    excess = newlines - count + (not kept[-1].data.endswith(b"\n")) if kept else 0
+    for piece in kept:
+        lines = piece.data.split(b"\n", max(0, excess))
+        excess -= len(lines) - 1
+        if excess <= 0 and lines[-1]:
+            yield piece._replace(data=lines[-1])
+
+
+def _print_daemon_log(folder: ClusterFolder, name: str, follow: bool, tail: int | None, json: bool) -> None:
+    def write(lines: Iterable[bytes]) -> None:
+        for line in lines:
+            text = line.decode(errors="replace")
+            if json:
+                terminal.print_json({"id": name, "stream": "stderr", "text": text})
+            else:
+                sys.stdout.write(terminal.harmless(text))
+        sys.stdout.flush()
+
+    log = _GrowingFile(log_path(folder, name))
+    write(log if tail is None else deque(log, tail))
+    while follow and (folder.head() or folder.config().members):
+        time.sleep(_POLL_SECONDS)
+        write(log)
+
+
+class _GrowingFile:
+    """Each iteration gives the lines that have been added since the last."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            file = self._path.open("rb")
+        except FileNotFoundError:
+            return
+        with file:
+            file.seek(self._offset if self._offset <= file.seek(0, 2) else 0)  # A log that grew too long starts afresh.
+            yield from file
+            self._offset = file.tell()

@@ -1,0 +1,154 @@
+"""The `status` command.
+
+`status --watch`: looking again and again, for the dashboard or for a log.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import termios
+import time
+import tty
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from clusterctl.base.limits import HEARTBEAT_SECONDS
+from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.views import terminal
+from clusterctl.cli.views.status import headline, occupancy, report, state, status_data, tally
+from clusterctl.client.connection import StatusPoller
+from clusterctl.errors import ClusterUnavailable, InvalidRequest
+from clusterctl.launch.folders import ClusterFolder
+
+# A working head answers within milliseconds, however busy it is.
+ANSWER_SECONDS = 5.0
+
+Watch = Annotated[
+    bool,
+    typer.Option("--watch", "-w", help="Show the live dashboard, or off a terminal print a line for each refresh."),
+]
+All = Annotated[bool, typer.Option("--all", help="List every cluster instead.")]
+
+
+def status(watch: Watch = False, all: All = False, cluster: ClusterName = None, json: Json = False) -> int:
+    """Show the cluster's health, ring, nodes and jobs.
+
+    It exits 0 if the cluster is healthy, 1 if it is degraded, and 125 if it is down or does not answer.
+
+    $ clusterctl status
+    $ clusterctl status --watch
+    $ clusterctl status --json | jq -r '.nodes[].state'
+    """
+    if all and watch:
+        raise InvalidRequest("--watch shows one cluster, so it does not go with --all")
+    if all:
+        _list_clusters(json)
+        return 0
+    folder = ClusterFolder.named(cluster)
+    if watch:
+        folder.config()  # A cluster that is down may come up, but a mistyped name never will.
+        if terminal.is_terminal(sys.stdout) and not json:
+            show_dashboard(folder)
+        else:
+            print_lines(folder, json)
+        return 0
+    with StatusPoller(folder) as lookout:
+        seen = lookout.look(ANSWER_SECONDS)
+    if json:
+        terminal.print_json(status_data(folder.name, seen))
+    else:
+        print("\n".join(report(folder.name, seen)))
+    return 0 if seen.healthy else 1
+
+
+def _list_clusters(json: bool) -> None:
+    rows = [_overview(folder) for folder in ClusterFolder.all()]
+    if json:
+        for row in rows:
+            terminal.print_json(dict(zip(("cluster", "state", "nodes", "workers", "busy"), row, strict=True)))
+    elif rows:
+        terminal.print_table(["CLUSTER", "STATE", "NODES", "WORKERS", "BUSY"], rows, right=["NODES", "WORKERS", "BUSY"])
+    else:
+        terminal.notice("there are no clusters\n`clusterctl up` starts one.")
+
+
+def _overview(folder: ClusterFolder) -> tuple[str, str, int | None, int | None, int | None]:
+    try:
+        if not folder.head() and not folder.config().members:
+            return folder.name, "down", 0, 0, 0
+        with StatusPoller(folder) as lookout:
+            seen = lookout.look(ANSWER_SECONDS)
+    except ClusterUnavailable:
+        return folder.name, "unavailable", None, None, None
+    busy, workers = occupancy(seen.nodes)
+    return folder.name, state(seen), len(seen.nodes), workers, busy
+
+
+LINE_SECONDS = 1.0
+# The longest that a key goes unread while the head is silent.
+WATCH_ANSWER_SECONDS = 1.0
+
+_QUIT = (b"q", b"Q", b"\x1b", b"\x04")
+# By how many rows each key moves the list of nodes.
+_SCROLL = {b"j": 1, b"k": -1, b"\x1b[B": 1, b"\x1b[A": -1, b"\x1bOB": 1, b"\x1bOA": -1, b"\x1b[6~": 10, b"\x1b[5~": -10}
+
+
+def print_lines(folder: ClusterFolder, json: bool) -> None:
+    with StatusPoller(folder) as lookout:
+        while True:
+            try:
+                status = lookout.look(WATCH_ANSWER_SECONDS)
+            except ClusterUnavailable as absence:
+                line = str(absence).partition("\n")[0]
+                data: dict[str, object] = {"cluster": folder.name, "state": "unavailable", "reason": line}
+            else:
+                line = f"{headline(folder.name, status)}; tasks: {tally(status)}"
+                data = status_data(folder.name, status)
+            if json:
+                terminal.print_json(data)
+            else:
+                print(time.strftime("%H:%M:%S"), terminal.one_line(line))
+            sys.stdout.flush()
+            time.sleep(LINE_SECONDS)
+
+
+def show_dashboard(folder: ClusterFolder) -> None:
+    from rich.console import Console
+
+    from clusterctl.cli.views.dashboard import Dashboard
+
+    console, dashboard = Console(), Dashboard(folder.name)
+    with StatusPoller(folder) as lookout, _keyboard() as keyboard, console.screen() as screen:
+        while True:
+            try:
+                dashboard.see(lookout.look(WATCH_ANSWER_SECONDS))
+            except ClusterUnavailable as absence:
+                dashboard.miss(str(absence))
+            console.size = size = terminal.size(sys.stdout)
+            screen.update(dashboard.frame(*size))
+            ready = select.select(keyboard, [], [], HEARTBEAT_SECONDS)[0]
+            for keys in [os.read(descriptor, 1024) for descriptor in ready]:
+                if not keys or keys in _QUIT or keys.endswith(b"q"):
+                    return
+                dashboard.scroll += sum(rows * keys.count(key) for key, rows in _SCROLL.items())
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[list[int]]:
+    """Descriptors that become readable when a key is pressed or the window is resized."""
+    with contextlib.ExitStack() as undo:
+        bell, rope = os.pipe()
+        undo.callback(os.close, bell)
+        undo.callback(os.close, rope)
+        previous = signal.signal(signal.SIGWINCH, lambda *_: os.write(rope, b"\0"))
+        undo.callback(signal.signal, signal.SIGWINCH, previous)
+        if not os.isatty(0):
+            yield [bell]
+            return
+        undo.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, termios.tcgetattr(0))
+        tty.setcbreak(0)
+        yield [bell, 0]

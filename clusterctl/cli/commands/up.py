@@ -1,0 +1,124 @@
+"""The `up` command.
+
+From the options of `up` to the members and settings that they ask for.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from clusterctl.base.units import parse_duration, parse_size
+from clusterctl.cli.options import ClusterName, HostArguments, Json, UpOptions
+from clusterctl.cli.views import terminal
+from clusterctl.cli.views.starting import start
+from clusterctl.cli.views.status import headline, status_data
+from clusterctl.cli.views.terminal import counted
+from clusterctl.client.lifecycle import ClusterRequest
+from clusterctl.errors import InvalidRequest
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder
+from clusterctl.launch.hosts import parse_hosts, read_hostfile
+from clusterctl.protocol.model import NodeSpec, Settings
+
+
+def up(options: UpOptions, hosts: HostArguments = None, cluster: ClusterName = None, json: Json = False) -> None:
+    """Start a cluster, add hosts to it, or resume it.
+
+    It changes nothing that is fine, so it is safe to repeat. Without hosts it means the cluster's own, or this machine
+    if there is no cluster yet. A host needs only sshd and Python 3.11 or newer.
+
+    $ clusterctl up -n 4
+    $ clusterctl up lab1 lab2 ada@gpu[1-4] -r requirements.txt
+    $ clusterctl up --slurm '--partition=short --time=2:00:00' --nodes 4 --min-nodes 1
+    """
+    folder = ClusterFolder.named(cluster)
+    status = start(folder, cluster_request(folder, hosts, options))
+    if json:
+        terminal.print_json(status_data(folder.name, status))
+    else:
+        terminal.notice(headline(folder.name, status))
+
+
+def cluster_request(
+    folder: ClusterFolder, hosts: Sequence[str] | None, options: UpOptions, private: bool = False
+) -> ClusterRequest:
+    """What is not given stays as the cluster has it."""
+    config = folder.config() if folder.exists() else ClusterConfig("")
+    present = {member.name: member for member in config.members}
+    members = [_laid_over(present.get(member.name), member) for member in members_for(hosts, options, config.members)]
+    if options.min_nodes and options.min_nodes > len(members):
+        raise InvalidRequest(f"--min-nodes {options.min_nodes} is more than the {counted(len(members), 'node')} named")
+    settings = _settings(options, config.settings if config.members else Settings())
+    return ClusterRequest(members, settings, options.min_nodes, private)
+
+
+def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequence[NodeSpec] = ()) -> list[NodeSpec]:
+    """Those that are named, or else those that are present, or else this machine, with the options that were given."""
+    given = NodeSpec(
+        name="",
+        kind="",
+        workers=options.workers,
+        python=options.python,
+        setup=options.setup,
+        requirements=_file(options.requirements, "--requirements"),
+        ssh_config=options.ssh_config if options.ssh_config == "none" else _file(options.ssh_config, "--ssh-config"),
+        slurm=options.slurm,
+        store_memory=None if options.store_memory is None else parse_size(options.store_memory, "--store-memory"),
+    )
+    named = parse_hosts(hosts or (), given)
+    if options.hostfile is not None:
+        named += read_hostfile(Path(options.hostfile).expanduser(), given)
+    kind = "local" if options.slurm is None else "slurm"
+    if named and kind == "slurm":
+        raise InvalidRequest("--slurm chooses the hosts, so name none\nTo have both, run `up` once for each.")
+    if named and not options.nodes:
+        members = named
+    elif options.nodes or not (kept := [member for member in present if kind in ("local", member.kind)]):
+        members = named + [given._replace(name=f"{kind}{n + 1}", kind=kind) for n in range(options.nodes or 1)]
+    else:
+        members = [given._replace(name=old.name, kind=old.kind, host=old.host, port=old.port) for old in kept]
+    return _distinct([_fitted(member) for member in members])
+
+
+def _file(path: str | None, option: str) -> str | None:
+    """Absolute, because the head reads it later and from another folder."""
+    if path is None:
+        return None
+    whole = os.path.abspath(os.path.expanduser(path))
+    if not os.path.exists(whole) or os.path.isdir(whole):
+        raise InvalidRequest(f"{option}: there is no file {path}")
+    return whole
+
+
+def _fitted(member: NodeSpec) -> NodeSpec:
+    if member.kind == "ssh":
+        return member
+    python = member.python
+    if python and os.sep in python:  # A path on this machine. Resolving links would leave its virtual environment.
+        python = os.path.abspath(os.path.expanduser(python))
+    return member._replace(python=python, ssh_config=None)
+
+
+def _distinct(members: list[NodeSpec]) -> list[NodeSpec]:
+    by_name: dict[str, NodeSpec] = {}
+    for member in members:
+        if by_name.setdefault(member.name, member) != member:
+            raise InvalidRequest(f"{member.name} is named twice, with different users or options")
+    return list(by_name.values())
+
+
+def _laid_over(old: NodeSpec | None, new: NodeSpec) -> NodeSpec:
+    if old is None:
+        return new
+    if old.kind != new.kind:
+        raise InvalidRequest(f"this cluster already has a {old.kind} node named {old.name}")
+    given: dict[str, Any] = {field: value for field, value in new._asdict().items() if value is not None}
+    if "@" not in new.host:  # A node's name is enough to mean it, whichever user it logs in as.
+        given["host"] = old.host
+    return old._replace(**given)
+
+
+def _settings(options: UpOptions, settings: Settings) -> Settings:
+    typed = {field: getattr(options, field) for field in Settings._fields}
+    given = {key: parse_duration(text, f"--{key.replace('_', '-')}") for key, text in typed.items() if text is not None}
+    return settings._replace(**given)

@@ -1,0 +1,224 @@
+"""The `handles`, `put` and `rm` commands.
+
+The `get` command.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from clusterctl.base.limits import MIB
+from clusterctl.base.units import format_size
+from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.suggestions import complete_handles, complete_jobs
+from clusterctl.cli.views import saving, terminal
+from clusterctl.cli.views.progress import wait_for_task
+from clusterctl.cli.views.report import print_value
+from clusterctl.cli.views.tasks import TaskView
+from clusterctl.cli.views.terminal import Screen
+from clusterctl.cli.views.values import ValueMissing, fetch, handle_json, shown
+from clusterctl.cli.views.wording import error_text, origin
+from clusterctl.client.api import Client, freed, is_over
+from clusterctl.client.fields import error_json
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.client import Cancel, Cancelled, JobStatus, Remove
+from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
+from clusterctl.protocol.model import RESIDENT, Ok
+
+_HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
+_PAGE_ROWS = 10_000  # Aligned together.
+
+
+def handles(
+    job: Annotated[
+        str | None, typer.Argument(metavar="JOB", help="Only this job's.", autocompletion=complete_jobs)
+    ] = None,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """List the values that the cluster holds, without moving any.
+
+    $ clusterctl handles
+    $ clusterctl handles last
+    """
+    with Client(ClusterFolder.named(cluster)) as lookup:
+        listed = _listed(lookup, job)
+        if json:
+            for handle in listed:
+                terminal.print_json(handle)
+            return
+        count = size = 0
+        while page := list(itertools.islice(listed, _PAGE_ROWS)):
+            terminal.print_table(_HEADER, map(_cells, page), right=("SIZE",))
+            count += len(page)
+            size += sum(handle["bytes"] for handle in page if handle["state"] == "ready")
+        print(f"{terminal.counted(count, 'handle')}, {format_size(size)}")
+
+
+def put(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A .npy file for an array, or any other. `-` is stdin.")],
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """Store a file as a value, and print its handle.
+
+    $ clusterctl put weights.npy
+    """
+    from clusterctl.client.putting import put_file
+
+    with Client(ClusterFolder.named(cluster)) as lookup:
+        handle = task_id(put_file(lookup, file), 1)
+        if json:
+            terminal.print_json(handle_json(lookup, wait_for_task(lookup, handle)))
+        else:
+            print(handle_text(handle))
+
+
+def rm(
+    ids: Annotated[
+        list[str], typer.Argument(metavar="ID", help="Jobs, tasks or handles.", autocompletion=complete_handles)
+    ],
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """Free values, or forget finished jobs with their values and logs.
+
+    $ clusterctl rm 7
+    $ clusterctl rm 7.3:0
+    """
+    from clusterctl.client.lifecycle import any_head
+
+    folder = ClusterFolder.named(cluster)
+    removals: dict[int | str, Remove] = {}
+    with Client(folder) as lookup:
+        for id in ids:
+            job, task, output = lookup.find(id)
+            if task is None:
+                removals[job.id] = Remove(job.id, ())
+                continue
+            outputs = range(task.outputs) if output is None else [output]
+            if all(map(task.is_freed, outputs)):
+                raise freed(task.id + outputs[0])
+            name = task_text(task.id) if output is None else handle_text(task.id + output)
+            removals[name] = Remove(job_of(task.id), [task.id + n for n in outputs])
+    with any_head(folder) as connection:
+        # Handles go first, since their job may go too.
+        for removed, question in sorted(removals.items(), key=lambda removal: not removal[1].handles):
+            connection.ask(question, Ok)
+            if json:
+                terminal.print_json({"id": removed, "removed": True})
+
+
+def _listed(lookup: Client, job: str | None) -> Iterator[dict[str, Any]]:
+    """A command's handle holds nothing, so it is listed only if its job is asked for."""
+    rows = lookup.record.jobs() if job is None else [lookup.find_job(job)]
+    ids, live = {row.id for row in rows}, lookup.live(0)
+    for row in rows:
+        if job is None and lookup.request(row).is_command:
+            continue
+        for task in lookup.tasks(row, live=live):
+            if task.id == task.own.id or job_of(task.id) not in ids:
+                yield from (handle_json(lookup, task, n) for n in range(task.outputs) if not task.is_freed(n))
+
+
+def _cells(handle: dict[str, Any]) -> list[object]:
+    shape = None if handle["shape"] is None else f"[{','.join(map(str, handle['shape']))}]"
+    size = None if handle["bytes"] is None else format_size(handle["bytes"])
+    dtype = terminal.clipped(handle["dtype"] or "", 30)
+    return [handle["id"], handle["state"], handle["type"], dtype, shape, size, ", ".join(handle["nodes"])]
+
+
+_BAR_FROM_BYTES = 32 * MIB
+
+
+def get(
+    handle: Annotated[
+        str, typer.Argument(metavar="HANDLE", help="Such as 7.3:0, 7.3 or 7.", autocompletion=complete_handles)
+    ],
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="FILE", help="Save it as .npy, .json or .pkl, or as it is.")
+    ] = None,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> int:
+    """Fetch a value, after waiting for it if need be.
+
+    $ clusterctl get 7.3
+    $ clusterctl get 7.3 -o weights.npy
+    """
+    output = None if output == "-" else output
+    if output is not None:
+        saving.check_writable(output, "-o")
+    with Client(ClusterFolder.named(cluster)) as lookup, Screen() as screen, contextlib.ExitStack() as stack:
+        id = lookup.find_handle(handle)
+        if not (task := lookup.task(id)).settled:
+            screen.notice(f"waiting for task {task_text(id)}")
+            task = wait_for_task(lookup, id)
+        index = id % STEP
+        try:
+            if task.error:
+                raise ValueMissing(task.error)
+            if task.is_freed(index):
+                raise freed(id)
+            source = task, index
+            if task.progress.values[index].form == RESIDENT:
+                source = stack.enter_context(_copy(lookup, id)), 0
+            if output is not None:
+                _save(lookup, screen, *source, output)
+            elif not json:
+                print_value(lookup, screen, *source, known_as=id)
+            value = shown(lookup, *source) if json and output is None else None
+            if value and value.error:
+                raise ValueMissing(value.error)
+        except ValueMissing as missing:
+            return _fail(screen, id, missing, json)
+        if json:
+            terminal.print_json(handle_json(lookup, task, index) | {"value": value and value.data})
+        return 0
+
+
+@contextlib.contextmanager
+def _copy(lookup: Client, handle: int) -> Iterator[TaskView]:
+    """A resident value as it is now. Only a task can get at one, so this is a job that is removed afterwards."""
+    from clusterctl.client.submission import Submission
+    from clusterctl.sweep.plan import JobPlan
+    from clusterctl.sweep.request import Request
+
+    request = Request(folder="/", target="clusterctl.data.values:same", words=[f"@{handle_text(handle)}"])
+    new = Submission(lookup, JobPlan(request)).spool()._replace(what=f"get {handle_text(handle)}")
+    job = lookup.connection.ask(new, JobStatus).id
+    try:
+        if (task := wait_for_task(lookup, task_id(job, 1))).error:
+            raise ValueMissing(task.error)
+        yield task
+    finally:
+        if not is_over(lookup.job(job)):  # Killing the task would take the value's runner with it.
+            lookup.connection.ask(Cancel(job, [task_id(job, 1)], running=False), Cancelled)
+        if is_over(lookup.job(job)):
+            lookup.connection.ask(Remove(job, ()), Ok)
+
+
+def _save(lookup: Client, screen: Screen, task: TaskView, output: int, path: str) -> None:
+    handle, value = task.id + output, task.progress.values[output]
+
+    def progress(done: int, total: int) -> None:
+        if total >= _BAR_FROM_BYTES:
+            screen.draw(f"saving {path}: {format_size(done)} of {format_size(total)}", done / total)
+
+    if value.size >= _BAR_FROM_BYTES:
+        screen.draw(f"fetching {handle_text(handle)}: {format_size(value.size)}", 0.0)
+    saving.save(fetch(lookup, handle, value), path, progress)
+
+
+def _fail(screen: Screen, handle: int, missing: ValueMissing, json: bool) -> int:
+    error = missing.error
+    if json:
+        terminal.print_json({"error": error_json(error)})
+    elif error.type.startswith("Handle"):
+        screen.notice(f"error: {error.message}")
+    else:
+        screen.notice(f"error: handle {handle_text(handle)} has no value: {origin(error)}: {error_text(error)}")
+    return 2 if error.type == "HandleNotFound" else 1

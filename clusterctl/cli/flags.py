@@ -1,0 +1,298 @@
+"""The options of `submit`, `run`, `retry`, `wait` and `results`, as they are typed.
+
+Making sense of the flags of a submission. Everything here is checked without a cluster.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from clusterctl.base.units import parse_duration, parse_size
+from clusterctl.cli.options import under
+from clusterctl.cli.parsing import Tail
+from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
+from clusterctl.cli.views import terminal
+from clusterctl.cli.views.saving import check_writable, extension
+from clusterctl.data.declarations import parse_returns
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.model import HEAD, Options
+from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, Request, Sources
+
+# Beyond these, a number is a mistake, and would not fit in a message.
+_MOST = 1_000_000
+_MOST_PRIORITY = 10_000
+
+
+Job = Annotated[
+    str, typer.Argument(metavar="JOB", help="A job's number or name, or `last`.", autocompletion=complete_jobs)
+]
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="FUNCTION [ARGUMENT]",
+        help="module:function or file.py:function, then positional and NAME=VALUE arguments. @7.3 is a handle.",
+        autocompletion=complete_targets,
+    ),
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id and do not wait.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and print the tasks, and run nothing.")]
+
+
+class WorkFlags(NamedTuple):
+    shell: Annotated[bool, typer.Option("--shell", help="The argument is a script for bash, with pipefail.")] = False
+    each: Annotated[
+        list[str] | None,
+        under("Many tasks", "--each", "FILE", "A task for each row of a table, JSON line or line. `-` is stdin."),
+    ] = None
+    each_format: Annotated[
+        str | None,
+        under("Many tasks", "--each-format", "FORMAT", "csv, tsv, xlsx, jsonl or lines. By default, by extension."),
+    ] = None
+    no_header: Annotated[
+        bool, under("Many tasks", "--no-header", None, "The table's first line is a row. Its columns are {1}, {2}...")
+    ] = False
+    null: Annotated[bool, under("Many tasks", "-0 --null", None, "The items of --each end with NUL.")] = False
+    grid: Annotated[
+        list[str] | None,
+        under("Many tasks", "--grid", "NAME=VALUES", "A task for each value, as in lr=0.1,0.01 or seed=1..5."),
+    ] = None
+    batch: Annotated[
+        int | None, under("Many tasks", "--batch", "N", "Give a command N items at once.", min=1, max=_MOST)
+    ] = None
+    all_workers: Annotated[
+        bool, under("Many tasks", "--all-workers", None, "A gang: one task on each worker, together.")
+    ] = False
+    all_nodes: Annotated[bool, under("Many tasks", "--all-nodes", None, "A gang: one task on each node, together.")] = (
+        False
+    )
+    out: Annotated[
+        list[str] | None, under("Files", "--out", "TEMPLATE", "A file that each task must write. May be a glob.")
+    ] = None
+    send: Annotated[
+        list[str] | None, under("Files", "--send", "PATH", "Send this too, though the project ignores it.")
+    ] = None
+    stdin: Annotated[bool, under("Files", "--stdin", None, "Pass what is piped in to the one command.")] = False
+    returns: Annotated[
+        str | None, under("Control", "--returns", "TYPE", "The dtype and shape of the value, as in 'float32[3]'.")
+    ] = None
+    pure: Annotated[
+        bool, under("Control", "--pure", None, "Equal tasks share one run, and a lost value is computed again.")
+    ] = False
+
+
+class ControlFlags(NamedTuple):
+    name: Annotated[str | None, under("Control", "--name", "NAME", "A name to use for the job's id.")] = None
+    env: Annotated[
+        list[str] | None, under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours.")
+    ] = None
+    retries: Annotated[
+        int | None,
+        under("Control", "--retries", "N", "Run a task again up to N times if it fails.", min=0, max=_MOST),
+    ] = None
+    timeout: Annotated[str | None, under("Control", "--timeout", "TIME", "Kill an attempt after this long.")] = None
+    fail_fast: Annotated[bool, under("Control", "--fail-fast", None, "The first failure cancels the rest.")] = False
+    at_most_once: Annotated[
+        bool, under("Control", "--at-most-once", None, "Never start a task twice, even if its node dies.")
+    ] = False
+    fresh: Annotated[bool, under("Control", "--fresh", None, "A new process for each task.")] = False
+    stream: Annotated[
+        str | None, under("Control", "--stream", "NAME", "Tasks of one stream run in order, on one worker.")
+    ] = None
+    cpus: Annotated[
+        int | None, under("Resources", "--cpus", "N", "Workers that each task takes. By default 1.", min=1, max=_MOST)
+    ] = None
+    gpus: Annotated[int | None, under("Resources", "--gpus", "N", "GPUs for each task.", min=0, max=_MOST)] = None
+    memory: Annotated[
+        str | None, under("Resources", "--memory", "SIZE", "Reserved for each task, which is killed past it.")
+    ] = None
+    on: Annotated[
+        str | None,
+        under("Resources", "--on", "NODE", "Only on this node, or worker index.", autocompletion=complete_nodes),
+    ] = None
+    priority: Annotated[
+        int | None,
+        under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY),
+    ] = None
+    max_parallel: Annotated[
+        int | None,
+        under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST),
+    ] = None
+
+
+class ReportFlags(NamedTuple):
+    output: Annotated[
+        str | None,
+        under("Results", "-o --output", "FILE", "Save the table (.csv, .tsv, .jsonl) or value (.npy, .json, .pkl)."),
+    ] = None
+    junit: Annotated[str | None, under("Results", "--junit", "FILE", "Write a JUnit XML report.")] = None
+    verbatim: Annotated[
+        bool, under("Results", "--verbatim", None, "Put no apostrophe before text that looks like a formula.")
+    ] = False
+
+
+Tag = Annotated[bool, under("Results", "--tag", None, "Show each line at once, after its task's inputs.")]
+
+
+_TARGET = re.compile(r"(.+\.py|[\w.-]+):([\w.]+)", re.DOTALL)
+_LIKELY_OPTIONS = ("-o", "--out", "--json", "--detach", "--dry-run", "--cluster", "--tag", "--fail-fast", "--timeout")
+
+
+def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
+    target, words = _what_to_run(words, tail, work.shell)
+    if stray := next((item for group in tail.items for item in group if item in _LIKELY_OPTIONS), None):
+        terminal.notice(f"{stray} comes after :::, so it is an item; options go before :::")
+    if target and work.out and any("{out}" in word for word in words):
+        raise InvalidRequest("{out}: only a command has placeholders\nPass the function the name that --out gives.")
+    sources = Sources(work.each or (), work.each_format, work.null, work.grid or (), tail.items)
+    sources = sources._replace(marks=tail.marks, no_header=work.no_header, batch=work.batch or 0)
+    many = sources.each or sources.grids or sources.items
+    if work.batch and (target or not many):
+        raise InvalidRequest(
+            "--batch: it needs a command, and items for it\nPut the command after --, then ::: ITEM..."
+        )
+    if work.stdin and (target or many or work.all_workers or work.all_nodes):
+        raise InvalidRequest("--stdin: it is for one command with no items\nFor a task a line, use --each - instead.")
+    return Request(
+        folder=_here(),
+        target=target,
+        words=words,
+        shell=work.shell,
+        sources=sources,
+        gang=_gang(work, sources),
+        outs=work.out or (),
+        sends=[_existing(path) for path in work.send or ()],
+        options=Options(pure=work.pure, returns=_returns(work.returns, target)),
+        stdin="" if work.stdin else None,
+    )
+
+
+def with_control(request: Request, flags: ControlFlags) -> Request:
+    """What is not given stays as the request has it."""
+    on = flags.on
+    given: dict[str, Any] = {
+        "retries": flags.retries,
+        "timeout": None if flags.timeout is None else parse_duration(flags.timeout, "--timeout"),
+        "at_most_once": flags.at_most_once or None,
+        "cpus": flags.cpus,
+        "gpus": flags.gpus,
+        "memory": None if flags.memory is None else parse_size(flags.memory, "--memory"),
+        "on": int(on) if on and re.fullmatch(r"[0-9]{1,9}", on) else on,
+        "priority": flags.priority,
+        "stream": flags.stream,
+        "fresh": flags.fresh or None,
+        "max_parallel": flags.max_parallel,
+        "round": 1 if flags.fail_fast else None,
+    }
+    options = request.options._replace(**{name: value for name, value in given.items() if value is not None})
+    if options.at_most_once and options.retries:
+        raise InvalidRequest(
+            "--at-most-once never starts a task twice, so it excludes --retries\nLeave out one of them."
+        )
+    for flag, value in ("--on", on), ("--stream", options.stream), ("--max-parallel", options.max_parallel or None):
+        if value == "":
+            raise InvalidRequest(f"{flag}: the name is empty")
+        if value is not None and request.gang:
+            raise InvalidRequest(f"{request.gang} runs everywhere at once, so it excludes {flag}")
+    variables = dict(entry.split("=", 1) for entry in (*request.variables, *map(_variable, flags.env or ())))
+    name = request.name if flags.name is None else _name(flags.name)
+    return request._replace(name=name, options=options, variables=[f"{k}={v}" for k, v in sorted(variables.items())])
+
+
+def with_report(request: Request, flags: ReportFlags, tag: bool = False) -> Request:
+    """What is not given stays as the request has it."""
+    report = request.report
+    if flags.output is not None:
+        report = report._replace(output="" if flags.output == "-" else _destination(flags.output, "-o"))
+    if flags.junit is not None:
+        report = report._replace(junit=_destination(flags.junit, "--junit"))
+    report = report._replace(tag=report.tag or tag, verbatim=report.verbatim or flags.verbatim)
+    return request._replace(report=report)
+
+
+def check_report(request: Request) -> None:
+    """Once it is known whether the job has many tasks."""
+    output, junit = request.report[:2]
+    if output and (request.many or request.is_command) and extension(output) not in TABLE_FORMATS:
+        advice = "\nFor a file that the command itself writes, use --out." if request.is_command else ""
+        raise InvalidRequest(f"-o {output}: the name of a table must end in .csv, .tsv or .jsonl{advice}")
+    inputs = {os.path.realpath(os.path.join(request.folder, path)) for path in request.sources.files}
+    for option, path in ("-o", output), ("--junit", junit):
+        if path:
+            check_writable(path, option)
+            if os.path.realpath(path) in inputs:
+                raise InvalidRequest(f"{option} {path}: that would overwrite the input of --each\nChoose another name.")
+    if output and output == junit:
+        raise InvalidRequest(f"-o and --junit both name {output}")
+
+
+def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, list[str]]:
+    """The target, if it is a function, and its arguments or the command."""
+    everything = [*words, *(tail.command or ())]
+    if not everything:
+        raise InvalidRequest("there is nothing to run\nName a function as file.py:function, or a command after --.")
+    if shell and len(everything) > 1:
+        raise InvalidRequest(f"--shell takes one script, not {len(everything)} words\nPut it all in single quotes.")
+    if shell or not words:
+        return "", everything
+    if not _TARGET.fullmatch(target := words[0]):
+        function = f"{target}:FUNCTION" if target.endswith(".py") else "module:function or file.py:function"
+        raise InvalidRequest(f"{target!r} does not name a function\nWrite {function}, or put -- before a command.")
+    return target, everything[1:]
+
+
+def _gang(work: WorkFlags, sources: Sources) -> str:
+    if work.all_workers and work.all_nodes:
+        raise InvalidRequest(f"{ALL_WORKERS} excludes {ALL_NODES}\nLeave out one of them.")
+    gang = ALL_WORKERS if work.all_workers else ALL_NODES if work.all_nodes else ""
+    if gang and (sources.each or sources.grids or sources.items):
+        raise InvalidRequest(f"{gang} excludes --each, --grid and :::\nLet each rank choose its share of the inputs.")
+    return gang
+
+
+def _here() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise InvalidRequest("the current folder no longer exists") from None
+
+
+def _existing(path: str) -> str:
+    if not os.path.exists(path):
+        raise InvalidRequest(f"--send {path}: there is no such file or folder")
+    return os.path.abspath(path)
+
+
+def _destination(path: str, option: str) -> str:
+    if not os.path.basename(path) or path == "-":
+        raise InvalidRequest(f"{option}: {path!r} does not name a file")
+    return os.path.abspath(path)
+
+
+def _returns(text: str | None, target: str) -> list[str]:
+    if text is None:
+        return []
+    if not target:
+        raise InvalidRequest("--returns: a command has no value")
+    parse_returns(text)
+    return [text.strip()]
+
+
+def _variable(entry: str) -> str:
+    name, equals, _ = entry.partition("=")
+    if not name:
+        raise InvalidRequest(f"--env {entry}: it needs a name\nWrite it like --env SEED=1, or --env HOME.")
+    if not equals and name not in os.environ:
+        raise InvalidRequest(f"--env {name}: you have no such variable\nExport it, or write --env {name}=VALUE.")
+    return entry if equals else f"{name}={os.environ[name]}"
+
+
+def _name(name: str) -> str:
+    if not name.strip() or name in (HEAD, "last") or re.fullmatch(r"[0-9]+|.*\.[0-9]+(:[0-9]+)?", name, re.DOTALL):
+        raise InvalidRequest(
+            f"--name {name!r} could be taken for another id\n"
+            "A name is not a number, `head` or `last`, and does not end in a dot and a number."
+        )
+    return name

@@ -1,1 +1,0 @@
-"""From a command line to a job that the head has accepted."""

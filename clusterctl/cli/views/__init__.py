@@ -1,0 +1,1 @@
+"""The views turn what the client gives into text, tables and files."""

@@ -1,0 +1,92 @@
+"""What went wrong in a job, grouped by cause."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+
+from clusterctl.base.limits import KIB
+from clusterctl.cli.views.tasks import TaskView
+from clusterctl.cli.views.terminal import clipped, counted
+from clusterctl.cli.views.wording import error_text, indented
+from clusterctl.protocol.ids import job_of, task_text
+from clusterctl.protocol.model import CANCELLED, FAILED, STATES, Error
+from clusterctl.record.reader import Record
+from clusterctl.sweep.request import Request
+
+_CAUSES_SHOWN = 10
+_CAUSES_KEPT = 1000  # Each of a million tasks could have a message of its own.
+_TASKS_SHOWN = 10  # For each cause.
+_LOG_LINES = 10
+_LOG_BYTES = 64 * KIB
+_LINE_COLUMNS = 300
+# What differs between two tasks' messages though the cause is the same.
+_PARTICULARS = re.compile(r"""'[^'\n]*'|"[^"\n]*"|-?[0-9]+(?:\.[0-9]+)?""")
+
+
+def log_end(record: Record, task: TaskView) -> list[str]:
+    pieces: deque[bytes] = deque()
+    size = 0
+    for piece in task.last_attempt(record):
+        pieces.append(piece.data)
+        size += len(piece.data)
+        while size - len(pieces[0]) > _LOG_BYTES:
+            size -= len(pieces.popleft())
+    lines = b"".join(pieces).decode(errors="replace").rstrip().split("\n")[-_LOG_LINES:] if size else []
+    # Colours would show as their codes, and a line that was redrawn as all its versions.
+    plain = (re.sub(r"\x1b\[[0-9;]*[mK]", "", line.rstrip("\r").rpartition("\r")[2]) for line in lines)
+    return [clipped(line, _LINE_COLUMNS) for line in plain]
+
+
+class Failures:
+    def __init__(self, tasks: Iterable[TaskView]) -> None:
+        self._states: Counter[str] = Counter()
+        self._sizes: Counter[object] = Counter()
+        self._examples: dict[object, list[TaskView]] = {}
+        self._followers: Counter[tuple[str, str]] = Counter()  # Cancelled, or failed for another task's error.
+        for task in tasks:
+            self._states[task.state] += 1
+            if error := task.error:
+                self._add(task, error)
+
+    @property
+    def counts(self) -> list[int]:
+        return [self._states[state] for state in STATES]
+
+    def lines(self, record: Record, request: Request) -> Iterator[str]:
+        for cause, size in self._sizes.most_common(_CAUSES_SHOWN):
+            yield from _group(self._examples[cause], size, record, request)
+        if (more := len(self._sizes) - _CAUSES_SHOWN) > 0:
+            yield f"and {counted(more, 'other cause')}"
+        for (state, why), size in self._followers.most_common(_CAUSES_SHOWN):
+            yield f"{counted(size, 'task')} {state}{why}"
+
+    def _add(self, task: TaskView, error: Error) -> None:
+        if error.derived:
+            # A task of this job that failed has its error shown already.
+            told = job_of(error.task) == job_of(task.id) and error.type != "HandleLost"
+            cause = "" if told else f": {error_text(error)}"
+            self._followers[task.state, f" as a result of task {task_text(error.task)}{cause}"] += 1
+        elif task.state == CANCELLED:
+            self._followers[CANCELLED, f": {error_text(error)}"] += 1
+        else:
+            key = error.kind, error.type, error.status, _PARTICULARS.sub("", error.message[:1000])
+            if key not in self._sizes and len(self._sizes) >= _CAUSES_KEPT:
+                self._followers[FAILED, " for further causes"] += 1
+                return
+            self._sizes[key] += 1
+            if len(examples := self._examples.setdefault(key, [])) < _TASKS_SHOWN:
+                examples.append(task)
+
+
+def _group(examples: list[TaskView], size: int, record: Record, request: Request) -> Iterator[str]:
+    errors = [example.error for example in examples if example.error]
+    alike = len({error_text(error) for error in errors}) == 1
+    yield f"{counted(size, 'task')} failed{':' if alike else ' like this:'} {error_text(errors[0])}"
+    for example, error in zip(examples, errors, strict=True):
+        where = f"on {example.node}" if example.node else ""
+        own = "" if alike else clipped(error.message.partition("\n")[0], _LINE_COLUMNS)
+        yield "  " + "  ".join(filter(None, (task_text(example.id), example.label(request), where, own)))
+        yield from indented(log_end(record, example), "    | ")
+    if size > len(examples):
+        yield f"  and {size - len(examples):,} more"
+    yield from indented([errors[0].traceback])

@@ -1,0 +1,101 @@
+"""The table of a job with many tasks: its inputs, then its results, then how each task fared."""
+
+import io
+import itertools
+import marshal
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+from clusterctl.base.limits import MIB
+from clusterctl.cli.views import terminal
+from clusterctl.cli.views.formats import write_table
+from clusterctl.cli.views.saving import Unsaved, extension, writing
+from clusterctl.cli.views.tasks import TaskView
+from clusterctl.cli.views.values import Shown
+from clusterctl.cli.views.wording import error_text
+from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.model import DONE
+from clusterctl.sweep.placeholders import cell_text
+
+_OURS = ("_task", "_state", "_error")
+# On a terminal: this many rows are aligned together, and a cell is cut to this width.
+_PAGE_ROWS = 10_000
+_CELL_COLUMNS = 60
+
+
+class Table:
+    """The last row may bring a new column, so all wait in a temporary file until the header is known."""
+
+    def __init__(self, inputs: Sequence[str]) -> None:
+        self._inputs = inputs
+        self._keys: dict[str | None, object] = {}  # None: the results that are not dicts.
+
+    def __enter__(self) -> Self:
+        self._file = tempfile.SpooledTemporaryFile(4 * MIB)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, task: TaskView, shown: Shown) -> None:
+        state, fields = task.state, shown.data
+        if not isinstance(fields, dict):
+            fields = {None: shown.summary or fields} if state == DONE else {}
+        self._keys.update(fields)
+        error = error_text(shown.error) if shown.error else None
+        row = marshal.dumps((task.cells, fields, (task_text(task.id), state, error)))
+        try:
+            self._file.write(len(row).to_bytes(8) + row)
+        except OSError as full:
+            raise Unsaved(f"cannot write the table to {tempfile.gettempdir()}: {full.strerror}") from None
+
+    def save(self, path: str, verbatim: bool) -> None:
+        with writing(path) as file:
+            text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+            write_table(text, extension(path), self._columns(), self._rows(), verbatim)
+            text.detach()
+
+    def print(self, verbatim: bool) -> None:
+        if not terminal.is_terminal(sys.stdout):
+            write_table(sys.stdout, "csv", self._columns(), self._rows(), verbatim)
+            return
+        rows = self._rows()
+        while page := list(itertools.islice(rows, _PAGE_ROWS)):
+            _print_aligned(self._columns(), page)
+
+    def _columns(self) -> list[str]:
+        taken = set(_OURS)
+
+        def distinct(name: str, prefix: str) -> str:
+            while name in taken:
+                name = f"{prefix}.{name}"
+            taken.add(name)
+            return name
+
+        inputs = [distinct(name, "input") for name in self._inputs]
+        return [*inputs, *(distinct("result" if key is None else key, "result") for key in self._result_keys()), *_OURS]
+
+    def _result_keys(self) -> list[str | None]:
+        return list(self._keys) or [None]
+
+    def _rows(self) -> Iterator[list[Any]]:
+        keys = self._result_keys()
+        self._file.seek(0)
+        while length := self._file.read(8):
+            cells, fields, ours = marshal.loads(self._file.read(int.from_bytes(length)))
+            yield [*cells, *map(fields.get, keys), *ours]
+
+
+def _print_aligned(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    numeric = [name for name, cells in zip(columns, zip(*rows, strict=True), strict=True) if _are_numbers(cells)]
+    texts = [[terminal.clipped(terminal.one_line(cell_text(cell)), _CELL_COLUMNS) for cell in row] for row in rows]
+    room = terminal.size(sys.stdout)[0] - 1
+    lines = terminal.table(columns, texts, numeric)
+    fits = terminal.width(lines[0]) <= room  # Then only errors can stick out, and the summary has them whole.
+    print("\n".join(terminal.clipped(line, room) if fits else line for line in lines))
+
+
+def _are_numbers(cells: Iterable[Any]) -> bool:
+    return {type(cell) for cell in cells} - {type(None)} in ({int}, {float}, {int, float})

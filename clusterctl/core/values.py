@@ -1,0 +1,340 @@
+"""Who holds each value, where its copies are, and when it is freed or computed again."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from clusterctl.core.model import UNSETTLED, State, Task, TaskGroup
+from clusterctl.protocol.ids import STEP, handle_text, task_of
+from clusterctl.protocol.model import (
+    DONE,
+    EACH,
+    HEAD,
+    KEPT,
+    PACK,
+    RECOMPUTED,
+    RESIDENT,
+    VALUE_LOST,
+    WAITING,
+    Error,
+    Value,
+)
+from clusterctl.protocol.node import Forget, Free, Input, Peer
+
+
+class Copies(NamedTuple):
+    handle: int
+    places: list[str]
+
+
+class ValueTable:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.readers: dict[int, dict[Task, None]] = {}  # The tasks that still need each handle.
+        self.copies: dict[str, Copies] = {}
+        self._loosened: dict[Task, None] = {}  # Something has let go of these.
+        self._leaving: list[Task] = []
+        self._limbo: set[Task] = set()  # Lost, but a reader under way may yet turn out to have a copy.
+        self._frees: dict[str, list[str]] = {}
+
+    # Reading.
+
+    def value(self, handle: int) -> Value:
+        return self._state.tasks[task_of(handle)].values[handle % STEP]
+
+    def places(self, value: Value) -> Sequence[str]:
+        copies = self.copies.get(value.key)
+        return copies.places if copies else ()
+
+    def holders_of(self, value: Value) -> list[Peer]:
+        nodes = self._state.nodes
+        return [nodes[place].peer if place in nodes else Peer(place) for place in self.places(value)[:4]]
+
+    def demand(self, handle: int) -> bool | Error:
+        """True if the value is there, False if it will be, and otherwise why not. Computes a lost one again."""
+        task = self._state.tasks.get(task_of(handle))
+        if task is None or task.freed or handle not in task.handles():
+            return Error("invalid", "HandleNotFound", f"handle {handle_text(handle)} was freed")
+        if task.state in UNSETTLED:
+            return False
+        if task.error:
+            return task.error._replace(derived=True)
+        value = task.values[handle % STEP]
+        if not value.key or value.form == EACH or self.places(value):
+            return True
+        if not (task.lineage or task.recipe.lasting):
+            return self._lost(task, handle)
+        if value.stored and any(reader.worker for each in task.handles() for reader in self.readers.get(each, ())):
+            self._limbo.add(task)
+        else:
+            self._recompute(task)
+        return False
+
+    def inputs_for(self, task: Task, worker: int) -> list[Input]:
+        values = ((handle, self.value(source)) for handle, source in self.used_by(task, worker).items())
+        return [Input(handle, value, self.holders_of(value) if value.stored else ()) for handle, value in values]
+
+    def used_by(self, task: Task, worker: int) -> dict[int, int]:
+        """The handles that a task is given there, each with the one it stands for: of a pack, that worker's member."""
+        tasks, used, unvisited = self._state.tasks, {}, list(task.inputs)
+        while unvisited:
+            handle = source = unvisited.pop()
+            while (producer := tasks[task_of(source)]).recipe.spec.kind == PACK:
+                source = producer.inputs[producer.recipe.spec.ranks.index(worker)]
+            if producer.recipe.spec.kind == EACH and handle not in used:
+                unvisited += producer.inputs
+            used[handle] = source
+        return used
+
+    # Tasks as readers and producers.
+
+    def attach(self, task: Task) -> None:
+        """Hold a task's inputs for it."""
+        sources = dict.fromkeys(task.inputs)
+        for handle in task.inputs:
+            if (producer := self._state.tasks.get(task_of(handle))) and producer.recipe.grouping:
+                sources.update(dict.fromkeys(producer.sources))
+        task.sources = tuple(sources)
+        for handle in sources:
+            self.readers.setdefault(handle, {})[task] = None
+
+    def on_made(self, task: Task, place: str = "") -> bool:
+        """Keep track of a task's values from now on. True if any of them is in a store."""
+        stored = False
+        for output, value in enumerate(task.values):
+            if value.key:
+                task.keyed = True
+                stored = stored or value.stored
+                if value.form != EACH and value.key not in self.copies:
+                    self.copies[value.key] = Copies(task.id + output, [place] if place else [])
+        return stored
+
+    def on_settled(self, task: Task, place: str = "") -> None:
+        """Note a task's values, wake those who wait for them, and let go of its inputs."""
+        values = task.values
+        if (len(values) != 1 or values[0].key) and self.on_made(task, place):
+            task.read = task.read or not all(value.key for value in task.values)  # Small ones have been delivered.
+            self._keep_lineage(task)
+        if self.readers:
+            self._wake_readers(task)
+        if task.sources and not task.recipe.lasting:
+            self._detach(task)
+        if task.holders is not task.recipe.holders or task.job.holder == KEPT:
+            self._loosened[task] = None
+
+    def on_read(self, handle: int) -> None:
+        task = self._state.tasks.get(task_of(handle))
+        if task and task.lineage and not task.recipe.options.pure:
+            task.read = True
+            self._state.save(task)
+            self._drop_lineage(task)
+
+    def on_unassigned(self, reader: Task) -> None:
+        for handle in reader.sources if self._limbo else ():
+            if (task := self._state.tasks.get(task_of(handle))) in self._limbo:
+                assert task is not None
+                self._limbo.discard(task)
+                self._reconsider_readers(task)
+
+    # Holding.
+
+    def hold(self, handle: int, holder: int, held: bool) -> None:
+        state, output = self._state, handle % STEP
+        task = state.tasks.get(handle - output)
+        if task is None or task.freed or output >= len(task.holders) or (holder in task.holders[output]) == held:
+            return
+        every, holders = task.holders, task.holders[output]
+        holders = (*holders, holder) if held else () if len(holders) == 1 else tuple(set(holders) - {holder})
+        task.holders = (holders,) if len(every) == 1 else (*every[:output], holders, *every[output + 1 :])
+        can_wait = not held and holder == task.job.id and task.job.open and not task.keyed
+        (state.released if can_wait else state.changes.tasks)[task.id] = task
+        self._loosened[task] = None
+
+    def wanted(self, task: Task) -> bool:
+        """Whether anyone has a use for its outcome."""
+        readers = (reader for handle in task.handles() for reader in self.readers.get(handle, ()))
+        return any(task.holders) or any(not reader.stopping for reader in readers)
+
+    # Copies.
+
+    def on_stored(self, place: str, key: str) -> None:
+        copies = self.copies.get(key)
+        if copies is None:
+            self._frees.setdefault(place, []).append(key)
+        elif place not in copies.places:
+            copies.places.append(place)
+            task = self._state.tasks[task_of(copies.handle)]
+            self._loosened[task] = None
+            if len(copies.places) == 1:
+                self._wake_readers(task)
+
+    def on_stated(self, place: str, keys: Iterable[str], why: str) -> None:
+        """A place has said all that it holds."""
+        tasks = self._state.tasks
+        stated = set(keys)
+        self.on_dropped(place, [key for key in self.copies if key not in stated], why)
+        for key in sorted(stated):
+            group = tasks.get(int(key[5:])) if key.startswith("each-") and key[5:].isdigit() else None
+            if not group or group.freed:
+                self.on_stored(place, key)
+
+    def on_dropped(self, place: str, keys: Iterable[str], why: str) -> None:
+        for key in keys:
+            if (copies := self.copies.get(key)) and place in copies.places:
+                copies.places.remove(place)
+                if not copies.places:
+                    task = self._state.tasks[task_of(copies.handle)]
+                    self._state.remember(task, VALUE_LOST, place, Error("lost", "HandleLost", why))
+                    self._reconsider_readers(task)
+
+    def only_on(self, place: str, besides: Iterable[str] = ()) -> list[Value]:
+        """The stored values that would be lost if that place went, along with those others."""
+        going = {place, *besides}
+        at_risk = (c for c in self.copies.values() if place in c.places and going.issuperset(c.places))
+        return [value for copies in at_risk if (value := self.value(copies.handle)).stored]
+
+    # Freeing.
+
+    def discard(self, task: Task) -> None:
+        """Free the values of a task that is to run again."""
+        for value in task.values:
+            if value.key:
+                self._free(value)
+        task.values, task.keyed = (), False
+
+    def sweep(self) -> None:
+        """Free whatever has lost its last use."""
+        while self._loosened:
+            loosened, self._loosened = self._loosened, {}
+            for task in loosened:
+                if task.state not in UNSETTLED and not task.freed:
+                    self._collect(task)
+        while self._frees:
+            place, keys = self._frees.popitem()
+            # A key that no one knew when it was stated may have been claimed since.
+            unclaimed = [key for key in keys if key not in self.copies or place not in self.copies[key].places]
+            self._state.outbox.append((place, Free(unclaimed)))
+
+    def on_recorded(self) -> None:
+        """Tasks leave memory only once the journal is up to date, because it is where they would be looked for."""
+        state = self._state
+        leaving, self._leaving = self._leaving, []
+        for task in leaving:
+            if (task.freed or self._dormant(task)) and state.tasks.get(task.id) is task:
+                del state.tasks[task.id]
+                task.job.loaded -= 1
+                task.batch.loaded -= 1
+                task.recipe.users -= 1
+                if not task.batch.loaded and task.job.holder != KEPT:
+                    state.emptied.append(task.batch.first)
+                if not task.recipe.users:
+                    self.retire(task.recipe)
+
+    def retire(self, recipe: TaskGroup) -> None:
+        state, id = self._state, recipe.spec.id
+        if not recipe.users and not recipe.defined and id in state.recipes:
+            del state.recipes[id]
+            state.outbox += [(name, Forget(id)) for name in sorted(recipe.nodes)]
+            if recipe.job.opening.owner:
+                state.changes.specs[id] = None
+
+    def _dormant(self, task: Task) -> bool:
+        return task.self_contained() and not task.heirs and not self._has_readers(task)
+
+    def _has_readers(self, task: Task) -> bool:
+        return task.id in self.readers if len(task.holders) == 1 else not self.readers.keys().isdisjoint(task.handles())
+
+    def _collect(self, task: Task) -> None:
+        state = self._state
+        for output, value in enumerate(task.values) if task.keyed else ():
+            if value.key and not task.holders[output] and task.id + output not in self.readers:
+                # What was put on the head's disk cannot be computed again, so it stays for the task's heirs.
+                self._free(value, spare=HEAD if task.heirs else "")
+        if task.heirs or any(task.holders) or (self.readers and self._has_readers(task)):
+            if self._dormant(task):
+                self._leaving.append(task)
+            return
+        task.freed = True
+        task.values = ()
+        if task.lineage:
+            self._drop_lineage(task)
+        if task.recipe.lasting:
+            self._detach(task)
+        (state.released if task.job.open and not task.keyed else state.changes.tasks)[task.id] = task
+        self._leaving.append(task)
+
+    def _free(self, value: Value, spare: str = "") -> None:
+        places = list(self._state.nodes) if value.form == EACH else self.places(value)
+        for place in places:
+            if place != spare:
+                self._frees.setdefault(place, []).append(value.key)
+        if spare in places:
+            self.copies[value.key].places[:] = [spare]
+        else:
+            self.copies.pop(value.key, None)
+
+    def _detach(self, task: Task) -> None:
+        for handle in task.sources:
+            if task not in (readers := self.readers.get(handle, {})):
+                continue
+            del readers[task]
+            if not readers:
+                del self.readers[handle]
+                if producer := self._state.tasks.get(task_of(handle)):
+                    self._loosened[producer] = None
+
+    # Lost values.
+
+    def _keep_lineage(self, task: Task) -> None:
+        recipe, tasks = task.recipe, self._state.tasks
+        producers = [tasks.get(task_of(handle)) for handle in task.sources]
+        if recipe.runs and not recipe.once and (recipe.options.pure or not task.read) and all(producers):
+            task.lineage = True
+            for handle in task.sources:
+                tasks[task_of(handle)].heirs += 1
+
+    def _drop_lineage(self, task: Task) -> None:
+        task.lineage = False
+        for handle in task.sources:
+            producer = self._state.tasks[task_of(handle)]
+            producer.heirs -= 1
+            self._loosened[producer] = None
+
+    def _recompute(self, task: Task) -> None:
+        state = self._state
+        assert task.state == DONE
+        self.discard(task)
+        self._reconsider_readers(task)
+        task.home = None
+        state.move(task, WAITING)
+        state.remember(task, RECOMPUTED)
+        self.attach(task)
+        if task.lineage:
+            self._drop_lineage(task)
+        state.agenda.append(task)
+
+    def _lost(self, task: Task, handle: int) -> Error:
+        loss = next((event for event in reversed(task.history) if event.what == VALUE_LOST), None)
+        how = loss.error.message if loss and loss.error else "its node is gone"
+        if task.values[handle % STEP].form == RESIDENT:
+            why = "it was resident there"
+        elif task.read:
+            why = "it had been read, and a second run could differ (`pure` allows one)"
+        else:
+            why = "its task cannot be run again"
+        message = f"handle {handle_text(handle)} was lost because {how}; {why}"
+        return Error("lost", "HandleLost", message, "node", task.id, loss.node if loss else task.node)
+
+    def _wake_readers(self, task: Task) -> None:
+        for handle in task.handles():
+            for reader in self.readers.get(handle, ()):
+                if reader.blockers and handle in reader.blockers:
+                    reader.blockers.discard(handle)
+                    if task.error or not reader.blockers:
+                        self._state.agenda.append(reader)
+
+    def _reconsider_readers(self, task: Task) -> None:
+        for handle in task.handles():
+            for reader in self.readers.get(handle, ()):
+                if reader.state == WAITING and not reader.worker:
+                    reader.lane = None
+                    self._state.agenda.append(reader)

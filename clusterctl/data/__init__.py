@@ -1,0 +1,1 @@
+"""These modules keep values and project files as bytes on a disk."""

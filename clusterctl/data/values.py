@@ -1,0 +1,223 @@
+"""Python objects to values and back, for clients and runners. The head and nodes never import this.
+
+Numbers, text, bytes and arrays get forms that any Python version and the command line can read. The rest is pickled.
+"""
+
+import io
+import json
+import pickle
+import reprlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from clusterctl.base.limits import INLINE_BYTES, VIEW_BYTES
+from clusterctl.data import valuefile
+from clusterctl.data.valuefile import Part
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.codec import unpack
+from clusterctl.protocol.model import BYTES, JSON, NPY, PICKLE, Value
+
+PYTHON = "{}.{}".format(*sys.version_info)
+_NONE = Value(JSON, "NoneType", 4, b"null")
+_PREVIEW_CHARACTERS = 200
+Save = Callable[[Sequence[Part]], str]  # Stores a large value's parts, and gives its key.
+
+# The inputs of the task that this runner is in. A handle in a call is pickled as a call to `take_input`.
+resolver: Callable[..., object] | None = None
+
+
+def take_input(handle: int) -> object:
+    assert resolver is not None
+    return resolver(handle)
+
+
+def copy_input(handle: int) -> Any:
+    """A large argument that was stored by its content. Equal ones share a handle, and each is an object of its own."""
+    assert resolver is not None
+    return resolver(handle, copy=True)
+
+
+def unpickle_input(handle: int) -> object:
+    """Calls that release 0.1.0 recorded name this for an argument that it pickled apart."""
+    return pickle.loads(copy_input(handle))
+
+
+def load_call(code: bytes, payload: bytes) -> tuple[Any, Any]:
+    """Give a call's function and its arguments, which share their objects if they were pickled together."""
+    if payload.startswith(pickle.PROTO):
+        return load_segments(code)[0], pickle.loads(payload)
+    function, *_, arguments = load_segments(code, payload)
+    return function, arguments
+
+
+def load_segments(*packed: bytes) -> list[Any]:
+    """Unpickle a run of pickles with the one memo that they were written with.
+
+    Each part is a plain pickle, or a packed list of pickles and of the handles of those that are stored.
+    """
+    segments: list[bytes | int] = []
+    for each in packed:
+        segments += [each] if each.startswith(pickle.PROTO) else unpack(each, Sequence[bytes | int])  # type: ignore[type-abstract]
+    data = b"".join(each if isinstance(each, bytes) else copy_input(each) for each in segments)
+    file, loaded = io.BytesIO(data), []
+    unpickler = pickle.Unpickler(file)
+    while file.tell() < len(data):
+        loaded.append(unpickler.load())
+    return loaded
+
+
+def raise_pickled(exception: bytes) -> None:
+    raise pickle.loads(exception)
+
+
+def same(value: object) -> object:
+    """The task that makes a resident value fetchable, or a per-worker value resident."""
+    return value
+
+
+def is_array(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(value) is getattr(numpy, "ndarray", None)
+
+
+def encode(value: Any, save: Save, always_view: bool = False) -> Value:
+    kind = type(value)
+    if value is None:
+        return _NONE
+    if kind is int and value.bit_length() < 8192:
+        data = b"%d" % value
+        return Value(JSON, "int", len(data), data)
+    if kind in (bool, float, str):
+        return _place(Value(JSON, kind.__name__, 0), [_to_json(value).encode(errors="surrogatepass")], value, save)
+    if kind is bytes:
+        return _place(Value(BYTES, "bytes", 0), [value], value, save)
+    if is_array(value) and (parts := _npy_parts(value)):
+        return _place(describe(NPY, value), parts, value, save)
+    return _pickled(value, save, always_view)
+
+
+def describe(form: str, value: Any) -> Value:
+    """A value's metadata, without its data."""
+    kind = type(value)
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.ndarray | numpy.generic):
+        return Value(form, kind.__name__, value.nbytes, dtype=str(value.dtype), shape=value.shape)
+    return Value(form, kind.__qualname__, 0)
+
+
+def preview(value: Any) -> str:
+    try:
+        if is_array(value):
+            text = sys.modules["numpy"].array2string(value, threshold=8, edgeitems=2, separator=", ")
+        else:
+            text = reprlib.repr(value[:_PREVIEW_CHARACTERS] if type(value) is bytes else value)
+    except Exception:
+        return ""
+    return " ".join(text.split())[:_PREVIEW_CHARACTERS]
+
+
+def decode(value: Value, path: str = "", loads: Callable[..., Any] = pickle.loads) -> Any:
+    """A copy of the object that the caller may change."""
+    if value == _NONE:
+        return None
+    parts: Sequence[Part] = valuefile.read(path) if value.key else [value.data]
+    if value.form == JSON:
+        return int(parts[0]) if value.type == "int" else json.loads(str(parts[0], "utf-8", "surrogatepass"))
+    if value.form == BYTES:
+        return bytes(parts[0])
+    if value.form == NPY:
+        return _array(parts)
+    if value.python != PYTHON:
+        raise InvalidRequest(f"this {value.type} was made by Python {value.python}, and this is Python {PYTHON}")
+    return loads(parts[0], buffers=parts[2:])
+
+
+def _place(value: Value, parts: Sequence[Part], original: object, save: Save) -> Value:
+    size = sum(map(len, parts))
+    if size <= INLINE_BYTES:
+        return value._replace(size=value.size or size, data=b"".join(parts))
+    return value._replace(size=value.size or size, key=save(parts), preview=preview(original))
+
+
+def _pickled(value: Any, save: Save, always_view: bool) -> Value:
+    from clusterctl.serialization.pickler import Pickler
+
+    buffers: list[memoryview] = []
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if small := memoryview(buffer).nbytes <= INLINE_BYTES:
+            return small
+        buffers.append(buffer.raw())
+        return False
+
+    file = io.BytesIO()
+    Pickler(file, in_band).dump(value)
+    size = file.tell() + sum(map(len, buffers))
+    view = _view(value) if always_view or size <= VIEW_BYTES else b""
+    described = describe(PICKLE, value)
+    is_scalar = described.shape == () and described.dtype != "object"  # Its pickle is nearly all overhead.
+    described = described._replace(size=described.size if is_scalar else size, python=PYTHON)
+    if size <= INLINE_BYTES and len(view) <= 4 * INLINE_BYTES:
+        return described._replace(data=file.getvalue(), view=view, preview="" if view else preview(value))
+    return described._replace(key=save([file.getbuffer(), view, *buffers]), preview=preview(value))
+
+
+def _plain(value: Any) -> Any:
+    """What JSON can show of an object that is plain data in all but its type."""
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.generic | numpy.ndarray):
+        if value.dtype.kind in "biufU" and value.dtype.char != "g" and value.nbytes <= INLINE_BYTES:
+            return value.tolist()
+    elif hasattr(type(value), "__dataclass_fields__"):
+        return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    elif hasattr(type(value), "__fspath__") or type(value).__module__ in ("datetime", "decimal", "uuid"):
+        return str(value)
+    raise TypeError("not plain data")
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
+
+
+def _view(value: object) -> bytes:
+    digits = sys.get_int_max_str_digits()
+    try:
+        sys.set_int_max_str_digits(0)
+        return _to_json(value).encode(errors="surrogatepass")
+    except Exception:
+        return b""
+    finally:
+        sys.set_int_max_str_digits(digits)
+
+
+def _npy_parts(array: Any) -> list[Part] | None:
+    """None for an array that .npy would not bring back exactly."""
+    from numpy.lib import format as npy
+
+    dtype = array.dtype
+    if not _is_plain(dtype) or not dtype.itemsize:
+        return None
+    header = io.BytesIO()
+    fields = npy.header_data_from_array_1_0(array)
+    npy.write_array_header_1_0(header, fields)
+    flat = (array.T if fields["fortran_order"] else array).ravel()
+    return [header.getvalue(), memoryview(flat.view("u1"))]
+
+
+def _is_plain(dtype: Any) -> bool:
+    if not dtype.names:
+        return dtype.base.kind in "biufcmMSU" and not dtype.metadata
+    fields = [dtype[name] for name in dtype.names]
+    simple = str(dtype).startswith("[") and str(dtype).isascii() and len(str(dtype)) < 4096  # As a header holds it.
+    return simple and not dtype.metadata and all(map(_is_plain, fields))
+
+
+def _array(parts: Sequence[Part]) -> Any:
+    import numpy
+    from numpy.lib import format as npy
+
+    header = io.BytesIO(parts[0])
+    npy.read_magic(header)
+    shape, fortran, dtype = npy.read_array_header_1_0(header)
+    data = parts[1] if len(parts) > 1 else bytearray(header.read())
+    return numpy.ndarray(shape, dtype, data, order="F" if fortran else "C")

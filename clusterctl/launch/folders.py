@@ -1,0 +1,274 @@
+"""Where clusters keep their state on the head's machine, and what `up` has asked of each.
+
+A node's own folder on its host, through which any process there can find, start and stop it.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from clusterctl.base import processes, system
+from clusterctl.base.files import exists, private_folder, replacing, tail
+from clusterctl.base.processes import Process
+from clusterctl.errors import ClusterUnavailable, InvalidRequest
+from clusterctl.protocol.codec import Malformed, pack, unpack
+from clusterctl.protocol.model import NodeSpec, Settings
+
+DEFAULT = "default"
+_NAME = re.compile(r"\w[\w.-]{0,63}")
+
+
+class KeyPair(NamedTuple):
+    """A CURVE key pair."""
+
+    holder: str  # A node's name, `head`, or empty for the pair that nodes show to each other.
+    public: str
+    secret: str
+
+
+class ClusterConfig(NamedTuple):
+    """A stored format: add fields only at the end, with defaults. While there is a head, only it writes this."""
+
+    id: str
+    sockets: str = ""  # A private folder with a path that is short enough for them.
+    settings: Settings = Settings()
+    members: Sequence[NodeSpec] = ()  # None while the cluster is down.
+    leftovers: Sequence[NodeSpec] = ()  # Those that `down` could not check, and will try again.
+    owner: Process | None = None  # A private cluster ends with it.
+    passes: Sequence[KeyPair] = ()
+    ports: Sequence[int] = (0, 0)  # On loopback, and on every interface. 0: not listening there.
+    next_index: int = 0  # No new worker gets a lower one, so a removed node leaves a gap.
+
+
+def home() -> Path:
+    if chosen := os.environ.get("CLUSTERCTL_HOME"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "clusterctl").absolute()
+
+
+class ClusterFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.record = path / "record.sqlite"
+        self.head_log = path / "head.log"
+        self.values = path / "values"
+        self.files = path / "files"
+        self.spool = path / "spool"
+        self.wheels = path.parent.parent / "wheels"  # Shared by all clusters.
+
+    @classmethod
+    def named(cls, name: str | None = None) -> "ClusterFolder":
+        name = name if name is not None else os.environ.get("CLUSTERCTL_CLUSTER") or DEFAULT
+        if not _NAME.fullmatch(name):
+            raise InvalidRequest(f"{name!r} cannot name a cluster\nUse up to 64 letters, digits, and any of . _ -")
+        return cls(home() / "clusters" / name)
+
+    @classmethod
+    def all(cls) -> list["ClusterFolder"]:
+        return [cls(path.parent) for path in sorted(home().glob("clusters/*/cluster"))]
+
+    def node(self, name: str) -> Path:
+        """A local or Slurm node's own folder. For any node, `node.log` in it is its log."""
+        return self.path / "nodes" / name.replace("/", "_")
+
+    def exists(self) -> bool:
+        return exists(self.path / "cluster")
+
+    def config(self) -> ClusterConfig:
+        try:
+            return unpack((self.path / "cluster").read_bytes(), ClusterConfig)
+        except FileNotFoundError:
+            raise ClusterUnavailable(f"there is no cluster named {self.name}\nStart it with `{self.up()}`.") from None
+        except OSError as error:
+            raise ClusterUnavailable(f"cannot read {error.filename}: {error.strerror}") from None
+        except Malformed:
+            problem = "is damaged, or from a newer clusterctl\nIt has been left as it is."
+            raise ClusterUnavailable(f"{self.path / 'cluster'} {problem}") from None
+
+    def save(self, config: ClusterConfig) -> None:
+        with replacing(self.path / "cluster") as file:
+            file.write(pack(config))
+            if not config.owner:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def head(self) -> Process | None:
+        try:
+            head = Process(*json.loads((self.path / "head.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+        return head if head.alive() else None
+
+    def note_head(self) -> None:
+        with replacing(self.path / "head.json") as file:
+            file.write(json.dumps(Process.current()).encode())
+
+    def absence(self) -> ClusterUnavailable:
+        """What to tell someone who needs the head, when there is none."""
+        config = self.config()
+        if config.owner:
+            return ClusterUnavailable(f"the head of private cluster {self.name} has ended")
+        if config.members:
+            return ClusterUnavailable(f"the head of cluster {self.name} is not running\n`{self.up()}` resumes it.")
+        return ClusterUnavailable(f"cluster {self.name} is down\nStart it with `{self.up()}`.")
+
+    def up(self) -> str:
+        return "clusterctl up" if self.name == DEFAULT else f"clusterctl up --cluster {self.name}"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep others from starting or stopping the cluster. Makes its folder."""
+        try:
+            self.path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (private_folder(self.path.parent) / ".clusterctl-home").touch()  # Keeps it out of any project round it.
+            lock = os.open(private_folder(self.path) / "up.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise self.unwritable(error) from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(lock)
+
+    def outdated(self) -> ClusterUnavailable:
+        """Make the error for work that daemons of an earlier release would get wrong."""
+        return ClusterUnavailable(
+            f"cluster {self.name} is still running an earlier release of clusterctl, which cannot run this\n"
+            f"Once its jobs have finished, take it down, and run `{self.up()}` again."
+        )
+
+    def unwritable(self, error: OSError) -> ClusterUnavailable:
+        advice = "Free some space there, or set CLUSTERCTL_HOME to a folder that you can write."
+        return ClusterUnavailable(f"cannot write the state folder {self.path}: {error.strerror or error}\n{advice}")
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def head_address(config: ClusterConfig) -> str:
+    return f"ipc://{config.sockets}/head"
+
+
+def owns_sockets(config: ClusterConfig) -> bool:
+    """After a reboot, anyone could make a folder of that name."""
+    try:
+        found = os.lstat(config.sockets)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
+
+
+# A node that is asked to stop first gives its own tasks their grace.
+STOP_SECONDS = 6.0
+
+
+class NodeConfig(NamedTuple):
+    """What a node reads when it starts and whenever it dials the head."""
+
+    cluster: str  # The cluster's random id.
+    name: str
+    workers: int | None  # None: the CPUs that it may use.
+    store_memory: int | None
+    orphan_timeout: float
+    private: bool  # The cluster ends with its head.
+    head_key: str
+    public_key: str
+    secret_key: str
+    peer_public_key: str
+    peer_secret_key: str
+    head: str = ""  # The head's ZeroMQ address, as seen from this host.
+    listen: str = ""  # Where peers find this node: an ipc address, or this host's IP address.
+    cache: str = ""  # A folder for project files, which several nodes may share.
+    packages: tuple[str, ...] = ()  # Folders that go on the tasks' PYTHONPATH.
+    head_folder: str = ""  # Set only on the head's own machine.
+
+
+class NodeFolder:
+    def __init__(self, path: Path, cluster: str, name: str) -> None:
+        self.path = path
+        self.mark = f"{cluster}/{name}/"
+        self.log = path / "node.log"
+        self.scratch = path / "scratch"  # Spilled values and workspaces, which end with the node.
+        memory = system.shared_memory_folder()
+        self.memory = Path(memory, f"clusterctl-{cluster}-{name.replace('/', '_')}") if memory else None
+
+    def value_folders(self) -> list[Path]:
+        """Where it keeps large values: in shared memory if there is any, and last on disk."""
+        return [*filter(None, [self.memory]), self.scratch / "values"]
+
+    @staticmethod
+    def read_config(path: Path) -> NodeConfig:
+        return NodeConfig(**json.loads((path / "node.json").read_bytes()))
+
+    def write_config(self, config: NodeConfig) -> None:
+        with replacing(private_folder(self.path) / "node.json") as file:
+            file.write(json.dumps(config._asdict()).encode())
+
+    def note(self, node: Process) -> None:
+        with replacing(self.path / "process.json") as file:
+            file.write(json.dumps(node).encode())
+
+    def running(self) -> Process | None:
+        try:
+            node = Process(*json.loads((self.path / "process.json").read_bytes()))
+        except (OSError, ValueError):
+            return None
+        return node if node.alive() else None
+
+    def ensure(
+        self, config: NodeConfig, replace: bool, python: str = sys.executable, variables: dict[str, str] | None = None
+    ) -> subprocess.Popen[bytes] | None:
+        """Point a running node at the head, or else start one, detached. Returns the child if it started one."""
+        if replace or not self.running():
+            self.stop(patient=False)
+        self.write_config(config)
+        if node := self.running():
+            node.send(signal.SIGWINCH)  # "Dial again". Harmless to a node that has yet to handle signals.
+            return None
+        with self.log.open("ab") as log:
+            child = subprocess.Popen(
+                processes.command("node", str(self.path), python=python),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env={**(variables or os.environ), processes.MARK: self.mark},
+                start_new_session=True,
+            )
+        self.note(Process.find(child.pid) or Process(child.pid, 0.0))
+        return child
+
+    def ending(self, child: subprocess.Popen[bytes] | None, log_start: int) -> str:
+        """How the node ended, which only its parent can know, and the last that it logged."""
+        how = processes.describe_exit(child.wait()) if child else "exited"
+        return f"the node {how}\n{tail(self.log, start=log_start)}".strip()
+
+    def stop(self, patient: bool = True) -> list[Process]:
+        """End the node and whatever it left, and clear its values and keys. Returns processes that would not end."""
+        if not (self.path / "node.json").exists():
+            return []
+        roots = [node] if (node := self.running()) else []
+        if node and patient:
+            node.send(signal.SIGTERM)
+            node.send(signal.SIGCONT)
+            node.wait(STOP_SECONDS)
+        survivors = processes.end(lambda: processes.trees(roots, self.mark), grace=0)
+        self.clear()
+        if not survivors:
+            (self.path / "node.json").unlink(missing_ok=True)
+        return survivors
+
+    def clear(self) -> None:
+        for folder in filter(None, (self.memory, self.scratch)):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,113 @@
+"""What the agent does for a node on an SSH host, once the runtime is there: start, watch and stop it."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from clusterctl.base import processes, system
+from clusterctl.base.files import private_folder, replacing, size_of
+from clusterctl.base.processes import Process
+from clusterctl.launch.folders import NodeConfig, NodeFolder
+
+POLL_SECONDS = 0.25
+# A node that has been gone this long belongs to a cluster that was never taken down.
+ABANDONED_SECONDS = 7 * 86400.0
+
+
+class RemoteNode:
+    """A node has one keeper at a time. An earlier one would take a restart for a crash, and sweep the new node away."""
+
+    def __init__(self, path: Path, cluster: str, name: str) -> None:
+        private_folder(path.parent.parent)
+        self.folder = NodeFolder(private_folder(path), cluster, name)
+        self.private = False
+        self.node: Process | None = None
+        self.child: subprocess.Popen[bytes] | None = None
+        self.log_start = 0
+        if earlier := _read(path / "keeper.json"):
+            predecessor = Process(*earlier)
+            predecessor.send(signal.SIGKILL)
+            predecessor.wait(processes.UNKILLABLE_SECONDS)
+        _write(path / "keeper.json", Process.current())
+
+    def start(self, fields: dict[str, Any], replace: bool, bundles: list[str]) -> None:
+        config = NodeConfig(**fields)
+        self.private = config.private
+        scripts = [f"{folder}/bin" for folder in config.packages if os.path.isdir(f"{folder}/bin")]
+        os.environ["PATH"] = os.pathsep.join([*scripts, *os.get_exec_path()])
+        os.environ.pop("SSH_CLIENT", None)  # With it, every `bash -c` of a task would run ~/.bashrc.
+        self._claim(bundles)
+        self.log_start = size_of(self.folder.log)
+        self.child = self.folder.ensure(config, replace)
+        self.node = self.folder.running() or Process(0, 0.0)  # One that has exited already is reported by `wait`.
+
+    def wait(self, requests: int) -> str | None:
+        """Wait for a request, or for the node to exit. In that case, say how it did."""
+        if not self.node:
+            return None
+        exit_descriptor = system.exit_descriptor(self.node.pid)
+        watched = [requests] if exit_descriptor is None else [requests, exit_descriptor]
+        try:
+            while self.node.alive():
+                if requests in select.select(watched, [], [], POLL_SECONDS)[0]:
+                    return None
+        finally:
+            if exit_descriptor is not None:
+                os.close(exit_descriptor)
+        self.node = None
+        return self.folder.ending(self.child, self.log_start)
+
+    def sweep(self) -> None:
+        self.folder.stop(patient=False)
+
+    def stop(self) -> list[int]:
+        self.node = None
+        survivors = self.folder.stop()
+        if self.child:
+            self.child.poll()
+        if not survivors:
+            shutil.rmtree(self.folder.path, ignore_errors=True)
+        return [process.pid for process in survivors]
+
+    def leave(self) -> None:
+        """The login is over, which only a private cluster's node does not outlive."""
+        if self.private:
+            self.stop()
+
+    def bundles_in_use(self) -> set[str]:
+        """The bundles that nodes under this home folder run from. Abandoned folders are removed on the way."""
+        in_use: set[str] = set()
+        for path in self.folder.path.parent.iterdir():
+            with contextlib.suppress(OSError):
+                claim = _read(path / "claim.json") or {}
+                idle = path.stat().st_mtime < time.time() - ABANDONED_SECONDS
+                if idle and claim.get("host") == socket.gethostname() and not NodeFolder(path, "", "").running():
+                    shutil.rmtree(path)
+                else:
+                    in_use.update(claim.get("bundles", ()))
+        return in_use
+
+    def _claim(self, bundles: list[str]) -> None:
+        path = self.folder.path / "claim.json"
+        earlier = (_read(path) or {}).get("bundles", []) if self.folder.running() else []
+        _write(path, {"host": socket.gethostname(), "bundles": sorted({*earlier, *bundles})})
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _write(path: Path, value: object) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value).encode())

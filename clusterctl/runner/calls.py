@@ -1,0 +1,212 @@
+"""Calling functions: their inputs, the values that stay resident, and their results.
+
+Holding a function's result to what was declared for it.
+"""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from types import CoroutineType
+from typing import Any
+
+from clusterctl.data import values
+from clusterctl.data.declarations import parse_returns
+from clusterctl.errors import ClusterError, OutputMismatch
+from clusterctl.protocol.ids import value_key
+from clusterctl.protocol.model import EACH, RESIDENT, Options, Spec, Value
+from clusterctl.protocol.node import Attempt, Input
+from clusterctl.protocol.runner import Configure
+from clusterctl.runner.channel import Channel
+from clusterctl.runner.context import context, current
+from clusterctl.runner.exceptions import Failure, error_for
+from clusterctl.runner.imports import load_target
+from clusterctl.serialization import script
+
+_PICKLE = pickle.PROTO[0]
+
+
+class Calls:
+    def __init__(self, channel: Channel, become: Configure, on_import: Callable[[Spec], object]) -> None:
+        """`on_import` is called when a target has been imported."""
+        self.residents: dict[str, object] = {}
+        # By spec, where one copy serves every call. A pickled function comes with its part of the script.
+        self.functions: dict[int, tuple[Any, script.Script | None]] = {}
+        self._channel = channel
+        self._root = become.root
+        self._initializer = become.environment.initializer
+        self._on_import = on_import
+        self._folder = ""  # Where an import or an initializer has moved to, so that every call starts there.
+        self._inputs: dict[int, Input] = {}
+        self._taken: dict[int, object] = {}
+        values.resolver = self._take
+
+    def call(self, spec: Spec, run: Attempt) -> object:
+        """A pickled function."""
+        if run.inputs:
+            self._inputs = {input.handle: input for input in run.inputs}
+        if self._initializer:
+            self._initialize()
+        if self._folder:
+            os.chdir(self._folder)
+        if spec.stateless:
+            function, its_script = self.functions.get(spec.id) or self._remember(spec)
+            script.resume(its_script)
+            payload = run.payload
+            args, kwargs = pickle.loads(payload) if payload[0] == _PICKLE else values.load_segments(payload)[-1]
+        else:
+            script.begin()
+            function, (args, kwargs) = values.load_call(spec.code, run.payload)
+        result = function(*args, **kwargs)
+        return _awaited(result) if type(result) is CoroutineType else result
+
+    def target(self, spec: Spec) -> Any:
+        """The function that the command line named."""
+        if spec.id not in self.functions:
+            sys.argv = [os.fsdecode(spec.code).rpartition(":")[0]]
+            folder = os.getcwd()
+            try:
+                self.functions[spec.id] = load_target(os.fsdecode(spec.code), self._root), None
+            except BaseException as exception:
+                raise Failure(error_for(exception, importing=True)) from None
+            self._note_move(folder)
+            self._on_import(spec)
+        return self.functions[spec.id][0]
+
+    def call_target(self, spec: Spec, run: Attempt, arguments: str) -> object:
+        from clusterctl.runner.arguments import restore
+
+        function = self.target(spec)
+        if self._folder:
+            os.chdir(self._folder)
+        self._inputs = {input.handle: input for input in run.inputs}
+        positional, named = json.loads(arguments)
+        args, kwargs = restore(function, positional, named, lambda handle: self._take(int(handle)))
+        result = function(*args, **kwargs)
+        return _awaited(result) if type(result) is CoroutineType else result
+
+    def has_moved(self) -> bool:
+        return bool(self._folder)
+
+    def drop_taken(self) -> list[str]:
+        """Drop the resident values that an interrupted call took, and may have left half changed. Give their keys."""
+        taken = {id(self._taken[h]) for h, each in self._inputs.items() if h in self._taken and not each.value.stored}
+        keys = [key for key, value in self.residents.items() if id(value) in taken]
+        for key in keys:
+            del self.residents[key]
+        return keys
+
+    def values(self, result: object, spec: Spec, run: int, for_shell: bool) -> Sequence[Value]:
+        options = spec.options
+        outputs = [result] if options.outputs is None and not options.returns else outputs_of(result, options)
+        if options.resident:
+            return [self._reside(output, value_key(run, n)) for n, output in enumerate(outputs)]
+        try:
+            return [
+                values.encode(output, lambda parts, n=n: self._channel.store(value_key(run, n), parts), for_shell)  # type: ignore[misc]
+                for n, output in enumerate(outputs)
+            ]
+        except ClusterError:
+            raise
+        except Exception as error:
+            raise pickle.PicklingError(f"the result, a {type(result).__name__}, cannot be pickled: {error}") from None
+
+    def forget_inputs(self) -> None:
+        if self._inputs:
+            self._inputs, self._taken = {}, {}
+        script.current = None
+
+    def _reside(self, output: object, key: str) -> Value:
+        self.residents[key] = output
+        return values.describe(RESIDENT, output)._replace(key=key, preview=values.preview(output))
+
+    def _take(self, handle: int, copy: bool = False) -> object:
+        if copy:
+            return values.decode(self._inputs[handle].value, self._inputs[handle].path)
+        if handle not in self._taken:
+            value, path = self._inputs[handle].value, self._inputs[handle].path
+            if value.form == EACH and value.key not in self.residents:
+                self.residents[value.key] = self._build(value)
+            self._taken[handle] = (
+                self.residents[value.key] if value.form in (RESIDENT, EACH) else values.decode(value, path)
+            )
+        return self._taken[handle]
+
+    def _build(self, recipe: Value) -> object:
+        """This worker's own part of a per-worker value."""
+        workers, builder, args = values.load_segments(recipe.data)[0]
+        index, outer = context().worker_index, current.place
+        current.place = (workers.index(index), len(workers)) if index in workers else (0, 1)
+        try:
+            built = builder(*args)
+            return _awaited(built) if type(built) is CoroutineType else built
+        finally:
+            current.place = outer
+
+    def _remember(self, spec: Spec) -> tuple[Any, script.Script]:
+        its_script = script.begin()
+        loaded = self.functions[spec.id] = pickle.loads(spec.code), its_script
+        script.freeze(its_script)
+        return loaded
+
+    def _initialize(self) -> None:
+        """Take the steps that prepare this runner. There is a pickle of them for each party that asked for some."""
+        file, folder = io.BytesIO(self._initializer), os.getcwd()
+        while file.tell() < len(self._initializer):
+            script.begin()
+            for function, arguments in pickle.load(file):
+                function(*arguments)
+            script.keep_globals()
+        self._initializer = b""
+        self._note_move(folder)
+
+    def _note_move(self, before: str) -> None:
+        if os.getcwd() != before:
+            self._folder = os.getcwd()
+
+
+def _awaited(coroutine: Any) -> object:
+    import asyncio
+
+    with contextlib.closing(coroutine):
+        return asyncio.run(coroutine)
+
+
+def outputs_of(result: Any, options: Options) -> Sequence[object]:
+    outputs = [result] if options.outputs is None else _split(result, options.outputs)
+    if not options.returns:
+        return outputs
+    declared = options.returns if len(options.returns) > 1 else [options.returns[0]] * len(outputs)
+    return [_convert(output, text) for output, text in zip(outputs, declared, strict=True)]
+
+
+def _split(result: Any, count: int) -> Sequence[object]:
+    if isinstance(result, str | bytes | dict | set) or not hasattr(result, "__iter__"):
+        raise OutputMismatch(f"{count} outputs were declared, but the function returned one {type(result).__name__}")
+    outputs = list(result)
+    if len(outputs) != count:
+        raise OutputMismatch(f"{count} outputs were declared, but the function returned {len(outputs)}")
+    return outputs
+
+
+def _convert(output: object, text: str) -> object:
+    import numpy
+
+    dtype, shape = parse_returns(text)
+    try:
+        array = numpy.asarray(output)
+        converted = array.astype(dtype, casting="same_kind", copy=False)
+    except (TypeError, ValueError):
+        kind = getattr(output, "dtype", type(output).__name__)
+        raise OutputMismatch(f"{text} was declared, and {kind} does not convert to it") from None
+    if converted is not array and converted.dtype.kind in "iu" and not numpy.array_equal(converted, array):
+        raise OutputMismatch(f"{text} was declared, and the values do not fit in it")  # NumPy lets them wrap around.
+    fits = shape is None or (
+        len(shape) == array.ndim and all(n in (None, m) for n, m in zip(shape, array.shape, strict=True))
+    )
+    if not fits:
+        raise OutputMismatch(f"{text} was declared, but the shape is {list(array.shape)}")
+    return converted if converted.ndim or isinstance(output, numpy.ndarray) else converted[()]

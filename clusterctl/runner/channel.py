@@ -1,0 +1,97 @@
+"""A runner's talk with its node."""
+
+import os
+import select
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from clusterctl.base.limits import KIB
+from clusterctl.data import valuefile
+from clusterctl.errors import ClusterUnavailable
+from clusterctl.protocol.codec import Message, Vocabulary
+from clusterctl.protocol.runner import (
+    ORDERS,
+    REPORTS,
+    TICKET,
+    TICKETS,
+    UNREAD_STDERR,
+    UNREAD_STDOUT,
+    Drain,
+    Proceed,
+    Reserve,
+    StorePath,
+    Unframer,
+    Wrote,
+    frame,
+)
+
+
+class Channel:
+    def __init__(self, handlers: dict[type, Callable[[Any], object]]) -> None:
+        self.talking = False  # An interruption now would lose part of a message.
+        self._answers: list[Message] = []
+        self._handlers = {**handlers, StorePath: self._answers.append, Proceed: self._answers.append}
+        self._unframer = Unframer(Vocabulary(*self._handlers))
+        self._news, self._unread = select.poll(), select.poll()
+        for descriptor in range(ORDERS, UNREAD_STDERR + 1):
+            os.set_inheritable(descriptor, False)
+        for descriptor in (ORDERS, TICKETS):
+            self._news.register(descriptor, select.POLLIN)
+        for descriptor in (UNREAD_STDOUT, UNREAD_STDERR):
+            self._unread.register(descriptor, select.POLLIN)
+
+    def ticket(self) -> int:
+        """Wait for the right to start a run."""
+        while True:
+            try:
+                return int(TICKET.unpack(os.read(TICKETS, 8) or os._exit(0))[0])
+            except BlockingIOError:
+                if any(descriptor == ORDERS for descriptor, _ in self._news.poll()):
+                    self.receive()
+
+    def receive(self) -> None:
+        for order in self._unframer.feed(os.read(ORDERS, 64 * KIB) or os._exit(0)):
+            self._handlers[type(order)](order)
+
+    def tell(self, *reports: Message) -> None:
+        data = frame(reports)
+        outer, self.talking = self.talking, True
+        while (written := os.write(REPORTS, data)) < len(data):
+            data = data[written:]
+        self.talking = outer
+
+    def conclude(self, *reports: Message) -> None:
+        """End a task. What it printed must be read before the next one prints."""
+        if self._unread.poll(0):
+            self._ask(Drain(), *reports)
+        else:
+            self.tell(*reports)
+
+    def path(self, request: Message) -> StorePath:
+        answer = self._ask(request)
+        assert isinstance(answer, StorePath)
+        return answer
+
+    def store(self, key: str, parts: Sequence[valuefile.Part]) -> str:
+        size = sum(map(len, parts))
+        for on_disk in (False, True):  # Someone else may fill the shared memory first.
+            path, error = self.path(Reserve(key, size, on_disk))
+            problem = error and error.message
+            try:
+                if path:
+                    valuefile.write(path, parts)
+                    self.tell(Wrote(key))
+                    return key
+            except OSError as failure:
+                problem = f"{failure.strerror} in {os.path.dirname(path)}"
+        raise ClusterUnavailable(f"the node cannot store a value of {size:,} bytes: {problem}")
+
+    def _ask(self, *reports: Message) -> Message:
+        self.talking = True
+        try:
+            self.tell(*reports)
+            while not self._answers:
+                self.receive()
+            return self._answers.pop()
+        finally:
+            self.talking = False

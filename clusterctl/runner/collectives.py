@@ -1,0 +1,162 @@
+"""A gang's ring: each rank leaves parcels for the next, and takes those that the one before has left.
+
+Each parcel is labelled with the collective that it belongs to. If any two ranks disagree, then some neighbours do.
+
+Collectives over a gang's ring. Every rank must call the same ones in the same order.
+"""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+from clusterctl.data import valuefile
+from clusterctl.data.valuefile import Part
+from clusterctl.errors import PeerFailed
+from clusterctl.protocol.ids import parcel_prefix
+from clusterctl.protocol.node import RankAssignment
+from clusterctl.protocol.runner import Want
+from clusterctl.runner.channel import Channel
+from clusterctl.runner.context import current
+
+_FAREWELL = "returned"
+
+
+class Communicator:
+    def __init__(self, channel: Channel, spec: int, seat: RankAssignment) -> None:
+        self.rank = seat.rank
+        self.size = len(seat.nodes)
+        self._channel = channel
+        self._prefix = f"{parcel_prefix(spec)}{seat.gang}"
+        self._previous = seat.previous
+        self._sent = self._received = 0
+
+    def send(self, label: str, parts: Sequence[Part] = ()) -> None:
+        self._sent += 1
+        self._channel.store(f"{self._prefix}-{self.rank}-{self._sent}", [label.encode(), *parts])
+
+    def receive(self, label: str) -> list[memoryview]:
+        self._received += 1
+        sender = (self.rank - 1) % self.size
+        path, error = self._channel.path(Want(f"{self._prefix}-{sender}-{self._received}", self._previous))
+        if error:
+            failure = PeerFailed(error.message)
+            failure.__dict__["_error"] = error  # If it ends the task, it does so with its cause.
+            raise failure
+        theirs, *parts = valuefile.read(path)
+        if (other := bytes(theirs).decode()) != label:
+            did = "returned" if other == _FAREWELL else f"called {other}"
+            raise PeerFailed(f"rank {self.rank} called {label}, but rank {sender} {did}")
+        return parts
+
+    def leave(self) -> None:
+        """So that a rank that expects more is not left waiting."""
+        if self.size > 1:
+            self.send(_FAREWELL)
+
+    def broadcast(self, value: Any, root: int) -> Any:
+        label = f"broadcast(root={root})"
+        if self.size == 1:
+            return value
+        self.send(label)  # First agree on the root, since ranks that each took another for it would wait for ever.
+        self.receive(label)
+        parts = dump(value) if self.rank == root else self.receive(label)
+        if (self.rank + 1) % self.size != root:
+            self.send(label, parts)
+        return value if self.rank == root else load(parts)
+
+
+def dump(value: object) -> Sequence[Part]:
+    from clusterctl.serialization.pickler import dumps
+
+    buffers: list[pickle.PickleBuffer] = []
+    return [dumps(value, buffers.append), *(buffer.raw() for buffer in buffers)]
+
+
+def load(parts: Sequence[Part]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+T = TypeVar("T")
+_UFUNCS = {"sum": "add", "mean": "add", "min": "minimum", "max": "maximum"}
+
+
+def all_reduce(x: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
+    """Combine every rank's array or number, element by element. Every rank gets the same bits, and `x` is unchanged."""
+    import numpy
+
+    if op not in _UFUNCS:
+        raise ValueError(f"op must be sum, mean, min or max, not {op!r}")
+    ring, given = _ring("all_reduce"), numpy.asarray(x)
+    if given.dtype.kind not in "biufc":
+        raise TypeError(f"all_reduce takes numbers, not {given.dtype}")
+    label = f"all_reduce({op}) on {given.dtype}{list(given.shape)}"
+    dtype = given.dtype.newbyteorder("=")
+    if op == "mean" and dtype.kind in "biu":
+        dtype = numpy.dtype(float)
+    elif op == "mean" and dtype == "float16":  # The sum can overflow though the mean cannot.
+        dtype = numpy.dtype("float32")
+    elif op == "sum" and dtype.kind == "b":
+        dtype = numpy.dtype(int)
+    mine = given.astype(dtype, copy=False).ravel()
+    total = _ring_reduce(ring, label, mine, getattr(numpy, _UFUNCS[op]))
+    if op == "mean":
+        total /= ring.size
+        total = total.astype("float16") if given.dtype.char == "e" else total
+    result = total.reshape(given.shape)
+    if given.ndim or isinstance(x, numpy.ndarray):
+        return result  # type: ignore[no-any-return]
+    return result[()] if isinstance(x, numpy.generic) else result.item()  # type: ignore[no-any-return]
+
+
+def all_gather(x: T) -> list[T]:
+    """Every rank's value, in rank order."""
+    ring = _ring("all_gather")
+    gathered, parts = [x] * ring.size, dump(x)
+    for step in range(1, ring.size):
+        ring.send("all_gather", parts)
+        parts = ring.receive("all_gather")
+        gathered[ring.rank - step] = load(parts)
+    return gathered
+
+
+def broadcast(x: T, root: int = 0) -> T:
+    """The value that rank `root` gave. What the others give is ignored."""
+    ring = _ring("broadcast")
+    if root not in range(ring.size):
+        raise ValueError(f"root must be a rank from 0 to {ring.size - 1}, not {root!r}")
+    return ring.broadcast(x, int(root))  # type: ignore[no-any-return]
+
+
+def barrier() -> None:
+    """Wait until every rank has come this far."""
+    ring = _ring("barrier")
+    for _ in range(1, ring.size):
+        ring.send("barrier")
+        ring.receive("barrier")
+
+
+def _ring(name: str) -> Communicator:
+    if current.ring is None:
+        raise RuntimeError(f"clusterctl.{name}() works only in a gang: use run_on_all, --all-workers or --all-nodes")
+    return current.ring
+
+
+def _ring_reduce(ring: Communicator, label: str, mine: Any, combine: Any) -> Any:
+    """Each share is combined once, on its way round the ring, and then copied to all on a second way round."""
+    import numpy
+
+    rank, size = ring.rank, ring.size
+    if size == 1:
+        return mine.copy()
+    total = numpy.empty_like(mine)
+    own, shares = numpy.array_split(mine, size), numpy.array_split(total, size)
+    outgoing = own[rank]
+    for step in range(1, 2 * size - 1):
+        ring.send(label, [outgoing.view("u1").data])
+        incoming, at = numpy.frombuffer(ring.receive(label)[0], mine.dtype), (rank - step) % size
+        if step < size:
+            combine(incoming, own[at], out=shares[at])
+        else:
+            shares[at][...] = incoming
+        outgoing = shares[at]
+    return total

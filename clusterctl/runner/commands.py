@@ -1,0 +1,84 @@
+"""Running a command, with the runner's own stdout and stderr."""
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from clusterctl.base import processes
+from clusterctl.data.blobs import BlobDirectory, read_manifest
+from clusterctl.protocol.model import Error
+from clusterctl.protocol.node import RankAssignment
+from clusterctl.protocol.runner import Configure
+from clusterctl.runner.context import context, current
+from clusterctl.runner.exceptions import Failure
+
+# What a command leaves running, such as a `tee` on its output, gets this long before it is ended.
+LEFTOVER_SECONDS = 1.0
+
+
+class Commands:
+    def __init__(self, become: Configure) -> None:
+        self.littered = False  # A command has left processes behind, which end with this runner.
+        self._host = become.host
+        stdin = read_manifest(BlobDirectory(Path(become.files)), become.environment.code) if become.commands else ()
+        self._actions = [(os.POSIX_SPAWN_OPEN, 0, f"{become.files}/{file.key}", os.O_RDONLY, 0) for file in stdin]
+        # Python would otherwise trust a .pyc that was made from another version of a file in the same second.
+        self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
+
+    def run(self, argv: Sequence[bytes], run: int, seat: RankAssignment | None) -> None:
+        argv = [word.replace(b"\0", b"%d" % run) for word in argv]
+        ours = {f"CLUSTERCTL_{name.upper()}": value for name, value in context()._asdict().items()}
+        if seat:
+            ours |= self._torchrun_variables(seat)
+        variables = self._variables | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}
+        try:
+            pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                variables,
+                file_actions=self._actions,
+                setpgroup=0,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        except OSError as error:
+            status, why = (127, "command not found") if isinstance(error, FileNotFoundError) else (126, error.strerror)
+            raise Failure(
+                Error("exited", "CommandFailed", f"{os.fsdecode(argv[0])}: {why}", "task", status=status)
+            ) from None
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        self.littered = _has_children(LEFTOVER_SECONDS)
+        if status:
+            kind, code = ("exited", status) if status > 0 else ("crashed", 128 - status)
+            raise Failure(Error(kind, "CommandFailed", f"it {processes.describe_exit(status)}", "task", status=code))
+
+    def _torchrun_variables(self, seat: RankAssignment) -> dict[str, object]:
+        import socket
+
+        assert current.ring is not None
+        with socket.socket() as probe:  # Bound only to find a port that is free.
+            probe.bind(("", 0))
+            mine = self._host, socket.gethostname(), probe.getsockname()[1]
+        host, hostname, port = current.ring.broadcast(mine, root=0)
+        node = seat.nodes[seat.rank]
+        return {
+            "RANK": seat.rank,
+            "WORLD_SIZE": len(seat.nodes),
+            "LOCAL_RANK": seat.nodes[: seat.rank].count(node),
+            "LOCAL_WORLD_SIZE": seat.nodes.count(node),
+            "GROUP_RANK": list(dict.fromkeys(seat.nodes)).index(node),
+            "MASTER_ADDR": host or (hostname if self._host else "127.0.0.1"),
+            "MASTER_PORT": port,
+        }
+
+
+def _has_children(seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    try:
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.005)
+    except ChildProcessError:
+        return False
+    return True

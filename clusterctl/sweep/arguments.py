@@ -1,0 +1,218 @@
+"""Fitting typed arguments and the columns of a job's inputs to a function's signature, without importing it."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
+from clusterctl.sweep.columns import OMITTED, convert_column
+from clusterctl.sweep.inputs import Inputs
+from clusterctl.sweep.names import match, near_miss
+from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
+
+Resolver = Callable[[str], str]  # From a handle's id as it was typed to the one that a runner is given.
+
+
+class Row(NamedTuple):
+    """One task's arguments as JSON values, and its cells for the results table."""
+
+    positional: list[Any]
+    named: dict[str, Any]
+    cells: tuple[Cell, ...]
+
+
+class _Given(NamedTuple):
+    """Something that supplies an argument: a column of the inputs, or else a typed word."""
+
+    label: str
+    column: int | None = None
+    text: str = ""
+
+
+class _Slot(NamedTuple):
+    """One argument of every call: from a column, or else the same value each time."""
+
+    name: str
+    column: int | None
+    value: Any = None
+
+    def fill(self, cells: tuple[Cell, ...]) -> Any:
+        if self.column is None:
+            return self.value
+        cell = cells[self.column]
+        return {LITERAL: cell} if is_marker(cell) else cell
+
+
+class Binding:
+    """The calls of a job. Building one checks every row."""
+
+    def __init__(
+        self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None, resolve: Resolver
+    ) -> None:
+        self.notices: list[str] = []
+        self.handles: list[str] = []
+        self._resolve = resolve
+        self._inputs = inputs
+        self._columns = [source.cells[index] for source, index in inputs.homes] if inputs else []
+        fit = _Fit(signature, target, words, inputs)
+        self._positional = [self._slot(parameter, given) for parameter, given in fit.positional()]
+        self._named = [self._slot(parameter, given) for parameter, given in fit.named()]
+        if fit.unused:
+            self.notices.append(f"{target} does not take {', '.join(fit.unused)}: passed through to the results")
+
+    def rows(self) -> Iterator[Row]:
+        has_gaps = any(cell is OMITTED or cell is ABSENT for column in self._columns for cell in column)
+        has_gaps |= any(slot.value is OMITTED for slot in (*self._positional, *self._named))
+        for cells in self._inputs.multiply(self._columns) if self._inputs else [()]:
+            positional = [slot.fill(cells) for slot in self._positional]
+            row = Row(positional, {slot.name: slot.fill(cells) for slot in self._named}, cells)
+            yield self._close_gaps(row) if has_gaps else row
+
+    def _close_gaps(self, row: Row) -> Row:
+        positional = row.positional
+        while positional and positional[-1] is OMITTED:
+            positional.pop()
+        for index, value in enumerate(positional):
+            if value is OMITTED:
+                positional[index] = {DEFAULT: self._positional[index].name}
+        return Row(
+            positional,
+            {name: value for name, value in row.named.items() if value is not OMITTED},
+            tuple(None if cell is OMITTED or cell is ABSENT else cell for cell in row.cells),
+        )
+
+    def _slot(self, parameter: Parameter, given: _Given | None) -> _Slot:
+        if given is None:
+            return _Slot(parameter.name, None, OMITTED)
+        if self._inputs and given.column is not None:
+            self._columns[given.column] = convert_column(*self._inputs.homes[given.column], parameter, self.notices)
+            return _Slot(parameter.name, given.column)
+        if given.text.startswith("@") and not given.text.startswith("@@"):
+            return _Slot(parameter.name, None, self._handle(given))
+        word = Source(given.label, (), [[given.text.removeprefix("@")]])
+        [value] = convert_column(word, 0, parameter, self.notices)
+        return _Slot(parameter.name, None, {LITERAL: value} if is_marker(value) else value)
+
+    def _handle(self, given: _Given) -> dict[str, str]:
+        if not (id_text := given.text[1:]):
+            raise InvalidRequest(f"{given.label}: @ needs a handle after it, as in @7.3\nFor a literal @, write @@.")
+        if (handle := self._resolve(id_text)) not in self.handles:
+            self.handles.append(handle)
+        return {HANDLE: handle}
+
+
+def bind(signature: str, target: str, words: Sequence[str], inputs: Inputs | None, resolve: Resolver = str) -> Binding:
+    """`signature` is JSON, and `words` are the typed positional and NAME=VALUE arguments of `target`."""
+    return Binding(Signature.from_json(signature), target, words, inputs, resolve)
+
+
+class _Fit:
+    """Which word or column supplies which parameter."""
+
+    def __init__(self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None) -> None:
+        self.unused: list[str] = []
+        self._signature = signature
+        self._target = target
+        self._names = [parameter.name for parameter in signature.parameters]
+        self._by_position = [parameter for parameter in signature.parameters if parameter.by_position]
+        self._in_order: list[_Given] = []
+        self._given: dict[str, _Given] = {}
+
+        if inputs:
+            for column in inputs.bare:
+                self._add_positional(_Given(f"the items of {inputs.homes[column][0].origin}", column))
+        for word in words:
+            self._add_word(word)
+        if inputs:
+            self._add_columns(inputs)
+        self._check_complete(inputs)
+
+    def positional(self) -> list[tuple[Parameter, _Given | None]]:
+        """A positional-only parameter takes its place even if it was given by name, which may leave gaps."""
+        places = [n for n, each in enumerate(self._by_position, 1) if not each.by_name and each.name in self._given]
+        count = max([len(self._in_order), *places])
+        pairs = [(parameter, self._given.get(parameter.name)) for parameter in self._by_position[:count]]
+        if self._signature.more_positional:
+            more = Parameter(self._target, self._signature.more_positional, required=True)
+            pairs += [(more, given) for given in self._in_order[len(pairs) :]]
+        return pairs
+
+    def named(self) -> list[tuple[Parameter, _Given]]:
+        placed = {parameter.name for parameter, _ in self.positional()}
+        declared = {parameter.name: parameter for parameter in self._signature.parameters}
+        more = self._signature.more_named
+        return [
+            (Parameter(name, more) if more and name not in declared else declared[name], given)
+            for name, given in self._given.items()
+            if name not in placed
+        ]
+
+    def _add(self, name: str, given: _Given) -> None:
+        if name in self._given:
+            raise InvalidRequest(
+                f"{self._target}: {name} is given twice, by {self._given[name].label} and by {given.label}\n"
+                "Leave out one of them."
+            )
+        self._given[name] = given
+
+    def _add_positional(self, given: _Given) -> None:
+        if len(self._in_order) < len(self._by_position):
+            self._add(self._by_position[len(self._in_order)].name, given)
+        elif not self._signature.more_positional:
+            count = len(self._by_position)
+            raise InvalidRequest(
+                f"{self._target}: it takes {count or 'no'} positional argument{'s' * (count != 1)}, "
+                f"so there is no place for {given.label}\n{self._usage()}"
+            )
+        self._in_order.append(given)
+
+    def _add_word(self, word: str) -> None:
+        label = f"argument {excerpt(word)}"
+        found = re.fullmatch(r"([^\W\d][\w-]*)=(.*)", word, re.DOTALL)
+        if not found:
+            return self._add_positional(_Given(label, text=word))
+        name, text = found.groups()
+        if name.replace("-", "_") in self._names:
+            name = name.replace("-", "_")
+        elif not self._signature.more_named:
+            meant = near_miss(name, self._names)
+            advice = f"Did you mean {meant}?" if meant else self._usage()
+            raise InvalidRequest(f"{self._target}: it has no parameter {name}\n{advice}")
+        return self._add(name, _Given(label, text=text))
+
+    def _add_columns(self, inputs: Inputs) -> None:
+        # A parameter that has a column of exactly its name does not also attract those in another case.
+        loose = [name for name in self._names if name not in inputs.columns]
+        strays = []
+        for column, header in enumerate(inputs.columns):
+            if column in inputs.bare:
+                continue
+            source = inputs.homes[column][0]
+            given = _Given(f"the column {header} of {source.origin}" if source.lines else source.origin, column)
+            if name := header if header in self._names else match(header, loose):
+                self._add(name, given)
+            elif self._signature.more_named:
+                self._add(header, given)
+            else:
+                strays.append((header, source.origin))
+
+        for header, origin in strays:
+            if meant := near_miss(header, [name for name in self._names if name not in self._given]):
+                raise InvalidRequest(
+                    f"{origin}: {self._target} has no parameter {header}, but it has {meant}, which is not given\n"
+                    f"Rename the column to {meant}, or to something unlike it if it is only meant for the results."
+                )
+            self.unused.append(header)
+
+    def _check_complete(self, inputs: Inputs | None) -> None:
+        missing = [each.name for each in self._signature.parameters if each.required and each.name not in self._given]
+        if not missing:
+            return
+        advice = f"Add {missing[0]}=VALUE"
+        if inputs and len(inputs.bare) < len(inputs.columns):
+            advice += f", or a column of that name; the columns are {', '.join(inputs.columns)}"
+        raise InvalidRequest(f"{self._target}: no value is given for {', '.join(missing)}\n{advice}.")
+
+    def _usage(self) -> str:
+        return f"Its parameters are {', '.join(self._names)}." if self._names else "It has no named parameters."

@@ -1,0 +1,216 @@
+"""Turning the bytes of an `--each` file into a source, whatever its format and encoding."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterator
+
+from clusterctl.base.limits import TASKS_PER_JOB
+from clusterctl.errors import InvalidRequest
+from clusterctl.sweep.sources import ABSENT, Cell, Source, check_count, is_oversized, oversized
+from clusterctl.sweep.tables import read_table
+from clusterctl.sweep.workbooks import sheet_as_csv
+
+FORMATS = ("csv", "tsv", "xlsx", "jsonl", "lines")
+
+_EXTENSIONS = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_EXTENSIONS |= {".xlsx": "xlsx", ".xlsm": "xlsx"}
+_SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
+# Files of these kinds would make no sense as an item a line.
+_UNREADABLE = {
+    **dict.fromkeys([".yaml", ".yml"], "YAML"),
+    **dict.fromkeys([".parquet", ".pq"], "Parquet"),
+    **dict.fromkeys([".feather", ".arrow"], "Arrow"),
+    **dict.fromkeys([".h5", ".hdf5"], "HDF5"),
+    **dict.fromkeys([".pkl", ".pickle"], "a pickle"),
+    ".toml": "TOML",
+    ".xml": "XML",
+    ".ini": "INI",
+    ".ods": "an OpenDocument spreadsheet",
+}
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PAR1\x15": "Parquet",
+    b"SQLite format 3": "an SQLite database",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"BZh91AY": "compressed with bzip2",
+    b"\x93NUMPY": "a NumPy array",
+}
+
+
+def format_of(path: str) -> str:
+    """Tell the format from the extension, past any `.gz`, and refuse the kinds of file that cannot be read."""
+    extension = os.path.splitext(path.lower().removesuffix(".gz"))[1]
+    if extension in _UNREADABLE:
+        raise InvalidRequest(
+            f"{path}: the file is {_UNREADABLE[extension]}, which cannot be read as rows\n"
+            "Save it as CSV or JSON Lines. If each of its lines is an item, use --each with --each-format lines."
+        )
+    return _EXTENSIONS.get(extension, "lines")
+
+
+def read_source(origin: str, data: bytes, format: str, has_header: bool = True) -> Source:
+    text, notices = sheet_as_csv(origin, data) if format == "xlsx" else _decode(origin, data, format)
+    if format == "lines":
+        source = _read_lines(origin, text)
+    elif format == "jsonl":
+        source = _read_json_lines(origin, text)
+    else:
+        # Without a header to go by, commas in a TSV file of one column would pass for separators.
+        separators = "\t" if format == "tsv" and not has_header else _SEPARATORS.get(format, ",")
+        source = read_table(origin, text, separators, has_header)
+    return source._replace(notices=[*notices, *source.notices])
+
+
+def read_every_line(origin: str, data: bytes) -> Source:
+    """Read a file after `::::`. As in GNU parallel a blank line is an item, so that linked files stay in step."""
+    text, notices = _decode(origin, data, "lines")
+    items = re.split(r"\r?\n" if "\n" in text else "\r", text)
+    items = items if items[-1] else items[:-1]
+    return Source(origin, (), [items], range(1, len(items) + 1), notices=notices)
+
+
+def read_null_separated(origin: str, data: bytes) -> Source:
+    if data.count(b"\0") > TASKS_PER_JOB:
+        check_count(origin, data.count(b"\0") - data.count(b"\0\0"))
+    return Source(origin, (), [[item for item in os.fsdecode(data).split("\0") if item]])
+
+
+def _decode(origin: str, data: bytes, format: str) -> tuple[str, list[str]]:
+    for magic, what in _NOT_TEXT.items():
+        if data.startswith(magic):
+            raise InvalidRequest(f"{origin}: the file is {what}, not text\nSave it as CSV or .xlsx first.")
+    encoding = _evident_encoding(data)
+    try:
+        return data.decode(encoding or "utf-8"), []
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding or "utf-8", "replace").count("\n") + 1
+    if not encoding and format == "lines" and b"\r\n" not in data:
+        return os.fsdecode(data), []  # Probably file names, which are bytes in no particular encoding.
+    if not encoding and data.decode("utf-8", "ignore").isascii():
+        try:
+            return data.decode("cp1252"), [f"{origin}: not UTF-8, so it was read as Windows-1252"]
+        except UnicodeDecodeError:
+            pass
+    raise InvalidRequest(
+        f"{origin}, line {line}: the text is damaged, or its encoding is mixed or unknown\nSave it again as UTF-8."
+    )
+
+
+def _evident_encoding(data: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # In UTF-16 without a mark, every other byte of a mostly Latin text is zero.
+    start = data[:512]
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if len(data) % 2 == 0 and abs(even - odd) > len(start) / 4:
+        if odd > even and b"\n\0" in data:
+            return "utf-16-le"
+        if even > odd and b"\0\n" in data:
+            return "utf-16-be"
+    return None
+
+
+def _check_line_count(origin: str, text: str) -> None:
+    if text.count("\n") > TASKS_PER_JOB:
+        check_count(origin, sum(1 for _ in re.finditer(r"\S.*", text)))
+
+
+def _numbered_lines(origin: str, text: str) -> tuple[list[int], list[str]]:
+    """The lines that are not blank, and their numbers."""
+    text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    _check_line_count(origin, text)
+    lines = text.split("\n")
+    numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
+    return numbers, [lines[number - 1] for number in numbers]
+
+
+def _read_lines(origin: str, text: str) -> Source:
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InvalidRequest(f"{origin}, line {line}: it holds a NUL character\nIf NULs separate the items, add -0.")
+    numbers, items = _numbered_lines(origin, text)
+    notices = []
+    if len(items) > 1 and all("\t" in item for item in items):
+        notices.append(f"{origin}: each whole line is one item; if it is a table, add --each-format tsv")
+    return Source(origin, (), [items], numbers, notices=notices)
+
+
+def _read_json_lines(origin: str, text: str) -> Source:
+    """Objects give columns; any other values are bare items."""
+    lines: list[int] = []
+    records: list[Cell] = []
+    for line, record in _json_records(origin, text):
+        if records and isinstance(record, dict) != isinstance(records[0], dict):
+            raise InvalidRequest(
+                f"{origin}, line {line}: objects and other values are mixed\n"
+                'Make every line an object, such as {"seed": 1}.'
+            )
+        lines.append(line)
+        records.append(record)
+    if not records or not isinstance(records[0], dict):
+        return Source(origin, (), [records], lines, typed=True)
+    names = tuple(dict.fromkeys(name for record in records for name in record))
+    return Source(origin, names, [[record.get(name, ABSENT) for record in records] for name in names], lines, True)
+
+
+def _json_records(origin: str, text: str) -> Iterator[tuple[int, Cell]]:
+    """Each value with its first line. A value may span lines, and the file may be one array of objects."""
+    _check_line_count(origin, text)
+    decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+    if "\n" not in text:
+        text = text.replace("\r", "\n")
+    position, stop = 0, len(text)
+    between = re.compile(r"[ \t\r\n\ufeff]*")
+    if (opening := re.match(r"\s*\[(?=\s*\{)", text)) and _is_one_value(text):
+        position, stop, between = opening.end(), text.rindex("]"), re.compile(r"[\s,]*")
+    line, counted = 1, 0
+    while (gap := between.match(text, position)) and (start := gap.end()) < stop:
+        if position and stop == len(text) and "\n" not in gap[0]:
+            raise _not_json(origin, line, "more follows the value")
+        line += text.count("\n", counted, start)
+        counted = start
+        try:
+            record, position = decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise _not_json(origin, line, getattr(error, "msg", str(error))) from None
+        if is_oversized(text[start:position]):
+            for cell in record.values() if isinstance(record, dict) else [record]:
+                if is_oversized(cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)):
+                    raise oversized(f"{origin}, line {line}")
+        yield line, record
+
+
+def _is_one_value(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _without_repeats(pairs: list[tuple[str, Cell]]) -> dict[str, Cell]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} appears twice")
+    return record
+
+
+def _not_json(origin: str, line: int, cause: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{origin}, line {line}: not valid JSON: {cause[:1].lower()}{cause[1:]}\n"
+        'Write one value a line, such as {"seed": 1}.'
+    )

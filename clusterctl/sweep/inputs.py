@@ -1,0 +1,228 @@
+"""The rows of a job with many tasks: every `--each`, `--grid` and `:::`, multiplied together."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from clusterctl.errors import InvalidRequest
+from clusterctl.sweep.eachfiles import FORMATS, format_of, read_every_line, read_null_separated, read_source
+from clusterctl.sweep.reading import NUL_SEPARATED, read_path
+from clusterctl.sweep.sources import Cell, Source, check_count, excerpt, is_oversized, oversized
+
+_RANGE = re.compile(r"([-+]?[0-9]{1,18})\.\.([-+]?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
+_ALMOST_A_RANGE = re.compile(r"[-+]?[0-9][0-9.e+-]*\.\.[0-9.e+-]*")
+_GRID_PUNCTUATION = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},]')
+
+
+class Inputs:
+    """The product of some sources, the last varying fastest. It is never held in memory."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.sources = sources
+        self.notices = [notice for source in sources for notice in source.notices]
+        # For each column, its source and its index there.
+        self.homes = [(source, index) for source in sources for index in range(len(source.cells))]
+        self.bare = tuple(column for column, (source, _) in enumerate(self.homes) if not source.columns)
+        taken = _distinct_names(sources)
+        spare = (name for n in itertools.count(1) if (name := f"item{n}" if n > 1 else "item") not in taken)
+        self.columns = tuple(source.columns[index] if source.columns else next(spare) for source, index in self.homes)
+
+    def __len__(self) -> int:
+        return math.prod(source.size for source in self.sources if not source.linked)
+
+    def __iter__(self) -> Iterator[tuple[Cell, ...]]:
+        return self.multiply([source.cells[index] for source, index in self.homes])
+
+    def multiply(self, columns: Sequence[Sequence[Cell]]) -> Iterator[tuple[Cell, ...]]:
+        """The rows that there would be with these cells in place of each column's own."""
+        remaining = iter(columns)
+        widths: list[int] = []
+        for source in self.sources:
+            widths.append(len(source.cells) + (widths.pop() if source.linked else 0))
+        factors = [zip(*itertools.islice(remaining, width), strict=True) for width in widths]
+        if len(factors) == 1:
+            return factors[0]
+        return (sum(parts, ()) for parts in itertools.product(*factors))
+
+    def place(self, row: int, column: int) -> str:
+        """Where a cell of the product was written, for the start of a message."""
+        home, index = self.homes[column]
+        for source in reversed(self.sources):
+            if source is home:
+                break
+            row //= 1 if source.linked else source.size
+        return home.place(row % home.size, index)
+
+
+def read_inputs(
+    each: Sequence[str],
+    each_format: str | None,
+    null: bool,
+    grids: Sequence[str],
+    items: Sequence[Sequence[str]],
+    stdin: Callable[[], bytes],
+    marks: Sequence[str] = (),
+    has_header: bool = True,
+) -> Inputs | None:
+    """Read and check every source, and give None if there is none. `marks` has the word before each group of items."""
+    marks = marks or [":::"] * len(items)
+    _check_options(each, each_format, null and not any(map(names_a_file, marks)), has_header)
+    axes = [_parse_grid(grid) for grid in grids]
+    files = [_read_file(path, each_format, null, has_header, stdin) for path in each]
+    groups = []
+    for number, (mark, group) in enumerate(zip(marks, items, strict=True), start=1):
+        origin = f"the {mark} list" if len(items) == 1 else f"{mark} group {number}"
+        source = read_list(group[0], null) if group and names_a_file(mark) else Source(origin, (), [group])
+        groups.append(source._replace(linked=mark.endswith("+")))
+    for source in (*files, *groups):
+        _check_source(source)
+    sources: list[Source | _Axis] = [*files, *axes, *groups]
+    if not sources:
+        return None
+    factors = _without_linked(sources)
+    check_count(" x ".join(factor.origin for factor in factors), math.prod(factor.size for factor in factors))
+    return Inputs([*files, *(axis.source() for axis in axes), *groups])
+
+
+def names_a_file(mark: str) -> bool:
+    return mark.startswith("::::")
+
+
+def format_for(path: str, each_format: str | None, null: bool) -> str:
+    return NUL_SEPARATED if null else each_format or format_of(path)
+
+
+def read_list(path: str, null: bool) -> Source:
+    """Read a file after `::::`, which is an item a line whatever its extension."""
+    if format_of(path) == "xlsx":
+        raise InvalidRequest(f":::: {path}: the file is a workbook, not a list\nUse --each {path}.")
+    read = read_null_separated if null else read_every_line
+    return read("stdin" if path == "-" else path, read_path(path, format_for(path, "lines", null)))
+
+
+def _without_linked(sources: Sequence["Source | _Axis"]) -> list["Source | _Axis"]:
+    factors: list[Source | _Axis] = []
+    for source in sources:
+        if not (isinstance(source, Source) and source.linked):
+            factors.append(source)
+        elif not factors:
+            raise InvalidRequest(f"{source.origin}: there is no source before it to link it to\nLeave out the +.")
+        elif source.size != factors[-1].size:
+            raise InvalidRequest(
+                f"{source.origin}: it has {source.size:,} items, but it is linked to {factors[-1].origin}, "
+                f"which has {factors[-1].size:,}\nMake them the same length, so that no item is left out."
+            )
+    return factors
+
+
+def _check_options(each: Sequence[str], each_format: str | None, null: bool, has_header: bool) -> None:
+    if each_format is not None and each_format not in FORMATS:
+        raise InvalidRequest(f"--each-format: there is no format {each_format!r}\nUse one of {', '.join(FORMATS)}.")
+    if not each and (null or each_format or not has_header):
+        option = "-0" if null else "--each-format" if each_format else "--no-header"
+        raise InvalidRequest(f"{option}: there is no file for it to apply to\nAdd --each FILE, or --each - for stdin.")
+    if null and each_format not in (None, "lines"):
+        raise InvalidRequest(f"-0: it splits a list of items, not {each_format}\nLeave out -0 or --each-format.")
+    if not has_header and all(format_for(path, each_format, null) not in ("csv", "tsv", "xlsx") for path in each):
+        raise InvalidRequest("--no-header: no --each file is a table\nIf one is, add --each-format csv or tsv.")
+    if each.count("-") > 1:
+        raise InvalidRequest("--each -: stdin can be read only once\nPut the other list in a file.")
+
+
+def _read_file(path: str, each_format: str | None, null: bool, has_header: bool, stdin: Callable[[], bytes]) -> Source:
+    format = format_for(path, each_format, null)
+    origin, data = ("stdin", stdin()) if path == "-" else (path, read_path(path, format))
+    return read_null_separated(origin, data) if null else read_source(origin, data, format, has_header)
+
+
+def _check_source(source: Source) -> None:
+    if not source.size and source.columns:
+        raise InvalidRequest(
+            f"{source.origin}: it has a header but no rows, so there is nothing to run\n"
+            "If its one line is a row, add --no-header."
+        )
+    if not source.size:
+        raise InvalidRequest(f"{source.origin}: it has no rows, so there is nothing to run")
+    if source.typed:
+        return  # Its cells were measured while they were still text.
+    for column, cells in enumerate(source.cells):
+        for row in itertools.compress(itertools.count(), map(is_oversized, cells)):
+            raise oversized(source.place(row, column))
+
+
+def _distinct_names(sources: Sequence[Source]) -> set[str]:
+    homes: dict[str, Source] = {}
+    for source in sources:
+        for name in source.columns:
+            if name in homes:
+                where = "appears twice" if homes[name] is source else f"is also given by {homes[name].origin}"
+                raise InvalidRequest(f"{source.origin}: the column {name} {where}\nRename or remove one of them.")
+            homes[name] = source
+    return set(homes)
+
+
+class _Range(NamedTuple):
+    numbers: range
+    digits: int  # `01..10` keeps its zeros.
+
+
+class _Axis(NamedTuple):
+    """A `--grid`, with its ranges not yet spelled out."""
+
+    name: str
+    parts: list[str | _Range]
+
+    @property
+    def origin(self) -> str:
+        return f"--grid {self.name}"
+
+    @property
+    def size(self) -> int:
+        return sum(1 if isinstance(part, str) else len(part.numbers) for part in self.parts)
+
+    def source(self) -> Source:
+        cells: list[str] = []
+        for part in self.parts:
+            cells += [part] if isinstance(part, str) else [str(number).zfill(part.digits) for number in part.numbers]
+        return Source(self.origin, (self.name,), [cells])
+
+
+def _parse_grid(grid: str) -> _Axis:
+    name, _, values = grid.partition("=")
+    name = name.strip()
+    if not name or not values:
+        raise InvalidRequest(
+            f"--grid {excerpt(grid)}: it needs a name and values\nWrite it like --grid lr=0.1,0.01 or --grid seed=1..5."
+        )
+    return _Axis(name, [_parse_range(name, value.strip()) for value in _split_values(values)])
+
+
+def _split_values(values: str) -> Iterator[str]:
+    """Split at commas, except those inside a JSON list or object."""
+    depth = start = 0
+    for mark in _GRID_PUNCTUATION.finditer(values):
+        if mark[0] in ("[", "{"):
+            depth += 1
+        elif mark[0] in ("]", "}"):
+            depth = max(0, depth - 1)
+        elif mark[0] == "," and not depth:
+            yield values[start : mark.start()]
+            start = mark.end()
+    yield values[start:]
+
+
+def _parse_range(name: str, value: str) -> str | _Range:
+    found = _RANGE.fullmatch(value)
+    if found and (step := int(found[3] or 1)):
+        first, last = int(found[1]), int(found[2])
+        numbers = range(first, last + 1, step) if first <= last else range(first, last - 1, -step)
+        padded = [len(end) for end in (found[1], found[2]) if re.match(r"-?0[0-9]", end)]
+        return _Range(numbers, max(padded, default=0))
+    if _ALMOST_A_RANGE.fullmatch(value):
+        raise InvalidRequest(
+            f"--grid {name}: {excerpt(value)} is not a range of whole numbers\n"
+            "Write FIRST..LAST or FIRST..LAST..STEP, or list the values with commas."
+        )
+    return value

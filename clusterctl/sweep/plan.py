@@ -1,0 +1,142 @@
+"""A request with its inputs read and checked, and the tasks that it stands for."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.model import Invocation
+from clusterctl.sweep.arguments import Binding
+from clusterctl.sweep.inputs import Inputs, format_for, names_a_file, read_inputs, read_list
+from clusterctl.sweep.reading import read_path
+from clusterctl.sweep.request import Request, Sources, Stamp
+from clusterctl.sweep.sources import Cell
+from clusterctl.sweep.templates import Template
+
+_WHAT_COLUMNS = 200
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Planned(NamedTuple):
+    invocation: Invocation
+    cells: Sequence[Cell]
+
+    @property
+    def label(self) -> bytes:
+        return _to_json(self.cells).encode() if self.cells else b""
+
+
+class JobPlan:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.inputs = inputs = self._read_inputs()
+        command = () if request.target else request.words
+        self._template = Template(command, request.shell, request.outs, inputs, request.sources.batch)
+        self.uses_slots = self._template.uses_slots
+        if request.outs or request.is_command:
+            self._template.check()
+        self.request = self.request._replace(
+            many=bool(inputs or request.gang),
+            columns=inputs.columns if inputs else (),
+            bare=inputs.bare if inputs else (),
+            stamps=[Stamp.of(path) for path in _named_files(request)],
+        )
+        self.notices = [*(inputs.notices if inputs else ()), *self._template.notices]
+
+    @property
+    def what(self) -> str:
+        """For lists of jobs."""
+        request = self.request
+        text = request.words[0] if request.shell else shlex.join(filter(None, [request.target, *request.words]))
+        return text if len(text) <= _WHAT_COLUMNS else f"{text[: _WHAT_COLUMNS - 1]}…"
+
+    def tasks(self, binding: Binding | None, ranks: int = 0) -> Iterator[Planned]:
+        """A function's need its `binding`. A gang has the same one for each of its `ranks`."""
+        template, sends = self._template, _sender(self.request.folder, self.inputs)
+        if ranks > 1 and False in template.globs:
+            out = self.request.outs[template.globs.index(False)]
+            raise InvalidRequest(f"--out: all {ranks} ranks would write {out!r}\nUse a glob, and a name for each rank.")
+        calls = binding.rows() if binding else itertools.repeat(None)
+        for number, (cells, call) in enumerate(zip(template.tasks(), calls, strict=False), start=1):
+            argv, outs = template.expand(cells, number) if self.request.outs or not call else ((), ())
+            invocation = Invocation(
+                [os.fsencode(word) for word in argv],
+                _to_json(call[:2]) if call else "",
+                template.outputs(cells, outs),
+                sends([cell for column in cells for cell in column] if self.request.sources.batch else cells),
+            )
+            yield from itertools.repeat(Planned(invocation, call.cells if call else cells), ranks or 1)
+
+    def commands(self) -> Iterator[str]:
+        """Each as a line to paste in a shell."""
+        for number, cells in enumerate(self._template.tasks(), start=1):
+            yield self._template.shown(self._template.expand(cells, number))
+
+    def _read_inputs(self) -> Inputs | None:
+        # What comes through a pipe, as from `<(...)`, is kept with the job, since `retry` could not read it again.
+        sources = _with_piped_lists(self.request.sources)
+        pipes = [path for path in sources.each if _is_pipe(path)]
+        pipe = "-" if "-" in pipes or len(pipes) != 1 else pipes[0]
+        sources = sources._replace(each=["-" if path == pipe else path for path in sources.each])
+        self.request = self.request._replace(sources=sources)
+
+        def stdin() -> bytes:
+            if pipe == "-" and not sources.stdin and os.isatty(0):
+                print("Type an item a line, then Ctrl-D.", file=sys.stderr)
+            data = sources.stdin or read_path(pipe, format_for("-", sources.each_format, sources.null))
+            self.request = self.request._replace(sources=sources._replace(stdin=data))
+            return data
+
+        each, each_format, null, grids, items = sources[:5]
+        try:
+            return read_inputs(each, each_format, null, grids, items, stdin, sources.marks, not sources.no_header)
+        except MemoryError:
+            raise InvalidRequest("the inputs do not fit in memory\nSplit them into several jobs.") from None
+
+
+def _is_pipe(path: str) -> bool:
+    return path == "-" or path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))
+
+
+def _with_piped_lists(sources: Sources) -> Sources:
+    """Replace each pipe after `::::` by its items, as if they had been typed after `:::`."""
+    if sources.files.count("-") > 1:
+        raise InvalidRequest("-: stdin can be read only once\nPut the other list in a file.")
+    marks, items = list(sources.marks), list(sources.items)
+    for n, mark in enumerate(marks):
+        if names_a_file(mark) and items[n] and _is_pipe(items[n][0]):
+            marks[n], items[n] = mark[1:], read_list(items[n][0], sources.null).cells[0]
+    needs_null = sources.each or marks == list(sources.marks) or any(map(names_a_file, marks))
+    return sources._replace(marks=marks, items=items, null=bool(sources.null and needs_null))
+
+
+def _sender(folder: str, inputs: Inputs | None) -> Callable[[Sequence[Cell]], Sequence[str]]:
+    """Gives the files in the project's folder that a row's cells name."""
+    inside = os.path.join(folder, "")
+    tops = {"", "."}  # Looking here first saves a system call for each cell that is not a path.
+    with contextlib.suppress(OSError):
+        tops.update(os.listdir(folder) if inputs else ())
+
+    def sends(cells: Sequence[Cell]) -> Sequence[str]:
+        names = [cell for cell in cells if isinstance(cell, str) and cell.partition("/")[0] in tops]
+        if not names:
+            return ()
+        paths = (os.path.normpath(os.path.join(folder, name)) for name in names)
+        return [path for path in paths if path.startswith(inside) and os.path.isfile(path)]
+
+    return sends
+
+
+def _named_files(request: Request) -> list[str]:
+    """Those in a command, less what it plainly writes. Unlike a function's code, they are not frozen."""
+    words = request.words if request.is_command else ()
+    if request.shell:
+        words = [word for sign, word in re.findall(r"""(>\s*["']?)?([^\s;|&()<>"'=]+)""", words[0]) if not sign]
+    written = {*map(os.path.abspath, request.outs), *request.report[:2]}
+    return sorted({os.path.abspath(word) for word in words if os.path.isfile(word)} - written)

@@ -1,0 +1,92 @@
+"""What a command line asked for, as it is kept with its job for `wait`, `results` and `retry`.
+
+These are stored formats: add fields only at the end, with defaults.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clusterctl.protocol.model import NodeSpec, Options, Settings
+
+FORMAT = 1
+TABLE_FORMATS = ("csv", "tsv", "jsonl")
+ALL_WORKERS, ALL_NODES = "--all-workers", "--all-nodes"
+
+
+class Sources(NamedTuple):
+    each: Sequence[str] = ()
+    each_format: str | None = None
+    null: bool = False
+    grids: Sequence[str] = ()
+    items: Sequence[Sequence[str]] = ()
+    stdin: bytes = b""  # Unlike a file, it cannot be read again.
+    marks: Sequence[str] = ()  # The word before each group of items, unless they are all `:::`.
+    no_header: bool = False
+    batch: int = 0
+
+    @property
+    def files(self) -> list[str]:
+        """The files that are read, with `-` for stdin."""
+        listed = zip(self.marks, self.items, strict=False)
+        return [*self.each, *(path for mark, group in listed if mark.startswith("::::") for path in group)]
+
+
+class Report(NamedTuple):
+    """Where the results go. The paths are absolute."""
+
+    output: str = ""
+    junit: str = ""
+    tag: bool = False
+    verbatim: bool = False
+
+
+class Private(NamedTuple):
+    """The cluster that `run` started, which `retry` starts again."""
+
+    members: Sequence[NodeSpec]
+    settings: Settings
+    min_nodes: int | None
+
+
+class Stamp(NamedTuple):
+    """A file that a command names, as it was at submission."""
+
+    path: str
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, path: str) -> "Stamp":
+        try:
+            stat = os.stat(path)
+        except OSError:
+            return cls(path, -1, 0)
+        return cls(path, stat.st_size, stat.st_mtime_ns)
+
+
+class Request(NamedTuple):
+    format: int = FORMAT
+    folder: str = ""  # Empty for a job that did not come from `submit`, `run` or `retry`.
+    target: str = ""
+    words: Sequence[str] = ()  # The target's arguments, or with no target the command.
+    shell: bool = False
+    sources: Sources = Sources()
+    gang: str = ""
+    name: str = ""
+    variables: Sequence[str] = ()
+    outs: Sequence[str] = ()
+    sends: Sequence[str] = ()
+    options: Options = Options()
+    report: Report = Report()
+    private: Private | None = None
+    # The rest is found out while submitting.
+    many: bool = False
+    columns: Sequence[str] = ()  # Of the cells in each call's label.
+    bare: Sequence[int] = ()  # Those of the columns that are items.
+    stamps: Sequence[Stamp] = ()
+    stdin: str | None = None  # With --stdin: the manifest of the data, or nothing until that has been read.
+
+    @property
+    def is_command(self) -> bool:
+        return bool(self.words) and not self.target

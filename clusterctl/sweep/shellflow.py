@@ -1,0 +1,243 @@
+"""Following each value through a bash script, to find those that could reach a place where text is read as code.
+
+A value is known to stay text as an argument of another program or of the builtins listed here, as a file's name, in a
+comparison, and in a variable that goes only to such places. Every other builtin is taken to evaluate it.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from clusterctl.sweep.shellscan import ARGUMENTS, HOLE, ShellCommand, Source, Word, variable_source
+
+_BUILTINS = frozenset(
+    ". : [ alias bg bind break builtin caller cd command compgen complete compopt continue declare dirs disown echo "
+    "enable eval exec exit export false fc fg getopts hash help history jobs kill let local logout mapfile popd printf "
+    "pushd pwd read readarray readonly return set shift shopt source suspend test times trap true type typeset ulimit "
+    "umask unalias unset wait".split()
+)
+_TAKE_TEXT = frozenset(": cd echo exit false kill pushd pwd return set shift true type ulimit umask".split())
+_DECLARE = frozenset(("declare", "export", "local", "readonly", "typeset"))
+_KEYWORDS = frozenset("! { } coproc do elif else if then time until while".split())
+# These run the command that follows their own options.
+_WRAPPERS = frozenset(
+    "apptainer builtin chroot chrt command conda docker env exec find ionice kubectl micromamba mpirun nice nohup "
+    "numactl podman setsid singularity srun stdbuf sudo taskset time timeout unshare uv xargs".split()
+)
+_SHELLS = frozenset("ash bash csh dash fish ksh sh tcsh zsh".split())
+# These give a shell the word after -c or --wrap, and the next ones give it all their arguments.
+_SHELL_OPTION = frozenset("flock runuser sbatch script sg su".split())
+_SHELL_ARGUMENTS = frozenset("parallel rsh ssh tmux watch".split())
+# These print their arguments: always, or with some options. The digests print nothing of their input.
+_ECHOES = frozenset("basename dirname echo file find ls printf readlink realpath".split())
+_ECHOING_OPTIONS = {"grep": r"(^| )-\w*[lH]", "stat": r"%[nN]"}
+_DIGESTS = re.compile(r"wc|\w+sum")
+# Bash evaluates what these variables are set to.
+_ACTIVE_VARIABLES = "BASH_ENV ENV HISTCMD OPTIND PROMPT_COMMAND PS0 PS1 PS2 PS4 RANDOM SECONDS SRANDOM".split()
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[[^]]*\])?\+?=")
+_FUNCTION = re.compile(r"\bfunction\s+([\w:.-]+)|([\w:.-]+)\s*\(\s*\)")
+_NAME = re.compile(r"(?<![\w#])[A-Za-z_]\w*|(?<=\$)[0-9@*]|(?<=\$\{)[0-9@*]")
+_SUBSTITUTION = re.compile(r"\$\((?!\()[^()]*\)|`[^`]*`|\$\{#[^}]*\}")
+_OPERAND = r"[^\s&|]+"
+_COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
+# Bash evaluates the variables that are named in the group of any of these, whatever quotes are round them.
+_EVALUATING = [
+    r"\(\((.*?)\)\)",
+    r"\$\[(.*?)\]",
+    r"\blet\s([^;&|\n]*)",
+    r"\$\{!(\w+)\}",
+    r"\$\{(\w+)@P\}",
+    r"\$\{\w+(?:\[[^]]*\])?:(?![-=?+])([^}]*)\}",
+    r"\b(?:declare|local|typeset)\s+-\w*[in]\w*\s([^;&|\n]*)",
+    r">&\s*([^\s;&|]*)",
+]
+
+# What can be read from stdin is in INPUT. PIPED has the arguments of every other command in a pipe.
+CODE, INPUT, PIPED = "<code>", "<input>", "<piped>"
+
+
+def defines_functions(script: str) -> bool:
+    return bool(_FUNCTION.search(script))
+
+
+def read_as_code(script: str, commands: Sequence[ShellCommand]) -> set[int]:
+    """Give the positions of the holes whose values could be evaluated."""
+    if re.search(r"\b(?:declare|typeset)\s+-f\s", script):  # A function's text goes to a shell without our variables.
+        return {found.start() for found in re.finditer(HOLE, script)}
+    flow = _Flow(script)
+    for command in commands:
+        flow.add(command)
+    reaching, unvisited = set[Source](), [CODE]
+    while unvisited:
+        fresh = flow.into[unvisited.pop()] - reaching
+        reaching |= fresh
+        unvisited += (source for source in fresh if isinstance(source, str))
+    return {source for source in reaching if isinstance(source, int)}
+
+
+class _Flow:
+    """A graph of what flows into each variable, into the positional parameters, into stdin, and into code."""
+
+    def __init__(self, script: str) -> None:
+        self.into: defaultdict[str, set[Source]] = defaultdict(set)
+        self._functions = {first or second for first, second in _FUNCTION.findall(script)}
+        assigned = re.findall(r"""(\w+)=["']?([\w/]+)""", script)
+        self._shell_variables = {"SHELL", "BASH", *(name for name, to in assigned if os.path.basename(to) in _SHELLS)}
+        self._arrays = set(re.findall(r"(\w+)\+?=\(", script))
+        self.into[CODE].update(_ACTIVE_VARIABLES)
+        bare = _SUBSTITUTION.sub("", script)
+        evaluated = [text for pattern in _EVALUATING for text in re.findall(pattern, bare, re.DOTALL)]
+        if not re.search(r"\b(?:declare|local|typeset)\s+-\w*A", script):  # The key of such an array is text.
+            evaluated += re.findall(r"\$\{\w+\[([^]]*)\]", bare) + re.findall(r"\w\[([^]\n]*)\]\+?=", bare)
+        for test in re.findall(r"\[\[\s(.*?)\s\]\]", bare, re.DOTALL):
+            evaluated += re.findall(rf"{_OPERAND}\s+{_COMPARISON}\s+{_OPERAND}|-[vR]\s+\S*\$\S+", test)
+        self.into[CODE].update(map(variable_source, _NAME.findall(" ".join(evaluated))))
+
+    def add(self, command: ShellCommand) -> None:
+        words = _without_keywords(command.words)
+        self._send(command.inputs, INPUT)
+        while words and (assignment := _ASSIGNMENT.match(words[0].text)):
+            self._send(words[:1], assignment[1])
+            words = words[1:]
+        if not words:
+            return
+        if command.piped:
+            self._send(words[1:], INPUT if _echoes(words) else PIPED)
+        self._send(words[-1:], "_")
+        if words[0].text.startswith("$"):  # An unquoted variable is split into a command and its arguments.
+            self.into[CODE].update(source for source in words[0].sources if isinstance(source, str))
+        self._run(words)
+
+    def _run(self, words: Sequence[Word]) -> None:
+        name, arguments = _name(words[0]), words[1:]
+        if name in self._functions or name == "set":
+            self._pass(arguments, numbered=name != "set")
+            self._wrapped(name, arguments)  # It may run them, as a function that retries does.
+        elif words[0].text.lstrip('"').startswith("$"):
+            if self._shell_variables.intersection(words[0].sources):
+                self._shell(arguments)
+            else:
+                self._wrapped(name, arguments)
+        elif name in ("for", "select") and arguments:
+            self._send(arguments[1:], arguments[0].text)
+        elif name == "[[":
+            self._send(arguments, "BASH_REMATCH")
+        elif name in _SHELLS:
+            self._shell(arguments)
+        elif name in _SHELL_ARGUMENTS:
+            self._send(arguments, CODE)
+        elif name in _WRAPPERS or name in _SHELL_OPTION:
+            self._wrapped(name, arguments)
+        elif name in _BUILTINS:
+            self._builtin(name, arguments)
+
+    def _builtin(self, name: str, arguments: Sequence[Word]) -> None:
+        texts = [word.text for word in arguments]
+        if name in ("cd", "pushd"):
+            self._send(arguments, "PWD")
+        elif name in _DECLARE:
+            plain = all(re.fullmatch(r"-[xrg-]+", text) for text in texts if text.startswith("-"))
+            for word in arguments:
+                found = _ASSIGNMENT.match(word.text)
+                is_list = found and word.text[found.end() :].startswith("(")
+                # Text that is given to an array is read again as a list of words.
+                safe = found and (is_list or (plain and found[1] not in self._arrays))
+                self._send([word], found[1] if found and safe else CODE)
+        elif name in ("[", "test"):
+            for before, word in zip([None, *arguments], arguments, strict=False):
+                # Either operator takes the name of a variable, and a value could be the operator.
+                is_operand = word.text.strip("\"'") != "]" and before and before.text.strip("\"'") in ("-v", "-R", HOLE)
+                if is_operand or word.text.startswith("$"):
+                    self._send([word], CODE)
+        elif name == "printf":
+            if texts[:1] == ["-v"] and len(texts) > 1:
+                self._send(arguments[1:2], CODE)
+                self._send(arguments[2:], texts[1])
+            elif len(texts) > 1 and texts[0].lstrip("\"'").startswith(HOLE):  # That value could be -v.
+                self._send(arguments[:1], CODE)
+        elif name in ("read", "mapfile", "readarray"):
+            self._send(arguments, CODE)
+            for variable in [*texts, "REPLY", "MAPFILE"]:
+                self.into[variable].add(INPUT)
+        elif name in ("source", "."):
+            self._shell(arguments)
+        elif name not in _TAKE_TEXT:
+            self._send(arguments, CODE)
+
+    def _shell(self, arguments: Sequence[Word]) -> None:
+        """A second shell reads its script as code, and the words after that are text."""
+        texts = [word.text for word in arguments]
+        first = 0
+        while first < len(texts) and texts[first].startswith(("-", "+")):
+            first += 2 if re.fullmatch(r"[-+]\w*[oO]", texts[first]) else 1
+        options = "".join(text for text in texts[:first] if not text.startswith("--"))
+        script = arguments[first : first + 1]
+        if "c" in options or any(word.inner for word in script):
+            self._send(script, CODE)
+        elif not script or "s" in options or texts[first] == "/dev/stdin":
+            self.into[CODE].update((INPUT, PIPED))
+        self._pass(arguments[first + ("s" not in options) :], numbered=False)
+
+    def _pass(self, arguments: Sequence[Word], numbered: bool) -> None:
+        """Make them positional parameters. From the first that may be several words on, any could have any number."""
+        self._send(arguments, ARGUMENTS)
+        for position, word in enumerate(arguments, start=1):
+            numbered = numbered and not re.search(r"[@*?]|^\$", word.text)
+            for number in [position] if numbered else range(1, 10):
+                self._send([word], str(number))
+
+    def _wrapped(self, name: str, arguments: Sequence[Word]) -> None:
+        for n, word in enumerate(arguments):
+            if name in _SHELL_OPTION and re.match(r"(-\w*c|--command|--wrap)(=|$)", word.text):
+                self._send([word] if "=" in word.text else arguments[n + 1 : n + 2], CODE)
+                return
+            inner = _name(word)
+            runs_builtins = name in ("builtin", "command") and not inner.startswith("-")
+            if inner in _SHELLS and name in ("find", "xargs"):  # Either can write what it finds into the script.
+                script = " ".join(each.text for each in arguments[n + 2 : n + 3])
+                if (
+                    "{}" in script
+                    or not script
+                    or any(re.match(r"-[Ii]|--replace", each.text) for each in arguments[:n])
+                ):
+                    self.into[CODE].add(INPUT)
+                    self._send(arguments[:n], CODE)
+            if runs_builtins or inner == "eval" or inner in _SHELLS | _SHELL_ARGUMENTS | _SHELL_OPTION:
+                self._run(arguments[n:])
+                return
+
+    def _send(self, words: Sequence[Word], target: str) -> None:
+        for word in words:
+            self.into[target].update(_carried(word))
+
+
+def _carried(word: Word) -> Iterator[Source]:
+    """Give the holes and variables whose text the word can hold, also by way of a command that prints it."""
+    yield from word.sources
+    last = word.inner[-1].words if word.inner else []
+    if last and _DIGESTS.fullmatch(_name(last[0])):
+        yield from (source for part in last[1:] for source in _carried(part))  # It prints the names of its files.
+        return
+    for command in word.inner:
+        words = _without_keywords(command.words)
+        for part in [*command.inputs, *(words[1:] if words and _echoes(words) else ())]:
+            yield from _carried(part)
+
+
+def _echoes(words: Sequence[Word]) -> bool:
+    """Whether the command prints its arguments as they are."""
+    name, texts = _name(words[0]), " ".join(word.text for word in words[1:])
+    if name == "printf" and re.fullmatch(r"""["']?(%q ?)+["']? .*""", texts, re.DOTALL):
+        return False
+    return name in _ECHOES or (name in _ECHOING_OPTIONS and bool(re.search(_ECHOING_OPTIONS[name], texts)))
+
+
+def _without_keywords(words: Sequence[Word]) -> Sequence[Word]:
+    while words and (words[0].text in _KEYWORDS or words[0].text == "function"):
+        words = words[2 if words[0].text == "function" else 1 :]
+    return words
+
+
+def _name(word: Word) -> str:
+    return os.path.basename(re.sub(r"""["'\\]""", "", word.text))

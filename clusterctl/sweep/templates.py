@@ -1,0 +1,304 @@
+"""A job's command and outputs, filled in for each row of its inputs."""
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from clusterctl.base.files import NAME_MAX_BYTES, staging_path
+from clusterctl.base.limits import KIB
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.model import SLOT_MARK, Output
+from clusterctl.sweep.inputs import Inputs
+from clusterctl.sweep.placeholders import OUT, SLOT, Pattern, Placeholder, cell_text, numbered, parse, whole_row
+from clusterctl.sweep.scripts import ShellScript, Unsafe, quote
+from clusterctl.sweep.sources import Cell, excerpt
+
+# Linux starts no program with an argument this long, and a script is one argument.
+ARGUMENT_BYTES = 128 * KIB
+# Stands for the number of the attempt in `{out}`, until a runner knows it.
+ATTEMPT = "\0"
+
+_BASH = ("bash", "-o", "pipefail", "-c")
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
+# Surrogates, other than those that stand for the bytes of a file name, have no encoding.
+_UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+_UNSAFE = {
+    "integer": "%s an integer, and bash would evaluate it where %s stands\n"
+    "Only integers can go in arithmetic, in numeric tests, in subscripts and after >&.",
+    "word": "%s a plain word, and from where %s stands it could be read as code\n"
+    """Keep it out of eval, a trap's text, a second shell's script and names of variables. Write, for example,\n"""
+    """x={}; trap 'rm -f "$x"' EXIT   or   bash -c 'wc "$1"' _ {}""",
+}
+
+
+class Expanded(NamedTuple):
+    argv: list[str]
+    outs: list[str]
+
+
+class Template:
+    """`command` is argv, or one script if `shell`, or empty for a job that runs a function."""
+
+    def __init__(
+        self, command: Sequence[str], shell: bool, outs: Sequence[str], inputs: Inputs | None, batch: int = 0
+    ) -> None:
+        """With a `batch`, each task gets that many rows, and each of its cells is a list."""
+        if any(_UNUSABLE.search(text) for text in (*command, *outs)):
+            raise InvalidRequest("the command or an --out holds a NUL or another character that no program can take")
+        self._inputs = inputs
+        self._outs = [parse(out, inputs, has_out=False) for out in outs]
+        self.globs = tuple(bool(_WILDCARD.search("x".join(out.pieces))) for out in self._outs)
+        self._script: ShellScript | None = None
+        if shell:
+            self._script, pattern = _parse_script(" ".join(command), inputs, bool(outs))
+            self._words = [pattern]
+        else:
+            self._words = _parse_argv(command, inputs, bool(outs))
+        self._batch = batch
+        self._batched: dict[int, tuple[ShellScript | None, list[Pattern]]] = {}  # By the number of rows.
+        self.notices = [*self._header_notices(), *self._text_notices()] if command and inputs else []
+        self.uses_slots = any(SLOT in word.placeholders for word in self._words)
+        if any(SLOT in out.placeholders for out in self._outs):
+            raise InvalidRequest("--out: {%} is not known until the task starts\nUse {#}, the task's number.")
+        if batch:
+            self._check_batch()
+        self.staged = any(OUT in word.placeholders for word in self._words)
+        if self.staged and self.globs != (False,):
+            raise InvalidRequest(
+                "{out}: it needs exactly one --out, and one that is not a glob\n"
+                "Write the names of the outputs in the command instead."
+            )
+
+    def tasks(self) -> Iterator[tuple[Cell, ...]]:
+        """Give the cells of each task."""
+        rows = iter(self._inputs or [()])
+        if not self._batch:
+            return rows
+        batches = iter(lambda: list(itertools.islice(rows, self._batch)), [])
+        return (tuple(map(list, zip(*batch, strict=True))) for batch in batches)
+
+    def expand(self, cells: tuple[Cell, ...], number: int) -> Expanded:
+        """`number` is the task's, counted from 1."""
+        rows = list(zip(*cells, strict=True)) if self._batch else [cells]
+        outs = [
+            out.fill(row, number, escape=glob.escape if is_glob else str)
+            for out, is_glob in zip(self._outs, self.globs, strict=True)
+            for row in (rows if out.has_cells else rows[:1])
+        ]
+        staged = staging_path(outs[0], ATTEMPT) if self.staged else ""
+        script, words = self._for_rows(len(rows))
+        cells = tuple(itertools.chain.from_iterable(rows))
+        if script is None:
+            return Expanded([word.fill(cells, number, staged) for word in words], outs)
+        placeholders = words[0].placeholders
+        values = [placeholder.value(cells, number, staged) for placeholder in placeholders]
+        try:
+            return Expanded([*_BASH, script.fill(values)], outs)
+        except Unsafe as error:
+            index, wanted = error.args
+            problem = f"{self._place(placeholders[index], number)}: {excerpt(values[index])} is not"
+            raise InvalidRequest(_UNSAFE[wanted] % (problem, placeholders[index].text)) from None
+
+    def outputs(self, cells: tuple[Cell, ...], outs: Sequence[str]) -> list[Output]:
+        """Describe the outputs that `expand` gave for those cells."""
+        rows = len(cells[0]) if self._batch else 1
+        pairs = zip(self._outs, self.globs, strict=True)
+        globs = [is_glob for out, is_glob in pairs for _ in range(rows if out.has_cells else 1)]
+        return [Output(out, is_glob, self.staged) for out, is_glob in zip(outs, globs, strict=True)]
+
+    def _for_rows(self, count: int) -> tuple[ShellScript | None, list[Pattern]]:
+        """Give the command for that many rows, whose cells stand one after another."""
+        if count == 1:
+            return self._script, self._words
+        if count not in self._batched:
+            assert self._inputs is not None
+            joined = self._words if self._script else _joined(self._words)
+            words = [word.repeated(count, len(self._inputs.columns)) for word in joined]
+            if self._script:
+                self._batched[count] = ShellScript(words[0].pieces), words
+            else:
+                split = (map(_alone, word.placeholders) if word.has_cells else [word] for word in words)
+                self._batched[count] = None, list(itertools.chain.from_iterable(split))
+        return self._batched[count]
+
+    def _check_batch(self) -> None:
+        """Several values can stand only where each becomes an argument of its own."""
+        assert self._inputs is not None
+        for word in self._words:
+            for index, each in enumerate(word.placeholders):
+                if each.column is None:
+                    continue
+                before, after = word.pieces[index : index + 2]
+                if self._script:
+                    after += " " * (index + 1 == len(word.placeholders))
+                    apart = re.search(r"(?:[^<>\s]\s+|\()\Z|\A\s+\Z", before) and re.match(r"[\s;|&)]", after)
+                    alone = self._script.contexts[index] == "word" and bool(apart)
+                else:
+                    alone = word.pieces == ["", ""]
+                if len(self._inputs.columns) == 1 and each.text[1].isdigit():
+                    raise InvalidRequest(
+                        f"--batch: {each.text} is a column, not one item of a batch\nWrite {{}} for all."
+                    )
+                if not alone:
+                    raise InvalidRequest(
+                        f"--batch: {each.text} stands for several items, so it must be an argument by itself\n"
+                        'Write {} with nothing round it, or loop under --shell: for x in {}; do ... "$x"; done'
+                    )
+        if any(OUT in word.placeholders for word in self._words) and any(out.has_cells for out in self._outs):
+            raise InvalidRequest("--batch: {out} is one file, but this --out names one for each item\nUse {#} in it.")
+
+    def _header_notices(self) -> list[str]:
+        """A command that names none of a table's columns may not know that the table has lost a line to its header."""
+        inputs = self._inputs
+        assert inputs is not None
+        used = [each for word in (*self._words, *self._outs) for each in word.placeholders if each.column is not None]
+        named = [inputs.homes[each.column or 0][0] for each in used if each.by_name]
+        notices = [
+            f"{source.origin}: line {source.header_line} ({excerpt(', '.join(source.columns))}) is taken as the "
+            "header, and does not run\nIf it is a row like the others, add --no-header."
+            for source in inputs.sources
+            if source.header_line and not any(source is other for other in named)
+        ]
+        if inputs.bare and any(each.column not in inputs.bare and each.text[1].isdigit() for each in used):
+            order = ", ".join(f"{{{n}}} is {inputs.columns[column]}" for n, column in enumerate(numbered(inputs), 1))
+            notices.append(f"items are numbered before a table's columns: {order}")
+        return notices
+
+    def _text_notices(self) -> Iterator[str]:
+        """Point out the words that go to the command as they are, though they look as if they meant more."""
+        for piece in (piece for word in self._words for piece in word.pieces):
+            if found := re.search(r"(?<!\S)\{[1-9][0-9]?[/.]*\}(?!\S)", piece):
+                yield f"{found[0]} is not the number of a column, so it stays as text"
+            elif not self._script and piece in (">", ">>", "<", "|", "&&"):
+                yield f"{piece} is an argument, since a command after -- has no shell. For one, use --shell 'SCRIPT'."
+
+    def shown(self, expanded: Expanded) -> str:
+        """A line to paste in a shell. It writes straight to the real output."""
+        expanded = expanded._replace(argv=[word.replace(SLOT_MARK, "1") for word in expanded.argv])
+        real = expanded.outs[0] if self.staged else ""
+        staged = staging_path(real, ATTEMPT)
+        if self._script is None:
+            return " ".join(quote(word.replace(staged, real)) for word in expanded.argv)
+        script = expanded.argv[-1]
+        places = zip(self._script.quoters, self._words[0].placeholders, strict=True)
+        spellings = {quoter(staged): quoter(real) for quoter, placeholder in places if placeholder is OUT}
+        for spelling in sorted(spellings, key=len, reverse=True):  # A bare one is also part of a quoted one.
+            script = script.replace(spelling, spellings[spelling])
+        return script if script.isprintable() else " ".join(map(quote, [*_BASH, script]))
+
+    def check(self) -> None:
+        """Refuse, before anything runs, a row that could not run and outputs that collide."""
+        self._check_cells()
+        here, shared = os.getcwd(), False
+        writers: dict[str, int] = {}
+        for number, cells in enumerate(self.tasks(), start=1):
+            argv, outs = self.expand(cells, number)
+            if any(len(word) >= ARGUMENT_BYTES // 4 and len(os.fsencode(word)) >= ARGUMENT_BYTES for word in argv):
+                raise InvalidRequest(
+                    f"task {number}: an argument is longer than the {ARGUMENT_BYTES // KIB} KiB that a command can "
+                    "take\nPut the data in a file and pass its name."
+                )
+            for out, is_glob, _ in self.outputs(cells, outs):
+                if not is_glob:
+                    _check_name(out, number)
+                path = os.path.normpath(out if out.startswith("/") else f"{here}/{out}")
+                if path not in writers:
+                    writers[path] = number
+                elif not is_glob:
+                    raise _collision(out, writers[path], number)
+                elif writers[path] != number and not shared:  # They may well write different files that match.
+                    shared = True
+                    self.notices.append(
+                        f"--out: tasks {writers[path]} and {number} share {excerpt(out)}, so one that writes nothing "
+                        "can pass on the other's files\nA placeholder in it, such as {#}, tells them apart."
+                    )
+
+    def _check_cells(self) -> None:
+        if self._inputs is None:
+            return
+        used = {each.column for pattern in (*self._words, *self._outs) for each in pattern.placeholders}
+        for column, (source, index) in enumerate(self._inputs.homes):
+            if column not in used:
+                continue
+            for row, cell in enumerate(source.cells[index]):
+                if found := _UNUSABLE.search(text := cell_text(cell)):
+                    what = "a NUL character" if found[0] == "\0" else f"the broken character {found[0]!a}"
+                    raise InvalidRequest(f"{source.place(row, index)}: it holds {what}, which no command or path can")
+                try:
+                    os.fsencode(text)
+                except UnicodeEncodeError as error:
+                    problem = f"{source.place(row, index)}: this locale's encoding, {error.encoding}, cannot hold it"
+                    raise InvalidRequest(f"{problem}\nSet LC_ALL=C.UTF-8.") from None
+
+    def _place(self, placeholder: Placeholder, number: int) -> str:
+        if self._inputs is None or placeholder.column is None:
+            return f"task {number}"
+        row, column = divmod(placeholder.column, len(self._inputs.columns))
+        return self._inputs.place((number - 1) * (self._batch or 1) + row, column)
+
+
+def _parse_argv(command: Sequence[str], inputs: Inputs | None, has_out: bool) -> list[Pattern]:
+    words: list[Pattern] = []
+    for text in command:
+        pattern = parse(text, inputs, has_out)
+        if pattern.placeholders and pattern.placeholders[0].text == text:
+            words += map(_alone, pattern.placeholders)  # `{}` gives an argument for each group of items.
+        else:
+            words.append(pattern)
+    if words and inputs and not any(word.placeholders for word in words):
+        words += map(_alone, whole_row(inputs))
+    return words
+
+
+def _joined(words: Sequence[Pattern]) -> list[Pattern]:
+    """Make one pattern of each run of arguments that are cells, so that a batch gives them row by row."""
+    joined: list[Pattern] = []
+    for has_cells, run in itertools.groupby(words, lambda word: word.has_cells):
+        if has_cells:
+            placeholders = [word.placeholders[0] for word in run]
+            joined.append(Pattern(["", *[" "] * (len(placeholders) - 1), ""], placeholders))
+        else:
+            joined += run
+    return joined
+
+
+def _alone(placeholder: Placeholder) -> Pattern:
+    return Pattern(["", ""], [placeholder])
+
+
+def _parse_script(text: str, inputs: Inputs | None, has_out: bool) -> tuple[ShellScript, Pattern]:
+    if not text.strip():
+        raise InvalidRequest("--shell: the script is empty")
+    pattern = parse(text, inputs, has_out)
+    if pattern.placeholders or inputs is None:
+        return ShellScript(pattern.pieces), pattern
+
+    row, start = whole_row(inputs), pattern.pieces[0].rstrip()
+    pattern = Pattern([f"{start} ", *[" "] * (len(row) - 1), ""], row)
+    script = ShellScript(pattern.pieces)
+    if set(script.contexts) != {"word"} or re.search(r"(?<!\\)[;&|]\Z", start):
+        raise InvalidRequest(
+            "--shell: the script has no placeholder, and an item added at its end would not be an argument\n"
+            "Write {} where the item should go."
+        )
+    return script, pattern
+
+
+def _check_name(out: str, number: int) -> None:
+    name = out.rstrip("/").rpartition("/")[2]
+    if name in ("", ".", ".."):
+        raise InvalidRequest(f"--out: for task {number} it is {excerpt(out)}, which does not name a file")
+    if len(name) > NAME_MAX_BYTES // 4 and len(os.fsencode(name)) > NAME_MAX_BYTES:
+        raise InvalidRequest(f"--out: for task {number} the name {excerpt(name)} is over {NAME_MAX_BYTES} bytes long")
+
+
+def _collision(out: str, first: int, second: int) -> InvalidRequest:
+    if first == second:
+        return InvalidRequest(f"--out: task {first} names {excerpt(out)} twice\nLeave out one of them.")
+    return InvalidRequest(
+        f"--out: tasks {first} and {second} would both write {excerpt(out)}\n"
+        "Put a placeholder in it that differs for every task, such as {#}."
+    )

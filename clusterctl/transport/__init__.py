@@ -1,0 +1,1 @@
+"""These modules carry messages and blobs between processes. No other package imports ZeroMQ."""
