@@ -23,7 +23,8 @@ from clusterctl.protocol.node import Ack, BlobMissing, Chunk, Fetch, Free, Ping,
 from clusterctl.transport import sockets
 from clusterctl.transport.loop import EventLoop, Socket
 
-VERSION = 1
+VERSION = 1  # Nodes speak this version, so that a head can adopt those of an earlier release.
+CLIENT_VERSION = 2
 HEADER = struct.Struct("!BBQQ")  # Version, kind, this frame's number, and frames received and made durable.
 WHOLE, PART, PING, RESET, POST = range(5)
 # A cut cable never shows, and TCP's back-off is slow to recover from one.
@@ -48,23 +49,33 @@ class WrongVersion(Malformed):
 class FrameSequence:
     """One end of one connection."""
 
-    def __init__(self) -> None:
+    def __init__(self, version: int = VERSION) -> None:
+        self.version = version
         self.sent = 0
         self.received = 0
         self.confirmed = 0  # How many of the received frames we tell the other end to forget.
         self._parts: list[bytes] = []
 
+    @classmethod
+    def answering(cls, frame: bytes) -> "FrameSequence":
+        """Make the head's end of a connection, in the version of the peer's first frame if the head speaks it."""
+        return cls(CLIENT_VERSION if frame and frame[0] == CLIENT_VERSION else VERSION)
+
+    def reset_frame(self) -> bytes:
+        """Make the frame that tells the other end to start a new connection."""
+        return HEADER.pack(self.version, RESET, 0, 0)
+
     def frames(self, body: bytes, kind: int = WHOLE) -> Iterator[bytes]:
         for start in range(0, len(body) or 1, CHUNK_BYTES):
             self.sent += 1
             last = start + CHUNK_BYTES >= len(body)
-            header = HEADER.pack(VERSION, kind if last else PART, self.sent, self.confirmed)
+            header = HEADER.pack(self.version, kind if last else PART, self.sent, self.confirmed)
             yield header + body[start : start + CHUNK_BYTES]
 
     def accept(self, frame: bytes) -> tuple[int, int, bytes]:
         """The frame's kind, what it confirms, and the body that it completes, if any."""
-        if frame and frame[0] != VERSION:
-            raise WrongVersion(f"it speaks protocol {frame[0]}, and this release speaks {VERSION}")
+        if frame and frame[0] != self.version:
+            raise WrongVersion(f"it speaks protocol {frame[0]}, and this release speaks {self.version}")
         if len(frame) < HEADER.size:
             raise Malformed("a frame without a header")
         _, kind, number, confirmed = HEADER.unpack_from(frame)
@@ -91,7 +102,11 @@ class Uplink:
         dial: Callable[[bytes], Socket],
         greet: Callable[[], Message],
         ping_seconds: float,
+        answers: Vocabulary = _ANSWERS,
+        version: int = VERSION,
     ) -> None:
+        self._answers = answers
+        self._version = version
         self._reactor = reactor
         self._dial = dial
         self._greet = greet
@@ -99,7 +114,7 @@ class Uplink:
         self._vocabulary = Vocabulary(Answer)
         self._ping_seconds = ping_seconds
         self._socket: Socket | None = None
-        self._stream = FrameSequence()
+        self._stream = FrameSequence(self._version)
         self._outbox: list[Message] = []
         self._kept: list[Message] = []  # Those of the outbox that must outlast this connection.
         self._unconfirmed: deque[tuple[int, int, list[Message]]] = deque()  # Last frame, bytes, messages.
@@ -140,7 +155,7 @@ class Uplink:
             self._socket.close()
         self._socket = self._dial(os.urandom(8).hex().encode())
         self._reactor.watch(self._socket, self._receive)
-        self._stream = FrameSequence()
+        self._stream = FrameSequence(self._version)
         self.connected = False
         self._dialled = self._now
         self._kept = self.kept()
@@ -195,7 +210,7 @@ class Uplink:
 
     def _on_answer(self, message: Answer) -> None:
         if asked := self._questions.pop(message.id, None):
-            asked[1](_ANSWERS.decode(message.answer)[0])
+            asked[1](self._answers.decode(message.answer)[0])
 
 
 PREFIX = bytes([VERSION, POST])
