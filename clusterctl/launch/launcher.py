@@ -14,12 +14,24 @@ class LaunchError(ClusterUnavailable):
         super().__init__(f"{stage}: {words}")
 
 
+class Stage(str):
+    """A launcher reports this as it begins each stage of starting a node."""
+
+    text: str  # This is for people to read.
+    pending: bool  # The node waits in Slurm's queue, so its silence is no sign of trouble.
+
+    def __new__(cls, text: str, pending: bool = False) -> "Stage":
+        stage = super().__new__(cls, text)
+        stage.text, stage.pending = text, pending
+        return stage
+
+
 class Attachment(NamedTuple):
     """What a launcher needs from the head."""
 
     config: NodeConfig  # The launcher fills in the fields that depend on the host.
     listen: Callable[[bool], int]  # Gives the head's TCP port: on loopback, or with True on every interface.
-    progress: Callable[[str], None]  # Reports the stage just begun, or the reason for waiting.
+    progress: Callable[[Stage], None]  # Reports the stage just begun, or the reason for waiting.
     replace: bool  # A node that is already running is hung: end it and start another.
 
 

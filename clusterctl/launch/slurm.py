@@ -146,7 +146,7 @@ class SlurmLauncher:
                 job = next((job for job in jobs if job.id == self._job), None)
                 if not job or job.state in _OVER or job.state == "COMPLETING":
                     return Ended(self._obituary(job), exited=True)
-                self._errand.begin(_stage(job))
+                self._errand.begin(_stage(job), pending=job.state == "PENDING")
             self._interrupted.wait(GLANCE_SECONDS)
         return Ended("interrupted", exited=False)
 

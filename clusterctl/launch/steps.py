@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from clusterctl.launch.launcher import LaunchError
+from clusterctl.launch.launcher import LaunchError, Stage
 
 POLL_SECONDS = 0.05
 
@@ -16,14 +16,14 @@ POLL_SECONDS = 0.05
 class LaunchStep:
     """One attach, stop or examination: the stage that it has reached, and whether to go on."""
 
-    def __init__(self, progress: Callable[[str], None] | None = None, interrupted: threading.Event | None = None):
+    def __init__(self, progress: Callable[[Stage], None] | None = None, interrupted: threading.Event | None = None):
         self.stage = "starting"
         self.progress = progress
         self.interrupted = interrupted or threading.Event()
 
-    def begin(self, stage: str) -> None:
+    def begin(self, stage: str, pending: bool = False) -> None:
         if stage != self.stage and self.progress:
-            self.progress(stage)
+            self.progress(Stage(stage, pending))
         self.stage = stage
 
     def failure(self, words: str) -> LaunchError:

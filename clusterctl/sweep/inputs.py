@@ -8,8 +8,16 @@ from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.eachfiles import FORMATS, format_of, read_every_line, read_null_separated, read_source
-from clusterctl.sweep.reading import NUL_SEPARATED, read_path
-from clusterctl.sweep.sources import Cell, Source, check_count, excerpt, is_oversized, oversized
+from clusterctl.sweep.sources import (
+    NUL_SEPARATED,
+    Cell,
+    Source,
+    check_count,
+    excerpt,
+    is_oversized,
+    oversized,
+    read_path,
+)
 
 _RANGE = re.compile(r"([-+]?[0-9]{1,18})\.\.([-+]?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
 _ALMOST_A_RANGE = re.compile(r"[-+]?[0-9][0-9.e+-]*\.\.[0-9.e+-]*")

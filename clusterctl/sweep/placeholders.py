@@ -1,6 +1,5 @@
 """Splitting the text of a command or an `--out` into literal pieces and the placeholders between them."""
 
-import json
 import os
 import re
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from clusterctl.protocol.model import SLOT_MARK
 from clusterctl.sweep.inputs import Inputs
 from clusterctl.sweep.names import match, near_miss
 from clusterctl.sweep.sources import Cell
+from clusterctl.sweep.sources import cell_text as cell_text
 
 _BRACES = re.compile(r"(?<!\$)\{\{([^{}]*)\}\}|(?<!\$)\{([^{}]*)\}")
 _MODIFIED = re.compile(r"(.*?)(/\.|//|/|\.|)", re.DOTALL)
@@ -36,13 +36,6 @@ _MODIFIERS: dict[str, Callable[[str], str]] = {
     "//": lambda path: os.path.dirname(path.rstrip("/") or path) or ".",
     "/.": lambda path: os.path.splitext(_base(path))[0],
 }
-
-
-def cell_text(cell: Cell) -> str:
-    """A cell as a command gets it. JSON's null is empty, and its other values are spelled as JSON."""
-    if isinstance(cell, str):
-        return cell
-    return "" if cell is None else json.dumps(cell, ensure_ascii=False)
 
 
 class Placeholder(NamedTuple):
