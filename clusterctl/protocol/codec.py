@@ -1,4 +1,4 @@
-"""Named tuples to msgpack and back. What is read is checked against the annotations, once, here.
+"""The codec turns named tuples into msgpack and back. What it reads is checked against their annotations, once.
 
 A record is an array of its fields in order. The journal stores records the same way, so a field is only ever
 added at the end and with a default.
@@ -30,11 +30,11 @@ _TAGS = {
 
 
 class Malformed(ValueError):
-    """Bytes that are not what the other side is allowed to send."""
+    """These bytes are not what the other side is allowed to send."""
 
 
 def packer() -> Callable[[object], bytes]:
-    """A quicker `pack`, for use by one thread."""
+    """Return a quicker `pack`, for use by one thread."""
     return msgpack.Packer(unicode_errors="surrogatepass").pack  # type: ignore[no-any-return]
 
 
@@ -48,11 +48,12 @@ def unpack(data: bytes, kind: type[T]) -> T:
 
 
 def encode(messages: Iterable[Message], pack: Callable[[object], bytes] = pack) -> bytes:
+    """Pack a list of messages, each with the tag by which a `Vocabulary` knows it."""
     return pack([(_tag(type(message)), message) for message in messages])
 
 
 class Vocabulary:
-    """The messages that one kind of peer may send."""
+    """A vocabulary decodes the messages that one kind of peer may send, and refuses all others."""
 
     def __init__(self, *kinds: type) -> None:
         self.kinds = {_tag(kind): kind for kind in kinds}
@@ -81,7 +82,7 @@ def _parse(data: bytes) -> Any:
 
 
 def _wire_form(annotation: Any) -> tuple[set[type], _Reader | None]:
-    """The types that msgpack gives for an annotation, and how to read it if that type is a tuple."""
+    """Return the types that msgpack gives for an annotation, and the reader to use if it gives a tuple."""
     if get_origin(annotation) in (Union, UnionType):
         forms = [_wire_form(member) for member in get_args(annotation)]
         return set().union(*(types for types, _ in forms)), next((reader for _, reader in forms if reader), None)

@@ -1,6 +1,7 @@
-"""Ids of tasks, handles and specs, packed into one integer as job | number | output.
+"""These functions make and read the ids of tasks, handles and specs, and the keys of values.
 
-A task's id is the id of its first handle, so `task + n` is its n-th output.
+An id is one integer, packed as job | number | output. A task's id is the id of its first handle, so `task + n` is its
+n-th output. A key is text, and its prefix says what kind of thing it names.
 """
 
 import re
@@ -9,8 +10,9 @@ from typing import NamedTuple
 from clusterctl.base.limits import OUTPUTS_PER_TASK
 from clusterctl.errors import InvalidRequest
 
-STEP = OUTPUTS_PER_TASK  # From one task's id to the next.
-VALUE, PARCEL = "v-", "g-"  # How the keys of those begin.
+STEP = OUTPUTS_PER_TASK  # This is the distance from one task's id to the next.
+_VALUE, _PER_WORKER, _COLLECTIVE, _OUTPUT = "v-", "each-", "g-", "o-"
+VALUE, PARCEL = _VALUE, _COLLECTIVE
 _JOB_SHIFT = 41
 _JOBS = 1 << 22
 _NUMBERS = (1 << _JOB_SHIFT) // STEP
@@ -41,17 +43,54 @@ def handle_text(handle: int) -> str:
 
 
 def value_key(run: int, output: int) -> str:
-    """The name of a large or resident value."""
-    return f"{VALUE}{run}-{output}"
+    """Return the key of a large or resident value that an attempt has made."""
+    return f"{_VALUE}{run}-{output}"
 
 
-def parcel_prefix(spec: int) -> str:
-    """Of the keys of all that a gang's ranks pass to each other."""
-    return f"{PARCEL}{spec}-"
+def is_value_key(key: str) -> bool:
+    return key.startswith(_VALUE)
+
+
+def per_worker_key(task: int) -> str:
+    """Return the key under which each runner holds its own part of a per-worker value."""
+    return f"{_PER_WORKER}{task}"
+
+
+def per_worker_task(key: str) -> int | None:
+    """Return the task of the per-worker value with this key, or None if the key is of another kind."""
+    digits = key.removeprefix(_PER_WORKER)
+    return int(digits) if digits != key and digits.isdigit() else None
+
+
+def output_key(run: int, index: int) -> str:
+    """Return the key under which the head fetches one of an attempt's output files."""
+    return f"{_OUTPUT}{run}-{index}"
+
+
+def collective_prefix(spec: int) -> str:
+    """Return how the keys of all the messages between the ranks of a gang begin."""
+    return f"{_COLLECTIVE}{spec}-"
+
+
+parcel_prefix = collective_prefix
+
+
+def collective_key(spec: int, gang: int, rank: int, number: int) -> str:
+    """Return the key of a rank's n-th message to the next rank, in one attempt at a gang."""
+    return f"{collective_prefix(spec)}{gang}-{rank}-{number}"
+
+
+def is_collective_key(key: str) -> bool:
+    return key.startswith(_COLLECTIVE)
+
+
+def is_key_prefix(key: str) -> bool:
+    """Return whether this entry of a `Free` stands for all the keys that begin with it."""
+    return key.endswith("-")
 
 
 class ParsedId(NamedTuple):
-    """An id as a user typed it: `7`, `last.3` or `nightly.3:0`."""
+    """This is an id as a user typed it: `7`, `last.3` or `nightly.3:0`."""
 
     job: str
     number: int | None
@@ -62,11 +101,12 @@ class ParsedId(NamedTuple):
         match = re.fullmatch(r"(.*?)(?:\.([0-9]{1,18})(?::([0-9]{1,18}))?)?", text, re.DOTALL)
         assert match is not None
         job, number, output = match.groups()
-        typed = cls(job, None if number is None else int(number), None if output is None else int(output))
-        if (typed.number or 0) >= _NUMBERS or (typed.output or 0) >= STEP or (typed.job_number or 0) >= _JOBS:
+        parsed = cls(job, None if number is None else int(number), None if output is None else int(output))
+        if (parsed.number or 0) >= _NUMBERS or (parsed.output or 0) >= STEP or (parsed.job_number or 0) >= _JOBS:
             raise InvalidRequest(f"{text} never existed in this cluster")
-        return typed
+        return parsed
 
     @property
     def job_number(self) -> int | None:
+        """Return the job's number, or None if the job was given by name."""
         return int(self.job[:20]) if self.job.isascii() and self.job.isdigit() else None

@@ -1,41 +1,51 @@
-"""What the head, nodes and runners tell each other. What clients ask is in `questions`."""
+"""The head, nodes and runners tell each other these messages.
+
+A field named `run` holds the id of an attempt. A worker is a slot of a node, known by its index in the cluster.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from clusterctl.protocol.model import Environment, Error, File, Value
 
+NO_WORKER = -1  # An attempt that is assigned to this worker belongs to no job, and runs at once.
+
 
 class Peer(NamedTuple):
+    """A peer is a member of the cluster, as other members reach it."""
+
     name: str
-    address: str = ""  # Empty: reach it through the head.
+    address: str = ""  # If this is empty, the member is reached through the head.
 
 
-# From a client to the head, and back.
-
-
-# From the head to a node, and on to a runner. `Spec` and `Forget` also come from clients.
+# The head sends these to a node, which passes some on to a runner. `Spec` and `Forget` also come from clients.
 
 
 class Welcome(NamedTuple):
+    """This message answers `Hello`, and gives each of the node's slots its index in the cluster."""
+
     indexes: Sequence[int]
     orphan_timeout: float
 
 
 class Forget(NamedTuple):
+    """This message says that no more tasks will use a spec."""
+
     spec: int
 
 
 class Input(NamedTuple):
+    """An input is a value that an attempt takes, with the members that it can be pulled from."""
+
     handle: int
     value: Value
     holders: Sequence[Peer] = ()
-    path: str = ""  # Filled in by the node.
-    after: int = 0  # For a run's first input: the value is that of this run, which is just ahead in the same runner.
+    path: str = ""  # The node fills this in.
+    after: int = 0  # A first input may be the value of the attempt with this id, just ahead in the same runner.
 
 
 class Attempt(NamedTuple):
-    """One attempt at a task. Its id is never used again, also by a later head."""
+    """This is one attempt at a task. Its id is never used again, even by a later head."""
 
     id: int
     task: int
@@ -49,65 +59,82 @@ class Attempt(NamedTuple):
 
 
 class RankAssignment(NamedTuple):
-    """A rank's place in one attempt at a gang."""
+    """This is a rank's place in one attempt at a gang."""
 
-    gang: int
+    id: int  # All the ranks of this attempt at the gang share it.
     rank: int
-    nodes: Sequence[str]  # By rank.
+    nodes: Sequence[str]  # These are in the order of the ranks.
     previous: Peer
+
+    @property
+    def gang(self) -> int:
+        return self.id
 
 
 class Assign(NamedTuple):
-    worker: int  # ERRAND: on no worker, at once.
+    """This message queues attempts that share a spec on one worker."""
+
+    worker: int
     spec: int
     runs: Sequence[Attempt]
     num_workers: int = 0
     gpus: Sequence[str] = ()
-    seat: RankAssignment | None = None
+    gang: RankAssignment | None = None
 
-
-NO_WORKER = -1
+    @property
+    def seat(self) -> RankAssignment | None:
+        return self.gang
 
 
 class Abort(NamedTuple):
+    """This message stops an attempt, or takes it back if it has not started."""
+
     run: int
     error: Error
-    grace: float = 0.0  # Seconds in which the task may end by itself. A collective raises the error at once.
+    grace: float = 0.0  # The task has this many seconds to end by itself. A collective raises the error at once.
 
 
 class Free(NamedTuple):
-    keys: Sequence[str]  # One that ends in "-" stands for all that start with it.
+    """This message has values removed from a node's store and runners."""
+
+    keys: Sequence[str]  # A prefix among these stands for all the keys that start with it.
 
 
 class EndJob(NamedTuple):
-    """Says that a job has no more tasks, so that its runners can finish what it left for their exit."""
+    """This message says that a job has no more tasks, so that its runners can finish what it left for their exit."""
 
     job: int
 
 
 class ProbePath(NamedTuple):
-    """Does this file, just made on the head's machine, exist there too?"""
+    """This message asks whether a file, just made on the head's machine, exists on the node too."""
 
     path: str
 
 
 class ShowStack(NamedTuple):
+    """This message asks where a running attempt is in its code."""
+
     run: int
 
 
-# From a node to the head. `Done` starts at a runner.
+# A node sends these to the head. `Done` and `Returned` may start at a runner.
 
 
 class HeldAttempt(NamedTuple):
+    """This is an attempt that a node still holds, or whose outcome the head has not confirmed."""
+
     run: int
     task: int
     attempt: int
     worker: int
     gpus: Sequence[str] = ()
-    after: int = 0  # As in its first `Input`.
+    after: int = 0  # This is as in its first `Input`.
 
 
 class Machine(NamedTuple):
+    """This describes a node's process and what it has to offer."""
+
     pid: int
     python: str
     workers: int
@@ -117,11 +144,11 @@ class Machine(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """Begins each of a node's connections, and states all that it has."""
+    """This message begins each of a node's connections, and states all that the node has."""
 
     name: str
     incarnation: int
-    connection: int  # Counts up, so that a greeting that was delayed cannot undo a later one.
+    connection: int  # This counts up, so that a greeting that was delayed cannot undo a later one.
     machine: Machine
     runs: Sequence[HeldAttempt]
     keys: Sequence[str]
@@ -129,22 +156,26 @@ class Hello(NamedTuple):
 
 
 class Done(NamedTuple):
+    """This message gives the outcome of an attempt."""
+
     run: int
     task: int
     seconds: float
     values: Sequence[Value] = ()
     error: Error | None = None
-    staged: Sequence[str] = ()  # Outputs that await the rename to these paths.
+    staged: Sequence[str] = ()  # Its outputs wait to be renamed to these paths.
 
 
 class Returned(NamedTuple):
-    """A run that never started and never will."""
+    """This message gives back an attempt that never started and never will."""
 
     run: int
     task: int
 
 
 class Printed(NamedTuple):
+    """This message carries a numbered part of an attempt's output."""
+
     task: int
     run: int
     part: int
@@ -153,87 +184,113 @@ class Printed(NamedTuple):
 
 
 class Stored(NamedTuple):
+    """This message says that the node has pulled a copy of a value."""
+
     key: str
 
 
 class Dropped(NamedTuple):
+    """This message says that a member, which may be the sender, no longer has these values."""
+
     keys: Sequence[str]
     place: str
     why: str
 
 
 class SlotReport(NamedTuple):
+    """This message gives the process id of each slot's runner, and the GPUs that cannot be used."""
+
     pids: Sequence[int | None]
-    filled_gpus: Sequence[str]  # By someone else.
+    filled_gpus: Sequence[str]  # Other programs have filled these.
 
 
 class Retiring(NamedTuple):
+    """This message says that the node is about to end, and should get no new work."""
+
     reason: str
 
 
 class Logged(NamedTuple):
+    """This message carries a line of the node's log."""
+
     text: str
 
 
 class JobEnded(NamedTuple):
-    """Answers `EndJob`."""
+    """This message answers `EndJob`."""
 
     job: int
     killed: int  # This many runners did not exit in time.
 
 
 class ProbeResult(NamedTuple):
+    """This message answers `ProbePath`."""
+
     path: str
     exists: bool
 
 
 class Stack(NamedTuple):
+    """This message answers `ShowStack`."""
+
     run: int
     text: str
 
 
-# The ring.
+# These make up the heartbeat, which goes round a ring of all the members.
 
 
 class Health(NamedTuple):
+    """This is one member's row in the token."""
+
     name: str
     incarnation: int = 0
-    cpu: float = 0.0  # Like `memory` and each of `gpus`, a share of the whole.
+    cpu: float = 0.0  # Like `memory` and each of `gpus`, this is a share of the whole.
     memory: float = 0.0
     gpus: Sequence[float] = ()
     busy: int = 0
     stored: int = 0
-    hop_ms: float = 0.0  # To its successor and back.
+    hop_ms: float = 0.0  # This is the time to its successor and back.
 
 
 class Successor(NamedTuple):
+    """This message tells a node to whom it passes the token."""
+
     peer: Peer
 
 
 class Token(NamedTuple):
+    """The token goes round the ring, and gathers a row from each member."""
+
     view: int
     round: int
     size: int  # With this many rows it goes back to the head, so it cannot circle while a view changes.
-    rows: Sequence[bytes]  # Each a packed `Health`, which only the head reads.
+    rows: Sequence[bytes]  # Each is a packed `Health`, which only the head reads.
 
 
 class Ack(NamedTuple):
-    round: int  # 0 answers a `Ping`.
+    """This message acknowledges a token or a ping."""
+
+    round: int  # Round 0 answers a `Ping`.
 
 
 class Ping(NamedTuple):
-    pass
+    """This message tests a link."""
 
 
 class Stuck(NamedTuple):
+    """This message returns a token that the node's successor did not acknowledge."""
+
     token: Token
     successor: str
 
 
-# Bulk transfers between stores.
+# These carry blobs between stores.
 
 
 class Fetch(NamedTuple):
+    """This message asks for a chunk of a blob."""
+
     key: str
     offset: int
     length: int
@@ -241,7 +298,7 @@ class Fetch(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Its bytes follow in a frame of their own."""
+    """This message answers `Fetch`. The chunk's bytes follow in a frame of their own."""
 
     key: str
     offset: int
@@ -249,27 +306,34 @@ class Chunk(NamedTuple):
 
 
 class BlobMissing(NamedTuple):
+    """This message answers `Fetch` if the store lacks the blob."""
+
     key: str
 
 
+# A node asks the head these questions.
+
+
 class FindProject(NamedTuple):
-    """Answered by `Ok` with the manifest to copy, or with nothing if the node sees the real folder."""
+    """The answer is `Ok` with the manifest to copy, or with nothing if the node sees the real folder."""
 
     environment: Environment
 
 
 class FindFiles(NamedTuple):
-    """Answered by `FoundFiles`, once those that exist are on the head's shelf."""
+    """The answer is `FoundFiles`, once those of the files that exist are in the head's store."""
 
     paths: Sequence[str]
 
 
 class FoundFiles(NamedTuple):
+    """This message answers `FindFiles`."""
+
     files: Sequence[File]
 
 
 class Deliver(NamedTuple):
-    """Fetch a run's output files, and stage them beside where they belong."""
+    """This question has the head fetch an attempt's output files, and stage them beside where they belong."""
 
     run: int
     task: int

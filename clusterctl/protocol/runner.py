@@ -1,7 +1,7 @@
-"""What only a node and its own runners tell each other, and how that is framed.
+"""These messages pass only between a node and its own runners.
 
-A runner has a socket for orders, a pipe for reports, and a pipe of tickets. It starts a run only after reading that
-run's ticket, so the node can take back whatever has not started, without the runner's help, by reading them itself.
+A runner has a socket for orders, a pipe for reports, and a pipe of tickets. It starts an attempt only after reading
+its ticket, so the node can take back whatever has not started, without the runner's help, by reading them itself.
 """
 
 import signal
@@ -13,9 +13,9 @@ from clusterctl.protocol.codec import Message, Vocabulary, encode, packer
 from clusterctl.protocol.model import Environment, Error
 from clusterctl.protocol.node import Peer
 
-# A runner's descriptors. It has the reading ends of its own stdout and stderr only to see whether they are empty.
+# These are a runner's descriptors. It has the reading ends of its stdout and stderr only to see if they are empty.
 ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR = range(3, 9)
-STACK_SIGNAL = signal.SIGURG  # Ignored by default, so it is harmless to a runner that has only just started.
+STACK_SIGNAL = signal.SIGURG  # It is ignored by default, so it cannot harm a runner that has only just started.
 INTERRUPT_SIGNAL = signal.SIGUSR2
 TICKET = struct.Struct("=q")
 _LENGTH = struct.Struct("=I")
@@ -23,100 +23,110 @@ _pack = packer()
 
 
 class Configure(NamedTuple):
-    """A runner starts blank, and takes on one environment for life."""
+    """This order gives a blank runner the one environment that it has for life."""
 
     environment: Environment
     node: str
-    host: str  # This node's address, as other hosts know it. Empty on the head's own machine.
-    root: str  # Goes before the project's paths. Empty where the node sees the real folder.
-    files: str  # The folder of project files by content.
+    host: str  # Other hosts know the node by this address. It is empty on the head's own machine.
+    root: str  # This goes before the project's paths. It is empty where the node sees the real folder.
+    files: str  # This folder holds project files by content.
     variables: Sequence[str]
-    scratch: str = ""  # A folder that lasts as long as the node.
+    scratch: str = ""  # This folder lasts as long as the node.
     commands: bool = False
 
 
 class Withdraw(NamedTuple):
+    """This order names attempts whose tickets the node has taken back."""
+
     runs: Sequence[int]
 
 
 class StorePath(NamedTuple):
-    """Answers `Reserve` and `Want`."""
+    """This order answers `Reserve` and `Want`."""
 
     path: str
     error: Error | None = None
 
 
 class Proceed(NamedTuple):
-    """Answers `Drain`."""
+    """This order answers `Drain`."""
 
 
 class Exit(NamedTuple):
-    """Asks a runner to exit as a program does at its end."""
+    """This order asks a runner to exit as a program does at its end."""
 
 
 class Reusable(NamedTuple):
-    """Answers `EndJob`, unless `Spent` does: the job has left nothing in this runner."""
+    """This report answers `EndJob`, unless `Spent` does: the job has left nothing in this runner."""
 
 
 class Leftover(NamedTuple):
-    """Says how much memory earlier tasks have left in use, before a task with a limit starts."""
+    """This report says how much memory earlier tasks have left in use, before a task with a limit starts."""
 
     size: int
 
 
 class Discarded(NamedTuple):
-    """Names the resident values that an interrupted call had taken, and that the runner no longer holds."""
+    """This report names the resident values that an interrupted call had taken, which are gone."""
 
     keys: Sequence[str]
 
 
 class Ready(NamedTuple):
-    pass
+    """This is a runner's first report, which shows that it has started."""
 
 
 class Reserve(NamedTuple):
+    """This report asks for a path in the node's store at which to write a blob."""
+
     key: str
     size: int
     on_disk: bool
 
 
 class Wrote(NamedTuple):
+    """This report says that a reserved blob has been written in full."""
+
     key: str
 
 
 class Want(NamedTuple):
-    """Wait for what another rank writes under this key."""
+    """This report asks for the path of what another rank writes under this key, once it is here."""
 
     key: str
     peer: Peer
 
 
 class Collect(NamedTuple):
-    """An output of the running task, which must travel to the head's machine."""
+    """This report names an output of the running task, which must travel to the head's machine."""
 
     path: str
     destination: str
 
 
 class Drain(NamedTuple):
-    """The running task's output is still in the pipes: read it before it can be taken for the next task's."""
+    """This report asks the node to read the running task's output, before it can be taken for the next task's."""
 
 
 class Spent(NamedTuple):
-    """This runner takes no more runs, and has not started the one whose ticket it may hold."""
+    """This runner takes no more attempts, and has not started the one whose ticket it may hold."""
 
 
 def frame(messages: Iterable[Message]) -> bytes:
+    """Encode messages, with their length in front."""
     body = encode(messages, _pack)
     return _LENGTH.pack(len(body)) + body
 
 
 class Unframer:
+    """An unframer finds the messages in a stream of bytes that `frame` made."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._decode = vocabulary.decode
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:
+        """Take more bytes, and return the messages that they complete."""
         buffer = self._buffer
         buffer += data
         messages: list[Message] = []

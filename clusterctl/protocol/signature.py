@@ -1,12 +1,12 @@
-"""A function's parameters, as a runner describes them to the command line, and the arguments that come back."""
+"""A runner describes a function's parameters in these terms, so that arguments given as text can be converted."""
 
 import json
 from typing import Any, NamedTuple
 
 # An argument that is an object with just one of these keys is not data.
-HANDLE = "$handle"  # The value of the handle with this id.
-DEFAULT = "$default"  # The default of the parameter with this name, where a position cannot be left out.
-LITERAL = "$literal"  # Data after all, which would otherwise be taken for one of these.
+HANDLE = "$handle"  # It stands for the value of the handle with this id.
+DEFAULT = "$default"  # It stands for the default of the named parameter, where a position cannot be left out.
+LITERAL = "$literal"  # It wraps data that would otherwise be taken for one of these.
 _MARKERS = frozenset((HANDLE, DEFAULT, LITERAL))
 
 
@@ -15,7 +15,7 @@ def is_marker(argument: object) -> bool:
 
 
 class Type(NamedTuple):
-    """What a parameter takes.
+    """A type says what a parameter takes.
 
     | kind | members |
     | --- | --- |
@@ -30,7 +30,7 @@ class Type(NamedTuple):
 
     kind: str
     members: tuple["Type", ...] = ()
-    choices: tuple[tuple[str, Any], ...] = ()  # Each accepted spelling, and the JSON value that it stands for.
+    choices: tuple[tuple[str, Any], ...] = ()  # Each pairs an accepted spelling with its JSON value.
 
 
 ANY = Type("any")
@@ -38,6 +38,8 @@ NONE = Type("none")
 
 
 class Parameter(NamedTuple):
+    """This is one named parameter, with the ways in which it can be passed."""
+
     name: str
     type: Type = ANY
     required: bool = False
@@ -46,9 +48,11 @@ class Parameter(NamedTuple):
 
 
 class Signature(NamedTuple):
+    """A signature lists a function's parameters."""
+
     parameters: tuple[Parameter, ...] = ()
-    more_positional: Type | None = None  # The type of *args, if there is one...
-    more_named: Type | None = None  # ...and of **kwargs.
+    more_positional: Type | None = None  # This is the type of *args, if the function has it.
+    more_named: Type | None = None  # This is the type of **kwargs, if the function has it.
 
     def to_json(self) -> str:
         return json.dumps(self)

@@ -1,4 +1,4 @@
-"""Work that takes a daemon several turns, written as generators that yield while they wait."""
+"""Work that takes a daemon several turns is written as a generator that yields while it waits."""
 
 import time
 from collections.abc import Callable, Generator
@@ -9,26 +9,28 @@ from clusterctl.transport.loop import EventLoop
 
 T = TypeVar("T")
 Coroutine = Generator[None, None, T]
+Clock = Callable[[], float]
 
 
 class Background(Generic[T]):
-    """A chore that goes on whether or not anyone still waits for it."""
+    """This wrapper lets a coroutine go on whether or not anyone still waits for its outcome."""
 
-    def __init__(self, chore: Coroutine[T]) -> None:
-        self._chore = chore
+    def __init__(self, coroutine: Coroutine[T]) -> None:
+        self._coroutine = coroutine
         self._outcome: list[T | RequestError] = []
 
     def step(self) -> bool:
-        """Whether there is more to do."""
+        """Run the coroutine until it yields, and return whether it has more to do."""
         try:
-            next(self._chore)
+            next(self._coroutine)
         except StopIteration as stop:
             self._outcome.append(stop.value)
-        except RequestError as refusal:
-            self._outcome.append(refusal)
+        except RequestError as error:
+            self._outcome.append(error)
         return not self._outcome
 
     def wait(self) -> Coroutine[T]:
+        """Wait for the coroutine's result, or raise its error."""
         while not self._outcome:
             yield
         if isinstance(outcome := self._outcome[0], RequestError):
@@ -37,32 +39,36 @@ class Background(Generic[T]):
 
 
 class Coroutines:
-    """Those whose outcome nobody waits for."""
+    """This collection runs the coroutines whose outcome nobody waits for."""
 
     def __init__(self) -> None:
-        self.fresh = False  # One has yet to take its first step.
-        self._chores: list[Coroutine[None]] = []
+        self.fresh = False  # One of them has yet to take its first step.
+        self._running: list[Coroutine[None]] = []
 
-    def start(self, chore: Coroutine[None]) -> None:
-        self._chores.append(chore)
+    def start(self, coroutine: Coroutine[None]) -> None:
+        self._running.append(coroutine)
         self.fresh = True
 
     def step(self) -> None:
-        chores, self._chores, self.fresh = self._chores, [], False
-        self._chores[:0] = [chore for chore in chores if next(chore, True) is None]
+        """Run each coroutine until it yields or ends."""
+        running, self._running, self.fresh = self._running, [], False
+        self._running[:0] = [coroutine for coroutine in running if next(coroutine, True) is None]
 
 
-def until(condition: Callable[[], object], seconds: float = float("inf")) -> Coroutine[bool]:
-    """Whether it came true in time."""
-    deadline = time.monotonic() + seconds
+def until(
+    condition: Callable[[], object], seconds: float = float("inf"), clock: Clock = time.monotonic
+) -> Coroutine[bool]:
+    """Wait for a condition, and return whether it came true in time."""
+    deadline = clock() + seconds
     while not condition():
-        if time.monotonic() > deadline:
+        if clock() > deadline:
             return False
         yield
     return True
 
 
 def called_back(start: Callable[[Callable[[T], object]], object]) -> Coroutine[T]:
+    """Call `start` with a callback, and wait for the value that the callback is given."""
     results: list[T] = []
     start(results.append)
     while not results:
@@ -70,10 +76,10 @@ def called_back(start: Callable[[Callable[[T], object]], object]) -> Coroutine[T
     return results[0]
 
 
-def run_in_thread(reactor: EventLoop, work: Callable[[], T]) -> Coroutine[T]:
-    """Blocking work, in a thread."""
+def run_in_thread(loop: EventLoop, work: Callable[[], T]) -> Coroutine[T]:
+    """Do blocking work in a thread, and return its result or raise its exception."""
     results: list[T | Exception] = []
-    reactor.aside(work, results.append)
+    loop.in_thread(work, results.append)
     while not results:
         yield
     if isinstance(result := results[0], Exception):

@@ -1,10 +1,10 @@
-"""Connections to the head, in which messages arrive in order or the connection visibly ends.
+"""A link carries messages between the head and a node or client, in order, or else it visibly ends.
 
 ZeroMQ loses messages when it reconnects, so frames are numbered. A gap, or a head that does not know the connection,
 makes the dialling side start a new one, which begins with a greeting that states what it has. A turn's messages are
 sent together, cut into frames of at most `CHUNK_BYTES`.
 
-Messages between members that may be lost: the ring's, and bulk transfers. The head relays them unopened.
+The heartbeat and bulk transfers can bear losses, so they travel as datagrams instead, which the head relays unopened.
 """
 
 import itertools
@@ -13,8 +13,6 @@ import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-
-import zmq
 
 from clusterctl.base.limits import CHUNK_BYTES, MESSAGE_BYTES
 from clusterctl.protocol.client import ANSWERS
@@ -25,35 +23,47 @@ from clusterctl.transport.loop import EventLoop, Socket
 
 VERSION = 1  # Nodes speak this version, so that a head can adopt those of an earlier release.
 CLIENT_VERSION = 2
-HEADER = struct.Struct("!BBQQ")  # Version, kind, this frame's number, and frames received and made durable.
-WHOLE, PART, PING, RESET, POST = range(5)
+# A header holds the version, the kind, the frame's number, and how many frames were received and made durable.
+HEADER = struct.Struct("!BBQQ")
+# A PING is a WHOLE frame that asks for a reply. A PART is continued by the next frame.
+WHOLE, PART, PING, RESET, DATAGRAM = range(5)
+DATAGRAM_PREFIX = bytes([VERSION, DATAGRAM])
+BULK = b"+bulk"  # A node's second socket to the head has the identity of its first, with this suffix.
 # A cut cable never shows, and TCP's back-off is slow to recover from one.
 REDIAL_SECONDS = 5.0
 _ANSWERS = Vocabulary(*ANSWERS)
+_IN_DATAGRAMS = Vocabulary(Token, Ack, Ping, Fetch, Chunk, BlobMissing, Free)
+
+Data = bytes | memoryview
+SendFrame = Callable[[bytes], object]
 
 
 class Ask(NamedTuple):
+    """This message carries an encoded question, and is repeated on each connection until it is answered."""
+
     id: int
     question: bytes
 
 
 class Answer(NamedTuple):
+    """This message carries the encoded answer to the `Ask` with the same id."""
+
     id: int
     answer: bytes
 
 
 class WrongVersion(Malformed):
-    pass
+    """The other end frames its messages as another release does."""
 
 
 class FrameSequence:
-    """One end of one connection."""
+    """A frame sequence numbers what one end of one connection sends, and checks what it receives."""
 
     def __init__(self, version: int = VERSION) -> None:
         self.version = version
         self.sent = 0
         self.received = 0
-        self.confirmed = 0  # How many of the received frames we tell the other end to forget.
+        self.confirmed = 0  # The other end is told that it may forget this many of its frames.
         self._parts: list[bytes] = []
 
     @classmethod
@@ -66,6 +76,7 @@ class FrameSequence:
         return HEADER.pack(self.version, RESET, 0, 0)
 
     def frames(self, body: bytes, kind: int = WHOLE) -> Iterator[bytes]:
+        """Cut a body into numbered frames, of which the last has the given kind."""
         for start in range(0, len(body) or 1, CHUNK_BYTES):
             self.sent += 1
             last = start + CHUNK_BYTES >= len(body)
@@ -73,7 +84,7 @@ class FrameSequence:
             yield header + body[start : start + CHUNK_BYTES]
 
     def accept(self, frame: bytes) -> tuple[int, int, bytes]:
-        """The frame's kind, what it confirms, and the body that it completes, if any."""
+        """Return the frame's kind, what it confirms, and the body that it completes, if any."""
         if frame and frame[0] != self.version:
             raise WrongVersion(f"it speaks protocol {frame[0]}, and this release speaks {self.version}")
         if len(frame) < HEADER.size:
@@ -93,39 +104,41 @@ class FrameSequence:
         return kind, confirmed, body
 
 
-class Uplink:
-    """The dialling side, in a node or a client."""
+class Link:
+    """A link is the dialling side of a series of connections. It does no I/O, and is told the time.
+
+    `connect` replaces the connection, and returns the function that sends a frame on the new one. The frames that
+    arrive on that connection go to `receive`.
+    """
 
     def __init__(
         self,
-        reactor: EventLoop,
-        dial: Callable[[bytes], Socket],
+        connect: Callable[[], SendFrame],
         greet: Callable[[], Message],
         ping_seconds: float,
-        answers: Vocabulary = _ANSWERS,
+        answers: Vocabulary,
         version: int = VERSION,
     ) -> None:
-        self._answers = answers
-        self._version = version
-        self._reactor = reactor
-        self._dial = dial
+        self.connected = False  # The head has replied on this connection.
+        self.heard = 0.0  # This is the time of the last turn in which a frame arrived.
+        self.unconfirmed_bytes = 0
+        self.refusal = ""  # If the head is of another release, this says how that shows.
+        self._connect = connect
         self._greet = greet
+        self._ping_seconds = ping_seconds
+        self._answers = answers
         self._handlers: dict[type, Callable[[Any], object]] = {Answer: self._on_answer}
         self._vocabulary = Vocabulary(Answer)
-        self._ping_seconds = ping_seconds
-        self._socket: Socket | None = None
-        self._stream = FrameSequence(self._version)
+        self._send_frame: SendFrame | None = None
+        self._sequence = FrameSequence(version)
         self._outbox: list[Message] = []
-        self._kept: list[Message] = []  # Those of the outbox that must outlast this connection.
-        self._unconfirmed: deque[tuple[int, int, list[Message]]] = deque()  # Last frame, bytes, messages.
+        self._kept: list[Message] = []  # These messages of the outbox must outlast the connection.
+        # Each entry has the number of a body's last frame, the body's size, and its kept messages.
+        self._unconfirmed: deque[tuple[int, int, list[Message]]] = deque()
         self._questions: dict[int, tuple[Ask, Callable[[Any], object]]] = {}
         self._ids = itertools.count()
-        self._stirred = False
+        self._heard_this_turn = False
         self._pinged = self._dialled = self._now = 0.0
-        self.unconfirmed_bytes = 0
-        self.connected = False
-        self.heard = 0.0
-        self.refusal = ""
 
     def expect(self, handlers: Mapping[Any, Any]) -> None:
         """Say what else the head may send, and what to call with each kind."""
@@ -142,20 +155,19 @@ class Uplink:
         self._kept.append(message)
 
     def kept(self) -> list[Message]:
+        """Return the kept messages that the head has not yet confirmed, oldest first."""
         return [message for _, _, messages in self._unconfirmed for message in messages] + self._kept
 
     def ask(self, question: Message, then: Callable[[Any], object]) -> None:
+        """Send a question, on this connection and each later one, until `then` has been called with its answer."""
         ask = Ask(next(self._ids), encode([question]))
         self._questions[ask.id] = ask, then
         self.send(ask)
 
     def redial(self) -> None:
-        if self._socket:
-            self._reactor.ignore(self._socket)
-            self._socket.close()
-        self._socket = self._dial(os.urandom(8).hex().encode())
-        self._reactor.watch(self._socket, self._receive)
-        self._stream = FrameSequence(self._version)
+        """Start a new connection with a greeting. What is unconfirmed or unanswered follows once the head replies."""
+        self._send_frame = self._connect()
+        self._sequence = FrameSequence(self._sequence.version)
         self.connected = False
         self._dialled = self._now
         self._kept = self.kept()
@@ -167,75 +179,108 @@ class Uplink:
     def flush(self, now: float) -> None:
         """End a turn: send what was queued, and look after the connection."""
         self._now = now
-        if self._stirred or not self.heard:
-            self._stirred, self.heard = False, now
-        if not self._socket or now - max(self.heard, self._dialled) > REDIAL_SECONDS:
+        if self._heard_this_turn or not self.heard:
+            self._heard_this_turn, self.heard = False, now
+        if not self._send_frame or now - max(self.heard, self._dialled) > REDIAL_SECONDS:
             self.redial()
-        kind = PING if now - self._pinged >= self._ping_seconds or self.unconfirmed_bytes > CHUNK_BYTES else WHOLE
+        ping_is_due = now - self._pinged >= self._ping_seconds
         if self.connected and self._outbox:
             body = encode(self._outbox)
-            self._transmit(body, PING if len(body) > CHUNK_BYTES else kind)
+            # The head confirms only when it replies, so a reply is asked for as soon as much is at stake.
+            much = max(len(body), self.unconfirmed_bytes) > CHUNK_BYTES
+            self._transmit(body, PING if ping_is_due or much else WHOLE)
             if self._kept:
-                self._unconfirmed.append((self._stream.sent, len(body), self._kept))
+                self._unconfirmed.append((self._sequence.sent, len(body), self._kept))
                 self.unconfirmed_bytes += len(body)
             self._outbox, self._kept = [], []
-        elif now - self._pinged >= self._ping_seconds:
+        elif ping_is_due:
             self._transmit(b"", PING)
 
+    def receive(self, frame: bytes) -> bool:
+        """Hand a frame's messages to their handlers. Return whether the connection's later frames are wanted."""
+        try:
+            _, confirmed, body = self._sequence.accept(frame)
+            messages = self._vocabulary.decode(body) if body else ()
+        except WrongVersion as error:
+            self.refusal = str(error)
+            return False
+        except Malformed:
+            self.redial()
+            return False
+        self.connected = self._heard_this_turn = True
+        while self._unconfirmed and self._unconfirmed[0][0] <= confirmed:
+            self.unconfirmed_bytes -= self._unconfirmed.popleft()[1]
+        handlers = self._handlers
+        for message in messages:
+            handlers[type(message)](message)
+        return True
+
     def _transmit(self, body: bytes, kind: int) -> None:
-        assert self._socket is not None
-        if kind == PING:  # It asks for a reply.
+        assert self._send_frame is not None
+        if kind == PING:
             self._pinged = self._now
-        for frame in self._stream.frames(body, kind):
-            sockets.send(self._socket, frame)
+        for frame in self._sequence.frames(body, kind):
+            self._send_frame(frame)
 
-    def _receive(self) -> None:
-        assert self._socket is not None
-        for frames in sockets.drain(self._socket):
-            try:
-                _, confirmed, body = self._stream.accept(frames[0].bytes)
-                messages = self._vocabulary.decode(body) if body else ()
-            except WrongVersion as error:
-                self.refusal = str(error)
+    def _on_answer(self, answer: Answer) -> None:
+        if answer.id in self._questions:
+            _, then = self._questions.pop(answer.id)
+            then(self._answers.decode(answer.answer)[0])
+
+
+class Uplink(Link):
+    """An uplink is a link whose connections are ZeroMQ sockets, which `dial` makes for a given identity."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        dial: Callable[[bytes], Socket],
+        greet: Callable[[], Message],
+        ping_seconds: float,
+        answers: Vocabulary = _ANSWERS,
+        version: int = VERSION,
+    ) -> None:
+        super().__init__(self._replace_socket, greet, ping_seconds, answers, version)
+        self._loop = loop
+        self._dial = dial
+        self._socket: Socket | None = None
+
+    def _replace_socket(self) -> SendFrame:
+        if self._socket:
+            self._loop.ignore(self._socket)
+            self._socket.close()
+        self._socket = socket = self._dial(os.urandom(8).hex().encode())
+        self._loop.watch(socket, lambda: self._read(socket))
+        return lambda frame: sockets.send(socket, frame)
+
+    def _read(self, socket: Socket) -> None:
+        for frames in sockets.drain(socket):
+            if not self.receive(frames[0].bytes):
                 return
-            except Malformed:
-                self.redial()
-                return
-            self.connected = self._stirred = True
-            while self._unconfirmed and self._unconfirmed[0][0] <= confirmed:
-                self.unconfirmed_bytes -= self._unconfirmed.popleft()[1]
-            handlers = self._handlers
-            for message in messages:
-                handlers[type(message)](message)
-
-    def _on_answer(self, message: Answer) -> None:
-        if asked := self._questions.pop(message.id, None):
-            asked[1](self._answers.decode(message.answer)[0])
-
-
-PREFIX = bytes([VERSION, POST])
-BULK = b"+bulk"  # A node's second socket to the head has the identity of its first, and this.
-_CONTENTS = Vocabulary(Token, Ack, Ping, Fetch, Chunk, BlobMissing, Free)
-Data = bytes | memoryview
 
 
 class Datagram(NamedTuple):
+    """A datagram is one message from one member to another, which may be lost. Any bulk data follows it."""
+
     to: str
     sender: str
     content: bytes
 
     def open(self) -> Message:
-        messages = _CONTENTS.decode(self.content)
+        """Decode the message."""
+        messages = _IN_DATAGRAMS.decode(self.content)
         if len(messages) != 1:
-            raise Malformed("a post holds one message")
+            raise Malformed("a datagram holds one message")
         return messages[0]
 
 
 def wrap(to: str, sender: str, message: Message, data: Data = b"") -> list[Data]:
-    return [PREFIX + pack(Datagram(to, sender, encode([message]))), data]
+    """Make the two frames of a datagram."""
+    return [DATAGRAM_PREFIX + pack(Datagram(to, sender, encode([message]))), data]
 
 
-def unwrap(frames: Sequence[zmq.Frame]) -> tuple[Datagram, Data]:
-    if len(frames) != 2 or not frames[0].bytes.startswith(PREFIX):
-        raise Malformed("not a post")
-    return unpack(frames[0].bytes[len(PREFIX) :], Datagram), frames[1].buffer
+def unwrap(frames: Sequence[Any]) -> tuple[Datagram, Data]:
+    """Return the datagram that `wrap` put in these frames, which may be any buffers, and its data, uncopied."""
+    if len(frames) != 2 or not bytes(frames[0]).startswith(DATAGRAM_PREFIX):
+        raise Malformed("not a datagram")
+    return unpack(bytes(frames[0])[len(DATAGRAM_PREFIX) :], Datagram), memoryview(frames[1])

@@ -1,4 +1,4 @@
-"""ZeroMQ sockets as we use them. TCP always has CURVE and an allow-list; ipc relies on a private folder."""
+"""These functions make and use ZeroMQ sockets. TCP has CURVE and an allow-list; ipc relies on a private folder."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,6 +15,8 @@ _FRAMES_PER_TURN = 64
 
 
 class Keys(NamedTuple):
+    """This is a CURVE key pair, as text."""
+
     public: str
     secret: str
 
@@ -24,13 +26,13 @@ class Keys(NamedTuple):
 
 
 class Gate:
-    """Admits to this process's TCP sockets only those whose public key `identify` can name."""
+    """A gate admits to this process's TCP sockets only those whose public key `identify` can name."""
 
-    def __init__(self, reactor: EventLoop, identify: Callable[[str], str | None]) -> None:
+    def __init__(self, loop: EventLoop, identify: Callable[[str], str | None]) -> None:
         self._identify = identify
-        self._socket = reactor.context.socket(zmq.REP)
+        self._socket = loop.context.socket(zmq.REP)
         self._socket.bind("inproc://zeromq.zap.01")
-        reactor.watch(self._socket, self._decide)
+        loop.watch(self._socket, self._decide)
 
     def _decide(self) -> None:
         from zmq.utils import z85
@@ -41,16 +43,16 @@ class Gate:
         self._socket.send_multipart([version, request, *verdict, b""])
 
 
-def _socket(reactor: EventLoop, kind: int) -> Socket:
-    socket = reactor.context.socket(kind)
-    socket.setsockopt(zmq.SNDHWM, 0)  # It counts messages; we bound bytes ourselves.
+def _socket(loop: EventLoop, kind: int) -> Socket:
+    socket = loop.context.socket(kind)
+    socket.setsockopt(zmq.SNDHWM, 0)  # That limit counts messages, and we bound bytes ourselves.
     socket.setsockopt(zmq.MAXMSGSIZE, CHUNK_BYTES + KIB)
     return socket
 
 
-def listen(reactor: EventLoop, address: str, keys: Keys) -> Socket:
+def listen(loop: EventLoop, address: str, keys: Keys) -> Socket:
     """Bind a ROUTER. For TCP, the process must already have its `Gate`."""
-    socket = _socket(reactor, zmq.ROUTER)
+    socket = _socket(loop, zmq.ROUTER)
     socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
     socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
     socket.setsockopt(zmq.BACKLOG, 1024)
@@ -69,8 +71,9 @@ def listen(reactor: EventLoop, address: str, keys: Keys) -> Socket:
     return socket
 
 
-def dial(reactor: EventLoop, address: str, identity: bytes, keys: Keys | None = None, server_key: str = "") -> Socket:
-    socket = _socket(reactor, zmq.DEALER)
+def dial(loop: EventLoop, address: str, identity: bytes, keys: Keys | None = None, server_key: str = "") -> Socket:
+    """Connect a DEALER. TCP needs both our own keys and the public key of the server."""
+    socket = _socket(loop, zmq.DEALER)
     socket.setsockopt(zmq.ROUTING_ID, identity)
     if address.startswith("tcp:"):
         assert keys is not None
@@ -83,7 +86,7 @@ def dial(reactor: EventLoop, address: str, identity: bytes, keys: Keys | None = 
 
 
 def send(socket: Socket, *frames: bytes | memoryview) -> bool:
-    """Never blocks. False if the peer is not connected."""
+    """Send a message without blocking, and return whether the peer is connected."""
     try:
         for frame in frames[:-1]:
             socket.send(frame, _NOBLOCK | _MORE)
@@ -94,7 +97,7 @@ def send(socket: Socket, *frames: bytes | memoryview) -> bool:
 
 
 def drain(socket: Socket) -> Iterator[list[zmq.Frame]]:
-    """The messages that are waiting."""
+    """Yield the frames of each message that is waiting."""
     for _ in range(_FRAMES_PER_TURN):
         try:
             frames = [socket.recv(_NOBLOCK, copy=False)]
@@ -103,5 +106,5 @@ def drain(socket: Socket) -> Iterator[list[zmq.Frame]]:
         while frames[-1].more:
             frames.append(socket.recv(_NOBLOCK, copy=False))
         yield frames
-        if socket.closed or not zmq.zmq_poll([(socket, _READ)], 0):  # Quicker than being refused.
+        if socket.closed or not zmq.zmq_poll([(socket, _READ)], 0):  # Polling costs less than an exception.
             return

@@ -1,4 +1,4 @@
-"""Copying files between stores in chunks, which the receiver asks for a few at a time.
+"""A transfer copies a blob between stores in chunks, which the receiver asks for a few at a time.
 
 The sender keeps no state and any request can be repeated, so lost messages and relays need no special care.
 """
@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from clusterctl.base.limits import CHUNK_BYTES, KIB
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.node import BlobMissing, Chunk, Fetch, Peer
+from clusterctl.transport.coroutines import Clock
 from clusterctl.transport.link import Data
 
 WINDOW_CHUNKS = 4
@@ -20,23 +21,50 @@ PULLS_AT_ONCE = 8
 SMALLEST_CHUNK_BYTES = 16 * KIB
 QUEUED_SECONDS = 0.25
 ASK_AGAIN_SECONDS = 1.5
-# Requests in a row that may go unanswered before the head is asked who holds the value now.
+# This many requests in a row may go unanswered before the head is asked who holds the value now.
 SILENCES = 4
+
+Reply = Callable[[Message, Data], object]
 
 
 class BlobStore(Protocol):
+    """A blob store names the file of each blob. A blob is written where `reserve` says, and appears with `add`."""
+
     def find(self, key: str) -> Path | None: ...
     def reserve(self, key: str, size: int) -> Path: ...
     def add(self, key: str) -> None: ...
     def discard(self, key: str) -> None: ...
 
 
+class Disk:
+    """A disk reads and writes the chunks of files. A simulation has one of its own."""
+
+    def read(self, path: Path, offset: int, length: int) -> tuple[bytes, int]:
+        """Return a chunk of a file, and the size of the whole."""
+        with open(path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), length, offset), os.fstat(file.fileno()).st_size
+
+    def create(self, path: Path) -> int:
+        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+
+    def write(self, file: int, offset: int, data: Data) -> None:
+        if os.pwrite(file, data, offset) != len(data):
+            raise OSError("no space left on the device")
+
+    def close(self, file: int) -> None:
+        os.close(file)
+
+
 class PullFailed(NamedTuple):
-    missing: list[str]  # Holders that said they do not have it.
-    error: OSError | None = None  # Why it could not be written here.
+    """This outcome says why a blob could not be copied. If both fields are empty, no holder answered."""
+
+    missing: list[str]  # These holders said that they do not have it.
+    error: OSError | None = None  # This kept it from being written here.
 
 
 class _Pull:
+    """A pull is one blob on its way here."""
+
     def __init__(self, key: str, holders: Sequence[Peer], wait: bool) -> None:
         self.key = key
         self.holders = deque(holders)
@@ -45,16 +73,21 @@ class _Pull:
         self.missing: list[str] = []
         self.file: int | None = None
         self.total: int | None = None
-        self.asked: dict[int, tuple[int, float]] = {}  # Offset: length, and when.
+        self.asked: dict[int, tuple[int, float]] = {}  # Each open request has its length and time, by offset.
         self.next = 0
         self.heard = 0.0
         self.silences = 0
 
 
 class Transfers:
-    def __init__(self, store: BlobStore, post: Callable[[Peer, Message], None], clock: Callable[[], float]) -> None:
+    """This class pulls blobs into one store, and serves that store's blobs to others."""
+
+    def __init__(
+        self, store: BlobStore, send: Callable[[Peer, Message], None], clock: Clock, disk: Disk | None = None
+    ) -> None:
+        self._disk = disk or Disk()
         self._store = store
-        self._post = post
+        self._send = send
         self._clock = clock
         self._pulls: dict[str, _Pull] = {}
         self._active: dict[str, _Pull] = {}
@@ -66,7 +99,7 @@ class Transfers:
     def pull(
         self, key: str, holders: Sequence[Peer], then: Callable[[PullFailed | None], object], wait: bool = False
     ) -> None:
-        """Copy a value here, once however many want it. With `wait`, keep asking until its holder has written it."""
+        """Copy a blob here, once however many want it. With `wait`, keep asking until its holder has written it."""
         if key not in self._pulls and not holders:
             then(PullFailed([]))
             return
@@ -77,21 +110,23 @@ class Transfers:
         self._start()
 
     def cancel(self, matches: Callable[[str], bool]) -> None:
+        """Give up pulling, or waiting to serve, the blobs whose keys match."""
         for key in [key for key in self._awaited if matches(key)]:
             del self._awaited[key]
         for pull in [pull for key, pull in self._pulls.items() if matches(key)]:
             self._finish(pull, PullFailed([]))
 
     def offer(self, key: str) -> None:
-        """A value has been written that a peer may be waiting for."""
+        """Serve a blob that has just been written, if a peer is waiting for it."""
         if serve := self._awaited.pop(key, None):
             serve()
 
     def busy(self, now: float) -> bool:
-        """Whether anything is being fetched, or has just been served."""
+        """Return whether anything is being fetched, or has just been served."""
         return bool(self._active) or now - self._served < QUEUED_SECONDS
 
     def tick(self) -> None:
+        """Ask the next holder for each blob whose holder is silent, or else give up."""
         now = self._clock()
         for pull in list(self._active.values()):
             if now - pull.heard > ASK_AGAIN_SECONDS * (1 if pull.wait else 1 + pull.silences):
@@ -102,31 +137,35 @@ class Transfers:
                     pull.holders.rotate(-1)
                     self._ask_again(pull)
 
-    def receive(self, message: Message, data: Data, sender: str, reply: Callable[[Message, Data], object]) -> None:
+    def receive(self, message: Message, data: Data, sender: str, reply: Reply) -> None:
+        """Handle a datagram from another store."""
         if isinstance(message, Fetch):
             self._serve(message, reply)
-        elif isinstance(message, Chunk) and (pull := self._active.get(message.key)):
+        elif isinstance(message, Chunk) and message.key in self._active:
+            pull = self._active[message.key]
             try:
                 self._take(pull, message, data, sender)
             except OSError as error:
                 self._finish(pull, PullFailed([], error))
-        elif (
-            isinstance(message, BlobMissing) and (pull := self._active.get(message.key)) and sender not in pull.missing
-        ):
-            pull.missing.append(sender)
-            pull.holders = deque(holder for holder in pull.holders if holder.name != sender)
-            self._ask_again(pull)
+        elif isinstance(message, BlobMissing) and message.key in self._active:
+            pull = self._active[message.key]
+            if sender not in pull.missing:
+                pull.missing.append(sender)
+                pull.holders = deque(holder for holder in pull.holders if holder.name != sender)
+                self._ask_again(pull)
 
-    def _serve(self, request: Fetch, reply: Callable[[Message, Data], object]) -> None:
+    def _serve(self, request: Fetch, reply: Reply) -> None:
         path, self._served = self._store.find(request.key), self._clock()
-        if not path and request.wait:
+        if path:
+            try:
+                data, total = self._disk.read(path, request.offset, min(request.length, CHUNK_BYTES))
+            except OSError:
+                reply(BlobMissing(request.key), b"")
+            else:
+                reply(Chunk(request.key, request.offset, total), data)
+        elif request.wait:
             self._awaited[request.key] = lambda: self._serve(request, reply)
-            return
-        try:
-            with open(path or "", "rb", buffering=0) as file:
-                data = os.pread(file.fileno(), min(request.length, CHUNK_BYTES), request.offset)
-                reply(Chunk(request.key, request.offset, os.fstat(file.fileno()).st_size), data)
-        except OSError:
+        else:
             reply(BlobMissing(request.key), b"")
 
     def _start(self) -> None:
@@ -142,27 +181,28 @@ class Transfers:
             return
         pull.heard = self._clock()
         for offset, (length, _) in pull.asked.items():
-            self._post(pull.holders[0], Fetch(pull.key, offset, length, pull.wait))
+            self._send(pull.holders[0], Fetch(pull.key, offset, length, pull.wait))
         self._ask(pull)
 
     def _ask(self, pull: _Pull) -> None:
+        """Fill the window of requests. The first is sent alone, since its reply gives the size."""
         holder = pull.holders[0]
         length = self._chunk_bytes.get(holder.name, 4 * SMALLEST_CHUNK_BYTES)
         while len(pull.asked) < WINDOW_CHUNKS and pull.next < (1 if pull.total is None else pull.total):
             pull.asked[pull.next] = length, self._clock()
-            self._post(holder, Fetch(pull.key, pull.next, length, pull.wait))
+            self._send(holder, Fetch(pull.key, pull.next, length, pull.wait))
             pull.next += length
 
     def _take(self, pull: _Pull, chunk: Chunk, data: Data, sender: str) -> None:
+        """Write a chunk that was asked for, and fit the size of later chunks to the sender's speed."""
         if chunk.offset not in pull.asked or len(data) != min(pull.asked[chunk.offset][0], chunk.total - chunk.offset):
             return
         length, asked = pull.asked.pop(chunk.offset)
         pull.heard, pull.silences = self._clock(), 0
         if pull.file is None:
             pull.total = chunk.total
-            pull.file = os.open(self._store.reserve(pull.key, chunk.total), os.O_WRONLY | os.O_CREAT, 0o600)
-        if os.pwrite(pull.file, data, chunk.offset) != len(data):
-            raise OSError("no space left on the device")
+            pull.file = self._disk.create(self._store.reserve(pull.key, chunk.total))
+        self._disk.write(pull.file, chunk.offset, data)
         if pull.heard - asked < QUEUED_SECONDS / 2:
             self._chunk_bytes[sender] = min(max(2 * len(data), length), CHUNK_BYTES)
         elif pull.heard - asked > QUEUED_SECONDS and not pull.wait:
@@ -177,7 +217,7 @@ class Transfers:
             return
         self._active.pop(pull.key, None)
         if pull.file is not None:
-            os.close(pull.file)
+            self._disk.close(pull.file)
         if failure and pull.total is not None:
             self._store.discard(pull.key)
         for callback in pull.callbacks:
