@@ -1,57 +1,61 @@
-"""Which files make up a project: a folder, less what is ignored, version control, environments and caches."""
+"""This module lists a project: a folder, less what is ignored, version control, environments and caches."""
 
 import contextlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
+
+from clusterctl.base.text import decode
 
 _IGNORE_FILES = (".gitignore", ".clusterctlignore")
 _NEVER = {
     *(".git", ".hg", ".svn", ".jj", "__pycache__", "node_modules", ".ipynb_checkpoints", ".cache", ".tox", ".nox"),
     *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"),
 }
-# What marks a virtual environment, a conda environment, and a cache (which is what our own state folder claims to be).
+# These files mark a virtual environment, a conda environment, a cache and our own state folder.
 _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".clusterctl-home")
 # A search for code looks at this many names, nearest first, so that a huge folder stays quick. The rest is not frozen.
 CODE_SEARCH_NAMES = 60_000
 _CODE_SEARCH_FOLDER_NAMES = 20_000
 
-_Rule = Callable[[str], bool | None]  # Whether a path is ignored; None if this file does not say.
+# A rule tells whether one folder's ignore files ignore a path, or returns None if they do not mention it.
+_Rule = Callable[[str], bool | None]
 
 
 def is_personal(folder: str) -> bool:
-    """The home folder and `/` are not projects."""
+    """Tell whether this is the home folder or `/`, which are not projects."""
     return os.path.realpath(folder) in ("/", os.path.realpath(os.path.expanduser("~")))
 
 
 def modules_in(folder: str) -> Iterator[str]:
-    """The .py files of that folder itself."""
-    for _, entry in zip(range(CODE_SEARCH_NAMES), _entries(folder), strict=False):
+    """Yield the .py files of that folder itself."""
+    for entry in islice(_entries(folder), CODE_SEARCH_NAMES):
         if entry.name.endswith(".py") and entry.is_file():
             yield entry.path
 
 
 def code_in(root: str) -> Iterator[str]:
-    """The .py files in folders that Python could import from."""
+    """Yield the .py files in folders that Python could import from."""
     left = CODE_SEARCH_NAMES
     folders = deque([(root, _inherited_rules(root))])
     while folders and left > 0:
         folder, rules = folders.popleft()
         rules = rules + _rules_in(folder)
-        for _, entry in zip(range(_CODE_SEARCH_FOLDER_NAMES), _entries(folder), strict=False):
+        for entry in islice(_entries(folder), _CODE_SEARCH_FOLDER_NAMES):
             left -= 1
             if entry.name.endswith(".py"):
                 if entry.is_file() and not _ignored(entry.path, rules):
                     yield entry.path
-                    left -= 10  # What it costs to freeze a file, in names.
+                    left -= 10  # Freezing a file costs as much as looking at this many names.
             elif entry.name.isidentifier() and entry.is_dir() and _wanted(entry, rules):
                 folders.append((entry.path, rules))
-                left -= 10  # What it costs to look into a folder, in names.
+                left -= 10  # Opening a folder costs as much again.
 
 
 def files_in(root: str, ignoring: bool = True) -> Iterator[str]:
-    """Every file, and every empty folder with a `/` at its end. Links are followed, except back up the tree."""
+    """Yield every file, and every empty folder with a `/` at its end. Links are followed, except up the tree."""
     folders = [(root, _inherited_rules(root) if ignoring else [])]
     while folders:
         folder, rules = folders.pop()
@@ -75,6 +79,7 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 def _wanted(folder: os.DirEntry[str], rules: list[_Rule]) -> bool:
+    """Tell whether a folder belongs to the project."""
     if folder.name in _NEVER or _ignored(folder.path + "/", rules):
         return False
     if folder.is_symlink():
@@ -85,7 +90,12 @@ def _wanted(folder: os.DirEntry[str], rules: list[_Rule]) -> bool:
 
 
 def _ignored(path: str, rules: list[_Rule]) -> bool:
-    return next((verdict for rule in reversed(rules) if (verdict := rule(path)) is not None), False)
+    """Tell whether a path is ignored. The nearest folder that mentions it decides."""
+    for rule in reversed(rules):
+        verdict = rule(path)
+        if verdict is not None:
+            return verdict
+    return False
 
 
 def _upward(folder: str) -> Iterator[str]:
@@ -95,7 +105,7 @@ def _upward(folder: str) -> Iterator[str]:
 
 
 def _inherited_rules(root: str) -> list[_Rule]:
-    """Those of the folders above, within its repository, unless they ignore the whole project."""
+    """Return the rules of the folders above, within the repository, unless they ignore the whole project."""
     folders = list(_upward(root))
     top = next((n for n, folder in enumerate(folders) if os.path.exists(os.path.join(folder, ".git"))), 0)
     rules = [rule for folder in reversed(folders[1 : top + 1]) if not is_personal(folder) for rule in _rules_in(folder)]
@@ -103,12 +113,12 @@ def _inherited_rules(root: str) -> list[_Rule]:
 
 
 def _rules_in(folder: str) -> list[_Rule]:
+    """Return the rule of that folder's own ignore files, if it has any."""
     lines: list[str] = []
     for name in _IGNORE_FILES:
         with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
-            data = file.read()
-            encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-            lines += data.decode(encoding, "replace").splitlines()
+            text, _ = decode(file.read(), "replace")
+            lines += text.splitlines()
     if not lines:
         return []
     from pathspec import GitIgnoreSpec

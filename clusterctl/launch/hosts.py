@@ -1,6 +1,5 @@
 """Hosts as people name them: on the command line, in a hostfile and in their SSH configuration."""
 
-import codecs
 import itertools
 import math
 import os
@@ -10,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from clusterctl.base.text import decode
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import NodeSpec
 
@@ -29,6 +29,7 @@ _ADDRESS = re.compile(
 _RANGE = re.compile(r"\[([0-9,-]+)\]")
 _COMMA_BETWEEN_HOSTS = re.compile(r",(?![^\[]*\])")
 _QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
+# These come along unseen when hosts are pasted from a web page, or files are joined.
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
 _OPTIONS = {"workers": "workers", "slots": "workers", "python": "python", "setup": "setup"}
 
@@ -64,8 +65,8 @@ def _lines(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidRequest(f"cannot read the hostfile {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.split(r"\r\n?|\n", data.decode("utf-16" if wide else "utf-8", "replace").translate(_INVISIBLE))
+    text, _ = decode(data, "replace")  # A comment may be in any encoding.
+    return re.split(r"\r\n?|\n", text.translate(_INVISIBLE))
 
 
 def _read_line(line: str, defaults: NodeSpec) -> list[NodeSpec]:

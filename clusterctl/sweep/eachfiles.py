@@ -1,12 +1,13 @@
-"""Turning the bytes of an `--each` file into a source, whatever its format and encoding."""
+"""This module turns the bytes of an `--each` or `::::` file into a source, whatever the file's format."""
 
-import codecs
+import io
 import json
 import os
 import re
 from collections.abc import Iterator
 
 from clusterctl.base.limits import TASKS_PER_JOB
+from clusterctl.base.text import UNICODE, WINDOWS, decode
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.sources import ABSENT, Cell, Source, check_count, is_oversized, oversized
 from clusterctl.sweep.tables import read_table
@@ -29,14 +30,7 @@ _UNREADABLE = {
     ".ini": "INI",
     ".ods": "an OpenDocument spreadsheet",
 }
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# These are the first bytes of other kinds of file, which are refused by name whatever their extension.
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -61,7 +55,8 @@ def format_of(path: str) -> str:
 
 
 def read_source(origin: str, data: bytes, format: str, has_header: bool = True) -> Source:
-    text, notices = sheet_as_csv(origin, data) if format == "xlsx" else _decode(origin, data, format)
+    """Read an `--each` file in one of `FORMATS`. `origin` names it in messages."""
+    text, notices = sheet_as_csv(origin, data) if format == "xlsx" else _text_of(origin, data, format)
     if format == "lines":
         source = _read_lines(origin, text)
     elif format == "jsonl":
@@ -75,52 +70,50 @@ def read_source(origin: str, data: bytes, format: str, has_header: bool = True) 
 
 def read_every_line(origin: str, data: bytes) -> Source:
     """Read a file after `::::`. As in GNU parallel a blank line is an item, so that linked files stay in step."""
-    text, notices = _decode(origin, data, "lines")
-    items = re.split(r"\r?\n" if "\n" in text else "\r", text)
-    items = items if items[-1] else items[:-1]
+    text, notices = _text_of(origin, data, "lines")
+    items = _with_plain_line_ends(text).split("\n")
+    if not items[-1]:
+        items.pop()
     return Source(origin, (), [items], range(1, len(items) + 1), notices=notices)
 
 
 def read_null_separated(origin: str, data: bytes) -> Source:
+    """Read items that each end with a NUL, as `find -print0` writes them."""
     if data.count(b"\0") > TASKS_PER_JOB:
         check_count(origin, data.count(b"\0") - data.count(b"\0\0"))
     return Source(origin, (), [[item for item in os.fsdecode(data).split("\0") if item]])
 
 
-def _decode(origin: str, data: bytes, format: str) -> tuple[str, list[str]]:
+def _text_of(origin: str, data: bytes, format: str) -> tuple[str, list[str]]:
+    """Return a file's text, with a notice if its encoding had to be assumed. Refuse what is not sound text."""
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
             raise InvalidRequest(f"{origin}: the file is {what}, not text\nSave it as CSV or .xlsx first.")
-    encoding = _evident_encoding(data)
     try:
-        return data.decode(encoding or "utf-8"), []
+        if format == "lines" and b"\r\n" not in data:
+            # A list that was not written on Windows may hold file names, whose bytes must stay as they are.
+            return decode(data, "surrogateescape")[0], []
+        text, encoding = decode(data, "strict", (*UNICODE, WINDOWS))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding or "utf-8", "replace").count("\n") + 1
-    if not encoding and format == "lines" and b"\r\n" not in data:
-        return os.fsdecode(data), []  # Probably file names, which are bytes in no particular encoding.
-    if not encoding and data.decode("utf-8", "ignore").isascii():
-        try:
-            return data.decode("cp1252"), [f"{origin}: not UTF-8, so it was read as Windows-1252"]
-        except UnicodeDecodeError:
-            pass
-    raise InvalidRequest(
+        raise _damaged(origin, data.count(b"\n", 0, error.start) + 1) from None
+    if format != "lines" and "\0" in text[:2]:  # This is UTF-16 that was too short to be recognised.
+        raise _damaged(origin, 1)
+    if encoding != WINDOWS or text.isascii():
+        return text, []
+    as_utf8 = data.decode(errors="replace")
+    if not as_utf8.replace("\ufffd", "").isascii():  # Some of it is UTF-8, which would be garbled without a word.
+        raise _damaged(origin, as_utf8.partition("\ufffd")[0].count("\n") + 1)
+    return text, [f"{origin}: not UTF-8, so it was read as Windows-1252"]
+
+
+def _damaged(origin: str, line: int) -> InvalidRequest:
+    return InvalidRequest(
         f"{origin}, line {line}: the text is damaged, or its encoding is mixed or unknown\nSave it again as UTF-8."
     )
 
 
-def _evident_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # In UTF-16 without a mark, every other byte of a mostly Latin text is zero.
-    start = data[:512]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if len(data) % 2 == 0 and abs(even - odd) > len(start) / 4:
-        if odd > even and b"\n\0" in data:
-            return "utf-16-le"
-        if even > odd and b"\0\n" in data:
-            return "utf-16-be"
-    return None
+def _with_plain_line_ends(text: str) -> str:
+    return io.StringIO(text, newline=None).read() if "\r" in text else text
 
 
 def _check_line_count(origin: str, text: str) -> None:
@@ -129,8 +122,8 @@ def _check_line_count(origin: str, text: str) -> None:
 
 
 def _numbered_lines(origin: str, text: str) -> tuple[list[int], list[str]]:
-    """The lines that are not blank, and their numbers."""
-    text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    """Return the numbers of the lines that are not blank, and those lines."""
+    text = _with_plain_line_ends(text)
     _check_line_count(origin, text)
     lines = text.split("\n")
     numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
@@ -149,7 +142,7 @@ def _read_lines(origin: str, text: str) -> Source:
 
 
 def _read_json_lines(origin: str, text: str) -> Source:
-    """Objects give columns; any other values are bare items."""
+    """Read JSON Lines, in which objects give columns and any other values are bare items."""
     lines: list[int] = []
     records: list[Cell] = []
     for line, record in _json_records(origin, text):
@@ -167,13 +160,12 @@ def _read_json_lines(origin: str, text: str) -> Source:
 
 
 def _json_records(origin: str, text: str) -> Iterator[tuple[int, Cell]]:
-    """Each value with its first line. A value may span lines, and the file may be one array of objects."""
+    """Yield each value with its first line. A value may span lines, and the file may be one array of objects."""
     _check_line_count(origin, text)
-    decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
-    if "\n" not in text:
-        text = text.replace("\r", "\n")
+    read_value = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+    text = _with_plain_line_ends(text)
     position, stop = 0, len(text)
-    between = re.compile(r"[ \t\r\n\ufeff]*")
+    between = re.compile(r"[ \t\n\ufeff]*")  # Files that were joined end to end may each begin with a mark.
     if (opening := re.match(r"\s*\[(?=\s*\{)", text)) and _is_one_value(text):
         position, stop, between = opening.end(), text.rindex("]"), re.compile(r"[\s,]*")
     line, counted = 1, 0
@@ -183,7 +175,7 @@ def _json_records(origin: str, text: str) -> Iterator[tuple[int, Cell]]:
         line += text.count("\n", counted, start)
         counted = start
         try:
-            record, position = decode(text, start)
+            record, position = read_value(text, start)
         except (ValueError, RecursionError) as error:
             raise _not_json(origin, line, getattr(error, "msg", str(error))) from None
         if is_oversized(text[start:position]):

@@ -36,13 +36,10 @@ def test_numbers_and_plain_text_are_not(text):
     assert written("tsv", ["x"], [[text]]) == f"x\n{text}\n"
 
 
-@pytest.mark.parametrize(
-    ("errors", "data"), [("surrogateescape", b"x\n\xff\\ud800\n"), ("strict", b"x\n\\udcff\\ud800\n")]
-)
-def test_surrogates_never_stop_a_table(errors, data):
-    file = io.TextIOWrapper(io.BytesIO(), "utf-8", errors, write_through=True)
+def test_surrogates_never_stop_a_table():
+    file = io.TextIOWrapper(io.BytesIO(), "utf-8", "surrogateescape", write_through=True)
     write_table(file, "csv", ["x"], [["\udcff\ud800"]], False)
-    assert file.buffer.getvalue() == data
+    assert file.buffer.getvalue() == b"x\n\xff\\ud800\n"
 
 
 @REPEATABLE

@@ -37,6 +37,7 @@ def test_sources_multiply_and_the_last_varies_fastest(tmp_path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-be"),
+        CLEAN.encode("utf-32"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
@@ -79,6 +80,14 @@ def test_tables_that_could_be_misread(content, columns, rows):
     assert (inputs.columns, list(inputs)) == (columns, rows)
 
 
+def test_a_late_accent_decides_the_encoding_of_a_long_table():
+    assert list(table(b"name\n" + b"Bob\n" * 100_000 + b"Zo\xeb\n"))[-1] == ("Zoë",)
+
+
+def test_a_table_may_begin_like_a_bitmap_and_hold_escapes():
+    assert list(table("BMI,note\n1,\x1b[1mé\n")) == [("1", "\x1b[1mé")]
+
+
 def test_what_was_assumed_is_said():
     assert "Windows-1252" in table(CLEAN.encode("cp1252")).notices[0]
     assert "line 2 as the header" in table("Title\n" + CLEAN).notices[0]
@@ -99,6 +108,7 @@ def test_what_was_assumed_is_said():
         ("name\nAnn\nSmith, J\nBob\n", "csv", "line 3: the row has 2 cells"),
         ('a,b\n1,2\n3,"x\n4,5\n', "csv", "line 3: a quote is never closed"),
         (b"a,b\n\xc3\xa9,1\n\xe9,2\n", "csv", "line 3: the text is damaged, or its encoding is mixed"),
+        ("a\n1\n".encode("utf-16-le"), "csv", "line 1: the text is damaged, or its encoding is mixed or unknown"),
         (b"PK\x03\x04", "lines", "workbook"),
         ("a\0b\0", "lines", "add -0"),
         ('{"a": 1}\n\n{"a": }\n', "jsonl", "line 3: not valid JSON"),

@@ -1,23 +1,25 @@
-"""Writing results for other programs: CSV, TSV and strict JSON."""
+"""This module writes results for other programs, as CSV, TSV or strict JSON."""
 
+import csv
 import json
 import math
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from types import SimpleNamespace
 from typing import TextIO
+
+from clusterctl.base.text import encodable
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 # Surrogates cannot be written as UTF-8, and some readers end a line at the other three.
 _UNSAFE_IN_JSON = re.compile("[\ud800-\udfff\x85\u2028\u2029]")
-_SURROGATES = re.compile("[\ud800-\udfff]")
-_SURROGATES_BUT_NOT_BYTES = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
 _NUMBER = re.compile(r" *[-+](?:(?:[0-9]+[.,]?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|Infinity) *")
 
 
 def json_line(value: object) -> str:
-    """Strict JSON on one line, without the newline. Numbers that are not finite become text."""
+    """Return strict JSON on one line, without the newline. Numbers that are not finite become text."""
     try:
         line = _encode(value)
     except ValueError:
@@ -42,27 +44,31 @@ def _finite(value: object) -> object:
 def write_table(
     file: TextIO, format: str, columns: Sequence[str], rows: Iterable[Sequence[object]], verbatim: bool
 ) -> None:
-    """Write csv, tsv or jsonl. Unless `verbatim`, text that a spreadsheet would run gets an apostrophe before it."""
+    """Write csv, tsv or jsonl to a file that encodes with `surrogateescape`.
+
+    Unless `verbatim`, text that a spreadsheet would run as a formula gets an apostrophe before it.
+    """
     if format == "jsonl":
         for row in rows:
             file.write(json_line(dict(zip(columns, row, strict=True))) + "\n")
         return
 
-    separator = {"csv": ",", "tsv": "\t"}[format]
-    needs_quotes = re.compile(f'["\r\n{separator}]').search
-    unwritable = _SURROGATES_BUT_NOT_BYTES if file.errors == "surrogateescape" else _SURROGATES
+    def write_line(line: str) -> None:
+        file.write(encodable(line.removesuffix("\r\n")) + "\n")
 
-    def spell(cell: object) -> str:
-        if isinstance(cell, str):
-            text = cell if verbatim or not _FORMULA.match(cell) or _NUMBER.fullmatch(cell) else f"'{cell}"
-        elif cell is None:
-            return ""
-        elif type(cell) is int or isinstance(cell, float):
-            return str(cell) if type(cell) is int or math.isfinite(cell) else json.dumps(cell)
-        else:
-            text = json_line(cell)
-        return '"' + text.replace('"', '""') + '"' if needs_quotes(text) else text
+    # Before Python 3.13, the writer quotes a carriage return only if that is part of its own line ending.
+    writer = csv.writer(SimpleNamespace(write=write_line), delimiter={"csv": ",", "tsv": "\t"}[format])
+    writer.writerows([_spelled(cell, verbatim) for cell in row] for row in chain([columns], rows))
 
-    for row in chain([columns], rows):
-        line = separator.join(map(spell, row)) or '""'  # Readers skip a line with nothing on it.
-        file.write((line if line.isascii() else unwritable.sub(_as_escape, line)) + "\n")
+
+def _spelled(cell: object, verbatim: bool) -> object:
+    """Return a cell in a form that `csv` writes as we want it."""
+    if isinstance(cell, str):
+        if not verbatim and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+            return f"'{cell}"
+        return cell
+    if cell is None or type(cell) is int:
+        return cell
+    if isinstance(cell, float):
+        return cell if math.isfinite(cell) else json.dumps(cell)
+    return json_line(cell)

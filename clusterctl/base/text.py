@@ -1,0 +1,33 @@
+"""This is the one place where a user's file becomes text, and where a user's text becomes bytes again."""
+
+import re
+from collections.abc import Sequence
+
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+WINDOWS = "cp1252"
+
+# These surrogates have no encoding. The others stand for the bytes of a file name that is not UTF-8.
+_UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
+
+
+def decode(data: bytes, errors: str, encodings: Sequence[str] = UNICODE) -> tuple[str, str]:
+    """Return the text and which of those encodings it is in. `errors` is as for `bytes.decode`."""
+    import chardet  # It is slow to load, and hosts do not have it.
+
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=encodings, no_match_encoding="utf-8", compat_names=False
+    )
+    encoding = found["encoding"] or "utf-8"  # It names none for text with control characters.
+    return data.decode(encoding, errors), encoding
+
+
+def encodable(text: str) -> str:
+    """Spell out as `\\ud800` each character that UTF-8 with `surrogateescape` cannot write."""
+    if text.isascii():
+        return text
+    return _UNENCODABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def encode(text: str) -> bytes:
+    """Return the text as UTF-8, in which a file name that is not UTF-8 gets its own bytes back."""
+    return encodable(text).encode(errors="surrogateescape")
