@@ -1,1 +1,1 @@
-"""Starting and stopping daemons: here, over SSH and under Slurm."""
+"""These modules start and stop daemons: on this machine, over SSH and under Slurm."""

@@ -1,7 +1,7 @@
-"""The program at the far end of a login. It arrives on stdin, so it needs only the standard library.
+"""The agent is the program at the far end of a login. It arrives on stdin, so it needs only the standard library.
 
 Each request is a line of JSON that names a method of `Agent`. Each reply is a line of the marker, a kind and JSON.
-The keeper, which does need the runtime, is imported once that has arrived.
+`RemoteNode`, which does need the runtime, is imported once that has arrived.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -20,18 +21,17 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 if TYPE_CHECKING:
     from clusterctl.launch.remote_node import RemoteNode
 
-# Bundles kept beyond those in use: enough for a few installations, each with its numpy and requirements.
+# This many unused bundles are kept, which is enough for a few installations with their numpy and requirements.
 KEPT_BUNDLES = 8
 # Anything touched this recently may be about to be used by another login, perhaps on a host with another clock.
 RECENT_SECONDS = 3600.0
 REACH_SECONDS = 4.0
-PIECE_BYTES = 1 << 20
-# A bundle's list of its own files and their sizes.
+# This file in a bundle lists the bundle's other files and their sizes.
 CONTENTS = ".contents.json"
 
 
 def platform() -> dict[str, Any]:
-    """What decides which binaries this Python can load."""
+    """Return the facts that decide which binaries this Python can load."""
     system, _, release, _, machine = os.uname()
     if system == "Darwin":
         from platform import mac_ver
@@ -54,10 +54,10 @@ def platform() -> dict[str, Any]:
     }
 
 
-def prune(shelf: Path, in_use: Collection[str] = ()) -> None:
+def prune(folder: Path, in_use: Collection[str] = ()) -> None:
     """Drop all but the latest of a folder's unused entries, and what interrupted transfers left."""
     with contextlib.suppress(OSError):  # Another login is at it too.
-        unused = sorted((path.stat().st_mtime, path) for path in shelf.iterdir() if path.name not in in_use)
+        unused = sorted((path.stat().st_mtime, path) for path in folder.iterdir() if path.name not in in_use)
         latest = [path for _, path in unused if not path.name.startswith(".")][-KEPT_BUNDLES:]
         for used, path in unused:
             if path not in latest and used < time.time() - RECENT_SECONDS:
@@ -65,12 +65,13 @@ def prune(shelf: Path, in_use: Collection[str] = ()) -> None:
 
 
 def _discard(folder: Path) -> None:
+    """Remove a folder, renaming it first so that nobody finds a part of it."""
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(folder.with_name(f".{os.urandom(6).hex()}")), ignore_errors=True)
 
 
 def _is_whole(bundle: Path) -> bool:
-    """Whether a bundle is there, and neither a power cut nor a clean-up of old files has damaged it."""
+    """Tell whether a bundle is there, and neither a power cut nor a clean-up of old files has damaged it."""
     try:
         sizes = json.loads((bundle / CONTENTS).read_bytes())
         return all(os.stat(f"{bundle}/{name}").st_size == size for name, size in sizes.items())
@@ -79,7 +80,7 @@ def _is_whole(bundle: Path) -> bool:
 
 
 def _output(*command: str) -> str | None:
-    """What a command prints, or None if it is missing, fails or hangs."""
+    """Return what a command prints, or None if it is missing, fails or hangs."""
     try:
         return subprocess.check_output(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True, timeout=10
@@ -89,12 +90,14 @@ def _output(*command: str) -> str | None:
 
 
 class Agent:
+    """The agent answers the head's requests until its stdin closes. Its public methods are those requests."""
+
     def __init__(self, marker: str, requests: BinaryIO) -> None:
         self.marker = marker
         self.requests = requests
         self.base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "clusterctl").absolute()
-        self.shelf = self.base / "runtimes"
-        self.keeper: RemoteNode | None = None
+        self.bundles = self.base / "runtimes"
+        self.node: RemoteNode | None = None
 
     def serve(self) -> None:
         try:
@@ -102,23 +105,25 @@ class Agent:
                 method, arguments = json.loads(request)
                 try:
                     self._say("reply", getattr(self, method)(**arguments))
-                except (OSError, EOFError) as error:
+                except (OSError, EOFError, tarfile.TarError) as error:
                     self._say("failed", str(error))
                     return
         finally:
-            if self.keeper:
-                self.keeper.leave()
+            if self.node:
+                self.node.leave()
 
     def _next_request(self) -> bytes:
-        if self.keeper and (reason := self.keeper.wait(self.requests.fileno())):
+        """Wait for a request, and meanwhile report it if the node exits."""
+        if self.node and (reason := self.node.wait(self.requests.fileno())):
             self._say("exited", reason)
-            self.keeper.sweep()
+            self.node.clean_up()
         return self.requests.readline()
 
     def _say(self, kind: str, value: object) -> None:
         print(f"\n{self.marker} {kind} {json.dumps(value)}", flush=True)
 
     def describe(self, node: str) -> dict[str, Any]:
+        """Return the fields of `HostInfo`."""
         connection = os.environ.get("SSH_CONNECTION", "").split()
         return {
             "python": sys.executable,
@@ -133,11 +138,11 @@ class Agent:
         return time.time()
 
     def find(self, bundles: list[str]) -> str | None:
-        """The first of these bundles that is here already."""
+        """Return the first of these bundles that is here already."""
         for name in bundles:
             with contextlib.suppress(OSError):
-                os.utime(self.shelf / name)  # Before the check, so that nobody prunes it afterwards.
-                if _is_whole(self.shelf / name):
+                os.utime(self.bundles / name)  # This comes first, so that nobody prunes it after the check.
+                if _is_whole(self.bundles / name):
                     return name
         return None
 
@@ -147,7 +152,7 @@ class Agent:
         if self.base.stat().st_uid != os.getuid():
             raise PermissionError(f"{self.base} belongs to another user")
         self.base.chmod(0o700)
-        partial, target = self.shelf / f".{os.urandom(6).hex()}", self.shelf / bundle
+        partial, target = self.bundles / f".{os.urandom(6).hex()}", self.bundles / bundle
         partial.mkdir(parents=True)
         try:
             self._unpack(partial)
@@ -165,22 +170,17 @@ class Agent:
             shutil.rmtree(partial, ignore_errors=True)
 
     def _unpack(self, folder: Path) -> None:
-        sizes = {}
-        while header := json.loads(self.requests.readline() or "null"):
-            name, size, executable, modified = header
-            path = folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o700 if executable else 0o600), "wb") as file:
-                for offset in range(0, size, PIECE_BYTES):
-                    file.write(self.requests.read(min(PIECE_BYTES, size - offset)))
-            os.utime(path, (time.time(), modified))  # Bytecode is valid only beside a source of the same age.
-            if path.suffix != ".pyc":
-                sizes[name] = size
-        if header is None:
+        """Extract the tar archive that follows the request, and list its files."""
+        with tarfile.open(fileobj=self.requests, mode="r|") as archive:
+            archive.extraction_filter = lambda member, _: member  # It comes from the head that sent this program.
+            archive.extractall(folder)
+            sizes = {member.name: member.size for member in archive if not member.name.endswith(".pyc")}
+        if not self.requests.readline().endswith(b"\n"):  # A newline follows the archive's padding.
             raise EOFError("the transfer was cut short")
         (folder / CONTENTS).write_text(json.dumps(sizes))
 
     def _try_out(self, folder: Path, modules: list[str]) -> str | None:
+        """Import those modules from the folder in another process, and return the error if that fails."""
         if not modules:
             return None
         program = f"import sys; sys.path[0] = sys.argv[1]; sys.dont_write_bytecode = False; import {', '.join(modules)}"
@@ -189,37 +189,39 @@ class Agent:
         trial = subprocess.run(
             [sys.executable, "-c", program, folder], stdin=subprocess.DEVNULL, capture_output=True, cwd="/"
         )
-        words = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return (words or f"Python ended with status {trial.returncode}") if trial.returncode else None
+        if trial.returncode == 0:
+            return None
+        last_line = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return last_line or f"Python ended with status {trial.returncode}"
 
     def reach(self, host: str, port: int) -> str | None:
-        """Why a ZeroMQ socket does not answer at that address; None if it does."""
+        """Return why no ZeroMQ socket answers at that address, or None if one does."""
         try:
             with socket.create_connection((host, port), REACH_SECONDS) as connection:
                 return None if connection.recv(1) == b"\xff" else "the head did not answer there"
         except OSError as error:
             return error.strerror or str(error)
 
-    def keep(self, runtime: str, node: str, cluster: str, name: str) -> None:
+    def adopt(self, runtime: str, node: str, cluster: str, name: str) -> None:
         """Take charge of a node's folder, from any earlier login."""
-        sys.path.insert(0, str(self.shelf / runtime))
+        sys.path.insert(0, str(self.bundles / runtime))
         from clusterctl.launch.remote_node import RemoteNode
 
-        self.keeper = RemoteNode(self.base / "nodes" / node, cluster, name)
+        self.node = RemoteNode(self.base / "nodes" / node, cluster, name)
 
     def start(self, config: dict[str, Any], replace: bool, runtime: str, packages: list[str]) -> None:
-        assert self.keeper
-        config |= {"cache": str(self.base / "files"), "packages": [str(self.shelf / name) for name in packages]}
-        self.keeper.start(config, replace, [runtime, *packages])
-        prune(self.shelf, self.keeper.bundles_in_use())
+        assert self.node
+        config |= {"cache": str(self.base / "files"), "packages": [str(self.bundles / name) for name in packages]}
+        self.node.start(config, replace, [runtime, *packages])
+        prune(self.bundles, self.node.bundles_in_use())
 
     def stop(self) -> list[int]:
-        """End the node and remove its folder. Returns the ids of processes that would not end."""
-        assert self.keeper
-        return self.keeper.stop()
+        """End the node and remove its folder. Return the ids of the processes that would not end."""
+        assert self.node
+        return self.node.stop()
 
     def examine(self) -> dict[str, Any]:
-        """What `doctor` wants to know. None stands for a tool that gave no answer."""
+        """Return what `doctor` wants to know. None stands for a tool that gave no answer."""
         nearest = next(folder for folder in (self.base, *self.base.parents) if os.path.exists(folder))
         logind = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
         return {

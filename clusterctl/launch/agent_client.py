@@ -1,8 +1,7 @@
-"""Talking to the agent through a command that gives a shell: `ssh HOST sh`, or plain `sh`.
+"""This module talks to the agent through a command that gives a shell: `ssh HOST sh`, or plain `sh`.
 
-The shell script that runs `--setup`, finds a Python and becomes the agent.
-
-It reaches `sh` on stdin, so the user's login shell, which may be fish or tcsh, has nothing to parse.
+It first sends a script that runs `--setup`, finds a Python and becomes the agent. The script reaches `sh` on stdin, so
+the user's login shell, which may be fish or tcsh, has nothing to parse.
 """
 
 import contextlib
@@ -14,45 +13,53 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from clusterctl.base import processes
-from clusterctl.launch.steps import POLL_SECONDS, LaunchStep, end_group
+from clusterctl.launch.launcher import POLL_SECONDS, LaunchStep, end_group
 from clusterctl.launch.wheels import Platform
 from clusterctl.protocol.model import NodeSpec
 
 # ssh notices a dead link by itself. This is for a host that is connected but stuck, as on a dead NFS mount.
 SILENCE_SECONDS = 120.0
-# For the far end to finish and ssh to remove its socket, when the link is fine.
-GOODBYE_SECONDS = 1.0
-WORDS_BYTES = 4096
-WORDS_LINES = 12
+# On a sound link, the far end finishes and ssh removes its socket within this time.
+EXIT_SECONDS = 1.0
+ERROR_BYTES = 4096
+ERROR_LINES = 12
 
+OLDEST_MINOR = 11
+NEWEST_MINOR = max(16, sys.version_info.minor)
+
+# This is valid in every Python, since it has to turn down the old ones.
+_VERSION_CHECK = (
+    f'import sys; sys.exit(sys.version_info < (3, {OLDEST_MINOR}) and "Python %d.%d" % sys.version_info[:2])'
+)
+_READ_AGENT = "import sys; exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
 _AGENT = Path(__file__).with_name("agent.py").read_bytes()
 
 
-class Host(NamedTuple):
-    """What the agent finds where it runs."""
+class HostInfo(NamedTuple):
+    """This is what the agent finds where it runs."""
 
     python: str
     platform: Platform
     has_numpy: bool
     has_node: bool
-    client_address: str  # Ours, as the host sees it.
+    client_address: str  # This is our own address, as the host sees it.
     address: str
 
 
 class AgentClient:
-    """A failure of any call is a `LaunchError` at the errand's stage, and ends the conversation's use."""
+    """This is our end of the agent's pipes. A failure is a `LaunchError` at the step's stage, and is final."""
 
-    def __init__(self, command: Sequence[str], errand: LaunchStep) -> None:
-        self.errand = errand
-        self.heard: dict[str, Any] = {}  # The latest message of each kind that nobody has taken yet.
+    def __init__(self, command: Sequence[str], step: LaunchStep) -> None:
+        self.step = step
+        self.received: dict[str, Any] = {}  # This has the latest message of each kind, until it is taken.
         self._marker = os.urandom(8).hex()
         self._unfinished_line = b""
-        self._chatter = b""
+        self._stray_line = b""
         self._open = True
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         try:
@@ -69,42 +76,43 @@ class AgentClient:
             )
         except OSError as error:
             self._errors.close()
-            raise errand.failure(f"cannot run {command[0]}: {error.strerror}") from None
+            raise step.failure(f"cannot run {command[0]}: {error.strerror}") from None
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
         os.set_blocking(self._input.fileno(), False)
 
-    def greet(self, member: NodeSpec, node: str, seconds: float) -> None:
+    def greet(self, spec: NodeSpec, node: str, seconds: float) -> None:
         """Wait until the shell answers."""
-        self._send(os.fsencode(script(member, self._marker, node)))
+        self.write(os.fsencode(script(spec, self._marker, node)))
         self.expect("hello", seconds)
 
-    def start_agent(self, member: NodeSpec, node: str) -> Host:
-        self.errand.begin("running --setup" if member.setup else "finding Python")
+    def start_agent(self, spec: NodeSpec, node: str) -> HostInfo:
+        """Wait for the setup, send the agent's source, and return what it finds."""
+        self.step.begin("running --setup" if spec.setup else "finding Python")
         self.expect("ready")
-        self.errand.begin("finding Python")
-        self._send(b"%d\n%s" % (len(_AGENT), _AGENT))
+        self.step.begin("finding Python")
+        self.write(b"%d\n%s" % (len(_AGENT), _AGENT))
         facts = self.ask("describe", node=node)
-        return Host(**facts | {"platform": Platform(**facts["platform"])})
+        return HostInfo(**facts | {"platform": Platform(**facts["platform"])})
 
-    def ask(
-        self, method: str, *, then: Iterable[bytes] = (), seconds: float = SILENCE_SECONDS, **arguments: Any
-    ) -> Any:
-        """Call a method of the agent, sending `then` after the request."""
-        self._send(json.dumps([method, arguments]).encode() + b"\n")
-        for piece in then:
-            self._send(piece)
+    def ask(self, method: str, *, seconds: float = SILENCE_SECONDS, **arguments: Any) -> Any:
+        """Call a method of the agent and return its result."""
+        self.request(method, **arguments)
         return self.expect("reply", seconds)
 
+    def request(self, method: str, **arguments: Any) -> None:
+        self.write(json.dumps([method, arguments]).encode() + b"\n")
+
     def expect(self, kind: str, seconds: float = SILENCE_SECONDS) -> Any:
+        """Wait for a message of that kind, and take it."""
         deadline = time.monotonic() + seconds
-        while kind not in self.heard:
+        while kind not in self.received:
             self._check(deadline, seconds)
             self.listen()
-        return self.heard.pop(kind)
+        return self.received.pop(kind)
 
     def listen(self, or_writable: bool = False) -> bool:
-        """Wait briefly, and take in what arrives. Returns whether the far end is still there."""
+        """Wait briefly, take in what arrives, and return whether the far end is still there."""
         poll = select.poll()
         poll.register(self._output, select.POLLIN)
         if or_writable:
@@ -117,26 +125,26 @@ class AgentClient:
                 self._take(line)
         return self._open
 
-    def last_words(self) -> str:
-        """Why the far end has gone, in the words of ssh, the shell or the agent."""
-        if "failed" in self.heard:
-            return str(self.heard["failed"])
+    def exit_reason(self) -> str:
+        """Return why the far end has gone, in the words of ssh, the shell or the agent."""
+        if "failed" in self.received:
+            return str(self.received["failed"])
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(GOODBYE_SECONDS)
+            self._process.wait(EXIT_SECONDS)
         size = os.fstat(self._errors.fileno()).st_size
-        errors = os.pread(self._errors.fileno(), WORDS_BYTES, max(0, size - WORDS_BYTES))
+        errors = os.pread(self._errors.fileno(), ERROR_BYTES, max(0, size - ERROR_BYTES))
         # The script marks stderr at each stage, which cuts off whatever profiles printed earlier.
-        words = errors.rpartition(self._marker.encode())[2].strip() or self._chatter
+        words = errors.rpartition(self._marker.encode())[2].strip() or self._stray_line
         lines = [line.strip() for line in words.decode(errors="replace").splitlines() if line.strip("@ ")]
         status = self._process.returncode
         ending = "the connection was lost" if status in (None, 255) else f"the shell {processes.describe_exit(status)}"
-        return "\n".join(lines[-WORDS_LINES:]) or ending
+        return "\n".join(lines[-ERROR_LINES:]) or ending
 
-    def close(self, patient: bool = False) -> None:
+    def close(self, graceful: bool = False) -> None:
         self._input.close()
-        if patient:
+        if graceful:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(GOODBYE_SECONDS)
+                self._process.wait(EXIT_SECONDS)
         end_group(self._process)
         self._output.close()
         self._errors.close()
@@ -145,12 +153,13 @@ class AgentClient:
         marker, _, message = line.decode(errors="replace").partition(" ")
         if marker == self._marker:
             kind, _, value = message.partition(" ")
-            self.heard[kind] = json.loads(value)
-            self._chatter = b""
+            self.received[kind] = json.loads(value)
+            self._stray_line = b""
         elif line:
-            self._chatter = line  # A shell that refuses logins says so on stdout.
+            self._stray_line = line  # A shell that refuses logins says so on stdout.
 
-    def _send(self, data: bytes) -> None:
+    def write(self, data: bytes) -> None:
+        """Send the bytes, and keep reading meanwhile so that neither end blocks the other."""
         unsent = memoryview(data)
         deadline = time.monotonic() + SILENCE_SECONDS
         while unsent:
@@ -161,35 +170,25 @@ class AgentClient:
             except BlockingIOError:
                 self.listen(or_writable=True)
             except BrokenPipeError:
-                self.listen()  # For its last words.
+                self.listen()  # The far end may have said why it left.
 
     def _check(self, deadline: float, seconds: float) -> None:
-        self.errand.pause()
-        if not self._open or "failed" in self.heard:
-            raise self.errand.failure(self.last_words())
+        self.step.pause()
+        if not self._open or "failed" in self.received:
+            raise self.step.failure(self.exit_reason())
         if time.monotonic() > deadline:
-            raise self.errand.failure(f"no answer within {seconds:.0f} s")
-
-
-OLDEST_MINOR = 11
-NEWEST_MINOR = max(16, sys.version_info.minor)
-
-# Valid in every Python, since it has to turn down the old ones.
-_VERSION_CHECK = (
-    f'import sys; sys.exit(sys.version_info < (3, {OLDEST_MINOR}) and "Python %d.%d" % sys.version_info[:2])'
-)
-_READ_AGENT = "import sys; exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
+            raise self.step.failure(f"no answer within {seconds:.0f} s")
 
 
 def program(path: str) -> str:
-    """A path as a shell word, in which `~/` means the home folder where it runs."""
+    """Return a path as a shell word, in which `~/` means the home folder where it runs."""
     return f'"$HOME"/{shlex.quote(path[2:])}' if path.startswith("~/") else shlex.quote(path)
 
 
-def script(member: NodeSpec, marker: str, node: str) -> str:
-    """One compound command, so the shell has read all of it, and will read no more, by the time it says `hello`."""
-    rest = _setup_and_search(member, marker, node)
-    if member.setup:  # `module` and its kin are defined by login shells, and `source` by bash.
+def script(spec: NodeSpec, marker: str, node: str) -> str:
+    """Return the script as one compound command, so that the shell has read all of it when it says `hello`."""
+    rest = _setup_and_search(spec, marker, node)
+    if spec.setup:  # `module` and its kin are defined by login shells, and `source` by bash.
         rest = f'exec "$(command -v bash || echo sh)" -l -c {shlex.quote(rest)}'
     return f"{{\nexec 3<&0 </dev/null\necho {marker} >&2\n{_say(marker, 'hello')}\n{rest}\n}}\n"
 
@@ -198,11 +197,11 @@ def _say(marker: str, kind: str) -> str:
     return f"printf '\\n%s\\n' '{marker} {kind} null'"
 
 
-def _setup_and_search(member: NodeSpec, marker: str, node: str) -> str:
+def _setup_and_search(spec: NodeSpec, marker: str, node: str) -> str:
     others = [f"python3.{minor}" for minor in range(NEWEST_MINOR, OLDEST_MINOR - 1, -1)]
     usual = dict.fromkeys([f"python3.{sys.version_info.minor}", "python3", "python", *others])
     # A Python that the setup put on the PATH is the one that the user wants, whatever its version.
-    candidates = program(member.python) if member.python else f"$chosen {' '.join(usual)}"
+    candidates = program(spec.python) if spec.python else f"$chosen {' '.join(usual)}"
     return f"""
         vacant() {{
             [ -d "${{XDG_CACHE_HOME:-$HOME/.cache}}"/clusterctl/nodes/{shlex.quote(node)} ] || {_say(marker, "vacant")}
@@ -210,7 +209,7 @@ def _setup_and_search(member: NodeSpec, marker: str, node: str) -> str:
         trap vacant EXIT
         clusterctl_python=$(command -v python3)
         echo {marker} >&2
-        eval {shlex.quote(member.setup or ":")} >&2 3<&- || exit
+        eval {shlex.quote(spec.setup or ":")} >&2 3<&- || exit
         set +eu
         echo {marker} >&2
         {_say(marker, "ready")}

@@ -1,62 +1,67 @@
-"""What a host needs and does not have, as bundles: folders of files that travel once and are cached by name."""
+"""This module sends a host what it lacks, as bundles: folders of files that travel once and are cached by name."""
 
 import contextlib
 import csv
 import functools
 import importlib.util
-import json
+import io
 import os
 import re
+import tarfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 from clusterctl.base.processes import PACKAGE
+from clusterctl.base.text import decode
 from clusterctl.launch import agent, wheels
-from clusterctl.launch.agent_client import AgentClient, Host
-from clusterctl.launch.launcher import LaunchError
-from clusterctl.launch.steps import LaunchStep
+from clusterctl.launch.agent_client import AgentClient, HostInfo
+from clusterctl.launch.launcher import LaunchError, LaunchStep
 from clusterctl.launch.wheels import Platform
 
-# Distributions, and the module of each.
+# These map each distribution that a host needs to its module.
 LIBRARIES = {"pyzmq": "zmq", "msgpack": "msgpack", "cloudpickle": "cloudpickle", "psutil": "psutil"}
 NUMPY = {"numpy": "numpy"}
 
-# A fifth of numpy's bytes and half of its files, none of which it imports.
+# This matches a fifth of numpy's bytes and half of its files, none of which it imports.
 _NOT_NEEDED = re.compile(r"^\.\./|__pycache__/|\.pyi$|/tests/(data/|(.*/)?test_[^/]*$)")
-# A requirement that an index resolves, as opposed to a path, a URL or another file.
+# This matches a requirement that an index resolves, as opposed to a path, a URL or another file.
 _BY_NAME = re.compile(r"\s*(#.*|--hash\S+[\s\\]*|(?!.*\.whl)\w[^/@#]*(#.*)?)?")
 
 _reading = threading.Lock()
 
 
 class BundleFile(NamedTuple):
-    name: str  # Within its bundle.
+    """This is one file of a bundle."""
+
+    name: str  # The name is its path within the bundle.
     path: Path
-    frozen: tuple[os.stat_result, bytes] | None = None  # As it was when the bundle got its name.
+    frozen: tuple[os.stat_result, bytes] | None = None  # This is the file as it was when the bundle was named.
 
 
 class Bundle(NamedTuple):
-    name: str  # Known without fetching anything, so that a host that has it costs nothing.
+    """A bundle is a folder of packages, whose files are listed only if it has to be sent."""
+
+    name: str  # The name is known without fetching anything, so that a host that has it costs nothing.
     modules: list[str]  # Importing these on the host is the proof that it works there.
-    fetched: bool  # From wheels, rather than from this installation.
+    fetched: bool  # It comes from wheels, rather than from this installation.
     files: Callable[[LaunchStep], Iterable[BundleFile]]
 
 
 class Installed(NamedTuple):
-    """A distribution in this installation."""
+    """This describes a distribution in this installation."""
 
     root: Path
     pin: str
-    tags: list[str]  # Empty if its files cannot travel.
+    tags: list[str]  # There are none if its files cannot travel.
     record: str
 
 
 class RuntimeBundles:
-    """The bundles for one host. Each method gives alternatives, best first, or none if there is no need."""
+    """This chooses the bundles for one host. Each method gives alternatives, best first, or none if none is needed."""
 
-    def __init__(self, host: Host, cache: Path) -> None:
+    def __init__(self, host: HostInfo, cache: Path) -> None:
         self.host = host
         self.cache = cache
 
@@ -72,9 +77,10 @@ class RuntimeBundles:
         if not path:
             return []
         name = requirements_name(path, cluster, self.host.platform)
-        return [Bundle(name, [], True, lambda errand: self._fetch(name, [["-r", path]], errand))]
+        return [Bundle(name, [], True, lambda step: self._fetch(name, [["-r", path]], step))]
 
     def _alternatives(self, kind: str, modules: dict[str, str], version: str, extra: list[BundleFile]) -> list[Bundle]:
+        """Offer a copy of this installation's files if the host can load them, and then wheels for its platform."""
         platform = self.host.platform
         ours = [_installed(distribution, module) for distribution, module in modules.items()]
         pins = [installed.pin for installed in ours]
@@ -82,10 +88,10 @@ class RuntimeBundles:
         choices = [["--no-deps", *pins], ["--no-deps", *modules]]
         download = f"{kind}-{wheels.digest(pins, platform)}"
 
-        def fetched(errand: LaunchStep) -> list[BundleFile]:
-            return [*extra, *self._fetch(download, choices, errand)]
+        def fetched(step: LaunchStep) -> list[BundleFile]:
+            return [*extra, *self._fetch(download, choices, step)]
 
-        def copied(errand: LaunchStep) -> list[BundleFile]:
+        def copied(step: LaunchStep) -> list[BundleFile]:
             return [*extra, *(file for installed in ours for file in _recorded(installed.root, installed.record))]
 
         imports = list(modules.values())
@@ -95,65 +101,55 @@ class RuntimeBundles:
             bundles.insert(0, Bundle(f"{kind}-{wheels.digest(version, records)}", imports, False, copied))
         return bundles
 
-    def _fetch(self, name: str, choices: list[list[str]], errand: LaunchStep) -> list[BundleFile]:
-        errand.begin("fetching wheels")
-        folder = wheels.fetch(name, choices, self.host.platform, self.cache, errand)
+    def _fetch(self, name: str, choices: list[list[str]], step: LaunchStep) -> list[BundleFile]:
+        step.begin("fetching wheels")
+        folder = wheels.fetch(name, choices, self.host.platform, self.cache, step)
         return [BundleFile(str(path.relative_to(folder)), path) for path in folder.rglob("*") if path.is_file()]
 
 
 def requirements_name(path: str, cluster: str, platform: Platform) -> str:
-    """What a path or URL holds can change under the same words, so each cluster fetches those afresh."""
+    """Name the bundle of a requirements file. A path or URL in it can change, so each cluster fetches those afresh."""
     try:
         content = Path(path).read_bytes()
     except OSError as error:
         raise LaunchError("reading the requirements", f"{path}: {error.strerror}") from None
-    settled = all(map(_BY_NAME.fullmatch, content.decode("utf-8-sig", "replace").splitlines()))
+    settled = all(map(_BY_NAME.fullmatch, decode(content, "replace")[0].splitlines()))
     return f"packages-{wheels.digest(content, platform, settled or cluster)}"
 
 
-def supply(conversation: AgentClient, alternatives: list[Bundle], stage: str) -> str:
-    """Make sure that the host has one of these bundles. Returns its name."""
-    errand = conversation.errand
-    if cached := conversation.ask("find", bundles=[bundle.name for bundle in alternatives]):
+def send_bundle(client: AgentClient, alternatives: list[Bundle], stage: str) -> str:
+    """Make sure that the host has one of these bundles, and return its name."""
+    step = client.step
+    if cached := client.ask("find", bundles=[bundle.name for bundle in alternatives]):
         return str(cached)
     for bundle in alternatives:
-        files = bundle.files(errand)
-        errand.begin(stage)
-        problem = conversation.ask("receive", then=_stream(files), bundle=bundle.name, modules=bundle.modules)
+        files = bundle.files(step)
+        step.begin(stage)
+        client.request("receive", bundle=bundle.name, modules=bundle.modules)
+        _write_archive(files, client)
+        problem = client.expect("reply")
         if not problem:
             return bundle.name
-    raise errand.failure(f"the host's Python cannot load it: {problem}")
+    raise step.failure(f"the host's Python cannot load it: {problem}")
 
 
-def _stream(files: Iterable[BundleFile]) -> Iterator[bytes]:
-    """Each file as a line that describes it, then its bytes. That needs no archive here and no tar there."""
-    pending = bytearray()
-    for file in files:
-        for piece in _pieces(file):
-            pending += piece
-            if len(pending) >= agent.PIECE_BYTES:
-                yield bytes(pending)
-                pending.clear()
-    yield bytes(pending) + b"[]\n"
-
-
-def _pieces(file: BundleFile) -> Iterator[bytes]:
-    def header(status: os.stat_result, size: int) -> bytes:
-        return json.dumps([file.name, size, bool(status.st_mode & 0o100), status.st_mtime]).encode() + b"\n"
-
-    if file.frozen:
-        status, content = file.frozen
-        yield header(status, len(content)) + content
-        return
-    with file.path.open("rb") as source:
-        status = os.fstat(source.fileno())
-        yield header(status, status.st_size)
-        yield from iter(lambda: source.read(agent.PIECE_BYTES), b"")
+def _write_archive(files: Iterable[BundleFile], client: AgentClient) -> None:
+    """Send the files as a tar archive, and then the newline that tells the agent that it is whole."""
+    with tarfile.open(fileobj=cast(BinaryIO, client), mode="w|") as archive:
+        for file in files:
+            status, content = file.frozen or (file.path.stat(), None)
+            entry = tarfile.TarInfo(file.name)
+            entry.size = status.st_size if content is None else len(content)
+            entry.mode = 0o700 if status.st_mode & 0o100 else 0o600
+            entry.mtime = int(status.st_mtime)  # Bytecode is valid only beside a source of the same age.
+            with file.path.open("rb") if content is None else io.BytesIO(content) as source:
+                archive.addfile(entry, source)
+    client.write(b"\n")
 
 
 @functools.cache
 def _own_code() -> tuple[str, list[BundleFile]]:
-    """This package's hash and files, read once so that all of a head's nodes run the same code."""
+    """Return this package's hash and files, which are read once so that all of a head's nodes run the same code."""
     package = Path(PACKAGE)
     paths = sorted(package.rglob("*.py"))
     sources = [
@@ -165,7 +161,7 @@ def _own_code() -> tuple[str, list[BundleFile]]:
 
 @functools.cache
 def _installed(distribution: str, module: str) -> Installed:
-    """Found by import path, which neither imports the module nor depends on what else is installed."""
+    """Find a distribution by import path, which neither imports it nor depends on what else is installed."""
     spec = importlib.util.find_spec(module)
     root = Path(spec.origin).parent.parent if spec and spec.origin else Path(os.devnull)
     pin = distribution
@@ -181,6 +177,7 @@ def _installed(distribution: str, module: str) -> Installed:
 
 @functools.cache
 def _recorded(root: Path, record: str) -> list[BundleFile]:
+    """Return the files that a distribution's RECORD lists and that a host needs."""
     names = [row[0] for row in csv.reader(record.splitlines()) if row and not _NOT_NEEDED.search(row[0])]
     return _with_bytecode([BundleFile(name, root / name) for name in names if os.path.isfile(f"{root}/{name}")])
 
@@ -195,10 +192,10 @@ def _with_bytecode(files: list[BundleFile]) -> list[BundleFile]:
     return files + compiled
 
 
-def requirements_here(path: str | None, cluster: str, cache: Path, errand: LaunchStep) -> tuple[str, ...]:
-    """The folder, if any, with a requirements file's packages for this machine's own Python."""
+def requirements_here(path: str | None, cluster: str, cache: Path, step: LaunchStep) -> tuple[str, ...]:
+    """Return the folder, if any, with a requirements file's packages for this machine's own Python."""
     if not path:
         return ()
-    errand.begin("fetching wheels")
+    step.begin("fetching wheels")
     platform = Platform(**agent.platform())
-    return (str(wheels.fetch(requirements_name(path, cluster, platform), [["-r", path]], platform, cache, errand)),)
+    return (str(wheels.fetch(requirements_name(path, cluster, platform), [["-r", path]], platform, cache, step)),)

@@ -1,4 +1,4 @@
-"""Checking whether a host could run a node, without starting one or writing anything there."""
+"""This module checks whether a host could run a node, without starting one or writing anything there."""
 
 import contextlib
 import os
@@ -14,47 +14,48 @@ from typing import Any, Literal, NamedTuple
 
 from clusterctl.base.limits import CACHE_BYTES, GIB, MIB
 from clusterctl.launch import slurm
-from clusterctl.launch.agent_client import SILENCE_SECONDS, AgentClient, Host
+from clusterctl.launch.agent_client import SILENCE_SECONDS, AgentClient, HostInfo
 from clusterctl.launch.bundles import RuntimeBundles
-from clusterctl.launch.launcher import LaunchError
+from clusterctl.launch.launcher import POLL_SECONDS, LaunchError, LaunchStep
 from clusterctl.launch.ssh import Login
-from clusterctl.launch.steps import POLL_SECONDS, LaunchStep
 from clusterctl.protocol.model import NodeSpec
 
-# The runtime with numpy, and as much again.
+# This is room for the runtime with numpy, and as much again.
 NEEDED_BYTES = 128 * MIB
 # We do not depend on clocks, but `make` and anyone who compares logs do.
 SKEW_SECONDS = 2.0
 
 
 class Finding(NamedTuple):
+    """A finding is the result of one check on one host."""
+
     check: str
     state: Literal["ok", "warning", "failed"]
     detail: str
 
 
-def examine(member: NodeSpec, cache: Path) -> list[Finding]:
-    """The findings end early at a failure that makes the rest impossible."""
+def examine(spec: NodeSpec, cache: Path) -> list[Finding]:
+    """Run every check. The findings end early at a failure that makes the rest impossible."""
     findings: list[Finding] = []
-    errand = LaunchStep()
+    step = LaunchStep()
     try:
-        with errand.reporting():
-            for finding in {"local": _local, "ssh": _remote, "slurm": _slurm}[member.kind](member, cache, errand):
-                findings.append(finding)  # One by one, so that a failure keeps the earlier ones.
+        with step.reporting():
+            for finding in {"local": _local, "ssh": _remote, "slurm": _slurm}[spec.kind](spec, cache, step):
+                findings.append(finding)  # They are taken one by one, so that a failure keeps the earlier ones.
     except LaunchError as error:
         check = "python" if len(findings) == 1 else "login"  # Later on, only the connection can fail.
-        findings.append(Finding(check, "failed", str(error).removeprefix("logging in: ")))
+        findings.append(Finding(check, "failed", str(error) if findings else error.detail))
     return findings
 
 
-def _local(member: NodeSpec, cache: Path, errand: LaunchStep) -> Iterator[Finding]:
-    member = member._replace(python=member.python or sys.executable)
-    with contextlib.closing(AgentClient(["sh"], errand)) as conversation:
-        conversation.greet(member, member.name, SILENCE_SECONDS)
+def _local(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
+    spec = spec._replace(python=spec.python or sys.executable)
+    with contextlib.closing(AgentClient(["sh"], step)) as client:
+        client.greet(spec, spec.name, SILENCE_SECONDS)
         yield Finding("login", "ok", "this machine needs none")
-        yield _python(conversation.start_agent(member, member.name))
+        yield _python(client.start_agent(spec, spec.name))
         yield Finding("packages", "ok", "this installation is used in place")
-        facts = conversation.ask("examine")
+        facts = client.ask("examine")
         yield _disk(facts)
         yield Finding("clock", "ok", "it is the head's own")
         yield _gpus(facts)
@@ -62,34 +63,34 @@ def _local(member: NodeSpec, cache: Path, errand: LaunchStep) -> Iterator[Findin
         yield _logout(facts)
 
 
-def _remote(member: NodeSpec, cache: Path, errand: LaunchStep) -> Iterator[Finding]:
+def _remote(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="clusterctl-", dir="/tmp") as sockets:  # TMPDIR may be too long.
-        login = Login(member, Path(sockets))
-        conversation = login.open(errand, member.name)
+        login = Login(spec, Path(sockets))
+        client = login.open(step, spec.name)
         try:
             yield Finding("login", "ok", f"took {time.monotonic() - began:.1f} s")
-            host = conversation.start_agent(member, member.name)
+            host = client.start_agent(spec, spec.name)
             yield _python(host)
-            yield _packages(member, host, cache)
-            facts = conversation.ask("examine")
+            yield _packages(spec, host, cache)
+            facts = client.ask("examine")
             yield _disk(facts)
-            yield _clock(conversation)
+            yield _clock(client)
             yield _gpus(facts)
             yield _tunnel(login, host)
             yield _logout(facts)
         finally:
-            login.close(patient=True)
+            login.close(graceful=True)
 
 
-def _slurm(member: NodeSpec, cache: Path, errand: LaunchStep) -> Iterator[Finding]:
+def _slurm(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
     try:
-        yield Finding("sbatch", "ok", slurm.rehearse(member, errand))
+        yield Finding("sbatch", "ok", slurm.forecast(spec, step))
     except LaunchError as error:
-        yield Finding("sbatch", "failed", str(error).partition(": ")[2])
+        yield Finding("sbatch", "failed", error.detail)
 
 
-def _python(host: Host) -> Finding:
+def _python(host: HostInfo) -> Finding:
     detail = f"{host.python} is {host.platform}"
     if host.platform.minor == sys.version_info.minor:
         return Finding("python", "ok", detail)
@@ -97,22 +98,22 @@ def _python(host: Host) -> Finding:
     return Finding("python", "warning", f"{detail}; {limit}")
 
 
-def _packages(member: NodeSpec, host: Host, cache: Path) -> Finding:
-    supplies, errand = RuntimeBundles(host, cache), LaunchStep()
+def _packages(spec: NodeSpec, host: HostInfo, cache: Path) -> Finding:
+    available, step = RuntimeBundles(host, cache), LaunchStep()
     details = []
     try:
-        with errand.reporting():
+        with step.reporting():
             needs = {
-                "the runtime": supplies.runtime(),
-                "numpy": supplies.numpy(),
-                "the requirements": supplies.requirements(member.requirements, os.urandom(8).hex()),
+                "the runtime": available.runtime(),
+                "numpy": available.numpy(),
+                "the requirements": available.requirements(spec.requirements, os.urandom(8).hex()),
             }
             for what, bundles in needs.items():
                 if bundles:
-                    bundles[0].files(errand)
+                    bundles[0].files(step)
                     details.append(f"{what} from {'wheels' if bundles[0].fetched else 'this installation'}")
     except LaunchError as error:
-        return Finding("packages", "failed", str(error).partition(": ")[2])
+        return Finding("packages", "failed", error.detail)
     own = "; it has its own numpy" if host.has_numpy else ""
     return Finding("packages", "ok", f"it gets {', '.join(details)}{own}")
 
@@ -122,11 +123,13 @@ def _disk(facts: dict[str, Any]) -> Finding:
     if not facts["writable"]:
         return Finding("disk", "failed", f"cannot write to {folder}; set XDG_CACHE_HOME with --setup")
     detail = f"{free / GIB:.1f} GiB free for {folder}"
-    return Finding("disk", "failed" if free < NEEDED_BYTES else "warning" if free < CACHE_BYTES else "ok", detail)
+    if free < NEEDED_BYTES:
+        return Finding("disk", "failed", detail)
+    return Finding("disk", "warning" if free < CACHE_BYTES else "ok", detail)
 
 
-def _clock(conversation: AgentClient) -> Finding:
-    asked, theirs, answered = time.time(), conversation.ask("clock"), time.time()
+def _clock(client: AgentClient) -> Finding:
+    asked, theirs, answered = time.time(), client.ask("clock"), time.time()
     skew = theirs - min(max(theirs, asked), answered)
     if abs(skew) < SKEW_SECONDS:
         return Finding("clock", "ok", f"within {SKEW_SECONDS:.0f} s of this machine's")
@@ -147,7 +150,7 @@ def _logout(facts: dict[str, Any]) -> Finding:
     return Finding("logout", "ok", "nothing suggests that processes are killed at logout")
 
 
-def _tunnel(login: Login, host: Host) -> Finding:
+def _tunnel(login: Login, host: HostInfo) -> Finding:
     asked = []
     with contextlib.ExitStack() as listeners:
 
@@ -158,7 +161,7 @@ def _tunnel(login: Login, host: Host) -> Finding:
         try:
             address = login.route_to_head(host, listen)
         except LaunchError as error:
-            return Finding("tunnel", "failed", str(error).partition(": ")[2])
+            return Finding("tunnel", "failed", error.detail)
     if any(asked):
         direct = address.removeprefix("tcp://").rpartition(":")[0]
         return Finding("tunnel", "warning", f"forwarding is forbidden, so the node will connect directly to {direct}")
@@ -167,7 +170,7 @@ def _tunnel(login: Login, host: Host) -> Finding:
 
 @contextlib.contextmanager
 def _stand_in_head(address: str) -> Iterator[int]:
-    """A port that answers with the first byte of ZeroMQ's greeting, and reads nothing."""
+    """Listen on a port that answers with the first byte of ZeroMQ's greeting, and reads nothing."""
     done = threading.Event()
 
     def answer() -> None:

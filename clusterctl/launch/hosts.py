@@ -1,4 +1,4 @@
-"""Hosts as people name them: on the command line, in a hostfile and in their SSH configuration."""
+"""This module reads hosts as people name them: on the command line, in a hostfile and in their SSH configuration."""
 
 import itertools
 import math
@@ -35,28 +35,28 @@ _OPTIONS = {"workers": "workers", "slots": "workers", "python": "python", "setup
 
 
 def parse_hosts(words: Sequence[str], defaults: NodeSpec) -> list[NodeSpec]:
-    """The members that these words name, each with the options of `defaults`."""
-    return _named(dict.fromkeys(member for word in words for member in _members(word, defaults)))
+    """Return the nodes that these words name, each with the options of `defaults`."""
+    return _named(dict.fromkeys(spec for word in words for spec in _nodes_of(word, defaults)))
 
 
 def read_hostfile(path: Path, defaults: NodeSpec) -> list[NodeSpec]:
-    """The members that a hostfile names. A line's options override those of `defaults`."""
+    """Return the nodes that a hostfile names. A line's options override those of `defaults`."""
     seen: dict[tuple[str, int | None], tuple[int, NodeSpec]] = {}
     for number, line in enumerate(_lines(path), 1):
         try:
-            for member in _read_line(line, defaults):
-                first, earlier = seen.setdefault((member.host, member.port), (number, member))
-                if earlier != member:
-                    raise InvalidRequest(f"{member.host or 'local'} is also on line {first}, with other options")
+            for spec in _read_line(line, defaults):
+                first, earlier = seen.setdefault((spec.host, spec.port), (number, spec))
+                if earlier != spec:
+                    raise InvalidRequest(f"{spec.host or 'local'} is also on line {first}, with other options")
         except InvalidRequest as error:
             raise InvalidRequest(f"{path}, line {number}: {error}") from None
     if not seen:
         raise InvalidRequest(f"{path} names no hosts")
-    return _named(member for _, member in seen.values())
+    return _named(spec for _, spec in seen.values())
 
 
 def ssh_config_hosts() -> list[str]:
-    """The plain `Host` aliases of the user's SSH configuration."""
+    """Return the plain `Host` aliases of the user's SSH configuration."""
     return list(dict.fromkeys(_aliases(os.path.expanduser("~/.ssh/config"), set())))
 
 
@@ -80,17 +80,17 @@ def _read_line(line: str, defaults: NodeSpec) -> list[NodeSpec]:
     if not words:
         return []
     host, *options = words
-    if counted := re.fullmatch(r"([0-9]+)/(.+)", host):  # GNU parallel's form, in which `:` is this machine.
+    if counted := re.fullmatch(r"([0-9]+)/(.+)", host):  # This is GNU parallel's form, in which `:` is this machine.
         host, options = counted[2], [f"workers={counted[1]}", *options]
-    return list(_members("local" if host == ":" else host, _with_options(defaults, options)))
+    return list(_nodes_of("local" if host == ":" else host, _with_options(defaults, options)))
 
 
-def _with_options(member: NodeSpec, options: list[str]) -> NodeSpec:
+def _with_options(spec: NodeSpec, options: list[str]) -> NodeSpec:
     given: dict[str, str] = {}
     for option in options:
         key, _, value = option.partition("=")
         key = key.lower()
-        if key in ("max_slots", "max-slots"):  # MPI's limit on oversubscription, which we never do.
+        if key in ("max_slots", "max-slots"):  # This is MPI's limit on oversubscription, which we never do.
             continue
         if key not in _OPTIONS or not value:
             raise InvalidRequest(
@@ -102,15 +102,15 @@ def _with_options(member: NodeSpec, options: list[str]) -> NodeSpec:
     workers = given.get("workers")
     if workers is not None and not re.fullmatch(r"0*[1-9][0-9]{0,5}", workers):
         raise InvalidRequest(f"workers must be a whole number from 1 up, not {workers!r}")
-    return member._replace(
-        workers=int(workers) if workers else member.workers,
-        python=given.get("python", member.python),
-        setup=given.get("setup", member.setup),
+    return spec._replace(
+        workers=int(workers) if workers else spec.workers,
+        python=given.get("python", spec.python),
+        setup=given.get("setup", spec.setup),
     )
 
 
-def _members(word: str, defaults: NodeSpec) -> Iterator[NodeSpec]:
-    """The members of one word, still without names."""
+def _nodes_of(word: str, defaults: NodeSpec) -> Iterator[NodeSpec]:
+    """Yield the nodes of one word, still without names."""
     patterns = [pattern for part in _COMMA_BETWEEN_HOSTS.split(word) if (pattern := part.strip())]
     for pattern in patterns or [word]:
         for address in _expand(pattern):
@@ -122,6 +122,7 @@ def _members(word: str, defaults: NodeSpec) -> Iterator[NodeSpec]:
 
 
 def _expand(pattern: str) -> list[str]:
+    """Spell out the ranges in a pattern such as `lab[01-12]`."""
     pieces = _RANGE.split(pattern)
     choices = [_numbers(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
     if math.prod(map(len, choices)) > RANGE_HOSTS:
@@ -154,27 +155,28 @@ def _host_and_port(address: str) -> tuple[str, int | None]:
     return f"{match['user']}@{host}" if match["user"] else host, port
 
 
-def _named(members: Iterable[NodeSpec]) -> list[NodeSpec]:
+def _named(specs: Iterable[NodeSpec]) -> list[NodeSpec]:
     """Name each after its host, adding the user only where that alone tells two apart."""
-    plain = [member._replace(name=_name(member)) for member in members]
-    uses = Counter(member.name for member in plain)
+    plain = [spec._replace(name=_name(spec)) for spec in specs]
+    uses = Counter(spec.name for spec in plain)
     named = []
-    for member in plain:
-        user = member.host.rpartition("@")[0]
-        named.append(member._replace(name=f"{user}@{member.name}") if user and uses[member.name] > 1 else member)
+    for spec in plain:
+        user = spec.host.rpartition("@")[0]
+        named.append(spec._replace(name=f"{user}@{spec.name}") if user and uses[spec.name] > 1 else spec)
     return named
 
 
-def _name(member: NodeSpec) -> str:
-    if member.kind == "local":
+def _name(spec: NodeSpec) -> str:
+    if spec.kind == "local":
         return "local1"
-    host = member.host.rpartition("@")[2]
-    if member.port:
-        return f"[{host}]:{member.port}" if ":" in host else f"{host}:{member.port}"
+    host = spec.host.rpartition("@")[2]
+    if spec.port:
+        return f"[{host}]:{spec.port}" if ":" in host else f"{host}:{spec.port}"
     return f"{host}:ssh" if re.fullmatch(r"head|last|local[0-9]+", host) else host  # These mean something else.
 
 
 def _aliases(path: str, visited: set[str]) -> Iterator[str]:
+    """Yield the aliases in one file of SSH configuration, and in those that it includes."""
     import glob
 
     if os.path.realpath(path) in visited:

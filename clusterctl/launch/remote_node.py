@@ -1,4 +1,4 @@
-"""What the agent does for a node on an SSH host, once the runtime is there: start, watch and stop it."""
+"""This module runs in the agent on an SSH host, once the runtime is there, to start, watch and stop a node."""
 
 import contextlib
 import json
@@ -20,10 +20,15 @@ from clusterctl.launch.folders import NodeConfig, NodeFolder
 POLL_SECONDS = 0.25
 # A node that has been gone this long belongs to a cluster that was never taken down.
 ABANDONED_SECONDS = 7 * 86400.0
+# This file names the agent that is in charge of a node. Every release must look for it under the same name.
+_AGENT_FILE = "keeper.json"
 
 
 class RemoteNode:
-    """A node has one keeper at a time. An earlier one would take a restart for a crash, and sweep the new node away."""
+    """This is the agent's hold on a node.
+
+    A node has one agent at a time, since an earlier one would take a restart for a crash and end the new node.
+    """
 
     def __init__(self, path: Path, cluster: str, name: str) -> None:
         private_folder(path.parent.parent)
@@ -32,13 +37,14 @@ class RemoteNode:
         self.node: Process | None = None
         self.child: subprocess.Popen[bytes] | None = None
         self.log_start = 0
-        if earlier := _read(path / "keeper.json"):
+        if earlier := _read(path / _AGENT_FILE):
             predecessor = Process(*earlier)
             predecessor.send(signal.SIGKILL)
             predecessor.wait(processes.UNKILLABLE_SECONDS)
-        _write(path / "keeper.json", Process.current())
+        _write(path / _AGENT_FILE, Process.current())
 
     def start(self, fields: dict[str, Any], replace: bool, bundles: list[str]) -> None:
+        """Start the node with that configuration unless it runs already, and claim the bundles that it runs from."""
         config = NodeConfig(**fields)
         self.private = config.private
         scripts = [f"{folder}/bin" for folder in config.packages if os.path.isdir(f"{folder}/bin")]
@@ -50,7 +56,7 @@ class RemoteNode:
         self.node = self.folder.running() or Process(0, 0.0)  # One that has exited already is reported by `wait`.
 
     def wait(self, requests: int) -> str | None:
-        """Wait for a request, or for the node to exit. In that case, say how it did."""
+        """Wait until that descriptor has a request, or the node exits. In the second case, return how it exited."""
         if not self.node:
             return None
         exit_descriptor = system.exit_descriptor(self.node.pid)
@@ -65,10 +71,12 @@ class RemoteNode:
         self.node = None
         return self.folder.ending(self.child, self.log_start)
 
-    def sweep(self) -> None:
+    def clean_up(self) -> None:
+        """End the processes that a node has left behind."""
         self.folder.stop(patient=False)
 
     def stop(self) -> list[int]:
+        """End the node and remove its folder. Return the ids of the processes that would not end."""
         self.node = None
         survivors = self.folder.stop()
         if self.child:
@@ -78,12 +86,12 @@ class RemoteNode:
         return [process.pid for process in survivors]
 
     def leave(self) -> None:
-        """The login is over, which only a private cluster's node does not outlive."""
+        """Stop a private cluster's node, which must not outlive the login."""
         if self.private:
             self.stop()
 
     def bundles_in_use(self) -> set[str]:
-        """The bundles that nodes under this home folder run from. Abandoned folders are removed on the way."""
+        """Return the bundles that nodes under this home folder run from, and remove abandoned nodes' folders."""
         in_use: set[str] = set()
         for path in self.folder.path.parent.iterdir():
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Which wheels a host can load, and fetching them with this machine's pip."""
+"""This module knows which wheels a host can load, and fetches them with this machine's pip."""
 
 import hashlib
 import importlib.util
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from clusterctl.base.files import private_folder
 from clusterctl.launch.agent import prune
-from clusterctl.launch.steps import LaunchStep
+from clusterctl.launch.launcher import LaunchStep
 
 # Large requirements on a slow line take long, and the start timeout interrupts pip anyway.
 PIP_SECONDS = 3600.0
@@ -24,17 +24,19 @@ FAILURE_SECONDS = 10.0
 
 _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
-_turns: dict[Path, threading.Semaphore] = {}
+_locks: dict[Path, threading.Semaphore] = {}
 _failures: dict[Path, tuple[float, str]] = {}
 
 
 class Platform(NamedTuple):
+    """A platform is all that decides which binaries a host's Python can load."""
+
     implementation: str
     minor: int
     abi_flags: str
     machine: str
-    libc: str  # glibc, musl or macos
-    release: str  # Of the libc, or of macOS.
+    libc: str  # This is glibc, musl or macos.
+    release: str  # This is the version of the libc, or of macOS.
 
     def __str__(self) -> str:
         return f"Python 3.{self.minor}{self.abi_flags} on {self.machine} with {self.libc} {self.release}"
@@ -44,7 +46,7 @@ class Platform(NamedTuple):
         return f"cp3{self.minor}{self.abi_flags}"
 
     def systems(self) -> list[str]:
-        """The platform tags of the wheels that it can load, best first."""
+        """Return the platform tags of the wheels that it can load, best first."""
         major, minor, *_ = [*map(int, re.findall(r"[0-9]+", self.release)), 0, 0]
         machines = [self.machine]
         if self.libc == "glibc":
@@ -61,7 +63,7 @@ class Platform(NamedTuple):
         return [f"{name}_{machine}" for name in names for machine in machines]
 
     def accepts(self, tag: str) -> bool:
-        """Whether it can load a wheel with this tag, such as `cp311-cp311-manylinux_2_28_x86_64`."""
+        """Tell whether it can load a wheel with this tag, such as `cp311-cp311-manylinux_2_28_x86_64`."""
         pythons, abi, systems = (part.split(".") for part in tag.split("-"))
         if systems != ["any"] and not set(systems) & set(self.systems()):
             return False
@@ -77,55 +79,55 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
-def fetch(name: str, choices: Sequence[Sequence[str]], platform: Platform, cache: Path, errand: LaunchStep) -> Path:
-    """A folder of packages for the platform, from the first of these lists of pip's arguments that works."""
+def fetch(name: str, choices: Sequence[Sequence[str]], platform: Platform, cache: Path, step: LaunchStep) -> Path:
+    """Return a folder of packages for the platform, from the first of these lists of pip's arguments that works."""
     folder = cache / name
-    with errand.holding(_turns.setdefault(folder, threading.Semaphore())):
+    with step.holding(_locks.setdefault(folder, threading.Semaphore())):
         if not folder.is_dir():
-            failed, words = _failures.get(folder, (-FAILURE_SECONDS, ""))
+            failed, complaint = _failures.get(folder, (-FAILURE_SECONDS, ""))
             if time.monotonic() >= failed + FAILURE_SECONDS:
-                words = _install(folder, choices, platform, errand)
-                if words:
-                    _failures[folder] = (time.monotonic(), words)
-            if words:
-                raise errand.failure(f"pip could not get wheels for {platform}\n{words}")
+                complaint = _install(folder, choices, platform, step)
+                if complaint:
+                    _failures[folder] = (time.monotonic(), complaint)
+            if complaint:
+                raise step.failure(f"pip could not get wheels for {platform}\n{complaint}")
         os.utime(folder)
     return folder
 
 
-def _install(folder: Path, choices: Sequence[Sequence[str]], platform: Platform, errand: LaunchStep) -> str:
-    """Returns pip's complaint, if no choice worked."""
+def _install(folder: Path, choices: Sequence[Sequence[str]], platform: Platform, step: LaunchStep) -> str:
+    """Install into the folder, and return pip's complaint if no choice worked."""
     partial = private_folder(folder.parent) / f".{os.urandom(6).hex()}"
     command = [sys.executable, *_pip(), "install", "--quiet", "--no-input", "--no-compile", "--no-user"]
     command += ["--disable-pip-version-check", "--only-binary=:all:", f"--target={partial}"]
     command += [f"--python-version=3.{platform.minor}", "--implementation=cp", f"--abi={platform.abi}"]
     command += [f"--platform={system}" for system in platform.systems() or ["any"]]
-    words = ""
+    complaint = ""
     try:
         for arguments in choices:
             # Paths inside a requirements file are meant from its own folder.
             cwd = os.path.dirname(arguments[1]) if arguments[0] == "-r" else "/"
-            pip = errand.run([*command, *arguments], PIP_SECONDS, cwd=cwd)
+            pip = step.run([*command, *arguments], PIP_SECONDS, cwd=cwd)
             if pip.returncode == 0:
                 _retarget_scripts(private_folder(partial) / "bin", platform)
                 if not folder.is_dir():  # Another cluster's head may have been quicker.
                     partial.rename(folder)
                 prune(folder.parent)
                 return ""
-            words = "\n".join(line[:300] for line in pip.stderr.splitlines()[-4:]) or "pip gave no reason"
-        return words
+            complaint = "\n".join(line[:300] for line in pip.stderr.splitlines()[-4:]) or "pip gave no reason"
+        return complaint
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def _pip() -> list[str]:
-    """Python's arguments for running pip. Environments made by uv have none, but their Python carries a copy."""
+    """Return Python's arguments for running pip. An environment made by uv has none, but its Python carries a copy."""
     carried = sorted(Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled").glob("pip-*.whl"))
     return [f"{carried[-1]}/pip"] if carried and not importlib.util.find_spec("pip") else ["-P", "-m", "pip"]
 
 
 def _retarget_scripts(folder: Path, platform: Platform) -> None:
-    """pip points a package's commands at this machine's Python, which the host does not have."""
+    """Point a package's commands at the host's Python, since pip points them at this machine's."""
     ours = os.fsencode(sys.executable)
     for script in filter(Path.is_file, folder.glob("*")):
         content = script.read_bytes()

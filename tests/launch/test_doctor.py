@@ -6,8 +6,8 @@ CHECKS = ["login", "python", "packages", "disk", "clock", "gpus", "tunnel", "log
 
 
 def findings(hosts, **options):
-    member = NodeSpec("host1", "ssh", "host1", ssh_config=str(hosts.config), **options)
-    return {finding.check: finding for finding in examine(member, hosts.folder / "cache")}
+    spec = NodeSpec("host1", "ssh", "host1", ssh_config=str(hosts.config), **options)
+    return {finding.check: finding for finding in examine(spec, hosts.folder / "cache")}
 
 
 def install(hosts, program, output):

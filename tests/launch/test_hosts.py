@@ -41,7 +41,7 @@ def test_a_node_is_named_after_its_host(word, name, host, port):
     ],
 )
 def test_ranges_expand_repeats_collapse_and_names_differ(words, names):
-    assert [member.name for member in parse_hosts(words, DEFAULTS)] == names
+    assert [spec.name for spec in parse_hosts(words, DEFAULTS)] == names
 
 
 @pytest.mark.parametrize(

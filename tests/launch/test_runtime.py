@@ -4,10 +4,9 @@ import zipfile
 import pytest
 
 from clusterctl.launch import agent, wheels
-from clusterctl.launch.agent_client import Host
+from clusterctl.launch.agent_client import HostInfo
 from clusterctl.launch.bundles import RuntimeBundles, requirements_name
-from clusterctl.launch.launcher import LaunchError
-from clusterctl.launch.steps import LaunchStep
+from clusterctl.launch.launcher import LaunchError, LaunchStep
 from clusterctl.launch.wheels import Platform
 
 DEBIAN = Platform("cpython", 12, "", "x86_64", "glibc", "2.36")
@@ -36,9 +35,9 @@ def test_a_platform_accepts_only_the_wheels_that_it_can_load(platform, tag, acce
 
 
 def test_a_foreign_host_gets_wheels_and_keeps_its_own_numpy(tmp_path):
-    supplies = RuntimeBundles(Host("python3", DEBIAN._replace(machine="s390x"), True, False, "", ""), tmp_path)
-    assert [bundle.fetched for bundle in supplies.runtime()] == [True]
-    assert supplies.numpy() == []
+    available = RuntimeBundles(HostInfo("python3", DEBIAN._replace(machine="s390x"), True, False, "", ""), tmp_path)
+    assert [bundle.fetched for bundle in available.runtime()] == [True]
+    assert available.numpy() == []
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,8 @@ def site(tmp_path_factory):
 
 
 def launcher(folder, options="", setup="exec sleep 600"):
-    member = NodeSpec("slurm1", "slurm", workers=3, setup=setup, slurm=options)
-    return SlurmLauncher(member, "c1", folder, folder / "wheels")
+    spec = NodeSpec("slurm1", "slurm", workers=3, setup=setup, slurm=options)
+    return SlurmLauncher(spec, "c1", folder, folder / "wheels")
 
 
 def queue(site):
