@@ -5,8 +5,7 @@ from pathlib import Path
 
 from clusterctl.cli import completion
 from clusterctl.cli.app import COMMANDS, SECTIONS, load
-from clusterctl.cli.manual import describe
-from clusterctl.cli.parsing import Command
+from clusterctl.cli.parsing import Command, describe
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = {"bash": "clusterctl.bash", "zsh": "_clusterctl", "fish": "clusterctl.fish"}
@@ -57,7 +56,7 @@ clusterctl --completion fish > ~/.config/fish/completions/clusterctl.fish
 
 
 def escaped(text: str) -> str:
-    """So that Markdown leaves it as it is, apart from code between backticks."""
+    """Escape the text so that Markdown leaves it as it is, apart from code between backticks."""
     pieces = text.split("`")
     pieces[::2] = [re.sub(r"[*<$~]", r"\\\g<0>", piece) for piece in pieces[::2]]
     return "`".join(pieces).replace("|", "\\|")
@@ -74,6 +73,7 @@ def section(command: Command) -> str:
 
 
 def generated() -> dict[Path, str]:
+    """Return the text that each generated file should have."""
     commands = [load(name) for name in COMMANDS]
     contents = [
         f"- {heading}: {', '.join(f'[{name}](#{name})' for name in names)}" for heading, names in SECTIONS.items()

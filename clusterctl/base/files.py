@@ -1,7 +1,4 @@
-"""Writing files so that others cannot read them and nobody sees half of one.
-
-Where an attempt writes its output until it is accepted.
-"""
+"""These functions write files so that others cannot read them and nobody sees half of one, and look at files."""
 
 import contextlib
 import os
@@ -10,6 +7,11 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+NAME_MAX_BYTES = 255
+# Room is kept for any 64-bit number, so that a stand-in for the attempt can be replaced later.
+_ATTEMPT_BYTES = 20
+_PREFIX = ".attempt"
 
 Stamp = tuple[int, int, int]
 
@@ -37,7 +39,7 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
 
 
 def stamp(path: str | Path) -> Stamp | None:
-    """What changes whenever the file does, beginning with that time in nanoseconds. None if it is not there."""
+    """Return what changes whenever the file does, first the time in nanoseconds, or None if there is no file."""
     try:
         stat = os.stat(path)
     except (OSError, ValueError):
@@ -46,7 +48,7 @@ def stamp(path: str | Path) -> Stamp | None:
 
 
 def exists(path: Path) -> bool:
-    """Raise if the path cannot be looked at. From Python 3.14, `Path.exists` would say that it is not there."""
+    """Tell whether the path is there, and raise if it cannot be looked at, which `Path.exists` hides from 3.14."""
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -55,7 +57,7 @@ def exists(path: Path) -> bool:
 
 
 def size_of(path: Path) -> int:
-    """0 if it is not there."""
+    """Return the file's size, or 0 if it is not there."""
     try:
         return path.stat().st_size
     except OSError:
@@ -63,7 +65,7 @@ def size_of(path: Path) -> int:
 
 
 def log(text: str) -> str:
-    """Add a line to a daemon's log, which is its stderr, and give that line. A full disk only loses it."""
+    """Add a line to a daemon's log, which is its stderr, and return that line. A full disk only loses it."""
     line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n"
     with contextlib.suppress(OSError):
         os.write(2, line.encode(errors="replace"))
@@ -71,7 +73,7 @@ def log(text: str) -> str:
 
 
 def tail(path: Path, lines: int = 10, start: int = 0) -> str:
-    """The end of a text file past that offset, or nothing if it cannot be read."""
+    """Return the end of a text file past that offset, or nothing if it cannot be read."""
     try:
         with path.open("rb") as file:
             file.seek(max(start, path.stat().st_size - 8192))
@@ -80,18 +82,15 @@ def tail(path: Path, lines: int = 10, start: int = 0) -> str:
         return ""
 
 
-NAME_MAX_BYTES = 255
-# Room is kept for any 64-bit number, so that a stand-in for the attempt can be replaced later.
-_ATTEMPT_BYTES = 20
-_PREFIX = ".attempt"
-
-
 def staging_path(path: str, attempt: str) -> str:
-    """A hidden name beside `path`. It ends as `path` does, since programs choose a format by the extension."""
+    """Return the hidden name beside `path` where an attempt writes its output until that is accepted.
+
+    It ends as `path` does, since programs choose a format by the extension.
+    """
     folder, name = os.path.split(path.rstrip("/"))
     room = NAME_MAX_BYTES - len(_PREFIX) - _ATTEMPT_BYTES - len("-")
     if len(encoded := os.fsencode(name)) > room:
-        checksum = f"{zlib.crc32(encoded):08x}"  # Keeps apart the names that differ only in what is cut.
+        checksum = f"{zlib.crc32(encoded):08x}"  # This keeps apart the names that differ only in what is cut.
         name = name[-room:]
         while len(os.fsencode(checksum + name)) > room:
             name = name[1:]

@@ -1,4 +1,4 @@
-"""Every limit that users can meet or that two processes must agree on, with its unit and reason."""
+"""This module has every limit that users can meet or that two processes must agree on, with its unit and reason."""
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -8,7 +8,7 @@ GIB = 1 << 30
 INLINE_BYTES = 64 * KIB
 # Larger encrypted frames hold up the heartbeat while libzmq copies them.
 CHUNK_BYTES = MIB
-# The most that one peer can make another hold for a single turn's messages.
+# This is the most that one peer can make another hold for a single turn's messages.
 MESSAGE_BYTES = GIB
 # Unfinished calls past this size block `submit`, so that a fast producer cannot exhaust the head.
 QUEUE_BYTES = 128 * MIB
@@ -22,7 +22,7 @@ TASKS_PER_JOB = 10_000_000
 CELL_BYTES = MIB
 # What is piped in or unpacked has no size beforehand, and may have no end.
 STREAM_BYTES = GIB
-# What a handle's id has room for.
+# A handle's id has room for this many.
 OUTPUTS_PER_TASK = 1024
 # Calls are journalled, and loaded into the head, at most this many and this much at a time.
 BATCH_CALLS = 1000
@@ -31,32 +31,32 @@ BATCH_BYTES = MIB
 # A larger project is far more likely to be a forgotten data folder than something meant to travel.
 PROJECT_BYTES = 500 * MIB
 PROJECT_FILES = 50_000
-# Project files kept, on the head and on each host, for jobs that may come.
+# The head and each host keep this much of project files, for jobs that may come.
 CACHE_BYTES = 2 * GIB
 
 HEARTBEAT_SECONDS = 0.5
-# How often a daemon looks at its deadlines.
+# A daemon looks at its deadlines this often.
 TICKS_PER_HEARTBEAT = 5
 TICK_SECONDS = HEARTBEAT_SECONDS / TICKS_PER_HEARTBEAT
-# Four missed heartbeats.
+# A node is suspect after four missed heartbeats.
 SUSPECT_SECONDS = 2.0
-# Time enough to type `up` after a head crashed.
+# This is time enough to type `up` after a head crashed.
 RECONNECT_SECONDS = 60.0
 # A runner that is asked to exit has this long to close files, call exit handlers and wait for its threads.
 EXIT_SECONDS = 10.0
 # A call that is interrupted has this long to end, before its runner is killed with the values that live there.
 INTERRUPT_SECONDS = 2.0
-# Between SIGTERM and SIGKILL.
+# A process has this long between SIGTERM and SIGKILL.
 KILL_GRACE_SECONDS = 2.0
 
-# Attempts for a task whose runner dies under it, and again for one whose node does.
+# A task gets this many attempts when its runner dies under it, and as many again when its node does.
 CRASH_ATTEMPTS = 3
-# Tasks in a row that fail on a node and then succeed elsewhere, before it is quarantined.
+# A node is quarantined when this many tasks in a row fail on it and then succeed elsewhere.
 QUARANTINE_STRIKES = 5
 
-# A worker is sent this much short work in advance, which hides the round trip to the head...
+# A worker is sent this much short work in advance, which hides the round trip to the head.
 PREFETCH_SECONDS = 0.05
 PREFETCH_TASKS = 1000
 PREFETCH_BYTES = MIB
-# ...and gives back what has not started after this long, because the estimate was wrong.
+# A worker gives back what has not started after this long, because the estimate was wrong.
 TAKE_BACK_SECONDS = 0.1

@@ -1,4 +1,4 @@
-"""Knowing processes by id and start time, and ending whole trees of them."""
+"""This module knows processes by id and start time, and ends whole trees of them."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from clusterctl.base import system
 from clusterctl.base.limits import KILL_GRACE_SECONDS
 
-# How the path of each of our own files begins.
+# The path of each of our own files begins with this.
 PACKAGE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "")
 # Each process that we start inherits `cluster-id/node/runner/` here, which finds it after its ancestors have died.
 MARK = "CLUSTERCTL_MARK"
@@ -20,6 +20,8 @@ UNKILLABLE_SECONDS = 10.0
 
 
 class Process(NamedTuple):
+    """A process is known by its start time as well as its id, which the system may give to another."""
+
     pid: int
     started: float
 
@@ -41,17 +43,17 @@ class Process(NamedTuple):
                 os.kill(self.pid, number)
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has exited within that time."""
+        """Wait for it to exit, and return whether it did within that time."""
         return not _outlasting([self], seconds)
 
 
 def command(role: str, *arguments: str, python: str = sys.executable) -> list[str]:
-    """The command line of a head, node or runner from this installation."""
+    """Return the command line of a head, node or runner from this installation."""
     return [python, "-P", f"{PACKAGE}_start.py", role, *arguments]
 
 
 def describe_exit(status: int) -> str:
-    """A `subprocess` return code, in words."""
+    """Put a `subprocess` return code in words."""
     if status >= 0:
         return f"exited with status {status}"
     try:
@@ -61,30 +63,32 @@ def describe_exit(status: int) -> str:
 
 
 def trees(roots: Iterable[Process] = (), mark: str | None = None) -> list[Process]:
-    """The roots, our user's processes whose mark starts with `mark`, and all their descendants; never the caller."""
+    """Return the roots, our user's processes whose mark starts with `mark`, and their descendants.
+
+    The caller itself is left out, and so are its descendants unless it is a root.
+    """
+    own = os.getpid()
     found = {root.pid for root in roots if root.alive()}
     children: dict[int, list[int]] = {}
     for pid, parent, its_mark in system.every_process(MARK if mark else None):
         children.setdefault(parent, []).append(pid)
-        if mark and its_mark.startswith(mark):
+        if mark and its_mark.startswith(mark) and pid != own:
             found.add(pid)
-    found.discard(os.getpid())
     unvisited = list(found)
     while unvisited:
-        fresh = set(children.get(unvisited.pop(), ())) - found - {os.getpid()}
+        fresh = set(children.get(unvisited.pop(), ())) - found - {own}
         found |= fresh
         unvisited += fresh
-    return list(filter(None, map(Process.find, found)))
+    return list(filter(None, map(Process.find, found - {own})))
 
 
 def descendants() -> list[Process]:
-    """Give the processes below this one."""
-    own = os.getpid()
-    return trees(filter(None, (Process.find(pid) for pid, parent, _ in system.every_process(None) if parent == own)))
+    """Return the processes below this one."""
+    return trees([Process.current()])
 
 
 def end(find: Callable[[], list[Process]], grace: float = KILL_GRACE_SECONDS) -> list[Process]:
-    """End what `find` gives, and what that starts meanwhile: SIGTERM, then SIGKILL. Returns any survivors."""
+    """End what `find` gives, and what that starts meanwhile, by SIGTERM and then SIGKILL. Return any survivors."""
     victims = find()
     if victims and grace:
         for process in victims:
@@ -100,6 +104,7 @@ def end(find: Callable[[], list[Process]], grace: float = KILL_GRACE_SECONDS) ->
 
 
 def _outlasting(processes: list[Process], seconds: float) -> list[Process]:
+    """Wait that long for the processes to exit, and return those that have not."""
     deadline = time.monotonic() + seconds
     while (processes := [process for process in processes if process.alive()]) and time.monotonic() < deadline:
         time.sleep(0.005)

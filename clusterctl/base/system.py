@@ -1,4 +1,4 @@
-"""The calls that only Linux has, each with a fallback for other systems."""
+"""These are the calls that only Linux has, each with a fallback for other systems."""
 
 import contextlib
 import math
@@ -32,7 +32,7 @@ def die_with_parent() -> None:
 
 
 def exit_descriptor(pid: int) -> int | None:
-    """A descriptor that becomes readable when the process exits; None where the caller must poll."""
+    """Return a descriptor that becomes readable when the process exits, or None where the caller must poll."""
     try:
         return os.pidfd_open(pid)
     except (AttributeError, OSError):
@@ -40,8 +40,8 @@ def exit_descriptor(pid: int) -> int | None:
 
 
 def start_time(pid: int) -> float | None:
-    """When a live process started, which tells it from a later one with the same id. None if it has exited."""
-    if LINUX:  # Ticks since boot, which unlike psutil's figure do not move when the clock is set.
+    """Return when a process started, which tells it from a later one with the same id, or None if it has exited."""
+    if LINUX:  # These are ticks since boot, which unlike psutil's figure do not move when the clock is set.
         try:
             with open(f"/proc/{pid}/stat", "rb") as file:
                 fields = file.read().rpartition(b")")[2].split()
@@ -77,8 +77,8 @@ def resident_bytes(pid: int) -> int:
 
 
 def every_process(variable: str | None) -> Iterator[tuple[int, int, str]]:
-    """Each one's id, its parent's, and what that variable was when it started, if it is our user's."""
-    if LINUX:  # Several times quicker than psutil, and every node looks when it stops.
+    """Yield each process's id, its parent's and, if it is our user's, what that variable was when it started."""
+    if LINUX:  # This is several times quicker than psutil, and every node looks when it stops.
         assignment, user = os.fsencode(f"\0{variable}="), os.getuid()
         for pid in filter(str.isdigit, os.listdir("/proc")):
             value = b""
@@ -111,7 +111,7 @@ def raise_descriptor_limit() -> None:
 
 
 def usable_cpus() -> int:
-    """The CPUs that affinity and cgroup quotas leave to this process."""
+    """Count the CPUs that affinity and cgroup quotas leave to this process."""
     counts = [len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1]
     quotas = [words for words in _cgroup_settings("", "cpu.max") if words[0] != "max"]
     version_1 = zip(*(_cgroup_settings("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period")), strict=False)
@@ -120,14 +120,14 @@ def usable_cpus() -> int:
 
 
 def usable_memory() -> int:
-    """The bytes of memory that the machine and cgroup limits leave to this process."""
+    """Return the bytes of memory that the machine and cgroup limits leave to this process."""
     limits = _cgroup_settings("", "memory.max") + _cgroup_settings("memory", "memory.limit_in_bytes")
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(words[0]) for words in limits if words[0] != "max")])
 
 
 def _cgroup_settings(controller: str, name: str, root: str = "") -> list[list[str]]:
-    """The words of a setting in our cgroup and in each above it. Version 2 has no controller name."""
+    """Return the words of a setting in our cgroup and in each above it. Version 2 has no controller name."""
     found = []
     for line in _read(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Durations and sizes, as they are typed and as they are shown."""
+"""This module reads durations and sizes as they are typed, and shows them."""
 
 import math
 import re
@@ -13,7 +13,7 @@ _PREFIXES = "kmgtp"
 
 
 def parse_duration(text: str, option: str) -> float:
-    """Seconds, from `90`, `1.5s`, `500ms`, `20m`, `1h30m` or `2d`."""
+    """Return the seconds in `90`, `1.5s`, `500ms`, `20m`, `1h30m` or `2d`."""
     spelled = text.strip().lower()
     if re.fullmatch(_AMOUNT, spelled):
         spelled += "s"
@@ -28,7 +28,7 @@ def parse_duration(text: str, option: str) -> float:
 
 
 def parse_size(text: str, option: str) -> int:
-    """Bytes, from `512M`, `2GiB` or `1.5GB`. Every unit is a power of 1024."""
+    """Return the bytes in `512M`, `2GiB` or `1.5GB`. Every unit is a power of 1024."""
     size = 0.0
     if found := _SIZE.fullmatch(text.strip().lower()):
         size = float(found[1]) * 1024 ** (_PREFIXES.index(found[2]) + 1 if found[2] else 0)
@@ -38,7 +38,7 @@ def parse_size(text: str, option: str) -> int:
 
 
 def format_duration(seconds: float) -> str:
-    """Like `250ms`, `1.5s`, `42s`, `3m05s`, `1h30m` or `2d04h`."""
+    """Return words like `250ms`, `1.5s`, `42s`, `3m05s`, `1h30m` or `2d04h`."""
     if seconds < 0.9995:
         return f"{max(1, seconds * 1000):.0f}ms" if seconds > 0 else "0s"
     if seconds < 9.95:
@@ -53,7 +53,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_size(size: int) -> str:
-    """Like `512 B`, `1.5 KiB` or `120 MiB`."""
+    """Return words like `512 B`, `1.5 KiB` or `120 MiB`."""
     amount, unit = float(size), "B"
     for prefix in _PREFIXES:
         if amount < 1023.5:

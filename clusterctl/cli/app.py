@@ -1,4 +1,4 @@
-"""The `clusterctl` program: finding the command, and turning however it ends into an exit status."""
+"""This is the `clusterctl` program, which finds the command and turns however that ends into an exit status."""
 
 import errno
 import io
@@ -11,11 +11,11 @@ from typing import NoReturn
 import typer
 
 import clusterctl
-from clusterctl.cli.parsing import MARKS, Command, build
+from clusterctl.cli.parsing import MARKS, Command, Description, build, describe, help_text
 from clusterctl.cli.views import terminal
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleLost, HandleNotFound, InvalidRequest
 
-# By heading in the help: each command and its `module:function` in this package. Only the one that runs is imported.
+# Each heading of the help has its commands, each with its `module:function`. Only the one that runs is imported.
 SECTIONS = {
     "Clusters": {
         "up": "commands.up:up",
@@ -43,14 +43,23 @@ SECTIONS = {
     },
 }
 COMMANDS = {name: home for section in SECTIONS.values() for name, home in section.items()}
+_PURPOSE = "Run Python functions and commands on this machine, on SSH hosts or under Slurm."
+_EXAMPLES = (
+    "clusterctl run math:factorial 20",
+    "clusterctl up lab1 lab2 lab3",
+    "clusterctl submit model.py:simulate --each params.csv -o results.csv",
+    "clusterctl status --watch",
+    "clusterctl down",
+)
 _WRITE_FAILURES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM. Whatever cleans up after Ctrl-C does so after this too."""
+    """SIGTERM raises this, so that whatever cleans up after Ctrl-C does so after SIGTERM too."""
 
 
 def load(name: str) -> Command:
+    """Import and build the command of that name."""
     if name not in COMMANDS:
         from difflib import get_close_matches
 
@@ -83,7 +92,7 @@ def main() -> NoReturn:
 
 
 def _open_closed_streams() -> None:
-    """Python leaves those as None, and the next file or socket would take their numbers."""
+    """Put /dev/null in place of closed standard streams, or the next file or socket would take their numbers."""
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
@@ -114,10 +123,7 @@ def _dispatch(words: list[str]) -> int:
         case ["--version", *_]:
             print(f"clusterctl {clusterctl.__version__}")
         case [] | ["--help" | "-h", *_] | ["help"]:
-            from clusterctl.cli.manual import overview
-
-            sections = {heading: [load(name) for name in names] for heading, names in SECTIONS.items()}
-            print(overview(sections), file=sys.stdout if words else sys.stderr)
+            print(_overview(), file=sys.stdout if words else sys.stderr)
             return 0 if words else 2
         case ["--completion", *shell]:
             from clusterctl.cli.completion import script
@@ -134,14 +140,30 @@ def _dispatch(words: list[str]) -> int:
     return 0
 
 
+def _overview() -> str:
+    terms = {
+        heading: [(name, describe(load(name)).paragraphs[0]) for name in names] for heading, names in SECTIONS.items()
+    }
+    terms["Options"] = [
+        ("--help", "Show this, or after a command, its own help."),
+        ("--version", "Show the version."),
+        ("--completion SHELL", "Print the completion script for bash, zsh or fish."),
+    ]
+    return help_text(Description("clusterctl COMMAND [OPTIONS] [ARGUMENT...]", [_PURPOSE], terms, list(_EXAMPLES)))
+
+
 def _fail(error: ClusterError, words: list[str]) -> int:
+    """Print the error in the form that the command line asked for, and return its exit status."""
     if isinstance(error, InvalidRequest | HandleNotFound):
         status, kind = 2, "invalid"
     elif isinstance(error, ClusterUnavailable):
         status, kind = 125, "unavailable"
+    elif isinstance(error, TimeoutError):
+        status, kind = 1, "timeout"
+    elif isinstance(error, HandleLost | clusterctl.WorkerLost):
+        status, kind = 1, "lost"
     else:
-        lost = isinstance(error, HandleLost | clusterctl.WorkerLost)
-        status, kind = 1, "timeout" if isinstance(error, TimeoutError) else "lost" if lost else "unavailable"
+        status, kind = 1, "unavailable"
     ours = next((words[:n] for n, word in enumerate(words) if word in ("--", *MARKS)), words)
     terminal.fatal(kind, type(error).__name__, str(error), json="--json" in ours)
     return status

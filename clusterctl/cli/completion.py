@@ -1,4 +1,4 @@
-"""Shell completion. The scripts know the commands and options, and ask `clusterctl --complete` only for values."""
+"""This module writes completion scripts, which know the commands and options, and ask `--complete` for values."""
 
 import contextlib
 import shlex
@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 
 from typer.core import TyperArgument, TyperOption
 
-from clusterctl.cli.manual import describe
-from clusterctl.cli.parsing import Command
+from clusterctl.cli.parsing import Command, describe
 from clusterctl.cli.views.terminal import one_line
 from clusterctl.errors import InvalidRequest
 
@@ -75,6 +74,7 @@ complete -c clusterctl -n __clusterctl_has_values -fa '$__clusterctl_values'
 
 
 def script(shell: str, commands: Sequence[Command]) -> str:
+    """Return the completion script for that shell."""
     writers: dict[str, Callable[[Sequence[Command]], str]] = {"bash": _bash, "zsh": _zsh, "fish": _fish}
     if shell not in writers:
         raise InvalidRequest("--completion takes bash, zsh or fish")
@@ -82,7 +82,7 @@ def script(shell: str, commands: Sequence[Command]) -> str:
 
 
 def values(command: Command, words: Sequence[str]) -> list[str]:
-    """What the last word could become, each with any description after a tab. With none, the shell offers files."""
+    """List what the last word could become, each with any description after a tab. With none, shells offer files."""
     *before, last = words
     start = ""
     if last.startswith("--") and "=" in last:
@@ -105,7 +105,7 @@ def _purpose(command: Command) -> str:
 
 
 def _spellings(command: Command) -> list[tuple[str, str]]:
-    """Of its options, each with the first sentence of its help."""
+    """List the spellings of a command's options, each with the first sentence of its help."""
     shown = [option for option in command.options if not option.hidden]
     meanings = [(option.help or "").partition(". ")[0].removesuffix(".") for option in shown]
     pairs = [(spelling, meaning) for option, meaning in zip(shown, meanings, strict=True) for spelling in option.opts]

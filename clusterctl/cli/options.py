@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""These are the options that several commands share."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -37,7 +37,7 @@ Hosts = Annotated[
 
 
 def under(heading: str, spellings: str, metavar: str | None, help: str, **more: Any) -> Any:
-    """An option that the help lists under that heading."""
+    """Declare an option that the help lists under that heading."""
     return typer.Option(*spellings.split(), metavar=metavar, help=help, rich_help_panel=heading, **more)
 
 
@@ -56,7 +56,7 @@ SshConfig = Annotated[str | None, under("Hosts", "--ssh-config", "FILE", "Use th
 
 
 class UpOptions(NamedTuple):
-    """As they were typed. `wishes.wish_for` makes sense of them."""
+    """These options describe a cluster, as they were typed."""
 
     workers: Annotated[
         int | None, under("Nodes", "-n --workers", "N", "Workers per node. By default, one for each CPU.", min=1)

@@ -1,4 +1,4 @@
-"""Making a typer command of a function.
+"""This module makes a typer command of a function, with its help.
 
 The function returns its exit status, or None for 0. Its docstring is its help: a line of purpose, any paragraphs, and
 examples as lines that start with `$ `. Besides typer's own kinds of parameter it may have, by annotation:
@@ -9,29 +9,53 @@ examples as lines that start with `$ `. Besides typer's own kinds of parameter i
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, get_type_hints
 
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
-from clusterctl.cli.gnu_parallel import refuse_foreign_options
+from clusterctl.errors import InvalidRequest
 
 _NEGATIVE_NUMBER = re.compile(r"-(\.?[0-9]|inf$|infinity$)", re.IGNORECASE)
 MARKS = (":::", ":::+", "::::", "::::+")
 _TEXT = (str, str | None, list[str], list[str] | None)
+_HELP_COLUMNS = 100  # Longer lines are hard to read.
+# People type these options of GNU parallel from habit. Each has what to write here instead.
+_INSTEAD = {
+    "-a --arg-file": "Use --each FILE, or :::: FILE.",
+    "-C --colsep --csv": "Use --each FILE --each-format csv or tsv, with --no-header if it has none.",
+    "--header": "A table's first line is its header already: write {name} for a column.",
+    "--link --xapply": "Write :::+ or ::::+ before the source that is linked.",
+    "-N -L -X -m --max-args --max-lines --max-replace-args --xargs": "Use --batch N.",
+    "-k --keep-order --group": "Output is in input order already.",
+    "-u --ungroup --lb --line-buffer --tagstring": "Use --tag.",
+    "--pipe --pipepart --pipe-part --block": "Split the data into files first. --stdin feeds one command.",
+    "--halt --halt-on-error": "Use --fail-fast.",
+    "--joblog --results": "Use -o FILE, or --json.",
+    "--resume --resume-failed --retry-failed": "Use `clusterctl retry JOB`.",
+    "-S --sshlogin --sshloginfile --slf": "Use `clusterctl up HOST...`, or `run --hosts`.",
+    "--trc --return --transfer --transferfile --basefile": "Use --out and --send.",
+    "--bar --eta --progress": "Progress is shown on a terminal already.",
+    "-I --replace --plus --rpl": "The placeholders are {} {.} {/} {//} {/.} {#} {%} and columns.",
+    "-q --quote": "Values are always quoted.",
+    "-P --max-procs": "Use -j N.",
+    "--dryrun": "Use --dry-run.",
+    "--shuf --delay --nice --load --memfree --workdir --wd": "It has no counterpart.",
+}
+_ADVICE = {spelling: advice for spellings, advice in _INSTEAD.items() for spelling in spellings.split()}
 
 
 class Tail(NamedTuple):
-    """Words that are not ours to interpret."""
+    """The tail has the words that are not ours to interpret."""
 
-    command: list[str] | None  # After `--`. None if there was no `--`.
-    items: list[list[str]]  # After each `:::` or `:::+`. Each file after `::::` or `::::+` is a group of one.
-    marks: Sequence[str] = ()  # The word before each group, unless they are all `:::`.
+    command: list[str] | None  # These follow `--`. It is None if there was no `--`.
+    items: list[list[str]]  # A group follows each `:::`, and each file after `::::` is a group of one.
+    marks: Sequence[str] = ()  # These are the words before the groups, unless they are all `:::`.
 
 
 class Words(NamedTuple):
-    """A command line, sorted."""
+    """This is a command line, sorted by what each word is."""
 
     options: list[str]
     arguments: list[str]
@@ -39,8 +63,20 @@ class Words(NamedTuple):
     unfinished: TyperOption | None  # The last word is this option, which lacks its value.
 
 
+class Description(NamedTuple):
+    """This is what the help, the reference and the completion scripts say of a command."""
+
+    usage: str
+    paragraphs: list[str]  # The first is the purpose.
+    terms: Mapping[str, Sequence[tuple[str, str]]]  # Each heading has arguments or options with their meanings.
+    examples: list[str]
+
+
 class Command(TyperCommand):
+    """This is a typer command that also takes negative numbers, a command after `--` and items after `:::`."""
+
     takes_tail = False
+    text_parameters: Collection[str] = ()
 
     @property
     def options(self) -> list[TyperOption]:
@@ -51,20 +87,37 @@ class Command(TyperCommand):
         return [parameter for parameter in self.params if isinstance(parameter, TyperArgument)]
 
     def run(self, words: Sequence[str]) -> int:
+        """Run the command with the words after its name, and return the exit status."""
         options, arguments, tail, unfinished = self.sort(words)
         if "--help" in options or "-h" in options:
-            from clusterctl.cli.manual import page
-
-            print(page(self))
+            print(help_text(describe(self)))
             return 0
         if self.takes_tail:
-            refuse_foreign_options(options, {spelling: each.is_flag for each in self.options for spelling in each.opts})
+            _refuse_gnu_options(options, {spelling: each.is_flag for each in self.options for spelling in each.opts})
         ordered = options if unfinished else [*options, "--", *arguments]
         with self.make_context(f"clusterctl {self.name}", ordered, obj=tail) as context:
             return int(self.invoke(context) or 0)
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Validate only the values that need it, since loading typer's validators takes as long as a quick command.
+
+        Text and defaults are taken as they are, which also lets through words that are not UTF-8.
+        """
+        given, extra, _ = self.make_parser(ctx).parse_args(args)
+        for parameter in self.params:
+            value = given.get(str(parameter.name))
+            if value in (None, ()) and not parameter.required:
+                ctx.params[parameter.name] = parameter.default
+            elif value and parameter.name in self.text_parameters:
+                ctx.params[parameter.name] = value
+            else:
+                parameter.handle_parse_result(ctx, given, extra)
+        if extra and not ctx.resilient_parsing:
+            ctx.fail(f"Got unexpected extra argument(s) ({' '.join(extra)})")
+        return extra
+
     def sort(self, words: Sequence[str]) -> Words:
-        """Left to itself, typer would drop `--` and take `-3` for an option."""
+        """Sort the words, since typer would drop `--` and take `-3` for an option."""
         known = {spelling: option for option in self.options for spelling in option.opts}
         options: list[str] = []
         arguments: list[str] = []
@@ -87,6 +140,7 @@ class Command(TyperCommand):
 
 
 def build(name: str, function: Callable[..., int | None]) -> Command:
+    """Make the command, with the fields of each NamedTuple parameter spread out as options of its own."""
     declared = inspect.signature(function, eval_str=True).parameters
     groups = {key: parameter.annotation for key, parameter in declared.items() if _is_group(parameter.annotation)}
     flat = [inspect.Parameter("_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
@@ -111,23 +165,8 @@ def build(name: str, function: Callable[..., int | None]) -> Command:
     command = typer.main.get_command(app)
     assert isinstance(command, Command)
     command.takes_tail = Tail in groups.values()
-    types = get_type_hints(call)
-    parameters: list[TyperOption | TyperArgument] = [*command.options, *command.arguments]
-    for each in parameters:
-        _spare_validation(each, is_text=types[str(each.name)] in _TEXT)
+    command.text_parameters = {name for name, hint in get_type_hints(call).items() if hint in _TEXT}
     return command
-
-
-def _spare_validation(parameter: TyperOption | TyperArgument, is_text: bool) -> None:
-    """Text and defaults need none, and loading typer's validators takes as long as all the rest of a quick command."""
-    validate = parameter.process_value
-
-    def process(context: Any, value: Any) -> Any:
-        missing = parameter.required and parameter.value_is_missing(value)
-        trusted = (is_text or value is parameter.default) and not missing and not parameter.callback
-        return value if trusted else validate(context, value)
-
-    parameter.process_value = process  # type: ignore[method-assign, assignment]
 
 
 def _is_group(annotation: object) -> bool:
@@ -135,7 +174,7 @@ def _is_group(annotation: object) -> bool:
 
 
 def _tail(words: Sequence[str]) -> Tail:
-    """Of words that begin with `--` or `:::`."""
+    """Split words that begin with `--` or `:::` into the command and the groups of items."""
     runs: list[list[str]] = [[]]
     marks: list[str] = []
     for word in words:
@@ -148,3 +187,57 @@ def _tail(words: Sequence[str]) -> Tail:
         else:
             runs[-1].append(word)
     return Tail(runs[0][1:] if runs[0] else None, runs[1:], marks if set(marks) - {":::"} else ())
+
+
+def _refuse_gnu_options(words: Sequence[str], ours: Mapping[str, bool]) -> None:
+    """Refuse GNU parallel's options by name. `ours` says of each of the command's own whether it is a flag."""
+    remaining = iter(words)
+    for word in remaining:
+        name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        value = next(remaining, "") if ours.get(word) is False else word[len(name) :].removeprefix("=")
+        if name in ("-j", "--jobs") and name in ours and re.fullmatch(r"0|[-+][0-9]+|[0-9]+%", value):
+            problem = f"{name} {value}: GNU parallel's counts that are relative to the CPUs are not supported"
+            raise InvalidRequest(f"{problem}\nGive a number, or leave it out to use every worker.")
+        if name not in ours and name in _ADVICE:
+            raise InvalidRequest(f"{name} is an option of GNU parallel that clusterctl does not have\n{_ADVICE[name]}")
+
+
+def describe(command: Command) -> Description:
+    """Gather a command's help from its docstring and its parameters."""
+    lines = (command.help or "").splitlines()
+    examples = [line.strip().removeprefix("$ ") for line in lines if line.lstrip().startswith("$ ")]
+    prose = "\n".join(line for line in lines if not line.lstrip().startswith("$ "))
+    paragraphs = [" ".join(paragraph.split()) for paragraph in prose.split("\n\n") if paragraph.strip()]
+    terms = {"Arguments": [(_argument(argument), argument.help or "") for argument in command.arguments]}
+    for option in sorted(command.options, key=lambda option: not option.rich_help_panel):
+        if not option.hidden:
+            terms.setdefault(option.rich_help_panel or "Options", []).append((_option(option), option.help or ""))
+    usage = ["clusterctl", str(command.name), "[OPTIONS]", *map(_argument, command.arguments)]
+    if command.takes_tail:
+        usage.append("[-- COMMAND...] [::: ITEM...]")
+    return Description(" ".join(usage), paragraphs, terms, examples)
+
+
+def _argument(argument: TyperArgument) -> str:
+    name = argument.metavar or str(argument.name).upper()
+    if argument.nargs == -1 and "..." not in name:
+        name += "..."
+    return name if argument.required or name.startswith("[") else f"[{name}]"
+
+
+def _option(option: TyperOption) -> str:
+    spellings = ", ".join(sorted(option.opts, key=len))
+    return spellings if option.is_flag else f"{spellings} {option.metavar or 'VALUE'}"
+
+
+def help_text(description: Description) -> str:
+    """Lay out a page of help for this terminal."""
+    page = typer.Context(TyperCommand(None), max_content_width=_HELP_COLUMNS).make_formatter()
+    page.write(f"Usage: {description.usage}\n\n")
+    page.write_text("\n\n".join(description.paragraphs))
+    for heading, rows in description.terms.items():
+        if rows:
+            with page.section(heading):
+                page.write_dl(rows)
+    page.write("\n  ".join(["\nExamples:", *description.examples]))
+    return page.getvalue()

@@ -10,6 +10,7 @@ import typer
 import clusterctl
 from clusterctl.cli.parsing import Tail, build
 from clusterctl.cli.views import terminal
+from tests.screen import screen
 from tests.shell import CLUSTERCTL
 
 
@@ -55,6 +56,17 @@ def test_a_mistyped_option_is_an_error(words):
         parsed(*words)
 
 
+def test_numbers_and_required_arguments_are_checked_and_extra_ones_refused():
+    def example(job: str, count: Annotated[int, typer.Option("-n", min=1)] = 5):
+        return count
+
+    command = build("example", example)
+    assert (command.run(["a"]), command.run([""]), command.run(["a", "-n", "3"])) == (5, 5, 3)
+    for words in [], ["a", "b"], ["a", "-n", "0"], ["a", "-n", "x"]:
+        with pytest.raises(typer.TyperException):
+            command.run(words)
+
+
 def test_bad_usage_is_one_message_and_status_2(shell):
     assert shell("stauts", expect=2).stderr.startswith("error: there is no command 'stauts'\n  Did you mean `status`?")
     assert "--workers" in shell("up", "--wrkers", "2", expect=2).stderr
@@ -88,6 +100,11 @@ def test_status_loads_nothing_heavy(shell):
     assert not {"rich", "numpy", "sqlite3", "psutil", "cloudpickle", "pydantic.main"} & set(loaded)
 
 
+def test_text_arguments_do_not_load_the_validators(shell):
+    program = "import sys; from clusterctl.cli.app import _run; _run(['logs', '1', '--cluster=a']); print(*sys.modules)"
+    assert "pydantic" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()
+
+
 def test_escapes_are_spelled_out():
     assert terminal.harmless("a\x1b[2J\r\u202e\udcff\tb\n") == "a\\x1b[2J\\r\\u202e\\udcff\tb\n"
 
@@ -95,3 +112,15 @@ def test_escapes_are_spelled_out():
 def test_tables_line_up_with_wide_characters():
     lines = terminal.table(["NAME", "N"], [["日本語", 1], ["a\nb", 100], [None, 5]], right=["N"])
     assert lines == ["NAME      N", "日本語    1", "a\\nb    100", "          5"]
+
+
+def test_a_table_on_a_terminal_shows_markup_as_text_and_cuts_only_its_last_column(shell):
+    rows = [["[red]a :smile:", 1, "x" * 100], ["b", 100, "y"]]
+    program = f"from clusterctl.cli.views.terminal import print_table; print_table(['[b]', 'N', 'WHY'], {rows}, ['N'])"
+    with screen(shell, sys.executable, "-c", program) as shown:
+        shown.wait_for("exit 0")
+        assert shown.text().splitlines()[:3] == [
+            "[b]               N  WHY",
+            "[red]a :smile:    1  " + "x" * 58 + "…",
+            "b               100  y",
+        ]

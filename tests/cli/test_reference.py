@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from clusterctl.cli.app import COMMANDS, load
-from clusterctl.cli.manual import describe
+from clusterctl.cli.parsing import describe
 
 
 def test_the_reference_and_the_completions_are_current():

@@ -1,10 +1,6 @@
-"""The dashboard: sharing out a screen of any size among the ring, the nodes, the jobs and recent events.
+"""The dashboard shares out a screen of any size among the ring, the nodes, the jobs and recent events.
 
-The dashboard's lists. Each fits the rows that it is given, with what matters most first.
-
-The ring, drawn as a chain from the head back to the head, with each hop's time.
-
-The dashboard's small pieces. Each can be read without its colour.
+Each list fits the rows that it is given, with what matters most first, and every piece can be read without its colour.
 """
 
 import itertools
@@ -34,27 +30,59 @@ from clusterctl.protocol.client import JobStatus, NodeStatus, Status
 from clusterctl.protocol.model import FAILED, HEAD, STATES
 
 _RATES_KEPT = 20
-# Rows that jobs and events get however many nodes there are.
+# Jobs and events get this many rows however many nodes there are.
 _FAIR_ROWS = 3
+_HISTORY_COLUMNS = 16
+_BAR_COLUMNS = 16
+_FIGURES_COLUMNS = 36
+_GPUS_COLUMNS = 10
+_NAME_COLUMNS = 20
+# A long ring shows this many of its slowest hops. They change with every round, so more would only flicker.
+_SLOWEST_HOPS = 1
+_MOST_HOPS = 20
+_START = Text.assemble(" ", (HEAD, "bold"))
+_LEVELS = "▁▂▃▄▅▆▇"  # A full block would merge with the row above.
+_LOOKS = {
+    "healthy": ("●", "green"),
+    "starting": ("◌", "cyan"),
+    "draining": ("▽", "cyan"),
+    "degraded": ("▲", "bold yellow"),
+    "suspect": ("?", "bold yellow"),
+    "quarantined": ("■", "bold magenta"),
+    "dead": ("✗", "bold red"),
+    "no head": ("✗", "bold red"),
+    "waiting": ("◌", "dim"),
+    "running": ("▸", "cyan"),
+    "done": ("✓", "green"),
+    "failed": ("✗", "red"),
+    "cancelled": ("-", "dim"),
+}
 
 
 class Dashboard:
+    """The dashboard remembers what it was last told, and draws that at any size."""
+
     def __init__(self, cluster: str) -> None:
         self.cluster = cluster
-        self.scroll = 0  # Nodes that are off the top of their list.
-        self._status: Status | None = None  # The last that was seen.
+        self.scroll = 0  # This many nodes are off the top of their list.
+        self._status: Status | None = None  # This is the last that was seen.
         self._absence = ""
         self._rates: deque[float] = deque(maxlen=_RATES_KEPT)
 
     def see(self, status: Status) -> None:
-        if not self._status or status.now - self._status.now > 0.25:  # A key brings a look forward.
+        """Take in a fresh status."""
+        if (
+            not self._status or status.now - self._status.now > 0.25
+        ):  # A key press refreshes early, which is no new sample.
             self._rates.append(status.tasks_per_second)
         self._status, self._absence = status, ""
 
     def miss(self, why: str) -> None:
+        """Note that the head did not answer. The last status stays on show, dimmed."""
         self._absence = why
 
     def frame(self, width: int, height: int) -> Group:
+        """Return exactly `height` lines."""
         top = self._top(width)
         body, hint = self._body(self._status, width, height - len(top) - 1) if self._status else ([], "")
         if self._absence:
@@ -84,7 +112,7 @@ class Dashboard:
         return [_spread(left, right, width), *trouble]
 
     def _body(self, status: Status, width: int, height: int) -> tuple[list[Text], str]:
-        """The lines, and the keys that are of use."""
+        """Return the lines below the title, and a hint at the keys that are of use."""
         ring = ring_lines(status, width, rows=2 if height < 30 else 4)
         wanted = [len(status.nodes) + 1, max(1, len(status.jobs)), max(1, len(status.notices))]
         spacious = height >= len(ring) + wanted[0] + sum(min(rows, _FAIR_ROWS) for rows in wanted[1:]) + 8
@@ -106,7 +134,7 @@ class Dashboard:
 
 
 def _share(rows: int, wanted: list[int]) -> list[int]:
-    """Among nodes, jobs and events. Each gets a little; then nodes get what they want, and the others take turns."""
+    """Share rows among nodes, jobs and events. Each gets a few, then nodes get their fill, then the rest alternate."""
     given = [0, 0, 0]
     turns = [0, 0, 0, 1, 2, *[0, 1, 2] * (_FAIR_ROWS - 1), *[0] * rows, *[1, 2] * rows]
     for turn in turns:
@@ -122,25 +150,21 @@ def _rule(title: str, summary: str, width: int) -> Text:
 
 
 def _spread(left: Text, right: Text, width: int) -> Text:
+    """Put two texts at the two ends of a line, or only the first if both do not fit."""
     gap = width - left.cell_len - right.cell_len
     return left + " " * gap + right if gap > 0 else left
 
 
-_HISTORY = 16
-_BAR_COLUMNS = 16
-_FIGURES_COLUMNS = 36
-_GPUS_COLUMNS = 10
-
-
 def nodes(status: Status, width: int, rows: int, scroll: int) -> list[Text]:
+    """List the nodes, worst first, and sum up in one line those that do not fit."""
     if rows < 2 or not status.nodes:
         return []
     ranked = sorted(status.nodes, key=lambda node: (WORST_FIRST.index(node.state), node.link != "broken"))
     shown = ranked if len(ranked) < rows else ranked[scroll : scroll + rows - 2]
     gpus = any(node.health and node.health.gpus for node in ranked)
     names = min(max(4, *(len(node.name) for node in ranked)), width // 4)
-    room = width - names - _FIGURES_COLUMNS - _GPUS_COLUMNS * gpus  # For the history first, and then the two bars.
-    history = max(4, min(room, _HISTORY))
+    room = width - names - _FIGURES_COLUMNS - _GPUS_COLUMNS * gpus  # The history gets it first, then the bars.
+    history = max(4, min(room, _HISTORY_COLUMNS))
     bars = min((room - history) // 2 - 1, _BAR_COLUMNS)
     bars = bars if bars >= 4 else 0
     titles = ["NODE", "STATE", "CPU", "MEM", "GPUS" if gpus else "", "BUSY", "LOAD", ""]
@@ -169,12 +193,13 @@ def _node(node: NodeStatus, names: int, bars: int, history: int) -> list[Text]:
 
 
 def _others(nodes: Sequence[NodeStatus]) -> Text:
-    """One character for each: its load, or its trouble."""
+    """Return one character for each node: its load, or its trouble."""
     marks = [sparkline(node.loads or [0], 1) if node.state == "healthy" else mark(node.state) for node in nodes]
     return Text.assemble((f" and {census(nodes)}  ", "dim"), *marks)
 
 
 def jobs(status: Status, width: int, rows: int) -> list[Text]:
+    """List the unfinished jobs, and then the latest of the others."""
     if not status.jobs:
         return [Text(" None yet. `clusterctl submit` starts one.", "dim")][:rows]
     ranked = sorted(status.jobs, key=lambda job: (0, job.id) if is_unfinished(job) else (1, -job.id))
@@ -208,20 +233,16 @@ def events(status: Status, rows: int) -> list[Text]:
     return aligned(lines)
 
 
-_NAME_COLUMNS = 20
-# Hops that a long ring shows. The slowest change with every round, so more of them would only flicker.
-_SLOWEST = 1
-_MOST = 20
-_START = Text.assemble(" ", (HEAD, "bold"))
-
-
 def ring_lines(status: Status, width: int, rows: int) -> list[Text]:
-    """A ring that is too long keeps its broken, relayed and slowest hops, in that order, and counts the rest."""
+    """Draw the ring as a chain from the head back to the head, with each hop's time.
+
+    A ring that is too long keeps its broken, relayed and slowest hops, in that order, and counts the rest.
+    """
     ring = hops(status)
     if not ring:
         return [Text(" No node is in it.", "dim")]
     ranked = sorted(ring, key=lambda hop: (hop.link != "broken", hop.link != "relayed", -hop.ms))
-    notable = min(sum(hop.link != "direct" for hop in ring) + _SLOWEST, _MOST)
+    notable = min(sum(hop.link != "direct" for hop in ring) + _SLOWEST_HOPS, _MOST_HOPS)
     for kept in (len(ring), *range(notable, -1, -1)):
         if len(lines := _wrapped(_pieces(ring, set(ranked[:kept])), width)) <= rows:
             break
@@ -261,26 +282,8 @@ def _wrapped(pieces: Sequence[Text], width: int) -> list[Text]:
     return lines
 
 
-_LEVELS = "▁▂▃▄▅▆▇"  # A full block would merge with the row above.
-_LOOKS = {
-    "healthy": ("●", "green"),
-    "starting": ("◌", "cyan"),
-    "draining": ("▽", "cyan"),
-    "degraded": ("▲", "bold yellow"),
-    "suspect": ("?", "bold yellow"),
-    "quarantined": ("■", "bold magenta"),
-    "dead": ("✗", "bold red"),
-    "no head": ("✗", "bold red"),
-    "waiting": ("◌", "dim"),
-    "running": ("▸", "cyan"),
-    "done": ("✓", "green"),
-    "failed": ("✗", "red"),
-    "cancelled": ("-", "dim"),
-}
-
-
 def plain(text: str, style: str = "") -> Text:
-    """Words from outside, in which neither markup nor escapes mean anything."""
+    """Wrap words from outside, in which neither markup nor escapes mean anything."""
     return Text.assemble((one_line(text), style))
 
 
@@ -302,19 +305,19 @@ def bar(share: float, width: int, style: str) -> Text:
 
 
 def meter(share: float, width: int, style: str) -> Text:
-    """A bar, unless its width is 0, and a percentage."""
+    """Return a bar, unless its width is 0, and a percentage."""
     percentage = f"{_bounded(share):4.0%}"
     return bar(share, width, style) + f" {percentage}" if width else Text(percentage)
 
 
 def sparkline(shares: Sequence[float], width: int) -> Text:
-    """The latest at the right."""
+    """Return a small graph with the latest share at the right."""
     levels = "".join(_LEVELS[round(_bounded(share) * (len(_LEVELS) - 1))] for share in shares)
     return Text.assemble((levels[-width:].rjust(width), "blue"))
 
 
 def aligned(rows: Sequence[Sequence[Text]], right: Collection[int] = ()) -> list[Text]:
-    """Columns that are empty throughout vanish. The last cell of a short row runs on over the columns after it."""
+    """Align the rows. Empty columns vanish, and the last cell of a short row runs on over the columns after it."""
     count = max(map(len, rows), default=0)
     boxed = [row if len(row) == count else row[:-1] for row in rows]
     widths = [max(row[n].cell_len for row in boxed if n < len(row)) for n in range(count)]

@@ -1,9 +1,9 @@
-"""Bringing a cluster up in plain sight, for `up` and `run`."""
+"""This module shows each node's progress while `up` or `run` brings a cluster up."""
 
-import os
 import sys
 import time
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from clusterctl.base.units import format_duration
 from clusterctl.cli.views import terminal
@@ -11,16 +11,20 @@ from clusterctl.client.lifecycle import ClusterRequest, bring_up
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.client import NodeStatus, Status
 
+if TYPE_CHECKING:
+    from rich.text import Text
+
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _FRAME_SECONDS = 0.1
-_MARKS = {"ready": ("✓", 32), "failed": ("✗", 31)}  # With their ANSI colours.
+# Each standing has a mark and its colour. The one that matters most comes first.
+_MARKS = {"failed": ("✗", "red"), "starting": ("…", "cyan"), "ready": ("✓", "green")}
 
 
-def start(folder: ClusterFolder, wish: ClusterRequest) -> Status:
-    """Shows a line for each node on stderr, unless they are all local and private, which takes a moment."""
-    if wish.private and all(member.kind == "local" for member in wish.members):
-        return bring_up(folder, wish)
-    names = {member.name for member in wish.members}
+def start(folder: ClusterFolder, request: ClusterRequest) -> Status:
+    """Bring the cluster up with a line for each node on stderr. A private local one is too quick to need any."""
+    if request.private and all(spec.kind == "local" for spec in request.members):
+        return bring_up(folder, request)
+    names = {spec.name for spec in request.members}
     lines = _LiveLines() if terminal.is_terminal(sys.stderr) else _PlainLines()
     nodes: list[NodeStatus] = []
 
@@ -29,22 +33,24 @@ def start(folder: ClusterFolder, wish: ClusterRequest) -> Status:
         lines.show(nodes)
 
     try:
-        return bring_up(folder, wish, progress)
+        return bring_up(folder, request, progress)
     finally:
         lines.show(nodes, last=True)
 
 
 def _standing(node: NodeStatus) -> tuple[str, str]:
-    """Whether it is ready, failed or starting, and the words to go with that."""
+    """Return whether the node is ready, failed or starting, and the words to go with that."""
     reason = terminal.one_line(node.reason.removeprefix("never joined: ").partition("\n")[0])
     if node.state in ("healthy", "quarantined", "draining"):
         state = "ready" if node.state == "healthy" else node.state
         return "ready", f"{state}, {terminal.counted(len(node.workers), 'worker')}, Python {node.python}"
-    return ("failed", f"failed: {reason}") if node.failures else ("starting", reason or "starting")
+    if node.failures:
+        return "failed", f"failed: {reason}"
+    return "starting", reason or "starting"
 
 
 class _PlainLines:
-    """For a log: a line whenever a node gets further."""
+    """These lines are for a log: one whenever a node gets further."""
 
     def __init__(self) -> None:
         self._said: set[tuple[str, str]] = set()
@@ -58,40 +64,45 @@ class _PlainLines:
 
 
 class _LiveLines:
-    """For a terminal: a line for each node, redrawn in place."""
+    """These lines are for a terminal: one for each node, redrawn in place."""
 
     def __init__(self) -> None:
+        from rich.live import Live
+
+        self._live = Live(console=terminal.console(sys.stderr), auto_refresh=False, redirect_stdout=False)
         self._began = time.monotonic()
         self._frame = -1
-        self._height = 0
         self._took: dict[str, float] = {}
 
     def show(self, nodes: list[NodeStatus], last: bool = False) -> None:
         elapsed = time.monotonic() - self._began
         frame = int(elapsed / _FRAME_SECONDS)
-        if not nodes or (frame == self._frame and not last):
-            return
-        self._frame = frame
-        columns, rows = terminal.size(sys.stderr)
-        # The cursor cannot go back to a line that has scrolled away, so those that are ready make way.
-        room = max(2, rows - 2)
+        if nodes and (frame != self._frame or last):
+            self._frame = frame
+            self._live.start()
+            self._live.update(self._lines(nodes, elapsed, last), refresh=True)
+        if last:
+            self._live.stop()
+
+    def _lines(self, nodes: list[NodeStatus], elapsed: float, last: bool) -> "Text":
+        from rich.text import Text
+
+        # The cursor cannot go back to a line that has scrolled away, so the nodes that are ready make way.
+        room = max(2, self._live.console.height - 2)
         if len(nodes) > room:
-            nodes = sorted(nodes, key=lambda node: ["failed", "starting", "ready"].index(_standing(node)[0]))
+            nodes = sorted(nodes, key=lambda node: list(_MARKS).index(_standing(node)[0]))
         margin = max(terminal.width(node.name) for node in nodes)
-        lines = [self._line(node, margin, columns - 1, elapsed, last) for node in nodes]
+        lines = []
+        for node in nodes:
+            standing, words = _standing(node)
+            mark, colour = _MARKS[standing]
+            seconds = elapsed if standing == "starting" else self._took.setdefault(node.name, elapsed)
+            if standing == "starting" and not last:
+                mark = _SPINNER[self._frame % len(_SPINNER)]
+            lines.append(
+                Text.assemble((mark, colour), f" {node.name:{margin}}  {format_duration(seconds):>5}  {words}")
+            )
         if len(lines) > room:
             rest = Counter(_standing(node)[0] for node in nodes[room - 1 :])
-            lines[room - 1 :] = ["  and " + ", ".join(f"{count} {standing}" for standing, count in rest.items())]
-        back = f"\x1b[{self._height}A" if self._height else ""
-        sys.stderr.write(back + "".join(f"\r{line}\x1b[K\n" for line in lines))
-        sys.stderr.flush()
-        self._height = len(lines)
-
-    def _line(self, node: NodeStatus, margin: int, columns: int, elapsed: float, last: bool) -> str:
-        standing, words = _standing(node)
-        if standing != "starting":
-            elapsed = self._took.setdefault(node.name, elapsed)
-        mark, colour = _MARKS.get(standing, ("…" if last else _SPINNER[self._frame % len(_SPINNER)], 36))
-        if not os.environ.get("NO_COLOR"):
-            mark = f"\x1b[{colour}m{mark}\x1b[0m"
-        return mark + terminal.clipped(f" {node.name:{margin}}  {format_duration(elapsed):>5}  {words}", columns - 1)
+            lines[room - 1 :] = [Text("  and " + ", ".join(f"{count} {standing}" for standing, count in rest.items()))]
+        return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)

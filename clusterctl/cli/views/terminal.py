@@ -1,7 +1,4 @@
-"""Printing: data on stdout, and everything else on stderr.
-
-Tasks' output on our own two streams and, on a terminal, a line of progress below it.
-"""
+"""This module prints: data on stdout, and notices, errors and a line of progress on stderr."""
 
 import contextlib
 import os
@@ -9,27 +6,32 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from clusterctl.cli.views.formats import json_line
 from clusterctl.protocol.model import STDERR, STDOUT
 
-# Controls other than tab and newline, marks that reorder text, and surrogates.
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_ERASE_REST = "\x1b[K"
+_BAR_COLUMNS = 30
+# This matches controls other than tab and newline, marks that reorder text, and surrogates.
 _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def is_terminal(stream: TextIO | None) -> bool:
-    """Whether someone is watching it, on a screen that can redraw."""
+    """Tell whether someone is watching the stream, on a screen that can redraw."""
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def harmless(text: str) -> str:
-    """With whatever a terminal would act on spelled out, as `\\x1b`. Tabs and newlines stay."""
+    """Spell out whatever a terminal would act on, as `\\x1b`. Tabs and newlines stay."""
     return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:
-    """Harmless, and fit for a cell of a table."""
+    """Make the text harmless and fit for a cell of a table."""
     return harmless(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
@@ -47,34 +49,36 @@ def print_json(value: object) -> None:
 
 
 def fatal(kind: str, type: str, message: str, json: bool) -> None:
-    """An error of this command's own, as its last line."""
+    """Print an error of this command's own, as its last line."""
     if not json:
-        return error(message)
+        error(message)
+        return
     from clusterctl.client.fields import error_json
     from clusterctl.protocol.model import Error
 
-    return print_json({"error": error_json(Error(kind, type, message, "client"))})
+    print_json({"error": error_json(Error(kind, type, message, "client"))})
 
 
 def size(stream: TextIO) -> tuple[int, int]:
-    """Columns and rows. A terminal that nobody has sized reports none."""
+    """Return a terminal's columns and rows, or the usual ones if nobody has sized it."""
     columns, rows = os.get_terminal_size(stream.fileno())
     return columns or 80, rows or 24
 
 
 def counted(number: int, noun: str) -> str:
-    """Like `1 node` or `1,200 tasks`."""
+    """Return words like `1 node` or `1,200 tasks`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def width(text: str) -> int:
-    """The columns that it takes up."""
+    """Return the number of columns that the text takes up."""
     if text.isascii():
         return len(text)
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
 def clipped(text: str, columns: int) -> str:
+    """Cut the text to that many columns, with an ellipsis if any of it is lost."""
     if width(text) <= columns:
         return text
     text = text[:columns]
@@ -84,9 +88,8 @@ def clipped(text: str, columns: int) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> list[str]:
-    """Aligned lines, with None as an empty cell. The columns named in `right` are aligned to the right."""
-    cells = [["" if cell is None else one_line(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
+    """Return aligned lines of plain text, with None as an empty cell. Columns named in `right` align to the right."""
+    cells, widths = _measured(header, rows)
 
     def padded(cell: str, name: str, columns: int) -> str:
         padding = " " * (columns - width(cell))
@@ -96,16 +99,45 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequen
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
-    print("\n".join(table(header, rows, right)))
+    """Print a table. On a terminal, its last column is cut short if that makes it fit."""
+    if not is_terminal(sys.stdout):
+        print("\n".join(table(header, rows, right)))
+        return
+    from rich.table import Table
+
+    (titles, *cells), widths = _measured(header, rows)
+    screen = console(sys.stdout)
+    room = screen.width - sum(widths[:-1]) - 2 * len(widths[:-1])
+    if room >= width(titles[-1]):
+        widths[-1] = min(widths[-1], room)
+    screen.width = sum(widths) + 2 * len(widths)  # Rich would narrow every column, where the terminal can wrap.
+    grid = Table(box=None, pad_edge=False)
+    for name, title, columns in zip(header, titles, widths, strict=True):
+        grid.add_column(title, justify="right" if name in right else "default", width=columns, no_wrap=True)
+    for row in cells:
+        grid.add_row(*row)
+    screen.print(grid)
 
 
-_ERASE = "\r\x1b[K"
-_BAR_COLUMNS = 30
-_PLAIN, _DIM, _GREEN, _RED = "\x1b[0m", "\x1b[2m", "\x1b[32m", "\x1b[31m"
+def _measured(header: Sequence[str], rows: Iterable[Sequence[object]]) -> tuple[list[list[str]], list[int]]:
+    """Return the header and the rows as harmless text, and the width of each column."""
+    cells = [["" if cell is None else one_line(str(cell)) for cell in row] for row in (header, *rows)]
+    return cells, [max(map(width, column)) for column in zip(*cells, strict=True)]
+
+
+def console(stream: TextIO) -> "Console":
+    """Return a rich console for a terminal, which reads no text as markup. Rich is slow to load."""
+    from rich.console import Console
+
+    columns, rows = size(stream)
+    return Console(file=stream, width=columns, height=rows, markup=False, emoji=False, highlight=False)
 
 
 class Screen:
-    """Only a failure to write stdout is raised: a job must not suffer for a reader of its progress that has gone."""
+    """The screen has tasks' output on our own two streams and, on a terminal, a line of progress below it.
+
+    Only a failure to write stdout is raised, since a job must not suffer for a reader of its progress that has gone.
+    """
 
     def __init__(self) -> None:
         self.redraws = is_terminal(sys.stderr)
@@ -128,7 +160,7 @@ class Screen:
         if stream == STDOUT:
             sys.stdout.buffer.write(data)
             return
-        sys.stdout.flush()  # Keeps the order where both streams go to one place.
+        sys.stdout.flush()  # This keeps the order where both streams go to one place.
         with contextlib.suppress(OSError):
             sys.stderr.buffer.write(data)
             sys.stderr.flush()
@@ -145,24 +177,28 @@ class Screen:
         if not self.redraws or self._mid_line:
             return
         with contextlib.suppress(OSError):
-            room = size(sys.stderr)[0] - 1
+            screen = console(sys.stderr)
+            room = screen.width - 1
             text = clipped(one_line(text), room)
             columns = min(_BAR_COLUMNS, room // 4, room - width(text) - 1)
-            bar = f"{_bar(columns, done, failed)} " if done is not None and columns >= 5 else ""
+            with screen.capture() as line:
+                if done is not None and columns >= 5:
+                    _print_bar(screen, columns, done, failed)
+                screen.out(text, end="")
             self._drawn = True
-            print(f"\r{bar}{text}\x1b[K", end="", file=sys.stderr, flush=True)
+            print(f"\r{line.get()}{_ERASE_REST}", end="", file=sys.stderr, flush=True)
 
     def erase(self) -> None:
         if self._drawn:
             self._drawn = False
             with contextlib.suppress(OSError):
-                print(_ERASE, end="", file=sys.stderr, flush=True)
+                print(f"\r{_ERASE_REST}", end="", file=sys.stderr, flush=True)
 
 
-def _bar(columns: int, done: float, failed: float) -> str:
+def _print_bar(screen: "Console", columns: int, done: float, failed: float) -> None:
     settled = int((done + failed) * columns)
     bad = min(settled, max(1, int(failed * columns))) if failed else 0
-    full, empty = "█░" if "utf" in sys.stderr.encoding.lower() else "#."
-    if os.environ.get("NO_COLOR"):
-        return full * settled + empty * (columns - settled)
-    return f"{_GREEN}{full * (settled - bad)}{_RED}{full * bad}{_PLAIN}{_DIM}{empty * (columns - settled)}{_PLAIN}"
+    full, empty = "#." if screen.options.ascii_only else "█░"
+    screen.out(full * (settled - bad), style="green", end="")
+    screen.out(full * bad, style="red", end="")
+    screen.out(empty * (columns - settled), style="dim", end=" ")
