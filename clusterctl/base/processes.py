@@ -63,28 +63,30 @@ def describe_exit(status: int) -> str:
 
 
 def trees(roots: Iterable[Process] = (), mark: str | None = None) -> list[Process]:
-    """Return the roots, our user's processes whose mark starts with `mark`, and their descendants.
-
-    The caller itself is left out, and so are its descendants unless it is a root.
-    """
-    own = os.getpid()
-    found = {root.pid for root in roots if root.alive()}
-    children: dict[int, list[int]] = {}
-    for pid, parent, its_mark in system.every_process(MARK if mark else None):
-        children.setdefault(parent, []).append(pid)
-        if mark and its_mark.startswith(mark) and pid != own:
-            found.add(pid)
-    unvisited = list(found)
-    while unvisited:
-        fresh = set(children.get(unvisited.pop(), ())) - found - {own}
-        found |= fresh
-        unvisited += fresh
-    return list(filter(None, map(Process.find, found - {own})))
+    """Return the roots, our processes whose mark starts with `mark`, and their descendants, but never the caller."""
+    table = list(system.every_process(MARK if mark else None))
+    pids = {root.pid for root in roots if root.alive()}
+    pids.update(pid for pid, _, its_mark in table if mark and its_mark.startswith(mark))
+    return _with_descendants(pids, table)
 
 
 def descendants() -> list[Process]:
     """Return the processes below this one."""
-    return trees([Process.current()])
+    own, table = os.getpid(), list(system.every_process(None))
+    return _with_descendants({pid for pid, parent, _ in table if parent == own}, table)
+
+
+def _with_descendants(pids: set[int], table: list[tuple[int, int, str]]) -> list[Process]:
+    children: dict[int, list[int]] = {}
+    for pid, parent, _ in table:
+        children.setdefault(parent, []).append(pid)
+    found = pids - {os.getpid()}
+    unvisited = list(found)
+    while unvisited:
+        fresh = set(children.get(unvisited.pop(), ())) - found - {os.getpid()}
+        found |= fresh
+        unvisited += fresh
+    return list(filter(None, map(Process.find, found)))
 
 
 def end(find: Callable[[], list[Process]], grace: float = KILL_GRACE_SECONDS) -> list[Process]:

@@ -1,1 +1,1 @@
-"""From tables, grids and items to the arguments or the command of each task. None of it needs a cluster."""
+"""These modules turn tables, grids and items into each task's arguments or command. None of them needs a cluster."""

@@ -1,4 +1,4 @@
-"""Fitting typed arguments and the columns of a job's inputs to a function's signature, without importing it."""
+"""This module binds typed arguments and a job's columns to a function's signature, without importing the function."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
-from clusterctl.sweep.columns import OMITTED, convert_column
+from clusterctl.sweep.converters import OMITTED, convert_column
 from clusterctl.sweep.inputs import Inputs
 from clusterctl.sweep.names import match, near_miss
 from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
 
-Resolver = Callable[[str], str]  # From a handle's id as it was typed to the one that a runner is given.
+# A resolver turns a handle's id as it was typed into the one that a runner is given.
+Resolver = Callable[[str], str]
 
 
-class Row(NamedTuple):
-    """One task's arguments as JSON values, and its cells for the results table."""
+class BoundRow(NamedTuple):
+    """This has one task's arguments as JSON values, and its cells for the results table."""
 
     positional: list[Any]
     named: dict[str, Any]
@@ -23,15 +24,15 @@ class Row(NamedTuple):
 
 
 class _Given(NamedTuple):
-    """Something that supplies an argument: a column of the inputs, or else a typed word."""
+    """This supplies an argument: it is a column of the inputs, or else a typed word."""
 
     label: str
     column: int | None = None
     text: str = ""
 
 
-class _Slot(NamedTuple):
-    """One argument of every call: from a column, or else the same value each time."""
+class _Argument(NamedTuple):
+    """This is one argument of every call, which comes from a column or else is the same value each time."""
 
     name: str
     column: int | None
@@ -45,7 +46,7 @@ class _Slot(NamedTuple):
 
 
 class Binding:
-    """The calls of a job. Building one checks every row."""
+    """A binding has the arguments of each of a job's calls. Building one checks every row."""
 
     def __init__(
         self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None, resolve: Resolver
@@ -55,44 +56,45 @@ class Binding:
         self._resolve = resolve
         self._inputs = inputs
         self._columns = [source.cells[index] for source, index in inputs.homes] if inputs else []
-        fit = _Fit(signature, target, words, inputs)
-        self._positional = [self._slot(parameter, given) for parameter, given in fit.positional()]
-        self._named = [self._slot(parameter, given) for parameter, given in fit.named()]
-        if fit.unused:
-            self.notices.append(f"{target} does not take {', '.join(fit.unused)}: passed through to the results")
+        matching = _Matching(signature, target, words, inputs)
+        self._positional = [self._argument(parameter, given) for parameter, given in matching.positional()]
+        self._named = [self._argument(parameter, given) for parameter, given in matching.named()]
+        if matching.unused:
+            self.notices.append(f"{target} does not take {', '.join(matching.unused)}: passed through to the results")
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[BoundRow]:
         has_gaps = any(cell is OMITTED or cell is ABSENT for column in self._columns for cell in column)
-        has_gaps |= any(slot.value is OMITTED for slot in (*self._positional, *self._named))
+        has_gaps |= any(argument.value is OMITTED for argument in (*self._positional, *self._named))
         for cells in self._inputs.multiply(self._columns) if self._inputs else [()]:
-            positional = [slot.fill(cells) for slot in self._positional]
-            row = Row(positional, {slot.name: slot.fill(cells) for slot in self._named}, cells)
+            positional = [argument.fill(cells) for argument in self._positional]
+            row = BoundRow(positional, {argument.name: argument.fill(cells) for argument in self._named}, cells)
             yield self._close_gaps(row) if has_gaps else row
 
-    def _close_gaps(self, row: Row) -> Row:
+    def _close_gaps(self, row: BoundRow) -> BoundRow:
+        """Leave out the arguments whose cells are empty, or mark them as defaults if others follow by position."""
         positional = row.positional
         while positional and positional[-1] is OMITTED:
             positional.pop()
         for index, value in enumerate(positional):
             if value is OMITTED:
                 positional[index] = {DEFAULT: self._positional[index].name}
-        return Row(
+        return BoundRow(
             positional,
             {name: value for name, value in row.named.items() if value is not OMITTED},
             tuple(None if cell is OMITTED or cell is ABSENT else cell for cell in row.cells),
         )
 
-    def _slot(self, parameter: Parameter, given: _Given | None) -> _Slot:
+    def _argument(self, parameter: Parameter, given: _Given | None) -> _Argument:
         if given is None:
-            return _Slot(parameter.name, None, OMITTED)
+            return _Argument(parameter.name, None, OMITTED)
         if self._inputs and given.column is not None:
             self._columns[given.column] = convert_column(*self._inputs.homes[given.column], parameter, self.notices)
-            return _Slot(parameter.name, given.column)
+            return _Argument(parameter.name, given.column)
         if given.text.startswith("@") and not given.text.startswith("@@"):
-            return _Slot(parameter.name, None, self._handle(given))
+            return _Argument(parameter.name, None, self._handle(given))
         word = Source(given.label, (), [[given.text.removeprefix("@")]])
         [value] = convert_column(word, 0, parameter, self.notices)
-        return _Slot(parameter.name, None, {LITERAL: value} if is_marker(value) else value)
+        return _Argument(parameter.name, None, {LITERAL: value} if is_marker(value) else value)
 
     def _handle(self, given: _Given) -> dict[str, str]:
         if not (id_text := given.text[1:]):
@@ -103,12 +105,12 @@ class Binding:
 
 
 def bind(signature: str, target: str, words: Sequence[str], inputs: Inputs | None, resolve: Resolver = str) -> Binding:
-    """`signature` is JSON, and `words` are the typed positional and NAME=VALUE arguments of `target`."""
+    """Bind the typed `words` and the inputs to the signature of `target`, which is given as JSON."""
     return Binding(Signature.from_json(signature), target, words, inputs, resolve)
 
 
-class _Fit:
-    """Which word or column supplies which parameter."""
+class _Matching:
+    """A matching decides which word or column supplies which parameter."""
 
     def __init__(self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None) -> None:
         self.unused: list[str] = []
@@ -129,7 +131,7 @@ class _Fit:
         self._check_complete(inputs)
 
     def positional(self) -> list[tuple[Parameter, _Given | None]]:
-        """A positional-only parameter takes its place even if it was given by name, which may leave gaps."""
+        """Pair up what goes by position. A positional-only parameter does so even if named, which may leave gaps."""
         places = [n for n, each in enumerate(self._by_position, 1) if not each.by_name and each.name in self._given]
         count = max([len(self._in_order), *places])
         pairs = [(parameter, self._given.get(parameter.name)) for parameter in self._by_position[:count]]

@@ -1,4 +1,4 @@
-"""The rows of a job with many tasks: every `--each`, `--grid` and `:::`, multiplied together."""
+"""This module makes the rows of a job with many tasks, by multiplying every `--each`, `--grid` and `:::` together."""
 
 import itertools
 import math
@@ -25,12 +25,12 @@ _GRID_PUNCTUATION = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},]')
 
 
 class Inputs:
-    """The product of some sources, the last varying fastest. It is never held in memory."""
+    """The inputs are the product of some sources, the last varying fastest. It is never held in memory."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources = sources
         self.notices = [notice for source in sources for notice in source.notices]
-        # For each column, its source and its index there.
+        # These give each column's source and its index there.
         self.homes = [(source, index) for source in sources for index in range(len(source.cells))]
         self.bare = tuple(column for column, (source, _) in enumerate(self.homes) if not source.columns)
         taken = _distinct_names(sources)
@@ -44,7 +44,7 @@ class Inputs:
         return self.multiply([source.cells[index] for source, index in self.homes])
 
     def multiply(self, columns: Sequence[Sequence[Cell]]) -> Iterator[tuple[Cell, ...]]:
-        """The rows that there would be with these cells in place of each column's own."""
+        """Return the rows that there would be with these cells in place of each column's own."""
         remaining = iter(columns)
         widths: list[int] = []
         for source in self.sources:
@@ -55,7 +55,7 @@ class Inputs:
         return (sum(parts, ()) for parts in itertools.product(*factors))
 
     def place(self, row: int, column: int) -> str:
-        """Where a cell of the product was written, for the start of a message."""
+        """Say where a cell of the product was written, for the start of a message."""
         home, index = self.homes[column]
         for source in reversed(self.sources):
             if source is home:
@@ -99,6 +99,7 @@ def names_a_file(mark: str) -> bool:
 
 
 def format_for(path: str, each_format: str | None, null: bool) -> str:
+    """Return the format in which an `--each` file is read."""
     return NUL_SEPARATED if null else each_format or format_of(path)
 
 
@@ -111,6 +112,7 @@ def read_list(path: str, null: bool) -> Source:
 
 
 def _without_linked(sources: Sequence["Source | _Axis"]) -> list["Source | _Axis"]:
+    """Return the sources that multiply, and check that each of the others fits the one that it is linked to."""
     factors: list[Source | _Axis] = []
     for source in sources:
         if not (isinstance(source, Source) and source.linked):
@@ -172,12 +174,14 @@ def _distinct_names(sources: Sequence[Source]) -> set[str]:
 
 
 class _Range(NamedTuple):
+    """This is a range in a `--grid`."""
+
     numbers: range
     digits: int  # `01..10` keeps its zeros.
 
 
 class _Axis(NamedTuple):
-    """A `--grid`, with its ranges not yet spelled out."""
+    """An axis is a `--grid`, with its ranges not yet spelled out."""
 
     name: str
     parts: list[str | _Range]

@@ -1,4 +1,4 @@
-"""Splitting the text of a command or an `--out` into literal pieces and the placeholders between them."""
+"""This module splits the text of a command or an `--out` into literal pieces and the placeholders between them."""
 
 import os
 import re
@@ -39,7 +39,7 @@ _MODIFIERS: dict[str, Callable[[str], str]] = {
 
 
 class Placeholder(NamedTuple):
-    """A column's cell, or else `{#}`, `{%}` or `{out}`."""
+    """A placeholder stands for a column's cell, or else is `{#}`, `{%}` or `{out}`."""
 
     text: str
     column: int | None = None
@@ -58,7 +58,7 @@ SLOT = Placeholder("{%}")
 
 
 class Pattern(NamedTuple):
-    """Text with placeholders. There is a piece before each of them, and one after the last."""
+    """A pattern is text with placeholders. There is a piece before each of them, and one after the last."""
 
     pieces: list[str]
     placeholders: list[Placeholder]
@@ -91,7 +91,7 @@ class Pattern(NamedTuple):
 
 
 def parse(text: str, inputs: Inputs | None, has_out: bool) -> Pattern:
-    """`has_out` says whether `{out}` is the task's output here, even if there is a column of that name."""
+    """Split the text. With `has_out`, `{out}` is the task's output even if there is a column of that name."""
     pattern, position = Pattern([""], []), 0
     for found in _BRACES.finditer(text):
         escaped, body = found.groups()
@@ -113,7 +113,7 @@ def parse(text: str, inputs: Inputs | None, has_out: bool) -> Pattern:
 
 
 def whole_row(inputs: Inputs) -> list[Placeholder]:
-    """What is appended to a command that has no placeholder: the items, or else every cell."""
+    """Return what is appended to a command that has no placeholder: the items, or else every cell."""
     return [Placeholder("{}", column) for column in inputs.bare or range(len(inputs.columns))]
 
 
@@ -136,7 +136,7 @@ def numbered(inputs: Inputs) -> list[int]:
 
 
 def _is_a_count(found: re.Match[str], inputs: Inputs | None) -> bool:
-    """Whether a number that could be a table's column belongs to a regular expression or a format string instead."""
+    """Tell whether a number that could be a table's column belongs to a regular expression or a format string."""
     body, text = found[2], found.string
     if inputs is None or not body.isdigit() or body in inputs.columns or _column(body, inputs) in inputs.bare:
         return False
@@ -144,6 +144,7 @@ def _is_a_count(found: re.Match[str], inputs: Inputs | None) -> bool:
 
 
 def _is_special(body: str, inputs: Inputs | None) -> bool:
+    """Tell whether braces round this text make a placeholder, rather than being the command's own."""
     if inputs is None:
         return body == "out"
     name, _ = _split_modifier(body, inputs)
@@ -157,6 +158,7 @@ def _is_special(body: str, inputs: Inputs | None) -> bool:
 
 
 def _resolve(body: str, inputs: Inputs | None, has_out: bool) -> list[Placeholder]:
+    """Return the placeholders that the text between braces stands for, or refuse it."""
     if body == "out" and has_out:
         return [OUT]
     if inputs is None:

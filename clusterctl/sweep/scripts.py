@@ -1,4 +1,4 @@
-"""Putting values into a bash script so that they stay text."""
+"""This module puts values into a bash script so that they stay text."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _KEYWORDS = frozenset(
     | {"if", "in", "select", "then", "time", "until", "while"}
 )
 _ESCAPES = {"\n": r"\n", "\t": r"\t", "\r": r"\r", "'": r"\'", "\\": r"\\", "\0": "\0"}
-# How to refer to a variable in each context, so that it is neither split nor matched against files.
+# These refer to a variable in each context, so that it is neither split nor matched against files.
 _REFERENCES: dict[Context, str] = {
     "word": '"${%s}"',
     "single": "'\"${%s}\"'",
@@ -29,11 +29,11 @@ _REFERENCES: dict[Context, str] = {
 
 
 class Unsafe(ValueError):
-    """A value for a place where bash would evaluate it. The arguments are that place's index and what it takes."""
+    """A value would be evaluated by bash. The arguments are the index of its place, and what that place takes."""
 
 
 def quote(text: str) -> str:
-    """One word, on one line, that bash reads as this text."""
+    """Return one word, on one line, that bash reads as this text."""
     return text if _HARMLESS_ARGUMENT.fullmatch(text) else _always_quote(text)
 
 
@@ -58,7 +58,7 @@ def _quote_if_needed(text: str) -> str:
 
 
 def _inside(mark: str, may_touch: bool) -> Callable[[str], str]:
-    """A quoter for a place between the user's own quotes, which it leaves and enters again where it must."""
+    """Make a quoter for a place between the user's own quotes, which it leaves and enters again where it must."""
 
     def quoter(text: str) -> str:
         if may_touch and _is_printable(text) and not _SPECIAL_IN_QUOTES.search(text):
@@ -89,7 +89,7 @@ def _plain_word(index: int, quote: Callable[[str], str]) -> Callable[[str], str]
 
 
 class ShellScript:
-    """A script with places for values between its literal pieces."""
+    """This is a script with places for values between its literal pieces, and a way to quote for each place."""
 
     def __init__(self, pieces: Sequence[str]) -> None:
         script = HOLE.join(pieces)
@@ -124,7 +124,7 @@ class ShellScript:
 
 
 def _inline_quoter(context: Context, before: str, after: str) -> Callable[[str], str]:
-    """Harmless values go in as they are, which reads best, unless they could merge with what is beside them."""
+    """Make a quoter that leaves harmless values as they are, unless they could merge with what is beside them."""
     if context == "heredoc":
         return str
     if context in ("single", "ansi"):

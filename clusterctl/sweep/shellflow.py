@@ -1,4 +1,4 @@
-"""Following each value through a bash script, to find those that could reach a place where text is read as code.
+"""This module follows each value through a bash script, to find those that could end up being read as code.
 
 A value is known to stay text as an argument of another program or of the builtins listed here, as a file's name, in a
 comparison, and in a variable that goes only to such places. Every other builtin is taken to evaluate it.
@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from clusterctl.sweep.shellscan import ARGUMENTS, HOLE, ShellCommand, Source, Word, variable_source
+from clusterctl.sweep.shellscan import ARGUMENTS, HOLE, ShellCommand, TextSource, Word, variable_source
 
 _BUILTINS = frozenset(
     ". : [ alias bg bind break builtin caller cd command compgen complete compopt continue declare dirs disown echo "
@@ -68,7 +68,7 @@ def read_as_code(script: str, commands: Sequence[ShellCommand]) -> set[int]:
     flow = _Flow(script)
     for command in commands:
         flow.add(command)
-    reaching, unvisited = set[Source](), [CODE]
+    reaching, unvisited = set[TextSource](), [CODE]
     while unvisited:
         fresh = flow.into[unvisited.pop()] - reaching
         reaching |= fresh
@@ -77,10 +77,10 @@ def read_as_code(script: str, commands: Sequence[ShellCommand]) -> set[int]:
 
 
 class _Flow:
-    """A graph of what flows into each variable, into the positional parameters, into stdin, and into code."""
+    """This is a graph of what flows into each variable, into the positional parameters, into stdin, and into code."""
 
     def __init__(self, script: str) -> None:
-        self.into: defaultdict[str, set[Source]] = defaultdict(set)
+        self.into: defaultdict[str, set[TextSource]] = defaultdict(set)
         self._functions = {first or second for first, second in _FUNCTION.findall(script)}
         assigned = re.findall(r"""(\w+)=["']?([\w/]+)""", script)
         self._shell_variables = {"SHELL", "BASH", *(name for name, to in assigned if os.path.basename(to) in _SHELLS)}
@@ -166,7 +166,7 @@ class _Flow:
             self._send(arguments, CODE)
 
     def _shell(self, arguments: Sequence[Word]) -> None:
-        """A second shell reads its script as code, and the words after that are text."""
+        """Follow the arguments of a second shell, which reads its script as code and the words after that as text."""
         texts = [word.text for word in arguments]
         first = 0
         while first < len(texts) and texts[first].startswith(("-", "+")):
@@ -188,6 +188,7 @@ class _Flow:
                 self._send([word], str(number))
 
     def _wrapped(self, name: str, arguments: Sequence[Word]) -> None:
+        """Follow the command, if any, that a wrapper such as `env` or `xargs` runs."""
         for n, word in enumerate(arguments):
             if name in _SHELL_OPTION and re.match(r"(-\w*c|--command|--wrap)(=|$)", word.text):
                 self._send([word] if "=" in word.text else arguments[n + 1 : n + 2], CODE)
@@ -212,7 +213,7 @@ class _Flow:
             self.into[target].update(_carried(word))
 
 
-def _carried(word: Word) -> Iterator[Source]:
+def _carried(word: Word) -> Iterator[TextSource]:
     """Give the holes and variables whose text the word can hold, also by way of a command that prints it."""
     yield from word.sources
     last = word.inner[-1].words if word.inner else []
@@ -226,7 +227,7 @@ def _carried(word: Word) -> Iterator[Source]:
 
 
 def _echoes(words: Sequence[Word]) -> bool:
-    """Whether the command prints its arguments as they are."""
+    """Tell whether the command prints its arguments as they are."""
     name, texts = _name(words[0]), " ".join(word.text for word in words[1:])
     if name == "printf" and re.fullmatch(r"""["']?(%q ?)+["']? .*""", texts, re.DOTALL):
         return False

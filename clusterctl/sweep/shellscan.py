@@ -1,6 +1,6 @@
-"""Finding out how bash will read each place in a script where a value is to go.
+"""This module finds out how bash will read each place in a script where a value is to go.
 
-This follows only as much of bash's grammar as decides quoting, and which words make up each simple command.
+It follows only as much of bash's grammar as decides quoting, and which words make up each simple command.
 A place is `plain` if nothing but words and quotes comes before it. Values reach the other places through variables, so
 a mistake about quoting cannot turn one into code.
 """
@@ -11,14 +11,14 @@ from typing import Literal, NamedTuple
 
 from clusterctl.errors import InvalidRequest
 
-# Marks a place in the script. No argument of a command can hold one.
+# This marks a place in the script. No argument of a command can hold one.
 HOLE = "\0"
 
 Context = Literal["word", "single", "double", "ansi", "heredoc", "integer", "comment"]
 
-# Where the text of a word comes from: the position of a hole, or the name of a variable.
-Source = int | str
-ARGUMENTS = "@"  # Stands for any positional parameter. Before a `shift` or a loop, each has its own number.
+# The text of a word comes from a hole, known by its position, or from a variable, known by its name.
+TextSource = int | str
+ARGUMENTS = "@"  # This is any positional parameter. Before a `shift` or a loop, each has its own number.
 
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*|[0-9@*])")
 _DESCRIPTOR = re.compile(r"[0-9]+(?=[<>])")
@@ -29,7 +29,7 @@ _COMMAND_START = r"(?:^|[;&|({\n!]|\b(?:if|then|elif|else|while|until|do))\s*"
 _IN_TEST = r"\[\[\s(?:(?!\]\]).)*"
 _SAME_CLAUSE = r"(?:(?!\]\]|&&|\|\|).)*"
 _NUMERIC_OPERATOR = r"\s-(?:eq|ne|lt|le|gt|ge|v)\s"
-# Besides arithmetic, where bash evaluates text even if it is quoted: patterns for what comes before and after.
+# As in arithmetic, bash evaluates even quoted text between any of these pairs of patterns.
 _EVALUATED = [
     (rf"(?={_IN_TEST}\Z).*{_NUMERIC_OPERATOR}{_SAME_CLAUSE}\Z", ""),
     (rf"{_IN_TEST}\Z", _SAME_CLAUSE + _NUMERIC_OPERATOR),
@@ -40,23 +40,27 @@ _EVALUATED = [
 
 
 class Place(NamedTuple):
+    """A place is how bash will read one hole."""
+
     context: Context
     plain: bool
 
 
 @dataclasses.dataclass
 class Word:
-    text: str = ""  # As it is written, with its quotes.
-    sources: list[Source] = dataclasses.field(default_factory=list)
-    inner: list["ShellCommand"] = dataclasses.field(default_factory=list)  # The commands that are substituted in it.
+    """This is a word of a command, with where its text can come from."""
+
+    text: str = ""  # The text is as it is written, with its quotes.
+    sources: list[TextSource] = dataclasses.field(default_factory=list)
+    inner: list["ShellCommand"] = dataclasses.field(default_factory=list)  # These commands are substituted in it.
 
 
 @dataclasses.dataclass
 class ShellCommand:
-    """A simple command, without the files that it redirects."""
+    """This is a simple command, without the files that it redirects."""
 
     words: list[Word] = dataclasses.field(default_factory=list)
-    inputs: list[Word] = dataclasses.field(default_factory=list)  # Its here-strings and here-documents.
+    inputs: list[Word] = dataclasses.field(default_factory=list)  # These are its here-strings and here-documents.
     piped: bool = False  # Another command reads its output.
 
 
@@ -68,6 +72,7 @@ def scan(script: str) -> tuple[dict[int, Place], list[ShellCommand]]:
 
 
 def variable_source(name: str) -> str:
+    """Return the name under which a variable is followed. All positional parameters share one."""
     return name if name[0].isalpha() or name[0] == "_" else ARGUMENTS
 
 
@@ -76,20 +81,22 @@ def _refusal(where: str, advice: str) -> InvalidRequest:
 
 
 class _Scanner:
+    """The scanner reads a script once, noting each place and each simple command."""
+
     def __init__(self, script: str) -> None:
         self.places: dict[int, Place] = {}
         self._script = script
         self._at = 0
-        self._start = 0  # Of the innermost command substitution.
+        self._start = 0  # The innermost command substitution begins here.
         self._end = len(script)
         self._plain = True
         self._in_arithmetic = 0
         self._heredocs: list[tuple[re.Match[str], ShellCommand]] = []
         self.found: list[ShellCommand] = []
-        self._word = Word()  # The one that is being read.
+        self._word = Word()  # This is the word that is being read.
 
     def commands(self, nested: bool = False) -> None:
-        """Up to the end, or if `nested` past the parenthesis that closes a substitution."""
+        """Read commands up to the end, or if `nested` past the parenthesis that closes a substitution."""
         parentheses = cases = 0
         outer = self._word
         command = self._begin(outer)
@@ -151,7 +158,7 @@ class _Scanner:
         while self._at < self._end:
             if self._take("<(") or self._take(">("):
                 self._substitution(nested=True)
-            elif self._take("=("):  # The items of an array.
+            elif self._take("=("):  # The items of an array follow.
                 self._plain = False
                 while self._at < self._end and not self._take(")"):
                     if self._script[self._at - 1].isspace() and self._take("#"):
@@ -189,7 +196,7 @@ class _Scanner:
             self._expansion("word")
 
     def _expansion(self, context: Context) -> None:
-        """One character, or one of the constructs that also work inside double quotes."""
+        """Read one character, or one of the constructs that also work inside double quotes."""
         if variable := _VARIABLE.match(self._script, self._at, self._end):
             shifted = re.search(r"\b(?:shift|while|until|getopts)\b", self._script[: self._at])
             if not self._script.startswith("@Q}", variable.end()):  # That form quotes the value.
@@ -213,7 +220,7 @@ class _Scanner:
             self._character(context)
 
     def _substitution(self, nested: bool) -> None:
-        """Its commands take text even where their output is a number, as in `$(( $(wc -l < {}) - 1 ))`."""
+        """Read a substitution, whose commands take text even inside arithmetic, as in `$(( $(wc -l < {}) - 1 ))`."""
         outside = self._start, self._in_arithmetic
         self._start, self._in_arithmetic, self._plain = self._at, 0, False
         self.commands(nested)
@@ -222,6 +229,7 @@ class _Scanner:
             self.found.append(ShellCommand([Word("let"), Word(inner=self._word.inner)]))
 
     def _character(self, context: Context) -> None:
+        """Step over one character, and note its place if it is a hole."""
         if self._script[self._at] == HOLE:
             before, after = self._script[self._start : self._at], self._script[self._at + 1 :]
             evaluated = any(

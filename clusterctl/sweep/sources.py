@@ -1,4 +1,4 @@
-"""One source of a job's inputs, and the limits that all of them share."""
+"""This module has what all sources of a job's inputs share: their form, their limits, and reading within those."""
 
 import gzip
 import io
@@ -17,36 +17,36 @@ NUL_SEPARATED = "nul"
 _GZIP = b"\x1f\x8b"
 # A header and titles are no tasks. The exact count is checked once the rows have been read.
 _SPARE_ROWS = 100
-# What begins a row, in each format that may be endless. NUL counts as blank, for the sake of UTF-16.
+# These match what begins a row, in each format that may be endless. NUL counts as blank, for the sake of UTF-16.
 _FILLED_LINE = re.compile(rb"\n[ \t\r\0]*[^\s\0]")
 _ROW_STARTS = {"jsonl": re.compile(rb"\n[^\s\0\]}]"), NUL_SEPARATED: re.compile(rb"\0[^\0]")}
 # UTF-32 takes this many bytes for a character that is one byte in a cell.
 _WIDEST_ENCODING = 4
 
-# Text as it was written, or any JSON value from JSON Lines.
+# A cell is text as it was written, or any JSON value from JSON Lines.
 Cell = Any
 
 
 class _Absent(str):
-    """Empty text to everything but the code that needs to tell the difference."""
+    """This is empty text to everything but the code that needs to tell the difference."""
 
 
-# The cell of a JSON Lines row that lacks the key.
+# This is the cell of a JSON Lines row that lacks the key.
 ABSENT = _Absent()
 
 
 class Source(NamedTuple):
-    """A file, a `--grid` or a `:::` group, held column by column."""
+    """A source is a file, a `--grid` or a `:::` group, held column by column."""
 
     origin: str
-    columns: tuple[str, ...]  # Empty for bare items, and for a table without a header.
+    columns: tuple[str, ...]  # Bare items have none, nor has a table without a header.
     cells: Sequence[Sequence[Cell]]
-    lines: Sequence[int] = ()  # Where each row starts, if the source has lines.
-    typed: bool = False  # Whether the cells are JSON values.
-    separator: str = ""  # Tables only...
-    decimal_mark: str = ""  # ...and likewise.
+    lines: Sequence[int] = ()  # Each row starts on this line, if the source has lines.
+    typed: bool = False  # The cells are JSON values.
+    separator: str = ""  # Only a table has this and the next.
+    decimal_mark: str = ""
     notices: Sequence[str] = ()
-    header_line: int = 0  # The line of a table that was taken for its header.
+    header_line: int = 0  # This line of a table was taken for its header.
     linked: bool = False  # Its rows go with those of the source before it, and do not multiply them.
 
     @property
@@ -54,7 +54,7 @@ class Source(NamedTuple):
         return len(self.cells[0]) if self.cells else 0
 
     def place(self, row: int, column: int) -> str:
-        """Where a cell is, for the start of a message."""
+        """Say where a cell is, for the start of a message."""
         if not self.lines:
             return self.origin if self.size == 1 else f"{self.origin}, {'value' if self.columns else 'item'} {row + 1}"
         line = f"{self.origin}, line {self.lines[row]}"
@@ -87,14 +87,14 @@ def is_oversized(text: str) -> bool:
 
 
 def cell_text(cell: Cell) -> str:
-    """A cell as a command gets it. JSON's null is empty, and its other values are spelled as JSON."""
+    """Return a cell as a command gets it. JSON's null is empty, and its other values are spelled as JSON."""
     if isinstance(cell, str):
         return cell
     return "" if cell is None else json.dumps(cell, ensure_ascii=False)
 
 
 def excerpt(cell: Cell) -> str:
-    """A cell as a message shows it: quoted, on one line, and short."""
+    """Return a cell as a message shows it: quoted, on one line, and short."""
     shown = repr(cell)
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
 
@@ -132,6 +132,7 @@ def bounded(origin: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _spooled(origin: str, file: io.BufferedIOBase, format: str) -> bytes:
+    """Read a stream by way of a temporary file, so that an endless one is refused before it fills memory."""
     import tempfile  # Most jobs read no pipe, and should not wait for this.
 
     spool: IO[bytes]

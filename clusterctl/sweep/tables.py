@@ -1,20 +1,19 @@
-"""Reading CSV and TSV as people save them: any common separator, titles above the header, blank rows."""
+"""This module reads CSV and TSV as people save them: any common separator, titles, blank rows or decimal commas."""
 
 import contextlib
 import csv
 import io
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from clusterctl.base.limits import CELL_BYTES, TASKS_PER_JOB
 from clusterctl.errors import InvalidRequest
-from clusterctl.sweep.numerals import decimal_mark, is_number
 from clusterctl.sweep.sources import Source, check_count, oversized
 
-# Enough to see past any title, and little enough to try every separator on.
+# This is enough to see past any title, and little enough to try every separator on.
 SAMPLE_ROWS = 100
 SAMPLE_CHARACTERS = 4 * CELL_BYTES
 # A longer run of narrow rows is data, not a title.
@@ -22,19 +21,32 @@ TITLE_ROWS = 12
 
 _NO_SEPARATOR = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
+_EXPONENT = r"(?:[eE][-+]?\d+)?"
+_PLAIN = re.compile(rf"[-+]?(?:\d+\.?\d*|\.\d+){_EXPONENT}")
+_COMMA_DECIMAL = re.compile(rf"[-+]?\d+,\d+{_EXPONENT}")
+_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([,.' ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
+# This is a thousand and something in one country, and one and a bit in the next.
+_EITHER_WAY = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_AMBIGUOUS = re.compile(_EITHER_WAY)
+_FULL_WIDTH = {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
+_TYPOGRAPHY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '") | _FULL_WIDTH
 
 
 class _BadQuote(InvalidRequest):
-    """Quotes that break the rules, which in a TSV file may just be text."""
+    """Some quotes break the rules. In a TSV file they may just be text."""
 
 
 class _Dialect(NamedTuple):
+    """A dialect is one way to split a table's text into cells."""
+
     separator: str
     quotes: bool = True
     padded: bool = False  # A space follows every separator.
 
 
 class _Row(NamedTuple):
+    """This is a row of the sample, with the line on which it starts."""
+
     line: int
     cells: list[str]
 
@@ -68,7 +80,7 @@ def read_table(origin: str, text: str, separators: str, has_header: bool = True)
 
 
 def _rows(origin: str, text: str, dialect: _Dialect, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it starts."""
+    """Yield each row that is not blank, with the line on which it starts."""
     reader = csv.reader(
         io.StringIO(text, newline=""),
         delimiter=dialect.separator,
@@ -100,12 +112,12 @@ def _sample(text: str, dialect: _Dialect) -> list[_Row]:
 
 
 def _choose_dialect(text: str, separators: str) -> _Dialect:
-    """The dialect that makes the most regular table. Of equals, the first separator wins."""
+    """Return the dialect that makes the most regular table. Of equals, the first separator wins."""
     dialects = [_Dialect(separator, padded=_is_padded(text, separator)) for separator in separators]
     scores = [_regularity(_sample(text, dialect)) for dialect in dialects]
     if any(max(scores)):
         return dialects[scores.index(max(scores))]
-    # One column, then, in which a decimal comma needs no quotes.
+    # The table has one column, then, in which a decimal comma needs no quotes.
     whole_lines = _sample(text, _Dialect(_NO_SEPARATOR))
     if all(is_number(row.cells[0]) for row in whole_lines[_header_index(whole_lines) + 1 :]):
         return _Dialect(_NO_SEPARATOR)
@@ -113,6 +125,7 @@ def _choose_dialect(text: str, separators: str) -> _Dialect:
 
 
 def _is_padded(text: str, separator: str) -> bool:
+    """Tell whether a space follows every separator outside quotes."""
     if f"{separator} " not in text:
         return False
     unquoted = re.sub(r'"[^"]*"', '""', text[: CELL_BYTES // 16])
@@ -120,7 +133,7 @@ def _is_padded(text: str, separator: str) -> bool:
 
 
 def _regularity(sample: list[_Row]) -> tuple[int, bool, int]:
-    """How many rows fit a header of several columns, whether it comes first, and how many cells are numbers."""
+    """Score a sample by the rows that fit its header, whether that comes first, and the cells that are numbers."""
     start = _header_index(sample)
     if not sample or len(sample[start].cells) < 2:
         return 0, False, 0
@@ -133,7 +146,7 @@ def _regularity(sample: list[_Row]) -> tuple[int, bool, int]:
 
 
 def _width(cells: Sequence[str]) -> int:
-    """The number of cells, without the empty ones at the end."""
+    """Count the cells, without the empty ones at the end."""
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
@@ -142,7 +155,7 @@ def _fits(cells: Sequence[str], least: int, most: int) -> bool:
 
 
 def _header_index(sample: list[_Row]) -> int:
-    """Which row is the header: the first, unless it and those after it are plainly a title or notes."""
+    """Return which row is the header: the first, unless it and those after it are plainly a title or notes."""
     for index, row in enumerate(sample[1 : TITLE_ROWS + 1], start=1):
         above, below = sample[:index], sample[index + 1 :]
         if not below or is_number(row.filled[0]):
@@ -156,6 +169,7 @@ def _header_index(sample: list[_Row]) -> int:
 
 
 def _is_title(row: _Row, header: _Row, below: list[_Row], set_apart: bool) -> bool:
+    """Tell whether a row is a title, a comment or a note, supposing that a later row is the header."""
     filled, columns = row.filled, len(header.filled)
     if header.filled[0].startswith("#") or header.filled[0].endswith(":") or any(map(is_number, header.filled[:2])):
         return False
@@ -171,7 +185,7 @@ def _is_title(row: _Row, header: _Row, below: list[_Row], set_apart: bool) -> bo
 
 
 def _starts_numbers(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
-    """Whether a row of names stands on top of a column of numbers, and nothing like them comes before it."""
+    """Tell whether a row of names stands on top of a column of numbers, and nothing like them comes before it."""
     if any(map(is_number, header.filled)) or any(len(row.filled) > 2 for row in above):
         return False
     return any(
@@ -195,7 +209,7 @@ def _read(origin: str, text: str, dialect: _Dialect) -> Source:
 
     least, most = _width(header), len(header)
     lines, repeated = array("q"), 0
-    body: list[list[str]] = [[] for _ in header]  # By column, which takes half the memory of a list for each row.
+    body: list[list[str]] = [[] for _ in header]  # A list for each column takes half the memory of one for each row.
     for line, cells in rows:
         if len(cells) != most and not _fits(cells, least, most):
             raise _ragged(f"{origin}, line {line}", len(cells), f"the header on line {header_line}", least, dialect)
@@ -247,3 +261,45 @@ def _ragged(place: str, cells: int, model: str, columns: int, dialect: _Dialect)
     return InvalidRequest(
         f"{place}: the row has {cells} cell{'s' * (cells != 1)}, but {model} has {columns}\n" + advice
     )
+
+
+class Ambiguous(ValueError):
+    """A cell has two readings. The message gives both."""
+
+
+def is_number(text: str) -> bool:
+    """Tell whether this is a number in anybody's notation."""
+    text = text.strip().translate(_TYPOGRAPHY)
+    return bool(_PLAIN.fullmatch(text) or _COMMA_DECIMAL.fullmatch(text) or _GROUPED.fullmatch(text))
+
+
+def decimal_mark(columns: Iterable[Sequence[str]], separator: str) -> str:
+    """Return the mark that a table's numbers use, judging by the cells that can be read only one way."""
+    if separator == ",":
+        return "."
+    cells = "\n".join(map("\n".join, columns))
+    if "," not in cells or re.search(rf"(?m)^ *(?!{_EITHER_WAY} *$)[-+]?[\d,]*\.\d+{_EXPONENT} *$", cells):
+        return "."
+    # Spreadsheets separate with semicolons exactly where the comma is taken.
+    unless = "" if separator == ";" else f"(?!{_EITHER_WAY} *$)"
+    return "," if re.search(rf"(?m)^ *{unless}[-+\u2212]?\d[\d. \u00a0\u202f]*,\d+{_EXPONENT} *$", cells) else "."
+
+
+def plain_number(text: str, mark: str) -> str:
+    """Spell a number as Python does, given its table's decimal mark ("" outside tables). Other text is left alone."""
+    text = text.strip()
+    if not text.isascii():
+        text = text.translate(_TYPOGRAPHY)
+    if not mark or text.isdigit():
+        return text
+    if _AMBIGUOUS.fullmatch(text):
+        if mark not in text:
+            whole, part = text[:-4], text[-3:]
+            raise Ambiguous(f"could be {whole}{part} or {whole}{mark}{part}")
+        return text.replace(",", ".")
+    if _COMMA_DECIMAL.fullmatch(text):
+        return text.replace(",", ".")
+    if grouped := _GROUPED.fullmatch(text):
+        whole, gap, part = grouped.groups()
+        return whole.replace(gap, "") + (f".{part}" if part else "")
+    return text

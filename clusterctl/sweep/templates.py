@@ -1,4 +1,4 @@
-"""A job's command and outputs, filled in for each row of its inputs."""
+"""This module fills in a job's command and outputs for each row of its inputs."""
 
 import glob
 import itertools
@@ -12,13 +12,13 @@ from clusterctl.base.limits import KIB
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import SLOT_MARK, Output
 from clusterctl.sweep.inputs import Inputs
-from clusterctl.sweep.placeholders import OUT, SLOT, Pattern, Placeholder, cell_text, numbered, parse, whole_row
+from clusterctl.sweep.placeholders import OUT, SLOT, Pattern, Placeholder, numbered, parse, whole_row
 from clusterctl.sweep.scripts import ShellScript, Unsafe, quote
-from clusterctl.sweep.sources import Cell, excerpt
+from clusterctl.sweep.sources import Cell, cell_text, excerpt
 
 # Linux starts no program with an argument this long, and a script is one argument.
 ARGUMENT_BYTES = 128 * KIB
-# Stands for the number of the attempt in `{out}`, until a runner knows it.
+# This stands for the number of the attempt in `{out}`, until a runner knows it.
 ATTEMPT = "\0"
 
 _BASH = ("bash", "-o", "pipefail", "-c")
@@ -35,12 +35,14 @@ _UNSAFE = {
 
 
 class Expanded(NamedTuple):
+    """This is one task's command and the names of its outputs."""
+
     argv: list[str]
     outs: list[str]
 
 
 class Template:
-    """`command` is argv, or one script if `shell`, or empty for a job that runs a function."""
+    """A template has a job's outputs and its command: argv, one script if `shell`, or nothing for a function."""
 
     def __init__(
         self, command: Sequence[str], shell: bool, outs: Sequence[str], inputs: Inputs | None, batch: int = 0
@@ -58,7 +60,7 @@ class Template:
         else:
             self._words = _parse_argv(command, inputs, bool(outs))
         self._batch = batch
-        self._batched: dict[int, tuple[ShellScript | None, list[Pattern]]] = {}  # By the number of rows.
+        self._batched: dict[int, tuple[ShellScript | None, list[Pattern]]] = {}  # The key is the number of rows.
         self.notices = [*self._header_notices(), *self._text_notices()] if command and inputs else []
         self.uses_slots = any(SLOT in word.placeholders for word in self._words)
         if any(SLOT in out.placeholders for out in self._outs):
@@ -81,7 +83,7 @@ class Template:
         return (tuple(map(list, zip(*batch, strict=True))) for batch in batches)
 
     def expand(self, cells: tuple[Cell, ...], number: int) -> Expanded:
-        """`number` is the task's, counted from 1."""
+        """Fill in the template for a task, whose number is counted from 1."""
         rows = list(zip(*cells, strict=True)) if self._batch else [cells]
         outs = [
             out.fill(row, number, escape=glob.escape if is_glob else str)
@@ -125,7 +127,7 @@ class Template:
         return self._batched[count]
 
     def _check_batch(self) -> None:
-        """Several values can stand only where each becomes an argument of its own."""
+        """Refuse a placeholder for several values, unless each would become an argument of its own."""
         assert self._inputs is not None
         for word in self._words:
             for index, each in enumerate(word.placeholders):
@@ -151,7 +153,7 @@ class Template:
             raise InvalidRequest("--batch: {out} is one file, but this --out names one for each item\nUse {#} in it.")
 
     def _header_notices(self) -> list[str]:
-        """A command that names none of a table's columns may not know that the table has lost a line to its header."""
+        """Point out a header that no placeholder names, since the user may have meant that line to run."""
         inputs = self._inputs
         assert inputs is not None
         used = [each for word in (*self._words, *self._outs) for each in word.placeholders if each.column is not None]
@@ -176,7 +178,7 @@ class Template:
                 yield f"{piece} is an argument, since a command after -- has no shell. For one, use --shell 'SCRIPT'."
 
     def shown(self, expanded: Expanded) -> str:
-        """A line to paste in a shell. It writes straight to the real output."""
+        """Return a line to paste in a shell, which writes straight to the real output."""
         expanded = expanded._replace(argv=[word.replace(SLOT_MARK, "1") for word in expanded.argv])
         real = expanded.outs[0] if self.staged else ""
         staged = staging_path(real, ATTEMPT)
@@ -241,6 +243,7 @@ class Template:
 
 
 def _parse_argv(command: Sequence[str], inputs: Inputs | None, has_out: bool) -> list[Pattern]:
+    """Parse each word of a command, and append the row if none has a placeholder."""
     words: list[Pattern] = []
     for text in command:
         pattern = parse(text, inputs, has_out)
@@ -270,6 +273,7 @@ def _alone(placeholder: Placeholder) -> Pattern:
 
 
 def _parse_script(text: str, inputs: Inputs | None, has_out: bool) -> tuple[ShellScript, Pattern]:
+    """Parse a script, and append the row if it has no placeholder."""
     if not text.strip():
         raise InvalidRequest("--shell: the script is empty")
     pattern = parse(text, inputs, has_out)

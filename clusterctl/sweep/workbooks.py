@@ -1,4 +1,4 @@
-"""Reading an Excel workbook, by way of the CSV text that its first sheet would be saved as."""
+"""This module reads an Excel workbook, by way of the CSV text that its first sheet would be saved as."""
 
 import csv
 import datetime
@@ -55,6 +55,7 @@ def _rows(origin: str, values: Any, formulas: Any) -> list[list[str]]:
 
 
 def _texts(origin: str, cells: Any, written: Any) -> Iterator[str]:
+    """Yield the cells of a row as the sheet shows them. `written` has the same cells with their formulas."""
     for cell, source in zip(cells, written, strict=True):
         value = cell.value
         if value is None and source.data_type == "f" and cell.data_type != "str":
