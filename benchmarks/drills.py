@@ -13,8 +13,7 @@ import psutil
 import clusterctl
 from benchmarks import tools
 from benchmarks.tools import check, table, wait_for
-from clusterctl.client.connection import Connection
-from clusterctl.launch.folders import ClusterFolder
+from clusterctl.client.connection import Connection, HeadAddress
 from clusterctl.protocol.client import GetStatus, Status
 
 TASKS, DEAD_AFTER = 30, 10
@@ -80,7 +79,7 @@ def run(fault, mischief):
     with (
         tools.cluster("--nodes", 3, "-n", 1),
         clusterctl.connect() as cluster,
-        Connection(ClusterFolder.named()) as link,
+        Connection(HeadAddress.named()) as link,
     ):
         drill = Drill(link)
         handles = [cluster.submit(work, n, mischief) for n in range(TASKS)]

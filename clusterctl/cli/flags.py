@@ -1,6 +1,6 @@
-"""The options of `submit`, `run`, `retry`, `wait` and `results`, as they are typed.
+"""These are the options of `submit`, `run`, `retry`, `wait` and `results`, and the request that they make.
 
-Making sense of the flags of a submission. Everything here is checked without a cluster.
+Everything here is checked without a cluster.
 """
 
 import os
@@ -10,12 +10,12 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.cli.options import under
 from clusterctl.cli.parsing import Tail
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.saving import check_writable, extension
+from clusterctl.client.options import check_for_gang, merged
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import HEAD, Options
@@ -42,6 +42,8 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and print the tas
 
 
 class WorkFlags(NamedTuple):
+    """These say what the tasks are, which `retry` cannot change."""
+
     shell: Annotated[bool, typer.Option("--shell", help="The argument is a script for bash, with pipefail.")] = False
     each: Annotated[
         list[str] | None,
@@ -84,6 +86,8 @@ class WorkFlags(NamedTuple):
 
 
 class ControlFlags(NamedTuple):
+    """These say how the tasks are run."""
+
     name: Annotated[str | None, under("Control", "--name", "NAME", "A name to use for the job's id.")] = None
     env: Annotated[
         list[str] | None, under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours.")
@@ -123,6 +127,8 @@ class ControlFlags(NamedTuple):
 
 
 class ReportFlags(NamedTuple):
+    """These say where the results go."""
+
     output: Annotated[
         str | None,
         under("Results", "-o --output", "FILE", "Save the table (.csv, .tsv, .jsonl) or value (.npy, .json, .pkl)."),
@@ -170,39 +176,29 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
 
 
 def with_control(request: Request, flags: ControlFlags) -> Request:
-    """What is not given stays as the request has it."""
-    on = flags.on
+    """Apply the flags. What is not given stays as the request has it."""
     given: dict[str, Any] = {
-        "retries": flags.retries,
-        "timeout": None if flags.timeout is None else parse_duration(flags.timeout, "--timeout"),
-        "at_most_once": flags.at_most_once or None,
-        "cpus": flags.cpus,
-        "gpus": flags.gpus,
-        "memory": None if flags.memory is None else parse_size(flags.memory, "--memory"),
-        "on": int(on) if on and re.fullmatch(r"[0-9]{1,9}", on) else on,
-        "priority": flags.priority,
-        "stream": flags.stream,
-        "fresh": flags.fresh or None,
-        "max_parallel": flags.max_parallel,
-        "round": 1 if flags.fail_fast else None,
+        name: value
+        for name, value in flags._asdict().items()
+        if name in Options._fields and value is not None and value is not False
     }
-    options = request.options._replace(**{name: value for name, value in given.items() if value is not None})
-    if options.at_most_once and options.retries:
-        raise InvalidRequest(
-            "--at-most-once never starts a task twice, so it excludes --retries\nLeave out one of them."
-        )
-    for flag, value in ("--on", on), ("--stream", options.stream), ("--max-parallel", options.max_parallel or None):
-        if value == "":
-            raise InvalidRequest(f"{flag}: the name is empty")
-        if value is not None and request.gang:
-            raise InvalidRequest(f"{request.gang} runs everywhere at once, so it excludes {flag}")
+    for name in ("on", "stream"):
+        if given.get(name) == "":
+            raise InvalidRequest(f"{_flag(name)}: the name is empty")
+    if flags.on and re.fullmatch(r"[0-9]{1,9}", flags.on):
+        given["on"] = int(flags.on)
+    if flags.fail_fast:
+        given["round"] = 1
+    options = merged(request.options, given, _flag)
+    if request.gang:
+        check_for_gang(options, request.gang, _flag)
     variables = dict(entry.split("=", 1) for entry in (*request.variables, *map(_variable, flags.env or ())))
     name = request.name if flags.name is None else _name(flags.name)
     return request._replace(name=name, options=options, variables=[f"{k}={v}" for k, v in sorted(variables.items())])
 
 
 def with_report(request: Request, flags: ReportFlags, tag: bool = False) -> Request:
-    """What is not given stays as the request has it."""
+    """Apply the flags. What is not given stays as the request has it."""
     report = request.report
     if flags.output is not None:
         report = report._replace(output="" if flags.output == "-" else _destination(flags.output, "-o"))
@@ -213,7 +209,7 @@ def with_report(request: Request, flags: ReportFlags, tag: bool = False) -> Requ
 
 
 def check_report(request: Request) -> None:
-    """Once it is known whether the job has many tasks."""
+    """Check where the results go, once it is known whether the job has many tasks."""
     output, junit = request.report[:2]
     if output and (request.many or request.is_command) and extension(output) not in TABLE_FORMATS:
         advice = "\nFor a file that the command itself writes, use --out." if request.is_command else ""
@@ -228,8 +224,12 @@ def check_report(request: Request) -> None:
         raise InvalidRequest(f"-o and --junit both name {output}")
 
 
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, list[str]]:
-    """The target, if it is a function, and its arguments or the command."""
+    """Give the target, if it is a function, and its arguments or the command."""
     everything = [*words, *(tail.command or ())]
     if not everything:
         raise InvalidRequest("there is nothing to run\nName a function as file.py:function, or a command after --.")

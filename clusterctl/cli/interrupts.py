@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, for a command that has a job to cancel before it ends."""
+"""This handles Ctrl-C and SIGTERM for a command that has a job to cancel before it ends."""
 
 import contextlib
 import signal
@@ -12,7 +12,7 @@ _ECHO_SECONDS = 1.0
 
 
 class Interrupts:
-    """They raise `KeyboardInterrupt` as ever, but not twice in quick succession."""
+    """Within this, the signals raise `KeyboardInterrupt` as ever, but not twice in quick succession."""
 
     def __enter__(self) -> Self:
         self._at: float | None = None
@@ -32,7 +32,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """The first is raised only at the end of this block."""
+        """Raise the first interrupt only at the end of this block."""
         self._deferring = True
         try:
             yield

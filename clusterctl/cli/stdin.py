@@ -1,4 +1,4 @@
-"""This command's own stdin: passing it to a task, and noticing when it goes unread."""
+"""This command's own stdin can be passed to a task, and the user is told when it goes unread."""
 
 import array
 import contextlib
@@ -7,22 +7,18 @@ import os
 import stat
 import sys
 import termios
+from collections.abc import Iterator
 
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.cli.views import terminal
-from clusterctl.data.snapshots import Snapshots
-from clusterctl.errors import InvalidRequest
-from clusterctl.sweep.reading import bounded
 from clusterctl.sweep.request import Request
+from clusterctl.sweep.sources import bounded
 
 
-def frozen_stdin(request: Request, snapshots: Snapshots) -> str:
-    """Give the manifest of the data, which is stored so that every attempt, and a retry, reads the same."""
-    if request.stdin and not snapshots.has(request.stdin):
-        raise InvalidRequest("the job's stdin is no longer kept\nSubmit it again with --stdin.")
-    if not request.stdin and sys.stdin.isatty():
+def read_stdin() -> Iterator[bytes]:
+    if sys.stdin.isatty():
         terminal.notice("Type the command's input, then Ctrl-D.")
-    return request.stdin or snapshots.of_stream(bounded("stdin", iter(lambda: sys.stdin.buffer.read(CHUNK_BYTES), b"")))
+    return bounded("stdin", iter(lambda: sys.stdin.buffer.read(CHUNK_BYTES), b""))
 
 
 def note_unread(request: Request) -> bool:

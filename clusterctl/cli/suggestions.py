@@ -1,8 +1,7 @@
-"""What Tab offers for an option or argument. These read local state only, and offer nothing when it is unreadable."""
+"""This is what Tab offers for an option or argument. A cluster that cannot be read offers nothing."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,10 +11,12 @@ from clusterctl.errors import ClusterError
 from clusterctl.launch.folders import ClusterFolder
 
 if TYPE_CHECKING:
-    from clusterctl.record.reader import Record
+    from clusterctl.client.api import Client
 
 # More than this fills the screen, and is slow to read from the record.
 MOST = 200
+# Tab does not wait longer than this for a head that is hung.
+ANSWER_SECONDS = 0.4
 
 
 def complete_clusters() -> list[str]:
@@ -23,7 +24,7 @@ def complete_clusters() -> list[str]:
 
 
 def complete_hosts(incomplete: str) -> list[str]:
-    """Also after `user@`, and after a comma."""
+    """Offer hosts, also after `user@` and after a comma."""
     from clusterctl.launch.hosts import ssh_config_hosts
 
     start = incomplete[: max(incomplete.rfind("@"), incomplete.rfind(",")) + 1]
@@ -32,44 +33,44 @@ def complete_hosts(incomplete: str) -> list[str]:
 
 def complete_nodes(context: typer.Context) -> list[str]:
     with contextlib.suppress(ClusterError):
-        return [member.name for member in _folder(context).config().members]
+        return [member.name for member in ClusterFolder.named(context.params.get("cluster")).config().members]
     return []
 
 
 def complete_jobs(context: typer.Context) -> list[tuple[str, str]]:
-    with contextlib.suppress(ClusterError), _record(context) as record:
-        jobs = record.jobs(MOST)
+    with contextlib.suppress(ClusterError), _client(context) as client:
+        jobs = list(itertools.islice(client.jobs(), MOST))[::-1]
         names = {job.name: job.what for job in jobs if job.name}
         return [*((str(job.id), job.what) for job in jobs), *names.items(), *(("last", job.what) for job in jobs[-1:])]
     return []
 
 
 def complete_handles(context: typer.Context, incomplete: str) -> list[tuple[str, str]]:
-    """Jobs, and after `JOB.` its tasks or after `JOB.TASK:` its outputs."""
+    """Offer jobs, and after `JOB.` its tasks or after `JOB.TASK:` its outputs."""
     from clusterctl.protocol.ids import ParsedId, number_of
 
     job, dot, rest = incomplete.rpartition(".")
     if not dot:
         return complete_jobs(context)
-    with contextlib.suppress(ClusterError), _record(context) as record:
+    with contextlib.suppress(ClusterError), _client(context) as client:
         digits = rest.partition(":")[0]
         first = ParsedId.parse(f"{job}.{digits or 1}")
-        tasks = itertools.islice(record.tasks(record.find_job(first), first.number or 1), MOST)
+        tasks = itertools.islice(client.tasks(client.find_job(job).id, first.number or 1), MOST)
         return [
-            (f"{job}.{number_of(task.id)}{output}", task.progress.state)
+            (f"{job}.{number_of(task.listed_as)}{output}", task.state)
             for task in tasks
-            for output in ([f":{n}" for n in range(task.spec.options.outputs or 1)] if ":" in rest else [""])
+            for output in ([f":{n}" for n in range(task.outputs)] if ":" in rest else [""])
         ]
     return []
 
 
 def complete_ids(context: typer.Context, incomplete: str) -> list[tuple[str, str]]:
-    """Jobs, tasks, handles and nodes."""
+    """Offer jobs, tasks, handles and nodes."""
     return [*complete_handles(context, incomplete), *((name, "node") for name in complete_nodes(context))]
 
 
 def complete_targets(incomplete: str) -> list[tuple[str, str]]:
-    """The functions of `file.py:`, which is parsed and never imported."""
+    """Offer the functions of `file.py:`, which is parsed and never imported."""
     import ast
 
     file = incomplete.rpartition(":")[0]
@@ -84,13 +85,8 @@ def complete_targets(incomplete: str) -> list[tuple[str, str]]:
     ]
 
 
-def _folder(context: typer.Context) -> ClusterFolder:
-    return ClusterFolder.named(context.params.get("cluster"))
+def _client(context: typer.Context) -> "Client":
+    from clusterctl.client.api import Client
+    from clusterctl.client.connection import HeadAddress
 
-
-@contextlib.contextmanager
-def _record(context: typer.Context) -> Iterator["Record"]:
-    from clusterctl.record.reader import Record
-
-    with contextlib.closing(Record.open(_folder(context).record)) as record:
-        yield record
+    return Client(HeadAddress.named(context.params.get("cluster")), answer_seconds=ANSWER_SECONDS)

@@ -1,54 +1,65 @@
-"""Finding things in a cluster's record, and asking its head, if it has one, for what the record lacks.
+"""This is the one way in to a cluster, for the command line and for Python alike.
 
-A node or the head as the command line reports it.
+Everything is a question to the head. Only where no head answers, as after `down`, are the questions about the record
+answered in this process, by the head's own code.
 """
 
 import contextlib
+import itertools
 import math
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from clusterctl.cli.views import terminal
-from clusterctl.cli.views.tasks import TaskView
-from clusterctl.core.rows import JobRow, job_state
-from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
-from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import GetStatus, Inspect, Inspection, Live, NodeStatus, Notice, Status
+from clusterctl.base.limits import EXIT_SECONDS
+from clusterctl.base.machine import machine_id
+from clusterctl.base.units import format_duration
+from clusterctl.client.connection import Connection, HeadAddress, Reply, expected
+from clusterctl.data import valuefile
+from clusterctl.data.valuefile import Part
+from clusterctl.errors import ClusterError, ClusterUnavailable, HandleNotFound, InvalidRequest
+from clusterctl.protocol import client as asked
+from clusterctl.protocol.client import (
+    DaemonRecord,
+    Data,
+    JobPage,
+    JobStatus,
+    Located,
+    OutputPage,
+    Piece,
+    Status,
+    Subject,
+    TaskPage,
+    TaskView,
+)
 from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.ids import ParsedId, handle_text, job_of, task_id, task_of
-from clusterctl.protocol.model import ALIAS, CANCELLED, HEAD, RUNNING, STATES, WAITING
-from clusterctl.record import database
-from clusterctl.record.reader import Record, TaskRecord, only_task
+from clusterctl.protocol.ids import handle_text, job_of, task_id
+from clusterctl.protocol.model import CANCELLED, HEAD, STATES, WAITING, Error, Ok, Spec, Value
 from clusterctl.sweep.request import Request
 
 if TYPE_CHECKING:
-    from clusterctl.client.connection import Connection
+    from clusterctl.record.queries import Queries
 
 T = TypeVar("T")
-# Past this, a report goes on with the record alone.
-_ANSWER_SECONDS = 5.0
+# A working head answers within milliseconds, however busy it is.
+ANSWER_SECONDS = 5.0
 # Past this, the head is asked whether something holds it up.
 _PROMPT_SECONDS = 2.0
+# A question that is open notices this soon that the head has died.
+_GLANCE_SECONDS = 0.2
+# However short the tasks are, a job's progress wakes its watcher no more often than this, besides twice a second.
+_WAKES = 20
+# Of the tasks that the head has loaded, those further back than this have all but certainly started.
+_LOADED_TASKS = 10_000
 
 
-class Subject(NamedTuple):
-    """What an id names: a job, one of its tasks, or one of that task's outputs."""
+class ValueMissing(ClusterError):
+    """A value is not to be had, for the reason that its `error` gives."""
 
-    job: JobRow
-    task: TaskView | None = None
-    output: int | None = None
-
-
-def state_of(job: JobRow) -> str:
-    return job_state(job.counts, job.open)
-
-
-def is_over(job: JobRow) -> bool:
-    return state_of(job) not in (WAITING, RUNNING)
+    def __init__(self, error: Error) -> None:
+        super().__init__(error.message)
+        self.error = error
 
 
 def freed(handle: int) -> HandleNotFound:
@@ -56,199 +67,326 @@ def freed(handle: int) -> HandleNotFound:
 
 
 class Client:
-    def __init__(self, folder: ClusterFolder, patient: bool = False) -> None:
-        """If `patient`, a head that has crashed is waited for."""
-        self.folder = folder
-        self.config = folder.config()
+    """This reads, watches and steers a cluster's jobs. A `JobWriter` on its connection submits one."""
+
+    def __init__(
+        self,
+        address: HeadAddress,
+        notify: Callable[[str], object] = lambda _: None,
+        patient: bool = False,
+        answer_seconds: float = ANSWER_SECONDS,
+    ) -> None:
+        """`notify` tells the user why something is slow or incomplete. A `patient` client waits for a crashed head."""
+        address.check_exists()
+        self.address = address
+        self.notify = notify
         self._patient = patient
+        self._answer_seconds = answer_seconds
         self._stack = contextlib.ExitStack()
         self._connection: Connection | None = None
+        self._record: Queries | None = None
         self._silent = False
         self._trouble = ""
-        self._lenders: dict[int, Record] = {}
+        self._recounts: dict[int, list[int]] = {}
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(database.reading(self.folder.record))
-        self.record = self._open()
         return self
 
     def __exit__(self, *details: Any) -> None:
         self._stack.__exit__(*details)
 
     def command(self, *words: object) -> str:
-        """One for the user to type next."""
-        chosen = [] if self.folder.name == ClusterFolder.named().name else ["--cluster", self.folder.name]
+        """Spell a command for the user to type next."""
+        chosen = [] if self.address.name == HeadAddress.named().name else ["--cluster", self.address.name]
         return " ".join(["clusterctl", *map(str, words), *chosen])
 
-    # The head.
+    # Asking.
 
     @property
-    def connection(self) -> "Connection":
+    def connection(self) -> Connection:
         if self._connection is None:
-            from clusterctl.client.connection import Connection
-
-            self._connection = self._stack.enter_context(Connection(self.folder, self._patient))
+            self._connection = self._stack.enter_context(Connection(self.address, self._patient))
         return self._connection
 
     def insist(self, question: Message, kind: type[T], timeout: float | None = None) -> T:
-        """Ask what may be asked twice. A head that cannot write its record holds back the answer, so say that."""
+        """Ask the head. One that cannot write its record holds back the answer, so tell the user if that is why."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
+        reply = self.connection.begin(question)
         while True:
             try:
-                return self.connection.ask(question, kind, min(_PROMPT_SECONDS, deadline - time.monotonic()))
+                answer = expected(reply.get(min(_PROMPT_SECONDS, deadline - time.monotonic())), kind)
             except TimeoutError:
                 if time.monotonic() >= deadline:
                     raise
+            else:
+                self._silent = False
+                return answer
             with contextlib.suppress(TimeoutError):
-                trouble = self.connection.ask(GetStatus(), Status, min(1.0, deadline - time.monotonic())).trouble
+                trouble = self.connection.ask(asked.GetStatus(), Status, min(1.0, deadline - time.monotonic())).trouble
                 if trouble and trouble != self._trouble:
-                    sys.stderr.write("\n" * terminal.is_terminal(sys.stderr))  # Past any line of progress.
-                    terminal.notice(f"the head {trouble}\nWaiting until it can. Nothing is lost meanwhile.")
+                    self.notify(f"the head {trouble}\nWaiting until it can. Nothing is lost meanwhile.")
                 self._trouble = trouble
 
+    def query(self, question: Message, kind: type[T]) -> T:
+        """Ask what the record can answer, with or without a head."""
+        return expected(self._answer(question, self._begin(question)), kind)
+
     def status(self) -> Status | None:
-        return self._ask_if_there(GetStatus(), Status)
+        """Give the cluster's status, or None if no head answers."""
+        answer = self._await(self._begin(asked.GetStatus()))
+        return answer if isinstance(answer, Status) else None
 
-    def live(self, job: int, tasks: Sequence[int] = ()) -> dict[int, Live] | None:
-        """Those tasks, or else the running ones and those with large values. None if there is no head to ask."""
-        inspection = self._ask_if_there(Inspect(job, tasks), Inspection)
-        return None if inspection is None else {task.task: task for task in inspection.tasks}
+    def _begin(self, question: Message) -> Reply | None:
+        return self.connection.begin(question) if self.address.has_head() and not self._silent else None
 
-    def _ask_if_there(self, question: Message, kind: type[T]) -> T | None:
-        if self._silent or not self.folder.head():
-            return None
-        try:
-            return self.connection.ask(question, kind, _ANSWER_SECONDS)
-        except (TimeoutError, ClusterUnavailable):
-            terminal.notice("the head does not answer, so this is from the record, where running tasks read as waiting")
-            self._silent = True
-            return None
+    def _await(self, reply: Reply | None) -> Message | None:
+        """Wait for an answer, unless the head has gone, or is silent while its record can be read."""
+        deadline = time.monotonic() + self._answer_seconds
+        while reply is not None and self.address.has_head():
+            with contextlib.suppress(TimeoutError):
+                answer = reply.get(_GLANCE_SECONDS)
+                return None if self.connection.lost and self.address.folder else answer
+            if self.address.folder and time.monotonic() > deadline:
+                self.notify("the head does not answer, so this is from the record, where running tasks read as waiting")
+                self._silent = True
+                break
+        return None
+
+    def _answer(self, question: Message, reply: Reply | None) -> Message:
+        answer = self._await(reply)
+        if answer is not None:
+            return answer
+        if self._record is None:
+            from clusterctl.record.queries import without_head
+
+            if self.address.folder is None:
+                raise self.address.absence()
+            self._record = self._stack.enter_context(without_head(self.address.folder))
+        return self._record.answer(question)
 
     # Ids.
 
-    def node_names(self) -> set[str]:
-        """Past ones too."""
-        present = {member.name for member in self.config.members} | {node.name for node in self.record.nodes()}
-        return present | {notice.subject for notice in self.record.notices()} - {"", HEAD}
-
-    def is_daemon(self, text: str) -> bool:
-        return text == HEAD or (not text.isdigit() and text in self.node_names())
-
     def find(self, text: str) -> Subject:
-        typed = ParsedId.parse(text)
+        """Look up a job, task or handle as a user typed it."""
         try:
-            job = self.record.find_job(typed)
+            subject = self.query(asked.Find(text), Subject)
         except InvalidRequest:
             if not self.is_daemon(text):
                 raise
             what, down = ("the head", self.command("down")) if text == HEAD else ("a node", self.command("down", text))
             raise InvalidRequest(f"{text} is {what}, not a job, task or handle\n`{down}` stops it.") from None
-        if typed.number is None:
-            return Subject(job)
-        if not 1 <= typed.number <= sum(job.counts):
-            size = terminal.counted(sum(job.counts), "task")
-            raise InvalidRequest(f"task {job.id}.{typed.number} never existed: job {job.id} has {size}")
-        task = self.task(task_id(job.id, typed.number))
-        if (typed.output or 0) >= task.outputs:
-            outputs = terminal.counted(task.outputs, "output")
-            raise HandleNotFound(f"handle {text} never existed: its task has {outputs}, counted from 0")
-        return Subject(job, task, typed.output)
+        return subject if subject.task else Subject(self._recounted(subject.job))
 
-    def find_job(self, text: str) -> JobRow:
+    def find_job(self, text: str) -> JobStatus:
         job, task, _ = self.find(text)
         if task:
             raise InvalidRequest(f"{text} is a task, and this command takes a job\nUse {job.id} instead.")
         return job
 
-    def find_handle(self, text: str) -> int:
-        """Where only a handle can be meant, a task or a job of one task does too."""
-        job, task, output = self.find(text)
-        task = task or self.task(only_task(job))
-        if task.is_freed(output or 0):
+    def handle_of(self, subject: Subject) -> int:
+        """Give the handle that is meant where only one can be, which a task or a job of one task does too."""
+        job, task, output = subject
+        if task is None and job.size != 1:
+            problem = f"job {job.id} has {job.size:,} tasks, so it is not one handle"
+            raise InvalidRequest(f"{problem}\nName a task, as in {job.id}.1.")
+        task = task or self.task(task_id(job.id, 1))
+        if task.is_freed(output or 0) and not task.readers:
             raise freed(task.id + (output or 0))
         return task.id + (output or 0)
 
-    # Jobs and their tasks.
+    # Jobs.
 
-    def job(self, id: int) -> JobRow:
-        """As it is now."""
-        if (job := self.record.job(id)) is None:
-            raise InvalidRequest(f"job {id} was removed")
-        return job
+    def job(self, id: int) -> JobStatus:
+        return self._recounted(self.query(asked.GetJob(id), Subject).job)
 
-    def recounted(self, job: JobRow) -> JobRow:
-        """With counts that agree with its tasks' own states."""
-        waiting, running, *settled = job.counts
-        if running and not self.folder.head():  # Only a head knows which tasks those are.
-            return job._replace(counts=[waiting + running, 0, *settled])
-        # The head cancels the tasks that it has yet to read without seeing which of them are kept results.
-        if not (job.borrows and job.counts[STATES.index(CANCELLED)] and is_over(job)):
+    def jobs(self) -> Iterator[JobStatus]:
+        """Give the jobs, the newest first."""
+        before = 0
+        while page := self.query(asked.ListJobs(before), JobPage).jobs:
+            yield from map(self._recounted, page)
+            before = page[-1].id
+
+    def request(self, job: JobStatus) -> Request:
+        """Give what the command line asked for when it submitted the job."""
+        stored = self.query(asked.GetRequest(job.id), Data).data
+        return unpack(stored, Request) if stored else Request(many=bool(job.client))
+
+    def watch(self, job: JobStatus, printing: bool, timeout: float | None = None) -> Iterator[JobStatus]:
+        """Yield until the job is over, also whenever anything is printed if `printing`. May raise `TimeoutError`."""
+        if job.over and (time.time() - job.finished > EXIT_SECONDS or not self.address.has_head()):
+            return  # Until then, its runners may still be finishing what it left for their exit.
+        began = last_alive = time.monotonic()
+        printed = 0 if printing else -1
+        while True:
+            settled = sum(job.counts[2:])
+            enough = max(settled, min(job.size - 1, settled + job.size // _WAKES))
+            left = None if timeout is None else began + timeout - time.monotonic()
+            job = self.insist(asked.Watch(job.id, enough, printed), JobStatus, left)
+            if job.over:
+                if job.warning:
+                    self.notify(job.warning)
+                return
+            yield job
+            printed, now = job.printed if printing else -1, time.monotonic()
+            if timeout is not None and now - began > timeout:
+                raise TimeoutError
+            if job.live_nodes:
+                last_alive = now
+            elif now - last_alive > job.start_timeout:
+                raise ClusterUnavailable(
+                    f"cluster {self.address.name} has had no live node for {format_duration(job.start_timeout)}\n"
+                    f"Job {job.id} stays queued. `{self.command('status')}` shows what happened to the nodes."
+                )
+
+    def cancel(self, job: int, tasks: Sequence[int] = (), running: bool = True, timeout: float | None = None) -> None:
+        """Cancel tasks or a whole job, and wait until their processes are gone."""
+        self.insist(asked.Cancel(job, tasks, running), asked.Cancelled, timeout)
+
+    def remove(self, job: int, handles: Sequence[int] = ()) -> None:
+        """Free kept handles, or forget a whole job."""
+        self.connection.ask(asked.Remove(job, handles), Ok)
+
+    def _recounted(self, job: JobStatus) -> JobStatus:
+        """The head cancels the tasks that it has yet to read without seeing which of them are kept results."""
+        if not (job.borrows and job.counts[STATES.index(CANCELLED)] and job.over):
             return job
-        states = Counter(task.state for task in self.tasks(job))
-        return job._replace(counts=[states[state] for state in STATES])
+        from clusterctl.core.rows import job_state
 
-    def request(self, job: JobRow) -> Request:
-        stored = self.record.request(job.id)
-        return unpack(stored, Request) if stored else Request(many=bool(job.owner))
+        if job.id not in self._recounts:
+            states = Counter(task.state for task in self.tasks(job.id))
+            self._recounts[job.id] = [states[state] for state in STATES]
+        return job._replace(counts=self._recounts[job.id], state=job_state(self._recounts[job.id], job.open))
+
+    # Tasks.
 
     def task(self, id: int) -> TaskView:
-        """The one with that id, or with that handle."""
-        if (own := self.record.task(task_of(id))) is None:
-            raise HandleNotFound(f"handle {handle_text(id)} was freed, and its task is forgotten")
-        task = TaskView(own, self._original(own))
-        needs_head = not task.settled or any(value.key for value in task.progress.values)
-        live = self.live(job_of(task.id), [task.id]) if needs_head else None
-        return task._replace(live=live.get(task.id)) if live else task
+        """Give the task with that id or handle."""
+        return self.query(asked.GetTask(id), TaskView)
 
-    def tasks(self, job: JobRow, start: int = 1, live: dict[int, Live] | None = None) -> Iterator[TaskView]:
-        """In input order. Without `live`, running tasks read as waiting."""
-        for own in self.record.tasks(job, start):
-            task = self._original(own) if own.spec.kind == ALIAS else own
-            yield TaskView(own, task, live.get(task.id) if live else None)
+    def spec(self, task: TaskView) -> Spec:
+        return self.query(asked.GetSpec(task.spec), Spec)
 
-    def tasks_so_far(self, job: JobRow) -> Iterator[TaskView]:
-        return self.tasks(job, live=None if is_over(job) else self.live(job.id))
+    def tasks(
+        self, job: int, start: int = 1, settled: bool = False, printed: bool = False, reasons: bool = False
+    ) -> Iterator[TaskView]:
+        """Give a job's tasks in input order, as `ListTasks` describes. The head prepares each page in advance."""
+        question = asked.ListTasks(job, start, settled, printed, reasons)
+        reply = self._begin(question)
+        while question.start:
+            page = expected(self._answer(question, reply), TaskPage)
+            question = question._replace(start=page.next)
+            reply = self._begin(question) if page.next else None
+            yield from page.tasks
 
-    def _original(self, task: TaskRecord) -> TaskRecord:
-        if task.spec.kind != ALIAS:
-            return task
-        # A reader remembers only its last batch, so each earlier job gets its own.
-        if (lender := job_of(int(task.call.payload))) not in self._lenders:
-            self._lenders[lender] = self._open()
-        return self._lenders[lender].original(task)
+    def wait_for_task(self, handle: int) -> TaskView:
+        for _ in self.watch(self.job(job_of(handle)), printing=False):
+            if (task := self.task(handle)).settled:
+                return task
+        return self.task(handle)
 
-    def _open(self) -> Record:
-        return self._stack.enter_context(contextlib.closing(Record.open(self.folder.record)))
+    def waiting_reasons(self, job: JobStatus, most: int) -> dict[int, str]:
+        """Say why each of a job's first few waiting tasks waits."""
+        tasks = self.tasks(job.id, 1 if job.client else max(1, job.fed - _LOADED_TASKS), reasons=True)
+        waiting = itertools.islice((task for task in tasks if task.state == WAITING), most)
+        return {task.id: task.reason for task in waiting if task.reason}
+
+    # Output.
+
+    def printed(self, task: TaskView, last_attempt: bool = False) -> Iterator[Piece]:
+        """Give what a task printed, a run at a time, or only in the attempt that was not given up."""
+        if task.printed is None:
+            pieces: Iterator[Piece] = self._attempts(task.id, -1 if last_attempt else 0)
+        else:
+            pieces = (piece for piece in task.printed if not last_attempt or piece.run == task.printed[-1].run)
+        given_up = max((event.run for event in task.failed_attempts), default=0) if last_attempt else 0
+        return (piece for piece in pieces if piece.run > given_up)
+
+    def output(self, first: int, last: int, after: int) -> OutputPage:
+        """Give a page of what a range of tasks printed after that serial, in order of arrival."""
+        return self.query(asked.ReadOutput(first, last, after), OutputPage)
+
+    def _attempts(self, task: int, run: int) -> Iterator[Piece]:
+        page = self.query(asked.ReadAttempts(task, run), OutputPage)
+        yield from page.pieces
+        while page.more:
+            page = self.query(asked.ReadAttempts(task, page.pieces[-1].run, page.pieces[-1].part), OutputPage)
+            yield from page.pieces
+
+    # Values.
+
+    def fetch(self, handle: int, timeout: float | None = None, waiting: bool = False) -> tuple[Value, Sequence[Part]]:
+        """Give a value with its parts, mapped where it lies if that can be seen from here, and otherwise pulled.
+
+        With `waiting`, a head that has crashed is waited for. This raises `ValueMissing`, `TimeoutError`, or the
+        `OSError` of a value that cannot be read.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        question = asked.Locate(handle, machine_id())
+        while True:
+            has_head = waiting or self.address.has_head()
+            answer = self.connection.begin(question).get(_left(deadline)) if has_head else self._answer(question, None)
+            if isinstance(answer, Error):
+                raise ValueMissing(answer)
+            value, path = expected(answer, Located)
+            if not value.key:
+                return value, [value.data, value.view]
+            with contextlib.suppress(FileNotFoundError):  # It cannot be seen from here, or its node has just died.
+                return value, valuefile.read(path)
+            if has_head and (download := self.connection.download(value.key, _left(deadline))):
+                return value, valuefile.read(download.path)
+
+    # Nodes and the head.
+
+    def daemon(self, name: str) -> DaemonRecord:
+        return self.query(asked.GetDaemon(name), DaemonRecord)
+
+    def is_daemon(self, text: str) -> bool:
+        return not text.isdigit() and self.daemon(text).known
+
+    def log(self, daemon: str, offset: int) -> Data:
+        """Give a page of a daemon's log from an offset, which counts from the end if it is negative."""
+        return self.query(asked.ReadLog(daemon, offset), Data)
 
 
-class Daemon(NamedTuple):
-    """A node or the head."""
+class StatusPoller:
+    """This asks for a cluster's status again and again, while heads come and go."""
 
-    name: str
-    state: str  # A node's own, or down or removed.
-    reason: str
-    pid: int | None
-    restarts: int
-    log: Path
-    history: Sequence[Notice]
-    status: NodeStatus | None = None
+    def __init__(self, address: HeadAddress) -> None:
+        self._address = address
+        self._connection: Connection | None = None
+        self._reply: Reply | None = None  # A hung head is not asked twice.
+        self._asked = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hang_up()
+
+    def look(self, seconds: float) -> Status:
+        """Give the status, or raise `ClusterUnavailable` if there is no head, or no answer within that time."""
+        address = self._address
+        if not address.has_head():
+            self._hang_up()
+        self._connection = self._connection or Connection(address)
+        if self._reply is None:
+            self._reply, self._asked = self._connection.begin(asked.GetStatus()), time.monotonic()
+        try:
+            answer = self._reply.get(seconds)
+        except TimeoutError:
+            problem = f"the head of cluster {address.name} has not answered for {time.monotonic() - self._asked:.0f} s"
+            advice = f"\nIts log is {address.folder.head_log}." if address.folder else ""
+            raise ClusterUnavailable(problem + advice) from None
+        self._reply = None
+        if isinstance(answer, Error):
+            self._hang_up()
+        return expected(answer, Status)
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = self._reply = None
 
 
-def log_path(folder: ClusterFolder, name: str) -> Path:
-    return folder.head_log if name == HEAD else folder.node(name) / "node.log"
-
-
-def daemon(lookup: Client, name: str) -> Daemon:
-    folder, status = lookup.folder, lookup.status()
-    log = log_path(folder, name)
-    history = [notice for notice in lookup.record.notices() if notice.subject == name]
-    if status is None:
-        unknown = folder.head() or (name != HEAD and any(member.name == name for member in lookup.config.members))
-        reason = "the head does not answer" if folder.head() else str(folder.absence())
-        return Daemon(name, "unknown" if unknown else "down", reason, None, 0, log, history)
-    if name == HEAD:
-        return Daemon(name, "degraded" if status.trouble else "healthy", status.trouble, status.pid, 0, log, history)
-    for node in status.nodes:
-        if node.name == name:
-            return Daemon(name, node.state, node.reason, node.pid, node.restarts, log, history, node)
-    return Daemon(name, "removed", "it is no longer a member", None, 0, log, history)
+def _left(deadline: float | None) -> float | None:
+    return None if deadline is None else deadline - time.monotonic()

@@ -1,6 +1,5 @@
-"""The Python interface to a cluster."""
+"""This is the Python interface to a cluster."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
@@ -9,37 +8,38 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from concurrent.futures import Executor
-from typing import Any, NamedTuple, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from clusterctl.client import dask, gradients, lifecycle, options
+from clusterctl.client.connection import HeadAddress
 from clusterctl.client.failures import exception_for
+from clusterctl.client.futures import Round
 from clusterctl.client.handles import Handle, PerWorker, changed
-from clusterctl.client.job import Round
 from clusterctl.client.options import Choices, ChoicesButOutputs
 from clusterctl.client.pickling import initializer_for
-from clusterctl.client.session import Session, open_sessions
-from clusterctl.errors import HandleNotFound, InvalidRequest
-from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.ids import ParsedId, task_id
+from clusterctl.client.session import Reference, Session, rejoin
 from clusterctl.protocol.model import Options
 from clusterctl.serialization import startup
+
+# Handles that release 0.1.0 pickled name `Reference` and `rejoin` in this module.
+__all__ = ["Cluster", "ClusterExecutor", "Reference", "connect", "local", "rejoin"]
 
 T = TypeVar("T")
 
 
 class Cluster(Executor):
-    """Get one from `local()` or `connect()`."""
+    """This runs calls on a cluster's workers. Get one from `local()` or `connect()`."""
 
     def __init__(self, session: Session, options: Options = Options()) -> None:  # noqa: B008
         self._session = session
         self._options = options
-        self._scheduled = options  # The same, with the round that `schedule` used last.
+        self._scheduled = options  # These are the same, with the round that `schedule` used last.
         dask.shuffle_through_tasks()
 
     @property
     def name(self) -> str:
-        """What `--cluster` takes to show this cluster from a shell."""
-        return self._session.job.folder.name
+        """This is what `--cluster` takes to show this cluster from a shell."""
+        return self._session.job.connection.address.name
 
     @property
     def _max_workers(self) -> int:
@@ -53,7 +53,7 @@ class Cluster(Executor):
     @overload
     def options(self, *, outputs: None = None, **choices: Unpack[ChoicesButOutputs]) -> "Cluster": ...
     def options(self, **choices: Unpack[Choices]) -> Any:
-        """A view of this cluster whose calls have those options."""
+        """Give a view of this cluster whose calls have those options."""
         return Cluster(self._session, options.changed(self._options, choices))
 
     # Calls.
@@ -75,7 +75,7 @@ class Cluster(Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """As the standard library's. Calls are batched anyway, so `chunksize` changes nothing."""
+        """Map as the standard library does. Calls are batched anyway, so `chunksize` changes nothing."""
         options.whole("chunksize", chunksize, 1, 1 << 62)
         ahead = None if buffersize is None else options.whole("buffersize", buffersize, 1, 1 << 62)
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -84,7 +84,7 @@ class Cluster(Executor):
         return self._results(deque(itertools.islice(calls, ahead)), calls, deadline)
 
     def gather(self, structure: Any) -> Any:
-        """The same lists, tuples, dicts and dataclasses, with values in place of handles."""
+        """Give the same lists, tuples, dicts and dataclasses, with values in place of handles."""
         return _gathered(structure)
 
     def cancel(self, handle: Handle[Any] | PerWorker[Any] | Iterable[Handle[Any]]) -> None:
@@ -100,7 +100,7 @@ class Cluster(Executor):
     def schedule(
         self, fn: Callable[..., T], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Handle[T]:
-        """Like `submit`, but the first error cancels this client's other scheduled calls."""
+        """Submit a call whose error cancels this client's other scheduled calls."""
         session = self._open()
         if session.round.error:
             self.join()
@@ -126,7 +126,7 @@ class Cluster(Executor):
         raise exception
 
     def done(self) -> bool:
-        """Whether all the scheduled calls are. Raises their first error, as `join` does."""
+        """Say whether all the scheduled calls are done. Raise their first error, as `join` does."""
         if self._session.round.error:
             self.join()
         with changed:
@@ -139,26 +139,14 @@ class Cluster(Executor):
 
     def put(self, value: T) -> Handle[T]:
         """Store a value for calls to take."""
-        return self._open().submitter.depot.put(value)
+        return self._open().submitter.arguments.put(value)
 
     def handle(self, id: str | int) -> Handle[Any]:
         """Pick up a handle by its id, such as one that another client kept."""
-        from clusterctl.record.reader import Record, only_task
-
-        job = self._open().job
-        job.inspect(task_id(job.id, 1))  # Once this is answered, the record has all of this client's own calls.
-        with contextlib.closing(Record.open(job.folder.record)) as record:
-            try:
-                typed = ParsedId.parse(str(id))
-                row = record.find_job(typed)
-            except InvalidRequest as error:
-                raise HandleNotFound(f"handle {id}: {error}") from None
-            task = only_task(row) if typed.number is None else task_id(row.id, typed.number)
-            task = record.original(found).id if (found := record.task(task)) else task
-        return job.adopt(task + (typed.output or 0))
+        return self._open().handle(str(id))
 
     def per_worker(self, builder: Callable[..., T], *args: Any, elastic: bool = False) -> PerWorker[T]:
-        """One live object in each worker, built there, and built afresh after a restart."""
+        """Build one live object in each worker, and build it afresh after a restart."""
         session = self._open()
         return session.submitter.each(builder, args, self._single("per_worker"), session.workers(), elastic)
 
@@ -178,12 +166,12 @@ class Cluster(Executor):
         return session.submitter.pack(dict(zip(workers, members, strict=True)))
 
     def run_on_all(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWorker[T]:
-        """A gang: one call on each worker, all started together, which can use the collectives."""
+        """Start a gang: one call on each worker, all together, which can use the collectives."""
         session = self._open()
         return session.submitter.gang(fn, args, kwargs, self._single("run_on_all"), session.workers())
 
     def vjp(self, fn: Callable[..., T], *args: Any) -> tuple[Handle[T], Callable[..., Handle[tuple[Any, ...]]]]:
-        """The value of `fn(*args)`, and its pullback. The tape stays on the worker for as long as that is held."""
+        """Give the value of `fn(*args)`, and its pullback. The tape stays on the worker while that is held."""
         submitter = self._open().submitter
         tape = submitter.call(gradients.record, (fn, *args), {}, self._options._replace(resident=True, outputs=None))[0]
 
@@ -195,7 +183,7 @@ class Cluster(Executor):
     # Ending.
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """As the standard library's. Values that are still referenced are fetched, so they outlive the cluster."""
+        """End as a standard executor does. Values that are still referenced are fetched, and so outlive it."""
         session = self._session
         session.closing = True
         if cancel_futures:
@@ -223,10 +211,8 @@ class Cluster(Executor):
         return self._session
 
     def _single(self, what: str) -> Options:
-        """Options for one call on each worker."""
-        for name in ("on", "stream", "outputs"):
-            if getattr(self._options, name) is not None:
-                raise InvalidRequest(f"{what} runs once on each worker, which contradicts the option {name}")
+        """Give the options for one call on each worker."""
+        options.check_for_gang(self._options, what)
         return self._options
 
     def _results(self, handles: deque[Any], rest: Iterator[Any], deadline: float | None) -> Iterator[Any]:
@@ -246,7 +232,7 @@ class Cluster(Executor):
 
 
 class ClusterExecutor(Cluster):
-    """A drop-in for `ProcessPoolExecutor`, on a local cluster of its own."""
+    """This is a drop-in for `ProcessPoolExecutor`, on a local cluster of its own."""
 
     def __init__(
         self,
@@ -270,46 +256,27 @@ class ClusterExecutor(Cluster):
 
 
 def local(workers: int | None = None, nodes: int = 1) -> Cluster:
-    """A cluster on this machine that ends with its caller. `workers` is per node, by default the CPUs."""
+    """Start a cluster on this machine that ends with its caller. `workers` is per node, by default the CPUs."""
     return Cluster(_private(workers, nodes))
 
 
 def connect(name: str | None = None) -> Cluster:
     """Use a cluster that `clusterctl up` started, and leave it running."""
-    return Cluster(Session(ClusterFolder.named(name), private=False))
+    return Cluster(Session(HeadAddress.named(name), private=False))
 
 
 def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequence[startup.Step] = ()) -> Session:
     """Start a cluster whose runners are like this process, and have then taken those further steps."""
     size = None if workers is None else options.whole("workers", workers, 1)
-    wish = lifecycle.ClusterRequest(
+    request = lifecycle.ClusterRequest(
         lifecycle.local_members(options.whole("nodes", nodes, 1), size), private=True, trial=False
     )
     lent: list[object] = []
     initializer = initializer_for([*startup.like_this_process(), *steps], lent)
-    lifecycle.bring_up(folder := lifecycle.private_cluster("local"), wish)
-    session = Session(folder, private=True, eager=eager, initializer=initializer)
+    lifecycle.bring_up(folder := lifecycle.private_cluster("local"), request)
+    session = Session(HeadAddress(folder), private=True, eager=eager, initializer=initializer)
     session.submitter.lent += lent
     return session
-
-
-class Reference(NamedTuple):
-    """What a handle is pickled as."""
-
-    cluster: str
-    cluster_id: str
-    id: str
-    dtype: str | None
-    shape: tuple[int, ...] | None
-    nodes: list[str]
-
-
-def rejoin(reference: Reference) -> Handle[Any]:
-    session = next((session for session in open_sessions() if session.job.cluster == reference.cluster_id), None)
-    folder = ClusterFolder.named(reference.cluster)
-    if session is None and not (folder.exists() and folder.config().id == reference.cluster_id):
-        raise HandleNotFound(f"handle {reference.id} belongs to a cluster named {reference.cluster} that is gone")
-    return Cluster(session or Session(folder, private=False)).handle(reference.id)
 
 
 def _gathered(item: Any) -> Any:

@@ -1,59 +1,129 @@
-"""A client's connection to the head, kept up by a thread of its own.
+"""A client finds the head, and keeps a connection to it on a thread of its own."""
 
-Asking for a cluster's status, again and again, while heads come and go.
-"""
-
+import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from clusterctl.base.limits import RECONNECT_SECONDS
-from clusterctl.base.processes import Process
-from clusterctl.client.echo import OutputEcho
+from clusterctl.client.blobs import Blob, BlobChannel, Download
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import ClusterFolder, head_address, owns_sockets
-from clusterctl.protocol.client import ClientHello, GetStatus, Settled, Status
-from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import Error
+from clusterctl.protocol.client import ANSWERS, ClientHello, FileStamp, LeaseEnded, Settled, Upload
+from clusterctl.protocol.codec import Message, Vocabulary
+from clusterctl.protocol.model import Error, Ok
 from clusterctl.protocol.node import Printed
 from clusterctl.transport import sockets
-from clusterctl.transport.link import Uplink
+from clusterctl.transport.link import CLIENT_VERSION, Uplink
 from clusterctl.transport.loop import EventLoop, Socket
+from clusterctl.transport.transfers import PullFailed
 
 T = TypeVar("T")
 PING_SECONDS = 0.5
+# This private variable names the head's socket for a client that cannot see the state folder.
+SOCKET_VARIABLE = "CLUSTERCTL_HEAD_SOCKET"
+_ANSWERS = Vocabulary(*ANSWERS)
+
+
+class HeadAddress:
+    """This says where a cluster's head is. Its state folder tells that, unless the socket itself is given."""
+
+    def __init__(self, folder: ClusterFolder, socket: str = "") -> None:
+        self.name = folder.name
+        self.folder = None if socket else folder
+        self._socket = socket
+
+    @classmethod
+    def named(cls, name: str | None = None) -> "HeadAddress":
+        return cls(ClusterFolder.named(name), os.environ.get(SOCKET_VARIABLE, ""))
+
+    def endpoint(self) -> str:
+        if self.folder is None:
+            return f"ipc://{self._socket}"
+        config = self.folder.config()
+        return head_address(config) if owns_sockets(config) else "ipc:///dev/null/"
+
+    def check_exists(self) -> None:
+        """Raise if there is no such cluster, not even one that is down."""
+        if self.folder:
+            self.folder.config()
+
+    def has_head(self) -> bool:
+        return self.folder.head() is not None if self.folder else os.path.exists(self._socket)
+
+    def is_resumable(self) -> bool:
+        """Say whether a head that is not running could come back to the same nodes."""
+        config = self.folder.config() if self.folder else None
+        return bool(config and config.members and not config.owner)
+
+    def absence(self) -> ClusterUnavailable:
+        """Make the error for someone who needs the head, when there is none."""
+        return self.folder.absence() if self.folder else ClusterUnavailable(f"there is no head at {self._socket}")
 
 
 class ConnectionListener(Protocol):
-    """A Python client's job. All of this is called on the connection's thread."""
+    """A client's job hears from its connection through this, on the connection's thread."""
 
     def before_blocking(self) -> None:
         """Unlike the rest, this is called on a thread that is about to wait for the connection's."""
 
     def greet(self) -> ClientHello: ...
-    def on_settled(self, settled: Settled) -> None: ...
-    def on_turn(self, uplink: Uplink) -> None: ...
-    def on_answer(self) -> None: ...
+
+    def on_message(self, message: Settled | Printed | LeaseEnded) -> None: ...
+
+    def on_turn(self, uplink: Uplink) -> None:
+        """Send what is queued. Raising `ClusterUnavailable` ends the connection."""
+
+    def on_answer(self) -> None:
+        """Act on the messages so far, since an answer that came after them is about to be passed on."""
+
     def on_lost(self, error: ClusterUnavailable) -> None: ...
 
 
+class Reply:
+    """This is the answer to a question that is on its way."""
+
+    def __init__(self) -> None:
+        self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.put = self._answers.put
+
+    def get(self, timeout: float | None = None) -> Message:
+        """Wait for the answer, which may be an `Error`. After a `TimeoutError` it can be waited for again."""
+        try:
+            return self._answers.get(timeout=None if timeout is None else max(0, timeout))
+        except queue.Empty:
+            raise TimeoutError from None
+
+
+def expected(answer: Message, kind: type[T]) -> T:
+    """Give an answer of that kind, or raise the refusal that came instead."""
+    if isinstance(answer, Error):
+        from clusterctl.client.failures import exception_for
+
+        raise exception_for(answer)
+    assert isinstance(answer, kind)
+    return answer
+
+
 class Connection:
-    def __init__(self, folder: ClusterFolder, patient: bool = False, tenant: ConnectionListener | None = None) -> None:
+    """Any thread may ask questions and move blobs through this. It outlasts a head that crashes and is resumed."""
+
+    def __init__(self, address: HeadAddress, patient: bool = False) -> None:
         """If `patient`, a head that has crashed is waited for from the start, as it would be later."""
-        if not folder.head() and not (patient and folder.config().members):
-            raise folder.absence()
-        self.folder = folder
+        if not address.has_head() and not (patient and address.is_resumable()):
+            raise address.absence()
+        if address.folder and address.folder.has_outdated_head():
+            raise address.folder.outdated()
+        self.address = address
         self.lost: ClusterUnavailable | None = None
-        self._tenant = tenant
-        self._reactor = EventLoop()
-        self.wake = self._reactor.wake
-        greet = tenant.greet if tenant else lambda: ClientHello(0)
-        self._uplink = Uplink(self._reactor, self._dial, greet, PING_SECONDS)
-        if tenant:
-            self._uplink.expect({Settled: tenant.on_settled, Printed: OutputEcho().show})
-        self._askers: dict[object, Callable[[Any], object]] = {}
+        self._listener: ConnectionListener | None = None
+        self._loop = EventLoop()
+        self.wake = self._loop.wake
+        self._blobs = BlobChannel(self._loop)
+        self._uplink = Uplink(self._loop, self._dial, self._greet, PING_SECONDS, _ANSWERS, CLIENT_VERSION)
+        self._waiting: dict[object, Callable[[Any], object]] = {}
         self._lock = threading.RLock()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="clusterctl connection", daemon=True)
@@ -65,47 +135,11 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def ask(self, question: Message, kind: type[T], timeout: float | None = None) -> T:
-        """Raises the head's refusal as an exception, and `TimeoutError` if no answer comes in time."""
-        answer = self.answer(question, timeout)
-        if isinstance(answer, Error):
-            from clusterctl.client.failures import exception_for
-
-            raise exception_for(answer)
-        assert isinstance(answer, kind)
-        return answer
-
-    def answer(self, question: Message, timeout: float | None = None) -> Message:
-        """Like `ask`, but a refusal is returned as its `Error`."""
-        answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        if self._tenant:
-            self._tenant.before_blocking()
-        self.request(question, answers.put)
-        try:
-            return answers.get(timeout=None if timeout is None else max(0, timeout))
-        except queue.Empty:
-            raise TimeoutError from None
-
-    def request(self, question: Message, then: Callable[[Any], object]) -> None:
-        """Ask without waiting. `then` must not block."""
-        ticket = object()
-
-        def send() -> None:
-            if self._tenant:  # The question may be about calls that it has yet to send.
-                self._tenant.on_turn(self._uplink)
-            self._uplink.ask(question, receive)
-
-        def receive(answer: Message) -> None:
-            if self._tenant:
-                self._tenant.on_answer()
-            self._askers.pop(ticket)(answer)
-
+    def listen(self, listener: ConnectionListener) -> None:
+        """Serve a job that has just been opened."""
         with self._lock:
-            if self.lost:
-                then(Error("unavailable", "ClusterUnavailable", str(self.lost), "client"))
-            else:
-                self._askers[ticket] = then
-                self._reactor.soon(send)
+            self._uplink.expect(dict.fromkeys((Settled, Printed, LeaseEnded), listener.on_message))
+            self._listener = listener
 
     def close(self) -> None:
         self._closing = True
@@ -113,11 +147,80 @@ class Connection:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _dial(self, identity: bytes) -> Socket:
-        config = self.folder.config()
-        return sockets.dial(
-            self._reactor, head_address(config) if owns_sockets(config) else "ipc:///dev/null/", identity
+    # Questions.
+
+    def ask(self, question: Message, kind: type[T], timeout: float | None = None) -> T:
+        """Wait for the answer. A refusal is raised, and so is `TimeoutError`."""
+        return expected(self.begin(question).get(timeout), kind)
+
+    def begin(self, question: Message) -> Reply:
+        """Ask now, and wait later."""
+        if self._listener:
+            self._listener.before_blocking()
+        reply = Reply()
+        self.request(question, reply.put)
+        return reply
+
+    def request(self, question: Message, then: Callable[[Any], object]) -> None:
+        """Ask without waiting. `then` must not block."""
+
+        def send(receive: Callable[[Message], None]) -> None:
+            if self._listener:  # The question may be about calls that it has yet to send.
+                self._listener.on_turn(self._uplink)
+            self._uplink.ask(question, receive)
+
+        self._on_thread(send, then)
+
+    # Blobs.
+
+    def upload(self, blobs: Mapping[str, Blob], files: Sequence[FileStamp] = ()) -> None:
+        """Return once the head has those blobs."""
+        self._blobs.offered.update(blobs)
+        try:
+            self.ask(Upload(self._blobs.name, list(blobs), files), Ok)
+        finally:
+            for key in blobs:
+                self._blobs.offered.pop(key, None)
+
+    def download(self, key: str, timeout: float | None = None) -> Download | None:
+        """Pull a blob from the head. Give None if the head did not deliver it, and raise if it cannot be stored."""
+        download, reply = Download(), Reply()
+        self._on_thread(
+            lambda receive: self._blobs.pull(key, download, lambda failed: receive(failed or Ok())), reply.put
         )
+        try:
+            outcome = reply.get(timeout)
+        finally:
+            self._loop.soon(lambda: self._blobs.forget(download))
+        if isinstance(outcome, PullFailed) and outcome.error:
+            raise outcome.error
+        return download if isinstance(outcome, Ok) else None
+
+    # The connection's thread.
+
+    def _on_thread(self, start: Callable[[Callable[[Message], None]], object], then: Callable[[Any], object]) -> None:
+        """Have the thread start something. `then` gets its outcome, or an `Error` if the connection is lost first."""
+        ticket = object()
+
+        def receive(answer: Message) -> None:
+            if self._listener:
+                self._listener.on_answer()
+            self._waiting.pop(ticket)(answer)
+
+        with self._lock:
+            if self.lost:
+                then(_as_answer(self.lost))
+            else:
+                self._waiting[ticket] = then
+                self._loop.soon(lambda: start(receive))
+
+    def _dial(self, identity: bytes) -> Socket:
+        endpoint = self.address.endpoint()
+        self._blobs.dial(endpoint)
+        return sockets.dial(self._loop, endpoint, identity)
+
+    def _greet(self) -> ClientHello:
+        return self._listener.greet() if self._listener else ClientHello(0)
 
     def _run(self) -> None:
         lost = ClusterUnavailable("the connection to the cluster has been closed")
@@ -128,75 +231,42 @@ class Connection:
         finally:
             with self._lock:
                 self.lost = lost
-            if self._tenant:
-                self._tenant.on_lost(lost)
-            for then in self._askers.values():
-                then(Error("unavailable", "ClusterUnavailable", str(lost), "client"))
-            self._reactor.close()
+            if self._listener:
+                self._listener.on_lost(lost)
+            for then in self._waiting.values():
+                then(_as_answer(lost))
+            self._loop.close()
 
     def _serve(self) -> None:
-        uplink, tenant = self._uplink, self._tenant
+        uplink = self._uplink
         silence, before = 0.0, time.monotonic()
         while not self._closing:
-            if tenant:
-                tenant.on_turn(uplink)
-            uplink.flush(now := time.monotonic())
+            if self._listener:
+                self._listener.on_turn(uplink)
+            now = time.monotonic()
+            uplink.flush(now)
+            self._blobs.tick()
             # Time in which this process was itself stopped does not count against the head.
             silence = 0.0 if uplink.heard == now else silence + min(now - before, 2 * PING_SECONDS)
             before = now
             if silence > 1.5 * PING_SECONDS:
                 self._check(silence)
-            self._reactor.turn(PING_SECONDS)
+            self._loop.turn(PING_SECONDS)
 
     def _check(self, silence: float) -> None:
-        name = self.folder.name
+        """Raise if a silent head is not worth waiting for."""
+        address = self.address
         if self._uplink.refusal:
-            raise ClusterUnavailable(f"the head of cluster {name} is of another release: {self._uplink.refusal}")
-        if not self.folder.head():
-            config = self.folder.config()
-            if config.owner or not config.members or silence > RECONNECT_SECONDS:
-                raise self.folder.absence()
-        elif silence > RECONNECT_SECONDS:
-            raise ClusterUnavailable(f"the head of cluster {name} has not answered for {RECONNECT_SECONDS:.0f} s")
-
-
-class StatusPoller:
-    def __init__(self, folder: ClusterFolder) -> None:
-        self._folder = folder
-        self._head: Process | None = None
-        self._connection: Connection | None = None
-        self._answers: queue.SimpleQueue[Status | Error] = queue.SimpleQueue()
-        self._asked: float | None = None  # When, if the question is still open. A hung head is not asked twice.
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._hang_up()
-
-    def look(self, seconds: float) -> Status:
-        """Raises `ClusterUnavailable` if there is no head, or no answer within that time."""
-        if (head := self._folder.head()) != self._head:
-            self._hang_up()
-        self._head = head
-        self._connection = self._connection or Connection(self._folder)
-        if self._asked is None:
-            self._asked = time.monotonic()
-            self._connection.request(GetStatus(), self._answers.put)
-        try:
-            answer = self._answers.get(timeout=seconds)
-        except queue.Empty:
-            problem = (
-                f"the head of cluster {self._folder.name} has not answered for {time.monotonic() - self._asked:.0f} s"
+            raise ClusterUnavailable(
+                f"the head of cluster {address.name} is of another release: {self._uplink.refusal}"
             )
-            raise ClusterUnavailable(f"{problem}\nIts log is {self._folder.head_log}.") from None
-        self._asked = None
-        if isinstance(answer, Error):
-            self._hang_up()
-            raise ClusterUnavailable(answer.message)
-        return answer
+        if not address.has_head():
+            if not address.is_resumable() or silence > RECONNECT_SECONDS:
+                raise address.absence()
+        elif silence > RECONNECT_SECONDS:
+            problem = f"has not answered for {RECONNECT_SECONDS:.0f} s"
+            raise ClusterUnavailable(f"the head of cluster {address.name} {problem}")
 
-    def _hang_up(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection, self._answers, self._asked = None, queue.SimpleQueue(), None
+
+def _as_answer(lost: ClusterUnavailable) -> Error:
+    return Error("unavailable", "ClusterUnavailable", str(lost), "client")

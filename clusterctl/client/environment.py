@@ -1,35 +1,54 @@
-"""The environment of a Python client's calls, which follows what the client itself has imported."""
+"""A job's environment is frozen when it is submitted. A Python client's follows what that has imported."""
 
 import ast
 import functools
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
 from clusterctl.base.processes import PACKAGE
-from clusterctl.client.job import ClientJob
-from clusterctl.data.blobs import BlobDirectory
+from clusterctl.client.connection import Connection
+from clusterctl.client.jobs import FileUploader
 from clusterctl.data.snapshots import Snapshots
-from clusterctl.data.values import PYTHON
+from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
 from clusterctl.protocol.model import Environment
 
 
+def snapshot(
+    connection: Connection, environment: Environment, modules: Iterable[str] | None, local: bool = False
+) -> Environment:
+    """Upload the project's code with those modules, unless they are None, and all its files if any node needs them.
+
+    The nodes of a `local` cluster are known to see the folder.
+    """
+    copying = not local and connection.ask(CheckSharedFolder(environment.folder), SharedFolder).copying
+    snapshots = Snapshots(FileUploader(connection))
+    try:
+        if modules is not None:
+            environment = snapshots.with_code(environment, modules)
+        return snapshots.with_data(environment) if copying else environment
+    except OSError as error:
+        raise ClusterUnavailable(f"cannot take a copy of the project: {error}") from None
+
+
 class EnvironmentTracker:
-    def __init__(self, job: ClientJob, private: bool, initializer: bytes) -> None:
+    """This takes a new snapshot whenever the client has imported or reloaded a module of the user's."""
+
+    def __init__(self, connection: Connection, private: bool, initializer: bytes) -> None:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._scripts = (
             [os.path.realpath(script)] if script and os.path.isfile(script) and not _installed(script) else []
         )
         threads = [f"{name}={value}" for name, value in os.environ.items() if name.endswith("_NUM_THREADS")]
-        self._job = job
+        self._connection = connection
         self._private = private
-        self._snapshots = Snapshots(BlobDirectory(job.folder.files))
         self._base = Environment(
             os.getcwd(),
             variables=tuple(threads) if private else (),
-            python=PYTHON,
+            python="{}.{}".format(*sys.version_info),
             initializer=initializer,
             roots=tuple(map(os.path.dirname, self._scripts)),
         )
@@ -37,20 +56,22 @@ class EnvironmentTracker:
         self._copying = False
         self._module_count = 0
         self._seen: set[str] = set()
-        self._ours: list[tuple[str, object]] = []  # The user's own modules, each with the spec of its last load.
+        self._ours: list[
+            tuple[str, object]
+        ] = []  # These are the user's own modules, each with the spec of its last load.
         self._reloads = 0
         self._warned = False
 
-    def current(self) -> Environment:
-        """The same object for as long as nothing has changed."""
-        if self._environment is None or self._outdated():
+    def current(self, idle: bool) -> Environment:
+        """Give the same object for as long as nothing has changed. The client is `idle` between rounds of calls."""
+        if self._environment is None or self._outdated(idle):
             environment = self._capture()
             if environment != self._environment:
                 self._environment = environment
         assert self._environment is not None
         return self._environment
 
-    def _outdated(self) -> bool:
+    def _outdated(self, idle: bool) -> bool:
         if self._ours and self._reloaded():
             self._reloads += 1
             self._ours, self._seen = [], set()
@@ -58,7 +79,7 @@ class EnvironmentTracker:
         if len(sys.modules) != self._module_count and self._note_imports():
             return True
         # Between rounds of calls, the caller may have written files that the next round is to read.
-        return self._copying and not self._job.pending
+        return self._copying and idle
 
     def _reloaded(self) -> bool:
         modules = sys.modules
@@ -71,7 +92,7 @@ class EnvironmentTracker:
         return False
 
     def _note_imports(self) -> bool:
-        """Whether any new module is the user's own."""
+        """Say whether any new module is the user's own."""
         modules = dict(sys.modules)
         ours = [name for name in modules.keys() - self._seen if _is_users(modules[name])]
         self._module_count, self._seen = len(modules), set(modules)
@@ -92,16 +113,9 @@ class EnvironmentTracker:
             environment = environment._replace(
                 variables=(*environment.variables, f"CLUSTERCTL_RELOADS={self._reloads}")
             )
-        if not self._private:
-            copying, current = self._job.connection.ask(CheckSharedFolder(environment.folder), SharedFolder)
-            if not current:
-                raise self._job.folder.outdated()
-            self._copying = bool(copying)
-        try:
-            environment = self._snapshots.with_code(environment, self._scripts)
-            return self._snapshots.with_data(environment) if self._copying else environment
-        except OSError as error:
-            raise self._job.folder.unwritable(error) from None
+        environment = snapshot(self._connection, environment, self._scripts, local=self._private)
+        self._copying = bool(environment.data)
+        return environment
 
 
 _LIBRARY = os.path.dirname(os.__file__)

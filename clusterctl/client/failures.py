@@ -1,4 +1,4 @@
-"""Structured errors as the exceptions that a caller sees."""
+"""This turns structured errors into the exceptions that a caller sees."""
 
 from concurrent.futures import CancelledError
 
@@ -18,12 +18,14 @@ _BY_TYPE = ("PeerFailed", "HandleLost", "HandleNotFound", "OutputMismatch")
 
 
 class RemoteTraceback(Exception):
+    """This is the cause of a task's exception, and shows where the task raised it."""
+
     def __str__(self) -> str:
         return f"\n{self.args[0]}"
 
 
 def exception_for(error: Error, task: int = 0) -> BaseException:
-    """Only for a task's own outcome, named by `task`, is its exception unpickled."""
+    """Make the exception. It is unpickled only where the error is the outcome of `task`."""
     exception = _unpickled(error) if task and error.pickled else None
     if exception is None:
         name = error.type if error.type in _BY_TYPE else _BY_KIND.get(error.kind)

@@ -1,15 +1,19 @@
-"""The public fields of an error and of a handle, which are the same in Python and in `--json`."""
+"""These are the public fields of an error and of a handle, which are the same in Python and in `--json`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from clusterctl.protocol.client import TaskView
+from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import handle_text, task_of, task_text
-from clusterctl.protocol.model import Error, Value
+from clusterctl.protocol.model import DONE, HEAD, VALUE_LOST, Error, Event, Invocation, Value
 
 
 class HandleInfo(NamedTuple):
+    """This is what can be told of a value without moving it."""
+
     id: str
-    state: str  # pending, ready, failed or lost
+    state: str  # It is pending, ready, failed or lost
     type: str | None
     dtype: str | None
     shape: tuple[int, ...] | None
@@ -42,3 +46,34 @@ def error_json(error: Error | None) -> dict[str, Any] | None:
         "derived": error.derived,
         "traceback": error.traceback or None,
     }
+
+
+def handle_state(task: TaskView, output: int = 0) -> tuple[str, Sequence[str]]:
+    """Say whether a handle is pending, ready, failed, lost or freed, and where its copies are."""
+    if task.is_freed(output):
+        return "freed", ()
+    if task.state != DONE:
+        return "failed" if task.settled else "pending", ()
+    places = task.places[output] if task.places else [HEAD]
+    return "ready" if places else "lost", places
+
+
+def handle_json(task: TaskView, output: int = 0) -> dict[str, Any]:
+    state, places = handle_state(task, output)
+    value = task.values[output] if state in ("ready", "lost") else None
+    error = task.error
+    if state == "lost" and (loss := loss_of(task)) and loss.error:
+        error = loss.error._replace(message=f"lost because {loss.error.message}", task=task.id, node=loss.node)
+    fields = handle_info(task.id + output, state, value, places, error)._asdict()
+    del fields["preview"]  # Making one can mean loading NumPy, so only `inspect` does.
+    return fields
+
+
+def loss_of(task: TaskView) -> Event | None:
+    """Give the latest event in which the task's value was lost."""
+    return next((event for event in reversed(task.history) if event.what == VALUE_LOST and event.error), None)
+
+
+def invocation_of(task: TaskView) -> Invocation:
+    """Give a task's command or arguments. Those of a Python call are pickled, so it has none."""
+    return unpack(task.payload, Invocation) if task.payload else Invocation()

@@ -1,4 +1,4 @@
-"""Handles: futures whose values may stay on the workers."""
+"""A handle is a future whose value may stay on the workers."""
 
 import contextlib
 import functools
@@ -6,21 +6,22 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
+from clusterctl.client.api import ValueMissing
+from clusterctl.client.connection import Connection
 from clusterctl.client.failures import exception_for
 from clusterctl.client.fields import HandleInfo, handle_info
 from clusterctl.data import values
-from clusterctl.errors import ClusterError
+from clusterctl.data.valuefile import Part
+from clusterctl.protocol.client import Live
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
 from clusterctl.protocol.model import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Value
 from clusterctl.serialization import unpickling
-
-if TYPE_CHECKING:
-    from clusterctl.client.job import ClientJob
 
 T = TypeVar("T")
 _UNREAD: Any = object()
@@ -30,13 +31,13 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 class _Changed(threading.Condition):
-    """The standard one enters and exits through Python code, where Ctrl-C can strike and leave its lock held."""
+    """The standard condition enters and exits through Python code, where Ctrl-C can strike and leave its lock held."""
 
     __enter__ = _lock.__enter__
     __exit__ = _lock.__exit__
 
 
-# One for all handles, since making one each would cost more than the rest of a `submit`.
+# All handles share this, since making one each would cost more than the rest of a `submit`.
 changed = _Changed(_lock)
 
 
@@ -47,8 +48,42 @@ def release_after_interrupt() -> None:
             _lock.release()
 
 
+class HandleSession(Protocol):
+    """Each handle keeps its client's session alive, and needs it for whatever takes a new call or a new client."""
+
+    def snapshot(self, handle: "Handle[T]") -> "Handle[T]": ...
+
+    def reduce(self, info: HandleInfo) -> tuple[Any, ...]: ...
+
+    def tidy(self) -> None: ...
+
+
+class HandleJob(Protocol):
+    """This is what a handle needs of the job that holds it."""
+
+    cluster: str
+    connection: Connection
+    released: deque[int]
+
+    @property
+    def session(self) -> Callable[[], HandleSession | None]: ...
+
+    @property
+    def later(self) -> Callable[[Callable[[], object]], object]: ...
+
+    def hurry(self) -> None: ...
+
+    def keep(self, key: int) -> None: ...
+
+    def inspect(self, task: int) -> Live | None: ...
+
+    def fetch(self, key: int, timeout: float | None) -> tuple[Value, Sequence[Part]]: ...
+
+    def cancel(self, handles: Iterable["Handle[Any]"], running: bool, wait: bool = True) -> None: ...
+
+
 class Handle(Future[T]):
-    """A task's output, wherever it lives. Pass it to another call, and that call gets the value."""
+    """This is a task's output, wherever it lives. Pass it to another call, and that call gets the value."""
 
     _condition = changed
     _state = PENDING
@@ -61,18 +96,18 @@ class Handle(Future[T]):
     _lent: list[object] | None = None  # What its call borrows from this process stays alive until the call is done.
     _watchers: list[Any] | None = None
 
-    def __init__(self, job: "ClientJob", key: int) -> None:
+    def __init__(self, job: HandleJob, key: int) -> None:
         self._job = job
         self._key = key
-        self._session = job.session()  # Which ends once nothing refers to it.
+        self._session = job.session()  # The session ends once nothing refers to it.
 
     @property
     def id(self) -> str:
-        """As in `7.3:0`. The command line and `Cluster.handle` take it."""
+        """This is an id such as `7.3:0`, which the command line and `Cluster.handle` take."""
         return handle_text(self._key)
 
     def info(self) -> HandleInfo:
-        """What is known about the value, without moving it."""
+        """Give what is known about the value, without moving it."""
         live = self._job.inspect(task_of(self._key))
         value, error = self._value, self._error
         state = "failed" if error else "ready" if value else "pending"
@@ -118,11 +153,11 @@ class Handle(Future[T]):
             if self._error:
                 self._exception = exception_for(self._error, task_of(self._key))
             elif self._value and not self._value.key:
-                self._read(self._value, "")
+                self._read(self._value, [self._value.data])
         return self._exception
 
     def cancel(self) -> bool:
-        """True only if the call will never start. `Cluster.cancel` also stops one that is running."""
+        """Give true only if the call will never start. `Cluster.cancel` also stops one that is running."""
         if self._state is PENDING:
             self._job.cancel([self], running=False)
         return self.cancelled()
@@ -151,12 +186,8 @@ class Handle(Future[T]):
         return f"<Handle {self.id} {value.dtype or value.type}{'' if value.shape is None else list(value.shape)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from clusterctl.client.cluster import Reference, rejoin
-
-        info = self.info()
-        return rejoin, (
-            Reference(self._job.folder.name, self._job.cluster, info.id, info.dtype, info.shape, info.nodes),
-        )
+        assert self._session is not None
+        return self._session.reduce(self.info())
 
     def __del__(self) -> None:
         if self._state is PENDING:  # Its job never took it, because of Ctrl-C, and the next call gets its id.
@@ -169,16 +200,16 @@ class Handle(Future[T]):
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
-        """Where `wait` and `as_completed` sign up. Most handles never need the list."""
+        """`wait` and `as_completed` sign up here. Most handles never need the list."""
         if self._watchers is None:
             self._watchers = []
         return self._watchers
 
     def _settle(self, value: Value | None, error: Error | None) -> None:
-        """With `changed` held."""
+        """Give the handle its outcome. The caller holds `changed`."""
         self._value, self._error = value, error
         if self._lent:
-            self._job.callbacks.later(self._lent.clear)  # Letting go of a proxy talks to its manager.
+            self._job.later(self._lent.clear)  # Letting go of a proxy talks to its manager.
         cancelled = error is not None and error.kind == "cancelled" and error.type != "PeerFailed"
         self._state = CANCELLED_AND_NOTIFIED if cancelled else FINISHED
         for waiter in self._watchers or ():
@@ -186,7 +217,7 @@ class Handle(Future[T]):
             (waiter.add_cancelled if cancelled else waiter.add_exception if failed else waiter.add_result)(self)
         if self._callbacks:
             for callback in self._callbacks:
-                self._job.callbacks.later(functools.partial(self._call, callback))
+                self._job.later(functools.partial(self._call, callback))
             self._callbacks = ()
 
     def _call(self, callback: Callable[[Any], object]) -> None:
@@ -198,28 +229,38 @@ class Handle(Future[T]):
     def _fetch(self, timeout: float | None) -> T:
         assert self._value is not None
         if self._value.form == RESIDENT:  # It lives on and may change, so each look at it is a new one.
-            return self._job.snapshot_of(self).result(timeout)  # type: ignore[no-any-return]
+            assert self._session is not None
+            return self._session.snapshot(self).result(timeout)
         self._download(timeout)
         return self.result()
 
     def _download(self, timeout: float | None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while self._result is _UNREAD and self._exception is None:
-            try:
-                self._read(*self._job.locate(self._key, None if deadline is None else deadline - time.monotonic()))
-            except ClusterError:
-                if self._result is _UNREAD:  # Else another thread has fetched it, and then shut the cluster down.
-                    raise
-
-    def _read(self, value: Value, path: str) -> None:
+        if self._result is not _UNREAD or self._exception is not None:
+            return
         try:
-            result = values.decode(value, path, unpickling.loads)
-            if self._result is _UNREAD:  # Threads that read it at once all get the same object.
-                self._result = result
+            fetched = self._job.fetch(self._key, timeout)
+        except ValueMissing as missing:
+            if self._result is _UNREAD:  # Else another thread has fetched it, and then shut the cluster down.
+                raise exception_for(missing.error, task_of(self._key))  # noqa: B904 (it has its own cause)
+        except TimeoutError:
+            raise
+        except OSError as error:
+            self._note_unreadable(error)
+        else:
+            self._read(*fetched)
+
+    def _read(self, value: Value, parts: Sequence[Part]) -> None:
+        try:
+            result = values.from_parts(value, parts, unpickling.loads)
         except Exception as error:
-            if not (isinstance(error, FileNotFoundError) and error.filename == path):  # Else its node has just died.
-                error.add_note(f"The result of {self.id} could not be read here.")
-                self._exception = error
+            self._note_unreadable(error)
+            return
+        if self._result is _UNREAD:  # Threads that read it at once all get the same object.
+            self._result = result
+
+    def _note_unreadable(self, error: Exception) -> None:
+        error.add_note(f"The result of {self.id} could not be read here.")
+        self._exception = error
 
     def _secure(self) -> None:
         """Fetch the value now, so that `result` will not need the cluster."""
@@ -230,7 +271,7 @@ class Handle(Future[T]):
 
 
 class PerWorker(Generic[T]):
-    """One value for each worker. A call that takes it gets the running worker's own, and `pw[i]` is worker i's."""
+    """This has a value for each worker. A call gets the running worker's own, and `pw[i]` is worker i's."""
 
     def __init__(
         self, group: Handle[Any], members: Mapping[int, Handle[T]], add: Callable[[int], Handle[T]] | None = None
@@ -251,7 +292,7 @@ class PerWorker(Generic[T]):
         return self._members[worker]
 
     def __iter__(self) -> Iterator[Handle[T]]:
-        """In rank order."""
+        """Give the handles in rank order."""
         return iter(self._members.values())
 
     def __len__(self) -> int:
@@ -261,7 +302,7 @@ class PerWorker(Generic[T]):
         return f"<PerWorker {self.id} on workers {list(self._members)}>"
 
     def _results(self) -> list[T]:
-        """If several failed, the first real cause is raised, with notes on the rest."""
+        """Give the values. If several failed, raise the first real cause, with notes on the rest."""
         for member in self:
             with contextlib.suppress(CancelledError):
                 member.exception()

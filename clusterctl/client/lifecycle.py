@@ -1,4 +1,4 @@
-"""Bringing a cluster up and taking it down."""
+"""This brings a cluster up and takes it down, which alone among a client's work needs the state folder."""
 
 import contextlib
 import os
@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from clusterctl.base.files import size_of, tail
 from clusterctl.base.processes import UNKILLABLE_SECONDS, Process
-from clusterctl.client.connection import Connection
-from clusterctl.core.rows import job_state
+from clusterctl.client.api import Client
+from clusterctl.client.connection import Connection, HeadAddress
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.launch import daemons
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.protocol.client import Down, GetStatus, Gone, Join, Leave, NodeStatus, RunAtOnce, Status
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import handle_text
-from clusterctl.protocol.model import RUNNING, TRIAL, WAITING, Error, NodeSpec, Ok, Settings, Spec
+from clusterctl.protocol.model import TRIAL, Error, NodeSpec, Ok, Settings, Spec
 
 # A head that cannot answer a simple question in this time is hung, and `down` goes on without it.
 HUNG_SECONDS = 10.0
@@ -26,7 +26,7 @@ _PRESENT = ("healthy", "quarantined", "draining")
 
 
 class ClusterRequest(NamedTuple):
-    """What `up` is asked for."""
+    """This is what `up` is asked for."""
 
     members: Sequence[NodeSpec]
     settings: Settings = Settings()
@@ -40,7 +40,7 @@ def local_members(nodes: int, workers: int | None) -> list[NodeSpec]:
 
 
 def private_cluster(prefix: str) -> ClusterFolder:
-    """A folder for one. Those whose head and owner were both killed are cleared away first."""
+    """Name a folder for a private cluster. Those whose head and owner were both killed are cleared away first."""
     for folder in ClusterFolder.all():
         with contextlib.suppress(ClusterUnavailable):
             config = folder.config()
@@ -52,28 +52,29 @@ def private_cluster(prefix: str) -> ClusterFolder:
 
 
 def bring_up(
-    folder: ClusterFolder, wish: ClusterRequest, progress: Callable[[Status], object] = lambda _: None
+    folder: ClusterFolder, request: ClusterRequest, progress: Callable[[Status], object] = lambda _: None
 ) -> Status:
     """Make it so, or else leave nothing running that this started."""
     with folder.locked():
-        owner = Process.current() if wish.private else None
+        _end_outdated_head(folder)
+        owner = Process.current() if request.private else None
         config = folder.config() if folder.exists() else ClusterConfig(os.urandom(6).hex(), owner=owner)
-        added = {member.name for member in wish.members} - {member.name for member in config.members}
+        added = {member.name for member in request.members} - {member.name for member in config.members}
         started = not folder.head()
         try:
             if started:
-                daemons.start_head(folder, config._replace(settings=wish.settings))
-            with Connection(folder) as connection:
-                connection.ask(Join(wish.members, wish.settings, os.environ.get("SSH_AUTH_SOCK", "")), Ok)
-                return _await_nodes(connection, wish, progress)
+                daemons.start_head(folder, config._replace(settings=request.settings))
+            with Connection(HeadAddress(folder)) as connection:
+                connection.ask(Join(request.members, request.settings, os.environ.get("SSH_AUTH_SOCK", "")), Ok)
+                return _await_nodes(folder, connection, request, progress)
         except BaseException:
             with contextlib.suppress(ClusterUnavailable):
                 if started and not config.members:
                     _stop(folder, discard=False, force=True, warn=lambda _: None)
                 elif added:
-                    with Connection(folder) as connection:
-                        connection.answer(Leave(sorted(added), force=True))
-            if wish.private:
+                    with Connection(HeadAddress(folder)) as connection:
+                        connection.begin(Leave(sorted(added), force=True)).get()
+            if request.private:
                 folder.remove()
             raise
 
@@ -81,9 +82,10 @@ def bring_up(
 def take_down(
     folder: ClusterFolder, discard: bool = False, force: bool = False, warn: Callable[[str], object] = lambda _: None
 ) -> bool:
-    """Whether anything was up. Raises if a host could not be checked, which `force` then forgets."""
+    """Say whether anything was up. Raise if a host could not be checked, unless `force` forgets it."""
     if not folder.exists():
         return False
+    _end_outdated_head(folder)
     config = folder.config()
     if not folder.head() and config.members and not config.owner:
         with folder.locked(), contextlib.suppress(ClusterUnavailable):  # Only a head can save values and end jobs.
@@ -102,16 +104,23 @@ def keep_record(folder: ClusterFolder) -> None:
 
 
 @contextlib.contextmanager
-def any_head(folder: ClusterFolder) -> Iterator[Connection]:
-    """A connection, if need be to a head without nodes that lasts only as long."""
-    folder.config()
+def any_head(address: HeadAddress) -> Iterator[None]:
+    """Make sure that there is a head, if need be one without nodes that lasts only as long as the block."""
+    folder = address.folder
     with contextlib.ExitStack() as stack:
-        if not folder.head():
+        if folder and not folder.head():
             stack.enter_context(folder.locked())
-        if not folder.head() and not folder.config().members:
+        if folder and not folder.head() and not folder.config().members:
             daemons.start_head(folder, folder.config())
             stack.callback(_dismiss_head, folder, Down(discard=False))
-        yield stack.enter_context(Connection(folder))
+        yield
+
+
+def _end_outdated_head(folder: ClusterFolder) -> None:
+    """Kill a head of an earlier release. As after any crash, the next one has its record and adopts its nodes."""
+    if folder.has_outdated_head() and (head := folder.head()):
+        head.send(signal.SIGKILL)
+        head.wait(UNKILLABLE_SECONDS)
 
 
 def _stop(folder: ClusterFolder, discard: bool, force: bool, warn: Callable[[str], object]) -> None:
@@ -138,18 +147,14 @@ def _stop(folder: ClusterFolder, discard: bool, force: bool, warn: Callable[[str
 
 
 def _has_unfinished_jobs(folder: ClusterFolder) -> bool:
-    from clusterctl.record.database import reading
-    from clusterctl.record.reader import Record
-
-    path = folder.record
-    with contextlib.suppress(ClusterError), reading(path), contextlib.closing(Record.open(path)) as record:
-        return any(job_state(job.counts, job.open) in (WAITING, RUNNING) for job in record.jobs())
+    with contextlib.suppress(ClusterError), Client(HeadAddress(folder)) as client:
+        return any(not job.over for job in client.jobs())
     return False
 
 
 def _cancel_on_record(folder: ClusterFolder) -> None:
     """The last head was hung, or could not write. Unless another makes up for that, `up` would resume its jobs."""
-    with contextlib.suppress(ClusterUnavailable), any_head(folder):
+    with contextlib.suppress(ClusterUnavailable), any_head(HeadAddress(folder)):
         pass
     daemons.sweep(folder.config())
     if _has_unfinished_jobs(folder):
@@ -160,13 +165,13 @@ def _cancel_on_record(folder: ClusterFolder) -> None:
 
 
 def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone:
-    """Raises if the head would rather stay up."""
+    """End the head, or raise if it would rather stay up."""
     if not (head := folder.head()):
         return Gone()
     answer: Message = Gone()
-    with contextlib.suppress(TimeoutError, ClusterUnavailable), Connection(folder) as connection:
+    with contextlib.suppress(TimeoutError, ClusterUnavailable), Connection(HeadAddress(folder)) as connection:
         connection.ask(GetStatus(), Status, HUNG_SECONDS)
-        answer = connection.answer(down)
+        answer = connection.begin(down).get()
         if isinstance(answer, Gone):
             head.wait(HUNG_SECONDS)
     if isinstance(answer, Error) and answer.source == "head":
@@ -176,10 +181,12 @@ def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone:
     return answer if isinstance(answer, Gone) else Gone()
 
 
-def _await_nodes(connection: Connection, wish: ClusterRequest, progress: Callable[[Status], object]) -> Status:
-    names = {member.name for member in wish.members}
-    needed = len(names) if wish.min_nodes is None else wish.min_nodes
-    logs = {name: connection.folder.node(name) / "node.log" for name in names}
+def _await_nodes(
+    folder: ClusterFolder, connection: Connection, request: ClusterRequest, progress: Callable[[Status], object]
+) -> Status:
+    names = {member.name for member in request.members}
+    needed = len(names) if request.min_nodes is None else request.min_nodes
+    logs = {name: folder.log(name) for name in names}
     log_starts = {name: size_of(log) for name, log in logs.items()}  # What is there already is an earlier node's.
     began = time.monotonic()
     trials: dict[str, Message | None] = {}
@@ -189,39 +196,48 @@ def _await_nodes(connection: Connection, wish: ClusterRequest, progress: Callabl
         progress(status)
         nodes = [node for node in status.nodes if node.name in names]
         for node in nodes:
-            if node.state in _PRESENT and node.name not in trials:
-                trials[node.name] = None if wish.trial else Ok()
-                if wish.trial:
+            if node.state in _PRESENT and node.name not in trials and not node.outdated:
+                trials[node.name] = None if request.trial else Ok()
+                if request.trial:
                     trial = RunAtOnce(Spec(0, TRIAL, "trial"), node.name)
                     connection.request(trial, lambda answer, name=node.name: answers.put((name, answer)))  # type: ignore[misc]
         failed = {node.name: why for node in nodes if (why := _failure(node, trials.get(node.name)))}
-        ready = [node for node in nodes if node.state in _PRESENT and trials[node.name] and node.name not in failed]
+        ready = [node for node in nodes if _is_ready(node, trials.get(node.name)) and node.name not in failed]
         pending = [node for node in nodes if node not in ready and node.name not in failed]
-        late = time.monotonic() - began > wish.settings.start_timeout
+        late = time.monotonic() - began > request.settings.start_timeout
         # Slurm may take hours over the rest, and they join when they come.
         settled = late or all(node.kind == "slurm" for node in pending)
         if len(ready) >= needed and settled and (status.closed or late):
             return status
         if late or (len(ready) + len(pending) < needed and settled):
             for node in pending if late else ():
-                failed[node.name] = _lateness(node, wish, tail(logs[node.name], start=log_starts[node.name]))
-            raise _refusal(failed, len(ready), wish)
+                failed[node.name] = _lateness(node, request, tail(logs[node.name], start=log_starts[node.name]))
+            raise _refusal(failed, len(ready), request)
         with contextlib.suppress(queue.Empty):
             name, trials[name] = answers.get(timeout=min(0.2, 0.005 + (time.monotonic() - began) / 50))
+
+
+def _is_ready(node: NodeStatus, trial: Message | None) -> bool:
+    """A node of an earlier release is restarted at once if it is idle, but its tasks are not waited for."""
+    if node.outdated:
+        return node.state in _PRESENT and any(worker.task for worker in node.workers)
+    return node.state in _PRESENT and trial is not None
 
 
 def _failure(node: NodeStatus, trial: Message | None) -> str:
     if isinstance(trial, Error):
         return f"a trial call failed: {trial.message}"
-    return node.reason.removeprefix("never joined: ") if node.failures and node.state not in _PRESENT else ""
+    return node.cause if node.failures and node.state not in _PRESENT else ""
 
 
-def _lateness(node: NodeStatus, wish: ClusterRequest, log: str) -> str:
-    stage = f" ({node.reason.removeprefix('never joined: ')})" if node.reason else ""
-    return f"not ready after {wish.settings.start_timeout:g} s{stage}" + (f"\nIts log ends:\n{log}" if log else "")
+def _lateness(node: NodeStatus, request: ClusterRequest, log: str) -> str:
+    stage = f" ({node.cause})" if node.reason else ""
+    return f"not ready after {request.settings.start_timeout:g} s{stage}" + (f"\nIts log ends:\n{log}" if log else "")
 
 
-def _refusal(failed: dict[str, str], ready: int, wish: ClusterRequest) -> ClusterUnavailable:
-    lines = [f"{name}: {why}" for name, why in failed.items()] or [f"only {ready} of {wish.min_nodes} nodes are there"]
+def _refusal(failed: dict[str, str], ready: int, request: ClusterRequest) -> ClusterUnavailable:
+    lines = [f"{name}: {why}" for name, why in failed.items()] or [
+        f"only {ready} of {request.min_nodes} nodes are there"
+    ]
     advice = f" To go on without {'it' if len(failed) == 1 else 'them'}, add --min-nodes {ready}." if ready else ""
     return ClusterUnavailable("\n".join([*lines, f"Nothing that this started was left running.{advice}"]))

@@ -1,17 +1,20 @@
-"""Checking what `Cluster.options` is given."""
+"""A task's options are checked here, whether they come from Python or from the command line."""
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from clusterctl.base.limits import OUTPUTS_PER_TASK
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.data.declarations import parse_returns
+from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import Options
 
 
 class ChoicesButOutputs(TypedDict, total=False):
+    """These options of `Cluster.options` leave a call with one handle."""
+
     retries: int
     timeout: float | str | None
     at_most_once: bool
@@ -27,6 +30,8 @@ class ChoicesButOutputs(TypedDict, total=False):
 
 
 class Choices(ChoicesButOutputs, total=False):
+    """These are all the options of `Cluster.options`."""
+
     outputs: int | None
 
 
@@ -37,19 +42,35 @@ _RANGES = {
     "memory": (0, 1 << 60),
     "on": (0, 1 << 30),
     "priority": (-(1 << 30), 1 << 30),
+    "max_parallel": (1, 1 << 30),
+    "round": (0, 1),
     "outputs": (1, OUTPUTS_PER_TASK),
 }
 
 
 def changed(options: Options, choices: Choices) -> Options:
+    """Apply what `Cluster.options` was given."""
     for name in choices.keys() - Choices.__annotations__.keys():
         raise TypeError(f"there is no option {name!r}; the options are {', '.join(Choices.__annotations__)}")
-    options = options._replace(**{name: _checked(name, value) for name, value in choices.items()})
+    return merged(options, choices)
+
+
+def merged(options: Options, given: Mapping[str, Any], spell: Callable[[str], str] = str) -> Options:
+    """Check new values, and lay them over the options. `spell` gives an option's name as its user would type it."""
+    options = options._replace(**{name: _checked(name, spell(name), value) for name, value in given.items()})
     if options.at_most_once and options.retries:
-        raise ValueError("at_most_once excludes retries")
+        problem = f"{spell('at_most_once')} never starts a task twice, so it excludes {spell('retries')}"
+        raise InvalidRequest(f"{problem}\nLeave out one of them.")
     if len(options.returns) not in (0, 1, options.outputs):
-        raise ValueError(f"returns declares {len(options.returns)} outputs, but outputs is {options.outputs or 1}")
+        raise InvalidRequest(f"returns declares {len(options.returns)} outputs, but outputs is {options.outputs or 1}")
     return options
+
+
+def check_for_gang(options: Options, what: str, spell: Callable[[str], str] = str) -> None:
+    """Refuse the options that contradict one task on each worker or node."""
+    for name in ("on", "stream", "outputs", "max_parallel"):
+        if getattr(options, name) != Options._field_defaults[name]:
+            raise InvalidRequest(f"{what} runs everywhere at once, so it excludes {spell(name)}")
 
 
 def whole(name: str, value: Any, lowest: int, highest: int = 1 << 20) -> int:
@@ -62,7 +83,7 @@ def whole(name: str, value: Any, lowest: int, highest: int = 1 << 20) -> int:
     return number
 
 
-def _checked(name: str, value: Any) -> Any:
+def _checked(name: str, spelled: str, value: Any) -> Any:
     default = Options._field_defaults[name]
     if value is None:
         return default
@@ -74,15 +95,15 @@ def _checked(name: str, value: Any) -> Any:
             parse_returns(text)
         return declared
     if name == "timeout":
-        seconds = parse_duration(value, name) if isinstance(value, str) else float(value)
+        seconds = parse_duration(value, spelled) if isinstance(value, str) else float(value)
         if not 0 < seconds < math.inf:
             raise ValueError("timeout must be more than 0 seconds")
         return seconds
     if isinstance(value, str) and name in ("memory", "on", "stream"):
-        return parse_size(value, name) if name == "memory" else value
+        return parse_size(value, spelled) if name == "memory" else value
     if name == "stream":
         raise TypeError(f"stream must be a name, not {value!r}")
-    return whole(name, int(value) if name == "memory" and isinstance(value, float) else value, *_RANGES[name])
+    return whole(spelled, int(value) if name == "memory" and isinstance(value, float) else value, *_RANGES[name])
 
 
 def _declaration(value: Any) -> str:

@@ -1,19 +1,17 @@
-"""Pickling what a call takes. Handles become its inputs, and so does whatever is too large to travel with it."""
+"""This pickles what a call takes. Handles become its inputs, and so does whatever is too large to travel with it."""
 
 import contextlib
 import hashlib
 import io
-import os
 import pickle
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from clusterctl.base.files import private_folder
 from clusterctl.base.limits import GIB, INLINE_BYTES
+from clusterctl.client.futures import ClientJob
 from clusterctl.client.handles import Handle, PerWorker
-from clusterctl.client.job import ClientJob
-from clusterctl.data import valuefile, values
+from clusterctl.data import values
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.codec import pack
@@ -29,19 +27,19 @@ _UNSHARED = frozenset((type(None), bool, int, float))
 
 
 class ArgumentStore:
-    """Puts values on the head's disk, which is this machine's."""
+    """This uploads values, and stores a large argument only once for all the calls that take it."""
 
     def __init__(self, job: ClientJob, submit: Callable[[bytes], Handle[Any]]) -> None:
-        self.last_large: set[int] = set()  # The ids of the last call's large arguments.
+        self.last_large: set[int] = set()  # These are the ids of the last call's large arguments.
         self._job = job
         self._submit = submit
-        self._recent: dict[bytes, tuple[Handle[Any], int, float]] = {}  # By content: size, and last use.
+        self._recent: dict[bytes, tuple[Handle[Any], int, float]] = {}  # Each has its size and last use.
 
     def put(self, value: object) -> Handle[Any]:
-        return self._submit(pack(values.encode(value, self._save)))
+        return self._submit(pack(values.encode(value, self._job.store)))
 
     def share(self, value: object) -> tuple[Handle[Any], int]:
-        """Store an argument, unless an equal one has just been. Gives the bytes that this added."""
+        """Store an argument, unless an equal one has just been. Also give the bytes that this added."""
         content: list[Part] = []
         described = values.encode(value, lambda parts: content.extend(parts) or "unsaved")  # type: ignore[func-returns-value]
         digest = hashlib.sha256(pack(described))
@@ -61,67 +59,61 @@ class ArgumentStore:
             total += size
 
     def _store(self, described: Value, content: Sequence[Part]) -> Handle[Any]:
-        return self._submit(pack(described._replace(key=self._save(content)) if content else described))
-
-    def _save(self, parts: Sequence[Part]) -> str:
-        folder, key = self._job.folder, f"put-{self._job.id}-{os.urandom(8).hex()}"
-        try:
-            valuefile.write(private_folder(folder.values) / key, parts)
-        except OSError as error:
-            raise folder.unwritable(error) from None
-        return key
+        return self._submit(pack(described._replace(key=self._job.store(content)) if content else described))
 
 
 class CarriesCode(Exception):
-    """Ends the pickling of arguments that cannot travel apart from their function."""
+    """This ends the pickling of arguments that cannot travel apart from their function."""
 
 
 class Packing(Pickler):
-    """Pickles the parts of one call, in order and with one memo, so that an object that they share stays one object."""
+    """This pickles one call's parts in order and with one memo, so that an object that they share stays one."""
 
-    def __init__(self, job: ClientJob, depot: ArgumentStore, apart: bool = False) -> None:
+    def __init__(self, job: ClientJob, store: ArgumentStore, apart: bool = False) -> None:
         """With `apart`, the first function or class that would travel by value raises `CarriesCode`."""
         self._apart = apart
         self._file = io.BytesIO()
         super().__init__(self._file)
-        self.inputs: dict[int, Handle[Any]] = {}  # Held, so that none is released before the call is queued.
+        self.inputs: dict[int, Handle[Any]] = {}  # None may be released before the call is queued.
         self.groups: list[PerWorker[Any]] = []
         self.stored_bytes = 0
-        self.modules: set[str] = set()  # Those of the classes of the objects that it has seen.
+        self.modules: set[str] = set()  # These hold the classes of the objects that it has seen.
         self._job = job
-        self._depot = depot
+        self._store = store
 
     def whole(self, value: object) -> bytes:
         """Pickle a function, or anything else that is not split."""
         data = self._pickle(value)
-        return data if len(data) <= INLINE_BYTES else pack([self._store(data)])
+        return data if len(data) <= INLINE_BYTES else pack([self._stored(data)])
 
     def arguments(self, args: Sequence[object], kwargs: dict[str, object]) -> bytes:
-        """Each large argument is stored by itself, since other calls may share it."""
-        large, depot = set(), self._depot
+        """Pickle the arguments. Each large one is stored by itself, since other calls may share it."""
+        large, store = set(), self._store
         segments: list[bytes | int] = []
         small = b""
         # A pickle's bytes depend on what came before it, so those that are likely to be stored already go first.
-        for each in sorted((*args, *kwargs.values()), key=lambda each: id(each) not in depot.last_large):
+        for each in sorted((*args, *kwargs.values()), key=lambda each: id(each) not in store.last_large):
             if type(each) in _UNSHARED:
                 continue
             if len(data := self._pickle(each)) > INLINE_BYTES:
-                segments += [small, self._store(data)]
+                segments += [small, self._stored(data)]
                 large.add(id(each))
                 small = b""
             else:
                 small += data
-        depot.last_large = large
+        store.last_large = large
         segments.append(small + self._pickle((args, kwargs)))
         if sum(len(each) for each in segments if isinstance(each, bytes)) > INLINE_BYTES:
-            segments = [self._store(each) if each and isinstance(each, bytes) else each for each in segments]
+            segments = [self._stored(each) if each and isinstance(each, bytes) else each for each in segments]
         return pack(segments)
 
     def input_for(self, handle: Handle[Any]) -> int:
         """Make the handle an input of the call."""
         if handle._job is not self._job:
             if handle._job.cluster != self._job.cluster:
-                raise HandleNotFound(f"handle {handle.id} belongs to another cluster, {handle._job.folder.name}")
+                raise HandleNotFound(
+                    f"handle {handle.id} belongs to another cluster, {handle._job.connection.address.name}"
+                )
             handle.running()  # Once its own client has had an answer, the head knows of it.
             handle = self._job.adopt(handle._key)
         self.inputs[handle._key] = handle
@@ -134,7 +126,7 @@ class Packing(Pickler):
         if isinstance(value, Handle):
             return values.take_input, (self.input_for(value),)
         if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
-            return values.copy_input, (self._store(value),)
+            return values.copy_input, (self._stored(value),)
         self.modules.add(type(value).__module__)
         reduction = super().reducer_override(value)
         if self._apart and self.has_code:
@@ -148,8 +140,8 @@ class Packing(Pickler):
             return generators.continuing(generator, dumps(generator), diverge=named)
         return reduction
 
-    def _store(self, value: object) -> int:
-        handle, added = self._depot.share(value)
+    def _stored(self, value: object) -> int:
+        handle, added = self._store.share(value)
         self.stored_bytes += added
         return self.input_for(handle)
 
@@ -172,7 +164,7 @@ def initializer_for(steps: Sequence[startup.Step], lent: list[object]) -> bytes:
 
 
 def failing(error: Exception) -> bytes:
-    """The payload of a call that could not be pickled. It fails as a task, so that its dependants fail too."""
+    """Make the payload of a call that could not be pickled. It fails as a task, so that its dependants do too."""
     error.add_note("The function or one of its arguments could not be pickled.")
     with contextlib.suppress(Exception):
         pickle.loads(data := pickle.dumps(error))
@@ -181,6 +173,8 @@ def failing(error: Exception) -> bytes:
 
 
 class _Raising:
+    """This raises an exception when it is unpickled."""
+
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled
 

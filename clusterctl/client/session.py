@@ -1,4 +1,4 @@
-"""One client's use of a cluster, from opening its job to shutting down."""
+"""A session is one Python client's use of a cluster, from opening its job to shutting down."""
 
 import atexit
 import contextlib
@@ -7,27 +7,31 @@ import os
 import threading
 import time
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from clusterctl.client import lifecycle
+from clusterctl.client.api import Client
+from clusterctl.client.connection import HeadAddress
 from clusterctl.client.environment import EnvironmentTracker
+from clusterctl.client.fields import HandleInfo
+from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, changed
-from clusterctl.client.job import ClientJob, Round
 from clusterctl.client.submitter import Submitter
-from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import GetStatus, Status
+from clusterctl.data import values
+from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
+from clusterctl.protocol.client import GetClusterId, GetStatus, Status
 from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.model import Ok, Options
 
-_sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictionary()  # Oldest first.
+_sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictionary()  # The oldest is first.
 
 
 class Session:
     """Its `Cluster`s and handles refer to it. With the last of them it ends, as a standard executor does."""
 
-    def __init__(self, folder: ClusterFolder, private: bool, eager: bool = False, initializer: bytes = b"") -> None:
-        self.job = ClientJob(folder, self, eager)
-        self.submitter = Submitter(self.job, EnvironmentTracker(self.job, private, initializer))
+    def __init__(self, address: HeadAddress, private: bool, eager: bool = False, initializer: bytes = b"") -> None:
+        self.job = ClientJob(address, self, eager)
+        self.submitter = Submitter(self.job, EnvironmentTracker(self.job.connection, private, initializer))
         self.round = Round(1)
         self.closing = False
         self.private = private
@@ -39,7 +43,7 @@ class Session:
         _sessions[id(self)] = self
 
     def workers(self) -> list[int]:
-        """Those that are present, grouped by node."""
+        """Give the workers that are present, grouped by node."""
         began = time.monotonic()
         while True:
             status = self.job.connection.ask(GetStatus(), Status)
@@ -49,6 +53,27 @@ class Session:
             if time.monotonic() - began > status.settings.start_timeout:
                 raise ClusterUnavailable(f"the cluster has had no live node for {status.settings.start_timeout:g} s")
             time.sleep(0.1)
+
+    def handle(self, id: str) -> Handle[Any]:
+        """Pick up a handle by its id."""
+        try:
+            subject = self.job.client.find(id)
+        except InvalidRequest as error:
+            raise HandleNotFound(f"handle {id}: {error}") from None
+        return self.job.adopt(self.job.client.handle_of(subject))
+
+    def snapshot(self, handle: Handle[Any]) -> Handle[Any]:
+        """Make a handle to a resident value as it is now."""
+        return self.submitter.call(values.same, (handle,), {}, Options())[0]
+
+    def reduce(self, info: HandleInfo) -> tuple[Any, ...]:
+        """Say how one of this session's handles is pickled."""
+        name = self.job.connection.address.name
+        return rejoin, (Reference(name, self.job.cluster, info.id, info.dtype, info.shape, info.nodes),)
+
+    def tidy(self) -> None:
+        """Let go of large arguments that no call has taken for a while."""
+        self.submitter.arguments.expire()
 
     def own_calls(self) -> list[Handle[Any]]:
         return [handle for handle in self.job.unfinished() if job_of(handle._key) == self.job.id]
@@ -66,7 +91,7 @@ class Session:
                     changed.wait_for(awaited.pop().done)
             with changed:
                 changed.wait_for(lambda: not job.downloads)
-                self.submitter.depot.expire(everything=True)
+                self.submitter.arguments.expire(everything=True)
                 remote = list(job.remote)
             for handle in remote:
                 if self.private or not handle._kept:
@@ -87,6 +112,30 @@ class Session:
         _sessions.pop(id(self), None)
 
 
+class Reference(NamedTuple):
+    """A handle is pickled as this."""
+
+    cluster: str
+    cluster_id: str
+    id: str
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    nodes: list[str]
+
+
+def rejoin(reference: Reference) -> Handle[Any]:
+    """Unpickle a handle, connecting to its cluster if this process has yet to."""
+    for session in open_sessions():
+        if session.job.cluster == reference.cluster_id:
+            return session.handle(reference.id)
+    address, identity = HeadAddress.named(reference.cluster), None
+    with contextlib.suppress(ClusterUnavailable), Client(address) as client:
+        identity = client.query(GetClusterId(), Ok).text
+    if identity != reference.cluster_id and not (identity is None and address.has_head()):
+        raise HandleNotFound(f"handle {reference.id} belongs to a cluster named {reference.cluster} that is gone")
+    return Session(address, private=False).handle(reference.id)
+
+
 def open_sessions() -> list[Session]:
     return [session for session in list(_sessions.values()) if not session.closing]
 
@@ -95,9 +144,9 @@ def _close(job: ClientJob, private: bool, patient: bool = True) -> None:
     try:
         job.close(patient)
     finally:
-        if private:
-            lifecycle.take_down(job.folder, discard=True)
-            job.folder.remove()
+        if private and (folder := job.connection.address.folder):
+            lifecycle.take_down(folder, discard=True)
+            folder.remove()
 
 
 @atexit.register

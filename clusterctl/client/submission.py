@@ -1,145 +1,216 @@
-"""Turning a draft into the specs and calls of a job, and handing those to the head.
-
-Which of an earlier job's successes a retry keeps.
-"""
-
-from __future__ import annotations
+"""A job from the command line is kept by the cluster. This turns its plan, or a file to put, into specs and calls."""
 
 import contextlib
 import glob
-import hashlib
+import io
+import itertools
 import json
+import math
 import os
-import queue
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO
 
-from clusterctl.base.files import private_folder
-from clusterctl.base.limits import TASKS_PER_JOB
-from clusterctl.cli.stdin import frozen_stdin
-from clusterctl.cli.views import terminal
-from clusterctl.cli.views.values import handle_state
+from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, INLINE_BYTES, KILL_GRACE_SECONDS, TASKS_PER_JOB
 from clusterctl.client.api import Client
-from clusterctl.core.rows import JobRow
-from clusterctl.data.blobs import BlobDirectory
+from clusterctl.client.blobs import FileRange
+from clusterctl.client.environment import snapshot
+from clusterctl.client.fields import handle_state, invocation_of
+from clusterctl.client.jobs import FileUploader, JobWriter, call_key, opening
 from clusterctl.data.snapshots import Snapshots
-from clusterctl.errors import ClusterUnavailable, InvalidRequest
-from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import CheckSharedFolder, GetStatus, Located, NewJob, RunAtOnce, SharedFolder, Status
-from clusterctl.protocol.codec import Message, pack, packer
+from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
+from clusterctl.protocol.client import GetStatus, JobStatus, KeepManifest, Located, OpenJob, RunAtOnce, Status, TaskView
+from clusterctl.protocol.codec import pack, packer
 from clusterctl.protocol.ids import handle_text, job_of, task_id
 from clusterctl.protocol.model import (
     ALIAS,
+    BYTES,
     COMMAND,
     DESCRIBE,
+    NPY,
+    PUT,
     SLOT_MARK,
     TARGET,
     Call,
     Environment,
     Error,
     Invocation,
+    Ok,
     Spec,
+    Value,
 )
-from clusterctl.record import spool
 from clusterctl.sweep.arguments import Binding, bind
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, Request
 
-_RUN, _SHARE = 1, 2  # The ids of a job's specs.
 # Past this, the user is told what the wait is for.
 _IMPORT_SECONDS = 10.0
 _GUARD_ADVICE = 'Put what should run only as a script under `if __name__ == "__main__":`.'
 
 
-class Submission:
-    """Building one checks the function and every row against it."""
+@contextlib.contextmanager
+def kept_job(client: Client, question: OpenJob) -> Iterator[JobWriter]:
+    """Open a job for the block to fill. If the block raises, the job is dropped and nothing has run."""
+    job = JobWriter(client.connection, question)
+    client.connection.listen(job)
+    try:
+        yield job
+    except BaseException:
+        with contextlib.suppress(ClusterError, TimeoutError):  # Its lease ends with this process in any case.
+            job.seal(abandon=True, timeout=KILL_GRACE_SECONDS)
+        raise
 
-    def __init__(self, lookup: Client, draft: JobPlan) -> None:
-        self._lookup = lookup
-        self._draft = draft
-        self.request = request = draft.request
-        if request.name and request.name in lookup.node_names():
+
+class ReusableResults:
+    """These are a job's successes whose values and files are still there, for a retry to keep.
+
+    Each stands in for one task, since a repeated row runs again.
+    """
+
+    def __init__(self, client: Client, job: JobStatus) -> None:
+        self.kept = 0
+        self._client = client
+        self._lenders: set[int] = set()
+        self._examples: dict[int, TaskView] = {}  # This has a task of each job that could lend.
+        self._ids: dict[bytes, list[int]] = {}
+        for task in client.tasks(job.id):
+            if handle_state(task)[0] == "ready" and _files_remain(invocation := invocation_of(task)):
+                self._ids.setdefault(_by_value(invocation), []).append(task.id)
+                self._examples.setdefault(job_of(task.id), task)
+        for ids in self._ids.values():
+            ids.reverse()
+
+    @property
+    def lenders(self) -> list[int]:
+        """These are the jobs whose results were taken."""
+        return sorted(self._lenders)
+
+    def take(self, invocation: Invocation) -> int | None:
+        """Give an earlier task whose result serves for that invocation, if one is left."""
+        ids = self._ids.get(_by_value(invocation))
+        if not ids:
+            return None
+        self.kept += 1
+        self._lenders.add(job_of(ids[-1]))
+        return ids.pop()
+
+    def stale(self, spec: Spec, request: Request) -> list[int]:
+        """Give the lenders that ran other code than today's."""
+        return [
+            job
+            for job in self.lenders
+            if self._client.spec(self._examples[job]).environment.code != spec.environment.code
+            or list(self._client.request(self._client.job(job)).stamps) != list(request.stamps)
+        ]
+
+
+class Submission:
+    """Making one of these checks the function and every row against it, and uploads the project."""
+
+    def __init__(self, client: Client, plan: JobPlan, stdin: Callable[[], Iterable[bytes]] = tuple) -> None:
+        """`stdin` gives the data for a request with --stdin."""
+        self._client = client
+        self._plan = plan
+        self.size = 0
+        self.request = request = plan.request
+        if request.name and client.daemon(request.name).known:
             raise InvalidRequest(f"--name {request.name}: a node has that name\nChoose another.")
-        self.spec = self._spec()
+        self.spec = self._spec(stdin)
         self._binding = self._bind() if request.target else None
 
     def tasks(self) -> Iterator[Planned]:
-        return self._draft.tasks(self._binding, len(self.spec.ranks))
+        return self._plan.tasks(self._binding, len(self.spec.ranks))
 
-    def spool(self, successes: ReusableResults | None = None) -> NewJob:
-        """Write the calls where the head will find them. Those of `successes` are not run again."""
-        token, size = spooled(self._lookup.folder, self.request, self._calls(successes))
-        specs = [self.spec, Spec(_SHARE, ALIAS, self.spec.name)]
-        return NewJob(token, self.request.name, self._draft.what, size, specs, successes.lenders if successes else ())
+    def send(self, reusable: ReusableResults | None = None, what: str = "") -> JobWriter:
+        """Open the job and give it all its calls, for the caller to seal. Reusable results are not run again."""
+        tasks = self.tasks()
+        first = list(itertools.islice(tasks, BATCH_CALLS))  # What is wrong with them all should not use up an id.
+        question = opening(what or self._plan.what, True, self.request.name, pack(self.request), [self.spec])
+        with kept_job(self._client, question) as job:
+            run, share = job.new_spec_id(), job.new_spec_id()
+            job.send_all(self._calls(itertools.chain(first, tasks), run, share, reusable))
+            job.send(self.spec._replace(id=run))  # Only now is it known whether any task has files.
+            job.send(Spec(share, ALIAS, self.spec.name))
+        return job
 
-    def _calls(self, successes: ReusableResults | None) -> Iterator[Call]:
+    def _calls(
+        self, tasks: Iterable[Planned], run: int, share: int, reusable: ReusableResults | None
+    ) -> Iterator[Call]:
         inputs = [int(handle) for handle in self._binding.handles] if self._binding else []
         sharing = self.request.options.pure and not self.request.gang
         firsts: dict[bytes, int] = {}
         pack = packer()
-        for number, task in enumerate(self.tasks(), start=1):
+        for task in tasks:
+            self.size += 1
             payload = pack(task.invocation)
-            earlier = successes.take(task.invocation) if successes else None
-            if sharing and not earlier:  # Not by value, which would take 1 for 1.0.
-                first = firsts.setdefault(fingerprint(payload), number)
-                earlier = task_id(0, first) if first != number else None
+            earlier = reusable.take(task.invocation) if reusable else None
+            if sharing and not earlier:  # This is not by value, which would take 1 for 1.0.
+                first = firsts.setdefault(call_key(run, payload), self.size)
+                earlier = task_id(0, first) if first != self.size else None
             if earlier:
-                yield Call(_SHARE, b"%d" % earlier, (), task.label)
+                yield Call(share, b"%d" % earlier, (), task.label)
                 continue
             if not self.spec.files and (task.invocation.outputs or task.invocation.sends):
                 self.spec = self.spec._replace(files=True)
-            yield Call(_RUN, payload, inputs, task.label)
+            yield Call(run, payload, inputs, task.label)
 
-    def _spec(self) -> Spec:
-        request, connection = self.request, self._lookup.connection
+    def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:
+        request = self.request
         environment = Environment(request.folder, variables=request.variables, sends=request.sends)
-        copying, current = connection.ask(CheckSharedFolder(request.folder), SharedFolder)
-        if not current and (request.stdin is not None or self._draft.uses_slots):
-            raise self._lookup.folder.outdated()
-        code, file = _locate(request.target, request.folder) if request.target else ("", None)
-        with writing_state(self._lookup.folder):
-            snapshots = Snapshots(BlobDirectory(self._lookup.folder.files))
-            if request.target:
-                folders = [os.path.dirname(file)] if file and code.startswith("/") else []
-                environment = environment._replace(path=list(dict.fromkeys([*folders, request.folder])))
-                environment = snapshots.with_code(environment, [file] if file else [])
-            if copying:
-                environment = snapshots.with_data(environment)
-            if request.stdin is not None:
-                environment = environment._replace(code=frozen_stdin(request, snapshots))
-                self.request = request._replace(stdin=environment.code)
+        code, modules = "", None
+        if request.target:
+            code, file = _locate(request.target, request.folder)
+            folders = [os.path.dirname(file)] if file and code.startswith("/") else []
+            environment = environment._replace(path=list(dict.fromkeys([*folders, request.folder])))
+            modules = [file] if file else []
+        environment = snapshot(self._client.connection, environment, modules)
+        if request.stdin is not None:
+            environment = environment._replace(code=self._frozen_stdin(stdin))
+            self.request = request._replace(stdin=environment.code)
         options = request.options
-        if self._draft.uses_slots:  # A limit keeps tasks from being sent ahead, when they would have no slot.
+        if self._plan.uses_slots:  # A limit keeps tasks from being sent ahead, when they would have no slot.
             code = SLOT_MARK
             options = options._replace(max_parallel=options.max_parallel or TASKS_PER_JOB)
-        kind, name = (TARGET, request.target) if request.target else (COMMAND, self._draft.what)
-        return Spec(_RUN, kind, name, os.fsencode(code), environment, options, ranks=self._ranks())
+        kind, name = (TARGET, request.target) if request.target else (COMMAND, self._plan.what)
+        return Spec(0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks())
+
+    def _frozen_stdin(self, stdin: Callable[[], Iterable[bytes]]) -> str:
+        """Give the manifest of the data, which is stored so that every attempt, and a retry, reads the same."""
+        connection = self._client.connection
+        if not self.request.stdin:
+            return Snapshots(FileUploader(connection)).of_stream(stdin())
+        try:
+            connection.ask(KeepManifest(self.request.stdin), Ok)
+        except InvalidRequest:
+            raise InvalidRequest("the job's stdin is no longer kept\nSubmit it again with --stdin.") from None
+        return self.request.stdin
 
     def _ranks(self) -> Sequence[int | str]:
         if not self.request.gang:
             return ()
-        nodes = self._lookup.connection.ask(GetStatus(), Status).nodes
-        if not (healthy := [node for node in nodes if node.state == "healthy"]):
-            advice = f"`{self._lookup.command('status')}` shows why."
+        nodes = self._client.connection.ask(GetStatus(), Status).nodes
+        healthy = [node for node in nodes if node.state == "healthy"]
+        if not healthy:
+            advice = f"`{self._client.command('status')}` shows why."
             raise ClusterUnavailable(f"{self.request.gang}: the cluster has no healthy node\n{advice}")
         for node in nodes:
             if node.state != "healthy":
-                terminal.notice(f"{node.name} is {node.state}, so the gang leaves it out")
+                self._client.notify(f"{node.name} is {node.state}, so the gang leaves it out")
         if self.request.gang == ALL_NODES:
             return [node.name for node in healthy]
-        # A rank that takes several workers leaves room for fewer.
-        cpus = self.request.options.cpus
+        cpus = self.request.options.cpus  # A rank that takes several workers leaves room for fewer.
         return [w.number for node in healthy for w in node.workers[: max(1, len(node.workers) - cpus + 1) : cpus]]
 
     def _bind(self) -> Binding:
         request = self.request
-        binding = bind(self._signature(), request.target, request.words, self._draft.inputs, self._resolve)
+        binding = bind(self._signature(), request.target, request.words, self._plan.inputs, self._resolve)
         for notice in binding.notices:
-            terminal.notice(notice)
+            self._client.notify(notice)
         return binding
 
     def _resolve(self, text: str) -> str:
-        """`@last` or a name could mean another handle by the time of a retry, so the request keeps the id."""
-        handle, typed = self._lookup.find_handle(text), f"@{text}"
+        """Look up a handle. `@last` or a name could mean another at a retry, so the request keeps its id."""
+        handle, typed = self._client.handle_of(self._client.find(text)), f"@{text}"
         words = [
             word.removesuffix(typed) + f"@{handle_text(handle)}" if typed in (word, word.partition("=")[2]) else word
             for word in self.request.words
@@ -148,18 +219,17 @@ class Submission:
         return str(handle)
 
     def _signature(self) -> str:
-        spec, on = self.spec, self.request.options.on
-        errand = RunAtOnce(Spec(0, DESCRIBE, spec.name, spec.code, spec.environment), on if isinstance(on, str) else "")
-        if errand.node and errand.node not in {member.name for member in self._lookup.config.members}:
-            known = ", ".join(member.name for member in self._lookup.config.members)
-            raise InvalidRequest(f"--on {on}: there is no such node\nThe nodes are {known}.")
-        answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._lookup.connection.request(errand, answers.put)
+        """Have a runner import the function and describe its parameters."""
+        spec, on, connection = self.spec, self.request.options.on, self._client.connection
+        node = on if isinstance(on, str) else ""
+        if node and node not in (known := [each.name for each in connection.ask(GetStatus(), Status).nodes]):
+            raise InvalidRequest(f"--on {node}: there is no such node\nThe nodes are {', '.join(known)}.")
+        reply = connection.begin(RunAtOnce(Spec(0, DESCRIBE, spec.name, spec.code, spec.environment), node))
         try:
-            answer = answers.get(timeout=_IMPORT_SECONDS)
-        except queue.Empty:
-            terminal.notice(f"waiting for a node to import {spec.name}")
-            answer = answers.get()
+            answer = reply.get(_IMPORT_SECONDS)
+        except TimeoutError:
+            self._client.notify(f"waiting for a node to import {spec.name}")
+            answer = reply.get()
         if isinstance(answer, Error):
             doing = "" if answer.kind == "invalid" else f"cannot import {spec.name}: "
             advice = _GUARD_ADVICE if answer.type == "SystemExit" else ""
@@ -169,23 +239,61 @@ class Submission:
         return str(json.loads(answer.value.data))
 
 
-def spooled(folder: ClusterFolder, request: Request, calls: Iterable[Call]) -> tuple[str, int]:
-    """The token that a `NewJob` names, and the number of calls."""
-    token = os.urandom(12).hex()
-    with writing_state(folder):
-        return token, spool.write(private_folder(folder.spool) / token, pack(request), calls)
+def put_file(client: Client, name: str, file: IO[bytes]) -> int:
+    """Store an open file as a value, and give its handle. It passes in pieces, so it may be larger than memory."""
+    import tempfile
+
+    is_array = name.lower().endswith(".npy")
+    value, header = _array(name, file) if is_array else (Value(BYTES, "bytes", 0), [])
+    with contextlib.ExitStack() as stack:
+        if os.fstat(file.fileno()).st_size <= CHUNK_BYTES:  # A pipe, or a file in /proc, does not know its size.
+            copy = stack.enter_context(tempfile.SpooledTemporaryFile(2 * CHUNK_BYTES))
+            shutil.copyfileobj(file, copy)
+            file = copy
+            file.seek(0)
+        start = file.tell()
+        data = FileRange(file, start, file.seek(0, os.SEEK_END) - start)
+        if is_array and len(data) != value.size:
+            problem = f"it has {len(data):,} bytes of data, and its header promises {value.size:,}"
+            raise InvalidRequest(f"{name} is {'truncated' if len(data) < value.size else 'damaged'}: {problem}")
+        with kept_job(client, opening(f"put {name}", kept=True, request=pack(Request()))) as job:
+            if sum(map(len, header)) + len(data) <= INLINE_BYTES:
+                value = value._replace(size=len(data), data=b"".join([*header, data[:]]))
+            else:
+                value = value._replace(size=len(data), key=job.store([*header, data]))
+            spec = Spec(job.new_spec_id(), PUT, "put")
+            job.send(spec)
+            job.send_all([Call(spec.id, pack(value))])
+    return task_id(job.seal().id, 1)
 
 
-@contextlib.contextmanager
-def writing_state(folder: ClusterFolder) -> Iterator[None]:
+def _array(name: str, file: IO[bytes]) -> tuple[Value, list[bytes]]:
+    """Read the header. Give what it describes, and the same header in the version that runners read."""
+    from numpy.lib import format as npy
+
+    header = io.BytesIO()
     try:
-        yield
-    except OSError as error:
-        raise folder.unwritable(error) from None
+        readers = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+        if (version := npy.read_magic(file)) not in readers:
+            raise ValueError(f"it has format {version[0]}, and only 1 and 2 can be stored")
+        shape, fortran, dtype = readers[version](file)
+        npy.write_array_header_1_0(
+            header, {"descr": npy.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
+        )
+        if min(shape, default=0) < 0:
+            raise ValueError("its shape is negative")
+    except Exception as error:  # A damaged header can fail NumPy's parser in many ways.
+        raise InvalidRequest(f"{name} is not a readable .npy file: {error}") from None
+    if dtype.hasobject:
+        raise InvalidRequest(
+            f"{name} holds Python objects, which are pickled\nLoad it in a task, or `put` it in Python."
+        )
+    size = math.prod(shape) * dtype.itemsize
+    return Value(NPY, "ndarray", size, dtype=str(dtype), shape=shape), [header.getvalue()]
 
 
 def _locate(target: str, folder: str) -> tuple[str, str | None]:
-    """How a runner is to find the function, and its file if that is on this machine."""
+    """Say how a runner is to find the function, and its file if that is on this machine."""
     home, _, function = target.rpartition(":")
     if home.endswith(".py"):
         if not os.path.isfile(file := os.path.abspath(os.path.expanduser(home))):
@@ -195,60 +303,10 @@ def _locate(target: str, folder: str) -> tuple[str, str | None]:
     return target, next(filter(os.path.isfile, (f"{stem}.py", os.path.join(stem, "__init__.py"))), None)
 
 
-def fingerprint(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=16).digest()
-
-
-class ReusableResults:
-    """Those whose value and files are still there. Each stands in for one task, as a repeated row runs again."""
-
-    def __init__(self, lookup: Client, job: JobRow) -> None:
-        self.kept = 0
-        self._lookup = lookup
-        self._lenders: set[int] = set()
-        self._ids: dict[bytes, list[int]] = {}
-        live = {id: task for lender in (job.id, *job.borrows) for id, task in (lookup.live(lender) or {}).items()}
-        for task in lookup.tasks(job, live=live):
-            if handle_state(lookup, task)[0] == "ready" and _files_remain(invocation := task.invocation):
-                self._ids.setdefault(_by_value(invocation), []).append(task.id)
-        for ids in self._ids.values():
-            ids.reverse()
-
-    @property
-    def lenders(self) -> list[int]:
-        """The jobs whose results were taken."""
-        return sorted(self._lenders)
-
-    def take(self, invocation: Invocation) -> int | None:
-        if not (ids := self._ids.get(_by_value(invocation))):
-            return None
-        self.kept += 1
-        self._lenders.add(job_of(ids[-1]))
-        return ids.pop()
-
-    def tell(self, size: int, spec: Spec, request: Request) -> None:
-        """What was kept, and whether it came from other code than today's."""
-        kept = f"keeping {terminal.counted(self.kept, 'result')}" if self.kept else "there is no result to keep"
-        terminal.notice(f"{kept}; {terminal.counted(size - self.kept, 'task')} to run")
-        lookup = self._lookup
-        stale = [
-            str(id)
-            for id in self.lenders
-            if next(iter(lookup.record.specs(id).values())).environment.code != spec.environment.code
-            or list(lookup.request(lookup.job(id)).stamps) != list(request.stamps)
-        ]
-        if stale:
-            mixture = "mix code versions" if self.kept < size else "are all from an earlier code version"
-            terminal.notice(
-                f"the code has changed since job {', '.join(stale)}, so the results {mixture}\n"
-                "To run every task with today's code, add --all."
-            )
-
-
 def _by_value(invocation: Invocation) -> bytes:
-    """A new row of 0.5 makes floats of a whole column of integers, and columns may change places."""
+    """Give a key that stays the same when a new row of 0.5 makes floats of a column, or columns change places."""
     arguments = json.loads(invocation.arguments or "[]", parse_float=_number)
-    return fingerprint(pack((invocation.argv, json.dumps(arguments, sort_keys=True), invocation.outputs)))
+    return call_key(0, pack((invocation.argv, json.dumps(arguments, sort_keys=True), invocation.outputs)))
 
 
 def _number(text: str) -> int | float:

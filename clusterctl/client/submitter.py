@@ -1,8 +1,7 @@
-"""Turning a function, its arguments and its options into a spec and a call."""
+"""This turns a Python function, its arguments and its options into a spec and a call."""
 
 import contextlib
 import functools
-import hashlib
 import pickle
 import threading
 import weakref
@@ -13,13 +12,13 @@ from clusterctl.base.limits import INLINE_BYTES
 from clusterctl.client import dask
 from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.functions import ATOMS, Fingerprint
+from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, PerWorker
-from clusterctl.client.job import ClientJob, Round
+from clusterctl.client.jobs import call_key
 from clusterctl.client.pickling import ArgumentStore, CarriesCode, Packing, failing
 from clusterctl.data import values
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import GetStatus, Status
-from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.model import CALL, EACH, PACK, PUT, Call, Environment, Options, Spec
 from clusterctl.protocol.node import Forget
 from clusterctl.serialization.pickler import dumps
@@ -28,11 +27,10 @@ from clusterctl.serialization.pickler import dumps
 SPECS_KEPT = 256
 # Large arguments wait on the head's disk and not in its memory, so they fill the queue this many times more slowly.
 _DISK_TO_MEMORY = 16
-_DEFAULTS = Options()
 
 
 class _KnownFunction(NamedTuple):
-    """A function that need not be pickled again."""
+    """This function need not be pickled again."""
 
     function: object
     options: Options
@@ -42,18 +40,17 @@ class _KnownFunction(NamedTuple):
 
 
 class Submitter:
-    def __init__(self, job: ClientJob, surroundings: EnvironmentTracker) -> None:
-        self.depot = ArgumentStore(job, self._submit_put)
-        self.lent: list[object] = []  # What runners may borrow from this process for as long as the client lasts.
+    """This pickles a client's calls, from any thread, and defines each spec once."""
+
+    def __init__(self, job: ClientJob, tracker: EnvironmentTracker) -> None:
+        self.arguments = ArgumentStore(job, self._submit_put)
+        self.lent: list[object] = []  # Runners may borrow these from this process for as long as the client lasts.
         self._job = job
-        self._surroundings = surroundings
+        self._tracker = tracker
         self._lock = threading.RLock()
-        self._ids = iter(range(task_id(job.id, 0) + 1, task_id(job.id + 1, 0)))
         self._specs: dict[Spec, int] = {}
-        self._known: dict[int, _KnownFunction] = {}  # By the function's identity.
+        self._known: dict[int, _KnownFunction] = {}  # The key is the function's identity.
         self._pure: weakref.WeakValueDictionary[tuple[bytes, int], Handle[Any]] = weakref.WeakValueDictionary()
-        job.snapshot_of = lambda handle: self.call(values.same, (handle,), {}, _DEFAULTS)[0]
-        job.housekeeping = self.depot.expire
 
     def call(
         self,
@@ -64,9 +61,9 @@ class Submitter:
         round: Round | None = None,
         initializer: bytes = b"",
     ) -> list[Handle[Any]]:
-        """With an `initializer`, the call gets a runner that has been prepared by it."""
+        """Submit a call. With an `initializer`, it gets a runner that has been prepared by it."""
         with self._lock:
-            environment = self._surroundings.current()
+            environment = self._tracker.current(not self._job.pending)
             if initializer:
                 environment = environment._replace(initializer=environment.initializer + initializer)
             known = self._known.get(id(function))
@@ -90,13 +87,20 @@ class Submitter:
     def gang(
         self, function: Any, args: Sequence[object], kwargs: dict[str, object], options: Options, present: list[int]
     ) -> PerWorker[Any]:
-        """On the workers of a per-worker value that it takes, so that no part is left out. Else on those present."""
+        """Submit a gang on the workers of a per-worker value that it takes, or else on those that are present."""
         with self._lock:
-            packing = Packing(self._job, self.depot)
+            packing = Packing(self._job, self.arguments)
             code, payload = self._pickle(packing, function, args, kwargs)
             workers = next((list(group._members) for group in packing.groups if not group._add), present)
             spec = Spec(
-                next(self._ids), CALL, _name(function), code, self._surroundings.current(), options, (), workers
+                self._job.new_spec_id(),
+                CALL,
+                _name(function),
+                code,
+                self._tracker.current(not self._job.pending),
+                options,
+                (),
+                workers,
             )
             self.lent += packing.lent
             self._job.send(spec)
@@ -113,7 +117,7 @@ class Submitter:
 
     def pack(self, members: dict[int, Handle[Any]]) -> PerWorker[Any]:
         with self._lock:
-            packing = Packing(self._job, self.depot)
+            packing = Packing(self._job, self.arguments)
             inputs = [packing.input_for(member) for member in members.values()]
             spec = self._define(Spec(0, PACK, "pack", ranks=tuple(members)))
             return PerWorker(self._job.submit(Call(spec, b"", inputs))[0], members)
@@ -125,11 +129,11 @@ class Submitter:
             return self.call(values.same, (group,), {}, options._replace(on=worker, resident=True, pure=True))[0]
 
         with self._lock:
-            packing = Packing(self._job, self.depot)
-            recipe = packing.whole((workers, builder, args))
+            packing = Packing(self._job, self.arguments)
+            pickled = packing.whole((workers, builder, args))
             self.lent += packing.lent
             spec = self._define(Spec(0, EACH, _name(builder), ranks=() if elastic else tuple(workers)))
-            group = self._job.submit(Call(spec, recipe, tuple(packing.inputs)))[0]
+            group = self._job.submit(Call(spec, pickled, tuple(packing.inputs)))[0]
             return PerWorker(group, {worker: member(worker) for worker in workers}, member if elastic else None)
 
     def _submit_put(self, payload: bytes) -> Handle[Any]:
@@ -150,11 +154,11 @@ class Submitter:
         if known:
             # A function or class among the arguments may be one that the function itself refers to.
             with contextlib.suppress(CarriesCode):
-                packing = Packing(self._job, self.depot, apart=True)
+                packing = Packing(self._job, self.arguments, apart=True)
                 _, payload = self._pickle(packing, None, args, kwargs)
                 if not dask.shuffles_through_disk(packing.modules):
                     return Call(known.spec, payload, tuple(packing.inputs)), packing
-        packing = Packing(self._job, self.depot)
+        packing = Packing(self._job, self.arguments)
         code, payload = self._pickle(packing, function, args, kwargs)
         if dask.shuffles_through_disk(packing.modules):
             options = options._replace(on=self._shuffle_node, at_most_once=True, retries=0)
@@ -163,7 +167,7 @@ class Submitter:
 
     @functools.cached_property
     def _shuffle_node(self) -> str:
-        """The one node whose disk holds the files of Dask's shuffles."""
+        """This is the one node whose disk holds the files of Dask's shuffles."""
         nodes = self._job.connection.ask(GetStatus(), Status).nodes
         return max(nodes, key=lambda node: (node.state == "healthy", len(node.workers))).name
 
@@ -197,7 +201,7 @@ class Submitter:
     def _define(self, spec: Spec) -> int:
         id = self._specs.pop(spec, 0)
         if not id:
-            self._job.send(spec._replace(id=(id := next(self._ids))))
+            self._job.send(spec._replace(id=(id := self._job.new_spec_id())))
         self._specs[spec] = id
         if len(self._specs) > SPECS_KEPT:
             self._job.send(Forget(oldest := self._specs.pop(next(iter(self._specs)))))
@@ -206,7 +210,7 @@ class Submitter:
 
     def _shared(self, call: Call, outputs: int, packing: Packing) -> list[Handle[Any]]:
         """Equal pure calls share one run, for as long as its handles are referenced and it has not failed."""
-        digest = hashlib.sha256(b"%d " % call.spec + call.payload).digest()
+        digest = call_key(call.spec, call.payload)
         handles = [handle for n in range(outputs) if (handle := self._pure.get((digest, n))) and not handle._error]
         if len(handles) < outputs:
             handles = self._job.submit(call, outputs, packing.stored_bytes // _DISK_TO_MEMORY)

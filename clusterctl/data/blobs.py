@@ -1,13 +1,11 @@
-"""A folder of files by key, each of which appears whole or not at all: values, and project files by content.
-
-Reading the list of a snapshot's files, which is all that nodes and runners need of snapshots.
-"""
+"""A blob is a file that is named by a key: a large value, a project's file by its content, or a manifest."""
 
 import contextlib
 import os
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
+from typing import IO
 
 from clusterctl.base.files import private_folder
 from clusterctl.base.limits import CACHE_BYTES
@@ -15,26 +13,44 @@ from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.model import File
 
 _KEY = re.compile(r"[a-z0-9][a-z0-9-]{0,120}")
-FILE_PREFIX = "f-"  # Of the keys of project files and manifests.
+FILE_PREFIX = "f-"  # The keys of project files and manifests begin with this.
 
 
 def checked(key: str) -> str:
-    """Keys come from other processes, and become file names."""
+    """Refuse a key that could not be a file's name, since keys come from other processes."""
     if not _KEY.fullmatch(key):
         raise OSError(f"{key[:40]!r} is not a key")
     return key
 
 
+def put_prefix(job: int) -> str:
+    """Give the start of the keys of the values that a job's client uploads."""
+    return f"put-{job}-"
+
+
+def copy_hashing(chunks: Iterable[bytes], file: IO[bytes]) -> str:
+    """Write a project file's content, and give its key."""
+    import hashlib  # A node never hashes, and is smaller without OpenSSL.
+
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+        file.write(chunk)
+    return FILE_PREFIX + digest.hexdigest()[:40]
+
+
 class BlobDirectory:
+    """This is a folder of blobs, each of which appears whole or not at all."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._writer = os.urandom(4).hex()  # Several processes, even on several hosts, may fill one shelf.
+        self._writer = os.urandom(4).hex()  # Several processes, even on several hosts, may fill one folder.
 
     def find(self, key: str) -> Path | None:
         return path if _KEY.fullmatch(key) and (path := self.path / key).exists() else None
 
     def reserve(self, key: str, size: int = 0) -> Path:
-        """Where to write it before `add`."""
+        """Give the path at which to write a blob before `add`."""
         if not self.path.exists():
             private_folder(self.path)
         return self._partial(key)
@@ -43,7 +59,7 @@ class BlobDirectory:
         self._partial(key).replace(self.path / key)
 
     def discard(self, key: str) -> None:
-        """Give up writing it."""
+        """Give up writing a blob."""
         with contextlib.suppress(OSError):
             self._partial(key).unlink()
 
@@ -52,7 +68,7 @@ class BlobDirectory:
             (self.path / checked(key)).unlink()
 
     def touch(self, key: str) -> bool:
-        """Mark it as just used. False if it is not there."""
+        """Mark a blob as just used, and say whether it is there."""
         try:
             os.utime(os.path.join(self.path, checked(key)))
         except OSError:
@@ -60,7 +76,7 @@ class BlobDirectory:
         return True
 
     def listing(self) -> dict[str, os.stat_result]:
-        """Partial files too."""
+        """Describe every file in the folder, partial ones included."""
         found = {}
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as entries:
             for entry in entries:
@@ -81,5 +97,6 @@ class BlobDirectory:
         return self.path / f".{checked(key)}.{self._writer}.partial"
 
 
-def read_manifest(shelf: BlobDirectory, key: str) -> Sequence[File]:
-    return unpack((shelf.path / key).read_bytes(), Sequence[File]) if key else ()  # type: ignore[type-abstract]
+def read_manifest(blobs: BlobDirectory, key: str) -> Sequence[File]:
+    """Give the files of a snapshot, which is all that nodes and runners need of snapshots."""
+    return unpack((blobs.path / key).read_bytes(), Sequence[File]) if key else ()  # type: ignore[type-abstract]

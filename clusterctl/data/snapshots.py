@@ -1,4 +1,4 @@
-"""A project as it is at one moment: its files on a shelf by content, and a manifest that lists them."""
+"""A snapshot is a project at one moment: its files stored by content, and a manifest that lists them."""
 
 import contextlib
 import hashlib
@@ -8,38 +8,88 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Protocol
 
-from clusterctl.base.files import replacing
+from clusterctl.base.files import private_folder
 from clusterctl.base.limits import CHUNK_BYTES, MIB, PROJECT_BYTES, PROJECT_FILES
 from clusterctl.data import project
-from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, read_manifest
+from clusterctl.data.blobs import BlobDirectory, copy_hashing
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.codec import Malformed, pack, unpack
+from clusterctl.protocol.client import FileStamp
+from clusterctl.protocol.codec import pack
 from clusterctl.protocol.model import Environment, File
 
 # A file changed more recently than this could change again without its times showing it.
 _SETTLED_SECONDS = 2.0
-_KNOWN_KEPT = 4 * PROJECT_FILES
 
 
-class _Known(NamedTuple):
-    path: str
-    stamp: Sequence[int]
-    key: str
+class FileStore(Protocol):
+    """A snapshot's files go to the head's cache, directly or over the wire. Any method may raise `OSError`."""
+
+    def match(self, files: Sequence[FileStamp]) -> Sequence[str]:
+        """Give the key of each file that is stored as it looks now, and nothing for the others."""
+
+    def add(self, chunks: Iterable[bytes]) -> str:
+        """Store content, by the time of the next `commit` at the latest, and give its key."""
+
+    def commit(self, files: Sequence[FileStamp]) -> None:
+        """Finish storing what was added, and remember those files for `match`."""
+
+
+class FileCache:
+    """The head keeps project files by content, with a link for each path that says which content it last had."""
+
+    def __init__(self, blobs: BlobDirectory, stamps: Path) -> None:
+        self.blobs = blobs
+        self._stamps = stamps
+
+    def match(self, files: Sequence[FileStamp]) -> Sequence[str]:
+        return [self._match(file) for file in files]
+
+    def add(self, chunks: Iterable[bytes]) -> str:
+        partial = self.blobs.reserve(os.urandom(8).hex())
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                key = copy_hashing(chunks, file)
+            if not self.blobs.touch(key):
+                partial.replace(self.blobs.path / key)
+        finally:
+            partial.unlink(missing_ok=True)
+        return key
+
+    def commit(self, files: Sequence[FileStamp]) -> None:
+        with contextlib.suppress(OSError):  # Without its link, a file is merely read again.
+            if files:
+                private_folder(self._stamps)
+            for file in files:
+                link = self._stamps / _digest(file.path)
+                link.unlink(missing_ok=True)
+                link.symlink_to(f"{_digest(file.stamp)}.{file.key}")
+
+    def trim(self, before: float) -> None:
+        """Bring the cache within its limit by removing files that were last used before that time."""
+        self.blobs.trim(before)
+        with contextlib.suppress(OSError):
+            for link in self._stamps.iterdir():
+                if not self.blobs.find(os.readlink(link).partition(".")[2]):
+                    link.unlink()
+
+    def _match(self, file: FileStamp) -> str:
+        try:
+            stamp, _, key = os.readlink(os.path.join(self._stamps, _digest(file.path))).partition(".")
+        except OSError:
+            return ""
+        return key if stamp == _digest(file.stamp) and self.blobs.touch(key) else ""
 
 
 class Snapshots:
-    """Raises `OSError` if the shelf cannot be written."""
+    """This takes snapshots into a store, and reads only the files that the store does not have as they are."""
 
-    def __init__(self, shelf: BlobDirectory) -> None:
-        self._shelf = shelf
-        self._index = shelf.path / "index"  # Saves reading files that have not changed.
-        self._known: dict[str, _Known] = {}
-        self._learnt = False
-        with contextlib.suppress(OSError, Malformed):
-            known = unpack(self._index.read_bytes(), Sequence[_Known])  # type: ignore[type-abstract]
-            self._known = {entry.path: entry for entry in known}
+    def __init__(self, store: FileStore, frozen: Sequence[File] = ()) -> None:
+        """`frozen` is the code that `with_data` starts from, if `with_code` is not to be called first."""
+        self._store = store
+        self._frozen = frozen
+        self._read: list[FileStamp] = []
 
     def with_code(self, environment: Environment, modules: Iterable[str] = ()) -> Environment:
         """Freeze the project's Python files, and also those modules with the ones beside them."""
@@ -48,97 +98,93 @@ class Snapshots:
             paths.update(project.modules_in(folder))
         for root in _roots(environment):
             paths.update(project.code_in(root))
-        return environment._replace(code=self._manifest(self._add_all(paths)))
+        self._frozen = self._add_all(paths)
+        return environment._replace(code=self._manifest(self._frozen))
 
     def with_data(self, environment: Environment) -> Environment:
-        """Take all of the project, for nodes that do not see its folder."""
-        paths = self._within_limits(_everything(environment), environment.folder)
-        code = {file.path: file for file in read_manifest(self._shelf, environment.code)}
-        return environment._replace(data=self._manifest([*self._add_all(paths - code.keys()), *code.values()]))
+        """Take all of the project, with its code as it was frozen, for nodes that do not see its folder."""
+        paths = _within_limits(_everything(environment), environment.folder)
+        others = self._add_all(paths - {file.path for file in self._frozen})
+        return environment._replace(data=self._manifest([*others, *self._frozen]))
 
     def of_stream(self, chunks: Iterable[bytes]) -> str:
-        """Put data that has no file on the shelf, and give a manifest that lists only that."""
-        return self._manifest([File("/dev/stdin", self._shelve(chunks), 0)])
-
-    def has(self, manifest: str) -> bool:
-        """Whether the manifest and its files are still on the shelf. They count as just used."""
-        shelf = self._shelf
-        return shelf.touch(manifest) and all(shelf.touch(file.key) for file in read_manifest(shelf, manifest))
-
-    def add(self, path: str) -> File:
-        """Put one file on the shelf. A path that ends in `/` is an empty folder."""
-        if path.endswith("/"):
-            return File(path, "", 0)
-        stat = os.stat(path)
-        stamp = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino % (1 << 63)
-        known = self._known.get(path)
-        if known and known.stamp == stamp and self._shelf.touch(known.key):
-            key = known.key
-        else:
-            with open(path, "rb") as source:
-                key = self._shelve(iter(lambda: source.read(CHUNK_BYTES), b""))
-            if time.time() - stat.st_ctime > _SETTLED_SECONDS:
-                self._known.pop(path, None)
-                self._known[path], self._learnt = _Known(path, stamp, key), True
-        return File(path, key, stat.st_size, bool(stat.st_mode & 0o100))
+        """Store data that has no file, and give a manifest that lists only that."""
+        return self._manifest([File("/dev/stdin", self._store.add(chunks), 0)])
 
     def add_trees(self, paths: Iterable[str]) -> list[File]:
-        """Those files, and all that is in those folders."""
-        return self._add_all(_trees(paths))
-
-    def _add_all(self, paths: Iterable[str]) -> list[File]:
-        files = []
-        for path in paths:
-            try:
-                files.append(self.add(path))
-            except OSError as error:
-                if error.filename != path:  # One that has gone, or is not ours to read, is no part of the project.
-                    raise
-        if self._learnt:
-            with replacing(self._index) as file:
-                file.write(pack(list(self._known.values())[-_KNOWN_KEPT:]))
-            self._learnt = False
+        """Store those files, and all that is in those folders."""
+        files = self._add_all(_trees(paths))
+        self._commit()
         return files
 
-    def _manifest(self, files: list[File]) -> str:
-        return self._shelve([pack(sorted(files))])
+    def _add_all(self, paths: Iterable[str]) -> list[File]:
+        """Store files. One that has gone, or is not ours to read, is no part of the project."""
+        files: list[File] = []
+        stats: dict[str, os.stat_result] = {}
+        for path in paths:
+            if path.endswith("/"):  # It is an empty folder.
+                files.append(File(path, "", 0))
+                continue
+            with contextlib.suppress(OSError):
+                stats[path] = os.stat(path)
+        stamps = [
+            FileStamp(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino % (1 << 63)))
+            for path, stat in stats.items()
+        ]
+        now = time.time()
+        for file, known in zip(stamps, self._store.match(stamps), strict=True):
+            stat = stats[file.path]
+            try:
+                key = known or self._add(file.path)
+            except OSError as error:
+                if error.filename != file.path:
+                    raise
+                continue
+            if not known and now - stat.st_ctime > _SETTLED_SECONDS:
+                self._read.append(file._replace(key=key))
+            files.append(File(file.path, key, stat.st_size, bool(stat.st_mode & 0o100)))
+        return files
 
-    def _shelve(self, chunks: Iterable[bytes]) -> str:
-        digest = hashlib.sha256()
-        partial = self._shelf.reserve(os.urandom(8).hex())
-        try:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                for chunk in chunks:
-                    digest.update(chunk)
-                    file.write(chunk)
-            key = FILE_PREFIX + digest.hexdigest()[:40]
-            if not self._shelf.touch(key):
-                partial.replace(self._shelf.path / key)
-        finally:
-            partial.unlink(missing_ok=True)
+    def _add(self, path: str) -> str:
+        with open(path, "rb") as source:
+            return self._store.add(iter(lambda: source.read(CHUNK_BYTES), b""))
+
+    def _manifest(self, files: Sequence[File]) -> str:
+        key = self._store.add([pack(sorted(files))])
+        self._commit()
         return key
 
-    def _within_limits(self, paths: Iterator[str], folder: str) -> set[str]:
-        sizes = {}
-        for path in itertools.islice(paths, 2 * PROJECT_FILES):
-            with contextlib.suppress(OSError):
-                sizes[path] = os.stat(path).st_size
-        too_many = len(sizes) > PROJECT_FILES
-        if not too_many and sum(sizes.values()) <= PROJECT_BYTES:
-            return set(sizes)
-        weights: Counter[str] = Counter()
-        for path, size in sizes.items():
-            top, slash, _ = os.path.relpath(path, folder).partition("/")
-            weights[top + slash if Path(path).is_relative_to(folder) else os.path.dirname(path)] += too_many or size
-        largest = [
-            f"{top} ({n:,} files)" if too_many else f"{top} ({n / MIB:,.0f} MiB)" for top, n in weights.most_common(5)
-        ]
-        limit = f"{PROJECT_FILES:,} files" if too_many else f"{PROJECT_BYTES // MIB} MiB"
-        raise InvalidRequest(
-            f"the project {folder} is over {limit}, which is too much to send to nodes that do not see it\n"
-            f"The largest paths are {', '.join(largest)}.\n"
-            "Name what the job does not need in .clusterctlignore, which reads like .gitignore."
-        )
+    def _commit(self) -> None:
+        read, self._read = self._read, []
+        self._store.commit(read)
+
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(pack(value), digest_size=8).hexdigest()
+
+
+def _within_limits(paths: Iterator[str], folder: str) -> set[str]:
+    """Give the paths, or refuse a project that is too large and name its largest parts."""
+    sizes = {}
+    for path in itertools.islice(paths, 2 * PROJECT_FILES):
+        with contextlib.suppress(OSError):
+            sizes[path] = os.stat(path).st_size
+    too_many = len(sizes) > PROJECT_FILES
+    if not too_many and sum(sizes.values()) <= PROJECT_BYTES:
+        return set(sizes)
+    weights: Counter[str] = Counter()
+    for path, size in sizes.items():
+        top, slash, _ = os.path.relpath(path, folder).partition("/")
+        weights[top + slash if Path(path).is_relative_to(folder) else os.path.dirname(path)] += too_many or size
+    largest = [
+        f"{top} ({n:,} files)" if too_many else f"{top} ({n / MIB:,.0f} MiB)" for top, n in weights.most_common(5)
+    ]
+    limit = f"{PROJECT_FILES:,} files" if too_many else f"{PROJECT_BYTES // MIB} MiB"
+    raise InvalidRequest(
+        f"the project {folder} is over {limit}, which is too much to send to nodes that do not see it\n"
+        f"The largest paths are {', '.join(largest)}.\n"
+        "Name what the job does not need in .clusterctlignore, which reads like .gitignore."
+    )
 
 
 def _roots(environment: Environment) -> list[str]:

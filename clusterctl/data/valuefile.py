@@ -1,4 +1,4 @@
-"""A stored value's file: its parts, each aligned so that an array can be used where it lies.
+"""A stored value's file holds its parts, each aligned so that an array can be used where it lies.
 
 The parts are, by form: json and bytes, the data; npy, the header and the data; pickle, the pickle, its plain data as
 JSON (or nothing), and its out-of-band buffers.
@@ -7,7 +7,8 @@ JSON (or nothing), and its out-of-band buffers.
 import mmap
 import os
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence, Sized
+from typing import TypeVar
 
 from clusterctl.base.limits import MIB
 
@@ -15,10 +16,11 @@ _ALIGNMENT = 64
 # A mapping holds a descriptor, so values that are quick to read are read.
 _MAP_FROM_BYTES = 4 * MIB
 Part = bytes | memoryview
+S = TypeVar("S", bound=Sized)
 
 
 def _offsets(lengths: Sequence[int]) -> list[int]:
-    """Where each part starts, and then where the file ends."""
+    """Give where each part starts, and then where the file ends."""
     offsets = [8 * (1 + len(lengths))]
     for length in lengths:
         offsets[-1] += -offsets[-1] % _ALIGNMENT
@@ -26,35 +28,30 @@ def _offsets(lengths: Sequence[int]) -> list[int]:
     return offsets
 
 
+def layout(parts: Sequence[S]) -> list[bytes | S]:
+    """Give all that a value's file holds, in order: a header, and the parts with padding before each."""
+    lengths = [len(part) for part in parts]
+    pieces: list[bytes | S] = [struct.pack(f"<{1 + len(lengths)}Q", len(lengths), *lengths)]
+    end = len(pieces[0])
+    for offset, part in zip(_offsets(lengths), parts, strict=False):
+        pieces += [bytes(offset - end), part]
+        end = offset + len(part)
+    return pieces
+
+
 def write(path: str | os.PathLike[str], parts: Sequence[Part]) -> None:
     """Write a value, or nothing at all."""
-    lengths = [len(part) for part in parts]
-    offsets = _offsets(lengths)
     try:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(struct.pack(f"<{1 + len(lengths)}Q", len(lengths), *lengths))
-            for offset, part in zip(offsets, parts, strict=False):
-                file.write(bytes(offset - file.tell()))
-                file.write(part)
+            file.writelines(layout(parts))
     except BaseException:
         if os.path.exists(path):
             os.unlink(path)
         raise
 
 
-def extend(path: str | os.PathLike[str], chunks: Iterable[bytes]) -> int:
-    """Fill in a last part that was written empty, for data that need not fit in memory. Gives its length."""
-    with open(path, "r+b") as file:
-        (count,) = struct.unpack("<Q", file.read(8))
-        file.seek(0, os.SEEK_END)
-        length = sum(map(file.write, chunks))
-        file.seek(8 * count)
-        file.write(struct.pack("<Q", length))
-    return length
-
-
 def read(path: str | os.PathLike[str]) -> list[memoryview]:
-    """The parts, as this process's own copy: changing them changes nothing for anyone else."""
+    """Give the parts, as this process's own copy: changing them changes nothing for anyone else."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size >= _MAP_FROM_BYTES:

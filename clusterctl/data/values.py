@@ -117,17 +117,21 @@ def preview(value: Any) -> str:
     return " ".join(text.split())[:_PREVIEW_CHARACTERS]
 
 
-def decode(value: Value, path: str = "", loads: Callable[..., Any] = pickle.loads) -> Any:
-    """A copy of the object that the caller may change."""
+def decode(value: Value, path: str = "") -> Any:
+    """Give a copy of the object that the caller may change. A large value is read from that file."""
+    return from_parts(value, valuefile.read(path) if value.key else [value.data])
+
+
+def from_parts(value: Value, parts: Sequence[Part], loads: Callable[..., Any] = pickle.loads) -> Any:
+    """Make the object from the parts of a large value's file, or from a small value's data."""
     if value == _NONE:
         return None
-    parts: Sequence[Part] = valuefile.read(path) if value.key else [value.data]
     if value.form == JSON:
         return int(parts[0]) if value.type == "int" else json.loads(str(parts[0], "utf-8", "surrogatepass"))
     if value.form == BYTES:
         return bytes(parts[0])
     if value.form == NPY:
-        return _array(parts)
+        return _array(parts if value.key else parts[:1])
     if value.python != PYTHON:
         raise InvalidRequest(f"this {value.type} was made by Python {value.python}, and this is Python {PYTHON}")
     return loads(parts[0], buffers=parts[2:])

@@ -14,11 +14,29 @@ from clusterctl.base.limits import MIB
 from clusterctl.core.model import DEAD, Job, Node
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.job_files import JobFiles
+from clusterctl.head.jobs import Jobs
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.head.server import PeerSession, Server
 from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import ClientHello, Inspection, Located, Release, SharedFolder, Status, Submit
+from clusterctl.protocol.client import (
+    ClientHello,
+    DaemonRecord,
+    Data,
+    Inspection,
+    JobPage,
+    LeaseEnded,
+    Located,
+    Matched,
+    OutputPage,
+    Release,
+    SharedFolder,
+    Status,
+    Subject,
+    Submit,
+    TaskPage,
+    TaskView,
+)
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.model import Error, RequestError, Spec, unavailable
@@ -45,7 +63,10 @@ from clusterctl.transport.link import Answer, Ask
 
 Handler = Callable[[PeerSession, Any], Message | Coroutine[Any]]
 # These promise nothing about the record, so they can be given while it cannot be written.
-_HARMLESS = (Error, Status, Inspection, SharedFolder, Located)
+_HARMLESS = (
+    *(Error, Status, Inspection, SharedFolder, Located, Matched),
+    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data),
+)
 
 
 class RequestDispatcher:
@@ -111,7 +132,9 @@ class MessageDispatcher:
         desk: RequestDispatcher,
         errands: NodeRpc,
         files: JobFiles,
+        jobs: Jobs,
     ) -> None:
+        self._jobs = jobs
         self._folder = folder
         self._ledger = ledger
         self._state = ledger.state
@@ -155,10 +178,15 @@ class MessageDispatcher:
                 raise Malformed("it has been given up, and must state again what it has")
             self._core.members.on_heard(sender)
         elif session.job:
+            self._jobs.renew_lease(session.job)
             sender, handlers = self._ledger.job(session.job), self._from_clients
+            if session.leased and not (sender and sender.open) and not self._jobs.refusing:
+                session.leased = False
+                self._switchboard.send(session, LeaseEnded(session.job))
         for message in received:
-            if (handler := handlers.get(type(message))) and sender:
-                handler(sender, message)
+            if handler := handlers.get(type(message)):
+                if sender:  # A job that was given up may have left the record.
+                    handler(sender, message)
             elif isinstance(message, Ask):
                 self._desk.on_ask(session, message)
             elif isinstance(message, Hello) and len(received) == 1:
@@ -178,7 +206,7 @@ class MessageDispatcher:
         # Orders that were held back while the record could not be written belong to its last connection.
         self._state.outbox[:] = [outgoing for outgoing in self._state.outbox if outgoing[0] != hello.name]
         self._core.members.on_hello(hello)
-        self._roster.supervisors[hello.name].on_hello()
+        self._roster.on_hello(hello)
 
     def _on_done(self, node: Node, done: Done) -> None:
         if not done.task:
@@ -199,7 +227,8 @@ class MessageDispatcher:
         """Other kinds of node write that very file themselves."""
         if self._roster.supervisors[node.name].member.kind == "ssh":
             with contextlib.suppress(OSError):
-                path = private_folder(self._folder.node(node.name)) / "node.log"
+                path = self._folder.log(node.name)
+                private_folder(path.parent)
                 with path.open(
                     "w" if path.exists() and path.stat().st_size > LOG_BYTES else "a", errors="replace"
                 ) as log:

@@ -1,6 +1,6 @@
 """The core and its journal together: what is recorded each turn, and which tasks are in memory.
 
-A command-line job is in the journal from the start. Its tasks are fed to the core a batch at a time, and leave
+A kept job is whole in the journal before it starts. Its tasks are fed to the core a batch at a time, and leave
 memory once settled, so a job's size costs the head nothing.
 """
 
@@ -10,12 +10,12 @@ from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.core.model import Job, Outgoing, State, Task
 from clusterctl.core.rows import IN_MEMORY, ON_DISK, BatchRow, JobRow
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.protocol.client import NewJob, OpenJob, Submit
+from clusterctl.protocol.client import OpenJob, Submit
 from clusterctl.protocol.ids import STEP, job_of, number_of, task_id, task_of
-from clusterctl.protocol.model import ALIAS, KEPT, Settings, Spec
+from clusterctl.protocol.model import ALIAS, KEPT, Settings
 from clusterctl.protocol.node import Printed
 from clusterctl.record.journal import Journal
-from clusterctl.record.spool import Packed
+from clusterctl.transport.coroutines import Coroutine
 
 # A job has this many unsettled tasks in memory, beyond two for each worker.
 FED_AHEAD = 4 * BATCH_CALLS
@@ -27,6 +27,7 @@ class DurableScheduler:
         self.state = State(settings, *journal.begin_epoch(), now)
         self.core = Scheduler(self.state)
         self.printed: list[Printed] = []
+        self._turns = 0
         self._resume()
 
     # The turn.
@@ -34,10 +35,17 @@ class DurableScheduler:
     def commit(self) -> list[Outgoing]:
         """Record the turn, and give its messages. If the journal raises, nothing is lost by trying again."""
         state = self.state
+        self._turns += 1
         if state.changes or self.printed or state.fresh_notices:
             self.journal.write(state, self.printed)
             self.printed, state.fresh_notices = [], []
         return self.core.on_recorded()
+
+    def recorded(self) -> Coroutine[None]:
+        """Wait until the journal has been given all that has happened so far, whether or not it could take it."""
+        turn = self._turns
+        while self.state.changes and self._turns == turn:
+            yield
 
     def feed(self) -> None:
         state = self.state
@@ -66,30 +74,18 @@ class DurableScheduler:
         return self.state.jobs.get(id)
 
     def open(self, request: OpenJob) -> Job:
-        row = JobRow(0, "", request.what, request.token, self.state.now, (request.pid, request.started), open=True)
-        return self._accept(row, (), b"", ())
-
-    def accept(self, new: NewJob, request: bytes, calls: Iterable[Packed]) -> Job:
-        row = JobRow(0, new.name, new.what, new.token, self.state.now, (), new.borrows, (new.size, 0, 0, 0, 0))
-        return self._accept(row, new.specs, request, calls)
-
-    def accepted(self, token: str) -> Job | None:
-        row = self.journal.with_token(token)
-        return row and self.job(row.id)
+        """Record a new job, or give the one that an earlier copy of this question opened."""
+        row = self.journal.with_token(request.token)
+        if row is None:
+            id, owner = self.journal.jobs_ever() + 1, () if request.kept else tuple(request.owner)
+            row = JobRow(id, request.name, request.what, request.token, self.state.now, owner, open=True)
+            self.journal.open_job(row, request.request)
+        return self.state.jobs.get(row.id) or self.core.add_job(row)
 
     def remove(self, job: Job) -> None:
         job.removed = True
         self.state.changes.jobs[job.id] = job
         self._release([job])
-
-    def _accept(self, row: JobRow, specs: Sequence[Spec], request: bytes, calls: Iterable[Packed]) -> Job:
-        if job := self.accepted(row.token):
-            return job
-        row = row._replace(id=self.journal.jobs_ever() + 1)
-        specs = [spec._replace(id=task_id(row.id, 0) + spec.id) for spec in specs]
-        self.journal.accept(row, self.state.order, specs, request, calls)
-        self.state.order += sum(row.counts)
-        return self.core.add_job(row)
 
     def _borrowed(self, job: Job) -> bool:
         return any(job.id in row.borrows for row in self.journal.jobs())
@@ -120,7 +116,7 @@ class DurableScheduler:
 
     def on_submit(self, job: Job, submit: Submit) -> None:
         for call in submit.calls:
-            if call.inputs:
+            if call.inputs and job.holder != KEPT:
                 self._recall_inputs(call.inputs, job)
         self.core.on_submit(job, submit)
 
@@ -186,7 +182,7 @@ class DurableScheduler:
         jobs = journal.live_jobs()
         for row in jobs:
             core.add_job(row)
-            for spec in journal.specs(row.id).values() if row.open else ():
+            for spec in journal.specs(row.id).values() if row.open and row.owner else ():
                 core.add_spec(spec).defined = True
         for _, first in sorted(batch for row in jobs for batch in journal.live_batches(row)):
             batch = journal.batch(first)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from clusterctl.base.files import staging_path
 from clusterctl.core.model import UNSETTLED, Node, Task
 from clusterctl.core.scheduler import Scheduler
+from clusterctl.data.blobs import read_manifest
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
@@ -48,7 +49,9 @@ class JobFiles:
             yield
         if sees:
             return Ok()
-        return Ok(environment.data or (yield from self._snapshot(lambda s: s.with_data(environment).data)))
+        return Ok(
+            environment.data or (yield from self._snapshot(lambda s: s.with_data(environment).data, environment.code))
+        )
 
     def find_files(self, node: Node, question: FindFiles) -> Coroutine[FoundFiles]:
         allowed = {path for task in node.tasks() if task.recipe.spec.files for path in _invocation(task).sends}
@@ -58,13 +61,18 @@ class JobFiles:
     def trim(self) -> None:
         state = self._core.state
         oldest = min((job.opening.created for job in state.active.values()), default=state.now)
-        self._reactor.aside(lambda: self._store.files.trim(before=oldest - UNCLAIMED_SECONDS))
+        if self._store.files.path.exists():
+            self._reactor.aside(lambda: self._store.cache.trim(before=oldest - UNCLAIMED_SECONDS))
 
-    def _snapshot(self, take: "Callable[[Snapshots], T]") -> Coroutine[T]:
+    def _snapshot(self, take: "Callable[[Snapshots], T]", code: str = "") -> Coroutine[T]:
         from clusterctl.data.snapshots import Snapshots
 
         try:
-            return (yield from run_in_thread(self._reactor, lambda: take(Snapshots(self._store.files))))
+            return (
+                yield from run_in_thread(
+                    self._reactor, lambda: take(Snapshots(self._store.cache, read_manifest(self._store.files, code)))
+                )
+            )
         except InvalidRequest as error:
             raise invalid(str(error)) from None
         except OSError as error:

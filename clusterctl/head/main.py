@@ -29,7 +29,7 @@ from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.client import (
     Cancel,
     CheckSharedFolder,
-    CloseJob,
+    Confirm,
     Down,
     GetStack,
     GetStatus,
@@ -38,18 +38,24 @@ from clusterctl.protocol.client import (
     Inspect,
     JobStatus,
     Join,
+    KeepManifest,
     Leave,
     Locate,
-    NewJob,
+    Matched,
+    MatchFiles,
     OpenJob,
     Remove,
     RunAtOnce,
+    SealJob,
+    Upload,
     Watch,
 )
-from clusterctl.protocol.model import HEAD, Ok
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.model import HEAD, Ok, unavailable
 from clusterctl.protocol.node import Ack, Assign, Deliver, FindFiles, FindProject, Free, Ping, Successor, Token, Welcome
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
+from clusterctl.record.queries import Queries
 from clusterctl.transport.coroutines import Background, Coroutine, until
 from clusterctl.transport.loop import EventLoop
 
@@ -75,9 +81,10 @@ class Head:
         self._files = JobFiles(reactor, self._core, self._store, self._errands)
         self._jobs = Jobs(folder, ledger, self._store, self._errands)
         self._reporter = StatusReporter(ledger, self._roster, self._errands)
+        self._queries = Queries(folder, journal, self._reporter)
         self._desk = RequestDispatcher(switchboard, self._clients_clerks(), self._nodes_clerks())
         self._inbox: MessageDispatcher = MessageDispatcher(
-            folder, ledger, switchboard, self._roster, self._desk, self._errands, self._files
+            folder, ledger, switchboard, self._roster, self._desk, self._errands, self._files, self._jobs
         )
         self._ending: Background[Gone] | None = None
         self._over = False
@@ -130,7 +137,7 @@ class Head:
         if (owner := self._roster.config.owner) and not owner.alive():
             self._end(discard=True)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
-            self._jobs.bury_clients()
+            self._jobs.age_leases(HEARTBEAT_SECONDS)
             self._files.tick()
             self._reporter.sample()
             self._switchboard.age(HEARTBEAT_SECONDS)
@@ -158,7 +165,7 @@ class Head:
         if reporter.trouble:
             reporter.trouble = self._jobs.refusing = ""
         if printed:
-            reporter.printed = ledger.journal.last_printed()
+            reporter.printed = ledger.journal.last_serial()
         for notice in notices:
             log(f"{notice.subject} {notice.text}")
         self._send(outgoing)
@@ -204,8 +211,12 @@ class Head:
         jobs, reporter, roster, store, errands = self._jobs, self._reporter, self._roster, self._store, self._errands
         return {
             OpenJob: self._open_job,
-            CloseJob: lambda _, question: jobs.close(question),
-            NewJob: lambda _, question: reporter.job(jobs.accept(question).row()),
+            Confirm: lambda _, question: jobs.confirm(question),
+            SealJob: lambda _, question: self._seal_job(question),
+            Upload: lambda _, question: store.upload(question),
+            MatchFiles: lambda _, question: Matched(store.cache.match(question.files)),
+            KeepManifest: lambda _, question: store.keep_manifest(question),
+            **dict.fromkeys(self._queries.handlers, self._query),
             Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
             Cancel: lambda _, question: jobs.cancel(question),
             Remove: lambda _, question: jobs.remove(question),
@@ -233,6 +244,21 @@ class Head:
         job = self._jobs.open(question)
         self._switchboard.name(session, job.id)
         return self._reporter.job(job.row())
+
+    def _seal_job(self, question: SealJob) -> Coroutine[JobStatus]:
+        job = yield from self._jobs.seal(question)
+        status = self._reporter.job(job.row())
+        self._errands.warnings.pop(job.id, None)
+        return status
+
+    def _query(self, _: PeerSession, question: Message) -> Coroutine[Message]:
+        """Answer from the record, once that has all that the client sent before the question."""
+        yield from self._ledger.recorded()
+        try:
+            with database.reading(self._folder.record):
+                return self._queries.answer(question)
+        except database.Unreadable as error:
+            raise unavailable(str(error)) from None
 
     def _join(self, join: Join) -> Ok:
         if self._ending:

@@ -114,9 +114,7 @@ class NodeRpc:
         """Nodes that cannot say now will ask for the project when they need it."""
         nodes = [node for node in self._state.nodes.values() if node.remote and node.liveness == HEALTHY]
         sights = yield from self.sights(nodes, survey.folder)
-        return SharedFolder(
-            [node.name for node, sees in zip(nodes, sights, strict=True) if sees is False], current=True
-        )
+        return SharedFolder([node.name for node, sees in zip(nodes, sights, strict=True) if sees is False])
 
     def sights(self, nodes: list[Node], folder: str) -> Coroutine[list[bool | None]]:
         """Whether each sees this very folder. An equal path may be another disk, so a new file has to prove it."""
@@ -150,7 +148,8 @@ class NodeRpc:
 
     def _choose(self, name: str) -> Node | None:
         nodes = [node for node in self._state.nodes.values() if node.liveness == HEALTHY and name in ("", node.name)]
-        connected = [node for node in nodes if node.name in self._switchboard.parties]
+        # An earlier release's files may be gone, so its nodes could not start a runner.
+        connected = [node for node in nodes if node.name in self._switchboard.parties and not node.returns]
         return min(connected, key=lambda node: (node.state != HEALTHY, not node.idle), default=None)
 
     def _call(

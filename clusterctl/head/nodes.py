@@ -18,11 +18,13 @@ from clusterctl.launch.folders import ClusterFolder, KeyPair, NodeConfig, head_a
 from clusterctl.launch.launcher import Launcher, LaunchError
 from clusterctl.protocol.client import Join, Leave
 from clusterctl.protocol.model import HEAD, NodeSpec, Ok, RequestError, invalid, unavailable
+from clusterctl.protocol.node import Hello
 from clusterctl.transport.coroutines import Background, Coroutine, until
 from clusterctl.transport.loop import EventLoop
 from clusterctl.transport.sockets import Gate, Keys
 
 _PEERS = ""
+_RETRY_SECONDS = 5.0
 
 
 class NodeManager:
@@ -40,6 +42,7 @@ class NodeManager:
         self._departures: dict[str, Background[str]] = {}
         self._dismissed: set[str] = set()  # Of those, the ones that are not to be replaced...
         self._hurried: set[str] = set()  # ...and the ones whose tasks and values are not waited for.
+        self.outdated: set[str] = set()  # An earlier release started these nodes.
         self._gate: Gate | None = None
         switchboard.listen(head_address(self.config), Keys("", ""))
 
@@ -70,7 +73,7 @@ class NodeManager:
     def join(self, join: Join) -> Ok:
         state = self._core.state
         for member in join.members:
-            if member.name in self._departures:
+            if member.name in self._departures and member.name not in self.outdated - self._dismissed:
                 raise unavailable(f"{member.name} is leaving the cluster\nTry again when it has gone.")
             if self._is_live(member.name):
                 _check_agreement(member, self.supervisors[member.name])
@@ -91,6 +94,16 @@ class NodeManager:
         for member in join.members:
             self._core.members.quarantine(state.nodes[member.name], "")
         return Ok()
+
+    def on_hello(self, hello: Hello) -> None:
+        """Note that a node has greeted the head. One of an earlier release is emptied, and then started afresh."""
+        supervisor = self.supervisors[hello.name]
+        supervisor.on_hello()
+        if hello.current:
+            self.outdated.discard(hello.name)
+        else:
+            self.outdated.add(hello.name)
+            self.retire(supervisor.node, "it is restarted with this release once its tasks have finished")
 
     def _is_live(self, name: str) -> bool:
         return name in self.supervisors and self.supervisors[name].node.liveness in (HEALTHY, SUSPECT)
@@ -178,7 +191,7 @@ class NodeManager:
         return "\n".join(problems)
 
     def retire(self, node: Node, reason: str) -> None:
-        """Its allocation is about to end. It stays a member, to be replaced."""
+        """Empty a node and replace it. It stays a member."""
         if node.name not in self._departures:
             self._departures[node.name] = Background(self._replace(self.supervisors[node.name], reason))
 
@@ -198,8 +211,15 @@ class NodeManager:
 
     def _replace(self, supervisor: Supervisor, reason: str) -> Coroutine[str]:
         node, incarnation = supervisor.node, supervisor.node.incarnation
-        with contextlib.suppress(RequestError):
-            yield from self._empty(node, reason)
+        while True:
+            try:
+                yield from self._empty(node, reason)
+                break
+            except RequestError:
+                if node.name not in self.outdated:  # Only an allocation that is ending cannot wait for its values.
+                    break
+                self._core.members.drain(node, reason, returns=True)
+                yield from until(lambda: node.name in self._hurried, _RETRY_SECONDS)
         if node.incarnation == incarnation and node.liveness != DEAD:
             yield from supervisor.stop(for_good=False)  # First, or it could greet the head again and be given work.
             self._core.members.on_gone(node, reason)
@@ -211,7 +231,7 @@ class NodeManager:
         core = self._core
         if node.name in self._hurried:
             return
-        core.members.drain(node, reason)
+        core.members.drain(node, reason, returns=node.name in self.outdated - self._dismissed)
         yield from until(lambda: node.name in self._hurried or not (node.tasks() or node in core.members.awaited))
         try:
             if node.name not in self._hurried:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
-from clusterctl.protocol.client import ClientHello, Release, Submit
+from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Submit
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.model import HEAD, Spec
 from clusterctl.protocol.node import (
@@ -28,7 +28,16 @@ from clusterctl.protocol.node import (
     Token,
 )
 from clusterctl.transport import sockets
-from clusterctl.transport.link import BULK, HEADER, PING, RESET, VERSION, Ask, Data, FrameSequence, unwrap, wrap
+from clusterctl.transport.link import (
+    BULK,
+    CLIENT_VERSION,
+    PING,
+    Ask,
+    Data,
+    FrameSequence,
+    unwrap,
+    wrap,
+)
 from clusterctl.transport.loop import EventLoop, Socket
 
 # A socket does not say when its peer has gone. One that was merely stopped dials again.
@@ -52,18 +61,18 @@ _FROM_NODES = Vocabulary(
     Stuck,
     JobEnded,
 )
-_RESET = HEADER.pack(VERSION, RESET, 0, 0)
 
 
 class PeerSession:
-    def __init__(self, socket: Socket, identity: bytes, proven: str | None) -> None:
+    def __init__(self, socket: Socket, identity: bytes, proven: str | None, stream: FrameSequence) -> None:
         self.socket = socket
         self.identity = identity
         self.proven = proven  # Over TCP, the node whose key it has.
-        self.stream = FrameSequence()
+        self.stream = stream
         self.vocabulary = _GREETINGS
         self.node = ""
         self.job = 0
+        self.leased = False  # Its client has yet to be told that the job is no longer open.
         self.outbox: list[Message] = []
         self.silence = 0.0
         self.open = True
@@ -85,6 +94,8 @@ class Server:
 
     def listen(self, address: str, keys: sockets.Keys) -> str:
         socket = sockets.listen(self._reactor, address, keys)
+        if not address.startswith("tcp:"):
+            self._local = socket
         self._reactor.watch(socket, functools.partial(self._receive, socket, address.startswith("tcp:")))
         return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
@@ -95,7 +106,7 @@ class Server:
         if isinstance(party, str):
             session.node, session.vocabulary = party, _FROM_NODES
         else:
-            session.job, session.vocabulary = party, _FROM_CLIENTS
+            session.job, session.leased, session.vocabulary = party, bool(party), _FROM_CLIENTS
         if party:
             self.parties[party] = session
 
@@ -113,7 +124,11 @@ class Server:
             self._due[session] = None
 
     def post(self, to: str, message: Message, data: Data = b"") -> None:
-        self._forward(to, wrap(to, HEAD, message, data))
+        frames = wrap(to, HEAD, message, data)
+        if to.startswith(CLIENT_PREFIX):
+            sockets.send(self._local, to.encode() + BULK, *frames)
+        else:
+            self._forward(to, frames)
 
     def flush(self, recorded: bool) -> None:
         due, self._due = self._due, {}
@@ -135,21 +150,30 @@ class Server:
             identity = first.bytes
             if identity.endswith(BULK):
                 with contextlib.suppress(Malformed):
-                    self._relay(self._sessions.get(identity.removesuffix(BULK)), frames)
+                    if identity.startswith(CLIENT_PREFIX.encode()) and not encrypted:
+                        datagram, data = unwrap(frames)
+                        self._on_post(datagram.sender, datagram.open(), data)
+                    else:
+                        self._relay(self._sessions.get(identity.removesuffix(BULK)), frames)
                 continue
             session = self._sessions.get(identity)
             if session is None:
-                session = PeerSession(socket, identity, str(frames[0].get("User-Id")) if encrypted else None)
+                proven = str(frames[0].get("User-Id")) if encrypted else None
+                session = PeerSession(socket, identity, proven, FrameSequence.answering(frames[0].bytes))
                 self._sessions[identity] = session
             try:
                 kind, _, body = session.stream.accept(frames[0].bytes)
                 session.silence = 0.0
                 if kind == PING:
                     self._due[session] = None
-                self._on_messages(session, session.vocabulary.decode(body) if body else ())
+                received = session.vocabulary.decode(body) if body else ()
+                if received and type(received[0]) is ClientHello and session.stream.version != CLIENT_VERSION:
+                    session.stream.version = CLIENT_VERSION  # The reset then tells it that this is another release.
+                    raise Malformed("a client of an earlier release")
+                self._on_messages(session, received)
             except Malformed:
                 self.drop(session)
-                sockets.send(socket, identity, _RESET)
+                sockets.send(socket, identity, session.stream.reset_frame())
 
     def _relay(self, session: PeerSession | None, frames: list[zmq.Frame]) -> None:
         post, data = unwrap(frames)

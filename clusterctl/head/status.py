@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from clusterctl.core.explain import explain
 from clusterctl.core.model import DEAD, HEALTHY, QUARANTINED, SUSPECT, Job, Node, Task, Worker
-from clusterctl.core.rows import JobRow, job_state
+from clusterctl.core.rows import JobRow
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch, WorkerStatus
 from clusterctl.protocol.model import HEAD, RUNNING
+from clusterctl.record.queries import job_status
 from clusterctl.transport.coroutines import Coroutine, until
 
 WATCH_SECONDS = 0.5
@@ -26,7 +27,7 @@ _Samples = deque[tuple[float, int]]
 class StatusReporter:
     def __init__(self, ledger: DurableScheduler, roster: NodeManager, errands: NodeRpc) -> None:
         self.trouble = ""  # Of the head itself.
-        self.printed = ledger.journal.last_printed()
+        self.printed = ledger.journal.last_serial()
         self._ledger = ledger
         self._core = ledger.core
         self._state = ledger.state
@@ -70,8 +71,7 @@ class StatusReporter:
     def job(self, row: JobRow) -> JobStatus:
         state, left = self._state, sum(row.counts[:2])
         rate = _rate(self._progress.get(row.id, deque()), state.now, sum(row.counts) - left)
-        return JobStatus(
-            *(row.id, row.name, row.what, job_state(row.counts, row.open), row.counts, row.created, row.finished),
+        return job_status(row)._replace(
             seconds_left=left / rate if rate > 0 and left else None,
             printed=self.printed,
             live_nodes=sum(node.liveness == HEALTHY for node in state.nodes.values()),
@@ -93,15 +93,21 @@ class StatusReporter:
         tasks = self._state.tasks
         if inspect.tasks:
             return Inspection([self._live(tasks[id]) for id in inspect.tasks if id in tasks])
-        notable = (t for t in tasks.values() if t.state == RUNNING or (t.values and any(v.key for v in t.values)))
-        return Inspection([self._live(task) for task in notable if inspect.job in (0, task.job.id)])
+        running = (task for task in tasks.values() if task.state == RUNNING and task.job.id == inspect.job)
+        return Inspection([self._live(task) for task in running])
 
-    def _live(self, task: Task) -> Live:
+    def live(self, task: int, reasons: bool) -> Live | None:
+        """Give what the record lacks about a task, if the task is in memory."""
+        found = self._state.tasks.get(task)
+        return self._live(found, reasons) if found else None
+
+    def _live(self, task: Task, reasons: bool = True) -> Live:
         handles = self._core.handles
         seconds = self._state.now - task.started if task.state == RUNNING else task.seconds
         readers = [reader.id for handle in task.handles() for reader in handles.readers.get(handle, ())]
         places = [handles.places(value) for value in task.values]
-        return Live(task.id, task.state, task.node, task.attempts, seconds, explain(self._core, task), places, readers)
+        reason = explain(self._core, task) if reasons else ""
+        return Live(task.id, task.state, task.node, task.attempts, seconds, reason, places, readers)
 
     def _jobs(self) -> tuple[list[JobRow], Sequence[int]]:
         """The unfinished and the latest jobs, and the tasks of all. Those that cannot have changed are read once."""
@@ -111,7 +117,7 @@ class StatusReporter:
             rows = [row for row in journal.jobs() if row.id not in jobs]
             self._shelved = version, rows[-JOBS_SHOWN:], _totals([row.counts for row in rows])
         _, shelved, counts = self._shelved
-        loaded = [job.row() for job in jobs.values() if not job.removed]
+        loaded = [row for job in jobs.values() if (row := job.row()).listed]
         rows = sorted([*shelved, *loaded], key=lambda row: row.id)
         finished = [row.id for row in rows if row.id not in self._state.active]
         shown = [row for row in rows if row.id in self._state.active or row.id in finished[-JOBS_SHOWN:]]
@@ -133,6 +139,8 @@ class StatusReporter:
             health=node.health,
             loads=list(node.loads),
             link=self._core.ring.link(node),
+            cause=(node.reason or node.draining or node.quarantine).removeprefix("never joined: "),
+            outdated=node.name in self._roster.outdated,
         )
 
 

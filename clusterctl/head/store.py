@@ -1,16 +1,19 @@
 """Large values and files on the head's disk, and getting values there. None is ever held in memory."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from clusterctl.base.machine import machine_id
 from clusterctl.core.model import HEALTHY, SUSPECT, Task
-from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory
+from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, checked, put_prefix, read_manifest
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.server import Server
 from clusterctl.launch.folders import ClusterFolder, NodeFolder
-from clusterctl.protocol.client import Hold, Locate, Located
+from clusterctl.protocol.client import Held, Hold, KeepManifest, Locate, Located, Upload
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, VALUE, handle_text, job_of, number_of, task_of
 from clusterctl.protocol.model import HEAD, KEPT, Error, Ok, RequestError, Value, invalid, unavailable
@@ -19,7 +22,10 @@ from clusterctl.transport.coroutines import Coroutine, called_back, until
 from clusterctl.transport.link import Data
 from clusterctl.transport.transfers import PullFailed, Transfers
 
-# A file that `put` or a snapshot wrote this long ago, and that no job has claimed, never will be.
+if TYPE_CHECKING:
+    from clusterctl.data.snapshots import FileCache
+
+# A file that was uploaded this long ago, and that no job has claimed, never will be.
 UNCLAIMED_SECONDS = 3600.0
 _SAVE_ATTEMPTS = 3
 
@@ -41,24 +47,61 @@ class HeadStore:
     # For transfers.
 
     def find(self, key: str) -> Path | None:
-        return (self.files if key.startswith(FILE_PREFIX) else self.values).find(key)
+        return self._directory(key).find(key) or self._nearby(key)
 
     def reserve(self, key: str, size: int) -> Path:
-        return self.destinations.get(key) or self.values.reserve(key)
+        return self.destinations.get(key) or self._directory(key).reserve(key)
 
     def add(self, key: str) -> None:
+        if key not in self.destinations:
+            self._directory(key).add(key)
         if key.startswith(VALUE):
-            self.values.add(key)
             self._handles.on_stored(HEAD, key)
 
     def discard(self, key: str) -> None:
-        self.values.discard(key)
+        self._directory(key).discard(key)
+
+    def _directory(self, key: str) -> BlobDirectory:
+        return self.files if key.startswith(FILE_PREFIX) else self.values
 
     def on_post(self, sender: str, message: Message, data: Data) -> None:
         self.transfers.receive(message, data, sender, lambda reply, data: self._switchboard.post(sender, reply, data))
 
     def pull(self, key: str, holders: Sequence[Peer]) -> Coroutine[PullFailed | None]:
         return called_back(lambda then: self.transfers.pull(key, holders, then))
+
+    # Clients' blobs.
+
+    @functools.cached_property
+    def cache(self) -> "FileCache":
+        """The cache is loaded only when it is used, since hashing makes a head larger."""
+        from clusterctl.data.snapshots import FileCache
+
+        return FileCache(self.files, self._folder.stamps)
+
+    def upload(self, upload: Upload) -> Coroutine[Ok]:
+        """Pull from a client whichever of its blobs are not here."""
+        failures: dict[str, PullFailed | None] = {}
+        while lacking := [key for key in upload.keys if not self._directory(checked(key)).touch(key)]:
+            failures.clear()
+            for key in lacking:
+                self.transfers.pull(key, [Peer(upload.holder)], functools.partial(failures.__setitem__, key))
+            while len(failures) < len(set(lacking)):
+                yield
+            for key, failure in failures.items():
+                if failure and failure.error:
+                    raise unavailable(str(self._folder.unwritable(failure.error)))
+                if failure and upload.holder in failure.missing:
+                    raise invalid(f"the client no longer has {key}")
+        if upload.files:
+            self.cache.commit(upload.files)
+        return Ok()
+
+    def keep_manifest(self, question: KeepManifest) -> Ok:
+        files = self.files
+        if not (files.touch(question.key) and all(files.touch(f.key) for f in read_manifest(files, question.key))):
+            raise invalid("those files are no longer kept")
+        return Ok()
 
     # Handles.
 
@@ -71,7 +114,7 @@ class HeadStore:
         fate = "was freed" if ever and not (task and handle not in task.handles()) else "never existed in this cluster"
         raise invalid(f"handle {handle_text(handle)} {fate}", "HandleNotFound")
 
-    def hold(self, hold: Hold) -> Ok:
+    def hold(self, hold: Hold) -> Held:
         task = self.task(hold.handle)
         holders = task.holders[hold.handle % STEP]
         if not holders and hold.handle not in self._handles.readers:
@@ -79,7 +122,7 @@ class HeadStore:
         self._handles.hold(hold.handle, hold.job, True)
         if hold.job != KEPT:
             self._ledger.core.on_awaited(self._state.jobs[hold.job], [task.id])
-        return Ok("held before" if hold.job in holders else "")
+        return Held(before=hold.job in holders)
 
     def locate(self, locate: Locate) -> Coroutine[Located]:
         handles, handle = self._handles, locate.handle
@@ -90,9 +133,9 @@ class HeadStore:
                 raise RequestError(verdict)
             if verdict:
                 value = handles.value(handle)
-                if not value.stored or (path := self._nearby(value)):
+                if not value.stored or (path := self._nearby(value.key)):
                     handles.on_read(handle)
-                    return Located(value, str(path) if value.stored else "")
+                    return Located(value, str(path) if value.stored and locate.machine == machine_id() else "")
                 yield from self._fetch(value)
             yield
 
@@ -117,12 +160,12 @@ class HeadStore:
         return [handle for handle, value in kept.items() if HEAD not in handles.places(value)]
 
     def tidy(self) -> None:
-        """Remove what nothing refers to. A client writes a value before it submits the task that names it."""
+        """Remove what nothing refers to. A client uploads a value before it submits the task that names it."""
         state = self._state
-        writers = tuple(f"put-{job.id}-" for job in state.active.values() if job.open)
+        writers = tuple(put_prefix(job) for job in state.active)
         with contextlib.suppress(OSError):  # The next time will do.
             for name, stat in self.values.listing().items():
-                young = state.now - stat.st_mtime < UNCLAIMED_SECONDS and name.startswith(("put-0-", "."))
+                young = state.now - stat.st_mtime < UNCLAIMED_SECONDS and name.startswith(".")
                 if name not in self._handles.copies and not young and not name.startswith(writers):
                     (self.values.path / name).unlink(missing_ok=True)
 
@@ -140,16 +183,17 @@ class HeadStore:
         if (places := self._handles.places(value)) and HEAD not in places:
             raise unavailable(f"cannot save a value from {places[0]}: the transfer keeps stalling")
 
-    def _nearby(self, value: Value) -> Path | None:
+    def _nearby(self, key: str) -> Path | None:
         """A local node's copy is read where it lies."""
-        for place in self._handles.places(value):
+        copies = self._handles.copies.get(key)
+        for place in copies.places if copies else ():
             if place == HEAD:
                 folders = [self.values.path]
             elif not self._state.nodes[place].remote:
                 folders = NodeFolder(self._folder.node(place), self._cluster, place).value_folders()
             else:
                 continue
-            if path := next(filter(None, (BlobDirectory(folder).find(value.key) for folder in folders)), None):
+            if path := next(filter(None, (BlobDirectory(folder).find(key) for folder in folders)), None):
                 return path
         return None
 

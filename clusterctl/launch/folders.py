@@ -22,7 +22,7 @@ from clusterctl.base.files import exists, private_folder, replacing, tail
 from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.model import NodeSpec, Settings
+from clusterctl.protocol.model import HEAD, NodeSpec, Settings
 
 DEFAULT = "default"
 _NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -64,7 +64,7 @@ class ClusterFolder:
         self.head_log = path / "head.log"
         self.values = path / "values"
         self.files = path / "files"
-        self.spool = path / "spool"
+        self.stamps = path / "stamps"
         self.wheels = path.parent.parent / "wheels"  # Shared by all clusters.
 
     @classmethod
@@ -81,6 +81,10 @@ class ClusterFolder:
     def node(self, name: str) -> Path:
         """A local or Slurm node's own folder. For any node, `node.log` in it is its log."""
         return self.path / "nodes" / name.replace("/", "_")
+
+    def log(self, daemon: str) -> Path:
+        """Give the log of a node or of the head."""
+        return self.head_log if daemon == HEAD else self.node(daemon) / "node.log"
 
     def exists(self) -> bool:
         return exists(self.path / "cluster")
@@ -110,7 +114,16 @@ class ClusterFolder:
             return None
         return head if head.alive() else None
 
+    def has_outdated_head(self) -> bool:
+        """Say whether the running head is of an earlier release, whose clients spoke another protocol."""
+        head = self.head()
+        return head is not None and not (self.path / f"head-{head.pid}.current").exists()
+
     def note_head(self) -> None:
+        """Say that this process is the head."""
+        for mark in self.path.glob("head-*.current"):
+            mark.unlink()
+        (self.path / f"head-{os.getpid()}.current").touch(0o600)
         with replacing(self.path / "head.json") as file:
             file.write(json.dumps(Process.current()).encode())
 
@@ -142,10 +155,10 @@ class ClusterFolder:
             os.close(lock)
 
     def outdated(self) -> ClusterUnavailable:
-        """Make the error for work that daemons of an earlier release would get wrong."""
+        """Make the error for a head that only `up` and `down` can deal with."""
         return ClusterUnavailable(
-            f"cluster {self.name} is still running an earlier release of clusterctl, which cannot run this\n"
-            f"Once its jobs have finished, take it down, and run `{self.up()}` again."
+            f"cluster {self.name} was started by an earlier release of clusterctl\n"
+            f"Run `{self.up()}` to take it over. Its jobs and kept values stay."
         )
 
     def unwritable(self, error: OSError) -> ClusterUnavailable:

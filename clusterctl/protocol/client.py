@@ -1,176 +1,525 @@
-"""What can be asked of the head, each with its answer. Any may instead be answered by an `Error`.
+"""These are the messages between a client and the head, for the command line and for Python alike.
 
-Every question is safe to repeat, because it is asked again after a reconnection.
+Each question names its answer, and may instead be answered by an `Error`. Every question is safe to repeat, because it
+is asked again after a reconnection. An answer that could be long comes in pages.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import Call, Error, NodeSpec, Ok, Settings, Spec, Value
+from clusterctl.protocol.model import (
+    COMMAND,
+    CRASHED,
+    ERRED,
+    RUNNING,
+    STRANDED,
+    WAITING,
+    Call,
+    Error,
+    Event,
+    NodeSpec,
+    Ok,
+    Settings,
+    Spec,
+    Value,
+)
 from clusterctl.protocol.node import FoundFiles, Health
+
+# A client's name on the transfer channel begins with this, which no node's name does.
+CLIENT_PREFIX = "@"
+
+
+class ClientHello(NamedTuple):
+    """A client begins each connection with this, and states which outcomes it still waits for."""
+
+    job: int  # This is 0 until the client has opened one.
+    awaited: Sequence[int] = ()
+
+
+# A job is opened, given specs and batches of calls, and sealed.
+
+
+class Owner(NamedTuple):
+    """A client's process lets a head on the same machine notice its end before the lease runs out. It is stored."""
+
+    pid: int
+    started: float
+    machine: int = 0  # Release 0.1.0 left this out, since its clients were always on the head's machine.
 
 
 class OpenJob(NamedTuple):
-    """Start a Python client's job, which lasts as long as that process. Answered by `JobStatus`."""
+    """Start a job, which the client owns for as long as it keeps talking. The answer is a `JobStatus`.
 
-    token: str
+    The calls of a `kept` job start only once it is sealed, and their values stay until they are removed. Otherwise
+    each call starts at once, and its values last as long as the client holds them.
+    """
+
+    token: str  # It is random, and tells a repeated question from another job.
     what: str
-    pid: int
-    started: float
+    owner: Owner
+    kept: bool = False
+    name: str = ""
+    request: bytes = b""  # The command line notes here how to show the job and how to submit it again.
+    specs: Sequence[Spec] = ()  # The job is refused if the cluster could never run one of these.
 
 
-class CloseJob(NamedTuple):
+class Submit(NamedTuple):
+    """A client sends a batch of calls, whose tasks are numbered on from `first`."""
+
+    first: int
+    calls: Sequence[Call]
+
+
+class Confirm(NamedTuple):
+    """Wait until all that was sent for the job is in the record. The answer is `Ok`."""
+
     job: int
 
 
-class NewJob(NamedTuple):
-    """Accept the job spooled under this token. Answered by `JobStatus`."""
-
-    token: str
-    name: str
-    what: str
-    size: int
-    specs: Sequence[Spec]  # Numbered as if in job 0, like the specs of its calls.
-    borrows: Sequence[int] = ()  # Earlier jobs whose results it keeps.
-
-
-class Watch(NamedTuple):
-    """Answered by `JobStatus`: when more tasks than these have settled, the log has grown, or after a while."""
+class SealJob(NamedTuple):
+    """Say that a job has all its calls, and let go of what its client holds. The answer is a `JobStatus`."""
 
     job: int
-    settled: int
-    printed: int
+    borrows: Sequence[int] = ()  # The job shares results with these earlier ones.
+    abandon: bool = False  # A kept job is dropped instead of started.
+
+
+class Release(NamedTuple):
+    """A client has no more use for these handles."""
+
+    handles: Sequence[int]
+
+
+class Settled(NamedTuple):
+    """The head tells a client the outcome of a task whose handles it holds."""
+
+    task: int
+    state: str
+    values: Sequence[Value]
+    error: Error | None
+
+
+class LeaseEnded(NamedTuple):
+    """The head tells a client that its job is no longer open."""
+
+    job: int
+
+
+# Jobs are watched, cancelled and removed.
 
 
 class JobStatus(NamedTuple):
+    """This is a job as users are shown it."""
+
     id: int
     name: str
     what: str
     state: str
-    counts: Sequence[int]  # In the order of `STATES`.
+    counts: Sequence[int]  # They are in the order of `STATES`.
     created: float
     finished: float
+    client: int | None = None  # This is the process id of the client whose handles hold its values.
+    open: bool = False
+    borrows: Sequence[int] = ()
+    error: Error | None = None  # This is why the rest of it was cancelled.
+    fed: int = 0  # The scheduler has looked at this many of its tasks.
+    # Only a running head knows the rest.
     seconds_left: float | None = None
-    printed: int = 0
+    printed: int = 0  # This is the serial of the cluster's latest output.
     live_nodes: int = 0
     start_timeout: float = 0.0
-    warning: str = ""  # Says what went wrong after its last task.
+    warning: str = ""  # It says what went wrong after the last task.
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def over(self) -> bool:
+        return self.state not in (WAITING, RUNNING)
+
+
+class Watch(NamedTuple):
+    """Wait until more tasks than these have settled, more is printed, or a while has passed, for a `JobStatus`."""
+
+    job: int
+    settled: int
+    printed: int  # With -1, output is no reason to answer.
 
 
 class Cancel(NamedTuple):
-    """Answered by `Cancelled`. Without `running`, only tasks that are certain not to have started are cancelled."""
+    """Cancel tasks, or with none the whole job. The answer is `Cancelled`."""
 
     job: int
-    tasks: Sequence[int]  # None of them: the whole job.
-    running: bool
+    tasks: Sequence[int]
+    running: bool  # Without this, only tasks that are certain not to have started are cancelled.
 
 
 class Cancelled(NamedTuple):
+    """These tasks were cancelled."""
+
     tasks: Sequence[int]
 
 
+class Remove(NamedTuple):
+    """Free kept handles, or with none forget the whole job. The answer is `Ok`."""
+
+    job: int
+    handles: Sequence[int]
+
+
+# Values and files.
+
+
 class Hold(NamedTuple):
-    """Keep a handle for a client's job, or with job 0 until it is removed. `Ok` has a text if it held it before."""
+    """Hold a handle for a client's job, or with job 0 until it is removed. The answer is `Held`."""
 
     handle: int
     job: int
 
 
-class Remove(NamedTuple):
-    job: int
-    handles: Sequence[int]  # None of them: the whole job.
+class Held(NamedTuple):
+    """The handle is held."""
+
+    before: bool  # That job was holding it already.
 
 
 class Locate(NamedTuple):
-    """Answered by `Located` once the value is ready and, if it is large, in a file on the head's machine."""
+    """Wait until a value is ready and can be pulled from the head. The answer is `Located`."""
 
     handle: int
+    machine: int = 0  # A client on the head's own machine is also told where it can map the value.
 
 
 class Located(NamedTuple):
+    """This is a value, with its data if it is small."""
+
     value: Value
     path: str = ""
 
 
-class Inspect(NamedTuple):
-    """Answered by `Inspection`, with what the record lacks about those of the tasks that the head has in memory."""
+class FileStamp(NamedTuple):
+    """This says how a file looked when it had the content with that key."""
 
-    job: int  # 0: every job.
-    tasks: Sequence[int]  # None of them: the running ones, and those with large or resident values.
-
-
-class Live(NamedTuple):
-    task: int
-    state: str
-    node: str
-    attempts: int
-    seconds: float
-    reason: str  # Why it waits.
-    places: Sequence[Sequence[str]]  # By output.
-    readers: Sequence[int]
+    path: str
+    stamp: Sequence[int]
+    key: str = ""
 
 
-class Inspection(NamedTuple):
-    tasks: Sequence[Live]
+class MatchFiles(NamedTuple):
+    """Ask which files the head has already, so that they need not be read. The answer is `Matched`."""
+
+    files: Sequence[FileStamp]
 
 
-class GetStack(NamedTuple):
-    task: int
+class Matched(NamedTuple):
+    """This gives the key of each file's content, or nothing for one that the head does not know."""
+
+    keys: Sequence[str]
 
 
-class RunAtOnce(NamedTuple):
-    """Run a spec's one call without a job or a worker. Answered by `Located`."""
+class Upload(NamedTuple):
+    """Have the head pull from the client whichever of these blobs it lacks. The answer is `Ok`."""
 
-    spec: Spec
-    node: str = ""
+    holder: str
+    keys: Sequence[str]
+    files: Sequence[FileStamp] = ()  # The head remembers these for `MatchFiles`.
+
+
+class KeepManifest(NamedTuple):
+    """Mark a manifest and its files as just used. The answer is `Ok`, or an error if any of them is gone."""
+
+    key: str
 
 
 class CheckSharedFolder(NamedTuple):
-    """Answered by `SharedFolder`."""
+    """Ask which nodes see a folder. The answer is `SharedFolder`."""
 
     folder: str
 
 
 class SharedFolder(NamedTuple):
-    copying: Sequence[str]  # Nodes that do not see that folder.
-    current: bool = False  # A head that release 0.1.0 started leaves this out.
+    """This names the nodes that do not see the folder, and so need a copy."""
+
+    copying: Sequence[str]
+
+
+# The record is read with these, whether or not there is a head.
+
+
+class Piece(NamedTuple):
+    """This is a part of what a task printed."""
+
+    serial: int
+    task: int
+    run: int
+    part: int
+    stream: int
+    data: bytes
+
+
+class TaskView(NamedTuple):
+    """This is all that is known of a task: its record, and what a running head adds to that."""
+
+    id: int
+    listed_as: int  # This differs from `id` where a job's task shares the outcome of an equal one.
+    spec: int
+    kind: str
+    name: str
+    outputs: int
+    payload: bytes  # This is the packed `Invocation` of a task from the command line.
+    label: bytes
+    inputs: Sequence[int]
+    submitted: float
+    state: str
+    node: str
+    attempts: int
+    seconds: float | None
+    finished: float
+    values: Sequence[Value]
+    error: Error | None = None
+    history: Sequence[Event] = ()
+    holders: Sequence[Sequence[int]] | None = None  # They are by output. None means its job's default.
+    places: Sequence[Sequence[str]] = ()  # They are by output, and are given if any value is not inline.
+    readers: Sequence[int] = ()
+    reason: str = ""  # It says why the task waits.
+    printed: Sequence[Piece] | None = None  # With None, the output must be asked for.
+
+    @property
+    def settled(self) -> bool:
+        return self.state not in (WAITING, RUNNING)
+
+    @property
+    def is_command(self) -> bool:
+        return self.kind == COMMAND
+
+    @property
+    def failed_attempts(self) -> list[Event]:
+        """Give the attempts that were followed by another."""
+        return [event for event in self.history if event.what in (ERRED, CRASHED, STRANDED)]
+
+    def is_freed(self, output: int = 0) -> bool:
+        return self.holders is not None and not self.holders[output]
+
+
+class Find(NamedTuple):
+    """Look up an id as a user typed it. The answer is `Subject`."""
+
+    text: str
+
+
+class Subject(NamedTuple):
+    """An id names a job, one of its tasks, or one of that task's outputs."""
+
+    job: JobStatus
+    task: TaskView | None = None
+    output: int | None = None
+
+
+class GetJob(NamedTuple):
+    """Ask how a job is now. The answer is a `Subject`."""
+
+    job: int
+
+
+class GetRequest(NamedTuple):
+    """Ask for the `request` that a job was opened with. The answer is `Data`."""
+
+    job: int
+
+
+class GetTask(NamedTuple):
+    """Ask for the task with that id or handle. The answer is a `TaskView`."""
+
+    id: int
+
+
+class GetClusterId(NamedTuple):
+    """Ask for the random id that tells the cluster from an earlier one of its name. The answer is `Ok`."""
+
+
+class GetSpec(NamedTuple):
+    """Ask for the spec that a task names. The answer is that `Spec`, without its code."""
+
+    id: int
+
+
+class ListJobs(NamedTuple):
+    """Ask for the latest jobs below that id, or with 0 for the latest of all. The answer is a `JobPage`."""
+
+    before: int
+
+
+class JobPage(NamedTuple):
+    """This holds jobs, the newest first. An empty page is the last."""
+
+    jobs: Sequence[JobStatus]
+
+
+class ListTasks(NamedTuple):
+    """Ask for a job's tasks in input order, from that number on. The answer is a `TaskPage`."""
+
+    job: int
+    start: int
+    settled: bool = False  # Stop before the first task that has no outcome.
+    printed: bool = False  # Include what each task printed, if that is little.
+    reasons: bool = False  # Say why each waiting task waits.
+
+
+class TaskPage(NamedTuple):
+    """This holds tasks in input order."""
+
+    tasks: Sequence[TaskView]
+    next: int  # The next page starts at this number, which is 0 after the last.
+
+
+class ReadOutput(NamedTuple):
+    """Ask what a range of tasks printed after that serial, in order of arrival. The answer is an `OutputPage`."""
+
+    first: int
+    last: int
+    after: int
+
+
+class ReadAttempts(NamedTuple):
+    """Ask what a task printed after that run and part, a run at a time. The answer is an `OutputPage`."""
+
+    task: int
+    run: int  # With -1, start at the last run that printed anything.
+    part: int = -1
+
+
+class OutputPage(NamedTuple):
+    """This holds pieces of output."""
+
+    pieces: Sequence[Piece]
+    more: bool
+    end: int = 0  # For `ReadOutput`, nothing is left to give up to this serial...
+    newest: int = 0  # ...and this is the serial of the cluster's latest output.
+
+
+class Notice(NamedTuple):
+    """Something happened to a node or to the head. This is a stored format."""
+
+    at: float
+    subject: str
+    text: str
+
+
+class GetDaemon(NamedTuple):
+    """Ask what the record has on a node or the head. The answer is a `DaemonRecord`."""
+
+    name: str
+
+
+class DaemonRecord(NamedTuple):
+    """This is what the record has on a name that may be a daemon's."""
+
+    known: bool  # It is the head, or is or was a node.
+    member: bool
+    log: str  # This is the path of its log on the head's machine.
+    history: Sequence[Notice]
+
+
+class ReadLog(NamedTuple):
+    """Ask for a daemon's log from an offset, which counts from the end if it is negative. The answer is `Data`."""
+
+    name: str
+    offset: int
+
+
+class Data(NamedTuple):
+    """These are bytes, with the offset at which they end."""
+
+    data: bytes
+    end: int = 0
+
+
+# Only a running head can answer the rest.
+
+
+class Inspect(NamedTuple):
+    """Ask how the tasks are that the head has in memory. The answer is an `Inspection`."""
+
+    job: int
+    tasks: Sequence[int]  # With none, the question is about the job's running tasks.
+
+
+class Live(NamedTuple):
+    """This is what the head knows of a task beyond its record."""
+
+    task: int
+    state: str
+    node: str
+    attempts: int
+    seconds: float
+    reason: str  # It says why the task waits.
+    places: Sequence[Sequence[str]]  # They are by output.
+    readers: Sequence[int]
+
+
+class Inspection(NamedTuple):
+    """This holds those of the tasks that are in the head's memory."""
+
+    tasks: Sequence[Live]
+
+
+class GetStack(NamedTuple):
+    """Ask where a running task is. The answer is `Ok`, with the stack as its text."""
+
+    task: int
+
+
+class RunAtOnce(NamedTuple):
+    """Run a spec's one call without a job or a worker. The answer is `Located`."""
+
+    spec: Spec
+    node: str = ""
 
 
 class Join(NamedTuple):
+    """Make these nodes members, and start them. The answer is `Ok`."""
+
     members: Sequence[NodeSpec]
     settings: Settings
     agent_socket: str = ""
 
 
 class Leave(NamedTuple):
-    """Answered once those nodes are gone."""
+    """Remove nodes. The answer is `Ok`, once they are gone."""
 
     nodes: Sequence[str]
     force: bool
 
 
 class Down(NamedTuple):
-    """Answered by `Gone`. After an `Error` the cluster is still up."""
+    """Take the cluster down. The answer is `Gone`, and after an `Error` the cluster is still up."""
 
     discard: bool
 
 
 class Gone(NamedTuple):
-    unchecked: str = ""  # Hosts, with the reasons.
-    unsaved: Sequence[int] = ()  # Kept handles whose only copies were on nodes that did not answer.
+    """The cluster is down."""
+
+    unchecked: str = ""  # This names hosts that could not be checked, with the reasons.
+    unsaved: Sequence[int] = ()  # The only copies of these kept handles were on nodes that did not answer.
 
 
 class GetStatus(NamedTuple):
-    pass
+    """Ask how the cluster is. The answer is `Status`."""
 
 
 class WorkerStatus(NamedTuple):
+    """This is one worker of a node, with its runner and its task."""
+
     number: int
     pid: int | None
     task: int | None
 
 
 class NodeStatus(NamedTuple):
+    """This is a node as users are shown it."""
+
     name: str
     kind: str
     state: str
@@ -178,24 +527,22 @@ class NodeStatus(NamedTuple):
     pid: int | None
     python: str
     restarts: int
-    failures: int  # Of attempts to start it, since it was last asked for.
+    failures: int  # This many attempts to start it have failed since it was last asked for.
     workers: Sequence[WorkerStatus]
     health: Health | None
     loads: Sequence[float]
-    link: str  # To its successor: direct, relayed, broken, or empty outside the ring.
-
-
-class Notice(NamedTuple):
-    at: float
-    subject: str
-    text: str
+    link: str  # Its link to its successor is direct, relayed or broken, or empty outside the ring.
+    cause: str = ""  # This is the reason, without saying that the node never joined.
+    outdated: bool = False  # An earlier release started it, and it is restarted once it has nothing to lose.
 
 
 class Status(NamedTuple):
+    """This is the cluster as users are shown it."""
+
     pid: int
     now: float
     healthy: bool
-    trouble: str  # Of the head itself.
+    trouble: str  # It says what is wrong with the head itself.
     round: int
     closed: bool  # A full round has been made of the present ring.
     latency_ms: float
@@ -209,28 +556,7 @@ class Status(NamedTuple):
     settings: Settings
 
 
-# Asked by nodes.
-
-
-ANSWERS = (Ok, Error, Gone, JobStatus, Cancelled, Located, Inspection, SharedFolder, Status, FoundFiles)
-
-
-class ClientHello(NamedTuple):
-    job: int  # 0 for a client that only asks questions.
-    awaited: Sequence[int] = ()
-
-
-class Submit(NamedTuple):
-    first: int
-    calls: Sequence[Call]
-
-
-class Release(NamedTuple):
-    handles: Sequence[int]
-
-
-class Settled(NamedTuple):
-    task: int
-    state: str
-    values: Sequence[Value]
-    error: Error | None
+ANSWERS = (
+    *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, Matched, SharedFolder, Inspection, Status, FoundFiles),
+    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data),
+)

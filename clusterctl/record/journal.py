@@ -2,16 +2,14 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from clusterctl.core.model import Changes, State
 from clusterctl.core.rows import IN_MEMORY, JobRow, Progress
 from clusterctl.protocol.codec import packer, unpack
 from clusterctl.protocol.ids import STEP, task_id
-from clusterctl.protocol.model import Spec
 from clusterctl.protocol.node import Printed
 from clusterctl.record.reader import Record, name_bytes, span
-from clusterctl.record.spool import Packed
 
 _NOTICES_KEPT = 2000
 _LIFE = Progress._fields.index("life")
@@ -30,24 +28,21 @@ class Journal(Record):
         query = "SELECT epoch, max(calls, (SELECT coalesce(max(place + size), 0) FROM batches)) FROM counters"
         return self._query(query).fetchone()  # type: ignore[no-any-return]
 
-    def accept(self, job: JobRow, order: int, specs: Sequence[Spec], request: bytes, calls: Iterable[Packed]) -> None:
-        """Add a whole job. Unlike other changes, a command-line job is on the disk itself when this returns."""
-        with self._transaction(flushed=not job.owner):
-            row = job.id, name_bytes(job.name), job.token, self._pack(job)
-            self._query("INSERT INTO jobs VALUES (?, ?, ?, 1, 0, ?)", row)
+    def open_job(self, job: JobRow, request: bytes) -> None:
+        """Add a job that has no tasks yet."""
+        with self._transaction():
+            row = job.id, name_bytes(job.name), job.token, not job.listed, self._pack(job)
+            self._query("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, ?)", row)
             self._query("INSERT INTO requests VALUES (?, ?)", (job.id, request))
-            self._many("INSERT INTO specs VALUES (?, ?)", [(spec.id, self._pack(spec)) for spec in specs])
-            count = 0
-            for size, packed in calls:
-                batch = task_id(job.id, count + 1), size, order + count, job.created, packed
-                self._query("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", batch)
-                count += size
-            if count != sum(job.counts):
-                raise OSError("the job's tasks were not all written")
-            self._query("UPDATE counters SET jobs = ?, calls = ?", (job.id, order + count))
+            self._query("UPDATE counters SET jobs = ?", (job.id,))
 
     def write(self, state: State, printed: Sequence[Printed]) -> None:
-        """Record one turn."""
+        """Record one turn. If it has sealed a job, it is on the disk itself when this returns."""
+        if state.changes.durable:
+            with self._transaction(flushed=True):
+                self._write_work(state.changes)
+                self._write_news(state, printed)
+            return
         self._query("BEGIN")  # Twice for each lone call, so a context manager's cost would show.
         try:
             self._write_work(state.changes)
@@ -75,7 +70,8 @@ class Journal(Record):
         # sqlite3 looks for an adapter for bytes, which takes as long as the insert, but not for a bytearray.
         pack, query = self._pack, self._query
         for job in changes.jobs.values():
-            fields = int(job.removed), bytearray(pack(job.row())), job.id
+            saved = job.row()
+            fields = int(not saved.listed), bytearray(pack(saved)), job.id
             query("UPDATE jobs SET live = 1, removed = ?, row = ? WHERE id = ?", fields)
         for id, spec in changes.specs.items():
             if spec:
@@ -90,6 +86,7 @@ class Journal(Record):
                 values = first, len(batch.calls), batch.order, batch.submitted, bytearray(pack(batch.calls))
                 query("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", values)
             else:
+                self._batches.clear()
                 end = "?1 + ?2 * (SELECT size FROM batches WHERE first = ?1)"
                 query(f"DELETE FROM progress WHERE task >= ?1 AND task < {end}", (first, STEP))
                 query("DELETE FROM batches WHERE first = ?", (first,))
@@ -111,7 +108,7 @@ class Journal(Record):
             query("DELETE FROM notices WHERE serial <= ?", (serial - _NOTICES_KEPT,))
 
     def _delete(self, job: int, *tables: tuple[str, str]) -> None:
-        self._batch = None
+        self._batches.clear()
         for table, column in tables:
             self._query(f"DELETE FROM {table} WHERE {column} BETWEEN ? AND ?", span(job))
 
@@ -119,9 +116,6 @@ class Journal(Record):
 
     def with_token(self, token: str) -> JobRow | None:
         return self._job_where("token = ?", token)
-
-    def last_printed(self) -> int:
-        return int(self._query("SELECT coalesce(max(serial), 0) FROM output").fetchone()[0])
 
     def job_count(self) -> int:
         return int(self._query("SELECT count(*) FROM jobs WHERE NOT removed").fetchone()[0])

@@ -1,60 +1,50 @@
-"""Reading the record, with or without a head. Tasks that are running read as waiting: only the head knows better."""
+"""This reads the record's rows. Tasks that are running read as waiting, since only the head knows better."""
 
+import contextlib
 import sqlite3
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from clusterctl.base.limits import BATCH_BYTES
 from clusterctl.core.rows import IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, NodeRow, Progress
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.client import Notice
+from clusterctl.protocol.client import Notice, OutputPage, Piece
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import STEP, ParsedId, job_of, number_of, task_id
-from clusterctl.protocol.model import ALIAS, CANCELLED, WAITING, Call, Error, Spec
+from clusterctl.protocol.model import ALIAS, CANCELLED, WAITING, Call, Spec
 from clusterctl.record import database
+
+# A job that keeps earlier results reads their batches in turn with its own.
+_BATCHES_KEPT = 4
+_PAGE_PIECES = 2000
+# A search for one job's output passes over at most this many pieces of other jobs at a time.
+_SCAN_PIECES = 20_000
 
 
 class TaskRecord(NamedTuple):
+    """This is a task as the record has it."""
+
     id: int
     spec: Spec
     call: Call
     submitted: float
     progress: Progress
 
-    @property
-    def error(self) -> Error | None:
-        return self.progress.detail.error if self.progress.detail else None
-
-
-class Piece(NamedTuple):
-    """Of what a task printed."""
-
-    serial: int
-    task: int
-    run: int
-    stream: int  # 1 or 2.
-    data: bytes
-
 
 def span(job: int) -> tuple[int, int]:
-    """The lowest and highest id that a job's tasks and specs can have."""
+    """Give the lowest and highest id that a job's tasks and specs can have."""
     return task_id(job, 0), task_id(job + 1, 0) - 1
 
 
-def only_task(job: JobRow) -> int:
-    """Give the task that a job stands for where only a handle can be meant."""
-    if (size := sum(job.counts)) != 1:
-        raise InvalidRequest(
-            f"job {job.id} has {size:,} tasks, so it is not one handle\nName a task, as in {job.id}.1."
-        )
-    return task_id(job.id, 1)
-
-
 class Record:
+    """This reads one connection to the record."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         self._query = connection.execute
-        self._batch: BatchRow | None = None  # The last one that was read, since neighbours are read together.
+        self._batches: deque[BatchRow] = deque(maxlen=_BATCHES_KEPT)  # Neighbouring tasks are read together.
 
     @classmethod
     def open(cls, path: Path) -> "Record":
@@ -65,21 +55,24 @@ class Record:
 
     # Jobs.
 
-    def jobs(self, last: int = -1) -> list[JobRow]:
-        """Oldest first."""
-        rows = self._query("SELECT row FROM jobs WHERE NOT removed ORDER BY id DESC LIMIT ?", (last,)).fetchall()
+    def jobs(self, last: int = -1, before: int = 0) -> list[JobRow]:
+        """Give the listed jobs, or the last few that are below some id, oldest first."""
+        query = "SELECT row FROM jobs WHERE NOT removed AND (id < ?1 OR NOT ?1) ORDER BY id DESC LIMIT ?2"
+        rows = self._query(query, (before, last)).fetchall()
         return [unpack(row, JobRow) for (row,) in reversed(rows)]
 
     def job(self, id: int) -> JobRow | None:
-        """Also one that was removed, while others still use its results."""
+        """Give a job, even one that was removed while others still use its results."""
         return self._job_where("id = ?", id)
 
     def find_job(self, typed: ParsedId) -> JobRow:
-        """By number, by name or as `last`. Of several with one name, the latest."""
+        """Find a job by number, by name or as `last`. Of several with one name, give the latest."""
         if (number := typed.job_number) is not None:
             row = self.job(number)
             if (row is None and 0 < number <= self.jobs_ever()) or (row and row.removed and typed.number is None):
                 raise InvalidRequest(f"job {number} was removed")
+            if row and not (row.listed or row.removed):
+                raise InvalidRequest(f"job {number} is still being submitted")
             miss = f"job {typed.job} never existed in this cluster"
         elif typed.job == "last":
             row, miss = self._job_where("NOT removed"), "there is no last job, since this cluster has none"
@@ -94,7 +87,7 @@ class Record:
         return int(self._query("SELECT jobs FROM counters").fetchone()[0])
 
     def request(self, job: int) -> bytes:
-        """What the command line noted in order to show the job and to submit it again."""
+        """Give what the command line noted in order to show the job and to submit it again."""
         row = self._query("SELECT request FROM requests WHERE job = ?", (job,)).fetchone()
         return bytes(row[0]) if row else b""
 
@@ -113,7 +106,7 @@ class Record:
     # Tasks.
 
     def tasks(self, job: JobRow, start: int = 1) -> Iterator[TaskRecord]:
-        """In order, from that number on. A Python client's tasks vanish some time after they are freed."""
+        """Give the tasks in order from that number on. A Python client's vanish some time after they are freed."""
         specs = self.specs(job.id)
         lowest = task_id(job.id, start)
         query = "SELECT first FROM batches WHERE first BETWEEN ? AND ? AND first + size * ? > ? ORDER BY first"
@@ -134,27 +127,28 @@ class Record:
         return TaskRecord(id, spec, call, batch.submitted, progress) if (spec := self.spec(call.spec)) else None
 
     def original(self, task: TaskRecord) -> TaskRecord:
-        """The task itself, or the earlier one whose outcome it shares. One of its own job is named as if in job 0."""
+        """Give the task itself, or the earlier one whose outcome it shares, which may be named as if in job 0."""
         if task.spec.kind != ALIAS:
             return task
         id = int(task.call.payload)
         return self.task(id if job_of(id) else id + task_id(job_of(task.id), 0)) or task
 
     def batch(self, task: int) -> BatchRow | None:
-        """The one that holds that task."""
-        batch = self._batch
-        if batch is None or not batch.first <= task < batch.first + len(batch.calls) * STEP:
-            query = "SELECT first, size, place, submitted, calls FROM batches WHERE first <= ? ORDER BY first DESC"
-            row = self._query(f"{query} LIMIT 1", (task,)).fetchone()
-            if row is None or task >= row[0] + row[1] * STEP:
-                return None
-            first, _, order, submitted, packed = row
-            calls: Sequence[Call] = unpack(packed, Sequence[Call])  # type: ignore[type-abstract]
-            if not job_of(calls[0].spec):  # The command line packed them before the job had an id.
-                base = task_id(job_of(first), 0)
-                calls = [Call(base + spec, payload, inputs, label) for spec, payload, inputs, label in calls]
-            batch = self._batch = BatchRow(first, order, submitted, calls)
-        return batch
+        """Give the batch that holds a task."""
+        for batch in self._batches:
+            if batch.first <= task < batch.first + len(batch.calls) * STEP:
+                return batch
+        query = "SELECT first, size, place, submitted, calls FROM batches WHERE first <= ? ORDER BY first DESC LIMIT 1"
+        row = self._query(query, (task,)).fetchone()
+        if row is None or task >= row[0] + row[1] * STEP:
+            return None
+        first, _, order, submitted, packed = row
+        calls: Sequence[Call] = unpack(packed, Sequence[Call])  # type: ignore[type-abstract]
+        if not job_of(calls[0].spec):  # The command line of release 0.1.0 packed them before the job had an id.
+            base = task_id(job_of(first), 0)
+            calls = [Call(base + spec, payload, inputs, label) for spec, payload, inputs, label in calls]
+        self._batches.appendleft(BatchRow(first, order, submitted, calls))
+        return self._batches[0]
 
     def progress(self, first: int, end: int) -> dict[int, Progress]:
         rows = self._query("SELECT task, row FROM progress WHERE task >= ? AND task < ?", (first, end)).fetchall()
@@ -162,34 +156,49 @@ class Record:
 
     # What was printed, and what happened.
 
-    def output(self, first: int, last: int, after: int = 0) -> Iterator[Piece]:
-        """Of the tasks with those ids and all between, in the order it arrived, past the piece with that serial."""
-        # One task's pieces are found by the index. Those of many are found by reading on from the last serial.
-        table = "output" if first == last else "output NOT INDEXED"
-        query = f"SELECT serial, task, run, stream, data FROM {table} WHERE serial > ? AND task BETWEEN ? AND ?"
-        while rows := self._query(f"{query} ORDER BY serial LIMIT 256", (after, first, last)).fetchall():
-            yield from map(Piece._make, rows)
-            after = rows[-1][0]
+    def output(self, first: int, last: int, after: int) -> OutputPage:
+        """Give what the tasks with those ids and all between printed after that serial, in order of arrival."""
+        newest = self.last_serial()
+        if last - first < STEP:  # One task's pieces are found by the index, and sorted without their data.
+            serials = "SELECT serial FROM output WHERE task = ?1 AND +serial > ?3 ORDER BY +serial LIMIT ?4"
+            page = self._page(f"WHERE serial IN ({serials}) ORDER BY serial", first, last, after, _PAGE_PIECES)
+            end = newest
+        else:  # Those of many are found by reading on from the last serial.
+            if not after:
+                query = "SELECT min(+serial) - 1 FROM output WHERE task BETWEEN ? AND ?"  # The + picks the index.
+                (before_first,) = self._query(query, (first, last)).fetchone()
+                after = newest if before_first is None else before_first
+            end = min(newest, after + _SCAN_PIECES)
+            rows = "NOT INDEXED WHERE task BETWEEN ?1 AND ?2 AND serial > ?3 AND serial <= ?4 ORDER BY serial"
+            page = self._page(rows, first, last, after, end)
+        end = page.pieces[-1].serial if page.more else end
+        return OutputPage(page.pieces, end < newest, end, newest)
 
-    def printed(self, task: int, run: int = 0) -> Iterator[Piece]:
-        """By one task, a run at a time, from that run on."""
-        query = "SELECT serial, task, run, stream, data, part FROM output WHERE task = ? AND (run, part) > (?, ?)"
-        part = -1
-        while rows := self._query(f"{query} ORDER BY run, part LIMIT 64", (task, run, part)).fetchall():
-            yield from (Piece(*row[:5]) for row in rows)
-            run, part = rows[-1][2], rows[-1][5]
+    def printed(self, task: int, run: int = 0, part: int = -1) -> OutputPage:
+        """Give what one task printed after that run and part, a run at a time."""
+        return self._page("WHERE task = ? AND (run, part) > (?, ?) ORDER BY run, part", task, run, part)
+
+    def printed_bytes(self, task: int) -> int:
+        return self._query("SELECT sum(length(data)) FROM output WHERE task = ?", (task,)).fetchone()[0] or 0
 
     def last_run(self, task: int) -> int:
-        """Of those that printed anything. 0 if none did."""
+        """Give the last run that printed anything, or 0 if none did."""
         return self._query("SELECT max(run) FROM output WHERE task = ?", (task,)).fetchone()[0] or 0
-
-    def first_serial(self, first: int, last: int) -> int:
-        """Of what the tasks with those ids and all between printed. 0 if they printed nothing."""
-        query = "SELECT min(+serial) FROM output WHERE task BETWEEN ? AND ?"  # The + makes it use the index.
-        return self._query(query, (first, last)).fetchone()[0] or 0
 
     def last_serial(self) -> int:
         return self._query("SELECT max(serial) FROM output").fetchone()[0] or 0
+
+    def _page(self, rows: str, *values: int) -> OutputPage:
+        pieces: list[Piece] = []
+        size = 0
+        query = f"SELECT serial, task, run, part, stream, data FROM output {rows}"
+        with contextlib.closing(self._query(query, values)) as cursor:
+            for piece in map(Piece._make, cursor):
+                pieces.append(piece)
+                size += len(piece.data)
+                if size >= BATCH_BYTES or len(pieces) == _PAGE_PIECES:
+                    return OutputPage(pieces, more=True)
+        return OutputPage(pieces, more=False)
 
     def nodes(self) -> list[NodeRow]:
         return [unpack(row, NodeRow) for (row,) in self._query("SELECT row FROM nodes ORDER BY rowid").fetchall()]

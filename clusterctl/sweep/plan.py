@@ -1,4 +1,4 @@
-"""A request with its inputs read and checked, and the tasks that it stands for."""
+"""A plan is a request with its inputs read and checked, and gives the tasks that it stands for."""
 
 import contextlib
 import itertools
@@ -13,10 +13,9 @@ from typing import NamedTuple
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import Invocation
 from clusterctl.sweep.arguments import Binding
-from clusterctl.sweep.inputs import Inputs, format_for, names_a_file, read_inputs, read_list
-from clusterctl.sweep.reading import read_path
-from clusterctl.sweep.request import Request, Sources, Stamp
-from clusterctl.sweep.sources import Cell
+from clusterctl.sweep.inputs import Inputs, format_for, read_inputs, read_list
+from clusterctl.sweep.request import Request, Sources, Stamp, names_a_file
+from clusterctl.sweep.sources import Cell, read_path
 from clusterctl.sweep.templates import Template
 
 _WHAT_COLUMNS = 200
@@ -24,6 +23,8 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Planned(NamedTuple):
+    """This is one task of a plan, with the cells that label it in the results."""
+
     invocation: Invocation
     cells: Sequence[Cell]
 
@@ -33,6 +34,8 @@ class Planned(NamedTuple):
 
 
 class JobPlan:
+    """Making one of these reads the inputs and checks the templates, which needs no cluster."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
         self.inputs = inputs = self._read_inputs()
@@ -51,13 +54,13 @@ class JobPlan:
 
     @property
     def what(self) -> str:
-        """For lists of jobs."""
+        """This names the job in lists of jobs."""
         request = self.request
         text = request.words[0] if request.shell else shlex.join(filter(None, [request.target, *request.words]))
         return text if len(text) <= _WHAT_COLUMNS else f"{text[: _WHAT_COLUMNS - 1]}…"
 
     def tasks(self, binding: Binding | None, ranks: int = 0) -> Iterator[Planned]:
-        """A function's need its `binding`. A gang has the same one for each of its `ranks`."""
+        """Give the tasks, which for a function needs its `binding`. A gang has the same one for each rank."""
         template, sends = self._template, _sender(self.request.folder, self.inputs)
         if ranks > 1 and False in template.globs:
             out = self.request.outs[template.globs.index(False)]
@@ -74,7 +77,7 @@ class JobPlan:
             yield from itertools.repeat(Planned(invocation, call.cells if call else cells), ranks or 1)
 
     def commands(self) -> Iterator[str]:
-        """Each as a line to paste in a shell."""
+        """Give each command as a line to paste in a shell."""
         for number, cells in enumerate(self._template.tasks(), start=1):
             yield self._template.shown(self._template.expand(cells, number))
 
@@ -117,7 +120,7 @@ def _with_piped_lists(sources: Sources) -> Sources:
 
 
 def _sender(folder: str, inputs: Inputs | None) -> Callable[[Sequence[Cell]], Sequence[str]]:
-    """Gives the files in the project's folder that a row's cells name."""
+    """Make the function that gives the files in the project's folder that a row's cells name."""
     inside = os.path.join(folder, "")
     tops = {"", "."}  # Looking here first saves a system call for each cell that is not a path.
     with contextlib.suppress(OSError):
@@ -134,7 +137,7 @@ def _sender(folder: str, inputs: Inputs | None) -> Callable[[Sequence[Cell]], Se
 
 
 def _named_files(request: Request) -> list[str]:
-    """Those in a command, less what it plainly writes. Unlike a function's code, they are not frozen."""
+    """Give the files in a command, less what it plainly writes. Unlike a function's code, they are not frozen."""
     words = request.words if request.is_command else ()
     if request.shell:
         words = [word for sign, word in re.findall(r"""(>\s*["']?)?([^\s;|&()<>"'=]+)""", words[0]) if not sign]

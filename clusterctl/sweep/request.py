@@ -1,4 +1,4 @@
-"""What a command line asked for, as it is kept with its job for `wait`, `results` and `retry`.
+"""A request is what a command line asked for, as it is kept with its job for `wait`, `results` and `retry`.
 
 These are stored formats: add fields only at the end, with defaults.
 """
@@ -14,26 +14,33 @@ TABLE_FORMATS = ("csv", "tsv", "jsonl")
 ALL_WORKERS, ALL_NODES = "--all-workers", "--all-nodes"
 
 
+def names_a_file(mark: str) -> bool:
+    """Say whether the words after a mark such as `:::` or `::::+` are files of items, rather than items."""
+    return mark.startswith("::::")
+
+
 class Sources(NamedTuple):
+    """These are the inputs of a job with many tasks, as they were typed."""
+
     each: Sequence[str] = ()
     each_format: str | None = None
     null: bool = False
     grids: Sequence[str] = ()
     items: Sequence[Sequence[str]] = ()
     stdin: bytes = b""  # Unlike a file, it cannot be read again.
-    marks: Sequence[str] = ()  # The word before each group of items, unless they are all `:::`.
+    marks: Sequence[str] = ()  # This is the word before each group of items, unless they are all `:::`.
     no_header: bool = False
     batch: int = 0
 
     @property
     def files(self) -> list[str]:
-        """The files that are read, with `-` for stdin."""
+        """These are the files that are read, with `-` for stdin."""
         listed = zip(self.marks, self.items, strict=False)
-        return [*self.each, *(path for mark, group in listed if mark.startswith("::::") for path in group)]
+        return [*self.each, *(path for mark, group in listed if names_a_file(mark) for path in group)]
 
 
 class Report(NamedTuple):
-    """Where the results go. The paths are absolute."""
+    """This says where the results go. The paths are absolute."""
 
     output: str = ""
     junit: str = ""
@@ -42,7 +49,7 @@ class Report(NamedTuple):
 
 
 class Private(NamedTuple):
-    """The cluster that `run` started, which `retry` starts again."""
+    """This is the cluster that `run` started, which `retry` starts again."""
 
     members: Sequence[NodeSpec]
     settings: Settings
@@ -50,7 +57,7 @@ class Private(NamedTuple):
 
 
 class Stamp(NamedTuple):
-    """A file that a command names, as it was at submission."""
+    """This is how a file that a command names was at submission."""
 
     path: str
     size: int
@@ -66,10 +73,12 @@ class Stamp(NamedTuple):
 
 
 class Request(NamedTuple):
+    """This is all that was asked for, and what was found out about it while submitting."""
+
     format: int = FORMAT
-    folder: str = ""  # Empty for a job that did not come from `submit`, `run` or `retry`.
+    folder: str = ""  # It is empty for a job that did not come from `submit`, `run` or `retry`.
     target: str = ""
-    words: Sequence[str] = ()  # The target's arguments, or with no target the command.
+    words: Sequence[str] = ()  # These are the target's arguments, or with no target the command.
     shell: bool = False
     sources: Sources = Sources()
     gang: str = ""
@@ -82,10 +91,10 @@ class Request(NamedTuple):
     private: Private | None = None
     # The rest is found out while submitting.
     many: bool = False
-    columns: Sequence[str] = ()  # Of the cells in each call's label.
-    bare: Sequence[int] = ()  # Those of the columns that are items.
+    columns: Sequence[str] = ()  # These name the cells in each call's label.
+    bare: Sequence[int] = ()  # These columns are items.
     stamps: Sequence[Stamp] = ()
-    stdin: str | None = None  # With --stdin: the manifest of the data, or nothing until that has been read.
+    stdin: str | None = None  # With --stdin, this is the manifest of the data once that has been read.
 
     @property
     def is_command(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import clusterctl
-from clusterctl.client.connection import Connection
+from clusterctl.client.connection import Connection, HeadAddress
 from clusterctl.protocol.client import GetStatus, Status
 from tests.gates import Gate
 from tests.servers import wait_until
@@ -25,7 +25,7 @@ class Drill:
         [self.folder] = shell.clusters()
         self.gate = gate
         self.cluster = clusterctl.connect()
-        self.connection = Connection(self.folder)
+        self.connection = Connection(HeadAddress(self.folder))
 
     def begin(self):
         gate = self.gate

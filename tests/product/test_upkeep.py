@@ -5,7 +5,7 @@ import signal
 import numpy as np
 
 import clusterctl
-from clusterctl.client.connection import Connection
+from clusterctl.client.connection import Connection, HeadAddress
 from clusterctl.launch.folders import NodeFolder
 from clusterctl.protocol.client import GetStack
 from clusterctl.protocol.ids import task_id
@@ -39,7 +39,7 @@ def test_a_value_whose_file_was_removed_is_computed_again(lab):
 
 def test_two_who_ask_for_one_stack_are_both_answered(lab, tmp_path):
     gate, answers = Gate(tmp_path / "gate"), []
-    with clusterctl.connect() as cluster, Connection(lab.clusters()[0]) as connection:
+    with clusterctl.connect() as cluster, Connection(HeadAddress.named()) as connection:
         task = task_id(*map(int, cluster.submit(gate).id.partition(":")[0].split(".")))
         gate.wait_for()
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""The `doctor` command."""
+"""This is the `doctor` command."""
 
 from multiprocessing.pool import ThreadPool
 

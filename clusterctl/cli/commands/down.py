@@ -1,4 +1,4 @@
-"""The `down` command."""
+"""This is the `down` command."""
 
 import sys
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.status import is_unfinished
-from clusterctl.client.connection import Connection
+from clusterctl.client.connection import Connection, HeadAddress
 from clusterctl.client.lifecycle import take_down
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
@@ -54,7 +54,7 @@ def down(
         names = _names(nodes, members)
         if not force:
             terminal.notice(f"draining {', '.join(names)}")
-        with Connection(folder) as connection:
+        with Connection(HeadAddress(folder)) as connection:
             connection.ask(Leave(names, force), Ok)
         outcome = f"removed {', '.join(names)}"
     elif force or yes or _confirmed(folder):
@@ -86,7 +86,7 @@ def _confirmed(folder: ClusterFolder) -> bool:
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         return True
     try:
-        with Connection(folder) as connection:
+        with Connection(HeadAddress(folder)) as connection:
             jobs = connection.ask(GetStatus(), Status, GLANCE_SECONDS).jobs
     except (ClusterUnavailable, TimeoutError):
         return True

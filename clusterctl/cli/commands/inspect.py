@@ -1,4 +1,4 @@
-"""The `inspect` command."""
+"""This is the `inspect` command."""
 
 import itertools
 from collections.abc import Iterable
@@ -7,23 +7,23 @@ from typing import Annotated, Any
 import typer
 
 from clusterctl.base.units import format_duration, format_size
+from clusterctl.cli.clients import open_client
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
-from clusterctl.cli.views.tasks import TaskView, argument_words, arguments_json, command_json, event_text
-from clusterctl.cli.views.values import handle_json, handle_state, preview
+from clusterctl.cli.views.daemons import describe_daemon
+from clusterctl.cli.views.tasks import argument_words, arguments_json, cells_of, command_json, event_text, exit_code
+from clusterctl.cli.views.values import preview
 from clusterctl.cli.views.wording import clock, counts_text, job_json, worker_json
-from clusterctl.client.api import Client, daemon, state_of
-from clusterctl.client.fields import error_json
-from clusterctl.core.rows import JobRow
+from clusterctl.client.api import Client
+from clusterctl.client.fields import error_json, handle_json, handle_state, invocation_of
 from clusterctl.errors import InvalidRequest
-from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import GetStack
+from clusterctl.protocol.client import GetStack, Inspect, Inspection, JobStatus, TaskView
 from clusterctl.protocol.ids import STEP, handle_text, number_of, task_id, task_text
 from clusterctl.protocol.model import EACH, KEPT, PACK, RUNNING, Ok, Options
-from clusterctl.sweep.placeholders import cell_text
 from clusterctl.sweep.request import Request
 from clusterctl.sweep.scripts import quote
+from clusterctl.sweep.sources import cell_text
 
 Fields = dict[str, Any]
 _ITEMS_SHOWN = 20
@@ -45,17 +45,17 @@ def inspect(
     $ clusterctl inspect 7.3:0
     $ clusterctl inspect --stack 7.3
     """
-    with Client(ClusterFolder.named(cluster)) as lookup:
+    with open_client(cluster) as client:
         if stack:
-            fields = _stack(lookup, id)
-        elif lookup.is_daemon(id):
-            fields = _daemon(lookup, id)
+            fields = _stack(client, id)
+        elif client.is_daemon(id):
+            fields = _daemon(client, id)
         else:
-            job, task, output = lookup.find(id)
+            job, task, output = client.find(id)
             if task and output is not None:
-                fields = _handle(lookup, job, lookup.find_handle(id))
+                fields = _handle(client, job, client.handle_of(client.find(id)))
             else:
-                fields = _task(lookup, task, lookup.request(job)) if task else _job(lookup, job)
+                fields = _task(client, task, client.request(job)) if task else _job(client, job)
     if json:
         terminal.print_json(fields)
     elif stack:
@@ -64,88 +64,88 @@ def inspect(
         _print(fields)
 
 
-def _stack(lookup: Client, id: str) -> Fields:
-    if lookup.is_daemon(id):
+def _stack(client: Client, id: str) -> Fields:
+    if client.is_daemon(id):
         raise InvalidRequest(f"--stack shows a running task, and {id} is not one")
-    job, task, _ = lookup.find(id)
-    if task is None and (live := lookup.live(job.id)) and sum(job.counts) > 1:
-        running = [each.task for each in live.values() if each.state == RUNNING]
+    job, task, _ = client.find(id)
+    if task is None and job.size > 1 and not job.over and client.address.has_head():
+        running = [each.task for each in client.connection.ask(Inspect(job.id, ()), Inspection).tasks]
         if len(running) > 1:
             names = ", ".join(map(task_text, running[:_ITEMS_SHOWN]))
             raise InvalidRequest(f"--stack: job {job.id} has several tasks running\nName one of {names}.")
-        task = lookup.task(running[0]) if running else None
-    elif task is None and sum(job.counts) == 1:
-        task = lookup.task(task_id(job.id, 1))
+        task = client.task(running[0]) if running else None
+    elif task is None and job.size == 1:
+        task = client.task(task_id(job.id, 1))
     if task is None or task.state != RUNNING:
-        raise InvalidRequest(f"--stack: {id} is not running\n`{lookup.command('why', id)}` says why.")
-    return {"id": task_text(task.id), "node": task.node, "stack": lookup.connection.ask(GetStack(task.id), Ok).text}
+        raise InvalidRequest(f"--stack: {id} is not running\n`{client.command('why', id)}` says why.")
+    return {"id": task_text(task.id), "node": task.node, "stack": client.connection.ask(GetStack(task.id), Ok).text}
 
 
-def _handle(lookup: Client, job: JobRow, handle: int) -> Fields:
-    task = lookup.task(handle)
-    output, spec, detail = handle - task.id, task.original.spec, task.progress.detail
-    holders = detail.holders[output] if detail and detail.holders else [job.id if job.owner else KEPT]
-    readers = task.live.readers if task.live else ()
-    fields = handle_json(lookup, task, output) | {
+def _handle(client: Client, job: JobStatus, handle: int) -> Fields:
+    task = client.task(handle)
+    output = handle - task.id
+    holders = task.holders[output] if task.holders else [job.id if job.client else KEPT]
+    fields = handle_json(task, output) | {
         "task": task_text(task.id),
-        "producer": spec.name,
+        "producer": task.name,
         "inputs": _inputs(task),
         "held_by": [
             *("kept until rm" if holder == KEPT else f"the client of job {holder}" for holder in holders),
-            *(f"task {task_text(reader)}" for reader in readers),
+            *(f"task {task_text(reader)}" for reader in task.readers),
         ],
-        "preview": preview(task.progress.values[output]) if task.progress.values else None,
+        "preview": preview(task.values[output]) if task.values else None,
     }
-    if spec.kind in (EACH, PACK):
-        fields["members"] = [_member(lookup, worker, member) for worker, member in _members(lookup, job, task)]
+    if task.kind in (EACH, PACK):
+        fields["members"] = [_member(client, worker, member) for worker, member in _members(client, job, task)]
     return fields | {"history": _history(task)}
 
 
-def _members(lookup: Client, job: JobRow, group: TaskView) -> Iterable[tuple[int | str | None, int]]:
-    """The worker and the handle of each part of a `PerWorker`."""
+def _members(client: Client, job: JobStatus, group: TaskView) -> Iterable[tuple[int | str | None, int]]:
+    """Give the worker and the handle of each part of a `PerWorker`."""
     from clusterctl.data.values import same
 
-    spec = group.original.spec
+    spec = client.spec(group)
     if spec.kind == PACK:
-        return zip(spec.ranks, group.original.call.inputs, strict=True)
+        return zip(spec.ranks, group.inputs, strict=True)
     # The client makes each part with a task that keeps its worker's object. An elastic one may do so at any time.
-    later = (task for task in lookup.record.tasks(job, number_of(group.id) + 1) if group.id in task.call.inputs)
-    parts = (task for task in later if task.spec.name == same.__name__ and task.spec.options.resident)
-    return ((part.spec.options.on, part.id) for part in itertools.islice(parts, len(spec.ranks) or None))
+    later = (task for task in client.tasks(job.id, number_of(group.id) + 1) if group.id in task.inputs)
+    copies = ((client.spec(task).options, task.id) for task in later if task.name == same.__name__)
+    parts = ((options.on, handle) for options, handle in copies if options.resident)
+    return itertools.islice(parts, len(spec.ranks) or None)
 
 
-def _member(lookup: Client, worker: int | str | None, handle: int) -> Fields:
-    state, nodes = handle_state(lookup, lookup.task(handle), handle % STEP)
+def _member(client: Client, worker: int | str | None, handle: int) -> Fields:
+    state, nodes = handle_state(client.task(handle), handle % STEP)
     return {"worker": worker, "handle": handle_text(handle), "state": state, "nodes": nodes}
 
 
-def _task(lookup: Client, task: TaskView, request: Request) -> Fields:
-    invocation = task.invocation
-    what = {"command": command_json(invocation), "exit_code": task.exit_code} if task.is_command else {}
+def _task(client: Client, task: TaskView, request: Request) -> Fields:
+    invocation = invocation_of(task)
+    what = {"command": command_json(invocation), "exit_code": exit_code(task)} if task.is_command else {}
     return {
         "id": task_text(task.id),
         "state": task.state,
-        "reason": (task.live and task.live.reason) or None,
-        **(what or {"function": task.original.spec.name}),
-        "args": arguments_json(invocation, task.cells, request),
+        "reason": task.reason or None,
+        **(what or {"function": task.name}),
+        "args": arguments_json(invocation, cells_of(task), request),
         "inputs": _inputs(task),
         "outputs": [output.pattern for output in invocation.outputs],
-        "options": _chosen(task.original.spec.options),
+        "options": _chosen(client.spec(task).options),
         "node": task.node or None,
         "attempts": task.attempts,
         "seconds": task.seconds,
-        "handles": [handle_json(lookup, task, output) for output in range(0 if what else task.outputs)],
+        "handles": [handle_json(task, output) for output in range(0 if what else task.outputs)],
         "error": error_json(task.error),
         "history": _history(task),
     }
 
 
-def _job(lookup: Client, job: JobRow) -> Fields:
-    request = lookup.request(job)
-    ended = [{"at": job.finished, "what": state_of(job)}] if job.finished else []
-    return job_json(lookup.recounted(job)) | {
+def _job(client: Client, job: JobStatus) -> Fields:
+    request = client.request(job)
+    ended = [{"at": job.finished, "what": job.state}] if job.finished else []
+    return job_json(job) | {
         "folder": request.folder or None,
-        "client": job.owner[0] if job.owner else None,
+        "client": job.client,
         "options": _chosen(request.options),
         "variables": [variable.partition("=")[0] for variable in request.variables],  # Their values may be secrets.
         "keeps_results_of": job.borrows,
@@ -154,17 +154,20 @@ def _job(lookup: Client, job: JobRow) -> Fields:
     }
 
 
-def _daemon(lookup: Client, name: str) -> Fields:
-    node = daemon(lookup, name)
+def _daemon(client: Client, name: str) -> Fields:
+    node = describe_daemon(client, name)
     fields: Fields = {"name": name, "state": node.state, "reason": node.reason or None, "pid": node.pid}
     if status := node.status:
         workers = [worker_json(worker) for worker in status.workers]
-        fields |= {"kind": status.kind, "python": status.python, "restarts": node.restarts, "workers": workers}
-    return fields | {"log": str(node.log), "history": [{"at": each.at, "what": each.text} for each in node.history]}
+        fields |= {"kind": status.kind, "python": status.python, "restarts": status.restarts, "workers": workers}
+    return fields | {
+        "log": node.record.log,
+        "history": [{"at": each.at, "what": each.text} for each in node.record.history],
+    }
 
 
 def _inputs(task: TaskView) -> list[str]:
-    return [handle_text(handle) for handle in (*task.original.spec.inputs, *task.original.call.inputs)]
+    return [handle_text(handle) for handle in task.inputs]
 
 
 def _chosen(options: Options) -> Fields:
@@ -173,11 +176,11 @@ def _chosen(options: Options) -> Fields:
 
 
 def _history(task: TaskView) -> list[Fields]:
-    events = [{"at": task.original.submitted, "what": "submitted"}]
+    events = [{"at": task.submitted, "what": "submitted"}]
     events += [{"at": event.at, "what": event_text(event), "node": event.node or None} for event in task.history]
     if task.settled:
         where = f" on {task.node}" if task.attempts else ""
-        events.append({"at": task.progress.finished, "what": task.state + where, "node": task.node or None})
+        events.append({"at": task.finished, "what": task.state + where, "node": task.node or None})
     return sorted(events, key=lambda event: event["at"] or float("inf"))
 
 
@@ -189,7 +192,7 @@ def _print(fields: Fields) -> None:
 
 
 def _lines(key: str, value: Any) -> list[str]:
-    """A field for people. None at all if it says nothing."""
+    """Spell a field for people, in no lines at all if it says nothing."""
     if value is None or key in ("submitted", "finished") or (value in ("", [], (), {}) and key != "shape"):
         return []
     match key:

@@ -1,4 +1,4 @@
-"""The `jobs`, `wait`, `results` and `cancel` commands."""
+"""These are the `jobs`, `wait`, `results` and `cancel` commands."""
 
 import sys
 import time
@@ -7,17 +7,18 @@ from typing import Annotated
 import typer
 
 from clusterctl.base.units import format_duration, parse_duration
+from clusterctl.cli.clients import open_client
 from clusterctl.cli.flags import Job, ReportFlags, Tag, check_report, with_report
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.wording import clock, counts_text, job_json
-from clusterctl.client.api import Client, is_over, state_of
-from clusterctl.core.rows import JobRow
-from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import Cancel, Cancelled
+from clusterctl.client.api import Client
+from clusterctl.errors import HandleNotFound
+from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import job_of, task_text
+from clusterctl.protocol.model import CANCELLED
 from clusterctl.sweep.request import Report
 
 _HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"
@@ -28,8 +29,8 @@ def jobs(cluster: ClusterName = None, json: Json = False) -> None:
 
     $ clusterctl jobs
     """
-    with Client(ClusterFolder.named(cluster)) as lookup:
-        rows = [lookup.recounted(row) for row in lookup.record.jobs()]
+    with open_client(cluster) as client:
+        rows = list(client.jobs())[::-1]
     if json:
         for row in rows:
             terminal.print_json(job_json(row))
@@ -59,14 +60,14 @@ def wait(
     $ clusterctl wait nightly --timeout 2h -o results.csv
     """
     seconds = None if timeout is None else parse_duration(timeout, "--timeout")
-    with Client(ClusterFolder.named(cluster), patient=True) as lookup:
-        row = lookup.find_job(job)
-        check_report(request := with_report(lookup.request(row), report, tag))
-        reporter = Reporter(lookup, row, request, json)
+    with open_client(cluster, patient=True) as client:
+        row = client.find_job(job)
+        check_report(request := with_report(client.request(row), report, tag))
+        reporter = Reporter(client, row, request, json)
         try:
             reporter.follow(seconds)
         except TimeoutError:
-            counts = counts_text(lookup.job(row.id).counts)
+            counts = counts_text(client.job(row.id).counts)
             message = f"job {row.id} has not finished after {format_duration(seconds or 0)}: {counts}"
             terminal.fatal("timeout", "TimeoutError", message, json)
             return 124
@@ -81,10 +82,10 @@ def results(job: Job, report: ReportFlags, cluster: ClusterName = None, json: Js
     $ clusterctl results last
     $ clusterctl results 7 -o results.csv
     """
-    with Client(ClusterFolder.named(cluster)) as lookup:
-        row = lookup.find_job(job)
-        check_report(request := with_report(lookup.request(row)._replace(report=Report()), report))
-        return Reporter(lookup, row, request, json, logs=False).finish()
+    with open_client(cluster) as client:
+        row = client.find_job(job)
+        check_report(request := with_report(client.request(row)._replace(report=Report()), report))
+        return Reporter(client, row, request, json, logs=False).finish()
 
 
 def cancel(
@@ -97,15 +98,13 @@ def cancel(
     $ clusterctl cancel 7
     $ clusterctl cancel 7.3 7.4
     """
-    with Client(ClusterFolder.named(cluster)) as lookup:
-        for job, task, _ in [lookup.find(id) for id in ids]:
-            over = task.settled if task else is_over(job)
+    with open_client(cluster) as client:
+        for job, task, _ in [client.find(id) for id in ids]:
+            over = task.settled if task else job.over
             if not over:
-                question = Cancel(job_of(task.id), [task.id], True) if task else Cancel(job.id, (), True)
-                lookup.insist(question, Cancelled)
-            job = lookup.recounted(lookup.job(job.id))
-            now = lookup.record.task(task.id) if task else None
-            state = now.progress.state if now else "cancelled" if task else state_of(job)
+                client.cancel(job_of(task.id) if task else job.id, [task.id] if task else ())
+            job = client.job(job.id)
+            state = _state_after_cancel(client, task) if task else job.state
             if json:
                 terminal.print_json({"id": task_text(task.id), "state": state} if task else job_json(job))
             else:
@@ -113,14 +112,21 @@ def cancel(
                 terminal.notice(f"{name}{' was already over' * over}: {state if task else counts_text(job.counts)}")
 
 
-def _cells(job: JobRow) -> list[object]:
+def _state_after_cancel(client: Client, task: TaskView) -> str:
+    try:
+        return client.task(task.id).state
+    except HandleNotFound:  # Its Python client has let go of it.
+        return CANCELLED
+
+
+def _cells(job: JobStatus) -> list[object]:
     _, _, done, failed, _ = job.counts
     took = format_duration((job.finished or time.time()) - job.created)
-    share = f"{done:,}/{sum(job.counts):,}"
+    share = f"{done:,}/{job.size:,}"
     return [
         job.id,
         job.name,
-        state_of(job),
+        job.state,
         share,
         f"{failed:,}" if failed else None,
         clock(job.created),

@@ -1,28 +1,26 @@
-"""The `logs` command."""
+"""This is the `logs` command."""
 
 import codecs
+import contextlib
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from clusterctl.cli.clients import open_client
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.output import Feed, Prefixer
-from clusterctl.cli.views.progress import watch
-from clusterctl.cli.views.tasks import TaskView
 from clusterctl.cli.views.wording import error_text
-from clusterctl.client.api import Client, Subject, log_path
-from clusterctl.errors import InvalidRequest
-from clusterctl.launch.folders import ClusterFolder
+from clusterctl.client.api import Client
+from clusterctl.errors import HandleNotFound, InvalidRequest
+from clusterctl.protocol.client import Piece, Subject, TaskView
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.model import FAILED, STDERR, STDOUT
-from clusterctl.record.reader import Piece
 
 _POLL_SECONDS = 0.2
 
@@ -46,42 +44,44 @@ def logs(
     $ clusterctl logs -f last
     $ clusterctl logs 7 --failed --tail 20
     """
-    with Client(ClusterFolder.named(cluster), patient=follow) as lookup:
-        if not lookup.is_daemon(id):
-            _TaskLogs(lookup, lookup.find(id), failed, tail, json).print(follow)
+    with open_client(cluster, patient=follow) as client:
+        if not client.is_daemon(id):
+            _TaskLogs(client, client.find(id), failed, tail, json).print(follow)
         elif failed:
             raise InvalidRequest(f"--failed picks among a job's tasks, and {id} is not a job")
         else:
-            _print_daemon_log(lookup.folder, id, follow, tail, json)
+            _print_daemon_log(client, id, follow, tail, json)
 
 
 class _TaskLogs:
-    def __init__(self, lookup: Client, subject: Subject, failed: bool, tail: int | None, json: bool) -> None:
-        self._lookup = lookup
+    """This prints the output of a job or of one task."""
+
+    def __init__(self, client: Client, subject: Subject, failed: bool, tail: int | None, json: bool) -> None:
+        self._client = client
         self._job, self._task, _ = subject
         self._failed = failed
         self._tail = tail
         self._json = json
-        self._prefixed = not self._task and lookup.request(self._job).many
+        self._prefixed = not self._task and client.request(self._job).many
         self._lines = Prefixer(lambda _, data: sys.stdout.buffer.write(data))
         self._decoders: dict[tuple[int, int], codecs.IncrementalDecoder] = {}
-        self._last = b"\n"  # The last byte that was written without a prefix.
+        self._last = b"\n"  # This is the last byte that was written without a prefix.
 
     def print(self, follow: bool) -> None:
-        lookup = self._lookup
+        client = self._client
         if follow and self._failed:
             self._follow(lambda: None)
         if not follow or self._failed:
             for task in self._tasks():
                 if not self._failed or task.state == FAILED:
-                    self._write_whole(lookup.record.printed(task.id))
+                    self._write_whole(client.printed(task))
                     self._write_error(task)
                     self._lines.flush()
         else:
-            feed = Feed(lookup.record, self._job.id, self._task.id if self._task else 0)
+            feed = Feed(client, self._job.id, self._task.id if self._task else 0)
             newest = feed.skip()
             for task in self._tasks():
-                self._write_whole(piece for piece in lookup.record.printed(task.id) if piece.serial <= newest)
+                self._write_whole(piece for piece in client.printed(task) if piece.serial <= newest)
             self._follow(lambda: self._write_all(feed))
             for task in self._tasks():
                 self._write_error(task)
@@ -89,14 +89,15 @@ class _TaskLogs:
 
     def _tasks(self) -> Iterator[TaskView]:
         if not self._task:
-            yield from self._lookup.tasks(self._lookup.job(self._job.id))
-        elif now := self._lookup.record.task(self._task.id):
-            yield TaskView(now, now)
+            yield from self._client.tasks(self._job.id, printed=True)
+            return
+        with contextlib.suppress(HandleNotFound):  # Its Python client has let go of it.
+            yield self._client.task(self._task.id)
 
     def _follow(self, advance: Callable[[], object]) -> None:
         if not (self._task and self._task.settled):
             sys.stdout.flush()
-            for _ in watch(self._lookup, self._job, printing=not self._failed):
+            for _ in self._client.watch(self._job, printing=not self._failed):
                 advance()
                 sys.stdout.flush()
                 if self._task and all(task.settled for task in self._tasks()):
@@ -116,7 +117,7 @@ class _TaskLogs:
             self._lines.flush()
             text = terminal.harmless(error.traceback.rstrip() or f"error: {error_text(error)}")
             start = "" if self._last == b"\n" else "\n"
-            self._write_whole([Piece(0, task.id, 0, STDERR, f"{start}{text}\n".encode())])
+            self._write_whole([Piece(0, task.id, 0, 0, STDERR, f"{start}{text}\n".encode())])
 
     def _write(self, piece: Piece) -> None:
         if self._json:
@@ -150,7 +151,7 @@ def last_lines(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
             yield piece._replace(data=lines[-1])
 
 
-def _print_daemon_log(folder: ClusterFolder, name: str, follow: bool, tail: int | None, json: bool) -> None:
+def _print_daemon_log(client: Client, name: str, follow: bool, tail: int | None, json: bool) -> None:
     def write(lines: Iterable[bytes]) -> None:
         for line in lines:
             text = line.decode(errors="replace")
@@ -160,26 +161,20 @@ def _print_daemon_log(folder: ClusterFolder, name: str, follow: bool, tail: int 
                 sys.stdout.write(terminal.harmless(text))
         sys.stdout.flush()
 
-    log = _GrowingFile(log_path(folder, name))
-    write(log if tail is None else deque(log, tail))
-    while follow and (folder.head() or folder.config().members):
+    offset = 0
+
+    def lines() -> Iterator[bytes]:
+        """Give the lines that have been added since the last time."""
+        nonlocal offset
+        unfinished = b""
+        while (page := client.log(name, offset)).data:
+            offset = page.end
+            *whole, unfinished = (unfinished + page.data).split(b"\n")
+            yield from (line + b"\n" for line in whole)
+        if unfinished:
+            yield unfinished
+
+    write(lines() if tail is None else deque(lines(), tail))
+    while follow and (client.address.has_head() or client.address.is_resumable()):
         time.sleep(_POLL_SECONDS)
-        write(log)
-
-
-class _GrowingFile:
-    """Each iteration gives the lines that have been added since the last."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            file = self._path.open("rb")
-        except FileNotFoundError:
-            return
-        with file:
-            file.seek(self._offset if self._offset <= file.seek(0, 2) else 0)  # A log that grew too long starts afresh.
-            yield from file
-            self._offset = file.tell()
+        write(lines())

@@ -1,7 +1,4 @@
-"""The `status` command.
-
-`status --watch`: looking again and again, for the dashboard or for a log.
-"""
+"""This is the `status` command, which looks once, or again and again for the dashboard or for a log."""
 
 import contextlib
 import os
@@ -20,12 +17,10 @@ from clusterctl.base.limits import HEARTBEAT_SECONDS
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.status import headline, occupancy, report, state, status_data, tally
-from clusterctl.client.connection import StatusPoller
+from clusterctl.client.api import ANSWER_SECONDS, StatusPoller
+from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
-
-# A working head answers within milliseconds, however busy it is.
-ANSWER_SECONDS = 5.0
 
 Watch = Annotated[
     bool,
@@ -48,20 +43,20 @@ def status(watch: Watch = False, all: All = False, cluster: ClusterName = None, 
     if all:
         _list_clusters(json)
         return 0
-    folder = ClusterFolder.named(cluster)
+    address = HeadAddress.named(cluster)
     if watch:
-        folder.config()  # A cluster that is down may come up, but a mistyped name never will.
+        address.check_exists()  # A cluster that is down may come up, but a mistyped name never will.
         if terminal.is_terminal(sys.stdout) and not json:
-            show_dashboard(folder)
+            show_dashboard(address)
         else:
-            print_lines(folder, json)
+            print_lines(address, json)
         return 0
-    with StatusPoller(folder) as lookout:
-        seen = lookout.look(ANSWER_SECONDS)
+    with StatusPoller(address) as poller:
+        seen = poller.look(ANSWER_SECONDS)
     if json:
-        terminal.print_json(status_data(folder.name, seen))
+        terminal.print_json(status_data(address.name, seen))
     else:
-        print("\n".join(report(folder.name, seen)))
+        print("\n".join(report(address.name, seen)))
     return 0 if seen.healthy else 1
 
 
@@ -80,8 +75,8 @@ def _overview(folder: ClusterFolder) -> tuple[str, str, int | None, int | None, 
     try:
         if not folder.head() and not folder.config().members:
             return folder.name, "down", 0, 0, 0
-        with StatusPoller(folder) as lookout:
-            seen = lookout.look(ANSWER_SECONDS)
+        with StatusPoller(HeadAddress(folder)) as poller:
+            seen = poller.look(ANSWER_SECONDS)
     except ClusterUnavailable:
         return folder.name, "unavailable", None, None, None
     busy, workers = occupancy(seen.nodes)
@@ -89,25 +84,25 @@ def _overview(folder: ClusterFolder) -> tuple[str, str, int | None, int | None, 
 
 
 LINE_SECONDS = 1.0
-# The longest that a key goes unread while the head is silent.
+# A key goes unread at most this long while the head is silent.
 WATCH_ANSWER_SECONDS = 1.0
 
 _QUIT = (b"q", b"Q", b"\x1b", b"\x04")
-# By how many rows each key moves the list of nodes.
+# Each key moves the list of nodes by this many rows.
 _SCROLL = {b"j": 1, b"k": -1, b"\x1b[B": 1, b"\x1b[A": -1, b"\x1bOB": 1, b"\x1bOA": -1, b"\x1b[6~": 10, b"\x1b[5~": -10}
 
 
-def print_lines(folder: ClusterFolder, json: bool) -> None:
-    with StatusPoller(folder) as lookout:
+def print_lines(address: HeadAddress, json: bool) -> None:
+    with StatusPoller(address) as poller:
         while True:
             try:
-                status = lookout.look(WATCH_ANSWER_SECONDS)
+                status = poller.look(WATCH_ANSWER_SECONDS)
             except ClusterUnavailable as absence:
                 line = str(absence).partition("\n")[0]
-                data: dict[str, object] = {"cluster": folder.name, "state": "unavailable", "reason": line}
+                data: dict[str, object] = {"cluster": address.name, "state": "unavailable", "reason": line}
             else:
-                line = f"{headline(folder.name, status)}; tasks: {tally(status)}"
-                data = status_data(folder.name, status)
+                line = f"{headline(address.name, status)}; tasks: {tally(status)}"
+                data = status_data(address.name, status)
             if json:
                 terminal.print_json(data)
             else:
@@ -116,16 +111,16 @@ def print_lines(folder: ClusterFolder, json: bool) -> None:
             time.sleep(LINE_SECONDS)
 
 
-def show_dashboard(folder: ClusterFolder) -> None:
+def show_dashboard(address: HeadAddress) -> None:
     from rich.console import Console
 
     from clusterctl.cli.views.dashboard import Dashboard
 
-    console, dashboard = Console(), Dashboard(folder.name)
-    with StatusPoller(folder) as lookout, _keyboard() as keyboard, console.screen() as screen:
+    console, dashboard = Console(), Dashboard(address.name)
+    with StatusPoller(address) as poller, _keyboard() as keyboard, console.screen() as screen:
         while True:
             try:
-                dashboard.see(lookout.look(WATCH_ANSWER_SECONDS))
+                dashboard.see(poller.look(WATCH_ANSWER_SECONDS))
             except ClusterUnavailable as absence:
                 dashboard.miss(str(absence))
             console.size = size = terminal.size(sys.stdout)
@@ -139,16 +134,16 @@ def show_dashboard(folder: ClusterFolder) -> None:
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[list[int]]:
-    """Descriptors that become readable when a key is pressed or the window is resized."""
+    """Give descriptors that become readable when a key is pressed or the window is resized."""
     with contextlib.ExitStack() as undo:
-        bell, rope = os.pipe()
-        undo.callback(os.close, bell)
-        undo.callback(os.close, rope)
-        previous = signal.signal(signal.SIGWINCH, lambda *_: os.write(rope, b"\0"))
+        reader, writer = os.pipe()
+        undo.callback(os.close, reader)
+        undo.callback(os.close, writer)
+        previous = signal.signal(signal.SIGWINCH, lambda *_: os.write(writer, b"\0"))
         undo.callback(signal.signal, signal.SIGWINCH, previous)
         if not os.isatty(0):
-            yield [bell]
+            yield [reader]
             return
         undo.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, termios.tcgetattr(0))
         tty.setcbreak(0)
-        yield [bell, 0]
+        yield [reader, 0]

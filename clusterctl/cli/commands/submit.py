@@ -1,18 +1,15 @@
-"""Seeing a draft through: submitting it, following it, and cancelling it if the user gives up.
-
-The `submit`, `run` and `retry` commands.
-
-`--dry-run`: printing the tasks of a job instead of running them.
-"""
+"""These are the `submit`, `run` and `retry` commands."""
 
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, NamedTuple
 
 import typer
 
+from clusterctl.base.processes import Process
+from clusterctl.cli.clients import open_client
 from clusterctl.cli.flags import (
     Arguments,
     ControlFlags,
@@ -30,85 +27,101 @@ from clusterctl.cli.flags import (
 from clusterctl.cli.interrupts import Interrupts
 from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.parsing import Tail
-from clusterctl.cli.stdin import note_unread
+from clusterctl.cli.stdin import note_unread, read_stdin
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.tasks import argument_words, arguments_json, command_json
-from clusterctl.client.api import Client, is_over
+from clusterctl.client.api import Client
+from clusterctl.client.connection import HeadAddress
+from clusterctl.client.lifecycle import ClusterRequest, keep_record, private_cluster, take_down
 from clusterctl.client.submission import ReusableResults, Submission
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import Cancel, Cancelled, JobStatus
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Private, Request
 from clusterctl.sweep.scripts import quote
 
-# Time for a node to kill what ignores SIGTERM, and for one that is silent to be given up.
+# This gives a node time to kill what ignores SIGTERM, or to be given up if it is silent.
 _CANCEL_SECONDS = 20.0
 
 
 class SubmitMode(NamedTuple):
+    """These flags change what the command does with a plan, and are not kept with its job."""
+
     json: bool
     detach: bool = False
     dry_run: bool = False
 
 
 class Ending(NamedTuple):
+    """This is how a command that has followed a job is to end."""
+
     status: int = 0
     summarised: bool = False  # Some value is to be had only from the cluster.
 
 
-def submit_draft(
-    lookup: Client, draft: JobPlan, manner: SubmitMode, successes: ReusableResults | None = None
-) -> Ending:
-    submission = Submission(lookup, draft)
-    if manner.dry_run:
-        print_tasks(draft, submission.tasks(), manner.json)
+def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode, reusable: ReusableResults | None = None) -> Ending:
+    """Submit a plan, follow its job, and cancel that if the user gives up."""
+    submission = Submission(client, plan, read_stdin)
+    if mode.dry_run:
+        print_tasks(plan, submission.tasks(), mode.json)
         return Ending()
-    new = submission.spool(successes)
-    if successes:
-        successes.tell(new.size, submission.spec, submission.request)
-    reporter, noted = None, note_unread(draft.request)
+    writer = submission.send(reusable)
+    if reusable:
+        _tell_of_reuse(reusable, submission)
+    reporter, noted = None, note_unread(plan.request)
     with Interrupts() as interrupts:
         try:
-            with interrupts.deferred():  # The head may have accepted the job though it has yet to say so.
-                job = lookup.job(lookup.connection.ask(new, JobStatus).id)
-                reporter = Reporter(lookup, job, submission.request, manner.json)
-            if manner.detach:
-                _print_id(lookup, job.id, draft, manner.json)
+            with interrupts.deferred():  # The head may have started the job though it has yet to say so.
+                job = writer.seal(reusable.lenders if reusable else ())
+                reporter = Reporter(client, job, submission.request, mode.json)
+            if mode.detach:
+                _print_id(client, job.id, plan, mode.json)
                 return Ending()
-            if draft.request.many and not terminal.is_terminal(sys.stderr):
-                terminal.notice(f"job {job.id}: {terminal.counted(new.size, 'task')}")
+            if plan.request.many and not terminal.is_terminal(sys.stderr):
+                terminal.notice(f"job {job.id}: {terminal.counted(submission.size, 'task')}")
             reporter.follow()
         except KeyboardInterrupt:
-            if reporter and _cancel(lookup, job.id):
+            if reporter and _cancel(client, job.id):
                 reporter.finish()
             raise
         except BrokenPipeError:
-            if reporter and not manner.detach:
-                _cancel(lookup, job.id)
+            if reporter and not mode.detach:
+                _cancel(client, job.id)
             raise
         if not noted:  # What writes to the pipe may have been slow to start.
-            note_unread(draft.request)
+            note_unread(plan.request)
         return Ending(reporter.finish(), reporter.summarised)
 
 
-def _print_id(lookup: Client, job: int, draft: JobPlan, json: bool) -> None:
+def _tell_of_reuse(reusable: ReusableResults, submission: Submission) -> None:
+    """Say what a retry keeps, and whether that came from other code than today's."""
+    kept = f"keeping {terminal.counted(reusable.kept, 'result')}" if reusable.kept else "there is no result to keep"
+    terminal.notice(f"{kept}; {terminal.counted(submission.size - reusable.kept, 'task')} to run")
+    if stale := reusable.stale(submission.spec, submission.request):
+        mixture = "mix code versions" if reusable.kept < submission.size else "are all from an earlier code version"
+        terminal.notice(
+            f"the code has changed since job {', '.join(map(str, stale))}, so the results {mixture}\n"
+            "To run every task with today's code, add --all."
+        )
+
+
+def _print_id(client: Client, job: int, plan: JobPlan, json: bool) -> None:
     print(f'{{"id": {job}}}' if json else job)
-    if any(draft.request.report[:2]):
-        terminal.notice(f"`{lookup.command('wait', job)}` writes the results when the job is over.")
+    if any(plan.request.report[:2]):
+        terminal.notice(f"`{client.command('wait', job)}` writes the results when the job is over.")
 
 
-def _cancel(lookup: Client, job: int) -> bool:
-    """Whether the job is known to be over."""
-    if is_over(lookup.job(job)):
+def _cancel(client: Client, job: int) -> bool:
+    """Cancel the job, and say whether it is known to be over."""
+    if client.job(job).over:
         return True
     with contextlib.suppress(OSError):
         terminal.notice(f"cancelling job {job}")
     try:
-        lookup.connection.ask(Cancel(job, (), running=True), Cancelled, _CANCEL_SECONDS)
+        client.cancel(job, timeout=_CANCEL_SECONDS)
     except (TimeoutError, ClusterUnavailable):
-        terminal.error(f"job {job} may still be running\n`{lookup.command('cancel', job)}` stops it.")
+        terminal.error(f"job {job} may still be running\n`{client.command('cancel', job)}` stops it.")
         return False
     return True
 
@@ -132,13 +145,13 @@ def submit(
     $ clusterctl submit -- pytest -k 'a and b'
     $ clusterctl submit --out 'out/{/.}.sorted' --shell 'sort {} > {out}' ::: in/*.txt
     """
-    folder = ClusterFolder.named(cluster)
-    draft = _plan(with_report(with_control(request_for(words or (), tail, work), control), report, tag))
-    if dry_run and draft.request.is_command:
-        print_tasks(draft, draft.tasks(None), json)
+    address = HeadAddress.named(cluster)
+    plan = _plan(with_report(with_control(request_for(words or (), tail, work), control), report, tag))
+    if dry_run and plan.request.is_command:
+        print_tasks(plan, plan.tasks(None), json)
         return 0
-    with Client(folder) as lookup:
-        return submit_draft(lookup, draft, SubmitMode(json, detach, dry_run)).status
+    with Client(address, terminal.notice) as client:
+        return submit_plan(client, plan, SubmitMode(json, detach, dry_run)).status
 
 
 def run(
@@ -163,16 +176,15 @@ def run(
     $ clusterctl run math:factorial 20
     $ clusterctl run --hosts ci1,ci2 --fail-fast --timeout 20m --junit report.xml -- pytest ::: tests/test_*.py
     """
-    from clusterctl.cli.commands.private import on_new_cluster
     from clusterctl.cli.commands.up import cluster_request
 
     request = with_report(with_control(request_for(words or (), tail, work), control), report, tag)
-    wish = cluster_request(ClusterFolder.named(f"{cluster}-private"), hosts, options, private=True)
-    draft = _plan(request._replace(private=Private(wish.members, wish.settings, wish.min_nodes)))
-    if dry_run and draft.request.is_command:
-        print_tasks(draft, draft.tasks(None), json)
+    asked = cluster_request(ClusterFolder.named(f"{cluster}-private"), hosts, options, private=True)
+    plan = _plan(request._replace(private=Private(asked.members, asked.settings, asked.min_nodes)))
+    if dry_run and plan.request.is_command:
+        print_tasks(plan, plan.tasks(None), json)
         return 0
-    return on_new_cluster(cluster, wish, lambda lookup: submit_draft(lookup, draft, SubmitMode(json, dry_run=dry_run)))
+    return on_new_cluster(cluster, asked, lambda client: submit_plan(client, plan, SubmitMode(json, dry_run=dry_run)))
 
 
 def retry(
@@ -192,41 +204,40 @@ def retry(
     $ clusterctl retry last
     $ clusterctl retry 7 --timeout 1h
     """
-    folder = ClusterFolder.named(cluster)
-    with Client(folder) as lookup:
-        old = lookup.find_job(job)
-        request = lookup.request(old)
+    with open_client(cluster) as client:
+        old = client.find_job(job)
+        request = client.request(old)
         if not request.folder:
             raise InvalidRequest(f"job {old.id} did not come from `submit` or `run`, so it cannot be submitted again")
-        if not is_over(old):
+        if not old.over:
             raise InvalidRequest(
-                f"job {old.id} has not finished\nWait for it, or `{lookup.command('cancel', old.id)}`."
+                f"job {old.id} has not finished\nWait for it, or `{client.command('cancel', old.id)}`."
             )
     request = with_report(with_control(request, control), report, tag)
     try:
         os.chdir(request.folder)
     except OSError as error:
         raise InvalidRequest(f"job {old.id} was submitted from {request.folder}: {error.strerror}") from None
-    draft = _plan(request)
+    plan = _plan(request)
 
-    def again(lookup: Client) -> Ending:
-        successes = None if everything or request.gang else ReusableResults(lookup, old)
-        return submit_draft(lookup, draft, SubmitMode(json, detach), successes)
+    def again(client: Client) -> Ending:
+        reusable = None if everything or request.gang else ReusableResults(client, old)
+        return submit_plan(client, plan, SubmitMode(json, detach), reusable)
 
-    if request.private and not folder.head() and not folder.config().members:
-        from clusterctl.cli.commands.private import on_kept_cluster
-
+    folder = client.address.folder
+    if request.private and folder and not folder.head() and not folder.config().members:
         if detach:
             raise InvalidRequest(f"--detach: cluster {folder.name} would end with this command\nRun `{folder.up()}`.")
         return on_kept_cluster(folder, request.private, again)
-    with Client(folder) as lookup:
-        return again(lookup).status
+    with open_client(cluster) as client:
+        return again(client).status
 
 
-def print_tasks(draft: JobPlan, tasks: Iterable[Planned], json: bool) -> None:
-    request = draft.request
+def print_tasks(plan: JobPlan, tasks: Iterable[Planned], json: bool) -> None:
+    """Print the tasks of a job instead of running them."""
+    request = plan.request
     if request.is_command and not json:
-        for line in draft.commands():
+        for line in plan.commands():
             print(line)
         return
     for invocation, cells in tasks:
@@ -244,3 +255,57 @@ def _plan(request: Request) -> JobPlan:
     for notice in plan.notices:
         terminal.notice(notice)
     return plan
+
+
+# A private cluster lasts as long as one command.
+
+Work = Callable[[Client], Ending]
+
+
+def on_new_cluster(prefix: str, asked: ClusterRequest, work: Work) -> int:
+    """Do the work on a private cluster, whose record is kept only if there is something to come back for."""
+    from clusterctl.cli.views.starting import start
+
+    folder = private_cluster(prefix)
+    start(folder, asked)
+    keep = False
+    try:
+        with Client(HeadAddress(folder), terminal.notice) as client:
+            try:
+                status, summarised = work(client)
+                keep = bool(status or summarised)
+            except BaseException as error:
+                keep = not isinstance(error, BrokenPipeError) and _has_jobs(client)
+                raise
+    finally:
+        _end(folder, keep)
+    return status
+
+
+def on_kept_cluster(folder: ClusterFolder, private: Private, work: Work) -> int:
+    """Bring a private cluster back for a while. Its record stays."""
+    from clusterctl.cli.views.starting import start
+
+    folder.save(folder.config()._replace(owner=Process.current()))
+    try:
+        start(folder, ClusterRequest(*private))
+        with Client(HeadAddress(folder), terminal.notice) as client:
+            return work(client).status
+    finally:
+        _end(folder, keep=True)
+
+
+def _has_jobs(client: Client) -> bool:
+    return next(client.jobs(), None) is not None
+
+
+def _end(folder: ClusterFolder, keep: bool) -> None:
+    try:
+        take_down(folder, discard=not keep, warn=terminal.notice)
+    finally:
+        if keep or folder.config().leftovers:  # `down` needs it to try those hosts again.
+            keep_record(folder)
+            with contextlib.suppress(OSError):
+                terminal.notice(f"The record is kept: add --cluster {folder.name} to logs, results, get or retry.")
+        else:
+            folder.remove()

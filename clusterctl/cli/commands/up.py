@@ -1,7 +1,4 @@
-"""The `up` command.
-
-From the options of `up` to the members and settings that they ask for.
-"""
+"""This is the `up` command, which turns its options into the members and settings that they ask for."""
 
 import os
 from collections.abc import Sequence
@@ -33,6 +30,8 @@ def up(options: UpOptions, hosts: HostArguments = None, cluster: ClusterName = N
     """
     folder = ClusterFolder.named(cluster)
     status = start(folder, cluster_request(folder, hosts, options))
+    if outdated := [node.name for node in status.nodes if node.outdated]:
+        terminal.notice(f"{', '.join(outdated)}: restarting with this release once the running tasks have finished")
     if json:
         terminal.print_json(status_data(folder.name, status))
     else:
@@ -42,7 +41,7 @@ def up(options: UpOptions, hosts: HostArguments = None, cluster: ClusterName = N
 def cluster_request(
     folder: ClusterFolder, hosts: Sequence[str] | None, options: UpOptions, private: bool = False
 ) -> ClusterRequest:
-    """What is not given stays as the cluster has it."""
+    """Make the request. What is not given stays as the cluster has it."""
     config = folder.config() if folder.exists() else ClusterConfig("")
     present = {member.name: member for member in config.members}
     members = [_laid_over(present.get(member.name), member) for member in members_for(hosts, options, config.members)]
@@ -53,7 +52,7 @@ def cluster_request(
 
 
 def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequence[NodeSpec] = ()) -> list[NodeSpec]:
-    """Those that are named, or else those that are present, or else this machine, with the options that were given."""
+    """Give the nodes that are named, or else those present, or else this machine, with the given options."""
     given = NodeSpec(
         name="",
         kind="",
@@ -81,7 +80,7 @@ def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequen
 
 
 def _file(path: str | None, option: str) -> str | None:
-    """Absolute, because the head reads it later and from another folder."""
+    """Make a path absolute, because the head reads it later and from another folder."""
     if path is None:
         return None
     whole = os.path.abspath(os.path.expanduser(path))
@@ -94,7 +93,9 @@ def _fitted(member: NodeSpec) -> NodeSpec:
     if member.kind == "ssh":
         return member
     python = member.python
-    if python and os.sep in python:  # A path on this machine. Resolving links would leave its virtual environment.
+    if (
+        python and os.sep in python
+    ):  # It is a path on this machine. Resolving links would leave its virtual environment.
         python = os.path.abspath(os.path.expanduser(python))
     return member._replace(python=python, ssh_config=None)
 

@@ -1,10 +1,8 @@
-"""The `handles`, `put` and `rm` commands.
-
-The `get` command.
-"""
+"""These are the `handles`, `put`, `get` and `rm` commands."""
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -12,24 +10,23 @@ import typer
 
 from clusterctl.base.limits import MIB
 from clusterctl.base.units import format_size
+from clusterctl.cli.clients import open_client
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_jobs
 from clusterctl.cli.views import saving, terminal
-from clusterctl.cli.views.progress import wait_for_task
 from clusterctl.cli.views.report import print_value
-from clusterctl.cli.views.tasks import TaskView
 from clusterctl.cli.views.terminal import Screen
-from clusterctl.cli.views.values import ValueMissing, fetch, handle_json, shown
+from clusterctl.cli.views.values import fetch, shown
 from clusterctl.cli.views.wording import error_text, origin
-from clusterctl.client.api import Client, freed, is_over
-from clusterctl.client.fields import error_json
-from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import Cancel, Cancelled, JobStatus, Remove
+from clusterctl.client.api import Client, ValueMissing, freed
+from clusterctl.client.fields import error_json, handle_json
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.client import Remove, TaskView
 from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
-from clusterctl.protocol.model import RESIDENT, Ok
+from clusterctl.protocol.model import RESIDENT
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
-_PAGE_ROWS = 10_000  # Aligned together.
+_PAGE_ROWS = 10_000  # This many are aligned together.
 
 
 def handles(
@@ -44,8 +41,8 @@ def handles(
     $ clusterctl handles
     $ clusterctl handles last
     """
-    with Client(ClusterFolder.named(cluster)) as lookup:
-        listed = _listed(lookup, job)
+    with open_client(cluster) as client:
+        listed = _listed(client, job)
         if json:
             for handle in listed:
                 terminal.print_json(handle)
@@ -67,12 +64,16 @@ def put(
 
     $ clusterctl put weights.npy
     """
-    from clusterctl.client.putting import put_file
+    from clusterctl.client.submission import put_file
 
-    with Client(ClusterFolder.named(cluster)) as lookup:
-        handle = task_id(put_file(lookup, file), 1)
+    with open_client(cluster) as client:
+        try:
+            with open(sys.stdin.fileno() if file == "-" else file, "rb") as source:
+                handle = put_file(client, file, source)
+        except OSError as error:
+            raise InvalidRequest(f"cannot read {file}: {error.strerror}") from None
         if json:
-            terminal.print_json(handle_json(lookup, wait_for_task(lookup, handle)))
+            terminal.print_json(handle_json(client.wait_for_task(handle)))
         else:
             print(handle_text(handle))
 
@@ -91,11 +92,10 @@ def rm(
     """
     from clusterctl.client.lifecycle import any_head
 
-    folder = ClusterFolder.named(cluster)
     removals: dict[int | str, Remove] = {}
-    with Client(folder) as lookup:
+    with open_client(cluster) as client:
         for id in ids:
-            job, task, output = lookup.find(id)
+            job, task, output = client.find(id)
             if task is None:
                 removals[job.id] = Remove(job.id, ())
                 continue
@@ -104,24 +104,24 @@ def rm(
                 raise freed(task.id + outputs[0])
             name = task_text(task.id) if output is None else handle_text(task.id + output)
             removals[name] = Remove(job_of(task.id), [task.id + n for n in outputs])
-    with any_head(folder) as connection:
+    with any_head(client.address), open_client(cluster) as client:
         # Handles go first, since their job may go too.
         for removed, question in sorted(removals.items(), key=lambda removal: not removal[1].handles):
-            connection.ask(question, Ok)
+            client.remove(*question)
             if json:
                 terminal.print_json({"id": removed, "removed": True})
 
 
-def _listed(lookup: Client, job: str | None) -> Iterator[dict[str, Any]]:
-    """A command's handle holds nothing, so it is listed only if its job is asked for."""
-    rows = lookup.record.jobs() if job is None else [lookup.find_job(job)]
-    ids, live = {row.id for row in rows}, lookup.live(0)
+def _listed(client: Client, job: str | None) -> Iterator[dict[str, Any]]:
+    """List handles. A command's holds nothing, so it is listed only if its job is asked for."""
+    rows = list(client.jobs())[::-1] if job is None else [client.find_job(job)]
+    ids = {row.id for row in rows}
     for row in rows:
-        if job is None and lookup.request(row).is_command:
+        if job is None and client.request(row).is_command:
             continue
-        for task in lookup.tasks(row, live=live):
-            if task.id == task.own.id or job_of(task.id) not in ids:
-                yield from (handle_json(lookup, task, n) for n in range(task.outputs) if not task.is_freed(n))
+        for task in client.tasks(row.id):
+            if task.id == task.listed_as or job_of(task.id) not in ids:
+                yield from (handle_json(task, n) for n in range(task.outputs) if not task.is_freed(n))
 
 
 def _cells(handle: dict[str, Any]) -> list[object]:
@@ -152,11 +152,11 @@ def get(
     output = None if output == "-" else output
     if output is not None:
         saving.check_writable(output, "-o")
-    with Client(ClusterFolder.named(cluster)) as lookup, Screen() as screen, contextlib.ExitStack() as stack:
-        id = lookup.find_handle(handle)
-        if not (task := lookup.task(id)).settled:
+    with open_client(cluster) as client, Screen() as screen, contextlib.ExitStack() as stack:
+        id = client.handle_of(client.find(handle))
+        if not (task := client.task(id)).settled:
             screen.notice(f"waiting for task {task_text(id)}")
-            task = wait_for_task(lookup, id)
+            task = client.wait_for_task(id)
         index = id % STEP
         try:
             if task.error:
@@ -164,45 +164,44 @@ def get(
             if task.is_freed(index):
                 raise freed(id)
             source = task, index
-            if task.progress.values[index].form == RESIDENT:
-                source = stack.enter_context(_copy(lookup, id)), 0
+            if task.values[index].form == RESIDENT:
+                source = stack.enter_context(_copy(client, id)), 0
             if output is not None:
-                _save(lookup, screen, *source, output)
+                _save(client, screen, *source, output)
             elif not json:
-                print_value(lookup, screen, *source, known_as=id)
-            value = shown(lookup, *source) if json and output is None else None
+                print_value(client, screen, *source, known_as=id)
+            value = shown(client, *source) if json and output is None else None
             if value and value.error:
                 raise ValueMissing(value.error)
         except ValueMissing as missing:
             return _fail(screen, id, missing, json)
         if json:
-            terminal.print_json(handle_json(lookup, task, index) | {"value": value and value.data})
+            terminal.print_json(handle_json(task, index) | {"value": value and value.data})
         return 0
 
 
 @contextlib.contextmanager
-def _copy(lookup: Client, handle: int) -> Iterator[TaskView]:
-    """A resident value as it is now. Only a task can get at one, so this is a job that is removed afterwards."""
+def _copy(client: Client, handle: int) -> Iterator[TaskView]:
+    """Copy a resident value as it is now. Only a task can get at one, so this is a job that is removed afterwards."""
     from clusterctl.client.submission import Submission
     from clusterctl.sweep.plan import JobPlan
     from clusterctl.sweep.request import Request
 
     request = Request(folder="/", target="clusterctl.data.values:same", words=[f"@{handle_text(handle)}"])
-    new = Submission(lookup, JobPlan(request)).spool()._replace(what=f"get {handle_text(handle)}")
-    job = lookup.connection.ask(new, JobStatus).id
+    job = Submission(client, JobPlan(request)).send(what=f"get {handle_text(handle)}").seal().id
     try:
-        if (task := wait_for_task(lookup, task_id(job, 1))).error:
+        if (task := client.wait_for_task(task_id(job, 1))).error:
             raise ValueMissing(task.error)
         yield task
     finally:
-        if not is_over(lookup.job(job)):  # Killing the task would take the value's runner with it.
-            lookup.connection.ask(Cancel(job, [task_id(job, 1)], running=False), Cancelled)
-        if is_over(lookup.job(job)):
-            lookup.connection.ask(Remove(job, ()), Ok)
+        if not client.job(job).over:  # Killing the task would take the value's runner with it.
+            client.cancel(job, [task_id(job, 1)], running=False)
+        if client.job(job).over:
+            client.remove(job)
 
 
-def _save(lookup: Client, screen: Screen, task: TaskView, output: int, path: str) -> None:
-    handle, value = task.id + output, task.progress.values[output]
+def _save(client: Client, screen: Screen, task: TaskView, output: int, path: str) -> None:
+    handle, value = task.id + output, task.values[output]
 
     def progress(done: int, total: int) -> None:
         if total >= _BAR_FROM_BYTES:
@@ -210,7 +209,7 @@ def _save(lookup: Client, screen: Screen, task: TaskView, output: int, path: str
 
     if value.size >= _BAR_FROM_BYTES:
         screen.draw(f"fetching {handle_text(handle)}: {format_size(value.size)}", 0.0)
-    saving.save(fetch(lookup, handle, value), path, progress)
+    saving.save(fetch(client, handle, value), path, progress)
 
 
 def _fail(screen: Screen, handle: int, missing: ValueMissing, json: bool) -> int:

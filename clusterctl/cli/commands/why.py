@@ -1,4 +1,4 @@
-"""The `why` command."""
+"""This is the `why` command."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,22 +6,20 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.base.files import tail
 from clusterctl.base.units import format_duration
+from clusterctl.cli.clients import open_client
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
+from clusterctl.cli.views.daemons import Daemon, describe_daemon
 from clusterctl.cli.views.failures import Failures, log_end
-from clusterctl.cli.views.progress import waiting_reasons
-from clusterctl.cli.views.tasks import TaskView, event_text, fate
+from clusterctl.cli.views.tasks import event_text, fate, label_of
 from clusterctl.cli.views.terminal import counted
-from clusterctl.cli.views.values import handle_json
 from clusterctl.cli.views.wording import clock, counts_text, error_text, indented, origin
-from clusterctl.client.api import Client, Daemon, daemon, is_over, state_of
-from clusterctl.client.fields import error_json
-from clusterctl.core.rows import JobRow
-from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.ids import task_id, task_text
+from clusterctl.client.api import Client
+from clusterctl.client.fields import error_json, handle_state, loss_of
+from clusterctl.protocol.client import JobStatus, TaskView
+from clusterctl.protocol.ids import handle_text, task_id, task_text
 from clusterctl.protocol.model import CANCELLED, DONE, FAILED, RUNNING, WAITING
 from clusterctl.sweep.request import Request
 
@@ -33,7 +31,8 @@ _STANDING = {
     FAILED: "failed",
     CANCELLED: "was cancelled",
 }
-_LINES = 10  # Of any one list.
+_LINES = 10  # No list is longer than this.
+_LOG_END_BYTES = 8192
 
 
 def why(
@@ -48,20 +47,20 @@ def why(
     $ clusterctl why last
     $ clusterctl why lab3
     """
-    with Client(ClusterFolder.named(cluster)) as lookup:
+    with open_client(cluster) as client:
         name: int | str = id
         error = None
-        if lookup.is_daemon(id):
-            node = daemon(lookup, id)
-            state, lines = node.state, list(_of_daemon(node))
+        if client.is_daemon(id):
+            node = describe_daemon(client, id)
+            state, lines = node.state, list(_of_daemon(client, id, node))
         else:
-            job, task, _ = lookup.find(id)
-            job, request = job if task else lookup.recounted(job), lookup.request(job)
-            name, state = (task_text(task.id), task.state) if task else (job.id, state_of(job))
-            task = task or (None if request.many else lookup.task(task_id(job.id, 1)))
-            lines = list(_of_task(lookup, task, request) if task else _of_job(lookup, job, request))
+            job, task, _ = client.find(id)
+            request = client.request(job)
+            name, state = (task_text(task.id), task.state) if task else (job.id, job.state)
+            task = task or (None if request.many else client.task(task_id(job.id, 1)))
+            lines = list(_of_task(client, task, request) if task else _of_job(client, job, request))
             error = task.error if task else None
-            if state in (WAITING, RUNNING) and (status := lookup.status()) and status.trouble:
+            if state in (WAITING, RUNNING) and (status := client.status()) and status.trouble:
                 lines.append(f"the head {status.trouble}; nothing moves until it can")
     if json:
         terminal.print_json({"id": name, "state": state, "why": "\n".join(lines), "error": error_json(error)})
@@ -69,12 +68,12 @@ def why(
         print(terminal.harmless("\n".join(lines)))
 
 
-def _of_job(lookup: Client, job: JobRow, request: Request) -> Iterator[str]:
-    yield f"job {job.id} ({job.what}) {_STANDING[state_of(job)]}: {counts_text(job.counts)}"
+def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
+    yield f"job {job.id} ({job.what}) {_STANDING[job.state]}: {counts_text(job.counts)}"
     if job.open:
-        yield f"its Python client, process {job.owner[0]}, may submit more"
-    if not is_over(job):
-        yield from _waiters(lookup, job)
+        yield f"its Python client, process {job.client}, may submit more"
+    if not job.over:
+        yield from _waiters(client, job)
     again: dict[str, list[int]] = {}
 
     def noting(tasks: Iterator[TaskView]) -> Iterator[TaskView]:
@@ -83,16 +82,16 @@ def _of_job(lookup: Client, job: JobRow, request: Request) -> Iterator[str]:
                 again.setdefault(what, []).append(task.id)
             yield task
 
-    yield from Failures(noting(lookup.tasks_so_far(job))).lines(lookup.record, request)
+    yield from Failures(noting(client.tasks(job.id))).lines(client, request)
     for what, ids in sorted(again.items(), key=lambda group: -len(group[1]))[:_LINES]:
         yield f"{_some(ids)}: {what}"
 
 
-def _waiters(lookup: Client, job: JobRow) -> Iterator[str]:
-    if not lookup.folder.head():
-        yield str(lookup.folder.absence())
+def _waiters(client: Client, job: JobStatus) -> Iterator[str]:
+    if not client.address.has_head():
+        yield str(client.address.absence())
         return
-    reasons = waiting_reasons(lookup, job, _WAITERS_ASKED)
+    reasons = client.waiting_reasons(job, _WAITERS_ASKED)
     groups = Counter(reasons.values()).most_common(_LINES)
     for reason, _ in groups:
         yield f"{_some([id for id, own in reasons.items() if own == reason])} waiting: {reason}"
@@ -105,14 +104,14 @@ def _some(ids: list[int]) -> str:
     return f"task {names}" if len(ids) == 1 else f"{len(ids):,} tasks ({names}{', ...' * (len(ids) > 3)})"
 
 
-def _of_task(lookup: Client, task: TaskView, request: Request) -> Iterator[str]:
-    label, error = task.label(request), task.error
+def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
+    label, error = label_of(task, request), task.error
     name = f"task {task_text(task.id)}" + (f" ({label})" if label else "")
     took = format_duration(task.seconds or 0)
     if task.state == WAITING:
-        yield f"{name} is waiting: {_waiting_reason(lookup, task)}"
+        yield f"{name} is waiting: {_waiting_reason(client, task)}"
     elif task.state == RUNNING:
-        reason = f", but {task.live.reason}" if task.live and task.live.reason else ""
+        reason = f", but {task.reason}" if task.reason else ""
         yield f"{name} has been running on {task.node} for {took}{reason}"
     elif error is None:
         yield f"{name} is done" + (f": it ran on {task.node} for {took}" if task.attempts else "")
@@ -121,33 +120,35 @@ def _of_task(lookup: Client, task: TaskView, request: Request) -> Iterator[str]:
     else:
         where = f" on {task.node} after {took}" if task.attempts else ""
         yield f"{name} {fate(task)}{where}: {error_text(error)}"
-    if task.id != task.own.id:
-        yield f"task {task_text(task.own.id)} shares that outcome, since its arguments are equal"
+    if task.id != task.listed_as:
+        yield f"task {task_text(task.listed_as)} shares that outcome, since its arguments are equal"
     if task.history:
         yield f"it ran {counted(task.attempts, 'time')}:"
         yield from indented(f"{clock(event.at)}  {event_text(event)}" for event in task.history[-_LINES:])
     for output in range(task.outputs) if task.state == DONE else ():
-        if (handle := handle_json(lookup, task, output))["state"] != "ready":
-            cause = handle["error"]["message"].removeprefix("lost because ") if handle["error"] else ""
-            yield f"its value {handle['id']} was {handle['state']}" + (f" because {cause}" if cause else "")
-    if error and (end := log_end(lookup.record, task)):
+        state = handle_state(task, output)[0]
+        if state != "ready":
+            loss = loss_of(task)
+            cause = loss.error.message if loss and loss.error else "no copy of it is left"
+            yield f"its value {handle_text(task.id + output)} was {state}" + f" because {cause}" * (state == "lost")
+    if error and (end := log_end(client, task)):
         yield "its log ends:"
         yield from indented(end, "  | ")
     if error:
         yield from indented([error.traceback])
 
 
-def _waiting_reason(lookup: Client, task: TaskView) -> str:
-    if not lookup.folder.head():
-        return str(lookup.folder.absence())
-    return (task.live and task.live.reason) or "earlier tasks of its job come first"
+def _waiting_reason(client: Client, task: TaskView) -> str:
+    if not client.address.has_head():
+        return str(client.address.absence())
+    return task.reason or "earlier tasks of its job come first"
 
 
-def _of_daemon(node: Daemon) -> Iterator[str]:
-    yield f"{node.name} is {node.state}" + (f": {node.reason}" if node.reason else "")
-    if node.restarts:
-        yield f"it was restarted {counted(node.restarts, 'time')}"
-    yield from indented(f"{clock(notice.at)}  {notice.text}" for notice in node.history[-_LINES:])
-    if node.state != "healthy" and (end := tail(node.log)):
+def _of_daemon(client: Client, name: str, node: Daemon) -> Iterator[str]:
+    yield f"{name} is {node.state}" + (f": {node.reason}" if node.reason else "")
+    if node.status and node.status.restarts:
+        yield f"it was restarted {counted(node.status.restarts, 'time')}"
+    yield from indented(f"{clock(notice.at)}  {notice.text}" for notice in node.record.history[-_LINES:])
+    if node.state != "healthy" and (end := client.log(name, -_LOG_END_BYTES).data):
         yield "its log ends:"
-        yield from indented([end], "  | ")
+        yield from indented(end.decode(errors="replace").splitlines()[-_LINES:], "  | ")

@@ -1,32 +1,34 @@
-"""What went wrong in a job, grouped by cause."""
+"""This tells what went wrong in a job, grouped by cause."""
 
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
 from clusterctl.base.limits import KIB
-from clusterctl.cli.views.tasks import TaskView
+from clusterctl.cli.views.tasks import label_of
 from clusterctl.cli.views.terminal import clipped, counted
 from clusterctl.cli.views.wording import error_text, indented
+from clusterctl.client.api import Client
+from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import job_of, task_text
 from clusterctl.protocol.model import CANCELLED, FAILED, STATES, Error
-from clusterctl.record.reader import Record
 from clusterctl.sweep.request import Request
 
 _CAUSES_SHOWN = 10
 _CAUSES_KEPT = 1000  # Each of a million tasks could have a message of its own.
-_TASKS_SHOWN = 10  # For each cause.
+_TASKS_SHOWN = 10  # This many are shown for each cause.
 _LOG_LINES = 10
 _LOG_BYTES = 64 * KIB
 _LINE_COLUMNS = 300
-# What differs between two tasks' messages though the cause is the same.
+# These differ between two tasks' messages though the cause is the same.
 _PARTICULARS = re.compile(r"""'[^'\n]*'|"[^"\n]*"|-?[0-9]+(?:\.[0-9]+)?""")
 
 
-def log_end(record: Record, task: TaskView) -> list[str]:
+def log_end(client: Client, task: TaskView) -> list[str]:
+    """Give the last lines that a task's last attempt printed."""
     pieces: deque[bytes] = deque()
     size = 0
-    for piece in task.last_attempt(record):
+    for piece in client.printed(task, last_attempt=True):
         pieces.append(piece.data)
         size += len(piece.data)
         while size - len(pieces[0]) > _LOG_BYTES:
@@ -38,11 +40,13 @@ def log_end(record: Record, task: TaskView) -> list[str]:
 
 
 class Failures:
+    """This counts a job's tasks by cause, and keeps a few examples of each."""
+
     def __init__(self, tasks: Iterable[TaskView]) -> None:
         self._states: Counter[str] = Counter()
         self._sizes: Counter[object] = Counter()
         self._examples: dict[object, list[TaskView]] = {}
-        self._followers: Counter[tuple[str, str]] = Counter()  # Cancelled, or failed for another task's error.
+        self._followers: Counter[tuple[str, str]] = Counter()  # These were cancelled, or failed for another's error.
         for task in tasks:
             self._states[task.state] += 1
             if error := task.error:
@@ -52,9 +56,9 @@ class Failures:
     def counts(self) -> list[int]:
         return [self._states[state] for state in STATES]
 
-    def lines(self, record: Record, request: Request) -> Iterator[str]:
+    def lines(self, client: Client, request: Request) -> Iterator[str]:
         for cause, size in self._sizes.most_common(_CAUSES_SHOWN):
-            yield from _group(self._examples[cause], size, record, request)
+            yield from _group(self._examples[cause], size, client, request)
         if (more := len(self._sizes) - _CAUSES_SHOWN) > 0:
             yield f"and {counted(more, 'other cause')}"
         for (state, why), size in self._followers.most_common(_CAUSES_SHOWN):
@@ -78,15 +82,15 @@ class Failures:
                 examples.append(task)
 
 
-def _group(examples: list[TaskView], size: int, record: Record, request: Request) -> Iterator[str]:
+def _group(examples: list[TaskView], size: int, client: Client, request: Request) -> Iterator[str]:
     errors = [example.error for example in examples if example.error]
     alike = len({error_text(error) for error in errors}) == 1
     yield f"{counted(size, 'task')} failed{':' if alike else ' like this:'} {error_text(errors[0])}"
     for example, error in zip(examples, errors, strict=True):
         where = f"on {example.node}" if example.node else ""
         own = "" if alike else clipped(error.message.partition("\n")[0], _LINE_COLUMNS)
-        yield "  " + "  ".join(filter(None, (task_text(example.id), example.label(request), where, own)))
-        yield from indented(log_end(record, example), "    | ")
+        yield "  " + "  ".join(filter(None, (task_text(example.id), label_of(example, request), where, own)))
+        yield from indented(log_end(client, example), "    | ")
     if size > len(examples):
         yield f"  and {size - len(examples):,} more"
     yield from indented([errors[0].traceback])

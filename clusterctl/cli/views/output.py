@@ -1,54 +1,55 @@
-"""Passing on what a job's tasks print while it runs: live, tagged, or a task at a time."""
+"""This passes on what a job's tasks print while it runs: live, tagged, or a task at a time."""
 
+import itertools
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from clusterctl.cli.views import terminal
-from clusterctl.cli.views.tasks import TaskView
 from clusterctl.cli.views.terminal import Screen
-from clusterctl.client.api import Client, is_over
-from clusterctl.protocol.ids import STEP, job_of, number_of, task_text
+from clusterctl.client.api import Client
+from clusterctl.protocol.client import Piece, TaskView
+from clusterctl.protocol.ids import job_of, number_of, task_id, task_text
 from clusterctl.protocol.model import STDERR, STDOUT
-from clusterctl.record.reader import Piece, Record, span
 
 
 class Echo(Protocol):
-    live: bool  # Whether it has a use for output of tasks that are still running.
+    """This is one way to show output as it arrives."""
+
+    live: bool  # It says whether it has a use for output of tasks that are still running.
 
     def advance(self) -> None: ...
 
     def finish(self) -> bool:
-        """False if stdout has been given something that is not part of the result."""
+        """Show the rest. Give false if stdout has been given something that is not part of the result."""
 
 
 class Feed:
     """Each iteration gives what a job or one task has printed since the last."""
 
-    def __init__(self, record: Record, job: int, task: int = 0) -> None:
-        self._record = record
-        self._span = (task, task + STEP - 1) if task else span(job)
-        newest = record.last_serial()
-        self._after = min(newest, (record.first_serial(*self._span) or newest + 1) - 1)
+    def __init__(self, client: Client, job: int, task: int = 0) -> None:
+        self._client = client
+        self._span = (task, task) if task else (task_id(job, 0), task_id(job + 1, 0) - 1)
+        self._after = 0
 
     def __iter__(self) -> Iterator[Piece]:
-        newest = self._record.last_serial()
-        for piece in self._record.output(*self._span, self._after):
-            if piece.serial > newest:  # A task can print faster than this is read.
-                break
-            self._after = piece.serial
-            yield piece
-        self._after = newest
+        newest = None
+        while newest is None or self._after < newest:
+            page = self._client.output(*self._span, self._after)
+            if newest is None:  # A task can print faster than this is read.
+                newest = page.newest
+            self._after = page.end
+            yield from page.pieces
 
     def skip(self) -> int:
         """Pass over what there is so far, and give the serial where that ends."""
-        self._after = self._record.last_serial()
+        self._after = self._client.output(0, 0, 0).newest
         return self._after
 
 
 class Prefixer:
-    """Puts a prefix before each line, and holds a line back until it is whole."""
+    """This puts a prefix before each line, and holds a line back until it is whole."""
 
     def __init__(self, write: Callable[[int, bytes], object]) -> None:
         self._write = write
@@ -77,44 +78,43 @@ class Prefixer:
 
 
 class InOrder:
-    """Shows each task once it and all before it have settled, and at the end the rest."""
+    """This shows each task once it and all before it have settled, and at the end the rest."""
 
     live = False
 
-    def __init__(self, lookup: Client, job: int, show: Callable[[TaskView], object]) -> None:
-        self._lookup = lookup
+    def __init__(self, client: Client, job: int, show: Callable[[TaskView], object], printed: bool = True) -> None:
+        """`printed` says whether showing a task takes its output."""
+        self._printed = printed
+        self._client = client
         self._job = job
         self._show = show
         self._next = 1
 
     def advance(self) -> None:
-        for task in self._lookup.tasks(self._lookup.job(self._job), self._next):
-            if not task.settled:
-                return
-            self._next = number_of(task.own.id) + 1
+        for task in self._client.tasks(self._job, self._next, settled=True, printed=self._printed):
+            self._next = number_of(task.listed_as) + 1
             self._show(task)
 
     def finish(self) -> bool:
-        job = self._lookup.job(self._job)
-        for task in self._lookup.tasks(job, self._next, None if is_over(job) else self._lookup.live(job.id)):
+        for task in self._client.tasks(self._job, self._next, printed=self._printed):
             self._show(task)
         return True
 
 
 class Solo:
-    """The output of a job's only task. A function's all goes to stderr, since stdout is for its value."""
+    """This shows the output of a job's only task. A function's all goes to stderr, since stdout is for its value."""
 
     live = True
 
-    def __init__(self, lookup: Client, screen: Screen, task: TaskView) -> None:
-        self._lookup = lookup
+    def __init__(self, client: Client, screen: Screen, task: TaskView, retries: int) -> None:
+        self._client = client
         self._screen = screen
         self._task = task
-        self._feed = Feed(lookup.record, job_of(task.id), task.id)
+        self._feed = Feed(client, job_of(task.id), task.id)
         self._run = 0
         # A person can tell one attempt from the next, but a program must get the last one's stdout only.
         self._exact = task.is_command and not terminal.is_terminal(sys.stdout)
-        self._holding = self._exact and bool(task.original.spec.options.retries or task.history or task.settled)
+        self._holding = self._exact and bool(retries or task.history or task.settled)
         self._written = self._checksum = 0
 
     def advance(self) -> None:
@@ -132,7 +132,7 @@ class Solo:
 
     def finish(self) -> bool:
         self.advance()
-        task = self._lookup.task(self._task.id)
+        task = self._client.task(self._task.id)
         if not self._holding and not (self._exact and task.failed_attempts):
             return True
         checksum = position = 0
@@ -148,28 +148,30 @@ class Solo:
         return True
 
     def _stdout(self, task: TaskView) -> Iterator[bytes]:
-        return (piece.data for piece in task.last_attempt(self._lookup.record) if piece.stream == STDOUT)
+        return (piece.data for piece in self._client.printed(task, last_attempt=True) if piece.stream == STDOUT)
 
 
 class Tagged:
-    """Every task's lines as they come, each after its task's tag."""
+    """This shows every task's lines as they come, each after its task's tag."""
 
     live = True
 
-    def __init__(self, lookup: Client, screen: Screen, job: int, tag: Callable[[TaskView], str], data: bool) -> None:
+    def __init__(self, client: Client, screen: Screen, job: int, tag: Callable[[TaskView], str], data: bool) -> None:
         """Without `data`, it all goes to stderr."""
-        self._lookup = lookup
+        self._client = client
         self._screen = screen
         self._tag = tag
+        self._job = job
+        self._page: dict[int, TaskView] = {}
         self._exact = data and not terminal.is_terminal(sys.stdout)
-        self._feed = Feed(lookup.record, job)
+        self._feed = Feed(client, job)
         self._lines = Prefixer(screen.write if data else lambda _, line: screen.write(STDERR, line))
-        self._tasks: dict[int, tuple[int, str]] = {}  # The latest run and the tag of each that has printed.
-        self._spoken: dict[int, int] = {}  # The first run of each that wrote to stdout.
+        self._tasks: dict[int, tuple[int, str]] = {}  # Each that has printed has its latest run and tag.
+        self._spoken: dict[int, int] = {}  # Each that wrote to stdout has the first run that did.
 
     def advance(self) -> None:
         for piece in self._feed:
-            run, tag = self._tasks.get(piece.task) or (piece.run, self._tag(self._recorded(piece.task)))
+            run, tag = self._tasks.get(piece.task) or (piece.run, self._tag(self._task(piece.task)))
             if run != piece.run:
                 self._screen.notice(f"task {task_text(piece.task)} ({tag}) is running again")
             self._tasks[piece.task] = piece.run, tag
@@ -180,12 +182,15 @@ class Tagged:
     def finish(self) -> bool:
         self.advance()
         self._lines.flush()
-        return not any(
-            run != self._tasks[task][0] or any(run <= event.run for event in self._recorded(task).failed_attempts)
-            for task, run in self._spoken.items()
-        )
+        if any(run != self._tasks[task][0] for task, run in self._spoken.items()):
+            return False
+        tasks = (task for task in self._client.tasks(self._job) if task.id in self._spoken) if self._spoken else ()
+        return not any(self._spoken[task.id] <= event.run for task in tasks for event in task.failed_attempts)
 
-    def _recorded(self, id: int) -> TaskView:
-        task = self._lookup.record.task(id)
-        assert task is not None
-        return TaskView(task, task)
+    def _task(self, id: int) -> TaskView:
+        """Look up a task with its neighbours, which are likely to print next."""
+        if id not in self._page:
+            self._page.clear()
+            for task in itertools.islice(self._client.tasks(self._job, max(1, number_of(id) - 100)), 500):
+                self._page[task.listed_as] = task
+        return self._page.get(id) or self._client.task(id)

@@ -1,4 +1,4 @@
-"""Writing a value or a report to a file of the user's."""
+"""This writes a value or a report to a file of the user's."""
 
 import contextlib
 import io
@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from clusterctl.base.files import replacing
 from clusterctl.base.limits import MIB
+from clusterctl.base.text import encode
 from clusterctl.cli.views.formats import json_line
 from clusterctl.cli.views.values import Contents, summary
 from clusterctl.data.valuefile import Part
@@ -28,7 +29,7 @@ def extension(path: str) -> str:
 
 
 def check_writable(path: str, option: str) -> None:
-    """So that hours of work do not end in this error."""
+    """Refuse a path that cannot be written, so that hours of work do not end in that error."""
     if os.path.isdir(path):
         raise InvalidRequest(f"{option} {path}: it is a folder\nName a file in it.")
     if _is_device(path):
@@ -40,7 +41,7 @@ def check_writable(path: str, option: str) -> None:
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
-    """A file that appears whole or not at all, with its folders made."""
+    """Open a file that appears whole or not at all, with its folders made."""
     try:
         if _is_device(path):
             with open(path, "wb") as file:
@@ -55,7 +56,7 @@ def writing(path: str) -> Iterator[BinaryIO]:
 
 
 def save(contents: Contents, path: str, progress: Callable[[int, int], object] = lambda done, total: None) -> None:
-    """In the format that the extension names. Bytes are always written as they are."""
+    """Save a value in the format that the extension names. Bytes are always written as they are."""
     if contents.value.form == BYTES:
         parts = contents.parts[:1]
     else:
@@ -70,13 +71,6 @@ def save(contents: Contents, path: str, progress: Callable[[int, int], object] =
 
 def suited_extension(form: str) -> str:
     return {NPY: "npy", BYTES: "bin", JSON: "json"}.get(form, "pkl")
-
-
-def text_bytes(text: str) -> bytes:
-    try:
-        return text.encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        return text.encode(errors="backslashreplace")
 
 
 def _is_device(path: str) -> bool:
@@ -94,7 +88,7 @@ def _as_text(contents: Contents) -> Sequence[Part]:
     if not contents.json:
         raise _unfit(contents, "text")
     data = contents.data()
-    return [text_bytes(data if isinstance(data, str) else json_line(data) + "\n")]
+    return [encode(data if isinstance(data, str) else json_line(data) + "\n")]
 
 
 def _as_json(contents: Contents) -> Sequence[Part]:
@@ -129,7 +123,7 @@ def _as_npy(contents: Contents) -> Sequence[Part]:
 
 
 def _as_pickle(contents: Contents) -> Sequence[Part]:
-    """Put together from opcodes where need be, since nothing may be unpickled here."""
+    """Put a pickle together from opcodes where need be, since nothing may be unpickled here."""
     import pickle
 
     def sized(opcode: bytes, *parts: Part) -> list[Part]:

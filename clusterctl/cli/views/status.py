@@ -1,4 +1,4 @@
-"""A cluster's status as JSON and as plain text, and the words that the dashboard shares with them."""
+"""This gives a cluster's status as JSON and as plain text, and the words that the dashboard shares with them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ _RECENT_JOBS = 5
 
 
 class Hop(NamedTuple):
-    """From a member of the ring to the next."""
+    """This is the link from a member of the ring to the next."""
 
     source: str
     target: str
-    link: str  # direct, relayed or broken
+    link: str  # It is direct, relayed or broken
     ms: float
 
 
@@ -30,7 +30,7 @@ def state(status: Status) -> str:
 
 
 def occupancy(nodes: Sequence[NodeStatus]) -> tuple[int, int]:
-    """Busy workers and all workers, of the nodes that are there."""
+    """Count the busy workers and all workers, of the nodes that are there."""
     workers = [worker for node in nodes if node.state not in ("dead", "starting") for worker in node.workers]
     return sum(worker.task is not None for worker in workers), len(workers)
 
@@ -47,7 +47,7 @@ def hops(status: Status) -> list[Hop]:
 
 
 def census(nodes: Sequence[NodeStatus]) -> str:
-    """Like `3 nodes (1 dead)`."""
+    """Count nodes, like `3 nodes (1 dead)`."""
     states = Counter(node.state for node in nodes)
     unwell = ", ".join(f"{states[state]} {state}" for state in WORST_FIRST[:-1] if states[state])
     return counted(len(nodes), "node") + (f" ({unwell})" if unwell else "")
@@ -107,12 +107,12 @@ def _node_data(node: NodeStatus) -> dict[str, object]:
 
 def headline(cluster: str, status: Status) -> str:
     busy, workers = occupancy(status.nodes)
-    crew = counted(workers, "worker") + (f" ({busy} busy)" if busy else "")
-    return f"cluster {cluster} is {state(status)}: {census(status.nodes)}, {crew}"
+    capacity = counted(workers, "worker") + (f" ({busy} busy)" if busy else "")
+    return f"cluster {cluster} is {state(status)}: {census(status.nodes)}, {capacity}"
 
 
 def tally(status: Status) -> str:
-    """Like `3 waiting, 2 running, 40 done`."""
+    """Count tasks, like `3 waiting, 2 running, 40 done`."""
     counts = [f"{count:,} {state}" for state, count in zip(STATES, status.counts, strict=True) if count]
     return ", ".join(counts) or "none"
 
@@ -145,5 +145,5 @@ def _node_row(node: NodeStatus) -> list[object]:
 
 
 def _job_row(job: JobStatus, now: float) -> list[object]:
-    tasks = f"{settled(job):,}/{sum(job.counts):,}"
+    tasks = f"{settled(job):,}/{job.size:,}"
     return [job.id, job.state, tasks, timing(job, now), terminal.clipped(job.name or job.what, 44)]

@@ -1,4 +1,4 @@
-"""The table of a job with many tasks: its inputs, then its results, then how each task fared."""
+"""The table of a job with many tasks has its inputs, then its results, then how each task fared."""
 
 import io
 import itertools
@@ -12,15 +12,16 @@ from clusterctl.base.limits import MIB
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.formats import write_table
 from clusterctl.cli.views.saving import Unsaved, extension, writing
-from clusterctl.cli.views.tasks import TaskView
+from clusterctl.cli.views.tasks import cells_of
 from clusterctl.cli.views.values import Shown
 from clusterctl.cli.views.wording import error_text
+from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.model import DONE
-from clusterctl.sweep.placeholders import cell_text
+from clusterctl.sweep.sources import cell_text
 
 _OURS = ("_task", "_state", "_error")
-# On a terminal: this many rows are aligned together, and a cell is cut to this width.
+# On a terminal, this many rows are aligned together, and a cell is cut to this width.
 _PAGE_ROWS = 10_000
 _CELL_COLUMNS = 60
 
@@ -30,7 +31,7 @@ class Table:
 
     def __init__(self, inputs: Sequence[str]) -> None:
         self._inputs = inputs
-        self._keys: dict[str | None, object] = {}  # None: the results that are not dicts.
+        self._keys: dict[str | None, object] = {}  # None stands for the results that are not dicts.
 
     def __enter__(self) -> Self:
         self._file = tempfile.SpooledTemporaryFile(4 * MIB)
@@ -45,7 +46,7 @@ class Table:
             fields = {None: shown.summary or fields} if state == DONE else {}
         self._keys.update(fields)
         error = error_text(shown.error) if shown.error else None
-        row = marshal.dumps((task.cells, fields, (task_text(task.id), state, error)))
+        row = marshal.dumps((cells_of(task), fields, (task_text(task.id), state, error)))
         try:
             self._file.write(len(row).to_bytes(8) + row)
         except OSError as full:

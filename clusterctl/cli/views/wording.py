@@ -1,14 +1,10 @@
-"""Phrases that several commands share.
-
-Jobs and workers as JSON objects, which `status` has from the head and other commands from the record.
-"""
+"""Several commands share these phrases and JSON objects."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from clusterctl.base.units import format_duration
-from clusterctl.core.rows import JobRow, job_state
 from clusterctl.protocol.client import JobStatus, WorkerStatus
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.model import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
@@ -20,7 +16,7 @@ def clock(at: float) -> str:
 
 
 def counts_text(counts: Sequence[int]) -> str:
-    """Like `47 done, 3 failed`."""
+    """Sum up counts, like `47 done, 3 failed`."""
     by_state = dict(zip(STATES, counts, strict=True))
     order = DONE, FAILED, CANCELLED, RUNNING, WAITING
     return ", ".join(f"{by_state[state]:,} {state}" for state in order if by_state[state]) or "no tasks"
@@ -38,12 +34,12 @@ def error_text(error: Error) -> str:
 
 
 def origin(error: Error) -> str:
-    """Like `task 7.3 on lab1`."""
+    """Say where an error began, like `task 7.3 on lab1`."""
     return f"task {task_text(error.task)}" + (f" on {error.node}" if error.node else "")
 
 
 def whole_seconds(seconds: float) -> str:
-    """For a time that is redrawn, where fractions would only flicker."""
+    """Spell a time that is redrawn, where fractions would only flicker."""
     return format_duration(max(1, round(seconds)))
 
 
@@ -51,11 +47,11 @@ def counts_json(counts: Sequence[int]) -> dict[str, int]:
     return dict(zip(STATES, counts, strict=True))
 
 
-def job_json(job: JobRow | JobStatus) -> dict[str, Any]:
+def job_json(job: JobStatus) -> dict[str, Any]:
     return {
         "id": job.id,
         "name": job.name or None,
-        "state": job.state if isinstance(job, JobStatus) else job_state(job.counts, job.open),
+        "state": job.state,
         "tasks": counts_json(job.counts),
         "what": job.what,
         "submitted": job.created,

@@ -7,7 +7,7 @@ from clusterctl.record.reader import Piece
 from tests.cli.making import REPEATABLE
 
 PIECES = st.lists(st.text("ab\n", min_size=1, max_size=6)).map(
-    lambda texts: [Piece(0, 0, 0, 1, text.encode()) for text in texts]
+    lambda texts: [Piece(0, 0, 0, 0, 1, text.encode()) for text in texts]
 )
 
 

@@ -1,111 +1,143 @@
-"""A Python client's job: the calls on their way to the head, and the handles that wait for it."""
+"""A Python client's job gives a handle for each call, and settles it when the head sends the outcome."""
 
+import codecs
 import contextlib
 import functools
+import logging
 import os
+import queue
 import sys
+import threading
 import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, EXIT_SECONDS, KILL_GRACE_SECONDS, QUEUE_BYTES
-from clusterctl.base.processes import Process
-from clusterctl.client.connection import Connection
-from clusterctl.client.failures import exception_for
-from clusterctl.client.handles import Handle, changed, release_after_interrupt
-from clusterctl.client.helper import SerialExecutor
-from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ClusterFolder
+from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS, QUEUE_BYTES
+from clusterctl.client.api import Client
+from clusterctl.client.connection import HeadAddress, expected
+from clusterctl.client.handles import Handle, HandleSession, changed, release_after_interrupt
+from clusterctl.client.jobs import JobWriter, opening
+from clusterctl.data.valuefile import Part
+from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.protocol.client import (
     Cancel,
     ClientHello,
-    CloseJob,
+    GetClusterId,
+    Held,
     Hold,
     Inspect,
     Inspection,
     JobStatus,
+    LeaseEnded,
     Live,
-    Locate,
-    Located,
-    OpenJob,
     Release,
     Settled,
-    Submit,
     Watch,
 )
-from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id, task_of
-from clusterctl.protocol.model import KEPT, Call, Error, Ok
-from clusterctl.protocol.node import Forget
+from clusterctl.protocol.model import KEPT, Call, Error, Ok, Value
+from clusterctl.protocol.node import Printed
 from clusterctl.transport.link import Uplink
 
-# What the head needs for a task, besides its payload.
+# The head needs this much for a task, besides its payload.
 _TASK_BYTES = 600
-# How often a client with unfinished calls makes sure that the cluster has a node.
+# A client with unfinished calls makes sure this often that the cluster has a node.
 _CHECK_SECONDS = 2.0
 # A head that takes longer closes the job when this process has gone.
 _CLOSE_SECONDS = EXIT_SECONDS + 10.0
 
 
 class Round:
-    """The calls that were scheduled since the last error was raised."""
+    """These are the calls that were scheduled since the last error was raised."""
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.pending = 0
         self.error: Error | None = None
-        self.notes: dict[str, None] = {}  # What else the cancelling of its calls has done.
+        self.notes: dict[str, None] = {}  # These say what else the cancelling of its calls has done.
 
 
-# The handles that wait for a task, what it weighs in the queue, and its round.
+# An entry has the handles that wait for a task, what it weighs in the queue, and its round.
 _Entry = tuple[list[Handle[Any]], int, Round | None]
 
 
-class ClientJob:
-    snapshot_of: Callable[[Handle[Any]], Handle[Any]]  # Of a resident value.
-    housekeeping: Callable[[], object] | None = None
+class SerialExecutor:
+    """This thread does work that may block, which the thread that talks to the head must never do."""
 
-    def __init__(self, folder: ClusterFolder, session: object, eager: bool) -> None:
+    def __init__(self, name: str) -> None:
+        self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self.later = self._queue.put  # This is safe from any thread, and from a finalizer.
+        self._thread = threading.Thread(target=self._run, name=f"clusterctl {name}", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """End the thread after the work that it has been given."""
+        self._queue.put(None)
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while work := self._queue.get():
+            try:
+                work()
+            except BaseException:  # A callback that calls `sys.exit` must not end the later ones.
+                logging.getLogger("concurrent.futures").exception("exception on thread %s", self._thread.name)
+            del work
+
+
+class OutputEcho:
+    """This shows what a private cluster's tasks print, as if they were the caller's own processes."""
+
+    def __init__(self) -> None:
+        self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (1, 2)}
+
+    def show(self, printed: Printed) -> None:
+        file = sys.stdout if printed.stream == 1 else sys.stderr
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # The caller may have closed it, or have none.
+            file.write(self._decoders[printed.stream].decode(printed.data))
+            file.flush()
+
+
+class ClientJob(JobWriter):
+    """This job's calls start at once, and its values last as long as their handles."""
+
+    def __init__(self, address: HeadAddress, session: HandleSession, eager: bool) -> None:
         """If `eager`, a handle is not done until its value has been fetched."""
         self.session = weakref.ref(session)
-        self.folder = folder
-        self.cluster = folder.config().id
-        self.id = 0
+        self.client = Client(address)
         self.pending: dict[int, _Entry] = {}
         self.released: deque[int] = deque()
-        self.remote: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()  # Those whose values have to be fetched.
+        self.remote: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()  # Their values have yet to be fetched.
         self.downloads = 0
-        self._outgoing: deque[Call | Message] = deque()
         self._arrived: list[Settled] = []
-        self._twins: Counter[int] = Counter()  # Further handles to one value, each of which delays its release.
+        self._twins: Counter[int] = Counter()  # Each further handle to one value delays its release.
+        self._echo = OutputEcho()
         self._queued_bytes = 0
-        self._woken = False
-        self._checked = self._served = time.monotonic()
-        self._starving: ClusterUnavailable | None = None
-        self.connection = Connection(folder, tenant=self)
-        what = f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip()
+        self._woken = self._closing = False
+        self._fatal: ClusterUnavailable | None = None
+        connection = self.client.connection
         try:
-            opening = OpenJob(os.urandom(8).hex(), what, *Process.current())
-            self.id = self.connection.ask(opening, JobStatus).id
+            identity = connection.begin(GetClusterId())
+            super().__init__(connection, opening(f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip()))
+            self.cluster = expected(identity.get(), Ok).text
         except BaseException:
-            self.connection.close()
+            connection.close()
             raise
-        self._next = self._next_sent = task_id(self.id, 1)
+        self._next = task_id(self.id, 1)
+        self._checked = self._served = time.monotonic()
         self.callbacks = SerialExecutor("callbacks")
-        self._fetcher = (
-            SerialExecutor("downloads") if eager else None
-        )  # Its own thread, since a callback may wait for a value.
+        self.later = self.callbacks.later
+        self._fetcher = SerialExecutor("downloads") if eager else None  # A callback may wait for a value.
+        connection.listen(self)
 
     # From the caller's threads.
 
-    def send(self, message: Message) -> None:
-        """In order with the calls."""
-        self._outgoing.append(message)
-
     def submit(self, call: Call, outputs: int = 1, stored: int = 0, round: Round | None = None) -> list[Handle[Any]]:
-        """Blocks while the queue is full. `stored` is the share of it that the call's large arguments take."""
+        """Queue a call, and block while the queue is full. Its large arguments take `stored` of the queue."""
         weight = len(call.payload) + _TASK_BYTES + stored
         with changed:
             while self._queued_bytes > QUEUE_BYTES and not self.connection.lost:
@@ -135,13 +167,13 @@ class ClientJob:
         self.connection.wake()
 
     def adopt(self, key: int) -> Handle[Any]:
-        """A handle to a value that exists already."""
+        """Make a handle to a value that exists already."""
         handle: Handle[Any] = Handle(self, key)
         with changed:
             self._twins[key] += 1
             self.pending.setdefault(task_of(key), ([], 0, None))[0].append(handle)
         try:
-            held_before = self.connection.ask(Hold(key, self.id), Ok).text
+            held_before = self.connection.ask(Hold(key, self.id), Held).before
         except BaseException:
             with changed:
                 waiting = self.pending.get(task_of(key), ([], 0, None))[0]
@@ -156,23 +188,22 @@ class ClientJob:
         return handle
 
     def keep(self, key: int) -> None:
-        self.connection.ask(Hold(key, KEPT), Ok)
+        self.connection.ask(Hold(key, KEPT), Held)
 
     def inspect(self, task: int) -> Live | None:
-        answer = self.connection.answer(Inspect(self.id, [task]))
+        answer = self.connection.begin(Inspect(self.id, [task])).get()
         return answer.tasks[0] if isinstance(answer, Inspection) and answer.tasks else None
 
-    def locate(self, key: int, timeout: float | None) -> Located:
-        answer = self.connection.answer(Locate(key), timeout)
-        if isinstance(answer, Error):
-            raise exception_for(answer, task_of(key))
-        assert isinstance(answer, Located)
-        return answer
+    def fetch(self, key: int, timeout: float | None) -> tuple[Value, Sequence[Part]]:
+        return self.client.fetch(key, timeout, waiting=True)
 
     def cancel(self, handles: Iterable[Handle[Any]], running: bool, wait: bool = True) -> None:
         if tasks := list({task_of(handle._key) for handle in handles if not handle.done()}):
             question = Cancel(self.id, tasks, running)
-            self.connection.answer(question) if wait else self.connection.request(question, lambda _: None)
+            if wait:
+                self.connection.begin(question).get()
+            else:
+                self.connection.request(question, lambda _: None)
 
     def unfinished(self) -> list[Handle[Any]]:
         with changed:
@@ -181,11 +212,10 @@ class ClientJob:
     def close(self, patient: bool) -> None:
         """If `patient`, return only once the job's runners have finished what it left for their exit."""
         try:
-            with contextlib.suppress(TimeoutError):
-                seconds = _CLOSE_SECONDS if patient else KILL_GRACE_SECONDS
-                answer = self.connection.answer(CloseJob(self.id), seconds)
-                if isinstance(answer, Ok) and answer.text:
-                    print(f"clusterctl: {answer.text}", file=sys.stderr)
+            self._closing = True
+            with contextlib.suppress(TimeoutError, ClusterError):
+                if warning := self.seal(timeout=_CLOSE_SECONDS if patient else KILL_GRACE_SECONDS).warning:
+                    print(f"clusterctl: {warning}", file=sys.stderr)
         finally:
             self.connection.close()
             if self._fetcher:
@@ -194,7 +224,7 @@ class ClientJob:
             self.callbacks.stop()
 
     def disown(self) -> None:
-        """In a forked child, which has none of the threads, so that whatever waited for them would wait for ever."""
+        """Fail everything in a forked child, which has none of the threads and would wait for them for ever."""
         self._fetcher = None
         self.connection.lost = ClusterUnavailable(
             "a cluster cannot be used across a fork; the child process can call connect() or local() itself"
@@ -207,8 +237,15 @@ class ClientJob:
         with changed:
             return ClientHello(self.id, list(self.pending))
 
-    def on_settled(self, settled: Settled) -> None:
-        self._arrived.append(settled)
+    def on_message(self, message: Settled | Printed | LeaseEnded) -> None:
+        if type(message) is Settled:
+            self._arrived.append(message)
+        elif type(message) is Printed:
+            self._echo.show(message)
+        elif not self._closing:
+            raise ClusterUnavailable(
+                f"the head ended job {self.id}, since it had not heard from this client for too long"
+            )
 
     def on_turn(self, uplink: Uplink) -> None:
         self._woken = False
@@ -216,8 +253,10 @@ class ClientJob:
         # A handle that is released now was not yet when it went into any call that is queued now.
         released = [self.released.popleft() for _ in range(len(self.released))]
         if self._outgoing:
-            self._send_outgoing(uplink)
-        if released := self._without_twins(released) if self._twins else released:
+            super().on_turn(uplink)
+        if self._twins:
+            released = self._without_twins(released)
+        if released:
             uplink.keep(Release(released))
         if (now := time.monotonic()) - self._checked > _CHECK_SECONDS:
             self._check_nodes(uplink, now)
@@ -238,27 +277,6 @@ class ClientJob:
             for task in list(self.pending):
                 self._settle(self.pending.pop(task), (), Error("unavailable", "", str(error), "client", task))
             changed.notify_all()
-
-    def _send_outgoing(self, uplink: Uplink) -> None:
-        """A spec may overtake calls, but the order to forget it may not."""
-        calls: list[Call] = []
-        weight = 0
-        for _ in range(len(self._outgoing)):
-            item = self._outgoing.popleft()
-            if calls and (len(calls) == BATCH_CALLS or weight > BATCH_BYTES or type(item) is Forget):
-                self._send_calls(uplink, calls)
-                calls, weight = [], 0
-            if type(item) is Call:
-                calls.append(item)
-                weight += len(item.payload)
-            else:
-                uplink.keep(item)
-        if calls:
-            self._send_calls(uplink, calls)
-
-    def _send_calls(self, uplink: Uplink, calls: list[Call]) -> None:
-        uplink.keep(Submit(self._next_sent, calls))
-        self._next_sent += STEP * len(calls)
 
     def _without_twins(self, released: list[int]) -> list[int]:
         last = []
@@ -303,12 +321,12 @@ class ClientJob:
             if isinstance(status, Error) or status.live_nodes:
                 self._served = self._checked
             elif self._checked - self._served > status.start_timeout:
-                self._starving = ClusterUnavailable(f"the cluster has had no live node for {status.start_timeout:g} s")
+                self._fatal = ClusterUnavailable(f"the cluster has had no live node for {status.start_timeout:g} s")
 
-        if self.housekeeping:
-            self.housekeeping()
-        if self._starving:
-            raise self._starving
+        if session := self.session():
+            session.tidy()
+        if self._fatal:
+            raise self._fatal
         if self.pending:
             self._checked = float("inf")
             uplink.ask(Watch(self.id, -1, -1), judge)

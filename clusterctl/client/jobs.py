@@ -1,0 +1,167 @@
+"""Every job reaches the head in one way: it is opened, given specs and batches of calls, and sealed."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import IO
+
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, MIB
+from clusterctl.base.machine import machine_id
+from clusterctl.base.processes import Process
+from clusterctl.client.blobs import Blob, FileRange
+from clusterctl.client.connection import Connection, expected
+from clusterctl.data import valuefile
+from clusterctl.data.blobs import copy_hashing, put_prefix
+from clusterctl.errors import ClusterUnavailable
+from clusterctl.protocol.client import (
+    ClientHello,
+    Confirm,
+    FileStamp,
+    JobStatus,
+    LeaseEnded,
+    Matched,
+    MatchFiles,
+    OpenJob,
+    Owner,
+    SealJob,
+    Settled,
+    Submit,
+)
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.ids import STEP, task_id
+from clusterctl.protocol.model import Call, Ok, Spec
+from clusterctl.protocol.node import Forget, Printed
+from clusterctl.transport.link import Uplink
+
+# The head looks at this many files in one turn.
+_FILES_PER_QUESTION = 2000
+# Project files are held in memory up to this size, and are uploaded once they reach it.
+_UPLOAD_BYTES = 32 * MIB
+
+
+def opening(what: str, kept: bool = False, name: str = "", request: bytes = b"", specs: Sequence[Spec] = ()) -> OpenJob:
+    """Make the question that opens a job for this process."""
+    return OpenJob(os.urandom(12).hex(), what, Owner(*Process.current(), machine_id()), kept, name, request, specs)
+
+
+def call_key(spec: int, payload: bytes) -> bytes:
+    """Give what two pure calls have in common if they may share one run."""
+    return hashlib.blake2b(b"%d " % spec + payload, digest_size=16).digest()
+
+
+class JobWriter:
+    """This opens a job, and sends what is queued for it in batches whenever the connection's thread has a turn."""
+
+    def __init__(self, connection: Connection, question: OpenJob) -> None:
+        self.connection = connection
+        self.id = connection.ask(question, JobStatus).id
+        self._outgoing: deque[Call | Message] = deque()
+        self._next_sent = task_id(self.id, 1)
+        self._last_spec = task_id(self.id, 0)
+
+    # From the caller's threads.
+
+    def new_spec_id(self) -> int:
+        self._last_spec += 1
+        return self._last_spec
+
+    def send(self, message: Message) -> None:
+        """Queue a spec, or the order to forget one, in order with the calls."""
+        self._outgoing.append(message)
+
+    def send_all(self, calls: Iterable[Call]) -> None:
+        """Send any number of calls, staying at most two batches ahead of the record."""
+        previous = None
+        count = weight = 0
+        for call in calls:
+            self._outgoing.append(call)
+            count += 1
+            weight += len(call.payload) + len(call.label)
+            if count == BATCH_CALLS or weight > BATCH_BYTES:
+                if previous:
+                    expected(previous.get(), Ok)
+                previous = self.connection.begin(Confirm(self.id))
+                count = weight = 0
+
+    def store(self, parts: Blob) -> str:
+        """Upload a large value for a task of this job to put, and give its key."""
+        key = put_prefix(self.id) + os.urandom(8).hex()
+        self.connection.upload({key: valuefile.layout(parts)})
+        return key
+
+    def seal(self, borrows: Sequence[int] = (), abandon: bool = False, timeout: float | None = None) -> JobStatus:
+        """Say that the job has all its calls. A kept one then starts, unless it is abandoned."""
+        return self.connection.ask(SealJob(self.id, borrows, abandon), JobStatus, timeout)
+
+    def before_blocking(self) -> None:
+        pass
+
+    # On the connection's thread.
+
+    def greet(self) -> ClientHello:
+        return ClientHello(self.id)
+
+    def on_message(self, message: Settled | Printed | LeaseEnded) -> None:
+        pass
+
+    def on_answer(self) -> None:
+        pass
+
+    def on_lost(self, error: ClusterUnavailable) -> None:
+        pass
+
+    def on_turn(self, uplink: Uplink) -> None:
+        """Send what is queued. A spec may overtake calls, but the order to forget it may not."""
+        calls: list[Call] = []
+        weight = 0
+        for _ in range(len(self._outgoing)):
+            item = self._outgoing.popleft()
+            if calls and (len(calls) == BATCH_CALLS or weight > BATCH_BYTES or type(item) is Forget):
+                self._send_batch(uplink, calls)
+                calls, weight = [], 0
+            if type(item) is Call:
+                calls.append(item)
+                weight += len(item.payload) + len(item.label)
+            else:
+                uplink.keep(item)
+        if calls:
+            self._send_batch(uplink, calls)
+
+    def _send_batch(self, uplink: Uplink, calls: list[Call]) -> None:
+        uplink.keep(Submit(self._next_sent, calls))
+        self._next_sent += STEP * len(calls)
+
+
+class FileUploader:
+    """A client's snapshots go to the head's cache through this. Each file is copied as it is hashed."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._copies: IO[bytes] | None = None
+        self._blobs: dict[str, Blob] = {}
+
+    def match(self, files: Sequence[FileStamp]) -> Sequence[str]:
+        starts = range(0, len(files), _FILES_PER_QUESTION)
+        pages = (self._connection.ask(MatchFiles(files[n : n + _FILES_PER_QUESTION]), Matched) for n in starts)
+        return [key for page in pages for key in page.keys]
+
+    def add(self, chunks: Iterable[bytes]) -> str:
+        from tempfile import SpooledTemporaryFile
+
+        copies = self._copies = self._copies or SpooledTemporaryFile(2 * _UPLOAD_BYTES)  # noqa: SIM115
+        start = copies.seek(0, os.SEEK_END)
+        key = copy_hashing(chunks, copies)
+        self._blobs[key] = [FileRange(copies, start, copies.tell() - start)]
+        if copies.tell() > _UPLOAD_BYTES or len(self._blobs) == _FILES_PER_QUESTION:
+            self.commit(())
+        return key
+
+    def commit(self, files: Sequence[FileStamp]) -> None:
+        blobs, copies, self._blobs, self._copies = self._blobs, self._copies, {}, None
+        try:
+            for start in range(0, len(files) or 1, _FILES_PER_QUESTION):
+                self._connection.upload({} if start else blobs, files[start : start + _FILES_PER_QUESTION])
+        finally:
+            if copies:
+                copies.close()

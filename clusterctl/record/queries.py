@@ -1,0 +1,262 @@
+"""These are the answers to clients' questions about the record.
+
+The head gives them over the wire, and adds what only it knows. Where there is no head to ask, as after `down`, the
+client runs the same code on the record itself.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, CHUNK_BYTES, INLINE_BYTES
+from clusterctl.core.rows import FREED, Detail, JobRow, job_state
+from clusterctl.errors import HandleNotFound, InvalidRequest
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol import client as asked
+from clusterctl.protocol.client import (
+    DaemonRecord,
+    Data,
+    JobPage,
+    JobStatus,
+    Live,
+    Located,
+    OutputPage,
+    Subject,
+    TaskPage,
+    TaskView,
+)
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.ids import STEP, ParsedId, handle_text, number_of, task_id, task_of
+from clusterctl.protocol.model import (
+    ALIAS,
+    COMMAND,
+    EACH,
+    HEAD,
+    RUNNING,
+    TARGET,
+    WAITING,
+    Error,
+    Ok,
+    RequestError,
+    Spec,
+    Value,
+    invalid,
+    unavailable,
+)
+from clusterctl.record import database
+from clusterctl.record.reader import Record, TaskRecord
+
+_NO_DETAIL = Detail()
+
+
+class Running(Protocol):
+    """A running head knows this much more than its record does."""
+
+    def job(self, row: JobRow) -> JobStatus: ...
+
+    def live(self, task: int, reasons: bool) -> Live | None: ...
+
+
+def job_status(row: JobRow) -> JobStatus:
+    """Describe a job as far as its row goes."""
+    client = int(row.owner[0]) if row.owner else None
+    summary = row.id, row.name, row.what, job_state(row.counts, row.open), row.counts, row.created, row.finished
+    return JobStatus(*summary, client, row.open, row.borrows, row.error, row.fed)
+
+
+@contextlib.contextmanager
+def without_head(folder: ClusterFolder) -> Iterator["Queries"]:
+    """Open a cluster's record only to read it."""
+    with database.reading(folder.record), contextlib.closing(Record.open(folder.record)) as record:
+        yield Queries(folder, record)
+
+
+class Queries:
+    """This answers each question that needs only the record, the logs and the values that were saved."""
+
+    def __init__(self, folder: ClusterFolder, record: Record, head: Running | None = None) -> None:
+        self._folder = folder
+        self._record = record
+        self._head = head
+        self.handlers: dict[type, Callable[[Any], Message]] = {
+            asked.GetClusterId: lambda _: Ok(folder.config().id),
+            asked.Find: self._find,
+            asked.GetJob: lambda question: Subject(self._status(self._job(question.job))),
+            asked.GetRequest: lambda question: Data(record.request(question.job)),
+            asked.GetTask: lambda question: self._task(question.id),
+            asked.GetSpec: self._spec,
+            asked.ListJobs: self._list_jobs,
+            asked.ListTasks: self._list_tasks,
+            asked.ReadOutput: lambda question: record.output(*question),
+            asked.ReadAttempts: self._read_attempts,
+            asked.GetDaemon: self._daemon,
+            asked.ReadLog: self._read_log,
+        }
+        if head is None:
+            self.handlers[asked.Locate] = self._locate_saved
+
+    def answer(self, question: Message) -> Message:
+        """Give the answer, or the `Error` that stands for it."""
+        try:
+            return self.handlers[type(question)](question)
+        except RequestError as refusal:
+            return refusal.error
+        except (InvalidRequest, HandleNotFound) as error:
+            return invalid(str(error), type(error).__name__).error
+
+    # Jobs and ids.
+
+    def _job(self, id: int) -> JobRow:
+        job = self._record.job(id)
+        if job is None:
+            raise InvalidRequest(f"job {id} was removed")
+        return job
+
+    def _status(self, job: JobRow) -> JobStatus:
+        if self._head:
+            return self._head.job(job)
+        if self._folder.head():
+            return job_status(job)
+        waiting, running, *settled = job.counts  # Only a head would know which tasks are running.
+        return job_status(job._replace(counts=[waiting + running, 0, *settled]))
+
+    def _list_jobs(self, question: asked.ListJobs) -> JobPage:
+        return JobPage([self._status(job) for job in reversed(self._record.jobs(BATCH_CALLS, question.before))])
+
+    def _find(self, question: asked.Find) -> Subject:
+        typed = ParsedId.parse(question.text)
+        job = self._status(self._record.find_job(typed))
+        if typed.number is None:
+            return Subject(job)
+        if not 1 <= typed.number <= job.size:
+            size = f"{job.size:,} task{'s' * (job.size != 1)}"
+            raise InvalidRequest(f"task {job.id}.{typed.number} never existed: job {job.id} has {size}")
+        task = self._task(task_id(job.id, typed.number))
+        if (typed.output or 0) >= task.outputs:
+            outputs = f"{task.outputs:,} output{'s' * (task.outputs != 1)}"
+            raise HandleNotFound(f"handle {question.text} never existed: its task has {outputs}, counted from 0")
+        return Subject(job, task, typed.output)
+
+    # Tasks.
+
+    def _task(self, id: int) -> TaskView:
+        task = self._record.task(task_of(id))
+        if task is None:
+            raise HandleNotFound(f"handle {handle_text(id)} was freed, and its task is forgotten")
+        return self._view(task, printed=True, reasons=True)
+
+    def _spec(self, question: asked.GetSpec) -> Spec:
+        spec = self._record.spec(question.id)
+        if spec is None:
+            raise HandleNotFound("that task was freed, and is forgotten")
+        return spec._replace(code=b"", environment=spec.environment._replace(initializer=b""))
+
+    def _list_tasks(self, question: asked.ListTasks) -> TaskPage:
+        views: list[TaskView] = []
+        size = 0
+        for task in self._record.tasks(self._job(question.job), question.start):
+            if len(views) == BATCH_CALLS or size > BATCH_BYTES:
+                return TaskPage(views, number_of(task.id))
+            view = self._view(task, question.printed, question.reasons)
+            if question.settled and not view.settled:
+                break
+            views.append(view)
+            size += len(view.payload) + len(view.label) + (len(view.error.traceback) if view.error else 0)
+            for value in view.values:
+                size += len(value.data) + len(value.view)
+            for piece in view.printed or ():
+                size += len(piece.data)
+        return TaskPage(views, 0)
+
+    def _view(self, listed: TaskRecord, printed: bool, reasons: bool) -> TaskView:
+        task = self._record.original(listed) if listed.spec.kind == ALIAS else listed
+        id, spec, call, submitted, (_, state, life, node, attempts, seconds, finished, values, detail) = task
+        detail = detail or _NO_DETAIL
+        settled, outputs = state not in (WAITING, RUNNING), spec.options.outputs or 1
+        keyed = any(value.key for value in values)
+        live = self._head.live(id, reasons) if self._head and (keyed or reasons or not settled) else None
+        # The head's word counts only while neither it nor the record has an outcome.
+        if live and not settled and live.state in (WAITING, RUNNING):
+            state, node, attempts, seconds = live.state, live.node, live.attempts, live.seconds
+        pieces = None
+        if printed and settled:
+            size = self._record.printed_bytes(id)
+            if not size:
+                pieces = []
+            elif size <= INLINE_BYTES and not (page := self._record.printed(id)).more:
+                pieces = list(page.pieces)
+        return TaskView(
+            id,
+            listed.id,
+            spec.id,
+            spec.kind,
+            spec.name,
+            outputs,
+            call.payload if spec.kind in (COMMAND, TARGET) else b"",
+            listed.call.label,
+            (*spec.inputs, *call.inputs),
+            submitted,
+            state,
+            node,
+            attempts,
+            seconds if attempts and state != WAITING else None,
+            finished,
+            values,
+            detail.error if settled else None,
+            detail.history,
+            [()] * outputs if life == FREED else detail.holders or None,
+            [self._places(value, node, live, output) for output, value in enumerate(values)] if keyed else (),
+            live.readers if live else (),
+            live.reason if live else "",
+            pieces,
+        )
+
+    def _places(self, value: Value, node: str, live: Live | None, output: int) -> list[str]:
+        if not value.key or value.form == EACH:
+            return [HEAD]
+        if live and live.places:
+            return list(live.places[output])
+        if (self._folder.values / value.key).exists():
+            return [HEAD]
+        return [node] if self._is_member(node) else []  # A node that may be running is taken to have it still.
+
+    def _read_attempts(self, question: asked.ReadAttempts) -> OutputPage:
+        run = self._record.last_run(question.task) if question.run < 0 else question.run
+        return self._record.printed(question.task, run, question.part)
+
+    def _locate_saved(self, question: asked.Locate) -> Located:
+        value = self._task(question.handle).values[question.handle % STEP]
+        path = self._folder.values / value.key
+        if value.stored and path.exists():
+            return Located(value, str(path))
+        if self._folder.config().members:  # A node may still have it.
+            raise unavailable(str(self._folder.absence()))
+        message = f"handle {handle_text(question.handle)} was lost: it was not saved when the cluster went down"
+        raise RequestError(Error("lost", "HandleLost", message, "client"))
+
+    # Nodes and the head.
+
+    def _is_member(self, name: str) -> bool:
+        return any(member.name == name for member in self._folder.config().members)
+
+    def _daemon(self, question: asked.GetDaemon) -> DaemonRecord:
+        name, member = question.name, self._is_member(question.name)
+        history = [notice for notice in self._record.notices() if notice.subject == name]
+        known = (
+            name == HEAD or member or bool(name and history) or any(row.name == name for row in self._record.nodes())
+        )
+        return DaemonRecord(known, member, str(self._folder.log(name)), history)
+
+    def _read_log(self, question: asked.ReadLog) -> Data:
+        try:
+            file = self._folder.log(question.name).open("rb")
+        except FileNotFoundError:
+            return Data(b"")
+        with file:
+            size = file.seek(0, os.SEEK_END)
+            if question.offset <= size:
+                file.seek(max(0, size + question.offset) if question.offset < 0 else question.offset)
+            else:  # A log that grew too long has started afresh.
+                file.seek(0)
+            return Data(file.read(CHUNK_BYTES), file.tell())
