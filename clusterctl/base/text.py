@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+UNMARKED = ("utf-16-le", "utf-16-be")
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", *UNMARKED)
 WINDOWS = "cp1252"
 
 # These surrogates have no encoding. The others stand for the bytes of a file name that is not UTF-8.

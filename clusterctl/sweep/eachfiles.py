@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from clusterctl.base.limits import TASKS_PER_JOB
-from clusterctl.base.text import UNICODE, WINDOWS, decode
+from clusterctl.base.text import UNICODE, UNMARKED, WINDOWS, decode
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.sources import ABSENT, Cell, Source, check_count, is_oversized, oversized
 from clusterctl.sweep.tables import read_table
@@ -92,10 +92,15 @@ def _text_of(origin: str, data: bytes, format: str) -> tuple[str, list[str]]:
     try:
         if format == "lines" and b"\r\n" not in data:
             # A list that was not written on Windows may hold file names, whose bytes must stay as they are.
-            return decode(data, "surrogateescape")[0], []
-        text, encoding = decode(data, "strict", (*UNICODE, WINDOWS))
+            text, encoding = decode(data, "surrogateescape")
+        else:
+            text, encoding = decode(data, "strict", (*UNICODE, WINDOWS))
     except UnicodeDecodeError as error:
+        if error.encoding in UNMARKED and b"\n" not in data:
+            raise _holds_nul(origin, 1) from None
         raise _damaged(origin, data.count(b"\n", 0, error.start) + 1) from None
+    if encoding in UNMARKED and "\n" not in text:  # Stray NULs have made other text look like UTF-16.
+        raise _holds_nul(origin, data.count(b"\n", 0, data.find(b"\0")) + 1)
     if format != "lines" and "\0" in text[:2]:  # This is UTF-16 that was too short to be recognised.
         raise _damaged(origin, 1)
     if encoding != WINDOWS or text.isascii():
@@ -110,6 +115,10 @@ def _damaged(origin: str, line: int) -> InvalidRequest:
     return InvalidRequest(
         f"{origin}, line {line}: the text is damaged, or its encoding is mixed or unknown\nSave it again as UTF-8."
     )
+
+
+def _holds_nul(origin: str, line: int) -> InvalidRequest:
+    return InvalidRequest(f"{origin}, line {line}: it holds a NUL character\nIf NULs separate the items, add -0.")
 
 
 def _with_plain_line_ends(text: str) -> str:
@@ -132,8 +141,7 @@ def _numbered_lines(origin: str, text: str) -> tuple[list[int], list[str]]:
 
 def _read_lines(origin: str, text: str) -> Source:
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise InvalidRequest(f"{origin}, line {line}: it holds a NUL character\nIf NULs separate the items, add -0.")
+        raise _holds_nul(origin, text.count("\n", 0, text.index("\0")) + 1)
     numbers, items = _numbered_lines(origin, text)
     notices = []
     if len(items) > 1 and all("\t" in item for item in items):

@@ -111,6 +111,7 @@ def test_what_was_assumed_is_said():
         ("a\n1\n".encode("utf-16-le"), "csv", "line 1: the text is damaged, or its encoding is mixed or unknown"),
         (b"PK\x03\x04", "lines", "workbook"),
         ("a\0b\0", "lines", "add -0"),
+        ("./in/Zoë.txt\0./in/a-longer-name.txt\0./in/Åsa.txt\0", "lines", "add -0"),
         ('{"a": 1}\n\n{"a": }\n', "jsonl", "line 3: not valid JSON"),
         ('{"a": 1} {"a": 2}\n', "jsonl", "line 1: not valid JSON"),
         ('{"a": 1, "a": 2}\n', "jsonl", "'a' appears twice"),
