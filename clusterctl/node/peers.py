@@ -1,4 +1,4 @@
-"""Links to other nodes, for the ring and for bulk. What cannot go directly goes through the head."""
+"""A node sends datagrams straight to other nodes where it can, and otherwise through the head."""
 
 import contextlib
 import functools
@@ -16,35 +16,39 @@ from clusterctl.protocol.node import Ack, Peer, Ping, Token
 from clusterctl.transport import sockets
 from clusterctl.transport.link import REDIAL_SECONDS, Data, unwrap, wrap
 from clusterctl.transport.loop import EventLoop, Socket
+from clusterctl.transport.transfers import Reply
 
-# A link that has been quiet this long is tested with a knock, and one that leaves a knock unanswered is not used.
+# A link that has been quiet this long is tested with a ping, and one that leaves a ping unanswered is not used.
 DOUBT_SECONDS = 1.0
 UNUSED_SECONDS = 120.0
-Reply = Callable[[Message, Data], object]
 
 
-class _Link:
+class _PeerLink:
+    """This is a socket that was dialled to another node, with the times that show whether it works."""
+
     def __init__(self, socket: Socket, now: float) -> None:
         self.socket = socket
         self.dialled = self.used = now
         self.heard = 0.0
-        self.knocked: float | None = None  # Since when it has owed an answer.
+        self.pinged: float | None = None  # It has owed an answer since this time.
 
 
 class Peers:
+    """This class listens for other nodes and dials them. It passes each datagram for this node to `receive`."""
+
     def __init__(
         self,
-        reactor: EventLoop,
+        loop: EventLoop,
         config: NodeConfig,
         folder: Path,
         receive: Callable[[Message, Data, str, Reply], object],
     ) -> None:
-        self._reactor = reactor
+        self._loop = loop
         self._name = config.name
         self._local = bool(config.head_folder)
         self._keys = sockets.Keys(config.peer_public_key, config.peer_secret_key)
         self._receive = receive
-        self._links: dict[tuple[Peer, bool], _Link] = {}  # The ring has links of its own, free of bulk.
+        self._links: dict[tuple[Peer, bool], _PeerLink] = {}  # The ring has links of its own, free of bulk.
         self._relay: Socket | None = None
         self.host = "" if self._local else config.listen or _address_toward(config.head)
         self.address = self._listen(config.listen if self._local else "", folder / "port")
@@ -53,59 +57,63 @@ class Peers:
         return peer.address.startswith("tcp:") or (self._local and bool(peer.address))
 
     def use_relay(self, relay: Socket) -> None:
+        """Relay through this socket to the head, in place of any earlier one."""
         if self._relay:
             self._close(self._relay)
         self._relay = relay
-        self._reactor.watch(relay, functools.partial(self._read, relay, None))
+        self._loop.watch(relay, functools.partial(self._read, relay, None))
 
     def pass_on(self, peer: Peer, message: Message) -> None:
-        """For the ring, which finds out by itself whether the link works."""
+        """Send a message of the heartbeat, which finds out by itself whether the link works."""
         link = self._link(peer, ring=True)
-        link.knocked = link.knocked or time.monotonic()
+        link.pinged = link.pinged or time.monotonic()
         self._send(link.socket, peer.name, message)
 
-    def post(self, peer: Peer, message: Message) -> None:
+    def send(self, peer: Peer, message: Message) -> None:
+        """Send a message directly unless that link is in doubt, and otherwise through the head."""
         if self.can_dial(peer):
             link, now = self._link(peer, ring=False), time.monotonic()
-            if link.knocked is None and now - link.heard > DOUBT_SECONDS:
-                link.knocked = now
+            if link.pinged is None and now - link.heard > DOUBT_SECONDS:
+                link.pinged = now
                 self._send(link.socket, peer.name, Ping())
-            if link.knocked is None or now - link.knocked < DOUBT_SECONDS:
+            if link.pinged is None or now - link.pinged < DOUBT_SECONDS:
                 self._send(link.socket, peer.name, message)
                 return
         if self._relay:
             self._send(self._relay, peer.name, message)
 
     def tick(self, now: float) -> None:
+        """Close the links that have long been unused."""
         for key in [key for key, link in self._links.items() if now - link.used > UNUSED_SECONDS]:
             self._close(self._links.pop(key).socket)
 
-    def _link(self, peer: Peer, ring: bool) -> _Link:
+    def _link(self, peer: Peer, ring: bool) -> _PeerLink:
+        """Return the link to a peer, which is dialled anew if it has owed an answer for too long."""
         now, old = time.monotonic(), self._links.get((peer, ring))
-        if old and (old.knocked is None or now - max(old.knocked, old.dialled) < REDIAL_SECONDS):
+        if old and (old.pinged is None or now - max(old.pinged, old.dialled) < REDIAL_SECONDS):
             old.used = now
             return old
-        dialler = sockets.dial(self._reactor, peer.address, os.urandom(8).hex().encode(), self._keys, self._keys.public)
-        link = self._links[peer, ring] = _Link(dialler, now)
-        self._reactor.watch(dialler, functools.partial(self._read, dialler, link))
+        dialler = sockets.dial(self._loop, peer.address, os.urandom(8).hex().encode(), self._keys, self._keys.public)
+        link = self._links[peer, ring] = _PeerLink(dialler, now)
+        self._loop.watch(dialler, functools.partial(self._read, dialler, link))
         if old:
             self._close(old.socket)
-            link.knocked = old.knocked
+            link.pinged = old.pinged
             self._send(dialler, peer.name, Ping())
         return link
 
     def _listen(self, address: str, port_file: Path) -> str:
-        """On the same port as before a restart. Empty if this host cannot listen, so that all is relayed."""
+        """Listen on the same port as before a restart. Return the address, or nothing if all must be relayed."""
         addresses = [address]
         if not address:
-            sockets.Gate(self._reactor, lambda key: "peer" if key == self._keys.public else None)
+            sockets.Gate(self._loop, lambda key: "peer" if key == self._keys.public else None)
             host = f"[{self.host}]" if ":" in self.host else self.host
             ports = [port_file.read_text(), "0"] if port_file.exists() else ["0"]
             addresses = [f"tcp://{host}:{port}" for port in ports]
         for candidate in addresses:
             with contextlib.suppress(zmq.ZMQError):
-                router = sockets.listen(self._reactor, candidate, self._keys)
-                self._reactor.watch(router, functools.partial(self._read, router, None, routed=True))
+                router = sockets.listen(self._loop, candidate, self._keys)
+                self._loop.watch(router, functools.partial(self._read, router, None, routed=True))
                 bound = router.getsockopt_string(zmq.LAST_ENDPOINT)
                 if not address:
                     with contextlib.suppress(OSError):
@@ -113,35 +121,35 @@ class Peers:
                 return bound
         return ""
 
-    def _read(self, source: Socket, link: _Link | None, routed: bool = False) -> None:
+    def _read(self, source: Socket, link: _PeerLink | None, routed: bool = False) -> None:
         for frames in sockets.drain(source):
             route = [frames.pop(0).bytes] if routed else []
             try:
-                post, data = unwrap(frames)
-                message = post.open()
+                datagram, data = unwrap(frames)
+                message = datagram.open()
             except Malformed:
                 continue
-            if post.to != self._name:  # Its address means another host to the sender.
+            if datagram.to != self._name:  # Its address means another host to the sender.
                 continue
             if link:
-                link.heard, link.knocked = time.monotonic(), None
-            reply = functools.partial(self._send, source, post.sender, route=route)
+                link.heard, link.pinged = time.monotonic(), None
+            reply = functools.partial(self._send, source, datagram.sender, route=route)
             if isinstance(message, Ping | Token):
                 reply(Ack(message.round if isinstance(message, Token) else 0))
             # An answer on a bulk link says nothing about the ring's.
             if not isinstance(message, Ack) or any(link is ours for (_, ring), ours in self._links.items() if ring):
-                self._receive(message, data, post.sender, reply)
+                self._receive(message, data, datagram.sender, reply)
 
     def _send(self, via: Socket, to: str, message: Message, data: Data = b"", route: list[bytes] | None = None) -> None:
         sockets.send(via, *route or (), *wrap(to, self._name, message, data))
 
     def _close(self, dialler: Socket) -> None:
-        self._reactor.ignore(dialler)
+        self._loop.ignore(dialler)
         dialler.close()
 
 
 def _address_toward(head: str) -> str:
-    """This host's address on the way to the head. Connecting a datagram socket sends nothing."""
+    """Return this host's address on the way to the head. Connecting a datagram socket sends nothing."""
     host, _, port = head.removeprefix("tcp://").rpartition(":")
     try:
         family, kind, _, _, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM))

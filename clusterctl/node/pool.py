@@ -1,206 +1,316 @@
-"""A node's runners: started ahead of need, reused while they fit, and ended with all that they started."""
+"""The pool starts a node's runners ahead of need, reuses them while they fit, and decides when they end."""
 
 import contextlib
 import functools
-import itertools
-import os
-import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
-from clusterctl.base import processes
 from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
-from clusterctl.launch.folders import NodeConfig, NodeFolder
-from clusterctl.node.runner_process import RunnerKey, RunnerProcess
-from clusterctl.node.workspaces import JobDirectory
+from clusterctl.node.workspaces import HOME, JobDirectory
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.model import STDERR, STDOUT, Environment, Error
 from clusterctl.protocol.node import EndJob
-from clusterctl.protocol.runner import Configure, Exit
-from clusterctl.transport.coroutines import Coroutine, until
-from clusterctl.transport.loop import EventLoop
+from clusterctl.protocol.runner import Configure, Exit, Reusable, Spent, Withdraw
+from clusterctl.transport.coroutines import Clock, Coroutine, until
 
 IDLE_SECONDS = 300.0
-IDLE_PER_WORKER = 2
+IDLE_PER_SLOT = 2
 # A runner that a job is still using is worth more, since jobs that take turns would import everything each time.
-IN_USE_PER_WORKER = 16
+IN_USE_PER_SLOT = 16
 LONGEST_BACK_OFF_SECONDS = 10.0
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS", "NUMBA", "RAYON")
 
 
+class RunnerKey(NamedTuple):
+    """Tasks share a runner only if all of this is equal."""
+
+    environment: Environment
+    root: str
+    cpus: int
+    gpus: Sequence[str]
+    commands: bool
+
+
+class RunnerIO(Protocol):
+    """This is all that a node can do to a runner's process. What it reads goes to the runner's `RunnerHandle`."""
+
+    pid: int
+
+    def send(self, orders: Sequence[Message]) -> None: ...
+    def put_tickets(self, tickets: Sequence[int]) -> int: ...
+    def take_tickets(self) -> Sequence[int]: ...
+    def read_reports(self) -> None: ...
+    def read_output(self, streams: Sequence[int] = (STDOUT, STDERR)) -> None: ...
+    def read_stack(self) -> str: ...
+    def listen(self, wanted: bool) -> None: ...
+    def signal(self, number: int) -> None: ...
+    def wait(self, seconds: float) -> bool: ...
+    def end(self, grace: float, then: Callable[[], object]) -> None: ...
+    def retire(self, ask_to_exit: Callable[[], object], then: Callable[[bool], object]) -> None: ...
+    def close(self) -> None: ...
+
+
+class Spawner(Protocol):
+    """A spawner starts runners' processes, and gives the id and exit status of each process that has ended."""
+
+    def spawn(self, variables: Iterable[str], handle: "RunnerHandle") -> RunnerIO: ...
+    def reap(self) -> Iterable[tuple[int, int]]: ...
+
+
+class RunnerUser(Protocol):
+    """The slot that has attempts in a runner hears of all that the runner does."""
+
+    def on_reports(self, reports: list[Message]) -> None: ...
+    def on_output(self, stream: int, data: bytes) -> None: ...
+    def on_runner_ended(self, runner: "RunnerHandle") -> None: ...
+
+
+class RunnerHandle:
+    """A handle holds what the node knows of one runner, and the orders and tickets that go to it at the turn's end."""
+
+    def __init__(self, spawner: Spawner, variables: Iterable[str], now: float) -> None:
+        self.key: RunnerKey | None = None  # A blank runner has none yet.
+        self.directory = HOME
+        self.owner: object = None  # This is the slot that it belongs to.
+        self.user: RunnerUser | None = None
+        self.job = 0  # No other job's tasks go to it, until it has found that this one left nothing behind.
+        self.on_reusable: Callable[[bool], object] | None = None  # This is set while it owes an answer to `EndJob`.
+        self.on_late_output: Callable[[int, bytes], object] | None = None  # This adds to the log of its last task.
+        self.early_output: list[tuple[int, bytes]] = []  # It printed this outside any job. Its next task shows it.
+        self.specs: set[int] = set()
+        self.residents: set[str] = set()  # These are the keys of the values that live in it.
+        self.last_used = now
+        self.ready = False
+        self.ending = False
+        self.kill_reason: Error | None = None  # This is set if it is being ended because of its task.
+        self.overran = False  # It was asked to exit, and had to be killed.
+        self.status: int | None = None
+        self._orders: list[Message] = []
+        self._tickets: list[int] = []
+        self.process = spawner.spawn(variables, self)
+
+    def order(self, message: Message) -> None:
+        self._orders.append(message)
+
+    def issue(self, tickets: Sequence[int]) -> None:
+        """Let the runner start the attempts with these ids."""
+        self._tickets += tickets
+
+    def revoke(self, keep: int = 0) -> set[int]:
+        """Take back the tickets of all the attempts that have not started, except perhaps one, and return them."""
+        revoked, self._tickets = {*self.process.take_tickets(), *self._tickets}, []
+        if keep in revoked:
+            revoked.remove(keep)
+            self._tickets.append(keep)
+        if revoked:
+            self.order(Withdraw(list(revoked)))
+        return revoked
+
+    def flush(self) -> None:
+        """Send the orders, and as many tickets as their pipe takes."""
+        if self._orders:
+            orders, self._orders = self._orders, []
+            self.process.send(orders)
+        if self._tickets and not self.ending:
+            del self._tickets[: self.process.put_tickets(self._tickets)]
+
+    def on_reports(self, reports: list[Message]) -> None:
+        self.ready = True
+        if self.user:
+            self.user.on_reports(reports)
+        elif self.on_reusable and isinstance(reports[-1], Reusable | Spent):
+            on_reusable, self.on_reusable = self.on_reusable, None
+            on_reusable(isinstance(reports[-1], Reusable))
+
+    def on_output(self, stream: int, data: bytes) -> None:
+        if self.user:
+            self.user.on_output(stream, data)
+        elif not self.ready:
+            self.early_output.append((stream, data))
+        elif self.on_late_output:
+            self.on_late_output(stream, data)
+
+
 class Pool:
+    """The pool holds all of a node's runners. `configure` has the parts of that order that are the same for all."""
+
     def __init__(
-        self,
-        reactor: EventLoop,
-        config: NodeConfig,
-        folder: NodeFolder,
-        host: str,
-        on_lost: Callable[[RunnerProcess], object],
+        self, spawner: Spawner, configure: Configure, clock: Clock, on_lost: Callable[[RunnerHandle], object]
     ) -> None:
-        self.runners: dict[int, RunnerProcess] = {}
-        self.listening = True
-        self._reactor = reactor
-        self._config = config
-        self._mark = folder.mark
-        self._scratch = str(folder.scratch / "frozen")
-        self._host = host
+        self.runners: dict[int, RunnerHandle] = {}  # They are filed by process id.
+        self._spawner = spawner
+        self._common = configure
+        self._clock = clock
         self._on_lost = on_lost
-        self._serials = itertools.count(1)
-        self._stillborn = 0  # Runners in a row that died before they were ready.
+        self._listening = True
+        self._failed_starts = 0  # This many runners in a row have died before they were ready.
         self._next_spawn = 0.0
-        self._variables = dict(os.environ)
-        if config.packages:
-            self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*config.packages, os.getenv("PYTHONPATH")]))
+
+    # Choosing runners.
 
     def acquire(
-        self, worker: object, character: RunnerKey | None, site: JobDirectory, job: int, fresh: bool = False
-    ) -> RunnerProcess:
-        """For a worker, or with None for an errand, whose runner then goes to whichever worker wants it."""
-        idle = [runner for runner in self._idle() if runner.worker in (worker, None) or not (worker or runner.keys)]
-        idle.sort(key=lambda runner: (runner.worker is not worker, not runner.keys, not runner.job))
-        fitting = (runner for runner in idle if runner.character == character and runner.job in (0, job))
+        self, slot: object, key: RunnerKey | None, directory: JobDirectory, job: int, fresh: bool = False
+    ) -> RunnerHandle:
+        """Find or start a runner for a slot. One that is acquired for no slot later goes to whichever wants it."""
+        idle = [runner for runner in self._idle() if runner.owner in (slot, None) or not (slot or runner.residents)]
+        idle.sort(key=lambda runner: (runner.owner is not slot, not runner.residents, not runner.job))
+        fitting = (runner for runner in idle if runner.key == key and runner.job in (0, job))
         runner = None if fresh else next(fitting, None)
         if runner is None:
             # Some variables count only when a process starts.
-            early = character.environment.variables if character and not character.commands else ()
-            blanks = (runner for runner in (*idle, *self._idle()) if runner.character is None and not early)
+            early = key.environment.variables if key and not key.commands else ()
+            blanks = (runner for runner in (*idle, *self._idle()) if runner.key is None and not early)
             runner = next(blanks, None) or self._spawn(early)
-            if character:
-                runner.worker = None
-                self._cast(runner, character)
-        runner.worker, runner.site, runner.job = worker or runner.worker, site, job
+            if key:
+                runner.owner = None
+                self._configure(runner, key)
+        runner.owner, runner.directory, runner.job = slot or runner.owner, directory, job
         return runner
 
-    def holder(self, key: str, worker: object) -> RunnerProcess | None:
-        runners = self.runners.values()
-        return next((each for each in runners if each.worker is worker and key in each.keys and not each.ending), None)
+    def holder(self, value_key: str, slot: object) -> RunnerHandle | None:
+        """Return the runner of this slot in which a resident value lives, if any."""
+        for runner in self.runners.values():
+            if runner.owner is slot and value_key in runner.residents and not runner.ending:
+                return runner
+        return None
 
-    def end(self, runner: RunnerProcess, grace: float = KILL_GRACE_SECONDS) -> None:
-        """Its user, if it has one, is told once all of its processes are gone."""
-        if not runner.ending:
-            runner.ending = True
-            find = lambda: processes.trees([runner.process], runner.mark)  # noqa: E731
-            self._reactor.aside(lambda: processes.end(find, grace), lambda _: self._on_ended(runner))
+    def tend(self, slots: Sequence[object], now: float) -> None:
+        """Retire the runners that are surplus, and see that each slot has one."""
+        idle = [runner for runner in self._idle() if runner.key and not runner.residents]
+        idle.sort(key=lambda runner: -runner.last_used)
+        for slot in (*slots, None):
+            for place, runner in enumerate(runner for runner in idle if runner.owner is slot):
+                surplus = place >= (IN_USE_PER_SLOT if runner.job else IDLE_PER_SLOT)
+                if surplus or now - runner.last_used > IDLE_SECONDS:
+                    self.retire(runner)
+        owners = {runner.owner for runner in self.runners.values()}
+        with contextlib.suppress(OSError):
+            for slot in slots:
+                if slot not in owners and now >= self._next_spawn:
+                    self._spawn().owner = slot
 
-    def retire(self, runner: RunnerProcess) -> None:
-        """Ask a healthy runner to exit, and then end whatever is left of it."""
+    def pids(self, slots: Sequence[object]) -> list[int | None]:
+        """Return the process id of the runner that each slot is using, or used last."""
+        runners = sorted(self.runners.values(), key=lambda runner: (bool(runner.user), runner.last_used))
+        latest = {runner.owner: runner.process.pid for runner in runners}
+        return [latest.get(slot) for slot in slots]
 
-        def see_out() -> None:
-            known = processes.trees([runner.process])  # Once it has gone, only their marks would tell its children.
-            self._reactor.soon(lambda: runner.order(Exit()))
-            runner.overran = not runner.process.wait(EXIT_SECONDS)
-            processes.end(lambda: processes.trees(known, runner.mark))
+    def _idle(self) -> list[RunnerHandle]:
+        return [runner for runner in self.runners.values() if not (runner.user or runner.ending or runner.on_reusable)]
 
-        if not runner.ending:
-            runner.ending = True
-            self._reactor.aside(see_out, lambda _: self._on_ended(runner))
+    def _spawn(self, variables: Iterable[str] = ()) -> RunnerHandle:
+        runner = RunnerHandle(self._spawner, variables, self._clock())
+        runner.process.listen(self._listening)
+        self.runners[runner.process.pid] = runner
+        return runner
 
-    def end_job(self, job: int) -> Coroutine[int]:
-        """Free the job's runners for others, or retire those that it has left anything in. Count those that overran."""
-        runners = [runner for runner in self.runners.values() if runner.job == job and not runner.keys]
-        idle = self._idle()
-        for runner in runners:
-            if runner in idle:
-                runner.on_verdict = functools.partial(self._on_verdict, runner)
-                runner.order(EndJob(job))
-        # A thread that holds the GIL can keep a runner from answering at all.
-        yield from until(lambda: not any(runner.on_verdict for runner in runners), EXIT_SECONDS)
-        for runner in runners:
-            if runner.on_verdict:
-                runner.overran = True
-                self.end(runner)
-        yield from until(lambda: not any(runner.ending and runner.pid in self.runners for runner in runners))
-        return sum(runner.overran for runner in runners)
+    def _configure(self, runner: RunnerHandle, key: RunnerKey) -> None:
+        variables = [f"{library}_NUM_THREADS={key.cpus}" for library in _THREAD_POOLS]
+        variables += [f"{name}={key.cpus}" for name in ("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT")]
+        variables += key.environment.variables
+        if key.gpus:
+            variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(key.gpus)}"]
+            self._vacate(set(key.gpus))
+        runner.key = key
+        runner.order(
+            self._common._replace(
+                environment=key.environment, root=key.root, variables=variables, commands=key.commands
+            )
+        )
 
-    def retire_all(self) -> None:
-        """Before the node ends, let each runner that has run user code and is idle exit by itself."""
-        runners = [runner for runner in self._idle() if runner.character and not runner.character.commands]
-        for runner in runners:
-            runner.order(Exit())
-            runner.flush()
-        deadline = time.monotonic() + KILL_GRACE_SECONDS
-        for runner in runners:
-            runner.process.wait(deadline - time.monotonic())
-
-    def reap(self) -> None:
-        """Orphans of tasks come here too."""
-        with contextlib.suppress(ChildProcessError):
-            while (exited := os.waitpid(-1, os.WNOHANG))[0]:
-                if runner := self.runners.get(exited[0]):
-                    runner.status = os.waitstatus_to_exitcode(exited[1])
+    def _vacate(self, gpus: set[str]) -> None:
+        """End the idle runners that may still hold memory on these GPUs."""
+        for runner in self._idle():
+            if runner.key and not runner.residents and gpus.intersection(runner.key.gpus):
+                if runner.job:  # Its job may have left something for its exit.
+                    self.retire(runner)
+                else:
                     self.end(runner, grace=0)
+
+    # Each turn.
 
     def flush(self) -> None:
         for runner in self.runners.values():
             runner.flush()
 
     def listen(self, wanted: bool) -> None:
-        if wanted != self.listening:
-            self.listening = wanted
+        """Start or stop reading the runners' output. While it is not read, a task that prints is held up."""
+        if wanted != self._listening:
+            self._listening = wanted
             for runner in self.runners.values():
-                runner.listen(wanted)
+                runner.process.listen(wanted)
 
-    def tend(self, workers: Sequence[object], now: float) -> None:
-        """Retire what is surplus, and see that each worker has a runner."""
-        idle = [runner for runner in self._idle() if runner.character and not runner.keys]
-        idle.sort(key=lambda runner: -runner.used)
-        for worker in (*workers, None):
-            for rank, runner in enumerate(runner for runner in idle if runner.worker is worker):
-                if rank >= (IN_USE_PER_WORKER if runner.job else IDLE_PER_WORKER) or now - runner.used > IDLE_SECONDS:
-                    self.retire(runner)
-        owners = {runner.worker for runner in self.runners.values()}
-        with contextlib.suppress(OSError):
-            for worker in workers:
-                if worker not in owners and now >= self._next_spawn:
-                    self._spawn().worker = worker
+    # Ending runners.
 
-    def pids(self, workers: Sequence[object]) -> list[int | None]:
-        """Of the runner that each is using, or used last."""
-        runners = sorted(self.runners.values(), key=lambda runner: (bool(runner.user), runner.used))
-        latest = {runner.worker: runner.pid for runner in runners}
-        return [latest.get(worker) for worker in workers]
+    def end(self, runner: RunnerHandle, grace: float = KILL_GRACE_SECONDS) -> None:
+        """Kill a runner and all that it started. Its user, if it has one, is told once they are gone."""
+        if not runner.ending:
+            runner.ending = True
+            runner.process.end(grace, lambda: self._on_ended(runner))
 
-    def _idle(self) -> list[RunnerProcess]:
-        return [runner for runner in self.runners.values() if not (runner.user or runner.ending or runner.on_verdict)]
+    def retire(self, runner: RunnerHandle) -> None:
+        """Ask a healthy runner to exit, and then end whatever is left of it."""
 
-    def _on_verdict(self, runner: RunnerProcess, reusable: bool) -> None:
+        def on_retired(overran: bool) -> None:
+            runner.overran |= overran
+            self._on_ended(runner)
+
+        if not runner.ending:
+            runner.ending = True
+            runner.process.retire(lambda: runner.order(Exit()), on_retired)
+
+    def end_job(self, job: int) -> Coroutine[int]:
+        """Free the job's runners for others, or retire those that it has left anything in. Count those that overran."""
+        runners = [runner for runner in self.runners.values() if runner.job == job and not runner.residents]
+        idle = self._idle()
+        for runner in runners:
+            if runner in idle:
+                runner.on_reusable = functools.partial(self._on_reusable, runner)
+                runner.order(EndJob(job))
+        # A thread that holds the GIL can keep a runner from answering at all.
+        yield from until(lambda: not any(runner.on_reusable for runner in runners), EXIT_SECONDS, self._clock)
+        for runner in runners:
+            if runner.on_reusable:
+                runner.overran = True
+                self.end(runner)
+        while any(runner.ending and runner.process.pid in self.runners for runner in runners):
+            yield
+        return sum(runner.overran for runner in runners)
+
+    def retire_all(self) -> None:
+        """Before the node ends, wait while each idle runner that has run user code exits by itself."""
+        runners = [runner for runner in self._idle() if runner.key and not runner.key.commands]
+        for runner in runners:
+            runner.order(Exit())
+            runner.flush()
+        deadline = self._clock() + KILL_GRACE_SECONDS
+        for runner in runners:
+            runner.process.wait(deadline - self._clock())
+
+    def reap(self) -> None:
+        """Note which runners have exited, and end what they leave behind."""
+        for pid, status in self._spawner.reap():
+            if runner := self.runners.get(pid):
+                runner.status = status
+                self.end(runner, grace=0)
+
+    def _on_reusable(self, runner: RunnerHandle, reusable: bool) -> None:
         if reusable:
             runner.job = 0
         else:
             self.retire(runner)
 
-    def _spawn(self, variables: Iterable[str] = ()) -> RunnerProcess:
-        environment = self._variables | dict(variable.partition("=")[::2] for variable in variables)
-        environment[processes.MARK] = f"{self._mark}{os.getpid()}.{next(self._serials)}/"
-        runner = RunnerProcess(self._reactor, environment, time.monotonic())
-        runner.listen(self.listening)
-        self.runners[runner.pid] = runner
-        return runner
-
-    def _cast(self, runner: RunnerProcess, character: RunnerKey) -> None:
-        variables = [f"{pool}_NUM_THREADS={character.cpus}" for pool in _THREAD_POOLS]
-        variables += [f"{name}={character.cpus}" for name in ("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT")]
-        variables += character.environment.variables
-        if character.gpus:
-            variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(character.gpus)}"]
-            for other in self._idle():  # It may still hold their memory.
-                if other.character and not other.keys and set(other.character.gpus) & set(character.gpus):
-                    if other.job:  # Its job may have left something for its exit.
-                        self.retire(other)
-                    else:
-                        self.end(other, grace=0)
-        runner.character = character
-        config = self._config
-        place = config.name, self._host, character.root, config.cache
-        runner.order(Configure(character.environment, *place, variables, self._scratch, character.commands))
-
-    def _on_ended(self, runner: RunnerProcess) -> None:
+    def _on_ended(self, runner: RunnerHandle) -> None:
         self.reap()
-        runner.read_reports()
-        runner.read_output()
-        del self.runners[runner.pid]
-        runner.on_verdict = None
-        self._stillborn = 0 if runner.ready else self._stillborn + 1
-        if self._stillborn:
-            self._next_spawn = time.monotonic() + min(0.1 * 2 ** min(self._stillborn, 10), LONGEST_BACK_OFF_SECONDS)
+        runner.process.read_reports()
+        runner.process.read_output()
+        del self.runners[runner.process.pid]
+        runner.on_reusable = None
+        self._failed_starts = 0 if runner.ready else self._failed_starts + 1
+        if self._failed_starts:
+            back_off = 0.1 * 2 ** min(self._failed_starts, 10)
+            self._next_spawn = self._clock() + min(back_off, LONGEST_BACK_OFF_SECONDS)
         self._on_lost(runner)
         if runner.user:
             runner.user.on_runner_ended(runner)
-        runner.close()
+        runner.process.close()

@@ -1,96 +1,78 @@
-"""One runner process, as its node sees it."""
+"""These classes start real runners, and carry orders, tickets, reports and output over their pipes."""
 
 import contextlib
 import fcntl
+import functools
+import itertools
 import mmap
 import os
 import signal
 import socket
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from clusterctl.base import processes
+from clusterctl.base.limits import EXIT_SECONDS
 from clusterctl.base.processes import Process
-from clusterctl.node.workspaces import HOME
+from clusterctl.node.pool import RunnerHandle
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary
-from clusterctl.protocol.model import Environment, Error
-from clusterctl.protocol.node import Done, Returned
+from clusterctl.protocol.model import STDERR, STDOUT
 from clusterctl.protocol.runner import (
     ORDERS,
+    REPORT_KINDS,
     REPORTS,
     STACKS,
     TICKET,
     TICKETS,
     UNREAD_STDERR,
     UNREAD_STDOUT,
-    Collect,
-    Discarded,
-    Drain,
-    Leftover,
-    Ready,
-    Reserve,
-    Reusable,
-    Spent,
     Unframer,
-    Want,
-    Withdraw,
-    Wrote,
     frame,
 )
 from clusterctl.transport.loop import EventLoop
 
-_PIPE_BYTES = 16 * mmap.PAGESIZE  # The most that one holds.
-_REPORTS = Vocabulary(Done, Returned, Ready, Reserve, Wrote, Want, Collect, Drain, Spent, Reusable, Leftover, Discarded)
+_PIPE_BYTES = 16 * mmap.PAGESIZE  # No pipe holds more.
+_REPORTS = Vocabulary(*REPORT_KINDS)
 
 
-class RunnerKey(NamedTuple):
-    """Tasks share a runner only if all of this is equal."""
+class ProcessSpawner:
+    """This spawner starts children of the node, each with a mark by which its own descendants can be found."""
 
-    environment: Environment
-    root: str
-    cpus: int
-    gpus: Sequence[str]
-    commands: bool
+    def __init__(self, loop: EventLoop, mark: str, packages: Sequence[str] = ()) -> None:
+        self._loop = loop
+        self._mark = mark
+        self._serials = itertools.count(1)
+        self._variables = dict(os.environ)
+        if packages:
+            self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*packages, os.getenv("PYTHONPATH")]))
 
+    def spawn(self, variables: Iterable[str], handle: RunnerHandle) -> "RunnerProcess":
+        environment = self._variables | dict(variable.partition("=")[::2] for variable in variables)
+        environment[processes.MARK] = f"{self._mark}{os.getpid()}.{next(self._serials)}/"
+        return RunnerProcess(self._loop, environment, handle)
 
-class User(Protocol):
-    def on_reports(self, reports: list[Message]) -> None: ...
-    def on_output(self, stream: int, data: bytes) -> None: ...
-    def on_runner_ended(self, runner: "RunnerProcess") -> None: ...
+    def reap(self) -> Iterator[tuple[int, int]]:
+        """Yield the id and status of each child that has exited. The orphans of tasks are among them."""
+        with contextlib.suppress(ChildProcessError):
+            while (exited := os.waitpid(-1, os.WNOHANG))[0]:
+                yield exited[0], os.waitstatus_to_exitcode(exited[1])
 
 
 class RunnerProcess:
-    def __init__(self, reactor: EventLoop, variables: Mapping[str, str], now: float) -> None:
-        self.mark = variables[processes.MARK]
-        self.character: RunnerKey | None = None  # None while it is blank.
-        self.site = HOME
-        self.worker: object = None  # Whose it is.
-        self.user: User | None = None  # Who has runs in it now.
-        self.job = 0  # No other job's tasks go to it, until it has found that this one left nothing behind.
-        self.on_verdict: Callable[[bool], object] | None = None  # It has been asked whether that is so.
-        self.on_late_output: Callable[[int, bytes], object] | None = None  # Adds to the log of its last task.
-        self.overran = False  # It was asked to exit, and had to be killed.
-        self.ready = False
-        self.ending = False
-        self.verdict: Error | None = None  # Why it is being ended, if that is its task's fault.
-        self.status: int | None = None
-        self.used = now
-        self.specs: set[int] = set()
-        self.keys: set[str] = set()  # Of the values that are resident in it.
-        self.preface: list[tuple[int, bytes]] = []  # What it printed in an errand, which its next task is to show.
-        self._reactor = reactor
-        self._orders: list[Message] = []
+    """This is one runner's process, with the node's ends of its pipes. Only `wait` blocks."""
+
+    def __init__(self, loop: EventLoop, variables: Mapping[str, str], handle: RunnerHandle) -> None:
+        self._loop = loop
+        self._handle = handle
+        self._mark = variables[processes.MARK]
         self._unsent = bytearray()
-        self._tickets: list[int] = []
         self._unframer = Unframer(_REPORTS)
+        self._descriptors: list[int] = []
         self._spawn(variables)
-        reactor.watch(self._reports, self.read_reports)
-        self.listen(True)
+        loop.watch(self._reports, self.read_reports)
 
     def _spawn(self, variables: Mapping[str, str]) -> None:
         opened: list[int] = []
-        self._ours: list[int] = []
 
         def noted(*descriptors: int) -> tuple[int, ...]:
             opened.extend(descriptors)
@@ -102,54 +84,42 @@ class RunnerProcess:
             self._stacks, stack = noted(*os.pipe())
             self._ticket_out, self._ticket_in = noted(*os.pipe())
             (stdout, one), (stderr, two) = noted(*os.pipe()), noted(*os.pipe())
-            places = {1: one, 2: two, ORDERS: far, REPORTS: report, TICKETS: self._ticket_out}
+            places = {STDOUT: one, STDERR: two, ORDERS: far, REPORTS: report, TICKETS: self._ticket_out}
             places |= {STACKS: stack, UNREAD_STDOUT: stdout, UNREAD_STDERR: stderr}
             actions = []
             for place, source in places.items():
-                # A copy above all of those places, so that putting one in its place cannot overwrite another.
+                # The copy is above all of those places, so that putting one in its place cannot overwrite another.
                 [copy] = noted(fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 16))
                 actions.append((os.POSIX_SPAWN_DUP2, copy, place))
             python, *arguments = processes.command("runner")
             self.pid = os.posix_spawn(python, [python, "-u", *arguments], variables, file_actions=actions, setpgroup=0)
-            self._ours = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in, stdout, stderr]
+            self._descriptors = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in]
+            self._descriptors += stdout, stderr
         finally:
-            for descriptor in set(opened) - set(self._ours):
+            for descriptor in set(opened) - set(self._descriptors):
                 os.close(descriptor)
-        self._outputs = {1: stdout, 2: stderr}
-        self.process = Process.find(self.pid) or Process(self.pid, 0.0)
-        for descriptor in self._ours:
+        self._outputs = {STDOUT: stdout, STDERR: stderr}
+        self._process = Process.find(self.pid) or Process(self.pid, 0.0)
+        for descriptor in self._descriptors:
             os.set_blocking(descriptor, False)
 
-    # Orders.
+    # Orders and tickets.
 
-    def order(self, message: Message) -> None:
-        self._orders.append(message)
+    def send(self, orders: Sequence[Message]) -> None:
+        self._unsent += frame(orders)
+        self._write()
 
-    def issue(self, runs: Sequence[int]) -> None:
-        self._tickets += runs
+    def put_tickets(self, tickets: Sequence[int]) -> int:
+        """Write tickets, and return how many fitted. A user with many pipes open gets small ones."""
+        try:
+            return os.write(self._ticket_in, struct.pack(f"={len(tickets)}q", *tickets)) // TICKET.size
+        except BlockingIOError:
+            return 0
 
-    def revoke(self, keep: int = 0) -> set[int]:
-        """Take back the tickets of all the runs that have not started, except perhaps one."""
-        data = _read(self._ticket_out)
-        runs, self._tickets = {*struct.unpack(f"={len(data) // TICKET.size}q", data), *self._tickets}, []
-        if keep in runs:
-            runs.remove(keep)
-            self._tickets.append(keep)
-        if runs:
-            self.order(Withdraw(list(runs)))
-        return runs
-
-    def flush(self) -> None:
-        if self._orders:
-            self._unsent += frame(self._orders)
-            self._orders = []
-            self._write()
-        if self._tickets and not self.ending:
-            try:  # A user with many pipes open gets small ones, so the rest may have to wait for a later turn.
-                written = os.write(self._ticket_in, struct.pack(f"={len(self._tickets)}q", *self._tickets))
-            except BlockingIOError:
-                return
-            del self._tickets[: written // TICKET.size]
+    def take_tickets(self) -> Sequence[int]:
+        """Read the tickets that the runner has not."""
+        data = self._read(self._ticket_out)
+        return struct.unpack(f"={len(data) // TICKET.size}q", data)
 
     def _write(self) -> None:
         try:
@@ -159,65 +129,86 @@ class RunnerProcess:
         except OSError:  # It has died, which the node will hear of.
             self._unsent.clear()
         if self._unsent:
-            self._reactor.watch(self._socket, self._write, writable=True)
+            self._loop.watch(self._socket, self._write, writable=True)
         else:
-            self._reactor.ignore(self._socket)
+            self._loop.ignore(self._socket)
 
     # Reports and output.
 
     def read_reports(self) -> None:
-        data = _read(self._reports, self._reactor)
         try:
-            reports = self._unframer.feed(data)
+            reports = self._unframer.feed(self._read(self._reports))
         except Malformed:  # The task has written to a descriptor that is not its own.
-            self.process.send(signal.SIGKILL)
+            self.signal(signal.SIGKILL)
             return
-        if reports and not self.ready:
-            self.ready = True
-        if reports and self.user:
-            self.user.on_reports(reports)
-        elif reports and self.on_verdict and isinstance(reports[-1], Reusable | Spent):
-            on_verdict, self.on_verdict = self.on_verdict, None
-            on_verdict(isinstance(reports[-1], Reusable))
+        if reports:
+            self._handle.on_reports(reports)
 
     def listen(self, wanted: bool) -> None:
-        """While its output is not read, a task that prints is held up."""
+        """Start or stop reading its output as it comes."""
         for stream, descriptor in self._outputs.items():
             if wanted:
-                self._reactor.watch(descriptor, lambda stream=stream: self._on_output(stream))  # type: ignore[misc]
+                self._loop.watch(descriptor, functools.partial(self._on_output, stream))
             else:
-                self._reactor.ignore(descriptor)
+                self._loop.ignore(descriptor)
+
+    def read_output(self, streams: Sequence[int] = (STDOUT, STDERR)) -> None:
+        for stream in streams:
+            if data := self._read(self._outputs[stream]):
+                self._handle.on_output(stream, data)
+
+    def read_stack(self) -> str:
+        """Return what it has written in answer to `STACK_SIGNAL`. This may be called from any thread."""
+        with contextlib.suppress(BlockingIOError):
+            if self._descriptors:
+                return os.read(self._stacks, _PIPE_BYTES).decode(errors="replace")
+        return ""
 
     def _on_output(self, stream: int) -> None:
-        """The task that wrote this cannot end until it is read, so any reports that wait are of earlier tasks."""
+        # The task that wrote this cannot end until it is read, so any reports that wait are of earlier tasks.
         self.read_reports()
         self.read_output([stream])
 
-    def read_output(self, streams: Sequence[int] = (1, 2)) -> None:
-        for stream in streams:
-            if data := _read(self._outputs[stream], self._reactor):
-                if self.user:
-                    self.user.on_output(stream, data)
-                elif not self.ready:
-                    self.preface.append((stream, data))
-                elif self.on_late_output:
-                    self.on_late_output(stream, data)
+    def _read(self, descriptor: int) -> bytes:
+        """Return all that a pipe holds, and stop watching it at its end."""
+        try:
+            data = os.read(descriptor, _PIPE_BYTES)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._loop.ignore(descriptor)
+        return data
 
-    def read_stack(self) -> str:
-        return _read(self._stacks).decode(errors="replace") if self._ours else ""
+    # Ending.
+
+    def signal(self, number: int) -> None:
+        self._process.send(number)
+
+    def wait(self, seconds: float) -> bool:
+        return self._process.wait(seconds)
+
+    def end(self, grace: float, then: Callable[[], object]) -> None:
+        """Kill it and all that it started, and call back once they are gone."""
+
+        def kill() -> None:
+            processes.end(lambda: processes.trees([self._process], self._mark), grace)
+
+        self._loop.in_thread(kill, lambda _: then())
+
+    def retire(self, ask_to_exit: Callable[[], object], then: Callable[[bool], object]) -> None:
+        """Give it time to exit, kill what is left, and call back with whether it overran that time."""
+
+        def await_exit() -> bool:
+            known = processes.trees([self._process])  # Once it has gone, only their marks would tell its children.
+            self._loop.soon(ask_to_exit)
+            exited = self.wait(EXIT_SECONDS)
+            processes.end(lambda: processes.trees(known, self._mark))
+            return exited
+
+        self._loop.in_thread(await_exit, lambda exited: then(exited is False))
 
     def close(self) -> None:
-        ours, self._ours = self._ours, []
-        for descriptor in ours:
-            self._reactor.ignore(descriptor)
+        descriptors, self._descriptors = self._descriptors, []
+        for descriptor in descriptors:
+            self._loop.ignore(descriptor)
             os.close(descriptor)
-
-
-def _read(descriptor: int, reactor: EventLoop | None = None) -> bytes:
-    """All that a pipe holds. At its end, it is no longer watched."""
-    with contextlib.suppress(BlockingIOError):
-        data = os.read(descriptor, _PIPE_BYTES)
-        if not data and reactor:
-            reactor.ignore(descriptor)
-        return data
-    return b""

@@ -1,20 +1,18 @@
-"""One worker: a queue of attempts, which go in order to whichever runner fits them."""
+"""A slot is one worker of a node: a queue of attempts, which go in order to whichever runner fits them."""
 
 import functools
-import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from clusterctl.base import processes
 from clusterctl.base.limits import INTERRUPT_SECONDS, TAKE_BACK_SECONDS, TICK_SECONDS
+from clusterctl.base.processes import describe_exit
 from clusterctl.node.mailbox import Mailbox
-from clusterctl.node.pool import Pool
-from clusterctl.node.runner_process import RunnerKey, RunnerProcess
-from clusterctl.node.staging import LocalAttempt, Staging
+from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
+from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalAttempt, Staging
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import COMMAND, EACH, RESIDENT, TRIAL, Error
+from clusterctl.protocol.ids import job_of, per_worker_task
+from clusterctl.protocol.model import COMMAND, EACH, RESIDENT, STDERR, TRIAL, Error, RequestError, invalid
 from clusterctl.protocol.node import NO_WORKER, Abort, Done, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
@@ -29,302 +27,345 @@ from clusterctl.protocol.runner import (
     Want,
     Wrote,
 )
-from clusterctl.transport.coroutines import Coroutine, Coroutines
+from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
 
-_PREFACE_PIECES = 64
-_OVERHEAD_SECONDS = 15e-6  # Of a task in its runner.
+_EARLY_OUTPUT_PIECES = 64
+_OVERHEAD_SECONDS = 15e-6  # A runner spends about this long on each task, besides the call itself.
 
 
 class Services(NamedTuple):
+    """All the slots of a node share these."""
+
     pool: Pool
-    logistics: Staging
-    parcels: Mailbox
-    chores: Coroutines
+    staging: Staging
+    mailbox: Mailbox
+    coroutines: Coroutines
+    clock: Clock
 
 
 class Slot:
+    """An attempt is `waiting` until its inputs and a runner are ready, and then `sent` until it ends or is taken back.
+
+    The slot has a runner exactly while it has sent attempts. A slot whose index is `NO_WORKER` serves one attempt that
+    belongs to no job.
+    """
+
     def __init__(self, index: int, services: Services) -> None:
         self.index = index
         self.waiting: deque[LocalAttempt] = deque()
-        self.sent: deque[LocalAttempt] = deque()  # To its runner. The first is running, or about to.
-        self.runner: RunnerProcess | None = None
-        self.since = 0.0  # When the first of its attempts became the first.
-        self._pace = 1.0  # The seconds that its last task took.
-        self._needed = 0.0  # When its runner last waited for an answer.
-        self._pool, self._logistics, self._parcels, self._chores = services
+        self.sent: deque[LocalAttempt] = deque()  # The first of these is running, or about to.
+        self.runner: RunnerHandle | None = None
+        self._since = 0.0  # The first of its attempts became the first at this time.
+        self._last_seconds = 1.0  # Its last task took this long.
+        self._last_asked = 0.0  # Its runner last waited for an answer at this time.
+        self._pool, self._staging, self._mailbox, self._coroutines, self._clock = services
 
     def backlog(self, now: float) -> float:
-        """The seconds of work that its runner can do without the node. None if its tasks print or store values."""
-        return (len(self.sent) - 1) * (self._pace + _OVERHEAD_SECONDS) if now - self._needed > TICK_SECONDS else 0
+        """Return the seconds of work that the runner can do without the node: 0 if its tasks print or store values."""
+        if now - self._last_asked <= TICK_SECONDS:
+            return 0
+        return (len(self.sent) - 1) * (self._last_seconds + _OVERHEAD_SECONDS)
 
     def running(self) -> LocalAttempt | None:
+        """Return the attempt that is running or about to, unless its runner is already being ended."""
         return self.sent[0] if self.sent and self.runner and not self.runner.ending else None
 
-    # Starting.
+    def tick(self, now: float, connected: bool) -> None:
+        """Enforce the deadlines of the first attempt, and take back those that it has held up for too long."""
+        attempt, runner, held = self.running(), self.runner, now - self._since
+        timeout = attempt.spec.options.timeout if attempt and runner and runner.ready else None
+        if attempt and attempt.interruption and runner:
+            if now > attempt.kill_at:
+                self.kill(attempt, attempt.interruption)
+            else:
+                runner.process.signal(INTERRUPT_SIGNAL)
+        elif attempt and attempt.aborted and now > attempt.grace_ends:
+            self._stop(attempt, attempt.aborted)
+        elif attempt and timeout and held > timeout:
+            self._stop(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {timeout:g} s", "node"))
+        elif connected and held > TAKE_BACK_SECONDS and len(self.sent) + len(self.waiting) > 1:
+            self._take_back(keep_first=True)
+
+    # Starting attempts.
 
     def add(self, attempts: list[LocalAttempt]) -> None:
         if not self.sent and not self.waiting:
-            self.since = time.monotonic()
+            self._since = self._clock()
         self.waiting += attempts
         self.advance()
 
     def advance(self) -> None:
+        """Send waiting attempts to a runner, in order, until one has to wait for something."""
         waiting = self.waiting
-        while waiting and (first := waiting[0]).site.ready and not first.supplying:
-            if first.site.error:
-                self._refuse(waiting.popleft(), first.site.error)
-            elif not first.supplied and self._logistics.needs_supplies(first):
-                first.supplying = True
-                self._chores.start(self._supply(first))
-            elif isinstance(runner := self._runner_for(first), Error):
-                self._refuse(waiting.popleft(), runner)
-            elif runner:
-                self._send(runner)
+        while waiting and (first := waiting[0]).directory.ready and first.stage != STAGING:
+            if first.directory.error:
+                self._fail(waiting.popleft(), first.directory.error)
+            elif first.stage == UNSTAGED and self._staging.is_needed(first):
+                first.stage = STAGING
+                self._coroutines.start(self._stage(first))
+            elif self.runner:
+                if not self._can_follow(first, self.runner):
+                    return
+                self._send(self.runner)
             else:
-                return
+                try:
+                    runner = self._resident_runner(first) or self._acquire(first)
+                except (InputLost, RequestError) as problem:
+                    self._refuse(waiting.popleft(), problem)
+                else:
+                    self._send(runner)
 
-    def _supply(self, attempt: LocalAttempt) -> Coroutine[None]:
-        verdict = yield from self._logistics.supply(attempt)
-        attempt.supplying, attempt.supplied = False, True
-        if attempt not in self.waiting:  # It was taken back meanwhile, but may have borrowed files since.
-            self._logistics.release(attempt)
-        elif verdict is not True:
-            self.waiting.remove(attempt)  # Those of a runner that has ended may be ahead of it by now.
-            if isinstance(verdict, Error):
-                self._refuse(attempt, verdict)
-            else:
-                self._logistics.give_back(attempt)
+    def _stage(self, attempt: LocalAttempt) -> Coroutine[None]:
+        try:
+            yield from self._staging.bring_inputs(attempt)
+        except (InputLost, RequestError) as problem:
+            if attempt in self.waiting:
+                self.waiting.remove(attempt)  # Those of a runner that has ended may be ahead of it by now.
+                self._refuse(attempt, problem)
+        attempt.stage = STAGED
+        if attempt not in self.waiting:  # If it was taken back meanwhile, it may have borrowed files since.
+            self._staging.release(attempt)
         self.advance()
 
-    def _runner_for(self, attempt: LocalAttempt) -> RunnerProcess | Error | None:
-        """None if the worker is still busy in another."""
-        spec, options, busy = attempt.spec, attempt.spec.options, self.runner
-        holder = self._holder(attempt) if attempt.run.inputs else None
-        if isinstance(holder, Error):
-            return None if busy else holder
-        character = RunnerKey(
-            spec.environment, attempt.site.root, options.cpus, attempt.assign.gpus, spec.kind == COMMAND
-        )
-        job = 0 if spec.kind == COMMAND else job_of(attempt.run.task)  # Commands and errands leave nothing behind.
-        if busy:
-            fits = holder is busy if holder else (busy.character, busy.job) == (character, job) and not options.fresh
-            last = self.sent[-1]
-            return busy if fits and not (busy.ending or last.spec.options.fresh or last.verdict) else None
+    def _can_follow(self, attempt: LocalAttempt, runner: RunnerHandle) -> bool:
+        """Return whether an attempt can be queued in the busy runner, behind those that are there."""
         try:
-            owner = None if self.index == NO_WORKER else self
-            return holder or self._pool.acquire(
-                owner, None if spec.kind == TRIAL else character, attempt.site, job, options.fresh
-            )
+            holder = self._resident_runner(attempt)
+        except (InputLost, RequestError):  # It is refused when its turn comes.
+            return False
+        last = self.sent[-1]
+        if runner.ending or last.spec.options.fresh or last.interruption:
+            return False
+        if holder:
+            return holder is runner
+        return runner.key == _key_for(attempt) and runner.job == _job_for(attempt) and not attempt.spec.options.fresh
+
+    def _acquire(self, attempt: LocalAttempt) -> RunnerHandle:
+        owner = None if self.index == NO_WORKER else self
+        key = None if attempt.spec.kind == TRIAL else _key_for(attempt)
+        try:
+            return self._pool.acquire(owner, key, attempt.directory, _job_for(attempt), attempt.spec.options.fresh)
         except (OSError, ValueError) as error:
-            return Error("crashed", "WorkerLost", f"cannot start a runner: {error}", "runner")
+            raise RequestError(Error("crashed", "WorkerLost", f"cannot start a runner: {error}", "runner")) from None
 
-    def _holder(self, attempt: LocalAttempt) -> RunnerProcess | Error | None:
-        """The runner in which its resident inputs live."""
-        holders: dict[str, set[RunnerProcess | None]] = {RESIDENT: set(), EACH: set()}
-        for input in attempt.run.inputs:
-            if input.value.form in holders:
-                holders[input.value.form].add(self._pool.holder(input.value.key, self))
-        if None in holders[RESIDENT]:  # The head knows whether it can be built again.
-            keys = (input.value.key for input in attempt.run.inputs if input.value.form == RESIDENT)
-            self._logistics.disown([key for key in keys if not self._pool.holder(key, self)])
-            return Error("lost", "HandleLost", "a resident input was lost with its runner", "runner")
-        if len(holders[RESIDENT]) > 1:
-            return Error("invalid", "InvalidRequest", "its resident inputs live in different runners of one worker")
-        # A per-worker value is built again where it is missing.
-        gpus, fresh = attempt.assign.gpus, attempt.spec.options.fresh
-        able = [each for each in holders[EACH] if each and each.character and gpus in ((), each.character.gpus)]
-        return next(iter(holders[RESIDENT] or ([] if fresh else able)), None)
+    def _resident_runner(self, attempt: LocalAttempt) -> RunnerHandle | None:
+        """Return the runner in which an attempt's resident or per-worker inputs live, if it has such inputs."""
+        inputs = attempt.message.inputs
+        if not inputs:
+            return None
+        pool = self._pool
+        holders = {each.value.key: pool.holder(each.value.key, self) for each in inputs if each.value.form == RESIDENT}
+        if holders:
+            if lost := [key for key, holder in holders.items() if holder is None]:
+                self._staging.disown(lost)
+                raise InputLost
+            if len(set(holders.values())) > 1:
+                raise invalid("its resident inputs live in different runners of one worker")
+            return holders.popitem()[1]
+        # A per-worker value is built again where it is missing, so its runner is only preferred.
+        for each in inputs:
+            if each.value.form == EACH and not attempt.spec.options.fresh:
+                holder = pool.holder(each.value.key, self)
+                if holder and holder.key and attempt.assign.gpus in ((), holder.key.gpus):
+                    return holder
+        return None
 
-    def _send(self, runner: RunnerProcess) -> None:
-        """The first that waits, and those behind it that are just like it."""
+    def _send(self, runner: RunnerHandle) -> None:
+        """Give the runner the first waiting attempt, and those behind it that are just like it."""
         waiting, first = self.waiting, self.waiting.popleft()
         batch = [first]
         if first.self_contained():
             while waiting and waiting[0].assign is first.assign and waiting[0].self_contained():
                 batch.append(waiting.popleft())
-        runner.keys.update(input.value.key for input in first.run.inputs if input.value.form == EACH)
+        runner.residents.update(each.value.key for each in first.message.inputs if each.value.form == EACH)
         if first.spec.id not in runner.specs:
             runner.specs.add(first.spec.id)
             runner.order(first.spec)
-        runner.order(first.assign._replace(runs=[attempt.run for attempt in batch]))
-        runner.issue([attempt.run.id for attempt in batch])
+        runner.order(first.assign._replace(runs=[attempt.message for attempt in batch]))
+        runner.issue([attempt.id for attempt in batch])
         if not self.sent:
-            self.runner, runner.user, self.since = runner, self, time.monotonic()
+            self.runner, runner.user, self._since = runner, self, self._clock()
         self.sent += batch
-        if first.run.task:
-            runner.on_late_output = functools.partial(self._logistics.printed, batch[-1])
-        if runner.preface and self.index != NO_WORKER:
-            while runner.preface:
-                self.on_output(*runner.preface.pop(0))
+        if first.task:
+            runner.on_late_output = functools.partial(self._staging.printed, batch[-1])
+        while runner.early_output and self.index != NO_WORKER:
+            self.on_output(*runner.early_output.pop(0))
 
-    def _refuse(self, attempt: LocalAttempt, error: Error) -> None:
-        if error.type == "HandleLost":
-            self._logistics.give_back(attempt)
+    def _refuse(self, attempt: LocalAttempt, problem: InputLost | RequestError) -> None:
+        if isinstance(problem, InputLost):
+            self._staging.give_back(attempt)
         else:
-            self._logistics.report(attempt, Done(attempt.run.id, attempt.run.task, 0.0, error=error))
+            self._fail(attempt, problem.error)
 
-    # What its runner says.
+    def _fail(self, attempt: LocalAttempt, error: Error, seconds: float = 0.0) -> None:
+        self._staging.report(attempt, Done(attempt.id, attempt.task, seconds, error=error))
+
+    # Hearing from the runner.
 
     def on_reports(self, reports: list[Message]) -> None:
+        """Act on the runner's reports. Once it is being killed, they settle nothing, since the kill will."""
         runner, sent, finished = self.runner, self.sent, False
         assert runner is not None
         outputs: list[Collect] = []  # They come in one frame with their `Done`.
         for report in reports:
             if type(report) is Done:
-                if not runner.verdict:
+                if not runner.kill_reason:
                     if outputs:
                         sent[0].outputs, outputs = outputs, []
                     self._on_done(runner, sent.popleft(), report)
                     finished = True
-            elif isinstance(report, Returned) and not runner.verdict:
-                self._logistics.give_back(sent.popleft())
+            elif isinstance(report, Returned) and not runner.kill_reason:
+                self._staging.give_back(sent.popleft())
                 finished = True
             elif isinstance(report, Drain):
-                runner.read_output()
+                runner.process.read_output()
                 runner.order(Proceed())
-                self._needed = time.monotonic()
+                self._last_asked = self._clock()
             elif isinstance(report, Reserve):
-                self._parcels.on_reserve(runner, sent[0], report)
-                self._needed = time.monotonic()
+                self._mailbox.on_reserve(runner, sent[0], report)
+                self._last_asked = self._clock()
             elif isinstance(report, Wrote):
-                self._parcels.on_wrote(report)
+                self._mailbox.on_wrote(report)
             elif isinstance(report, Want):
-                self._parcels.on_want(runner, sent[0], report)
+                self._mailbox.on_want(runner, sent[0], report)
             elif isinstance(report, Collect):
                 outputs.append(report)
-            elif isinstance(report, Spent) and not runner.verdict:
+            elif isinstance(report, Spent) and not runner.kill_reason:
                 self._pool.retire(runner)
-                self.waiting.extendleft(reversed(sent))
-                sent.clear()
+                self._requeue()
                 finished = True
             elif isinstance(report, Leftover):
                 sent[0].leftover = report.size
-            elif isinstance(report, Discarded) and not runner.verdict:
-                self._discard(runner, sent[0], report.keys)
+            elif isinstance(report, Discarded) and not runner.kill_reason:
+                self._on_discarded(runner, sent[0], report.keys)
             elif isinstance(report, Ready):
-                self.since = time.monotonic()
+                self._since = self._clock()
         if finished:
-            self.since = runner.used = time.monotonic()
-            self._let_go()
-
-    def _on_done(self, runner: RunnerProcess, attempt: LocalAttempt, done: Done) -> None:
-        self._pace = done.seconds
-        options = attempt.spec.options
-        if options.resident:
-            runner.keys.update(value.key for value in done.values)
-        elif options.fresh:
-            self._pool.retire(runner)
-        if attempt.verdict and done.error:
-            done = done._replace(error=attempt.verdict)
-        if attempt.assign.seat:
-            self._parcels.interrupt(runner, None)
-        if attempt.outputs and not done.error:
-            self._chores.start(self._logistics.deliver(attempt, done))
-        else:
-            self._logistics.report(attempt, done)
+            self._since = runner.last_used = self._clock()
+            self._move_on()
 
     def on_output(self, stream: int, data: bytes) -> None:
         if self.sent and self.index != NO_WORKER:
-            self._logistics.printed(self.sent[0], stream, data)
-        elif self.runner and len(self.runner.preface) < _PREFACE_PIECES:
-            self.runner.preface.append((stream, data))
+            self._staging.printed(self.sent[0], stream, data)
+        elif self.runner and len(self.runner.early_output) < _EARLY_OUTPUT_PIECES:
+            self.runner.early_output.append((stream, data))
 
-    def on_runner_ended(self, runner: RunnerProcess) -> None:
-        """Only the task that it was in is blamed. If it never got as far as any, the first one is."""
+    def on_runner_ended(self, runner: RunnerHandle) -> None:
+        """Blame only the attempt that the runner was in. If it never got as far as any, blame the first."""
         unstarted = runner.revoke()
-        self._parcels.interrupt(runner, None)
-        if self.sent and (self.sent[0].run.id not in unstarted or not runner.ready):
-            attempt = self.sent.popleft()
-            how = processes.describe_exit(runner.status) if runner.status is not None else "ended"
-            words = b"".join(data for _, data in runner.preface).decode(errors="replace")[-2000:]
-            error = runner.verdict or Error("crashed", "WorkerLost", f"its runner {how}\n{words}".strip(), "runner")
-            self._logistics.report(
-                attempt, Done(attempt.run.id, attempt.run.task, time.monotonic() - self.since, error=error)
-            )
+        self._mailbox.interrupt(runner, None)
+        if self.sent and (self.sent[0].id not in unstarted or not runner.ready):
+            self._fail(self.sent.popleft(), runner.kill_reason or _crash_of(runner), self._clock() - self._since)
+        self._requeue()
+        self._since = self._clock()
+        self._move_on()
+
+    def _on_done(self, runner: RunnerHandle, attempt: LocalAttempt, done: Done) -> None:
+        self._last_seconds = done.seconds
+        options = attempt.spec.options
+        if options.resident:
+            runner.residents.update(value.key for value in done.values)
+        elif options.fresh:
+            self._pool.retire(runner)
+        if attempt.interruption and done.error:
+            done = done._replace(error=attempt.interruption)
+        if attempt.assign.gang:
+            self._mailbox.interrupt(runner, None)
+        if attempt.outputs and not done.error:
+            self._coroutines.start(self._staging.deliver(attempt, done))
+        else:
+            self._staging.report(attempt, done)
+
+    def _on_discarded(self, runner: RunnerHandle, attempt: LocalAttempt, keys: Sequence[str]) -> None:
+        if keys and attempt.interruption:
+            runner.residents.difference_update(keys)
+            self._staging.disown(list(keys), "a call that took it was interrupted")
+            why = "a call that took them was interrupted"
+            attempt.interruption = self._with_losses(attempt, attempt.interruption, keys, why)
+
+    def _requeue(self) -> None:
+        """Put the attempts that the runner will never start back at the front of the queue."""
         self.waiting.extendleft(reversed(self.sent))
         self.sent.clear()
-        self.since = time.monotonic()
-        self._let_go()
 
-    def _let_go(self) -> None:
+    def _move_on(self) -> None:
+        """Let go of the runner if it has nothing more to do, and send what can be sent."""
         if not self.sent and self.runner:
             self.runner.user, self.runner = None, None
         if self.waiting:
             self.advance()
 
-    # Stopping.
+    # Stopping attempts.
 
     def abort(self, attempt: LocalAttempt, abort: Abort) -> None:
-        attempt.stopping, attempt.grace_ends = abort.error, time.monotonic() + abort.grace
-        self.take_back(keep_first=False)
+        """Give an attempt back if it has not started, and otherwise stop it once its grace is over."""
+        attempt.aborted, attempt.grace_ends = abort.error, self._clock() + abort.grace
+        self._take_back(keep_first=False)
         if attempt is self.running() and self.runner:
-            self._parcels.interrupt(self.runner, abort.error)
+            self._mailbox.interrupt(self.runner, abort.error)
             if not abort.grace:
                 self._stop(attempt, abort.error)
 
-    def _stop(self, attempt: LocalAttempt, error: Error) -> None:
-        """Interrupt the call if values live in its runner, and otherwise kill that."""
+    def kill(self, attempt: LocalAttempt, error: Error) -> None:
+        """End the runner, unless that attempt turns out to have ended by itself."""
+        self._take_back(keep_first=True)
         runner = self.runner
-        if not (runner and runner.keys and runner.ready):
+        if attempt is self.running() and runner:
+            runner.kill_reason = self._with_losses(attempt, error, runner.residents, "its runner had to be killed")
+            self._pool.end(runner)
+
+    def _stop(self, attempt: LocalAttempt, error: Error) -> None:
+        """Interrupt the call if values live in its runner, and otherwise kill the runner."""
+        runner = self.runner
+        if not (runner and runner.residents and runner.ready):
             self.kill(attempt, error)
             return
-        self.take_back(keep_first=True)
-        if attempt is self.running() and not attempt.verdict:
-            attempt.verdict, attempt.kill_at = error, time.monotonic() + INTERRUPT_SECONDS
-            runner.process.send(INTERRUPT_SIGNAL)
+        self._take_back(keep_first=True)
+        if attempt is self.running() and not attempt.interruption:
+            attempt.interruption, attempt.kill_at = error, self._clock() + INTERRUPT_SECONDS
+            runner.process.signal(INTERRUPT_SIGNAL)
 
-    def _discard(self, runner: RunnerProcess, attempt: LocalAttempt, keys: Sequence[str]) -> None:
-        if keys and attempt.verdict:
-            runner.keys.difference_update(keys)
-            self._logistics.disown(list(keys), "a call that took it was interrupted")
-            why = "a call that took them was interrupted"
-            attempt.verdict = self._with_losses(attempt, attempt.verdict, keys, why)
+    def _take_back(self, keep_first: bool) -> None:
+        """Give the head all the attempts that have not started, except for ranks of gangs and perhaps the first."""
+        unstarted: list[LocalAttempt] = []
+        if runner := self.runner:
+            revoked = runner.revoke(self.sent[0].id if keep_first else 0)
+            unstarted = [attempt for attempt in self.sent if attempt.id in revoked]
+            self.sent = deque(attempt for attempt in self.sent if attempt.id not in revoked)
+        unstarted += self.waiting
+        staying = [attempt for attempt in unstarted if attempt.assign.gang and not attempt.aborted]
+        if keep_first and not self.sent and not staying:
+            staying = unstarted[:1]
+        self.waiting = deque(staying)
+        for attempt in reversed(unstarted):
+            if attempt not in staying:
+                self._staging.give_back(attempt)
+        if runner and self.sent:  # Those that have started may have ended too.
+            runner.process.read_reports()
+        self._move_on()
 
     def _with_losses(self, attempt: LocalAttempt, error: Error, keys: Iterable[str], why: str) -> Error:
         """Say in the task's error and in its log if per-worker values are gone, since nothing else would show it."""
-        if not any(key.startswith(EACH) for key in keys):
+        if not any(map(per_worker_task, keys)):
             return error
         note = f"Per-worker values on worker {self.index} are rebuilt, without their changes, because {why}."
-        self._logistics.printed(attempt, 2, f"clusterctl: {note}\n".encode())
+        self._staging.printed(attempt, STDERR, f"clusterctl: {note}\n".encode())
         return error._replace(message=f"{error.message}\n{note}")
 
-    def kill(self, attempt: LocalAttempt, error: Error) -> None:
-        """End the runner, unless that attempt turns out to have ended by itself."""
-        self.take_back(keep_first=True)
-        if attempt is self.running() and self.runner:
-            self.runner.verdict = self._with_losses(attempt, error, self.runner.keys, "its runner had to be killed")
-            self._pool.end(self.runner)
 
-    def take_back(self, keep_first: bool) -> None:
-        """Return to the head all that has not started, except for what is only held up by a runner's end."""
-        unstarted: list[LocalAttempt] = []
-        if runner := self.runner:
-            revoked = runner.revoke(self.sent[0].run.id if keep_first else 0)
-            unstarted = [attempt for attempt in self.sent if attempt.run.id in revoked]
-            self.sent = deque(attempt for attempt in self.sent if attempt.run.id not in revoked)
-        unstarted += self.waiting
-        stay = [attempt for attempt in unstarted if not attempt.stopping and attempt.assign.seat]
-        if keep_first and not self.sent and not stay:
-            stay = unstarted[:1]
-        self.waiting = deque(stay)
-        for attempt in reversed(unstarted):
-            if attempt not in stay:
-                self._logistics.give_back(attempt)
-        if runner and self.sent:
-            runner.read_reports()
-        self._let_go()
+def _key_for(attempt: LocalAttempt) -> RunnerKey:
+    spec = attempt.spec
+    return RunnerKey(
+        spec.environment, attempt.directory.root, spec.options.cpus, attempt.assign.gpus, spec.kind == COMMAND
+    )
 
-    def tick(self, now: float, connected: bool) -> None:
-        attempt, held = self.running(), now - self.since
-        timeout = attempt.spec.options.timeout if attempt and self.runner and self.runner.ready else None
-        if attempt and attempt.verdict and self.runner:
-            if now > attempt.kill_at:
-                self.kill(attempt, attempt.verdict)
-            else:
-                self.runner.process.send(INTERRUPT_SIGNAL)
-        elif attempt and attempt.stopping and now > attempt.grace_ends:
-            self._stop(attempt, attempt.stopping)
-        elif attempt and timeout and held > timeout:
-            self._stop(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {timeout:g} s", "node"))
-        elif connected and held > TAKE_BACK_SECONDS and len(self.sent) + len(self.waiting) > 1:
-            self.take_back(keep_first=True)
+
+def _job_for(attempt: LocalAttempt) -> int:
+    """Return the job that an attempt ties its runner to. A command leaves nothing behind, so it ties it to none."""
+    return 0 if attempt.spec.kind == COMMAND else job_of(attempt.task)
+
+
+def _crash_of(runner: RunnerHandle) -> Error:
+    how = "ended" if runner.status is None else describe_exit(runner.status)
+    last_words = b"".join(data for _, data in runner.early_output).decode(errors="replace")[-2000:]
+    return Error("crashed", "WorkerLost", f"its runner {how}\n{last_words}".strip(), "runner")

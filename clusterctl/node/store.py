@@ -1,4 +1,4 @@
-"""A node's large values: in shared memory while there is room, and otherwise on its disk."""
+"""A node's store keeps its large values in shared memory while there is room, and otherwise on its disk."""
 
 import os
 from pathlib import Path
@@ -7,17 +7,20 @@ from clusterctl.base import system
 from clusterctl.base.limits import MIB
 from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory
 from clusterctl.launch.folders import NodeConfig, NodeFolder
+from clusterctl.protocol.model import File
 
-MEMORY_SHARE = 0.3  # Of the machine's, unless --store-memory says otherwise.
+MEMORY_SHARE = 0.3  # Values may take this share of the machine's memory, unless --store-memory says otherwise.
 # Other programs need shared memory too, and a container may have only 64 MiB.
 _SPARED_BYTES = 16 * MIB
 
 
 class NodeStore:
+    """Besides values, the store finds project files, output files, and the values of a head on the same machine."""
+
     def __init__(self, folder: NodeFolder, config: NodeConfig) -> None:
         *memory, disk = map(BlobDirectory, folder.value_folders())
         self.files = BlobDirectory(Path(config.cache))
-        self.exports: dict[str, Path] = {}  # Output files, while the head fetches them.
+        self.exports: dict[str, Path] = {}  # Output files are listed here while the head fetches them.
         self._memory = memory[0] if memory else None
         self._disk = disk
         self._heads = BlobDirectory(Path(config.head_folder, "values")) if config.head_folder else None
@@ -27,25 +30,27 @@ class NodeStore:
         self.held: dict[str, tuple[BlobDirectory, int]] = {}
 
     def size(self) -> int:
+        """Return the bytes of all the values that are held."""
         return sum(size for _, size in self.held.values())
 
     def find(self, key: str) -> Path | None:
         if key in self.held:
             if os.path.exists(path := self.held[key][0].path / key):
                 return path
-            self.discard(key)  # Such as by systemd, which empties shared memory when its owner logs out.
+            self.discard(key)  # It was removed, as systemd does in shared memory when its owner logs out.
         if key.startswith(FILE_PREFIX):
             return self.files.find(key)
         return self.exports.get(key) or (self._heads.find(key) if self._heads else None)
 
     def reserve(self, key: str, size: int, on_disk: bool = False) -> Path:
+        """Return the path at which to write a blob before `add`."""
         if key.startswith(FILE_PREFIX):
             return self.files.reserve(key)
         self.discard(key)
-        shelf = self._memory if self._memory and not on_disk and self._fits(self._memory, size) else self._disk
-        path = shelf.reserve(key)
-        self._writing[key] = shelf, size
-        if shelf is self._memory:
+        blobs = self._memory if self._memory and not on_disk and self._fits(self._memory, size) else self._disk
+        path = blobs.reserve(key)
+        self._writing[key] = blobs, size
+        if blobs is self._memory:
             self._room -= size
         return path
 
@@ -62,16 +67,24 @@ class NodeStore:
             self.files.discard(key)
         for table in (self._writing, self.held):
             if key in table:
-                shelf, size = table.pop(key)
-                shelf.discard(key)
-                shelf.remove(key)
-                if shelf is self._memory:
+                blobs, size = table.pop(key)
+                blobs.discard(key)
+                blobs.remove(key)
+                if blobs is self._memory:
                     self._room += size
+
+    def export(self, key: str, path: str, destination: str) -> File:
+        """Let the head fetch an output file under this key, and describe the file. A folder has no key."""
+        stat = os.stat(path)
+        if os.path.isdir(path):
+            key = ""
+        self.exports[key] = Path(path)
+        return File(destination, key, stat.st_size, bool(stat.st_mode & 0o100))
 
     def starting_with(self, prefixes: tuple[str, ...]) -> list[str]:
         return [key for key in (*self.held, *self._writing) if key.startswith(prefixes)] if prefixes else []
 
     def _fits(self, memory: BlobDirectory, size: int) -> bool:
         disk = os.statvfs(memory.path.parent)
-        promised = sum(size for shelf, size in self._writing.values() if shelf is memory)
+        promised = sum(size for blobs, size in self._writing.values() if blobs is memory)
         return size <= min(self._room, disk.f_bavail * disk.f_frsize - promised - _SPARED_BYTES)

@@ -84,6 +84,12 @@ def is_collective_key(key: str) -> bool:
     return key.startswith(_COLLECTIVE)
 
 
+def collective_spec(key: str) -> int | None:
+    """Return the spec of the gang that a key or prefix belongs to, or None if the key is of another kind."""
+    digits = key.removeprefix(_COLLECTIVE).partition("-")[0]
+    return int(digits) if is_collective_key(key) and digits.isdigit() else None
+
+
 def is_key_prefix(key: str) -> bool:
     """Return whether this entry of a `Free` stands for all the keys that begin with it."""
     return key.endswith("-")

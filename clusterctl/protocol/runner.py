@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from clusterctl.protocol.codec import Message, Vocabulary, encode, packer
 from clusterctl.protocol.model import Environment, Error
-from clusterctl.protocol.node import Peer
+from clusterctl.protocol.node import Done, Peer, Returned
 
 # These are a runner's descriptors. It has the reading ends of its stdout and stderr only to see if they are empty.
 ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR = range(3, 9)
@@ -110,6 +110,9 @@ class Drain(NamedTuple):
 
 class Spent(NamedTuple):
     """This runner takes no more attempts, and has not started the one whose ticket it may hold."""
+
+
+REPORT_KINDS = Done, Returned, Ready, Reserve, Wrote, Want, Collect, Drain, Spent, Reusable, Leftover, Discarded
 
 
 def frame(messages: Iterable[Message]) -> bytes:

@@ -23,6 +23,8 @@ QUEUED_SECONDS = 0.25
 ASK_AGAIN_SECONDS = 1.5
 # This many requests in a row may go unanswered before the head is asked who holds the value now.
 SILENCES = 4
+# Clients come and go, so the speeds of holders are remembered only up to this many.
+REMEMBERED_HOLDERS = 1024
 
 Reply = Callable[[Message, Data], object]
 
@@ -85,7 +87,7 @@ class Transfers:
     def __init__(
         self, store: BlobStore, send: Callable[[Peer, Message], None], clock: Clock, disk: Disk | None = None
     ) -> None:
-        self._disk = disk or Disk()
+        self._disk = Disk() if disk is None else disk
         self._store = store
         self._send = send
         self._clock = clock
@@ -203,6 +205,8 @@ class Transfers:
             pull.total = chunk.total
             pull.file = self._disk.create(self._store.reserve(pull.key, chunk.total))
         self._disk.write(pull.file, chunk.offset, data)
+        if len(self._chunk_bytes) > REMEMBERED_HOLDERS:
+            self._chunk_bytes.clear()
         if pull.heard - asked < QUEUED_SECONDS / 2:
             self._chunk_bytes[sender] = min(max(2 * len(data), length), CHUNK_BYTES)
         elif pull.heard - asked > QUEUED_SECONDS and not pull.wait:

@@ -156,4 +156,5 @@ def test_only_the_member_of_a_pack_that_a_worker_uses_travels():
     sim = Simulation(nodes=3, workers=1)
     packed = sim.client.pack({worker: sim.client.put(MIB) for worker in range(3)})
     assert endings(sim, sim.client.gang(range(3), packed)) == ["done"] * 3
+    sim.run(0.1)  # The messages between the ranks are removed.
     assert [len(sim.process(node).store) for node in sim.machines] == [1, 1, 1]

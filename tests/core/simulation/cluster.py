@@ -12,7 +12,7 @@ from clusterctl.protocol.node import Machine
 from clusterctl.record import database
 from tests.core.simulation.client import Client, Operator, split
 from tests.core.simulation.head import Head
-from tests.core.simulation.network import Network
+from tests.core.simulation.network import MemoryStore, Network
 from tests.core.simulation.node import Node
 from tests.core.simulation.witness import Witness
 
@@ -25,7 +25,7 @@ class Simulation:
         self.settings = Settings(**settings)
         self.witness = Witness(thorough)
         self.database = database.in_memory()
-        self.disk = set()  # The values on the head's machine.
+        self.disk = MemoryStore()  # The values on the head's machine.
         self.disk_full = False
         self.spool = {}
         self.machines = {}

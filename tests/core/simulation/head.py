@@ -18,16 +18,21 @@ from clusterctl.protocol.client import (
     Remove,
     Submit,
 )
-from clusterctl.protocol.codec import pack, unpack
+from clusterctl.protocol.codec import Malformed, Vocabulary, encode, pack, unpack
 from clusterctl.protocol.ids import STEP, number_of, task_of
 from clusterctl.protocol.model import HEAD, KEPT, PUT, Spec, Value
 from clusterctl.protocol.node import (
     Ack,
     Done,
     Dropped,
+    EndJob,
     Forget,
+    Hello,
+    JobEnded,
     Ping,
+    Printed,
     Returned,
+    SlotReport,
     Stored,
     Stuck,
     Successor,
@@ -35,9 +40,37 @@ from clusterctl.protocol.node import (
     Welcome,
 )
 from clusterctl.record.journal import Journal
-from tests.core.simulation.network import Answer, Ask, Process
+from clusterctl.transport.link import PING, FrameSequence, unwrap, wrap
+from clusterctl.transport.transfers import Transfers
+from tests.core.simulation.network import Answer, Ask, Frame, Process
 
 HEARTBEAT = (Token, Ack, Ping, Successor, Welcome)
+
+
+_FROM_NODES = Vocabulary(Hello, Done, Returned, Printed, Stored, Dropped, SlotReport, Token, Ack, Stuck, JobEnded)
+
+
+class NodeConnection:
+    """This is the head's end of a node's wire."""
+
+    def __init__(self, wire):
+        self.wire = wire
+        self.up = self
+        self.sequence = FrameSequence()
+        self.handled = 0
+
+    def accepts(self, frame):
+        self.handled = frame.number or self.handled
+        return frame.number > 0
+
+    def reply(self, messages, recorded=False):
+        if messages is None:
+            self.wire.reply(self.sequence.reset_frame())
+            return
+        if recorded:
+            self.sequence.confirmed = self.handled
+        for frame in self.sequence.frames(encode(messages) if messages else b""):
+            self.wire.reply(frame)
 
 
 class Head(Process):
@@ -49,6 +82,8 @@ class Head(Process):
         self.dies_before = None  # "commit" or "flush", of the next turn that changes anything.
         self._peers = {}  # By connection: a node's name or a client's job.
         self._connections = {}
+        self._wires = {}
+        self._transfers = Transfers(cluster.disk, None, self.network.clock, cluster.disk)
         self._inbox = []
         self._questions = []
         self._answers = []
@@ -64,6 +99,24 @@ class Head(Process):
         if not self._due:
             self._due = True
             self.after(self.network.delay() / 4, self._turn)
+
+    def on_frame(self, wire, frame):
+        connection = self._wires.get(wire) or self._wires.setdefault(wire, NodeConnection(wire))
+        try:
+            kind, _, body = connection.sequence.accept(frame)
+        except Malformed:
+            self.receive(connection, Frame(0, 0, [], False))
+        else:
+            messages = _FROM_NODES.decode(body) if body else []
+            self.receive(connection, Frame(connection.sequence.received, 0, messages, kind == PING))
+
+    def on_datagram(self, wire, frames):
+        datagram, data = unwrap(frames)
+        if datagram.to == HEAD:
+            reply = lambda *answer: wire.reply_datagram(wrap(datagram.sender, HEAD, *answer))  # noqa: E731
+            self._transfers.receive(datagram.open(), data, datagram.sender, reply)
+        elif connection := self._connections.get(datagram.to):
+            connection.wire.reply_datagram(frames)
 
     def on_exit(self, name):
         if node := self.state.nodes.get(name):
@@ -98,6 +151,10 @@ class Head(Process):
             return False
         outgoing = self.ledger.commit()
         cluster.witness.on_recorded(self.core, changed)
+        while state.ended:
+            job = state.ended.popleft()
+            outgoing += [(name, EndJob(job.id)) for name in sorted(job.nodes)]
+            job.nodes.clear()
         if outgoing and self.dies_before == "flush":
             self.kill()
         else:

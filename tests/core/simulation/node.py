@@ -1,240 +1,453 @@
-"""A model of a node and its runners."""
+"""A simulated node is the real controller, with stand-ins for its runner processes, its disk and its sockets."""
 
+import itertools
+import signal
 from collections import deque
+from typing import NamedTuple
 
-from clusterctl.base.limits import TAKE_BACK_SECONDS
-from clusterctl.core.heartbeat import HeartbeatMember
-from clusterctl.protocol.model import EACH, HEAD, RESIDENT, Error, Spec
-from clusterctl.protocol.node import (
-    Abort,
-    Ack,
-    Assign,
-    Done,
-    Dropped,
-    Forget,
-    Free,
-    Health,
-    HeldAttempt,
-    Hello,
-    Peer,
-    Ping,
-    Returned,
-    Stored,
-    Successor,
-    Token,
-    Welcome,
+from clusterctl.base.limits import EXIT_SECONDS, TICK_SECONDS
+from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
+from clusterctl.node.monitor import Gpu
+from clusterctl.node.workspaces import JobDirectories
+from clusterctl.protocol.ids import collective_key, job_of
+from clusterctl.protocol.model import EACH, HEAD, RESIDENT, STDOUT, Environment, Error, File, RequestError, Spec
+from clusterctl.protocol.node import Ack, Assign, Attempt, Done, EndJob, Forget, Free, Ping, Returned, Token
+from clusterctl.protocol.runner import (
+    INTERRUPT_SIGNAL,
+    Collect,
+    Configure,
+    Discarded,
+    Drain,
+    Exit,
+    Proceed,
+    Ready,
+    Reserve,
+    Reusable,
+    Spent,
+    StorePath,
+    Want,
+    Withdraw,
+    Wrote,
 )
-from tests.core.simulation.network import TICK_SECONDS, Process, Uplink
+from clusterctl.transport.coroutines import Coroutines
+from clusterctl.transport.link import unwrap, wrap
+from clusterctl.transport.transfers import Transfers
+from tests.core.simulation.network import MemoryStore, Process, SimulatedLink
 from tests.core.simulation.scripts import script_of, values_of
 
 RAISED = Error("raised", "ValueError", "as scripted", "task")
-SEGFAULT = Error("crashed", "WorkerLost", "its runner died of SIGSEGV", "runner")
-
-
-class Attempt:
-    def __init__(self, run, assign, spec, now):
-        self.run = run
-        self.assign = assign
-        self.spec = spec
-        self.arrived = now
-        self.started = None
-
-    def holding(self):
-        run = self.run
-        return HeldAttempt(run.id, run.task, run.attempt, self.assign.worker, self.assign.gpus, run.after)
-
-
-class Worker:
-    def __init__(self):
-        self.current = None
-        self.queue = deque()
-        self.residents = set()
-        self.passed_on = (0, None)  # The last run, and its value if that was small.
+INTERRUPTED = Error("raised", "Interrupted", "", "task")
+EXCHANGES = False
+PIPE_SHARE = 0.1  # A pipe's delay is this share of the network's.
 
 
 class Node(Process):
+    """This process drives the controller as the daemon does. It is also the spawner of its runners."""
+
     def __init__(self, cluster, name, incarnation, machine):
         super().__init__(cluster.network, name)
-        self._cluster = cluster
-        self._incarnation = incarnation
-        self._machine = machine
-        self._connections = 0
-        self._ring = HeartbeatMember()
-        self._finished = {}  # By run, for as long as the head may not have recorded it.
-        self.specs = {}
-        self.store = set()
-        self.workers = {}
-        self.link = Uplink(self, self._greet, self._on_message)
+        self.cluster = cluster
+        self.store = store = Store()
+        self.exited = []  # These runners have yet to be reaped.
+        self._pids = itertools.count(2)
+        self.link = link = NodeLink(self, lambda: self.controller.greet(), ANSWERS, end_turn=self._end_turn)
+        self._peers = peers = Peers(self)
+        self._coroutines = coroutines = Coroutines()
+        clock = self.network.clock
+        transfers = Transfers(store, peers.send, clock, store)
+        directories = JobDirectories(None, coroutines, link, None, transfers, None)
+        io = NodeIO(link, peers, store, transfers, directories, self, Monitor(machine), coroutines, clock, len)
+        self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", ()), io)
         self.after(self.network.delay(), self.every_tick, self._tick)
 
+    @property
+    def specs(self):
+        return self.controller.specs
+
+    @property
+    def workers(self):
+        return {slot.index: slot for slot in self.controller.slots}
+
+    def runners(self):
+        return [handle.process for handle in self.controller.pool.runners.values()]
+
     def attempts(self):
-        return [attempt for w in self.workers.values() for attempt in (w.current, *w.queue) if attempt]
+        """Return those that are queued or running."""
+        return [attempt for slot in self.controller.busy_slots() for attempt in (*slot.sent, *slot.waiting)]
 
     def keys(self):
-        return sorted(self.store.union(*(worker.residents for worker in self.workers.values())))
+        """Return those of all values, as the store, the controller or a runner has them."""
+        believed = (handle.residents for handle in self.controller.pool.runners.values())
+        return sorted(self.store.union(self.store.writing, *believed, *(each.residents for each in self.runners())))
 
-    def kill_runner(self, index, error=SEGFAULT):
-        worker = self.workers[index]
-        attempt, worker.current = worker.current, None
-        if attempt and attempt.started:
-            self._report(attempt, (), error)
-        elif attempt:
-            worker.queue.appendleft(attempt)
-        while worker.queue:
-            self._give_back(worker.queue.popleft())
-        if lost := sorted(key for key in worker.residents if not key.startswith("each-")):
-            self.link.send(Dropped(lost, self.name, "its runner died"))
-        worker.residents.clear()
+    def kill_runner(self, index):
+        for handle in self.controller.pool.runners.values():
+            if handle.owner is self.workers[index]:
+                handle.process.exit(-signal.SIGSEGV)
 
-    def _greet(self):
-        self._connections += 1
-        self.specs.clear()
-        self._finished = {done.run: self._finished[done.run] for done in self.link.kept()}
-        runs = [*self._finished.values(), *(attempt.holding() for attempt in self.attempts())]
-        return Hello(self.name, self._incarnation, self._connections, self._machine, runs, self.keys(), True)
+    def spawn(self, variables, handle):
+        return Runner(self, next(self._pids), handle)
+
+    def reap(self):
+        exited, self.exited = self.exited, []
+        return exited
+
+    def soon(self, action, *arguments):
+        """Have the node's loop do something, after the delay of a pipe."""
+        self.after(PIPE_SHARE * self.network.delay(), self._in_turn, action, arguments)
+
+    def on_datagram(self, frames):
+        """Take a datagram that the head has sent or relayed."""
+        datagram, data = unwrap(frames)
+        self._peers.receive(datagram.sender, datagram.open(), data, self._peers.relay)
+
+    def _in_turn(self, action, arguments):
+        action(*arguments)
+        self.link.wake()
 
     def _tick(self):
-        now = self.network.now
-        self.link.tick()
-        self._pass_on(self._ring.tick(now))
-        for worker in self.workers.values():
-            while worker.queue and now - worker.queue[0].arrived > TAKE_BACK_SECONDS:
-                self._give_back(worker.queue.popleft())
+        self.controller.tick(self.network.now)
+        self._end_turn()
 
-    def _on_message(self, message):
-        match message:
-            case Assign():
-                worker, spec = self.workers[message.worker], self.specs[message.spec]
-                worker.queue += (Attempt(run, message, spec, self.network.now) for run in message.runs)
-                self._advance(worker)
-            case Token() | Ack() | Ping():
-                self.on_ring(HEAD, message)
-            case Successor(peer):
-                self._pass_on(self._ring.on_successor(peer, bool(peer.address), self.network.now))
-            case Welcome(indexes):
-                self.workers = {index: self.workers.get(index) or Worker() for index in indexes}
-            case Spec():
-                self.specs[message.id] = message
-            case Forget(spec):
-                self.specs.pop(spec, None)
-            case Abort():
-                self._abort(message)
-            case Free(keys):
-                for held in self.store, *(worker.residents for worker in self.workers.values()):
-                    held.difference_update(keys)
+    def _end_turn(self):
+        self.controller.end_turn(self.network.now)
+        if self._coroutines.fresh:
+            self.link.wake()
 
-    # The ring.
 
-    def on_ring(self, sender, message):
-        if type(message) is Ack:
-            self._ring.on_took(sender, message, self.network.now)
-        elif type(message) is Ping:
-            self._pass_on([(Peer(sender), Ack(0))])
+class NodeLink(SimulatedLink):
+    """This link lets a benchmark weigh the heartbeat's messages to the head."""
+
+    def send(self, message):
+        self.process.cluster.on_ring_message(message)
+        super().send(message)
+
+
+class Store(MemoryStore):
+    """This stands in for `NodeStore`."""
+
+    def __init__(self):
+        self.writing = set()
+        self.exports = {}
+        self.full = False
+
+    @property
+    def held(self):
+        return sorted(self)
+
+    def size(self):
+        return len(self)
+
+    def reserve(self, key, size, on_disk=False):
+        if self.full:
+            raise OSError("no space left on the device")
+        self.discard(key)
+        self.writing.add(key)
+        return key
+
+    def add(self, key):
+        if key in self.writing:
+            self.writing.remove(key)
+            super().add(key)
+
+    def discard(self, key):
+        self.writing.discard(key)
+        super().discard(key)
+
+    def export(self, key, path, destination):
+        return File(destination, key, 1)
+
+    def starting_with(self, prefixes):
+        return sorted(key for key in (*self, *self.writing) if key.startswith(prefixes))
+
+
+class Monitor:
+    """This stands in for the monitor of a machine that is always idle."""
+
+    def __init__(self, machine):
+        self.gpus = [Gpu(id, 0.0, 0.0) for id in machine.gpus]
+
+    def load(self):
+        return 0.0, 0.0, ()
+
+    def filled_gpus(self, runners):
+        return ()
+
+
+class Peers:
+    """This stands in for the sockets between nodes, which may lose a datagram or deliver it twice."""
+
+    def __init__(self, node):
+        self._node = node
+        self._network = node.network
+
+    def can_dial(self, peer):
+        return bool(peer.address)
+
+    def pass_on(self, peer, message):
+        self._direct(peer.name, message)
+
+    def send(self, peer, message):
+        name, cuts = self._node.name, self._network.cuts
+        if peer.name != HEAD and (name, peer.name) not in cuts and (peer.name, name) not in cuts:
+            self._direct(peer.name, message)
         else:
-            onward = self._ring.on_token(message, Health(self.name, self._incarnation), self.network.now)
-            self._pass_on([(Peer(sender), Ack(message.round)), *onward])
+            self.relay(peer.name, message)
 
-    def _pass_on(self, outgoing):
-        network = self.network
-        for peer, message in outgoing:
-            self._cluster.on_ring_message(message)
-            if peer.name == HEAD:
-                self.link.send(message)
-            elif not network.loses(self.name, peer.name):
-                other = network.processes[peer.name]
-                for _ in range(2 if network.loss and network.random.random() < network.loss else 1):
-                    other.after(network.delay(), other.on_ring, self.name, message)
+    def relay(self, to, message, data=b""):
+        if wire := self._node.link.wire:
+            wire.send_datagram(wrap(to, self._node.name, message, data))
 
-    # Running.
+    def receive(self, sender, message, data, reply):
+        if isinstance(message, Ping | Token):
+            reply(sender, Ack(message.round if isinstance(message, Token) else 0))
+        self._node.controller.on_datagram(message, data, sender, lambda *answer: reply(sender, *answer))
+        self._node.link.wake()
 
-    def _advance(self, worker):
-        while worker.current is None and worker.queue:
-            attempt = worker.queue.popleft()
-            if after := attempt.run.after:
-                (run, value), (first, *others) = worker.passed_on, attempt.run.inputs
-                if run != after or value.key:
-                    self._give_back(attempt)
+    def _direct(self, to, message, data=b""):
+        network, name = self._network, self._node.name
+        self._node.cluster.on_ring_message(message)
+        if not network.loses(name, to):
+            other = network.processes[to]
+            for _ in range(2 if network.loss and network.random.random() < network.loss else 1):
+                other.after(network.delay(), other._peers.receive, name, message, data, other._peers._direct)
+
+
+class Started(NamedTuple):
+    """The witness is told this of each attempt that starts."""
+
+    run: Attempt
+    assign: Assign
+    spec: Spec
+    started: float
+
+
+class Exited(Exception):
+    """The runner's process has ended, with the status that is this exception's argument."""
+
+
+class Runner:
+    """This stands in for a runner's process and its pipes, and acts out each task's script.
+
+    Its life is a generator, which yields the seconds that it is busy for, or None to wait for an order or a ticket.
+    Like a real runner, it reads its orders only when it has nothing else to do.
+    """
+
+    def __init__(self, node, pid, handle):
+        self.pid = pid
+        self.residents = set()
+        self.alive = True
+        self._node = node
+        self._handle = handle
+        self._orders, self._tickets, self._reports, self._output = deque(), deque(), [], []  # These are its pipes.
+        self._specs, self._attempts, self._answers = {}, {}, []
+        self._job = 0
+        self._littered = self._hangs = self._interruptible = self._waiting = False
+        self._on_exit = None
+        self._steps = 0
+        self._life = self._serve()
+        self._resume(0)
+
+    # The node's side.
+
+    def send(self, orders):
+        self._orders += orders
+        self._wake()
+
+    def put_tickets(self, tickets):
+        self._tickets += tickets
+        self._wake()
+        return len(tickets)
+
+    def take_tickets(self):
+        tickets, self._tickets = self._tickets, deque()
+        return tickets
+
+    def read_reports(self):
+        reports, self._reports = self._reports, []
+        if reports:
+            self._handle.on_reports(reports)
+
+    def read_output(self):
+        output, self._output = self._output, []
+        for data in output:
+            self._handle.on_output(STDOUT, data)
+
+    def listen(self, wanted):
+        pass
+
+    def signal(self, number):
+        assert number == INTERRUPT_SIGNAL
+        self._node.soon(self._on_interrupt)
+
+    def end(self, grace, then):
+        self._node.soon(self._kill, then)
+
+    def retire(self, ask_to_exit, then):
+        def finish(overran):
+            if self._on_exit:
+                self._on_exit = None
+                self._kill(lambda: then(overran))
+
+        self._on_exit = lambda: finish(False)
+        self._node.soon(ask_to_exit if self.alive else self._on_exit)
+        self._node.after(EXIT_SECONDS, finish, True)
+
+    def close(self):
+        assert not self.alive
+
+    # Its process.
+
+    def exit(self, status):
+        if self.alive:
+            self.alive = False
+            self.residents.clear()
+            self._node.exited.append((self.pid, status))
+            self._node.soon(self._node.controller.pool.reap)
+            if self._on_exit:
+                self._node.soon(self._on_exit)
+
+    def _kill(self, then):
+        self.exit(-signal.SIGTERM)
+        self._node.soon(then)
+
+    def _wake(self):
+        if self._waiting:
+            self._waiting = False
+            self._node.after(PIPE_SHARE * self._node.network.delay(), self._resume, self._steps)
+
+    def _on_interrupt(self):
+        if self._interruptible:
+            self._resume(self._steps, RequestError(INTERRUPTED))
+
+    def _resume(self, step, exception=None):
+        if not self.alive or step != self._steps:
+            return
+        self._steps += 1
+        try:
+            seconds = self._life.throw(exception) if exception else next(self._life)
+        except Exited as exited:
+            self.exit(*exited.args)
+            return
+        self._waiting = seconds is None
+        if not self._waiting:
+            self._node.after(seconds, self._resume, self._steps)
+
+    def _tell(self, *reports):
+        if not self._reports:
+            self._node.soon(self.read_reports)
+        self._reports += reports
+
+    def _ask(self, *reports):
+        self._tell(*reports)
+        while not self._answers:
+            yield from self._receive()
+        return self._answers.pop()
+
+    def _receive(self):
+        if not self._orders:
+            yield
+        while self._orders:
+            match order := self._orders.popleft():
+                case Spec():
+                    self._specs[order.id] = order
+                case Assign():
+                    self._attempts.update({each.id: (each, order, self._specs[order.spec]) for each in order.runs})
+                case Withdraw():
+                    for id in order.runs:
+                        self._attempts.pop(id, None)
+                case Forget():
+                    del self._specs[order.spec]
+                case Free():
+                    self.residents.difference_update(order.keys)
+                case StorePath() | Proceed():
+                    self._answers.append(order)
+                case EndJob() if not self._hangs:
+                    self._tell(Spent() if self._littered else Reusable())
+                case Exit() if not self._hangs:
+                    raise Exited(0)
+
+    def _serve(self):
+        yield self._node.network.delay()
+        self._tell(Ready())
+        done = Done(0, 0, 0.0)
+        while True:
+            while not self._tickets:
+                yield from self._receive()
+            ticket = self._tickets.popleft()
+            while ticket not in self._attempts:
+                yield from self._receive()
+            attempt, assign, spec = self._attempts.pop(ticket)
+            if self._littered and self._job != job_of(spec.id) and not self.residents:
+                self._tell(Spent())
+                break
+            self._job = job_of(spec.id)
+            if attempt.after:
+                if done.run != attempt.after or done.error or done.values[0].key:
+                    self._tell(Returned(attempt.id, attempt.task))
                     continue
-                attempt.run = attempt.run._replace(inputs=[first._replace(value=value), *others])
-            worker.current = attempt
-            if any(input.value.stored and input.value.key not in self.store for input in attempt.run.inputs):
-                self.after(10 * self.network.delay(), self._start, worker, attempt)
-            else:
-                self._start(worker, attempt)
+                first, *others = attempt.inputs
+                attempt = attempt._replace(inputs=[first._replace(value=done.values[0]), *others])
+            done = yield from self._run(attempt, assign, spec)
+        while True:
+            yield from self._receive()
 
-    def _start(self, worker, attempt):
-        if worker.current is not attempt:
-            return
-        if not all(self._obtain(worker, input) for input in attempt.run.inputs):
-            self.after(TICK_SECONDS, self._abort, Abort(attempt.run.id, RAISED))
-            return
-        worker.residents.update(input.value.key for input in attempt.run.inputs if input.value.form == EACH)
-        attempt.started = self.network.now
-        starts = self._cluster.witness.on_started(self.name, attempt)
-        self.after(script_of(attempt.run.payload).seconds, self._finish, worker, attempt, starts)
-
-    def _obtain(self, worker, input):
-        value = input.value
-        if value.form == RESIDENT and value.key not in worker.residents:
-            assert value.key not in self.keys(), "a task was sent to another worker than its resident input's"
-            self.link.send(Dropped([value.key], self.name, "it was not there"))
-            return False
-        if not value.stored or value.key in self.store:
-            return True
-        for holder in input.holders:
-            if holder.name == self.name or self._reaches(holder.name):
-                if value.key in self._cluster.store_of(holder.name):
-                    self.store.add(value.key)
-                    self.link.send(Stored(value.key))
-                    return True
-                self.link.send(Dropped([value.key], holder.name, "it was not there"))
-        return False
-
-    def _reaches(self, other):
-        answers = self.network.answers
-        return answers(self.name, other) or (answers(self.name, HEAD) and answers(HEAD, other))
-
-    def _finish(self, worker, attempt, starts):
-        if worker.current is not attempt:
-            return
-        script, seat = script_of(attempt.run.payload), attempt.assign.seat
-        if starts <= script.crashes:
-            self.kill_runner(attempt.assign.worker)
-            return
-        if starts <= script.raises or self.name in script.fails_on:
-            self._report(attempt, (), RAISED)
-        elif seat and not self._cluster.witness.all_seated(seat):  # Every rank waits at a barrier.
-            self.after(TICK_SECONDS, self._finish, worker, attempt, starts)
-            return
+    def _run(self, attempt, assign, spec):
+        node, script, reports = self._node, script_of(attempt.payload), []
+        began = node.network.now
+        for each in attempt.inputs:
+            assert not each.value.stored or each.path == each.value.key, "a task started without its large input"
+            assert each.value.form != RESIDENT or each.value.key in self.residents, "a resident input is elsewhere"
+        taken = sorted({each.value.key for each in attempt.inputs if each.value.form in (RESIDENT, EACH)})
+        self.residents.update(taken)
+        starts = node.cluster.witness.on_started(node.name, Started(attempt, assign, spec, began))
+        self._littered |= script.litters
+        self._hangs |= script.hangs
+        if script.prints:
+            self._output.append(str(attempt.id).encode())
+        try:
+            self._interruptible = bool(attempt.inputs or self.residents) and not script.stubborn
+            yield script.seconds
+            self._interruptible = False
+            if starts <= script.crashes:
+                raise Exited(-signal.SIGSEGV)
+            if starts <= script.raises or node.name in script.fails_on:
+                raise RequestError(RAISED)
+            if assign.gang:
+                yield from self._meet(spec, assign.gang)
+            values = values_of(attempt, spec.options, script)
+            for value in values:
+                if value.form == RESIDENT:
+                    self.residents.add(value.key)
+                elif value.key:
+                    yield from self._store(value.key)
+            if script.delivers:
+                reports.append(Collect("/copy/out", "/out"))
+            done = Done(attempt.id, attempt.task, node.network.now - began, values)
+        except RequestError as failure:
+            self._interruptible = False
+            if failure.error is INTERRUPTED:
+                self.residents.difference_update(taken)
+                reports.append(Discarded(taken))
+            done = Done(attempt.id, attempt.task, node.network.now - began, (), failure.error)
+        if self._output:
+            yield from self._ask(Drain(), *reports, done)
         else:
-            values = values_of(attempt.run, attempt.spec.options, script)
-            (worker.residents if attempt.spec.options.resident else self.store).update(v.key for v in values if v.key)
-            self._report(attempt, values, None)
-            worker.passed_on = attempt.run.id, values[0]
-        worker.current = None
-        self._advance(worker)
+            self._tell(*reports, done)
+        return done
 
-    def _abort(self, abort):
-        for worker in self.workers.values():
-            if (attempt := worker.current) and attempt.run.id == abort.run:
-                if attempt.started:
-                    self.after(abort.grace + self.network.delay(), self._kill, worker, attempt, abort.error)
-                else:
-                    worker.current = None
-                    self._give_back(attempt)
-                    self._advance(worker)
-            elif queued := next((attempt for attempt in worker.queue if attempt.run.id == abort.run), None):
-                worker.queue.remove(queued)
-                self._give_back(queued)
+    def _store(self, key):
+        yield from self._ask(Reserve(key, 1, False))
+        self._tell(Wrote(key))
 
-    def _kill(self, worker, attempt, error):
-        if worker.current is attempt:
-            self.kill_runner(attempt.assign.worker, error)
-
-    def _report(self, attempt, values, error):
-        run = attempt.run
-        self._finished[run.id] = attempt.holding()
-        self.link.keep(Done(run.id, run.task, self.network.now - attempt.started, values, error))
-
-    def _give_back(self, attempt):
-        self.link.send(Returned(attempt.run.id, attempt.run.task))
+    def _meet(self, spec, gang):
+        """Pass one message round the ring of ranks, and then wait as at a barrier until all have started."""
+        size = len(gang.nodes)
+        if size > 1 and EXCHANGES:
+            yield from self._store(collective_key(spec.id, gang.id, gang.rank, 1))
+            key = collective_key(spec.id, gang.id, (gang.rank - 1) % size, 1)
+            answer = yield from self._ask(Want(key, gang.previous))
+            if answer.error:
+                raise RequestError(answer.error)
+        while not self._node.cluster.witness.all_seated(gang):
+            yield TICK_SECONDS

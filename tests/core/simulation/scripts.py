@@ -1,4 +1,4 @@
-"""What stands in for a task's code and its values."""
+"""A script stands in for a task's code, and says what a simulated runner does with it."""
 
 import functools
 from collections.abc import Sequence
@@ -10,11 +10,18 @@ from clusterctl.protocol.model import PICKLE, RESIDENT, Value
 
 
 class Script(NamedTuple):
+    """This is the payload of a simulated task."""
+
     seconds: float = 0.001
-    size: int = 0  # Of its first output, if that is too large to travel inline.
-    raises: int = 0  # On this many of its starts.
+    size: int = 0  # If this is set, the first output is too large to travel inline.
+    raises: int = 0  # It raises on this many of its starts.
     crashes: int = 0  # It kills its runner on this many.
-    fails_on: Sequence[str] = ()  # Nodes where it always raises.
+    fails_on: Sequence[str] = ()  # It always raises on these nodes.
+    prints: bool = False  # It prints its attempt's id.
+    delivers: bool = False  # It has an output file that must travel to the head.
+    stubborn: bool = False  # It ignores interruptions.
+    litters: bool = False  # It leaves its runner unfit for another job.
+    hangs: bool = False  # It keeps its runner from exiting, and from answering `EndJob`.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -22,17 +29,18 @@ def script_of(payload):
     return unpack(payload, Script)
 
 
-def values_of(run, options, script):
-    """Every run gives different values, and each says which task and run it came from."""
+def values_of(attempt, options, script):
+    """Make values that differ for every attempt, and that say which task and attempt they came from."""
     values = []
     for output in range(options.outputs or 1):
         large = script.size and output % 2 == 0
-        key = value_key(run.id, output) if large or options.resident else ""
+        key = value_key(attempt.id, output) if large or options.resident else ""
         form = RESIDENT if options.resident else PICKLE
-        values.append(Value(form, "int", script.size if large else 8, key=key, preview=f"{run.task} {run.id}"))
+        values.append(Value(form, "int", script.size if large else 8, key=key, preview=f"{attempt.task} {attempt.id}"))
     return values
 
 
 def origin(value):
+    """Return the ids of the task and the attempt that made a value."""
     task, run = value.preview.split()
     return int(task), int(run)

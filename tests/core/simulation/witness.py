@@ -54,15 +54,15 @@ class Witness:
                 assert origin(input.value)[0] == task_of(input.handle), f"{name} was given another task's value"
         self._inputs[run.id] = run.inputs
         self._taken.update(origin(input.value)[0] for input in run.inputs if input.value.form != EACH)
-        if assign.seat:
-            self._seated[assign.seat.gang] += 1
+        if assign.gang:
+            self._seated[assign.gang.id] += 1
         return len(starts)
 
     def on_promised(self, task):
         self._cancelled.add(task)
 
     def all_seated(self, seat):
-        return self._seated[seat.gang] == len(seat.nodes)
+        return self._seated[seat.id] == len(seat.nodes)
 
     def on_seen(self, value):
         if value.form not in (EACH, PACK):

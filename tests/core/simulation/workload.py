@@ -9,7 +9,7 @@ from tests.core.simulation.scripts import Script
 
 FEATURES = (
     *("inputs", "large", "pure", "resident", "outputs", "stream", "once", "retries", "errors", "crashes"),
-    *("wide", "on", "priority", "limit", "fail_fast"),
+    *("wide", "on", "priority", "limit", "fail_fast", "prints", "stubborn", "litters", "timeout"),
 )
 
 
@@ -169,6 +169,10 @@ class Workload:
             size=MIB * random.randint(1, 9) if self._uses("large") else 0,
             raises=random.randint(1, 2) if self._uses("errors") and random.random() < 0.5 else 0,
             crashes=random.randint(1, 3) if self._uses("crashes") and random.random() < 0.5 else 0,
+            prints=self._uses("prints"),
+            stubborn=self._uses("stubborn"),
+            litters=self._uses("litters"),
+            hangs=self._uses("litters") and random.random() < 0.05,
         )
 
     def _options(self):
@@ -178,6 +182,7 @@ class Workload:
         return Options(
             retries=random.randint(1, 2) if uses("retries") and not once else 0,
             at_most_once=once,
+            timeout=0.2 if uses("timeout") else None,
             on=random.choice([*self._sim.machines, *self._workers()]) if uses("on") else None,
             priority=random.randint(-1, 1) if uses("priority") else 0,
             stream=random.choice("ab") if uses("stream") else None,

@@ -1,0 +1,274 @@
+"""The controller carries out the head's orders, states what the node has, and takes part in the heartbeat."""
+
+import signal
+from collections.abc import Callable
+from typing import NamedTuple
+
+from clusterctl.base.limits import TICKS_PER_HEARTBEAT
+from clusterctl.base.processes import describe_exit
+from clusterctl.core.heartbeat import HeartbeatMember
+from clusterctl.node.mailbox import Mailbox
+from clusterctl.node.monitor import Monitor
+from clusterctl.node.peers import Peers
+from clusterctl.node.pool import Pool, RunnerHandle, Spawner
+from clusterctl.node.slot import Services, Slot
+from clusterctl.node.staging import LocalAttempt, Staging
+from clusterctl.node.store import NodeStore
+from clusterctl.node.workspaces import HOME, JobDirectories
+from clusterctl.protocol.codec import Message, Vocabulary
+from clusterctl.protocol.ids import is_collective_key, is_key_prefix
+from clusterctl.protocol.model import HEAD, TRIAL, Error, Ok, Spec
+from clusterctl.protocol.node import (
+    NO_WORKER,
+    Abort,
+    Ack,
+    Assign,
+    EndJob,
+    Forget,
+    FoundFiles,
+    Free,
+    Health,
+    Hello,
+    JobEnded,
+    Machine,
+    Peer,
+    Ping,
+    Retiring,
+    SlotReport,
+    Successor,
+    Token,
+    Welcome,
+)
+from clusterctl.protocol.runner import Configure
+from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
+from clusterctl.transport.link import Data, Link
+from clusterctl.transport.transfers import Reply, Transfers
+
+ANSWERS = Vocabulary(Ok, Error, FoundFiles)  # The head answers a node's questions with these.
+
+
+class NodeIO(NamedTuple):
+    """The controller reaches the world only through these, for some of which a simulation has stand-ins."""
+
+    link: Link
+    peers: Peers
+    store: NodeStore
+    transfers: Transfers
+    directories: JobDirectories
+    spawner: Spawner
+    monitor: Monitor
+    coroutines: Coroutines
+    clock: Clock
+    log: Callable[[str], object]
+
+
+class NodeController:
+    """Whoever drives the controller calls `tick` regularly, and `end_turn` after each batch of events.
+
+    `configure` names the node, and has what else all of its runners are told.
+    """
+
+    def __init__(self, incarnation: int, machine: Machine, configure: Configure, io: NodeIO) -> None:
+        self._name = name = configure.node
+        self._incarnation = incarnation
+        self._machine = machine
+        self._io = io
+        self._link = link = io.link
+        self.pool = Pool(io.spawner, configure, io.clock, self._on_runner_lost)
+        self._staging = Staging(Peer(name, machine.address), link, io.store, io.transfers, io.directories)
+        mailbox = Mailbox(name, io.store, io.transfers, io.peers)
+        self._services = Services(self.pool, self._staging, mailbox, io.coroutines, io.clock)
+        self.slots = [Slot(0, self._services) for _ in range(machine.workers)]
+        self.specs: dict[int, Spec] = {}
+        self.orphan_timeout: float | None = None  # The head has not said yet.
+        self._by_index: dict[int, Slot] = {}
+        self._extra_slots: list[Slot] = []  # Each attempt outside a job has one, which the head does not count.
+        self._heartbeat = HeartbeatMember()
+        self._connections = 0
+        self._last_report: SlotReport | None = None
+        self._retiring = ""
+        self._ticks = 0
+        link.expect(
+            {
+                Welcome: self._on_welcome,
+                Spec: lambda spec: self.specs.__setitem__(spec.id, spec),
+                Forget: self._on_forget,
+                Assign: self._on_assign,
+                Abort: self._on_abort,
+                EndJob: lambda end: io.coroutines.start(self._end_job(end.job)),
+                Free: self._on_free,
+                Successor: self._on_successor,
+                Ping: lambda _: link.send(Ack(0)),
+                Token: self._on_heads_token,
+                Ack: lambda ack: self._heartbeat.on_took(HEAD, ack, io.clock()),
+            }
+        )
+        self.pool.tend(self.slots, io.clock())
+
+    # Turns and ticks.
+
+    def tick(self, now: float) -> None:
+        """Look at all deadlines."""
+        for slot in self.busy_slots():
+            slot.tick(now, self._link.connected)
+        self._io.transfers.tick()
+        self._pass_on(self._heartbeat.tick(now))
+        self._report_slots()
+        if self._ticks % TICKS_PER_HEARTBEAT == 0:
+            self._tidy(now)
+        self._ticks += 1
+
+    def end_turn(self, now: float) -> None:
+        """Let waiting work go on, and send all that the turn has queued for the runners and the head."""
+        self._io.coroutines.step()
+        self.pool.flush()
+        self._link.flush(now)
+        self.pool.listen(self._staging.has_room())
+
+    def _tidy(self, now: float) -> None:
+        self.pool.tend(self.slots, now)
+        for runner in self.pool.runners.values():  # An attempt that had to wait may bring a spec that is forgotten.
+            for id in runner.specs - self.specs.keys():
+                self._on_forget(Forget(id))
+        self._prune_directories()
+
+    def _prune_directories(self) -> None:
+        in_use = [runner.directory for runner in self.pool.runners.values() if runner.residents]
+        in_use += [attempt.directory for attempt in self.attempts()]
+        self._io.directories.prune(self.specs.values(), in_use)
+
+    # What the node has.
+
+    def busy_slots(self) -> list[Slot]:
+        self._extra_slots = [slot for slot in self._extra_slots if slot.sent or slot.waiting]
+        return [slot for slot in self.slots if slot.sent or slot.waiting] + self._extra_slots
+
+    def attempts(self) -> list[LocalAttempt]:
+        """Return all the attempts that the head's record may not know to have ended."""
+        under_way = [attempt for slot in self.busy_slots() for attempt in (*slot.sent, *slot.waiting)]
+        return self._staging.unconfirmed() + under_way
+
+    def runner_of(self, run: int) -> RunnerHandle | None:
+        """Return the runner in which an attempt is running, if it is."""
+        for slot in self.slots:
+            if (attempt := slot.running()) and attempt.id == run:
+                return slot.runner
+        return None
+
+    def greet(self) -> Hello:
+        """State all that the node has, to begin a new connection."""
+        self._connections += 1
+        machine = self._machine._replace(gpus=[gpu.id for gpu in self._io.monitor.gpus])
+        attempts = [attempt.as_held() for attempt in self.attempts() if attempt.task]
+        keys = [key for key in self._io.store.held if not is_collective_key(key)]
+        keys += sorted({key for runner in self.pool.runners.values() for key in runner.residents})
+        return Hello(self._name, self._incarnation, self._connections, machine, attempts, keys, current=True)
+
+    def retire(self, reason: str) -> None:
+        """Ask the head for no more work, on this connection and on each later one."""
+        self._retiring = reason
+        self._link.send(Retiring(reason))
+        self._io.log(reason)
+
+    def _report_slots(self) -> None:
+        report = SlotReport(self.pool.pids(self.slots), self._io.monitor.filled_gpus(self.pool.runners.values()))
+        if report != self._last_report:
+            self._last_report = report
+            self._link.send(report)
+
+    def _on_runner_lost(self, runner: RunnerHandle) -> None:
+        if runner.residents:
+            self._staging.disown(sorted(runner.residents))
+        if runner.status and runner.status not in (-signal.SIGTERM, -signal.SIGKILL):
+            self._io.log(f"runner {runner.process.pid} {describe_exit(runner.status)}")
+
+    # The head's orders.
+
+    def _on_welcome(self, welcome: Welcome) -> None:
+        self.orphan_timeout, self._last_report = welcome.orphan_timeout, None
+        self._by_index = dict(zip(welcome.indexes, self.slots, strict=True))
+        for index, slot in self._by_index.items():
+            slot.index = index
+        for id in list(self.specs):  # The head starts from nothing with each connection.
+            self._on_forget(Forget(id))
+        self._report_slots()
+        if self._retiring:
+            self._link.send(Retiring(self._retiring))
+        self._io.log("connected to the head")
+
+    def _on_forget(self, forget: Forget) -> None:
+        self.specs.pop(forget.spec, None)
+        for runner in self.pool.runners.values():
+            if forget.spec in runner.specs:
+                runner.specs.remove(forget.spec)
+                runner.order(forget)
+
+    def _on_assign(self, assign: Assign) -> None:
+        spec, directories = self.specs[assign.spec], self._io.directories
+        if directories.lacks(spec):  # Or it could share the copy of a job that has just ended, with what that wrote.
+            self._prune_directories()
+        directory = HOME if spec.kind == TRIAL else directories.of(spec, self._on_directory_ready)
+        attempts = [LocalAttempt(message, assign, spec, directory) for message in assign.runs]
+        if assign.worker == NO_WORKER:
+            self._extra_slots.append(Slot(NO_WORKER, self._services))
+            self._extra_slots[-1].add(attempts)
+            self._on_forget(Forget(spec.id))
+        else:
+            self._by_index[assign.worker].add(attempts)
+
+    def _on_directory_ready(self) -> None:
+        for slot in self.busy_slots():
+            slot.advance()
+
+    def _on_abort(self, abort: Abort) -> None:
+        for slot in self.busy_slots():
+            for attempt in (*slot.sent, *slot.waiting):
+                if attempt.id == abort.run:
+                    slot.abort(attempt, abort)
+
+    def _end_job(self, job: int) -> Coroutine[None]:
+        killed = yield from self.pool.end_job(job)
+        self._link.send(JobEnded(job, killed))
+
+    def _on_free(self, free: Free) -> None:
+        store, prefixes = self._io.store, tuple(filter(is_key_prefix, free.keys))
+        if prefixes:
+            self._io.transfers.cancel(lambda key: key.startswith(prefixes))
+        for key in (*free.keys, *store.starting_with(prefixes)):
+            store.discard(key)
+        for runner in self.pool.runners.values():
+            if keys := runner.residents.intersection(free.keys):
+                runner.residents -= keys
+                runner.order(Free(list(keys)))
+
+    # Other nodes, and the heartbeat.
+
+    def on_datagram(self, message: Message, data: Data, sender: str, reply: Reply) -> None:
+        if isinstance(message, Token):
+            self._on_token(message)
+        elif isinstance(message, Ack):
+            self._heartbeat.on_took(sender, message, self._io.clock())
+        elif isinstance(message, Free):  # Another rank has taken a collective's message.
+            self._on_free(Free(list(filter(is_collective_key, message.keys))))
+        else:
+            self._io.transfers.receive(message, data, sender, reply)
+
+    def _on_heads_token(self, token: Token) -> None:
+        self._link.send(Ack(token.round))
+        self._on_token(token)
+
+    def _on_token(self, token: Token) -> None:
+        busy = sum(bool(slot.sent or slot.waiting) for slot in self.slots)
+        health = Health(self._name, self._incarnation, *self._io.monitor.load(), busy, self._io.store.size())
+        self._pass_on(self._heartbeat.on_token(token, health, self._io.clock()))
+
+    def _on_successor(self, successor: Successor) -> None:
+        reachable = self._io.peers.can_dial(successor.peer)
+        self._pass_on(self._heartbeat.on_successor(successor.peer, reachable, self._io.clock()))
+
+    def _pass_on(self, outgoing: list[tuple[Peer, Message]]) -> None:
+        for peer, message in outgoing:
+            if peer.name == HEAD:
+                self._link.send(message)
+            else:
+                self._io.peers.pass_on(peer, message)
