@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from clusterctl.base.limits import CHUNK_BYTES, MESSAGE_BYTES
-from clusterctl.protocol.client import ANSWERS
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode, pack, unpack
 from clusterctl.protocol.node import Ack, BlobMissing, Chunk, Fetch, Free, Ping, Token
 from clusterctl.transport import sockets
@@ -31,7 +30,6 @@ DATAGRAM_PREFIX = bytes([VERSION, DATAGRAM])
 BULK = b"+bulk"  # A node's second socket to the head has the identity of its first, with this suffix.
 # A cut cable never shows, and TCP's back-off is slow to recover from one.
 REDIAL_SECONDS = 5.0
-_ANSWERS = Vocabulary(*ANSWERS)
 _IN_DATAGRAMS = Vocabulary(Token, Ack, Ping, Fetch, Chunk, BlobMissing, Free)
 
 Data = bytes | memoryview
@@ -237,7 +235,7 @@ class Uplink(Link):
         dial: Callable[[bytes], Socket],
         greet: Callable[[], Message],
         ping_seconds: float,
-        answers: Vocabulary = _ANSWERS,
+        answers: Vocabulary,
         version: int = VERSION,
     ) -> None:
         super().__init__(self._replace_socket, greet, ping_seconds, answers, version)
