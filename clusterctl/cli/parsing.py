@@ -16,6 +16,7 @@ import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from clusterctl.errors import InvalidRequest
+from clusterctl.sweep.request import names_a_file
 
 _NEGATIVE_NUMBER = re.compile(r"-(\.?[0-9]|inf$|infinity$)", re.IGNORECASE)
 MARKS = (":::", ":::+", "::::", "::::+")
@@ -181,7 +182,7 @@ def _tail(words: Sequence[str]) -> Tail:
         if word in MARKS:
             marks.append(word)
             runs.append([])
-        elif marks and marks[-1].startswith("::::") and runs[-1]:
+        elif marks and names_a_file(marks[-1]) and runs[-1]:
             marks.append(marks[-1])
             runs.append([word])
         else:

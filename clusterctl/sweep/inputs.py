@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.eachfiles import FORMATS, format_of, read_every_line, read_null_separated, read_source
+from clusterctl.sweep.request import names_a_file
 from clusterctl.sweep.sources import (
     NUL_SEPARATED,
     Cell,
@@ -92,10 +93,6 @@ def read_inputs(
     factors = _without_linked(sources)
     check_count(" x ".join(factor.origin for factor in factors), math.prod(factor.size for factor in factors))
     return Inputs([*files, *(axis.source() for axis in axes), *groups])
-
-
-def names_a_file(mark: str) -> bool:
-    return mark.startswith("::::")
 
 
 def format_for(path: str, each_format: str | None, null: bool) -> str:

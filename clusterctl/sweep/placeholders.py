@@ -9,8 +9,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import SLOT_MARK
 from clusterctl.sweep.inputs import Inputs
 from clusterctl.sweep.names import match, near_miss
-from clusterctl.sweep.sources import Cell
-from clusterctl.sweep.sources import cell_text as cell_text
+from clusterctl.sweep.sources import Cell, cell_text
 
 _BRACES = re.compile(r"(?<!\$)\{\{([^{}]*)\}\}|(?<!\$)\{([^{}]*)\}")
 _MODIFIED = re.compile(r"(.*?)(/\.|//|/|\.|)", re.DOTALL)

@@ -40,7 +40,7 @@ def start(folder: ClusterFolder, request: ClusterRequest) -> Status:
 
 def _standing(node: NodeStatus) -> tuple[str, str]:
     """Return whether the node is ready, failed or starting, and the words to go with that."""
-    reason = terminal.one_line(node.reason.removeprefix("never joined: ").partition("\n")[0])
+    reason = terminal.one_line(node.cause.partition("\n")[0])
     if node.state in ("healthy", "quarantined", "draining"):
         state = "ready" if node.state == "healthy" else node.state
         return "ready", f"{state}, {terminal.counted(len(node.workers), 'worker')}, Python {node.python}"
