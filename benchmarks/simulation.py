@@ -2,7 +2,7 @@
 
     python -m benchmarks.simulation [--tasks N] [--nodes 10 100 1000]
 
-The head's time is real CPU time in the core and an in-memory journal, without sockets or message encoding.
+The head's time is real CPU time in the whole head, from frames in to frames out, with a journal in memory.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from clusterctl.protocol.codec import encode
 from clusterctl.protocol.model import Options
 from clusterctl.protocol.node import Ack, Token
 from tests.core.simulation import Script, Simulation
+from tests.core.simulation.client import Command
 
 WORKERS = 32
 HOP_SECONDS = 0.0002
@@ -36,10 +37,10 @@ def timed(function, total, sign=1):
 
 
 def head_seconds(sim, story):
-    total, head, witness = [0.0], sim.head, sim.witness
+    total, head, witness = [0.0], sim.head.head, sim.witness
     with (
-        mock.patch.object(head, "_turn", timed(head._turn, total)),
-        mock.patch.object(head, "_flush", timed(head._flush, total, -1)),
+        mock.patch.object(head, "turn", timed(head.turn, total)),
+        mock.patch.object(head.sessions, "receive", timed(head.sessions.receive, total)),
         mock.patch.object(witness, "on_recorded", timed(witness.on_recorded, total, -1)),
     ):
         story()
@@ -47,22 +48,22 @@ def head_seconds(sim, story):
 
 
 def microseconds_per_task(sim, count, seconds):
-    """Of a command-line job whose tasks take about that long, and end at scattered times."""
+    """Measure the head's time for a kept job whose tasks take about that long, and end at scattered times."""
     durations = random.Random(0)
     scripts = [Script(round(seconds * durations.uniform(0.5, 1.5), 5)) for _ in range(count)]
     jobs = []
 
     def story():
-        sim.operator.submit_job(scripts, Options(), jobs.append)
-        sim.until(lambda: jobs and jobs[0] not in sim.core.state.active, within=float("inf"))
+        Command(sim, scripts, Options(), jobs.append)
+        sim.until(lambda: jobs and not sim.core.view.is_active(jobs[0]), within=float("inf"))
 
     spent = head_seconds(sim, story)
-    assert sim.head.ledger.journal.job(jobs[0]).counts == (0, 0, count, 0, 0)
+    assert sim.journal.job(jobs[0]).counts == (0, 0, count, 0, 0)
     return 1e6 * spent / count
 
 
 def ring_round(sim):
-    """The bytes that all nodes send in one round, the most that one does, and the round's milliseconds."""
+    """Give the bytes that all nodes send in one round, the most that one does, and the round's milliseconds."""
     sizes, latencies = defaultdict(list), []
 
     def weigh(message):
@@ -72,7 +73,7 @@ def ring_round(sim):
     with mock.patch.object(sim, "on_ring_message", weigh):
         for _ in range(5):
             sim.run(HEARTBEAT_SECONDS)
-            latencies.append(sim.core.ring.latency_ms)
+            latencies.append(sim.ring.latency_ms)
     whole = max(sizes.values(), key=sum)
     return sum(whole), max(whole), statistics.median(latencies)
 

@@ -1,72 +1,77 @@
-"""Which workers have which tasks: giving them out, taking them back, and finding a free one in constant time."""
+"""This module gives tasks to workers, takes them off again, and finds a free worker in constant time."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
-from clusterctl.core.model import HEALTHY, Node, State, Task, Worker, made
+from clusterctl.core.model import Node, Task, Worker, new_tuple
 from clusterctl.core.queues import ReadyQueues
+from clusterctl.core.rows import HEALTHY
+from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import pack, unpack
-from clusterctl.protocol.model import COMMAND, RUNNING, SLOT_MARK, Invocation
+from clusterctl.protocol.model import COMMAND, SLOT_MARK, Invocation
 from clusterctl.protocol.node import Assign, Attempt, Input, RankAssignment
 
-_SHELVES = 16
+# Nodes with an idle worker are filed under this many levels of load.
+_BUCKETS = 16
 
 
 class Assignments:
-    def __init__(self, state: State, handles: ValueTable, lanes: ReadyQueues) -> None:
+    """Assignments keep the workers' queues, and each node's idle workers, GPUs and memory, in step."""
+
+    def __init__(self, state: State, values: ValueTable, queues: ReadyQueues) -> None:
         self._state = state
-        self._handles = handles
-        self._lanes = lanes
-        self._shelves: list[OrderedDict[Node, None]] = [OrderedDict() for _ in range(_SHELVES + 1)]
-        self.vacant = 0  # How many nodes are on the shelves.
-        self.hungry: dict[Worker, None] = {}  # Busy workers that have made progress in this turn.
+        self._values = values
+        self._queues = queues
+        self._buckets: list[OrderedDict[Node, None]] = [OrderedDict() for _ in range(_BUCKETS + 1)]
+        self.vacant = 0  # This many nodes are in the buckets.
+        self.hungry: dict[Worker, None] = {}  # These busy workers have made progress in this turn.
         self._drafting: list[Worker] = []
 
     def vacancies(self) -> Iterator[Node]:
-        """Healthy nodes with an idle worker, the least loaded first."""
-        for shelf in filter(None, self._shelves):
-            yield from shelf
+        """Give the healthy nodes that have an idle worker, the least loaded first."""
+        for bucket in filter(None, self._buckets):
+            yield from bucket
 
     def refile(self, node: Node) -> None:
-        """Call after any change to a node's state or to its idle workers."""
-        if node.shelf is not None:
-            del self._shelves[node.shelf][node]
+        """File a node afresh, as is needed after any change to its state or its idle workers."""
+        if node.bucket is not None:
+            del self._buckets[node.bucket][node]
             self.vacant -= 1
-        node.shelf = None
+        node.bucket = None
         if node.idle and node.state == HEALTHY:
-            node.shelf = _SHELVES - _SHELVES * len(node.idle) // len(node.workers)
-            self._shelves[node.shelf][node] = None
+            node.bucket = _BUCKETS - _BUCKETS * len(node.idle) // len(node.workers)
+            self._buckets[node.bucket][node] = None
             self.vacant += 1
-        self._lanes.stirred[node.name] = None
+        self._queues.stirred[node.name] = None
 
     def dispatch(
         self,
         task: Task,
         worker: Worker,
         gpus: Sequence[str] = (),
-        seat: RankAssignment | None = None,
+        rank: RankAssignment | None = None,
         inputs: Sequence[Input] = (),
     ) -> None:
-        state, recipe, draft = self._state, task.recipe, worker.draft
-        task.lane = None
-        task.run = state.new_run()
+        """Begin a new attempt at a task on that worker, and tell its node."""
+        state, group, draft = self._state, task.group, worker.draft
+        run = state.new_run()
         if task.inputs and not inputs:
-            inputs = self._handles.inputs_for(task, worker.index)
-        payload = _in_a_slot(task) if recipe.numbered else task.payload
-        run = made(Attempt, (task.run, task.id, task.attempts + 1, payload, inputs))
-        self.occupy(task, worker, gpus)
-        if draft and draft.spec == recipe.spec.id:
-            draft.runs.append(run)  # type: ignore[attr-defined]
+            inputs = self._values.inputs_for(task, worker.index)
+        payload = _in_a_slot(task) if group.numbered else task.payload
+        attempt = new_tuple(Attempt, (run, task.id, task.attempts + 1, payload, inputs))
+        self.occupy(task, worker, run, gpus)
+        if draft and draft.spec == group.spec.id:
+            draft.runs.append(attempt)  # type: ignore[attr-defined]
             return
         name = worker.node.name
-        if recipe.spec.kind != COMMAND:
+        if group.spec.kind != COMMAND:
             task.job.nodes.add(name)
-        if name not in recipe.nodes:
-            recipe.nodes.add(name)
-            state.outbox.append((name, recipe.spec))
-        worker.draft = Assign(worker.index, recipe.spec.id, [run], len(state.workers), gpus, seat)
+        if name not in group.nodes:
+            group.nodes.add(name)
+            state.outbox.append((name, group.spec))
+        worker.draft = Assign(worker.index, group.spec.id, [attempt], len(state.workers), gpus, rank)
         state.outbox.append((name, worker.draft))
         self._drafting.append(worker)
 
@@ -76,63 +81,55 @@ class Assignments:
         self._drafting.clear()
         self.hungry.clear()
 
-    def occupy(self, task: Task, worker: Worker, gpus: Sequence[str] = ()) -> None:
-        task.worker = worker
-        worker.queue.append(task)
-        if len(worker.queue) > 1 and task.recipe.prefetches:
+    def occupy(self, task: Task, worker: Worker, run: int, gpus: Sequence[str]) -> None:
+        """Put an attempt on a worker, and set aside all that it needs unless it only queues there."""
+        if worker.queue and task.group.prefetches:
+            task.send_ahead(worker, run)
             return
-        node, options = worker.node, task.recipe.options
+        task.assign(worker, run, gpus)
+        node, options = worker.node, task.group.options
         node.idle.pop(worker, None)
         if options.cpus > 1:
-            task.lent = [node.idle.popitem()[0] for _ in range(min(options.cpus - 1, len(node.idle)))]
-            for other in task.lent:
-                other.serving = task
-        task.gpus = gpus
+            for _ in range(min(options.cpus - 1, len(node.idle))):
+                node.idle.popitem()[0].serving = task
         node.taken_gpus.update(gpus)
         node.taken_memory += options.memory
         self.refile(node)
         self.hungry[worker] = None
-        self.start(task)
-        if task.recipe.once:
-            task.home = worker.index
-            task.recipe.ranks_out += task.recipe.gang is not None
+        task.start(self._state.now)
+        if task.group.once:
+            task.group.ranks_out += task.group.gang is not None
             self._state.save(task)
-
-    def start(self, task: Task) -> None:
-        assert task.worker is not None
-        if task.state != RUNNING:
-            task.attempts += 1
-            task.started = self._state.now
-            task.node = task.worker.node.name
-            self._state.move(task, RUNNING)
 
     def vacate(self, task: Task, advance: bool = True) -> Worker:
         """Take a task off its worker. With `advance`, the one behind it is now running."""
-        worker = task.worker
-        assert worker is not None
+        worker = task.unassign()
         node, queue = worker.node, worker.queue
-        queue.remove(task)
-        task.worker = None
         if task.sources:
-            self._handles.on_unassigned(task)
-        if not task.recipe.prefetches:
+            self._values.on_unassigned(task)
+        if not task.group.prefetches:
             task.job.slots.pop(task, None)
             node.taken_gpus.difference_update(task.gpus)
-            node.taken_memory -= task.recipe.options.memory
-            for other in task.lent:
-                other.serving = None
-                if not other.queue:
-                    node.idle[other] = None
-            task.lent = ()
+            node.taken_memory -= task.group.options.memory
+            if task.group.options.cpus > 1:
+                _give_back_lent_workers(node, task)
         elif queue:
             if advance:
-                self.start(queue[0])
-                self.hungry[worker] = self._lanes.stirred[node.name] = None
+                queue[0].start(self._state.now)
+                self.hungry[worker] = self._queues.stirred[node.name] = None
             return worker
         if not queue and not worker.serving:
             node.idle[worker] = None
         self.refile(node)
         return worker
+
+
+def _give_back_lent_workers(node: Node, task: Task) -> None:
+    for worker in node.workers:
+        if worker.serving is task:
+            worker.serving = None
+            if not worker.queue:
+                node.idle[worker] = None
 
 
 def _in_a_slot(task: Task) -> bytes:

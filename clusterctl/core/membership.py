@@ -1,16 +1,17 @@
-"""Which nodes are there: joining, falling silent, dying, returning and leaving."""
+"""This module decides which nodes are there, as they join, fall silent, die, return and leave."""
 
 from collections.abc import Callable
 
 from clusterctl.base.limits import QUARANTINE_STRIKES, SUSPECT_SECONDS
 from clusterctl.core.assignments import Assignments
-from clusterctl.core.model import DEAD, HEALTHY, STARTING, SUSPECT, Node, State, Task, Worker
+from clusterctl.core.model import UNPLACED, Node, Task, Worker
 from clusterctl.core.outcomes import Outcomes
-from clusterctl.core.rows import NodeRow
+from clusterctl.core.rows import DEAD, HEALTHY, STARTING, SUSPECT, NodeRow
+from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.ids import task_of, value_key
-from clusterctl.protocol.model import RECOMPUTED, STRANDED, WAITING, Error
-from clusterctl.protocol.node import Abort, HeldAttempt, Hello, Welcome
+from clusterctl.protocol.model import RECOMPUTED, STRANDED, Error
+from clusterctl.protocol.node import Abort, HeldAttempt, Hello, SlotReport, Welcome
 
 # A longer gap between two ticks means that the head itself was not running, or that its clock was set.
 PAUSE_SECONDS = 1.0
@@ -18,29 +19,37 @@ _SUPERSEDED = Error("cancelled", "Cancelled", "the task has been settled or star
 
 
 class Membership:
+    """Membership sets each node's liveness, and settles accounts with a node that greets the head or is lost."""
+
     def __init__(
-        self, state: State, handles: ValueTable, crew: Assignments, outcomes: Outcomes, reshaped: Callable[[Node], None]
+        self,
+        state: State,
+        values: ValueTable,
+        assignments: Assignments,
+        outcomes: Outcomes,
+        reshaped: Callable[[Node], None],
     ) -> None:
         self._state = state
-        self._handles = handles
-        self._crew = crew
+        self._values = values
+        self._assignments = assignments
         self._outcomes = outcomes
         self._reshaped = reshaped
         self._ticked = state.now
-        self.next_index = 0
-        self.awaited: set[Node] = set()  # They outlived the last head, and nothing is placed until they have spoken.
 
-    def add(self, row: NodeRow, workers: int | None = None) -> Node:
+    def add(self, row: NodeRow, workers: int | None = None) -> None:
+        """Add a node. One that an earlier head knew is awaited, since it may still be running tasks."""
         state = self._state
         node = state.nodes[row.name] = state.changes.nodes[row.name] = Node(row, state.now)
         state.workers.update((worker.index, worker) for worker in node.workers)
-        self.next_index = max([self.next_index, *(index + 1 for index in row.indexes)])
+        self.reserve_indexes(max(row.indexes, default=-1) + 1)
         if workers and not row.indexes:
             self._resize(node, workers)
         if row.incarnation:
-            node.liveness, node.reason = SUSPECT, "it has not reconnected since the head restarted"
-            self.awaited.add(node)
-        return node
+            node.liveness, node.cause = SUSPECT, "it has not reconnected since the head restarted"
+            state.awaited.add(node)
+
+    def reserve_indexes(self, end: int) -> None:
+        self._state.next_index = max(self._state.next_index, end)
 
     def remove(self, node: Node) -> None:
         state = self._state
@@ -50,14 +59,12 @@ class Membership:
         del state.nodes[node.name]
         state.changes.nodes[node.name] = None
 
-    def admits(self, hello: Hello) -> bool:
-        node = self._state.nodes.get(hello.name)
-        if node is None or hello.incarnation in node.past_incarnations:
-            return False
-        return hello.incarnation != node.incarnation or hello.connection > node.connection
-
     def on_hello(self, hello: Hello) -> None:
+        """Bring what the core believes of a node into line with what the node says that it has."""
         state, node = self._state, self._state.nodes[hello.name]
+        # Whatever was held back while the record could not be written belongs to the node's last connection.
+        state.outbox = [each for each in state.outbox if each[0] != node.name]
+        state.heartbeats = [each for each in state.heartbeats if each[0] != node.name]
         news = "joined" if not node.incarnation else "is back" if node.liveness != HEALTHY else ""
         if node.incarnation and hello.incarnation != node.incarnation:
             self._bury(node, f"{node.name} was restarted")
@@ -68,46 +75,71 @@ class Membership:
         node.heard = state.now
         self._resize(node, hello.machine.workers)
         state.changes.nodes[node.name] = node
-        for recipe in state.recipes.values():
-            recipe.nodes.discard(node.name)
-        state.outbox.append((node.name, Welcome([w.index for w in node.workers], state.settings.orphan_timeout)))
-        held = {holding.run for holding in hello.runs}
+        for group in state.groups.values():
+            group.nodes.discard(node.name)
+        state.heartbeats.append((node.name, Welcome([w.index for w in node.workers], state.settings.orphan_timeout)))
+        runs = {held.run for held in hello.runs}
         for task in reversed(node.tasks()):
-            if task.run not in held:
+            if task.run not in runs:
                 self._outcomes.take_back(task)
-        for holding in hello.runs:
-            self._reconcile(node, holding)
+        for held in hello.runs:
+            self._reconcile(node, held)
         unreported = {value_key(task.run, output) for task in node.tasks() for output in range(len(task.holders))}
-        self._handles.on_stated(node.name, set(hello.keys) - unreported, f"{node.name} no longer has it")
-        self._become(node, HEALTHY, "", news)
+        self._values.on_stated(node.name, set(hello.keys) - unreported, f"{node.name} no longer has it")
+        self._become(node, HEALTHY, "")
+        if news:
+            state.notice(node.name, news)
 
     def on_heard(self, node: Node) -> None:
         node.heard = self._state.now
         if node.liveness == SUSPECT:
-            self._become(node, HEALTHY, "", "is back")
+            self._become(node, HEALTHY, "")
+            self._state.notice(node.name, "is back")
 
-    def on_gone(self, node: Node, reason: str) -> None:
-        """It is known to have exited, or has been silent for too long."""
-        if node.liveness != DEAD:
-            cause = reason.partition("\n")[0]  # The rest is the end of its log, which tasks' errors need not repeat.
-            self._bury(node, f"{node.name} died ({cause})")
-            self._become(node, DEAD, reason if node.incarnation else f"never joined: {reason}")
+    def on_slots(self, node: Node, report: SlotReport) -> None:
+        node.pids, node.filled_gpus = report
+        self._assignments.refile(node)
+
+    def on_launching(self, node: Node, stage: str, pending: bool) -> None:
+        """Note how far a node's launch has come. Time spent in Slurm's queue does not count against it."""
+        if node.liveness == STARTING or (pending and node.liveness == DEAD):
+            node.cause, node.never_joined = stage, False
+        if pending:
+            node.since = self._state.now
+
+    def on_launch_failed(self, node: Node, cause: str) -> None:
+        if node.liveness == STARTING:
+            self.on_gone(node, cause)
+        elif node.liveness != HEALTHY:
+            node.cause = f"unreachable: {cause}" if node.incarnation else cause
+            node.never_joined = not node.incarnation
+
+    def on_gone(self, node: Node, cause: str) -> None:
+        """Give up a node that is known to have exited, or that has been silent for too long."""
+        if node.liveness == DEAD:
+            node.cause, node.never_joined = cause, not node.incarnation
+            return
+        brief = cause.partition("\n")[0]  # The rest is the end of its log, which tasks' errors need not repeat.
+        self._bury(node, f"{node.name} died ({brief})")
+        self._become(node, DEAD, cause, never_joined=not node.incarnation)
 
     def drain(self, node: Node, reason: str, returns: bool = False) -> None:
+        """Give a node no more work for that reason, or with no reason, give it work again."""
         node.draining, node.returns = reason, returns
-        self._crew.refile(node)
+        self._assignments.refile(node)
         if reason:
             self._state.notice(node.name, f"draining: {reason}")
 
     def quarantine(self, node: Node, reason: str) -> None:
+        """Shun a node for that reason, or with no reason, stop shunning it."""
         if reason or node.quarantine:
             self._state.notice(node.name, f"quarantined: {reason}" if reason else "is out of quarantine")
         node.quarantine, node.strikes = reason, 0
         self._state.changes.nodes[node.name] = node
-        self._crew.refile(node)
+        self._assignments.refile(node)
 
     def strike(self, name: str, failed_at: float) -> None:
-        """A task that failed on that node has succeeded on another."""
+        """Count against a node that a task which failed there has succeeded on another."""
         nodes = self._state.nodes
         node = nodes.get(name)
         if node and failed_at >= node.succeeded and not node.quarantine:
@@ -116,6 +148,7 @@ class Membership:
                 self.quarantine(node, f"{node.strikes} tasks in a row failed here and then succeeded elsewhere")
 
     def tick(self) -> None:
+        """Suspect the nodes that have fallen silent, and give up those that are past their deadline."""
         state = self._state
         nodes, gap = list(state.nodes.values()), state.now - self._ticked
         self._ticked = state.now
@@ -132,64 +165,65 @@ class Membership:
                 self._become(node, SUSPECT, "unreachable: it has stopped answering")
             if cut_off:
                 node.heard = state.now - SUSPECT_SECONDS
-                node.reason = "unreachable, like every other node: the head may be cut off"
+                node.cause = "unreachable, like every other node: the head may be cut off"
             elif state.now - node.heard > state.settings.dead_after:
                 self.on_gone(node, f"unreachable for {state.settings.dead_after:g} s")
         for node in nodes:
             if node.liveness == STARTING and state.now - node.since > state.settings.start_timeout:
-                self.on_gone(node, node.reason or "it did not report in time")
+                self.on_gone(node, node.cause or "it did not report in time")
             elif node.quarantine and all(other.state != HEALTHY for other in nodes):
                 self.quarantine(node, "")
 
-    def _become(self, node: Node, liveness: str, reason: str, news: str | None = None) -> None:
-        node.liveness, node.reason, node.since = liveness, reason, self._state.now
-        self.awaited.discard(node)
-        self._crew.refile(node)
+    def _become(self, node: Node, liveness: str, cause: str, never_joined: bool = False) -> None:
+        node.liveness, node.since = liveness, self._state.now
+        node.cause, node.never_joined = cause, never_joined
+        self._state.awaited.discard(node)
+        self._assignments.refile(node)
         self._reshaped(node)
-        if news != "":
-            self._state.notice(node.name, news or f"{liveness}: {reason}")
+        if liveness != HEALTHY:
+            self._state.notice(node.name, f"{liveness}: {node.reason}")
 
     def _bury(self, node: Node, why: str) -> None:
+        """Write off the attempts and values that a node had."""
         self._outcomes.on_stranded(node, why)
-        self._handles.on_dropped(node.name, list(self._handles.copies), why)
+        self._values.on_dropped(node.name, list(self._values.copies), why)
         node.pids, node.health = (), None
 
     def _resize(self, node: Node, size: int) -> None:
-        """Workers keep their indexes through restarts."""
-        workers = self._state.workers
+        """Give a node that many workers. Those that it has keep their indexes."""
+        state, workers = self._state, self._state.workers
         for worker in node.workers[size:]:
             del workers[worker.index], node.idle[worker]
-        added = [Worker(self.next_index + n, node) for n in range(size - len(node.workers))]
-        self.next_index += len(added)
+        added = [Worker(state.next_index + n, node) for n in range(size - len(node.workers))]
+        state.next_index += len(added)
         workers.update((worker.index, worker) for worker in added)
         node.workers = node.workers[:size] + added
         node.idle = {**dict.fromkeys(reversed(added)), **node.idle}
 
-    def _reconcile(self, node: Node, holding: HeldAttempt) -> None:
-        """A node keeps the work that has not been started elsewhere."""
+    def _reconcile(self, node: Node, held: HeldAttempt) -> None:
+        """Let a node keep an attempt unless its task has been started elsewhere."""
         state = self._state
-        if task := self._outcomes.holder(node, holding.task, holding.run):
-            if task.stopping:
-                state.outbox.append((node.name, Abort(task.run, task.stopping)))
+        if task := self._outcomes.current(node.name, held.task, held.run):
+            if task.stop_error:
+                state.outbox.append((node.name, Abort(task.run, task.stop_error)))
             return
-        task, worker = state.tasks.get(holding.task), state.workers.get(holding.worker)
-        if not (task and worker and worker.node is node and self._adoptable(task, holding)):
-            state.outbox.append((node.name, Abort(holding.run, _SUPERSEDED)))
+        task, worker = state.tasks.get(held.task), state.workers.get(held.worker)
+        if not (task and worker and worker.node is node and self._adoptable(task, held)):
+            state.outbox.append((node.name, Abort(held.run, _SUPERSEDED)))
             return
-        task.history = tuple(event for event in task.history if (event.what, event.run) != (STRANDED, holding.run))
-        task.run, task.attempts, task.lane = holding.run, holding.attempt - 1, None
-        self._crew.occupy(task, worker, holding.gpus)
-        if task.stopping:
-            state.outbox.append((node.name, Abort(task.run, task.stopping)))
+        task.adopt(held)
+        self._assignments.occupy(task, worker, held.run, held.gpus)
+        if task.stop_error:
+            state.outbox.append((node.name, Abort(task.run, task.stop_error)))
 
-    def _adoptable(self, task: Task, holding: HeldAttempt) -> bool:
-        tasks, run = self._state.tasks, holding.run
-        if task.state != WAITING or task.worker or task.recipe.gang is not None:
+    def _adoptable(self, task: Task, held: HeldAttempt) -> bool:
+        tasks, run = self._state.tasks, held.run
+        if task.state not in UNPLACED or task.group.gang is not None:
             return False
         # Its report has been counted before, or it may have read an input that has since been replaced.
         repeat = any(event.run >= run and event.what != STRANDED for event in task.history)
         producers = [tasks.get(task_of(handle)) for handle in task.sources]
         replaced = any(not p or any(event.what == RECOMPUTED for event in p.history) for p in producers)
         # In a chain it has read the value of one particular run, which counts only if that was adopted too.
-        orphaned = holding.after and not any(p and p.worker and p.run == holding.after for p in producers)
+        orphaned = held.after and not any(p and p.worker and p.run == held.after for p in producers)
         return not (repeat or replaced or orphaned)

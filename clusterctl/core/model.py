@@ -1,19 +1,25 @@
-"""Jobs and tasks, as the head holds them in memory.
-
-Nodes and workers, as the head knows them.
-
-Everything the head knows, and what the present turn has yet to record and send.
-"""
+"""Jobs, tasks, workers and nodes as the core holds them in memory, and the moves that a task may make."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from clusterctl.base.limits import PREFETCH_SECONDS, PREFETCH_TASKS
-from clusterctl.core.rows import FREED, IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, NodeRow, Progress
-from clusterctl.protocol.client import Notice
+from clusterctl.base.limits import GIB, PREFETCH_SECONDS, PREFETCH_TASKS
+from clusterctl.core.rows import (
+    DRAINING,
+    FREED,
+    HEALTHY,
+    IN_MEMORY,
+    ON_DISK,
+    QUARANTINED,
+    STARTING,
+    Detail,
+    JobRow,
+    NodeRow,
+    Progress,
+)
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.model import (
     CALL,
@@ -27,39 +33,66 @@ from clusterctl.protocol.model import (
     RUNNING,
     SLOT_MARK,
     STATES,
+    STRANDED,
     TARGET,
     WAITING,
     Call,
     Error,
     Event,
-    Settings,
+    Options,
     Spec,
     Value,
 )
-from clusterctl.protocol.node import Assign, Health, Peer
+from clusterctl.protocol.node import Assign, Health, HeldAttempt, Peer
 
-if TYPE_CHECKING:
-    from clusterctl.core.queues import ReadyQueue, Requirements
+# Only the core knows these states. Everyone else sees the one of the five public states that `PUBLIC` gives.
+SENT_AHEAD = "sent ahead"  # The task is queued on a worker, behind a running one.
+RETRACTING = "retracting"  # The task was sent ahead, and its node has been told to give it up.
+STOPPING = "stopping"  # The task has started, and is to end with its `stop_error`.
+WITHDRAWN = "withdrawn"  # The task is to end with its `stop_error`, unless a node turns out to be running it.
+PARKED = "parked"  # The task is a rank whose attempt has ended, and it waits for the rest of its gang.
 
 MOVES = {
-    WAITING: {RUNNING, DONE, FAILED, CANCELLED},  # Done at once if it needs no runner.
-    RUNNING: {DONE, FAILED, CANCELLED, WAITING},
+    WAITING: {SENT_AHEAD, RUNNING, WITHDRAWN, DONE, FAILED, CANCELLED},  # It is done at once if it needs no runner.
+    SENT_AHEAD: {RUNNING, RETRACTING, WAITING},
+    RETRACTING: {STOPPING, WITHDRAWN},
+    WITHDRAWN: {RETRACTING, STOPPING, FAILED, CANCELLED},
+    RUNNING: {STOPPING, PARKED, WAITING, DONE, FAILED, CANCELLED},
+    STOPPING: {WAITING, DONE, FAILED, CANCELLED},  # It waits again only if its whole gang is retried.
+    PARKED: {STOPPING, WAITING, DONE, FAILED, CANCELLED},
     DONE: {WAITING},  # Its value was lost with a node.
     FAILED: set(),
     CANCELLED: set(),
 }
-UNSETTLED = frozenset((WAITING, RUNNING))
+PUBLIC = {
+    **{state: state for state in STATES},
+    **dict.fromkeys((SENT_AHEAD, RETRACTING, WITHDRAWN), WAITING),
+    **dict.fromkeys((STOPPING, PARKED), RUNNING),
+}
+UNSTARTED = frozenset(state for state in MOVES if PUBLIC[state] == WAITING)
+STARTED = frozenset(state for state in MOVES if PUBLIC[state] == RUNNING)
+UNSETTLED = UNSTARTED | STARTED
+UNPLACED = frozenset((WAITING, WITHDRAWN))
+# This gives the state that a task moves to when it is told to stop. A task in any other state ignores the order.
+STOPPED = {WAITING: WITHDRAWN, SENT_AHEAD: RETRACTING, RUNNING: STOPPING, PARKED: STOPPING}
+
 # One slow call should not be remembered for long.
 _SLOWEST_SECONDS = 10 * PREFETCH_SECONDS
-Holders = tuple[tuple[int, ...], ...]
+_LOADS_KEPT = 16
+
+# This makes a named tuple from all of its fields in half the time, which matters for those that every task has.
+new_tuple = tuple.__new__
 
 
 class Job:
-    def __init__(self, row: JobRow) -> None:
+    """A job that is unfinished, or that has tasks in memory."""
+
+    def __init__(self, row: JobRow, changed: dict[int, Job]) -> None:
         self.id = row.id
-        self.opening = row  # For what never changes.
+        self.opening = row  # Only the fields that never change are read from this.
+        self.changed = changed  # These jobs are to be recorded in this turn.
         self.counts = dict(zip(STATES, row.counts, strict=True))
-        self.counts[WAITING] += self.counts[RUNNING]  # Until a node says otherwise.
+        self.counts[WAITING] += self.counts[RUNNING]  # No task counts as running until a node says so.
         self.counts[RUNNING] = 0
         self.fed = row.fed
         self.open = row.open
@@ -67,11 +100,12 @@ class Job:
         self.failed_round = row.failed_round
         self.error = row.error
         self.removed = row.removed
-        self.holder = row.id if row.owner else KEPT  # Who holds its handles at first.
-        self.loaded = 0  # Tasks in memory.
-        self.nodes: set[str] = set()  # Those that have been sent its functions.
-        self.slots: dict[Task, int] = {}  # The slot of each running task, if its command has `{%}`.
-        self.paces: dict[str, DurationEstimate] = {}
+        self.holder = row.id if row.owner else KEPT  # This holds each of its handles at first.
+        self.loaded = 0  # This many of its tasks are in memory.
+        self.named: set[int] = set()  # While it is held back, its calls name these specs.
+        self.nodes: set[str] = set()  # These have been sent its functions.
+        self.slots: dict[Task, int] = {}  # Each running task has a number here if its command has `{%}`.
+        self.durations: dict[str, DurationEstimate] = {}
 
     @property
     def size(self) -> int:
@@ -86,6 +120,9 @@ class Job:
         """Count the tasks that may start, but that are only in the journal as yet."""
         return 0 if self.error or self.open else self.size - self.fed
 
+    def save(self) -> None:
+        self.changed[self.id] = self
+
     def row(self) -> JobRow:
         counts = tuple(self.counts.values())
         changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
@@ -93,7 +130,7 @@ class Job:
 
 
 class DurationEstimate:
-    """How long a job's calls of one function take, and so how many a worker may be sent in advance."""
+    """This tracks how long a job's calls of one function take, and so how many a worker may be sent ahead."""
 
     def __init__(self) -> None:
         self.seconds: float | None = None
@@ -107,8 +144,49 @@ class DurationEstimate:
         return 0 if self.seconds is None else min(PREFETCH_TASKS, int(PREFETCH_SECONDS / (self.seconds + 1e-9)))
 
 
+class Requirements(NamedTuple):
+    """This is what a task needs of a node and a worker. Tasks with equal requirements share a queue."""
+
+    cpus: int
+    gpus: int
+    memory: int
+    python: str
+    job: int = 0  # This job limits how many of its tasks run at once.
+    node: str | None = None
+    worker: int | None = None
+    among: frozenset[int] | None = None  # Its per-worker inputs exist on these workers.
+    devices: tuple[str, ...] = ()  # Its resident input's runner has these GPUs.
+    avoid: str = ""  # Its last attempt failed on this node.
+    ranks: tuple[int | str, ...] = ()
+
+    @classmethod
+    def of(cls, options: Options, python: str = "", job: int = 0, ranks: Sequence[int | str] = ()) -> Requirements:
+        """Give the requirements that follow from a spec alone."""
+        node, worker = (None, options.on) if isinstance(options.on, int) else (options.on, None)
+        limited = job if options.max_parallel and not ranks else 0
+        return cls(options.cpus, options.gpus, options.memory, python, limited, node, worker, ranks=tuple(ranks))
+
+    def shortfall(self, node: Node, times: int = 1) -> str:
+        """Say why the node could not take that many such tasks even if it were idle, or nothing if it could."""
+        machine = node.machine
+        if machine is None:
+            return ""
+        if self.cpus * times > len(node.workers):
+            return f"needs {self.cpus * times} CPUs, and {node.name} has {len(node.workers)}"
+        if self.gpus * times > len(machine.gpus):
+            return f"needs {self.gpus * times} GPU(s), and {node.name} has {len(machine.gpus)}"
+        if self.memory * times > machine.memory:
+            wanted, there = self.memory * times / GIB, machine.memory / GIB
+            return f"needs {wanted:.1f} GiB of memory, and {node.name} has {there:.1f} GiB"
+        if self.python and self.python != machine.python:
+            return f"comes from Python {self.python}, and {node.name} has Python {machine.python}"
+        if self.among is not None and not any(worker.index in self.among for worker in node.workers):
+            return f"takes a per-worker value that no worker of {node.name} has"
+        return ""
+
+
 class TaskGroup:
-    """A spec, and what follows from it for each of its tasks."""
+    """A task group holds a spec, and what follows from it for each of its tasks."""
 
     def __init__(self, spec: Spec, job: Job) -> None:
         options = spec.options
@@ -116,30 +194,30 @@ class TaskGroup:
         self.options = options
         self.job = job
         self.inputs = tuple(spec.inputs)
-        self.head_start = options.priority << 48  # More than there will ever be calls.
+        self.head_start = options.priority << 48  # One step of priority outweighs all the calls there will ever be.
         self.runs = spec.kind in (CALL, TARGET, COMMAND)
-        self.grouping = spec.kind in (EACH, PACK)
+        self.per_worker = spec.kind in (EACH, PACK)
         self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
-        self.ranks_out = 0  # Those of its gang whose attempt has yet to end.
-        self.abandoned: Error | None = None  # Why the rest of its gang will not start.
-        # Its start is journalled before it is sent, and it is never run again for the sake of a lost value.
+        self.ranks_out = 0  # This many ranks of its gang have an attempt that has yet to end.
+        self.abandoned: Error | None = None  # This says why the rest of its gang will not start.
+        # Such a task's start is recorded before it is sent, and it never runs again for the sake of a lost value.
         self.once = options.at_most_once or self.gang is not None or options.stream is not None
-        # Its inputs are needed for as long as its value is, since that is built from them again and again.
-        self.lasting = self.grouping or (options.resident and options.pure and not self.once)
+        # Such a task's inputs are needed for as long as its value is, since that is built from them again and again.
+        self.lasting = self.per_worker or (options.resident and options.pure and not self.once)
         wide = options.cpus > 1 or options.gpus or options.memory
         self.prefetches = not (self.once or wide or options.fresh or options.max_parallel)
-        self.numbered = spec.kind == COMMAND and spec.code == SLOT_MARK.encode()  # Each running task has a slot.
+        self.numbered = spec.kind == COMMAND and spec.code == SLOT_MARK.encode()  # Its command has `{%}`.
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
-        self.pace = job.paces.setdefault(spec.name, DurationEstimate())
-        self.holders: Holders = ((job.holder,),) * (options.outputs or 1)
-        self.needs: Requirements | None = None
-        self.users = 0
+        self.duration = job.durations.setdefault(spec.name, DurationEstimate())
+        self.holders: tuple[tuple[int, ...], ...] = ((job.holder,),) * (options.outputs or 1)
+        self.needs = Requirements.of(options, spec.environment.python, job.id, spec.ranks)
+        self.users = 0  # This many of its tasks are in memory.
         self.defined = False  # Its client may submit more calls of it.
-        self.nodes: set[str] = set()  # Those that have been sent it.
+        self.nodes: set[str] = set()  # These have been sent its spec.
 
 
 class Batch:
-    """Calls that were journalled together, and are deleted together."""
+    """A batch counts the tasks in memory that were recorded together, since they are deleted together."""
 
     def __init__(self, first: int) -> None:
         self.first = first
@@ -147,97 +225,205 @@ class Batch:
 
 
 class Task:
+    """A task in memory. Its own methods write its life cycle, and `ValueTable` writes what concerns values."""
+
     __slots__ = (
-        "attempts", "batch", "blockers", "error", "finished", "followed", "freed", "gpus", "heirs", "history",
-        "holders", "home", "id", "inputs", "job", "keyed", "lane", "lent", "lineage", "node", "payload", "rank", "read",
-        "recipe", "run", "seconds", "solo", "sources", "started", "state", "stopping", "tied", "values", "worker",
+        "attempts", "batch", "blockers", "chained", "error", "finished", "freed", "gpus", "group", "heirs", "history",
+        "holders", "home", "id", "inputs", "job", "keyed", "lineage", "node", "order", "payload", "queued", "read",
+        "run", "seconds", "solo", "sources", "started", "state", "stop_error", "tied", "values", "worker",
     )  # fmt: skip
 
-    def __init__(self, id: int, recipe: TaskGroup, batch: Batch, call: Call, order: int) -> None:
+    def __init__(self, id: int, group: TaskGroup, batch: Batch, call: Call, order: int) -> None:
         self.id = id
-        self.job = recipe.job
-        self.recipe = recipe
+        self.job = group.job
+        self.group = group
         self.batch = batch
         self.payload = call.payload
+        self.inputs = (*group.inputs, *call.inputs) if call.inputs else group.inputs
+        self.order = order - group.head_start  # The lowest goes first.
+
+        # The methods below write these.
         self.state = WAITING
         self.history: Sequence[Event] = ()
-
-        # Waiting.
-        self.inputs = (*recipe.inputs, *call.inputs) if call.inputs else recipe.inputs
-        self.sources: Sequence[int] = ()  # Its inputs, and what those that are groups stand for.
-        self.blockers: set[int] | None = None  # Sources that are not ready.
-        self.followed = False  # It has been sent behind the task that it waits for, which is tried only once.
-        self.tied = False  # Some source cannot simply travel with it, and so has a say in where it runs.
-        self.rank = order - recipe.head_start  # Lower goes first.
-        self.lane: ReadyQueue | None = None
+        self.queued: Requirements | None = None  # This names the ready queue that it is in.
         self.solo = False  # It must not be sent ahead.
-
-        # Running.
-        self.worker: Worker | None = None  # While it is still waiting: it has been sent ahead.
-        self.lent: Sequence[Worker] = ()  # The further workers that a wide task occupies.
+        self.chained = False  # It has been sent behind the task that it waits for, which is tried only once.
+        self.worker: Worker | None = None
         self.gpus: Sequence[str] = ()
-        self.home: int | None = None
-        self.run = self.attempts = 0
-        self.stopping: Error | None = None
+        self.home: int | None = None  # This worker holds its resident value, or its start there was recorded.
+        self.run = self.attempts = 0  # `run` is the id of its latest attempt.
         self.node = ""
         self.started = self.seconds = self.finished = 0.0
-
-        # Settled.
-        self.values: Sequence[Value] = ()
-        self.keyed = False  # Some value of it is in a store or a runner.
+        self.stop_error: Error | None = None
         self.error: Error | None = None
-        self.holders = recipe.holders
+        self.values: Sequence[Value] = ()
+
+        # `ValueTable` writes these, and empties `values` when it frees them.
+        self.sources: Sequence[int] = ()  # These are its inputs, and what the per-worker ones stand for.
+        self.blockers: set[int] | None = None  # These sources are not ready.
+        self.tied = False  # Some source cannot simply travel with it, and so has a say in where it runs.
+        self.keyed = False  # Some value of it is in a store or a runner.
+        self.holders = group.holders
         self.read = False  # Someone has seen its value, so a second run could contradict that.
         self.lineage = False  # It counts among its sources' heirs.
-        self.heirs = 0  # Settled tasks that would need this one in order to run again.
+        self.heirs = 0  # This many settled tasks would need it in order to run again.
         self.freed = False
 
     def handles(self) -> range:
         return range(self.id, self.id + len(self.holders))
 
     def self_contained(self) -> bool:
-        """Whether its row is all there is to it, so that it need not stay in memory."""
+        """Say whether its row is all there is to it, so that it need not stay in memory."""
         settled = self.state not in UNSETTLED
-        return self.job.holder == KEPT and settled and not self.keyed and self.holders == self.recipe.holders
+        return self.job.holder == KEPT and settled and not self.keyed and self.holders == self.group.holders
+
+    def may_have_started(self) -> bool:
+        """Say whether it has started before, or is with a node that was given up and may still be running."""
+        return bool(self.attempts or (self.run and not self.worker))
+
+    def move(self, state: str) -> None:
+        """Change its state and its job's counts. Any move takes it out of its ready queue."""
+        assert state in MOVES[self.state], f"{self.state} to {state}"
+        before, after = PUBLIC[self.state], PUBLIC[state]
+        self.state, self.queued = state, None
+        if before is not after:
+            job = self.job
+            job.counts[before] -= 1
+            job.counts[after] += 1
+            job.changed[job.id] = job
+
+    def enqueue(self, needs: Requirements | None) -> None:
+        """Note the ready queue that it joins. A queue drops the tasks that name another or none."""
+        self.queued = needs
+
+    def keep_solo(self) -> None:
+        self.solo = True
+
+    def note_chained(self) -> None:
+        self.chained = True
+
+    def note(self, event: Event) -> None:
+        self.history = (*self.history, event)
+
+    def send_ahead(self, worker: Worker, run: int) -> None:
+        """Queue an attempt on a worker that is busy."""
+        self.worker, self.run = worker, run
+        worker.queue.append(self)
+        self.move(SENT_AHEAD if self.state == WAITING else RETRACTING)
+
+    def assign(self, worker: Worker, run: int, gpus: Sequence[str]) -> None:
+        """Give an attempt a worker of its own, on which `start` follows."""
+        self.worker, self.run, self.gpus = worker, run, gpus
+        worker.queue.append(self)
+        if self.group.once:
+            self.home = worker.index
+
+    def adopt(self, held: HeldAttempt) -> None:
+        """Take up an attempt that a node still has, and forget having given it up."""
+        self.history = tuple(event for event in self.history if (event.what, event.run) != (STRANDED, held.run))
+        self.attempts = held.attempt - 1
+
+    def start(self, now: float) -> None:
+        """Count an attempt as begun, unless it is already."""
+        assert self.worker is not None
+        if self.state in UNSTARTED:
+            self.attempts += 1
+            self.started = now
+            self.node = self.worker.node.name
+            self.move(STOPPING if self.stop_error else RUNNING)
+
+    def unassign(self) -> Worker:
+        """Take it off its worker. The caller decides what becomes of one that had started."""
+        worker = self.worker
+        assert worker is not None
+        worker.queue.remove(self)
+        self.worker = None
+        if self.state in UNSTARTED:
+            self.move(WAITING if self.state == SENT_AHEAD else WITHDRAWN)
+        return worker
+
+    def refund(self) -> None:
+        """Forget an attempt that is known not to have begun."""
+        if self.state in STARTED:
+            self.attempts -= 1
+        self.run = 0
+
+    def end_attempt(self, worker: Worker, seconds: float) -> None:
+        self.seconds = seconds
+        self.home = worker.index if self.group.options.resident else None
+
+    def stop(self, error: Error) -> None:
+        self.stop_error = error
+        self.move(STOPPED[self.state])
+
+    def park(self, values: Sequence[Value], error: Error | None) -> None:
+        """Hold a rank's outcome until its whole gang has one."""
+        self.values, self.error, self.run = values, error, 0
+        if self.state == RUNNING:
+            self.move(PARKED)
+
+    def unpark(self, attempts: int) -> None:
+        """Drop a rank's outcome, because its gang is to run again."""
+        self.error = self.stop_error = self.blockers = None
+        self.attempts = attempts
+
+    def requeue(self) -> None:
+        """Make it wait for another attempt."""
+        self.home = None
+        if self.state != WAITING:
+            self.move(WAITING)
+
+    def settle(self, values: Sequence[Value], error: Error | None, now: float) -> None:
+        self.values, self.error, self.finished = values, error, now
+        self.move(DONE if error is None else CANCELLED if error.kind == "cancelled" else FAILED)
 
     def row(self) -> Message:
-        """The fields of a `Progress`, which is slower to make."""
+        """Give the fields of its `Progress` as a plain tuple, which is quicker to make."""
         life = FREED if self.freed else ON_DISK if self.job.holder == KEPT and self.self_contained() else IN_MEMORY
-        holders = None if self.freed or self.holders is self.recipe.holders else self.holders
-        # Any other task that is running is found again by asking the nodes.
-        recorded = self.state == RUNNING and self.recipe.once
-        detail = None
-        if self.error or holders or self.history or self.read or self.stopping or self.home is not None:
-            run = self.run if recorded else 0
-            detail = Detail(self.error, holders, self.history, self.read, self.stopping, run, self.home, self.gpus)
-        state, attempts = self.state, self.attempts
-        if state == RUNNING and not recorded:
+        holders = None if self.freed or self.holders is self.group.holders else self.holders
+        state, attempts, run = PUBLIC[self.state], self.attempts, 0
+        if state == RUNNING and self.group.once:
+            run = self.run
+        elif state == RUNNING:  # A new head finds such a task again by asking the nodes.
             state, attempts = WAITING, attempts - 1
+        detail = None
+        if self.error or holders or self.history or self.read or self.stop_error or self.home is not None:
+            detail = Detail(self.error, holders, self.history, self.read, self.stop_error, run, self.home, self.gpus)
         return self.id, state, life, self.node, attempts, self.seconds, self.finished, self.values, detail
 
-    def restore(self, row: Progress) -> None:
-        _, self.state, _, self.node, self.attempts, self.seconds, self.finished, self.values, detail = row
+    def restore(self, row: Progress, now: float) -> None:
+        """Take up what was recorded. Its job has counted it already, though as waiting if it was running."""
+        _, state, _, self.node, self.attempts, self.seconds, self.finished, self.values, detail = row
         if detail:
-            self.error, holders, self.history, self.read, self.stopping, self.run, self.home, self.gpus = detail
+            self.error, holders, self.history, self.read, self.stop_error, self.run, self.home, self.gpus = detail
             self.holders = tuple(map(tuple, holders)) if holders else self.holders
-
-
-STARTING, HEALTHY, SUSPECT, DEAD = "starting", "healthy", "suspect", "dead"
-DRAINING, QUARANTINED = "draining", "quarantined"
-LOADS_KEPT = 16
+        if state not in UNSETTLED:
+            self.state = state
+            return
+        if state == RUNNING:
+            self.started = now
+            self.move(RUNNING)
+            if not self.run:
+                self.move(PARKED)
+        if self.stop_error:
+            self.stop(self.stop_error)
 
 
 class Worker:
+    """A worker is one CPU of a node, and has an index that is unique in the cluster."""
+
     def __init__(self, index: int, node: Node) -> None:
         self.index = index
         self.node = node
         self.queue: deque[Task] = deque()  # The first is running, and the rest were sent ahead.
-        self.serving: Task | None = None  # A wide task that runs on another worker.
-        self.draft: Assign | None = None  # This turn's message, which further runs can join.
+        self.serving: Task | None = None  # This wide task occupies it, but runs on another worker.
+        self.draft: Assign | None = None  # Further attempts can join this message until the turn ends.
         self.streams = 0
 
 
 class Node:
+    """A node has a liveness, which says whether it is there, and apart from that it may be unwanted."""
+
     def __init__(self, row: NodeRow, now: float) -> None:
         self.name = row.name
         self.remote = row.remote
@@ -246,9 +432,9 @@ class Node:
         self.machine = row.machine
         self.workers = [Worker(index, self) for index in row.indexes]
 
-        # Whether it is there, and apart from that whether it is wanted.
         self.liveness = STARTING
-        self.reason = ""
+        self.cause = ""  # This says why it is not healthy.
+        self.never_joined = False  # The cause is why it has not once reached the head.
         self.since = self.heard = now
         self.quarantine = row.quarantine
         self.draining = ""
@@ -262,17 +448,21 @@ class Node:
         self.taken_gpus: set[str] = set()
         self.filled_gpus: Sequence[str] = ()
         self.taken_memory = 0
-        self.shelf: int | None = None  # Where `Vacancies` has it.
+        self.bucket: int | None = None  # `Assignments` files the nodes with idle workers by their load.
 
         self.pids: Sequence[int | None] = ()
         self.health: Health | None = None
-        self.loads: deque[float] = deque(maxlen=LOADS_KEPT)
+        self.loads: deque[float] = deque(maxlen=_LOADS_KEPT)
 
     @property
     def state(self) -> str:
         if self.liveness != HEALTHY:
             return self.liveness
         return DRAINING if self.draining else QUARANTINED if self.quarantine else HEALTHY
+
+    @property
+    def reason(self) -> str:
+        return f"never joined: {self.cause}" if self.never_joined else self.cause
 
     @property
     def peer(self) -> Peer:
@@ -288,82 +478,3 @@ class Node:
     def row(self) -> NodeRow:
         indexes = [worker.index for worker in self.workers]
         return NodeRow(self.name, self.remote, indexes, self.incarnation, self.restarts, self.quarantine, self.machine)
-
-
-Outgoing = tuple[str | int, Message]  # To a node or the head's own store by name, or to a client by its job.
-NOTICES_KEPT = 200
-_RUNS_PER_HEAD = 1 << 40
-# Makes a named tuple from all of its fields in half the time, which matters for those that every task has.
-made = tuple.__new__
-
-
-class Changes:
-    """What the journal must hold before the turn's messages may leave."""
-
-    def __init__(self) -> None:
-        self.jobs: dict[int, Job] = {}
-        self.tasks: dict[int, Task] = {}
-        self.nodes: dict[str, Node | None] = {}
-        self.specs: dict[int, Spec | None] = {}
-        self.batches: dict[int, BatchRow | None] = {}
-        self.durable = False  # A job has been accepted, so the changes must also survive a power cut.
-
-    def __bool__(self) -> bool:
-        return bool(self.jobs or self.tasks or self.nodes or self.specs or self.batches)
-
-
-class State:
-    def __init__(self, settings: Settings, epoch: int, order: int, now: float) -> None:
-        self.settings = settings
-        self.epoch = epoch  # Counts the heads that this record has had.
-        self.order = order  # Counts the calls ever submitted.
-        self.now = now
-        self.jobs: dict[int, Job] = {}
-        self.active: dict[int, Job] = {}  # Those that have not finished.
-        self.recipes: dict[int, TaskGroup] = {}
-        self.tasks: dict[int, Task] = {}
-        self.nodes: dict[str, Node] = {}
-        self.workers: dict[int, Worker] = {}
-        self.agenda: deque[Task] = deque()  # Waiting tasks whose situation has changed.
-        self.changes = Changes()
-        # Letting go of small values is recorded at the next tick, by when most can be deleted a batch at a time.
-        # A head that dies before that merely keeps them until their client ends.
-        self.released: dict[int, Task] = {}
-        self.emptied: list[int] = []  # Batches with no task left.
-        self.ended: deque[Job] = deque()  # Their runners have yet to be told.
-        self.outbox: list[Outgoing] = []
-        self.notices: deque[Notice] = deque(maxlen=NOTICES_KEPT)
-        self.fresh_notices: list[Notice] = []
-        self.settled = 0
-        self._run = epoch * _RUNS_PER_HEAD
-
-    def new_run(self) -> int:
-        self._run += 1
-        return self._run
-
-    def move(self, task: Task, state: str) -> None:
-        assert state in MOVES[task.state], f"{task.state} to {state}"
-        job = task.job
-        counts = job.counts
-        counts[task.state] -= 1
-        counts[state] += 1
-        task.state = state
-        self.changes.jobs[job.id] = job
-
-    def save(self, task: Task) -> None:
-        self.changes.tasks[task.id] = task
-
-    def catch_up(self) -> None:
-        """Add what could wait to this turn's changes."""
-        self.changes.tasks.update((id, task) for id, task in self.released.items() if task.batch.loaded)
-        self.changes.batches.update(dict.fromkeys(self.emptied))
-        self.released, self.emptied = {}, []
-
-    def remember(self, task: Task, what: str, node: str = "", error: Error | None = None) -> None:
-        brief = error and error._replace(traceback="", pickled=b"")
-        task.history = (*task.history, Event(self.now, what, node, task.run, brief))
-        self.save(task)
-
-    def notice(self, subject: str, text: str) -> None:
-        self.notices.append(Notice(self.now, subject, text))
-        self.fresh_notices.append(self.notices[-1])

@@ -1,10 +1,4 @@
-"""Choosing which ready task goes to which worker.
-
-Sending a short call ahead behind the very call that it waits for, so that a chain does not wait for the head.
-
-The runner passes the value from one to the next. If that value is an error or is large, the second call comes back
-unstarted, and waits like any other.
-"""
+"""This module chooses which ready task goes to which worker, and which tasks are sent ahead."""
 
 import heapq
 import itertools
@@ -13,8 +7,10 @@ from collections.abc import Iterable, Sequence
 
 from clusterctl.base.limits import PREFETCH_BYTES
 from clusterctl.core.assignments import Assignments
-from clusterctl.core.model import HEALTHY, Node, State, Task, Worker
-from clusterctl.core.queues import ReadyQueue, ReadyQueues, Requirements
+from clusterctl.core.model import Node, Requirements, Task, Worker
+from clusterctl.core.queues import ReadyQueue, ReadyQueues
+from clusterctl.core.rows import HEALTHY
+from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.ids import task_of
@@ -23,85 +19,88 @@ from clusterctl.protocol.node import Input, RankAssignment
 
 # A retry waits this long for another node before it goes back to the one where it failed.
 AVOID_SECONDS = 10.0
+# This stands for an input that the runner itself will pass on from the call ahead.
+_FORTHCOMING = Value(JSON, "", 0)
 
 
 class Placement:
-    """Each turn, goes through the ready tasks in order. One that must wait keeps later ones off what it waits for."""
+    """Placement takes the ready tasks in order. One that must wait keeps later ones off what it waits for."""
 
     def __init__(
-        self, state: State, handles: ValueTable, lanes: ReadyQueues, crew: Assignments, streams: Streams
+        self, state: State, values: ValueTable, queues: ReadyQueues, assignments: Assignments, streams: Streams
     ) -> None:
         self._state = state
-        self._handles = handles
-        self._lanes = lanes
-        self._crew = crew
+        self._values = values
+        self._queues = queues
+        self._assignments = assignments
         self._streams = streams
-        self._chains = Chains(state, handles, crew)
-        self._reserved: dict[Node, int] = {}  # Idle workers that are being saved up.
-        self._scarce: dict[Node, None] = {}  # Nodes whose GPUs and memory are.
-        self._no_prefetch: set[str] = set()  # Nodes where a worker must come free; "" stands for all.
+        self._chains = Chains(state, values, assignments)
+        self._reserved: dict[Node, int] = {}  # This many idle workers are being saved up.
+        self._scarce: dict[Node, None] = {}  # The GPUs and memory of these nodes are being saved up.
+        self._no_prefetch: set[str] = set()  # A worker must come free on these nodes, and "" stands for all.
         self._gang_waits = False
 
     def place(self) -> None:
-        contenders = self._lanes.awake()
-        if (not contenders or self._contend(contenders)) and self._handles.readers:
-            for worker in list(self._crew.hungry):
+        contenders = self._queues.awake()
+        if (not contenders or self._contend(contenders)) and self._values.readers:
+            for worker in list(self._assignments.hungry):
                 self._chains.extend(worker)
-        self._crew.end_turn()
+        self._assignments.end_turn()
 
     def _contend(self, contenders: list[tuple[int, int, ReadyQueue]]) -> bool:
-        """Whether all were placed."""
+        """Place the tasks of these queues in order, and say whether all were placed."""
         heapq.heapify(contenders)
         placed = True
         self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, {}, set(), False
         while contenders:
-            _, tie, lane = heapq.heappop(contenders)
+            _, tie, queue = heapq.heappop(contenders)
             until = contenders[0][0] if contenders else None
-            if not self._advance(lane, until):
+            if not self._advance(queue, until):
                 placed = False
-            elif task := lane.first():
-                heapq.heappush(contenders, (task.rank, tie, lane))
+            elif task := queue.first():
+                heapq.heappush(contenders, (task.order, tie, queue))
         # What holds these back can end without anything happening on them.
         for node in (*self._reserved, *self._scarce):
-            self._lanes.stirred[node.name] = None
+            self._queues.stirred[node.name] = None
         return placed
 
-    def _advance(self, lane: ReadyQueue, until: int | None) -> bool:
-        """Place a lane's tasks up to that rank. False if one could not be placed."""
-        needs = lane.needs
-        while (task := lane.first()) and (until is None or task.rank <= until):
+    def _advance(self, queue: ReadyQueue, until: int | None) -> bool:
+        """Place a queue's tasks up to that order, and return False if one could not be placed."""
+        needs = queue.needs
+        while (task := queue.first()) and (until is None or task.order <= until):
             if needs.job and _is_at_its_limit(task):
-                self._lanes.stirred[lane.home] = None  # Its turn may come with the end of a task on any node.
+                self._queues.stirred[queue.home] = None  # Its turn may come with the end of a task on any node.
                 return False
             if needs.ranks:
-                if self._gang_waits or not self._seat_gang(task, needs):
+                if self._gang_waits or not self._start_gang(task, needs):
                     return False
-            elif worker := self._choose(task, lane):
-                lane.claim = None
+            elif worker := self._choose(task, queue):
+                queue.claim = None
                 self._dispatch(task, worker, needs)
-            elif not self._prefetch(lane, until):
-                self._wait(lane)
+            elif not self._prefetch(queue, until):
+                self._wait(queue)
                 return False
         return True
 
-    def _dispatch(self, task: Task, worker: Worker, needs: Requirements, seat: RankAssignment | None = None) -> None:
+    def _dispatch(self, task: Task, worker: Worker, needs: Requirements, rank: RankAssignment | None = None) -> None:
         gpus = needs.devices or worker.node.free_gpus()[: needs.gpus] if needs.gpus else ()
-        self._crew.dispatch(task, worker, gpus, seat)
+        self._assignments.dispatch(task, worker, gpus, rank)
         self._streams.on_dispatched(task, worker)
 
-    def _choose(self, task: Task, lane: ReadyQueue) -> Worker | None:
-        needs = lane.needs
-        if lane.home:
-            node = self._state.nodes.get(lane.home)
+    def _choose(self, task: Task, queue: ReadyQueue) -> Worker | None:
+        """Find the best idle worker for a task, if any will do."""
+        needs = queue.needs
+        if queue.home:
+            node = self._state.nodes.get(queue.home)
             if node is None or node.liveness != HEALTHY or node.returns:
                 return None
             return self._worker_on(node, needs, needs.worker)
         fallback = None
-        if not self._crew.vacant:
+        if not self._assignments.vacant:
             return None
-        for node in itertools.chain(self._by_input_bytes(task), self._crew.vacancies()):
+        for node in itertools.chain(self._by_input_bytes(task), self._assignments.vacancies()):
             if not needs.shortfall(node) and (worker := self._worker_on(node, needs)):
-                if task.recipe.options.stream is not None:  # Streams overlap only on workers of their own.
+                if task.group.options.stream is not None:  # Streams overlap only on workers of their own.
                     unused = (other for other in node.idle if not other.streams and _allows(needs, other))
                     worker = next(unused, worker)
                     if worker.streams:
@@ -114,21 +113,24 @@ class Placement:
         return fallback
 
     def _better_to_wait(self, task: Task, needs: Requirements) -> bool:
+        """Say whether a retry should still wait for a node other than the one where it failed."""
         others = (node for node in self._state.nodes.values() if node.name != needs.avoid and node.state == HEALTHY)
         recent = self._state.now - task.history[-1].at < AVOID_SECONDS
         return recent and any(not needs.shortfall(node) for node in others)
 
     def _by_input_bytes(self, task: Task) -> Iterable[Node]:
+        """Give the healthy nodes that have some of a task's inputs, those with the most bytes first."""
         if not task.tied:
             return ()
         sizes: Counter[str] = Counter()
-        for value in map(self._handles.value, task.inputs):
-            for place in self._handles.places(value):
+        for value in map(self._values.value, task.inputs):
+            for place in self._values.places(value):
                 sizes[place] += value.size
         nodes = (self._state.nodes.get(place) for place, _ in sizes.most_common())
         return [node for node in nodes if node and node.state == HEALTHY]
 
     def _worker_on(self, node: Node, needs: Requirements, index: int | None = None, times: int = 1) -> Worker | None:
+        """Find an idle worker, or that very one, on a node that has room for that many such tasks."""
         if len(node.idle) - self._reserved.get(node, 0) < needs.cpus * times or not self._has_room(node, needs, times):
             return None
         if index is not None:
@@ -144,53 +146,53 @@ class Placement:
         enough = len(free) >= needs.gpus * times and set(free).issuperset(needs.devices)
         return enough and node.taken_memory + needs.memory * times <= node.machine.memory and node not in self._scarce
 
-    def _prefetch(self, lane: ReadyQueue, until: int | None) -> bool:
-        """Deal short tasks out to workers that are getting through short tasks. False if none could be."""
-        needs, crew, dealt = lane.needs, self._crew, False
-        if needs.avoid or "" in self._no_prefetch or not crew.hungry:
+    def _prefetch(self, queue: ReadyQueue, until: int | None) -> bool:
+        """Send short tasks ahead to workers that are getting through short tasks, and say whether any went."""
+        needs, assignments, dealt = queue.needs, self._assignments, False
+        if needs.avoid or "" in self._no_prefetch or not assignments.hungry:
             return False
-        hungry = deque(worker for worker in crew.hungry if self._may_feed(worker, lane))
-        recipe, depth = None, 0
-        while hungry and (task := lane.first()) and (until is None or task.rank <= until):
-            if task.recipe is not recipe:
-                recipe = task.recipe
-                depth = recipe.pace.depth() if recipe.prefetches else 0
+        hungry = deque(worker for worker in assignments.hungry if self._may_feed(worker, queue))
+        group, depth = None, 0
+        while hungry and (task := queue.first()) and (until is None or task.order <= until):
+            if task.group is not group:
+                group = task.group
+                depth = group.duration.depth() if group.prefetches else 0
             if task.solo or not depth:
                 break
             worker = hungry.popleft()
             room = len(worker.queue) < depth and len(worker.queue) * len(task.payload) < PREFETCH_BYTES
             if room and (not task.tied or self._inputs_are_on(task, worker.node)):
-                crew.dispatch(task, worker)
+                assignments.dispatch(task, worker)
                 hungry.append(worker)
                 dealt = True
         return dealt
 
-    def _may_feed(self, worker: Worker, lane: ReadyQueue) -> bool:
-        node, needs = worker.node, lane.needs
+    def _may_feed(self, worker: Worker, queue: ReadyQueue) -> bool:
+        node, needs = worker.node, queue.needs
         if not worker.queue or node.state != HEALTHY or node.name in self._no_prefetch or needs.shortfall(node):
             return False
         last = worker.queue[-1]
-        allowed = _allows(needs, worker) and lane.home in ("", node.name) and needs.worker in (None, worker.index)
-        return allowed and not last.solo and last.recipe.prefetches and last.recipe.pace.depth() > 1
+        allowed = _allows(needs, worker) and queue.home in ("", node.name) and needs.worker in (None, worker.index)
+        return allowed and not last.solo and last.group.prefetches and last.group.duration.depth() > 1
 
     def _inputs_are_on(self, task: Task, node: Node) -> bool:
         here = {node.name} if node.remote else {node.name, HEAD}
-        values = map(self._handles.value, task.sources)
-        return all(not here.isdisjoint(self._handles.places(value)) for value in values if value.stored)
+        values = map(self._values.value, task.sources)
+        return all(not here.isdisjoint(self._values.places(value)) for value in values if value.stored)
 
-    def _wait(self, lane: ReadyQueue) -> None:
-        """Keep later tasks from taking what the first of this lane is waiting for."""
-        needs, nodes = lane.needs, self._state.nodes
+    def _wait(self, queue: ReadyQueue) -> None:
+        """Keep later tasks from taking what the first of this queue is waiting for."""
+        needs, nodes = queue.needs, self._state.nodes
         if needs.cpus == 1 and not (needs.gpus or needs.memory):
-            self._no_prefetch.add(lane.home)
+            self._no_prefetch.add(queue.home)
             return
-        if lane.home:
-            lane.claim = nodes.get(lane.home)
-        elif not lane.claim or lane.claim.state != HEALTHY or lane.claim.name not in nodes:
+        if queue.home:
+            queue.claim = nodes.get(queue.home)
+        elif not queue.claim or queue.claim.state != HEALTHY or queue.claim.name not in nodes:
             able = (node for node in nodes.values() if node.state == HEALTHY and not needs.shortfall(node))
-            lane.claim = max(able, key=lambda node: (-len(node.filled_gpus), len(node.idle)), default=None)
-        if lane.claim and lane.claim.liveness == HEALTHY:
-            self._reserve(lane.claim, needs, 1)
+            queue.claim = max(able, key=lambda node: (-len(node.filled_gpus), len(node.idle)), default=None)
+        if queue.claim and queue.claim.liveness == HEALTHY:
+            self._reserve(queue.claim, needs, 1)
 
     def _reserve(self, node: Node, needs: Requirements, times: int) -> None:
         if self._has_room(node, needs, times):
@@ -199,9 +201,9 @@ class Placement:
         if needs.gpus or needs.memory:
             self._scarce[node] = None
 
-    def _seat_gang(self, leader: Task, needs: Requirements) -> bool:
+    def _start_gang(self, leader: Task, needs: Requirements) -> bool:
         """Start every rank, or none."""
-        nodes = [node for pin in needs.ranks if (node := self._lanes.node_of(pin)) and node.liveness == HEALTHY]
+        nodes = [node for pin in needs.ranks if (node := self._queues.node_of(pin)) and node.liveness == HEALTHY]
         if len(nodes) < len(needs.ranks) or any(node.returns for node in nodes):
             return False
         counts = Counter(nodes)
@@ -212,7 +214,7 @@ class Placement:
                 self._reserve(node, needs, times)
             return False
         gang, names = self._state.new_run(), [node.name for node in nodes]
-        ranks: Sequence[Task] = leader.recipe.gang or ()
+        ranks: Sequence[Task] = leader.group.gang or ()
         for rank, (task, node, pin) in enumerate(zip(ranks, nodes, pins, strict=True)):
             worker = self._worker_on(node, needs, pin)
             assert worker is not None
@@ -223,46 +225,49 @@ class Placement:
 def _is_at_its_limit(task: Task) -> bool:
     running = task.job.counts[RUNNING]
     # A new head does not know which slots the last one gave out, so it waits for those tasks to end.
-    return running >= task.recipe.options.max_parallel or (task.recipe.numbered and running > len(task.job.slots))
+    return running >= task.group.options.max_parallel or (task.group.numbered and running > len(task.job.slots))
 
 
 def _allows(needs: Requirements, worker: Worker) -> bool:
     return needs.among is None or worker.index in needs.among
 
 
-_FORTHCOMING = Value(JSON, "", 0)
-
-
 class Chains:
-    def __init__(self, state: State, handles: ValueTable, crew: Assignments) -> None:
+    """Chains send a short call ahead behind the very call that it waits for, so that it need not wait for the head.
+
+    The runner passes the value from one to the next. If that value is an error or is large, the second call comes back
+    unstarted, and waits like any other.
+    """
+
+    def __init__(self, state: State, values: ValueTable, assignments: Assignments) -> None:
         self._state = state
-        self._handles = handles
-        self._crew = crew
+        self._values = values
+        self._assignments = assignments
 
     def extend(self, worker: Worker) -> None:
         queue = worker.queue
         while queue and (task := self._follower(last := queue[-1])) and worker.node.state == HEALTHY:
-            depth = min(last.recipe.pace.depth(), task.recipe.pace.depth())
+            depth = min(last.group.duration.depth(), task.group.duration.depth())
             if len(queue) >= depth or len(queue) * len(task.payload) >= PREFETCH_BYTES:
                 return
-            others = [Input(handle, self._handles.value(handle)) for handle in task.sources if handle != last.id]
-            task.followed = True
-            self._crew.dispatch(task, worker, inputs=[Input(last.id, _FORTHCOMING, after=last.run), *others])
+            others = [Input(handle, self._values.value(handle)) for handle in task.sources if handle != last.id]
+            task.note_chained()
+            self._assignments.dispatch(task, worker, inputs=[Input(last.id, _FORTHCOMING, after=last.run), *others])
 
     def _follower(self, last: Task) -> Task | None:
-        """Its one reader. Several are better spread over the workers."""
-        readers = self._handles.readers.get(last.id, ())
-        if len(readers) != 1 or not _ordinary(last) or last.recipe.options.outputs:
+        """Give the task's only reader, if that can be chained. Several readers are better spread over the workers."""
+        readers = self._values.readers.get(last.id, ())
+        if len(readers) != 1 or not _ordinary(last) or last.group.options.outputs:
             return None
         [task] = readers
-        if task.blockers != {last.id} or task.state != WAITING or task.followed or task.job is not last.job:
+        if task.blockers != {last.id} or task.state != WAITING or task.chained or task.job is not last.job:
             return None
         producers = (self._state.tasks[task_of(handle)] for handle in task.sources if handle != last.id)
-        small = all(each.state == DONE and not each.keyed and not each.recipe.grouping for each in producers)
-        return task if small and not task.worker and task.recipe.options.on is None and _ordinary(task) else None
+        small = all(each.state == DONE and not each.keyed and not each.group.per_worker for each in producers)
+        return task if small and task.group.options.on is None and _ordinary(task) else None
 
 
 def _ordinary(task: Task) -> bool:
-    recipe = task.recipe
-    usual = recipe.prefetches and recipe.spec.kind == CALL and not recipe.options.resident
-    return usual and not (task.solo or task.stopping or task.history)
+    group = task.group
+    usual = group.prefetches and group.spec.kind == CALL and not group.options.resident
+    return usual and not (task.solo or task.stop_error or task.history)

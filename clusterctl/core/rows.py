@@ -1,30 +1,42 @@
-"""What the core needs to be remembered. These are stored formats: add fields only at the end, with defaults."""
+"""This is the plain data that passes through the core's door: rows to record, and what the core says of itself."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from clusterctl.protocol.model import Call, Error, Event, Value
+from clusterctl.protocol.client import Notice
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.model import Call, Error, Event, Spec, Value
 from clusterctl.protocol.node import Machine
 
-# How much of a task lives on.
+# These say how much of a task lives on.
 FREED, ON_DISK, IN_MEMORY = range(3)
+# A node's liveness is one of the first four. Its state is the same, unless it is healthy but unwanted.
+STARTING, HEALTHY, SUSPECT, DEAD = "starting", "healthy", "suspect", "dead"
+DRAINING, QUARANTINED = "draining", "quarantined"
+CANCELLATION = Error("cancelled", "Cancelled", "cancelled on request", "client")
+
+# A message goes to a node or the head's own store by name, or to a client by its job.
+Outgoing = tuple[str | int, Message]
+
+
+# These are stored formats, so fields are added only at the end, and with defaults.
 
 
 class Detail(NamedTuple):
-    """The part of a task's progress that most tasks never have."""
+    """This is the part of a task's progress that most tasks never have."""
 
     error: Error | None = None
-    holders: Sequence[Sequence[int]] | None = None  # By output. None: its job's default.
+    holders: Sequence[Sequence[int]] | None = None  # They are by output, and None means its job's default.
     history: Sequence[Event] = ()
     read: bool = False
-    stopping: Error | None = None
+    stop_error: Error | None = None
     run: int = 0
-    home: int | None = None  # The worker that it runs on, or that holds its resident value.
+    home: int | None = None  # This worker runs it, or holds its resident value.
     gpus: Sequence[str] = ()
 
 
 class Progress(NamedTuple):
-    """A task with no such row is waiting, or was cancelled with its job."""
+    """This is how far a task has come. One with no such row is waiting, or was cancelled with its job."""
 
     task: int
     state: str
@@ -38,26 +50,30 @@ class Progress(NamedTuple):
 
 
 class BatchRow(NamedTuple):
+    """These calls were submitted together, and their tasks are numbered on from `first`."""
+
     first: int
-    order: int  # Of its first call, among all that were ever submitted.
+    order: int  # This many calls were ever submitted before its first.
     submitted: float
     calls: Sequence[Call]
 
 
 class JobRow(NamedTuple):
+    """This is what is recorded of a job."""
+
     id: int
     name: str
     what: str
     token: str
     created: float
-    owner: Sequence[int | float] = ()  # The `Owner` whose handles hold its values. Without one, they are kept.
+    owner: Sequence[int | float] = ()  # This `Owner`'s handles hold its values. Without one, they are kept.
     borrows: Sequence[int] = ()
-    counts: Sequence[int] = (0, 0, 0, 0, 0)  # In the order of `STATES`.
-    fed: int = 0  # How many of its tasks have been loaded into the core.
+    counts: Sequence[int] = (0, 0, 0, 0, 0)  # They are in the order of `STATES`.
+    fed: int = 0  # This many of its tasks have been loaded into the core.
     open: bool = False  # Its client may submit more.
     finished: float = 0.0
     failed_round: int = 0
-    error: Error | None = None  # Why the rest of it, or of that round, was cancelled.
+    error: Error | None = None  # This says why the rest of it, or of that round, was cancelled.
     removed: bool = False
 
     @property
@@ -65,8 +81,14 @@ class JobRow(NamedTuple):
         """Say whether users are shown the job. One without an owner does not exist for them until it is sealed."""
         return not self.removed and bool(self.owner or not self.open)
 
+    @property
+    def unsettled(self) -> int:
+        return self.counts[0] + self.counts[1]
+
 
 class NodeRow(NamedTuple):
+    """This is what is recorded of a node."""
+
     name: str
     remote: bool
     indexes: Sequence[int] = ()
@@ -77,7 +99,94 @@ class NodeRow(NamedTuple):
 
 
 def job_state(counts: Sequence[int], open: bool) -> str:
+    """Sum up the states of a job's tasks in one word."""
     waiting, running, done, failed, cancelled = counts
     if waiting or running or open:
         return "running" if running or done or failed or open else "waiting"
     return "failed" if failed else "cancelled" if cancelled else "done"
+
+
+class Storage(Protocol):
+    """The core reads back through this what it has had recorded and let go of. It never writes."""
+
+    def nodes(self) -> list[NodeRow]: ...
+    def notices(self) -> list[Notice]: ...
+    def jobs_ever(self) -> int: ...
+    def live_jobs(self) -> list[JobRow]: ...
+    def job(self, id: int) -> JobRow | None: ...
+    def is_borrowed(self, job: int) -> bool: ...
+    def specs(self, job: int) -> dict[int, Spec]: ...
+    def spec(self, id: int) -> Spec | None: ...
+    def live_batches(self, job: JobRow) -> list[tuple[int, int]]: ...
+    def batch(self, task: int) -> BatchRow | None: ...
+    def progress(self, first: int, end: int) -> dict[int, Progress]: ...
+
+
+class Changes(NamedTuple):
+    """These rows are to be recorded in one transaction. None stands for a row to delete."""
+
+    jobs: Sequence[JobRow] = ()
+    specs: Mapping[int, Spec | None] = {}
+    tasks: Sequence[Message] = ()  # Each has the fields of a `Progress`.
+    batches: Mapping[int, BatchRow | None] = {}
+    nodes: Mapping[str, NodeRow | None] = {}
+    notices: Sequence[Notice] = ()
+    durable: bool = False  # A kept job has been sealed, so these must also survive a power cut.
+
+
+class Decisions(NamedTuple):
+    """This is what the core has decided in a turn."""
+
+    changes: Changes | None
+    messages: Sequence[Outgoing]  # These may leave only once the changes are recorded.
+    heartbeats: Sequence[Outgoing]  # These leave at once, and before the others.
+    ended: Sequence[tuple[int, Sequence[str]]]  # These jobs have finished, and those nodes have runners of theirs.
+
+
+# The core's view answers with these.
+
+
+class TaskInfo(NamedTuple):
+    """This describes a task that is in memory."""
+
+    id: int
+    spec: Spec
+    payload: bytes
+    holders: Sequence[Sequence[int]]  # They are by output.
+    state: str
+    node: str  # This and `run` name its current attempt, and are empty while it is on no worker.
+    run: int
+    may_have_started: bool
+
+
+class NodeInfo(NamedTuple):
+    """This describes a node that is a member."""
+
+    name: str
+    remote: bool
+    incarnation: int  # This is 0 until it has joined.
+    liveness: str
+    state: str
+    reason: str
+    returns: bool  # It is draining only to be restarted.
+    workers: int
+    idle: int
+
+
+class StoredValue(NamedTuple):
+    """This describes a large value, and names the stores that have it."""
+
+    handle: int
+    value: Value
+    places: Sequence[str]
+    kept: bool
+
+
+class HeartbeatInfo(NamedTuple):
+    """This describes the ring, with the fields that `Status` has for it."""
+
+    round: int
+    closed: bool
+    latency_ms: float
+    first_hop_ms: float
+    order: Sequence[str]

@@ -1,242 +1,294 @@
-"""The core as a whole. Each turn: set the time, report events, then `decide` what to record and send."""
+"""This is the one door to the core: events go in, and the rows to record and the messages to send come out.
 
-from collections.abc import Sequence
+A turn goes like this:
+
+    scheduler.set_time(now)
+    scheduler.handle(event, sender)     # for all that has happened
+    scheduler.tick()                    # a few times a second
+    ready = scheduler.ready()           # send its heartbeats, and record its changes
+    scheduler.advance()                 # once they are recorded; then send its messages
+
+An event is a message from a node or a client, or one of the classes here. `scheduler.view` answers questions.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.heartbeat import Heartbeat
+from clusterctl.core.jobs import JobTable
 from clusterctl.core.membership import Membership
-from clusterctl.core.model import UNSETTLED, Batch, Changes, Job, Outgoing, State, Task, TaskGroup
+from clusterctl.core.model import UNPLACED, Task, new_tuple
 from clusterctl.core.outcomes import Outcomes
+from clusterctl.core.paging import Pager
 from clusterctl.core.placement import Placement
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.readiness import Readiness
-from clusterctl.core.rows import FREED, BatchRow, JobRow, Progress
+from clusterctl.core.rows import Decisions, JobRow, NodeRow, Storage
+from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
-from clusterctl.protocol.client import Settled, Submit
-from clusterctl.protocol.codec import Malformed, unpack
-from clusterctl.protocol.ids import STEP, job_of, number_of, task_id
-from clusterctl.protocol.model import CANCELLED, EACH, HEAD, JSON, KEPT, PACK, PUT, RUNNING, WAITING, Error, Spec, Value
+from clusterctl.core.view import View
+from clusterctl.protocol.client import ClientHello, Hold, Release, Remove, Submit
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.model import HEAD, JSON, Error, RequestError, Settings, Spec, Value
+from clusterctl.protocol.node import Ack, Done, Dropped, Forget, Hello, Returned, SlotReport, Stored, Stuck, Token
 
-CANCELLATION = Error("cancelled", "Cancelled", "cancelled on request", "client")
-_ABANDONED = Error("cancelled", "Cancelled", "its client has ended", "client")
+_NONE = Value(JSON, "NoneType", 4, b"null")
+
+
+class AddNode(NamedTuple):
+    """A node becomes a member."""
+
+    row: NodeRow
+    workers: int | None
+
+
+class ReserveIndexes(NamedTuple):
+    """No new worker is to get an index below this one."""
+
+    end: int
+
+
+class Heard(NamedTuple):
+    """A frame has come from the sender, which is a node."""
+
+
+class Launching(NamedTuple):
+    """A node's launcher has come this far."""
+
+    node: str
+    stage: str
+    pending: bool  # The node waits in Slurm's queue.
+
+
+class LaunchFailed(NamedTuple):
+    """A node could not be started or reached."""
+
+    node: str
+    cause: str
+
+
+class NodeExited(NamedTuple):
+    """A node's process is known to be gone."""
+
+    node: str
+    cause: str
+
+
+class DrainNode(NamedTuple):
+    """A node is to get no more work, or with no reason, to get work again."""
+
+    node: str
+    reason: str
+    returns: bool = False  # It will be restarted, so the tasks that are pinned to it wait.
+
+
+class LiftQuarantine(NamedTuple):
+    """A node is to be trusted again."""
+
+    node: str
+
+
+class RemoveNode(NamedTuple):
+    """A node stops being a member, and whatever it still has is lost."""
+
+    node: str
+
+
+class AddJob(NamedTuple):
+    """A new job has been recorded."""
+
+    row: JobRow
+
+
+class Seal(NamedTuple):
+    """A job has all its calls."""
+
+    job: int
+    borrows: Sequence[int] = ()
+
+
+class Abandon(NamedTuple):
+    """A job's client has gone."""
+
+    job: int
+
+
+class StopJob(NamedTuple):
+    """All of a job's unsettled tasks are to end with this error."""
+
+    job: int
+    error: Error
+
+
+class UnloadJob(NamedTuple):
+    """A job that `View.finished_jobs` gave has been put to rest in the record, or purged from it."""
+
+    job: int
+    purged: bool
+
+
+class CancelTask(NamedTuple):
+    """A task is to be cancelled, but without `running` only if it is certain not to have started."""
+
+    task: int
+    running: bool
+
+
+class Demand(NamedTuple):
+    """Someone waits for a value, so a lost one is to be computed again."""
+
+    handle: int
+
+
+class ValueRead(NamedTuple):
+    """A client has been given a value."""
+
+    handle: int
 
 
 class Scheduler:
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.handles = ValueTable(state)
-        self.lanes = ReadyQueues(state)
-        self.streams = Streams(state)
-        self.crew = Assignments(state, self.handles, self.lanes)
-        self.ring = Heartbeat(state)
-        self.outcomes = Outcomes(state, self.handles, self.crew, self.streams, lambda *a: self.members.strike(*a))
-        self.members: Membership = Membership(state, self.handles, self.crew, self.outcomes, self.ring.on_reshaped)
-        self._readiness = Readiness(state, self.handles, self.lanes, self.streams)
-        self._placement = Placement(state, self.handles, self.lanes, self.crew, self.streams)
+    """The scheduler is the core as a whole. It starts from what the last head left in the storage."""
 
-    # The turn.
+    def __init__(self, storage: Storage, settings: Settings, epoch: int, order: int, now: float) -> None:
+        self._state = state = State(settings, epoch, order, now)
+        self._values = values = ValueTable(state)
+        self._queues = queues = ReadyQueues(state)
+        self._streams = streams = Streams(state)
+        self._heartbeat = heartbeat = Heartbeat(state)
+        self._assignments = assignments = Assignments(state, values, queues)
+        self._outcomes = Outcomes(state, values, assignments, streams, lambda *strike: self._members.strike(*strike))
+        self._members: Membership = Membership(state, values, assignments, self._outcomes, heartbeat.on_reshaped)
+        self._readiness = Readiness(state, queues, streams)
+        self._placement = Placement(state, values, queues, assignments, streams)
+        self._pager = Pager(state, storage, values, assignments, streams, self._outcomes)
+        self._jobs = JobTable(state, storage, self._pager, values, self._outcomes)
+        self._handlers = self._make_handlers()
+        self._stalled = False  # The last changes that were ready have not been recorded.
+        self.view = View(state, storage, values, queues, streams, heartbeat)
+
+        state.notices.extend(storage.notices())
+        for node in storage.nodes():
+            self._members.add(node)
+        self._pager.resume()
+        self._jobs.release_removed(state.jobs.values())
+
+    def set_time(self, now: float) -> None:
+        self._state.now = now
+
+    def handle(self, event: Message, sender: str | int = HEAD) -> None:
+        """Take in an event from the node of that name, the client of that job, or the head itself.
+
+        This raises `Malformed` if the sender has broken the protocol, and `RequestError` if a request is refused.
+        """
+        self._handlers[type(event)](event, sender)
 
     def tick(self) -> None:
-        """A few times a second."""
-        self.members.tick()
-        self.streams.tick()
-        self.state.catch_up()
-        self.lanes.close_empty()
-        for node in self.lanes.last_resorts():
-            self.members.quarantine(node, "")
-        for task, refusal in self.lanes.hopeless():
-            self.outcomes.stop(task, refusal)
+        """Look at the deadlines."""
+        self._members.tick()
+        self._streams.tick()
+        self._state.catch_up()
+        self._queues.close_empty()
+        for node in self._queues.last_resorts():
+            self._members.quarantine(node, "")
+        for task, refusal in self._queues.hopeless():
+            self._outcomes.stop(task, refusal)
 
-    def decide(self) -> None:
-        state = self.state
-        if not self.members.awaited:
+    def ready(self) -> Decisions:
+        """Place what can be placed, and say what to record and send.
+
+        Until `advance` is called, each later result holds the same changes and messages again, and any new ones.
+        """
+        state = self._state
+        if not self._stalled:
+            self._pager.feed()
+        if not state.awaited:
             agenda = state.agenda
             while agenda:
                 task = agenda.popleft()
-                if task.state == WAITING and not task.worker:
+                if task.state in UNPLACED:
                     self._consider(task)
             self._placement.place()
-            self.handles.sweep()
-        self.ring.advance()
+            self._values.sweep()
+        self._heartbeat.advance()
+        ended = []
         for job in state.changes.jobs.values():
             if job.unsettled or job.open:
                 state.active[job.id], job.finished = job, 0.0
             elif state.active.pop(job.id, None):
                 job.finished = state.now
-                state.ended.append(job)
+                ended.append((job.id, sorted(job.nodes)))
+                job.nodes.clear()
+        heartbeats, state.heartbeats, self._stalled = state.heartbeats, [], True
+        return new_tuple(Decisions, (state.changes.rows(), state.outbox, heartbeats, ended))
 
-    def on_recorded(self) -> list[Outgoing]:
-        """The journal has the turn's changes, so its messages may leave."""
-        state = self.state
-        state.changes = Changes()
-        self.handles.on_recorded()
-        outbox, state.outbox = state.outbox, []
-        return outbox
+    def advance(self) -> None:
+        """Note that the changes which `ready` has just given are recorded."""
+        self._state.changes.clear()
+        self._state.outbox, self._stalled = [], False
+        self._values.on_recorded()
+
+    def new_run(self) -> int:
+        """Give out an id for an attempt that belongs to no task. It is above every id that was given before."""
+        return self._state.new_run()
 
     def _consider(self, task: Task) -> None:
-        task.lane = None
-        error = task.stopping
-        if not error and task.sources:
-            verdict = self._readiness.inputs_ready(task)
-            if verdict is False:
-                if task.recipe.gang:
-                    task.recipe.gang[0].lane = None
-                return
-            error = verdict if isinstance(verdict, Error) else None
-        if not error and not task.recipe.runs:
-            self.outcomes.settle(task, [Value(JSON, "NoneType", 4, b"null")], None)
-        elif error := error or self._readiness.queue(task):
-            self.outcomes.settle(task, (), error)
-
-    # Jobs and their calls.
-
-    def add_job(self, row: JobRow) -> Job:
-        job = self.state.jobs[row.id] = Job(row)
-        if job.unsettled or job.open:
-            self.state.active[job.id] = job
-        return job
-
-    def add_spec(self, spec: Spec) -> TaskGroup:
-        state = self.state
-        if spec.id not in state.recipes:
-            state.recipes[spec.id] = TaskGroup(spec, state.jobs[job_of(spec.id)])
-        return state.recipes[spec.id]
-
-    def on_spec(self, job: Job, spec: Spec) -> None:
-        if job_of(spec.id) != job.id:
-            raise Malformed("a spec of another job")
-        if job.open:
-            self.state.changes.specs[spec.id] = spec
-            if job.holder != KEPT:
-                self.add_spec(spec).defined = True
-
-    def on_forget(self, id: int) -> None:
-        if recipe := self.state.recipes.get(id):
-            recipe.defined = False
-            self.handles.retire(recipe)
-
-    def on_submit(self, job: Job, submit: Submit) -> None:
-        state = self.state
-        first = task_id(job.id, job.size + 1)
-        calls = submit.calls[max(0, first - submit.first) // STEP :]  # The others are repeats.
-        if not calls or not job.open:
-            return
-        held_back = job.holder == KEPT  # Such a job starts whole or not at all, so it is fed only once it is sealed.
-        if submit.first > first or not (held_back or state.recipes.keys() >= {call.spec for call in calls}):
-            raise Malformed("calls out of sequence")
-        row = state.changes.batches[first] = BatchRow(first, state.order, state.now, calls)
-        state.order += len(calls)
-        job.counts[WAITING] += len(calls)
-        state.changes.jobs[job.id] = job
-        if not held_back:
-            self.load(row, {}, range(len(calls)))
-
-    def load(self, row: BatchRow, progress: dict[int, Progress], which: Sequence[int]) -> None:
-        """Bring some of a batch's tasks into memory. Their specs and their inputs' tasks must be there already."""
-        state, batch, job = self.state, Batch(row.first), self.state.jobs[job_of(row.first)]
-        first, order, _, calls = row
-        tasks, recipes, agenda = state.tasks, state.recipes, state.agenda
-        for n in which:
-            id, call = first + n * STEP, calls[n]
-            saved = progress.get(id)
-            if saved and saved.life == FREED:
-                continue
-            recipe = recipes[call.spec]
-            task = tasks[id] = Task(id, recipe, batch, call, order + n)
-            recipe.users += 1
-            batch.loaded += 1
-            if saved:
-                task.restore(saved)
-            elif job.error and not job.open and number_of(id) > job.fed:
-                task.state, task.error = CANCELLED, job.error
-            if task.inputs:
-                self.handles.attach(task)
-            if task.state == WAITING and recipe.plain:
-                agenda.append(task)
-            elif task.state in UNSETTLED:
-                self._admit(task)
+        """Queue a waiting task, settle it, or leave it to wait for its inputs."""
+        if task.queued:
+            task.enqueue(None)
+        try:
+            if task.stop_error:
+                self._outcomes.settle(task, (), task.stop_error)
+            elif task.sources and not self._values.demand_inputs(task):
+                if task.group.gang:
+                    task.group.gang[0].enqueue(None)
+            elif task.group.runs:
+                self._readiness.queue(task)
             else:
-                self.handles.on_settled(task)
-        job.loaded += batch.loaded
-        if batch.loaded and (job.open or not job.error):
-            job.fed = max(job.fed, number_of(row.first) + which[-1])
-            state.changes.jobs[job.id] = job
+                self._outcomes.settle(task, [_NONE], None)
+        except RequestError as refusal:
+            self._outcomes.settle(task, (), refusal.error)
 
-    def _admit(self, task: Task) -> None:
-        recipe, job = task.recipe, task.job
-        kind = recipe.spec.kind
-        if recipe.gang is not None:
-            recipe.gang.append(task)
-        if recipe.options.stream is not None:
-            self.streams.of(task).queue[task] = None
-        if task.state == RUNNING:
-            self._resume(task)
-        elif kind == PUT:
-            self.outcomes.settle(task, [unpack(task.payload, Value)], None, HEAD)
-        elif kind in (EACH, PACK):
-            key = f"each-{task.id}" if kind == EACH else ""
-            self.outcomes.settle(task, [Value(kind, "PerWorker", 0, task.payload, key)], None)
-        else:
-            if job.error and recipe.options.round == job.failed_round > 0:
-                task.stopping = job.error
-            elif recipe.abandoned:
-                task.stopping = recipe.abandoned
-            self.state.agenda.append(task)
-
-    def _resume(self, task: Task) -> None:
-        """Its start was journalled by an earlier head, so it is on its worker until the node says otherwise."""
-        task.job.counts[WAITING] -= 1
-        task.job.counts[RUNNING] += 1
-        task.started = self.state.now
-        self.handles.on_made(task)  # A rank may have ended before the rest of its gang.
-        if task.run:
-            assert task.home is not None
-            worker = self.state.workers[task.home]
-            self.crew.occupy(task, worker, task.gpus)
-            self.streams.on_dispatched(task, worker)
-
-    # Clients.
-
-    def on_awaited(self, job: Job, ids: Sequence[int]) -> None:
-        for id in ids:
-            if (task := self.state.tasks.get(id)) and task.state not in UNSETTLED and not task.freed:
-                self.state.outbox.append((job.id, Settled(id, task.state, task.values, task.error)))
-
-    def cancel(self, task: Task, running: bool) -> bool | None:
-        """Whether the task is cancelled. None: it was sent ahead, and will soon have started or come back."""
-        if not running and task.state == WAITING and (task.attempts or (task.run and not task.worker)):
-            return False  # It has started before, or it is with a node that was given up and may still be running.
-        if running or (task.state == WAITING and not task.worker):
-            self.outcomes.stop(task, CANCELLATION)
-        task.solo = True
-        return None if task.state == WAITING or (running and task.state == RUNNING) else task.state == CANCELLED
-
-    def abandon(self, job: Job) -> None:
-        """End an open job whose client has gone. One that was held back never starts, and leaves no trace."""
-        if job.holder == KEPT:
-            job.counts[WAITING], job.removed = 0, True
-            batches = self.state.changes.batches
-            for first in [first for first in batches if job_of(first) == job.id]:
-                del batches[first]
-        self.seal(job)
-
-    def seal(self, job: Job, borrows: Sequence[int] = ()) -> None:
-        """Take no more calls for a job, and let go of what its client held. Tasks that are kept go on, or start."""
-        state = self.state
-        job.open = False
-        job.opening = job.opening._replace(borrows=borrows)
-        state.changes.jobs[job.id] = job
-        if job.holder == KEPT:
-            state.changes.durable = True
-            return
-        state.catch_up()
-        for task in list(state.tasks.values()):
-            for handle, holders in zip(task.handles(), task.holders, strict=True):
-                if job.id in holders:
-                    self.handles.hold(handle, job.id, False)
-        for task in reversed([task for task in state.tasks.values() if task.job is job]):
-            if task.state in UNSETTLED and not any(map(self.handles.wanted, task.recipe.gang or [task])):
-                self.outcomes.stop(task, _ABANDONED)
-        for id in [id for id in state.recipes if job_of(id) == job.id]:
-            self.on_forget(id)
+    def _make_handlers(self) -> dict[type, Callable[[Any, Any], object]]:
+        state, nodes, members, heartbeat = self._state, self._state.nodes, self._members, self._heartbeat
+        values, jobs = self._values, self._jobs
+        return {
+            # These come from nodes. The head's own store also reports what it gains and loses.
+            Hello: lambda hello, _: members.on_hello(hello),
+            Heard: lambda _, sender: members.on_heard(nodes[sender]),
+            Done: self._outcomes.on_done,
+            Returned: self._outcomes.on_returned,
+            Stored: lambda stored, sender: values.on_stored(sender, stored.key),
+            Dropped: lambda dropped, _: values.on_dropped(dropped.place, dropped.keys, dropped.why),
+            SlotReport: lambda report, sender: members.on_slots(nodes[sender], report),
+            Token: lambda token, sender: heartbeat.on_token(nodes[sender], token),
+            Ack: lambda ack, sender: heartbeat.on_ack(nodes[sender], ack),
+            Stuck: lambda stuck, sender: heartbeat.on_stuck(nodes[sender], stuck),
+            # These come from clients.
+            ClientHello: lambda hello, _: jobs.report(hello.job, hello.awaited),
+            Spec: jobs.on_spec,
+            Submit: jobs.on_submit,
+            Forget: lambda forget, _: jobs.forget(forget.spec),
+            Release: jobs.on_release,
+            Hold: jobs.on_hold,
+            Remove: jobs.on_remove,
+            # These come from the head.
+            Settings: lambda settings, _: setattr(state, "settings", settings),
+            AddNode: lambda event, _: members.add(*event),
+            ReserveIndexes: lambda event, _: members.reserve_indexes(event.end),
+            Launching: lambda event, _: members.on_launching(nodes[event.node], event.stage, event.pending),
+            LaunchFailed: lambda event, _: members.on_launch_failed(nodes[event.node], event.cause),
+            NodeExited: lambda event, _: members.on_gone(nodes[event.node], event.cause),
+            DrainNode: lambda event, _: members.drain(nodes[event.node], event.reason, event.returns),
+            LiftQuarantine: lambda event, _: members.quarantine(nodes[event.node], ""),
+            RemoveNode: lambda event, _: members.remove(nodes[event.node]),
+            AddJob: lambda event, _: self._pager.add_job(event.row),
+            Seal: lambda event, _: jobs.seal(*event),
+            Abandon: lambda event, _: jobs.abandon(*event),
+            StopJob: lambda event, _: jobs.stop(*event),
+            UnloadJob: lambda event, _: jobs.unload(*event),
+            CancelTask: lambda event, _: jobs.cancel(*event),
+            Demand: lambda event, _: jobs.demand(*event),
+            ValueRead: lambda event, _: values.on_read(*event),
+        }

@@ -1,10 +1,11 @@
-"""Who holds each value, where its copies are, and when it is freed or computed again."""
+"""This module tracks who holds each value and where its copies are, and frees it or computes it again."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from clusterctl.core.model import UNSETTLED, State, Task, TaskGroup
-from clusterctl.protocol.ids import STEP, handle_text, task_of
+from clusterctl.core.model import UNPLACED, UNSETTLED, Task, TaskGroup
+from clusterctl.core.state import State
+from clusterctl.protocol.ids import STEP, handle_text, per_worker_task, task_of
 from clusterctl.protocol.model import (
     DONE,
     EACH,
@@ -14,26 +15,31 @@ from clusterctl.protocol.model import (
     RECOMPUTED,
     RESIDENT,
     VALUE_LOST,
-    WAITING,
     Error,
+    RequestError,
     Value,
+    invalid,
 )
 from clusterctl.protocol.node import Forget, Free, Input, Peer
 
 
 class Copies(NamedTuple):
+    """This says which handle a key belongs to, and which stores or runners have its value."""
+
     handle: int
     places: list[str]
 
 
 class ValueTable:
+    """The value table counts the references to each value: its holders, its readers and its heirs."""
+
     def __init__(self, state: State) -> None:
         self._state = state
-        self.readers: dict[int, dict[Task, None]] = {}  # The tasks that still need each handle.
+        self.readers: dict[int, dict[Task, None]] = {}  # These tasks still need each handle.
         self.copies: dict[str, Copies] = {}
         self._loosened: dict[Task, None] = {}  # Something has let go of these.
         self._leaving: list[Task] = []
-        self._limbo: set[Task] = set()  # Lost, but a reader under way may yet turn out to have a copy.
+        self._limbo: set[Task] = set()  # These are lost, unless a reader under way turns out to have a copy.
         self._frees: dict[str, list[str]] = {}
 
     # Reading.
@@ -49,38 +55,51 @@ class ValueTable:
         nodes = self._state.nodes
         return [nodes[place].peer if place in nodes else Peer(place) for place in self.places(value)[:4]]
 
-    def demand(self, handle: int) -> bool | Error:
-        """True if the value is there, False if it will be, and otherwise why not. Computes a lost one again."""
+    def demand(self, handle: int) -> bool:
+        """Say whether a value is there, and have a lost one computed again.
+
+        This raises `RequestError` if the value will never be there.
+        """
         task = self._state.tasks.get(task_of(handle))
         if task is None or task.freed or handle not in task.handles():
-            return Error("invalid", "HandleNotFound", f"handle {handle_text(handle)} was freed")
+            raise invalid(f"handle {handle_text(handle)} was freed", "HandleNotFound")
         if task.state in UNSETTLED:
             return False
         if task.error:
-            return task.error._replace(derived=True)
+            raise RequestError(task.error._replace(derived=True))
         value = task.values[handle % STEP]
         if not value.key or value.form == EACH or self.places(value):
             return True
-        if not (task.lineage or task.recipe.lasting):
-            return self._lost(task, handle)
+        if not (task.lineage or task.group.lasting):
+            raise RequestError(self._lost(task, handle))
         if value.stored and any(reader.worker for each in task.handles() for reader in self.readers.get(each, ())):
             self._limbo.add(task)
         else:
             self._recompute(task)
         return False
 
+    def demand_inputs(self, task: Task) -> bool:
+        """Demand each source of a task, and say whether all are there."""
+        task.blockers = set()
+        for handle in task.sources:
+            if not self.demand(handle):
+                task.blockers.add(handle)
+            elif (producer := self._state.tasks[task_of(handle)]).keyed or producer.group.per_worker:
+                task.tied = True
+        return not task.blockers
+
     def inputs_for(self, task: Task, worker: int) -> list[Input]:
         values = ((handle, self.value(source)) for handle, source in self.used_by(task, worker).items())
         return [Input(handle, value, self.holders_of(value) if value.stored else ()) for handle, value in values]
 
     def used_by(self, task: Task, worker: int) -> dict[int, int]:
-        """The handles that a task is given there, each with the one it stands for: of a pack, that worker's member."""
+        """Map each handle that a task is given on a worker to itself, or for a pack, to that worker's member."""
         tasks, used, unvisited = self._state.tasks, {}, list(task.inputs)
         while unvisited:
             handle = source = unvisited.pop()
-            while (producer := tasks[task_of(source)]).recipe.spec.kind == PACK:
-                source = producer.inputs[producer.recipe.spec.ranks.index(worker)]
-            if producer.recipe.spec.kind == EACH and handle not in used:
+            while (producer := tasks[task_of(source)]).group.spec.kind == PACK:
+                source = producer.inputs[producer.group.spec.ranks.index(worker)]
+            if producer.group.spec.kind == EACH and handle not in used:
                 unvisited += producer.inputs
             used[handle] = source
         return used
@@ -91,14 +110,14 @@ class ValueTable:
         """Hold a task's inputs for it."""
         sources = dict.fromkeys(task.inputs)
         for handle in task.inputs:
-            if (producer := self._state.tasks.get(task_of(handle))) and producer.recipe.grouping:
+            if (producer := self._state.tasks.get(task_of(handle))) and producer.group.per_worker:
                 sources.update(dict.fromkeys(producer.sources))
         task.sources = tuple(sources)
         for handle in sources:
             self.readers.setdefault(handle, {})[task] = None
 
     def on_made(self, task: Task, place: str = "") -> bool:
-        """Keep track of a task's values from now on. True if any of them is in a store."""
+        """Keep track of a task's values from here on, and say whether any of them is in a store."""
         stored = False
         for output, value in enumerate(task.values):
             if value.key:
@@ -116,19 +135,21 @@ class ValueTable:
             self._keep_lineage(task)
         if self.readers:
             self._wake_readers(task)
-        if task.sources and not task.recipe.lasting:
+        if task.sources and not task.group.lasting:
             self._detach(task)
-        if task.holders is not task.recipe.holders or task.job.holder == KEPT:
+        if task.holders is not task.group.holders or task.job.holder == KEPT:
             self._loosened[task] = None
 
     def on_read(self, handle: int) -> None:
+        """Note that a value has been seen, after which only a pure task may compute it again."""
         task = self._state.tasks.get(task_of(handle))
-        if task and task.lineage and not task.recipe.options.pure:
+        if task and task.lineage and not task.group.options.pure:
             task.read = True
             self._state.save(task)
             self._drop_lineage(task)
 
     def on_unassigned(self, reader: Task) -> None:
+        """Look again at the lost values that this reader might have had a copy of."""
         for handle in reader.sources if self._limbo else ():
             if (task := self._state.tasks.get(task_of(handle))) in self._limbo:
                 assert task is not None
@@ -138,6 +159,7 @@ class ValueTable:
     # Holding.
 
     def hold(self, handle: int, holder: int, held: bool) -> None:
+        """Add or remove one holder of a handle."""
         state, output = self._state, handle % STEP
         task = state.tasks.get(handle - output)
         if task is None or task.freed or output >= len(task.holders) or (holder in task.holders[output]) == held:
@@ -150,13 +172,14 @@ class ValueTable:
         self._loosened[task] = None
 
     def wanted(self, task: Task) -> bool:
-        """Whether anyone has a use for its outcome."""
+        """Say whether anyone has a use for a task's outcome."""
         readers = (reader for handle in task.handles() for reader in self.readers.get(handle, ()))
-        return any(task.holders) or any(not reader.stopping for reader in readers)
+        return any(task.holders) or any(not reader.stop_error for reader in readers)
 
     # Copies.
 
     def on_stored(self, place: str, key: str) -> None:
+        """Note a new copy of a value, or have it freed if no one wants it."""
         copies = self.copies.get(key)
         if copies is None:
             self._frees.setdefault(place, []).append(key)
@@ -168,13 +191,13 @@ class ValueTable:
                 self._wake_readers(task)
 
     def on_stated(self, place: str, keys: Iterable[str], why: str) -> None:
-        """A place has said all that it holds."""
+        """Take these keys to be all that a place holds."""
         tasks = self._state.tasks
         stated = set(keys)
         self.on_dropped(place, [key for key in self.copies if key not in stated], why)
         for key in sorted(stated):
-            group = tasks.get(int(key[5:])) if key.startswith("each-") and key[5:].isdigit() else None
-            if not group or group.freed:
+            producer = tasks.get(per_worker_task(key) or 0)
+            if not producer or producer.freed:
                 self.on_stored(place, key)
 
     def on_dropped(self, place: str, keys: Iterable[str], why: str) -> None:
@@ -185,12 +208,6 @@ class ValueTable:
                     task = self._state.tasks[task_of(copies.handle)]
                     self._state.remember(task, VALUE_LOST, place, Error("lost", "HandleLost", why))
                     self._reconsider_readers(task)
-
-    def only_on(self, place: str, besides: Iterable[str] = ()) -> list[Value]:
-        """The stored values that would be lost if that place went, along with those others."""
-        going = {place, *besides}
-        at_risk = (c for c in self.copies.values() if place in c.places and going.issuperset(c.places))
-        return [value for copies in at_risk if (value := self.value(copies.handle)).stored]
 
     # Freeing.
 
@@ -215,7 +232,7 @@ class ValueTable:
             self._state.outbox.append((place, Free(unclaimed)))
 
     def on_recorded(self) -> None:
-        """Tasks leave memory only once the journal is up to date, because it is where they would be looked for."""
+        """Let tasks leave memory, which they may only once the journal is up to date, since it stands in for them."""
         state = self._state
         leaving, self._leaving = self._leaving, []
         for task in leaving:
@@ -223,27 +240,30 @@ class ValueTable:
                 del state.tasks[task.id]
                 task.job.loaded -= 1
                 task.batch.loaded -= 1
-                task.recipe.users -= 1
+                task.group.users -= 1
                 if not task.batch.loaded and task.job.holder != KEPT:
                     state.emptied.append(task.batch.first)
-                if not task.recipe.users:
-                    self.retire(task.recipe)
+                if not task.group.users:
+                    self.retire(task.group)
 
-    def retire(self, recipe: TaskGroup) -> None:
-        state, id = self._state, recipe.spec.id
-        if not recipe.users and not recipe.defined and id in state.recipes:
-            del state.recipes[id]
-            state.outbox += [(name, Forget(id)) for name in sorted(recipe.nodes)]
-            if recipe.job.opening.owner:
+    def retire(self, group: TaskGroup) -> None:
+        """Forget a task group, here and on the nodes, if nothing uses it any more."""
+        state, id = self._state, group.spec.id
+        if not group.users and not group.defined and id in state.groups:
+            del state.groups[id]
+            state.outbox += [(name, Forget(id)) for name in sorted(group.nodes)]
+            if group.job.opening.owner:
                 state.changes.specs[id] = None
 
     def _dormant(self, task: Task) -> bool:
+        """Say whether a task can leave memory and be read back from its row."""
         return task.self_contained() and not task.heirs and not self._has_readers(task)
 
     def _has_readers(self, task: Task) -> bool:
         return task.id in self.readers if len(task.holders) == 1 else not self.readers.keys().isdisjoint(task.handles())
 
     def _collect(self, task: Task) -> None:
+        """Free those of a settled task's values that nothing refers to, and the task itself with the last."""
         state = self._state
         for output, value in enumerate(task.values) if task.keyed else ():
             if value.key and not task.holders[output] and task.id + output not in self.readers:
@@ -257,7 +277,7 @@ class ValueTable:
         task.values = ()
         if task.lineage:
             self._drop_lineage(task)
-        if task.recipe.lasting:
+        if task.group.lasting:
             self._detach(task)
         (state.released if task.job.open and not task.keyed else state.changes.tasks)[task.id] = task
         self._leaving.append(task)
@@ -273,6 +293,7 @@ class ValueTable:
             self.copies.pop(value.key, None)
 
     def _detach(self, task: Task) -> None:
+        """Let go of a task's inputs."""
         for handle in task.sources:
             if task not in (readers := self.readers.get(handle, {})):
                 continue
@@ -285,9 +306,10 @@ class ValueTable:
     # Lost values.
 
     def _keep_lineage(self, task: Task) -> None:
-        recipe, tasks = task.recipe, self._state.tasks
+        """Keep a task's producers for as long as it could be run again."""
+        group, tasks = task.group, self._state.tasks
         producers = [tasks.get(task_of(handle)) for handle in task.sources]
-        if recipe.runs and not recipe.once and (recipe.options.pure or not task.read) and all(producers):
+        if group.runs and not group.once and (group.options.pure or not task.read) and all(producers):
             task.lineage = True
             for handle in task.sources:
                 tasks[task_of(handle)].heirs += 1
@@ -304,8 +326,7 @@ class ValueTable:
         assert task.state == DONE
         self.discard(task)
         self._reconsider_readers(task)
-        task.home = None
-        state.move(task, WAITING)
+        task.requeue()
         state.remember(task, RECOMPUTED)
         self.attach(task)
         if task.lineage:
@@ -313,6 +334,7 @@ class ValueTable:
         state.agenda.append(task)
 
     def _lost(self, task: Task, handle: int) -> Error:
+        """Make the error for a value that is lost for good."""
         loss = next((event for event in reversed(task.history) if event.what == VALUE_LOST), None)
         how = loss.error.message if loss and loss.error else "its node is gone"
         if task.values[handle % STEP].form == RESIDENT:
@@ -335,6 +357,6 @@ class ValueTable:
     def _reconsider_readers(self, task: Task) -> None:
         for handle in task.handles():
             for reader in self.readers.get(handle, ()):
-                if reader.state == WAITING and not reader.worker:
-                    reader.lane = None
+                if reader.state in UNPLACED:
+                    reader.enqueue(None)
                     self._state.agenda.append(reader)

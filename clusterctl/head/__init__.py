@@ -1,1 +1,1 @@
-"""The head daemon: the loop around the core, and the supervision of nodes."""
+"""The head is the daemon that owns the state folder, runs the core, and talks to every node and client."""

@@ -1,20 +1,16 @@
-"""Accepting, cancelling and removing jobs."""
+"""This module answers clients' requests to open, seal, cancel and remove jobs, and keeps their leases."""
 
 import sqlite3
 
 from clusterctl.base.limits import KILL_GRACE_SECONDS
-from clusterctl.base.machine import machine_id
-from clusterctl.base.processes import Process
-from clusterctl.core.model import UNSETTLED, Job
-from clusterctl.core.readiness import needs_of
-from clusterctl.core.scheduler import CANCELLATION
+from clusterctl.core.rows import CANCELLATION, JobRow
+from clusterctl.core.scheduler import Abandon, CancelTask, Seal, StopJob
 from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.store import HeadStore
-from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.client import Cancel, Cancelled, Confirm, OpenJob, Owner, Remove, SealJob
-from clusterctl.protocol.ids import handle_text
-from clusterctl.protocol.model import KEPT, Error, Ok, RequestError, invalid, unavailable
+from clusterctl.protocol.model import CANCELLED, RUNNING, WAITING, Error, Ok, RequestError, invalid, unavailable
 from clusterctl.transport.coroutines import Coroutine, until
 
 _DOWN = Error("cancelled", "Cancelled", "the cluster was taken down", "head")
@@ -25,54 +21,74 @@ SHORTEST_LEASE_SECONDS = 3.0
 
 
 class Jobs:
-    def __init__(self, folder: ClusterFolder, ledger: DurableScheduler, store: HeadStore, errands: NodeRpc) -> None:
-        self.refusing = ""  # Why no new job is taken.
-        self._folder = folder
+    """This turns each request about a job into events for the core, and waits for their effect."""
+
+    def __init__(self, host: Host, durable: DurableScheduler, store: HeadStore, rpc: NodeRpc) -> None:
+        self.going_down = False
+        self._host = host
+        self._durable = durable
+        self._core = durable.core
+        self._view = durable.core.view
+        self._store = store
+        self._rpc = rpc
         self._owners: dict[int, Owner] = {}  # The row of a kept job names none.
         self._silences: dict[int, float] = {}
-        self._ledger = ledger
-        self._core = ledger.core
-        self._state = ledger.state
-        self._store = store
-        self._errands = errands
 
-    def find(self, id: int) -> Job:
-        if job := self._ledger.job(id):
+    @property
+    def trouble(self) -> str:
+        """Say what is wrong with the record, if anything is."""
+        failure = self._durable.failure
+        return f"cannot write {self._host.folder.record}: {failure}" if failure else ""
+
+    @property
+    def refusal(self) -> str:
+        """Say why the cluster takes no new work, if it takes none."""
+        return self.trouble or ("it is being taken down" if self.going_down else "")
+
+    def check_taking(self) -> None:
+        if self.refusal:
+            raise unavailable(f"the cluster takes no new work: {self.refusal}")
+
+    def find(self, id: int) -> JobRow:
+        if job := self._view.job(id):
             return job
-        raise invalid(f"job {id} {'was removed' if 0 < id <= self._ledger.journal.jobs_ever() else 'never existed'}")
+        raise invalid(f"job {id} {'was removed' if 0 < id <= self._durable.journal.jobs_ever() else 'never existed'}")
 
-    def open(self, request: OpenJob) -> Job:
+    def open(self, request: OpenJob) -> JobRow:
         """Open a job, and give its client the lease."""
         self.check_taking()
         for spec in request.specs:
-            if refusal := self._core.lanes.refusal(needs_of(spec.options, "", ranks=tuple(spec.ranks))):
+            if refusal := self._view.refusal(spec):
                 raise RequestError(refusal)
         try:
-            job = self._ledger.open(request)
+            id = self._durable.open(request)
         except sqlite3.OperationalError as error:
-            raise self._unwritable(error) from None
-        self._owners[job.id] = request.owner
-        return job
+            advice = "Nothing ran. Free some space there."
+            raise unavailable(f"cannot record the job in {self._host.folder.path}: {error}\n{advice}") from None
+        self._owners[id] = request.owner
+        return self.find(id)
 
     def confirm(self, request: Confirm) -> Coroutine[Ok]:
-        yield from self._ledger.recorded()
+        yield from self._durable.recorded()
         self.check_taking()
         return Ok()
 
-    def seal(self, request: SealJob) -> Coroutine[Job]:
+    def seal(self, request: SealJob) -> Coroutine[JobRow]:
         """Start a kept job if all of it could be recorded. End any other, and wait for its processes."""
-        job = self.find(request.job)
-        if job.holder != KEPT:
-            self._close(job)
-            stopping = [t for t in self._state.tasks.values() if t.job is job and t.stopping and t.worker]
-            yield from until(lambda: not any(task.worker for task in stopping), STOP_SECONDS)
-            yield from until(lambda: not self._errands.is_ending(job))
-            return job
-        yield from self._ledger.recorded()
-        if job.open and (request.abandon or self.refusing):
-            self._close(job)
-        elif job.open:
-            self._core.seal(job, request.borrows)
+        job, view = self.find(request.job), self._view
+        if job.owner:
+            self._abandon(job.id)
+            stopping = view.stopping_tasks(job.id)
+            yield from until(lambda: not any(map(self._is_on_a_worker, stopping)), STOP_SECONDS, self._host.clock)
+            while self._rpc.is_ending(job.id):
+                yield
+            return view.job(job.id) or job
+        yield from self._durable.recorded()
+        if request.abandon or self.refusal:
+            self._abandon(job.id)
+        else:
+            self._core.handle(Seal(job.id, request.borrows))
+        job = self.find(job.id)
         if job.removed and not request.abandon:
             self.check_taking()
             raise unavailable(f"job {job.id} was given up before all of it had arrived, so nothing ran")
@@ -80,48 +96,30 @@ class Jobs:
 
     def cancel(self, cancel: Cancel) -> Coroutine[Cancelled]:
         job = self.find(cancel.job)
-        if not cancel.tasks:
-            stopping = [task for task in self._state.tasks.values() if task.job is job and task.state in UNSETTLED]
-            if job.unsettled:
-                self._core.outcomes.stop_job(job, CANCELLATION)
-            stopping = [task for task in stopping if task.state in UNSETTLED]
-            yield from until(lambda: not any(task.state in UNSETTLED for task in stopping))
-            return Cancelled(())
-        yield from until(lambda: not self._core.members.awaited)  # Until then, any could be running.
-        # The last go first, so that none is started by the cancelling of the one before it.
-        unsure = [task for id in sorted(cancel.tasks, reverse=True) if (task := self._ledger.recall(id))]
-        cancelled: list[int] = []
-        while True:
-            verdicts = [(task, self._core.cancel(task, cancel.running)) for task in unsure]
-            cancelled += [task.id for task, verdict in verdicts if verdict]
-            if not (unsure := [task for task, verdict in verdicts if verdict is None]):
-                return Cancelled(cancelled)
-            yield
+        if cancel.tasks:
+            return Cancelled((yield from self._cancel_tasks(cancel)))
+        self._core.handle(StopJob(job.id, CANCELLATION))
+        for id in self._view.stopping_tasks(job.id):
+            while (task := self._view.task(id)) and task.state in (WAITING, RUNNING):
+                yield
+        return Cancelled(())
 
     def remove(self, remove: Remove) -> Ok:
-        job = self.find(remove.job)
-        if not remove.handles:
-            if job.unsettled or job.open:
-                raise invalid(f"job {job.id} has not finished\nStop it first with `clusterctl cancel {job.id}`.")
-            self._ledger.remove(job)
-        for handle in remove.handles:
-            if self._store.task(handle).state in UNSETTLED:
-                raise invalid(f"handle {handle_text(handle)} is still pending\nWait for its task, or cancel that.")
-        for handle in remove.handles:
-            self._core.handles.hold(handle, KEPT, False)
+        self.find(remove.job)
+        self._core.handle(remove)
         return Ok()
 
     def end_all(self) -> Coroutine[None]:
-        active = list(self._state.active.values())
-        for job in active:
-            if job.open and job.holder == KEPT:
-                self._close(job)
-            elif job.unsettled:
-                self._core.outcomes.stop_job(job, _DOWN)
-        yield from until(lambda: not any(job.unsettled for job in active), STOP_SECONDS)
-        for job in active:
-            self._close(job)
-        yield from until(lambda: not any(map(self._errands.is_ending, active)), KILL_GRACE_SECONDS)
+        """Stop every job, and wait a while for their processes to end."""
+        view, clock = self._view, self._host.clock
+        ids = {job.id for job in view.active_jobs()}
+        for id in sorted(ids):
+            self._core.handle(StopJob(id, _DOWN))
+        yield from until(lambda: not any(j.unsettled for j in view.active_jobs() if j.id in ids), STOP_SECONDS, clock)
+        for id in sorted(ids):
+            self._core.handle(Abandon(id))
+        self._store.tidy()
+        yield from until(lambda: not any(map(self._rpc.is_ending, ids)), KILL_GRACE_SECONDS, clock)
 
     def renew_lease(self, job: int) -> None:
         """Note that the job's client has just been heard from."""
@@ -132,25 +130,43 @@ class Jobs:
 
         Silence is counted in the head's own ticks, so a head that was paused or restarted blames no one.
         """
-        jobs = [job for job in self._state.active.values() if job.open]
+        jobs = [job for job in self._view.active_jobs() if job.open]
         self._silences = {job.id: self._silences.get(job.id, 0.0) + seconds for job in jobs}
         self._owners = {job.id: self._owners[job.id] for job in jobs if job.id in self._owners}
+        lease = max(self._view.settings.orphan_timeout, SHORTEST_LEASE_SECONDS)
         for job in jobs:
-            owner = Owner._make((*job.opening.owner, 0)[:3]) if job.opening.owner else self._owners.get(job.id)
-            exited = owner and owner.machine in (0, machine_id()) and not Process(owner.pid, owner.started).alive()
-            if exited or self._silences[job.id] > max(self._state.settings.orphan_timeout, SHORTEST_LEASE_SECONDS):
-                self._close(job)
+            owner = Owner._make((*job.owner, 0)[:3]) if job.owner else self._owners.get(job.id)
+            if self._silences[job.id] > lease or (owner and self._host.has_exited(owner)):
+                self._abandon(job.id)
 
-    def _close(self, job: Job) -> None:
-        if job.open:
-            self._core.abandon(job)
+    def _cancel_tasks(self, cancel: Cancel) -> Coroutine[list[int]]:
+        """Cancel tasks until it is certain of each whether that worked, and give those for which it did."""
+        while self._view.awaited():  # Until those nodes have spoken, any task could be running.
+            yield
+        # The last go first, so that none is started by the cancelling of the one before it.
+        unsure, cancelled = sorted(cancel.tasks, reverse=True), []
+        while True:
+            asked, unsure = unsure, []
+            for id in asked:
+                self._core.handle(CancelTask(id, cancel.running))
+                task = self._view.task(id)
+                if task is None:
+                    continue
+                if task.state == CANCELLED:
+                    cancelled.append(id)
+                elif cancel.running and task.state in (WAITING, RUNNING):
+                    unsure.append(id)  # Its node has yet to stop it.
+                elif task.state == WAITING and not task.may_have_started:
+                    unsure.append(id)  # It was sent ahead, and will soon have started or come back.
+            if not unsure:
+                return cancelled
+            yield
+
+    def _is_on_a_worker(self, id: int) -> bool:
+        task = self._view.task(id)
+        return bool(task and task.node)
+
+    def _abandon(self, job: int) -> None:
+        if self._view.is_open(job):
+            self._core.handle(Abandon(job))
             self._store.tidy()
-
-    def check_taking(self) -> None:
-        if self.refusing:
-            raise unavailable(f"the cluster takes no new work: {self.refusing}")
-
-    def _unwritable(self, error: Exception) -> RequestError:
-        return unavailable(
-            f"cannot record the job in {self._folder.path}: {error}\nNothing ran. Free some space there."
-        )

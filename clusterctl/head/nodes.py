@@ -1,66 +1,66 @@
-"""The members that `up` asked for: their keys, their supervisors, and their joining and leaving."""
+"""This module looks after the members that `up` asked for: their keys, their supervisors, their joining and leaving."""
 
 import contextlib
 import os
-import queue
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import zmq
-
-from clusterctl.core.model import DEAD, HEALTHY, SUSPECT, Node
-from clusterctl.core.rows import NodeRow
-from clusterctl.core.scheduler import Scheduler
-from clusterctl.head.server import Server
+from clusterctl.core.rows import DEAD, HEALTHY, SUSPECT, NodeRow
+from clusterctl.core.scheduler import (
+    AddNode,
+    DrainNode,
+    LiftQuarantine,
+    NodeExited,
+    RemoveNode,
+    ReserveIndexes,
+    Scheduler,
+)
+from clusterctl.head.host import Host
 from clusterctl.head.store import HeadStore
 from clusterctl.head.supervisor import Supervisor
-from clusterctl.launch.daemons import launcher_for
-from clusterctl.launch.folders import ClusterFolder, KeyPair, NodeConfig, head_address
-from clusterctl.launch.launcher import Launcher, LaunchError
+from clusterctl.launch.folders import KeyPair, NodeConfig
 from clusterctl.protocol.client import Join, Leave
 from clusterctl.protocol.model import HEAD, NodeSpec, Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.node import Hello
 from clusterctl.transport.coroutines import Background, Coroutine, until
-from clusterctl.transport.loop import EventLoop
-from clusterctl.transport.sockets import Gate, Keys
+from clusterctl.transport.sockets import Keys
 
+# This stands as the holder of the key pair that nodes show to each other.
 _PEERS = ""
 _RETRY_SECONDS = 5.0
 
 
 class NodeManager:
-    def __init__(
-        self, reactor: EventLoop, folder: ClusterFolder, core: Scheduler, switchboard: Server, store: HeadStore
-    ) -> None:
-        self.config = folder.config()
+    """The node manager keeps the cluster's saved configuration, the supervisors and the core's nodes in step."""
+
+    def __init__(self, host: Host, core: Scheduler, store: HeadStore) -> None:
+        self.config = host.folder.config()
         self.supervisors: dict[str, Supervisor] = {}
-        self._reactor = reactor
-        self._folder = folder
+        self.outdated: set[str] = set()  # An earlier release started these nodes.
+        self._host = host
         self._core = core
-        self._switchboard = switchboard
+        self._view = core.view
         self._store = store
         self._ports = [0, 0]
         self._departures: dict[str, Background[str]] = {}
-        self._dismissed: set[str] = set()  # Of those, the ones that are not to be replaced...
-        self._hurried: set[str] = set()  # ...and the ones whose tasks and values are not waited for.
-        self.outdated: set[str] = set()  # An earlier release started these nodes.
-        self._gate: Gate | None = None
-        switchboard.listen(head_address(self.config), Keys("", ""))
+        self._dismissed: set[str] = set()  # These departing nodes are not to be replaced.
+        self._hurried: set[str] = set()  # The tasks and values of these departing nodes are not waited for.
 
     def resume(self) -> None:
+        """Supervise the configured members, and remove any others that the record has."""
         names = {member.name for member in self.config.members}
-        for node in [node for node in self._core.state.nodes.values() if node.name not in names]:
-            self._core.members.remove(node)
+        for node in self._view.nodes():
+            if node.name not in names:
+                self._core.handle(RemoveNode(node.name))
         if names:  # A cluster that was taken down counts its workers afresh.
-            self._core.members.next_index = max(self._core.members.next_index, self.config.next_index)
-        for member in self.config.members:
-            self._supervise(member)
+            self._core.handle(ReserveIndexes(self.config.next_index))
+        self._supervise(self.config.members)
 
-    def tick(self, work_remains: bool) -> None:
+    def tick(self, work_remains: Callable[[], bool]) -> None:
         for supervisor in self.supervisors.values():
             supervisor.tick(work_remains)
 
     def step(self) -> bool:
-        """Whether any node is on its way out."""
+        """Carry on with the nodes that are on their way out, and say whether any still is."""
         for name, departure in list(self._departures.items()):
             if not departure.step():
                 del self._departures[name]
@@ -71,98 +71,73 @@ class NodeManager:
     # Joining.
 
     def join(self, join: Join) -> Ok:
-        state = self._core.state
         for member in join.members:
-            if member.name in self._departures and member.name not in self.outdated - self._dismissed:
+            if member.name in self._departures and not self._returns(member.name):
                 raise unavailable(f"{member.name} is leaving the cluster\nTry again when it has gone.")
             if self._is_live(member.name):
-                _check_agreement(member, self.supervisors[member.name])
+                _check_agreement(member, self.supervisors[member.name].member, self._view.node(member.name).workers)
         changed = {member.name: member for member in join.members if not self._is_live(member.name)}
         members = {member.name: member for member in self.config.members} | changed
         leftovers = [member for member in self.config.leftovers if member.name not in members]
-        passes = list(self.config.passes)
-        passes += [KeyPair(name, *Keys.make()) for name in {HEAD, _PEERS, *members} - {each.holder for each in passes}]
+        keyless = {HEAD, _PEERS, *members} - {each.holder for each in self.config.passes}
+        passes = [*self.config.passes, *(KeyPair(name, *self._host.make_keys()) for name in keyless)]
         try:
             self._save(members=list(members.values()), leftovers=leftovers, passes=passes, settings=join.settings)
         except OSError as error:
-            raise unavailable(str(self._folder.unwritable(error))) from None
-        state.settings = join.settings
+            raise unavailable(str(self._host.folder.unwritable(error))) from None
+        self._core.handle(join.settings)
         if join.agent_socket:  # The one that the head was started with may have ended with its login.
             os.environ["SSH_AUTH_SOCK"] = join.agent_socket
-        for member in changed.values():
-            self._supervise(member)
+        self._supervise(list(changed.values()))
         for member in join.members:
-            self._core.members.quarantine(state.nodes[member.name], "")
+            self._core.handle(LiftQuarantine(member.name))
         return Ok()
 
     def on_hello(self, hello: Hello) -> None:
         """Note that a node has greeted the head. One of an earlier release is emptied, and then started afresh."""
-        supervisor = self.supervisors[hello.name]
-        supervisor.on_hello()
+        self.supervisors[hello.name].on_hello()
         if hello.current:
             self.outdated.discard(hello.name)
         else:
             self.outdated.add(hello.name)
-            self.retire(supervisor.node, "it is restarted with this release once its tasks have finished")
+            self.retire(hello.name, "it is restarted with this release once its tasks have finished")
+
+    def identify(self, public: str) -> str | None:
+        """Name the member that has this public key, if any has."""
+        holder = next((each.holder for each in self.config.passes if each.public == public), None)
+        return holder if holder in self.supervisors else None
 
     def _is_live(self, name: str) -> bool:
-        return name in self.supervisors and self.supervisors[name].node.liveness in (HEALTHY, SUSPECT)
+        return name in self.supervisors and self._view.liveness(name) in (HEALTHY, SUSPECT)
 
-    def _supervise(self, member: NodeSpec) -> None:
-        if supervisor := self.supervisors.get(member.name):
-            supervisor.insist(self._equip(member))
-            return
-        row = NodeRow(member.name, remote=member.kind != "local")
-        node = self._core.state.nodes.get(member.name) or self._core.members.add(row, member.workers)
-        self.supervisors[member.name] = Supervisor(self._reactor, self._core, node, self._equip(member), self._listen)
-
-    def _equip(self, member: NodeSpec) -> tuple[NodeSpec, Launcher, NodeConfig]:
-        config = self.config
-        sizes = member.workers, member.store_memory, config.settings.orphan_timeout
-        keys = self._keys(HEAD).public, *self._keys(member.name), *self._keys(_PEERS)
-        node = NodeConfig(config.id, member.name, *sizes, config.owner is not None, *keys)
-        return member, launcher_for(member, self._folder, config), node
+    def _supervise(self, members: Sequence[NodeSpec]) -> None:
+        known, cluster = {node.name for node in self._view.nodes()}, self.config
+        for member in members:
+            sizes = member.workers, member.store_memory, cluster.settings.orphan_timeout
+            keys = self._keys(HEAD).public, *self._keys(member.name), *self._keys(_PEERS)
+            config = NodeConfig(cluster.id, member.name, *sizes, cluster.owner is not None, *keys)
+            if supervisor := self.supervisors.get(member.name):
+                supervisor.insist(member, cluster, config)
+                continue
+            if member.name not in known:
+                self._core.handle(AddNode(NodeRow(member.name, remote=member.kind != "local"), member.workers))
+            launcher = self._host.launcher(member.name, self._listen)
+            self.supervisors[member.name] = Supervisor(self._core, launcher, member, cluster, config)
 
     def _keys(self, holder: str) -> Keys:
         return next(Keys(each.public, each.secret) for each in self.config.passes if each.holder == holder)
 
-    def _identify(self, public: str) -> str | None:
-        holder = next((each.holder for each in self.config.passes if each.public == public), None)
-        return holder if holder in self.supervisors else None
-
     def _listen(self, everywhere: bool) -> int:
-        """Called from a supervisor's thread."""
-        ports: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
-
-        def bind() -> None:
-            try:
-                ports.put(self._ports[everywhere] or self._bind(everywhere))
-            except (OSError, zmq.ZMQError) as error:
-                ports.put(error)
-
-        self._reactor.soon(bind)
-        if isinstance(port := ports.get(), Exception):
-            raise LaunchError("opening the head's port", str(port))
-        return port
-
-    def _bind(self, everywhere: bool) -> int:
-        """On the last head's port if possible, which is where nodes under Slurm will look."""
-        self._gate = self._gate or Gate(self._reactor, self._identify)
-        hosts = ["[::]", "0.0.0.0"] if everywhere else ["127.0.0.1"]
-        addresses = [f"tcp://{host}:{port}" for port in (self.config.ports[everywhere], 0) for host in hosts]
-        for address in addresses[:-1]:
-            with contextlib.suppress(zmq.ZMQError):
-                bound = self._switchboard.listen(address, self._keys(HEAD))
-                break
-        else:
-            bound = self._switchboard.listen(addresses[-1], self._keys(HEAD))
-        self._ports[everywhere] = int(bound.rpartition(":")[2])
-        self._save(ports=[ours or recorded for ours, recorded in zip(self._ports, self.config.ports, strict=True)])
-        return self._ports[everywhere]
+        """Give the head's TCP port. It is the last head's if possible, which is where nodes under Slurm will look."""
+        ports = self._ports
+        if not ports[everywhere]:
+            ports[everywhere] = self._host.listen_on_tcp(everywhere, self.config.ports[everywhere], self._keys(HEAD))
+            self._save(ports=[ours or recorded for ours, recorded in zip(ports, self.config.ports, strict=True)])
+        return ports[everywhere]
 
     def _save(self, **changes: object) -> None:
-        config = self.config._replace(next_index=self._core.members.next_index, **changes)  # type: ignore[arg-type]
-        self._folder.save(config)
+        config = self.config._replace(next_index=self._view.next_index, **changes)  # type: ignore[arg-type]
+        self._host.folder.save(config)
         self.config = config
 
     # Leaving.
@@ -176,11 +151,11 @@ class NodeManager:
         return Ok()
 
     def dismiss(self, names: Sequence[str], force: bool) -> Coroutine[str]:
-        """Gives the hosts that could not be checked, with the reasons."""
+        """Remove nodes for good, and name the hosts that could not be checked, with the reasons."""
         departures = {}
         for name in names:
             if name not in self._departures:
-                self._departures[name] = Background(self._depart(self.supervisors[name]))
+                self._departures[name] = Background(self._depart(name))
             departures[name] = self._departures[name]
         self._dismissed.update(names)
         self._hurried.update(names if force else ())
@@ -190,61 +165,73 @@ class NodeManager:
                 problems.append(f"{name}: {problem}")
         return "\n".join(problems)
 
-    def retire(self, node: Node, reason: str) -> None:
+    def retire(self, name: str, reason: str) -> None:
         """Empty a node and replace it. It stays a member."""
-        if node.name not in self._departures:
-            self._departures[node.name] = Background(self._replace(self.supervisors[node.name], reason))
+        if name not in self._departures:
+            self._departures[name] = Background(self._replace(name, reason))
 
-    def _depart(self, supervisor: Supervisor) -> Coroutine[str]:
-        node, member = supervisor.node, supervisor.member
-        yield from self._empty(node, "it is leaving the cluster")
-        self._core.members.remove(node)
-        problem = yield from supervisor.stop()
-        del self.supervisors[node.name]
+    def _returns(self, name: str) -> bool:
+        """Say whether a departing node goes only in order to be restarted with this release."""
+        return name in self.outdated and name not in self._dismissed
+
+    def _depart(self, name: str) -> Coroutine[str]:
+        member = self.supervisors[name].member
+        yield from self._empty(name, "it is leaving the cluster")
+        joined = self._view.node(name).incarnation
+        self._core.handle(RemoveNode(name))
+        problem = yield from self.supervisors[name].stop()
+        del self.supervisors[name]
         with contextlib.suppress(OSError):  # A full disk must not keep a cluster up.
             self._save(
-                members=[other for other in self.config.members if other.name != node.name],
-                leftovers=[*self.config.leftovers, member] if problem and node.incarnation else self.config.leftovers,
-                passes=[each for each in self.config.passes if each.holder != node.name],
+                members=[other for other in self.config.members if other.name != name],
+                leftovers=[*self.config.leftovers, member] if problem and joined else self.config.leftovers,
+                passes=[each for each in self.config.passes if each.holder != name],
             )
-        return problem if node.incarnation else ""
+        return problem if joined else ""
 
-    def _replace(self, supervisor: Supervisor, reason: str) -> Coroutine[str]:
-        node, incarnation = supervisor.node, supervisor.node.incarnation
+    def _replace(self, name: str, reason: str) -> Coroutine[str]:
+        incarnation = self._view.node(name).incarnation
         while True:
             try:
-                yield from self._empty(node, reason)
+                yield from self._empty(name, reason)
                 break
             except RequestError:
-                if node.name not in self.outdated:  # Only an allocation that is ending cannot wait for its values.
+                if name not in self.outdated:  # Only an allocation that is ending cannot wait for its values.
                     break
-                self._core.members.drain(node, reason, returns=True)
-                yield from until(lambda: node.name in self._hurried, _RETRY_SECONDS)
+                self._core.handle(DrainNode(name, reason, returns=True))
+                yield from until(lambda: name in self._hurried, _RETRY_SECONDS, self._host.clock)
+        node = self._view.node(name)
         if node.incarnation == incarnation and node.liveness != DEAD:
-            yield from supervisor.stop(for_good=False)  # First, or it could greet the head again and be given work.
-            self._core.members.on_gone(node, reason)
-        self._core.members.drain(node, "")
-        return (yield from self._depart(supervisor)) if node.name in self._dismissed else ""
+            # It is stopped first, or it could greet the head again and be given work.
+            yield from self.supervisors[name].stop(for_good=False)
+            if self._view.liveness(name) != DEAD:
+                self._core.handle(NodeExited(name, reason))
+        self._core.handle(DrainNode(name, ""))
+        return (yield from self._depart(name)) if name in self._dismissed else ""
 
-    def _empty(self, node: Node, reason: str) -> Coroutine[None]:
-        """Let its tasks finish, and move away the values that only it has."""
-        core = self._core
-        if node.name in self._hurried:
+    def _empty(self, name: str, reason: str) -> Coroutine[None]:
+        """Let a node's tasks finish, and save the values that only departing nodes have, unless it is hurried."""
+        view = self._view
+        if name in self._hurried:
             return
-        core.members.drain(node, reason, returns=node.name in self.outdated - self._dismissed)
-        yield from until(lambda: node.name in self._hurried or not (node.tasks() or node in core.members.awaited))
+        self._core.handle(DrainNode(name, reason, self._returns(name)))
+        while name not in self._hurried and (view.tasks_on(name) or name in view.awaited()):
+            yield
+        if name in self._hurried:
+            return
+        going = {name, *self._departures}
+        at_risk = [each for each in view.stored_values() if name in each.places and going.issuperset(each.places)]
         try:
-            if node.name not in self._hurried:
-                yield from self._store.save(core.handles.only_on(node.name, besides=self._departures))
+            yield from self._store.save(each.value for each in at_risk)
         except RequestError:
-            core.members.drain(node, "")
+            self._core.handle(DrainNode(name, ""))
             raise
 
 
-def _check_agreement(member: NodeSpec, supervisor: Supervisor) -> None:
-    live = supervisor.member._replace(workers=len(supervisor.node.workers))
-    for option, asked, actual in zip(NodeSpec._fields, member, live, strict=True):
-        if asked is not None and asked != actual and not (option == "workers" and asked == supervisor.member.workers):
+def _check_agreement(member: NodeSpec, running: NodeSpec, workers: int) -> None:
+    """Refuse options that contradict those of a node that is running already."""
+    for option, asked, actual in zip(NodeSpec._fields, member, running._replace(workers=workers), strict=True):
+        if asked is not None and asked != actual and not (option == "workers" and asked == running.workers):
             flag = f"--{option.replace('_', '-')}"
             now = f"without {flag}" if actual is None else f"with {flag} {actual}"
             raise invalid(

@@ -1,22 +1,20 @@
-"""The head's answers about the state of things."""
+"""The head gives these answers about how the cluster, its jobs and their tasks are."""
 
 import os
 from collections import deque
 from collections.abc import Sequence
 
-from clusterctl.core.explain import explain
-from clusterctl.core.model import DEAD, HEALTHY, QUARANTINED, SUSPECT, Job, Node, Task, Worker
-from clusterctl.core.rows import JobRow
+from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED, SUSPECT, JobRow
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
-from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch, WorkerStatus
-from clusterctl.protocol.model import HEAD, RUNNING
+from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch
+from clusterctl.protocol.model import RUNNING, STATES
 from clusterctl.record.queries import job_status
-from clusterctl.transport.coroutines import Coroutine, until
+from clusterctl.transport.coroutines import Clock, Coroutine, until
 
 WATCH_SECONDS = 0.5
-JOBS_SHOWN = 10  # Of those that have finished.
+FINISHED_JOBS_SHOWN = 10
 NOTICES_SHOWN = 30
 # Samples are half a second apart.
 _RATE_SAMPLES = 6
@@ -25,128 +23,101 @@ _Samples = deque[tuple[float, int]]
 
 
 class StatusReporter:
-    def __init__(self, ledger: DurableScheduler, roster: NodeManager, errands: NodeRpc) -> None:
-        self.trouble = ""  # Of the head itself.
-        self.printed = ledger.journal.last_serial()
-        self._ledger = ledger
-        self._core = ledger.core
-        self._state = ledger.state
-        self._roster = roster
-        self._errands = errands
+    """The reporter adds rates, forecasts and the supervisors' knowledge to what the core and the record say."""
+
+    def __init__(self, durable: DurableScheduler, nodes: NodeManager, rpc: NodeRpc, clock: Clock) -> None:
+        self._durable = durable
+        self._view = durable.core.view
+        self._nodes = nodes
+        self._rpc = rpc
+        self._clock = clock
         self._settled: _Samples = deque(maxlen=_RATE_SAMPLES)
         self._progress: dict[int, _Samples] = {}
-        self._shelved: tuple[object, list[JobRow], Sequence[int]] = (None, [], ())
+        self._archived: tuple[object, list[JobRow], Sequence[int]] = (None, [], ())
 
     def sample(self) -> None:
-        state = self._state
-        self._settled.append((state.now, state.settled))
-        self._progress = {id: self._progress.get(id) or deque(maxlen=_FORECAST_SAMPLES) for id in state.active}
-        for id, samples in self._progress.items():
-            job = state.active[id]
-            if samples or job.counts[RUNNING]:
-                samples.append((state.now, job.size - job.unsettled))
+        """Note how many tasks have settled, in all and in each job that has begun to run."""
+        view, jobs = self._view, self._view.active_jobs()
+        self._settled.append((view.now, view.settled))
+        self._progress = {job.id: self._progress.get(job.id) or deque(maxlen=_FORECAST_SAMPLES) for job in jobs}
+        for job in jobs:
+            if self._progress[job.id] or job.counts[STATES.index(RUNNING)]:
+                self._progress[job.id].append((view.now, _settled(job)))
 
-    def status(self) -> Status:
-        state, ring = self._state, self._core.ring
-        nodes = [self._node(node) for node in state.nodes.values()]
+    def status(self, trouble: str) -> Status:
+        view = self._view
+        nodes = [self._node(node.name) for node in view.nodes()]
         recent, counts = self._jobs()
         return Status(
             pid=os.getpid(),
-            now=state.now,
-            healthy=not self.trouble and not any(node.state in (SUSPECT, DEAD, QUARANTINED) for node in nodes),
-            trouble=self.trouble,
-            round=ring.rounds,
-            closed=ring.closed,
-            latency_ms=ring.latency_ms,
-            first_hop_ms=ring.first_hop_ms,
-            order=[HEAD, *(node.name for node in ring.order)],
+            now=view.now,
+            healthy=not trouble and not any(node.state in (SUSPECT, DEAD, QUARANTINED) for node in nodes),
+            trouble=trouble,
+            **view.heartbeat()._asdict(),
             counts=counts,
-            tasks_per_second=_rate(self._settled, state.now, state.settled),
+            tasks_per_second=_rate(self._settled, view.now, view.settled),
             nodes=nodes,
             jobs=[self.job(row) for row in recent],
-            notices=list(state.notices)[-NOTICES_SHOWN:],
-            settings=state.settings,
+            notices=view.notices()[-NOTICES_SHOWN:],
+            settings=view.settings,
         )
 
     def job(self, row: JobRow) -> JobStatus:
-        state, left = self._state, sum(row.counts[:2])
-        rate = _rate(self._progress.get(row.id, deque()), state.now, sum(row.counts) - left)
+        view = self._view
+        rate = _rate(self._progress.get(row.id, deque()), view.now, _settled(row))
         return job_status(row)._replace(
-            seconds_left=left / rate if rate > 0 and left else None,
-            printed=self.printed,
-            live_nodes=sum(node.liveness == HEALTHY for node in state.nodes.values()),
-            start_timeout=state.settings.start_timeout,
-            warning=self._errands.warnings.get(row.id, ""),
+            seconds_left=row.unsettled / rate if rate > 0 and row.unsettled else None,
+            printed=self._durable.last_serial,
+            live_nodes=sum(view.liveness(name) == HEALTHY for name in self._nodes.supervisors),
+            start_timeout=view.settings.start_timeout,
+            warning=self._rpc.warnings.get(row.id, ""),
         )
 
-    def watch(self, job: Job, watch: Watch) -> Coroutine[JobStatus]:
-        def has_news() -> bool:
-            if job.id not in self._state.active:
-                return True
-            return (job.size - job.unsettled > watch.settled and job.unsettled > 0) or 0 <= watch.printed < self.printed
+    def watch(self, job: JobRow, watch: Watch) -> Coroutine[JobStatus]:
+        """Answer when there is news of a job, or after a while. Its end is news only once its runners are done."""
+        view = self._view
 
-        yield from until(has_news, WATCH_SECONDS)
-        yield from until(lambda: not self._errands.is_ending(job))
-        return self.job(job.row())
+        def has_news() -> bool:
+            now = view.job(job.id) if view.is_active(job.id) else None
+            if now is None or 0 <= watch.printed < self._durable.last_serial:
+                return True
+            return now.unsettled > 0 and _settled(now) > watch.settled
+
+        yield from until(has_news, WATCH_SECONDS, self._clock)
+        while self._rpc.is_ending(job.id):
+            yield
+        return self.job(view.job(job.id) or job)
 
     def inspect(self, inspect: Inspect) -> Inspection:
-        tasks = self._state.tasks
-        if inspect.tasks:
-            return Inspection([self._live(tasks[id]) for id in inspect.tasks if id in tasks])
-        running = (task for task in tasks.values() if task.state == RUNNING and task.job.id == inspect.job)
-        return Inspection([self._live(task) for task in running])
+        tasks = map(self._view.live, inspect.tasks or self._view.running_tasks(inspect.job))
+        return Inspection([task for task in tasks if task])
 
     def live(self, task: int, reasons: bool) -> Live | None:
         """Give what the record lacks about a task, if the task is in memory."""
-        found = self._state.tasks.get(task)
-        return self._live(found, reasons) if found else None
-
-    def _live(self, task: Task, reasons: bool = True) -> Live:
-        handles = self._core.handles
-        seconds = self._state.now - task.started if task.state == RUNNING else task.seconds
-        readers = [reader.id for handle in task.handles() for reader in handles.readers.get(handle, ())]
-        places = [handles.places(value) for value in task.values]
-        reason = explain(self._core, task) if reasons else ""
-        return Live(task.id, task.state, task.node, task.attempts, seconds, reason, places, readers)
+        return self._view.live(task, reasons)
 
     def _jobs(self) -> tuple[list[JobRow], Sequence[int]]:
-        """The unfinished and the latest jobs, and the tasks of all. Those that cannot have changed are read once."""
-        jobs, journal = self._state.jobs, self._ledger.journal
-        version = frozenset(jobs), journal.jobs_ever(), journal.job_count()
-        if self._shelved[0] != version:
-            rows = [row for row in journal.jobs() if row.id not in jobs]
-            self._shelved = version, rows[-JOBS_SHOWN:], _totals([row.counts for row in rows])
-        _, shelved, counts = self._shelved
-        loaded = [row for job in jobs.values() if (row := job.row()).listed]
-        rows = sorted([*shelved, *loaded], key=lambda row: row.id)
-        finished = [row.id for row in rows if row.id not in self._state.active]
-        shown = [row for row in rows if row.id in self._state.active or row.id in finished[-JOBS_SHOWN:]]
-        return shown, _totals([counts, *(row.counts for row in loaded)])
+        """List the unfinished and the latest jobs, and count the tasks of all. Archived jobs are read only once."""
+        view, journal = self._view, self._durable.journal
+        loaded = {job.id: job for job in view.loaded_jobs()}
+        version = frozenset(loaded), journal.jobs_ever(), journal.job_count()
+        if self._archived[0] != version:
+            rows = [row for row in journal.jobs() if row.id not in loaded]
+            self._archived = version, rows[-FINISHED_JOBS_SHOWN:], _totals([row.counts for row in rows])
+        _, archived, counts = self._archived
+        listed = [row for row in loaded.values() if row.listed]
+        rows = sorted([*archived, *listed], key=lambda row: row.id)
+        latest = [row.id for row in rows if not view.is_active(row.id)][-FINISHED_JOBS_SHOWN:]
+        shown = [row for row in rows if view.is_active(row.id) or row.id in latest]
+        return shown, _totals([counts, *(row.counts for row in listed)])
 
-    def _node(self, node: Node) -> NodeStatus:
-        supervisor = self._roster.supervisors[node.name]
-        pids = dict(zip(node.workers, node.pids, strict=False))
-        return NodeStatus(
-            name=node.name,
-            kind=supervisor.member.kind,
-            state=node.state,
-            reason=node.reason or node.draining or node.quarantine,
-            pid=node.machine.pid if node.machine and node.liveness != DEAD else None,
-            python=node.machine.python if node.machine else "",
-            restarts=node.restarts,
-            failures=supervisor.failures,
-            workers=[WorkerStatus(worker.index, pids.get(worker), _task_on(worker)) for worker in node.workers],
-            health=node.health,
-            loads=list(node.loads),
-            link=self._core.ring.link(node),
-            cause=(node.reason or node.draining or node.quarantine).removeprefix("never joined: "),
-            outdated=node.name in self._roster.outdated,
-        )
+    def _node(self, name: str) -> NodeStatus:
+        supervisor = self._nodes.supervisors[name]
+        return self._view.node_status(name, supervisor.member.kind, supervisor.failures, name in self._nodes.outdated)
 
 
-def _task_on(worker: Worker) -> int | None:
-    task = worker.queue[0] if worker.queue else worker.serving
-    return task.id if task else None
+def _settled(job: JobRow) -> int:
+    return sum(job.counts) - job.unsettled
 
 
 def _totals(counts: list[Sequence[int]]) -> Sequence[int]:

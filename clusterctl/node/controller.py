@@ -100,7 +100,7 @@ class NodeController:
                 Successor: self._on_successor,
                 Ping: lambda _: link.send(Ack(0)),
                 Token: self._on_heads_token,
-                Ack: lambda ack: self._heartbeat.on_took(HEAD, ack, io.clock()),
+                Ack: lambda ack: self._heartbeat.on_ack(HEAD, ack, io.clock()),
             }
         )
         self.pool.tend(self.slots, io.clock())
@@ -247,7 +247,7 @@ class NodeController:
         if isinstance(message, Token):
             self._on_token(message)
         elif isinstance(message, Ack):
-            self._heartbeat.on_took(sender, message, self._io.clock())
+            self._heartbeat.on_ack(sender, message, self._io.clock())
         elif isinstance(message, Free):  # Another rank has taken a collective's message.
             self._on_free(Free(list(filter(is_collective_key, message.keys))))
         else:

@@ -56,7 +56,7 @@ def test_the_budgets_are_separate(sim):
 def test_tasks_that_were_merely_queued_on_a_dead_node_are_not_charged():
     sim = Simulation(nodes=2, workers=1)
     tasks = sim.client.map(400)
-    sim.until(lambda: len(sim.core.state.workers[0].queue) > 10)
+    sim.until(lambda: len(sim.state.workers[0].queue) > 10)
     sim.crash("n1")
     sim.settle()
     assert [sim.outcome(task).history for task in tasks if sim.outcome(task).history] == [["stranded"]]
@@ -116,14 +116,14 @@ def test_tasks_that_fail_everywhere_quarantine_no_one(sim):
 
 
 def test_the_last_node_comes_out_of_quarantine(sim):
-    sim.core.members.quarantine(sim.core.state.nodes["n1"], "it kept failing")
+    sim.quarantine("n1")
     sim.crash("n2")
     assert sim.node_of(sim.submit()) == "n1"
 
 
 def test_so_does_the_last_node_that_can_run_a_task(sim):
-    parts = sim.client.per_worker([worker.index for worker in sim.core.state.nodes["n1"].workers])
-    sim.core.members.quarantine(sim.core.state.nodes["n1"], "it kept failing")
+    parts = sim.client.per_worker([worker.index for worker in sim.state.nodes["n1"].workers])
+    sim.quarantine("n1")
     assert sim.node_of(sim.submit(parts)) == "n1"
 
 
@@ -147,18 +147,18 @@ def test_a_job_that_fails_fast_cancels_even_what_was_never_loaded():
     sim = Simulation(thorough=False)
     job = sim.submit_job(20_000, seconds=0.1, raises=1, round=1)
     sim.settle()
-    record = sim.head.ledger.journal
+    record = sim.journal
     waiting, running, done, failed, cancelled = record.job(job).counts
     assert (waiting, running, done, failed + cancelled) == (0, 0, 0, 20_000)
     assert failed <= 4
-    assert record.task(task_id(job, 20_000)).error.derived
+    assert record.task(task_id(job, 20_000)).progress.detail.error.derived
 
 
 @pytest.mark.parametrize(("running", "answer", "state"), [(True, True, "cancelled"), (False, False, "done")])
 def test_a_running_task_is_stopped_only_by_a_cancel_that_says_so(sim, running, answer, state):
     task = sim.submit(seconds=5)
     sim.node_of(task)
-    assert sim.ask(Cancel(sim.client.job, [task], running)) is answer
+    assert bool(sim.ask(Cancel(sim.client.job, [task], running)).tasks) is answer
     assert sim.outcome(task).state == state
 
 
@@ -167,4 +167,4 @@ def test_a_task_that_may_be_running_on_a_lost_host_is_not_said_to_be_unstarted()
     task = sim.submit(seconds=60)
     sim.isolate(sim.node_of(task))
     sim.until(lambda: sim.state_of("n1") == "dead")
-    assert sim.ask(Cancel(sim.client.job, [task], running=False)) is False
+    assert bool(sim.ask(Cancel(sim.client.job, [task], running=False)).tasks) is False

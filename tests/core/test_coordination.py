@@ -108,7 +108,7 @@ def test_command_line_jobs_share_a_stream_however_long_they_are():
     sim = Simulation(thorough=False)
     jobs = sim.submit_job(6000, seconds=1, raises=1, stream="a"), sim.submit_job(1, stream="a")
     sim.settle()
-    assert [sim.head.ledger.journal.job(job).counts for job in jobs] == [(0, 0, 0, 1, 5999), (0, 0, 0, 0, 1)]
+    assert [sim.journal.job(job).counts for job in jobs] == [(0, 0, 0, 1, 5999), (0, 0, 0, 0, 1)]
 
 
 def test_each_client_has_its_own_streams(sim):

@@ -45,7 +45,7 @@ def ends_as(sim, task, state):
     assert sim.outcome(task).state == state
     sim.client.close()
     sim.settle()
-    assert not sim.core.state.tasks
+    assert not sim.state.tasks
 
 
 def a_chain(size):

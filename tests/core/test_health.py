@@ -24,12 +24,12 @@ def repeated(sim, tasks):
 
 
 def ring(sim):
-    sim.until(lambda: sim.core.ring.closed)
-    return [node.name for node in sim.core.ring.order]
+    sim.until(lambda: sim.ring.closed)
+    return [node.name for node in sim.ring.order]
 
 
 def links(sim):
-    return [sim.core.ring.link(node) for node in sim.core.state.nodes.values()]
+    return [sim.ring.link(node) for node in sim.state.nodes.values()]
 
 
 def test_a_node_that_exits_is_dead_at_once_and_only_its_running_task_runs_again(sim):
@@ -85,21 +85,21 @@ def test_a_restarted_node_keeps_its_workers_indexes(sim):
     sim.restart("n2")
     sim.until(lambda: "restarted" in sim.notices("n2"))
     assert sim.node_of(sim.submit(on=1)) == "n2"
-    assert sim.core.state.nodes["n2"].restarts == 1
+    assert sim.state.nodes["n2"].restarts == 1
 
 
 def test_a_removed_node_finishes_its_task_and_leaves_a_gap(sim):
     task = sim.submit(seconds=3, on="n2")
     sim.remove_node(sim.node_of(task))
     assert repeated(sim, [task]) == []
-    sim.add_node("n4", 1)
+    sim.add_nodes(["n4"], 1)
     sim.run(1)
-    assert sorted(sim.core.state.workers) == [0, 2, 3]
+    assert sorted(sim.state.workers) == [0, 2, 3]
 
 
 def test_a_node_that_never_reports_is_said_never_to_have_joined(sim):
     sim.cut("n4", "head")
-    sim.add_node("n4", 1)
+    sim.add_nodes(["n4"], 1)
     sim.run(121)
     assert sim.notices("n4") == ["dead: never joined: it did not report in time"]
 
@@ -116,18 +116,18 @@ def test_the_ring_closes_round_a_gap_and_takes_the_node_back(sim):
 def test_a_round_counts_only_if_every_member_is_in_it(sim):
     sim.run(0.25)
     sim.pause("n2", 5)
-    rounds = sim.core.ring.rounds
+    rounds = sim.ring.rounds
     sim.run(1.5)
-    assert sim.core.ring.rounds == rounds
+    assert sim.ring.rounds == rounds
 
 
 def test_a_broken_link_is_relayed_and_blames_no_node(sim):
     sim.run(3)
     sim.cut("n1", "n2")
     sim.run(3)
-    rounds = sim.core.ring.rounds
+    rounds = sim.ring.rounds
     sim.run(20)
-    assert sim.core.ring.rounds - rounds >= 33
+    assert sim.ring.rounds - rounds >= 33
     assert links(sim) == ["relayed", "direct", "direct"]
     assert sim.notices("n1") == ["joined", "link only: it cannot reach n2, so the head relays"]
     assert sim.notices("n2") == ["joined"]

@@ -77,7 +77,7 @@ def test_no_more_run_at_once_than_there_is_room_for(options, most):
 
 def test_a_gpu_that_someone_else_has_filled_is_skipped():
     sim = Simulation(nodes=1, workers=4, gpus=3)
-    sim.core.state.nodes["n1"].filled_gpus = ["1"]
+    sim.state.nodes["n1"].filled_gpus = ["1"]
     tasks = sim.client.map(3, seconds=1, gpus=1)
     assert sim.why(tasks[2]) == "it needs 1 GPU(s), and no node has that many free; someone else has filled 1"
     assert [sim.starts(task)[0].gpus for task in tasks[:2]] == [("0",), ("2",)]
@@ -106,7 +106,7 @@ def test_a_task_does_not_wait_for_ever_for_a_dead_node(sim):
 
 def deepest_queue(sim, tasks):
     depths = []
-    sim.until(lambda: depths.append(len(sim.core.state.workers[0].queue)) or tasks[-1] in sim.client.outcomes)
+    sim.until(lambda: depths.append(len(sim.state.workers[0].queue)) or tasks[-1] in sim.client.outcomes)
     return max(depths)
 
 

@@ -5,25 +5,26 @@ from unittest.mock import Mock
 
 import pytest
 
+from clusterctl.core.rows import TaskInfo
 from clusterctl.head.job_files import JobFiles
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import COMMAND, Environment, File, Invocation, Output, RequestError, Spec
+from clusterctl.protocol.model import COMMAND, RUNNING, Environment, File, Invocation, Output, RequestError, Spec
 from clusterctl.protocol.node import Deliver, FindProject, Peer
 
 
 @pytest.fixture
 def files(tmp_path):
-    """Of a head whose one task runs in `project`, and writes `out` and `plots/*.png`."""
-    recipe = SimpleNamespace(spec=Spec(1, COMMAND, "", environment=Environment(f"{tmp_path}/project"), files=True))
+    """Give the `JobFiles` of a head whose one task runs in `project`, and writes `out` and `plots/*.png`."""
+    spec = Spec(1, COMMAND, "", environment=Environment(f"{tmp_path}/project"), files=True)
     invocation = Invocation(outputs=[Output("out"), Output("plots/*.png", glob=True)])
     core = Mock()
-    core.state.recipes = {1: recipe}
-    core.outcomes.holder.return_value = SimpleNamespace(recipe=recipe, payload=pack(invocation))
+    core.view.specs.return_value = [spec]
+    core.view.task.return_value = TaskInfo(1, spec, pack(invocation), (), RUNNING, "lab1", 1, True)
     return JobFiles(Mock(), core, Mock(), SimpleNamespace(specs={}))
 
 
 def deliver(files, path):
-    list(files.deliver(Mock(), Deliver(1, 1, [File(path, "", 0)], Peer("lab1"))))
+    list(files.deliver("lab1", Deliver(1, 1, [File(path, "", 0)], Peer("lab1"))))
 
 
 def test_a_declared_output_is_taken(files, tmp_path):
@@ -40,4 +41,4 @@ def test_any_other_path_is_refused(files, tmp_path, path):
 
 def test_a_folder_that_is_no_jobs_project_is_not_handed_out(files, tmp_path):
     with pytest.raises(RequestError, match="no job has that project"):
-        next(files.find_project(Mock(), FindProject(Environment(str(tmp_path)))))
+        next(files.find_project("lab1", FindProject(Environment(str(tmp_path)))))

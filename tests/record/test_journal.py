@@ -6,14 +6,14 @@ import sqlite3
 import pytest
 
 from clusterctl.base.limits import BATCH_CALLS, GIB, MIB
-from clusterctl.core.rows import NodeRow
-from clusterctl.core.scheduler import CANCELLATION
+from clusterctl.core.paging import FED_AHEAD
+from clusterctl.core.rows import CANCELLATION, NodeRow
+from clusterctl.core.scheduler import Abandon, AddNode, CancelTask, Seal, StopJob
 from clusterctl.errors import InvalidRequest
-from clusterctl.head.durable import FED_AHEAD, DurableScheduler
-from clusterctl.protocol.client import NewJob, OpenJob, Submit
-from clusterctl.protocol.codec import pack
-from clusterctl.protocol.ids import STEP, ParsedId, number_of, task_id
-from clusterctl.protocol.model import ALIAS, CALL, COMMAND, JSON, NPY, Call, Settings, Spec, Value
+from clusterctl.head.durable import DurableScheduler
+from clusterctl.protocol.client import OpenJob, Owner, Release, Remove, Submit
+from clusterctl.protocol.ids import ParsedId, number_of, task_id
+from clusterctl.protocol.model import ALIAS, CALL, COMMAND, JSON, NPY, Call, RequestError, Settings, Spec, Value
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Machine, Printed
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
@@ -24,48 +24,60 @@ LARGE = Value(NPY, "ndarray", MIB, key="v-1-0")
 
 
 class Head:
-    """A ledger on a real file, with one node that does as it is told at once."""
+    """This is a durable scheduler on a real file, with one node that does as it is told at once."""
 
     def __init__(self, path, keys=()):
         self.connection = database.open_to_write(path)
         self.journal = Journal(self.connection)
-        self.ledger = DurableScheduler(self.journal, Settings(), 1.0)
-        self.core, self.state = self.ledger.core, self.ledger.state
-        self.node = self.state.nodes.get("n1") or self.core.members.add(NodeRow("n1", False))
-        self.core.members.on_hello(Hello("n1", 1, self.state.epoch, Machine(1, "", 2, GIB, (), ""), (), keys))
+        self.durable = DurableScheduler(self.journal, Settings(), 1.0)
+        self.core, self.view, self.handle = self.durable.core, self.durable.core.view, self.durable.core.handle
+        self.state = self.core._state
+        if not self.view.nodes():
+            self.handle(AddNode(NodeRow("n1", False), None))
+        self.handle(Hello("n1", 1, self.state.epoch, Machine(1, "", 2, GIB, (), ""), (), keys), "n1")
         self.runs, self.freed = [], []
 
     def turn(self, value=SMALL):
         self.core.tick()
-        self.ledger.feed()
-        self.core.decide()
-        outgoing = [message for _, message in self.ledger.commit()]
-        self.ledger.tidy()
+        outgoing = [message for _, message in self.durable.commit().messages]
+        if self.durable.failure:
+            raise self.durable.failure
+        self.durable.tidy()
         self.freed += [key for message in outgoing if isinstance(message, Free) for key in message.keys]
         for run in [run for message in outgoing if isinstance(message, Assign) for run in message.runs]:
             self.runs.append(run)
-            self.core.outcomes.on_done(self.node, Done(run.id, run.task, 0.0001, [value]))
+            self.handle(Done(run.id, run.task, 0.0001, [value]), "n1")
 
-    def finish(self, value=SMALL):
-        while any(job.unsettled for job in self.state.active.values()):
-            self.turn(value)
+    def finish(self):
+        while any(job.unsettled for job in self.view.active_jobs()):
+            self.turn()
         for _ in range(4):
             self.turn()
 
-    def accept(self, size, name="", kind=COMMAND, payload=b"", borrows=(), token=None):
-        sizes = [min(BATCH_CALLS, size - start) for start in range(0, size, BATCH_CALLS)]
-        batches = ((count, pack([Call(STEP, payload)] * count)) for count in sizes)
-        new = NewJob(
-            token or f"token-{self.journal.jobs_ever()}", name, "a job", size, [Spec(STEP, kind, "f")], borrows
-        )
-        return self.ledger.accept(new, b"request", batches)
+    def open(self, kept=True, name="", token=None):
+        token = token or f"token-{self.journal.jobs_ever()}"
+        return self.durable.open(OpenJob(token, "a job", Owner(1, 1.0), kept, name, b"request"))
+
+    def send(self, job, size, kind=COMMAND, payload=b"", start=0):
+        """Send a spec, and calls of it."""
+        spec = task_id(job, 1)
+        self.handle(Spec(spec, kind, "f"), job)
+        for sent in range(start, size, BATCH_CALLS):
+            self.handle(Submit(task_id(job, sent + 1), [Call(spec, payload)] * min(BATCH_CALLS, size - sent)), job)
+
+    def accept(self, size, name="", kind=COMMAND, payload=b"", borrows=(), value=SMALL):
+        """Open, fill and seal a kept job, and start its first tasks."""
+        job = self.open(name=name)
+        self.send(job, size, kind, payload)
+        self.turn()
+        self.handle(Seal(job, borrows))
+        self.turn(value)
+        return job
 
     def call(self, count):
-        job = self.ledger.open(OpenJob("token", "a client", 1, 1.0))
-        first = task_id(job.id, 1)
-        self.core.on_spec(job, Spec(first, CALL, "f"))
-        self.ledger.on_submit(job, Submit(first, [Call(first, b"")] * count))
-        return job, [task_id(job.id, number + 1) for number in range(count)]
+        job = self.open(kept=False)
+        self.send(job, count, CALL)
+        return job, [task_id(job, number + 1) for number in range(count)]
 
     def rows(self, *tables):
         return sum(self.connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables)
@@ -153,13 +165,59 @@ def test_a_job_is_readable_as_soon_as_it_has_an_id(start, path):
 
 def test_a_job_whose_tasks_did_not_all_arrive_leaves_no_trace(start):
     head = start()
-    with pytest.raises(OSError, match="not all written"):
-        head.ledger.accept(NewJob("token", "", "a job", 2, [Spec(STEP, COMMAND, "f")]), b"", [(1, b"")])
-    assert (head.rows("jobs", "specs", "batches", "requests"), head.accept(1).id) == (0, 1)
+    head.send(head.open(), 2)
+    head.turn()
+    assert (head.journal.jobs(), head.runs) == ([], [])
+    head.handle(Abandon(1))
+    head.finish()
+    assert (head.rows("jobs", "specs", "batches", "requests"), head.runs) == (0, [])
 
 
-def test_a_job_that_is_submitted_twice_is_accepted_once(start):
-    assert start().accept(1, token="same").id == start().accept(1, token="same").id
+def test_a_job_that_is_opened_twice_is_one_job(start):
+    assert start().open(token="same") == start().open(token="same")
+
+
+def test_a_kept_job_that_two_heads_were_each_sent_part_of_runs_whole(start):
+    head = start()
+    head.send(head.open(), 1500)
+    head.turn()
+    head = start()
+    head.send(1, 3000, start=1000)
+    head.turn()
+    assert head.runs == []
+    head.handle(Seal(1))
+    head.finish()
+    assert sorted(number_of(run.task) for run in head.runs) == list(range(1, 3001))
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_kept_job_with_a_call_whose_spec_never_came_is_refused(start, restarted):
+    head = start()
+    head.send(head.open(), 1)
+    head.handle(Submit(task_id(1, 2), [Call(task_id(1, 2), b"")]), 1)
+    head.turn()
+    head = start() if restarted else head
+    with pytest.raises(RequestError, match="names a spec that was never sent"):
+        head.handle(Seal(1))
+    head.finish()
+    assert (head.rows("jobs", "specs", "batches", "requests"), head.runs) == (0, [])
+
+
+def test_asking_for_a_task_of_a_job_that_is_not_sealed_does_not_start_it(start):
+    head = start()
+    head.send(head.open(), 2)
+    head.turn()
+    head.handle(CancelTask(task_id(1, 2), running=True))
+    head.turn()
+    assert (head.state.tasks, head.journal.job(1).counts) == ({}, (2, 0, 0, 0, 0))
+
+
+def test_stopping_a_job_that_is_not_sealed_abandons_it(start):
+    head = start()
+    head.send(head.open(), 2)
+    head.handle(StopJob(1, CANCELLATION))
+    head.finish()
+    assert (head.rows("jobs", "specs", "batches", "requests"), head.runs) == (0, [])
 
 
 def test_a_turn_that_cannot_be_written_is_written_with_the_next(start):
@@ -169,24 +227,24 @@ def test_a_turn_that_cannot_be_written_is_written_with_the_next(start):
     job, _ = head.call(5000)
     with pytest.raises(sqlite3.OperationalError, match="full"):
         head.turn()
-    assert (head.runs, head.journal.job(job.id).counts) == ([], (0, 0, 0, 0, 0))
+    assert (head.runs, head.journal.job(job).counts) == ([], (0, 0, 0, 0, 0))
     head.connection.execute("PRAGMA max_page_count = 100000")
     head.finish()
-    assert (len(head.runs), head.journal.job(job.id).counts) == (5000, (0, 0, 5000, 0, 0))
+    assert (len(head.runs), head.journal.job(job).counts) == (5000, (0, 0, 5000, 0, 0))
 
 
 def test_a_removed_job_is_purged_and_no_id_is_ever_used_again(start):
     head = start()
-    job = head.accept(1)
-    head.ledger.printed.append(Printed(task_id(job.id, 1), 1, 0, 1, b"hello"))
-    head.finish(LARGE)
-    head.ledger.remove(job)
+    job = head.accept(1, value=LARGE)
+    head.durable.printed.append(Printed(task_id(job, 1), 1, 0, 1, b"hello"))
+    head.finish()
+    head.handle(Remove(job, ()))
     head.finish()
     assert (head.freed, head.rows("jobs", "requests", "specs", "batches", "progress", "output")) == ([LARGE.key], 0)
     later = start()
     with pytest.raises(InvalidRequest, match="job 1 was removed"):
         later.journal.find_job(ParsedId.parse("1"))
-    assert later.accept(1).id == 2
+    assert later.accept(1) == 2
     later.finish()
     assert later.runs[0].id > head.runs[0].id
 
@@ -194,15 +252,15 @@ def test_a_removed_job_is_purged_and_no_id_is_ever_used_again(start):
 @pytest.mark.parametrize("restart_after", range(4))
 def test_a_removed_jobs_results_last_as_long_as_the_retry_that_kept_them(start, restart_after):
     head = start()
-    original = task_id(head.accept(1).id, 1)
-    head.finish(LARGE)
-    retry = head.accept(1, kind=ALIAS, payload=b"%d" % original, borrows=[1]).id
-    head.ledger.remove(head.ledger.job(1))
+    original = task_id(head.accept(1, value=LARGE), 1)
     head.finish()
-    assert ([job.id for job in head.journal.jobs()], head.freed) == ([retry], [])
+    retry = head.accept(1, kind=ALIAS, payload=b"%d" % original, borrows=[1])
+    head.handle(Remove(1, ()))
+    head.finish()
+    assert ([row.id for row in head.journal.jobs()], head.freed) == ([retry], [])
     assert head.journal.original(head.journal.task(task_id(retry, 1))).progress.values == (LARGE,)
 
-    head.ledger.remove(head.ledger.job(retry))
+    head.handle(Remove(retry, ()))
     for _ in range(1 + restart_after):
         head.turn()
     head = start(keys=[LARGE.key])
@@ -214,39 +272,36 @@ def test_output_that_is_sent_twice_is_kept_once_and_in_order(start):
     head = start()
     first, second = task_id(1, 1), task_id(1, 2)
     pieces = [Printed(second, 2, 0, 1, b"a"), Printed(first, 1, 0, 2, b"b"), Printed(second, 2, 1, 1, b"c")]
-    head.ledger.printed += pieces + pieces
+    head.durable.printed += pieces + pieces
     head.turn()
-    assert [piece.data for piece in head.journal.output(first, second)] == [b"a", b"b", b"c"]
-    assert [piece.data for piece in head.journal.output(second, second, after=1)] == [b"c"]
+    assert [piece.data for piece in head.journal.output(first, second, 0).pieces] == [b"a", b"b", b"c"]
+    assert [piece.data for piece in head.journal.output(second, second, after=1).pieces] == [b"c"]
 
 
 def test_a_clients_released_calls_leave_the_record(start):
     head = start()
     job, tasks = head.call(100)
     head.finish()
-    for task in tasks:
-        head.core.handles.hold(task, job.id, False)
+    head.handle(Release(tasks), job)
     head.finish()
-    assert (head.rows("batches", "progress"), head.journal.job(job.id).counts) == (0, (0, 0, 100, 0, 0))
+    assert (head.rows("batches", "progress"), head.journal.job(job).counts) == (0, (0, 0, 100, 0, 0))
 
 
 def test_releases_that_a_head_died_before_recording_end_with_their_client(start):
     head = start()
     job, tasks = head.call(100)
     head.finish()
-    for task in tasks:
-        head.core.handles.hold(task, job.id, False)
-    head.core.decide()
-    head.ledger.commit()
+    head.handle(Release(tasks), job)
+    head.durable.commit()
     head = start()
-    head.core.close(head.ledger.job(job.id))
+    head.handle(Abandon(job))
     head.finish()
     assert (head.runs, head.state.tasks, head.rows("specs", "batches", "progress")) == ([], {}, 0)
 
 
 def test_a_big_job_is_never_in_memory_whole_and_resumes_where_it_was(start):
     head = start()
-    job, most = head.accept(30_000).id, 0
+    job, most = head.accept(30_000), 0
     while head.state.settled < 15_000:
         head.turn()
         most = max(most, len(head.state.tasks))
@@ -262,11 +317,11 @@ def test_a_big_job_is_never_in_memory_whole_and_resumes_where_it_was(start):
 def test_a_cancelled_jobs_unloaded_tasks_read_as_cancelled_without_a_row_each(start):
     head = start()
     job = head.accept(30_000)
-    head.turn()
-    head.core.outcomes.stop_job(job, CANCELLATION)
+    head.handle(StopJob(job, CANCELLATION))
     head.finish()
     head = start()
     assert head.rows("progress") == BATCH_CALLS
-    assert head.journal.job(job.id).counts == (0, 0, 2, 0, 29_998)
-    assert head.journal.task(task_id(job.id, 30_000)).error == CANCELLATION
-    assert head.ledger.recall(task_id(job.id, 30_000)).state == "cancelled"
+    assert head.journal.job(job).counts == (0, 0, 2, 0, 29_998)
+    assert head.journal.task(task_id(job, 30_000)).progress.detail.error == CANCELLATION
+    head.handle(CancelTask(task_id(job, 30_000), running=True))
+    assert head.view.task(task_id(job, 30_000)).state == "cancelled"

@@ -1,4 +1,4 @@
-"""The real core and journal among model nodes and clients, on a simulated clock and network.
+"""The real head, links and node controllers run here on a simulated clock, network and disks.
 
 `Simulation` is a cluster to tell stories with. `chaos.run(seed)` makes one up, and checks the promises.
 """

@@ -13,6 +13,7 @@ from unittest import mock
 from clusterctl.protocol.client import Remove
 from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.model import CANCELLED, HEAD, STATES
+from clusterctl.protocol.node import Retiring
 from tests.core.simulation.cluster import Simulation
 from tests.core.simulation.workload import Workload
 
@@ -22,7 +23,7 @@ class Faults:
         self._sim = sim
         self._random = random
         kinds = self.crash_node, self.crash_runner, self.crash_head, self.pause, self.cut, self.isolate
-        kinds += self.redial, self.lose_messages, self.fill_disk, self.change_members
+        kinds += self.redial, self.lose_messages, self.fill_disk, self.change_members, self.retire, self.refuse_logins
         self._kinds = random.sample(kinds, random.randint(1, 6))
         self._added = 0
         self._over = False
@@ -35,8 +36,8 @@ class Faults:
         self._sim.heal()
 
     def crash_node(self, node):
-        self._sim.crash(node, noticed=self._random.random() < 0.6)
-        self._later(self._revive, node)
+        self._sim.crash(node, noticed=self._random.random() < 0.6, stays_down=self._random.random() < 0.6)
+        self._later(self._sim.down.discard, node)
 
     def crash_runner(self, name):
         node = self._sim.process(name)
@@ -63,8 +64,8 @@ class Faults:
         self._later(self._sim.network.cuts.clear)
 
     def redial(self, _):
-        """What the head has not yet confirmed is sent again."""
-        process = self._random.choice([p for p in self._sim.network.processes.values() if p.name != HEAD])
+        """Start a new connection, on which all that the head has not confirmed is sent again."""
+        process = self._random.choice([p for p in self._sim.network.processes.values() if p.name != HEAD and p.alive])
         process.perform(process.link.redial, ())
 
     def lose_messages(self, _):
@@ -80,11 +81,16 @@ class Faults:
             self._sim.remove_node(node, force=self._random.random() < 0.3)
         else:
             self._added += 1
-            self._sim.add_node(f"added{self._added}", self._random.randint(1, 3))
+            self._sim.add_nodes([f"added{self._added}"], self._random.randint(1, 3))
 
-    def _revive(self, node):
-        if node in self._sim.machines and not self._sim.process(node).alive:
-            self._sim.restart(node)
+    def retire(self, name):
+        """Have a node say that its allocation is ending."""
+        node = self._sim.process(name)
+        node.perform(node.link.send, (Retiring("its time is up"),))
+
+    def refuse_logins(self, node):
+        self._sim.refusing.add(node)
+        self._later(self._sim.refusing.discard, node)
 
     def _duration(self):
         return self._random.choice([0.05, 0.5, 2.5, 4.5]) * self._random.uniform(0.8, 1.3)
@@ -94,10 +100,10 @@ class Faults:
 
 
 def run(seed):
-    """Gives how many tasks ended in each way."""
+    """Run one seed, and count the tasks that ended in each way."""
     try:
         # Jobs of a dozen tasks are then fed a batch at a time, as large ones are.
-        with mock.patch("clusterctl.head.durable.FED_AHEAD", -1):
+        with mock.patch("clusterctl.core.paging.FED_AHEAD", -1):
             return _run(Random(seed))
     except Exception as error:
         error.add_note(f"seed {seed}; to repeat it: python -m tests.core.simulation.chaos 1 {seed}")
@@ -113,6 +119,7 @@ def _run(random):
         seed=random.random(),
         latency=random.choice([0.0003, 0.005, 0.03]),
         dead_after=3.0,
+        orphan_timeout=20.0,
         start_timeout=random.choice([4.0, 120.0]),
     )
     workload, faults, odds = Workload(sim, random), Faults(sim, random), random.choice([0.05, 0.15, 0.3])
@@ -121,7 +128,7 @@ def _run(random):
         sim.run(random.choice([0, 0, 0.002, 0.02, 0.1, 0.6]))
     faults.end()
     sim.settle()
-    for name in HEAD, *sim.machines:  # What is at rest must also survive.
+    for name in HEAD, *list(sim.machines):  # What is at rest must also survive.
         if random.random() < 0.3:
             sim.restart(name)
     workload.fetch_all()
@@ -129,7 +136,7 @@ def _run(random):
     _check_counts(sim, workload)
     workload.close()
     sim.settle()
-    for job in range(1, sim.head.ledger.journal.jobs_ever() + 1):
+    for job in range(1, sim.journal.jobs_ever() + 1):
         sim.operator.link.ask(Remove(job, ()))
     sim.settle()
     sim.until(sim.healthy, within=30)
@@ -138,7 +145,7 @@ def _run(random):
 
 
 def _check_counts(sim, workload):
-    journal, outcomes = sim.head.ledger.journal, sim.witness.outcomes
+    journal, outcomes = sim.journal, sim.witness.outcomes
     for id, size in {**workload.sizes, **{client.job: client.submitted for client in workload.clients}}.items():
         if row := journal.job(id):
             tasks = [task_id(id, number) for number in range(1, size + 1)]
@@ -158,9 +165,9 @@ def _check_nothing_is_left(sim):
 
 
 def _leftovers(sim):
-    state, handles = sim.core.state, sim.core.handles
-    found = {"tasks": state.tasks, "recipes": state.recipes, "jobs": state.jobs, "agenda": state.agenda}
-    found |= {"copies": handles.copies, "readers": handles.readers, "the head's disk": sim.disk}
+    state, values = sim.state, sim.core._values
+    found = {"tasks": state.tasks, "groups": state.groups, "jobs": state.jobs, "agenda": state.agenda}
+    found |= {"copies": values.copies, "readers": values.readers, "the head's disk": sim.disk}
     for table in "jobs", "requests", "specs", "batches", "progress":
         found[f"table {table}"] = sim.database.execute(f"SELECT rowid FROM {table}").fetchall()
     for name, node in state.nodes.items():

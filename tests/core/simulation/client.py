@@ -1,61 +1,136 @@
-"""Models of a Python client, and of someone at the command line."""
+"""These stand for the programs that use a cluster. Each speaks the real messages over a real link."""
 
 from clusterctl.base.limits import BATCH_CALLS
-from clusterctl.protocol.client import ClientHello, CloseJob, Locate, NewJob, Release, Submit
-from clusterctl.protocol.codec import pack
+from clusterctl.data.blobs import put_prefix
+from clusterctl.protocol.client import (
+    ANSWERS,
+    ClientHello,
+    LeaseEnded,
+    Locate,
+    OpenJob,
+    Owner,
+    Release,
+    SealJob,
+    Settled,
+    Submit,
+)
+from clusterctl.protocol.codec import Vocabulary, pack
 from clusterctl.protocol.ids import STEP, task_id, task_of
 from clusterctl.protocol.model import CALL, COMMAND, EACH, PACK, PICKLE, PUT, Call, Error, Options, Spec, Value
 from clusterctl.protocol.node import Forget
-from tests.core.simulation.network import Process, Uplink
+from clusterctl.transport.link import CLIENT_VERSION
+from tests.core.simulation.network import Process, SimulatedLink
 from tests.core.simulation.scripts import Script
+
+_ANSWERS = Vocabulary(*ANSWERS)
 
 
 def split(settings):
-    """Keyword arguments are the fields of `Script` and of `Options`, mixed."""
+    """Make a `Script` and `Options` of keyword arguments that mix the fields of both."""
     script = {name: value for name, value in settings.items() if name in Script._fields}
     return Script(**script), Options(**{name: value for name, value in settings.items() if name not in script})
 
 
 class Operator(Process):
-    def __init__(self, cluster, name, job=0):
-        super().__init__(cluster.network, name)
+    """An operator asks the head questions. The other kinds of client also open a job."""
+
+    def __init__(self, cluster):
+        self._pid = len(cluster.clients)
+        super().__init__(cluster.network, f"client{self._pid}")
+        cluster.clients.append(self)
         self._cluster = cluster
-        self.job = job
+        self.job = 0
         self.awaited = {}
         self.outcomes = {}
-        self.link = Uplink(self, lambda: ClientHello(job, list(self.awaited)), self._on_settled)
+        self.lease_ended = False
+        self.link = SimulatedLink(self, lambda: ClientHello(self.job, list(self.awaited)), _ANSWERS, CLIENT_VERSION)
+        self.link.expect({Settled: self._on_settled, LeaseEnded: self._on_lease_ended})
         self.every_tick(self.link.tick)
 
-    def submit_job(self, scripts, options, then, inputs=(), ranks=(), batch=BATCH_CALLS, name="command"):
-        token = f"token-{len(self._cluster.spool)}"
-        calls = [Call(STEP, pack(script), inputs) for script in scripts]
-        self._cluster.spool[token] = [calls[start : start + batch] for start in range(0, len(calls), batch)]
-        spec = Spec(STEP, COMMAND, name, options=options, ranks=ranks)
-        self.link.ask(NewJob(token, "", name, len(calls), [spec]), then)
+    @property
+    def quiet(self):
+        return not self.awaited and self.link.quiet
 
     def fetch(self, handle, then=lambda answer: None):
+        """Call back with a handle's value, or with the error that stands for it."""
+
         def on_answer(answer):
             if isinstance(answer, Error):
                 self._cluster.witness.on_refused(answer)
+                then(answer)
             else:
-                self._cluster.witness.on_seen(answer)
-            then(answer)
+                self._cluster.witness.on_seen(answer.value)
+                then(answer.value)
 
         self.link.ask(Locate(handle), on_answer)
+
+    def _open(self, kept, then):
+        """Open a job, or exit if the head refuses."""
+
+        def on_answer(answer):
+            if isinstance(answer, Error):
+                self.kill()
+            else:
+                self.job = answer.id
+                then()
+
+        self.link.ask(OpenJob(self.name, "a job", Owner(self._pid, 1.0), kept), on_answer)
 
     def _on_settled(self, settled):
         self._cluster.witness.on_reported(settled)
         self.awaited.pop(settled.task, None)
         self.outcomes.setdefault(settled.task, settled)
 
+    def _on_lease_ended(self, _):
+        self.lease_ended = True
+
+
+class Command(Operator):
+    """This is `clusterctl submit`: it opens a kept job, sends it in batches `gap` seconds apart, seals it and exits."""
+
+    def __init__(self, cluster, scripts, options, then, inputs=(), ranks=(), batch=BATCH_CALLS, gap=0.0):
+        super().__init__(cluster)
+        self._spec = Spec(0, COMMAND, "command", options=options, ranks=ranks)
+        self._scripts, self._inputs, self._batch, self._gap, self._then = scripts, inputs, batch, gap, then
+        self._open(True, self._begin)
+
+    @property
+    def quiet(self):
+        return False
+
+    def _begin(self):
+        self._cluster.witness.on_held_back(self.job)
+        self._spec = self._spec._replace(id=task_id(self.job, 1))
+        self.link.keep(self._spec)
+        self._send(0)
+
+    def _send(self, start):
+        if scripts := self._scripts[start : start + self._batch]:
+            calls = [Call(self._spec.id, pack(script), self._inputs) for script in scripts]
+            self.link.keep(Submit(task_id(self.job, start + 1), calls))
+            self.after(self._gap, self._send, start + self._batch)
+        else:
+            self._cluster.witness.on_sealing(self.job)
+            self.link.ask(SealJob(self.job), self._on_sealed)
+
+    def _on_sealed(self, answer):
+        self.kill()
+        if isinstance(answer, Error):
+            self._cluster.witness.on_held_back(self.job)
+        else:
+            self._then(self.job)
+
 
 class Client(Operator):
-    def __init__(self, cluster, job):
-        super().__init__(cluster, f"client{job}", job)
-        self.held = {}  # The kind of task that each handle is from.
+    """This is a Python program, whose calls start at once and whose handles hold their values."""
+
+    def __init__(self, cluster, then):
+        super().__init__(cluster)
+        self.held = {}  # Each handle is from a task of this kind.
         self.submitted = 0
         self._specs = {}
         self._defined = 0
+        self._open(False, lambda: then(self))
 
     def submit(self, *inputs, name="f", **settings):
         return self.map(1, *inputs, name=name, **settings)[0]
@@ -71,14 +146,16 @@ class Client(Operator):
 
     def put(self, size=0):
         id = task_id(self.job, self.submitted + 1)
-        value = Value(PICKLE, "int", size or 8, key=f"put-{id}" if size else "", preview=f"{id} 0")
+        value = Value(PICKLE, "int", size or 8, key=f"{put_prefix(self.job)}{id}" if size else "", preview=f"{id} 0")
+        if size:
+            self._cluster.disk.add(value.key)  # This stands for the upload.
         return self._send(Spec(0, PUT, "put"), [(pack(value), ())])[0]
 
     def per_worker(self, workers, *inputs):
         return self._send(Spec(0, EACH, "per_worker", ranks=tuple(workers)), [(b"", inputs)])[0]
 
     def pack(self, members):
-        """Of handles by worker."""
+        """Pack handles, which are given by worker."""
         return self._send(Spec(0, PACK, "pack", ranks=tuple(members)), [(b"", tuple(members.values()))])[0]
 
     def release(self, *handles):
@@ -95,7 +172,7 @@ class Client(Operator):
     def close(self):
         self.held.clear()
         self.awaited.clear()
-        self.link.ask(CloseJob(self.job), lambda _: self.kill())
+        self.link.ask(SealJob(self.job), lambda _: self.kill())
 
     def _send(self, spec, calls):
         if (id := self._specs.get(spec)) is None:

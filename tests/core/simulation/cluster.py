@@ -1,46 +1,63 @@
-"""A simulated cluster, with the verbs that stories are told in."""
+"""This is a simulated cluster, with the verbs that stories are told in."""
 
 import itertools
 
 from clusterctl.base.limits import GIB
-from clusterctl.core.explain import explain
-from clusterctl.core.model import HEALTHY, UNSETTLED
-from clusterctl.protocol.client import Join, Leave, OpenJob
+from clusterctl.core.model import UNSETTLED
+from clusterctl.core.rows import HEALTHY
+from clusterctl.protocol.client import Join, Leave
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.model import HEAD, WAITING, NodeSpec, Settings
 from clusterctl.protocol.node import Machine
 from clusterctl.record import database
-from tests.core.simulation.client import Client, Operator, split
-from tests.core.simulation.head import Head
-from tests.core.simulation.network import MemoryStore, Network
+from tests.core.simulation.client import Client, Command, Operator, split
+from tests.core.simulation.head import HeadProcess, StateFolder, ValueFolder
+from tests.core.simulation.network import Network
 from tests.core.simulation.node import Node
 from tests.core.simulation.witness import Witness
 
 
 class Simulation:
-    """Its nodes are n1, n2 and so on. `thorough` checks the core's books after every turn, which takes a while."""
+    """Its nodes are n1, n2 and so on. `thorough` checks the core's invariants after every turn, which takes a while."""
 
     def __init__(self, nodes=2, workers=2, gpus=0, kind="ssh", seed=0, latency=0.0005, thorough=True, **settings):
         self.network = Network(seed, latency)
         self.settings = Settings(**settings)
         self.witness = Witness(thorough)
         self.database = database.in_memory()
-        self.disk = MemoryStore()  # The values on the head's machine.
+        self.folder = StateFolder(self.settings)
+        self.disk = ValueFolder()  # This holds the values on the head's machine.
         self.disk_full = False
-        self.spool = {}
-        self.machines = {}
+        self.clients = []
+        self.machines = {}  # These nodes have been started, and have not been removed.
+        self.down = set()  # No launcher reaches these hosts.
+        self.refusing = set()  # These hosts turn a launcher away.
+        self._ordered = {}
         self._kind = kind
         self._serial = itertools.count(1)
-        self.head = Head(self)
-        self.operator = Operator(self, "operator")
-        for number in range(1, nodes + 1):
-            self.add_node(f"n{number}", workers, gpus)
-        self.until(lambda: self.core.ring.closed and len(self.core.ring.order) == nodes)
+        self.head = HeadProcess(self)
+        self.operator = Operator(self)
+        self.add_nodes([f"n{number}" for number in range(1, nodes + 1)], workers, gpus)
+        self.until(lambda: self.ring.closed and len(self.ring.order) == nodes)
         self.client = self.connect()
+
+    # Stories may look behind the core's door, which the head may not.
 
     @property
     def core(self):
-        return self.head.core
+        return self.head.head.core
+
+    @property
+    def state(self):
+        return self.core._state
+
+    @property
+    def ring(self):
+        return self.core._heartbeat
+
+    @property
+    def journal(self):
+        return self.head.journal
 
     @property
     def now(self):
@@ -53,7 +70,7 @@ class Simulation:
         return self.disk if name == HEAD else self.process(name).store
 
     def on_ring_message(self, message):
-        """For a benchmark to weigh."""
+        """Let a benchmark weigh a message that a node sends."""
 
     # Letting time pass.
 
@@ -64,7 +81,7 @@ class Simulation:
             self.network.step()
 
     def until(self, condition, within=600.0):
-        """Gives how long it took."""
+        """Run until a condition holds, and give how long that took."""
         start = self.now
         while not condition():
             assert self.now - start < within, "\n".join(["it never happened", *self._stragglers()])
@@ -72,7 +89,7 @@ class Simulation:
         return self.now - start
 
     def settle(self):
-        """Until every task has an outcome, and everyone knows."""
+        """Run until every task has an outcome, and everyone knows."""
         start = self.now
         while not self._quiet():
             assert self.now - start < 600, "\n".join(["it never settled", *self._stragglers()])
@@ -88,29 +105,29 @@ class Simulation:
         return answers[0]
 
     def _quiet(self):
-        people = [process for process in self.network.processes.values() if isinstance(process, Operator)]
-        if any(person.alive and (person.awaited or not person.link.quiet) for person in people):
+        clients = [client for client in self.clients if client.alive]
+        if not all(client.quiet for client in clients) or self.core.view.unrecorded:
             return False
-        return not self.core.state.changes and not any(job.unsettled for job in self.core.state.active.values())
+        return all(not job.unsettled and job.id in {c.job for c in clients} for job in self.core.view.active_jobs())
 
     def _stragglers(self):
-        for task in itertools.islice((task for task in self.core.state.tasks.values() if task.state in UNSETTLED), 20):
-            yield f"{task_text(task.id)} is {task.state}: {explain(self.core, task)}"
+        for task in itertools.islice((task for task in self.state.tasks.values() if task.state in UNSETTLED), 20):
+            yield f"{task_text(task.id)} is {task.state}: {self.core.view.live(task.id).reason}"
 
     # Work.
 
     def connect(self):
-        return Client(self, self.ask(OpenJob(f"client-{next(self._serial)}", "a client", 1, 1.0)))
+        return self._answer(lambda then: Client(self, then))
 
     def submit(self, *inputs, **settings):
         return self.client.submit(*inputs, **settings)
 
     def submit_job(self, count, **settings):
         script, options = split(settings)
-        return self._answer(lambda then: self.operator.submit_job([script] * count, options, then))
+        return self._answer(lambda then: Command(self, [script] * count, options, then))
 
     def fetch(self, handle):
-        """A value, or an error."""
+        """Give a handle's value, or the error that stands for it."""
         return self._answer(lambda then: self.client.fetch(handle, then))
 
     # Looking.
@@ -122,55 +139,67 @@ class Simulation:
         return [start.node for start in self.starts(task)]
 
     def node_of(self, task):
-        """Waits for it to start."""
+        """Wait for a task to start, and name the node of its latest start."""
         self.until(lambda: self.starts(task))
         return self.starts(task)[-1].node
 
     def outcome(self, task):
-        """Waits for it."""
+        """Wait for a task's outcome to be recorded, and give it."""
         outcomes = self.witness.outcomes
         self.until(lambda: task in outcomes and outcomes[task].state != WAITING)
         return outcomes[task]
 
     def why(self, task):
         self.run(0.05)
-        return explain(self.core, self.core.state.tasks[task])
+        return self.core.view.live(task).reason
 
     def state_of(self, node):
-        return self.core.state.nodes[node].state
+        return self.core.view.node(node).state
 
     def notices(self, subject):
-        return [notice.text for notice in self.core.state.notices if notice.subject == subject]
+        return [notice.text for notice in self.core.view.notices() if notice.subject == subject]
 
     # Members and faults.
 
-    def add_node(self, name, workers, gpus=0):
-        def start(_):
-            self.machines[name] = Machine(1, "3.11", workers, 8 * GIB, [str(gpu) for gpu in range(gpus)], f"{name}:1")
-            self.restart(name)
-
-        self.operator.link.ask(Join([NodeSpec(name, self._kind, workers=workers)], self.settings), start)
+    def add_nodes(self, names, workers, gpus=0):
+        """Ask for nodes, which the head's supervisors then start."""
+        for name in names:
+            self._ordered[name] = Machine(1, "3.11", workers, 8 * GIB, [str(gpu) for gpu in range(gpus)], f"{name}:1")
+        self.operator.link.ask(Join([NodeSpec(name, self._kind, workers=workers) for name in names], self.settings))
 
     def remove_node(self, name, force=False):
-        def stop(_):
-            self.process(name).kill()
-            self.machines.pop(name, None)
+        def on_answer(_):
+            if all(member.name != name for member in self.folder.config().members):
+                self.process(name).kill()
+                self.machines.pop(name, None)
 
-        self.operator.link.ask(Leave([name], force), stop)
+        self.operator.link.ask(Leave([name], force), on_answer)
 
-    def crash(self, name, noticed=True):
-        """Of a node or the head. A launcher notices a node's exit, unless the whole host is gone."""
+    def launch(self, name):
+        """Start a node's process, unless it is there."""
+        if name not in self.network.processes or not self.process(name).alive:
+            self.machines[name] = self._ordered[name]
+            Node(self, name, next(self._serial), self.machines[name])
+
+    def crash(self, name, noticed=True, stays_down=True):
+        """Kill a node or the head. A launcher notices a node's exit, unless the whole host is gone."""
         self.process(name).kill()
-        if noticed and name != HEAD:
-            self.head.after(2 * self.network.latency, self.head.on_exit, name)
+        if stays_down:
+            self.down.add(name)
+        if noticed and name in self.head.launchers:
+            self.head.launchers[name].on_exit()
 
     def restart(self, name):
-        if name in self.network.processes:
-            self.process(name).kill()
+        """Start a node or the head afresh, behind the back of any launcher."""
+        self.process(name).kill()
+        self.down.discard(name)
         if name == HEAD:
-            self.head = Head(self)
+            self.head = HeadProcess(self)
         else:
-            Node(self, name, next(self._serial), self.machines[name])
+            self.launch(name)
+
+    def quarantine(self, name):
+        self.core._members.quarantine(self.state.nodes[name], "it kept failing")
 
     def pause(self, name, seconds):
         self.process(name).pause()
@@ -185,14 +214,15 @@ class Simulation:
             self.cut(other, name)
 
     def heal(self):
+        """End every fault. The supervisors are left to bring the nodes back."""
         self.network.cuts.clear()
+        self.down.clear()
+        self.refusing.clear()
         self.network.loss, self.disk_full, self.head.dies_before = 0.0, False, None
-        for name in HEAD, *self.machines:
-            if not self.process(name).alive:
-                self.restart(name)
+        if not self.head.alive:
+            self.restart(HEAD)
         for process in list(self.network.processes.values()):
             process.resume()
 
     def healthy(self):
-        nodes = self.core.state.nodes.values()
-        return self.core.ring.closed and all(node.liveness == HEALTHY for node in nodes)
+        return self.ring.closed and all(node.liveness == HEALTHY for node in self.core.view.nodes())

@@ -449,5 +449,5 @@ class Runner:
             answer = yield from self._ask(Want(key, gang.previous))
             if answer.error:
                 raise RequestError(answer.error)
-        while not self._node.cluster.witness.all_seated(gang):
+        while not self._node.cluster.witness.all_ranks_started(gang):
             yield TICK_SECONDS

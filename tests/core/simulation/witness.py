@@ -1,11 +1,21 @@
-"""Sees all that happens in a simulation, and objects as soon as a promise is broken."""
+"""The witness sees all that happens in a simulation, and objects as soon as a promise is broken."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from clusterctl.base.limits import CRASH_ATTEMPTS
-from clusterctl.core.explain import explain
-from clusterctl.core.model import HEALTHY, UNSETTLED
+from clusterctl.core.model import (
+    PARKED,
+    RETRACTING,
+    SENT_AHEAD,
+    STARTED,
+    STOPPING,
+    UNPLACED,
+    UNSETTLED,
+    UNSTARTED,
+    WITHDRAWN,
+)
+from clusterctl.core.rows import HEALTHY
 from clusterctl.protocol.ids import job_of, task_of, task_text
 from clusterctl.protocol.model import CALL, COMMAND, DONE, EACH, PACK, RECOMPUTED, RUNNING, STRANDED, WAITING, Error
 from tests.core.simulation.scripts import origin
@@ -30,14 +40,15 @@ class Witness:
     def __init__(self, thorough):
         self._thorough = thorough
         self.starts = defaultdict(list)
-        self.outcomes = {}  # As last recorded.
+        self.outcomes = {}  # These are as they were last recorded.
         self._cancelled = set()  # Someone was told that they will not start.
-        self._specs = {}  # By task.
-        self._inputs = {}  # By run.
-        self._seen = {}  # By task: the run whose value was read.
-        self._taken = set()  # Tasks whose value was given to some run.
-        self._seated = Counter()
+        self._specs = {}  # They are by task.
+        self._inputs = {}  # They are by run.
+        self._seen = {}  # Each task's value was read from this run.
+        self._taken = set()  # These tasks' values were given to some run.
+        self._ranks_started = Counter()
         self._last_in_stream = {}
+        self._held_back = set()  # No task of these jobs may start.
 
     def on_started(self, node, attempt):
         run, assign, options = attempt.run, attempt.assign, attempt.spec.options
@@ -46,6 +57,7 @@ class Witness:
         name = task_text(run.task)
         assert len(starts) == 1 or not options.at_most_once, f"{name} is at-most-once, and started twice"
         assert run.task not in self._cancelled, f"{name} started after it was said that it never would"
+        assert job_of(run.task) not in self._held_back, f"{name} started though its job was not accepted"
         assert run.id not in self._inputs, f"a run of {name} started twice"
         assert options.on in (None, node, assign.worker), f"{name} ran in the wrong place"
         assert len(assign.gpus) == options.gpus
@@ -55,14 +67,22 @@ class Witness:
         self._inputs[run.id] = run.inputs
         self._taken.update(origin(input.value)[0] for input in run.inputs if input.value.form != EACH)
         if assign.gang:
-            self._seated[assign.gang.id] += 1
+            self._ranks_started[assign.gang.id] += 1
         return len(starts)
+
+    def on_held_back(self, job):
+        """Note that a kept job is not whole yet, or that its client was told that nothing of it ran."""
+        assert not any(starts for task, starts in self.starts.items() if job_of(task) == job), f"job {job} ran"
+        self._held_back.add(job)
+
+    def on_sealing(self, job):
+        self._held_back.remove(job)
 
     def on_promised(self, task):
         self._cancelled.add(task)
 
-    def all_seated(self, seat):
-        return self._seated[seat.id] == len(seat.nodes)
+    def all_ranks_started(self, gang):
+        return self._ranks_started[gang.id] == len(gang.nodes)
 
     def on_seen(self, value):
         if value.form not in (EACH, PACK):
@@ -71,7 +91,7 @@ class Witness:
             assert same or self._specs[task].options.pure, f"two values of {task_text(task)} were read"
 
     def on_refused(self, error):
-        """A value is lost for good only if computing it again could be wrong."""
+        """Check that a value is lost for good only if computing it again could be wrong."""
         if error.type == "HandleLost" and (spec := self._specs[error.task]).kind in (CALL, COMMAND):
             options = spec.options
             repeatable = not (options.at_most_once or options.stream or options.resident or spec.ranks)
@@ -86,9 +106,10 @@ class Witness:
             if not value.key:
                 self.on_seen(value)
 
-    def on_recorded(self, core, tasks):
+    def on_recorded(self, core):
+        tasks = core._state.changes.tasks.values()
         for task in tasks:
-            self._specs[task.id] = task.recipe.spec
+            self._specs[task.id] = task.group.spec
         for task in tasks:
             if task.state not in UNSETTLED:
                 self._on_outcome(task)
@@ -98,7 +119,7 @@ class Witness:
             else:
                 assert task.id not in self.outcomes, f"{task_text(task.id)} lost its outcome"
         if tasks and self._thorough:
-            check_books(core)
+            check_invariants(core)
 
     def _on_outcome(self, task):
         history, error, name = [event.what for event in task.history], task.error, task_text(task.id)
@@ -106,12 +127,12 @@ class Witness:
         self.outcomes[task.id] = Outcome(task.state, error, task.attempts, history, task.finished)
         if before and before.state != WAITING and before.history.count(RECOMPUTED) == history.count(RECOMPUTED):
             assert (before.state, before.error, before.at) == (task.state, error, task.finished), f"{name}: 2 outcomes"
-        elif error is None and task.recipe.runs:
+        elif error is None and task.group.runs:
             assert self.starts[task.id], f"{name} is done, and never ran"
             for input in self._inputs[task.run] if task.run else ():
                 self.on_seen(input.value)
-            if task.recipe.options.stream and task.recipe.gang is None:
-                stream = task.job.id, task.recipe.options.stream
+            if task.group.options.stream and task.group.gang is None:
+                stream = task.job.id, task.group.options.stream
                 assert self._last_in_stream.get(stream, 0) < task.id, f"{name} was overtaken in its stream"
                 self._last_in_stream[stream] = task.id
         elif error:
@@ -120,25 +141,32 @@ class Witness:
                 assert task.job.opening.owner == () or job_of(error.task) != task.job.id, f"{name}: {error.message}"
             if error.type == "WorkerLost" and error.kind == "lost" and not error.derived:
                 spent = history.count(STRANDED) == CRASH_ATTEMPTS - 1
-                assert spent or task.recipe.once or task.stopping, f"{name} was given up too soon"
+                assert spent or task.group.once or task.stop_error, f"{name} was given up too soon"
 
 
-def check_books(core):
-    """What the core keeps in two places agrees."""
-    state = core.state
-    running = Counter(task.job for task in state.tasks.values() if task.state == RUNNING)
-    waiting = Counter(task.job for task in state.tasks.values() if task.state == WAITING)
+def check_invariants(core):
+    """Check that what the core keeps in two places agrees."""
+    state = core._state
+    running = Counter(task.job for task in state.tasks.values() if task.state in STARTED)
+    waiting = Counter(task.job for task in state.tasks.values() if task.state in UNSTARTED)
     loaded = Counter(task.job for task in state.tasks.values())
     for job in state.jobs.values():
-        assert (job.counts[RUNNING], job.counts[WAITING]) == (running[job], waiting[job] + job.unfed), job.id
+        unloaded = job.size if job.open and not job.opening.owner else job.unfed
+        assert (job.counts[RUNNING], job.counts[WAITING]) == (running[job], waiting[job] + unloaded), job.id
         assert job.loaded == loaded[job]
     for task in state.tasks.values():
-        assert task.worker is None or (task in task.worker.queue and task.state in UNSETTLED)
-        assert task.state != WAITING or explain(core, task)
-    vacancies = set(core.crew.vacancies())
+        if task.state not in UNSETTLED or task.state in UNPLACED or task.state == PARKED:
+            assert task.worker is None
+        elif task.worker or task.state != STOPPING or not task.group.gang:
+            assert task in task.worker.queue
+            assert task.state not in (SENT_AHEAD, RETRACTING) or task is not task.worker.queue[0]
+        if task.state in UNSETTLED:
+            assert bool(task.stop_error) == (task.state in (WITHDRAWN, RETRACTING, STOPPING))
+        assert task.state not in UNSTARTED or core.view._explain(task)
+    vacancies = set(core._assignments.vacancies())
     for node in state.nodes.values():
         assert set(node.idle) == {worker for worker in node.workers if not worker.queue and not worker.serving}
         assert (node in vacancies) == bool(node.idle and node.state == HEALTHY)
-        assert node.taken_memory == sum(task.recipe.options.memory for task in node.tasks())
+        assert node.taken_memory == sum(task.group.options.memory for task in node.tasks())
         assert sorted(node.taken_gpus) == sorted(gpu for task in node.tasks() for gpu in task.gpus)
-        assert all(worker.queue[0].state == RUNNING for worker in node.workers if worker.queue)
+        assert all(worker.queue[0].state in STARTED for worker in node.workers if worker.queue)

@@ -1,10 +1,10 @@
-"""Users who do anything that the interface allows, at random."""
+"""These users do anything that the interface allows, at random."""
 
 from clusterctl.base.limits import GIB, MIB
-from clusterctl.protocol.client import Cancel, Hold, OpenJob, Remove
+from clusterctl.protocol.client import Cancel, Cancelled, Held, Hold, Remove
 from clusterctl.protocol.ids import job_of, task_id, task_of
 from clusterctl.protocol.model import EACH, KEPT, PACK, Options
-from tests.core.simulation.client import Client
+from tests.core.simulation.client import Client, Command
 from tests.core.simulation.scripts import Script
 
 FEATURES = (
@@ -23,9 +23,10 @@ class Workload:
         self._odds.update(inputs=random.choice([0.3, 0.8]), large=random.choice([0.1, 0.5, 0.9]))
         rare = self.burst, self.chain, self.gang, self.put, self.per_worker, self.pack, self.fetch, self.cancel
         rare += self.forget, self.keep, self.borrow, self.replace_client, self.job, self.cancel_job, self.remove_job
+        rare += (self.kill_client,)
         self._verbs = [self.call] * 8 + [self.release] * 2 + [verb for verb in rare if random.random() < 0.6]
         self.clients = [sim.client]
-        self.sizes = {}  # Of command-line jobs.
+        self.sizes = {}  # These kept jobs were accepted, with this many tasks.
         self._open = [sim.client]
         self._borrowed = set()
 
@@ -81,8 +82,8 @@ class Workload:
             client.fetch(self._random.choice(handles))
 
     def cancel(self, client):
-        def on_answer(cancelled):
-            if cancelled and not running and task not in client.outcomes:
+        def on_answer(answer):
+            if answer == Cancelled((task,)) and not running and task not in client.outcomes:
                 self._sim.witness.on_promised(task)
 
         if client.awaited:
@@ -99,8 +100,8 @@ class Workload:
     def borrow(self, client):
         """Pick up another job's handle."""
 
-        def on_answer(found):
-            if found and client in self._open:
+        def on_answer(answer):
+            if isinstance(answer, Held) and client in self._open:
                 client.held[handle] = kind
 
         others = [item for other in self._open if other is not client for item in other.held.items()]
@@ -111,14 +112,24 @@ class Workload:
                 client.link.ask(Hold(handle, client.job), on_answer)
 
     def replace_client(self, client):
-        def on_opened(job):
-            self.clients.append(Client(self._sim, job))
-            self._open.append(self.clients[-1])
+        def on_opened(new):
+            self.clients.append(new)
+            self._open.append(new)
 
         if len(self._open) > 1:
             self._open.remove(client)
             client.close()
-        self._sim.operator.link.ask(OpenJob(f"token {self._random.random()}", "a client", 1, 1.0), on_opened)
+        Client(self._sim, on_opened)
+
+    def kill_client(self, client):
+        """End a Python client, or a command that is still submitting, with no word to the head."""
+        commands = [each for each in self._sim.clients if isinstance(each, Command) and each.alive]
+        if commands:
+            commands[0].kill()
+        elif len(self._open) > 1:
+            self._open.remove(client)
+            self.clients.remove(client)  # What it submitted last may never arrive.
+            client.kill()
 
     def job(self, _):
         random, options = self._random, self._options()._replace(resident=False, outputs=None)
@@ -128,8 +139,9 @@ class Workload:
         scripts = [self._script() for _ in ranks or range(random.randint(1, 14))]
         inputs = self._kept() if self._uses("inputs") else ()
         options = options._replace(round=min(options.round, 1))
-        self._sim.operator.submit_job(
-            scripts, options, lambda job: self.sizes.update({job: len(scripts)}), inputs, ranks, random.randint(2, 6)
+        batching = random.randint(2, 6), random.choice([0, 0.05, 0.4])
+        Command(
+            self._sim, scripts, options, lambda job: self.sizes.update({job: len(scripts)}), inputs, ranks, *batching
         )
 
     def cancel_job(self, _):
@@ -140,14 +152,14 @@ class Workload:
 
     def remove_job(self, _):
         for handle in self._kept():
-            if job_of(handle) not in self._sim.core.state.active:
+            if not self._sim.core.view.is_active(job_of(handle)):
                 self._sim.operator.link.ask(Remove(job_of(handle), self._random.choice([(), (task_of(handle),)])))
 
     def _uses(self, feature):
         return self._random.random() < self._odds[feature]
 
     def _kept(self):
-        """A handle of a command-line job, if there is one."""
+        """List one handle of a kept job, if there is any."""
         jobs = self._random.sample(list(self.sizes), min(1, len(self.sizes)))
         return [task_id(job, self._random.randint(1, self.sizes[job])) for job in jobs]
 
@@ -156,7 +168,7 @@ class Workload:
         return self._random.choices(recent, k=self._random.randint(1, 3)) if recent and self._uses("inputs") else ()
 
     def _workers(self):
-        workers = sorted(self._sim.core.state.workers) or [0]
+        workers = sorted(self._sim.state.workers) or [0]
         return workers[: self._random.choice([len(workers), len(workers), 2])]
 
     def _ranks(self):

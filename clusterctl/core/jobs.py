@@ -1,0 +1,191 @@
+"""This module carries out what clients ask for their jobs and handles, from the first call to the removal."""
+
+from collections.abc import Iterable, Sequence
+
+from clusterctl.core.model import UNPLACED, UNSETTLED, UNSTARTED, Job, Task
+from clusterctl.core.outcomes import Outcomes
+from clusterctl.core.paging import Pager
+from clusterctl.core.rows import CANCELLATION, BatchRow, Storage
+from clusterctl.core.state import State
+from clusterctl.core.values import ValueTable
+from clusterctl.protocol.client import Hold, Release, Remove, Settled, Submit
+from clusterctl.protocol.codec import Malformed
+from clusterctl.protocol.ids import STEP, handle_text, job_of, number_of, task_id, task_of
+from clusterctl.protocol.model import KEPT, WAITING, Error, Spec, invalid
+
+_ABANDONED = Error("cancelled", "Cancelled", "its client has ended", "client")
+
+
+class JobTable:
+    """The job table takes in calls, and seals, cancels and removes jobs. It ignores a job that has left the record."""
+
+    def __init__(self, state: State, storage: Storage, pager: Pager, values: ValueTable, outcomes: Outcomes) -> None:
+        self._state = state
+        self._storage = storage
+        self._pager = pager
+        self._values = values
+        self._outcomes = outcomes
+
+    # A job is given specs and calls for as long as it is open, and an open job is always in memory.
+
+    def on_spec(self, spec: Spec, sender: int) -> None:
+        if job_of(spec.id) != sender:
+            raise Malformed("a spec of another job")
+        job = self._state.active.get(sender)
+        if job and job.open:
+            self._state.changes.specs[spec.id] = spec
+            if job.holder != KEPT:
+                self._pager.add_spec(spec).defined = True
+
+    def forget(self, spec: int) -> None:
+        """Note that a client will submit no more calls of a spec."""
+        if group := self._state.groups.get(spec):
+            group.defined = False
+            self._values.retire(group)
+
+    def on_submit(self, submit: Submit, sender: int) -> None:
+        state, job = self._state, self._state.active.get(sender)
+        if job is None or not job.open:
+            return
+        first = task_id(job.id, job.size + 1)
+        calls = submit.calls[max(0, first - submit.first) // STEP :]  # The others are repeats.
+        if not calls:
+            return
+        held_back = job.holder == KEPT  # Such a job starts whole or not at all, so it is fed only once it is sealed.
+        named = {call.spec for call in calls}
+        if submit.first > first or not (held_back or state.groups.keys() >= named):
+            raise Malformed("calls out of sequence")
+        row = state.changes.batches[first] = BatchRow(first, state.order, state.now, calls)
+        state.order += len(calls)
+        job.counts[WAITING] += len(calls)
+        job.save()
+        if held_back:
+            job.named |= named
+        else:
+            for call in calls:
+                if call.inputs:
+                    self._pager.load_inputs(call.inputs, job)
+            self._pager.load(row, {}, range(len(calls)))
+
+    def seal(self, id: int, borrows: Sequence[int] = ()) -> None:
+        """Take no more calls for a job, and let go of what its client held. Tasks that are kept go on, or start."""
+        state, job = self._state, self._state.active.get(id)
+        if job is None or not job.open:
+            return
+        if not job.removed and not all(self._has_spec(job, spec) for spec in job.named):
+            self.abandon(id)
+            raise invalid(f"a call of job {id} names a spec that was never sent, so nothing ran")
+        job.open = False
+        job.opening = job.opening._replace(borrows=borrows)
+        job.save()
+        if job.holder == KEPT:
+            state.changes.durable = True
+            return
+        state.catch_up()
+        for task in list(state.tasks.values()):
+            for handle, holders in zip(task.handles(), task.holders, strict=True):
+                if job.id in holders:
+                    self._values.hold(handle, job.id, False)
+        for task in reversed([task for task in state.tasks.values() if task.job is job]):
+            if task.state in UNSETTLED and not any(map(self._values.wanted, task.group.gang or [task])):
+                self._outcomes.stop(task, _ABANDONED)
+        for spec in [spec for spec in state.groups if job_of(spec) == job.id]:
+            self.forget(spec)
+
+    def abandon(self, id: int) -> None:
+        """End an open job whose client has gone. One that was held back never starts, and leaves no trace."""
+        job = self._state.active.get(id)
+        if job and job.open and job.holder == KEPT:
+            job.counts[WAITING], job.removed = 0, True
+            batches = self._state.changes.batches
+            for first in [first for first in batches if job_of(first) == job.id]:
+                del batches[first]
+        self.seal(id)
+
+    def _has_spec(self, job: Job, id: int) -> bool:
+        return job_of(id) == job.id and bool(self._state.changes.specs.get(id) or self._storage.spec(id))
+
+    # Cancelling and removing.
+
+    def stop(self, id: int, error: Error) -> None:
+        """Stop all of a job's tasks. A job that is held back has none yet, so it is abandoned."""
+        job = self._state.active.get(id)
+        if job and job.open and job.holder == KEPT:
+            self.abandon(id)
+        elif job and job.unsettled:
+            self._outcomes.stop_job(job, error)
+
+    def cancel(self, id: int, running: bool) -> None:
+        """Cancel a task. Without `running`, one that was sent ahead is left to start or to come back."""
+        task = self._pager.task(id)
+        if task is None or (not running and task.state in UNSTARTED and task.may_have_started()):
+            return
+        if running or task.state in UNPLACED:
+            self._outcomes.stop(task, CANCELLATION)
+        task.keep_solo()
+
+    def on_remove(self, remove: Remove, _: object) -> None:
+        for handle in remove.handles:
+            if self._producer(handle).state in UNSETTLED:
+                raise invalid(f"handle {handle_text(handle)} is still pending\nWait for its task, or cancel that.")
+        for handle in remove.handles:
+            self._values.hold(handle, KEPT, False)
+        if not remove.handles and (job := self._pager.job(remove.job)):
+            if job.unsettled or job.open:
+                raise invalid(f"job {job.id} has not finished\nStop it first with `clusterctl cancel {job.id}`.")
+            job.removed = True
+            job.save()
+            self.release_removed([job])
+
+    def release_removed(self, jobs: Iterable[Job | None]) -> None:
+        """Free the kept values of those of the jobs that are removed, and whose results no other job shares."""
+        unused = {job for job in jobs if job and job.removed and not self._storage.is_borrowed(job.id)}
+        for task in list(self._state.tasks.values()) if unused else ():
+            if task.job in unused:
+                for handle in task.handles():
+                    self._values.hold(handle, KEPT, False)
+
+    def unload(self, id: int, purged: bool) -> None:
+        """Let a job that is over leave memory. With it may go the last use of a removed job's results."""
+        job = self._state.jobs.pop(id)
+        if purged:
+            self.release_removed(map(self._pager.job, job.opening.borrows))
+
+    # Handles.
+
+    def report(self, job: int, tasks: Sequence[int]) -> None:
+        """Send a client the outcomes that it waits for, if they are there already."""
+        for id in tasks:
+            if (task := self._state.tasks.get(id)) and task.state not in UNSETTLED and not task.freed:
+                self._state.outbox.append((job, Settled(id, task.state, task.values, task.error)))
+
+    def on_hold(self, hold: Hold, _: object) -> None:
+        task = self._producer(hold.handle)
+        if not task.holders[hold.handle % STEP] and hold.handle not in self._values.readers:
+            raise invalid(f"handle {handle_text(hold.handle)} was freed", "HandleNotFound")
+        self._values.hold(hold.handle, hold.job, True)
+        if hold.job != KEPT:
+            self.report(hold.job, [task.id])
+
+    def on_release(self, release: Release, sender: int) -> None:
+        hold = self._values.hold
+        for handle in release.handles:
+            hold(handle, sender, False)
+
+    def demand(self, handle: int) -> None:
+        self._producer(handle)
+        self._values.demand(handle)
+
+    def _producer(self, handle: int) -> Task:
+        """Give the task behind a handle, or raise an error that says which kind of miss it is."""
+        task, job = self._pager.task(task_of(handle)), self._pager.job(job_of(handle))
+        if task and not task.freed and handle in task.handles():
+            return task
+        if task:
+            existed = handle in task.handles()
+        elif job:
+            existed = 1 <= number_of(handle) <= job.size
+        else:
+            existed = 0 < job_of(handle) <= self._storage.jobs_ever()
+        fate = "was freed" if existed else "never existed in this cluster"
+        raise invalid(f"handle {handle_text(handle)} {fate}", "HandleNotFound")

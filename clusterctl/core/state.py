@@ -1,0 +1,93 @@
+"""The tables that all parts of the core share, and what the present turn has yet to record and send."""
+
+from collections import deque
+
+from clusterctl.core.model import Job, Node, Task, TaskGroup, Worker, new_tuple
+from clusterctl.core.rows import BatchRow, Changes, Outgoing
+from clusterctl.protocol.client import Notice
+from clusterctl.protocol.model import Error, Event, Settings, Spec
+
+_NOTICES_KEPT = 200
+# Each head numbers its attempts within a range of its own, so no id is ever used twice.
+_RUNS_PER_HEAD = 1 << 40
+
+
+class Unrecorded:
+    """This gathers what has changed since the journal was last written. None stands for something deleted."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[int, Job] = {}
+        self.tasks: dict[int, Task] = {}
+        self.nodes: dict[str, Node | None] = {}
+        self.specs: dict[int, Spec | None] = {}
+        self.batches: dict[int, BatchRow | None] = {}
+        self.notices: list[Notice] = []
+        self.durable = False
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.tasks or self.nodes or self.specs or self.batches or self.notices)
+
+    def rows(self) -> Changes | None:
+        if not self:
+            return None
+        jobs = [job.row() for job in self.jobs.values()]
+        tasks = [task.row() for task in self.tasks.values()]
+        nodes = {name: node and node.row() for name, node in self.nodes.items()} if self.nodes else {}
+        return new_tuple(Changes, (jobs, self.specs, tasks, self.batches, nodes, self.notices, self.durable))
+
+    def clear(self) -> None:
+        self.jobs.clear()  # Every job refers to this very dictionary.
+        self.tasks, self.nodes, self.specs, self.batches, self.notices, self.durable = {}, {}, {}, {}, [], False
+
+
+class State:
+    """The state is everything that more than one part of the core reads."""
+
+    def __init__(self, settings: Settings, epoch: int, order: int, now: float) -> None:
+        self.settings = settings
+        self.epoch = epoch  # The record has had this many heads.
+        self.order = order  # This many calls have ever been submitted.
+        self.now = now
+        self.jobs: dict[int, Job] = {}
+        self.active: dict[int, Job] = {}  # These jobs have not finished.
+        self.groups: dict[int, TaskGroup] = {}
+        self.tasks: dict[int, Task] = {}
+        self.nodes: dict[str, Node] = {}
+        self.workers: dict[int, Worker] = {}
+        self.next_index = 0  # The next new worker gets this index.
+        self.awaited: set[Node] = set()  # These outlived the last head, and nothing is placed until they have spoken.
+        self.agenda: deque[Task] = deque()  # Something has changed for these waiting tasks.
+        self.changes = Unrecorded()
+        # Letting go of small values is recorded at the next tick, by when most can be deleted a batch at a time.
+        # A head that dies before that merely keeps them until their client ends.
+        self.released: dict[int, Task] = {}
+        self.emptied: list[int] = []  # These batches have no task left.
+        self.outbox: list[Outgoing] = []  # These messages wait until the changes are recorded.
+        self.heartbeats: list[Outgoing] = []  # These promise nothing about the record, so they never wait.
+        self.notices: deque[Notice] = deque(maxlen=_NOTICES_KEPT)
+        self.settled = 0
+        self._run = epoch * _RUNS_PER_HEAD
+
+    def new_run(self) -> int:
+        self._run += 1
+        return self._run
+
+    def save(self, task: Task) -> None:
+        self.changes.tasks[task.id] = task
+
+    def catch_up(self) -> None:
+        """Add what could wait to this turn's changes."""
+        self.changes.tasks.update((id, task) for id, task in self.released.items() if task.batch.loaded)
+        self.changes.batches.update(dict.fromkeys(self.emptied))
+        self.released, self.emptied = {}, []
+
+    def remember(self, task: Task, what: str, node: str = "", error: Error | None = None) -> None:
+        """Add an event to a task's history."""
+        brief = error and error._replace(traceback="", pickled=b"")
+        task.note(Event(self.now, what, node, task.run, brief))
+        self.save(task)
+
+    def notice(self, subject: str, text: str) -> None:
+        """Note some news of a node, for `status` and the head's log."""
+        self.notices.append(Notice(self.now, subject, text))
+        self.changes.notices.append(self.notices[-1])

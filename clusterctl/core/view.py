@@ -1,0 +1,277 @@
+"""This module answers questions about the core with plain data, and says in words why a task waits."""
+
+from collections.abc import Sequence
+
+from clusterctl.core.heartbeat import Heartbeat
+from clusterctl.core.model import PUBLIC, STARTED, UNSETTLED, Node, Requirements, Task, Worker
+from clusterctl.core.queues import ReadyQueues
+from clusterctl.core.rows import DEAD, HEALTHY, HeartbeatInfo, JobRow, NodeInfo, Storage, StoredValue, TaskInfo
+from clusterctl.core.state import State
+from clusterctl.core.streams import Streams
+from clusterctl.core.values import ValueTable
+from clusterctl.protocol.client import Live, NodeStatus, Notice, WorkerStatus
+from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
+from clusterctl.protocol.model import EACH, HEAD, KEPT, RUNNING, Error, Settings, Spec, Value
+from clusterctl.protocol.node import Hello
+
+
+class View:
+    """The view changes nothing, and gives out nothing through which the core could be changed."""
+
+    def __init__(
+        self,
+        state: State,
+        storage: Storage,
+        values: ValueTable,
+        queues: ReadyQueues,
+        streams: Streams,
+        heartbeat: Heartbeat,
+    ) -> None:
+        self._state = state
+        self._storage = storage
+        self._values = values
+        self._queues = queues
+        self._streams = streams
+        self._heartbeat = heartbeat
+
+    # The whole.
+
+    @property
+    def now(self) -> float:
+        return self._state.now
+
+    @property
+    def settings(self) -> Settings:
+        return self._state.settings
+
+    @property
+    def settled(self) -> int:
+        """Count the tasks that have settled under this head."""
+        return self._state.settled
+
+    @property
+    def unrecorded(self) -> bool:
+        return bool(self._state.changes)
+
+    @property
+    def unfed(self) -> bool:
+        """Say whether some job has tasks that may start, but that are only in the record as yet."""
+        return any(job.unfed for job in self._state.active.values())
+
+    def notices(self) -> list[Notice]:
+        return list(self._state.notices)
+
+    def heartbeat(self) -> HeartbeatInfo:
+        ring = self._heartbeat
+        order = [HEAD, *(node.name for node in ring.order)]
+        return HeartbeatInfo(ring.rounds, ring.closed, ring.latency_ms, ring.first_hop_ms, order)
+
+    # Nodes.
+
+    @property
+    def next_index(self) -> int:
+        return self._state.next_index
+
+    def awaited(self) -> list[str]:
+        """Name the nodes that outlived the last head and have yet to speak. Until they do, nothing is placed."""
+        return sorted(node.name for node in self._state.awaited)
+
+    def admits(self, hello: Hello) -> bool:
+        """Say whether a greeting is a member's latest, and not one that was delayed."""
+        node = self._state.nodes.get(hello.name)
+        if node is None or hello.incarnation in node.past_incarnations:
+            return False
+        return hello.incarnation != node.incarnation or hello.connection > node.connection
+
+    def liveness(self, name: str) -> str:
+        """Say whether a node is there. One that is no member counts as dead."""
+        node = self._state.nodes.get(name)
+        return node.liveness if node else DEAD
+
+    def node(self, name: str) -> NodeInfo:
+        node = self._state.nodes[name]
+        health = node.liveness, node.state, node.reason, node.returns
+        return NodeInfo(name, node.remote, node.incarnation, *health, len(node.workers), len(node.idle))
+
+    def nodes(self) -> list[NodeInfo]:
+        return [self.node(name) for name in self._state.nodes]
+
+    def node_status(self, name: str, kind: str, failures: int, outdated: bool) -> NodeStatus:
+        """Describe a node for users, given what only the head knows of it."""
+        node = self._state.nodes[name]
+        pids = dict(zip(node.workers, node.pids, strict=False))
+        return NodeStatus(
+            name=name,
+            kind=kind,
+            state=node.state,
+            reason=node.reason or node.draining or node.quarantine,
+            pid=node.machine.pid if node.machine and node.liveness != DEAD else None,
+            python=node.machine.python if node.machine else "",
+            restarts=node.restarts,
+            failures=failures,
+            workers=[WorkerStatus(worker.index, pids.get(worker), _task_on(worker)) for worker in node.workers],
+            health=node.health,
+            loads=list(node.loads),
+            link=self._heartbeat.link(node),
+            cause=node.cause or node.draining or node.quarantine,
+            outdated=outdated,
+        )
+
+    # Jobs and specs.
+
+    def job(self, id: int) -> JobRow | None:
+        job = self._state.jobs.get(id)
+        return job.row() if job else self._storage.job(id)
+
+    def is_open(self, job: int) -> bool:
+        return job in self._state.active and self._state.active[job].open
+
+    def is_active(self, job: int) -> bool:
+        """Say whether a job was unfinished when the last turn ended, or has begun since."""
+        return job in self._state.active
+
+    def active_jobs(self) -> list[JobRow]:
+        return [job.row() for job in self._state.active.values()]
+
+    def loaded_jobs(self) -> list[JobRow]:
+        return [job.row() for job in self._state.jobs.values()]
+
+    def finished_jobs(self) -> list[int]:
+        """List the jobs in memory that are over, and of which the record holds everything."""
+        state = self._state
+        jobs = (job for job in state.jobs.values() if job.id not in state.active)
+        return [job.id for job in jobs if not job.loaded and job.id not in state.changes.jobs]
+
+    def spec(self, id: int) -> Spec | None:
+        group = self._state.groups.get(id)
+        return group.spec if group else None
+
+    def specs(self) -> list[Spec]:
+        return [group.spec for group in self._state.groups.values()]
+
+    def refusal(self, spec: Spec) -> Error | None:
+        """Say why the cluster could never run a spec's tasks, if it could not."""
+        return self._queues.refusal(Requirements.of(spec.options, ranks=spec.ranks))
+
+    # Only the tasks that are in memory are known here, but that includes all that have started and not settled.
+
+    def task(self, id: int) -> TaskInfo | None:
+        task = self._state.tasks.get(id)
+        if task is None:
+            return None
+        attempt = (task.worker.node.name, task.run) if task.worker else ("", 0)
+        progress = PUBLIC[task.state], *attempt, task.may_have_started()
+        return TaskInfo(id, task.group.spec, task.payload, task.holders, *progress)
+
+    def tasks_on(self, node: str) -> list[int]:
+        return [task.id for task in self._state.nodes[node].tasks()]
+
+    def running_tasks(self, job: int) -> list[int]:
+        return [task.id for task in self._state.tasks.values() if task.state in STARTED and task.job.id == job]
+
+    def stopping_tasks(self, job: int) -> list[int]:
+        """List a job's tasks that have been told to stop, and have not settled yet."""
+        tasks = self._state.tasks.values()
+        return [task.id for task in tasks if task.stop_error and task.job.id == job and task.state in UNSETTLED]
+
+    def live(self, id: int, reason: bool = True) -> Live | None:
+        """Give what the record lacks about a task, and with `reason` also why it waits."""
+        task, values = self._state.tasks.get(id), self._values
+        if task is None:
+            return None
+        seconds = self._state.now - task.started if task.state in STARTED else task.seconds
+        readers = [reader.id for handle in task.handles() for reader in values.readers.get(handle, ())]
+        places = [tuple(values.places(value)) for value in task.values]
+        why = self._explain(task) if reason else ""
+        return Live(id, PUBLIC[task.state], task.node, task.attempts, seconds, why, places, readers)
+
+    # Values.
+
+    def value(self, handle: int) -> Value | None:
+        """Give the value of a handle that has just been demanded, if it is there."""
+        if self._state.tasks[task_of(handle)].state in UNSETTLED:
+            return None
+        value = self._values.value(handle)
+        return value if not value.key or value.form == EACH or self._values.places(value) else None
+
+    def is_wanted(self, key: str) -> bool:
+        """Say whether a key belongs to a value that has not been freed."""
+        return key in self._values.copies
+
+    def places(self, key: str) -> Sequence[str]:
+        copies = self._values.copies.get(key)
+        return tuple(copies.places) if copies else ()
+
+    def stored_values(self) -> list[StoredValue]:
+        """List the large values of which some store has a copy."""
+        found = []
+        for handle, places in self._values.copies.values():
+            if places and (value := self._values.value(handle)).stored:
+                kept = KEPT in self._state.tasks[task_of(handle)].holders[handle % STEP]
+                found.append(StoredValue(handle, value, tuple(places), kept))
+        return found
+
+    # Why a task waits.
+
+    def _explain(self, task: Task) -> str:
+        options = task.group.options
+        if task.worker:
+            node = task.worker.node
+            if node.liveness != HEALTHY:
+                return f"its node {node.name} is {node.liveness} ({node.reason})"
+            if task.stop_error:
+                return f"its processes on {node.name} are being ended"
+            return "" if task.state == RUNNING else f"it is behind short tasks on worker {task.worker.index}"
+        if task.state in STARTED:
+            return "the other ranks of its gang have yet to end"
+        if task.state not in UNSETTLED:
+            return ""
+        if self._state.awaited:
+            return f"the restarted head has yet to hear from {', '.join(self.awaited())}"
+        if task.blockers:
+            more = f" and {len(task.blockers) - 1} more" if len(task.blockers) > 1 else ""
+            return f"it needs the value of {handle_text(min(task.blockers))}{more}"
+        if options.stream is not None and (ahead := self._streams.ahead_of(task)):
+            return f"stream {options.stream!r} runs task {task_text(ahead.id)} first"
+        needs = (task.group.gang or [task])[0].queued
+        if needs is None:
+            return "another rank of its gang is waiting for an input"
+        if needs.job and task.job.counts[RUNNING] >= options.max_parallel:
+            return f"its job already has --max-parallel {options.max_parallel} tasks running"
+        return self._explain_queue(needs)
+
+    def _explain_queue(self, needs: Requirements) -> str:
+        homes = map(self._queues.node_of, needs.ranks) if needs.ranks else [self._queues.home_of(needs)]
+        pinned = [node for node in homes if node]
+        able = pinned or [node for node in self._state.nodes.values() if not needs.shortfall(node)]
+        absent = [node for node in able if node.returns or (node.liveness if pinned else node.state) != HEALTHY]
+        if len(absent) == len(able) or (pinned and absent):
+            return f"no node can take it now: {'; '.join(map(_absence, absent[:3])) or 'the cluster has none'}"
+        if needs.ranks:
+            return f"its gang starts when all {len(needs.ranks)} of its workers are free"
+        if needs.gpus and all(len(node.free_gpus()) < needs.gpus for node in able):
+            filled = sum(len(node.filled_gpus) for node in able)
+            others = f"; someone else has filled {filled}" if filled else ""
+            return f"it needs {needs.gpus} GPU(s), and no node has that many free{others}"
+        if needs.memory and all(n.machine and n.taken_memory + needs.memory > n.machine.memory for n in able):
+            return "the memory that it needs is reserved by running tasks"
+        if needs.worker is not None:
+            return f"it must run on worker {needs.worker}, which is busy"
+        if needs.cpus > 1:
+            return f"it needs {needs.cpus} free workers on one node"
+        if not any(node.idle for node in able if node not in absent):
+            return (
+                f"all {sum(len(node.workers) for node in able if node not in absent)} workers that can run it are busy"
+            )
+        if needs.avoid:
+            return f"its retry is waiting for a node other than {needs.avoid}"
+        return "the idle workers are being saved up for an earlier task or gang, or lack its per-worker value"
+
+
+def _absence(node: Node) -> str:
+    return f"{node.name} is {node.state} ({node.reason or node.draining or node.quarantine})"
+
+
+def _task_on(worker: Worker) -> int | None:
+    task = worker.queue[0] if worker.queue else worker.serving
+    return task.id if task else None

@@ -1,0 +1,211 @@
+"""This is the head as a whole. In each turn it decides, commits once, and sends one message to each peer."""
+
+import contextlib
+import sqlite3
+from collections.abc import Sequence
+
+from clusterctl.base.limits import HEARTBEAT_SECONDS, TICKS_PER_HEARTBEAT
+from clusterctl.core.rows import Outgoing
+from clusterctl.head.dispatch import Handler, MessageDispatcher, RequestDispatcher
+from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.host import Host
+from clusterctl.head.job_files import JobFiles
+from clusterctl.head.jobs import Jobs
+from clusterctl.head.node_rpc import NodeRpc
+from clusterctl.head.nodes import NodeManager
+from clusterctl.head.sessions import PeerSession, Sessions
+from clusterctl.head.status import StatusReporter
+from clusterctl.head.store import HeadStore
+from clusterctl.protocol import client
+from clusterctl.protocol.client import Gone, JobStatus, Owner
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.model import HEAD, Ok, unavailable
+from clusterctl.protocol.node import Assign, Deliver, FindFiles, FindProject, Free
+from clusterctl.record import database
+from clusterctl.record.journal import Journal
+from clusterctl.record.queries import Queries
+from clusterctl.transport.coroutines import Background, Coroutine, until
+
+TICKS_PER_TRIM = 6000
+
+
+class Head:
+    """The head has no socket, clock or thread of its own. Its host gives frames to `sessions`, and calls `turn`."""
+
+    def __init__(self, host: Host, journal: Journal) -> None:
+        self.over = False  # The cluster is down, and only `finish` is left to call.
+        self._host = host
+        self._durable = durable = DurableScheduler(journal, host.folder.config().settings, host.time())
+        self.core = core = durable.core
+        self.sessions = sessions = Sessions(
+            lambda *received: self._messages.on_messages(*received),
+            lambda *datagram: self._store.on_datagram(*datagram),
+            host.send_to_client,
+        )
+        self._store: HeadStore = HeadStore(host, core, sessions)
+        self._nodes = NodeManager(host, core, self._store)
+        self._rpc = NodeRpc(core, sessions, host.clock)
+        self._files = JobFiles(host, core, self._store, self._rpc)
+        self._jobs = Jobs(host, durable, self._store, self._rpc)
+        self._reporter = StatusReporter(durable, self._nodes, self._rpc, host.clock)
+        self._queries = Queries(host.folder, journal, self._reporter)
+        self._requests = RequestDispatcher(sessions, self._client_handlers(), self._node_handlers())
+        self._messages: MessageDispatcher = MessageDispatcher(
+            host, durable, sessions, self._requests, self._nodes, self._rpc, self._files, self._jobs
+        )
+        self._ending: Background[Gone] | None = None
+        self._ticks = 0
+        host.serve(sessions, self._nodes.identify)
+
+    def start(self) -> None:
+        """Start the members that are not running, and reach those that are."""
+        self._nodes.resume()
+
+    def turn(self, tick: bool) -> bool:
+        """Act on all that has arrived, and with `tick` on the deadlines. Say whether another turn should follow.
+
+        If the record cannot be written, nothing is lost: all but the heartbeat waits until it can.
+        """
+        self.core.set_time(self._host.time())
+        if tick:
+            self._tick()
+        waiting = self._requests.step() | self._nodes.step()
+        if self._ending and not self.over and not self._ending.step():
+            self._ending = None
+        changes, messages, heartbeats, ended = self._durable.commit()
+        recorded = not self._durable.failure
+        if heartbeats:
+            self._send(heartbeats)
+        if recorded:
+            self._send(messages)
+            for notice in changes.notices if changes else ():
+                self._host.log(f"{notice.subject} {notice.text}")
+        for job, nodes in ended:
+            self._rpc.end_job(job, nodes)
+        self._requests.send_answers(recorded)
+        self.sessions.flush(recorded)
+        return recorded and changes is not None and (waiting or bool(self._ending) or self.core.view.unfed)
+
+    def end(self, discard: bool) -> Background[Gone]:
+        """Begin to take the cluster down, unless that has begun. Kept values are saved, unless they are discarded."""
+        self._ending = self._ending or Background(self._go_down(discard))
+        return self._ending
+
+    def finish(self) -> None:
+        """Send the last answers of a head that is over, whether or not the record can be written."""
+        self.turn(tick=False)
+        self._requests.send_answers(recorded=True)
+        self.sessions.flush(recorded=False)
+
+    def _tick(self) -> None:
+        self.core.tick()
+        self._nodes.tick(self._work_remains)
+        self._store.transfers.tick()
+        if (owner := self._nodes.config.owner) and self._host.has_exited(Owner(*owner)):
+            self.end(discard=True)
+        if self._ticks % TICKS_PER_HEARTBEAT == 0:
+            self._jobs.age_leases(HEARTBEAT_SECONDS)
+            self._files.tick()
+            self._reporter.sample()
+            self.sessions.age(HEARTBEAT_SECONDS)
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._durable.tidy()
+        if self._ticks % TICKS_PER_TRIM == TICKS_PER_HEARTBEAT:
+            self._files.trim()
+            self._store.tidy()
+            self._host.touch_sockets()
+        self._ticks += 1
+
+    def _work_remains(self) -> bool:
+        return self._rpc.waiting > 0 or any(job.unsettled for job in self.core.view.active_jobs())
+
+    def _send(self, outgoing: Sequence[Outgoing]) -> None:
+        send, peers, spec_of = self.sessions.send, self.sessions.peers, self.core.view.spec
+        for to, message in outgoing:
+            if to == HEAD and isinstance(message, Free):
+                for key in message.keys:
+                    self._host.values.remove(key)
+            elif type(message) is Assign and (spec := spec_of(message.spec)) and spec.files:
+                self._files.on_assigned(message)
+            send(peers.get(to), message)
+
+    def _go_down(self, discard: bool) -> Coroutine[Gone]:
+        view, supervisors = self.core.view, self._nodes.supervisors
+
+        def all_have_spoken_or_failed() -> bool:
+            return all(supervisors[name].failures for name in view.awaited())
+
+        self._jobs.going_down = True
+        try:
+            if not discard:  # After a crash, only the nodes know which values they have.
+                yield from until(all_have_spoken_or_failed, view.settings.dead_after, self._host.clock)
+            yield from self._jobs.end_all()
+            unsaved = () if discard else (yield from self._store.save_kept())
+            problems = yield from self._nodes.dismiss(list(supervisors), force=True)
+        finally:
+            self._jobs.going_down = False
+        yield
+        self._files.tick()
+        self.over = True
+        self._host.log("down")
+        return Gone(problems, unsaved)
+
+    # These tables say who answers which question.
+
+    def _client_handlers(self) -> dict[type, Handler]:
+        jobs, reporter, store, rpc = self._jobs, self._reporter, self._store, self._rpc
+        return {
+            client.OpenJob: self._open_job,
+            client.Confirm: lambda _, question: jobs.confirm(question),
+            client.SealJob: lambda _, question: self._seal_job(question),
+            client.Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
+            client.Cancel: lambda _, question: jobs.cancel(question),
+            client.Remove: lambda _, question: jobs.remove(question),
+            client.Upload: lambda _, question: store.upload(question),
+            client.MatchFiles: lambda _, question: client.Matched(store.cache.match(question.files)),
+            client.KeepManifest: lambda _, question: store.keep_manifest(question),
+            client.Hold: lambda _, question: store.hold(question),
+            client.Locate: lambda _, question: store.locate(question),
+            client.CheckSharedFolder: lambda _, question: self._files.check_shared(question),
+            client.Inspect: lambda _, question: reporter.inspect(question),
+            client.GetStatus: lambda _, question: reporter.status(jobs.trouble),
+            client.GetStack: lambda _, question: rpc.stack(question),
+            client.RunAtOnce: lambda _, question: rpc.run(question),
+            client.Join: lambda _, question: self._join(question),
+            client.Leave: lambda _, question: self._nodes.leave(question),
+            client.Down: lambda _, question: self.end(question.discard).wait(),
+            **dict.fromkeys(self._queries.handlers, self._query),
+        }
+
+    def _node_handlers(self) -> dict[type, Handler]:
+        files = self._files
+        return {
+            FindProject: lambda session, question: files.find_project(session.node, question),
+            FindFiles: lambda session, question: files.find_files(session.node, question),
+            Deliver: lambda session, question: files.deliver(session.node, question),
+        }
+
+    def _open_job(self, session: PeerSession, question: client.OpenJob) -> JobStatus:
+        job = self._jobs.open(question)
+        self.sessions.name(session, job.id)
+        return self._reporter.job(job)
+
+    def _seal_job(self, question: client.SealJob) -> Coroutine[JobStatus]:
+        job = yield from self._jobs.seal(question)
+        status = self._reporter.job(job)
+        self._rpc.warnings.pop(job.id, None)
+        return status
+
+    def _query(self, _: PeerSession, question: Message) -> Coroutine[Message]:
+        """Answer from the record, once that has all that the client sent before the question."""
+        yield from self._durable.recorded()
+        try:
+            with database.reading(self._host.folder.record):
+                return self._queries.answer(question)
+        except database.Unreadable as error:
+            raise unavailable(str(error)) from None
+
+    def _join(self, join: client.Join) -> Ok:
+        if self._ending:
+            self._jobs.check_taking()
+        return self._nodes.join(join)
