@@ -74,9 +74,13 @@ class Client:
         address: HeadAddress,
         notify: Callable[[str], object] = lambda _: None,
         patient: bool = False,
-        answer_seconds: float = ANSWER_SECONDS,
+        answer_seconds: float | None = ANSWER_SECONDS,
     ) -> None:
-        """`notify` tells the user why something is slow or incomplete. A `patient` client waits for a crashed head."""
+        """`notify` tells the user why something is slow or incomplete.
+
+        A `patient` client connects even while the head is away after a crash. One whose head is silent for
+        `answer_seconds`, or is not running, reads the record itself; with None it always waits for the head.
+        """
         address.check_exists()
         self.address = address
         self.notify = notify
@@ -137,12 +141,17 @@ class Client:
         return answer if isinstance(answer, Status) else None
 
     def _begin(self, question: Message) -> Reply | None:
-        return self.connection.begin(question) if self.address.has_head() and not self._silent else None
+        return self.connection.begin(question) if self._relies_on_head() and not self._silent else None
+
+    def _relies_on_head(self) -> bool:
+        return self._answer_seconds is None or self.address.has_head()
 
     def _await(self, reply: Reply | None) -> Message | None:
         """Wait for an answer, unless the head has gone, or is silent while its record can be read."""
+        if reply is None or self._answer_seconds is None:
+            return reply.get() if reply else None
         deadline = time.monotonic() + self._answer_seconds
-        while reply is not None and self.address.has_head():
+        while self.address.has_head():
             with contextlib.suppress(TimeoutError):
                 answer = reply.get(_GLANCE_SECONDS)
                 return None if self.connection.lost and self.address.folder else answer
@@ -190,7 +199,7 @@ class Client:
             problem = f"job {job.id} has {job.size:,} tasks, so it is not one handle"
             raise InvalidRequest(f"{problem}\nName a task, as in {job.id}.1.")
         task = task or self.task(task_id(job.id, 1))
-        if task.is_freed(output or 0) and not task.readers:
+        if task.is_freed(output or 0):
             raise freed(task.id + (output or 0))
         return task.id + (output or 0)
 
@@ -314,16 +323,15 @@ class Client:
 
     # Values.
 
-    def fetch(self, handle: int, timeout: float | None = None, waiting: bool = False) -> tuple[Value, Sequence[Part]]:
+    def fetch(self, handle: int, timeout: float | None = None) -> tuple[Value, Sequence[Part]]:
         """Give a value with its parts, mapped where it lies if that can be seen from here, and otherwise pulled.
 
-        With `waiting`, a head that has crashed is waited for. This raises `ValueMissing`, `TimeoutError`, or the
-        `OSError` of a value that cannot be read.
+        This raises `ValueMissing`, `TimeoutError`, or the `OSError` of a value that cannot be read.
         """
         deadline = None if timeout is None else time.monotonic() + timeout
         question = asked.Locate(handle, machine_id())
         while True:
-            has_head = waiting or self.address.has_head()
+            has_head = self._relies_on_head()
             answer = self.connection.begin(question).get(_left(deadline)) if has_head else self._answer(question, None)
             if isinstance(answer, Error):
                 raise ValueMissing(answer)

@@ -108,7 +108,7 @@ class ClientJob(JobWriter):
     def __init__(self, address: HeadAddress, session: HandleSession, eager: bool) -> None:
         """If `eager`, a handle is not done until its value has been fetched."""
         self.session = weakref.ref(session)
-        self.client = Client(address)
+        self.client = Client(address, answer_seconds=None)
         self.pending: dict[int, _Entry] = {}
         self.released: deque[int] = deque()
         self.remote: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()  # Their values have yet to be fetched.
@@ -195,7 +195,7 @@ class ClientJob(JobWriter):
         return answer.tasks[0] if isinstance(answer, Inspection) and answer.tasks else None
 
     def fetch(self, key: int, timeout: float | None) -> tuple[Value, Sequence[Part]]:
-        return self.client.fetch(key, timeout, waiting=True)
+        return self.client.fetch(key, timeout)
 
     def cancel(self, handles: Iterable[Handle[Any]], running: bool, wait: bool = True) -> None:
         if tasks := list({task_of(handle._key) for handle in handles if not handle.done()}):

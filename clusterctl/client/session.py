@@ -60,6 +60,8 @@ class Session:
             subject = self.job.client.find(id)
         except InvalidRequest as error:
             raise HandleNotFound(f"handle {id}: {error}") from None
+        if subject.task:  # The head says whether it is freed, since a task that has yet to read it keeps it alive.
+            return self.job.adopt(subject.task.id + (subject.output or 0))
         return self.job.adopt(self.job.client.handle_of(subject))
 
     def snapshot(self, handle: Handle[Any]) -> Handle[Any]:

@@ -10,6 +10,7 @@ import time
 import pytest
 
 import clusterctl
+from clusterctl.base.processes import Process
 from tests.gates import Gate
 from tests.servers import wait_until
 
@@ -242,7 +243,7 @@ def test_fail_fast_spares_the_values_that_the_call_never_took_but_not_its_proces
         gate()
 
     assert fail_fast(cluster, gate, start_and_wait) == ""
-    assert clusterctl.processes.Process.find(int((tmp_path / "pid").read_text())) is None
+    assert Process.find(int((tmp_path / "pid").read_text())) is None
     with pytest.raises(clusterctl.TaskTimeout):
         cluster.options(on=0, timeout=0.1).submit(time.sleep, 600).result()
     assert cluster.submit(list, lists[0]).result() == ["changed"]

@@ -26,13 +26,13 @@ def test_a_removed_nodes_indexes_are_not_given_out_by_the_next_head(shell):
 
 def test_a_value_whose_file_was_removed_is_computed_again(lab):
     [folder] = lab.clusters()
-    shelves = NodeFolder(folder.node("local1"), folder.config().id, "local1").value_folders()
+    folders = NodeFolder(folder.node("local1"), folder.config().id, "local1").value_folders()
     with clusterctl.connect() as cluster:
         there = cluster.options(on="local1")
-        before = {path for shelf in shelves for path in shelf.glob("*")}
+        before = {path for each in folders for path in each.glob("*")}
         ones = there.submit(np.ones, 100_000)
         wait_until(ones.done)
-        [file] = {path for shelf in shelves for path in shelf.glob("*")} - before
+        [file] = {path for each in folders for path in each.glob("*")} - before
         file.unlink()
         assert there.submit(np.sum, ones).result() == 100_000
 

@@ -3,7 +3,8 @@
 import os
 
 from clusterctl.cli.views.status import status_data
-from clusterctl.client.connection import StatusPoller
+from clusterctl.client.api import StatusPoller
+from clusterctl.client.connection import HeadAddress
 from clusterctl.client.lifecycle import take_down
 from tests.servers import wait_until
 from tests.shell import Shell
@@ -36,8 +37,8 @@ class Site(Shell):
         """What `status --json` prints. Where it can, it spares starting a program for each look."""
         if self.prefix:
             return self.json("status", expect=None)[0]
-        with StatusPoller(self.clusters()[0]) as lookout:
-            return status_data("default", lookout.look(30))
+        with StatusPoller(HeadAddress(self.clusters()[0])) as poller:
+            return status_data("default", poller.look(30))
 
     def nodes(self, field):
         return {node["name"]: node[field] for node in self.status()["nodes"]}
