@@ -1,1 +1,1 @@
-"""What runs beside user code, inside a runner."""
+"""These modules run beside the user's code, inside a runner."""

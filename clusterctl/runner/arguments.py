@@ -1,19 +1,255 @@
-"""The runner's half of typed arguments: describing a function, and turning JSON back into what it asks for."""
+"""A runner describes a function's parameters, and turns the JSON that comes back into what they ask for.
 
+Each annotation gives a `TypeConverter`: a type to tell the client, and the way back from JSON to the real thing.
+"""
+
+import builtins
+import collections
+import collections.abc
+import datetime
+import enum
 import functools
+import importlib
 import inspect
+import numbers
+import os
+import pathlib
 import sys
-from collections.abc import Callable
+import types
+import typing
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from clusterctl.protocol.signature import ANY, DEFAULT, HANDLE, LITERAL, NONE, Parameter, Signature, is_marker
-from clusterctl.runner.annotations import TypeConverter, read_annotation, read_default, unchanged, union
+from clusterctl.protocol.signature import ANY, DEFAULT, HANDLE, LITERAL, NONE, Parameter, Signature, Type, is_marker
 
 Function = Callable[..., object]
 Restorer = Callable[[Any], object]
+# A recursive alias, such as the usual one for JSON, is followed only this far.
+MAX_DEPTH = 6
+
+_PLAIN: dict[object, str] = {str: "str", int: "int", float: "float", bool: "bool", types.NoneType: "none"}
+# These are known by name, so that a runner need not import their modules. Each is built from its text.
+_FROM_TEXT = {
+    ("builtins", "complex"): "complex",
+    ("decimal", "Decimal"): "decimal",
+    ("fractions", "Fraction"): "fraction",
+    ("uuid", "UUID"): "uuid",
+}
+_JSON_TYPES: dict[str, type] = {
+    **{kind: plain for plain, kind in _PLAIN.items() if isinstance(plain, type)},
+    **dict.fromkeys(["list", "set", "tuple", "array"], list),
+    "dict": dict,
+    "choice": object,
+}
+# Annotations often use these names although they are imported only for type checkers.
+_USUAL_HOMES = {
+    **dict.fromkeys(["Path", "PurePath"], "pathlib"),
+    **dict.fromkeys(["date", "datetime"], "datetime"),
+    **dict.fromkeys(typing.__all__, "typing"),
+    "Decimal": "decimal",
+    "Fraction": "fractions",
+    "NDArray": "numpy.typing",
+    "PathLike": "os",
+    "UUID": "uuid",
+}
+_USUAL_MODULES = {"np": "numpy", "numpy": "numpy", "npt": "numpy.typing", "pathlib": "pathlib", "os": "os"}
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+class TypeConverter(NamedTuple):
+    """A converter has the type that a parameter takes, and the function that restores an argument from JSON."""
+
+    type: Type
+    restore: Callable[[Any], object] = _unchanged
+
+
+_UNKNOWN = TypeConverter(ANY)
+
+
+class _Names(dict[str, object]):
+    """Annotations are evaluated among these names of a module. One that is missing spoils only its own part."""
+
+    def __missing__(self, name: str) -> object:
+        if hasattr(builtins, name):
+            return getattr(builtins, name)
+        if name in _USUAL_MODULES:
+            return importlib.import_module(_USUAL_MODULES[name])
+        return getattr(importlib.import_module(_USUAL_HOMES[name]), name) if name in _USUAL_HOMES else Any
+
+
+def _read_annotation(annotation: Any, names: dict[str, object], depth: int = 0) -> TypeConverter:
+    """Return the converter for an annotation. One that is not understood takes anything."""
+    if depth > MAX_DEPTH:
+        return _UNKNOWN
+
+    def read(inner: object) -> TypeConverter:
+        return _read_annotation(inner, names, depth + 1)
+
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if isinstance(annotation, str):
+        try:
+            return read(eval(annotation, {}, _Names(names)))
+        except Exception:  # An annotation may be any expression, or a remark in words.
+            return _UNKNOWN
+    if annotation is None:
+        return TypeConverter(NONE)
+
+    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return read(arguments[0])
+    if origin is typing.Union or origin is types.UnionType:
+        return _union([read(argument) for argument in arguments])
+    if origin is typing.Literal:
+        return _literal(arguments)
+    if isinstance(origin, typing.NewType):
+        return read(origin.__supertype__)
+    if type(origin).__name__ == "TypeAliasType":
+        value = origin.__value__
+        return read(value[arguments] if arguments and getattr(value, "__parameters__", ()) else value)
+    if not isinstance(origin, type):
+        return _UNKNOWN
+    return _scalar(origin) or _array(origin, arguments) or _container(origin, arguments, read) or _UNKNOWN
+
+
+def _read_default(default: object) -> TypeConverter:
+    """Return the converter for a parameter with no annotation, judging by its default."""
+    if type(default) is int:
+        # People write `scale=1` for a number that need not be whole.
+        return _union([TypeConverter(Type("int")), TypeConverter(Type("float"))])
+    if default is None:
+        return _UNKNOWN
+    return _read_annotation(type(default), {})
+
+
+def _union(alternatives: Sequence[TypeConverter]) -> TypeConverter:
+    """Return a converter that restores a value by the first alternative that accepts it."""
+    kinds = [member for each in alternatives for member in _alternatives(each.type)]
+    expected = Type("union", tuple(dict.fromkeys(kinds)))
+    if all(each.restore is _unchanged for each in alternatives):
+        return TypeConverter(expected)
+    # A value that is acceptable as it stands is left so, and a path, which any text is, comes last.
+    ordered = sorted(alternatives, key=lambda each: (each.restore is not _unchanged, each.type.kind == "path"))
+
+    def restore(value: object) -> object:
+        for each in ordered:
+            if any(_may_be(member, value) for member in _alternatives(each.type)):
+                try:
+                    return each.restore(value)
+                except (ValueError, TypeError, LookupError, ArithmeticError):
+                    continue
+        return value
+
+    return TypeConverter(expected, restore)
+
+
+def _alternatives(expected: Type) -> tuple[Type, ...]:
+    return expected.members if expected.kind == "union" else (expected,)
+
+
+def _may_be(expected: Type, value: object) -> bool:
+    if expected.kind == "choice":
+        return any(value == choice for _, choice in expected.choices)
+    return expected.kind != "any" and isinstance(value, _JSON_TYPES.get(expected.kind, str))
+
+
+def _literal(values: Sequence[object]) -> TypeConverter:
+    plain = tuple((str(value), value) for value in values if type(value) in _PLAIN and value is not None)
+    alternatives = [TypeConverter(Type("choice", choices=plain))] if plain else []
+    if members := {value.name: value for value in values if isinstance(value, enum.Enum)}:
+        alternatives.append(_enum(members))
+    if None in values:
+        alternatives.append(TypeConverter(NONE))
+    return _union(alternatives) if len(alternatives) > 1 else next(iter(alternatives), _UNKNOWN)
+
+
+def _enum(members: dict[str, enum.Enum]) -> TypeConverter:
+    """Return the converter for an enum. A member travels as its name, and may be given as its name or its value."""
+    by_name = [(name, name) for name in members]
+    by_value = [(str(member.value), name) for name, member in members.items() if type(member.value) in _PLAIN]
+    return TypeConverter(Type("choice", choices=(*by_name, *by_value)), members.__getitem__)
+
+
+def _scalar(cls: type) -> TypeConverter | None:
+    if cls in _PLAIN:
+        return TypeConverter(Type(_PLAIN[cls]))
+    if issubclass(cls, enum.Enum):
+        return _enum(dict(cls.__members__))
+    if kind := _FROM_TEXT.get((cls.__module__, cls.__name__)):
+        return TypeConverter(Type(kind), cls)
+    if issubclass(cls, os.PathLike):
+        return TypeConverter(Type("path"), cls if issubclass(cls, pathlib.PurePath) else pathlib.Path)
+    if cls in (bytes, bytearray):
+        return TypeConverter(Type("bytes"), lambda text: cls(os.fsencode(text)))
+    if cls is datetime.datetime or cls is datetime.date or cls is datetime.time:
+        return TypeConverter(Type(cls.__name__), cls.fromisoformat)
+    if cls.__module__ == "numpy" and cls.__name__ in ("bool", "bool_"):
+        return TypeConverter(Type("bool"), cls)
+    if cls.__module__ in ("numpy", "numbers") and issubclass(cls, numbers.Real):
+        is_concrete = cls.__name__[-1].isdigit()
+        return TypeConverter(
+            Type("int" if issubclass(cls, numbers.Integral) else "float"), cls if is_concrete else _unchanged
+        )
+    return None
+
+
+def _array(cls: type, arguments: Sequence[object]) -> TypeConverter | None:
+    if (cls.__module__, cls.__name__) != ("numpy", "ndarray"):
+        return None
+    import numpy
+
+    scalar = next(iter(typing.get_args(arguments[1])), None) if len(arguments) == 2 else None
+    items = (isinstance(scalar, type) and _scalar(scalar)) or _UNKNOWN
+    dtype: Any = None if items.restore is _unchanged else scalar
+    return TypeConverter(Type("array", (items.type,)), lambda value: numpy.array(value, dtype))
+
+
+def _container(cls: type, arguments: Sequence[object], read: Callable[[object], TypeConverter]) -> TypeConverter | None:
+    if cls is tuple and arguments and arguments[-1] is not Ellipsis:
+        fields = [read(argument) for argument in arguments]
+        return TypeConverter(
+            Type("tuple", tuple(field.type for field in fields)),
+            lambda value: tuple(field.restore(item) for field, item in zip(fields, value, strict=True)),
+        )
+    if cls in (dict, collections.abc.Mapping, collections.abc.MutableMapping) or typing.is_typeddict(cls):
+        keys, values = map(read, arguments) if len(arguments) == 2 else (_UNKNOWN, _UNKNOWN)
+        return TypeConverter(
+            Type("dict", (keys.type, values.type)),
+            lambda value: {_restore_key(keys, key): values.restore(item) for key, item in value.items()},
+        )
+    build: Callable[[Any], object]
+    if cls in (list, tuple, set, frozenset, collections.deque):
+        build = cls
+    elif cls in (collections.abc.Set, collections.abc.MutableSet):
+        build = set
+    elif cls.__module__ == "collections.abc" and cls is not collections.abc.Sized and issubclass(list, cls):
+        build = list
+    else:
+        return None
+    items = read(arguments[0]) if arguments else _UNKNOWN
+    return TypeConverter(
+        Type("set" if build in (set, frozenset) else "list", (items.type,)),
+        lambda value: build(map(items.restore, value)),
+    )
+
+
+def _restore_key(keys: TypeConverter, key: str) -> object:
+    """Restore a key, which in JSON is text even where the annotation asks for a number."""
+    number = {"int": int, "float": float}.get(keys.type.kind, _unchanged)
+    if keys.type.kind == "bool":
+        return key == "true"
+    return keys.restore(number(key))
+
+
+# Whole functions.
 
 
 class _Plan(NamedTuple):
+    """A plan has a function's signature, and the restorer of each of its parameters."""
+
     signature: Signature
     positional: list[Restorer]
     named: dict[str, Restorer]
@@ -23,14 +259,14 @@ class _Plan(NamedTuple):
 
 
 def describe(function: Function) -> str:
-    """The function's signature as JSON. One that has none takes anything."""
+    """Return the function's signature as JSON. One that has none takes anything."""
     return _plan(function).signature.to_json()
 
 
 def restore(
     function: Function, positional: list[Any], named: dict[str, Any], handle: Callable[[str], object]
 ) -> tuple[list[object], dict[str, object]]:
-    """The arguments to call the function with. `handle` gives the value of a handle from its id."""
+    """Return the arguments to call the function with. `handle` gives the value of a handle from its id."""
     plan = _plan(function)
 
     def one(argument: Any, restorer: Restorer) -> object:
@@ -58,28 +294,28 @@ def _make_plan(function: Function) -> _Plan:
     try:
         declared = list(_signature(function).parameters.values())
     except (ValueError, TypeError):
-        return _Plan(Signature((), ANY, ANY), [], {}, unchanged, unchanged, {})
+        return _Plan(Signature((), ANY, ANY), [], {}, _unchanged, _unchanged, {})
 
     names = _module_names(function)
     parameters, positional, named, more = [], [], {}, {}
     for each in declared:
-        reading = _read(each, names)
+        converter = _read(each, names)
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            more[each.kind] = reading
+            more[each.kind] = converter
             continue
         by_position, by_name = each.kind != each.KEYWORD_ONLY, each.kind != each.POSITIONAL_ONLY
-        parameters.append(Parameter(each.name, reading.type, each.default is each.empty, by_position, by_name))
+        parameters.append(Parameter(each.name, converter.type, each.default is each.empty, by_position, by_name))
         if by_position:
-            positional.append(reading.restore)
+            positional.append(converter.restore)
         if by_name:
-            named[each.name] = reading.restore
+            named[each.name] = converter.restore
     args, kwargs = more.get(inspect.Parameter.VAR_POSITIONAL), more.get(inspect.Parameter.VAR_KEYWORD)
     return _Plan(
         Signature(tuple(parameters), args.type if args else None, kwargs.type if kwargs else None),
         positional,
         named,
-        args.restore if args else unchanged,
-        kwargs.restore if kwargs else unchanged,
+        args.restore if args else _unchanged,
+        kwargs.restore if kwargs else _unchanged,
         {each.name: each.default for each in declared},
     )
 
@@ -98,14 +334,14 @@ def _signature(function: Function) -> inspect.Signature:
 
 def _read(parameter: inspect.Parameter, names: dict[str, object]) -> TypeConverter:
     if parameter.annotation is not parameter.empty:
-        reading = read_annotation(parameter.annotation, names)
+        converter = _read_annotation(parameter.annotation, names)
     else:
-        reading = read_default(None if parameter.default is parameter.empty else parameter.default)
-    return union([reading, TypeConverter(NONE)]) if parameter.default is None else reading
+        converter = _read_default(None if parameter.default is parameter.empty else parameter.default)
+    return _union([converter, TypeConverter(NONE)]) if parameter.default is None else converter
 
 
 def _module_names(function: Any) -> dict[str, object]:
-    """The globals among which the function's annotations were written."""
+    """Return the globals among which the function's annotations were written."""
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
     if not inspect.isroutine(function):

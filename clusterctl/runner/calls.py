@@ -1,7 +1,4 @@
-"""Calling functions: their inputs, the values that stay resident, and their results.
-
-Holding a function's result to what was declared for it.
-"""
+"""A runner calls functions with their inputs, keeps resident values, and holds results to what was declared."""
 
 import contextlib
 import io
@@ -30,24 +27,25 @@ _PICKLE = pickle.PROTO[0]
 
 
 class Calls:
-    def __init__(self, channel: Channel, become: Configure, on_import: Callable[[Spec], object]) -> None:
-        """`on_import` is called when a target has been imported."""
+    """This class makes the calls of one runner. It calls `on_import` when it has imported a target."""
+
+    def __init__(self, channel: Channel, configuration: Configure, on_import: Callable[[Spec], object]) -> None:
         self.residents: dict[str, object] = {}
-        # By spec, where one copy serves every call. A pickled function comes with its part of the script.
+        # A function is kept by spec if one copy serves every call. A pickled one comes with its part of the script.
         self.functions: dict[int, tuple[Any, script.Script | None]] = {}
         self._channel = channel
-        self._root = become.root
-        self._initializer = become.environment.initializer
+        self._root = configuration.root
+        self._initializer = configuration.environment.initializer
         self._on_import = on_import
-        self._folder = ""  # Where an import or an initializer has moved to, so that every call starts there.
+        self._folder = ""  # If an import or an initializer has changed folder, every call starts there.
         self._inputs: dict[int, Input] = {}
         self._taken: dict[int, object] = {}
         values.resolver = self._take
 
-    def call(self, spec: Spec, run: Attempt) -> object:
-        """A pickled function."""
-        if run.inputs:
-            self._inputs = {input.handle: input for input in run.inputs}
+    def call(self, spec: Spec, attempt: Attempt) -> object:
+        """Call a pickled function."""
+        if attempt.inputs:
+            self._inputs = {input.handle: input for input in attempt.inputs}
         if self._initializer:
             self._initialize()
         if self._folder:
@@ -55,16 +53,16 @@ class Calls:
         if spec.stateless:
             function, its_script = self.functions.get(spec.id) or self._remember(spec)
             script.resume(its_script)
-            payload = run.payload
+            payload = attempt.payload
             args, kwargs = pickle.loads(payload) if payload[0] == _PICKLE else values.load_segments(payload)[-1]
         else:
             script.begin()
-            function, (args, kwargs) = values.load_call(spec.code, run.payload)
+            function, (args, kwargs) = values.load_call(spec.code, attempt.payload)
         result = function(*args, **kwargs)
         return _awaited(result) if type(result) is CoroutineType else result
 
     def target(self, spec: Spec) -> Any:
-        """The function that the command line named."""
+        """Return the function that the command line named, which is imported only once."""
         if spec.id not in self.functions:
             sys.argv = [os.fsdecode(spec.code).rpartition(":")[0]]
             folder = os.getcwd()
@@ -76,32 +74,35 @@ class Calls:
             self._on_import(spec)
         return self.functions[spec.id][0]
 
-    def call_target(self, spec: Spec, run: Attempt, arguments: str) -> object:
+    def call_target(self, spec: Spec, attempt: Attempt, arguments: str) -> object:
+        """Call the function that the command line named, with arguments that are given as JSON."""
         from clusterctl.runner.arguments import restore
 
         function = self.target(spec)
         if self._folder:
             os.chdir(self._folder)
-        self._inputs = {input.handle: input for input in run.inputs}
+        self._inputs = {input.handle: input for input in attempt.inputs}
         positional, named = json.loads(arguments)
         args, kwargs = restore(function, positional, named, lambda handle: self._take(int(handle)))
         result = function(*args, **kwargs)
         return _awaited(result) if type(result) is CoroutineType else result
 
     def has_moved(self) -> bool:
+        """Return whether an import or an initializer has changed the working folder."""
         return bool(self._folder)
 
     def drop_taken(self) -> list[str]:
-        """Drop the resident values that an interrupted call took, and may have left half changed. Give their keys."""
+        """Drop the resident values that an interrupted call took, and may have left half changed. Return the keys."""
         taken = {id(self._taken[h]) for h, each in self._inputs.items() if h in self._taken and not each.value.stored}
         keys = [key for key, value in self.residents.items() if id(value) in taken]
         for key in keys:
             del self.residents[key]
         return keys
 
-    def values(self, result: object, spec: Spec, run: int, for_shell: bool) -> Sequence[Value]:
+    def encode_result(self, result: object, spec: Spec, run: int, for_shell: bool) -> Sequence[Value]:
+        """Turn a result into one value for each output: inline, stored or resident."""
         options = spec.options
-        outputs = [result] if options.outputs is None and not options.returns else outputs_of(result, options)
+        outputs = [result] if options.outputs is None and not options.returns else _outputs_of(result, options)
         if options.resident:
             return [self._reside(output, value_key(run, n)) for n, output in enumerate(outputs)]
         try:
@@ -124,6 +125,7 @@ class Calls:
         return values.describe(RESIDENT, output)._replace(key=key, preview=values.preview(output))
 
     def _take(self, handle: int, copy: bool = False) -> object:
+        """Return the object for an input, which is decoded or built once for each call unless a copy is wanted."""
         if copy:
             return values.decode(self._inputs[handle].value, self._inputs[handle].path)
         if handle not in self._taken:
@@ -135,9 +137,9 @@ class Calls:
             )
         return self._taken[handle]
 
-    def _build(self, recipe: Value) -> object:
-        """This worker's own part of a per-worker value."""
-        workers, builder, args = values.load_segments(recipe.data)[0]
+    def _build(self, value: Value) -> object:
+        """Build this worker's own part of a per-worker value."""
+        workers, builder, args = values.load_segments(value.data)[0]
         index, outer = context().worker_index, current.place
         current.place = (workers.index(index), len(workers)) if index in workers else (0, 1)
         try:
@@ -175,7 +177,8 @@ def _awaited(coroutine: Any) -> object:
         return asyncio.run(coroutine)
 
 
-def outputs_of(result: Any, options: Options) -> Sequence[object]:
+def _outputs_of(result: Any, options: Options) -> Sequence[object]:
+    """Split a result into its declared outputs, and convert each to its declared type."""
     outputs = [result] if options.outputs is None else _split(result, options.outputs)
     if not options.returns:
         return outputs

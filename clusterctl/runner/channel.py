@@ -1,4 +1,4 @@
-"""A runner's talk with its node."""
+"""A runner takes orders and tickets from its node, and reports to it, through this channel."""
 
 import os
 import select
@@ -27,29 +27,32 @@ from clusterctl.protocol.runner import (
 
 
 class Channel:
+    """The channel passes each order to its handler, and ends the process if the node has gone."""
+
     def __init__(self, handlers: dict[type, Callable[[Any], object]]) -> None:
         self.talking = False  # An interruption now would lose part of a message.
         self._answers: list[Message] = []
         self._handlers = {**handlers, StorePath: self._answers.append, Proceed: self._answers.append}
         self._unframer = Unframer(Vocabulary(*self._handlers))
-        self._news, self._unread = select.poll(), select.poll()
+        self._incoming, self._unread = select.poll(), select.poll()
         for descriptor in range(ORDERS, UNREAD_STDERR + 1):
             os.set_inheritable(descriptor, False)
         for descriptor in (ORDERS, TICKETS):
-            self._news.register(descriptor, select.POLLIN)
+            self._incoming.register(descriptor, select.POLLIN)
         for descriptor in (UNREAD_STDOUT, UNREAD_STDERR):
             self._unread.register(descriptor, select.POLLIN)
 
     def ticket(self) -> int:
-        """Wait for the right to start a run."""
+        """Wait for the right to start an attempt, and return its id."""
         while True:
             try:
                 return int(TICKET.unpack(os.read(TICKETS, 8) or os._exit(0))[0])
             except BlockingIOError:
-                if any(descriptor == ORDERS for descriptor, _ in self._news.poll()):
+                if any(descriptor == ORDERS for descriptor, _ in self._incoming.poll()):
                     self.receive()
 
     def receive(self) -> None:
+        """Wait for orders, and carry them out."""
         for order in self._unframer.feed(os.read(ORDERS, 64 * KIB) or os._exit(0)):
             self._handlers[type(order)](order)
 
@@ -68,11 +71,13 @@ class Channel:
             self.tell(*reports)
 
     def path(self, request: Message) -> StorePath:
+        """Send `Reserve` or `Want`, and wait for its answer."""
         answer = self._ask(request)
         assert isinstance(answer, StorePath)
         return answer
 
     def store(self, key: str, parts: Sequence[valuefile.Part]) -> str:
+        """Write a blob into the node's store, and return its key."""
         size = sum(map(len, parts))
         for on_disk in (False, True):  # Someone else may fill the shared memory first.
             path, error = self.path(Reserve(key, size, on_disk))

@@ -1,43 +1,48 @@
-"""A gang's ring: each rank leaves parcels for the next, and takes those that the one before has left.
+"""The ranks of a gang form a ring, in which each stores messages for the next and takes those of the one before.
 
-Each parcel is labelled with the collective that it belongs to. If any two ranks disagree, then some neighbours do.
-
-Collectives over a gang's ring. Every rank must call the same ones in the same order.
+Every rank must call the same collectives in the same order. Each message is labelled with the collective that it
+belongs to, and if any two ranks disagree, then some neighbours do.
 """
 
+import contextlib
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import PeerFailed
-from clusterctl.protocol.ids import parcel_prefix
+from clusterctl.protocol.ids import collective_key
 from clusterctl.protocol.node import RankAssignment
 from clusterctl.protocol.runner import Want
 from clusterctl.runner.channel import Channel
-from clusterctl.runner.context import current
 
+T = TypeVar("T")
+_UFUNCS = {"sum": "add", "mean": "add", "min": "minimum", "max": "maximum"}
 _FAREWELL = "returned"
 
 
 class Communicator:
-    def __init__(self, channel: Channel, spec: int, seat: RankAssignment) -> None:
-        self.rank = seat.rank
-        self.size = len(seat.nodes)
+    """A communicator is one rank's pair of links in the ring."""
+
+    def __init__(self, channel: Channel, spec: int, gang: RankAssignment) -> None:
+        self.rank = gang.rank
+        self.size = len(gang.nodes)
         self._channel = channel
-        self._prefix = f"{parcel_prefix(spec)}{seat.gang}"
-        self._previous = seat.previous
+        self._gang = spec, gang.id
+        self._previous = gang.previous
         self._sent = self._received = 0
 
     def send(self, label: str, parts: Sequence[Part] = ()) -> None:
+        """Leave a message for the next rank, without waiting for it to be taken."""
         self._sent += 1
-        self._channel.store(f"{self._prefix}-{self.rank}-{self._sent}", [label.encode(), *parts])
+        self._channel.store(collective_key(*self._gang, self.rank, self._sent), [label.encode(), *parts])
 
     def receive(self, label: str) -> list[memoryview]:
+        """Wait for the next message of the rank before, which must belong to the same collective."""
         self._received += 1
         sender = (self.rank - 1) % self.size
-        path, error = self._channel.path(Want(f"{self._prefix}-{sender}-{self._received}", self._previous))
+        path, error = self._channel.path(Want(collective_key(*self._gang, sender, self._received), self._previous))
         if error:
             failure = PeerFailed(error.message)
             failure.__dict__["_error"] = error  # If it ends the task, it does so with its cause.
@@ -48,36 +53,32 @@ class Communicator:
             raise PeerFailed(f"rank {self.rank} called {label}, but rank {sender} {did}")
         return parts
 
-    def leave(self) -> None:
-        """So that a rank that expects more is not left waiting."""
-        if self.size > 1:
-            self.send(_FAREWELL)
 
-    def broadcast(self, value: Any, root: int) -> Any:
-        label = f"broadcast(root={root})"
-        if self.size == 1:
-            return value
-        self.send(label)  # First agree on the root, since ranks that each took another for it would wait for ever.
-        self.receive(label)
-        parts = dump(value) if self.rank == root else self.receive(label)
-        if (self.rank + 1) % self.size != root:
-            self.send(label, parts)
-        return value if self.rank == root else load(parts)
+_active: Communicator | None = None
 
 
-def dump(value: object) -> Sequence[Part]:
+@contextlib.contextmanager
+def joined(channel: Channel, spec: int, gang: RankAssignment) -> Iterator[None]:
+    """Let the collectives work while a rank's call runs."""
+    global _active
+    _active = ring = Communicator(channel, spec, gang)
+    try:
+        yield
+        if ring.size > 1:  # A rank that expects more must not be left waiting.
+            ring.send(_FAREWELL)
+    finally:
+        _active = None
+
+
+def _dump(value: object) -> Sequence[Part]:
     from clusterctl.serialization.pickler import dumps
 
     buffers: list[pickle.PickleBuffer] = []
     return [dumps(value, buffers.append), *(buffer.raw() for buffer in buffers)]
 
 
-def load(parts: Sequence[Part]) -> Any:
+def _load(parts: Sequence[Part]) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
-
-
-T = TypeVar("T")
-_UFUNCS = {"sum": "add", "mean": "add", "min": "minimum", "max": "maximum"}
 
 
 def all_reduce(x: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
@@ -109,22 +110,30 @@ def all_reduce(x: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
 
 
 def all_gather(x: T) -> list[T]:
-    """Every rank's value, in rank order."""
+    """Return every rank's value, in rank order."""
     ring = _ring("all_gather")
-    gathered, parts = [x] * ring.size, dump(x)
+    gathered, parts = [x] * ring.size, _dump(x)
     for step in range(1, ring.size):
         ring.send("all_gather", parts)
         parts = ring.receive("all_gather")
-        gathered[ring.rank - step] = load(parts)
+        gathered[ring.rank - step] = _load(parts)
     return gathered
 
 
 def broadcast(x: T, root: int = 0) -> T:
-    """The value that rank `root` gave. What the others give is ignored."""
+    """Return the value that rank `root` gave. What the others give is ignored."""
     ring = _ring("broadcast")
     if root not in range(ring.size):
         raise ValueError(f"root must be a rank from 0 to {ring.size - 1}, not {root!r}")
-    return ring.broadcast(x, int(root))  # type: ignore[no-any-return]
+    if ring.size == 1:
+        return x
+    label = f"broadcast(root={int(root)})"
+    ring.send(label)  # First agree on the root, since ranks that each took another for it would wait for ever.
+    ring.receive(label)
+    parts = _dump(x) if ring.rank == root else ring.receive(label)
+    if (ring.rank + 1) % ring.size != root:
+        ring.send(label, parts)
+    return x if ring.rank == root else _load(parts)
 
 
 def barrier() -> None:
@@ -136,9 +145,9 @@ def barrier() -> None:
 
 
 def _ring(name: str) -> Communicator:
-    if current.ring is None:
+    if _active is None:
         raise RuntimeError(f"clusterctl.{name}() works only in a gang: use run_on_all, --all-workers or --all-nodes")
-    return current.ring
+    return _active
 
 
 def _ring_reduce(ring: Communicator, label: str, mine: Any, combine: Any) -> Any:

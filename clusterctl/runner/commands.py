@@ -1,4 +1,4 @@
-"""Running a command, with the runner's own stdout and stderr."""
+"""A runner runs a command as its child, with the runner's own stdout and stderr."""
 
 import os
 import signal
@@ -19,19 +19,30 @@ LEFTOVER_SECONDS = 1.0
 
 
 class Commands:
-    def __init__(self, become: Configure) -> None:
+    """This class runs the commands of one runner, one at a time."""
+
+    def __init__(self, configuration: Configure) -> None:
         self.littered = False  # A command has left processes behind, which end with this runner.
-        self._host = become.host
-        stdin = read_manifest(BlobDirectory(Path(become.files)), become.environment.code) if become.commands else ()
-        self._actions = [(os.POSIX_SPAWN_OPEN, 0, f"{become.files}/{file.key}", os.O_RDONLY, 0) for file in stdin]
+        self._host = configuration.host
+        stdin = (
+            read_manifest(BlobDirectory(Path(configuration.files)), configuration.environment.code)
+            if configuration.commands
+            else ()
+        )
+        self._actions = [
+            (os.POSIX_SPAWN_OPEN, 0, f"{configuration.files}/{file.key}", os.O_RDONLY, 0) for file in stdin
+        ]
         # Python would otherwise trust a .pyc that was made from another version of a file in the same second.
         self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
 
-    def run(self, argv: Sequence[bytes], run: int, seat: RankAssignment | None) -> None:
+    def run(self, argv: Sequence[bytes], run: int) -> None:
+        """Run the current attempt's command, and raise `Failure` unless it succeeds."""
+        assert current.task is not None
+        gang = current.task[0].gang
         argv = [word.replace(b"\0", b"%d" % run) for word in argv]
         ours = {f"CLUSTERCTL_{name.upper()}": value for name, value in context()._asdict().items()}
-        if seat:
-            ours |= self._torchrun_variables(seat)
+        if gang:
+            ours |= self._torchrun_variables(gang)
         variables = self._variables | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}
         try:
             pid = os.posix_spawnp(
@@ -53,27 +64,30 @@ class Commands:
             kind, code = ("exited", status) if status > 0 else ("crashed", 128 - status)
             raise Failure(Error(kind, "CommandFailed", f"it {processes.describe_exit(status)}", "task", status=code))
 
-    def _torchrun_variables(self, seat: RankAssignment) -> dict[str, object]:
+    def _torchrun_variables(self, gang: RankAssignment) -> dict[str, object]:
+        """Return the variables that torchrun would set for this rank."""
         import socket
 
-        assert current.ring is not None
-        with socket.socket() as probe:  # Bound only to find a port that is free.
+        from clusterctl.runner.collectives import broadcast
+
+        with socket.socket() as probe:  # It is bound only to find a port that is free.
             probe.bind(("", 0))
             mine = self._host, socket.gethostname(), probe.getsockname()[1]
-        host, hostname, port = current.ring.broadcast(mine, root=0)
-        node = seat.nodes[seat.rank]
+        host, hostname, port = broadcast(mine, root=0)
+        node = gang.nodes[gang.rank]
         return {
-            "RANK": seat.rank,
-            "WORLD_SIZE": len(seat.nodes),
-            "LOCAL_RANK": seat.nodes[: seat.rank].count(node),
-            "LOCAL_WORLD_SIZE": seat.nodes.count(node),
-            "GROUP_RANK": list(dict.fromkeys(seat.nodes)).index(node),
+            "RANK": gang.rank,
+            "WORLD_SIZE": len(gang.nodes),
+            "LOCAL_RANK": gang.nodes[: gang.rank].count(node),
+            "LOCAL_WORLD_SIZE": gang.nodes.count(node),
+            "GROUP_RANK": list(dict.fromkeys(gang.nodes)).index(node),
             "MASTER_ADDR": host or (hostname if self._host else "127.0.0.1"),
             "MASTER_PORT": port,
         }
 
 
 def _has_children(seconds: float) -> bool:
+    """Reap this process's children, and return whether any is left after that time."""
     deadline = time.monotonic() + seconds
     try:
         while time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Exceptions as structured errors, with the user's frames only."""
+"""A task's exception becomes a structured error, whose traceback has only the user's frames."""
 
 import itertools
 import os
@@ -19,14 +19,14 @@ _KINDS: dict[type, str] = {InvalidRequest: "invalid", OutputMismatch: "invalid",
 
 
 class Failure(Exception):
-    """Ends a task with an error that has been worked out already."""
+    """This exception ends a task with an error that has been worked out already."""
 
     def __init__(self, error: Error) -> None:
         self.error = error
 
 
 def error_for(exception: BaseException, importing: bool = False) -> Error:
-    """With `importing`, the exception means that the job's target is no good."""
+    """Describe an exception. With `importing`, it means that the job's target is no good."""
     if isinstance(exception, Failure):
         return exception.error
     if isinstance(exception, PeerFailed) and isinstance(cause := exception.__dict__.get("_error"), Error):
@@ -53,9 +53,9 @@ def _user_traceback(exception: BaseException) -> str:
         while part.stack and os.path.basename(os.path.dirname(part.stack[0].filename)) in ("asyncio", "importlib"):
             del part.stack[0]
         parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-    return (
-        _cut(_FROZEN_COPY.sub("", "".join(shown.format()))) if shown.stack or isinstance(exception, SyntaxError) else ""
-    )
+    if not shown.stack and not isinstance(exception, SyntaxError):
+        return ""
+    return _cut(_FROZEN_COPY.sub("", "".join(shown.format())))
 
 
 def _cut(text: str) -> str:
@@ -64,7 +64,7 @@ def _cut(text: str) -> str:
 
 
 def _pickled(exception: BaseException) -> bytes:
-    """Nothing, if it would not come back as itself."""
+    """Pickle an exception, or return nothing if it would not come back as itself."""
     from clusterctl.serialization.pickler import dumps
 
     # A copy with the same message is best, but one that shows an object's address or a set's order may never have it.
@@ -81,7 +81,7 @@ def _pickled(exception: BaseException) -> bytes:
 
 
 class _Rebuilt:
-    """Pickles an exception without calling its `__init__`, whose parameters often differ from its `args`."""
+    """This pickles an exception without calling its `__init__`, whose parameters often differ from its `args`."""
 
     def __init__(self, exception: BaseException) -> None:
         self._exception = exception

@@ -1,5 +1,6 @@
-"""Freezing a runner's project, and finding the function that the command line named in it."""
+"""A runner imports its project's code as it was submitted, and finds there the function that the job names."""
 
+import builtins
 import contextlib
 import importlib
 import importlib.util
@@ -7,49 +8,55 @@ import marshal
 import os
 import re
 import sys
+import threading
 import time
+from collections.abc import Collection, Sequence
+from importlib import machinery
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from clusterctl.base.files import private_folder, replacing
 from clusterctl.base.processes import PACKAGE
 from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.runner import Configure
-from clusterctl.runner import shadows
 from clusterctl.runner.frozen import sitecustomize as frozen
 
 _NAMES_A_MODULE = re.compile(rb"""\.py["']""")
 _started = time.time()
 
 
-def freeze(become: Configure) -> frozenset[str]:
-    """Freeze the project's code for this process and for each Python that it starts. Give the frozen paths."""
-    files = read_manifest(BlobDirectory(Path(become.files)), become.environment.code)
-    blobs = {become.root + file.path: f"{become.files}/{file.key}" for file in files}
+def freeze(configuration: Configure) -> frozenset[str]:
+    """Freeze the project's code for this process and for each Python that it starts. Return the frozen paths."""
+    files = read_manifest(BlobDirectory(Path(configuration.files)), configuration.environment.code)
+    blobs = {configuration.root + file.path: f"{configuration.files}/{file.key}" for file in files}
     blobs = {path: blob for path, blob in blobs.items() if not path.startswith(PACKAGE)}
     watch = False
-    if blobs and become.scratch:
-        index = private_folder(Path(become.scratch)) / f"{become.environment.code}-{os.path.basename(become.root)}"
+    if blobs and configuration.scratch:
+        index = (
+            private_folder(Path(configuration.scratch))
+            / f"{configuration.environment.code}-{os.path.basename(configuration.root)}"
+        )
         if not index.exists():
             # Watching for writes slows some code by half, so it is kept for projects that could be generating code.
             watch = any(_NAMES_A_MODULE.search(Path(blob).read_bytes()) for blob in blobs.values())
             with replacing(index) as file:
                 file.write(marshal.dumps((blobs, watch), 2))
         _, watch = marshal.loads(index.read_bytes())
-        os.environ[frozen.REWRITTEN] = f"{become.scratch}/rewritten-{os.getpid()}-{time.time_ns()}"
+        os.environ[frozen.REWRITTEN] = f"{configuration.scratch}/rewritten-{os.getpid()}-{time.time_ns()}"
         os.environ[frozen.INDEX] = str(index)
         paths = [os.path.dirname(frozen.__file__), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     frozen.install(blobs, watch)
-    folders = [become.root + folder for folder in become.environment.path]
+    folders = [configuration.root + folder for folder in configuration.environment.path]
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
-    shadows.separate(folders, blobs)
+    _separate_shadows(folders, blobs)
     return frozenset(blobs)
 
 
 def outdated() -> bool:
-    """Whether a module that is not frozen, such as an installed one, has changed since this runner started."""
+    """Return whether a module that is not frozen, such as an installed one, has changed since this runner started."""
     importlib.invalidate_caches()
     for module in list(sys.modules.values()):
         with contextlib.suppress(Exception):
@@ -60,7 +67,7 @@ def outdated() -> bool:
 
 
 def load_target(target: str, root: str) -> object:
-    """`module:function`, or `/path/file.py:function`."""
+    """Import a target, which is written as `module:function` or `/path/file.py:function`."""
     where, _, name = target.rpartition(":")
     found: object = _import_file(root + where) if where.startswith("/") else _import_module(where)
     for part in name.split("."):
@@ -92,7 +99,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: str) -> ModuleType:
-    """Under the name that other modules know it by, as part of its package if it is in one."""
+    """Import a file under the name that other modules know it by, as part of its package if it is in one."""
     if path not in frozen.blobs and not os.path.isfile(path):
         raise InvalidRequest(f"there is no file {path}")
     folder, name = os.path.split(os.path.splitext(path)[0])
@@ -101,13 +108,12 @@ def _import_file(path: str) -> ModuleType:
         name = f"{package}.{name}"
     if folder not in sys.path:
         sys.path.append(folder)
+    found = None
     with contextlib.suppress(ModuleNotFoundError, ValueError):
-        if (found := importlib.util.find_spec(name)) and found.origin == path:
-            name = found.name
-            path = ""
-    if not path:
-        return importlib.import_module(name)
-    name = f"_{name}_".replace(".", "_")  # Its own is taken, or is no name for a module.
+        found = importlib.util.find_spec(name)
+    if found and found.origin == path:
+        return importlib.import_module(found.name)
+    name = f"_{name}_".replace(".", "_")  # Its own name is taken, or is no name for a module.
     if getattr(sys.modules.get(name), "__file__", None) != path:
         spec = frozen.spec_for(name, path)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -117,3 +123,69 @@ def _import_file(path: str) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+# Project files that are named like a standard module.
+
+
+def _separate_shadows(folders: Sequence[str], files: Collection[str]) -> None:
+    """Keep project files such as `inspect.py` apart from the standard modules that they are named like.
+
+    The project's own code gets the project's file, as in plain Python. The runner and the libraries get the standard
+    one. `folders` lead the import path, and `files` are the project's.
+    """
+    library = os.path.dirname(os.__file__)
+    folders = [folder for folder in folders if not folder.startswith(library)]
+    names = {
+        name
+        for folder in folders
+        for name in sys.stdlib_module_names
+        if f"{folder}/{name}.py" in files or f"{folder}/{name}/__init__.py" in files
+    }
+    # Python finds these before it looks in any folder.
+    names = {name for name in names - {"encodings"} if name not in sys.builtin_module_names}
+    names = {name for name in names if not machinery.FrozenImporter.find_spec(name)}
+    if names:
+        builtins.__import__ = _Importer(names, folders, files)
+
+
+class _Importer:
+    """This stands in for `__import__`. `sys.modules` has the project's modules, and the standard ones are kept here."""
+
+    def __init__(self, names: set[str], folders: Sequence[str], files: Collection[str]) -> None:
+        self._import = builtins.__import__
+        self._folders = folders
+        self._files = files
+        self._standard = {name: _take_out(name) for name in names}
+        self._lock = threading.RLock()
+        self._swapped: set[str] = set()
+
+    def __call__(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        top = ((globals or {}).get("__package__") or "" if level else name).partition(".")[0]
+        # Code in C, such as pickle's, passes a list and then looks in `sys.modules` itself.
+        by_library = top in self._standard and type(fromlist) is not list and self._is_library(globals)
+        if not by_library:
+            return self._import(name, globals, locals, fromlist, level)
+        with self._lock:
+            if top in self._swapped:
+                return self._import(name, globals, locals, fromlist, level)
+            self._swapped.add(top)
+            projects, path = _take_out(top), sys.path
+            sys.modules.update(self._standard[top])
+            sys.path = [folder for folder in path if folder not in self._folders]
+            try:
+                return self._import(name, globals, locals, fromlist, level)
+            finally:
+                self._swapped.remove(top)
+                self._standard[top], sys.path = _take_out(top), path
+                sys.modules.update(projects)
+
+    def _is_library(self, names: dict[str, Any] | None) -> bool:
+        file = (names or {}).get("__file__")
+        return bool(file) and file not in self._files and (names or {}).get("__name__") != "__main__"
+
+
+def _take_out(package: str) -> dict[str, ModuleType]:
+    """Remove a package and its modules from `sys.modules`, and return them."""
+    names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
+    return {name: sys.modules.pop(name) for name in names}

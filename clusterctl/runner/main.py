@@ -1,13 +1,14 @@
-"""The runner's loop: take a ticket, run that task, report."""
+"""A runner's loop takes a ticket, runs that attempt, and reports."""
 
 import atexit
 import faulthandler
+import functools
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from clusterctl.base import processes, system
 from clusterctl.protocol.codec import Message, unpack
@@ -33,43 +34,46 @@ from clusterctl.runner.channel import Channel
 from clusterctl.runner.commands import Commands
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import Failure, error_for
-from clusterctl.runner.readings import OpenedFiles
-from clusterctl.runner.state import ProcessState
-from clusterctl.serialization import script
+from clusterctl.runner.state import OpenedFiles, ProcessState
+from clusterctl.serialization import children
 
 # A runner is replaced once it has grown by this share of a task's memory limit since its first task.
 LEFTOVER_SHARE = 0.5
 
+_Call = Callable[[Spec, Attempt], object]
+
 
 class Interrupted(KeyboardInterrupt):
-    """Raised in a call that is cancelled or has timed out, when killing it would lose resident values."""
+    """This is raised in a call that is cancelled or has timed out, when killing it would lose resident values."""
 
 
 class Runner:
-    _become: Configure
+    """A runner starts blank, is configured once, and then runs the attempts of one job at a time."""
+
+    _configuration: Configure
     _calls: Calls
     _commands: Commands
-    _readings: OpenedFiles
+    _opened_files: OpenedFiles
 
     def __init__(self) -> None:
         self._specs: dict[int, Spec] = {}
-        self._runs: dict[int, tuple[Spec, Assign, Attempt]] = {}
+        self._attempts: dict[int, tuple[Spec, Assign, Attempt]] = {}
         self._used = False  # It has been given a job.
         self._job_is_new = self._has_run = False
         self._state: ProcessState | None = None  # A runner of commands has none.
-        self._base_bytes = 0  # The memory that it had in use before any task ran.
+        self._base_bytes = 0  # It had this much memory in use before any task ran.
         self._first_leftover: int | None = None
         self._interruptible = self._interrupted = False
         self._folder = "/"
         self._broken: Error | None = None
-        self._reports: list[Message] = []  # Those that go ahead of the running task's `Done`.
+        self._reports: list[Message] = []  # These go ahead of the running task's `Done`.
         self._staged: Sequence[str] = ()
         self._channel = Channel(
             {
-                Configure: self._on_become,
+                Configure: self._on_configure,
                 Spec: lambda spec: self._specs.__setitem__(spec.id, spec),
                 Assign: self._on_assign,
-                Withdraw: lambda withdraw: [self._runs.pop(run, None) for run in withdraw.runs],
+                Withdraw: lambda withdraw: [self._attempts.pop(id, None) for id in withdraw.runs],
                 Forget: self._on_forget,
                 Free: lambda free: [self._calls.residents.pop(key, None) for key in free.keys],
                 EndJob: self._on_end_job,
@@ -85,19 +89,23 @@ class Runner:
         channel.tell(Ready())
         while True:
             ticket = channel.ticket()
-            while ticket not in self._runs:
+            while ticket not in self._attempts:
                 channel.receive()
-            spec, assign, run = self._runs.pop(ticket)
-            self._job_is_new = spec.kind != TRIAL and job != (job := job_of(spec.id) if run.task else spec.id)
+            spec, assign, attempt = self._attempts.pop(ticket)
+            self._job_is_new = False
+            if spec.kind != TRIAL:
+                earlier, job = job, job_of(spec.id) if attempt.task else spec.id
+                self._job_is_new = job != earlier
             if (self._job_is_new and self._unfit_for(spec)) or (spec.options.memory and not self._make_room(spec)):
                 channel.tell(Spent())
                 break
-            if run.inputs and run.after:
-                if done.run != run.after or done.error or done.values[0].key:
-                    channel.tell(Returned(run.id, run.task))
+            if attempt.inputs and attempt.after:  # Its first input is the value of the attempt just before.
+                if done.run != attempt.after or done.error or done.values[0].key:
+                    channel.tell(Returned(attempt.id, attempt.task))
                     continue
-                run = run._replace(inputs=(Input(run.inputs[0].handle, done.values[0]), *run.inputs[1:]))
-            done = self._attempt(spec, assign, run)
+                first, *others = attempt.inputs
+                attempt = attempt._replace(inputs=(Input(first.handle, done.values[0]), *others))
+            done = self._run(spec, assign, attempt)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
                 os._exit(0)
             if spec.kind == COMMAND and not self._broken and self._commands.littered:
@@ -108,17 +116,19 @@ class Runner:
             channel.receive()
 
     def _unfit_for(self, spec: Spec) -> bool:
-        """Whether a new job would find something stale here. Resident values tie a runner down all the same."""
+        """Return whether a new job would find something stale here. Resident values tie a runner down all the same."""
         used, self._used = self._used, True
         if not used or self._calls.residents:
             return False
-        if self._broken or imports.outdated() or self._readings.changed():
+        if self._broken or imports.outdated() or self._opened_files.changed():
             return True
         state = self._state
-        return state is not None and not (state.suits(_module_of(spec)) and (not self._has_run or state.is_unchanged()))
+        if state is None:
+            return False
+        return not state.suits(_module_of(spec)) or (self._has_run and not state.is_unchanged())
 
     def _make_room(self, spec: Spec) -> bool:
-        """Tell the node what memory is not this task's. Give False if a new runner should take the task instead."""
+        """Tell the node what memory is not this task's. Return False if a new runner should take the task instead."""
         leftover = 0
         if spec.kind != COMMAND:
             pids = [os.getpid(), *(process.pid for process in processes.descendants())]
@@ -131,41 +141,42 @@ class Runner:
         self._channel.tell(Leftover(leftover))
         return True
 
-    def _attempt(self, spec: Spec, assign: Assign, run: Attempt) -> Done:
+    def _run(self, spec: Spec, assign: Assign, attempt: Attempt) -> Done:
+        """Run one attempt, and return its report whatever it raises."""
         began = time.perf_counter()
-        current.task, self._reports, self._staged = (assign, run), [], ()
+        current.task, self._reports, self._staged = (assign, attempt), [], ()
         try:
             if spec.kind == TRIAL:
-                return Done(run.id, run.task, 0.0, [Value(JSON, "NoneType", 4, b"null")])
+                return Done(attempt.id, attempt.task, 0.0, [Value(JSON, "NoneType", 4, b"null")])
             self._has_run |= spec.kind != DESCRIBE
             self._enter_folder()
-            if assign.seat:
-                from clusterctl.runner.collectives import Communicator
-
-                current.ring = Communicator(self._channel, spec.id, assign.seat)
+            call: _Call = self._calls.call if spec.kind == CALL else self._invoke
+            if attempt.inputs or self._calls.residents:
+                call = functools.partial(self._call_interruptibly, call)
             try:
-                if run.inputs or self._calls.residents:
-                    result = self._call_interruptibly(spec, assign, run)
+                if assign.gang:
+                    from clusterctl.runner import collectives
+
+                    with collectives.joined(self._channel, spec.id, assign.gang):
+                        result = call(spec, attempt)
                 else:
-                    result = self._calls.call(spec, run) if spec.kind == CALL else self._invoke(spec, assign, run)
-                if current.ring:
-                    current.ring.leave()
-                outcome = self._calls.values(result, spec, run.id, for_shell=spec.kind != CALL)
+                    result = call(spec, attempt)
+                outcome = self._calls.encode_result(result, spec, attempt.id, for_shell=spec.kind != CALL)
             finally:
                 self._calls.forget_inputs()
-            return Done(run.id, run.task, time.perf_counter() - began, outcome, None, self._staged)
+            return Done(attempt.id, attempt.task, time.perf_counter() - began, outcome, None, self._staged)
         except BaseException as exception:
-            return Done(run.id, run.task, time.perf_counter() - began, (), error_for(exception))
+            return Done(attempt.id, attempt.task, time.perf_counter() - began, (), error_for(exception))
         finally:
-            current.task = current.ring = None
+            current.task = None
 
-    def _call_interruptibly(self, spec: Spec, assign: Assign, run: Attempt) -> object:
+    def _call_interruptibly(self, call: _Call, spec: Spec, attempt: Attempt) -> object:
         """An interrupted call has ended only once its processes and threads have, whatever it made of the exception."""
         began, threads = system.start_time_now(), threading.enumerate()
         self._interrupted = False
         try:
             self._interruptible = True
-            return self._calls.call(spec, run) if spec.kind == CALL else self._invoke(spec, assign, run)
+            return call(spec, attempt)
         finally:
             self._interruptible = False
             if self._interrupted:
@@ -182,7 +193,7 @@ class Runner:
             raise Interrupted
 
     def _enter_folder(self) -> None:
-        """Each time, since the last task may have left it, or it may have been made anew."""
+        """Enter the job's folder, since the last task may have left it, or it may have been made anew."""
         if self._broken:
             raise Failure(self._broken)
         try:
@@ -190,26 +201,26 @@ class Runner:
         except OSError as error:
             raise Failure(_unavailable(f"cannot enter the job's folder {self._folder}: {error.strerror}")) from None
 
-    def _invoke(self, spec: Spec, assign: Assign, run: Attempt) -> object:
-        """A task from the command line."""
+    def _invoke(self, spec: Spec, attempt: Attempt) -> object:
+        """Carry out a task from the command line, and collect its outputs."""
         sys.set_int_max_str_digits(0)
         if spec.kind != COMMAND:
-            self._readings.watch()
+            self._opened_files.watch()
         if spec.kind == DESCRIBE:
             from clusterctl.runner.arguments import describe
 
             return describe(self._calls.target(spec))
-        invocation, outputs = unpack(run.payload, Invocation), None
+        invocation, outputs = unpack(attempt.payload, Invocation), None
         if invocation.outputs:
             from clusterctl.runner.outputs import Outputs
 
-            outputs = Outputs(invocation.outputs, run.id, self._become)
+            outputs = Outputs(invocation.outputs, attempt.id, self._configuration)
         try:
             result = None
             if spec.kind == COMMAND:
-                self._commands.run(invocation.argv, run.id, assign.seat)
+                self._commands.run(invocation.argv, attempt.id)
             else:
-                result = self._calls.call_target(spec, run, invocation.arguments)
+                result = self._calls.call_target(spec, attempt, invocation.arguments)
             if outputs:
                 os.chdir(self._folder)
                 self._staged, travelling = outputs.collect()
@@ -220,16 +231,17 @@ class Runner:
             raise
         return result
 
-    def _on_become(self, become: Configure) -> None:
-        self._become, self._folder, current.node = become, become.root + become.environment.folder, become.node
-        os.environ.update(variable.partition("=")[::2] for variable in become.variables)
+    def _on_configure(self, configuration: Configure) -> None:
+        self._configuration, current.node = configuration, configuration.node
+        self._folder = configuration.root + configuration.environment.folder
+        os.environ.update(variable.partition("=")[::2] for variable in configuration.variables)
         os.environ["PWD"] = self._folder
-        self._calls = Calls(self._channel, become, self._on_import)
-        self._readings = OpenedFiles(self._folder, become.files)
+        self._calls = Calls(self._channel, configuration, self._on_import)
+        self._opened_files = OpenedFiles(self._folder, configuration.files)
         try:
-            self._commands = Commands(become)
-            if not become.commands:
-                self._state = ProcessState(imports.freeze(become))
+            self._commands = Commands(configuration)
+            if not configuration.commands:
+                self._state = ProcessState(imports.freeze(configuration))
         except OSError as error:
             self._broken = _unavailable(f"the job's code is no longer on the node: {error}")
         self._base_bytes = system.resident_bytes(os.getpid())
@@ -246,9 +258,9 @@ class Runner:
         self._channel.tell(Reusable() if reusable else Spent())
 
     def _on_assign(self, assign: Assign) -> None:
-        spec, runs = self._specs[assign.spec], self._runs
-        for run in assign.runs:
-            runs[run.id] = spec, assign, run
+        spec, attempts = self._specs[assign.spec], self._attempts
+        for attempt in assign.runs:
+            attempts[attempt.id] = spec, assign, attempt
 
     def _on_forget(self, forget: Forget) -> None:
         if self._specs.pop(forget.spec).kind != TRIAL:
@@ -256,7 +268,7 @@ class Runner:
 
 
 def _module_of(spec: Spec) -> str:
-    """Give the module or file of a function that the command line named."""
+    """Return the module or file of a function that the command line named."""
     return "" if spec.kind in (CALL, COMMAND) else os.fsdecode(spec.code).rpartition(":")[0]
 
 
@@ -265,11 +277,12 @@ def _unavailable(message: str) -> Error:
 
 
 def main() -> None:
+    """Be a runner, whose descriptors the node has set up."""
     system.die_with_parent()
     system.adopt_orphans()
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, STACKS)
     # A file that only a cycle of garbage refers to may be finalised after its buffer, which would lose its text.
     atexit.register(openfiles.flush_all)
-    script.become_main()
+    children.become_main()
     Runner().serve()

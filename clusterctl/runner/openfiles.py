@@ -1,4 +1,4 @@
-"""The files that tasks have left open in this process."""
+"""These functions find and flush the files that tasks have left open in this process."""
 
 import contextlib
 import fcntl
@@ -15,14 +15,14 @@ def descriptors() -> list[int]:
 
 
 def identity(file: int | str) -> tuple[int, ...] | None:
-    """Give what tells a file from any other, by its descriptor or its path."""
+    """Return what tells a file from any other, by its descriptor or its path."""
     with contextlib.suppress(OSError):
         return os.stat(file)[1:3]
     return None
 
 
 def flush_all() -> list[io.IOBase]:
-    """Flush every file object, and give those that are open."""
+    """Flush every file object, and return those that are open."""
     files = []
     for each in gc.get_objects():
         if issubclass(type(each), io.IOBase):
@@ -34,7 +34,7 @@ def flush_all() -> list[io.IOBase]:
 
 
 def unfinished(paths: Iterable[str]) -> list[str]:
-    """Flush if any of those files is open, and give the ones that only closing would complete, as it would a .gz."""
+    """Flush those of these files that are open, and return the ones that only closing would complete, such as a .gz."""
     writing = {identity(each) for each in descriptors() if _is_writable(each)}
     if not (still_open := [path for path in paths if identity(path) in writing]):
         return []

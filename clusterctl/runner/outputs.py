@@ -1,4 +1,4 @@
-"""The files that a task must write: making room for them, and checking that this attempt wrote them."""
+"""A runner makes room for the files that a task must write, and checks that this attempt wrote them."""
 
 import contextlib
 import glob
@@ -19,12 +19,12 @@ _Stamps = dict[str, Stamp]
 
 
 class Outputs:
-    """Paths are as the task sees them: absolute, or relative to its folder."""
+    """These are one attempt's outputs. Their paths are as the task sees them: absolute, or relative to its folder."""
 
-    def __init__(self, outputs: Sequence[Output], run: int, become: Configure) -> None:
+    def __init__(self, outputs: Sequence[Output], run: int, configuration: Configure) -> None:
         self._outputs = outputs
         self._run = str(run)
-        self._become = become
+        self._configuration = configuration
         for output in outputs:
             parent = os.path.dirname(output.pattern.rstrip("/"))
             while output.glob and glob.has_magic(parent):
@@ -38,7 +38,7 @@ class Outputs:
         time.sleep(min(max(0.0, youngest / 1e9 + _CLOCK_STEP_SECONDS - time.time()), _CLOCK_STEP_SECONDS))
 
     def collect(self) -> tuple[list[str], list[Collect]]:
-        """Those that only await the head's rename, and those that must travel to it."""
+        """Check the outputs, and return those that only await the head's rename and those that must travel to it."""
         staged: list[str] = []
         travelling: list[Collect] = []
         for output, before in zip(self._outputs, self._before, strict=True):
@@ -48,7 +48,8 @@ class Outputs:
                 raise OutputMismatch(f"the task did not write its output {output.pattern}{stale}")
             unfinished = openfiles.unfinished(written)
             if self._in_place(output):
-                staged += [self._destination(output.pattern)] if output.staged else []
+                if output.staged:
+                    staged.append(self._destination(output.pattern))
                 continue
             if unfinished:
                 raise OutputMismatch(f"the task left its output {unfinished[0]} open, so it is not whole: close it")
@@ -60,19 +61,20 @@ class Outputs:
         return staged, list(dict.fromkeys(travelling))
 
     def abandon(self) -> None:
+        """Remove what a failed attempt has written under its own name."""
         for path in (self._path(output) for output in self._outputs if output.staged):
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
     def _in_place(self, output: Output) -> bool:
-        """Another host that sees the project's folder may still have its own disk everywhere else."""
-        become = self._become
-        inside = self._destination(output.pattern).startswith(os.path.join(become.environment.folder, ""))
-        return not become.root and (inside or not become.host)
+        """Return whether an output is on the head's disk. A host that shares the project may share nothing else."""
+        configuration = self._configuration
+        inside = self._destination(output.pattern).startswith(os.path.join(configuration.environment.folder, ""))
+        return not configuration.root and (inside or not configuration.host)
 
     def _destination(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self._become.environment.folder, path))
+        return os.path.normpath(os.path.join(self._configuration.environment.folder, path))
 
     def _path(self, output: Output) -> str:
         return staging_path(output.pattern, self._run) if output.staged else output.pattern

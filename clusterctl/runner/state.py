@@ -1,8 +1,7 @@
-"""What one job could leave in its runner for the next to find, or for the process's exit to finish."""
+"""These classes find what a job has left in its runner, for the next job to see or for the exit to finish."""
 
 import _thread
 import atexit
-import contextlib
 import os
 import pickle
 import signal
@@ -14,40 +13,47 @@ from collections.abc import Callable, Collection
 from types import FunctionType, ModuleType
 from typing import Any
 
+from clusterctl.base.files import Stamp, stamp
 from clusterctl.base.limits import MIB
 from clusterctl.runner import openfiles
 from clusterctl.runner.frozen import sitecustomize
+from clusterctl.serialization.script import closure_values
 
 # A module's data past this size is not compared, and so counts as changed.
 _COMPARED_BYTES = 64 * MIB
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD, signal.SIGPIPE, signal.SIGUSR2)
+# Past this many opened files, the runner is taken to be outdated, which costs less than looking at them all.
+_MOST_FILES = 10_000
+_LISTINGS = ("os.listdir", "os.scandir")
+_VOLATILE = ("/proc/", "/sys/", "/dev/")
 
 
 class ProcessState:
-    """Compares the process with how it was after the last import that every job of one module would make too."""
+    """This compares the process with how it was after the last import that every job of one module would make too."""
 
     def __init__(self, project: Collection[str]) -> None:
-        self._project = project  # The paths of its Python files.
+        self._project = project  # These are the paths of its Python files.
         self._has_exit_handlers = False
         self._descriptors = len(openfiles.descriptors())
-        self._module = ""  # The target's module, once one has been imported.
-        self._baseline = self._look()
+        self._module = ""  # This is the target's module, once its import has changed the process.
+        self._baseline = self._snapshot()
         self._register = atexit.register
         atexit.register = self._on_register  # type: ignore[assignment]
 
     def note_import(self, module: str, moved: bool) -> None:
-        """A job's target has been imported, before any of its tasks ran. Other modules' jobs must not see that."""
-        now = self._look()
+        """Start comparing from here, since a job's target has been imported and none of its tasks has run."""
+        now = self._snapshot()
         if moved or now != self._baseline:
             self._module = module
         self._baseline = now
 
     def suits(self, module: str) -> bool:
-        """Whether the imports so far have changed only what a job of that module would change itself."""
+        """Return whether the imports so far have changed only what a job of that module would change itself."""
         return self._module in ("", module)
 
     def is_unchanged(self) -> bool:
-        now = self._look()
+        """Return whether the process is as it was, after reseeding the generators that tasks have imported."""
+        now = self._snapshot()
         for name, module in (("random", "random"), ("numpy", "numpy.random")):
             if name in now and name not in self._baseline:  # A task imported it, and may have seeded it.
                 sys.modules[module].seed()
@@ -55,7 +61,7 @@ class ProcessState:
         return now == self._baseline
 
     def awaits_exit(self) -> bool:
-        """Whether there is a file to close, an exit handler of the user's to call, or a thread to wait for."""
+        """Return whether there is a file to close, an exit handler of the user's to call, or a thread to wait for."""
         threads = [thread for thread in threading.enumerate() if not thread.daemon]
         return self._has_exit_handlers or len(threads) > 1 or len(openfiles.descriptors()) > self._descriptors
 
@@ -64,7 +70,7 @@ class ProcessState:
         self._has_exit_handlers |= caller.get("__name__") == "__main__" or caller.get("__file__") in self._project
         return self._register(function, *args, **kwargs)
 
-    def _look(self) -> dict[str, object]:
+    def _snapshot(self) -> dict[str, object]:
         os.umask(umask := os.umask(0o077))
         state: dict[str, object] = {
             "variables": dict(os.environ),
@@ -85,7 +91,7 @@ class ProcessState:
         return state
 
     def _module_data(self) -> dict[tuple[str, str], object]:
-        """Give a checksum of each global of the project's modules, and of each attribute of their classes."""
+        """Return a checksum of each global of the project's modules, and of each attribute of their classes."""
         owners: list[Any] = [
             module
             for module in list(sys.modules.values())
@@ -103,19 +109,16 @@ class ProcessState:
 
 
 def _summary(value: Any, modules: set[str]) -> object:
-    """Give something that changes when the value does. A function of those modules has its own data too."""
+    """Return something that changes when the value does. A function of those modules has its own data too."""
     if type(value) is FunctionType and value.__module__ in modules:
-        cells = []
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                cells.append(cell.cell_contents)
+        cells = closure_values(value)
         data = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values(), *cells]
         return id(value), [_summary(each, set()) for each in data]
     return _checksum(value)
 
 
 class _Summariser(pickle.Pickler):
-    """Pickles only to compare, so what cannot change stands for itself by its id."""
+    """This pickles only to compare, so what cannot change stands for itself by its id."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)  # Asking the object would wake a lazy proxy.
@@ -129,7 +132,7 @@ class _Summariser(pickle.Pickler):
 
 
 def _arithmetic() -> object:
-    """Give the settings of `decimal` and NumPy that change results, where they are not the defaults."""
+    """Return the settings of `decimal` and NumPy that change results, where they are not the defaults."""
     context = getattr(sys.modules.get("decimal"), "getcontext", lambda: None)()
     errors: dict[str, str] = getattr(sys.modules.get("numpy"), "geterr", dict)()
     precision = (context.prec, context.rounding) if context else (28, "ROUND_HALF_EVEN")
@@ -137,7 +140,7 @@ def _arithmetic() -> object:
 
 
 def _logging() -> object:
-    """Give what has been set on any logger. Libraries add loggers with a `NullHandler`, which changes nothing."""
+    """Return what has been set on any logger. Libraries add loggers with a `NullHandler`, which changes nothing."""
     logging = sys.modules.get("logging")
     if not hasattr(logging, "NullHandler"):
         return []
@@ -153,7 +156,7 @@ def _logging() -> object:
 
 
 class _Checksum:
-    """A file that keeps only a checksum of what is written to it."""
+    """This file keeps only a checksum of what is written to it."""
 
     value = size = 0
 
@@ -172,3 +175,48 @@ def _checksum(value: object) -> object:
     except Exception:  # What is too large or cannot be pickled, such as an iterator, counts as changed.
         return object()
     return checksum.value
+
+
+class OpenedFiles:
+    """This notes the files and folders that tasks have read, since a module may remember what was in one.
+
+    `folder` is the job's. `cache` holds frozen code, whose times change though its content does not.
+    """
+
+    def __init__(self, folder: str, cache: str) -> None:
+        self._folder = os.path.join(folder, "")
+        self._unwatched = (*_VOLATILE, os.path.join(cache, ""))
+        self._stamps: dict[str, Stamp | None] = {}
+        self._watching = False
+
+    def watch(self) -> None:
+        if not self._watching:
+            self._watching = True
+            sys.addaudithook(self._on_event)
+
+    def changed(self) -> bool:
+        """Return whether any of them has changed since it was first read."""
+        if len(self._stamps) > _MOST_FILES:
+            return True
+        for path, then in list(self._stamps.items()):
+            now = stamp(path)
+            # A file that has gone from outside the job's folder was most likely a temporary one.
+            if now != then and (now or path.startswith(self._folder)):
+                return True
+        return False
+
+    def _on_event(self, event: str, details: tuple[Any, ...]) -> None:
+        if event == "open":
+            name, _, flags = details
+        elif event in _LISTINGS and not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+            name, flags = details[0] or ".", os.O_RDONLY
+        else:
+            return
+        if len(self._stamps) > _MOST_FILES or isinstance(name, int) or flags & os.O_ACCMODE != os.O_RDONLY:
+            return
+        try:
+            path = os.path.abspath(os.fsdecode(name))
+        except (OSError, TypeError):  # Whatever is wrong is for `open` to report.
+            return
+        if path not in self._stamps and not path.startswith(self._unwatched) and not path.endswith(".pyc"):
+            self._stamps[path] = stamp(path)

@@ -1,1 +1,1 @@
-"""Pickling for clients and runners, such that an object means there what it meant here. Daemons never import this."""
+"""These modules pickle objects so that they mean in a runner what they meant in a client. Daemons never use them."""

@@ -1,10 +1,9 @@
-"""Random generators, whose copies would give every call the same numbers.
+"""Random generators need care, since plain copies would give every call the same numbers.
 
 The generator behind `random.gauss` or `numpy.random.rand` travels by name, so a call uses its own process's. One that
 a script keeps in a global goes on in each runner from call to call, as it would in the script.
 """
 
-import contextlib
 import importlib
 import os
 import pickle
@@ -12,7 +11,9 @@ import sys
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-# These many generators are remembered on each side. One that is forgotten starts as if it were new.
+from clusterctl.serialization.script import closure_values
+
+# This many generators are remembered on each side. One that is forgotten starts as if it were new.
 _REMEMBERED = 256
 _KINDS = (
     ("random", "Random"),
@@ -22,8 +23,9 @@ _KINDS = (
 )
 _HIDDEN = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 
-_sent: dict[int, tuple[object, bytes, bytes]] = {}  # In a client, by id: the generator, its pickle, and its token.
-_running: dict[bytes, object] = {}  # In a runner, by token.
+# A client keeps each generator with its pickle and its token, by id. A runner keeps each by its token.
+_sent: dict[int, tuple[object, bytes, bytes]] = {}
+_running: dict[bytes, object] = {}
 
 
 def is_generator(value: object) -> bool:
@@ -43,11 +45,8 @@ def find(module: str, name: str) -> object:
 
 
 def is_named_by(generator: object, function: FunctionType) -> bool:
-    """Whether the generator, or one of its methods, is itself a global of the function or in its closure."""
-    values = list(function.__globals__.values())
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
-            values.append(cell.cell_contents)
+    """Return whether the generator, or one of its methods, is itself a global of the function or in its closure."""
+    values = [*function.__globals__.values(), *closure_values(function)]
     methods = (each.__self__ for each in values if isinstance(each, MethodType | BuiltinMethodType))
     return any(each is generator for each in (*values, *methods))
 
@@ -67,6 +66,7 @@ def continuing(generator: object, pickled: bytes, diverge: bool) -> tuple[Any, .
 
 
 def resume(token: bytes, pickled: bytes, diverge: bool) -> object:
+    """Return this runner's copy of a generator, which is unpickled only the first time."""
     generator = _running.pop(token, None)
     if generator is None:
         generator = _diverged(pickle.loads(pickled)) if diverge else pickle.loads(pickled)

@@ -1,4 +1,4 @@
-"""The pickler for everything that a call takes or gives.
+"""This is the pickler for everything that a call takes or gives.
 
 It is cloudpickle's, which sends a script's functions and classes by value, with the kinds of object added that
 cloudpickle refuses or changes. Stored pickles name the functions below, so those keep their names and parameters.
@@ -24,7 +24,7 @@ import cloudpickle
 
 from clusterctl.serialization import generators, script
 
-# What `__reduce__` gives, or NotImplemented.
+# A reduction is what `__reduce__` gives, or NotImplemented.
 Reduction = Any
 # In later versions of the format, the bytes depend on reference counts, so equal calls would not look equal.
 _STABLE_MARSHAL = 2
@@ -35,14 +35,14 @@ _FRESH: dict[type, Callable[[], object]] = {_thread.LockType: threading.Lock, _t
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles objects so that they behave in another process as they do in this one."""
+    """This pickles objects so that they behave in another process as they do in this one."""
 
     def __init__(self, file: io.BytesIO, buffer_callback: Callable[[Any], object] | None = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         # This is above zero within what a forked worker would inherit: a script's globals, and `initargs`.
         self.inherited = 0
         self.has_code = False  # Some function or class has travelled by value.
-        self.functions: list[FunctionType] = []  # Those that have travelled by value.
+        self.functions: list[FunctionType] = []  # These have travelled by value.
         self._ordinary: set[type] = set()  # Objects of these classes have been found to need nothing special.
         self._aliases: set[int] = set()
         self.lent: list[object] = []  # These objects must stay alive here until the pickle has been used.
@@ -118,14 +118,14 @@ def dumps(value: object, buffer_callback: Callable[[Any], object] | None = None)
 
 
 class _Boundary:
-    """Tells the pickler, as it passes, that the state of a definition begins or ends here."""
+    """This tells the pickler, as it passes, that the state of a definition begins or ends here."""
 
     def __init__(self, step: int) -> None:
         self.step = step
 
 
 class _Subclasses:
-    """Stands for the subclasses of a class, which are looked up only once its methods have been seen."""
+    """This stands for the subclasses of a class, which are looked up only once its methods have been seen."""
 
     def __init__(self, base: type) -> None:
         self.base = base
@@ -137,7 +137,7 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 
 def _own_attributes(member: enum.Enum) -> dict[str, object]:
-    """Give what an enum's own `__init__` or `__new__` has set on a member."""
+    """Return what an enum's own `__init__` or `__new__` has set on a member."""
     return {name: each for name, each in vars(member).items() if not (name.startswith("_") and name.endswith("_"))}
 
 
@@ -151,7 +151,7 @@ def _with_annotations_as_text(function: Any) -> FunctionType:
 
 
 def importable(value: Any) -> bool:
-    """Whether another process can find the object by its module and name."""
+    """Return whether another process can find the object by its module and name."""
     module = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
     path = getattr(value, "__qualname__", None) or getattr(value, "__name__", "")
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module) is value
@@ -177,17 +177,17 @@ def _partial_method(descriptor: Any) -> Reduction:
 
 
 def _forward_reference(reference: Any) -> Reduction:
-    """In Python 3.14 one holds on to all the globals of its module."""
+    """Reduce a forward reference, which in Python 3.14 holds on to all the globals of its module."""
     return functools.partial(typing.ForwardRef, module=reference.__forward_module__), (reference.__forward_arg__,)
 
 
 def _weak_mapping(mapping: Any) -> Reduction:
-    """`singledispatch` keeps its cache in one of these."""
+    """Reduce a weak mapping, such as the cache of `singledispatch`."""
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
 def _typing_name(construct: Any) -> Reduction:
-    """These pickle themselves as a name, which another process cannot look up in a script or a function."""
+    """Reduce a construct that pickles itself as a name, which another process cannot look up in a script."""
     if importable(construct):
         return NotImplemented
     kind: Any = type(construct)
@@ -210,7 +210,7 @@ _REDUCERS: dict[Any, Callable[[Any], Reduction]] = {
 
 
 def _is_sentinel(value: object) -> bool:
-    """Whether the object has nothing but its identity, like `dataclasses.MISSING`."""
+    """Return whether the object has nothing but its identity, like `dataclasses.MISSING`."""
     kind = type(value)
     if kind.__bases__ != (object,):
         return kind is object
@@ -246,7 +246,7 @@ def find_sentinel(module: str, name: str, kind: type) -> object:
 
 
 def survives(value: object) -> bool:
-    """Whether the value can be pickled."""
+    """Return whether the value can be pickled."""
     try:
         dumps(value)
     except (pickle.PickleError, TypeError, ValueError, RuntimeError, AttributeError):

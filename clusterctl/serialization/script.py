@@ -1,30 +1,29 @@
-"""A client's script as its calls see it.
+"""This module shows a client's script to its calls.
 
 The script is never run in a runner: its functions and classes arrive by value, with the globals that they use. Here
 they become that process's `__main__`, where `pickle` and a call's own `multiprocessing` pool look for them.
 """
 
-import functools
-import pickle
 import sys
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+ABSENT = object()
 _MAIN = "__main__"
 
 
 class Script:
-    """The part of the script that came with one function."""
+    """This is the part of the script that came with one function."""
 
     def __init__(self) -> None:
         self.globals: dict[str, Any] = {}
-        self.definitions: dict[str, object] = {}  # Functions and classes by name, whether or not they are globals.
+        self.definitions: dict[str, object] = {}  # Its functions and classes are here, even if they are not globals.
 
 
 class _Main(ModuleType):
-    """The `__main__` of a runner, or of a process that one has spawned."""
+    """This is the `__main__` of a runner, or of a process that one has spawned."""
 
     def __getattr__(self, name: str) -> object:
         # A thread, such as a queue's, may pickle an object after the call that made it has ended.
@@ -43,10 +42,13 @@ _shared: dict[str, Any] | None = None
 _kept: frozenset[str] = frozenset()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()  # Resident values outlive calls.
 _replaced: list[ModuleType] = []
+_on_definition: Callable[[], object] | None = None
 
 
-def become_main() -> None:
-    """Stand in for `__main__`, whose own names are of no use to a call."""
+def replace_main(on_definition: Callable[[], object]) -> None:
+    """Stand in for `__main__`, whose own names are of no use to a call, and call back as each definition arrives."""
+    global _on_definition
+    _on_definition = on_definition
     _replaced.append(sys.modules[_MAIN])
     sys.modules[_MAIN] = sys.modules["__mp_main__"] = _Main(_MAIN)
 
@@ -80,6 +82,7 @@ def freeze(script: Script) -> None:
 
 
 def make_function(make: Callable[..., FunctionType], code: CodeType, names: dict[str, Any], *rest: Any) -> FunctionType:
+    """Make a function with cloudpickle's own maker, but with the shared globals if there are any."""
     if _shared is not None and names.get("__name__") == _MAIN:
         names = _shared
     return make(code, names, *rest)
@@ -97,7 +100,8 @@ def fill_definition(definition: Any, parts: tuple[Any, ...]) -> None:
         _shared.update(own)
     if current is None:
         return
-    _pass_to_children()
+    if _on_definition:
+        _on_definition()
     if is_function and definition.__globals__.get("__name__") == _MAIN:
         current.globals = definition.__globals__
     if definition.__module__ == _MAIN:
@@ -106,43 +110,13 @@ def fill_definition(definition: Any, parts: tuple[Any, ...]) -> None:
             _classes[definition.__qualname__] = definition
 
 
-@functools.cache
-def _pass_to_children() -> None:
-    """Have `multiprocessing` give each process that it spawns the running call's part of the script."""
-    from multiprocessing import spawn
-
-    prepare = spawn.get_preparation_data
-
-    def prepare_with_script(name: str) -> dict[str, Any]:
-        data = prepare(name)
-        data.pop("init_main_from_path", None)
-        if current:
-            data["script"] = _Inheritance({**current.definitions, **current.globals})
-        return data
-
-    spawn.get_preparation_data = prepare_with_script
+def cell_value(cell: CellType) -> object:
+    """Return what a cell of a closure holds, or `ABSENT` if its variable has no value."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
 
 
-class _Inheritance:
-    """Installs the script's names in the child that unpickles it."""
-
-    def __init__(self, names: dict[str, object]) -> None:
-        self._names = {name: value for name, value in names.items() if name != "__builtins__"}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from clusterctl.serialization.pickler import dumps, survives
-
-        try:
-            data = dumps(self._names)
-        except Exception:  # An initializer may have left a connection there, which the child can do without.
-            data = dumps({name: value for name, value in self._names.items() if survives(value)})
-        # The child unpickles this before it has its parent's import path, on which this package is.
-        source = f"import sys; sys.path[:] = path; import {__name__} as script; script.inherit(data)"
-        return exec, (source, {"path": sys.path, "data": data})
-
-
-def inherit(data: bytes) -> None:
-    become_main()
-    script = begin()
-    names = pickle.loads(data)
-    script.globals.update(names)
+def closure_values(function: FunctionType) -> list[object]:
+    return [value for value in map(cell_value, function.__closure__ or ()) if value is not ABSENT]

@@ -1,4 +1,4 @@
-"""The objects of `multiprocessing` that processes share: locks, shared values, queues, pipes and managers' proxies.
+"""Calls can take the shared objects of `multiprocessing`: locks, values, queues, pipes and managers' proxies.
 
 A standard worker inherits them when it is forked. A runner was not forked by its caller, so it borrows them over a
 socket: a descriptor is passed, and a semaphore stays with the lender, who acquires and releases it on request.
@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 _SEMAPHORE_METHODS = ("acquire", "release", "_count", "_is_mine", "_get_value", "_is_zero")
 _DESCRIPTOR = "descriptor"
 
-_lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id.
-_borrowed: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()  # How each one was made.
-_connections: dict[tuple[int, int, str], Connection] = {}  # By process, thread and lender.
+_lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # These are filed by id.
+_borrowed: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()  # Each has its reduction.
+_connections: dict[tuple[int, int, str], Connection] = {}  # These are filed by process, thread and lender.
 
 
 class Loan(NamedTuple):
-    """Names an object in the process that lends it."""
+    """A loan names an object in the process that lends it."""
 
     address: str
     authkey: bytes
@@ -56,7 +56,7 @@ class Loan(NamedTuple):
 
 
 def reduce(value: Any, inherited: bool) -> tuple[Any, ...] | None:
-    """Reduce one of those objects, and give None for any other. Most can be passed only where they are `inherited`."""
+    """Reduce one of those objects, or return None for any other. Most can be passed only if they are `inherited`."""
     kind = type(value)
     if isinstance(value, Connection):
         return _borrowed.get(value) or (borrow_connection, (_lend(value), value.readable, value.writable))
@@ -79,12 +79,12 @@ def reduce(value: Any, inherited: bool) -> tuple[Any, ...] | None:
 
 
 def _loaded(module: str, name: str) -> Any:
-    """A class for `isinstance`. Nothing is an instance of one whose module has not been imported."""
+    """Return a class for `isinstance`. Nothing is an instance of one whose module has not been imported."""
     return getattr(sys.modules.get(f"multiprocessing.{module}"), name, ())
 
 
 def _as_for_child(reducer: Callable[[], Any]) -> tuple[Any, ...]:
-    """These objects refuse to be pickled unless a child is being started."""
+    """Reduce an object that refuses to be pickled unless a child is being started."""
     outer = context.get_spawning_popen()
     context.set_spawning_popen(outer or reducer)  # type: ignore[arg-type]
     try:
@@ -117,6 +117,7 @@ def _listen(pid: int) -> tuple[str, bytes]:
 
 
 def _serve(link: Connection) -> None:
+    """Carry out one borrower's requests, and release the locks that it holds when it goes."""
     held: Counter[Any] = Counter()
     with contextlib.suppress(EOFError, OSError), link:
         while True:
@@ -147,7 +148,7 @@ def _carry_out(target: Any, request: str, arguments: tuple[object, ...], held: C
 
 
 class _RemoteSemaphore:
-    """Stands in for the semaphore inside a lock of `multiprocessing`."""
+    """This stands in for the semaphore inside a lock of `multiprocessing`."""
 
     def __init__(self, loan: Loan, kind: int, maxvalue: int) -> None:
         self.kind = kind
@@ -203,7 +204,7 @@ def borrow_proxy(authkey: bytes, rebuild: Callable[..., object], arguments: tupl
 
 
 def lend_resource_tracker() -> Connection | None:
-    """Give the pipe to this process's resource tracker, if the program uses shared memory by name."""
+    """Return the pipe to this process's resource tracker, if the program uses shared memory by name."""
     if "multiprocessing.shared_memory" not in sys.modules:
         return None
     from multiprocessing import resource_tracker
@@ -212,7 +213,7 @@ def lend_resource_tracker() -> Connection | None:
 
 
 def use_resource_tracker(pipe: Connection) -> None:
-    """A tracker of the runner's own would remove the caller's shared memory when the runner exits."""
+    """Use the caller's tracker, since one of the runner's own would remove the shared memory at the runner's exit."""
     from multiprocessing import resource_tracker
 
     resource_tracker._resource_tracker._fd = os.dup(pipe.fileno())  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The calls that prepare a runner before its first task, so that it resembles a worker that its caller had forked."""
+"""These calls prepare a runner before its first task, so that it resembles a worker that its caller had forked."""
 
 import functools
 import sys
@@ -10,9 +10,9 @@ Step = tuple[Callable[..., object], Sequence[object]]
 
 
 def like_this_process() -> list[Step]:
-    """Give the steps that pass on what a forked worker would have of this process's own settings."""
+    """Return the steps that pass on what a forked worker would have of this process's own settings."""
     steps: list[Step] = [(set_interpreter, (sys.argv, sys.getrecursionlimit(), sys.get_int_max_str_digits()))]
-    # Only the builtin categories, since any other would make each runner import its library.
+    # Only the builtin categories are passed on, since any other would make each runner import its library.
     steps.append((set_warnings, ([each for each in warnings.filters if each[2].__module__ == "builtins"],)))
     if decimal := sys.modules.get("decimal"):
         steps.append((decimal.setcontext, (decimal.getcontext(),)))

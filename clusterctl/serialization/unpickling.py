@@ -1,4 +1,4 @@
-"""Unpickling what comes back from a task, without letting it change the caller's own classes.
+"""What comes back from a task is unpickled without letting it change the caller's own classes.
 
 A script's class travels by value, and cloudpickle would put the returning copy's attributes on the original. Its
 methods would then see the script's globals as they were at some earlier `submit`, for good.
@@ -21,6 +21,8 @@ def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
 
 
 class _KeepingClasses(pickle.Unpickler):
+    """This unpickler gives no state to the classes that this process already has."""
+
     def __init__(self, data: Any, buffers: Iterable[Any]) -> None:
         from cloudpickle import cloudpickle
 

@@ -1,4 +1,4 @@
-"""Importing a project's modules as they were when the job was submitted, under the names and paths that they have.
+"""This module imports a project's modules as they were when the job was submitted, under their own names and paths.
 
 A runner imports this as part of clusterctl. Each Python that a task starts runs it as `sitecustomize`, perhaps in
 another environment, so it needs only the standard library, and only syntax that Python 3.6 can read.
@@ -25,12 +25,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-blobs: "dict[str, str]" = {}  # Says where the content of each frozen path is.
+blobs: "dict[str, str]" = {}  # This says where the content of each frozen path is.
 folders: "set[str]" = set()
 _open_source = tokenize.open
 
 
 def _blob(path: "Any") -> "str | None":
+    """Return where a path's frozen content is, unless it has none or the job has rewritten it."""
     if not isinstance(path, str):
         return None
     path = path if path in blobs else os.path.realpath(path)
@@ -38,6 +39,7 @@ def _blob(path: "Any") -> "str | None":
 
 
 def rewritten() -> "list[bytes]":
+    """Return the frozen paths that the job has written itself."""
     return (_read(os.environ.get(REWRITTEN, "")) or b"").split(b"\0")
 
 
@@ -50,7 +52,7 @@ def _read(path: str) -> "bytes | None":
 
 
 class Loader(machinery.SourceFileLoader):
-    """Loads a module from its frozen content. No .pyc is used, since one is matched only by size and whole seconds."""
+    """This loads a module from its frozen content. It uses no .pyc, which is matched only by size and whole seconds."""
 
     def get_data(self, path: str) -> bytes:
         return super().get_data(_blob(path) or path)
@@ -83,7 +85,7 @@ def spec_for(name: str, path: str) -> "Any":
 
 
 class _FolderFinder(machinery.FileFinder):
-    """Finds the modules of one folder of the project, also those that have since been deleted."""
+    """This finds the modules of one folder of the project, also those that have since been deleted."""
 
     def __init__(self, path: str) -> None:
         self._folder = next((each for each in (os.path.abspath(path), os.path.realpath(path)) if each in folders), "")
