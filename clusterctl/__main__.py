@@ -1,3 +1,5 @@
+"""This is the entry point of `clusterctl` and of `python -m clusterctl`."""
+
 import sys
 
 

@@ -1,10 +1,10 @@
-"""Our own exceptions."""
+"""These are our own exceptions."""
 
 from typing import TYPE_CHECKING
 
 
 class ClusterError(Exception):
-    """The base of every error that clusterctl raises itself."""
+    """This is the base of every error that clusterctl raises itself."""
 
 
 class ClusterUnavailable(ClusterError):
@@ -36,13 +36,14 @@ class OutputMismatch(ClusterError):
 
 
 class InvalidRequest(ClusterError, ValueError):
-    """Bad usage or input, so nothing ran. Lines after the first give the next step."""
+    """The usage or input was bad, so nothing ran. Lines after the first give the next step."""
 
 
 if TYPE_CHECKING:
     from concurrent.futures.process import BrokenProcessPool
 
-    class WorkerLost(ClusterError, BrokenProcessPool): ...
+    class WorkerLost(ClusterError, BrokenProcessPool):
+        """This is how type checkers see the class that is defined below."""
 
 else:
 

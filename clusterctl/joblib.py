@@ -20,7 +20,7 @@ from clusterctl.client.pickling import initializer_for
 from clusterctl.client.session import open_sessions
 
 __all__: list[str] = []
-_connected: dict[str | None, Cluster] = {}  # By name. Each lasts as long as the program, so its runners stay warm.
+_connected: dict[str | None, Cluster] = {}  # Each lasts as long as the program, so its runners stay warm.
 
 
 class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]

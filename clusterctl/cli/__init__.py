@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line parses its words, asks the client, and prints."""

@@ -1,1 +1,1 @@
-"""The side that submits work and reads results."""
+"""A client submits work and reads results, by asking the head."""

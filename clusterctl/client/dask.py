@@ -1,4 +1,4 @@
-"""Keeping Dask's shuffles right on nodes that share no disk.
+"""This keeps Dask's shuffles right on nodes that share no disk.
 
 Without a `distributed` client, Dask shuffles through files in each process's temporary folder. Over several hosts that
 loses rows in silence, and an attempt that runs twice repeats them.
@@ -17,5 +17,5 @@ def shuffle_through_tasks() -> None:
 
 
 def shuffles_through_disk(modules: Collection[str]) -> bool:
-    """Whether a call with objects of those modules belongs to a graph that was planned with files after all."""
+    """Say whether a call with objects of those modules belongs to a graph that was planned with files."""
     return "partd.file" in modules

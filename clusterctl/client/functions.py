@@ -1,4 +1,4 @@
-"""Telling when a function can be pickled once and for all, because neither its caller nor its calls can change it."""
+"""A function is pickled only once if neither its caller nor its calls can change it."""
 
 import dis
 import functools
@@ -10,12 +10,12 @@ from clusterctl.serialization.pickler import CACHED_FUNCTION, importable
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _ABSENT = object()
-# Where a function finds something that it uses, and what it found there.
+# A binding says where a function finds something that it uses, and what it found there.
 _Binding = tuple[Callable[[], object], object]
 
 
 class Fingerprint:
-    """All that a function refers to, none of which can change other than by being replaced."""
+    """This is all that a function refers to, none of which can change other than by being replaced."""
 
     def __init__(self, bindings: list[_Binding]) -> None:
         self._bindings = bindings
@@ -66,7 +66,7 @@ def _contents(cell: Any) -> object:
 
 @functools.lru_cache(maxsize=1024)
 def _globals_of(code: CodeType) -> tuple[frozenset[str], bool]:
-    """The global names that it reads, and whether it assigns to any, or to a name of an enclosing function."""
+    """Give the global names that code reads, and whether it assigns to any, or to an enclosing function's."""
     names, assigns = set(), False
     for step in dis.get_instructions(code):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):

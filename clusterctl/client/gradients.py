@@ -1,4 +1,4 @@
-"""The tasks behind `vjp`. They run on a worker, where the tape is a resident value."""
+"""These tasks are behind `vjp`. They run on a worker, where the tape is a resident value."""
 
 import copy
 import dataclasses
@@ -10,11 +10,11 @@ from clusterctl.errors import ClusterError
 
 
 class Tape(NamedTuple):
-    """A function's value, and the way back from it."""
+    """This is a function's value, and the way back from it."""
 
     backward: Callable[[Any], Any]  # It takes a cotangent for each of the leaves that depend on the arguments.
     value: Any
-    traced: list[bool]  # Says for each leaf of the value whether it does.
+    traced: list[bool]  # It says for each leaf of the value whether it does.
 
 
 def record(function: Callable[..., Any], *args: Any) -> Tape:

@@ -128,7 +128,7 @@ class Handle(Future[T]):
         self._kept = True
         return self
 
-    # As a future.
+    # A handle is a future.
 
     def result(self, timeout: float | None = None) -> T:
         try:
@@ -196,7 +196,7 @@ class Handle(Future[T]):
         if self._value and self._value.key:
             self._job.hurry()
 
-    # For its job.
+    # Only its job uses the rest.
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
@@ -266,7 +266,7 @@ class Handle(Future[T]):
         """Fetch the value now, so that `result` will not need the cluster."""
         try:
             self._download(None)
-        except Exception as error:  # Of any kind, since a lost value is computed again and that can fail.
+        except Exception as error:  # It may be of any kind, since a lost value is computed again and that can fail.
             self._exception = error
 
 

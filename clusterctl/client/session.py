@@ -27,7 +27,7 @@ _sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictio
 
 
 class Session:
-    """Its `Cluster`s and handles refer to it. With the last of them it ends, as a standard executor does."""
+    """A session ends with the last `Cluster` or handle that refers to it, as a standard executor does."""
 
     def __init__(self, address: HeadAddress, private: bool, eager: bool = False, initializer: bytes = b"") -> None:
         self.job = ClientJob(address, self, eager)

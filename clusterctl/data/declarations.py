@@ -1,4 +1,4 @@
-"""Reading `returns`: a dtype, and perhaps a shape, as in `float32[3]`, `int64[]` or `float64[?,2]`."""
+"""This reads `returns`: a dtype, and perhaps a shape, as in `float32[3]`, `int64[]` or `float64[?,2]`."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ _DECLARATION = re.compile(r"\s*(.+?)\s*(?:\[((?:\s*(?:[0-9]+|\?)\s*,?)*)\])?\s*"
 
 
 def parse_returns(text: str) -> tuple[Any, list[int | None] | None]:
-    """In the shape, None stands for any length."""
+    """Give the dtype and the shape. In the shape, None stands for any length."""
     import numpy
 
     try:

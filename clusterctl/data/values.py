@@ -1,4 +1,4 @@
-"""Python objects to values and back, for clients and runners. The head and nodes never import this.
+"""This turns Python objects into values and back, for clients and runners. The head and nodes never import this.
 
 Numbers, text, bytes and arrays get forms that any Python version and the command line can read. The rest is pickled.
 """
@@ -21,9 +21,9 @@ from clusterctl.protocol.model import BYTES, JSON, NPY, PICKLE, Value
 PYTHON = "{}.{}".format(*sys.version_info)
 _NONE = Value(JSON, "NoneType", 4, b"null")
 _PREVIEW_CHARACTERS = 200
-Save = Callable[[Sequence[Part]], str]  # Stores a large value's parts, and gives its key.
+Save = Callable[[Sequence[Part]], str]  # It stores a large value's parts, and gives its key.
 
-# The inputs of the task that this runner is in. A handle in a call is pickled as a call to `take_input`.
+# This gives the inputs of the running task. A handle in a call is pickled as a call to `take_input`.
 resolver: Callable[..., object] | None = None
 
 
@@ -33,7 +33,7 @@ def take_input(handle: int) -> object:
 
 
 def copy_input(handle: int) -> Any:
-    """A large argument that was stored by its content. Equal ones share a handle, and each is an object of its own."""
+    """Give a large argument that was stored by its content. Equal ones share a handle, but not an object."""
     assert resolver is not None
     return resolver(handle, copy=True)
 
@@ -72,7 +72,7 @@ def raise_pickled(exception: bytes) -> None:
 
 
 def same(value: object) -> object:
-    """The task that makes a resident value fetchable, or a per-worker value resident."""
+    """Return the value. As a task, this makes a resident value fetchable, or a per-worker value resident."""
     return value
 
 
@@ -98,7 +98,7 @@ def encode(value: Any, save: Save, always_view: bool = False) -> Value:
 
 
 def describe(form: str, value: Any) -> Value:
-    """A value's metadata, without its data."""
+    """Give a value's metadata, without its data."""
     kind = type(value)
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic):
@@ -168,7 +168,7 @@ def _pickled(value: Any, save: Save, always_view: bool) -> Value:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON can show of an object that is plain data in all but its type."""
+    """Give what JSON can show of an object that is plain data in all but its type."""
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.generic | numpy.ndarray):
         if value.dtype.kind in "biufU" and value.dtype.char != "g" and value.nbytes <= INLINE_BYTES:
@@ -195,7 +195,7 @@ def _view(value: object) -> bytes:
 
 
 def _npy_parts(array: Any) -> list[Part] | None:
-    """None for an array that .npy would not bring back exactly."""
+    """Give the header and the data, or None for an array that .npy would not bring back exactly."""
     from numpy.lib import format as npy
 
     dtype = array.dtype
@@ -212,7 +212,7 @@ def _is_plain(dtype: Any) -> bool:
     if not dtype.names:
         return dtype.base.kind in "biufcmMSU" and not dtype.metadata
     fields = [dtype[name] for name in dtype.names]
-    simple = str(dtype).startswith("[") and str(dtype).isascii() and len(str(dtype)) < 4096  # As a header holds it.
+    simple = str(dtype).startswith("[") and str(dtype).isascii() and len(str(dtype)) < 4096  # A header can hold it.
     return simple and not dtype.metadata and all(map(_is_plain, fields))
 
 

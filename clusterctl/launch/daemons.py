@@ -1,4 +1,4 @@
-"""Starting a cluster's head, choosing each node's launcher, and ending a cluster without the head's help."""
+"""This starts a cluster's head, chooses each node's launcher, and ends a cluster without the head's help."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ def launcher_for(member: NodeSpec, folder: ClusterFolder, config: ClusterConfig)
 
 
 def with_sockets(config: ClusterConfig) -> ClusterConfig:
-    """An ipc path holds 107 bytes, so the state folder and TMPDIR come last."""
+    """Make sure that there is a folder for sockets. An ipc path holds 107 bytes, so TMPDIR comes last."""
     if owns_sockets(config):
         return config
     places = ["/tmp", os.environ.get("XDG_RUNTIME_DIR"), "/var/tmp", os.environ.get("TMPDIR")]
@@ -43,7 +43,7 @@ def with_sockets(config: ClusterConfig) -> ClusterConfig:
 
 
 def start_head(folder: ClusterFolder, config: ClusterConfig) -> None:
-    """With the folder locked and no head running. Returns once the head answers."""
+    """Start a head, and return once it answers. The caller has locked the folder."""
     fresh = config
     try:
         folder.save(fresh := with_sockets(config))
@@ -73,7 +73,7 @@ def start_head(folder: ClusterFolder, config: ClusterConfig) -> None:
 
 
 def stop_nodes(folder: ClusterFolder, config: ClusterConfig, members: Sequence[NodeSpec]) -> dict[NodeSpec, str]:
-    """Stop them all at once. Gives those that could not be checked, and why."""
+    """Stop them all at once. Give those that could not be checked, and why."""
     failures = {}
 
     def stop(member: NodeSpec) -> None:
@@ -91,7 +91,7 @@ def stop_nodes(folder: ClusterFolder, config: ClusterConfig, members: Sequence[N
 
 
 def sweep(config: ClusterConfig) -> list[processes.Process]:
-    """End whatever of the cluster is left on this machine. Returns what would not end."""
+    """End whatever of the cluster is left on this machine. Give what would not end."""
     survivors = processes.end(lambda: processes.trees(mark=f"{config.id}/"), grace=0)
     if owns_sockets(config):
         shutil.rmtree(config.sockets, ignore_errors=True)

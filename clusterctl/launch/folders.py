@@ -1,7 +1,4 @@
-"""Where clusters keep their state on the head's machine, and what `up` has asked of each.
-
-A node's own folder on its host, through which any process there can find, start and stop it.
-"""
+"""A cluster keeps its state in a folder on the head's machine, and each node has a folder on its own host."""
 
 import contextlib
 import fcntl
@@ -24,29 +21,34 @@ from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.model import HEAD, NodeSpec, Settings
 
+# A node that is asked to stop first gives its own tasks their grace.
+STOP_SECONDS = 6.0
 DEFAULT = "default"
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
 class KeyPair(NamedTuple):
-    """A CURVE key pair."""
+    """This is a CURVE key pair."""
 
-    holder: str  # A node's name, `head`, or empty for the pair that nodes show to each other.
+    holder: str  # It is a node's name, `head`, or empty for the pair that nodes show to each other.
     public: str
     secret: str
 
 
 class ClusterConfig(NamedTuple):
-    """A stored format: add fields only at the end, with defaults. While there is a head, only it writes this."""
+    """This is what `up` has asked of a cluster. While there is a head, only that writes it.
+
+    It is a stored format, so a field is only ever added at the end, with a default.
+    """
 
     id: str
-    sockets: str = ""  # A private folder with a path that is short enough for them.
+    sockets: str = ""  # This private folder has a path that is short enough for them.
     settings: Settings = Settings()
-    members: Sequence[NodeSpec] = ()  # None while the cluster is down.
-    leftovers: Sequence[NodeSpec] = ()  # Those that `down` could not check, and will try again.
+    members: Sequence[NodeSpec] = ()  # There are none while the cluster is down.
+    leftovers: Sequence[NodeSpec] = ()  # `down` could not check these, and will try again.
     owner: Process | None = None  # A private cluster ends with it.
     passes: Sequence[KeyPair] = ()
-    ports: Sequence[int] = (0, 0)  # On loopback, and on every interface. 0: not listening there.
+    ports: Sequence[int] = (0, 0)  # The head listens at these on loopback and on every interface, unless 0.
     next_index: int = 0  # No new worker gets a lower one, so a removed node leaves a gap.
 
 
@@ -57,6 +59,8 @@ def home() -> Path:
 
 
 class ClusterFolder:
+    """This is a cluster's state folder, which only the head and those who start or stop it open."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.name = path.name
@@ -65,7 +69,7 @@ class ClusterFolder:
         self.values = path / "values"
         self.files = path / "files"
         self.stamps = path / "stamps"
-        self.wheels = path.parent.parent / "wheels"  # Shared by all clusters.
+        self.wheels = path.parent.parent / "wheels"  # All clusters share it.
 
     @classmethod
     def named(cls, name: str | None = None) -> "ClusterFolder":
@@ -79,7 +83,7 @@ class ClusterFolder:
         return [cls(path.parent) for path in sorted(home().glob("clusters/*/cluster"))]
 
     def node(self, name: str) -> Path:
-        """A local or Slurm node's own folder. For any node, `node.log` in it is its log."""
+        """Give a local or Slurm node's own folder. For any node, `node.log` in it is its log."""
         return self.path / "nodes" / name.replace("/", "_")
 
     def log(self, daemon: str) -> Path:
@@ -128,7 +132,7 @@ class ClusterFolder:
             file.write(json.dumps(Process.current()).encode())
 
     def absence(self) -> ClusterUnavailable:
-        """What to tell someone who needs the head, when there is none."""
+        """Make the error for someone who needs the head, when there is none."""
         config = self.config()
         if config.owner:
             return ClusterUnavailable(f"the head of private cluster {self.name} has ended")
@@ -141,10 +145,10 @@ class ClusterFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep others from starting or stopping the cluster. Makes its folder."""
+        """Keep others from starting or stopping the cluster. This makes its folder."""
         try:
             self.path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (private_folder(self.path.parent) / ".clusterctl-home").touch()  # Keeps it out of any project round it.
+            (private_folder(self.path.parent) / ".clusterctl-home").touch()  # No project then includes it.
             lock = os.open(private_folder(self.path) / "up.lock", os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise self.unwritable(error) from None
@@ -182,16 +186,12 @@ def owns_sockets(config: ClusterConfig) -> bool:
     return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
 
 
-# A node that is asked to stop first gives its own tasks their grace.
-STOP_SECONDS = 6.0
-
-
 class NodeConfig(NamedTuple):
-    """What a node reads when it starts and whenever it dials the head."""
+    """A node reads this when it starts and whenever it dials the head."""
 
-    cluster: str  # The cluster's random id.
+    cluster: str  # This is the cluster's random id.
     name: str
-    workers: int | None  # None: the CPUs that it may use.
+    workers: int | None  # With None it has one for each CPU that it may use.
     store_memory: int | None
     orphan_timeout: float
     private: bool  # The cluster ends with its head.
@@ -200,24 +200,26 @@ class NodeConfig(NamedTuple):
     secret_key: str
     peer_public_key: str
     peer_secret_key: str
-    head: str = ""  # The head's ZeroMQ address, as seen from this host.
-    listen: str = ""  # Where peers find this node: an ipc address, or this host's IP address.
-    cache: str = ""  # A folder for project files, which several nodes may share.
-    packages: tuple[str, ...] = ()  # Folders that go on the tasks' PYTHONPATH.
-    head_folder: str = ""  # Set only on the head's own machine.
+    head: str = ""  # This is the head's ZeroMQ address, as seen from this host.
+    listen: str = ""  # Peers find this node at an ipc address, or this host's IP address.
+    cache: str = ""  # This folder holds project files, and several nodes may share it.
+    packages: tuple[str, ...] = ()  # These folders go on the tasks' PYTHONPATH.
+    head_folder: str = ""  # It is set only on the head's own machine.
 
 
 class NodeFolder:
+    """Through this folder any process on the host can find, start and stop the node."""
+
     def __init__(self, path: Path, cluster: str, name: str) -> None:
         self.path = path
         self.mark = f"{cluster}/{name}/"
         self.log = path / "node.log"
-        self.scratch = path / "scratch"  # Spilled values and workspaces, which end with the node.
+        self.scratch = path / "scratch"  # Its spilled values and workspaces end with the node.
         memory = system.shared_memory_folder()
         self.memory = Path(memory, f"clusterctl-{cluster}-{name.replace('/', '_')}") if memory else None
 
     def value_folders(self) -> list[Path]:
-        """Where it keeps large values: in shared memory if there is any, and last on disk."""
+        """Say where the node keeps large values: in shared memory if there is any, and last on disk."""
         return [*filter(None, [self.memory]), self.scratch / "values"]
 
     @staticmethod
@@ -242,12 +244,12 @@ class NodeFolder:
     def ensure(
         self, config: NodeConfig, replace: bool, python: str = sys.executable, variables: dict[str, str] | None = None
     ) -> subprocess.Popen[bytes] | None:
-        """Point a running node at the head, or else start one, detached. Returns the child if it started one."""
+        """Point a running node at the head, or else start one, detached. Give the child if it started one."""
         if replace or not self.running():
             self.stop(patient=False)
         self.write_config(config)
         if node := self.running():
-            node.send(signal.SIGWINCH)  # "Dial again". Harmless to a node that has yet to handle signals.
+            node.send(signal.SIGWINCH)  # It means "dial again", and is harmless to a node that is starting.
             return None
         with self.log.open("ab") as log:
             child = subprocess.Popen(
@@ -263,12 +265,12 @@ class NodeFolder:
         return child
 
     def ending(self, child: subprocess.Popen[bytes] | None, log_start: int) -> str:
-        """How the node ended, which only its parent can know, and the last that it logged."""
+        """Say how the node ended, which only its parent can know, and the last that it logged."""
         how = processes.describe_exit(child.wait()) if child else "exited"
         return f"the node {how}\n{tail(self.log, start=log_start)}".strip()
 
     def stop(self, patient: bool = True) -> list[Process]:
-        """End the node and whatever it left, and clear its values and keys. Returns processes that would not end."""
+        """End the node and whatever it left, and clear its values and keys. Give what would not end."""
         if not (self.path / "node.json").exists():
             return []
         roots = [node] if (node := self.running()) else []

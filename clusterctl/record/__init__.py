@@ -1,1 +1,1 @@
-"""What is on the head's disk. It can be read with no head running."""
+"""The record is the head's SQLite file, which can also be read with no head running."""

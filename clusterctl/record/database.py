@@ -1,4 +1,4 @@
-"""The record's SQLite file: its format, and opening it without harm."""
+"""This has the format of the record's SQLite file, and opens that without harm."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from clusterctl.protocol.codec import Malformed
 FORMAT = 1
 _APPLICATION = 0x636C6374
 
-# Each blob is one of the named tuples of `core.rows` or `protocol.work`, as msgpack.
+# Each blob is one of the named tuples of `core.rows` or `protocol.model`, as msgpack.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE counters (epoch INTEGER, calls INTEGER, jobs INTEGER);
