@@ -86,6 +86,8 @@ class Membership:
             self._reconcile(node, held)
         unreported = {value_key(task.run, output) for task in node.tasks() for output in range(len(task.holders))}
         self._values.on_stated(node.name, set(hello.keys) - unreported, f"{node.name} no longer has it")
+        if hello.current:  # A node of an earlier release does not list its messages.
+            self._outcomes.on_messages_stated(node, set(hello.keys))
         self._become(node, HEALTHY, "")
         if news:
             state.notice(node.name, news)
@@ -204,8 +206,7 @@ class Membership:
         """Let a node keep an attempt unless its task has been started elsewhere."""
         state = self._state
         if task := self._outcomes.current(node.name, held.task, held.run):
-            if task.stop_error:
-                state.outbox.append((node.name, Abort(task.run, task.stop_error)))
+            self._outcomes.remind(task)
             return
         task, worker = state.tasks.get(held.task), state.workers.get(held.worker)
         if not (task and worker and worker.node is node and self._adoptable(task, held)):
@@ -213,8 +214,7 @@ class Membership:
             return
         task.adopt(held)
         self._assignments.occupy(task, worker, held.run, held.gpus)
-        if task.stop_error:
-            state.outbox.append((node.name, Abort(task.run, task.stop_error)))
+        self._outcomes.remind(task)
 
     def _adoptable(self, task: Task, held: HeldAttempt) -> bool:
         tasks, run = self._state.tasks, held.run

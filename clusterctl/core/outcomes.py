@@ -1,6 +1,7 @@
 """This module decides what the end of an attempt means for its task: an outcome, or another attempt."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Container, Sequence
 
 from clusterctl.base.limits import CRASH_ATTEMPTS
 from clusterctl.core.assignments import Assignments
@@ -43,6 +44,7 @@ class Outcomes:
         self._assignments = assignments
         self._streams = streams
         self._strike = strike
+        self._cut_off: dict[Task, Error] = {}  # These ranks can get no more messages from the rank before.
 
     def on_done(self, report: Done, sender: str) -> None:
         run, id, seconds, values, error, _ = report
@@ -103,6 +105,26 @@ class Outcomes:
                 self._conclude(task, (), task.stop_error or _lost(task, why))
             elif task.state in UNPLACED:
                 self._again(task)
+        self.on_messages_stated(node, ())
+
+    def on_messages_stated(self, node: Node, keys: Container[str]) -> None:
+        """Keep ranks from waiting for ever for those that have returned on a node, if their messages there are gone."""
+        for group in self._state.groups.values():
+            if group.gang and group.ranks_out and collective_prefix(group.spec.id) not in keys:
+                for index, rank in enumerate(group.gang):
+                    before = group.gang[index - 1]
+                    if rank.worker and not rank.stop_error and not before.worker and before.node == node.name:
+                        message = f"cannot take a rank's data: {node.name} no longer has it"
+                        self._cut_off[rank] = Error("unavailable", "PeerFailed", message, "node")
+                        self.remind(rank)
+
+    def remind(self, task: Task) -> None:
+        """Tell a task's node if the task is to stop, or if its collectives are to fail while it goes on."""
+        assert task.worker is not None
+        if task.stop_error:
+            self._state.outbox.append((task.worker.node.name, Abort(task.run, task.stop_error)))
+        elif task in self._cut_off:
+            self._state.outbox.append((task.worker.node.name, Abort(task.run, self._cut_off[task], grace=math.inf)))
 
     def stop(self, task: Task, error: Error, grace: float = 0.0) -> None:
         """Give a task this outcome, as soon as it is certain not to be running."""
@@ -197,6 +219,7 @@ class Outcomes:
     def _conclude_rank(self, task: Task, gang: list[Task], values: Sequence[Value], error: Error | None) -> None:
         """Park a rank's outcome until all have one, since a gang is retried whole or not at all."""
         task.park(values, error)
+        self._cut_off.pop(task, None)
         self._state.save(task)
         self._values.on_made(task, task.node)
         if error and not (task.stop_error and task.stop_error.type == "PeerFailed"):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from clusterctl.core.model import UNPLACED, UNSETTLED, Task, TaskGroup
 from clusterctl.core.state import State
-from clusterctl.protocol.ids import STEP, handle_text, per_worker_task, task_of
+from clusterctl.protocol.ids import STEP, collective_spec, handle_text, per_worker_task, task_of
 from clusterctl.protocol.model import (
     DONE,
     EACH,
@@ -197,7 +197,9 @@ class ValueTable:
         self.on_dropped(place, [key for key in self.copies if key not in stated], why)
         for key in sorted(stated):
             producer = tasks.get(per_worker_task(key) or 0)
-            if not producer or producer.freed:
+            group = self._state.groups.get(collective_spec(key) or 0)
+            in_use = (producer and not producer.freed) or (group and group.ranks_out)
+            if not in_use:
                 self.on_stored(place, key)
 
     def on_dropped(self, place: str, keys: Iterable[str], why: str) -> None:

@@ -16,7 +16,7 @@ from clusterctl.node.staging import LocalAttempt, Staging
 from clusterctl.node.store import NodeStore
 from clusterctl.node.workspaces import HOME, JobDirectories
 from clusterctl.protocol.codec import Message, Vocabulary
-from clusterctl.protocol.ids import is_collective_key, is_key_prefix
+from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
 from clusterctl.protocol.model import HEAD, TRIAL, Error, Ok, Spec
 from clusterctl.protocol.node import (
     NO_WORKER,
@@ -160,9 +160,11 @@ class NodeController:
         self._connections += 1
         machine = self._machine._replace(gpus=[gpu.id for gpu in self._io.monitor.gpus])
         attempts = [attempt.as_held() for attempt in self.attempts() if attempt.task]
-        keys = [key for key in self._io.store.held if not is_collective_key(key)]
-        keys += sorted({key for runner in self.pool.runners.values() for key in runner.residents})
-        return Hello(self._name, self._incarnation, self._connections, machine, attempts, keys, current=True)
+        keys = {key for runner in self.pool.runners.values() for key in runner.residents}
+        for key in self._io.store.held:
+            spec = collective_spec(key)
+            keys.add(key if spec is None else collective_prefix(spec))
+        return Hello(self._name, self._incarnation, self._connections, machine, attempts, sorted(keys), current=True)
 
     def retire(self, reason: str) -> None:
         """Ask the head for no more work, on this connection and on each later one."""

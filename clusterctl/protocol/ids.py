@@ -12,7 +12,6 @@ from clusterctl.errors import InvalidRequest
 
 STEP = OUTPUTS_PER_TASK  # This is the distance from one task's id to the next.
 _VALUE, _PER_WORKER, _COLLECTIVE, _OUTPUT = "v-", "each-", "g-", "o-"
-VALUE, PARCEL = _VALUE, _COLLECTIVE
 _JOB_SHIFT = 41
 _JOBS = 1 << 22
 _NUMBERS = (1 << _JOB_SHIFT) // STEP
@@ -70,9 +69,6 @@ def output_key(run: int, index: int) -> str:
 def collective_prefix(spec: int) -> str:
     """Return how the keys of all the messages between the ranks of a gang begin."""
     return f"{_COLLECTIVE}{spec}-"
-
-
-parcel_prefix = collective_prefix
 
 
 def collective_key(spec: int, gang: int, rank: int, number: int) -> str:

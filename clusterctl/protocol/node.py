@@ -66,10 +66,6 @@ class RankAssignment(NamedTuple):
     nodes: Sequence[str]  # These are in the order of the ranks.
     previous: Peer
 
-    @property
-    def gang(self) -> int:
-        return self.id
-
 
 class Assign(NamedTuple):
     """This message queues attempts that share a spec on one worker."""
@@ -80,10 +76,6 @@ class Assign(NamedTuple):
     num_workers: int = 0
     gpus: Sequence[str] = ()
     gang: RankAssignment | None = None
-
-    @property
-    def seat(self) -> RankAssignment | None:
-        return self.gang
 
 
 class Abort(NamedTuple):
@@ -151,7 +143,7 @@ class Hello(NamedTuple):
     connection: int  # This counts up, so that a greeting that was delayed cannot undo a later one.
     machine: Machine
     runs: Sequence[HeldAttempt]
-    keys: Sequence[str]
+    keys: Sequence[str]  # The messages of a gang are listed by their prefix alone.
     current: bool = False  # A node of an earlier release leaves this out, and is replaced once it is empty.
 
 

@@ -72,8 +72,6 @@ class EventLoop:
         except RuntimeError:  # Tasks have used up the user's processes, and this may be what ends them.
             run()
 
-    aside = in_thread
-
     def on_signal(self, number: int, callback: Callable[[], object]) -> None:
         """Have the loop call back when this signal arrives."""
         signal.signal(number, lambda *_: self.soon(callback))

@@ -55,6 +55,30 @@ def test_a_dead_node_aborts_its_gang_with_that_cause(sim):
     assert endings(sim, gang) == [*[("PeerFailed", True)] * 2, *[("WorkerLost", False)] * 2]
 
 
+def test_a_rank_does_not_wait_for_ever_for_one_that_returned_and_was_then_lost(sim):
+    gang = sim.client.gang(["n1", "n2", "n1"], scripts=[Script(), Script(), Script(seconds=3)])
+    sim.run(1)
+    sim.restart("n2")
+    assert sim.outcome(gang[2]).error.message == "cannot take a rank's data: n2 no longer has it"
+
+
+def test_a_rank_that_has_all_that_it_needs_outlives_the_node_of_one_that_returned(sim):
+    gang = sim.client.gang(["n2", "n1", "n1"], scripts=[Script(), Script(lingers=3), Script()])
+    sim.run(1)
+    sim.restart("n2")
+    assert endings(sim, gang) == ["done"] * 3
+
+
+def test_the_messages_of_a_gang_are_removed_even_if_the_order_to_do_so_is_lost(sim):
+    gang = sim.client.gang(["n2", "n1", "n1"], scripts=[Script(), Script(lingers=1), Script()])
+    sim.run(0.9)
+    sim.cut("head", "n2")
+    assert endings(sim, gang) == ["done"] * 3
+    assert sim.process("n2").keys()
+    sim.heal()
+    sim.until(lambda: not sim.process("n2").keys(), within=10)
+
+
 def test_a_gang_is_retried_whole(sim):
     gang = sim.client.gang(ALL, scripts=[Script(size=MIB)] * 3 + [Script(seconds=1, raises=1)], retries=1)
     sim.settle()

@@ -38,11 +38,6 @@ class Network:
     def loses(self, sender, receiver):
         return (sender, receiver) in self.cuts or (self.loss and self.random.random() < self.loss)
 
-    def answers(self, asker, name):
-        """Return whether a request and its reply would both get through."""
-        process = self.processes.get(name)
-        return process and process.running and not self.loses(asker, name) and not self.loses(name, asker)
-
 
 class Process:
     """A process performs actions, unless it is paused or dead."""

@@ -37,7 +37,6 @@ from tests.core.simulation.scripts import script_of, values_of
 
 RAISED = Error("raised", "ValueError", "as scripted", "task")
 INTERRUPTED = Error("raised", "Interrupted", "", "task")
-EXCHANGES = False
 PIPE_SHARE = 0.1  # A pipe's delay is this share of the network's.
 
 
@@ -414,7 +413,7 @@ class Runner:
             if starts <= script.raises or node.name in script.fails_on:
                 raise RequestError(RAISED)
             if assign.gang:
-                yield from self._meet(spec, assign.gang)
+                yield from self._meet(spec, assign.gang, script.lingers)
             values = values_of(attempt, spec.options, script)
             for value in values:
                 if value.form == RESIDENT:
@@ -440,10 +439,10 @@ class Runner:
         yield from self._ask(Reserve(key, 1, False))
         self._tell(Wrote(key))
 
-    def _meet(self, spec, gang):
+    def _meet(self, spec, gang, lingers):
         """Pass one message round the ring of ranks, and then wait as at a barrier until all have started."""
         size = len(gang.nodes)
-        if size > 1 and EXCHANGES:
+        if size > 1:
             yield from self._store(collective_key(spec.id, gang.id, gang.rank, 1))
             key = collective_key(spec.id, gang.id, (gang.rank - 1) % size, 1)
             answer = yield from self._ask(Want(key, gang.previous))
@@ -451,3 +450,7 @@ class Runner:
                 raise RequestError(answer.error)
         while not self._node.cluster.witness.all_ranks_started(gang):
             yield TICK_SECONDS
+        if lingers:
+            yield lingers
+        if size > 1:  # A rank that returns leaves a farewell, as a real one does.
+            yield from self._store(collective_key(spec.id, gang.id, gang.rank, 2))

@@ -17,6 +17,7 @@ class Script(NamedTuple):
     raises: int = 0  # It raises on this many of its starts.
     crashes: int = 0  # It kills its runner on this many.
     fails_on: Sequence[str] = ()  # It always raises on these nodes.
+    lingers: float = 0.0  # A rank goes on for this many seconds after it has met the others.
     prints: bool = False  # It prints its attempt's id.
     delivers: bool = False  # It has an output file that must travel to the head.
     stubborn: bool = False  # It ignores interruptions.
