@@ -1,4 +1,4 @@
-"""The script that daemons and runners start from: `python _start.py ROLE ARGUMENT...`.
+"""Daemons and runners start from this script: `python _start.py ROLE ARGUMENT...`.
 
 Starting by path gives a child this very installation, also where it is not on the import path, as on an SSH host.
 """
@@ -10,4 +10,6 @@ if __name__ == "__main__":
     root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     if root not in sys.path:
         sys.path.insert(0, root)
-    __import__(f"clusterctl.{sys.argv[1]}.main", fromlist=["main"]).main(*sys.argv[2:])
+    # A node of release 0.1.0 that outlives an upgrade of these files starts its runners as "worker".
+    role = "runner" if sys.argv[1] == "worker" else sys.argv[1]
+    __import__(f"clusterctl.{role}.main", fromlist=["main"]).main(*sys.argv[2:])

@@ -1,1 +1,1 @@
-"""What travels between processes, and the links that carry it."""
+"""These modules define the messages that travel between processes, and their encoding."""

@@ -17,15 +17,17 @@ _Reader = Callable[[Any], Any]
 
 
 # A message is tagged with its class's name. These keep the tags that nodes of release 0.1.0 use, so that a new head
-# can collect what such a node holds before replacing it.
+# can collect what such a node holds before replacing it, and so that a new runner can serve it until then.
 _TAGS = {
     "Ack": "Took",
     "BlobMissing": "Missing",
+    "Configure": "Become",
     "FoundFiles": "Found",
     "Ping": "Knock",
     "ProbePath": "Look",
     "ProbeResult": "Saw",
     "SlotReport": "Crew",
+    "StorePath": "Path",
 }
 
 

@@ -129,6 +129,8 @@ class Runner:
 
     def _make_room(self, spec: Spec) -> bool:
         """Tell the node what memory is not this task's. Return False if a new runner should take the task instead."""
+        if not self._configuration.scratch:  # A node of release 0.1.0 would not understand the report.
+            return True
         leftover = 0
         if spec.kind != COMMAND:
             pids = [os.getpid(), *(process.pid for process in processes.descendants())]
