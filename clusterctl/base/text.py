@@ -1,25 +1,31 @@
 """This is the one place where a user's file becomes text, and where a user's text becomes bytes again."""
 
+import json
 import re
-from collections.abc import Sequence
 
-UNMARKED = ("utf-16-le", "utf-16-be")
-UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", *UNMARKED)
 WINDOWS = "cp1252"
+UNMARKED = ("utf-16-le", "utf-16-be")
 
+_CANDIDATES = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", *UNMARKED, WINDOWS)
 # These surrogates have no encoding. The others stand for the bytes of a file name that is not UTF-8.
 _UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 
-def decode(data: bytes, errors: str, encodings: Sequence[str] = UNICODE) -> tuple[str, str]:
-    """Return the text and which of those encodings it is in. `errors` is as for `bytes.decode`."""
-    import chardet  # It is slow to load, and hosts do not have it.
+def decode_unicode(data: bytes, errors: str) -> tuple[str, str]:
+    """Return the text of UTF-8, UTF-16 or UTF-32, and its encoding. `errors` is as for `bytes.decode`."""
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding, errors), encoding
+
+
+def decode_any(data: bytes) -> tuple[str, str]:
+    """Return the text of a file that may also be Windows-1252, and its encoding, or raise `UnicodeDecodeError`."""
+    import chardet  # It takes a tenth of a second to load, and hosts do not have it.
 
     found = chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=encodings, no_match_encoding="utf-8", compat_names=False
+        data, max_bytes=len(data) + 1, include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False
     )
     encoding = found["encoding"] or "utf-8"  # It names none for text with control characters.
-    return data.decode(encoding, errors), encoding
+    return data.decode(encoding), encoding
 
 
 def encodable(text: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from clusterctl.base.text import decode
+from clusterctl.base.text import decode_unicode
 
 _IGNORE_FILES = (".gitignore", ".clusterctlignore")
 _NEVER = {
@@ -117,7 +117,7 @@ def _rules_in(folder: str) -> list[_Rule]:
     lines: list[str] = []
     for name in _IGNORE_FILES:
         with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
-            text, _ = decode(file.read(), "replace")
+            text, _ = decode_unicode(file.read(), "replace")
             lines += text.splitlines()
     if not lines:
         return []

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from clusterctl.base.processes import PACKAGE
-from clusterctl.base.text import decode
+from clusterctl.base.text import decode_unicode
 from clusterctl.launch import agent, wheels
 from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.launcher import LaunchError, LaunchStep
@@ -113,7 +113,7 @@ def requirements_name(path: str, cluster: str, platform: Platform) -> str:
         content = Path(path).read_bytes()
     except OSError as error:
         raise LaunchError("reading the requirements", f"{path}: {error.strerror}") from None
-    settled = all(map(_BY_NAME.fullmatch, decode(content, "replace")[0].splitlines()))
+    settled = all(map(_BY_NAME.fullmatch, decode_unicode(content, "replace")[0].splitlines()))
     return f"packages-{wheels.digest(content, platform, settled or cluster)}"
 
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from clusterctl.base.text import decode
+from clusterctl.base.text import decode_unicode
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import NodeSpec
 
@@ -65,7 +65,7 @@ def _lines(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidRequest(f"cannot read the hostfile {path}: {error.strerror}") from None
-    text, _ = decode(data, "replace")  # A comment may be in any encoding.
+    text, _ = decode_unicode(data, "replace")  # A comment may be in any encoding.
     return re.split(r"\r\n?|\n", text.translate(_INVISIBLE))
 
 

@@ -25,16 +25,11 @@ class LaunchError(ClusterUnavailable):
         self.detail = detail
 
 
-class Stage(str):
+class Stage(NamedTuple):
     """A launcher reports this as it begins each stage of starting a node."""
 
     text: str  # This is for people to read.
-    pending: bool  # The node waits in Slurm's queue, so its silence is no sign of trouble.
-
-    def __new__(cls, text: str, pending: bool = False) -> "Stage":
-        stage = super().__new__(cls, text)
-        stage.text, stage.pending = text, pending
-        return stage
+    pending: bool = False  # The node waits in Slurm's queue, so its silence is no sign of trouble.
 
 
 class Attachment(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
 from clusterctl.sweep.converters import OMITTED, convert_column
-from clusterctl.sweep.inputs import Inputs
-from clusterctl.sweep.names import match, near_miss
+from clusterctl.sweep.inputs import Inputs, match_name, near_miss
 from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
 
 # A resolver turns a handle's id as it was typed into the one that a runner is given.
@@ -192,7 +191,7 @@ class _Matching:
                 continue
             source = inputs.homes[column][0]
             given = _Given(f"the column {header} of {source.origin}" if source.lines else source.origin, column)
-            if name := header if header in self._names else match(header, loose):
+            if name := header if header in self._names else match_name(header, loose):
                 self._add(name, given)
             elif self._signature.more_named:
                 self._add(header, given)

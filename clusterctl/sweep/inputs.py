@@ -1,9 +1,13 @@
-"""This module makes the rows of a job with many tasks, by multiplying every `--each`, `--grid` and `:::` together."""
+"""This module makes the rows of a job with many tasks, by multiplying every `--each`, `--grid` and `:::` together.
+
+It also matches the names of their columns, as people type them, to the ones that code uses.
+"""
 
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
@@ -23,6 +27,8 @@ from clusterctl.sweep.sources import (
 _RANGE = re.compile(r"([-+]?[0-9]{1,18})\.\.([-+]?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
 _ALMOST_A_RANGE = re.compile(r"[-+]?[0-9][0-9.e+-]*\.\.[0-9.e+-]*")
 _GRID_PUNCTUATION = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},]')
+_WORD_BREAKS = re.compile(r"[\s_-]+")
+_UNIT = re.compile(r"(?<=.)[(\[].*[)\]]$")
 
 
 class Inputs:
@@ -235,3 +241,36 @@ def _parse_range(name: str, value: str) -> str | _Range:
             "Write FIRST..LAST or FIRST..LAST..STEP, or list the values with commas."
         )
     return value
+
+
+def _fold(name: str) -> str:
+    """Return what `Learning Rate`, `learning-rate` and `learning_rate` have in common."""
+    return _WORD_BREAKS.sub("", unicodedata.normalize("NFKC", name).casefold())
+
+
+def match_name(name: str, known: Sequence[str]) -> str | None:
+    """Return the known name that is spelled like this one, or else the only one that differs in case and spacing."""
+    if name in known:
+        return name
+    folded = _fold(name)
+    alike = [candidate for candidate in known if _fold(candidate) == folded]
+    return alike[0] if folded and len(alike) == 1 else None
+
+
+def near_miss(name: str, known: Iterable[str]) -> str | None:
+    """Return the known name that this one is probably a slip for: a typo, a plural, or one with a unit in brackets."""
+    typed = _UNIT.sub("", _fold(name))
+    for candidate in known:
+        meant = _fold(candidate)
+        longest = max(len(typed), len(meant))
+        if typed == meant or (longest >= 3 and _slips(typed, meant) <= (1 if longest < 9 else 2)):
+            return candidate
+    return None
+
+
+def _slips(typed: str, meant: str) -> int:
+    """Count the letters of the longer name that have no match in the other. Two that are swapped count once."""
+    from difflib import SequenceMatcher
+
+    matching = sum(block.size for block in SequenceMatcher(None, typed, meant).get_matching_blocks())
+    return max(len(typed), len(meant)) - matching

@@ -111,6 +111,7 @@ def test_what_was_assumed_is_said():
         ("a\n1\n".encode("utf-16-le"), "csv", "line 1: the text is damaged, or its encoding is mixed or unknown"),
         (b"PK\x03\x04", "lines", "workbook"),
         ("a\0b\0", "lines", "add -0"),
+        ("a\0bc\0", "lines", "add -0"),
         ("./in/Zoë.txt\0./in/a-longer-name.txt\0./in/Åsa.txt\0", "lines", "add -0"),
         ('{"a": 1}\n\n{"a": }\n', "jsonl", "line 3: not valid JSON"),
         ('{"a": 1} {"a": 2}\n', "jsonl", "line 1: not valid JSON"),
@@ -134,6 +135,12 @@ def test_a_missing_file_and_a_column_given_twice(tmp_path):
 def test_lines_are_kept_as_written_even_if_they_are_not_utf8():
     assert list(table(b" a b \n\n\xff.txt\n", "lines")) == [(" a b ",), ("\udcff.txt",)]
     assert list(read_inputs(["-"], None, True, [], [], lambda: b"a\nb\0c\0")) == [("a\nb",), ("c",)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_list_may_be_in_any_form_of_unicode(encoding):
+    """This rests on `json.detect_encoding`, which Python does not document."""
+    assert list(table("Zoë\nBob\n".encode(encoding), "lines")) == [("Zoë",), ("Bob",)]
 
 
 def test_json_lines_keep_their_types():

@@ -59,7 +59,7 @@ def test_a_pending_job_gives_slurms_reason(site, tmp_path, attachment):
     with ThreadPoolExecutor() as threads:
         watch = threads.submit(held.watch)
         try:
-            wait_until(lambda: "pending: JobHeldAdmin" in stages or "pending: JobHeldUser" in stages)
+            wait_until(lambda: any(stage.pending and stage.text.startswith("pending: JobHeld") for stage in stages))
         finally:
             held.interrupt()
         assert not watch.result().exited

@@ -45,7 +45,7 @@ def test_the_runtime_travels_once_and_again_only_if_it_is_damaged(hosts, sockets
         send_bundle(client, bundles, "second")
         (folder / "zmq/__init__.py").write_text("")
         send_bundle(client, bundles, "third")
-    assert {"first", "second", "third"} & set(stages) == {"first", "third"}
+    assert {"first", "second", "third"} & {stage.text for stage in stages} == {"first", "third"}
     assert folder.parent.parent.stat().st_mode & 0o777 == 0o700
     program = "import clusterctl.launch.remote_node, zmq; print(zmq.has('curve'))"
     assert subprocess.check_output([hosts.python, "-c", program], cwd=folder) == b"True\n"
