@@ -44,7 +44,7 @@ class OldCluster:
         old.write("model.py", MODEL)
         old("up", "-n", "1", *(["--ssh-config", str(hosts.config), "host1"] if hosts else []))
         array = old.json("submit", "model:noise", "200000")[0]["id"]
-        self.totals = dict([(array, float(old("submit", "model:total", f"@{array}").stdout))])
+        self.totals = {array: float(old("submit", "model:total", f"@{array}").stdout)}
         self.kept, self.totals[self.kept] = python(old, KEEP_A_VALUE)
         self.running = old("submit", "--detach", "--at-most-once", "--", "sh", "-c", GATED, str(gate)).stdout.strip()
         wait_until(gate.with_suffix(".starts").exists)
@@ -114,6 +114,20 @@ def test_up_takes_over_with_nothing_lost(upgrade):
     assert new.json("status")[0]["state"] == "healthy"
     new("down")
     cluster.assert_nothing_is_left(new)
+
+
+@pytest.mark.parametrize("upgrade", ["overwritten"], indirect=True)
+def test_queued_jobs_that_start_between_the_upgrade_and_up_still_run(upgrade):
+    cluster, old, install = upgrade
+    _, call = python(old, QUEUE_CALLS % cluster.kept)
+    # Its variable makes it need a runner of its own, which the old node starts from the new files.
+    command = old("submit", "--detach", "--env", "WORD=ok", "--shell", "echo $WORD; touch ran").stdout.strip()
+    new = install()
+    cluster.gate.touch()
+    wait_until((new.folder / "ran").exists)
+    new("up")
+    assert new("wait", command).stdout == "ok\n"
+    assert new.json("get", call)[0]["value"] == [2 * cluster.totals[cluster.kept], cluster.node]
 
 
 @pytest.mark.parametrize("upgrade", ["local", "ssh", "overwritten"], indirect=True)
