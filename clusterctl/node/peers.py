@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import zmq
-
 from clusterctl.launch.folders import NodeConfig
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.node import Ack, Peer, Ping, Token
@@ -111,10 +109,10 @@ class Peers:
             ports = [port_file.read_text(), "0"] if port_file.exists() else ["0"]
             addresses = [f"tcp://{host}:{port}" for port in ports]
         for candidate in addresses:
-            with contextlib.suppress(zmq.ZMQError):
+            with contextlib.suppress(sockets.SocketError):
                 router = sockets.listen(self._loop, candidate, self._keys)
                 self._loop.watch(router, functools.partial(self._read, router, None, routed=True))
-                bound = router.getsockopt_string(zmq.LAST_ENDPOINT)
+                bound = sockets.bound_address(router)
                 if not address:
                     with contextlib.suppress(OSError):
                         port_file.write_text(bound.rpartition(":")[2])

@@ -13,6 +13,8 @@ _NOBLOCK, _MORE, _READ = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.POLLIN)
 # One busy socket must not keep the loop from the others.
 _FRAMES_PER_TURN = 64
 
+SocketError = zmq.ZMQError
+
 
 class Keys(NamedTuple):
     """This is a CURVE key pair, as text."""
@@ -69,6 +71,11 @@ def listen(loop: EventLoop, address: str, keys: Keys) -> Socket:
         socket.close()
         raise
     return socket
+
+
+def bound_address(socket: Socket) -> str:
+    """Return the address that a socket listens on, with the port that was chosen for it."""
+    return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
 def dial(loop: EventLoop, address: str, identity: bytes, keys: Keys | None = None, server_key: str = "") -> Socket:

@@ -6,10 +6,10 @@ from clusterctl.protocol.model import File
 
 
 def workspace(tmp_path):
-    (tmp_path / "shelf").mkdir()
+    (tmp_path / "cache").mkdir()
     for key in ("f-1", "f-2"):
-        (tmp_path / "shelf" / key).write_text(key)
-    return Workspace(tmp_path / "root", BlobDirectory(tmp_path / "shelf"))
+        (tmp_path / "cache" / key).write_text(key)
+    return Workspace(tmp_path / "root", BlobDirectory(tmp_path / "cache"))
 
 
 def contents(root):
@@ -29,7 +29,7 @@ def test_a_file_that_could_not_be_copied_is_copied_for_the_next_task(tmp_path):
     copy, files = workspace(tmp_path), [File("/p/item", "f-3", 3)]
     with pytest.raises(FileNotFoundError):
         copy.lend(files)
-    (tmp_path / "shelf/f-3").write_text("f-3")
+    (tmp_path / "cache/f-3").write_text("f-3")
     copy.lend(files)
     assert contents(copy.root) == {"p/item": "f-3"}
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clusterctl.core import rows
-from clusterctl.protocol import client, model, node
+from clusterctl.protocol import client, model, node, runner
 from clusterctl.protocol.client import Release, Submit
 from clusterctl.protocol.codec import Malformed, Vocabulary, encode, pack, packer, unpack
 from clusterctl.protocol.model import Call, Value
@@ -19,11 +19,13 @@ from clusterctl.protocol.node import Done
 
 RECORDS = [
     kind
-    for module in (client, model, node, rows)
+    for module in (client, model, node, runner, rows)
     for kind in vars(module).values()
     if hasattr(kind, "_fields") and kind.__module__ == module.__name__
+    if kind is not rows.Changes  # That one is never encoded.
 ]
 VOCABULARY = Vocabulary(*RECORDS)
+TAGS = {kind: tag for tag, kind in VOCABULARY.kinds.items()}
 SCALARS = {
     type(None): st.none(),
     bool: st.booleans(),
@@ -103,7 +105,7 @@ def test_a_message_with_anything_in_any_place_is_refused_or_still_well_typed(rec
         at = data.draw(st.integers(0, len(value) - 1))
         return (*value[:at], infiltrate(value[at]), *value[at + 1 :])
 
-    assert refused_or_well_typed(pack([(type(record).__name__, infiltrate(record))]))
+    assert refused_or_well_typed(pack([(TAGS[type(record)], infiltrate(record))]))
 
 
 def test_a_message_that_is_cut_short_or_runs_on_is_refused():

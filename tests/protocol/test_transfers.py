@@ -12,12 +12,12 @@ from clusterctl.transport.transfers import PullFailed, Transfers
 class Network:
     def __init__(self, folder, seed=0, loss=0.0):
         self.dice, self.loss, self.now, self.flying = random.Random(seed), loss, 0.0, []
-        self.shelves = {name: BlobDirectory(folder / name) for name in ("reader", "holder", "empty")}
+        self.stores = {name: BlobDirectory(folder / name) for name in ("reader", "holder", "empty")}
         self.ends = {
             name: Transfers(
-                shelf, lambda peer, message, name=name: self.send(name, peer.name, message), lambda: self.now
+                store, lambda peer, message, name=name: self.send(name, peer.name, message), lambda: self.now
             )
-            for name, shelf in self.shelves.items()
+            for name, store in self.stores.items()
         }
 
     def send(self, sender, to, message, data=b""):
@@ -25,8 +25,8 @@ class Network:
         self.flying += [(sender, to, message, data)] * copies * (to in self.ends)
 
     def hold(self, data):
-        self.shelves["holder"].reserve("v-1").write_bytes(data)
-        self.shelves["holder"].add("v-1")
+        self.stores["holder"].reserve("v-1").write_bytes(data)
+        self.stores["holder"].add("v-1")
 
     def pull(self, *holders):
         outcomes = []
@@ -46,13 +46,13 @@ def test_a_value_arrives_whole(tmp_path, seed, size):
     network = Network(tmp_path, seed, loss=0.15)
     network.hold(data := network.dice.randbytes(size))
     assert network.pull("holder") is None
-    assert network.shelves["reader"].find("v-1").read_bytes() == data
+    assert network.stores["reader"].find("v-1").read_bytes() == data
 
 
 def test_holders_that_lack_it_or_are_silent_are_passed_over(tmp_path):
     network = Network(tmp_path)
     assert network.pull("empty", "silent") == PullFailed(missing=["empty"])
-    assert not network.shelves["reader"].listing()
+    assert not network.stores["reader"].listing()
     network.hold(b"value")
     assert network.pull("silent", "empty", "holder") is None
 
@@ -60,14 +60,14 @@ def test_holders_that_lack_it_or_are_silent_are_passed_over(tmp_path):
 def test_a_pull_whose_file_vanishes_ends_with_that_error(tmp_path):
     network = Network(tmp_path)
     network.hold(b"value")
-    network.shelves["reader"].add = lambda key: (tmp_path / "vanished").replace(tmp_path / key)
+    network.stores["reader"].add = lambda key: (tmp_path / "vanished").replace(tmp_path / key)
     assert isinstance(network.pull("holder").error, FileNotFoundError)
 
 
-def test_a_key_cannot_name_a_file_off_the_shelf(tmp_path):
+def test_a_key_cannot_name_a_file_outside_its_store(tmp_path):
     (tmp_path / "secret").write_text("mine")
-    shelf = BlobDirectory(tmp_path / "shelf")
-    shelf.reserve("v-1")
-    assert shelf.find("../secret") is None
+    store = BlobDirectory(tmp_path / "store")
+    store.reserve("v-1")
+    assert store.find("../secret") is None
     with pytest.raises(OSError, match="not a key"):
-        shelf.reserve("../secret")
+        store.reserve("../secret")
