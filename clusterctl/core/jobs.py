@@ -11,7 +11,7 @@ from clusterctl.core.values import ValueTable
 from clusterctl.protocol.client import Hold, Release, Remove, Settled, Submit
 from clusterctl.protocol.codec import Malformed
 from clusterctl.protocol.ids import STEP, handle_text, job_of, number_of, task_id, task_of
-from clusterctl.protocol.model import KEPT, WAITING, Error, Spec, invalid
+from clusterctl.protocol.model import KEPT, WAITING, Error, Spec, invalid, unavailable
 
 _ABANDONED = Error("cancelled", "Cancelled", "its client has ended", "client")
 
@@ -160,6 +160,9 @@ class JobTable:
                 self._state.outbox.append((job, Settled(id, task.state, task.values, task.error)))
 
     def on_hold(self, hold: Hold, _: object) -> None:
+        job = self._state.active.get(hold.job)
+        if hold.job != KEPT and not (job and job.open):  # Nothing would ever let go of the handle.
+            raise unavailable(f"job {hold.job} has ended, so it cannot hold a handle")
         task = self._producer(hold.handle)
         if not task.holders[hold.handle % STEP] and hold.handle not in self._values.readers:
             raise invalid(f"handle {handle_text(hold.handle)} was freed", "HandleNotFound")

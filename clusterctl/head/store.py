@@ -147,7 +147,9 @@ class HeadStore:
     def tidy(self) -> None:
         """Remove what nothing refers to. A client uploads a value before it submits the task that names it."""
         view = self._view
-        uploads = tuple(put_prefix(job.id) for job in view.active_jobs())
+        # A kept job's tasks claim their uploads only as they are fed, which is after it has been sealed.
+        jobs = [job for job in view.active_jobs() if job.open or (job.unsettled and not job.owner)]
+        uploads = tuple(put_prefix(job.id) for job in jobs)
         with contextlib.suppress(OSError):  # The next time will do.
             for name, stat in self.values.listing().items():
                 arriving = name.startswith(".") and view.now - stat.st_mtime < UNCLAIMED_SECONDS
