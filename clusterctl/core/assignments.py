@@ -56,7 +56,7 @@ class Assignments:
     ) -> None:
         """Begin a new attempt at a task on that worker, and tell its node."""
         state, group, draft = self._state, task.group, worker.draft
-        run = state.new_run()
+        run = next(state.runs)
         if task.inputs and not inputs:
             inputs = self._values.inputs_for(task, worker.index)
         payload = _in_a_slot(task) if group.numbered else task.payload

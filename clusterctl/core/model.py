@@ -69,6 +69,8 @@ PUBLIC = {
     **dict.fromkeys((SENT_AHEAD, RETRACTING, WITHDRAWN), WAITING),
     **dict.fromkeys((STOPPING, PARKED), RUNNING),
 }
+# Every task moves several times, so one look-up both checks a move and says how it changes the job's counts.
+_PUBLIC_MOVES = {old: {new: (PUBLIC[old], PUBLIC[new]) for new in MOVES[old]} for old in MOVES}
 UNSTARTED = frozenset(state for state in MOVES if PUBLIC[state] == WAITING)
 STARTED = frozenset(state for state in MOVES if PUBLIC[state] == RUNNING)
 UNSETTLED = UNSTARTED | STARTED
@@ -282,14 +284,15 @@ class Task:
         return bool(self.attempts or (self.run and not self.worker))
 
     def move(self, state: str) -> None:
-        """Change its state and its job's counts. Any move takes it out of its ready queue."""
-        assert state in MOVES[self.state], f"{self.state} to {state}"
-        before, after = PUBLIC[self.state], PUBLIC[state]
-        self.state, self.queued = state, None
+        """Make one of the `MOVES`, which also takes it out of its ready queue. Any other raises `KeyError`."""
+        before, after = _PUBLIC_MOVES[self.state][state]
+        self.state = state
+        self.queued = None
         if before is not after:
             job = self.job
-            job.counts[before] -= 1
-            job.counts[after] += 1
+            counts = job.counts
+            counts[before] -= 1
+            counts[after] += 1
             job.changed[job.id] = job
 
     def enqueue(self, needs: Requirements | None) -> None:

@@ -213,7 +213,7 @@ class Placement:
             for node, times in counts.items():
                 self._reserve(node, needs, times)
             return False
-        gang, names = self._state.new_run(), [node.name for node in nodes]
+        gang, names = next(self._state.runs), [node.name for node in nodes]
         ranks: Sequence[Task] = leader.group.gang or ()
         for rank, (task, node, pin) in enumerate(zip(ranks, nodes, pins, strict=True)):
             worker = self._worker_on(node, needs, pin)

@@ -46,18 +46,15 @@ class ReadyQueues:
     def __init__(self, state: State) -> None:
         self._state = state
         self._queues: dict[Requirements, ReadyQueue] = {}
+        self._latest: ReadyQueue | None = None  # Tasks come in runs that are alike, and requirements are slow to hash.
         self._by_home: dict[str, dict[ReadyQueue, None]] = {}
         self.stirred: dict[str, None] = {}  # The queues that are pinned to these nodes may be able to move.
 
     def push(self, task: Task, needs: Requirements) -> None:
         """Queue a task, or raise `RequestError` if it could never run."""
-        queue = self._queues.get(needs)
-        if queue is None:
-            if refusal := self.refusal(needs):
-                raise RequestError(refusal)
-            home = self.home_of(needs)
-            queue = self._queues[needs] = ReadyQueue(needs, home.name if home else "")
-            self._by_home.setdefault(queue.home, {})[queue] = None
+        queue = self._latest
+        if queue is None or queue.needs is not needs:
+            queue = self._latest = self._queues.get(needs) or self._open(needs)
         queue.push(task)
         if queue.home:
             self.stirred[queue.home] = None
@@ -73,6 +70,7 @@ class ReadyQueues:
         return awake
 
     def close_empty(self) -> None:
+        self._latest = None
         for queue in [queue for queue in self._queues.values() if not queue.first()]:
             del self._queues[queue.needs], self._by_home[queue.home][queue]
 
@@ -123,6 +121,14 @@ class ReadyQueues:
             largest = max(state.nodes.values(), key=lambda node: _size(node, needs))
             short = needs.shortfall(largest) + ("; no node comes closer" if len(state.nodes) > 1 else "")
         return Error("invalid", "InvalidRequest", f"the {'gang' if needs.ranks else 'task'} {short}") if short else None
+
+    def _open(self, needs: Requirements) -> ReadyQueue:
+        if refusal := self.refusal(needs):
+            raise RequestError(refusal)
+        home = self.home_of(needs)
+        queue = self._queues[needs] = ReadyQueue(needs, home.name if home else "")
+        self._by_home.setdefault(queue.home, {})[queue] = None
+        return queue
 
 
 def _size(node: Node, needs: Requirements) -> tuple[int, int, int]:

@@ -25,9 +25,6 @@ class Readiness:
         """
         group = task.group
         needs = group.needs
-        if group.plain and not (task.tied or task.history):
-            self._queues.push(task, needs)
-            return
         if gang := group.gang:
             task = gang[0]  # The first rank stands in the queue for them all.
             if task.queued or len(gang) < len(needs.ranks):

@@ -231,11 +231,11 @@ class Scheduler:
 
     def new_run(self) -> int:
         """Give out an id for an attempt that belongs to no task. It is above every id that was given before."""
-        return self._state.new_run()
+        return next(self._state.runs)
 
     def _consider(self, task: Task) -> None:
         """Queue a waiting task, settle it, or leave it to wait for its inputs."""
-        if task.queued:
+        if task.queued is not None:
             task.enqueue(None)
         try:
             if task.stop_error:
@@ -243,6 +243,8 @@ class Scheduler:
             elif task.sources and not self._values.demand_inputs(task):
                 if task.group.gang:
                     task.group.gang[0].enqueue(None)
+            elif task.group.plain and not (task.tied or task.history):  # Nothing narrows what its spec asks for.
+                self._queues.push(task, task.group.needs)
             elif task.group.runs:
                 self._readiness.queue(task)
             else:

@@ -1,5 +1,6 @@
 """The tables that all parts of the core share, and what the present turn has yet to record and send."""
 
+import itertools
 from collections import deque
 
 from clusterctl.core.model import Job, Node, Task, TaskGroup, Worker, new_tuple
@@ -66,11 +67,7 @@ class State:
         self.heartbeats: list[Outgoing] = []  # These promise nothing about the record, so they never wait.
         self.notices: deque[Notice] = deque(maxlen=_NOTICES_KEPT)
         self.settled = 0
-        self._run = epoch * _RUNS_PER_HEAD
-
-    def new_run(self) -> int:
-        self._run += 1
-        return self._run
+        self.runs = itertools.count(epoch * _RUNS_PER_HEAD + 1)  # This gives each new attempt its id.
 
     def save(self, task: Task) -> None:
         self.changes.tasks[task.id] = task
