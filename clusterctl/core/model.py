@@ -227,7 +227,7 @@ class Batch:
 
 
 class Task:
-    """A task in memory. Its own methods write its life cycle, and `ValueTable` writes what concerns values."""
+    """A task's own methods write its life cycle, and `ValueTable` writes what concerns values."""
 
     __slots__ = (
         "attempts", "batch", "blockers", "chained", "error", "finished", "freed", "gpus", "group", "heirs", "history",
