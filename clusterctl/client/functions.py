@@ -7,9 +7,9 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from clusterctl.serialization.pickler import CACHED_FUNCTION, importable
+from clusterctl.serialization.script import ABSENT, cell_value
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
-_ABSENT = object()
 # A binding says where a function finds something that it uses, and what it found there.
 _Binding = tuple[Callable[[], object], object]
 
@@ -49,19 +49,12 @@ def _constant(value: Any, bindings: list[_Binding], seen: set[int]) -> bool:
         return False
     seen.add(id(value))
     names, assigns = _globals_of(value.__code__)
-    looks: list[Callable[[], object]] = [functools.partial(value.__globals__.get, name, _ABSENT) for name in names]
-    looks += [functools.partial(_contents, cell) for cell in value.__closure__ or ()]
+    looks: list[Callable[[], object]] = [functools.partial(value.__globals__.get, name, ABSENT) for name in names]
+    looks += [functools.partial(cell_value, cell) for cell in value.__closure__ or ()]
     looks.append(functools.partial(getattr, value, "__defaults__"))
     found = [(look, look()) for look in looks]
     bindings += [*found, (functools.partial(getattr, value, "__code__"), value.__code__)]
-    return not assigns and all(each is _ABSENT or _constant(each, bindings, seen) for _, each in found)
-
-
-def _contents(cell: Any) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
+    return not assigns and all(each is ABSENT or _constant(each, bindings, seen) for _, each in found)
 
 
 @functools.lru_cache(maxsize=1024)
