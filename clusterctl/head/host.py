@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import zmq
-
 from clusterctl.base.files import log, private_folder
 from clusterctl.base.limits import MIB
 from clusterctl.base.machine import machine_id
@@ -26,7 +24,7 @@ from clusterctl.protocol.client import Owner
 from clusterctl.protocol.model import NodeSpec
 from clusterctl.transport.link import Data
 from clusterctl.transport.loop import EventLoop
-from clusterctl.transport.sockets import Keys
+from clusterctl.transport.sockets import Keys, SocketError
 from clusterctl.transport.transfers import Disk
 
 # The copy of a node's log starts afresh once it is this long.
@@ -119,7 +117,7 @@ class LauncherThread:
         def listen() -> None:
             try:
                 ports.put(self._listen(everywhere))
-            except (OSError, zmq.ZMQError) as error:
+            except (OSError, SocketError) as error:
                 ports.put(error)
 
         self._loop.soon(listen)

@@ -4,8 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
-import zmq
-
 from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.client import CLIENT_PREFIX
 from clusterctl.transport import sockets
@@ -43,12 +41,12 @@ class Server:
         hosts = ["[::]", "0.0.0.0"] if everywhere else ["127.0.0.1"]
         addresses = [f"tcp://{host}:{number}" for number in (port, 0) for host in hosts]
         for address in addresses[:-1]:
-            with contextlib.suppress(zmq.ZMQError):
+            with contextlib.suppress(sockets.SocketError):
                 socket = self._listen(address, keys)
                 break
         else:
             socket = self._listen(addresses[-1], keys)
-        return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        return int(sockets.bound_address(socket).rpartition(":")[2])
 
     def send_to_client(self, name: str, frames: Sequence[Data]) -> None:
         _SocketRoute(self._local, name.encode()).reply_datagram(frames)
