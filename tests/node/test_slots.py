@@ -176,6 +176,16 @@ def test_an_abort_at_any_moment_gives_one_true_outcome_and_spares_the_next_attem
         assert story.starts[id] or isinstance(story.end_of(id), Returned)
 
 
+def test_an_abort_that_crosses_the_end_of_its_attempt_does_not_kill_the_next(story):
+    first, second = story.assign(seconds=0.01), story.assign(seconds=0.01)
+    story.until(lambda: story.starts[second])
+    [attempt, _] = story.node.attempts()  # The node has yet to read the report of the first.
+    story.node.workers[0].abort(attempt, Abort(first, CANCELLED))
+    assert succeeded(story.end_of(first))
+    assert succeeded(story.end_of(second))
+    assert story.starts == {first: 1, second: 1}
+
+
 def test_an_attempt_that_ends_within_its_grace_keeps_its_outcome(story):
     quick, before = story.assign(seconds=0.5), story.pids()
     story.until(lambda: story.starts)

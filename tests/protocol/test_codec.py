@@ -22,7 +22,7 @@ RECORDS = [
     for module in (client, model, node, runner, rows)
     for kind in vars(module).values()
     if hasattr(kind, "_fields") and kind.__module__ == module.__name__
-    if kind is not rows.Changes  # That one is never encoded.
+    if kind not in (rows.Changes, rows.Decisions)  # These are never encoded.
 ]
 VOCABULARY = Vocabulary(*RECORDS)
 TAGS = {kind: tag for tag, kind in VOCABULARY.kinds.items()}
