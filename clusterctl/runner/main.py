@@ -284,7 +284,6 @@ def main() -> None:
     system.adopt_orphans()
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, STACKS)
-    # A file that only a cycle of garbage refers to may be finalised after its buffer, which would lose its text.
-    atexit.register(openfiles.flush_all)
+    atexit.register(openfiles.finish_all)
     children.become_main()
     Runner().serve()
