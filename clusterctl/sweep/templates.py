@@ -224,7 +224,7 @@ class Template:
     def __init__(
         self, command: Sequence[str], shell: bool, outs: Sequence[str], inputs: Inputs | None, batch: int = 0
     ) -> None:
-        """With a `batch`, each task gets that many rows, and each of its cells is a list."""
+        """Parse the command and the outputs. With a `batch`, each task gets that many rows, and each cell is a list."""
         if any(_UNUSABLE.search(text) for text in (*command, *outs)):
             raise InvalidRequest("the command or an --out holds a NUL or another character that no program can take")
         self._inputs = inputs

@@ -54,6 +54,7 @@ EXCLUDED = {
     "test_a_value_whose_file_was_removed_is_computed_again": "launch.nodefolder",
     "test_two_who_ask_for_one_stack_are_both_answered": "protocol",
     "test_the_head_listens_only_on_loopback_and_admits_only_its_nodes": "protocol.sockets",
+    "test_no_key_is_in_a_command_line_an_environment_or_a_log": "protocol.sockets",
     "test_a_node_admits_only_its_peers": "protocol.sockets",
 }
 
