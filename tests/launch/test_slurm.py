@@ -14,18 +14,18 @@ from tests.slurm import slurm
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def controller(tmp_path_factory):
     """A Slurm whose commands are on this process's PATH."""
     folder = tmp_path_factory.mktemp("slurm")
-    with slurm(folder) as site, pytest.MonkeyPatch.context() as patch:
+    with slurm(folder) as controller, pytest.MonkeyPatch.context() as patch:
         (folder / "bin").mkdir()
         for tool in ("sbatch", "squeue", "scancel"):
-            variables = [f"{name}={site.environment[name]}" for name in ("PATH", "SLURM_CONF")]
-            command = shlex.join(["env", *variables, *site.prefix, tool])
+            variables = [f"{name}={controller.environment[name]}" for name in ("PATH", "SLURM_CONF")]
+            command = shlex.join(["env", *variables, *controller.prefix, tool])
             (folder / "bin" / tool).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (folder / "bin" / tool).chmod(0o755)
         patch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
-        yield site
+        yield controller
 
 
 def launcher(folder, options="", setup="exec sleep 600"):
@@ -33,27 +33,27 @@ def launcher(folder, options="", setup="exec sleep 600"):
     return SlurmLauncher(spec, "c1", folder, folder / "wheels")
 
 
-def queue(site):
-    return site.run("squeue", "--noheader", "--format=%i %T %C").stdout.split()
+def queue(controller):
+    return controller.run("squeue", "--noheader", "--format=%i %T %C").stdout.split()
 
 
-def test_a_job_is_submitted_once_replaced_on_request_and_cancelled(site, tmp_path, attachment):
+def test_a_job_is_submitted_once_replaced_on_request_and_cancelled(controller, tmp_path, attachment):
     launcher(tmp_path).attach(attachment)
-    wait_until(lambda: queue(site)[1:] == ["RUNNING", "3"])
-    first = queue(site)
-    assert "secret" not in site.run("scontrol", "write", "batch_script", first[0], "-").stdout
+    wait_until(lambda: queue(controller)[1:] == ["RUNNING", "3"])
+    first = queue(controller)
+    assert "secret" not in controller.run("scontrol", "write", "batch_script", first[0], "-").stdout
 
     launcher(tmp_path).attach(attachment)
-    assert queue(site) == first
+    assert queue(controller) == first
     launcher(tmp_path).attach(attachment._replace(replace=True))
-    assert int(queue(site)[0]) == int(first[0]) + 1
+    assert int(queue(controller)[0]) == int(first[0]) + 1
 
     launcher(tmp_path).stop()
-    assert queue(site) == []
+    assert queue(controller) == []
     assert not (tmp_path / "node.json").exists()
 
 
-def test_a_pending_job_gives_slurms_reason(site, tmp_path, attachment):
+def test_a_pending_job_gives_slurms_reason(controller, tmp_path, attachment):
     stages, held = [], launcher(tmp_path, "--hold")
     held.attach(attachment._replace(progress=stages.append))
     with ThreadPoolExecutor() as threads:
@@ -64,10 +64,10 @@ def test_a_pending_job_gives_slurms_reason(site, tmp_path, attachment):
             held.interrupt()
         assert not watch.result().exited
     held.stop()
-    assert queue(site) == []
+    assert queue(controller) == []
 
 
-def test_a_job_that_fails_is_reported_with_its_log(site, tmp_path, attachment):
+def test_a_job_that_fails_is_reported_with_its_log(controller, tmp_path, attachment):
     failing = launcher(tmp_path / "100%j", setup="echo no such module; false")
     failing.attach(attachment)
     ended = failing.watch()
@@ -75,6 +75,6 @@ def test_a_job_that_fails_is_reported_with_its_log(site, tmp_path, attachment):
     assert ended.reason.endswith("no such module\nthe setup exited with status 1")
 
 
-def test_a_rejected_request_shows_slurms_own_words(site, tmp_path, attachment):
+def test_a_rejected_request_shows_slurms_own_words(controller, tmp_path, attachment):
     with pytest.raises(LaunchError, match="invalid partition specified: absent"):
         launcher(tmp_path, "--partition=absent").attach(attachment)

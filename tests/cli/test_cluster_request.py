@@ -15,8 +15,8 @@ def folder(tmp_path, monkeypatch):
     return ClusterFolder(tmp_path)
 
 
-def names(wish):
-    return [member.name for member in wish.members]
+def names(request):
+    return [spec.name for spec in request.members]
 
 
 def test_a_new_cluster_without_hosts_is_this_machine(folder):
@@ -28,9 +28,9 @@ def test_a_new_cluster_without_hosts_is_this_machine(folder):
 
 def test_what_is_not_given_stays_as_the_cluster_has_it(folder):
     folder.save(ClusterConfig("c", members=[LAB1], settings=Settings(dead_after=3.0)))
-    wish = cluster_request(folder, None, UpOptions(workers=4, start_timeout="1m"))
-    assert wish.members == [LAB1._replace(workers=4)]
-    assert wish.settings == Settings(start_timeout=60.0, dead_after=3.0)
+    request = cluster_request(folder, None, UpOptions(workers=4, start_timeout="1m"))
+    assert request.members == [LAB1._replace(workers=4)]
+    assert request.settings == Settings(start_timeout=60.0, dead_after=3.0)
     assert cluster_request(folder, ["lab1", "lab2"], UpOptions()).members == [LAB1, NodeSpec("lab2", "ssh", "lab2")]
     assert names(cluster_request(folder, None, UpOptions(slurm="-p short"))) == ["slurm1"]
 
