@@ -84,5 +84,10 @@ class UpOptions(NamedTuple):
     ] = None
     orphan_timeout: Annotated[
         str | None,
-        under("Deadlines", "--orphan-timeout", "TIME", "A node exits after this long with no head. By default 24h."),
+        under(
+            "Deadlines",
+            "--orphan-timeout",
+            "TIME",
+            "A node exits after this long with no head, and a silent Python client loses its job. By default 24h.",
+        ),
     ] = None
