@@ -29,12 +29,13 @@ from clusterctl.protocol.runner import (
     Withdraw,
 )
 from clusterctl.runner import imports, openfiles
+from clusterctl.runner.audit import OpenedFiles
 from clusterctl.runner.calls import Calls
 from clusterctl.runner.channel import Channel
 from clusterctl.runner.commands import Commands
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import Failure, error_for
-from clusterctl.runner.state import OpenedFiles, ProcessState
+from clusterctl.runner.state import ProcessState
 from clusterctl.serialization import children
 
 # A runner is replaced once it has grown by this share of a task's memory limit since its first task.
@@ -284,6 +285,7 @@ def main() -> None:
     system.adopt_orphans()
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, STACKS)
-    atexit.register(openfiles.finish_all)
+    # A file that only a cycle of garbage refers to may be finalised after its buffer, which would lose its text.
+    atexit.register(openfiles.flush_all)
     children.become_main()
     Runner().serve()

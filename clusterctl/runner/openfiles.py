@@ -7,8 +7,6 @@ import io
 import os
 from collections.abc import Iterable
 
-from clusterctl.protocol.model import STDERR
-
 
 def descriptors() -> list[int]:
     with contextlib.suppress(OSError):
@@ -35,17 +33,6 @@ def flush_all() -> list[io.IOBase]:
     return files
 
 
-def finish_all() -> None:
-    """At exit, flush every file object, and close those that only closing completes, such as a .gz.
-
-    The interpreter finalises a cycle of garbage in any order, so it may close a file before whatever writes to it.
-    """
-    for file in flush_all():
-        with contextlib.suppress(Exception):
-            if not _is_plain(file) and file.writable() and file.fileno() > STDERR:
-                file.close()
-
-
 def unfinished(paths: Iterable[str]) -> list[str]:
     """Flush those of these files that are open, and return the ones that only closing would complete, such as a .gz."""
     writing = {identity(each) for each in descriptors() if _is_writable(each)}
@@ -53,13 +40,9 @@ def unfinished(paths: Iterable[str]) -> list[str]:
         return []
     files = flush_all()
     plain = {identity(each.fileno()) for each in files} - {
-        identity(each.fileno()) for each in files if not _is_plain(each)
+        identity(each.fileno()) for each in files if type(each).__module__ != "_io"
     }
     return [path for path in still_open if identity(path) not in plain]
-
-
-def _is_plain(file: io.IOBase) -> bool:
-    return type(file).__module__ == "_io"
 
 
 def _is_writable(descriptor: int) -> bool:

@@ -1,4 +1,4 @@
-"""These classes find what a job has left in its runner, for the next job to see or for the exit to finish."""
+"""This module finds what a job has left in its runner, for the next job to see or for the exit to finish."""
 
 import _thread
 import atexit
@@ -13,7 +13,6 @@ from collections.abc import Callable, Collection
 from types import FunctionType, ModuleType
 from typing import Any
 
-from clusterctl.base.files import Stamp, stamp
 from clusterctl.base.limits import MIB
 from clusterctl.runner import openfiles
 from clusterctl.runner.frozen import sitecustomize
@@ -22,10 +21,6 @@ from clusterctl.serialization.script import closure_values
 # A module's data past this size is not compared, and so counts as changed.
 _COMPARED_BYTES = 64 * MIB
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGCHLD, signal.SIGPIPE, signal.SIGUSR2)
-# Past this many opened files, the runner is taken to be outdated, which costs less than looking at them all.
-_MOST_FILES = 10_000
-_LISTINGS = ("os.listdir", "os.scandir")
-_VOLATILE = ("/proc/", "/sys/", "/dev/")
 
 
 class ProcessState:
@@ -175,48 +170,3 @@ def _checksum(value: object) -> object:
     except Exception:  # What is too large or cannot be pickled, such as an iterator, counts as changed.
         return object()
     return checksum.value
-
-
-class OpenedFiles:
-    """This notes the files and folders that tasks have read, since a module may remember what was in one.
-
-    `folder` is the job's. `cache` holds frozen code, whose times change though its content does not.
-    """
-
-    def __init__(self, folder: str, cache: str) -> None:
-        self._folder = os.path.join(folder, "")
-        self._unwatched = (*_VOLATILE, os.path.join(cache, ""))
-        self._stamps: dict[str, Stamp | None] = {}
-        self._watching = False
-
-    def watch(self) -> None:
-        if not self._watching:
-            self._watching = True
-            sys.addaudithook(self._on_event)
-
-    def changed(self) -> bool:
-        """Return whether any of them has changed since it was first read."""
-        if len(self._stamps) > _MOST_FILES:
-            return True
-        for path, then in list(self._stamps.items()):
-            now = stamp(path)
-            # A file that has gone from outside the job's folder was most likely a temporary one.
-            if now != then and (now or path.startswith(self._folder)):
-                return True
-        return False
-
-    def _on_event(self, event: str, details: tuple[Any, ...]) -> None:
-        if event == "open":
-            name, _, flags = details
-        elif event in _LISTINGS and not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
-            name, flags = details[0] or ".", os.O_RDONLY
-        else:
-            return
-        if len(self._stamps) > _MOST_FILES or isinstance(name, int) or flags & os.O_ACCMODE != os.O_RDONLY:
-            return
-        try:
-            path = os.path.abspath(os.fsdecode(name))
-        except (OSError, TypeError):  # Whatever is wrong is for `open` to report.
-            return
-        if path not in self._stamps and not path.startswith(self._unwatched) and not path.endswith(".pyc"):
-            self._stamps[path] = stamp(path)
