@@ -16,6 +16,8 @@ from clusterctl.transport.link import BULK, unwrap, wrap
 from clusterctl.transport.loop import EventLoop, Socket
 from clusterctl.transport.transfers import PullFailed, Transfers
 
+_SMALL_BYTES = CHUNK_BYTES // 2
+
 
 class FileRange:
     """This part of an open file is read only as it is asked for, so it may be larger than memory."""
@@ -121,6 +123,11 @@ class BlobChannel:
             self._send(BlobMissing(request.key))
         else:
             self._send(Chunk(request.key, request.offset, sum(map(len, blob))), data)
+
+
+def small_content(blob: Blob) -> bytes | None:
+    """Give a blob's content, if that is quicker to send at once than to have it pulled."""
+    return b"".join(piece[:] for piece in blob) if sum(map(len, blob)) <= _SMALL_BYTES else None
 
 
 def _read(blob: Blob, offset: int, length: int) -> bytes | memoryview:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from clusterctl.base.limits import RECONNECT_SECONDS
-from clusterctl.client.blobs import Blob, BlobChannel, Download
+from clusterctl.client.blobs import Blob, BlobChannel, Download, small_content
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import ClusterFolder, head_address, owns_sockets
-from clusterctl.protocol.client import ANSWERS, ClientHello, FileStamp, LeaseEnded, Settled, Upload
+from clusterctl.protocol.client import ANSWERS, ClientHello, LeaseEnded, Settled, Upload
 from clusterctl.protocol.codec import Message, Vocabulary
-from clusterctl.protocol.model import Error, Ok
+from clusterctl.protocol.model import Error, FileStamp, Ok
 from clusterctl.protocol.node import Printed
 from clusterctl.transport import sockets
 from clusterctl.transport.link import CLIENT_VERSION, Uplink
@@ -175,9 +175,10 @@ class Connection:
 
     def upload(self, blobs: Mapping[str, Blob], files: Sequence[FileStamp] = ()) -> None:
         """Return once the head has those blobs."""
+        contents = [small_content(blob) for blob in blobs.values()]
         self._blobs.offered.update(blobs)
         try:
-            self.ask(Upload(self._blobs.name, list(blobs), files), Ok)
+            self.ask(Upload(self._blobs.name, list(blobs), contents, files), Ok)
         finally:
             for key in blobs:
                 self._blobs.offered.pop(key, None)

@@ -14,8 +14,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS, QUEUE_BYTES
+from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS, MIB, QUEUE_BYTES
 from clusterctl.client.api import Client
+from clusterctl.client.blobs import Blob, small_content
 from clusterctl.client.connection import HeadAddress, expected
 from clusterctl.client.handles import Handle, HandleSession, changed, release_after_interrupt
 from clusterctl.client.jobs import JobWriter, opening
@@ -34,6 +35,7 @@ from clusterctl.protocol.client import (
     Live,
     Release,
     Settled,
+    Upload,
     Watch,
 )
 from clusterctl.protocol.ids import STEP, task_id, task_of
@@ -43,6 +45,8 @@ from clusterctl.transport.link import Uplink
 
 # The head needs this much for a task, besides its payload.
 _TASK_BYTES = 600
+# Both ends hold blobs in memory that are on their way, so a client waits once it has sent this much.
+_UNCONFIRMED_BYTES = 2 * MIB
 # A client with unfinished calls makes sure this often that the cluster has a node.
 _CHECK_SECONDS = 2.0
 # A head that takes longer closes the job when this process has gone.
@@ -116,7 +120,7 @@ class ClientJob(JobWriter):
         self._arrived: list[Settled] = []
         self._twins: Counter[int] = Counter()  # Each further handle to one value delays its release.
         self._echo = OutputEcho()
-        self._queued_bytes = 0
+        self._queued_bytes = self._unconfirmed_bytes = 0
         self._woken = self._closing = False
         self._fatal: ClusterUnavailable | None = None
         connection = self.client.connection
@@ -158,6 +162,16 @@ class ClientJob(JobWriter):
         if not self._woken:
             self.hurry()
         return handles[:]
+
+    def _upload(self, key: str, blob: Blob) -> None:
+        """A small blob goes just ahead of the call that names it, so that a run of calls need not wait for each."""
+        content = small_content(blob)
+        if content is None or self._unconfirmed_bytes > _UNCONFIRMED_BYTES:
+            super()._upload(key, blob)  # Its answer confirms the earlier ones too.
+            self._unconfirmed_bytes = 0
+        else:
+            self.send(Upload("", [key], [content]))
+            self._unconfirmed_bytes += len(content)
 
     def before_blocking(self) -> None:
         release_after_interrupt()

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import IO
 
-from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, MIB
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, KIB, MIB
 from clusterctl.base.machine import machine_id
 from clusterctl.base.processes import Process
 from clusterctl.client.blobs import Blob, FileRange
@@ -17,7 +17,6 @@ from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.client import (
     ClientHello,
     Confirm,
-    FileStamp,
     JobStatus,
     LeaseEnded,
     Matched,
@@ -27,17 +26,18 @@ from clusterctl.protocol.client import (
     SealJob,
     Settled,
     Submit,
+    Upload,
 )
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id
-from clusterctl.protocol.model import Call, Ok, Spec
+from clusterctl.protocol.model import Call, FileStamp, Ok, Spec
 from clusterctl.protocol.node import Forget, Printed
 from clusterctl.transport.link import Uplink
 
 # The head looks at this many files in one turn.
 _FILES_PER_QUESTION = 2000
-# Project files are held in memory up to this size, and are uploaded once they reach it.
-_UPLOAD_BYTES = 32 * MIB
+# Project files are uploaded once they add up to this, which bounds the memory of both ends.
+_UPLOAD_BYTES = 256 * KIB
 
 
 def opening(what: str, kept: bool = False, name: str = "", request: bytes = b"", specs: Sequence[Spec] = ()) -> OpenJob:
@@ -87,8 +87,11 @@ class JobWriter:
     def store(self, parts: Blob) -> str:
         """Upload a large value for a task of this job to put, and give its key."""
         key = put_prefix(self.id) + os.urandom(8).hex()
-        self.connection.upload({key: valuefile.layout(parts)})
+        self._upload(key, valuefile.layout(parts))
         return key
+
+    def _upload(self, key: str, blob: Blob) -> None:
+        self.connection.upload({key: blob})
 
     def seal(self, borrows: Sequence[int] = (), abandon: bool = False, timeout: float | None = None) -> JobStatus:
         """Say that the job has all its calls. A kept one then starts, unless it is abandoned."""
@@ -123,6 +126,8 @@ class JobWriter:
             if type(item) is Call:
                 calls.append(item)
                 weight += len(item.payload) + len(item.label)
+            elif type(item) is Upload:  # If it is refused, the connection ends with that error.
+                uplink.ask(item, lambda answer: expected(answer, Ok))
             else:
                 uplink.keep(item)
         if calls:
@@ -149,7 +154,7 @@ class FileUploader:
     def add(self, chunks: Iterable[bytes]) -> str:
         from tempfile import SpooledTemporaryFile
 
-        copies = self._copies = self._copies or SpooledTemporaryFile(2 * _UPLOAD_BYTES)  # noqa: SIM115
+        copies = self._copies = self._copies or SpooledTemporaryFile(4 * MIB)  # noqa: SIM115
         start = copies.seek(0, os.SEEK_END)
         key = copy_hashing(chunks, copies)
         self._blobs[key] = [FileRange(copies, start, copies.tell() - start)]

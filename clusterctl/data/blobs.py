@@ -10,7 +10,7 @@ from typing import IO
 from clusterctl.base.files import private_folder
 from clusterctl.base.limits import CACHE_BYTES
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.model import File
+from clusterctl.protocol.model import File, FileStamp
 
 _KEY = re.compile(r"[a-z0-9][a-z0-9-]{0,120}")
 FILE_PREFIX = "f-"  # The keys of project files and manifests begin with this.
@@ -58,6 +58,15 @@ class BlobDirectory:
     def add(self, key: str) -> None:
         self._partial(key).replace(self.path / key)
 
+    def write(self, key: str, data: bytes) -> None:
+        try:
+            with open(os.open(self.reserve(key), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(data)
+        except OSError:
+            self.discard(key)
+            raise
+        self.add(key)
+
     def discard(self, key: str) -> None:
         """Give up writing a blob."""
         with contextlib.suppress(OSError):
@@ -100,3 +109,49 @@ class BlobDirectory:
 def read_manifest(blobs: BlobDirectory, key: str) -> Sequence[File]:
     """Give the files of a snapshot, which is all that nodes and runners need of snapshots."""
     return unpack((blobs.path / key).read_bytes(), Sequence[File]) if key else ()  # type: ignore[type-abstract]
+
+
+class FileCache:
+    """The head keeps project files by content, with a link for each path that says which content it last had."""
+
+    def __init__(self, blobs: BlobDirectory, stamps: Path) -> None:
+        self.blobs = blobs
+        self._stamps = stamps
+
+    def match(self, files: Sequence[FileStamp]) -> Sequence[str]:
+        return [self._match(file) for file in files]
+
+    def add(self, chunks: Iterable[bytes]) -> str:
+        partial = self.blobs.reserve(os.urandom(8).hex())
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                key = copy_hashing(chunks, file)
+            if not self.blobs.touch(key):
+                partial.replace(self.blobs.path / key)
+        finally:
+            partial.unlink(missing_ok=True)
+        return key
+
+    def commit(self, files: Sequence[FileStamp]) -> None:
+        with contextlib.suppress(OSError):  # Without its link, a file is merely read again.
+            if files:
+                private_folder(self._stamps)
+            for file in files:
+                link = self._stamps / checked(file.name)
+                link.unlink(missing_ok=True)
+                link.symlink_to(f"{file.stamp}.{file.key}")
+
+    def trim(self, before: float) -> None:
+        """Bring the cache within its limit by removing files that were last used before that time."""
+        self.blobs.trim(before)
+        with contextlib.suppress(OSError):
+            for link in self._stamps.iterdir():
+                if not self.blobs.find(os.readlink(link).partition(".")[2]):
+                    link.unlink()
+
+    def _match(self, file: FileStamp) -> str:
+        try:
+            stamp, _, key = os.readlink(os.path.join(self._stamps, checked(file.name))).partition(".")
+        except OSError:
+            return ""
+        return key if stamp == file.stamp and self.blobs.touch(key) else ""

@@ -10,14 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from clusterctl.base.files import private_folder
 from clusterctl.base.limits import CHUNK_BYTES, MIB, PROJECT_BYTES, PROJECT_FILES
 from clusterctl.data import project
-from clusterctl.data.blobs import BlobDirectory, copy_hashing
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.client import FileStamp
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import Environment, File
+from clusterctl.protocol.model import Environment, File, FileStamp
 
 # A file changed more recently than this could change again without its times showing it.
 _SETTLED_SECONDS = 2.0
@@ -34,52 +31,6 @@ class FileStore(Protocol):
 
     def commit(self, files: Sequence[FileStamp]) -> None:
         """Finish storing what was added, and remember those files for `match`."""
-
-
-class FileCache:
-    """The head keeps project files by content, with a link for each path that says which content it last had."""
-
-    def __init__(self, blobs: BlobDirectory, stamps: Path) -> None:
-        self.blobs = blobs
-        self._stamps = stamps
-
-    def match(self, files: Sequence[FileStamp]) -> Sequence[str]:
-        return [self._match(file) for file in files]
-
-    def add(self, chunks: Iterable[bytes]) -> str:
-        partial = self.blobs.reserve(os.urandom(8).hex())
-        try:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                key = copy_hashing(chunks, file)
-            if not self.blobs.touch(key):
-                partial.replace(self.blobs.path / key)
-        finally:
-            partial.unlink(missing_ok=True)
-        return key
-
-    def commit(self, files: Sequence[FileStamp]) -> None:
-        with contextlib.suppress(OSError):  # Without its link, a file is merely read again.
-            if files:
-                private_folder(self._stamps)
-            for file in files:
-                link = self._stamps / _digest(file.path)
-                link.unlink(missing_ok=True)
-                link.symlink_to(f"{_digest(file.stamp)}.{file.key}")
-
-    def trim(self, before: float) -> None:
-        """Bring the cache within its limit by removing files that were last used before that time."""
-        self.blobs.trim(before)
-        with contextlib.suppress(OSError):
-            for link in self._stamps.iterdir():
-                if not self.blobs.find(os.readlink(link).partition(".")[2]):
-                    link.unlink()
-
-    def _match(self, file: FileStamp) -> str:
-        try:
-            stamp, _, key = os.readlink(os.path.join(self._stamps, _digest(file.path))).partition(".")
-        except OSError:
-            return ""
-        return key if stamp == _digest(file.stamp) and self.blobs.touch(key) else ""
 
 
 class Snapshots:
@@ -127,22 +78,18 @@ class Snapshots:
                 continue
             with contextlib.suppress(OSError):
                 stats[path] = os.stat(path)
-        stamps = [
-            FileStamp(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino % (1 << 63)))
-            for path, stat in stats.items()
-        ]
+        stamps = [_stamp(path, stat) for path, stat in stats.items()]
         now = time.time()
-        for file, known in zip(stamps, self._store.match(stamps), strict=True):
-            stat = stats[file.path]
+        for (path, stat), file, known in zip(stats.items(), stamps, self._store.match(stamps), strict=True):
             try:
-                key = known or self._add(file.path)
+                key = known or self._add(path)
             except OSError as error:
-                if error.filename != file.path:
+                if error.filename != path:
                     raise
                 continue
             if not known and now - stat.st_ctime > _SETTLED_SECONDS:
                 self._read.append(file._replace(key=key))
-            files.append(File(file.path, key, stat.st_size, bool(stat.st_mode & 0o100)))
+            files.append(File(path, key, stat.st_size, bool(stat.st_mode & 0o100)))
         return files
 
     def _add(self, path: str) -> str:
@@ -157,6 +104,10 @@ class Snapshots:
     def _commit(self) -> None:
         read, self._read = self._read, []
         self._store.commit(read)
+
+
+def _stamp(path: str, stat: os.stat_result) -> FileStamp:
+    return FileStamp(_digest(path), _digest((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)))
 
 
 def _digest(value: object) -> str:

@@ -4,12 +4,11 @@ import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from clusterctl.base.machine import machine_id
 from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.scheduler import Demand, Scheduler, ValueRead
-from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, checked, put_prefix, read_manifest
+from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, FileCache, checked, put_prefix, read_manifest
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.client import Held, Hold, KeepManifest, Locate, Located, Upload
@@ -20,9 +19,6 @@ from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.transport.coroutines import Coroutine, called_back, until
 from clusterctl.transport.link import Data
 from clusterctl.transport.transfers import PullFailed, Transfers
-
-if TYPE_CHECKING:
-    from clusterctl.data.snapshots import FileCache
 
 # A file that was uploaded this long ago, and that no job has claimed, never will be.
 UNCLAIMED_SECONDS = 3600.0
@@ -37,6 +33,7 @@ class HeadStore:
     def __init__(self, host: Host, core: Scheduler, sessions: Sessions) -> None:
         self.values = host.values
         self.files = host.files
+        self.cache = FileCache(self.files, host.folder.stamps)
         self.destinations: dict[str, Path] = {}  # The output files on their way here are written to these paths.
         self.transfers = Transfers(
             self, lambda peer, message: sessions.send_datagram(peer.name, message), host.clock, host.disk
@@ -76,21 +73,20 @@ class HeadStore:
 
     # Clients' blobs.
 
-    @functools.cached_property
-    def cache(self) -> "FileCache":
-        """The cache is loaded only when it is used, since hashing makes a head larger."""
-        from clusterctl.data.snapshots import FileCache
-
-        return FileCache(self.files, self._host.folder.stamps)
-
     def upload(self, upload: Upload) -> Coroutine[Ok]:
         """Pull from a client whichever of its blobs are not here."""
+        try:
+            for key, data in zip(upload.keys, upload.contents, strict=False):
+                if data is not None and not self._directory(checked(key)).touch(key):
+                    self._directory(key).write(key, data)
+        except OSError as error:
+            raise unavailable(str(self._host.folder.unwritable(error))) from None
         failures: dict[str, PullFailed | None] = {}
         while lacking := [key for key in upload.keys if not self._directory(checked(key)).touch(key)]:
             failures.clear()
             for key in lacking:
                 self.transfers.pull(key, [Peer(upload.holder)], functools.partial(failures.__setitem__, key))
-            while len(failures) < len(set(lacking)):
+            while not all(key in failures for key in reversed(lacking)):
                 yield
             for key, failure in failures.items():
                 if failure and failure.error:

@@ -17,6 +17,7 @@ from clusterctl.protocol.model import (
     Call,
     Error,
     Event,
+    FileStamp,
     NodeSpec,
     Ok,
     Settings,
@@ -198,14 +199,6 @@ class Located(NamedTuple):
     path: str = ""
 
 
-class FileStamp(NamedTuple):
-    """This says how a file looked when it had the content with that key."""
-
-    path: str
-    stamp: Sequence[int]
-    key: str = ""
-
-
 class MatchFiles(NamedTuple):
     """Ask which files the head has already, so that they need not be read. The answer is `Matched`."""
 
@@ -223,6 +216,7 @@ class Upload(NamedTuple):
 
     holder: str
     keys: Sequence[str]
+    contents: Sequence[bytes | None]  # A small blob comes with the question, which spares asking for it.
     files: Sequence[FileStamp] = ()  # The head remembers these for `MatchFiles`.
 
 

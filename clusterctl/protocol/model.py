@@ -138,6 +138,14 @@ class File(NamedTuple):
     executable: bool = False
 
 
+class FileStamp(NamedTuple):
+    """This says how a file looked when it had the content with that key."""
+
+    name: str  # This is a digest of its path...
+    stamp: str  # ...and this is one of its size, times and inode.
+    key: str = ""
+
+
 class Output(NamedTuple):
     """A task must write the file, or the files, that this names."""
 

@@ -19,7 +19,7 @@ def node(number, state="healthy", reason="", link="direct"):
 
 def status(nodes, job="sweep"):
     order = [node.name for node in nodes if node.state == "healthy"]
-    jobs = [JobStatus(7, job, "model.py:fit", "running", [170, 10, 118, 2, 0], 0.0, 0.0, 80.0)]
+    jobs = [JobStatus(7, job, "model.py:fit", "running", [170, 10, 118, 2, 0], 0.0, 0.0, seconds_left=80.0)]
     notices = [Notice(n, node.name, node.reason or "joined") for n, node in enumerate(nodes)]
     healthy = len(order) == len(nodes)
     return Status(

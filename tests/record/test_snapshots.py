@@ -5,8 +5,8 @@ import os
 import pytest
 
 from clusterctl.data import project, snapshots
-from clusterctl.data.blobs import BlobDirectory, read_manifest
-from clusterctl.data.snapshots import FileCache, Snapshots
+from clusterctl.data.blobs import BlobDirectory, FileCache, read_manifest
+from clusterctl.data.snapshots import Snapshots
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import Environment
 
