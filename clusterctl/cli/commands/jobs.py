@@ -1,6 +1,5 @@
 """These are the `jobs`, `wait`, `results` and `cancel` commands."""
 
-import sys
 import time
 from typing import Annotated
 
@@ -37,9 +36,7 @@ def jobs(cluster: ClusterName = None, json: Json = False) -> None:
     elif not rows:
         terminal.notice("there are no jobs")
     else:
-        room = terminal.size(sys.stdout)[0] if terminal.is_terminal(sys.stdout) else 0
-        for line in terminal.table(_HEADER, map(_cells, rows), right=("ID", "DONE", "FAILED", "TIME")):
-            print(terminal.clipped(line, room - 1) if room else line)
+        terminal.print_table(_HEADER, list(map(_cells, rows)), right=("ID", "DONE", "FAILED", "TIME"))
 
 
 def wait(

@@ -1,13 +1,18 @@
 """These are the `submit`, `run` and `retry` commands."""
 
+import array
 import contextlib
+import fcntl
 import os
+import stat
 import sys
-from collections.abc import Callable, Iterable
+import termios
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, NamedTuple
 
 import typer
 
+from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.base.processes import Process
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.flags import (
@@ -27,7 +32,6 @@ from clusterctl.cli.flags import (
 from clusterctl.cli.interrupts import Interrupts
 from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.parsing import Tail
-from clusterctl.cli.stdin import note_unread, read_stdin
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.tasks import argument_words, arguments_json, command_json
@@ -40,6 +44,7 @@ from clusterctl.launch.folders import ClusterFolder
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Private, Request
 from clusterctl.sweep.scripts import quote
+from clusterctl.sweep.sources import bounded
 
 # This gives a node time to kill what ignores SIGTERM, or to be given up if it is silent.
 _CANCEL_SECONDS = 20.0
@@ -309,3 +314,23 @@ def _end(folder: ClusterFolder, keep: bool) -> None:
                 terminal.notice(f"The record is kept: add --cluster {folder.name} to logs, results, get or retry.")
         else:
             folder.remove()
+
+
+def read_stdin() -> Iterator[bytes]:
+    if sys.stdin.isatty():
+        terminal.notice("Type the command's input, then Ctrl-D.")
+    return bounded("stdin", iter(lambda: sys.stdin.buffer.read(CHUNK_BYTES), b""))
+
+
+def note_unread(request: Request) -> bool:
+    """Say so if data is waiting on stdin that the job does not take, and give whether it is. Nothing is consumed."""
+    waiting = array.array("i", [0])
+    with contextlib.suppress(OSError):
+        mode = os.fstat(0).st_mode
+        if stat.S_ISFIFO(mode) or stat.S_ISREG(mode):
+            fcntl.ioctl(0, termios.FIONREAD, waiting)
+    if waiting[0]:
+        lone = request.is_command and not request.many
+        advice = "--stdin passes it to the command, and " * lone + "--each - makes a task of each line."
+        terminal.notice(f"the data on stdin is not read: {advice}")
+    return bool(waiting[0])

@@ -49,7 +49,7 @@ def handles(
             return
         count = size = 0
         while page := list(itertools.islice(listed, _PAGE_ROWS)):
-            terminal.print_table(_HEADER, map(_cells, page), right=("SIZE",))
+            terminal.print_table(_HEADER, list(map(_cells, page)), right=("SIZE",))
             count += len(page)
             size += sum(handle["bytes"] for handle in page if handle["state"] == "ready")
         print(f"{terminal.counted(count, 'handle')}, {format_size(size)}")

@@ -11,8 +11,7 @@ from clusterctl.base.units import format_duration
 from clusterctl.cli.views import saving, terminal
 from clusterctl.cli.views.failures import Failures
 from clusterctl.cli.views.formats import json_line
-from clusterctl.cli.views.output import Echo, InOrder, Prefixer, Solo, Tagged
-from clusterctl.cli.views.progress import ProgressLine
+from clusterctl.cli.views.output import Echo, InOrder, Prefixer, ProgressLine, Solo, Tagged
 from clusterctl.cli.views.tasks import arguments_json, cells_of, command_json, exit_code, fate, label_of
 from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.values import Shown, fetch, lives_in_runner, preview, shown, summary

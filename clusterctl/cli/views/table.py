@@ -92,10 +92,7 @@ class Table:
 def _print_aligned(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     numeric = [name for name, cells in zip(columns, zip(*rows, strict=True), strict=True) if _are_numbers(cells)]
     texts = [[terminal.clipped(terminal.one_line(cell_text(cell)), _CELL_COLUMNS) for cell in row] for row in rows]
-    room = terminal.size(sys.stdout)[0] - 1
-    lines = terminal.table(columns, texts, numeric)
-    fits = terminal.width(lines[0]) <= room  # Then only errors can stick out, and the summary has them whole.
-    print("\n".join(terminal.clipped(line, room) if fits else line for line in lines))
+    terminal.print_table(columns, texts, numeric)
 
 
 def _are_numbers(cells: Iterable[Any]) -> bool:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 _ERASE_REST = "\x1b[K"
+_RICH_ROWS = 1000  # Rich takes about a second for a few thousand rows.
 _BAR_COLUMNS = 30
 # This matches controls other than tab and newline, marks that reorder text, and surrogates.
 _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -98,9 +99,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequen
     return ["  ".join(map(padded, row, header, widths)).rstrip() for row in cells]
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], right: Sequence[str] = ()) -> None:
     """Print a table. On a terminal, its last column is cut short if that makes it fit."""
-    if not is_terminal(sys.stdout):
+    if not is_terminal(sys.stdout) or len(rows) > _RICH_ROWS:
         print("\n".join(table(header, rows, right)))
         return
     from rich.table import Table
