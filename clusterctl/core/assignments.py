@@ -1,4 +1,4 @@
-"""This module gives tasks to workers, takes them off again, and finds a free worker in constant time."""
+"""This module gives tasks to workers, takes them off again, and knows which nodes are free to take more."""
 
 import itertools
 from collections import OrderedDict
@@ -18,7 +18,10 @@ _BUCKETS = 16
 
 
 class Assignments:
-    """Assignments keep the workers' queues, and each node's idle workers, GPUs and memory, in step."""
+    """Assignments keep the workers' queues, and each node's idle workers, GPUs and memory, in step.
+
+    They find a free worker in constant time, and never on a node that is draining or in quarantine.
+    """
 
     def __init__(self, state: State, values: ValueTable, queues: ReadyQueues) -> None:
         self._state = state
@@ -45,6 +48,21 @@ class Assignments:
             self._buckets[node.bucket][node] = None
             self.vacant += 1
         self._queues.stirred[node.name] = None
+
+    def drain(self, node: Node, reason: str, returns: bool = False) -> None:
+        """Give a node no more work for that reason, or with no reason, give it work again."""
+        node.draining, node.returns = reason, returns
+        self.refile(node)
+        if reason:
+            self._state.notice(node.name, f"draining: {reason}")
+
+    def quarantine(self, node: Node, reason: str) -> None:
+        """Shun a node for that reason, or with no reason, stop shunning it."""
+        if reason or node.quarantine:
+            self._state.notice(node.name, f"quarantined: {reason}" if reason else "is out of quarantine")
+        node.quarantine, node.strikes = reason, 0
+        self._state.changes.nodes[node.name] = node
+        self.refile(node)
 
     def dispatch(
         self,

@@ -176,6 +176,7 @@ class JobTable:
             hold(handle, sender, False)
 
     def demand(self, handle: int) -> None:
+        """Note that a client waits for a value, so that a lost one is computed again."""
         self._producer(handle)
         self._values.demand(handle)
 

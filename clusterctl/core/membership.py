@@ -1,9 +1,8 @@
 """This module decides which nodes are there, as they join, fall silent, die, return and leave."""
 
-from collections.abc import Callable
-
-from clusterctl.base.limits import QUARANTINE_STRIKES, SUSPECT_SECONDS
+from clusterctl.base.limits import SUSPECT_SECONDS
 from clusterctl.core.assignments import Assignments
+from clusterctl.core.heartbeat import Heartbeat
 from clusterctl.core.model import UNPLACED, Node, Task, Worker
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.rows import DEAD, HEALTHY, STARTING, SUSPECT, NodeRow
@@ -22,18 +21,13 @@ class Membership:
     """Membership sets each node's liveness, and settles accounts with a node that greets the head or is lost."""
 
     def __init__(
-        self,
-        state: State,
-        values: ValueTable,
-        assignments: Assignments,
-        outcomes: Outcomes,
-        reshaped: Callable[[Node], None],
+        self, state: State, values: ValueTable, assignments: Assignments, outcomes: Outcomes, heartbeat: Heartbeat
     ) -> None:
         self._state = state
         self._values = values
         self._assignments = assignments
         self._outcomes = outcomes
-        self._reshaped = reshaped
+        self._heartbeat = heartbeat
         self._ticked = state.now
 
     def add(self, row: NodeRow, workers: int | None = None) -> None:
@@ -125,30 +119,6 @@ class Membership:
         self._bury(node, f"{node.name} died ({brief})")
         self._become(node, DEAD, cause, never_joined=not node.incarnation)
 
-    def drain(self, node: Node, reason: str, returns: bool = False) -> None:
-        """Give a node no more work for that reason, or with no reason, give it work again."""
-        node.draining, node.returns = reason, returns
-        self._assignments.refile(node)
-        if reason:
-            self._state.notice(node.name, f"draining: {reason}")
-
-    def quarantine(self, node: Node, reason: str) -> None:
-        """Shun a node for that reason, or with no reason, stop shunning it."""
-        if reason or node.quarantine:
-            self._state.notice(node.name, f"quarantined: {reason}" if reason else "is out of quarantine")
-        node.quarantine, node.strikes = reason, 0
-        self._state.changes.nodes[node.name] = node
-        self._assignments.refile(node)
-
-    def strike(self, name: str, failed_at: float) -> None:
-        """Count against a node that a task which failed there has succeeded on another."""
-        nodes = self._state.nodes
-        node = nodes.get(name)
-        if node and failed_at >= node.succeeded and not node.quarantine:
-            node.strikes += 1
-            if node.strikes >= QUARANTINE_STRIKES and any(o.state == HEALTHY for o in nodes.values() if o is not node):
-                self.quarantine(node, f"{node.strikes} tasks in a row failed here and then succeeded elsewhere")
-
     def tick(self) -> None:
         """Suspect the nodes that have fallen silent, and give up those that are past their deadline."""
         state = self._state
@@ -174,14 +144,14 @@ class Membership:
             if node.liveness == STARTING and state.now - node.since > state.settings.start_timeout:
                 self.on_gone(node, node.cause or "it did not report in time")
             elif node.quarantine and all(other.state != HEALTHY for other in nodes):
-                self.quarantine(node, "")
+                self._assignments.quarantine(node, "")
 
     def _become(self, node: Node, liveness: str, cause: str, never_joined: bool = False) -> None:
         node.liveness, node.since = liveness, self._state.now
         node.cause, node.never_joined = cause, never_joined
         self._state.awaited.discard(node)
         self._assignments.refile(node)
-        self._reshaped(node)
+        self._heartbeat.on_reshaped(node)
         if liveness != HEALTHY:
             self._state.notice(node.name, f"{liveness}: {node.reason}")
 

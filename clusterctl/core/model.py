@@ -1,4 +1,4 @@
-"""Jobs, tasks, workers and nodes as the core holds them in memory, and the moves that a task may make."""
+"""The core holds jobs, tasks, workers and nodes in memory in these forms, and lets a task make only these moves."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ new_tuple = tuple.__new__
 
 
 class Job:
-    """A job that is unfinished, or that has tasks in memory."""
+    """A job is in memory while it is unfinished, or has tasks there."""
 
     def __init__(self, row: JobRow, changed: dict[int, Job]) -> None:
         self.id = row.id
@@ -167,6 +167,11 @@ class Requirements(NamedTuple):
         node, worker = (None, options.on) if isinstance(options.on, int) else (options.on, None)
         limited = job if options.max_parallel and not ranks else 0
         return cls(options.cpus, options.gpus, options.memory, python, limited, node, worker, ranks=tuple(ranks))
+
+    @property
+    def pin(self) -> int | str | None:
+        """Give the worker or else the node that the task must run on, if there is one."""
+        return self.node if self.worker is None else self.worker
 
     def shortfall(self, node: Node, times: int = 1) -> str:
         """Say why the node could not take that many such tasks even if it were idle, or nothing if it could."""

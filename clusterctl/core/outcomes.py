@@ -1,11 +1,12 @@
 """This module decides what the end of an attempt means for its task: an outcome, or another attempt."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 
-from clusterctl.base.limits import CRASH_ATTEMPTS
+from clusterctl.base.limits import CRASH_ATTEMPTS, QUARANTINE_STRIKES
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.model import STARTED, STOPPED, UNPLACED, UNSTARTED, Job, Node, Task, new_tuple
+from clusterctl.core.rows import HEALTHY
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
@@ -31,19 +32,11 @@ GANG_GRACE_SECONDS = 1.0
 class Outcomes:
     """Outcomes settle tasks, retry them within their budgets, and spread a failure to the tasks bound up with it."""
 
-    def __init__(
-        self,
-        state: State,
-        values: ValueTable,
-        assignments: Assignments,
-        streams: Streams,
-        strike: Callable[[str, float], None],
-    ) -> None:
+    def __init__(self, state: State, values: ValueTable, assignments: Assignments, streams: Streams) -> None:
         self._state = state
         self._values = values
         self._assignments = assignments
         self._streams = streams
-        self._strike = strike
         self._cut_off: dict[Task, Error] = {}  # These ranks can get no more messages from the rank before.
 
     def on_done(self, report: Done, sender: str) -> None:
@@ -167,6 +160,16 @@ class Outcomes:
                 self.stop(behind, _because(task, "ahead of it in its stream"))
         if error:
             self._spread(task, error)
+
+    def _strike(self, name: str, failed_at: float) -> None:
+        """Count against a node that a task which failed there has succeeded on another."""
+        nodes = self._state.nodes
+        node = nodes.get(name)
+        if node and failed_at >= node.succeeded and not node.quarantine:
+            node.strikes += 1
+            if node.strikes >= QUARANTINE_STRIKES and any(o.state == HEALTHY for o in nodes.values() if o is not node):
+                reason = f"{node.strikes} tasks in a row failed here and then succeeded elsewhere"
+                self._assignments.quarantine(node, reason)
 
     def _spread(self, task: Task, error: Error) -> None:
         """Stop the rest of a failed task's gang, and of its fail-fast round."""

@@ -88,9 +88,6 @@ class ReadyQueues:
         stuck = [needs for needs in free if all(node.state != HEALTHY or needs.shortfall(node) for node in nodes)]
         return [node for node in shunned if any(not needs.shortfall(node) for needs in stuck)]
 
-    def home_of(self, needs: Requirements) -> Node | None:
-        return self.node_of(needs.node if needs.worker is None else needs.worker)
-
     def node_of(self, pin: str | int | None) -> Node | None:
         """Find a node by its name, or by the index of one of its workers."""
         if isinstance(pin, int):
@@ -101,9 +98,8 @@ class ReadyQueues:
     def refusal(self, needs: Requirements) -> Error | None:
         """Say why no task with these requirements could ever run, if none could."""
         state = self._state
-        pin = needs.node if needs.worker is None else needs.worker
         counts: dict[Node, int] = {}
-        for place in needs.ranks or ([] if pin is None else [pin]):
+        for place in needs.ranks or ([] if needs.pin is None else [needs.pin]):
             node = self.node_of(place)
             if node is None:
                 what = f"worker {place}" if isinstance(place, int) else f"node named {place}"
@@ -125,7 +121,7 @@ class ReadyQueues:
     def _open(self, needs: Requirements) -> ReadyQueue:
         if refusal := self.refusal(needs):
             raise RequestError(refusal)
-        home = self.home_of(needs)
+        home = self.node_of(needs.pin)
         queue = self._queues[needs] = ReadyQueue(needs, home.name if home else "")
         self._by_home.setdefault(queue.home, {})[queue] = None
         return queue

@@ -8,7 +8,8 @@ A turn goes like this:
     ready = scheduler.ready()           # send its heartbeats, and record its changes
     scheduler.advance()                 # once they are recorded; then send its messages
 
-An event is a message from a node or a client, or one of the classes here. `scheduler.view` answers questions.
+An event is a message from a node or a client, the settings, a new job's row, or one of the classes here.
+`scheduler.view` answers questions.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.core.view import View
-from clusterctl.protocol.client import ClientHello, Hold, Release, Remove, Submit
+from clusterctl.protocol.client import ClientHello, Hold, Locate, Release, Remove, Submit
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.model import HEAD, JSON, Error, RequestError, Settings, Spec, Value
 from clusterctl.protocol.node import Ack, Done, Dropped, Forget, Hello, Returned, SlotReport, Stored, Stuck, Token
@@ -96,12 +97,6 @@ class RemoveNode(NamedTuple):
     node: str
 
 
-class AddJob(NamedTuple):
-    """A new job has been recorded."""
-
-    row: JobRow
-
-
 class Seal(NamedTuple):
     """A job has all its calls."""
 
@@ -136,12 +131,6 @@ class CancelTask(NamedTuple):
     running: bool
 
 
-class Demand(NamedTuple):
-    """Someone waits for a value, so a lost one is to be computed again."""
-
-    handle: int
-
-
 class ValueRead(NamedTuple):
     """A client has been given a value."""
 
@@ -158,8 +147,8 @@ class Scheduler:
         self._streams = streams = Streams(state)
         self._heartbeat = heartbeat = Heartbeat(state)
         self._assignments = assignments = Assignments(state, values, queues)
-        self._outcomes = Outcomes(state, values, assignments, streams, lambda *strike: self._members.strike(*strike))
-        self._members: Membership = Membership(state, values, assignments, self._outcomes, heartbeat.on_reshaped)
+        self._outcomes = Outcomes(state, values, assignments, streams)
+        self._members = Membership(state, values, assignments, self._outcomes, heartbeat)
         self._readiness = Readiness(state, queues, streams)
         self._placement = Placement(state, values, queues, assignments, streams)
         self._pager = Pager(state, storage, values, assignments, streams, self._outcomes)
@@ -191,7 +180,7 @@ class Scheduler:
         self._state.catch_up()
         self._queues.close_empty()
         for node in self._queues.last_resorts():
-            self._members.quarantine(node, "")
+            self._assignments.quarantine(node, "")
         for task, refusal in self._queues.hopeless():
             self._outcomes.stop(task, refusal)
 
@@ -275,6 +264,7 @@ class Scheduler:
             Release: jobs.on_release,
             Hold: jobs.on_hold,
             Remove: jobs.on_remove,
+            Locate: lambda locate, _: jobs.demand(locate.handle),
             # These come from the head.
             Settings: lambda settings, _: setattr(state, "settings", settings),
             AddNode: lambda event, _: members.add(*event),
@@ -282,15 +272,14 @@ class Scheduler:
             Launching: lambda event, _: members.on_launching(nodes[event.node], event.stage, event.pending),
             LaunchFailed: lambda event, _: members.on_launch_failed(nodes[event.node], event.cause),
             NodeExited: lambda event, _: members.on_gone(nodes[event.node], event.cause),
-            DrainNode: lambda event, _: members.drain(nodes[event.node], event.reason, event.returns),
-            LiftQuarantine: lambda event, _: members.quarantine(nodes[event.node], ""),
+            DrainNode: lambda event, _: self._assignments.drain(nodes[event.node], event.reason, event.returns),
+            LiftQuarantine: lambda event, _: self._assignments.quarantine(nodes[event.node], ""),
             RemoveNode: lambda event, _: members.remove(nodes[event.node]),
-            AddJob: lambda event, _: self._pager.add_job(event.row),
+            JobRow: lambda row, _: self._pager.add_job(row),  # A new job has been recorded.
             Seal: lambda event, _: jobs.seal(*event),
             Abandon: lambda event, _: jobs.abandon(*event),
             StopJob: lambda event, _: jobs.stop(*event),
             UnloadJob: lambda event, _: jobs.unload(*event),
             CancelTask: lambda event, _: jobs.cancel(*event),
-            Demand: lambda event, _: jobs.demand(*event),
             ValueRead: lambda event, _: values.on_read(*event),
         }

@@ -1,4 +1,4 @@
-"""The tables that all parts of the core share, and what the present turn has yet to record and send."""
+"""All parts of the core share these tables, and gather here what the present turn has yet to record and send."""
 
 import itertools
 from collections import deque

@@ -241,8 +241,7 @@ class View:
         return self._explain_queue(needs)
 
     def _explain_queue(self, needs: Requirements) -> str:
-        homes = map(self._queues.node_of, needs.ranks) if needs.ranks else [self._queues.home_of(needs)]
-        pinned = [node for node in homes if node]
+        pinned = [node for pin in needs.ranks or [needs.pin] if (node := self._queues.node_of(pin))]
         able = pinned or [node for node in self._state.nodes.values() if not needs.shortfall(node)]
         absent = [node for node in able if node.returns or (node.liveness if pinned else node.state) != HEALTHY]
         if len(absent) == len(able) or (pinned and absent):
@@ -259,10 +258,9 @@ class View:
             return f"it must run on worker {needs.worker}, which is busy"
         if needs.cpus > 1:
             return f"it needs {needs.cpus} free workers on one node"
-        if not any(node.idle for node in able if node not in absent):
-            return (
-                f"all {sum(len(node.workers) for node in able if node not in absent)} workers that can run it are busy"
-            )
+        present = [node for node in able if node not in absent]
+        if not any(node.idle for node in present):
+            return f"all {sum(len(node.workers) for node in present)} workers that can run it are busy"
         if needs.avoid:
             return f"its retry is waiting for a node other than {needs.avoid}"
         return "the idle workers are being saved up for an earlier task or gang, or lack its per-worker value"

@@ -3,7 +3,7 @@
 import sqlite3
 
 from clusterctl.core.rows import Changes, Decisions, JobRow
-from clusterctl.core.scheduler import AddJob, Scheduler, UnloadJob
+from clusterctl.core.scheduler import Scheduler, UnloadJob
 from clusterctl.protocol.client import OpenJob
 from clusterctl.protocol.model import Settings
 from clusterctl.protocol.node import Printed
@@ -51,7 +51,7 @@ class DurableScheduler:
             id, owner = self.journal.jobs_ever() + 1, () if request.kept else tuple(request.owner)
             row = JobRow(id, request.name, request.what, request.token, self.core.view.now, owner, open=True)
             self.journal.open_job(row, request.request)
-            self.core.handle(AddJob(row))
+            self.core.handle(row)
         return row.id
 
     def tidy(self) -> None:

@@ -2,11 +2,13 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICKS_PER_HEARTBEAT
-from clusterctl.core.rows import Outgoing
-from clusterctl.head.dispatch import Handler, MessageDispatcher, RequestDispatcher
+from clusterctl.core.rows import DEAD, Outgoing
+from clusterctl.core.scheduler import Heard
+from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
 from clusterctl.head.job_files import JobFiles
@@ -17,16 +19,20 @@ from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.head.status import StatusReporter
 from clusterctl.head.store import HeadStore
 from clusterctl.protocol import client
-from clusterctl.protocol.client import Gone, JobStatus, Owner
-from clusterctl.protocol.codec import Message
+from clusterctl.protocol import node as nodes
+from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded, Owner
+from clusterctl.protocol.codec import Malformed, Message
+from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.model import HEAD, Ok, unavailable
-from clusterctl.protocol.node import Assign, Deliver, FindFiles, FindProject, Free
+from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
 from clusterctl.record.queries import Queries
 from clusterctl.transport.coroutines import Background, Coroutine, until
+from clusterctl.transport.link import Ask
 
 TICKS_PER_TRIM = 6000
+_HEARD = Heard()
 
 
 class Head:
@@ -38,9 +44,7 @@ class Head:
         self._durable = durable = DurableScheduler(journal, host.folder.config().settings, host.time())
         self.core = core = durable.core
         self.sessions = sessions = Sessions(
-            lambda *received: self._messages.on_messages(*received),
-            lambda *datagram: self._store.on_datagram(*datagram),
-            host.send_to_client,
+            self._on_messages, lambda *datagram: self._store.on_datagram(*datagram), host.send_to_client
         )
         self._store: HeadStore = HeadStore(host, core, sessions)
         self._nodes = NodeManager(host, core, self._store)
@@ -50,9 +54,15 @@ class Head:
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
         self._requests = RequestDispatcher(sessions, self._client_handlers(), self._node_handlers())
-        self._messages: MessageDispatcher = MessageDispatcher(
-            host, durable, sessions, self._requests, self._nodes, self._rpc, self._files, self._jobs
-        )
+        self._own_messages: dict[type, Callable[[Any, str], object]] = {
+            Done: self._on_done,
+            Printed: self._on_printed,
+            Logged: self._on_logged,
+            nodes.Retiring: lambda retiring, node: self._nodes.retire(node, retiring.reason),
+            nodes.JobEnded: self._rpc.on_job_ended,
+            nodes.ProbeResult: self._rpc.on_reply,
+            nodes.Stack: self._rpc.on_reply,
+        }
         self._ending: Background[Gone] | None = None
         self._ticks = 0
         host.serve(sessions, self._nodes.identify)
@@ -80,8 +90,8 @@ class Head:
             self._send(messages)
             for notice in changes.notices if changes else ():
                 self._host.log(f"{notice.subject} {notice.text}")
-        for job, nodes in ended:
-            self._rpc.end_job(job, nodes)
+        for job, names in ended:
+            self._rpc.end_job(job, names)
         self._requests.send_answers(recorded)
         self.sessions.flush(recorded)
         return recorded and changes is not None and (waiting or bool(self._ending) or self.core.view.unfed)
@@ -150,6 +160,72 @@ class Head:
         self._host.log("down")
         return Gone(problems, unsaved)
 
+    # Messages go to the core, except for those that are the head's own business.
+
+    def _on_messages(self, session: PeerSession, received: Sequence[Message]) -> None:
+        """Take in the messages of one frame, which the session's vocabulary has already vouched for."""
+        self.core.set_time(self._host.time())
+        if session.node:
+            self._from_node(session, received)
+        else:
+            self._from_client_or_newcomer(session, received)
+
+    def _from_node(self, session: PeerSession, received: Sequence[Any]) -> None:
+        node, handle = session.node, self.core.handle
+        if self.core.view.liveness(node) == DEAD:
+            raise Malformed("it has been given up, and must state again what it has")
+        handle(_HEARD, node)
+        for message in received:
+            kind = type(message)
+            if kind is Done and message.task and not message.staged:  # Nearly every task ends in this way.
+                handle(message, node)
+            elif kind is Ask:
+                self._requests.on_ask(session, message)
+            else:
+                self._own_messages.get(kind, handle)(message, node)
+
+    def _from_client_or_newcomer(self, session: PeerSession, received: Sequence[Message]) -> None:
+        if session.job:
+            self._jobs.renew_lease(session.job)
+            if session.leased and not self.core.view.is_open(session.job) and not self._jobs.refusal:
+                session.leased = False
+                self.sessions.send(session, LeaseEnded(session.job))
+        for message in received:
+            if isinstance(message, Ask):
+                self._requests.on_ask(session, message)
+            elif isinstance(message, Hello) and len(received) == 1:
+                self._on_hello(session, message)
+            elif isinstance(message, ClientHello) and len(received) == 1 and session.proven is None:
+                self.sessions.name(session, message.job)
+                self.core.handle(message, message.job)
+            elif session.job:
+                self.core.handle(message, session.job)
+            else:
+                raise Malformed("a message out of place")
+
+    def _on_hello(self, session: PeerSession, hello: Hello) -> None:
+        if session.proven not in (None, hello.name) or not self.core.view.admits(hello):
+            self.sessions.drop(session)
+            return
+        self.sessions.name(session, hello.name)
+        self.core.handle(hello, hello.name)
+        self._nodes.on_hello(hello)
+
+    def _on_done(self, done: Done, node: str) -> None:
+        if done.task:
+            self.core.handle(self._files.accept(node, done), node)
+        else:
+            self._rpc.on_reply(done, node)
+
+    def _on_printed(self, printed: Printed, _: str) -> None:
+        self._durable.printed.append(printed)
+        if self._nodes.config.owner:  # A private cluster's log ends with it, so a Python client shows it instead.
+            self.sessions.send(self.sessions.peers.get(job_of(printed.task)), printed)
+
+    def _on_logged(self, logged: Logged, node: str) -> None:
+        if self._nodes.supervisors[node].member.kind == "ssh":  # Other kinds of node write that very file themselves.
+            self._host.append_to_log(node, logged.text)
+
     # These tables say who answers which question.
 
     def _client_handlers(self) -> dict[type, Handler]:
@@ -180,9 +256,9 @@ class Head:
     def _node_handlers(self) -> dict[type, Handler]:
         files = self._files
         return {
-            FindProject: lambda session, question: files.find_project(session.node, question),
-            FindFiles: lambda session, question: files.find_files(session.node, question),
-            Deliver: lambda session, question: files.deliver(session.node, question),
+            nodes.FindProject: lambda session, question: files.find_project(session.node, question),
+            nodes.FindFiles: lambda session, question: files.find_files(session.node, question),
+            nodes.Deliver: lambda session, question: files.deliver(session.node, question),
         }
 
     def _open_job(self, session: PeerSession, question: client.OpenJob) -> JobStatus:

@@ -14,6 +14,7 @@ from clusterctl.base.files import log, private_folder
 from clusterctl.base.limits import MIB
 from clusterctl.base.machine import machine_id
 from clusterctl.base.processes import Process
+from clusterctl.core.scheduler import LaunchFailed
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.head.server import Server
 from clusterctl.head.sessions import Sessions
@@ -35,13 +36,7 @@ class Attached(NamedTuple):
     """The node runs and knows where the head is."""
 
 
-class AttachFailed(NamedTuple):
-    """The node could not be started or reached."""
-
-    cause: str
-
-
-LaunchReport = Stage | Attached | AttachFailed | Ended
+LaunchReport = Stage | Attached | LaunchFailed | Ended
 
 
 class LauncherThread:
@@ -50,6 +45,7 @@ class LauncherThread:
     def __init__(self, loop: EventLoop, folder: ClusterFolder, name: str, listen: Callable[[bool], int]) -> None:
         self._loop = loop
         self._folder = folder
+        self._name = name
         self._listen = listen
         self._launcher: Launcher | None = None
         self._orders: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -75,7 +71,7 @@ class LauncherThread:
             except Exception as error:
                 if not isinstance(error, LaunchError):
                     log(traceback.format_exc())
-                tell(AttachFailed(str(error)))
+                tell(LaunchFailed(self._name, str(error)))
 
         self._order(attach_and_watch)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clusterctl.base.machine import machine_id
 from clusterctl.core.rows import HEALTHY, SUSPECT
-from clusterctl.core.scheduler import Demand, Scheduler, ValueRead
+from clusterctl.core.scheduler import Scheduler, ValueRead
 from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, FileCache, checked, put_prefix, read_manifest
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
@@ -116,7 +116,7 @@ class HeadStore:
         while True:
             while self._view.awaited():
                 yield
-            self._core.handle(Demand(locate.handle))
+            self._core.handle(locate)
             if value := self._view.value(locate.handle):
                 path = self._nearby(value.key) if value.stored else None
                 if path or not value.stored:

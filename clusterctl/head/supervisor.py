@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from clusterctl.core.rows import DEAD, SUSPECT
 from clusterctl.core.scheduler import LaunchFailed, Launching, NodeExited, Scheduler
-from clusterctl.head.host import Attached, AttachFailed, LauncherThread, LaunchReport
+from clusterctl.head.host import Attached, LauncherThread, LaunchReport
 from clusterctl.launch.folders import ClusterConfig, NodeConfig
 from clusterctl.launch.launcher import Ended
 from clusterctl.protocol.model import NodeSpec
@@ -92,9 +92,9 @@ class Supervisor:
             return
         if isinstance(report, Attached):
             self._attached = self._core.view.now
-        elif isinstance(report, AttachFailed):
+        elif isinstance(report, LaunchFailed):
             self.failures += 1
-            self._core.handle(LaunchFailed(self.member.name, report.cause))
+            self._core.handle(report)
             self._back_off()
         elif isinstance(report, Ended):
             self._on_ended(report)

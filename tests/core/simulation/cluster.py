@@ -199,7 +199,7 @@ class Simulation:
             self.launch(name)
 
     def quarantine(self, name):
-        self.core._members.quarantine(self.state.nodes[name], "it kept failing")
+        self.core._assignments.quarantine(self.state.nodes[name], "it kept failing")
 
     def pause(self, name, seconds):
         self.process(name).pause()

@@ -5,8 +5,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from clusterctl.base.limits import TICK_SECONDS
+from clusterctl.core.scheduler import LaunchFailed
 from clusterctl.head.head import Head
-from clusterctl.head.host import Attached, AttachFailed
+from clusterctl.head.host import Attached
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.launcher import Ended, Stage
 from clusterctl.protocol.model import HEAD
@@ -197,7 +198,7 @@ class Launcher:
         if self._order is not report:
             return
         if self._name in self._cluster.refusing:
-            report(AttachFailed("connection refused"))
+            report(LaunchFailed(self._name, "connection refused"))
         elif not self._reaches():
             self._head.after(TICK_SECONDS, self._soon, self._attach, hung, report)
         else:
