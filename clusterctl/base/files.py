@@ -12,6 +12,7 @@ NAME_MAX_BYTES = 255
 # Room is kept for any 64-bit number, so that a stand-in for the attempt can be replaced later.
 _ATTEMPT_BYTES = 20
 _PREFIX = ".attempt"
+_TAIL_LINES = 10
 
 Stamp = tuple[int, int, int]
 
@@ -72,12 +73,12 @@ def log(text: str) -> str:
     return line
 
 
-def tail(path: Path, lines: int = 10, start: int = 0) -> str:
+def tail(path: Path, start: int = 0) -> str:
     """Return the end of a text file past that offset, or nothing if it cannot be read."""
     try:
         with path.open("rb") as file:
             file.seek(max(start, path.stat().st_size - 8192))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
     except OSError:
         return ""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import time
@@ -17,6 +18,8 @@ PACKAGE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__)
 MARK = "CLUSTERCTL_MARK"
 # A process that outlasts SIGKILL this long is stuck in the kernel, and is reported instead.
 UNKILLABLE_SECONDS = 10.0
+# A process is looked at this often where the system cannot tell of its exit.
+_POLL_MS = 250
 
 
 class Process(NamedTuple):
@@ -45,6 +48,22 @@ class Process(NamedTuple):
     def wait(self, seconds: float) -> bool:
         """Wait for it to exit, and return whether it did within that time."""
         return not _outlasting([self], seconds)
+
+    def wait_unless_readable(self, descriptor: int) -> bool:
+        """Wait for it to exit or for the descriptor to become readable, and return whether it was the exit."""
+        poll = select.poll()
+        poll.register(descriptor, select.POLLIN)
+        exit_descriptor = system.exit_descriptor(self.pid)
+        if exit_descriptor is not None:
+            poll.register(exit_descriptor, select.POLLIN)
+        try:
+            while self.alive():
+                if descriptor in dict(poll.poll(_POLL_MS if exit_descriptor is None else None)):
+                    return False
+            return True
+        finally:
+            if exit_descriptor is not None:
+                os.close(exit_descriptor)
 
 
 def command(role: str, *arguments: str, python: str = sys.executable) -> list[str]:

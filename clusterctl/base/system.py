@@ -126,15 +126,15 @@ def usable_memory() -> int:
     return min([physical, *(int(words[0]) for words in limits if words[0] != "max")])
 
 
-def _cgroup_settings(controller: str, name: str, root: str = "") -> list[list[str]]:
+def _cgroup_settings(controller: str, name: str) -> list[list[str]]:
     """Return the words of a setting in our cgroup and in each above it. Version 2 has no controller name."""
     found = []
-    for line in _read(f"{root}/proc/self/cgroup").splitlines():
+    for line in _read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
             parts = path.rstrip("/").split("/")
             for depth in range(1, len(parts) + 1):
-                found.append(_read(f"{root}/sys/fs/cgroup/{controller}{'/'.join(parts[:depth])}/{name}").split())
+                found.append(_read(f"/sys/fs/cgroup/{controller}{'/'.join(parts[:depth])}/{name}").split())
     return [words for words in found if words]
 
 

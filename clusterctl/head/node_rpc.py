@@ -1,4 +1,4 @@
-"""The head asks nodes for these things outside any task: a trial call, a signature, a stack, the end of a job."""
+"""Outside any task, the head asks nodes for a trial call, a signature, a stack, or the end of a job."""
 
 import math
 from collections.abc import Sequence

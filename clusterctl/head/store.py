@@ -81,17 +81,12 @@ class HeadStore:
                     self._directory(key).write(key, data)
         except OSError as error:
             raise unavailable(str(self._host.folder.unwritable(error))) from None
-        failures: dict[str, PullFailed | None] = {}
         while lacking := [key for key in upload.keys if not self._directory(checked(key)).touch(key)]:
-            failures.clear()
-            for key in lacking:
-                self.transfers.pull(key, [Peer(upload.holder)], functools.partial(failures.__setitem__, key))
-            while not all(key in failures for key in reversed(lacking)):
-                yield
+            failures = yield from self.transfers.pull_all(lacking, Peer(upload.holder))
             for key, failure in failures.items():
-                if failure and failure.error:
+                if failure.error:
                     raise unavailable(str(self._host.folder.unwritable(failure.error)))
-                if failure and upload.holder in failure.missing:
+                if upload.holder in failure.missing:
                     raise invalid(f"the client no longer has {key}")
         if upload.files:
             self.cache.commit(upload.files)

@@ -18,7 +18,7 @@ READY = b"ready"
 
 
 def launcher_for(member: NodeSpec, folder: ClusterFolder, config: ClusterConfig) -> Launcher:
-    """Each kind is imported only where it is used, which keeps a head small and quick to start."""
+    """Make a node's launcher. Each kind is imported only if it is used, which keeps a head quick to start."""
     if member.kind == "ssh":
         from clusterctl.launch.ssh import SshLauncher
 

@@ -58,6 +58,20 @@ def home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "clusterctl").absolute()
 
 
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value).encode())
+
+
+def _running(path: Path) -> Process | None:
+    """Give the process that a file names, if that is still alive."""
+    try:
+        process = Process(*json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+    return process if process.alive() else None
+
+
 class ClusterFolder:
     """This is a cluster's state folder, which only the head and those who start or stop it open."""
 
@@ -112,11 +126,7 @@ class ClusterFolder:
                 os.fsync(file.fileno())
 
     def head(self) -> Process | None:
-        try:
-            head = Process(*json.loads((self.path / "head.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return None
-        return head if head.alive() else None
+        return _running(self.path / "head.json")
 
     def has_outdated_head(self) -> bool:
         """Say whether the running head is of an earlier release, whose clients spoke another protocol."""
@@ -128,8 +138,7 @@ class ClusterFolder:
         for mark in self.path.glob("head-*.current"):
             mark.unlink()
         (self.path / f"head-{os.getpid()}.current").touch(0o600)
-        with replacing(self.path / "head.json") as file:
-            file.write(json.dumps(Process.current()).encode())
+        write_json(self.path / "head.json", Process.current())
 
     def absence(self) -> ClusterUnavailable:
         """Make the error for someone who needs the head, when there is none."""
@@ -227,19 +236,10 @@ class NodeFolder:
         return NodeConfig(**json.loads((path / "node.json").read_bytes()))
 
     def write_config(self, config: NodeConfig) -> None:
-        with replacing(private_folder(self.path) / "node.json") as file:
-            file.write(json.dumps(config._asdict()).encode())
-
-    def note(self, node: Process) -> None:
-        with replacing(self.path / "process.json") as file:
-            file.write(json.dumps(node).encode())
+        write_json(private_folder(self.path) / "node.json", config._asdict())
 
     def running(self) -> Process | None:
-        try:
-            node = Process(*json.loads((self.path / "process.json").read_bytes()))
-        except (OSError, ValueError):
-            return None
-        return node if node.alive() else None
+        return _running(self.path / "process.json")
 
     def ensure(
         self, config: NodeConfig, replace: bool, python: str = sys.executable, variables: dict[str, str] | None = None
@@ -261,7 +261,7 @@ class NodeFolder:
                 env={**(variables or os.environ), processes.MARK: self.mark},
                 start_new_session=True,
             )
-        self.note(Process.find(child.pid) or Process(child.pid, 0.0))
+        write_json(self.path / "process.json", Process.find(child.pid) or Process(child.pid, 0.0))
         return child
 
     def ending(self, child: subprocess.Popen[bytes] | None, log_start: int) -> str:

@@ -1,7 +1,6 @@
 """This module starts nodes on this machine."""
 
 import os
-import select
 import shlex
 import subprocess
 import sys
@@ -9,15 +8,13 @@ import threading
 import zlib
 from pathlib import Path
 
-from clusterctl.base import processes, system
+from clusterctl.base import processes
 from clusterctl.base.files import size_of
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeFolder, head_address
 from clusterctl.launch.launcher import Attachment, Ended, LaunchStep
 from clusterctl.protocol.model import NodeSpec
 
 SETUP_SECONDS = 120.0
-# The node is looked at this often where the system cannot tell of an exit.
-POLL_SECONDS = 0.25
 
 
 class LocalLauncher:
@@ -54,16 +51,10 @@ class LocalLauncher:
     def watch(self) -> Ended:
         if node := self.folder.running():
             woken, self._wakeup = os.pipe()
-            exit_descriptor = system.exit_descriptor(node.pid)
-            poll = select.poll()
-            descriptors = [woken] if exit_descriptor is None else [woken, exit_descriptor]
-            for descriptor in descriptors:
-                poll.register(descriptor, select.POLLIN)
-            while node.alive() and not self._interrupted.is_set():
-                poll.poll(1000 * POLL_SECONDS if exit_descriptor is None else None)
+            if not self._interrupted.is_set():
+                node.wait_unless_readable(woken)
             self._wake_watcher()
-            for descriptor in descriptors:
-                os.close(descriptor)
+            os.close(woken)
             if node.alive():
                 return Ended("interrupted", exited=False)
         ending = self.folder.ending(self._child, self._log_start)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import shutil
 import signal
 import socket
@@ -12,12 +11,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from clusterctl.base import processes, system
-from clusterctl.base.files import private_folder, replacing, size_of
+from clusterctl.base import processes
+from clusterctl.base.files import private_folder, size_of
 from clusterctl.base.processes import Process
-from clusterctl.launch.folders import NodeConfig, NodeFolder
+from clusterctl.launch.folders import NodeConfig, NodeFolder, write_json
 
-POLL_SECONDS = 0.25
 # A node that has been gone this long belongs to a cluster that was never taken down.
 ABANDONED_SECONDS = 7 * 86400.0
 # This file names the agent that is in charge of a node. Every release must look for it under the same name.
@@ -41,7 +39,7 @@ class RemoteNode:
             predecessor = Process(*earlier)
             predecessor.send(signal.SIGKILL)
             predecessor.wait(processes.UNKILLABLE_SECONDS)
-        _write(path / _AGENT_FILE, Process.current())
+        write_json(path / _AGENT_FILE, Process.current())
 
     def start(self, fields: dict[str, Any], replace: bool, bundles: list[str]) -> None:
         """Start the node with that configuration unless it runs already, and claim the bundles that it runs from."""
@@ -57,17 +55,8 @@ class RemoteNode:
 
     def wait(self, requests: int) -> str | None:
         """Wait until that descriptor has a request, or the node exits. In the second case, return how it exited."""
-        if not self.node:
+        if not self.node or not self.node.wait_unless_readable(requests):
             return None
-        exit_descriptor = system.exit_descriptor(self.node.pid)
-        watched = [requests] if exit_descriptor is None else [requests, exit_descriptor]
-        try:
-            while self.node.alive():
-                if requests in select.select(watched, [], [], POLL_SECONDS)[0]:
-                    return None
-        finally:
-            if exit_descriptor is not None:
-                os.close(exit_descriptor)
         self.node = None
         return self.folder.ending(self.child, self.log_start)
 
@@ -106,7 +95,7 @@ class RemoteNode:
     def _claim(self, bundles: list[str]) -> None:
         path = self.folder.path / "claim.json"
         earlier = (_read(path) or {}).get("bundles", []) if self.folder.running() else []
-        _write(path, {"host": socket.gethostname(), "bundles": sorted({*earlier, *bundles})})
+        write_json(path, {"host": socket.gethostname(), "bundles": sorted({*earlier, *bundles})})
 
 
 def _read(path: Path) -> Any:
@@ -114,8 +103,3 @@ def _read(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
-
-
-def _write(path: Path, value: object) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value).encode())

@@ -24,7 +24,7 @@ from clusterctl.protocol.node import FindFiles, FindProject, Peer
 from clusterctl.transport.coroutines import Coroutine, Coroutines, called_back, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
-from clusterctl.transport.transfers import PullFailed, Transfers
+from clusterctl.transport.transfers import Transfers
 
 IDLE_WORKSPACES = 2
 # Another node on this disk may be about to use what was touched more recently.
@@ -241,12 +241,8 @@ class JobDirectories:
             lacking = yield from run_in_thread(self._loop, lambda: [k for k in wanted if not self._cache.touch(k)])
             if not lacking:
                 return
-            outcomes: list[PullFailed | None] = []
-            for key in lacking:
-                self._transfers.pull(key, [Peer(HEAD)], outcomes.append)
-            while len(outcomes) < len(lacking):
-                yield
-            for failure in filter(None, outcomes):  # Mere silence is no failure: the head may come back.
+            failures = yield from self._transfers.pull_all(lacking, Peer(HEAD))
+            for failure in failures.values():  # Mere silence is no failure: the head may come back.
                 if failure.error:
                     raise failure.error
                 if failure.missing:

@@ -3,6 +3,7 @@
 The sender keeps no state and any request can be repeated, so lost messages and relays need no special care.
 """
 
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import NamedTuple, Protocol
 from clusterctl.base.limits import CHUNK_BYTES, KIB
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.node import BlobMissing, Chunk, Fetch, Peer
-from clusterctl.transport.coroutines import Clock
+from clusterctl.transport.coroutines import Clock, Coroutine
 from clusterctl.transport.link import Data
 
 WINDOW_CHUNKS = 4
@@ -110,6 +111,16 @@ class Transfers:
             self._queue.append(self._pulls[key])
         self._pulls[key].callbacks.append(then)
         self._start()
+
+    def pull_all(self, keys: Sequence[str], holder: Peer) -> Coroutine[dict[str, PullFailed]]:
+        """Copy blobs here from one holder, and return the failures by key."""
+        outcomes: dict[str, PullFailed | None] = {}
+        for key in keys:
+            self.pull(key, [holder], functools.partial(outcomes.__setitem__, key))
+        count = len(set(keys))
+        while len(outcomes) < count:
+            yield
+        return {key: failure for key, failure in outcomes.items() if failure}
 
     def cancel(self, matches: Callable[[str], bool]) -> None:
         """Give up pulling, or waiting to serve, the blobs whose keys match."""
