@@ -7,6 +7,8 @@ WINDOWS = "cp1252"
 UNMARKED = ("utf-16-le", "utf-16-be")
 
 _CANDIDATES = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", *UNMARKED, WINDOWS)
+# A header such as `BMI` or `MZ` would pass for the mark of an image or a program. Two bytes keep UTF-16 aligned.
+_FIRST_LETTERS = re.compile(rb"\A[A-Za-z]{2}")
 # These surrogates have no encoding. The others stand for the bytes of a file name that is not UTF-8.
 _UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
@@ -21,8 +23,9 @@ def decode_any(data: bytes) -> tuple[str, str]:
     """Return the text of a file that may also be Windows-1252, and its encoding, or raise `UnicodeDecodeError`."""
     import chardet  # It takes a tenth of a second to load, and hosts do not have it.
 
+    sample = _FIRST_LETTERS.sub(b"", data)
     found = chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False
+        sample, max_bytes=len(data) + 1, include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False
     )
     encoding = found["encoding"] or "utf-8"  # It names none for text with control characters.
     return data.decode(encoding), encoding

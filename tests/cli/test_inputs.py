@@ -88,6 +88,12 @@ def test_a_table_may_begin_like_a_bitmap_and_hold_escapes():
     assert list(table("BMI,note\n1,\x1b[1mé\n")) == [("1", "\x1b[1mé")]
 
 
+@pytest.mark.parametrize("name", ["BMI", "ID3", "MZ"])
+def test_a_windows_table_may_begin_as_an_image_or_a_program_does(name):
+    inputs = table(f"{name},note\n1,café\n".encode("cp1252"))
+    assert (inputs.columns, list(inputs)) == ((name, "note"), [("1", "café")])
+
+
 def test_what_was_assumed_is_said():
     assert "Windows-1252" in table(CLEAN.encode("cp1252")).notices[0]
     assert "line 2 as the header" in table("Title\n" + CLEAN).notices[0]
