@@ -40,6 +40,8 @@ TICKS_PER_HEARTBEAT = 5
 TICK_SECONDS = HEARTBEAT_SECONDS / TICKS_PER_HEARTBEAT
 # A node is suspect after four missed heartbeats.
 SUSPECT_SECONDS = 2.0
+# A node that does not acknowledge the token within this time is passed over, and the head asks it directly.
+ACKNOWLEDGE_SECONDS = 0.45
 # This is time enough to type `up` after a head crashed.
 RECONNECT_SECONDS = 60.0
 # A runner that is asked to exit has this long to close files, call exit handlers and wait for its threads.

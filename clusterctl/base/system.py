@@ -1,12 +1,14 @@
 """These are the calls that only Linux has, each with a fallback for other systems."""
 
 import contextlib
+import functools
 import math
 import os
 import resource
 import signal
 import sys
 import time
+import zlib
 from collections.abc import Iterator
 
 LINUX = sys.platform == "linux"
@@ -98,6 +100,17 @@ def every_process(variable: str | None) -> Iterator[tuple[int, int, str]]:
     for each in psutil.process_iter(["ppid", "uids", *(["environ"] if variable else [])]):
         ours = each.info["uids"] and each.info["uids"].real == os.getuid()
         yield each.pid, each.info["ppid"], (each.info.get("environ") or {}).get(variable, "") if ours else ""
+
+
+@functools.cache
+def machine_id() -> int:
+    """Give a number that processes share if they see one process table. It is never 0, and outlasts a reboot."""
+    marks = [os.fsencode(os.uname().nodename)]
+    with contextlib.suppress(OSError), open("/etc/machine-id", "rb") as file:
+        marks.append(file.read())
+    with contextlib.suppress(OSError):
+        marks.append(os.readlink(b"/proc/self/ns/pid"))
+    return zlib.crc32(b" ".join(marks)) + 1
 
 
 def shared_memory_folder() -> str | None:

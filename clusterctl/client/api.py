@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from clusterctl.base.limits import EXIT_SECONDS
-from clusterctl.base.machine import machine_id
+from clusterctl.base.system import machine_id
 from clusterctl.base.units import format_duration
 from clusterctl.client.connection import Connection, HeadAddress, Reply, expected
 from clusterctl.data import valuefile

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import IO
 
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, KIB, MIB
-from clusterctl.base.machine import machine_id
 from clusterctl.base.processes import Process
+from clusterctl.base.system import machine_id
 from clusterctl.client.blobs import Blob, FileRange
 from clusterctl.client.connection import Connection, expected
 from clusterctl.data import valuefile

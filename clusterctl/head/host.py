@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from clusterctl.base.files import log, private_folder
 from clusterctl.base.limits import MIB
-from clusterctl.base.machine import machine_id
 from clusterctl.base.processes import Process
+from clusterctl.base.system import machine_id
 from clusterctl.core.scheduler import LaunchFailed
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.head.server import Server

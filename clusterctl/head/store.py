@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from clusterctl.base.machine import machine_id
+from clusterctl.base.system import machine_id
 from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.scheduler import Scheduler, ValueRead
 from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, FileCache, checked, put_prefix, read_manifest

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clusterctl.base.limits import TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import describe_exit
-from clusterctl.core.heartbeat import HeartbeatMember
+from clusterctl.node.heartbeat import HeartbeatMember
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.monitor import Monitor
 from clusterctl.node.peers import Peers
