@@ -9,6 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 
+import clusterctl
 from clusterctl.client.api import Client
 from clusterctl.client.connection import SOCKET_VARIABLE, HeadAddress
 from clusterctl.client.jobs import JobWriter, opening
@@ -185,3 +186,15 @@ def test_pages_of_results_and_output_read_the_same_with_and_without_a_head(shell
     assert live[1].splitlines() == [f"1.{n}\t{'x' * (3_000_000 if n == 1200 else n % 3)}" for n in range(1, 2501)]
     shell("down")
     assert [shell(*words).stdout for words in commands] == live
+
+
+@pytest.mark.parametrize("size", [200_000, 5_000_000])
+def test_a_blob_that_the_head_cannot_store_is_an_error_that_names_the_folder(shell, size):
+    shell("up", "-n", "1")
+    [folder] = shell.clusters()
+    folder.values.write_text("This is in the way.")
+    (shell.folder / "data").write_bytes(bytes(size))
+    assert "cannot write the state folder" in shell("put", "data", expect=125).stderr
+    assert shell.json("jobs") == []
+    with clusterctl.connect() as cluster, pytest.raises(ClusterUnavailable, match="cannot write the state folder"):
+        cluster.submit(len, bytes(size)).result()
