@@ -25,7 +25,7 @@ def decode_any(data: bytes) -> tuple[str, str]:
 
     sample = _FIRST_LETTERS.sub(b"", data)
     found = chardet.detect(
-        sample, max_bytes=len(data) + 1, include_encodings=_CANDIDATES, no_match_encoding="utf-8", compat_names=False
+        sample, max_bytes=len(data) + 1, include_encodings=_CANDIDATES, no_match_encoding=WINDOWS, compat_names=False
     )
     encoding = found["encoding"] or "utf-8"  # It names none for text with control characters.
     return data.decode(encoding), encoding

@@ -1,12 +1,15 @@
 """Blobs go between a client and the head through the same pulled transfers as between nodes."""
 
+import contextlib
+import errno
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from clusterctl.base.limits import CHUNK_BYTES
+from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.client import CLIENT_PREFIX
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.model import HEAD
@@ -123,6 +126,22 @@ class BlobChannel:
             self._send(BlobMissing(request.key))
         else:
             self._send(Chunk(request.key, request.offset, sum(map(len, blob))), data)
+
+
+@contextlib.contextmanager
+def temporary_space() -> Iterator[None]:
+    """Blame the temporary folder for a lack of room, since blobs pass through it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        from tempfile import gettempdir
+
+        advice = "Free some space there, or set TMPDIR to a folder that has room."
+        raise ClusterUnavailable(
+            f"cannot write a temporary file in {gettempdir()}: {error.strerror}\n{advice}"
+        ) from None
 
 
 def small_content(blob: Blob) -> bytes | None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from clusterctl.base.limits import RECONNECT_SECONDS
-from clusterctl.client.blobs import Blob, BlobChannel, Download, small_content
+from clusterctl.client.blobs import Blob, BlobChannel, Download, small_content, temporary_space
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import ClusterFolder, head_address, owns_sockets
-from clusterctl.protocol.client import ANSWERS, ClientHello, LeaseEnded, Settled, Upload
+from clusterctl.protocol.client import ANSWERS, ClientHello, LeaseEnded, Settled, Upload, Uploaded
 from clusterctl.protocol.codec import Message, Vocabulary
 from clusterctl.protocol.model import Error, FileStamp, Ok
 from clusterctl.protocol.node import Printed
@@ -178,7 +178,7 @@ class Connection:
         contents = [small_content(blob) for blob in blobs.values()]
         self._blobs.offered.update(blobs)
         try:
-            self.ask(Upload(self._blobs.name, list(blobs), contents, files), Ok)
+            self.ask(Upload(self._blobs.name, list(blobs), contents, files), Uploaded)
         finally:
             for key in blobs:
                 self._blobs.offered.pop(key, None)
@@ -194,7 +194,8 @@ class Connection:
         finally:
             self._loop.soon(lambda: self._blobs.forget(download))
         if isinstance(outcome, PullFailed) and outcome.error:
-            raise outcome.error
+            with temporary_space():
+                raise outcome.error
         return download if isinstance(outcome, Ok) else None
 
     # The connection's thread.

@@ -19,12 +19,14 @@ from clusterctl.client.api import Client
 from clusterctl.client.blobs import Blob, small_content
 from clusterctl.client.connection import HeadAddress, expected
 from clusterctl.client.handles import Handle, HandleSession, changed, release_after_interrupt
-from clusterctl.client.jobs import JobWriter, opening
+from clusterctl.client.jobs import JobWriter, QueuedQuestion, opening
+from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.protocol.client import (
     Cancel,
     ClientHello,
+    Data,
     GetClusterId,
     Held,
     Hold,
@@ -38,8 +40,9 @@ from clusterctl.protocol.client import (
     Upload,
     Watch,
 )
+from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id, task_of
-from clusterctl.protocol.model import KEPT, Call, Error, Ok, Value
+from clusterctl.protocol.model import KEPT, Call, Error, Value
 from clusterctl.protocol.node import Printed
 from clusterctl.transport.link import Uplink
 
@@ -119,6 +122,7 @@ class ClientJob(JobWriter):
         self.downloads = 0
         self._arrived: list[Settled] = []
         self._twins: Counter[int] = Counter()  # Each further handle to one value delays its release.
+        self._refusals: dict[int, Error] = {}
         self._echo = OutputEcho()
         self._queued_bytes = self._unconfirmed_bytes = 0
         self._woken = self._closing = False
@@ -127,7 +131,7 @@ class ClientJob(JobWriter):
         try:
             identity = connection.begin(GetClusterId())
             super().__init__(connection, opening(f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip()))
-            self.cluster = expected(identity.get(), Ok).text
+            self.cluster = expected(identity.get(), Data).data.decode()
         except BaseException:
             connection.close()
             raise
@@ -163,15 +167,17 @@ class ClientJob(JobWriter):
             self.hurry()
         return handles[:]
 
-    def _upload(self, key: str, blob: Blob) -> None:
-        """A small blob goes just ahead of the call that names it, so that a run of calls need not wait for each."""
-        content = small_content(blob)
+    def store_ahead(self, parts: Blob) -> str:
+        """Upload a value for the very next call to put. If it is small, a run of calls need not wait for each."""
+        content = small_content(valuefile.layout(parts))
         if content is None or self._unconfirmed_bytes > _UNCONFIRMED_BYTES:
-            super()._upload(key, blob)  # Its answer confirms the earlier ones too.
+            key = self.store(parts)  # Its answer confirms the earlier ones too.
             self._unconfirmed_bytes = 0
-        else:
-            self.send(Upload("", [key], [content]))
-            self._unconfirmed_bytes += len(content)
+            return key
+        key = self._new_key()
+        self.send(QueuedQuestion(Upload("", [key], [content]), functools.partial(self._on_uploaded, self._next)))
+        self._unconfirmed_bytes += len(content)
+        return key
 
     def before_blocking(self) -> None:
         release_after_interrupt()
@@ -292,6 +298,12 @@ class ClientJob(JobWriter):
                 self._settle(self.pending.pop(task), (), Error("unavailable", "", str(error), "client", task))
             changed.notify_all()
 
+    def _on_uploaded(self, task: int, answer: Message) -> None:
+        """The head finds a value lost that it refused to store, so keep the cause for the calls that take it."""
+        if isinstance(answer, Error) and (session := self.session()):
+            self._refusals[task] = answer
+            session.tidy(everything=True)
+
     def _without_twins(self, released: list[int]) -> list[int]:
         last = []
         with changed:
@@ -306,6 +318,8 @@ class ClientJob(JobWriter):
     def _settle(self, entry: _Entry, values: Sequence[Any], error: Error | None) -> None:
         handles, weight, round = entry
         self._queued_bytes -= weight
+        if error and error.task in self._refusals:
+            error = self._refusals[error.task]
         if round:
             round.pending -= 1
             if error and error.kind != "cancelled":

@@ -3,13 +3,13 @@
 import hashlib
 import os
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import IO
+from collections.abc import Callable, Iterable, Sequence
+from typing import IO, Any, NamedTuple
 
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, KIB, MIB
 from clusterctl.base.processes import Process
 from clusterctl.base.system import machine_id
-from clusterctl.client.blobs import Blob, FileRange
+from clusterctl.client.blobs import Blob, FileRange, temporary_space
 from clusterctl.client.connection import Connection, expected
 from clusterctl.data import valuefile
 from clusterctl.data.blobs import copy_hashing, put_prefix
@@ -26,7 +26,6 @@ from clusterctl.protocol.client import (
     SealJob,
     Settled,
     Submit,
-    Upload,
 )
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id
@@ -48,6 +47,13 @@ def opening(what: str, kept: bool = False, name: str = "", request: bytes = b"",
 def call_key(spec: int, payload: bytes) -> bytes:
     """Give what two pure calls have in common if they may share one run."""
     return hashlib.blake2b(b"%d " % spec + payload, digest_size=16).digest()
+
+
+class QueuedQuestion(NamedTuple):
+    """This question is asked in order with a job's calls. `then` gets the answer on the connection's thread."""
+
+    question: Message
+    then: Callable[[Any], object]
 
 
 class JobWriter:
@@ -86,12 +92,12 @@ class JobWriter:
 
     def store(self, parts: Blob) -> str:
         """Upload a large value for a task of this job to put, and give its key."""
-        key = put_prefix(self.id) + os.urandom(8).hex()
-        self._upload(key, valuefile.layout(parts))
+        key = self._new_key()
+        self.connection.upload({key: valuefile.layout(parts)})
         return key
 
-    def _upload(self, key: str, blob: Blob) -> None:
-        self.connection.upload({key: blob})
+    def _new_key(self) -> str:
+        return put_prefix(self.id) + os.urandom(8).hex()
 
     def seal(self, borrows: Sequence[int] = (), abandon: bool = False, timeout: float | None = None) -> JobStatus:
         """Say that the job has all its calls. A kept one then starts, unless it is abandoned."""
@@ -126,8 +132,8 @@ class JobWriter:
             if type(item) is Call:
                 calls.append(item)
                 weight += len(item.payload) + len(item.label)
-            elif type(item) is Upload:  # If it is refused, the connection ends with that error.
-                uplink.ask(item, lambda answer: expected(answer, Ok))
+            elif type(item) is QueuedQuestion:
+                uplink.ask(*item)
             else:
                 uplink.keep(item)
         if calls:
@@ -156,7 +162,9 @@ class FileUploader:
 
         copies = self._copies = self._copies or SpooledTemporaryFile(4 * MIB)  # noqa: SIM115
         start = copies.seek(0, os.SEEK_END)
-        key = copy_hashing(chunks, copies)
+        with temporary_space():
+            key = copy_hashing(chunks, copies)
+            copies.flush()
         self._blobs[key] = [FileRange(copies, start, copies.tell() - start)]
         if copies.tell() > _UPLOAD_BYTES or len(self._blobs) == _FILES_PER_QUESTION:
             self.commit(())

@@ -98,9 +98,22 @@ def take_down(
     return was_up
 
 
-def keep_record(folder: ClusterFolder) -> None:
-    """Let a private cluster that is down stay readable."""
-    folder.save(folder.config()._replace(owner=None))
+def make_private(folder: ClusterFolder) -> None:
+    """Have a cluster that is down end with this process, once it is brought up again."""
+    folder.save(folder.config()._replace(owner=Process.current()))
+
+
+def end_private(folder: ClusterFolder, keep: bool, notify: Callable[[str], object]) -> None:
+    """Take a private cluster down, and remove its folder unless its record is to stay readable."""
+    try:
+        take_down(folder, discard=not keep, warn=notify)
+    finally:
+        if keep or folder.config().leftovers:  # `down` needs it to try those hosts again.
+            folder.save(folder.config()._replace(owner=None))
+            with contextlib.suppress(OSError):
+                notify(f"The record is kept: add --cluster {folder.name} to logs, results, get or retry.")
+        else:
+            folder.remove()
 
 
 @contextlib.contextmanager

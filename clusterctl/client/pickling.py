@@ -59,7 +59,7 @@ class ArgumentStore:
             total += size
 
     def _store(self, described: Value, content: Sequence[Part]) -> Handle[Any]:
-        return self._submit(pack(described._replace(key=self._job.store(content)) if content else described))
+        return self._submit(pack(described._replace(key=self._job.store_ahead(content)) if content else described))
 
 
 class CarriesCode(Exception):

@@ -19,9 +19,9 @@ from clusterctl.client.handles import Handle, changed
 from clusterctl.client.submitter import Submitter
 from clusterctl.data import values
 from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
-from clusterctl.protocol.client import GetClusterId, GetStatus, Status
+from clusterctl.protocol.client import Data, GetClusterId, GetStatus, Status
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import Ok, Options
+from clusterctl.protocol.model import Options
 
 _sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictionary()  # The oldest is first.
 
@@ -73,9 +73,9 @@ class Session:
         name = self.job.connection.address.name
         return rejoin, (Reference(name, self.job.cluster, info.id, info.dtype, info.shape, info.nodes),)
 
-    def tidy(self) -> None:
-        """Let go of large arguments that no call has taken for a while."""
-        self.submitter.arguments.expire()
+    def tidy(self, everything: bool = False) -> None:
+        """Let go of large arguments that no call has taken for a while, or of all."""
+        self.submitter.arguments.expire(everything)
 
     def own_calls(self) -> list[Handle[Any]]:
         return [handle for handle in self.job.unfinished() if job_of(handle._key) == self.job.id]
@@ -132,7 +132,7 @@ def rejoin(reference: Reference) -> Handle[Any]:
             return session.handle(reference.id)
     address, identity = HeadAddress.named(reference.cluster), None
     with contextlib.suppress(ClusterUnavailable), Client(address) as client:
-        identity = client.query(GetClusterId(), Ok).text
+        identity = client.query(GetClusterId(), Data).data.decode()
     if identity != reference.cluster_id and not (identity is None and address.has_head()):
         raise HandleNotFound(f"handle {reference.id} belongs to a cluster named {reference.cluster} that is gone")
     return Session(address, private=False).handle(reference.id)

@@ -12,14 +12,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
 from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, INLINE_BYTES, KILL_GRACE_SECONDS, TASKS_PER_JOB
-from clusterctl.client.api import Client
-from clusterctl.client.blobs import FileRange
+from clusterctl.client.api import Client, ValueMissing
+from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.environment import snapshot
 from clusterctl.client.fields import handle_state, invocation_of
 from clusterctl.client.jobs import FileUploader, JobWriter, call_key, opening
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
-from clusterctl.protocol.client import GetStatus, JobStatus, KeepManifest, Located, OpenJob, RunAtOnce, Status, TaskView
+from clusterctl.protocol.client import (
+    GetStatus,
+    JobStatus,
+    KeepManifest,
+    Located,
+    OpenJob,
+    RunAtOnce,
+    Status,
+    TaskView,
+    Uploaded,
+)
 from clusterctl.protocol.codec import pack, packer
 from clusterctl.protocol.ids import handle_text, job_of, task_id
 from clusterctl.protocol.model import (
@@ -35,7 +45,6 @@ from clusterctl.protocol.model import (
     Environment,
     Error,
     Invocation,
-    Ok,
     Spec,
     Value,
 )
@@ -180,7 +189,7 @@ class Submission:
         if not self.request.stdin:
             return Snapshots(FileUploader(connection)).of_stream(stdin())
         try:
-            connection.ask(KeepManifest(self.request.stdin), Ok)
+            connection.ask(KeepManifest(self.request.stdin), Uploaded)
         except InvalidRequest:
             raise InvalidRequest("the job's stdin is no longer kept\nSubmit it again with --stdin.") from None
         return self.request.stdin
@@ -239,13 +248,29 @@ class Submission:
         return str(json.loads(answer.value.data))
 
 
+@contextlib.contextmanager
+def copy_of_resident(client: Client, handle: int) -> Iterator[TaskView]:
+    """Copy a resident value as it is now. Only a task can get at one, so this is a job that is removed afterwards."""
+    request = Request(folder="/", target="clusterctl.data.values:same", words=[f"@{handle_text(handle)}"])
+    job = Submission(client, JobPlan(request)).send(what=f"get {handle_text(handle)}").seal().id
+    try:
+        if (task := client.wait_for_task(task_id(job, 1))).error:
+            raise ValueMissing(task.error)
+        yield task
+    finally:
+        if not client.job(job).over:  # Killing the task would take the value's runner with it.
+            client.cancel(job, [task_id(job, 1)], running=False)
+        if client.job(job).over:
+            client.remove(job)
+
+
 def put_file(client: Client, name: str, file: IO[bytes]) -> int:
     """Store an open file as a value, and give its handle. It passes in pieces, so it may be larger than memory."""
     import tempfile
 
     is_array = name.lower().endswith(".npy")
     value, header = _array(name, file) if is_array else (Value(BYTES, "bytes", 0), [])
-    with contextlib.ExitStack() as stack:
+    with temporary_space(), contextlib.ExitStack() as stack:
         if os.fstat(file.fileno()).st_size <= CHUNK_BYTES:  # A pipe, or a file in /proc, does not know its size.
             copy = stack.enter_context(tempfile.SpooledTemporaryFile(2 * CHUNK_BYTES))
             shutil.copyfileobj(file, copy)

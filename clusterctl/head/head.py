@@ -219,8 +219,9 @@ class Head:
 
     def _on_printed(self, printed: Printed, _: str) -> None:
         self._durable.printed.append(printed)
-        if self._nodes.config.owner:  # A private cluster's log ends with it, so a Python client shows it instead.
-            self.sessions.send(self.sessions.peers.get(job_of(printed.task)), printed)
+        # A private cluster's log ends with it, so a Python client shows it instead.
+        if self._nodes.config.owner and (job := self.core.view.job(job_of(printed.task))) and job.owner:
+            self.sessions.send(self.sessions.peers.get(job.id), printed)
 
     def _on_logged(self, logged: Logged, node: str) -> None:
         if self._nodes.supervisors[node].member.kind == "ssh":  # Other kinds of node write that very file themselves.

@@ -11,10 +11,10 @@ from clusterctl.core.scheduler import Scheduler, ValueRead
 from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, FileCache, checked, put_prefix, read_manifest
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
-from clusterctl.protocol.client import Held, Hold, KeepManifest, Locate, Located, Upload
+from clusterctl.protocol.client import Held, Hold, KeepManifest, Locate, Located, Upload, Uploaded
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, is_value_key, task_of
-from clusterctl.protocol.model import HEAD, KEPT, Ok, Value, invalid, unavailable
+from clusterctl.protocol.model import HEAD, KEPT, Value, invalid, unavailable
 from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.transport.coroutines import Coroutine, called_back, until
 from clusterctl.transport.link import Data
@@ -42,6 +42,7 @@ class HeadStore:
         self._core = core
         self._view = core.view
         self._sessions = sessions
+        self._started = host.time()
         for key in sorted(filter(core.view.is_wanted, self.values.listing())):
             core.handle(Stored(key))
 
@@ -73,7 +74,7 @@ class HeadStore:
 
     # Clients' blobs.
 
-    def upload(self, upload: Upload) -> Coroutine[Ok]:
+    def upload(self, upload: Upload) -> Coroutine[Uploaded]:
         """Pull from a client whichever of its blobs are not here."""
         try:
             for key, data in zip(upload.keys, upload.contents, strict=False):
@@ -90,13 +91,13 @@ class HeadStore:
                     raise invalid(f"the client no longer has {key}")
         if upload.files:
             self.cache.commit(upload.files)
-        return Ok()
+        return Uploaded()
 
-    def keep_manifest(self, question: KeepManifest) -> Ok:
+    def keep_manifest(self, question: KeepManifest) -> Uploaded:
         files = self.files
         if not (files.touch(question.key) and all(files.touch(f.key) for f in read_manifest(files, question.key))):
             raise invalid("those files are no longer kept")
-        return Ok()
+        return Uploaded()
 
     # Values.
 
@@ -143,7 +144,7 @@ class HeadStore:
         uploads = tuple(put_prefix(job.id) for job in jobs)
         with contextlib.suppress(OSError):  # The next time will do.
             for name, stat in self.values.listing().items():
-                arriving = name.startswith(".") and view.now - stat.st_mtime < UNCLAIMED_SECONDS
+                arriving = name.startswith(".") and stat.st_mtime > max(self._started, view.now - UNCLAIMED_SECONDS)
                 if not (view.is_wanted(name) or arriving or name.startswith(uploads)):
                     (self.values.path / name).unlink(missing_ok=True)
 

@@ -212,7 +212,7 @@ class Matched(NamedTuple):
 
 
 class Upload(NamedTuple):
-    """Have the head pull from the client whichever of these blobs it lacks. The answer is `Ok`."""
+    """Have the head pull from the client whichever of these blobs it lacks. The answer is `Uploaded`."""
 
     holder: str
     keys: Sequence[str]
@@ -221,9 +221,13 @@ class Upload(NamedTuple):
 
 
 class KeepManifest(NamedTuple):
-    """Mark a manifest and its files as just used. The answer is `Ok`, or an error if any of them is gone."""
+    """Mark a manifest and its files as just used. The answer is `Uploaded`, or an error if any is gone."""
 
     key: str
+
+
+class Uploaded(NamedTuple):
+    """The head has the blobs. Unlike `Ok`, this can be said while the record cannot be written."""
 
 
 class CheckSharedFolder(NamedTuple):
@@ -329,7 +333,7 @@ class GetTask(NamedTuple):
 
 
 class GetClusterId(NamedTuple):
-    """Ask for the random id that tells the cluster from an earlier one of its name. The answer is `Ok`."""
+    """Ask for the random id that tells the cluster from an earlier one of its name. The answer is `Data`."""
 
 
 class GetSpec(NamedTuple):
@@ -552,5 +556,5 @@ class Status(NamedTuple):
 
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, Matched, SharedFolder, Inspection, Status, FoundFiles),
-    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data),
+    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded),
 )

@@ -37,7 +37,6 @@ from clusterctl.protocol.model import (
     TARGET,
     WAITING,
     Error,
-    Ok,
     RequestError,
     Spec,
     Value,
@@ -47,6 +46,8 @@ from clusterctl.protocol.model import (
 from clusterctl.record import database
 from clusterctl.record.reader import Record, TaskRecord
 
+# A page is made on the head's loop, and each task that shares an outcome may cost a batch to be read.
+_CALLS_READ_PER_PAGE = 10 * BATCH_CALLS
 _NO_DETAIL = Detail()
 
 
@@ -80,7 +81,7 @@ class Queries:
         self._record = record
         self._head = head
         self.handlers: dict[type, Callable[[Any], Message]] = {
-            asked.GetClusterId: lambda _: Ok(folder.config().id),
+            asked.GetClusterId: lambda _: Data(folder.config().id.encode()),
             asked.Find: self._find,
             asked.GetJob: lambda question: Subject(self._status(self._job(question.job))),
             asked.GetRequest: lambda question: Data(record.request(question.job)),
@@ -154,9 +155,9 @@ class Queries:
 
     def _list_tasks(self, question: asked.ListTasks) -> TaskPage:
         views: list[TaskView] = []
-        size = 0
+        size, most_read = 0, self._record.calls_read + _CALLS_READ_PER_PAGE
         for task in self._record.tasks(self._job(question.job), question.start):
-            if len(views) == BATCH_CALLS or size > BATCH_BYTES:
+            if len(views) == BATCH_CALLS or size > BATCH_BYTES or self._record.calls_read > most_read:
                 return TaskPage(views, number_of(task.id))
             view = self._view(task, question.printed, question.reasons)
             if question.settled and not view.settled:

@@ -1,6 +1,7 @@
 """This reads the record's rows. Tasks that are running read as waiting, since only the head knows better."""
 
 import contextlib
+import functools
 import sqlite3
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from clusterctl.record import database
 
 # A job that keeps earlier results reads their batches in turn with its own.
 _BATCHES_KEPT = 4
+_SPECS_KEPT = 16
 _PAGE_PIECES = 2000
 # A search for one job's output passes over at most this many pieces of other jobs at a time.
 _SCAN_PIECES = 20_000
@@ -44,6 +46,7 @@ class Record:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         self._query = connection.execute
+        self.calls_read = 0  # This measures the work that has been done.
         self._batches: deque[BatchRow] = deque(maxlen=_BATCHES_KEPT)  # Neighbouring tasks are read together.
 
     @classmethod
@@ -107,16 +110,19 @@ class Record:
 
     def tasks(self, job: JobRow, start: int = 1) -> Iterator[TaskRecord]:
         """Give the tasks in order from that number on. A Python client's vanish some time after they are freed."""
-        specs = self.specs(job.id)
-        lowest = task_id(job.id, start)
-        query = "SELECT first FROM batches WHERE first BETWEEN ? AND ? AND first + size * ? > ? ORDER BY first"
-        for (first,) in self._query(query, (*span(job.id), STEP, lowest)).fetchall():
-            if batch := self.batch(first):
-                progress = self.progress(max(first, lowest), first + len(batch.calls) * STEP)
-                for n in range(max(0, lowest - first) // STEP, len(batch.calls)):
-                    id, call = first + n * STEP, batch.calls[n]
-                    if spec := specs.get(call.spec):
+        spec_of = functools.lru_cache(_SPECS_KEPT)(self.spec)
+        lowest, highest = task_id(job.id, start), span(job.id)[1]
+        while lowest is not None:
+            batch = self.batch(lowest)
+            if batch:
+                end = batch.first + len(batch.calls) * STEP
+                progress = self.progress(lowest, end)
+                for id in range(lowest, end, STEP):
+                    call = batch.calls[(id - batch.first) // STEP]
+                    if spec := spec_of(call.spec):
                         yield TaskRecord(id, spec, call, batch.submitted, progress.get(id) or _unstarted(id, job))
+            query = "SELECT min(first) FROM batches WHERE first > ? AND first <= ?"
+            (lowest,) = self._query(query, (lowest, highest)).fetchone()
 
     def task(self, id: int) -> TaskRecord | None:
         job, batch = self.job(job_of(id)), self.batch(id)
@@ -147,6 +153,7 @@ class Record:
         if not job_of(calls[0].spec):  # The command line of release 0.1.0 packed them before the job had an id.
             base = task_id(job_of(first), 0)
             calls = [Call(base + spec, payload, inputs, label) for spec, payload, inputs, label in calls]
+        self.calls_read += len(calls)
         self._batches.appendleft(BatchRow(first, order, submitted, calls))
         return self._batches[0]
 
@@ -160,8 +167,8 @@ class Record:
         """Give what the tasks with those ids and all between printed after that serial, in order of arrival."""
         newest = self.last_serial()
         if last - first < STEP:  # One task's pieces are found by the index, and sorted without their data.
-            serials = "SELECT serial FROM output WHERE task = ?1 AND +serial > ?3 ORDER BY +serial LIMIT ?4"
-            page = self._page(f"WHERE serial IN ({serials}) ORDER BY serial", first, last, after, _PAGE_PIECES)
+            serials = "SELECT serial FROM output WHERE task = ? AND +serial BETWEEN ? AND ? ORDER BY +serial LIMIT ?"
+            page = self._page(f"WHERE serial IN ({serials}) ORDER BY serial", first, after + 1, newest, _PAGE_PIECES)
             end = newest
         else:  # Those of many are found by reading on from the last serial.
             if not after:

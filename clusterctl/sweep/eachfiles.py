@@ -125,7 +125,8 @@ def _holds_nul(origin: str, line: int) -> InvalidRequest:
 
 
 def _with_plain_line_ends(text: str) -> str:
-    return io.StringIO(text, newline=None).read() if "\r" in text else text
+    """Make each line end with a line feed. Where the file has any, a lone carriage return is part of its line."""
+    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
 
 
 def _check_line_count(origin: str, text: str) -> None:
@@ -176,7 +177,7 @@ def _json_records(origin: str, text: str) -> Iterator[tuple[int, Cell]]:
     read_value = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
     text = _with_plain_line_ends(text)
     position, stop = 0, len(text)
-    between = re.compile(r"[ \t\n\ufeff]*")  # Files that were joined end to end may each begin with a mark.
+    between = re.compile(r"[ \t\r\n\ufeff]*")  # Files that were joined end to end may each begin with a mark.
     if (opening := re.match(r"\s*\[(?=\s*\{)", text)) and _is_one_value(text):
         position, stop, between = opening.end(), text.rindex("]"), re.compile(r"[\s,]*")
     line, counted = 1, 0

@@ -109,7 +109,10 @@ class Transfers:
         if key not in self._pulls:
             self._pulls[key] = _Pull(key, holders, wait)
             self._queue.append(self._pulls[key])
-        self._pulls[key].callbacks.append(then)
+        pull = self._pulls[key]
+        pull.callbacks.append(then)
+        # The holders that it began with may be gone, like a client that was killed.
+        pull.holders += [holder for holder in holders if holder not in pull.holders and holder.name not in pull.missing]
         self._start()
 
     def pull_all(self, keys: Sequence[str], holder: Peer) -> Coroutine[dict[str, PullFailed]]:

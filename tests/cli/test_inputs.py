@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from clusterctl.base.limits import CELL_BYTES
 from clusterctl.errors import InvalidRequest
+from clusterctl.sweep.eachfiles import read_every_line, read_source
 from clusterctl.sweep.inputs import read_inputs
 from tests.cli.making import REPEATABLE, grid, items, table
 
@@ -19,6 +20,18 @@ CLEAN = "name,lr\nZoë,0.5\nBob,2\n"
 
 def test_no_source_means_no_inputs():
     assert read_inputs([], None, False, [], [], bytes) is None
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (b"one\rx\ntwo\n", ["one\rx", "two"]),
+        (b"one\rtwo\r", ["one", "two"]),
+        ("µm\r\nµm2\r\n".encode("cp1252"), ["µm", "µm2"]),
+    ],
+)
+def test_a_list_keeps_its_items_whatever_ends_its_lines(data, expected):
+    assert read_source("list", data, "lines").cells == read_every_line("list", data).cells == [expected]
 
 
 def test_sources_multiply_and_the_last_varies_fastest(tmp_path):

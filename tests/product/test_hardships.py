@@ -58,6 +58,20 @@ def test_a_malformed_message_costs_only_its_sender_the_connection(lab):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="changes another process's limits")
+def test_a_function_is_refused_at_once_while_only_the_record_cannot_grow(shell, tmp_path):
+    shell("up", "-n", "1")
+    head, gate = psutil.Process(shell.clusters()[0].head().pid), Gate(tmp_path / "gate")
+    with clusterctl.connect() as cluster:
+        cluster.submit(gate)
+        gate.wait_for()
+        head.rlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+        gate.open()
+        wait_until(lambda: "cannot write" in shell("status", expect=None).stdout)
+        assert "takes no new work" in shell("submit", "math:factorial", "5", expect=125).stderr
+        head.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="changes another process's limits")
 def test_a_full_disk_refuses_new_work_and_loses_none(shell, tmp_path):
     shell("up", "-n", "1")
     head, gate = psutil.Process(shell.clusters()[0].head().pid), Gate(tmp_path / "gate")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import clusterctl
+from clusterctl.cli.views.output import Feed
 from clusterctl.client.api import Client
 from clusterctl.client.connection import SOCKET_VARIABLE, HeadAddress
 from clusterctl.client.jobs import JobWriter, opening
@@ -196,5 +197,28 @@ def test_a_blob_that_the_head_cannot_store_is_an_error_that_names_the_folder(she
     (shell.folder / "data").write_bytes(bytes(size))
     assert "cannot write the state folder" in shell("put", "data", expect=125).stderr
     assert shell.json("jobs") == []
-    with clusterctl.connect() as cluster, pytest.raises(ClusterUnavailable, match="cannot write the state folder"):
-        cluster.submit(len, bytes(size)).result()
+    with clusterctl.connect() as cluster:
+        with pytest.raises(ClusterUnavailable, match="cannot write the state folder"):
+            cluster.submit(len, bytes(size)).result()
+        folder.values.unlink()
+        assert cluster.submit(len, bytes(size)).result() == size
+
+
+@pytest.mark.parametrize("words", [["put", "-"], ["submit", "--stdin", "--", "cat"]])
+def test_a_full_temporary_folder_is_named(lab, words):
+    lab.prefix = ["sh", "-c", 'ulimit -f 1000 && exec "$@"', "sh"]
+    assert "set TMPDIR" in lab(*words, stdin=bytes(9_000_000), expect=125).stderr
+
+
+def test_following_output_ends_though_a_later_job_is_removed_meanwhile(shell):
+    shell("up", "-n", "1")
+    shell("submit", "--", "head", "-c", "3000000", "/dev/zero")
+    shell("submit", "--", "echo", "later")
+    with Client(HeadAddress.named()) as client:
+        pieces = iter(Feed(client, 1))
+        first = next(pieces)
+        shell("rm", "2")
+        wait_until(
+            lambda: client.output(0, 0, 0).newest == max(p.serial for p in client.printed(client.find("1.1").task))
+        )
+        assert len(first.data) + sum(len(piece.data) for piece in pieces) == 3_000_000

@@ -57,6 +57,14 @@ def test_holders_that_lack_it_or_are_silent_are_passed_over(tmp_path):
     assert network.pull("silent", "empty", "holder") is None
 
 
+def test_a_pull_from_a_holder_that_has_gone_turns_to_the_holder_of_whoever_joins_it(tmp_path):
+    network, outcomes = Network(tmp_path), []
+    network.hold(b"value")
+    network.ends["reader"].pull("v-1", [Peer("killed")], outcomes.append)
+    assert network.pull("holder") is None
+    assert outcomes == [None]
+
+
 def test_a_pull_whose_file_vanishes_ends_with_that_error(tmp_path):
     network = Network(tmp_path)
     network.hold(b"value")

@@ -13,7 +13,6 @@ from typing import Annotated, NamedTuple
 import typer
 
 from clusterctl.base.limits import CHUNK_BYTES
-from clusterctl.base.processes import Process
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.flags import (
     Arguments,
@@ -37,7 +36,7 @@ from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.tasks import argument_words, arguments_json, command_json
 from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
-from clusterctl.client.lifecycle import ClusterRequest, keep_record, private_cluster, take_down
+from clusterctl.client.lifecycle import ClusterRequest, end_private, make_private, private_cluster
 from clusterctl.client.submission import ReusableResults, Submission
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
@@ -283,7 +282,7 @@ def on_new_cluster(prefix: str, asked: ClusterRequest, work: Work) -> int:
                 keep = not isinstance(error, BrokenPipeError) and _has_jobs(client)
                 raise
     finally:
-        _end(folder, keep)
+        end_private(folder, keep, terminal.notice)
     return status
 
 
@@ -291,29 +290,17 @@ def on_kept_cluster(folder: ClusterFolder, private: Private, work: Work) -> int:
     """Bring a private cluster back for a while. Its record stays."""
     from clusterctl.cli.views.starting import start
 
-    folder.save(folder.config()._replace(owner=Process.current()))
+    make_private(folder)
     try:
         start(folder, ClusterRequest(*private))
         with Client(HeadAddress(folder), terminal.notice) as client:
             return work(client).status
     finally:
-        _end(folder, keep=True)
+        end_private(folder, True, terminal.notice)
 
 
 def _has_jobs(client: Client) -> bool:
     return next(client.jobs(), None) is not None
-
-
-def _end(folder: ClusterFolder, keep: bool) -> None:
-    try:
-        take_down(folder, discard=not keep, warn=terminal.notice)
-    finally:
-        if keep or folder.config().leftovers:  # `down` needs it to try those hosts again.
-            keep_record(folder)
-            with contextlib.suppress(OSError):
-                terminal.notice(f"The record is kept: add --cluster {folder.name} to logs, results, get or retry.")
-        else:
-            folder.remove()
 
 
 def read_stdin() -> Iterator[bytes]:

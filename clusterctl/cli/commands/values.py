@@ -22,7 +22,7 @@ from clusterctl.client.api import Client, ValueMissing, freed
 from clusterctl.client.fields import error_json, handle_json
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import Remove, TaskView
-from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
+from clusterctl.protocol.ids import STEP, handle_text, job_of, task_text
 from clusterctl.protocol.model import RESIDENT
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
@@ -165,7 +165,9 @@ def get(
                 raise freed(id)
             source = task, index
             if task.values[index].form == RESIDENT:
-                source = stack.enter_context(_copy(client, id)), 0
+                from clusterctl.client.submission import copy_of_resident
+
+                source = stack.enter_context(copy_of_resident(client, id)), 0
             if output is not None:
                 _save(client, screen, *source, output)
             elif not json:
@@ -178,26 +180,6 @@ def get(
         if json:
             terminal.print_json(handle_json(task, index) | {"value": value and value.data})
         return 0
-
-
-@contextlib.contextmanager
-def _copy(client: Client, handle: int) -> Iterator[TaskView]:
-    """Copy a resident value as it is now. Only a task can get at one, so this is a job that is removed afterwards."""
-    from clusterctl.client.submission import Submission
-    from clusterctl.sweep.plan import JobPlan
-    from clusterctl.sweep.request import Request
-
-    request = Request(folder="/", target="clusterctl.data.values:same", words=[f"@{handle_text(handle)}"])
-    job = Submission(client, JobPlan(request)).send(what=f"get {handle_text(handle)}").seal().id
-    try:
-        if (task := client.wait_for_task(task_id(job, 1))).error:
-            raise ValueMissing(task.error)
-        yield task
-    finally:
-        if not client.job(job).over:  # Killing the task would take the value's runner with it.
-            client.cancel(job, [task_id(job, 1)], running=False)
-        if client.job(job).over:
-            client.remove(job)
 
 
 def _save(client: Client, screen: Screen, task: TaskView, output: int, path: str) -> None:

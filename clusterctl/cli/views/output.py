@@ -44,8 +44,8 @@ class Feed:
         newest = None
         while newest is None or self._after < newest:
             page = self._client.output(*self._span, self._after)
-            if newest is None:  # A task can print faster than this is read.
-                newest = page.newest
+            # A task can print faster than this is read, and removing a job can lower the newest serial.
+            newest = page.newest if newest is None else min(newest, page.newest)
             self._after = page.end
             yield from page.pieces
 
