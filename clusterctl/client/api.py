@@ -156,7 +156,7 @@ class Client:
                 answer = reply.get(_GLANCE_SECONDS)
                 return None if self.connection.lost and self.address.folder else answer
             if self.address.folder and time.monotonic() > deadline:
-                self.notify("the head does not answer, so this is from the record, where running tasks read as waiting")
+                self.notify("the head does not answer, so its record is read instead, which may be behind")
                 self._silent = True
                 break
         return None

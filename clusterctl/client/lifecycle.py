@@ -87,6 +87,8 @@ def take_down(
         return False
     _end_outdated_head(folder)
     config = folder.config()
+    if not (config.owner or discard) and folder.head() and not _answers(folder):
+        _kill_head(folder)  # Another head can still save what the nodes hold.
     if not folder.head() and config.members and not config.owner:
         with folder.locked(), contextlib.suppress(ClusterUnavailable):  # Only a head can save values and end jobs.
             if not folder.head():
@@ -131,9 +133,21 @@ def any_head(address: HeadAddress) -> Iterator[None]:
 
 def _end_outdated_head(folder: ClusterFolder) -> None:
     """Kill a head of an earlier release. As after any crash, the next one has its record and adopts its nodes."""
-    if folder.has_outdated_head() and (head := folder.head()):
+    if folder.has_outdated_head():
+        _kill_head(folder)
+
+
+def _kill_head(folder: ClusterFolder) -> None:
+    if head := folder.head():
         head.send(signal.SIGKILL)
         head.wait(UNKILLABLE_SECONDS)
+
+
+def _answers(folder: ClusterFolder) -> bool:
+    with contextlib.suppress(TimeoutError, ClusterUnavailable), Connection(HeadAddress(folder)) as connection:
+        connection.ask(GetStatus(), Status, HUNG_SECONDS)
+        return True
+    return False
 
 
 def _stop(folder: ClusterFolder, discard: bool, force: bool, warn: Callable[[str], object]) -> None:

@@ -76,9 +76,9 @@ class JobTable:
             self.abandon(id)
             raise invalid(f"a call of job {id} names a spec that was never sent, so nothing ran")
         job.open = False
-        job.opening = job.opening._replace(borrows=borrows)
         job.save()
-        if job.holder == KEPT:
+        if job.holder == KEPT:  # To its user, it begins only now.
+            job.opening = job.opening._replace(created=state.now, borrows=borrows, newest=self._storage.jobs_ever())
             state.changes.durable = True
             return
         state.catch_up()

@@ -128,7 +128,7 @@ class Job:
     def row(self) -> JobRow:
         counts = tuple(self.counts.values())
         changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
-        return JobRow._make(self.opening[:7] + changing)
+        return JobRow._make((*self.opening[:7], *changing, self.opening.newest))
 
 
 class DurationEstimate:

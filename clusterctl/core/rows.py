@@ -75,6 +75,7 @@ class JobRow(NamedTuple):
     failed_round: int = 0
     error: Error | None = None  # This says why the rest of it, or of that round, was cancelled.
     removed: bool = False
+    newest: int = 0  # This was the highest job id when a kept job was sealed. Format 1 leaves it out.
 
     @property
     def listed(self) -> bool:

@@ -75,7 +75,9 @@ class Jobs:
 
     def seal(self, request: SealJob) -> Coroutine[JobRow]:
         """Start a kept job if all of it could be recorded. End any other, and wait for its processes."""
-        job, view = self.find(request.job), self._view
+        job, view = self._view.job(request.job), self._view
+        if job is None:
+            raise _given_up(request.job)
         if job.owner:
             self._abandon(job.id)
             stopping = view.stopping_tasks(job.id)
@@ -91,7 +93,7 @@ class Jobs:
         job = self.find(job.id)
         if job.removed and not request.abandon:
             self.check_taking()
-            raise unavailable(f"job {job.id} was given up before all of it had arrived, so nothing ran")
+            raise _given_up(job.id)
         return job
 
     def cancel(self, cancel: Cancel) -> Coroutine[Cancelled]:
@@ -170,3 +172,8 @@ class Jobs:
         if self._view.is_open(job):
             self._core.handle(Abandon(job))
             self._store.tidy()
+
+
+def _given_up(job: int) -> RequestError:
+    cause = "the head had not heard from this command for too long, or was taken down"
+    return unavailable(f"job {job} was given up before all of it had arrived, so nothing ran\nEither {cause}.")

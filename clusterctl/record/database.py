@@ -10,7 +10,8 @@ from clusterctl.base.files import exists
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.codec import Malformed
 
-FORMAT = 1
+# Format 2 adds fields to a job's row and to its owner. They have defaults, so a row of format 1 needs no rewriting.
+FORMAT = 2
 _APPLICATION = 0x636C6374
 
 # Each blob is one of the named tuples of `core.rows` or `protocol.model`, as msgpack.
@@ -81,6 +82,8 @@ def open_to_write(path: Path) -> sqlite3.Connection:
             _create(path)
         database = _connect(path.absolute().as_uri())
         database.execute("PRAGMA journal_mode = WAL")
+        if database.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
+            database.execute(f"PRAGMA user_version = {FORMAT}")
         database.execute("PRAGMA synchronous = NORMAL")
         database.execute("PRAGMA secure_delete = OFF")  # Some builds would write every finished call a second time.
         database.execute("PRAGMA journal_size_limit = 16777216")

@@ -20,6 +20,7 @@ from clusterctl.record import database
 # A job that keeps earlier results reads their batches in turn with its own.
 _BATCHES_KEPT = 4
 _SPECS_KEPT = 16
+_RECENT_JOBS = 200
 _PAGE_PIECES = 2000
 # A search for one job's output passes over at most this many pieces of other jobs at a time.
 _SCAN_PIECES = 20_000
@@ -78,9 +79,9 @@ class Record:
                 raise InvalidRequest(f"job {number} is still being submitted")
             miss = f"job {typed.job} never existed in this cluster"
         elif typed.job == "last":
-            row, miss = self._job_where("NOT removed"), "there is no last job, since this cluster has none"
+            row, miss = self._latest("NOT removed"), "there is no last job, since this cluster has none"
         else:
-            row = self._job_where("name = ? AND NOT removed", name_bytes(typed.job)) if typed.job else None
+            row = self._latest("name = ? AND NOT removed", name_bytes(typed.job)) if typed.job else None
             miss = f"this cluster has no job named {typed.job}"
         if row is None:
             raise InvalidRequest(f"{miss}\n`clusterctl jobs` lists the jobs.")
@@ -101,6 +102,12 @@ class Record:
     def spec(self, id: int) -> Spec | None:
         row = self._query("SELECT spec FROM specs WHERE id = ?", (id,)).fetchone()
         return unpack(row[0], Spec) if row else None
+
+    def _latest(self, condition: str, *values: object) -> JobRow | None:
+        """Give the job that was accepted last. One that was slow to submit may have been given its id before others."""
+        query = f"SELECT row FROM jobs WHERE {condition} ORDER BY id DESC LIMIT {_RECENT_JOBS}"
+        jobs = [unpack(row, JobRow) for (row,) in self._query(query, values).fetchall()]
+        return max(jobs, key=lambda job: (max(job.id, job.newest), job.created), default=None)
 
     def _job_where(self, condition: str, *values: object) -> JobRow | None:
         row = self._query(f"SELECT row FROM jobs WHERE {condition} ORDER BY id DESC LIMIT 1", values).fetchone()

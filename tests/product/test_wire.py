@@ -222,3 +222,30 @@ def test_following_output_ends_though_a_later_job_is_removed_meanwhile(shell):
             lambda: client.output(0, 0, 0).newest == max(p.serial for p in client.printed(client.find("1.1").task))
         )
         assert len(first.data) + sum(len(piece.data) for piece in pieces) == 3_000_000
+
+
+def test_last_is_the_job_that_was_accepted_last(shell, tmp_path):
+    shell("up", "-n", "1")
+    with Client(HeadAddress.named()) as client:
+        with kept_job(client, opening("slow", kept=True, name="both")) as job:
+            touches(job, tmp_path / "ran")
+            shell("submit", "--name", "both", "--", "true")
+        job.seal()
+        assert client.find("last").job.id == client.find("both").job.id == 1
+        shell("submit", "--", "true")
+        assert client.find("last").job.id == 3
+
+
+def test_ctrl_c_twice_cancels_the_job_though_the_head_is_stopped_for_a_while(shell):
+    shell("up", "-n", "1")
+    head = shell.clusters()[0].head()
+    with shell.start("submit", "--", "sh", "-c", "echo started; sleep 600") as submit:
+        assert submit.stdout.readline() == "started\n"
+        head.send(signal.SIGSTOP)
+        try:
+            submit.send_signal(signal.SIGINT)
+            assert submit.stderr.readline() == "cancelling job 1\n"
+            wait_until(lambda: submit.send_signal(signal.SIGINT) or submit.poll() is not None)
+        finally:
+            head.send(signal.SIGCONT)
+    wait_until(lambda: shell.json("jobs")[0]["state"] == "cancelled")

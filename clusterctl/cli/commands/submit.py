@@ -40,6 +40,7 @@ from clusterctl.client.lifecycle import ClusterRequest, end_private, make_privat
 from clusterctl.client.submission import ReusableResults, Submission
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
+from clusterctl.protocol.client import GetJob, Subject
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Private, Request
 from clusterctl.sweep.scripts import quote
@@ -47,6 +48,7 @@ from clusterctl.sweep.sources import bounded
 
 # This gives a node time to kill what ignores SIGTERM, or to be given up if it is silent.
 _CANCEL_SECONDS = 20.0
+_GLANCE_SECONDS = 0.2
 
 
 class SubmitMode(NamedTuple):
@@ -118,8 +120,9 @@ def _print_id(client: Client, job: int, plan: JobPlan, json: bool) -> None:
 
 def _cancel(client: Client, job: int) -> bool:
     """Cancel the job, and say whether it is known to be over."""
-    if client.job(job).over:
-        return True
+    with contextlib.suppress(TimeoutError, ClusterUnavailable):  # A silent head must still be sent the order.
+        if client.connection.ask(GetJob(job), Subject, _GLANCE_SECONDS).job.over:
+            return True
     with contextlib.suppress(OSError):
         terminal.notice(f"cancelling job {job}")
     try:

@@ -58,6 +58,16 @@ def test_down_gets_past_a_hung_head_and_still_cancels_its_jobs(site, monkeypatch
     assert site.json("jobs")[0]["state"] == "cancelled"
 
 
+def test_down_saves_kept_values_though_the_head_is_hung(site, monkeypatch):
+    site(*site.up(1))
+    site("submit", "numpy:ones", "100000")
+    [cluster] = site.clusters()
+    cluster.head().send(signal.SIGSTOP)
+    monkeypatch.setattr(lifecycle, "HUNG_SECONDS", 1.0)
+    lifecycle.take_down(cluster)
+    assert [(handle["state"], handle["nodes"]) for handle in site.json("handles")] == [("ready", ["head"])]
+
+
 def test_the_dashboard_follows_trouble_a_resize_and_the_heads_absence(site):
     site(*site.up())
     status = site.status()

@@ -1,0 +1,30 @@
+"""What format 2 stored opens whole. Never remake the folder `format2`: add another beside it."""
+
+import contextlib
+import shutil
+import sqlite3
+from pathlib import Path
+
+
+def test_a_state_folder_of_format_2_can_be_read_and_used(shell):
+    shutil.copytree(Path(__file__).with_name("format2"), shell.home)
+    assert [job["state"] for job in shell.json("jobs")] == ["failed", "failed", "done", "done"]
+    assert [(row["id"], row["value"]) for row in shell.json("results", "sweep", expect=1)] == [
+        ("2.1", None),
+        ("1.2", 2),
+    ]
+    assert shell("logs", "3").stdout == "out\n"
+    shell("up", "-n", "1")
+    assert shell("submit", "builtins:len", "@4").stdout == "70000\n"
+
+
+def test_a_head_marks_a_record_of_format_1_as_format_2_and_reading_does_not(shell):
+    def version():
+        with contextlib.closing(sqlite3.connect(shell.clusters()[0].record)) as record:
+            return record.execute("PRAGMA user_version").fetchone()[0]
+
+    shutil.copytree(Path(__file__).with_name("format1"), shell.home)
+    jobs = shell.json("jobs")
+    assert version() == 1
+    shell("up", "-n", "1")
+    assert (version(), shell.json("jobs")) == (2, jobs)
