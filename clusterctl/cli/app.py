@@ -51,6 +51,8 @@ _EXAMPLES = (
     "clusterctl status --watch",
     "clusterctl down",
 )
+# While a command works through a large job, the connection's thread waits this long for the GIL after each system call.
+_SWITCH_SECONDS = 0.0005
 _WRITE_FAILURES = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
@@ -73,6 +75,7 @@ def load(name: str) -> Command:
 def main() -> NoReturn:
     _open_closed_streams()
     sys.set_int_max_str_digits(0)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # File names that are not UTF-8 pass through as they are.
