@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from clusterctl._moved import MovedModules
 
 if TYPE_CHECKING:
+    from clusterctl.client.call_files import Data
     from clusterctl.client.cluster import Cluster, ClusterExecutor, connect, local
     from clusterctl.client.handles import Handle, PerWorker
     from clusterctl.errors import (
@@ -32,6 +33,7 @@ __all__ = [
     "ClusterError",
     "ClusterExecutor",
     "ClusterUnavailable",
+    "Data",
     "Handle",
     "HandleLost",
     "HandleNotFound",
@@ -56,6 +58,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(__all__, "errors"),
     **dict.fromkeys(["Cluster", "ClusterExecutor", "connect", "local"], "client.cluster"),
+    "Data": "client.call_files",
     **dict.fromkeys(["Handle", "PerWorker"], "client.handles"),
     **dict.fromkeys(["all_gather", "all_reduce", "barrier", "broadcast"], "runner.collectives"),
     **dict.fromkeys(["context", "worker_index"], "runner.context"),

@@ -1,4 +1,4 @@
-"""Daemons and runners start from this script: `python _start.py ROLE ARGUMENT...`.
+"""Daemons, runners and the commands that the head runs start from this script: `python _start.py ROLE ARGUMENT...`.
 
 Starting by path gives a child this very installation, also where it is not on the import path, as on an SSH host.
 """
@@ -12,4 +12,8 @@ if __name__ == "__main__":
         sys.path.insert(0, root)
     # A node of release 0.1.0 that outlives an upgrade of these files starts its runners as "worker".
     role = "runner" if sys.argv[1] == "worker" else sys.argv[1]
-    __import__(f"clusterctl.{role}.main", fromlist=["main"]).main(*sys.argv[2:])
+    if role == "cli":
+        del sys.argv[1]
+        __import__("clusterctl.__main__", fromlist=["main"]).main()
+    else:
+        __import__(f"clusterctl.{role}.main", fromlist=["main"]).main(*sys.argv[2:])

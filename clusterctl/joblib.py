@@ -62,7 +62,9 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> Handle[Any]:
         submitter = self._cluster._open().submitter
-        [handle] = submitter.call(operator.call, (func,), {}, self._options, initializer=self._initializer)
+        [handle] = submitter.call(
+            operator.call, (func,), {}, self._options, initializer=self._initializer, around=self._cluster._around
+        )
         self._unfinished.add(handle)
         handle.add_done_callback(self._unfinished.discard)
         if callback:

@@ -2,11 +2,16 @@
 
 import contextlib
 import os
+import re
+import stat
+import sys
 import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from clusterctl.base.units import format_size
 
 NAME_MAX_BYTES = 255
 # Room is kept for any 64-bit number, so that a stand-in for the attempt can be replaced later.
@@ -14,7 +19,9 @@ _ATTEMPT_BYTES = 20
 _PREFIX = ".attempt"
 _TAIL_LINES = 10
 
-Stamp = tuple[int, int, int]
+_OURS = re.compile(r"\.attempt[0-9]+-.*|\.clusterctl-[0-9a-f]{16}", re.DOTALL)
+
+Stamp = tuple[int, int, int, int]
 
 
 def private_folder(path: Path) -> Path:
@@ -39,13 +46,60 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
         raise
 
 
-def stamp(path: str | Path) -> Stamp | None:
+def stamp(path: str | Path, follow: bool = True) -> Stamp | None:
     """Return what changes whenever the file does, first the time in nanoseconds, or None if there is no file."""
     try:
-        stat = os.stat(path)
+        return stamp_of(os.stat(path, follow_symlinks=follow))
     except (OSError, ValueError):
         return None
-    return stat.st_ctime_ns, stat.st_size, stat.st_ino
+
+
+def stamp_of(found: os.stat_result) -> Stamp:
+    return found.st_ctime_ns, found.st_size, found.st_ino, found.st_mtime_ns
+
+
+def current_umask() -> int:
+    os.umask(umask := os.umask(0o077))
+    return umask
+
+
+def is_folder(path: str | Path) -> bool:
+    """Tell whether the path is a folder, and not a link to one."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def tree(top: str) -> Iterator[str]:
+    """Yield the path and all that is below it, each folder before what it holds. Only `top` is followed as a link."""
+    yield top
+    for folder, folders, names in os.walk(top):
+        yield from (os.path.join(folder, name) for name in (*folders, *names))
+
+
+def remove(path: str | Path) -> None:
+    """Remove a file, a link or a whole folder as far as possible, even if its folders are read-only."""
+    with contextlib.suppress(OSError, ValueError):
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
+            return
+        folders = [os.fspath(path)]
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                os.chmod(folder, 0o700)
+                for entry in list(os.scandir(folder)):
+                    folders.append(entry.path) if entry.is_dir(follow_symlinks=False) else remove(entry.path)
+        for folder in reversed(folders):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+
+def merge(source: str, destination: str) -> None:
+    """Rename a file or a folder into place. A folder that is there already keeps its other files."""
+    if is_folder(source) and os.path.isdir(destination):
+        for name in os.listdir(source):
+            merge(os.path.join(source, name), os.path.join(destination, name))
+        os.rmdir(source)
+    else:
+        os.replace(source, destination)
 
 
 def exists(path: Path) -> bool:
@@ -55,6 +109,18 @@ def exists(path: Path) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True
+
+
+def free_bytes(folder: Path) -> int:
+    """Return the room on the disk that holds a folder, or that will once the folder is made."""
+    disk = os.statvfs(next(each for each in (folder, *folder.parents) if each.exists()))
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else sys.maxsize  # Some network disks do not say.
+
+
+def check_room(folder: Path, size: int) -> None:
+    """Raise before filling a disk with something that will not fit."""
+    if (free := free_bytes(folder)) < size:
+        raise OSError(f"no space left in {folder}: it takes {format_size(size)}, and {format_size(free)} is free")
 
 
 def size_of(path: Path) -> int:
@@ -81,6 +147,11 @@ def tail(path: Path, start: int = 0) -> str:
             return "\n".join(file.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
     except OSError:
         return ""
+
+
+def is_ours(name: str) -> bool:
+    """Tell whether this is the name of a staged output or a probe, which we put among the user's files for a while."""
+    return name.startswith(".") and bool(_OURS.fullmatch(name))
 
 
 def staging_path(path: str, attempt: str) -> str:

@@ -34,6 +34,13 @@ PROJECT_FILES = 50_000
 # The head and each host keep this much of project files, for jobs that may come.
 CACHE_BYTES = 2 * GIB
 
+# A data set travels in blocks of this size, so a change costs this much at least.
+BLOCK_BYTES = 4 * MIB
+# A host keeps a data set that no job has used for this long, unless it needs the room.
+DATA_SECONDS = 7 * 86400.0
+# A larger test report is left out of the record.
+REPORT_BYTES = 32 * MIB
+
 HEARTBEAT_SECONDS = 0.5
 # A daemon looks at its deadlines this often.
 TICKS_PER_HEARTBEAT = 5
@@ -55,6 +62,8 @@ KILL_GRACE_SECONDS = 2.0
 CRASH_ATTEMPTS = 3
 # A node is quarantined when this many tasks in a row fail on it and then succeed elsewhere.
 QUARANTINE_STRIKES = 5
+# A node that could not stage a job is tried again after this long.
+TROUBLE_SECONDS = 60.0
 
 # A worker is sent this much short work in advance, which hides the round trip to the head.
 PREFETCH_SECONDS = 0.05

@@ -95,6 +95,19 @@ def descendants() -> list[Process]:
     return _with_descendants({pid for pid, parent, _ in table if parent == own}, table)
 
 
+def open_for_writing(processes: Iterable[Process]) -> set[str]:
+    """Return the real paths of the files that these processes have open for writing."""
+    import psutil
+
+    paths: set[str] = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error, OSError):  # Only Linux says how a file was opened.
+            paths.update(
+                file.path for file in psutil.Process(process.pid).open_files() if getattr(file, "mode", "") != "r"
+            )
+    return paths
+
+
 def _with_descendants(pids: set[int], table: list[tuple[int, int, str]]) -> list[Process]:
     children: dict[int, list[int]] = {}
     for pid, parent, _ in table:

@@ -15,10 +15,10 @@ from clusterctl.cli.parsing import Tail
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.saving import check_writable, extension
-from clusterctl.client.options import check_for_gang, merged
+from clusterctl.client.options import check_for_gang, data_path, merged, with_variables
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import HEAD, Options
+from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, HEAD, REPORT, DataSet, Options, Output
 from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, Request, Sources
 
 # Beyond these, a number is a mistake, and would not fit in a message.
@@ -73,6 +73,18 @@ class WorkFlags(NamedTuple):
     out: Annotated[
         list[str] | None, under("Files", "--out", "TEMPLATE", "A file that each task must write. May be a glob.")
     ] = None
+    artifact: Annotated[
+        list[str] | None, under("Files", "--artifact", "GLOB", "Files to bring back whatever the outcome, if any.")
+    ] = None
+    junit_from: Annotated[
+        list[str] | None, under("Files", "--junit-from", "GLOB", "Artifacts whose test cases go into --junit.")
+    ] = None
+    checkpoint: Annotated[
+        str | None, under("Files", "--checkpoint", "TEMPLATE", "A file or folder from which a later attempt goes on.")
+    ] = None
+    data: Annotated[
+        list[str] | None, under("Files", "--data", "NAME=PATH", "Read-only files of any size, as {NAME} or NAME=.")
+    ] = None
     send: Annotated[
         list[str] | None, under("Files", "--send", "PATH", "Send this too, though the project ignores it.")
     ] = None
@@ -91,6 +103,16 @@ class ControlFlags(NamedTuple):
     name: Annotated[str | None, under("Control", "--name", "NAME", "A name to use for the job's id.")] = None
     env: Annotated[
         list[str] | None, under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours.")
+    ] = None
+    after: Annotated[
+        list[str] | None,
+        under("Control", "--after", "JOB", "Start once this job has succeeded.", autocompletion=complete_jobs),
+    ] = None
+    cache: Annotated[
+        bool, under("Control", "--cache", None, "Skip a task that has succeeded with the same code and inputs.")
+    ] = False
+    checkpoint_every: Annotated[
+        str | None, under("Files", "--checkpoint-every", "TIME", "How often it is copied home. By default 1m.")
     ] = None
     retries: Annotated[
         int | None,
@@ -172,6 +194,12 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         sends=[_existing(path) for path in work.send or ()],
         options=Options(pure=work.pure, returns=_returns(work.returns, target)),
         stdin="" if work.stdin else None,
+        extras=[
+            *(Output(text, role=ARTIFACT) for text in work.artifact or ()),
+            *(Output(text, role=REPORT) for text in work.junit_from or ()),
+            *(Output(text, role=CHECKPOINT) for text in [work.checkpoint] if text is not None),
+        ],
+        data=_data_sets(work.data or ()),
     )
 
 
@@ -192,9 +220,19 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
     options = merged(request.options, given, _flag)
     if request.gang:
         check_for_gang(options, request.gang, _flag)
-    variables = dict(entry.split("=", 1) for entry in (*request.variables, *map(_variable, flags.env or ())))
-    name = request.name if flags.name is None else _name(flags.name)
-    return request._replace(name=name, options=options, variables=[f"{k}={v}" for k, v in sorted(variables.items())])
+    if flags.checkpoint_every and not any(output.role == CHECKPOINT for output in request.extras):
+        raise InvalidRequest("--checkpoint-every: the job has no --checkpoint")
+    if flags.cache and request.gang:
+        raise InvalidRequest(f"{request.gang} runs everywhere at once, so it excludes --cache")
+    for data in request.data if not flags.after and not request.after else ():  # An earlier job may yet make it.
+        if not os.path.exists(data.path):
+            raise InvalidRequest(f"--data {data.name}: there is no file or folder {data.path}")
+    return request._replace(
+        name=request.name if flags.name is None else _name(flags.name),
+        options=options,
+        variables=with_variables(request.variables, map(_variable, flags.env or ())),
+        cache=request.cache or flags.cache,
+    )
 
 
 def with_report(request: Request, flags: ReportFlags, tag: bool = False) -> Request:
@@ -263,6 +301,20 @@ def _existing(path: str) -> str:
     if not os.path.exists(path):
         raise InvalidRequest(f"--send {path}: there is no such file or folder")
     return os.path.abspath(path)
+
+
+def _data_sets(entries: Sequence[str]) -> list[DataSet]:
+    data: dict[str, DataSet] = {}
+    for entry in entries:
+        name, _, path = entry.partition("=")
+        if not path or not name.isidentifier():
+            raise InvalidRequest(
+                f"--data {entry}: it needs a name and a path\nWrite it like --data images=/mnt/images."
+            )
+        if name in data or name == "out":
+            raise InvalidRequest(f"--data {name}: that name is taken\nChoose another.")
+        data[name] = DataSet(name, data_path(path))
+    return list(data.values())
 
 
 def _destination(path: str, option: str) -> str:

@@ -34,8 +34,8 @@ from clusterctl.protocol.client import (
     TaskView,
 )
 from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.ids import handle_text, job_of, task_id
-from clusterctl.protocol.model import CANCELLED, HEAD, STATES, WAITING, Error, Ok, Spec, Value
+from clusterctl.protocol.ids import attachments_of, handle_text, job_of, task_id
+from clusterctl.protocol.model import CANCELLED, HEAD, STATES, WAITING, Attachment, Error, Ok, Spec, Value
 from clusterctl.sweep.request import Request
 
 if TYPE_CHECKING:
@@ -309,6 +309,11 @@ class Client:
             pieces = (piece for piece in task.printed if not last_attempt or piece.run == task.printed[-1].run)
         given_up = max((event.run for event in task.failed_attempts), default=0) if last_attempt else 0
         return (piece for piece in pieces if piece.run > given_up)
+
+    def attachments(self, task: int, stream: int) -> dict[int, Sequence[Attachment]]:
+        """Give what each of a task's attempts has attached to that stream, by run."""
+        pieces = (piece for piece in self._attempts(attachments_of(task), 0) if piece.stream == stream)
+        return {piece.run: unpack(piece.data, Sequence[Attachment]) for piece in pieces}  # type: ignore[type-abstract]
 
     def output(self, first: int, last: int, after: int) -> OutputPage:
         """Give a page of what a range of tasks printed after that serial, in order of arrival."""

@@ -15,7 +15,7 @@ from clusterctl.client.connection import HeadAddress
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import Round
 from clusterctl.client.handles import Handle, PerWorker, changed
-from clusterctl.client.options import Choices, ChoicesButOutputs
+from clusterctl.client.options import Choices, ChoicesButOutputs, Surroundings
 from clusterctl.client.pickling import initializer_for
 from clusterctl.client.session import Reference, Session, rejoin
 from clusterctl.protocol.model import Options
@@ -30,9 +30,10 @@ T = TypeVar("T")
 class Cluster(Executor):
     """This runs calls on a cluster's workers. Get one from `local()` or `connect()`."""
 
-    def __init__(self, session: Session, options: Options = Options()) -> None:  # noqa: B008
+    def __init__(self, session: Session, options: Options = Options(), around: Surroundings | None = None) -> None:  # noqa: B008
         self._session = session
         self._options = options
+        self._around = around
         self._scheduled = options  # These are the same, with the round that `schedule` used last.
         dask.shuffle_through_tasks()
 
@@ -54,7 +55,8 @@ class Cluster(Executor):
     def options(self, *, outputs: None = None, **choices: Unpack[ChoicesButOutputs]) -> "Cluster": ...
     def options(self, **choices: Unpack[Choices]) -> Any:
         """Give a view of this cluster whose calls have those options."""
-        return Cluster(self._session, options.changed(self._options, choices))
+        chosen, around = options.changed(self._options, self._around or Surroundings(), choices)
+        return Cluster(self._session, chosen, around if any(around) else None)
 
     # Calls.
 
@@ -64,7 +66,7 @@ class Cluster(Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]: ...
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn` on a worker. Handles among the arguments become their values. With `outputs=N`, gives N handles."""
-        handles = self._open().submitter.call(fn, args, kwargs, self._options)
+        handles = self._open().submitter.call(fn, args, kwargs, self._options, around=self._around)
         return handles[0] if self._options.outputs is None else tuple(handles)
 
     def map(
@@ -107,7 +109,9 @@ class Cluster(Executor):
         round = session.round
         if self._scheduled.round != round.number:
             self._scheduled = self._options._replace(round=round.number)
-        handles = session.submitter.call(fn, tuple(args), dict(kwargs or {}), self._scheduled, round)
+        handles = session.submitter.call(
+            fn, tuple(args), dict(kwargs or {}), self._scheduled, round, around=self._around
+        )
         return handles[0] if self._options.outputs is None else tuple(handles)  # type: ignore[return-value]
 
     def join(self, timeout: float | None = None) -> None:
@@ -148,7 +152,9 @@ class Cluster(Executor):
     def per_worker(self, builder: Callable[..., T], *args: Any, elastic: bool = False) -> PerWorker[T]:
         """Build one live object in each worker, and build it afresh after a restart."""
         session = self._open()
-        return session.submitter.each(builder, args, self._single("per_worker"), session.workers(), elastic)
+        return session.submitter.each(
+            builder, args, self._single("per_worker"), session.workers(), elastic, self._around
+        )
 
     def pack(self, handles: Iterable[Handle[T]]) -> PerWorker[T]:
         """Join handles of one dtype and shape, one for each worker in index order. Waits for them."""
@@ -168,12 +174,13 @@ class Cluster(Executor):
     def run_on_all(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWorker[T]:
         """Start a gang: one call on each worker, all together, which can use the collectives."""
         session = self._open()
-        return session.submitter.gang(fn, args, kwargs, self._single("run_on_all"), session.workers())
+        return session.submitter.gang(fn, args, kwargs, self._single("run_on_all"), session.workers(), self._around)
 
     def vjp(self, fn: Callable[..., T], *args: Any) -> tuple[Handle[T], Callable[..., Handle[tuple[Any, ...]]]]:
         """Give the value of `fn(*args)`, and its pullback. The tape stays on the worker while that is held."""
         submitter = self._open().submitter
-        tape = submitter.call(gradients.record, (fn, *args), {}, self._options._replace(resident=True, outputs=None))[0]
+        taped = self._options._replace(resident=True, outputs=None)
+        tape = submitter.call(gradients.record, (fn, *args), {}, taped, around=self._around)[0]
 
         def pullback(cotangent: Any = 1.0) -> Handle[tuple[Any, ...]]:
             return self._open().submitter.call(gradients.pull_back, (tape, cotangent), {}, Options())[0]

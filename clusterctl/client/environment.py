@@ -4,10 +4,11 @@ import ast
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 
+from clusterctl.base.files import current_umask
 from clusterctl.base.processes import PACKAGE
 from clusterctl.client.connection import Connection
 from clusterctl.client.jobs import FileUploader
@@ -18,18 +19,22 @@ from clusterctl.protocol.model import Environment
 
 
 def snapshot(
-    connection: Connection, environment: Environment, modules: Iterable[str] | None, local: bool = False
+    connection: Connection,
+    environment: Environment,
+    modules: Iterable[str] | None,
+    local: bool = False,
+    named: Iterable[str] = (),
 ) -> Environment:
     """Upload the project's code with those modules, unless they are None, and all its files if any node needs them.
 
-    The nodes of a `local` cluster are known to see the folder.
+    The `named` files go with those. The nodes of a `local` cluster are known to see the folder.
     """
     copying = not local and connection.ask(CheckSharedFolder(environment.folder), SharedFolder).copying
     snapshots = Snapshots(FileUploader(connection))
     try:
         if modules is not None:
             environment = snapshots.with_code(environment, modules)
-        return snapshots.with_data(environment) if copying else environment
+        return snapshots.with_data(environment, named) if copying else environment
     except OSError as error:
         raise ClusterUnavailable(f"cannot take a copy of the project: {error}") from None
 
@@ -37,17 +42,26 @@ def snapshot(
 class EnvironmentTracker:
     """This takes a new snapshot whenever the client has imported or reloaded a module of the user's."""
 
-    def __init__(self, connection: Connection, private: bool, initializer: bytes) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        private: bool,
+        initializer: bytes,
+        variables: Sequence[str] = (),
+        sends: Sequence[str] = (),
+    ) -> None:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._scripts = (
             [os.path.realpath(script)] if script and os.path.isfile(script) and not _installed(script) else []
         )
         threads = [f"{name}={value}" for name, value in os.environ.items() if name.endswith("_NUM_THREADS")]
         self._connection = connection
-        self._private = private
+        self.is_private = private
         self._base = Environment(
             os.getcwd(),
-            variables=tuple(threads) if private else (),
+            variables=(*(threads if private else ()), *variables),
+            sends=sends,
+            umask=current_umask(),
             python="{}.{}".format(*sys.version_info),
             initializer=initializer,
             roots=tuple(map(os.path.dirname, self._scripts)),
@@ -61,6 +75,13 @@ class EnvironmentTracker:
         ] = []  # These are the user's own modules, each with the spec of its last load.
         self._reloads = 0
         self._warned = False
+
+    def varied(self, variables: Sequence[str], sends: Sequence[str]) -> "EnvironmentTracker":
+        """Make a tracker for the calls that have those further variables and files."""
+        tracker = EnvironmentTracker(self._connection, self.is_private, self._base.initializer, variables, sends)
+        tracker._base = tracker._base._replace(folder=self._base.folder)
+        tracker._warned = True
+        return tracker
 
     def current(self, idle: bool) -> Environment:
         """Give the same object for as long as nothing has changed. The client is `idle` between rounds of calls."""
@@ -108,12 +129,14 @@ class EnvironmentTracker:
         folders = (
             os.path.join(self._base.folder, entry) if entry else self._base.folder for entry in map(str, sys.path)
         )
-        environment = self._base._replace(path=tuple(each for each in folders if self._private or not _installed(each)))
+        environment = self._base._replace(
+            path=tuple(each for each in folders if self.is_private or not _installed(each))
+        )
         if self._reloads:  # A module outside the project is in no snapshot, so only this gets it a new runner.
             environment = environment._replace(
                 variables=(*environment.variables, f"CLUSTERCTL_RELOADS={self._reloads}")
             )
-        environment = snapshot(self._connection, environment, self._scripts, local=self._private)
+        environment = snapshot(self._connection, environment, self._scripts, local=self.is_private)
         self._copying = bool(environment.data)
         return environment
 

@@ -75,5 +75,5 @@ def loss_of(task: TaskView) -> Event | None:
 
 
 def invocation_of(task: TaskView) -> Invocation:
-    """Give a task's command or arguments. Those of a Python call are pickled, so it has none."""
+    """Give a task's command or arguments. Those of a Python call are pickled, so it has only its files."""
     return unpack(task.payload, Invocation) if task.payload else Invocation()

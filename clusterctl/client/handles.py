@@ -20,7 +20,7 @@ from clusterctl.data import values
 from clusterctl.data.valuefile import Part
 from clusterctl.protocol.client import Live
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.model import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Value
+from clusterctl.protocol.model import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Output, Value
 from clusterctl.serialization import unpickling
 
 T = TypeVar("T")
@@ -94,6 +94,8 @@ class Handle(Future[T]):
     _error: Error | None = None
     _kept = False
     _lent: list[object] | None = None  # What its call borrows from this process stays alive until the call is done.
+    _outputs: Sequence[Output] = ()  # A call that takes it finds these files, by their absolute paths.
+    _data: Sequence[str] = ()  # A per-worker value is built from these data sets, in whichever call first takes it.
     _watchers: list[Any] | None = None
 
     def __init__(self, job: HandleJob, key: int) -> None:

@@ -2,19 +2,41 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
 
 from clusterctl.base.limits import OUTPUTS_PER_TASK
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import Options
+from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, REQUIRED, Options, Output
+
+_Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
-class ChoicesButOutputs(TypedDict, total=False):
+class FileChoices(TypedDict, total=False):
+    """These options of `Cluster.options` say what a call finds around it, and what it leaves."""
+
+    env: Mapping[str, object] | None
+    send: _Paths
+    out: _Paths
+    artifact: _Paths
+    checkpoint: str | os.PathLike[str] | None
+
+
+class Surroundings(NamedTuple):
+    """This is what the `FileChoices` of a view come to."""
+
+    variables: tuple[str, ...] = ()
+    sends: tuple[str, ...] = ()
+    outputs: tuple[Output, ...] = ()  # Their patterns are templates.
+
+
+class ChoicesButOutputs(FileChoices, total=False):
     """These options of `Cluster.options` leave a call with one handle."""
 
+    checkpoint_every: float | str
     retries: int
     timeout: float | str | None
     at_most_once: bool
@@ -48,11 +70,59 @@ _RANGES = {
 }
 
 
-def changed(options: Options, choices: Choices) -> Options:
+_ROLES = {"out": REQUIRED, "artifact": ARTIFACT, "checkpoint": CHECKPOINT}
+
+
+def changed(options: Options, around: Surroundings, choices: Choices) -> tuple[Options, Surroundings]:
     """Apply what `Cluster.options` was given."""
     for name in choices.keys() - Choices.__annotations__.keys():
         raise TypeError(f"there is no option {name!r}; the options are {', '.join(Choices.__annotations__)}")
-    return merged(options, choices)
+    given: dict[str, Any] = dict(choices)
+    if "env" in given:
+        around = around._replace(variables=_variables(around.variables, given.pop("env")))
+    if "send" in given:
+        around = around._replace(sends=tuple(map(os.path.abspath, _paths("send", given.pop("send")))))
+        for path in (path for path in around.sends if not os.path.exists(path)):
+            raise FileNotFoundError(f"send: there is no file or folder {path}")
+    for name in [name for name in _ROLES if name in given]:
+        role, templates = _ROLES[name], _paths(name, given.pop(name))
+        if role == CHECKPOINT and len(templates) > 1:
+            raise TypeError("checkpoint must be one file or folder")
+        others = (output for output in around.outputs if output.role != role)
+        around = around._replace(outputs=(*others, *(Output(template, role=role) for template in templates)))
+    return merged(options, given), around
+
+
+def with_variables(variables: Iterable[str], more: Iterable[str]) -> tuple[str, ...]:
+    """Lay entries of the form NAME=VALUE over others."""
+    values = dict(entry.split("=", 1) for entry in (*variables, *more))
+    return tuple(f"{name}={value}" for name, value in sorted(values.items()))
+
+
+def data_path(path: str | os.PathLike[str]) -> str:
+    """Make a data set's path absolute. No shell expands a `~` that follows `NAME=`."""
+    absolute = os.path.abspath(os.path.expanduser(path))
+    if absolute == "/":
+        raise InvalidRequest("a data set cannot be all of /")
+    return absolute
+
+
+def _variables(earlier: tuple[str, ...], env: Mapping[str, object] | None) -> tuple[str, ...]:
+    if env is None:
+        return ()
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must map names to values, not be {env!r}")
+    for name, value in env.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in f"{name}{value}" or value is None:
+            raise ValueError(f"env: {name!r} cannot be set to {value!r}")
+    return with_variables(earlier, (f"{name}={value}" for name, value in env.items()))
+
+
+def _paths(name: str, value: Any) -> list[str]:
+    values = [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
+    if not all(isinstance(each, str | os.PathLike) and "\0" not in os.fsdecode(each) for each in values):
+        raise TypeError(f"{name} must be a path or a list of paths, not {value!r}")
+    return list(map(os.fsdecode, values))
 
 
 def merged(options: Options, given: Mapping[str, Any], spell: Callable[[str], str] = str) -> Options:
@@ -94,10 +164,10 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
         for text in declared:
             parse_returns(text)
         return declared
-    if name == "timeout":
+    if name in ("timeout", "checkpoint_every"):
         seconds = parse_duration(value, spelled) if isinstance(value, str) else float(value)
         if not 0 < seconds < math.inf:
-            raise ValueError("timeout must be more than 0 seconds")
+            raise ValueError(f"{name} must be more than 0 seconds")
         return seconds
     if isinstance(value, str) and name in ("memory", "on", "stream"):
         return parse_size(value, spelled) if name == "memory" else value

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from clusterctl.base.limits import GIB, INLINE_BYTES
+from clusterctl.client.call_files import Data
 from clusterctl.client.futures import ClientJob
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.data import values
@@ -76,6 +77,7 @@ class Packing(Pickler):
         super().__init__(self._file)
         self.inputs: dict[int, Handle[Any]] = {}  # None may be released before the call is queued.
         self.groups: list[PerWorker[Any]] = []
+        self.data: dict[str, None] = {}  # These are the paths of the data sets that it takes.
         self.stored_bytes = 0
         self.modules: set[str] = set()  # These hold the classes of the objects that it has seen.
         self._job = job
@@ -115,7 +117,9 @@ class Packing(Pickler):
                     f"handle {handle.id} belongs to another cluster, {handle._job.connection.address.name}"
                 )
             handle.running()  # Once its own client has had an answer, the head knows of it.
-            handle = self._job.adopt(handle._key)
+            outputs, handle = handle._outputs, self._job.adopt(handle._key)
+            handle._outputs = outputs
+        self.data.update(dict.fromkeys(handle._data))
         self.inputs[handle._key] = handle
         return handle._key
 
@@ -125,6 +129,9 @@ class Packing(Pickler):
             value = value._group
         if isinstance(value, Handle):
             return values.take_input, (self.input_for(value),)
+        if isinstance(value, Data):
+            self.data[value.path] = None
+            return values.data_place, (value.path,)
         if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
         self.modules.add(type(value).__module__)

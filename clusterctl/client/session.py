@@ -13,11 +13,12 @@ from clusterctl.client import lifecycle
 from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.environment import EnvironmentTracker
-from clusterctl.client.fields import HandleInfo
+from clusterctl.client.fields import HandleInfo, invocation_of
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, changed
 from clusterctl.client.submitter import Submitter
 from clusterctl.data import values
+from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
 from clusterctl.protocol.client import Data, GetClusterId, GetStatus, Status
 from clusterctl.protocol.ids import job_of
@@ -61,8 +62,14 @@ class Session:
         except InvalidRequest as error:
             raise HandleNotFound(f"handle {id}: {error}") from None
         if subject.task:  # The head says whether it is freed, since a task that has yet to read it keeps it alive.
-            return self.job.adopt(subject.task.id + (subject.output or 0))
-        return self.job.adopt(self.job.client.handle_of(subject))
+            handle = self.job.adopt(subject.task.id + (subject.output or 0))
+        else:
+            handle = self.job.adopt(self.job.client.handle_of(subject))
+        task = subject.task or self.job.client.task(handle._key)
+        if (invocation := invocation_of(task)).outputs or invocation.awaits:
+            folder = self.job.client.spec(task).environment.folder
+            handle._outputs = (*anchored(invocation.outputs, folder), *invocation.awaits)
+        return handle
 
     def snapshot(self, handle: Handle[Any]) -> Handle[Any]:
         """Make a handle to a resident value as it is now."""

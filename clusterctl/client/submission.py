@@ -1,7 +1,6 @@
 """A job from the command line is kept by the cluster. This turns its plan, or a file to put, into specs and calls."""
 
 import contextlib
-import glob
 import io
 import itertools
 import json
@@ -9,13 +8,13 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
+from clusterctl.base.files import current_umask
 from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, INLINE_BYTES, KILL_GRACE_SECONDS, TASKS_PER_JOB
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.environment import snapshot
-from clusterctl.client.fields import handle_state, invocation_of
 from clusterctl.client.jobs import FileUploader, JobWriter, call_key, opening
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
@@ -31,7 +30,7 @@ from clusterctl.protocol.client import (
     Uploaded,
 )
 from clusterctl.protocol.codec import pack, packer
-from clusterctl.protocol.ids import handle_text, job_of, task_id
+from clusterctl.protocol.ids import handle_text, task_id
 from clusterctl.protocol.model import (
     ALIAS,
     BYTES,
@@ -44,13 +43,15 @@ from clusterctl.protocol.model import (
     Call,
     Environment,
     Error,
-    Invocation,
     Spec,
     Value,
 )
 from clusterctl.sweep.arguments import Binding, bind
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, Request
+
+if TYPE_CHECKING:
+    from clusterctl.client.reuse import ReusableResults
 
 # Past this, the user is told what the wait is for.
 _IMPORT_SECONDS = 10.0
@@ -70,49 +71,6 @@ def kept_job(client: Client, question: OpenJob) -> Iterator[JobWriter]:
         raise
 
 
-class ReusableResults:
-    """These are a job's successes whose values and files are still there, for a retry to keep.
-
-    Each stands in for one task, since a repeated row runs again.
-    """
-
-    def __init__(self, client: Client, job: JobStatus) -> None:
-        self.kept = 0
-        self._client = client
-        self._lenders: set[int] = set()
-        self._examples: dict[int, TaskView] = {}  # This has a task of each job that could lend.
-        self._ids: dict[bytes, list[int]] = {}
-        for task in client.tasks(job.id):
-            if handle_state(task)[0] == "ready" and _files_remain(invocation := invocation_of(task)):
-                self._ids.setdefault(_by_value(invocation), []).append(task.id)
-                self._examples.setdefault(job_of(task.id), task)
-        for ids in self._ids.values():
-            ids.reverse()
-
-    @property
-    def lenders(self) -> list[int]:
-        """These are the jobs whose results were taken."""
-        return sorted(self._lenders)
-
-    def take(self, invocation: Invocation) -> int | None:
-        """Give an earlier task whose result serves for that invocation, if one is left."""
-        ids = self._ids.get(_by_value(invocation))
-        if not ids:
-            return None
-        self.kept += 1
-        self._lenders.add(job_of(ids[-1]))
-        return ids.pop()
-
-    def stale(self, spec: Spec, request: Request) -> list[int]:
-        """Give the lenders that ran other code than today's."""
-        return [
-            job
-            for job in self.lenders
-            if self._client.spec(self._examples[job]).environment.code != spec.environment.code
-            or list(self._client.request(self._client.job(job)).stamps) != list(request.stamps)
-        ]
-
-
 class Submission:
     """Making one of these checks the function and every row against it, and uploads the project."""
 
@@ -120,6 +78,7 @@ class Submission:
         """`stdin` gives the data for a request with --stdin."""
         self._client = client
         self._plan = plan
+        self._reusable: ReusableResults | None = None
         self.size = 0
         self.request = request = plan.request
         if request.name and client.daemon(request.name).known:
@@ -130,29 +89,35 @@ class Submission:
     def tasks(self) -> Iterator[Planned]:
         return self._plan.tasks(self._binding, len(self.spec.ranks))
 
-    def send(self, reusable: ReusableResults | None = None, what: str = "") -> JobWriter:
-        """Open the job and give it all its calls, for the caller to seal. Reusable results are not run again."""
+    def reuse(self, retried: JobStatus | None, fresh: bool) -> "ReusableResults":
+        """Look for the results that need not be made again: those of a job that is retried, or else cached ones."""
+        from clusterctl.client.reuse import ReusableResults
+
+        self._reusable = ReusableResults(self._client, self._plan, self.spec, self.request, retried, fresh)
+        self.request = self.request._replace(digest=self._reusable.digest)
+        return self._reusable
+
+    def send(self, what: str = "", on_end: Sequence[str] = ()) -> JobWriter:
+        """Open the job and give it all its calls, for the caller to seal."""
         tasks = self.tasks()
         first = list(itertools.islice(tasks, BATCH_CALLS))  # What is wrong with them all should not use up an id.
         question = opening(what or self._plan.what, True, self.request.name, pack(self.request), [self.spec])
-        with kept_job(self._client, question) as job:
+        with kept_job(self._client, question._replace(after=self.request.after, on_end=on_end)) as job:
             run, share = job.new_spec_id(), job.new_spec_id()
-            job.send_all(self._calls(itertools.chain(first, tasks), run, share, reusable))
+            job.send_all(self._calls(itertools.chain(first, tasks), run, share))
             job.send(self.spec._replace(id=run))  # Only now is it known whether any task has files.
             job.send(Spec(share, ALIAS, self.spec.name))
         return job
 
-    def _calls(
-        self, tasks: Iterable[Planned], run: int, share: int, reusable: ReusableResults | None
-    ) -> Iterator[Call]:
+    def _calls(self, tasks: Iterable[Planned], run: int, share: int) -> Iterator[Call]:
         inputs = [int(handle) for handle in self._binding.handles] if self._binding else []
-        sharing = self.request.options.pure and not self.request.gang
+        sharing, reusable = self.request.options.pure and not self.request.gang, self._reusable
         firsts: dict[bytes, int] = {}
         pack = packer()
-        for task in tasks:
+        for task in map(reusable.with_digest, tasks) if reusable else tasks:
             self.size += 1
             payload = pack(task.invocation)
-            earlier = reusable.take(task.invocation) if reusable else None
+            earlier = reusable.take(task) if reusable else None
             if sharing and not earlier:  # This is not by value, which would take 1 for 1.0.
                 first = firsts.setdefault(call_key(run, payload), self.size)
                 earlier = task_id(0, first) if first != self.size else None
@@ -165,14 +130,17 @@ class Submission:
 
     def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:
         request = self.request
-        environment = Environment(request.folder, variables=request.variables, sends=request.sends)
+        environment = Environment(
+            request.folder, variables=request.variables, sends=request.sends, umask=current_umask()
+        )
+        named = self._plan.named.shared()
         code, modules = "", None
         if request.target:
             code, file = _locate(request.target, request.folder)
             folders = [os.path.dirname(file)] if file and code.startswith("/") else []
             environment = environment._replace(path=list(dict.fromkeys([*folders, request.folder])))
             modules = [file] if file else []
-        environment = snapshot(self._client.connection, environment, modules)
+        environment = snapshot(self._client.connection, environment, modules, named=named)
         if request.stdin is not None:
             environment = environment._replace(code=self._frozen_stdin(stdin))
             self.request = request._replace(stdin=environment.code)
@@ -181,7 +149,8 @@ class Submission:
             code = SLOT_MARK
             options = options._replace(max_parallel=options.max_parallel or TASKS_PER_JOB)
         kind, name = (TARGET, request.target) if request.target else (COMMAND, self._plan.what)
-        return Spec(0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks())
+        spec = Spec(0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks())
+        return spec._replace(files=bool(request.data), watched=bool(request.extras), named=named, data=request.data)
 
     def _frozen_stdin(self, stdin: Callable[[], Iterable[bytes]]) -> str:
         """Give the manifest of the data, which is stored so that every attempt, and a retry, reads the same."""
@@ -212,7 +181,8 @@ class Submission:
 
     def _bind(self) -> Binding:
         request = self.request
-        binding = bind(self._signature(), request.target, request.words, self._plan.inputs, self._resolve)
+        data = [each.name for each in request.data]
+        binding = bind(self._signature(), request.target, request.words, self._plan.inputs, self._resolve, data)
         for notice in binding.notices:
             self._client.notify(notice)
         return binding
@@ -233,7 +203,9 @@ class Submission:
         node = on if isinstance(on, str) else ""
         if node and node not in (known := [each.name for each in connection.ask(GetStatus(), Status).nodes]):
             raise InvalidRequest(f"--on {node}: there is no such node\nThe nodes are {', '.join(known)}.")
-        reply = connection.begin(RunAtOnce(Spec(0, DESCRIBE, spec.name, spec.code, spec.environment), node))
+        reply = connection.begin(
+            RunAtOnce(Spec(0, DESCRIBE, spec.name, spec.code, spec.environment, named=spec.named), node)
+        )
         try:
             answer = reply.get(_IMPORT_SECONDS)
         except TimeoutError:
@@ -326,21 +298,3 @@ def _locate(target: str, folder: str) -> tuple[str, str | None]:
         return f"{file}:{function}", file
     stem = os.path.join(folder, *home.split("."))
     return target, next(filter(os.path.isfile, (f"{stem}.py", os.path.join(stem, "__init__.py"))), None)
-
-
-def _by_value(invocation: Invocation) -> bytes:
-    """Give a key that stays the same when a new row of 0.5 makes floats of a column, or columns change places."""
-    arguments = json.loads(invocation.arguments or "[]", parse_float=_number)
-    return call_key(0, pack((invocation.argv, json.dumps(arguments, sort_keys=True), invocation.outputs)))
-
-
-def _number(text: str) -> int | float:
-    number = float(text)
-    return int(number) if number.is_integer() else number
-
-
-def _files_remain(invocation: Invocation) -> bool:
-    return all(
-        any(glob.iglob(out.pattern, recursive=True)) if out.glob else os.path.exists(out.pattern)
-        for out in invocation.outputs
-    )

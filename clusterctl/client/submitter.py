@@ -15,15 +15,31 @@ from typing import Any, NamedTuple
 
 from clusterctl.base.limits import INLINE_BYTES
 from clusterctl.client import dask
+from clusterctl.client.call_files import filled, named_files
 from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.client.jobs import call_key
+from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import ArgumentStore, CarriesCode, Packing, failing
 from clusterctl.data import values
+from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import GetStatus, Status
-from clusterctl.protocol.model import CALL, EACH, PACK, PUT, Call, Environment, Options, Spec
+from clusterctl.protocol.model import (
+    CALL,
+    EACH,
+    PACK,
+    PUT,
+    REQUIRED,
+    Call,
+    DataSet,
+    Environment,
+    Invocation,
+    Options,
+    Output,
+    Spec,
+)
 from clusterctl.protocol.node import Forget
 from clusterctl.serialization.pickler import CACHED_FUNCTION, dumps, importable
 from clusterctl.serialization.script import ABSENT, cell_value
@@ -105,6 +121,7 @@ class _KnownFunction(NamedTuple):
     fingerprint: Fingerprint
     environment: Environment
     spec: int
+    definition: Spec
 
 
 class Submitter:
@@ -115,6 +132,9 @@ class Submitter:
         self.lent: list[object] = []  # Runners may borrow these from this process for as long as the client lasts.
         self._job = job
         self._tracker = tracker
+        self._varied = functools.lru_cache(SPECS_KEPT)(tracker.varied)
+        self._data_version = 0
+        self._streamed: dict[str | None, tuple[Output, ...]] = {}  # The calls of each stream have these outputs.
         self._lock = threading.RLock()
         self._specs: dict[Spec, int] = {}
         self._known: dict[int, _KnownFunction] = {}  # The key is the function's identity.
@@ -128,10 +148,13 @@ class Submitter:
         options: Options,
         round: Round | None = None,
         initializer: bytes = b"",
+        around: Surroundings | None = None,
     ) -> list[Handle[Any]]:
         """Submit a call. With an `initializer`, it gets a runner that has been prepared by it."""
         with self._lock:
-            environment = self._tracker.current(not self._job.pending)
+            if idle := not self._job.pending:
+                self._data_version += 1
+            environment = self._tracker_for(around).current(idle) if around else self._tracker.current(idle)
             if initializer:
                 environment = environment._replace(initializer=environment.initializer + initializer)
             known = self._known.get(id(function))
@@ -139,21 +162,35 @@ class Submitter:
                 plain = ATOMS.issuperset(map(type, args)) and (
                     not kwargs or ATOMS.issuperset(map(type, kwargs.values()))
                 )
+                if plain and (around or environment.data or self._streamed):
+                    plain = not (around or self._streamed or named_files((*args, *kwargs.values()), environment.folder))
                 if plain and not options.pure and len(payload := pickle.dumps((args, kwargs), 5)) <= INLINE_BYTES:
                     return self._job.submit(Call(known.spec, payload), options.outputs or 1, 0, round)
             else:
                 known = None
-            call, packing = self._pack_call(function, args, kwargs, options, environment, known)
+            spec, payload, packing = self._pack_call(function, args, kwargs, options, environment, known)
+            spec = self._with_files(spec, packing, function, args, kwargs, around)
+            call = Call(
+                known.spec if known and spec is known.definition else self._define(spec), payload, tuple(packing.inputs)
+            )
             if options.pure and round is None:
                 handles = self._shared(call, options.outputs or 1, packing)
             else:
                 handles = self._job.submit(call, options.outputs or 1, packing.stored_bytes // _DISK_TO_MEMORY, round)
             if packing.lent:
                 handles[0]._lent = packing.lent
+            if spec.files:
+                self._pass_on_outputs(spec, handles)
             return handles
 
     def gang(
-        self, function: Any, args: Sequence[object], kwargs: dict[str, object], options: Options, present: list[int]
+        self,
+        function: Any,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        options: Options,
+        present: list[int],
+        around: Surroundings | None,
     ) -> PerWorker[Any]:
         """Submit a gang on the workers of a per-worker value that it takes, or else on those that are present."""
         with self._lock:
@@ -165,11 +202,12 @@ class Submitter:
                 CALL,
                 _name(function),
                 code,
-                self._tracker.current(not self._job.pending),
+                self._tracker_for(around).current(not self._job.pending),
                 options,
                 (),
                 workers,
             )
+            spec = self._with_files(spec, packing, function, args, kwargs, around)
             self.lent += packing.lent
             self._job.send(spec)
             members: list[Handle[Any]] = []
@@ -181,6 +219,7 @@ class Submitter:
                 raise
             finally:
                 self._job.send(Forget(spec.id))
+            self._pass_on_outputs(spec, members)
             return self.pack(dict(zip(workers, members, strict=True)))
 
     def pack(self, members: dict[int, Handle[Any]]) -> PerWorker[Any]:
@@ -188,13 +227,22 @@ class Submitter:
             packing = Packing(self._job, self.arguments)
             inputs = [packing.input_for(member) for member in members.values()]
             spec = self._define(Spec(0, PACK, "pack", ranks=tuple(members)))
-            return PerWorker(self._job.submit(Call(spec, b"", inputs))[0], members)
+            [group] = self._job.submit(Call(spec, b"", inputs))
+            group._outputs = _outputs_behind(packing)
+            return PerWorker(group, members)
 
     def each(
-        self, builder: Callable[..., Any], args: Sequence[object], options: Options, workers: list[int], elastic: bool
+        self,
+        builder: Callable[..., Any],
+        args: Sequence[object],
+        options: Options,
+        workers: list[int],
+        elastic: bool,
+        around: Surroundings | None,
     ) -> PerWorker[Any]:
         def member(worker: int) -> Handle[Any]:
-            return self.call(values.same, (group,), {}, options._replace(on=worker, resident=True, pure=True))[0]
+            own = options._replace(on=worker, resident=True, pure=True)
+            return self.call(values.same, (group,), {}, own, around=around and around._replace(outputs=()))[0]
 
         with self._lock:
             packing = Packing(self._job, self.arguments)
@@ -202,6 +250,7 @@ class Submitter:
             self.lent += packing.lent
             spec = self._define(Spec(0, EACH, _name(builder), ranks=() if elastic else tuple(workers)))
             group = self._job.submit(Call(spec, pickled, tuple(packing.inputs)))[0]
+            group._outputs, group._data = _outputs_behind(packing), tuple(packing.data)
             return PerWorker(group, {worker: member(worker) for worker in workers}, member if elastic else None)
 
     def _submit_put(self, payload: bytes) -> Handle[Any]:
@@ -216,7 +265,7 @@ class Submitter:
         options: Options,
         environment: Environment,
         known: _KnownFunction | None,
-    ) -> tuple[Call, Packing]:
+    ) -> tuple[Spec, bytes, Packing]:
         """A function that nothing can change is pickled apart from its arguments, and only once."""
         known = known or self._learn(function, options, environment)
         if known:
@@ -225,13 +274,49 @@ class Submitter:
                 packing = Packing(self._job, self.arguments, apart=True)
                 _, payload = self._pickle(packing, None, args, kwargs)
                 if not dask.shuffles_through_disk(packing.modules):
-                    return Call(known.spec, payload, tuple(packing.inputs)), packing
+                    return known.definition, payload, packing
         packing = Packing(self._job, self.arguments)
         code, payload = self._pickle(packing, function, args, kwargs)
         if dask.shuffles_through_disk(packing.modules):
             options = options._replace(on=self._shuffle_node, at_most_once=True, retries=0)
-        spec = self._define(Spec(0, CALL, _name(function), code, environment, options))
-        return Call(spec, payload, tuple(packing.inputs)), packing
+        return Spec(0, CALL, _name(function), code, environment, options), payload, packing
+
+    def _tracker_for(self, around: Surroundings | None) -> EnvironmentTracker:
+        varies = around is not None and (around.variables or around.sends)
+        return self._varied(around.variables, around.sends) if around and varies else self._tracker
+
+    def _with_files(
+        self,
+        spec: Spec,
+        packing: Packing,
+        function: Any,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        around: Surroundings | None,
+    ) -> Spec:
+        """Give the spec itself if a call has no files, and otherwise one that names them."""
+        environment = spec.environment
+        outputs = filled(around.outputs, function, args, kwargs) if around and around.outputs else ()
+        sends = named_files((*args, *kwargs.values()), environment.folder) if environment.data else ()
+        awaits = (*(_outputs_behind(packing) if packing.inputs else ()), *self._streamed.get(spec.options.stream, ()))
+        if not (outputs or sends or awaits or packing.data):
+            return spec
+        return spec._replace(
+            files=True,
+            watched=any(output.role != REQUIRED for output in outputs),
+            invocation=Invocation(outputs=outputs, sends=sends, awaits=tuple(dict.fromkeys(awaits))),
+            data=tuple(DataSet(path, path, self._data_version) for path in packing.data),
+        )
+
+    def _pass_on_outputs(self, spec: Spec, handles: list[Handle[Any]]) -> None:
+        """Have the calls that come after one, through its handles or its stream, find its files."""
+        if self._tracker.is_private:  # All its nodes see the folder.
+            return
+        outputs = (*spec.invocation.awaits, *anchored(spec.invocation.outputs, spec.environment.folder))
+        for handle in handles:
+            handle._outputs = outputs
+        if outputs and spec.options.stream is not None:
+            self._streamed[spec.options.stream] = outputs
 
     @functools.cached_property
     def _shuffle_node(self) -> str:
@@ -262,8 +347,9 @@ class Submitter:
             return None
         if len(self._known) >= SPECS_KEPT:
             self._known.clear()
-        spec = self._define(Spec(0, CALL, _name(function), code, environment, options, stateless=True))
-        known = self._known[id(function)] = _KnownFunction(function, options, fingerprint, environment, spec)
+        spec = Spec(0, CALL, _name(function), code, environment, options, stateless=True)
+        known = _KnownFunction(function, options, fingerprint, environment, self._define(spec), spec)
+        self._known[id(function)] = known
         return known
 
     def _define(self, spec: Spec) -> int:
@@ -284,6 +370,10 @@ class Submitter:
             handles = self._job.submit(call, outputs, packing.stored_bytes // _DISK_TO_MEMORY)
             self._pure.update({(digest, n): handle for n, handle in enumerate(handles)})
         return handles
+
+
+def _outputs_behind(packing: Packing) -> tuple[Output, ...]:
+    return tuple(dict.fromkeys(output for handle in packing.inputs.values() for output in handle._outputs))
 
 
 def _name(function: object) -> str:

@@ -1,6 +1,7 @@
 """This module gives tasks to workers, takes them off again, and knows which nodes are free to take more."""
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
@@ -56,11 +57,11 @@ class Assignments:
         if reason:
             self._state.notice(node.name, f"draining: {reason}")
 
-    def quarantine(self, node: Node, reason: str) -> None:
-        """Shun a node for that reason, or with no reason, stop shunning it."""
-        if reason or node.quarantine:
+    def quarantine(self, node: Node, reason: str, seconds: float = math.inf) -> None:
+        """Shun a node for that reason and that long, or with no reason, stop shunning it."""
+        if reason != node.quarantine:
             self._state.notice(node.name, f"quarantined: {reason}" if reason else "is out of quarantine")
-        node.quarantine, node.strikes = reason, 0
+        node.quarantine, node.quarantine_ends, node.strikes = reason, self._state.now + seconds, 0
         self._state.changes.nodes[node.name] = node
         self.refile(node)
 

@@ -102,6 +102,24 @@ class JobTable:
                 del batches[first]
         self.seal(id)
 
+    def open_gates(self) -> None:
+        """Start each job whose earlier jobs have succeeded, and cancel each one of whose earlier jobs has not."""
+        state = self._state
+        for job in [job for job in state.gated.values() if not job.open]:
+            # A job that is no longer recorded was over, and would have cancelled this one if it had failed.
+            rows = [
+                row for id in job.awaits if (row := state.jobs[id].row() if id in state.jobs else self._storage.job(id))
+            ]
+            job.awaits = [row.id for row in rows if row.unsettled or row.open]
+            if job.unsettled and (failed := next((row for row in rows if any(row.counts[3:])), None)):
+                cause = failed.first_failure or task_id(failed.id, 1)
+                message = f"job {failed.id}, which it comes after, did not succeed"
+                self._outcomes.stop_job(job, Error("cancelled", "Cancelled", message, task=cause, derived=True))
+            if not job.awaits or not job.unsettled:
+                state.agenda += job.gated
+                job.awaits, job.gated = [], []
+                del state.gated[job.id]
+
     def _has_spec(self, job: Job, id: int) -> bool:
         return job_of(id) == job.id and bool(self._state.changes.specs.get(id) or self._storage.spec(id))
 

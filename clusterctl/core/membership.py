@@ -143,7 +143,7 @@ class Membership:
         for node in nodes:
             if node.liveness == STARTING and state.now - node.since > state.settings.start_timeout:
                 self.on_gone(node, node.cause or "it did not report in time")
-            elif node.quarantine and all(other.state != HEALTHY for other in nodes):
+            elif node.quarantine and (state.now > node.quarantine_ends or all(each.state != HEALTHY for each in nodes)):
                 self._assignments.quarantine(node, "")
 
     def _become(self, node: Node, liveness: str, cause: str, never_joined: bool = False) -> None:

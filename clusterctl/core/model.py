@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -102,6 +103,9 @@ class Job:
         self.failed_round = row.failed_round
         self.error = row.error
         self.removed = row.removed
+        self.first_failure = row.first_failure
+        self.awaits = list(row.after)  # These jobs are not yet known to have succeeded.
+        self.gated: list[Task] = []  # These tasks wait for that.
         self.holder = row.id if row.owner else KEPT  # This holds each of its handles at first.
         self.loaded = 0  # This many of its tasks are in memory.
         self.named: set[int] = set()  # While it is held back, its calls name these specs.
@@ -128,7 +132,7 @@ class Job:
     def row(self) -> JobRow:
         counts = tuple(self.counts.values())
         changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
-        return JobRow._make((*self.opening[:7], *changing, self.opening.newest))
+        return JobRow._make((*self.opening[:7], *changing, self.opening.newest, self.opening.after, self.first_failure))
 
 
 class DurationEstimate:
@@ -212,7 +216,7 @@ class TaskGroup:
         # Such a task's inputs are needed for as long as its value is, since that is built from them again and again.
         self.lasting = self.per_worker or (options.resident and options.pure and not self.once)
         wide = options.cpus > 1 or options.gpus or options.memory
-        self.prefetches = not (self.once or wide or options.fresh or options.max_parallel)
+        self.prefetches = not (self.once or wide or options.fresh or options.max_parallel or spec.watched)
         self.numbered = spec.kind == COMMAND and spec.code == SLOT_MARK.encode()  # Its command has `{%}`.
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.duration = job.durations.setdefault(spec.name, DurationEstimate())
@@ -445,6 +449,7 @@ class Node:
         self.never_joined = False  # The cause is why it has not once reached the head.
         self.since = self.heard = now
         self.quarantine = row.quarantine
+        self.quarantine_ends = math.inf
         self.draining = ""
         self.returns = False  # It is draining only to be restarted, so the tasks that are pinned to it wait.
         self.connection = 0
@@ -485,4 +490,5 @@ class Node:
 
     def row(self) -> NodeRow:
         indexes = [worker.index for worker in self.workers]
-        return NodeRow(self.name, self.remote, indexes, self.incarnation, self.restarts, self.quarantine, self.machine)
+        quarantine = self.quarantine if self.quarantine_ends == math.inf else ""
+        return NodeRow(self.name, self.remote, indexes, self.incarnation, self.restarts, quarantine, self.machine)

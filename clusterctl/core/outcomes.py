@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Sequence
 
-from clusterctl.base.limits import CRASH_ATTEMPTS, QUARANTINE_STRIKES
+from clusterctl.base.limits import CRASH_ATTEMPTS, QUARANTINE_STRIKES, TROUBLE_SECONDS
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.model import STARTED, STOPPED, UNPLACED, UNSTARTED, Job, Node, Task, new_tuple
 from clusterctl.core.rows import HEALTHY
@@ -22,6 +22,7 @@ from clusterctl.protocol.model import (
     WAITING,
     Error,
     Value,
+    is_host_trouble,
 )
 from clusterctl.protocol.node import Abort, Done, Free, Returned
 
@@ -46,6 +47,8 @@ class Outcomes:
             for value in values:
                 if value.key:
                     self._values.on_stored(sender, value.key)
+            return
+        if error and is_host_trouble(error) and self._move_away(task, self._state.nodes[sender], error):
             return
         group = task.group
         if task.state in UNSTARTED:
@@ -147,6 +150,7 @@ class Outcomes:
         state = self._state
         if error:
             error = error._replace(task=error.task or task.id)
+            task.job.first_failure = task.job.first_failure or error.task
         task.settle(values, error, state.now)
         state.changes.tasks[task.id] = task
         state.settled += 1
@@ -160,6 +164,19 @@ class Outcomes:
                 self.stop(behind, _because(task, "ahead of it in its stream"))
         if error:
             self._spread(task, error)
+
+    def _move_away(self, task: Task, node: Node, error: Error) -> bool:
+        """Shun a node that could not stage a task for a while. Say whether the task is to go elsewhere, uncharged."""
+        state, needs = self._state, task.group.needs
+        others = [other for other in state.nodes.values() if other is not node and other.state == HEALTHY]
+        if others and not node.quarantine:
+            self._assignments.quarantine(node, f"job {task.job.id}: {error.message}", TROUBLE_SECONDS)
+        producers = (state.tasks[task_of(handle)].group for handle in task.sources)
+        bound = needs.pin is not None or needs.ranks or any(p.per_worker or p.options.resident for p in producers)
+        if bound or all(needs.shortfall(other) for other in others):
+            return False
+        self.take_back(task)
+        return True
 
     def _strike(self, name: str, failed_at: float) -> None:
         """Count against a node that a task which failed there has succeeded on another."""

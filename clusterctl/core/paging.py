@@ -74,6 +74,10 @@ class Pager:
         job = state.jobs[row.id] = Job(row, state.changes.jobs)
         if job.unsettled or job.open:
             state.active[job.id] = job
+        if job.awaits and job.id in state.active:
+            state.gated[job.id] = job
+        else:
+            job.awaits.clear()
 
     def add_spec(self, spec: Spec) -> TaskGroup:
         state = self._state

@@ -75,7 +75,9 @@ class JobRow(NamedTuple):
     failed_round: int = 0
     error: Error | None = None  # This says why the rest of it, or of that round, was cancelled.
     removed: bool = False
-    newest: int = 0  # This was the highest job id when a kept job was sealed. Format 1 leaves it out.
+    newest: int = 0  # This was the highest job id when a kept job was sealed. Format 1 ends before it.
+    after: Sequence[int] = ()  # It starts once these jobs have succeeded.
+    first_failure: int = 0  # Its first error began in this task.
 
     @property
     def listed(self) -> bool:

@@ -193,6 +193,8 @@ class Scheduler:
         if not self._stalled:
             self._pager.feed()
         if not state.awaited:
+            if state.gated:
+                self._jobs.open_gates()
             agenda = state.agenda
             while agenda:
                 task = agenda.popleft()
@@ -223,12 +225,14 @@ class Scheduler:
         return next(self._state.runs)
 
     def _consider(self, task: Task) -> None:
-        """Queue a waiting task, settle it, or leave it to wait for its inputs."""
+        """Queue a waiting task, settle it, or leave it to wait for other jobs or its inputs."""
         if task.queued is not None:
             task.enqueue(None)
         try:
             if task.stop_error:
                 self._outcomes.settle(task, (), task.stop_error)
+            elif task.job.awaits:
+                task.job.gated.append(task)
             elif task.sources and not self._values.demand_inputs(task):
                 if task.group.gang:
                     task.group.gang[0].enqueue(None)

@@ -51,6 +51,7 @@ class State:
         self.now = now
         self.jobs: dict[int, Job] = {}
         self.active: dict[int, Job] = {}  # These jobs have not finished.
+        self.gated: dict[int, Job] = {}  # These wait for other jobs to succeed.
         self.groups: dict[int, TaskGroup] = {}
         self.tasks: dict[int, Task] = {}
         self.nodes: dict[str, Node] = {}

@@ -228,6 +228,8 @@ class View:
             return ""
         if self._state.awaited:
             return f"the restarted head has yet to hear from {', '.join(self.awaited())}"
+        if task.job.awaits:
+            return f"it comes after job {' and job '.join(map(str, task.job.awaits))}"
         if task.blockers:
             more = f" and {len(task.blockers) - 1} more" if len(task.blockers) > 1 else ""
             return f"it needs the value of {handle_text(min(task.blockers))}{more}"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import stat
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import IO
@@ -96,14 +97,31 @@ class BlobDirectory:
     def trim(self, before: float, keep: Container[str] = (), limit: int = CACHE_BYTES) -> None:
         """Remove what was used longest ago, and before that time, until the rest is within the limit."""
         files = sorted(self.listing().items(), key=lambda file: file[1].st_mtime)
-        excess = sum(stat.st_size for _, stat in files) - limit
-        for name, stat in files:
-            if stat.st_mtime < before and name not in keep and (excess > 0 or name.endswith(".partial")):
+        excess = sum(found.st_size for _, found in files) - limit
+        for name, found in files:
+            if found.st_mtime < before and name not in keep and (excess > 0 or name.endswith(".partial")):
                 (self.path / name).unlink(missing_ok=True)
-                excess -= stat.st_size
+                excess -= found.st_size
 
     def _partial(self, key: str) -> Path:
         return self.path / f".{checked(key)}.{self._writer}.partial"
+
+
+def describe(path: str, found: os.stat_result, key: str = "") -> File:
+    """Describe a link, a folder, or a file whose content has that key."""
+    if stat.S_ISLNK(found.st_mode):
+        return File(path, "", 0, modified_ns=found.st_mtime_ns, link=os.readlink(path))
+    mode, size = stat.S_IMODE(found.st_mode), found.st_size if key else 0
+    return File(path, key, size, bool(mode & stat.S_IXUSR), mode, found.st_mtime_ns)
+
+
+def apply_metadata(path: str | Path, file: File, umask: int = 0o022) -> None:
+    """Give what is at the path the mode and the time that are listed for it. `umask` serves if no mode is."""
+    if not file.link:
+        usual = (0o777 if file.executable or file.is_folder else 0o666) & ~umask
+        os.chmod(path, usual if file.mode is None else file.mode)
+    if file.modified_ns is not None:
+        os.utime(path, ns=(file.modified_ns, file.modified_ns), follow_symlinks=False)
 
 
 def read_manifest(blobs: BlobDirectory, key: str) -> Sequence[File]:

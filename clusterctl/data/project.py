@@ -3,13 +3,18 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from clusterctl.base.files import is_ours
 from clusterctl.base.text import decode_unicode
 
-_IGNORE_FILES = (".gitignore", ".clusterctlignore")
+if TYPE_CHECKING:
+    from clusterctl.data.git import WorkTree
+
+_OWN_IGNORE_FILES = (".clusterctlignore",)
+_IGNORE_FILES = (".git/info/exclude", ".gitignore", *_OWN_IGNORE_FILES)  # These are read where git cannot be asked.
 _NEVER = {
     *(".git", ".hg", ".svn", ".jj", "__pycache__", "node_modules", ".ipynb_checkpoints", ".cache", ".tox", ".nox"),
     *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"),
@@ -19,9 +24,21 @@ _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".clusterctl-home")
 # A search for code looks at this many names, nearest first, so that a huge folder stays quick. The rest is not frozen.
 CODE_SEARCH_NAMES = 60_000
 _CODE_SEARCH_FOLDER_NAMES = 20_000
+_MOST_LINKS = 40  # The system follows no more for one path.
 
 # A rule tells whether one folder's ignore files ignore a path, or returns None if they do not mention it.
 _Rule = Callable[[str], bool | None]
+_Entry = os.DirEntry[str]
+
+
+class _Folder(NamedTuple):
+    """This is a folder that is to be listed, with what decides which of its entries belong to the project."""
+
+    path: str
+    rules: list[_Rule]
+    git: "WorkTree | None" = None
+    ignoring: bool = True
+    only_tracked: bool = False  # It is a cache or an environment, into which some files have been committed.
 
 
 def is_personal(folder: str) -> bool:
@@ -29,73 +46,160 @@ def is_personal(folder: str) -> bool:
     return os.path.realpath(folder) in ("/", os.path.realpath(os.path.expanduser("~")))
 
 
-def modules_in(folder: str) -> Iterator[str]:
-    """Yield the .py files of that folder itself."""
-    for entry in islice(_entries(folder), CODE_SEARCH_NAMES):
-        if entry.name.endswith(".py") and entry.is_file():
-            yield entry.path
+def modules_in(folder: str, known: Iterable[str] = ()) -> list[str]:
+    """Give the .py files of that folder itself, less the `known` and the private ones."""
+    entries = islice(_entries(folder), CODE_SEARCH_NAMES)
+    paths = {entry.path for entry in entries if entry.name.endswith(".py") and entry.is_file()}
+    return without_private(folder, list(paths.difference(known)))
+
+
+def without_private(folder: str, paths: list[str]) -> list[str]:
+    """Leave out those of a folder's files that `.git/info/exclude` or the user's global excludes name."""
+    git = _root(folder).git if paths else None
+    ignored = git.ignored([path for path in paths if os.path.realpath(path) == path]) if git else {}
+    return [path for path in paths if path not in ignored or _is_shared_ignore_file(ignored[path])]
 
 
 def code_in(root: str) -> Iterator[str]:
     """Yield the .py files in folders that Python could import from."""
     left = CODE_SEARCH_NAMES
-    folders = deque([(root, _inherited_rules(root))])
-    while folders and left > 0:
-        folder, rules = folders.popleft()
-        rules = rules + _rules_in(folder)
-        for entry in islice(_entries(folder), _CODE_SEARCH_FOLDER_NAMES):
+
+    def candidates(folder: str) -> Iterator[_Entry]:
+        nonlocal left
+        for entry in islice(_entries(folder), _CODE_SEARCH_FOLDER_NAMES if left > 0 else 0):
             left -= 1
-            if entry.name.endswith(".py"):
-                if entry.is_file() and not _ignored(entry.path, rules):
+            if entry.is_file() if entry.name.endswith(".py") else entry.name.isidentifier() and entry.is_dir():
+                left -= 10  # Freezing a file, or opening a folder, costs as much as looking at this many names.
+                yield entry
+
+    return (entry.path for entry in _walk(_root(root), candidates, follow=True) if not entry.is_dir())
+
+
+def paths_in(tops: Iterable[str], ignoring: bool = True) -> Iterator[str]:
+    """Yield the real paths of these files, or of these folders and all in them. A link brings what it leads to."""
+    seen: set[str] = set()
+    unvisited = deque((top, "") for top in tops)
+    while unvisited:
+        path, link = unvisited.popleft()
+        *links, real = _through_links(path)
+        yield from links
+        if real in seen or not os.path.exists(real) or (link and os.path.isdir(real) and not _worth_following(link)):
+            continue
+        seen.add(real)
+        yield real
+        if os.path.isdir(real):
+            for entry in _walk(_root(real) if ignoring else _Folder(real, [], ignoring=False), _entries):
+                if entry.is_symlink():
+                    unvisited.append((entry.path, entry.path))
+                else:
+                    seen.add(entry.path)
                     yield entry.path
-                    left -= 10  # Freezing a file costs as much as looking at this many names.
-            elif entry.name.isidentifier() and entry.is_dir() and _wanted(entry, rules):
-                folders.append((entry.path, rules))
-                left -= 10  # Opening a folder costs as much again.
 
 
-def files_in(root: str, ignoring: bool = True) -> Iterator[str]:
-    """Yield every file, and every empty folder with a `/` at its end. Links are followed, except up the tree."""
-    folders = [(root, _inherited_rules(root) if ignoring else [])]
-    while folders:
-        folder, rules = folders.pop()
-        rules = rules + _rules_in(folder) if ignoring else []
-        empty = True
-        for entry in _entries(folder):
-            if entry.is_dir():
-                if _wanted(entry, rules):
-                    folders.append((entry.path, rules))
-                    empty = False
-            elif entry.is_file() and entry.name not in _NEVER and not _ignored(entry.path, rules):
-                yield entry.path
-                empty = False
-        if empty:
-            yield os.path.join(folder, "")
+def _through_links(path: str) -> Iterator[str]:
+    """Yield each link that is passed on the way to a path, and last the real path."""
+    reached, names, links = "/", deque(path.split("/")), 0
+    while names:
+        step = os.path.normpath(os.path.join(reached, names.popleft()))
+        if links < _MOST_LINKS and os.path.islink(step):
+            yield step
+            target, links = os.readlink(step), links + 1
+            names.extendleft(reversed(target.split("/")))
+            reached = "/" if target.startswith("/") else reached
+        else:
+            reached = step
+    yield reached
 
 
-def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: bool = False) -> Iterator[_Entry]:
+    """Yield what belongs to the project, a level of folders at a time, so that git is asked once for each level."""
+    level = [root]
+    while level:
+        listings = [(folder, list(listing(folder.path))) for folder in level]
+        ignored: set[str] = set()
+        for git in {folder.git for folder in level if folder.git}:
+            paths = [entry.path for folder, entries in listings if folder.git is git for entry in entries]
+            ignored.update(git.ignored(paths))
+        level = []
+        for folder, entries in listings:
+            for entry in entries:
+                is_cache = entry.name in _NEVER or (entry.is_dir() and _is_marked(entry.path))
+                if not _belongs(entry, folder, entry.path in ignored, is_cache):
+                    continue
+                yield entry
+                if entry.is_dir(follow_symlinks=False):
+                    level.append(_inside(folder, entry.path, is_cache))
+                elif follow and entry.is_dir() and _worth_following(entry.path):
+                    level.append(_inside(folder._replace(git=None), entry.path, is_cache))
+
+
+def _belongs(entry: _Entry, folder: _Folder, ignored_by_git: bool, is_cache: bool) -> bool:
+    tracked = folder.git is not None and entry.path in folder.git.tracked
+    if is_ours(entry.name) or ((is_cache or folder.only_tracked) and not tracked):
+        return False
+    verdict = _verdict(entry.path + "/" * entry.is_dir(), folder.rules)
+    if verdict is None and folder.git and not tracked:
+        # Git does not apply a pattern such as `data/` to a link, but whoever wrote it means the folder behind that.
+        linked = entry.is_symlink() and entry.is_dir()
+        verdict = ignored_by_git or (linked and _verdict(entry.path + "/", _rules_above(entry.path, _IGNORE_FILES)))
+    return not verdict
+
+
+def _root(path: str) -> _Folder:
+    """Begin at a folder, with the rules of the repository around it unless they ignore all of it."""
+    git = _work_tree(path) if _repository_of(path) else None
+    if git and not git.tracked and _repository_of(path) != path and git.ignored([os.path.join(path, "")]):
+        git = None
+    names = _OWN_IGNORE_FILES if git else _IGNORE_FILES
+    above = _rules_above(path, names)
+    return _Folder(path, [*([] if _verdict(path + "/", above) else above), *_rules_in(path, names)], git)
+
+
+def _inside(parent: _Folder, path: str, is_cache: bool) -> _Folder:
+    if not parent.ignoring:
+        return parent._replace(path=path)
+    is_repository = os.path.exists(os.path.join(path, ".git")) and not os.path.islink(path)
+    git = _work_tree(path) if is_repository else parent.git
+    rules = parent.rules + _rules_in(path, _OWN_IGNORE_FILES if git else _IGNORE_FILES)
+    return _Folder(path, rules, git, only_tracked=parent.only_tracked or is_cache)
+
+
+def _work_tree(folder: str) -> "WorkTree | None":
+    from clusterctl.data.git import WorkTree
+
+    with contextlib.suppress(OSError):
+        return WorkTree(folder)
+    return None
+
+
+def _repository_of(path: str) -> str:
+    """Give the top of the repository around a path. One that holds the whole home folder says nothing of projects."""
+    top = next((folder for folder in _upward(path) if os.path.exists(os.path.join(folder, ".git"))), "")
+    return "" if top and is_personal(top) else top
+
+
+def _is_shared_ignore_file(name: str) -> bool:
+    return os.path.basename(name) == ".gitignore" and not os.path.isabs(name)
+
+
+def _entries(folder: str) -> Iterator[_Entry]:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         yield from entries
 
 
-def _wanted(folder: os.DirEntry[str], rules: list[_Rule]) -> bool:
-    """Tell whether a folder belongs to the project."""
-    if folder.name in _NEVER or _ignored(folder.path + "/", rules):
-        return False
-    if folder.is_symlink():
-        target, parent = os.path.realpath(folder.path), os.path.dirname(folder.path)
-        if any(os.path.realpath(above) == target for above in _upward(parent)):
-            return False
-    return not any(os.path.exists(os.path.join(folder.path, marker)) for marker in _MARKERS)
+def _is_marked(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, marker)) for marker in _MARKERS)
 
 
-def _ignored(path: str, rules: list[_Rule]) -> bool:
+def _worth_following(link: str) -> bool:
+    """Tell whether a link to a folder leads neither up the tree nor into an environment or a cache."""
+    target = os.path.realpath(link)
+    return all(os.path.realpath(above) != target for above in _upward(os.path.dirname(link))) and not _is_marked(link)
+
+
+def _verdict(path: str, rules: list[_Rule]) -> bool | None:
     """Tell whether a path is ignored. The nearest folder that mentions it decides."""
-    for rule in reversed(rules):
-        verdict = rule(path)
-        if verdict is not None:
-            return verdict
-    return False
+    return next((verdict for rule in reversed(rules) if (verdict := rule(path)) is not None), None)
 
 
 def _upward(folder: str) -> Iterator[str]:
@@ -104,18 +208,20 @@ def _upward(folder: str) -> Iterator[str]:
         yield folder
 
 
-def _inherited_rules(root: str) -> list[_Rule]:
-    """Return the rules of the folders above, within the repository, unless they ignore the whole project."""
-    folders = list(_upward(root))
-    top = next((n for n, folder in enumerate(folders) if os.path.exists(os.path.join(folder, ".git"))), 0)
-    rules = [rule for folder in reversed(folders[1 : top + 1]) if not is_personal(folder) for rule in _rules_in(folder)]
-    return [] if _ignored(root + "/", rules) else rules
+def _rules_above(path: str, names: Iterable[str]) -> list[_Rule]:
+    """Return the rules of the folders above a path, within its repository."""
+    folders, top = list(_upward(path)), _repository_of(path)
+    return [
+        rule
+        for folder in reversed(folders[1 : folders.index(top) + 1] if top else [])
+        for rule in _rules_in(folder, names)
+    ]
 
 
-def _rules_in(folder: str) -> list[_Rule]:
+def _rules_in(folder: str, names: Iterable[str]) -> list[_Rule]:
     """Return the rule of that folder's own ignore files, if it has any."""
     lines: list[str] = []
-    for name in _IGNORE_FILES:
+    for name in names:
         with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
             text, _ = decode_unicode(file.read(), "replace")
             lines += text.splitlines()

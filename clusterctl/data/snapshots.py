@@ -8,10 +8,12 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import Any, Protocol
 
 from clusterctl.base.limits import CHUNK_BYTES, MIB, PROJECT_BYTES, PROJECT_FILES
 from clusterctl.data import project
+from clusterctl.data.blobs import describe
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.model import Environment, File, FileStamp
@@ -44,19 +46,28 @@ class Snapshots:
 
     def with_code(self, environment: Environment, modules: Iterable[str] = ()) -> Environment:
         """Freeze the project's Python files, and also those modules with the ones beside them."""
-        paths = set(modules)
-        for folder in {os.path.dirname(module) for module in paths}:
-            paths.update(project.modules_in(folder))
-        for root in _roots(environment):
-            paths.update(project.code_in(root))
-        self._frozen = self._add_all(paths)
-        return environment._replace(code=self._manifest(self._frozen))
+        files = self._add_all(code_of(environment, modules), follow=True)
+        # Times and modes are left out, or merely touching a file would make it other code.
+        self._frozen = [File(*file[:4]) for file in files]
+        return environment._replace(code=self._manifest([file[:4] for file in files]))
 
-    def with_data(self, environment: Environment) -> Environment:
-        """Take all of the project, with its code as it was frozen, for nodes that do not see its folder."""
-        paths = _within_limits(_everything(environment), environment.folder)
-        others = self._add_all(paths - {file.path for file in self._frozen})
-        return environment._replace(data=self._manifest([*others, *self._frozen]))
+    def with_data(self, environment: Environment, named: Iterable[str] = ()) -> Environment:
+        """Take all of the project, with its code as it was frozen, for nodes that do not see its folder.
+
+        What is `named` goes too, whatever its size.
+        """
+        roots, folder = _roots(environment), environment.folder
+        own = set(project.paths_in(named, ignoring=False))
+        paths = itertools.chain(project.paths_in(roots), project.paths_in(environment.sends, ignoring=False))
+        paths = itertools.chain(paths, project.paths_in(file.path for file in self._frozen))
+        files = {file.path: file for file in self._add_all(own | _within_limits(paths, own, folder))}
+        for file in self._frozen:
+            now = files.get(real := os.path.realpath(file.path))
+            if not now or (now.key != file.key and real not in own):
+                files[real] = file._replace(path=real)
+        for root in files.keys() & roots:  # Our own probes change the time of that folder.
+            files[root] = files[root]._replace(modified_ns=None)
+        return environment._replace(data=self._manifest(list(files.values())))
 
     def of_stream(self, chunks: Iterable[bytes]) -> str:
         """Store data that has no file, and give a manifest that lists only that."""
@@ -64,21 +75,22 @@ class Snapshots:
 
     def add_trees(self, paths: Iterable[str]) -> list[File]:
         """Store those files, and all that is in those folders."""
-        files = self._add_all(_trees(paths))
+        files = self._add_all(set(project.paths_in(paths, ignoring=False)))
         self._commit()
-        return files
+        return sorted(files)
 
-    def _add_all(self, paths: Iterable[str]) -> list[File]:
+    def _add_all(self, paths: Iterable[str], follow: bool = False) -> list[File]:
         """Store files. One that has gone, or is not ours to read, is no part of the project."""
         files: list[File] = []
         stats: dict[str, os.stat_result] = {}
         for path in paths:
-            if path.endswith("/"):  # It is an empty folder.
-                files.append(File(path, "", 0))
-                continue
             with contextlib.suppress(OSError):
-                stats[path] = os.stat(path)
-        stamps = [_stamp(path, stat) for path, stat in stats.items()]
+                found = os.stat(path, follow_symlinks=follow)
+                if S_ISREG(found.st_mode):
+                    stats[path] = found
+                elif S_ISDIR(found.st_mode) or S_ISLNK(found.st_mode):
+                    files.append(describe(path, found))
+        stamps = [FileStamp(digest(path), stamp_digest(stat)) for path, stat in stats.items()]
         now = time.time()
         for (path, stat), file, known in zip(stats.items(), stamps, self._store.match(stamps), strict=True):
             try:
@@ -89,14 +101,14 @@ class Snapshots:
                 continue
             if not known and now - stat.st_ctime > _SETTLED_SECONDS:
                 self._read.append(file._replace(key=key))
-            files.append(File(path, key, stat.st_size, bool(stat.st_mode & 0o100)))
+            files.append(describe(path, stat, key))
         return files
 
     def _add(self, path: str) -> str:
         with open(path, "rb") as source:
             return self._store.add(iter(lambda: source.read(CHUNK_BYTES), b""))
 
-    def _manifest(self, files: Sequence[File]) -> str:
+    def _manifest(self, files: Sequence[tuple[Any, ...]]) -> str:
         key = self._store.add([pack(sorted(files))])
         self._commit()
         return key
@@ -106,23 +118,37 @@ class Snapshots:
         self._store.commit(read)
 
 
-def _stamp(path: str, stat: os.stat_result) -> FileStamp:
-    return FileStamp(_digest(path), _digest((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)))
+def code_of(environment: Environment, modules: Iterable[str] = ()) -> set[str]:
+    """Give the project's Python files, and also those modules with the ones beside them."""
+    paths = {*modules, *(path for root in _roots(environment) for path in project.code_in(root))}
+    for folder in {os.path.dirname(module) for module in modules}:
+        paths.update(project.modules_in(folder, known=paths))
+    return paths
 
 
-def _digest(value: object) -> str:
+def stamp_digest(stat: os.stat_result) -> str:
+    return digest((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+
+
+def digest(value: object) -> str:
     return hashlib.blake2b(pack(value), digest_size=8).hexdigest()
 
 
-def _within_limits(paths: Iterator[str], folder: str) -> set[str]:
+def _within_limits(paths: Iterator[str], exempt: set[str], folder: str) -> set[str]:
     """Give the paths, or refuse a project that is too large and name its largest parts."""
-    sizes = {}
-    for path in itertools.islice(paths, 2 * PROJECT_FILES):
+    sizes: dict[str, int] = {}
+    others = set()
+    for path in paths:
         with contextlib.suppress(OSError):
-            sizes[path] = os.stat(path).st_size
+            if path not in exempt and S_ISREG((found := os.lstat(path)).st_mode):
+                sizes[path] = found.st_size
+            else:
+                others.add(path)
+        if len(sizes) == 2 * PROJECT_FILES:
+            break
     too_many = len(sizes) > PROJECT_FILES
     if not too_many and sum(sizes.values()) <= PROJECT_BYTES:
-        return set(sizes)
+        return others.union(sizes)
     weights: Counter[str] = Counter()
     for path, size in sizes.items():
         top, slash, _ = os.path.relpath(path, folder).partition("/")
@@ -140,14 +166,3 @@ def _within_limits(paths: Iterator[str], folder: str) -> set[str]:
 
 def _roots(environment: Environment) -> list[str]:
     return [root for root in dict.fromkeys((environment.folder, *environment.roots)) if not project.is_personal(root)]
-
-
-def _everything(environment: Environment) -> Iterator[str]:
-    for root in _roots(environment):
-        yield from project.files_in(root)
-    yield from _trees(environment.sends)
-
-
-def _trees(paths: Iterable[str]) -> Iterator[str]:
-    for path in paths:
-        yield from project.files_in(path, ignoring=False) if os.path.isdir(path) else [path]

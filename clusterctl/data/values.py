@@ -8,7 +8,8 @@ import json
 import pickle
 import reprlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from clusterctl.base.limits import INLINE_BYTES, VIEW_BYTES
@@ -25,6 +26,12 @@ Save = Callable[[Sequence[Part]], str]  # It stores a large value's parts, and g
 
 # This gives the inputs of the running task. A handle in a call is pickled as a call to `take_input`.
 resolver: Callable[..., object] | None = None
+# This gives the place of each of its data sets, by name. `Data` is pickled as a call to `data_place`.
+data_places: Mapping[str, str] = {}
+
+
+def data_place(name: str) -> Path:
+    return Path(data_places[name])
 
 
 def take_input(handle: int) -> object:

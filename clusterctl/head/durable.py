@@ -50,6 +50,7 @@ class DurableScheduler:
         if row is None:
             id, owner = self.journal.jobs_ever() + 1, () if request.kept else tuple(request.owner)
             row = JobRow(id, request.name, request.what, request.token, self.core.view.now, owner, open=True)
+            row = row._replace(after=request.after)
             self.journal.open_job(row, request.request)
             self.core.handle(row)
         return row.id

@@ -8,13 +8,16 @@ from typing import Any
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.core.rows import DEAD, Outgoing
 from clusterctl.core.scheduler import Heard
+from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.endings import Endings
 from clusterctl.head.host import Host
-from clusterctl.head.job_files import JobFiles
 from clusterctl.head.jobs import Jobs
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
+from clusterctl.head.outputs import Outputs
+from clusterctl.head.projects import Projects
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.head.status import StatusReporter
 from clusterctl.head.store import HeadStore
@@ -23,7 +26,7 @@ from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded, Owner
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import HEAD, Ok, unavailable
+from clusterctl.protocol.model import HEAD, STDERR, STDOUT, Ok, unavailable
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
@@ -32,6 +35,8 @@ from clusterctl.transport.coroutines import Background, Coroutine, until
 from clusterctl.transport.link import Ask
 
 TICKS_PER_TRIM = 6000
+# Going down waits this long for detached jobs' results to be written. Their commands then go on without the head.
+_SAVING_SECONDS = 10.0
 _HEARD = Heard()
 
 
@@ -49,13 +54,17 @@ class Head:
         self._store: HeadStore = HeadStore(host, core, sessions)
         self._nodes = NodeManager(host, core, self._store)
         self._rpc = NodeRpc(core, sessions, host.clock)
-        self._files = JobFiles(host, core, self._store, self._rpc)
+        self._projects = Projects(host, core, journal, self._store, self._rpc)
+        self._datasets = DataSets(host, core, self._store)
+        self._outputs = Outputs(host, core, self._store)
+        self._endings = Endings(host, core)
         self._jobs = Jobs(host, durable, self._store, self._rpc)
-        self._reporter = StatusReporter(durable, self._nodes, self._rpc, host.clock)
+        self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
         self._requests = RequestDispatcher(sessions, self._client_handlers(), self._node_handlers())
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
             Done: self._on_done,
+            nodes.Contested: self._outputs.on_contested,
             Printed: self._on_printed,
             Logged: self._on_logged,
             nodes.Retiring: lambda retiring, node: self._nodes.retire(node, retiring.reason),
@@ -76,6 +85,7 @@ class Head:
 
         If the record cannot be written, nothing is lost: all but the heartbeat waits until it can.
         """
+        self._outputs.release()
         self.core.set_time(self._host.time())
         if tick:
             self._tick()
@@ -92,6 +102,8 @@ class Head:
                 self._host.log(f"{notice.subject} {notice.text}")
         for job, names in ended:
             self._rpc.end_job(job, names)
+        if recorded and (ended or tick):
+            self._endings.step()
         self._requests.send_answers(recorded)
         self.sessions.flush(recorded)
         return recorded and changes is not None and (waiting or bool(self._ending) or self.core.view.unfed)
@@ -115,13 +127,14 @@ class Head:
             self.end(discard=True)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
             self._jobs.age_leases(HEARTBEAT_SECONDS)
-            self._files.tick()
+            self._outputs.tick()
+            self._datasets.tidy()
             self._reporter.sample()
             self.sessions.age(HEARTBEAT_SECONDS)
             with contextlib.suppress(sqlite3.OperationalError):
                 self._durable.tidy()
         if self._ticks % TICKS_PER_TRIM == TICKS_PER_HEARTBEAT:
-            self._files.trim()
+            self._projects.trim()
             self._store.tidy()
             self._host.touch_sockets()
         self._ticks += 1
@@ -136,7 +149,7 @@ class Head:
                 for key in message.keys:
                     self._host.values.remove(key)
             elif type(message) is Assign and (spec := spec_of(message.spec)) and spec.files:
-                self._files.on_assigned(message)
+                self._outputs.on_assigned(message)
             send(peers.get(to), message)
 
     def _go_down(self, discard: bool) -> Coroutine[Gone]:
@@ -150,12 +163,13 @@ class Head:
             if not discard:  # After a crash, only the nodes know which values they have.
                 yield from until(all_have_spoken_or_failed, view.settings.dead_after, self._host.clock)
             yield from self._jobs.end_all()
+            yield from until(lambda: not self._endings.busy, _SAVING_SECONDS, self._host.clock)
             unsaved = () if discard else (yield from self._store.save_kept())
             problems = yield from self._nodes.dismiss(list(supervisors), force=True)
         finally:
             self._jobs.going_down = False
         yield
-        self._files.tick()
+        self._outputs.tick()
         self.over = True
         self._host.log("down")
         return Gone(problems, unsaved)
@@ -213,14 +227,17 @@ class Head:
 
     def _on_done(self, done: Done, node: str) -> None:
         if done.task:
-            self.core.handle(self._files.accept(node, done), node)
+            done = self._outputs.accept(node, done)
+            self.core.set_time(self._host.time())  # A task's outputs are never younger than its end.
+            self.core.handle(done, node)
         else:
             self._rpc.on_reply(done, node)
 
     def _on_printed(self, printed: Printed, _: str) -> None:
         self._durable.printed.append(printed)
         # A private cluster's log ends with it, so a Python client shows it instead.
-        if self._nodes.config.owner and (job := self.core.view.job(job_of(printed.task))) and job.owner:
+        shown = self._nodes.config.owner and printed.stream in (STDOUT, STDERR)
+        if shown and (job := self.core.view.job(job_of(printed.task))) and job.owner:
             self.sessions.send(self.sessions.peers.get(job.id), printed)
 
     def _on_logged(self, logged: Logged, node: str) -> None:
@@ -243,7 +260,7 @@ class Head:
             client.KeepManifest: lambda _, question: store.keep_manifest(question),
             client.Hold: lambda _, question: store.hold(question),
             client.Locate: lambda _, question: store.locate(question),
-            client.CheckSharedFolder: lambda _, question: self._files.check_shared(question),
+            client.CheckSharedFolder: lambda _, question: self._projects.check_shared(question),
             client.Inspect: lambda _, question: reporter.inspect(question),
             client.GetStatus: lambda _, question: reporter.status(jobs.trouble),
             client.GetStack: lambda _, question: rpc.stack(question),
@@ -255,15 +272,20 @@ class Head:
         }
 
     def _node_handlers(self) -> dict[type, Handler]:
-        files = self._files
+        projects = self._projects
         return {
-            nodes.FindProject: lambda session, question: files.find_project(session.node, question),
-            nodes.FindFiles: lambda session, question: files.find_files(session.node, question),
-            nodes.Deliver: lambda session, question: files.deliver(session.node, question),
+            nodes.FindProject: lambda session, question: projects.find_project(session.node, question),
+            nodes.FindFiles: lambda session, question: projects.find_files(session.node, question),
+            nodes.FindLeftOut: lambda session, question: projects.find_left_out(session.node, question),
+            nodes.FindData: lambda _, question: self._datasets.find(question),
+            nodes.DataProgress: lambda session, question: self._datasets.on_progress(session.node, question),
+            nodes.Deliver: lambda session, question: self._outputs.deliver(session.node, question),
         }
 
     def _open_job(self, session: PeerSession, question: client.OpenJob) -> JobStatus:
         job = self._jobs.open(question)
+        if question.on_end:
+            self._endings.add(job.id, question.on_end)
         self.sessions.name(session, job.id)
         return self._reporter.job(job)
 

@@ -60,6 +60,8 @@ class Jobs:
         for spec in request.specs:
             if refusal := self._view.refusal(spec):
                 raise RequestError(refusal)
+        for earlier in request.after:
+            self.find(earlier)
         try:
             id = self._durable.open(request)
         except sqlite3.OperationalError as error:

@@ -10,7 +10,7 @@ from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.protocol.client import GetStack, Located, RunAtOnce
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import RUNNING, Ok, RequestError, Spec, invalid, unavailable
+from clusterctl.protocol.model import RUNNING, Ok, RequestError, Spec, invalid, is_host_trouble, unavailable
 from clusterctl.protocol.node import (
     NO_WORKER,
     Abort,
@@ -83,10 +83,11 @@ class NodeRpc:
         return ends_this_turn or id in self._ending
 
     def run(self, request: RunAtOnce) -> Coroutine[Located]:
-        """Run one call on a live node, and try again if that node is lost."""
+        """Run one call on a live node, and try again if that node is lost or cannot stage it."""
         patience = self._view.settings.start_timeout
         options = request.spec.options._replace(timeout=patience)
-        while node := (yield from self._await_node(request.node, patience)):
+        troubled: set[str] = set()
+        while node := (yield from self._await_node(request.node, troubled, patience)):
             run = self._core.new_run()
             spec = self.specs[run] = request.spec._replace(id=-run, options=options)
             assign = Assign(NO_WORKER, spec.id, [Attempt(run, 0, 1, b"")])
@@ -97,7 +98,11 @@ class NodeRpc:
                 raise
             finally:
                 del self.specs[run]
-            if isinstance(done, Done):
+            if isinstance(done, Done) and done.error and is_host_trouble(done.error):
+                troubled.add(node)
+                if not self._choose(request.node, troubled):
+                    raise RequestError(done.error._replace(message=f"{node} {done.error.message}"))
+            elif isinstance(done, Done):
                 if done.error:
                     raise RequestError(done.error)
                 return Located(done.values[0])
@@ -116,17 +121,18 @@ class NodeRpc:
     def _can_answer(self, session: PeerSession | None) -> bool:
         return session is not None and session.open and self._view.liveness(session.node) == HEALTHY
 
-    def _await_node(self, name: str, seconds: float) -> Coroutine[str]:
-        """Wait until the node of that name, or with no name any node, can take a call, and name it."""
+    def _await_node(self, name: str, others: set[str], seconds: float) -> Coroutine[str]:
+        """Wait until the node of that name, or with no name any node but those others, can take a call, and name it."""
         self.waiting += 1
         try:
-            yield from until(lambda: self._choose(name), seconds, self._clock)
+            yield from until(lambda: self._choose(name, others), seconds, self._clock)
         finally:
             self.waiting -= 1
-        return self._choose(name)
+        return self._choose(name, others)
 
-    def _choose(self, name: str) -> str:
+    def _choose(self, name: str, others: set[str]) -> str:
         nodes = [node for node in self._view.nodes() if node.liveness == HEALTHY and name in ("", node.name)]
         # An earlier release's files may be gone, so its nodes could not start a runner.
         able = [node for node in nodes if node.name in self._sessions.peers and not node.returns]
+        able = [node for node in able if node.name not in others]
         return min(able, key=lambda node: (node.state != HEALTHY, not node.idle)).name if able else ""

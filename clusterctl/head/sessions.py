@@ -16,7 +16,7 @@ _GREETINGS = Vocabulary(nodes.Hello, ClientHello)
 _FROM_CLIENTS = Vocabulary(Ask, Spec, nodes.Forget, Submit, Release)
 _FROM_NODES = Vocabulary(
     Ask,
-    *(nodes.Done, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
+    *(nodes.Done, nodes.Contested, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
     *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.ProbeResult, nodes.Stack),
     *(nodes.Token, nodes.Ack, nodes.Stuck),
 )

@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED, SUSPECT, JobRow
+from clusterctl.head.datasets import DataSets
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch
+from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.model import RUNNING, STATES
 from clusterctl.record.queries import job_status
 from clusterctl.transport.coroutines import Clock, Coroutine, until
@@ -25,11 +27,14 @@ _Samples = deque[tuple[float, int]]
 class StatusReporter:
     """The reporter adds rates, forecasts and the supervisors' knowledge to what the core and the record say."""
 
-    def __init__(self, durable: DurableScheduler, nodes: NodeManager, rpc: NodeRpc, clock: Clock) -> None:
+    def __init__(
+        self, durable: DurableScheduler, nodes: NodeManager, rpc: NodeRpc, datasets: DataSets, clock: Clock
+    ) -> None:
         self._durable = durable
         self._view = durable.core.view
         self._nodes = nodes
         self._rpc = rpc
+        self._datasets = datasets
         self._clock = clock
         self._settled: _Samples = deque(maxlen=_RATE_SAMPLES)
         self._progress: dict[int, _Samples] = {}
@@ -71,6 +76,7 @@ class StatusReporter:
             live_nodes=sum(view.liveness(name) == HEALTHY for name in self._nodes.supervisors),
             start_timeout=view.settings.start_timeout,
             warning=self._rpc.warnings.get(row.id, ""),
+            transfer=self._datasets.describe(row.id),
         )
 
     def watch(self, job: JobRow, watch: Watch) -> Coroutine[JobStatus]:
@@ -94,7 +100,15 @@ class StatusReporter:
 
     def live(self, task: int, reasons: bool) -> Live | None:
         """Give what the record lacks about a task, if the task is in memory."""
-        return self._view.live(task, reasons)
+        live = self._view.live(task, reasons)
+        if (
+            live
+            and reasons
+            and live.state == RUNNING
+            and (transfer := self._datasets.describe(job_of(task), live.node))
+        ):
+            return live._replace(reason=live.reason or f"it waits for its data: {transfer}")
+        return live
 
     def _jobs(self) -> tuple[list[JobRow], Sequence[int]]:
         """List the unfinished and the latest jobs, and count the tasks of all. Archived jobs are read only once."""

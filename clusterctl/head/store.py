@@ -4,27 +4,37 @@ import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.base.system import machine_id
 from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.scheduler import Scheduler, ValueRead
 from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, FileCache, checked, put_prefix, read_manifest
+from clusterctl.data.datasets import stamp_text
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.client import Held, Hold, KeepManifest, Locate, Located, Upload, Uploaded
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.ids import STEP, is_value_key, task_of
+from clusterctl.protocol.ids import STEP, is_block_key, is_value_key, task_of
 from clusterctl.protocol.model import HEAD, KEPT, Value, invalid, unavailable
 from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.transport.coroutines import Coroutine, called_back, until
 from clusterctl.transport.link import Data
-from clusterctl.transport.transfers import PullFailed, Transfers
+from clusterctl.transport.transfers import Extent, PullFailed, Transfers
 
 # A file that was uploaded this long ago, and that no job has claimed, never will be.
 UNCLAIMED_SECONDS = 3600.0
 _SAVE_ATTEMPTS = 3
 _SAVES_AT_ONCE = 16
 _HOLDERS_ASKED = 4
+
+
+class SourceBlock(NamedTuple):
+    """A block of a data set is served from the user's own file, for as long as that has this stamp."""
+
+    extent: Extent
+    stamp: str
 
 
 class HeadStore:
@@ -35,6 +45,7 @@ class HeadStore:
         self.files = host.files
         self.cache = FileCache(self.files, host.folder.stamps)
         self.destinations: dict[str, Path] = {}  # The output files on their way here are written to these paths.
+        self.blocks: dict[str, dict[str, SourceBlock]] = {}  # They are by manifest, and then by key.
         self.transfers = Transfers(
             self, lambda peer, message: sessions.send_datagram(peer.name, message), host.clock, host.disk
         )
@@ -48,8 +59,14 @@ class HeadStore:
 
     # Transfers use these.
 
-    def find(self, key: str) -> Path | None:
-        return self._directory(key).find(key) or self._nearby(key)
+    def find(self, key: str) -> Path | Extent | None:
+        if not is_block_key(key):
+            return self._directory(key).find(key) or self._nearby(key)
+        for block in (blocks[key] for blocks in self.blocks.values() if key in blocks):
+            with contextlib.suppress(OSError):
+                if stamp_text(block.extent.path.stat()) == block.stamp:
+                    return block.extent
+        return None
 
     def reserve(self, key: str, size: int) -> Path:
         return self.destinations.get(key) or self._directory(key).reserve(key)
@@ -83,7 +100,7 @@ class HeadStore:
         except OSError as error:
             raise unavailable(str(self._host.folder.unwritable(error))) from None
         while lacking := [key for key in upload.keys if not self._directory(checked(key)).touch(key)]:
-            failures = yield from self.transfers.pull_all(lacking, Peer(upload.holder))
+            failures = yield from self.transfers.pull_all(dict.fromkeys(lacking, CHUNK_BYTES), Peer(upload.holder))
             for key, failure in failures.items():
                 if failure.error:
                     raise unavailable(str(self._host.folder.unwritable(failure.error)))

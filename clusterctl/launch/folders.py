@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import re
-import shutil
 import signal
 import stat
 import subprocess
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterctl.base import processes, system
-from clusterctl.base.files import exists, private_folder, replacing, tail
+from clusterctl.base.files import exists, private_folder, remove, replacing, tail
 from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
@@ -83,6 +82,8 @@ class ClusterFolder:
         self.values = path / "values"
         self.files = path / "files"
         self.stamps = path / "stamps"
+        self.staged = path / "staged"  # This lists the hidden files that attempts have among the user's.
+        self.endings = path / "endings"
         self.wheels = path.parent.parent / "wheels"  # All clusters share it.
 
     @classmethod
@@ -179,7 +180,7 @@ class ClusterFolder:
         return ClusterUnavailable(f"cannot write the state folder {self.path}: {error.strerror or error}\n{advice}")
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        remove(self.path)
 
 
 def head_address(config: ClusterConfig) -> str:
@@ -286,4 +287,4 @@ class NodeFolder:
 
     def clear(self) -> None:
         for folder in filter(None, (self.memory, self.scratch)):
-            shutil.rmtree(folder, ignore_errors=True)
+            remove(folder)

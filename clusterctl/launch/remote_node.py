@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.base import processes
-from clusterctl.base.files import private_folder, size_of
+from clusterctl.base.files import private_folder, remove, size_of
 from clusterctl.base.processes import Process
 from clusterctl.launch.folders import NodeConfig, NodeFolder, write_json
 
@@ -71,7 +70,7 @@ class RemoteNode:
         if self.child:
             self.child.poll()
         if not survivors:
-            shutil.rmtree(self.folder.path, ignore_errors=True)
+            remove(self.folder.path)
         return [process.pid for process in survivors]
 
     def leave(self) -> None:
@@ -87,7 +86,7 @@ class RemoteNode:
                 claim = _read(path / "claim.json") or {}
                 idle = path.stat().st_mtime < time.time() - ABANDONED_SECONDS
                 if idle and claim.get("host") == socket.gethostname() and not NodeFolder(path, "", "").running():
-                    shutil.rmtree(path)
+                    remove(path)
                 else:
                     in_use.update(claim.get("bundles", ()))
         return in_use

@@ -124,7 +124,9 @@ class SlurmLauncher:
             packages = requirements_here(self.spec.requirements, self.cluster, self._wheels, step)
             step.begin("asking Slurm")
             head = f"tcp://{socket.gethostname()}:{attachment.listen(True)}"
-            config = attachment.config._replace(head=head, listen="", cache=str(self._cache), packages=packages)
+            config = attachment.config._replace(
+                head=head, listen="", cache=str(self._cache / "files"), packages=packages
+            )
             self.folder.write_config(config)
             jobs = self._unfinished(time.monotonic(), step)
             # A job that has yet to start cannot be hung, and replacing it would lose its place in the queue.

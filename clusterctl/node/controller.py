@@ -1,11 +1,14 @@
 """The controller carries out the head's orders, states what the node has, and takes part in the heartbeat."""
 
+import itertools
 import signal
 from collections.abc import Callable
 from typing import NamedTuple
 
 from clusterctl.base.limits import TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import describe_exit
+from clusterctl.node.datasets import DataSets
+from clusterctl.node.directories import HOME, JobDirectories
 from clusterctl.node.heartbeat import HeartbeatMember
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.monitor import Monitor
@@ -14,15 +17,16 @@ from clusterctl.node.pool import Pool, RunnerHandle, Spawner
 from clusterctl.node.slot import Services, Slot
 from clusterctl.node.staging import LocalAttempt, Staging
 from clusterctl.node.store import NodeStore
-from clusterctl.node.workspaces import HOME, JobDirectories
+from clusterctl.node.task_files import FileIO
 from clusterctl.protocol.codec import Message, Vocabulary
-from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
+from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix, job_of
 from clusterctl.protocol.model import HEAD, TRIAL, Error, Ok, Spec
 from clusterctl.protocol.node import (
     NO_WORKER,
     Abort,
     Ack,
     Assign,
+    DataSource,
     EndJob,
     Forget,
     FoundFiles,
@@ -44,7 +48,7 @@ from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
 from clusterctl.transport.link import Data, Link
 from clusterctl.transport.transfers import Reply, Transfers
 
-ANSWERS = Vocabulary(Ok, Error, FoundFiles)  # The head answers a node's questions with these.
+ANSWERS = Vocabulary(Ok, Error, FoundFiles, DataSource)  # The head answers a node's questions with these.
 
 
 class NodeIO(NamedTuple):
@@ -55,6 +59,8 @@ class NodeIO(NamedTuple):
     store: NodeStore
     transfers: Transfers
     directories: JobDirectories
+    datasets: DataSets
+    files: FileIO
     spawner: Spawner
     monitor: Monitor
     coroutines: Coroutines
@@ -75,7 +81,9 @@ class NodeController:
         self._io = io
         self._link = link = io.link
         self.pool = Pool(io.spawner, configure, io.clock, self._on_runner_lost)
-        self._staging = Staging(Peer(name, machine.address), link, io.store, io.transfers, io.directories)
+        self._staging = Staging(
+            io.files, io.store, io.transfers, io.directories, io.datasets, io.coroutines, self._running
+        )
         mailbox = Mailbox(name, io.store, io.transfers, io.peers)
         self._services = Services(self.pool, self._staging, mailbox, io.coroutines, io.clock)
         self.slots = [Slot(0, self._services) for _ in range(machine.workers)]
@@ -131,11 +139,12 @@ class NodeController:
             for id in runner.specs - self.specs.keys():
                 self._on_forget(Forget(id))
         self._prune_directories()
+        self._io.datasets.prune([*self.specs.values(), *(attempt.spec for attempt in self.attempts())])
 
-    def _prune_directories(self) -> None:
-        in_use = [runner.directory for runner in self.pool.runners.values() if runner.residents]
-        in_use += [attempt.directory for attempt in self.attempts()]
-        self._io.directories.prune(self.specs.values(), in_use)
+    def _prune_directories(self, for_job: int = 0) -> None:
+        held = [runner.directory for runner in self.pool.runners.values() if runner.residents]
+        busy = [attempt.directory for attempt in (*self._staging.delivering(), *self._under_way())]
+        self._io.directories.prune(self.specs.values(), busy, held, for_job)
 
     # What the node has.
 
@@ -145,8 +154,14 @@ class NodeController:
 
     def attempts(self) -> list[LocalAttempt]:
         """Return all the attempts that the head's record may not know to have ended."""
-        under_way = [attempt for slot in self.busy_slots() for attempt in (*slot.sent, *slot.waiting)]
-        return self._staging.unconfirmed() + under_way
+        return self._staging.unconfirmed() + self._under_way()
+
+    def _under_way(self) -> list[LocalAttempt]:
+        return [attempt for slot in self.busy_slots() for attempt in (*slot.sent, *slot.waiting)]
+
+    def _running(self) -> list[LocalAttempt]:
+        """Return the attempts that are running, and the next of each runner, whose start may not be known yet."""
+        return [attempt for slot in self.slots for attempt in itertools.islice(slot.sent, 2)]
 
     def runner_of(self, run: int) -> RunnerHandle | None:
         """Return the runner in which an attempt is running, if it is."""
@@ -207,8 +222,8 @@ class NodeController:
 
     def _on_assign(self, assign: Assign) -> None:
         spec, directories = self.specs[assign.spec], self._io.directories
-        if directories.lacks(spec):  # Or it could share the copy of a job that has just ended, with what that wrote.
-            self._prune_directories()
+        if directories.lacks(spec):  # The copy of a job that has just ended may serve, or the job's own earlier one.
+            self._prune_directories(job_of(spec.id) if spec.id > 0 else 0)
         directory = HOME if spec.kind == TRIAL else directories.of(spec, self._on_directory_ready)
         attempts = [LocalAttempt(message, assign, spec, directory) for message in assign.runs]
         if assign.worker == NO_WORKER:

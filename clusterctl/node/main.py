@@ -15,13 +15,15 @@ from clusterctl.base.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_S
 from clusterctl.base.processes import Process
 from clusterctl.launch.folders import ClusterFolder, NodeFolder
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
+from clusterctl.node.datasets import DataSets
+from clusterctl.node.directories import JobDirectories
 from clusterctl.node.monitor import Monitor, capacity, stack_of
 from clusterctl.node.peers import Peers
 from clusterctl.node.runner_process import ProcessSpawner
 from clusterctl.node.store import NodeStore
-from clusterctl.node.workspaces import JobDirectories
+from clusterctl.node.task_files import FileIO
 from clusterctl.protocol.model import Environment
-from clusterctl.protocol.node import Logged, Machine, ProbePath, ProbeResult, ShowStack, Stack
+from clusterctl.protocol.node import Logged, Machine, Peer, ProbePath, ProbeResult, ShowStack, Stack
 from clusterctl.protocol.runner import Configure
 from clusterctl.transport import sockets
 from clusterctl.transport.coroutines import Coroutines
@@ -53,10 +55,12 @@ class NodeDaemon:
         transfers = Transfers(store, peers.send, time.monotonic)
         workspaces = None if config.head_folder else folder.scratch / "work"
         directories = JobDirectories(loop, coroutines, link, store.files, transfers, workspaces)
+        itself, trees = Peer(config.name, peers.address), None if config.head_folder else folder.scratch / "data"
+        datasets = DataSets(loop, link, transfers, directories, store.blocks, itself, store.data_folder, trees)
+        files = FileIO(loop, link, itself, store.exports, bool(peers.host), _open_for_writing)
         spawner = ProcessSpawner(loop, folder.mark, config.packages)
-        self._io = io = NodeIO(
-            link, peers, store, transfers, directories, spawner, monitor, coroutines, time.monotonic, self._log
-        )
+        storage = store, transfers, directories, datasets, files
+        self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)
         cpus, memory = capacity(under_slurm=not config.listen)
         python = "{}.{}".format(*sys.version_info)
         machine = Machine(os.getpid(), python, config.workers or cpus, memory, (), peers.address)
@@ -105,6 +109,7 @@ class NodeDaemon:
             self._check_head(now)
         if self._ticks % TICKS_PER_TRIM == 0:
             io.directories.trim()
+            io.datasets.trim()
         self._ticks += 1
 
     def _dial(self, identity: bytes) -> Socket:
@@ -142,6 +147,10 @@ class NodeDaemon:
 
     def _stop(self, reason: str) -> None:
         self._stop_reason = reason
+
+
+def _open_for_writing() -> set[str]:
+    return processes.open_for_writing(processes.descendants())
 
 
 def main(path: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
-from clusterctl.node.workspaces import HOME, JobDirectory
+from clusterctl.node.directories import HOME, JobDirectory
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.model import STDERR, STDOUT, Environment, Error
 from clusterctl.protocol.node import EndJob

@@ -17,8 +17,10 @@ from clusterctl.protocol.node import NO_WORKER, Abort, Done, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
     Collect,
+    DataPlaces,
     Discarded,
     Drain,
+    Globbed,
     Leftover,
     Proceed,
     Ready,
@@ -181,6 +183,8 @@ class Slot:
         if first.spec.id not in runner.specs:
             runner.specs.add(first.spec.id)
             runner.order(first.spec)
+        if first.data_places:
+            runner.order(DataPlaces(first.spec.id, first.data_places))
         runner.order(first.assign._replace(runs=[attempt.message for attempt in batch]))
         runner.issue([attempt.id for attempt in batch])
         if not self.sent:
@@ -197,8 +201,8 @@ class Slot:
         else:
             self._fail(attempt, problem.error)
 
-    def _fail(self, attempt: LocalAttempt, error: Error, seconds: float = 0.0) -> None:
-        self._staging.report(attempt, Done(attempt.id, attempt.task, seconds, error=error))
+    def _fail(self, attempt: LocalAttempt, error: Error) -> None:
+        self._staging.report(attempt, Done(attempt.id, attempt.task, 0.0, error=error))
 
     # Hearing from the runner.
 
@@ -230,6 +234,8 @@ class Slot:
                 self._mailbox.on_want(runner, sent[0], report)
             elif isinstance(report, Collect):
                 outputs.append(report)
+            elif isinstance(report, Globbed):
+                self._staging.on_globbed(sent[0], report.paths)
             elif isinstance(report, Spent) and not runner.kill_reason:
                 self._pool.retire(runner)
                 self._requeue()
@@ -255,7 +261,8 @@ class Slot:
         unstarted = runner.revoke()
         self._mailbox.interrupt(runner, None)
         if self.sent and (self.sent[0].id not in unstarted or not runner.ready):
-            self._fail(self.sent.popleft(), runner.kill_reason or _crash_of(runner), self._clock() - self._since)
+            attempt, error = self.sent.popleft(), runner.kill_reason or _crash_of(runner)
+            self._staging.finish(attempt, Done(attempt.id, attempt.task, self._clock() - self._since, error=error))
         self._requeue()
         self._since = self._clock()
         self._move_on()
@@ -271,10 +278,7 @@ class Slot:
             done = done._replace(error=attempt.interruption)
         if attempt.assign.gang:
             self._mailbox.interrupt(runner, None)
-        if attempt.outputs and not done.error:
-            self._coroutines.start(self._staging.deliver(attempt, done))
-        else:
-            self._staging.report(attempt, done)
+        self._staging.finish(attempt, done)
 
     def _on_discarded(self, runner: RunnerHandle, attempt: LocalAttempt, keys: Sequence[str]) -> None:
         if keys and attempt.interruption:

@@ -1,32 +1,46 @@
 """Staging moves what an attempt needs before it runs, and tells the head what it printed and how it ended."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from clusterctl.base.limits import UNCONFIRMED_BYTES
+from clusterctl.base.limits import KIB, UNCONFIRMED_BYTES
+from clusterctl.node.datasets import DataSets
+from clusterctl.node.directories import JobDirectories, JobDirectory
 from clusterctl.node.store import NodeStore
-from clusterctl.node.workspaces import JobDirectories, JobDirectory, cannot
-from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.ids import handle_text, output_key
-from clusterctl.protocol.model import Error, File, Invocation, RequestError, Spec
+from clusterctl.node.task_files import FileIO, TaskFiles
+from clusterctl.protocol.codec import pack
+from clusterctl.protocol.ids import attachments_of, handle_text
+from clusterctl.protocol.model import (
+    CALL,
+    MATCHED,
+    REPORTED,
+    STDERR,
+    Attachment,
+    Error,
+    File,
+    RequestError,
+    Spec,
+    host_trouble,
+)
 from clusterctl.protocol.node import (
     Assign,
     Attempt,
-    Deliver,
     Done,
     Dropped,
+    FindFiles,
     HeldAttempt,
     Input,
-    Peer,
     Printed,
     Returned,
     Stored,
 )
 from clusterctl.protocol.runner import Collect
-from clusterctl.transport.coroutines import Coroutine, called_back
-from clusterctl.transport.link import Link
+from clusterctl.transport.coroutines import Coroutine, Coroutines, run_in_thread
 from clusterctl.transport.transfers import PullFailed, Transfers
 
+# This much of what a task printed last is searched for the names of files that it lacked.
+_LAST_WORDS_BYTES = 4 * KIB
 # An attempt that lacks inputs or files is STAGING while they are brought. One that lacks none stays UNSTAGED.
 UNSTAGED, STAGING, STAGED = range(3)
 
@@ -46,7 +60,10 @@ class LocalAttempt:
     leftover: int | None = None  # Once it has started with a memory limit, this much in its runner is not its own.
     printed_parts = 0
     reserved: Sequence[str] = ()  # These are the keys of the values that it has begun to store.
-    borrowed: Sequence[File] = ()
+    last_words = b""
+    files: TaskFiles | None = None
+    borrowed: Sequence[File] | None = None
+    data_places: Sequence[str] = ()
     outputs: Sequence[Collect] = ()
 
     def __init__(self, message: Attempt, assign: Assign, spec: Spec, directory: JobDirectory) -> None:
@@ -73,13 +90,24 @@ class LocalAttempt:
 
 
 class Staging:
-    """This class does the staging for all of a node's slots. `peer` is the node itself."""
+    """This class does the staging for all of a node's slots. `running` gives the attempts that their runners have."""
 
     def __init__(
-        self, peer: Peer, link: Link, store: NodeStore, transfers: Transfers, directories: JobDirectories
+        self,
+        io: FileIO,
+        store: NodeStore,
+        transfers: Transfers,
+        directories: JobDirectories,
+        datasets: DataSets,
+        coroutines: Coroutines,
+        running: Callable[[], Iterable[LocalAttempt]],
     ) -> None:
-        self._peer = peer
-        self._link = link
+        self._io = io
+        self._peer = io.peer
+        self._link = io.link
+        self._datasets = datasets
+        self._coroutines = coroutines
+        self._running = running
         self._store = store
         self._transfers = transfers
         self._directories = directories
@@ -94,7 +122,10 @@ class Staging:
         if attempt.self_contained():
             return False
         self._locate_inputs(attempt)
-        return bool(attempt.lacking()) or (attempt.spec.files and attempt.directory.workspace is not None)
+        spec = attempt.spec
+        if attempt.lacking() or spec.watched or (spec.data and not self._datasets.are_in_place()):
+            return True
+        return bool(spec.files and attempt.directory.workspace and self._files_to_borrow(attempt))
 
     def bring_inputs(self, attempt: LocalAttempt) -> Coroutine[None]:
         """Bring an attempt's large inputs and its own files here, or raise `InputLost` or `RequestError`."""
@@ -107,18 +138,37 @@ class Staging:
             yield
         for key, failure in failures.items():
             if failure and failure.error:
-                raise RequestError(cannot(f"store the input {handle_text(lacking[key].handle)}", failure.error))
+                raise RequestError(host_trouble(f"store the input {handle_text(lacking[key].handle)}", failure.error))
         if any(failures.values()):
             raise InputLost
         if attempt.spec.files:
-            paths = unpack(attempt.message.payload, Invocation).sends
             try:
-                attempt.borrowed = yield from self._directories.borrow(attempt.directory, paths)
+                yield from self._bring_files(attempt)
             except OSError as error:
-                raise RequestError(cannot("copy the task's files", error)) from None
+                raise RequestError(host_trouble("copy the task's files", error)) from None
         self._locate_inputs(attempt)
         if attempt.lacking():
             raise InputLost
+
+    def _bring_files(self, attempt: LocalAttempt) -> Coroutine[None]:
+        files, workspace = self._files_of(attempt), attempt.directory.workspace
+        if not self._datasets.are_in_place():
+            attempt.data_places = yield from self._datasets.places(attempt.spec)
+        if workspace and (question := self._files_to_borrow(attempt)):
+            attempt.borrowed = yield from self._directories.borrow(workspace, question, files.checkpoint)
+        if attempt.spec.watched:
+            yield from files.begin()
+        if files.checkpoint:
+            self._coroutines.start(files.keep_saving(functools.partial(self._remark, attempt)))
+
+    def _files_to_borrow(self, attempt: LocalAttempt) -> FindFiles | None:
+        files, workspace = self._files_of(attempt), attempt.directory.workspace
+        paths = [path for path in files.invocation.sends if workspace and path not in workspace.listed]
+        return FindFiles(paths, attempt.task) if paths or files.checkpoint or files.invocation.awaits else None
+
+    def _files_of(self, attempt: LocalAttempt) -> TaskFiles:
+        attempt.files = attempt.files or TaskFiles(self._io, attempt.spec, attempt.message, attempt.directory.workspace)
+        return attempt.files
 
     def _locate_inputs(self, attempt: LocalAttempt) -> None:
         inputs = []
@@ -139,8 +189,21 @@ class Staging:
 
     def printed(self, attempt: LocalAttempt, stream: int, data: bytes) -> None:
         """Add to an attempt's log on the head."""
+        attempt.last_words = (attempt.last_words + data[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]
+        self._record(attempt, attempt.task, stream, data)
+
+    def attach(self, attempt: LocalAttempt, stream: int, attachments: Sequence[Attachment]) -> None:
+        self._record(attempt, attachments_of(attempt.task), stream, pack(attachments))
+
+    def on_globbed(self, attempt: LocalAttempt, paths: Sequence[str]) -> None:
+        self.attach(attempt, MATCHED, list(map(Attachment, paths)))
+
+    def _remark(self, attempt: LocalAttempt, text: str) -> None:
+        self._record(attempt, attempt.task, STDERR, f"clusterctl: {text}\n".encode(errors="replace"))
+
+    def _record(self, attempt: LocalAttempt, id: int, stream: int, data: bytes) -> None:
         attempt.printed_parts += 1
-        self._link.keep(Printed(attempt.task, attempt.id, attempt.printed_parts, stream, data))
+        self._link.keep(Printed(id, attempt.id, attempt.printed_parts, stream, data))
         if not self._link.connected:
             self._unsent_bytes += len(data)
 
@@ -166,31 +229,56 @@ class Staging:
         if done.error:
             for key in attempt.reserved:
                 self._store.discard(key)
-        if attempt.borrowed:
+        if attempt.files:
             self.release(attempt)
         self._reported.append(attempt)
         self._link.keep(done)
 
-    def deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
-        """Have the head fetch the output files, and only then report."""
+    def finish(self, attempt: LocalAttempt, done: Done) -> None:
+        """Report the end of an attempt that has run, once the head has staged its files."""
+        if not (attempt.outputs or attempt.spec.watched or (done.error and attempt.directory.workspace)):
+            self.report(attempt, done)
+            return
         # This cannot wait for the coroutine's first step, since a greeting that left it out would have it run again.
         self._delivering[attempt.id] = attempt
-        return self._deliver(attempt, done)
+        if done.error:
+            for neighbour in self._neighbours(attempt):
+                neighbour.failed_neighbours.append(self._files_of(attempt))
+        self._coroutines.start(self._deliver(attempt, done))
 
     def _deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
-        files = []
-        try:
-            for index, (path, destination) in enumerate(attempt.outputs):
-                files.append(self._store.export(output_key(attempt.id, index), path, destination))
-            question = Deliver(attempt.id, attempt.task, files, self._peer)
-            answer: Message = yield from called_back(lambda then: self._link.ask(question, then))
-        except OSError as error:
-            answer = Error("invalid", "OutputMismatch", f"cannot read the output {error.filename}: {error.strerror}")
-        for file in files:
-            self._store.exports.pop(file.key, None)
+        files, error = self._files_of(attempt), done.error
+        steps = [files.save_at_last(error)]
+        steps += [] if error else [files.send({home: path for path, home in attempt.outputs}, needed=True)]
+        steps += [self._send_artifacts(attempt, files)] if attempt.spec.watched else []
+        for step in steps:
+            if problem := (yield from _failure_of(step)):
+                if error:
+                    self._remark(attempt, problem.message)
+                error = error or problem
+        if done.error and done.error.kind in ("raised", "exited", "invalid") and attempt.directory.workspace:
+            with contextlib.suppress(RequestError):
+                error = yield from files.explain(done.error, attempt.last_words)
+        if contested := (yield from files.settle_contests(lambda: self._neighbours(attempt))):
+            self._link.keep(contested)
         del self._delivering[attempt.id]
-        done = done._replace(staged=[*done.staged, *(file.path for file in files)])
-        self.report(attempt, done._replace(values=(), error=answer) if isinstance(answer, Error) else done)
+        staged = [*done.staged, *files.staged()]
+        self.report(attempt, done._replace(values=() if error else done.values, error=error, staged=staged))
+
+    def _send_artifacts(self, attempt: LocalAttempt, files: TaskFiles) -> Coroutine[None]:
+        sources, reports = yield from run_in_thread(self._io.loop, files.find_artifacts)
+        if reports:
+            self.attach(attempt, REPORTED, reports)
+        yield from files.send(sources, needed=False)
+
+    def _neighbours(self, attempt: LocalAttempt) -> list[TaskFiles]:
+        """Give the files of the other attempts that are writing in the same directory, or have yet to be reported."""
+        others = (*self._running(), *self._delivering.values())
+        beside = (other for other in others if other is not attempt and other.directory is attempt.directory)
+        return [self._files_of(other) for other in beside if other.spec.files]
+
+    def delivering(self) -> list[LocalAttempt]:
+        return list(self._delivering.values())
 
     def unconfirmed(self) -> list[LocalAttempt]:
         """Return the attempts that have ended, but whose end the head may not have recorded."""
@@ -200,6 +288,20 @@ class Staging:
 
     def release(self, attempt: LocalAttempt) -> None:
         """Let go of the files that were brought for this attempt alone."""
-        if attempt.borrowed:
-            self._directories.give_back(attempt.directory, attempt.borrowed)
-            attempt.borrowed = ()
+        files, workspace = attempt.files, attempt.directory.workspace
+        if files:
+            files.close()
+        if files and workspace and attempt.borrowed is not None:
+            # The later calls of a Python client often wait for the same files.
+            self._directories.give_back(workspace, attempt.borrowed, files.checkpoint, keep=attempt.spec.kind == CALL)
+            attempt.borrowed = None
+
+
+def _failure_of(step: Coroutine[None]) -> Coroutine[Error | None]:
+    try:
+        yield from step
+    except RequestError as refusal:
+        return refusal.error
+    except OSError as error:
+        return Error("invalid", "OutputMismatch", f"cannot read the output {error.filename}: {error.strerror}")
+    return None

@@ -7,20 +7,31 @@ from clusterctl.base import system
 from clusterctl.base.limits import MIB
 from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory
 from clusterctl.launch.folders import NodeConfig, NodeFolder
-from clusterctl.protocol.model import File
+from clusterctl.protocol.ids import is_block_key
+from clusterctl.transport.transfers import Extent
 
 MEMORY_SHARE = 0.3  # Values may take this share of the machine's memory, unless --store-memory says otherwise.
 # Other programs need shared memory too, and a container may have only 64 MiB.
 _SPARED_BYTES = 16 * MIB
 
 
+class Blocks:
+    """This says where on this node each block of a data set lies, and where those that are on their way belong."""
+
+    def __init__(self) -> None:
+        self.held: dict[str, Extent] = {}
+        self.expected: dict[str, Extent] = {}
+
+
 class NodeStore:
-    """Besides values, the store finds project files, output files, and the values of a head on the same machine."""
+    """Besides values, the store finds project files, outputs, blocks, and the values of a head on the same machine."""
 
     def __init__(self, folder: NodeFolder, config: NodeConfig) -> None:
         *memory, disk = map(BlobDirectory, folder.value_folders())
         self.files = BlobDirectory(Path(config.cache))
+        self.data_folder = Path(config.cache).with_name("data")
         self.exports: dict[str, Path] = {}  # Output files are listed here while the head fetches them.
+        self.blocks = Blocks()
         self._memory = memory[0] if memory else None
         self._disk = disk
         self._heads = BlobDirectory(Path(config.head_folder, "values")) if config.head_folder else None
@@ -33,7 +44,10 @@ class NodeStore:
         """Return the bytes of all the values that are held."""
         return sum(size for _, size in self.held.values())
 
-    def find(self, key: str) -> Path | None:
+    def find(self, key: str) -> Path | Extent | None:
+        if is_block_key(key):
+            extent = self.blocks.held.get(key)
+            return extent if extent and extent.path.exists() else None
         if key in self.held:
             if os.path.exists(path := self.held[key][0].path / key):
                 return path
@@ -42,8 +56,10 @@ class NodeStore:
             return self.files.find(key)
         return self.exports.get(key) or (self._heads.find(key) if self._heads else None)
 
-    def reserve(self, key: str, size: int, on_disk: bool = False) -> Path:
-        """Return the path at which to write a blob before `add`."""
+    def reserve(self, key: str, size: int, on_disk: bool = False) -> Path | Extent:
+        """Return the place at which to write a blob before `add`."""
+        if is_block_key(key):
+            return self.blocks.expected[key]
         if key.startswith(FILE_PREFIX):
             return self.files.reserve(key)
         self.discard(key)
@@ -57,6 +73,8 @@ class NodeStore:
     def add(self, key: str) -> None:
         if key.startswith(FILE_PREFIX):
             self.files.add(key)
+        elif is_block_key(key):
+            self.blocks.held[key] = self.blocks.expected[key]
         elif key in self._writing:
             self._writing[key][0].add(key)
             self.held[key] = self._writing.pop(key)
@@ -72,14 +90,6 @@ class NodeStore:
                 blobs.remove(key)
                 if blobs is self._memory:
                     self._room += size
-
-    def export(self, key: str, path: str, destination: str) -> File:
-        """Let the head fetch an output file under this key, and describe the file. A folder has no key."""
-        stat = os.stat(path)
-        if os.path.isdir(path):
-            key = ""
-        self.exports[key] = Path(path)
-        return File(destination, key, stat.st_size, bool(stat.st_mode & 0o100))
 
     def starting_with(self, prefixes: tuple[str, ...]) -> list[str]:
         return [key for key in (*self.held, *self._writing) if key.startswith(prefixes)] if prefixes else []

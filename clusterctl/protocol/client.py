@@ -62,6 +62,8 @@ class OpenJob(NamedTuple):
     name: str = ""
     request: bytes = b""  # The command line notes here how to show the job and how to submit it again.
     specs: Sequence[Spec] = ()  # The job is refused if the cluster could never run one of these.
+    after: Sequence[int] = ()  # It starts once these jobs have succeeded.
+    on_end: Sequence[str] = ()  # The head runs clusterctl with these words, and the job's id, when the job is over.
 
 
 class Submit(NamedTuple):
@@ -124,12 +126,14 @@ class JobStatus(NamedTuple):
     borrows: Sequence[int] = ()
     error: Error | None = None  # This is why the rest of it was cancelled.
     fed: int = 0  # The scheduler has looked at this many of its tasks.
+    after: Sequence[int] = ()
     # Only a running head knows the rest.
     seconds_left: float | None = None
     printed: int = 0  # This is the serial of the cluster's latest output.
     live_nodes: int = 0
     start_timeout: float = 0.0
     warning: str = ""  # It says what went wrong after the last task.
+    transfer: str = ""  # It says how far the job's data sets have come.
 
     @property
     def size(self) -> int:
@@ -265,7 +269,7 @@ class TaskView(NamedTuple):
     kind: str
     name: str
     outputs: int
-    payload: bytes  # This is the packed `Invocation` of a task from the command line.
+    payload: bytes  # This is the packed `Invocation`, unless it is a Python call that has no files.
     label: bytes
     inputs: Sequence[int]
     submitted: float

@@ -4,8 +4,9 @@ A record is an array of its fields in order. The journal stores records the same
 added at the end and with a default.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
@@ -47,6 +48,14 @@ def pack(value: object) -> bytes:
 def unpack(data: bytes, kind: type[T]) -> T:
     """Read a record, or a `Sequence` of them."""
     return _checked(kind)(_parse(data))  # type: ignore[no-any-return, arg-type]
+
+
+def unpack_all(data: bytes, kind: type[T]) -> Iterator[T]:
+    """Read the records of a file that was appended to, as far as they are whole."""
+    unpacker = msgpack.Unpacker(use_list=False, unicode_errors="surrogatepass", max_buffer_size=len(data) + 1)
+    unpacker.feed(data)
+    with contextlib.suppress(ValueError, TypeError, msgpack.UnpackException):
+        yield from map(_checked(kind), unpacker)  # type: ignore[arg-type]
 
 
 def encode(messages: Iterable[Message], pack: Callable[[object], bytes] = pack) -> bytes:

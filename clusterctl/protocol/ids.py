@@ -12,6 +12,7 @@ from clusterctl.errors import InvalidRequest
 
 STEP = OUTPUTS_PER_TASK  # This is the distance from one task's id to the next.
 _VALUE, _PER_WORKER, _COLLECTIVE, _OUTPUT = "v-", "each-", "g-", "o-"
+BLOCK_PREFIX = "b-"  # The keys of the blocks of data sets begin with this.
 _JOB_SHIFT = 41
 _JOBS = 1 << 22
 _NUMBERS = (1 << _JOB_SHIFT) // STEP
@@ -31,6 +32,11 @@ def number_of(id: int) -> int:
 
 def task_of(handle: int) -> int:
     return handle & -STEP
+
+
+def attachments_of(task: int) -> int:
+    """Return the id under which a task's attachments are recorded, apart from what it printed."""
+    return task + 1
 
 
 def task_text(id: int) -> str:
@@ -64,6 +70,10 @@ def per_worker_task(key: str) -> int | None:
 def output_key(run: int, index: int) -> str:
     """Return the key under which the head fetches one of an attempt's output files."""
     return f"{_OUTPUT}{run}-{index}"
+
+
+def is_block_key(key: str) -> bool:
+    return key.startswith(BLOCK_PREFIX)
 
 
 def collective_prefix(spec: int) -> str:

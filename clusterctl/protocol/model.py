@@ -28,9 +28,18 @@ JSON, BYTES, NPY, PICKLE, RESIDENT = "json", "bytes", "npy", "pickle", "resident
 
 # In a command, this stands for `{%}` until the head has given the task a slot. It is also the code of such a spec.
 SLOT_MARK = "\0%"
+# These stand for a data set's place, by its name, in an argument and between single quotes in a script.
+DATA_MARK, QUOTED_DATA_MARK = "\0@{}\0", "\0${}\0"
 
+# An output has one of these roles.
+REQUIRED = ""
+ARTIFACT = "artifact"  # It comes back however the attempt ends, if it is there.
+REPORT = "report"  # It is an artifact whose content is also recorded, for the job's JUnit report.
+CHECKPOINT = "checkpoint"  # It also comes back while the attempt runs, and goes out again to a later one.
 
 STDOUT, STDERR = 1, 2
+# An attempt's attachments are recorded like its output, in these streams. Each piece is a packed `Attachment`.
+MATCHED, REPORTED = 3, 4
 KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is removed.
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
@@ -89,6 +98,7 @@ class Options(NamedTuple):
     fresh: bool = False
     max_parallel: int = 0
     round: int = 0  # An error cancels the job's other tasks of the same round, unless it is 0.
+    checkpoint_every: float = 60.0
 
 
 class Environment(NamedTuple):
@@ -103,6 +113,35 @@ class Environment(NamedTuple):
     initializer: bytes = b""
     roots: Sequence[str] = ()  # These are further folders of the project.
     sends: Sequence[str] = ()  # These files and folders belong to it even if it ignores them.
+    umask: int | None = None
+
+
+class Output(NamedTuple):
+    """A task writes the file, or the files, that this names."""
+
+    pattern: str
+    glob: bool = False
+    staged: bool = False  # It is written under the attempt's own name, and renamed when that is accepted.
+    role: str = REQUIRED
+
+
+class Invocation(NamedTuple):
+    """This is the payload of a command-line task. A Python call's payload is a pickle, so its spec has this."""
+
+    argv: Sequence[bytes] = ()  # A NUL stands for the attempt's id.
+    arguments: str = ""  # A function's are given as JSON.
+    outputs: Sequence[Output] = ()
+    sends: Sequence[str] = ()  # The task needs these files, whether or not the project ignores them.
+    awaits: Sequence[Output] = ()  # It also needs these outputs of the calls before it, by their absolute paths.
+    digest: str = ""  # With --cache, this sums up the content of the files that it names.
+
+
+class DataSet(NamedTuple):
+    """This is a read-only file or folder on the head's machine, which a node stores once for all jobs."""
+
+    name: str
+    path: str
+    version: int = 0  # A Python client counts this up whenever it may have changed the files.
 
 
 class Spec(NamedTuple):
@@ -117,7 +156,11 @@ class Spec(NamedTuple):
     inputs: Sequence[int] = ()
     ranks: Sequence[int | str] = ()  # A gang, an EACH or a PACK has these workers or nodes, by rank.
     stateless: bool = False  # Calls cannot change the function, so one copy serves them all.
-    files: bool = False  # Its `Invocation`s name files to send or collect.
+    files: bool = False  # It has data sets, or its `Invocation`s name files to send or collect.
+    watched: bool = False  # Its tasks have artifacts or a checkpoint, which their node looks after.
+    invocation: Invocation = Invocation()
+    named: Sequence[str] = ()  # The arguments that all its tasks share name these files.
+    data: Sequence[DataSet] = ()
 
 
 class Call(NamedTuple):
@@ -130,12 +173,34 @@ class Call(NamedTuple):
 
 
 class File(NamedTuple):
-    """This is one file of a snapshot or of a task's outputs."""
+    """This is one file, link or folder of a snapshot or of a task's outputs. Only a file has a key."""
 
     path: str  # It is absolute, on the head's machine.
     key: str
     size: int
     executable: bool = False
+    mode: int | None = None  # Frozen code, and what release 0.1.0 listed, has neither this nor a time.
+    modified_ns: int | None = None
+    link: str = ""
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.key and not self.link
+
+
+class DataFile(NamedTuple):
+    """This is one entry of a data set's manifest. Its path is relative, and begins with the data set's own name."""
+
+    file: File
+    stamp: str  # This is how it looked when it was read.
+    blocks: Sequence[str]  # These are the keys of its content, a block at a time.
+
+
+class Attachment(NamedTuple):
+    """This names a file that an attempt wrote under a glob, or holds a test report that it wrote."""
+
+    path: str
+    content: bytes = b""
 
 
 class FileStamp(NamedTuple):
@@ -144,23 +209,6 @@ class FileStamp(NamedTuple):
     name: str  # This is a digest of its path...
     stamp: str  # ...and this is one of its size, times and inode.
     key: str = ""
-
-
-class Output(NamedTuple):
-    """A task must write the file, or the files, that this names."""
-
-    pattern: str
-    glob: bool = False
-    staged: bool = False  # It is written under the attempt's own name, and renamed when that is accepted.
-
-
-class Invocation(NamedTuple):
-    """This is the payload of a command-line task."""
-
-    argv: Sequence[bytes] = ()  # A NUL stands for the attempt's id.
-    arguments: str = ""  # A function's are given as JSON.
-    outputs: Sequence[Output] = ()
-    sends: Sequence[str] = ()  # The task needs these files, whether or not the project ignores them.
 
 
 class NodeSpec(NamedTuple):
@@ -211,6 +259,15 @@ def invalid(message: str, type: str = "InvalidRequest") -> RequestError:
 
 def unavailable(message: str) -> RequestError:
     return RequestError(Error("unavailable", "ClusterUnavailable", message))
+
+
+def host_trouble(action: str, cause: Exception) -> Error:
+    """Make the error for an attempt that never started, because its node's disk kept the node from doing that."""
+    return Error("unavailable", "ClusterUnavailable", f"cannot {action}: {cause}", "node")
+
+
+def is_host_trouble(error: Error) -> bool:
+    return (error.kind, error.type, error.source) == ("unavailable", "ClusterUnavailable", "node")
 
 
 class Ok(NamedTuple):

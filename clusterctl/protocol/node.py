@@ -6,9 +6,10 @@ A field named `run` holds the id of an attempt. A worker is a slot of a node, kn
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import Environment, Error, File, Value
+from clusterctl.protocol.model import DataSet, Environment, Error, File, Value
 
 NO_WORKER = -1  # An attempt that is assigned to this worker belongs to no job, and runs at once.
+FETCHING, COMPLETE, GIVEN_UP = range(3)  # A node's copy of a data set is at one of these stages.
 
 
 class Peer(NamedTuple):
@@ -156,6 +157,14 @@ class Done(NamedTuple):
     values: Sequence[Value] = ()
     error: Error | None = None
     staged: Sequence[str] = ()  # Its outputs wait to be renamed to these paths.
+
+
+class Contested(NamedTuple):
+    """This message goes just ahead of a `Done`, and names staged files that other tasks may not have finished."""
+
+    run: int
+    paths: Sequence[str]
+    rivals: Sequence[int]  # These tasks, which ran beside it, have those files among their outputs too.
 
 
 class Returned(NamedTuple):
@@ -310,12 +319,14 @@ class FindProject(NamedTuple):
     """The answer is `Ok` with the manifest to copy, or with nothing if the node sees the real folder."""
 
     environment: Environment
+    spec: int = 0
 
 
 class FindFiles(NamedTuple):
     """The answer is `FoundFiles`, once those of the files that exist are in the head's store."""
 
     paths: Sequence[str]
+    task: int = 0  # Its checkpoint, and the outputs that it waited for, are wanted too.
 
 
 class FoundFiles(NamedTuple):
@@ -331,3 +342,39 @@ class Deliver(NamedTuple):
     task: int
     files: Sequence[File]
     holder: Peer
+    checkpoint: bool = False  # The files are put in place at once, and not when the attempt is accepted.
+    removed: Sequence[File] = ()  # The task has removed these from its checkpoint.
+
+
+class FindLeftOut(NamedTuple):
+    """The answer is `Ok`, with advice if any of these paths, which a failed task lacked, is on the head's machine."""
+
+    folder: str
+    paths: Sequence[str]
+
+
+class FindData(NamedTuple):
+    """The answer is `Ok` with the data set's manifest, or with nothing if the node sees the real one."""
+
+    spec: int
+    data: DataSet
+    fingerprint: int | None  # This sums up what the node has at that path, if it has anything.
+
+
+class DataProgress(NamedTuple):
+    """A node asks this again and again while it fetches a data set. The answer is `DataSource`."""
+
+    spec: int
+    data: DataSet
+    holder: Peer  # This is the node itself.
+    stage: int
+    done: int = 0
+    total: int = 0
+    shunned: Sequence[str] = ()  # These nodes have failed it.
+
+
+class DataSource(NamedTuple):
+    """This names the member from which to pull a data set's blocks."""
+
+    holder: Peer
+    complete: bool  # Otherwise it is still fetching them itself.

@@ -35,6 +35,13 @@ class Configure(NamedTuple):
     commands: bool = False
 
 
+class DataPlaces(NamedTuple):
+    """This order says where the data sets of a spec are, unless all are at their own paths."""
+
+    spec: int
+    places: Sequence[str]
+
+
 class Withdraw(NamedTuple):
     """This order names attempts whose tickets the node has taken back."""
 
@@ -104,6 +111,12 @@ class Collect(NamedTuple):
     destination: str
 
 
+class Globbed(NamedTuple):
+    """This report names what the running task has written under its globs, by the paths on the head's machine."""
+
+    paths: Sequence[str]
+
+
 class Drain(NamedTuple):
     """This report asks the node to read the running task's output, before it can be taken for the next task's."""
 
@@ -112,7 +125,10 @@ class Spent(NamedTuple):
     """This runner takes no more attempts, and has not started the one whose ticket it may hold."""
 
 
-REPORT_KINDS = Done, Returned, Ready, Reserve, Wrote, Want, Collect, Drain, Spent, Reusable, Leftover, Discarded
+REPORT_KINDS = (
+    *(Done, Returned, Ready, Reserve, Wrote, Want, Collect, Globbed),
+    *(Drain, Spent, Reusable, Leftover, Discarded),
+)
 
 
 def frame(messages: Iterable[Message]) -> bytes:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 # An argument that is an object with just one of these keys is not data.
 HANDLE = "$handle"  # It stands for the value of the handle with this id.
+DATA = "$data"  # It stands for the place of the data set with this name.
 DEFAULT = "$default"  # It stands for the default of the named parameter, where a position cannot be left out.
 LITERAL = "$literal"  # It wraps data that would otherwise be taken for one of these.
-_MARKERS = frozenset((HANDLE, DEFAULT, LITERAL))
+_MARKERS = frozenset((HANDLE, DATA, DEFAULT, LITERAL))
 
 
 def is_marker(argument: object) -> bool:

@@ -10,7 +10,7 @@ from clusterctl.base.files import exists
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.codec import Malformed
 
-# Format 2 adds fields to a job's row and to its owner. They have defaults, so a row of format 1 needs no rewriting.
+# Format 2 adds fields to rows, specs and requests. They have defaults, so nothing of format 1 needs rewriting.
 FORMAT = 2
 _APPLICATION = 0x636C6374
 

@@ -26,7 +26,7 @@ from clusterctl.protocol.client import (
     TaskPage,
     TaskView,
 )
-from clusterctl.protocol.codec import Message
+from clusterctl.protocol.codec import Message, pack
 from clusterctl.protocol.ids import STEP, ParsedId, handle_text, number_of, task_id, task_of
 from clusterctl.protocol.model import (
     ALIAS,
@@ -63,7 +63,7 @@ def job_status(row: JobRow) -> JobStatus:
     """Describe a job as far as its row goes."""
     client = int(row.owner[0]) if row.owner else None
     summary = row.id, row.name, row.what, job_state(row.counts, row.open), row.counts, row.created, row.finished
-    return JobStatus(*summary, client, row.open, row.borrows, row.error, row.fed)
+    return JobStatus(*summary, client, row.open, row.borrows, row.error, row.fed, row.after)
 
 
 @contextlib.contextmanager
@@ -194,7 +194,7 @@ class Queries:
             spec.kind,
             spec.name,
             outputs,
-            call.payload if spec.kind in (COMMAND, TARGET) else b"",
+            call.payload if spec.kind in (COMMAND, TARGET) else pack(spec.invocation) if spec.files else b"",
             listed.call.label,
             (*spec.inputs, *call.inputs),
             submitted,

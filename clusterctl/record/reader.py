@@ -14,7 +14,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import Notice, OutputPage, Piece
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import STEP, ParsedId, job_of, number_of, task_id
-from clusterctl.protocol.model import ALIAS, CANCELLED, WAITING, Call, Spec
+from clusterctl.protocol.model import ALIAS, CANCELLED, STDERR, WAITING, Call, Spec
 from clusterctl.record import database
 
 # A job that keeps earlier results reads their batches in turn with its own.
@@ -183,8 +183,8 @@ class Record:
                 (before_first,) = self._query(query, (first, last)).fetchone()
                 after = newest if before_first is None else before_first
             end = min(newest, after + _SCAN_PIECES)
-            rows = "NOT INDEXED WHERE task BETWEEN ?1 AND ?2 AND serial > ?3 AND serial <= ?4 ORDER BY serial"
-            page = self._page(rows, first, last, after, end)
+            rows = "NOT INDEXED WHERE task BETWEEN ?1 AND ?2 AND serial > ?3 AND serial <= ?4 AND stream <= ?5"
+            page = self._page(f"{rows} ORDER BY serial", first, last, after, end, STDERR)
         end = page.pieces[-1].serial if page.more else end
         return OutputPage(page.pieces, end < newest, end, newest)
 

@@ -20,7 +20,19 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from clusterctl.protocol.signature import ANY, DEFAULT, HANDLE, LITERAL, NONE, Parameter, Signature, Type, is_marker
+from clusterctl.data.values import data_place
+from clusterctl.protocol.signature import (
+    ANY,
+    DATA,
+    DEFAULT,
+    HANDLE,
+    LITERAL,
+    NONE,
+    Parameter,
+    Signature,
+    Type,
+    is_marker,
+)
 
 Function = Callable[..., object]
 Restorer = Callable[[Any], object]
@@ -257,6 +269,12 @@ class _Plan(NamedTuple):
     more_named: Restorer
     defaults: dict[str, object]
 
+    @property
+    def texts(self) -> list[str]:
+        """Name the parameters that take text and no path."""
+        kinds = {each.name: {one.kind for one in _alternatives(each.type)} for each in self.signature.parameters}
+        return [name for name in kinds if "str" in kinds[name] and "path" not in kinds[name]]
+
 
 def describe(function: Function) -> str:
     """Return the function's signature as JSON. One that has none takes anything."""
@@ -274,6 +292,9 @@ def restore(
             return restorer(argument)
         if HANDLE in argument:
             return handle(argument[HANDLE])
+        if DATA in argument:
+            place = data_place(argument[DATA])
+            return str(place) if argument[DATA] in plan.texts else place
         return plan.defaults[argument[DEFAULT]] if DEFAULT in argument else restorer(argument[LITERAL])
 
     restorers = plan.positional + [plan.more_positional] * (len(positional) - len(plan.positional))

@@ -2,20 +2,30 @@
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clusterctl.base import processes
+from clusterctl.base.files import stamp
+from clusterctl.data import values
 from clusterctl.data.blobs import BlobDirectory, read_manifest
-from clusterctl.protocol.model import Error
+from clusterctl.errors import OutputMismatch
+from clusterctl.protocol.model import DATA_MARK, QUOTED_DATA_MARK, Error
 from clusterctl.protocol.node import RankAssignment
 from clusterctl.protocol.runner import Configure
 from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure
 
+if TYPE_CHECKING:
+    from clusterctl.runner.outputs import Outputs
+
 # What a command leaves running, such as a `tee` on its output, gets this long before it is ended.
 LEFTOVER_SECONDS = 1.0
+# It gets this long if the task has outputs, since it may be about to write one, and this long once it is seen to.
+BYSTANDER_SECONDS, WRITER_SECONDS = 10.0, 60.0
 
 
 class Commands:
@@ -35,10 +45,14 @@ class Commands:
         # Python would otherwise trust a .pyc that was made from another version of a file in the same second.
         self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
 
-    def run(self, argv: Sequence[bytes], run: int) -> None:
+    def run(self, argv: Sequence[bytes], run: int, outputs: "Outputs | None") -> None:
         """Run the current attempt's command, and raise `Failure` unless it succeeds."""
         assert current.task is not None
         gang = current.task[0].gang
+        for name, place in values.data_places.items():
+            marks = {DATA_MARK: place, QUOTED_DATA_MARK: place.replace("'", "'\\''")}
+            for mark, text in marks.items():
+                argv = [word.replace(mark.format(name).encode(), os.fsencode(text)) for word in argv]
         argv = [word.replace(b"\0", b"%d" % run) for word in argv]
         ours = {f"CLUSTERCTL_{name.upper()}": value for name, value in context()._asdict().items()}
         if gang:
@@ -63,6 +77,32 @@ class Commands:
         if status:
             kind, code = ("exited", status) if status > 0 else ("crashed", 128 - status)
             raise Failure(Error(kind, "CommandFailed", f"it {processes.describe_exit(status)}", "task", status=code))
+        if self.littered and outputs:
+            self._await_writers(pid, outputs)
+
+    def _await_writers(self, group: int, outputs: "Outputs") -> None:
+        """Wait for what a command has left running, and fail if a process that writes an output has to be killed.
+
+        A daemon, which has left the command's process group, is waited for only while it holds an output open.
+        """
+        began, output = time.monotonic(), ""
+        before = {path: stamp(path) for path in outputs.written()}
+        while self.littered:
+            leftovers, written = processes.descendants(), outputs.written()
+            held = processes.open_for_writing(leftovers) & written.keys()
+            if not held and not any(_is_in(group, process.pid) for process in leftovers):
+                return
+            output = next(
+                (written[path] for path in written if path in held or stamp(path) != before.get(path)), output
+            )
+            if (waited := time.monotonic() - began) > (WRITER_SECONDS if output else BYSTANDER_SECONDS):
+                killed = f"was killed {waited:.0f} s after the command ended"
+                advice = "End the script with `wait` to let it finish, or stop it there."
+                if output:
+                    raise OutputMismatch(f"a background process was still writing {output}, and {killed}\n{advice}")
+                print(f"clusterctl: a background process {killed}. {advice}", file=sys.stderr)
+                return
+            self.littered = _has_children(0.25)
 
     def _torchrun_variables(self, gang: RankAssignment) -> dict[str, object]:
         """Return the variables that torchrun would set for this rank."""
@@ -84,6 +124,13 @@ class Commands:
             "MASTER_ADDR": host or (hostname if self._host else "127.0.0.1"),
             "MASTER_PORT": port,
         }
+
+
+def _is_in(group: int, pid: int) -> bool:
+    try:
+        return os.getpgid(pid) == group
+    except ProcessLookupError:
+        return False
 
 
 def _has_children(seconds: float) -> bool:

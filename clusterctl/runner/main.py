@@ -1,6 +1,7 @@
 """A runner's loop takes a ticket, runs that attempt, and reports."""
 
 import atexit
+import contextlib
 import faulthandler
 import functools
 import os
@@ -8,18 +9,21 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from clusterctl.base import processes, system
+from clusterctl.data import values
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Spec, Value
+from clusterctl.protocol.model import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Output, Spec, Value
 from clusterctl.protocol.node import Assign, Attempt, Done, EndJob, Forget, Free, Input, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
     STACK_SIGNAL,
     STACKS,
     Configure,
+    DataPlaces,
     Discarded,
     Exit,
     Leftover,
@@ -37,6 +41,9 @@ from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import Failure, error_for
 from clusterctl.runner.state import ProcessState
 from clusterctl.serialization import children
+
+if TYPE_CHECKING:
+    from clusterctl.runner.outputs import Outputs
 
 # A runner is replaced once it has grown by this share of a task's memory limit since its first task.
 LEFTOVER_SHARE = 0.5
@@ -59,6 +66,7 @@ class Runner:
     def __init__(self) -> None:
         self._specs: dict[int, Spec] = {}
         self._attempts: dict[int, tuple[Spec, Assign, Attempt]] = {}
+        self._places: dict[int, Sequence[str]] = {}  # These say where each spec's data sets are.
         self._used = False  # It has been given a job.
         self._job_is_new = self._has_run = False
         self._state: ProcessState | None = None  # A runner of commands has none.
@@ -73,6 +81,7 @@ class Runner:
             {
                 Configure: self._on_configure,
                 Spec: lambda spec: self._specs.__setitem__(spec.id, spec),
+                DataPlaces: lambda order: self._places.__setitem__(*order),
                 Assign: self._on_assign,
                 Withdraw: lambda withdraw: [self._attempts.pop(id, None) for id in withdraw.runs],
                 Forget: self._on_forget,
@@ -154,6 +163,8 @@ class Runner:
             self._has_run |= spec.kind != DESCRIBE
             self._enter_folder()
             call: _Call = self._calls.call if spec.kind == CALL else self._invoke
+            if spec.files and spec.kind == CALL:
+                call = self._call_with_files
             if attempt.inputs or self._calls.residents:
                 call = functools.partial(self._call_interruptibly, call)
             try:
@@ -205,7 +216,7 @@ class Runner:
             raise Failure(_unavailable(f"cannot enter the job's folder {self._folder}: {error.strerror}")) from None
 
     def _invoke(self, spec: Spec, attempt: Attempt) -> object:
-        """Carry out a task from the command line, and collect its outputs."""
+        """Carry out a task from the command line."""
         sys.set_int_max_str_digits(0)
         if spec.kind != COMMAND:
             self._opened_files.watch()
@@ -213,32 +224,44 @@ class Runner:
             from clusterctl.runner.arguments import describe
 
             return describe(self._calls.target(spec))
-        invocation, outputs = unpack(attempt.payload, Invocation), None
-        if invocation.outputs:
-            from clusterctl.runner.outputs import Outputs
-
-            outputs = Outputs(invocation.outputs, attempt.id, self._configuration)
-        try:
-            result = None
+        invocation = unpack(attempt.payload, Invocation)
+        with self._collecting(spec, attempt, invocation.outputs) as outputs:
             if spec.kind == COMMAND:
-                self._commands.run(invocation.argv, attempt.id)
-            else:
-                result = self._calls.call_target(spec, attempt, invocation.arguments)
-            if outputs:
-                os.chdir(self._folder)
-                self._staged, travelling = outputs.collect()
-                self._reports += travelling
+                self._commands.run(invocation.argv, attempt.id, outputs)
+                return None
+            return self._calls.call_target(spec, attempt, invocation.arguments)
+
+    def _call_with_files(self, spec: Spec, attempt: Attempt) -> object:
+        with self._collecting(spec, attempt, spec.invocation.outputs):
+            return self._calls.call(spec, attempt)
+
+    @contextlib.contextmanager
+    def _collecting(self, spec: Spec, attempt: Attempt, declared: Sequence[Output]) -> Iterator["Outputs | None"]:
+        """Show a task its data sets, and collect its outputs if it succeeds."""
+        places = self._places.get(spec.id) or [data.path for data in spec.data]
+        values.data_places = {data.name: place for data, place in zip(spec.data, places, strict=True)}
+        if not declared:
+            yield None
+            return
+        from clusterctl.runner.outputs import Outputs
+
+        outputs = Outputs(declared, attempt.id, self._configuration)
+        try:
+            yield outputs
+            os.chdir(self._folder)
+            self._staged, reports = outputs.collect()
         except BaseException:
-            if outputs:
-                outputs.abandon()
+            outputs.abandon()
             raise
-        return result
+        self._reports += reports
 
     def _on_configure(self, configuration: Configure) -> None:
         self._configuration, current.node = configuration, configuration.node
         self._folder = configuration.root + configuration.environment.folder
         os.environ.update(variable.partition("=")[::2] for variable in configuration.variables)
         os.environ["PWD"] = self._folder
+        if configuration.environment.umask is not None:
+            os.umask(configuration.environment.umask)
         self._calls = Calls(self._channel, configuration, self._on_import)
         self._opened_files = OpenedFiles(self._folder, configuration.files)
         try:
@@ -266,6 +289,7 @@ class Runner:
             attempts[attempt.id] = spec, assign, attempt
 
     def _on_forget(self, forget: Forget) -> None:
+        self._places.pop(forget.spec, None)
         if self._specs.pop(forget.spec).kind != TRIAL:
             self._calls.functions.pop(forget.spec, None)
 

@@ -1,96 +1,91 @@
 """A runner makes room for the files that a task must write, and checks that this attempt wrote them."""
 
-import contextlib
-import glob
 import os
-import shutil
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from clusterctl.base.files import Stamp, staging_path, stamp
+from clusterctl.base.files import merge, remove, staging_path
+from clusterctl.data.changes import Changes
+from clusterctl.data.outputs import Whereabouts, existing, fixed_folder
 from clusterctl.errors import OutputMismatch
-from clusterctl.protocol.model import Output
-from clusterctl.protocol.runner import Collect, Configure
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.model import REQUIRED, Output
+from clusterctl.protocol.runner import Collect, Configure, Globbed
 from clusterctl.runner import openfiles
-
-# Files' times move in steps of up to this, so a file that is younger could be rewritten unnoticed.
-_CLOCK_STEP_SECONDS = 0.02
-_Stamps = dict[str, Stamp]
 
 
 class Outputs:
-    """These are one attempt's outputs. Their paths are as the task sees them: absolute, or relative to its folder."""
+    """These are one attempt's outputs. Only the required ones are collected here, and the node sees to the rest."""
 
     def __init__(self, outputs: Sequence[Output], run: int, configuration: Configure) -> None:
-        self._outputs = outputs
-        self._run = str(run)
         self._configuration = configuration
-        for output in outputs:
-            parent = os.path.dirname(output.pattern.rstrip("/"))
-            while output.glob and glob.has_magic(parent):
-                parent = os.path.dirname(parent)
+        self._where = where = Whereabouts(
+            configuration.environment.folder, configuration.root, bool(configuration.host)
+        )
+        self._required: list[tuple[str, Output, Output]] = []  # Each is as it was typed, in place, and as written.
+        for typed, output in zip(outputs, where.here(outputs), strict=True):
             try:
-                os.makedirs(parent or ".", exist_ok=True)
+                os.makedirs(fixed_folder(output), exist_ok=True)
             except OSError as error:
-                raise OutputMismatch(f"cannot make the folder of {output.pattern}: {error.strerror}") from None
-        self._before = [self._stamps(output) for output in outputs]
-        youngest = max((each[0] for stamps in self._before for each in stamps.values()), default=0)
-        time.sleep(min(max(0.0, youngest / 1e9 + _CLOCK_STEP_SECONDS - time.time()), _CLOCK_STEP_SECONDS))
+                raise OutputMismatch(f"cannot make the folder of {typed.pattern}: {error.strerror}") from None
+            if output.role == REQUIRED:
+                written = output._replace(pattern=staging_path(output.pattern, str(run))) if output.staged else output
+                self._required.append((typed.pattern, output, written))
+        self._changes = [Changes(written) for _, _, written in self._required]
 
-    def collect(self) -> tuple[list[str], list[Collect]]:
-        """Check the outputs, and return those that only await the head's rename and those that must travel to it."""
+    def __bool__(self) -> bool:
+        return bool(self._required)
+
+    def written(self) -> dict[str, str]:
+        """Return the real path of each file that has been written so far, with the name of its output."""
+        pairs = zip(self._required, self._changes, strict=True)
+        return {os.path.realpath(path): name for (name, _, _), changes in pairs for path in changes.written()}
+
+    def collect(self) -> tuple[list[str], list[Message]]:
+        """Check the outputs. Return those that only await the head's rename, and the reports for the node."""
         staged: list[str] = []
-        travelling: list[Collect] = []
-        for output, before in zip(self._outputs, self._before, strict=True):
-            written = [path for path, now in self._stamps(output).items() if now != before.get(path)]
+        globbed: list[str] = []
+        travelling: dict[str, bool] = {}  # Each says whether it is a link that this attempt made.
+        for (name, output, as_written), changes in zip(self._required, self._changes, strict=True):
+            written = changes.written()
             if not written:
-                stale = " (the one that is there is from before)" if before else ""
-                raise OutputMismatch(f"the task did not write its output {output.pattern}{stale}")
+                stale = " (the one that is there is from before)" if existing(as_written) else ""
+                raise OutputMismatch(f"the task did not write its output {name}{stale}")
             unfinished = openfiles.unfinished(written)
-            if self._in_place(output):
-                if output.staged:
-                    staged.append(self._destination(output.pattern))
+            globbed += map(self._where.at_home, written if output.glob else ())
+            if not self._where.travels(written[0]):
+                staged += [output.pattern] if output.staged else []
                 continue
             if unfinished:
-                raise OutputMismatch(f"the task left its output {unfinished[0]} open, so it is not whole: close it")
+                left_open = os.path.relpath(unfinished[0].replace(as_written.pattern, output.pattern))
+                raise OutputMismatch(f"the task left its output {left_open} open, so it is not whole: close it")
+            for path in written:
+                travelling[path.replace(as_written.pattern, output.pattern, 1)] = changes.is_new_link(path)
             if output.staged:
-                _replace(self._path(output), output.pattern)
-                written = list(_tree(output.pattern.rstrip("/")))
-            files = [path for path in written if not os.path.isdir(path) or not os.listdir(path)]
-            travelling += [Collect(os.path.abspath(path), self._destination(path)) for path in files]
-        return staged, list(dict.fromkeys(travelling))
+                self._put_in_place(name, as_written.pattern, output.pattern)
+        reports: list[Message] = [self._collect(path, travelling) for path in travelling]
+        if globbed and self._configuration.scratch:  # A node of release 0.1.0 would not understand the report.
+            reports.append(Globbed(globbed))
+        return staged, reports
 
     def abandon(self) -> None:
         """Remove what a failed attempt has written under its own name."""
-        for path in (self._path(output) for output in self._outputs if output.staged):
-            shutil.rmtree(path, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+        for _, output, as_written in self._required:
+            if output.staged:
+                remove(as_written.pattern)
 
-    def _in_place(self, output: Output) -> bool:
-        """Return whether an output is on the head's disk. A host that shares the project may share nothing else."""
-        configuration = self._configuration
-        inside = self._destination(output.pattern).startswith(os.path.join(configuration.environment.folder, ""))
-        return not configuration.root and (inside or not configuration.host)
+    def _put_in_place(self, name: str, staged: str, path: str) -> None:
+        try:
+            merge(staged, path)
+        except OSError as error:
+            raise OutputMismatch(f"cannot put the output {name} in place: {error.strerror}") from None
 
-    def _destination(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self._configuration.environment.folder, path))
-
-    def _path(self, output: Output) -> str:
-        return staging_path(output.pattern, self._run) if output.staged else output.pattern
-
-    def _stamps(self, output: Output) -> _Stamps:
-        tops = glob.glob(output.pattern, recursive=True) if output.glob else [self._path(output)]
-        return {path: found for top in tops for path in _tree(top) if (found := stamp(path))}
-
-
-def _tree(top: str) -> Iterator[str]:
-    yield top
-    for folder, folders, names in os.walk(top):
-        yield from (os.path.join(folder, name) for name in (*folders, *names))
-
-
-def _replace(source: str, destination: str) -> None:
-    if os.path.isdir(source):
-        shutil.rmtree(destination, ignore_errors=True)
-    os.replace(source, destination)
+    def _collect(self, path: str, travelling: dict[str, bool]) -> Collect:
+        """Say what is sent for a path. A link goes as it is, unless the content behind it would then be lost."""
+        where = self._where
+        if not os.path.islink(path):
+            return Collect(path, where.at_home(path))
+        real = os.path.realpath(path)
+        if not travelling[path]:  # The task wrote through a link that is at home too.
+            return Collect(real, where.at_home(path if os.path.isdir(real) else real))
+        made_here = os.path.isfile(real) and os.stat(real).st_ctime > self._changes[0].began
+        return Collect(real if made_here and real not in travelling else path, where.at_home(path))

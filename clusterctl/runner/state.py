@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 from types import FunctionType, ModuleType
 from typing import Any
 
+from clusterctl.base.files import current_umask
 from clusterctl.base.limits import MIB
 from clusterctl.runner import openfiles
 from clusterctl.runner.frozen import sitecustomize
@@ -66,12 +67,11 @@ class ProcessState:
         return self._register(function, *args, **kwargs)
 
     def _snapshot(self) -> dict[str, object]:
-        os.umask(umask := os.umask(0o077))
         state: dict[str, object] = {
             "variables": dict(os.environ),
             "streams": [(each, getattr(each, "closed", 0)) for each in (sys.stdin, sys.stdout, sys.stderr)],
             "descriptors": [openfiles.identity(descriptor) for descriptor in (0, 1, 2)],
-            "settings": (umask, sys.getrecursionlimit(), os.getpriority(os.PRIO_PROCESS, 0), list(sys.path)),
+            "settings": (current_umask(), sys.getrecursionlimit(), os.getpriority(os.PRIO_PROCESS, 0), list(sys.path)),
             "signals": [signal.getsignal(number) for number in _SIGNALS],
             "warnings": [each for each in warnings.filters if each[1] is None and each[2] is Warning],
             "logging": _logging(),

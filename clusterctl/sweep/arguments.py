@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
+from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
 from clusterctl.sweep.converters import OMITTED, convert_column
 from clusterctl.sweep.inputs import Inputs, match_name, near_miss
 from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
@@ -28,6 +28,7 @@ class _Given(NamedTuple):
     label: str
     column: int | None = None
     text: str = ""
+    data: bool = False  # The text is the name of a data set.
 
 
 class _Argument(NamedTuple):
@@ -48,14 +49,20 @@ class Binding:
     """A binding has the arguments of each of a job's calls. Building one checks every row."""
 
     def __init__(
-        self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None, resolve: Resolver
+        self,
+        signature: Signature,
+        target: str,
+        words: Sequence[str],
+        inputs: Inputs | None,
+        resolve: Resolver,
+        data: Sequence[str],
     ) -> None:
         self.notices: list[str] = []
         self.handles: list[str] = []
         self._resolve = resolve
         self._inputs = inputs
         self._columns = [source.cells[index] for source, index in inputs.homes] if inputs else []
-        matching = _Matching(signature, target, words, inputs)
+        matching = _Matching(signature, target, words, inputs, data)
         self._positional = [self._argument(parameter, given) for parameter, given in matching.positional()]
         self._named = [self._argument(parameter, given) for parameter, given in matching.named()]
         if matching.unused:
@@ -89,6 +96,8 @@ class Binding:
         if self._inputs and given.column is not None:
             self._columns[given.column] = convert_column(*self._inputs.homes[given.column], parameter, self.notices)
             return _Argument(parameter.name, given.column)
+        if given.data:
+            return _Argument(parameter.name, None, {DATA: given.text})
         if given.text.startswith("@") and not given.text.startswith("@@"):
             return _Argument(parameter.name, None, self._handle(given))
         word = Source(given.label, (), [[given.text.removeprefix("@")]])
@@ -103,15 +112,24 @@ class Binding:
         return {HANDLE: handle}
 
 
-def bind(signature: str, target: str, words: Sequence[str], inputs: Inputs | None, resolve: Resolver = str) -> Binding:
-    """Bind the typed `words` and the inputs to the signature of `target`, which is given as JSON."""
-    return Binding(Signature.from_json(signature), target, words, inputs, resolve)
+def bind(
+    signature: str,
+    target: str,
+    words: Sequence[str],
+    inputs: Inputs | None,
+    resolve: Resolver = str,
+    data: Sequence[str] = (),
+) -> Binding:
+    """Bind the typed `words`, the inputs and the named data sets to the signature of `target`, given as JSON."""
+    return Binding(Signature.from_json(signature), target, words, inputs, resolve, data)
 
 
 class _Matching:
     """A matching decides which word or column supplies which parameter."""
 
-    def __init__(self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None) -> None:
+    def __init__(
+        self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None, data: Sequence[str]
+    ) -> None:
         self.unused: list[str] = []
         self._signature = signature
         self._target = target
@@ -125,6 +143,8 @@ class _Matching:
                 self._add_positional(_Given(f"the items of {inputs.homes[column][0].origin}", column))
         for word in words:
             self._add_word(word)
+        for name in data:
+            self._add_named(name, _Given(f"--data {name}", text=name, data=True))
         if inputs:
             self._add_columns(inputs)
         self._check_complete(inputs)
@@ -173,14 +193,16 @@ class _Matching:
         found = re.fullmatch(r"([^\W\d][\w-]*)=(.*)", word, re.DOTALL)
         if not found:
             return self._add_positional(_Given(label, text=word))
-        name, text = found.groups()
+        return self._add_named(found[1], _Given(label, text=found[2]))
+
+    def _add_named(self, name: str, given: _Given) -> None:
         if name.replace("-", "_") in self._names:
             name = name.replace("-", "_")
         elif not self._signature.more_named:
             meant = near_miss(name, self._names)
             advice = f"Did you mean {meant}?" if meant else self._usage()
             raise InvalidRequest(f"{self._target}: it has no parameter {name}\n{advice}")
-        return self._add(name, _Given(label, text=text))
+        self._add(name, given)
 
     def _add_columns(self, inputs: Inputs) -> None:
         # A parameter that has a column of exactly its name does not also attract those in another case.

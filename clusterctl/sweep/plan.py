@@ -1,19 +1,18 @@
 """A plan is a request with its inputs read and checked, and gives the tasks that it stands for."""
 
-import contextlib
 import itertools
 import json
 import os
-import re
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import Invocation
 from clusterctl.sweep.arguments import Binding
 from clusterctl.sweep.inputs import Inputs, format_for, read_inputs, read_list
+from clusterctl.sweep.named import NamedFiles
 from clusterctl.sweep.request import Request, Sources, Stamp, names_a_file
 from clusterctl.sweep.sources import Cell, read_path
 from clusterctl.sweep.templates import Template
@@ -40,15 +39,17 @@ class JobPlan:
         self.request = request
         self.inputs = inputs = self._read_inputs()
         command = () if request.target else request.words
-        self._template = Template(command, request.shell, request.outs, inputs, request.sources.batch)
+        batch = request.sources.batch
+        self._template = Template(command, request.shell, request.outs, inputs, batch, request.extras, request.data)
+        self.named = NamedFiles(request)
         self.uses_slots = self._template.uses_slots
-        if request.outs or request.is_command:
+        if request.outs or request.extras or request.is_command:
             self._template.check()
         self.request = self.request._replace(
             many=bool(inputs or request.gang),
             columns=inputs.columns if inputs else (),
             bare=inputs.bare if inputs else (),
-            stamps=[Stamp.of(path) for path in _named_files(request)],
+            stamps=[Stamp.of(path) for path in self.named.shared_inputs()],
         )
         self.notices = [*(inputs.notices if inputs else ()), *self._template.notices]
 
@@ -61,20 +62,27 @@ class JobPlan:
 
     def tasks(self, binding: Binding | None, ranks: int = 0) -> Iterator[Planned]:
         """Give the tasks, which for a function needs its `binding`. A gang has the same one for each rank."""
-        template, sends = self._template, _sender(self.request.folder, self.inputs)
+        template, has_outputs = self._template, self.request.outs or self.request.extras
         if ranks > 1 and False in template.globs:
             out = self.request.outs[template.globs.index(False)]
             raise InvalidRequest(f"--out: all {ranks} ranks would write {out!r}\nUse a glob, and a name for each rank.")
         calls = binding.rows() if binding else itertools.repeat(None)
         for number, (cells, call) in enumerate(zip(template.tasks(), calls, strict=False), start=1):
-            argv, outs = template.expand(cells, number) if self.request.outs or not call else ((), ())
+            argv, outs = template.expand(cells, number) if has_outputs or not call else ((), ())
             invocation = Invocation(
                 [os.fsencode(word) for word in argv],
                 _to_json(call[:2]) if call else "",
                 template.outputs(cells, outs),
-                sends([cell for column in cells for cell in column] if self.request.sources.batch else cells),
+                self.named.own(self._flat(cells), argv),
             )
             yield from itertools.repeat(Planned(invocation, call.cells if call else cells), ranks or 1)
+
+    def inputs_of(self, task: Planned, folders: bool) -> list[str]:
+        """Give the files, and perhaps the folders, that a task names and that not all of the job's do."""
+        return self.named.own_inputs(self._flat(task.cells), task.invocation, folders)
+
+    def _flat(self, cells: Sequence[Cell]) -> Sequence[Cell]:
+        return [cell for column in cells for cell in column] if self.request.sources.batch else cells
 
     def commands(self) -> Iterator[str]:
         """Give each command as a line to paste in a shell."""
@@ -117,29 +125,3 @@ def _with_piped_lists(sources: Sources) -> Sources:
             marks[n], items[n] = mark[1:], read_list(items[n][0], sources.null).cells[0]
     needs_null = sources.each or marks == list(sources.marks) or any(map(names_a_file, marks))
     return sources._replace(marks=marks, items=items, null=bool(sources.null and needs_null))
-
-
-def _sender(folder: str, inputs: Inputs | None) -> Callable[[Sequence[Cell]], Sequence[str]]:
-    """Make the function that gives the files in the project's folder that a row's cells name."""
-    inside = os.path.join(folder, "")
-    tops = {"", "."}  # Looking here first saves a system call for each cell that is not a path.
-    with contextlib.suppress(OSError):
-        tops.update(os.listdir(folder) if inputs else ())
-
-    def sends(cells: Sequence[Cell]) -> Sequence[str]:
-        names = [cell for cell in cells if isinstance(cell, str) and cell.partition("/")[0] in tops]
-        if not names:
-            return ()
-        paths = (os.path.normpath(os.path.join(folder, name)) for name in names)
-        return [path for path in paths if path.startswith(inside) and os.path.isfile(path)]
-
-    return sends
-
-
-def _named_files(request: Request) -> list[str]:
-    """Give the files in a command, less what it plainly writes. Unlike a function's code, they are not frozen."""
-    words = request.words if request.is_command else ()
-    if request.shell:
-        words = [word for sign, word in re.findall(r"""(>\s*["']?)?([^\s;|&()<>"'=]+)""", words[0]) if not sign]
-    written = {*map(os.path.abspath, request.outs), *request.report[:2]}
-    return sorted({os.path.abspath(word) for word in words if os.path.isfile(word)} - written)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import NodeSpec, Options, Settings
+from clusterctl.protocol.model import DataSet, NodeSpec, Options, Output, Settings
 
 FORMAT = 1
 TABLE_FORMATS = ("csv", "tsv", "jsonl")
@@ -95,6 +95,13 @@ class Request(NamedTuple):
     bare: Sequence[int] = ()  # These columns are items.
     stamps: Sequence[Stamp] = ()
     stdin: str | None = None  # With --stdin, this is the manifest of the data once that has been read.
+    # Format 1 ends here.
+    extras: Sequence[Output] = ()  # These are the templates of its artifacts, test reports and checkpoint.
+    data: Sequence[DataSet] = ()
+    after: Sequence[int] = ()
+    cache: bool = False
+    digest: str = ""  # With --cache, this sums up its code and the files that all its tasks name.
+    retry_of: int = 0
 
     @property
     def is_command(self) -> bool:

@@ -116,12 +116,21 @@ def _choose_dialect(text: str, separators: str) -> _Dialect:
     dialects = [_Dialect(separator, padded=_is_padded(text, separator)) for separator in separators]
     scores = [_regularity(_sample(text, dialect)) for dialect in dialects]
     if any(max(scores)):
-        return dialects[scores.index(max(scores))]
+        ranks = [
+            (any(score) and _explains_quotes(text, each), score) for each, score in zip(dialects, scores, strict=True)
+        ]
+        return dialects[ranks.index(max(ranks))]
     # The table has one column, then, in which a decimal comma needs no quotes.
     whole_lines = _sample(text, _Dialect(_NO_SEPARATOR))
     if all(is_number(row.cells[0]) for row in whole_lines[_header_index(whole_lines) + 1 :]):
         return _Dialect(_NO_SEPARATOR)
     return _Dialect(separators[0])
+
+
+def _explains_quotes(text: str, dialect: _Dialect) -> bool:
+    """Tell whether every quote belongs to a quoted cell, as it does in what a program wrote with that separator."""
+    edge = re.escape(dialect.separator) + r"\r\n"
+    return '"' not in re.sub(rf'(?<![^{edge}]) ?"(?:[^"]|"")*+"(?![^{edge}])', "", text)
 
 
 def _is_padded(text: str, separator: str) -> bool:

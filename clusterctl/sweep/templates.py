@@ -4,13 +4,23 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from clusterctl.base.files import NAME_MAX_BYTES, staging_path
 from clusterctl.base.limits import KIB
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import SLOT_MARK, Output
+from clusterctl.protocol.model import (
+    ARTIFACT,
+    CHECKPOINT,
+    DATA_MARK,
+    QUOTED_DATA_MARK,
+    REPORT,
+    REQUIRED,
+    SLOT_MARK,
+    DataSet,
+    Output,
+)
 from clusterctl.sweep.inputs import Inputs, match_name, near_miss
 from clusterctl.sweep.scripts import ShellScript, Unsafe, quote
 from clusterctl.sweep.sources import Cell, cell_text, excerpt
@@ -19,6 +29,8 @@ from clusterctl.sweep.sources import Cell, cell_text, excerpt
 ARGUMENT_BYTES = 128 * KIB
 # This stands for the number of the attempt in `{out}`, until a runner knows it.
 ATTEMPT = "\0"
+
+FLAGS = {REQUIRED: "--out", ARTIFACT: "--artifact", REPORT: "--junit-from", CHECKPOINT: "--checkpoint"}
 
 _BASH = ("bash", "-o", "pipefail", "-c")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
@@ -44,11 +56,15 @@ _FOREIGN = re.compile(
 _BEFORE_A_COUNT = re.compile(r"(?:[])]|\\[dswDSW])\Z")
 
 
+def is_glob(template: str, role: str) -> bool:
+    return role != CHECKPOINT and bool(_WILDCARD.search(template))
+
+
 def _base(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
 
 
-_MODIFIERS: dict[str, Callable[[str], str]] = {
+MODIFIERS: dict[str, Callable[[str], str]] = {
     "": str,
     ".": lambda path: os.path.splitext(path)[0],
     "/": _base,
@@ -58,17 +74,18 @@ _MODIFIERS: dict[str, Callable[[str], str]] = {
 
 
 class Placeholder(NamedTuple):
-    """A placeholder stands for a column's cell, or else is `{#}`, `{%}` or `{out}`."""
+    """A placeholder stands for a column's cell, or else is `{#}`, `{%}`, `{out}` or a data set's name."""
 
     text: str
     column: int | None = None
     modifier: Callable[[str], str] = str
     by_name: bool = False
+    mark: str = ""  # This stands for a data set's place, until a runner knows that.
 
     def value(self, cells: tuple[Cell, ...], number: int, out: str) -> str:
         if self.column is not None:
             return self.modifier(cell_text(cells[self.column]))
-        return out if self is OUT else SLOT_MARK if self is SLOT else str(number)
+        return self.mark or (out if self is OUT else SLOT_MARK if self is SLOT else str(number))
 
 
 NUMBER = Placeholder("{#}")
@@ -109,18 +126,18 @@ class Pattern(NamedTuple):
         return text
 
 
-def _parse(text: str, inputs: Inputs | None, has_out: bool) -> Pattern:
-    """Split the text. With `has_out`, `{out}` is the task's output even if there is a column of that name."""
+def _parse(text: str, inputs: Inputs | None, named: Mapping[str, Placeholder]) -> Pattern:
+    """Split the text. The `named` placeholders come before any columns of their names."""
     pattern, position = Pattern([""], []), 0
     for found in _BRACES.finditer(text):
         escaped, body = found.groups()
         if escaped is not None:
-            if not _is_special(escaped, inputs):
+            if escaped not in named and not _is_special(escaped, inputs):
                 continue
             pattern.pieces[-1] += f"{text[position : found.start()]}{{{escaped}}}"
-        elif _is_special(body, inputs) and not _is_a_count(found, inputs):
+        elif body in named or (_is_special(body, inputs) and not _is_a_count(found, inputs)):
             pattern.pieces[-1] += text[position : found.start()]
-            for placeholder in _resolve(body, inputs, has_out):
+            for placeholder in [named[body]] if body in named else _resolve(body, inputs):
                 pattern.placeholders.append(placeholder)
                 pattern.pieces.append(" ")  # Several items stand side by side.
             pattern.pieces[-1] = ""
@@ -176,10 +193,8 @@ def _is_special(body: str, inputs: Inputs | None) -> bool:
     )
 
 
-def _resolve(body: str, inputs: Inputs | None, has_out: bool) -> list[Placeholder]:
+def _resolve(body: str, inputs: Inputs | None) -> list[Placeholder]:
     """Return the placeholders that the text between braces stands for, or refuse it."""
-    if body == "out" and has_out:
-        return [OUT]
     if inputs is None:
         raise _misplaced_out()
     if body in ("#", "%"):
@@ -189,9 +204,9 @@ def _resolve(body: str, inputs: Inputs | None, has_out: bool) -> list[Placeholde
     if not name:
         if not inputs.bare and len(inputs.columns) > 1:
             raise InvalidRequest(f"{text}: the inputs have several columns and no bare item\nName one of {known}.")
-        return [Placeholder(text, column, _MODIFIERS[modifier]) for column in inputs.bare or (0,)]
+        return [Placeholder(text, column, MODIFIERS[modifier]) for column in inputs.bare or (0,)]
     if (column := _column(name, inputs)) is not None:
-        return [Placeholder(text, column, _MODIFIERS[modifier], by_name=not name.isdigit())]
+        return [Placeholder(text, column, MODIFIERS[modifier], by_name=not name.isdigit())]
     if body == "out":
         raise _misplaced_out()
     if _FOREIGN.fullmatch(body):
@@ -222,26 +237,51 @@ class Template:
     """A template has a job's outputs and its command: argv, one script if `shell`, or nothing for a function."""
 
     def __init__(
-        self, command: Sequence[str], shell: bool, outs: Sequence[str], inputs: Inputs | None, batch: int = 0
+        self,
+        command: Sequence[str],
+        shell: bool,
+        outs: Sequence[str],
+        inputs: Inputs | None,
+        batch: int = 0,
+        extras: Sequence[Output] = (),
+        data: Sequence[DataSet] = (),
     ) -> None:
         """Parse the command and the outputs. With a `batch`, each task gets that many rows, and each cell is a list."""
-        if any(_UNUSABLE.search(text) for text in (*command, *outs)):
+        declared = [*map(Output, outs), *extras]
+        if any(_UNUSABLE.search(text) for text in (*command, *(output.pattern for output in declared))):
             raise InvalidRequest("the command or an --out holds a NUL or another character that no program can take")
         self._inputs = inputs
-        self._outs = [_parse(out, inputs, has_out=False) for out in outs]
-        self.globs = tuple(bool(_WILDCARD.search("x".join(out.pieces))) for out in self._outs)
+        self._outs = [_parse(output.pattern, inputs, {}) for output in declared]
+        self._kinds = [
+            output._replace(glob=is_glob("x".join(out.pieces), output.role))
+            for output, out in zip(declared, self._outs, strict=True)
+        ]
+        self.globs = tuple(kind.glob for kind in self._kinds if kind.role == REQUIRED)
+        mark = QUOTED_DATA_MARK if shell else DATA_MARK
+        self._data = {mark.format(each.name): each.path for each in data}
+        named = {each.name: Placeholder(f"{{{each.name}}}", mark=mark.format(each.name)) for each in data}
+        if clash := next((name for name in named if inputs and name in inputs.columns), None):
+            raise InvalidRequest(f"--data {clash}: the inputs have a column of that name\nChoose another.")
+        named |= {"out": OUT} if outs else {}
         self._script: ShellScript | None = None
         if shell:
-            self._script, pattern = _parse_script(" ".join(command), inputs, bool(outs))
+            self._script, pattern = _parse_script(" ".join(command), inputs, named)
             self._words = [pattern]
         else:
-            self._words = _parse_argv(command, inputs, bool(outs))
+            self._words = _parse_argv(command, inputs, named)
         self._batch = batch
         self._batched: dict[int, tuple[ShellScript | None, list[Pattern]]] = {}  # The key is the number of rows.
         self.notices = [*self._header_notices(), *self._text_notices()] if command and inputs else []
         self.uses_slots = any(SLOT in word.placeholders for word in self._words)
-        if any(SLOT in out.placeholders for out in self._outs):
-            raise InvalidRequest("--out: {%} is not known until the task starts\nUse {#}, the task's number.")
+        for kind, out in zip(self._kinds, self._outs, strict=True):
+            if SLOT in out.placeholders:
+                problem = f"{FLAGS[kind.role]}: {{%}} is not known until the task starts"
+                raise InvalidRequest(f"{problem}\nUse {{#}}, the task's number.")
+        used = {each.text for word in self._words for each in word.placeholders}
+        for name in (each.name for each in data if command and f"{{{each.name}}}" not in used):
+            raise InvalidRequest(
+                f"--data {name}: the command does not use it\nWrite {{{name}}} where its path should go."
+            )
         if batch:
             self._check_batch()
         self.staged = any(OUT in word.placeholders for word in self._words)
@@ -263,8 +303,8 @@ class Template:
         """Fill in the template for a task, whose number is counted from 1."""
         rows = list(zip(*cells, strict=True)) if self._batch else [cells]
         outs = [
-            out.fill(row, number, escape=glob.escape if is_glob else str)
-            for out, is_glob in zip(self._outs, self.globs, strict=True)
+            out.fill(row, number, escape=glob.escape if kind.glob else str)
+            for out, kind in zip(self._outs, self._kinds, strict=True)
             for row in (rows if out.has_cells else rows[:1])
         ]
         staged = staging_path(outs[0], ATTEMPT) if self.staged else ""
@@ -278,15 +318,22 @@ class Template:
             return Expanded([*_BASH, script.fill(values)], outs)
         except Unsafe as error:
             index, wanted = error.args
+            if placeholders[index].mark:
+                problem = f"{placeholders[index].text}: bash would read the path as code where it stands"
+                advice = f"Pass it as an argument, as in: bash -c 'ls \"$1\"' _ {placeholders[index].text}"
+                raise InvalidRequest(f"{problem}\n{advice}") from None
             problem = f"{self._place(placeholders[index], number)}: {excerpt(values[index])} is not"
             raise InvalidRequest(_UNSAFE[wanted] % (problem, placeholders[index].text)) from None
 
     def outputs(self, cells: tuple[Cell, ...], outs: Sequence[str]) -> list[Output]:
         """Describe the outputs that `expand` gave for those cells."""
         rows = len(cells[0]) if self._batch else 1
-        pairs = zip(self._outs, self.globs, strict=True)
-        globs = [is_glob for out, is_glob in pairs for _ in range(rows if out.has_cells else 1)]
-        return [Output(out, is_glob, self.staged) for out, is_glob in zip(outs, globs, strict=True)]
+        pairs = zip(self._outs, self._kinds, strict=True)
+        kinds = [kind for out, kind in pairs for _ in range(rows if out.has_cells else 1)]
+        return [
+            Output(out, kind.glob, self.staged and kind.role == REQUIRED, kind.role)
+            for out, kind in zip(outs, kinds, strict=True)
+        ]
 
     def _for_rows(self, count: int) -> tuple[ShellScript | None, list[Pattern]]:
         """Give the command for that many rows, whose cells stand one after another."""
@@ -326,7 +373,12 @@ class Template:
                         f"--batch: {each.text} stands for several items, so it must be an argument by itself\n"
                         'Write {} with nothing round it, or loop under --shell: for x in {}; do ... "$x"; done'
                     )
-        if any(OUT in word.placeholders for word in self._words) and any(out.has_cells for out in self._outs):
+        if any(out.has_cells for out, kind in zip(self._outs, self._kinds, strict=True) if kind.role == CHECKPOINT):
+            raise InvalidRequest(
+                "--batch: a task has one --checkpoint, but this names one for each item\nUse {#} in it."
+            )
+        required = self._outs[: len(self.globs)]
+        if any(OUT in word.placeholders for word in self._words) and any(out.has_cells for out in required):
             raise InvalidRequest("--batch: {out} is one file, but this --out names one for each item\nUse {#} in it.")
 
     def _header_notices(self) -> list[str]:
@@ -357,6 +409,9 @@ class Template:
     def shown(self, expanded: Expanded) -> str:
         """Return a line to paste in a shell, which writes straight to the real output."""
         expanded = expanded._replace(argv=[word.replace(SLOT_MARK, "1") for word in expanded.argv])
+        for mark, path in self._data.items():
+            text = path.replace("'", r"'\''") if self._script else path
+            expanded = expanded._replace(argv=[word.replace(mark, text) for word in expanded.argv])
         real = expanded.outs[0] if self.staged else ""
         staged = staging_path(real, ATTEMPT)
         if self._script is None:
@@ -371,8 +426,8 @@ class Template:
     def check(self) -> None:
         """Refuse, before anything runs, a row that could not run and outputs that collide."""
         self._check_cells()
-        here, shared = os.getcwd(), False
-        writers: dict[str, int] = {}
+        here, shared = os.getcwd(), set()
+        writers: dict[tuple[str, str], int] = {}
         for number, cells in enumerate(self.tasks(), start=1):
             argv, outs = self.expand(cells, number)
             if any(len(word) >= ARGUMENT_BYTES // 4 and len(os.fsencode(word)) >= ARGUMENT_BYTES for word in argv):
@@ -380,19 +435,21 @@ class Template:
                     f"task {number}: an argument is longer than the {ARGUMENT_BYTES // KIB} KiB that a command can "
                     "take\nPut the data in a file and pass its name."
                 )
-            for out, is_glob, _ in self.outputs(cells, outs):
-                if not is_glob:
-                    _check_name(out, number)
-                path = os.path.normpath(out if out.startswith("/") else f"{here}/{out}")
-                if path not in writers:
-                    writers[path] = number
-                elif not is_glob:
-                    raise _collision(out, writers[path], number)
-                elif writers[path] != number and not shared:  # They may well write different files that match.
-                    shared = True
+            for output in self.outputs(cells, outs):
+                out, flag, optional = output.pattern, FLAGS[output.role], output.role in (ARTIFACT, REPORT)
+                check_output(output, f"{flag}: for task {number}")
+                key = flag, os.path.normpath(out if out.startswith("/") else f"{here}/{out}")
+                if key not in writers:
+                    writers[key] = number
+                elif not output.glob and not optional:
+                    raise _collision(flag, out, writers[key], number)
+                elif writers[key] != number and flag not in shared and not (optional and output.glob):
+                    shared.add(flag)  # They may well write different files that match.
+                    risk = "one that writes nothing can pass on the other's files"
                     self.notices.append(
-                        f"--out: tasks {writers[path]} and {number} share {excerpt(out)}, so one that writes nothing "
-                        "can pass on the other's files\nA placeholder in it, such as {#}, tells them apart."
+                        f"{flag}: tasks {writers[key]} and {number} share {excerpt(out)}, so "
+                        f"{'one may overwrite that of the other' if optional else risk}\n"
+                        "A placeholder in it, such as {#}, tells them apart."
                     )
 
     def _check_cells(self) -> None:
@@ -419,16 +476,16 @@ class Template:
         return self._inputs.place((number - 1) * (self._batch or 1) + row, column)
 
 
-def _parse_argv(command: Sequence[str], inputs: Inputs | None, has_out: bool) -> list[Pattern]:
+def _parse_argv(command: Sequence[str], inputs: Inputs | None, named: Mapping[str, Placeholder]) -> list[Pattern]:
     """Parse each word of a command, and append the row if none has a placeholder."""
     words: list[Pattern] = []
     for text in command:
-        pattern = _parse(text, inputs, has_out)
+        pattern = _parse(text, inputs, named)
         if pattern.placeholders and pattern.placeholders[0].text == text:
             words += map(_alone, pattern.placeholders)  # `{}` gives an argument for each group of items.
         else:
             words.append(pattern)
-    if words and inputs and not any(word.placeholders for word in words):
+    if words and inputs and all(each.mark for word in words for each in word.placeholders):
         words += map(_alone, _whole_row(inputs))
     return words
 
@@ -449,18 +506,18 @@ def _alone(placeholder: Placeholder) -> Pattern:
     return Pattern(["", ""], [placeholder])
 
 
-def _parse_script(text: str, inputs: Inputs | None, has_out: bool) -> tuple[ShellScript, Pattern]:
+def _parse_script(text: str, inputs: Inputs | None, named: Mapping[str, Placeholder]) -> tuple[ShellScript, Pattern]:
     """Parse a script, and append the row if it has no placeholder."""
     if not text.strip():
         raise InvalidRequest("--shell: the script is empty")
-    pattern = _parse(text, inputs, has_out)
-    if pattern.placeholders or inputs is None:
+    pattern = _parse(text, inputs, named)
+    if inputs is None or not all(each.mark for each in pattern.placeholders):
         return ShellScript(pattern.pieces), pattern
 
-    row, start = _whole_row(inputs), pattern.pieces[0].rstrip()
-    pattern = Pattern([f"{start} ", *[" "] * (len(row) - 1), ""], row)
+    row, start = _whole_row(inputs), pattern.pieces[-1].rstrip()
+    pattern = Pattern([*pattern.pieces[:-1], f"{start} ", *[" "] * (len(row) - 1), ""], [*pattern.placeholders, *row])
     script = ShellScript(pattern.pieces)
-    if set(script.contexts) != {"word"} or re.search(r"(?<!\\)[;&|]\Z", start):
+    if set(script.contexts[-len(row) :]) != {"word"} or re.search(r"(?<!\\)[;&|]\Z", start):
         raise InvalidRequest(
             "--shell: the script has no placeholder, and an item added at its end would not be an argument\n"
             "Write {} where the item should go."
@@ -468,18 +525,22 @@ def _parse_script(text: str, inputs: Inputs | None, has_out: bool) -> tuple[Shel
     return script, pattern
 
 
-def _check_name(out: str, number: int) -> None:
+def check_output(output: Output, where: str) -> None:
+    """Refuse an output that names no file, or a checkpoint that could not be put in place on a host."""
+    out = output.pattern
     name = out.rstrip("/").rpartition("/")[2]
-    if name in ("", ".", ".."):
-        raise InvalidRequest(f"--out: for task {number} it is {excerpt(out)}, which does not name a file")
-    if len(name) > NAME_MAX_BYTES // 4 and len(os.fsencode(name)) > NAME_MAX_BYTES:
-        raise InvalidRequest(f"--out: for task {number} the name {excerpt(name)} is over {NAME_MAX_BYTES} bytes long")
+    if name in ("", ".", "..") and not output.glob:
+        raise InvalidRequest(f"{where} it is {excerpt(out)}, which does not name a file")
+    if len(name) > NAME_MAX_BYTES // 4 and len(os.fsencode(name)) > NAME_MAX_BYTES and not output.glob:
+        raise InvalidRequest(f"{where} the name {excerpt(name)} is over {NAME_MAX_BYTES} bytes long")
+    if output.role == CHECKPOINT and os.path.normpath(out).partition("/")[0] in ("", ".."):
+        raise InvalidRequest(f"{where} it is {excerpt(out)}\nGive a relative path within the project's folder.")
 
 
-def _collision(out: str, first: int, second: int) -> InvalidRequest:
+def _collision(flag: str, out: str, first: int, second: int) -> InvalidRequest:
     if first == second:
-        return InvalidRequest(f"--out: task {first} names {excerpt(out)} twice\nLeave out one of them.")
+        return InvalidRequest(f"{flag}: task {first} names {excerpt(out)} twice\nLeave out one of them.")
     return InvalidRequest(
-        f"--out: tasks {first} and {second} would both write {excerpt(out)}\n"
+        f"{flag}: tasks {first} and {second} would both write {excerpt(out)}\n"
         "Put a placeholder in it that differs for every task, such as {#}."
     )

@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable, Generator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from clusterctl.protocol.model import RequestError
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.model import Error, RequestError
+from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 
+K = TypeVar("K")
 T = TypeVar("T")
 Coroutine = Generator[None, None, T]
 Clock = Callable[[], float]
@@ -22,7 +25,8 @@ class Background(Generic[T]):
     def step(self) -> bool:
         """Run the coroutine until it yields, and return whether it has more to do."""
         try:
-            next(self._coroutine)
+            if not self._outcome:
+                next(self._coroutine)
         except StopIteration as stop:
             self._outcome.append(stop.value)
         except RequestError as error:
@@ -36,6 +40,28 @@ class Background(Generic[T]):
         if isinstance(outcome := self._outcome[0], RequestError):
             raise outcome
         return outcome
+
+
+class Memo(Generic[K, T]):
+    """A memo runs one coroutine for each key, however many wait for it, and keeps what it gives unless it fails."""
+
+    def __init__(self) -> None:
+        self._started: dict[K, Background[T]] = {}
+
+    def get(self, key: K, coroutine: Coroutine[T]) -> Coroutine[T]:
+        """Wait for the key's result. The coroutine is run only if the key has none yet."""
+        background = self._started.setdefault(key, Background(coroutine))
+        while background.step():
+            yield
+        try:
+            return (yield from background.wait())
+        except RequestError:
+            self._started.pop(key, None)
+            raise
+
+    def keep(self, wanted: Callable[[K], bool]) -> None:
+        """Forget the results of all other keys."""
+        self._started = {key: background for key, background in self._started.items() if wanted(key)}
 
 
 class Coroutines:
@@ -74,6 +100,14 @@ def called_back(start: Callable[[Callable[[T], object]], object]) -> Coroutine[T
     while not results:
         yield
     return results[0]
+
+
+def answer_to(link: Link, question: Message) -> Coroutine[Any]:
+    """Ask the head, and return its answer or raise its refusal."""
+    answer: Message = yield from called_back(lambda then: link.ask(question, then))
+    if isinstance(answer, Error):
+        raise RequestError(answer)
+    return answer
 
 
 def run_in_thread(loop: EventLoop, work: Callable[[], T]) -> Coroutine[T]:

@@ -6,7 +6,7 @@ The sender keeps no state and any request can be repeated, so lost messages and 
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -17,7 +17,9 @@ from clusterctl.transport.coroutines import Clock, Coroutine
 from clusterctl.transport.link import Data
 
 WINDOW_CHUNKS = 4
-PULLS_AT_ONCE = 8
+FIRST_CHUNK_BYTES = 64 * KIB
+# Each pull counts against this for its first chunk, so 8 large blobs travel at once, or up to 512 tiny ones.
+STARTED_BYTES = 8 * FIRST_CHUNK_BYTES
 # Chunks shrink on a slow link, so that little is ever queued ahead of the heartbeat.
 SMALLEST_CHUNK_BYTES = 16 * KIB
 QUEUED_SECONDS = 0.25
@@ -30,11 +32,19 @@ REMEMBERED_HOLDERS = 1024
 Reply = Callable[[Message, Data], object]
 
 
+class Extent(NamedTuple):
+    """An extent is a blob that is only a part of its file."""
+
+    path: Path
+    start: int
+    size: int
+
+
 class BlobStore(Protocol):
     """A blob store names the file of each blob. A blob is written where `reserve` says, and appears with `add`."""
 
-    def find(self, key: str) -> Path | None: ...
-    def reserve(self, key: str, size: int) -> Path: ...
+    def find(self, key: str) -> Path | Extent | None: ...
+    def reserve(self, key: str, size: int) -> Path | Extent: ...
     def add(self, key: str) -> None: ...
     def discard(self, key: str) -> None: ...
 
@@ -68,13 +78,15 @@ class PullFailed(NamedTuple):
 class _Pull:
     """A pull is one blob on its way here."""
 
-    def __init__(self, key: str, holders: Sequence[Peer], wait: bool) -> None:
+    def __init__(self, key: str, holders: Sequence[Peer], wait: bool, size: int) -> None:
         self.key = key
+        self.weight = min(max(size, KIB), FIRST_CHUNK_BYTES)
         self.holders = deque(holders)
         self.wait = wait
         self.callbacks: list[Callable[[PullFailed | None], object]] = []
         self.missing: list[str] = []
         self.file: int | None = None
+        self.start = 0  # The blob begins at this offset of the file.
         self.total: int | None = None
         self.asked: dict[int, tuple[int, float]] = {}  # Each open request has its length and time, by offset.
         self.next = 0
@@ -94,20 +106,26 @@ class Transfers:
         self._clock = clock
         self._pulls: dict[str, _Pull] = {}
         self._active: dict[str, _Pull] = {}
+        self._weight = 0
         self._queue: deque[_Pull] = deque()
         self._awaited: dict[str, Callable[[], None]] = {}
         self._chunk_bytes: dict[str, int] = {}
         self._served = 0.0
 
     def pull(
-        self, key: str, holders: Sequence[Peer], then: Callable[[PullFailed | None], object], wait: bool = False
+        self,
+        key: str,
+        holders: Sequence[Peer],
+        then: Callable[[PullFailed | None], object],
+        wait: bool = False,
+        size: int = FIRST_CHUNK_BYTES,
     ) -> None:
         """Copy a blob here, once however many want it. With `wait`, keep asking until its holder has written it."""
         if key not in self._pulls and not holders:
             then(PullFailed([]))
             return
         if key not in self._pulls:
-            self._pulls[key] = _Pull(key, holders, wait)
+            self._pulls[key] = _Pull(key, holders, wait, size)
             self._queue.append(self._pulls[key])
         pull = self._pulls[key]
         pull.callbacks.append(then)
@@ -115,13 +133,12 @@ class Transfers:
         pull.holders += [holder for holder in holders if holder not in pull.holders and holder.name not in pull.missing]
         self._start()
 
-    def pull_all(self, keys: Sequence[str], holder: Peer) -> Coroutine[dict[str, PullFailed]]:
-        """Copy blobs here from one holder, and return the failures by key."""
+    def pull_all(self, sizes: Mapping[str, int], holder: Peer) -> Coroutine[dict[str, PullFailed]]:
+        """Copy blobs of about these sizes here from one holder, and return the failures by key."""
         outcomes: dict[str, PullFailed | None] = {}
-        for key in keys:
-            self.pull(key, [holder], functools.partial(outcomes.__setitem__, key))
-        count = len(set(keys))
-        while len(outcomes) < count:
+        for key, size in sizes.items():
+            self.pull(key, [holder], functools.partial(outcomes.__setitem__, key), size=size)
+        while len(outcomes) < len(sizes):
             yield
         return {key: failure for key, failure in outcomes.items() if failure}
 
@@ -129,7 +146,7 @@ class Transfers:
         """Give up pulling, or waiting to serve, the blobs whose keys match."""
         for key in [key for key in self._awaited if matches(key)]:
             del self._awaited[key]
-        for pull in [pull for key, pull in self._pulls.items() if matches(key)]:
+        for pull in reversed([pull for key, pull in self._pulls.items() if matches(key)]):  # The queued go first.
             self._finish(pull, PullFailed([]))
 
     def offer(self, key: str) -> None:
@@ -171,10 +188,10 @@ class Transfers:
                 self._ask_again(pull)
 
     def _serve(self, request: Fetch, reply: Reply) -> None:
-        path, self._served = self._store.find(request.key), self._clock()
-        if path:
+        place, self._served = self._store.find(request.key), self._clock()
+        if place:
             try:
-                data, total = self._disk.read(path, request.offset, min(request.length, CHUNK_BYTES))
+                data, total = self._read(place, request.offset, min(request.length, CHUNK_BYTES))
             except OSError:
                 reply(BlobMissing(request.key), b"")
             else:
@@ -184,11 +201,19 @@ class Transfers:
         else:
             reply(BlobMissing(request.key), b"")
 
+    def _read(self, place: Path | Extent, offset: int, length: int) -> tuple[bytes, int]:
+        if not isinstance(place, Extent):
+            return self._disk.read(place, offset, length)
+        return self._disk.read(place.path, place.start + offset, max(0, min(length, place.size - offset)))[
+            0
+        ], place.size
+
     def _start(self) -> None:
-        while self._queue and (len(self._active) < PULLS_AT_ONCE or self._queue[0].wait):
+        while self._queue and (self._weight < STARTED_BYTES or self._queue[0].wait):
             pull = self._queue.popleft()
             if self._pulls.get(pull.key) is pull:
                 self._active[pull.key] = pull
+                self._weight += pull.weight
                 self._ask_again(pull)
 
     def _ask_again(self, pull: _Pull) -> None:
@@ -203,7 +228,7 @@ class Transfers:
     def _ask(self, pull: _Pull) -> None:
         """Fill the window of requests. The first is sent alone, since its reply gives the size."""
         holder = pull.holders[0]
-        length = self._chunk_bytes.get(holder.name, 4 * SMALLEST_CHUNK_BYTES)
+        length = self._chunk_bytes.get(holder.name, FIRST_CHUNK_BYTES)
         while len(pull.asked) < WINDOW_CHUNKS and pull.next < (1 if pull.total is None else pull.total):
             pull.asked[pull.next] = length, self._clock()
             self._send(holder, Fetch(pull.key, pull.next, length, pull.wait))
@@ -217,8 +242,10 @@ class Transfers:
         pull.heard, pull.silences = self._clock(), 0
         if pull.file is None:
             pull.total = chunk.total
-            pull.file = self._disk.create(self._store.reserve(pull.key, chunk.total))
-        self._disk.write(pull.file, chunk.offset, data)
+            place = self._store.reserve(pull.key, chunk.total)
+            path, pull.start = place[:2] if isinstance(place, Extent) else (place, 0)
+            pull.file = self._disk.create(path)
+        self._disk.write(pull.file, pull.start + chunk.offset, data)
         if len(self._chunk_bytes) > REMEMBERED_HOLDERS:
             self._chunk_bytes.clear()
         if pull.heard - asked < QUEUED_SECONDS / 2:
@@ -233,7 +260,8 @@ class Transfers:
     def _finish(self, pull: _Pull, failure: PullFailed | None) -> None:
         if self._pulls.pop(pull.key, None) is None:
             return
-        self._active.pop(pull.key, None)
+        if self._active.pop(pull.key, None):
+            self._weight -= pull.weight
         if pull.file is not None:
             self._disk.close(pull.file)
         if failure and pull.total is not None:

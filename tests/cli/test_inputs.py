@@ -6,7 +6,7 @@ import json
 
 import openpyxl
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from clusterctl.base.limits import CELL_BYTES
@@ -218,6 +218,7 @@ def test_the_limit_on_a_cell_is_in_bytes(shape, format):
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
+@example([("", ";", "\n;1"), ("", ";", "\n;1")], ",", "utf-8", csv.QUOTE_MINIMAL)
 def test_whatever_a_csv_writer_writes_is_read_back(rows, separator, encoding, quoting):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([("a", "b", "c"), *rows])

@@ -1,44 +1,145 @@
-"""A node does not choose what the head reads or writes."""
+"""A node does not choose what the head reads or writes, and a file lands only when it counts."""
 
+import os
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
+from clusterctl.base.files import staging_path
 from clusterctl.core.rows import TaskInfo
-from clusterctl.head.job_files import JobFiles
+from clusterctl.head.datasets import DataSets
+from clusterctl.head.outputs import Outputs
+from clusterctl.head.projects import Projects
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import COMMAND, RUNNING, Environment, File, Invocation, Output, RequestError, Spec
-from clusterctl.protocol.node import Deliver, FindProject, Peer
+from clusterctl.protocol.model import (
+    ARTIFACT,
+    COMMAND,
+    DONE,
+    RUNNING,
+    DataSet,
+    Environment,
+    Error,
+    File,
+    Invocation,
+    Output,
+    RequestError,
+    Spec,
+)
+from clusterctl.protocol.node import Assign, Attempt, Contested, Deliver, Done, FindData, FindProject, Peer
+
+
+class Head:
+    """This stands for a head whose tasks run in `project`, and write `out`, `plots/*.png` and the artifact `log`."""
+
+    def __init__(self, folder):
+        self.project = folder / "project"
+        self.project.mkdir()
+        self.host = Mock(folder=SimpleNamespace(staged=folder / "staged"))
+        self.core = Mock(new_run=lambda: 0)
+        self.running = {1: "lab1", 2: "lab1"}  # A task's run has the same number.
+        spec = Spec(1, COMMAND, "", environment=Environment(str(self.project)), files=True)
+        payload = pack(Invocation(outputs=[Output("out"), Output("plots/*.png", True), Output("log", role=ARTIFACT)]))
+        self.core.view.specs.return_value = [spec]
+        self.core.view.spec.return_value = spec
+        self.core.view.task = lambda id: TaskInfo(
+            id, spec, payload, (), RUNNING if id in self.running else DONE, self.running.get(id, ""), id, True
+        )
+        self.restart()
+
+    def restart(self):
+        self.outputs = Outputs(self.host, self.core, Mock())
+
+    def stage(self, task, name, text, time=0):
+        """Deliver a link, which needs no transfer, and give its path."""
+        path = os.path.join(self.project, name)
+        file = File(path, "", 0, modified_ns=time, link=text)
+        list(self.outputs.deliver(self.running[task], Deliver(task, task, [file], Peer("lab1"))))
+        return path
+
+    def end(self, task, *paths, rivals=(), error=None):
+        if rivals:
+            self.outputs.on_contested(Contested(task, paths, rivals), self.running[task])
+        done = self.outputs.accept(self.running[task], Done(task, task, 0.0, (), error, paths))
+        del self.running[task]
+        self.outputs.release()
+        return done
+
+    def tree(self):
+        return {
+            str(path.relative_to(self.project)): os.readlink(path)
+            for path in self.project.rglob("*")
+            if path.is_symlink()
+        }
 
 
 @pytest.fixture
-def files(tmp_path):
-    """Give the `JobFiles` of a head whose one task runs in `project`, and writes `out` and `plots/*.png`."""
-    spec = Spec(1, COMMAND, "", environment=Environment(f"{tmp_path}/project"), files=True)
-    invocation = Invocation(outputs=[Output("out"), Output("plots/*.png", glob=True)])
-    core = Mock()
-    core.view.specs.return_value = [spec]
-    core.view.task.return_value = TaskInfo(1, spec, pack(invocation), (), RUNNING, "lab1", 1, True)
-    return JobFiles(Mock(), core, Mock(), SimpleNamespace(specs={}))
+def head(tmp_path):
+    return Head(tmp_path)
 
 
-def deliver(files, path):
-    list(files.deliver("lab1", Deliver(1, 1, [File(path, "", 0)], Peer("lab1"))))
+def test_a_declared_output_lands_when_its_attempt_is_accepted(head):
+    path = head.stage(1, "plots/a.png", "a")
+    assert head.tree() == {staging_path("plots/a.png", "1"): "a"}
+    assert not head.end(1, path).error
+    assert head.tree() == {"plots/a.png": "a"}
 
 
-def test_a_declared_output_is_taken(files, tmp_path):
-    deliver(files, f"{tmp_path}/project/plots/a.png")
-    assert list((tmp_path / "project/plots").iterdir())
+def test_of_a_failed_attempt_only_the_artifacts_land(head):
+    head.end(1, head.stage(1, "out", "half"), head.stage(1, "log", "why"), error=Error("exited", "", ""))
+    assert head.tree() == {"log": "why"}
 
 
-@pytest.mark.parametrize("path", ["other", "project/outside", "project/out/../../other", "project/plots/a.py"])
-def test_any_other_path_is_refused(files, tmp_path, path):
+@pytest.mark.parametrize("name", ["../other", "outside", "out/../../other", "plots/a.py"])
+def test_any_other_path_is_refused(head, name):
     with pytest.raises(RequestError, match="not among the task's outputs"):
-        deliver(files, f"{tmp_path}/{path}")
-    assert not list(tmp_path.iterdir())
+        head.stage(1, name, "x")
+    assert not list(head.project.iterdir())
 
 
-def test_a_folder_that_is_no_jobs_project_is_not_handed_out(files, tmp_path):
+def test_a_link_in_an_output_folder_does_not_open_the_way_to_another_folder(head, tmp_path):
+    head.end(1, head.stage(1, "out/link", str(tmp_path)))
+    with pytest.raises(RequestError, match="not among the task's outputs"):
+        head.stage(2, "out/link/planted", "x")
+
+
+def test_the_next_head_removes_what_a_lost_attempt_had_staged(head):
+    head.stage(1, "out/a", "half")
+    head.restart()
+    head.outputs.tick()
+    assert head.tree()
+    del head.running[1]
+    head.outputs.tick()
+    assert not head.tree()
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_file_that_a_neighbour_may_be_writing_lands_only_in_its_last_version(head, restart):
+    head.end(1, head.stage(1, "plots/1.png", "own", 1), head.stage(1, "plots/2.png", "half", 1), rivals=[2])
+    assert not any(name.endswith("/1.png") or name.endswith("/2.png") for name in head.tree())
+    if restart:
+        head.restart()
+    head.end(2, head.stage(2, "plots/2.png", "whole", 2))
+    assert head.tree() == {"plots/1.png": "own", "plots/2.png": "whole"}
+
+
+def test_an_older_version_that_is_reported_later_does_not_replace_a_newer(head):
+    head.end(2, head.stage(2, "plots/2.png", "whole", 2), rivals=[1])
+    head.end(1, head.stage(1, "plots/2.png", "half", 1))
+    assert head.tree() == {"plots/2.png": "whole"}
+
+
+def test_what_a_failed_neighbour_left_does_not_replace_what_its_retry_wrote_elsewhere(head):
+    head.running[2] = "lab2"
+    head.outputs.on_assigned(Assign(0, 1, [Attempt(2, 2, 2, b"")]))
+    head.end(2, head.stage(2, "plots/2.png", "whole"))
+    head.end(1, head.stage(1, "plots/2.png", "half"), rivals=[2])
+    assert head.tree() == {"plots/2.png": "whole"}
+
+
+def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
+    projects = Projects(head.host, head.core, Mock(), Mock(), SimpleNamespace(specs={}))
     with pytest.raises(RequestError, match="no job has that project"):
-        next(files.find_project("lab1", FindProject(Environment(str(tmp_path)))))
+        next(projects.find_project("lab1", FindProject(Environment(str(tmp_path)))))
+    with pytest.raises(RequestError, match="no job has that data set"):
+        next(DataSets(head.host, head.core, Mock()).find(FindData(1, DataSet("all", str(tmp_path)), None)))

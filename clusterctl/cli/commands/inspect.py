@@ -12,7 +12,15 @@ from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.daemons import describe_daemon
-from clusterctl.cli.views.tasks import argument_words, arguments_json, cells_of, command_json, event_text, exit_code
+from clusterctl.cli.views.tasks import (
+    argument_words,
+    arguments_json,
+    cells_of,
+    command_json,
+    event_text,
+    exit_code,
+    output_names,
+)
 from clusterctl.cli.views.values import preview
 from clusterctl.cli.views.wording import clock, counts_text, job_json, worker_json
 from clusterctl.client.api import Client
@@ -129,7 +137,7 @@ def _task(client: Client, task: TaskView, request: Request) -> Fields:
         **(what or {"function": task.name}),
         "args": arguments_json(invocation, cells_of(task), request),
         "inputs": _inputs(task),
-        "outputs": [output.pattern for output in invocation.outputs],
+        "outputs": output_names(invocation),
         "options": _chosen(client.spec(task).options),
         "node": task.node or None,
         "attempts": task.attempts,

@@ -7,8 +7,8 @@ import os
 import stat
 import sys
 import termios
-from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -33,18 +33,21 @@ from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.parsing import Tail
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.report import Reporter
-from clusterctl.cli.views.tasks import argument_words, arguments_json, command_json
+from clusterctl.cli.views.tasks import argument_words, arguments_json, command_json, output_names
 from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.lifecycle import ClusterRequest, end_private, make_private, private_cluster
-from clusterctl.client.submission import ReusableResults, Submission
+from clusterctl.client.submission import Submission
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
-from clusterctl.protocol.client import GetJob, Subject
+from clusterctl.protocol.client import GetJob, JobStatus, Subject
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Private, Request
 from clusterctl.sweep.scripts import quote
 from clusterctl.sweep.sources import bounded
+
+if TYPE_CHECKING:
+    from clusterctl.client.reuse import ReusableResults
 
 # This gives a node time to kill what ignores SIGTERM, or to be given up if it is silent.
 _CANCEL_SECONDS = 20.0
@@ -57,6 +60,9 @@ class SubmitMode(NamedTuple):
     json: bool
     detach: bool = False
     dry_run: bool = False
+    after: Sequence[str] = ()  # These jobs are named as they were typed.
+    retried: JobStatus | None = None
+    fresh: bool = False  # No earlier result is kept.
 
 
 class Ending(NamedTuple):
@@ -66,14 +72,17 @@ class Ending(NamedTuple):
     summarised: bool = False  # Some value is to be had only from the cluster.
 
 
-def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode, reusable: ReusableResults | None = None) -> Ending:
+def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Ending:
     """Submit a plan, follow its job, and cancel that if the user gives up."""
+    earlier = [client.find_job(text).id for text in mode.after] or _latest_retries(client, plan.request.after)
+    plan.request = plan.request._replace(after=list(dict.fromkeys(earlier)))
     submission = Submission(client, plan, read_stdin)
     if mode.dry_run:
         print_tasks(plan, submission.tasks(), mode.json)
         return Ending()
-    writer = submission.send(reusable)
-    if reusable:
+    reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried or plan.request.cache else None
+    writer = submission.send(on_end=_saving_command(plan.request) if mode.detach else ())
+    if reusable and mode.retried and not mode.fresh and not plan.request.gang:
         _tell_of_reuse(reusable, submission)
     reporter, noted = None, note_unread(plan.request)
     with Interrupts() as interrupts:
@@ -82,7 +91,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode, reusable: Reusa
                 job = writer.seal(reusable.lenders if reusable else ())
                 reporter = Reporter(client, job, submission.request, mode.json)
             if mode.detach:
-                _print_id(client, job.id, plan, mode.json)
+                print(f'{{"id": {job.id}}}' if mode.json else job.id)
                 return Ending()
             if plan.request.many and not terminal.is_terminal(sys.stderr):
                 terminal.notice(f"job {job.id}: {terminal.counted(submission.size, 'task')}")
@@ -100,11 +109,11 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode, reusable: Reusa
         return Ending(reporter.finish(), reporter.summarised)
 
 
-def _tell_of_reuse(reusable: ReusableResults, submission: Submission) -> None:
+def _tell_of_reuse(reusable: "ReusableResults", submission: Submission) -> None:
     """Say what a retry keeps, and whether that came from other code than today's."""
     kept = f"keeping {terminal.counted(reusable.kept, 'result')}" if reusable.kept else "there is no result to keep"
     terminal.notice(f"{kept}; {terminal.counted(submission.size - reusable.kept, 'task')} to run")
-    if stale := reusable.stale(submission.spec, submission.request):
+    if stale := reusable.stale():
         mixture = "mix code versions" if reusable.kept < submission.size else "are all from an earlier code version"
         terminal.notice(
             f"the code has changed since job {', '.join(map(str, stale))}, so the results {mixture}\n"
@@ -112,10 +121,21 @@ def _tell_of_reuse(reusable: ReusableResults, submission: Submission) -> None:
         )
 
 
-def _print_id(client: Client, job: int, plan: JobPlan, json: bool) -> None:
-    print(f'{{"id": {job}}}' if json else job)
-    if any(plan.request.report[:2]):
-        terminal.notice(f"`{client.command('wait', job)}` writes the results when the job is over.")
+def _latest_retries(client: Client, jobs: Sequence[int]) -> list[int]:
+    """Give the jobs that a retried one is to come after: its own earlier jobs, or what has retried them since."""
+    latest = {id: id for id in jobs}
+    listed = list(client.jobs())[::-1] if jobs else []
+    for job in (job for job in listed if job.id > min(jobs)):
+        retried = client.request(job).retry_of
+        latest = {first: job.id if id == retried else id for first, id in latest.items()}
+    return [job.id for job in listed if job.id in latest.values()]
+
+
+def _saving_command(request: Request) -> list[str]:
+    """Give the command with which the head has a detached job's results saved, if any are to be."""
+    output, junit, _, verbatim = request.report
+    files = [f"--output={output}"] * bool(output) + [f"--junit={junit}"] * bool(junit)
+    return ["results", *files, *["--verbatim"] * verbatim] if files else []
 
 
 def _cancel(client: Client, job: int) -> bool:
@@ -158,7 +178,7 @@ def submit(
         print_tasks(plan, plan.tasks(None), json)
         return 0
     with Client(address, terminal.notice) as client:
-        return submit_plan(client, plan, SubmitMode(json, detach, dry_run)).status
+        return submit_plan(client, plan, SubmitMode(json, detach, dry_run, control.after or ())).status
 
 
 def run(
@@ -185,6 +205,9 @@ def run(
     """
     from clusterctl.cli.commands.up import cluster_request
 
+    if control.after or control.cache:
+        problem = f"{'--after' if control.after else '--cache'}: a private cluster has no earlier jobs"
+        raise InvalidRequest(f"{problem}\nUse `clusterctl up` and `clusterctl submit`.")
     request = with_report(with_control(request_for(words or (), tail, work), control), report, tag)
     asked = cluster_request(ClusterFolder.named(f"{cluster}-private"), hosts, options, private=True)
     plan = _plan(request._replace(private=Private(asked.members, asked.settings, asked.min_nodes)))
@@ -206,7 +229,8 @@ def retry(
 ) -> int:
     """Submit a job again with today's code and inputs, keeping its successes.
 
-    A success is kept if its arguments are equal and its files are still there. Options replace the job's own.
+    A success is kept if its arguments, variables and input files are the same, and its outputs are still there.
+    Options replace the job's own.
 
     $ clusterctl retry last
     $ clusterctl retry 7 --timeout 1h
@@ -220,7 +244,7 @@ def retry(
             raise InvalidRequest(
                 f"job {old.id} has not finished\nWait for it, or `{client.command('cancel', old.id)}`."
             )
-    request = with_report(with_control(request, control), report, tag)
+    request = with_report(with_control(request._replace(retry_of=old.id), control), report, tag)
     try:
         os.chdir(request.folder)
     except OSError as error:
@@ -228,8 +252,7 @@ def retry(
     plan = _plan(request)
 
     def again(client: Client) -> Ending:
-        reusable = None if everything or request.gang else ReusableResults(client, old)
-        return submit_plan(client, plan, SubmitMode(json, detach), reusable)
+        return submit_plan(client, plan, SubmitMode(json, detach, False, control.after or (), old, everything))
 
     folder = client.address.folder
     if request.private and folder and not folder.head() and not folder.config().members:
@@ -251,7 +274,7 @@ def print_tasks(plan: JobPlan, tasks: Iterable[Planned], json: bool) -> None:
         args = arguments_json(invocation, list(cells), request)
         if json:
             command = {"command": command_json(invocation)} if request.is_command else {}
-            terminal.print_json({"args": args, **command, "outputs": [out.pattern for out in invocation.outputs]})
+            terminal.print_json({"args": args, **command, "outputs": output_names(invocation)})
         else:
             print(*(quote(word.replace("\0", "\\0")) for word in (request.target, *argument_words(args))))
 

@@ -73,6 +73,7 @@ def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
     if job.open:
         yield f"its Python client, process {job.client}, may submit more"
     if not job.over:
+        yield from filter(None, [job.transfer])
         yield from _waiters(client, job)
     again: dict[str, list[int]] = {}
 

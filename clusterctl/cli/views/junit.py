@@ -1,19 +1,22 @@
 """This module writes a job as the JUnit XML that CI servers show."""
 
+import contextlib
 import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
-from xml.etree.ElementTree import Element, indent, tostring
+from xml.etree.ElementTree import Element, ParseError, fromstring, indent, tostring
 
 from clusterctl.base.limits import MIB
+from clusterctl.protocol.model import Attachment
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # XML 1.0 has no way at all to write these.
 _FORBIDDEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _WHY_SKIPPED = {"cancelled": "cancelled", "waiting": "never started", "running": "still running"}
+_Version = tuple[str, int]
 
 
 class Case(NamedTuple):
@@ -26,24 +29,90 @@ class Case(NamedTuple):
     message: str | None = None
     stdout: str = ""
     stderr: str = ""
+    flakes: Sequence[tuple[str, str]] = ()  # It passed only after attempts with these types of error and messages.
 
 
-def write_junit(file: BinaryIO, suite: str, cases: Iterable[Case]) -> None:
+class Reports:
+    """This merges the reports that tasks have written. Tasks that share a glob may each have caught the other's."""
+
+    def __init__(self, tasks: Iterable[tuple[Sequence[Attachment], Sequence[Attachment]]]) -> None:
+        """Each task gives the reports of the attempts that were given up, and those of its last."""
+        self.unreadable: dict[str, str] = {}
+        self._spent: set[_Version] = set()  # These have been given out, or have been replaced by a retry's.
+        self._flakes: dict[tuple[str, str, str], list[Element]] = {}  # The key is a path, a class and a name.
+        readable: set[str] = set()
+        for earlier, last in tasks:
+            versions = {report.path: _version(report) for report in last}
+            for report in (each for each in earlier if versions.get(each.path, _version(each)) != _version(each)):
+                self._spent.add(_version(report))
+                for case in filter(_faults, self._parse(report)):
+                    self._flakes.setdefault(_identity(report, case), []).extend(_faults(case))
+            readable.update(report.path for report in last if self._parse(report))
+        self.unreadable = {path: why for path, why in self.unreadable.items() if path not in readable}
+
+    def cases(self, own: Case, last: Sequence[Attachment]) -> Iterator[Case | Element]:
+        """Give a task's test cases, and the task itself too unless those tell all that happened to it."""
+        found = failed = flaky = False
+        for report in last:
+            fresh = _version(report) not in self._spent
+            self._spent.add(_version(report))
+            for case in self._parse(report):
+                flakes = [] if _faults(case) else self._flakes.get(_identity(report, case), [])
+                found, failed, flaky = True, failed or bool(_faults(case)), flaky or bool(flakes)
+                for fault in flakes:
+                    case.append(
+                        _element(
+                            f"flaky{fault.tag.title()}", type=fault.get("type", ""), message=fault.get("message", "")
+                        )
+                    )
+                    case[-1].append(_element("stackTrace", fault.text or ""))
+                if fresh:
+                    yield case
+        if not found or (own.state != "done" and not failed) or (own.flakes and not flaky):
+            yield own
+
+    def _parse(self, report: Attachment) -> list[Element]:
+        try:
+            root = fromstring(report.content)
+        except (ParseError, ValueError, LookupError) as error:
+            self.unreadable[report.path] = str(error)
+            return []
+        for suite in root.iter("testsuite"):  # All cases go into one suite, so each keeps the name of its own.
+            for case in suite.findall("testcase"):
+                case.set("classname", case.get("classname") or suite.get("name", ""))
+        return list(root.iter("testcase"))
+
+
+def _version(report: Attachment) -> _Version:
+    return report.path, hash(report.content)
+
+
+def _identity(report: Attachment, case: Element) -> tuple[str, str, str]:
+    return report.path, case.get("classname", ""), case.get("name", "")
+
+
+def _faults(case: Element) -> list[Element]:
+    return [child for child in case if child.tag in ("failure", "error")]
+
+
+def write_junit(file: BinaryIO, suite: str, cases: Iterable[Case | Element]) -> None:
     """Write a report in which failed tasks are failures, and those that did not finish are skipped."""
-    states: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     seconds = 0.0
     # The totals come first in the file, and the logs of a whole job may not fit in memory.
     with tempfile.SpooledTemporaryFile(max_size=16 * MIB) as body:
-        for case in cases:
-            states[case.state] += 1
-            seconds += case.seconds or 0
-            body.write(b"\n    " + _serialized(_testcase(suite, case), level=2))
+        for case in (_testcase(suite, each) if isinstance(each, Case) else each for each in cases):
+            counts.update({"testcase", *(child.tag for child in case)})
+            with contextlib.suppress(ValueError):
+                seconds += float(case.get("time", 0))
+            case.tail = None
+            body.write(b"\n    " + _serialized(case, level=2))
         totals = {
             "name": suite,
-            "tests": states.total(),
-            "failures": states["failed"],
-            "errors": 0,
-            "skipped": sum(states[state] for state in _WHY_SKIPPED),
+            "tests": counts["testcase"],
+            "failures": counts["failure"],
+            "errors": counts["error"],
+            "skipped": counts["skipped"],
             "time": f"{seconds:.3f}",
         }
         root = _element("testsuites", **totals)
@@ -63,6 +132,8 @@ def _testcase(suite: str, case: Case) -> Element:
         testcase.append(_element("failure", message, type=case.error_type or "failed", message=message))
     elif case.state != "done":
         testcase.append(_element("skipped", message=case.message or _WHY_SKIPPED[case.state]))
+    for kind, message in case.flakes:  # Maven's Surefire began this form, and CI servers read it.
+        testcase.append(_element("flakyFailure", type=kind, message=message))
     for tag, output in (("system-out", case.stdout), ("system-err", case.stderr)):
         if output:
             testcase.append(_element(tag, output))

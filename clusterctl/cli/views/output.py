@@ -212,6 +212,7 @@ class ProgressLine:
         self._request = request
         self._began = self._moved = self._spoke = time.monotonic()
         self._said: Sequence[int] = ()
+        self._told = 0.0  # A transfer was last spoken of at this time.
         self._reason = ""
         self._settled = 0
 
@@ -227,6 +228,9 @@ class ProgressLine:
             return
         if self._screen.redraws:
             self._draw(status)
+        elif status.transfer and now - self._told > _PLAIN_LINE_SECONDS and now - self._began > _STALLED_SECONDS:
+            self._told = now
+            self._screen.notice(f"job {status.id}: {status.transfer}")
         elif self._request.many and now - self._spoke > _PLAIN_LINE_SECONDS and status.counts != self._said:
             self._spoke, self._said = now, status.counts
             self._screen.notice(f"job {status.id}: {counts_text(status.counts)}{_time_left(status)}")
@@ -240,10 +244,12 @@ class ProgressLine:
     def _draw(self, status: JobStatus) -> None:
         _, running, done, failed, cancelled = status.counts
         size, reason = sum(status.counts), f": {self._reason}" if self._reason else ""
-        if self._request.many and size:
+        if status.transfer and not self._request.many:
+            self._screen.draw(f"job {status.id}: {status.transfer}")
+        elif self._request.many and size:
             parts = [f"{done + failed + cancelled:,}/{size:,}"]
             parts += [f"{failed:,} failed"] if failed else []
-            parts += [f"{running:,} running" if running else f"waiting{reason}"]
+            parts += [status.transfer or (f"{running:,} running" if running else f"waiting{reason}")]
             text = f"job {status.id}: {', '.join(parts)}{_time_left(status)}"
             self._screen.draw(text, done / size, (failed + cancelled) / size)
         elif running and self._request.is_command:  # The terminal is the command's.

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from clusterctl.base.text import encode
@@ -20,8 +20,8 @@ from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.fields import error_json, invocation_of
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import JobStatus, TaskView
-from clusterctl.protocol.ids import handle_text, task_id, task_text
-from clusterctl.protocol.model import BYTES, DONE, STDERR, STDOUT, Error
+from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
+from clusterctl.protocol.model import BYTES, DONE, REPORT, REPORTED, STDERR, STDOUT, STRANDED, Attachment, Error
 from clusterctl.sweep.request import TABLE_FORMATS, Request, Stamp
 
 
@@ -138,11 +138,15 @@ class Reporter:
         took = f" in {format_duration(job.finished - job.created)}" if job.over else ", so it is not finished"
         output = "" if self._shortfall else request.report.output
         saved = f"; the table is in {near(output)}" if output else ""
-        notice(f"job {job.id}: {counts_text(counts)}{took}{saved}")
+        cached = sum(job_of(task.id) != job.id for task in client.tasks(job.id)) if self._uses_cache() else 0
+        notice(f"job {job.id}: {counts_text(counts)}{f' ({cached:,} cached)' * bool(cached)}{took}{saved}")
         if job.over and job.state != DONE and request.folder:
             logs = f"`{client.command('logs', job.id, '--failed')}` shows the failed logs.\n" if counts[3] else ""
             notice(f"Next:\n{logs}`{client.command('retry', job.id)}` runs what has not succeeded.")
         return int(job.state != DONE)
+
+    def _uses_cache(self) -> bool:
+        return self._request.cache and not self._request.retry_of and bool(self._job.borrows)
 
     def _tabulate(self) -> None:
         from clusterctl.cli.views.table import Table
@@ -170,6 +174,8 @@ class Reporter:
         if not task.settled:
             self._screen.notice(f"job {self._job.id} is {task.state}, so it has no result yet")
             return 1
+        if self._uses_cache():
+            self._screen.notice(f"job {self._job.id}: cached, so this is the result of task {task_text(task.id)}")
         try:
             if output and not task.is_command:
                 self._save_value(task, output)
@@ -196,7 +202,8 @@ class Reporter:
         spoke = exited and any(piece.stream == STDERR for piece in client.printed(task, last_attempt=True))
         if error.traceback:
             self._screen.write(STDERR, f"{terminal.harmless(error.traceback).rstrip()}\n".encode())
-        if not spoke or self._json or self._screen.redraws:  # Otherwise the command's stderr stays its own.
+        advises = "\n" in error.message
+        if not spoke or advises or self._json or self._screen.redraws:  # Otherwise the command's stderr stays its own.
             where = f" on {task.node}" if task.node and task.attempts else ""
             tries = f" after {task.attempts} attempts" if task.attempts > 1 else ""
             how = f"did not run, since {task_text(error.task)} failed" if error.derived else fate(task) + where + tries
@@ -207,11 +214,17 @@ class Reporter:
         return (task.is_command and error.status) or 1
 
     def _note_changed_files(self) -> None:
-        for then in self._request.stamps if self._job.over else ():
+        for then in self._request.stamps if self._job.over and self._request.is_command else ():
             now = Stamp.of(then.path)
-            if now != then and 0 < now.modified_ns <= self._job.finished * 1e9:
+            if now != then and self._could_start() < now.modified_ns / 1e9 <= self._job.finished:
                 change = f"{near(then.path)} changed while job {self._job.id} ran"
                 self._screen.notice(f"{change}, so tasks may have seen either version")
+
+    def _could_start(self) -> float:
+        """Give the time at which the jobs that this one comes after had ended. They are meant to change its files."""
+        with contextlib.suppress(InvalidRequest):
+            return max((self._client.job(id).finished for id in self._job.after), default=0)
+        return 0
 
 
 def near(path: str) -> str:
@@ -270,16 +283,35 @@ def command_cells(client: Client, task: TaskView) -> Shown:
 
 
 def save_junit(client: Client, job: JobStatus, request: Request) -> None:
-    from clusterctl.cli.views.junit import Case, write_junit
+    from xml.etree.ElementTree import Element
 
-    def case(task: TaskView) -> Case:
+    from clusterctl.cli.views.junit import Case, Reports, write_junit
+
+    def own_case(task: TaskView) -> Case:
         error, (stdout, stderr) = task.error, _streams(client, task).values()
         kind, message = (error.type, error_text(error)) if error else (None, None)
         name = label_of(task, request) or (task_text(task.id) if request.many else job.what)
-        return Case(name, task.seconds, task.state, kind, message, stdout, stderr + (error.traceback if error else ""))
+        earlier = [event.error for event in task.failed_attempts if event.error and event.what != STRANDED]
+        flakes = [(each.type, error_text(each)) for each in earlier if task.state == DONE]
+        stderr += error.traceback if error else ""
+        return Case(name, task.seconds, task.state, kind, message, stdout, stderr, flakes)
 
+    def attempts(task: TaskView) -> tuple[list[Attachment], Sequence[Attachment]]:
+        """Give the reports of the attempts that were given up, and those of the last."""
+        by_run = client.attachments(task.id, REPORTED)
+        given_up = max((event.run for event in task.failed_attempts), default=0)
+        last = by_run.pop(max(by_run)) if by_run and max(by_run) > given_up else ()
+        return [report for reports in by_run.values() for report in reports], last
+
+    tasks = client.tasks(job.id, printed=True)
+    cases: Iterable[Case | Element] = map(own_case, tasks)
+    if any(output.role == REPORT for output in request.extras):
+        reports = Reports(map(attempts, client.tasks(job.id)))
+        cases = (case for task in tasks for case in reports.cases(own_case(task), attempts(task)[1]))
+        for path, problem in reports.unreadable.items():
+            client.notify(f"--junit-from: {near(path)} is left out, since it is not XML: {problem}")
     with saving.writing(request.report.junit) as file:
-        write_junit(file, job.name or job.what, map(case, client.tasks(job.id, printed=True)))
+        write_junit(file, job.name or job.what, cases)
 
 
 def _streams(client: Client, task: TaskView) -> dict[str, str]:

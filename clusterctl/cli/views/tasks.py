@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 from clusterctl.cli.views import terminal
@@ -14,17 +15,19 @@ from clusterctl.protocol.model import (
     DONE,
     ERRED,
     RECOMPUTED,
+    REQUIRED,
     SLOT_MARK,
     STRANDED,
     VALUE_LOST,
     Event,
     Invocation,
 )
-from clusterctl.protocol.signature import DEFAULT, HANDLE, LITERAL, is_marker
+from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, is_marker
 from clusterctl.sweep.request import Request
 from clusterctl.sweep.sources import cell_text
 
 _LABEL_COLUMNS = 100
+_DATA_MARKS = re.compile(r"\0[@$](\w+)\0")
 _EVENTS = {
     ERRED: "ran again after it failed on {}",
     CRASHED: "ran again after its process died on {}",
@@ -72,7 +75,12 @@ def argument_words(args: dict[str, Any]) -> list[str]:
 
 
 def command_json(invocation: Invocation) -> list[str]:
-    return [os.fsdecode(word).replace(SLOT_MARK, "{%}").replace("\0", "N") for word in invocation.argv]
+    words = (_DATA_MARKS.sub(r"{\1}", os.fsdecode(word)) for word in invocation.argv)
+    return [word.replace(SLOT_MARK, "{%}").replace("\0", "N") for word in words]
+
+
+def output_names(invocation: Invocation) -> list[str]:
+    return [output.pattern for output in invocation.outputs if output.role == REQUIRED]
 
 
 def _as_typed(argument: Any) -> Any:
@@ -80,6 +88,8 @@ def _as_typed(argument: Any) -> Any:
         return argument
     if HANDLE in argument:
         return f"@{handle_text(int(argument[HANDLE]))}"
+    if DATA in argument:
+        return f"{{{argument[DATA]}}}"
     return None if DEFAULT in argument else argument[LITERAL]
 
 

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from clusterctl.base.limits import EXIT_SECONDS, TICK_SECONDS
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
+from clusterctl.node.datasets import DataSets
+from clusterctl.node.directories import JobDirectories
 from clusterctl.node.monitor import Gpu
-from clusterctl.node.workspaces import JobDirectories
+from clusterctl.node.task_files import FileIO
 from clusterctl.protocol.ids import collective_key, job_of
-from clusterctl.protocol.model import EACH, HEAD, RESIDENT, STDOUT, Environment, Error, File, RequestError, Spec
-from clusterctl.protocol.node import Ack, Assign, Attempt, Done, EndJob, Forget, Free, Ping, Returned, Token
+from clusterctl.protocol.model import EACH, HEAD, RESIDENT, STDOUT, Environment, Error, RequestError, Spec
+from clusterctl.protocol.node import Ack, Assign, Attempt, Done, EndJob, Forget, Free, Peer, Ping, Returned, Token
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
     Collect,
@@ -41,7 +43,7 @@ PIPE_SHARE = 0.1  # A pipe's delay is this share of the network's.
 
 
 class Node(Process):
-    """This process drives the controller as the daemon does. It is also the spawner of its runners."""
+    """This process drives the controller as the daemon does. It is also its loop, and the spawner of its runners."""
 
     def __init__(self, cluster, name, incarnation, machine):
         super().__init__(cluster.network, name)
@@ -55,7 +57,11 @@ class Node(Process):
         clock = self.network.clock
         transfers = Transfers(store, peers.send, clock, store)
         directories = JobDirectories(None, coroutines, link, None, transfers, None)
-        io = NodeIO(link, peers, store, transfers, directories, self, Monitor(machine), coroutines, clock, len)
+        itself = Peer(name, machine.address)
+        datasets = DataSets(self, link, transfers, directories, None, itself, None, None)
+        files = FileIO(self, link, itself, store.exports, False, set)
+        storage = store, transfers, directories, datasets, files
+        io = NodeIO(link, peers, *storage, self, Monitor(machine), coroutines, clock, len)
         self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", ()), io)
         self.after(self.network.delay(), self.every_tick, self._tick)
 
@@ -94,6 +100,9 @@ class Node(Process):
     def soon(self, action, *arguments):
         """Have the node's loop do something, after the delay of a pipe."""
         self.after(PIPE_SHARE * self.network.delay(), self._in_turn, action, arguments)
+
+    def in_thread(self, work, then):
+        self.soon(lambda: then(work()))
 
     def on_datagram(self, frames):
         """Take a datagram that the head has sent or relayed."""
@@ -152,9 +161,6 @@ class Store(MemoryStore):
     def discard(self, key):
         self.writing.discard(key)
         super().discard(key)
-
-    def export(self, key, path, destination):
-        return File(destination, key, 1)
 
     def starting_with(self, prefixes):
         return sorted(key for key in (*self, *self.writing) if key.startswith(prefixes))
@@ -421,7 +427,7 @@ class Runner:
                 elif value.key:
                     yield from self._store(value.key)
             if script.delivers:
-                reports.append(Collect("/copy/out", "/out"))
+                reports.append(Collect(__file__, "/out"))
             done = Done(attempt.id, attempt.task, node.network.now - began, values)
         except RequestError as failure:
             self._interruptible = False

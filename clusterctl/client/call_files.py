@@ -1,0 +1,71 @@
+"""This works out the files of one Python call: its outputs, what its arguments name, and what it inherits."""
+
+import contextlib
+import glob
+import inspect
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from clusterctl.client.options import data_path
+from clusterctl.data.outputs import is_within
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.model import Output
+
+_PLACEHOLDER = re.compile(r"\{\{(\w*[/.]*|#)\}\}|\{(\w*|#)(/\.|//|/|\.|)\}")
+_LONGEST_PATH = 4096
+
+
+class Data:
+    """Among a call's arguments, this stands for a read-only file or folder of any size, and arrives as its `Path`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = data_path(path)
+        if not os.path.exists(self.path):
+            raise FileNotFoundError(f"there is no file or folder {self.path}")
+
+    def __repr__(self) -> str:
+        return f"Data({self.path!r})"
+
+
+def filled(
+    templates: Sequence[Output], function: Any, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Output, ...]:
+    """Fill in a call's outputs: `{}` is its first argument, and `{name}` is the argument of that name."""
+    from clusterctl.sweep.templates import FLAGS, MODIFIERS, check_output, is_glob
+
+    values: dict[str, object] = {"": args[0], **kwargs} if args else dict(kwargs)
+    with contextlib.suppress(TypeError, ValueError):  # The call itself reports arguments that do not fit.
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        values = bound.arguments | values
+
+    def fill(template: Output) -> Output:
+        option, has_wildcards = FLAGS[template.role].removeprefix("--"), is_glob(template.pattern, template.role)
+
+        def text(found: re.Match[str]) -> str:
+            if found[1] is not None:
+                return found[0][1:-1]
+            if not isinstance(value := values.get(found[2]), str | int | float | PurePath):
+                raise InvalidRequest(
+                    f"{option}: {found[0]} is not an argument of the call that is text, a number or a path"
+                )
+            spelled = MODIFIERS[found[3]](str(value))
+            return glob.escape(spelled) if has_wildcards else spelled
+
+        output = Output(_PLACEHOLDER.sub(text, template.pattern), has_wildcards, role=template.role)
+        check_output(output, f"{option}: for this call")
+        return output
+
+    return tuple(map(fill, templates))
+
+
+def named_files(arguments: Iterable[object], folder: str) -> tuple[str, ...]:
+    """Give the files in the project's folder that arguments name by a relative path."""
+    words = (str(each) for each in arguments if isinstance(each, str | PurePath))
+    paths = (
+        os.path.normpath(os.path.join(folder, word)) for word in words if len(word) < _LONGEST_PATH and word[:1] != "/"
+    )
+    return tuple(path for path in paths if is_within(path, folder) and os.path.isfile(path))

@@ -1,0 +1,37 @@
+"""In a work tree, git itself says which files are tracked and which are ignored."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+
+# A git hook sets these, and they would name its own repository in place of the one that is asked about.
+_OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+
+
+class WorkTree:
+    """This is one folder of a work tree. Making one raises `OSError` if git is missing or will not read it."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = os.path.join(folder, "")
+        self.tracked: set[str] = set()  # This has the tracked files, and the folders that hold any.
+        for name in self._git("ls-files", "-z"):
+            while name and self._folder + name not in self.tracked:
+                self.tracked.add(self._folder + name)
+                name = name.rpartition("/")[0]
+
+    def ignored(self, paths: Sequence[str]) -> dict[str, str]:
+        """Give those of the paths that git would not add, each with the name of the file that says so."""
+        asked = [path for path in paths if path not in self.tracked or os.path.isdir(path)]
+        if not asked:
+            return {}
+        names = b"".join(os.fsencode(f"./{path[len(self._folder) :]}\0") for path in asked)
+        fields = self._git("check-ignore", "--stdin", "-z", "--verbose", "--non-matching", "--no-index", stdin=names)
+        verdicts = zip(asked, fields[::4], fields[2::4], strict=True)
+        return {path: source for path, source, pattern in verdicts if source and not pattern.startswith("!")}
+
+    def _git(self, *words: str, stdin: bytes = b"") -> list[str]:
+        variables = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK}
+        done = subprocess.run(["git", *words], cwd=self._folder, env=variables, input=stdin, capture_output=True)
+        if done.returncode not in (0, 1):  # The second means that nothing is ignored.
+            raise OSError(f"git {words[0]} failed in {self._folder}: {os.fsdecode(done.stderr).strip()}")
+        return os.fsdecode(done.stdout).split("\0")[:-1]

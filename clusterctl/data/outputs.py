@@ -1,0 +1,74 @@
+"""The head, nodes and runners agree through these functions on what a task's outputs name, and where that is."""
+
+import fnmatch
+import glob
+import os
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import NamedTuple
+
+from clusterctl.protocol.codec import unpack
+from clusterctl.protocol.model import COMMAND, TARGET, Invocation, Output, Spec
+
+
+def invocation_for(spec: Spec, payload: bytes) -> Invocation:
+    return unpack(payload, Invocation) if spec.kind in (COMMAND, TARGET) else spec.invocation
+
+
+def anchored(outputs: Iterable[Output], folder: str) -> list[Output]:
+    """Make the patterns absolute, for a task that runs in that folder."""
+    starts = {False: folder, True: glob.escape(folder)}
+    return [out._replace(pattern=os.path.normpath(os.path.join(starts[out.glob], out.pattern))) for out in outputs]
+
+
+def existing(output: Output) -> list[str]:
+    """Give the files, links and folders that an anchored output names now."""
+    if output.glob:
+        return glob.glob(output.pattern, recursive=True)
+    return [output.pattern] if os.path.lexists(output.pattern) else []
+
+
+def covers(output: Output, path: str) -> bool:
+    """Say whether an anchored output names that path, or a folder above it."""
+    if not output.glob:
+        return is_within(path, output.pattern)
+    parts, patterns = PurePath(path).parts, PurePath(output.pattern).parts
+    fixed = patterns[: patterns.index("**")] if "**" in patterns else patterns
+    return len(parts) >= len(fixed) and all(map(fnmatch.fnmatchcase, parts, fixed))
+
+
+def fixed_folder(output: Output) -> str:
+    """Give the innermost folder above an output whose path has no wildcard."""
+    folder = os.path.dirname(output.pattern.rstrip("/"))
+    while output.glob and glob.has_magic(_unescaped(folder, "x")):
+        folder = os.path.dirname(folder)
+    return _unescaped(folder) if output.glob else folder
+
+
+def is_within(path: str, top: str) -> bool:
+    return path == top or path.startswith(os.path.join(top, ""))
+
+
+def _unescaped(pattern: str, stand_in: str = "") -> str:
+    for character in "*?[":
+        pattern = pattern.replace(f"[{character}]", stand_in or character)
+    return pattern
+
+
+class Whereabouts(NamedTuple):
+    """This relates the paths of a job's tasks on one node to the paths on the head's machine."""
+
+    folder: str  # This is the job's, on the head's machine.
+    root: str  # This goes before the project's paths. It is empty where the node sees the real folder.
+    remote: bool
+
+    def here(self, outputs: Iterable[Output]) -> list[Output]:
+        """Anchor outputs where the task writes them."""
+        return anchored(outputs, self.root + self.folder)
+
+    def at_home(self, path: str) -> str:
+        return path.removeprefix(self.root) if self.root and is_within(path, self.root) else path
+
+    def travels(self, path: str) -> bool:
+        """Say whether a file has to be sent to the head. A host that shares the project may share nothing else."""
+        return bool(self.root) or (self.remote and not is_within(path, self.folder))

@@ -1,0 +1,171 @@
+"""This module reads files on the head's machine for the nodes that do not see them: projects, and tasks' own files."""
+
+import contextlib
+import glob
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from clusterctl.core.rows import HEALTHY, NodeInfo
+from clusterctl.core.scheduler import Scheduler
+from clusterctl.data.blobs import read_manifest
+from clusterctl.data.outputs import anchored, existing, invocation_for, is_within
+from clusterctl.errors import InvalidRequest
+from clusterctl.head.host import Host
+from clusterctl.head.node_rpc import NodeRpc
+from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
+from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.model import CALL, CHECKPOINT, Ok, Output, Spec, invalid, unavailable
+from clusterctl.protocol.node import FindFiles, FindLeftOut, FindProject, FoundFiles, ProbePath, ProbeResult
+from clusterctl.record.awaited import awaited_outputs
+from clusterctl.record.reader import Record
+from clusterctl.transport.coroutines import Coroutine, Memo, run_in_thread
+
+if TYPE_CHECKING:
+    from clusterctl.data.snapshots import Snapshots
+
+T = TypeVar("T")
+PROBE_SECONDS = 5.0
+# A disk can be mounted or unmounted, so the result of a probe is trusted only for this long.
+TRUST_SECONDS = 60.0
+_LEFT_OUT_NAMED = 3
+
+
+class Projects:
+    """This answers nodes' questions about files, and lets them read only what their tasks name."""
+
+    def __init__(self, host: Host, core: Scheduler, record: Record, store: HeadStore, rpc: NodeRpc) -> None:
+        self._host = host
+        self._view = core.view
+        self._record = record
+        self._store = store
+        self._rpc = rpc
+        self._probed: dict[tuple[int, str], tuple[bool, float]] = {}  # The key is an incarnation and a folder.
+        self._manifests: Memo[tuple[int, str], str] = Memo()  # All nodes get the same one for a spec.
+
+    def check_shared(self, question: CheckSharedFolder) -> Coroutine[SharedFolder]:
+        """Name the nodes that do not see a folder. Those that cannot say now ask for the project when they need it."""
+        nodes = [node for node in self._view.nodes() if node.remote and node.liveness == HEALTHY]
+        answers = yield from self._see(nodes, question.folder)
+        return SharedFolder([node.name for node, sees in zip(nodes, answers, strict=True) if sees is False])
+
+    def find_project(self, node: str, question: FindProject) -> Coroutine[Ok]:
+        specs = (spec for spec in (*self._view.specs(), *self._rpc.specs.values()) if question.spec in (0, spec.id))
+        spec = next((spec for spec in specs if spec.environment == question.environment), None)
+        if spec is None:  # Or a node could read any folder of the head's.
+            raise invalid("no job has that project")
+        while (sees := (yield from self._see([self._view.node(node)], spec.environment.folder))[0]) is None:
+            yield
+        if sees:
+            return Ok()
+        self._manifests.keep(lambda key: self._view.spec(key[0]) is not None)
+        # A stream that moves to another node needs what its earlier tasks have written.
+        key = spec.id, "" if spec.options.stream is None else node
+        return Ok((yield from self._manifests.get(key, self._manifest_for(spec))))
+
+    def find_files(self, node: str, question: FindFiles) -> Coroutine[FoundFiles]:
+        ids = (id for id in self._view.tasks_on(node) if question.task in (0, id))
+        allowed: set[str] = set()
+        outputs: list[Output] = []
+        for task in filter(None, map(self._view.task, ids)):
+            if task.spec.files:
+                invocation = invocation_for(task.spec, task.payload)
+                allowed.update(invocation.sends)
+                checkpoints = (output for output in invocation.outputs if output.role == CHECKPOINT)
+                outputs += [*invocation.awaits, *anchored(checkpoints, task.spec.environment.folder)]
+        paths = allowed.intersection(question.paths)
+        files = yield from self._snapshot(lambda taker: taker.add_trees([*paths, *_existing(outputs)]))
+        if question.task:
+            return FoundFiles(files)
+        older: list[Message] = [file[:4] for file in files if file.key]  # A node of release 0.1.0 knows these fields.
+        return FoundFiles(older)  # type: ignore[arg-type]
+
+    def find_left_out(self, node: str, question: FindLeftOut) -> Coroutine[Ok]:
+        """Say how to send those of the paths that a failed task lacked on its node, but would have found here."""
+        folder = question.folder
+
+        def advise() -> str:
+            found = [
+                match for path in question.paths for match in glob.glob(path)[:1] or [path] if os.path.exists(match)
+            ]
+            lines = []
+            for path in [path for path in dict.fromkeys(found) if not is_within(folder, path)][:_LEFT_OUT_NAMED]:
+                if path not in question.paths:  # It matches a glob, whose other matches are wanted too.
+                    path = os.path.dirname(path) if os.path.dirname(path) != folder else path
+                if is_within(path, os.path.dirname(folder)):
+                    name = shlex.quote(os.path.relpath(path, folder))
+                    lines.append(f"{name} was not sent to {node}. If the task needs it, add --send {name}")
+                elif not is_within(path, "/dev"):
+                    name = shlex.quote(path)
+                    lines.append(f"{name} is not on {node}. If the task needs it, pass it with --data NAME={name}")
+            return "\n".join(lines)
+
+        return Ok((yield from run_in_thread(self._host.loop, advise)))
+
+    def _manifest_for(self, spec: Spec) -> Coroutine[str]:
+        """Give the project as it was submitted, or as it is now if the job has waited for other work."""
+        environment, outputs = spec.environment, None
+        if spec.id > 0 and spec.kind != CALL:
+            outputs = yield from awaited_outputs(self._record, job_of(spec.id))
+        if environment.data and outputs is None:
+            return environment.data
+
+        def take(taker: "Snapshots") -> str:
+            return taker.with_data(environment, [*spec.named, *_existing(outputs or ())]).data
+
+        return (yield from self._snapshot(take, environment.data or environment.code))
+
+    def trim(self) -> None:
+        """Bring the cache of project files within its limit, sparing all that an unfinished job may need."""
+        oldest = min((job.created for job in self._view.active_jobs()), default=self._view.now)
+        if self._store.files.path.exists():
+            self._host.loop.in_thread(lambda: self._store.cache.trim(before=oldest - UNCLAIMED_SECONDS))
+
+    def _see(self, nodes: list[NodeInfo], folder: str) -> Coroutine[list[bool | None]]:
+        """Say of each node whether it sees this very folder, or give None if it did not answer."""
+        now = self._view.now
+        self._probed = {key: result for key, result in self._probed.items() if now - result[1] < TRUST_SECONDS}
+        probes = [self._probe(node, folder) for node in nodes if (node.incarnation, folder) not in self._probed]
+        while probes := [probe for probe in probes if next(probe, True) is None]:
+            yield
+        return [self._probed.get((node.incarnation, folder), [None])[0] for node in nodes]
+
+    def _probe(self, node: NodeInfo, folder: str) -> Coroutine[None]:
+        """Ask a node whether it sees a new file in a folder, since an equal path may be another disk."""
+        path = Path(folder, f".clusterctl-{os.urandom(8).hex()}")
+        try:
+            path.touch(0o600)
+            key = ProbeResult, str(path)
+            result = yield from self._rpc.call(node.name, key, ProbePath(str(path)), seconds=PROBE_SECONDS)
+        except OSError:
+            result = ProbeResult("", False)
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+        if isinstance(result, ProbeResult):
+            self._probed[node.incarnation, folder] = result.exists, self._view.now
+
+    def _snapshot(self, take: "Callable[[Snapshots], T]", earlier: str = "") -> Coroutine[T]:
+        """Store files in a thread. The Python files of the `earlier` manifest stay as they were."""
+        from clusterctl.data.snapshots import Snapshots
+
+        def work() -> T:
+            files = read_manifest(self._store.files, earlier)
+            return take(
+                Snapshots(self._store.cache, [file for file in files if file.key and file.path.endswith(".py")])
+            )
+
+        try:
+            return (yield from run_in_thread(self._host.loop, work))
+        except InvalidRequest as error:
+            raise invalid(str(error)) from None
+        except OSError as error:
+            raise unavailable(f"cannot take a copy of the project: {error}") from None
+
+
+def _existing(outputs: Sequence[Output]) -> list[str]:
+    return [path for output in dict.fromkeys(outputs) for path in existing(output)]

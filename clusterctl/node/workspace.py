@@ -1,0 +1,180 @@
+"""A workspace is one job's copy of its project, on a node that does not see the real folder.
+
+It mirrors absolute paths under its own root, so that `../data` means what it does at home.
+"""
+
+import contextlib
+import os
+import shutil
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePath
+
+from clusterctl.base.files import Stamp, is_folder, remove, stamp, tree
+from clusterctl.data.blobs import BlobDirectory, apply_metadata, checked
+from clusterctl.data.outputs import is_within
+from clusterctl.protocol.model import File
+
+
+class Workspace:
+    """Its methods block, and may be called from several threads. A file is only ever replaced by a rename."""
+
+    def __init__(self, root: Path, cache: BlobDirectory) -> None:
+        self.root = str(root)
+        self.manifest = ""
+        self.job = 0  # This job was the last to use it.
+        self.listed: dict[str, File] = {}  # This is its manifest, by path.
+        self._cache = cache
+        # Each path has the version that it last had both here and at home, and its stamp here at that time.
+        self._known: dict[str, tuple[File, Stamp | None]] = {}
+        self._borrowers: Counter[str] = Counter()
+        self._lent: set[str] = set()  # These files are here only for the tasks that have borrowed them.
+        self._lock = threading.Lock()
+
+    def here(self, path: str) -> str:
+        return self.root + _normal(path)
+
+    def reset(self, files: Sequence[File], folder: str) -> None:
+        """Make it a copy of these files and nothing else, for a new job. Only what differs is copied."""
+        with self._lock:
+            self.listed = {_normal(file.path): file for file in files}
+            above = {str(parent) for path in {*map(os.path.dirname, self.listed), folder} for parent in _and_up(path)}
+            for path in list(tree(self.root))[1:]:
+                home = path[len(self.root) :]
+                if is_folder(path) and (home in above or (home in self.listed and self.listed[home].is_folder)):
+                    os.chmod(path, 0o700)
+                elif home not in self.listed or not self._is_untouched(home):
+                    remove(path)
+            self._known = {path: known for path, known in self._known.items() if self._is_untouched(path)}
+            self._lent.clear()
+            os.makedirs(self.here(folder), exist_ok=True)
+            self._place_all(self.listed.values(), folders_too=True)
+
+    def update(self, files: Sequence[File]) -> None:
+        """Follow what has changed at home, between two rounds of one job. What its tasks have written stays."""
+        with self._lock:
+            before, self.listed = self.listed, {_normal(file.path): file for file in files}
+            for path in sorted(before.keys() - self.listed.keys(), reverse=True):
+                with contextlib.suppress(OSError):  # A folder that still holds anything stays.
+                    os.rmdir(self.here(path)) if before[path].is_folder else self._take_out(path)
+            self._place_all(self.listed.values())
+
+    def lacking(self, files: Iterable[File], checkpoint: str = "") -> list[File]:
+        """Give those of the files whose content `lend` would need."""
+        with self._lock:
+            return [file for file in files if file.key and not self._has(file, checkpoint)]
+
+    def lend(self, files: Sequence[File], checkpoint: str = "") -> None:
+        """Add a task's own files. Its checkpoint becomes just as it is at home, unless another rank is using it."""
+        with self._lock:
+            if checkpoint and not self._borrowers[checkpoint]:
+                at_home = {file.path for file in files}
+                for path in list(tree(self.here(checkpoint))):
+                    home = path[len(self.root) :]
+                    if home not in at_home or not (is_folder(path) or self._is_untouched(home)):
+                        remove(path)
+                        self._known.pop(home, None)
+            new = [file.path for file in files if file.key and not os.path.lexists(self.here(file.path))]
+            self._place_all(files)
+            # This comes last, or a failed copy would pass for a made one.
+            self._lent.update(path for path in new if not (checkpoint and is_within(path, checkpoint)))
+            self._borrowers.update({checkpoint, *(file.path for file in files)})
+
+    def take_back(self, files: Sequence[File], checkpoint: str = "", keep: bool = False) -> None:
+        """Remove the files that were added for a task, unless another has them too or they have been changed."""
+        with self._lock:
+            for path in {checkpoint, *(file.path for file in files)}:
+                self._borrowers[path] -= 1
+                if self._borrowers[path] <= 0:
+                    del self._borrowers[path]
+                    if path in self._lent and path not in self.listed and not keep:
+                        self._take_out(path)
+                    self._lent.discard(path)
+
+    def note_sent(self, file: File, then: Stamp | None) -> None:
+        """Note that this version has gone home from here, so that it is not brought back over a newer one."""
+        with self._lock:
+            self._known[file.path] = file._replace(key=""), then
+
+    def remove(self) -> None:
+        remove(self.root)
+
+    def _has(self, file: File, checkpoint: str = "") -> bool:
+        """Say whether this version has been here. A task may have changed it since, except in a checkpoint."""
+        path = _normal(file.path)
+        known = self._known[path][0] if path in self._known else None
+        if known is None or known[2:] != file[2:] or known.key not in ("", file.key):
+            return False
+        return not (checkpoint and is_within(path, checkpoint)) or self._is_untouched(path)
+
+    def _is_untouched(self, path: str) -> bool:
+        return path in self._known and self._known[path][1] == stamp(self.here(path), follow=False)
+
+    def _take_out(self, path: str) -> None:
+        if self._is_untouched(path):
+            remove(self.here(path))
+        self._known.pop(path, None)
+
+    def _place_all(self, files: Iterable[File], folders_too: bool = False) -> None:
+        """Place the versions that have not been here. Folders get their modes and times last."""
+        wanted = {_normal(file.path): file for file in files}
+        folders = []
+        for path, file in sorted(wanted.items()):
+            here = self.here(path)
+            if not file.is_folder and not self._has(file):
+                self._place(here, file, mirrored=_is_among(file.link, wanted) or _is_among(file.link, self.listed))
+                self._known[path] = file, stamp(here, follow=False)
+            elif file.is_folder and not (is_folder(here) and not folders_too):
+                folders.append((here, file))
+                with _room_for(here):
+                    if not is_folder(here):
+                        remove(here)
+                        os.mkdir(here)
+        for here, file in folders:
+            apply_metadata(here, file)
+
+    def _place(self, here: str, file: File, mirrored: bool) -> None:
+        partial = f"{self.root}.partial"
+        remove(partial)
+        if file.link:
+            os.symlink(self.root * mirrored + file.link, partial)
+        else:
+            shutil.copyfile(self._cache.path / checked(file.key), partial)
+        apply_metadata(partial, file)
+        with _room_for(here):
+            if is_folder(here):
+                remove(here)
+            os.replace(partial, here)
+
+
+def _normal(path: str) -> str:
+    return os.path.normpath("/" + path.lstrip("/"))
+
+
+def _and_up(path: str) -> list[PurePath]:
+    return [PurePath(path), *PurePath(path).parents]
+
+
+def _is_among(link: str, files: dict[str, File]) -> bool:
+    """Say whether an absolute link leads to one of the files. Any other, as to /dev/null, means the host's own."""
+    if not link.startswith("/"):
+        return False
+    return _normal(link) in files or any(str(up) in files and files[str(up)].link for up in _and_up(_normal(link)))
+
+
+@contextlib.contextmanager
+def _room_for(path: str) -> Iterator[None]:
+    """Make the folder above a path, and keep it writable for a moment."""
+    folder = os.path.dirname(path)
+    if not os.path.isdir(folder):
+        with _room_for(folder):
+            os.makedirs(folder, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        yield
+        return
+    os.chmod(folder, (mode := os.stat(folder).st_mode) | 0o200)
+    try:
+        yield
+    finally:
+        os.chmod(folder, mode)
