@@ -6,7 +6,7 @@ import os
 import socket
 import subprocess
 import venv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -18,15 +18,21 @@ from tests.servers import required, wait_until
 
 # Everything that a login starts inherits its host's folder in this variable.
 HOST_MARK = "TEST_SSH_HOST"
+Places = Sequence[tuple[str, list[str]]]
 
 
 class SshHosts:
-    def __init__(self, folder: Path, count: int, hidden: Path | None, options: dict[str, object]) -> None:
+    def __init__(
+        self, folder: Path, count: int, hidden: Path | None, places: Places, options: dict[str, object]
+    ) -> None:
         self.folder = folder
         self.names = [f"host{number}" for number in range(1, count + 1)]
         self.config = folder / "ssh_config"
         self.python = folder / "python/bin/python3"
         self.ports = dict(zip(self.names, _free_ports(count), strict=True))
+        # A host is on loopback, unless it is given an address and the words that enter its network namespace.
+        self._places = dict(zip(self.names, places or [("127.0.0.1", [])] * count, strict=True))
+        self.addresses = {name: (self._places[name][0], port) for name, port in self.ports.items()}
         self.hidden = hidden if hidden and _can_mount() else None  # A folder that is empty as the hosts see it.
         self._options = options
         self._servers: dict[str, subprocess.Popen[bytes]] = {}
@@ -53,6 +59,7 @@ class SshHosts:
         if self.hidden:
             hide = 'mount -t tmpfs none "$0" && exec "$@"'
             command = ["unshare", "--mount", "sh", "-c", hide, str(self.hidden), *command]
+        command = [*self._places[name][1], *command]
         server = self._servers[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         wait_until(lambda: "Server listening" in log.read_text() or server.poll() is not None, lambda: tail(log))
         assert server.poll() is None, tail(log)
@@ -70,7 +77,9 @@ class SshHosts:
         for key in ("host_key", "id"):
             subprocess.run([required("ssh-keygen"), "-qt", "ed25519", "-N", "", "-f", self.folder / key], check=True)
         (self.folder / "known_hosts").write_text(f"* {(self.folder / 'host_key.pub').read_text()}")
-        aliases = "".join(f"Host {name}\n  HostName 127.0.0.1\n  Port {port}\n" for name, port in self.ports.items())
+        aliases = "".join(
+            f"Host {name}\n  HostName {ip}\n  Port {port}\n" for name, (ip, port) in self.addresses.items()
+        )
         self.config.write_text(
             f"{aliases}Host *\n  User {getpass.getuser()}\n  IdentitiesOnly yes\n  IdentityAgent none\n"
             f'  IdentityFile "{self.folder}/id"\n  UserKnownHostsFile "{self.folder}/known_hosts"\n'
@@ -87,7 +96,7 @@ class SshHosts:
             HOST_MARK: self.folder / name,
         }
         settings = {
-            "ListenAddress": f"127.0.0.1:{self.ports[name]}",
+            "ListenAddress": "{}:{}".format(*self.addresses[name]),
             "HostKey": f'"{self.folder}/host_key"',
             "AuthorizedKeysFile": f'"{self.folder}/id.pub"',
             "SetEnv": " ".join(f'"{variable}={value}"' for variable, value in variables.items()),
@@ -99,13 +108,15 @@ class SshHosts:
 
 
 @contextlib.contextmanager
-def ssh_hosts(folder: Path, count: int, hidden: Path | None = None, **sshd_options: object) -> Iterator[SshHosts]:
+def ssh_hosts(
+    folder: Path, count: int, hidden: Path | None = None, places: Places = (), **sshd_options: object
+) -> Iterator[SshHosts]:
     """Hosts that `ssh -F hosts.config host1` reaches. All that runs on them ends with the block."""
     required("ssh")
     required("sshd")
     if os.getuid() == 0:
         os.makedirs("/run/sshd", mode=0o755, exist_ok=True)  # Root's sshd insists on it, and only its service makes it.
-    hosts = SshHosts(folder.absolute(), count, hidden, sshd_options)
+    hosts = SshHosts(folder.absolute(), count, hidden, places, sshd_options)
     hosts.write_files()
     try:
         for name in hosts.names:

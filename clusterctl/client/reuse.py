@@ -134,7 +134,7 @@ class ReusableResults:
 
     def _is_alike(self, job: JobStatus) -> bool:
         ours, theirs = self._request, self._client.request(job)
-        same_program = ours.target or ours.words[:1] == theirs.words[:1]
+        same_program = ours.target or tuple(ours.words[:1]) == tuple(theirs.words[:1])
         return (ours.folder, ours.target) == (theirs.folder, theirs.target) and bool(same_program) and not theirs.gang
 
     def _origin(self, task: TaskView) -> _Origin:

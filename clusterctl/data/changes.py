@@ -37,7 +37,7 @@ class Changes:
     def __init__(self, output: Output) -> None:
         self._output = output
         self._watch = _watch_for(output)
-        self.began = time.time() - _CLOCK_STEP_SECONDS
+        self._began = time.time()
         self._mark = self._watch.mark() if self._watch else 0
         self._before = _stamps(self._matching(self._watch.folders()) if self._watch else existing(output))
         youngest = max((each[0] for stamps in self._before.values() for each in stamps if each), default=0)
@@ -51,12 +51,16 @@ class Changes:
         if names is not None and (written := self._changed(self._matching({*names, *self._watch.folders()}))):
             return written
         # The watch has missed events, or another machine may have done the writing.
-        earliest = self.began * 1e9
+        earliest = self._began * 1e9
         return [path for path in self._changed(existing(self._output)) if (stamp(path, False) or (0,))[0] > earliest]
 
     def is_new_link(self, path: str) -> bool:
         """Tell a link that has been made since from one that has only been written through."""
         return os.path.islink(path) and stamp(path, follow=False) != self._before.get(path, (None,))[0]
+
+    def is_new_file(self, path: str) -> bool:
+        """Say whether a file, which may be anywhere, has been written since."""
+        return os.path.isfile(path) and os.stat(path).st_mtime > self._began - _CLOCK_STEP_SECONDS
 
     def _changed(self, tops: Iterable[str]) -> list[str]:
         changed = [path for path, now in _stamps(tops).items() if now != self._before.get(path)]

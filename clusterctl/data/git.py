@@ -13,15 +13,15 @@ class WorkTree:
 
     def __init__(self, folder: str) -> None:
         self._folder = os.path.join(folder, "")
-        self.tracked: set[str] = set()  # This has the tracked files, and the folders that hold any.
+        self.tracked: set[str] = set()  # This has the tracked files, and with a `/` the folders that hold any.
         for name in self._git("ls-files", "-z"):
-            while name and self._folder + name not in self.tracked:
-                self.tracked.add(self._folder + name)
-                name = name.rpartition("/")[0]
+            self.tracked.add(self._folder + name)
+            while (name := name.rpartition("/")[0]) and f"{self._folder}{name}/" not in self.tracked:
+                self.tracked.add(f"{self._folder}{name}/")
 
     def ignored(self, paths: Sequence[str]) -> dict[str, str]:
         """Give those of the paths that git would not add, each with the name of the file that says so."""
-        asked = [path for path in paths if path not in self.tracked or os.path.isdir(path)]
+        asked = [path for path in paths if path not in self.tracked]
         if not asked:
             return {}
         names = b"".join(os.fsencode(f"./{path[len(self._folder) :]}\0") for path in asked)

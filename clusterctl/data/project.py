@@ -134,14 +134,15 @@ def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: boo
 
 
 def _belongs(entry: _Entry, folder: _Folder, ignored_by_git: bool, is_cache: bool) -> bool:
-    tracked = folder.git is not None and entry.path in folder.git.tracked
+    path = entry.path + "/" * entry.is_dir()
+    tracked = folder.git is not None and not folder.git.tracked.isdisjoint((entry.path, path))
     if is_ours(entry.name) or ((is_cache or folder.only_tracked) and not tracked):
         return False
-    verdict = _verdict(entry.path + "/" * entry.is_dir(), folder.rules)
+    verdict = _verdict(path, folder.rules)
     if verdict is None and folder.git and not tracked:
         # Git does not apply a pattern such as `data/` to a link, but whoever wrote it means the folder behind that.
         linked = entry.is_symlink() and entry.is_dir()
-        verdict = ignored_by_git or (linked and _verdict(entry.path + "/", _rules_above(entry.path, _IGNORE_FILES)))
+        verdict = ignored_by_git or (linked and _verdict(path, _rules_above(entry.path, _IGNORE_FILES)))
     return not verdict
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable
 
 from clusterctl.base.files import Stamp, is_folder, remove, stamp, tree
@@ -24,6 +25,7 @@ class Checkpoint:
         self._path = workspace.here(path)
         self._writers = writers
         self._seen = self._saved = self._closed = self._stamps()
+        self.closed_at = 0.0  # Its last version that no process had open was first seen so at this time.
         self._at_home = self._describe(self._saved)
         self._taken: tuple[_Stamps, dict[str, File]] = self._saved, self._at_home
 
@@ -32,12 +34,13 @@ class Checkpoint:
         stamps = self._stamps()
         unchanged, self._seen = stamps == self._seen, stamps
         if stamps != self._closed and self._writers().isdisjoint(map(os.path.realpath, stamps)):
-            self._closed = stamps
+            self._closed, self.closed_at = stamps, time.monotonic()
         return unchanged
 
-    def is_whole_after_a_kill(self) -> bool:
-        """A process that is killed closes its files too, so a file counts only if it was seen closed or was renamed."""
-        changed = [now for path, now in self._stamps().items() if now != self._closed.get(path) and not is_folder(path)]
+    def is_whole_after_a_kill(self, alive_at: float) -> bool:
+        """A file counts only if it was seen closed while its task was surely alive, or was renamed into place."""
+        sure = self._closed if self.closed_at < alive_at else self._saved
+        changed = [now for path, now in self._stamps().items() if now != sure.get(path) and not is_folder(path)]
         return all(now and now[0] > now[3] for now in changed)
 
     def take(self) -> tuple[dict[str, str], list[File]] | None:

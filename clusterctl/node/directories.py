@@ -143,7 +143,7 @@ class JobDirectories:
         used = {directory.workspace for directory in self._directories.values()}
         own = [workspace for workspace in self._workspaces if workspace.job == job and workspace not in used]
         idle = sorted(self._idle(), key=lambda workspace: workspace.manifest == manifest)
-        workspace = (own or idle or [Workspace(self._folder / str(next(self._names)), self._cache)])[-1]
+        workspace = (own or idle or [Workspace(self._folder.resolve() / str(next(self._names)), self._cache)])[-1]
         self._workspaces = [*(other for other in self._workspaces if other is not workspace), workspace]
         return workspace
 

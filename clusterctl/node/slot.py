@@ -316,6 +316,8 @@ class Slot:
         runner = self.runner
         if attempt is self.running() and runner:
             runner.kill_reason = self._with_losses(attempt, error, runner.residents, "its runner had to be killed")
+            if attempt.files:
+                attempt.files.close()
             self._pool.end(runner)
 
     def _stop(self, attempt: LocalAttempt, error: Error) -> None:

@@ -1,6 +1,7 @@
 """This module sends an attempt's outputs, artifacts and checkpoint to the head, and says what a failed one lacked."""
 
 import functools
+import glob
 import os
 import re
 import stat
@@ -19,15 +20,18 @@ from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.ids import output_key
 from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, REPORT, Attachment, Error, File, RequestError, Spec
 from clusterctl.protocol.node import Attempt, Contested, Deliver, FindLeftOut, Peer
-from clusterctl.transport.coroutines import Coroutine, answer_to, run_in_thread
+from clusterctl.transport.coroutines import Coroutine, answer_to, run_in_thread, until
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 
 # A checkpoint is looked at this often, and while a copy of it is due, at every tick.
 LOOK_SECONDS = 0.5
+# A process that is killed closes its files too, and its node may not hear of that for this long.
+_DOUBT_SECONDS = 1.25
 # A copy waits for a pause in the writing of this share of the interval, or this long at most.
 _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
-_WORDS = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|\u2018([^\u2019\n]+)|: ([^:\n]+):|([^\s'"`:;,()<>|=\u2018\u2019]+)""")
+# A message may have a path in quotes, between colons, or as a word.
+_PATH_FORMS = (r"'([^']+)'", r'"([^"]+)"', r"\u2018([^\u2019]+)", r": ([^:]+)(?=:)", r"""([^\s'"`:;,()<>|=]*[\w*])""")
 _MOST_WORDS = 200
 
 
@@ -68,7 +72,8 @@ class TaskFiles:
         self._checkpoint: Checkpoint | None = None
         self._sent: dict[str, _Export] = {}
         self._exported = 0
-        self._saving = self._over = False
+        self._saving = False
+        self._ended = 0.0
 
     def begin(self) -> Coroutine[None]:
         """Note how the artifacts and the checkpoint look before the attempt starts."""
@@ -82,7 +87,8 @@ class TaskFiles:
         return run_in_thread(self._io.loop, look)
 
     def close(self) -> None:
-        self._over = True
+        """Note that the attempt has ended, or is being killed."""
+        self._ended = self._ended or time.monotonic()
 
     # Checkpoints.
 
@@ -90,7 +96,7 @@ class TaskFiles:
         """Copy the checkpoint home at each interval, until the attempt ends."""
         checkpoint, pause = self._checkpoint, min(self._every * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS)
         saved = looked = changed = time.monotonic()
-        while checkpoint and not self._over:
+        while checkpoint and not self._ended:
             now = time.monotonic()
             if now - looked > (pause if now - saved > self._every else LOOK_SECONDS):
                 self._saving, looked = True, now
@@ -99,7 +105,7 @@ class TaskFiles:
                         changed = now
                     # One that is written without a pause is taken all the same after a second interval.
                     due = now - saved > self._every * (1 if now - changed >= pause else 2)
-                    if due and (yield from self._save(checkpoint)):
+                    if due and (yield from self._save(checkpoint, _DOUBT_SECONDS)):
                         saved = now
                 except (OSError, RequestError) as error:
                     saved = now
@@ -110,24 +116,28 @@ class TaskFiles:
 
     def save_at_last(self, error: Error | None) -> Coroutine[None]:
         """Copy the checkpoint home now that the attempt has ended, unless that may have cut it short."""
-        self._over = True
+        self.close()
         while self._saving:
             yield
         if checkpoint := self._checkpoint:
             killed = error is not None and (
                 error.kind not in ("raised", "exited", "invalid") or (error.status or 0) > 128
             )
+            is_whole = functools.partial(checkpoint.is_whole_after_a_kill, self._ended - _DOUBT_SECONDS)
             try:
-                if not killed or (yield from run_in_thread(self._io.loop, checkpoint.is_whole_after_a_kill)):
-                    yield from self._save(checkpoint)
+                if not killed or (yield from run_in_thread(self._io.loop, is_whole)):
+                    yield from self._save(checkpoint, 0)
             finally:
                 self._io.loop.in_thread(functools.partial(remove, checkpoint.spool))
 
-    def _save(self, checkpoint: Checkpoint) -> Coroutine[bool]:
+    def _save(self, checkpoint: Checkpoint, doubt: float) -> Coroutine[bool]:
+        """Send a copy, if the attempt lives that long after the copy's files were closed. Say whether all is saved."""
         if (taken := (yield from run_in_thread(self._io.loop, checkpoint.take))) is None:
             return False
         copies, removed = taken
         if copies or removed:
+            if doubt and (yield from until(lambda: self._ended, checkpoint.closed_at + doubt - time.monotonic())):
+                return False
             sources = {self._where.at_home(path): copy for path, copy in copies.items()}
             yield from self._deliver(sources, checkpoint=True, removed=removed)
             yield from run_in_thread(self._io.loop, checkpoint.note_saved)
@@ -223,7 +233,7 @@ class TaskFiles:
 
         def missing() -> list[str]:
             paths = dict.fromkeys(os.path.normpath(os.path.join(where.root + where.folder, word)) for word in words)
-            return [where.at_home(path) for path in paths if not os.path.lexists(path)]
+            return [where.at_home(path) for path in paths if not os.path.lexists(path) and not glob.glob(path)]
 
         paths = [path for path in (yield from run_in_thread(self._io.loop, missing)) if not self._is_output(path)]
         advice = (yield from answer_to(self._io.link, FindLeftOut(where.folder, paths))).text if paths else ""
@@ -239,7 +249,4 @@ class TaskFiles:
 def _words(text: str) -> list[str]:
     """Give all that could be a path in a message, the last line first."""
     lines = reversed(text.replace("\0", "").splitlines())
-    found = (match[match.lastindex or 0] for line in lines for match in _WORDS.finditer(line))
-    return [
-        word for whole in found for word in dict.fromkeys([whole, *re.split(r"[\s'\"]+", whole.rstrip("."))]) if word
-    ]
+    return [word for line in lines for form in _PATH_FORMS for word in re.findall(form, line)]

@@ -1,7 +1,6 @@
 """A runner's loop takes a ticket, runs that attempt, and reports."""
 
 import atexit
-import contextlib
 import faulthandler
 import functools
 import os
@@ -9,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from clusterctl.base import processes, system
@@ -225,35 +224,35 @@ class Runner:
 
             return describe(self._calls.target(spec))
         invocation = unpack(attempt.payload, Invocation)
-        with self._collecting(spec, attempt, invocation.outputs) as outputs:
-            if spec.kind == COMMAND:
-                self._commands.run(invocation.argv, attempt.id, outputs)
-                return None
-            return self._calls.call_target(spec, attempt, invocation.arguments)
+        if spec.kind == COMMAND:
+            run = functools.partial(self._commands.run, invocation.argv, attempt.id)
+            return self._collecting(spec, attempt, invocation.outputs, run)
+        call = functools.partial(self._calls.call_target, spec, attempt, invocation.arguments)
+        return self._collecting(spec, attempt, invocation.outputs, lambda _: call())
 
     def _call_with_files(self, spec: Spec, attempt: Attempt) -> object:
-        with self._collecting(spec, attempt, spec.invocation.outputs):
-            return self._calls.call(spec, attempt)
+        return self._collecting(spec, attempt, spec.invocation.outputs, lambda _: self._calls.call(spec, attempt))
 
-    @contextlib.contextmanager
-    def _collecting(self, spec: Spec, attempt: Attempt, declared: Sequence[Output]) -> Iterator["Outputs | None"]:
-        """Show a task its data sets, and collect its outputs if it succeeds."""
+    def _collecting(
+        self, spec: Spec, attempt: Attempt, declared: Sequence[Output], work: "Callable[[Outputs | None], object]"
+    ) -> object:
+        """Do a task's work with its data sets at hand, and collect its outputs if it succeeds."""
         places = self._places.get(spec.id) or [data.path for data in spec.data]
         values.data_places = {data.name: place for data, place in zip(spec.data, places, strict=True)}
         if not declared:
-            yield None
-            return
+            return work(None)
         from clusterctl.runner.outputs import Outputs
 
         outputs = Outputs(declared, attempt.id, self._configuration)
         try:
-            yield outputs
+            result = work(outputs)
             os.chdir(self._folder)
             self._staged, reports = outputs.collect()
         except BaseException:
             outputs.abandon()
             raise
         self._reports += reports
+        return result
 
     def _on_configure(self, configuration: Configure) -> None:
         self._configuration, current.node = configuration, configuration.node

@@ -87,5 +87,5 @@ class Outputs:
         real = os.path.realpath(path)
         if not travelling[path]:  # The task wrote through a link that is at home too.
             return Collect(real, where.at_home(path if os.path.isdir(real) else real))
-        made_here = os.path.isfile(real) and os.stat(real).st_ctime > self._changes[0].began
-        return Collect(real if made_here and real not in travelling else path, where.at_home(path))
+        is_lost = self._changes[0].is_new_file(real) and real not in travelling
+        return Collect(real if is_lost else path, where.at_home(path))

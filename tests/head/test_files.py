@@ -8,6 +8,7 @@ import pytest
 
 from clusterctl.base.files import staging_path
 from clusterctl.core.rows import TaskInfo
+from clusterctl.data.blobs import BlobDirectory, FileCache
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.outputs import Outputs
 from clusterctl.head.projects import Projects
@@ -26,7 +27,19 @@ from clusterctl.protocol.model import (
     RequestError,
     Spec,
 )
-from clusterctl.protocol.node import Assign, Attempt, Contested, Deliver, Done, FindData, FindProject, Peer
+from clusterctl.protocol.node import (
+    FETCHING,
+    GIVEN_UP,
+    Assign,
+    Attempt,
+    Contested,
+    DataProgress,
+    Deliver,
+    Done,
+    FindData,
+    FindProject,
+    Peer,
+)
 
 
 class Head:
@@ -116,7 +129,7 @@ def test_the_next_head_removes_what_a_lost_attempt_had_staged(head):
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_file_that_a_neighbour_may_be_writing_lands_only_in_its_last_version(head, restart):
     head.end(1, head.stage(1, "plots/1.png", "own", 1), head.stage(1, "plots/2.png", "half", 1), rivals=[2])
-    assert not any(name.endswith("/1.png") or name.endswith("/2.png") for name in head.tree())
+    assert not any(name.endswith(("/1.png", "/2.png")) for name in head.tree())
     if restart:
         head.restart()
     head.end(2, head.stage(2, "plots/2.png", "whole", 2))
@@ -143,3 +156,28 @@ def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
         next(projects.find_project("lab1", FindProject(Environment(str(tmp_path)))))
     with pytest.raises(RequestError, match="no job has that data set"):
         next(DataSets(head.host, head.core, Mock()).find(FindData(1, DataSet("all", str(tmp_path)), None)))
+
+
+def test_each_node_pulls_a_data_set_from_the_last_one_before_it_that_can_serve(tmp_path):
+    data, dead = DataSet("images", str(tmp_path / "images")), set()
+    (tmp_path / "images").write_bytes(b"content")
+    core = Mock()
+    core.view.spec.return_value = Spec(1, COMMAND, "", data=[data])
+    core.view.node.return_value.incarnation = 1
+    core.view.liveness = lambda name: "dead" if name in dead else "healthy"
+    host = Mock(loop=SimpleNamespace(in_thread=lambda work, then: then(work())))
+    store = SimpleNamespace(cache=FileCache(BlobDirectory(tmp_path / "blobs"), tmp_path / "stamps"), blocks={})
+    datasets = DataSets(host, core, store)
+
+    def source(node, stage=FETCHING, shunned=()):
+        with pytest.raises(StopIteration) as stop:
+            next(datasets.on_progress(node, DataProgress(1, data, Peer(node), stage, 512, 2048, shunned)))
+        return stop.value.value.holder.name
+
+    assert [source(node) for node in ("a", "b", "c", "a")] == ["head", "a", "b", "head"]
+    assert datasets.describe(0, "b") == f"sending {data.path} to b (25% of 2 KiB)"
+    assert source("c", shunned=["b"]) == "a"
+    source("b", GIVEN_UP)
+    assert source("c") == "a"
+    dead.add("a")
+    assert source("c") == "head"

@@ -35,17 +35,20 @@ class Case(NamedTuple):
 class Reports:
     """This merges the reports that tasks have written. Tasks that share a glob may each have caught the other's."""
 
-    def __init__(self, tasks: Iterable[tuple[Sequence[Attachment], Sequence[Attachment]]]) -> None:
-        """Each task gives the reports of the attempts that were given up, and those of its last."""
+    def __init__(self, tasks: Iterable[tuple[Sequence[Attachment], Sequence[Attachment], bool]]) -> None:
+        """Each task gives the reports of the attempts that were given up, those of its last, and whether it failed."""
         self.unreadable: dict[str, str] = {}
         self._spent: set[_Version] = set()  # These have been given out, or have been replaced by a retry's.
+        self._blamed: Counter[_Version] = Counter()  # Each was caught by this many tasks that failed.
         self._flakes: dict[tuple[str, str, str], list[Element]] = {}  # The key is a path, a class and a name.
         readable: set[str] = set()
-        for earlier, last in tasks:
+        for earlier, last, failed in tasks:
             versions = {report.path: _version(report) for report in last}
+            self._blamed.update(versions.values() if failed else ())
             for report in (each for each in earlier if versions.get(each.path, _version(each)) != _version(each)):
+                known = _version(report) in self._spent
                 self._spent.add(_version(report))
-                for case in filter(_faults, self._parse(report)):
+                for case in () if known else filter(_faults, self._parse(report)):
                     self._flakes.setdefault(_identity(report, case), []).extend(_faults(case))
             readable.update(report.path for report in last if self._parse(report))
         self.unreadable = {path: why for path, why in self.unreadable.items() if path not in readable}
@@ -58,7 +61,8 @@ class Reports:
             self._spent.add(_version(report))
             for case in self._parse(report):
                 flakes = [] if _faults(case) else self._flakes.get(_identity(report, case), [])
-                found, failed, flaky = True, failed or bool(_faults(case)), flaky or bool(flakes)
+                found, flaky = True, flaky or bool(flakes)
+                failed = failed or (bool(_faults(case)) and self._blamed[_version(report)] == 1)
                 for fault in flakes:
                     case.append(
                         _element(

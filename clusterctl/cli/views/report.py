@@ -306,7 +306,7 @@ def save_junit(client: Client, job: JobStatus, request: Request) -> None:
     tasks = client.tasks(job.id, printed=True)
     cases: Iterable[Case | Element] = map(own_case, tasks)
     if any(output.role == REPORT for output in request.extras):
-        reports = Reports(map(attempts, client.tasks(job.id)))
+        reports = Reports((*attempts(task), task.state != DONE) for task in client.tasks(job.id))
         cases = (case for task in tasks for case in reports.cases(own_case(task), attempts(task)[1]))
         for path, problem in reports.unreadable.items():
             client.notify(f"--junit-from: {near(path)} is left out, since it is not XML: {problem}")

@@ -28,10 +28,10 @@ class Site(Shell):
             take_down(folder, discard=True, force=True)
         self.close()
 
-    def up(self, count=2):
-        """The words that bring up that many nodes, of one worker each."""
+    def up(self, count=2, workers=1):
+        """The words that bring up that many nodes, of that many workers each."""
         nodes = ["--ssh-config", str(self.hosts.config), *self.names[:count]] if self.hosts else [f"--nodes={count}"]
-        return ["up", "-n", "1", *nodes]
+        return ["up", "-n", str(workers), *nodes]
 
     def status(self):
         """What `status --json` prints. Where it can, it spares starting a program for each look."""

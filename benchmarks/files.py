@@ -1,0 +1,176 @@
+"""Files on SSH hosts: `python -m benchmarks.files`.
+
+It needs root, sshd, rsync and tc. Each host is a network namespace behind a switch, and cannot see the work folder.
+"""
+
+import contextlib
+import os
+import queue
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from benchmarks import tools
+from benchmarks.tools import MIB, check, clusterctl, median_seconds, seconds, table
+from tests.sshd import ssh_hosts
+
+ROUND_TRIP_SECONDS = 0.08
+DATA_BYTES = 2 * 10**9
+
+
+def shell(script):
+    subprocess.run(script, shell=True, check=True)
+
+
+class Delay:
+    """This forwards a local port to a host's sshd, and holds each byte for half of a round trip."""
+
+    def __init__(self, address):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(address,), daemon=True).start()
+
+    def _accept(self, address):
+        while True:
+            ends = self._listener.accept()[0], socket.create_connection(address)
+            for source, target in ends, ends[::-1]:
+                target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                held = queue.SimpleQueue()
+                threading.Thread(target=self._read, args=(source, held), daemon=True).start()
+                threading.Thread(target=self._write, args=(target, held), daemon=True).start()
+
+    def _read(self, source, held):
+        with contextlib.suppress(OSError):
+            while data := source.recv(MIB):
+                held.put((time.monotonic() + ROUND_TRIP_SECONDS / 2, data))
+        held.put((0, b""))
+
+    def _write(self, target, held):
+        with contextlib.suppress(OSError):
+            while (item := held.get())[1]:
+                time.sleep(max(0, item[0] - time.monotonic()))
+                target.sendall(item[1])
+            target.shutdown(socket.SHUT_WR)
+
+
+def tiny_outputs(hosts):
+    ssh = f"ssh -F {hosts.config} -p {Delay(hosts.addresses['host1']).port} 127.0.0.1"
+    make = "mkdir {}; for i in $(seq 400); do echo $i > {}/$i; done"
+    with tools.cluster(f"127.0.0.1:{ssh.split()[-2]}", "-n", 1, "--ssh-config", hosts.config):
+        ours = median_seconds(
+            lambda: (shell("rm -rf o"), clusterctl("submit", "--out", "o", "--shell", make.format("{out}", "{out}"))), 5
+        )
+        check(len(os.listdir("o")) == 400, "the outputs")
+        theirs = median_seconds(
+            lambda: shell(f"rm -rf o; {ssh} {shlex.quote('rm -rf o; ' + make.format('o', 'o') + '; tar c o')} | tar x"),
+            5,
+        )
+    table([["400 tiny outputs at 80 ms, s", "`ssh tar`, s", "Ratio"], [ours, theirs, ours / theirs]])
+
+
+def growth(hosts):
+    rows = [["Other files", "A task with an item file, ms", "A task with a glob beside them, ms"]]
+    for count in 2_000, 20_000:
+        with tools.cluster("host1", "-n", 1, "--ssh-config", hosts.config):
+            Path(".gitignore").write_text("items/\n")
+            for folder, size in ("out", count), ("items", 1100):
+                os.mkdir(folder)
+                for number in range(size):
+                    Path(folder, f"x{number}").write_text(f"{folder} {count} {number}")
+            clusterctl("submit", "--", "true")
+
+            def per_task(*words, items):
+                """The first job's cost is mostly the project's, which the difference leaves out."""
+                few, many = (
+                    seconds(lambda part=part: clusterctl("submit", *words, ":::", *part))
+                    for part in (items[:50], items[50:])
+                )
+                return 1000 * (many - few) / (len(items) - 100)
+
+            sent = per_task("--", "cat", items=[f"items/x{number}" for number in range(1100)])
+            globbed = per_task("--out", "out/{}-*", "--", "touch", "out/{}-a", items=range(1100))
+            rows.append([count, sent, globbed])
+    table(rows)
+
+
+def sent_bytes():
+    return int(
+        subprocess.check_output("tc -s qdisc show dev uplink", shell=True, text=True).split("Sent")[1].split()[0]
+    )
+
+
+def data_set(hosts, network, rate):
+    with tools.cluster(*hosts.names, "-n", 1, "--ssh-config", hosts.config):
+        shell(f"mkdir ../data; for i in $(seq 20); do head -c {DATA_BYTES // 20} /dev/urandom > ../data/$i; done; sync")
+        network.limit(rate)
+        theirs = seconds(lambda: shell(f"rsync -a -e 'ssh -F {hosts.config}' ../data host1:"))
+        shell(f"rm -r {hosts.home('host1')}/data")
+        words, before = ["submit", "--all-nodes", "--data", "d=../data", "--shell"], sent_bytes()
+        ours = seconds(lambda: clusterctl(*words, "ls {d}"))
+        sent = (sent_bytes() - before) / DATA_BYTES
+        second = seconds(lambda: clusterctl(*words, "ls {d}"))
+        local = subprocess.check_output("cat ../data/* | cksum", shell=True, text=True)
+        check(clusterctl(*words, "cat {d}/* | cksum") == 3 * local, "the data set")
+        shell("echo more >> ../data/1")
+        before = sent_bytes()
+        clusterctl(*words, "ls {d}")
+        changed = (sent_bytes() - before) / MIB
+    for name in hosts.names:
+        shell(f"rm -r {hosts.home(name)}/.cache/clusterctl/data")
+    return [rate, ours, theirs, ours / theirs, sent, second, changed]
+
+
+class Network:
+    """This puts each host in a namespace of its own, and can limit what every machine sends."""
+
+    def __init__(self, count):
+        self.holders = [subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) for _ in range(count)]
+        ours = os.readlink("/proc/self/ns/net")
+        tools.wait_for(lambda: all(os.readlink(f"/proc/{each.pid}/ns/net") != ours for each in self.holders))
+        shell("ip link set lo up; ip link add switch type bridge; ip link set switch up")
+        self.machines = {"": "uplink", **{f"nsenter -t {each.pid} -n": "eth0" for each in self.holders}}
+        for number, ((enter, link), pid) in enumerate(
+            zip(self.machines.items(), [os.getpid(), *(each.pid for each in self.holders)], strict=True), 1
+        ):
+            shell(
+                f"ip link add port{number} type veth peer name {link} netns {pid}; ip link set port{number} master switch up"
+            )
+            shell(
+                f"{enter} sh -c 'ip link set lo up; ip addr add 10.9.0.{number}/24 dev {link}; ip link set {link} up'"
+            )
+
+    def places(self):
+        """Give each host's address, and the words that run a command in its namespace."""
+        return [(f"10.9.0.{number}", enter.split()) for number, enter in enumerate(self.machines, 1) if enter]
+
+    def limit(self, rate):
+        for enter, link in self.machines.items():
+            shell(f"{enter} tc qdisc replace dev {link} root tbf rate {rate} burst 1mb latency 20ms")
+
+
+def main():
+    network = Network(3)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as hidden:
+        tempfile.tempdir = hidden
+        with ssh_hosts(Path(folder), 3, Path(hidden), network.places()) as hosts:
+            tiny_outputs(hosts)
+            growth(hosts)
+            header = ["Each link", "2 GB to 3 hosts, s", "`rsync` to one, s", "Ratio", "Times sent", "A second job, s"]
+            table(
+                [
+                    [*header, "MiB sent after an append"],
+                    *(data_set(hosts, network, rate) for rate in ("1gbit", "100gbit")),
+                ]
+            )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["inside"]:
+        main()
+    else:
+        os.execvp("unshare", ["unshare", "--net", sys.executable, "-m", "benchmarks.files", "inside"])

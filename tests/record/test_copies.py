@@ -1,0 +1,94 @@
+"""Whatever is done to a random project, its copy on a node has what git lists, just as it is at home."""
+
+import os
+import random
+import shutil
+import subprocess
+
+import pytest
+
+from clusterctl.data.blobs import BlobDirectory, FileCache, read_manifest
+from clusterctl.data.snapshots import Snapshots
+from clusterctl.node.workspace import Workspace
+from clusterctl.protocol.model import Environment
+from tests.servers import required
+from tests.trees import picture
+
+NAMES = ["a", "b", "x.py", "y.log", "my file", ":odd", "é", "[1]", "#2"]
+PATTERNS = ["*", "!*/", "!*.py", "*.log", "!y.log", "a", "/b", "a/", "**/a/**", "!a/**/x.py", "my*", r"\#2", "[[]1]"]
+
+
+def git(folder, *words):
+    command = [required("git"), "-c", "core.quotePath=false", "--literal-pathspecs", *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.split("\0")[:-1]
+
+
+def change(folder, chance, at_home):
+    """Make one edit. An edit that the tree does not allow is passed over."""
+    path = folder.joinpath(*chance.choices(NAMES[:2], k=chance.randrange(3)), chance.choice(NAMES))
+    kind = chance.choice(["write"] * 4 + ["remove", "chmod", "touch", "link", "folder"] + ["ignore", "track"] * at_home)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if kind == "write":
+            path.write_bytes(chance.randbytes(chance.choice([0, 3, 3, 3])))
+        elif kind == "remove":
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        elif kind == "chmod":
+            path.chmod(chance.choice([0o700, 0o750, 0o755]))
+        elif kind == "touch":
+            os.utime(path, ns=(0, chance.randrange(10**18)))
+        elif kind == "link":
+            path.symlink_to("nowhere/at all")
+        elif kind == "folder":
+            path.mkdir()
+        elif kind == "track":
+            git(folder, "add", "-f", str(path))
+        else:
+            file = chance.choice(
+                [path.with_name(".gitignore"), folder / ".git/info/exclude", folder.parent / "git/ignore"]
+            )
+            file.parent.mkdir(exist_ok=True)
+            file.write_text("\n".join(chance.sample(PATTERNS, 3)))
+    except OSError:
+        pass
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CLUSTERCTL_TEST_SEEDS", 20))))
+def test_a_copy_has_what_git_lists(tmp_path, monkeypatch, seed):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    chance, blobs = random.Random(seed), BlobDirectory(tmp_path / "blobs")
+    (folder := tmp_path / "project").mkdir()
+    git(folder, "init")
+    workspace = Workspace(tmp_path / "root", blobs)
+    copy = tmp_path / "root" / folder.relative_to("/")
+    for _ in range(4):
+        for _ in range(15):
+            change(folder, chance, at_home=True)
+        environment = Snapshots(FileCache(blobs, tmp_path / "stamps")).with_data(Environment(str(folder)))
+        workspace.reset(read_manifest(blobs, environment.data), str(folder))
+        listed, home, there = (
+            git(folder, "ls-files", "-coz", "--exclude-standard"),
+            picture(folder, True),
+            picture(copy, True),
+        )
+        assert there.items() <= home.items()
+        assert {name for name in there if there[name][0] != "folder"} == {
+            name for name in listed if name in home and home[name][0] != "folder"
+        }
+        for _ in range(8):
+            change(copy, chance, at_home=False)
+
+
+def test_git_is_asked_in_submodules_and_its_private_excludes_hold_for_code_too(tmp_path):
+    for name in "x.py", "secret.py", "local.py", "sub/kept.log", "sub/dropped.txt":
+        (tmp_path / "p" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "p" / name).touch()
+    folder, blobs = tmp_path / "p", BlobDirectory(tmp_path / "blobs")
+    for repository, shared, private in (folder, "*.log\nlocal.py", "secret.py"), (folder / "sub", "", "*.txt"):
+        git(repository, "init")
+        (repository / ".gitignore").write_text(shared)
+        (repository / ".git/info/exclude").write_text(private)
+    taking = Snapshots(FileCache(blobs, tmp_path / "stamps"))
+    environment = taking.with_data(taking.with_code(Environment(str(folder)), [str(folder / "x.py")]))
+    sent = {os.path.relpath(file.path, folder) for file in read_manifest(blobs, environment.data) if file.key}
+    assert sent == {".gitignore", "x.py", "local.py", "sub/.gitignore", "sub/kept.log"}
