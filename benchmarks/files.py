@@ -134,15 +134,11 @@ class Network:
         tools.wait_for(lambda: all(os.readlink(f"/proc/{each.pid}/ns/net") != ours for each in self.holders))
         shell("ip link set lo up; ip link add switch type bridge; ip link set switch up")
         self.machines = {"": "uplink", **{f"nsenter -t {each.pid} -n": "eth0" for each in self.holders}}
-        for number, ((enter, link), pid) in enumerate(
-            zip(self.machines.items(), [os.getpid(), *(each.pid for each in self.holders)], strict=True), 1
-        ):
-            shell(
-                f"ip link add port{number} type veth peer name {link} netns {pid}; ip link set port{number} master switch up"
-            )
-            shell(
-                f"{enter} sh -c 'ip link set lo up; ip addr add 10.9.0.{number}/24 dev {link}; ip link set {link} up'"
-            )
+        pids = [os.getpid(), *(each.pid for each in self.holders)]
+        for number, (enter, link) in enumerate(self.machines.items(), 1):
+            shell(f"ip link add port{number} type veth peer name {link} netns {pids[number - 1]}")
+            shell(f"ip link set port{number} master switch up; {enter} ip link set lo up")
+            shell(f"{enter} ip addr add 10.9.0.{number}/24 dev {link}; {enter} ip link set {link} up")
 
     def places(self):
         """Give each host's address, and the words that run a command in its namespace."""

@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from clusterctl.base.units import format_size
 
@@ -21,7 +21,14 @@ _TAIL_LINES = 10
 
 _OURS = re.compile(r"\.attempt[0-9]+-.*|\.clusterctl-[0-9a-f]{16}", re.DOTALL)
 
-Stamp = tuple[int, int, int, int]
+
+class Stamp(NamedTuple):
+    """This changes whenever its file does."""
+
+    changed_ns: int
+    size: int
+    inode: int
+    modified_ns: int
 
 
 def private_folder(path: Path) -> Path:
@@ -47,7 +54,7 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
 
 
 def stamp(path: str | Path, follow: bool = True) -> Stamp | None:
-    """Return what changes whenever the file does, first the time in nanoseconds, or None if there is no file."""
+    """Return a file's stamp, or None if there is no file."""
     try:
         return stamp_of(os.stat(path, follow_symlinks=follow))
     except (OSError, ValueError):
@@ -55,7 +62,7 @@ def stamp(path: str | Path, follow: bool = True) -> Stamp | None:
 
 
 def stamp_of(found: os.stat_result) -> Stamp:
-    return found.st_ctime_ns, found.st_size, found.st_ino, found.st_mtime_ns
+    return Stamp(found.st_ctime_ns, found.st_size, found.st_ino, found.st_mtime_ns)
 
 
 def current_umask() -> int:
@@ -71,8 +78,13 @@ def is_folder(path: str | Path) -> bool:
 def tree(top: str) -> Iterator[str]:
     """Yield the path and all that is below it, each folder before what it holds. Only `top` is followed as a link."""
     yield top
-    for folder, folders, names in os.walk(top):
-        yield from (os.path.join(folder, name) for name in (*folders, *names))
+    folders = [top]
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            for entry in list(os.scandir(folder)):
+                yield entry.path
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
 
 
 def remove(path: str | Path) -> None:
@@ -86,7 +98,10 @@ def remove(path: str | Path) -> None:
             with contextlib.suppress(OSError):
                 os.chmod(folder, 0o700)
                 for entry in list(os.scandir(folder)):
-                    folders.append(entry.path) if entry.is_dir(follow_symlinks=False) else remove(entry.path)
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    else:
+                        remove(entry.path)
         for folder in reversed(folders):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)

@@ -31,6 +31,9 @@ BATCH_BYTES = MIB
 # A larger project is far more likely to be a forgotten data folder than something meant to travel.
 PROJECT_BYTES = 500 * MIB
 PROJECT_FILES = 50_000
+# An ignored output that is there already goes out if it is this small, since its task may be going to add to it.
+EARLIER_OUTPUT_BYTES = 64 * MIB
+EARLIER_OUTPUT_FILES = 1000
 # The head and each host keep this much of project files, for jobs that may come.
 CACHE_BYTES = 2 * GIB
 

@@ -95,16 +95,16 @@ def descendants() -> list[Process]:
     return _with_descendants({pid for pid, parent, _ in table if parent == own}, table)
 
 
-def open_for_writing(processes: Iterable[Process]) -> set[str]:
-    """Return the real paths of the files that these processes have open for writing."""
+def open_for_writing(processes: Iterable[Process]) -> dict[str, bool]:
+    """Return the real paths of the files that these processes have open for writing, and whether only to append."""
     import psutil
 
-    paths: set[str] = set()
+    paths: dict[str, bool] = {}
     for process in processes:
-        with contextlib.suppress(psutil.Error, OSError):  # Only Linux says how a file was opened.
-            paths.update(
-                file.path for file in psutil.Process(process.pid).open_files() if getattr(file, "mode", "") != "r"
-            )
+        with contextlib.suppress(psutil.Error, OSError):
+            for file in psutil.Process(process.pid).open_files():
+                if (mode := getattr(file, "mode", "")) != "r":  # Only Linux says how a file was opened.
+                    paths[file.path] = paths.get(file.path, True) and mode.startswith("a")
     return paths
 
 

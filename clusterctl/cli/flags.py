@@ -80,7 +80,8 @@ class WorkFlags(NamedTuple):
         list[str] | None, under("Files", "--junit-from", "GLOB", "Artifacts whose test cases go into --junit.")
     ] = None
     checkpoint: Annotated[
-        str | None, under("Files", "--checkpoint", "TEMPLATE", "A file or folder from which a later attempt goes on.")
+        list[str] | None,
+        under("Files", "--checkpoint", "TEMPLATE", "A file or folder from which a later attempt goes on."),
     ] = None
     data: Annotated[
         list[str] | None, under("Files", "--data", "NAME=PATH", "Read-only files of any size, as {NAME} or NAME=.")
@@ -183,6 +184,8 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         )
     if work.stdin and (target or many or work.all_workers or work.all_nodes):
         raise InvalidRequest("--stdin: it is for one command with no items\nFor a task a line, use --each - instead.")
+    if len(work.checkpoint or ()) > 1:
+        raise InvalidRequest("--checkpoint: a task has only one\nName the folder that holds them all.")
     return Request(
         folder=_here(),
         target=target,
@@ -197,7 +200,7 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         extras=[
             *(Output(text, role=ARTIFACT) for text in work.artifact or ()),
             *(Output(text, role=REPORT) for text in work.junit_from or ()),
-            *(Output(text, role=CHECKPOINT) for text in [work.checkpoint] if text is not None),
+            *(Output(text, role=CHECKPOINT) for text in work.checkpoint or ()),
         ],
         data=_data_sets(work.data or ()),
     )
@@ -225,7 +228,7 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
     if flags.cache and request.gang:
         raise InvalidRequest(f"{request.gang} runs everywhere at once, so it excludes --cache")
     for data in request.data if not flags.after and not request.after else ():  # An earlier job may yet make it.
-        if not os.path.exists(data.path):
+        if not (os.path.isfile(data.path) or os.path.isdir(data.path)):
             raise InvalidRequest(f"--data {data.name}: there is no file or folder {data.path}")
     return request._replace(
         name=request.name if flags.name is None else _name(flags.name),
@@ -307,10 +310,12 @@ def _data_sets(entries: Sequence[str]) -> list[DataSet]:
     data: dict[str, DataSet] = {}
     for entry in entries:
         name, _, path = entry.partition("=")
-        if not path or not name.isidentifier():
+        if not path:
             raise InvalidRequest(
                 f"--data {entry}: it needs a name and a path\nWrite it like --data images=/mnt/images."
             )
+        if not name.isidentifier():
+            raise InvalidRequest(f"--data {entry}: a name is letters, digits and _, and does not begin with a digit")
         if name in data or name == "out":
             raise InvalidRequest(f"--data {name}: that name is taken\nChoose another.")
         data[name] = DataSet(name, data_path(path))

@@ -3,19 +3,25 @@
 import contextlib
 import glob
 import inspect
+import itertools
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from clusterctl.client.options import data_path
+from clusterctl.data.datasets import fingerprint
 from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import Output
 
 _PLACEHOLDER = re.compile(r"\{\{(\w*[/.]*|#)\}\}|\{(\w*|#)(/\.|//|/|\.|)\}")
 _LONGEST_PATH = 4096
+_MOST_ARGUMENTS = 10_000
+# Files that take longer than this to look at are trusted for ten times as long as it took.
+_QUICK_SECONDS = 0.005
 
 
 class Data:
@@ -23,11 +29,26 @@ class Data:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = data_path(path)
-        if not os.path.exists(self.path):
-            raise FileNotFoundError(f"there is no file or folder {self.path}")
+        if not os.fspath(path) or not (os.path.isfile(self.path) or os.path.isdir(self.path)):
+            raise FileNotFoundError(f"there is no file or folder {os.fspath(path)!r}")
 
     def __repr__(self) -> str:
         return f"Data({self.path!r})"
+
+
+class Fingerprints:
+    """This says how files and folders are now, so that a call gets a new version of them once they have changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[int, float]] = {}  # Each has its fingerprint, and the time until which it holds.
+
+    def of(self, path: str, idle: bool) -> int:
+        """A client that is `idle` is between rounds of calls, and can afford to look whatever that costs."""
+        if idle or time.monotonic() > self._known.get(path, (0, 0.0))[1]:
+            began, found = time.monotonic(), fingerprint(path) or 0
+            took = time.monotonic() - began
+            self._known[path] = found, began + 10 * took if took > _QUICK_SECONDS else 0.0
+        return self._known[path][0]
 
 
 def filled(
@@ -43,7 +64,7 @@ def filled(
         values = bound.arguments | values
 
     def fill(template: Output) -> Output:
-        option, has_wildcards = FLAGS[template.role].removeprefix("--"), is_glob(template.pattern, template.role)
+        option, has_wildcards = FLAGS[template.role].removeprefix("--"), is_glob(template.pattern)
 
         def text(found: re.Match[str]) -> str:
             if found[1] is not None:
@@ -63,8 +84,9 @@ def filled(
 
 
 def named_files(arguments: Iterable[object], folder: str) -> tuple[str, ...]:
-    """Give the files in the project's folder that arguments name by a relative path."""
-    words = (str(each) for each in arguments if isinstance(each, str | PurePath))
+    """Give the files in the project's folder that arguments, or their items, name by a relative path."""
+    flat = (item for each in arguments for item in (each if type(each) in (list, tuple) else [each]))  # type: ignore[attr-defined]
+    words = (str(each) for each in itertools.islice(flat, _MOST_ARGUMENTS) if isinstance(each, str | PurePath))
     paths = (
         os.path.normpath(os.path.join(folder, word)) for word in words if len(word) < _LONGEST_PATH and word[:1] != "/"
     )

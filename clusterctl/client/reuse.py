@@ -14,7 +14,7 @@ from clusterctl.client.api import Client
 from clusterctl.client.fields import handle_state, invocation_of
 from clusterctl.client.jobs import call_key
 from clusterctl.data import project
-from clusterctl.data.datasets import entries
+from clusterctl.data.datasets import entries, fingerprint
 from clusterctl.data.outputs import anchored, covers, existing
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import JobStatus, TaskView
@@ -72,7 +72,7 @@ class ReusableResults:
         self._digest_of = functools.lru_cache(1024)(_content_digest)
         # Until what the job waits for is over, nobody knows what its tasks will read.
         knowable = bool(retried or request.cache) and not request.gang and not self._has_to_wait()
-        self.digest = self._digest(self._shared_inputs) if request.cache and knowable else ""
+        self.digest = self._shared_digest() if request.cache and knowable else ""
         if knowable and not fresh:
             self._gather(retried)
 
@@ -85,12 +85,12 @@ class ReusableResults:
         """Sum up a task's own inputs in it, if later jobs are to compare their content."""
         if not self.digest:
             return task
-        digest = self._digest(_trees(self._plan.inputs_of(task, folders=True)))
+        digest = self._digest(self._trees(self._plan.inputs_of(task, folders=True)))
         return task._replace(invocation=task.invocation._replace(digest=digest))
 
     def take(self, task: Planned) -> int | None:
         """Give an earlier task whose result serves for that one, if one is left."""
-        candidates = self._successes.get(_by_value(task.invocation), []) if self._successes else []
+        candidates = self._successes.get(self._key(task.invocation), []) if self._successes else []
         for index in reversed(range(len(candidates))):
             success = candidates[index]
             if self._inputs_hold(task, success) and self._outputs_hold(task.invocation, success):
@@ -128,7 +128,7 @@ class ReusableResults:
                     seen.update([task.id] if len(jobs) > 1 else ())
                     invocation, started = invocation_of(task), task.finished - (task.seconds or 0)
                     success = _Success(task.id, started, task.finished, invocation.digest, invocation.sends)
-                    self._successes.setdefault(_by_value(invocation), []).append(success)
+                    self._successes.setdefault(self._key(invocation), []).append(success)
         for successes in self._successes.values():
             successes.reverse()
 
@@ -151,6 +151,11 @@ class ReusableResults:
 
     # Comparing.
 
+    def _key(self, invocation: Invocation) -> bytes:
+        """Columns may change places. For a retry, a new row of 0.5 may also have made floats of a column."""
+        arguments = json.loads(invocation.arguments or "[]", parse_float=_number if self._retrying else float)
+        return call_key(0, pack((invocation.argv, json.dumps(arguments, sort_keys=True), invocation.outputs)))
+
     def _job_holds(self, origin: _Origin) -> bool:
         ours, theirs = self._request, origin.request
         if (list(ours.variables), list(ours.data)) != (list(theirs.variables), list(theirs.data)):
@@ -161,7 +166,9 @@ class ReusableResults:
             # What changed while the job ran may well have been its own doing, and has had its notice.
             stamps = ours.stamps if origin.began > origin.job.created else theirs.stamps
             named = [then.path for then in stamps if Stamp.of(then.path) not in theirs.stamps]
-            inputs = (path for path in _trees([*named, *ours.sends]) if os.path.isfile(path) and not _is_code(path))
+            inputs = (
+                path for path in self._trees([*named, *ours.sends]) if os.path.isfile(path) and not _is_code(path)
+            )
             return _last_change(inputs) <= origin.job.finished
         if (origin.spec.environment.code, tuple(theirs.options.returns)) != (
             self._spec.environment.code,
@@ -170,14 +177,16 @@ class ReusableResults:
             return False
         if theirs.digest:
             return theirs.digest == self.digest
-        return _all_exist(then.path for then in theirs.stamps) and _last_change(self._shared_inputs) <= origin.began
+        frozen = (path for path in self._shared_inputs if path.endswith(".py"))  # Hosts ran these as submitted.
+        unchanged = _last_change(frozen) <= origin.job.created and _last_change(self._shared_inputs) <= origin.began
+        return unchanged and _all_exist(then.path for then in theirs.stamps)
 
     def _inputs_hold(self, task: Planned, success: _Success) -> bool:
         if success.digest and task.invocation.digest:
             return success.digest == task.invocation.digest
         began, paths = self._origins[job_of(success.id)].began, self._plan.inputs_of(task, folders=not self._retrying)
         if not self._retrying:
-            return _all_exist(success.sends) and _last_change(_trees(paths)) <= began
+            return _all_exist(success.sends) and _last_change(self._trees(paths)) <= began
         changes = (_last_change([path]) for path in paths if not _is_code(path))
         return all(at <= began or success.started - 1 <= at <= success.finished for at in changes)
 
@@ -192,7 +201,7 @@ class ReusableResults:
                 return False
             # A file under a glob may land only when the tasks that share it have ended.
             landed = self._origins[job_of(success.id)].job.finished if output.glob else success.finished
-            if not self._retrying and _last_change(_trees(paths)) > landed:
+            if not self._retrying and _last_change(project.paths_in(paths, project.EVERYTHING)) > landed:
                 return False
         return True
 
@@ -200,7 +209,7 @@ class ReusableResults:
     def _shared_inputs(self) -> list[str]:
         """These are the files that all tasks name, and a command's code. A function's is frozen, and compared so."""
         request = self._request
-        paths = set(_trees([*self._plan.named.shared_inputs(folders=True), *request.sends]))
+        paths = set(self._trees([*self._plan.named.shared_inputs(folders=True), *request.sends]))
         if request.is_command and not project.is_personal(request.folder):
             paths.update(path for path in project.paths_in([request.folder]) if path.endswith(_CODE_ENDINGS))
         return sorted(paths)
@@ -213,17 +222,22 @@ class ReusableResults:
     @functools.cached_property
     def _data_changed(self) -> float:
         with contextlib.suppress(OSError):
-            return max((found.st_ctime for data in self._request.data for _, found in entries(data.path)), default=0)
+            paths = [data.path for data in self._request.data]
+            links = [os.lstat(link).st_ctime for path in paths for link in project.through_links(path)]
+            return max([0.0, *links, *(found.st_ctime for path in paths for _, found in entries(path))])
         return float("inf")
+
+    def _shared_digest(self) -> str:
+        data = [fingerprint(each.path) for each in self._request.data]
+        return call_key(0, pack((self._digest(self._shared_inputs), data))).hex()
+
+    def _trees(self, paths: Iterable[str]) -> Iterator[str]:
+        """Give all that is in these inputs. If one is the project's folder, that is less what the project ignores."""
+        for path in paths:
+            yield from project.paths_in([path], project.PROJECT if path == self._request.folder else project.NO_CACHES)
 
     def _digest(self, paths: Iterable[str]) -> str:
         return call_key(0, pack([(path, self._digest_of(path)) for path in sorted(paths)])).hex()
-
-
-def _by_value(invocation: Invocation) -> bytes:
-    """Give a key that stays the same when a new row of 0.5 makes floats of a column, or columns change places."""
-    arguments = json.loads(invocation.arguments or "[]", parse_float=_number)
-    return call_key(0, pack((invocation.argv, json.dumps(arguments, sort_keys=True), invocation.outputs)))
 
 
 def _number(text: str) -> int | float:
@@ -234,10 +248,6 @@ def _number(text: str) -> int | float:
 def _is_code(path: str) -> bool:
     """Tell a program from its input: by its name, or by its being executable and having no extension."""
     return path.endswith(_CODE_ENDINGS) or (not os.path.splitext(path)[1] and os.access(path, os.X_OK))
-
-
-def _trees(paths: Iterable[str]) -> Iterator[str]:
-    return project.paths_in(paths, ignoring=False)
 
 
 def _all_exist(paths: Iterable[str]) -> bool:

@@ -133,7 +133,7 @@ class Submission:
         environment = Environment(
             request.folder, variables=request.variables, sends=request.sends, umask=current_umask()
         )
-        named = self._plan.named.shared()
+        named = self._plan.shared_files()
         code, modules = "", None
         if request.target:
             code, file = _locate(request.target, request.folder)

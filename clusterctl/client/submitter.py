@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from clusterctl.base.limits import INLINE_BYTES
 from clusterctl.client import dask
-from clusterctl.client.call_files import filled, named_files
+from clusterctl.client.call_files import Fingerprints, filled, named_files
 from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, PerWorker
@@ -23,7 +23,7 @@ from clusterctl.client.jobs import call_key
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import ArgumentStore, CarriesCode, Packing, failing
 from clusterctl.data import values
-from clusterctl.data.outputs import anchored
+from clusterctl.data.outputs import anchored, worth_sending
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.model import (
@@ -132,9 +132,9 @@ class Submitter:
         self.lent: list[object] = []  # Runners may borrow these from this process for as long as the client lasts.
         self._job = job
         self._tracker = tracker
-        self._varied = functools.lru_cache(SPECS_KEPT)(tracker.varied)
-        self._data_version = 0
-        self._streamed: dict[str | None, tuple[Output, ...]] = {}  # The calls of each stream have these outputs.
+        self._varied = functools.lru_cache(SPECS_KEPT)(lambda variables, sends, _: tracker.varied(variables, sends))
+        self._fingerprints = Fingerprints()
+        self._streamed: dict[str | None, tuple[Output, ...]] = {}  # These are the latest outputs of each stream.
         self._lock = threading.RLock()
         self._specs: dict[Spec, int] = {}
         self._known: dict[int, _KnownFunction] = {}  # The key is the function's identity.
@@ -152,8 +152,7 @@ class Submitter:
     ) -> list[Handle[Any]]:
         """Submit a call. With an `initializer`, it gets a runner that has been prepared by it."""
         with self._lock:
-            if idle := not self._job.pending:
-                self._data_version += 1
+            idle = not self._job.pending
             environment = self._tracker_for(around).current(idle) if around else self._tracker.current(idle)
             if initializer:
                 environment = environment._replace(initializer=environment.initializer + initializer)
@@ -180,7 +179,7 @@ class Submitter:
             if packing.lent:
                 handles[0]._lent = packing.lent
             if spec.files:
-                self._pass_on_outputs(spec, handles)
+                self._pass_on_outputs(spec, packing, handles)
             return handles
 
     def gang(
@@ -219,7 +218,7 @@ class Submitter:
                 raise
             finally:
                 self._job.send(Forget(spec.id))
-            self._pass_on_outputs(spec, members)
+            self._pass_on_outputs(spec, packing, members)
             return self.pack(dict(zip(workers, members, strict=True)))
 
     def pack(self, members: dict[int, Handle[Any]]) -> PerWorker[Any]:
@@ -282,8 +281,10 @@ class Submitter:
         return Spec(0, CALL, _name(function), code, environment, options), payload, packing
 
     def _tracker_for(self, around: Surroundings | None) -> EnvironmentTracker:
-        varies = around is not None and (around.variables or around.sends)
-        return self._varied(around.variables, around.sends) if around and varies else self._tracker
+        if around is None or not (around.variables or around.sends):
+            return self._tracker
+        versions = tuple(self._fingerprints.of(path, idle=False) for path in around.sends)
+        return self._varied(around.variables, around.sends, versions)
 
     def _with_files(
         self,
@@ -297,26 +298,38 @@ class Submitter:
         """Give the spec itself if a call has no files, and otherwise one that names them."""
         environment = spec.environment
         outputs = filled(around.outputs, function, args, kwargs) if around and around.outputs else ()
-        sends = named_files((*args, *kwargs.values()), environment.folder) if environment.data else ()
-        awaits = (*(_outputs_behind(packing) if packing.inputs else ()), *self._streamed.get(spec.options.stream, ()))
-        if not (outputs or sends or awaits or packing.data):
+        named: Sequence[str] = ()
+        if environment.data:  # Some node does not see the folder, and its copy may be older than these files.
+            plain = [output for output in outputs if not output.glob]
+            named = (
+                *named_files((*args, *kwargs.values()), environment.folder),
+                *worth_sending(plain, environment.folder),
+            )
+        awaits = (
+            *map(Output, named),
+            *(_outputs_behind(packing) if packing.inputs else ()),
+            *self._streamed.get(spec.options.stream, ()),
+        )
+        if not (outputs or awaits or packing.data):
             return spec
         return spec._replace(
             files=True,
             watched=any(output.role != REQUIRED for output in outputs),
-            invocation=Invocation(outputs=outputs, sends=sends, awaits=tuple(dict.fromkeys(awaits))),
-            data=tuple(DataSet(path, path, self._data_version) for path in packing.data),
+            invocation=Invocation(outputs=outputs, awaits=tuple(dict.fromkeys(awaits))),
+            data=tuple(
+                DataSet(path, path, self._fingerprints.of(path, not self._job.pending)) for path in packing.data
+            ),
         )
 
-    def _pass_on_outputs(self, spec: Spec, handles: list[Handle[Any]]) -> None:
+    def _pass_on_outputs(self, spec: Spec, packing: Packing, handles: list[Handle[Any]]) -> None:
         """Have the calls that come after one, through its handles or its stream, find its files."""
         if self._tracker.is_private:  # All its nodes see the folder.
             return
-        outputs = (*spec.invocation.awaits, *anchored(spec.invocation.outputs, spec.environment.folder))
+        own = tuple(anchored(spec.invocation.outputs, spec.environment.folder))
         for handle in handles:
-            handle._outputs = outputs
-        if outputs and spec.options.stream is not None:
-            self._streamed[spec.options.stream] = outputs
+            handle._outputs = (*_outputs_behind(packing), *own)
+        if own and spec.options.stream is not None:
+            self._streamed[spec.options.stream] = own
 
     @functools.cached_property
     def _shuffle_node(self) -> str:

@@ -110,8 +110,8 @@ class JobTable:
             rows = [
                 row for id in job.awaits if (row := state.jobs[id].row() if id in state.jobs else self._storage.job(id))
             ]
-            job.awaits = [row.id for row in rows if row.unsettled or row.open]
-            if job.unsettled and (failed := next((row for row in rows if any(row.counts[3:])), None)):
+            job.awaits = [row.id for row in rows if row.unsettled or row.open or row.id in state.saving]
+            if job.unsettled and (failed := next((row for row in rows if row.unsuccessful), None)):
                 cause = failed.first_failure or task_id(failed.id, 1)
                 message = f"job {failed.id}, which it comes after, did not succeed"
                 self._outcomes.stop_job(job, Error("cancelled", "Cancelled", message, task=cause, derived=True))

@@ -222,6 +222,7 @@ class TaskGroup:
         self.duration = job.durations.setdefault(spec.name, DurationEstimate())
         self.holders: tuple[tuple[int, ...], ...] = ((job.holder,),) * (options.outputs or 1)
         self.needs = Requirements.of(options, spec.environment.python, job.id, spec.ranks)
+        self.troubled: dict[str, float] = {}  # Each of these nodes last failed to stage one of its tasks at that time.
         self.users = 0  # This many of its tasks are in memory.
         self.defined = False  # Its client may submit more calls of it.
         self.nodes: set[str] = set()  # These have been sent its spec.

@@ -173,7 +173,9 @@ class Outcomes:
             self._assignments.quarantine(node, f"job {task.job.id}: {error.message}", TROUBLE_SECONDS)
         producers = (state.tasks[task_of(handle)].group for handle in task.sources)
         bound = needs.pin is not None or needs.ranks or any(p.per_worker or p.options.resident for p in producers)
-        if bound or all(needs.shortfall(other) for other in others):
+        troubled = task.group.troubled
+        troubled[node.name] = state.now
+        if bound or all(needs.shortfall(other) or other.succeeded < troubled.get(other.name, 0) for other in others):
             return False
         self.take_back(task)
         return True

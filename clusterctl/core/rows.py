@@ -88,6 +88,10 @@ class JobRow(NamedTuple):
     def unsettled(self) -> int:
         return self.counts[0] + self.counts[1]
 
+    @property
+    def unsuccessful(self) -> int:
+        return self.counts[3] + self.counts[4]
+
 
 class NodeRow(NamedTuple):
     """This is what is recorded of a node."""

@@ -124,6 +124,13 @@ class UnloadJob(NamedTuple):
     purged: bool
 
 
+class Saving(NamedTuple):
+    """A job's results are to be written to files when it ends, or have been. Later jobs wait for that."""
+
+    job: int
+    pending: bool
+
+
 class CancelTask(NamedTuple):
     """A task is to be cancelled, but without `running` only if it is certain not to have started."""
 
@@ -284,6 +291,7 @@ class Scheduler:
             Abandon: lambda event, _: jobs.abandon(*event),
             StopJob: lambda event, _: jobs.stop(*event),
             UnloadJob: lambda event, _: jobs.unload(*event),
+            Saving: lambda event, _: (state.saving.add if event.pending else state.saving.discard)(event.job),
             CancelTask: lambda event, _: jobs.cancel(*event),
             ValueRead: lambda event, _: values.on_read(*event),
         }

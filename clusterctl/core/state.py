@@ -52,6 +52,7 @@ class State:
         self.jobs: dict[int, Job] = {}
         self.active: dict[int, Job] = {}  # These jobs have not finished.
         self.gated: dict[int, Job] = {}  # These wait for other jobs to succeed.
+        self.saving: set[int] = set()  # The results of these jobs have yet to be written to the user's files.
         self.groups: dict[int, TaskGroup] = {}
         self.tasks: dict[int, Task] = {}
         self.nodes: dict[str, Node] = {}

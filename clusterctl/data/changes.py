@@ -40,7 +40,7 @@ class Changes:
         self._began = time.time()
         self._mark = self._watch.mark() if self._watch else 0
         self._before = _stamps(self._matching(self._watch.folders()) if self._watch else existing(output))
-        youngest = max((each[0] for stamps in self._before.values() for each in stamps if each), default=0)
+        youngest = max((each.changed_ns for stamps in self._before.values() for each in stamps if each), default=0)
         time.sleep(min(max(0.0, youngest / 1e9 + _CLOCK_STEP_SECONDS - time.time()), _CLOCK_STEP_SECONDS))
 
     def written(self) -> list[str]:
@@ -52,7 +52,8 @@ class Changes:
             return written
         # The watch has missed events, or another machine may have done the writing.
         earliest = self._began * 1e9
-        return [path for path in self._changed(existing(self._output)) if (stamp(path, False) or (0,))[0] > earliest]
+        stamps = {path: stamp(path, follow=False) for path in self._changed(existing(self._output))}
+        return [path for path, now in stamps.items() if now and now.changed_ns > earliest]
 
     def is_new_link(self, path: str) -> bool:
         """Tell a link that has been made since from one that has only been written through."""

@@ -1,6 +1,7 @@
 """This module lists a project: a folder, less what is ignored, version control, environments and caches."""
 
 import contextlib
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,9 @@ CODE_SEARCH_NAMES = 60_000
 _CODE_SEARCH_FOLDER_NAMES = 20_000
 _MOST_LINKS = 40  # The system follows no more for one path.
 
+# A walk leaves out what is ignored and caches, or only caches, or nothing.
+PROJECT, NO_CACHES, EVERYTHING = range(3)
+
 # A rule tells whether one folder's ignore files ignore a path, or returns None if they do not mention it.
 _Rule = Callable[[str], bool | None]
 _Entry = os.DirEntry[str]
@@ -37,7 +41,7 @@ class _Folder(NamedTuple):
     path: str
     rules: list[_Rule]
     git: "WorkTree | None" = None
-    ignoring: bool = True
+    extent: int = PROJECT
     only_tracked: bool = False  # It is a cache or an environment, into which some files have been committed.
 
 
@@ -50,14 +54,24 @@ def modules_in(folder: str, known: Iterable[str] = ()) -> list[str]:
     """Give the .py files of that folder itself, less the `known` and the private ones."""
     entries = islice(_entries(folder), CODE_SEARCH_NAMES)
     paths = {entry.path for entry in entries if entry.name.endswith(".py") and entry.is_file()}
-    return without_private(folder, list(paths.difference(known)))
+    return PrivateFiles(folder).removed_from(list(paths.difference(known)))
 
 
-def without_private(folder: str, paths: list[str]) -> list[str]:
-    """Leave out those of a folder's files that `.git/info/exclude` or the user's global excludes name."""
-    git = _root(folder).git if paths else None
-    ignored = git.ignored([path for path in paths if os.path.realpath(path) == path]) if git else {}
-    return [path for path in paths if path not in ignored or _is_shared_ignore_file(ignored[path])]
+class PrivateFiles:
+    """These are the files in a folder that `.git/info/exclude` or the user's global excludes name."""
+
+    def __init__(self, folder: str) -> None:
+        self._git = functools.cache(lambda: _root(folder).git)
+
+    def removed_from(self, paths: list[str]) -> list[str]:
+        git = self._git() if paths else None
+        ignored = git.ignored([path for path in paths if os.path.realpath(path) == path]) if git else {}
+        return [path for path in paths if path not in ignored or _is_shared_ignore_file(ignored[path])]
+
+
+def is_in_environment(path: str) -> bool:
+    """Tell whether a file belongs to a virtual environment or a cache, of which one file alone is of no use."""
+    return any(map(_is_marked, _upward(os.path.dirname(path))))
 
 
 def code_in(root: str) -> Iterator[str]:
@@ -75,20 +89,20 @@ def code_in(root: str) -> Iterator[str]:
     return (entry.path for entry in _walk(_root(root), candidates, follow=True) if not entry.is_dir())
 
 
-def paths_in(tops: Iterable[str], ignoring: bool = True) -> Iterator[str]:
+def paths_in(tops: Iterable[str], extent: int = PROJECT) -> Iterator[str]:
     """Yield the real paths of these files, or of these folders and all in them. A link brings what it leads to."""
     seen: set[str] = set()
     unvisited = deque((top, "") for top in tops)
     while unvisited:
         path, link = unvisited.popleft()
-        *links, real = _through_links(path)
+        *links, real = through_links(path)
         yield from links
         if real in seen or not os.path.exists(real) or (link and os.path.isdir(real) and not _worth_following(link)):
             continue
         seen.add(real)
         yield real
         if os.path.isdir(real):
-            for entry in _walk(_root(real) if ignoring else _Folder(real, [], ignoring=False), _entries):
+            for entry in _walk(_root(real) if extent == PROJECT else _Folder(real, [], extent=extent), _entries):
                 if entry.is_symlink():
                     unvisited.append((entry.path, entry.path))
                 else:
@@ -96,7 +110,7 @@ def paths_in(tops: Iterable[str], ignoring: bool = True) -> Iterator[str]:
                     yield entry.path
 
 
-def _through_links(path: str) -> Iterator[str]:
+def through_links(path: str) -> Iterator[str]:
     """Yield each link that is passed on the way to a path, and last the real path."""
     reached, names, links = "/", deque(path.split("/")), 0
     while names:
@@ -123,7 +137,9 @@ def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: boo
         level = []
         for folder, entries in listings:
             for entry in entries:
-                is_cache = entry.name in _NEVER or (entry.is_dir() and _is_marked(entry.path))
+                is_cache = folder.extent != EVERYTHING and (
+                    entry.name in _NEVER or (entry.is_dir() and _is_marked(entry.path))
+                )
                 if not _belongs(entry, folder, entry.path in ignored, is_cache):
                     continue
                 yield entry
@@ -157,7 +173,7 @@ def _root(path: str) -> _Folder:
 
 
 def _inside(parent: _Folder, path: str, is_cache: bool) -> _Folder:
-    if not parent.ignoring:
+    if parent.extent != PROJECT:
         return parent._replace(path=path)
     is_repository = os.path.exists(os.path.join(path, ".git")) and not os.path.islink(path)
     git = _work_tree(path) if is_repository else parent.git

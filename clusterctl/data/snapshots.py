@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from clusterctl.base.limits import CHUNK_BYTES, MIB, PROJECT_BYTES, PROJECT_FILES
 from clusterctl.data import project
 from clusterctl.data.blobs import describe
+from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.model import Environment, File, FileStamp
@@ -51,19 +52,22 @@ class Snapshots:
         self._frozen = [File(*file[:4]) for file in files]
         return environment._replace(code=self._manifest([file[:4] for file in files]))
 
-    def with_data(self, environment: Environment, named: Iterable[str] = ()) -> Environment:
+    def with_data(
+        self, environment: Environment, named: Iterable[str] = (), awaited: Iterable[str] = ()
+    ) -> Environment:
         """Take all of the project, with its code as it was frozen, for nodes that do not see its folder.
 
-        What is `named` goes too, whatever its size.
+        What is `named` goes too, whatever its size. So do the `awaited` outputs, which also replace frozen code.
         """
         roots, folder = _roots(environment), environment.folder
-        own = set(project.paths_in(named, ignoring=False))
-        paths = itertools.chain(project.paths_in(roots), project.paths_in(environment.sends, ignoring=False))
+        fresh = set(project.paths_in(awaited, project.EVERYTHING))
+        own = fresh.union(project.paths_in(named, project.EVERYTHING))
+        paths = itertools.chain(project.paths_in(roots), project.paths_in(environment.sends, project.NO_CACHES))
         paths = itertools.chain(paths, project.paths_in(file.path for file in self._frozen))
         files = {file.path: file for file in self._add_all(own | _within_limits(paths, own, folder))}
         for file in self._frozen:
             now = files.get(real := os.path.realpath(file.path))
-            if not now or (now.key != file.key and real not in own):
+            if not now or (now.key != file.key and real not in fresh):
                 files[real] = file._replace(path=real)
         for root in files.keys() & roots:  # Our own probes change the time of that folder.
             files[root] = files[root]._replace(modified_ns=None)
@@ -74,10 +78,18 @@ class Snapshots:
         return self._manifest([File("/dev/stdin", self._store.add(chunks), 0)])
 
     def add_trees(self, paths: Iterable[str]) -> list[File]:
-        """Store those files, and all that is in those folders."""
-        files = self._add_all(set(project.paths_in(paths, ignoring=False)))
+        """Store those files, and all that is in those folders. Each is listed by that path, even through links."""
+        tops = {top: os.path.realpath(top) for top in paths}
+        files = {file.path: file for file in self._add_all(set(project.paths_in(tops.values(), project.EVERYTHING)))}
         self._commit()
-        return sorted(files)
+        listed = dict(files)
+        for top, real in ((top, real) for top, real in tops.items() if top != real and real in files):
+            for path in [path for path in files if is_within(path, real)] if files[real].is_folder else [real]:
+                if real not in tops:
+                    listed.pop(path, None)
+                renamed = top + path[len(real) :]
+                listed[renamed] = files[path]._replace(path=renamed)
+        return sorted(listed.values())
 
     def _add_all(self, paths: Iterable[str], follow: bool = False) -> list[File]:
         """Store files. One that has gone, or is not ours to read, is no part of the project."""

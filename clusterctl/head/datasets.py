@@ -17,6 +17,8 @@ from clusterctl.protocol.node import COMPLETE, FETCHING, GIVEN_UP, DataProgress,
 from clusterctl.transport.coroutines import Coroutine, Memo, run_in_thread
 from clusterctl.transport.transfers import Extent
 
+# The holders of this many data sets are remembered after their jobs, for nodes that come later.
+_UNUSED_REMEMBERED = 100
 _Use = tuple[int, DataSet]  # A job takes one listing of each of its data sets.
 
 
@@ -50,7 +52,9 @@ class DataSets:
     def on_progress(self, node: str, progress: DataProgress) -> Coroutine[DataSource]:
         """Name the last node before this one that can serve it, or else the head."""
         if progress.stage == GIVEN_UP:
-            self._holders.get(self._manifests.get((job_of(progress.spec), progress.data), ""), {}).pop(node, None)
+            for holders in self._holders.values():  # A node fetches one data set at a time.
+                if node in holders and holders[node].progress.stage == FETCHING:
+                    del holders[node]
             return DataSource(Peer(HEAD), complete=True)
         self._check(progress)
         holders = self._holders.setdefault((yield from self._manifest(progress)), {})
@@ -90,6 +94,8 @@ class DataSets:
         self._manifests = {use: manifest for use, manifest in self._manifests.items() if use in used}
         for manifest in self._store.blocks.keys() - self._manifests.values():
             del self._store.blocks[manifest]
+        for manifest in [each for each in self._holders if each not in self._store.blocks][:-_UNUSED_REMEMBERED]:
+            del self._holders[manifest]
 
     def _check(self, question: FindData | DataProgress) -> None:
         spec = self._view.spec(question.spec)

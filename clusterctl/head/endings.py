@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from clusterctl.base import processes
 from clusterctl.base.files import private_folder, replacing
-from clusterctl.core.scheduler import Scheduler
+from clusterctl.core.scheduler import Saving, Scheduler
 from clusterctl.head.host import Host
 from clusterctl.protocol.codec import Malformed, pack, unpack
 
@@ -17,10 +17,13 @@ class Endings:
 
     def __init__(self, host: Host, core: Scheduler) -> None:
         self._host = host
+        self._core = core
         self._view = core.view
         self._folder = host.folder.endings
         self._waiting = {int(path.name) for path in self._folder.glob("[0-9]*")}
         self._running: set[int] = set()
+        for job in sorted(self._waiting):
+            core.handle(Saving(job, pending=True))
 
     @property
     def busy(self) -> bool:
@@ -30,6 +33,7 @@ class Endings:
         with replacing(private_folder(self._folder) / str(job)) as file:
             file.write(pack([*words, str(job)]))
         self._waiting.add(job)
+        self._core.handle(Saving(job, pending=True))
 
     def step(self) -> None:
         """Start the commands of the jobs that are over."""
@@ -40,7 +44,11 @@ class Endings:
             self._start(job, wanted)
 
     def _start(self, job: int, wanted: bool) -> None:
-        self._host.loop.in_thread(lambda: self._run(job, wanted), lambda _: self._running.remove(job))
+        def on_ended(_: object) -> None:
+            self._running.remove(job)
+            self._core.handle(Saving(job, pending=False))
+
+        self._host.loop.in_thread(lambda: self._run(job, wanted), on_ended)
 
     def _run(self, job: int, wanted: bool) -> None:
         path, cluster = self._folder / str(job), self._host.folder

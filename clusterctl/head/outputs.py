@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import current_umask, is_folder, merge, remove, replacing, staging_path
+from clusterctl.base.files import current_umask, is_folder, merge, remove, replacing, staging_path, stamp
 from clusterctl.core.rows import TaskInfo
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import apply_metadata
@@ -54,6 +54,7 @@ class StagedFiles:
     def __init__(self, path: Path) -> None:
         self.attempts: dict[int, Staged] = {}  # These have yet to be accepted.
         self.held: dict[int, Staged] = {}
+        self.waiting_for: dict[int, list[int]] = {}  # Each rival task holds up these runs.
         self._path = path
         self._entries = 0
         with contextlib.suppress(OSError):
@@ -77,6 +78,8 @@ class StagedFiles:
         if staged.rivals:
             self.attempts.pop(staged.run, None)
             self.held[staged.run] = staged
+            for rival in staged.rivals:
+                self.waiting_for.setdefault(rival, []).append(staged.run)
         else:
             earlier = self.attempts[staged.run].paths if staged.run in self.attempts else ()
             self.attempts[staged.run] = staged._replace(paths=list({*earlier, *staged.paths}))
@@ -115,6 +118,8 @@ class Outputs:
         for file in (*delivery.files, *delivery.removed):
             if file.path not in declared:
                 raise invalid(f"{file.path} is not among the task's outputs")
+        if delivery.checkpoint:  # It may be a link, through which the task would have written.
+            delivery = delivery._replace(files=[_behind_link(file, task) for file in delivery.files])
         files = [file for file in delivery.files if not file.is_folder]
         self._staged.add(Staged(run, task.id, [file.path for file in files]))
         try:
@@ -145,13 +150,16 @@ class Outputs:
                 try:
                     if path not in declared:
                         raise OSError("it is not among the task's outputs")
-                    if (path in doubtful and redone.get(path, node) != node) or not self._supersedes(
-                        path, done.run, node
-                    ):
+                    if self._is_outdated(path, done.run, node) or (path in doubtful and redone.get(path, node) != node):
                         continue
-                    held.append(path) if path in doubtful else self._rename(path, done.run)
-                except OSError as error:
-                    message = f"cannot put the output {path} in place: {error.strerror or error}"
+                    if (holder := self._holders.pop(path, done.run)) != done.run:
+                        _remove_staged([path], holder)
+                    if path in doubtful:
+                        held.append(path)
+                    else:
+                        self._rename(path, done.run)
+                except (OSError, RecursionError) as error:
+                    message = f"cannot put the output {path} in place: {getattr(error, 'strerror', '') or error}"
                     done = done._replace(error=done.error or Error("invalid", "OutputMismatch", message))
             redone.update(dict.fromkeys(paths if done.run in self._repeats else (), node))
         if contested and held:
@@ -164,15 +172,19 @@ class Outputs:
 
     def release(self) -> None:
         """Put the files in place whose rivals have all settled without sending a newer version."""
-        held = self._staged.held
-        for run in [run for run in held if not any(map(self._is_unsettled, held[run].rivals))] if held else ():
-            for path in held.pop(run).paths:
-                if self._holders.get(path) == run:
-                    del self._holders[path]
-                    try:
-                        self._rename(path, run)
-                    except OSError as error:
-                        self._host.log(f"cannot put the output {path} in place: {error.strerror or error}")
+        staged = self._staged
+        for rival in [rival for rival in staged.waiting_for if not self._is_unsettled(rival)]:
+            for run in staged.waiting_for.pop(rival):
+                if run in staged.held and not any(map(self._is_unsettled, staged.held[run].rivals)):
+                    self._land_held(staged.held.pop(run))
+
+    def _land_held(self, held: Staged) -> None:
+        for path in (path for path in held.paths if self._holders.get(path) == held.run):
+            del self._holders[path]
+            try:
+                self._rename(path, held.run)
+            except OSError as error:
+                self._host.log(f"cannot put the output {path} in place: {error.strerror or error}")
 
     def tick(self) -> None:
         """Remove what was staged by the attempts of tasks that have settled since."""
@@ -191,17 +203,12 @@ class Outputs:
         task = self._view.task(id)
         return task if task and (task.node, task.run) == (node, run) else None
 
-    def _supersedes(self, path: str, run: int, node: str) -> bool:
-        """Drop the version of a file that is being held, unless it is the newer by their node's own clock."""
-        if (holder := self._holders.get(path, run)) == run:
-            return True
-        theirs, ours = staging_path(path, str(holder)), staging_path(path, str(run))
-        with contextlib.suppress(FileNotFoundError):
-            if self._staged.held[holder].node == node and os.lstat(theirs).st_mtime_ns >= os.lstat(ours).st_mtime_ns:
-                return False
-        remove(theirs)
-        del self._holders[path]
-        return True
+    def _is_outdated(self, path: str, run: int, node: str) -> bool:
+        """Say whether a version of a file is being held that is no older, by their node's own clock."""
+        if (holder := self._holders.get(path, run)) == run or self._staged.held[holder].node != node:
+            return False
+        theirs, ours = (stamp(staging_path(path, str(each)), follow=False) for each in (holder, run))
+        return bool(theirs and ours and theirs.modified_ns >= ours.modified_ns)
 
     def _receive(self, delivery: Deliver) -> Coroutine[None]:
         staged = {
@@ -224,10 +231,11 @@ class Outputs:
                 store.destinations.update((key, staged[files[key]]) for key in lacking)
                 failures = yield from store.transfers.pull_all(lacking, delivery.holder)
                 for key, failure in failures.items():
-                    if failure.error or failure.missing:
-                        why = failure.error.strerror or failure.error if failure.error else "the node no longer has it"
-                        raise OSError(0, str(why), files[key].path)
-                lacking = {key: lacking[key] for key in failures}
+                    if failure.error:
+                        raise OSError(0, failure.error.strerror or str(failure.error), files[key].path)
+                    if failure.missing:  # Its node judges whether that matters.
+                        staged.pop(files[key]).unlink(missing_ok=True)
+                lacking = {key: lacking[key] for key, failure in failures.items() if not failure.missing}
         finally:
             store.transfers.cancel(files.__contains__)
             for key in files:
@@ -271,6 +279,11 @@ class _Declared:
 def _outputs_of(task: TaskInfo) -> list[Output]:
     outputs = invocation_for(task.spec, task.payload).outputs if task.spec.files else ()
     return anchored(outputs, task.spec.environment.folder)
+
+
+def _behind_link(file: File, task: TaskInfo) -> File:
+    is_top = not file.link and os.path.islink(file.path) and any(out.pattern == file.path for out in _outputs_of(task))
+    return file._replace(path=os.path.realpath(file.path)) if is_top else file
 
 
 def _remove_staged(paths: Iterable[str], run: int) -> None:

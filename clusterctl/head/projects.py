@@ -45,6 +45,7 @@ class Projects:
         self._store = store
         self._rpc = rpc
         self._probed: dict[tuple[int, str], tuple[bool, float]] = {}  # The key is an incarnation and a folder.
+        self._streams: dict[tuple[int, str], tuple[int, dict[Output, None]]] = {}  # Each has its node and outputs.
         self._manifests: Memo[tuple[int, str], str] = Memo()  # All nodes get the same one for a spec.
 
     def check_shared(self, question: CheckSharedFolder) -> Coroutine[SharedFolder]:
@@ -76,7 +77,10 @@ class Projects:
                 invocation = invocation_for(task.spec, task.payload)
                 allowed.update(invocation.sends)
                 checkpoints = (output for output in invocation.outputs if output.role == CHECKPOINT)
-                outputs += [*invocation.awaits, *anchored(checkpoints, task.spec.environment.folder)]
+                outputs += [
+                    *self._awaited_by(task.spec, invocation.awaits, node),
+                    *anchored(checkpoints, task.spec.environment.folder),
+                ]
         paths = allowed.intersection(question.paths)
         files = yield from self._snapshot(lambda taker: taker.add_trees([*paths, *_existing(outputs)]))
         if question.task:
@@ -89,22 +93,29 @@ class Projects:
         folder = question.folder
 
         def advise() -> str:
-            found = [
-                match for path in question.paths for match in glob.glob(path)[:1] or [path] if os.path.exists(match)
-            ]
+            found = dict.fromkeys(filter(None, (_to_send(path, folder) for path in question.paths)))
             lines = []
-            for path in [path for path in dict.fromkeys(found) if not is_within(folder, path)][:_LEFT_OUT_NAMED]:
-                if path not in question.paths:  # It matches a glob, whose other matches are wanted too.
-                    path = os.path.dirname(path) if os.path.dirname(path) != folder else path
+            for path in list(found)[:_LEFT_OUT_NAMED]:
                 if is_within(path, os.path.dirname(folder)):
                     name = shlex.quote(os.path.relpath(path, folder))
                     lines.append(f"{name} was not sent to {node}. If the task needs it, add --send {name}")
-                elif not is_within(path, "/dev"):
+                else:
                     name = shlex.quote(path)
                     lines.append(f"{name} is not on {node}. If the task needs it, pass it with --data NAME={name}")
             return "\n".join(lines)
 
         return Ok((yield from run_in_thread(self._host.loop, advise)))
+
+    def _awaited_by(self, spec: Spec, outputs: Sequence[Output], node: str) -> Sequence[Output]:
+        """A call in a stream names only the latest outputs before it. A node that takes it over gets them all."""
+        if spec.options.stream is None or not outputs:
+            return outputs
+        self._streams = {key: stream for key, stream in self._streams.items() if self._view.is_active(key[0])}
+        key, incarnation = (job_of(spec.id), spec.options.stream), self._view.node(node).incarnation
+        last, earlier = self._streams.get(key, (incarnation, {}))
+        earlier.update(dict.fromkeys(outputs))
+        self._streams[key] = incarnation, earlier
+        return outputs if last == incarnation else list(earlier)
 
     def _manifest_for(self, spec: Spec) -> Coroutine[str]:
         """Give the project as it was submitted, or as it is now if the job has waited for other work."""
@@ -115,7 +126,7 @@ class Projects:
             return environment.data
 
         def take(taker: "Snapshots") -> str:
-            return taker.with_data(environment, [*spec.named, *_existing(outputs or ())]).data
+            return taker.with_data(environment, spec.named, _existing(outputs or ())).data
 
         return (yield from self._snapshot(take, environment.data or environment.code))
 
@@ -165,6 +176,14 @@ class Projects:
             raise invalid(str(error)) from None
         except OSError as error:
             raise unavailable(f"cannot take a copy of the project: {error}") from None
+
+
+def _to_send(path: str, folder: str) -> str:
+    """Give what a path or a glob needs from this machine, if anything, besides the project's folder."""
+    if not os.path.exists(path):
+        match = next(glob.iglob(path), "") if is_within(path, folder) else ""
+        path = match if os.path.dirname(match) == folder else os.path.dirname(match)
+    return "" if is_within(folder, path) or is_within(path, "/dev") else path
 
 
 def _existing(outputs: Sequence[Output]) -> list[str]:

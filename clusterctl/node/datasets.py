@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from clusterctl.base.files import check_room, free_bytes, private_folder, remove, tree
 from clusterctl.base.limits import DATA_SECONDS, MIB
@@ -15,7 +16,6 @@ from clusterctl.data.blobs import BlobDirectory, apply_metadata, checked
 from clusterctl.data.datasets import blocks_of, fingerprint, read_data_manifest
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.store import Blocks
-from clusterctl.protocol.codec import Malformed
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.model import (
     HEAD,
@@ -42,6 +42,14 @@ _PENDING_BYTES, _PENDING_BLOCKS = 16 * MIB, 512
 _ABANDONED_SECONDS = 3600.0
 
 
+class _Tree(NamedTuple):
+    """This describes one version of a data set that is here."""
+
+    source: str
+    manifest: str
+    entries: Sequence[DataFile]
+
+
 class DataSets:
     """This brings data sets to a node, one at a time. A node on the head's machine has no `folder` for their trees."""
 
@@ -66,7 +74,7 @@ class DataSets:
         self._folder = folder
         self._places: Memo[tuple[int, DataSet], str] = Memo()
         self._users: dict[tuple[int, DataSet], Path] = {}  # Each job's data set has this tree.
-        self._trees: dict[Path, tuple[str, str, Sequence[DataFile]]] = {}  # Each has its source, manifest and entries.
+        self._trees: dict[Path, _Tree] = {}  # The one used longest ago comes first.
         self._names = itertools.count(1)
         self._busy = False
 
@@ -85,9 +93,9 @@ class DataSets:
         wanted = {(job_of(spec.id), data) for spec in specs for data in spec.data}
         self._places.keep(wanted.__contains__)
         self._users = {key: root for key, root in self._users.items() if key in wanted}
-        latest = {source: root for root, (source, _, _) in self._trees.items()}
+        latest = {each.source: root for root, each in self._trees.items()}
         if not self._busy and (stale := self._trees.keys() - self._users.values() - set(latest.values())):
-            files = [entry.file.key for root in stale for entry in self._trees.pop(root)[2] if entry.file.key]
+            files = [entry.file.key for root in stale for entry in self._trees.pop(root).entries if entry.file.key]
             self._busy = True
             self._loop.in_thread(lambda: self._drop(stale, files), lambda _: setattr(self, "_busy", False))
 
@@ -100,17 +108,17 @@ class DataSets:
             seen = yield from run_in_thread(self._loop, lambda: fingerprint(data.path))
             if not (manifest := (yield from answer_to(self._link, FindData(spec, data, seen))).text):
                 return data.path
-            root = next((root for root, (_, its, _) in reversed(self._trees.items()) if its == manifest), None)
+            root = next((root for root, each in reversed(self._trees.items()) if each.manifest == manifest), None)
             if root:
                 self._users[job_of(spec), data] = root
                 self._trees[root] = self._trees.pop(root)
             if root and (
-                yield from run_in_thread(self._loop, functools.partial(_is_intact, root, self._trees[root][2]))
+                yield from run_in_thread(self._loop, functools.partial(_is_intact, root, self._trees[root].entries))
             ):
                 self._tell(spec, data, COMPLETE)
             else:
                 root = yield from self._build(spec, data, manifest)
-        except (OSError, Malformed) as error:
+        except OSError as error:
             raise RequestError(host_trouble(f"store the data set {data.path}", error)) from None
         return str(root / os.path.basename(data.path))
 
@@ -125,20 +133,20 @@ class DataSets:
         try:
             lacking = yield from run_in_thread(self._loop, lambda: self._take_stock(entries))
             if free_bytes(self._files.path) < (size := sum(entry.file.size for entry in lacking)):
-                idle = [
-                    root for root in list(self._trees) if root not in self._users.values() and self._trees.pop(root)
-                ]
+                idle = list(self._trees.keys() - self._users.values())
+                self._trees = {root: each for root, each in self._trees.items() if root not in idle}
                 yield from run_in_thread(self._loop, lambda: self._make_room(idle, size, entries))
             wanted = yield from run_in_thread(self._loop, lambda: self._begin(lacking))
-            yield from _Download(self._link, self._transfers, self._blocks, wanted).run(
-                DataProgress(spec, data, self._peer, FETCHING)
-            )
+            yield from _Download(
+                self._link, self._transfers, self._blocks, wanted, DataProgress(spec, data, self._peer, FETCHING)
+            ).run()
             yield from run_in_thread(self._loop, lambda: self._finish(lacking, entries, root))
         except BaseException:
             self._loop.in_thread(lambda: self._drop([root], [], lacking), lambda _: setattr(self, "_busy", False))
             self._tell(spec, data, GIVEN_UP)
             raise
-        self._busy, self._trees[root], self._users[job_of(spec), data] = False, (data.path, manifest, entries), root
+        self._trees[root], self._users[job_of(spec), data] = _Tree(data.path, manifest, entries), root
+        self._busy = False
         self._tell(spec, data, COMPLETE)
         return root
 
@@ -152,7 +160,7 @@ class DataSets:
         private_folder(self._files.path)
         lacking: dict[str, DataFile] = {}
         held: dict[str, Extent] = {}
-        for entry in itertools.chain(*(its for _, _, its in self._trees.values()), entries):
+        for entry in itertools.chain(*[each.entries for each in list(self._trees.values())], entries):
             if entry.file.key and _matches(path := self._files.path / checked(entry.file.key), entry.file):
                 held |= {key: Extent(path, start, size) for key, start, size in blocks_of(entry)}
         for entry in entries:
@@ -232,7 +240,10 @@ class DataSets:
 class _Download:
     """A download pulls blocks in order from the member that the head names, which may still be pulling them itself."""
 
-    def __init__(self, link: Link, transfers: Transfers, blocks: Blocks, wanted: dict[str, Extent]) -> None:
+    def __init__(
+        self, link: Link, transfers: Transfers, blocks: Blocks, wanted: dict[str, Extent], progress: DataProgress
+    ) -> None:
+        self._progress = progress._replace(total=sum(extent.size for extent in wanted.values()))
         self._link = link
         self._transfers = transfers
         self._blocks = blocks
@@ -245,9 +256,9 @@ class _Download:
         self._source: DataSource | None = None
         self._failure: Exception | None = None
 
-    def run(self, progress: DataProgress) -> Coroutine[None]:
-        progress, asked = progress._replace(total=sum(extent.size for extent in self._wanted.values())), 0.0
-        self._blocks.expected, self._path = self._wanted, progress.data.path
+    def run(self) -> Coroutine[None]:
+        progress, asked = self._progress, 0.0
+        self._blocks.expected = self._wanted
         try:
             while self._queue or self._pending:
                 if self._failure:
@@ -292,7 +303,9 @@ class _Download:
         elif source.holder.name != HEAD:
             self._shunned.add(source.holder.name)
         elif failure.missing:
-            self._failure = unavailable(f"{self._path} changed while it was being sent\nSubmit the job again.")
+            self._failure = unavailable(
+                f"{self._progress.data.path} changed while it was being sent\nSubmit the job again."
+            )
 
 
 def _read_only(file: File) -> File:

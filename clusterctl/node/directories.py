@@ -8,7 +8,6 @@ from pathlib import Path
 from clusterctl.base.files import check_room
 from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.codec import Malformed
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.model import HEAD, Environment, Error, File, RequestError, Spec, host_trouble, unavailable
 from clusterctl.protocol.node import FindFiles, FindProject, Peer
@@ -78,16 +77,15 @@ class JobDirectories:
             self._coroutines.start(self._prepare(directory, spec, on_ready))
         return self._directories[key]
 
-    def borrow(self, workspace: Workspace, question: FindFiles, checkpoint: str) -> Coroutine[Sequence[File]]:
-        """Bring a task's own files to its workspace."""
+    def borrow(self, workspace: Workspace, question: FindFiles, checkpoint: str) -> Coroutine[Sequence[str]]:
+        """Bring a task's own files to its workspace, and return the paths to give back."""
         files: Sequence[File] = (yield from answer_to(self._link, question)).files
         yield from self._fetch((yield from run_in_thread(self._loop, lambda: workspace.lacking(files, checkpoint))))
-        yield from run_in_thread(self._loop, lambda: workspace.lend(files, checkpoint))
-        return files
+        return (yield from run_in_thread(self._loop, lambda: workspace.lend(files, checkpoint)))
 
-    def give_back(self, workspace: Workspace, files: Sequence[File], checkpoint: str, keep: bool) -> None:
+    def give_back(self, workspace: Workspace, paths: Sequence[str], keep: bool) -> None:
         """Say that a task is done with what `borrow` brought."""
-        self._loop.in_thread(lambda: workspace.take_back(files, checkpoint, keep))
+        self._loop.in_thread(lambda: workspace.take_back(paths, keep))
 
     def prune(
         self, specs: Iterable[Spec], busy: Iterable[JobDirectory], held: Iterable[JobDirectory], job: int
@@ -130,10 +128,13 @@ class JobDirectories:
                 workspace.job = job
         except RequestError as error:
             directory.error = error.error
-        except (OSError, Malformed) as error:
+        except OSError as error:
             directory.error = host_trouble("copy the project", error)
         if directory.error:
             del self._directories[_key(spec)]
+            if spoilt := directory.workspace:
+                self._workspaces.remove(spoilt)
+                self._loop.in_thread(spoilt.remove)
         directory.ready = True
         on_ready()
 

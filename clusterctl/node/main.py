@@ -149,7 +149,7 @@ class NodeDaemon:
         self._stop_reason = reason
 
 
-def _open_for_writing() -> set[str]:
+def _open_for_writing() -> dict[str, bool]:
     return processes.open_for_writing(processes.descendants())
 
 

@@ -18,7 +18,6 @@ from clusterctl.protocol.model import (
     STDERR,
     Attachment,
     Error,
-    File,
     RequestError,
     Spec,
     host_trouble,
@@ -62,7 +61,7 @@ class LocalAttempt:
     reserved: Sequence[str] = ()  # These are the keys of the values that it has begun to store.
     last_words = b""
     files: TaskFiles | None = None
-    borrowed: Sequence[File] | None = None
+    borrowed: Sequence[str] = ()
     data_places: Sequence[str] = ()
     outputs: Sequence[Collect] = ()
 
@@ -154,12 +153,14 @@ class Staging:
         files, workspace = self._files_of(attempt), attempt.directory.workspace
         if not self._datasets.are_in_place():
             attempt.data_places = yield from self._datasets.places(attempt.spec)
+            files.data_paths = dict(zip(attempt.data_places, (data.path for data in attempt.spec.data), strict=True))
         if workspace and (question := self._files_to_borrow(attempt)):
             attempt.borrowed = yield from self._directories.borrow(workspace, question, files.checkpoint)
         if attempt.spec.watched:
             yield from files.begin()
-        if files.checkpoint:
-            self._coroutines.start(files.keep_saving(functools.partial(self._remark, attempt)))
+        if files.checkpointer:
+            every, complain = attempt.spec.options.checkpoint_every, functools.partial(self._remark, attempt)
+            self._coroutines.start(files.checkpointer.keep_saving(every, complain))
 
     def _files_to_borrow(self, attempt: LocalAttempt) -> FindFiles | None:
         files, workspace = self._files_of(attempt), attempt.directory.workspace
@@ -248,8 +249,9 @@ class Staging:
 
     def _deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
         files, error = self._files_of(attempt), done.error
-        steps = [files.save_at_last(error)]
-        steps += [] if error else [files.send({home: path for path, home in attempt.outputs}, needed=True)]
+        alone = not any(other.checkpoint == files.checkpoint for other in self._neighbours(attempt, ended=False))
+        steps = [files.checkpointer.save_at_last(error, alone)] if files.checkpointer else []
+        steps += [] if error else [files.send({home: path for path, home in attempt.outputs})]
         steps += [self._send_artifacts(attempt, files)] if attempt.spec.watched else []
         for step in steps:
             if problem := (yield from _failure_of(step)):
@@ -257,7 +259,7 @@ class Staging:
                     self._remark(attempt, problem.message)
                 error = error or problem
         if done.error and done.error.kind in ("raised", "exited", "invalid") and attempt.directory.workspace:
-            with contextlib.suppress(RequestError):
+            with contextlib.suppress(RequestError, OSError):
                 error = yield from files.explain(done.error, attempt.last_words)
         if contested := (yield from files.settle_contests(lambda: self._neighbours(attempt))):
             self._link.keep(contested)
@@ -269,11 +271,11 @@ class Staging:
         sources, reports = yield from run_in_thread(self._io.loop, files.find_artifacts)
         if reports:
             self.attach(attempt, REPORTED, reports)
-        yield from files.send(sources, needed=False)
+        yield from files.send(sources)
 
-    def _neighbours(self, attempt: LocalAttempt) -> list[TaskFiles]:
-        """Give the files of the other attempts that are writing in the same directory, or have yet to be reported."""
-        others = (*self._running(), *self._delivering.values())
+    def _neighbours(self, attempt: LocalAttempt, ended: bool = True) -> list[TaskFiles]:
+        """Give the files of the other attempts in the same directory, also of those that have `ended` unreported."""
+        others = (*self._running(), *(self._delivering.values() if ended else ()))
         beside = (other for other in others if other is not attempt and other.directory is attempt.directory)
         return [self._files_of(other) for other in beside if other.spec.files]
 
@@ -291,10 +293,10 @@ class Staging:
         files, workspace = attempt.files, attempt.directory.workspace
         if files:
             files.close()
-        if files and workspace and attempt.borrowed is not None:
+        if workspace and attempt.borrowed:
             # The later calls of a Python client often wait for the same files.
-            self._directories.give_back(workspace, attempt.borrowed, files.checkpoint, keep=attempt.spec.kind == CALL)
-            attempt.borrowed = None
+            self._directories.give_back(workspace, attempt.borrowed, keep=attempt.spec.kind == CALL)
+            attempt.borrowed = ()
 
 
 def _failure_of(step: Coroutine[None]) -> Coroutine[Error | None]:
@@ -303,5 +305,7 @@ def _failure_of(step: Coroutine[None]) -> Coroutine[Error | None]:
     except RequestError as refusal:
         return refusal.error
     except OSError as error:
-        return Error("invalid", "OutputMismatch", f"cannot read the output {error.filename}: {error.strerror}")
+        return Error(
+            "invalid", "OutputMismatch", f"cannot read the output {error.filename or 'files'}: {error.strerror}"
+        )
     return None

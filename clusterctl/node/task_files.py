@@ -1,35 +1,39 @@
 """This module sends an attempt's outputs, artifacts and checkpoint to the head, and says what a failed one lacked."""
 
+import contextlib
 import functools
 import glob
+import itertools
 import os
 import re
 import stat
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import Stamp, remove, stamp, stamp_of
+from clusterctl.base.files import Stamp, stamp, stamp_of
 from clusterctl.base.limits import REPORT_BYTES
 from clusterctl.data.blobs import describe
 from clusterctl.data.changes import Changes
-from clusterctl.data.outputs import Whereabouts, anchored, covers, invocation_for
-from clusterctl.node.checkpoints import Checkpoint
+from clusterctl.data.outputs import Whereabouts, anchored, covers, invocation_for, is_within
+from clusterctl.node.checkpoints import Checkpointer, CheckpointFiles, Writers
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.ids import output_key
-from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, REPORT, Attachment, Error, File, RequestError, Spec
+from clusterctl.protocol.model import (
+    ARTIFACT,
+    CHECKPOINT,
+    REPORT,
+    REQUIRED,
+    Attachment,
+    Error,
+    File,
+    Spec,
+)
 from clusterctl.protocol.node import Attempt, Contested, Deliver, FindLeftOut, Peer
-from clusterctl.transport.coroutines import Coroutine, answer_to, run_in_thread, until
+from clusterctl.transport.coroutines import Coroutine, answer_to, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 
-# A checkpoint is looked at this often, and while a copy of it is due, at every tick.
-LOOK_SECONDS = 0.5
-# A process that is killed closes its files too, and its node may not hear of that for this long.
-_DOUBT_SECONDS = 1.25
-# A copy waits for a pause in the writing of this share of the interval, or this long at most.
-_PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
 # A message may have a path in quotes, between colons, or as a word.
 _PATH_FORMS = (r"'([^']+)'", r'"([^"]+)"', r"\u2018([^\u2019]+)", r": ([^:]+)(?=:)", r"""([^\s'"`:;,()<>|=]*[\w*])""")
 _MOST_WORDS = 200
@@ -43,7 +47,7 @@ class FileIO(NamedTuple):
     peer: Peer
     exports: dict[str, Path]  # The head can pull these files, by key.
     remote: bool
-    writers: Callable[[], set[str]]  # This gives the files that the node's tasks have open for writing, and blocks.
+    writers: Writers
 
 
 class _Export(NamedTuple):
@@ -63,17 +67,15 @@ class TaskFiles:
         self.outputs = anchored(invocation.outputs, spec.environment.folder)  # These are the paths at home.
         self.checkpoint = next((out.pattern for out in self.outputs if out.role == CHECKPOINT and workspace), "")
         self.failed_neighbours: list[TaskFiles] = []  # These failed beside it, and may have left files unfinished.
+        self.checkpointer: Checkpointer | None = None
+        self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
         self._io = io
         self._run = attempt.id
-        self._every = spec.options.checkpoint_every
         self._workspace = workspace
         self._where = Whereabouts(spec.environment.folder, workspace.root if workspace else "", io.remote)
         self._artifacts: list[tuple[str, Changes]] = []  # Each has its role.
-        self._checkpoint: Checkpoint | None = None
         self._sent: dict[str, _Export] = {}
-        self._exported = 0
-        self._saving = False
-        self._ended = 0.0
+        self._numbers = itertools.count()
 
     def begin(self) -> Coroutine[None]:
         """Note how the artifacts and the checkpoint look before the attempt starts."""
@@ -82,79 +84,37 @@ class TaskFiles:
             outputs = self._where.here(self.invocation.outputs)
             self._artifacts = [(out.role, Changes(out)) for out in outputs if out.role in (ARTIFACT, REPORT)]
             if self._workspace and self.checkpoint:
-                self._checkpoint = Checkpoint(self._workspace, self.checkpoint, self._run, self._io.writers)
+                files = CheckpointFiles(self._workspace, self.checkpoint, self._run, self._io.writers)
+                self.checkpointer = Checkpointer(
+                    self._io.loop, files, functools.partial(self._deliver, checkpoint=True)
+                )
 
         return run_in_thread(self._io.loop, look)
 
     def close(self) -> None:
         """Note that the attempt has ended, or is being killed."""
-        self._ended = self._ended or time.monotonic()
-
-    # Checkpoints.
-
-    def keep_saving(self, complain: Callable[[str], object]) -> Coroutine[None]:
-        """Copy the checkpoint home at each interval, until the attempt ends."""
-        checkpoint, pause = self._checkpoint, min(self._every * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS)
-        saved = looked = changed = time.monotonic()
-        while checkpoint and not self._ended:
-            now = time.monotonic()
-            if now - looked > (pause if now - saved > self._every else LOOK_SECONDS):
-                self._saving, looked = True, now
-                try:
-                    if not (yield from run_in_thread(self._io.loop, checkpoint.look)):
-                        changed = now
-                    # One that is written without a pause is taken all the same after a second interval.
-                    due = now - saved > self._every * (1 if now - changed >= pause else 2)
-                    if due and (yield from self._save(checkpoint, _DOUBT_SECONDS)):
-                        saved = now
-                except (OSError, RequestError) as error:
-                    saved = now
-                    complain(f"cannot save the checkpoint: {error}")
-                finally:
-                    self._saving = False
-            yield
-
-    def save_at_last(self, error: Error | None) -> Coroutine[None]:
-        """Copy the checkpoint home now that the attempt has ended, unless that may have cut it short."""
-        self.close()
-        while self._saving:
-            yield
-        if checkpoint := self._checkpoint:
-            killed = error is not None and (
-                error.kind not in ("raised", "exited", "invalid") or (error.status or 0) > 128
-            )
-            is_whole = functools.partial(checkpoint.is_whole_after_a_kill, self._ended - _DOUBT_SECONDS)
-            try:
-                if not killed or (yield from run_in_thread(self._io.loop, is_whole)):
-                    yield from self._save(checkpoint, 0)
-            finally:
-                self._io.loop.in_thread(functools.partial(remove, checkpoint.spool))
-
-    def _save(self, checkpoint: Checkpoint, doubt: float) -> Coroutine[bool]:
-        """Send a copy, if the attempt lives that long after the copy's files were closed. Say whether all is saved."""
-        if (taken := (yield from run_in_thread(self._io.loop, checkpoint.take))) is None:
-            return False
-        copies, removed = taken
-        if copies or removed:
-            if doubt and (yield from until(lambda: self._ended, checkpoint.closed_at + doubt - time.monotonic())):
-                return False
-            sources = {self._where.at_home(path): copy for path, copy in copies.items()}
-            yield from self._deliver(sources, checkpoint=True, removed=removed)
-            yield from run_in_thread(self._io.loop, checkpoint.note_saved)
-        return True
+        if self.checkpointer:
+            self.checkpointer.stop()
 
     # Outputs and artifacts.
 
-    def send(self, sources: Mapping[str, str], needed: bool) -> Coroutine[None]:
+    def send(self, sources: Mapping[str, str]) -> Coroutine[None]:
         """Have the head stage the files that these paths at home have here. Only those that stay as they are count."""
-        exports = yield from self._deliver({home: path for home, path in sources.items() if home not in self._sent})
-        changed = yield from run_in_thread(
-            self._io.loop, lambda: {e.file.path for e in exports if e.file.key and stamp(e.path, False) != e.stamp}
-        )
-        self._sent |= {export.file.path: export for export in exports if export.file.path not in changed}
-        for path in changed if needed else ():
-            if not any(output.glob and covers(output, path) for output in self.outputs):  # Or it is a neighbour's.
-                raise OSError(0, "it changed after the task had ended", path)
+        sources = {home: path for home, path in sources.items() if home not in self._sent}
+        exports = {export.file.path: export for export in (yield from self._deliver(sources))}
+
+        def find_changed() -> list[str]:
+            gone = [home for home, path in sources.items() if home not in exports and not os.path.lexists(path)]
+            return gone + [
+                home for home, (file, path, then) in exports.items() if file.key and stamp(path, False) != then
+            ]
+
+        for home in (yield from run_in_thread(self._io.loop, find_changed)):
+            exports.pop(home, None)
+            named = (output for output in self.outputs if output.role == REQUIRED and not output.glob)
+            if any(covers(output, home) for output in named):  # Any other file may be a neighbour's.
+                raise OSError(0, "it changed after the task had ended", home)
+        self._sent |= exports
 
     def find_artifacts(self) -> tuple[dict[str, str], list[Attachment]]:
         """Give the artifacts that have to travel, by their paths at home, and the test reports. This blocks."""
@@ -165,7 +125,7 @@ class TaskFiles:
                 if self._where.travels(path):
                     sources[home] = path if changes.is_new_link(path) else os.path.realpath(path)
                 if role == REPORT and os.path.isfile(path):
-                    with open(path, "rb") as file:
+                    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                         reports[home] = Attachment(home, file.read(REPORT_BYTES))
         return sources, list(reports.values())
 
@@ -197,7 +157,7 @@ class TaskFiles:
         return {path: tasks for path, tasks in rivals.items() if tasks}
 
     def _deliver(
-        self, sources: Mapping[str, str], checkpoint: bool = False, removed: Sequence[File] = ()
+        self, sources: Mapping[str, str], removed: Sequence[File] = (), checkpoint: bool = False
     ) -> Coroutine[list[_Export]]:
         if not sources and not removed:
             return []
@@ -212,16 +172,26 @@ class TaskFiles:
         return exports
 
     def _export_all(self, sources: Mapping[str, str]) -> list[_Export]:
+        """Describe the files, links and folders that are still there. A socket or a pipe cannot travel."""
         exports = []
         for home, path in sources.items():
-            found = os.lstat(path)
-            if stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):  # A socket cannot travel.
-                self._exported += 1
-                file = describe(path, found, output_key(self._run, self._exported) * stat.S_ISREG(found.st_mode))
-                exports.append(
-                    _Export(file._replace(path=home, link=self._where.at_home(file.link)), path, stamp_of(found))
-                )
+            with contextlib.suppress(FileNotFoundError):
+                found, key = os.lstat(path), ""
+                if stat.S_ISREG(found.st_mode):
+                    os.close(os.open(path, os.O_RDONLY))  # The head would only be told that it is missing.
+                    key = output_key(self._run, next(self._numbers))
+                if key or stat.S_ISDIR(found.st_mode) or stat.S_ISLNK(found.st_mode):
+                    file = describe(path, found, key)
+                    exports.append(
+                        _Export(file._replace(path=home, link=self._link_at_home(file.link)), path, stamp_of(found))
+                    )
         return exports
+
+    def _link_at_home(self, link: str) -> str:
+        for place, path in self.data_paths.items():
+            if is_within(link, place):
+                return path + link[len(place) :]
+        return self._where.at_home(link)
 
     # Failures.
 

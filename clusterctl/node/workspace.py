@@ -57,34 +57,49 @@ class Workspace:
             before, self.listed = self.listed, {_normal(file.path): file for file in files}
             for path in sorted(before.keys() - self.listed.keys(), reverse=True):
                 with contextlib.suppress(OSError):  # A folder that still holds anything stays.
-                    os.rmdir(self.here(path)) if before[path].is_folder else self._take_out(path)
+                    if before[path].is_folder:
+                        os.rmdir(self.here(path))
+                    else:
+                        self._take_out(path)
             self._place_all(self.listed.values())
 
     def lacking(self, files: Iterable[File], checkpoint: str = "") -> list[File]:
         """Give those of the files whose content `lend` would need."""
         with self._lock:
-            return [file for file in files if file.key and not self._has(file, checkpoint)]
+            top = self._resolved(checkpoint) if checkpoint else ""
+            return [file for file in self._located(files) if file.key and not self._has(file, top)]
 
-    def lend(self, files: Sequence[File], checkpoint: str = "") -> None:
-        """Add a task's own files. Its checkpoint becomes just as it is at home, unless another rank is using it."""
+    def lend(self, files: Sequence[File], checkpoint: str = "") -> list[str]:
+        """Add a task's own files, and give the paths to take back.
+
+        Its checkpoint becomes just as it is at home, unless another rank is using it.
+        """
         with self._lock:
-            if checkpoint and not self._borrowers[checkpoint]:
+            files, top = self._located(files), self._resolved(checkpoint) if checkpoint else ""
+            if checkpoint and not top:
+                raise OSError(f"the checkpoint {checkpoint} lies behind a link that leads out of the project's copy")
+            if top and not self._borrowers[top]:
                 at_home = {file.path for file in files}
-                for path in list(tree(self.here(checkpoint))):
-                    home = path[len(self.root) :]
-                    if home not in at_home or not (is_folder(path) or self._is_untouched(home)):
-                        remove(path)
-                        self._known.pop(home, None)
+                for here in list(tree(self.here(top))):
+                    path = here[len(self.root) :]
+                    if path not in at_home or not (is_folder(here) or self._is_untouched(path)):
+                        remove(here)
+                self._known = {
+                    path: known
+                    for path, known in self._known.items()
+                    if not is_within(path, top) or self._is_untouched(path)
+                }
             new = [file.path for file in files if file.key and not os.path.lexists(self.here(file.path))]
             self._place_all(files)
             # This comes last, or a failed copy would pass for a made one.
-            self._lent.update(path for path in new if not (checkpoint and is_within(path, checkpoint)))
-            self._borrowers.update({checkpoint, *(file.path for file in files)})
+            self._lent.update(path for path in new if not (top and is_within(path, top)))
+            self._borrowers.update(paths := list({top, *(file.path for file in files)}))
+            return paths
 
-    def take_back(self, files: Sequence[File], checkpoint: str = "", keep: bool = False) -> None:
+    def take_back(self, paths: Sequence[str], keep: bool = False) -> None:
         """Remove the files that were added for a task, unless another has them too or they have been changed."""
         with self._lock:
-            for path in {checkpoint, *(file.path for file in files)}:
+            for path in paths:
                 self._borrowers[path] -= 1
                 if self._borrowers[path] <= 0:
                     del self._borrowers[path]
@@ -100,11 +115,25 @@ class Workspace:
     def remove(self) -> None:
         remove(self.root)
 
+    def _resolved(self, path: str) -> str:
+        """Give the path that this one leads to through the links here, or nothing if that is outside the root."""
+        real = os.path.realpath(self.here(path))
+        return real[len(self.root) :] or "/" if is_within(real, self.root) else ""
+
+    def _located(self, files: Iterable[File]) -> list[File]:
+        """Give the files under the paths that they have behind the links here, less any that would lie outside."""
+        located = []
+        for file in files:
+            folder, name = os.path.split(file.path)
+            if path := self._resolved(folder if file.link else file.path):
+                located.append(file._replace(path=os.path.join(path, name) if file.link else path))
+        return located
+
     def _has(self, file: File, checkpoint: str = "") -> bool:
         """Say whether this version has been here. A task may have changed it since, except in a checkpoint."""
         path = _normal(file.path)
         known = self._known[path][0] if path in self._known else None
-        if known is None or known[2:] != file[2:] or known.key not in ("", file.key):
+        if known is None or known._replace(path=file.path, key=known.key or file.key) != file:
             return False
         return not (checkpoint and is_within(path, checkpoint)) or self._is_untouched(path)
 
@@ -138,7 +167,7 @@ class Workspace:
         partial = f"{self.root}.partial"
         remove(partial)
         if file.link:
-            os.symlink(self.root * mirrored + file.link, partial)
+            os.symlink(self.root + file.link if mirrored else file.link, partial)
         else:
             shutil.copyfile(self._cache.path / checked(file.key), partial)
         apply_metadata(partial, file)
@@ -157,10 +186,12 @@ def _and_up(path: str) -> list[PurePath]:
 
 
 def _is_among(link: str, files: dict[str, File]) -> bool:
-    """Say whether an absolute link leads to one of the files. Any other, as to /dev/null, means the host's own."""
+    """Say whether an absolute link leads to any of the files. Any other, as to /dev/null, means the host's own."""
     if not link.startswith("/"):
         return False
-    return _normal(link) in files or any(str(up) in files and files[str(up)].link for up in _and_up(_normal(link)))
+    target = _normal(link)
+    behind_a_link = any(str(up) in files and files[str(up)].link for up in _and_up(target))
+    return target in files or behind_a_link or (target != "/" and any(is_within(path, target) for path in files))
 
 
 @contextlib.contextmanager

@@ -132,7 +132,7 @@ class Invocation(NamedTuple):
     arguments: str = ""  # A function's are given as JSON.
     outputs: Sequence[Output] = ()
     sends: Sequence[str] = ()  # The task needs these files, whether or not the project ignores them.
-    awaits: Sequence[Output] = ()  # It also needs these outputs of the calls before it, by their absolute paths.
+    awaits: Sequence[Output] = ()  # A Python call needs these files as they are when it starts, by absolute paths.
     digest: str = ""  # With --cache, this sums up the content of the files that it names.
 
 
@@ -141,7 +141,7 @@ class DataSet(NamedTuple):
 
     name: str
     path: str
-    version: int = 0  # A Python client counts this up whenever it may have changed the files.
+    version: int = 0  # A Python client sums up here how the files were, since it may change them between calls.
 
 
 class Spec(NamedTuple):

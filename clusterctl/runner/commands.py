@@ -89,7 +89,7 @@ class Commands:
         before = {path: stamp(path) for path in outputs.written()}
         while self.littered:
             leftovers, written = processes.descendants(), outputs.written()
-            held = processes.open_for_writing(leftovers) & written.keys()
+            held = processes.open_for_writing(leftovers).keys() & written.keys()
             if not held and not any(_is_in(group, process.pid) for process in leftovers):
                 return
             output = next(

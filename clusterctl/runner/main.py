@@ -251,6 +251,8 @@ class Runner:
         except BaseException:
             outputs.abandon()
             raise
+        finally:
+            outputs.flush_others()
         self._reports += reports
         return result
 

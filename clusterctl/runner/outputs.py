@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from clusterctl.base.files import merge, remove, staging_path
+from clusterctl.base.files import merge, remove, staging_path, tree
 from clusterctl.data.changes import Changes
 from clusterctl.data.outputs import Whereabouts, existing, fixed_folder
 from clusterctl.errors import OutputMismatch
@@ -30,6 +30,7 @@ class Outputs:
             if output.role == REQUIRED:
                 written = output._replace(pattern=staging_path(output.pattern, str(run))) if output.staged else output
                 self._required.append((typed.pattern, output, written))
+        self._others = [output for output in where.here(outputs) if output.role != REQUIRED]
         self._changes = [Changes(written) for _, _, written in self._required]
 
     def __bool__(self) -> bool:
@@ -66,6 +67,11 @@ class Outputs:
         if globbed and self._configuration.scratch:  # A node of release 0.1.0 would not understand the report.
             reports.append(Globbed(globbed))
         return staged, reports
+
+    def flush_others(self) -> None:
+        """Flush the artifacts, and the files of the checkpoint, that a function has left open."""
+        if self._others and not self._configuration.commands:
+            openfiles.unfinished(path for output in self._others for top in existing(output) for path in tree(top))
 
     def abandon(self) -> None:
         """Remove what a failed attempt has written under its own name."""

@@ -69,20 +69,22 @@ class JobPlan:
         calls = binding.rows() if binding else itertools.repeat(None)
         for number, (cells, call) in enumerate(zip(template.tasks(), calls, strict=False), start=1):
             argv, outs = template.expand(cells, number) if has_outputs or not call else ((), ())
+            outputs = template.outputs(cells, outs) if has_outputs else ()
             invocation = Invocation(
                 [os.fsencode(word) for word in argv],
                 _to_json(call[:2]) if call else "",
-                template.outputs(cells, outs),
-                self.named.own(self._flat(cells), argv),
+                outputs,
+                self.named.own(cells, argv, outputs if self.inputs else ()),
             )
             yield from itertools.repeat(Planned(invocation, call.cells if call else cells), ranks or 1)
 
     def inputs_of(self, task: Planned, folders: bool) -> list[str]:
         """Give the files, and perhaps the folders, that a task names and that not all of the job's do."""
-        return self.named.own_inputs(self._flat(task.cells), task.invocation, folders)
+        return self.named.own_inputs(task.cells, task.invocation, folders)
 
-    def _flat(self, cells: Sequence[Cell]) -> Sequence[Cell]:
-        return [cell for column in cells for cell in column] if self.request.sources.batch else cells
+    def shared_files(self) -> list[str]:
+        """Give the files that go to a host with the project, even if it ignores them."""
+        return self.named.shared(self._template.shared_outputs())
 
     def commands(self) -> Iterator[str]:
         """Give each command as a line to paste in a shell."""

@@ -56,8 +56,8 @@ _FOREIGN = re.compile(
 _BEFORE_A_COUNT = re.compile(r"(?:[])]|\\[dswDSW])\Z")
 
 
-def is_glob(template: str, role: str) -> bool:
-    return role != CHECKPOINT and bool(_WILDCARD.search(template))
+def is_glob(template: str) -> bool:
+    return bool(_WILDCARD.search(template))
 
 
 def _base(path: str) -> str:
@@ -253,7 +253,7 @@ class Template:
         self._inputs = inputs
         self._outs = [_parse(output.pattern, inputs, {}) for output in declared]
         self._kinds = [
-            output._replace(glob=is_glob("x".join(out.pieces), output.role))
+            output._replace(glob=is_glob("x".join(out.pieces)))
             for output, out in zip(declared, self._outs, strict=True)
         ]
         self.globs = tuple(kind.glob for kind in self._kinds if kind.role == REQUIRED)
@@ -333,6 +333,15 @@ class Template:
         return [
             Output(out, kind.glob, self.staged and kind.role == REQUIRED, kind.role)
             for out, kind in zip(outs, kinds, strict=True)
+        ]
+
+    def shared_outputs(self) -> list[Output]:
+        """Describe the outputs that are the same for every task."""
+        pairs = zip(self._outs, self._kinds, strict=True)
+        return [
+            kind._replace(pattern=out.pieces[0], staged=self.staged and kind.role == REQUIRED)
+            for out, kind in pairs
+            if not out.placeholders
         ]
 
     def _for_rows(self, count: int) -> tuple[ShellScript | None, list[Pattern]]:
@@ -529,6 +538,12 @@ def check_output(output: Output, where: str) -> None:
     """Refuse an output that names no file, or a checkpoint that could not be put in place on a host."""
     out = output.pattern
     name = out.rstrip("/").rpartition("/")[2]
+    if _UNUSABLE.search(out):
+        raise InvalidRequest(f"{where} it holds a NUL or another character that no path can")
+    if output.role == CHECKPOINT and output.glob:
+        raise InvalidRequest(
+            f"{where} it is the glob {excerpt(out)}\nName the one file, or the folder that holds them."
+        )
     if name in ("", ".", "..") and not output.glob:
         raise InvalidRequest(f"{where} it is {excerpt(out)}, which does not name a file")
     if len(name) > NAME_MAX_BYTES // 4 and len(os.fsencode(name)) > NAME_MAX_BYTES and not output.glob:

@@ -1,9 +1,11 @@
 """Work that takes a daemon several turns is written as a generator that yields while it waits."""
 
+import errno
 import time
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
+from clusterctl.errors import ClusterError
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.model import Error, RequestError
 from clusterctl.transport.link import Link
@@ -46,22 +48,28 @@ class Memo(Generic[K, T]):
     """A memo runs one coroutine for each key, however many wait for it, and keeps what it gives unless it fails."""
 
     def __init__(self) -> None:
-        self._started: dict[K, Background[T]] = {}
+        self._started: dict[K, Background[T | Exception]] = {}
 
     def get(self, key: K, coroutine: Coroutine[T]) -> Coroutine[T]:
         """Wait for the key's result. The coroutine is run only if the key has none yet."""
-        background = self._started.setdefault(key, Background(coroutine))
+        background = self._started.setdefault(key, Background(_outcome_of(coroutine)))
         while background.step():
             yield
-        try:
-            return (yield from background.wait())
-        except RequestError:
+        if isinstance(outcome := (yield from background.wait()), Exception):
             self._started.pop(key, None)
-            raise
+            raise outcome
+        return outcome
 
     def keep(self, wanted: Callable[[K], bool]) -> None:
         """Forget the results of all other keys."""
         self._started = {key: background for key, background in self._started.items() if wanted(key)}
+
+
+def _outcome_of(coroutine: Coroutine[T]) -> Coroutine[T | Exception]:
+    try:
+        return (yield from coroutine)
+    except Exception as error:
+        return error
 
 
 class Coroutines:
@@ -111,11 +119,14 @@ def answer_to(link: Link, question: Message) -> Coroutine[Any]:
 
 
 def run_in_thread(loop: EventLoop, work: Callable[[], T]) -> Coroutine[T]:
-    """Do blocking work in a thread, and return its result or raise its exception."""
+    """Do blocking work in a thread, and return its result or raise its exception.
+
+    The work is on users' files, whose names and depth can upset it in many ways. Those all become an `OSError`.
+    """
     results: list[T | Exception] = []
     loop.in_thread(work, results.append)
     while not results:
         yield
     if isinstance(result := results[0], Exception):
-        raise result
+        raise result if isinstance(result, OSError | ClusterError) else OSError(errno.EIO, repr(result))
     return result

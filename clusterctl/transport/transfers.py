@@ -204,9 +204,8 @@ class Transfers:
     def _read(self, place: Path | Extent, offset: int, length: int) -> tuple[bytes, int]:
         if not isinstance(place, Extent):
             return self._disk.read(place, offset, length)
-        return self._disk.read(place.path, place.start + offset, max(0, min(length, place.size - offset)))[
-            0
-        ], place.size
+        data, _ = self._disk.read(place.path, place.start + offset, max(0, min(length, place.size - offset)))
+        return data, place.size
 
     def _start(self) -> None:
         while self._queue and (self._weight < STARTED_BYTES or self._queue[0].wait):

@@ -177,6 +177,8 @@ def test_each_node_pulls_a_data_set_from_the_last_one_before_it_that_can_serve(t
     assert [source(node) for node in ("a", "b", "c", "a")] == ["head", "a", "b", "head"]
     assert datasets.describe(0, "b") == f"sending {data.path} to b (25% of 2 KiB)"
     assert source("c", shunned=["b"]) == "a"
+    core.view.specs.return_value = []
+    datasets.tidy()  # The job was cancelled, and another with the same data set follows.
     source("b", GIVEN_UP)
     assert source("c") == "a"
     dead.add("a")

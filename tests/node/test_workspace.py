@@ -85,9 +85,18 @@ def test_a_file_that_could_not_be_copied_is_copied_for_the_next_task(copy, tmp_p
 def test_a_tasks_own_file_stays_until_its_last_user_is_done(copy):
     files = [File("/p/item", "f-2", 3)]
     copy.reset([], "/p")
-    copy.lend(files)
-    copy.lend(files)
-    copy.take_back(files)
+    first, second = copy.lend(files), copy.lend(files)
+    copy.take_back(first)
     assert contents(copy) == {"p/item": "f-2"}
-    copy.take_back(files)
+    copy.take_back(second)
     assert contents(copy) == {}
+
+
+def test_nothing_is_lent_or_removed_behind_a_link_that_leads_out_of_the_copy(copy, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    (shared / "1.pt").write_text("precious")
+    copy.reset([File("/p/ckpt", "", 0, link=str(shared))], "/p")
+    copy.lend([File("/p/ckpt/1.pt", "f-1", 3)])
+    with pytest.raises(OSError, match="leads out of"):
+        copy.lend([], "/p/ckpt/1.pt")
+    assert (shared / "1.pt").read_text() == "precious"

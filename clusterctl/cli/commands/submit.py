@@ -122,13 +122,16 @@ def _tell_of_reuse(reusable: "ReusableResults", submission: Submission) -> None:
 
 
 def _latest_retries(client: Client, jobs: Sequence[int]) -> list[int]:
-    """Give the jobs that a retried one is to come after: its own earlier jobs, or what has retried them since."""
-    latest = {id: id for id in jobs}
-    listed = list(client.jobs())[::-1] if jobs else []
-    for job in (job for job in listed if job.id > min(jobs)):
-        retried = client.request(job).retry_of
-        latest = {first: job.id if id == retried else id for first, id in latest.items()}
-    return [job.id for job in listed if job.id in latest.values()]
+    """Give the jobs that a retried one comes after: its own earlier jobs, or the latest retry or namesake of each."""
+    latest: dict[int, JobStatus] = {}
+    for job in list(client.jobs())[::-1] if jobs else ():
+        retried = client.request(job).retry_of if latest else 0
+        for first, earlier in latest.items():
+            if retried == earlier.id or (job.name and job.name == earlier.name and earlier.id not in job.after):
+                latest[first] = job
+        if job.id in jobs:
+            latest[job.id] = job
+    return [job.id for job in latest.values()]
 
 
 def _saving_command(request: Request) -> list[str]:

@@ -51,6 +51,7 @@ class Reports:
                 for case in () if known else filter(_faults, self._parse(report)):
                     self._flakes.setdefault(_identity(report, case), []).extend(_faults(case))
             readable.update(report.path for report in last if self._parse(report))
+        self.found = bool(readable or self.unreadable)
         self.unreadable = {path: why for path, why in self.unreadable.items() if path not in readable}
 
     def cases(self, own: Case, last: Sequence[Attachment]) -> Iterator[Case | Element]:

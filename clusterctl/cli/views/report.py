@@ -207,7 +207,10 @@ class Reporter:
             where = f" on {task.node}" if task.node and task.attempts else ""
             tries = f" after {task.attempts} attempts" if task.attempts > 1 else ""
             how = f"did not run, since {task_text(error.task)} failed" if error.derived else fate(task) + where + tries
-            again = f"\n`{client.command('retry', self._job.id)}` runs it again." if error.kind == "cancelled" else ""
+            when = ", once that job has been retried" if error.derived and self._job.after else ""
+            again = (
+                f"\n`{client.command('retry', self._job.id)}` runs it again{when}." if error.kind == "cancelled" else ""
+            )
             self._screen.notice(f"error: task {task_text(task.id)} {how}: {error_text(error)}{again}")
         if error.kind == "timeout" and not error.derived:
             return 124
@@ -308,6 +311,8 @@ def save_junit(client: Client, job: JobStatus, request: Request) -> None:
     if any(output.role == REPORT for output in request.extras):
         reports = Reports((*attempts(task), task.state != DONE) for task in client.tasks(job.id))
         cases = (case for task in tasks for case in reports.cases(own_case(task), attempts(task)[1]))
+        if job.over and not reports.found:
+            client.notify("--junit-from: no task wrote a report there, so --junit has only the tasks themselves")
         for path, problem in reports.unreadable.items():
             client.notify(f"--junit-from: {near(path)} is left out, since it is not XML: {problem}")
     with saving.writing(request.report.junit) as file:

@@ -56,6 +56,39 @@ def test_the_cache_serves_functions_also_from_a_job_that_did_not_ask_for_it(proj
     assert ran(project, "submit", "--cache", *words) == [1, 2]
 
 
+def test_the_cache_tells_apart_all_that_could_change_a_result(project):
+    project.write("f.py", "def f(x=None, d=None): pass")
+    project.write("../far/a", "1")
+    (link := project.folder / "current").symlink_to("in")
+
+    def relink():
+        link.unlink()
+        link.symlink_to("../far")
+
+    for words, change in [
+        (["--data", "d=current", "f:f"], relink),
+        (["f:f", '["common.txt"]'], lambda: project.write("common.txt", "edit")),
+        (["f:f", "."], lambda: project.write("new", "")),
+        (["--shell", "cat ../far/*"], lambda: project.write("../far/a", "2")),
+    ]:
+        project("submit", "--cache", *words)
+        assert ran(project, "submit", "--cache", *words) == []
+        change()
+        assert ran(project, "submit", "--cache", *words) == [1], words
+    assert [ran(project, "submit", "--cache", "f:f", number) for number in ("1", "1.0")] == [[1], [1]]
+
+
+def test_retry_comes_after_the_latest_job_of_the_name_that_it_waited_for(project):
+    project.write("show.sh", "cat mid")
+    first = "submit", "--name", "first-stage", "--out", "mid", "--shell", "cat in/a > {out}"
+    project(*first)
+    job = project("submit", "--detach", "--after", "first-stage", "--", "sh", "show.sh").stdout.strip()
+    project("wait", job)
+    project.write("in/a", "edit")
+    project(*first)
+    assert project("retry", job).stdout == "edit"
+
+
 def test_the_cache_notices_that_one_match_of_a_glob_has_gone(lab):
     words = "submit", "--cache", "--out", "parts/*", "--shell", "echo > parts/a; echo > parts/b"
     assert [ran(lab, *words), ran(lab, *words)] == [[1], []]
@@ -97,6 +130,8 @@ def test_retry_runs_a_task_again_for_its_inputs_and_variables_but_not_for_its_co
         ("--data a=in math:sqrt 4", "has no parameter a"),
         ("--checkpoint /tmp/c -- true", "within the project"),
         ("--checkpoint c -- echo ::: 1 2", "would both write"),
+        ("--checkpoint a --checkpoint b -- true", "has only one"),
+        ("--checkpoint c*.pt -- true", "it is the glob"),
         ("--checkpoint-every 1s -- true", "has no --checkpoint"),
         ("--after nosuch -- true", "no job named nosuch"),
         ("--cache --all-nodes -- true", "excludes --cache"),

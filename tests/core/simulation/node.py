@@ -59,7 +59,7 @@ class Node(Process):
         directories = JobDirectories(None, coroutines, link, None, transfers, None)
         itself = Peer(name, machine.address)
         datasets = DataSets(self, link, transfers, directories, None, itself, None, None)
-        files = FileIO(self, link, itself, store.exports, False, set)
+        files = FileIO(self, link, itself, store.exports, False, dict)
         storage = store, transfers, directories, datasets, files
         io = NodeIO(link, peers, *storage, self, Monitor(machine), coroutines, clock, len)
         self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", ()), io)

@@ -214,6 +214,29 @@ def test_a_checkpoint_that_is_being_written_never_comes_home(site):
     assert site("wait", job).stdout == (site.folder / "ckpt").read_text() == "whole\n"
 
 
+def test_a_checkpoint_comes_home_though_a_function_keeps_a_log_open_in_it_and_goes_when_it_is_removed(site):
+    program = """
+        import logging, os, pathlib, shutil, time
+        def step(gate):
+            os.makedirs("run", exist_ok=True)
+            logging.basicConfig(filename="run/log", force=True)
+            logging.error("step")
+            steps = pathlib.Path("run/steps")
+            steps.write_text(steps.read_text() + "x" if steps.exists() else "x")
+            while not os.path.exists(gate): time.sleep(0.02)
+        def finish(): shutil.rmtree("run")
+    """
+    site.write("m.py", program)
+    site("submit", "--detach", "--checkpoint", "run", "--checkpoint-every", "0.1s", "m:step", str(site.gate))
+    wait_until((site.folder / "run/steps").exists)
+    site.gate.touch()
+    site("wait", "last")
+    site("submit", "--checkpoint", "run", "m:step", str(site.gate))
+    assert texts(site.folder / "run") == {"steps": "xx", "log": "ERROR:root:step\n" * 2}
+    site("submit", "--checkpoint", "run", "m:finish")
+    assert not (site.folder / "run").exists()
+
+
 # Data sets.
 
 SUMS = 'cd {set}; find -L . -type f | sort | xargs -d "\\n" cksum'
@@ -282,6 +305,29 @@ def test_a_failed_stage_cancels_those_after_it_until_all_are_retried(site):
     assert site("retry", third).stdout == "mended\n"
 
 
+def test_a_later_job_waits_for_the_table_of_a_detached_one_and_runs_its_code_as_submitted(site):
+    site("submit", "--detach", "-o", "t.csv", "--shell", f"until [ -e {site.gate} ]; do sleep 0.02; done; echo new")
+    script = site.write("show.py", "print(open('t.csv').read())")
+    site("submit", "--detach", "--after", "last", "--", "python3", "show.py")
+    script.write_text("raise SystemExit(1)")
+    site.gate.touch()
+    assert ",new," in site("wait", "last").stdout
+
+
+def test_odd_errors_and_deep_or_vanishing_files_harm_no_daemon_and_no_neighbour(site):
+    site.write("m.py", "def f(n): raise ValueError(['cut \\ud83d a?b', '[' + 'a/' * 1200 + ']'][n])")
+    assert [task["error"]["type"] for task in site.json("submit", "m:f", ":::", "0", "1", expect=1)] == [
+        "ValueError"
+    ] * 2
+    site("submit", "--on", "host1", "--shell", "mkdir -p $(printf 'a/%.0s' $(seq 1100))")
+    churn = f"""
+        if [ {{}} = 0 ]; then until [ -e {site.gate} ]; do echo > logs/tmp$RANDOM; rm logs/tmp*; done; fi
+        if [ {{}} = 9 ]; then touch {site.gate}; fi
+    """
+    site("submit", "--on", "host1", "--artifact", "logs/*", "--shell", churn, "--grid", "n=0..9")
+    assert set(site.nodes("restarts").values()) == {0}
+
+
 # From Python.
 
 
@@ -290,7 +336,7 @@ def test_python_calls_have_variables_files_and_data(site, data):
     site.write("a.local", "sent")
     site.write("b.local", "named")
     program = f"""
-        import os, sys
+        import os, sys, time
         from pathlib import Path
         import clusterctl
 
@@ -313,7 +359,22 @@ def test_python_calls_have_variables_files_and_data(site, data):
             print(type(view.submit(lambda seed: None, 8).exception()).__name__)
             cluster.options(retries=2, checkpoint="{{}}", artifact="logs/*").submit(count, Path("ckpt")).exception()
             print(Path("ckpt").read_text(), Path("logs/why").read_text())
+            busy = cluster.submit(time.sleep, 60)
+            for text in "12":
+                for name in {str(data / "small/0")!r}, "a.local", "b.local":
+                    Path(name).write_text(text)
+                read = lambda data, name: (data / "small/0").read_text() + open("a.local").read() + open(name).read()
+                print(two.options(send="a.local").submit(read, clusterctl.Data({str(data)!r}), "b.local").result())
+            cluster.cancel(busy)
             sizes = cluster.per_worker(lambda folder: len(os.listdir(folder)), clusterctl.Data({str(data)!r}))
             print(*cluster.gather(sizes))
     """
-    assert python(site, program) == ["1 sent PosixPath far", "named", "OutputMismatch", "xxx because", "4 4 4 4"]
+    assert python(site, program) == [
+        "1 sent PosixPath far",
+        "named",
+        "OutputMismatch",
+        "xxx because",
+        "111",
+        "222",
+        "4 4 4 4",
+    ]

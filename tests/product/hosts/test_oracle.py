@@ -96,6 +96,25 @@ SCENARIOS = {
         # Plain bash needs the pipe to wait for the writer, which holds it as its stderr.
         "job --out log -- '{ echo first; sleep 1.3; echo last; } > log & echo left' 2>&1 | cat; cat log",
     ),
+    "an ignored output is added to, and a later stage has all of it": Scenario(
+        "printf '*.log\\nruns\\n' > .gitignore; mkdir runs; echo precious | tee history.log runs/a.log > plot.log",
+        """
+        job --out history.log --out runs --artifact 'plot*' -- 'mkdir runs/.cache
+            echo new | tee -a history.log runs/a.log runs/.cache/b >> plot.log'
+        job --after last -- 'cat runs/.cache/b'
+        """,
+    ),
+    "a checkpoint and an input lie behind links": Scenario(
+        """
+        printf 'ckpt\\ninputs\\n' > .gitignore; mkdir ../disk store; echo 500 | tee ../disk/1 ../disk/2 > store/1
+        ln -s "$PWD/../disk" ckpt; ln -s "$PWD/../disk" inputs; ln -s store kept; ln -s store/1 latest
+        """,
+        """
+        job --checkpoint 'ckpt/{}' -- 'mkdir -p ckpt; echo 1 >> ckpt/$1' 1 2 3
+        job --checkpoint kept/1 -- 'echo 2 >> kept/1'; job --checkpoint latest -- 'echo 3 >> latest'
+        job -- 'cat $1' inputs/1; tail ../disk/*
+        """,
+    ),
     "git says what goes": Scenario(
         r"""
         git init -q; mkdir -p pkg node_modules; touch pkg/m.py node_modules/vendored.js forced.log
