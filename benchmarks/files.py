@@ -59,17 +59,21 @@ class Delay:
 
 
 def tiny_outputs(hosts):
-    ssh = f"ssh -F {hosts.config} -p {Delay(hosts.addresses['host1']).port} 127.0.0.1"
-    make = "mkdir {}; for i in $(seq 400); do echo $i > {}/$i; done"
-    with tools.cluster(f"127.0.0.1:{ssh.split()[-2]}", "-n", 1, "--ssh-config", hosts.config):
-        ours = median_seconds(
-            lambda: (shell("rm -rf o"), clusterctl("submit", "--out", "o", "--shell", make.format("{out}", "{out}"))), 5
-        )
+    port, there = Delay(hosts.addresses["host1"]).port, hosts.home("host1")
+    make = "mkdir {0}; for i in $(seq 400); do echo $i > {0}/$i; done"
+
+    def submit():
+        shell("rm -rf o")
+        clusterctl("submit", "--out", "o", "--shell", make.format("{out}"))
+
+    def tar():
+        script = f"cd {there} && rm -rf o && {make.format('o')}; tar c o"
+        shell(f"rm -rf o; ssh -F {hosts.config} -p {port} 127.0.0.1 {shlex.quote(script)} | tar x")
+
+    with tools.cluster(f"127.0.0.1:{port}", "-n", 1, "--ssh-config", hosts.config):
+        ours = median_seconds(submit, 5)
         check(len(os.listdir("o")) == 400, "the outputs")
-        theirs = median_seconds(
-            lambda: shell(f"rm -rf o; {ssh} {shlex.quote('rm -rf o; ' + make.format('o', 'o') + '; tar c o')} | tar x"),
-            5,
-        )
+        theirs = median_seconds(tar, 5)
     table([["400 tiny outputs at 80 ms, s", "`ssh tar`, s", "Ratio"], [ours, theirs, ours / theirs]])
 
 
@@ -108,7 +112,7 @@ def data_set(hosts, network, rate):
     with tools.cluster(*hosts.names, "-n", 1, "--ssh-config", hosts.config):
         shell(f"mkdir ../data; for i in $(seq 20); do head -c {DATA_BYTES // 20} /dev/urandom > ../data/$i; done; sync")
         network.limit(rate)
-        theirs = seconds(lambda: shell(f"rsync -a -e 'ssh -F {hosts.config}' ../data host1:"))
+        theirs = seconds(lambda: shell(f"rsync -a -e 'ssh -F {hosts.config}' ../data host1:{hosts.home('host1')}"))
         shell(f"rm -r {hosts.home('host1')}/data")
         words, before = ["submit", "--all-nodes", "--data", "d=../data", "--shell"], sent_bytes()
         ours = seconds(lambda: clusterctl(*words, "ls {d}"))
