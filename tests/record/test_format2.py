@@ -1,4 +1,4 @@
-"""What format 2 stored opens whole. Never remake the folder `format2`: add another beside it."""
+"""What format 2 stored opens whole. Never remake the folders `format2*`: add another beside them."""
 
 import contextlib
 import shutil
@@ -28,3 +28,11 @@ def test_a_head_marks_a_record_of_format_1_as_format_2_and_reading_does_not(shel
     assert version() == 1
     shell("up", "-n", "1")
     assert (version(), shell.json("jobs")) == (2, jobs)
+
+
+def test_pipelines_data_sets_and_test_reports_of_format_2_can_be_read(shell):
+    shutil.copytree(Path(__file__).with_name("format2-files"), shell.home)
+    assert [job["state"] for job in shell.json("jobs")] == ["done", "failed", "cancelled"]
+    assert shell.json("results", "3", expect=1)[0]["error"]["task"] == "2.1"
+    assert "cat '{d}' > parts/a" in shell.json("results", "first", "--junit", "all.xml")[0]["command"][-1]
+    assert 'name="one"' in (shell.folder / "all.xml").read_text()
