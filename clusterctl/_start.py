@@ -10,10 +10,14 @@ if __name__ == "__main__":
     root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     if root not in sys.path:
         sys.path.insert(0, root)
+        # A runtime that was sent holds only what we need. Any other folder may have packages that would hide this
+        # Python's own, so it goes last.
+        if not __import__("clusterctl.base.processes", fromlist=["is_bundled"]).is_bundled():
+            sys.path.append(sys.path.pop(0))
     # A node of release 0.1.0 that outlives an upgrade of these files starts its runners as "worker".
     role = "runner" if sys.argv[1] == "worker" else sys.argv[1]
     if role == "cli":
         del sys.argv[1]
         __import__("clusterctl.__main__", fromlist=["main"]).main()
     else:
-        __import__(f"clusterctl.{role}.main", fromlist=["main"]).main(*sys.argv[2:])
+        __import__(f"clusterctl.{role if '.' in role else f'{role}.main'}", fromlist=["main"]).main(*sys.argv[2:])

@@ -17,6 +17,7 @@ class Shell:
         folder.mkdir(exist_ok=True)
         self.folder = folder
         self.home = home
+        self.command = CLUSTERCTL
         self.prefix = []  # A command that runs clusterctl somewhere else.
         self.environment = {**os.environ, "CLUSTERCTL_HOME": str(home)}
         self.environment.pop("CLUSTERCTL_CLUSTER", None)
@@ -24,7 +25,11 @@ class Shell:
     def __call__(self, *words, expect=0, stdin=b""):
         """Run a command, check its exit status unless `expect` is None, and give it with its output as text."""
         done = subprocess.run(
-            [*self.prefix, *CLUSTERCTL, *words], cwd=self.folder, env=self.environment, input=stdin, capture_output=True
+            [*self.prefix, *self.command, *words],
+            cwd=self.folder,
+            env=self.environment,
+            input=stdin,
+            capture_output=True,
         )
         done.stdout, done.stderr = (data.decode(errors="surrogateescape") for data in (done.stdout, done.stderr))
         assert expect in (None, done.returncode), f"{words} exited {done.returncode}\n{done.stdout}\n{done.stderr}"
@@ -36,7 +41,7 @@ class Shell:
 
     def start(self, *words):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [*self.prefix, *CLUSTERCTL, *words]
+        command = [*self.prefix, *self.command, *words]
         return subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **pipes)
 
     def write(self, name, text):

@@ -226,9 +226,8 @@ def test_dask_keeps_as_many_tasks_submitted_as_an_executor_has_max_workers():
     assert asked
 
 
-# launch/wheels.py
+# environments/probe.py
 
 
-def test_ensurepip_keeps_the_wheel_of_pip_in_a_folder_named_bundled():
-    ensurepip = pytest.importorskip("ensurepip")
-    assert '"_bundled"' in Path(ensurepip.__file__).read_text().replace("'", '"')
+def test_a_virtual_environment_knows_the_python_that_it_was_made_from():
+    assert Path(sys._base_executable).resolve().is_relative_to(Path(sys.base_prefix).resolve())

@@ -36,6 +36,10 @@ EARLIER_OUTPUT_BYTES = 64 * MIB
 EARLIER_OUTPUT_FILES = 1000
 # The head and each host keep this much of project files, for jobs that may come.
 CACHE_BYTES = 2 * GIB
+# The submitter and each host keep this much of packages, which is a few environments with CUDA's libraries.
+PACKAGES_BYTES = 16 * GIB
+# clusterctl itself runs under Python 3.11 and later.
+OLDEST_MINOR = 11
 
 # A data set travels in blocks of this size, so a change costs this much at least.
 BLOCK_BYTES = 4 * MIB

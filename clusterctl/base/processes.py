@@ -66,9 +66,14 @@ class Process(NamedTuple):
                 os.close(exit_descriptor)
 
 
-def command(role: str, *arguments: str, python: str = sys.executable) -> list[str]:
-    """Return the command line of a head, node or runner from this installation."""
-    return [python, "-P", f"{PACKAGE}_start.py", role, *arguments]
+def command(role: str, *arguments: str, python: str = sys.executable, package: str = PACKAGE) -> list[str]:
+    """Return the command line of a head, node or runner from this installation, or from a link to it."""
+    return [python, "-P", f"{package}_start.py", role, *arguments]
+
+
+def is_bundled() -> bool:
+    """Tell whether this installation is a runtime that was sent to a host."""
+    return os.path.exists(f"{PACKAGE}../.contents.json")
 
 
 def describe_exit(status: int) -> str:

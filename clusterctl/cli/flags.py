@@ -15,10 +15,11 @@ from clusterctl.cli.parsing import Tail
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.saving import check_writable, extension
-from clusterctl.client.options import check_for_gang, data_path, merged, with_variables
+from clusterctl.client.options import check_for_gang, data_path, merged, requirements_path, with_variables
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, HEAD, REPORT, DataSet, Options, Output
+from clusterctl.protocol.software import NO_SYNC, SYNC
 from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, Request, Sources
 
 # Beyond these, a number is a mistake, and would not fit in a message.
@@ -115,6 +116,10 @@ class ControlFlags(NamedTuple):
     checkpoint_every: Annotated[
         str | None, under("Files", "--checkpoint-every", "TIME", "How often it is copied home. By default 1m.")
     ] = None
+    sync: Annotated[
+        bool | None,
+        under("Environment", "--sync/--no-sync", None, "Send your whole environment and Python version, or nothing."),
+    ] = None
     retries: Annotated[
         int | None,
         under("Control", "--retries", "N", "Run a task again up to N times if it fails.", min=0, max=_MOST),
@@ -162,6 +167,10 @@ class ReportFlags(NamedTuple):
     ] = False
 
 
+JobRequirements = Annotated[
+    str | None,
+    under("Environment", "-r --requirements", "FILE", "Requirements, pyproject.toml, a lock file or a PEP 723 script."),
+]
 Tag = Annotated[bool, under("Results", "--tag", None, "Show each line at once, after its task's inputs.")]
 
 
@@ -235,7 +244,13 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
         options=options,
         variables=with_variables(request.variables, map(_variable, flags.env or ())),
         cache=request.cache or flags.cache,
+        sync=request.sync if flags.sync is None else SYNC if flags.sync else NO_SYNC,
     )
+
+
+def with_requirements(request: Request, path: str | None) -> Request:
+    """Apply `-r`. What is not given stays as the request has it."""
+    return request if path is None else request._replace(requirements=requirements_path(path, "-r"))
 
 
 def with_report(request: Request, flags: ReportFlags, tag: bool = False) -> Request:

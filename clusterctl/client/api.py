@@ -36,6 +36,7 @@ from clusterctl.protocol.client import (
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.ids import attachments_of, handle_text, job_of, task_id
 from clusterctl.protocol.model import CANCELLED, HEAD, STATES, WAITING, Attachment, Error, Ok, Spec, Value
+from clusterctl.protocol.software import RanWith
 from clusterctl.sweep.request import Request
 
 if TYPE_CHECKING:
@@ -314,6 +315,11 @@ class Client:
         """Give what each of a task's attempts has attached to that stream, by run."""
         pieces = (piece for piece in self._attempts(attachments_of(task), 0) if piece.stream == stream)
         return {piece.run: unpack(piece.data, Sequence[Attachment]) for piece in pieces}  # type: ignore[type-abstract]
+
+    def ran_with(self, job: int) -> list[RanWith]:
+        """Give the Python and the packages that each node has had for a job."""
+        pieces = self._attempts(attachments_of(task_id(job, 0)), 0)
+        return list(dict.fromkeys(unpack(piece.data, RanWith) for piece in pieces))
 
     def output(self, first: int, last: int, after: int) -> OutputPage:
         """Give a page of what a range of tasks printed after that serial, in order of arrival."""

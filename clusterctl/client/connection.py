@@ -173,9 +173,9 @@ class Connection:
 
     # Blobs.
 
-    def upload(self, blobs: Mapping[str, Blob], files: Sequence[FileStamp] = ()) -> None:
-        """Return once the head has those blobs."""
-        contents = [small_content(blob) for blob in blobs.values()]
+    def upload(self, blobs: Mapping[str, Blob], files: Sequence[FileStamp] = (), inline: bool = True) -> None:
+        """Return once the head has those blobs. Small ones go `inline`, unless it is likely to have them already."""
+        contents = [small_content(blob) for blob in blobs.values()] if inline else []
         self._blobs.offered.update(blobs)
         try:
             self.ask(Upload(self._blobs.name, list(blobs), contents, files), Uploaded)

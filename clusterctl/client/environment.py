@@ -4,18 +4,27 @@ import ast
 import functools
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from clusterctl.base.files import current_umask
 from clusterctl.base.processes import PACKAGE
 from clusterctl.client.connection import Connection
 from clusterctl.client.jobs import FileUploader
+from clusterctl.client.options import Surroundings
+from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
 from clusterctl.data.snapshots import Snapshots
+from clusterctl.environments.imports import Imports
+from clusterctl.environments.installations import this_interpreter
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
 from clusterctl.protocol.model import Environment
+from clusterctl.protocol.software import NO_SYNC, SYNC, Recipe
+
+if TYPE_CHECKING:
+    from clusterctl.client.pickling import Packing
 
 
 def snapshot(
@@ -47,8 +56,7 @@ class EnvironmentTracker:
         connection: Connection,
         private: bool,
         initializer: bytes,
-        variables: Sequence[str] = (),
-        sends: Sequence[str] = (),
+        around: Surroundings = Surroundings(),  # noqa: B008
     ) -> None:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._scripts = (
@@ -59,8 +67,8 @@ class EnvironmentTracker:
         self.is_private = private
         self._base = Environment(
             os.getcwd(),
-            variables=(*(threads if private else ()), *variables),
-            sends=sends,
+            variables=(*(threads if private else ()), *around.variables),
+            sends=around.sends,
             umask=current_umask(),
             python="{}.{}".format(*sys.version_info),
             initializer=initializer,
@@ -70,32 +78,52 @@ class EnvironmentTracker:
         self._copying = False
         self._module_count = 0
         self._seen: set[str] = set()
-        self._ours: list[
-            tuple[str, object]
-        ] = []  # These are the user's own modules, each with the spec of its last load.
+        # These are the user's own modules, each with the spec of its last load.
+        self._ours: list[tuple[str, object]] = []
         self._reloads = 0
         self._warned = False
+        self._wishes = Wishes(around.sync, around.requirements)
+        # A private cluster's nodes run in this very environment.
+        self._provides = bool(around.requirements) or not (private or around.sync == NO_SYNC)
+        self._imported: dict[str, bool] = {}  # Calls import these modules, surely or only perhaps.
+        self._provided = -1  # `_imported` had this size at the last look.
+        self._recipe: Recipe | None = None
+        self._imports: Imports | None = None
+        self._software = ""
 
-    def varied(self, variables: Sequence[str], sends: Sequence[str]) -> "EnvironmentTracker":
-        """Make a tracker for the calls that have those further variables and files."""
-        tracker = EnvironmentTracker(self._connection, self.is_private, self._base.initializer, variables, sends)
+    def varied(self, around: Surroundings) -> "EnvironmentTracker":
+        """Make a tracker for the calls that have those further variables, files and packages."""
+        tracker = EnvironmentTracker(self._connection, self.is_private, self._base.initializer, around)
+        tracker._imported = self._imported
         tracker._base = tracker._base._replace(folder=self._base.folder)
         tracker._warned = True
         return tracker
+
+    def note(self, packing: "Packing") -> bool:
+        """Learn what a pickled call imports, and say whether the environment may now lack something."""
+        if packing.functions or not (packing.modules | packing.named).issubset(self._imported):
+            for name, surely in packing.imports().items():
+                self._imported.setdefault(name, surely)
+        return self._provides and self._provided != len(self._imported)
 
     def current(self, idle: bool) -> Environment:
         """Give the same object for as long as nothing has changed. The client is `idle` between rounds of calls."""
         if self._environment is None or self._outdated(idle):
             environment = self._capture()
-            if environment != self._environment:
-                self._environment = environment
-        assert self._environment is not None
+        elif self._provides and self._provided != len(self._imported):
+            before, now = self._imports, self._provide()
+            same_code = before and (before.code, before.binaries) == (now.code, now.binaries)
+            environment = self._environment._replace(software=self._software) if same_code else self._capture()
+        else:
+            return self._environment
+        if environment != self._environment:
+            self._environment = environment
         return self._environment
 
     def _outdated(self, idle: bool) -> bool:
         if self._ours and self._reloaded():
             self._reloads += 1
-            self._ours, self._seen = [], set()
+            self._ours, self._seen, self._provided = [], set(), -1
             return True
         if len(sys.modules) != self._module_count and self._note_imports():
             return True
@@ -117,7 +145,14 @@ class EnvironmentTracker:
         modules = dict(sys.modules)
         ours = [name for name in modules.keys() - self._seen if _is_users(modules[name])]
         self._module_count, self._seen = len(modules), set(modules)
+        if "numpy" in modules:
+            self._imported.setdefault("numpy", True)
+        if not self._scripts:  # A notebook has no file to read. What it has imported may be in any value that it puts.
+            for each in list(vars(modules["__main__"]).values()):
+                if type(each) is ModuleType:
+                    self._imported.setdefault(each.__name__, False)
         self._ours += [(name, modules[name].__spec__) for name in ours]
+        self._provided = -1 if ours else self._provided
         return bool(ours)
 
     def _capture(self) -> Environment:
@@ -125,7 +160,7 @@ class EnvironmentTracker:
         if not self._warned and (names := [name for script in self._scripts for name in _assigned_in_modules(script)]):
             self._warned = True
             problem = f"the script sets {', '.join(names)}, but calls see each module as its file has it"
-            print(f"clusterctl: {problem}. Pass the value, or set it in an initializer.", file=sys.stderr)
+            _notify(f"{problem}. Pass the value, or set it in an initializer.")
         folders = (
             os.path.join(self._base.folder, entry) if entry else self._base.folder for entry in map(str, sys.path)
         )
@@ -136,9 +171,34 @@ class EnvironmentTracker:
             environment = environment._replace(
                 variables=(*environment.variables, f"CLUSTERCTL_RELOADS={self._reloads}")
             )
-        environment = snapshot(self._connection, environment, self._scripts, local=self.is_private)
+        modules: list[str] = []
+        if self._provides:
+            environment, modules = with_own_code(environment, self._provide())
+        environment = snapshot(self._connection, environment, [*self._scripts, *modules], local=self.is_private)
         self._copying = bool(environment.data)
-        return environment
+        return environment._replace(software=self._software)
+
+    def _provide(self) -> Imports:
+        """See that the nodes can have all that the script and its calls import, if that is more than it was."""
+        if self._imports is None or self._provided != len(self._imported):
+            folders = [*self._base.roots, self._base.folder, *users_path(self._base.variables, self._base.folder)]
+            imports = Imports(this_interpreter(), folders)
+            for name, surely in self._imported.items():
+                imports.add_module(name, surely)
+            imports.add_scripts(self._scripts, ".*")
+            # Were these to join the project only when a call uses them, that call would get a new runner.
+            for top in sorted({name.partition(".")[0] for name, _ in self._ours} - {"__main__"}):
+                imports.find_own(top)
+            if self._wishes.mode == SYNC:
+                imports.add_editable_projects()
+            if (recipe := recipe_for(imports, self._wishes, pickles=True)) != self._recipe:
+                self._software, self._recipe = provide(self._connection, recipe, _notify), recipe
+            self._imports, self._provided = imports, len(self._imported)
+        return self._imports
+
+
+def _notify(text: str) -> None:
+    print(f"clusterctl: {text}", file=sys.stderr)
 
 
 _LIBRARY = os.path.dirname(os.__file__)

@@ -11,6 +11,7 @@ from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, REQUIRED, Options, Output
+from clusterctl.protocol.software import AS_NEEDED, NO_SYNC, SYNC
 
 _Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
@@ -23,6 +24,8 @@ class FileChoices(TypedDict, total=False):
     out: _Paths
     artifact: _Paths
     checkpoint: str | os.PathLike[str] | None
+    requirements: str | os.PathLike[str] | None
+    sync: bool | None
 
 
 class Surroundings(NamedTuple):
@@ -31,6 +34,8 @@ class Surroundings(NamedTuple):
     variables: tuple[str, ...] = ()
     sends: tuple[str, ...] = ()
     outputs: tuple[Output, ...] = ()  # Their patterns are templates.
+    sync: str = AS_NEEDED
+    requirements: str = ""
 
 
 class ChoicesButOutputs(FileChoices, total=False):
@@ -84,6 +89,13 @@ def changed(options: Options, around: Surroundings, choices: Choices) -> tuple[O
         around = around._replace(sends=tuple(map(os.path.abspath, _paths("send", given.pop("send")))))
         for path in (path for path in around.sends if not os.path.exists(path)):
             raise FileNotFoundError(f"send: there is no file or folder {path}")
+    if "sync" in given:
+        sync = given.pop("sync")
+        around = around._replace(sync=AS_NEEDED if sync is None else SYNC if sync else NO_SYNC)
+    if "requirements" in given:
+        if not isinstance(path := given.pop("requirements"), str | os.PathLike | None):
+            raise TypeError(f"requirements must be the path of a file, not {path!r}")
+        around = around._replace(requirements="" if path is None else requirements_path(path, "requirements"))
     for name in [name for name in _ROLES if name in given]:
         role, templates = _ROLES[name], _paths(name, given.pop(name))
         if role == CHECKPOINT and len(templates) > 1:
@@ -105,6 +117,12 @@ def data_path(path: str | os.PathLike[str]) -> str:
     if absolute == "/":
         raise InvalidRequest("a data set cannot be all of /")
     return absolute
+
+
+def requirements_path(path: str | os.PathLike[str], option: str) -> str:
+    if not os.path.isfile(whole := os.path.abspath(os.path.expanduser(path))):
+        raise InvalidRequest(f"{option}: there is no file {path}")
+    return whole
 
 
 def _variables(earlier: tuple[str, ...], env: Mapping[str, object] | None) -> tuple[str, ...]:

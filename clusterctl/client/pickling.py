@@ -1,11 +1,14 @@
 """This pickles what a call takes. Handles become its inputs, and so does whatever is too large to travel with it."""
 
 import contextlib
+import dis
+import functools
 import hashlib
 import io
 import pickle
 import time
 from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from clusterctl.base.limits import GIB, INLINE_BYTES
@@ -25,6 +28,7 @@ LINGER_SECONDS = 30.0
 LINGER_BYTES = GIB
 # Pickle keeps no identity for these.
 _UNSHARED = frozenset((type(None), bool, int, float))
+_NAMED = (ModuleType, FunctionType, BuiltinFunctionType, type)
 
 
 class ArgumentStore:
@@ -63,6 +67,12 @@ class ArgumentStore:
         return self._submit(pack(described._replace(key=self._job.store_ahead(content)) if content else described))
 
 
+@functools.lru_cache(maxsize=1024)
+def _imported_by(code: CodeType) -> frozenset[str]:
+    inner = (_imported_by(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME").union(*inner)
+
+
 class CarriesCode(Exception):
     """This ends the pickling of arguments that cannot travel apart from their function."""
 
@@ -80,12 +90,13 @@ class Packing(Pickler):
         self.data: dict[str, None] = {}  # These are the paths of the data sets that it takes.
         self.stored_bytes = 0
         self.modules: set[str] = set()  # These hold the classes of the objects that it has seen.
+        self.named: set[str] = set()  # Unpickling imports these.
         self._job = job
         self._store = store
 
     def whole(self, value: object) -> bytes:
         """Pickle a function, or anything else that is not split."""
-        data = self._pickle(value)
+        data = self.pickled(value)
         return data if len(data) <= INLINE_BYTES else pack([self._stored(data)])
 
     def arguments(self, args: Sequence[object], kwargs: dict[str, object]) -> bytes:
@@ -97,14 +108,14 @@ class Packing(Pickler):
         for each in sorted((*args, *kwargs.values()), key=lambda each: id(each) not in store.last_large):
             if type(each) in _UNSHARED:
                 continue
-            if len(data := self._pickle(each)) > INLINE_BYTES:
+            if len(data := self.pickled(each)) > INLINE_BYTES:
                 segments += [small, self._stored(data)]
                 large.add(id(each))
                 small = b""
             else:
                 small += data
         store.last_large = large
-        segments.append(small + self._pickle((args, kwargs)))
+        segments.append(small + self.pickled((args, kwargs)))
         if sum(len(each) for each in segments if isinstance(each, bytes)) > INLINE_BYTES:
             segments = [self._stored(each) if each and isinstance(each, bytes) else each for each in segments]
         return pack(segments)
@@ -135,6 +146,8 @@ class Packing(Pickler):
         if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
         self.modules.add(type(value).__module__)
+        if isinstance(value, _NAMED):
+            self.named.add(value.__name__ if isinstance(value, ModuleType) else value.__module__ or "")
         reduction = super().reducer_override(value)
         if self._apart and self.has_code:
             raise CarriesCode
@@ -152,7 +165,12 @@ class Packing(Pickler):
         self.stored_bytes += added
         return self.input_for(handle)
 
-    def _pickle(self, value: object) -> bytes:
+    def imports(self) -> dict[str, bool]:
+        """Give the modules that the call imports, each with whether it surely does."""
+        maybe = (name for function in self.functions for name in _imported_by(function.__code__))
+        return dict.fromkeys(maybe, False) | dict.fromkeys(self.modules | self.named, True)
+
+    def pickled(self, value: object) -> bytes:
         self._file.seek(0)
         self._file.truncate()
         self.dump(value)

@@ -57,12 +57,20 @@ class ReusableResults:
     """
 
     def __init__(
-        self, client: Client, plan: JobPlan, spec: Spec, request: Request, retried: JobStatus | None, fresh: bool
+        self,
+        client: Client,
+        plan: JobPlan,
+        spec: Spec,
+        request: Request,
+        retried: JobStatus | None,
+        fresh: bool,
+        packages: object,
     ) -> None:
         """If `fresh`, nothing is taken, and the tasks are only summed up for later jobs."""
         self.kept = 0
         self._client = client
         self._plan = plan
+        self._packages = packages
         self._spec = spec
         self._request = request
         self._lenders: set[int] = set()
@@ -229,7 +237,7 @@ class ReusableResults:
 
     def _shared_digest(self) -> str:
         data = [fingerprint(each.path) for each in self._request.data]
-        return call_key(0, pack((self._digest(self._shared_inputs), data))).hex()
+        return call_key(0, pack((self._digest(self._shared_inputs), data, self._packages))).hex()
 
     def _trees(self, paths: Iterable[str]) -> Iterator[str]:
         """Give all that is in these inputs. If one is the project's folder, that is less what the project ignores."""

@@ -16,7 +16,9 @@ from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.environment import snapshot
 from clusterctl.client.jobs import FileUploader, JobWriter, call_key, opening
+from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
 from clusterctl.data.snapshots import Snapshots
+from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.client import (
     GetStatus,
@@ -43,9 +45,11 @@ from clusterctl.protocol.model import (
     Call,
     Environment,
     Error,
+    Ok,
     Spec,
     Value,
 )
+from clusterctl.protocol.software import SYNC, GetInstalling, Recipe
 from clusterctl.sweep.arguments import Binding, bind
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, Request
@@ -54,7 +58,7 @@ if TYPE_CHECKING:
     from clusterctl.client.reuse import ReusableResults
 
 # Past this, the user is told what the wait is for.
-_IMPORT_SECONDS = 10.0
+_IMPORT_SECONDS = 8.0
 _GUARD_ADVICE = 'Put what should run only as a script under `if __name__ == "__main__":`.'
 
 
@@ -79,6 +83,8 @@ class Submission:
         self._client = client
         self._plan = plan
         self._reusable: ReusableResults | None = None
+        self._commands: list[list[str]] = []
+        self.recipe: Recipe | None = None
         self.size = 0
         self.request = request = plan.request
         if request.name and client.daemon(request.name).known:
@@ -93,9 +99,18 @@ class Submission:
         """Look for the results that need not be made again: those of a job that is retried, or else cached ones."""
         from clusterctl.client.reuse import ReusableResults
 
-        self._reusable = ReusableResults(self._client, self._plan, self.spec, self.request, retried, fresh)
+        self._reusable = ReusableResults(
+            self._client, self._plan, self.spec, self.request, retried, fresh, self._packages()
+        )
         self.request = self.request._replace(digest=self._reusable.digest)
         return self._reusable
+
+    def _packages(self) -> object:
+        """Say which packages the job asks for, as far as a cached result depends on them."""
+        if not (recipe := self.recipe):
+            return ()
+        names = {need.distribution for need in recipe.needs}
+        return [pin for pin in recipe.installed if pin.name in names or recipe.mode == SYNC], recipe.requirements_digest
 
     def send(self, what: str = "", on_end: Sequence[str] = ()) -> JobWriter:
         """Open the job and give it all its calls, for the caller to seal."""
@@ -140,7 +155,12 @@ class Submission:
             folders = [os.path.dirname(file)] if file and code.startswith("/") else []
             environment = environment._replace(path=list(dict.fromkeys([*folders, request.folder])))
             modules = [file] if file else []
+        if imports := self._imports(environment, code):
+            environment, alone = with_own_code(environment, imports)
+            modules = None if modules is None else [*modules, *alone]
         environment = snapshot(self._client.connection, environment, modules, named=named)
+        if imports:
+            environment = environment._replace(software=self._provide(imports))
         if request.stdin is not None:
             environment = environment._replace(code=self._frozen_stdin(stdin))
             self.request = request._replace(stdin=environment.code)
@@ -151,6 +171,35 @@ class Submission:
         kind, name = (TARGET, request.target) if request.target else (COMMAND, self._plan.what)
         spec = Spec(0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks())
         return spec._replace(files=bool(request.data), watched=bool(request.extras), named=named, data=request.data)
+
+    def _imports(self, environment: Environment, target: str) -> Imports | None:
+        """Follow the imports of the function, or of each Python that the command is seen to start."""
+        request = self.request
+        self._commands = commands = python_commands(request.words, request.shell) if request.is_command else []
+        if not (target or commands or request.sync == SYNC or request.requirements):
+            return None
+        folders = [*environment.path, *users_path(request.variables, request.folder)]
+        imports = Imports(submitters_interpreter(commands), folders if target else [request.folder, *folders])
+        if target.startswith("/"):
+            imports.add_script(target.rpartition(":")[0], required=True)
+        elif target:
+            imports.add_module(target.rpartition(":")[0], required=True)
+        if target and (request.options.returns or any("@" in word for word in request.words)):
+            imports.add_module("numpy", required=False)  # A handle may be an array.
+        for command in commands:  # A script may well switch to an environment of the host's first.
+            imports.add_command(command, required=request.words[0].split()[:1] == command[:1])
+        if commands:
+            imports.add_text(request.words[0] if request.shell else "", required=False)
+            imports.add_scripts(self._plan.scripts())
+        if request.sync == SYNC:
+            imports.add_editable_projects()
+        return imports
+
+    def _provide(self, imports: Imports) -> str:
+        request, on = self.request, self.request.options.on
+        program = next((words[0] for words in self._commands if words[0].startswith("python")), "")
+        self.recipe = recipe_for(imports, Wishes(request.sync, request.requirements), program=program)
+        return provide(self._client.connection, self.recipe, self._client.notify, on if isinstance(on, str) else "")
 
     def _frozen_stdin(self, stdin: Callable[[], Iterable[bytes]]) -> str:
         """Give the manifest of the data, which is stored so that every attempt, and a retry, reads the same."""
@@ -206,11 +255,14 @@ class Submission:
         reply = connection.begin(
             RunAtOnce(Spec(0, DESCRIBE, spec.name, spec.code, spec.environment, named=spec.named), node)
         )
-        try:
-            answer = reply.get(_IMPORT_SECONDS)
-        except TimeoutError:
-            self._client.notify(f"waiting for a node to import {spec.name}")
-            answer = reply.get()
+        answer, said = None, ""
+        while answer is None:
+            try:
+                answer = reply.get(_IMPORT_SECONDS)
+            except TimeoutError:
+                progress = connection.ask(GetInstalling(spec.environment.software), Ok).text
+                if (news := progress or f"waiting for a node to import {spec.name}") != said:
+                    self._client.notify(said := news)
         if isinstance(answer, Error):
             doing = "" if answer.kind == "invalid" else f"cannot import {spec.name}: "
             advice = _GUARD_ADVICE if answer.type == "SystemExit" else ""

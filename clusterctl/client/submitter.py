@@ -41,7 +41,7 @@ from clusterctl.protocol.model import (
     Spec,
 )
 from clusterctl.protocol.node import Forget
-from clusterctl.serialization.pickler import CACHED_FUNCTION, dumps, importable
+from clusterctl.serialization.pickler import CACHED_FUNCTION, importable
 from clusterctl.serialization.script import ABSENT, cell_value
 
 # The head forgets a spec that is not among this many last used, once its tasks are gone.
@@ -132,7 +132,7 @@ class Submitter:
         self.lent: list[object] = []  # Runners may borrow these from this process for as long as the client lasts.
         self._job = job
         self._tracker = tracker
-        self._varied = functools.lru_cache(SPECS_KEPT)(lambda variables, sends, _: tracker.varied(variables, sends))
+        self._varied = functools.lru_cache(SPECS_KEPT)(lambda around, _: tracker.varied(around))
         self._fingerprints = Fingerprints()
         self._streamed: dict[str | None, tuple[Output, ...]] = {}  # These are the latest outputs of each stream.
         self._lock = threading.RLock()
@@ -153,7 +153,8 @@ class Submitter:
         """Submit a call. With an `initializer`, it gets a runner that has been prepared by it."""
         with self._lock:
             idle = not self._job.pending
-            environment = self._tracker_for(around).current(idle) if around else self._tracker.current(idle)
+            tracker = self._tracker_for(around) if around else self._tracker
+            environment = tracker.current(idle)
             if initializer:
                 environment = environment._replace(initializer=environment.initializer + initializer)
             known = self._known.get(id(function))
@@ -168,6 +169,9 @@ class Submitter:
             else:
                 known = None
             spec, payload, packing = self._pack_call(function, args, kwargs, options, environment, known)
+            if tracker.note(packing):
+                renewed = tracker.current(idle)._replace(initializer=environment.initializer)
+                spec = spec._replace(environment=renewed)
             spec = self._with_files(spec, packing, function, args, kwargs, around)
             call = Call(
                 known.spec if known and spec is known.definition else self._define(spec), payload, tuple(packing.inputs)
@@ -195,6 +199,7 @@ class Submitter:
         with self._lock:
             packing = Packing(self._job, self.arguments)
             code, payload = self._pickle(packing, function, args, kwargs)
+            self._tracker_for(around).note(packing)
             workers = next((list(group._members) for group in packing.groups if not group._add), present)
             spec = Spec(
                 self._job.new_spec_id(),
@@ -246,6 +251,7 @@ class Submitter:
         with self._lock:
             packing = Packing(self._job, self.arguments)
             pickled = packing.whole((workers, builder, args))
+            self._tracker_for(around).note(packing)
             self.lent += packing.lent
             spec = self._define(Spec(0, EACH, _name(builder), ranks=() if elastic else tuple(workers)))
             group = self._job.submit(Call(spec, pickled, tuple(packing.inputs)))[0]
@@ -281,10 +287,10 @@ class Submitter:
         return Spec(0, CALL, _name(function), code, environment, options), payload, packing
 
     def _tracker_for(self, around: Surroundings | None) -> EnvironmentTracker:
-        if around is None or not (around.variables or around.sends):
+        if around is None or not any(around := around._replace(outputs=())):
             return self._tracker
-        versions = tuple(self._fingerprints.of(path, idle=False) for path in around.sends)
-        return self._varied(around.variables, around.sends, versions)
+        paths = filter(None, (*around.sends, around.requirements))
+        return self._varied(around, tuple(self._fingerprints.of(path, idle=False) for path in paths))
 
     def _with_files(
         self,
@@ -352,12 +358,14 @@ class Submitter:
         """Define the function once and for all, if it is fit for that."""
         if not (fingerprint := Fingerprint.of(function)):
             return None
+        packing = Packing(self._job, self.arguments)
         try:
-            code = dumps(function)
+            code = packing.pickled(function)
         except Exception:  # Pickling it with its arguments will report that.
             return None
         if len(code) > INLINE_BYTES:
             return None
+        self._tracker.note(packing)
         if len(self._known) >= SPECS_KEPT:
             self._known.clear()
         spec = Spec(0, CALL, _name(function), code, environment, options, stateless=True)

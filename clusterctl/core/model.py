@@ -221,7 +221,8 @@ class TaskGroup:
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.duration = job.durations.setdefault(spec.name, DurationEstimate())
         self.holders: tuple[tuple[int, ...], ...] = ((job.holder,),) * (options.outputs or 1)
-        self.needs = Requirements.of(options, spec.environment.python, job.id, spec.ranks)
+        python = "" if spec.environment.software else spec.environment.python  # Any node can be sent that version.
+        self.needs = Requirements.of(options, python, job.id, spec.ranks)
         self.troubled: dict[str, float] = {}  # Each of these nodes last failed to stage one of its tasks at that time.
         self.users = 0  # This many of its tasks are in memory.
         self.defined = False  # Its client may submit more calls of it.

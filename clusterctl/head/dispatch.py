@@ -8,6 +8,7 @@ from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.protocol import client
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.model import Error, RequestError, Spec, unavailable
+from clusterctl.protocol.software import Surveys
 from clusterctl.transport.coroutines import Coroutine
 from clusterctl.transport.link import Answer, Ask
 
@@ -16,7 +17,7 @@ Handler = Callable[[PeerSession, Any], Message | Coroutine[Any]]
 _HARMLESS = (
     *(Error, Spec, client.Status, client.Inspection, client.SharedFolder, client.Located, client.Matched, client.Data),
     *(client.Subject, client.TaskView, client.JobPage, client.TaskPage, client.OutputPage, client.DaemonRecord),
-    client.Uploaded,
+    *(client.Uploaded, Surveys),
 )
 
 

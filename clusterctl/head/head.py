@@ -12,6 +12,7 @@ from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.endings import Endings
+from clusterctl.head.environments import Environments
 from clusterctl.head.host import Host
 from clusterctl.head.jobs import Jobs
 from clusterctl.head.node_rpc import NodeRpc
@@ -21,7 +22,7 @@ from clusterctl.head.projects import Projects
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.head.status import StatusReporter
 from clusterctl.head.store import HeadStore
-from clusterctl.protocol import client
+from clusterctl.protocol import client, software
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded, Owner
 from clusterctl.protocol.codec import Malformed, Message
@@ -56,10 +57,11 @@ class Head:
         self._rpc = NodeRpc(core, sessions, host.clock)
         self._projects = Projects(host, core, journal, self._store, self._rpc)
         self._datasets = DataSets(host, core, self._store)
+        self._environments = Environments(host, core, self._rpc)
         self._outputs = Outputs(host, core, self._store)
         self._endings = Endings(host, core)
         self._jobs = Jobs(host, durable, self._store, self._rpc)
-        self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, host.clock)
+        self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
         self._requests = RequestDispatcher(sessions, self._client_handlers(), self._node_handlers())
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
@@ -71,6 +73,8 @@ class Head:
             nodes.JobEnded: self._rpc.on_job_ended,
             nodes.ProbeResult: self._rpc.on_reply,
             nodes.Stack: self._rpc.on_reply,
+            software.Surveyed: self._rpc.on_reply,
+            software.Installing: self._environments.on_installing,
         }
         self._ending: Background[Gone] | None = None
         self._ticks = 0
@@ -261,6 +265,8 @@ class Head:
             client.Hold: lambda _, question: store.hold(question),
             client.Locate: lambda _, question: store.locate(question),
             client.CheckSharedFolder: lambda _, question: self._projects.check_shared(question),
+            software.SurveyNodes: lambda _, question: self._environments.survey(question),
+            software.GetInstalling: lambda _, question: Ok(self._environments.describe(question.software)),
             client.Inspect: lambda _, question: reporter.inspect(question),
             client.GetStatus: lambda _, question: reporter.status(jobs.trouble),
             client.GetStack: lambda _, question: rpc.stack(question),
@@ -279,6 +285,7 @@ class Head:
             nodes.FindLeftOut: lambda session, question: projects.find_left_out(session.node, question),
             nodes.FindData: lambda _, question: self._datasets.find(question),
             nodes.DataProgress: lambda session, question: self._datasets.on_progress(session.node, question),
+            software.FindBuild: lambda _, question: self._environments.find_build(question),
             nodes.Deliver: lambda session, question: self._outputs.deliver(session.node, question),
         }
 
@@ -304,7 +311,7 @@ class Head:
         except database.Unreadable as error:
             raise unavailable(str(error)) from None
 
-    def _join(self, join: client.Join) -> Ok:
+    def _join(self, join: client.Join) -> Coroutine[Ok]:
         if self._ending:
             self._jobs.check_taking()
         return self._nodes.join(join)

@@ -57,6 +57,11 @@ class LauncherThread:
             self._launcher.interrupt()
         self._launcher = launcher_for(member, self._folder, config)
 
+    def amend(self, member: NodeSpec) -> None:
+        """Change an option that a running node can take up at the next `attach`."""
+        assert self._launcher is not None
+        self._launcher.spec = member
+
     def attach(self, config: NodeConfig, replace: bool, report: Callable[[LaunchReport], object]) -> None:
         """Make sure that the node runs, and then watch it. With `replace`, one that is running is ended first."""
 

@@ -1,4 +1,4 @@
-"""Outside any task, the head asks nodes for a trial call, a signature, a stack, or the end of a job."""
+"""Outside any task, the head asks nodes for a trial call, a signature, a survey, a stack, or the end of a job."""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ from clusterctl.protocol.node import (
     ShowStack,
     Stack,
 )
+from clusterctl.protocol.software import Surveyed
 from clusterctl.transport.coroutines import Clock, Coroutine, until
 
 
@@ -53,7 +54,7 @@ class NodeRpc:
         finally:
             self._calls = [call for call in self._calls if call[1] is not replies]
 
-    def on_reply(self, reply: Done | ProbeResult | Stack, _: str) -> None:
+    def on_reply(self, reply: Done | ProbeResult | Stack | Surveyed, _: str) -> None:
         for key, replies in self._calls:
             if key == (type(reply), reply[0]):
                 replies.append(reply)

@@ -70,7 +70,7 @@ class NodeManager:
 
     # Joining.
 
-    def join(self, join: Join) -> Ok:
+    def join(self, join: Join) -> Coroutine[Ok]:
         for member in join.members:
             if member.name in self._departures and not self._returns(member.name):
                 raise unavailable(f"{member.name} is leaving the cluster\nTry again when it has gone.")
@@ -91,7 +91,18 @@ class NodeManager:
         self._supervise(list(changed.values()))
         for member in join.members:
             self._core.handle(LiftQuarantine(member.name))
+        renewals = [self._renew(member) for member in join.members if member.name not in changed]
+        while renewals := [renewal for renewal in renewals if next(renewal, True) is None]:
+            yield
         return Ok()
+
+    def _renew(self, member: NodeSpec) -> Coroutine[None]:
+        if problem := (yield from self.supervisors[member.name].renew_requirements(member)):
+            raise unavailable(f"{member.name}: {problem}\nIt runs on with the requirements that it had.")
+        members = [self.supervisors[each.name].member for each in self.config.members]
+        if members != list(self.config.members):
+            with contextlib.suppress(OSError):
+                self._save(members=members)
 
     def on_hello(self, hello: Hello) -> None:
         """Note that a node has greeted the head. One of an earlier release is emptied, and then started afresh."""
@@ -231,7 +242,8 @@ class NodeManager:
 def _check_agreement(member: NodeSpec, running: NodeSpec, workers: int) -> None:
     """Refuse options that contradict those of a node that is running already."""
     for option, asked, actual in zip(NodeSpec._fields, member, running._replace(workers=workers), strict=True):
-        if asked is not None and asked != actual and not (option == "workers" and asked == running.workers):
+        can_change = option == "requirements" or (option == "workers" and asked == running.workers)
+        if asked is not None and asked != actual and not can_change:
             flag = f"--{option.replace('_', '-')}"
             now = f"without {flag}" if actual is None else f"with {flag} {actual}"
             raise invalid(

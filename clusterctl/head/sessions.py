@@ -8,6 +8,7 @@ from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Submit
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.model import HEAD, Spec
+from clusterctl.protocol.software import Installing, Surveyed
 from clusterctl.transport.link import CLIENT_VERSION, PING, Ask, Data, FrameSequence, unwrap, wrap
 
 # A socket does not say when its peer has gone. One that was merely stopped dials again.
@@ -17,7 +18,7 @@ _FROM_CLIENTS = Vocabulary(Ask, Spec, nodes.Forget, Submit, Release)
 _FROM_NODES = Vocabulary(
     Ask,
     *(nodes.Done, nodes.Contested, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
-    *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.ProbeResult, nodes.Stack),
+    *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.ProbeResult, nodes.Stack, Surveyed, Installing),
     *(nodes.Token, nodes.Ack, nodes.Stuck),
 )
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED, SUSPECT, JobRow
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.environments import Environments
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch
@@ -28,13 +29,20 @@ class StatusReporter:
     """The reporter adds rates, forecasts and the supervisors' knowledge to what the core and the record say."""
 
     def __init__(
-        self, durable: DurableScheduler, nodes: NodeManager, rpc: NodeRpc, datasets: DataSets, clock: Clock
+        self,
+        durable: DurableScheduler,
+        nodes: NodeManager,
+        rpc: NodeRpc,
+        datasets: DataSets,
+        environments: Environments,
+        clock: Clock,
     ) -> None:
         self._durable = durable
         self._view = durable.core.view
         self._nodes = nodes
         self._rpc = rpc
         self._datasets = datasets
+        self._environments = environments
         self._clock = clock
         self._settled: _Samples = deque(maxlen=_RATE_SAMPLES)
         self._progress: dict[int, _Samples] = {}
@@ -76,7 +84,7 @@ class StatusReporter:
             live_nodes=sum(view.liveness(name) == HEALTHY for name in self._nodes.supervisors),
             start_timeout=view.settings.start_timeout,
             warning=self._rpc.warnings.get(row.id, ""),
-            transfer=self._datasets.describe(row.id),
+            transfer=self._environments.describe_job(row.id) or self._datasets.describe(row.id),
         )
 
     def watch(self, job: JobRow, watch: Watch) -> Coroutine[JobStatus]:
@@ -101,13 +109,11 @@ class StatusReporter:
     def live(self, task: int, reasons: bool) -> Live | None:
         """Give what the record lacks about a task, if the task is in memory."""
         live = self._view.live(task, reasons)
-        if (
-            live
-            and reasons
-            and live.state == RUNNING
-            and (transfer := self._datasets.describe(job_of(task), live.node))
-        ):
-            return live._replace(reason=live.reason or f"it waits for its data: {transfer}")
+        if live and reasons and live.state == RUNNING and not live.reason:
+            if transfer := self._environments.describe_job(job_of(task), live.node):
+                return live._replace(reason=f"it waits for its environment: {transfer}")
+            if transfer := self._datasets.describe(job_of(task), live.node):
+                return live._replace(reason=f"it waits for its data: {transfer}")
         return live
 
     def _jobs(self) -> tuple[list[JobRow], Sequence[int]]:

@@ -16,7 +16,7 @@ from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.client import Held, Hold, KeepManifest, Locate, Located, Upload, Uploaded
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.ids import STEP, is_block_key, is_value_key, task_of
+from clusterctl.protocol.ids import PACKAGE_PREFIX, STEP, is_block_key, is_value_key, task_of
 from clusterctl.protocol.model import HEAD, KEPT, Value, invalid, unavailable
 from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.transport.coroutines import Coroutine, called_back, until
@@ -43,6 +43,7 @@ class HeadStore:
     def __init__(self, host: Host, core: Scheduler, sessions: Sessions) -> None:
         self.values = host.values
         self.files = host.files
+        self.packages = BlobDirectory(host.folder.environments / "packages")
         self.cache = FileCache(self.files, host.folder.stamps)
         self.destinations: dict[str, Path] = {}  # The output files on their way here are written to these paths.
         self.blocks: dict[str, dict[str, SourceBlock]] = {}  # They are by manifest, and then by key.
@@ -81,6 +82,8 @@ class HeadStore:
         self._directory(key).discard(key)
 
     def _directory(self, key: str) -> BlobDirectory:
+        if key.startswith(PACKAGE_PREFIX):
+            return self.packages
         return self.files if key.startswith(FILE_PREFIX) else self.values
 
     def on_datagram(self, sender: str, message: Message, data: Data) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from clusterctl.base.files import Stamp, stamp
 from clusterctl.core.rows import DEAD, SUSPECT
 from clusterctl.core.scheduler import LaunchFailed, Launching, NodeExited, Scheduler
 from clusterctl.head.host import Attached, LauncherThread, LaunchReport
@@ -36,6 +37,8 @@ class Supervisor:
         self._attached: float | None = None  # The node has been watched since then.
         self._spoke = False  # The node has greeted the head since the last attach began.
         self._pending: Launching | None = None  # This is set while the node waits in Slurm's queue.
+        self._requirements: Stamp | None = None  # Its requirements file looked so at the last attach.
+        self._problem = ""
         launcher.configure(member, cluster)
         self._attach(replace=False)
 
@@ -50,6 +53,23 @@ class Supervisor:
             self._attach(replace=True)
         elif self._due is not None:
             self._attach(replace=False)
+
+    def renew_requirements(self, member: NodeSpec) -> Coroutine[str]:
+        """Bring a running node its requirements if their file is new or has changed. Give the reason if that fails."""
+        earlier = self.member
+        if not member.requirements or stamp(member.requirements) == self._requirements:
+            return ""
+        self.member = earlier._replace(requirements=member.requirements)
+        self._launcher.amend(self.member)
+        self._attach(replace=False)
+        order, self._spoke = self._order, True
+        while self._order == order and self._attached is None and self._due is None:
+            yield
+        if self._due is None:
+            return ""
+        self.member, self._requirements = earlier, None
+        self._launcher.amend(earlier)
+        return self._problem
 
     def on_hello(self) -> None:
         self._spoke, self._pending, self.failures = True, None, 0
@@ -85,6 +105,7 @@ class Supervisor:
         self._order = order = self._order + 1
         self._due = self._attached = None
         self._spoke = False
+        self._requirements = stamp(self.member.requirements or "")
         self._launcher.attach(self._config, replace, lambda report: self._on_report(order, report))
 
     def _on_report(self, order: int, report: LaunchReport) -> None:
@@ -93,7 +114,7 @@ class Supervisor:
         if isinstance(report, Attached):
             self._attached = self._core.view.now
         elif isinstance(report, LaunchFailed):
-            self.failures += 1
+            self.failures, self._problem = self.failures + 1, report.cause
             self._core.handle(report)
             self._back_off()
         elif isinstance(report, Ended):

@@ -30,30 +30,6 @@ REACH_SECONDS = 4.0
 CONTENTS = ".contents.json"
 
 
-def platform() -> dict[str, Any]:
-    """Return the facts that decide which binaries this Python can load."""
-    system, _, release, _, machine = os.uname()
-    if system == "Darwin":
-        from platform import mac_ver
-
-        libc, release = "macos", mac_ver()[0]
-    elif system == "Linux":
-        try:
-            libc, release = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()
-        except (ValueError, OSError):
-            libc, release = "musl", "1.2"
-    else:
-        libc = system.lower()
-    return {
-        "implementation": sys.implementation.name,
-        "minor": sys.version_info.minor,
-        "abi_flags": sys.abiflags,
-        "machine": machine,
-        "libc": libc,
-        "release": release,
-    }
-
-
 def prune(folder: Path, in_use: Collection[str] = ()) -> None:
     """Drop all but the latest of a folder's unused entries, and what interrupted transfers left."""
     with contextlib.suppress(OSError):  # Another login is at it too.
@@ -122,12 +98,14 @@ class Agent:
     def _say(self, kind: str, value: object) -> None:
         print(f"\n{self.marker} {kind} {json.dumps(value)}", flush=True)
 
-    def describe(self, node: str) -> dict[str, Any]:
-        """Return the fields of `HostInfo`."""
+    def describe(self, node: str, probe: str) -> dict[str, Any]:
+        """Return the fields of `HostInfo`. `probe` is the source of the module of that name."""
+        names: dict[str, Any] = {"__name__": "probe"}
+        exec(probe, names)
         connection = os.environ.get("SSH_CONNECTION", "").split()
         return {
             "python": sys.executable,
-            "platform": platform(),
+            "platform": names["platform"](),
             "has_numpy": importlib.util.find_spec("numpy") is not None,
             "has_node": (self.base / "nodes" / node).is_dir(),
             "client_address": connection[0] if len(connection) == 4 else "",
@@ -212,7 +190,8 @@ class Agent:
     def start(self, config: dict[str, Any], replace: bool, runtime: str, packages: list[str]) -> None:
         assert self.node
         config |= {"cache": str(self.base / "files"), "packages": [str(self.bundles / name) for name in packages]}
-        self.node.start(config, replace, [runtime, *packages])
+        python = [Path(sys.prefix).name] if Path(sys.prefix).parent.name == self.bundles.name else []
+        self.node.start(config, replace, [runtime, *packages, *python])
         prune(self.bundles, self.node.bundles_in_use())
 
     def stop(self) -> list[int]:
@@ -227,6 +206,7 @@ class Agent:
         return {
             "folder": str(self.base),
             "writable": os.access(nearest, os.W_OK | os.X_OK),
+            "executable": not os.statvfs(nearest).f_flag & getattr(os, "ST_NOEXEC", 0),
             "free_bytes": shutil.disk_usage(nearest).free,
             "has_nvidia_smi": shutil.which("nvidia-smi") is not None,
             "gpus": _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader"),

@@ -1,7 +1,7 @@
 """This module talks to the agent through a command that gives a shell: `ssh HOST sh`, or plain `sh`.
 
-It first sends a script that runs `--setup`, finds a Python and becomes the agent. The script reaches `sh` on stdin, so
-the user's login shell, which may be fish or tcsh, has nothing to parse.
+It first sends a script that runs `--setup`, finds or takes in a Python, and becomes the agent. The script reaches `sh`
+on stdin, so the user's login shell, which may be fish or tcsh, has nothing to parse.
 """
 
 import contextlib
@@ -13,14 +13,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from clusterctl.base import processes
+from clusterctl.base.limits import OLDEST_MINOR
+from clusterctl.environments.installations import probe_source
 from clusterctl.launch.launcher import POLL_SECONDS, LaunchStep, end_group
-from clusterctl.launch.wheels import Platform
 from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.software import Platform
 
 # ssh notices a dead link by itself. This is for a host that is connected but stuck, as on a dead NFS mount.
 SILENCE_SECONDS = 120.0
@@ -29,7 +31,6 @@ EXIT_SECONDS = 1.0
 ERROR_BYTES = 4096
 ERROR_LINES = 12
 
-OLDEST_MINOR = 11
 NEWEST_MINOR = max(16, sys.version_info.minor)
 
 # This is valid in every Python, since it has to turn down the old ones.
@@ -37,6 +38,8 @@ _VERSION_CHECK = (
     f'import sys; sys.exit(sys.version_info < (3, {OLDEST_MINOR}) and "Python %d.%d" % sys.version_info[:2])'
 )
 _READ_AGENT = "import sys; exec(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))"
+# Debian's .bashrc ends early unless the shell is interactive, before the lines that `conda init` has added.
+_CONDA_INIT = "eval \"$(sed -n '/^# >>> .* initialize >>>/,/^# <<< .* initialize <<</p' ~/.bashrc 2>/dev/null)\""
 _AGENT = Path(__file__).with_name("agent.py").read_bytes()
 
 
@@ -49,6 +52,10 @@ class HostInfo(NamedTuple):
     has_node: bool
     client_address: str  # This is our own address, as the host sees it.
     address: str
+
+    @property
+    def has_sent_python(self) -> bool:
+        return "/clusterctl/runtimes/python3." in self.python
 
 
 class AgentClient:
@@ -81,19 +88,29 @@ class AgentClient:
         self._input, self._output = self._process.stdin, self._process.stdout
         os.set_blocking(self._input.fileno(), False)
 
-    def greet(self, spec: NodeSpec, node: str, seconds: float) -> None:
-        """Wait until the shell answers."""
-        self.write(os.fsencode(script(spec, self._marker, node)))
+    def greet(self, spec: NodeSpec, node: str, seconds: float, only_sent: bool = False) -> None:
+        """Wait until the shell answers. With `only_sent`, it will pass over the host's own Pythons."""
+        self.write(os.fsencode(script(spec, self._marker, node, only_sent)))
         self.expect("hello", seconds)
 
-    def start_agent(self, spec: NodeSpec, node: str) -> HostInfo:
-        """Wait for the setup, send the agent's source, and return what it finds."""
+    def start_agent(self, spec: NodeSpec, node: str, send_python: Callable[[str], str] | None = None) -> HostInfo:
+        """Wait for the setup, send the agent's source, and return what it finds.
+
+        If there is no Python, `send_python` is told what the shell says of its machine, and gives the path of one.
+        """
         self.step.begin("running --setup" if spec.setup else "finding Python")
         self.expect("ready")
         self.step.begin("finding Python")
+        if machine := self.expect("python"):
+            self.run_in_shell(f"become_agent {send_python(machine)}" if send_python else "break", "python")
         self.write(b"%d\n%s" % (len(_AGENT), _AGENT))
-        facts = self.ask("describe", node=node)
-        return HostInfo(**facts | {"platform": Platform(**facts["platform"])})
+        facts = self.ask("describe", node=node, probe=probe_source())
+        return HostInfo(**facts | {"platform": Platform(*facts["platform"])})
+
+    def run_in_shell(self, line: str, reply: str) -> Any:
+        """Have a shell that has found no Python run a line of commands, and wait for a message of that kind."""
+        self.write(os.fsencode(line) + b"\n")
+        return self.expect(reply)
 
     def ask(self, method: str, *, seconds: float = SILENCE_SECONDS, **arguments: Any) -> Any:
         """Call a method of the agent and return its result."""
@@ -185,9 +202,15 @@ def program(path: str) -> str:
     return f'"$HOME"/{shlex.quote(path[2:])}' if path.startswith("~/") else shlex.quote(path)
 
 
-def script(spec: NodeSpec, marker: str, node: str) -> str:
+def evaluating(setup: str) -> str:
+    """Return the shell command that runs `--setup`."""
+    command = f"eval {shlex.quote(setup)}"
+    return f"{{ {_CONDA_INIT}; {command}; }}" if "conda" in setup or "mamba" in setup else command
+
+
+def script(spec: NodeSpec, marker: str, node: str, only_sent: bool) -> str:
     """Return the script as one compound command, so that the shell has read all of it when it says `hello`."""
-    rest = _setup_and_search(spec, marker, node)
+    rest = _setup_and_search(spec, marker, node, only_sent)
     if spec.setup:  # `module` and its kin are defined by login shells, and `source` by bash.
         rest = f'exec "$(command -v bash || echo sh)" -l -c {shlex.quote(rest)}'
     return f"{{\nexec 3<&0 </dev/null\necho {marker} >&2\n{_say(marker, 'hello')}\n{rest}\n}}\n"
@@ -197,11 +220,13 @@ def _say(marker: str, kind: str) -> str:
     return f"printf '\\n%s\\n' '{marker} {kind} null'"
 
 
-def _setup_and_search(spec: NodeSpec, marker: str, node: str) -> str:
+def _setup_and_search(spec: NodeSpec, marker: str, node: str, only_sent: bool) -> str:
     others = [f"python3.{minor}" for minor in range(NEWEST_MINOR, OLDEST_MINOR - 1, -1)]
     usual = dict.fromkeys([f"python3.{sys.version_info.minor}", "python3", "python", *others])
+    sent = f'"$bundles"/python3.{sys.version_info.minor}-*/bin/python3'
     # A Python that the setup put on the PATH is the one that the user wants, whatever its version.
-    candidates = program(spec.python) if spec.python else f"$chosen {' '.join(usual)}"
+    found = sent if only_sent else f'$chosen {" ".join(usual)} {sent} "$bundles"/python3.*/bin/python3'
+    candidates = program(spec.python) if spec.python else found
     return f"""
         vacant() {{
             [ -d "${{XDG_CACHE_HOME:-$HOME/.cache}}"/clusterctl/nodes/{shlex.quote(node)} ] || {_say(marker, "vacant")}
@@ -209,21 +234,33 @@ def _setup_and_search(spec: NodeSpec, marker: str, node: str) -> str:
         trap vacant EXIT
         clusterctl_python=$(command -v python3)
         echo {marker} >&2
-        eval {shlex.quote(spec.setup or ":")} >&2 3<&- || exit
+        {evaluating(spec.setup or ":")} >&2 3<&- || exit
         set +eu
         echo {marker} >&2
         {_say(marker, "ready")}
         unset chosen tried missing python words
+        bundles="${{XDG_CACHE_HOME:-$HOME/.cache}}/clusterctl/runtimes"
+        say() {{
+            printf '\\n%s\\n' "{marker} $1 \\"$(printf '%s\\n' "$2" | tail -n 1 | tr -cd ' !#-[]-~')\\""
+        }}
+        become_agent() {{
+            {_say(marker, "python")}
+            exec "$1" -P -c {shlex.quote(_READ_AGENT)} {marker} <&3 3<&-
+        }}
         [ "$(command -v python3)" = "$clusterctl_python" ] || chosen=python3
         for python in {candidates}; do
             if ! command -v "$python" >/dev/null; then
-                missing="$missing $python"
+                [ "${{python#"$bundles"}}" != "$python" ] || missing="$missing $python"
             elif words=$("$python" -S -c {shlex.quote(_VERSION_CHECK)} 2>&1 3<&-); then
-                exec "$python" -P -c {shlex.quote(_READ_AGENT)} {marker} <&3 3<&-
+                become_agent "$python"
             else
                 tried="$tried$python: $(printf '%s\\n' "$words" | head -n 1); "
             fi
         done
+        if [ -z {shlex.quote(spec.python or "")} ]; then
+            say python "$(uname -sm) $(getconf GNU_LIBC_VERSION 2>/dev/null || sw_vers -productVersion 2>/dev/null)"
+            while read -r line <&3; do eval "$line"; done
+        fi
         tried="$tried${{missing:+not found:}}$missing"
         printf '%s\\n' "no Python 3.{OLDEST_MINOR} or later here (${{tried%; }})" >&2
         echo "Name one with --python PATH, or load one with --setup." >&2

@@ -14,11 +14,15 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from clusterctl.base.processes import PACKAGE
-from clusterctl.base.text import decode_unicode
-from clusterctl.launch import agent, wheels
+from clusterctl.environments import platforms
+from clusterctl.environments.installations import interpreter_at, this_interpreter
+from clusterctl.environments.uv import RequirementsFile, Resolver, Unobtainable, digest
+from clusterctl.errors import InvalidRequest
+from clusterctl.launch import wheels
 from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.launcher import LaunchError, LaunchStep
-from clusterctl.launch.wheels import Platform
+from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.software import Platform
 
 # These map each distribution that a host needs to its module.
 LIBRARIES = {"pyzmq": "zmq", "msgpack": "msgpack", "cloudpickle": "cloudpickle", "psutil": "psutil"}
@@ -26,9 +30,8 @@ NUMPY = {"numpy": "numpy"}
 
 # This matches a fifth of numpy's bytes and half of its files, none of which it imports.
 _NOT_NEEDED = re.compile(r"^\.\./|__pycache__/|\.pyi$|/tests/(data/|(.*/)?test_[^/]*$)")
-# This matches a requirement that an index resolves, as opposed to a path, a URL or another file.
-_BY_NAME = re.compile(r"\s*(#.*|--hash\S+[\s\\]*|(?!.*\.whl)\w[^/@#]*(#.*)?)?")
 
+_Install = Callable[[Resolver, Path], object]
 _reading = threading.Lock()
 
 
@@ -76,45 +79,52 @@ class RuntimeBundles:
     def requirements(self, path: str | None, cluster: str) -> list[Bundle]:
         if not path:
             return []
-        name = requirements_name(path, cluster, self.host.platform)
-        return [Bundle(name, [], True, lambda step: self._fetch(name, [["-r", path]], step))]
+        name, install = _requirements(path, cluster, self.host.platform)
+        return [Bundle(name, [], True, lambda step: self._fetch(name, install, step))]
 
     def _alternatives(self, kind: str, modules: dict[str, str], version: str, extra: list[BundleFile]) -> list[Bundle]:
         """Offer a copy of this installation's files if the host can load them, and then wheels for its platform."""
         platform = self.host.platform
         ours = [_installed(distribution, module) for distribution, module in modules.items()]
         pins = [installed.pin for installed in ours]
-        # Our own versions may have no wheels for a host that is much older or newer.
-        choices = [["--no-deps", *pins], ["--no-deps", *modules]]
-        download = f"{kind}-{wheels.digest(pins, platform)}"
+        download = f"{kind}-{digest(pins, platform)}"
+
+        def install(resolver: Resolver, target: Path) -> None:
+            try:
+                resolver.install(pins, target)
+            except Unobtainable:  # Our own versions may have no wheels for a host that is much older or newer.
+                resolver.install(modules, target)
 
         def fetched(step: LaunchStep) -> list[BundleFile]:
-            return [*extra, *self._fetch(download, choices, step)]
+            return [*extra, *self._fetch(download, install, step)]
+
+        loadable = [each for each in ours if any(platforms.accepts(platform, tag) for tag in each.tags)]
 
         def copied(step: LaunchStep) -> list[BundleFile]:
-            return [*extra, *(file for installed in ours for file in _recorded(installed.root, installed.record))]
+            return [*extra, *(file for each in loadable for file in _recorded(each.root, each.record))]
 
         imports = list(modules.values())
-        bundles = [Bundle(f"{kind}-{wheels.digest(version, download)}", imports, True, fetched)]
-        if all(any(map(platform.accepts, installed.tags)) for installed in ours):
-            records = [installed.record for installed in ours]
-            bundles.insert(0, Bundle(f"{kind}-{wheels.digest(version, records)}", imports, False, copied))
+        bundles = [Bundle(f"{kind}-{digest(version, download)}", imports, True, fetched)]
+        # A copy of a conda environment's Python has come with those of the runtime's libraries that conda installed.
+        if loadable == ours or (extra and self.host.has_sent_python):
+            records = [each.record for each in loadable]
+            bundles.insert(0, Bundle(f"{kind}-{digest(version, records)}", imports, False, copied))
         return bundles
 
-    def _fetch(self, name: str, choices: list[list[str]], step: LaunchStep) -> list[BundleFile]:
+    def _fetch(self, name: str, install: _Install, step: LaunchStep) -> list[BundleFile]:
         step.begin("fetching wheels")
-        folder = wheels.fetch(name, choices, self.host.platform, self.cache, step)
+        folder = wheels.fetch(self.cache / name, install, self.host.platform, step)
         return [BundleFile(str(path.relative_to(folder)), path) for path in folder.rglob("*") if path.is_file()]
 
 
-def requirements_name(path: str, cluster: str, platform: Platform) -> str:
-    """Name the bundle of a requirements file. A path or URL in it can change, so each cluster fetches those afresh."""
+def _requirements(path: str, cluster: str, platform: Platform) -> tuple[str, _Install]:
+    """Name a requirements file's bundle, and say how to fill it. Each cluster fetches afresh what a path or URL has."""
     try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise LaunchError("reading the requirements", f"{path}: {error.strerror}") from None
-    settled = all(map(_BY_NAME.fullmatch, decode_unicode(content, "replace")[0].splitlines()))
-    return f"packages-{wheels.digest(content, platform, settled or cluster)}"
+        file = RequirementsFile(path)
+    except InvalidRequest as error:
+        raise LaunchError("reading the requirements", str(error)) from None
+    name = f"packages-{digest(file.digest, platform, file.says_it_all or cluster)}"
+    return name, lambda resolver, target: resolver.install_file(file, target)
 
 
 def send_bundle(client: AgentClient, alternatives: list[Bundle], stage: str) -> str:
@@ -155,7 +165,7 @@ def _own_code() -> tuple[str, list[BundleFile]]:
     sources = [
         BundleFile(str(path.relative_to(package.parent)), path, (path.stat(), path.read_bytes())) for path in paths
     ]
-    version = wheels.digest([(file.name, file.frozen[1]) for file in sources if file.frozen])
+    version = digest([(file.name, file.frozen[1]) for file in sources if file.frozen])
     return version, _with_bytecode(sources)
 
 
@@ -168,7 +178,8 @@ def _installed(distribution: str, module: str) -> Installed:
     for metadata in root.glob(f"{distribution}-*.dist-info"):
         pin = f"{distribution}=={metadata.stem.partition('-')[2]}"
         with contextlib.suppress(OSError):  # Debian's packages keep no record of their files.
-            tags = re.findall(r"(?m)^Tag: (\S+-\S+-\S+)", (metadata / "WHEEL").read_text())
+            # One that was built for its own machine, as conda's are, may need libraries that lie outside it.
+            tags = re.findall(r"(?m)^Tag: (\S+-\S+-(?!linux_)\S+)", (metadata / "WHEEL").read_text())
             record = (metadata / "RECORD").read_text()
             if f"{module}/__init__.py," in record:  # That of an editable installation holds no code.
                 return Installed(root, pin, tags, record)
@@ -192,10 +203,12 @@ def _with_bytecode(files: list[BundleFile]) -> list[BundleFile]:
     return files + compiled
 
 
-def requirements_here(path: str | None, cluster: str, cache: Path, step: LaunchStep) -> tuple[str, ...]:
-    """Return the folder, if any, with a requirements file's packages for this machine's own Python."""
+def requirements_here(spec: NodeSpec, cluster: str, cache: Path, step: LaunchStep) -> tuple[str, ...]:
+    """Return the folder, if any, with a node's requirements for its Python, as this machine has that."""
+    path, python = spec.requirements, os.path.expanduser(spec.python or "")
     if not path:
         return ()
     step.begin("fetching wheels")
-    platform = Platform(**agent.platform())
-    return (str(wheels.fetch(requirements_name(path, cluster, platform), [["-r", path]], platform, cache, step)),)
+    platform = ((python and interpreter_at(python)) or this_interpreter()).platform
+    name, install = _requirements(path, cluster, platform)
+    return (str(wheels.fetch(cache / name, install, platform, step)),)

@@ -13,7 +13,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from clusterctl.base.limits import CACHE_BYTES, GIB, MIB
-from clusterctl.launch import slurm
+from clusterctl.environments import pythons
+from clusterctl.environments.installations import this_interpreter
+from clusterctl.environments.uv import Unobtainable
+from clusterctl.launch import bootstrap, slurm, wheels
 from clusterctl.launch.agent_client import SILENCE_SECONDS, AgentClient, HostInfo
 from clusterctl.launch.bundles import RuntimeBundles
 from clusterctl.launch.launcher import POLL_SECONDS, LaunchError, LaunchStep
@@ -70,7 +73,7 @@ def _remote(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
         client = login.open(step, spec.name)
         try:
             yield Finding("login", "ok", f"took {time.monotonic() - began:.1f} s")
-            host = client.start_agent(spec, spec.name)
+            host = client.start_agent(spec, spec.name, _refuse_to_send)
             yield _python(host)
             yield _packages(spec, host, cache)
             facts = client.ask("examine")
@@ -79,6 +82,8 @@ def _remote(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
             yield _gpus(facts)
             yield _tunnel(login, host)
             yield _logout(facts)
+        except _NoPython as lack:
+            yield _without_python(str(lack), cache, step)
         finally:
             login.close(graceful=True)
 
@@ -91,11 +96,30 @@ def _slurm(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
 
 
 def _python(host: HostInfo) -> Finding:
-    detail = f"{host.python} is {host.platform}"
-    if host.platform.minor == sys.version_info.minor:
-        return Finding("python", "ok", detail)
-    limit = f"command-line jobs work, but Python clients need 3.{sys.version_info.minor} on both sides"
-    return Finding("python", "warning", f"{detail}; {limit}")
+    other = host.platform.minor != sys.version_info.minor
+    return Finding("python", "ok", f"{host.python} is {host.platform}" + other * "; a Python client will send its own")
+
+
+def _without_python(machine: str, cache: Path, step: LaunchStep) -> Finding:
+    """Say which Python a host would be sent. Trying that there would mean writing to it."""
+    host, source = bootstrap.platform_of(machine), "a copy of this machine's"
+    try:
+        if not pythons.copy_of(this_interpreter(), host, libraries=None):
+            pythons.fetch(f"3.{host.minor}", host, cache.with_name("environments") / "pythons", wheels.runner(step))
+            source = "conda-forge's"
+    except Unobtainable as error:
+        return Finding("python", "failed", f"it has no Python 3.11 or later, and {error}")
+    return Finding(
+        "python", "warning", f"it has no Python 3.11 or later, so `up` sends {source}; the other checks need that"
+    )
+
+
+class _NoPython(Exception):
+    """This ends the checks of a host that would have to be sent a Python."""
+
+
+def _refuse_to_send(machine: str) -> str:
+    raise _NoPython(machine)
 
 
 def _packages(spec: NodeSpec, host: HostInfo, cache: Path) -> Finding:
@@ -108,10 +132,16 @@ def _packages(spec: NodeSpec, host: HostInfo, cache: Path) -> Finding:
                 "numpy": available.numpy(),
                 "the requirements": available.requirements(spec.requirements, os.urandom(8).hex()),
             }
-            for what, bundles in needs.items():
-                if bundles:
+            for what, bundles in ((what, bundles) for what, bundles in needs.items() if bundles):
+                try:
                     bundles[0].files(step)
                     details.append(f"{what} from {'wheels' if bundles[0].fetched else 'this installation'}")
+                except wheels.NoWheels:
+                    movable = not spec.python and pythons.copy_of(this_interpreter(), host.platform, libraries=None)
+                    if not {"the runtime": movable, "numpy": True}.get(what):
+                        raise
+                    means = "each job that needs it" if what == "numpy" else "a copy of this machine's Python"
+                    details.append(f"{what} with {means}, for want of wheels")
     except LaunchError as error:
         return Finding("packages", "failed", error.detail)
     own = "; it has its own numpy" if host.has_numpy else ""
@@ -122,6 +152,8 @@ def _disk(facts: dict[str, Any]) -> Finding:
     folder, free = facts["folder"], facts["free_bytes"]
     if not facts["writable"]:
         return Finding("disk", "failed", f"cannot write to {folder}; set XDG_CACHE_HOME with --setup")
+    if not facts["executable"]:
+        return Finding("disk", "failed", f"{folder} is on a disk mounted noexec; set XDG_CACHE_HOME with --setup")
     detail = f"{free / GIB:.1f} GiB free for {folder}"
     if free < NEEDED_BYTES:
         return Finding("disk", "failed", detail)

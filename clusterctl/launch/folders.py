@@ -57,6 +57,11 @@ def home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "clusterctl").absolute()
 
 
+def environments_cache() -> Path:
+    """Give the folder in which a submitter keeps what it has packed and fetched for hosts."""
+    return home() / "environments"
+
+
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value).encode())
@@ -84,7 +89,8 @@ class ClusterFolder:
         self.stamps = path / "stamps"
         self.staged = path / "staged"  # This lists the hidden files that attempts have among the user's.
         self.endings = path / "endings"
-        self.wheels = path.parent.parent / "wheels"  # All clusters share it.
+        self.wheels = path.parent.parent / "wheels"  # All clusters share this and the next.
+        self.environments = path.parent.parent / "environments"
 
     @classmethod
     def named(cls, name: str | None = None) -> "ClusterFolder":
@@ -224,6 +230,7 @@ class NodeFolder:
         self.path = path
         self.mark = f"{cluster}/{name}/"
         self.log = path / "node.log"
+        self.config = path / "node.json"
         self.scratch = path / "scratch"  # Its spilled values and workspaces end with the node.
         memory = system.shared_memory_folder()
         self.memory = Path(memory, f"clusterctl-{cluster}-{name.replace('/', '_')}") if memory else None
@@ -234,10 +241,12 @@ class NodeFolder:
 
     @staticmethod
     def read_config(path: Path) -> NodeConfig:
-        return NodeConfig(**json.loads((path / "node.json").read_bytes()))
+        config = NodeConfig(**json.loads((path / "node.json").read_bytes()))
+        return config._replace(packages=tuple(config.packages))
 
     def write_config(self, config: NodeConfig) -> None:
-        write_json(private_folder(self.path) / "node.json", config._asdict())
+        private_folder(self.path)
+        write_json(self.config, config._asdict())
 
     def running(self) -> Process | None:
         return _running(self.path / "process.json")
@@ -272,7 +281,7 @@ class NodeFolder:
 
     def stop(self, patient: bool = True) -> list[Process]:
         """End the node and whatever it left, and clear its values and keys. Give what would not end."""
-        if not (self.path / "node.json").exists():
+        if not self.config.exists():
             return []
         roots = [node] if (node := self.running()) else []
         if node and patient:
@@ -282,7 +291,7 @@ class NodeFolder:
         survivors = processes.end(lambda: processes.trees(roots, self.mark), grace=0)
         self.clear()
         if not survivors:
-            (self.path / "node.json").unlink(missing_ok=True)
+            self.config.unlink(missing_ok=True)
         return survivors
 
     def clear(self) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import NodeConfig
+from clusterctl.protocol.model import NodeSpec
 
 # A blocking call looks this often whether it has been interrupted.
 POLL_SECONDS = 0.05
@@ -50,6 +51,8 @@ class Ended(NamedTuple):
 
 class Launcher(Protocol):
     """A launcher looks after one node. Every method may block, so the head calls them from that node's own thread."""
+
+    spec: NodeSpec
 
     def attach(self, attachment: Attachment) -> None:
         """Make sure that the node runs and knows where the head is, or raise `LaunchError`. It is safe to repeat."""

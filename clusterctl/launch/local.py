@@ -1,7 +1,6 @@
 """This module starts nodes on this machine."""
 
 import os
-import shlex
 import subprocess
 import sys
 import threading
@@ -86,14 +85,16 @@ class LocalLauncher:
             return ()
         from clusterctl.launch.bundles import requirements_here
 
-        return requirements_here(self.spec.requirements, self._config.id, self._cluster.wheels, step)
+        return requirements_here(self.spec, self._config.id, self._cluster.wheels, step)
 
     def _after_setup(self, step: LaunchStep) -> dict[str, str] | None:
         """Run `--setup`, if there is one, and return the environment variables that it leaves."""
         if not self.spec.setup:
             return None
         step.begin("running the setup")
-        script = f"eval {shlex.quote(self.spec.setup)} >&2 && printf '\\0' && env -0"
+        from clusterctl.launch.agent_client import evaluating
+
+        script = f"{evaluating(self.spec.setup)} >&2 && printf '\\0' && env -0"
         shell = step.run(["bash", "-lc", script], SETUP_SECONDS, cwd=str(Path.home()))
         if shell.returncode:
             raise step.failure(f"it {processes.describe_exit(shell.returncode)}\n{shell.stderr}".strip())

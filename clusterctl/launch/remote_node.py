@@ -44,8 +44,6 @@ class RemoteNode:
         """Start the node with that configuration unless it runs already, and claim the bundles that it runs from."""
         config = NodeConfig(**fields)
         self.private = config.private
-        scripts = [f"{folder}/bin" for folder in config.packages if os.path.isdir(f"{folder}/bin")]
-        os.environ["PATH"] = os.pathsep.join([*scripts, *os.get_exec_path()])
         os.environ.pop("SSH_CLIENT", None)  # With it, every `bash -c` of a task would run ~/.bashrc.
         self._claim(bundles)
         self.log_start = size_of(self.folder.log)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from clusterctl.base import processes
 from clusterctl.base.files import private_folder, replacing, size_of, tail
-from clusterctl.launch.agent_client import program
+from clusterctl.launch.agent_client import evaluating, program
 from clusterctl.launch.bundles import requirements_here
 from clusterctl.launch.folders import NodeFolder
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep
@@ -121,7 +121,7 @@ class SlurmLauncher:
         with step.reporting():
             private_folder(self.folder.path)
             # Compute nodes are taken to be like the login node.
-            packages = requirements_here(self.spec.requirements, self.cluster, self._wheels, step)
+            packages = requirements_here(self.spec, self.cluster, self._wheels, step)
             step.begin("asking Slurm")
             head = f"tcp://{socket.gethostname()}:{attachment.listen(True)}"
             config = attachment.config._replace(
@@ -157,7 +157,7 @@ class SlurmLauncher:
         self._interrupted.set()
 
     def stop(self) -> None:
-        if not (self.folder.path / "node.json").exists():
+        if not self.folder.config.exists():
             return  # Nothing is submitted before this is written.
         step = LaunchStep()
         step.begin("cancelling the job")
@@ -166,7 +166,7 @@ class SlurmLauncher:
                 raise step.failure(f"Slurm job {left[0].id} is still {left[0].state} after {CANCEL_SECONDS:.0f} s")
             self.folder.clear()
             shutil.rmtree(self._cache, ignore_errors=True)
-            (self.folder.path / "node.json").unlink(missing_ok=True)
+            self.folder.config.unlink(missing_ok=True)
 
     def _submit(self, step: LaunchStep) -> str:
         """Submit the node's job and return its id."""
@@ -191,7 +191,7 @@ class SlurmLauncher:
         python, *arguments = processes.command("node", str(self.folder.path), python=self.spec.python or sys.executable)
         setup = self.spec.setup
         give_up = '{ echo "the setup exited with status $?" >&2; exit 1; }'
-        lines = ["#!/bin/bash -l", f"eval {shlex.quote(setup)} || {give_up}"] if setup else ["#!/bin/sh"]
+        lines = ["#!/bin/bash -l", f"{evaluating(setup)} || {give_up}"] if setup else ["#!/bin/sh"]
         lines.append(f"export {processes.MARK}={shlex.quote(self.folder.mark)}")
         lines.append(f"exec {program(python)} {shlex.join(arguments)}\n")
         return "\n".join(lines)

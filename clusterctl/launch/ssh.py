@@ -1,8 +1,10 @@
-"""This module starts nodes on hosts that have only sshd and a Python.
+"""This module starts nodes on hosts that have only sshd, a shell and tar.
 
 Each node has one connection of the system's `ssh`, with a control socket of our own through which to add a tunnel.
 """
 
+import contextlib
+import functools
 import os
 import random
 import re
@@ -10,12 +12,14 @@ import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from clusterctl.base import processes
 from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.bundles import RuntimeBundles, send_bundle
 from clusterctl.launch.folders import STOP_SECONDS
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep
+from clusterctl.launch.wheels import NoWheels
 from clusterctl.protocol.model import NodeSpec
 
 # Together these are how long `down` waits for a host that is out of reach.
@@ -50,7 +54,12 @@ _NEWER_OPTIONS = {"ForkAfterAuthentication": "no", "SessionType": "default", "St
 _TURNED_AWAY = re.compile(r"_exchange_identification|MaxStartups|Connection (closed|reset) by")
 _REFUSED_FOR_GOOD = re.compile(r"Permission denied|Host key|authentication failures|open failed|^ssh: ", re.MULTILINE)
 
+T = TypeVar("T")
 _login_limits: dict[str, threading.Semaphore] = {}
+
+
+class NoRuntime(LaunchError):
+    """The host's Python can load neither this installation's libraries nor any that an index has."""
 
 
 class Login:
@@ -58,8 +67,9 @@ class Login:
 
     client: AgentClient
 
-    def __init__(self, spec: NodeSpec, sockets: Path) -> None:
+    def __init__(self, spec: NodeSpec, sockets: Path, only_sent: bool = False) -> None:
         self.spec = spec
+        self._only_sent = only_sent
         self.socket = sockets / os.urandom(4).hex()
         self._control = ["-S", str(self.socket).replace("%", "%%")]
 
@@ -110,7 +120,7 @@ class Login:
     def _connect(self, command: list[str], step: LaunchStep, node: str) -> AgentClient:
         self.client = AgentClient(command, step)
         try:
-            self.client.greet(self.spec, node, LOGIN_SECONDS)
+            self.client.greet(self.spec, node, LOGIN_SECONDS, self._only_sent)
         except BaseException:
             self.close()
             raise
@@ -147,18 +157,13 @@ class SshLauncher:
         self._node = f"{cluster}-{spec.name}"  # This names the node's folder on the host.
         self._login: Login | None = None
         self._interrupted = threading.Event()
+        self._only_sent = False  # The host's own Python has turned out to be of no use.
 
     def attach(self, attachment: Attachment) -> None:
         self._interrupted.clear()
         step = LaunchStep(attachment.progress, self._interrupted)
-        login = Login(self.spec, self.sockets)
         with step.reporting():
-            client = login.open(step, self._node)
-            try:
-                self._start(login, client.start_agent(self.spec, self._node), attachment)
-            except BaseException:
-                login.close()
-                raise
+            login = self._with_any_python(lambda: self._log_in_to_start(step, attachment))
         self._close_login()  # The earlier login stays until here, since a private node would end with it.
         self._login = login
 
@@ -182,23 +187,61 @@ class SshLauncher:
         step = LaunchStep()
         try:
             with step.reporting():
-                if client := self._live_agent(step) or self._log_in_to_stop(step):
+                if client := self._live_agent(step) or self._with_any_python(lambda: self._log_in_to_stop(step)):
                     step.begin("stopping the node")
                     if survivors := client.ask("stop", seconds=STOPPED_SECONDS):
                         raise step.failure(f"these processes would not end: {', '.join(map(str, survivors))}")
         finally:
             self._close_login(graceful=True)
 
+    def _with_any_python(self, log_in: Callable[[], T]) -> T:
+        """If the runtime cannot be had for the host's Python, try again with a copy of ours, which needs no index."""
+        try:
+            return log_in()
+        except NoRuntime as error:
+            if self._only_sent or self.spec.python:
+                raise
+            self._only_sent, problem = True, error
+        try:
+            return log_in()
+        except LaunchError as error:
+            self._only_sent = False
+            raise LaunchError(
+                problem.stage, f"{problem.detail}\nNor could it be sent another Python: {error}"
+            ) from None
+
+    def _log_in_to_start(self, step: LaunchStep, attachment: Attachment) -> Login:
+        login = Login(self.spec, self.sockets, self._only_sent)
+        client = login.open(step, self._node)
+        try:
+            host = client.start_agent(self.spec, self._node, functools.partial(self._send_python, client))
+            self._start(login, host, attachment)
+        except BaseException:
+            login.close()
+            raise
+        return login
+
+    def _send_runtime(self, client: AgentClient, host: HostInfo) -> str:
+        try:
+            return send_bundle(client, RuntimeBundles(host, self.cache).runtime(), "sending the runtime")
+        except NoWheels as error:
+            raise NoRuntime(error.stage, error.detail) from None
+
+    def _send_python(self, client: AgentClient, machine: str) -> str:
+        from clusterctl.launch import bootstrap
+
+        return bootstrap.send_python(client, bootstrap.platform_of(machine), self.cache.with_name("environments"))
+
     def _start(self, login: Login, host: HostInfo, attachment: Attachment) -> None:
         """Send what the host lacks, open a way to the head, and have the agent start the node."""
         client = login.client
         available = RuntimeBundles(host, self.cache)
-        runtime = send_bundle(client, available.runtime(), "sending the runtime")
-        wanted = {
-            "sending packages": available.requirements(self.spec.requirements, self.cluster),
-            "sending numpy": available.numpy(),
-        }
-        packages = [send_bundle(client, bundles, stage) for stage, bundles in wanted.items() if bundles]
+        runtime, packages = self._send_runtime(client, host), []
+        if requirements := available.requirements(self.spec.requirements, self.cluster):
+            packages.append(send_bundle(client, requirements, "sending packages"))
+        with contextlib.suppress(NoWheels):  # A job that needs it will then bring its own.
+            if numpy := available.numpy():
+                packages.append(send_bundle(client, numpy, "sending numpy"))
         config = attachment.config._replace(head=login.route_to_head(host, attachment.listen), listen=host.address)
         client.step.begin("starting the node")
         self._adopt(client, runtime)
@@ -222,7 +265,8 @@ class SshLauncher:
 
     def _log_in_to_stop(self, step: LaunchStep) -> AgentClient | None:
         """Log in and adopt the node. Return None if there is none, which even a host without a Python can tell."""
-        login = Login(self.spec, self.sockets)
+        self._close_login()
+        login = Login(self.spec, self.sockets, self._only_sent)
         client = login.open(step, self._node, STOP_CONNECT_SECONDS)
         self._login = login
         try:
@@ -233,7 +277,7 @@ class SshLauncher:
             raise
         if not host.has_node:
             return None
-        self._adopt(client, send_bundle(client, RuntimeBundles(host, self.cache).runtime(), "sending the runtime"))
+        self._adopt(client, self._send_runtime(client, host))
         return client
 
     def _close_login(self, graceful: bool = False) -> None:

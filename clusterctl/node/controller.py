@@ -9,6 +9,7 @@ from clusterctl.base.limits import TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import describe_exit
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import HOME, JobDirectories
+from clusterctl.node.environments import Environments
 from clusterctl.node.heartbeat import HeartbeatMember
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.monitor import Monitor
@@ -44,11 +45,12 @@ from clusterctl.protocol.node import (
     Welcome,
 )
 from clusterctl.protocol.runner import Configure
+from clusterctl.protocol.software import Build
 from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
 from clusterctl.transport.link import Data, Link
 from clusterctl.transport.transfers import Reply, Transfers
 
-ANSWERS = Vocabulary(Ok, Error, FoundFiles, DataSource)  # The head answers a node's questions with these.
+ANSWERS = Vocabulary(Ok, Error, FoundFiles, DataSource, Build)  # The head answers a node's questions with these.
 
 
 class NodeIO(NamedTuple):
@@ -61,6 +63,7 @@ class NodeIO(NamedTuple):
     directories: JobDirectories
     datasets: DataSets
     files: FileIO
+    environments: Environments
     spawner: Spawner
     monitor: Monitor
     coroutines: Coroutines
@@ -80,7 +83,7 @@ class NodeController:
         self._machine = machine
         self._io = io
         self._link = link = io.link
-        self.pool = Pool(io.spawner, configure, io.clock, self._on_runner_lost)
+        self.pool = Pool(io.spawner, io.environments.usual, configure, io.clock, self._on_runner_lost)
         self._staging = Staging(
             io.files, io.store, io.transfers, io.directories, io.datasets, io.coroutines, self._running
         )
@@ -139,7 +142,9 @@ class NodeController:
             for id in runner.specs - self.specs.keys():
                 self._on_forget(Forget(id))
         self._prune_directories()
-        self._io.datasets.prune([*self.specs.values(), *(attempt.spec for attempt in self.attempts())])
+        specs = [*self.specs.values(), *(attempt.spec for attempt in self.attempts())]
+        self._io.datasets.prune(specs)
+        self._io.environments.prune(specs, [runner.launch for runner in self.pool.runners.values()])
 
     def _prune_directories(self, for_job: int = 0) -> None:
         held = [runner.directory for runner in self.pool.runners.values() if runner.residents]
@@ -224,8 +229,9 @@ class NodeController:
         spec, directories = self.specs[assign.spec], self._io.directories
         if directories.lacks(spec):  # The copy of a job that has just ended may serve, or the job's own earlier one.
             self._prune_directories(job_of(spec.id) if spec.id > 0 else 0)
-        directory = HOME if spec.kind == TRIAL else directories.of(spec, self._on_directory_ready)
-        attempts = [LocalAttempt(message, assign, spec, directory) for message in assign.runs]
+        directory = HOME if spec.kind == TRIAL else directories.of(spec, self._on_ready)
+        environment = self._io.environments.of(spec, assign.runs[0].id, self._on_ready)
+        attempts = [LocalAttempt(message, assign, spec, directory, environment) for message in assign.runs]
         if assign.worker == NO_WORKER:
             self._extra_slots.append(Slot(NO_WORKER, self._services))
             self._extra_slots[-1].add(attempts)
@@ -233,7 +239,7 @@ class NodeController:
         else:
             self._by_index[assign.worker].add(attempts)
 
-    def _on_directory_ready(self) -> None:
+    def _on_ready(self) -> None:
         for slot in self.busy_slots():
             slot.advance()
 

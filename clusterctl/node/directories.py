@@ -183,5 +183,5 @@ class JobDirectories:
 
 def _key(spec: Spec) -> _Key:
     """Return what specs must have in common to share a directory. One outside any job has a negative id."""
-    files = spec.environment._replace(variables=(), path=(), initializer=b"")
+    files = spec.environment._replace(variables=(), path=(), initializer=b"", software="")
     return job_of(spec.id) if spec.id > 0 else spec.id, files

@@ -17,6 +17,7 @@ from clusterctl.launch.folders import ClusterFolder, NodeFolder
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
+from clusterctl.node.environments import Environments
 from clusterctl.node.monitor import Monitor, capacity, stack_of
 from clusterctl.node.peers import Peers
 from clusterctl.node.runner_process import ProcessSpawner
@@ -25,6 +26,7 @@ from clusterctl.node.task_files import FileIO
 from clusterctl.protocol.model import Environment
 from clusterctl.protocol.node import Logged, Machine, Peer, ProbePath, ProbeResult, ShowStack, Stack
 from clusterctl.protocol.runner import Configure
+from clusterctl.protocol.software import TakeSurvey
 from clusterctl.transport import sockets
 from clusterctl.transport.coroutines import Coroutines
 from clusterctl.transport.link import BULK, Uplink
@@ -58,8 +60,10 @@ class NodeDaemon:
         itself, trees = Peer(config.name, peers.address), None if config.head_folder else folder.scratch / "data"
         datasets = DataSets(loop, link, transfers, directories, store.blocks, itself, store.data_folder, trees)
         files = FileIO(loop, link, itself, store.exports, bool(peers.host), _open_for_writing)
-        spawner = ProcessSpawner(loop, folder.mark, config.packages)
-        storage = store, transfers, directories, datasets, files
+        environments = Environments(loop, coroutines, link, transfers, directories, store, folder)
+        link.expect({TakeSurvey: environments.on_survey})
+        spawner = ProcessSpawner(loop, folder.mark)
+        storage = store, transfers, directories, datasets, files, environments
         self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)
         cpus, memory = capacity(under_slurm=not config.listen)
         python = "{}.{}".format(*sys.version_info)

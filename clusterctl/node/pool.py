@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
+from clusterctl.base.processes import PACKAGE
 from clusterctl.node.directories import HOME, JobDirectory
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.model import STDERR, STDOUT, Environment, Error
@@ -21,6 +23,14 @@ LONGEST_BACK_OFF_SECONDS = 10.0
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS", "NUMBA", "RAYON")
 
 
+class Launch(NamedTuple):
+    """This says how a runner's process is started."""
+
+    python: str = sys.executable
+    package: str = PACKAGE
+    variables: Sequence[str] = ()  # Each is NAME=VALUE. One with no value is removed.
+
+
 class RunnerKey(NamedTuple):
     """Tasks share a runner only if all of this is equal."""
 
@@ -29,6 +39,7 @@ class RunnerKey(NamedTuple):
     cpus: int
     gpus: Sequence[str]
     commands: bool
+    launch: Launch
 
 
 class RunnerIO(Protocol):
@@ -68,7 +79,8 @@ class RunnerUser(Protocol):
 class RunnerHandle:
     """A handle holds what the node knows of one runner, and the orders and tickets that go to it at the turn's end."""
 
-    def __init__(self, spawner: Spawner, variables: Iterable[str], now: float) -> None:
+    def __init__(self, spawner: Spawner, launch: Launch, variables: Iterable[str], now: float) -> None:
+        self.launch = launch
         self.key: RunnerKey | None = None  # A blank runner has none yet.
         self.directory = HOME
         self.owner: object = None  # This is the slot that it belongs to.
@@ -135,10 +147,16 @@ class Pool:
     """The pool holds all of a node's runners. `configure` has the parts of that order that are the same for all."""
 
     def __init__(
-        self, spawner: Spawner, configure: Configure, clock: Clock, on_lost: Callable[[RunnerHandle], object]
+        self,
+        spawner: Spawner,
+        usual: Callable[[], Launch],
+        configure: Configure,
+        clock: Clock,
+        on_lost: Callable[[RunnerHandle], object],
     ) -> None:
         self.runners: dict[int, RunnerHandle] = {}  # They are filed by process id.
         self._spawner = spawner
+        self._usual = usual
         self._common = configure
         self._clock = clock
         self._on_lost = on_lost
@@ -158,9 +176,11 @@ class Pool:
         runner = None if fresh else next(fitting, None)
         if runner is None:
             # Some variables count only when a process starts.
-            early = key.environment.variables if key and not key.commands else ()
-            blanks = (runner for runner in (*idle, *self._idle()) if runner.key is None and not early)
-            runner = next(blanks, None) or self._spawn(early)
+            given = key.environment.variables if key and not key.commands else ()
+            early = [variable for variable in given if not variable.startswith("PYTHONPATH=")]
+            launch = key.launch if key else self._usual()
+            blanks = (each for each in (*idle, *self._idle()) if each.key is None and each.launch == launch)
+            runner = (None if early else next(blanks, None)) or self._spawn(launch, early)
             if key:
                 runner.owner = None
                 self._configure(runner, key)
@@ -187,7 +207,7 @@ class Pool:
         with contextlib.suppress(OSError):
             for slot in slots:
                 if slot not in owners and now >= self._next_spawn:
-                    self._spawn().owner = slot
+                    self._spawn(self._usual()).owner = slot
 
     def pids(self, slots: Sequence[object]) -> list[int | None]:
         """Return the process id of the runner that each slot is using, or used last."""
@@ -198,8 +218,8 @@ class Pool:
     def _idle(self) -> list[RunnerHandle]:
         return [runner for runner in self.runners.values() if not (runner.user or runner.ending or runner.on_reusable)]
 
-    def _spawn(self, variables: Iterable[str] = ()) -> RunnerHandle:
-        runner = RunnerHandle(self._spawner, variables, self._clock())
+    def _spawn(self, launch: Launch, variables: Iterable[str] = ()) -> RunnerHandle:
+        runner = RunnerHandle(self._spawner, launch, variables, self._clock())
         runner.process.listen(self._listening)
         self.runners[runner.process.pid] = runner
         return runner

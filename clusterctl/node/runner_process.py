@@ -38,16 +38,16 @@ _REPORTS = Vocabulary(*REPORT_KINDS)
 class ProcessSpawner:
     """This spawner starts children of the node, each with a mark by which its own descendants can be found."""
 
-    def __init__(self, loop: EventLoop, mark: str, packages: Sequence[str] = ()) -> None:
+    def __init__(self, loop: EventLoop, mark: str) -> None:
         self._loop = loop
         self._mark = mark
         self._serials = itertools.count(1)
         self._variables = dict(os.environ)
-        if packages:
-            self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*packages, os.getenv("PYTHONPATH")]))
 
     def spawn(self, variables: Iterable[str], handle: RunnerHandle) -> "RunnerProcess":
-        environment = self._variables | dict(variable.partition("=")[::2] for variable in variables)
+        ours = dict(variable.partition("=")[::2] for variable in handle.launch.variables)
+        environment = {name: value for name, value in (self._variables | ours).items() if value or name not in ours}
+        environment |= dict(variable.partition("=")[::2] for variable in variables)
         environment[processes.MARK] = f"{self._mark}{os.getpid()}.{next(self._serials)}/"
         return RunnerProcess(self._loop, environment, handle)
 
@@ -73,6 +73,7 @@ class RunnerProcess:
 
     def _spawn(self, variables: Mapping[str, str]) -> None:
         opened: list[int] = []
+        launch = self._handle.launch
 
         def noted(*descriptors: int) -> tuple[int, ...]:
             opened.extend(descriptors)
@@ -91,7 +92,7 @@ class RunnerProcess:
                 # The copy is above all of those places, so that putting one in its place cannot overwrite another.
                 [copy] = noted(fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 16))
                 actions.append((os.POSIX_SPAWN_DUP2, copy, place))
-            python, *arguments = processes.command("runner")
+            python, *arguments = processes.command("runner", python=launch.python, package=launch.package)
             self.pid = os.posix_spawn(python, [python, "-u", *arguments], variables, file_actions=actions, setpgroup=0)
             self._descriptors = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in]
             self._descriptors += stdout, stderr

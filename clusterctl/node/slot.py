@@ -99,9 +99,9 @@ class Slot:
     def advance(self) -> None:
         """Send waiting attempts to a runner, in order, until one has to wait for something."""
         waiting = self.waiting
-        while waiting and (first := waiting[0]).directory.ready and first.stage != STAGING:
-            if first.directory.error:
-                self._fail(waiting.popleft(), first.directory.error)
+        while waiting and (first := waiting[0]).directory.ready and first.environment.ready and first.stage != STAGING:
+            if error := first.directory.error or first.environment.error:
+                self._fail(waiting.popleft(), error)
             elif first.stage == UNSTAGED and self._staging.is_needed(first):
                 first.stage = STAGING
                 self._coroutines.start(self._stage(first))
@@ -360,10 +360,11 @@ class Slot:
 
 
 def _key_for(attempt: LocalAttempt) -> RunnerKey:
-    spec = attempt.spec
-    return RunnerKey(
-        spec.environment, attempt.directory.root, spec.options.cpus, attempt.assign.gpus, spec.kind == COMMAND
-    )
+    """Jobs with different recipes share runners if they come to the same Python."""
+    spec, launch = attempt.spec, attempt.environment.launch
+    environment = spec.environment._replace(software="") if spec.environment.software else spec.environment
+    commands = spec.kind == COMMAND
+    return RunnerKey(environment, attempt.directory.root, spec.options.cpus, attempt.assign.gpus, commands, launch)
 
 
 def _job_for(attempt: LocalAttempt) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from clusterctl.base.limits import KIB, UNCONFIRMED_BYTES
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories, JobDirectory
+from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO, TaskFiles
 from clusterctl.protocol.codec import pack
@@ -65,13 +66,16 @@ class LocalAttempt:
     data_places: Sequence[str] = ()
     outputs: Sequence[Collect] = ()
 
-    def __init__(self, message: Attempt, assign: Assign, spec: Spec, directory: JobDirectory) -> None:
+    def __init__(
+        self, message: Attempt, assign: Assign, spec: Spec, directory: JobDirectory, environment: JobEnvironment
+    ) -> None:
         self.id = message.id
         self.task = message.task
         self.message = message
         self.assign = assign
         self.spec = spec
         self.directory = directory
+        self.environment = environment
 
     def as_held(self) -> HeldAttempt:
         """Describe it for a greeting."""
@@ -237,6 +241,8 @@ class Staging:
 
     def finish(self, attempt: LocalAttempt, done: Done) -> None:
         """Report the end of an attempt that has run, once the head has staged its files."""
+        if done.error:
+            done = done._replace(error=attempt.environment.explain(done.error, attempt.last_words))
         if not (attempt.outputs or attempt.spec.watched or (done.error and attempt.directory.workspace)):
             self.report(attempt, done)
             return

@@ -7,7 +7,7 @@ from clusterctl.base import system
 from clusterctl.base.limits import MIB
 from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory
 from clusterctl.launch.folders import NodeConfig, NodeFolder
-from clusterctl.protocol.ids import is_block_key
+from clusterctl.protocol.ids import PACKAGE_PREFIX, is_block_key
 from clusterctl.transport.transfers import Extent
 
 MEMORY_SHARE = 0.3  # Values may take this share of the machine's memory, unless --store-memory says otherwise.
@@ -30,6 +30,7 @@ class NodeStore:
         *memory, disk = map(BlobDirectory, folder.value_folders())
         self.files = BlobDirectory(Path(config.cache))
         self.data_folder = Path(config.cache).with_name("data")
+        self.archives = BlobDirectory(folder.scratch / "archives")  # Packages lie here until they are unpacked.
         self.exports: dict[str, Path] = {}  # Output files are listed here while the head fetches them.
         self.blocks = Blocks()
         self._memory = memory[0] if memory else None
@@ -60,8 +61,8 @@ class NodeStore:
         """Return the place at which to write a blob before `add`."""
         if is_block_key(key):
             return self.blocks.expected[key]
-        if key.startswith(FILE_PREFIX):
-            return self.files.reserve(key)
+        if cache := self._cache_for(key):
+            return cache.reserve(key)
         self.discard(key)
         blobs = self._memory if self._memory and not on_disk and self._fits(self._memory, size) else self._disk
         path = blobs.reserve(key)
@@ -71,8 +72,8 @@ class NodeStore:
         return path
 
     def add(self, key: str) -> None:
-        if key.startswith(FILE_PREFIX):
-            self.files.add(key)
+        if cache := self._cache_for(key):
+            cache.add(key)
         elif is_block_key(key):
             self.blocks.held[key] = self.blocks.expected[key]
         elif key in self._writing:
@@ -81,8 +82,8 @@ class NodeStore:
 
     def discard(self, key: str) -> None:
         """Remove a value, whether or not it has been written in full."""
-        if key.startswith(FILE_PREFIX):
-            self.files.discard(key)
+        if cache := self._cache_for(key):
+            cache.discard(key)
         for table in (self._writing, self.held):
             if key in table:
                 blobs, size = table.pop(key)
@@ -93,6 +94,9 @@ class NodeStore:
 
     def starting_with(self, prefixes: tuple[str, ...]) -> list[str]:
         return [key for key in (*self.held, *self._writing) if key.startswith(prefixes)] if prefixes else []
+
+    def _cache_for(self, key: str) -> BlobDirectory | None:
+        return self.files if key.startswith(FILE_PREFIX) else self.archives if key.startswith(PACKAGE_PREFIX) else None
 
     def _fits(self, memory: BlobDirectory, size: int) -> bool:
         disk = os.statvfs(memory.path.parent)

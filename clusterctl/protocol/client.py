@@ -25,6 +25,7 @@ from clusterctl.protocol.model import (
     Value,
 )
 from clusterctl.protocol.node import FoundFiles, Health
+from clusterctl.protocol.software import Surveys
 
 # A client's name on the transfer channel begins with this, which no node's name does.
 CLIENT_PREFIX = "@"
@@ -133,7 +134,7 @@ class JobStatus(NamedTuple):
     live_nodes: int = 0
     start_timeout: float = 0.0
     warning: str = ""  # It says what went wrong after the last task.
-    transfer: str = ""  # It says how far the job's data sets have come.
+    transfer: str = ""  # It says how far the job's packages and data sets have come.
 
     @property
     def size(self) -> int:
@@ -560,5 +561,5 @@ class Status(NamedTuple):
 
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, Matched, SharedFolder, Inspection, Status, FoundFiles),
-    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded),
+    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys),
 )

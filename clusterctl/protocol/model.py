@@ -40,6 +40,7 @@ CHECKPOINT = "checkpoint"  # It also comes back while the attempt runs, and goes
 STDOUT, STDERR = 1, 2
 # An attempt's attachments are recorded like its output, in these streams. Each piece is a packed `Attachment`.
 MATCHED, REPORTED = 3, 4
+RAN_WITH = 5  # The pieces of this one are each a packed `RanWith`, and belong to a job's task 0.
 KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is removed.
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
@@ -114,6 +115,7 @@ class Environment(NamedTuple):
     roots: Sequence[str] = ()  # These are further folders of the project.
     sends: Sequence[str] = ()  # These files and folders belong to it even if it ignores them.
     umask: int | None = None
+    software: str = ""  # This blob says which interpreter and packages the tasks need.
 
 
 class Output(NamedTuple):

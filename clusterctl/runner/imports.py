@@ -27,6 +27,16 @@ _NAMES_A_MODULE = re.compile(rb"""\.py["']""")
 _started = time.time()
 
 
+def extend_path(entries: str, configuration: Configure) -> None:
+    """Put a job's PYTHONPATH before the node's. What is not in the job's copy of the project is the host's own."""
+    root, folder = configuration.root, configuration.environment.folder
+    at_home = [os.path.join(folder, entry) for entry in entries.split(os.pathsep) if entries]
+    folders = [root + path if path.startswith(folder) or os.path.exists(root + path) else path for path in at_home]
+    if folders:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+        sys.path[:0] = () if configuration.commands else folders
+
+
 def freeze(configuration: Configure) -> frozenset[str]:
     """Freeze the project's code for this process and for each Python that it starts. Return the frozen paths."""
     files = read_manifest(BlobDirectory(Path(configuration.files)), configuration.environment.code)

@@ -259,7 +259,9 @@ class Runner:
     def _on_configure(self, configuration: Configure) -> None:
         self._configuration, current.node = configuration, configuration.node
         self._folder = configuration.root + configuration.environment.folder
-        os.environ.update(variable.partition("=")[::2] for variable in configuration.variables)
+        variables = dict(variable.partition("=")[::2] for variable in configuration.variables)
+        imports.extend_path(variables.pop("PYTHONPATH", ""), configuration)
+        os.environ.update(variables)
         os.environ["PWD"] = self._folder
         if configuration.environment.umask is not None:
             os.umask(configuration.environment.umask)

@@ -18,6 +18,7 @@ from clusterctl.sweep.sources import Cell, read_path
 from clusterctl.sweep.templates import Template
 
 _WHAT_COLUMNS = 200
+_SCRIPTS = 1000
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -85,6 +86,11 @@ class JobPlan:
     def shared_files(self) -> list[str]:
         """Give the files that go to a host with the project, even if it ignores them."""
         return self.named.shared(self._template.shared_outputs())
+
+    def scripts(self) -> list[str]:
+        """Give the Python files among the first items, which a command may run."""
+        cells = (cell for row in itertools.islice(self.inputs or (), _SCRIPTS) for cell in row)
+        return [cell for cell in cells if isinstance(cell, str) and cell.endswith(".py")]
 
     def commands(self) -> Iterator[str]:
         """Give each command as a line to paste in a shell."""

@@ -102,6 +102,8 @@ class Request(NamedTuple):
     cache: bool = False
     digest: str = ""  # With --cache, this sums up its code and the files that all its tasks name.
     retry_of: int = 0
+    sync: str = ""  # This is one of the modes in `protocol.software`.
+    requirements: str = ""
 
     @property
     def is_command(self) -> bool:

@@ -1,13 +1,14 @@
 import os
-import zipfile
 
 import pytest
 
+from clusterctl.environments import platforms
 from clusterctl.launch import agent, wheels
 from clusterctl.launch.agent_client import HostInfo
-from clusterctl.launch.bundles import RuntimeBundles, requirements_name
+from clusterctl.launch.bundles import RuntimeBundles
 from clusterctl.launch.launcher import LaunchError, LaunchStep
-from clusterctl.launch.wheels import Platform
+from clusterctl.protocol.software import Platform
+from tests.packages import offline, wheel
 
 DEBIAN = Platform("cpython", 12, "", "x86_64", "glibc", "2.36")
 MAC = DEBIAN._replace(machine="arm64", libc="macos", release="14.2.1")
@@ -23,7 +24,7 @@ MAC = DEBIAN._replace(machine="arm64", libc="macos", release="14.2.1")
         (DEBIAN, "cp311-cp311-manylinux_2_28_x86_64", False),
         (DEBIAN, "cp312-cp312-manylinux_2_39_x86_64", False),
         (DEBIAN, "cp312-cp312-manylinux_2_28_aarch64", False),
-        (DEBIAN, "cp312-cp312-linux_x86_64", False),  # Built against whatever its own machine had, as by conda.
+        (DEBIAN, "cp312-cp312-linux_x86_64", True),
         (DEBIAN._replace(minor=13, abi_flags="t"), "cp36-abi3-manylinux_2_28_x86_64", False),
         (DEBIAN._replace(libc="musl", release="1.2"), "cp312-cp312-musllinux_1_1_x86_64", True),
         (MAC, "cp312-abi3-macosx_10_15_universal2", True),
@@ -31,7 +32,7 @@ MAC = DEBIAN._replace(machine="arm64", libc="macos", release="14.2.1")
     ],
 )
 def test_a_platform_accepts_only_the_wheels_that_it_can_load(platform, tag, accepted):
-    assert platform.accepts(tag) is accepted
+    assert platforms.accepts(platform, tag) is accepted
 
 
 def test_a_foreign_host_gets_wheels_and_keeps_its_own_numpy(tmp_path):
@@ -46,22 +47,25 @@ def test_a_foreign_host_gets_wheels_and_keeps_its_own_numpy(tmp_path):
 def test_clusters_share_requirements_only_if_the_file_says_it_all(tmp_path, line, shared):
     path = tmp_path / "requirements.txt"
     path.write_text(f"# Ours\n\n{line}\n")
-    assert (requirements_name(str(path), "one", DEBIAN) == requirements_name(str(path), "two", DEBIAN)) is shared
+    available = RuntimeBundles(HostInfo("python3", DEBIAN, True, False, "", ""), tmp_path)
+    assert (len({available.requirements(str(path), cluster)[0].name for cluster in ("one", "two")}) == 1) is shared
 
 
-def test_pip_fetches_for_the_host_rather_than_for_this_machine(tmp_path):
-    tag = "cp312-cp312-macosx_11_0_arm64"
-    with zipfile.ZipFile(tmp_path / f"tool-1-{tag}.whl", "w") as wheel:
-        wheel.writestr("tool.py", "")
-        wheel.writestr("tool-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tool\nVersion: 1\n")
-        wheel.writestr("tool-1.dist-info/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n")
-        wheel.writestr("tool-1.dist-info/entry_points.txt", "[console_scripts]\ntool = tool:main\n")
-        wheel.writestr("tool-1.dist-info/RECORD", "")
-    offline = [["--isolated", "--no-index", f"--find-links={tmp_path}", "tool"]]
-    folder = wheels.fetch("mac", offline, MAC, tmp_path, LaunchStep())
+def test_wheels_are_fetched_for_the_host_rather_than_for_this_machine(tmp_path, monkeypatch):
+    for name, value in offline(index := tmp_path / "index").items():
+        monkeypatch.setenv(name, value)
+    requires, tag = ["helper; sys_platform == 'darwin'"], "cp312-cp312-macosx_11_0_arm64"
+    wheel(index, "tool", tag=tag, scripts=["tool = tool:main"], requires=requires)
+    wheel(index, "helper")
+
+    def fetch(name, platform):
+        return wheels.fetch(tmp_path / name, lambda uv, target: uv.install(["tool"], target), platform, LaunchStep())
+
+    folder = fetch("mac", MAC)
     assert (folder / "bin/tool").read_text().startswith("#!/usr/bin/env python3.12\n")
-    with pytest.raises(LaunchError, match=r"(?s)Python 3\.12 on x86_64.*No matching distribution"):
-        wheels.fetch("debian", offline, DEBIAN, tmp_path, LaunchStep())
+    assert (folder / "helper.py").exists()
+    with pytest.raises(LaunchError, match=r"(?s)Python 3\.12 on x86_64.*tool"):
+        fetch("debian", DEBIAN)
 
 
 def test_old_bundles_are_dropped_unless_a_node_runs_from_them(tmp_path):

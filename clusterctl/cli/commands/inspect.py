@@ -29,6 +29,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import GetStack, Inspect, Inspection, JobStatus, TaskView
 from clusterctl.protocol.ids import STEP, handle_text, number_of, task_id, task_text
 from clusterctl.protocol.model import EACH, KEPT, PACK, RUNNING, Ok, Options
+from clusterctl.protocol.software import RanWith
 from clusterctl.sweep.request import Request
 from clusterctl.sweep.scripts import quote
 from clusterctl.sweep.sources import cell_text
@@ -156,10 +157,31 @@ def _job(client: Client, job: JobStatus) -> Fields:
         "client": job.client,
         "options": _chosen(request.options),
         "variables": [variable.partition("=")[0] for variable in request.variables],  # Their values may be secrets.
+        "requirements": request.requirements or None,
+        "environments": [_environment(each) for each in client.ran_with(job.id)],
         "keeps_results_of": job.borrows,
         "error": error_json(job.error),
         "history": [{"at": job.created, "what": "submitted"}, *ended],
     }
+
+
+def _environment(ran_with: RanWith) -> Fields:
+    node, python, executable, sent, own = ran_with
+    return {"node": node, "python": python, "executable": executable or None, "sent": dict(sent), "own": dict(own)}
+
+
+def _environment_lines(environments: Iterable[Fields]) -> Iterable[str]:
+    """Describe each environment once, with all the nodes that had it."""
+    nodes: dict[tuple[str, ...], list[str]] = {}
+    for each in environments:
+        pins = {kind: ", ".join(" ".join(pin).strip() for pin in each[kind].items()) for kind in ("sent", "own")}
+        python = f"Python {each['python']} ({each['executable'] or 'sent'})"
+        nodes.setdefault((python, *(f"  {kind}: {text}" for kind, text in pins.items() if text)), []).append(
+            each["node"]
+        )
+    return [
+        line for (python, *pins), names in nodes.items() for line in (f"{', '.join(sorted(names))}: {python}", *pins)
+    ]
 
 
 def _daemon(client: Client, name: str) -> Fields:
@@ -227,6 +249,8 @@ def _lines(key: str, value: Any) -> list[str]:
             return [" ".join(_pairs(each | {"nodes": ",".join(each["nodes"]) or None})) for each in value]
         case "workers":
             return [" ".join(_pairs(each)) for each in value]
+        case "environments":
+            return list(_environment_lines(value))
         case "options":
             return [" ".join(_pairs(value))]
     if isinstance(value, list | tuple):

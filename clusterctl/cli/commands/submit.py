@@ -20,6 +20,7 @@ from clusterctl.cli.flags import (
     Detach,
     DryRun,
     Job,
+    JobRequirements,
     ReportFlags,
     Tag,
     WorkFlags,
@@ -27,6 +28,7 @@ from clusterctl.cli.flags import (
     request_for,
     with_control,
     with_report,
+    with_requirements,
 )
 from clusterctl.cli.interrupts import Interrupts
 from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
@@ -162,6 +164,7 @@ def submit(
     control: ControlFlags,
     report: ReportFlags,
     words: Arguments = None,
+    requirements: JobRequirements = None,
     tag: Tag = False,
     detach: Detach = False,
     dry_run: DryRun = False,
@@ -176,7 +179,8 @@ def submit(
     $ clusterctl submit --out 'out/{/.}.sorted' --shell 'sort {} > {out}' ::: in/*.txt
     """
     address = HeadAddress.named(cluster)
-    plan = _plan(with_report(with_control(request_for(words or (), tail, work), control), report, tag))
+    request = with_requirements(request_for(words or (), tail, work), requirements)
+    plan = _plan(with_report(with_control(request, control), report, tag))
     if dry_run and plan.request.is_command:
         print_tasks(plan, plan.tasks(None), json)
         return 0
@@ -225,6 +229,7 @@ def retry(
     control: ControlFlags,
     report: ReportFlags,
     everything: Annotated[bool, typer.Option("--all", help="Keep no result: run every task again.")] = False,
+    requirements: JobRequirements = None,
     tag: Tag = False,
     detach: Detach = False,
     cluster: ClusterName = None,
@@ -247,7 +252,8 @@ def retry(
             raise InvalidRequest(
                 f"job {old.id} has not finished\nWait for it, or `{client.command('cancel', old.id)}`."
             )
-    request = with_report(with_control(request._replace(retry_of=old.id), control), report, tag)
+    request = with_requirements(request._replace(retry_of=old.id), requirements)
+    request = with_report(with_control(request, control), report, tag)
     try:
         os.chdir(request.folder)
     except OSError as error:

@@ -22,7 +22,7 @@ def up(options: UpOptions, hosts: HostArguments = None, cluster: ClusterName = N
     """Start a cluster, add hosts to it, or resume it.
 
     It changes nothing that is fine, so it is safe to repeat. Without hosts it means the cluster's own, or this machine
-    if there is no cluster yet. A host needs only sshd and Python 3.11 or newer.
+    if there is no cluster yet. A host needs only sshd, sh and tar.
 
     $ clusterctl up -n 4
     $ clusterctl up lab1 lab2 ada@gpu[1-4] -r requirements.txt

@@ -9,7 +9,9 @@ from clusterctl.base.limits import EXIT_SECONDS, TICK_SECONDS
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
+from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.monitor import Gpu
+from clusterctl.node.pool import Launch
 from clusterctl.node.task_files import FileIO
 from clusterctl.protocol.ids import collective_key, job_of
 from clusterctl.protocol.model import EACH, HEAD, RESIDENT, STDOUT, Environment, Error, RequestError, Spec
@@ -42,6 +44,19 @@ INTERRUPTED = Error("raised", "Interrupted", "", "task")
 PIPE_SHARE = 0.1  # A pipe's delay is this share of the network's.
 
 
+class Environments:
+    """Every job runs in the node's own Python."""
+
+    usual = Launch
+    _own = JobEnvironment(Launch())
+
+    def of(self, *_):
+        return self._own
+
+    def prune(self, *_):
+        pass
+
+
 class Node(Process):
     """This process drives the controller as the daemon does. It is also its loop, and the spawner of its runners."""
 
@@ -60,7 +75,7 @@ class Node(Process):
         itself = Peer(name, machine.address)
         datasets = DataSets(self, link, transfers, directories, None, itself, None, None)
         files = FileIO(self, link, itself, store.exports, False, dict)
-        storage = store, transfers, directories, datasets, files
+        storage = store, transfers, directories, datasets, files, Environments()
         io = NodeIO(link, peers, *storage, self, Monitor(machine), coroutines, clock, len)
         self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", ()), io)
         self.after(self.network.delay(), self.every_tick, self._tick)

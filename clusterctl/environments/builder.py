@@ -1,0 +1,251 @@
+"""The builder packs what the nodes of one survey lack. It runs in the submitter, and for a late node by itself."""
+
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from clusterctl.base.files import private_folder, replacing, size_of
+from clusterctl.base.limits import OLDEST_MINOR, PACKAGES_BYTES
+from clusterctl.data.blobs import BlobDirectory
+from clusterctl.environments import archives, platforms
+from clusterctl.environments.archives import Contents
+from clusterctl.environments.distributions import Distribution, Distributions, loose_module
+from clusterctl.environments.installations import Installation
+from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, run_here
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.codec import Malformed, pack, unpack
+from clusterctl.protocol.ids import PACKAGE_PREFIX
+from clusterctl.protocol.software import AS_NEEDED, NO_SYNC, SYNC, Build, Need, Package, Recipe, Survey
+
+if TYPE_CHECKING:
+    from clusterctl.environments.pythons import Python
+
+__all__ = ["Unobtainable", "build"]
+
+# A job may wait this long for a node, so its packages stay whatever the limit.
+_KEPT_SECONDS = 86400.0
+_MEMO_BYTES = 64 << 20
+
+
+class _Memo(NamedTuple):
+    """A build is remembered with the files that it came from, and holds for as long as they are as they were."""
+
+    build: Build
+    paths: Sequence[str]
+    stamp: str
+
+
+def build(recipe: Recipe, survey: Survey, cache: Path) -> Build:
+    """Give the build, with its packages in the cache, or raise `Unobtainable`."""
+    packages, memos = BlobDirectory(cache / "packages"), BlobDirectory(cache / "builds")
+    key = digest(pack(recipe), pack(survey))
+    with contextlib.suppress(OSError, Malformed):
+        memo = unpack((memos.path / key).read_bytes(), _Memo)
+        if all(packages.touch(each.key) for each in memo.build.packages) and _stamp(memo.paths) == memo.stamp:
+            return memo.build
+    with tempfile.TemporaryDirectory(dir=private_folder(cache)) as scratch:
+        builder = _Builder(recipe, survey, cache, Path(scratch))
+        made = builder.build()
+    if builder.is_repeatable:
+        memos.write(key, pack(_Memo(made, builder.sources, _stamp(builder.sources))))
+    packages.trim(time.time() - _KEPT_SECONDS, limit=PACKAGES_BYTES)
+    memos.trim(time.time(), limit=_MEMO_BYTES)
+    return made
+
+
+def _stamp(paths: Sequence[str]) -> str:
+    times = []
+    for path in paths:
+        try:
+            times.append(os.stat(path).st_mtime_ns)
+        except OSError:
+            times.append(0)
+    return digest(times)
+
+
+class _Builder:
+    """This makes one build."""
+
+    def __init__(self, recipe: Recipe, survey: Survey, cache: Path, scratch: Path) -> None:
+        self.sources: list[str] = []
+        self._recipe = recipe
+        self._survey = survey
+        self._cache = cache
+        self._scratch = scratch
+        self._installation = Installation(recipe.interpreter.path)
+        self._installed = Distributions(self._installation)
+        self._file = RequirementsFile(recipe.requirements) if recipe.requirements else None
+        if self._file and self._file.digest != recipe.requirements_digest:
+            raise Unobtainable(f"{recipe.requirements} has changed since the job was submitted")
+        self.is_repeatable = not self._file or self._file.says_it_all
+
+    def build(self) -> Build:
+        """Send all that the code might import, or failing that, what it surely does."""
+        needs = () if self._recipe.mode == NO_SYNC else self._recipe.needs
+        python = self._python()
+        try:
+            return self._with_any_python(python, needs)
+        except Unobtainable as error:
+            optional = [need for need in needs if not need.required and (python or need in self._survey.lacking)]
+            if self._recipe.mode == SYNC or not optional:
+                raise
+            reason, self.is_repeatable = error, False
+        kept = [need for need in needs if need not in optional]
+        made, left_out = self._with_any_python(python, kept), []
+        for need in optional:
+            try:
+                made = self._with_any_python(python, [*kept, need])
+                kept.append(need)
+            except Unobtainable:
+                left_out.append(need.distribution or need.module)
+        notice = f"{', '.join(dict.fromkeys(left_out))} cannot be sent, so a task that imports it will fail: {reason}"
+        return made._replace(notices=(*made.notices, notice)) if left_out else made
+
+    def _python(self) -> "Python | None":
+        """Choose a Python to send, unless the node's own will do."""
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+        recipe, ours, theirs = self._recipe, self._recipe.interpreter, self._survey
+        if recipe.mode == SYNC:
+            whole = self._copy() if self._is_conda() else None  # Its packages need the libraries beside its Python.
+            return whole or (None if theirs.version == ours.version else self._copy() or self._fetch(ours.version))
+        if recipe.pickles:
+            same = theirs.platform.minor == ours.platform.minor
+            return None if same else self._copy() or self._fetch(f"3.{ours.platform.minor}")
+        try:
+            allowed = SpecifierSet(self._file.requires_python if self._file else "", prereleases=True)
+        except InvalidSpecifier as error:
+            raise Unobtainable(f"requires-python in {recipe.requirements}: {error}") from None
+        if theirs.version in allowed:
+            return None
+        if ours.version in allowed:
+            return self._copy() or self._fetch(ours.version)
+        for minor in range(OLDEST_MINOR, OLDEST_MINOR + 10):
+            if f"3.{minor}.99" in allowed:
+                return self._fetch(f"3.{minor}")
+        raise Unobtainable(
+            f"{recipe.requirements} requires Python {allowed}, and a node needs 3.{OLDEST_MINOR} or later"
+        )
+
+    def _is_conda(self) -> bool:
+        return os.path.isdir(f"{self._recipe.interpreter.prefix}/conda-meta")
+
+    def _copy(self) -> "Python | None":
+        from clusterctl.environments import pythons
+
+        if self._recipe.interpreter.platform.minor < OLDEST_MINOR:
+            return None
+        return pythons.copy_of(self._recipe.interpreter, self._survey.platform, self._survey.libraries)
+
+    def _fetch(self, version: str) -> "Python":
+        from clusterctl.environments import pythons
+
+        if platforms.numbers(version)[1] < OLDEST_MINOR:
+            raise Unobtainable(f"your Python is {version}, and a node needs 3.{OLDEST_MINOR} or later")
+        return pythons.fetch(version, self._survey.platform, self._cache / "pythons", run_here)
+
+    def _with_any_python(self, python: "Python | None", needs: Sequence[Need]) -> Build:
+        """Send the submitter's Python too where that spares an index: always for conda, and else if wheels fail."""
+        if python or self._file:
+            return self._with(python, needs)
+        if self._is_conda() and self._lacks_condas_binaries(needs) and (copy := self._copy()):
+            return self._with(copy, needs)
+        try:
+            return self._with(None, needs)
+        except Unobtainable:
+            other_minor = self._survey.platform.minor != self._recipe.interpreter.platform.minor
+            if not (other_minor and (copy := self._copy())):
+                raise
+        return self._with(copy, needs)
+
+    def _lacks_condas_binaries(self, needs: Sequence[Need]) -> bool:
+        from clusterctl.environments.selection import Selection
+
+        ours, hosts = self._recipe.interpreter, dict(self._survey.installed)
+        selection = Selection(
+            self._recipe, self._installed, ours.platform, ours.version, hosts, self._scratch, run_here
+        )
+        names = selection.closure(need.distribution for need in needs if need in self._survey.lacking)
+        lacking = (each for name, each in self._installed.items() if name in names and hosts.get(name) != each.version)
+        return any(each.is_condas and not each.is_pure for each in lacking)
+
+    def _with(self, python: "Python | None", needs: Sequence[Need]) -> Build:
+        from clusterctl.environments.selection import Selection
+
+        recipe, survey = self._recipe, self._survey
+        platform, version = (python.platform, python.version) if python else (survey.platform, survey.version)
+        isolated = bool(python) or recipe.mode == SYNC or survey.foreign
+        hosts = {} if isolated else dict(survey.installed)
+        scratch = Path(tempfile.mkdtemp(dir=self._scratch))
+        selection = Selection(recipe, self._installed, platform, version, hosts, scratch, run_here)
+        changed = selection.add_file(self._file) if self._file else []
+        listed = Installation({each.site for each in selection.wheels.values()}).modules
+        needs = [need for need in needs if need.distribution not in selection.listed and need.module not in listed]
+        lacking = [need for need in needs if isolated or need in survey.lacking]
+        roots = {need.distribution for need in lacking} - {""}
+        if recipe.mode == SYNC:
+            roots |= {pin.name for pin in recipe.installed} - {"clusterctl"}
+        elif isolated and recipe.mode == AS_NEEDED:  # A runner reads arrays with it, whatever the task imports.
+            roots |= {"numpy"} & self._installed.keys()
+        # What the host has built against another major version of something that is sent would break, so it goes too.
+        pins, sent = dict(recipe.installed), selection.closure(roots)
+        replaced = {
+            name for name in sent.keys() & hosts.keys() & pins.keys() if _major(hosts[name]) != _major(pins[name])
+        }
+        for name in {need.distribution for need in needs} - {""} if replaced else ():
+            roots |= {name} if replaced & selection.closure([name]).keys() else set()
+
+        conda = python.conda if python and self._is_conda() and python.version == recipe.interpreter.version else None
+        conda = conda if conda and conda.prefix == recipe.interpreter.prefix else None
+
+        def owner(each: Distribution) -> str:
+            return conda.owner(each.metadata) if conda and each.name not in selection.wheels else ""
+
+        chosen = {each: owner(each) for each in selection.choose(sorted(roots), lambda each: bool(owner(each)))}
+        self.sources = [path for each in chosen if each.name not in selection.wheels for path in _watched(each)]
+        contents = [each.contents(platform) for each, owned in chosen.items() if not owned]
+        for module in {need.module for need in lacking if not need.distribution} & self._installation.modules.keys():
+            contents.append(loose_module(self._installation.modules[module], platform))
+            self.is_repeatable = False
+        if conda:
+            edits = {owned: each.edits() for each, owned in chosen.items() if owned and each.record.strip()}
+            owners = conda.records if recipe.mode == SYNC else filter(None, chosen.values())
+            contents += [conda.contents(name, edits.get(name) or ()) for name in conda.closure(owners)]
+        contents += python.packages if python else ()
+        packages = {package.key: package for package in map(self._pack, contents)}
+        notices = [f"{os.path.basename(recipe.requirements)} gives {', '.join(changed)}"] if changed else []
+        return Build(survey, tuple(packages.values()), version if python else "", isolated, notices)
+
+    def _pack(self, contents: Contents) -> Package:
+        packages, key = BlobDirectory(self._cache / "packages"), PACKAGE_PREFIX + digest(contents[:3])
+        if not packages.touch(key):
+            with replacing(private_folder(packages.path) / key) as archive:
+                archives.write(contents.members(), archive)
+        return Package(contents.name, contents.version, key, size_of(packages.path / key))
+
+
+def _major(version: str) -> int:
+    return platforms.numbers(version)[0]
+
+
+def _watched(distribution: Distribution) -> list[str]:
+    return [f"{distribution.metadata}/RECORD", *distribution.code()]
+
+
+class Order(NamedTuple):
+    """The head gives this on stdin to a builder that it starts, which prints the packed `Build` or exits 1."""
+
+    recipe: Recipe
+    survey: Survey
+
+
+def main(cache: str) -> None:
+    try:
+        sys.stdout.buffer.write(pack(build(*unpack(sys.stdin.buffer.read(), Order), Path(cache))))
+    except (Unobtainable, InvalidRequest, OSError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,187 @@
+"""This module reads installed distributions: what they provide, what they require, and which files are theirs."""
+
+import contextlib
+import csv
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+from clusterctl.environments import platforms
+from clusterctl.environments.archives import Contents, Member
+from clusterctl.environments.installations import Installation, normalised
+from clusterctl.protocol.software import Platform
+
+# These say how a distribution came to be installed, perhaps with an index's password, and nothing of what it is.
+_INSTALLERS_NOTES = ("direct_url.json", "INSTALLER", "REQUESTED", "uv_cache.json", "uv_build.json")
+_BINARY = re.compile(r"\.so(\.[0-9]+)*$")
+
+
+class Distribution:
+    """This reads a distribution's metadata as it is needed. importlib.metadata would take longer to import."""
+
+    def __init__(self, name: str, version: str, metadata: str) -> None:
+        self.name = name
+        self.version = version
+        self.metadata = metadata
+        self.site = os.path.dirname(metadata)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def read(self, name: str) -> str:
+        try:
+            return Path(self.metadata, name).read_text(encoding="utf-8", errors="surrogateescape")
+        except OSError:
+            return ""
+
+    @functools.cached_property
+    def record(self) -> str:
+        """This is the list of its files, with a newline before each. Debian's packages keep none."""
+        return "\n" + self.read("RECORD")
+
+    def provides(self, path: str) -> bool:
+        """Tell whether it has the module or package at that path, such as `google/protobuf`."""
+        if self.record.strip():
+            return f"\n{path}/" in self.record or f"\n{path}." in self.record
+        return path in (self.read("top_level.txt").split() or [self.name.replace("-", "_")])
+
+    def requirements(self) -> list[str]:
+        headers = (self.read("METADATA") or self.read("PKG-INFO")).partition("\n\n")[0]
+        return re.findall(r"(?m)^Requires-Dist: *(.+)", headers)
+
+    def tags(self) -> list[str]:
+        return re.findall(r"(?m)^Tag: (\S+-\S+-\S+)", self.read("WHEEL"))
+
+    @property
+    def is_pure(self) -> bool:
+        return any(tag.endswith("-any") for tag in self.tags())
+
+    @property
+    def is_condas(self) -> bool:
+        return self.read("INSTALLER").strip() == "conda"
+
+    @functools.cached_property
+    def origin(self) -> dict[str, object]:
+        """This is the path or URL that it was installed from, unless that was an index."""
+        with contextlib.suppress(ValueError):
+            return dict(json.loads(self.read("direct_url.json")))
+        return {}
+
+    @property
+    def is_editable(self) -> bool:
+        details = self.origin.get("dir_info")
+        return isinstance(details, dict) and bool(details.get("editable"))
+
+    @functools.cached_property
+    def sources(self) -> list[str]:
+        """These are the folders from which an editable distribution is imported, by whichever means its tool chose."""
+        project = unquote(str(self.origin.get("url"))).removeprefix("file://")
+        folders = []
+        for name in filter(self._is_hook, self._names()) if self.is_editable else ():
+            with contextlib.suppress(OSError):
+                text = Path(self.site, name).read_text(errors="surrogateescape")
+                folders += [line for line in text.splitlines() if line.startswith("/")]
+                for module, path in re.findall(r"""['"](\w+)['"][:,] *['"](/[^'"]+)['"]""", text):
+                    path = path.removesuffix("/__init__.py").removesuffix(".py")
+                    folders += [os.path.dirname(path)] if os.path.basename(path) == module else []
+        return list(dict.fromkeys(map(os.path.realpath, folders or [project] * self.is_editable)))
+
+    def loads_on(self, platform: Platform) -> bool:
+        """Tell whether its installed files would work there. conda's binaries need libraries from outside them."""
+        if self.is_editable:  # Only its metadata and scripts are packed.
+            return True
+        tags = [tag for tag in self.tags() if platforms.accepts(platform, tag)]
+        if not tags or not self.record.strip() or (self.is_condas and not self.is_pure):
+            return False
+        binaries = (Path(member.path).read_bytes() for member in self._members(platform) if _BINARY.search(member.name))
+        return not all("-linux_" in tag for tag in tags) or platforms.has_libc_for(platform, binaries)
+
+    def code(self) -> list[str]:
+        """Give the paths of its Python files, which are those that people edit in place."""
+        return [f"{self.site}/{name}" for name in self._names() if name.endswith(".py")]
+
+    def contents(self, platform: Platform) -> Contents:
+        """Name it by the hashes in its record, so that two environments share it, and by the files edited since."""
+        hashed = sorted(row for row in self._rows if not row[0].endswith(".pyc") and not row[0].startswith("../"))
+        identity = hashed, self.edits(), platforms.site_packages(platform)
+        return Contents(self.name, self.version, identity, lambda: self._members(platform))
+
+    def edits(self) -> list[tuple[str, int, int]]:
+        """Give the name, size and time of each of its Python files that is younger than its record."""
+        installed, edited = os.stat(f"{self.metadata}/RECORD").st_mtime_ns, []
+        for path in self.code():
+            with contextlib.suppress(OSError):
+                if (found := os.stat(path)).st_mtime_ns > installed:
+                    edited.append((path[len(self.site) :], found.st_size, found.st_mtime_ns))
+        return edited
+
+    @functools.cached_property
+    def _rows(self) -> list[list[str]]:
+        notes = tuple(f".dist-info/{name}" for name in _INSTALLERS_NOTES)
+        return [row for row in csv.reader(self.record.splitlines()) if row and not row[0].endswith(notes)]
+
+    def _names(self) -> list[str]:
+        return [row[0] for row in self._rows]
+
+    def _is_hook(self, name: str) -> bool:
+        return "/" not in name and (name.endswith(".pth") or name.startswith("_"))
+
+    def _members(self, platform: Platform) -> Iterator[Member]:
+        """List its files, with whatever has been compiled from them for the platform's Python."""
+        site, cache_tag = platforms.site_packages(platform), f"{platform.implementation}-3{platform.minor}"
+        editable = self.is_editable
+        for name in self._names():
+            if "__pycache__/" in name or (editable and not name.startswith("../") and ".dist-info/" not in name):
+                continue
+            # Scripts and data lie outside the folder of packages, except where that was an installer's target.
+            outside = name.startswith(("../", "bin/"))
+            names = [name]
+            if name.endswith(".py") and not outside:
+                folder, slash, file = name.rpartition("/")
+                names.append(f"{folder}{slash}__pycache__/{file[:-3]}.{cache_tag}.pyc")
+            for each in names:
+                inside = re.sub(r"^(\.\./)+", "", each) if outside else f"{site}/{each}"
+                if "/../" not in inside and os.path.isfile(path := f"{self.site}/{each}"):
+                    yield Member(inside, path)
+
+
+class Distributions(dict[str, Distribution]):
+    """These are the distributions of an installation, by name."""
+
+    def __init__(self, installation: Installation) -> None:
+        versions = installation.versions
+        super().__init__({name: Distribution(name, versions[name], at) for name, at in installation.metadata.items()})
+
+    def providers(self, module: str, is_namespace: bool) -> list[str]:
+        """Name the distributions that have a module, given by its full name. A namespace package may have several."""
+        parts = module.split(".")
+        if not is_namespace and (namesake := self.get(normalised(parts[0]))) and namesake.provides(parts[0]):
+            return [namesake.name]
+        for length in range(min(len(parts), 3) if is_namespace else 1, 0, -1):
+            if names := [name for name, each in self.items() if each.provides("/".join(parts[:length]))]:
+                return names
+        return []
+
+    def owner(self, program: str) -> Distribution | None:
+        return next((each for each in self.values() if f"/bin/{program}," in each.record), None)
+
+    def plugins(self, program: str) -> list[str]:
+        """Name the distributions with entry points that a program looks for, such as `pytest11` or `mkdocs.themes`."""
+        group = re.compile(rf"(?m)^\[{re.escape(program)}[0-9.\]]")
+        return [name for name, each in self.items() if group.search(each.read("entry_points.txt"))]
+
+    @functools.cached_property
+    def editable(self) -> list[Distribution]:
+        return [each for each in self.values() if each.name != "clusterctl" and each.is_editable]
+
+
+def loose_module(path: str, platform: Platform) -> Contents:
+    """Describe a module that was copied among the packages by hand."""
+    paths = [str(each) for each in (Path(path), *Path(path).rglob("*")) if each.is_file() and each.suffix != ".pyc"]
+    site, start = platforms.site_packages(platform), len(os.path.dirname(path))
+    identity = site, [(each, os.stat(each).st_ctime_ns) for each in paths]
+    return Contents(Path(path).stem, "", identity, lambda: (Member(site + each[start:], each) for each in paths))

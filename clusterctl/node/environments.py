@@ -1,0 +1,355 @@
+"""A node gives each job the Python that it is to run in: the node's own, or an environment made of packages."""
+
+import contextlib
+import functools
+import importlib.util
+import itertools
+import os
+import re
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from clusterctl.base.files import check_room, free_bytes, remove, size_of, stamp
+from clusterctl.base.processes import PACKAGE, is_bundled
+from clusterctl.environments import platforms
+from clusterctl.environments.archives import Unpacked
+from clusterctl.environments.installations import (
+    Installation,
+    interpreter_at,
+    is_enough,
+    names_in,
+    suits_every_node,
+    survey,
+    this_interpreter,
+)
+from clusterctl.launch.folders import NodeFolder
+from clusterctl.node.directories import JobDirectories
+from clusterctl.node.pool import Launch
+from clusterctl.node.store import NodeStore
+from clusterctl.protocol.codec import Malformed, pack, unpack
+from clusterctl.protocol.ids import attachments_of, job_of, task_id
+from clusterctl.protocol.model import HEAD, RAN_WITH, Error, RequestError, Spec, host_trouble, unavailable
+from clusterctl.protocol.node import Peer, Printed
+from clusterctl.protocol.software import (
+    SYNC,
+    Build,
+    FindBuild,
+    Installing,
+    Interpreter,
+    Package,
+    Pin,
+    RanWith,
+    Recipe,
+    Software,
+    Survey,
+    Surveyed,
+    TakeSurvey,
+)
+from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, run_in_thread
+from clusterctl.transport.link import Link
+from clusterctl.transport.loop import EventLoop
+from clusterctl.transport.transfers import Transfers
+
+IDLE_ENVIRONMENTS = 3
+REPORT_SECONDS = 0.5
+# Other jobs' files are then not queued behind all of a large environment.
+_PULLS_AT_ONCE = 3
+# A runner imports these besides clusterctl, from the job's packages if those have them.
+_RUNNERS_LIBRARIES = ("cloudpickle", "msgpack", "psutil")
+_NO_MODULE = re.compile(r"No module named '(\w+)")
+_Key = tuple[int, str]
+
+
+class JobEnvironment:
+    """The runners of one job and recipe start in this way, once it is ready."""
+
+    def __init__(self, launch: Launch, ready: bool = True, is_home: bool = True) -> None:
+        self.launch = launch
+        self.ready = ready
+        self.error: Error | None = None
+        self.is_home = is_home  # As far as is known, it has all that the submitter has.
+        self.modules: Sequence[str] = ()  # The submitter has these.
+
+    def explain(self, error: Error, last_words: bytes) -> Error:
+        """Add to an error if the task lacked a module that could have been sent."""
+        texts = "" if self.is_home else f"{last_words.decode(errors='replace')}{error.traceback}{error.message}"
+        if not (missing := _NO_MODULE.findall(texts)):
+            return error
+        cure = "add --sync, or options(sync=True) in Python, to send your whole environment."
+        advice = f"{missing[-1]} was not sent. {'To' if missing[-1] in self.modules else 'If you have it, then to'}"
+        advice = f"{advice} have it there, {cure}"
+        traceback = f"{error.traceback.rstrip()}\n{advice}\n" if error.pickled else error.traceback
+        return error._replace(message=f"{error.message}\n{advice}", traceback=traceback)
+
+
+class Environments:
+    """This class surveys the node for recipes, pulls packages, and links them into environments."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        coroutines: Coroutines,
+        link: Link,
+        transfers: Transfers,
+        directories: JobDirectories,
+        store: NodeStore,
+        folder: NodeFolder,
+    ) -> None:
+        self._loop = loop
+        self._coroutines = coroutines
+        self._link = link
+        self._transfers = transfers
+        self._directories = directories
+        self._archives = store.archives
+        self._folder = folder
+        self._config = NodeFolder.read_config(folder.path)
+        self._config_stamp = stamp(folder.config)
+        self._packages = Unpacked(Path(self._config.cache).with_name("packages"))
+        self._jobs: dict[_Key, JobEnvironment] = {}
+        self._prefixes: dict[object, tuple[Path, list[str]]] = {}  # The one used longest ago comes first.
+        self._linked: Memo[object, None] = Memo()
+        self._brought: Memo[str, None] = Memo()
+        self._pulling = 0
+        self._names = itertools.count(1)
+        self._program = functools.lru_cache(16)(self._find_program)
+        self._path = self._path_with_python()
+
+    def usual(self) -> Launch:
+        """Say how the runners of a job that is sent nothing are started."""
+        return self._launch_with(self._config.packages)
+
+    def of(self, spec: Spec, run: int, on_ready: Callable[[], object]) -> JobEnvironment:
+        """Return the environment for the tasks of this spec. A new one may not be ready, and then calls back."""
+        if (key := _key(spec)) not in self._jobs:
+            self._read_config()
+            environment = self._jobs[key] = JobEnvironment(self.usual(), not key[1], bool(self._config.head_folder))
+            if not environment.ready:
+                self._coroutines.start(self._prepare(environment, key, run, on_ready))
+        return self._jobs[key]
+
+    def prune(self, specs: Iterable[Spec], launches: Iterable[Launch]) -> None:
+        """Keep what these specs and the runners that were started in these ways use, and a little more."""
+        keys = set(map(_key, specs))
+        self._jobs = {key: each for key, each in self._jobs.items() if key in keys or not each.ready}
+        if all(each.ready for each in self._jobs.values()):
+            used = {launch.python for launch in (*launches, *(each.launch for each in self._jobs.values()))}
+            idle = [key for key, (prefix, _) in self._prefixes.items() if f"{prefix}/bin/python" not in used]
+            for key in idle[:-IDLE_ENVIRONMENTS]:
+                self._loop.in_thread(functools.partial(remove, self._prefixes.pop(key)[0]))
+
+    def on_survey(self, order: TakeSurvey) -> None:
+        self._read_config()
+
+        def take() -> Surveyed:
+            return Surveyed(order.serial, self._config.name, self._survey(order.recipe), self._packages.keys())
+
+        def reply(surveyed: Surveyed | Exception) -> None:
+            if isinstance(surveyed, Surveyed):
+                self._link.send(surveyed)
+
+        self._loop.in_thread(take, reply)
+
+    # The node's own Python.
+
+    def _read_config(self) -> None:
+        """Notice that `up` has brought other requirements."""
+        with contextlib.suppress(OSError, ValueError):
+            if (now := stamp(self._folder.config)) != self._config_stamp:
+                self._config, self._config_stamp = NodeFolder.read_config(self._folder.path), now
+
+    def _path_with_python(self) -> str:
+        """Give the PATH, on which `python` and `python3` are the node's Python unless the host has its own."""
+        path, folder = os.pathsep.join(os.get_exec_path()), self._folder.scratch / "bin"
+        if missing := [name for name in ("python", "python3") if not shutil.which(name)]:
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                for name in missing:  # A link would lead out of a virtual environment.
+                    (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+                    (folder / name).chmod(0o700)
+                return f"{path}{os.pathsep}{folder}"
+        return path
+
+    def _launch_with(self, packages: Sequence[str]) -> Launch:
+        imports = os.pathsep.join(filter(None, [*packages, os.getenv("PYTHONPATH")]))
+        programs = os.pathsep.join([*(f"{each}/bin" for each in packages if "/numpy-" not in each), self._path])
+        return Launch(variables=(f"PYTHONPATH={imports}", f"PATH={programs}"))
+
+    def _own(self) -> Interpreter:
+        """Describe the node's Python as its runners have it, less what it merely borrows from the head's."""
+        own, root = this_interpreter(), os.path.dirname(PACKAGE.rstrip("/"))
+        borrowed = not is_bundled() and not root.startswith(sys.prefix) and own.path[-1:] == (root,)
+        return own._replace(path=(*self._config.packages, *own.path[: -1 if borrowed else None]))
+
+    def _find_program(self, program: str) -> Interpreter | None:
+        """Describe the Python that a command finds under that name, if it is another than the node's."""
+        path = shutil.which(program, path=self._path) if program else None
+        if path is None or os.path.dirname(path) == os.path.dirname(sys.executable):
+            return None
+        found = interpreter_at(path)
+        return found if found and (found.prefix, found.version) != (sys.prefix, self._own().version) else None
+
+    def _used(self, recipe: Recipe) -> tuple[Interpreter, Launch]:
+        """Say which Python a job has if nothing is sent. One of another version cannot load the NumPy that we sent."""
+        own, packages = self._own(), self._config.packages
+        if not (other := self._program(recipe.program)):
+            return own, self.usual()
+        packages = tuple(each for each in packages if other.platform == own.platform or "/numpy-" not in each)
+        return other._replace(path=(*packages, *other.path)), self._launch_with(packages)
+
+    def _survey(self, recipe: Recipe) -> Survey:
+        used, launch = self._used(recipe)
+        return survey(recipe, self._own(), used, launch.variables[-1].removeprefix("PATH="))
+
+    # A job's environment.
+
+    def _prepare(
+        self, environment: JobEnvironment, key: _Key, run: int, on_ready: Callable[[], object]
+    ) -> Coroutine[None]:
+        job, software = key
+        try:
+            path = yield from self._directories.fetch_blob(software)
+            recipe, builds = unpack(path.read_bytes(), Software)
+            build: Build | None = None
+            used = self._own()
+            if recipe.program or not suits_every_node(recipe):
+                found = yield from run_in_thread(self._loop, lambda: self._survey(recipe))
+                used, environment.launch = self._used(recipe)
+                if not is_enough(recipe, found):
+                    build = next((each for each in builds if each.survey == found), None)
+                    build = build or (yield from answer_to(self._link, FindBuild(software, found)))
+                    environment.launch = yield from self._install(software, build)
+            is_submitters = environment.is_home and not build and used.prefix == recipe.interpreter.prefix
+            environment.is_home, environment.modules = is_submitters or recipe.mode == SYNC, recipe.modules
+            if job > 0:
+                ran_with = pack(self._ran_with(recipe, build, used))
+                self._link.keep(Printed(attachments_of(task_id(job, 0)), run, 0, RAN_WITH, ran_with))
+        except RequestError as error:
+            environment.error = error.error
+        except (OSError, Malformed) as error:
+            environment.error = host_trouble("install the job's packages", error)
+        if environment.error:
+            del self._jobs[key]
+        environment.ready = True
+        on_ready()
+
+    def _ran_with(self, recipe: Recipe, build: Build | None, used: Interpreter) -> RanWith:
+        sent = {each.name: each.version for each in build.packages if each.name} if build else {}
+        names = {need.distribution for need in recipe.needs} - sent.keys()
+        own = [pin for pin in Installation(used.path).pins() if pin.name in names] if names else []
+        python = self._own() if build else used
+        version, executable = (build.python, "") if build and build.python else (python.version, python.executable)
+        return RanWith(self._config.name, version, executable, sorted(Pin(*each) for each in sent.items()), own)
+
+    def _install(self, software: str, build: Build) -> Coroutine[Launch]:
+        """Find or make the environment of a build. One in which a task has installed something is made afresh."""
+        key = tuple(each.key for each in build.packages), build.isolated, self._config.packages
+        platform = build.survey.platform
+        site = platforms.site_packages(
+            platform._replace(minor=platforms.numbers(build.python)[1]) if build.python else platform
+        )
+        if known := self._prefixes.pop(key, None):
+            self._prefixes[key if _listing(known[0] / site) == known[1] else known[0]] = known
+        if key not in self._prefixes:
+            yield from self._linked.get(key, self._make(software, build, key, site))
+            self._linked.keep(lambda other: other != key)
+        prefix = self._prefixes[key][0]
+        programs = self.usual().variables[-1].removeprefix("PATH=")
+        variables = ["PYTHONPATH=", f"PATH={prefix}/bin{os.pathsep}{programs}"]
+        variables += (
+            ["PYTHONHOME=", "PYTHONNOUSERSITE=1", "VIRTUAL_ENV="] if build.python else [f"VIRTUAL_ENV={prefix}"]
+        )
+        return Launch(f"{prefix}/bin/python", f"{prefix}/{site}/clusterctl/", tuple(variables))
+
+    def _make(self, software: str, build: Build, key: object, site: str) -> Coroutine[None]:
+        prefix = self._folder.scratch / "environments" / str(next(self._names))
+        packages, keys = sorted(build.packages, key=lambda each: -each.size), {each.key for each in build.packages}
+        try:
+            lacking = yield from run_in_thread(self._loop, lambda: self._make_room(packages, keys))
+            steps = {each: self._add(each, prefix) for each in packages}
+            total, told = sum(each.size for each in lacking), 0.0
+            while steps := {each: step for each, step in steps.items() if next(step, True) is None}:
+                if total and time.monotonic() - told > REPORT_SECONDS:
+                    told = time.monotonic()
+                    left = sum(each.size - self._received(each) for each in lacking if each in steps)
+                    self._link.send(Installing(software, min(total - left, total - 1), total))
+                yield
+            yield from run_in_thread(self._loop, lambda: self._complete(prefix, prefix / site, build))
+        except BaseException:
+            self._transfers.cancel(keys.__contains__)
+            self._brought.keep(lambda other: other not in keys)
+            self._loop.in_thread(lambda: remove(prefix))
+            raise
+        finally:
+            self._link.send(Installing(software, 0, 0))
+        self._prefixes[key] = prefix, _listing(prefix / site)
+        self._loop.in_thread(lambda: self._packages.trim(keys))
+
+    def _received(self, package: Package) -> int:
+        partial = size_of(self._archives.reserve(package.key))
+        return partial or (package.size if self._archives.find(package.key) else 0)
+
+    def _make_room(self, packages: Sequence[Package], keys: set[str]) -> list[Package]:
+        """Give the packages that are not here. Each takes its room twice while it is being unpacked."""
+        lacking = [each for each in packages if not self._packages.touch(each.key)]
+        size = sum(each.size for each in lacking) + sum(each.size for each in lacking[:1])
+        if free_bytes(self._packages.path) < size:
+            self._packages.trim(keys, limit=0)
+            check_room(self._packages.path, size)
+        return lacking
+
+    def _add(self, package: Package, prefix: Path) -> Coroutine[None]:
+        for _ in range(2):  # A damaged copy has been dropped by the second time.
+            if not self._packages.touch(package.key):
+                yield from self._brought.get(package.key, self._bring(package))
+                self._brought.keep(lambda key: key != package.key)
+            if (yield from run_in_thread(self._loop, lambda: self._packages.link(package.key, prefix))):
+                return
+        raise OSError(f"files of {package.name} keep vanishing from {self._packages.path}")
+
+    def _bring(self, package: Package) -> Coroutine[None]:
+        key = package.key
+        while self._pulling >= _PULLS_AT_ONCE:
+            yield
+        self._pulling += 1
+        try:
+            while failure := (yield from self._transfers.pull_all({key: package.size}, Peer(HEAD))).get(key):
+                if failure.error:  # Mere silence is no failure: the head may come back.
+                    raise failure.error
+                if failure.missing:
+                    raise unavailable(f"the head no longer has the package {package.name}\nSubmit the job again.")
+        finally:
+            self._pulling -= 1
+        try:
+            yield from run_in_thread(self._loop, lambda: self._packages.add(key, self._archives.path / key))
+        finally:
+            self._loop.in_thread(lambda: self._archives.remove(key))
+
+    def _complete(self, prefix: Path, site: Path, build: Build) -> None:
+        """Add what a runner needs, and unless a Python has come too, make it a virtual environment of the node's."""
+        own = self._own()
+        site.mkdir(parents=True, exist_ok=True)
+        remove(site / "clusterctl")
+        for name in ("clusterctl", *_RUNNERS_LIBRARIES):
+            if (spec := importlib.util.find_spec(name)) and spec.origin and not (site / name).exists():
+                (site / name).symlink_to(os.path.dirname(spec.origin))
+        if build.python:
+            return
+        (prefix / "bin").mkdir(exist_ok=True)
+        for name in ("python", "python3", f"python3.{own.platform.minor}"):
+            (prefix / "bin" / name).symlink_to(own.base_executable)
+        home = os.path.dirname(own.base_executable)
+        (prefix / "pyvenv.cfg").write_text(f"home = {home}\ninclude-system-site-packages = false\n")
+        if not build.isolated:  # Files are read in order of name, and the node's own packages come last.
+            (site / "~node.pth").write_text(f"import site; [*map(site.addsitedir, {list(own.path)!a})]\n")
+
+
+def _key(spec: Spec) -> _Key:
+    return job_of(spec.id) if spec.id > 0 else spec.id, spec.environment.software
+
+
+def _listing(site: Path) -> list[str]:
+    return [name for name in names_in(str(site)) if name != "__pycache__"]

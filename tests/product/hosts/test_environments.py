@@ -1,0 +1,298 @@
+"""A job gives on other nodes what it gives in its submitter's environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.packages import Venv, offline, wheel
+from tests.servers import unavailable, wait_until
+
+
+@pytest.fixture
+def user_on(project_on):
+    """Give a project on a running cluster, with an environment of its own that the cluster was not started from."""
+
+    def user(place="bare", tools=True):
+        site = project_on(place)
+        site.venv = Venv(site.folder.parent, tools)
+        site.environment = site.environment | site.venv.variables
+        site.command = [str(site.venv.python), "-m", "clusterctl"] if tools else site.command
+        return site
+
+    return user
+
+
+def locally(site, *words):
+    return subprocess.check_output(words, cwd=site.folder, env=site.environment, text=True)
+
+
+def client(site, program):
+    script = site.write("client.py", "import clusterctl\ncluster = clusterctl.connect()\n" + textwrap.dedent(program))
+    return locally(site, site.venv.python, script)
+
+
+def unique(name):
+    """A module that no host has been sent by an earlier test."""
+    return {f"{name}.py": f"# {os.urandom(8).hex()}\ndef version(): return '1.0'\n"}
+
+
+@pytest.mark.parametrize(
+    ("place", "layout"), [("local", "src"), ("bare", "src"), ("bare", "mapped"), ("bare", "apart")]
+)
+def test_an_editable_project_runs_as_it_does_here(user_on, place, layout):
+    site = user_on(place)
+    source = {"src": "src", "mapped": "python", "apart": "../library/src"}[layout]
+    site.write(f"{source}/churn/__init__.py", "")
+    site.write(f"{source}/churn/weights.txt", "42")
+    code = """
+        import builtins, importlib.metadata, importlib.resources, subprocess, sys
+        import frames
+        def fit():
+            weights = (importlib.resources.files("churn") / "weights.txt").read_text()
+            child = subprocess.check_output([sys.executable, "-c", "import churn, frames; print(1)"], text=True)
+            return f"{frames.below()} {weights} {importlib.metadata.version('churn')} {builtins.HOOKED} {child.strip()}"
+        def main():
+            print(fit())
+    """
+    folder = site.write(f"{source}/churn/train.py", code).parent.parent.resolve()
+    finder = f"""
+        import os, sys
+        from importlib.machinery import PathFinder
+        MAPPING = {{'churn': '{folder}/churn'}}
+        class Finder:
+            def find_spec(name, *_):
+                return PathFinder.find_spec(name, [os.path.dirname(MAPPING[name])]) if name in MAPPING else None
+        sys.meta_path.append(Finder)
+    """
+    mapped = {"__editable__.churn.pth": "import __editable___churn", "__editable___churn.py": textwrap.dedent(finder)}
+    hook = mapped if layout == "mapped" else {"_churn.pth": str(folder)}
+    site.venv.install_editable("churn", folder.parent, hook, scripts=["churn-train = churn.train:main"])
+    site.venv.install("arrays", "3.1")
+    files = {"frames.py": "from arrays import version as below", "frames.pth": "import builtins; builtins.HOOKED = 1"}
+    site.venv.install("frames", files=files, requires=["arrays"])
+    site.write("script.py", "from churn.train import main\nmain()")
+    expected = locally(site, "churn-train")
+    assert expected == "3.1 42 1.0 1 1\n"
+    for words in (["churn.train:fit"], ["--", "python", "script.py"], ["--shell", "true && churn-train | cat"]):
+        assert site("submit", *words).stdout == expected
+    assert client(site, "from churn.train import fit\nprint(cluster.submit(fit).result())") == expected
+
+
+def test_each_job_keeps_the_packages_that_it_was_submitted_with(user_on):
+    first, second = user_on(), user_on()
+    first.venv.install("lib", "1.0")
+    second.venv.install("lib", "7.0")
+    gate = first.start_gated("host1")
+    queued = first("submit", "--detach", "--after", gate, "--", "python", "-c", "import lib; lib.main()").stdout.strip()
+    first.venv.install("lib", "2.0")
+    assert [site("submit", "lib:version").stdout for site in (first, second)] == ["2.0\n", "7.0\n"]
+    first.finish_gated(gate)
+    assert first("wait", queued).stdout == "1.0\n"
+    [ran_with] = first.json("inspect", queued)[0]["environments"]
+    assert (ran_with["sent"], ran_with["node"][:4]) == ({"lib": "1.0"}, "host")
+    assert "sent: lib 1.0" in first("inspect", queued).stdout
+
+
+def test_only_what_a_host_lacks_is_sent_and_said(user_on):
+    site = user_on()
+    site.venv.install("big", files=unique("big"))
+    site.write("work.py", "import big, numpy\ndef f(): pass")
+
+    def notices():
+        return [line for line in site("submit", "--on", "host1", "work.py:f").stderr.splitlines() if "sending" in line]
+
+    [notice] = notices()
+    assert notice.startswith("sending big 1.0 (") and notice.endswith(") to host1")
+    assert notices() == []
+    site.venv.install("small", files=unique("small"))
+    site.write("work.py", "import big, small\ndef f(): pass")
+    assert [notice.partition(" (")[0] for notice in notices()] == ["sending small 1.0"]
+
+
+def test_a_host_that_has_everything_uses_its_own(user_on, hosts):
+    site = user_on()
+    site.venv.install("theirs", "2.0")
+    site.venv.install("lib")
+    [packages] = hosts.python.parent.parent.glob("lib/*/site-packages")
+    (packages / "theirs.py").write_text("def version(): return 'the host'")
+    try:
+        for program in ("import sys, theirs", "import sys, theirs, lib"):
+            said = site("submit", "--", "python3", "-c", f"{program}; print(theirs.version(), sys.executable)").stdout
+            assert said.startswith("the host ")
+            assert (str(hosts.python) in said) == ("lib" not in program)
+    finally:
+        (packages / "theirs.py").unlink()
+
+
+def test_an_import_that_shows_only_at_run_time_names_the_flag_that_cures_it(user_on):
+    site = user_on(tools=False)
+    site.venv.install("lib")
+    words = "--", "python", "-c", "__import__('l' + 'ib').main()"
+    assert "lib was not sent. To have it there, add --sync" in site("submit", *words, expect=1).stderr
+    assert site("retry", "last", "--sync").stdout == "1.0\n"
+    assert "No module named 'lib'" in site("submit", "--no-sync", "--", "python", "-c", "import lib", expect=1).stderr
+    assert "No module named 'numpy'" in site("submit", "--sync", "--", "python", "-c", "import numpy", expect=1).stderr
+
+
+@pytest.mark.parametrize("place", ["local", "bare"])
+def test_pythonpath_is_meant_from_the_jobs_folder_and_hides_nothing(user_on, place):
+    site = user_on(place)
+    site.venv.install("lib")
+    site.write("src/mine.py", "import lib, numpy\ndef f(): return lib.version()")
+    assert site("submit", "--env", "PYTHONPATH=src", "mine:f").stdout == "1.0\n"
+    script = "cd / && python -c 'import mine; print(mine.f())'"
+    assert site("submit", "--env", "PYTHONPATH=src", "--shell", script).stdout == "1.0\n"
+
+
+def test_requirements_belong_to_a_job_a_retry_or_some_calls(user_on):
+    site = user_on()
+    for version in ("1.0", "2.0"):
+        wheel(site.venv.index, "lib", version, scripts=["lib-tool = lib:main"])
+        site.write(f"{version}.txt", f"lib=={version}")
+    assert site("submit", "-r", "1.0.txt", "--", "lib-tool").stdout == "1.0\n"
+    assert site("retry", "last", "--all", "-r", "2.0.txt").stdout == "2.0\n"
+    program = """
+        def version():
+            import lib
+            return lib.version()
+        with clusterctl.local(workers=1) as private:
+            for each, name in (cluster, "1.0.txt"), (private, "2.0.txt"):
+                print(each.options(requirements=name).submit(version).result(), each.submit(version).exception().name)
+    """
+    assert client(site, program) == "1.0 lib\n2.0 lib\n"
+
+
+def test_what_cannot_be_had_is_named_before_any_task_runs(user_on):
+    site = user_on()
+    site.write("r.txt", "absent==1.0")
+    jobs = len(site.json("jobs"))
+    refusal = site("submit", "-r", "r.txt", "--", "true", expect=2).stderr
+    assert all(word in refusal for word in ("absent", "host1, host2", "glibc", "Change r.txt"))
+    assert len(site.json("jobs")) == jobs
+
+
+def test_a_notebook_is_followed_as_it_imports_more(user_on):
+    site = user_on()
+    for name in ("early", "late"):
+        site.venv.install(name)
+    site.venv.install("things", files={"things.py": "class Thing: size = 3"})
+    cells = """
+        import clusterctl, importlib
+        cluster = clusterctl.connect()
+        print(cluster.submit(abs, -1).result())
+        import early
+        print(cluster.submit(lambda: early.version()).result())
+        def inside():
+            import late
+            return late.version()
+        print(cluster.submit(inside).result())
+        print(cluster.submit(getattr, importlib.import_module("things").Thing(), "size").result())
+    """
+    assert locally(site, site.venv.python, "-c", textwrap.dedent(cells)) == "1\n1.0\n1.0\n3\n"
+
+
+def test_an_environment_that_a_task_has_changed_is_made_afresh(user_on):
+    site = user_on()
+    site.venv.install("lib")
+    program = "import lib, os; print(os.path.exists(path := lib.__file__ + 'x')); open(path, 'w')"
+    assert [site("submit", "--on", "host1", "--", "python", "-c", program).stdout for _ in "12"] == ["False\n"] * 2
+
+
+def test_a_task_that_waits_for_its_packages_says_so_and_does_not_time_out(user_on):
+    site = user_on()
+    site.venv.install("lib", files=unique("lib"))
+    before = set((folder := site.home / "environments/packages").glob("p-*"))
+    gate = site.start_gated("host1")
+    words = "--after", gate, "--timeout", "2s", "--", "python", "-c", "import lib"
+    job = site("submit", "--detach", *words).stdout.strip()
+    [archive] = set(folder.glob("p-*")) - before
+    archive.rename(whole := folder / "whole")
+    archive.symlink_to("/sys/class/net/lo/mtu")  # It is shorter than its size, so its transfer never ends.
+    site.finish_gated(gate)
+    wait_until(lambda: "it waits for its environment: sending packages to host" in site("why", f"{job}.1").stdout)
+    wait_until(lambda: site.json("inspect", f"{job}.1")[0]["seconds"] > 2.5)
+    whole.rename(archive)
+    site("wait", job)
+
+
+# These have clusters of their own.
+
+
+def test_a_node_that_joins_later_gets_a_waiting_jobs_packages(ssh):
+    venv = Venv(ssh.folder.parent)
+    venv.install("lib")
+    ssh.environment |= venv.variables
+    ssh.command = [str(venv.python), "-m", "clusterctl"]
+    ssh("up", "-n", "1")
+    ssh.start_gated("local1")
+    job = ssh("submit", "--detach", "lib:version").stdout.strip()
+    ssh(*ssh.up(count=1))
+    assert [(task["value"], task["node"]) for task in ssh.json("wait", job)] == [("1.0", "host1")]
+
+
+@pytest.mark.parametrize("kind", ["local", "ssh"])
+def test_up_with_changed_requirements_takes_effect_under_a_running_task(new_site, kind):
+    with new_site(kind) as site:
+        site.environment |= offline(index := site.folder.parent / "index")
+        for version in ("1.0", "2.0"):
+            wheel(index, "lib", version, scripts=["lib-tool = lib:main"])
+        site.write("r.txt", "lib==1.0")
+        site(*site.up(count=1, workers=2), "-r", "r.txt")
+        job = site.start_gated(site.names[0])
+        assert site("submit", "lib:version").stdout == "1.0\n"
+        site.write("r.txt", "lib==2.0")
+        site("up", "-r", "r.txt")
+        assert [site("submit", *words).stdout for words in (["lib:version"], ["--", "lib-tool"])] == ["2.0\n"] * 2
+        site.write("other.txt", "lib==3.0")
+        assert "lib==3.0" in site("up", "-r", "other.txt", expect=125).stderr
+        assert site("submit", "lib:version").stdout == "2.0\n"
+        assert site.finish_gated(job) == (site.names[0], 1)
+
+
+def test_a_host_with_only_a_shell_and_its_tools_is_sent_a_python(ssh, tmp_path):
+    for tool in "sh tar cat head tail tr mkdir mv rm uname getconf".split():
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    options = "--setup", f"export PATH={tmp_path} XDG_CACHE_HOME={tmp_path}/cache"
+    [report] = ssh.json("doctor", "host1", "--ssh-config", str(ssh.hosts.config), *options)
+    assert ("`up` sends" in report["checks"][-1]["detail"], (tmp_path / "cache").exists()) == (True, False)
+    assert "sending Python" in ssh(*ssh.up(count=1), *options).stderr
+    program = "import sqlite3, ssl, sys; print(sys.prefix, bool(ssl.create_default_context().get_ca_certs()))"
+    prefix, trusts = ssh("submit", "--", "python", "-c", program).stdout.split()
+    assert (prefix.startswith(f"{tmp_path}/cache/"), trusts) == (True, "True")
+    ssh("down")
+    assert "sending Python" not in ssh(*ssh.up(count=1), *options).stderr
+
+
+def test_a_local_nodes_own_python_is_not_shadowed_by_the_heads_packages(new_site, tmp_path):
+    """The head's installation is one folder here, as after `pip install`."""
+    theirs, ours = Venv(tmp_path / "theirs"), Venv(tmp_path / "ours")
+    theirs.install("lib", "2.0")
+    ours.install("lib", "1.0")
+    shutil.copytree(os.path.dirname(sys.modules["clusterctl"].__file__), ours.site / "clusterctl")
+    with new_site("local") as site:
+        site.command = [str(ours.python), "-m", "clusterctl"]
+        site("up", "-n", "1", "--python", str(theirs.python))
+        assert site("submit", "lib:version").stdout == "2.0\n"
+
+
+def test_conda_can_be_activated_under_debians_bashrc(ssh):
+    block = "# >>> conda initialize >>>\nconda() { export ACTIVE=$2; }\n# <<< conda initialize <<<\n"
+    (bashrc := ssh.hosts.home("host2") / ".bashrc").write_text(f"case $- in *i*) ;; *) return;; esac\n{block}")
+    try:
+        options = "--hosts", "host2", "--ssh-config", str(ssh.hosts.config), "--setup", "conda activate x"
+        assert ssh("run", *options, "--", "printenv", "ACTIVE").stdout == "x\n"
+    finally:
+        bashrc.unlink()
+
+
+def test_doctor_fails_a_folder_from_which_nothing_can_run(new_site, tmp_path):
+    mount = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o noexec none {tmp_path} && exec "$@"', "-"]
+    if subprocess.run([*mount, "true"]).returncode:
+        unavailable("this machine allows no mount namespaces")
+    with new_site("local") as site:
+        site.prefix, site.environment["XDG_CACHE_HOME"] = mount, str(tmp_path)
+        assert "noexec" in site("doctor", expect=1).stdout
