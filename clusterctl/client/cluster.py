@@ -80,10 +80,12 @@ class Cluster(Executor):
         """Map as the standard library does. Calls are batched anyway, so `chunksize` changes nothing."""
         options.whole("chunksize", chunksize, 1, 1 << 62)
         ahead = None if buffersize is None else options.whole("buffersize", buffersize, 1, 1 << 62)
-        deadline = None if timeout is None else time.monotonic() + timeout
         self._open()
         calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
-        return self._results(deque(itertools.islice(calls, ahead)), calls, deadline)
+        handles = deque(itertools.islice(calls, 1))  # The timeout leaves out the packing of the environment for this.
+        deadline = None if timeout is None else time.monotonic() + timeout
+        handles.extend(itertools.islice(calls, None if ahead is None else ahead - 1))
+        return self._results(handles, calls, deadline)
 
     def gather(self, structure: Any) -> Any:
         """Give the same lists, tuples, dicts and dataclasses, with values in place of handles."""

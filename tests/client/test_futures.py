@@ -121,8 +121,10 @@ def test_wait_as_completed_and_asyncio(cluster, gate):
 
 
 def test_a_map_that_times_out_cancels_what_has_not_started(cluster, gate):
+    results = cluster.map(gate, range(30), timeout=0.05)
+    gate.wait_for(4)
     with pytest.raises(TimeoutError):
-        list(cluster.map(gate, range(30), timeout=0.05))
+        list(results)
     cluster.submit(int).info()
     gate.open()
     cluster.shutdown()
