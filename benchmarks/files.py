@@ -9,22 +9,16 @@ import queue
 import shlex
 import socket
 import subprocess
-import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
 
 from benchmarks import tools
-from benchmarks.tools import MIB, check, clusterctl, median_seconds, seconds, table
-from tests.sshd import ssh_hosts
+from benchmarks.network import lab, sent_bytes
+from benchmarks.tools import MIB, check, clusterctl, median_seconds, seconds, shell, table
 
 ROUND_TRIP_SECONDS = 0.08
 DATA_BYTES = 2 * 10**9
-
-
-def shell(script):
-    subprocess.run(script, shell=True, check=True)
 
 
 class Delay:
@@ -102,12 +96,6 @@ def growth(hosts):
     table(rows)
 
 
-def sent_bytes():
-    return int(
-        subprocess.check_output("tc -s qdisc show dev uplink", shell=True, text=True).split("Sent")[1].split()[0]
-    )
-
-
 def data_set(hosts, network, rate):
     with tools.cluster(*hosts.names, "-n", 1, "--ssh-config", hosts.config):
         shell(f"mkdir ../data; for i in $(seq 20); do head -c {DATA_BYTES // 20} /dev/urandom > ../data/$i; done; sync")
@@ -129,48 +117,14 @@ def data_set(hosts, network, rate):
     return [rate, ours, theirs, ours / theirs, sent, second, changed]
 
 
-class Network:
-    """This puts each host in a namespace of its own, and can limit what every machine sends."""
-
-    def __init__(self, count):
-        self.holders = [subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) for _ in range(count)]
-        ours = os.readlink("/proc/self/ns/net")
-        tools.wait_for(lambda: all(os.readlink(f"/proc/{each.pid}/ns/net") != ours for each in self.holders))
-        shell("ip link set lo up; ip link add switch type bridge; ip link set switch up")
-        self.machines = {"": "uplink", **{f"nsenter -t {each.pid} -n": "eth0" for each in self.holders}}
-        pids = [os.getpid(), *(each.pid for each in self.holders)]
-        for number, (enter, link) in enumerate(self.machines.items(), 1):
-            shell(f"ip link add port{number} type veth peer name {link} netns {pids[number - 1]}")
-            shell(f"ip link set port{number} master switch up; {enter} ip link set lo up")
-            shell(f"{enter} ip addr add 10.9.0.{number}/24 dev {link}; {enter} ip link set {link} up")
-
-    def places(self):
-        """Give each host's address, and the words that run a command in its namespace."""
-        return [(f"10.9.0.{number}", enter.split()) for number, enter in enumerate(self.machines, 1) if enter]
-
-    def limit(self, rate):
-        for enter, link in self.machines.items():
-            shell(f"{enter} tc qdisc replace dev {link} root tbf rate {rate} burst 1mb latency 20ms")
-
-
 def main():
-    network = Network(3)
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as hidden:
-        tempfile.tempdir = hidden
-        with ssh_hosts(Path(folder), 3, Path(hidden), network.places()) as hosts:
-            tiny_outputs(hosts)
-            growth(hosts)
-            header = ["Each link", "2 GB to 3 hosts, s", "`rsync` to one, s", "Ratio", "Times sent", "A second job, s"]
-            table(
-                [
-                    [*header, "MiB sent after an append"],
-                    *(data_set(hosts, network, rate) for rate in ("1gbit", "100gbit")),
-                ]
-            )
+    with lab(3) as (hosts, network):
+        tiny_outputs(hosts)
+        growth(hosts)
+        header = ["Each link", "2 GB to 3 hosts, s", "`rsync` to one, s", "Ratio", "Times sent", "A second job, s"]
+        rows = [data_set(hosts, network, rate) for rate in ("1gbit", "100gbit")]
+        table([[*header, "MiB sent after an append"], *rows])
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["inside"]:
-        main()
-    else:
-        os.execvp("unshare", ["unshare", "--net", sys.executable, "-m", "benchmarks.files", "inside"])
+    main()

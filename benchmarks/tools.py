@@ -44,6 +44,10 @@ def wait_for(condition, limit=300):
     return time.perf_counter() - start
 
 
+def shell(script):
+    subprocess.run(script, shell=True, check=True)
+
+
 def clusterctl(*words, ok=(0,)):
     done = subprocess.run([CLUSTERCTL, *map(str, words)], capture_output=True, text=True, stdin=subprocess.DEVNULL)
     check(done.returncode in ok, f"clusterctl {words[:6]} exited {done.returncode}: {done.stderr[-2000:]}")
