@@ -3,6 +3,7 @@
 It needs root, sshd and tc. The modules must be installed here.
 """
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import tools
 from benchmarks.network import lab, sent_bytes
-from benchmarks.tools import MIB, check, clusterctl, median_seconds, seconds, shell, table
+from benchmarks.tools import MIB, check, clusterctl, seconds, shell, table
 
 SMALL = "pluggy"
 # Only `versions` imports the packages, so that the time of `nothing` is that of sending them, as tar's is.
@@ -45,9 +46,9 @@ def first_job(hosts, modules):
 
 def later_jobs(modules):
     Path("plain.py").write_text("def nothing(): pass\n")
-    times = [
-        median_seconds(lambda name=name: clusterctl("submit", f"{name}.py:nothing"), 15) for name in ("model", "plain")
-    ]
+    jobs = [functools.partial(clusterctl, "submit", f"{name}.py:nothing") for name in ("model", "plain")]
+    rounds = [list(map(seconds, jobs)) for _ in range(31)]  # They take turns, since the machine's speed drifts.
+    times = list(map(statistics.median, zip(*rounds, strict=True)))
     Path("model.py").write_text(PROJECT.format(", ".join([*modules, SMALL])))
     before = sent_bytes()
     added = seconds(lambda: clusterctl("submit", "model.py:nothing"))

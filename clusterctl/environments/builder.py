@@ -20,10 +20,12 @@ from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, r
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import PACKAGE_PREFIX
-from clusterctl.protocol.software import AS_NEEDED, NO_SYNC, SYNC, Build, Need, Package, Recipe, Survey
+from clusterctl.protocol.software import AS_NEEDED, NO_SYNC, SYNC, Build, Need, Package, Platform, Recipe, Survey
 
 if TYPE_CHECKING:
+    from clusterctl.environments.conda import CondaPrefix
     from clusterctl.environments.pythons import Python
+    from clusterctl.environments.selection import Selection
 
 __all__ = ["Unobtainable", "build"]
 
@@ -175,6 +177,7 @@ class _Builder:
         return any(each.is_condas and not each.is_pure for each in lacking)
 
     def _with(self, python: "Python | None", needs: Sequence[Need]) -> Build:
+        """Make the build that meets those needs, in that Python or else in the node's."""
         from clusterctl.environments.selection import Selection
 
         recipe, survey = self._recipe, self._survey
@@ -184,24 +187,35 @@ class _Builder:
         scratch = Path(tempfile.mkdtemp(dir=self._scratch))
         selection = Selection(recipe, self._installed, platform, version, hosts, scratch, run_here)
         changed = selection.add_file(self._file) if self._file else []
-        listed = Installation({each.site for each in selection.wheels.values()}).modules
-        needs = [need for need in needs if need.distribution not in selection.listed and need.module not in listed]
+        needs = selection.beyond_file(needs)
         lacking = [need for need in needs if isolated or need in survey.lacking]
+
         roots = {need.distribution for need in lacking} - {""}
         if recipe.mode == SYNC:
             roots |= {pin.name for pin in recipe.installed} - {"clusterctl"}
         elif isolated and recipe.mode == AS_NEEDED:  # A runner reads arrays with it, whatever the task imports.
             roots |= {"numpy"} & self._installed.keys()
-        # What the host has built against another major version of something that is sent would break, so it goes too.
-        pins, sent = dict(recipe.installed), selection.closure(roots)
-        replaced = {
-            name for name in sent.keys() & hosts.keys() & pins.keys() if _major(hosts[name]) != _major(pins[name])
-        }
-        for name in {need.distribution for need in needs} - {""} if replaced else ():
-            roots |= {name} if replaced & selection.closure([name]).keys() else set()
+        roots |= selection.broken_by(roots, {need.distribution for need in needs} - {""})
 
-        conda = python.conda if python and self._is_conda() and python.version == recipe.interpreter.version else None
-        conda = conda if conda and conda.prefix == recipe.interpreter.prefix else None
+        contents = self._distributions(selection, roots, platform, self._conda_of(python))
+        for module in {need.module for need in lacking if not need.distribution} & self._installation.modules.keys():
+            contents.append(loose_module(self._installation.modules[module], platform))
+            self.is_repeatable = False
+        contents += python.packages if python else ()
+        packages = {package.key: package for package in map(self._pack, contents)}
+        notices = [f"{os.path.basename(recipe.requirements)} gives {', '.join(changed)}"] if changed else []
+        return Build(survey, tuple(packages.values()), version if python else "", isolated, notices)
+
+    def _conda_of(self, python: "Python | None") -> "CondaPrefix | None":
+        """Give the submitter's conda environment, if the Python that is sent is that one's."""
+        return (
+            python.conda if python and python.conda and python.conda.prefix == self._recipe.interpreter.prefix else None
+        )
+
+    def _distributions(
+        self, selection: "Selection", roots: set[str], platform: Platform, conda: "CondaPrefix | None"
+    ) -> list[Contents]:
+        """Describe the roots and all that they depend on. One that conda installed goes as conda's packages."""
 
         def owner(each: Distribution) -> str:
             return conda.owner(each.metadata) if conda and each.name not in selection.wheels else ""
@@ -209,17 +223,11 @@ class _Builder:
         chosen = {each: owner(each) for each in selection.choose(sorted(roots), lambda each: bool(owner(each)))}
         self.sources = [path for each in chosen if each.name not in selection.wheels for path in _watched(each)]
         contents = [each.contents(platform) for each, owned in chosen.items() if not owned]
-        for module in {need.module for need in lacking if not need.distribution} & self._installation.modules.keys():
-            contents.append(loose_module(self._installation.modules[module], platform))
-            self.is_repeatable = False
         if conda:
             edits = {owned: each.edits() for each, owned in chosen.items() if owned and each.record.strip()}
-            owners = conda.records if recipe.mode == SYNC else filter(None, chosen.values())
+            owners = conda.records if self._recipe.mode == SYNC else filter(None, chosen.values())
             contents += [conda.contents(name, edits.get(name) or ()) for name in conda.closure(owners)]
-        contents += python.packages if python else ()
-        packages = {package.key: package for package in map(self._pack, contents)}
-        notices = [f"{os.path.basename(recipe.requirements)} gives {', '.join(changed)}"] if changed else []
-        return Build(survey, tuple(packages.values()), version if python else "", isolated, notices)
+        return contents
 
     def _pack(self, contents: Contents) -> Package:
         packages, key = BlobDirectory(self._cache / "packages"), PACKAGE_PREFIX + digest(contents[:3])
@@ -227,10 +235,6 @@ class _Builder:
             with replacing(private_folder(packages.path) / key) as archive:
                 archives.write(contents.members(), archive)
         return Package(contents.name, contents.version, key, size_of(packages.path / key))
-
-
-def _major(version: str) -> int:
-    return platforms.numbers(version)[0]
 
 
 def _watched(distribution: Distribution) -> list[str]:

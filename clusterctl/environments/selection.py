@@ -9,9 +9,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from clusterctl.environments import platforms
 from clusterctl.environments.distributions import Distribution, Distributions
-from clusterctl.environments.installations import normalised
+from clusterctl.environments.installations import Installation, normalised
 from clusterctl.environments.uv import RequirementsFile, Resolver, Run, Unobtainable
-from clusterctl.protocol.software import Platform, Recipe
+from clusterctl.protocol.software import Need, Platform, Recipe
 
 
 class Selection:
@@ -46,6 +46,20 @@ class Selection:
         self.listed = set(self.wheels)
         changed = (each for name, each in self.wheels.items() if self._pins.get(name, each.version) != each.version)
         return [f"{each} ({self._pins[each.name]} here)" for each in changed]
+
+    def beyond_file(self, needs: Iterable[Need]) -> list[Need]:
+        """Leave out the needs that the requirements file has met."""
+        modules = Installation({each.site for each in self.wheels.values()}).modules
+        return [need for need in needs if need.distribution not in self.listed and need.module not in modules]
+
+    def broken_by(self, roots: Iterable[str], used: Iterable[str]) -> set[str]:
+        """Name the used distributions that depend on something of which the roots bring another major version."""
+        replaced = {
+            name
+            for name in self.closure(roots).keys() & self._hosts.keys() & self._pins.keys()
+            if platforms.numbers(self._hosts[name])[0] != platforms.numbers(self._pins[name])[0]
+        }
+        return {name for name in used if replaced & self.closure([name]).keys()} if replaced else set()
 
     def choose(self, roots: Iterable[str], travels: Callable[[Distribution], bool]) -> list[Distribution]:
         """Give the roots and all that they depend on. A distribution that `travels` by other means needs no wheel."""

@@ -1,6 +1,5 @@
 """This module fetches wheels for another machine's platform with uv, which evaluates markers for that machine."""
 
-import configparser
 import contextlib
 import hashlib
 import os
@@ -8,7 +7,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import tomllib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -82,6 +80,8 @@ class RequirementsFile:
         return str((project if isinstance(project, dict) else table).get("requires-python", ""))
 
     def _read_table(self) -> dict[str, object] | None:
+        import tomllib
+
         text = self._text
         if self.name.endswith(".py"):
             if not (header := _SCRIPT_HEADER.search(text)):
@@ -122,19 +122,8 @@ class Resolver:
             path = file.path
             if file.name == "uv.lock":
                 path = f"{scratch}/pylock.toml"
-                self._uv(
-                    [
-                        "export",
-                        "--frozen",
-                        "--no-emit-project",
-                        "--no-editable",
-                        "--no-emit-package",
-                        "clusterctl",
-                        "-o",
-                        path,
-                    ],
-                    file.folder,
-                )
+                options = ["--frozen", "--no-emit-project", "--no-editable", "--no-emit-package", "clusterctl"]
+                self._uv(["export", *options, "-o", path], file.folder)
             # A project may well depend on clusterctl, which every job has.
             arguments = ["-r", path, *([] if file.is_lock else ["--excludes", _listed(["clusterctl"], scratch)])]
             # uv would otherwise use an earlier build of a folder, whatever has become of its code.
@@ -173,6 +162,8 @@ class Resolver:
 
     def _follow_pip(self) -> None:
         """Use the indexes that pip is set up with, unless uv has been given its own."""
+        import configparser
+
         home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
         folders = ["/etc/xdg/pip", "/etc", "~/.pip", f"{home}/pip", "~/Library/Application Support/pip", sys.prefix]
         files = [os.path.expanduser(f"{folder}/pip.conf") for folder in folders]
