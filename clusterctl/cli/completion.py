@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from typer.core import TyperArgument, TyperOption
 
-from clusterctl.cli.parsing import Command, describe
+from clusterctl.cli.parsing import Command, describe, spellings_of
 from clusterctl.cli.views.terminal import one_line
 from clusterctl.errors import InvalidRequest
 
@@ -108,7 +108,7 @@ def _spellings(command: Command) -> list[tuple[str, str]]:
     """List the spellings of a command's options, each with the first sentence of its help."""
     shown = [option for option in command.options if not option.hidden]
     meanings = [(option.help or "").partition(". ")[0].removesuffix(".") for option in shown]
-    pairs = [(spelling, meaning) for option, meaning in zip(shown, meanings, strict=True) for spelling in option.opts]
+    pairs = [(name, meaning) for option, meaning in zip(shown, meanings, strict=True) for name in spellings_of(option)]
     return [*pairs, ("--help", "Show the help")]
 
 

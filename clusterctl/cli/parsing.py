@@ -87,6 +87,10 @@ class Command(TyperCommand):
     def arguments(self) -> list[TyperArgument]:
         return [parameter for parameter in self.params if isinstance(parameter, TyperArgument)]
 
+    @property
+    def spellings(self) -> dict[str, TyperOption]:
+        return {spelling: option for option in self.options for spelling in spellings_of(option)}
+
     def run(self, words: Sequence[str]) -> int:
         """Run the command with the words after its name, and return the exit status."""
         options, arguments, tail, unfinished = self.sort(words)
@@ -94,7 +98,7 @@ class Command(TyperCommand):
             print(help_text(describe(self)))
             return 0
         if self.takes_tail:
-            _refuse_gnu_options(options, {spelling: each.is_flag for each in self.options for spelling in each.opts})
+            _refuse_gnu_options(options, {spelling: each.is_flag for spelling, each in self.spellings.items()})
         ordered = options if unfinished else [*options, "--", *arguments]
         with self.make_context(f"clusterctl {self.name}", ordered, obj=tail) as context:
             return int(self.invoke(context) or 0)
@@ -119,7 +123,7 @@ class Command(TyperCommand):
 
     def sort(self, words: Sequence[str]) -> Words:
         """Sort the words, since typer would drop `--` and take `-3` for an option."""
-        known = {spelling: option for option in self.options for spelling in option.opts}
+        known = self.spellings
         options: list[str] = []
         arguments: list[str] = []
         unfinished = None
@@ -226,8 +230,13 @@ def _argument(argument: TyperArgument) -> str:
     return name if argument.required or name.startswith("[") else f"[{name}]"
 
 
+def spellings_of(option: TyperOption) -> list[str]:
+    """Give an option's names, and then those of its opposite."""
+    return [*option.opts, *option.secondary_opts]
+
+
 def _option(option: TyperOption) -> str:
-    spellings = ", ".join(sorted(option.opts, key=len))
+    spellings = ", ".join(sorted(spellings_of(option), key=len))
     return spellings if option.is_flag else f"{spellings} {option.metavar or 'VALUE'}"
 
 
