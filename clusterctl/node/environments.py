@@ -10,10 +10,11 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 
 from clusterctl.base.files import check_room, free_bytes, remove, size_of, stamp
+from clusterctl.base.limits import MIB
 from clusterctl.base.processes import PACKAGE, is_bundled
 from clusterctl.environments import platforms
 from clusterctl.environments.archives import Unpacked
@@ -58,6 +59,8 @@ IDLE_ENVIRONMENTS = 3
 REPORT_SECONDS = 0.5
 # Other jobs' files are then not queued behind all of a large environment.
 _PULLS_AT_ONCE = 3
+# A larger package travels ahead of the rest of its environment, so that it is unpacked while those arrive.
+_LARGE_BYTES = 64 * MIB
 # A runner imports these besides clusterctl, from the job's packages if those have them.
 _RUNNERS_LIBRARIES = ("cloudpickle", "msgpack", "psutil")
 _NO_MODULE = re.compile(r"No module named '(\w+)")
@@ -113,7 +116,7 @@ class Environments:
         self._prefixes: dict[object, tuple[Path, list[str]]] = {}  # The one used longest ago comes first.
         self._linked: Memo[object, None] = Memo()
         self._brought: Memo[str, None] = Memo()
-        self._pulling = 0
+        self._pulling: list[Package] = []
         self._names = itertools.count(1)
         self._program = functools.lru_cache(16)(self._find_program)
         self._path = self._path_with_python()
@@ -269,7 +272,7 @@ class Environments:
         packages, keys = sorted(build.packages, key=lambda each: -each.size), {each.key for each in build.packages}
         try:
             lacking = yield from run_in_thread(self._loop, lambda: self._make_room(packages, keys))
-            steps = {each: self._add(each, prefix) for each in packages}
+            steps = {each: self._add(each, prefix, keys) for each in packages}
             total, told = sum(each.size for each in lacking), 0.0
             while steps := {each: step for each, step in steps.items() if next(step, True) is None}:
                 if total and time.monotonic() - told > REPORT_SECONDS:
@@ -301,20 +304,20 @@ class Environments:
             check_room(self._packages.path, size)
         return lacking
 
-    def _add(self, package: Package, prefix: Path) -> Coroutine[None]:
+    def _add(self, package: Package, prefix: Path, others: Container[str]) -> Coroutine[None]:
         for _ in range(2):  # A damaged copy has been dropped by the second time.
             if not self._packages.touch(package.key):
-                yield from self._brought.get(package.key, self._bring(package))
+                yield from self._brought.get(package.key, self._bring(package, others))
                 self._brought.keep(lambda key: key != package.key)
             if (yield from run_in_thread(self._loop, lambda: self._packages.link(package.key, prefix))):
                 return
         raise OSError(f"files of {package.name} keep vanishing from {self._packages.path}")
 
-    def _bring(self, package: Package) -> Coroutine[None]:
-        key = package.key
-        while self._pulling >= _PULLS_AT_ONCE:
+    def _bring(self, package: Package, others: Container[str]) -> Coroutine[None]:
+        key, pulling = package.key, self._pulling
+        while len(pulling) >= _PULLS_AT_ONCE or any(p.key in others and p.size > _LARGE_BYTES for p in pulling):
             yield
-        self._pulling += 1
+        pulling.append(package)
         try:
             while failure := (yield from self._transfers.pull_all({key: package.size}, Peer(HEAD))).get(key):
                 if failure.error:  # Mere silence is no failure: the head may come back.
@@ -322,7 +325,7 @@ class Environments:
                 if failure.missing:
                     raise unavailable(f"the head no longer has the package {package.name}\nSubmit the job again.")
         finally:
-            self._pulling -= 1
+            pulling.remove(package)
         try:
             yield from run_in_thread(self._loop, lambda: self._packages.add(key, self._archives.path / key))
         finally:
