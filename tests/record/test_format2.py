@@ -5,6 +5,9 @@ import shutil
 import sqlite3
 from pathlib import Path
 
+from clusterctl.protocol.codec import unpack
+from clusterctl.protocol.software import NO_SYNC, Software
+
 
 def test_a_state_folder_of_format_2_can_be_read_and_used(shell):
     shutil.copytree(Path(__file__).with_name("format2"), shell.home)
@@ -36,3 +39,13 @@ def test_pipelines_data_sets_and_test_reports_of_format_2_can_be_read(shell):
     assert shell.json("results", "3", expect=1)[0]["error"]["task"] == "2.1"
     assert "cat '{d}' > parts/a" in shell.json("results", "first", "--junit", "all.xml")[0]["command"][-1]
     assert 'name="one"' in (shell.folder / "all.xml").read_text()
+
+
+def test_environments_of_format_2_can_be_read(shell):
+    shutil.copytree(Path(__file__).with_name("format2-environments"), shell.home)
+    [job] = shell.json("inspect", "1")
+    assert job["requirements"].endswith("/requirements.txt")
+    assert [(each["python"], each["sent"]) for each in job["environments"]] == [("3.11.2", {"six": "1.16.0"})]
+    [blob] = shell.clusters()[0].files.iterdir()
+    recipe, [build] = unpack(blob.read_bytes(), Software)
+    assert (recipe.mode, [each.name for each in build.packages]) == (NO_SYNC, ["six"])
