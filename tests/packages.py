@@ -58,17 +58,8 @@ class Venv:
     def install(self, name, version="1.0", **details):
         """Publish a package in the index, and install it from there."""
         wheel(self.index, name, version, **details)
-        command = [
-            find_uv_bin(),
-            "pip",
-            "install",
-            "-q",
-            "--no-deps",
-            "--no-index",
-            "-f",
-            self.index,
-            "--link-mode=copy",
-        ]
+        options = "-q --no-deps --no-index --no-cache --link-mode=copy".split()
+        command = [find_uv_bin(), "pip", "install", *options, "-f", self.index]
         subprocess.run([*command, "-p", self.python, f"{name}=={version}"], env=os.environ | self.variables, check=True)
 
     def install_editable(self, name, project, hook, **details):

@@ -23,9 +23,9 @@ _SMALL_BYTES = CHUNK_BYTES // 2
 
 
 class FileRange:
-    """This part of an open file is read only as it is asked for, so it may be larger than memory."""
+    """This part of a file is read only as it is asked for, so it may be larger than memory."""
 
-    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+    def __init__(self, file: IO[bytes] | Path, start: int, size: int) -> None:
         self._file = file
         self._start = start
         self._size = size
@@ -35,8 +35,9 @@ class FileRange:
 
     def __getitem__(self, part: slice) -> bytes:
         start, stop, _ = part.indices(self._size)
-        self._file.seek(self._start + start)
-        data = self._file.read(stop - start)
+        with self._file.open("rb") if isinstance(self._file, Path) else contextlib.nullcontext(self._file) as file:
+            file.seek(self._start + start)
+            data = file.read(stop - start)
         if len(data) != stop - start:
             raise OSError("the file has shrunk")
         return data

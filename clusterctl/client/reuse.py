@@ -16,6 +16,7 @@ from clusterctl.client.jobs import call_key
 from clusterctl.data import project
 from clusterctl.data.datasets import entries, fingerprint
 from clusterctl.data.outputs import anchored, covers, existing
+from clusterctl.environments.distributions import Distribution
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.codec import pack
@@ -64,7 +65,7 @@ class ReusableResults:
         request: Request,
         retried: JobStatus | None,
         fresh: bool,
-        packages: object,
+        packages: Sequence[Distribution],
     ) -> None:
         """If `fresh`, nothing is taken, and the tasks are only summed up for later jobs."""
         self.kept = 0
@@ -178,15 +179,14 @@ class ReusableResults:
                 path for path in self._trees([*named, *ours.sends]) if os.path.isfile(path) and not _is_code(path)
             )
             return _last_change(inputs) <= origin.job.finished
-        if (origin.spec.environment.code, tuple(theirs.options.returns)) != (
-            self._spec.environment.code,
-            tuple(ours.options.returns),
-        ):
+        then = origin.spec.environment.code, theirs.environment, tuple(theirs.options.returns)
+        if then != (self._spec.environment.code, ours.environment, tuple(ours.options.returns)):
             return False
         if theirs.digest:
             return theirs.digest == self.digest
         frozen = (path for path in self._shared_inputs if path.endswith(".py"))  # Hosts ran these as submitted.
-        unchanged = _last_change(frozen) <= origin.job.created and _last_change(self._shared_inputs) <= origin.began
+        unchanged = max(_last_change(frozen), self._packages_changed) <= origin.job.created
+        unchanged = unchanged and _last_change(self._shared_inputs) <= origin.began
         return unchanged and _all_exist(then.path for then in theirs.stamps)
 
     def _inputs_hold(self, task: Planned, success: _Success) -> bool:
@@ -235,9 +235,15 @@ class ReusableResults:
             return max([0.0, *links, *(found.st_ctime for path in paths for _, found in entries(path))])
         return float("inf")
 
+    @functools.cached_property
+    def _packages_changed(self) -> float:
+        installed = _last_change(each.metadata for each in self._packages)
+        return max([installed, *(at / 1e9 for each in self._packages for _, _, at in each.edits())])
+
     def _shared_digest(self) -> str:
         data = [fingerprint(each.path) for each in self._request.data]
-        return call_key(0, pack((self._digest(self._shared_inputs), data, self._packages))).hex()
+        packages = [(str(each), each.identity()) for each in self._packages]
+        return call_key(0, pack((self._digest(self._shared_inputs), data, packages))).hex()
 
     def _trees(self, paths: Iterable[str]) -> Iterator[str]:
         """Give all that is in these inputs. If one is the project's folder, that is less what the project ignores."""

@@ -1,6 +1,5 @@
 """A submitter finds what its job needs, asks the nodes what they have, and packs and uploads the difference."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -71,11 +70,8 @@ def provide(connection: Connection, recipe: Recipe, notify: Callable[[str], obje
         return ""
     if builds:
         _announce(recipe, builds, lacking, notify)
-        with contextlib.ExitStack() as files:
-            packages = {each.key: each.size for build in builds for each in build.packages}
-            folder = environments_cache() / "packages"
-            opened = {key: files.enter_context((folder / key).open("rb", buffering=0)) for key in packages}
-            connection.upload({key: [FileRange(opened[key], 0, size)] for key, size in packages.items()}, inline=False)
+        folder, packages = environments_cache() / "packages", (each for build in builds for each in build.packages)
+        connection.upload({each.key: [FileRange(folder / each.key, 0, each.size)] for each in packages}, inline=False)
     uploader = FileUploader(connection)
     key = uploader.add([pack(Software(recipe, builds))])
     uploader.commit(())

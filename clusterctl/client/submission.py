@@ -49,13 +49,14 @@ from clusterctl.protocol.model import (
     Spec,
     Value,
 )
-from clusterctl.protocol.software import SYNC, GetInstalling, Recipe
+from clusterctl.protocol.software import NO_SYNC, SYNC, GetInstalling
 from clusterctl.sweep.arguments import Binding, bind
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, Request
 
 if TYPE_CHECKING:
     from clusterctl.client.reuse import ReusableResults
+    from clusterctl.environments.distributions import Distribution
 
 # Past this, the user is told what the wait is for.
 _IMPORT_SECONDS = 8.0
@@ -84,7 +85,7 @@ class Submission:
         self._plan = plan
         self._reusable: ReusableResults | None = None
         self._commands: list[list[str]] = []
-        self.recipe: Recipe | None = None
+        self._found: Imports | None = None
         self.size = 0
         self.request = request = plan.request
         if request.name and client.daemon(request.name).known:
@@ -99,18 +100,17 @@ class Submission:
         """Look for the results that need not be made again: those of a job that is retried, or else cached ones."""
         from clusterctl.client.reuse import ReusableResults
 
-        self._reusable = ReusableResults(
-            self._client, self._plan, self.spec, self.request, retried, fresh, self._packages()
-        )
+        packages = self._packages() if self.request.cache else []
+        self._reusable = ReusableResults(self._client, self._plan, self.spec, self.request, retried, fresh, packages)
         self.request = self.request._replace(digest=self._reusable.digest)
         return self._reusable
 
-    def _packages(self) -> object:
-        """Say which packages the job asks for, as far as a cached result depends on them."""
-        if not (recipe := self.recipe):
-            return ()
-        names = {need.distribution for need in recipe.needs}
-        return [pin for pin in recipe.installed if pin.name in names or recipe.mode == SYNC], recipe.requirements_digest
+    def _packages(self) -> "list[Distribution]":
+        """Give the submitter's distributions that a result may depend on."""
+        if not (imports := self._found):
+            return []
+        names = imports.distributions if self.request.sync == SYNC else (need.distribution for need in imports.needs())
+        return imports.distributions.with_dependencies(names)
 
     def send(self, what: str = "", on_end: Sequence[str] = ()) -> JobWriter:
         """Open the job and give it all its calls, for the caller to seal."""
@@ -179,7 +179,8 @@ class Submission:
         if not (target or commands or request.sync == SYNC or request.requirements):
             return None
         folders = [*environment.path, *users_path(request.variables, request.folder)]
-        imports = Imports(submitters_interpreter(commands), folders if target else [request.folder, *folders])
+        own = request.folder if request.sync == NO_SYNC else "/"
+        imports = Imports(submitters_interpreter(commands), folders if target else [request.folder, *folders], own)
         if target.startswith("/"):
             imports.add_script(target.rpartition(":")[0], required=True)
         elif target:
@@ -198,8 +199,11 @@ class Submission:
     def _provide(self, imports: Imports) -> str:
         request, on = self.request, self.request.options.on
         program = next((words[0] for words in self._commands if words[0].startswith("python")), "")
-        self.recipe = recipe_for(imports, Wishes(request.sync, request.requirements), program=program)
-        return provide(self._client.connection, self.recipe, self._client.notify, on if isinstance(on, str) else "")
+        recipe = recipe_for(imports, Wishes(request.sync, request.requirements), program=program)
+        software = provide(self._client.connection, recipe, self._client.notify, on if isinstance(on, str) else "")
+        summary = recipe.interpreter.prefix, recipe.interpreter.version, recipe.mode, recipe.requirements and software
+        self._found, self.request = imports, request._replace(environment=call_key(0, pack(summary)).hex())
+        return software
 
     def _frozen_stdin(self, stdin: Callable[[], Iterable[bytes]]) -> str:
         """Give the manifest of the data, which is stored so that every attempt, and a retry, reads the same."""

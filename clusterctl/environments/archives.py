@@ -94,10 +94,11 @@ class Unpacked:
                 source.seek(-_LENGTH.size, os.SEEK_END)
                 [length] = _LENGTH.unpack(source.read())
                 source.seek(-_LENGTH.size - length, os.SEEK_END)
-                listing = source.read(length)
+                files = _files(source.read(length))
                 source.seek(0)
-                _extract(source, _files(listing), partial)
-            (partial / _LISTING).write_bytes(listing)
+                _make_folders(files, partial)
+                listing = [file if file.link else _extract(source, file, partial) for file in files]
+            (partial / _LISTING).write_bytes(pack(listing))
             try:
                 partial.rename(self.path / key)
             except OSError:
@@ -107,14 +108,17 @@ class Unpacked:
             remove(partial)
 
     def link(self, key: str, prefix: Path) -> bool:
-        """Put a package in an environment. One that a power cut or a clean-up has damaged is dropped instead."""
+        """Put a package in an environment. One that a task or a power cut has changed is dropped instead."""
         folder = self.path / key
         try:
             files = _files((folder / _LISTING).read_bytes())
             _make_folders(files, prefix)
             for file in files:
                 source, target = f"{folder}/{file.path}", f"{prefix}/{file.path}"
-                if not file.link and os.stat(source).st_size != file.size:
+                if not file.link and ((now := os.stat(source)).st_size, now.st_mtime_ns) != (
+                    file.size,
+                    file.modified_ns,
+                ):
                     raise FileNotFoundError(source)
                 with contextlib.suppress(FileExistsError):  # Old namespace packages each bring the same `__init__.py`.
                     os.symlink(file.link, target) if file.link else os.link(source, target)
@@ -152,13 +156,12 @@ def _make_folders(files: Iterable[File], top: Path) -> None:
         os.makedirs(f"{top}/{folder}", exist_ok=True)
 
 
-def _extract(source: BinaryIO, files: Sequence[File], top: Path) -> None:
-    _make_folders(files, top)
-    for file in (file for file in files if not file.link):
-        with open(
-            os.open(f"{top}/{file.path}", os.O_WRONLY | os.O_CREAT, 0o755 if file.executable else 0o644), "wb"
-        ) as target:
-            for start in range(0, file.size, CHUNK_BYTES):
-                target.write(source.read(min(CHUNK_BYTES, file.size - start)))
-            target.flush()
-            os.utime(target.fileno(), ns=(file.modified_ns or 0, file.modified_ns or 0))
+def _extract(source: BinaryIO, file: File, top: Path) -> File:
+    """Write the archive's next file, and give it with its time as this disk keeps that."""
+    descriptor = os.open(f"{top}/{file.path}", os.O_WRONLY | os.O_CREAT, 0o755 if file.executable else 0o644)
+    with open(descriptor, "wb") as target:
+        for start in range(0, file.size, CHUNK_BYTES):
+            target.write(source.read(min(CHUNK_BYTES, file.size - start)))
+        target.flush()
+        os.utime(descriptor, ns=(file.modified_ns or 0, file.modified_ns or 0))
+        return file._replace(modified_ns=os.fstat(descriptor).st_mtime_ns)

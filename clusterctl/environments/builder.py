@@ -14,16 +14,28 @@ from clusterctl.base.limits import OLDEST_MINOR, PACKAGES_BYTES
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.environments import archives, platforms
 from clusterctl.environments.archives import Contents
+from clusterctl.environments.conda import CondaPrefix, is_conda
 from clusterctl.environments.distributions import Distribution, Distributions, loose_module
 from clusterctl.environments.installations import Installation
 from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, run_here
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import PACKAGE_PREFIX
-from clusterctl.protocol.software import AS_NEEDED, NO_SYNC, SYNC, Build, Need, Package, Platform, Recipe, Survey
+from clusterctl.protocol.software import (
+    AS_NEEDED,
+    NO_SYNC,
+    SYNC,
+    Build,
+    Need,
+    Package,
+    Pin,
+    Platform,
+    Recipe,
+    Software,
+    Survey,
+)
 
 if TYPE_CHECKING:
-    from clusterctl.environments.conda import CondaPrefix
     from clusterctl.environments.pythons import Python
     from clusterctl.environments.selection import Selection
 
@@ -77,6 +89,7 @@ class _Builder:
         self.sources: list[str] = []
         self._recipe = recipe
         self._survey = survey
+        self._is_conda = is_conda(recipe.interpreter.prefix)
         self._cache = cache
         self._scratch = scratch
         self._installation = Installation(recipe.interpreter.path)
@@ -114,7 +127,7 @@ class _Builder:
 
         recipe, ours, theirs = self._recipe, self._recipe.interpreter, self._survey
         if recipe.mode == SYNC:
-            whole = self._copy() if self._is_conda() else None  # Its packages need the libraries beside its Python.
+            whole = self._copy() if self._is_conda else None  # Its packages need the libraries beside its Python.
             return whole or (None if theirs.version == ours.version else self._copy() or self._fetch(ours.version))
         if recipe.pickles:
             same = theirs.platform.minor == ours.platform.minor
@@ -134,9 +147,6 @@ class _Builder:
             f"{recipe.requirements} requires Python {allowed}, and a node needs 3.{OLDEST_MINOR} or later"
         )
 
-    def _is_conda(self) -> bool:
-        return os.path.isdir(f"{self._recipe.interpreter.prefix}/conda-meta")
-
     def _copy(self) -> "Python | None":
         from clusterctl.environments import pythons
 
@@ -155,7 +165,7 @@ class _Builder:
         """Send the submitter's Python too where that spares an index: always for conda, and else if wheels fail."""
         if python or self._file:
             return self._with(python, needs)
-        if self._is_conda() and self._lacks_condas_binaries(needs) and (copy := self._copy()):
+        if self._is_conda and self._lacks_condas_binaries(needs) and (copy := self._copy()):
             return self._with(copy, needs)
         try:
             return self._with(None, needs)
@@ -206,14 +216,14 @@ class _Builder:
         notices = [f"{os.path.basename(recipe.requirements)} gives {', '.join(changed)}"] if changed else []
         return Build(survey, tuple(packages.values()), version if python else "", isolated, notices)
 
-    def _conda_of(self, python: "Python | None") -> "CondaPrefix | None":
+    def _conda_of(self, python: "Python | None") -> CondaPrefix | None:
         """Give the submitter's conda environment, if the Python that is sent is that one's."""
         return (
             python.conda if python and python.conda and python.conda.prefix == self._recipe.interpreter.prefix else None
         )
 
     def _distributions(
-        self, selection: "Selection", roots: set[str], platform: Platform, conda: "CondaPrefix | None"
+        self, selection: "Selection", roots: set[str], platform: Platform, conda: CondaPrefix | None
     ) -> list[Contents]:
         """Describe the roots and all that they depend on. One that conda installed goes as conda's packages."""
 
@@ -221,7 +231,7 @@ class _Builder:
             return conda.owner(each.metadata) if conda and each.name not in selection.wheels else ""
 
         chosen = {each: owner(each) for each in selection.choose(sorted(roots), lambda each: bool(owner(each)))}
-        self.sources = [path for each in chosen if each.name not in selection.wheels for path in _watched(each)]
+        self.sources = [path for each in chosen if each.name not in selection.wheels for path in each.watched()]
         contents = [each.contents(platform) for each, owned in chosen.items() if not owned]
         if conda:
             edits = {owned: each.edits() for each, owned in chosen.items() if owned and each.record.strip()}
@@ -237,19 +247,32 @@ class _Builder:
         return Package(contents.name, contents.version, key, size_of(packages.path / key))
 
 
-def _watched(distribution: Distribution) -> list[str]:
-    return [f"{distribution.metadata}/RECORD", *distribution.code()]
+def build_late(software: Software, survey: Survey, cache: Path) -> Build:
+    """Build for a node that the submitter did not see. It gets what the other nodes got, whatever has changed since."""
+    recipe, builds = software
+    sent = {each.name: each.version for earlier in builds for each in earlier.packages if each.name}
+    if recipe.requirements:  # The file may allow newer versions than it gave, and the submitter's are preferred.
+        pins = dict(recipe.installed) | {name: sent[name] for name in sent.keys() - {"python"} if sent[name]}
+        recipe = recipe._replace(installed=[Pin(*each) for each in sorted(pins.items())])
+    made = build(recipe, survey, cache)
+    alike = (each for each in builds if (each.survey.platform, each.python) == (survey.platform, made.python))
+    same = {each.name: each for earlier in alike for each in earlier.packages if each.name}
+    packages = [same.get(each.name, each) for each in made.packages]
+    for each in packages if recipe.requirements else ():
+        if each.name != "python" and sent.get(each.name, each.version) != each.version:
+            raise Unobtainable(f"other nodes have {each.name} {sent[each.name]}, and it could only get {each.version}")
+    return made._replace(packages=packages)
 
 
 class Order(NamedTuple):
     """The head gives this on stdin to a builder that it starts, which prints the packed `Build` or exits 1."""
 
-    recipe: Recipe
+    software: Software
     survey: Survey
 
 
 def main(cache: str) -> None:
     try:
-        sys.stdout.buffer.write(pack(build(*unpack(sys.stdin.buffer.read(), Order), Path(cache))))
+        sys.stdout.buffer.write(pack(build_late(*unpack(sys.stdin.buffer.read(), Order), Path(cache))))
     except (Unobtainable, InvalidRequest, OSError) as error:
         sys.exit(str(error))

@@ -6,17 +6,21 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
 from clusterctl.environments import platforms
-from clusterctl.environments.archives import Contents, Member
-from clusterctl.environments.installations import Installation, normalised
+from clusterctl.environments.archives import Contents, Member, portable
+from clusterctl.environments.installations import Installation, names_in, normalised
 from clusterctl.protocol.software import Platform
 
 # These say how a distribution came to be installed, perhaps with an index's password, and nothing of what it is.
 _INSTALLERS_NOTES = ("direct_url.json", "INSTALLER", "REQUESTED", "uv_cache.json", "uv_build.json")
+# Scripts and data lie outside the folder of packages, except where that was an installer's target.
+_OUTSIDE = ("../", "bin/")
+# Every job looks at the times of all other files, and these are most of a large package's.
+_NEVER_EDITED = re.compile(r"\.(pyc|pyi|h|hpp|cuh)$|\.dist-info/")
 _BINARY = re.compile(r"\.so(\.[0-9]+)*$")
 
 
@@ -100,24 +104,46 @@ class Distribution:
         binaries = (Path(member.path).read_bytes() for member in self._members(platform) if _BINARY.search(member.name))
         return not all("-linux_" in tag for tag in tags) or platforms.has_libc_for(platform, binaries)
 
-    def code(self) -> list[str]:
-        """Give the paths of its Python files, which are those that people edit in place."""
-        return [f"{self.site}/{name}" for name in self._names() if name.endswith(".py")]
+    def watched(self) -> list[str]:
+        """Give the paths whose times show that it has been reinstalled, edited or added to."""
+        names = [*self._edited_in_place(), *self._package_folders()]
+        return [f"{self.metadata}/RECORD", *(f"{self.site}/{name}" for name in names)]
+
+    def identity(self) -> object:
+        """Sum it up by the hashes in its record, so that two environments share it, and by the files edited since."""
+        hashes = []
+        for name, *hashed in (row for row in self._rows if not row[0].endswith(".pyc")):
+            with contextlib.suppress(OSError):  # A script's first line, and so its hash, depends on where it is.
+                member = Member(_from_prefix(name), f"{self.site}/{name}")
+                hashes.append((member.name, repr(portable(member).content or hashed)))
+        return sorted(hashes), self.edits()
 
     def contents(self, platform: Platform) -> Contents:
-        """Name it by the hashes in its record, so that two environments share it, and by the files edited since."""
-        hashed = sorted(row for row in self._rows if not row[0].endswith(".pyc") and not row[0].startswith("../"))
-        identity = hashed, self.edits(), platforms.site_packages(platform)
+        identity = self.identity(), platforms.site_packages(platform)
         return Contents(self.name, self.version, identity, lambda: self._members(platform))
 
     def edits(self) -> list[tuple[str, int, int]]:
-        """Give the name, size and time of each of its Python files that is younger than its record."""
-        installed, edited = os.stat(f"{self.metadata}/RECORD").st_mtime_ns, []
-        for path in self.code():
+        """Give the name, size and time of each file that has been changed or added since it was installed."""
+        installed = os.stat(f"{self.metadata}/RECORD").st_mtime_ns if self._rows else 0
+        edited, added = [], self._added
+        for name in (*self._edited_in_place(), *added):
             with contextlib.suppress(OSError):
-                if (found := os.stat(path)).st_mtime_ns > installed:
-                    edited.append((path[len(self.site) :], found.st_size, found.st_mtime_ns))
+                if (found := os.stat(f"{self.site}/{name}")).st_mtime_ns > installed or name in added:
+                    edited.append((name, found.st_size, found.st_mtime_ns))
         return edited
+
+    def _edited_in_place(self) -> list[str]:
+        return [name for name in self._names() if not _NEVER_EDITED.search(name)]
+
+    def _package_folders(self) -> list[str]:
+        return [name.removesuffix("/__init__.py") for name in self._names() if name.endswith("/__init__.py")]
+
+    @functools.cached_property
+    def _added(self) -> list[str]:
+        """These files lie in its packages' folders, and are not in its record."""
+        recorded = set(self._names())
+        names = (f"{folder}/{name}" for folder in self._package_folders() for name in names_in(f"{self.site}/{folder}"))
+        return [name for name in names if name not in recorded and os.path.isfile(f"{self.site}/{name}")]
 
     @functools.cached_property
     def _rows(self) -> list[list[str]]:
@@ -134,17 +160,16 @@ class Distribution:
         """List its files, with whatever has been compiled from them for the platform's Python."""
         site, cache_tag = platforms.site_packages(platform), f"{platform.implementation}-3{platform.minor}"
         editable = self.is_editable
-        for name in self._names():
+        for name in (*self._names(), *self._added):
             if "__pycache__/" in name or (editable and not name.startswith("../") and ".dist-info/" not in name):
                 continue
-            # Scripts and data lie outside the folder of packages, except where that was an installer's target.
-            outside = name.startswith(("../", "bin/"))
+            outside = name.startswith(_OUTSIDE)
             names = [name]
             if name.endswith(".py") and not outside:
                 folder, slash, file = name.rpartition("/")
                 names.append(f"{folder}{slash}__pycache__/{file[:-3]}.{cache_tag}.pyc")
             for each in names:
-                inside = re.sub(r"^(\.\./)+", "", each) if outside else f"{site}/{each}"
+                inside = _from_prefix(each) if outside else f"{site}/{each}"
                 if "/../" not in inside and os.path.isfile(path := f"{self.site}/{each}"):
                     yield Member(inside, path)
 
@@ -166,6 +191,14 @@ class Distributions(dict[str, Distribution]):
                 return names
         return []
 
+    def with_dependencies(self, names: Iterable[str]) -> list[Distribution]:
+        """Give these and all the installed ones that they may use, whatever the markers and extras."""
+        found = [name for name in dict.fromkeys(names) if name in self]
+        for name in found:
+            required = {normalised(re.split(r"[^\w.-]", text)[0]) for text in self[name].requirements()}
+            found += sorted((required & self.keys()) - {*found})
+        return [self[name] for name in found]
+
     def owner(self, program: str) -> Distribution | None:
         return next((each for each in self.values() if f"/bin/{program}," in each.record), None)
 
@@ -177,6 +210,10 @@ class Distributions(dict[str, Distribution]):
     @functools.cached_property
     def editable(self) -> list[Distribution]:
         return [each for each in self.values() if each.name != "clusterctl" and each.is_editable]
+
+
+def _from_prefix(name: str) -> str:
+    return name.rpartition("../")[2]
 
 
 def loose_module(path: str, platform: Platform) -> Contents:

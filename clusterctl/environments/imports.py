@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 from clusterctl.base.limits import MIB
 from clusterctl.data import project
-from clusterctl.environments.installations import Installation, interpreter_at, this_interpreter
+from clusterctl.data.outputs import is_within
+from clusterctl.environments.installations import Installation, interpreter_at, is_python_script, this_interpreter
 from clusterctl.protocol.software import Interpreter, Need
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def submitters_interpreter(commands: Iterable[Sequence[str]] = ()) -> Interprete
     That is our own, unless pipx or uv has given clusterctl an environment to itself.
     """
     is_tool = any(os.path.exists(f"{sys.prefix}/{mark}") for mark in ("pipx_metadata.json", "uv-receipt.toml"))
-    pythons = [*(_python_of(words[0]) for words in commands), shutil.which("python3") if is_tool else None]
+    programs = sorted((words[0] for words in commands), key=lambda program: not _PYTHON.fullmatch(program))
+    pythons = [*map(_python_of, programs), shutil.which("python3") if is_tool else None]
     python = next(filter(None, pythons), sys.executable)
     is_ours = os.path.dirname(python) == os.path.dirname(sys.executable) and os.path.samefile(python, sys.executable)
     return (None if is_ours else interpreter_at(python)) or this_interpreter()
@@ -88,10 +90,12 @@ def _python_of(program: str) -> str | None:
     if path is None or _PYTHON.fullmatch(program):
         return path
     folder = os.path.dirname(path)
-    if folder not in _SYSTEM_FOLDERS and os.path.exists(f"{folder}/python3"):
-        return f"{folder}/python3"
-    named = re.match(r"#!(/\S*/python[0-9.]*)\n", _text(path, 300)) if folder not in _SYSTEM_FOLDERS else None
-    return named[1] if named and os.path.exists(named[1]) else None
+    if folder in _SYSTEM_FOLDERS:
+        return None
+    if (named := re.match(r"#!(/\S*/python[0-9.]*)\n", _text(path, 300))) and os.path.exists(named[1]):
+        return named[1]
+    beside = f"{folder}/python3"  # Homebrew and conda keep all kinds of program beside a Python.
+    return beside if beside == shutil.which("python3") or (os.path.exists(beside) and is_python_script(path)) else None
 
 
 def _text(path: str, limit: int = 4 * MIB) -> str:
@@ -105,8 +109,9 @@ def _text(path: str, limit: int = 4 * MIB) -> str:
 class Imports:
     """This gathers what some code needs from an interpreter's packages, and where the rest of its own modules are."""
 
-    def __init__(self, interpreter: Interpreter, folders: Sequence[str]) -> None:
-        """`folders` lead the import path."""
+    def __init__(self, interpreter: Interpreter, folders: Sequence[str], only_within: str = "/") -> None:
+        """`folders` lead the import path. The rest of that is the user's own code `only_within` one folder."""
+        self._only_within = only_within
         self.interpreter = interpreter
         self.installation = Installation(interpreter.path)
         self.sources: dict[str, None] = {}  # Modules are found through these entries of the interpreter's own path.
@@ -200,13 +205,14 @@ class Imports:
 
     def find_own(self, top: str) -> str | None:
         """If a top-level module is the user's own, count it among their code, and give the folder that it is in."""
-        folder = _holder(top, self._folders, namespace=False)
+        folder = _holder(top, [*self._folders, *self.installation.leading], namespace=False)
         if not folder and top not in sys.stdlib_module_names and top not in self.installation.modules:
             editable = [folder for each in self.distributions.editable for folder in each.sources]
             folders = [*self._folders, *self.installation.sources, *editable]
             folder = _holder(top, folders, namespace=False) or _holder(top, folders, namespace=True)
-        if folder:
-            self._note_own(folder, top)
+        if not folder or not (folder in self._folders or is_within(os.path.realpath(folder), self._only_within)):
+            return None
+        self._note_own(folder, top)
         return folder
 
     def _need(self, need: Need, required: bool) -> None:

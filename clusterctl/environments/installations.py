@@ -44,6 +44,7 @@ class Installation:
 
     def __init__(self, path: Iterable[str]) -> None:
         self.sources: list[str] = []  # These entries of the path hold code where it is edited, and no packages.
+        self.leading: list[str] = []  # These are those of them that come before all packages.
         self.modules: dict[str, str] = {}  # Each top-level module has its path.
         self.metadata: dict[str, str] = {}  # Each distribution has the path of its metadata.
         self.versions: dict[str, str] = {}
@@ -51,6 +52,7 @@ class Installation:
             names = names_in(folder)
             if not (folder.endswith("-packages") or any(name.endswith(".dist-info") for name in names)):
                 self.sources.append(folder)
+                self.leading += [] if self.modules else [folder]
                 continue
             for name in names:
                 if match := _METADATA.fullmatch(name):
@@ -65,12 +67,20 @@ class Installation:
     def has(self, need: Need, programs: str) -> bool:
         """Tell whether a need is met here, with that PATH. A bare folder may be only a part of a namespace package."""
         if need.program:
-            return shutil.which(need.program, path=programs) is not None
+            found = shutil.which(need.program, path=programs)
+            return found is not None and (need.distribution in self.versions or is_python_script(found))
         if need.distribution in self.versions or not need.module:
             return need.distribution in self.versions
         stems = (f"{folder}/{need.module}" for folder in self.sources)
         paths = [self.modules.get(need.module, ""), *(path for stem in stems for path in (stem, f"{stem}.py"))]
         return any(os.path.isfile(path) or os.path.isfile(f"{path}/__init__.py") for path in paths if path)
+
+
+def is_python_script(path: str) -> bool:
+    """Tell whether a program starts a Python, in its first line or, as with a long path, in its second."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return re.match(rb"#!(/bin/sh\n'''exec')?[^\n]*python", file.read(1024)) is not None
+    return False
 
 
 def names_in(folder: str) -> list[str]:
@@ -80,8 +90,8 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
-def survey(recipe: Recipe, own: Interpreter, used: Interpreter, programs: str) -> Survey:
-    """Compare a recipe with the Python that a job would have `used`, were nothing sent to a node that has its `own`."""
+def survey(recipe: Recipe, base: Interpreter, used: Interpreter, programs: str) -> Survey:
+    """Compare a recipe with the Python that a job would have `used`. What is sent would be added to the `base`."""
     installation, theirs = Installation(used.path), recipe.interpreter
     pins, known = installation.pins(), dict(recipe.installed)
     lacking = [need for need in recipe.needs if not installation.has(need, programs) or _clashes(recipe, need, pins)]
@@ -91,7 +101,7 @@ def survey(recipe: Recipe, own: Interpreter, used: Interpreter, programs: str) -
     installed = tuple(pin for pin in pins if pin.name in known)
     libraries = tuple(platforms.system_libraries())
     return Survey(
-        own.platform, own.version, tuple(lacking), installed, libraries, is_submitters, used.prefix != own.prefix
+        base.platform, base.version, tuple(lacking), installed, libraries, is_submitters, used.prefix != base.prefix
     )
 
 

@@ -40,8 +40,10 @@ class Selection:
 
     def add_file(self, file: RequirementsFile) -> list[str]:
         """Take all that a requirements file asks for. Describe what differs from the submitter's versions."""
-        indexed = (each for each in self._installed.values() if each.version and not each.origin)
-        preferred = [f"{each.name}=={each.version}" for each in indexed if each.is_pure or "+" not in each.version]
+        # An index does not have what came from a path, nor for every platform a build such as `2.1+cpu`.
+        installed = self._installed.values()
+        local = {each.name for each in installed if each.origin or ("+" in each.version and not each.is_pure)}
+        preferred = [self._pinned(name) for name in self._pins if name not in local]
         self.wheels |= self._resolver.install_file(file, next(self._folders), preferred)
         self.listed = set(self.wheels)
         changed = (each for name, each in self.wheels.items() if self._pins.get(name, each.version) != each.version)

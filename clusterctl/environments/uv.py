@@ -22,10 +22,11 @@ Run = Callable[[Sequence[str], Mapping[str, str], str], subprocess.CompletedProc
 
 # This matches a requirement that an index resolves, as opposed to a path, a URL or another file.
 _BY_NAME = re.compile(r"\s*(#.*|--hash\S+[\s\\]*|(?!.*\.whl)\w[^/@#]*(#.*)?)?")
-_LOCAL_SOURCE = re.compile(r"\b(path|directory|workspace|git|editable) *= *(?!\"\.\")|file:|git\+")
+_LOCAL_SOURCE = re.compile(r"\b(path|directory|workspace|git|editable) *= *(?!\"\.\")|file:|git\+|@ *https?:")
+_INCLUDED = re.compile(r"(?m)^\s*(?:-[rc]|--requirement|--constraint)[= \t]*(\S+)")
 _SCRIPT_HEADER = re.compile(r"(?m)^# /// script\r?\n((?:#.*\n)+?)# ///")
 _IS_A_SOURCE_TREE = re.compile(r"source distributions is disabled|marked as `--no-build`")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=\?)\w+=[^\s`)]*")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=\S\?)[^\s`)]+")
 _COMPLAINT_LINES = 8
 # pip's settings that say where packages come from, with the variables that mean the same to uv.
 _PIP_SETTINGS = {
@@ -52,7 +53,8 @@ def digest(*parts: object) -> str:
 class RequirementsFile:
     """This is a requirements file, a pyproject.toml, a uv.lock, a pylock.toml, or a script with a PEP 723 header."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, including: Sequence[str] = ()) -> None:
+        """The files `including` it are not read again."""
         self.path = path
         self.folder, self.name = os.path.split(path)
         try:
@@ -60,7 +62,11 @@ class RequirementsFile:
         except OSError as error:
             raise InvalidRequest(f"-r {path}: {error.strerror}") from None
         self._table = self._read_table()
-        self.digest = digest(self._table or self._text)  # Editing a script's code changes none of its requirements.
+        named = (os.path.normpath(os.path.join(self.folder, name)) for name in _INCLUDED.findall(self._text))
+        paths = [each for each in named if os.path.isfile(each) and each not in including]
+        included = [RequirementsFile(each, [*including, path]).digest for each in paths]
+        # Editing a script's code changes none of its requirements.
+        self.digest: str = digest(self._table or self._text, *included)
 
     @property
     def is_lock(self) -> bool:
@@ -85,7 +91,7 @@ class RequirementsFile:
         text = self._text
         if self.name.endswith(".py"):
             if not (header := _SCRIPT_HEADER.search(text)):
-                raise InvalidRequest(f"-r {self.path}: the script has no `# /// script` block with its dependencies")
+                raise InvalidRequest(f"-r {self.path}: it has no `# /// script` block, or a space ends that line")
             text = re.sub(r"(?m)^# ?", "", header[1])
         elif not self.name.endswith((".toml", "uv.lock")):
             if self.name.endswith((".yml", ".yaml", "poetry.lock", "Pipfile.lock", "Pipfile")):

@@ -99,9 +99,9 @@ class Environments:
         """Run the builder in a process of its own, which keeps its imports and its memory out of the head."""
 
         def build() -> Build:
-            recipe = unpack((self._host.files.path / question.software).read_bytes(), Software).recipe
+            software = unpack((self._host.files.path / question.software).read_bytes(), Software)
             command = processes.command("environments.builder", str(self._host.folder.environments))
-            builder = subprocess.run(command, input=pack((recipe, question.survey)), capture_output=True)
+            builder = subprocess.run(command, input=pack((software, question.survey)), capture_output=True)
             if builder.returncode:
                 raise OSError(builder.stderr.decode(errors="replace").strip())
             return unpack(builder.stdout, Build)

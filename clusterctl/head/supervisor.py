@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from clusterctl.base.files import Stamp, stamp
 from clusterctl.core.rows import DEAD, SUSPECT
 from clusterctl.core.scheduler import LaunchFailed, Launching, NodeExited, Scheduler
+from clusterctl.errors import InvalidRequest
 from clusterctl.head.host import Attached, LauncherThread, LaunchReport
 from clusterctl.launch.folders import ClusterConfig, NodeConfig
 from clusterctl.launch.launcher import Ended
@@ -37,7 +37,7 @@ class Supervisor:
         self._attached: float | None = None  # The node has been watched since then.
         self._spoke = False  # The node has greeted the head since the last attach began.
         self._pending: Launching | None = None  # This is set while the node waits in Slurm's queue.
-        self._requirements: Stamp | None = None  # Its requirements file looked so at the last attach.
+        self._requirements = ""  # This is the digest of its requirements at the last attach.
         self._problem = ""
         launcher.configure(member, cluster)
         self._attach(replace=False)
@@ -57,7 +57,7 @@ class Supervisor:
     def renew_requirements(self, member: NodeSpec) -> Coroutine[str]:
         """Bring a running node its requirements if their file is new or has changed. Give the reason if that fails."""
         earlier = self.member
-        if not member.requirements or stamp(member.requirements) == self._requirements:
+        if not member.requirements or _digest(member.requirements) == self._requirements:
             return ""
         self.member = earlier._replace(requirements=member.requirements)
         self._launcher.amend(self.member)
@@ -67,7 +67,7 @@ class Supervisor:
             yield
         if self._due is None:
             return ""
-        self.member, self._requirements = earlier, None
+        self.member, self._requirements = earlier, ""
         self._launcher.amend(earlier)
         return self._problem
 
@@ -105,7 +105,7 @@ class Supervisor:
         self._order = order = self._order + 1
         self._due = self._attached = None
         self._spoke = False
-        self._requirements = stamp(self.member.requirements or "")
+        self._requirements = _digest(self.member.requirements) if self.member.requirements else ""
         self._launcher.attach(self._config, replace, lambda report: self._on_report(order, report))
 
     def _on_report(self, order: int, report: LaunchReport) -> None:
@@ -140,3 +140,12 @@ class Supervisor:
         self._due = self._core.view.now + (delay if self._setbacks else 0)
         self._attached = self._pending = None
         self._setbacks += 1
+
+
+def _digest(requirements: str) -> str:
+    from clusterctl.environments.uv import RequirementsFile
+
+    try:
+        return RequirementsFile(requirements).digest
+    except InvalidRequest as error:  # The launcher will report it.
+        return str(error)

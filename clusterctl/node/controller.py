@@ -251,6 +251,7 @@ class NodeController:
 
     def _end_job(self, job: int) -> Coroutine[None]:
         killed = yield from self.pool.end_job(job)
+        self._io.environments.end_job(job)
         self._link.send(JobEnded(job, killed))
 
     def _on_free(self, free: Free) -> None:

@@ -22,7 +22,6 @@ from clusterctl.environments.installations import (
     Installation,
     interpreter_at,
     is_enough,
-    names_in,
     suits_every_node,
     survey,
     this_interpreter,
@@ -36,6 +35,7 @@ from clusterctl.protocol.ids import attachments_of, job_of, task_id
 from clusterctl.protocol.model import HEAD, RAN_WITH, Error, RequestError, Spec, host_trouble, unavailable
 from clusterctl.protocol.node import Peer, Printed
 from clusterctl.protocol.software import (
+    PROGRAMS,
     SYNC,
     Build,
     FindBuild,
@@ -89,6 +89,33 @@ class JobEnvironment:
         return error._replace(message=f"{error.message}\n{advice}", traceback=traceback)
 
 
+class _Prefix:
+    """This is an environment on disk. Its files are hard links, so a task that edits one edits the package too."""
+
+    def __init__(self, key: object, path: Path) -> None:
+        self.key = key
+        self.path = path
+        self.jobs: set[int] = set()  # These may have changed it since it was last checked.
+        self.is_changed = False
+        self._state = self._look()
+
+    def check(self) -> bool:
+        """Say whether any file has been added, removed or changed since it was made. This blocks."""
+        self.is_changed = self.is_changed or self._look() != self._state
+        return self.is_changed
+
+    def _look(self) -> int:
+        state, folders = 0, [str(self.path)]
+        with contextlib.suppress(OSError):
+            for entry in (entry for folder in folders for entry in os.scandir(folder) if entry.name != "__pycache__"):
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                else:
+                    found = entry.stat(follow_symlinks=False)
+                    state ^= hash((entry.path, found.st_size, found.st_mtime_ns))
+        return state
+
+
 class Environments:
     """This class surveys the node for recipes, pulls packages, and links them into environments."""
 
@@ -113,8 +140,9 @@ class Environments:
         self._config_stamp = stamp(folder.config)
         self._packages = Unpacked(Path(self._config.cache).with_name("packages"))
         self._jobs: dict[_Key, JobEnvironment] = {}
-        self._prefixes: dict[object, tuple[Path, list[str]]] = {}  # The one used longest ago comes first.
-        self._linked: Memo[object, None] = Memo()
+        self._prefixes: list[_Prefix] = []  # The one used longest ago comes first.
+        self._checks = 0
+        self._linked: Memo[object, _Prefix] = Memo()
         self._brought: Memo[str, None] = Memo()
         self._pulling: list[Package] = []
         self._names = itertools.count(1)
@@ -140,9 +168,29 @@ class Environments:
         self._jobs = {key: each for key, each in self._jobs.items() if key in keys or not each.ready}
         if all(each.ready for each in self._jobs.values()):
             used = {launch.python for launch in (*launches, *(each.launch for each in self._jobs.values()))}
-            idle = [key for key, (prefix, _) in self._prefixes.items() if f"{prefix}/bin/python" not in used]
-            for key in idle[:-IDLE_ENVIRONMENTS]:
-                self._loop.in_thread(functools.partial(remove, self._prefixes.pop(key)[0]))
+            idle = [prefix for prefix in self._prefixes if f"{prefix.path}/bin/python" not in used]
+            for prefix in idle[:-IDLE_ENVIRONMENTS]:
+                self._prefixes.remove(prefix)
+                self._loop.in_thread(functools.partial(remove, prefix.path))
+
+    def end_job(self, job: int) -> None:
+        """Look now whether the job has changed its environment, so that the next job need not wait for that."""
+        for prefix in self._prefixes:
+            if job in prefix.jobs:
+                prefix.jobs.remove(job)
+                self._check(prefix)
+
+    def _check(self, prefix: _Prefix) -> None:
+        def check() -> None:
+            if prefix.check():
+                for other in list(self._prefixes):  # They may share the file.
+                    other.check()
+
+        def done(_: object) -> None:
+            self._checks -= 1
+
+        self._checks += 1
+        self._loop.in_thread(check, done)
 
     def on_survey(self, order: TakeSurvey) -> None:
         self._read_config()
@@ -178,7 +226,7 @@ class Environments:
 
     def _launch_with(self, packages: Sequence[str]) -> Launch:
         imports = os.pathsep.join(filter(None, [*packages, os.getenv("PYTHONPATH")]))
-        programs = os.pathsep.join([*(f"{each}/bin" for each in packages if "/numpy-" not in each), self._path])
+        programs = os.pathsep.join([*(f"{each}/bin" for each in packages if not _is_numpy(each)), self._path])
         return Launch(variables=(f"PYTHONPATH={imports}", f"PATH={programs}"))
 
     def _own(self) -> Interpreter:
@@ -200,12 +248,17 @@ class Environments:
         own, packages = self._own(), self._config.packages
         if not (other := self._program(recipe.program)):
             return own, self.usual()
-        packages = tuple(each for each in packages if other.platform == own.platform or "/numpy-" not in each)
+        packages = tuple(each for each in packages if other.platform == own.platform or not _is_numpy(each))
         return other._replace(path=(*packages, *other.path)), self._launch_with(packages)
+
+    def _base(self, used: Interpreter) -> Interpreter:
+        """Choose the Python that packages are added to. A runner needs the node's own libraries to load in it."""
+        own = self._own()
+        return used if used.platform == own.platform else own
 
     def _survey(self, recipe: Recipe) -> Survey:
         used, launch = self._used(recipe)
-        return survey(recipe, self._own(), used, launch.variables[-1].removeprefix("PATH="))
+        return survey(recipe, self._base(used), used, _path_of(launch))
 
     # A job's environment.
 
@@ -224,7 +277,7 @@ class Environments:
                 if not is_enough(recipe, found):
                     build = next((each for each in builds if each.survey == found), None)
                     build = build or (yield from answer_to(self._link, FindBuild(software, found)))
-                    environment.launch = yield from self._install(software, build)
+                    environment.launch = yield from self._install(key, build, self._base(used))
             is_submitters = environment.is_home and not build and used.prefix == recipe.interpreter.prefix
             environment.is_home, environment.modules = is_submitters or recipe.mode == SYNC, recipe.modules
             if job > 0:
@@ -243,31 +296,33 @@ class Environments:
         sent = {each.name: each.version for each in build.packages if each.name} if build else {}
         names = {need.distribution for need in recipe.needs} - sent.keys()
         own = [pin for pin in Installation(used.path).pins() if pin.name in names] if names else []
-        python = self._own() if build else used
+        python = self._base(used) if build else used
         version, executable = (build.python, "") if build and build.python else (python.version, python.executable)
         return RanWith(self._config.name, version, executable, sorted(Pin(*each) for each in sent.items()), own)
 
-    def _install(self, software: str, build: Build) -> Coroutine[Launch]:
-        """Find or make the environment of a build. One in which a task has installed something is made afresh."""
-        key = tuple(each.key for each in build.packages), build.isolated, self._config.packages
-        platform = build.survey.platform
-        site = platforms.site_packages(
-            platform._replace(minor=platforms.numbers(build.python)[1]) if build.python else platform
-        )
-        if known := self._prefixes.pop(key, None):
-            self._prefixes[key if _listing(known[0] / site) == known[1] else known[0]] = known
-        if key not in self._prefixes:
-            yield from self._linked.get(key, self._make(software, build, key, site))
-            self._linked.keep(lambda other: other != key)
-        prefix = self._prefixes[key][0]
-        programs = self.usual().variables[-1].removeprefix("PATH=")
-        variables = ["PYTHONPATH=", f"PATH={prefix}/bin{os.pathsep}{programs}"]
-        variables += (
-            ["PYTHONHOME=", "PYTHONNOUSERSITE=1", "VIRTUAL_ENV="] if build.python else [f"VIRTUAL_ENV={prefix}"]
-        )
-        return Launch(f"{prefix}/bin/python", f"{prefix}/{site}/clusterctl/", tuple(variables))
+    def _install(self, job_key: _Key, build: Build, base: Interpreter) -> Coroutine[Launch]:
+        """Find or make the environment of a build. One that a task has changed is made afresh."""
+        job, software = job_key
+        key = tuple(each.key for each in build.packages), build.isolated, base.prefix, self._config.packages
+        minor = platforms.numbers(build.python)[1] if build.python else base.platform.minor
+        site = platforms.site_packages(base.platform._replace(minor=minor))
+        for prefix in self._prefixes:
+            if prefix.key == key and prefix.jobs - {job}:
+                self._check(prefix)
+        while self._checks:
+            yield
+        known = next((each for each in self._prefixes if each.key == key and not each.is_changed), None)
+        prefix = known or (yield from self._linked.get(key, self._make(software, build, base, key, site)))
+        self._linked.keep(lambda other: other != key)
+        self._prefixes = [*(each for each in self._prefixes if each is not prefix), prefix]
+        prefix.jobs.update([job] if job > 0 else ())
+        programs = f"{prefix.path}/bin"
+        variables = ["PYTHONPATH=", f"PATH={programs}{os.pathsep}{_path_of(self.usual())}", f"{PROGRAMS}={programs}"]
+        variables += ["PYTHONHOME=", "PYTHONNOUSERSITE=1"] if build.python else []
+        variables.append(f"VIRTUAL_ENV={'' if build.python else prefix.path}")
+        return Launch(f"{programs}/python", f"{prefix.path}/{site}/clusterctl/", tuple(variables))
 
-    def _make(self, software: str, build: Build, key: object, site: str) -> Coroutine[None]:
+    def _make(self, software: str, build: Build, base: Interpreter, key: object, site: str) -> Coroutine[_Prefix]:
         prefix = self._folder.scratch / "environments" / str(next(self._names))
         packages, keys = sorted(build.packages, key=lambda each: -each.size), {each.key for each in build.packages}
         try:
@@ -280,7 +335,8 @@ class Environments:
                     left = sum(each.size - self._received(each) for each in lacking if each in steps)
                     self._link.send(Installing(software, min(total - left, total - 1), total))
                 yield
-            yield from run_in_thread(self._loop, lambda: self._complete(prefix, prefix / site, build))
+            yield from run_in_thread(self._loop, lambda: _complete(prefix, prefix / site, build, base))
+            made = yield from run_in_thread(self._loop, lambda: _Prefix(key, prefix))
         except BaseException:
             self._transfers.cancel(keys.__contains__)
             self._brought.keep(lambda other: other not in keys)
@@ -288,8 +344,8 @@ class Environments:
             raise
         finally:
             self._link.send(Installing(software, 0, 0))
-        self._prefixes[key] = prefix, _listing(prefix / site)
         self._loop.in_thread(lambda: self._packages.trim(keys))
+        return made
 
     def _received(self, package: Package) -> int:
         partial = size_of(self._archives.reserve(package.key))
@@ -331,28 +387,32 @@ class Environments:
         finally:
             self._loop.in_thread(lambda: self._archives.remove(key))
 
-    def _complete(self, prefix: Path, site: Path, build: Build) -> None:
-        """Add what a runner needs, and unless a Python has come too, make it a virtual environment of the node's."""
-        own = self._own()
-        site.mkdir(parents=True, exist_ok=True)
-        remove(site / "clusterctl")
-        for name in ("clusterctl", *_RUNNERS_LIBRARIES):
-            if (spec := importlib.util.find_spec(name)) and spec.origin and not (site / name).exists():
-                (site / name).symlink_to(os.path.dirname(spec.origin))
-        if build.python:
-            return
-        (prefix / "bin").mkdir(exist_ok=True)
-        for name in ("python", "python3", f"python3.{own.platform.minor}"):
-            (prefix / "bin" / name).symlink_to(own.base_executable)
-        home = os.path.dirname(own.base_executable)
-        (prefix / "pyvenv.cfg").write_text(f"home = {home}\ninclude-system-site-packages = false\n")
-        if not build.isolated:  # Files are read in order of name, and the node's own packages come last.
-            (site / "~node.pth").write_text(f"import site; [*map(site.addsitedir, {list(own.path)!a})]\n")
+
+def _complete(prefix: Path, site: Path, build: Build, base: Interpreter) -> None:
+    """Add what a runner needs, and unless a Python has come too, make it a virtual environment of the base."""
+    site.mkdir(parents=True, exist_ok=True)
+    remove(site / "clusterctl")
+    for name in ("clusterctl", *_RUNNERS_LIBRARIES):
+        if (spec := importlib.util.find_spec(name)) and spec.origin and not (site / name).exists():
+            (site / name).symlink_to(os.path.dirname(spec.origin))
+    if build.python:
+        return
+    (prefix / "bin").mkdir(exist_ok=True)
+    for name in ("python", "python3", f"python3.{base.platform.minor}"):
+        (prefix / "bin" / name).symlink_to(base.base_executable)
+    home = os.path.dirname(base.base_executable)
+    (prefix / "pyvenv.cfg").write_text(f"home = {home}\ninclude-system-site-packages = false\n")
+    if not build.isolated:  # Files are read in order of name, and the node's own packages come last.
+        (site / "~node.pth").write_text(f"import site; [*map(site.addsitedir, {list(base.path)!a})]\n")
 
 
 def _key(spec: Spec) -> _Key:
     return job_of(spec.id) if spec.id > 0 else spec.id, spec.environment.software
 
 
-def _listing(site: Path) -> list[str]:
-    return [name for name in names_in(str(site)) if name != "__pycache__"]
+def _path_of(launch: Launch) -> str:
+    return dict(variable.partition("=")[::2] for variable in launch.variables)["PATH"]
+
+
+def _is_numpy(bundle: str) -> bool:
+    return os.path.basename(bundle).startswith("numpy-")

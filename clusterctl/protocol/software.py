@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 # A job sends a node what that lacks, or all of the submitter's environment, or only its requirements.
 AS_NEEDED, SYNC, NO_SYNC = "", "sync", "no-sync"
+# This variable gives a runner the folder with its environment's programs, which leads any PATH that the job sets.
+PROGRAMS = "CLUSTERCTL_PROGRAMS"
 
 
 class Platform(NamedTuple):
@@ -76,7 +78,7 @@ class Survey(NamedTuple):
     installed: Sequence[Pin]
     libraries: Sequence[str]  # It has these of the shared libraries that a Python needs.
     is_submitters: bool = False  # It runs from the submitter's own environment.
-    foreign: bool = False  # The recipe's program is another Python than the node's.
+    foreign: bool = False  # The recipe's program is a Python of another version than the node's.
 
 
 class Package(NamedTuple):

@@ -31,7 +31,8 @@ def extend_path(entries: str, configuration: Configure) -> None:
     """Put a job's PYTHONPATH before the node's. What is not in the job's copy of the project is the host's own."""
     root, folder = configuration.root, configuration.environment.folder
     at_home = [os.path.join(folder, entry) for entry in entries.split(os.pathsep) if entries]
-    folders = [root + path if path.startswith(folder) or os.path.exists(root + path) else path for path in at_home]
+    copied = [path for path in at_home if f"{path}/".startswith(f"{folder}/") or os.path.exists(root + path)]
+    folders = [root + path if path in copied else path for path in at_home]
     if folders:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
         sys.path[:0] = () if configuration.commands else folders

@@ -31,6 +31,7 @@ from clusterctl.protocol.runner import (
     Spent,
     Withdraw,
 )
+from clusterctl.protocol.software import PROGRAMS
 from clusterctl.runner import imports, openfiles
 from clusterctl.runner.audit import OpenedFiles
 from clusterctl.runner.calls import Calls
@@ -261,6 +262,8 @@ class Runner:
         self._folder = configuration.root + configuration.environment.folder
         variables = dict(variable.partition("=")[::2] for variable in configuration.variables)
         imports.extend_path(variables.pop("PYTHONPATH", ""), configuration)
+        if (programs := os.environ.pop(PROGRAMS, "")) and "PATH" in variables:
+            variables["PATH"] = programs + os.pathsep + variables["PATH"]
         os.environ.update(variables)
         os.environ["PWD"] = self._folder
         if configuration.environment.umask is not None:

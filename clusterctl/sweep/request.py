@@ -104,6 +104,7 @@ class Request(NamedTuple):
     retry_of: int = 0
     sync: str = ""  # This is one of the modes in `protocol.software`.
     requirements: str = ""
+    environment: str = ""  # This sums up which Python it was submitted with, and what `-r` gave.
 
     @property
     def is_command(self) -> bool:

@@ -12,11 +12,11 @@ import pytest
 from clusterctl.client.software import Wishes, recipe_for
 from clusterctl.environments import archives, platforms
 from clusterctl.environments.archives import Member, Unpacked
-from clusterctl.environments.builder import Unobtainable, build
+from clusterctl.environments.builder import Unobtainable, build, build_late
 from clusterctl.environments.imports import Imports
 from clusterctl.environments.installations import is_enough, survey, this_interpreter
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.software import SYNC, Pin, Survey
+from clusterctl.protocol.software import SYNC, Pin, Software, Survey
 from tests.packages import Venv, wheel
 
 HERE = this_interpreter()
@@ -130,6 +130,41 @@ def test_a_package_is_named_by_its_content(user, tmp_path):
     (user.site / "lib.py").write_text("EDITED = True")
     os.utime(user.site / "lib.py", (0, (user.site / "lib-1.0.dist-info/RECORD").stat().st_mtime + 1))
     assert key(user) != first
+
+
+def test_whatever_changes_in_an_installed_package_is_sent(user):
+    def sent():
+        prefix = unpacked(user, built(user, recipe(user, "import lib")))
+        files = [*prefix.glob("bin/*"), *prefix.glob("lib/*/site-packages/lib/*")]
+        return {path.name: path.read_text() for path in files if path.stem != "__init__"}
+
+    files = {"lib/__init__.py": "", "lib/a.yaml": "old"}
+    user.install("lib", files=files | {"lib-1.0.data/scripts/tool": "A"})
+    assert sent() == {"a.yaml": "old", "tool": "A"}
+    user.install("lib", "0.1")
+    user.install("lib", files=files | {"lib-1.0.data/scripts/tool": "B"})
+    assert sent() == {"a.yaml": "old", "tool": "B"}
+    for name in ("a.yaml", "plugin.py"):
+        (user.site / "lib" / name).write_text("new")
+        assert sent()[name] == "new"
+
+
+def test_a_late_node_gets_what_the_others_got(user):
+    def late(recipe, change, platform):
+        first = built(user, recipe)
+        change()
+        found = first.survey._replace(platform=platform, libraries=())
+        return first, build_late(Software(recipe, [first]), found, user.folder.with_name("cache"))
+
+    user.install("lib")
+    first, second = late(recipe(user, "import lib"), lambda: (user.site / "lib.py").write_text("noon"), HERE.platform)
+    assert list(first.packages) == list(second.packages)
+    wheel(user.index, "loose", "1.0")
+    (path := user.folder / "r.txt").write_text("loose")
+    wanted = recipe(user, requirements=str(path))
+    assert versions(late(wanted, lambda: wheel(user.index, "loose", "2.0"), ARM)[1]) == {"loose": "1.0"}
+    with pytest.raises(Unobtainable, match=r"other nodes have loose 1\.0, and it could only get 2\.0"):
+        late(wanted, (user.index / "loose-1.0-py3-none-any.whl").unlink, OLD_GLIBC)
 
 
 def test_a_late_node_gets_the_versions_that_were_installed_at_submission(user):
@@ -300,7 +335,7 @@ def test_the_password_of_pips_index_is_used_and_goes_nowhere(user, monkeypatch):
             (path := user.folder / "r.txt").write_text(line)
             wanted = recipe(user, requirements=str(path))
             assert versions(built(user, wanted)) == {"private": "1.0"}
-        path.write_text(f"absent @ {url}/absent-1.0-py3-none-any.whl")
+        path.write_text(f"absent @ {url}/absent-1.0-py3-none-any.whl?access-token=hunter2")
         with pytest.raises(Unobtainable, match="absent") as refusal:
             built(user, recipe(user, requirements=str(path)))
         server.shutdown()
@@ -318,9 +353,10 @@ def stored(tmp_path, key, size=10):
     return store
 
 
-def test_a_damaged_package_is_dropped(tmp_path):
+@pytest.mark.parametrize("content", [b"", b"ten bytes!"])
+def test_a_damaged_package_is_dropped(tmp_path, content):
     store = stored(tmp_path, "p-a")
-    (store.path / "p-a/lib/p-a").write_bytes(b"")
+    (store.path / "p-a/lib/p-a").write_bytes(content)
     assert (store.link("p-a", tmp_path / "prefix"), store.keys()) == (False, [])
 
 

@@ -1,10 +1,14 @@
 """What is found of a job's needs without running its code."""
 
+import os
+import shutil
+
 import pytest
 
 from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.environments.installations import Installation
 from clusterctl.protocol.software import Need
+from tests.packages import Venv
 
 
 def write(user, files):
@@ -88,3 +92,35 @@ def test_a_test_runner_brings_its_plugins_and_what_the_tests_import(user):
     imports = Imports(user.interpreter(), [str(user.folder)])
     imports.add_command(["pytest", "-q"], required=True)
     assert needs(imports) == {"pytest": True, "plugin": False, "tested": False}
+
+
+def test_a_folder_on_pythonpath_comes_before_an_installed_copy(user, monkeypatch):
+    user.install("mine")
+    write(user, {"src/mine.py": ""})
+    monkeypatch.setenv("PYTHONPATH", str(user.folder / "src"))
+    imports = Imports(user.interpreter(), [str(user.folder)])
+    imports.add_module("mine", required=True)
+    assert (list(imports.sources), imports.needs()) == ([str(user.folder / "src")], [])
+
+
+def test_an_editable_package_in_another_folder_can_be_left_to_the_host(user, tmp_path):
+    write(user, {"../apart/ext/__init__.py": ""})
+    user.install_editable("ext", tmp_path / "apart", {"_ext.pth": str(tmp_path / "apart")})
+    found = [Imports(user.interpreter(), [], within).find_own("ext") for within in ("/", str(user.folder))]
+    assert found == [str(tmp_path / "apart"), None]
+
+
+def test_a_program_that_merely_lies_beside_another_python_does_not_choose_it(user, tmp_path, monkeypatch):
+    brew = Venv(tmp_path / "brew", tools=False)
+    (brew.prefix / "bin/mkdir").symlink_to(shutil.which("mkdir"))
+    brew.install("tool", scripts=["tool = tool:main"])
+    monkeypatch.setenv("PATH", f"{user.prefix}/bin:{brew.prefix}/bin")
+    assert python_commands(["mkdir out"], True) == []
+    for script, prefix in ("tool; python x.py", user.prefix), ("mkdir out; tool", brew.prefix):
+        assert submitters_interpreter(python_commands([script], True)).prefix == str(prefix)
+
+
+def test_a_hosts_unrelated_program_does_not_stand_in_for_a_script(user):
+    user.install("theirs", scripts=["tool = theirs:main"])
+    programs = f"{user.prefix}/bin:{os.defpath}"
+    assert [Installation([]).has(Need("stats", program=name), programs) for name in ("tool", "sort")] == [True, False]

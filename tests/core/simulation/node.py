@@ -53,6 +53,9 @@ class Environments:
     def of(self, *_):
         return self._own
 
+    def end_job(self, job):
+        pass
+
     def prune(self, *_):
         pass
 

@@ -195,11 +195,35 @@ def test_a_notebook_is_followed_as_it_imports_more(user_on):
     assert locally(site, site.venv.python, "-c", textwrap.dedent(cells)) == "1\n1.0\n1.0\n3\n"
 
 
-def test_an_environment_that_a_task_has_changed_is_made_afresh(user_on):
+@pytest.mark.parametrize("file", ["lib.py", "other"])
+def test_an_environment_that_a_task_has_changed_is_made_afresh(user_on, file):
+    site = user_on()
+    site.venv.install("lib", files={"lib.py": "WORD = 'old'"})
+    program = f"""if 1:
+        import lib, os
+        folder = os.path.dirname(lib.__file__)
+        print(open(lib.__file__).read(), os.path.exists(folder + "/other"))
+        open(folder + "/{file}", "w").write("WORD = 'new'")
+    """
+    said = [site("submit", "--on", "host1", "--", "python", "-c", program).stdout for _ in "12"]
+    assert said == ["WORD = 'old' False\n"] * 2
+
+
+def test_a_jobs_own_path_keeps_its_python(user_on):
     site = user_on()
     site.venv.install("lib")
-    program = "import lib, os; print(os.path.exists(path := lib.__file__ + 'x')); open(path, 'w')"
-    assert [site("submit", "--on", "host1", "--", "python", "-c", program).stdout for _ in "12"] == ["False\n"] * 2
+    assert site("submit", "--env", "PATH=/bin", "--", "python3", "-c", "import lib; lib.main()").stdout == "1.0\n"
+
+
+def test_the_cache_sees_a_change_in_any_package_that_the_code_may_use(user_on):
+    site = user_on("local")
+    site.venv.install("high", files={"high.py": "from low import version"}, requires=["low"])
+    site.write("work.py", "import high\ndef f(): return high.version()")
+    for version, options in ("1.0", []), ("2.0", ["--cache"]), ("3.0", ["--cache"]):
+        site.venv.install("low", version)
+        assert site("submit", *options, "work.py:f").stdout == f"{version}\n"
+    site.venv.install("unrelated")
+    assert site.json("submit", "--cache", "work.py:f")[0]["id"] != f"{site.json('jobs')[-1]['id']}.1"
 
 
 def test_a_task_that_waits_for_its_packages_says_so_and_does_not_time_out(user_on):
@@ -240,11 +264,12 @@ def test_up_with_changed_requirements_takes_effect_under_a_running_task(new_site
         site.environment |= offline(index := site.folder.parent / "index")
         for version in ("1.0", "2.0"):
             wheel(index, "lib", version, scripts=["lib-tool = lib:main"])
-        site.write("r.txt", "lib==1.0")
+        site.write("r.txt", "-r base.txt")
+        site.write("base.txt", "lib==1.0")
         site(*site.up(count=1, workers=2), "-r", "r.txt")
         job = site.start_gated(site.names[0])
         assert site("submit", "lib:version").stdout == "1.0\n"
-        site.write("r.txt", "lib==2.0")
+        site.write("base.txt", "lib==2.0")
         site("up", "-r", "r.txt")
         assert [site("submit", *words).stdout for words in (["lib:version"], ["--", "lib-tool"])] == ["2.0\n"] * 2
         site.write("other.txt", "lib==3.0")
@@ -277,6 +302,16 @@ def test_a_local_nodes_own_python_is_not_shadowed_by_the_heads_packages(new_site
         site.command = [str(ours.python), "-m", "clusterctl"]
         site("up", "-n", "1", "--python", str(theirs.python))
         assert site("submit", "lib:version").stdout == "2.0\n"
+
+
+def test_packages_are_added_to_the_python_that_a_command_finds_on_the_node(new_site, tmp_path):
+    theirs, ours = Venv(tmp_path / "theirs", tools=False), Venv(tmp_path / "ours", tools=False)
+    theirs.install("gpu", "7.0")
+    ours.install("lib")
+    with new_site("local") as site:
+        site("up", "-n", "1", "--python", sys.executable, "--setup", f"export PATH={theirs.prefix}/bin:$PATH")
+        site.environment |= ours.variables
+        assert site("submit", "--", "python", "-c", "import gpu, lib; gpu.main(); lib.main()").stdout == "7.0\n1.0\n"
 
 
 def test_conda_can_be_activated_under_debians_bashrc(ssh):
