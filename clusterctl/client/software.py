@@ -1,6 +1,7 @@
 """A submitter finds what its job needs, asks the nodes what they have, and packs and uploads the difference."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -95,17 +96,19 @@ def _build_all(
             minor = recipe.interpreter.platform.minor
             others_can = survey.platform.minor != minor and any(each.survey.platform.minor == minor for each in nodes)
             if not (recipe.pickles and others_can and recipe.mode == AS_NEEDED and not recipe.requirements):
-                raise InvalidRequest(f"{problem}\n{_way_out(recipe)}") from None
+                raise InvalidRequest(f"{problem}\n{_way_out(recipe, problem)}") from None
             notify(f"{problem}\nCalls go to the nodes with Python 3.{minor}, and nothing is sent.")
             return None
     return builds
 
 
-def _way_out(recipe: Recipe) -> str:
-    if recipe.requirements:
-        return (
-            f"Change {os.path.basename(recipe.requirements)} to versions that have wheels for it, or check the index."
-        )
+def _way_out(recipe: Recipe, problem: str) -> str:
+    file = os.path.basename(recipe.requirements)
+    if re.search(r"Failed to (fetch|download)|error sending request", problem):
+        return "Check that this machine can reach the index."
+    if file:
+        cure = "" if "parse" in problem else " to versions that go together and have wheels for it, or check the index"
+        return f"Change {file}{cure}."
     named, nothing = ("requirements=", "sync=False") if recipe.pickles else ("-r FILE", "--no-sync")
     return (
         f"Check the index, name versions that have wheels for it with {named}, or install them there and use {nothing}."

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -89,6 +89,7 @@ class _Builder:
         self.sources: list[str] = []
         self._recipe = recipe
         self._survey = survey
+        self._lacking = set(survey.lacking)
         self._is_conda = is_conda(recipe.interpreter.prefix)
         self._cache = cache
         self._scratch = scratch
@@ -103,10 +104,11 @@ class _Builder:
         """Send all that the code might import, or failing that, what it surely does."""
         needs = () if self._recipe.mode == NO_SYNC else self._recipe.needs
         python = self._python()
+        needs = (*needs, *self._optional_dependencies(needs if python else self._survey.lacking)) if needs else ()
         try:
             return self._with_any_python(python, needs)
         except Unobtainable as error:
-            optional = [need for need in needs if not need.required and (python or need in self._survey.lacking)]
+            optional = [need for need in needs if not need.required and (python or need in self._lacking)]
             if self._recipe.mode == SYNC or not optional:
                 raise
             reason, self.is_repeatable = error, False
@@ -120,6 +122,13 @@ class _Builder:
                 left_out.append(need.distribution or need.module)
         notice = f"{', '.join(dict.fromkeys(left_out))} cannot be sent, so a task that imports it will fail: {reason}"
         return made._replace(notices=(*made.notices, notice)) if left_out else made
+
+    def _optional_dependencies(self, sent: Iterable[Need]) -> list[Need]:
+        """Give what the imported packages use if it is installed, since they may give other results without it."""
+        names = {name for need in sent if not self._file for name in self._installed.optional_for(need.distribution)}
+        hosts = dict(self._survey.installed)
+        self._lacking.update(Need(name) for name in names if name not in hosts)
+        return [Need(name) for name in sorted(names)]
 
     def _python(self) -> "Python | None":
         """Choose a Python to send, unless the node's own will do."""
@@ -182,7 +191,7 @@ class _Builder:
         selection = Selection(
             self._recipe, self._installed, ours.platform, ours.version, hosts, self._scratch, run_here
         )
-        names = selection.closure(need.distribution for need in needs if need in self._survey.lacking)
+        names = selection.closure(need.distribution for need in needs if need in self._lacking)
         lacking = (each for name, each in self._installed.items() if name in names and hosts.get(name) != each.version)
         return any(each.is_condas and not each.is_pure for each in lacking)
 
@@ -198,7 +207,7 @@ class _Builder:
         selection = Selection(recipe, self._installed, platform, version, hosts, scratch, run_here)
         changed = selection.add_file(self._file) if self._file else []
         needs = selection.beyond_file(needs)
-        lacking = [need for need in needs if isolated or need in survey.lacking]
+        lacking = [need for need in needs if isolated or need in self._lacking]
 
         roots = {need.distribution for need in lacking} - {""}
         if recipe.mode == SYNC:
@@ -228,10 +237,10 @@ class _Builder:
         """Describe the roots and all that they depend on. One that conda installed goes as conda's packages."""
 
         def owner(each: Distribution) -> str:
-            return conda.owner(each.metadata) if conda and each.name not in selection.wheels else ""
+            return conda.owner(each.metadata) if conda and each is self._installed.get(each.name) else ""
 
         chosen = {each: owner(each) for each in selection.choose(sorted(roots), lambda each: bool(owner(each)))}
-        self.sources = [path for each in chosen if each.name not in selection.wheels for path in each.watched()]
+        self.sources = [path for each in chosen if each is self._installed.get(each.name) for path in each.watched()]
         contents = [each.contents(platform) for each, owned in chosen.items() if not owned]
         if conda:
             edits = {owned: each.edits() for each, owned in chosen.items() if owned and each.record.strip()}

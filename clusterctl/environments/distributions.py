@@ -21,6 +21,9 @@ _INSTALLERS_NOTES = ("direct_url.json", "INSTALLER", "REQUESTED", "uv_cache.json
 _OUTSIDE = ("../", "bin/")
 # Every job looks at the times of all other files, and these are most of a large package's.
 _NEVER_EDITED = re.compile(r"\.(pyc|pyi|h|hpp|cuh)$|\.dist-info/")
+_EXTRA = re.compile(r"""extra *== *['"]([\w.-]+)""")
+# These extras are for work on a package, or repeat those among the others.
+_FOR_DEVELOPERS = re.compile(r"test|dev|doc|lint|typ|mypy|bench|example|build|check|cover|maint|^(all|full|complete)$")
 _BINARY = re.compile(r"\.so(\.[0-9]+)*$")
 
 
@@ -195,9 +198,15 @@ class Distributions(dict[str, Distribution]):
         """Give these and all the installed ones that they may use, whatever the markers and extras."""
         found = [name for name in dict.fromkeys(names) if name in self]
         for name in found:
-            required = {normalised(re.split(r"[^\w.-]", text)[0]) for text in self[name].requirements()}
-            found += sorted((required & self.keys()) - {*found})
+            found += sorted(({*map(_name_in, self[name].requirements())} & self.keys()) - {*found})
         return [self[name] for name in found]
+
+    def optional_for(self, name: str) -> list[str]:
+        """Name the installed distributions that one uses if they are there, as pandas does pyarrow."""
+        texts = self[name].requirements() if name in self and not self[name].is_editable else []
+        extras = ((_name_in(text), match[1]) for text in texts if (match := _EXTRA.search(text)))
+        names = {other for other, extra in extras if other in self and not _FOR_DEVELOPERS.search(extra)}
+        return sorted(names - {name, "clusterctl"})
 
     def owner(self, program: str) -> Distribution | None:
         return next((each for each in self.values() if f"/bin/{program}," in each.record), None)
@@ -210,6 +219,10 @@ class Distributions(dict[str, Distribution]):
     @functools.cached_property
     def editable(self) -> list[Distribution]:
         return [each for each in self.values() if each.name != "clusterctl" and each.is_editable]
+
+
+def _name_in(requirement: str) -> str:
+    return normalised(re.split(r"[^\w.-]", requirement)[0])
 
 
 def _from_prefix(name: str) -> str:

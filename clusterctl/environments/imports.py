@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _IMPORT = re.compile(
     r"(?m)(?:^|[;:])([ \t]*)(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^()]*\)|(?:[\w.,* \t]|\\\n)+)"
 )
+_BY_NAME = re.compile(r"""\b(?:import_module|__import__|importorskip|find_spec)\(\s*['"](\w[\w.]*)['"]""")
 _PYTHON = re.compile(r"python(3(\.[0-9]+)?)?")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 # These words come before a command's program, and are not it.
@@ -174,6 +175,8 @@ class Imports:
 
     def add_text(self, code: str, required: bool, folder: str = "") -> None:
         """Follow the imports in some code, which is in that folder. Only those at its top level surely run."""
+        for name in _BY_NAME.findall(code) if "import" in code else ():
+            self.add_module(name, False)
         for match in _IMPORT.finditer(code) if "import" in code else ():
             indent, base, listed = match.groups()
             surely = required and (match[0][0] == ";" or not (indent or match[0][0] == ":"))

@@ -18,11 +18,12 @@ from clusterctl.environments.uv import Resolver, Run, Unobtainable, digest, reda
 from clusterctl.protocol.software import Interpreter, Platform
 
 _NOT_NEEDED = re.compile(r"(site|dist)-packages|test|idlelib|turtledemo|config-.*|EXTERNALLY-MANAGED|.*\.opt-.\.pyc")
-# A Python that has been moved looks for certificates where it was built. This finds the host's, or else its own.
-_CERTIFICATES = (
+# A Python that has been moved looks for certificates and time zones where it was built. This line finds them again.
+_MOVED = (
     "import os, sys; [os.environ.setdefault('SSL_CERT_FILE', path) for path in ('/etc/ssl/certs/ca-certificates.crt', "
     "'/etc/pki/tls/certs/ca-bundle.crt', '/etc/ssl/cert.pem', sys.base_prefix + '/ssl/cacert.pem') "
-    "if os.path.exists(path)]\n"
+    "if os.path.exists(path)]; "
+    "os.environ.setdefault('PYTHONTZPATH', sys.base_prefix + '/share/zoneinfo:/usr/share/zoneinfo')\n"
 )
 # py-rattler is large and seldom needed, so it is fetched on first use and runs in a process of its own.
 _RATTLER = "py-rattler==0.30.*"
@@ -68,7 +69,7 @@ def copy_of(interpreter: Interpreter, host: Platform, libraries: Collection[str]
         return None
     identity = interpreter.base_executable, [os.stat(member.path).st_mtime_ns for member in binaries]
     python = Contents("python", interpreter.version, identity, lambda: [*binaries, *_standard_library(interpreter)])
-    return Python(interpreter.version, platform, [python, _certificates(platform)])
+    return Python(interpreter.version, platform, [python, _relocation(platform)])
 
 
 def fetch(version: str, host: Platform, cache: Path, run: Run) -> Python:
@@ -103,11 +104,11 @@ def fetch(version: str, host: Platform, cache: Path, run: Run) -> Python:
 def _from_conda(conda: CondaPrefix, platform: Platform) -> Python:
     version = conda.records["python"]["version"]
     platform = platform._replace(minor=platforms.numbers(version)[1])
-    return Python(version, platform, [*map(conda.contents, conda.closure(())), _certificates(platform)], conda)
+    return Python(version, platform, [*map(conda.contents, conda.closure(())), _relocation(platform)], conda)
 
 
-def _certificates(platform: Platform) -> Contents:
-    member = Member(f"{platforms.site_packages(platform)}/clusterctl-certificates.pth", content=_CERTIFICATES.encode())
+def _relocation(platform: Platform) -> Contents:
+    member = Member(f"{platforms.site_packages(platform)}/clusterctl-moved.pth", content=_MOVED.encode())
     return Contents("", "", member, lambda: [member])
 
 

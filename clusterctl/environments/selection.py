@@ -28,7 +28,7 @@ class Selection:
         run: Run,
     ) -> None:
         """`hosts` has the versions of the host's own distributions, as far as the job will see them."""
-        self.wheels: dict[str, Distribution] = {}
+        self.wheels: dict[str, Distribution] = {}  # These have been fetched, or else a requirements file lists them.
         self.listed: set[str] = set()  # The requirements file has brought these.
         self._pins = dict(recipe.installed)
         self._installed = installed
@@ -40,6 +40,9 @@ class Selection:
 
     def add_file(self, file: RequirementsFile) -> list[str]:
         """Take all that a requirements file asks for. Describe what differs from the submitter's versions."""
+        if (texts := self._resolver.requirements(file)) is not None and (met := self._installed_for(texts)) is not None:
+            self.wheels, self.listed = met, set(met)
+            return []
         # An index does not have what came from a path, nor for every platform a build such as `2.1+cpu`.
         installed = self._installed.values()
         local = {each.name for each in installed if each.origin or ("+" in each.version and not each.is_pure)}
@@ -49,9 +52,30 @@ class Selection:
         changed = (each for name, each in self.wheels.items() if self._pins.get(name, each.version) != each.version)
         return [f"{each} ({self._pins[each.name]} here)" for each in changed]
 
+    def _installed_for(self, texts: Iterable[str]) -> dict[str, Distribution] | None:
+        """Give the installed distributions that meet these requirements on the host, if they meet them all."""
+        met, unvisited = {}, [(text, "") for text in texts]
+        for text, extra in unvisited:
+            try:
+                requirement = Requirement(text)
+            except (InvalidRequirement, TypeError):  # uv will say what is wrong with it.
+                return None
+            name, marker = normalised(requirement.name), requirement.marker
+            if name == "clusterctl" or (marker and not marker.evaluate(self._markers | {"extra": extra})):
+                continue
+            if name not in met and (not self._is_usable(name, lambda _: False) or self._installed[name].origin):
+                return None
+            each = met[name] = self._installed[name]
+            if requirement.url or not requirement.specifier.contains(each.version, True):
+                return None
+            below = itertools.product(each.requirements(), ["", *requirement.extras])
+            unvisited += [pair for pair in below if pair not in unvisited]
+        return met
+
     def beyond_file(self, needs: Iterable[Need]) -> list[Need]:
         """Leave out the needs that the requirements file has met."""
-        modules = Installation({each.site for each in self.wheels.values()}).modules
+        fetched = (each for name, each in self.wheels.items() if each is not self._installed.get(name))
+        modules = Installation({each.site for each in fetched}).modules
         return [need for need in needs if need.distribution not in self.listed and need.module not in modules]
 
     def broken_by(self, roots: Iterable[str], used: Iterable[str]) -> set[str]:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from clusterctl.base.text import decode_unicode
 from clusterctl.environments import platforms
@@ -27,6 +28,7 @@ _INCLUDED = re.compile(r"(?m)^\s*(?:-[rc]|--requirement|--constraint)[= \t]*(\S+
 _SCRIPT_HEADER = re.compile(r"(?m)^# /// script\r?\n((?:#.*\n)+?)# ///")
 _IS_A_SOURCE_TREE = re.compile(r"source distributions is disabled|marked as `--no-build`")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=\S\?)[^\s`)]+")
+_EXPORT = "export --frozen --no-emit-project --no-editable --no-emit-package clusterctl".split()
 _COMPLAINT_LINES = 8
 # pip's settings that say where packages come from, with the variables that mean the same to uv.
 _PIP_SETTINGS = {
@@ -85,7 +87,19 @@ class RequirementsFile:
         project = table.get("project")
         return str((project if isinstance(project, dict) else table).get("requires-python", ""))
 
-    def _read_table(self) -> dict[str, object] | None:
+    def requirements(self) -> list[str] | None:
+        """List what it asks for, if that takes no tool to read."""
+        if not self.says_it_all or self.name == "uv.lock":
+            return None
+        if self._table is None:
+            return _lines(self._text)
+        if self.is_lock:
+            pins = (({"name": "", "version": "", "marker": ""} | each) for each in self._table.get("packages", ()))
+            return ["{name}=={version};{marker}".format_map(pin).removesuffix(";") for pin in pins]
+        listed: list[str] | None = self._table.get("project", self._table).get("dependencies")
+        return listed
+
+    def _read_table(self) -> dict[str, Any] | None:
         import tomllib
 
         text = self._text
@@ -110,7 +124,8 @@ class Resolver:
         self._platform = platform
         self._version = version
         self._run = run
-        self._variables = {"UV_HTTP_RETRIES": "1", **os.environ}  # Each retry makes a machine that is offline wait.
+        # Each retry makes a machine that is offline wait.
+        self._variables = {"UV_HTTP_RETRIES": "1", "UV_NO_WRAP": "1", **os.environ}
         self._pip_options: list[str] = []
         self._follow_pip()
         if platform.libc == "macos":
@@ -122,14 +137,21 @@ class Resolver:
             arguments = ["--excludes", _listed(excludes, scratch), "--", *requirements]
             return self._install(arguments, target, os.getcwd())
 
+    def requirements(self, file: RequirementsFile) -> list[str] | None:
+        """List what a file asks for, unless that includes paths or options."""
+        if file.name != "uv.lock" or not file.says_it_all:
+            return file.requirements()
+        with tempfile.TemporaryDirectory() as scratch:
+            self._uv([*_EXPORT, "--no-hashes", "-o", f"{scratch}/listed.txt"], file.folder)
+            return _lines(Path(scratch, "listed.txt").read_text())
+
     def install_file(self, file: RequirementsFile, target: Path, preferred: Sequence[str] = ()) -> Distributions:
         """Install what a file asks for, at the `preferred` pins if it allows them all."""
         with tempfile.TemporaryDirectory() as scratch:
             path = file.path
             if file.name == "uv.lock":
                 path = f"{scratch}/pylock.toml"
-                options = ["--frozen", "--no-emit-project", "--no-editable", "--no-emit-package", "clusterctl"]
-                self._uv(["export", *options, "-o", path], file.folder)
+                self._uv([*_EXPORT, "-o", path], file.folder)
             # A project may well depend on clusterctl, which every job has.
             arguments = ["-r", path, *([] if file.is_lock else ["--excludes", _listed(["clusterctl"], scratch)])]
             # uv would otherwise use an earlier build of a folder, whatever has become of its code.
@@ -194,6 +216,10 @@ class Resolver:
 
 def redacted(text: str) -> str:
     return _CREDENTIALS.sub("", text)
+
+
+def _lines(text: str) -> list[str]:
+    return [words for line in text.splitlines() if (words := re.sub(r"#.*|--hash.*|\\$", "", line).strip())]
 
 
 def _listed(lines: Iterable[str], folder: str) -> str:

@@ -96,7 +96,10 @@ class Projects:
             found = dict.fromkeys(filter(None, (_to_send(path, folder) for path in question.paths)))
             lines = []
             for path in list(found)[:_LEFT_OUT_NAMED]:
-                if is_within(path, os.path.dirname(folder)):
+                if any((parent / "pyvenv.cfg").exists() for parent in Path(path, "x").parents):
+                    problem = f"{os.path.relpath(path, folder)} belongs to a virtual environment, which is not copied."
+                    lines.append(f"{problem} Submit with it activated, and name `python` or its scripts with no path.")
+                elif is_within(path, os.path.dirname(folder)):
                     name = shlex.quote(os.path.relpath(path, folder))
                     lines.append(f"{name} was not sent to {node}. If the task needs it, add --send {name}")
                 else:

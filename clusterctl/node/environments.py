@@ -76,17 +76,26 @@ class JobEnvironment:
         self.error: Error | None = None
         self.is_home = is_home  # As far as is known, it has all that the submitter has.
         self.modules: Sequence[str] = ()  # The submitter has these.
+        self.other_python = ""  # This names both versions, if the job's minor version is not the submitter's.
 
     def explain(self, error: Error, last_words: bytes) -> Error:
-        """Add to an error if the task lacked a module that could have been sent."""
-        texts = "" if self.is_home else f"{last_words.decode(errors='replace')}{error.traceback}{error.message}"
-        if not (missing := _NO_MODULE.findall(texts)):
+        """Add to an error if it may come from something that could have been sent."""
+        text = f"{last_words.decode(errors='replace')}{error.traceback}{error.type}: {error.message}"
+        if self.is_home or not (advice := self._advice(text)):
             return error
-        cure = "add --sync, or options(sync=True) in Python, to send your whole environment."
-        advice = f"{missing[-1]} was not sent. {'To' if missing[-1] in self.modules else 'If you have it, then to'}"
-        advice = f"{advice} have it there, {cure}"
         traceback = f"{error.traceback.rstrip()}\n{advice}\n" if error.pickled else error.traceback
         return error._replace(message=f"{error.message}\n{advice}", traceback=traceback)
+
+    def _advice(self, text: str) -> str:
+        cure = "add --sync, or options(sync=True) in Python, to send your whole environment"
+        missing = "".join(_NO_MODULE.findall(text)[-1:])
+        if missing in self.modules:
+            return f"{missing} was not sent. To have it there, {cure}."
+        if self.other_python and re.search("SyntaxError|ImportError|No module named", text):
+            return f"{self.other_python}. If that matters, {cure}."
+        if missing:
+            return f"{missing} was not sent. Name it with -r, or if you have it, {cure}."
+        return f"If a package that you have is missing there, {cure}." if "ImportError" in text else ""
 
 
 class _Prefix:
@@ -280,9 +289,11 @@ class Environments:
                     environment.launch = yield from self._install(key, build, self._base(used))
             is_submitters = environment.is_home and not build and used.prefix == recipe.interpreter.prefix
             environment.is_home, environment.modules = is_submitters or recipe.mode == SYNC, recipe.modules
+            ran_with, theirs = self._ran_with(recipe, build, used), recipe.interpreter.version
+            if platforms.numbers(ran_with.python)[:2] != platforms.numbers(theirs)[:2]:
+                environment.other_python = f"It ran under Python {ran_with.python}, and yours is {theirs}"
             if job > 0:
-                ran_with = pack(self._ran_with(recipe, build, used))
-                self._link.keep(Printed(attachments_of(task_id(job, 0)), run, 0, RAN_WITH, ran_with))
+                self._link.keep(Printed(attachments_of(task_id(job, 0)), run, 0, RAN_WITH, pack(ran_with)))
         except RequestError as error:
             environment.error = error.error
         except (OSError, Malformed) as error:

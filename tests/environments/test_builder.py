@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -52,7 +53,7 @@ def unpacked(user, build):
 
 def test_dependencies_are_those_of_the_host_at_the_submitters_versions(user):
     on_host, here = (f"platform_machine == '{each.machine}'" for each in (ARM, HERE.platform))
-    requires = ["fast", f"hostonly>=1; {on_host}", f"hereonly; {here}", "more[x]", "unused; extra == 'y'", "never"]
+    requires = ["fast", f"hostonly>=1; {on_host}", f"hereonly; {here}", "more[x]", "unused; extra == 'tests'", "never"]
     user.install("app", requires=requires)
     user.install("fast", tag=OURS)
     user.install("more", requires=["forx; extra == 'x'"])
@@ -67,6 +68,18 @@ def test_dependencies_are_those_of_the_host_at_the_submitters_versions(user):
     made = built(user, recipe(user, "import app"), ARM)
     assert versions(made) == dict.fromkeys(["app", "fast", "hostonly", "kernels", "more", "forx"], "1.0")
     assert (unpacked(user, made) / platforms.site_packages(ARM) / "fast.py").read_text() == "ARM = True"
+
+
+def test_an_imported_packages_optional_dependencies_go_if_they_can(user):
+    user.install("frames", requires=[f"{name}; extra == 'parquet'" for name in ("arrow", "fast", "absent")])
+    user.install("arrow", requires=["deeper; extra == 'more'"])
+    user.install("deeper")
+    user.install("fast", tag=OURS)
+    wanted = recipe(user, "import frames")
+    assert set(versions(built(user, wanted))) == {"frames", "arrow", "fast"}
+    assert set(versions(built(user, wanted, has=[("arrow", "0.1")]))) == {"frames", "fast"}
+    made = built(user, wanted, ARM)
+    assert (set(versions(made)), made.notices[0][:19]) == ({"frames", "arrow"}, "fast cannot be sent")
 
 
 def test_a_pin_that_the_hosts_glibc_cannot_have_is_not_replaced(user):
@@ -182,6 +195,8 @@ def test_a_clients_python_is_sent_to_a_host_with_another(user):
     program = "import fast, sqlite3, ssl, sys; print(sys.prefix, bool(ssl.create_default_context().get_ca_certs()))"
     said = subprocess.check_output([prefix / "bin/python", "-c", program], env={}, text=True)
     assert (made.python, said) == (HERE.version, f"{prefix} True\n")
+    zones = subprocess.check_output([prefix / "bin/python", "-c", "import zoneinfo; print(zoneinfo.TZPATH[0])"], env={})
+    assert zones.decode() == f"{prefix}/share/zoneinfo\n"
     maps = subprocess.check_output([prefix / "bin/python", "-c", "print(open('/proc/self/maps').read())"], text=True)
     assert f"{HERE.base_prefix}/lib/libpython" not in maps
 
@@ -234,7 +249,8 @@ PROJECT = '[project]\nname = "mine"\nversion = "1"\nrequires-python = ">=3.11"\n
         ("pylock.toml", None),
     ],
 )
-def test_each_kind_of_requirements_file_is_read(user, name, content):
+@pytest.mark.parametrize("installed", [False, True])
+def test_each_kind_of_requirements_file_is_read(user, name, content, installed):
     for version in ("1.0", "2.0", "3.0"):
         wheel(user.index, "lib", version, requires=["below"])
     wheel(user.index, "below")
@@ -245,18 +261,27 @@ def test_each_kind_of_requirements_file_is_read(user, name, content):
         wheel(user.index, "lib", "2.5")
     else:
         (user.folder / name).write_bytes(content)
+    if installed:  # No index is then needed.
+        user.install("lib", "2.0", requires=["below"])
+        user.install("below")
+        for path in user.index.iterdir():
+            path.unlink()
+        if content is None:  # This is how a lock file names the wheels of a real index.
+            lock = user.folder / name
+            lock.write_text(re.sub(r'(path|url) = "(file://)?', 'url = "http://localhost/', lock.read_text()))
     assert versions(built(user, recipe(user, requirements=str(user.folder / name)))) == {"lib": "2.0", "below": "1.0"}
 
 
 def test_requirements_keep_the_submitters_versions_or_say_that_they_do_not(user):
     wheel(user.index, "lib", "2.0")
-    user.install("lib", "1.0")
+    user.install("lib", "1.0", requires=["more; extra == 'x'"])
+    wheel(user.index, "more")
     outcomes = []
-    for line in ("lib", "lib>1"):
+    for line in ("lib[x]", "lib>1"):
         (path := user.folder / "r.txt").write_text(line)
         made = built(user, recipe(user, requirements=str(path)))
-        outcomes.append((versions(made)["lib"], list(made.notices)))
-    assert outcomes == [("1.0", []), ("2.0", ["r.txt gives lib 2.0 (1.0 here)"])]
+        outcomes.append((versions(made), list(made.notices)))
+    assert outcomes == [({"lib": "1.0", "more": "1.0"}, []), ({"lib": "2.0"}, ["r.txt gives lib 2.0 (1.0 here)"])]
 
 
 def test_requirements_that_contradict_an_import_are_refused(user):

@@ -124,3 +124,13 @@ def test_a_hosts_unrelated_program_does_not_stand_in_for_a_script(user):
     user.install("theirs", scripts=["tool = theirs:main"])
     programs = f"{user.prefix}/bin:{os.defpath}"
     assert [Installation([]).has(Need("stats", program=name), programs) for name in ("tool", "sort")] == [True, False]
+
+
+def test_a_module_that_is_named_in_a_call_may_be_imported(user):
+    for name in ("a", "b", "c"):
+        user.install(name)
+    imports = Imports(user.interpreter(), [])
+    imports.add_text(
+        "pytest.importorskip('a')\nimportlib.import_module(\n    \"b.part\")\nimport_module(c)", required=True
+    )
+    assert needs(imports) == {"a": False, "b": False}

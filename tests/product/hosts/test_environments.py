@@ -209,6 +209,15 @@ def test_an_environment_that_a_task_has_changed_is_made_afresh(user_on, file):
     assert said == ["WORD = 'old' False\n"] * 2
 
 
+def test_a_failure_says_what_the_environment_may_have_to_do_with_it(user_on):
+    site = user_on()
+    site.write("work.py", "def f(): raise ImportError('Unable to find a usable engine')")
+    assert "missing there, add --sync" in site("submit", "work.py:f", expect=1).stderr
+    site.write(".venv/pyvenv.cfg", "")
+    site.write(".venv/bin/tool", "#!/bin/sh").chmod(0o755)
+    assert "Submit with it activated" in site("submit", "--", ".venv/bin/tool", expect=None).stderr
+
+
 def test_a_jobs_own_path_keeps_its_python(user_on):
     site = user_on()
     site.venv.install("lib")
