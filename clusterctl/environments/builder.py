@@ -57,7 +57,7 @@ class _Memo(NamedTuple):
 def build(recipe: Recipe, survey: Survey, cache: Path) -> Build:
     """Give the build, with its packages in the cache, or raise `Unobtainable`."""
     packages, memos = BlobDirectory(cache / "packages"), BlobDirectory(cache / "builds")
-    key = digest(pack(recipe), pack(survey))
+    key = digest(pack(recipe), pack(survey), _stamp([__file__]))  # Another release may build otherwise.
     with contextlib.suppress(OSError, Malformed):
         memo = unpack((memos.path / key).read_bytes(), _Memo)
         if all(packages.touch(each.key) for each in memo.build.packages) and _stamp(memo.paths) == memo.stamp:

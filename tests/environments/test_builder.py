@@ -3,7 +3,6 @@
 import http.server
 import json
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -268,7 +267,9 @@ def test_each_kind_of_requirements_file_is_read(user, name, content, installed):
             path.unlink()
         if content is None:  # This is how a lock file names the wheels of a real index.
             lock = user.folder / name
-            lock.write_text(re.sub(r'(path|url) = "(file://)?', 'url = "http://localhost/', lock.read_text()))
+            lock.write_text(
+                lock.read_text().replace('path = "', 'url = "file:///').replace("file://", "http://localhost")
+            )
     assert versions(built(user, recipe(user, requirements=str(user.folder / name)))) == {"lib": "2.0", "below": "1.0"}
 
 
