@@ -20,7 +20,7 @@ _INSTALLERS_NOTES = ("direct_url.json", "INSTALLER", "REQUESTED", "uv_cache.json
 # Scripts and data lie outside the folder of packages, except where that was an installer's target.
 _OUTSIDE = ("../", "bin/")
 # Every job looks at the times of all other files, and these are most of a large package's.
-_NEVER_EDITED = re.compile(r"\.(pyc|pyi|h|hpp|cuh)$|\.dist-info/")
+_NEVER_EDITED = re.compile(r"\.(pyc|pyi|h|hpp|cuh)$|\.dist-info/|/tests/")
 _EXTRA = re.compile(r"""extra *== *['"]([\w.-]+)""")
 # These extras are for work on a package, or repeat those among the others.
 _FOR_DEVELOPERS = re.compile(r"test|dev|doc|lint|typ|mypy|bench|example|build|check|cover|maint|^(all|full|complete)$")
@@ -139,7 +139,7 @@ class Distribution:
         return [name for name in self._names() if not _NEVER_EDITED.search(name)]
 
     def _package_folders(self) -> list[str]:
-        return [name.removesuffix("/__init__.py") for name in self._names() if name.endswith("/__init__.py")]
+        return [name.removesuffix("/__init__.py") for name in self._edited_in_place() if name.endswith("/__init__.py")]
 
     @functools.cached_property
     def _added(self) -> list[str]:
