@@ -9,7 +9,7 @@ from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Subm
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.model import HEAD, Spec
 from clusterctl.protocol.software import Installing, Surveyed
-from clusterctl.transport.link import CLIENT_VERSION, PING, Ask, Data, FrameSequence, unwrap, wrap
+from clusterctl.transport.link import CLIENT_VERSION, WHOLE, Ask, Data, FrameSequence, unwrap, wrap
 
 # A socket does not say when its peer has gone. One that was merely stopped dials again.
 FORGET_SECONDS = 30.0
@@ -74,7 +74,7 @@ class Sessions:
         try:
             kind, _, body = sequence.accept(frame)
             session.silence = 0.0
-            if kind == PING:
+            if kind != WHOLE:  # On a slow link, a peer's next ping is far behind the parts of a long message.
                 self._due[session] = None
             received = session.vocabulary.decode(body) if body else ()
             if received and type(received[0]) is ClientHello and sequence.version != CLIENT_VERSION:

@@ -2,7 +2,7 @@
 
 ZeroMQ loses messages when it reconnects, so frames are numbered. A gap, or a head that does not know the connection,
 makes the dialling side start a new one, which begins with a greeting that states what it has. A turn's messages are
-sent together, cut into frames of at most `CHUNK_BYTES`.
+sent together, cut into frames of at most `FRAME_BYTES`.
 
 The heartbeat and bulk transfers can bear losses, so they travel as datagrams instead, which the head relays unopened.
 """
@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from clusterctl.base.limits import CHUNK_BYTES, MESSAGE_BYTES
+from clusterctl.base.limits import CHUNK_BYTES, KIB, MESSAGE_BYTES
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode, pack, unpack
 from clusterctl.protocol.node import Ack, BlobMissing, Chunk, Fetch, Free, Ping, Token
 from clusterctl.transport import sockets
@@ -30,6 +30,8 @@ DATAGRAM_PREFIX = bytes([VERSION, DATAGRAM])
 BULK = b"+bulk"  # A node's second socket to the head has the identity of its first, with this suffix.
 # A cut cable never shows, and TCP's back-off is slow to recover from one.
 REDIAL_SECONDS = 5.0
+# Only a whole frame is a sign of life, and one of this size takes half a second at 1 Mbit/s.
+FRAME_BYTES = 64 * KIB
 _IN_DATAGRAMS = Vocabulary(Token, Ack, Ping, Fetch, Chunk, BlobMissing, Free)
 
 Data = bytes | memoryview
@@ -62,7 +64,7 @@ class FrameSequence:
         self.sent = 0
         self.received = 0
         self.confirmed = 0  # The other end is told that it may forget this many of its frames.
-        self._parts: list[bytes] = []
+        self._partial = bytearray()
 
     @classmethod
     def answering(cls, frame: bytes) -> "FrameSequence":
@@ -75,11 +77,11 @@ class FrameSequence:
 
     def frames(self, body: bytes, kind: int = WHOLE) -> Iterator[bytes]:
         """Cut a body into numbered frames, of which the last has the given kind."""
-        for start in range(0, len(body) or 1, CHUNK_BYTES):
+        for start in range(0, len(body) or 1, FRAME_BYTES):
             self.sent += 1
-            last = start + CHUNK_BYTES >= len(body)
+            last = start + FRAME_BYTES >= len(body)
             header = HEADER.pack(self.version, kind if last else PART, self.sent, self.confirmed)
-            yield header + body[start : start + CHUNK_BYTES]
+            yield header + body[start : start + FRAME_BYTES]
 
     def accept(self, frame: bytes) -> tuple[int, int, bytes]:
         """Return the frame's kind, what it confirms, and the body that it completes, if any."""
@@ -93,12 +95,12 @@ class FrameSequence:
         self.received = number
         body = frame[HEADER.size :]
         if kind == PART:
-            self._parts.append(body)
-            if len(self._parts) * CHUNK_BYTES > MESSAGE_BYTES:
+            self._partial += body
+            if len(self._partial) > MESSAGE_BYTES:
                 raise Malformed("an oversized message")
             return kind, confirmed, b""
-        if self._parts:
-            body, self._parts = b"".join([*self._parts, body]), []
+        if self._partial:
+            body, self._partial = b"".join([self._partial, body]), bytearray()
         return kind, confirmed, body
 
 
