@@ -45,6 +45,7 @@ complete -c clusterctl -n '__clusterctl_in up' -l ssh-config -d 'Use this instea
 complete -c clusterctl -n '__clusterctl_in up' -l start-timeout -d 'How long nodes may take to start'
 complete -c clusterctl -n '__clusterctl_in up' -l dead-after -d 'A node this long silent is dead'
 complete -c clusterctl -n '__clusterctl_in up' -l orphan-timeout -d 'A node exits after this long with no head, and a silent Python client loses its job'
+complete -c clusterctl -n '__clusterctl_in up' -l print-unit -d 'Start nothing, and print a systemd user unit that runs this at boot'
 complete -c clusterctl -n '__clusterctl_in up' -l cluster -d 'Which cluster'
 complete -c clusterctl -n '__clusterctl_in up' -l json -d 'Print JSON, one object on a line'
 complete -c clusterctl -n '__clusterctl_in up' -l help -d 'Show the help'

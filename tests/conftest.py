@@ -1,6 +1,24 @@
 import pytest
 
+from clusterctl.launch.watchdog import BACK_OFF_VARIABLE
 from tests.shell import Shell
+
+# These tests, which release 0.1.0 has too, look at a cluster whose head stays dead.
+WITHOUT_RESTARTS = {
+    "test_wait_outlasts_a_killed_head",
+    "test_what_a_dead_head_cannot_vouch_for_is_not_claimed",
+    "test_a_job_that_is_being_submitted_outlives_the_head_but_not_down",
+    "test_the_dashboard_follows_trouble_a_resize_and_the_heads_absence",
+    "test_a_killed_head_is_resumed_and_a_killed_node_restarted",
+    "test_a_killed_head_loses_nothing_and_adopts_its_nodes",
+    "test_a_removed_nodes_indexes_are_not_given_out_by_the_next_head",
+}
+
+
+@pytest.fixture(autouse=True)
+def _restarts(request, monkeypatch):
+    if request.node.originalname in WITHOUT_RESTARTS:
+        monkeypatch.setenv(BACK_OFF_VARIABLE, "")
 
 
 @pytest.fixture

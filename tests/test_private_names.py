@@ -18,7 +18,10 @@ from types import CodeType, FunctionType
 
 import cloudpickle
 import numpy
+import psutil
 import pytest
+
+from clusterctl.base import system
 
 MARK = "a global"
 
@@ -231,3 +234,13 @@ def test_dask_keeps_as_many_tasks_submitted_as_an_executor_has_max_workers():
 
 def test_a_virtual_environment_knows_the_python_that_it_was_made_from():
     assert Path(sys._base_executable).resolve().is_relative_to(Path(sys.base_prefix).resolve())
+
+
+# base/system.py
+
+
+def test_psutil_knows_a_process_by_a_start_time_that_the_clock_does_not_move(monkeypatch):
+    before = psutil.Process()._ident
+    monkeypatch.setattr(psutil._psplatform, "boot_time", lambda: 0.0)
+    monkeypatch.setattr(system, "LINUX", False)
+    assert before == (os.getpid(), system.start_time(os.getpid()))

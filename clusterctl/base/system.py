@@ -55,7 +55,9 @@ def start_time(pid: int) -> float | None:
 
     try:
         process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+        # The public `create_time` is shifted when the clock is set. This is the figure that psutil itself compares.
+        started: float = process._ident[1]  # type: ignore[attr-defined]
+        return None if process.status() == psutil.STATUS_ZOMBIE else started
     except psutil.Error:
         return None
 

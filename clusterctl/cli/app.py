@@ -11,9 +11,10 @@ from typing import NoReturn
 import typer
 
 import clusterctl
-from clusterctl.cli.parsing import MARKS, Command, Description, build, describe, help_text
+from clusterctl.cli.parsing import MARKS, Command, Defaults, Description, build, describe, help_text
 from clusterctl.cli.views import terminal
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleLost, HandleNotFound, InvalidRequest
+from clusterctl.launch.project_file import ProjectFile
 
 # Each heading of the help has its commands, each with its `module:function`. Only the one that runs is imported.
 SECTIONS = {
@@ -43,6 +44,7 @@ SECTIONS = {
     },
 }
 COMMANDS = {name: home for section in SECTIONS.values() for name, home in section.items()}
+_WITH_DEFAULTS = ("up", "doctor", "run", "submit")
 _PURPOSE = "Run Python functions and commands on this machine, on SSH hosts or under Slurm."
 _EXAMPLES = (
     "clusterctl run math:factorial 20",
@@ -139,8 +141,17 @@ def _dispatch(words: list[str]) -> int:
         case ["help", name, *_]:
             return load(name).run(["--help"])
         case [name, *rest]:
-            return load(name).run(rest)
+            command = load(name)
+            return command.run(rest, _defaults(command))
     return 0
+
+
+def _defaults(command: Command) -> Defaults | None:
+    if command.name not in _WITH_DEFAULTS or not (file := ProjectFile.find()):
+        return None
+    from clusterctl.cli.defaults import default_words
+
+    return lambda typed: default_words(file, command, typed, load)
 
 
 def _overview() -> str:

@@ -46,6 +46,9 @@ _INSTEAD = {
 }
 _ADVICE = {spelling: advice for spellings, advice in _INSTEAD.items() for spelling in spellings.split()}
 
+# Given the names of the parameters that were typed, this gives further options and arguments.
+Defaults = Callable[[Collection[str]], tuple[list[str], list[str]]]
+
 
 class Tail(NamedTuple):
     """The tail has the words that are not ours to interpret."""
@@ -91,7 +94,7 @@ class Command(TyperCommand):
     def spellings(self) -> dict[str, TyperOption]:
         return {spelling: option for option in self.options for spelling in spellings_of(option)}
 
-    def run(self, words: Sequence[str]) -> int:
+    def run(self, words: Sequence[str], defaults: Defaults | None = None) -> int:
         """Run the command with the words after its name, and return the exit status."""
         options, arguments, tail, unfinished = self.sort(words)
         if "--help" in options or "-h" in options:
@@ -99,6 +102,11 @@ class Command(TyperCommand):
             return 0
         if self.takes_tail:
             _refuse_gnu_options(options, {spelling: each.is_flag for spelling, each in self.spellings.items()})
+        if defaults and not unfinished:
+            parser = self.make_parser(self.make_context("", [], resilient_parsing=True))
+            typed = parser.parse_args([*options, "--", *arguments])[0]
+            more_options, more_arguments = defaults([name for name, value in typed.items() if value not in (None, ())])
+            options, arguments = [*more_options, *options], [*more_arguments, *arguments]
         ordered = options if unfinished else [*options, "--", *arguments]
         with self.make_context(f"clusterctl {self.name}", ordered, obj=tail) as context:
             return int(self.invoke(context) or 0)

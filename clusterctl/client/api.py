@@ -102,7 +102,9 @@ class Client:
 
     def command(self, *words: object) -> str:
         """Spell a command for the user to type next."""
-        chosen = [] if self.address.name == HeadAddress.named().name else ["--cluster", self.address.name]
+        chosen = ["--cluster", self.address.name]
+        with contextlib.suppress(InvalidRequest):
+            chosen = [] if self.address.name == HeadAddress.named().name else chosen
         return " ".join(["clusterctl", *map(str, words), *chosen])
 
     # Asking.
@@ -110,7 +112,8 @@ class Client:
     @property
     def connection(self) -> Connection:
         if self._connection is None:
-            self._connection = self._stack.enter_context(Connection(self.address, self._patient))
+            patient = self._patient or self.address.is_restarting()
+            self._connection = self._stack.enter_context(Connection(self.address, patient))
         return self._connection
 
     def insist(self, question: Message, kind: type[T], timeout: float | None = None) -> T:

@@ -46,12 +46,15 @@ class HeadAddress:
         return head_address(config) if owns_sockets(config) else "ipc:///dev/null/"
 
     def check_exists(self) -> None:
-        """Raise if there is no such cluster, not even one that is down."""
+        """Raise if there is no such cluster, not even one that is down, or if it is another machine's."""
         if self.folder:
-            self.folder.config()
+            self.folder.check_here()
 
     def has_head(self) -> bool:
         return self.folder.head() is not None if self.folder else os.path.exists(self._socket)
+
+    def is_restarting(self) -> bool:
+        return bool(self.folder and self.folder.watchdog())
 
     def is_resumable(self) -> bool:
         """Say whether a head that is not running could come back to the same nodes."""

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import queue
-import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from clusterctl.base.files import size_of, tail
-from clusterctl.base.processes import UNKILLABLE_SECONDS, Process
+from clusterctl.base.processes import Process
 from clusterctl.client.api import Client
 from clusterctl.client.connection import Connection, HeadAddress
 from clusterctl.errors import ClusterError, ClusterUnavailable
@@ -22,7 +22,13 @@ from clusterctl.protocol.model import TRIAL, Error, NodeSpec, Ok, Settings, Spec
 
 # A head that cannot answer a simple question in this time is hung, and `down` goes on without it.
 HUNG_SECONDS = 10.0
+# `down` tries this many heads before it gives up saving the kept values.
+DOWN_ATTEMPTS = 3
+_GLANCE_SECONDS = 0.25
 _PRESENT = ("healthy", "quarantined", "draining")
+
+# ssh has the terminal within this context, in which it logs in to that host.
+Prompting = Callable[[NodeSpec], contextlib.AbstractContextManager[object]]
 
 
 class ClusterRequest(NamedTuple):
@@ -44,7 +50,7 @@ def private_cluster(prefix: str) -> ClusterFolder:
     for folder in ClusterFolder.all():
         with contextlib.suppress(ClusterUnavailable):
             config = folder.config()
-            if config.owner and not config.owner.alive() and not folder.head():
+            if config.owner and not (config.owner.alive() or folder.head() or folder.is_foreign()):
                 daemons.stop_nodes(folder, config, [member for member in config.members if member.kind != "ssh"])
                 daemons.sweep(config)
                 folder.remove()
@@ -52,11 +58,14 @@ def private_cluster(prefix: str) -> ClusterFolder:
 
 
 def bring_up(
-    folder: ClusterFolder, request: ClusterRequest, progress: Callable[[Status], object] = lambda _: None
+    folder: ClusterFolder,
+    request: ClusterRequest,
+    progress: Callable[[Status], object] = lambda _: None,
+    prompting: Prompting | None = None,
 ) -> Status:
-    """Make it so, or else leave nothing running that this started."""
+    """Make it so, or else leave nothing running that this started. With `prompting`, ssh may ask for a password."""
     with folder.locked():
-        _end_outdated_head(folder)
+        _take_over(folder)
         owner = Process.current() if request.private else None
         config = folder.config() if folder.exists() else ClusterConfig(os.urandom(6).hex(), owner=owner)
         added = {member.name for member in request.members} - {member.name for member in config.members}
@@ -65,12 +74,12 @@ def bring_up(
             if started:
                 daemons.start_head(folder, config._replace(settings=request.settings))
             with Connection(HeadAddress(folder)) as connection:
-                connection.ask(Join(request.members, request.settings, os.environ.get("SSH_AUTH_SOCK", "")), Ok)
-                return _await_nodes(folder, connection, request, progress)
+                _join(connection, request.members, request.settings)
+                return _await_nodes(folder, connection, request, progress, prompting)
         except BaseException:
             with contextlib.suppress(ClusterUnavailable):
                 if started and not config.members:
-                    _stop(folder, discard=False, force=True, warn=lambda _: None)
+                    _stop(folder, config, _dismiss_head(folder, Down(discard=False)) or Gone(), force=True)
                 elif added:
                     with Connection(HeadAddress(folder)) as connection:
                         connection.begin(Leave(sorted(added), force=True)).get()
@@ -85,16 +94,13 @@ def take_down(
     """Say whether anything was up. Raise if a host could not be checked, unless `force` forgets it."""
     if not folder.exists():
         return False
-    _end_outdated_head(folder)
+    _take_over(folder)
     config = folder.config()
     if not (config.owner or discard) and folder.head() and not _answers(folder):
-        _kill_head(folder)  # Another head can still save what the nodes hold.
-    if not folder.head() and config.members and not config.owner:
-        with folder.locked(), contextlib.suppress(ClusterUnavailable):  # Only a head can save values and end jobs.
-            if not folder.head():
-                daemons.start_head(folder, folder.config())
+        daemons.kill_head(folder)  # Another head can still save what the nodes hold.
     was_up = bool(folder.head() or config.members or config.leftovers)
-    _stop(folder, discard, force, warn)
+    gone = _dismiss_any_head(folder, discard, warn)
+    _stop(folder, config, gone, force, warn)
     if not config.owner and _has_unfinished_jobs(folder):
         _cancel_on_record(folder)
     return was_up
@@ -127,20 +133,17 @@ def any_head(address: HeadAddress) -> Iterator[None]:
             stack.enter_context(folder.locked())
         if folder and not folder.head() and not folder.config().members:
             daemons.start_head(folder, folder.config())
+            stack.callback(lambda: folder.save(folder.config()._replace(machine=None)))
             stack.callback(_dismiss_head, folder, Down(discard=False))
         yield
 
 
-def _end_outdated_head(folder: ClusterFolder) -> None:
+def _take_over(folder: ClusterFolder) -> None:
     """Kill a head of an earlier release. As after any crash, the next one has its record and adopts its nodes."""
+    if folder.exists():
+        folder.check_here()
     if folder.has_outdated_head():
-        _kill_head(folder)
-
-
-def _kill_head(folder: ClusterFolder) -> None:
-    if head := folder.head():
-        head.send(signal.SIGKILL)
-        head.wait(UNKILLABLE_SECONDS)
+        daemons.kill_head(folder)
 
 
 def _answers(folder: ClusterFolder) -> bool:
@@ -150,9 +153,43 @@ def _answers(folder: ClusterFolder) -> bool:
     return False
 
 
-def _stop(folder: ClusterFolder, discard: bool, force: bool, warn: Callable[[str], object]) -> None:
-    earlier = folder.config().leftovers
-    unchecked, unsaved = _dismiss_head(folder, Down(discard))
+def _dismiss_any_head(folder: ClusterFolder, discard: bool, warn: Callable[[str], object]) -> Gone:
+    """Have a head end the jobs and save the values, which nothing else can. If it dies meanwhile, start another."""
+    for _ in range(DOWN_ATTEMPTS):
+        config = folder.config()
+        try:
+            if config.members and not config.owner:
+                with contextlib.nullcontext() if folder.head() else folder.locked():
+                    if not folder.head():
+                        daemons.start_head(folder, folder.config())
+        except ClusterUnavailable as error:
+            if not discard:
+                warn(f"values that only the nodes hold are lost, since no head can be started: {error}")
+            break
+        if gone := _dismiss_head(folder, Down(discard)):
+            return gone
+        if discard or config.owner or not folder.config().members:
+            break
+    else:
+        advice = f"The nodes still hold them. See {folder.head_log}, or give them up with `down --discard`."
+        raise ClusterUnavailable(f"the head died {DOWN_ATTEMPTS} times while it saved the kept values\n{advice}")
+    if folder.watchdog():
+        with contextlib.suppress(ClusterUnavailable), folder.locked():  # It may be starting another head.
+            daemons.kill_head(folder)
+    return Gone()
+
+
+def _stop(
+    folder: ClusterFolder,
+    before: ClusterConfig,
+    gone: Gone,
+    force: bool,
+    warn: Callable[[str], object] = lambda _: None,
+) -> None:
+    """End whatever the head has left of the cluster, as that was `before` it was dismissed."""
+    earlier = before.leftovers
+    former = [_as_typed(member) for member in before.members if member.kind == "ssh"]
+    unchecked, unsaved = gone
     if unsaved:
         names = ", ".join(map(handle_text, unsaved[:10])) + (f" and {len(unsaved) - 10} more" if unsaved[10:] else "")
         warn(f"these kept values were not saved, because their nodes did not answer: {names}")
@@ -161,7 +198,8 @@ def _stop(folder: ClusterFolder, discard: bool, force: bool, warn: Callable[[str
     survivors = daemons.sweep(config)
     fresh = [member for member in config.leftovers if member not in earlier]
     with contextlib.suppress(OSError):
-        folder.save(config._replace(members=(), leftovers=() if force else [*fresh, *failures], ports=(0, 0)))
+        down = config._replace(members=(), leftovers=() if force else [*fresh, *failures], ports=(0, 0), machine=None)
+        folder.save(down._replace(former=former) if before.members else down)
     problems = [unchecked] if unchecked else []
     problems += [f"{member.name}: {why}" for member, why in failures.items()]
     if survivors:
@@ -171,6 +209,11 @@ def _stop(folder: ClusterFolder, discard: bool, force: bool, warn: Callable[[str
             "Its node may still run there. Run `down` again when it can be reached, or `down --force` to forget it."
         )
         raise ClusterUnavailable("\n".join(["could not check " + "\n".join(problems), advice]))
+
+
+def _as_typed(member: NodeSpec) -> str:
+    user, at, _ = member.host.rpartition("@")
+    return member.name if "@" in member.name else user + at + member.name
 
 
 def _has_unfinished_jobs(folder: ClusterFolder) -> bool:
@@ -191,26 +234,50 @@ def _cancel_on_record(folder: ClusterFolder) -> None:
         )
 
 
-def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone:
-    """End the head, or raise if it would rather stay up."""
+def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone | None:
+    """End the head, or raise if it would rather stay up. Give None if it did not see that through."""
     if not (head := folder.head()):
-        return Gone()
-    answer: Message = Gone()
+        return None
+    answer: Message | None = None
     with contextlib.suppress(TimeoutError, ClusterUnavailable), Connection(HeadAddress(folder)) as connection:
         connection.ask(GetStatus(), Status, HUNG_SECONDS)
-        answer = connection.begin(down).get()
+        reply, was_alive = connection.begin(down), True
+        while answer is None and was_alive:
+            was_alive = head.alive()
+            with contextlib.suppress(TimeoutError):
+                answer = reply.get(_GLANCE_SECONDS)
         if isinstance(answer, Gone):
             head.wait(HUNG_SECONDS)
     if isinstance(answer, Error) and answer.source == "head":
         raise ClusterUnavailable(answer.message)
-    head.send(signal.SIGKILL)
-    head.wait(UNKILLABLE_SECONDS)
-    return answer if isinstance(answer, Gone) else Gone()
+    if head.alive():
+        daemons.kill_head(folder)
+    return answer if isinstance(answer, Gone) else None
+
+
+def _join(connection: Connection, members: Sequence[NodeSpec], settings: Settings) -> None:
+    connection.ask(Join(members, settings, os.environ.get("SSH_AUTH_SOCK", "")), Ok)
+
+
+def _log_in_by_hand(folder: ClusterFolder, member: NodeSpec, failure: str, prompting: Prompting) -> bool:
+    """If a login has failed for want of an answer, have ssh ask the user for that. Say whether it got in."""
+    from clusterctl.launch import ssh
+
+    if not ssh.would_prompt(failure):
+        return False
+    config = folder.config()
+    with prompting(member):
+        return ssh.log_in_on_terminal(member, config.id, Path(config.sockets))
 
 
 def _await_nodes(
-    folder: ClusterFolder, connection: Connection, request: ClusterRequest, progress: Callable[[Status], object]
+    folder: ClusterFolder,
+    connection: Connection,
+    request: ClusterRequest,
+    progress: Callable[[Status], object],
+    prompting: Prompting | None,
 ) -> Status:
+    unasked = {member.name: member for member in request.members if member.kind == "ssh"}
     names = {member.name for member in request.members}
     needed = len(names) if request.min_nodes is None else request.min_nodes
     logs = {name: folder.log(name) for name in names}
@@ -229,6 +296,12 @@ def _await_nodes(
                     trial = RunAtOnce(Spec(0, TRIAL, "trial"), node.name)
                     connection.request(trial, lambda answer, name=node.name: answers.put((name, answer)))  # type: ignore[misc]
         failed = {node.name: why for node in nodes if (why := _failure(node, trials.get(node.name)))}
+        if prompting and (name := min(failed.keys() & unasked.keys(), default="")):
+            member, asked = unasked.pop(name), time.monotonic()
+            if _log_in_by_hand(folder, member, failed[name], prompting):
+                _join(connection, [member], request.settings)
+            began += time.monotonic() - asked
+            continue
         ready = [node for node in nodes if _is_ready(node, trials.get(node.name)) and node.name not in failed]
         pending = [node for node in nodes if node not in ready and node.name not in failed]
         late = time.monotonic() - began > request.settings.start_timeout

@@ -1,6 +1,7 @@
 """This module hands each question to the part of the head that answers it, and sends the answer. It does no I/O."""
 
 import sqlite3
+import traceback
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -24,7 +25,14 @@ _HARMLESS = (
 class RequestDispatcher:
     """This answers questions, at once or when what they wait for has happened."""
 
-    def __init__(self, sessions: Sessions, for_clients: dict[type, Handler], for_nodes: dict[type, Handler]) -> None:
+    def __init__(
+        self,
+        sessions: Sessions,
+        for_clients: dict[type, Handler],
+        for_nodes: dict[type, Handler],
+        log: Callable[[str], object],
+    ) -> None:
+        self._log = log
         self._sessions = sessions
         self._handlers = for_clients | for_nodes
         self._from_clients = Vocabulary(*for_clients)
@@ -65,6 +73,9 @@ class RequestDispatcher:
             return refusal.error
         except (OSError, sqlite3.OperationalError) as error:
             return unavailable(f"the head cannot use its disk: {error}").error
+        except Exception as error:  # A fault of ours in one answer must not cost everyone the head.
+            self._log(traceback.format_exc())
+            return unavailable(f"the head failed to answer: {error!r}\n`clusterctl logs head` has the traceback.").error
 
     def _step(self, session: PeerSession, id: int, coroutine: Coroutine[Message]) -> None:
         try:

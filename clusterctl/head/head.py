@@ -22,6 +22,7 @@ from clusterctl.head.projects import Projects
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.head.status import StatusReporter
 from clusterctl.head.store import HeadStore
+from clusterctl.launch.folders import ClusterConfig
 from clusterctl.protocol import client, software
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded, Owner
@@ -63,7 +64,7 @@ class Head:
         self._jobs = Jobs(host, durable, self._store, self._rpc)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
-        self._requests = RequestDispatcher(sessions, self._client_handlers(), self._node_handlers())
+        self._requests = RequestDispatcher(sessions, self._client_handlers(), self._node_handlers(), host.log)
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
             Done: self._on_done,
             nodes.Contested: self._outputs.on_contested,
@@ -79,6 +80,10 @@ class Head:
         self._ending: Background[Gone] | None = None
         self._ticks = 0
         host.serve(sessions, self._nodes.identify)
+
+    @property
+    def config(self) -> ClusterConfig:
+        return self._nodes.config
 
     def start(self) -> None:
         """Start the members that are not running, and reach those that are."""

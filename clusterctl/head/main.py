@@ -13,10 +13,11 @@ from pathlib import Path
 from clusterctl.base import system
 from clusterctl.base.files import log
 from clusterctl.base.limits import TICK_SECONDS
+from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.head.head import Head
 from clusterctl.head.host import Host
-from clusterctl.launch import daemons
+from clusterctl.launch import daemons, watchdog
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
@@ -24,20 +25,50 @@ from clusterctl.transport.loop import EventLoop
 
 # The head's last messages have this long to leave before it exits.
 LINGER_MS = 1000
+# A network disk can lose sight of a folder for a moment. One that is missing for this long has been deleted.
+MISSING_SECONDS = 5.0
+_TOUCH_SECONDS = 1.0
 
 
-def main(path: str) -> None:
+class _Claim:
+    """This is a head's hold on the state folder."""
+
+    def __init__(self, folder: ClusterFolder) -> None:
+        self._path = folder.head_lock
+        self._lock = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.utime(self._lock)
+        self._seen = time.monotonic()
+        self._misses = 0
+
+    def renew(self, now: float) -> bool:
+        """Show other machines that the head is there, and say whether the folder still is."""
+        if now - self._seen >= _TOUCH_SECONDS:
+            self._seen = now
+            try:
+                if os.stat(self._path).st_ino != os.fstat(self._lock).st_ino:
+                    return False
+                self._misses = 0
+                os.utime(self._lock)
+            except OSError as error:
+                self._misses += isinstance(error, FileNotFoundError)
+        return self._misses * _TOUCH_SECONDS < MISSING_SECONDS
+
+
+def main(path: str, watched: str = "") -> None:
     """Run a head. Whoever started it reads one word from its stdout, or else the reason why it could not start."""
-    folder = ClusterFolder(Path(path))
+    folder, parent = ClusterFolder(Path(path)), Process.current() if watched else None
+    if watched:
+        watchdog.fork_head(folder)
     system.raise_descriptor_limit()
     gc.set_threshold(50_000)  # Tasks come and go by the thousand, and hardly any are in cycles.
     try:
-        fcntl.flock(os.open(folder.path / "head.lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        claim = _Claim(folder)
         host, config = Host(folder), folder.config()
         with database.reading(folder.record):
             journal = Journal(database.open_to_write(folder.record))
             head = Head(host, journal)
-        folder.note_head()
+        folder.note_head(parent)
     except (ClusterUnavailable, OSError) as error:
         problem = "another head is running" if isinstance(error, BlockingIOError) else error
         if isinstance(problem, OSError):
@@ -50,7 +81,7 @@ def main(path: str) -> None:
     os.dup2(2, 1)
     if config.owner:
         host.loop.on_signal(signal.SIGTERM, lambda: head.end(discard=True))
-    _run(head, host.loop)
+    _run(head, host.loop, claim)
     with contextlib.suppress(sqlite3.Error):
         journal.close()
     if config.owner and not config.owner.alive():
@@ -59,7 +90,7 @@ def main(path: str) -> None:
     os._exit(0)
 
 
-def _run(head: Head, loop: EventLoop) -> None:
+def _run(head: Head, loop: EventLoop, claim: _Claim) -> None:
     head.start()
     impatient, next_tick = True, 0.0
     while not head.over:
@@ -68,6 +99,9 @@ def _run(head: Head, loop: EventLoop) -> None:
         tick = now >= next_tick
         if tick:
             next_tick = now + TICK_SECONDS
+            if not claim.renew(now):
+                daemons.abandon(head.config)
+                os._exit(0)
         impatient = head.turn(tick)
     head.finish()
     loop.close(LINGER_MS)

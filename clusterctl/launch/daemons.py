@@ -2,15 +2,16 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from clusterctl.base import processes
+from clusterctl.base import processes, system
 from clusterctl.base.files import tail
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ClusterConfig, ClusterFolder, owns_sockets
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder, Machine, NodeFolder, owns_sockets
 from clusterctl.launch.launcher import Launcher, LaunchError
 from clusterctl.protocol.model import NodeSpec
 
@@ -43,33 +44,60 @@ def with_sockets(config: ClusterConfig) -> ClusterConfig:
 
 
 def start_head(folder: ClusterFolder, config: ClusterConfig) -> None:
-    """Start a head, and return once it answers. The caller has locked the folder."""
-    fresh = config
+    """Start a head, under a watchdog unless it is private, and return once it answers. The caller locks the folder."""
+    fresh, here = config, Machine(system.machine_id(), os.uname().nodename)
+    kill_head(folder)  # The last one's watchdog may be about to start another.
     try:
-        folder.save(fresh := with_sockets(config))
-        with folder.head_log.open("ab") as log:
-            head = subprocess.Popen(
-                processes.command("head", str(folder.path)),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd="/",
-                env={**os.environ, processes.MARK: f"{config.id}/head/"},
-                start_new_session=True,
-            )
+        folder.save(fresh := with_sockets(config)._replace(machine=here))
+        child, problem = spawn_head(folder, fresh, watched=not config.owner)
     except OSError as error:
         failure = folder.unwritable(error)
     else:
-        assert head.stdout is not None
-        with head.stdout:
-            words = head.stdout.read()
-        threading.Thread(target=head.wait, daemon=True).start()
-        if words == READY:
+        threading.Thread(target=child.wait, daemon=True).start()
+        if not problem:
             return
-        failure = ClusterUnavailable(words.decode(errors="replace") or f"the head failed\n{tail(folder.head_log)}")
+        child.kill()
+        failure = ClusterUnavailable(problem)
     if fresh.sockets != config.sockets:
         shutil.rmtree(fresh.sockets, ignore_errors=True)
     raise failure
+
+
+def spawn_head(folder: ClusterFolder, config: ClusterConfig, watched: bool) -> tuple[subprocess.Popen[bytes], str]:
+    """Give the child, which if `watched` is the head's watchdog, and the reason if the head could not start."""
+    with folder.head_log.open("ab") as log:
+        child = subprocess.Popen(
+            processes.command("head", str(folder.path), *["watched"] * watched),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd="/",
+            env={**os.environ, processes.MARK: f"{config.id}/head/"},
+            start_new_session=True,
+        )
+    assert child.stdout is not None
+    with child.stdout:
+        words = child.stdout.read()
+    if words != READY:
+        return child, words.decode(errors="replace") or f"the head failed\n{tail(folder.head_log)}"
+    return child, ""
+
+
+def kill_head(folder: ClusterFolder) -> None:
+    """Kill the head for good, and so first its watchdog."""
+    for find in folder.watchdog, folder.head:
+        if process := find():
+            process.send(signal.SIGKILL)
+            process.wait(processes.UNKILLABLE_SECONDS)
+
+
+def abandon(config: ClusterConfig) -> None:
+    """End a cluster that has lost its state folder. Another may have that path by now, so nothing there is touched."""
+    nowhere = ClusterFolder(Path(config.sockets, "clusters", "deleted"))
+    stop_nodes(nowhere, config, [member for member in config.members if member.kind != "local"])
+    sweep(config)
+    for member in config.members:
+        NodeFolder(nowhere.path, config.id, member.name).clear()
 
 
 def stop_nodes(folder: ClusterFolder, config: ClusterConfig, members: Sequence[NodeSpec]) -> dict[NodeSpec, str]:

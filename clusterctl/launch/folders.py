@@ -9,6 +9,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,11 +18,14 @@ from clusterctl.base import processes, system
 from clusterctl.base.files import exists, private_folder, remove, replacing, tail
 from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
+from clusterctl.launch.project_file import cluster_name
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.model import HEAD, NodeSpec, Settings
 
 # A node that is asked to stop first gives its own tasks their grace.
 STOP_SECONDS = 6.0
+# A head touches its lock every second. Where a shared disk has no locks, only that shows it to other machines.
+PRESENT_SECONDS = 30.0
 DEFAULT = "default"
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 
@@ -32,6 +36,13 @@ class KeyPair(NamedTuple):
     holder: str  # It is a node's name, `head`, or empty for the pair that nodes show to each other.
     public: str
     secret: str
+
+
+class Machine(NamedTuple):
+    """Several machines may share a home folder, and a process id means something only on one of them."""
+
+    id: int
+    name: str
 
 
 class ClusterConfig(NamedTuple):
@@ -49,6 +60,8 @@ class ClusterConfig(NamedTuple):
     passes: Sequence[KeyPair] = ()
     ports: Sequence[int] = (0, 0)  # The head listens at these on loopback and on every interface, unless 0.
     next_index: int = 0  # No new worker gets a lower one, so a removed node leaves a gap.
+    machine: Machine | None = None  # Its last head was started there, and has not been taken down.
+    former: Sequence[str] = ()  # It had these SSH hosts when it was taken down.
 
 
 def home() -> Path:
@@ -84,6 +97,7 @@ class ClusterFolder:
         self.name = path.name
         self.record = path / "record.sqlite"
         self.head_log = path / "head.log"
+        self.head_lock = path / "head.lock"
         self.values = path / "values"
         self.files = path / "files"
         self.stamps = path / "stamps"
@@ -94,7 +108,7 @@ class ClusterFolder:
 
     @classmethod
     def named(cls, name: str | None = None) -> "ClusterFolder":
-        name = name if name is not None else os.environ.get("CLUSTERCTL_CLUSTER") or DEFAULT
+        name = name if name is not None else os.environ.get("CLUSTERCTL_CLUSTER") or cluster_name() or DEFAULT
         if not _NAME.fullmatch(name):
             raise InvalidRequest(f"{name!r} cannot name a cluster\nUse up to 64 letters, digits, and any of . _ -")
         return cls(home() / "clusters" / name)
@@ -135,13 +149,41 @@ class ClusterFolder:
     def head(self) -> Process | None:
         return _running(self.path / "head.json")
 
+    def watchdog(self) -> Process | None:
+        return _running(self.path / "watchdog.json")
+
+    def is_foreign(self) -> bool:
+        """Say whether the head, if there is one, runs on another machine."""
+        machine = self.config().machine
+        return machine is not None and machine.id != system.machine_id() and not self.head()
+
+    def check_here(self) -> None:
+        """Raise if a head on another machine has this folder, whose record only that machine may then open."""
+        if self.is_foreign() and self._is_in_use() and (machine := self.config().machine):
+            raise ClusterUnavailable(
+                f"the head of cluster {self.name} runs on {machine.name}, which shares {self.path}\n"
+                "Run the command there, or give this machine a cluster of its own with --cluster NAME."
+            )
+
+    def _is_in_use(self) -> bool:
+        try:
+            with self.head_lock.open("rb") as lock:
+                if time.time() - os.fstat(lock.fileno()).st_mtime < PRESENT_SECONDS:
+                    return True
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def has_outdated_head(self) -> bool:
         """Say whether the running head is of an earlier release, whose clients spoke another protocol."""
         head = self.head()
         return head is not None and not (self.path / f"head-{head.pid}.current").exists()
 
-    def note_head(self) -> None:
+    def note_head(self, watchdog: Process | None) -> None:
         """Say that this process is the head."""
+        if watchdog:
+            write_json(self.path / "watchdog.json", watchdog)
         for mark in self.path.glob("head-*.current"):
             mark.unlink()
         (self.path / f"head-{os.getpid()}.current").touch(0o600)
@@ -150,10 +192,16 @@ class ClusterFolder:
     def absence(self) -> ClusterUnavailable:
         """Make the error for someone who needs the head, when there is none."""
         config = self.config()
+        try:
+            self.check_here()
+        except ClusterUnavailable as elsewhere:
+            return elsewhere
         if config.owner:
             return ClusterUnavailable(f"the head of private cluster {self.name} has ended")
         if config.members:
-            return ClusterUnavailable(f"the head of cluster {self.name} is not running\n`{self.up()}` resumes it.")
+            soon = " It has crashed, and is about to be restarted." if self.watchdog() else ""
+            advice = f"`{self.up()}` resumes it.{soon}"
+            return ClusterUnavailable(f"the head of cluster {self.name} is not running\n{advice}")
         return ClusterUnavailable(f"cluster {self.name} is down\nStart it with `{self.up()}`.")
 
     def up(self) -> str:

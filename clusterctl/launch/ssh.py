@@ -1,6 +1,7 @@
 """This module starts nodes on hosts that have only sshd, a shell and tar.
 
-Each node has one connection of the system's `ssh`, with a control socket of our own through which to add a tunnel.
+Each node has one connection of the system's `ssh`, with a control socket through which to add a tunnel. That is our
+own, unless a master is open already: where a login takes a password or a code, that is the only way in.
 """
 
 import contextlib
@@ -9,7 +10,9 @@ import os
 import random
 import re
 import socket
+import subprocess
 import threading
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -35,6 +38,8 @@ CONNECT_SECONDS = 10
 # Reaching a shell may involve a slow directory service or the touch of a security key.
 LOGIN_SECONDS = 60.0
 TOOL_SECONDS = 20.0
+# A master that has slept through a change of network takes sessions, and never starts them.
+MASTER_SECONDS = 15.0
 
 # These override the user's configuration. None of them bears on host keys or on who may log in.
 _OPTIONS = {
@@ -43,16 +48,17 @@ _OPTIONS = {
     "ControlPersist": "no",
     "ForwardX11": "no",
     "LogLevel": "ERROR",
-    "RemoteCommand": "none",
     "ServerAliveCountMax": "4",
     "ServerAliveInterval": "2",
 }
-# Clients before OpenSSH 8.7 reject these.
-_NEWER_OPTIONS = {"ForkAfterAuthentication": "no", "SessionType": "default", "StdinNull": "no"}
+# Older clients reject these, so each is given only to one that lists it.
+_NEWER_OPTIONS = {"ForkAfterAuthentication": "no", "RemoteCommand": "none", "SessionType": "default", "StdinNull": "no"}
 
 # ssh exits with 255 whatever went wrong, so only its words tell a busy server from one that refuses us.
 _TURNED_AWAY = re.compile(r"_exchange_identification|MaxStartups|Connection (closed|reset) by")
 _REFUSED_FOR_GOOD = re.compile(r"Permission denied|Host key|authentication failures|open failed|^ssh: ", re.MULTILINE)
+
+_WOULD_PROMPT = re.compile(r"Permission denied|Host key verification failed")
 
 T = TypeVar("T")
 _login_limits: dict[str, threading.Semaphore] = {}
@@ -70,22 +76,31 @@ class Login:
     def __init__(self, spec: NodeSpec, sockets: Path, only_sent: bool = False) -> None:
         self.spec = spec
         self._only_sent = only_sent
-        self.socket = sockets / os.urandom(4).hex()
-        self._control = ["-S", str(self.socket).replace("%", "%%")]
+        self._sockets = sockets
+        self._own_socket = sockets / os.urandom(4).hex()
+        self._control: list[str] = []
+        self._borrowed = False  # The master outlasts this login.
+        self._tunnel: list[str] = []
 
-    def open(self, step: LaunchStep, node: str, connect_seconds: int = CONNECT_SECONDS) -> AgentClient:
+    def open(self, step: LaunchStep, node: str, connect_seconds: int | None = None) -> AgentClient:
         """Log in, up to a shell. Unless this raises, the caller must `close`."""
         step.begin("logging in")
-        settings = self._settings(step)
-        options = _OPTIONS | {key: value for key, value in _NEWER_OPTIONS.items() if key.lower() in settings}
-        options["ConnectTimeout"] = str(connect_seconds)
-        flags = ["-M", *self._control, "-T", *(f"-o{key}={value}" for key, value in options.items())]
+        settings = _settings(self.spec, step)
+        users = settings.get("connecttimeout", "")
+        connect_seconds = connect_seconds or (int(users) if users.isdigit() else CONNECT_SECONDS)
+        flags = ["-T", *_options(settings, ConnectTimeout=connect_seconds)]
+        for master in filter(os.path.exists, [_prompted(self.spec, self._sockets), settings.get("controlpath", "")]):
+            self._control, self._borrowed = _control(master), True
+            with contextlib.suppress(LaunchError):  # Without the proxy, ssh would log in afresh if the master is gone.
+                session = [*self._control, "-oControlMaster=no", "-oProxyCommand=false", *flags]
+                return self._connect(session, step, node, MASTER_SECONDS)
+        self._control, self._borrowed = _control(str(self._own_socket)), False
         attempts = 0
         while True:
             attempts += 1
             try:
                 with step.holding(_login_limit(settings)):
-                    return self._connect(["ssh", *flags, *self._destination(), "exec sh"], step, node)
+                    return self._connect(["-M", *self._control, *flags], step, node, LOGIN_SECONDS + connect_seconds)
             except LaunchError as error:
                 busy = _TURNED_AWAY.search(error.detail) and not _REFUSED_FOR_GOOD.search(error.detail)
                 if not busy or attempts == LOGIN_ATTEMPTS:
@@ -96,8 +111,8 @@ class Login:
         """Return the head's address for the host: through a tunnel, or direct where those are forbidden."""
         step, ask = self.client.step, self.client.ask
         step.begin("opening a tunnel")
-        forward = ["-O", "forward", "-R", f"127.0.0.1:0:127.0.0.1:{listen(False)}"]
-        tunnel = step.run(["ssh", "-F", os.devnull, *self._control, *forward, "host"], TOOL_SECONDS)
+        self._tunnel = ["-R", f"127.0.0.1:0:127.0.0.1:{listen(False)}"]
+        tunnel = step.run(self._order("forward"), TOOL_SECONDS)
         if tunnel.returncode == 0 and tunnel.stdout.strip().isdigit():
             if not (problem := ask("reach", host="127.0.0.1", port=int(tunnel.stdout))):
                 return f"tcp://127.0.0.1:{int(tunnel.stdout)}"
@@ -115,28 +130,69 @@ class Login:
 
     def close(self, graceful: bool = False) -> None:
         self.client.close(graceful)
-        self.socket.unlink(missing_ok=True)
+        self._own_socket.unlink(missing_ok=True)
+        if graceful and self._borrowed and self._tunnel:  # Otherwise the next login is given the same tunnel.
+            with contextlib.suppress(LaunchError):
+                LaunchStep().run(self._order("cancel"), OPEN_LOGIN_SECONDS)
 
-    def _connect(self, command: list[str], step: LaunchStep, node: str) -> AgentClient:
-        self.client = AgentClient(command, step)
+    def _order(self, verb: str) -> list[str]:
+        """Give the command that has the master open or close the tunnel."""
+        return ["ssh", "-F", os.devnull, *self._control, "-O", verb, *self._tunnel, "host"]
+
+    def _connect(self, flags: list[str], step: LaunchStep, node: str, seconds: float) -> AgentClient:
+        self.client = AgentClient(["ssh", *flags, *_destination(self.spec), "exec sh"], step)
         try:
-            self.client.greet(self.spec, node, LOGIN_SECONDS, self._only_sent)
+            self.client.greet(self.spec, node, seconds, self._only_sent)
         except BaseException:
             self.close()
             raise
         return self.client
 
-    def _destination(self) -> list[str]:
-        config = ["-F", self.spec.ssh_config] if self.spec.ssh_config else []
-        port = ["-p", str(self.spec.port)] if self.spec.port else []
-        return [*config, *port, "--", self.spec.host]
 
-    def _settings(self, step: LaunchStep) -> dict[str, str]:
-        """Return what the user's configuration makes of this host."""
-        listing = step.run(["ssh", "-G", "-T", *self._destination()], TOOL_SECONDS)
-        if listing.returncode:
-            raise step.failure(listing.stderr)
-        return {key: value for key, _, value in (line.partition(" ") for line in listing.stdout.splitlines())}
+def would_prompt(failure: str) -> bool:
+    """Tell from a login's failure whether a password, a code, a passphrase or a yes might have got it in."""
+    return bool(_WOULD_PROMPT.search(failure))
+
+
+def log_in_on_terminal(spec: NodeSpec, cluster: str, sockets: Path) -> bool:
+    """Let ssh itself ask the user, and leave its master open until the cluster is down. Say whether it got in."""
+    with contextlib.suppress(LaunchError, OSError):
+        options = _options(_settings(spec, LaunchStep()), BatchMode="no", ControlPersist="yes", ServerAliveInterval=15)
+        Path(master := _prompted(spec, sockets)).unlink(missing_ok=True)
+        command = ["ssh", "-M", *_control(master), "-T", *options, *_destination(spec), "exit"]
+        variables = {**os.environ, processes.MARK: f"{cluster}/logins/"}
+        return (
+            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, env=variables).returncode == 0
+        )
+    return False
+
+
+def _prompted(spec: NodeSpec, sockets: Path) -> str:
+    """Give the socket of the master that the user has logged in on the terminal, if they have."""
+    return f"{sockets}/login-{zlib.crc32(f'{spec.host}:{spec.port}'.encode()):x}"
+
+
+def _control(socket: str) -> list[str]:
+    return ["-S", socket.replace("%", "%%")]
+
+
+def _options(settings: dict[str, str], **changes: object) -> list[str]:
+    known = {key: value for key, value in _NEWER_OPTIONS.items() if key.lower() in settings}
+    return [f"-o{key}={value}" for key, value in {**_OPTIONS, **known, **changes}.items()]
+
+
+def _destination(spec: NodeSpec) -> list[str]:
+    config = ["-F", spec.ssh_config] if spec.ssh_config else []
+    port = ["-p", str(spec.port)] if spec.port else []
+    return [*config, *port, "--", spec.host]
+
+
+def _settings(spec: NodeSpec, step: LaunchStep) -> dict[str, str]:
+    """Return what the user's configuration makes of a host."""
+    listing = step.run(["ssh", "-G", "-T", *_destination(spec)], TOOL_SECONDS)
+    if listing.returncode:
+        raise step.failure(listing.stderr)
+    return {key: value for key, _, value in (line.partition(" ") for line in listing.stdout.splitlines())}
 
 
 def _login_limit(settings: dict[str, str]) -> threading.Semaphore:

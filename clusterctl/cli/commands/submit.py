@@ -268,7 +268,7 @@ def retry(
         if detach:
             raise InvalidRequest(f"--detach: cluster {folder.name} would end with this command\nRun `{folder.up()}`.")
         return on_kept_cluster(folder, request.private, again)
-    with open_client(cluster) as client:
+    with open_client(client.address.name) as client:  # The job's folder may be another project's.
         return again(client).status
 
 

@@ -1,13 +1,17 @@
 """This is the `up` command, which turns its options into the members and settings that they ask for."""
 
 import os
+import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.cli.options import ClusterName, HostArguments, Json, UpOptions
-from clusterctl.cli.views import terminal
+from clusterctl.cli.views import systemd, terminal
 from clusterctl.cli.views.starting import start
 from clusterctl.cli.views.status import headline, status_data
 from clusterctl.cli.views.terminal import counted
@@ -17,25 +21,51 @@ from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.hosts import parse_hosts, read_hostfile
 from clusterctl.protocol.model import NodeSpec, Settings
 
+PrintUnit = Annotated[
+    bool, typer.Option("--print-unit", help="Start nothing, and print a systemd user unit that runs this at boot.")
+]
 
-def up(options: UpOptions, hosts: HostArguments = None, cluster: ClusterName = None, json: Json = False) -> None:
+
+def up(
+    options: UpOptions,
+    hosts: HostArguments = None,
+    print_unit: PrintUnit = False,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
     """Start a cluster, add hosts to it, or resume it.
 
-    It changes nothing that is fine, so it is safe to repeat. Without hosts it means the cluster's own, or this machine
-    if there is no cluster yet. A host needs only sshd, sh and tar.
+    It changes nothing that is fine, so it is safe to repeat. Without hosts it means those of the project's
+    clusterctl.toml, the cluster's own, or else this machine. A host needs only sshd, sh and tar.
 
     $ clusterctl up -n 4
     $ clusterctl up lab1 lab2 ada@gpu[1-4] -r requirements.txt
     $ clusterctl up --slurm '--partition=short --time=2:00:00' --nodes 4 --min-nodes 1
     """
     folder = ClusterFolder.named(cluster)
-    status = start(folder, cluster_request(folder, hosts, options))
+    request = cluster_request(folder, hosts, options)
+    if print_unit:
+        typed = [word for word in sys.argv[1:] if word != "--print-unit"]
+        extra = [*["--min-nodes=1"] * (options.min_nodes is None), f"--cluster={folder.name}"]
+        print(systemd.unit(folder.name, [typed[0], *extra, *typed[1:]]))
+        return
+    if not (hosts or options.hostfile or options.nodes or options.slurm is not None):
+        _recall_hosts(folder)
+    status = start(folder, request)
     if outdated := [node.name for node in status.nodes if node.outdated]:
         terminal.notice(f"{', '.join(outdated)}: restarting with this release once the running tasks have finished")
     if json:
         terminal.print_json(status_data(folder.name, status))
     else:
         terminal.notice(headline(folder.name, status))
+
+
+def _recall_hosts(folder: ClusterFolder) -> None:
+    if folder.exists() and not (config := folder.config()).members and config.former:
+        terminal.notice(
+            f"starting on this machine. Before `down`, this cluster had {', '.join(config.former)}\n"
+            f"`{folder.up()} {shlex.join(config.former)}` adds them again, and clusterctl.toml would remember them."
+        )
 
 
 def cluster_request(

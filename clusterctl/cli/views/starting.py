@@ -1,8 +1,11 @@
 """This module shows each node's progress while `up` or `run` brings a cluster up."""
 
+import contextlib
+import os
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from clusterctl.base.units import format_duration
@@ -10,6 +13,7 @@ from clusterctl.cli.views import terminal
 from clusterctl.client.lifecycle import ClusterRequest, bring_up
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.client import NodeStatus, Status
+from clusterctl.protocol.model import NodeSpec
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -32,8 +36,14 @@ def start(folder: ClusterFolder, request: ClusterRequest) -> Status:
         nodes[:] = [node for node in status.nodes if node.name in names]
         lines.show(nodes)
 
+    @contextlib.contextmanager
+    def prompting(member: NodeSpec) -> Iterator[None]:
+        lines.show(nodes, last=True)
+        terminal.notice(f"{member.name}: logging in again, so that ssh can ask you")
+        yield
+
     try:
-        return bring_up(folder, request, progress)
+        return bring_up(folder, request, progress, prompting if os.isatty(0) and os.isatty(2) else None)
     finally:
         lines.show(nodes, last=True)
 

@@ -1,13 +1,22 @@
 """What only SSH hosts can do to a cluster."""
 
 import contextlib
+import os
+import shutil
 import signal
+import socket
+import subprocess
+import tempfile
 import zipfile
 
 import psutil
+import pytest
 
+from clusterctl.launch.folders import NodeFolder
 from tests.product.hosts.sites import Site
+from tests.screen import screen
 from tests.servers import wait_until
+from tests.shell import CLUSTERCTL
 from tests.sshd import ssh_hosts
 
 
@@ -97,3 +106,60 @@ def test_doctor_tells_each_host_apart(ssh):
     first, second = report.split("host2: failed\n")
     assert "a reverse tunnel works" in first
     assert "Connection refused" in second
+
+
+def with_settings(ssh, *lines):
+    """Give a configuration in which those lines come first."""
+    return str(ssh.write("../ssh_config", "\n".join([*lines, ssh.hosts.config.read_text()])))
+
+
+def test_the_users_open_master_is_used_and_left_as_it_was(ssh):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        config = with_settings(ssh, "PubkeyAuthentication no", "ControlMaster auto", f"ControlPath {folder}/%n")
+        command = ["ssh", "-F", config, "host1"]
+        with subprocess.Popen([*command, "-oPubkeyAuthentication=yes", "-N"]) as master:  # This stands for a code.
+            try:
+                wait_until(lambda: os.listdir(folder))
+                ssh("up", "-n", "1", "--ssh-config", config, "host1")
+                [node] = ssh.hosts.node_folders("host1")
+                tunnel = "127.0.0.1", int(NodeFolder.read_config(node).head.rpartition(":")[2])
+                assert ssh("submit", "--", "printenv", "CLUSTERCTL_NODE").stdout == "host1\n"
+                ssh("down")
+                subprocess.run([*command, "true"], check=True)
+                with pytest.raises(ConnectionRefusedError):
+                    socket.create_connection(tunnel)
+            finally:
+                master.kill()
+
+
+def test_on_a_terminal_ssh_asks_for_what_it_needs_once(ssh):
+    key = shutil.copy(ssh.hosts.folder / "id", ssh.folder.parent / "locked")
+    subprocess.run(["ssh-keygen", "-qp", "-a1", "-N", "sesame", "-f", key], check=True)
+    config = ssh.write("../config", ssh.hosts.config.read_text().replace(f"{ssh.hosts.folder}/id", str(key)))
+    words = "up", "-n", "1", "--ssh-config", str(config), "host1"
+    assert "Permission denied" in ssh(*words, expect=125).stderr
+    with screen(ssh, *CLUSTERCTL, *words) as terminal:
+        terminal.wait_for("Enter passphrase")
+        terminal.type("sesame\n")
+        terminal.wait_for("is healthy", "exit 0")
+    os.kill(ssh.nodes("pid")["host1"], signal.SIGKILL)
+    ssh.wait_for("restarts", lambda restarts: restarts == {"host1": 1})
+    ssh("down")
+    ssh.assert_nothing_is_left()
+
+
+def test_ssh_gets_the_users_timeout_and_no_option_that_it_may_not_know(ssh, tmp_path):
+    """OpenSSH 7.4 has no RemoteCommand."""
+    (old := tmp_path / "ssh").write_text(f'#!/bin/sh\necho "$*" >> {tmp_path}/said\nexec {shutil.which("ssh")} "$@"')
+    old.chmod(0o755)
+    ssh.environment["PATH"] = f"{tmp_path}:{ssh.environment['PATH']}"
+    ssh("doctor", "host1", "--ssh-config", with_settings(ssh, "ConnectTimeout 47"))
+    said = (tmp_path / "said").read_text()
+    assert "-oConnectTimeout=47" in said and "RemoteCommand" not in said
+    ssh("doctor", "host1", "--ssh-config", with_settings(ssh, "RemoteCommand false"))
+
+
+def test_up_after_down_says_which_hosts_there_were(ssh):
+    ssh(*ssh.up())
+    ssh("down")
+    assert "`clusterctl up host1 host2` adds them again" in ssh("up", "-n", "1").stderr
