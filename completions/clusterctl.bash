@@ -9,7 +9,7 @@ _clusterctl() {
         names="up down status doctor submit run retry jobs wait results cancel logs why inspect handles put get rm --help --version"
     elif [[ $last == -* && $last != *=* && $line != *" -- "* && $line != *" ::: "* ]]; then
         case ${words[1]} in
-        up) names="-n --workers --nodes --slurm --min-nodes --store-memory --hostfile --python --setup -r --requirements --ssh-config --start-timeout --dead-after --orphan-timeout --print-unit --cluster --json --help" ;;
+        up) names="-n --workers --nodes --slurm --min-nodes --store-memory --hostfile --python --setup -r --requirements --ssh-config --start-timeout --dead-after --orphan-timeout --head --print-unit --cluster --json --help" ;;
         down) names="--force --yes -y --discard --cluster --json --help" ;;
         status) names="--watch -w --all --cluster --json --help" ;;
         doctor) names="--hostfile --python --setup -r --requirements --ssh-config --slurm --cluster --json --help" ;;

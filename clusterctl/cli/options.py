@@ -11,7 +11,7 @@ ClusterName = Annotated[
     typer.Option(
         "--cluster",
         metavar="NAME",
-        help="Which cluster. By default $CLUSTERCTL_CLUSTER, the project's, or `default`.",
+        help="Which cluster, or HOST:NAME. By default $CLUSTERCTL_CLUSTER, the project's, or `default`.",
         autocompletion=complete_clusters,
     ),
 ]

@@ -20,7 +20,9 @@ ANSWER_SECONDS = 0.4
 
 
 def complete_clusters() -> list[str]:
-    return [folder.name for folder in ClusterFolder.all()]
+    from clusterctl.launch.remote_head import RemoteHead
+
+    return sorted({*(folder.name for folder in ClusterFolder.all()), *RemoteHead.names()})
 
 
 def complete_hosts(incomplete: str) -> list[str]:
@@ -32,8 +34,10 @@ def complete_hosts(incomplete: str) -> list[str]:
 
 
 def complete_nodes(context: typer.Context) -> list[str]:
-    with contextlib.suppress(ClusterError):
-        return [member.name for member in ClusterFolder.named(context.params.get("cluster")).config().members]
+    with contextlib.suppress(ClusterError), _client(context) as client:
+        if folder := client.address.folder:
+            return [member.name for member in folder.config().members]
+        return [node.name for node in status.nodes] if (status := client.status()) else []
     return []
 
 

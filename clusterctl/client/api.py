@@ -5,6 +5,7 @@ answered in this process, by the head's own code.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -19,6 +20,7 @@ from clusterctl.client.connection import Connection, HeadAddress, Reply, expecte
 from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleNotFound, InvalidRequest
+from clusterctl.launch.folders import chosen_name
 from clusterctl.protocol import client as asked
 from clusterctl.protocol.client import (
     DaemonRecord,
@@ -40,6 +42,7 @@ from clusterctl.protocol.software import RanWith
 from clusterctl.sweep.request import Request
 
 if TYPE_CHECKING:
+    from clusterctl.client.mirror import Mirror
     from clusterctl.record.queries import Queries
 
 T = TypeVar("T")
@@ -86,11 +89,11 @@ class Client:
         self.address = address
         self.notify = notify
         self._patient = patient
-        self._answer_seconds = answer_seconds
+        self._answer_seconds = None if address.is_remote else answer_seconds  # Its record cannot be read from here.
         self._stack = contextlib.ExitStack()
         self._connection: Connection | None = None
         self._record: Queries | None = None
-        self._silent = False
+        self._silent = self._is_cut_off = False
         self._trouble = ""
         self._recounts: dict[int, list[int]] = {}
 
@@ -104,7 +107,7 @@ class Client:
         """Spell a command for the user to type next."""
         chosen = ["--cluster", self.address.name]
         with contextlib.suppress(InvalidRequest):
-            chosen = [] if self.address.name == HeadAddress.named().name else chosen
+            chosen = [] if self.address.name == chosen_name(None) else chosen
         return " ".join(["clusterctl", *map(str, words), *chosen])
 
     # Asking.
@@ -115,6 +118,25 @@ class Client:
             patient = self._patient or self.address.is_restarting()
             self._connection = self._stack.enter_context(Connection(self.address, patient))
         return self._connection
+
+    @functools.cached_property
+    def mirror(self) -> "Mirror":
+        from clusterctl.client.mirror import Mirror
+
+        return Mirror(self.connection)
+
+    def collect(self, job: JobStatus) -> list[str]:
+        """Land the outputs that wait at the head, also those of the jobs that this one builds on, as `Mirror` does."""
+        ids, beside = [job.id], []
+        for id in ids:
+            with contextlib.suppress(InvalidRequest):  # An earlier job may have been removed.
+                earlier = self.job(id)
+                ids += sorted({*earlier.after, *earlier.borrows}.difference(ids))
+        for id in sorted(ids):
+            with contextlib.suppress(InvalidRequest):
+                if (request := self.request(each := self.job(id))).away:
+                    beside += self.mirror.collect(each, request.folder)
+        return beside
 
     def insist(self, question: Message, kind: type[T], timeout: float | None = None) -> T:
         """Ask the head. One that cannot write its record holds back the answer, so tell the user if that is why."""
@@ -129,6 +151,9 @@ class Client:
             else:
                 self._silent = False
                 return answer
+            if self.address.trouble and not self._is_cut_off:
+                self.notify(f"{self.address.trouble}\nThe cluster goes on meanwhile, and this waits until it can.")
+            self._is_cut_off = bool(self.address.trouble)
             with contextlib.suppress(TimeoutError):
                 trouble = self.connection.ask(asked.GetStatus(), Status, min(1.0, deadline - time.monotonic())).trouble
                 if trouble and trouble != self._trouble:

@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
+import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -44,31 +45,40 @@ class FileRange:
 
 
 Blob = Sequence[bytes | memoryview | FileRange]  # Its content is these pieces, one after the other.
+Outcomes = dict[str, PullFailed | None]
 
 
-class Download:
-    """One blob arrives in a file that has no name, and so leaves nothing behind."""
+class Destinations:
+    """Blobs arrive in the files that are named for them."""
 
-    def __init__(self) -> None:
-        import tempfile
-
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.path = Path(f"/dev/fd/{self._file.fileno()}")
-
-    def __del__(self) -> None:
-        self._file.close()  # Until the transfer too has let go, the number must not go to another file.
+    def __init__(self, paths: Mapping[str, Path]) -> None:
+        self._paths = paths
 
     def find(self, key: str) -> None:
         return None
 
     def reserve(self, key: str, size: int) -> Path:
-        return self.path
+        return self._paths[key]
 
     def add(self, key: str) -> None:
         pass
 
     def discard(self, key: str) -> None:
         pass
+
+
+class Download(Destinations):
+    """One blob arrives in a file that has no name, and so leaves nothing behind."""
+
+    def __init__(self, key: str) -> None:
+        import tempfile
+
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.path = Path(f"/dev/fd/{self._file.fileno()}")
+        super().__init__({key: self.path})
+
+    def __del__(self) -> None:
+        self._file.close()  # Until the transfer too has let go, the number must not go to another file.
 
 
 class BlobChannel:
@@ -79,7 +89,7 @@ class BlobChannel:
         self.offered: dict[str, Blob] = {}  # The head may pull these.
         self._loop = loop
         self._socket: Socket | None = None
-        self._downloads: dict[Download, Transfers] = {}
+        self._downloads: dict[Destinations, Transfers] = {}
 
     def dial(self, endpoint: str) -> None:
         if self._socket:
@@ -88,11 +98,20 @@ class BlobChannel:
         self._socket = sockets.dial(self._loop, endpoint, self.name.encode() + BULK)
         self._loop.watch(self._socket, self._receive)
 
-    def pull(self, key: str, download: Download, then: Callable[[PullFailed | None], object]) -> None:
+    def pull(self, sizes: Mapping[str, int], download: Destinations, then: Callable[[Outcomes], object]) -> None:
+        """Pull blobs of about those sizes from the head, and call back when each has arrived or failed."""
         transfers = self._downloads[download] = Transfers(download, lambda _, ask: self._send(ask), time.monotonic)
-        transfers.pull(key, [Peer(HEAD)], then)
+        outcomes: Outcomes = {}
 
-    def forget(self, download: Download) -> None:
+        def note(key: str, failure: PullFailed | None) -> None:
+            outcomes[key] = failure
+            if len(outcomes) == len(sizes):
+                then(outcomes)
+
+        for key, size in sizes.items():
+            transfers.pull(key, [Peer(HEAD)], functools.partial(note, key), size=size)
+
+    def forget(self, download: Destinations) -> None:
         """Let go of a download, whether or not it has finished."""
         if transfers := self._downloads.pop(download, None):
             transfers.cancel(lambda _: True)

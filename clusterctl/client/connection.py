@@ -5,30 +5,39 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from clusterctl.base.limits import RECONNECT_SECONDS
-from clusterctl.client.blobs import Blob, BlobChannel, Download, small_content, temporary_space
+from clusterctl.client.blobs import Blob, BlobChannel, Destinations, Download, small_content, temporary_space
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ClusterFolder, head_address, owns_sockets
+from clusterctl.launch.folders import ClusterFolder, chosen_name, head_address, home, owns_sockets
 from clusterctl.protocol.client import ANSWERS, ClientHello, LeaseEnded, Settled, Upload, Uploaded
 from clusterctl.protocol.codec import Message, Vocabulary
-from clusterctl.protocol.model import Error, FileStamp, Ok
+from clusterctl.protocol.model import Error, FileStamp
 from clusterctl.protocol.node import Printed
 from clusterctl.transport import sockets
 from clusterctl.transport.link import CLIENT_VERSION, Uplink
 from clusterctl.transport.loop import EventLoop, Socket
-from clusterctl.transport.transfers import PullFailed
+from clusterctl.transport.transfers import FIRST_CHUNK_BYTES, PullFailed
+
+if TYPE_CHECKING:
+    from clusterctl.launch.remote_head import RemoteHead
 
 T = TypeVar("T")
 PING_SECONDS = 0.5
 # This private variable names the head's socket for a client that cannot see the state folder.
 SOCKET_VARIABLE = "CLUSTERCTL_HEAD_SOCKET"
+# A head on another machine that has answered is taken to be there for this long.
+_TRUST_SECONDS = 3.0
 _ANSWERS = Vocabulary(*ANSWERS)
 
 
 class HeadAddress:
     """This says where a cluster's head is. Its state folder tells that, unless the socket itself is given."""
+
+    is_remote = False
+    trouble = ""  # This says why the head's machine is out of reach, while it is.
 
     def __init__(self, folder: ClusterFolder, socket: str = "") -> None:
         self.name = folder.name
@@ -37,7 +46,13 @@ class HeadAddress:
 
     @classmethod
     def named(cls, name: str | None = None) -> "HeadAddress":
-        return cls(ClusterFolder.named(name), os.environ.get(SOCKET_VARIABLE, ""))
+        name = chosen_name(name)
+        if ":" in name or os.path.exists(home() / "remotes"):
+            from clusterctl.launch.remote_head import RemoteHead
+
+            if remote := RemoteHead.find(name):
+                return RemoteAddress(name, remote)
+        return HeadAddress(ClusterFolder.named(name), os.environ.get(SOCKET_VARIABLE, ""))
 
     def endpoint(self) -> str:
         if self.folder is None:
@@ -64,6 +79,51 @@ class HeadAddress:
     def absence(self) -> ClusterUnavailable:
         """Make the error for someone who needs the head, when there is none."""
         return self.folder.absence() if self.folder else ClusterUnavailable(f"there is no head at {self._socket}")
+
+
+class RemoteAddress(HeadAddress):
+    """This is the address of a head on another machine. Looking for the head opens the tunnel to it."""
+
+    is_remote = True
+
+    def __init__(self, name: str, remote: "RemoteHead") -> None:
+        from clusterctl.launch.remote_head import Tunnel
+
+        self.name, self.folder, self.tunnel = name, None, Tunnel(remote)
+        self._socket = str(self.tunnel.socket)
+        self._absence: ClusterUnavailable | None = None
+        self._trusted_until = 0.0
+
+    def check_exists(self) -> None:
+        from clusterctl.launch.remote_head import Resumable
+
+        if not self.has_head() and not isinstance(self._absence, Resumable):
+            raise self.absence()
+
+    def has_head(self) -> bool:
+        from clusterctl.launch.remote_head import OutOfReach
+
+        if time.monotonic() >= self._trusted_until:
+            try:
+                self.tunnel.open()
+                self._absence, self._trusted_until = None, time.monotonic() + _TRUST_SECONDS
+            except ClusterUnavailable as absence:
+                self._absence = absence
+            self.trouble = str(self._absence) if isinstance(self._absence, OutOfReach) else ""
+        return self._absence is None
+
+    def is_restarting(self) -> bool:
+        from clusterctl.launch.remote_head import Resumable
+
+        return isinstance(self._absence, Resumable) and self._absence.is_restarting
+
+    def is_resumable(self) -> bool:
+        from clusterctl.launch.remote_head import OutOfReach, Resumable
+
+        return isinstance(self._absence, OutOfReach | Resumable)
+
+    def absence(self) -> ClusterUnavailable:
+        return ClusterUnavailable(str(self._absence or f"the head of cluster {self.name} does not answer"))
 
 
 class ConnectionListener(Protocol):
@@ -125,6 +185,7 @@ class Connection:
         self._loop = EventLoop()
         self.wake = self._loop.wake
         self._blobs = BlobChannel(self._loop)
+        self.holder = self._blobs.name
         self._uplink = Uplink(self._loop, self._dial, self._greet, PING_SECONDS, _ANSWERS, CLIENT_VERSION)
         self._waiting: dict[object, Callable[[Any], object]] = {}
         self._lock = threading.RLock()
@@ -179,27 +240,40 @@ class Connection:
     def upload(self, blobs: Mapping[str, Blob], files: Sequence[FileStamp] = (), inline: bool = True) -> None:
         """Return once the head has those blobs. Small ones go `inline`, unless it is likely to have them already."""
         contents = [small_content(blob) for blob in blobs.values()] if inline else []
+        self.offer(blobs, Upload(self.holder, list(blobs), contents, files))
+
+    def offer(self, blobs: Mapping[str, Blob], question: Message) -> None:
+        """Let the head pull those blobs until it has answered the question."""
         self._blobs.offered.update(blobs)
         try:
-            self.ask(Upload(self._blobs.name, list(blobs), contents, files), Uploaded)
+            self.ask(question, Uploaded)
         finally:
             for key in blobs:
                 self._blobs.offered.pop(key, None)
 
     def download(self, key: str, timeout: float | None = None) -> Download | None:
         """Pull a blob from the head. Give None if the head did not deliver it, and raise if it cannot be stored."""
-        download, reply = Download(), Reply()
-        self._on_thread(
-            lambda receive: self._blobs.pull(key, download, lambda failed: receive(failed or Ok())), reply.put
-        )
+        with temporary_space():
+            return None if self._pull({key: FIRST_CHUNK_BYTES}, download := Download(key), timeout) else download
+
+    def download_to(self, places: Mapping[str, tuple[Path, int]]) -> set[str]:
+        """Pull blobs of those sizes into those files, and give the keys of any that the head did not deliver."""
+        destinations = Destinations({key: path for key, (path, _) in places.items()})
+        return self._pull({key: size for key, (_, size) in places.items()}, destinations, None) if places else set()
+
+    def _pull(self, sizes: Mapping[str, int], download: Destinations, timeout: float | None) -> set[str]:
+        reply = Reply()
+        self._on_thread(lambda receive: self._blobs.pull(sizes, download, lambda each: receive((each,))), reply.put)
         try:
-            outcome = reply.get(timeout)
+            answer = reply.get(timeout)
         finally:
             self._loop.soon(lambda: self._blobs.forget(download))
-        if isinstance(outcome, PullFailed) and outcome.error:
-            with temporary_space():
-                raise outcome.error
-        return download if isinstance(outcome, Ok) else None
+        if isinstance(answer, Error):
+            return set(sizes)
+        failures: dict[str, PullFailed] = {key: failure for key, failure in answer[0].items() if failure}
+        if error := next((failure.error for failure in failures.values() if failure.error), None):
+            raise error
+        return set(failures)
 
     # The connection's thread.
 
@@ -256,6 +330,8 @@ class Connection:
             before = now
             if silence > 1.5 * PING_SECONDS:
                 self._check(silence)
+                # Nor does the time in which its machine is out of reach, since that may be our own doing.
+                silence = min(silence, 2 * PING_SECONDS) if self.address.trouble else silence
             self._loop.turn(PING_SECONDS)
 
     def _check(self, silence: float) -> None:

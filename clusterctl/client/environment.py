@@ -38,7 +38,9 @@ def snapshot(
 
     The `named` files go with those. The nodes of a `local` cluster are known to see the folder.
     """
-    copying = not local and connection.ask(CheckSharedFolder(environment.folder), SharedFolder).copying
+    environment = environment._replace(away=connection.address.is_remote)
+    question = CheckSharedFolder(environment.folder)
+    copying = environment.away or (not local and connection.ask(question, SharedFolder).copying)
     snapshots = Snapshots(FileUploader(connection))
     try:
         if modules is not None:

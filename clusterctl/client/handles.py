@@ -57,6 +57,8 @@ class HandleSession(Protocol):
 
     def tidy(self, everything: bool = False) -> None: ...
 
+    def collect(self) -> None: ...
+
 
 class HandleJob(Protocol):
     """This is what a handle needs of the job that holds it."""
@@ -149,6 +151,8 @@ class Handle(Future[T]):
             with changed:
                 if not changed.wait_for(lambda: self._state is not PENDING, timeout):
                     raise TimeoutError(f"{self.id} is not done yet")
+        if self._outputs and self._session:
+            self._session.collect()
         if self._state is CANCELLED_AND_NOTIFIED:
             raise CancelledError(self._error.message if self._error else "")
         if self._exception is None and self._result is _UNREAD:

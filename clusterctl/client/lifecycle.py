@@ -25,10 +25,12 @@ HUNG_SECONDS = 10.0
 # `down` tries this many heads before it gives up saving the kept values.
 DOWN_ATTEMPTS = 3
 _GLANCE_SECONDS = 0.25
-_PRESENT = ("healthy", "quarantined", "draining")
+PRESENT = ("healthy", "quarantined", "draining")
 
 # ssh has the terminal within this context, in which it logs in to that host.
 Prompting = Callable[[NodeSpec], contextlib.AbstractContextManager[object]]
+# Given a node and why it has failed to start, if it has, this may try another way. It gives the failure that stands.
+Failure = Callable[[str, str], str]
 
 
 class ClusterRequest(NamedTuple):
@@ -65,17 +67,18 @@ def bring_up(
 ) -> Status:
     """Make it so, or else leave nothing running that this started. With `prompting`, ssh may ask for a password."""
     with folder.locked():
-        _take_over(folder)
         owner = Process.current() if request.private else None
-        config = folder.config() if folder.exists() else ClusterConfig(os.urandom(6).hex(), owner=owner)
+        config = folder.config() if folder.exists() else ClusterConfig("")
         added = {member.name for member in request.members} - {member.name for member in config.members}
-        started = not folder.head()
+        started = False
         try:
-            if started:
-                daemons.start_head(folder, config._replace(settings=request.settings))
+            started = ensure_head(folder, request.settings, owner)
             with Connection(HeadAddress(folder)) as connection:
-                _join(connection, request.members, request.settings)
-                return _await_nodes(folder, connection, request, progress, prompting)
+                starts = {member.name: size_of(folder.log(member.name)) for member in request.members}
+                join(connection, request.members, request.settings)
+                failure = _prompter(folder, connection, request, prompting)
+                # What was in a log already is an earlier node's.
+                return await_nodes(connection, request, progress, failure, lambda n: tail(folder.log(n), starts[n]))
         except BaseException:
             with contextlib.suppress(ClusterUnavailable):
                 if started and not config.members:
@@ -88,6 +91,16 @@ def bring_up(
             raise
 
 
+def ensure_head(folder: ClusterFolder, settings: Settings | None = None, owner: Process | None = None) -> bool:
+    """Make sure that a head of this release can take nodes, and say whether it is new. The caller locks the folder."""
+    _take_over(folder)
+    config = folder.config() if folder.exists() else ClusterConfig(os.urandom(6).hex(), owner=owner)
+    if folder.head() and (config.members or config.owner or folder.watchdog()):  # Any other only reads the record.
+        return False
+    daemons.start_head(folder, config._replace(settings=settings or config.settings))
+    return True
+
+
 def take_down(
     folder: ClusterFolder, discard: bool = False, force: bool = False, warn: Callable[[str], object] = lambda _: None
 ) -> bool:
@@ -98,7 +111,7 @@ def take_down(
     config = folder.config()
     if not (config.owner or discard) and folder.head() and not _answers(folder):
         daemons.kill_head(folder)  # Another head can still save what the nodes hold.
-    was_up = bool(folder.head() or config.members or config.leftovers)
+    was_up = bool((folder.head() and (config.owner or folder.watchdog())) or config.members or config.leftovers)
     gone = _dismiss_any_head(folder, discard, warn)
     _stop(folder, config, gone, force, warn)
     if not config.owner and _has_unfinished_jobs(folder):
@@ -188,7 +201,7 @@ def _stop(
 ) -> None:
     """End whatever the head has left of the cluster, as that was `before` it was dismissed."""
     earlier = before.leftovers
-    former = [_as_typed(member) for member in before.members if member.kind == "ssh"]
+    former = [_as_typed(member) for member in before.members if member.host]
     unchecked, unsaved = gone
     if unsaved:
         names = ", ".join(map(handle_text, unsaved[:10])) + (f" and {len(unsaved) - 10} more" if unsaved[10:] else "")
@@ -255,33 +268,43 @@ def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone | None:
     return answer if isinstance(answer, Gone) else None
 
 
-def _join(connection: Connection, members: Sequence[NodeSpec], settings: Settings) -> None:
+def join(connection: Connection, members: Sequence[NodeSpec], settings: Settings) -> None:
     connection.ask(Join(members, settings, os.environ.get("SSH_AUTH_SOCK", "")), Ok)
 
 
-def _log_in_by_hand(folder: ClusterFolder, member: NodeSpec, failure: str, prompting: Prompting) -> bool:
-    """If a login has failed for want of an answer, have ssh ask the user for that. Say whether it got in."""
-    from clusterctl.launch import ssh
+def _prompter(
+    folder: ClusterFolder, connection: Connection, request: ClusterRequest, prompting: Prompting | None
+) -> Failure:
+    """If a login has failed for want of an answer, have ssh ask the user for that, once."""
+    unasked = {member.name: member for member in request.members if member.kind == "ssh"}
 
-    if not ssh.would_prompt(failure):
-        return False
-    config = folder.config()
-    with prompting(member):
-        return ssh.log_in_on_terminal(member, config.id, Path(config.sockets))
+    def failure(name: str, cause: str) -> str:
+        if not (prompting and cause and (member := unasked.pop(name, None))):
+            return cause
+        from clusterctl.launch import ssh
+
+        config = folder.config()
+        if not ssh.would_prompt(cause):
+            return cause
+        with prompting(member):
+            if not ssh.log_in_on_terminal(member, config.id, Path(config.sockets)):
+                return cause
+        join(connection, [member], request.settings)
+        return ""
+
+    return failure
 
 
-def _await_nodes(
-    folder: ClusterFolder,
+def await_nodes(
     connection: Connection,
     request: ClusterRequest,
     progress: Callable[[Status], object],
-    prompting: Prompting | None,
+    failure: Failure,
+    log_of: Callable[[str], str] = lambda _: "",
 ) -> Status:
-    unasked = {member.name: member for member in request.members if member.kind == "ssh"}
+    """Wait until enough of the nodes are ready, or raise with the reason for each that is not."""
     names = {member.name for member in request.members}
     needed = len(names) if request.min_nodes is None else request.min_nodes
-    logs = {name: folder.log(name) for name in names}
-    log_starts = {name: size_of(log) for name, log in logs.items()}  # What is there already is an earlier node's.
     began = time.monotonic()
     trials: dict[str, Message | None] = {}
     answers: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
@@ -290,18 +313,16 @@ def _await_nodes(
         progress(status)
         nodes = [node for node in status.nodes if node.name in names]
         for node in nodes:
-            if node.state in _PRESENT and node.name not in trials and not node.outdated:
+            if node.state in PRESENT and node.name not in trials and not node.outdated:
                 trials[node.name] = None if request.trial else Ok()
                 if request.trial:
                     trial = RunAtOnce(Spec(0, TRIAL, "trial"), node.name)
                     connection.request(trial, lambda answer, name=node.name: answers.put((name, answer)))  # type: ignore[misc]
-        failed = {node.name: why for node in nodes if (why := _failure(node, trials.get(node.name)))}
-        if prompting and (name := min(failed.keys() & unasked.keys(), default="")):
-            member, asked = unasked.pop(name), time.monotonic()
-            if _log_in_by_hand(folder, member, failed[name], prompting):
-                _join(connection, [member], request.settings)
-            began += time.monotonic() - asked
-            continue
+        asked = time.monotonic()
+        failed = {
+            node.name: why for node in nodes if (why := failure(node.name, _failure(node, trials.get(node.name))))
+        }
+        began += time.monotonic() - asked  # The user may have been typing.
         ready = [node for node in nodes if _is_ready(node, trials.get(node.name)) and node.name not in failed]
         pending = [node for node in nodes if node not in ready and node.name not in failed]
         late = time.monotonic() - began > request.settings.start_timeout
@@ -311,7 +332,7 @@ def _await_nodes(
             return status
         if late or (len(ready) + len(pending) < needed and settled):
             for node in pending if late else ():
-                failed[node.name] = _lateness(node, request, tail(logs[node.name], start=log_starts[node.name]))
+                failed[node.name] = _lateness(node, request, log_of(node.name))
             raise _refusal(failed, len(ready), request)
         with contextlib.suppress(queue.Empty):
             name, trials[name] = answers.get(timeout=min(0.2, 0.005 + (time.monotonic() - began) / 50))
@@ -320,14 +341,14 @@ def _await_nodes(
 def _is_ready(node: NodeStatus, trial: Message | None) -> bool:
     """A node of an earlier release is restarted at once if it is idle, but its tasks are not waited for."""
     if node.outdated:
-        return node.state in _PRESENT and any(worker.task for worker in node.workers)
-    return node.state in _PRESENT and trial is not None
+        return node.state in PRESENT and any(worker.task for worker in node.workers)
+    return node.state in PRESENT and trial is not None
 
 
 def _failure(node: NodeStatus, trial: Message | None) -> str:
     if isinstance(trial, Error):
         return f"a trial call failed: {trial.message}"
-    return node.cause if node.failures and node.state not in _PRESENT else ""
+    return node.cause if node.failures and node.state not in PRESENT else ""
 
 
 def _lateness(node: NodeStatus, request: ClusterRequest, log: str) -> str:

@@ -154,7 +154,8 @@ class ReusableResults:
             with contextlib.suppress(ClusterError):  # What it waited for may have been removed.
                 waits += (client.job(earlier).finished for earlier in job.after)
                 waits += (client.task(handle).finished for handle in task.inputs)
-            origin = _Origin(job, client.request(job), client.spec(task), max(waits), fits=False)
+            request = client.request(job)  # A job that was away has only ever seen the files as they were submitted.
+            origin = _Origin(job, request, client.spec(task), job.created if request.away else max(waits), fits=False)
             self._origins[id] = origin._replace(fits=self._job_holds(origin))
         return self._origins[id]
 

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -34,6 +35,7 @@ class Session:
         self.job = ClientJob(address, self, eager)
         self.submitter = Submitter(self.job, EnvironmentTracker(self.job.connection, private, initializer))
         self.round = Round(1)
+        self._folder = os.getcwd()
         self.closing = False
         self.private = private
         self._patient = eager  # Like the standard executors, it finishes its work when the program ends.
@@ -84,6 +86,13 @@ class Session:
         """Let go of large arguments that no call has taken for a while, or of all."""
         self.submitter.arguments.expire(everything)
 
+    def collect(self) -> None:
+        """Land the files that calls have written, if those wait at a head on another machine."""
+        client = self.job.client
+        if client.address.is_remote and not self.job.connection.lost:
+            for path in client.mirror.collect(client.job(self.job.id), self._folder):
+                print(f"clusterctl: an output is in {path}, since its own file has changed here", file=sys.stderr)
+
     def own_calls(self) -> list[Handle[Any]]:
         return [handle for handle in self.job.unfinished() if job_of(handle._key) == self.job.id]
 
@@ -105,6 +114,7 @@ class Session:
             for handle in remote:
                 if self.private or not handle._kept:
                     handle._secure()
+            self.collect()
             patient = True
         finally:
             self.end(patient)

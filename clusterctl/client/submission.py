@@ -17,6 +17,7 @@ from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.environment import snapshot
 from clusterctl.client.jobs import FileUploader, JobWriter, call_key, opening
 from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
+from clusterctl.data.outputs import checkpoints_of
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
@@ -87,7 +88,9 @@ class Submission:
         self._commands: list[list[str]] = []
         self._found: Imports | None = None
         self.size = 0
-        self.request = request = plan.request
+        self.request = request = plan.request._replace(away=client.address.is_remote)
+        self._sends: dict[str, None] = {}  # A head on another machine needs these, and the checkpoints.
+        self._checkpoints: list[str] = []
         if request.name and client.daemon(request.name).known:
             raise InvalidRequest(f"--name {request.name}: a node has that name\nChoose another.")
         self.spec = self._spec(stdin)
@@ -120,6 +123,9 @@ class Submission:
         with kept_job(self._client, question._replace(after=self.request.after, on_end=on_end)) as job:
             run, share = job.new_spec_id(), job.new_spec_id()
             job.send_all(self._calls(itertools.chain(first, tasks), run, share))
+            if self.request.away:
+                data = (each.path for each in self.request.data)
+                self._client.mirror.push([*data, *self._sends], self._checkpoints)
             job.send(self.spec._replace(id=run))  # Only now is it known whether any task has files.
             job.send(Spec(share, ALIAS, self.spec.name))
         return job
@@ -141,6 +147,9 @@ class Submission:
                 continue
             if not self.spec.files and (task.invocation.outputs or task.invocation.sends):
                 self.spec = self.spec._replace(files=True)
+            if self.request.away:
+                self._sends.update(dict.fromkeys(task.invocation.sends))
+                self._checkpoints += checkpoints_of(task.invocation.outputs, self.request.folder)
             yield Call(run, payload, inputs, task.label)
 
     def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:

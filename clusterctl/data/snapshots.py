@@ -50,7 +50,7 @@ class Snapshots:
         files = self._add_all(code_of(environment, modules), follow=True)
         # Times and modes are left out, or merely touching a file would make it other code.
         self._frozen = [File(*file[:4]) for file in files]
-        return environment._replace(code=self._manifest([file[:4] for file in files]))
+        return environment._replace(code=self.manifest_of([file[:4] for file in files]))
 
     def with_data(
         self, environment: Environment, named: Iterable[str] = (), awaited: Iterable[str] = ()
@@ -71,11 +71,11 @@ class Snapshots:
                 files[real] = file._replace(path=real)
         for root in files.keys() & roots:  # Our own probes change the time of that folder.
             files[root] = files[root]._replace(modified_ns=None)
-        return environment._replace(data=self._manifest(list(files.values())))
+        return environment._replace(data=self.manifest_of(list(files.values())))
 
     def of_stream(self, chunks: Iterable[bytes]) -> str:
         """Store data that has no file, and give a manifest that lists only that."""
-        return self._manifest([File("/dev/stdin", self._store.add(chunks), 0)])
+        return self.manifest_of([File("/dev/stdin", self._store.add(chunks), 0)])
 
     def add_trees(self, paths: Iterable[str]) -> list[File]:
         """Store those files, and all that is in those folders. Each is listed by that path, even through links."""
@@ -120,7 +120,7 @@ class Snapshots:
         with open(path, "rb") as source:
             return self._store.add(iter(lambda: source.read(CHUNK_BYTES), b""))
 
-    def _manifest(self, files: Sequence[tuple[Any, ...]]) -> str:
+    def manifest_of(self, files: Sequence[tuple[Any, ...]]) -> str:
         key = self._store.add([pack(sorted(files))])
         self._commit()
         return key

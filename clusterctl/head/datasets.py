@@ -9,6 +9,7 @@ from clusterctl.core.rows import HEALTHY
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.datasets import blocks_of, fingerprint, list_data, read_data_manifest
 from clusterctl.head.host import Host
+from clusterctl.head.mirror import Mirror
 from clusterctl.head.store import HeadStore, SourceBlock
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import job_of
@@ -32,7 +33,8 @@ class _Holder(NamedTuple):
 class DataSets:
     """This answers nodes' questions about data sets, and says how far their transfers have come."""
 
-    def __init__(self, host: Host, core: Scheduler, store: HeadStore) -> None:
+    def __init__(self, host: Host, core: Scheduler, store: HeadStore, mirror: Mirror) -> None:
+        self._mirror = mirror
         self._host = host
         self._view = core.view
         self._store = store
@@ -41,8 +43,8 @@ class DataSets:
         self._holders: dict[str, dict[str, _Holder]] = {}  # Each manifest's are by name, in the order that they came.
 
     def find(self, question: FindData) -> Coroutine[Ok]:
-        path = question.data.path
         self._check(question)
+        path = self._place(question)
         if question.fingerprint is not None:
             ours = yield from run_in_thread(self._host.loop, lambda: fingerprint(path))
             if ours == question.fingerprint:
@@ -107,10 +109,13 @@ class DataSets:
 
     def _manifest(self, question: FindData | DataProgress) -> Coroutine[str]:
         use = job_of(question.spec), question.data
-        return self._listings.get(use, self._list(use))
+        return self._listings.get(use, self._list(use, self._place(question)))
 
-    def _list(self, use: _Use) -> Coroutine[str]:
-        path = use[1].path
+    def _place(self, question: FindData | DataProgress) -> str:
+        spec = self._view.spec(question.spec)
+        return self._mirror.place_of(question.data.path) if spec and spec.environment.away else question.data.path
+
+    def _list(self, use: _Use, path: str) -> Coroutine[str]:
         self._manifests[use] = ""
         try:
             manifest, blocks = yield from run_in_thread(self._host.loop, lambda: self._read(path))

@@ -98,8 +98,13 @@ class Environments:
     def _build(self, question: FindBuild) -> Coroutine[Build]:
         """Run the builder in a process of its own, which keeps its imports and its memory out of the head."""
 
+        specs = (*self._view.specs(), *self._rpc.specs.values())
+        away = any(spec.environment.away for spec in specs if spec.environment.software == question.software)
+
         def build() -> Build:
             software = unpack((self._host.files.path / question.software).read_bytes(), Software)
+            if away:
+                raise OSError("they are on the machine that submitted the job, which did not see this node")
             command = processes.command("environments.builder", str(self._host.folder.environments))
             builder = subprocess.run(command, input=pack((software, question.survey)), capture_output=True)
             if builder.returncode:

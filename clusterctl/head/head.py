@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from clusterctl.base.limits import HEARTBEAT_SECONDS, TICKS_PER_HEARTBEAT
+from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.core.rows import DEAD, Outgoing
 from clusterctl.core.scheduler import Heard
 from clusterctl.head.datasets import DataSets
@@ -15,6 +15,7 @@ from clusterctl.head.endings import Endings
 from clusterctl.head.environments import Environments
 from clusterctl.head.host import Host
 from clusterctl.head.jobs import Jobs
+from clusterctl.head.mirror import Mirror
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.head.outputs import Outputs
@@ -28,6 +29,7 @@ from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded, Owner
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.mirror import ListOutputs, Push
 from clusterctl.protocol.model import HEAD, STDERR, STDOUT, Ok, unavailable
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
 from clusterctl.record import database
@@ -39,13 +41,18 @@ from clusterctl.transport.link import Ask
 TICKS_PER_TRIM = 6000
 # Going down waits this long for detached jobs' results to be written. Their commands then go on without the head.
 _SAVING_SECONDS = 10.0
+# A reader waits this long for its first client.
+_READER_SECONDS = 10.0
+_NEED_NODES = (client.GetStatus, client.OpenJob, client.CheckSharedFolder, client.RunAtOnce, client.Join, Push)
 _HEARD = Heard()
 
 
 class Head:
     """The head has no socket, clock or thread of its own. Its host gives frames to `sessions`, and calls `turn`."""
 
-    def __init__(self, host: Host, journal: Journal) -> None:
+    def __init__(self, host: Host, journal: Journal, reader: bool = False) -> None:
+        """A `reader` only answers from the record of a cluster that is down, and ends when nobody asks any more."""
+        self._reader = reader
         self.over = False  # The cluster is down, and only `finish` is left to call.
         self._host = host
         self._durable = durable = DurableScheduler(journal, host.folder.config().settings, host.time())
@@ -56,10 +63,11 @@ class Head:
         self._store: HeadStore = HeadStore(host, core, sessions)
         self._nodes = NodeManager(host, core, self._store)
         self._rpc = NodeRpc(core, sessions, host.clock)
-        self._projects = Projects(host, core, journal, self._store, self._rpc)
-        self._datasets = DataSets(host, core, self._store)
+        self._mirror = mirror = Mirror(host, self._store)
+        self._projects = Projects(host, core, journal, self._store, self._rpc, mirror)
+        self._datasets = DataSets(host, core, self._store, mirror)
         self._environments = Environments(host, core, self._rpc)
-        self._outputs = Outputs(host, core, self._store)
+        self._outputs = Outputs(host, core, self._store, mirror)
         self._endings = Endings(host, core)
         self._jobs = Jobs(host, durable, self._store, self._rpc)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
@@ -134,6 +142,8 @@ class Head:
         self._store.transfers.tick()
         if (owner := self._nodes.config.owner) and self._host.has_exited(Owner(*owner)):
             self.end(discard=True)
+        if self._reader and self._ticks * TICK_SECONDS > _READER_SECONDS and not self.sessions.by_identity:
+            self.end(discard=False)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
             self._jobs.age_leases(HEARTBEAT_SECONDS)
             self._outputs.tick()
@@ -263,7 +273,9 @@ class Head:
             client.SealJob: lambda _, question: self._seal_job(question),
             client.Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
             client.Cancel: lambda _, question: jobs.cancel(question),
-            client.Remove: lambda _, question: jobs.remove(question),
+            client.Remove: self._remove,
+            Push: lambda _, question: self._mirror.push(question),
+            ListOutputs: lambda _, question: self._mirror.list_outputs(question),
             client.Upload: lambda _, question: store.upload(question),
             client.MatchFiles: lambda _, question: client.Matched(store.cache.match(question.files)),
             client.KeepManifest: lambda _, question: store.keep_manifest(question),
@@ -277,9 +289,11 @@ class Head:
             client.GetStack: lambda _, question: rpc.stack(question),
             client.RunAtOnce: lambda _, question: rpc.run(question),
             client.Join: lambda _, question: self._join(question),
+            client.GetNodeConfig: lambda _, question: self._nodes.config_for(question.name),
             client.Leave: lambda _, question: self._nodes.leave(question),
             client.Down: lambda _, question: self.end(question.discard).wait(),
             **dict.fromkeys(self._queries.handlers, self._query),
+            **dict.fromkeys(_NEED_NODES if self._reader else (), self._refuse),
         }
 
     def _node_handlers(self) -> dict[type, Handler]:
@@ -300,6 +314,15 @@ class Head:
             self._endings.add(job.id, question.on_end)
         self.sessions.name(session, job.id)
         return self._reporter.job(job)
+
+    def _refuse(self, *_: object) -> Ok:
+        raise unavailable(str(self._host.folder.absence()))
+
+    def _remove(self, _: PeerSession, question: client.Remove) -> Ok:
+        answer = self._jobs.remove(question)
+        if not question.handles:
+            self._mirror.forget(question.job)
+        return answer
 
     def _seal_job(self, question: client.SealJob) -> Coroutine[JobStatus]:
         job = yield from self._jobs.seal(question)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from clusterctl.base import system
-from clusterctl.base.files import log
+from clusterctl.base.files import log, remove
 from clusterctl.base.limits import TICK_SECONDS
 from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable
@@ -55,10 +55,10 @@ class _Claim:
         return self._misses * _TOUCH_SECONDS < MISSING_SECONDS
 
 
-def main(path: str, watched: str = "") -> None:
+def main(path: str, mode: str = daemons.ALONE) -> None:
     """Run a head. Whoever started it reads one word from its stdout, or else the reason why it could not start."""
-    folder, parent = ClusterFolder(Path(path)), Process.current() if watched else None
-    if watched:
+    folder, parent = ClusterFolder(Path(path)), Process.current() if mode == daemons.WATCHED else None
+    if parent:
         watchdog.fork_head(folder)
     system.raise_descriptor_limit()
     gc.set_threshold(50_000)  # Tasks come and go by the thousand, and hardly any are in cycles.
@@ -67,7 +67,7 @@ def main(path: str, watched: str = "") -> None:
         host, config = Host(folder), folder.config()
         with database.reading(folder.record):
             journal = Journal(database.open_to_write(folder.record))
-            head = Head(host, journal)
+            head = Head(host, journal, reader=mode == daemons.READER)
         folder.note_head(parent)
     except (ClusterUnavailable, OSError) as error:
         problem = "another head is running" if isinstance(error, BlockingIOError) else error
@@ -87,6 +87,8 @@ def main(path: str, watched: str = "") -> None:
     if config.owner and not config.owner.alive():
         daemons.sweep(config)
         folder.remove()
+    elif mode == daemons.READER:
+        remove(config.sockets)
     os._exit(0)
 
 

@@ -1,6 +1,7 @@
 """This module looks after the members that `up` asked for: their keys, their supervisors, their joining and leaving."""
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Sequence
 
@@ -18,7 +19,7 @@ from clusterctl.head.host import Host
 from clusterctl.head.store import HeadStore
 from clusterctl.head.supervisor import Supervisor
 from clusterctl.launch.folders import KeyPair, NodeConfig
-from clusterctl.protocol.client import Join, Leave
+from clusterctl.protocol.client import Data, Join, Leave
 from clusterctl.protocol.model import HEAD, NodeSpec, Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.node import Hello
 from clusterctl.transport.coroutines import Background, Coroutine, until
@@ -104,6 +105,13 @@ class NodeManager:
             with contextlib.suppress(OSError):
                 self._save(members=members)
 
+    def config_for(self, name: str) -> Data:
+        """Give a member's keys and the head's port to the client that is to start it."""
+        if name not in self.supervisors:
+            raise invalid(f"there is no node named {name}")
+        config = self._node_config(self.supervisors[name].member)
+        return Data(json.dumps([config._asdict(), self._listen(True), os.uname().nodename]).encode())
+
     def on_hello(self, hello: Hello) -> None:
         """Note that a node has greeted the head. One of an earlier release is emptied, and then started afresh."""
         self.supervisors[hello.name].on_hello()
@@ -124,9 +132,7 @@ class NodeManager:
     def _supervise(self, members: Sequence[NodeSpec]) -> None:
         known, cluster = {node.name for node in self._view.nodes()}, self.config
         for member in members:
-            sizes = member.workers, member.store_memory, cluster.settings.orphan_timeout
-            keys = self._keys(HEAD).public, *self._keys(member.name), *self._keys(_PEERS)
-            config = NodeConfig(cluster.id, member.name, *sizes, cluster.owner is not None, *keys)
+            config = self._node_config(member)
             if supervisor := self.supervisors.get(member.name):
                 supervisor.insist(member, cluster, config)
                 continue
@@ -134,6 +140,12 @@ class NodeManager:
                 self._core.handle(AddNode(NodeRow(member.name, remote=member.kind != "local"), member.workers))
             launcher = self._host.launcher(member.name, self._listen)
             self.supervisors[member.name] = Supervisor(self._core, launcher, member, cluster, config)
+
+    def _node_config(self, member: NodeSpec) -> NodeConfig:
+        cluster = self.config
+        sizes = member.workers, member.store_memory, cluster.settings.orphan_timeout
+        keys = self._keys(HEAD).public, *self._keys(member.name), *self._keys(_PEERS)
+        return NodeConfig(cluster.id, member.name, *sizes, cluster.owner is not None, *keys)
 
     def _keys(self, holder: str) -> Keys:
         return next(Keys(each.public, each.secret) for each in self.config.passes if each.holder == holder)

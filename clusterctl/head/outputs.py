@@ -13,6 +13,7 @@ from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import apply_metadata
 from clusterctl.data.outputs import anchored, covers, fixed_folder, invocation_for, is_within
 from clusterctl.head.host import Host
+from clusterctl.head.mirror import Mirror, below
 from clusterctl.head.store import HeadStore
 from clusterctl.protocol.codec import pack, unpack_all
 from clusterctl.protocol.ids import job_of
@@ -88,7 +89,8 @@ class StagedFiles:
 class Outputs:
     """This lets a node write only what its tasks name, and lets no file land that another task has yet to finish."""
 
-    def __init__(self, host: Host, core: Scheduler, store: HeadStore) -> None:
+    def __init__(self, host: Host, core: Scheduler, store: HeadStore, mirror: Mirror) -> None:
+        self._mirror = mirror
         self._host = host
         self._view = core.view
         self._store = store
@@ -104,7 +106,7 @@ class Outputs:
         """Note where attempts may stage their outputs, so that those can be removed even if a node is lost."""
         for run in assign.runs:
             if task := self._view.task(run.task):
-                if paths := [output.pattern for output in _outputs_of(task) if output.staged]:
+                if paths := [output.pattern for output in _outputs_of(task, self._root(task)) if output.staged]:
                     self._staged.add(Staged(run.id, task.id, paths))
                 if run.attempt > 1:
                     self._repeats[run.id] = task.id
@@ -114,15 +116,20 @@ class Outputs:
         task, run = self._current(node, delivery.task, delivery.run), delivery.run
         if task is None:
             raise invalid("the task has been settled or started elsewhere")
-        declared = _Declared(task, (CHECKPOINT,) if delivery.checkpoint else (REQUIRED, ARTIFACT, REPORT))
+        if root := self._root(task):
+            delivery = delivery._replace(files=_moved(delivery.files, root), removed=_moved(delivery.removed, root))
+        declared = _Declared(task, root, (CHECKPOINT,) if delivery.checkpoint else (REQUIRED, ARTIFACT, REPORT))
         for file in (*delivery.files, *delivery.removed):
             if file.path not in declared:
                 raise invalid(f"{file.path} is not among the task's outputs")
         if delivery.checkpoint:  # It may be a link, through which the task would have written.
-            delivery = delivery._replace(files=[_behind_link(file, task) for file in delivery.files])
+            delivery = delivery._replace(files=[_behind_link(file, task, root) for file in delivery.files])
         files = [file for file in delivery.files if not file.is_folder]
         self._staged.add(Staged(run, task.id, [file.path for file in files]))
         try:
+            for file in delivery.files:
+                if file.is_folder or delivery.checkpoint:
+                    self._mirror.note_output(job_of(task.id), file.path)
             yield from self._receive(delivery)
             if delivery.checkpoint and self._current(node, task.id, run):
                 for file in files:
@@ -140,11 +147,13 @@ class Outputs:
         """Rename an attempt's outputs into place if it counts, or only its artifacts if it failed. Remove the rest."""
         task, contested = self._current(node, done.task, done.run), self._contested.pop(done.run, None)
         held: list[str] = []
+        root = self._root(task) if task else ""
+        staged = [root + path for path in done.staged]
         if task:
-            declared = _Declared(task, (ARTIFACT, REPORT) if done.error else (REQUIRED, ARTIFACT, REPORT))
-            paths = [path for path in done.staged if not done.error or path in declared]
+            declared = _Declared(task, root, (ARTIFACT, REPORT) if done.error else (REQUIRED, ARTIFACT, REPORT))
+            paths = [path for path in staged if not done.error or path in declared]
             # A Python caller may open a file as soon as its call is done, so that cannot wait for other calls.
-            doubtful = set(contested.paths if contested and task.spec.kind != CALL else ())
+            doubtful = {root + path for path in contested.paths} if contested and task.spec.kind != CALL else set()
             redone = self._redone.setdefault(job_of(task.id), {})
             for path in paths:
                 try:
@@ -157,7 +166,7 @@ class Outputs:
                     if path in doubtful:
                         held.append(path)
                     else:
-                        self._rename(path, done.run)
+                        self._rename(path, done.run, done.task)
                 except (OSError, RecursionError) as error:
                     message = f"cannot put the output {path} in place: {getattr(error, 'strerror', '') or error}"
                     done = done._replace(error=done.error or Error("invalid", "OutputMismatch", message))
@@ -165,7 +174,7 @@ class Outputs:
         if contested and held:
             self._holders.update(dict.fromkeys(held, done.run))
         noted = self._staged.attempts.pop(done.run, Staged(0, 0, ())).paths
-        _remove_staged((path for path in {*done.staged, *noted} if self._holders.get(path) != done.run), done.run)
+        _remove_staged((path for path in {*staged, *noted} if self._holders.get(path) != done.run), done.run)
         if contested and held:
             self._staged.add(Staged(done.run, done.task, held, contested.rivals, node))
         return done
@@ -182,7 +191,7 @@ class Outputs:
         for path in (path for path in held.paths if self._holders.get(path) == held.run):
             del self._holders[path]
             try:
-                self._rename(path, held.run)
+                self._rename(path, held.run, held.task)
             except OSError as error:
                 self._host.log(f"cannot put the output {path} in place: {error.strerror or error}")
 
@@ -246,7 +255,11 @@ class Outputs:
                 path, file._replace(modified_ns=file.modified_ns and min(file.modified_ns, now)), self._umask
             )
 
-    def _rename(self, path: str, run: int) -> None:
+    def _root(self, task: TaskInfo) -> str:
+        return self._mirror.root_for(task.spec)
+
+    def _rename(self, path: str, run: int, task: int) -> None:
+        self._mirror.note_output(job_of(task), path)
         staged = staging_path(path, str(run))
         # The last head may have done it, and died before it could record that.
         if os.path.lexists(staged) or run >= self._earlier or not os.path.lexists(path):
@@ -256,11 +269,11 @@ class Outputs:
 class _Declared:
     """These are the paths among a task's outputs of some roles. A node does not choose where its files land."""
 
-    def __init__(self, task: TaskInfo, roles: Sequence[str]) -> None:
-        self._outputs = [output for output in _outputs_of(task) if output.role in roles]
+    def __init__(self, task: TaskInfo, root: str, roles: Sequence[str]) -> None:
+        self._outputs = [output for output in _outputs_of(task, root) if output.role in roles]
         # A task writes through the links that its outputs name, but no link below those may lead anywhere else.
         self._real = [os.path.realpath(fixed_folder(out) if out.glob else out.pattern) for out in self._outputs]
-        self._folder = task.spec.environment.folder
+        self._folder = root + task.spec.environment.folder
         self._safe: dict[str, bool] = {}
 
     def __contains__(self, path: str) -> bool:
@@ -276,13 +289,18 @@ class _Declared:
         return self._safe[folder] and any(covers(output, path) for output in self._outputs)
 
 
-def _outputs_of(task: TaskInfo) -> list[Output]:
+def _outputs_of(task: TaskInfo, root: str) -> list[Output]:
     outputs = invocation_for(task.spec, task.payload).outputs if task.spec.files else ()
-    return anchored(outputs, task.spec.environment.folder)
+    return [below(root, output) for output in anchored(outputs, task.spec.environment.folder)]
 
 
-def _behind_link(file: File, task: TaskInfo) -> File:
-    is_top = not file.link and os.path.islink(file.path) and any(out.pattern == file.path for out in _outputs_of(task))
+def _moved(files: Iterable[File], root: str) -> list[File]:
+    return [file._replace(path=root + file.path) for file in files]
+
+
+def _behind_link(file: File, task: TaskInfo, root: str) -> File:
+    is_link = not file.link and os.path.islink(file.path)
+    is_top = is_link and any(output.pattern == file.path for output in _outputs_of(task, root))
     return file._replace(path=os.path.realpath(file.path)) if is_top else file
 
 

@@ -14,12 +14,13 @@ from clusterctl.data.blobs import read_manifest
 from clusterctl.data.outputs import anchored, existing, invocation_for, is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.host import Host
+from clusterctl.head.mirror import Mirror
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
 from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import CALL, CHECKPOINT, Ok, Output, Spec, invalid, unavailable
+from clusterctl.protocol.model import CALL, CHECKPOINT, File, Ok, Output, Spec, invalid, unavailable
 from clusterctl.protocol.node import FindFiles, FindLeftOut, FindProject, FoundFiles, ProbePath, ProbeResult
 from clusterctl.record.awaited import awaited_outputs
 from clusterctl.record.reader import Record
@@ -38,7 +39,10 @@ _LEFT_OUT_NAMED = 3
 class Projects:
     """This answers nodes' questions about files, and lets them read only what their tasks name."""
 
-    def __init__(self, host: Host, core: Scheduler, record: Record, store: HeadStore, rpc: NodeRpc) -> None:
+    def __init__(
+        self, host: Host, core: Scheduler, record: Record, store: HeadStore, rpc: NodeRpc, mirror: Mirror
+    ) -> None:
+        self._mirror = mirror
         self._host = host
         self._view = core.view
         self._record = record
@@ -59,7 +63,11 @@ class Projects:
         spec = next((spec for spec in specs if spec.environment == question.environment), None)
         if spec is None:  # Or a node could read any folder of the head's.
             raise invalid("no job has that project")
-        while (sees := (yield from self._see([self._view.node(node)], spec.environment.folder))[0]) is None:
+        sees: bool | None = False
+        while (
+            not spec.environment.away
+            and (sees := (yield from self._see([self._view.node(node)], spec.environment.folder))[0]) is None
+        ):
             yield
         if sees:
             return Ok()
@@ -72,9 +80,11 @@ class Projects:
         ids = (id for id in self._view.tasks_on(node) if question.task in (0, id))
         allowed: set[str] = set()
         outputs: list[Output] = []
+        away = False
         for task in filter(None, map(self._view.task, ids)):
             if task.spec.files:
                 invocation = invocation_for(task.spec, task.payload)
+                away |= task.spec.environment.away
                 allowed.update(invocation.sends)
                 checkpoints = (output for output in invocation.outputs if output.role == CHECKPOINT)
                 outputs += [
@@ -82,7 +92,13 @@ class Projects:
                     *anchored(checkpoints, task.spec.environment.folder),
                 ]
         paths = allowed.intersection(question.paths)
-        files = yield from self._snapshot(lambda taker: taker.add_trees([*paths, *_existing(outputs)]))
+
+        def take(taker: "Snapshots") -> list[File]:
+            if away:
+                return self._mirror.files(taker, [*map(Output, paths), *outputs])
+            return taker.add_trees([*paths, *_existing(outputs)])
+
+        files = yield from self._snapshot(take)
         if question.task:
             return FoundFiles(files)
         older: list[Message] = [file[:4] for file in files if file.key]  # A node of release 0.1.0 knows these fields.
@@ -129,6 +145,9 @@ class Projects:
             return environment.data
 
         def take(taker: "Snapshots") -> str:
+            if environment.away:  # The project can only be as it was submitted, with what the other work has written.
+                submitted = read_manifest(self._store.files, environment.data)
+                return taker.manifest_of(self._mirror.files(taker, outputs or (), submitted))
             return taker.with_data(environment, spec.named, _existing(outputs or ())).data
 
         return (yield from self._snapshot(take, environment.data or environment.code))

@@ -133,7 +133,8 @@ class StatusReporter:
 
     def _node(self, name: str) -> NodeStatus:
         supervisor = self._nodes.supervisors[name]
-        return self._view.node_status(name, supervisor.member.kind, supervisor.failures, name in self._nodes.outdated)
+        node = self._view.node_status(name, supervisor.member.kind, supervisor.failures, name in self._nodes.outdated)
+        return node._replace(manual=True) if supervisor.member.manual else node
 
 
 def _settled(job: JobRow) -> int:

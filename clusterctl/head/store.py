@@ -46,6 +46,7 @@ class HeadStore:
         self.packages = BlobDirectory(host.folder.environments / "packages")
         self.cache = FileCache(self.files, host.folder.stamps)
         self.destinations: dict[str, Path] = {}  # The output files on their way here are written to these paths.
+        self.sources: dict[str, Path] = {}  # A client may pull these outputs from the mirror.
         self.blocks: dict[str, dict[str, SourceBlock]] = {}  # They are by manifest, and then by key.
         self.transfers = Transfers(
             self, lambda peer, message: sessions.send_datagram(peer.name, message), host.clock, host.disk
@@ -62,7 +63,7 @@ class HeadStore:
 
     def find(self, key: str) -> Path | Extent | None:
         if not is_block_key(key):
-            return self._directory(key).find(key) or self._nearby(key)
+            return self.sources.get(key) or self._directory(key).find(key) or self._nearby(key)
         for block in (blocks[key] for blocks in self.blocks.values() if key in blocks):
             with contextlib.suppress(OSError):
                 if stamp_text(block.extent.path.stat()) == block.stamp:

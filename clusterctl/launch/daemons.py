@@ -1,6 +1,8 @@
 """This starts a cluster's head, chooses each node's launcher, and ends a cluster without the head's help."""
 
+import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -9,17 +11,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clusterctl.base import processes, system
-from clusterctl.base.files import tail
+from clusterctl.base.files import replacing, tail
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ClusterConfig, ClusterFolder, Machine, NodeFolder, owns_sockets
-from clusterctl.launch.launcher import Launcher, LaunchError
+from clusterctl.launch.folders import ANSWER_MARK, ClusterConfig, ClusterFolder, Machine, NodeFolder, owns_sockets
+from clusterctl.launch.launcher import Launcher, LaunchError, ManualLauncher
 from clusterctl.protocol.model import NodeSpec
 
 READY = b"ready"
+# A head runs under a watchdog, or by itself, or only to answer from the record of a cluster that is down.
+WATCHED, ALONE, READER = "watched", "alone", "reader"
 
 
 def launcher_for(member: NodeSpec, folder: ClusterFolder, config: ClusterConfig) -> Launcher:
     """Make a node's launcher. Each kind is imported only if it is used, which keeps a head quick to start."""
+    if member.manual:
+        return ManualLauncher(member)
     if member.kind == "ssh":
         from clusterctl.launch.ssh import SshLauncher
 
@@ -43,13 +49,15 @@ def with_sockets(config: ClusterConfig) -> ClusterConfig:
     return config._replace(sockets=sockets)
 
 
-def start_head(folder: ClusterFolder, config: ClusterConfig) -> None:
+def start_head(folder: ClusterFolder, config: ClusterConfig, mode: str = WATCHED) -> None:
     """Start a head, under a watchdog unless it is private, and return once it answers. The caller locks the folder."""
     fresh, here = config, Machine(system.machine_id(), os.uname().nodename)
     kill_head(folder)  # The last one's watchdog may be about to start another.
     try:
         folder.save(fresh := with_sockets(config)._replace(machine=here))
-        child, problem = spawn_head(folder, fresh, watched=not config.owner)
+        if not config.owner:
+            _write_entry(folder, fresh)
+        child, problem = spawn_head(folder, fresh, ALONE if config.owner else mode)
     except OSError as error:
         failure = folder.unwritable(error)
     else:
@@ -63,11 +71,22 @@ def start_head(folder: ClusterFolder, config: ClusterConfig) -> None:
     raise failure
 
 
-def spawn_head(folder: ClusterFolder, config: ClusterConfig, watched: bool) -> tuple[subprocess.Popen[bytes], str]:
-    """Give the child, which if `watched` is the head's watchdog, and the reason if the head could not start."""
+def _write_entry(folder: ClusterFolder, config: ClusterConfig) -> None:
+    """Write the script through which a client on another machine finds the head. That takes no Python if it runs."""
+    sockets, found = shlex.quote(config.sockets), ANSWER_MARK + json.dumps({"socket": f"{config.sockets}/head"})
+    variables = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    variables["CLUSTERCTL_HOME"] = str(folder.path.parent.parent)
+    far_end = ["env", *map("=".join, variables.items()), *processes.command("client.far_end", folder.name)]
+    lines = [f"""[ "$1" = locate ] && [ -O {sockets} ] && exec printf '\\n%s\\n' {shlex.quote(found)}"""]
+    with replacing(folder.entry) as file:
+        file.write(os.fsencode("\n".join([*lines, f'exec {shlex.join(far_end)} "$@" </dev/null\n'])))
+
+
+def spawn_head(folder: ClusterFolder, config: ClusterConfig, mode: str) -> tuple[subprocess.Popen[bytes], str]:
+    """Give the child, which is the head or its watchdog, and the reason if the head could not start."""
     with folder.head_log.open("ab") as log:
         child = subprocess.Popen(
-            processes.command("head", str(folder.path), *["watched"] * watched),
+            processes.command("head", str(folder.path), mode),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,

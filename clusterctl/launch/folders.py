@@ -27,6 +27,8 @@ STOP_SECONDS = 6.0
 # A head touches its lock every second. Where a shared disk has no locks, only that shows it to other machines.
 PRESENT_SECONDS = 30.0
 DEFAULT = "default"
+# What a cluster's entry prints after this is its answer, as JSON.
+ANSWER_MARK = "clusterctl answers "
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
@@ -70,6 +72,16 @@ def home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "clusterctl").absolute()
 
 
+def chosen_name(name: str | None) -> str:
+    return name if name is not None else os.environ.get("CLUSTERCTL_CLUSTER") or cluster_name() or DEFAULT
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InvalidRequest(f"{name!r} cannot name a cluster\nUse up to 64 letters, digits, and any of . _ -")
+    return name
+
+
 def environments_cache() -> Path:
     """Give the folder in which a submitter keeps what it has packed and fetched for hosts."""
     return home() / "environments"
@@ -103,15 +115,14 @@ class ClusterFolder:
         self.stamps = path / "stamps"
         self.staged = path / "staged"  # This lists the hidden files that attempts have among the user's.
         self.endings = path / "endings"
+        self.entry = path / "entry"  # A client on another machine runs this script.
+        self.mirror = path / "mirror"
         self.wheels = path.parent.parent / "wheels"  # All clusters share this and the next.
         self.environments = path.parent.parent / "environments"
 
     @classmethod
     def named(cls, name: str | None = None) -> "ClusterFolder":
-        name = name if name is not None else os.environ.get("CLUSTERCTL_CLUSTER") or cluster_name() or DEFAULT
-        if not _NAME.fullmatch(name):
-            raise InvalidRequest(f"{name!r} cannot name a cluster\nUse up to 64 letters, digits, and any of . _ -")
-        return cls(home() / "clusters" / name)
+        return cls(home() / "clusters" / checked_name(chosen_name(name)))
 
     @classmethod
     def all(cls) -> list["ClusterFolder"]:

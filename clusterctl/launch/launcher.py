@@ -40,6 +40,7 @@ class Attachment(NamedTuple):
     listen: Callable[[bool], int]  # It returns the head's TCP port, on loopback or with True on every interface.
     progress: Callable[[Stage], None]  # It is told each stage as that begins.
     replace: bool  # A node that is already running is hung: end it and start another.
+    addresses: Sequence[str] = ()  # If the head is not on this machine, the node dials one of these.
 
 
 class Ended(NamedTuple):
@@ -65,6 +66,28 @@ class Launcher(Protocol):
 
     def stop(self) -> None:
         """End the node and all that it started, or raise `LaunchError`. It needs no earlier `attach`."""
+
+
+class ManualLauncher:
+    """This stands for a node that `up` starts and `down` stops from another machine. It only opens the head's port."""
+
+    def __init__(self, spec: NodeSpec) -> None:
+        self.spec = spec
+        self._interrupted = threading.Event()
+
+    def attach(self, attachment: Attachment) -> None:
+        self._interrupted.clear()
+        attachment.listen(True)
+
+    def watch(self) -> Ended:
+        self._interrupted.wait()
+        return Ended("interrupted", exited=False)
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+
+    def stop(self) -> None:
+        """Whoever takes the cluster down does this."""
 
 
 class LaunchStep:

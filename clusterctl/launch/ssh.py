@@ -13,7 +13,7 @@ import socket
 import subprocess
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,6 +40,8 @@ LOGIN_SECONDS = 60.0
 TOOL_SECONDS = 20.0
 # A master that has slept through a change of network takes sessions, and never starts them.
 MASTER_SECONDS = 15.0
+# The connection to a head on another machine stays open for this long after the last command.
+MASTER_IDLE_SECONDS = 600
 
 # These override the user's configuration. None of them bears on host keys or on who may log in.
 _OPTIONS = {
@@ -78,29 +80,29 @@ class Login:
         self._only_sent = only_sent
         self._sockets = sockets
         self._own_socket = sockets / os.urandom(4).hex()
-        self._control: list[str] = []
-        self._borrowed = False  # The master outlasts this login.
+        self._master = ""
         self._tunnel: list[str] = []
 
     def open(self, step: LaunchStep, node: str, connect_seconds: int | None = None) -> AgentClient:
         """Log in, up to a shell. Unless this raises, the caller must `close`."""
         step.begin("logging in")
         settings = _settings(self.spec, step)
-        users = settings.get("connecttimeout", "")
-        connect_seconds = connect_seconds or (int(users) if users.isdigit() else CONNECT_SECONDS)
+        connect_seconds = connect_seconds or _patience(settings)
         flags = ["-T", *_options(settings, ConnectTimeout=connect_seconds)]
-        for master in filter(os.path.exists, [_prompted(self.spec, self._sockets), settings.get("controlpath", "")]):
-            self._control, self._borrowed = _control(master), True
+        for master in filter(os.path.exists, [own_master(self.spec, self._sockets), settings.get("controlpath", "")]):
+            self._master = master
             with contextlib.suppress(LaunchError):  # Without the proxy, ssh would log in afresh if the master is gone.
-                session = [*self._control, "-oControlMaster=no", "-oProxyCommand=false", *flags]
+                session = [*_control(master), "-oControlMaster=no", "-oProxyCommand=false", *flags]
                 return self._connect(session, step, node, MASTER_SECONDS)
-        self._control, self._borrowed = _control(str(self._own_socket)), False
+        self._master = str(self._own_socket)
         attempts = 0
         while True:
             attempts += 1
             try:
                 with step.holding(_login_limit(settings)):
-                    return self._connect(["-M", *self._control, *flags], step, node, LOGIN_SECONDS + connect_seconds)
+                    return self._connect(
+                        ["-M", *_control(self._master), *flags], step, node, LOGIN_SECONDS + connect_seconds
+                    )
             except LaunchError as error:
                 busy = _TURNED_AWAY.search(error.detail) and not _REFUSED_FOR_GOOD.search(error.detail)
                 if not busy or attempts == LOGIN_ATTEMPTS:
@@ -112,7 +114,7 @@ class Login:
         step, ask = self.client.step, self.client.ask
         step.begin("opening a tunnel")
         self._tunnel = ["-R", f"127.0.0.1:0:127.0.0.1:{listen(False)}"]
-        tunnel = step.run(self._order("forward"), TOOL_SECONDS)
+        tunnel = step.run(_order(self._master, "forward", *self._tunnel), TOOL_SECONDS)
         if tunnel.returncode == 0 and tunnel.stdout.strip().isdigit():
             if not (problem := ask("reach", host="127.0.0.1", port=int(tunnel.stdout))):
                 return f"tcp://127.0.0.1:{int(tunnel.stdout)}"
@@ -120,24 +122,24 @@ class Login:
         else:
             ask("clock")  # A connection that has just died is no reason to open the head's port to the network.
             problems = [tunnel.stderr.partition("\n")[0].strip()]
-        port = listen(True)
-        for address in filter(None, (host.client_address, socket.gethostname())):
-            if not (problem := ask("reach", host=address, port=port)):
-                return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
-            problems.append(f"nor can the host connect to {address} port {port}: {problem}")
         advice = "Allow remote forwarding in the host's sshd (AllowTcpForwarding), or connections to this machine."
-        raise step.failure("\n".join([*problems, advice]))
+        return self.direct_route([host.client_address, socket.gethostname()], listen(True), problems, advice)
+
+    def direct_route(self, addresses: Sequence[str], port: int, problems: list[str], advice: str) -> str:
+        """Return the first of these addresses at which the host reaches the head."""
+        for address in filter(None, addresses):
+            if not (problem := self.client.ask("reach", host=address, port=port)):
+                return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+            who = "nor can the host" if problems else "the host cannot"
+            problems.append(f"{who} connect to {address} port {port}: {problem}")
+        raise self.client.step.failure("\n".join([*problems, advice]))
 
     def close(self, graceful: bool = False) -> None:
         self.client.close(graceful)
         self._own_socket.unlink(missing_ok=True)
-        if graceful and self._borrowed and self._tunnel:  # Otherwise the next login is given the same tunnel.
-            with contextlib.suppress(LaunchError):
-                LaunchStep().run(self._order("cancel"), OPEN_LOGIN_SECONDS)
-
-    def _order(self, verb: str) -> list[str]:
-        """Give the command that has the master open or close the tunnel."""
-        return ["ssh", "-F", os.devnull, *self._control, "-O", verb, *self._tunnel, "host"]
+        # A master that is not ours stays. Unless this is the last login, the next one is given the same tunnel.
+        if graceful and self._tunnel and self._master != str(self._own_socket):
+            order_master(self._master, "cancel", *self._tunnel)
 
     def _connect(self, flags: list[str], step: LaunchStep, node: str, seconds: float) -> AgentClient:
         self.client = AgentClient(["ssh", *flags, *_destination(self.spec), "exec sh"], step)
@@ -158,7 +160,7 @@ def log_in_on_terminal(spec: NodeSpec, cluster: str, sockets: Path) -> bool:
     """Let ssh itself ask the user, and leave its master open until the cluster is down. Say whether it got in."""
     with contextlib.suppress(LaunchError, OSError):
         options = _options(_settings(spec, LaunchStep()), BatchMode="no", ControlPersist="yes", ServerAliveInterval=15)
-        Path(master := _prompted(spec, sockets)).unlink(missing_ok=True)
+        Path(master := own_master(spec, sockets)).unlink(missing_ok=True)
         command = ["ssh", "-M", *_control(master), "-T", *options, *_destination(spec), "exit"]
         variables = {**os.environ, processes.MARK: f"{cluster}/logins/"}
         return (
@@ -167,8 +169,36 @@ def log_in_on_terminal(spec: NodeSpec, cluster: str, sockets: Path) -> bool:
     return False
 
 
-def _prompted(spec: NodeSpec, sockets: Path) -> str:
-    """Give the socket of the master that the user has logged in on the terminal, if they have."""
+def through_master(spec: NodeSpec, sockets: Path) -> tuple[str, list[str]]:
+    """Give a master's socket, and the command for a shell through it, which opens the master if need be."""
+    settings, ours = _settings(spec, LaunchStep()), own_master(spec, sockets)
+    masters = filter(os.path.exists, [ours, settings.get("controlpath", "")])
+    if master := next((each for each in masters if order_master(each, "check")), ""):
+        flags = ["-oControlMaster=no", *_options(settings)]
+    else:
+        Path(master := ours).unlink(missing_ok=True)
+        flags = ["-M", *_options(settings, ControlPersist=MASTER_IDLE_SECONDS, ConnectTimeout=_patience(settings))]
+    return master, ["ssh", *_control(master), "-T", *flags, *_destination(spec), "exec sh"]
+
+
+def order_master(master: str, verb: str, *words: str) -> bool:
+    """Give a master an order, and say whether it obeyed."""
+    with contextlib.suppress(LaunchError):
+        return LaunchStep().run(_order(master, verb, *words), TOOL_SECONDS).returncode == 0
+    return False
+
+
+def _order(master: str, verb: str, *words: str) -> list[str]:
+    return ["ssh", "-F", os.devnull, *_control(master), "-O", verb, *words, "host"]
+
+
+def _patience(settings: dict[str, str]) -> int:
+    users = settings.get("connecttimeout", "")
+    return int(users) if users.isdigit() else CONNECT_SECONDS
+
+
+def own_master(spec: NodeSpec, sockets: Path) -> str:
+    """Give the socket of a master of ours that outlasts its first session."""
     return f"{sockets}/login-{zlib.crc32(f'{spec.host}:{spec.port}'.encode()):x}"
 
 
@@ -236,6 +266,30 @@ class SshLauncher:
                 return Ended(words, exited=False)
         return Ended(client.received["exited"], exited=True)
 
+    def leave(self) -> None:
+        """Log out, and leave the node running."""
+        self._close_login(graceful=True)
+
+    @contextlib.contextmanager
+    def runtime(self) -> Iterator[tuple[HostInfo, Callable[..., list[str]]]]:
+        """Send the host what a head needs, and give a function that runs a program of that runtime there."""
+
+        def log_in() -> tuple[HostInfo, Callable[..., list[str]]]:
+            self._close_login()
+            client = (login := Login(self.spec, self.sockets, self._only_sent)).open(step, self._node)
+            self._login = login
+            host = client.start_agent(self.spec, self._node, functools.partial(self._send_python, client))
+            bundles = {"runtime": self._send_runtime(client, host), "packages": self._send_numpy(client, host)}
+            return host, lambda *words: client.ask("run", seconds=LOGIN_SECONDS, arguments=words, **bundles)
+
+        step = LaunchStep()
+        try:
+            with step.reporting():
+                found = self._with_any_python(log_in)
+            yield found
+        finally:
+            self.leave()
+
     def interrupt(self) -> None:
         self._interrupted.set()
 
@@ -283,6 +337,12 @@ class SshLauncher:
         except NoWheels as error:
             raise NoRuntime(error.stage, error.detail) from None
 
+    def _send_numpy(self, client: AgentClient, host: HostInfo) -> list[str]:
+        with contextlib.suppress(NoWheels):  # A job that needs it will then bring its own.
+            if numpy := RuntimeBundles(host, self.cache).numpy():
+                return [send_bundle(client, numpy, "sending numpy")]
+        return []
+
     def _send_python(self, client: AgentClient, machine: str) -> str:
         from clusterctl.launch import bootstrap
 
@@ -295,10 +355,14 @@ class SshLauncher:
         runtime, packages = self._send_runtime(client, host), []
         if requirements := available.requirements(self.spec.requirements, self.cluster):
             packages.append(send_bundle(client, requirements, "sending packages"))
-        with contextlib.suppress(NoWheels):  # A job that needs it will then bring its own.
-            if numpy := available.numpy():
-                packages.append(send_bundle(client, numpy, "sending numpy"))
-        config = attachment.config._replace(head=login.route_to_head(host, attachment.listen), listen=host.address)
+        packages += self._send_numpy(client, host)
+        if attachment.addresses:
+            client.step.begin("finding the head")
+            advice = "Let the head log in to this host, or let the host connect to the head."
+            head = login.direct_route(attachment.addresses, attachment.listen(True), [], advice)
+        else:
+            head = login.route_to_head(host, attachment.listen)
+        config = attachment.config._replace(head=head, listen=host.address)
         client.step.begin("starting the node")
         self._adopt(client, runtime)
         client.ask("start", config=config._asdict(), replace=attachment.replace, runtime=runtime, packages=packages)

@@ -54,7 +54,7 @@ def _run_another(folder: ClusterFolder) -> int:
         with folder.locked():
             if folder.head() or not folder.config().members:
                 return 0
-            head, problem = daemons.spawn_head(folder, folder.config(), watched=False)
+            head, problem = daemons.spawn_head(folder, folder.config(), daemons.ALONE)
         if problem:
             log(problem)
         return head.wait()

@@ -62,7 +62,7 @@ class DataSets:
         blocks: Blocks,
         peer: Peer,
         cache: Path,
-        folder: Path | None,
+        folder: Path,
     ) -> None:
         self._loop = loop
         self._link = link
@@ -77,9 +77,6 @@ class DataSets:
         self._trees: dict[Path, _Tree] = {}  # The one used longest ago comes first.
         self._names = itertools.count(1)
         self._busy = False
-
-    def are_in_place(self) -> bool:
-        return self._folder is None
 
     def places(self, spec: Spec) -> Coroutine[list[str]]:
         """Give the place of each of a spec's data sets, once all are here."""
@@ -100,7 +97,7 @@ class DataSets:
             self._loop.in_thread(lambda: self._drop(stale, files), lambda _: setattr(self, "_busy", False))
 
     def trim(self) -> None:
-        if self._folder and not self._busy:
+        if not self._busy:
             self._loop.in_thread(lambda: self._evict(0, set()))
 
     def _bring(self, spec: int, data: DataSet) -> Coroutine[str]:
@@ -123,7 +120,6 @@ class DataSets:
         return str(root / os.path.basename(data.path))
 
     def _build(self, spec: int, data: DataSet, manifest: str) -> Coroutine[Path]:
-        assert self._folder is not None
         path = yield from self._directories.fetch_blob(manifest)
         entries = yield from run_in_thread(self._loop, lambda: read_data_manifest(path))
         while self._busy:

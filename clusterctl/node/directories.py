@@ -41,7 +41,7 @@ HOME = JobDirectory(ready=True)  # This is the real folder, on the head's own ma
 
 
 class JobDirectories:
-    """This class prepares job directories. Workspaces go in `folder`, which a node on the head's machine lacks."""
+    """This class prepares job directories. Workspaces go in `folder`. A node `at_home` is on the head's machine."""
 
     def __init__(
         self,
@@ -50,8 +50,10 @@ class JobDirectories:
         link: Link,
         cache: BlobDirectory,
         transfers: Transfers,
-        folder: Path | None,
+        folder: Path,
+        at_home: bool,
     ) -> None:
+        self._at_home = at_home
         self._loop = loop
         self._coroutines = coroutines
         self._link = link
@@ -63,13 +65,17 @@ class JobDirectories:
         self._held: set[Workspace | None] = set()
         self._names = itertools.count(1)
 
+    def is_in_place(self, spec: Spec) -> bool:
+        """Return whether a spec's files are known to be on this machine."""
+        return self._at_home and not spec.environment.away
+
     def lacks(self, spec: Spec) -> bool:
         """Return whether a directory has yet to be made for the tasks of this spec."""
-        return self._folder is not None and _key(spec) not in self._directories
+        return not self.is_in_place(spec) and _key(spec) not in self._directories
 
     def of(self, spec: Spec, on_ready: Callable[[], object]) -> JobDirectory:
         """Return the directory for the tasks of this spec. A new one calls back when it is ready."""
-        if self._folder is None:
+        if self.is_in_place(spec):
             return HOME
         key = _key(spec)
         if key not in self._directories:
@@ -107,7 +113,7 @@ class JobDirectories:
 
     def trim(self) -> None:
         """Remove old project files from the cache if it is too large."""
-        if self._folder:
+        if not self._at_home:  # There the cache is the head's.
             keep = set().union(*(directory.keys for directory in self._directories.values()))
             self._loop.in_thread(lambda: self._cache.trim(time.time() - CACHED_SECONDS, keep))
 
@@ -140,7 +146,6 @@ class JobDirectories:
 
     def _workspace_for(self, job: int, manifest: str) -> Workspace:
         """Return a workspace that no attempt is in: the job's own, or the one that will need the least copying."""
-        assert self._folder is not None
         used = {directory.workspace for directory in self._directories.values()}
         own = [workspace for workspace in self._workspaces if workspace.job == job and workspace not in used]
         idle = sorted(self._idle(), key=lambda workspace: workspace.manifest == manifest)

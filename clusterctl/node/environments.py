@@ -166,7 +166,9 @@ class Environments:
         """Return the environment for the tasks of this spec. A new one may not be ready, and then calls back."""
         if (key := _key(spec)) not in self._jobs:
             self._read_config()
-            environment = self._jobs[key] = JobEnvironment(self.usual(), not key[1], bool(self._config.head_folder))
+            environment = self._jobs[key] = JobEnvironment(
+                self.usual(), not key[1], self._directories.is_in_place(spec)
+            )
             if not environment.ready:
                 self._coroutines.start(self._prepare(environment, key, run, on_ready))
         return self._jobs[key]

@@ -55,9 +55,11 @@ class NodeDaemon:
         peers = Peers(loop, config, path, lambda *datagram: self._controller.on_datagram(*datagram))
         store, coroutines, monitor = NodeStore(folder, config), Coroutines(), Monitor(loop)
         transfers = Transfers(store, peers.send, time.monotonic)
-        workspaces = None if config.head_folder else folder.scratch / "work"
-        directories = JobDirectories(loop, coroutines, link, store.files, transfers, workspaces)
-        itself, trees = Peer(config.name, peers.address), None if config.head_folder else folder.scratch / "data"
+        workspaces, trees = folder.scratch / "work", folder.scratch / "data"
+        directories = JobDirectories(
+            loop, coroutines, link, store.files, transfers, workspaces, bool(config.head_folder)
+        )
+        itself = Peer(config.name, peers.address)
         datasets = DataSets(loop, link, transfers, directories, store.blocks, itself, store.data_folder, trees)
         files = FileIO(loop, link, itself, store.exports, bool(peers.host), _open_for_writing)
         environments = Environments(loop, coroutines, link, transfers, directories, store, folder)

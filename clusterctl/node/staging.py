@@ -126,7 +126,7 @@ class Staging:
             return False
         self._locate_inputs(attempt)
         spec = attempt.spec
-        if attempt.lacking() or spec.watched or (spec.data and not self._datasets.are_in_place()):
+        if attempt.lacking() or spec.watched or (spec.data and not self._directories.is_in_place(spec)):
             return True
         return bool(spec.files and attempt.directory.workspace and self._files_to_borrow(attempt))
 
@@ -155,7 +155,7 @@ class Staging:
 
     def _bring_files(self, attempt: LocalAttempt) -> Coroutine[None]:
         files, workspace = self._files_of(attempt), attempt.directory.workspace
-        if not self._datasets.are_in_place():
+        if not self._directories.is_in_place(attempt.spec):
             attempt.data_places = yield from self._datasets.places(attempt.spec)
             files.data_paths = dict(zip(attempt.data_places, (data.path for data in attempt.spec.data), strict=True))
         if workspace and (question := self._files_to_borrow(attempt)):
@@ -264,7 +264,8 @@ class Staging:
                 if error:
                     self._remark(attempt, problem.message)
                 error = error or problem
-        if done.error and done.error.kind in ("raised", "exited", "invalid") and attempt.directory.workspace:
+        is_copy = attempt.directory.workspace and not attempt.spec.environment.away  # The head has the original.
+        if done.error and done.error.kind in ("raised", "exited", "invalid") and is_copy:
             with contextlib.suppress(RequestError, OSError):
                 error = yield from files.explain(done.error, attempt.last_words)
         if contested := (yield from files.settle_contests(lambda: self._neighbours(attempt))):

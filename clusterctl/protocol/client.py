@@ -7,6 +7,7 @@ is asked again after a reconnection. An answer that could be long comes in pages
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from clusterctl.protocol.mirror import WaitingOutputs
 from clusterctl.protocol.model import (
     COMMAND,
     CRASHED,
@@ -488,6 +489,12 @@ class Join(NamedTuple):
     agent_socket: str = ""
 
 
+class GetNodeConfig(NamedTuple):
+    """Ask what a node needs to be started from elsewhere. The answer is `Data`, with that and the port as JSON."""
+
+    name: str
+
+
 class Leave(NamedTuple):
     """Remove nodes. The answer is `Ok`, once they are gone."""
 
@@ -537,6 +544,7 @@ class NodeStatus(NamedTuple):
     link: str  # Its link to its successor is direct, relayed or broken, or empty outside the ring.
     cause: str = ""  # This is the reason, without saying that the node never joined.
     outdated: bool = False  # An earlier release started it, and it is restarted once it has nothing to lose.
+    manual: bool = False  # Only `up` can restart it.
 
 
 class Status(NamedTuple):
@@ -561,5 +569,5 @@ class Status(NamedTuple):
 
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, Matched, SharedFolder, Inspection, Status, FoundFiles),
-    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys),
+    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys, WaitingOutputs),
 )

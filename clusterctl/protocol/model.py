@@ -116,6 +116,7 @@ class Environment(NamedTuple):
     sends: Sequence[str] = ()  # These files and folders belong to it even if it ignores them.
     umask: int | None = None
     software: str = ""  # This blob says which interpreter and packages the tasks need.
+    away: bool = False  # Its folder is not on the head's machine, which has a mirror of its files instead.
 
 
 class Output(NamedTuple):
@@ -227,6 +228,7 @@ class NodeSpec(NamedTuple):
     ssh_config: str | None = None
     slurm: str | None = None  # These are options for sbatch.
     store_memory: int | None = None
+    manual: bool | None = None  # The head cannot log in to it, so only `up` starts it, from another machine.
 
 
 class Settings(NamedTuple):

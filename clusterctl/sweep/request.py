@@ -105,6 +105,7 @@ class Request(NamedTuple):
     sync: str = ""  # This is one of the modes in `protocol.software`.
     requirements: str = ""
     environment: str = ""  # This sums up which Python it was submitted with, and what `-r` gave.
+    away: bool = False  # It was submitted from another machine than the head's, where its outputs wait.
 
     @property
     def is_command(self) -> bool:

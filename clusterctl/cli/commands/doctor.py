@@ -3,7 +3,7 @@
 from multiprocessing.pool import ThreadPool
 
 from clusterctl.cli import options
-from clusterctl.cli.commands.up import cluster_request
+from clusterctl.cli.commands.up import cluster_request, config_of
 from clusterctl.cli.views import terminal
 from clusterctl.launch.doctor import Finding, examine
 from clusterctl.launch.folders import ClusterFolder
@@ -35,7 +35,7 @@ def doctor(
     given = options.UpOptions(
         hostfile=hostfile, python=python, setup=setup, requirements=requirements, ssh_config=ssh_config, slurm=slurm
     )
-    members = cluster_request(folder, hosts, given).members
+    members = cluster_request(config_of(folder), hosts, given).members
     failed = set()
     with ThreadPool(min(len(members), HOSTS_AT_ONCE)) as pool:  # Its threads do not hold up Ctrl-C.
         reports = pool.imap(lambda member: examine(member, folder.wheels), members)

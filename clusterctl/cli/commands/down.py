@@ -1,5 +1,6 @@
 """This is the `down` command."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -10,7 +11,7 @@ from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.status import is_unfinished
-from clusterctl.client.connection import Connection, HeadAddress
+from clusterctl.client.connection import Connection, HeadAddress, RemoteAddress
 from clusterctl.client.lifecycle import take_down
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
@@ -48,24 +49,32 @@ def down(
     $ clusterctl down
     $ clusterctl down lab2
     """
-    folder = ClusterFolder.named(cluster)
-    members = folder.config().members if folder.exists() else ()
+    address = HeadAddress.named(cluster)
+    if isinstance(address, RemoteAddress):
+        from clusterctl.client.remote_lifecycle import RemoteCluster
+
+        remote = RemoteCluster(address)
+        members, stop = remote.config.members, remote.take_down
+    else:
+        remote, folder = None, ClusterFolder.named(cluster)
+        members, stop = folder.config().members if folder.exists() else (), functools.partial(take_down, folder)
     if nodes and members:
         names = _names(nodes, members)
         if not force:
             terminal.notice(f"draining {', '.join(names)}")
-        with Connection(HeadAddress(folder)) as connection:
+        with Connection(address) as connection:
             connection.ask(Leave(names, force), Ok)
+        if remote:
+            remote.check_stopped([member for member in members if member.name in names], force=False)
         outcome = f"removed {', '.join(names)}"
-    elif force or yes or _confirmed(folder):
+    elif force or yes or _confirmed(address):
         names = [member.name for member in members]
-        was_up = take_down(folder, discard, force, terminal.notice)
-        outcome = f"cluster {folder.name} is {'down' if was_up else 'not up'}"
+        outcome = f"cluster {address.name} is {'down' if stop(discard, force, terminal.notice) else 'not up'}"
     else:
-        terminal.notice(f"cluster {folder.name} is still up")
+        terminal.notice(f"cluster {address.name} is still up")
         return 1
     if json:
-        terminal.print_json({"cluster": folder.name, "stopped": names})
+        terminal.print_json({"cluster": address.name, "stopped": names})
     else:
         terminal.notice(outcome)
     return 0
@@ -82,11 +91,11 @@ def _names(words: Sequence[str], members: Sequence[NodeSpec]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _confirmed(folder: ClusterFolder) -> bool:
+def _confirmed(address: HeadAddress) -> bool:
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
         return True
     try:
-        with Connection(HeadAddress(folder)) as connection:
+        with Connection(address) as connection:
             jobs = connection.ask(GetStatus(), Status, GLANCE_SECONDS).jobs
     except (ClusterUnavailable, TimeoutError):
         return True

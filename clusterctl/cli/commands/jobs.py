@@ -1,5 +1,6 @@
 """These are the `jobs`, `wait`, `results` and `cancel` commands."""
 
+import os
 import time
 from typing import Annotated
 
@@ -18,7 +19,7 @@ from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import job_of, task_text
 from clusterctl.protocol.model import CANCELLED
-from clusterctl.sweep.request import Report
+from clusterctl.sweep.request import Report, Request
 
 _HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"
 
@@ -59,7 +60,7 @@ def wait(
     seconds = None if timeout is None else parse_duration(timeout, "--timeout")
     with open_client(cluster, patient=True) as client:
         row = client.find_job(job)
-        check_report(request := with_report(client.request(row), report, tag))
+        check_report(request := with_report(_meant_here(client.request(row)), report, tag))
         reporter = Reporter(client, row, request, json)
         try:
             reporter.follow(seconds)
@@ -107,6 +108,16 @@ def cancel(
             else:
                 name = f"task {task_text(task.id)}" if task else f"job {job.id}"
                 terminal.notice(f"{name}{' was already over' * over}: {state if task else counts_text(job.counts)}")
+
+
+def _meant_here(request: Request) -> Request:
+    """On another machine than the job was submitted from, its results go to the current folder."""
+    if os.path.isdir(request.folder) or not request.away:
+        return request
+    from clusterctl.client.mirror import relocated
+
+    output, junit = (path and relocated(path, request.folder) for path in request.report[:2])
+    return request._replace(report=request.report._replace(output=output, junit=junit))
 
 
 def _state_after_cancel(client: Client, task: TaskView) -> str:

@@ -15,12 +15,12 @@ import typer
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS
 from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.suggestions import complete_clusters
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.status import headline, occupancy, report, state, status_data, tally
 from clusterctl.client.api import ANSWER_SECONDS, StatusPoller
 from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
-from clusterctl.launch.folders import ClusterFolder
 
 Watch = Annotated[
     bool,
@@ -61,7 +61,7 @@ def status(watch: Watch = False, all: All = False, cluster: ClusterName = None, 
 
 
 def _list_clusters(json: bool) -> None:
-    rows = [_overview(folder) for folder in ClusterFolder.all()]
+    rows = [_overview(HeadAddress.named(name)) for name in complete_clusters()]
     if json:
         for row in rows:
             terminal.print_json(dict(zip(("cluster", "state", "nodes", "workers", "busy"), row, strict=True)))
@@ -71,16 +71,16 @@ def _list_clusters(json: bool) -> None:
         terminal.notice("there are no clusters\n`clusterctl up` starts one.")
 
 
-def _overview(folder: ClusterFolder) -> tuple[str, str, int | None, int | None, int | None]:
+def _overview(address: HeadAddress) -> tuple[str, str, int | None, int | None, int | None]:
     try:
-        if not folder.head() and not folder.config().members:
-            return folder.name, "down", 0, 0, 0
-        with StatusPoller(HeadAddress(folder)) as poller:
+        if (folder := address.folder) and not folder.head() and not folder.config().members:
+            return address.name, "down", 0, 0, 0
+        with StatusPoller(address) as poller:
             seen = poller.look(ANSWER_SECONDS)
     except ClusterUnavailable:
-        return folder.name, "unavailable", None, None, None
+        return address.name, "unavailable", None, None, None
     busy, workers = occupancy(seen.nodes)
-    return folder.name, state(seen), len(seen.nodes), workers, busy
+    return address.name, state(seen), len(seen.nodes), workers, busy
 
 
 LINE_SECONDS = 1.0

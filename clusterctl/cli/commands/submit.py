@@ -41,7 +41,7 @@ from clusterctl.client.connection import HeadAddress
 from clusterctl.client.lifecycle import ClusterRequest, end_private, make_private, private_cluster
 from clusterctl.client.submission import Submission
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
-from clusterctl.launch.folders import ClusterFolder
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder, checked_name
 from clusterctl.protocol.client import GetJob, JobStatus, Subject
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Private, Request
@@ -82,8 +82,12 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Ending:
     if mode.dry_run:
         print_tasks(plan, submission.tasks(), mode.json)
         return Ending()
+    if mode.retried and client.address.is_remote:  # Its successes count only if their outputs are here.
+        client.collect(mode.retried)
     reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried or plan.request.cache else None
-    writer = submission.send(on_end=_saving_command(plan.request) if mode.detach else ())
+    writer = submission.send(
+        on_end=_saving_command(plan.request) if mode.detach and not submission.request.away else ()
+    )
     if reusable and mode.retried and not mode.fresh and not plan.request.gang:
         _tell_of_reuse(reusable, submission)
     reporter, noted = None, note_unread(plan.request)
@@ -216,7 +220,7 @@ def run(
         problem = f"{'--after' if control.after else '--cache'}: a private cluster has no earlier jobs"
         raise InvalidRequest(f"{problem}\nUse `clusterctl up` and `clusterctl submit`.")
     request = with_report(with_control(request_for(words or (), tail, work), control), report, tag)
-    asked = cluster_request(ClusterFolder.named(f"{cluster}-private"), hosts, options, private=True)
+    asked = cluster_request(ClusterConfig(checked_name(f"{cluster}-private")), hosts, options, private=True)
     plan = _plan(request._replace(private=Private(asked.members, asked.settings, asked.min_nodes)))
     if dry_run and plan.request.is_command:
         print_tasks(plan, plan.tasks(None), json)

@@ -1,9 +1,10 @@
 """This is the `up` command, which turns its options into the members and settings that they ask for."""
 
+import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,16 +12,28 @@ import typer
 
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.cli.options import ClusterName, HostArguments, Json, UpOptions
+from clusterctl.cli.suggestions import complete_hosts
 from clusterctl.cli.views import systemd, terminal
 from clusterctl.cli.views.starting import start
 from clusterctl.cli.views.status import headline, status_data
 from clusterctl.cli.views.terminal import counted
+from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.client.lifecycle import ClusterRequest
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.hosts import parse_hosts, read_hostfile
+from clusterctl.protocol.client import Status
 from clusterctl.protocol.model import NodeSpec, Settings
 
+Head = Annotated[
+    str | None,
+    typer.Option(
+        "--head",
+        metavar="HOST",
+        help="Run the head on this host, or with `local` on this machine. By default, where it last ran.",
+        autocompletion=complete_hosts,
+    ),
+]
 PrintUnit = Annotated[
     bool, typer.Option("--print-unit", help="Start nothing, and print a systemd user unit that runs this at boot.")
 ]
@@ -29,6 +42,7 @@ PrintUnit = Annotated[
 def up(
     options: UpOptions,
     hosts: HostArguments = None,
+    head: Head = None,
     print_unit: PrintUnit = False,
     cluster: ClusterName = None,
     json: Json = False,
@@ -40,41 +54,101 @@ def up(
 
     $ clusterctl up -n 4
     $ clusterctl up lab1 lab2 ada@gpu[1-4] -r requirements.txt
+    $ clusterctl up --head lab1 lab1 lab2 lab3
     $ clusterctl up --slurm '--partition=short --time=2:00:00' --nodes 4 --min-nodes 1
     """
-    folder = ClusterFolder.named(cluster)
-    request = cluster_request(folder, hosts, options)
+    address = _address(head, cluster, options)
+    is_plain = not (hosts or options.hostfile or options.nodes or options.slurm is not None)
     if print_unit:
+        cluster_request(ClusterConfig(""), hosts, options)
         typed = [word for word in sys.argv[1:] if word != "--print-unit"]
-        extra = [*["--min-nodes=1"] * (options.min_nodes is None), f"--cluster={folder.name}"]
-        print(systemd.unit(folder.name, [typed[0], *extra, *typed[1:]]))
+        extra = [*["--min-nodes=1"] * (options.min_nodes is None), f"--cluster={address.name}"]
+        print(systemd.unit(address.name.rpartition(":")[2], [typed[0], *extra, *typed[1:]]))
         return
-    if not (hosts or options.hostfile or options.nodes or options.slurm is not None):
-        _recall_hosts(folder)
-    status = start(folder, request)
+    if isinstance(address, RemoteAddress):
+        status = _up_there(address, hosts, options, is_plain)
+    else:
+        folder = ClusterFolder.named(cluster)
+        request = cluster_request(config := config_of(folder), hosts, options)
+        _recall_hosts(config if is_plain else None, "this machine")
+        status = start(folder, request)
     if outdated := [node.name for node in status.nodes if node.outdated]:
         terminal.notice(f"{', '.join(outdated)}: restarting with this release once the running tasks have finished")
     if json:
-        terminal.print_json(status_data(folder.name, status))
+        terminal.print_json(status_data(address.name, status))
     else:
-        terminal.notice(headline(folder.name, status))
+        terminal.notice(headline(address.name, status))
 
 
-def _recall_hosts(folder: ClusterFolder) -> None:
-    if folder.exists() and not (config := folder.config()).members and config.former:
+def _address(head: str | None, cluster: str | None, options: UpOptions) -> HeadAddress:
+    """Choose where the head is to be. A cluster that is up keeps the one that it has."""
+    present = HeadAddress.named(cluster)
+    if head is None and not present.is_remote:
+        return present
+    from clusterctl.client.remote_lifecycle import RemoteCluster
+    from clusterctl.launch.remote_head import RemoteHead, one_host
+
+    name, old = present.name, present.tunnel.remote if isinstance(present, RemoteAddress) else None
+    config = options.ssh_config if options.ssh_config == "none" else _file(options.ssh_config, "--ssh-config")
+    given = NodeSpec("", "ssh", python=options.python, setup=options.setup, ssh_config=config)
+    login = None if head == "local" else one_host(head, "--head", given) if head else old and old.login
+    if old and login and (login.host, login.port) == (old.login.host, old.login.port):
+        typed: dict[str, Any] = {field: value for field, value in given._asdict().items() if value}
+        return RemoteAddress(name, old._replace(login=old.login._replace(**typed)))
+    if ":" in name:
+        raise InvalidRequest(f"--head {head} contradicts --cluster {name}")
+    if isinstance(present, RemoteAddress):
+        members, where = (
+            RemoteCluster(present).config.members if present.has_head() else (),
+            present.tunnel.remote.login.name,
+        )
+    else:
+        members, where = config_of(ClusterFolder.named(name)).members, "this machine"
+    if members and (login or old):
+        advice = "First run `clusterctl down`, or give the new one another name with --cluster."
+        raise InvalidRequest(f"--head {head}: cluster {name} is up, with its head on {where}\n{advice}")
+    if old and not login:
+        old.forget()
+    return RemoteAddress(name, RemoteHead(name, login)) if login else HeadAddress.named(name)
+
+
+def _up_there(address: RemoteAddress, hosts: Sequence[str] | None, options: UpOptions, is_plain: bool) -> Status:
+    from clusterctl.client.remote_lifecycle import RemoteCluster
+
+    cluster_request(ClusterConfig(""), hosts, options._replace(min_nodes=None))  # A mistake should cost no login.
+    terminal.notice(f"starting the head on {address.tunnel.remote.login.name}")
+    with contextlib.ExitStack() as stack:
+        cluster = RemoteCluster.installed(address, stack)
+        request = cluster_request(cluster.config, hosts, options, fit=cluster.seen_from_there)
+        _recall_hosts(cluster.config if is_plain else None, "the head's machine")
+        if ":" not in address.name:
+            address.tunnel.remote.remember()
+        return start(cluster, request)
+
+
+def _recall_hosts(config: ClusterConfig | None, where: str) -> None:
+    if config and not config.members and config.former:
         terminal.notice(
-            f"starting on this machine. Before `down`, this cluster had {', '.join(config.former)}\n"
-            f"`{folder.up()} {shlex.join(config.former)}` adds them again, and clusterctl.toml would remember them."
+            f"starting on {where}. Before `down`, this cluster had {', '.join(config.former)}\n"
+            f"`clusterctl up {shlex.join(config.former)}` adds them again, and clusterctl.toml would remember them."
         )
 
 
+def config_of(folder: ClusterFolder) -> ClusterConfig:
+    return folder.config() if folder.exists() else ClusterConfig("")
+
+
 def cluster_request(
-    folder: ClusterFolder, hosts: Sequence[str] | None, options: UpOptions, private: bool = False
+    config: ClusterConfig,
+    hosts: Sequence[str] | None,
+    options: UpOptions,
+    private: bool = False,
+    fit: Callable[[NodeSpec], NodeSpec] | None = None,
 ) -> ClusterRequest:
-    """Make the request. What is not given stays as the cluster has it."""
-    config = folder.config() if folder.exists() else ClusterConfig("")
+    """Make the request. What is not given stays as the cluster has it. `fit` suits a node to the head's machine."""
     present = {member.name: member for member in config.members}
-    members = [_laid_over(present.get(member.name), member) for member in members_for(hosts, options, config.members)]
+    named = _distinct([(fit or _fitted)(member) for member in members_for(hosts, options, config.members)])
+    members = [_laid_over(present.get(member.name), member) for member in named]
     if options.min_nodes and options.min_nodes > len(members):
         raise InvalidRequest(f"--min-nodes {options.min_nodes} is more than the {counted(len(members), 'node')} named")
     settings = _settings(options, config.settings if config.members else Settings())
@@ -106,7 +180,7 @@ def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequen
         members = named + [given._replace(name=f"{kind}{n + 1}", kind=kind) for n in range(options.nodes or 1)]
     else:
         members = [given._replace(name=old.name, kind=old.kind, host=old.host, port=old.port) for old in kept]
-    return _distinct([_fitted(member) for member in members])
+    return members
 
 
 def _file(path: str | None, option: str) -> str | None:

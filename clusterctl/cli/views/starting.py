@@ -18,16 +18,18 @@ from clusterctl.protocol.model import NodeSpec
 if TYPE_CHECKING:
     from rich.text import Text
 
+    from clusterctl.client.remote_lifecycle import RemoteCluster
+
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _FRAME_SECONDS = 0.1
 # Each standing has a mark and its colour. The one that matters most comes first.
 _MARKS = {"failed": ("✗", "red"), "starting": ("…", "cyan"), "ready": ("✓", "green")}
 
 
-def start(folder: ClusterFolder, request: ClusterRequest) -> Status:
+def start(cluster: "ClusterFolder | RemoteCluster", request: ClusterRequest) -> Status:
     """Bring the cluster up with a line for each node on stderr. A private local one is too quick to need any."""
-    if request.private and all(spec.kind == "local" for spec in request.members):
-        return bring_up(folder, request)
+    if isinstance(cluster, ClusterFolder) and request.private and all(spec.kind == "local" for spec in request.members):
+        return bring_up(cluster, request)
     names = {spec.name for spec in request.members}
     lines = _LiveLines() if terminal.is_terminal(sys.stderr) else _PlainLines()
     nodes: list[NodeStatus] = []
@@ -43,7 +45,9 @@ def start(folder: ClusterFolder, request: ClusterRequest) -> Status:
         yield
 
     try:
-        return bring_up(folder, request, progress, prompting if os.isatty(0) and os.isatty(2) else None)
+        if not isinstance(cluster, ClusterFolder):
+            return cluster.bring_up(request, progress)
+        return bring_up(cluster, request, progress, prompting if os.isatty(0) and os.isatty(2) else None)
     finally:
         lines.show(nodes, last=True)
 

@@ -55,7 +55,8 @@ def census(nodes: Sequence[NodeStatus]) -> str:
 
 def remark(node: NodeStatus) -> str:
     restarts = f"restarted {'once' if node.restarts == 1 else f'{node.restarts} times'}" if node.restarts else ""
-    return node.reason.partition("\n")[0] or restarts
+    words = node.reason.partition("\n")[0] or restarts
+    return "; ".join(filter(None, [words, "only `up` can restart it" * node.manual]))
 
 
 def is_unfinished(job: JobStatus) -> bool:
@@ -97,6 +98,7 @@ def _node_data(node: NodeStatus) -> dict[str, object]:
         "pid": node.pid,
         "python": node.python or None,
         "restarts": node.restarts,
+        **({"only_up_restarts": True} if node.manual else {}),
         "link": node.link or None,
         "cpu": row and round(row.cpu, 3),
         "memory": row and round(row.memory, 3),

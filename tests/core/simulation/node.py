@@ -74,7 +74,7 @@ class Node(Process):
         self._coroutines = coroutines = Coroutines()
         clock = self.network.clock
         transfers = Transfers(store, peers.send, clock, store)
-        directories = JobDirectories(None, coroutines, link, None, transfers, None)
+        directories = JobDirectories(None, coroutines, link, None, transfers, None, at_home=True)
         itself = Peer(name, machine.address)
         datasets = DataSets(self, link, transfers, directories, None, itself, None, None)
         files = FileIO(self, link, itself, store.exports, False, dict)

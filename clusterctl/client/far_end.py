@@ -1,0 +1,55 @@
+"""This runs on the head's machine for a client that is elsewhere, and does what needs the state folder."""
+
+import json
+from typing import Any
+
+from clusterctl.base.files import remove
+from clusterctl.client import lifecycle
+from clusterctl.client.connection import HeadAddress
+from clusterctl.errors import ClusterError
+from clusterctl.launch import daemons
+from clusterctl.launch.folders import ANSWER_MARK, ClusterConfig, ClusterFolder
+from clusterctl.protocol.codec import pack
+
+
+def describe(folder: ClusterFolder) -> dict[str, Any]:
+    """Give the cluster's configuration, without its keys."""
+    config = folder.config()._replace(passes=()) if folder.exists() else ClusterConfig("")
+    return {"config": pack(config).hex(), "entry": str(folder.entry)}
+
+
+def start(folder: ClusterFolder) -> dict[str, Any]:
+    with folder.locked():
+        lifecycle.ensure_head(folder)
+    return describe(folder)
+
+
+def revive(folder: ClusterFolder) -> dict[str, Any]:
+    """Say where the head's socket is. A cluster that is down gets a head that only reads its record, for a while."""
+    if not folder.head():
+        folder.check_here()
+        with folder.locked():
+            if not folder.head() and folder.config().members:
+                raise folder.absence()
+            if not folder.head():
+                daemons.start_head(folder, folder.config(), daemons.READER)
+    return {"socket": f"{folder.config().sockets}/head"}
+
+
+def down(folder: ClusterFolder, *flags: str) -> dict[str, Any]:
+    warnings: list[str] = []
+    was_up = lifecycle.take_down(folder, "discard" in flags, "force" in flags, warnings.append)
+    if "discard" in flags:
+        remove(folder.mirror / "pushed")
+    return {"was_up": was_up, "warnings": warnings}
+
+
+def main(name: str, verb: str, *arguments: str) -> None:
+    folder = ClusterFolder.named(name)
+    try:
+        verbs = {"describe": describe, "start": start, "locate": revive, "revive": revive}
+        answer = down(folder, *arguments) if verb == "down" else verbs[verb](folder)
+    except (ClusterError, OSError) as error:
+        resumable = folder.exists() and HeadAddress(folder).is_resumable()
+        answer = {"error": str(error), "resumable": resumable, "restarting": bool(folder.watchdog())}
+    print(f"\n{ANSWER_MARK}{json.dumps(answer)}")

@@ -1,0 +1,206 @@
+"""A head on another machine is reached through ssh, which forwards its private socket to one of ours.
+
+Each cluster's folder has a script, its entry, that says where the socket is and runs `client/far_end.py`. So a client
+needs only a login there, and the host needs nothing on its PATH.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+import threading
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clusterctl.base.files import private_folder, replacing
+from clusterctl.errors import ClusterUnavailable, InvalidRequest
+from clusterctl.launch.folders import ANSWER_MARK, checked_name, home
+from clusterctl.protocol.codec import Malformed, pack, unpack
+from clusterctl.protocol.model import NodeSpec
+
+# A forwarded socket that stays silent for this long is taken to be on a busy line. ssh itself ends a dead one.
+PROBE_SECONDS = 3.0
+_STATE = '"${CLUSTERCTL_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/clusterctl}"'
+
+
+class OutOfReach(ClusterUnavailable):
+    """The head's machine cannot be logged in to, which says nothing of the head."""
+
+
+class Resumable(ClusterUnavailable):
+    """The head is not running, and another could take up its nodes."""
+
+    is_restarting = False
+
+
+class RemoteHead(NamedTuple):
+    """This says where a cluster's head is. It is a stored format."""
+
+    name: str
+    login: NodeSpec  # It has the host, and the options with which `up` finds a Python there.
+    entry: str = ""  # Without this path, the cluster is looked for in the usual state folder.
+
+    @classmethod
+    def find(cls, cluster: str) -> "RemoteHead | None":
+        """Read `HOST:NAME`, or look up a name that `up --head` has given to a cluster elsewhere."""
+        host, colon, name = cluster.rpartition(":")
+        if colon:
+            return cls(checked_name(name), one_host(host, "--cluster"))
+        try:
+            return unpack(_pointer(checked_name(name)).read_bytes(), cls)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, Malformed):
+            raise ClusterUnavailable(f"cannot read {_pointer(name)}\nName the head again with `up --head`.") from None
+
+    @staticmethod
+    def names() -> list[str]:
+        return sorted(path.name.removesuffix(".head") for path in home().glob("remotes/*.head"))
+
+    def remember(self) -> None:
+        with replacing(private_folder(_pointer(self.name).parent) / _pointer(self.name).name) as file:
+            file.write(pack(self))
+
+    def forget(self) -> None:
+        _pointer(self.name).unlink(missing_ok=True)
+
+
+def _pointer(name: str) -> Path:
+    return home() / "remotes" / f"{name}.head"
+
+
+def one_host(word: str, option: str, options: NodeSpec = NodeSpec("", "")) -> NodeSpec:  # noqa: B008
+    from clusterctl.launch.hosts import parse_hosts
+
+    hosts = parse_hosts([word], options)
+    if len(hosts) != 1 or hosts[0].kind != "ssh":
+        raise InvalidRequest(f"{option}: {word} is not one SSH host")
+    return hosts[0]
+
+
+class Tunnel:
+    """The tunnel belongs to an ssh master that outlasts a command, so that the next one need not log in."""
+
+    def __init__(self, remote: RemoteHead) -> None:
+        self.remote = remote
+        login = remote.login
+        which = zlib.crc32(pack((str(home()), login.host, login.port, login.ssh_config)))
+        self.folder = Path(f"/tmp/clusterctl-{os.getuid()}-{which:x}")  # A socket's path must be short.
+        self.socket = self.folder / f"{zlib.crc32(remote.name.encode()):x}"
+
+    def open(self) -> None:
+        """Make sure that a head answers at our socket, or raise."""
+        if self._is_open():
+            return
+        with self._locked():
+            for verb in "locate", "revive":
+                if self._is_open():
+                    return
+                master, answer = self._ask(verb)
+                self._forward(master, answer["socket"])
+            if not self._is_open():
+                advice = "Its sshd must allow that (AllowStreamLocalForwarding)."
+                raise ClusterUnavailable(f"{self.remote.login.name} does not forward the head's socket\n{advice}")
+
+    def ask(self, verb: str, *arguments: str) -> dict[str, Any]:
+        """Have the cluster's far end do something, and give its answer."""
+        with self._locked():
+            return self._ask(verb, *arguments, seconds=None)[1]
+
+    def log_in(self) -> None:
+        """Open the master, through which a `Login` with our folder then goes."""
+        with self._locked():
+            self._run(":", seconds=None)
+
+    def close(self) -> None:
+        """End our own master, if there is one."""
+        from clusterctl.launch import ssh
+
+        ssh.order_master(ssh.own_master(self.remote.login, self.folder), "exit")
+
+    def _is_open(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(PROBE_SECONDS)
+            try:
+                private_folder(self.folder)
+                probe.connect(str(self.socket))
+                return probe.recv(1) == b"\xff"  # ZeroMQ's greeting begins so.
+            except OSError as error:
+                return isinstance(error, TimeoutError)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            lock = (private_folder(self.folder) / "lock").open("w")
+        except OSError as error:
+            raise ClusterUnavailable(f"cannot use {self.folder}: {error}") from None
+        with lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _ask(self, verb: str, *arguments: str, seconds: float | None = 90.0) -> tuple[str, dict[str, Any]]:
+        name, host = self.remote.name, self.remote.login.name
+        entry = shlex.quote(self.remote.entry) if self.remote.entry else f"{_STATE}/clusters/{name}/entry"
+        absent = json.dumps({"error": f"there is no cluster named {name} on {host}\n`up --head {host}` starts one."})
+        script = f"[ -f {entry} ] && exec sh {entry} {shlex.join([verb, *arguments])}\n"
+        master, done = self._run(f"{script}printf '\\n%s\\n' {shlex.quote(ANSWER_MARK + absent)}", seconds)
+        return master, read_answer(done.stdout, done.stderr, host)
+
+    def _run(self, script: str, seconds: float | None) -> tuple[str, subprocess.CompletedProcess[str]]:
+        """Run a script there, and give the master that it went through. A login may prompt if there is a terminal."""
+        from clusterctl.launch import ssh
+
+        login = self.remote.login
+        may_prompt = os.isatty(0) and os.isatty(2) and threading.current_thread() is threading.main_thread()
+        while True:
+            master, command = ssh.through_master(login, self.folder)
+            with tempfile.TemporaryFile("w+", errors="replace") as errors:  # A master would keep a pipe open.
+                try:
+                    done = subprocess.run(
+                        command,
+                        input=script,
+                        stdout=subprocess.PIPE,
+                        stderr=errors,
+                        errors="replace",
+                        timeout=seconds,
+                        env={**os.environ, "SSH_ASKPASS_REQUIRE": "never"},
+                        start_new_session=True,
+                    )
+                except (OSError, subprocess.TimeoutExpired) as error:
+                    raise OutOfReach(f"cannot reach the head on {login.name}: {error}") from None
+                errors.seek(0)
+                done.stderr = errors.read().strip()
+            if done.returncode != 255:
+                return master, done
+            if not (may_prompt and ssh.would_prompt(done.stderr) and ssh.log_in_on_terminal(login, "", self.folder)):
+                raise OutOfReach(f"cannot reach the head on {login.name}: {done.stderr or 'the connection was lost'}")
+            may_prompt = False
+
+    def _forward(self, master: str, target: str) -> None:
+        from clusterctl.launch import ssh
+
+        last = self.socket.with_suffix(".target")
+        with contextlib.suppress(FileNotFoundError):
+            ssh.order_master(master, "cancel", "-L", f"{self.socket}:{last.read_text()}")
+        self.socket.unlink(missing_ok=True)
+        last.write_text(target)
+        ssh.order_master(master, "forward", "-L", f"{self.socket}:{target}")
+
+
+def read_answer(stdout: str, stderr: str, host: str) -> dict[str, Any]:
+    """Find the far end's answer among what a shell's profile has printed, and raise if it is an error."""
+    if ANSWER_MARK not in stdout:
+        raise ClusterUnavailable(f"clusterctl does not run on {host}: {stderr[-1000:]}\n`up --head {host}` renews it.")
+    answer: dict[str, Any] = json.loads(stdout.rpartition(ANSWER_MARK)[2].partition("\n")[0])
+    if answer.get("resumable"):
+        (absence := Resumable(answer["error"])).is_restarting = answer["restarting"]
+        raise absence
+    if "error" in answer:
+        raise ClusterUnavailable(answer["error"])
+    return answer
