@@ -3,53 +3,16 @@
 It needs root, sshd, rsync and tc. Each host is a network namespace behind a switch, and cannot see the work folder.
 """
 
-import contextlib
 import os
-import queue
 import shlex
-import socket
 import subprocess
-import threading
-import time
 from pathlib import Path
 
 from benchmarks import tools
-from benchmarks.network import lab, sent_bytes
+from benchmarks.network import Delay, lab, sent_bytes
 from benchmarks.tools import MIB, check, clusterctl, median_seconds, seconds, shell, table
 
-ROUND_TRIP_SECONDS = 0.08
 DATA_BYTES = 2 * 10**9
-
-
-class Delay:
-    """This forwards a local port to a host's sshd, and holds each byte for half of a round trip."""
-
-    def __init__(self, address):
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
-        threading.Thread(target=self._accept, args=(address,), daemon=True).start()
-
-    def _accept(self, address):
-        while True:
-            ends = self._listener.accept()[0], socket.create_connection(address)
-            for source, target in ends, ends[::-1]:
-                target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                held = queue.SimpleQueue()
-                threading.Thread(target=self._read, args=(source, held), daemon=True).start()
-                threading.Thread(target=self._write, args=(target, held), daemon=True).start()
-
-    def _read(self, source, held):
-        with contextlib.suppress(OSError):
-            while data := source.recv(MIB):
-                held.put((time.monotonic() + ROUND_TRIP_SECONDS / 2, data))
-        held.put((0, b""))
-
-    def _write(self, target, held):
-        with contextlib.suppress(OSError):
-            while (item := held.get())[1]:
-                time.sleep(max(0, item[0] - time.monotonic()))
-                target.sendall(item[1])
-            target.shutdown(socket.SHUT_WR)
 
 
 def tiny_outputs(hosts):

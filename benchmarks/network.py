@@ -2,14 +2,20 @@
 
 import contextlib
 import os
+import queue
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 from benchmarks import tools
-from benchmarks.tools import shell
+from benchmarks.tools import MIB, shell
 from tests.sshd import ssh_hosts
+
+ROUND_TRIP_SECONDS = 0.08
 
 
 class Network:
@@ -34,6 +40,37 @@ class Network:
     def limit(self, rate):
         for enter, link in self.machines.items():
             shell(f"{enter} tc qdisc replace dev {link} root tbf rate {rate} burst 1mb latency 20ms")
+
+
+class Delay:
+    """This forwards a local port to a host's sshd, and holds each byte for half of a round trip."""
+
+    def __init__(self, address):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(address,), daemon=True).start()
+
+    def _accept(self, address):
+        while True:
+            ends = self._listener.accept()[0], socket.create_connection(address)
+            for source, target in ends, ends[::-1]:
+                target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                held = queue.SimpleQueue()
+                threading.Thread(target=self._read, args=(source, held), daemon=True).start()
+                threading.Thread(target=self._write, args=(target, held), daemon=True).start()
+
+    def _read(self, source, held):
+        with contextlib.suppress(OSError):
+            while data := source.recv(MIB):
+                held.put((time.monotonic() + ROUND_TRIP_SECONDS / 2, data))
+        held.put((0, b""))
+
+    def _write(self, target, held):
+        with contextlib.suppress(OSError):
+            while (item := held.get())[1]:
+                time.sleep(max(0, item[0] - time.monotonic()))
+                target.sendall(item[1])
+            target.shutdown(socket.SHUT_WR)
 
 
 def sent_bytes():

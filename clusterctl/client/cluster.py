@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import sys
 import threading
 import time
 from collections import deque
@@ -269,9 +270,13 @@ def local(workers: int | None = None, nodes: int = 1) -> Cluster:
     return Cluster(_private(workers, nodes))
 
 
-def connect(name: str | None = None) -> Cluster:
-    """Use a cluster that `clusterctl up` started, and leave it running."""
-    return Cluster(Session(HeadAddress.named(name), private=False))
+def connect(name: str | None = None, echo: bool | None = None) -> Cluster:
+    """Use a cluster that `clusterctl up` started, and leave it running. `name` may be `HOST:NAME`.
+
+    With `echo`, which is the default in a notebook, what tasks print is shown here.
+    """
+    echo = "ipykernel" in sys.modules if echo is None else echo
+    return Cluster(Session(HeadAddress.named(name), private=False, echo=echo))
 
 
 def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequence[startup.Step] = ()) -> Session:

@@ -97,7 +97,7 @@ class SerialExecutor:
 
 
 class OutputEcho:
-    """This shows what a private cluster's tasks print, as if they were the caller's own processes."""
+    """This shows what tasks print, as if they were the caller's own processes."""
 
     def __init__(self) -> None:
         self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (1, 2)}
@@ -112,8 +112,9 @@ class OutputEcho:
 class ClientJob(JobWriter):
     """This job's calls start at once, and its values last as long as their handles."""
 
-    def __init__(self, address: HeadAddress, session: HandleSession, eager: bool) -> None:
-        """If `eager`, a handle is not done until its value has been fetched."""
+    def __init__(self, address: HeadAddress, session: HandleSession, eager: bool, echo: bool) -> None:
+        """If `eager`, a handle is not done until its value has been fetched. With `echo`, tasks print here."""
+        self._echoes = echo
         self.session = weakref.ref(session)
         self.client = Client(address, answer_seconds=None)
         self.pending: dict[int, _Entry] = {}
@@ -130,7 +131,8 @@ class ClientJob(JobWriter):
         connection = self.client.connection
         try:
             identity = connection.begin(GetClusterId())
-            super().__init__(connection, opening(f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip()))
+            what = f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip()
+            super().__init__(connection, opening(what)._replace(echo=echo))
             self.cluster = expected(identity.get(), Data).data.decode()
         except BaseException:
             connection.close()
@@ -255,7 +257,7 @@ class ClientJob(JobWriter):
 
     def greet(self) -> ClientHello:
         with changed:
-            return ClientHello(self.id, list(self.pending))
+            return ClientHello(self.id, list(self.pending), self._echoes)
 
     def on_message(self, message: Settled | Printed | LeaseEnded) -> None:
         if type(message) is Settled:

@@ -31,8 +31,10 @@ _sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictio
 class Session:
     """A session ends with the last `Cluster` or handle that refers to it, as a standard executor does."""
 
-    def __init__(self, address: HeadAddress, private: bool, eager: bool = False, initializer: bytes = b"") -> None:
-        self.job = ClientJob(address, self, eager)
+    def __init__(
+        self, address: HeadAddress, private: bool, eager: bool = False, initializer: bytes = b"", echo: bool = False
+    ) -> None:
+        self.job = ClientJob(address, self, eager, echo or private)  # A private cluster's log ends with it.
         self.submitter = Submitter(self.job, EnvironmentTracker(self.job.connection, private, initializer))
         self.round = Round(1)
         self._folder = os.getcwd()

@@ -230,6 +230,7 @@ class Head:
                 self._on_hello(session, message)
             elif isinstance(message, ClientHello) and len(received) == 1 and session.proven is None:
                 self.sessions.name(session, message.job)
+                session.echo = message.echo
                 self.core.handle(message, message.job)
             elif session.job:
                 self.core.handle(message, session.job)
@@ -254,10 +255,9 @@ class Head:
 
     def _on_printed(self, printed: Printed, _: str) -> None:
         self._durable.printed.append(printed)
-        # A private cluster's log ends with it, so a Python client shows it instead.
-        shown = self._nodes.config.owner and printed.stream in (STDOUT, STDERR)
-        if shown and (job := self.core.view.job(job_of(printed.task))) and job.owner:
-            self.sessions.send(self.sessions.peers.get(job.id), printed)
+        session = self.sessions.peers.get(job_of(printed.task))
+        if session and session.echo and printed.stream in (STDOUT, STDERR):
+            self.sessions.send(session, printed)
 
     def _on_logged(self, logged: Logged, node: str) -> None:
         if self._nodes.supervisors[node].member.kind == "ssh":  # Other kinds of node write that very file themselves.
@@ -313,6 +313,7 @@ class Head:
         if question.on_end:
             self._endings.add(job.id, question.on_end)
         self.sessions.name(session, job.id)
+        session.echo = question.echo
         return self._reporter.job(job)
 
     def _refuse(self, *_: object) -> Ok:

@@ -42,6 +42,7 @@ class PeerSession:
         self.node = ""
         self.job = 0
         self.leased = False  # Its client has yet to be told that the job is no longer open.
+        self.echo = False  # Its client shows what its tasks print.
         self.outbox: list[Message] = []
         self.silence = 0.0
         self.open = True

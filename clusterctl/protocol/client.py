@@ -37,6 +37,7 @@ class ClientHello(NamedTuple):
 
     job: int  # This is 0 until the client has opened one.
     awaited: Sequence[int] = ()
+    echo: bool = False  # It is sent what the job's tasks print.
 
 
 # A job is opened, given specs and batches of calls, and sealed.
@@ -66,6 +67,7 @@ class OpenJob(NamedTuple):
     specs: Sequence[Spec] = ()  # The job is refused if the cluster could never run one of these.
     after: Sequence[int] = ()  # It starts once these jobs have succeeded.
     on_end: Sequence[str] = ()  # The head runs clusterctl with these words, and the job's id, when the job is over.
+    echo: bool = False  # This is as in `ClientHello`.
 
 
 class Submit(NamedTuple):

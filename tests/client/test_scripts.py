@@ -138,3 +138,15 @@ def test_a_killed_clients_tasks_and_values_go_with_it(lab):
         client.kill()
     wait_until(lambda: lab.json("jobs")[-1]["state"] == "cancelled")
     assert "freed" in lab("get", id, expect=2).stderr
+
+
+NOTEBOOK = "sys.modules['ipykernel'] = sys"
+
+
+@pytest.mark.parametrize(
+    ("before", "options", "shown"), [("", "", ""), ("", "echo=True", "hi\n"), (NOTEBOOK, "", "hi\n")]
+)
+def test_what_tasks_print_is_echoed_on_request_and_in_a_notebook(lab, before, options, shown):
+    call = f"with clusterctl.connect({options}) as cluster: cluster.submit(print, 'hi').result()"
+    program = f"import clusterctl, sys\n{before}\n{call}"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == shown

@@ -10,6 +10,7 @@ from clusterctl.base.files import staging_path
 from clusterctl.core.rows import TaskInfo
 from clusterctl.data.blobs import BlobDirectory, FileCache
 from clusterctl.head.datasets import DataSets
+from clusterctl.head.mirror import Mirror
 from clusterctl.head.outputs import Outputs
 from clusterctl.head.projects import Projects
 from clusterctl.protocol.codec import pack
@@ -48,7 +49,7 @@ class Head:
     def __init__(self, folder):
         self.project = folder / "project"
         self.project.mkdir()
-        self.host = Mock(folder=SimpleNamespace(staged=folder / "staged"))
+        self.host = Mock(folder=SimpleNamespace(staged=folder / "staged", mirror=folder / "mirror"))
         self.core = Mock(new_run=lambda: 0)
         self.running = {1: "lab1", 2: "lab1"}  # A task's run has the same number.
         spec = Spec(1, COMMAND, "", environment=Environment(str(self.project)), files=True)
@@ -61,7 +62,7 @@ class Head:
         self.restart()
 
     def restart(self):
-        self.outputs = Outputs(self.host, self.core, Mock())
+        self.outputs = Outputs(self.host, self.core, Mock(), Mirror(self.host, Mock()))
 
     def stage(self, task, name, text, time=0):
         """Deliver a link, which needs no transfer, and give its path."""
@@ -151,11 +152,11 @@ def test_what_a_failed_neighbour_left_does_not_replace_what_its_retry_wrote_else
 
 
 def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
-    projects = Projects(head.host, head.core, Mock(), Mock(), SimpleNamespace(specs={}))
+    projects = Projects(head.host, head.core, Mock(), Mock(), SimpleNamespace(specs={}), Mock())
     with pytest.raises(RequestError, match="no job has that project"):
         next(projects.find_project("lab1", FindProject(Environment(str(tmp_path)))))
     with pytest.raises(RequestError, match="no job has that data set"):
-        next(DataSets(head.host, head.core, Mock()).find(FindData(1, DataSet("all", str(tmp_path)), None)))
+        next(DataSets(head.host, head.core, Mock(), Mock()).find(FindData(1, DataSet("all", str(tmp_path)), None)))
 
 
 def test_each_node_pulls_a_data_set_from_the_last_one_before_it_that_can_serve(tmp_path):
@@ -167,7 +168,7 @@ def test_each_node_pulls_a_data_set_from_the_last_one_before_it_that_can_serve(t
     core.view.liveness = lambda name: "dead" if name in dead else "healthy"
     host = Mock(loop=SimpleNamespace(in_thread=lambda work, then: then(work())))
     store = SimpleNamespace(cache=FileCache(BlobDirectory(tmp_path / "blobs"), tmp_path / "stamps"), blocks={})
-    datasets = DataSets(host, core, store)
+    datasets = DataSets(host, core, store, Mock())
 
     def source(node, stage=FETCHING, shunned=()):
         with pytest.raises(StopIteration) as stop:

@@ -1,0 +1,151 @@
+"""The head runs on a host, and this machine may come and go."""
+
+import contextlib
+import copy
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from clusterctl.launch.folders import ClusterFolder
+from clusterctl.launch.remote_head import RemoteHead, Tunnel
+from tests.servers import unavailable, wait_until
+
+
+@contextlib.contextmanager
+def head_on_host1(site, can_log_in):
+    """Give the words for `up`. The head's own ssh either reaches the other host, or is turned away."""
+    if not site.hosts.hidden:
+        unavailable("hiding a folder from the hosts needs a mount namespace, which needs root")
+    tools, name = Path(tempfile.mkdtemp(dir=site.hosts.folder)), f"far-{os.urandom(3).hex()}"
+    real = f'exec {shutil.which("ssh")} -F {site.hosts.config} "$@"'
+    (tools / "ssh").write_text(f"#!/bin/sh\n{real if can_log_in else 'echo Not from here >&2; exit 255'}")
+    (tools / "ssh").chmod(0o755)
+    site.environment["CLUSTERCTL_CLUSTER"], site.tools = name, tools
+    site.there = ClusterFolder(site.hosts.home("host1") / ".local/state/clusterctl/clusters" / name)
+    try:
+        yield [*site.up(), "--head", "host1", "--setup", f"export PATH={tools}:$PATH"]
+    finally:
+        site("down", "--force", expect=None)
+        shutil.rmtree(tunnel_of(site).folder, ignore_errors=True)
+
+
+def tunnel_of(site):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CLUSTERCTL_HOME", str(site.home))
+        return Tunnel(RemoteHead.find(site.there.name))
+
+
+@pytest.fixture(scope="module")
+def _cluster(new_site):
+    with new_site("ssh") as site, head_on_host1(site, can_log_in=True) as up:
+        site(*up)
+        yield site
+
+
+@pytest.fixture
+def far(_cluster, laptop):
+    """A new project on a running cluster."""
+    site = copy.copy(_cluster)
+    site.folder = Path(tempfile.mkdtemp(dir=laptop))
+    return site
+
+
+def test_outputs_wait_at_the_head_and_land_on_whichever_machine_asks(far, laptop):
+    far.write("model.py", "def fit(n: int):\n    open(f'{n}.pt', 'w').write(str(n * n))\n    return n")
+    job = far("submit", "--detach", "model.py:fit", "--grid", "n=2..3", "--out", "{n}.pt", "-o", "t.csv").stdout.strip()
+    wait_until(lambda: far.json("inspect", job)[0]["state"] == "done")
+    assert os.listdir(far.folder) == ["model.py"]
+    far.write("3.pt", "mine")
+    assert "3.pt.job" in far("wait", job, expect=1).stderr
+    assert [(far.folder / name).read_text() for name in ("2.pt", "3.pt", f"3.pt.job{job}")] == ["4", "mine", "9"]
+
+    other = copy.copy(far)
+    other.folder, tools = Path(tempfile.mkdtemp(dir=laptop)), far.tools
+    other.environment = far.environment | {"CLUSTERCTL_HOME": f"{other.folder}.state", "PATH": f"{tools}:/bin"}
+    shutil.rmtree(far.folder)
+    other("wait", job, "--cluster", f"host1:{far.there.name}")
+    assert (sorted(os.listdir(other.folder)), (other.folder / "3.pt").read_text()) == (["2.pt", "3.pt", "t.csv"], "9")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CLUSTERCTL_HOME", other.environment["CLUSTERCTL_HOME"])
+        (tunnel := Tunnel(RemoteHead.find("host1:any"))).close()
+        shutil.rmtree(tunnel.folder)
+    far.folder.mkdir()
+    far("rm", job)
+    wait_until(lambda: not list(far.there.mirror.rglob("*.pt")))
+
+
+@pytest.mark.parametrize("node", ["host1", "host2"])
+def test_a_task_has_its_data_its_items_and_what_it_waited_for(far, node):
+    far.write(".gitignore", "item\nparts")
+    far.write("item", "item")
+    for name in ("kept", "gone"):
+        far.write(f"../{far.folder.name}-set/{name}", name)
+    data = "--on", node, "--data", f"d={far.folder}-set"
+    script = "mkdir -p parts; cat {d}/* {} > parts/a"
+    for expected in ("gonekeptitem", "keptitem"):
+        first = far("submit", "--detach", *data, "--out", "parts", "--shell", script, ":::", "item").stdout.strip()
+        assert far("submit", "--after", first, "--on", node, "--", "cat", "parts/a").stdout == expected
+        Path(f"{far.folder}-set/gone").unlink(missing_ok=True)
+
+
+def test_a_checkpoint_is_taken_up_until_the_user_deletes_it(far):
+    said = [far("submit", "--checkpoint", "ck", "--shell", "echo -n x >> ck; cat ck; false", expect=1).stdout]
+    said.append(far("retry", "last", expect=1).stdout)
+    (far.folder / "ck").unlink()
+    assert [*said, far("retry", "last", expect=1).stdout] == ["x", "xx", "x"]
+
+
+def test_a_python_client_finds_a_calls_files_with_its_result(far):
+    program = """
+        import clusterctl, numpy
+        def work(name, data):
+            open("out", "w").write(open(name).read() + data.read_text())
+            return numpy.ones(100_000)
+        with clusterctl.connect() as cluster:
+            ones = cluster.options(out="out").submit(work, "a", clusterctl.Data("b"))
+            print(ones.result().sum(), open("out").read())
+    """
+    for name, text in ("a", "A"), ("b", "B"), ("client.py", program):
+        far.write(name, text)
+    far.command = [sys.executable]
+    assert far("client.py").stdout == "100000.0 AB\n"
+
+
+def test_a_waiting_command_outlasts_its_connection_and_the_head(far):
+    job = far.start_gated("host2")
+    with far.start("wait", job) as wait:
+        far.there.head().send(signal.SIGKILL)
+        tunnel_of(far).close()
+        far.gate.touch()
+        assert (wait.stdout.read(), wait.wait()) == ("host2 1\n", 0)
+
+
+def test_a_cluster_that_is_up_keeps_its_head(far):
+    for head in ("host2", "local"):
+        assert "is up, with its head on host1" in far("up", "--head", head, expect=2).stderr
+
+
+def test_up_starts_the_nodes_that_the_head_cannot_and_down_stops_them(ssh):
+    def nodes():
+        return {node["name"]: node for node in ssh.json("status", expect=None)[0]["nodes"]}
+
+    with head_on_host1(ssh, can_log_in=False) as up:
+        refusal = ssh(*up, "127.0.0.1:1", expect=125).stderr
+        assert "from the head, logging in: Not from here" in refusal and "from here, logging in: ssh: conn" in refusal
+        assert not ssh.there.head()
+        ssh(*up)
+        assert [node.get("only_up_restarts") for node in nodes().values()] == [None, True]
+        os.kill(nodes()["host2"]["pid"], signal.SIGKILL)
+        wait_until(lambda: nodes()["host2"]["state"] != "healthy")
+        ssh("up")
+        assert ssh("submit", "--on", "host2", "--", "echo", "kept").stdout == "kept\n"
+        folders = [path for path in ssh.hosts.node_folders("host2") if path.name.startswith(ssh.there.config().id)]
+        ssh("down")
+        assert ([path.exists() for path in folders], ssh.there.head()) == ([False], None)
+        assert ssh("logs", "last").stdout == "kept\n"
+        assert "is down" in ssh("submit", "--", "true", expect=125).stderr
