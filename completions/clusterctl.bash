@@ -26,7 +26,7 @@ _clusterctl() {
         handles) names="--cluster --json --help" ;;
         put) names="--cluster --json --help" ;;
         get) names="-o --output --cluster --json --help" ;;
-        rm) names="--cluster --json --help" ;;
+        rm) names="--discard --cluster --json --help" ;;
         esac
     else
         while IFS=$'\t' read -r value _; do

@@ -270,6 +270,7 @@ complete -c clusterctl -n '__clusterctl_in get' -l output -d 'Save it as .npy, .
 complete -c clusterctl -n '__clusterctl_in get' -l cluster -d 'Which cluster, or HOST:NAME'
 complete -c clusterctl -n '__clusterctl_in get' -l json -d 'Print JSON, one object on a line'
 complete -c clusterctl -n '__clusterctl_in get' -l help -d 'Show the help'
+complete -c clusterctl -n '__clusterctl_in rm' -l discard -d 'Also give up outputs that wait at a head elsewhere'
 complete -c clusterctl -n '__clusterctl_in rm' -l cluster -d 'Which cluster, or HOST:NAME'
 complete -c clusterctl -n '__clusterctl_in rm' -l json -d 'Print JSON, one object on a line'
 complete -c clusterctl -n '__clusterctl_in rm' -l help -d 'Show the help'

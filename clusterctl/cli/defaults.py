@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 import typer
 from typer.core import TyperOption
 
+from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.cli.parsing import Command
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.project_file import ProjectFile
@@ -75,7 +76,11 @@ def _guess(key: str, table: str, keys: dict[str, dict[str, TyperOption]]) -> str
     if key in keys["" if table else _SUBMIT]:
         return f"It belongs {'above' if table else 'under'} [{_SUBMIT}]."
     known = [*keys[table], *([] if table else [_SUBMIT])]
-    return f"Did you mean {get_close_matches(key.lower(), known, 1, cutoff=0)[0]}?"
+
+    def likeness(other: str) -> float:
+        return SequenceMatcher(None, key.lower(), other).ratio() + (key[:4] == other[:4]) / 5
+
+    return f"Did you mean {max(known, key=likeness)}?"
 
 
 def _as_words(table: str, key: str, value: object, option: TyperOption, folder: str) -> Iterator[_Default]:
@@ -91,6 +96,8 @@ def _as_words(table: str, key: str, value: object, option: TyperOption, folder: 
     values = value if isinstance(value, list) and option.multiple else [value]
     if not all(type(each) in (str, int, float) for each in values):
         raise InvalidRequest(f"{key} takes {'a list of texts' if option.multiple else 'one text or number'}")
+    if parse := {"TIME": parse_duration, "SIZE": parse_size}.get(option.metavar or ""):
+        parse(str(value), key)
     texts = [_from(folder, key, str(each)) if key in _READ_FROM_THE_FILES_FOLDER else str(each) for each in values]
     if texts:
         yield _Default(table, key, texts)

@@ -125,7 +125,7 @@ class Client:
 
         return Mirror(self.connection)
 
-    def collect(self, job: JobStatus) -> list[str]:
+    def collect(self, job: JobStatus, again: bool = False) -> list[str]:
         """Land the outputs that wait at the head, also those of the jobs that this one builds on, as `Mirror` does."""
         ids, beside = [job.id], []
         for id in ids:
@@ -135,7 +135,7 @@ class Client:
         for id in sorted(ids):
             with contextlib.suppress(InvalidRequest):
                 if (request := self.request(each := self.job(id))).away:
-                    beside += self.mirror.collect(each, request.folder)
+                    beside += self.mirror.collect(each, request.folder, again and id == job.id)
         return beside
 
     def insist(self, question: Message, kind: type[T], timeout: float | None = None) -> T:
@@ -151,9 +151,9 @@ class Client:
             else:
                 self._silent = False
                 return answer
-            if self.address.trouble and not self._is_cut_off:
-                self.notify(f"{self.address.trouble}\nThe cluster goes on meanwhile, and this waits until it can.")
-            self._is_cut_off = bool(self.address.trouble)
+            was_cut_off, self._is_cut_off = self._is_cut_off, self.address.is_remote and not self.address.has_head()
+            if self._is_cut_off and not was_cut_off:
+                self.notify(f"{self.address.absence()}\nThis waits until it answers again.")
             with contextlib.suppress(TimeoutError):
                 trouble = self.connection.ask(asked.GetStatus(), Status, min(1.0, deadline - time.monotonic())).trouble
                 if trouble and trouble != self._trouble:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 from clusterctl.base.limits import RECONNECT_SECONDS
 from clusterctl.client.blobs import Blob, BlobChannel, Destinations, Download, small_content, temporary_space
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ClusterFolder, chosen_name, head_address, home, owns_sockets
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder, chosen_name, head_address, home, owns_sockets
 from clusterctl.protocol.client import ANSWERS, ClientHello, LeaseEnded, Settled, Upload, Uploaded
-from clusterctl.protocol.codec import Message, Vocabulary
+from clusterctl.protocol.codec import Message, Vocabulary, unpack
 from clusterctl.protocol.model import Error, FileStamp
 from clusterctl.protocol.node import Printed
 from clusterctl.transport import sockets
@@ -47,7 +47,7 @@ class HeadAddress:
     @classmethod
     def named(cls, name: str | None = None) -> "HeadAddress":
         name = chosen_name(name)
-        if ":" in name or os.path.exists(home() / "remotes"):
+        if ":" in name or os.path.exists(home() / "remotes") or not os.path.exists(home() / "clusters" / name):
             from clusterctl.launch.remote_head import RemoteHead
 
             if remote := RemoteHead.find(name):
@@ -93,6 +93,10 @@ class RemoteAddress(HeadAddress):
         self._socket = str(self.tunnel.socket)
         self._absence: ClusterUnavailable | None = None
         self._trusted_until = 0.0
+
+    def config(self) -> ClusterConfig:
+        """Ask the far end what the cluster has been asked for."""
+        return unpack(bytes.fromhex(self.tunnel.ask("describe")["config"]), ClusterConfig)
 
     def check_exists(self) -> None:
         from clusterctl.launch.remote_head import Resumable

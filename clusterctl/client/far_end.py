@@ -41,6 +41,7 @@ def down(folder: ClusterFolder, *flags: str) -> dict[str, Any]:
     was_up = lifecycle.take_down(folder, "discard" in flags, "force" in flags, warnings.append)
     if "discard" in flags:
         remove(folder.mirror / "pushed")
+        remove(folder.mirror / "versions")
     return {"was_up": was_up, "warnings": warnings}
 
 

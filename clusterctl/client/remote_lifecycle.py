@@ -32,7 +32,7 @@ class RemoteCluster:
         self._login = address.tunnel.remote.login
         self._addresses: list[str] = []  # A node tries these to reach the head.
         self._run: Callable[[str], dict[str, Any]] = self._tunnel.ask
-        self.config = _config_in(answer or self._run("describe"))
+        self.config = _config_in(answer) if answer else address.config()
 
     @classmethod
     def installed(cls, address: RemoteAddress, stack: contextlib.ExitStack) -> Self:

@@ -36,6 +36,8 @@ class Session:
     ) -> None:
         self.job = ClientJob(address, self, eager, echo or private)  # A private cluster's log ends with it.
         self.submitter = Submitter(self.job, EnvironmentTracker(self.job.connection, private, initializer))
+        if address.is_remote:
+            self.job.client.mirror.push((), (), whole=True)
         self.round = Round(1)
         self._folder = os.getcwd()
         self.closing = False

@@ -17,7 +17,7 @@ from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.environment import snapshot
 from clusterctl.client.jobs import FileUploader, JobWriter, call_key, opening
 from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
-from clusterctl.data.outputs import checkpoints_of
+from clusterctl.data.outputs import anchored
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
@@ -47,6 +47,7 @@ from clusterctl.protocol.model import (
     Environment,
     Error,
     Ok,
+    Output,
     Spec,
     Value,
 )
@@ -89,8 +90,8 @@ class Submission:
         self._found: Imports | None = None
         self.size = 0
         self.request = request = plan.request._replace(away=client.address.is_remote)
-        self._sends: dict[str, None] = {}  # A head on another machine needs these, and the checkpoints.
-        self._checkpoints: list[str] = []
+        self._sends: dict[str, None] = {}  # A head on another machine needs these, and must know of the outputs.
+        self._outputs: list[Output] = []
         if request.name and client.daemon(request.name).known:
             raise InvalidRequest(f"--name {request.name}: a node has that name\nChoose another.")
         self.spec = self._spec(stdin)
@@ -125,7 +126,7 @@ class Submission:
             job.send_all(self._calls(itertools.chain(first, tasks), run, share))
             if self.request.away:
                 data = (each.path for each in self.request.data)
-                self._client.mirror.push([*data, *self._sends], self._checkpoints)
+                self._client.mirror.push([*data, *self._sends], self._outputs, whole=True)
             job.send(self.spec._replace(id=run))  # Only now is it known whether any task has files.
             job.send(Spec(share, ALIAS, self.spec.name))
         return job
@@ -149,7 +150,7 @@ class Submission:
                 self.spec = self.spec._replace(files=True)
             if self.request.away:
                 self._sends.update(dict.fromkeys(task.invocation.sends))
-                self._checkpoints += checkpoints_of(task.invocation.outputs, self.request.folder)
+                self._outputs += anchored(task.invocation.outputs, self.request.folder)
             yield Call(run, payload, inputs, task.label)
 
     def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:

@@ -23,7 +23,7 @@ from clusterctl.client.jobs import call_key
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import ArgumentStore, CarriesCode, Packing, failing
 from clusterctl.data import values
-from clusterctl.data.outputs import anchored, checkpoints_of, worth_sending
+from clusterctl.data.outputs import anchored, worth_sending
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.model import (
@@ -319,7 +319,7 @@ class Submitter:
         if not (outputs or awaits or packing.data):
             return spec
         if environment.away:
-            self._job.client.mirror.push([*named, *packing.data], checkpoints_of(outputs, environment.folder))
+            self._job.client.mirror.push([*named, *packing.data], anchored(outputs, environment.folder), whole=False)
         return spec._replace(
             files=True,
             watched=any(output.role != REQUIRED for output in outputs),

@@ -24,10 +24,6 @@ def anchored(outputs: Iterable[Output], folder: str) -> list[Output]:
     return [out._replace(pattern=os.path.normpath(os.path.join(starts[out.glob], out.pattern))) for out in outputs]
 
 
-def checkpoints_of(outputs: Iterable[Output], folder: str) -> list[str]:
-    return [output.pattern for output in anchored(outputs, folder) if output.role == CHECKPOINT]
-
-
 def existing(output: Output) -> list[str]:
     """Give the files, links and folders that an anchored output names now."""
     if output.glob:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from clusterctl.base.limits import CHUNK_BYTES, MIB, PROJECT_BYTES, PROJECT_FILES
 from clusterctl.data import project
-from clusterctl.data.blobs import describe
+from clusterctl.data.blobs import FILE_PREFIX, describe
 from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import pack
@@ -77,11 +77,16 @@ class Snapshots:
         """Store data that has no file, and give a manifest that lists only that."""
         return self.manifest_of([File("/dev/stdin", self._store.add(chunks), 0)])
 
+    def add_files(self, paths: Iterable[str]) -> list[File]:
+        """Store just those files, links and folders."""
+        files = self._add_all(paths)
+        self._commit()
+        return files
+
     def add_trees(self, paths: Iterable[str]) -> list[File]:
         """Store those files, and all that is in those folders. Each is listed by that path, even through links."""
         tops = {top: os.path.realpath(top) for top in paths}
-        files = {file.path: file for file in self._add_all(set(project.paths_in(tops.values(), project.EVERYTHING)))}
-        self._commit()
+        files = {file.path: file for file in self.add_files(set(project.paths_in(tops.values(), project.EVERYTHING)))}
         listed = dict(files)
         for top, real in ((top, real) for top, real in tops.items() if top != real and real in files):
             for path in [path for path in files if is_within(path, real)] if files[real].is_folder else [real]:
@@ -140,6 +145,11 @@ def code_of(environment: Environment, modules: Iterable[str] = ()) -> set[str]:
 
 def stamp_digest(stat: os.stat_result) -> str:
     return digest((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+
+
+def version_key(path: str, stat: os.stat_result) -> str:
+    """Name a file as it is now, without reading it."""
+    return FILE_PREFIX + digest(path) + stamp_digest(stat)
 
 
 def digest(value: object) -> str:

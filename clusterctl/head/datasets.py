@@ -129,6 +129,7 @@ class DataSets:
         """List a data set, starting from the manifest that it last had. This blocks."""
         from clusterctl.data.snapshots import digest
 
+        self._mirror.complete(path)
         cache, name = self._store.cache, FileStamp(digest(("data set", path)), "latest")
         [earlier] = cache.match([name])
         known: Sequence[DataFile] = read_data_manifest(cache.blobs.path / earlier) if earlier else ()

@@ -43,7 +43,15 @@ TICKS_PER_TRIM = 6000
 _SAVING_SECONDS = 10.0
 # A reader waits this long for its first client.
 _READER_SECONDS = 10.0
-_NEED_NODES = (client.GetStatus, client.OpenJob, client.CheckSharedFolder, client.RunAtOnce, client.Join, Push)
+_NEED_NODES = (
+    client.GetStatus,
+    client.OpenJob,
+    client.CheckSharedFolder,
+    client.RunAtOnce,
+    client.Join,
+    client.Upload,
+    Push,
+)
 _HEARD = Heard()
 
 

@@ -134,6 +134,8 @@ class Outputs:
             if delivery.checkpoint and self._current(node, task.id, run):
                 for file in files:
                     os.replace(staging_path(file.path, str(run)), file.path)
+                for file in delivery.removed:
+                    self._mirror.note_output(job_of(task.id), file.path, removed=True)
                 _remove_unchanged(delivery.removed)
         except OSError as error:
             path = error.filename2 or error.filename
@@ -273,11 +275,14 @@ class _Declared:
         self._outputs = [output for output in _outputs_of(task, root) if output.role in roles]
         # A task writes through the links that its outputs name, but no link below those may lead anywhere else.
         self._real = [os.path.realpath(fixed_folder(out) if out.glob else out.pattern) for out in self._outputs]
+        self._root = root
         self._folder = root + task.spec.environment.folder
         self._safe: dict[str, bool] = {}
 
     def __contains__(self, path: str) -> bool:
         if path != os.path.normpath(path) or "\0" in path:
+            return False
+        if self._root and not is_within(os.path.realpath(os.path.dirname(path)), self._root):
             return False
         pairs = zip(self._outputs, self._real, strict=True)
         if any(path in (output.pattern, real) for output, real in pairs if not output.glob):

@@ -95,7 +95,7 @@ class Projects:
 
         def take(taker: "Snapshots") -> list[File]:
             if away:
-                return self._mirror.files(taker, [*map(Output, paths), *outputs])
+                return self._mirror.files(taker, outputs, paths)
             return taker.add_trees([*paths, *_existing(outputs)])
 
         files = yield from self._snapshot(take)
@@ -141,13 +141,13 @@ class Projects:
         environment, outputs = spec.environment, None
         if spec.id > 0 and spec.kind != CALL:
             outputs = yield from awaited_outputs(self._record, job_of(spec.id))
-        if environment.data and outputs is None:
+        if environment.data and outputs is None and not environment.away:
             return environment.data
 
         def take(taker: "Snapshots") -> str:
             if environment.away:  # The project can only be as it was submitted, with what the other work has written.
                 submitted = read_manifest(self._store.files, environment.data)
-                return taker.manifest_of(self._mirror.files(taker, outputs or (), submitted))
+                return taker.manifest_of(self._mirror.files(taker, outputs or (), project=submitted))
             return taker.with_data(environment, spec.named, _existing(outputs or ())).data
 
         return (yield from self._snapshot(take, environment.data or environment.code))

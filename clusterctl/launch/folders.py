@@ -170,16 +170,17 @@ class ClusterFolder:
 
     def check_here(self) -> None:
         """Raise if a head on another machine has this folder, whose record only that machine may then open."""
-        if self.is_foreign() and self._is_in_use() and (machine := self.config().machine):
+        if self.is_foreign() and (machine := self.config().machine) and self._is_in_use(machine):
             raise ClusterUnavailable(
                 f"the head of cluster {self.name} runs on {machine.name}, which shares {self.path}\n"
                 "Run the command there, or give this machine a cluster of its own with --cluster NAME."
             )
 
-    def _is_in_use(self) -> bool:
+    def _is_in_use(self, machine: Machine) -> bool:
+        is_namesake = machine.name == os.uname().nodename  # It may be this very container, before a restart.
         try:
             with self.head_lock.open("rb") as lock:
-                if time.time() - os.fstat(lock.fileno()).st_mtime < PRESENT_SECONDS:
+                if not is_namesake and time.time() - os.fstat(lock.fileno()).st_mtime < PRESENT_SECONDS:
                     return True
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:

@@ -2,7 +2,7 @@
 
 import os
 import re
-import stat
+from pathlib import Path
 from typing import Any
 
 from clusterctl.base.text import decode_unicode
@@ -29,15 +29,14 @@ class ProjectFile:
 
     @classmethod
     def find(cls) -> "ProjectFile | None":
-        """Look in the current folder and then upwards, but not in a folder above that everyone can write, like /tmp."""
+        """Look in the current folder and then upwards. A file can run commands, so a stranger's is passed over."""
         try:
-            folder = os.getcwd()
-            while True:
-                for path in (os.path.join(folder, name) for name in (_OWN, _SHARED)):
-                    if os.path.isfile(path) and (found := cls._read(path)):
-                        return found
-                if folder == (folder := os.path.dirname(folder)) or os.stat(folder).st_mode & stat.S_IWOTH:
-                    return None
+            here = Path.cwd()
+            trusted = 0, os.getuid(), here.stat().st_uid
+            for path in (folder / name for folder in (here, *here.parents) for name in (_OWN, _SHARED)):
+                if os.path.isfile(path) and path.stat().st_uid in trusted and (found := cls._read(str(path))):
+                    return found
+            return None
         except OSError:  # The current folder has been removed, or one above it is closed to us.
             return None
 

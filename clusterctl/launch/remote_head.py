@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from clusterctl.base.files import private_folder, replacing
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ANSWER_MARK, checked_name, home
+from clusterctl.launch.project_file import ProjectFile
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.model import NodeSpec
 
@@ -55,9 +56,22 @@ class RemoteHead(NamedTuple):
         try:
             return unpack(_pointer(checked_name(name)).read_bytes(), cls)
         except (FileNotFoundError, NotADirectoryError):
+            return None if os.path.exists(home() / "clusters" / name) else cls._of_project(name)
+        except PermissionError:  # Whatever needs the state folder next will say so.
             return None
         except (OSError, Malformed):
-            raise ClusterUnavailable(f"cannot read {_pointer(name)}\nName the head again with `up --head`.") from None
+            raise ClusterUnavailable(f"cannot read {_pointer(name)}\nRemove it, and run `up --head` again.") from None
+
+    @classmethod
+    def _of_project(cls, name: str) -> "RemoteHead | None":
+        """A machine that has never run `up` can still learn from the project's file where the head is."""
+        file = ProjectFile.find()
+        head, config = (file.table.get("head"), file.table.get("ssh-config")) if file else (None, None)
+        if not file or not isinstance(head, str) or head == "local":
+            return None
+        if config and config != "none":
+            config = os.path.join(file.folder, os.path.expanduser(str(config)))
+        return cls(name, one_host(head, f"head in {file.path}", NodeSpec("", "", ssh_config=config)))
 
     @staticmethod
     def names() -> list[str]:

@@ -20,10 +20,11 @@ class Push(NamedTuple):
     """Have the head pull whichever of these files it lacks as they are now. The answer is `Uploaded`."""
 
     holder: str
-    files: Sequence[File]
+    files: Sequence[File]  # A key is the file's version, a dash, and something random.
     listings: Sequence[Listing] = ()
     absent: Sequence[str] = ()  # The client has nothing at these paths.
-    discarded: Sequence[str] = ()  # It has collected these outputs, and deleted them since.
+    discarded: Sequence[File] = ()  # It has collected these versions of outputs, and changed or deleted them since.
+    links: Sequence[File] = ()  # These outputs are links, through which their tasks write.
 
 
 class ListOutputs(NamedTuple):
@@ -39,3 +40,4 @@ class WaitingOutputs(NamedTuple):
     files: Sequence[File]
     next: int
     now: float  # This is the head's clock, which also dates the job.
+    removed: Sequence[str] = ()  # The job has taken these out of its checkpoints.

@@ -48,6 +48,8 @@ def test_each_command_takes_what_it_has_options_for_unless_that_is_typed(shell, 
     [
         ("clusterctl.toml", "# workrs = 1\nworkrs = 2", "line 2: there is no option workrs\nDid you mean workers?"),
         ("clusterctl.toml", "dead_after = 5", "line 1: there is no option dead_after\nDid you mean dead-after?"),
+        ("clusterctl.toml", "[submit]\nretrys = 1", "Did you mean retries?"),
+        ("clusterctl.toml", "[submit]\ntimeout = 'soon'", "line 2: timeout"),
         ("clusterctl.toml", "retries = 1", "It belongs under [submit]."),
         ("clusterctl.toml", "nodes = 1\n[submit]\nnodes = 1", "line 3: there is no option nodes\nIt belongs above"),
         ("clusterctl.toml", "[sumbit]\nretries = 1", "line 1: there is no option sumbit\nDid you mean submit?"),
@@ -65,11 +67,12 @@ def test_a_mistake_is_named_with_its_line(shell, name, text, said):
     assert name in str(refusal.value) and said in str(refusal.value)
 
 
-def test_a_file_in_a_folder_that_everyone_can_write_is_not_inherited(shell):
-    shell.write("../clusterctl.toml", "setup = 'harm'")
-    assert ProjectFile.find()
-    shell.folder.parent.chmod(0o1777)
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file away")
+def test_a_strangers_file_counts_only_in_their_own_folder(shell):
+    os.chown(shell.write("../clusterctl.toml", "setup = 'harm'"), 4321, -1)
     assert ProjectFile.find() is None
+    os.chown(shell.folder, 4321, -1)
+    assert ProjectFile.find()
 
 
 def test_a_project_has_its_cluster_and_flags_win(shell):

@@ -5,6 +5,7 @@ from multiprocessing.pool import ThreadPool
 from clusterctl.cli import options
 from clusterctl.cli.commands.up import cluster_request, config_of
 from clusterctl.cli.views import terminal
+from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.launch.doctor import Finding, examine
 from clusterctl.launch.folders import ClusterFolder
 
@@ -31,11 +32,17 @@ def doctor(
     $ clusterctl doctor lab1 lab2
     $ clusterctl doctor --hostfile hosts.txt --setup 'module load python'
     """
-    folder = ClusterFolder.named(cluster)
+    address = HeadAddress.named(cluster)
+    folder = ClusterFolder.named(address.name.rpartition(":")[2])
+    config = config_of(folder)
+    if isinstance(address, RemoteAddress) and not (hosts or hostfile):  # Its hosts are checked from here.
+        ours = address.tunnel.remote.login
+        theirs = [member._replace(kind="ssh", ssh_config=ours.ssh_config) for member in address.config().members]
+        config = config._replace(members=[member for member in theirs if member.host] or [ours])
     given = options.UpOptions(
         hostfile=hostfile, python=python, setup=setup, requirements=requirements, ssh_config=ssh_config, slurm=slurm
     )
-    members = cluster_request(config_of(folder), hosts, given).members
+    members = cluster_request(config, hosts, given).members
     failed = set()
     with ThreadPool(min(len(members), HOSTS_AT_ONCE)) as pool:  # Its threads do not hold up Ctrl-C.
         reports = pool.imap(lambda member: examine(member, folder.wheels), members)

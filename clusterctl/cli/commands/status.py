@@ -19,7 +19,7 @@ from clusterctl.cli.suggestions import complete_clusters
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.status import headline, occupancy, report, state, status_data, tally
 from clusterctl.client.api import ANSWER_SECONDS, StatusPoller
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 
 Watch = Annotated[
@@ -74,6 +74,8 @@ def _list_clusters(json: bool) -> None:
 def _overview(address: HeadAddress) -> tuple[str, str, int | None, int | None, int | None]:
     try:
         if (folder := address.folder) and not folder.head() and not folder.config().members:
+            return address.name, "down", 0, 0, 0
+        if isinstance(address, RemoteAddress) and not address.config().members:
             return address.name, "down", 0, 0, 0
         with StatusPoller(address) as poller:
             seen = poller.look(ANSWER_SECONDS)

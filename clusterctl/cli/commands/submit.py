@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
+from clusterctl.base.files import stamp
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.flags import (
@@ -78,6 +79,8 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Ending:
     """Submit a plan, follow its job, and cancel that if the user gives up."""
     earlier = [client.find_job(text).id for text in mode.after] or _latest_retries(client, plan.request.after)
     plan.request = plan.request._replace(after=list(dict.fromkeys(earlier)))
+    for id in plan.request.after if client.address.is_remote else ():
+        _check_results_in_time(client, client.job(id), plan.request)
     submission = Submission(client, plan, read_stdin)
     if mode.dry_run:
         print_tasks(plan, submission.tasks(), mode.json)
@@ -113,6 +116,17 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Ending:
         if not noted:  # What writes to the pipe may have been slow to start.
             note_unread(plan.request)
         return Ending(reporter.finish(), reporter.summarised)
+
+
+def _check_results_in_time(client: Client, earlier: JobStatus, request: Request) -> None:
+    """A head on another machine does not write an earlier job's results, so a later job cannot read them."""
+    for path in filter(None, client.request(earlier).report[:2]):
+        if not (earlier.over and (found := stamp(path)) and found.modified_ns / 1e9 > earlier.created):
+            name, wait = os.path.basename(path), client.command("wait", earlier.id)
+            problem = f"{name} is written only by `{wait}`, so a job that is submitted before that does not see it"
+            if any(name in word for word in request.words):
+                raise InvalidRequest(problem)
+            terminal.notice(problem)
 
 
 def _tell_of_reuse(reusable: "ReusableResults", submission: Submission) -> None:

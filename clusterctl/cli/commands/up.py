@@ -107,9 +107,11 @@ def _address(head: str | None, cluster: str | None, options: UpOptions) -> HeadA
     if members and (login or old):
         advice = "First run `clusterctl down`, or give the new one another name with --cluster."
         raise InvalidRequest(f"--head {head}: cluster {name} is up, with its head on {where}\n{advice}")
+    if old:
+        terminal.notice(f"earlier jobs stay on {old.login.name}, as --cluster {old.login.name}:{old.name}")
     if old and not login:
         old.forget()
-    return RemoteAddress(name, RemoteHead(name, login)) if login else HeadAddress.named(name)
+    return RemoteAddress(name, RemoteHead(name, login)) if login else HeadAddress(ClusterFolder.named(name))
 
 
 def _up_there(address: RemoteAddress, hosts: Sequence[str] | None, options: UpOptions, is_plain: bool) -> Status:

@@ -82,6 +82,9 @@ def rm(
     ids: Annotated[
         list[str], typer.Argument(metavar="ID", help="Jobs, tasks or handles.", autocompletion=complete_handles)
     ],
+    discard: Annotated[
+        bool, typer.Option("--discard", help="Also give up outputs that wait at a head elsewhere.")
+    ] = False,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -97,6 +100,7 @@ def rm(
         for id in ids:
             job, task, output = client.find(id)
             if task is None:
+                _check_collected(client, job.id, discard)
                 removals[job.id] = Remove(job.id, ())
                 continue
             outputs = range(task.outputs) if output is None else [output]
@@ -203,3 +207,10 @@ def _fail(screen: Screen, handle: int, missing: ValueMissing, json: bool) -> int
     else:
         screen.notice(f"error: handle {handle_text(handle)} has no value: {origin(error)}: {error_text(error)}")
     return 2 if error.type == "HandleNotFound" else 1
+
+
+def _check_collected(client: Client, job: int, discard: bool) -> None:
+    request = client.request(client.job(job)) if client.address.is_remote and not discard else None
+    if request and request.away and (count := client.mirror.waiting(job, request.folder)):
+        advice = f"`{client.command('results', job)}` fetches them, and `rm --discard` gives them up."
+        raise InvalidRequest(f"job {job} has {terminal.counted(count, 'output')} that only the head has\n{advice}")

@@ -5,6 +5,7 @@ import copy
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -60,15 +61,23 @@ def test_outputs_wait_at_the_head_and_land_on_whichever_machine_asks(far, laptop
     job = far("submit", "--detach", "model.py:fit", "--grid", "n=2..3", "--out", "{n}.pt", "-o", "t.csv").stdout.strip()
     wait_until(lambda: far.json("inspect", job)[0]["state"] == "done")
     assert os.listdir(far.folder) == ["model.py"]
+    assert "2 outputs that only the head has" in far("rm", job, expect=2).stderr
+    assert "is written only by" in far("submit", "--after", job, "--", "cat", "t.csv", expect=2).stderr
     far.write("3.pt", "mine")
     assert "3.pt.job" in far("wait", job, expect=1).stderr
     assert [(far.folder / name).read_text() for name in ("2.pt", "3.pt", f"3.pt.job{job}")] == ["4", "mine", "9"]
+    (far.folder / "2.pt").unlink()
+    far("results", job)
+    assert (far.folder / "2.pt").read_text() == "4"
 
     other = copy.copy(far)
     other.folder, tools = Path(tempfile.mkdtemp(dir=laptop)), far.tools
     other.environment = far.environment | {"CLUSTERCTL_HOME": f"{other.folder}.state", "PATH": f"{tools}:/bin"}
     shutil.rmtree(far.folder)
     other("wait", job, "--cluster", f"host1:{far.there.name}")
+    file = other.write("clusterctl.toml", "head = 'host1'")
+    other("results", job)
+    file.unlink()
     assert (sorted(os.listdir(other.folder)), (other.folder / "3.pt").read_text()) == (["2.pt", "3.pt", "t.csv"], "9")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CLUSTERCTL_HOME", other.environment["CLUSTERCTL_HOME"])
@@ -93,11 +102,59 @@ def test_a_task_has_its_data_its_items_and_what_it_waited_for(far, node):
         Path(f"{far.folder}-set/gone").unlink(missing_ok=True)
 
 
-def test_a_checkpoint_is_taken_up_until_the_user_deletes_it(far):
-    said = [far("submit", "--checkpoint", "ck", "--shell", "echo -n x >> ck; cat ck; false", expect=1).stdout]
+# Each is a shell script in which `job` runs a command, and `later` starts one that nobody waits for.
+SCENARIOS = {
+    "deleted outputs": """
+        job parts 'mkdir parts; echo old > parts/1; echo old > parts/2'; rm -r parts
+        later parts 'mkdir parts; echo new > parts/1'; after 'cat parts/*'
+    """,
+    "an output that has yet to land": "echo 0 > log; later log 'echo 1 >> log'; job log 'echo 2 >> log'; cat log",
+    "an old time": "echo stale > x; echo fresh > y; touch -d 2020-01-01 y; later x 'cp -p y x'; after 'cat x'",
+    "another job's file": """
+        later runs 'mkdir runs; echo job > runs/notes'; mkdir -p runs; echo mine > runs/notes
+        job runs 'echo 2 > runs/other'; cat runs/*
+    """,
+    "links": """
+        mkdir ../$$; echo old > ../$$/real; ln -s ../$$/real out; job out 'echo new > out'; cat ../$$/real
+        job res 'mkdir -p res/e; echo w > res/e/w; ln -s e res/latest'; readlink res/latest; ls res
+    """,
+}
+HERE = 'job() { sh -c "$2"; }; later() { job "$@"; }; after() { sh -c "$1"; }'
+THERE = """
+    c() { "$PYTHON" -m clusterctl "$@"; }; job() { c submit --out "$1" --shell "$2"; }
+    later() { id=$(c submit --detach --out "$1" --shell "$2"); c logs -f $id; }
+    after() { c submit --after last --shell "$1"; }
+"""
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_jobs_see_the_files_that_they_would_here(far, tmp_path, scenario):
+    def run(functions, folder):
+        folder.mkdir()
+        script, variables = f"{functions}\n{SCENARIOS[scenario]}", far.environment | {"PYTHON": sys.executable}
+        return subprocess.check_output(["sh", "-ec", script], cwd=folder, env=variables, stdin=subprocess.DEVNULL)
+
+    assert run(THERE, far.folder / "project") == run(HERE, tmp_path / "project")
+
+
+def test_a_push_never_leaves_the_mirror(far):
+    (victim := far.tools / "victim/sub").mkdir(parents=True)
+    (victim / "keep").touch()
+    (far.folder / "d").mkdir()
+    (link := far.there.mirror / f"pushed{far.folder}/d/l").parent.mkdir(parents=True)
+    link.symlink_to(victim.parent)  # An earlier push has left this.
+    far.write("d/l/sub/z", "z")
+    assert far("submit", "--data", "d=d/l/sub", "--", "ls", "{d}/").stdout == "z\n"
+    assert os.listdir(victim) == ["keep"]
+
+
+def test_a_checkpoint_is_taken_up_as_the_user_and_its_task_have_left_it(far):
+    script = "mkdir -p ck; ls ck; rm -f ck/1; touch ck/$(($(ls ck | wc -l) + 2)); false"
+    far.write("ck/1", "")
+    said = [far("submit", "--checkpoint", "ck", "--shell", script, expect=1).stdout]
     said.append(far("retry", "last", expect=1).stdout)
-    (far.folder / "ck").unlink()
-    assert [*said, far("retry", "last", expect=1).stdout] == ["x", "xx", "x"]
+    shutil.rmtree(far.folder / "ck")
+    assert [*said, far("retry", "last", expect=1).stdout] == ["1\n", "2\n", ""]
 
 
 def test_a_python_client_finds_a_calls_files_with_its_result(far):
