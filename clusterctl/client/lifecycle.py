@@ -269,7 +269,8 @@ def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone | None:
 
 
 def join(connection: Connection, members: Sequence[NodeSpec], settings: Settings) -> None:
-    connection.ask(Join(members, settings, os.environ.get("SSH_AUTH_SOCK", "")), Ok)
+    agent = "" if connection.address.is_remote else os.environ.get("SSH_AUTH_SOCK", "")
+    connection.ask(Join(members, settings, agent), Ok)
 
 
 def _prompter(

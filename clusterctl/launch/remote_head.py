@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from clusterctl.base.files import private_folder, replacing
+from clusterctl.base.files import private_folder, remove, replacing
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ANSWER_MARK, checked_name, home
 from clusterctl.launch.project_file import ProjectFile
@@ -136,7 +136,8 @@ class Tunnel:
         """End our own master, if there is one."""
         from clusterctl.launch import ssh
 
-        ssh.order_master(ssh.own_master(self.remote.login, self.folder), "exit")
+        if ssh.order_master(ssh.own_master(self.remote.login, self.folder), "exit"):
+            remove(self.folder)
 
     def _is_open(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:

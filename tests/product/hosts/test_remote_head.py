@@ -32,7 +32,6 @@ def head_on_host1(site, can_log_in):
         yield [*site.up(), "--head", "host1", "--setup", f"export PATH={tools}:$PATH"]
     finally:
         site("down", "--force", expect=None)
-        shutil.rmtree(tunnel_of(site).folder, ignore_errors=True)
 
 
 def tunnel_of(site):
@@ -81,8 +80,7 @@ def test_outputs_wait_at_the_head_and_land_on_whichever_machine_asks(far, laptop
     assert (sorted(os.listdir(other.folder)), (other.folder / "3.pt").read_text()) == (["2.pt", "3.pt", "t.csv"], "9")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CLUSTERCTL_HOME", other.environment["CLUSTERCTL_HOME"])
-        (tunnel := Tunnel(RemoteHead.find("host1:any"))).close()
-        shutil.rmtree(tunnel.folder)
+        Tunnel(RemoteHead.find("host1:any")).close()
     far.folder.mkdir()
     far("rm", job)
     wait_until(lambda: not list(far.there.mirror.rglob("*.pt")))

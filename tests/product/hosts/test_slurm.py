@@ -1,10 +1,13 @@
 """Clusters on a real Slurm."""
 
+import shutil
+
 import pytest
 
 from tests.product.hosts.sites import Site
 from tests.servers import wait_until
 from tests.slurm import slurm
+from tests.sshd import ssh_hosts
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +68,17 @@ def test_a_rejected_request_shows_slurms_own_words(site):
     assert "invalid partition specified: absent" in site("up", "--slurm", "-p absent", expect=125).stderr
     assert "invalid partition specified: absent" in site("doctor", "--slurm", "-p absent", expect=1).stdout
     assert "to start at" in site("doctor", "--slurm", "-p main").stdout
+
+
+def test_a_head_on_the_login_node_drives_slurm_for_a_laptop(site, scheduler, tmp_path):
+    scheduler.run("mkdir", "-p", "/run/sshd")  # Its namespace has a /run of its own.
+    with ssh_hosts(tmp_path / "login", 1, places=[("127.0.0.1", scheduler.prefix)]) as login:
+        setup = "export " + " ".join(f"{name}={scheduler.environment[name]}" for name in ("SLURM_CONF", "PATH"))
+        options = "--ssh-config", str(login.config), "--setup", setup, "--python", str(login.python)
+        site("up", "--head", "host1", *options, "--slurm", "--partition=main", "-n", "1")
+        site.write("data.txt", "from the laptop")
+        site("submit", "--out", "copy", "--shell", "cat data.txt > copy; printenv SLURM_JOB_ID")
+        assert ((site.folder / "copy").read_text(), len(queue(scheduler))) == ("from the laptop", 1)
+        site("down")
+        assert queue(scheduler) == []
+    shutil.rmtree(site.home / "remotes")
