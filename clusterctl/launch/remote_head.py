@@ -57,9 +57,9 @@ class RemoteHead(NamedTuple):
             return unpack(_pointer(checked_name(name)).read_bytes(), cls)
         except (FileNotFoundError, NotADirectoryError):
             return None if os.path.exists(home() / "clusters" / name) else cls._of_project(name)
-        except PermissionError:  # Whatever needs the state folder next will say so.
+        except OSError:  # Whatever needs the state folder next will say what is wrong with it.
             return None
-        except (OSError, Malformed):
+        except Malformed:
             raise ClusterUnavailable(f"cannot read {_pointer(name)}\nRemove it, and run `up --head` again.") from None
 
     @classmethod

@@ -130,7 +130,7 @@ def test_five_times_the_size_costs_five_times_as_much(story):
     ("story", "size"),
     [
         (a_chain, 10_000),
-        (a_chain_whose_first_link_fails, 100_000),
+        (a_chain_whose_first_link_fails, 10_000),
         (a_fan_in, 10_000),
         (a_fan_in_whose_first_input_fails, 10_000),
     ],

@@ -15,11 +15,13 @@ WITH_BASH = """
 job() { while [ "$1" != -- ]; do shift; done; local script=$2 item; shift 2
         for item in "${@:-}"; do bash -c "$script" _ "$item"; done; }
 stage() { job "$@" > /dev/null; }
+behind() { job "$@"; }; export GATE=/
 """
 WITH_CLUSTERCTL = f"""
 job() {{ local options=(); while [ "$1" != -- ]; do options+=("$1"); shift; done; local script=$2; shift 2
          {shlex.join(CLUSTERCTL)} submit "${{options[@]}}" -- bash -c "$script" _ ${{1+:::}} "$@"; }}
 stage() {{ job --detach "$@" > /dev/null; }}
+behind() {{ local id=$(job --detach "$@"); touch "$GATE"; {shlex.join(CLUSTERCTL)} wait $id; }}
 """
 
 
@@ -87,8 +89,9 @@ SCENARIOS = {
     "a stream sees its earlier outputs": Scenario(
         "echo old > a; echo b > .gitignore",
         """
-        stage --stream $STREAM --out a --out b -- 'sleep 1; echo new | tee a > b'
-        job --stream $STREAM -- 'cat [ab]'
+        stage --stream $STREAM --env GATE --out a --out b -- \\
+            'until [ -e $GATE ]; do sleep .1; done; echo new | tee a > b'
+        behind --stream $STREAM -- 'cat [ab]'
         """,
     ),
     "a background writer is waited for": Scenario(
@@ -153,5 +156,5 @@ def oracle(tmp_path_factory):
 def test_clusterctl_does_what_bash_does(project_on, oracle, scenario, place):
     required(scenario.needs)
     site = project_on(place)
-    environment = site.environment | {"NODE": site.names[0], "STREAM": place}
+    environment = site.environment | {"NODE": site.names[0], "STREAM": place, "GATE": str(site.gate)}
     assert run(site.folder, environment, WITH_CLUSTERCTL, *scenario[:2]) == oracle(scenario, environment)
