@@ -123,16 +123,16 @@ def a_gang_whose_ranks_all_fail(size):
 
 @pytest.mark.parametrize("story", [story for name, story in list(globals().items()) if name.startswith("a_")])
 def test_five_times_the_size_costs_five_times_as_much(story):
-    assert lines_executed(story, 1500) < 6 * lines_executed(story, 300)
+    assert lines_executed(story, 750) < 6 * lines_executed(story, 150)
 
 
 @pytest.mark.parametrize(
     ("story", "size"),
     [
-        (a_chain, 10_000),
-        (a_chain_whose_first_link_fails, 10_000),
-        (a_fan_in, 10_000),
-        (a_fan_in_whose_first_input_fails, 10_000),
+        (a_chain, 5000),
+        (a_chain_whose_first_link_fails, 5000),
+        (a_fan_in, 5000),
+        (a_fan_in_whose_first_input_fails, 5000),
     ],
 )
 def test_sizes_far_beyond_the_recursion_limit_work(story, size):

@@ -1,11 +1,8 @@
 """What the first release stored opens whole. Never remake the folder `format1`: add another beside it."""
 
-import shutil
-from pathlib import Path
 
-
-def test_a_state_folder_of_format_1_can_be_read_and_used(shell):
-    shutil.copytree(Path(__file__).with_name("format1"), shell.home)
+def test_a_state_folder_of_format_1_can_be_read_and_used(shell, stored):
+    stored("format1")
     assert [job["state"] for job in shell.json("jobs")] == ["failed", "failed", "failed", "done", "cancelled"]
     assert shell("results", "sweep", expect=1).stdout.splitlines() == [
         "rate,inverse,_task,_state,_error",

@@ -1,16 +1,14 @@
 """What format 2 stored opens whole. Never remake the folders `format2*`: add another beside them."""
 
 import contextlib
-import shutil
 import sqlite3
-from pathlib import Path
 
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.software import NO_SYNC, Software
 
 
-def test_a_state_folder_of_format_2_can_be_read_and_used(shell):
-    shutil.copytree(Path(__file__).with_name("format2"), shell.home)
+def test_a_state_folder_of_format_2_can_be_read_and_used(shell, stored):
+    stored("format2")
     assert [job["state"] for job in shell.json("jobs")] == ["failed", "failed", "done", "done"]
     assert [(row["id"], row["value"]) for row in shell.json("results", "sweep", expect=1)] == [
         ("2.1", None),
@@ -21,28 +19,28 @@ def test_a_state_folder_of_format_2_can_be_read_and_used(shell):
     assert shell("submit", "builtins:len", "@4").stdout == "70000\n"
 
 
-def test_a_head_marks_a_record_of_format_1_as_format_2_and_reading_does_not(shell):
+def test_a_head_marks_a_record_of_format_1_as_format_2_and_reading_does_not(shell, stored):
     def version():
         with contextlib.closing(sqlite3.connect(shell.clusters()[0].record)) as record:
             return record.execute("PRAGMA user_version").fetchone()[0]
 
-    shutil.copytree(Path(__file__).with_name("format1"), shell.home)
+    stored("format1")
     jobs = shell.json("jobs")
     assert version() == 1
     shell("up", "-n", "1")
     assert (version(), shell.json("jobs")) == (2, jobs)
 
 
-def test_pipelines_data_sets_and_test_reports_of_format_2_can_be_read(shell):
-    shutil.copytree(Path(__file__).with_name("format2-files"), shell.home)
+def test_pipelines_data_sets_and_test_reports_of_format_2_can_be_read(shell, stored):
+    stored("format2-files")
     assert [job["state"] for job in shell.json("jobs")] == ["done", "failed", "cancelled"]
     assert shell.json("results", "3", expect=1)[0]["error"]["task"] == "2.1"
     assert "cat '{d}' > parts/a" in shell.json("results", "first", "--junit", "all.xml")[0]["command"][-1]
     assert 'name="one"' in (shell.folder / "all.xml").read_text()
 
 
-def test_environments_of_format_2_can_be_read(shell):
-    shutil.copytree(Path(__file__).with_name("format2-environments"), shell.home)
+def test_environments_of_format_2_can_be_read(shell, stored):
+    stored("format2-environments")
     [job] = shell.json("inspect", "1")
     assert job["requirements"].endswith("/requirements.txt")
     assert [(each["python"], each["sent"]) for each in job["environments"]] == [("3.11.2", {"six": "1.16.0"})]
