@@ -2,8 +2,14 @@
 
 import contextlib
 import sqlite3
+from unittest.mock import Mock
 
+from clusterctl.client.mirror import Mirror
+from clusterctl.launch.remote_head import RemoteHead
+from clusterctl.protocol.client import Data
 from clusterctl.protocol.codec import unpack
+from clusterctl.protocol.mirror import WaitingOutputs
+from clusterctl.protocol.model import File
 from clusterctl.protocol.software import NO_SYNC, Software
 
 
@@ -47,3 +53,13 @@ def test_environments_of_format_2_can_be_read(shell, stored):
     [blob] = shell.clusters()[0].files.iterdir()
     recipe, [build] = unpack(blob.read_bytes(), Software)
     assert (recipe.mode, [each.name for each in build.packages]) == (NO_SYNC, ["six"])
+
+
+def test_where_a_head_is_and_what_has_landed_from_it_can_be_read(stored):
+    stored("format2-remotes")
+    assert RemoteHead.find("default").login[:4] == ("lab1", "ssh", "ada@lab1", 2222)
+    connection = Mock()
+    landed, other = (File(f"/home/ada/p/{n}.pt", "f-01", 4, False, 0o644, 5) for n in (1, 2))
+    pages = WaitingOutputs([landed, other], 9, 0.0), WaitingOutputs([], 9, 0.0)
+    connection.ask.side_effect = [Data(b"0123456789ab"), *pages]
+    assert Mirror(connection).waiting(1, "/") == 1
