@@ -129,10 +129,10 @@ def test_five_times_the_size_costs_five_times_as_much(story):
 @pytest.mark.parametrize(
     ("story", "size"),
     [
-        (a_chain, 5000),
-        (a_chain_whose_first_link_fails, 5000),
-        (a_fan_in, 5000),
-        (a_fan_in_whose_first_input_fails, 5000),
+        (a_chain, 10_000),
+        (a_chain_whose_first_link_fails, 100_000),
+        (a_fan_in, 10_000),
+        (a_fan_in_whose_first_input_fails, 10_000),
     ],
 )
 def test_sizes_far_beyond_the_recursion_limit_work(story, size):
