@@ -169,6 +169,11 @@ def is_ours(name: str) -> bool:
     return name.startswith(".") and bool(_OURS.fullmatch(name))
 
 
+def hidden_name() -> str:
+    """Make up a name for a probe or a partial file, which `is_ours` knows."""
+    return f".clusterctl-{os.urandom(8).hex()}"
+
+
 def staging_path(path: str, attempt: str) -> str:
     """Return the hidden name beside `path` where an attempt writes its output until that is accepted.
 

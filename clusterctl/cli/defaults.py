@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperOption
 
 from clusterctl.base.units import parse_duration, parse_size
-from clusterctl.cli.parsing import Command
+from clusterctl.cli.parsing import Command, spellings_of
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.project_file import ProjectFile
 
@@ -87,7 +87,7 @@ def _as_words(table: str, key: str, value: object, option: TyperOption, folder: 
     if option.is_flag:
         if not isinstance(value, bool):
             raise InvalidRequest(f"{key} takes true or false, without quotes")
-        others = [spelling[2:] for spelling in (*option.opts, *option.secondary_opts) if spelling[2:] != key]
+        others = [spelling[2:] for spelling in spellings_of(option) if spelling[2:] != key]
         if value or option.secondary_opts:
             yield _Default(table, key if value else others[0], [])
         return

@@ -42,7 +42,7 @@ from clusterctl.protocol.software import RanWith
 from clusterctl.sweep.request import Request
 
 if TYPE_CHECKING:
-    from clusterctl.client.mirror import Mirror
+    from clusterctl.client.mirror import MirrorClient
     from clusterctl.record.queries import Queries
 
 T = TypeVar("T")
@@ -120,13 +120,13 @@ class Client:
         return self._connection
 
     @functools.cached_property
-    def mirror(self) -> "Mirror":
-        from clusterctl.client.mirror import Mirror
+    def mirror(self) -> "MirrorClient":
+        from clusterctl.client.mirror import MirrorClient
 
-        return Mirror(self.connection)
+        return MirrorClient(self.connection)
 
     def collect(self, job: JobStatus, again: bool = False) -> list[str]:
-        """Land the outputs that wait at the head, also those of the jobs that this one builds on, as `Mirror` does."""
+        """Land the outputs that wait at the head, also those of the jobs that this one builds on."""
         ids, beside = [job.id], []
         for id in ids:
             with contextlib.suppress(InvalidRequest):  # An earlier job may have been removed.

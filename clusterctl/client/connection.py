@@ -81,6 +81,11 @@ class HeadAddress:
         return self.folder.absence() if self.folder else ClusterUnavailable(f"there is no head at {self._socket}")
 
 
+def config_in(answer: dict[str, Any]) -> ClusterConfig:
+    """Read the configuration in an answer from the head's machine."""
+    return unpack(bytes.fromhex(answer["config"]), ClusterConfig)
+
+
 class RemoteAddress(HeadAddress):
     """This is the address of a head on another machine. Looking for the head opens the tunnel to it."""
 
@@ -96,7 +101,7 @@ class RemoteAddress(HeadAddress):
 
     def config(self) -> ClusterConfig:
         """Ask the far end what the cluster has been asked for."""
-        return unpack(bytes.fromhex(self.tunnel.ask("describe")["config"]), ClusterConfig)
+        return config_in(self.tunnel.ask("describe"))
 
     def check_exists(self) -> None:
         from clusterctl.launch.remote_head import Resumable

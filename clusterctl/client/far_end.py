@@ -8,13 +8,13 @@ from clusterctl.client import lifecycle
 from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import ClusterError
 from clusterctl.launch import daemons
-from clusterctl.launch.folders import ANSWER_MARK, ClusterConfig, ClusterFolder
+from clusterctl.launch.folders import ANSWER_MARK, ClusterFolder
 from clusterctl.protocol.codec import pack
 
 
 def describe(folder: ClusterFolder) -> dict[str, Any]:
     """Give the cluster's configuration, without its keys."""
-    config = folder.config()._replace(passes=()) if folder.exists() else ClusterConfig("")
+    config = folder.config_or_blank()._replace(passes=())
     return {"config": pack(config).hex(), "entry": str(folder.entry)}
 
 

@@ -27,8 +27,8 @@ DOWN_ATTEMPTS = 3
 _GLANCE_SECONDS = 0.25
 PRESENT = ("healthy", "quarantined", "draining")
 
-# ssh has the terminal within this context, in which it logs in to that host.
-Prompting = Callable[[NodeSpec], contextlib.AbstractContextManager[object]]
+# This is called just before ssh takes the terminal to log in to that host.
+Prompting = Callable[[NodeSpec], object]
 # Given a node and why it has failed to start, if it has, this may try another way. It gives the failure that stands.
 Failure = Callable[[str, str], str]
 
@@ -68,7 +68,7 @@ def bring_up(
     """Make it so, or else leave nothing running that this started. With `prompting`, ssh may ask for a password."""
     with folder.locked():
         owner = Process.current() if request.private else None
-        config = folder.config() if folder.exists() else ClusterConfig("")
+        config = folder.config_or_blank()
         added = {member.name for member in request.members} - {member.name for member in config.members}
         started = False
         try:
@@ -287,9 +287,9 @@ def _prompter(
         config = folder.config()
         if not ssh.would_prompt(cause):
             return cause
-        with prompting(member):
-            if not ssh.log_in_on_terminal(member, config.id, Path(config.sockets)):
-                return cause
+        prompting(member)
+        if not ssh.log_in_on_terminal(member, config.id, Path(config.sockets)):
+            return cause
         join(connection, [member], request.settings)
         return ""
 

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import Stamp, current_umask, is_folder, private_folder, remove, stamp, tree
+from clusterctl.base.files import Stamp, current_umask, hidden_name, is_folder, private_folder, remove, stamp, tree
 from clusterctl.client.blobs import FileRange
 from clusterctl.client.connection import Connection
 from clusterctl.data.blobs import apply_metadata, checked, describe
@@ -38,7 +38,7 @@ class _Landed(NamedTuple):
     ours: Stamp | None  # It looked so here afterwards. With None, the head has been told that it has changed since.
 
 
-class Mirror:
+class MirrorClient:
     """This remembers what has landed here, so that no output is taken twice or mistaken for the user's own work."""
 
     def __init__(self, connection: Connection) -> None:
@@ -134,7 +134,7 @@ class Mirror:
             os.makedirs(path if file.is_folder else os.path.dirname(path), exist_ok=True)
         landed = [_Landed(path, file, stamp(path)) for path, file in files.items() if file.is_folder]
         files = {path: file for path, file in files.items() if not file.is_folder}
-        partials, beside = {path: Path(path).with_name(f".clusterctl-{os.urandom(8).hex()}") for path in files}, []
+        partials, beside = {path: Path(path).with_name(hidden_name()) for path in files}, []
         try:
             places = {file.key: (partials[path], file.size) for path, file in files.items() if file.key}
             failed = self._connection.download_to(places)

@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from clusterctl.client.connection import Connection, RemoteAddress
+from clusterctl.client.connection import Connection, RemoteAddress, config_in
 from clusterctl.client.lifecycle import PRESENT, ClusterRequest, await_nodes, join
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
-from clusterctl.launch.folders import ClusterConfig, NodeConfig, home
+from clusterctl.launch.folders import NodeConfig, home
 from clusterctl.launch.launcher import Attachment, LaunchError
 from clusterctl.launch.remote_head import read_answer
 from clusterctl.launch.ssh import SshLauncher
 from clusterctl.protocol.client import Data, GetNodeConfig, GetStatus, Leave, NodeStatus, Status
-from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.model import NodeSpec
 
 HOSTS_AT_ONCE = 32
@@ -32,7 +31,7 @@ class RemoteCluster:
         self._login = address.tunnel.remote.login
         self._addresses: list[str] = []  # A node tries these to reach the head.
         self._run: Callable[[str], dict[str, Any]] = self._tunnel.ask
-        self.config = _config_in(answer) if answer else address.config()
+        self.config = config_in(answer) if answer else address.config()
 
     @classmethod
     def installed(cls, address: RemoteAddress, stack: contextlib.ExitStack) -> Self:
@@ -68,7 +67,7 @@ class RemoteCluster:
         starts: dict[str, Future[None]] = {}
         refusals: dict[str, str] = {}  # The head has failed to start these, for those reasons.
         was_up = bool(self.config.members)
-        self.config = _config_in(self._run("start"))  # A new cluster has only now been given its id.
+        self.config = config_in(self._run("start"))  # A new cluster has only now been given its id.
         with Connection(self._address) as connection, ThreadPoolExecutor(HOSTS_AT_ONCE) as pool:
 
             def failure(name: str, cause: str) -> str:
@@ -127,10 +126,6 @@ class RemoteCluster:
     def _launcher(self, member: NodeSpec) -> SshLauncher:
         ours = member._replace(ssh_config=self._login.ssh_config)
         return SshLauncher(ours, self.config.id, self._tunnel.folder, home() / "wheels")
-
-
-def _config_in(answer: dict[str, Any]) -> ClusterConfig:
-    return unpack(bytes.fromhex(answer["config"]), ClusterConfig)
 
 
 def _as_shown(status: Status) -> Status:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clusterctl.base.files import Stamp, is_folder, is_ours, private_folder, remove, stamp, tree
+from clusterctl.base.files import Stamp, hidden_name, is_folder, is_ours, private_folder, remove, stamp, tree
 from clusterctl.base.limits import KIB
 from clusterctl.data.blobs import FILE_PREFIX, apply_metadata, describe
 from clusterctl.data.outputs import existing, is_within
@@ -95,7 +95,7 @@ class Mirror:
             raise invalid("a path in the mirror must be absolute")
         lacking = yield from run_in_thread(self._host.loop, lambda: self._make_way(push))
         store, sizes = self._store, {key: file.size for key, file in lacking.items()}
-        partials = {key: Path(self._pushed + file.path).with_name(_partial_name()) for key, file in lacking.items()}
+        partials = {key: Path(self._pushed + file.path).with_name(hidden_name()) for key, file in lacking.items()}
         try:
             store.destinations.update(partials)
             while sizes:
@@ -236,7 +236,3 @@ def _is_newer(written: Stamp, sent: File) -> bool:
 def _inode(path: str) -> int:
     found = stamp(path, follow=False)
     return found.inode if found else 0
-
-
-def _partial_name() -> str:
-    return f".clusterctl-{os.urandom(8).hex()}"

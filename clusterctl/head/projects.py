@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from clusterctl.base.files import hidden_name
 from clusterctl.core.rows import HEALTHY, NodeInfo
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import read_manifest
@@ -169,7 +170,7 @@ class Projects:
 
     def _probe(self, node: NodeInfo, folder: str) -> Coroutine[None]:
         """Ask a node whether it sees a new file in a folder, since an equal path may be another disk."""
-        path = Path(folder, f".clusterctl-{os.urandom(8).hex()}")
+        path = Path(folder, hidden_name())
         try:
             path.touch(0o600)
             key = ProbeResult, str(path)

@@ -13,7 +13,7 @@ from pathlib import Path
 from clusterctl.base import processes, system
 from clusterctl.base.files import replacing, tail
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ANSWER_MARK, ClusterConfig, ClusterFolder, Machine, NodeFolder, owns_sockets
+from clusterctl.launch.folders import ANSWER_MARK, ClusterConfig, ClusterFolder, HeadMachine, NodeFolder, owns_sockets
 from clusterctl.launch.launcher import Launcher, LaunchError, ManualLauncher
 from clusterctl.protocol.model import NodeSpec
 
@@ -51,7 +51,7 @@ def with_sockets(config: ClusterConfig) -> ClusterConfig:
 
 def start_head(folder: ClusterFolder, config: ClusterConfig, mode: str = WATCHED) -> None:
     """Start a head, under a watchdog unless it is private, and return once it answers. The caller locks the folder."""
-    fresh, here = config, Machine(system.machine_id(), os.uname().nodename)
+    fresh, here = config, HeadMachine(system.machine_id(), os.uname().nodename)
     kill_head(folder)  # The last one's watchdog may be about to start another.
     try:
         folder.save(fresh := with_sockets(config)._replace(machine=here))

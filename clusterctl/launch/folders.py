@@ -40,7 +40,7 @@ class KeyPair(NamedTuple):
     secret: str
 
 
-class Machine(NamedTuple):
+class HeadMachine(NamedTuple):
     """Several machines may share a home folder, and a process id means something only on one of them."""
 
     id: int
@@ -62,7 +62,7 @@ class ClusterConfig(NamedTuple):
     passes: Sequence[KeyPair] = ()
     ports: Sequence[int] = (0, 0)  # The head listens at these on loopback and on every interface, unless 0.
     next_index: int = 0  # No new worker gets a lower one, so a removed node leaves a gap.
-    machine: Machine | None = None  # Its last head was started there, and has not been taken down.
+    machine: HeadMachine | None = None  # Its last head was started there, and has not been taken down.
     former: Sequence[str] = ()  # It had these SSH hosts when it was taken down.
 
 
@@ -150,6 +150,10 @@ class ClusterFolder:
             problem = "is damaged, or from a newer clusterctl\nIt has been left as it is."
             raise ClusterUnavailable(f"{self.path / 'cluster'} {problem}") from None
 
+    def config_or_blank(self) -> ClusterConfig:
+        """A cluster that does not exist yet has been asked for nothing."""
+        return self.config() if self.exists() else ClusterConfig("")
+
     def save(self, config: ClusterConfig) -> None:
         with replacing(self.path / "cluster") as file:
             file.write(pack(config))
@@ -176,7 +180,7 @@ class ClusterFolder:
                 "Run the command there, or give this machine a cluster of its own with --cluster NAME."
             )
 
-    def _is_in_use(self, machine: Machine) -> bool:
+    def _is_in_use(self, machine: HeadMachine) -> bool:
         is_namesake = machine.name == os.uname().nodename  # It may be this very container, before a restart.
         try:
             with self.head_lock.open("rb") as lock:

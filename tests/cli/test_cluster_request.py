@@ -1,6 +1,6 @@
 import pytest
 
-from clusterctl.cli.commands.up import cluster_request, config_of
+from clusterctl.cli.commands.up import cluster_request
 from clusterctl.cli.options import UpOptions
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
@@ -20,28 +20,28 @@ def names(request):
 
 
 def test_a_new_cluster_without_hosts_is_this_machine(folder):
-    assert cluster_request(config_of(folder), None, UpOptions()).members == [NodeSpec("local1", "local")]
-    assert names(cluster_request(config_of(folder), None, UpOptions(nodes=2))) == ["local1", "local2"]
-    assert names(cluster_request(config_of(folder), None, UpOptions(nodes=2, slurm=""))) == ["slurm1", "slurm2"]
-    assert names(cluster_request(config_of(folder), ["lab1"], UpOptions(nodes=1))) == ["lab1", "local1"]
+    assert cluster_request(folder.config_or_blank(), None, UpOptions()).members == [NodeSpec("local1", "local")]
+    assert names(cluster_request(folder.config_or_blank(), None, UpOptions(nodes=2))) == ["local1", "local2"]
+    assert names(cluster_request(folder.config_or_blank(), None, UpOptions(nodes=2, slurm=""))) == ["slurm1", "slurm2"]
+    assert names(cluster_request(folder.config_or_blank(), ["lab1"], UpOptions(nodes=1))) == ["lab1", "local1"]
 
 
 def test_what_is_not_given_stays_as_the_cluster_has_it(folder):
     folder.save(ClusterConfig("c", members=[LAB1], settings=Settings(dead_after=3.0)))
-    request = cluster_request(config_of(folder), None, UpOptions(workers=4, start_timeout="1m"))
+    request = cluster_request(folder.config_or_blank(), None, UpOptions(workers=4, start_timeout="1m"))
     assert request.members == [LAB1._replace(workers=4)]
     assert request.settings == Settings(start_timeout=60.0, dead_after=3.0)
-    assert cluster_request(config_of(folder), ["lab1", "lab2"], UpOptions()).members == [
+    assert cluster_request(folder.config_or_blank(), ["lab1", "lab2"], UpOptions()).members == [
         LAB1,
         NodeSpec("lab2", "ssh", "lab2"),
     ]
-    assert names(cluster_request(config_of(folder), None, UpOptions(slurm="-p short"))) == ["slurm1"]
+    assert names(cluster_request(folder.config_or_blank(), None, UpOptions(slurm="-p short"))) == ["slurm1"]
 
 
 def test_paths_on_this_machine_become_absolute(folder):
     (folder.path / "needs.txt").touch()
     remote, local = cluster_request(
-        config_of(folder), ["lab1", "local"], UpOptions(requirements="needs.txt", python="env/python")
+        folder.config_or_blank(), ["lab1", "local"], UpOptions(requirements="needs.txt", python="env/python")
     ).members
     assert remote.requirements == str(folder.path / "needs.txt")
     assert (remote.python, local.python) == ("env/python", str(folder.path / "env/python"))
@@ -61,4 +61,4 @@ def test_contradictions_are_refused(folder, hosts, options, message):
     folder.save(ClusterConfig("c", members=[NodeSpec("slurm1", "slurm", slurm="")]))
     (folder.path / "hosts").write_text("lab1 workers=3\n")
     with pytest.raises(InvalidRequest, match=message):
-        cluster_request(config_of(folder), hosts, options)
+        cluster_request(folder.config_or_blank(), hosts, options)

@@ -4,7 +4,7 @@ import contextlib
 import sqlite3
 from unittest.mock import Mock
 
-from clusterctl.client.mirror import Mirror
+from clusterctl.client.mirror import MirrorClient
 from clusterctl.launch.remote_head import RemoteHead
 from clusterctl.protocol.client import Data
 from clusterctl.protocol.codec import unpack
@@ -62,4 +62,4 @@ def test_where_a_head_is_and_what_has_landed_from_it_can_be_read(stored):
     landed, other = (File(f"/home/ada/p/{n}.pt", "f-01", 4, False, 0o644, 5) for n in (1, 2))
     pages = WaitingOutputs([landed, other], 9, 0.0), WaitingOutputs([], 9, 0.0)
     connection.ask.side_effect = [Data(b"0123456789ab"), *pages]
-    assert Mirror(connection).waiting(1, "/") == 1
+    assert MirrorClient(connection).waiting(1, "/") == 1

@@ -3,7 +3,7 @@
 from multiprocessing.pool import ThreadPool
 
 from clusterctl.cli import options
-from clusterctl.cli.commands.up import cluster_request, config_of
+from clusterctl.cli.commands.up import cluster_request
 from clusterctl.cli.views import terminal
 from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.launch.doctor import Finding, examine
@@ -34,7 +34,7 @@ def doctor(
     """
     address = HeadAddress.named(cluster)
     folder = ClusterFolder.named(address.name.rpartition(":")[2])
-    config = config_of(folder)
+    config = folder.config_or_blank()
     if isinstance(address, RemoteAddress) and not (hosts or hostfile):  # Its hosts are checked from here.
         ours = address.tunnel.remote.login
         theirs = [member._replace(kind="ssh", ssh_config=ours.ssh_config) for member in address.config().members]

@@ -57,7 +57,7 @@ def down(
         members, stop = remote.config.members, remote.take_down
     else:
         remote, folder = None, ClusterFolder.named(cluster)
-        members, stop = folder.config().members if folder.exists() else (), functools.partial(take_down, folder)
+        members, stop = folder.config_or_blank().members, functools.partial(take_down, folder)
     if nodes and members:
         names = _names(nodes, members)
         if not force:

@@ -69,7 +69,7 @@ def up(
         status = _up_there(address, hosts, options, is_plain)
     else:
         folder = ClusterFolder.named(cluster)
-        request = cluster_request(config := config_of(folder), hosts, options)
+        request = cluster_request(config := folder.config_or_blank(), hosts, options)
         _recall_hosts(config if is_plain else None, "this machine")
         status = start(folder, request)
     if outdated := [node.name for node in status.nodes if node.outdated]:
@@ -85,12 +85,10 @@ def _address(head: str | None, cluster: str | None, options: UpOptions) -> HeadA
     present = HeadAddress.named(cluster)
     if head is None and not present.is_remote:
         return present
-    from clusterctl.client.remote_lifecycle import RemoteCluster
     from clusterctl.launch.remote_head import RemoteHead, one_host
 
     name, old = present.name, present.tunnel.remote if isinstance(present, RemoteAddress) else None
-    config = options.ssh_config if options.ssh_config == "none" else _file(options.ssh_config, "--ssh-config")
-    given = NodeSpec("", "ssh", python=options.python, setup=options.setup, ssh_config=config)
+    given = NodeSpec("", "ssh", python=options.python, setup=options.setup, ssh_config=_ssh_config(options))
     login = None if head == "local" else one_host(head, "--head", given) if head else old and old.login
     if old and login and (login.host, login.port) == (old.login.host, old.login.port):
         typed: dict[str, Any] = {field: value for field, value in given._asdict().items() if value}
@@ -98,12 +96,9 @@ def _address(head: str | None, cluster: str | None, options: UpOptions) -> HeadA
     if ":" in name:
         raise InvalidRequest(f"--head {head} contradicts --cluster {name}")
     if isinstance(present, RemoteAddress):
-        members, where = (
-            RemoteCluster(present).config.members if present.has_head() else (),
-            present.tunnel.remote.login.name,
-        )
+        members, where = present.config().members if present.has_head() else (), present.tunnel.remote.login.name
     else:
-        members, where = config_of(ClusterFolder.named(name)).members, "this machine"
+        members, where = ClusterFolder.named(name).config_or_blank().members, "this machine"
     if members and (login or old):
         advice = "First run `clusterctl down`, or give the new one another name with --cluster."
         raise InvalidRequest(f"--head {head}: cluster {name} is up, with its head on {where}\n{advice}")
@@ -136,10 +131,6 @@ def _recall_hosts(config: ClusterConfig | None, where: str) -> None:
         )
 
 
-def config_of(folder: ClusterFolder) -> ClusterConfig:
-    return folder.config() if folder.exists() else ClusterConfig("")
-
-
 def cluster_request(
     config: ClusterConfig,
     hosts: Sequence[str] | None,
@@ -166,7 +157,7 @@ def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequen
         python=options.python,
         setup=options.setup,
         requirements=_file(options.requirements, "--requirements"),
-        ssh_config=options.ssh_config if options.ssh_config == "none" else _file(options.ssh_config, "--ssh-config"),
+        ssh_config=_ssh_config(options),
         slurm=options.slurm,
         store_memory=None if options.store_memory is None else parse_size(options.store_memory, "--store-memory"),
     )
@@ -177,12 +168,14 @@ def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequen
     if named and kind == "slurm":
         raise InvalidRequest("--slurm chooses the hosts, so name none\nTo have both, run `up` once for each.")
     if named and not options.nodes:
-        members = named
-    elif options.nodes or not (kept := [member for member in present if kind in ("local", member.kind)]):
-        members = named + [given._replace(name=f"{kind}{n + 1}", kind=kind) for n in range(options.nodes or 1)]
-    else:
-        members = [given._replace(name=old.name, kind=old.kind, host=old.host, port=old.port) for old in kept]
-    return members
+        return named
+    if options.nodes or not (kept := [member for member in present if kind in ("local", member.kind)]):
+        return named + [given._replace(name=f"{kind}{n + 1}", kind=kind) for n in range(options.nodes or 1)]
+    return [given._replace(name=old.name, kind=old.kind, host=old.host, port=old.port) for old in kept]
+
+
+def _ssh_config(options: UpOptions) -> str | None:
+    return options.ssh_config if options.ssh_config == "none" else _file(options.ssh_config, "--ssh-config")
 
 
 def _file(path: str | None, option: str) -> str | None:

@@ -1,11 +1,9 @@
 """This module shows each node's progress while `up` or `run` brings a cluster up."""
 
-import contextlib
 import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from clusterctl.base.units import format_duration
@@ -38,11 +36,9 @@ def start(cluster: "ClusterFolder | RemoteCluster", request: ClusterRequest) -> 
         nodes[:] = [node for node in status.nodes if node.name in names]
         lines.show(nodes)
 
-    @contextlib.contextmanager
-    def prompting(member: NodeSpec) -> Iterator[None]:
+    def prompting(member: NodeSpec) -> None:
         lines.show(nodes, last=True)
         terminal.notice(f"{member.name}: logging in again, so that ssh can ask you")
-        yield
 
     try:
         if not isinstance(cluster, ClusterFolder):
