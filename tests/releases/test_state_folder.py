@@ -24,6 +24,8 @@ KEEP_VALUES = """
         }
         with open("handle.pkl", "wb") as file:
             pickle.dump(large, file)
+        for handle in handles.values():
+            handle.exception()  # `down` would cancel a call that has not ended.
     print(json.dumps({name: handle.id for name, handle in handles.items()}))
 """
 READ_VALUES = """
