@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from clusterctl.launch.watchdog import BACK_OFF_VARIABLE
@@ -13,6 +15,13 @@ WITHOUT_RESTARTS = {
     "test_a_killed_head_loses_nothing_and_adopts_its_nodes",
     "test_a_removed_nodes_indexes_are_not_given_out_by_the_next_head",
 }
+
+
+def pytest_configure():
+    """Under `nohup` or in the background, the programs that tests send these signals to would ignore them."""
+    for number, handler in (signal.SIGHUP, signal.SIG_DFL), (signal.SIGINT, signal.default_int_handler):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, handler)
 
 
 @pytest.fixture(autouse=True)

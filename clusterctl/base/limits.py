@@ -72,6 +72,11 @@ QUARANTINE_STRIKES = 5
 # A node that could not stage a job is tried again after this long.
 TROUBLE_SECONDS = 60.0
 
+# Each task that waits for its children keeps a process. A worker with this many takes only tasks that are deeper.
+PARENTS_PER_WORKER = 4
+# Recursion with no end would otherwise use up the hosts' memory, a process at a time.
+NESTING_DEPTH = 100
+
 # A worker is sent this much short work in advance, which hides the round trip to the head.
 PREFETCH_SECONDS = 0.05
 PREFETCH_TASKS = 1000

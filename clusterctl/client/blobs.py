@@ -91,11 +91,11 @@ class BlobChannel:
         self._socket: Socket | None = None
         self._downloads: dict[Destinations, Transfers] = {}
 
-    def dial(self, endpoint: str) -> None:
+    def dial(self, connect: Callable[[EventLoop, bytes], Socket]) -> None:
         if self._socket:
             self._loop.ignore(self._socket)
             self._socket.close()
-        self._socket = sockets.dial(self._loop, endpoint, self.name.encode() + BULK)
+        self._socket = connect(self._loop, self.name.encode() + BULK)
         self._loop.watch(self._socket, self._receive)
 
     def pull(self, sizes: Mapping[str, int], download: Destinations, then: Callable[[Outcomes], object]) -> None:

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -85,9 +85,12 @@ def filled(
 
 def named_files(arguments: Iterable[object], folder: str) -> tuple[str, ...]:
     """Give the files in the project's folder that arguments, or their items, name by a relative path."""
+    paths = (os.path.normpath(os.path.join(folder, word)) for word in words_in(arguments) if word[:1] != "/")
+    return tuple(path for path in paths if is_within(path, folder) and os.path.isfile(path))
+
+
+def words_in(arguments: Iterable[object]) -> Iterator[str]:
+    """Give those of the arguments, and of their items, that could be paths."""
     flat = (item for each in arguments for item in (each if type(each) in (list, tuple) else [each]))  # type: ignore[attr-defined]
     words = (str(each) for each in itertools.islice(flat, _MOST_ARGUMENTS) if isinstance(each, str | PurePath))
-    paths = (
-        os.path.normpath(os.path.join(folder, word)) for word in words if len(word) < _LONGEST_PATH and word[:1] != "/"
-    )
-    return tuple(path for path in paths if is_within(path, folder) and os.path.isfile(path))
+    return (word for word in words if len(word) < _LONGEST_PATH)

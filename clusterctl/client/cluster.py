@@ -16,9 +16,10 @@ from clusterctl.client.connection import HeadAddress
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import Round
 from clusterctl.client.handles import Handle, PerWorker, changed
+from clusterctl.client.nested import TaskAddress
 from clusterctl.client.options import Choices, ChoicesButOutputs, Surroundings
 from clusterctl.client.pickling import initializer_for
-from clusterctl.client.session import Reference, Session, rejoin
+from clusterctl.client.session import Reference, Session, TaskSessions, rejoin
 from clusterctl.protocol.model import Options
 from clusterctl.serialization import startup
 
@@ -31,12 +32,22 @@ T = TypeVar("T")
 class Cluster(Executor):
     """This runs calls on a cluster's workers. Get one from `local()` or `connect()`."""
 
-    def __init__(self, session: Session, options: Options = Options(), around: Surroundings | None = None) -> None:  # noqa: B008
-        self._session = session
+    def __init__(
+        self,
+        source: Session | TaskSessions,
+        options: Options = Options(),  # noqa: B008
+        around: Surroundings | None = None,
+    ) -> None:
+        self._source = source
         self._options = options
         self._around = around
         self._scheduled = options  # These are the same, with the round that `schedule` used last.
         dask.shuffle_through_tasks()
+
+    @property
+    def _session(self) -> Session:
+        source = self._source
+        return source if isinstance(source, Session) else source()
 
     @property
     def name(self) -> str:
@@ -57,7 +68,7 @@ class Cluster(Executor):
     def options(self, **choices: Unpack[Choices]) -> Any:
         """Give a view of this cluster whose calls have those options."""
         chosen, around = options.changed(self._options, self._around or Surroundings(), choices)
-        return Cluster(self._session, chosen, around if any(around) else None)
+        return Cluster(self._source, chosen, around if any(around) else None)
 
     # Calls.
 
@@ -213,12 +224,12 @@ class Cluster(Executor):
         return f"<Cluster {self.name}, job {self._session.job.id}>"
 
     def __reduce__(self) -> Any:
-        raise TypeError("a Cluster cannot be pickled; tasks cannot submit tasks through their caller's")
+        raise TypeError("a Cluster cannot be pickled; in a task, clusterctl.connect() gives its own cluster")
 
     def _open(self) -> Session:
-        if self._session.closing:
+        if (session := self._session).closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        return self._session
+        return session
 
     def _single(self, what: str) -> Options:
         """Give the options for one call on each worker."""
@@ -226,6 +237,7 @@ class Cluster(Executor):
         return self._options
 
     def _results(self, handles: deque[Any], rest: Iterator[Any], deadline: float | None) -> Iterator[Any]:
+        job = self._session.job
         try:
             while handles:
                 timeout = None if deadline is None else deadline - time.monotonic()
@@ -238,7 +250,7 @@ class Cluster(Executor):
                 yield ready.pop()
         finally:
             left = [handle[0] if isinstance(handle, tuple) else handle for handle in handles]
-            self._session.job.cancel(left, running=False, wait=False)
+            job.cancel(left, running=False, wait=False)
 
 
 class ClusterExecutor(Cluster):
@@ -273,8 +285,11 @@ def local(workers: int | None = None, nodes: int = 1) -> Cluster:
 def connect(name: str | None = None, echo: bool | None = None) -> Cluster:
     """Use a cluster that `clusterctl up` started, and leave it running. `name` may be `HOST:NAME`.
 
-    With `echo`, which is the default in a notebook, what tasks print is shown here.
+    In a task, this gives the task's own cluster. With `echo`, which is the default in a notebook, what tasks print is
+    shown here.
     """
+    if address := TaskAddress.find(name):
+        return Cluster(TaskSessions(address, bool(echo)))
     echo = "ipykernel" in sys.modules if echo is None else echo
     return Cluster(Session(HeadAddress.named(name), private=False, echo=echo))
 

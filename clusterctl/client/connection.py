@@ -12,7 +12,7 @@ from clusterctl.base.limits import RECONNECT_SECONDS
 from clusterctl.client.blobs import Blob, BlobChannel, Destinations, Download, small_content, temporary_space
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, chosen_name, head_address, home, owns_sockets
-from clusterctl.protocol.client import ANSWERS, ClientHello, LeaseEnded, Settled, Upload, Uploaded
+from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, LeaseEnded, Settled, Upload, Uploaded
 from clusterctl.protocol.codec import Message, Vocabulary, unpack
 from clusterctl.protocol.model import Error, FileStamp
 from clusterctl.protocol.node import Printed
@@ -38,6 +38,7 @@ class HeadAddress:
 
     is_remote = False
     trouble = ""  # This says why the head's machine is out of reach, while it is.
+    in_task: FindParent | None = None  # A client in a task of this cluster asks this before it opens its job.
 
     def __init__(self, folder: ClusterFolder, socket: str = "") -> None:
         self.name = folder.name
@@ -59,6 +60,9 @@ class HeadAddress:
             return f"ipc://{self._socket}"
         config = self.folder.config()
         return head_address(config) if owns_sockets(config) else "ipc:///dev/null/"
+
+    def dial(self, loop: EventLoop, identity: bytes) -> Socket:
+        return sockets.dial(loop, self.endpoint(), identity)
 
     def check_exists(self) -> None:
         """Raise if there is no such cluster, not even one that is down, or if it is another machine's."""
@@ -303,9 +307,8 @@ class Connection:
                 self._loop.soon(lambda: start(receive))
 
     def _dial(self, identity: bytes) -> Socket:
-        endpoint = self.address.endpoint()
-        self._blobs.dial(endpoint)
-        return sockets.dial(self._loop, endpoint, identity)
+        self._blobs.dial(self.address.dial)
+        return self.address.dial(self._loop, identity)
 
     def _greet(self) -> ClientHello:
         return self._listener.greet() if self._listener else ClientHello(0)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from clusterctl.base.files import current_umask
 from clusterctl.base.processes import PACKAGE
@@ -48,6 +48,18 @@ def snapshot(
         return snapshots.with_data(environment, named) if copying else environment
     except OSError as error:
         raise ClusterUnavailable(f"cannot take a copy of the project: {error}") from None
+
+
+class Tracker(Protocol):
+    """A tracker says which environment a client's next call has."""
+
+    is_private: bool
+
+    def varied(self, around: Surroundings) -> "Tracker": ...
+
+    def note(self, packing: "Packing") -> bool: ...
+
+    def current(self, idle: bool) -> Environment: ...
 
 
 class EnvironmentTracker:
@@ -162,7 +174,7 @@ class EnvironmentTracker:
         if not self._warned and (names := [name for script in self._scripts for name in _assigned_in_modules(script)]):
             self._warned = True
             problem = f"the script sets {', '.join(names)}, but calls see each module as its file has it"
-            _notify(f"{problem}. Pass the value, or set it in an initializer.")
+            notify(f"{problem}. Pass the value, or set it in an initializer.")
         folders = (
             os.path.join(self._base.folder, entry) if entry else self._base.folder for entry in map(str, sys.path)
         )
@@ -194,12 +206,12 @@ class EnvironmentTracker:
             if self._wishes.mode == SYNC:
                 imports.add_editable_projects()
             if (recipe := recipe_for(imports, self._wishes, pickles=True)) != self._recipe:
-                self._software, self._recipe = provide(self._connection, recipe, _notify), recipe
+                self._software, self._recipe = provide(self._connection, recipe, notify), recipe
             self._imports, self._provided = imports, len(self._imported)
         return self._imports
 
 
-def _notify(text: str) -> None:
+def notify(text: str) -> None:
     print(f"clusterctl: {text}", file=sys.stderr)
 
 

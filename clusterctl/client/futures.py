@@ -27,6 +27,7 @@ from clusterctl.protocol.client import (
     Cancel,
     ClientHello,
     Data,
+    FoundParent,
     GetClusterId,
     Held,
     Hold,
@@ -41,7 +42,7 @@ from clusterctl.protocol.client import (
     Watch,
 )
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.ids import STEP, task_id, task_of
+from clusterctl.protocol.ids import STEP, task_id, task_of, task_text
 from clusterctl.protocol.model import KEPT, Call, Error, Value
 from clusterctl.protocol.node import Printed
 from clusterctl.transport.link import Uplink
@@ -131,8 +132,16 @@ class ClientJob(JobWriter):
         connection = self.client.connection
         try:
             identity = connection.begin(GetClusterId())
-            what = f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip()
-            super().__init__(connection, opening(what)._replace(echo=echo))
+            question = opening(f"python {os.path.basename(sys.argv[0]) if sys.argv else ''}".strip())
+            self.parent = parent = connection.ask(address.in_task, FoundParent) if address.in_task else None
+            if parent and address.name not in ("", parent.cluster):
+                problem = f"there is no cluster named {address.name} on this host"
+                raise ClusterUnavailable(f"{problem}\nIn a task, `connect()` gives its own, which is {parent.cluster}.")
+            if parent:
+                address.name = parent.cluster
+            if parent and parent.task:
+                question = question._replace(what=f"children of {task_text(parent.task)}", parent=parent[:2])
+            super().__init__(connection, question._replace(echo=echo))
             self.cluster = expected(identity.get(), Data).data.decode()
         except BaseException:
             connection.close()

@@ -10,6 +10,7 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
+from clusterctl.base import attempts
 from clusterctl.client import lifecycle
 from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
@@ -17,6 +18,7 @@ from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.fields import HandleInfo, invocation_of
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, changed
+from clusterctl.client.nested import TaskAddress, submitter_in_task
 from clusterctl.client.submitter import Submitter
 from clusterctl.data import values
 from clusterctl.data.outputs import anchored
@@ -35,12 +37,17 @@ class Session:
         self, address: HeadAddress, private: bool, eager: bool = False, initializer: bytes = b"", echo: bool = False
     ) -> None:
         self.job = ClientJob(address, self, eager, echo or private)  # A private cluster's log ends with it.
-        self.submitter = Submitter(self.job, EnvironmentTracker(self.job.connection, private, initializer))
+        if isinstance(address, TaskAddress) and self.job.parent:
+            self.submitter = submitter_in_task(self.job, address, self.job.parent)
+            attempts.on_end.add(_end_attempt)
+        else:
+            self.submitter = Submitter(self.job, EnvironmentTracker(self.job.connection, private, initializer))
         if address.is_remote:
             self.job.client.mirror.push((), (), whole=True)
         self.round = Round(1)
         self._folder = os.getcwd()
         self.closing = False
+        self.expired = False  # It was opened in a task, and has ended with that attempt.
         self.private = private
         self._patient = eager  # Like the standard executors, it finishes its work when the program ends.
         self._ending = threading.RLock()
@@ -135,6 +142,28 @@ class Session:
         _sessions.pop(id(self), None)
 
 
+class TaskSessions:
+    """This opens a session in each attempt that uses it, so that a task may keep its `Cluster` for later tasks."""
+
+    def __init__(self, address: TaskAddress, echo: bool) -> None:
+        self._open = functools.partial(Session, address, private=False, echo=echo)
+        self._lock = threading.Lock()
+        self._latest: Session | None = None
+
+    def __call__(self) -> Session:
+        with self._lock:
+            if self._latest is None or self._latest.expired:
+                self._latest = self._open()
+            return self._latest
+
+
+def _end_attempt() -> None:
+    for session in open_sessions():
+        if session.job.parent:
+            session.expired = True
+            session.end(patient=False)
+
+
 class Reference(NamedTuple):
     """A handle is pickled as this."""
 
@@ -151,6 +180,8 @@ def rejoin(reference: Reference) -> Handle[Any]:
     for session in open_sessions():
         if session.job.cluster == reference.cluster_id:
             return session.handle(reference.id)
+    if (own := TaskAddress.find()) and own.node.cluster == reference.cluster_id:
+        return Session(own, private=False).handle(reference.id)
     address, identity = HeadAddress.named(reference.cluster), None
     with contextlib.suppress(ClusterUnavailable), Client(address) as client:
         identity = client.query(GetClusterId(), Data).data.decode()

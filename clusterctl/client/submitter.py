@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from clusterctl.base.limits import INLINE_BYTES
 from clusterctl.client import dask
 from clusterctl.client.call_files import Fingerprints, filled, named_files
-from clusterctl.client.environment import EnvironmentTracker
+from clusterctl.client.environment import Tracker
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.client.jobs import call_key
@@ -127,7 +127,7 @@ class _KnownFunction(NamedTuple):
 class Submitter:
     """This pickles a client's calls, from any thread, and defines each spec once."""
 
-    def __init__(self, job: ClientJob, tracker: EnvironmentTracker) -> None:
+    def __init__(self, job: ClientJob, tracker: Tracker) -> None:
         self.arguments = ArgumentStore(job, self._submit_put)
         self.lent: list[object] = []  # Runners may borrow these from this process for as long as the client lasts.
         self._job = job
@@ -286,7 +286,7 @@ class Submitter:
             options = options._replace(on=self._shuffle_node, at_most_once=True, retries=0)
         return Spec(0, CALL, _name(function), code, environment, options), payload, packing
 
-    def _tracker_for(self, around: Surroundings | None) -> EnvironmentTracker:
+    def _tracker_for(self, around: Surroundings | None) -> Tracker:
         if around is None or not any(around := around._replace(outputs=())):
             return self._tracker
         paths = filter(None, (*around.sends, around.requirements))

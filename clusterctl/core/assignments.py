@@ -31,6 +31,7 @@ class Assignments:
         self._buckets: list[OrderedDict[Node, None]] = [OrderedDict() for _ in range(_BUCKETS + 1)]
         self.vacant = 0  # This many nodes are in the buckets.
         self.hungry: dict[Worker, None] = {}  # These busy workers have made progress in this turn.
+        self.lenders: dict[Task, None] = {}  # These tasks have unfinished children, and leave their workers to others.
         self._drafting: list[Worker] = []
 
     def vacancies(self) -> Iterator[Node]:
@@ -86,7 +87,7 @@ class Assignments:
             return
         name = worker.node.name
         if group.spec.kind != COMMAND:
-            task.job.nodes.add(name)
+            state.active.get(group.spec.family, task.job).nodes.add(name)
         if name not in group.nodes:
             group.nodes.add(name)
             state.outbox.append((name, group.spec))
@@ -107,13 +108,9 @@ class Assignments:
             return
         task.assign(worker, run, gpus)
         node, options = worker.node, task.group.options
-        node.idle.pop(worker, None)
-        if options.cpus > 1:
-            for _ in range(min(options.cpus - 1, len(node.idle))):
-                node.idle.popitem()[0].serving = task
-        node.taken_gpus.update(gpus)
-        node.taken_memory += options.memory
-        self.refile(node)
+        self._take_workers(task, worker)
+        if options.gpus or options.memory:
+            node.holders[task] = None
         self.hungry[worker] = None
         task.start(self._state.now)
         if task.group.once:
@@ -126,29 +123,68 @@ class Assignments:
         node, queue = worker.node, worker.queue
         if task.sources:
             self._values.on_unassigned(task)
+        if worker.resumed:
+            worker.resumed.discard(task)
+        if self.lenders:
+            self.lenders.pop(task, None)
         if not task.group.prefetches:
             task.job.slots.pop(task, None)
-            node.taken_gpus.difference_update(task.gpus)
-            node.taken_memory -= task.group.options.memory
-            if task.group.options.cpus > 1:
-                _give_back_lent_workers(node, task)
+            node.holders.pop(task, None)
         elif queue:
             if advance:
                 queue[0].start(self._state.now)
                 self.hungry[worker] = self._queues.stirred[node.name] = None
             return worker
-        if not queue and not worker.serving:
-            node.idle[worker] = None
-        self.refile(node)
+        self._give_back_workers(task, worker)
         return worker
 
+    # Tasks that have children.
 
-def _give_back_lent_workers(node: Node, task: Task) -> None:
-    for worker in node.workers:
-        if worker.serving is task:
-            worker.serving = None
-            if not worker.queue:
-                node.idle[worker] = None
+    def set_aside(self, task: Task) -> None:
+        """Take a task that is known to be running out of its worker's queue, for the rest of its attempt."""
+        worker = task.worker
+        assert worker is not None
+        if task not in worker.parents:
+            task.start(self._state.now)
+            worker.queue.remove(task)
+            worker.parents.append(task)
+            worker.resumed.add(task)
+            if worker.queue:
+                worker.queue[0].start(self._state.now)
+
+    def lend(self, task: Task) -> None:
+        """Let other tasks use the workers of one that has been set aside. It keeps its GPUs and memory."""
+        assert task.worker is not None
+        self.lenders[task] = None
+        task.worker.resumed.remove(task)
+        self._give_back_workers(task, task.worker)
+
+    def reclaim(self, task: Task) -> None:
+        """Give a task its workers back. It does not wait for whatever has started on them meanwhile."""
+        assert task.worker is not None
+        del self.lenders[task]
+        task.worker.resumed.add(task)
+        self._take_workers(task, task.worker)
+
+    def _take_workers(self, task: Task, worker: Worker) -> None:
+        node, cpus = worker.node, task.group.options.cpus
+        node.idle.pop(worker, None)
+        if cpus > 1:
+            for _ in range(min(cpus - 1, len(node.idle))):
+                node.idle.popitem()[0].serving = task
+        self.refile(node)
+
+    def _give_back_workers(self, task: Task, worker: Worker) -> None:
+        node = worker.node
+        if task.group.options.cpus > 1:
+            for other in node.workers:
+                if other.serving is task:
+                    other.serving = None
+                    if other.is_idle:
+                        node.idle[other] = None
+        if worker.is_idle:
+            node.idle[worker] = None
+        self.refile(node)
 
 
 def _in_a_slot(task: Task) -> bytes:

@@ -33,6 +33,8 @@ class JobTable:
             raise Malformed("a spec of another job")
         job = self._state.active.get(sender)
         if job and job.open:
+            if parent := job.opening.parent:
+                spec = spec._replace(ancestors=parent.ancestors)
             self._state.changes.specs[spec.id] = spec
             if job.holder != KEPT:
                 self._pager.add_spec(spec).defined = True
@@ -67,7 +69,7 @@ class JobTable:
                     self._pager.load_inputs(call.inputs, job)
             self._pager.load(row, {}, range(len(calls)))
 
-    def seal(self, id: int, borrows: Sequence[int] = ()) -> None:
+    def seal(self, id: int, borrows: Sequence[int] = (), error: Error = _ABANDONED) -> None:
         """Take no more calls for a job, and let go of what its client held. Tasks that are kept go on, or start."""
         state, job = self._state, self._state.active.get(id)
         if job is None or not job.open:
@@ -88,7 +90,7 @@ class JobTable:
                     self._values.hold(handle, job.id, False)
         for task in reversed([task for task in state.tasks.values() if task.job is job]):
             if task.state in UNSETTLED and not any(map(self._values.wanted, task.group.gang or [task])):
-                self._outcomes.stop(task, _ABANDONED)
+                self._outcomes.stop(task, error)
         for spec in [spec for spec in state.groups if job_of(spec) == job.id]:
             self.forget(spec)
 

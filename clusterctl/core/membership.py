@@ -10,7 +10,7 @@ from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.ids import task_of, value_key
 from clusterctl.protocol.model import RECOMPUTED, STRANDED, Error
-from clusterctl.protocol.node import Abort, HeldAttempt, Hello, SlotReport, Welcome
+from clusterctl.protocol.node import Abort, HeldAttempt, Hello, SetAside, SlotReport, Welcome
 
 # A longer gap between two ticks means that the head itself was not running, or that its clock was set.
 PAUSE_SECONDS = 1.0
@@ -175,22 +175,25 @@ class Membership:
     def _reconcile(self, node: Node, held: HeldAttempt) -> None:
         """Let a node keep an attempt unless its task has been started elsewhere."""
         state = self._state
-        if task := self._outcomes.current(node.name, held.task, held.run):
-            self._outcomes.remind(task)
-            return
-        task, worker = state.tasks.get(held.task), state.workers.get(held.worker)
-        if not (task and worker and worker.node is node and self._adoptable(task, held)):
-            state.outbox.append((node.name, Abort(held.run, _SUPERSEDED)))
-            return
-        task.adopt(held)
-        self._assignments.occupy(task, worker, held.run, held.gpus)
+        task = self._outcomes.current(node.name, held.task, held.run)
+        if task is None:
+            task, worker = state.tasks.get(held.task), state.workers.get(held.worker)
+            if not (task and worker and worker.node is node and self._adoptable(task, held)):
+                state.outbox.append((node.name, Abort(held.run, _SUPERSEDED)))
+                return
+            task.adopt(held)
+            self._assignments.occupy(task, worker, held.run, held.gpus)
+        if held.aside:
+            self._assignments.set_aside(task)
+        elif task.worker and task in task.worker.parents:
+            state.outbox.append((node.name, SetAside(task.run)))
         self._outcomes.remind(task)
 
     def _adoptable(self, task: Task, held: HeldAttempt) -> bool:
         tasks, run = self._state.tasks, held.run
         if task.state not in UNPLACED or task.group.gang is not None:
             return False
-        # Its report has been counted before, or it may have read an input that has since been replaced.
+        # Its report has been counted before, its children are gone, or it may have read an input since replaced.
         repeat = any(event.run >= run and event.what != STRANDED for event in task.history)
         producers = [tasks.get(task_of(handle)) for handle in task.sources]
         replaced = any(not p or any(event.what == RECOMPUTED for event in p.history) for p in producers)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.base.limits import GIB, PREFETCH_SECONDS, PREFETCH_TASKS
+from clusterctl.base.limits import GIB, PARENTS_PER_WORKER, PREFETCH_SECONDS, PREFETCH_TASKS
 from clusterctl.core.rows import (
     DRAINING,
     FREED,
@@ -132,7 +132,10 @@ class Job:
     def row(self) -> JobRow:
         counts = tuple(self.counts.values())
         changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
-        return JobRow._make((*self.opening[:7], *changing, self.opening.newest, self.opening.after, self.first_failure))
+        opening = self.opening
+        return JobRow._make(
+            (*opening[:7], *changing, opening.newest, opening.after, self.first_failure, opening.parent)
+        )
 
 
 class DurationEstimate:
@@ -164,13 +167,16 @@ class Requirements(NamedTuple):
     devices: tuple[str, ...] = ()  # Its resident input's runner has these GPUs.
     avoid: str = ""  # Its last attempt failed on this node.
     ranks: tuple[int | str, ...] = ()
+    ancestors: tuple[int, ...] = ()  # It may use the GPUs and memory of these tasks.
+    resident: bool = False  # It makes or takes a value that lives in a runner.
 
     @classmethod
     def of(cls, options: Options, python: str = "", job: int = 0, ranks: Sequence[int | str] = ()) -> Requirements:
         """Give the requirements that follow from a spec alone."""
         node, worker = (None, options.on) if isinstance(options.on, int) else (options.on, None)
         limited = job if options.max_parallel and not ranks else 0
-        return cls(options.cpus, options.gpus, options.memory, python, limited, node, worker, ranks=tuple(ranks))
+        size = options.cpus, options.gpus, options.memory
+        return cls(*size, python, limited, node, worker, ranks=tuple(ranks), resident=options.resident)
 
     @property
     def pin(self) -> int | str | None:
@@ -195,6 +201,12 @@ class Requirements(NamedTuple):
             return f"takes a per-worker value that no worker of {node.name} has"
         return ""
 
+    def fits(self, node: Node, times: int = 1) -> bool:
+        """Say whether a node has the GPUs and memory free for that many such tasks."""
+        free = node.free_gpus(self.ancestors)
+        enough = len(free) >= self.gpus * times and set(free).issuperset(self.devices)
+        return enough and self.memory * times <= node.free_memory(self.ancestors)
+
 
 class TaskGroup:
     """A task group holds a spec, and what follows from it for each of its tasks."""
@@ -205,7 +217,11 @@ class TaskGroup:
         self.options = options
         self.job = job
         self.inputs = tuple(spec.inputs)
-        self.head_start = options.priority << 48  # One step of priority outweighs all the calls there will ever be.
+        parent = job.opening.parent
+        self.priority = options.priority + (parent.priority if parent else 0)
+        # One step of priority outweighs any depth, and one of depth all the calls that there will ever be. Deeper tasks
+        # go first, so that parents are finished before more are begun.
+        self.head_start = (self.priority << 48) + (len(spec.ancestors) << 40)
         self.runs = spec.kind in (CALL, TARGET, COMMAND)
         self.per_worker = spec.kind in (EACH, PACK)
         self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
@@ -221,8 +237,10 @@ class TaskGroup:
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.duration = job.durations.setdefault(spec.name, DurationEstimate())
         self.holders: tuple[tuple[int, ...], ...] = ((job.holder,),) * (options.outputs or 1)
-        python = "" if spec.environment.software else spec.environment.python  # Any node can be sent that version.
-        self.needs = Requirements.of(options, python, job.id, spec.ranks)
+        python = spec.environment.python
+        if spec.environment.software:  # Any node can be sent that version, unless the packages are a parent's.
+            python = parent.python if parent else ""
+        self.needs = Requirements.of(options, python, job.id, spec.ranks)._replace(ancestors=tuple(spec.ancestors))
         self.troubled: dict[str, float] = {}  # Each of these nodes last failed to stage one of its tasks at that time.
         self.users = 0  # This many of its tasks are in memory.
         self.defined = False  # Its client may submit more calls of it.
@@ -350,7 +368,7 @@ class Task:
         """Take it off its worker. The caller decides what becomes of one that had started."""
         worker = self.worker
         assert worker is not None
-        worker.queue.remove(self)
+        (worker.parents if self in worker.parents else worker.queue).remove(self)
         self.worker = None
         if self.state in UNSTARTED:
             self.move(WAITING if self.state == SENT_AHEAD else WITHDRAWN)
@@ -433,6 +451,21 @@ class Worker:
         self.serving: Task | None = None  # This wide task occupies it, but runs on another worker.
         self.draft: Assign | None = None  # Further attempts can join this message until the turn ends.
         self.streams = 0
+        self.parents: list[Task] = []  # These have been set aside, and run on beside its queue.
+        self.resumed: set[Task] = set()  # These of them have no unfinished children, and so occupy it again.
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.queue or self.serving or self.resumed)
+
+    def shuns(self, needs: Requirements) -> bool:
+        """Say whether such a task must stay away, because of the parents here.
+
+        One that is deeper than all of them never must, so the deepest can always run. Any other would add to their
+        number, or might need a value in a runner that one of them is in.
+        """
+        crowded = self.parents and (needs.resident or len(self.parents) >= PARENTS_PER_WORKER)
+        return bool(crowded) and len(needs.ancestors) <= max(len(task.group.spec.ancestors) for task in self.parents)
 
 
 class Node:
@@ -460,9 +493,8 @@ class Node:
         self.strikes = 0
 
         self.idle = dict.fromkeys(reversed(self.workers))  # The last is used first, since its runner is warm.
-        self.taken_gpus: set[str] = set()
+        self.holders: dict[Task, None] = {}  # These tasks have some of its GPUs or memory.
         self.filled_gpus: Sequence[str] = ()
-        self.taken_memory = 0
         self.bucket: int | None = None  # `Assignments` files the nodes with idle workers by their load.
 
         self.pids: Sequence[int | None] = ()
@@ -483,12 +515,20 @@ class Node:
     def peer(self) -> Peer:
         return Peer(self.name, self.machine.address if self.machine else "")
 
-    def free_gpus(self) -> list[str]:
+    def free_gpus(self, lenders: Sequence[int] = ()) -> list[str]:
+        """List the GPUs that nobody has, and then those that only the tasks with these ids have."""
+        taken = {*self.filled_gpus, *(gpu for task in self.holders if task.id not in lenders for gpu in task.gpus)}
+        lent = {gpu for task in self.holders for gpu in task.gpus}
         gpus = self.machine.gpus if self.machine else ()
-        return [gpu for gpu in gpus if gpu not in self.taken_gpus and gpu not in self.filled_gpus]
+        return sorted((gpu for gpu in gpus if gpu not in taken), key=lent.__contains__)
+
+    def free_memory(self, lenders: Sequence[int] = ()) -> int:
+        """Count the bytes that nobody has reserved, or only the tasks with these ids."""
+        taken = sum(task.group.options.memory for task in self.holders if task.id not in lenders)
+        return self.machine.memory - taken if self.machine else 0
 
     def tasks(self) -> list[Task]:
-        return [task for worker in self.workers for task in worker.queue]
+        return [task for worker in self.workers for task in (*worker.parents, *worker.queue)]
 
     def row(self) -> NodeRow:
         indexes = [worker.index for worker in self.workers]

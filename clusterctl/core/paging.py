@@ -74,6 +74,8 @@ class Pager:
         job = state.jobs[row.id] = Job(row, state.changes.jobs)
         if job.unsettled or job.open:
             state.active[job.id] = job
+        if job.open and row.parent:
+            state.nested[job.id] = job
         if job.awaits and job.id in state.active:
             state.gated[job.id] = job
         else:

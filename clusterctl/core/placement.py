@@ -9,7 +9,7 @@ from clusterctl.base.limits import PREFETCH_BYTES
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.model import Node, Requirements, Task, Worker
 from clusterctl.core.queues import ReadyQueue, ReadyQueues
-from clusterctl.core.rows import HEALTHY
+from clusterctl.core.rows import DRAINING, HEALTHY
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
@@ -83,7 +83,7 @@ class Placement:
         return True
 
     def _dispatch(self, task: Task, worker: Worker, needs: Requirements, rank: RankAssignment | None = None) -> None:
-        gpus = needs.devices or worker.node.free_gpus()[: needs.gpus] if needs.gpus else ()
+        gpus = needs.devices or worker.node.free_gpus(needs.ancestors)[: needs.gpus] if needs.gpus else ()
         self._assignments.dispatch(task, worker, gpus, rank)
         self._streams.on_dispatched(task, worker)
 
@@ -96,9 +96,10 @@ class Placement:
                 return None
             return self._worker_on(node, needs, needs.worker)
         fallback = None
-        if not self._assignments.vacant:
+        draining = self._draining_parent(task) if needs.ancestors else ()
+        if not (self._assignments.vacant or draining):
             return None
-        for node in itertools.chain(self._by_input_bytes(task), self._assignments.vacancies()):
+        for node in itertools.chain(self._by_input_bytes(task), self._assignments.vacancies(), draining):
             if not needs.shortfall(node) and (worker := self._worker_on(node, needs)):
                 if task.group.options.stream is not None:  # Streams overlap only on workers of their own.
                     unused = (other for other in node.idle if not other.streams and _allows(needs, other))
@@ -111,6 +112,12 @@ class Placement:
                 if not self._better_to_wait(task, needs):
                     fallback = worker
         return fallback
+
+    def _draining_parent(self, task: Task) -> Sequence[Node]:
+        """Give the node of a task's parent if it is draining, which it could not finish doing without the task."""
+        parent = task.job.opening.parent
+        node = self._state.nodes.get(parent.node) if parent and task.job.open else None
+        return [node] if node and node.state == DRAINING else ()
 
     def _better_to_wait(self, task: Task, needs: Requirements) -> bool:
         """Say whether a retry should still wait for a node other than the one where it failed."""
@@ -135,16 +142,11 @@ class Placement:
             return None
         if index is not None:
             worker = self._state.workers.get(index)
-            return worker if worker in node.idle else None
+            return worker if worker and worker in node.idle and not worker.shuns(needs) else None
         return next((worker for worker in reversed(node.idle) if _allows(needs, worker)), None)
 
     def _has_room(self, node: Node, needs: Requirements, times: int = 1) -> bool:
-        if not (needs.gpus or needs.memory):
-            return True
-        assert node.machine is not None
-        free = node.free_gpus()
-        enough = len(free) >= needs.gpus * times and set(free).issuperset(needs.devices)
-        return enough and node.taken_memory + needs.memory * times <= node.machine.memory and node not in self._scarce
+        return not (needs.gpus or needs.memory) or (needs.fits(node, times) and node not in self._scarce)
 
     def _prefetch(self, queue: ReadyQueue, until: int | None) -> bool:
         """Send short tasks ahead to workers that are getting through short tasks, and say whether any went."""
@@ -173,6 +175,7 @@ class Placement:
             return False
         last = worker.queue[-1]
         allowed = _allows(needs, worker) and queue.home in ("", node.name) and needs.worker in (None, worker.index)
+        allowed = allowed and not worker.resumed
         return allowed and not last.solo and last.group.prefetches and last.group.duration.depth() > 1
 
     def _inputs_are_on(self, task: Task, node: Node) -> bool:
@@ -191,7 +194,7 @@ class Placement:
         elif not queue.claim or queue.claim.state != HEALTHY or queue.claim.name not in nodes:
             able = (node for node in nodes.values() if node.state == HEALTHY and not needs.shortfall(node))
             queue.claim = max(able, key=lambda node: (-len(node.filled_gpus), len(node.idle)), default=None)
-        if queue.claim and queue.claim.liveness == HEALTHY:
+        if queue.claim and queue.claim.liveness == HEALTHY and not _parents_may_block(queue.claim, needs):
             self._reserve(queue.claim, needs, 1)
 
     def _reserve(self, node: Node, needs: Requirements, times: int) -> None:
@@ -209,9 +212,10 @@ class Placement:
         counts = Counter(nodes)
         pins = [pin if isinstance(pin, int) else None for pin in needs.ranks]
         if not all(self._worker_on(node, needs, pin, counts[node]) for node, pin in zip(nodes, pins, strict=True)):
-            self._gang_waits = True
-            for node, times in counts.items():
-                self._reserve(node, needs, times)
+            if not any(_parents_may_block(node, needs) for node in counts):
+                self._gang_waits = True
+                for node, times in counts.items():
+                    self._reserve(node, needs, times)
             return False
         gang, names = next(self._state.runs), [node.name for node in nodes]
         ranks: Sequence[Task] = leader.group.gang or ()
@@ -229,7 +233,15 @@ def _is_at_its_limit(task: Task) -> bool:
 
 
 def _allows(needs: Requirements, worker: Worker) -> bool:
-    return needs.among is None or worker.index in needs.among
+    return (needs.among is None or worker.index in needs.among) and not (worker.parents and worker.shuns(needs))
+
+
+def _parents_may_block(node: Node, needs: Requirements) -> bool:
+    """Say whether a task may have to wait for parents to end. Saving up the node would then hold up their children."""
+    holds = (
+        task for task in node.holders if task.id not in needs.ancestors and task.worker and task in task.worker.parents
+    )
+    return any(worker.shuns(needs) for worker in node.workers) or bool((needs.gpus or needs.memory) and any(holds))
 
 
 class Chains:

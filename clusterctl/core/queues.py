@@ -74,6 +74,10 @@ class ReadyQueues:
         for queue in [queue for queue in self._queues.values() if not queue.first()]:
             del self._queues[queue.needs], self._by_home[queue.home][queue]
 
+    def firsts(self) -> list[tuple[Task, Requirements]]:
+        """List the first task of each queue, with what it needs."""
+        return [(task, needs) for needs, queue in self._queues.items() if (task := queue.first())]
+
     def hopeless(self) -> list[tuple[Task, Error]]:
         """List the queued tasks that have lost every node they could run on, each with the error to give it."""
         refusals = [(queue, self.refusal(needs)) for needs, queue in self._queues.items()]
@@ -105,7 +109,8 @@ class ReadyQueues:
                 what = f"worker {place}" if isinstance(place, int) else f"node named {place}"
                 return Error("invalid", "InvalidRequest", f"there is no {what}; the nodes are {', '.join(state.nodes)}")
             long_dead = node.liveness == DEAD and state.now - node.since > state.settings.start_timeout
-            if long_dead or (node.draining and not node.returns):
+            awaited = needs.ancestors and any(task.id in needs.ancestors for task in node.tasks())
+            if long_dead or (node.draining and not node.returns and not awaited):
                 why = node.draining or node.reason
                 return Error("unavailable", "ClusterUnavailable", f"it must run on {node.name}: {why}", node=node.name)
             counts[node] = counts.get(node, 0) + 1

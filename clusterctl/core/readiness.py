@@ -33,6 +33,8 @@ class Readiness:
                 return
         if group.options.stream is not None and self._streams.ahead_of(task):
             return
+        if task.tied and (self._takes_per_worker(task) or any(self._residents(task))):
+            needs = needs._replace(resident=True)
         if gang:
             ranks = tuple(self._pin_rank(rank, pin) for rank, pin in zip(gang, needs.ranks, strict=True))
             needs = needs._replace(ranks=ranks, among=self._among(task))
@@ -46,6 +48,9 @@ class Readiness:
             return pin
         needs = self._narrow(rank, Requirements.of(rank.group.options._replace(on=pin)))
         return pin if needs.worker is None else needs.worker
+
+    def _takes_per_worker(self, task: Task) -> bool:
+        return any(self._state.tasks[task_of(handle)].group.per_worker for handle in task.sources)
 
     def _among(self, task: Task) -> frozenset[int] | None:
         """Give the workers that have a part of each per-worker value that a task takes, or None if it takes none."""

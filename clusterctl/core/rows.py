@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from clusterctl.protocol.client import Notice
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import Call, Error, Event, Spec, Value
+from clusterctl.protocol.model import Call, Error, Event, Parent, Spec, Value
 from clusterctl.protocol.node import Machine
 
 # These say how much of a task lives on.
@@ -78,6 +78,7 @@ class JobRow(NamedTuple):
     newest: int = 0  # This was the highest job id when a kept job was sealed. Format 1 ends before it.
     after: Sequence[int] = ()  # It starts once these jobs have succeeded.
     first_failure: int = 0  # Its first error began in this task.
+    parent: Parent | None = None
 
     @property
     def listed(self) -> bool:

@@ -20,6 +20,7 @@ from clusterctl.core.heartbeat import Heartbeat
 from clusterctl.core.jobs import JobTable
 from clusterctl.core.membership import Membership
 from clusterctl.core.model import UNPLACED, Task, new_tuple
+from clusterctl.core.nesting import Nesting
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.paging import Pager
 from clusterctl.core.placement import Placement
@@ -160,6 +161,7 @@ class Scheduler:
         self._placement = Placement(state, values, queues, assignments, streams)
         self._pager = Pager(state, storage, values, assignments, streams, self._outcomes)
         self._jobs = JobTable(state, storage, self._pager, values, self._outcomes)
+        self._nesting = Nesting(state, queues, assignments, self._outcomes, self._jobs)
         self._handlers = self._make_handlers()
         self._stalled = False  # The last changes that were ready have not been recorded.
         self.view = View(state, storage, values, queues, streams, heartbeat)
@@ -202,12 +204,16 @@ class Scheduler:
         if not state.awaited:
             if state.gated:
                 self._jobs.open_gates()
+            if state.nested:
+                self._nesting.review()
             agenda = state.agenda
             while agenda:
                 task = agenda.popleft()
                 if task.state in UNPLACED:
                     self._consider(task)
             self._placement.place()
+            if state.nested:
+                self._nesting.break_deadlock()
             self._values.sweep()
         self._heartbeat.advance()
         ended = []

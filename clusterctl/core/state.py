@@ -52,6 +52,7 @@ class State:
         self.jobs: dict[int, Job] = {}
         self.active: dict[int, Job] = {}  # These jobs have not finished.
         self.gated: dict[int, Job] = {}  # These wait for other jobs to succeed.
+        self.nested: dict[int, Job] = {}  # These were opened in a task, and were still open in the last turn.
         self.saving: set[int] = set()  # The results of these jobs have yet to be written to the user's files.
         self.groups: dict[int, TaskGroup] = {}
         self.tasks: dict[int, Task] = {}
@@ -80,10 +81,10 @@ class State:
         self.changes.batches.update(dict.fromkeys(self.emptied))
         self.released, self.emptied = {}, []
 
-    def remember(self, task: Task, what: str, node: str = "", error: Error | None = None) -> None:
-        """Add an event to a task's history."""
+    def remember(self, task: Task, what: str, node: str = "", error: Error | None = None, run: int = 0) -> None:
+        """Add an event to a task's history, by default about its latest attempt."""
         brief = error and error._replace(traceback="", pickled=b"")
-        task.note(Event(self.now, what, node, task.run, brief))
+        task.note(Event(self.now, what, node, run or task.run, brief))
         self.save(task)
 
     def notice(self, subject: str, text: str) -> None:

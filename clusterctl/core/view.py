@@ -1,6 +1,6 @@
 """This module answers questions about the core with plain data, and says in words why a task waits."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from clusterctl.core.heartbeat import Heartbeat
 from clusterctl.core.model import PUBLIC, STARTED, UNSETTLED, Node, Requirements, Task, Worker
@@ -11,7 +11,7 @@ from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.client import Live, NodeStatus, Notice, WorkerStatus
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.model import EACH, HEAD, KEPT, RUNNING, Error, Settings, Spec, Value
+from clusterctl.protocol.model import EACH, HEAD, KEPT, RUNNING, Error, Parent, Settings, Spec, Value
 from clusterctl.protocol.node import Hello
 
 
@@ -123,6 +123,11 @@ class View:
         job = self._state.jobs.get(id)
         return job.row() if job else self._storage.job(id)
 
+    def ancestors(self, job: int) -> Sequence[int]:
+        """List the tasks that a job in memory descends from, the outermost first."""
+        parent = self._state.jobs[job].opening.parent if job in self._state.jobs else None
+        return parent.ancestors if parent else ()
+
     def is_open(self, job: int) -> bool:
         return job in self._state.active and self._state.active[job].open
 
@@ -163,6 +168,16 @@ class View:
         progress = PUBLIC[task.state], *attempt, task.may_have_started()
         return TaskInfo(id, task.group.spec, task.payload, task.holders, *progress)
 
+    def as_parent(self, id: int, run: int) -> Parent | None:
+        """Describe an attempt for a job that it opens, if it is its task's current one."""
+        task = self._state.tasks.get(id)
+        if not (task and task.worker and task.run == run and (machine := task.worker.node.machine)):
+            return None
+        group = task.group
+        # A command line's job runs in each host's own Python, whose pickles only its like can read.
+        python = group.needs.python if group.spec.environment.python else machine.python
+        return Parent((*group.spec.ancestors, id), run, task.worker.node.name, group.priority, python)
+
     def tasks_on(self, node: str) -> list[int]:
         return [task.id for task in self._state.nodes[node].tasks()]
 
@@ -173,6 +188,12 @@ class View:
         """List a job's tasks that have been told to stop, and have not settled yet."""
         tasks = self._state.tasks.values()
         return [task.id for task in tasks if task.stop_error and task.job.id == job and task.state in UNSETTLED]
+
+    def is_unwinding(self, tasks: Container[int]) -> bool:
+        """Say whether any descendant of these tasks, which have ended, has yet to be stopped."""
+        parents = ((job, job.opening.parent) for job in self._state.active.values())
+        jobs = [job for job, parent in parents if parent and any(id in tasks for id in parent.ancestors)]
+        return any(job.open or self.stopping_tasks(job.id) for job in jobs)
 
     def live(self, id: int, reason: bool = True) -> Live | None:
         """Give what the record lacks about a task, and with `reason` also why it waits."""
@@ -221,6 +242,8 @@ class View:
                 return f"its node {node.name} is {node.liveness} ({node.reason})"
             if task.stop_error:
                 return f"its processes on {node.name} are being ended"
+            if task in task.worker.parents and task not in task.worker.resumed:
+                return f"it has freed its worker until its children end: {self._children(task)}"
             return "" if task.state == RUNNING else f"it is behind short tasks on worker {task.worker.index}"
         if task.state in STARTED:
             return "the other ranks of its gang have yet to end"
@@ -242,6 +265,10 @@ class View:
             return f"its job already has --max-parallel {options.max_parallel} tasks running"
         return self._explain_queue(needs)
 
+    def _children(self, task: Task) -> str:
+        jobs = [job for job in self._state.nested.values() if (parent := job.opening.parent) and parent.task == task.id]
+        return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
+
     def _explain_queue(self, needs: Requirements) -> str:
         pinned = [node for pin in needs.ranks or [needs.pin] if (node := self._queues.node_of(pin))]
         able = pinned or [node for node in self._state.nodes.values() if not needs.shortfall(node)]
@@ -250,11 +277,11 @@ class View:
             return f"no node can take it now: {'; '.join(map(_absence, absent[:3])) or 'the cluster has none'}"
         if needs.ranks:
             return f"its gang starts when all {len(needs.ranks)} of its workers are free"
-        if needs.gpus and all(len(node.free_gpus()) < needs.gpus for node in able):
+        if needs.gpus and all(len(node.free_gpus(needs.ancestors)) < needs.gpus for node in able):
             filled = sum(len(node.filled_gpus) for node in able)
             others = f"; someone else has filled {filled}" if filled else ""
             return f"it needs {needs.gpus} GPU(s), and no node has that many free{others}"
-        if needs.memory and all(n.machine and n.taken_memory + needs.memory > n.machine.memory for n in able):
+        if needs.memory and all(node.free_memory(needs.ancestors) < needs.memory for node in able):
             return "the memory that it needs is reserved by running tasks"
         if needs.worker is not None:
             return f"it must run on worker {needs.worker}, which is busy"
@@ -263,6 +290,8 @@ class View:
         present = [node for node in able if node not in absent]
         if not any(node.idle for node in present):
             return f"all {sum(len(node.workers) for node in present)} workers that can run it are busy"
+        if all(worker.shuns(needs) for node in present for worker in node.idle):
+            return "the idle workers are kept for the children of the tasks that wait on them"
         if needs.avoid:
             return f"its retry is waiting for a node other than {needs.avoid}"
         return "the idle workers are being saved up for an earlier task or gang, or lack its per-worker value"
@@ -273,5 +302,5 @@ def _absence(node: Node) -> str:
 
 
 def _task_on(worker: Worker) -> int | None:
-    task = worker.queue[0] if worker.queue else worker.serving
+    task = worker.queue[0] if worker.queue else worker.serving or next(reversed(worker.parents), None)
     return task.id if task else None

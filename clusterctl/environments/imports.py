@@ -195,6 +195,8 @@ class Imports:
 
     def add_module(self, name: str, required: bool) -> None:
         top = name.partition(".")[0]
+        if top == "clusterctl":  # Nodes lend their own copy, but a task that connects needs this for its Python.
+            self.add_module("zmq", False)
         if top in ("", "clusterctl", "__main__") or (name, required) in self._seen:
             return
         self._seen.add((name, required))

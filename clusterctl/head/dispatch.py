@@ -5,10 +5,11 @@ import traceback
 from collections.abc import Callable, Generator
 from typing import Any
 
+from clusterctl.errors import InvalidRequest
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.protocol import client
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
-from clusterctl.protocol.model import Error, RequestError, Spec, unavailable
+from clusterctl.protocol.model import Error, RequestError, Spec, invalid, unavailable
 from clusterctl.protocol.software import Surveys
 from clusterctl.transport.coroutines import Coroutine
 from clusterctl.transport.link import Answer, Ask
@@ -18,7 +19,7 @@ Handler = Callable[[PeerSession, Any], Message | Coroutine[Any]]
 _HARMLESS = (
     *(Error, Spec, client.Status, client.Inspection, client.SharedFolder, client.Located, client.Matched, client.Data),
     *(client.Subject, client.TaskView, client.JobPage, client.TaskPage, client.OutputPage, client.DaemonRecord),
-    *(client.Uploaded, Surveys),
+    *(client.Uploaded, client.FoundParent, Surveys),
 )
 
 
@@ -30,8 +31,11 @@ class RequestDispatcher:
         sessions: Sessions,
         for_clients: dict[type, Handler],
         for_nodes: dict[type, Handler],
+        confine: Callable[[PeerSession, Message], object],
         log: Callable[[str], object],
     ) -> None:
+        """`confine` may refuse each question of a client that has come with a node's key."""
+        self._confine = confine
         self._log = log
         self._sessions = sessions
         self._handlers = for_clients | for_nodes
@@ -67,10 +71,14 @@ class RequestDispatcher:
 
     def _answer(self, session: PeerSession, question: Message) -> Coroutine[Message]:
         try:
+            if session.proven and not session.node:
+                self._confine(session, question)
             answer = self._handlers[type(question)](session, question)
             return (yield from answer) if isinstance(answer, Generator) else answer
         except RequestError as refusal:
             return refusal.error
+        except InvalidRequest as error:
+            return invalid(str(error)).error
         except (OSError, sqlite3.OperationalError) as error:
             return unavailable(f"the head cannot use its disk: {error}").error
         except Exception as error:  # A fault of ours in one answer must not cost everyone the head.

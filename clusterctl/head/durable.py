@@ -5,7 +5,7 @@ import sqlite3
 from clusterctl.core.rows import Changes, Decisions, JobRow
 from clusterctl.core.scheduler import Scheduler, UnloadJob
 from clusterctl.protocol.client import OpenJob
-from clusterctl.protocol.model import Settings
+from clusterctl.protocol.model import Parent, Settings
 from clusterctl.protocol.node import Printed
 from clusterctl.record.journal import Journal
 from clusterctl.transport.coroutines import Coroutine
@@ -44,13 +44,13 @@ class DurableScheduler:
         while self.core.view.unrecorded and self._turns == turn:
             yield
 
-    def open(self, request: OpenJob) -> int:
+    def open(self, request: OpenJob, parent: Parent | None) -> int:
         """Record a new job and give its id, or give that of the job which an earlier copy of this question opened."""
         row = self.journal.with_token(request.token)
         if row is None:
             id, owner = self.journal.jobs_ever() + 1, () if request.kept else tuple(request.owner)
             row = JobRow(id, request.name, request.what, request.token, self.core.view.now, owner, open=True)
-            row = row._replace(after=request.after)
+            row = row._replace(after=request.after, parent=parent)
             self.journal.open_job(row, request.request)
             self.core.handle(row)
         return row.id

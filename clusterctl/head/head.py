@@ -16,6 +16,7 @@ from clusterctl.head.environments import Environments
 from clusterctl.head.host import Host
 from clusterctl.head.jobs import Jobs
 from clusterctl.head.mirror import Mirror
+from clusterctl.head.nested import Confinement, Parents
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.head.outputs import Outputs
@@ -46,6 +47,7 @@ _READER_SECONDS = 10.0
 _NEED_NODES = (
     client.GetStatus,
     client.OpenJob,
+    client.FindParent,
     client.CheckSharedFolder,
     client.RunAtOnce,
     client.Join,
@@ -80,7 +82,10 @@ class Head:
         self._jobs = Jobs(host, durable, self._store, self._rpc)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
-        self._requests = RequestDispatcher(sessions, self._client_handlers(), self._node_handlers(), host.log)
+        self._parents = Parents(core, self._rpc, host.folder.name)
+        self._confinement = Confinement(core)
+        handlers = self._client_handlers(), self._node_handlers()
+        self._requests = RequestDispatcher(sessions, *handlers, self._confinement.check, host.log)
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
             Done: self._on_done,
             nodes.Contested: self._outputs.on_contested,
@@ -90,6 +95,7 @@ class Head:
             nodes.JobEnded: self._rpc.on_job_ended,
             nodes.ProbeResult: self._rpc.on_reply,
             nodes.Stack: self._rpc.on_reply,
+            nodes.FoundAttempt: self._rpc.on_reply,
             software.Surveyed: self._rpc.on_reply,
             software.Installing: self._environments.on_installing,
         }
@@ -232,11 +238,13 @@ class Head:
                 session.leased = False
                 self.sessions.send(session, LeaseEnded(session.job))
         for message in received:
+            if session.proven:
+                message = self._confinement.confined(session, message)
             if isinstance(message, Ask):
                 self._requests.on_ask(session, message)
             elif isinstance(message, Hello) and len(received) == 1:
                 self._on_hello(session, message)
-            elif isinstance(message, ClientHello) and len(received) == 1 and session.proven is None:
+            elif isinstance(message, ClientHello) and len(received) == 1:
                 self.sessions.name(session, message.job)
                 session.echo = message.echo
                 self.core.handle(message, message.job)
@@ -263,9 +271,12 @@ class Head:
 
     def _on_printed(self, printed: Printed, _: str) -> None:
         self._durable.printed.append(printed)
-        session = self.sessions.peers.get(job_of(printed.task))
-        if session and session.echo and printed.stream in (STDOUT, STDERR):
-            self.sessions.send(session, printed)
+        if printed.stream in (STDOUT, STDERR):
+            # A child's output goes to the nearest client that shows any, since from there it is passed on.
+            for job in map(job_of, (printed.task, *reversed(self.core.view.ancestors(job_of(printed.task))))):
+                if (session := self.sessions.peers.get(job)) and session.echo:
+                    self.sessions.send(session, printed)
+                    return
 
     def _on_logged(self, logged: Logged, node: str) -> None:
         if self._nodes.supervisors[node].member.kind == "ssh":  # Other kinds of node write that very file themselves.
@@ -277,6 +288,7 @@ class Head:
         jobs, reporter, store, rpc = self._jobs, self._reporter, self._store, self._rpc
         return {
             client.OpenJob: self._open_job,
+            client.FindParent: lambda _, question: self._parents.find(question),
             client.Confirm: lambda _, question: jobs.confirm(question),
             client.SealJob: lambda _, question: self._seal_job(question),
             client.Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
@@ -293,7 +305,7 @@ class Head:
             software.SurveyNodes: lambda _, question: self._environments.survey(question),
             software.GetInstalling: lambda _, question: Ok(self._environments.describe(question.software)),
             client.Inspect: lambda _, question: reporter.inspect(question),
-            client.GetStatus: lambda _, question: reporter.status(jobs.trouble),
+            client.GetStatus: self._status,
             client.GetStack: lambda _, question: rpc.stack(question),
             client.RunAtOnce: lambda _, question: rpc.run(question),
             client.Join: lambda _, question: self._join(question),
@@ -316,13 +328,18 @@ class Head:
             nodes.Deliver: lambda session, question: self._outputs.deliver(session.node, question),
         }
 
-    def _open_job(self, session: PeerSession, question: client.OpenJob) -> JobStatus:
-        job = self._jobs.open(question)
+    def _open_job(self, session: PeerSession, question: client.OpenJob) -> Coroutine[JobStatus]:
+        parent = (yield from self._parents.of(session, question)) if question.parent else None
+        job = self._jobs.open(question, parent)
         if question.on_end:
             self._endings.add(job.id, question.on_end)
         self.sessions.name(session, job.id)
         session.echo = question.echo
         return self._reporter.job(job)
+
+    def _status(self, session: PeerSession, _: client.GetStatus) -> client.Status:
+        status = self._reporter.status(self._jobs.trouble)
+        return status._replace(jobs=(), notices=()) if session.proven else status
 
     def _refuse(self, *_: object) -> Ok:
         raise unavailable(str(self._host.folder.absence()))

@@ -10,7 +10,7 @@ from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.store import HeadStore
 from clusterctl.protocol.client import Cancel, Cancelled, Confirm, OpenJob, Owner, Remove, SealJob
-from clusterctl.protocol.model import CANCELLED, RUNNING, WAITING, Error, Ok, RequestError, invalid, unavailable
+from clusterctl.protocol.model import CANCELLED, RUNNING, WAITING, Error, Ok, Parent, RequestError, invalid, unavailable
 from clusterctl.transport.coroutines import Coroutine, until
 
 _DOWN = Error("cancelled", "Cancelled", "the cluster was taken down", "head")
@@ -54,7 +54,7 @@ class Jobs:
             return job
         raise invalid(f"job {id} {'was removed' if 0 < id <= self._durable.journal.jobs_ever() else 'never existed'}")
 
-    def open(self, request: OpenJob) -> JobRow:
+    def open(self, request: OpenJob, parent: Parent | None) -> JobRow:
         """Open a job, and give its client the lease."""
         self.check_taking()
         for spec in request.specs:
@@ -63,7 +63,7 @@ class Jobs:
         for earlier in request.after:
             self.find(earlier)
         try:
-            id = self._durable.open(request)
+            id = self._durable.open(request, parent)
         except sqlite3.OperationalError as error:
             advice = "Nothing ran. Free some space there."
             raise unavailable(f"cannot record the job in {self._host.folder.path}: {error}\n{advice}") from None
@@ -100,13 +100,18 @@ class Jobs:
 
     def cancel(self, cancel: Cancel) -> Coroutine[Cancelled]:
         job = self.find(cancel.job)
+        cancelled: list[int] = []
         if cancel.tasks:
-            return Cancelled((yield from self._cancel_tasks(cancel)))
-        self._core.handle(StopJob(job.id, CANCELLATION))
-        for id in self._view.stopping_tasks(job.id):
-            while (task := self._view.task(id)) and task.state in (WAITING, RUNNING):
-                yield
-        return Cancelled(())
+            stopped = cancelled = yield from self._cancel_tasks(cancel)
+        else:
+            self._core.handle(StopJob(job.id, CANCELLATION))
+            stopped = self._view.stopping_tasks(job.id)
+            for id in stopped:
+                while (task := self._view.task(id)) and task.state in (WAITING, RUNNING):
+                    yield
+        ancestors = set(stopped)
+        yield from until(lambda: not self._view.is_unwinding(ancestors), STOP_SECONDS, self._host.clock)
+        return Cancelled(cancelled)
 
     def remove(self, remove: Remove) -> Ok:
         self.find(remove.job)
@@ -117,8 +122,9 @@ class Jobs:
         """Stop every job, and wait a while for their processes to end."""
         view, clock = self._view, self._host.clock
         ids = {job.id for job in view.active_jobs()}
-        for id in sorted(ids):
-            self._core.handle(StopJob(id, _DOWN))
+        for job in sorted(view.active_jobs()):
+            if not (job.parent and job.open):  # Its parent would fail on seeing that, before it was stopped itself.
+                self._core.handle(StopJob(job.id, _DOWN))
         yield from until(lambda: not any(j.unsettled for j in view.active_jobs() if j.id in ids), STOP_SECONDS, clock)
         for id in sorted(ids):
             self._core.handle(Abandon(id))

@@ -18,6 +18,7 @@ from clusterctl.protocol.node import (
     Attempt,
     Done,
     EndJob,
+    FoundAttempt,
     JobEnded,
     ProbeResult,
     ShowStack,
@@ -54,7 +55,7 @@ class NodeRpc:
         finally:
             self._calls = [call for call in self._calls if call[1] is not replies]
 
-    def on_reply(self, reply: Done | ProbeResult | Stack | Surveyed, _: str) -> None:
+    def on_reply(self, reply: Done | FoundAttempt | ProbeResult | Stack | Surveyed, _: str) -> None:
         for key, replies in self._calls:
             if key == (type(reply), reply[0]):
                 replies.append(reply)

@@ -64,6 +64,9 @@ class Projects:
         spec = next((spec for spec in specs if spec.environment == question.environment), None)
         if spec is None:  # Or a node could read any folder of the head's.
             raise invalid("no job has that project")
+        # A family shares its copy, which must be the same whichever of them comes to a node first.
+        ancestors = (task.spec for task in map(self._view.task, spec.ancestors) if task)
+        spec = next((each for each in ancestors if each.environment.data == question.environment.data), spec)
         sees: bool | None = False
         while (
             not spec.environment.away

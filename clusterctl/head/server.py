@@ -33,7 +33,8 @@ class Server:
         self._sessions = sessions
         self._identify = identify
         self._gate: sockets.Gate | None = None
-        self._local = self._listen(address, sockets.Keys("", ""))
+        self._sockets: list[Socket] = []
+        self._listen(address, sockets.Keys("", ""))
 
     def listen_on_tcp(self, everywhere: bool, port: int, keys: sockets.Keys) -> int:
         """Listen on loopback or on every interface, on that port if possible, and give the port."""
@@ -49,10 +50,14 @@ class Server:
         return int(sockets.bound_address(socket).rpartition(":")[2])
 
     def send_to_client(self, name: str, frames: Sequence[Data]) -> None:
-        _SocketRoute(self._local, name.encode()).reply_datagram(frames)
+        """Send on whichever socket the client is connected to. One in a task on a host comes over TCP."""
+        for socket in self._sockets:
+            if sockets.send(socket, name.encode() + BULK, *frames):
+                return
 
     def _listen(self, address: str, keys: sockets.Keys) -> Socket:
         socket = sockets.listen(self._loop, address, keys)
+        self._sockets.append(socket)
         self._loop.watch(socket, functools.partial(self._receive, socket, address.startswith("tcp:")))
         return socket
 
@@ -66,7 +71,7 @@ class Server:
                     proven = str(frames[0].get("User-Id")) if encrypted else None
                     session = sessions.accept(identity, _SocketRoute(socket, identity), proven, frames[0].bytes)
                 sessions.receive(session, frames[0].bytes)
-            elif identity.startswith(CLIENT_PREFIX.encode()) and not encrypted:
-                sessions.receive_from_client(frames)
+            elif identity.startswith(CLIENT_PREFIX.encode()):
+                sessions.receive_from_client(identity.removesuffix(BULK), frames)
             else:
                 sessions.receive_from_node(identity.removesuffix(BULK), frames)

@@ -19,7 +19,7 @@ _FROM_NODES = Vocabulary(
     Ask,
     *(nodes.Done, nodes.Contested, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
     *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.ProbeResult, nodes.Stack, Surveyed, Installing),
-    *(nodes.Token, nodes.Ack, nodes.Stuck),
+    *(nodes.FoundAttempt, nodes.Token, nodes.Ack, nodes.Stuck),
 )
 
 
@@ -98,11 +98,12 @@ class Sessions:
             elif receiver := self.peers.get(datagram.to):
                 receiver.route.reply_datagram([memoryview(frame) for frame in frames])
 
-    def receive_from_client(self, frames: Sequence[Any]) -> None:
-        """Take in a datagram of a transfer with a client."""
+    def receive_from_client(self, name: bytes, frames: Sequence[Any]) -> None:
+        """Take in a datagram of a transfer, if it came from the client that it names as its sender."""
         with contextlib.suppress(Malformed):
             datagram, data = unwrap(frames)
-            self._on_datagram(datagram.sender, datagram.open(), data)
+            if datagram.sender.encode(errors="replace") == name:
+                self._on_datagram(datagram.sender, datagram.open(), data)
 
     def name(self, session: PeerSession, peer: str | int) -> None:
         """Say which node or which job's client is on a connection, which ends any earlier one of theirs."""

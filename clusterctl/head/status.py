@@ -123,11 +123,12 @@ class StatusReporter:
         version = frozenset(loaded), journal.jobs_ever(), journal.job_count()
         if self._archived[0] != version:
             rows = [row for row in journal.jobs() if row.id not in loaded]
-            self._archived = version, rows[-FINISHED_JOBS_SHOWN:], _totals([row.counts for row in rows])
+            outermost = [row for row in rows if not row.parent]
+            self._archived = version, outermost[-FINISHED_JOBS_SHOWN:], _totals([row.counts for row in rows])
         _, archived, counts = self._archived
         listed = [row for row in loaded.values() if row.listed]
         rows = sorted([*archived, *listed], key=lambda row: row.id)
-        latest = [row.id for row in rows if not view.is_active(row.id)][-FINISHED_JOBS_SHOWN:]
+        latest = [row.id for row in rows if not (view.is_active(row.id) or row.parent)][-FINISHED_JOBS_SHOWN:]
         shown = [row for row in rows if view.is_active(row.id) or row.id in latest]
         return shown, _totals([counts, *(row.counts for row in listed)])
 

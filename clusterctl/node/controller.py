@@ -20,7 +20,7 @@ from clusterctl.node.staging import LocalAttempt, Staging
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO
 from clusterctl.protocol.codec import Message, Vocabulary
-from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix, job_of
+from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
 from clusterctl.protocol.model import HEAD, TRIAL, Error, Ok, Spec
 from clusterctl.protocol.node import (
     NO_WORKER,
@@ -29,7 +29,9 @@ from clusterctl.protocol.node import (
     Assign,
     DataSource,
     EndJob,
+    FindAttempt,
     Forget,
+    FoundAttempt,
     FoundFiles,
     Free,
     Health,
@@ -39,6 +41,7 @@ from clusterctl.protocol.node import (
     Peer,
     Ping,
     Retiring,
+    SetAside,
     SlotReport,
     Successor,
     Token,
@@ -93,7 +96,7 @@ class NodeController:
         self.specs: dict[int, Spec] = {}
         self.orphan_timeout: float | None = None  # The head has not said yet.
         self._by_index: dict[int, Slot] = {}
-        self._extra_slots: list[Slot] = []  # Each attempt outside a job has one, which the head does not count.
+        self._extra_slots: list[Slot] = []  # Each attempt that is outside a job, or was set aside, has one.
         self._heartbeat = HeartbeatMember()
         self._connections = 0
         self._last_report: SlotReport | None = None
@@ -106,6 +109,8 @@ class NodeController:
                 Forget: self._on_forget,
                 Assign: self._on_assign,
                 Abort: self._on_abort,
+                SetAside: self._on_set_aside,
+                FindAttempt: self._on_find_attempt,
                 EndJob: lambda end: io.coroutines.start(self._end_job(end.job)),
                 Free: self._on_free,
                 Successor: self._on_successor,
@@ -157,6 +162,9 @@ class NodeController:
         self._extra_slots = [slot for slot in self._extra_slots if slot.sent or slot.waiting]
         return [slot for slot in self.slots if slot.sent or slot.waiting] + self._extra_slots
 
+    def _job_slots(self) -> list[Slot]:
+        return [slot for slot in self.busy_slots() if slot.index != NO_WORKER]
+
     def attempts(self) -> list[LocalAttempt]:
         """Return all the attempts that the head's record may not know to have ended."""
         return self._staging.unconfirmed() + self._under_way()
@@ -166,11 +174,11 @@ class NodeController:
 
     def _running(self) -> list[LocalAttempt]:
         """Return the attempts that are running, and the next of each runner, whose start may not be known yet."""
-        return [attempt for slot in self.slots for attempt in itertools.islice(slot.sent, 2)]
+        return [attempt for slot in self._job_slots() for attempt in itertools.islice(slot.sent, 2)]
 
     def runner_of(self, run: int) -> RunnerHandle | None:
         """Return the runner in which an attempt is running, if it is."""
-        for slot in self.slots:
+        for slot in self._job_slots():
             if (attempt := slot.running()) and attempt.id == run:
                 return slot.runner
         return None
@@ -228,7 +236,7 @@ class NodeController:
     def _on_assign(self, assign: Assign) -> None:
         spec, directories = self.specs[assign.spec], self._io.directories
         if directories.lacks(spec):  # The copy of a job that has just ended may serve, or the job's own earlier one.
-            self._prune_directories(job_of(spec.id) if spec.id > 0 else 0)
+            self._prune_directories(max(0, spec.family))
         directory = HOME if spec.kind == TRIAL else directories.of(spec, self._on_ready)
         environment = self._io.environments.of(spec, assign.runs[0].id, self._on_ready)
         attempts = [LocalAttempt(message, assign, spec, directory, environment) for message in assign.runs]
@@ -248,6 +256,19 @@ class NodeController:
             for attempt in (*slot.sent, *slot.waiting):
                 if attempt.id == abort.run:
                     slot.abort(attempt, abort)
+
+    def _on_set_aside(self, order: SetAside) -> None:
+        for slot in self.slots:
+            if (attempt := slot.running()) and attempt.id == order.run and (other := slot.set_aside(attempt)):
+                self._extra_slots.append(other)
+
+    def _on_find_attempt(self, order: FindAttempt) -> None:
+        found = FoundAttempt(order.serial)
+        if runner := self.pool.runners.get(order.runner):
+            runner.process.read_reports()  # It wrote those of earlier attempts before it began this one.
+            for attempt in (slot.sent[0] for slot in self._job_slots() if slot.runner is runner):
+                found = FoundAttempt(order.serial, attempt.task, attempt.id, attempt.directory.root)
+        self._link.send(found)
 
     def _end_job(self, job: int) -> Coroutine[None]:
         killed = yield from self.pool.end_job(job)
@@ -282,7 +303,7 @@ class NodeController:
         self._on_token(token)
 
     def _on_token(self, token: Token) -> None:
-        busy = sum(bool(slot.sent or slot.waiting) for slot in self.slots)
+        busy = len({slot.index for slot in self._job_slots()})
         health = Health(self._name, self._incarnation, *self._io.monitor.load(), busy, self._io.store.size())
         self._pass_on(self._heartbeat.on_token(token, health, self._io.clock()))
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from clusterctl.base.files import check_room
 from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.model import HEAD, Environment, Error, File, RequestError, Spec, host_trouble, unavailable
 from clusterctl.protocol.node import FindFiles, FindProject, Peer
 from clusterctl.transport.coroutines import Coroutine, Coroutines, answer_to, run_in_thread
@@ -187,6 +186,6 @@ class JobDirectories:
 
 
 def _key(spec: Spec) -> _Key:
-    """Return what specs must have in common to share a directory. One outside any job has a negative id."""
-    files = spec.environment._replace(variables=(), path=(), initializer=b"", software="")
-    return job_of(spec.id) if spec.id > 0 else spec.id, files
+    """Return what specs must have in common to share a directory."""
+    files = spec.environment._replace(variables=(), path=(), python="", initializer=b"", software="")
+    return spec.family, files

@@ -31,7 +31,7 @@ from clusterctl.node.directories import JobDirectories
 from clusterctl.node.pool import Launch
 from clusterctl.node.store import NodeStore
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.ids import attachments_of, job_of, task_id
+from clusterctl.protocol.ids import attachments_of, task_id
 from clusterctl.protocol.model import HEAD, RAN_WITH, Error, RequestError, Spec, host_trouble, unavailable
 from clusterctl.protocol.node import Peer, Printed
 from clusterctl.protocol.software import (
@@ -61,8 +61,15 @@ REPORT_SECONDS = 0.5
 _PULLS_AT_ONCE = 3
 # A larger package travels ahead of the rest of its environment, so that it is unpacked while those arrive.
 _LARGE_BYTES = 64 * MIB
-# A runner imports these besides clusterctl, from the job's packages if those have them.
-_RUNNERS_LIBRARIES = ("cloudpickle", "msgpack", "psutil")
+# A runner, or a client in its task, imports these besides clusterctl, from the job's packages if those have them.
+_RUNNERS_LIBRARIES = ("cloudpickle", "msgpack", "psutil", "zmq")
+# A task's own Python finds this module on its path, which steps aside for the host's clusterctl or else the node's.
+_STAND_IN = """import sys
+sys.path[:] = [*(entry for entry in sys.path if entry != {folder!a}), {runtime!a}]
+del sys.modules[__name__]
+import clusterctl
+"""
+_RUNTIME = os.path.dirname(PACKAGE.rstrip("/"))
 _NO_MODULE = re.compile(r"No module named '(\w+)")
 _Key = tuple[int, str]
 
@@ -157,6 +164,7 @@ class Environments:
         self._names = itertools.count(1)
         self._program = functools.lru_cache(16)(self._find_program)
         self._path = self._path_with_python()
+        self._stand_in = self._lend_clusterctl() if is_bundled() else ""
 
     def usual(self) -> Launch:
         """Say how the runners of a job that is sent nothing are started."""
@@ -235,15 +243,23 @@ class Environments:
                 return f"{path}{os.pathsep}{folder}"
         return path
 
+    def _lend_clusterctl(self) -> str:
+        """Give a folder through which clusterctl can be imported, without our libraries hiding the host's."""
+        folder = self._folder.scratch / "import"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "clusterctl.py").write_text(_STAND_IN.format(folder=str(folder), runtime=_RUNTIME))
+        return str(folder)
+
     def _launch_with(self, packages: Sequence[str]) -> Launch:
-        imports = os.pathsep.join(filter(None, [*packages, os.getenv("PYTHONPATH")]))
+        imports = os.pathsep.join(filter(None, [*packages, os.getenv("PYTHONPATH"), self._stand_in]))
         programs = os.pathsep.join([*(f"{each}/bin" for each in packages if not _is_numpy(each)), self._path])
         return Launch(variables=(f"PYTHONPATH={imports}", f"PATH={programs}"))
 
     def _own(self) -> Interpreter:
         """Describe the node's Python as its runners have it, less what it merely borrows from the head's."""
-        own, root = this_interpreter(), os.path.dirname(PACKAGE.rstrip("/"))
-        borrowed = not is_bundled() and not root.startswith(sys.prefix) and own.path[-1:] == (root,)
+        own = this_interpreter()
+        borrowed = not is_bundled() and not _RUNTIME.startswith(sys.prefix) and own.path[-1:] == (_RUNTIME,)
         return own._replace(path=(*self._config.packages, *own.path[: -1 if borrowed else None]))
 
     def _find_program(self, program: str) -> Interpreter | None:
@@ -258,6 +274,8 @@ class Environments:
         """Say which Python a job has if nothing is sent. One of another version cannot load the NumPy that we sent."""
         own, packages = self._own(), self._config.packages
         if not (other := self._program(recipe.program)):
+            if recipe.program and is_bundled():  # A command's Python lacks the libraries that came with the node.
+                own = own._replace(path=tuple(each for each in own.path if each != _RUNTIME))
             return own, self.usual()
         packages = tuple(each for each in packages if other.platform == own.platform or not _is_numpy(each))
         return other._replace(path=(*packages, *other.path)), self._launch_with(packages)
@@ -420,7 +438,7 @@ def _complete(prefix: Path, site: Path, build: Build, base: Interpreter) -> None
 
 
 def _key(spec: Spec) -> _Key:
-    return job_of(spec.id) if spec.id > 0 else spec.id, spec.environment.software
+    return spec.family, spec.environment.software
 
 
 def _path_of(launch: Launch) -> str:

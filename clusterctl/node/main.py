@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from clusterctl.base import processes, system
+from clusterctl.base import attempts, processes, system
 from clusterctl.base.files import log
 from clusterctl.base.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import Process
@@ -49,6 +49,7 @@ class NodeDaemon:
         self._config = config = NodeFolder.read_config(path)
         self._folder = folder = NodeFolder(path, config.cluster, config.name)
         folder.clear()
+        attempts.announce_node(str(path))
         self._loop = loop = EventLoop()
         link = Uplink(loop, self._dial, lambda: self._controller.greet(), HEARTBEAT_SECONDS, ANSWERS)
         link.expect({ProbePath: self._on_probe, ShowStack: self._on_show_stack})

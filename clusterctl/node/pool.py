@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+from clusterctl.base import attempts
 from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
 from clusterctl.base.processes import PACKAGE
 from clusterctl.node.directories import HOME, JobDirectory
@@ -40,6 +41,7 @@ class RunnerKey(NamedTuple):
     gpus: Sequence[str]
     commands: bool
     launch: Launch
+    depth: int  # A runner that a waiting task is in then holds no value that a deeper one needs.
 
 
 class RunnerIO(Protocol):
@@ -227,7 +229,7 @@ class Pool:
     def _configure(self, runner: RunnerHandle, key: RunnerKey) -> None:
         variables = [f"{library}_NUM_THREADS={key.cpus}" for library in _THREAD_POOLS]
         variables += [f"{name}={key.cpus}" for name in ("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT")]
-        variables += key.environment.variables
+        variables += [*key.environment.variables, f"{attempts.RUNNER}={runner.process.pid}"]
         if key.gpus:
             variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(key.gpus)}"]
             self._vacate(set(key.gpus))

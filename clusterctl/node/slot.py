@@ -11,7 +11,7 @@ from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
 from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalAttempt, Staging
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.ids import job_of, per_worker_task
+from clusterctl.protocol.ids import per_worker_task
 from clusterctl.protocol.model import COMMAND, EACH, RESIDENT, STDERR, TRIAL, Error, RequestError, invalid
 from clusterctl.protocol.node import NO_WORKER, Abort, Done, Returned
 from clusterctl.protocol.runner import (
@@ -49,7 +49,7 @@ class Slot:
     """An attempt is `waiting` until its inputs and a runner are ready, and then `sent` until it ends or is taken back.
 
     The slot has a runner exactly while it has sent attempts. A slot whose index is `NO_WORKER` serves one attempt that
-    belongs to no job.
+    belongs to no job. So does one that has taken over an attempt which was set aside, under its worker's index.
     """
 
     def __init__(self, index: int, services: Services) -> None:
@@ -60,6 +60,7 @@ class Slot:
         self._since = 0.0  # The first of its attempts became the first at this time.
         self._last_seconds = 1.0  # Its last task took this long.
         self._last_asked = 0.0  # Its runner last waited for an answer at this time.
+        self._services = services
         self._pool, self._staging, self._mailbox, self._coroutines, self._clock = services
 
     def backlog(self, now: float) -> float:
@@ -87,6 +88,18 @@ class Slot:
             self._stop(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {timeout:g} s", "node"))
         elif connected and held > TAKE_BACK_SECONDS and len(self.sent) + len(self.waiting) > 1:
             self._take_back(keep_first=True)
+
+    def set_aside(self, attempt: LocalAttempt) -> "Slot | None":
+        """Move an attempt and its runner to a slot of their own, unless it has ended. What is behind it goes back."""
+        self._take_back(keep_first=True)
+        if attempt is not self.running() or not self.runner:
+            return None
+        attempt.aside, other = True, Slot(self.index, self._services)
+        other.sent, other.runner, other._since = self.sent, self.runner, self._since
+        self.runner.user = other
+        self.sent, self.runner, self._since = deque(), None, self._clock()
+        self.advance()
+        return other
 
     # Starting attempts.
 
@@ -163,12 +176,22 @@ class Slot:
                 raise InputLost
             if len(set(holders.values())) > 1:
                 raise invalid("its resident inputs live in different runners of one worker")
-            return holders.popitem()[1]
+            [holder] = set(holders.values())
+            if holder and isinstance(other := holder.user, Slot) and other is not self:
+                if other.sent[0].aborted:
+                    raise InputLost  # It comes again, by when the runner is free or gone.
+                raise invalid("its resident input lives in the runner of a task that waits for its children")
+            return holder
         # A per-worker value is built again where it is missing, so its runner is only preferred.
         for each in inputs:
             if each.value.form == EACH and not attempt.spec.options.fresh:
                 holder = pool.holder(each.value.key, self)
-                if holder and holder.key and attempt.assign.gpus in ((), holder.key.gpus):
+                if (
+                    holder
+                    and holder.key
+                    and holder.user in (None, self)
+                    and attempt.assign.gpus in ((), holder.key.gpus)
+                ):
                     return holder
         return None
 
@@ -363,13 +386,13 @@ def _key_for(attempt: LocalAttempt) -> RunnerKey:
     """Jobs with different recipes share runners if they come to the same Python."""
     spec, launch = attempt.spec, attempt.environment.launch
     environment = spec.environment._replace(software="") if spec.environment.software else spec.environment
-    commands = spec.kind == COMMAND
-    return RunnerKey(environment, attempt.directory.root, spec.options.cpus, attempt.assign.gpus, commands, launch)
+    size, commands = (spec.options.cpus, attempt.assign.gpus), spec.kind == COMMAND
+    return RunnerKey(environment, attempt.directory.root, *size, commands, launch, len(spec.ancestors))
 
 
 def _job_for(attempt: LocalAttempt) -> int:
     """Return the job that an attempt ties its runner to. A command leaves nothing behind, so it ties it to none."""
-    return 0 if attempt.spec.kind == COMMAND else job_of(attempt.task)
+    return 0 if attempt.spec.kind == COMMAND else max(0, attempt.spec.family)
 
 
 def _crash_of(runner: RunnerHandle) -> Error:

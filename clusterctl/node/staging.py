@@ -53,6 +53,7 @@ class LocalAttempt:
     """This is an attempt on its node. Fields that few attempts change have their defaults on the class, for speed."""
 
     stage = UNSTAGED
+    aside = False
     aborted: Error | None = None  # The head has given this reason to stop it, by `grace_ends` at the latest.
     grace_ends = 0.0
     interruption: Error | None = None  # Its call was interrupted for this reason. At `kill_at` its runner is killed.
@@ -80,7 +81,7 @@ class LocalAttempt:
     def as_held(self) -> HeldAttempt:
         """Describe it for a greeting."""
         message, assign = self.message, self.assign
-        return HeldAttempt(self.id, self.task, message.attempt, assign.worker, assign.gpus, message.after)
+        return HeldAttempt(self.id, self.task, message.attempt, assign.worker, assign.gpus, message.after, self.aside)
 
     def self_contained(self) -> bool:
         """Return whether all that it needs has come with it."""

@@ -16,6 +16,7 @@ from clusterctl.protocol.model import (
     STRANDED,
     WAITING,
     Call,
+    Environment,
     Error,
     Event,
     FileStamp,
@@ -68,6 +69,24 @@ class OpenJob(NamedTuple):
     after: Sequence[int] = ()  # It starts once these jobs have succeeded.
     on_end: Sequence[str] = ()  # The head runs clusterctl with these words, and the job's id, when the job is over.
     echo: bool = False  # This is as in `ClientHello`.
+    parent: Sequence[int] = ()  # A client in a task gives that task and its attempt's id.
+
+
+class FindParent(NamedTuple):
+    """A client in a task asks which task that is, by its runner's process id. The answer is `FoundParent`."""
+
+    node: str
+    runner: int
+
+
+class FoundParent(NamedTuple):
+    """This is the attempt that a client runs in, and what its calls inherit."""
+
+    task: int
+    run: int
+    root: str  # This goes before the paths of the project on its node.
+    environment: Environment
+    cluster: str  # This is the cluster's name.
 
 
 class Submit(NamedTuple):
@@ -131,6 +150,7 @@ class JobStatus(NamedTuple):
     error: Error | None = None  # This is why the rest of it was cancelled.
     fed: int = 0  # The scheduler has looked at this many of its tasks.
     after: Sequence[int] = ()
+    parent: int = 0  # This task opened it.
     # Only a running head knows the rest.
     seconds_left: float | None = None
     printed: int = 0  # This is the serial of the cluster's latest output.
@@ -572,4 +592,5 @@ class Status(NamedTuple):
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, Matched, SharedFolder, Inspection, Status, FoundFiles),
     *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys, WaitingOutputs),
+    FoundParent,
 )

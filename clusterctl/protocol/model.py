@@ -6,6 +6,8 @@ All of them are stored formats, so a field is only ever added at the end, with a
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from clusterctl.protocol.ids import job_of
+
 HEAD = "head"  # This is the head's name in the ring, and as a place that holds values.
 
 WAITING, RUNNING, DONE, FAILED, CANCELLED = STATES = ("waiting", "running", "done", "failed", "cancelled")
@@ -44,6 +46,7 @@ RAN_WITH = 5  # The pieces of this one are each a packed `RanWith`, and belong t
 KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is removed.
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
+CHILDREN_CANCELLED = "children cancelled"
 
 
 class Error(NamedTuple):
@@ -164,6 +167,26 @@ class Spec(NamedTuple):
     invocation: Invocation = Invocation()
     named: Sequence[str] = ()  # The arguments that all its tasks share name these files.
     data: Sequence[DataSet] = ()
+    ancestors: Sequence[int] = ()  # The head copies these from its job's `Parent`.
+
+    @property
+    def family(self) -> int:
+        """Give the job whose workspaces and runners its tasks use. A spec outside any job gives its negative id."""
+        return job_of(self.ancestors[0] if self.ancestors else self.id) if self.id > 0 else self.id
+
+
+class Parent(NamedTuple):
+    """A job that was opened in a task ends with this attempt at that task. The job's tasks are its children."""
+
+    ancestors: Sequence[int]  # The outermost task comes first, and the parent itself last.
+    run: int
+    node: str
+    priority: int  # Each child's own is added to this.
+    python: str  # A child that has the parent's packages needs a node with this version, if one is named.
+
+    @property
+    def task(self) -> int:
+        return self.ancestors[-1]
 
 
 class Call(NamedTuple):

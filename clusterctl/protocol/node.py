@@ -87,6 +87,19 @@ class Abort(NamedTuple):
     grace: float = 0.0  # The task has this many seconds to end by itself. A collective raises the error at once.
 
 
+class SetAside(NamedTuple):
+    """This message lets a running attempt go on beside its worker's queue, since its task waits for children."""
+
+    run: int
+
+
+class FindAttempt(NamedTuple):
+    """This message asks which attempt a runner is in."""
+
+    serial: int
+    runner: int  # This is its process id.
+
+
 class Free(NamedTuple):
     """This message has values removed from a node's store and runners."""
 
@@ -123,6 +136,7 @@ class HeldAttempt(NamedTuple):
     worker: int
     gpus: Sequence[str] = ()
     after: int = 0  # This is as in its first `Input`.
+    aside: bool = False
 
 
 class Machine(NamedTuple):
@@ -229,6 +243,15 @@ class ProbeResult(NamedTuple):
 
     path: str
     exists: bool
+
+
+class FoundAttempt(NamedTuple):
+    """This message answers `FindAttempt`. Its task is 0 if the runner is in none."""
+
+    serial: int
+    task: int = 0
+    run: int = 0
+    root: str = ""  # This goes before the paths of its project.
 
 
 class Stack(NamedTuple):

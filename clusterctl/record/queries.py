@@ -63,7 +63,8 @@ def job_status(row: JobRow) -> JobStatus:
     """Describe a job as far as its row goes."""
     client = int(row.owner[0]) if row.owner else None
     summary = row.id, row.name, row.what, job_state(row.counts, row.open), row.counts, row.created, row.finished
-    return JobStatus(*summary, client, row.open, row.borrows, row.error, row.fed, row.after)
+    parent = row.parent.task if row.parent else 0
+    return JobStatus(*summary, client, row.open, row.borrows, row.error, row.fed, row.after, parent)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sqlite3
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -104,9 +105,12 @@ class Record:
         return unpack(row[0], Spec) if row else None
 
     def _latest(self, condition: str, *values: object) -> JobRow | None:
-        """Give the job that was accepted last. One that was slow to submit may have been given its id before others."""
-        query = f"SELECT row FROM jobs WHERE {condition} ORDER BY id DESC LIMIT {_RECENT_JOBS}"
-        jobs = [unpack(row, JobRow) for (row,) in self._query(query, values).fetchall()]
+        """Give the job that was accepted last, outside any task. One that was slow to submit may have a lower id."""
+        with contextlib.closing(
+            self._query(f"SELECT row FROM jobs WHERE {condition} ORDER BY id DESC", values)
+        ) as rows:
+            outermost = (job for (row,) in rows if not (job := unpack(row, JobRow)).parent)
+            jobs = list(itertools.islice(outermost, _RECENT_JOBS))
         return max(jobs, key=lambda job: (max(job.id, job.newest), job.created), default=None)
 
     def _job_where(self, condition: str, *values: object) -> JobRow | None:

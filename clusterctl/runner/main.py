@@ -11,10 +11,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from clusterctl.base import processes, system
+from clusterctl.base import attempts, processes, system
 from clusterctl.data import values
 from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.model import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Output, Spec, Value
 from clusterctl.protocol.node import Assign, Attempt, Done, EndJob, Forget, Free, Input, Returned
 from clusterctl.protocol.runner import (
@@ -104,7 +103,7 @@ class Runner:
             spec, assign, attempt = self._attempts.pop(ticket)
             self._job_is_new = False
             if spec.kind != TRIAL:
-                earlier, job = job, job_of(spec.id) if attempt.task else spec.id
+                earlier, job = job, spec.family
                 self._job_is_new = job != earlier
             if (self._job_is_new and self._unfit_for(spec)) or (spec.options.memory and not self._make_room(spec)):
                 channel.tell(Spent())
@@ -182,6 +181,8 @@ class Runner:
         except BaseException as exception:
             return Done(attempt.id, attempt.task, time.perf_counter() - began, (), error_for(exception))
         finally:
+            if attempts.on_end:
+                attempts.end()
             current.task = None
 
     def _call_interruptibly(self, call: _Call, spec: Spec, attempt: Attempt) -> object:
@@ -194,6 +195,7 @@ class Runner:
         finally:
             self._interruptible = False
             if self._interrupted:
+                attempts.end()
                 processes.end(lambda: [each for each in processes.descendants() if each.started >= began], grace=0.5)
                 for thread in set(threading.enumerate()) - set(threads):
                     thread.join()
@@ -276,6 +278,8 @@ class Runner:
                 self._state = ProcessState(imports.freeze(configuration))
         except OSError as error:
             self._broken = _unavailable(f"the job's code is no longer on the node: {error}")
+        if (wanted := configuration.environment.python) not in ("", own := "{}.{}".format(*sys.version_info)):
+            self._broken = _unavailable(f"the call comes from Python {wanted}, and would run under {own}\nAdd --sync.")
         self._base_bytes = system.resident_bytes(os.getpid())
 
     def _on_import(self, spec: Spec) -> None:

@@ -11,6 +11,7 @@ from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import handle_text, number_of
 from clusterctl.protocol.model import (
     CANCELLED,
+    CHILDREN_CANCELLED,
     CRASHED,
     DONE,
     ERRED,
@@ -34,6 +35,7 @@ _EVENTS = {
     STRANDED: "ran again after its node {} was lost",
     VALUE_LOST: "its value was lost with {}",
     RECOMPUTED: "ran again because its value was needed",
+    CHILDREN_CANCELLED: "its children were cancelled when its attempt on {} ended",
 }
 
 

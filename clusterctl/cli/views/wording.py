@@ -56,7 +56,7 @@ def job_json(job: JobStatus) -> dict[str, Any]:
         "what": job.what,
         "submitted": job.created,
         "finished": job.finished or None,
-    }
+    } | ({"parent": task_text(job.parent)} if job.parent else {})
 
 
 def worker_json(worker: WorkerStatus) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from collections import Counter
 from random import Random
 from unittest import mock
 
+from clusterctl.head.sessions import FORGET_SECONDS
 from clusterctl.protocol.client import Remove
 from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.model import CANCELLED, HEAD, STATES
@@ -24,9 +25,10 @@ class Faults:
         self._random = random
         kinds = self.crash_node, self.crash_runner, self.crash_head, self.pause, self.cut, self.isolate
         kinds += self.redial, self.lose_messages, self.fill_disk, self.change_members, self.retire, self.refuse_logins
+        kinds += (self.vanish,)
         self._kinds = random.sample(kinds, random.randint(1, 6))
         self._added = 0
-        self._over = False
+        self._over = self._vanished = False
 
     def strike(self):
         self._random.choice(self._kinds)(self._random.choice(list(self._sim.machines)))
@@ -67,6 +69,31 @@ class Faults:
         """Start a new connection, on which all that the head has not confirmed is sent again."""
         process = self._random.choice([p for p in self._sim.network.processes.values() if p.name != HEAD and p.alive])
         process.perform(process.link.redial, ())
+
+    def vanish(self, _):
+        """Have a client sleep or lose its network. It exits if it finds on returning that its lease has ended."""
+
+        def come_back():
+            sim.network.cuts -= cuts
+            client.resume()
+
+        sim, random = self._sim, self._random
+        client = random.choice([each for each in sim.clients if each.alive and each.host == each.name])
+        cuts = random.choice([set(), {(client.name, HEAD), (HEAD, client.name)}])
+        sim.network.cuts |= cuts
+        if not cuts:
+            client.pause()
+        if random.random() < 0.8 or self._vanished:
+            self._later(come_back)
+            return
+        self._vanished = True
+        sim.run(FORGET_SECONDS + 2)
+        come_back()
+        sim.until(lambda: client.link.quiet or not client.alive)
+        sim.run(1)
+        assert not client.lease_ended or sim.settings.orphan_timeout < FORGET_SECONDS, "a lease ended too soon"
+        if client.lease_ended:
+            client.kill()
 
     def lose_messages(self, _):
         self._sim.network.loss = self._random.choice([0.02, 0.2])
@@ -119,7 +146,7 @@ def _run(random):
         seed=random.random(),
         latency=random.choice([0.0003, 0.005, 0.03]),
         dead_after=3.0,
-        orphan_timeout=20.0,
+        orphan_timeout=random.choice([20.0, 3600.0]),
         start_timeout=random.choice([4.0, 120.0]),
     )
     workload, faults, odds = Workload(sim, random), Faults(sim, random), random.choice([0.05, 0.15, 0.3])
@@ -167,13 +194,14 @@ def _check_nothing_is_left(sim):
 def _leftovers(sim):
     state, values = sim.state, sim.core._values
     found = {"tasks": state.tasks, "groups": state.groups, "jobs": state.jobs, "agenda": state.agenda}
+    found |= {"nested": state.nested, "lenders": sim.core._assignments.lenders}
     found |= {"copies": values.copies, "readers": values.readers, "the head's disk": sim.disk}
     for table in "jobs", "requests", "specs", "batches", "progress":
         found[f"table {table}"] = sim.database.execute(f"SELECT rowid FROM {table}").fetchall()
     for name, node in state.nodes.items():
         model = sim.process(name)
         found[f"busy workers of {name}"] = len(node.workers) - len(node.idle)
-        found[f"reserved on {name}"] = node.taken_gpus or node.taken_memory
+        found[f"reserved on {name}"] = node.holders
         found |= {f"{name}'s values": model.keys(), f"{name}'s specs": model.specs, f"{name}'s runs": model.attempts()}
     return {what: left for what, left in found.items() if left}
 

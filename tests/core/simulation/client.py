@@ -5,6 +5,7 @@ from clusterctl.data.blobs import put_prefix
 from clusterctl.protocol.client import (
     ANSWERS,
     ClientHello,
+    FindParent,
     LeaseEnded,
     Locate,
     OpenJob,
@@ -34,15 +35,18 @@ def split(settings):
 class Operator(Process):
     """An operator asks the head questions. The other kinds of client also open a job."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, node=None):
         self._pid = len(cluster.clients)
         super().__init__(cluster.network, f"client{self._pid}")
+        if node:
+            self.host, self.key = node, node if cluster.kind == "ssh" else None
         cluster.clients.append(self)
         self._cluster = cluster
         self.job = 0
         self.awaited = {}
         self.outcomes = {}
         self.lease_ended = False
+        self.refusal = None
         self.link = SimulatedLink(self, lambda: ClientHello(self.job, list(self.awaited)), _ANSWERS, CLIENT_VERSION)
         self.link.expect({Settled: self._on_settled, LeaseEnded: self._on_lease_ended})
         self.every_tick(self.link.tick)
@@ -64,17 +68,18 @@ class Operator(Process):
 
         self.link.ask(Locate(handle), on_answer)
 
-    def _open(self, kept, then):
+    def _open(self, kept, then, parent=()):
         """Open a job, or exit if the head refuses."""
 
         def on_answer(answer):
             if isinstance(answer, Error):
+                self.refusal = answer
                 self.kill()
             else:
                 self.job = answer.id
                 then()
 
-        self.link.ask(OpenJob(self.name, "a job", Owner(self._pid, 1.0), kept), on_answer)
+        self.link.ask(OpenJob(self.name, "a job", Owner(self._pid, 1.0), kept, parent=parent), on_answer)
 
     def _on_settled(self, settled):
         self._cluster.witness.on_reported(settled)
@@ -124,13 +129,16 @@ class Command(Operator):
 class Client(Operator):
     """This is a Python program, whose calls start at once and whose handles hold their values."""
 
-    def __init__(self, cluster, then):
-        super().__init__(cluster)
+    def __init__(self, cluster, then, node=None):
+        super().__init__(cluster, node)
         self.held = {}  # Each handle is from a task of this kind.
         self.submitted = 0
         self._specs = {}
         self._defined = 0
-        self._open(False, lambda: then(self))
+        self._start(lambda: then(self))
+
+    def _start(self, then):
+        self._open(False, then)
 
     def submit(self, *inputs, name="f", **settings):
         return self.map(1, *inputs, name=name, **settings)[0]
@@ -189,3 +197,14 @@ class Client(Operator):
             self.awaited[task] = None
             self.held.update(dict.fromkeys(range(task, task + (spec.options.outputs or 1)), spec.kind))
         return list(tasks)
+
+
+class TaskClient(Client):
+    """This client is in a task, in the runner that has that process id. On a host it has only its node's key."""
+
+    def __init__(self, cluster, then, node, runner):
+        self._question = FindParent(node, runner)
+        super().__init__(cluster, then, node)
+
+    def _start(self, then):
+        self.link.ask(self._question, lambda parent: self._open(False, then, (parent.task, parent.run)))

@@ -6,7 +6,7 @@ from clusterctl.base.limits import GIB
 from clusterctl.core.model import UNSETTLED
 from clusterctl.core.rows import HEALTHY
 from clusterctl.protocol.client import Join, Leave
-from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.ids import task_id, task_text
 from clusterctl.protocol.model import HEAD, WAITING, NodeSpec, Settings
 from clusterctl.protocol.node import Machine
 from clusterctl.record import database
@@ -33,7 +33,7 @@ class Simulation:
         self.down = set()  # No launcher reaches these hosts.
         self.refusing = set()  # These hosts turn a launcher away.
         self._ordered = {}
-        self._kind = kind
+        self.kind = kind
         self._serial = itertools.count(1)
         self.head = HeadProcess(self)
         self.operator = Operator(self)
@@ -132,6 +132,11 @@ class Simulation:
 
     # Looking.
 
+    def children(self, task):
+        """List the children that a task's attempts have submitted so far."""
+        jobs = (job for job in self.journal.jobs() if job.parent and job.parent.task == task)
+        return [task_id(job.id, number + 1) for job in jobs for number in range(sum(job.counts))]
+
     def starts(self, task):
         return self.witness.starts[task]
 
@@ -165,7 +170,7 @@ class Simulation:
         """Ask for nodes, which the head's supervisors then start."""
         for name in names:
             self._ordered[name] = Machine(1, "3.11", workers, 8 * GIB, [str(gpu) for gpu in range(gpus)], f"{name}:1")
-        self.operator.link.ask(Join([NodeSpec(name, self._kind, workers=workers) for name in names], self.settings))
+        self.operator.link.ask(Join([NodeSpec(name, self.kind, workers=workers) for name in names], self.settings))
 
     def remove_node(self, name, force=False):
         def on_answer(_):

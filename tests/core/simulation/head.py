@@ -45,7 +45,7 @@ class HeadProcess(Process):
 
     def on_frame(self, wire, frame):
         sessions = self.head.sessions
-        sessions.receive(sessions.by_identity.get(wire) or sessions.accept(wire, wire, None, frame), frame)
+        sessions.receive(sessions.by_identity.get(wire) or sessions.accept(wire, wire, wire.key, frame), frame)
         self.wake()
 
     def on_datagram(self, wire, frames):
@@ -73,7 +73,8 @@ class HeadProcess(Process):
         return self.launchers[name]
 
     def has_exited(self, owner):
-        return not self.cluster.clients[owner.pid].alive
+        client = self.cluster.clients[owner.pid]
+        return not (client.alive or client.key)
 
     def find_on_node(self, name, key):
         return self.cluster.process(name).store.find(key)

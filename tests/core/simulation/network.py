@@ -45,6 +45,8 @@ class Process:
     def __init__(self, network, name):
         self.network = network
         self.name = name
+        self.host = name  # Its cable is this process's.
+        self.key = None  # It shows the head the key of this node.
         self.alive = True
         self._backlog = None  # During a pause, this gathers what falls due.
         network.processes[name] = self
@@ -87,7 +89,7 @@ class Wire:
     """
 
     def __init__(self, link):
-        self.name = link.process.name
+        self.name, self.key = link.process.host, link.process.key
         self._link = link
         self._network = link.process.network
         self._last_arrival = {HEAD: 0.0, self.name: 0.0}
@@ -110,7 +112,7 @@ class Wire:
 
     def _carry(self, sender, receiver, action, frame):
         network = self._network
-        if not network.loses(sender, receiver.name):
+        if not network.loses(sender, receiver.host):
             arrival = self._last_arrival[sender] = max(self._last_arrival[sender], network.now + network.delay())
             network.at(arrival, receiver.perform, action, (self, frame))
 

@@ -13,7 +13,7 @@ from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.monitor import Gpu
 from clusterctl.node.pool import Launch
 from clusterctl.node.task_files import FileIO
-from clusterctl.protocol.ids import collective_key, job_of
+from clusterctl.protocol.ids import collective_key
 from clusterctl.protocol.model import EACH, HEAD, RESIDENT, STDOUT, Environment, Error, RequestError, Spec
 from clusterctl.protocol.node import Ack, Assign, Attempt, Done, EndJob, Forget, Free, Peer, Ping, Returned, Token
 from clusterctl.protocol.runner import (
@@ -36,11 +36,14 @@ from clusterctl.protocol.runner import (
 from clusterctl.transport.coroutines import Coroutines
 from clusterctl.transport.link import unwrap, wrap
 from clusterctl.transport.transfers import Transfers
+from tests.core.simulation.client import TaskClient
 from tests.core.simulation.network import MemoryStore, Process, SimulatedLink
 from tests.core.simulation.scripts import script_of, values_of
 
 RAISED = Error("raised", "ValueError", "as scripted", "task")
 INTERRUPTED = Error("raised", "Interrupted", "", "task")
+OUTLIVED_ITS_JOB = Error("raised", "OutlivedItsJob", "the head has ended the job of a running task", "task")
+POLL_SECONDS = 0.02
 PIPE_SHARE = 0.1  # A pipe's delay is this share of the network's.
 
 
@@ -102,6 +105,11 @@ class Node(Process):
         """Return those of all values, as the store, the controller or a runner has them."""
         believed = (handle.residents for handle in self.controller.pool.runners.values())
         return sorted(self.store.union(self.store.writing, *believed, *(each.residents for each in self.runners())))
+
+    def kill(self):
+        super().kill()
+        for runner in self.runners():
+            runner.end_client()
 
     def kill_runner(self, index):
         for handle in self.controller.pool.runners.values():
@@ -266,7 +274,7 @@ class Runner:
         self._specs, self._attempts, self._answers = {}, {}, []
         self._job = 0
         self._littered = self._hangs = self._interruptible = self._waiting = False
-        self._on_exit = None
+        self._on_exit = self._client = None
         self._steps = 0
         self._life = self._serve()
         self._resume(0)
@@ -324,11 +332,16 @@ class Runner:
     def exit(self, status):
         if self.alive:
             self.alive = False
+            self.end_client()
             self.residents.clear()
             self._node.exited.append((self.pid, status))
             self._node.soon(self._node.controller.pool.reap)
             if self._on_exit:
                 self._node.soon(self._on_exit)
+
+    def end_client(self):
+        if self._client:
+            self._client.kill()
 
     def _kill(self, then):
         self.exit(-signal.SIGTERM)
@@ -401,10 +414,10 @@ class Runner:
             while ticket not in self._attempts:
                 yield from self._receive()
             attempt, assign, spec = self._attempts.pop(ticket)
-            if self._littered and self._job != job_of(spec.id) and not self.residents:
+            if self._littered and self._job != spec.family and not self.residents:
                 self._tell(Spent())
                 break
-            self._job = job_of(spec.id)
+            self._job = spec.family
             if attempt.after:
                 if done.run != attempt.after or done.error or done.values[0].key:
                     self._tell(Returned(attempt.id, attempt.task))
@@ -431,6 +444,8 @@ class Runner:
         try:
             self._interruptible = bool(attempt.inputs or self.residents) and not script.stubborn
             yield script.seconds
+            if script.depth:
+                yield from self._nest(script)
             self._interruptible = False
             if starts <= script.crashes:
                 raise Exited(-signal.SIGSEGV)
@@ -453,11 +468,31 @@ class Runner:
                 self.residents.difference_update(taken)
                 reports.append(Discarded(taken))
             done = Done(attempt.id, attempt.task, node.network.now - began, (), failure.error)
+        self.end_client()
         if self._output:
             yield from self._ask(Drain(), *reports, done)
         else:
             self._tell(*reports, done)
         return done
+
+    def _nest(self, script):
+        """Submit children, and fail with the first of them that does."""
+
+        def submit(client):
+            tasks.extend(client.map(script.children, **script.child()._asdict(), **script.child_options._asdict()))
+
+        tasks = []
+        client = self._client = TaskClient(self._node.cluster, submit, self._node.name, self.pid)
+        while client.alive and not client.lease_ended and (not tasks or (client.awaited and not script.forsakes)):
+            yield POLL_SECONDS
+        errors = [client.refusal, *(settled.error for settled in client.outcomes.values())]
+        if client.lease_ended or any(error and error.message.endswith("submitted it has ended") for error in errors):
+            raise RequestError(OUTLIVED_ITS_JOB)
+        for error in filter(None, errors):
+            raise RequestError(Error("raised", "ChildFailed", f"{error.type}: {error.message}", "task"))
+        if not script.forsakes:
+            client.close()
+        yield script.resumes or POLL_SECONDS
 
     def _store(self, key):
         yield from self._ask(Reserve(key, 1, False))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import value_key
-from clusterctl.protocol.model import PICKLE, RESIDENT, Value
+from clusterctl.protocol.model import PICKLE, RESIDENT, Options, Value
 
 
 class Script(NamedTuple):
@@ -23,6 +23,15 @@ class Script(NamedTuple):
     stubborn: bool = False  # It ignores interruptions.
     litters: bool = False  # It leaves its runner unfit for another job.
     hangs: bool = False  # It keeps its runner from exiting, and from answering `EndJob`.
+    depth: int = 0  # Unless this is 0, it submits children that are like it but one less deep, and waits for them.
+    children: int = 2
+    child_options: Options = Options()
+    child_seconds: float = 0.001
+    forsakes: bool = False  # It returns without waiting for its children, or closing its client.
+    resumes: float = 0.0  # It goes on for this many seconds after its children have ended.
+
+    def child(self):
+        return self._replace(seconds=self.child_seconds, raises=0, crashes=0, depth=self.depth - 1)
 
 
 @functools.lru_cache(maxsize=1024)

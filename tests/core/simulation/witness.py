@@ -137,6 +137,7 @@ class Witness:
                 self._last_in_stream[stream] = task.id
         elif error:
             self.on_refused(error)
+            assert error.type != "OutlivedItsJob" or task.stop_error, f"{name} failed for losing its children"
             if error.type == "HandleNotFound":  # Only a command line's inputs can be removed while it waits.
                 assert task.job.opening.owner == () or job_of(error.task) != task.job.id, f"{name}: {error.message}"
             if error.type == "WorkerLost" and error.kind == "lost" and not error.derived:
@@ -158,15 +159,19 @@ def check_invariants(core):
         if task.state not in UNSETTLED or task.state in UNPLACED or task.state == PARKED:
             assert task.worker is None
         elif task.worker or task.state != STOPPING or not task.group.gang:
-            assert task in task.worker.queue
-            assert task.state not in (SENT_AHEAD, RETRACTING) or task is not task.worker.queue[0]
+            assert (task in task.worker.queue) != (task in task.worker.parents)
+            assert task.state not in (SENT_AHEAD, RETRACTING) or task in list(task.worker.queue)[1:]
         if task.state in UNSETTLED:
             assert bool(task.stop_error) == (task.state in (WITHDRAWN, RETRACTING, STOPPING))
         assert task.state not in UNSTARTED or core.view._explain(task)
     vacancies = set(core._assignments.vacancies())
     for node in state.nodes.values():
-        assert set(node.idle) == {worker for worker in node.workers if not worker.queue and not worker.serving}
+        assert set(node.idle) == {worker for worker in node.workers if worker.is_idle}
         assert (node in vacancies) == bool(node.idle and node.state == HEALTHY)
-        assert node.taken_memory == sum(task.group.options.memory for task in node.tasks())
-        assert sorted(node.taken_gpus) == sorted(gpu for task in node.tasks() for gpu in task.gpus)
+        assert set(node.holders) == {task for task in node.tasks() if task.gpus or task.group.options.memory}
+        for worker in node.workers:
+            assert worker.resumed == set(worker.parents).difference(core._assignments.lenders)
         assert all(worker.queue[0].state in STARTED for worker in node.workers if worker.queue)
+    for job in state.nested.values() if not state.awaited else ():
+        parent = state.tasks[job.opening.parent.task]
+        assert parent.run == job.opening.parent.run, f"job {job.id} has outlived its attempt"

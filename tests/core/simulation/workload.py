@@ -9,7 +9,7 @@ from tests.core.simulation.scripts import Script
 
 FEATURES = (
     *("inputs", "large", "pure", "resident", "outputs", "stream", "once", "retries", "errors", "crashes"),
-    *("wide", "on", "priority", "limit", "fail_fast", "prints", "stubborn", "litters", "timeout"),
+    *("wide", "on", "priority", "limit", "fail_fast", "prints", "stubborn", "litters", "timeout", "nested"),
 )
 
 
@@ -31,10 +31,12 @@ class Workload:
         self._borrowed = set()
 
     def act(self):
+        self._drop_expired()
         if self._open:
             self._random.choice(self._verbs)(self._random.choice(self._open))
 
     def fetch_all(self):
+        self._drop_expired()
         for client in self._open:
             for handle in client.held:
                 client.fetch(handle)
@@ -155,6 +157,11 @@ class Workload:
             if not self._sim.core.view.is_active(job_of(handle)):
                 self._sim.operator.link.ask(Remove(job_of(handle), self._random.choice([(), (task_of(handle),)])))
 
+    def _drop_expired(self):
+        for client in [client for client in self._open if not client.alive]:
+            self._open.remove(client)
+            self.clients.remove(client)
+
     def _uses(self, feature):
         return self._random.random() < self._odds[feature]
 
@@ -176,7 +183,13 @@ class Workload:
 
     def _script(self):
         random = self._random
+        nests = self._uses("nested") and random.random() < 0.5
         return Script(
+            depth=random.choice([1, 1, 2]) if nests else 0,
+            child_options=self._options()._replace(round=0) if nests and random.random() < 0.5 else Options(),
+            child_seconds=random.choice([0.001, 0.3]),
+            forsakes=random.random() < 0.15,
+            resumes=random.choice([0.0, 0.3]),
             seconds=random.choice([0.001, 0.001, 0.02, 0.3, 0.3, 1.5]),
             size=MIB * random.randint(1, 9) if self._uses("large") else 0,
             raises=random.randint(1, 2) if self._uses("errors") and random.random() < 0.5 else 0,

@@ -340,3 +340,9 @@ def test_doctor_fails_a_folder_from_which_nothing_can_run(new_site, tmp_path):
     with new_site("local") as site:
         site.prefix, site.environment["XDG_CACHE_HOME"] = mount, str(tmp_path)
         assert "noexec" in site("doctor", expect=1).stdout
+
+
+def test_a_command_is_sent_a_library_that_only_the_node_itself_has(user_on):
+    program = "import psutil; print(psutil.__version__)"
+    site = user_on()
+    assert site("submit", "--", "python", "-c", program).stdout == locally(site, "python", "-c", program)

@@ -1,0 +1,36 @@
+"""A client inside a task learns through this module where it runs, and when its attempt ends."""
+
+import json
+import os
+from collections.abc import Callable
+
+_NODE = "CLUSTERCTL_NODE_FOLDER"
+_CHOICE = "CLUSTERCTL_NODE_CHOICE"
+RUNNER = "CLUSTERCTL_RUNNER"  # This variable holds the process id of the runner.
+
+# A runner calls each of these once, when the attempt that it is in ends.
+on_end: set[Callable[[], object]] = set()
+
+
+def announce_node(folder: str) -> None:
+    """Tell all that this process starts where the node's folder is."""
+    os.environ.update({_NODE: folder, _CHOICE: _choice()})
+
+
+def node_folder() -> str:
+    """Give the folder of the node whose task this process belongs to, if it belongs to one."""
+    return os.environ.get(_NODE, "") if RUNNER in os.environ else ""
+
+
+def chooses_a_cluster() -> bool:
+    """Say whether the task or its job has set one of the variables that name a cluster."""
+    return os.environ.get(_CHOICE) != _choice()
+
+
+def _choice() -> str:
+    return json.dumps([os.environ.get(name) for name in ("CLUSTERCTL_HOME", "CLUSTERCTL_CLUSTER")])
+
+
+def end() -> None:
+    while on_end:
+        on_end.pop()()

@@ -1,0 +1,163 @@
+"""This module tells a client in a task which attempt it belongs to, and confines one that came with a node's key."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from clusterctl.base.limits import NESTING_DEPTH
+from clusterctl.core.scheduler import Scheduler
+from clusterctl.data.blobs import put_prefix
+from clusterctl.head.node_rpc import NodeRpc
+from clusterctl.head.sessions import PeerSession
+from clusterctl.protocol import client
+from clusterctl.protocol.client import ClientHello, FindParent, FoundParent, OpenJob, Submit
+from clusterctl.protocol.codec import Malformed, Message, unpack
+from clusterctl.protocol.ids import ParsedId, job_of, task_text
+from clusterctl.protocol.model import (
+    CALL,
+    EACH,
+    KEPT,
+    PACK,
+    PUT,
+    RUNNING,
+    WAITING,
+    Environment,
+    Parent,
+    Spec,
+    Value,
+    invalid,
+    unavailable,
+)
+from clusterctl.protocol.node import FindAttempt, Forget, FoundAttempt
+from clusterctl.transport.coroutines import Coroutine
+
+_OUT_OF_BOUNDS = (
+    "a task on a host can reach only the job that it descends from, and the calls made in that\n"
+    "Pass the handle to the task as an argument."
+)
+
+
+class Parents:
+    """This finds the attempt behind a client. It waits while the attempt's node has yet to reconnect."""
+
+    def __init__(self, core: Scheduler, rpc: NodeRpc, cluster: str) -> None:
+        self._view = core.view
+        self._rpc = rpc
+        self._cluster = cluster
+        self._serials = itertools.count(1)
+
+    def find(self, question: FindParent) -> Coroutine[FoundParent]:
+        """Ask the node, which knows exactly, so that a task that submits nothing pays nothing."""
+        order = FindAttempt(next(self._serials), question.runner)
+        while not (found := (yield from self._rpc.call(question.node, (FoundAttempt, order.serial), order))):
+            yield
+        assert isinstance(found, FoundAttempt)
+        task = self._view.task(found.task)
+        environment = task.spec.environment if task and task.node == question.node else Environment()
+        return FoundParent(found.task, found.run, found.root, environment, self._cluster)
+
+    def of(self, session: PeerSession, question: OpenJob) -> Coroutine[Parent]:
+        id, run = question.parent
+        while not (parent := self._view.as_parent(id, run)) or session.proven not in (None, parent.node):
+            if not (task := self._view.task(id)) or task.state not in (WAITING, RUNNING):
+                raise unavailable(f"task {task_text(id)} has ended, so it cannot submit calls")
+            yield
+        if len(parent.ancestors) > NESTING_DEPTH:
+            raise invalid(f"tasks are nested more than {NESTING_DEPTH} deep, and each keeps a process while it waits")
+        return parent
+
+
+class Confinement:
+    """A client with a node's key may submit calls for a task on that node, and see the jobs of that task's family.
+
+    Its calls name no files of their own, so through them a node can read or write nothing more on the head's machine.
+    """
+
+    def __init__(self, core: Scheduler) -> None:
+        self._view = core.view
+        owns, sees = self._owns, self._sees
+        self._allowed: dict[type, Callable[[PeerSession, Any], object]] = {
+            client.GetClusterId: lambda *_: True,
+            client.GetStatus: lambda session, _: session.job,
+            FindParent: lambda session, asked: asked.node == session.proven,
+            OpenJob: lambda _, asked: len(asked.parent) == 2 and not (asked.kept or asked.after or asked.on_end),
+            client.SealJob: lambda session, asked: owns(session, [asked.job]),
+            client.Watch: lambda session, asked: owns(session, [asked.job]),
+            client.Cancel: lambda session, asked: owns(session, [asked.job, *map(job_of, asked.tasks)]),
+            client.Upload: self._may_upload,
+            client.Hold: self._may_hold,
+            client.Locate: lambda session, asked: sees(session, [job_of(asked.handle)]),
+            client.Inspect: lambda session, asked: sees(session, [asked.job, *map(job_of, asked.tasks)]),
+            client.Find: lambda session, asked: sees(session, [ParsedId.parse(asked.text).job_number or 0]),
+            client.GetTask: lambda session, asked: sees(session, [job_of(asked.id)]),
+            client.GetSpec: lambda session, asked: sees(session, [job_of(asked.id)]),
+        }
+
+    def check(self, session: PeerSession, question: Message) -> None:
+        """Refuse a question that is out of bounds."""
+        if not (rule := self._allowed.get(type(question))) or not rule(session, question):
+            raise invalid(_OUT_OF_BOUNDS)
+
+    def confined(self, session: PeerSession, message: Message) -> Message:
+        """Give what the core may see of a message that is no question. Only a hostile client is refused here."""
+        if isinstance(message, Spec):
+            return self._inheriting(session, message)
+        if isinstance(message, ClientHello):
+            allowed = self._owns(session, filter(None, [message.job]))
+            allowed = allowed and self._are_related(message.job, map(job_of, message.awaited))
+        elif isinstance(message, Submit):
+            allowed = self._may_submit(session, message)
+        else:
+            allowed = not isinstance(message, Forget) or job_of(message.spec) == session.job
+        if not allowed:
+            raise Malformed("beyond what a node's key allows")
+        return message
+
+    def _inheriting(self, session: PeerSession, spec: Spec) -> Spec:
+        """Give a spec its parent's project and packages, whichever it has named."""
+        if spec.kind not in (CALL, PUT, EACH, PACK):
+            raise Malformed("not a Python client's spec")
+        parent, asked = self._parent(session.job), spec.environment
+        task = self._view.task(parent.task) if parent else None
+        environment = (task.spec.environment if task else Environment())._replace(
+            variables=asked.variables, path=asked.path, python=asked.python, initializer=asked.initializer
+        )
+        return Spec(*spec[:4], environment, spec.options, ranks=spec.ranks, stateless=spec.stateless)
+
+    def _may_submit(self, session: PeerSession, submit: Submit) -> bool:
+        puts = (call for call in submit.calls if (spec := self._view.spec(call.spec)) and spec.kind == PUT)
+        return (
+            all(job_of(call.spec) == session.job for call in submit.calls)
+            and self._sees(session, (job_of(handle) for call in submit.calls for handle in call.inputs))
+            and _are_uploads(session, filter(None, (unpack(call.payload, Value).key for call in puts)))
+        )
+
+    def _may_upload(self, session: PeerSession, upload: client.Upload) -> bool:
+        return self._view.is_open(session.job) and not upload.files and _are_uploads(session, upload.keys)
+
+    def _may_hold(self, session: PeerSession, hold: client.Hold) -> bool:
+        if hold.job == KEPT:
+            return self._owns(session, [job_of(hold.handle)])
+        return hold.job == session.job and self._sees(session, [job_of(hold.handle)])
+
+    def _owns(self, session: PeerSession, jobs: Iterable[int]) -> bool:
+        """Say whether all the jobs were opened by tasks on the session's node."""
+        return all((parent := self._parent(job)) and parent.node == session.proven for job in set(jobs))
+
+    def _sees(self, session: PeerSession, jobs: Iterable[int]) -> bool:
+        return self._are_related(session.job, jobs)
+
+    def _are_related(self, job: int, others: Iterable[int]) -> bool:
+        return all(job and self._family(other) == self._family(job) for other in set(others) - {job or -1})
+
+    def _family(self, job: int) -> int:
+        parent = self._parent(job)
+        return job_of(parent.ancestors[0]) if parent else job
+
+    def _parent(self, job: int) -> Parent | None:
+        row = self._view.job(job)
+        return row.parent if row else None
+
+
+def _are_uploads(session: PeerSession, keys: Iterable[str]) -> bool:
+    return all(key.startswith(put_prefix(session.job)) for key in keys)
