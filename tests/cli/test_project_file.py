@@ -10,6 +10,8 @@ from clusterctl.cli.app import load
 from clusterctl.cli.defaults import default_words
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.project_file import ProjectFile
+from clusterctl.launch.remote_head import RemoteHead
+from clusterctl.protocol.model import NodeSpec
 
 FILE = """
     hosts = ["lab[1-2]", "gpu"]
@@ -93,3 +95,9 @@ def test_the_unit_brings_up_what_was_typed(shell):
     variables = dict(each.split("=", 1) for each in shlex.split(lines["Environment"]))
     subprocess.run(command, cwd=lines["WorkingDirectory"], env=variables | {"HOME": os.environ["HOME"]}, check=True)
     assert shell("submit", "--cluster", "boot", "--", "printenv", "A").stdout == f"5% {os.environ['HOME']}\n"
+
+
+def test_printing_a_unit_does_not_move_the_head(shell):
+    RemoteHead("default", NodeSpec("lab1", "ssh", "lab1")).remember()
+    assert "--head local" in shell("up", "--print-unit", "--head", "local").stdout
+    assert RemoteHead.find("default").login.host == "lab1"

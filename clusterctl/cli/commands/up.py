@@ -57,7 +57,8 @@ def up(
     $ clusterctl up --head lab1 lab1 lab2 lab3
     $ clusterctl up --slurm '--partition=short --time=2:00:00' --nodes 4 --min-nodes 1
     """
-    address = _address(head, cluster, options)
+    present = HeadAddress.named(cluster)
+    address = _address(present, head, options)
     is_plain = not (hosts or options.hostfile or options.nodes or options.slurm is not None)
     if print_unit:
         cluster_request(ClusterConfig(""), hosts, options)
@@ -65,6 +66,8 @@ def up(
         extra = [*["--min-nodes=1"] * (options.min_nodes is None), f"--cluster={address.name}"]
         print(systemd.unit(address.name.rpartition(":")[2], [typed[0], *extra, *typed[1:]]))
         return
+    if head and _host_of(address) != _host_of(present):
+        _leave(present, head)
     if isinstance(address, RemoteAddress):
         status = _up_there(address, hosts, options, is_plain)
     else:
@@ -80,33 +83,43 @@ def up(
         terminal.notice(headline(address.name, status))
 
 
-def _address(head: str | None, cluster: str | None, options: UpOptions) -> HeadAddress:
-    """Choose where the head is to be. A cluster that is up keeps the one that it has."""
-    present = HeadAddress.named(cluster)
+def _address(present: HeadAddress, head: str | None, options: UpOptions) -> HeadAddress:
+    """Say where the head is to be. A host that had it before keeps the options that are not given again."""
     if head is None and not present.is_remote:
         return present
     from clusterctl.launch.remote_head import RemoteHead, one_host
 
-    name, old = present.name, present.tunnel.remote if isinstance(present, RemoteAddress) else None
+    name = present.name
     given = NodeSpec("", "ssh", python=options.python, setup=options.setup, ssh_config=_ssh_config(options))
-    login = None if head == "local" else one_host(head, "--head", given) if head else old and old.login
-    if old and login and (login.host, login.port) == (old.login.host, old.login.port):
+    login = one_host(head, "--head", given) if head and head != "local" else None
+    if isinstance(present, RemoteAddress) and (not head or (login and (login.host, login.port) == _host_of(present))):
+        old = present.tunnel.remote
         typed: dict[str, Any] = {field: value for field, value in given._asdict().items() if value}
         return RemoteAddress(name, old._replace(login=old.login._replace(**typed)))
     if ":" in name:
         raise InvalidRequest(f"--head {head} contradicts --cluster {name}")
+    return RemoteAddress(name, RemoteHead(name, login)) if login else HeadAddress(ClusterFolder.named(name))
+
+
+def _host_of(address: HeadAddress) -> tuple[str, int | None] | None:
+    login = address.tunnel.remote.login if isinstance(address, RemoteAddress) else None
+    return (login.host, login.port) if login else None
+
+
+def _leave(present: HeadAddress, head: str) -> None:
+    """Give up the place that the head had, which a cluster that is up cannot do."""
     if isinstance(present, RemoteAddress):
-        members, where = present.config().members if present.has_head() else (), present.tunnel.remote.login.name
+        members, old = present.config().members if present.has_head() else (), present.tunnel.remote
     else:
-        members, where = ClusterFolder.named(name).config_or_blank().members, "this machine"
-    if members and (login or old):
+        members, old = ClusterFolder.named(present.name).config_or_blank().members, None
+    if members:
+        problem = f"cluster {present.name} is up, with its head on {old.login.name if old else 'this machine'}"
         advice = "First run `clusterctl down`, or give the new one another name with --cluster."
-        raise InvalidRequest(f"--head {head}: cluster {name} is up, with its head on {where}\n{advice}")
+        raise InvalidRequest(f"--head {head}: {problem}\n{advice}")
     if old:
         terminal.notice(f"earlier jobs stay on {old.login.name}, as --cluster {old.login.name}:{old.name}")
-    if old and not login:
+    if old and head == "local":
         old.forget()
-    return RemoteAddress(name, RemoteHead(name, login)) if login else HeadAddress(ClusterFolder.named(name))
 
 
 def _up_there(address: RemoteAddress, hosts: Sequence[str] | None, options: UpOptions, is_plain: bool) -> Status:

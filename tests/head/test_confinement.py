@@ -1,0 +1,96 @@
+"""A client that has only a node's key can act for that node's tasks, and for nothing else."""
+
+import pytest
+
+from clusterctl.protocol import client as asked
+from clusterctl.protocol.codec import pack
+from clusterctl.protocol.ids import task_id
+from clusterctl.protocol.model import (
+    CALL,
+    KEPT,
+    PICKLE,
+    PUT,
+    Call,
+    DataSet,
+    Environment,
+    Error,
+    FileStamp,
+    Invocation,
+    Output,
+    Spec,
+    Value,
+)
+from tests.core.simulation.client import Operator
+
+OWNER = asked.Owner(0, 1.0)
+
+
+@pytest.fixture
+def inside(sim):
+    """Give the client of a task on n1, whose child is running."""
+    sim.parent = sim.submit(on="n1", depth=1, children=1, child_seconds=600)
+    sim.stranger = sim.connect().submit(size=1 << 20)
+    sim.until(lambda: sim.children(sim.parent))
+    sim.outcome(sim.stranger)
+    [client] = [client for client in sim.clients if client.key]
+    return client
+
+
+def answer(sim, client, question):
+    answers = []
+    client.link.ask(question, answers.append)
+    sim.run(3)
+    return answers[0] if answers else None
+
+
+def test_questions_about_other_jobs_and_the_cluster_are_refused(sim, inside):
+    job, attempt = 2, (sim.parent, sim.state.tasks[sim.parent].run)
+    questions = [
+        *(asked.Locate(sim.stranger), asked.GetTask(sim.stranger), asked.Find("2.1"), asked.Find("last")),
+        *(asked.Hold(sim.stranger, inside.job), asked.Hold(sim.parent, KEPT), asked.Inspect(job, ())),
+        *(asked.Cancel(job, (), True), asked.Cancel(inside.job, [sim.parent], True), asked.SealJob(job)),
+        *(asked.ListJobs(0), asked.ReadLog("head", 0), asked.Down(True), asked.GetNodeConfig("n2")),
+        asked.OpenJob("a", "", OWNER),
+        asked.OpenJob("b", "", OWNER, on_end=["down"], parent=attempt),
+        asked.OpenJob("c", "", OWNER, kept=True, parent=attempt),
+        asked.FindParent("n2", 2),
+        asked.Upload("", ["f-0"], [b"not what its name says"]),
+        asked.Upload("", [], [], [FileStamp("a", "b", "f-0")]),
+    ]
+    for question in questions:
+        refusal = answer(sim, inside, question)
+        assert isinstance(refusal, Error) and "can reach only" in refusal.message, question
+    assert answer(sim, inside, asked.GetStatus()).jobs == ()
+    assert answer(sim, inside, asked.GetTask(sim.parent)).id == sim.parent
+
+
+def test_another_nodes_key_can_neither_open_nor_take_over_a_tasks_job(sim, inside):
+    opener, thief = Operator(sim, "n2"), Operator(sim, "n1")
+    question = asked.OpenJob("a", "", OWNER, parent=(sim.parent, sim.state.tasks[sim.parent].run))
+    assert answer(sim, opener, question) is None
+    thief.job = sim.client.job
+    thief.link.redial()
+    assert answer(sim, thief, asked.GetClusterId()) is None
+
+
+def test_a_child_has_its_parents_project_and_no_files_of_its_own(sim, inside):
+    id, files = task_id(inside.job, 9), Invocation(outputs=[Output("/etc/passwd")])
+    environment = Environment("/etc", sends=("/etc/shadow",), variables=("A=1",))
+    inside.link.keep(Spec(id, CALL, "f", b"", environment, files=True, invocation=files, data=[DataSet("d", "/")]))
+    sim.run(1)
+    assert sim.core.view.spec(id) == Spec(id, CALL, "f", b"", Environment(variables=("A=1",)), ancestors=(sim.parent,))
+
+
+@pytest.mark.parametrize("way", ["input", "spec", "key"])
+def test_a_child_cannot_be_given_another_jobs_value_or_spec(sim, inside, way):
+    put = Spec(task_id(inside.job, 9), PUT, "put")
+    key = sim.state.tasks[sim.stranger].values[0].key
+    calls = {
+        "input": Call(task_id(inside.job, 1), b"", [sim.stranger]),
+        "spec": Call(task_id(2, 1), b""),
+        "key": Call(put.id, pack(Value(PICKLE, "int", 8, key=key))),
+    }
+    inside.link.keep(put)
+    inside.link.keep(asked.Submit(task_id(inside.job, 2), [calls[way]]))
+    sim.run(1)
+    assert len(sim.children(sim.parent)) == 1
