@@ -462,10 +462,11 @@ class Worker:
         """Say whether such a task must stay away, because of the parents here.
 
         One that is deeper than all of them never must, so the deepest can always run. Any other would add to their
-        number, or might need a value in a runner that one of them is in.
+        number, might need a value in a runner that one of them is in, or would slow a rank that is not waiting at all.
         """
-        crowded = self.parents and (needs.resident or len(self.parents) >= PARENTS_PER_WORKER)
-        return bool(crowded) and len(needs.ancestors) <= max(len(task.group.spec.ancestors) for task in self.parents)
+        groups = [task.group for task in self.parents]
+        crowded = needs.resident or len(groups) >= PARENTS_PER_WORKER or any(group.gang for group in groups)
+        return crowded and any(len(needs.ancestors) <= len(group.spec.ancestors) for group in groups)
 
 
 class Node:

@@ -41,7 +41,8 @@ class Nesting:
             if not job.open:
                 del state.nested[job.id]
             elif task and job.unsettled:
-                waiting[task] = None
+                # The other ranks of a gang may be waiting for this one, on workers that its children need.
+                waiting.update((each, None) for each in task.group.gang or [task] if each.worker)
         for task in [task for task in assignments.lenders if task not in waiting]:
             assignments.reclaim(task)
         for task in [task for task in waiting if task not in assignments.lenders]:

@@ -266,7 +266,8 @@ class View:
         return self._explain_queue(needs)
 
     def _children(self, task: Task) -> str:
-        jobs = [job for job in self._state.nested.values() if (parent := job.opening.parent) and parent.task == task.id]
+        ids = {each.id for each in task.group.gang or [task]}
+        jobs = [job for job in self._state.nested.values() if (parent := job.opening.parent) and parent.task in ids]
         return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
 
     def _explain_queue(self, needs: Requirements) -> str:

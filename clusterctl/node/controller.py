@@ -127,6 +127,7 @@ class NodeController:
         """Look at all deadlines."""
         for slot in self.busy_slots():
             slot.tick(now, self._link.connected)
+        self._set_aside()
         self._io.transfers.tick()
         self._pass_on(self._heartbeat.tick(now))
         self._report_slots()
@@ -258,8 +259,15 @@ class NodeController:
                     slot.abort(attempt, abort)
 
     def _on_set_aside(self, order: SetAside) -> None:
+        for attempt in self._under_way():
+            if attempt.id == order.run:
+                attempt.aside = True
+        self._set_aside()
+
+    def _set_aside(self) -> None:
+        """Move each attempt that is to be set aside, once it runs. A rank may be told before it has started."""
         for slot in self.slots:
-            if (attempt := slot.running()) and attempt.id == order.run and (other := slot.set_aside(attempt)):
+            if (attempt := slot.running()) and attempt.aside and (other := slot.set_aside(attempt)):
                 self._extra_slots.append(other)
 
     def _on_find_attempt(self, order: FindAttempt) -> None:

@@ -94,7 +94,7 @@ class Slot:
         self._take_back(keep_first=True)
         if attempt is not self.running() or not self.runner:
             return None
-        attempt.aside, other = True, Slot(self.index, self._services)
+        other = Slot(self.index, self._services)
         other.sent, other.runner, other._since = self.sent, self.runner, self._since
         self.runner.user = other
         self.sent, self.runner, self._since = deque(), None, self._clock()

@@ -99,5 +99,5 @@ def test_the_unit_brings_up_what_was_typed(shell):
 
 def test_printing_a_unit_does_not_move_the_head(shell):
     RemoteHead("default", NodeSpec("lab1", "ssh", "lab1")).remember()
-    assert "--head local" in shell("up", "--print-unit", "--head", "local").stdout
+    assert '"--head" "local"' in shell("up", "--print-unit", "--head", "local").stdout
     assert RemoteHead.find("default").login.host == "lab1"

@@ -6,6 +6,7 @@ from clusterctl.base.limits import GIB, NESTING_DEPTH, PARENTS_PER_WORKER
 from clusterctl.protocol.client import Cancel
 from clusterctl.protocol.model import HEAD, Options
 from tests.core.simulation import Simulation
+from tests.core.simulation.scripts import Script
 
 
 def first_child(sim, parent):
@@ -134,3 +135,12 @@ def test_recursion_with_no_end_fails():
     sim = Simulation(nodes=1, workers=1, thorough=False)
     task = sim.submit(depth=NESTING_DEPTH + 1, children=1)
     assert f"nested more than {NESTING_DEPTH} deep" in sim.outcome(task).error.message
+
+
+def test_the_children_of_one_rank_can_use_the_workers_of_the_ranks_that_wait_for_it():
+    sim = Simulation(nodes=1, workers=2)
+    scripts = [Script(depth=1, child_options=Options(cpus=2), child_seconds=1), Script()]
+    ranks = sim.client.gang([0, 1], scripts=scripts)
+    other = sim.submit()
+    assert [sim.outcome(rank).state for rank in ranks] == ["done", "done"]
+    assert sim.outcome(other).at > sim.outcome(sim.children(ranks[0])[-1]).at

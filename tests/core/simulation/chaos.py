@@ -146,7 +146,7 @@ def _run(random):
         seed=random.random(),
         latency=random.choice([0.0003, 0.005, 0.03]),
         dead_after=3.0,
-        orphan_timeout=random.choice([20.0, 3600.0]),
+        orphan_timeout=random.choice([20.0, 60.0]),
         start_timeout=random.choice([4.0, 120.0]),
     )
     workload, faults, odds = Workload(sim, random), Faults(sim, random), random.choice([0.05, 0.15, 0.3])
@@ -166,7 +166,7 @@ def _run(random):
     for job in range(1, sim.journal.jobs_ever() + 1):
         sim.operator.link.ask(Remove(job, ()))
     sim.settle()
-    sim.until(sim.healthy, within=30)
+    sim.until(sim.healthy, within=30 + sim.settings.start_timeout)  # A host may have died unseen while starting.
     _check_nothing_is_left(sim)
     return Counter(outcome.error.type if outcome.error else "done" for outcome in sim.witness.outcomes.values())
 

@@ -45,7 +45,7 @@ class Operator(Process):
         self.job = 0
         self.awaited = {}
         self.outcomes = {}
-        self.lease_ended = False
+        self.lease_ended = self.closing = False
         self.refusal = None
         self.link = SimulatedLink(self, lambda: ClientHello(self.job, list(self.awaited)), _ANSWERS, CLIENT_VERSION)
         self.link.expect({Settled: self._on_settled, LeaseEnded: self._on_lease_ended})
@@ -87,7 +87,7 @@ class Operator(Process):
         self.outcomes.setdefault(settled.task, settled)
 
     def _on_lease_ended(self, _):
-        self.lease_ended = True
+        self.lease_ended = not self.closing
 
 
 class Command(Operator):
@@ -115,6 +115,7 @@ class Command(Operator):
             self.link.keep(Submit(task_id(self.job, start + 1), calls))
             self.after(self._gap, self._send, start + self._batch)
         else:
+            self.closing = True
             self._cluster.witness.on_sealing(self.job)
             self.link.ask(SealJob(self.job), self._on_sealed)
 
@@ -178,6 +179,7 @@ class Client(Operator):
             self.link.keep(Forget(self._specs.popitem()[1]))
 
     def close(self):
+        self.closing = True
         self.held.clear()
         self.awaited.clear()
         self.link.ask(SealJob(self.job), lambda _: self.kill())
