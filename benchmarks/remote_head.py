@@ -1,5 +1,6 @@
 """A head on an SSH host: `python -m benchmarks.remote_head`. It needs root and sshd."""
 
+import os
 import statistics
 
 import clusterctl
@@ -42,6 +43,20 @@ def calls_a_second():
         return CALLS / tools.median_seconds(calls, 3)
 
 
+def narrow_link(hosts):
+    """Send 2 MB as the arguments of 40 calls, from a head here to a host at 1 Mbit/s."""
+    pieces = [os.urandom(50_000) for _ in range(40)]
+    with (
+        tools.cluster("host1", "-n", 2, "--ssh-config", hosts.config, "--head", "local"),
+        clusterctl.connect() as cluster,
+    ):
+        cluster.submit(len, b"").result()
+        shell("tc qdisc replace dev uplink root tbf rate 1mbit burst 32k latency 100ms")
+        plain = seconds(lambda: shell(f"head -c 2000000 /dev/urandom | ssh -F {hosts.config} host1 'cat > /dev/null'"))
+        ours = seconds(lambda: check(sum(cluster.map(len, pieces)) == 2_000_000, "the calls"))
+    table([["2 MB at 1 Mbit/s, s", "Plain ssh, s", "Ratio"], [ours, plain, ours / plain]])
+
+
 def main():
     with lab(1) as (hosts, _):
         rates = []
@@ -51,6 +66,7 @@ def main():
                     statuses(hosts)
                 rates.append(calls_a_second())
         table([["No-op calls a second at 0 ms", "At 80 ms", "Ratio"], [*rates, rates[0] / rates[1]]])
+        narrow_link(hosts)
 
 
 if __name__ == "__main__":

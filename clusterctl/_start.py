@@ -3,6 +3,7 @@
 Starting by path gives a child this very installation, also where it is not on the import path, as on an SSH host.
 """
 
+import gc
 import os
 import sys
 
@@ -20,4 +21,8 @@ if __name__ == "__main__":
         del sys.argv[1]
         __import__("clusterctl.__main__", fromlist=["main"]).main()
     else:
-        __import__(f"clusterctl.{role if '.' in role else f'{role}.main'}", fromlist=["main"]).main(*sys.argv[2:])
+        gc.disable()  # Imports make many objects, and no garbage.
+        module = __import__(f"clusterctl.{role if '.' in role else f'{role}.main'}", fromlist=["main"])
+        gc.freeze()
+        gc.enable()
+        module.main(*sys.argv[2:])

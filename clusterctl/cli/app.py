@@ -74,7 +74,8 @@ def load(name: str) -> Command:
     return build(name, getattr(import_module(f"clusterctl.cli.{module}"), function))
 
 
-def main() -> NoReturn:
+def main() -> int:
+    """Run the command, and give its exit status."""
     _open_closed_streams()
     sys.set_int_max_str_digits(0)
     sys.setswitchinterval(_SWITCH_SECONDS)
@@ -93,7 +94,7 @@ def main() -> NoReturn:
             terminal.error(f"cannot write {error.filename or 'the output'}: {error.strerror}")
     except KeyboardInterrupt as interrupt:
         status = 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
-    sys.exit(status)
+    return status
 
 
 def _open_closed_streams() -> None:

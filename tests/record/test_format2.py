@@ -2,9 +2,12 @@
 
 import contextlib
 import sqlite3
+from pathlib import Path
 from unittest.mock import Mock
 
 from clusterctl.client.mirror import MirrorClient
+from clusterctl.head.mirror import Mirror
+from clusterctl.launch.folders import ClusterFolder
 from clusterctl.launch.remote_head import RemoteHead
 from clusterctl.protocol.client import Data
 from clusterctl.protocol.codec import unpack
@@ -63,3 +66,11 @@ def test_where_a_head_is_and_what_has_landed_from_it_can_be_read(stored):
     pages = WaitingOutputs([landed, other], 9, 0.0), WaitingOutputs([], 9, 0.0)
     connection.ask.side_effect = [Data(b"0123456789ab"), *pages]
     assert MirrorClient(connection).waiting(1, "/") == 1
+
+
+def test_what_a_head_holds_for_a_submitter_elsewhere_can_be_read():
+    mirror = Mirror(Mock(folder=ClusterFolder(Path(__file__).with_name("format2-mirror") / "clusters/default")), Mock())
+    waiting = mirror._read_page(7, 0)
+    assert [(file.path, file.size) for file in waiting.files] == [("/home/ada/p/1.pt", 3)]
+    assert waiting.removed == ["/home/ada/p/old.pt"]
+    assert Path(mirror.place_of("/home/ada/set/a.csv")).read_text() == "row"
