@@ -31,6 +31,11 @@ def _choice() -> str:
     return json.dumps([os.environ.get(name) for name in ("CLUSTERCTL_HOME", "CLUSTERCTL_CLUSTER")])
 
 
+def has_rewritten_code() -> bool:
+    """Say whether the job has itself written a file of its frozen code, as `runner/frozen` notes in this file."""
+    return os.path.exists(os.environ.get("CLUSTERCTL_REWRITTEN", ""))
+
+
 def end() -> None:
     while on_end:
         on_end.pop()()

@@ -100,6 +100,19 @@ def descendants() -> list[Process]:
     return _with_descendants({pid for pid, parent, _ in table if parent == own}, table)
 
 
+def in_group(group: int) -> list[Process]:
+    """Return the members of a process group and their descendants. Its id is only sure while a member lives."""
+    table = list(system.every_process(None))
+    return _with_descendants({pid for pid, _, _ in table if is_in_group(pid, group)}, table)
+
+
+def is_in_group(pid: int, group: int) -> bool:
+    try:
+        return os.getpgid(pid) == group
+    except OSError:
+        return False
+
+
 def open_for_writing(processes: Iterable[Process]) -> dict[str, bool]:
     """Return the real paths of the files that these processes have open for writing, and whether only to append."""
     import psutil

@@ -101,18 +101,31 @@ def every_process(variable: str | None) -> Iterator[tuple[int, int, str]]:
 
     for each in psutil.process_iter(["ppid", "uids", *(["environ"] if variable else [])]):
         ours = each.info["uids"] and each.info["uids"].real == os.getuid()
-        yield each.pid, each.info["ppid"], (each.info.get("environ") or {}).get(variable, "") if ours else ""
+        parent = each.info["ppid"]
+        if ours and parent == 1:  # Nothing adopts an orphan there, so it counts as a child of its group's leader.
+            with contextlib.suppress(OSError):
+                parent = os.getpgid(each.pid)
+        yield each.pid, parent, (each.info.get("environ") or {}).get(variable, "") if ours else ""
 
 
 @functools.cache
 def machine_id() -> int:
     """Give a number that processes share if they see one process table. It is never 0, and outlasts a reboot."""
-    marks = [os.fsencode(os.uname().nodename)]
+    marks = [_host_uuid() if sys.platform == "darwin" else os.fsencode(os.uname().nodename)]
     with contextlib.suppress(OSError), open("/etc/machine-id", "rb") as file:
         marks.append(file.read())
     with contextlib.suppress(OSError):
         marks.append(os.readlink(b"/proc/self/ns/pid"))
     return zlib.crc32(b" ".join(marks)) + 1
+
+
+def _host_uuid() -> bytes:
+    """A Mac's name changes with its network."""
+    import ctypes
+
+    uuid, timeout = ctypes.create_string_buffer(16), (ctypes.c_long * 2)(5, 0)
+    ctypes.CDLL(None).gethostuuid(uuid, timeout)
+    return uuid.raw
 
 
 def shared_memory_folder() -> str | None:
@@ -121,8 +134,10 @@ def shared_memory_folder() -> str | None:
 
 def raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    for wanted in 65536, 10240:  # macOS may refuse more than the second, though its hard limit is infinite.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+            return
 
 
 def usable_cpus() -> int:

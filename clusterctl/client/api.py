@@ -333,7 +333,7 @@ class Client:
     def printed(self, task: TaskView, last_attempt: bool = False) -> Iterator[Piece]:
         """Give what a task printed, a run at a time, or only in the attempt that was not given up."""
         if task.printed is None:
-            pieces: Iterator[Piece] = self._attempts(task.id, -1 if last_attempt else 0)
+            pieces: Iterator[Piece] = self.attempts(task.id, -1 if last_attempt else 0)
         else:
             pieces = (piece for piece in task.printed if not last_attempt or piece.run == task.printed[-1].run)
         given_up = max((event.run for event in task.failed_attempts), default=0) if last_attempt else 0
@@ -341,19 +341,20 @@ class Client:
 
     def attachments(self, task: int, stream: int) -> dict[int, Sequence[Attachment]]:
         """Give what each of a task's attempts has attached to that stream, by run."""
-        pieces = (piece for piece in self._attempts(attachments_of(task), 0) if piece.stream == stream)
+        pieces = (piece for piece in self.attempts(attachments_of(task), 0) if piece.stream == stream)
         return {piece.run: unpack(piece.data, Sequence[Attachment]) for piece in pieces}  # type: ignore[type-abstract]
 
     def ran_with(self, job: int) -> list[RanWith]:
         """Give the Python and the packages that each node has had for a job."""
-        pieces = self._attempts(attachments_of(task_id(job, 0)), 0)
+        pieces = self.attempts(attachments_of(task_id(job, 0)), 0)
         return list(dict.fromkeys(unpack(piece.data, RanWith) for piece in pieces))
 
     def output(self, first: int, last: int, after: int) -> OutputPage:
         """Give a page of what a range of tasks printed after that serial, in order of arrival."""
         return self.query(asked.ReadOutput(first, last, after), OutputPage)
 
-    def _attempts(self, task: int, run: int) -> Iterator[Piece]:
+    def attempts(self, task: int, run: int = 0) -> Iterator[Piece]:
+        """Give what a task printed from that run on, even if the task itself is forgotten."""
         page = self.query(asked.ReadAttempts(task, run), OutputPage)
         yield from page.pieces
         while page.more:

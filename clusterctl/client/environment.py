@@ -157,7 +157,7 @@ class EnvironmentTracker:
     def _note_imports(self) -> bool:
         """Say whether any new module is the user's own."""
         modules = dict(sys.modules)
-        ours = [name for name in modules.keys() - self._seen if _is_users(modules[name])]
+        ours = [name for name in modules.keys() - self._seen if is_users(modules[name])]
         self._module_count, self._seen = len(modules), set(modules)
         if "numpy" in modules:
             self._imported.setdefault("numpy", True)
@@ -220,7 +220,7 @@ _LIBRARY = os.path.dirname(os.__file__)
 
 def _assigned_in_modules(script: str) -> list[str]:
     """Give the attributes of the user's own modules that the script's top level or its `main` assigns to."""
-    modules = {name for name, each in list(vars(sys.modules["__main__"]).items()) if _is_users(each)}
+    modules = {name for name, each in list(vars(sys.modules["__main__"]).items()) if is_users(each)}
     return [target for target in _assigned(script) if target.partition(".")[0] in modules] if modules else []
 
 
@@ -237,7 +237,7 @@ def _assigned(script: str) -> list[str]:
     return list(dict.fromkeys(stored))
 
 
-def _is_users(module: object) -> bool:
+def is_users(module: object) -> bool:
     names = module.__dict__ if type(module) is ModuleType else {}
     return "__spec__" in names and isinstance(file := names.get("__file__"), str) and not _installed(file)
 

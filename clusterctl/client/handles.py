@@ -18,7 +18,7 @@ from clusterctl.client.failures import exception_for
 from clusterctl.client.fields import HandleInfo, handle_info
 from clusterctl.data import values
 from clusterctl.data.valuefile import Part
-from clusterctl.protocol.client import Live
+from clusterctl.protocol.client import FoundParent, Live
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
 from clusterctl.protocol.model import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Output, Value
 from clusterctl.serialization import unpickling
@@ -66,6 +66,7 @@ class HandleJob(Protocol):
     cluster: str
     connection: Connection
     released: deque[int]
+    parent: FoundParent | None
 
     @property
     def session(self) -> Callable[[], HandleSession | None]: ...
@@ -158,6 +159,8 @@ class Handle(Future[T]):
         if self._exception is None and self._result is _UNREAD:
             if self._error:
                 self._exception = exception_for(self._error, task_of(self._key))
+                if self._job.parent and self._error.node:  # The parent's own error will name only the parent.
+                    self._exception.add_note(f"This is from its child {task_text(self._key)} on {self._error.node}.")
             elif self._value and not self._value.key:
                 self._read(self._value, [self._value.data])
         return self._exception

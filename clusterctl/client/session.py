@@ -10,15 +10,16 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
-from clusterctl.base import attempts
+from clusterctl.base import attempts, system
 from clusterctl.client import lifecycle
 from clusterctl.client.api import Client
+from clusterctl.client.children import submitter_in_task
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.fields import HandleInfo, invocation_of
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, changed
-from clusterctl.client.nested import TaskAddress, submitter_in_task
+from clusterctl.client.nested import TaskAddress
 from clusterctl.client.submitter import Submitter
 from clusterctl.data import values
 from clusterctl.data.outputs import anchored
@@ -36,6 +37,8 @@ class Session:
     def __init__(
         self, address: HeadAddress, private: bool, eager: bool = False, initializer: bytes = b"", echo: bool = False
     ) -> None:
+        if not system.LINUX:  # Each large result that is mapped keeps a descriptor, and macOS allows only 256.
+            system.raise_descriptor_limit()
         self.job = ClientJob(address, self, eager, echo or private)  # A private cluster's log ends with it.
         if isinstance(address, TaskAddress) and self.job.parent:
             self.submitter = submitter_in_task(self.job, address, self.job.parent)

@@ -84,11 +84,12 @@ class JobTable:
             state.changes.durable = True
             return
         state.catch_up()
-        for task in list(state.tasks.values()):
+        own = state.tasks_of(id)
+        for task in list(state.tasks.values()) if job.may_hold_others else own:
             for handle, holders in zip(task.handles(), task.holders, strict=True):
                 if job.id in holders:
                     self._values.hold(handle, job.id, False)
-        for task in reversed([task for task in state.tasks.values() if task.job is job]):
+        for task in reversed(own):
             if task.state in UNSETTLED and not any(map(self._values.wanted, task.group.gang or [task])):
                 self._outcomes.stop(task, error)
         for spec in [spec for spec in state.groups if job_of(spec) == job.id]:
@@ -187,7 +188,8 @@ class JobTable:
         if not task.holders[hold.handle % STEP] and hold.handle not in self._values.readers:
             raise invalid(f"handle {handle_text(hold.handle)} was freed", "HandleNotFound")
         self._values.hold(hold.handle, hold.job, True)
-        if hold.job != KEPT:
+        if job:
+            job.may_hold_others = True
             self.report(hold.job, [task.id])
 
     def on_release(self, release: Release, sender: int) -> None:

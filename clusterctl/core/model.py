@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from clusterctl.base.limits import GIB, PARENTS_PER_WORKER, PREFETCH_SECONDS, PREFETCH_TASKS
@@ -110,6 +110,7 @@ class Job:
         self.loaded = 0  # This many of its tasks are in memory.
         self.named: set[int] = set()  # While it is held back, its calls name these specs.
         self.nodes: set[str] = set()  # These have been sent its functions.
+        self.may_hold_others = False  # Its client may hold handles of other jobs.
         self.slots: dict[Task, int] = {}  # Each running task has a number here if its command has `{%}`.
         self.durations: dict[str, DurationEstimate] = {}
 
@@ -222,6 +223,7 @@ class TaskGroup:
         # One step of priority outweighs any depth, and one of depth all the calls that there will ever be. Deeper tasks
         # go first, so that parents are finished before more are begun.
         self.head_start = (self.priority << 48) + (len(spec.ancestors) << 40)
+        self.max_parallel = options.max_parallel
         self.runs = spec.kind in (CALL, TARGET, COMMAND)
         self.per_worker = spec.kind in (EACH, PACK)
         self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
@@ -458,13 +460,13 @@ class Worker:
     def is_idle(self) -> bool:
         return not (self.queue or self.serving or self.resumed)
 
-    def shuns(self, needs: Requirements) -> bool:
-        """Say whether such a task must stay away, because of the parents here.
+    def shuns(self, needs: Requirements, among: Container[Task] | None = None) -> bool:
+        """Say whether such a task must stay away, because of the parents here, or of those `among` some tasks.
 
         One that is deeper than all of them never must, so the deepest can always run. Any other would add to their
         number, might need a value in a runner that one of them is in, or would slow a rank that is not waiting at all.
         """
-        groups = [task.group for task in self.parents]
+        groups = [task.group for task in self.parents if among is None or task in among]
         crowded = needs.resident or len(groups) >= PARENTS_PER_WORKER or any(group.gang for group in groups)
         return crowded and any(len(needs.ancestors) <= len(group.spec.ancestors) for group in groups)
 

@@ -6,13 +6,13 @@ difference whether it blocks on a handle, polls, or waits in an event loop or in
 
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.jobs import JobTable
-from clusterctl.core.model import UNSETTLED, Job, Task
+from clusterctl.core.model import UNSETTLED, Job, Node, Task
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.queues import ReadyQueues
-from clusterctl.core.rows import DEAD, HEALTHY
+from clusterctl.core.rows import DEAD
 from clusterctl.core.state import State
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import CHILDREN_CANCELLED, STRANDED, Error, Parent
+from clusterctl.protocol.model import CHILDREN_CANCELLED, RUNNING, STRANDED, Error, Parent
 from clusterctl.protocol.node import SetAside
 
 
@@ -53,20 +53,61 @@ class Nesting:
             assignments.lend(task)
 
     def break_deadlock(self) -> None:
-        """Fail one child if nothing runs, and every child needs GPUs or memory that other children's parents hold."""
-        nodes = [node for node in self._state.nodes.values() if node.liveness != DEAD]
-        if any(len(node.idle) < len(node.workers) or node.state != HEALTHY or node.filled_gpus for node in nodes):
-            return
-        children = [(task, needs) for task, needs in self._queues.firsts() if needs.ancestors]
-        if not children or not all((needs.gpus or needs.memory) and not needs.avoid for _, needs in children):
-            return
-        task, needs = children[-1]
-        if holders := [each.id for node in nodes for each in node.holders if each.id not in needs.ancestors]:
+        """Fail a child if parents wait for each other in a circle, through what they hold.
+
+        Every parent is suspect at first. One is cleared if any child of it runs, or could run once all the tasks that
+        are not suspect have ended, and that may clear others.
+        """
+        suspects = set(self._assignments.lenders)
+        children: dict[int, list[Task]] = {}
+        placed = (task for node in self._state.nodes.values() for task in node.tasks())
+        for task in (*placed, *self._queues.firsts()) if suspects else ():
+            if ancestors := task.group.spec.ancestors:
+                children.setdefault(ancestors[-1], []).append(task)
+
+        def children_of(parent: Task) -> list[Task]:
+            return [child for each in parent.group.gang or [parent] for child in children.get(each.id, ())]
+
+        def is_stuck(child: Task) -> bool:
+            return child in suspects if child.worker else self._is_shut_out(child, suspects)
+
+        deepest_first = sorted(suspects, key=lambda task: -len(task.group.spec.ancestors))
+        count = -1
+        while count != (count := len(suspects)):
+            for parent in deepest_first:
+                if parent in suspects and not ((own := children_of(parent)) and all(map(is_stuck, own))):
+                    suspects.remove(parent)
+        holders = {task.id for task in suspects if task.gpus or task.group.options.memory}
+        waiting = [child for parent in deepest_first if parent in suspects for child in children_of(parent)]
+        # Failing a child helps only if that frees something. A bystander's parent holds nothing.
+        if culprits := [each for each in waiting if not each.worker and holders & set(each.group.spec.ancestors)]:
+            others = ", ".join(map(task_text, sorted(holders.difference(culprits[-1].group.spec.ancestors))[:3]))
             problem = (
-                f"it needs {'GPUs' if needs.gpus else 'memory'} that task {task_text(holders[0])} holds while it waits "
-                "for its own children\nA child can use what its ancestors hold, so give the parent as much as it needs."
+                f"it is in a deadlock: it needs what waiting tasks hold ({others or 'its worker'}), whose children "
+                "need what its ancestors hold\nA child can use its ancestors' GPUs and memory, so give those enough."
             )
-            self._outcomes.stop(task, Error("invalid", "InvalidRequest", problem))
+            self._outcomes.stop(culprits[-1], Error("invalid", "InvalidRequest", problem))
+
+    def _is_shut_out(self, task: Task, staying: set[Task]) -> bool:
+        """Say whether a queued task could not start for as long as those tasks stay, however the others end."""
+        needs, parent = task.queued, task.job.opening.parent
+        assert needs is not None and parent is not None
+
+        def has_room(node: Node, pin: int | str | None, times: int = 1) -> bool:
+            lenders = (*needs.ancestors, *(each.id for each in node.holders if each not in staying))
+            fits = needs._replace(ancestors=lenders).fits(node, times) or bool(needs.gpus and node.filled_gpus)
+            workers = [worker for worker in node.workers if not isinstance(pin, int) or worker.index == pin]
+            return fits and not all(worker.shuns(needs, staying) for worker in workers)
+
+        if 0 < task.group.max_parallel <= task.job.counts[RUNNING]:
+            return True
+        if pins := needs.ranks or [needs.pin] * (needs.pin is not None):
+            nodes = list(map(self._queues.node_of, pins))
+            places = zip(nodes, pins, strict=True)
+            return any(node and node.machine and not has_room(node, pin, nodes.count(node)) for node, pin in places)
+        usable = (n for n in self._state.nodes.values() if n.liveness != DEAD and not needs.shortfall(n))
+        able = [node for node in usable if not node.draining or node.returns or node.name == parent.node]
+        return bool(able) and not any(not node.machine or has_room(node, None) for node in able)
 
     def _end(self, job: Job, parent: Parent) -> None:
         message = f"the attempt at task {task_text(parent.task)} that submitted it has ended"

@@ -140,8 +140,8 @@ class Outcomes:
             job.counts[CANCELLED] += unfed
         job.error, job.failed_round = error, round
         job.save()
-        tasks = [task for task in self._state.tasks.values() if task.job is job]
-        for task in reversed(tasks):  # Those sent ahead go first, so that they do not start when the running one ends.
+        # Those sent ahead go first, so that they do not start when the running one ends.
+        for task in reversed(self._state.tasks_of(job.id)):
             if round in (0, task.group.options.round):
                 self.stop(task, error)
 

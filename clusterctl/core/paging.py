@@ -144,6 +144,7 @@ class Pager:
     def _reopen(self, job: Job) -> None:
         """Recall what is needed in order to take more calls for a job that was open under the last head."""
         if job.holder != KEPT:
+            job.may_hold_others = True
             for spec in self._storage.specs(job.id).values():
                 self.add_spec(spec).defined = True
             return

@@ -38,6 +38,7 @@ class Placement:
         self._reserved: dict[Node, int] = {}  # This many idle workers are being saved up.
         self._scarce: dict[Node, None] = {}  # The GPUs and memory of these nodes are being saved up.
         self._no_prefetch: set[str] = set()  # A worker must come free on these nodes, and "" stands for all.
+        self._kept: dict[Worker, int] = {}  # Each is being cleared of parents, for a task of that depth.
         self._gang_waits = False
 
     def place(self) -> None:
@@ -52,6 +53,7 @@ class Placement:
         heapq.heapify(contenders)
         placed = True
         self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, {}, set(), False
+        self._kept.clear()
         while contenders:
             _, tie, queue = heapq.heappop(contenders)
             until = contenders[0][0] if contenders else None
@@ -60,7 +62,7 @@ class Placement:
             elif task := queue.first():
                 heapq.heappush(contenders, (task.order, tie, queue))
         # What holds these back can end without anything happening on them.
-        for node in (*self._reserved, *self._scarce):
+        for node in (*self._reserved, *self._scarce, *(worker.node for worker in self._kept)):
             self._queues.stirred[node.name] = None
         return placed
 
@@ -102,7 +104,7 @@ class Placement:
         for node in itertools.chain(self._by_input_bytes(task), self._assignments.vacancies(), draining):
             if not needs.shortfall(node) and (worker := self._worker_on(node, needs)):
                 if task.group.options.stream is not None:  # Streams overlap only on workers of their own.
-                    unused = (other for other in node.idle if not other.streams and _allows(needs, other))
+                    unused = (other for other in node.idle if not other.streams and self._allows(needs, other))
                     worker = next(unused, worker)
                     if worker.streams:
                         fallback = fallback or worker
@@ -142,8 +144,20 @@ class Placement:
             return None
         if index is not None:
             worker = self._state.workers.get(index)
-            return worker if worker and worker in node.idle and not worker.shuns(needs) else None
-        return next((worker for worker in reversed(node.idle) if _allows(needs, worker)), None)
+            return worker if worker and worker in node.idle and self._is_open_to(needs, worker) else None
+        return next((worker for worker in reversed(node.idle) if self._allows(needs, worker)), None)
+
+    def _allows(self, needs: Requirements, worker: Worker) -> bool:
+        return (needs.among is None or worker.index in needs.among) and self._is_open_to(needs, worker)
+
+    def _is_open_to(self, needs: Requirements, worker: Worker) -> bool:
+        return not worker.parents or not (worker.shuns(needs) or len(needs.ancestors) <= self._kept.get(worker, -1))
+
+    def _keep_workers(self, needs: Requirements) -> None:
+        """Let no more parents start on the workers that a task must have, and that shun it for theirs."""
+        for pin in needs.ranks or [needs.worker]:
+            if isinstance(pin, int) and (worker := self._state.workers.get(pin)) and worker.shuns(needs):
+                self._kept.setdefault(worker, len(needs.ancestors))
 
     def _has_room(self, node: Node, needs: Requirements, times: int = 1) -> bool:
         return not (needs.gpus or needs.memory) or (needs.fits(node, times) and node not in self._scarce)
@@ -174,7 +188,7 @@ class Placement:
         if not worker.queue or node.state != HEALTHY or node.name in self._no_prefetch or needs.shortfall(node):
             return False
         last = worker.queue[-1]
-        allowed = _allows(needs, worker) and queue.home in ("", node.name) and needs.worker in (None, worker.index)
+        allowed = self._allows(needs, worker) and queue.home in ("", node.name) and needs.worker in (None, worker.index)
         allowed = allowed and not worker.resumed
         return allowed and not last.solo and last.group.prefetches and last.group.duration.depth() > 1
 
@@ -186,6 +200,7 @@ class Placement:
     def _wait(self, queue: ReadyQueue) -> None:
         """Keep later tasks from taking what the first of this queue is waiting for."""
         needs, nodes = queue.needs, self._state.nodes
+        self._keep_workers(needs)
         if needs.cpus == 1 and not (needs.gpus or needs.memory):
             self._no_prefetch.add(queue.home)
             return
@@ -212,6 +227,7 @@ class Placement:
         counts = Counter(nodes)
         pins = [pin if isinstance(pin, int) else None for pin in needs.ranks]
         if not all(self._worker_on(node, needs, pin, counts[node]) for node, pin in zip(nodes, pins, strict=True)):
+            self._keep_workers(needs)
             if not any(_parents_may_block(node, needs) for node in counts):
                 self._gang_waits = True
                 for node, times in counts.items():
@@ -232,16 +248,12 @@ def _is_at_its_limit(task: Task) -> bool:
     return running >= task.group.options.max_parallel or (task.group.numbered and running > len(task.job.slots))
 
 
-def _allows(needs: Requirements, worker: Worker) -> bool:
-    return (needs.among is None or worker.index in needs.among) and not (worker.parents and worker.shuns(needs))
-
-
 def _parents_may_block(node: Node, needs: Requirements) -> bool:
     """Say whether a task may have to wait for parents to end. Saving up the node would then hold up their children."""
     holds = (
         task for task in node.holders if task.id not in needs.ancestors and task.worker and task in task.worker.parents
     )
-    return any(worker.shuns(needs) for worker in node.workers) or bool((needs.gpus or needs.memory) and any(holds))
+    return any(worker.shuns(needs) for worker in node.workers) or (any(holds) and not needs.fits(node))
 
 
 class Chains:

@@ -74,9 +74,8 @@ class ReadyQueues:
         for queue in [queue for queue in self._queues.values() if not queue.first()]:
             del self._queues[queue.needs], self._by_home[queue.home][queue]
 
-    def firsts(self) -> list[tuple[Task, Requirements]]:
-        """List the first task of each queue, with what it needs."""
-        return [(task, needs) for needs, queue in self._queues.items() if (task := queue.first())]
+    def firsts(self) -> list[Task]:
+        return [task for queue in self._queues.values() if (task := queue.first())]
 
     def hopeless(self) -> list[tuple[Task, Error]]:
         """List the queued tasks that have lost every node they could run on, each with the error to give it."""

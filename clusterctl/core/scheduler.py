@@ -164,6 +164,7 @@ class Scheduler:
         self._nesting = Nesting(state, queues, assignments, self._outcomes, self._jobs)
         self._handlers = self._make_handlers()
         self._stalled = False  # The last changes that were ready have not been recorded.
+        self._ticked = False
         self.view = View(state, storage, values, queues, streams, heartbeat)
 
         state.notices.extend(storage.notices())
@@ -184,6 +185,7 @@ class Scheduler:
 
     def tick(self) -> None:
         """Look at the deadlines."""
+        self._ticked = True
         self._members.tick()
         self._streams.tick()
         self._state.catch_up()
@@ -212,8 +214,9 @@ class Scheduler:
                 if task.state in UNPLACED:
                     self._consider(task)
             self._placement.place()
-            if state.nested:
+            if self._ticked and state.nested:
                 self._nesting.break_deadlock()
+            self._ticked = False
             self._values.sweep()
         self._heartbeat.advance()
         ended = []

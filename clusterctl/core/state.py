@@ -6,6 +6,7 @@ from collections import deque
 from clusterctl.core.model import Job, Node, Task, TaskGroup, Worker, new_tuple
 from clusterctl.core.rows import BatchRow, Changes, Outgoing
 from clusterctl.protocol.client import Notice
+from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.model import Error, Event, Settings, Spec
 
 _NOTICES_KEPT = 200
@@ -74,6 +75,13 @@ class State:
 
     def save(self, task: Task) -> None:
         self.changes.tasks[task.id] = task
+
+    def tasks_of(self, id: int) -> list[Task]:
+        """List a job's tasks that are in memory. A small job's are found without looking at all the others."""
+        tasks, size = self.tasks, self.jobs[id].size if id in self.jobs else 0
+        if size < len(tasks):
+            return list(filter(None, map(tasks.get, range(task_id(id, 1), task_id(id, size + 1), STEP))))
+        return [task for task in tasks.values() if task.job.id == id]
 
     def catch_up(self) -> None:
         """Add what could wait to this turn's changes."""

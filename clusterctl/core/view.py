@@ -182,12 +182,11 @@ class View:
         return [task.id for task in self._state.nodes[node].tasks()]
 
     def running_tasks(self, job: int) -> list[int]:
-        return [task.id for task in self._state.tasks.values() if task.state in STARTED and task.job.id == job]
+        return [task.id for task in self._state.tasks_of(job) if task.state in STARTED]
 
     def stopping_tasks(self, job: int) -> list[int]:
         """List a job's tasks that have been told to stop, and have not settled yet."""
-        tasks = self._state.tasks.values()
-        return [task.id for task in tasks if task.stop_error and task.job.id == job and task.state in UNSETTLED]
+        return [task.id for task in self._state.tasks_of(job) if task.stop_error and task.state in UNSETTLED]
 
     def is_unwinding(self, tasks: Container[int]) -> bool:
         """Say whether any descendant of these tasks, which have ended, has yet to be stopped."""
@@ -284,8 +283,8 @@ class View:
             return f"it needs {needs.gpus} GPU(s), and no node has that many free{others}"
         if needs.memory and all(node.free_memory(needs.ancestors) < needs.memory for node in able):
             return "the memory that it needs is reserved by running tasks"
-        if needs.worker is not None:
-            return f"it must run on worker {needs.worker}, which is busy"
+        if (worker := self._state.workers.get(-1 if needs.worker is None else needs.worker)) is not None:
+            return f"it must run on worker {worker.index}, which is {'kept for children' if worker.is_idle else 'busy'}"
         if needs.cpus > 1:
             return f"it needs {needs.cpus} free workers on one node"
         present = [node for node in able if node not in absent]

@@ -179,7 +179,10 @@ class Jobs:
     def _abandon(self, job: int) -> None:
         if self._view.is_open(job):
             self._core.handle(Abandon(job))
-            self._store.tidy()
+            if not self._view.ancestors(
+                job
+            ):  # Such jobs come by the thousand, so their uploads wait for the next trim.
+                self._store.tidy()
 
 
 def _given_up(job: int) -> RequestError:

@@ -7,6 +7,7 @@ from typing import Any
 from clusterctl.base.limits import NESTING_DEPTH
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import put_prefix
+from clusterctl.data.outputs import invocation_for
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.sessions import PeerSession
 from clusterctl.protocol import client
@@ -53,8 +54,12 @@ class Parents:
             yield
         assert isinstance(found, FoundAttempt)
         task = self._view.task(found.task)
-        environment = task.spec.environment if task and task.node == question.node else Environment()
-        return FoundParent(found.task, found.run, found.root, environment, self._cluster)
+        if not task or task.node != question.node:
+            return FoundParent(found.task, found.run, "", "", Environment(), (), self._cluster)
+        line = (each for each in map(self._view.task, (*task.spec.ancestors, task.id)) if each and each.spec.files)
+        outputs = [output for each in line for output in invocation_for(each.spec, each.payload).outputs]
+        environment, manifest = task.spec.environment, found.manifest or task.spec.environment.data
+        return FoundParent(found.task, found.run, found.root, manifest, environment, outputs, self._cluster)
 
     def of(self, session: PeerSession, question: OpenJob) -> Coroutine[Parent]:
         id, run = question.parent
@@ -80,7 +85,7 @@ class Confinement:
             client.GetClusterId: lambda *_: True,
             client.GetStatus: lambda session, _: session.job,
             FindParent: lambda session, asked: asked.node == session.proven,
-            OpenJob: lambda _, asked: len(asked.parent) == 2 and not (asked.kept or asked.after or asked.on_end),
+            OpenJob: lambda _, asked: len(asked.parent) == 2 and asked == _plain(asked),
             client.SealJob: lambda session, asked: owns(session, [asked.job]),
             client.Watch: lambda session, asked: owns(session, [asked.job]),
             client.Cancel: lambda session, asked: owns(session, [asked.job, *map(job_of, asked.tasks)]),
@@ -97,6 +102,8 @@ class Confinement:
         """Refuse a question that is out of bounds."""
         if not (rule := self._allowed.get(type(question))) or not rule(session, question):
             raise invalid(_OUT_OF_BOUNDS)
+        if session.job and not self._view.is_open(session.job) and not isinstance(question, client.SealJob):
+            raise unavailable(f"job {session.job} has ended")
 
     def confined(self, session: PeerSession, message: Message) -> Message:
         """Give what the core may see of a message that is no question. Only a hostile client is refused here."""
@@ -105,6 +112,7 @@ class Confinement:
         if isinstance(message, ClientHello):
             allowed = self._owns(session, filter(None, [message.job]))
             allowed = allowed and self._are_related(message.job, map(job_of, message.awaited))
+            message = message if self._view.is_open(message.job) else ClientHello(message.job)
         elif isinstance(message, Submit):
             allowed = self._may_submit(session, message)
         else:
@@ -133,7 +141,7 @@ class Confinement:
         )
 
     def _may_upload(self, session: PeerSession, upload: client.Upload) -> bool:
-        return self._view.is_open(session.job) and not upload.files and _are_uploads(session, upload.keys)
+        return bool(session.job) and not upload.files and _are_uploads(session, upload.keys)
 
     def _may_hold(self, session: PeerSession, hold: client.Hold) -> bool:
         if hold.job == KEPT:
@@ -157,6 +165,11 @@ class Confinement:
     def _parent(self, job: int) -> Parent | None:
         row = self._view.job(job)
         return row.parent if row else None
+
+
+def _plain(question: OpenJob) -> OpenJob:
+    """Leave out all that would have the head, or the owner's later commands, do more than run the job's calls."""
+    return OpenJob(*question[:3], echo=question.echo, parent=question.parent)
 
 
 def _are_uploads(session: PeerSession, keys: Iterable[str]) -> bool:

@@ -25,7 +25,7 @@ from clusterctl.protocol.model import NodeSpec
 from clusterctl.protocol.software import Platform
 
 # These map each distribution that a host needs to its module.
-LIBRARIES = {"pyzmq": "zmq", "msgpack": "msgpack", "cloudpickle": "cloudpickle", "psutil": "psutil"}
+LIBRARIES = {"pyzmq": "zmq", **{name: name for name in ("msgpack", "cloudpickle", "psutil", "pathspec")}}
 NUMPY = {"numpy": "numpy"}
 
 # This matches a fifth of numpy's bytes and half of its files, none of which it imports.

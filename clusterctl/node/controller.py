@@ -275,7 +275,8 @@ class NodeController:
         if runner := self.pool.runners.get(order.runner):
             runner.process.read_reports()  # It wrote those of earlier attempts before it began this one.
             for attempt in (slot.sent[0] for slot in self._job_slots() if slot.runner is runner):
-                found = FoundAttempt(order.serial, attempt.task, attempt.id, attempt.directory.root)
+                manifest = workspace.manifest if (workspace := attempt.directory.workspace) else ""
+                found = FoundAttempt(order.serial, attempt.task, attempt.id, attempt.directory.root, manifest)
         self._link.send(found)
 
     def _end_job(self, job: int) -> Coroutine[None]:

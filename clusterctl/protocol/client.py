@@ -22,6 +22,7 @@ from clusterctl.protocol.model import (
     FileStamp,
     NodeSpec,
     Ok,
+    Output,
     Settings,
     Spec,
     Value,
@@ -85,7 +86,9 @@ class FoundParent(NamedTuple):
     task: int
     run: int
     root: str  # This goes before the paths of the project on its node.
+    manifest: str  # A node's copy of the project begins with these files.
     environment: Environment
+    outputs: Sequence[Output]  # It and its ancestors have declared these.
     cluster: str  # This is the cluster's name.
 
 

@@ -252,6 +252,7 @@ class FoundAttempt(NamedTuple):
     task: int = 0
     run: int = 0
     root: str = ""  # This goes before the paths of its project.
+    manifest: str = ""  # Its copy of the project began with these files.
 
 
 class Stack(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clusterctl.base import processes
+from clusterctl.base import processes, system
 from clusterctl.base.files import stamp
 from clusterctl.data import values
 from clusterctl.data.blobs import BlobDirectory, read_manifest
@@ -73,12 +73,16 @@ class Commands:
                 Error("exited", "CommandFailed", f"{os.fsdecode(argv[0])}: {why}", "task", status=status)
             ) from None
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        self.littered = _has_children(LEFTOVER_SECONDS)
+        self.littered = _has_leftovers(pid, LEFTOVER_SECONDS)
+        try:
+            if self.littered and outputs and not status:
+                self._await_writers(pid, outputs)
+        finally:
+            if self.littered and not system.LINUX:  # The node could not tell that they are this runner's.
+                processes.end(lambda: _leftovers(pid))
         if status:
             kind, code = ("exited", status) if status > 0 else ("crashed", 128 - status)
             raise Failure(Error(kind, "CommandFailed", f"it {processes.describe_exit(status)}", "task", status=code))
-        if self.littered and outputs:
-            self._await_writers(pid, outputs)
 
     def _await_writers(self, group: int, outputs: "Outputs") -> None:
         """Wait for what a command has left running, and fail if a process that writes an output has to be killed.
@@ -88,9 +92,9 @@ class Commands:
         began, output = time.monotonic(), ""
         before = {path: stamp(path) for path in outputs.written()}
         while self.littered:
-            leftovers, written = processes.descendants(), outputs.written()
+            leftovers, written = _leftovers(group), outputs.written()
             held = processes.open_for_writing(leftovers).keys() & written.keys()
-            if not held and not any(_is_in(group, process.pid) for process in leftovers):
+            if not held and not any(processes.is_in_group(process.pid, group) for process in leftovers):
                 return
             output = next(
                 (written[path] for path in written if path in held or stamp(path) != before.get(path)), output
@@ -102,7 +106,7 @@ class Commands:
                     raise OutputMismatch(f"a background process was still writing {output}, and {killed}\n{advice}")
                 print(f"clusterctl: a background process {killed}. {advice}", file=sys.stderr)
                 return
-            self.littered = _has_children(0.25)
+            self.littered = _has_leftovers(group, 0.25)
 
     def _torchrun_variables(self, gang: RankAssignment) -> dict[str, object]:
         """Return the variables that torchrun would set for this rank."""
@@ -126,20 +130,22 @@ class Commands:
         }
 
 
-def _is_in(group: int, pid: int) -> bool:
-    try:
-        return os.getpgid(pid) == group
-    except ProcessLookupError:
-        return False
+def _leftovers(group: int) -> list[processes.Process]:
+    """List what a command that has ended has left running. Only Linux hands such processes to the runner."""
+    return processes.descendants() if system.LINUX else processes.in_group(group)
 
 
-def _has_children(seconds: float) -> bool:
-    """Reap this process's children, and return whether any is left after that time."""
+def _has_leftovers(group: int, seconds: float) -> bool:
+    """Reap this process's children, and return whether any of them or of the group is left after that time."""
     deadline = time.monotonic() + seconds
     try:
         while time.monotonic() < deadline:
-            if not os.waitpid(-1, os.WNOHANG)[0]:
-                time.sleep(0.005)
-    except ChildProcessError:
+            if system.LINUX:
+                reaped = os.waitpid(-1, os.WNOHANG)[0]
+            else:
+                reaped = 0
+                os.killpg(group, 0)
+            time.sleep(0 if reaped else 0.005)
+    except (ChildProcessError, ProcessLookupError, PermissionError):
         return False
     return True

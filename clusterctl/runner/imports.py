@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from clusterctl.base.files import private_folder, replacing
+from clusterctl.base.files import private_folder, replacing, stamp
 from clusterctl.base.processes import PACKAGE
 from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.errors import InvalidRequest
@@ -66,14 +66,17 @@ def freeze(configuration: Configure) -> frozenset[str]:
     return frozenset(blobs)
 
 
-def outdated() -> bool:
-    """Return whether a module that is not frozen, such as an installed one, has changed since this runner started."""
+def outdated(folder: str) -> bool:
+    """Return whether a module that is not frozen has changed since this runner started, or has left the folder."""
     importlib.invalidate_caches()
     for module in list(sys.modules.values()):
         with contextlib.suppress(Exception):
             path = object.__getattribute__(module, "__dict__")["__file__"]
-            if path not in frozen.blobs and not path.startswith(PACKAGE) and os.stat(path).st_ctime > _started:
-                return True
+            if path not in frozen.blobs and not path.startswith(PACKAGE):
+                if (found := stamp(path)) and found.changed_ns / 1e9 > _started:
+                    return True
+                if not found and path.startswith(folder) and ".zip/" not in path:
+                    return True
     return False
 
 

@@ -129,7 +129,7 @@ class Runner:
         used, self._used = self._used, True
         if not used or self._calls.residents:
             return False
-        if self._broken or imports.outdated() or self._opened_files.changed():
+        if self._broken or imports.outdated(self._folder) or self._opened_files.changed():
             return True
         state = self._state
         if state is None:

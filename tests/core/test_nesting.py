@@ -49,12 +49,43 @@ def test_an_urgent_task_that_waits_for_a_parents_memory_does_not_hold_up_its_chi
     assert (sim.outcome(parent).state, sim.outcome(urgent).state) == ("done", "done")
 
 
-def test_parents_whose_children_need_each_others_gpus_do_not_wait_for_ever():
-    sim = Simulation(nodes=1, workers=2, gpus=2)
-    parents = sim.client.map(2, gpus=1, depth=1, children=1, child_options=Options(gpus=2))
-    done, failed = sorted(map(sim.outcome, parents), key=lambda outcome: outcome.state)
-    assert done.state == "done"
-    assert "it needs GPUs that task 1." in failed.error.message
+@pytest.mark.parametrize("beside", ["nothing", "a long task", "a drain", "a bystander"])
+def test_one_child_fails_when_parents_wait_for_each_others_gpus(beside):
+    sim = Simulation(nodes=2, workers=3, gpus=2)
+    nesting = {"on": "n1", "depth": 1, "children": 1}
+    parents = sim.client.map(2, gpus=1, seconds=1, child_options=Options(gpus=2, on="n1"), **nesting)
+    sim.node_of(parents[1])
+    if beside == "a long task":
+        sim.submit(on="n2", seconds=400)
+    elif beside == "a drain":
+        sim.remove_node("n1")
+    elif beside == "a bystander":
+        parents.append(sim.submit(child_options=Options(gpus=1, on="n1"), **nesting))
+    began = sim.now
+    [failed] = [outcome for outcome in map(sim.outcome, parents) if outcome.state != "done"]
+    assert "it is in a deadlock" in failed.error.message
+    assert failed.at in [sim.outcome(parent).at for parent in parents[:2]] and sim.now - began < 5
+
+
+def test_children_that_wait_for_their_node_to_return_are_in_no_deadlock():
+    sim = Simulation(nodes=2, workers=2, dead_after=3.0)
+    parents = sim.client.map(2, on="n1", memory=GIB, seconds=3, depth=1, child_options=Options(on="n2", memory=GIB))
+    sim.crash("n2")
+    sim.run(8)
+    sim.heal()
+    assert [sim.outcome(parent).state for parent in parents] == ["done", "done"]
+
+
+@pytest.mark.parametrize("needs", ["the whole node", "a resident value"])
+def test_an_urgent_task_does_not_wait_for_a_whole_sweep_of_parents(needs):
+    sim = Simulation(nodes=2, workers=2, thorough=False)
+    actor = sim.submit(resident=True, on="n1")
+    options = Options(on="n2" if needs == "a resident value" else "n1")
+    parents = sim.client.map(40, on="n1", memory=GIB // 8, depth=1, child_options=options, child_seconds=0.5)
+    sim.run(2)
+    given = ((actor,), {}) if needs == "a resident value" else ((), {"cpus": 2, "memory": GIB // 8, "on": "n1"})
+    sim.outcome(sim.submit(*given[0], priority=9, **given[1]))
+    assert not sim.starts(parents[25])
 
 
 def test_only_a_few_parents_wait_on_a_worker_however_many_are_queued():

@@ -53,6 +53,7 @@ def test_questions_about_other_jobs_and_the_cluster_are_refused(sim, inside):
         asked.OpenJob("a", "", OWNER),
         asked.OpenJob("b", "", OWNER, on_end=["down"], parent=attempt),
         asked.OpenJob("c", "", OWNER, kept=True, parent=attempt),
+        asked.OpenJob("d", "", OWNER, request=b"-o ~/.bashrc", parent=attempt),
         asked.FindParent("n2", 2),
         asked.Upload("", ["f-0"], [b"not what its name says"]),
         asked.Upload("", [], [], [FileStamp("a", "b", "f-0")]),
@@ -94,3 +95,11 @@ def test_a_child_cannot_be_given_another_jobs_value_or_spec(sim, inside, way):
     inside.link.keep(asked.Submit(task_id(inside.job, 2), [calls[way]]))
     sim.run(1)
     assert len(sim.children(sim.parent)) == 1
+
+
+def test_a_nodes_key_sees_nothing_through_a_job_that_has_ended(sim, inside):
+    sim.ask(asked.Cancel(sim.client.job, [sim.parent], running=True))
+    late = Operator(sim, "n1")
+    late.job = inside.job
+    late.link.redial()
+    assert answer(sim, late, asked.GetTask(sim.parent)).message == f"job {inside.job} has ended"

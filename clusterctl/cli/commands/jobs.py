@@ -18,7 +18,7 @@ from clusterctl.client.api import Client
 from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import job_of, task_text
-from clusterctl.protocol.model import CANCELLED, DONE
+from clusterctl.protocol.model import CANCELLED
 from clusterctl.sweep.request import Report, Request
 
 _HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"
@@ -37,10 +37,10 @@ def jobs(cluster: ClusterName = None, json: Json = False) -> None:
     elif not rows:
         terminal.notice("there are no jobs")
     else:
-        shown = [row for row in rows if not (row.parent and row.state == DONE)]
+        shown = [row for row in rows if not (row.parent and row.over)]
         terminal.print_table(_HEADER, list(map(_cells, shown)), right=("ID", "DONE", "FAILED", "TIME"))
         if hidden := len(rows) - len(shown):
-            terminal.notice(f"--json also lists the jobs that tasks have submitted and that are done ({hidden:,})")
+            terminal.notice(f"--json also lists the finished jobs that tasks have submitted ({hidden:,})")
 
 
 def wait(

@@ -18,8 +18,8 @@ from clusterctl.cli.views.output import Feed, Prefixer
 from clusterctl.cli.views.wording import error_text
 from clusterctl.client.api import Client
 from clusterctl.errors import HandleNotFound, InvalidRequest
-from clusterctl.protocol.client import Piece, Subject, TaskView
-from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.client import JobStatus, Piece, TaskView
+from clusterctl.protocol.ids import ParsedId, task_id, task_text
 from clusterctl.protocol.model import FAILED, STDERR, STDOUT
 
 _POLL_SECONDS = 0.2
@@ -46,19 +46,31 @@ def logs(
     """
     with open_client(cluster, patient=follow) as client:
         if not client.is_daemon(id):
-            _TaskLogs(client, client.find(id), failed, tail, json).print(follow)
+            _TaskLogs(client, *_find(client, id), failed, tail, json).print(follow)
         elif failed:
             raise InvalidRequest(f"--failed picks among a job's tasks, and {id} is not a job")
         else:
             _print_daemon_log(client, id, follow, tail, json)
 
 
+def _find(client: Client, text: str) -> tuple[JobStatus, int]:
+    """Give the job and any task that an id names. The output of a Python client's task outlasts the task's record."""
+    try:
+        job, task, _ = client.find(text)
+    except HandleNotFound:
+        typed = ParsedId.parse(text)
+        if not (job := client.find_job(typed.job)).client or typed.number is None:
+            raise
+        return job, task_id(job.id, typed.number)
+    return job, task.id if task else 0
+
+
 class _TaskLogs:
     """This prints the output of a job or of one task."""
 
-    def __init__(self, client: Client, subject: Subject, failed: bool, tail: int | None, json: bool) -> None:
+    def __init__(self, client: Client, job: JobStatus, task: int, failed: bool, tail: int | None, json: bool) -> None:
         self._client = client
-        self._job, self._task, _ = subject
+        self._job, self._task = job, task
         self._failed = failed
         self._tail = tail
         self._json = json
@@ -71,17 +83,23 @@ class _TaskLogs:
         client = self._client
         if follow and self._failed:
             self._follow(lambda: None)
-        if not follow or self._failed:
+        if self._failed:
             for task in self._tasks():
-                if not self._failed or task.state == FAILED:
+                if task.state == FAILED:
                     self._write_whole(client.printed(task))
                     self._write_error(task)
                     self._lines.flush()
+        elif not follow:
+            for pieces, known in self._outputs():
+                self._write_whole(pieces)
+                if known:
+                    self._write_error(known)
+                self._lines.flush()
         else:
-            feed = Feed(client, self._job.id, self._task.id if self._task else 0)
+            feed = Feed(client, self._job.id, self._task)
             newest = feed.skip()
-            for task in self._tasks():
-                self._write_whole(piece for piece in client.printed(task) if piece.serial <= newest)
+            for pieces, _ in self._outputs():
+                self._write_whole(piece for piece in pieces if piece.serial <= newest)
             self._follow(lambda: self._write_all(feed))
             for task in self._tasks():
                 self._write_error(task)
@@ -92,15 +110,28 @@ class _TaskLogs:
             yield from self._client.tasks(self._job.id, printed=True)
             return
         with contextlib.suppress(HandleNotFound):  # Its Python client has let go of it.
-            yield self._client.task(self._task.id)
+            yield self._client.task(self._task)
+
+    def _outputs(self) -> Iterator[tuple[Iterable[Piece], TaskView | None]]:
+        """Give what each task has printed, with the task unless its Python client has let go of it."""
+        client = self._client
+        if not self._job.client:
+            yield from ((client.printed(task), task) for task in self._tasks())
+            return
+        known = {task.id: task for task in self._tasks() if task.error}
+        for id in sorted({*known, *(piece.task for piece in Feed(client, self._job.id, self._task))}):
+            yield client.attempts(id), known.get(id)
 
     def _follow(self, advance: Callable[[], object]) -> None:
-        if not (self._task and self._task.settled):
+        def has_ended() -> bool:
+            return bool(self._task) and all(task.settled for task in self._tasks())
+
+        if not has_ended():
             sys.stdout.flush()
             for _ in self._client.watch(self._job, printing=not self._failed):
                 advance()
                 sys.stdout.flush()
-                if self._task and all(task.settled for task in self._tasks()):
+                if has_ended():
                     break
         advance()
 

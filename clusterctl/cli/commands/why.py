@@ -1,5 +1,6 @@
 """This is the `why` command."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
@@ -19,7 +20,7 @@ from clusterctl.cli.views.wording import clock, counts_text, error_text, indente
 from clusterctl.client.api import Client
 from clusterctl.client.fields import error_json, handle_state, loss_of
 from clusterctl.protocol.client import JobStatus, TaskView
-from clusterctl.protocol.ids import handle_text, task_id, task_text
+from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
 from clusterctl.protocol.model import CANCELLED, DONE, FAILED, RUNNING, WAITING
 from clusterctl.sweep.request import Request
 
@@ -123,6 +124,9 @@ def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
         yield f"{name} {fate(task)}{where}: {error_text(error)}"
     if task.id != task.listed_as:
         yield f"task {task_text(task.listed_as)} shares that outcome, since its arguments are equal"
+    later = itertools.takewhile(lambda job: job.id > job_of(task.id), client.jobs()) if task.attempts else ()
+    for job in [job for job in later if job.parent == task.id][:_LINES][::-1]:
+        yield f"its children are job {job.id}: {counts_text(job.counts)}"
     if task.history:
         yield f"it ran {counted(task.attempts, 'time')}:"
         yield from indented(f"{clock(event.at)}  {event_text(event)}" for event in task.history[-_LINES:])

@@ -8,7 +8,7 @@ import pytest
 from tests.servers import wait_until
 
 MODEL = """
-    import concurrent.futures, functools, glob, os, pathlib, time
+    import concurrent.futures, functools, glob, importlib, os, pathlib, sys, time
     import clusterctl
 
     def fib(n: int):
@@ -35,10 +35,32 @@ MODEL = """
     def read(name):
         return pathlib.Path(name).read_text()
 
-    def write_then_read(name: str, named: bool):
+    def write_then_read(name: str):
+        pending = cluster().options(on="host1").submit(time.sleep, 600)
+        cluster().submit(read, "settings").result()
         pathlib.Path(name).write_text("new")
-        handles = [cluster().submit(read, name) if named else cluster().submit(lambda: read(name)) for _ in range(8)]
-        return sorted(set(cluster().gather(handles)))
+        call = functools.partial(read, name) if name != "ignored" else read
+        return sorted(set(cluster().gather([cluster().submit(call, *[name] * (call is read)) for _ in range(8)])))
+
+    def generate(number: int):
+        pathlib.Path("made.py").write_text(f"def number(_): return {number}" + " " * number)
+        sys.modules.pop("made", None)
+        importlib.invalidate_caches()
+        return sorted(set(cluster().map(importlib.import_module("made").number, range(8))))
+
+    def write_folds():
+        def write(n):
+            os.makedirs("folds", exist_ok=True)
+            print("fold", n)
+            pathlib.Path(f"folds/{n}").touch()
+        list(cluster().map(write, range(8)))
+
+    def wander(*steps):
+        here = os.path.basename(os.getcwd())
+        if not steps:
+            return [here, os.environ["WORD"]]
+        os.chdir(steps[0])
+        return [here, *clusterctl.connect().options(env={"OTHER": "1"}).submit(wander, *steps[1:]).result()]
 
     def spread(name: str, gate: str):
         def meet(name):
@@ -133,10 +155,36 @@ def test_a_child_sees_the_files_that_its_parent_has_written(model_on):
     site = model_on("bare")
     site.write("settings", "old")
     assert value(site, "model:spread", "settings", str(site.gate)) == [["host1", "old"], ["host2", "old"]]
-    for name, named in ("settings", "false"), ("made", "true"):
-        done = site("submit", "--on", "host1", "--json", "model:write_then_read", name, named)
-        assert '"value": ["new"]' in done.stdout
-        assert f"calls stay on host1, since other nodes lack {name}" in site("logs", "last").stdout + done.stderr
+    site.write(".gitignore", "ignored")
+    for name in "settings", "made", "ignored":
+        done = site("submit", "--on", "host1", "model:write_then_read", name)
+        assert done.stdout == '["new"]\n'
+        assert f"calls stay on host1, since other nodes lack {name}" in done.stderr
+
+
+@pytest.mark.parametrize("place", ["local", "bare"])
+def test_children_run_the_module_that_their_parent_has_generated(model_on, place):
+    site = model_on(place)
+    for numbers in ["1", "2"], ["3"]:
+        rows = site.json("submit", "--max-parallel", "1", "model:generate", ":::", *numbers)
+        assert [row["value"] for row in rows] == [[int(number)] for number in numbers]
+
+
+def test_all_that_children_write_in_an_output_folder_comes_home_and_what_they_print_is_kept(model_on):
+    site = model_on("bare")
+    [row] = site.json("submit", "--out", "folds", "model:write_folds")
+    assert len(list((site.folder / "folds").iterdir())) == 8
+    children = site.json("jobs")[-1]["id"]
+    assert f"its children are job {children}: 8 done" in site("why", row["id"]).stdout
+    assert site("logs", str(children)).stdout == "".join(f"{children}.{n + 1}\tfold {n}\n" for n in range(8))
+    assert site("logs", f"{children}.3").stdout == "fold 2\n"
+
+
+@pytest.mark.parametrize("place", ["local", "bare"])
+def test_a_child_starts_where_its_parent_is(model_on, place):
+    site = model_on(place)
+    site.write("sub/file", "")
+    assert value(site, "--env", "WORD=yes", "model:wander", "sub", "..") == ["project", "sub", "project", "yes"]
 
 
 def test_cancelling_a_task_ends_its_descendants(model_on):
