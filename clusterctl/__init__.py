@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from clusterctl.runner.collectives import all_gather, all_reduce, barrier, broadcast
     from clusterctl.runner.context import context, worker_index
+    from clusterctl.runner.metrics import report
 
 __version__ = "0.1.0"
 sys.meta_path.append(MovedModules())
@@ -51,6 +52,7 @@ __all__ = [
     "connect",
     "context",
     "local",
+    "report",
     "worker_index",
 ]
 
@@ -62,6 +64,7 @@ _HOMES = {
     **dict.fromkeys(["Handle", "PerWorker"], "client.handles"),
     **dict.fromkeys(["all_gather", "all_reduce", "barrier", "broadcast"], "runner.collectives"),
     **dict.fromkeys(["context", "worker_index"], "runner.context"),
+    "report": "runner.metrics",
 }
 
 if not TYPE_CHECKING:

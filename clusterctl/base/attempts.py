@@ -1,4 +1,4 @@
-"""A client inside a task learns through this module where it runs, and when its attempt ends."""
+"""Code inside a task learns through this module where it runs, and when its attempt ends."""
 
 import json
 import os
@@ -20,6 +20,11 @@ def announce_node(folder: str) -> None:
 def node_folder() -> str:
     """Give the folder of the node whose task this process belongs to, if it belongs to one."""
     return os.environ.get(_NODE, "") if RUNNER in os.environ else ""
+
+
+def pipe_path(node: str, name: object) -> str:
+    """Give the path of one of a node's named pipes. A runner's process id names the one for its tasks' metrics."""
+    return f"{node}/scratch/pipes/{name}"
 
 
 def chooses_a_cluster() -> bool:

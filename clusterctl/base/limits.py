@@ -48,6 +48,14 @@ DATA_SECONDS = 7 * 86400.0
 # A larger test report is left out of the record.
 REPORT_BYTES = 32 * MIB
 
+# The record stops growing while this much of its disk is free, which is enough to cancel and remove jobs.
+RESERVE_BYTES = 2 * MIB
+# A shorter secret would be masked wherever its letters happen to occur.
+SECRET_CHARACTERS = 4
+# An attempt has at most this many metrics, and a name or a text is cut to this length.
+METRICS_PER_ATTEMPT = 50
+METRIC_CHARACTERS = 100
+
 HEARTBEAT_SECONDS = 0.5
 # A daemon looks at its deadlines this often.
 TICKS_PER_HEARTBEAT = 5

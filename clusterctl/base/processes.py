@@ -96,8 +96,13 @@ def trees(roots: Iterable[Process] = (), mark: str | None = None) -> list[Proces
 
 def descendants() -> list[Process]:
     """Return the processes below this one."""
-    own, table = os.getpid(), list(system.every_process(None))
-    return _with_descendants({pid for pid, parent, _ in table if parent == own}, table)
+    return below([os.getpid()])[0]
+
+
+def below(roots: Iterable[int]) -> list[list[Process]]:
+    """Return the processes below each of those."""
+    table = list(system.every_process(None))
+    return [_with_descendants({pid for pid, parent, _ in table if parent == root}, table) for root in roots]
 
 
 def in_group(group: int) -> list[Process]:

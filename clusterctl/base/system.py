@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterator
 
 LINUX = sys.platform == "linux"
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -64,7 +65,7 @@ def start_time(pid: int) -> float | None:
 
 def start_time_now() -> float:
     """Give what `start_time` would for a process that started at this moment."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK") // 1 if LINUX else time.time()
+    return time.clock_gettime(time.CLOCK_BOOTTIME) * _TICKS_PER_SECOND // 1 if LINUX else time.time()
 
 
 def resident_bytes(pid: int) -> int:
@@ -78,6 +79,35 @@ def resident_bytes(pid: int) -> int:
         return psutil.Process(pid).memory_info().rss
     except psutil.Error:
         return 0
+
+
+def cpu_seconds(pid: int) -> tuple[float, float]:
+    """Give the CPU time of a process, and that of the children it has reaped. One that has gone has none."""
+    if LINUX:
+        ticks = [int(field) for field in _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:15]]
+        return sum(ticks[:2]) / _TICKS_PER_SECOND, sum(ticks[2:]) / _TICKS_PER_SECOND
+    import psutil
+
+    try:
+        times = psutil.Process(pid).cpu_times()
+    except psutil.Error:
+        return 0.0, 0.0
+    return times.user + times.system, times.children_user + times.children_system
+
+
+def peak_in(usage: resource.struct_rusage) -> int:
+    """Give the bytes of the largest process that a usage covers."""
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def take_peak() -> int:
+    """Give the most memory that this process has had since the last call. Elsewhere it is since its start."""
+    if not LINUX:
+        return peak_in(resource.getrusage(resource.RUSAGE_SELF))
+    words = _read("/proc/self/status").partition("VmHWM:")[2].split(maxsplit=1)
+    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
+        file.write(b"5")
+    return int(words[0]) * 1024 if words else 0
 
 
 def every_process(variable: str | None) -> Iterator[tuple[int, int, str]]:
@@ -170,7 +200,7 @@ def _cgroup_settings(controller: str, name: str) -> list[list[str]]:
 
 def _read(path: str) -> str:
     try:
-        with open(path) as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
     except OSError:
         return ""

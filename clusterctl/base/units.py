@@ -6,8 +6,8 @@ import re
 from clusterctl.errors import InvalidRequest
 
 _AMOUNT = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
-_SECONDS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1, "sec": 1, "ms": 0.001}
-_DURATION_PART = re.compile(rf"({_AMOUNT})\s*(ms|min|sec|[dhms])\s*")
+_SECONDS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1, "sec": 1, "ms": 0.001}
+_DURATION_PART = re.compile(rf"({_AMOUNT})\s*(ms|min|sec|[wdhms])\s*")
 _SIZE = re.compile(rf"({_AMOUNT})\s*(?:([kmgtp])i?)?b?")
 _PREFIXES = "kmgtp"
 
@@ -25,6 +25,22 @@ def parse_duration(text: str, option: str) -> float:
             f"{option}: {text!r} is not a duration above zero\nWrite it like 90, 1.5s, 500ms, 20m, 1h30m or 2d."
         )
     return seconds
+
+
+def parse_moment(text: str, option: str, now: float) -> float:
+    """Return the time of a local date such as `2026-03-01` or `2026-03-01 14:00`, or that of a duration ago."""
+    if re.fullmatch(r"\s*0+[wdhms]?\s*", text):
+        return now
+    if not re.match(r"\s*[0-9]{4}-[0-9]", text):
+        return now - parse_duration(text, option)
+    from datetime import datetime
+
+    try:
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError):
+        raise InvalidRequest(
+            f"{option}: {text!r} is not a date\nWrite it like 2026-03-01 or '2026-03-01 14:00'."
+        ) from None
 
 
 def parse_size(text: str, option: str) -> int:

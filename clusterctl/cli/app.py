@@ -23,18 +23,27 @@ SECTIONS = {
         "down": "commands.down:down",
         "status": "commands.status:status",
         "doctor": "commands.doctor:doctor",
+        "clean": "commands.clean:clean",
     },
     "Jobs": {
         "submit": "commands.submit:submit",
         "run": "commands.submit:run",
         "retry": "commands.submit:retry",
-        "jobs": "commands.jobs:jobs",
         "wait": "commands.jobs:wait",
         "results": "commands.jobs:results",
-        "cancel": "commands.jobs:cancel",
+    },
+    "Looking": {
+        "jobs": "commands.jobs:jobs",
+        "tasks": "commands.tasks:tasks",
         "logs": "commands.logs:logs",
         "why": "commands.why:why",
         "inspect": "commands.inspect:inspect",
+    },
+    "Steering": {
+        "cancel": "commands.jobs:cancel",
+        "pause": "commands.steering:pause",
+        "resume": "commands.steering:resume",
+        "set": "commands.steering:set_",
     },
     "Values": {
         "handles": "commands.values:handles",
@@ -44,6 +53,17 @@ SECTIONS = {
     },
 }
 COMMANDS = {name: home for section in SECTIONS.values() for name, home in section.items()}
+# People type these from habit. Each has what to use here.
+_HABITS = {
+    "ps top": "`tasks --running`, or `status --watch`",
+    "ls list": "`jobs`, `tasks` or `handles`",
+    "queue squeue qstat": "`jobs`",
+    "kill stop scancel": "`cancel ID`",
+    "drain cordon": "`pause NODE`, or `down NODE`, which also removes it",
+    "start": "`up`",
+    "ssh": "`shell NODE`",
+    "prune gc": "`clean`",
+}
 _WITH_DEFAULTS = ("up", "doctor", "run", "submit")
 _PURPOSE = "Run Python functions and commands on this machine, on SSH hosts or under Slurm."
 _EXAMPLES = (
@@ -67,7 +87,9 @@ def load(name: str) -> Command:
     if name not in COMMANDS:
         from difflib import get_close_matches
 
-        guess = "".join(f"Did you mean `{near}`? " for near in get_close_matches(name, COMMANDS, 1))
+        meant = [instead for habits, instead in _HABITS.items() if name in habits.split()]
+        meant = meant or [f"`{near}`" for near in get_close_matches(name, COMMANDS, 1)]
+        guess = "".join(f"Did you mean {each}? " for each in meant)
         problem = f"a command must come before {name}" if name.startswith("-") else f"there is no command {name!r}"
         raise InvalidRequest(f"{problem}\n{guess}`clusterctl --help` lists the commands.")
     module, function = COMMANDS[name].split(":")

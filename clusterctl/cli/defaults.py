@@ -31,7 +31,7 @@ def default_words(
     file: ProjectFile, command: Command, typed: Collection[str], load: Callable[[str], Command]
 ) -> tuple[list[str], list[str]]:
     """Give the options and arguments that the file adds to a command, whose `typed` parameters keep their values."""
-    typed = {*typed, *(_NODES if _NODES.intersection(typed) else ())} - {"env"}  # Variables add up.
+    typed = {*typed, *(_NODES if _NODES.intersection(typed) else ())} - {"env", "secret"}  # Variables add up.
     options, hosts, spellings = [], [], command.spellings
     tables = [""] * (command.name != _SUBMIT) + [_SUBMIT] * command.takes_tail  # The top level has no name.
     for table, key, values in _checked(file, load):

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.cli.options import under
 from clusterctl.cli.parsing import Tail
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
@@ -39,6 +40,12 @@ Arguments = Annotated[
     ),
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id and do not wait.")]
+Priority = Annotated[
+    int | None, under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY)
+]
+MaxParallel = Annotated[
+    int | None, under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST)
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and print the tasks, and run nothing.")]
 
 
@@ -106,6 +113,15 @@ class ControlFlags(NamedTuple):
     env: Annotated[
         list[str] | None, under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours.")
     ] = None
+    secret: Annotated[
+        list[str] | None,
+        under(
+            "Control", "--secret", "NAME[=VALUE]", "Like --env, but masked in logs, and kept only until the job ends."
+        ),
+    ] = None
+    on_done: Annotated[
+        str | None, under("Control", "--on-done", "COMMAND", "A shell command for the head to run when the job ends.")
+    ] = None
     after: Annotated[
         list[str] | None,
         under("Control", "--after", "JOB", "Start once this job has succeeded.", autocompletion=complete_jobs),
@@ -144,14 +160,8 @@ class ControlFlags(NamedTuple):
         str | None,
         under("Resources", "--on", "NODE", "Only on this node, or worker index.", autocompletion=complete_nodes),
     ] = None
-    priority: Annotated[
-        int | None,
-        under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY),
-    ] = None
-    max_parallel: Annotated[
-        int | None,
-        under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST),
-    ] = None
+    priority: Priority = None
+    max_parallel: MaxParallel = None
 
 
 class ReportFlags(NamedTuple):
@@ -243,9 +253,23 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
         name=request.name if flags.name is None else _name(flags.name),
         options=options,
         variables=with_variables(request.variables, map(_variable, flags.env or ())),
+        secrets=list(dict.fromkeys([*request.secrets, *(entry.partition("=")[0] for entry in flags.secret or ())])),
+        on_done=request.on_done if flags.on_done is None else flags.on_done,
         cache=request.cache or flags.cache,
         sync=request.sync if flags.sync is None else SYNC if flags.sync else NO_SYNC,
     )
+
+
+def secrets_for(request: Request, typed: Sequence[str] | None) -> list[str]:
+    """Give each of a request's secrets as NAME=VALUE, from what was typed or else from the caller's variables."""
+    given = {entry.partition("=")[0]: entry for entry in typed or ()}
+    secrets = [_variable(given.get(name, name), "--secret") for name in request.secrets]
+    for name, value in (secret.split("=", 1) for secret in secrets):
+        if len(value) < SECRET_CHARACTERS:
+            raise InvalidRequest(f"--secret {name}: its value is {'too short to mask' if value else 'empty'}")
+        if any(variable.startswith(f"{name}=") for variable in request.variables):
+            raise InvalidRequest(f"--secret {name}: it is also an --env, whose value would stay in the record")
+    return secrets
 
 
 def with_requirements(request: Request, path: str | None) -> Request:
@@ -352,12 +376,12 @@ def _returns(text: str | None, target: str) -> list[str]:
     return [text.strip()]
 
 
-def _variable(entry: str) -> str:
+def _variable(entry: str, flag: str = "--env") -> str:
     name, equals, _ = entry.partition("=")
     if not name:
-        raise InvalidRequest(f"--env {entry}: it needs a name\nWrite it like --env SEED=1, or --env HOME.")
+        raise InvalidRequest(f"{flag} {entry}: it needs a name\nWrite it like {flag} SEED=1, or {flag} HOME.")
     if not equals and name not in os.environ:
-        raise InvalidRequest(f"--env {name}: you have no such variable\nExport it, or write --env {name}=VALUE.")
+        raise InvalidRequest(f"{flag} {name}: you have no such variable\nExport it, or write {flag} {name}=VALUE.")
     return entry if equals else f"{name}={os.environ[name]}"
 
 

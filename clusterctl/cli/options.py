@@ -4,7 +4,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from clusterctl.cli.suggestions import complete_clusters, complete_hosts
+from clusterctl.cli.suggestions import complete_clusters, complete_hosts, complete_ids
 
 ClusterName = Annotated[
     str | None,
@@ -16,6 +16,12 @@ ClusterName = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object on a line.")]
+AnyId = Annotated[
+    str,
+    typer.Argument(
+        metavar="ID", help="A job, a task, a node or `head`. By default, the last job.", autocompletion=complete_ids
+    ),
+]
 HostArguments = Annotated[
     list[str] | None,
     typer.Argument(
@@ -70,6 +76,9 @@ class UpOptions(NamedTuple):
     ] = None
     store_memory: Annotated[
         str | None, under("Nodes", "--store-memory", "SIZE", "Memory for each node's values. The rest go to disk.")
+    ] = None
+    fair: Annotated[
+        bool | None, under("Nodes", "--fair/--no-fair", None, "Share the workers among jobs of equal priority.")
     ] = None
     hostfile: Hostfile = None
     python: Python = None

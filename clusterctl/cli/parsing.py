@@ -9,6 +9,7 @@ examples as lines that start with `$ `. Besides typer's own kinds of parameter i
 
 import inspect
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, get_type_hints
 
@@ -101,6 +102,8 @@ class Command(TyperCommand):
             print(help_text(describe(self)))
             return 0
         if self.takes_tail:
+            if tail.command is None and arguments and "--shell" not in options:
+                self._refuse_bare_command(words, options, arguments[0])
             _refuse_gnu_options(options, {spelling: each.is_flag for spelling, each in self.spellings.items()})
         if defaults and not unfinished:
             parser = self.make_parser(self.make_context("", [], resilient_parsing=True))
@@ -110,6 +113,14 @@ class Command(TyperCommand):
         ordered = options if unfinished else [*options, "--", *arguments]
         with self.make_context(f"clusterctl {self.name}", ordered, obj=tail) as context:
             return int(self.invoke(context) or 0)
+
+    def _refuse_bare_command(self, words: Sequence[str], options: Sequence[str], program: str) -> None:
+        """An option that is not ours, after a word that names no function, belongs to a command that lacks its `--`."""
+        start = words.index(program)
+        for word in words[start:] if not re.search(r":|\.py$", program) else ():
+            if word in options and word.startswith("-") and word.partition("=")[0] not in self.spellings:
+                meant = shlex.join(["clusterctl", str(self.name), *words[:start], "--", *words[start:]])
+                raise InvalidRequest(f"{word} is not an option of {self.name}\nPut -- before a command: `{meant}`")
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Validate only the values that need it, since loading typer's validators takes as long as a quick command.

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +38,19 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.ids import attachments_of, handle_text, job_of, task_id
-from clusterctl.protocol.model import CANCELLED, HEAD, STATES, WAITING, Attachment, Error, Ok, Spec, Value
+from clusterctl.protocol.model import (
+    CANCELLED,
+    HEAD,
+    METRICS,
+    STATES,
+    WAITING,
+    Attachment,
+    Error,
+    Ok,
+    Sample,
+    Spec,
+    Value,
+)
 from clusterctl.protocol.software import RanWith
 from clusterctl.sweep.request import Request
 
@@ -56,6 +69,7 @@ _GLANCE_SECONDS = 0.2
 _WAKES = 20
 # Of the tasks that the head has loaded, those further back than this have all but certainly started.
 _LOADED_TASKS = 10_000
+_WAY_OUT = "To make room, `cancel` a job that prints much, and `rm` or `clean` old ones."
 
 
 class ValueMissing(ClusterError):
@@ -110,6 +124,10 @@ class Client:
             chosen = [] if self.address.name == chosen_name(None) else chosen
         return " ".join(["clusterctl", *map(str, words), *chosen])
 
+    def addressed(self, text: str) -> str:
+        """Make the commands that the head suggests in a text name this cluster."""
+        return re.sub(r"`clusterctl ([^`]*)`", lambda found: f"`{self.command(found[1])}`", text)
+
     # Asking.
 
     @property
@@ -157,7 +175,7 @@ class Client:
             with contextlib.suppress(TimeoutError):
                 trouble = self.connection.ask(asked.GetStatus(), Status, min(1.0, deadline - time.monotonic())).trouble
                 if trouble and trouble != self._trouble:
-                    self.notify(f"the head {trouble}\nWaiting until it can. Nothing is lost meanwhile.")
+                    self.notify(f"the head {trouble}\nWaiting until it can. Nothing is lost meanwhile.\n{_WAY_OUT}")
                 self._trouble = trouble
 
     def query(self, question: Message, kind: type[T]) -> T:
@@ -280,9 +298,16 @@ class Client:
         """Cancel tasks or a whole job, and wait until their processes are gone."""
         self.insist(asked.Cancel(job, tasks, running), asked.Cancelled, timeout)
 
+    def steer(self, job: int, **changes: Any) -> JobStatus:
+        """Change the fields of a job's `Steering`."""
+        return self.insist(asked.Steer(job, **changes), JobStatus)
+
+    def pause_node(self, name: str, paused: bool) -> None:
+        self.insist(asked.PauseNode(name, paused), Ok)
+
     def remove(self, job: int, handles: Sequence[int] = ()) -> None:
         """Free kept handles, or forget a whole job."""
-        self.connection.ask(asked.Remove(job, handles), Ok)
+        self.insist(asked.Remove(job, handles), Ok)
 
     def _recounted(self, job: JobStatus) -> JobStatus:
         """The head cancels the tasks that it has yet to read without seeing which of them are kept results."""
@@ -304,11 +329,9 @@ class Client:
     def spec(self, task: TaskView) -> Spec:
         return self.query(asked.GetSpec(task.spec), Spec)
 
-    def tasks(
-        self, job: int, start: int = 1, settled: bool = False, printed: bool = False, reasons: bool = False
-    ) -> Iterator[TaskView]:
-        """Give a job's tasks in input order, as `ListTasks` describes. The head prepares each page in advance."""
-        question = asked.ListTasks(job, start, settled, printed, reasons)
+    def tasks(self, job: int, start: int = 1, **how: Any) -> Iterator[TaskView]:
+        """Give a job's tasks in input order, as the fields of `ListTasks` say. The head prepares a page in advance."""
+        question = asked.ListTasks(job, start, **how)
         reply = self._begin(question)
         while question.start:
             page = expected(self._answer(question, reply), TaskPage)
@@ -326,7 +349,7 @@ class Client:
         """Say why each of a job's first few waiting tasks waits."""
         tasks = self.tasks(job.id, 1 if job.client else max(1, job.fed - _LOADED_TASKS), reasons=True)
         waiting = itertools.islice((task for task in tasks if task.state == WAITING), most)
-        return {task.id: task.reason for task in waiting if task.reason}
+        return {task.id: self.addressed(task.reason) for task in waiting if task.reason}
 
     # Output.
 
@@ -344,6 +367,11 @@ class Client:
         pieces = (piece for piece in self.attempts(attachments_of(task), 0) if piece.stream == stream)
         return {piece.run: unpack(piece.data, Sequence[Attachment]) for piece in pieces}  # type: ignore[type-abstract]
 
+    def samples(self, task: int, run: int = -1, part: int = -1) -> Iterator[tuple[Piece, Sample]]:
+        """Give the points of a task's curves after that run and part, by default those of its last attempt."""
+        pieces = self.attempts(attachments_of(task), run, part)
+        return ((piece, unpack(piece.data, Sample)) for piece in pieces if piece.stream == METRICS)
+
     def ran_with(self, job: int) -> list[RanWith]:
         """Give the Python and the packages that each node has had for a job."""
         pieces = self.attempts(attachments_of(task_id(job, 0)), 0)
@@ -353,9 +381,9 @@ class Client:
         """Give a page of what a range of tasks printed after that serial, in order of arrival."""
         return self.query(asked.ReadOutput(first, last, after), OutputPage)
 
-    def attempts(self, task: int, run: int = 0) -> Iterator[Piece]:
+    def attempts(self, task: int, run: int = 0, part: int = -1) -> Iterator[Piece]:
         """Give what a task printed from that run on, even if the task itself is forgotten."""
-        page = self.query(asked.ReadAttempts(task, run), OutputPage)
+        page = self.query(asked.ReadAttempts(task, run, part), OutputPage)
         yield from page.pieces
         while page.more:
             page = self.query(asked.ReadAttempts(task, page.pieces[-1].run, page.pieces[-1].part), OutputPage)

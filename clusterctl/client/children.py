@@ -23,8 +23,8 @@ from clusterctl.protocol.client import FoundParent
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.model import CHECKPOINT, File, Options, Output, Spec
 
-# A project that takes longer than this to look at is trusted for ten times as long as it took, while calls are pending.
-_QUICK_SECONDS = 0.002
+# While calls are pending, a project with more files than this is trusted for ten times as long as a look at it took.
+_FILES_ALWAYS_CHECKED = 200
 _listings: dict[str, dict[str, File]] = {}  # This holds the last manifest that was read, by its key.
 
 
@@ -114,10 +114,9 @@ class HostSubmitter(ChildSubmitter):
 
     def _tie(self, arguments: Iterable[object]) -> str:
         if (idle := not self._job.pending) or time.monotonic() > self._trusted_until:
-            began = time.monotonic()
+            is_large, began = len(self._listed) > _FILES_ALWAYS_CHECKED, time.monotonic()
             self._changed = next(self._changes(idle), "")
-            took = time.monotonic() - began
-            self._trusted_until = began + 10 * took if took > _QUICK_SECONDS else 0.0
+            self._trusted_until = began + 10 * (time.monotonic() - began) * is_large
         if path := self._changed or next(self._named(arguments), ""):
             name = os.path.relpath(path) if is_within(path, self._project) else path
             cure = ". If they do not need it, name it in .clusterctlignore." if self._changed else ""

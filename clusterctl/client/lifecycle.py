@@ -25,7 +25,7 @@ HUNG_SECONDS = 10.0
 # `down` tries this many heads before it gives up saving the kept values.
 DOWN_ATTEMPTS = 3
 _GLANCE_SECONDS = 0.25
-PRESENT = ("healthy", "quarantined", "draining")
+PRESENT = ("healthy", "quarantined", "draining", "paused")
 
 # This is called just before ssh takes the terminal to log in to that host.
 Prompting = Callable[[NodeSpec], object]

@@ -22,6 +22,7 @@ from clusterctl.data.snapshots import Snapshots
 from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.client import (
+    Ending,
     GetStatus,
     JobStatus,
     KeepManifest,
@@ -81,8 +82,11 @@ def kept_job(client: Client, question: OpenJob) -> Iterator[JobWriter]:
 class Submission:
     """Making one of these checks the function and every row against it, and uploads the project."""
 
-    def __init__(self, client: Client, plan: JobPlan, stdin: Callable[[], Iterable[bytes]] = tuple) -> None:
-        """`stdin` gives the data for a request with --stdin."""
+    def __init__(
+        self, client: Client, plan: JobPlan, stdin: Callable[[], Iterable[bytes]] = tuple, secrets: Sequence[str] = ()
+    ) -> None:
+        """`stdin` gives the data for a request with --stdin, and `secrets` has each of its secrets as NAME=VALUE."""
+        self._secrets = secrets
         self._client = client
         self._plan = plan
         self._reusable: ReusableResults | None = None
@@ -116,12 +120,13 @@ class Submission:
         names = imports.distributions if self.request.sync == SYNC else (need.distribution for need in imports.needs())
         return imports.distributions.with_dependencies(names)
 
-    def send(self, what: str = "", on_end: Sequence[str] = ()) -> JobWriter:
+    def send(self, what: str = "", on_end: Ending | None = None) -> JobWriter:
         """Open the job and give it all its calls, for the caller to seal."""
         tasks = self.tasks()
         first = list(itertools.islice(tasks, BATCH_CALLS))  # What is wrong with them all should not use up an id.
         question = opening(what or self._plan.what, True, self.request.name, pack(self.request), [self.spec])
-        with kept_job(self._client, question._replace(after=self.request.after, on_end=on_end)) as job:
+        question = question._replace(after=self.request.after, on_end=on_end, secrets=self._secrets)
+        with kept_job(self._client, question) as job:
             run, share = job.new_spec_id(), job.new_spec_id()
             job.send_all(self._calls(itertools.chain(first, tasks), run, share))
             if self.request.away:
@@ -179,7 +184,9 @@ class Submission:
             code = SLOT_MARK
             options = options._replace(max_parallel=options.max_parallel or TASKS_PER_JOB)
         kind, name = (TARGET, request.target) if request.target else (COMMAND, self._plan.what)
-        spec = Spec(0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks())
+        spec = Spec(
+            0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks(), secrets=request.secrets
+        )
         return spec._replace(files=bool(request.data), watched=bool(request.extras), named=named, data=request.data)
 
     def _imports(self, environment: Environment, target: str) -> Imports | None:
@@ -266,9 +273,8 @@ class Submission:
         node = on if isinstance(on, str) else ""
         if node and node not in (known := [each.name for each in connection.ask(GetStatus(), Status).nodes]):
             raise InvalidRequest(f"--on {node}: there is no such node\nThe nodes are {', '.join(known)}.")
-        reply = connection.begin(
-            RunAtOnce(Spec(0, DESCRIBE, spec.name, spec.code, spec.environment, named=spec.named), node)
-        )
+        describe = Spec(0, DESCRIBE, spec.name, spec.code, spec.environment, named=spec.named, secrets=self._secrets)
+        reply = connection.begin(RunAtOnce(describe, node))
         answer, said = None, ""
         while answer is None:
             try:

@@ -58,6 +58,13 @@ class Assignments:
         if reason:
             self._state.notice(node.name, f"draining: {reason}")
 
+    def pause(self, node: Node, paused: bool) -> None:
+        if paused != node.paused:
+            self._state.notice(node.name, "paused: it takes no new work" if paused else "resumed")
+        node.paused = paused
+        self._state.changes.nodes[node.name] = node
+        self.refile(node)
+
     def quarantine(self, node: Node, reason: str, seconds: float = math.inf) -> None:
         """Shun a node for that reason and that long, or with no reason, stop shunning it."""
         if reason != node.quarantine:

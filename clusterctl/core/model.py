@@ -14,6 +14,7 @@ from clusterctl.core.rows import (
     HEALTHY,
     IN_MEMORY,
     ON_DISK,
+    PAUSED,
     QUARANTINED,
     STARTING,
     Detail,
@@ -40,11 +41,12 @@ from clusterctl.protocol.model import (
     Call,
     Error,
     Event,
+    Metric,
     Options,
     Spec,
     Value,
 )
-from clusterctl.protocol.node import Assign, Health, HeldAttempt, Peer
+from clusterctl.protocol.node import Assign, Done, Health, HeldAttempt, Peer
 
 # Only the core knows these states. Everyone else sees the one of the five public states that `PUBLIC` gives.
 SENT_AHEAD = "sent ahead"  # The task is queued on a worker, behind a running one.
@@ -79,6 +81,8 @@ UNPLACED = frozenset((WAITING, WITHDRAWN))
 # This gives the state that a task moves to when it is told to stop. A task in any other state ignores the order.
 STOPPED = {WAITING: WITHDRAWN, SENT_AHEAD: RETRACTING, RUNNING: STOPPING, PARKED: STOPPING}
 
+# The calls that were submitted before a task take up this many of the lowest bits of its order.
+ORDER_BITS = 40
 # One slow call should not be remembered for long.
 _SLOWEST_SECONDS = 10 * PREFETCH_SECONDS
 _LOADS_KEPT = 16
@@ -104,8 +108,12 @@ class Job:
         self.error = row.error
         self.removed = row.removed
         self.first_failure = row.first_failure
+        self.cpu_seconds = row.cpu_seconds
+        self.peak_bytes = row.peak_bytes
+        self.steering = row.steering
+        self.served = 0  # This is the id of the latest attempt that was given a worker of its own.
         self.awaits = list(row.after)  # These jobs are not yet known to have succeeded.
-        self.gated: list[Task] = []  # These tasks wait for that.
+        self.gated: list[Task] = []  # These tasks wait for that, or for the end of its pause.
         self.holder = row.id if row.owner else KEPT  # This holds each of its handles at first.
         self.loaded = 0  # This many of its tasks are in memory.
         self.named: set[int] = set()  # While it is held back, its calls name these specs.
@@ -134,9 +142,8 @@ class Job:
         counts = tuple(self.counts.values())
         changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
         opening = self.opening
-        return JobRow._make(
-            (*opening[:7], *changing, opening.newest, opening.after, self.first_failure, opening.parent)
-        )
+        later = opening.newest, opening.after, self.first_failure, opening.parent
+        return JobRow._make((*opening[:7], *changing, *later, self.cpu_seconds, self.peak_bytes, self.steering))
 
 
 class DurationEstimate:
@@ -161,7 +168,7 @@ class Requirements(NamedTuple):
     gpus: int
     memory: int
     python: str
-    job: int = 0  # This job limits how many of its tasks run at once.
+    job: int = 0  # This job has queues of its own, because it has a limit or is to get a fair share.
     node: str | None = None
     worker: int | None = None
     among: frozenset[int] | None = None  # Its per-worker inputs exist on these workers.
@@ -175,9 +182,8 @@ class Requirements(NamedTuple):
     def of(cls, options: Options, python: str = "", job: int = 0, ranks: Sequence[int | str] = ()) -> Requirements:
         """Give the requirements that follow from a spec alone."""
         node, worker = (None, options.on) if isinstance(options.on, int) else (options.on, None)
-        limited = job if options.max_parallel and not ranks else 0
         size = options.cpus, options.gpus, options.memory
-        return cls(*size, python, limited, node, worker, ranks=tuple(ranks), resident=options.resident)
+        return cls(*size, python, job, node, worker, ranks=tuple(ranks), resident=options.resident)
 
     @property
     def pin(self) -> int | str | None:
@@ -212,18 +218,12 @@ class Requirements(NamedTuple):
 class TaskGroup:
     """A task group holds a spec, and what follows from it for each of its tasks."""
 
-    def __init__(self, spec: Spec, job: Job) -> None:
+    def __init__(self, spec: Spec, job: Job, fair: bool) -> None:
         options = spec.options
         self.spec = spec
         self.options = options
         self.job = job
         self.inputs = tuple(spec.inputs)
-        parent = job.opening.parent
-        self.priority = options.priority + (parent.priority if parent else 0)
-        # One step of priority outweighs any depth, and one of depth all the calls that there will ever be. Deeper tasks
-        # go first, so that parents are finished before more are begun.
-        self.head_start = (self.priority << 48) + (len(spec.ancestors) << 40)
-        self.max_parallel = options.max_parallel
         self.runs = spec.kind in (CALL, TARGET, COMMAND)
         self.per_worker = spec.kind in (EACH, PACK)
         self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
@@ -239,14 +239,26 @@ class TaskGroup:
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.duration = job.durations.setdefault(spec.name, DurationEstimate())
         self.holders: tuple[tuple[int, ...], ...] = ((job.holder,),) * (options.outputs or 1)
-        python = spec.environment.python
-        if spec.environment.software:  # Any node can be sent that version, unless the packages are a parent's.
-            python = parent.python if parent else ""
-        self.needs = Requirements.of(options, python, job.id, spec.ranks)._replace(ancestors=tuple(spec.ancestors))
+        self.steer(fair)
         self.troubled: dict[str, float] = {}  # Each of these nodes last failed to stage one of its tasks at that time.
         self.users = 0  # This many of its tasks are in memory.
         self.defined = False  # Its client may submit more calls of it.
         self.nodes: set[str] = set()  # These have been sent its spec.
+
+    def steer(self, fair: bool) -> None:
+        """Work out its place in the order of work, and what its tasks need, as its job is steered now."""
+        spec, parent, (_, priority, max_parallel) = self.spec, self.job.opening.parent, self.job.steering
+        own = self.options.priority + (parent.priority if parent else 0)
+        self.priority = own if priority is None else priority
+        # One step of priority outweighs any depth, and one of depth all the calls that there will ever be. Deeper tasks
+        # go first, so that parents are finished before more are begun.
+        self.head_start = (self.priority << 48) + (len(spec.ancestors) << ORDER_BITS)
+        self.max_parallel = 0 if spec.ranks else max_parallel or self.options.max_parallel
+        python = spec.environment.python
+        if spec.environment.software:  # Any node can be sent that version, unless the packages are a parent's.
+            python = parent.python if parent else ""
+        needs = Requirements.of(self.options, python, self.job.id if fair or self.max_parallel else 0, spec.ranks)
+        self.needs = needs._replace(ancestors=tuple(spec.ancestors))
 
 
 class Batch:
@@ -261,9 +273,10 @@ class Task:
     """A task's own methods write its life cycle, and `ValueTable` writes what concerns values."""
 
     __slots__ = (
-        "attempts", "batch", "blockers", "chained", "error", "finished", "freed", "gpus", "group", "heirs", "history",
-        "holders", "home", "id", "inputs", "job", "keyed", "lineage", "node", "order", "payload", "queued", "read",
-        "run", "seconds", "solo", "sources", "started", "state", "stop_error", "tied", "values", "worker",
+        "attempts", "batch", "blockers", "chained", "cpu_seconds", "error", "finished", "freed", "gpus", "group",
+        "heirs", "history", "holders", "home", "id", "inputs", "job", "keyed", "lineage", "metrics", "node", "order",
+        "payload", "peak_bytes", "queued", "read", "run", "seconds", "solo", "sources", "started", "state",
+        "stop_error", "tied", "values", "worker",
     )  # fmt: skip
 
     def __init__(self, id: int, group: TaskGroup, batch: Batch, call: Call, order: int) -> None:
@@ -284,9 +297,10 @@ class Task:
         self.worker: Worker | None = None
         self.gpus: Sequence[str] = ()
         self.home: int | None = None  # This worker holds its resident value, or its start there was recorded.
-        self.run = self.attempts = 0  # `run` is the id of its latest attempt.
+        self.run = self.attempts = self.peak_bytes = 0  # `run` is the id of its latest attempt.
         self.node = ""
-        self.started = self.seconds = self.finished = 0.0
+        self.started = self.seconds = self.finished = self.cpu_seconds = 0.0
+        self.metrics: Sequence[Metric] = ()
         self.stop_error: Error | None = None
         self.error: Error | None = None
         self.values: Sequence[Value] = ()
@@ -329,6 +343,10 @@ class Task:
     def enqueue(self, needs: Requirements | None) -> None:
         """Note the ready queue that it joins. A queue drops the tasks that name another or none."""
         self.queued = needs
+
+    def reorder(self, by: int) -> None:
+        """Move it forward in the order of work, while it is in no ready queue."""
+        self.order -= by
 
     def keep_solo(self) -> None:
         self.solo = True
@@ -382,8 +400,12 @@ class Task:
             self.attempts -= 1
         self.run = 0
 
-    def end_attempt(self, worker: Worker, seconds: float) -> None:
-        self.seconds = seconds
+    def end_attempt(self, worker: Worker, report: Done) -> None:
+        _, _, self.seconds, _, _, _, self.cpu_seconds, self.peak_bytes, self.metrics = report
+        job = self.job
+        job.cpu_seconds += self.cpu_seconds
+        if self.peak_bytes > job.peak_bytes:
+            job.peak_bytes = self.peak_bytes
         self.home = worker.index if self.group.options.resident else None
 
     def stop(self, error: Error) -> None:
@@ -403,7 +425,7 @@ class Task:
 
     def requeue(self) -> None:
         """Make it wait for another attempt."""
-        self.home = None
+        self.home, self.cpu_seconds, self.peak_bytes, self.metrics = None, 0.0, 0, ()
         if self.state != WAITING:
             self.move(WAITING)
 
@@ -421,15 +443,20 @@ class Task:
         elif state == RUNNING:  # A new head finds such a task again by asking the nodes.
             state, attempts = WAITING, attempts - 1
         detail = None
-        if self.error or holders or self.history or self.read or self.stop_error or self.home is not None:
-            detail = Detail(self.error, holders, self.history, self.read, self.stop_error, run, self.home, self.gpus)
-        return self.id, state, life, self.node, attempts, self.seconds, self.finished, self.values, detail
+        notable = self.error or holders or self.history or self.read or self.stop_error or self.metrics
+        if notable or self.home is not None:
+            attempt = run, self.home, self.gpus, self.metrics
+            detail = Detail(self.error, holders, self.history, self.read, self.stop_error, *attempt)
+        cpu, peak = self.cpu_seconds, self.peak_bytes
+        return self.id, state, life, self.node, attempts, self.seconds, self.finished, self.values, detail, cpu, peak
 
     def restore(self, row: Progress, now: float) -> None:
         """Take up what was recorded. Its job has counted it already, though as waiting if it was running."""
-        _, state, _, self.node, self.attempts, self.seconds, self.finished, self.values, detail = row
+        _, state, _, self.node, self.attempts, self.seconds, self.finished, self.values, detail = row[:9]
+        self.cpu_seconds, self.peak_bytes = row.cpu_seconds, row.peak_bytes
         if detail:
-            self.error, holders, self.history, self.read, self.stop_error, self.run, self.home, self.gpus = detail
+            self.error, holders, self.history, self.read, self.stop_error, self.run, self.home = detail[:7]
+            self.gpus, self.metrics = detail.gpus, detail.metrics
             self.holders = tuple(map(tuple, holders)) if holders else self.holders
         if state not in UNSETTLED:
             self.state = state
@@ -488,6 +515,7 @@ class Node:
         self.since = self.heard = now
         self.quarantine = row.quarantine
         self.quarantine_ends = math.inf
+        self.paused = row.paused
         self.draining = ""
         self.returns = False  # It is draining only to be restarted, so the tasks that are pinned to it wait.
         self.connection = 0
@@ -508,7 +536,12 @@ class Node:
     def state(self) -> str:
         if self.liveness != HEALTHY:
             return self.liveness
-        return DRAINING if self.draining else QUARANTINED if self.quarantine else HEALTHY
+        return DRAINING if self.draining else PAUSED if self.paused else QUARANTINED if self.quarantine else HEALTHY
+
+    @property
+    def takes_pinned(self) -> bool:
+        """Say whether tasks that can run nowhere else may start on it."""
+        return self.liveness == HEALTHY and not (self.returns or self.paused)
 
     @property
     def reason(self) -> str:
@@ -536,4 +569,5 @@ class Node:
     def row(self) -> NodeRow:
         indexes = [worker.index for worker in self.workers]
         quarantine = self.quarantine if self.quarantine_ends == math.inf else ""
-        return NodeRow(self.name, self.remote, indexes, self.incarnation, self.restarts, quarantine, self.machine)
+        history = self.incarnation, self.restarts, quarantine
+        return NodeRow(self.name, self.remote, indexes, *history, self.machine, self.paused)

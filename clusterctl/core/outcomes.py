@@ -41,7 +41,7 @@ class Outcomes:
         self._cut_off: dict[Task, Error] = {}  # These ranks can get no more messages from the rank before.
 
     def on_done(self, report: Done, sender: str) -> None:
-        run, id, seconds, values, error, _ = report
+        run, id, seconds, values, error, _, _, _, _ = report
         task = self.current(sender, id, run)
         if task is None:  # The report is a repeat, or its attempt has been superseded.
             for value in values:
@@ -55,7 +55,7 @@ class Outcomes:
             task.start(self._state.now)
         worker = self._assignments.vacate(task)
         node = worker.node
-        task.end_attempt(worker, seconds)
+        task.end_attempt(worker, report)
         group.duration.measure(seconds)
         for handle in self._values.used_by(task, worker.index).values() if task.inputs else ():
             self._values.on_read(handle)

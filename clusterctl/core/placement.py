@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from clusterctl.base.limits import PREFETCH_BYTES
 from clusterctl.core.assignments import Assignments
-from clusterctl.core.model import Node, Requirements, Task, Worker
+from clusterctl.core.model import ORDER_BITS, Node, Requirements, Task, Worker
 from clusterctl.core.queues import ReadyQueue, ReadyQueues
 from clusterctl.core.rows import DRAINING, HEALTHY
 from clusterctl.core.state import State
@@ -42,31 +42,37 @@ class Placement:
         self._gang_waits = False
 
     def place(self) -> None:
-        contenders = self._queues.awake()
-        if (not contenders or self._contend(contenders)) and self._values.readers:
+        awake = self._queues.awake()
+        if (not awake or self._contend(awake)) and self._values.readers:
             for worker in list(self._assignments.hungry):
                 self._chains.extend(worker)
         self._assignments.end_turn()
 
-    def _contend(self, contenders: list[tuple[int, int, ReadyQueue]]) -> bool:
+    def _contend(self, queues: list[ReadyQueue]) -> bool:
         """Place the tasks of these queues in order, and say whether all were placed."""
+        fair = self._state.settings.fair and len(queues) > 1
+        claim = _fair_claim if fair else _order_of
+        contenders = [(claim(task), tie, queue) for tie, queue in enumerate(queues) if (task := queue.first())]
         heapq.heapify(contenders)
         placed = True
         self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, {}, set(), False
         self._kept.clear()
         while contenders:
-            _, tie, queue = heapq.heappop(contenders)
-            until = contenders[0][0] if contenders else None
-            if not self._advance(queue, until):
+            first, tie, queue = heapq.heappop(contenders)
+            if fair:  # Each task that starts changes whose turn it is.
+                moved = self._advance(queue, first[-1] | (1 << ORDER_BITS) - 1, once=True)
+            else:
+                moved = self._advance(queue, contenders[0][0][-1] if contenders else None)
+            if not moved:
                 placed = False
             elif task := queue.first():
-                heapq.heappush(contenders, (task.order, tie, queue))
+                heapq.heappush(contenders, (claim(task), tie, queue))
         # What holds these back can end without anything happening on them.
         for node in (*self._reserved, *self._scarce, *(worker.node for worker in self._kept)):
             self._queues.stirred[node.name] = None
         return placed
 
-    def _advance(self, queue: ReadyQueue, until: int | None) -> bool:
+    def _advance(self, queue: ReadyQueue, until: int | None, once: bool = False) -> bool:
         """Place a queue's tasks up to that order, and return False if one could not be placed."""
         needs = queue.needs
         while (task := queue.first()) and (until is None or task.order <= until):
@@ -82,19 +88,22 @@ class Placement:
             elif not self._prefetch(queue, until):
                 self._wait(queue)
                 return False
+            if once:
+                break
         return True
 
     def _dispatch(self, task: Task, worker: Worker, needs: Requirements, rank: RankAssignment | None = None) -> None:
         gpus = needs.devices or worker.node.free_gpus(needs.ancestors)[: needs.gpus] if needs.gpus else ()
         self._assignments.dispatch(task, worker, gpus, rank)
         self._streams.on_dispatched(task, worker)
+        task.job.served = task.run
 
     def _choose(self, task: Task, queue: ReadyQueue) -> Worker | None:
         """Find the best idle worker for a task, if any will do."""
         needs = queue.needs
         if queue.home:
             node = self._state.nodes.get(queue.home)
-            if node is None or node.liveness != HEALTHY or node.returns:
+            if node is None or not node.takes_pinned:
                 return None
             return self._worker_on(node, needs, needs.worker)
         fallback = None
@@ -172,7 +181,7 @@ class Placement:
         while hungry and (task := queue.first()) and (until is None or task.order <= until):
             if task.group is not group:
                 group = task.group
-                depth = group.duration.depth() if group.prefetches else 0
+                depth = group.duration.depth() if group.prefetches and not group.max_parallel else 0
             if task.solo or not depth:
                 break
             worker = hungry.popleft()
@@ -221,8 +230,8 @@ class Placement:
 
     def _start_gang(self, leader: Task, needs: Requirements) -> bool:
         """Start every rank, or none."""
-        nodes = [node for pin in needs.ranks if (node := self._queues.node_of(pin)) and node.liveness == HEALTHY]
-        if len(nodes) < len(needs.ranks) or any(node.returns for node in nodes):
+        nodes = [node for pin in needs.ranks if (node := self._queues.node_of(pin)) and node.takes_pinned]
+        if len(nodes) < len(needs.ranks):
             return False
         counts = Counter(nodes)
         pins = [pin if isinstance(pin, int) else None for pin in needs.ranks]
@@ -242,10 +251,20 @@ class Placement:
         return True
 
 
+def _order_of(task: Task) -> tuple[int, ...]:
+    return (task.order,)
+
+
+def _fair_claim(task: Task) -> tuple[int, ...]:
+    """Among equal priorities, the job with the fewest workers goes first, and then the one that has waited longest."""
+    job = task.job
+    return task.order >> ORDER_BITS, job.counts[RUNNING] * task.group.options.cpus, job.served, task.order
+
+
 def _is_at_its_limit(task: Task) -> bool:
     running = task.job.counts[RUNNING]
     # A new head does not know which slots the last one gave out, so it waits for those tasks to end.
-    return running >= task.group.options.max_parallel or (task.group.numbered and running > len(task.job.slots))
+    return 0 < task.group.max_parallel <= running or (task.group.numbered and running > len(task.job.slots))
 
 
 def _parents_may_block(node: Node, needs: Requirements) -> bool:
@@ -294,4 +313,5 @@ class Chains:
 def _ordinary(task: Task) -> bool:
     group = task.group
     usual = group.prefetches and group.spec.kind == CALL and not group.options.resident
-    return usual and not (task.solo or task.stop_error or task.history)
+    steered = group.max_parallel or task.job.steering.paused
+    return usual and not (steered or task.solo or task.stop_error or task.history)

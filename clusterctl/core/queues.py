@@ -3,7 +3,7 @@
 import heapq
 from collections import deque
 
-from clusterctl.core.model import Node, Requirements, Task
+from clusterctl.core.model import Job, Node, Requirements, Task
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED
 from clusterctl.core.state import State
 from clusterctl.protocol.model import Error, RequestError
@@ -36,6 +36,11 @@ class ReadyQueue:
             return heap[0][1]
         return line[0] if line else None
 
+    def withdraw(self, job: Job) -> None:
+        """Forget a job's tasks, also those that have left but are still listed."""
+        self._line = deque(task for task in self._line if task.job is not job)
+        self._heap = sorted(entry for entry in self._heap if entry[1].job is not job)
+
     def tasks(self) -> list[Task]:
         return [task for task in (*self._line, *(task for _, task in self._heap)) if task.queued is self.needs]
 
@@ -59,15 +64,19 @@ class ReadyQueues:
         if queue.home:
             self.stirred[queue.home] = None
 
-    def awake(self) -> list[tuple[int, int, ReadyQueue]]:
-        """List each queue that might be able to move, after its first task's order and a number to break ties."""
-        awake: list[tuple[int, int, ReadyQueue]] = []
+    def withdraw(self, job: Job) -> None:
+        """Take a job's tasks out of the queues, and have them considered afresh."""
+        for queue in self._queues.values():
+            queue.withdraw(job)
+        for task in self._state.tasks_of(job.id):
+            if task.queued:
+                task.enqueue(None)
+                self._state.agenda.append(task)
+
+    def awake(self) -> list[ReadyQueue]:
+        """List the queues that might be able to move."""
         homes, self.stirred = {"": None, **self.stirred}, {}
-        for home in homes:
-            for queue in self._by_home.get(home, ()):
-                if task := queue.first():
-                    awake.append((task.order, len(awake), queue))
-        return awake
+        return [queue for home in homes for queue in self._by_home.get(home, ()) if queue.first()]
 
     def close_empty(self) -> None:
         self._latest = None

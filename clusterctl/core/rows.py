@@ -5,14 +5,14 @@ from typing import NamedTuple, Protocol
 
 from clusterctl.protocol.client import Notice
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import Call, Error, Event, Parent, Spec, Value
+from clusterctl.protocol.model import Call, Error, Event, Metric, Parent, Spec, Steering, Value
 from clusterctl.protocol.node import Machine
 
 # These say how much of a task lives on.
 FREED, ON_DISK, IN_MEMORY = range(3)
 # A node's liveness is one of the first four. Its state is the same, unless it is healthy but unwanted.
 STARTING, HEALTHY, SUSPECT, DEAD = "starting", "healthy", "suspect", "dead"
-DRAINING, QUARANTINED = "draining", "quarantined"
+DRAINING, PAUSED, QUARANTINED = "draining", "paused", "quarantined"
 CANCELLATION = Error("cancelled", "Cancelled", "cancelled on request", "client")
 
 # A message goes to a node or the head's own store by name, or to a client by its job.
@@ -33,6 +33,7 @@ class Detail(NamedTuple):
     run: int = 0
     home: int | None = None  # This worker runs it, or holds its resident value.
     gpus: Sequence[str] = ()
+    metrics: Sequence[Metric] = ()
 
 
 class Progress(NamedTuple):
@@ -47,6 +48,8 @@ class Progress(NamedTuple):
     finished: float
     values: Sequence[Value]
     detail: Detail | None
+    cpu_seconds: float = 0.0
+    peak_bytes: int = 0
 
 
 class BatchRow(NamedTuple):
@@ -79,6 +82,9 @@ class JobRow(NamedTuple):
     after: Sequence[int] = ()  # It starts once these jobs have succeeded.
     first_failure: int = 0  # Its first error began in this task.
     parent: Parent | None = None
+    cpu_seconds: float = 0.0
+    peak_bytes: int = 0
+    steering: Steering = Steering()
 
     @property
     def listed(self) -> bool:
@@ -104,6 +110,7 @@ class NodeRow(NamedTuple):
     restarts: int = 0
     quarantine: str = ""
     machine: Machine | None = None
+    paused: bool = False
 
 
 def job_state(counts: Sequence[int], open: bool) -> str:

@@ -28,10 +28,11 @@ from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.readiness import Readiness
 from clusterctl.core.rows import Decisions, JobRow, NodeRow, Storage
 from clusterctl.core.state import State
+from clusterctl.core.steering import JobSteering
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.core.view import View
-from clusterctl.protocol.client import ClientHello, Hold, Locate, Release, Remove, Submit
+from clusterctl.protocol.client import ClientHello, Hold, Locate, PauseNode, Release, Remove, Steer, Submit
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.model import HEAD, JSON, Error, RequestError, Settings, Spec, Value
 from clusterctl.protocol.node import Ack, Done, Dropped, Forget, Hello, Returned, SlotReport, Stored, Stuck, Token
@@ -132,6 +133,13 @@ class Saving(NamedTuple):
     pending: bool
 
 
+class Announce(NamedTuple):
+    """Something has happened that users are to be shown among the events."""
+
+    subject: str
+    text: str
+
+
 class CancelTask(NamedTuple):
     """A task is to be cancelled, but without `running` only if it is certain not to have started."""
 
@@ -162,6 +170,7 @@ class Scheduler:
         self._pager = Pager(state, storage, values, assignments, streams, self._outcomes)
         self._jobs = JobTable(state, storage, self._pager, values, self._outcomes)
         self._nesting = Nesting(state, queues, assignments, self._outcomes, self._jobs)
+        self._steering = JobSteering(state, queues)
         self._handlers = self._make_handlers()
         self._stalled = False  # The last changes that were ready have not been recorded.
         self._ticked = False
@@ -241,13 +250,13 @@ class Scheduler:
         return next(self._state.runs)
 
     def _consider(self, task: Task) -> None:
-        """Queue a waiting task, settle it, or leave it to wait for other jobs or its inputs."""
+        """Queue a waiting task, settle it, or leave it to wait for other jobs, a pause or its inputs."""
         if task.queued is not None:
             task.enqueue(None)
         try:
             if task.stop_error:
                 self._outcomes.settle(task, (), task.stop_error)
-            elif task.job.awaits:
+            elif task.job.awaits or task.job.steering.paused:
                 task.job.gated.append(task)
             elif task.sources and not self._values.demand_inputs(task):
                 if task.group.gang:
@@ -284,9 +293,11 @@ class Scheduler:
             Release: jobs.on_release,
             Hold: jobs.on_hold,
             Remove: jobs.on_remove,
+            Steer: self._steering.on_steer,
+            PauseNode: lambda pause, _: self._assignments.pause(nodes[pause.node], pause.paused),
             Locate: lambda locate, _: jobs.demand(locate.handle),
             # These come from the head.
-            Settings: lambda settings, _: setattr(state, "settings", settings),
+            Settings: self._steering.on_settings,
             AddNode: lambda event, _: members.add(*event),
             ReserveIndexes: lambda event, _: members.reserve_indexes(event.end),
             Launching: lambda event, _: members.on_launching(nodes[event.node], event.stage, event.pending),
@@ -301,6 +312,7 @@ class Scheduler:
             StopJob: lambda event, _: jobs.stop(*event),
             UnloadJob: lambda event, _: jobs.unload(*event),
             Saving: lambda event, _: (state.saving.add if event.pending else state.saving.discard)(event.job),
+            Announce: lambda event, _: state.notice(*event),
             CancelTask: lambda event, _: jobs.cancel(*event),
             ValueRead: lambda event, _: values.on_read(*event),
         }

@@ -1,17 +1,18 @@
 """This module answers questions about the core with plain data, and says in words why a task waits."""
 
+from collections import Counter
 from collections.abc import Container, Sequence
 
 from clusterctl.core.heartbeat import Heartbeat
-from clusterctl.core.model import PUBLIC, STARTED, UNSETTLED, Node, Requirements, Task, Worker
+from clusterctl.core.model import ORDER_BITS, PUBLIC, STARTED, UNSETTLED, Job, Node, Requirements, Task, Worker
 from clusterctl.core.queues import ReadyQueues
-from clusterctl.core.rows import DEAD, HEALTHY, HeartbeatInfo, JobRow, NodeInfo, Storage, StoredValue, TaskInfo
+from clusterctl.core.rows import DEAD, HEALTHY, PAUSED, HeartbeatInfo, JobRow, NodeInfo, Storage, StoredValue, TaskInfo
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.client import Live, NodeStatus, Notice, WorkerStatus
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.model import EACH, HEAD, KEPT, RUNNING, Error, Parent, Settings, Spec, Value
+from clusterctl.protocol.model import EACH, HEAD, KEPT, RUNNING, WAITING, Error, Parent, Settings, Spec, Value
 from clusterctl.protocol.node import Hello
 
 
@@ -168,6 +169,11 @@ class View:
         progress = PUBLIC[task.state], *attempt, task.may_have_started()
         return TaskInfo(id, task.group.spec, task.payload, task.holders, *progress)
 
+    def node_running(self, id: int, run: int) -> str:
+        """Name the node that has an attempt, if that is its task's current one."""
+        task = self._state.tasks.get(id)
+        return task.worker.node.name if task and task.worker and task.run == run else ""
+
     def as_parent(self, id: int, run: int) -> Parent | None:
         """Describe an attempt for a job that it opens, if it is its task's current one."""
         task = self._state.tasks.get(id)
@@ -182,7 +188,7 @@ class View:
         return [task.id for task in self._state.nodes[node].tasks()]
 
     def running_tasks(self, job: int) -> list[int]:
-        return [task.id for task in self._state.tasks_of(job) if task.state in STARTED]
+        return sorted(task.id for task in self._state.tasks_of(job) if task.state in STARTED)
 
     def stopping_tasks(self, job: int) -> list[int]:
         """List a job's tasks that have been told to stop, and have not settled yet."""
@@ -250,6 +256,8 @@ class View:
             return ""
         if self._state.awaited:
             return f"the restarted head has yet to hear from {', '.join(self.awaited())}"
+        if task.job.steering.paused:
+            return f"its job is paused; `clusterctl resume {task.job.id}` lets it go on"
         if task.job.awaits:
             return f"it comes after job {' and job '.join(map(str, task.job.awaits))}"
         if task.blockers:
@@ -260,9 +268,31 @@ class View:
         needs = (task.group.gang or [task])[0].queued
         if needs is None:
             return "another rank of its gang is waiting for an input"
-        if needs.job and task.job.counts[RUNNING] >= options.max_parallel:
-            return f"its job already has --max-parallel {options.max_parallel} tasks running"
-        return self._explain_queue(needs)
+        if 0 < task.group.max_parallel <= task.job.counts[RUNNING]:
+            return f"its job already has --max-parallel {task.group.max_parallel} tasks running"
+        return self._explain_queue(needs) + self._in_front(task, needs)
+
+    def _in_front(self, task: Task, needs: Requirements) -> str:
+        """Name the job whose waiting tasks go before this one, or else the one that has most of the busy workers."""
+        nodes = [node for node in self._state.nodes.values() if node.takes_pinned and not needs.shortfall(node)]
+        home = self._queues.node_of(needs.pin)
+        nodes = [node for node in nodes if node is home or (home is None and not node.paused)]
+        ignored = ORDER_BITS * self._state.settings.fair  # Among jobs of one priority, none is then in front.
+
+        def is_rival(other: Task) -> bool:
+            its_home = self._queues.node_of(other.queued.pin) if other.queued else None
+            limited = 0 < other.group.max_parallel <= other.job.counts[RUNNING]
+            competes = other.job is not task.job and not limited and (its_home is None or its_home in nodes)
+            return competes and other.order >> ignored < task.order >> ignored
+
+        if nodes and (rivals := list(filter(is_rival, self._queues.firsts()))):
+            first = min(rivals, key=lambda other: other.order)
+            command = f"clusterctl set {task.job.id} --priority {first.group.priority + 1}"
+            waiting = first.job.counts[WAITING]
+            return f"; {_named(first.job)} is in front with {waiting:,} waiting, and `{command}` passes it"
+        busy = Counter(worker.queue[0].job for node in nodes for worker in node.workers if worker.queue)
+        others = [(job, count) for job, count in busy.most_common(1) if job is not task.job]
+        return "".join(f"; {_named(job)} has {count:,} running" for job, count in others)
 
     def _children(self, task: Task) -> str:
         ids = {each.id for each in task.group.gang or [task]}
@@ -272,7 +302,7 @@ class View:
     def _explain_queue(self, needs: Requirements) -> str:
         pinned = [node for pin in needs.ranks or [needs.pin] if (node := self._queues.node_of(pin))]
         able = pinned or [node for node in self._state.nodes.values() if not needs.shortfall(node)]
-        absent = [node for node in able if node.returns or (node.liveness if pinned else node.state) != HEALTHY]
+        absent = [node for node in able if not node.takes_pinned or not (pinned or node.state == HEALTHY)]
         if len(absent) == len(able) or (pinned and absent):
             return f"no node can take it now: {'; '.join(map(_absence, absent[:3])) or 'the cluster has none'}"
         if needs.ranks:
@@ -297,7 +327,13 @@ class View:
         return "the idle workers are being saved up for an earlier task or gang, or lack its per-worker value"
 
 
+def _named(job: Job) -> str:
+    return f"job {job.id} ({(job.opening.name or job.opening.what)[:40]})"
+
+
 def _absence(node: Node) -> str:
+    if node.state == PAUSED:
+        return f"{node.name} is paused until `clusterctl resume {node.name}`"
     return f"{node.name} is {node.state} ({node.reason or node.draining or node.quarantine})"
 
 

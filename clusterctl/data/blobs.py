@@ -159,9 +159,9 @@ class FileCache:
                 link.unlink(missing_ok=True)
                 link.symlink_to(f"{file.stamp}.{file.key}")
 
-    def trim(self, before: float) -> None:
-        """Bring the cache within its limit by removing files that were last used before that time."""
-        self.blobs.trim(before)
+    def trim(self, before: float, limit: int = CACHE_BYTES) -> None:
+        """Bring the cache within a limit by removing files that were last used before that time."""
+        self.blobs.trim(before, limit=limit)
         with contextlib.suppress(OSError):
             for link in self._stamps.iterdir():
                 if not self.blobs.find(os.readlink(link).partition(".")[2]):

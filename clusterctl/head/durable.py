@@ -1,10 +1,14 @@
 """This module joins the core to the journal, so that nothing is sent before what it promises is recorded."""
 
+import contextlib
 import sqlite3
+from collections.abc import Callable
 
+from clusterctl.base.limits import RESERVE_BYTES
 from clusterctl.core.rows import Changes, Decisions, JobRow
 from clusterctl.core.scheduler import Scheduler, UnloadJob
 from clusterctl.protocol.client import OpenJob
+from clusterctl.protocol.ids import task_of
 from clusterctl.protocol.model import Parent, Settings
 from clusterctl.protocol.node import Printed
 from clusterctl.record.journal import Journal
@@ -20,6 +24,8 @@ class DurableScheduler:
         self.printed: list[Printed] = []  # This output has yet to be recorded.
         self.last_serial = journal.last_serial()  # The latest output that is recorded has this serial.
         self.failure: sqlite3.OperationalError | None = None  # This kept the last turn from being recorded.
+        self.is_purging = False  # `tidy` has more to do.
+        self._has_gaps = False
         self._turns = 0
 
     def commit(self) -> Decisions:
@@ -41,7 +47,7 @@ class DurableScheduler:
     def recorded(self) -> Coroutine[None]:
         """Wait until the journal has been given all that has happened so far, whether or not it could take it."""
         turn = self._turns
-        while self.core.view.unrecorded and self._turns == turn:
+        while (self.core.view.unrecorded or self.failure) and self._turns == turn:
             yield
 
     def open(self, request: OpenJob, parent: Parent | None) -> int:
@@ -56,13 +62,32 @@ class DurableScheduler:
         return row.id
 
     def tidy(self) -> None:
-        """Let go of the jobs that are over, and purge those that are removed and of no use to any other."""
+        """Let go of the jobs that are over. Take a step in purging those that are removed and of no use to others."""
+        self.is_purging = False
         for id in self.core.view.finished_jobs():
             job = self.core.view.job(id)
             assert job is not None
             purged = job.removed and not self.journal.is_borrowed(id)
-            if purged:
-                self.journal.purge(id)
-            else:
+            if not purged:
                 self.journal.archive(id, freed=bool(job.owner))
+            elif not self.journal.purge(id):
+                self.is_purging = True
+                return
+            self._has_gaps |= purged
             self.core.handle(UnloadJob(id, purged))
+        if self._has_gaps:
+            self.is_purging = self._has_gaps = not self.journal.shrink()
+
+    def fit(self, urgent: bool = False) -> None:
+        """Let the record grow as far as its disk allows. What is `urgent` may use the reserve."""
+        with contextlib.suppress(sqlite3.OperationalError):
+            if self.failure or urgent:
+                self.journal.checkpoint()
+        with contextlib.suppress(sqlite3.OperationalError, OSError):
+            self.journal.fit(0 if urgent else RESERVE_BYTES)
+
+    def drop_output(self, is_dropped: Callable[[int], bool]) -> set[int]:
+        """Give up what those tasks have printed and the record has yet to take, and say which had printed any."""
+        dropped = {each.task for each in self.printed if is_dropped(task_of(each.task))}
+        self.printed = [each for each in self.printed if each.task not in dropped]
+        return set(map(task_of, dropped))

@@ -1,19 +1,22 @@
-"""A job that nobody waits for has its results saved by a command, which the head runs when the job is over."""
+"""When a job is over, the head runs the command that saves its results if nobody waits for it, and its `--on-done`."""
 
 import contextlib
 import os
 import subprocess
-from collections.abc import Sequence
 
 from clusterctl.base import processes
-from clusterctl.base.files import private_folder, replacing
-from clusterctl.core.scheduler import Saving, Scheduler
+from clusterctl.base.files import private_folder, remove, replacing
+from clusterctl.core.rows import JobRow, job_state
+from clusterctl.core.scheduler import Announce, Saving, Scheduler
 from clusterctl.head.host import Host
+from clusterctl.protocol.client import Ending
 from clusterctl.protocol.codec import Malformed, pack, unpack
+from clusterctl.protocol.model import HEAD
+from clusterctl.transport.coroutines import Coroutine, Coroutines, run_in_thread
 
 
 class Endings:
-    """Each command is kept in a file until it has ended, so that a new head runs those that the last one did not."""
+    """Each ending is kept in a file until it has run, so that a new head runs those that the last one did not."""
 
     def __init__(self, host: Host, core: Scheduler) -> None:
         self._host = host
@@ -22,6 +25,7 @@ class Endings:
         self._folder = host.folder.endings
         self._waiting = {int(path.name) for path in self._folder.glob("[0-9]*")}
         self._running: set[int] = set()
+        self._coroutines = Coroutines()
         for job in sorted(self._waiting):
             core.handle(Saving(job, pending=True))
 
@@ -29,33 +33,52 @@ class Endings:
     def busy(self) -> bool:
         return bool(self._running)
 
-    def add(self, job: int, words: Sequence[str]) -> None:
+    def add(self, job: int, ending: Ending) -> None:
         with replacing(private_folder(self._folder) / str(job)) as file:
-            file.write(pack([*words, str(job)]))
+            file.write(pack(ending))
         self._waiting.add(job)
         self._core.handle(Saving(job, pending=True))
 
     def step(self) -> None:
-        """Start the commands of the jobs that are over."""
+        """Start the endings of the jobs that are over, and go on with those that have begun."""
         for job in [job for job in self._waiting if not self._view.is_active(job)] if self._waiting else ():
             self._waiting.remove(job)
             self._running.add(job)
-            wanted = (row := self._view.job(job)) is not None and row.listed
-            self._start(job, wanted)
+            self._coroutines.start(self._end(job, self._view.job(job)))
+        self._coroutines.step()
 
-    def _start(self, job: int, wanted: bool) -> None:
-        def on_ended(_: object) -> None:
-            self._running.remove(job)
-            self._core.handle(Saving(job, pending=False))
-
-        self._host.loop.in_thread(lambda: self._run(job, wanted), on_ended)
-
-    def _run(self, job: int, wanted: bool) -> None:
-        path, cluster = self._folder / str(job), self._host.folder
+    def _end(self, id: int, job: JobRow | None) -> Coroutine[None]:
+        path, ending = self._folder / str(id), Ending()
         with contextlib.suppress(OSError, Malformed):
-            if wanted:
-                words = [*unpack(path.read_bytes(), Sequence[str]), "--cluster", cluster.name]  # type: ignore[type-abstract]
-                variables = {**os.environ, "CLUSTERCTL_HOME": str(cluster.path.parent.parent)}
-                quiet = subprocess.DEVNULL  # Its stderr is the head's log.
-                subprocess.run(processes.command("cli", *words), env=variables, stdin=quiet, stdout=quiet)
-            path.unlink()
+            if job and job.listed:
+                ending = unpack(path.read_bytes(), Ending)
+            if ending.words:
+                yield from self._run(processes.command("cli", *ending.words, str(id)), Ending(), {})
+        self._core.handle(Saving(id, pending=False))
+        if job and ending.script and (problem := (yield from self._run_script(job, ending))):
+            self._core.handle(Announce(HEAD, f"--on-done of job {id} {problem}"))
+        remove(path)
+        self._running.remove(id)
+
+    def _run_script(self, job: JobRow, ending: Ending) -> Coroutine[str]:
+        """Run `--on-done`, and say how it failed if it did."""
+        told = {"JOB": str(job.id), "JOB_NAME": job.name, "JOB_STATE": job_state(job.counts, job.open)}
+        try:
+            status = yield from self._run(["/bin/sh", "-c", ending.script], ending, told)
+        except OSError as error:
+            return f"could not start: {error}"
+        return processes.describe_exit(status) if status else ""
+
+    def _run(self, argv: list[str], ending: Ending, told: dict[str, str]) -> Coroutine[int]:
+        """Run a command that uses this cluster. It prints to the head's log, except for the table of `results`."""
+        cluster = self._host.folder
+        told = {"HOME": str(cluster.path.parent.parent), "CLUSTER": cluster.name, **told}
+        variables = {**os.environ, **dict(variable.partition("=")[::2] for variable in ending.variables)}
+        variables |= {f"CLUSTERCTL_{name}": value for name, value in told.items()}
+
+        def run() -> int:
+            folder = ending.folder if os.path.isdir(ending.folder) else os.path.expanduser("~")
+            quiet, stdout = subprocess.DEVNULL, None if ending.script else subprocess.DEVNULL
+            return subprocess.call(argv, cwd=folder, env=variables, stdin=quiet, stdout=stdout, start_new_session=True)
+
+        return run_in_thread(self._host.loop, run)

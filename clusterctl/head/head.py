@@ -1,6 +1,5 @@
 """This is the head as a whole. In each turn it decides, commits once, and sends one message to each peer."""
 
-import contextlib
 import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,9 +20,11 @@ from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.head.outputs import Outputs
 from clusterctl.head.projects import Projects
+from clusterctl.head.secrets import Secrets
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.head.status import StatusReporter
 from clusterctl.head.store import HeadStore
+from clusterctl.head.upkeep import Upkeep
 from clusterctl.launch.folders import ClusterConfig
 from clusterctl.protocol import client, software
 from clusterctl.protocol import node as nodes
@@ -31,7 +32,7 @@ from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded,
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.mirror import ListOutputs, Push
-from clusterctl.protocol.model import HEAD, STDERR, STDOUT, Ok, unavailable
+from clusterctl.protocol.model import HEAD, STDERR, STDOUT, Ok, Spec, unavailable
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
@@ -79,7 +80,9 @@ class Head:
         self._environments = Environments(host, core, self._rpc)
         self._outputs = Outputs(host, core, self._store, mirror)
         self._endings = Endings(host, core)
-        self._jobs = Jobs(host, durable, self._store, self._rpc)
+        self._secrets = Secrets(host.folder.secrets, core)
+        self._upkeep = Upkeep(host, durable, self._store, mirror)
+        self._jobs = Jobs(host, durable, self._store, self._rpc, self._upkeep)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
         self._parents = Parents(core, self._rpc, host.folder.name)
@@ -90,6 +93,7 @@ class Head:
             Done: self._on_done,
             nodes.Contested: self._outputs.on_contested,
             Printed: self._on_printed,
+            nodes.Activity: self._reporter.activities.on_activity,
             Logged: self._on_logged,
             nodes.Retiring: lambda retiring, node: self._nodes.retire(node, retiring.reason),
             nodes.JobEnded: self._rpc.on_job_ended,
@@ -120,6 +124,8 @@ class Head:
         self.core.set_time(self._host.time())
         if tick:
             self._tick()
+        if self._durable.is_purging:
+            self._tidy()
         waiting = self._requests.step() | self._nodes.step()
         if self._ending and not self.over and not self._ending.step():
             self._ending = None
@@ -133,11 +139,13 @@ class Head:
                 self._host.log(f"{notice.subject} {notice.text}")
         for job, names in ended:
             self._rpc.end_job(job, names)
-        if recorded and (ended or tick):
+        if recorded and (ended or tick or self._endings.busy):
             self._endings.step()
+            self._secrets.step()
         self._requests.send_answers(recorded)
         self.sessions.flush(recorded)
-        return recorded and changes is not None and (waiting or bool(self._ending) or self.core.view.unfed)
+        has_more = changes is not None and (waiting or bool(self._ending) or self.core.view.unfed)
+        return recorded and (has_more or self._durable.is_purging)
 
     def end(self, discard: bool) -> Background[Gone]:
         """Begin to take the cluster down, unless that has begun. Kept values are saved, unless they are discarded."""
@@ -164,13 +172,19 @@ class Head:
             self._datasets.tidy()
             self._reporter.sample()
             self.sessions.age(HEARTBEAT_SECONDS)
-            with contextlib.suppress(sqlite3.OperationalError):
-                self._durable.tidy()
+            self._durable.fit()
+            self._tidy()
         if self._ticks % TICKS_PER_TRIM == TICKS_PER_HEARTBEAT:
             self._projects.trim()
             self._store.tidy()
             self._host.touch_sockets()
         self._ticks += 1
+
+    def _tidy(self) -> None:
+        try:
+            self._durable.tidy()
+        except sqlite3.OperationalError:  # The log may have taken the last of the disk. The next heartbeat goes on.
+            self._durable.fit(urgent=True)
 
     def _work_remains(self) -> bool:
         return self._rpc.waiting > 0 or any(job.unsettled for job in self.core.view.active_jobs())
@@ -183,6 +197,8 @@ class Head:
                     self._host.values.remove(key)
             elif type(message) is Assign and (spec := spec_of(message.spec)) and spec.files:
                 self._outputs.on_assigned(message)
+            elif type(message) is Spec:
+                message = self._secrets.filled_in(message)
             send(peers.get(to), message)
 
     def _go_down(self, discard: bool) -> Coroutine[Gone]:
@@ -224,7 +240,7 @@ class Head:
         handle(_HEARD, node)
         for message in received:
             kind = type(message)
-            if kind is Done and message.task and not message.staged:  # Nearly every task ends in this way.
+            if kind is Done and message.task and not (message.staged or self._upkeep.silenced):  # Nearly all end so.
                 handle(message, node)
             elif kind is Ask:
                 self._requests.on_ask(session, message)
@@ -263,13 +279,15 @@ class Head:
 
     def _on_done(self, done: Done, node: str) -> None:
         if done.task:
-            done = self._outputs.accept(node, done)
+            done = self._outputs.accept(node, self._upkeep.concluded(done))
             self.core.set_time(self._host.time())  # A task's outputs are never younger than its end.
             self.core.handle(done, node)
         else:
             self._rpc.on_reply(done, node)
 
     def _on_printed(self, printed: Printed, _: str) -> None:
+        if printed.task in self._upkeep.silenced:
+            return
         self._durable.printed.append(printed)
         if printed.stream in (STDOUT, STDERR):
             # A child's output goes to the nearest client that shows any, since from there it is passed on.
@@ -293,7 +311,10 @@ class Head:
             client.SealJob: lambda _, question: self._seal_job(question),
             client.Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
             client.Cancel: lambda _, question: jobs.cancel(question),
-            client.Remove: self._remove,
+            client.Steer: self._steer,
+            client.PauseNode: lambda _, question: self._nodes.pause(question),
+            client.Remove: lambda _, question: jobs.remove(question),
+            client.Clean: lambda _, question: self._upkeep.clean(question),
             Push: lambda _, question: self._mirror.push(question),
             ListOutputs: lambda _, question: self._mirror.list_outputs(question),
             client.Upload: lambda _, question: store.upload(question),
@@ -333,6 +354,8 @@ class Head:
         job = self._jobs.open(question, parent)
         if question.on_end:
             self._endings.add(job.id, question.on_end)
+        if question.secrets:
+            self._secrets.add(job.id, question.secrets)
         self.sessions.name(session, job.id)
         session.echo = question.echo
         return self._reporter.job(job)
@@ -344,11 +367,10 @@ class Head:
     def _refuse(self, *_: object) -> Ok:
         raise unavailable(str(self._host.folder.absence()))
 
-    def _remove(self, _: PeerSession, question: client.Remove) -> Ok:
-        answer = self._jobs.remove(question)
-        if not question.handles:
-            self._mirror.forget(question.job)
-        return answer
+    def _steer(self, _: PeerSession, question: client.Steer) -> JobStatus:
+        self._jobs.find(question.job)
+        self.core.handle(question)
+        return self._reporter.job(self._jobs.find(question.job))
 
     def _seal_job(self, question: client.SealJob) -> Coroutine[JobStatus]:
         job = yield from self._jobs.seal(question)

@@ -9,6 +9,7 @@ from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.store import HeadStore
+from clusterctl.head.upkeep import Upkeep
 from clusterctl.protocol.client import Cancel, Cancelled, Confirm, OpenJob, Owner, Remove, SealJob
 from clusterctl.protocol.model import CANCELLED, RUNNING, WAITING, Error, Ok, Parent, RequestError, invalid, unavailable
 from clusterctl.transport.coroutines import Coroutine, until
@@ -23,7 +24,7 @@ SHORTEST_LEASE_SECONDS = 3.0
 class Jobs:
     """This turns each request about a job into events for the core, and waits for their effect."""
 
-    def __init__(self, host: Host, durable: DurableScheduler, store: HeadStore, rpc: NodeRpc) -> None:
+    def __init__(self, host: Host, durable: DurableScheduler, store: HeadStore, rpc: NodeRpc, upkeep: Upkeep) -> None:
         self.going_down = False
         self._host = host
         self._durable = durable
@@ -31,6 +32,7 @@ class Jobs:
         self._view = durable.core.view
         self._store = store
         self._rpc = rpc
+        self._upkeep = upkeep
         self._owners: dict[int, Owner] = {}  # The row of a kept job names none.
         self._silences: dict[int, float] = {}
 
@@ -106,16 +108,21 @@ class Jobs:
         else:
             self._core.handle(StopJob(job.id, CANCELLATION))
             stopped = self._view.stopping_tasks(job.id)
+            yield from self._upkeep.make_way_for_stopping(stopped)
+            if self.trouble and not (job.unsettled or job.open):
+                advice = f"Free some space there, or give up its output with `clusterctl rm {job.id}`."
+                raise unavailable(f"job {job.id} has ended, but the head {self.trouble}\n{advice}")
             for id in stopped:
                 while (task := self._view.task(id)) and task.state in (WAITING, RUNNING):
+                    yield from self._upkeep.make_way_for_stopping(stopped)
                     yield
         ancestors = set(stopped)
         yield from until(lambda: not self._view.is_unwinding(ancestors), STOP_SECONDS, self._host.clock)
         return Cancelled(cancelled)
 
-    def remove(self, remove: Remove) -> Ok:
+    def remove(self, remove: Remove) -> Coroutine[Ok]:
         self.find(remove.job)
-        self._core.handle(remove)
+        yield from self._upkeep.remove([remove])
         return Ok()
 
     def end_all(self) -> Coroutine[None]:
@@ -125,6 +132,7 @@ class Jobs:
         for job in sorted(view.active_jobs()):
             if not (job.parent and job.open):  # Its parent would fail on seeing that, before it was stopped itself.
                 self._core.handle(StopJob(job.id, _DOWN))
+        yield from self._upkeep.make_way_for_stopping([task for id in ids for task in view.stopping_tasks(id)])
         yield from until(lambda: not any(j.unsettled for j in view.active_jobs() if j.id in ids), STOP_SECONDS, clock)
         for id in sorted(ids):
             self._core.handle(Abandon(id))
@@ -170,6 +178,8 @@ class Jobs:
                     unsure.append(id)  # It was sent ahead, and will soon have started or come back.
             if not unsure:
                 return cancelled
+            if cancel.running and self.trouble:
+                yield from self._upkeep.make_way_for_stopping(unsure)
             yield
 
     def _is_on_a_worker(self, id: int) -> bool:

@@ -19,7 +19,7 @@ from clusterctl.head.host import Host
 from clusterctl.head.store import HeadStore
 from clusterctl.head.supervisor import Supervisor
 from clusterctl.launch.folders import KeyPair, NodeConfig
-from clusterctl.protocol.client import Data, Join, Leave
+from clusterctl.protocol.client import Data, Join, Leave, PauseNode
 from clusterctl.protocol.model import HEAD, NodeSpec, Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.node import Hello
 from clusterctl.transport.coroutines import Background, Coroutine, until
@@ -165,10 +165,18 @@ class NodeManager:
 
     # Leaving.
 
+    def check_member(self, name: str) -> None:
+        if name not in self.supervisors:
+            raise invalid(f"there is no node named {name}; the nodes are {', '.join(self.supervisors) or 'none'}")
+
+    def pause(self, pause: PauseNode) -> Ok:
+        self.check_member(pause.node)
+        self._core.handle(pause)
+        return Ok()
+
     def leave(self, leave: Leave) -> Coroutine[Ok]:
         for name in leave.nodes:
-            if name not in self.supervisors:
-                raise invalid(f"there is no node named {name}; the nodes are {', '.join(self.supervisors) or 'none'}")
+            self.check_member(name)
         if problems := (yield from self.dismiss(leave.nodes, leave.force)):
             raise unavailable(f"could not check {problems}\nIt is out of the cluster. A later `down` tries it again.")
         return Ok()

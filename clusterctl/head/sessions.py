@@ -19,7 +19,7 @@ _FROM_NODES = Vocabulary(
     Ask,
     *(nodes.Done, nodes.Contested, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
     *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.ProbeResult, nodes.Stack, Surveyed, Installing),
-    *(nodes.FoundAttempt, nodes.Token, nodes.Ack, nodes.Stuck),
+    *(nodes.FoundAttempt, nodes.Activity, nodes.Token, nodes.Ack, nodes.Stuck),
 )
 
 

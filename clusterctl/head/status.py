@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED, SUSPECT, JobRow
+from clusterctl.head.activity import Activities, Outlook
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.environments import Environments
@@ -12,7 +13,7 @@ from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import RUNNING, STATES
+from clusterctl.protocol.model import RUNNING, STATES, WAITING
 from clusterctl.record.queries import job_status
 from clusterctl.transport.coroutines import Clock, Coroutine, until
 
@@ -22,7 +23,7 @@ NOTICES_SHOWN = 30
 # Samples are half a second apart.
 _RATE_SAMPLES = 6
 _FORECAST_SAMPLES = 240
-_Samples = deque[tuple[float, int]]
+_Samples = deque[tuple[float, float]]
 
 
 class StatusReporter:
@@ -44,6 +45,7 @@ class StatusReporter:
         self._datasets = datasets
         self._environments = environments
         self._clock = clock
+        self.activities = Activities(durable.core)
         self._settled: _Samples = deque(maxlen=_RATE_SAMPLES)
         self._progress: dict[int, _Samples] = {}
         self._archived: tuple[object, list[JobRow], Sequence[int]] = (None, [], ())
@@ -51,11 +53,12 @@ class StatusReporter:
     def sample(self) -> None:
         """Note how many tasks have settled, in all and in each job that has begun to run."""
         view, jobs = self._view, self._view.active_jobs()
+        self.activities.tidy()
         self._settled.append((view.now, view.settled))
         self._progress = {job.id: self._progress.get(job.id) or deque(maxlen=_FORECAST_SAMPLES) for job in jobs}
         for job in jobs:
             if self._progress[job.id] or job.counts[STATES.index(RUNNING)]:
-                self._progress[job.id].append((view.now, _settled(job)))
+                self._progress[job.id].append((view.now, _settled(job) + self.activities.outlook(job.id).progress))
 
     def status(self, trouble: str) -> Status:
         view = self._view
@@ -76,16 +79,28 @@ class StatusReporter:
         )
 
     def job(self, row: JobRow) -> JobStatus:
-        view = self._view
-        rate = _rate(self._progress.get(row.id, deque()), view.now, _settled(row))
+        view, outlook = self._view, self.activities.outlook(row.id)
         return job_status(row)._replace(
-            seconds_left=row.unsettled / rate if rate > 0 and row.unsettled else None,
+            cpu_seconds=row.cpu_seconds + outlook.cpu_seconds,
+            peak_bytes=max(row.peak_bytes, outlook.peak_bytes),
+            progress=outlook.progress,
+            seconds_left=self._forecast(row, outlook),
             printed=self._durable.last_serial,
             live_nodes=sum(view.liveness(name) == HEALTHY for name in self._nodes.supervisors),
             start_timeout=view.settings.start_timeout,
             warning=self._rpc.warnings.get(row.id, ""),
             transfer=self._environments.describe_job(row.id) or self._datasets.describe(row.id),
         )
+
+    def _forecast(self, row: JobRow, outlook: Outlook) -> float | None:
+        """Go by the job's recent rate, or by its slowest task if that is longer or if none is waiting."""
+        waiting = row.counts[STATES.index(WAITING)]
+        if not row.unsettled or (waiting and row.steering.paused):
+            return None
+        if outlook.slowest is not None and not waiting:
+            return outlook.slowest
+        rate = _rate(self._progress.get(row.id, deque()), self._view.now, _settled(row) + outlook.progress)
+        return max((row.unsettled - outlook.progress) / rate, outlook.slowest or 0) if rate > 0 else None
 
     def watch(self, job: JobRow, watch: Watch) -> Coroutine[JobStatus]:
         """Answer when there is news of a job, or after a while. Its end is news only once its runners are done."""
@@ -109,12 +124,17 @@ class StatusReporter:
     def live(self, task: int, reasons: bool) -> Live | None:
         """Give what the record lacks about a task, if the task is in memory."""
         live = self._view.live(task, reasons)
+        if live and live.state == RUNNING:
+            live = live._replace(activity=self.activities.of(task))
         if live and reasons and live.state == RUNNING and not live.reason:
             if transfer := self._environments.describe_job(job_of(task), live.node):
                 return live._replace(reason=f"it waits for its environment: {transfer}")
             if transfer := self._datasets.describe(job_of(task), live.node):
                 return live._replace(reason=f"it waits for its data: {transfer}")
         return live
+
+    def running(self, job: int) -> list[int]:
+        return self._view.running_tasks(job)
 
     def _jobs(self) -> tuple[list[JobRow], Sequence[int]]:
         """List the unfinished and the latest jobs, and count the tasks of all. Archived jobs are read only once."""
@@ -146,5 +166,5 @@ def _totals(counts: list[Sequence[int]]) -> Sequence[int]:
     return [sum(column) for column in zip((0, 0, 0, 0, 0), *counts, strict=True)]
 
 
-def _rate(samples: _Samples, now: float, count: int) -> float:
+def _rate(samples: _Samples, now: float, count: float) -> float:
     return (count - samples[0][1]) / (now - samples[0][0]) if samples and now > samples[0][0] else 0.0

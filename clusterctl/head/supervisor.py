@@ -62,10 +62,10 @@ class Supervisor:
         self.member = earlier._replace(requirements=member.requirements)
         self._launcher.amend(self.member)
         self._attach(replace=False)
-        order, self._spoke = self._order, True
+        order, self._spoke, self._problem = self._order, True, ""
         while self._order == order and self._attached is None and self._due is None:
             yield
-        if self._due is None:
+        if self._due is None and not self._problem:  # After a failure, the next attempt may have begun already.
             return ""
         self.member, self._requirements = earlier, ""
         self._launcher.amend(earlier)

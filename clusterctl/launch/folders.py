@@ -115,6 +115,7 @@ class ClusterFolder:
         self.stamps = path / "stamps"
         self.staged = path / "staged"  # This lists the hidden files that attempts have among the user's.
         self.endings = path / "endings"
+        self.secrets = path / "secrets"
         self.entry = path / "entry"  # A client on another machine runs this script.
         self.mirror = path / "mirror"
         self.wheels = path.parent.parent / "wheels"  # All clusters share this and the next.

@@ -149,6 +149,7 @@ class NodeController:
                 self._on_forget(Forget(id))
         self._prune_directories()
         specs = [*self.specs.values(), *(attempt.spec for attempt in self.attempts())]
+        self.pool.forget_secrets({spec.secrets for spec in specs})
         self._io.datasets.prune(specs)
         self._io.environments.prune(specs, [runner.launch for runner in self.pool.runners.values()])
 

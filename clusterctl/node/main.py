@@ -65,7 +65,7 @@ class NodeDaemon:
         files = FileIO(loop, link, itself, store.exports, bool(peers.host), _open_for_writing)
         environments = Environments(loop, coroutines, link, transfers, directories, store, folder)
         link.expect({TakeSurvey: environments.on_survey})
-        spawner = ProcessSpawner(loop, folder.mark)
+        spawner = ProcessSpawner(loop, str(path), folder.mark)
         storage = store, transfers, directories, datasets, files, environments
         self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)
         cpus, memory = capacity(under_slurm=not config.listen)
@@ -108,7 +108,9 @@ class NodeDaemon:
     def _tick(self, now: float) -> None:
         io, self._ticked = self._io, now
         self._controller.tick(now)
-        for slot in self._controller.busy_slots():
+        slots = self._controller.busy_slots()
+        io.monitor.measure(slots, now)
+        for slot in slots:
             io.monitor.enforce_memory(slot)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
             io.peers.tick(now)

@@ -1,6 +1,7 @@
 """The monitor measures the machine, its GPUs and the tasks on it."""
 
 import contextlib
+import math
 import os
 import re
 import shlex
@@ -11,9 +12,11 @@ from typing import NamedTuple
 
 import psutil
 
-from clusterctl.base import system
-from clusterctl.base.limits import MIB
-from clusterctl.base.processes import PACKAGE
+from clusterctl.base import processes, system
+from clusterctl.base.limits import MIB, TICK_SECONDS
+from clusterctl.base.processes import PACKAGE, Process
+from clusterctl.node.activity import is_due
+from clusterctl.node.masking import Masker
 from clusterctl.node.pool import RunnerHandle
 from clusterctl.node.slot import Slot
 from clusterctl.protocol.model import Error
@@ -25,6 +28,8 @@ QUERY_SECONDS = 20.0
 FILLED_SHARE = 0.25
 STACK_SECONDS = 0.2  # A runner has this long to write its stack.
 GPU_SECONDS = 2.0
+# Measuring tasks takes at most this share of the time. It is slow where they share much memory.
+MEASURING_SHARE = 0.02
 _OUR_FRAME = re.compile(rf'  File "{re.escape(PACKAGE)}.*\n')
 
 
@@ -68,7 +73,7 @@ class Monitor:
     def __init__(self, loop: EventLoop) -> None:
         self.gpus: list[Gpu] = []
         self._loop = loop
-        self._gpus_due = 0.0
+        self._gpus_due = self._usage_due = 0.0
         self._measuring: set[Slot] = set()
         psutil.cpu_percent()
 
@@ -98,6 +103,29 @@ class Monitor:
             self._gpus_due = float("inf")
             self._loop.in_thread(query_gpus, on_found)
 
+    def measure(self, slots: Iterable[Slot], now: float) -> None:
+        """Note what the processes of the running attempts use, if it is time to for any of them."""
+        running = [(slot, attempt, slot.runner) for slot in slots if (attempt := slot.running()) and slot.runner]
+        running = [each for each in running if each[2].ready and each[0].age(now) > TICK_SECONDS]
+        if now < self._usage_due or not any(is_due(attempt.activity, slot.age(now)) for slot, attempt, _ in running):
+            return
+        peaks = [attempt.observed().peak_bytes for _, attempt, _ in running]
+
+        def look() -> list[tuple[float, int]]:
+            trees = processes.below(runner.process.pid for _, _, runner in running)
+            return [_usage(each[2], tree, peak) for each, tree, peak in zip(running, trees, peaks, strict=True)]
+
+        def on_measured(usages: list[tuple[float, int]] | Exception) -> None:
+            self._usage_due = now + (time.monotonic() - now) / MEASURING_SHARE
+            for (slot, attempt, runner), (cpu, size) in zip(
+                running, usages if isinstance(usages, list) else (), strict=False
+            ):
+                if attempt is slot.running():
+                    attempt.observed().on_measured(cpu - runner.cpu_seconds, size, slot.age(now))
+
+        self._usage_due = math.inf
+        self._loop.in_thread(look, on_measured)
+
     def enforce_memory(self, slot: Slot) -> None:
         """Measure a slot's running attempt if it has a memory limit, and kill it if it is over that."""
         attempt, runner = slot.running(), slot.runner
@@ -111,10 +139,13 @@ class Monitor:
             self._measuring.discard(slot)
             if isinstance(used, int) and used > limit and attempt is slot.running():
                 message = f"it used {used / MIB:,.0f} MiB of memory, and its limit is {limit / MIB:,.0f} MiB"
+                attempt.observed().peak_bytes = max(used, attempt.observed().peak_bytes)
                 slot.kill(attempt, Error("memory", "MemoryError", message, "node"))
 
         self._measuring.add(slot)
-        self._loop.in_thread(lambda: _memory(_task_processes(runner), limit + leftover) - leftover, on_measured)
+        self._loop.in_thread(
+            lambda: _memory([each.pid for each in _task_processes(runner)], limit + leftover) - leftover, on_measured
+        )
 
 
 def capacity(under_slurm: bool) -> tuple[int, int]:
@@ -140,7 +171,8 @@ def stack_of(runner: RunnerHandle | None) -> str:
     frames = _OUR_FRAME.sub("", runner.process.read_stack())
     if frames.endswith(":\n"):
         frames += "  no Python code of the task's own: its function is built in, or its values are being moved\n"
-    return "".join(lines if runner.key and runner.key.commands else [frames, *lines]) or waiting
+    text = "".join(lines if runner.key and runner.key.commands else [frames, *lines])
+    return Masker(runner.key.secrets if runner.key else ()).text(text) or waiting
 
 
 def _task_processes(runner: RunnerHandle) -> list[psutil.Process]:
@@ -151,14 +183,20 @@ def _task_processes(runner: RunnerHandle) -> list[psutil.Process]:
     return []
 
 
-def _memory(tree: list[psutil.Process], limit: int) -> int:
+def _usage(runner: RunnerHandle, descendants: list[Process], peak: int) -> tuple[float, int]:
+    """Return all the CPU time below a runner, and the bytes in use there if those are more than `peak`."""
+    pids, (own, reaped) = [process.pid for process in descendants], system.cpu_seconds(runner.process.pid)
+    cpu = reaped + sum(sum(system.cpu_seconds(pid)) for pid in pids)
+    if runner.key and runner.key.commands:
+        return cpu, _memory(pids, peak)
+    return cpu + own, _memory([runner.process.pid, *pids], peak)
+
+
+def _memory(pids: list[int], limit: int) -> int:
     """Return the bytes in use. Shared pages are slow to count once, so that is done only above the limit."""
-    resident = proportional = 0
-    for process in tree:
+    resident, proportional = sum(map(system.resident_bytes, pids)), 0
+    for pid in pids if resident > limit else ():
         with contextlib.suppress(psutil.Error):
-            resident += process.memory_info().rss
-    for process in tree if resident > limit else ():
-        with contextlib.suppress(psutil.Error):
-            full = process.memory_full_info()
+            full = psutil.Process(pid).memory_full_info()
             proportional += getattr(full, "pss", full.uss)
     return proportional or resident

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from clusterctl.base import attempts
@@ -11,7 +11,7 @@ from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
 from clusterctl.base.processes import PACKAGE
 from clusterctl.node.directories import HOME, JobDirectory
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import STDERR, STDOUT, Environment, Error
+from clusterctl.protocol.model import METRICS, STDERR, STDOUT, Environment, Error
 from clusterctl.protocol.node import EndJob
 from clusterctl.protocol.runner import Configure, Exit, Reusable, Spent, Withdraw
 from clusterctl.transport.coroutines import Clock, Coroutine, until
@@ -42,6 +42,7 @@ class RunnerKey(NamedTuple):
     commands: bool
     launch: Launch
     depth: int  # A runner that a waiting task is in then holds no value that a deeper one needs.
+    secrets: Sequence[str] = ()
 
 
 class RunnerIO(Protocol):
@@ -53,7 +54,7 @@ class RunnerIO(Protocol):
     def put_tickets(self, tickets: Sequence[int]) -> int: ...
     def take_tickets(self) -> Sequence[int]: ...
     def read_reports(self) -> None: ...
-    def read_output(self, streams: Sequence[int] = (STDOUT, STDERR)) -> None: ...
+    def read_output(self, streams: Sequence[int] = (STDOUT, STDERR, METRICS)) -> None: ...
     def read_stack(self) -> str: ...
     def listen(self, wanted: bool) -> None: ...
     def signal(self, number: int) -> None: ...
@@ -94,6 +95,7 @@ class RunnerHandle:
         self.specs: set[int] = set()
         self.residents: set[str] = set()  # These are the keys of the values that live in it.
         self.last_used = now
+        self.cpu_seconds = 0.0  # Its finished attempts have used this.
         self.ready = False
         self.ending = False
         self.kill_reason: Error | None = None  # This is set if it is being ended because of its task.
@@ -141,7 +143,7 @@ class RunnerHandle:
             self.user.on_output(stream, data)
         elif not self.ready:
             self.early_output.append((stream, data))
-        elif self.on_late_output:
+        elif self.on_late_output and stream != METRICS:
             self.on_late_output(stream, data)
 
 
@@ -178,7 +180,7 @@ class Pool:
         runner = None if fresh else next(fitting, None)
         if runner is None:
             # Some variables count only when a process starts.
-            given = key.environment.variables if key and not key.commands else ()
+            given = (*key.environment.variables, *key.secrets) if key and not key.commands else ()
             early = [variable for variable in given if not variable.startswith("PYTHONPATH=")]
             launch = key.launch if key else self._usual()
             blanks = (each for each in (*idle, *self._idle()) if each.key is None and each.launch == launch)
@@ -211,6 +213,12 @@ class Pool:
                 if slot not in owners and now >= self._next_spawn:
                     self._spawn(self._usual()).owner = slot
 
+    def forget_secrets(self, in_use: Container[Sequence[str]]) -> None:
+        """Retire the idle runners whose secrets no task needs any more."""
+        for runner in self._idle():
+            if runner.key and runner.key.secrets and runner.key.secrets not in in_use and not runner.residents:
+                self.retire(runner)
+
     def pids(self, slots: Sequence[object]) -> list[int | None]:
         """Return the process id of the runner that each slot is using, or used last."""
         runners = sorted(self.runners.values(), key=lambda runner: (bool(runner.user), runner.last_used))
@@ -229,7 +237,7 @@ class Pool:
     def _configure(self, runner: RunnerHandle, key: RunnerKey) -> None:
         variables = [f"{library}_NUM_THREADS={key.cpus}" for library in _THREAD_POOLS]
         variables += [f"{name}={key.cpus}" for name in ("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT")]
-        variables += [*key.environment.variables, f"{attempts.RUNNER}={runner.process.pid}"]
+        variables += [*key.environment.variables, *key.secrets, f"{attempts.RUNNER}={runner.process.pid}"]
         if key.gpus:
             variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(key.gpus)}"]
             self._vacate(set(key.gpus))

@@ -10,13 +10,15 @@ import signal
 import socket
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
-from clusterctl.base import processes
+from clusterctl.base import attempts, processes
+from clusterctl.base.files import private_folder, remove
 from clusterctl.base.limits import EXIT_SECONDS
 from clusterctl.base.processes import Process
 from clusterctl.node.pool import RunnerHandle
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary
-from clusterctl.protocol.model import STDERR, STDOUT
+from clusterctl.protocol.model import METRICS, STDERR, STDOUT
 from clusterctl.protocol.runner import (
     ORDERS,
     REPORT_KINDS,
@@ -38,8 +40,10 @@ _REPORTS = Vocabulary(*REPORT_KINDS)
 class ProcessSpawner:
     """This spawner starts children of the node, each with a mark by which its own descendants can be found."""
 
-    def __init__(self, loop: EventLoop, mark: str) -> None:
+    def __init__(self, loop: EventLoop, node: str, mark: str) -> None:
+        """`node` is the path of the node's folder."""
         self._loop = loop
+        self._node = node
         self._mark = mark
         self._serials = itertools.count(1)
         self._variables = dict(os.environ)
@@ -49,7 +53,7 @@ class ProcessSpawner:
         environment = {name: value for name, value in (self._variables | ours).items() if value or name not in ours}
         environment |= dict(variable.partition("=")[::2] for variable in variables)
         environment[processes.MARK] = f"{self._mark}{os.getpid()}.{next(self._serials)}/"
-        return RunnerProcess(self._loop, environment, handle)
+        return RunnerProcess(self._loop, self._node, environment, handle)
 
     def reap(self) -> Iterator[tuple[int, int]]:
         """Yield the id and status of each child that has exited. The orphans of tasks are among them."""
@@ -61,8 +65,9 @@ class ProcessSpawner:
 class RunnerProcess:
     """This is one runner's process, with the node's ends of its pipes. Only `wait` blocks."""
 
-    def __init__(self, loop: EventLoop, variables: Mapping[str, str], handle: RunnerHandle) -> None:
+    def __init__(self, loop: EventLoop, node: str, variables: Mapping[str, str], handle: RunnerHandle) -> None:
         self._loop = loop
+        self._node = node
         self._handle = handle
         self._mark = variables[processes.MARK]
         self._unsent = bytearray()
@@ -100,6 +105,10 @@ class RunnerProcess:
             for descriptor in set(opened) - set(self._descriptors):
                 os.close(descriptor)
         self._outputs = {STDOUT: stdout, STDERR: stderr}
+        self._pipe = Path(attempts.pipe_path(self._node, self.pid))
+        with contextlib.suppress(OSError):  # A full disk then costs only the metrics.
+            self._outputs[METRICS] = open_pipe(self._pipe)
+            self._descriptors.append(self._outputs[METRICS])
         self._process = Process.find(self.pid) or Process(self.pid, 0.0)
         for descriptor in self._descriptors:
             os.set_blocking(descriptor, False)
@@ -153,9 +162,9 @@ class RunnerProcess:
             else:
                 self._loop.ignore(descriptor)
 
-    def read_output(self, streams: Sequence[int] = (STDOUT, STDERR)) -> None:
+    def read_output(self, streams: Sequence[int] = (STDOUT, STDERR, METRICS)) -> None:
         for stream in streams:
-            if data := self._read(self._outputs[stream]):
+            if stream in self._outputs and (data := self._read(self._outputs[stream])):
                 self._handle.on_output(stream, data)
 
     def read_stack(self) -> str:
@@ -213,3 +222,10 @@ class RunnerProcess:
         for descriptor in descriptors:
             self._loop.ignore(descriptor)
             os.close(descriptor)
+        remove(self._pipe)
+
+
+def open_pipe(path: Path) -> int:
+    """Make a named pipe, and open it. It is open for writing too, so it has no end while writers come and go."""
+    os.mkfifo(private_folder(path.parent) / path.name, 0o600)
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)

@@ -12,7 +12,7 @@ from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
 from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalAttempt, Staging
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import per_worker_task
-from clusterctl.protocol.model import COMMAND, EACH, RESIDENT, STDERR, TRIAL, Error, RequestError, invalid
+from clusterctl.protocol.model import COMMAND, EACH, METRICS, RESIDENT, STDERR, TRIAL, Error, RequestError, invalid
 from clusterctl.protocol.node import NO_WORKER, Abort, Done, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
@@ -73,10 +73,16 @@ class Slot:
         """Return the attempt that is running or about to, unless its runner is already being ended."""
         return self.sent[0] if self.sent and self.runner and not self.runner.ending else None
 
+    def age(self, now: float) -> float:
+        """Return for how long the running attempt has run."""
+        return now - self._since
+
     def tick(self, now: float, connected: bool) -> None:
         """Enforce the deadlines of the first attempt, and take back those that it has held up for too long."""
         attempt, runner, held = self.running(), self.runner, now - self._since
         timeout = attempt.spec.options.timeout if attempt and runner and runner.ready else None
+        if attempt and attempt.activity and attempt.task:
+            self._staging.tell_activity(attempt, held)
         if attempt and attempt.interruption and runner:
             if now > attempt.kill_at:
                 self.kill(attempt, attempt.interruption)
@@ -156,6 +162,8 @@ class Slot:
         return runner.key == _key_for(attempt) and runner.job == _job_for(attempt) and not attempt.spec.options.fresh
 
     def _acquire(self, attempt: LocalAttempt) -> RunnerHandle:
+        if lacking := [name for name in attempt.spec.secrets if "=" not in name]:
+            raise invalid(f"it needs the secret {lacking[0]}, which was kept only until its job ended")
         owner = None if self.index == NO_WORKER else self
         key = None if attempt.spec.kind == TRIAL else _key_for(attempt)
         try:
@@ -274,7 +282,10 @@ class Slot:
             self._move_on()
 
     def on_output(self, stream: int, data: bytes) -> None:
-        if self.sent and self.index != NO_WORKER:
+        if stream == METRICS:
+            if self.sent:
+                self.sent[0].observed().on_reported(data)
+        elif self.sent and self.index != NO_WORKER:
             self._staging.printed(self.sent[0], stream, data)
         elif self.runner and len(self.runner.early_output) < _EARLY_OUTPUT_PIECES:
             self.runner.early_output.append((stream, data))
@@ -292,6 +303,7 @@ class Slot:
 
     def _on_done(self, runner: RunnerHandle, attempt: LocalAttempt, done: Done) -> None:
         self._last_seconds = done.seconds
+        runner.cpu_seconds += done.cpu_seconds
         options = attempt.spec.options
         if options.resident:
             runner.residents.update(value.key for value in done.values)
@@ -387,7 +399,7 @@ def _key_for(attempt: LocalAttempt) -> RunnerKey:
     spec, launch = attempt.spec, attempt.environment.launch
     environment = spec.environment._replace(software="") if spec.environment.software else spec.environment
     size, commands = (spec.options.cpus, attempt.assign.gpus), spec.kind == COMMAND
-    return RunnerKey(environment, attempt.directory.root, *size, commands, launch, len(spec.ancestors))
+    return RunnerKey(environment, attempt.directory.root, *size, commands, launch, len(spec.ancestors), spec.secrets)
 
 
 def _job_for(attempt: LocalAttempt) -> int:

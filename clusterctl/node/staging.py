@@ -5,9 +5,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from clusterctl.base.limits import KIB, UNCONFIRMED_BYTES
+from clusterctl.node.activity import AttemptActivity
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories, JobDirectory
 from clusterctl.node.environments import JobEnvironment
+from clusterctl.node.masking import Masker
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO, TaskFiles
 from clusterctl.protocol.codec import pack
@@ -15,6 +17,7 @@ from clusterctl.protocol.ids import attachments_of, handle_text
 from clusterctl.protocol.model import (
     CALL,
     MATCHED,
+    METRICS,
     REPORTED,
     STDERR,
     Attachment,
@@ -66,6 +69,8 @@ class LocalAttempt:
     borrowed: Sequence[str] = ()
     data_places: Sequence[str] = ()
     outputs: Sequence[Collect] = ()
+    activity: AttemptActivity | None = None
+    masker: Masker | None = None
 
     def __init__(
         self, message: Attempt, assign: Assign, spec: Spec, directory: JobDirectory, environment: JobEnvironment
@@ -77,6 +82,12 @@ class LocalAttempt:
         self.spec = spec
         self.directory = directory
         self.environment = environment
+        if spec.secrets:
+            self.masker = Masker(spec.secrets)
+
+    def observed(self) -> AttemptActivity:
+        self.activity = self.activity or AttemptActivity(self.masker.text if self.masker else str)
+        return self.activity
 
     def as_held(self) -> HeldAttempt:
         """Describe it for a greeting."""
@@ -195,8 +206,18 @@ class Staging:
 
     def printed(self, attempt: LocalAttempt, stream: int, data: bytes) -> None:
         """Add to an attempt's log on the head."""
+        if attempt.masker and not (data := attempt.masker.feed(stream, data)):
+            return
         attempt.last_words = (attempt.last_words + data[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]
         self._record(attempt, attempt.task, stream, data)
+
+    def tell_activity(self, attempt: LocalAttempt, age: float, last: bool = False) -> None:
+        """Record the next point of an attempt's curves, and tell the head how it is doing, if those are due."""
+        activity = attempt.observed()
+        if point := activity.next_point(age, last):
+            self._record(attempt, attachments_of(attempt.task), METRICS, pack(point))
+        if self._link.connected and not last and (news := activity.news(attempt.id, attempt.task, age)):
+            self._link.send(news)
 
     def attach(self, attempt: LocalAttempt, stream: int, attachments: Sequence[Attachment]) -> None:
         self._record(attempt, attachments_of(attempt.task), stream, pack(attachments))
@@ -232,6 +253,10 @@ class Staging:
 
     def report(self, attempt: LocalAttempt, done: Done) -> None:
         """Tell the head how an attempt ended. One that failed leaves no value behind."""
+        if attempt.masker:
+            for stream, data in attempt.masker.flush().items():
+                self._record(attempt, attempt.task, stream, data)
+            done = done._replace(error=done.error and attempt.masker.error(done.error))
         if done.error:
             for key in attempt.reserved:
                 self._store.discard(key)
@@ -242,6 +267,9 @@ class Staging:
 
     def finish(self, attempt: LocalAttempt, done: Done) -> None:
         """Report the end of an attempt that has run, once the head has staged its files."""
+        if attempt.activity and attempt.task:
+            self.tell_activity(attempt, done.seconds, last=True)
+            done = attempt.activity.added_to(done)
         if done.error:
             done = done._replace(error=attempt.environment.explain(done.error, attempt.last_words))
         if not (attempt.outputs or attempt.spec.watched or (done.error and attempt.directory.workspace)):
@@ -277,6 +305,8 @@ class Staging:
 
     def _send_artifacts(self, attempt: LocalAttempt, files: TaskFiles) -> Coroutine[None]:
         sources, reports = yield from run_in_thread(self._io.loop, files.find_artifacts)
+        if masker := attempt.masker:
+            reports = [report._replace(content=masker.masked(report.content)) for report in reports]
         if reports:
             self.attach(attempt, REPORTED, reports)
         yield from files.send(sources)

@@ -7,6 +7,7 @@ is asked again after a reconnection. An answer that could be long comes in pages
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.protocol.mirror import WaitingOutputs
 from clusterctl.protocol.model import (
     COMMAND,
@@ -20,14 +21,16 @@ from clusterctl.protocol.model import (
     Error,
     Event,
     FileStamp,
+    Metric,
     NodeSpec,
     Ok,
     Output,
     Settings,
     Spec,
+    Steering,
     Value,
 )
-from clusterctl.protocol.node import FoundFiles, Health
+from clusterctl.protocol.node import Activity, FoundFiles, Health
 from clusterctl.protocol.software import Surveys
 
 # A client's name on the transfer channel begins with this, which no node's name does.
@@ -53,6 +56,15 @@ class Owner(NamedTuple):
     machine: int = 0  # Release 0.1.0 left this out, since its clients were always on the head's machine.
 
 
+class Ending(NamedTuple):
+    """This is what the head does when a job is over. It is stored until then."""
+
+    words: Sequence[str] = ()  # It runs clusterctl with these words and the job's id...
+    script: str = ""  # ...and then this, in that folder and with those variables.
+    folder: str = ""
+    variables: Sequence[str] = ()
+
+
 class OpenJob(NamedTuple):
     """Start a job, which the client owns for as long as it keeps talking. The answer is a `JobStatus`.
 
@@ -68,9 +80,10 @@ class OpenJob(NamedTuple):
     request: bytes = b""  # The command line notes here how to show the job and how to submit it again.
     specs: Sequence[Spec] = ()  # The job is refused if the cluster could never run one of these.
     after: Sequence[int] = ()  # It starts once these jobs have succeeded.
-    on_end: Sequence[str] = ()  # The head runs clusterctl with these words, and the job's id, when the job is over.
+    on_end: Ending | None = None
     echo: bool = False  # This is as in `ClientHello`.
     parent: Sequence[int] = ()  # A client in a task gives that task and its attempt's id.
+    secrets: Sequence[str] = ()  # Each is NAME=VALUE.
 
 
 class FindParent(NamedTuple):
@@ -154,7 +167,11 @@ class JobStatus(NamedTuple):
     fed: int = 0  # The scheduler has looked at this many of its tasks.
     after: Sequence[int] = ()
     parent: int = 0  # This task opened it.
+    cpu_seconds: float = 0.0  # The attempts that have ended used this in all...
+    peak_bytes: int = 0  # ...and the largest had this much memory.
+    steering: Steering = Steering()
     # Only a running head knows the rest.
+    progress: float = 0.0  # The progress that its running tasks have reported adds up to this many tasks.
     seconds_left: float | None = None
     printed: int = 0  # This is the serial of the cluster's latest output.
     live_nodes: int = 0
@@ -193,11 +210,42 @@ class Cancelled(NamedTuple):
     tasks: Sequence[int]
 
 
+class Steer(NamedTuple):
+    """Change an unfinished job, in each field that is not None. The answer is a `JobStatus`."""
+
+    job: int
+    paused: bool | None = None
+    priority: int | None = None
+    max_parallel: int | None = None
+
+
+class PauseNode(NamedTuple):
+    """Keep new work off a node, or let it have some again. The answer is `Ok`."""
+
+    node: str
+    paused: bool
+
+
 class Remove(NamedTuple):
     """Free kept handles, or with none forget the whole job. The answer is `Ok`."""
 
     job: int
     handles: Sequence[int]
+
+
+class Clean(NamedTuple):
+    """Forget finished jobs, and the project files that were last used before that time. The answer is `Cleaned`."""
+
+    jobs: Sequence[int]
+    before: float
+    dry_run: bool
+
+
+class Cleaned(NamedTuple):
+    """That has freed this many bytes, or would."""
+
+    job_bytes: int
+    cache_bytes: int
 
 
 # Values and files.
@@ -313,6 +361,10 @@ class TaskView(NamedTuple):
     readers: Sequence[int] = ()
     reason: str = ""  # It says why the task waits.
     printed: Sequence[Piece] | None = None  # With None, the output must be asked for.
+    cpu_seconds: float = 0.0  # These three are of its latest attempt.
+    peak_bytes: int = 0
+    metrics: Sequence[Metric] = ()
+    log_end: bytes = b""  # Its output ends with this, if that was asked for.
 
     @property
     def settled(self) -> bool:
@@ -393,6 +445,9 @@ class ListTasks(NamedTuple):
     settled: bool = False  # Stop before the first task that has no outcome.
     printed: bool = False  # Include what each task printed, if that is little.
     reasons: bool = False  # Say why each waiting task waits.
+    log_ends: bool = False
+    only: str = ""  # With `running` or `failed`, tasks in any other state are left out.
+    most: int = BATCH_CALLS
 
 
 class TaskPage(NamedTuple):
@@ -485,6 +540,7 @@ class Live(NamedTuple):
     reason: str  # It says why the task waits.
     places: Sequence[Sequence[str]]  # They are by output.
     readers: Sequence[int]
+    activity: Activity | None = None
 
 
 class Inspection(NamedTuple):
@@ -595,5 +651,5 @@ class Status(NamedTuple):
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, Matched, SharedFolder, Inspection, Status, FoundFiles),
     *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys, WaitingOutputs),
-    FoundParent,
+    *(FoundParent, Cleaned),
 )

@@ -43,6 +43,7 @@ STDOUT, STDERR = 1, 2
 # An attempt's attachments are recorded like its output, in these streams. Each piece is a packed `Attachment`.
 MATCHED, REPORTED = 3, 4
 RAN_WITH = 5  # The pieces of this one are each a packed `RanWith`, and belong to a job's task 0.
+METRICS = 6  # Each piece of this one is a packed `Sample`.
 KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is removed.
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
@@ -103,6 +104,14 @@ class Options(NamedTuple):
     max_parallel: int = 0
     round: int = 0  # An error cancels the job's other tasks of the same round, unless it is 0.
     checkpoint_every: float = 60.0
+
+
+class Steering(NamedTuple):
+    """This is what a user has changed of a job since its submission. None leaves an option as each task has it."""
+
+    paused: bool = False
+    priority: int | None = None
+    max_parallel: int | None = None
 
 
 class Environment(NamedTuple):
@@ -168,11 +177,14 @@ class Spec(NamedTuple):
     named: Sequence[str] = ()  # The arguments that all its tasks share name these files.
     data: Sequence[DataSet] = ()
     ancestors: Sequence[int] = ()  # The head copies these from its job's `Parent`.
+    secrets: Sequence[str] = ()  # The record has only the names of these variables. A node is sent each as NAME=VALUE.
+    terminal: str = ""  # Its attempts read from and write to this terminal of their node.
 
     @property
     def family(self) -> int:
         """Give the job whose workspaces and runners its tasks use. A spec outside any job gives its negative id."""
-        return job_of(self.ancestors[0] if self.ancestors else self.id) if self.id > 0 else self.id
+        id = self.ancestors[0] if self.ancestors else self.id
+        return job_of(id) if id > 0 else id
 
 
 class Parent(NamedTuple):
@@ -255,11 +267,34 @@ class NodeSpec(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """These are the cluster's deadlines, in seconds."""
+    """These are the cluster's deadlines, in seconds, and its order of work."""
 
     start_timeout: float = 120.0
     dead_after: float = 10.0
     orphan_timeout: float = 86400.0
+    fair: bool = False  # Jobs of equal priority share the workers.
+
+
+class Metric(NamedTuple):
+    """This is the latest value that a task has reported under a name."""
+
+    name: str
+    value: int | float | bool | str | None
+
+
+class Sample(NamedTuple):
+    """This is one point on the curves of an attempt's metrics."""
+
+    seconds: float
+    metrics: Sequence[Metric]
+
+
+def progress_in(metrics: Sequence[Metric]) -> float | None:
+    """Give the reported progress. Anything under that name but a share of 1 is a metric like any other."""
+    for name, value in metrics:
+        if name == "progress" and isinstance(value, int | float) and 0 <= value <= 1:
+            return float(value)
+    return None
 
 
 class Event(NamedTuple):
@@ -270,6 +305,8 @@ class Event(NamedTuple):
     node: str = ""
     run: int = 0
     error: Error | None = None
+    cpu_seconds: float = 0.0  # The attempt that it is about used this, and that much memory.
+    peak_bytes: int = 0
 
 
 class RequestError(Exception):

@@ -6,7 +6,7 @@ A field named `run` holds the id of an attempt. A worker is a slot of a node, kn
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import DataSet, Environment, Error, File, Value
+from clusterctl.protocol.model import DataSet, Environment, Error, File, Metric, Value
 
 NO_WORKER = -1  # An attempt that is assigned to this worker belongs to no job, and runs at once.
 FETCHING, COMPLETE, GIVEN_UP = range(3)  # A node's copy of a data set is at one of these stages.
@@ -171,6 +171,20 @@ class Done(NamedTuple):
     values: Sequence[Value] = ()
     error: Error | None = None
     staged: Sequence[str] = ()  # Its outputs wait to be renamed to these paths.
+    # Release 0.1.0 ends here.
+    cpu_seconds: float = 0.0
+    peak_bytes: int = 0  # With 0, nothing was measured.
+    metrics: Sequence[Metric] = ()
+
+
+class Activity(NamedTuple):
+    """This message says how a running attempt is doing."""
+
+    run: int
+    task: int
+    cpu_seconds: float
+    peak_bytes: int
+    metrics: Sequence[Metric]
 
 
 class Contested(NamedTuple):

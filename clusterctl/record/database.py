@@ -7,16 +7,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clusterctl.base.files import exists
+from clusterctl.core.rows import JobRow
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.protocol.codec import Malformed
+from clusterctl.protocol.codec import Malformed, unpack
 
-# Format 2 adds fields to rows, specs and requests. They have defaults, so nothing of format 1 needs rewriting.
+# Format 2 adds the table `borrows`, and fields with defaults, so no row of format 1 needs rewriting.
 FORMAT = 2
 _APPLICATION = 0x636C6374
 
 # Each blob is one of the named tuples of `core.rows` or `protocol.model`, as msgpack.
+_BORROWS = "CREATE TABLE borrows (lender INTEGER, job INTEGER, PRIMARY KEY (lender, job)) WITHOUT ROWID"
+ADD_BORROW = "INSERT OR IGNORE INTO borrows VALUES (?, ?)"
 _SCHEMA = f"""
+PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
+{_BORROWS};
 CREATE TABLE counters (epoch INTEGER, calls INTEGER, jobs INTEGER);
 INSERT INTO counters VALUES (0, 0, 0);
 CREATE TABLE jobs (id INTEGER PRIMARY KEY, name BLOB, token TEXT, live INTEGER, removed INTEGER, row BLOB);
@@ -82,8 +87,7 @@ def open_to_write(path: Path) -> sqlite3.Connection:
             _create(path)
         database = _connect(path.absolute().as_uri())
         database.execute("PRAGMA journal_mode = WAL")
-        if database.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
-            database.execute(f"PRAGMA user_version = {FORMAT}")
+        _migrate(database)
         database.execute("PRAGMA synchronous = NORMAL")
         database.execute("PRAGMA secure_delete = OFF")  # Some builds would write every finished call a second time.
         database.execute("PRAGMA journal_size_limit = 16777216")
@@ -94,6 +98,23 @@ def in_memory() -> sqlite3.Connection:
     database = _connect(":memory:")
     database.executescript(_SCHEMA)
     return database
+
+
+def _migrate(database: sqlite3.Connection) -> None:
+    """Bring an earlier record up to date."""
+    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'borrows'").fetchone():
+        jobs = [unpack(row, JobRow) for (row,) in database.execute("SELECT row FROM jobs").fetchall()]
+        database.execute("BEGIN")
+        database.execute(_BORROWS)
+        database.executemany(ADD_BORROW, [(lender, job.id) for job in jobs for lender in job.borrows])
+        database.execute(f"PRAGMA user_version = {FORMAT}")
+        database.execute("COMMIT")
+    if not database.execute("PRAGMA auto_vacuum").fetchone()[0]:
+        # Only a file that was written with this setting can shrink. Without room for a copy, the next head tries again.
+        with contextlib.suppress(sqlite3.OperationalError):
+            database.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+        with contextlib.suppress(sqlite3.OperationalError):
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _create(path: Path) -> None:

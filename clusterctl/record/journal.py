@@ -3,14 +3,27 @@
 import contextlib
 import sqlite3
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from clusterctl.base.files import free_bytes, size_of
 from clusterctl.core.rows import IN_MEMORY, Changes, JobRow, Progress
 from clusterctl.protocol.codec import packer, unpack
 from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.node import Printed
+from clusterctl.record.database import ADD_BORROW
 from clusterctl.record.reader import Record, name_bytes, span
 
 _NOTICES_KEPT = 2000
+# Each table has the column that tells a row's job, the one with its data, and how many rows are deleted in a step.
+_LARGE_TABLES = {
+    "output": ("task", "data", 256),
+    "batches": ("first", "calls", 16),
+    "progress": ("task", "row", 2000),
+    "specs": ("id", "spec", 256),
+}
+# A step is short enough for the heartbeat to go on, and fits in the reserve of a full disk.
+_PAGES_PER_STEP = 128
+_MOST_PAGES = (1 << 31) - 1
 _LIFE = Progress._fields.index("life")
 
 
@@ -43,6 +56,7 @@ class Journal(Record):
             with self._transaction(flushed=True):
                 self._write_work(changes)
                 self._write_news(changes, printed)
+                self._many(ADD_BORROW, [(lender, job.id) for job in changes.jobs for lender in job.borrows])
             return
         self._query("BEGIN")  # This happens twice for each lone call, so a context manager's cost would show.
         try:
@@ -61,12 +75,61 @@ class Journal(Record):
             if freed:
                 self._delete(job, ("specs", "id"), ("batches", "first"), ("progress", "task"))
 
-    def purge(self, job: int) -> None:
-        """Delete all that the record has of a job."""
+    def purge(self, job: int) -> bool:
+        """Delete some more of what the record has of a job, and say whether that was all."""
         with self._transaction():
-            self._delete(job, ("specs", "id"), ("batches", "first"), ("progress", "task"), ("output", "task"))
+            # Without its batch a task does not exist, while without its progress it would be waiting.
+            if not all(self._delete_some(job, table) for table in _LARGE_TABLES):
+                return False
+            lenders = row.borrows if (row := self.job(job)) else ()
+            self._many("DELETE FROM borrows WHERE lender = ? AND job = ?", [(lender, job) for lender in lenders])
             self._query("DELETE FROM requests WHERE job = ?", (job,))
             self._query("DELETE FROM jobs WHERE id = ?", (job,))
+            return True
+
+    def purge_output(self, job: int) -> bool:
+        """Do the same for only what its tasks have printed."""
+        with self._transaction():
+            return self._delete_some(job, "output")
+
+    # The disk.
+
+    def shrink(self) -> bool:
+        """Give some of the file's unused pages back to the disk, and say whether that was all."""
+        before = self._pragma("freelist_count")
+        self._connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_STEP})")
+        if 0 < self._pragma("freelist_count") < before:
+            return False
+        self.checkpoint()
+        return True
+
+    def checkpoint(self) -> None:
+        """Move the write-ahead log into the file, which also frees what a failed transaction took."""
+        self._query("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def fit(self, reserve: int) -> None:
+        """Keep the record from taking the last of its disk, without which nothing could even be deleted from it."""
+        if path := self._query("PRAGMA database_list").fetchone()[2]:
+            room = max(0, free_bytes(Path(path)) - reserve) // 2  # Each new page goes to the log first.
+            page = self._pragma("page_size")
+            self._query(f"PRAGMA max_page_count = {min(_MOST_PAGES, (size_of(Path(path)) + room) // page + 1)}")
+
+    def weight(self, job: int) -> int:
+        """Count the bytes that the record has of a job."""
+        size = len(self.request(job))
+        for table, (key, data, _) in _LARGE_TABLES.items():
+            query = f"SELECT total(length({data})) FROM {table} WHERE {key} BETWEEN ? AND ?"
+            size += int(self._query(query, span(job)).fetchone()[0])
+        return size
+
+    def _pragma(self, name: str) -> int:
+        return int(self._query(f"PRAGMA {name}").fetchone()[0])
+
+    def _delete_some(self, job: int, table: str) -> bool:
+        self._batches.clear()
+        key, _, most = _LARGE_TABLES[table]
+        rows = f"SELECT rowid FROM {table} WHERE {key} BETWEEN ? AND ? LIMIT {most}"
+        return self._query(f"DELETE FROM {table} WHERE rowid IN ({rows})", span(job)).rowcount < most
 
     def _write_work(self, changes: Changes) -> None:
         # sqlite3 looks for an adapter for bytes, which takes as long as the insert, but not for a bytearray.
@@ -114,7 +177,8 @@ class Journal(Record):
 
     def is_borrowed(self, job: int) -> bool:
         """Say whether a job that has not been removed shares results with this one."""
-        return any(job in row.borrows for row in self.jobs())
+        query = "SELECT 1 FROM borrows JOIN jobs ON id = job WHERE lender = ? AND NOT removed"
+        return self._query(f"{query} LIMIT 1", (job,)).fetchone() is not None
 
     def with_token(self, token: str) -> JobRow | None:
         return self._job_where("token = ?", token)

@@ -6,7 +6,7 @@ client runs the same code on the record itself.
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, CHUNK_BYTES, INLINE_BYTES
@@ -32,6 +32,7 @@ from clusterctl.protocol.model import (
     ALIAS,
     COMMAND,
     EACH,
+    FAILED,
     HEAD,
     RUNNING,
     TARGET,
@@ -48,6 +49,7 @@ from clusterctl.record.reader import Record, TaskRecord
 
 # A page is made on the head's loop, and each task that shares an outcome may cost a batch to be read.
 _CALLS_READ_PER_PAGE = 10 * BATCH_CALLS
+_SEARCHED_PER_PAGE = 100_000
 _NO_DETAIL = Detail()
 
 
@@ -58,13 +60,17 @@ class Running(Protocol):
 
     def live(self, task: int, reasons: bool) -> Live | None: ...
 
+    def running(self, job: int) -> list[int]: ...
+
 
 def job_status(row: JobRow) -> JobStatus:
     """Describe a job as far as its row goes."""
     client = int(row.owner[0]) if row.owner else None
     summary = row.id, row.name, row.what, job_state(row.counts, row.open), row.counts, row.created, row.finished
-    parent = row.parent.task if row.parent else 0
-    return JobStatus(*summary, client, row.open, row.borrows, row.error, row.fed, row.after, parent)
+    parent, usage = row.parent.task if row.parent else 0, (row.cpu_seconds, row.peak_bytes)
+    return JobStatus(
+        *summary, client, row.open, row.borrows, row.error, row.fed, row.after, parent, *usage, row.steering
+    )
 
 
 @contextlib.contextmanager
@@ -146,7 +152,7 @@ class Queries:
         task = self._record.task(task_of(id))
         if task is None:
             raise HandleNotFound(f"handle {handle_text(id)} was freed, and its task is forgotten")
-        return self._view(task, printed=True, reasons=True)
+        return self._view(task, printed=True, reasons=True, log_end=True)
 
     def _spec(self, question: asked.GetSpec) -> Spec:
         spec = self._record.spec(question.id)
@@ -157,30 +163,47 @@ class Queries:
     def _list_tasks(self, question: asked.ListTasks) -> TaskPage:
         views: list[TaskView] = []
         size, most_read = 0, self._record.calls_read + _CALLS_READ_PER_PAGE
-        for task in self._record.tasks(self._job(question.job), question.start):
-            if len(views) == BATCH_CALLS or size > BATCH_BYTES or self._record.calls_read > most_read:
+        tasks, rest = self._candidates(question)
+        for task in tasks:
+            if len(views) == question.most or size > BATCH_BYTES or self._record.calls_read > most_read:
                 return TaskPage(views, number_of(task.id))
-            view = self._view(task, question.printed, question.reasons)
+            view = self._view(task, question.printed, question.reasons, question.log_ends)
             if question.settled and not view.settled:
                 break
+            if question.only not in ("", view.state):
+                continue
             views.append(view)
             size += len(view.payload) + len(view.label) + (len(view.error.traceback) if view.error else 0)
             for value in view.values:
                 size += len(value.data) + len(value.view)
             for piece in view.printed or ():
                 size += len(piece.data)
-        return TaskPage(views, 0)
+        return TaskPage(views, rest)
 
-    def _view(self, listed: TaskRecord, printed: bool, reasons: bool) -> TaskView:
+    def _candidates(self, question: asked.ListTasks) -> tuple[Iterable[TaskRecord], int]:
+        """Give tasks among which are all that are asked for, and the number from which to look further, or 0."""
+        job, start, rest = self._job(question.job), question.start, 0
+        if question.only == RUNNING:
+            ids = [id for id in self._head.running(job.id) if number_of(id) >= start] if self._head else []
+        elif question.only == FAILED:
+            ids = self._record.perhaps_failed(task_id(job.id, start), task_id(job.id, start + _SEARCHED_PER_PAGE))
+            rest = start + _SEARCHED_PER_PAGE if start + _SEARCHED_PER_PAGE <= sum(job.counts) else 0
+        else:
+            return self._record.tasks(job, start), 0
+        return filter(None, map(self._record.task, ids)), rest
+
+    def _view(self, listed: TaskRecord, printed: bool, reasons: bool, log_end: bool = False) -> TaskView:
         task = self._record.original(listed) if listed.spec.kind == ALIAS else listed
-        id, spec, call, submitted, (_, state, life, node, attempts, seconds, finished, values, detail) = task
+        id, spec, call, submitted, (_, state, life, node, attempts, seconds, finished, values, detail, cpu, peak) = task
         detail = detail or _NO_DETAIL
+        metrics = detail.metrics
         settled, outputs = state not in (WAITING, RUNNING), spec.options.outputs or 1
         keyed = any(value.key for value in values)
         live = self._head.live(id, reasons) if self._head and (keyed or reasons or not settled) else None
         # The head's word counts only while neither it nor the record has an outcome.
         if live and not settled and live.state in (WAITING, RUNNING):
             state, node, attempts, seconds = live.state, live.node, live.attempts, live.seconds
+            cpu, peak, metrics = live.activity[2:] if live.activity else (0.0, 0, ())
         pieces = None
         if printed and settled:
             size = self._record.printed_bytes(id)
@@ -212,6 +235,10 @@ class Queries:
             live.readers if live else (),
             live.reason if live else "",
             pieces,
+            cpu,
+            peak,
+            metrics,
+            self._record.log_end(id) if log_end and attempts else b"",
         )
 
     def _places(self, value: Value, node: str, live: Live | None, output: int) -> list[str]:

@@ -13,9 +13,9 @@ from clusterctl.base.limits import BATCH_BYTES
 from clusterctl.core.rows import IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, NodeRow, Progress
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import Notice, OutputPage, Piece
-from clusterctl.protocol.codec import unpack
+from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.ids import STEP, ParsedId, job_of, number_of, task_id
-from clusterctl.protocol.model import ALIAS, CANCELLED, STDERR, WAITING, Call, Spec
+from clusterctl.protocol.model import ALIAS, CANCELLED, FAILED, STDERR, WAITING, Call, Spec
 from clusterctl.record import database
 
 # A job that keeps earlier results reads their batches in turn with its own.
@@ -23,6 +23,7 @@ _BATCHES_KEPT = 4
 _SPECS_KEPT = 16
 _RECENT_JOBS = 200
 _PAGE_PIECES = 2000
+_LOG_END_BYTES, _LOG_END_PIECES = 1024, 16
 # A search for one job's output passes over at most this many pieces of other jobs at a time.
 _SCAN_PIECES = 20_000
 
@@ -172,6 +173,11 @@ class Record:
         rows = self._query("SELECT task, row FROM progress WHERE task >= ? AND task < ?", (first, end)).fetchall()
         return {task: unpack(row, Progress) for task, row in rows}
 
+    def perhaps_failed(self, first: int, end: int) -> list[int]:
+        """Give the tasks in that range whose row has the word anywhere, which SQLite finds without unpacking any."""
+        query = "SELECT task FROM progress WHERE task >= ? AND task < ? AND instr(row, ?)"
+        return [task for (task,) in self._query(query, (first, end, pack(FAILED))).fetchall()]
+
     # What was printed, and what happened.
 
     def output(self, first: int, last: int, after: int) -> OutputPage:
@@ -195,6 +201,12 @@ class Record:
     def printed(self, task: int, run: int = 0, part: int = -1) -> OutputPage:
         """Give what one task printed after that run and part, a run at a time."""
         return self._page("WHERE task = ? AND (run, part) > (?, ?) ORDER BY run, part", task, run, part)
+
+    def log_end(self, task: int) -> bytes:
+        """Give enough of the end of a task's output to hold its last line."""
+        query = "SELECT run, substr(data, ?) FROM output WHERE task = ? ORDER BY run DESC, part DESC LIMIT ?"
+        rows = self._query(query, (-_LOG_END_BYTES, task, _LOG_END_PIECES)).fetchall()
+        return b"".join(data for run, data in reversed(rows) if run == rows[0][0])[-_LOG_END_BYTES:]
 
     def printed_bytes(self, task: int) -> int:
         return self._query("SELECT sum(length(data)) FROM output WHERE task = ?", (task,)).fetchone()[0] or 0

@@ -1,5 +1,6 @@
 """A runner takes orders and tickets from its node, and reports to it, through this channel."""
 
+import contextlib
 import os
 import select
 from collections.abc import Callable, Sequence
@@ -41,6 +42,11 @@ class Channel:
             self._incoming.register(descriptor, select.POLLIN)
         for descriptor in (UNREAD_STDOUT, UNREAD_STDERR):
             self._unread.register(descriptor, select.POLLIN)
+
+    def watch_metrics(self, pipe: str) -> None:
+        """Have what a task writes to that named pipe read before its end, like what it prints."""
+        with contextlib.suppress(OSError):
+            self._unread.register(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), select.POLLIN)
 
     def ticket(self) -> int:
         """Wait for the right to start an attempt, and return its id."""

@@ -33,6 +33,7 @@ class Commands:
 
     def __init__(self, configuration: Configure) -> None:
         self.littered = False  # A command has left processes behind, which end with this runner.
+        self.peak_bytes = 0  # The largest process of the last command had this much memory.
         self._host = configuration.host
         stdin = (
             read_manifest(BlobDirectory(Path(configuration.files)), configuration.environment.code)
@@ -48,7 +49,7 @@ class Commands:
     def run(self, argv: Sequence[bytes], run: int, outputs: "Outputs | None") -> None:
         """Run the current attempt's command, and raise `Failure` unless it succeeds."""
         assert current.task is not None
-        gang = current.task[0].gang
+        gang, self.peak_bytes = current.task[0].gang, 0
         for name, place in values.data_places.items():
             marks = {DATA_MARK: place, QUOTED_DATA_MARK: place.replace("'", "'\\''")}
             for mark, text in marks.items():
@@ -72,7 +73,8 @@ class Commands:
             raise Failure(
                 Error("exited", "CommandFailed", f"{os.fsdecode(argv[0])}: {why}", "task", status=status)
             ) from None
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        _, raw_status, usage = os.wait4(pid, 0)
+        status, self.peak_bytes = os.waitstatus_to_exitcode(raw_status), system.peak_in(usage)
         self.littered = _has_leftovers(pid, LEFTOVER_SECONDS)
         try:
             if self.littered and outputs and not status:

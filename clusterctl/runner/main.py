@@ -1,6 +1,7 @@
 """A runner's loop takes a ticket, runs that attempt, and reports."""
 
 import atexit
+import collections
 import faulthandler
 import functools
 import os
@@ -39,6 +40,7 @@ from clusterctl.runner.commands import Commands
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import Failure, error_for
 from clusterctl.runner.state import ProcessState
+from clusterctl.runner.usage import Meter
 from clusterctl.serialization import children
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ if TYPE_CHECKING:
 # A runner is replaced once it has grown by this share of a task's memory limit since its first task.
 LEFTOVER_SHARE = 0.5
 
+# A node of release 0.1.0 knows only these fields. A message is tagged with the name of its class.
+_ReleasedDone = collections.namedtuple("Done", "run task seconds values error staged")  # type: ignore[name-match]
 _Call = Callable[[Spec, Attempt], object]
 
 
@@ -61,11 +65,13 @@ class Runner:
     _calls: Calls
     _commands: Commands
     _opened_files: OpenedFiles
+    _meter: Meter
 
     def __init__(self) -> None:
         self._specs: dict[int, Spec] = {}
         self._attempts: dict[int, tuple[Spec, Assign, Attempt]] = {}
         self._places: dict[int, Sequence[str]] = {}  # These say where each spec's data sets are.
+        self._node_is_outdated = True  # Until it is configured, its node may be of release 0.1.0.
         self._used = False  # It has been given a job.
         self._job_is_new = self._has_run = False
         self._state: ProcessState | None = None  # A runner of commands has none.
@@ -117,6 +123,8 @@ class Runner:
             done = self._run(spec, assign, attempt)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
                 os._exit(0)
+            if self._node_is_outdated:
+                done = _ReleasedDone._make(done[:6])  # type: ignore[assignment]
             if spec.kind == COMMAND and not self._broken and self._commands.littered:
                 channel.conclude(*self._reports, done, Spent())
                 break
@@ -138,7 +146,7 @@ class Runner:
 
     def _make_room(self, spec: Spec) -> bool:
         """Tell the node what memory is not this task's. Return False if a new runner should take the task instead."""
-        if not self._configuration.scratch:  # A node of release 0.1.0 would not understand the report.
+        if self._node_is_outdated:  # It would not understand the report.
             return True
         leftover = 0
         if spec.kind != COMMAND:
@@ -159,6 +167,8 @@ class Runner:
         try:
             if spec.kind == TRIAL:
                 return Done(attempt.id, attempt.task, 0.0, [Value(JSON, "NoneType", 4, b"null")])
+            if self._job_is_new:
+                self._meter.skip()
             self._has_run |= spec.kind != DESCRIBE
             self._enter_folder()
             call: _Call = self._calls.call if spec.kind == CALL else self._invoke
@@ -177,13 +187,16 @@ class Runner:
                 outcome = self._calls.encode_result(result, spec, attempt.id, for_shell=spec.kind != CALL)
             finally:
                 self._calls.forget_inputs()
-            return Done(attempt.id, attempt.task, time.perf_counter() - began, outcome, None, self._staged)
+            seconds, error = time.perf_counter() - began, None
         except BaseException as exception:
-            return Done(attempt.id, attempt.task, time.perf_counter() - began, (), error_for(exception))
+            seconds, outcome, error, self._staged = time.perf_counter() - began, (), error_for(exception), ()
         finally:
             if attempts.on_end:
                 attempts.end()
-            current.task = None
+            current.task = result = None
+        meter, is_command = self._meter, spec.kind == COMMAND and not self._broken
+        cpu, peak = meter.read_command(self._commands.peak_bytes) if is_command else meter.read(seconds)
+        return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, cpu, peak, ()))
 
     def _call_interruptibly(self, call: _Call, spec: Spec, attempt: Attempt) -> object:
         """An interrupted call has ended only once its processes and threads have, whatever it made of the exception."""
@@ -261,6 +274,7 @@ class Runner:
 
     def _on_configure(self, configuration: Configure) -> None:
         self._configuration, current.node = configuration, configuration.node
+        self._node_is_outdated = not configuration.scratch
         self._folder = configuration.root + configuration.environment.folder
         variables = dict(variable.partition("=")[::2] for variable in configuration.variables)
         imports.extend_path(variables.pop("PYTHONPATH", ""), configuration)
@@ -268,6 +282,7 @@ class Runner:
             variables["PATH"] = programs + os.pathsep + variables["PATH"]
         os.environ.update(variables)
         os.environ["PWD"] = self._folder
+        self._channel.watch_metrics(attempts.pipe_path(attempts.node_folder(), os.getpid()))
         if configuration.environment.umask is not None:
             os.umask(configuration.environment.umask)
         self._calls = Calls(self._channel, configuration, self._on_import)
@@ -280,7 +295,7 @@ class Runner:
             self._broken = _unavailable(f"the job's code is no longer on the node: {error}")
         if (wanted := configuration.environment.python) not in ("", own := "{}.{}".format(*sys.version_info)):
             self._broken = _unavailable(f"the call comes from Python {wanted}, and would run under {own}\nAdd --sync.")
-        self._base_bytes = system.resident_bytes(os.getpid())
+        self._base_bytes, self._meter = system.resident_bytes(os.getpid()), Meter()
 
     def _on_import(self, spec: Spec) -> None:
         """A target is looked up again after a reconnection, when the job's tasks may have changed the process."""
@@ -319,7 +334,6 @@ def main() -> None:
     system.adopt_orphans()
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, STACKS)
-    # A file that only a cycle of garbage refers to may be finalised after its buffer, which would lose its text.
-    atexit.register(openfiles.flush_all)
+    atexit.register(openfiles.finish_all)
     children.become_main()
     Runner().serve()

@@ -33,6 +33,14 @@ def flush_all() -> list[io.IOBase]:
     return files
 
 
+def finish_all() -> None:
+    """Complete every file at exit. Python may finalise a file before the buffer or the compressor that writes to it."""
+    for file in flush_all():
+        if any(base.__name__ == "BaseStream" for base in type(file).__mro__):  # All its compressors derive from this.
+            with contextlib.suppress(Exception):
+                file.close()
+
+
 def unfinished(paths: Iterable[str]) -> list[str]:
     """Flush those of these files that are open, and return the ones that only closing would complete, such as a .gz."""
     writing = {identity(each) for each in descriptors() if _is_writable(each)}

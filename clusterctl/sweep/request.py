@@ -106,6 +106,8 @@ class Request(NamedTuple):
     requirements: str = ""
     environment: str = ""  # This sums up which Python it was submitted with, and what `-r` gave.
     away: bool = False  # It was submitted from another machine than the head's, where its outputs wait.
+    secrets: Sequence[str] = ()  # These are only their names.
+    on_done: str = ""
 
     @property
     def is_command(self) -> bool:

@@ -21,7 +21,8 @@ class Wire:
         self.now, self.log, self.connections = 0.0, [], 0
         self._up, self._down = deque(), deque()
         self._sessions = Sessions(self._on_messages, None, None)
-        self._requests = RequestDispatcher(self._sessions, {Find: lambda _, find: answer(find)}, {}, self.log.append)
+        handlers = {Find: lambda _, find: answer(find)}
+        self._requests = RequestDispatcher(self._sessions, handlers, {}, None, self.log.append)
         self._link = Link(self._connect, lambda: ClientHello(0), 0.5, Vocabulary(Ok, Error), CLIENT_VERSION)
 
     def ask(self, text):

@@ -56,7 +56,7 @@ class Head:
 
     def open(self, kept=True, name="", token=None):
         token = token or f"token-{self.journal.jobs_ever()}"
-        return self.durable.open(OpenJob(token, "a job", Owner(1, 1.0), kept, name, b"request"))
+        return self.durable.open(OpenJob(token, "a job", Owner(1, 1.0), kept, name, b"request"), None)
 
     def send(self, job, size, kind=COMMAND, payload=b"", start=0):
         """Send a spec, and calls of it."""

@@ -48,7 +48,10 @@ class OldCluster:
         self.kept, self.totals[self.kept] = python(old, KEEP_A_VALUE)
         self.running = old("submit", "--detach", "--at-most-once", "--", "sh", "-c", GATED, str(gate)).stdout.strip()
         wait_until(gate.with_suffix(".starts").exists)
-        self.processes = [psutil.Process(process.pid) for process in old.processes()]
+        self.processes = []
+        for process in old.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):  # The gated task starts one `sleep` after another.
+                self.processes.append(psutil.Process(process.pid))
 
     def assert_values_are_whole(self, shell):
         for handle, total in self.totals.items():

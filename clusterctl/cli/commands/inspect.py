@@ -13,16 +13,19 @@ from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.daemons import describe_daemon
 from clusterctl.cli.views.tasks import (
+    activity_json,
     argument_words,
     arguments_json,
     cells_of,
     command_json,
     event_text,
     exit_code,
+    last_line,
+    metric_text,
     output_names,
 )
 from clusterctl.cli.views.values import preview
-from clusterctl.cli.views.wording import clock, counts_text, job_json, worker_json
+from clusterctl.cli.views.wording import clock, counts_text, job_json, usage_json, worker_json
 from clusterctl.client.api import Client
 from clusterctl.client.fields import error_json, handle_json, handle_state, invocation_of
 from clusterctl.errors import InvalidRequest
@@ -134,7 +137,7 @@ def _task(client: Client, task: TaskView, request: Request) -> Fields:
     return {
         "id": task_text(task.id),
         "state": task.state,
-        "reason": task.reason or None,
+        "reason": client.addressed(task.reason) or None,
         **(what or {"function": task.name}),
         "args": arguments_json(invocation, cells_of(task), request),
         "inputs": _inputs(task),
@@ -143,6 +146,8 @@ def _task(client: Client, task: TaskView, request: Request) -> Fields:
         "node": task.node or None,
         "attempts": task.attempts,
         "seconds": task.seconds,
+        **activity_json(task),
+        "last_line": last_line(task) or None,
         "handles": [handle_json(task, output) for output in range(0 if what else task.outputs)],
         "error": error_json(task.error),
         "history": _history(task),
@@ -157,6 +162,8 @@ def _job(client: Client, job: JobStatus) -> Fields:
         "client": job.client,
         "options": _chosen(request.options),
         "variables": [variable.partition("=")[0] for variable in request.variables],  # Their values may be secrets.
+        "secrets": request.secrets,
+        "on_done": request.on_done or None,
         "requirements": request.requirements or None,
         "environments": [_environment(each) for each in client.ran_with(job.id)],
         "keeps_results_of": job.borrows,
@@ -206,8 +213,10 @@ def _chosen(options: Options) -> Fields:
 
 
 def _history(task: TaskView) -> list[Fields]:
-    events = [{"at": task.submitted, "what": "submitted"}]
-    events += [{"at": event.at, "what": event_text(event), "node": event.node or None} for event in task.history]
+    events: list[Fields] = [{"at": task.submitted, "what": "submitted"}]
+    for event in task.history:
+        usage = usage_json(event.cpu_seconds, event.peak_bytes) if event in task.failed_attempts else {}
+        events.append({"at": event.at, "what": event_text(event), "node": event.node or None, **usage})
     if task.settled:
         where = f" on {task.node}" if task.attempts else ""
         events.append({"at": task.finished, "what": task.state + where, "node": task.node or None})
@@ -226,10 +235,16 @@ def _lines(key: str, value: Any) -> list[str]:
     if value is None or key in ("submitted", "finished") or (value in ("", [], (), {}) and key != "shape"):
         return []
     match key:
-        case "bytes":
+        case "bytes" | "peak_bytes":
             return [f"{value:,}" + (f" ({format_size(value)})" if value >= 1024 else "")]
-        case "seconds":
+        case "seconds" | "cpu_seconds":
             return [format_duration(value)]
+        case "paused":
+            return ["yes"] * value
+        case "progress":
+            return [f"{value:.0%}"]
+        case "metrics":
+            return [f"{terminal.one_line(name)}={metric_text(each)}" for name, each in value.items()]
         case "shape":
             return [str(list(value))]
         case "tasks":

@@ -6,41 +6,64 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.base.units import format_duration, parse_duration
+from clusterctl.base.units import format_duration, parse_duration, parse_moment
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.flags import Job, ReportFlags, Tag, check_report, with_report
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.report import Reporter
-from clusterctl.cli.views.wording import clock, counts_text, job_json
+from clusterctl.cli.views.wording import clock, counts_text, job_json, job_standing
 from clusterctl.client.api import Client
 from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import job_of, task_text
-from clusterctl.protocol.model import CANCELLED
+from clusterctl.protocol.model import CANCELLED, FAILED, STATES
 from clusterctl.sweep.request import Report, Request
 
 _HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"
 
 
-def jobs(cluster: ClusterName = None, json: Json = False) -> None:
+def jobs(
+    failed: Annotated[bool, typer.Option("--failed", help="Only those in which a task has failed.")] = False,
+    since: Annotated[
+        str | None, typer.Option("--since", metavar="TIME", help="Only those submitted since then: 2h, 7d or a date.")
+    ] = None,
+    most: Annotated[int | None, typer.Option("-n", metavar="N", min=1, max=1 << 30, help="Only the last N.")] = None,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
     """List the jobs, oldest first.
 
     $ clusterctl jobs
+    $ clusterctl jobs --failed --since 2d -n 10
     """
+    earliest = 0.0 if since is None else parse_moment(since, "--since", time.time())
+    rows: list[JobStatus] = []
+    hidden = 0
     with open_client(cluster) as client:
-        rows = list(client.jobs())[::-1]
+        for row in client.jobs():
+            if row.created < earliest or (failed and not row.counts[STATES.index(FAILED)]):
+                continue
+            if row.parent and row.over and not json:
+                hidden += 1
+            else:
+                rows.append(row)
+            if len(rows) == most:
+                break
+        is_headless = not client.address.has_head() and client.address.is_resumable()
+    rows.reverse()
     if json:
         for row in rows:
             terminal.print_json(job_json(row))
-    elif not rows:
-        terminal.notice("there are no jobs")
+    elif rows:
+        terminal.print_table(_HEADER, list(map(_cells, rows)), right=("ID", "DONE", "FAILED", "TIME"))
     else:
-        shown = [row for row in rows if not (row.parent and row.over)]
-        terminal.print_table(_HEADER, list(map(_cells, shown)), right=("ID", "DONE", "FAILED", "TIME"))
-        if hidden := len(rows) - len(shown):
-            terminal.notice(f"--json also lists the finished jobs that tasks have submitted ({hidden:,})")
+        terminal.notice("there are no such jobs" if failed or since else "there are no jobs")
+    if hidden:
+        terminal.notice(f"--json also lists the finished jobs that tasks have submitted ({hidden:,})")
+    if is_headless:
+        terminal.notice(f"{client.address.absence()} Until then, no job moves.")
 
 
 def wait(
@@ -137,7 +160,7 @@ def _cells(job: JobStatus) -> list[object]:
     return [
         job.id,
         job.name,
-        job.state,
+        job_standing(job),
         share,
         f"{failed:,}" if failed else None,
         clock(job.created),

@@ -11,9 +11,9 @@ from typing import Annotated
 import typer
 
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.options import ClusterName, Json
-from clusterctl.cli.suggestions import complete_ids
+from clusterctl.cli.options import AnyId, ClusterName, Json
 from clusterctl.cli.views import terminal
+from clusterctl.cli.views.lines import last_lines
 from clusterctl.cli.views.output import Feed, Prefixer
 from clusterctl.cli.views.wording import error_text
 from clusterctl.client.api import Client
@@ -26,9 +26,7 @@ _POLL_SECONDS = 0.2
 
 
 def logs(
-    id: Annotated[
-        str, typer.Argument(metavar="ID", help="A job, a task, a node or `head`.", autocompletion=complete_ids)
-    ],
+    id: AnyId = "last",
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until it has finished.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="Only the tasks that failed.")] = False,
     tail: Annotated[
@@ -163,23 +161,6 @@ class _TaskLogs:
         elif piece.data:
             sys.stdout.buffer.write(piece.data)
             self._last = piece.data[-1:]
-
-
-def last_lines(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
-    kept: deque[Piece] = deque()
-    newlines = 0
-    for piece in pieces if count else ():
-        kept.append(piece)
-        newlines += piece.data.count(b"\n")
-        while newlines - (first := kept[0].data.count(b"\n")) > count:
-            kept.popleft()
-            newlines -= first
-    excess = newlines - count + (not kept[-1].data.endswith(b"\n")) if kept else 0
-    for piece in kept:
-        lines = piece.data.split(b"\n", max(0, excess))
-        excess -= len(lines) - 1
-        if excess <= 0 and lines[-1]:
-            yield piece._replace(data=lines[-1])
 
 
 def _print_daemon_log(client: Client, name: str, follow: bool, tail: int | None, json: bool) -> None:

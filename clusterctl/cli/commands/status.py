@@ -27,9 +27,16 @@ Watch = Annotated[
     typer.Option("--watch", "-w", help="Show the live dashboard, or off a terminal print a line for each refresh."),
 ]
 All = Annotated[bool, typer.Option("--all", help="List every cluster instead.")]
+Prometheus = Annotated[bool, typer.Option("--prometheus", help="Print it in Prometheus's text format.")]
 
 
-def status(watch: Watch = False, all: All = False, cluster: ClusterName = None, json: Json = False) -> int:
+def status(
+    watch: Watch = False,
+    all: All = False,
+    prometheus: Prometheus = False,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> int:
     """Show the cluster's health, ring, nodes and jobs.
 
     It exits 0 if the cluster is healthy, 1 if it is degraded, and 125 if it is down or does not answer.
@@ -40,6 +47,8 @@ def status(watch: Watch = False, all: All = False, cluster: ClusterName = None, 
     """
     if all and watch:
         raise InvalidRequest("--watch shows one cluster, so it does not go with --all")
+    if prometheus and (watch or all or json):
+        raise InvalidRequest("--prometheus does not go with --watch, --all or --json")
     if all:
         _list_clusters(json)
         return 0
@@ -51,11 +60,18 @@ def status(watch: Watch = False, all: All = False, cluster: ClusterName = None, 
         else:
             print_lines(address, json)
         return 0
-    with StatusPoller(address) as poller:
-        seen = poller.look(ANSWER_SECONDS)
+    seen = None
+    try:
+        with StatusPoller(address) as poller:
+            seen = poller.look(ANSWER_SECONDS)
+    finally:
+        if prometheus:  # A scraper must also be told that there is no head.
+            from clusterctl.cli.views.prometheus import exposition
+
+            print("\n".join(exposition(address.name, seen)))
     if json:
         terminal.print_json(status_data(address.name, seen))
-    else:
+    elif not prometheus:
         print("\n".join(report(address.name, seen)))
     return 0 if seen.healthy else 1
 

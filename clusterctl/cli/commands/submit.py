@@ -27,6 +27,7 @@ from clusterctl.cli.flags import (
     WorkFlags,
     check_report,
     request_for,
+    secrets_for,
     with_control,
     with_report,
     with_requirements,
@@ -43,7 +44,7 @@ from clusterctl.client.lifecycle import ClusterRequest, end_private, make_privat
 from clusterctl.client.submission import Submission
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, checked_name
-from clusterctl.protocol.client import GetJob, JobStatus, Subject
+from clusterctl.protocol.client import Ending, GetJob, JobStatus, Subject
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Private, Request
 from clusterctl.sweep.scripts import quote
@@ -66,31 +67,30 @@ class SubmitMode(NamedTuple):
     after: Sequence[str] = ()  # These jobs are named as they were typed.
     retried: JobStatus | None = None
     fresh: bool = False  # No earlier result is kept.
+    secrets: Sequence[str] = ()  # Each is NAME=VALUE.
 
 
-class Ending(NamedTuple):
+class Conclusion(NamedTuple):
     """This is how a command that has followed a job is to end."""
 
     status: int = 0
     summarised: bool = False  # Some value is to be had only from the cluster.
 
 
-def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Ending:
+def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
     """Submit a plan, follow its job, and cancel that if the user gives up."""
     earlier = [client.find_job(text).id for text in mode.after] or _latest_retries(client, plan.request.after)
     plan.request = plan.request._replace(after=list(dict.fromkeys(earlier)))
     for id in plan.request.after if client.address.is_remote else ():
         _check_results_in_time(client, client.job(id), plan.request)
-    submission = Submission(client, plan, read_stdin)
+    submission = Submission(client, plan, read_stdin, mode.secrets)
     if mode.dry_run:
         print_tasks(plan, submission.tasks(), mode.json)
-        return Ending()
+        return Conclusion()
     if mode.retried and client.address.is_remote:  # Its successes count only if their outputs are here.
         client.collect(mode.retried)
     reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried or plan.request.cache else None
-    writer = submission.send(
-        on_end=_saving_command(plan.request) if mode.detach and not submission.request.away else ()
-    )
+    writer = submission.send(on_end=_on_end(submission.request, mode.detach))
     if reusable and mode.retried and not mode.fresh and not plan.request.gang:
         _tell_of_reuse(reusable, submission)
     reporter, noted = None, note_unread(plan.request)
@@ -101,7 +101,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Ending:
                 reporter = Reporter(client, job, submission.request, mode.json)
             if mode.detach:
                 print(f'{{"id": {job.id}}}' if mode.json else job.id)
-                return Ending()
+                return Conclusion()
             if plan.request.many and not terminal.is_terminal(sys.stderr):
                 terminal.notice(f"job {job.id}: {terminal.counted(submission.size, 'task')}")
             reporter.follow()
@@ -115,7 +115,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Ending:
             raise
         if not noted:  # What writes to the pipe may have been slow to start.
             note_unread(plan.request)
-        return Ending(reporter.finish(), reporter.summarised)
+        return Conclusion(reporter.finish(), reporter.summarised)
 
 
 def _check_results_in_time(client: Client, earlier: JobStatus, request: Request) -> None:
@@ -154,11 +154,13 @@ def _latest_retries(client: Client, jobs: Sequence[int]) -> list[int]:
     return [job.id for job in latest.values()]
 
 
-def _saving_command(request: Request) -> list[str]:
-    """Give the command with which the head has a detached job's results saved, if any are to be."""
+def _on_end(request: Request, detached: bool) -> Ending | None:
+    """Say what the head is to do when the job ends. It saves the results for a detached job, and for `--on-done`."""
     output, junit, _, verbatim = request.report
     files = [f"--output={output}"] * bool(output) + [f"--junit={junit}"] * bool(junit)
-    return ["results", *files, *["--verbatim"] * verbatim] if files else []
+    saves = files and (detached or request.on_done) and not request.away
+    words = ["results", *files, *["--verbatim"] * verbatim] if saves else []
+    return Ending(words, request.on_done, request.folder, request.variables) if words or request.on_done else None
 
 
 def _cancel(client: Client, job: int) -> bool:
@@ -202,8 +204,9 @@ def submit(
     if dry_run and plan.request.is_command:
         print_tasks(plan, plan.tasks(None), json)
         return 0
+    mode = SubmitMode(json, detach, dry_run, control.after or (), secrets=secrets_for(plan.request, control.secret))
     with Client(address, terminal.notice) as client:
-        return submit_plan(client, plan, SubmitMode(json, detach, dry_run, control.after or ())).status
+        return submit_plan(client, plan, mode).status
 
 
 def run(
@@ -239,7 +242,8 @@ def run(
     if dry_run and plan.request.is_command:
         print_tasks(plan, plan.tasks(None), json)
         return 0
-    return on_new_cluster(cluster, asked, lambda client: submit_plan(client, plan, SubmitMode(json, dry_run=dry_run)))
+    mode = SubmitMode(json, dry_run=dry_run, secrets=secrets_for(plan.request, control.secret))
+    return on_new_cluster(cluster, asked, lambda client: submit_plan(client, plan, mode))
 
 
 def retry(
@@ -277,9 +281,10 @@ def retry(
     except OSError as error:
         raise InvalidRequest(f"job {old.id} was submitted from {request.folder}: {error.strerror}") from None
     plan = _plan(request)
+    mode = SubmitMode(json, detach, False, control.after or (), old, everything, secrets_for(request, control.secret))
 
-    def again(client: Client) -> Ending:
-        return submit_plan(client, plan, SubmitMode(json, detach, False, control.after or (), old, everything))
+    def again(client: Client) -> Conclusion:
+        return submit_plan(client, plan, mode)
 
     folder = client.address.folder
     if request.private and folder and not folder.head() and not folder.config().members:
@@ -316,7 +321,7 @@ def _plan(request: Request) -> JobPlan:
 
 # A private cluster lasts as long as one command.
 
-Work = Callable[[Client], Ending]
+Work = Callable[[Client], Conclusion]
 
 
 def on_new_cluster(prefix: str, asked: ClusterRequest, work: Work) -> int:

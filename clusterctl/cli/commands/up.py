@@ -233,5 +233,9 @@ def _laid_over(old: NodeSpec | None, new: NodeSpec) -> NodeSpec:
 
 def _settings(options: UpOptions, settings: Settings) -> Settings:
     typed = {field: getattr(options, field) for field in Settings._fields}
-    given = {key: parse_duration(text, f"--{key.replace('_', '-')}") for key, text in typed.items() if text is not None}
+    given: dict[str, Any] = {
+        key: parse_duration(value, f"--{key.replace('_', '-')}") if isinstance(value, str) else value
+        for key, value in typed.items()
+        if value is not None
+    }
     return settings._replace(**given)

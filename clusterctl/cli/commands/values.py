@@ -33,6 +33,7 @@ def handles(
     job: Annotated[
         str | None, typer.Argument(metavar="JOB", help="Only this job's.", autocompletion=complete_jobs)
     ] = None,
+    all: Annotated[bool, typer.Option("--all", help="Also those of commands, which hold nothing.")] = False,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -42,7 +43,7 @@ def handles(
     $ clusterctl handles last
     """
     with open_client(cluster) as client:
-        listed = _listed(client, job)
+        listed = _listed(client, job, commands=all or (json and job is not None))
         if json:
             for handle in listed:
                 terminal.print_json(handle)
@@ -116,12 +117,11 @@ def rm(
                 terminal.print_json({"id": removed, "removed": True})
 
 
-def _listed(client: Client, job: str | None) -> Iterator[dict[str, Any]]:
-    """List handles. A command's holds nothing, so it is listed only if its job is asked for."""
+def _listed(client: Client, job: str | None, commands: bool) -> Iterator[dict[str, Any]]:
     rows = list(client.jobs())[::-1] if job is None else [client.find_job(job)]
     ids = {row.id for row in rows}
     for row in rows:
-        if job is None and client.request(row).is_command:
+        if not commands and client.request(row).is_command:
             continue
         for task in client.tasks(row.id):
             if task.id == task.listed_as or job_of(task.id) not in ids:
@@ -210,7 +210,8 @@ def _fail(screen: Screen, handle: int, missing: ValueMissing, json: bool) -> int
 
 
 def _check_collected(client: Client, job: int, discard: bool) -> None:
-    request = client.request(client.job(job)) if client.address.is_remote and not discard else None
-    if request and request.away and (count := client.mirror.waiting(job, request.folder)):
+    from clusterctl.client.cleaning import uncollected_outputs
+
+    if not discard and (count := uncollected_outputs(client, client.job(job))):
         advice = f"`{client.command('results', job)}` fetches them, and `rm --discard` gives them up."
         raise InvalidRequest(f"job {job} has {terminal.counted(count, 'output')} that only the head has\n{advice}")

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
 from clusterctl.base.limits import KIB
+from clusterctl.cli.views.lines import as_shown
 from clusterctl.cli.views.tasks import label_of
 from clusterctl.cli.views.terminal import clipped, counted
 from clusterctl.cli.views.wording import error_text, indented
@@ -33,10 +34,8 @@ def log_end(client: Client, task: TaskView) -> list[str]:
         size += len(piece.data)
         while size - len(pieces[0]) > _LOG_BYTES:
             size -= len(pieces.popleft())
-    lines = b"".join(pieces).decode(errors="replace").rstrip().split("\n")[-_LOG_LINES:] if size else []
-    # Colours would show as their codes, and a line that was redrawn as all its versions.
-    plain = (re.sub(r"\x1b\[[0-9;]*[mK]", "", line.rstrip("\r").rpartition("\r")[2]) for line in lines)
-    return [clipped(line, _LINE_COLUMNS) for line in plain]
+    lines = as_shown(b"".join(pieces).rstrip())[-_LOG_LINES:] if size else []
+    return [clipped(line, _LINE_COLUMNS) for line in lines]
 
 
 class Failures:

@@ -251,12 +251,13 @@ class ProgressLine:
             parts += [f"{failed:,} failed"] if failed else []
             parts += [status.transfer or (f"{running:,} running" if running else f"waiting{reason}")]
             text = f"job {status.id}: {', '.join(parts)}{_time_left(status)}"
-            self._screen.draw(text, done / size, (failed + cancelled) / size)
+            self._screen.draw(text, (done + status.progress) / size, (failed + cancelled) / size)
         elif running and self._request.is_command:  # The terminal is the command's.
             self._screen.erase()
         else:
             elapsed = whole_seconds(time.time() - status.created)
-            self._screen.draw(f"job {status.id}: {status.state}, {elapsed}{reason}")
+            progress = f", {status.progress:.0%}{_time_left(status)}" if status.progress else ""
+            self._screen.draw(f"job {status.id}: {status.state}, {elapsed}{reason}{progress}")
 
 
 def _time_left(status: JobStatus) -> str:

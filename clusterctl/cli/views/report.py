@@ -12,10 +12,10 @@ from clusterctl.cli.views import saving, terminal
 from clusterctl.cli.views.failures import Failures
 from clusterctl.cli.views.formats import json_line
 from clusterctl.cli.views.output import Echo, InOrder, Prefixer, ProgressLine, Solo, Tagged
-from clusterctl.cli.views.tasks import arguments_json, cells_of, command_json, exit_code, fate, label_of
+from clusterctl.cli.views.tasks import activity_json, arguments_json, cells_of, command_json, exit_code, fate, label_of
 from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.values import Shown, fetch, lives_in_runner, preview, shown, summary
-from clusterctl.cli.views.wording import counts_text, error_text
+from clusterctl.cli.views.wording import counts_text, error_text, usage_text
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.fields import error_json, invocation_of
 from clusterctl.errors import InvalidRequest
@@ -138,6 +138,8 @@ class Reporter:
             counts = counts if job.client else failures.counts
             for line in failures.lines(client, request):
                 notice(line)
+        if job.over and job.peak_bytes:
+            notice(usage_text(job))
         took = f" in {format_duration(job.finished - job.created)}" if job.over else ", so it is not finished"
         output = "" if self._shortfall else request.report.output
         saved = f"; the table is in {near(output)}" if output else ""
@@ -276,6 +278,7 @@ def task_json(client: Client, task: TaskView, request: Request, value: Shown) ->
         "node": task.node or None,
         "attempts": task.attempts,
         "seconds": task.seconds,
+        **activity_json(task),
     }
     if not task.is_command:
         return line

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from clusterctl.base.units import format_duration
 from clusterctl.cli.views import terminal
-from clusterctl.client.lifecycle import ClusterRequest, bring_up
+from clusterctl.client.lifecycle import PRESENT, ClusterRequest, bring_up
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.client import NodeStatus, Status
 from clusterctl.protocol.model import NodeSpec
@@ -51,7 +51,7 @@ def start(cluster: "ClusterFolder | RemoteCluster", request: ClusterRequest) -> 
 def _standing(node: NodeStatus) -> tuple[str, str]:
     """Return whether the node is ready, failed or starting, and the words to go with that."""
     reason = terminal.one_line(node.cause.partition("\n")[0])
-    if node.state in ("healthy", "quarantined", "draining"):
+    if node.state in PRESENT:
         state = "ready" if node.state == "healthy" else node.state
         return "ready", f"{state}, {terminal.counted(len(node.workers), 'worker')}, Python {node.python}"
     if node.failures:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from clusterctl.base.units import format_duration
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.terminal import counted
-from clusterctl.cli.views.wording import counts_json, job_json, whole_seconds, worker_json
+from clusterctl.cli.views.wording import counts_json, job_json, job_standing, whole_seconds, worker_json
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.model import HEAD, RUNNING, STATES, WAITING
 
-WORST_FIRST = ("dead", "suspect", "quarantined", "starting", "draining", "healthy")
+WORST_FIRST = ("dead", "suspect", "quarantined", "starting", "draining", "paused", "healthy")
 _RECENT_JOBS = 5
 
 
@@ -65,6 +65,10 @@ def is_unfinished(job: JobStatus) -> bool:
 
 def settled(job: JobStatus) -> int:
     return sum(count for state, count in zip(STATES, job.counts, strict=True) if state not in (WAITING, RUNNING))
+
+
+def share_done(job: JobStatus) -> float:
+    return (settled(job) + job.progress) / job.size if job.size else 0.0
 
 
 def timing(job: JobStatus, now: float) -> str:
@@ -147,5 +151,5 @@ def _node_row(node: NodeStatus) -> list[object]:
 
 
 def _job_row(job: JobStatus, now: float) -> list[object]:
-    tasks = f"{settled(job):,}/{job.size:,}"
-    return [job.id, job.state, tasks, timing(job, now), terminal.clipped(job.name or job.what, 44)]
+    tasks = f"{settled(job):,}/{job.size:,}" + (f" ({share_done(job):.0%})" if job.progress else "")
+    return [job.id, job_standing(job), tasks, timing(job, now), terminal.clipped(job.name or job.what, 44)]

@@ -3,10 +3,13 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from clusterctl.cli.views import terminal
-from clusterctl.cli.views.wording import error_text
+from clusterctl.cli.views.lines import as_shown
+from clusterctl.cli.views.wording import error_text, usage_json
+from clusterctl.client.fields import invocation_of
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import handle_text, number_of
 from clusterctl.protocol.model import (
@@ -22,6 +25,8 @@ from clusterctl.protocol.model import (
     VALUE_LOST,
     Event,
     Invocation,
+    Metric,
+    progress_in,
 )
 from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, is_marker
 from clusterctl.sweep.request import Request
@@ -57,6 +62,49 @@ def exit_code(task: TaskView) -> int | None:
     if task.state == DONE:
         return 0
     return task.error.status if task.error else None
+
+
+def activity_json(task: TaskView) -> dict[str, Any]:
+    """Give what the task's latest attempt has used and reported."""
+    return {
+        **usage_json(task.cpu_seconds, task.peak_bytes),
+        "progress": progress_in(task.metrics),
+        "metrics": metrics_of(task.metrics),
+    }
+
+
+def metrics_of(metrics: Sequence[Metric]) -> dict[str, Any]:
+    """Give the metrics other than the progress."""
+    return {each.name: each.value for each in metrics if progress_in([each]) is None}
+
+
+def metric_text(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else terminal.one_line(cell_text(value))
+
+
+def metrics_text(metrics: Sequence[Metric]) -> str:
+    return " ".join(f"{terminal.one_line(name)}={metric_text(value)}" for name, value in metrics_of(metrics).items())
+
+
+def last_line(task: TaskView) -> str:
+    """Give the last line of its log that says anything."""
+    return next((line.strip() for line in reversed(as_shown(task.log_end)) if line.strip()), "")
+
+
+def latest(task: TaskView) -> str:
+    """Say in a line what a task has last reported and printed, or how it failed."""
+    line = last_line(task)
+    if (error := task.error) and not (error.kind == "exited" and line):
+        line = error_text(error).partition("\n")[0]
+    return "  ".join(filter(None, (metrics_text(task.metrics), terminal.one_line(line))))
+
+
+def inputs_text(task: TaskView, request: Request) -> str:
+    """Give what tells a task from its job's others or, if nothing does, what it runs."""
+    if label := label_of(task, request):
+        return label
+    words = [] if task.is_command else argument_words(arguments_json(invocation_of(task), [], Request()))
+    return terminal.clipped(terminal.one_line(" ".join(words) or task.name), _LABEL_COLUMNS)
 
 
 def arguments_json(invocation: Invocation, cells: list[Any], request: Request) -> dict[str, Any]:

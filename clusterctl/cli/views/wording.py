@@ -1,10 +1,12 @@
 """Several commands share these phrases and JSON objects."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from clusterctl.base.units import format_duration
+from clusterctl.base.limits import MIB
+from clusterctl.base.units import format_duration, format_size
 from clusterctl.protocol.client import JobStatus, WorkerStatus
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.model import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
@@ -47,6 +49,28 @@ def counts_json(counts: Sequence[int]) -> dict[str, int]:
     return dict(zip(STATES, counts, strict=True))
 
 
+def usage_json(cpu_seconds: float, peak_bytes: int) -> dict[str, Any]:
+    """Without a peak, nothing was measured."""
+    return {"cpu_seconds": round(cpu_seconds, 6) if peak_bytes else None, "peak_bytes": peak_bytes or None}
+
+
+def usage_text(job: JobStatus) -> str:
+    """Say what a job's tasks have used, and which --memory leaves the largest a fifth more, rounded up."""
+    if not job.peak_bytes:
+        return ""
+    wanted = math.ceil(1.2 * job.peak_bytes / MIB)
+    step = max(16, 1 << max(0, wanted.bit_length() - 4))
+    fitting = math.ceil(wanted / step) * step
+    flag = f"{fitting / 1024:g}G" if fitting % 256 == 0 and fitting >= 1024 else f"{fitting}M"
+    cpu, peak = format_duration(job.cpu_seconds), format_size(job.peak_bytes)
+    return f"CPU time {cpu}; the largest task had {peak} of memory, so --memory {flag} fits"
+
+
+def job_standing(job: JobStatus) -> str:
+    """Give a job's state for people, to whom a pause matters more."""
+    return "paused" if job.steering.paused and not job.over else job.state
+
+
 def job_json(job: JobStatus) -> dict[str, Any]:
     return {
         "id": job.id,
@@ -56,6 +80,8 @@ def job_json(job: JobStatus) -> dict[str, Any]:
         "what": job.what,
         "submitted": job.created,
         "finished": job.finished or None,
+        **usage_json(job.cpu_seconds, job.peak_bytes),
+        **job.steering._asdict(),
     } | ({"parent": task_text(job.parent)} if job.parent else {})
 
 

@@ -113,7 +113,7 @@ class FaultyJournal(Journal):
 
     def purge(self, job):
         self._before_writing()
-        super().purge(job)
+        return super().purge(job)
 
     def _before_writing(self):
         if self._process.dies_before == "commit":

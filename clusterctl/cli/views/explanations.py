@@ -1,0 +1,146 @@
+"""This explains in words why a job, a task or a node is as it is."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from clusterctl.base.units import format_duration
+from clusterctl.cli.views.daemons import Daemon, describe_daemon
+from clusterctl.cli.views.failures import Failures, log_end
+from clusterctl.cli.views.tasks import event_text, fate, label_of
+from clusterctl.cli.views.terminal import counted
+from clusterctl.cli.views.wording import clock, counts_text, error_text, indented, origin, usage_text
+from clusterctl.client.api import Client
+from clusterctl.client.fields import handle_state, loss_of
+from clusterctl.protocol.client import JobStatus, TaskView
+from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
+from clusterctl.protocol.model import CANCELLED, DONE, FAILED, RUNNING, WAITING, Error
+from clusterctl.sweep.request import Request
+
+_WAITERS_ASKED = 1000
+_STANDING = {
+    WAITING: "is waiting",
+    RUNNING: "is running",
+    DONE: "is done",
+    FAILED: "failed",
+    CANCELLED: "was cancelled",
+}
+_LINES = 10  # No list is longer than this.
+_LOG_END_BYTES = 8192
+
+
+class Explanation(NamedTuple):
+    """This is what `why` has to say of an id."""
+
+    id: int | str
+    state: str
+    lines: list[str]
+    error: Error | None = None
+
+
+def explain(client: Client, id: str) -> Explanation:
+    if client.is_daemon(id):
+        node = describe_daemon(client, id)
+        return Explanation(id, node.state, list(_of_daemon(client, id, node)))
+    job, task, _ = client.find(id)
+    request = client.request(job)
+    name, state = (task_text(task.id), task.state) if task else (job.id, job.state)
+    task = task or (None if request.many else client.task(task_id(job.id, 1)))
+    lines = list(_of_task(client, task, request) if task else _of_job(client, job, request))
+    if state in (WAITING, RUNNING) and (status := client.status()) and status.trouble:
+        lines.append(f"the head {status.trouble}; nothing moves until it can")
+    return Explanation(name, state, lines, task.error if task else None)
+
+
+def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
+    yield f"job {job.id} ({job.what}) {_STANDING[job.state]}: {counts_text(job.counts)}"
+    yield from filter(None, [usage_text(job)])
+    if job.open:
+        yield f"its Python client, process {job.client}, may submit more"
+    if not job.over:
+        yield from filter(None, [job.transfer])
+        yield from _waiters(client, job)
+    again: dict[str, list[int]] = {}
+
+    def noting(tasks: Iterator[TaskView]) -> Iterator[TaskView]:
+        for task in tasks:
+            for what in dict.fromkeys(map(event_text, task.history)):
+                again.setdefault(what, []).append(task.id)
+            yield task
+
+    # An unfinished job may have a million tasks that the head has not even looked at.
+    tasks = itertools.islice(client.tasks(job.id), None if job.over or job.client else job.fed)
+    yield from Failures(noting(tasks)).lines(client, request)
+    for what, ids in sorted(again.items(), key=lambda group: -len(group[1]))[:_LINES]:
+        yield f"{_some(ids)}: {what}"
+
+
+def _waiters(client: Client, job: JobStatus) -> Iterator[str]:
+    if not client.address.has_head():
+        yield str(client.address.absence())
+        return
+    reasons = client.waiting_reasons(job, _WAITERS_ASKED)
+    groups = Counter(reasons.values()).most_common(_LINES)
+    for reason, _ in groups:
+        yield f"{_some([id for id, own in reasons.items() if own == reason])} waiting: {reason}"
+    if (rest := job.counts[0] - sum(size for _, size in groups)) > 0:
+        yield f"{counted(rest, 'task')} waiting behind {'those' if groups else 'others'}"
+
+
+def _some(ids: list[int]) -> str:
+    names = ", ".join(map(task_text, ids[:3]))
+    return f"task {names}" if len(ids) == 1 else f"{len(ids):,} tasks ({names}{', ...' * (len(ids) > 3)})"
+
+
+def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
+    label, error = label_of(task, request), task.error
+    name = f"task {task_text(task.id)}" + (f" ({label})" if label else "")
+    took = format_duration(task.seconds or 0)
+    if task.state == WAITING:
+        yield f"{name} is waiting: {_waiting_reason(client, task)}"
+    elif task.state == RUNNING:
+        reason = f", but {task.reason}" if task.reason else ""
+        yield f"{name} has been running on {task.node} for {took}{reason}"
+    elif error is None:
+        yield f"{name} is done" + (f": it ran on {task.node} for {took}" if task.attempts else "")
+    elif error.derived:
+        yield f"{name} {fate(task)} as a result of {origin(error)}: {error_text(error)}"
+    else:
+        where = f" on {task.node} after {took}" if task.attempts else ""
+        yield f"{name} {fate(task)}{where}: {error_text(error)}"
+    if task.id != task.listed_as:
+        yield f"task {task_text(task.listed_as)} shares that outcome, since its arguments are equal"
+    later = itertools.takewhile(lambda job: job.id > job_of(task.id), client.jobs()) if task.attempts else ()
+    for job in [job for job in later if job.parent == task.id][:_LINES][::-1]:
+        yield f"its children are job {job.id}: {counts_text(job.counts)}"
+    if task.history:
+        yield f"it ran {counted(task.attempts, 'time')}:"
+        yield from indented(f"{clock(event.at)}  {event_text(event)}" for event in task.history[-_LINES:])
+    for output in range(task.outputs) if task.state == DONE else ():
+        state = handle_state(task, output)[0]
+        if state != "ready":
+            loss = loss_of(task)
+            cause = loss.error.message if loss and loss.error else "no copy of it is left"
+            yield f"its value {handle_text(task.id + output)} was {state}" + f" because {cause}" * (state == "lost")
+    if error and (end := log_end(client, task)):
+        yield "its log ends:"
+        yield from indented(end, "  | ")
+    if error:
+        yield from indented([error.traceback])
+
+
+def _waiting_reason(client: Client, task: TaskView) -> str:
+    if not client.address.has_head():
+        return str(client.address.absence())
+    return client.addressed(task.reason) or "earlier tasks of its job come first"
+
+
+def _of_daemon(client: Client, name: str, node: Daemon) -> Iterator[str]:
+    yield f"{name} is {node.state}" + (f": {node.reason}" if node.reason else "")
+    if node.status and node.status.restarts:
+        yield f"it was restarted {counted(node.status.restarts, 'time')}"
+    yield from indented(f"{clock(notice.at)}  {notice.text}" for notice in node.record.history[-_LINES:])
+    if node.state != "healthy" and (end := client.log(name, -_LOG_END_BYTES).data):
+        yield "its log ends:"
+        yield from indented(end.decode(errors="replace").splitlines()[-_LINES:], "  | ")
