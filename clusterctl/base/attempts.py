@@ -27,6 +27,11 @@ def pipe_path(node: str, name: object) -> str:
     return f"{node}/scratch/pipes/{name}"
 
 
+def terminal_paths(node: str, terminal: str) -> list[str]:
+    """Give the paths of a terminal's stdin, stdout and stderr."""
+    return [pipe_path(node, f"{terminal}.{stream}") for stream in range(3)]
+
+
 def chooses_a_cluster() -> bool:
     """Say whether the task or its job has set one of the variables that name a cluster."""
     return os.environ.get(_CHOICE) != _choice()

@@ -45,6 +45,11 @@ SECTIONS = {
         "resume": "commands.steering:resume",
         "set": "commands.steering:set_",
     },
+    "Getting in": {
+        "exec": "commands.terminals:exec_",
+        "shell": "commands.terminals:shell",
+        "debug": "commands.terminals:debug",
+    },
     "Values": {
         "handles": "commands.values:handles",
         "put": "commands.values:put",

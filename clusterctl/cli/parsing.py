@@ -4,6 +4,7 @@ The function returns its exit status, or None for 0. Its docstring is its help: 
 examples as lines that start with `$ `. Besides typer's own kinds of parameter it may have, by annotation:
 
 - a `Tail`, which gets the words after `--` and `:::`;
+- an `Argv`, which gets the words after `--`;
 - any other NamedTuple, whose fields are options that several commands share.
 """
 
@@ -59,6 +60,12 @@ class Tail(NamedTuple):
     marks: Sequence[str] = ()  # These are the words before the groups, unless they are all `:::`.
 
 
+class Argv(NamedTuple):
+    """This is a command that follows `--`, in which no word is ours."""
+
+    words: list[str]
+
+
 class Words(NamedTuple):
     """This is a command line, sorted by what each word is."""
 
@@ -80,7 +87,7 @@ class Description(NamedTuple):
 class Command(TyperCommand):
     """This is a typer command that also takes negative numbers, a command after `--` and items after `:::`."""
 
-    takes_tail = False
+    takes_tail = takes_argv = False
     text_parameters: Collection[str] = ()
 
     @property
@@ -105,6 +112,11 @@ class Command(TyperCommand):
             if tail.command is None and arguments and "--shell" not in options:
                 self._refuse_bare_command(words, options, arguments[0])
             _refuse_gnu_options(options, {spelling: each.is_flag for spelling, each in self.spellings.items()})
+        if self.takes_argv and (arguments or not tail.command):
+            meant = (
+                f"clusterctl {self.name} -- {shlex.join(words[words.index(arguments[0]) :]) if arguments else 'uptime'}"
+            )
+            raise InvalidRequest(f"there is no command after --\nWrite it like `{meant}`.")
         if defaults and not unfinished:
             parser = self.make_parser(self.make_context("", [], resilient_parsing=True))
             typed = parser.parse_args([*options, "--", *arguments])[0]
@@ -152,6 +164,8 @@ class Command(TyperCommand):
                 unfinished = None
             elif self.takes_tail and word in ("--", *MARKS):
                 return Words(options, arguments, _tail(words[n:]), None)
+            elif self.takes_argv and word == "--":
+                return Words(options, arguments, Tail(list(words[n + 1 :]), []), None)
             elif word == "--":
                 arguments += words[n + 1 :]
                 break
@@ -171,14 +185,12 @@ def build(name: str, function: Callable[..., int | None]) -> Command:
     for key, parameter in declared.items():
         if key not in groups:
             flat.append(parameter)
-        elif groups[key] is not Tail:
+        elif groups[key] not in (Tail, Argv):
             flat += inspect.signature(groups[key]).parameters.values()
 
     def call(_context: typer.Context, **given: Any) -> int | None:
-        gathered = {
-            key: _context.obj if group is Tail else group(*map(given.pop, group._fields))
-            for key, group in groups.items()
-        }
+        tails = {Tail: _context.obj, Argv: Argv(_context.obj.command)}
+        gathered = {key: tails.get(group) or group(*map(given.pop, group._fields)) for key, group in groups.items()}
         return function(**given, **gathered)
 
     signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat])
@@ -188,7 +200,7 @@ def build(name: str, function: Callable[..., int | None]) -> Command:
     app.command(name, cls=Command, help=function.__doc__, add_help_option=False)(call)
     command = typer.main.get_command(app)
     assert isinstance(command, Command)
-    command.takes_tail = Tail in groups.values()
+    command.takes_tail, command.takes_argv = Tail in groups.values(), Argv in groups.values()
     command.text_parameters = {name for name, hint in get_type_hints(call).items() if hint in _TEXT}
     return command
 
@@ -239,6 +251,8 @@ def describe(command: Command) -> Description:
     usage = ["clusterctl", str(command.name), "[OPTIONS]", *map(_argument, command.arguments)]
     if command.takes_tail:
         usage.append("[-- COMMAND...] [::: ITEM...]")
+    if command.takes_argv:
+        usage.append("-- COMMAND...")
     return Description(" ".join(usage), paragraphs, terms, examples)
 
 

@@ -41,13 +41,11 @@ from clusterctl.protocol.ids import attachments_of, handle_text, job_of, task_id
 from clusterctl.protocol.model import (
     CANCELLED,
     HEAD,
-    METRICS,
     STATES,
     WAITING,
     Attachment,
     Error,
     Ok,
-    Sample,
     Spec,
     Value,
 )
@@ -367,11 +365,6 @@ class Client:
         pieces = (piece for piece in self.attempts(attachments_of(task), 0) if piece.stream == stream)
         return {piece.run: unpack(piece.data, Sequence[Attachment]) for piece in pieces}  # type: ignore[type-abstract]
 
-    def samples(self, task: int, run: int = -1, part: int = -1) -> Iterator[tuple[Piece, Sample]]:
-        """Give the points of a task's curves after that run and part, by default those of its last attempt."""
-        pieces = self.attempts(attachments_of(task), run, part)
-        return ((piece, unpack(piece.data, Sample)) for piece in pieces if piece.stream == METRICS)
-
     def ran_with(self, job: int) -> list[RanWith]:
         """Give the Python and the packages that each node has had for a job."""
         pieces = self.attempts(attachments_of(task_id(job, 0)), 0)
@@ -381,9 +374,9 @@ class Client:
         """Give a page of what a range of tasks printed after that serial, in order of arrival."""
         return self.query(asked.ReadOutput(first, last, after), OutputPage)
 
-    def attempts(self, task: int, run: int = 0, part: int = -1) -> Iterator[Piece]:
+    def attempts(self, task: int, run: int = 0) -> Iterator[Piece]:
         """Give what a task printed from that run on, even if the task itself is forgotten."""
-        page = self.query(asked.ReadAttempts(task, run, part), OutputPage)
+        page = self.query(asked.ReadAttempts(task, run), OutputPage)
         yield from page.pieces
         while page.more:
             page = self.query(asked.ReadAttempts(task, page.pieces[-1].run, page.pieces[-1].part), OutputPage)

@@ -151,6 +151,8 @@ class Outcomes:
         if error:
             error = error._replace(task=error.task or task.id)
             task.job.first_failure = task.job.first_failure or error.task
+            if error.kind != "cancelled" and not error.derived:
+                state.failures.append((state.now, error._replace(traceback="", pickled=b"")))
         task.settle(values, error, state.now)
         state.changes.tasks[task.id] = task
         state.settled += 1

@@ -10,6 +10,7 @@ from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.model import Error, Event, Settings, Spec
 
 _NOTICES_KEPT = 200
+_FAILURES_KEPT = 30
 # Each head numbers its attempts within a range of its own, so no id is ever used twice.
 _RUNS_PER_HEAD = 1 << 40
 
@@ -70,6 +71,7 @@ class State:
         self.outbox: list[Outgoing] = []  # These messages wait until the changes are recorded.
         self.heartbeats: list[Outgoing] = []  # These promise nothing about the record, so they never wait.
         self.notices: deque[Notice] = deque(maxlen=_NOTICES_KEPT)
+        self.failures: deque[tuple[float, Error]] = deque(maxlen=_FAILURES_KEPT)  # Each has its time.
         self.settled = 0
         self.runs = itertools.count(epoch * _RUNS_PER_HEAD + 1)  # This gives each new attempt its id.
 

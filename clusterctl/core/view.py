@@ -15,6 +15,8 @@ from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
 from clusterctl.protocol.model import EACH, HEAD, KEPT, RUNNING, WAITING, Error, Parent, Settings, Spec, Value
 from clusterctl.protocol.node import Hello
 
+_MESSAGE_CHARACTERS = 200
+
 
 class View:
     """The view changes nothing, and gives out nothing through which the core could be changed."""
@@ -61,6 +63,9 @@ class View:
 
     def notices(self) -> list[Notice]:
         return list(self._state.notices)
+
+    def failures(self) -> list[Notice]:
+        return [Notice(at, task_text(error.task), _failure(error)) for at, error in self._state.failures]
 
     def heartbeat(self) -> HeartbeatInfo:
         ring = self._heartbeat
@@ -325,6 +330,11 @@ class View:
         if needs.avoid:
             return f"its retry is waiting for a node other than {needs.avoid}"
         return "the idle workers are being saved up for an earlier task or gang, or lack its per-worker value"
+
+
+def _failure(error: Error) -> str:
+    where, kind = f" on {error.node}" * bool(error.node), f"{error.type}: " * (error.kind == "raised")
+    return f"failed{where}: {kind}{error.message[:_MESSAGE_CHARACTERS]}"
 
 
 def _named(job: Job) -> str:

@@ -11,6 +11,7 @@ from clusterctl.protocol import client
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.model import Error, RequestError, Spec, invalid, unavailable
 from clusterctl.protocol.software import Surveys
+from clusterctl.protocol.terminal import Exchanged
 from clusterctl.transport.coroutines import Coroutine
 from clusterctl.transport.link import Answer, Ask
 
@@ -19,7 +20,7 @@ Handler = Callable[[PeerSession, Any], Message | Coroutine[Any]]
 _HARMLESS = (
     *(Error, Spec, client.Status, client.Inspection, client.SharedFolder, client.Located, client.Matched, client.Data),
     *(client.Subject, client.TaskView, client.JobPage, client.TaskPage, client.OutputPage, client.DaemonRecord),
-    *(client.Uploaded, client.FoundParent, Surveys),
+    *(client.Uploaded, client.FoundParent, client.TaskCall, Exchanged, Surveys),
 )
 
 

@@ -24,9 +24,10 @@ from clusterctl.head.secrets import Secrets
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.head.status import StatusReporter
 from clusterctl.head.store import HeadStore
+from clusterctl.head.terminals import TerminalRelay
 from clusterctl.head.upkeep import Upkeep
 from clusterctl.launch.folders import ClusterConfig
-from clusterctl.protocol import client, software
+from clusterctl.protocol import client, software, terminal
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded, Owner
 from clusterctl.protocol.codec import Malformed, Message
@@ -81,6 +82,7 @@ class Head:
         self._outputs = Outputs(host, core, self._store, mirror)
         self._endings = Endings(host, core)
         self._secrets = Secrets(host.folder.secrets, core)
+        self._terminals = TerminalRelay(core, self._rpc, self._secrets)
         self._upkeep = Upkeep(host, durable, self._store, mirror)
         self._jobs = Jobs(host, durable, self._store, self._rpc, self._upkeep)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
@@ -100,6 +102,7 @@ class Head:
             nodes.ProbeResult: self._rpc.on_reply,
             nodes.Stack: self._rpc.on_reply,
             nodes.FoundAttempt: self._rpc.on_reply,
+            terminal.Exchanged: self._rpc.on_reply,
             software.Surveyed: self._rpc.on_reply,
             software.Installing: self._environments.on_installing,
         }
@@ -170,6 +173,7 @@ class Head:
             self._jobs.age_leases(HEARTBEAT_SECONDS)
             self._outputs.tick()
             self._datasets.tidy()
+            self._terminals.tidy()
             self._reporter.sample()
             self.sessions.age(HEARTBEAT_SECONDS)
             self._durable.fit()
@@ -327,6 +331,7 @@ class Head:
             software.GetInstalling: lambda _, question: Ok(self._environments.describe(question.software)),
             client.Inspect: lambda _, question: reporter.inspect(question),
             client.GetStatus: self._status,
+            terminal.Exchange: self._exchange,
             client.GetStack: lambda _, question: rpc.stack(question),
             client.RunAtOnce: lambda _, question: rpc.run(question),
             client.Join: lambda _, question: self._join(question),
@@ -362,10 +367,14 @@ class Head:
 
     def _status(self, session: PeerSession, _: client.GetStatus) -> client.Status:
         status = self._reporter.status(self._jobs.trouble)
-        return status._replace(jobs=(), notices=()) if session.proven else status
+        return status._replace(jobs=(), notices=(), failures=()) if session.proven else status
 
     def _refuse(self, *_: object) -> Ok:
         raise unavailable(str(self._host.folder.absence()))
+
+    def _exchange(self, _: PeerSession, question: terminal.Exchange) -> Coroutine[terminal.Exchanged]:
+        self._nodes.check_member(question.node)
+        return self._terminals.exchange(question)
 
     def _steer(self, _: PeerSession, question: client.Steer) -> JobStatus:
         self._jobs.find(question.job)

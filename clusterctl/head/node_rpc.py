@@ -25,6 +25,7 @@ from clusterctl.protocol.node import (
     Stack,
 )
 from clusterctl.protocol.software import Surveyed
+from clusterctl.protocol.terminal import Exchanged
 from clusterctl.transport.coroutines import Clock, Coroutine, until
 
 
@@ -55,7 +56,7 @@ class NodeRpc:
         finally:
             self._calls = [call for call in self._calls if call[1] is not replies]
 
-    def on_reply(self, reply: Done | FoundAttempt | ProbeResult | Stack | Surveyed, _: str) -> None:
+    def on_reply(self, reply: Done | Exchanged | FoundAttempt | ProbeResult | Stack | Surveyed, _: str) -> None:
         for key, replies in self._calls:
             if key == (type(reply), reply[0]):
                 replies.append(reply)

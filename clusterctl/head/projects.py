@@ -143,8 +143,8 @@ class Projects:
     def _manifest_for(self, spec: Spec) -> Coroutine[str]:
         """Give the project as it was submitted, or as it is now if the job has waited for other work."""
         environment, outputs = spec.environment, None
-        if spec.id > 0 and spec.kind != CALL:
-            outputs = yield from awaited_outputs(self._record, job_of(spec.id))
+        if spec.family > 0 and spec.kind != CALL:
+            outputs = yield from awaited_outputs(self._record, spec.family)
         if environment.data and outputs is None and not environment.away:
             return environment.data
 

@@ -9,6 +9,7 @@ from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Subm
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.model import HEAD, Spec
 from clusterctl.protocol.software import Installing, Surveyed
+from clusterctl.protocol.terminal import Exchanged
 from clusterctl.transport.link import CLIENT_VERSION, WHOLE, Ask, Data, FrameSequence, unwrap, wrap
 
 # A socket does not say when its peer has gone. One that was merely stopped dials again.
@@ -19,7 +20,7 @@ _FROM_NODES = Vocabulary(
     Ask,
     *(nodes.Done, nodes.Contested, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
     *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.ProbeResult, nodes.Stack, Surveyed, Installing),
-    *(nodes.FoundAttempt, nodes.Activity, nodes.Token, nodes.Ack, nodes.Stuck),
+    *(nodes.FoundAttempt, nodes.Activity, Exchanged, nodes.Token, nodes.Ack, nodes.Stuck),
 )
 
 

@@ -76,6 +76,7 @@ class StatusReporter:
             jobs=[self.job(row) for row in recent],
             notices=view.notices()[-NOTICES_SHOWN:],
             settings=view.settings,
+            failures=view.failures(),
         )
 
     def job(self, row: JobRow) -> JobStatus:

@@ -65,8 +65,7 @@ class Upkeep:
         view, cache = self._view, self._store.cache
         jobs = {id for id in clean.jobs if (job := view.job(id)) and job.listed and not view.is_active(id)}
         size = sum(each.value.size for each in view.stored_values() if each.kept and job_of(each.handle) in jobs)
-        for job in jobs:
-            size += self._durable.journal.weight(job)
+        size += sum(map(self._durable.journal.weight, jobs))
         if not clean.dry_run:
             yield from self.remove([Remove(job, ()) for job in sorted(jobs)])
         before = min([clean.before, *(job.created - UNCLAIMED_SECONDS for job in view.active_jobs())])

@@ -27,6 +27,7 @@ from clusterctl.protocol.node import (
     Abort,
     Ack,
     Assign,
+    Attempt,
     DataSource,
     EndJob,
     FindAttempt,
@@ -95,6 +96,7 @@ class NodeController:
         self.slots = [Slot(0, self._services) for _ in range(machine.workers)]
         self.specs: dict[int, Spec] = {}
         self.orphan_timeout: float | None = None  # The head has not said yet.
+        self.on_terminal_attempt: Callable[[LocalAttempt], object] = lambda _: None
         self._by_index: dict[int, Slot] = {}
         self._extra_slots: list[Slot] = []  # Each attempt that is outside a job, or was set aside, has one.
         self._heartbeat = HeartbeatMember()
@@ -108,7 +110,7 @@ class NodeController:
                 Spec: lambda spec: self.specs.__setitem__(spec.id, spec),
                 Forget: self._on_forget,
                 Assign: self._on_assign,
-                Abort: self._on_abort,
+                Abort: self.abort,
                 SetAside: self._on_set_aside,
                 FindAttempt: self._on_find_attempt,
                 EndJob: lambda end: io.coroutines.start(self._end_job(end.job)),
@@ -239,9 +241,11 @@ class NodeController:
         spec, directories = self.specs[assign.spec], self._io.directories
         if directories.lacks(spec):  # The copy of a job that has just ended may serve, or the job's own earlier one.
             self._prune_directories(max(0, spec.family))
-        directory = HOME if spec.kind == TRIAL else directories.of(spec, self._on_ready)
+        directory = HOME if spec.kind == TRIAL or not spec.environment.folder else directories.of(spec, self._on_ready)
         environment = self._io.environments.of(spec, assign.runs[0].id, self._on_ready)
         attempts = [LocalAttempt(message, assign, spec, directory, environment) for message in assign.runs]
+        if spec.terminal:
+            self.on_terminal_attempt(attempts[0])
         if assign.worker == NO_WORKER:
             self._extra_slots.append(Slot(NO_WORKER, self._services))
             self._extra_slots[-1].add(attempts)
@@ -253,7 +257,12 @@ class NodeController:
         for slot in self.busy_slots():
             slot.advance()
 
-    def _on_abort(self, abort: Abort) -> None:
+    def start_alone(self, spec: Spec, payload: bytes, run: int) -> None:
+        """Start an attempt that belongs to no job, and needs no worker."""
+        self.specs[spec.id] = spec
+        self._on_assign(Assign(NO_WORKER, spec.id, [Attempt(run, 0, 1, payload)]))
+
+    def abort(self, abort: Abort) -> None:
         for slot in self.busy_slots():
             for attempt in (*slot.sent, *slot.waiting):
                 if attempt.id == abort.run:

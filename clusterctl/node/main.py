@@ -23,6 +23,7 @@ from clusterctl.node.peers import Peers
 from clusterctl.node.runner_process import ProcessSpawner
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO
+from clusterctl.node.terminals import Terminals
 from clusterctl.protocol.model import Environment
 from clusterctl.protocol.node import Logged, Machine, Peer, ProbePath, ProbeResult, ShowStack, Stack
 from clusterctl.protocol.runner import Configure
@@ -73,6 +74,7 @@ class NodeDaemon:
         machine = Machine(os.getpid(), python, config.workers or cpus, memory, (), peers.address)
         configure = Configure(Environment(), config.name, peers.host, "", config.cache, (), f"{folder.scratch}/frozen")
         self._controller: NodeController = NodeController(int.from_bytes(os.urandom(7)) + 1, machine, configure, io)
+        self._terminals = Terminals(loop, link, coroutines, str(path), self._controller)
         monitor.find_gpus()  # This can be slow, so it comes once the runners are starting.
         self._ticks = 0
         self._ticked = 0.0
@@ -114,6 +116,7 @@ class NodeDaemon:
             io.monitor.enforce_memory(slot)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
             io.peers.tick(now)
+            self._terminals.tick(now)
             io.monitor.watch_gpus(now)
             self._check_head(now)
         if self._ticks % TICKS_PER_TRIM == 0:

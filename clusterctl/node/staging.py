@@ -71,6 +71,7 @@ class LocalAttempt:
     outputs: Sequence[Collect] = ()
     activity: AttemptActivity | None = None
     masker: Masker | None = None
+    outcome: Done | None = None  # Only one that has a terminal keeps this.
 
     def __init__(
         self, message: Attempt, assign: Assign, spec: Spec, directory: JobDirectory, environment: JobEnvironment
@@ -249,6 +250,8 @@ class Staging:
     def give_back(self, attempt: LocalAttempt) -> None:
         """Tell the head that an attempt never started and never will."""
         self.release(attempt)
+        if attempt.spec.terminal and attempt.aborted:
+            attempt.outcome = Done(attempt.id, attempt.task, 0.0, error=attempt.aborted)
         self._link.send(Returned(attempt.id, attempt.task))
 
     def report(self, attempt: LocalAttempt, done: Done) -> None:
@@ -262,6 +265,8 @@ class Staging:
                 self._store.discard(key)
         if attempt.files:
             self.release(attempt)
+        if attempt.spec.terminal:
+            attempt.outcome = done
         self._reported.append(attempt)
         self._link.keep(done)
 

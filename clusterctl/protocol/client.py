@@ -32,6 +32,7 @@ from clusterctl.protocol.model import (
 )
 from clusterctl.protocol.node import Activity, FoundFiles, Health
 from clusterctl.protocol.software import Surveys
+from clusterctl.protocol.terminal import Exchanged
 
 # A client's name on the transfer channel begins with this, which no node's name does.
 CLIENT_PREFIX = "@"
@@ -425,6 +426,19 @@ class GetSpec(NamedTuple):
     id: int
 
 
+class GetCall(NamedTuple):
+    """Ask for all that it takes to run a task again. The answer is a `TaskCall`."""
+
+    id: int
+
+
+class TaskCall(NamedTuple):
+    """This is a task as it was submitted."""
+
+    spec: Spec
+    call: Call
+
+
 class ListJobs(NamedTuple):
     """Ask for the latest jobs below that id, or with 0 for the latest of all. The answer is a `JobPage`."""
 
@@ -450,6 +464,12 @@ class ListTasks(NamedTuple):
     most: int = BATCH_CALLS
 
 
+class GetTasks(NamedTuple):
+    """Ask for those of these tasks that are not forgotten, with the ends of their logs. The answer is a `TaskPage`."""
+
+    ids: Sequence[int]
+
+
 class TaskPage(NamedTuple):
     """This holds tasks in input order."""
 
@@ -470,7 +490,7 @@ class ReadAttempts(NamedTuple):
 
     task: int
     run: int  # With -1, start at the last run that printed anything.
-    part: int = -1
+    part: int = -1  # Below -1, this counts back from the run's last part.
 
 
 class OutputPage(NamedTuple):
@@ -646,10 +666,11 @@ class Status(NamedTuple):
     jobs: Sequence[JobStatus]
     notices: Sequence[Notice]
     settings: Settings
+    failures: Sequence[Notice] = ()  # These are the latest under this head, each with a task as its subject.
 
 
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, Matched, SharedFolder, Inspection, Status, FoundFiles),
     *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys, WaitingOutputs),
-    *(FoundParent, Cleaned),
+    *(FoundParent, Cleaned, Exchanged, TaskCall),
 )

@@ -117,7 +117,7 @@ class Steering(NamedTuple):
 class Environment(NamedTuple):
     """A runner is started for one of these. Tasks share a runner only if all of it is equal."""
 
-    folder: str = "/"
+    folder: str = "/"  # With none, it is the home folder on the node.
     code: str = ""  # This manifest lists what is frozen: the project's Python files, or a command's stdin.
     data: str = ""  # This manifest lists all its files, if a node was known to need them.
     variables: Sequence[str] = ()  # Each is NAME=VALUE.

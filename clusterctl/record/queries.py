@@ -94,6 +94,8 @@ class Queries:
             asked.GetRequest: lambda question: Data(record.request(question.job)),
             asked.GetTask: lambda question: self._task(question.id),
             asked.GetSpec: self._spec,
+            asked.GetCall: self._call,
+            asked.GetTasks: self._tasks,
             asked.ListJobs: self._list_jobs,
             asked.ListTasks: self._list_tasks,
             asked.ReadOutput: lambda question: record.output(*question),
@@ -148,11 +150,22 @@ class Queries:
 
     # Tasks.
 
-    def _task(self, id: int) -> TaskView:
+    def _recorded(self, id: int) -> TaskRecord:
         task = self._record.task(task_of(id))
         if task is None:
             raise HandleNotFound(f"handle {handle_text(id)} was freed, and its task is forgotten")
-        return self._view(task, printed=True, reasons=True, log_end=True)
+        return task
+
+    def _task(self, id: int) -> TaskView:
+        return self._view(self._recorded(id), printed=True, reasons=True, log_end=True)
+
+    def _tasks(self, question: asked.GetTasks) -> TaskPage:
+        tasks = filter(None, map(self._record.task, question.ids[:BATCH_CALLS]))
+        return TaskPage([self._view(task, printed=False, reasons=True, log_end=True) for task in tasks], 0)
+
+    def _call(self, question: asked.GetCall) -> asked.TaskCall:
+        task = self._recorded(question.id)
+        return asked.TaskCall(task.spec, task.call)
 
     def _spec(self, question: asked.GetSpec) -> Spec:
         spec = self._record.spec(question.id)
@@ -252,7 +265,8 @@ class Queries:
 
     def _read_attempts(self, question: asked.ReadAttempts) -> OutputPage:
         run = self._record.last_run(question.task) if question.run < 0 else question.run
-        return self._record.printed(question.task, run, question.part)
+        part = question.part + self._record.last_part(question.task, run) if question.part < -1 else question.part
+        return self._record.printed(question.task, run, part)
 
     def _locate_saved(self, question: asked.Locate) -> Located:
         value = self._task(question.handle).values[question.handle % STEP]

@@ -215,6 +215,9 @@ class Record:
         """Give the last run that printed anything, or 0 if none did."""
         return self._query("SELECT max(run) FROM output WHERE task = ?", (task,)).fetchone()[0] or 0
 
+    def last_part(self, task: int, run: int) -> int:
+        return self._query("SELECT max(part) FROM output WHERE task = ? AND run = ?", (task, run)).fetchone()[0] or 0
+
     def last_serial(self) -> int:
         return self._query("SELECT max(serial) FROM output").fetchone()[0] or 0
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clusterctl.base import processes, system
+from clusterctl.base import attempts, processes, system
 from clusterctl.base.files import stamp
 from clusterctl.data import values
 from clusterctl.data.blobs import BlobDirectory, read_manifest
@@ -18,6 +18,7 @@ from clusterctl.protocol.node import RankAssignment
 from clusterctl.protocol.runner import Configure
 from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure
+from clusterctl.runner.frozen import sitecustomize
 
 if TYPE_CHECKING:
     from clusterctl.runner.outputs import Outputs
@@ -46,7 +47,7 @@ class Commands:
         # Python would otherwise trust a .pyc that was made from another version of a file in the same second.
         self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
 
-    def run(self, argv: Sequence[bytes], run: int, outputs: "Outputs | None") -> None:
+    def run(self, argv: Sequence[bytes], run: int, in_terminal: bool, outputs: "Outputs | None") -> None:
         """Run the current attempt's command, and raise `Failure` unless it succeeds."""
         assert current.task is not None
         gang, self.peak_bytes = current.task[0].gang, 0
@@ -59,13 +60,16 @@ class Commands:
         if gang:
             ours |= self._torchrun_variables(gang)
         variables = self._variables | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}
+        is_task = bool(current.task[1].task)
+        if in_terminal:
+            variables = _for_debugging(variables) if is_task else _outside_tasks(self._variables)
         try:
             pid = os.posix_spawnp(
                 argv[0],
                 argv,
                 variables,
-                file_actions=self._actions,
-                setpgroup=0,
+                file_actions=self._actions if is_task else (),
+                setpgroup=os.getpgrp() if in_terminal else 0,
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
         except OSError as error:
@@ -130,6 +134,18 @@ class Commands:
             "MASTER_ADDR": host or (hostname if self._host else "127.0.0.1"),
             "MASTER_PORT": port,
         }
+
+
+def _for_debugging(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Have each Python that the command starts stop in the debugger at an exception that it does not catch."""
+    path = [os.fsencode(os.path.dirname(sitecustomize.__file__)), *filter(None, [variables.get(b"PYTHONPATH")])]
+    return variables | {b"PYTHONPATH": b":".join(path), sitecustomize.DEBUG.encode(): b"1"}
+
+
+def _outside_tasks(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """What a user runs in a terminal is no task, and knows only its node."""
+    kept = {name: value for name, value in variables.items() if name != attempts.RUNNER.encode()}
+    return kept | {b"CLUSTERCTL_NODE": os.fsencode(current.node)}
 
 
 def _leftovers(group: int) -> list[processes.Process]:

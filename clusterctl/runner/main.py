@@ -32,7 +32,7 @@ from clusterctl.protocol.runner import (
     Withdraw,
 )
 from clusterctl.protocol.software import PROGRAMS
-from clusterctl.runner import imports, openfiles
+from clusterctl.runner import imports, openfiles, terminals
 from clusterctl.runner.audit import OpenedFiles
 from clusterctl.runner.calls import Calls
 from clusterctl.runner.channel import Channel
@@ -171,6 +171,8 @@ class Runner:
                 self._meter.skip()
             self._has_run |= spec.kind != DESCRIBE
             self._enter_folder()
+            if spec.terminal:
+                terminals.enter(spec)
             call: _Call = self._calls.call if spec.kind == CALL else self._invoke
             if spec.files and spec.kind == CALL:
                 call = self._call_with_files
@@ -190,6 +192,8 @@ class Runner:
             seconds, error = time.perf_counter() - began, None
         except BaseException as exception:
             seconds, outcome, error, self._staged = time.perf_counter() - began, (), error_for(exception), ()
+            if spec.terminal and spec.kind != COMMAND:
+                terminals.post_mortem(exception)
         finally:
             if attempts.on_end:
                 attempts.end()
@@ -241,7 +245,7 @@ class Runner:
             return describe(self._calls.target(spec))
         invocation = unpack(attempt.payload, Invocation)
         if spec.kind == COMMAND:
-            run = functools.partial(self._commands.run, invocation.argv, attempt.id)
+            run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal))
             return self._collecting(spec, attempt, invocation.outputs, run)
         call = functools.partial(self._calls.call_target, spec, attempt, invocation.arguments)
         return self._collecting(spec, attempt, invocation.outputs, lambda _: call())
@@ -275,7 +279,7 @@ class Runner:
     def _on_configure(self, configuration: Configure) -> None:
         self._configuration, current.node = configuration, configuration.node
         self._node_is_outdated = not configuration.scratch
-        self._folder = configuration.root + configuration.environment.folder
+        self._folder = configuration.root + configuration.environment.folder or os.path.expanduser("~")
         variables = dict(variable.partition("=")[::2] for variable in configuration.variables)
         imports.extend_path(variables.pop("PYTHONPATH", ""), configuration)
         if (programs := os.environ.pop(PROGRAMS, "")) and "PATH" in variables:

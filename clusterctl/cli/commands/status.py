@@ -1,19 +1,11 @@
 """This is the `status` command, which looks once, or again and again for the dashboard or for a log."""
 
-import contextlib
-import os
-import select
-import signal
 import sys
-import termios
 import time
-import tty
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
-from clusterctl.base.limits import HEARTBEAT_SECONDS
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_clusters
 from clusterctl.cli.views import terminal
@@ -56,9 +48,10 @@ def status(
     if watch:
         address.check_exists()  # A cluster that is down may come up, but a mistyped name never will.
         if terminal.is_terminal(sys.stdout) and not json:
-            show_dashboard(address)
-        else:
-            print_lines(address, json)
+            from clusterctl.cli.dashboard.app import show
+
+            return show(address)
+        print_lines(address, json)
         return 0
     seen = None
     try:
@@ -102,12 +95,8 @@ def _overview(address: HeadAddress) -> tuple[str, str, int | None, int | None, i
 
 
 LINE_SECONDS = 1.0
-# A key goes unread at most this long while the head is silent.
+# A line says so if the head is silent for this long.
 WATCH_ANSWER_SECONDS = 1.0
-
-_QUIT = (b"q", b"Q", b"\x1b", b"\x04")
-# Each key moves the list of nodes by this many rows.
-_SCROLL = {b"j": 1, b"k": -1, b"\x1b[B": 1, b"\x1b[A": -1, b"\x1bOB": 1, b"\x1bOA": -1, b"\x1b[6~": 10, b"\x1b[5~": -10}
 
 
 def print_lines(address: HeadAddress, json: bool) -> None:
@@ -127,41 +116,3 @@ def print_lines(address: HeadAddress, json: bool) -> None:
                 print(time.strftime("%H:%M:%S"), terminal.one_line(line))
             sys.stdout.flush()
             time.sleep(LINE_SECONDS)
-
-
-def show_dashboard(address: HeadAddress) -> None:
-    from rich.console import Console
-
-    from clusterctl.cli.views.dashboard import Dashboard
-
-    console, dashboard = Console(), Dashboard(address.name)
-    with StatusPoller(address) as poller, _keyboard() as keyboard, console.screen() as screen:
-        while True:
-            try:
-                dashboard.see(poller.look(WATCH_ANSWER_SECONDS))
-            except ClusterUnavailable as absence:
-                dashboard.miss(str(absence))
-            console.size = size = terminal.size(sys.stdout)
-            screen.update(dashboard.frame(*size))
-            ready = select.select(keyboard, [], [], HEARTBEAT_SECONDS)[0]
-            for keys in [os.read(descriptor, 1024) for descriptor in ready]:
-                if not keys or keys in _QUIT or keys.endswith(b"q"):
-                    return
-                dashboard.scroll += sum(rows * keys.count(key) for key, rows in _SCROLL.items())
-
-
-@contextlib.contextmanager
-def _keyboard() -> Iterator[list[int]]:
-    """Give descriptors that become readable when a key is pressed or the window is resized."""
-    with contextlib.ExitStack() as undo:
-        reader, writer = os.pipe()
-        undo.callback(os.close, reader)
-        undo.callback(os.close, writer)
-        previous = signal.signal(signal.SIGWINCH, lambda *_: os.write(writer, b"\0"))
-        undo.callback(signal.signal, signal.SIGWINCH, previous)
-        if not os.isatty(0):
-            yield [reader]
-            return
-        undo.callback(termios.tcsetattr, 0, termios.TCSAFLUSH, termios.tcgetattr(0))
-        tty.setcbreak(0)
-        yield [reader, 0]

@@ -19,7 +19,6 @@ from clusterctl.cli.views.tasks import (
     exit_code,
     inputs_text,
     last_line,
-    latest,
 )
 from clusterctl.cli.views.wording import counts_text, usage_text
 from clusterctl.client.fields import error_json, invocation_of
@@ -137,5 +136,5 @@ def _cells(task: TaskView, request: Request) -> list[object]:
         format_size(task.peak_bytes) if task.peak_bytes else None,
         None if progress is None else f"{progress:.0%}",
         exit_code(task) if task.is_command else None,
-        terminal.clipped(latest(task), _LATEST_COLUMNS),
+        terminal.clipped("  ".join(filter(None, (metrics_text(task.metrics), last_words(task)))), _LATEST_COLUMNS),
     ]

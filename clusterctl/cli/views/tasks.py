@@ -91,12 +91,14 @@ def last_line(task: TaskView) -> str:
     return next((line.strip() for line in reversed(as_shown(task.log_end)) if line.strip()), "")
 
 
-def latest(task: TaskView) -> str:
-    """Say in a line what a task has last reported and printed, or how it failed."""
+def last_words(task: TaskView) -> str:
+    """Give a task's last line, or how it failed if that says more."""
     line = last_line(task)
-    if (error := task.error) and not (error.kind == "exited" and line):
-        line = error_text(error).partition("\n")[0]
-    return "  ".join(filter(None, (metrics_text(task.metrics), terminal.one_line(line))))
+    return (
+        error_text(error).partition("\n")[0]
+        if (error := task.error) and not (error.kind == "exited" and line)
+        else line
+    )
 
 
 def inputs_text(task: TaskView, request: Request) -> str:

@@ -15,6 +15,8 @@ INDEX = "CLUSTERCTL_FROZEN"
 # This one names a file that lists the frozen paths which the job has written itself, and so means to read back. The
 # name ends with the time at which the runner started, in nanoseconds.
 REWRITTEN = "CLUSTERCTL_REWRITTEN"
+# `clusterctl debug` sets this one for a command.
+DEBUG = "CLUSTERCTL_DEBUG"
 
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -152,6 +154,16 @@ def install(frozen: "dict[str, str]", watch: bool) -> None:
         sys.addaudithook(_note_writes)
 
 
+def _post_mortem(kind: "Any", exception: "Any", traceback: "Any") -> None:
+    import bdb
+    import pdb
+
+    if not issubclass(kind, bdb.BdbQuit):
+        sys.__excepthook__(kind, exception, traceback)
+        if traceback:
+            pdb.post_mortem(traceback)
+
+
 def _start_child() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
@@ -163,6 +175,8 @@ def _start_child() -> None:
     if hidden and hidden.loader:
         sys.modules["sitecustomize"] = module = util.module_from_spec(hidden)
         hidden.loader.exec_module(module)
+    if DEBUG in os.environ:
+        sys.excepthook = _post_mortem
 
 
 if __name__ == "sitecustomize":

@@ -1,0 +1,1 @@
+"""The dashboard is `status --watch` on a terminal."""

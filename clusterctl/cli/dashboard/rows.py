@@ -1,0 +1,173 @@
+"""These functions say what the dashboard's tables show of nodes, jobs, tasks, handles and events at a given width."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rich.text import Text
+
+from clusterctl.base.units import format_duration, format_size
+from clusterctl.cli.dashboard.drawing import aligned, badge, colour, meter, plain, sparkline
+from clusterctl.cli.views.status import WORST_FIRST, is_unfinished, occupancy, remark, settled, share_done, timing
+from clusterctl.cli.views.tasks import inputs_text, last_words, metrics_text
+from clusterctl.cli.views.terminal import clipped, one_line
+from clusterctl.cli.views.values import preview, type_text
+from clusterctl.cli.views.wording import clock, job_standing, whole_seconds
+from clusterctl.client.fields import handle_state
+from clusterctl.protocol.client import JobStatus, NodeStatus, Status, TaskView
+from clusterctl.protocol.ids import handle_text, job_of, task_text
+from clusterctl.protocol.model import RUNNING, progress_in
+from clusterctl.sweep.request import Request
+
+NODE, JOB, TASK, HANDLE = "node", "job", "task", "handle"
+# A table has all its columns from this width on.
+_WIDE = 120
+
+
+class Item(NamedTuple):
+    """This is what a row stands for."""
+
+    kind: str
+    id: str  # It is spelled as a user would type it.
+
+
+class Page(NamedTuple):
+    """This is a table of `length` rows, or the part of one that begins at `start`."""
+
+    header: Text | None
+    lines: Sequence[Text]
+    items: Sequence[Item | None]
+    length: int
+    start: int = 0
+
+
+def page(titles: Sequence[str], rows: Sequence[tuple[Item | None, list[Text]]], right: Sequence[str] = ()) -> Page:
+    """Align rows under their titles. A column that is empty in every row is left out."""
+    used = {n for _, cells in rows for n, cell in enumerate(cells) if cell}
+    header = (
+        [[plain(title if n in used else "", "dim") for n, title in enumerate(titles)]] if any(titles) and rows else []
+    )
+    lines = aligned([*header, *(cells for _, cells in rows)], [n for n, title in enumerate(titles) if title in right])
+    return Page(lines[0] if header else None, lines[len(header) :], [item for item, _ in rows], len(rows))
+
+
+def matches(words: str, *texts: object) -> bool:
+    """Say whether each word of a filter occurs in one of the texts, in any case."""
+    whole = " ".join(map(str, texts)).casefold()
+    return all(word in whole for word in words.casefold().split())
+
+
+def nodes(status: Status, width: int, filter: str = "") -> Page:
+    """List the nodes, worst first."""
+    ranked = sorted(status.nodes, key=lambda node: (WORST_FIRST.index(node.state), node.link != "broken"))
+    shown = [node for node in ranked if matches(filter, node.name, node.state, node.reason)]
+    titles = ["NODE", "STATE", "CPU", "MEMORY", "GPUS", "BUSY", "LOAD", "VALUES", ""]
+    return page(titles, [(Item(NODE, node.name), _node(node, width)) for node in shown], right=["BUSY", "VALUES"])
+
+
+def _node(node: NodeStatus, width: int) -> list[Text]:
+    start = [plain(clipped(node.name, width // 4), "bold"), badge(node.state)]
+    busy, workers = occupancy([node])
+    if node.state not in ("healthy", "paused") or not (row := node.health):
+        work = f"; {busy} busy" if busy else ""
+        return [*start, plain(remark(node) + work, colour(node.state).removeprefix("bold "))]
+    bars = 16 if width >= _WIDE else 6 if width >= 76 else 0
+    running = " ".join(task_text(task) for task in dict.fromkeys(worker.task for worker in node.workers) if task)
+    return [
+        *start,
+        meter(row.cpu, bars, "green"),
+        meter(row.memory, bars, "red" if row.memory > 0.9 else "green"),
+        Text(f"{len(row.gpus)} at {sum(row.gpus) / len(row.gpus):.0%}" if row.gpus else ""),
+        Text(f"{busy}/{workers}"),
+        sparkline(node.loads, 16 if width >= _WIDE else 8),
+        Text(format_size(row.stored) if row.stored and width >= _WIDE else ""),
+        plain(f"↻{node.restarts}  " if node.restarts else "", "yellow") + plain(running, "dim"),
+    ]
+
+
+def jobs(status: Status, width: int, filter: str = "") -> Page:
+    """List the unfinished jobs, and then the latest of the others."""
+    ranked = sorted(status.jobs, key=lambda job: (0, job.id) if is_unfinished(job) else (1, -job.id))
+    shown = [job for job in ranked if matches(filter, job.id, job.name, job.what, job_standing(job))]
+    titles = ["JOB", "WHAT", "STATE", "PROGRESS", "TASKS", "RUNNING", "TIME", "CPU", "MEMORY", ""]
+    rows = [(Item(JOB, str(job.id)), _job(job, status.now, width)) for job in shown]
+    return page(titles, rows, right=["JOB", "TASKS", "RUNNING", "CPU", "MEMORY"])
+
+
+def _job(job: JobStatus, now: float, width: int) -> list[Text]:
+    _, running, _, failed, _ = job.counts
+    state, is_wide = job_standing(job), width >= _WIDE
+    steered = zip(("priority", "at most"), job.steering[1:], strict=True)
+    notes = ", ".join(f"{name} {value}" for name, value in steered if value is not None and is_unfinished(job))
+    return [
+        plain(str(job.id), "bold"),
+        plain(clipped(one_line(job.name or job.what), max(8, width // 4 - 4))),
+        badge(state),
+        meter(share_done(job), 24 if width >= 150 else 6, colour(state)),
+        Text(f"{settled(job):,}/{job.size:,}"),
+        Text(f"{running:,}" if running and is_wide else ""),
+        plain(timing(job, now), "" if is_unfinished(job) else "dim"),
+        *_usage(job.cpu_seconds, job.peak_bytes, is_wide, is_wide),
+        plain(f"{failed:,} failed  " if failed else "", "red") + plain(notes, "dim"),
+    ]
+
+
+def _usage(cpu_seconds: float, peak_bytes: int, cpu: bool, memory: bool) -> list[Text]:
+    texts = format_duration(cpu_seconds) * cpu, format_size(peak_bytes) * memory
+    return [Text(text if peak_bytes else "") for text in texts]
+
+
+def tasks(views: Sequence[TaskView], requests: Mapping[int, Request], width: int) -> Page:
+    titles = ["TASK", "INPUTS", "STATE", "NODE", "TRY", "TIME", "CPU", "MEMORY", "PROGRESS", "LATEST"]
+    rows = [(Item(TASK, task_text(task.id)), _task(task, requests[job_of(task.listed_as)], width)) for task in views]
+    return page(titles, rows, right=["TRY", "TIME", "CPU", "MEMORY"])
+
+
+def _task(task: TaskView, request: Request, width: int) -> list[Text]:
+    progress, is_wide = progress_in(task.metrics), width >= _WIDE
+    spell = whole_seconds if task.state == RUNNING else format_duration
+    words = plain(last_words(task) or task.reason, "red" if task.state == "failed" else "dim")
+    return [
+        plain(task_text(task.id), "bold"),
+        plain(clipped(inputs_text(task, request), max(8, width // 5 - 2))),
+        badge(task.state),
+        plain(clipped(task.node, 16) if width >= 100 else ""),
+        plain(str(task.attempts) if task.attempts > 1 else "", "yellow"),
+        Text("" if task.seconds is None else spell(task.seconds)),
+        *_usage(task.cpu_seconds, task.peak_bytes, is_wide, True),
+        Text() if progress is None else meter(progress, 12 if is_wide else 0, colour(task.state)),
+        Text("  ").join(filter(None, [plain(metrics_text(task.metrics), "cyan"), words])),
+    ]
+
+
+def task_summary(task: TaskView, request: Request) -> Text:
+    """Say in a line or two how a task stands."""
+    cells = _task(task, request, _WIDE)
+    labels = ["", "", "", "on ", "attempt ", "", "CPU ", "memory ", ""]
+    return Text("  ").join(plain(label, "dim") + cell for label, cell in zip(labels, cells, strict=False) if cell)
+
+
+def handles(outputs: Sequence[tuple[TaskView, int]]) -> Page:
+    rows = []
+    for task, output in outputs:
+        state, places = handle_state(task, output)
+        value = task.values[output] if task.values else None
+        cells = [plain(handle_text(task.id + output), "bold"), badge(state)]
+        cells += [plain(clipped(type_text(value), 30)), Text(format_size(value.size))] if value else [Text(), Text()]
+        words = plain(" ".join(preview(value).split())) if value else plain(last_words(task), "dim")
+        rows.append((Item(HANDLE, handle_text(task.id + output)), [*cells, plain(", ".join(places)), words]))
+    return page(["HANDLE", "STATE", "TYPE", "SIZE", "WHERE", "PREVIEW"], rows, right=["SIZE"])
+
+
+def events(status: Status, filter: str = "") -> Page:
+    """List what has happened to nodes, and the tasks that have failed, the latest first."""
+    names = {node.name for node in status.nodes}
+    marked = [(notice, Item(NODE, notice.subject) if notice.subject in names else None) for notice in status.notices]
+    marked += [(notice, Item(TASK, notice.subject)) for notice in status.failures]
+    rows = []
+    for (at, subject, whole), item in sorted(marked, key=lambda each: each[0].at)[::-1]:
+        text = whole.partition("\n")[0]
+        state = "failed" if item and item.kind == TASK else text.partition(":")[0]
+        style = colour(state).removeprefix("bold ") if state in (*WORST_FIRST, "failed") else ""
+        if matches(filter, subject, text):
+            rows.append((item, [plain(clock(at), "dim"), plain(clipped(subject, 20), "bold"), plain(text, style)]))
+    return page([], rows)

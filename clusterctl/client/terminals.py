@@ -1,0 +1,179 @@
+"""This is a client's end of a terminal on a node, and what `exec`, `shell` and `debug` start in one."""
+
+import contextlib
+import os
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from clusterctl.base.limits import KIB, KILL_GRACE_SECONDS
+from clusterctl.client.api import Client
+from clusterctl.client.connection import Connection, Reply
+from clusterctl.client.jobs import opening
+from clusterctl.client.submission import kept_job
+from clusterctl.errors import ClusterError, InvalidRequest
+from clusterctl.protocol.client import GetCall, JobStatus, TaskCall, TaskView
+from clusterctl.protocol.codec import Message, pack
+from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.model import COMMAND, Environment, Error, Invocation, Options, Spec
+from clusterctl.protocol.terminal import Exchange, Exchanged, Opening
+from clusterctl.sweep.request import Request
+
+_TYPED_BYTES = 32 * KIB
+# This is above any priority that a user can give.
+_DEBUG_PRIORITY = 1_000_000
+_SHELL = ["sh", "-c", 'exec "${SHELL:-sh}"']
+
+# All of a terminal's methods are called on one thread, which takes its events from a queue of these.
+Events = queue.SimpleQueue[Callable[[], object]]
+
+
+class RemoteTerminal:
+    """This keeps one question open for what there is to show, and at most one for what has been typed."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        events: Events,
+        node: str,
+        show: Callable[[int, bytes], object],
+        size: Sequence[int] = (),
+    ) -> None:
+        self.node = node
+        self.id = os.urandom(8).hex()
+        self.started = self.ended = False
+        self.error: Error | None = None
+        self.unsent = bytearray()
+        self._connection = connection
+        self._events = events
+        self._show = show
+        self._size = size
+        self._shown = self._taken = 0
+        self._eof = False
+        self._is_typing = True  # Nothing can be typed before the terminal is open.
+        self._has_news = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        close_all([self])
+
+    def open(self, spec: Spec | None = None, argv: Sequence[str] = ()) -> None:
+        """Open it, and with a spec run that command in it."""
+        payload = pack(Invocation(list(map(os.fsencode, argv))))
+        self._ask(self._on_opened, opening=Opening(spec and spec._replace(terminal=self.id), payload))
+
+    def type(self, data: bytes) -> None:
+        """Pass on what was typed. Nothing at all stands for the end of the input."""
+        self.unsent += data
+        self._eof |= not data
+        self._send_news()
+
+    def resize(self, size: Sequence[int]) -> None:
+        self._size = size
+        self._send_news()
+
+    def begin_closing(self) -> Reply:
+        return self._connection.begin(Exchange(0, self.node, self.id, close=True))
+
+    def _ask(self, then: Callable[[Exchanged], object], **fields: object) -> None:
+        def on_answer(answer: Message) -> None:
+            if isinstance(answer, Error):
+                self.ended, self.error = True, self.error or answer
+            elif isinstance(answer, Exchanged) and not self.ended:
+                then(answer)
+                self.ended, self.error = answer.ended, answer.error
+
+        question = Exchange(0, self.node, self.id, self._size, **fields)  # type: ignore[arg-type]
+        self._connection.request(question, lambda answer: self._events.put(lambda: on_answer(answer)))
+
+    def _on_opened(self, answer: Exchanged) -> None:
+        self._on_typed(answer)
+        self._on_shown(answer)
+
+    def _on_shown(self, answer: Exchanged) -> None:
+        self.started |= answer.started
+        self._shown += len(answer.pieces)
+        if not answer.ended:
+            self._ask(self._on_shown, shown=self._shown)
+        for piece in answer.pieces:
+            self._show(*piece)
+
+    def _send_news(self) -> None:
+        self._has_news = self._is_typing or len(self.unsent) > _TYPED_BYTES
+        if not self._is_typing:
+            self._is_typing, typed = True, bytes(self.unsent[:_TYPED_BYTES])
+            self._ask(self._on_typed, offset=self._taken, typed=typed, eof=self._eof and typed == self.unsent)
+
+    def _on_typed(self, answer: Exchanged) -> None:
+        del self.unsent[: answer.taken - self._taken]
+        self._taken, self._is_typing = answer.taken, False
+        if (self.unsent or self._has_news) and not answer.ended:
+            self._send_news()
+
+
+def close_all(terminals: Sequence[RemoteTerminal]) -> None:
+    """Close terminals, and wait a while for what runs in them to be gone. A node closes one by itself in the end."""
+    for _ in range(int(KILL_GRACE_SECONDS) + 2):
+        replies = [(each, each.begin_closing()) for each in terminals]
+        terminals = []
+        for terminal, reply in replies:
+            with contextlib.suppress(TimeoutError):
+                answer = reply.get(KILL_GRACE_SECONDS)
+                terminals += [terminal] if isinstance(answer, Exchanged) and not answer.ended else []
+
+
+def command_spec(environment: Environment | None = None, variables: Sequence[str] = (), task: int = 0) -> Spec:
+    """Make the spec of a command in a node's home folder, or else in the folder and environment of a task."""
+    environment = environment or Environment(folder="")
+    environment = environment._replace(variables=(*environment.variables, *variables))
+    return Spec(0, COMMAND, "a terminal", b"", environment, Options(fresh=True), ancestors=[task] if task else ())
+
+
+def open_shell(client: Client, terminal: RemoteTerminal, task: TaskView | None, variables: Sequence[str]) -> None:
+    """Start the user's shell on the terminal's node."""
+    if task is None:
+        terminal.open(command_spec(None, variables), _SHELL)
+        return
+    spec = client.query(GetCall(task.id), TaskCall).spec
+    ours = command_spec(spec.environment, variables, spec.ancestors[0] if spec.ancestors else task.id)
+    terminal.open(ours._replace(named=spec.named), _SHELL)
+
+
+@contextlib.contextmanager
+def debugging(
+    client: Client,
+    terminal: RemoteTerminal,
+    job: JobStatus,
+    task: TaskView,
+    variables: Sequence[str],
+    secrets: Sequence[str],
+) -> Iterator[int]:
+    """Run a task again in the terminal, as a job of its own that is removed afterwards. Give that job's id."""
+    spec, call = client.query(GetCall(task.id), TaskCall)
+    if spec.ranks:
+        raise InvalidRequest(f"task {task_text(task.id)} is a rank of a gang, which cannot run alone")
+    options = spec.options._replace(on=terminal.node, priority=_DEBUG_PRIORITY, fresh=True, at_most_once=True)
+    options = options._replace(retries=0, timeout=None, stream=None, pure=False, resident=False, round=0)
+    environment = spec.environment._replace(variables=(*spec.environment.variables, *variables))
+    spec = spec._replace(environment=environment, options=options, ancestors=(), terminal=terminal.id)
+    question = opening(f"debug {task_text(task.id)}", True, request=pack(Request()), specs=[spec._replace(code=b"")])
+    after = [id for id in job.after if _is_listed(client, id)]
+    terminal.open()
+    with kept_job(client, question._replace(after=after, secrets=secrets)) as writer:
+        writer.send(spec := spec._replace(id=writer.new_spec_id()))
+        writer.send_all([call._replace(spec=spec.id, label=b"")])
+    writer.seal()
+    try:
+        yield writer.id
+    finally:
+        with contextlib.suppress(ClusterError, TimeoutError):
+            client.cancel(writer.id, timeout=5 * KILL_GRACE_SECONDS)
+            client.remove(writer.id)
+
+
+def _is_listed(client: Client, job: int) -> bool:
+    with contextlib.suppress(InvalidRequest):
+        return bool(client.find_job(str(job)))
+    return False

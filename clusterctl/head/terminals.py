@@ -1,0 +1,56 @@
+"""The head relays between a client and a terminal on a node. A new head can go on where the last one stopped."""
+
+import itertools
+
+from clusterctl.base.limits import RECONNECT_SECONDS
+from clusterctl.core.rows import HEALTHY, SUSPECT
+from clusterctl.core.scheduler import Scheduler
+from clusterctl.head.node_rpc import NodeRpc
+from clusterctl.head.secrets import Secrets
+from clusterctl.protocol.model import unavailable
+from clusterctl.protocol.terminal import Exchange, Exchanged, Opening
+from clusterctl.transport.coroutines import Coroutine
+
+
+class TerminalRelay:
+    """The relay knows only the spec that a terminal was opened with, whose project and packages its node may fetch."""
+
+    def __init__(self, core: Scheduler, rpc: NodeRpc, secrets: Secrets) -> None:
+        self._core = core
+        self._view = core.view
+        self._rpc = rpc
+        self._secrets = secrets
+        self._serials = itertools.count(1)
+        self._open: dict[str, tuple[int, float]] = {}  # Each has its attempt's id, and when it was last asked about.
+
+    def exchange(self, question: Exchange) -> Coroutine[Exchanged]:
+        view, id = self._view, question.terminal
+        node = view.node(question.node)
+        if node.returns:
+            raise unavailable("it is about to be restarted with this release")
+        question = question._replace(serial=next(self._serials), opening=self._opening(id, question.opening))
+        if id in self._open:
+            self._open[id] = self._open[id][0], view.now
+        # A node that has been restarted must not start the command a second time.
+        while view.liveness(node.name) in (HEALTHY, SUSPECT) and view.node(node.name).incarnation == node.incarnation:
+            answer = None
+            if view.liveness(node.name) == HEALTHY:
+                answer = yield from self._rpc.call(node.name, (Exchanged, question.serial), question)
+            if isinstance(answer, Exchanged):
+                return answer
+            yield
+        now = next((each for each in view.nodes() if each.name == node.name), None)
+        reason = now.reason.partition("\n")[0] if now else ""
+        raise unavailable(f"it is {now.state}: {reason}" if now and reason else "it has been restarted or removed")
+
+    def tidy(self) -> None:
+        for id, (run, asked) in list(self._open.items()):
+            if self._view.now - asked > RECONNECT_SECONDS:
+                del self._open[id], self._rpc.specs[run]
+
+    def _opening(self, id: str, opening: Opening | None) -> Opening | None:
+        if opening is None or opening.spec is None:
+            return opening
+        run, _ = self._open.setdefault(id, (self._core.new_run(), self._view.now))
+        spec = self._rpc.specs[run] = opening.spec._replace(id=-run)
+        return Opening(self._secrets.filled_in(spec), opening.payload, run)
