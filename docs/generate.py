@@ -18,7 +18,7 @@ PAGE = """\
 {contents}
 
 Stdout carries data only; progress, notices and errors go to stderr. With `--json`, a fatal error is a last line
-`{{"error": {{...}}}}` on stdout. A time is like `90`, `1.5s`, `20m` or `1h30m`, and a size like `512M` or `2GiB`.
+`{{"error": {{...}}}}` on stdout. A time is like `90`, `1.5s`, `20m`, `1h30m` or `2d`, and a size like `512M` or `2GiB`.
 
 ## Exit status
 

@@ -19,6 +19,8 @@ from clusterctl.cli.views.tasks import (
     exit_code,
     inputs_text,
     last_line,
+    last_words,
+    metrics_text,
 )
 from clusterctl.cli.views.wording import counts_text, usage_text
 from clusterctl.client.fields import error_json, invocation_of

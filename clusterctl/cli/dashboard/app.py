@@ -13,8 +13,8 @@ from textual.message import Message
 from clusterctl.cli.dashboard import feed
 from clusterctl.cli.dashboard.feed import Feed, News
 from clusterctl.cli.dashboard.rows import JOB, NODE, Item
-from clusterctl.cli.dashboard.screens import TALL, Dialog, HandlesView, LogView, Overview, TasksView, View
-from clusterctl.cli.dashboard.widgets import Pulse
+from clusterctl.cli.dashboard.screens import Dialog, HandlesView, LogView, Overview, TasksView, View
+from clusterctl.cli.dashboard.widgets import TALL, Pulse
 from clusterctl.cli.views.explanations import explain
 from clusterctl.cli.views.terminal import harmless
 from clusterctl.cli.views.wording import counts_text
@@ -23,15 +23,16 @@ from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import InvalidRequest
 
 _KEYS = {
-    "↑ ↓ j k": "Move, also from one list to the next. So do Tab, Page Up, Page Down, Home and End.",
-    "enter →": "Go from a job or node to its tasks, and from a task to its log and curves.",
+    "↑ ↓ j k": "Move, also from one list to the next.",
+    "": "Tab, Page Up, Page Down, Home and End work too.",
+    "enter →": "Open a job's or node's tasks, or a task's log and curves.",
     "esc ←": "Go back, or drop the filter.",
     "/": "Show only the rows or lines that have these words.",
     "w": "Say why it waits, failed or ran again.",
     "c": "Cancel the job or task, after asking.",
     "r": "Retry the job with today's code, keeping its successes.",
     "p": "Pause or resume the job or node.",
-    "h": "List the job's handles, or from a node all, with their previews.",
+    "h": "List the job's handles, or from a node all of them.",
     "q": "Quit. Jobs go on.",
 }
 

@@ -125,6 +125,7 @@ def tasks(views: Sequence[TaskView], requests: Mapping[int, Request], width: int
 def _task(task: TaskView, request: Request, width: int) -> list[Text]:
     progress, is_wide = progress_in(task.metrics), width >= _WIDE
     spell = whole_seconds if task.state == RUNNING else format_duration
+    metrics = plain(metrics_text(task.metrics), "cyan")
     words = plain(last_words(task) or task.reason, "red" if task.state == "failed" else "dim")
     return [
         plain(task_text(task.id), "bold"),
@@ -135,7 +136,7 @@ def _task(task: TaskView, request: Request, width: int) -> list[Text]:
         Text("" if task.seconds is None else spell(task.seconds)),
         *_usage(task.cpu_seconds, task.peak_bytes, is_wide, True),
         Text() if progress is None else meter(progress, 12 if is_wide else 0, colour(task.state)),
-        Text("  ").join(filter(None, [plain(metrics_text(task.metrics), "cyan"), words])),
+        Text("  ").join(filter(None, [words, metrics] if task.error else [metrics, words])),
     ]
 
 

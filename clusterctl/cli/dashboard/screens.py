@@ -15,7 +15,7 @@ from clusterctl.cli.dashboard import rows
 from clusterctl.cli.dashboard.feed import Feed
 from clusterctl.cli.dashboard.rows import JOB, TASK, Item
 from clusterctl.cli.dashboard.sources import Handles, HandleSource, Log, LogSource, Tasks, TaskSource
-from clusterctl.cli.dashboard.widgets import Banner, Curves, Listing, LogListing, Pulse, Ring, entitle
+from clusterctl.cli.dashboard.widgets import TALL, Banner, Curves, Listing, LogListing, Pulse, Ring, entitle
 from clusterctl.cli.views.status import census, tally
 from clusterctl.cli.views.tasks import metrics_text
 from clusterctl.cli.views.terminal import counted, harmless
@@ -23,8 +23,8 @@ from clusterctl.cli.views.wording import counts_text
 from clusterctl.client.api import Client
 from clusterctl.protocol.client import Status
 
-# From this height on, panels have whole borders, and the overview has room for tasks.
-TALL = 34
+# A short overview shows tasks if it has this many rows left for them and the events.
+_SPARE_ROWS = 9
 # A border and a scrollbar take this much of a panel's width.
 _MARGIN = 3
 
@@ -33,7 +33,7 @@ class View(Screen[None]):
     """A view is given each status, and whatever its `load` has fetched on the feed's thread."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("slash", "filter", "filter", key_display="/"),
+        Binding("slash", "filter", "filter", key_display="/", priority=True),  # The next key may be on its way.
         Binding("escape,left,backspace", "back", "back", key_display="esc"),
     ]
 
@@ -43,6 +43,7 @@ class View(Screen[None]):
         self._pulse = pulse
         self._feed = feed
         self._content: Any = None
+        self._filtered: Widget | None = None  # This had the focus before the filter did.
 
     def compose(self) -> ComposeResult:
         yield Banner()
@@ -89,9 +90,10 @@ class View(Screen[None]):
         self.redraw()
 
     def action_filter(self) -> None:
-        self._filtered, box = self.focused, self.query_one(Input)
+        box = self.query_one(Input)
+        self._filtered = self._filtered if box.has_focus else self.focused
         box.disabled, box.display = False, True
-        box.focus()
+        self.set_focus(box)
 
     def on_input_changed(self, changed: Input.Changed) -> None:
         self.filter = changed.value
@@ -119,6 +121,7 @@ class Overview(View):
     """The overview has the nodes, the jobs and the events, and some tasks of the job or node under the cursor."""
 
     AUTO_FOCUS = "#jobs"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,left,backspace", "back", show=False)]
 
     def __init__(self, pulse: Pulse, feed: Feed) -> None:
         super().__init__(pulse, feed)
@@ -143,6 +146,8 @@ class Overview(View):
         jobs.show(rows.jobs(status, self.table_width, self.filter))
         entitle(events, "Events")
         events.show(rows.events(status, self.filter), sticky=events.has_focus and events.cursor > 0)
+        taken = sum(panel.outer_size.height for panel in (self.query_one(Ring), nodes, jobs)) + 2
+        self.set_class(self.app.size.height - taken >= _SPARE_ROWS, "spare")
         entitle(glance, _tasks_title(self._source.subject, content), _tasks_summary(content))
         if content:
             glance.show(rows.tasks(content.views[: glance.rows], content.requests, self.table_width))

@@ -24,6 +24,8 @@ from clusterctl.cli.views.terminal import clipped, one_line
 from clusterctl.cli.views.wording import clock, whole_seconds
 from clusterctl.protocol.client import Status
 
+# From this height on, panels have whole borders.
+TALL = 34
 _RATES_KEPT = 20
 _CURVE_COLUMNS = 38
 _CURVE_STYLES = "cyan", "magenta", "green", "yellow"
@@ -72,7 +74,8 @@ class Banner(Static):
 
 def entitle(widget: Widget, title: str, summary: str = "") -> None:
     """Write on a widget's border."""
-    widget.border_title = plain(title, "bold") + (plain(f"  {summary}", "not bold dim") if summary else "")
+    margin = Text(" " * (widget.app.size.height < TALL))  # A whole border brings its own.
+    widget.border_title = margin + plain(title, "bold") + plain(summary and f"  {summary}", "not bold dim") + margin
 
 
 class Ring(Static):
