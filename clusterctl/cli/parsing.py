@@ -108,13 +108,15 @@ class Command(TyperCommand):
         if "--help" in options or "-h" in options:
             print(help_text(describe(self)))
             return 0
+        hint = ""
         if self.takes_tail:
-            if tail.command is None and arguments and "--shell" not in options:
-                self._refuse_bare_command(words, options, arguments[0])
-            _refuse_gnu_options(options, {spelling: each.is_flag for spelling, each in self.spellings.items()})
+            is_bare = tail.command is None and arguments and "--shell" not in options and ":" not in arguments[0]
+            meant = _with_dashes(str(self.name), words, arguments[0]) if is_bare else ""
+            hint = f"\nIf it is {arguments[0]}'s own option, put -- before the command: `{meant}`" if is_bare else ""
+            _refuse_gnu_options(options, {spelling: each.is_flag for spelling, each in self.spellings.items()}, hint)
         if self.takes_argv and (arguments or not tail.command):
             meant = (
-                f"clusterctl {self.name} -- {shlex.join(words[words.index(arguments[0]) :]) if arguments else 'uptime'}"
+                _with_dashes(str(self.name), words, arguments[0]) if arguments else f"clusterctl {self.name} -- uptime"
             )
             raise InvalidRequest(f"there is no command after --\nWrite it like `{meant}`.")
         if defaults and not unfinished:
@@ -123,16 +125,14 @@ class Command(TyperCommand):
             more_options, more_arguments = defaults([name for name, value in typed.items() if value not in (None, ())])
             options, arguments = [*more_options, *options], [*more_arguments, *arguments]
         ordered = options if unfinished else [*options, "--", *arguments]
-        with self.make_context(f"clusterctl {self.name}", ordered, obj=tail) as context:
+        try:
+            context = self.make_context(f"clusterctl {self.name}", ordered, obj=tail)
+        except typer.TyperException as error:
+            if hint and type(error).__name__ == "NoSuchOption" and not getattr(error, "possibilities", None):
+                raise InvalidRequest(error.format_message() + hint) from None
+            raise
+        with context:
             return int(self.invoke(context) or 0)
-
-    def _refuse_bare_command(self, words: Sequence[str], options: Sequence[str], program: str) -> None:
-        """An option that is not ours, after a word that names no function, belongs to a command that lacks its `--`."""
-        start = words.index(program)
-        for word in words[start:] if not re.search(r":|\.py$", program) else ():
-            if word in options and word.startswith("-") and word.partition("=")[0] not in self.spellings:
-                meant = shlex.join(["clusterctl", str(self.name), *words[:start], "--", *words[start:]])
-                raise InvalidRequest(f"{word} is not an option of {self.name}\nPut -- before a command: `{meant}`")
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Validate only the values that need it, since loading typer's validators takes as long as a quick command.
@@ -225,7 +225,13 @@ def _tail(words: Sequence[str]) -> Tail:
     return Tail(runs[0][1:] if runs[0] else None, runs[1:], marks if set(marks) - {":::"} else ())
 
 
-def _refuse_gnu_options(words: Sequence[str], ours: Mapping[str, bool]) -> None:
+def _with_dashes(name: str, words: Sequence[str], program: str) -> str:
+    """Spell a command line with the `--` that it lacks before a program."""
+    start = words.index(program)
+    return shlex.join(["clusterctl", name, *words[:start], "--", *words[start:]])
+
+
+def _refuse_gnu_options(words: Sequence[str], ours: Mapping[str, bool], hint: str) -> None:
     """Refuse GNU parallel's options by name. `ours` says of each of the command's own whether it is a flag."""
     remaining = iter(words)
     for word in remaining:
@@ -235,7 +241,8 @@ def _refuse_gnu_options(words: Sequence[str], ours: Mapping[str, bool]) -> None:
             problem = f"{name} {value}: GNU parallel's counts that are relative to the CPUs are not supported"
             raise InvalidRequest(f"{problem}\nGive a number, or leave it out to use every worker.")
         if name not in ours and name in _ADVICE:
-            raise InvalidRequest(f"{name} is an option of GNU parallel that clusterctl does not have\n{_ADVICE[name]}")
+            problem = f"{name} is an option of GNU parallel that clusterctl does not have"
+            raise InvalidRequest(f"{problem}\n{_ADVICE[name]}{hint}")
 
 
 def describe(command: Command) -> Description:

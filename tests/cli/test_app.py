@@ -124,3 +124,16 @@ def test_a_table_on_a_terminal_shows_markup_as_text_and_cuts_only_its_last_colum
             "[red]a :smile:    1  " + "x" * 58 + "…",
             "b               100  y",
         ]
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("ps", "`tasks --running`"),
+        ("kill 7", "`cancel ID`"),
+        ("drain lab1", "`pause NODE`"),
+        ("submit ls -l", "-- ls -l"),
+    ],
+)
+def test_a_habit_from_another_tool_gets_the_right_command(shell, words, advice):
+    assert advice in shell(*words.split(), expect=2).stderr

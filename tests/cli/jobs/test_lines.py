@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.cli.commands.logs import last_lines
+from clusterctl.cli.views.lines import last_lines
 from clusterctl.cli.views.output import Prefixer
 from clusterctl.record.reader import Piece
 from tests.cli.making import REPEATABLE
@@ -27,3 +27,9 @@ def test_every_line_gets_one_prefix(pieces):
     written = []
     Prefixer(lambda _, data: written.append(data)).add_all(pieces, "7.1")
     assert b"".join(written).splitlines() == [b"7.1\t" + line.rstrip(b"\n") for line in lines_of(pieces)]
+
+
+def test_a_line_that_is_redrawn_counts_once_in_its_last_version():
+    chunks = [b"one\r\n", b"\r10%", b"\r5", b"0%\r", b"90%\r", b"\n", b"a\rb"]
+    pieces = [Piece(0, 1, 1, part, 2, data) for part, data in enumerate(chunks)]
+    assert b"".join(piece.data for piece in last_lines(pieces, 3)) == b"one\r\n90%\r\nb"

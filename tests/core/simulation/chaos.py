@@ -11,7 +11,7 @@ from random import Random
 from unittest import mock
 
 from clusterctl.head.sessions import FORGET_SECONDS
-from clusterctl.protocol.client import Remove
+from clusterctl.protocol.client import PauseNode, Remove, Steer
 from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.model import CANCELLED, HEAD, STATES
 from clusterctl.protocol.node import Retiring
@@ -25,9 +25,10 @@ class Faults:
         self._random = random
         kinds = self.crash_node, self.crash_runner, self.crash_head, self.pause, self.cut, self.isolate
         kinds += self.redial, self.lose_messages, self.fill_disk, self.change_members, self.retire, self.refuse_logins
-        kinds += (self.vanish,)
+        kinds += self.vanish, self.steer
         self._kinds = random.sample(kinds, random.randint(1, 6))
         self._added = 0
+        self._undoings = []
         self._over = self._vanished = False
 
     def strike(self):
@@ -36,6 +37,26 @@ class Faults:
     def end(self):
         self._over = True
         self._sim.heal()
+        for question in self._undoings:
+            self._sim.ask(question)
+
+    def steer(self, node):
+        """Pause a node or a job, or change a job's priority or limit."""
+        sim, random = self._sim, self._random
+        job = random.randint(1, max(1, sim.journal.jobs_ever()))
+        question = random.choice(
+            [
+                PauseNode(node, True),
+                Steer(job, True),
+                Steer(job, priority=random.randint(-2, 2)),
+                Steer(job, None, None, 1),
+            ]
+        )
+        # A limit that stayed could keep a parent's children from meeting each other.
+        undoing = PauseNode(node, False) if isinstance(question, PauseNode) else Steer(job, False, None, 99)
+        self._undoings.append(undoing)
+        sim.operator.link.ask(question)
+        self._later(sim.operator.link.ask, undoing)
 
     def crash_node(self, node):
         self._sim.crash(node, noticed=self._random.random() < 0.6, stays_down=self._random.random() < 0.6)
@@ -148,6 +169,7 @@ def _run(random):
         dead_after=3.0,
         orphan_timeout=random.choice([20.0, 60.0]),
         start_timeout=random.choice([4.0, 120.0]),
+        fair=random.random() < 0.3,
     )
     workload, faults, odds = Workload(sim, random), Faults(sim, random), random.choice([0.05, 0.15, 0.3])
     for _ in range(random.randint(20, 70)):

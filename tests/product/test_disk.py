@@ -1,0 +1,75 @@
+"""`rm` and `clean` give the disk back, and there is a way out when the record has filled it."""
+
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from clusterctl.base.limits import MIB
+from tests.servers import unavailable
+from tests.shell import CLUSTERCTL
+
+
+def used(shell):
+    return sum(path.stat().st_size for path in shell.home.rglob("*") if path.is_file())
+
+
+def test_rm_gives_back_what_a_job_printed_though_later_jobs_lie_behind_it(shell):
+    shell("up", "-n", "1")
+    shell("submit", "--shell", "head -c 30M /dev/zero >&2")
+    later = shell("submit", "--", "seq", "200000").stdout
+    assert used(shell) > 30 * MIB
+    shell("rm", "1")
+    assert used(shell) < 3 * MIB
+    assert shell("logs", "2").stdout == later
+
+
+def test_clean_removes_only_what_is_old_and_unneeded_and_says_how_much(shell):
+    shell("run", "--", "false", expect=1)
+    [private] = shell.clusters()
+    shell.write("model.py", "import os\ndef f(n: int):\n    return 1 / (n or os.path.exists('fixed'))")
+    shell("up", "-n", "1")
+    shell("submit", "--", "seq", "500000")
+    shell("submit", "model:f", ":::", "0", "1", expect=1)
+    shell("pause", "local1"), shell("retry", "2", "--detach")
+    assert [shell.json("clean")[0][key] for key in ("jobs", "records", "bytes")] == [[], [], 0]
+
+    before, [planned] = used(shell), shell.json("clean", "--older-than", "0", "--dry-run")
+    assert (planned["jobs"], planned["records"]) == ([1], [private.name]) and private.exists()
+    assert shell.json("clean", "--older-than", "0") == [planned | {"dry_run": False}]
+    assert 3 * MIB < planned["bytes"] <= before - used(shell) and not private.exists()
+
+    shell.write("fixed", ""), shell("resume", "local1")
+    assert [task["value"] for task in shell.json("wait", "3")] == [1, 1]
+    shell("down")
+    [swept] = shell.json("clean", "--older-than", "0")
+    assert (swept["jobs"], shell.json("jobs")) == ([2, 3], []) and swept["cache_bytes"] > 0
+    assert not list(shell.clusters()[0].files.iterdir())
+
+
+SCRIPT = """
+    set -e
+    mount -t tmpfs -o size=30M none "$CLUSTERCTL_HOME"
+    trap 'c down -y' EXIT
+    c up -n 1; c submit -- echo kept
+    c submit --detach -- head -c 60M /dev/zero
+    until c why 2 | grep -q full; do sleep 0.1; done
+    {way_out}
+    c rm 2
+    test "$(du -sm "$CLUSTERCTL_HOME" | cut -f1)" -le 2
+    c up -n 1; c logs 1; c submit -- echo again
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="mounts a small disk")
+@pytest.mark.parametrize("way_out", ["c cancel 2; c why 2 | grep -q 'last output is lost'", "c down -y"])
+def test_a_job_whose_output_has_filled_the_disk_can_be_stopped_and_removed(shell, way_out):
+    unshare = ["unshare", "-m" if os.getuid() == 0 else "-rm"]
+    if subprocess.run([*unshare, "true"]).returncode:
+        unavailable("this machine allows no mount namespaces")
+    shell.home.mkdir()
+    script = f'c() {{ timeout 60 {shlex.join(CLUSTERCTL)} "$@"; }}' + SCRIPT.format(way_out=way_out)
+    done = subprocess.run([*unshare, "sh", "-c", script], env=shell.environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "kept\n2\nkept\nagain\n"), done.stderr
