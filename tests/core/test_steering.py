@@ -31,7 +31,7 @@ def test_a_paused_job_lets_later_ones_pass_and_stays_paused_under_a_new_head(sim
         f"its job is paused; `clusterctl resume {job}` lets it go on",
     )
     sim.ask(Steer(job, paused=False))
-    assert in_order_of_starting(sim, tasks[4:])[-1] == tasks[-1]
+    assert [sim.outcome(task).state for task in tasks[4:]] == ["done"] * 6
 
 
 def test_a_pause_stops_a_chain_of_short_calls(sim):

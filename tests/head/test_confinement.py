@@ -20,6 +20,7 @@ from clusterctl.protocol.model import (
     Spec,
     Value,
 )
+from clusterctl.protocol.terminal import Exchange, Opening
 from tests.core.simulation.client import Operator
 
 OWNER = asked.Owner(0, 1.0)
@@ -51,9 +52,11 @@ def test_questions_about_other_jobs_and_the_cluster_are_refused(sim, inside):
         *(asked.Cancel(job, (), True), asked.Cancel(inside.job, [sim.parent], True), asked.SealJob(job)),
         *(asked.ListJobs(0), asked.ReadLog("head", 0), asked.Down(True), asked.GetNodeConfig("n2")),
         asked.OpenJob("a", "", OWNER),
-        asked.OpenJob("b", "", OWNER, on_end=["down"], parent=attempt),
+        asked.OpenJob("b", "", OWNER, on_end=asked.Ending(["down"]), parent=attempt),
         asked.OpenJob("c", "", OWNER, kept=True, parent=attempt),
         asked.OpenJob("d", "", OWNER, request=b"-o ~/.bashrc", parent=attempt),
+        *(asked.Steer(job, True), asked.PauseNode("n2", True), asked.Clean([job], 0.0, False)),
+        *(asked.GetCall(sim.stranger), asked.GetTasks([sim.stranger]), Exchange(0, "n2", "t", opening=Opening())),
         asked.FindParent("n2", 2),
         asked.Upload("", ["f-0"], [b"not what its name says"]),
         asked.Upload("", [], [], [FileStamp("a", "b", "f-0")]),

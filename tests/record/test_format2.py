@@ -74,3 +74,14 @@ def test_what_a_head_holds_for_a_submitter_elsewhere_can_be_read():
     assert [(file.path, file.size) for file in waiting.files] == [("/home/ada/p/1.pt", 3)]
     assert waiting.removed == ["/home/ada/p/old.pt"]
     assert Path(mirror.place_of("/home/ada/set/a.csv")).read_text() == "row"
+
+
+def test_usage_metrics_steering_and_nested_jobs_of_format_2_can_be_read(shell, stored):
+    stored("format2-activity")
+    outer, inner, steered = shell.json("jobs")
+    assert (inner["parent"], steered["paused"], steered["priority"]) == ("1.1", True, 2)
+    [task] = shell.json("tasks", "1")
+    assert (task["progress"], task["metrics"], task["peak_bytes"]) == (0.5, {"loss": 0.25}, outer["peak_bytes"])
+    assert task["peak_bytes"] > 1 << 20 and shell.clusters()[0].config().settings.fair
+    assert [shell.json("inspect", "1")[0][key] for key in ("secrets", "on_done")] == [["TOKEN"], "true"]
+    assert shell("get", "2.1").stdout == "3\n"
