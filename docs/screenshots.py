@@ -21,6 +21,7 @@ def clusterctl(words: str) -> None:
 def export(dashboard: Dashboard, name: str) -> None:
     """Save the screen, without the web fonts that the picture would otherwise load."""
     picture = dashboard.export_screenshot(title="clusterctl status --watch", simplify=True)
+    picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1)
     (DOCS / name).write_text(re.sub(r"@font-face \{.*?\}", "", picture, flags=re.DOTALL))
 
 
@@ -42,7 +43,7 @@ if __name__ == "__main__":
             clusterctl(f"submit --name pi pi.py:estimate 100000 --grid seed=1..200 -o {home}/pi.csv")
             grid = "--grid lr=5,0.002,0.01,0.02 --grid width=16,32,64"
             clusterctl(f"submit --detach --name sweep training.py:fit epochs=300 {grid}")
-            clusterctl("submit --detach --name archive --after sweep -- tar cf /dev/null .")
+            clusterctl("submit --detach --name archive -- tar cf /dev/null .")
             asyncio.run(watch())
         finally:
             clusterctl("down --yes --discard")
