@@ -21,7 +21,7 @@ from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, HEAD, REPORT, DataSet, Options, Output
 from clusterctl.protocol.software import NO_SYNC, SYNC
-from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, Request, Sources
+from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, TORCHRUN, Request, Sources
 
 # Beyond these, a number is a mistake, and would not fit in a message.
 _MOST = 1_000_000
@@ -78,6 +78,9 @@ class WorkFlags(NamedTuple):
     all_nodes: Annotated[bool, under("Many tasks", "--all-nodes", None, "A gang: one task on each node, together.")] = (
         False
     )
+    torchrun: Annotated[
+        bool, under("Many tasks", "--torchrun", None, "A gang as torchrun starts it: a rank for each GPU, or worker.")
+    ] = False
     out: Annotated[
         list[str] | None, under("Files", "--out", "TEMPLATE", "A file that each task must write. May be a glob.")
     ] = None
@@ -152,7 +155,12 @@ class ControlFlags(NamedTuple):
     cpus: Annotated[
         int | None, under("Resources", "--cpus", "N", "Workers that each task takes. By default 1.", min=1, max=_MOST)
     ] = None
-    gpus: Annotated[int | None, under("Resources", "--gpus", "N", "GPUs for each task.", min=0, max=_MOST)] = None
+    gpus: Annotated[
+        float | None, under("Resources", "--gpus", "N", "GPUs for each task, or a share of one such as 0.25.")
+    ] = None
+    gpu_memory: Annotated[
+        str | None, under("Resources", "--gpu-memory", "SIZE", "Reserve this much of a GPU. It is no limit.")
+    ] = None
     memory: Annotated[
         str | None, under("Resources", "--memory", "SIZE", "Reserved for each task, which is killed past it.")
     ] = None
@@ -201,7 +209,7 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         raise InvalidRequest(
             "--batch: it needs a command, and items for it\nPut the command after --, then ::: ITEM..."
         )
-    if work.stdin and (target or many or work.all_workers or work.all_nodes):
+    if work.stdin and (target or many or work.all_workers or work.all_nodes or work.torchrun):
         raise InvalidRequest("--stdin: it is for one command with no items\nFor a task a line, use --each - instead.")
     if len(work.checkpoint or ()) > 1:
         raise InvalidRequest("--checkpoint: a task has only one\nName the folder that holds them all.")
@@ -214,7 +222,7 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         gang=_gang(work, sources),
         outs=work.out or (),
         sends=[_existing(path) for path in work.send or ()],
-        options=Options(pure=work.pure, returns=_returns(work.returns, target)),
+        options=Options(pure=work.pure, torchrun=work.torchrun, returns=_returns(work.returns, target)),
         stdin="" if work.stdin else None,
         extras=[
             *(Output(text, role=ARTIFACT) for text in work.artifact or ()),
@@ -239,7 +247,18 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
         given["on"] = int(flags.on)
     if flags.fail_fast:
         given["round"] = 1
-    options = merged(request.options, given, _flag)
+    options = request.options
+    if (
+        flags.gpu_memory and flags.gpus is None and options.gpus < 1
+    ):  # At a retry, one kind of share replaces the other.
+        options = options._replace(gpus=0)
+    elif flags.gpus and flags.gpus < 1 and flags.gpu_memory is None:
+        options = options._replace(gpu_memory=0)
+    options = merged(options, given, _flag)
+    if request.gang == ALL_WORKERS and options.gpu_need.cards:
+        terminal.notice(
+            f"each rank sees only its own GPU, as device 0. For a script that uses LOCAL_RANK, use {TORCHRUN}."
+        )
     if request.gang:
         check_for_gang(options, request.gang, _flag)
     if flags.checkpoint_every and not any(output.role == CHECKPOINT for output in request.extras):
@@ -324,9 +343,10 @@ def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, li
 
 
 def _gang(work: WorkFlags, sources: Sources) -> str:
-    if work.all_workers and work.all_nodes:
-        raise InvalidRequest(f"{ALL_WORKERS} excludes {ALL_NODES}\nLeave out one of them.")
-    gang = ALL_WORKERS if work.all_workers else ALL_NODES if work.all_nodes else ""
+    chosen = {ALL_WORKERS: work.all_workers, ALL_NODES: work.all_nodes, TORCHRUN: work.torchrun}
+    gang, *others = [flag for flag, given in chosen.items() if given] or [""]
+    if others:
+        raise InvalidRequest(f"{gang} excludes {others[0]}\nLeave out one of them.")
     if gang and (sources.each or sources.grids or sources.items):
         raise InvalidRequest(f"{gang} excludes --each, --grid and :::\nLet each rank choose its share of the inputs.")
     return gang

@@ -71,6 +71,12 @@ class UpOptions(NamedTuple):
         int | None, under("Nodes", "--nodes", "N", "How many local or Slurm nodes. By default 1.", min=1, max=4096)
     ] = None
     slurm: Slurm = None
+    head_address: Annotated[
+        str | None, under("Nodes", "--head-address", "HOST", "The name or address at which Slurm nodes find the head.")
+    ] = None
+    idle_timeout: Annotated[
+        str | None, under("Nodes", "--idle-timeout", "TIME", "A Slurm node this long idle gives its allocation back.")
+    ] = None
     min_nodes: Annotated[
         int | None, under("Nodes", "--min-nodes", "N", "Go on if at least this many start. By default, all.", min=1)
     ] = None

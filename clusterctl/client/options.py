@@ -46,7 +46,8 @@ class ChoicesButOutputs(FileChoices, total=False):
     timeout: float | str | None
     at_most_once: bool
     cpus: int
-    gpus: int
+    gpus: float
+    gpu_memory: int | str
     memory: int | str
     on: str | int | None
     priority: int
@@ -67,6 +68,7 @@ _RANGES = {
     "cpus": (1, 1 << 20),
     "gpus": (0, 1 << 20),
     "memory": (0, 1 << 60),
+    "gpu_memory": (0, 1 << 60),
     "on": (0, 1 << 30),
     "priority": (-(1 << 30), 1 << 30),
     "max_parallel": (1, 1 << 30),
@@ -149,6 +151,13 @@ def merged(options: Options, given: Mapping[str, Any], spell: Callable[[str], st
     if options.at_most_once and options.retries:
         problem = f"{spell('at_most_once')} never starts a task twice, so it excludes {spell('retries')}"
         raise InvalidRequest(f"{problem}\nLeave out one of them.")
+    if options.gpu_memory and 0 < options.gpus < 1:
+        problem = f"{spell('gpus')} {options.gpus:g} and {spell('gpu_memory')} both give a share of a GPU"
+        raise InvalidRequest(f"{problem}\nLeave out one of them.")
+    if options.torchrun and (options.gpus or options.gpu_memory):
+        raise InvalidRequest(
+            f"--torchrun gives each rank a whole GPU, so it excludes {spell('gpus')} and {spell('gpu_memory')}"
+        )
     if len(options.returns) not in (0, 1, options.outputs):
         raise InvalidRequest(f"returns declares {len(options.returns)} outputs, but outputs is {options.outputs or 1}")
     return options
@@ -187,11 +196,17 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
         if not 0 < seconds < math.inf:
             raise ValueError(f"{name} must be more than 0 seconds")
         return seconds
-    if isinstance(value, str) and name in ("memory", "on", "stream"):
-        return parse_size(value, spelled) if name == "memory" else value
+    if name == "gpus" and isinstance(value, float):
+        if not (0 <= value < 1 or (value.is_integer() and 0 < value <= _RANGES[name][1])):
+            raise InvalidRequest(f"{spelled} {value:g}: it takes a whole number, or a share of one GPU such as 0.25")
+        return int(value) if value.is_integer() else value
+    if name in ("memory", "gpu_memory") and isinstance(value, str | float):
+        value = parse_size(value, spelled) if isinstance(value, str) else int(value)
+    if isinstance(value, str) and name in ("on", "stream"):
+        return value
     if name == "stream":
         raise TypeError(f"stream must be a name, not {value!r}")
-    return whole(spelled, int(value) if name == "memory" and isinstance(value, float) else value, *_RANGES[name])
+    return whole(spelled, value, *_RANGES[name])
 
 
 def _declaration(value: Any) -> str:

@@ -64,7 +64,7 @@ class Session:
         began = time.monotonic()
         while True:
             status = self.job.connection.ask(GetStatus(), Status)
-            nodes = [node for node in status.nodes if node.state in ("healthy", "suspect")]
+            nodes = [node for node in status.nodes if node.state in ("healthy", "suspect", "idle")]
             if workers := [worker.number for node in nodes for worker in node.workers]:
                 return workers
             if time.monotonic() - began > status.settings.start_timeout:

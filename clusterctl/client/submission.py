@@ -55,7 +55,7 @@ from clusterctl.protocol.model import (
 from clusterctl.protocol.software import NO_SYNC, SYNC, GetInstalling
 from clusterctl.sweep.arguments import Binding, bind
 from clusterctl.sweep.plan import JobPlan, Planned
-from clusterctl.sweep.request import ALL_NODES, Request
+from clusterctl.sweep.request import ALL_NODES, TORCHRUN, Request
 
 if TYPE_CHECKING:
     from clusterctl.client.reuse import ReusableResults
@@ -237,17 +237,27 @@ class Submission:
         if not self.request.gang:
             return ()
         nodes = self._client.connection.ask(GetStatus(), Status).nodes
-        healthy = [node for node in nodes if node.state == "healthy"]
+        healthy = [node for node in nodes if node.state in ("healthy", "idle")]
+        if self.request.gang == TORCHRUN and (unsure := [node.name for node in healthy if node.cards is None]):
+            raise ClusterUnavailable(
+                f"{TORCHRUN}: nvidia-smi has yet to answer on {', '.join(unsure)}\nTry again soon."
+            )
         if not healthy:
             advice = f"`{self._client.command('status')}` shows why."
             raise ClusterUnavailable(f"{self.request.gang}: the cluster has no healthy node\n{advice}")
         for node in nodes:
-            if node.state != "healthy":
+            if node not in healthy:
                 self._client.notify(f"{node.name} is {node.state}, so the gang leaves it out")
         if self.request.gang == ALL_NODES:
             return [node.name for node in healthy]
         cpus = self.request.options.cpus  # A rank that takes several workers leaves room for fewer.
-        return [w.number for node in healthy for w in node.workers[: max(1, len(node.workers) - cpus + 1) : cpus]]
+        ranks: list[int | str] = []
+        for node in healthy:
+            if self.request.gang == TORCHRUN and node.cards:
+                ranks += [node.name] * len(node.cards)
+            else:
+                ranks += [worker.number for worker in node.workers[: max(1, len(node.workers) - cpus + 1) : cpus]]
+        return ranks
 
     def _bind(self) -> Binding:
         request = self.request

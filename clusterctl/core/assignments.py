@@ -114,10 +114,12 @@ class Assignments:
             task.send_ahead(worker, run)
             return
         task.assign(worker, run, gpus)
-        node, options = worker.node, task.group.options
+        node = worker.node
         self._take_workers(task, worker)
-        if options.gpus or options.memory:
+        if task.group.reserves:
             node.holders[task] = None
+        if gpus:
+            node.gpus.running[task.id] = self._values.reservation_of(task, worker)
         self.hungry[worker] = None
         task.start(self._state.now)
         if task.group.once:
@@ -137,6 +139,7 @@ class Assignments:
         if not task.group.prefetches:
             task.job.slots.pop(task, None)
             node.holders.pop(task, None)
+            node.gpus.running.pop(task.id, None)
         elif queue:
             if advance:
                 queue[0].start(self._state.now)
@@ -183,6 +186,7 @@ class Assignments:
 
     def _give_back_workers(self, task: Task, worker: Worker) -> None:
         node = worker.node
+        node.worked = self._state.now
         if task.group.options.cpus > 1:
             for other in node.workers:
                 if other.serving is task:

@@ -14,6 +14,7 @@ from clusterctl.protocol.node import Abort, HeldAttempt, Hello, SetAside, SlotRe
 
 # A longer gap between two ticks means that the head itself was not running, or that its clock was set.
 PAUSE_SECONDS = 1.0
+_REMOVED = "removed"
 _SUPERSEDED = Error("cancelled", "Cancelled", "the task has been settled or started elsewhere")
 
 
@@ -48,7 +49,7 @@ class Membership:
     def remove(self, node: Node) -> None:
         state = self._state
         self._bury(node, f"{node.name} was removed")
-        self._become(node, DEAD, "removed")
+        self._become(node, DEAD, _REMOVED)
         self._resize(node, 0)
         del state.nodes[node.name]
         state.changes.nodes[node.name] = None
@@ -63,10 +64,12 @@ class Membership:
         if node.incarnation and hello.incarnation != node.incarnation:
             self._bury(node, f"{node.name} was restarted")
             node.past_incarnations.append(node.incarnation)
-            node.restarts += 1
-            news = "restarted"
+            node.restarts += not node.was_released
+            news = "is back" if node.was_released else "restarted"
         node.incarnation, node.connection, node.machine = hello.incarnation, hello.connection, hello.machine
-        node.heard = state.now
+        node.heard = node.worked = state.now
+        node.gpus.update(hello.machine.cards)
+        node.was_released = False
         self._resize(node, hello.machine.workers)
         state.changes.nodes[node.name] = node
         for group in state.groups.values():
@@ -93,15 +96,24 @@ class Membership:
             self._state.notice(node.name, "is back")
 
     def on_slots(self, node: Node, report: SlotReport) -> None:
-        node.pids, node.filled_gpus = report
+        node.pids = report.pids
+        node.gpus.update(report.cards)
         self._assignments.refile(node)
 
     def on_launching(self, node: Node, stage: str, pending: bool) -> None:
         """Note how far a node's launch has come. Time spent in Slurm's queue does not count against it."""
+        if node.is_resting:
+            node.is_resting, node.since = False, self._state.now
         if node.liveness == STARTING or (pending and node.liveness == DEAD):
             node.cause, node.never_joined = stage, False
         if pending:
             node.since = self._state.now
+
+    def on_released(self, node: Node) -> None:
+        """Note that an idle node has given back its allocation, which is no trouble."""
+        self._bury(node, f"{node.name} gave back its allocation")
+        node.was_released = True
+        self._become(node, STARTING, "it has given back its allocation, and asks for another when there is work", True)
 
     def on_launch_failed(self, node: Node, cause: str) -> None:
         if node.liveness == STARTING:
@@ -117,7 +129,7 @@ class Membership:
             return
         brief = cause.partition("\n")[0]  # The rest is the end of its log, which tasks' errors need not repeat.
         self._bury(node, f"{node.name} died ({brief})")
-        self._become(node, DEAD, cause, never_joined=not node.incarnation)
+        self._become(node, DEAD, cause)
 
     def tick(self) -> None:
         """Suspect the nodes that have fallen silent, and give up those that are past their deadline."""
@@ -141,19 +153,19 @@ class Membership:
             elif state.now - node.heard > state.settings.dead_after:
                 self.on_gone(node, f"unreachable for {state.settings.dead_after:g} s")
         for node in nodes:
-            if node.liveness == STARTING and state.now - node.since > state.settings.start_timeout:
+            if node.state == STARTING and state.now - node.since > state.settings.start_timeout:
                 self.on_gone(node, node.cause or "it did not report in time")
             elif node.quarantine and (state.now > node.quarantine_ends or all(each.state != HEALTHY for each in nodes)):
                 self._assignments.quarantine(node, "")
 
-    def _become(self, node: Node, liveness: str, cause: str, never_joined: bool = False) -> None:
-        node.liveness, node.since = liveness, self._state.now
-        node.cause, node.never_joined = cause, never_joined
+    def _become(self, node: Node, liveness: str, cause: str, is_resting: bool = False) -> None:
+        node.liveness, node.since, node.is_resting = liveness, self._state.now, is_resting
+        node.cause, node.never_joined = cause, liveness == DEAD and not node.incarnation and cause != _REMOVED
         self._state.awaited.discard(node)
         self._assignments.refile(node)
         self._heartbeat.on_reshaped(node)
         if liveness != HEALTHY:
-            self._state.notice(node.name, f"{liveness}: {node.reason}")
+            self._state.notice(node.name, f"{node.state}: {node.reason}")
 
     def _bury(self, node: Node, why: str) -> None:
         """Write off the attempts and values that a node had."""

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from clusterctl.base.limits import GIB, PARENTS_PER_WORKER, PREFETCH_SECONDS, PREFETCH_TASKS
+from clusterctl.base.units import format_size
+from clusterctl.core.gpus import Cards
 from clusterctl.core.rows import (
     DRAINING,
     FREED,
     HEALTHY,
+    IDLE,
     IN_MEMORY,
     ON_DISK,
     PAUSED,
@@ -41,6 +44,7 @@ from clusterctl.protocol.model import (
     Call,
     Error,
     Event,
+    GpuNeed,
     Metric,
     Options,
     Spec,
@@ -165,7 +169,7 @@ class Requirements(NamedTuple):
     """This is what a task needs of a node and a worker. Tasks with equal requirements share a queue."""
 
     cpus: int
-    gpus: int
+    gpus: GpuNeed | None
     memory: int
     python: str
     job: int = 0  # This job has queues of its own, because it has a limit or is to get a fair share.
@@ -177,12 +181,14 @@ class Requirements(NamedTuple):
     ranks: tuple[int | str, ...] = ()
     ancestors: tuple[int, ...] = ()  # It may use the GPUs and memory of these tasks.
     resident: bool = False  # It makes or takes a value that lives in a runner.
+    borrows: tuple[int, ...] = ()  # It takes live values of these jobs, and so may use the GPUs that theirs keep.
 
     @classmethod
     def of(cls, options: Options, python: str = "", job: int = 0, ranks: Sequence[int | str] = ()) -> Requirements:
         """Give the requirements that follow from a spec alone."""
         node, worker = (None, options.on) if isinstance(options.on, int) else (options.on, None)
-        size = options.cpus, options.gpus, options.memory
+        gpus = options.gpu_need
+        size = options.cpus, gpus if gpus.cards else None, options.memory
         return cls(*size, python, job, node, worker, ranks=tuple(ranks), resident=options.resident)
 
     @property
@@ -197,8 +203,12 @@ class Requirements(NamedTuple):
             return ""
         if self.cpus * times > len(node.workers):
             return f"needs {self.cpus * times} CPUs, and {node.name} has {len(node.workers)}"
-        if self.gpus * times > len(machine.gpus):
-            return f"needs {self.gpus * times} GPU(s), and {node.name} has {len(machine.gpus)}"
+        if (gpus := self.gpus) and not node.gpus.could_fit(gpus, times):
+            sizes = [card.size for card in node.gpus.cards]
+            if gpus.size and sizes:
+                each = f"{times} times " * (times > 1) + f"{format_size(gpus.size)} on {gpus.cards} GPU(s)"
+                return f"needs {each}, and {node.name} has {', '.join(map(format_size, sizes))}"
+            return f"needs {gpus.cards * gpus.share * times:g} GPU(s), and {node.name} has {len(sizes)}"
         if self.memory * times > machine.memory:
             wanted, there = self.memory * times / GIB, machine.memory / GIB
             return f"needs {wanted:.1f} GiB of memory, and {node.name} has {there:.1f} GiB"
@@ -210,9 +220,17 @@ class Requirements(NamedTuple):
 
     def fits(self, node: Node, times: int = 1) -> bool:
         """Say whether a node has the GPUs and memory free for that many such tasks."""
-        free = node.free_gpus(self.ancestors)
-        enough = len(free) >= self.gpus * times and set(free).issuperset(self.devices)
-        return enough and self.memory * times <= node.free_memory(self.ancestors)
+        if self.gpus and not node.gpus.fit(self.gpus, times, self.reserved_on(node), self.devices):
+            return False
+        return self.memory * times <= node.free_memory(self.ancestors)
+
+    def fits_after(self, node: Node, ending: Iterable[Task], times: int = 1) -> bool:
+        """Say whether it would have, once those tasks had ended."""
+        return self._replace(ancestors=(*self.ancestors, *(task.id for task in ending))).fits(node, times)
+
+    def reserved_on(self, node: Node) -> dict[str, float]:
+        """Give the share of each of a node's cards that such a task cannot have."""
+        return node.gpus.reserved(self.ancestors, self.borrows)
 
 
 class TaskGroup:
@@ -233,7 +251,8 @@ class TaskGroup:
         self.once = options.at_most_once or self.gang is not None or options.stream is not None
         # Such a task's inputs are needed for as long as its value is, since that is built from them again and again.
         self.lasting = self.per_worker or (options.resident and options.pure and not self.once)
-        wide = options.cpus > 1 or options.gpus or options.memory
+        self.reserves = bool(options.memory or options.gpu_need.cards)
+        wide = options.cpus > 1 or self.reserves
         self.prefetches = not (self.once or wide or options.fresh or options.max_parallel or spec.watched)
         self.numbered = spec.kind == COMMAND and spec.code == SLOT_MARK.encode()  # Its command has `{%}`.
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
@@ -275,8 +294,8 @@ class Task:
     __slots__ = (
         "attempts", "batch", "blockers", "chained", "cpu_seconds", "error", "finished", "freed", "gpus", "group",
         "heirs", "history", "holders", "home", "id", "inputs", "job", "keyed", "lineage", "metrics", "node", "order",
-        "payload", "peak_bytes", "queued", "read", "run", "seconds", "solo", "sources", "started", "state",
-        "stop_error", "tied", "values", "worker",
+        "payload", "peak_bytes", "peak_gpu_bytes", "queued", "read", "run", "seconds", "solo", "sources", "started",
+        "state", "stop_error", "tied", "values", "worker",
     )  # fmt: skip
 
     def __init__(self, id: int, group: TaskGroup, batch: Batch, call: Call, order: int) -> None:
@@ -297,9 +316,10 @@ class Task:
         self.worker: Worker | None = None
         self.gpus: Sequence[str] = ()
         self.home: int | None = None  # This worker holds its resident value, or its start there was recorded.
-        self.run = self.attempts = self.peak_bytes = 0  # `run` is the id of its latest attempt.
+        self.run = self.attempts = 0  # `run` is the id of its latest attempt.
         self.node = ""
         self.started = self.seconds = self.finished = self.cpu_seconds = 0.0
+        self.peak_bytes = self.peak_gpu_bytes = 0
         self.metrics: Sequence[Metric] = ()
         self.stop_error: Error | None = None
         self.error: Error | None = None
@@ -401,7 +421,7 @@ class Task:
         self.run = 0
 
     def end_attempt(self, worker: Worker, report: Done) -> None:
-        _, _, self.seconds, _, _, _, self.cpu_seconds, self.peak_bytes, self.metrics = report
+        _, _, self.seconds, _, _, _, self.cpu_seconds, self.peak_bytes, self.metrics, self.peak_gpu_bytes = report
         job = self.job
         job.cpu_seconds += self.cpu_seconds
         if self.peak_bytes > job.peak_bytes:
@@ -425,7 +445,7 @@ class Task:
 
     def requeue(self) -> None:
         """Make it wait for another attempt."""
-        self.home, self.cpu_seconds, self.peak_bytes, self.metrics = None, 0.0, 0, ()
+        self.home, self.cpu_seconds, self.peak_bytes, self.metrics, self.peak_gpu_bytes = None, 0.0, 0, (), 0
         if self.state != WAITING:
             self.move(WAITING)
 
@@ -444,8 +464,8 @@ class Task:
             state, attempts = WAITING, attempts - 1
         detail = None
         notable = self.error or holders or self.history or self.read or self.stop_error or self.metrics
-        if notable or self.home is not None:
-            attempt = run, self.home, self.gpus, self.metrics
+        if notable or self.peak_gpu_bytes or self.home is not None:
+            attempt = run, self.home, self.gpus, self.metrics, self.peak_gpu_bytes
             detail = Detail(self.error, holders, self.history, self.read, self.stop_error, *attempt)
         cpu, peak = self.cpu_seconds, self.peak_bytes
         return self.id, state, life, self.node, attempts, self.seconds, self.finished, self.values, detail, cpu, peak
@@ -456,7 +476,7 @@ class Task:
         self.cpu_seconds, self.peak_bytes = row.cpu_seconds, row.peak_bytes
         if detail:
             self.error, holders, self.history, self.read, self.stop_error, self.run, self.home = detail[:7]
-            self.gpus, self.metrics = detail.gpus, detail.metrics
+            self.gpus, self.metrics, self.peak_gpu_bytes = detail[7:]
             self.holders = tuple(map(tuple, holders)) if holders else self.holders
         if state not in UNSETTLED:
             self.state = state
@@ -518,6 +538,8 @@ class Node:
         self.paused = row.paused
         self.draining = ""
         self.returns = False  # It is draining only to be restarted, so the tasks that are pinned to it wait.
+        self.was_released = False  # It has given back its allocation, and has not been here since...
+        self.is_resting = False  # ...nor been asked for.
         self.connection = 0
         self.past_incarnations: deque[int] = deque(maxlen=16)
         self.succeeded = 0.0
@@ -525,7 +547,9 @@ class Node:
 
         self.idle = dict.fromkeys(reversed(self.workers))  # The last is used first, since its runner is warm.
         self.holders: dict[Task, None] = {}  # These tasks have some of its GPUs or memory.
-        self.filled_gpus: Sequence[str] = ()
+        self.gpus = Cards()
+        self.gpus.update(row.machine.cards if row.machine else ())
+        self.worked = now  # A task last left it at this time.
         self.bucket: int | None = None  # `Assignments` files the nodes with idle workers by their load.
 
         self.pids: Sequence[int | None] = ()
@@ -535,7 +559,7 @@ class Node:
     @property
     def state(self) -> str:
         if self.liveness != HEALTHY:
-            return self.liveness
+            return IDLE if self.is_resting else self.liveness
         return DRAINING if self.draining else PAUSED if self.paused else QUARANTINED if self.quarantine else HEALTHY
 
     @property
@@ -550,13 +574,6 @@ class Node:
     @property
     def peer(self) -> Peer:
         return Peer(self.name, self.machine.address if self.machine else "")
-
-    def free_gpus(self, lenders: Sequence[int] = ()) -> list[str]:
-        """List the GPUs that nobody has, and then those that only the tasks with these ids have."""
-        taken = {*self.filled_gpus, *(gpu for task in self.holders if task.id not in lenders for gpu in task.gpus)}
-        lent = {gpu for task in self.holders for gpu in task.gpus}
-        gpus = self.machine.gpus if self.machine else ()
-        return sorted((gpu for gpu in gpus if gpu not in taken), key=lent.__contains__)
 
     def free_memory(self, lenders: Sequence[int] = ()) -> int:
         """Count the bytes that nobody has reserved, or only the tasks with these ids."""

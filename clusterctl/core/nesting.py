@@ -77,7 +77,7 @@ class Nesting:
             for parent in deepest_first:
                 if parent in suspects and not ((own := children_of(parent)) and all(map(is_stuck, own))):
                     suspects.remove(parent)
-        holders = {task.id for task in suspects if task.gpus or task.group.options.memory}
+        holders = {task.id for task in suspects if task.group.reserves}
         waiting = [child for parent in deepest_first if parent in suspects for child in children_of(parent)]
         # Failing a child helps only if that frees something. A bystander's parent holds nothing.
         if culprits := [each for each in waiting if not each.worker and holders & set(each.group.spec.ancestors)]:
@@ -94,8 +94,9 @@ class Nesting:
         assert needs is not None and parent is not None
 
         def has_room(node: Node, pin: int | str | None, times: int = 1) -> bool:
-            lenders = (*needs.ancestors, *(each.id for each in node.holders if each not in staying))
-            fits = needs._replace(ancestors=lenders).fits(node, times) or bool(needs.gpus and node.filled_gpus)
+            # Where it would not fit even without any task, it waits for other people or for values, which may yet go.
+            fits = needs.fits_after(node, node.holders.keys() - staying, times)
+            fits = fits or not needs.fits_after(node, node.holders, times)
             workers = [worker for worker in node.workers if not isinstance(pin, int) or worker.index == pin]
             return fits and not all(worker.shuns(needs, staying) for worker in workers)
 

@@ -13,10 +13,12 @@ from clusterctl.core.values import ValueTable
 from clusterctl.protocol.client import Settled
 from clusterctl.protocol.ids import collective_prefix, task_of, task_text
 from clusterctl.protocol.model import (
+    ALLOCATION_ENDED,
     CANCELLED,
     CRASHED,
     ERRED,
     KEPT,
+    MOVED,
     RESIDENT,
     STRANDED,
     WAITING,
@@ -41,7 +43,7 @@ class Outcomes:
         self._cut_off: dict[Task, Error] = {}  # These ranks can get no more messages from the rank before.
 
     def on_done(self, report: Done, sender: str) -> None:
-        run, id, seconds, values, error, _, _, _, _ = report
+        run, id, seconds, values, error, _, _, _, _, _ = report
         task = self.current(sender, id, run)
         if task is None:  # The report is a repeat, or its attempt has been superseded.
             for value in values:
@@ -221,6 +223,8 @@ class Outcomes:
         options = task.group.options
         if task.stop_error or options.at_most_once or error.kind in ("invalid", "cancelled"):
             return None
+        if error.type == ALLOCATION_ENDED and error.source == "node":
+            return MOVED
         budget = {("crashed", "runner"): CRASHED, ("lost", "node"): STRANDED}.get((error.kind, error.source), ERRED)
         if error.kind in ("crashed", "timeout", "memory") and self._takes_resident(task):
             return None  # The value died with it, and this is the cause worth reporting.
@@ -260,16 +264,19 @@ class Outcomes:
         free = Free([collective_prefix(gang[0].group.spec.id)])
         self._state.outbox += [(name, free) for name in dict.fromkeys(rank.node for rank in gang)]
         causes = [rank.error for rank in gang if rank.error and not rank.error.derived]
-        retried = sum(event.what == ERRED for event in gang[0].history)
-        started = any(rank.attempts > retried for rank in gang)
+        retried, moves = (sum(event.what == what for event in gang[0].history) for what in (ERRED, MOVED))
+        started = any(rank.attempts > retried + moves for rank in gang)
         stopped = any(rank.stop_error and rank.stop_error.type != "PeerFailed" for rank in gang)
         retry = causes and not stopped and all(cause.kind not in ("invalid", "cancelled") for cause in causes)
-        if retry and (not started or retried < gang[0].group.options.retries):
+        # The other ranks may well fail by themselves when one is stopped.
+        moved = next((cause for cause in causes if (cause.type, cause.source) == (ALLOCATION_ENDED, "node")), None)
+        if retry and (moved or not started or retried < gang[0].group.options.retries):
             for rank in gang:
                 self._values.discard(rank)
                 if started:
-                    self._state.remember(rank, ERRED, rank.node, rank.error or causes[0]._replace(derived=True))
-                rank.unpark(retried + 1 if started else rank.attempts)
+                    error = moved or rank.error or causes[0]._replace(derived=True)
+                    self._state.remember(rank, MOVED if moved else ERRED, rank.node, error)
+                rank.unpark(retried + moves + 1 if started else rank.attempts)
                 self._again(rank)
         else:
             for rank in gang:

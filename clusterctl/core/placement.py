@@ -93,8 +93,7 @@ class Placement:
         return True
 
     def _dispatch(self, task: Task, worker: Worker, needs: Requirements, rank: RankAssignment | None = None) -> None:
-        gpus = needs.devices or worker.node.free_gpus(needs.ancestors)[: needs.gpus] if needs.gpus else ()
-        self._assignments.dispatch(task, worker, gpus, rank)
+        self._assignments.dispatch(task, worker, _cards_for(needs, worker) if needs.gpus else (), rank)
         self._streams.on_dispatched(task, worker)
         task.job.served = task.run
 
@@ -217,8 +216,10 @@ class Placement:
             queue.claim = nodes.get(queue.home)
         elif not queue.claim or queue.claim.state != HEALTHY or queue.claim.name not in nodes:
             able = (node for node in nodes.values() if node.state == HEALTHY and not needs.shortfall(node))
-            queue.claim = max(able, key=lambda node: (-len(node.filled_gpus), len(node.idle)), default=None)
-        if queue.claim and queue.claim.liveness == HEALTHY and not _parents_may_block(queue.claim, needs):
+            queue.claim = max(
+                able, key=lambda node: (needs.fits_after(node, node.holders), len(node.idle)), default=None
+            )
+        if queue.claim and queue.claim.liveness == HEALTHY and not _may_wait_long(queue.claim, needs, 1):
             self._reserve(queue.claim, needs, 1)
 
     def _reserve(self, node: Node, needs: Requirements, times: int) -> None:
@@ -237,7 +238,7 @@ class Placement:
         pins = [pin if isinstance(pin, int) else None for pin in needs.ranks]
         if not all(self._worker_on(node, needs, pin, counts[node]) for node, pin in zip(nodes, pins, strict=True)):
             self._keep_workers(needs)
-            if not any(_parents_may_block(node, needs) for node in counts):
+            if not any(_may_wait_long(node, needs, times) for node, times in counts.items()):
                 self._gang_waits = True
                 for node, times in counts.items():
                     self._reserve(node, needs, times)
@@ -267,12 +268,24 @@ def _is_at_its_limit(task: Task) -> bool:
     return 0 < task.group.max_parallel <= running or (task.group.numbered and running > len(task.job.slots))
 
 
-def _parents_may_block(node: Node, needs: Requirements) -> bool:
-    """Say whether a task may have to wait for parents to end. Saving up the node would then hold up their children."""
-    holds = (
-        task for task in node.holders if task.id not in needs.ancestors and task.worker and task in task.worker.parents
-    )
-    return any(worker.shuns(needs) for worker in node.workers) or (any(holds) and not needs.fits(node))
+def _cards_for(needs: Requirements, worker: Worker) -> Sequence[str]:
+    """Choose a task's cards. One that takes a per-worker value gets those of its worker's part, to share its runner."""
+    gpus, reserved = worker.node.gpus, needs.reserved_on(worker.node)
+    assert needs.gpus is not None
+    kept = (each.cards for each in gpus.resident.values() if each.worker == worker.index and each.job in needs.borrows)
+    for among in [needs.devices] if needs.devices else [*kept, ()]:
+        if chosen := gpus.choose(needs.gpus, reserved, among):
+            return among if len(among) == len(chosen) else chosen
+    return ()
+
+
+def _may_wait_long(node: Node, needs: Requirements, times: int) -> bool:
+    """Say whether a task waits for more than the ends of ordinary tasks: for parents, resident values or other people.
+
+    Saving up the node would then hold up the very calls that are to free it, or hold up all for nothing.
+    """
+    ordinary = (task for task in node.holders if not (task.worker and task in task.worker.parents))
+    return any(worker.shuns(needs) for worker in node.workers) or not needs.fits_after(node, ordinary, times)
 
 
 class Chains:

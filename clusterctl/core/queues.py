@@ -6,7 +6,7 @@ from collections import deque
 from clusterctl.core.model import Job, Node, Requirements, Task
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED
 from clusterctl.core.state import State
-from clusterctl.protocol.model import Error, RequestError
+from clusterctl.protocol.model import Error, GpuNeed, RequestError
 
 
 class ReadyQueue:
@@ -140,8 +140,9 @@ class ReadyQueues:
         return queue
 
 
-def _size(node: Node, needs: Requirements) -> tuple[int, int, int]:
+def _size(node: Node, needs: Requirements) -> tuple[int, ...]:
     """Measure a node, counting only as much of it as such a task could use."""
     assert node.machine is not None
-    gpus, memory = len(node.machine.gpus), node.machine.memory
-    return min(len(node.workers), needs.cpus), min(gpus, needs.gpus), min(memory, needs.memory)
+    asked, cards = needs.gpus or GpuNeed(), node.gpus.cards
+    gpus = min(len(cards), asked.cards), min(max((card.size for card in cards), default=0), asked.size)
+    return min(len(node.workers), needs.cpus), *gpus, min(node.machine.memory, needs.memory)

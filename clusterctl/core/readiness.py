@@ -6,7 +6,7 @@ from clusterctl.core.model import Requirements, Task
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
-from clusterctl.protocol.ids import STEP, handle_text, task_of
+from clusterctl.protocol.ids import STEP, handle_text, job_of, task_of
 from clusterctl.protocol.model import CRASHED, ERRED, PACK, RESIDENT, invalid
 
 
@@ -34,7 +34,8 @@ class Readiness:
         if group.options.stream is not None and self._streams.ahead_of(task):
             return
         if task.tied and (self._takes_per_worker(task) or any(self._residents(task))):
-            needs = needs._replace(resident=True)
+            lenders = {job_of(handle) for handle in task.sources} if needs.gpus else set()
+            needs = needs._replace(resident=True, borrows=tuple(sorted(lenders)))
         if gang:
             ranks = tuple(self._pin_rank(rank, pin) for rank, pin in zip(gang, needs.ranks, strict=True))
             needs = needs._replace(ranks=ranks, among=self._among(task))
@@ -67,9 +68,10 @@ class Readiness:
                     raise invalid(f"{name} lives on worker {producer.home}, but is packed for worker {member_of}")
                 continue
             made = producer.group.options
-            if options.fresh or options.cpus not in (1, made.cpus) or options.gpus not in (0, made.gpus):
-                raise invalid(f"{name} lives in a runner with {made.cpus} CPU(s) and {made.gpus} GPU(s)")
-            needs = self._pin(needs, producer.home, name)._replace(devices=tuple(producer.gpus) if options.gpus else ())
+            asked, there = options.gpu_need, made.gpu_need
+            if options.fresh or options.cpus not in (1, made.cpus) or asked.cards not in (0, there.cards):
+                raise invalid(f"{name} lives in a runner with {made.cpus} CPU(s) and {there.cards} GPU(s)")
+            needs = self._pin(needs, producer.home, name)._replace(devices=tuple(producer.gpus) if asked.cards else ())
         worker = None if options.stream is None else self._streams.of(task).worker
         if worker and needs.worker is None and needs.node in (None, worker.node.name):
             needs = needs._replace(worker=worker.index)

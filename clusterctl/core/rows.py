@@ -13,6 +13,7 @@ FREED, ON_DISK, IN_MEMORY = range(3)
 # A node's liveness is one of the first four. Its state is the same, unless it is healthy but unwanted.
 STARTING, HEALTHY, SUSPECT, DEAD = "starting", "healthy", "suspect", "dead"
 DRAINING, PAUSED, QUARANTINED = "draining", "paused", "quarantined"
+IDLE = "idle"  # It has given back its allocation, and counts as starting.
 CANCELLATION = Error("cancelled", "Cancelled", "cancelled on request", "client")
 
 # A message goes to a node or the head's own store by name, or to a client by its job.
@@ -34,6 +35,7 @@ class Detail(NamedTuple):
     home: int | None = None  # This worker runs it, or holds its resident value.
     gpus: Sequence[str] = ()
     metrics: Sequence[Metric] = ()
+    peak_gpu_bytes: int = 0
 
 
 class Progress(NamedTuple):

@@ -79,6 +79,12 @@ class NodeExited(NamedTuple):
     cause: str
 
 
+class NodeReleased(NamedTuple):
+    """An idle node has been stopped, until there is work for it."""
+
+    node: str
+
+
 class DrainNode(NamedTuple):
     """A node is to get no more work, or with no reason, to get work again."""
 
@@ -303,6 +309,7 @@ class Scheduler:
             Launching: lambda event, _: members.on_launching(nodes[event.node], event.stage, event.pending),
             LaunchFailed: lambda event, _: members.on_launch_failed(nodes[event.node], event.cause),
             NodeExited: lambda event, _: members.on_gone(nodes[event.node], event.cause),
+            NodeReleased: lambda event, _: members.on_released(nodes[event.node]),
             DrainNode: lambda event, _: self._assignments.drain(nodes[event.node], event.reason, event.returns),
             LiftQuarantine: lambda event, _: self._assignments.quarantine(nodes[event.node], ""),
             RemoveNode: lambda event, _: members.remove(nodes[event.node]),

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from clusterctl.core.model import UNPLACED, UNSETTLED, Task, TaskGroup
+from clusterctl.core.gpus import Reservation
+from clusterctl.core.model import UNPLACED, UNSETTLED, Task, TaskGroup, Worker
 from clusterctl.core.state import State
 from clusterctl.protocol.ids import STEP, collective_spec, handle_text, per_worker_task, task_of
 from clusterctl.protocol.model import (
@@ -104,6 +105,27 @@ class ValueTable:
             used[handle] = source
         return used
 
+    # A resident value keeps its GPUs.
+
+    def reservation_of(self, task: Task, worker: Worker) -> Reservation:
+        """Give a task's reservation on a worker, which is that of a value there if the task takes one."""
+        own = Reservation(task.id, task.job.id, worker.index, tuple(task.gpus), task.group.options.gpu_need)
+        for id, kept in worker.node.gpus.resident.items():
+            is_alike = kept.worker == worker.index and (not own.cards or kept.cards == own.cards)
+            if is_alike and not set(map(task_of, task.sources)).isdisjoint((id, *self._state.tasks[id].inputs)):
+                return kept
+        return own
+
+    def _review_reservation(self, task: Task) -> None:
+        """Let a task's resident values have its reservation for as long as any of them is there."""
+        worker = self._state.workers.get(-1 if task.home is None else task.home)
+        is_there = any(value.form == RESIDENT and self.places(value) for value in task.values)
+        if node := self._state.nodes.get(task.node):
+            if not (worker and is_there):
+                node.gpus.resident.pop(task.id, None)
+            elif task.id not in node.gpus.resident and (reservation := self.reservation_of(task, worker)).cards:
+                node.gpus.resident[task.id] = reservation
+
     # Tasks as readers and producers.
 
     def attach(self, task: Task) -> None:
@@ -125,6 +147,8 @@ class ValueTable:
                 stored = stored or value.stored
                 if value.form != EACH and value.key not in self.copies:
                     self.copies[value.key] = Copies(task.id + output, [place] if place else [])
+        if task.group.options.resident:
+            self._review_reservation(task)
         return stored
 
     def on_settled(self, task: Task, place: str = "") -> None:
@@ -188,6 +212,7 @@ class ValueTable:
             task = self._state.tasks[task_of(copies.handle)]
             self._loosened[task] = None
             if len(copies.places) == 1:
+                self._review_reservation(task)
                 self._wake_readers(task)
 
     def on_stated(self, place: str, keys: Iterable[str], why: str) -> None:
@@ -209,6 +234,7 @@ class ValueTable:
                 if not copies.places:
                     task = self._state.tasks[task_of(copies.handle)]
                     self._state.remember(task, VALUE_LOST, place, Error("lost", "HandleLost", why))
+                    self._review_reservation(task)
                     self._reconsider_readers(task)
 
     # Freeing.
@@ -219,6 +245,7 @@ class ValueTable:
             if value.key:
                 self._free(value)
         task.values, task.keyed = (), False
+        self._review_reservation(task)
 
     def sweep(self) -> None:
         """Free whatever has lost its last use."""
@@ -271,6 +298,7 @@ class ValueTable:
             if value.key and not task.holders[output] and task.id + output not in self.readers:
                 # What was put on the head's disk cannot be computed again, so it stays for the task's heirs.
                 self._free(value, spare=HEAD if task.heirs else "")
+                self._review_reservation(task)
         if task.heirs or any(task.holders) or (self.readers and self._has_readers(task)):
             if self._dormant(task):
                 self._leaving.append(task)

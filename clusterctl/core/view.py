@@ -1,18 +1,28 @@
-"""This module answers questions about the core with plain data, and says in words why a task waits."""
+"""This module answers questions about the core with plain data."""
 
-from collections import Counter
 from collections.abc import Container, Sequence
 
 from clusterctl.core.heartbeat import Heartbeat
-from clusterctl.core.model import ORDER_BITS, PUBLIC, STARTED, UNSETTLED, Job, Node, Requirements, Task, Worker
+from clusterctl.core.model import PUBLIC, STARTED, UNSETTLED, Requirements, Worker
 from clusterctl.core.queues import ReadyQueues
-from clusterctl.core.rows import DEAD, HEALTHY, PAUSED, HeartbeatInfo, JobRow, NodeInfo, Storage, StoredValue, TaskInfo
+from clusterctl.core.reasons import Reasons
+from clusterctl.core.rows import (
+    DEAD,
+    HEALTHY,
+    STARTING,
+    HeartbeatInfo,
+    JobRow,
+    NodeInfo,
+    Storage,
+    StoredValue,
+    TaskInfo,
+)
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.client import Live, NodeStatus, Notice, WorkerStatus
-from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.model import EACH, HEAD, KEPT, RUNNING, WAITING, Error, Parent, Settings, Spec, Value
+from clusterctl.protocol.ids import STEP, task_of, task_text
+from clusterctl.protocol.model import EACH, HEAD, KEPT, RESIDENT, RUNNING, WAITING, Error, Parent, Settings, Spec, Value
 from clusterctl.protocol.node import Hello
 
 _MESSAGE_CHARACTERS = 200
@@ -34,7 +44,7 @@ class View:
         self._storage = storage
         self._values = values
         self._queues = queues
-        self._streams = streams
+        self._reasons = Reasons(state, queues, streams)
         self._heartbeat = heartbeat
 
     # The whole.
@@ -121,7 +131,35 @@ class View:
             link=self._heartbeat.link(node),
             cause=node.cause or node.draining or node.quarantine,
             outdated=outdated,
+            cards=node.gpus.cards if node.gpus.is_known else None,
+            reserved=list(node.gpus.reserved().values()),
         )
+
+    def idle_since(self, name: str) -> float | None:
+        """Say since when a healthy node has had no task, unless it has one, or a value that would be lost with it."""
+        node, values = self._state.nodes[name], self._values
+        if node.liveness != HEALTHY or len(node.idle) < len(node.workers) or node.tasks():
+            return None
+        here = (values.value(handle) for handle, places in values.copies.values() if name in places)
+        return None if any(value.form == RESIDENT for value in here) else node.worked
+
+    def expects_a_node(self) -> bool:
+        """Say whether a node that gave back its allocation is on its way back, however long the queue is."""
+        return any(node.was_released and node.liveness == STARTING for node in self._state.nodes.values())
+
+    def has_work_for(self, name: str) -> bool:
+        """Say whether tasks are queued that need a node, or that it could run and those on their way will not."""
+        node, nodes = self._state.nodes[name], self._state.nodes.values()
+        for task in () if node.paused else self._queues.firsts():
+            needs = task.queued or task.group.needs
+            pins = needs.ranks or [needs.pin] * (needs.pin is not None)
+            if node in map(self._queues.node_of, pins):
+                return True
+            if not (pins or needs.shortfall(node) or 0 < task.group.max_parallel <= task.job.counts[RUNNING]):
+                coming = (each for each in nodes if each.state == STARTING and not needs.shortfall(each))
+                if task.job.counts[WAITING] * needs.cpus > sum(len(each.workers) for each in coming):
+                    return True
+        return False
 
     # Jobs and specs.
 
@@ -213,7 +251,7 @@ class View:
         seconds = self._state.now - task.started if task.state in STARTED else task.seconds
         readers = [reader.id for handle in task.handles() for reader in values.readers.get(handle, ())]
         places = [tuple(values.places(value)) for value in task.values]
-        why = self._explain(task) if reason else ""
+        why = self._reasons.explain(task) if reason else ""
         return Live(id, PUBLIC[task.state], task.node, task.attempts, seconds, why, places, readers)
 
     # Values.
@@ -242,109 +280,10 @@ class View:
                 found.append(StoredValue(handle, value, tuple(places), kept))
         return found
 
-    # Why a task waits.
-
-    def _explain(self, task: Task) -> str:
-        options = task.group.options
-        if task.worker:
-            node = task.worker.node
-            if node.liveness != HEALTHY:
-                return f"its node {node.name} is {node.liveness} ({node.reason})"
-            if task.stop_error:
-                return f"its processes on {node.name} are being ended"
-            if task in task.worker.parents and task not in task.worker.resumed:
-                return f"it has freed its worker until its children end: {self._children(task)}"
-            return "" if task.state == RUNNING else f"it is behind short tasks on worker {task.worker.index}"
-        if task.state in STARTED:
-            return "the other ranks of its gang have yet to end"
-        if task.state not in UNSETTLED:
-            return ""
-        if self._state.awaited:
-            return f"the restarted head has yet to hear from {', '.join(self.awaited())}"
-        if task.job.steering.paused:
-            return f"its job is paused; `clusterctl resume {task.job.id}` lets it go on"
-        if task.job.awaits:
-            return f"it comes after job {' and job '.join(map(str, task.job.awaits))}"
-        if task.blockers:
-            more = f" and {len(task.blockers) - 1} more" if len(task.blockers) > 1 else ""
-            return f"it needs the value of {handle_text(min(task.blockers))}{more}"
-        if options.stream is not None and (ahead := self._streams.ahead_of(task)):
-            return f"stream {options.stream!r} runs task {task_text(ahead.id)} first"
-        needs = (task.group.gang or [task])[0].queued
-        if needs is None:
-            return "another rank of its gang is waiting for an input"
-        if 0 < task.group.max_parallel <= task.job.counts[RUNNING]:
-            return f"its job already has --max-parallel {task.group.max_parallel} tasks running"
-        return self._explain_queue(needs) + self._in_front(task, needs)
-
-    def _in_front(self, task: Task, needs: Requirements) -> str:
-        """Name the job whose waiting tasks go before this one, or else the one that has most of the busy workers."""
-        nodes = [node for node in self._state.nodes.values() if node.takes_pinned and not needs.shortfall(node)]
-        home = self._queues.node_of(needs.pin)
-        nodes = [node for node in nodes if node is home or (home is None and not node.paused)]
-        ignored = ORDER_BITS * self._state.settings.fair  # Among jobs of one priority, none is then in front.
-
-        def is_rival(other: Task) -> bool:
-            its_home = self._queues.node_of(other.queued.pin) if other.queued else None
-            limited = 0 < other.group.max_parallel <= other.job.counts[RUNNING]
-            competes = other.job is not task.job and not limited and (its_home is None or its_home in nodes)
-            return competes and other.order >> ignored < task.order >> ignored
-
-        if nodes and (rivals := list(filter(is_rival, self._queues.firsts()))):
-            first = min(rivals, key=lambda other: other.order)
-            command = f"clusterctl set {task.job.id} --priority {first.group.priority + 1}"
-            waiting = first.job.counts[WAITING]
-            return f"; {_named(first.job)} is in front with {waiting:,} waiting, and `{command}` passes it"
-        busy = Counter(worker.queue[0].job for node in nodes for worker in node.workers if worker.queue)
-        others = [(job, count) for job, count in busy.most_common(1) if job is not task.job]
-        return "".join(f"; {_named(job)} has {count:,} running" for job, count in others)
-
-    def _children(self, task: Task) -> str:
-        ids = {each.id for each in task.group.gang or [task]}
-        jobs = [job for job in self._state.nested.values() if (parent := job.opening.parent) and parent.task in ids]
-        return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
-
-    def _explain_queue(self, needs: Requirements) -> str:
-        pinned = [node for pin in needs.ranks or [needs.pin] if (node := self._queues.node_of(pin))]
-        able = pinned or [node for node in self._state.nodes.values() if not needs.shortfall(node)]
-        absent = [node for node in able if not node.takes_pinned or not (pinned or node.state == HEALTHY)]
-        if len(absent) == len(able) or (pinned and absent):
-            return f"no node can take it now: {'; '.join(map(_absence, absent[:3])) or 'the cluster has none'}"
-        if needs.ranks:
-            return f"its gang starts when all {len(needs.ranks)} of its workers are free"
-        if needs.gpus and all(len(node.free_gpus(needs.ancestors)) < needs.gpus for node in able):
-            filled = sum(len(node.filled_gpus) for node in able)
-            others = f"; someone else has filled {filled}" if filled else ""
-            return f"it needs {needs.gpus} GPU(s), and no node has that many free{others}"
-        if needs.memory and all(node.free_memory(needs.ancestors) < needs.memory for node in able):
-            return "the memory that it needs is reserved by running tasks"
-        if (worker := self._state.workers.get(-1 if needs.worker is None else needs.worker)) is not None:
-            return f"it must run on worker {worker.index}, which is {'kept for children' if worker.is_idle else 'busy'}"
-        if needs.cpus > 1:
-            return f"it needs {needs.cpus} free workers on one node"
-        present = [node for node in able if node not in absent]
-        if not any(node.idle for node in present):
-            return f"all {sum(len(node.workers) for node in present)} workers that can run it are busy"
-        if all(worker.shuns(needs) for node in present for worker in node.idle):
-            return "the idle workers are kept for the children of the tasks that wait on them"
-        if needs.avoid:
-            return f"its retry is waiting for a node other than {needs.avoid}"
-        return "the idle workers are being saved up for an earlier task or gang, or lack its per-worker value"
-
 
 def _failure(error: Error) -> str:
     where, kind = f" on {error.node}" * bool(error.node), f"{error.type}: " * (error.kind == "raised")
     return f"failed{where}: {kind}{error.message[:_MESSAGE_CHARACTERS]}"
-
-
-def _named(job: Job) -> str:
-    return f"job {job.id} ({(job.opening.name or job.opening.what)[:40]})"
-
-
-def _absence(node: Node) -> str:
-    if node.state == PAUSED:
-        return f"{node.name} is paused until `clusterctl resume {node.name}`"
-    return f"{node.name} is {node.state} ({node.reason or node.draining or node.quarantine})"
 
 
 def _task_on(worker: Worker) -> int | None:

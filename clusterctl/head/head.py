@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
-from clusterctl.core.rows import DEAD, Outgoing
+from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
 from clusterctl.core.scheduler import Heard
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
@@ -163,7 +163,7 @@ class Head:
 
     def _tick(self) -> None:
         self.core.tick()
-        self._nodes.tick(self._work_remains)
+        self._nodes.tick(self._is_wanted, self._rpc.used)
         self._store.transfers.tick()
         if (owner := self._nodes.config.owner) and self._host.has_exited(Owner(*owner)):
             self.end(discard=True)
@@ -190,8 +190,13 @@ class Head:
         except sqlite3.OperationalError:  # The log may have taken the last of the disk. The next heartbeat goes on.
             self._durable.fit(urgent=True)
 
-    def _work_remains(self) -> bool:
-        return self._rpc.waiting > 0 or any(job.unsettled for job in self.core.view.active_jobs())
+    def _is_wanted(self, name: str) -> bool:
+        """Say whether to ask Slurm for a node again. Those that were idle come back only as far as there is need."""
+        view, waiting = self.core.view, self._rpc.waiting
+        if view.node(name).state != IDLE:
+            return bool(waiting) or any(job.unsettled for job in view.active_jobs())
+        is_first = "" in waiting and not any(node.state == STARTING for node in view.nodes())
+        return is_first or name in waiting or view.has_work_for(name)
 
     def _send(self, outgoing: Sequence[Outgoing]) -> None:
         send, peers, spec_of = self.sessions.send, self.sessions.peers, self.core.view.spec
@@ -374,6 +379,8 @@ class Head:
 
     def _exchange(self, _: PeerSession, question: terminal.Exchange) -> Coroutine[terminal.Exchanged]:
         self._nodes.check_member(question.node)
+        if question.node in self._nodes.outdated:
+            raise unavailable("it is about to be restarted with this release")
         return self._terminals.exchange(question)
 
     def _steer(self, _: PeerSession, question: client.Steer) -> JobStatus:

@@ -62,7 +62,9 @@ class LauncherThread:
         assert self._launcher is not None
         self._launcher.spec = member
 
-    def attach(self, config: NodeConfig, replace: bool, report: Callable[[LaunchReport], object]) -> None:
+    def attach(
+        self, config: NodeConfig, replace: bool, report: Callable[[LaunchReport], object], only_watch: bool = False
+    ) -> None:
         """Make sure that the node runs, and then watch it. With `replace`, one that is running is ended first."""
 
         def tell(news: LaunchReport) -> None:
@@ -70,7 +72,7 @@ class LauncherThread:
 
         def attach_and_watch(launcher: Launcher) -> None:
             try:
-                launcher.attach(Attachment(config, self._await_port, tell, replace))
+                launcher.attach(Attachment(config, self._await_port, tell, replace, only_watch=only_watch))
                 tell(Attached())
                 tell(launcher.watch() if self._orders.empty() else Ended("interrupted", exited=False))
             except Exception as error:

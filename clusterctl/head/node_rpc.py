@@ -34,7 +34,8 @@ class NodeRpc:
 
     def __init__(self, core: Scheduler, sessions: Sessions, clock: Clock) -> None:
         self.warnings: dict[int, str] = {}  # Each says what went wrong as that job ended.
-        self.waiting = 0  # This many calls are waiting for a live node.
+        self.waiting: list[str] = []  # Calls are waiting for these nodes to be live, or with "" for any.
+        self.used: dict[str, float] = {}  # Each node was last asked something at this time.
         self.specs: dict[int, Spec] = {}  # The calls under way have these specs, by run.
         self._core = core
         self._view = core.view
@@ -51,7 +52,10 @@ class NodeRpc:
         try:
             for message in messages:
                 self._sessions.send(session, message)
-            yield from until(lambda: replies or not self._can_answer(session), seconds, self._clock)
+            deadline = self._clock() + seconds
+            while not replies and self._can_answer(session) and self._clock() <= deadline:
+                self.used[node] = self._view.now
+                yield
             return replies[0] if replies else None
         finally:
             self._calls = [call for call in self._calls if call[1] is not replies]
@@ -126,11 +130,12 @@ class NodeRpc:
 
     def _await_node(self, name: str, others: set[str], seconds: float) -> Coroutine[str]:
         """Wait until the node of that name, or with no name any node but those others, can take a call, and name it."""
-        self.waiting += 1
+        self.waiting.append(name)
         try:
             yield from until(lambda: self._choose(name, others), seconds, self._clock)
+            yield from until(lambda: self._choose(name, others) or not self._view.expects_a_node())
         finally:
-            self.waiting -= 1
+            self.waiting.remove(name)
         return self._choose(name, others)
 
     def _choose(self, name: str, others: set[str]) -> str:

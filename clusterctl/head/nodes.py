@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from clusterctl.core.rows import DEAD, HEALTHY, SUSPECT, NodeRow
 from clusterctl.core.scheduler import (
@@ -11,6 +11,7 @@ from clusterctl.core.scheduler import (
     DrainNode,
     LiftQuarantine,
     NodeExited,
+    NodeReleased,
     RemoveNode,
     ReserveIndexes,
     Scheduler,
@@ -28,6 +29,7 @@ from clusterctl.transport.sockets import Keys
 # This stands as the holder of the key pair that nodes show to each other.
 _PEERS = ""
 _RETRY_SECONDS = 5.0
+_RELEASE_AGAIN_SECONDS = 60.0
 
 
 class NodeManager:
@@ -56,9 +58,16 @@ class NodeManager:
             self._core.handle(ReserveIndexes(self.config.next_index))
         self._supervise(self.config.members)
 
-    def tick(self, work_remains: Callable[[], bool]) -> None:
-        for supervisor in self.supervisors.values():
-            supervisor.tick(work_remains)
+    def tick(self, is_wanted: Callable[[str], bool], used: Mapping[str, float]) -> None:
+        """`is_wanted` says whether there is work for a node, and `used` when each last had any outside a job."""
+        view = self._view
+        for name, supervisor in self.supervisors.items():
+            patience = supervisor.member.idle_timeout
+            supervisor.tick(is_wanted)
+            if patience and name not in self._departures and (since := view.idle_since(name)) is not None:
+                is_due = view.now - max(since, used.get(name, 0)) > patience
+                if is_due and not view.has_work_for(name):
+                    self._departures[name] = Background(self._release(name))
 
     def step(self) -> bool:
         """Carry on with the nodes that are on their way out, and say whether any still is."""
@@ -98,7 +107,9 @@ class NodeManager:
         return Ok()
 
     def _renew(self, member: NodeSpec) -> Coroutine[None]:
-        if problem := (yield from self.supervisors[member.name].renew_requirements(member)):
+        supervisor = self.supervisors[member.name]
+        supervisor.member = supervisor.member._replace(idle_timeout=member.idle_timeout)
+        if problem := (yield from supervisor.renew_requirements(member)):
             raise unavailable(f"{member.name}: {problem}\nIt runs on with the requirements that it had.")
         members = [self.supervisors[each.name].member for each in self.config.members]
         if members != list(self.config.members):
@@ -202,8 +213,8 @@ class NodeManager:
             self._departures[name] = Background(self._replace(name, reason))
 
     def _returns(self, name: str) -> bool:
-        """Say whether a departing node goes only in order to be restarted with this release."""
-        return name in self.outdated and name not in self._dismissed
+        """Say whether a departing node is to come back, with this release or in another allocation."""
+        return name not in self._dismissed
 
     def _depart(self, name: str) -> Coroutine[str]:
         member = self.supervisors[name].member
@@ -240,6 +251,18 @@ class NodeManager:
         self._core.handle(DrainNode(name, ""))
         return (yield from self._depart(name)) if name in self._dismissed else ""
 
+    def _release(self, name: str) -> Coroutine[str]:
+        """Give an idle node's allocation back, unless its values cannot be saved."""
+        try:
+            yield from self._empty(name, "it is idle")
+        except RequestError:
+            yield from until(lambda: name in self._hurried, _RELEASE_AGAIN_SECONDS, self._host.clock)
+        else:
+            self._core.handle(NodeReleased(name))
+            yield from self.supervisors[name].stop(for_good=False)
+            self._core.handle(DrainNode(name, ""))
+        return (yield from self._depart(name)) if name in self._dismissed else ""
+
     def _empty(self, name: str, reason: str) -> Coroutine[None]:
         """Let a node's tasks finish, and save the values that only departing nodes have, unless it is hurried."""
         view = self._view
@@ -262,7 +285,7 @@ class NodeManager:
 def _check_agreement(member: NodeSpec, running: NodeSpec, workers: int) -> None:
     """Refuse options that contradict those of a node that is running already."""
     for option, asked, actual in zip(NodeSpec._fields, member, running._replace(workers=workers), strict=True):
-        can_change = option == "requirements" or (option == "workers" and asked == running.workers)
+        can_change = option in ("requirements", "idle_timeout") or (option == "workers" and asked == running.workers)
         if asked is not None and asked != actual and not can_change:
             flag = f"--{option.replace('_', '-')}"
             now = f"without {flag}" if actual is None else f"with {flag} {actual}"

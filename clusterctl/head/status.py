@@ -87,7 +87,8 @@ class StatusReporter:
             progress=outlook.progress,
             seconds_left=self._forecast(row, outlook),
             printed=self._durable.last_serial,
-            live_nodes=sum(view.liveness(name) == HEALTHY for name in self._nodes.supervisors),
+            live_nodes=sum(view.liveness(name) == HEALTHY for name in self._nodes.supervisors)
+            or int(view.expects_a_node()),
             start_timeout=view.settings.start_timeout,
             warning=self._rpc.warnings.get(row.id, ""),
             transfer=self._environments.describe_job(row.id) or self._datasets.describe(row.id),

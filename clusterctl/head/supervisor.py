@@ -13,6 +13,8 @@ from clusterctl.transport.coroutines import Coroutine, called_back
 
 FIRST_BACK_OFF_SECONDS = 0.25
 LONGEST_BACK_OFF_SECONDS = 15.0
+# Each try at a Slurm node is work for a controller that many people share.
+LONGEST_SLURM_BACK_OFF_SECONDS = 300.0
 # A node that has lasted this long starts with no back-off the next time.
 STEADY_SECONDS = 30.0
 # A node that was reached but says nothing for this long is hung. The time doubles at each try, in case it is only slow.
@@ -36,7 +38,8 @@ class Supervisor:
         self._due: float | None = None  # The next attach is due then.
         self._attached: float | None = None  # The node has been watched since then.
         self._spoke = False  # The node has greeted the head since the last attach began.
-        self._pending: Launching | None = None  # This is set while the node waits in Slurm's queue.
+        self._has_asked = False  # Slurm has been asked about the node's present silence.
+        self._pending: Launching | None = None  # This is set while Slurm accounts for the node's silence.
         self._requirements = ""  # This is the digest of its requirements at the last attach.
         self._problem = ""
         launcher.configure(member, cluster)
@@ -72,17 +75,20 @@ class Supervisor:
         return self._problem
 
     def on_hello(self) -> None:
-        self._spoke, self._pending, self.failures = True, None, 0
+        self._spoke, self._has_asked, self._pending, self.failures = True, False, None, 0
 
-    def tick(self, work_remains: Callable[[], bool]) -> None:
+    def tick(self, is_wanted: Callable[[str], bool]) -> None:
         now, liveness = self._core.view.now, self._core.view.liveness(self.member.name)
         self._launcher.tick()
         if self._due is not None:
-            if now >= self._due and (self.member.kind != "slurm" or work_remains()):  # An idle allocation costs.
+            if now >= self._due and (self.member.kind != "slurm" or is_wanted(self.member.name)):  # Allocations cost.
                 self._attach(replace=False)
         elif self._pending:
             self._attached = now
             self._core.handle(self._pending)
+        elif self._attached is not None and self.member.kind == "slurm":
+            if liveness == DEAD:
+                self._on_silent_job(now - self._attached)
         elif self._attached is not None and liveness in (SUSPECT, DEAD):
             if self._spoke and self.member.kind == "ssh":
                 self._attach(replace=False)  # A new tunnel is quicker than waiting for the old one to recover.
@@ -101,7 +107,19 @@ class Supervisor:
             self._due = self._core.view.now
         return problem
 
+    def _on_silent_job(self, seconds: float) -> None:
+        """Ask Slurm once what has become of it. Only a job that still runs, and stays silent for long, is hung."""
+        if self._spoke and not self._has_asked:
+            self._order = order = self._order + 1
+            self._attached, self._has_asked = None, True
+            self._launcher.attach(self._config, False, lambda report: self._on_report(order, report), only_watch=True)
+        elif seconds > max(self._core.view.settings.start_timeout, self._doubled(HUNG_SECONDS)):
+            self._setbacks += not self._spoke
+            self._attach(replace=True)
+
     def _attach(self, replace: bool) -> None:
+        if self.member.kind == "slurm":
+            self._core.handle(Launching(self.member.name, "asking Slurm", pending=False))
         self._order = order = self._order + 1
         self._due = self._attached = None
         self._spoke = False
@@ -125,7 +143,7 @@ class Supervisor:
             self._core.handle(launching)
 
     def _on_ended(self, ended: Ended) -> None:
-        if self._spoke and self._core.view.now - (self._attached or 0) > STEADY_SECONDS:
+        if self._spoke and (self._has_asked or self._core.view.now - (self._attached or 0) > STEADY_SECONDS):
             self._setbacks = 0
         if ended.exited:
             self.failures += not self._spoke
@@ -136,7 +154,8 @@ class Supervisor:
         return seconds * (1 << min(self._setbacks, MOST_DOUBLINGS))
 
     def _back_off(self) -> None:
-        delay = min(self._doubled(FIRST_BACK_OFF_SECONDS), LONGEST_BACK_OFF_SECONDS)
+        longest = LONGEST_SLURM_BACK_OFF_SECONDS if self.member.kind == "slurm" else LONGEST_BACK_OFF_SECONDS
+        delay = min(FIRST_BACK_OFF_SECONDS * 2 ** min(self._setbacks, 2 * MOST_DOUBLINGS), longest)
         self._due = self._core.view.now + (delay if self._setbacks else 0)
         self._attached = self._pending = None
         self._setbacks += 1

@@ -26,8 +26,6 @@ class TerminalRelay:
     def exchange(self, question: Exchange) -> Coroutine[Exchanged]:
         view, id = self._view, question.terminal
         node = view.node(question.node)
-        if node.returns:
-            raise unavailable("it is about to be restarted with this release")
         question = question._replace(serial=next(self._serials), opening=self._opening(id, question.opening))
         if id in self._open:
             self._open[id] = self._open[id][0], view.now

@@ -27,6 +27,7 @@ STOP_SECONDS = 6.0
 # A head touches its lock every second. Where a shared disk has no locks, only that shows it to other machines.
 PRESENT_SECONDS = 30.0
 DEFAULT = "default"
+JOB_STARTED, JOB_ENDED = "started", "ended"
 # What a cluster's entry prints after this is its answer, as JSON.
 ANSWER_MARK = "clusterctl answers "
 _NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -296,6 +297,7 @@ class NodeFolder:
         self.mark = f"{cluster}/{name}/"
         self.log = path / "node.log"
         self.config = path / "node.json"
+        self.allocation = path / "allocation"  # A Slurm job writes here its id, and whether it has started or ended.
         self.scratch = path / "scratch"  # Its spilled values and workspaces end with the node.
         memory = system.shared_memory_folder()
         self.memory = Path(memory, f"clusterctl-{cluster}-{name.replace('/', '_')}") if memory else None
@@ -312,6 +314,11 @@ class NodeFolder:
     def write_config(self, config: NodeConfig) -> None:
         private_folder(self.path)
         write_json(self.config, config._asdict())
+
+    def allocation_news(self, job: str) -> str:
+        """Give what a Slurm job has last said of itself, if anything."""
+        id, _, news = tail(self.allocation).partition(" ")
+        return news if id == job else ""
 
     def running(self) -> Process | None:
         return _running(self.path / "process.json")

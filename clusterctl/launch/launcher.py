@@ -30,7 +30,9 @@ class Stage(NamedTuple):
     """A launcher reports this as it begins each stage of starting a node."""
 
     text: str  # This is for people to read.
-    pending: bool = False  # The node waits in Slurm's queue, so its silence is no sign of trouble.
+    pending: bool = (
+        False  # Slurm has queued or suspended the node, or is setting it up, so its silence is no sign of trouble.
+    )
 
 
 class Attachment(NamedTuple):
@@ -41,6 +43,7 @@ class Attachment(NamedTuple):
     progress: Callable[[Stage], None]  # It is told each stage as that begins.
     replace: bool  # A node that is already running is hung: end it and start another.
     addresses: Sequence[str] = ()  # If the head is not on this machine, the node dials one of these.
+    only_watch: bool = False  # A Slurm node has fallen silent. Find out why, and start nothing.
 
 
 class Ended(NamedTuple):

@@ -1,5 +1,6 @@
 """This module starts each node as a Slurm job, on a disk that it shares with the head."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -8,20 +9,25 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from clusterctl.base import processes
 from clusterctl.base.files import private_folder, replacing, size_of, tail
 from clusterctl.launch.agent_client import evaluating, program
 from clusterctl.launch.bundles import requirements_here
-from clusterctl.launch.folders import NodeFolder
+from clusterctl.launch.folders import JOB_ENDED, JOB_STARTED, NodeFolder
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep
 from clusterctl.protocol.model import NodeSpec
 
-# One listing serves all nodes for this long, because the controller is shared with everyone else.
-LISTING_SECONDS = 2.0
+T = TypeVar("T")
+# The controller is shared with everyone else. The pause between two listings doubles while nothing changes.
+FIRST_LISTING_SECONDS, LONGEST_LISTING_SECONDS = 2.0, 60.0
+# A job leaves its own news in a file, which is looked at this often.
 POLL_SECONDS = 0.25
+# A controller that does not answer is asked this many times, with a pause that doubles from this.
+TRIES, FIRST_RETRY_SECONDS = 5, 1.0
 # A node gets this much notice of its time limit. Slurm may give up to a minute more.
 WARNING_SECONDS = 60
 # By default Slurm itself waits 30 s between SIGTERM and SIGKILL.
@@ -32,6 +38,11 @@ _OVER = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
 }
+_IS_BUSY = re.compile(
+    r"timed out|did not finish within|unable to contact|temporar|zero bytes|connection|transport", re.I
+)
+# sbatch passes its caller's variables on. Those of a job that we are in ourselves would be taken for the new job's.
+_INHERITED = re.compile(r"SLURMD?_(?!CONF|CLUSTERS$|JWT$)|CUDA_VISIBLE_DEVICES$")
 _SETS_CPUS = re.compile(r"-[cn]|--(cpus-per|ntasks|mincpus|exclusive)")
 
 
@@ -59,11 +70,13 @@ class QueueListing:
             if self._taken < since:
                 began = time.monotonic()
                 options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j"]
-                squeue = step.run(["squeue", *where, *options], TOOL_SECONDS, _environment())
-                self._jobs = [
-                    SlurmJob(*line.split("|", 3)) for line in squeue.stdout.splitlines() if line.count("|") >= 3
-                ]
-                self._problem = (squeue.stderr or "squeue failed") if squeue.returncode else ""
+                try:
+                    lines = _tool(step, "squeue", *where, *options).splitlines()
+                    self._jobs = [SlurmJob(*line.split("|", 3)) for line in lines if line.count("|") >= 3]
+                    self._problem = ""
+                except LaunchError as error:
+                    step.pause()  # If this node was only interrupted, the others must not take that for the answer.
+                    self._problem = error.detail
                 self._taken = began
             if self._problem:
                 raise step.failure(self._problem)
@@ -73,9 +86,27 @@ class QueueListing:
 _listings: dict[tuple[str, ...], QueueListing] = {}
 
 
-def _environment() -> dict[str, str]:
-    """Return our variables without the user's default filters, which would hide our jobs from us."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+def _tool(step: LaunchStep, *command: str) -> str:
+    """Run one of Slurm's tools, without the user's default filters, which would hide our jobs from us."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    done = step.run(
+        command, TOOL_SECONDS, {name: each for name, each in variables.items() if not _INHERITED.match(name)}
+    )
+    if done.returncode:
+        raise step.failure(done.stderr or f"{command[0]} failed")
+    return done.stdout
+
+
+def _patiently(step: LaunchStep, ask: Callable[[], T]) -> T:
+    """Ask the controller again while it is only busy or away."""
+    for doublings in range(TRIES - 1):
+        try:
+            return ask()
+        except LaunchError as error:
+            if not _IS_BUSY.search(error.detail):
+                raise
+        step.pause(FIRST_RETRY_SECONDS * 2**doublings)
+    return ask()
 
 
 def _request(spec: NodeSpec, step: LaunchStep) -> list[str]:
@@ -84,7 +115,7 @@ def _request(spec: NodeSpec, step: LaunchStep) -> list[str]:
         theirs = shlex.split(spec.slurm or "")
     except ValueError as error:
         raise step.failure(f"the options for sbatch do not parse: {str(error).lower()}") from None
-    defaults = [f"--signal=B:USR1@{WARNING_SECONDS}"]
+    defaults = [f"--signal=B:USR1@{WARNING_SECONDS}", f"--chdir={os.path.expanduser('~')}"]
     if spec.workers and not any(map(_SETS_CPUS.match, theirs)):
         defaults.append(f"--cpus-per-task={spec.workers}")
     return [*defaults, *theirs, "--nodes=1"]
@@ -118,38 +149,40 @@ class SlurmLauncher:
     def attach(self, attachment: Attachment) -> None:
         self._interrupted.clear()
         step = self._step = LaunchStep(attachment.progress, self._interrupted)
-        with step.reporting():
-            private_folder(self.folder.path)
-            # Compute nodes are taken to be like the login node.
-            packages = requirements_here(self.spec, self.cluster, self._wheels, step)
-            step.begin("asking Slurm")
-            head = f"tcp://{socket.gethostname()}:{attachment.listen(True)}"
-            config = attachment.config._replace(
-                head=head, listen="", cache=str(self._cache / "files"), packages=packages
-            )
-            self.folder.write_config(config)
-            jobs = self._unfinished(time.monotonic(), step)
-            # A job that has yet to start cannot be hung, and replacing it would lose its place in the queue.
-            usable = [job for job in jobs if job.state != "COMPLETING"]
-            kept = [job for job in usable if job.state == "PENDING" or not attachment.replace]
-            if not kept:
-                self._cancel(jobs, step)
-                self.folder.clear()
-            self._log_start = size_of(self.folder.log)
-            self._job = kept[0].id if kept else self._submit(step)
-            self._attached = time.monotonic()
+        if not attachment.only_watch:
+            with step.reporting():
+                private_folder(self.folder.path)
+                # Compute nodes are taken to be like the login node.
+                packages = requirements_here(self.spec, self.cluster, self._wheels, step)
+                step.begin("asking Slurm", pending=True)
+                host = self.spec.head_address or socket.gethostname()
+                head = f"tcp://{f'[{host}]' if ':' in host else host}:{attachment.listen(True)}"
+                cache = str(self._cache / "files")
+                self.folder.write_config(
+                    attachment.config._replace(head=head, listen="", cache=cache, packages=packages)
+                )
+                self._log_start, replace = size_of(self.folder.log), attachment.replace
+                self._job = _patiently(step, lambda: self._find(replace, step) or self._submit(step))
+        self._attached = time.monotonic()
 
     def watch(self) -> Ended:
+        """A node says itself when it starts and ends, so the controller is asked only for what else may happen."""
+        job, since = SlurmJob(self._job, "PENDING", "None", ""), self._attached
+        pause, due, has_started = FIRST_LISTING_SECONDS, 0.0, False
         while not self._interrupted.is_set():
-            try:
-                jobs = self._jobs(max(self._attached, time.monotonic() - LISTING_SECONDS), self._step)
-            except LaunchError:
-                pass  # Jobs carry on while their controller is away.
-            else:
-                job = next((job for job in jobs if job.id == self._job), None)
-                if not job or job.state in _OVER or job.state == "COMPLETING":
-                    return Ended(self._exit_reason(job), exited=True)
-                self._step.begin(_stage(job), pending=job.state == "PENDING")
+            news, now = self.folder.allocation_news(self._job), time.monotonic()
+            if news == JOB_ENDED:
+                return Ended(self._exit_reason(None), exited=True)
+            if news and not has_started:
+                job, since, has_started = job._replace(state="RUNNING"), now, True
+            if now >= due:
+                with contextlib.suppress(LaunchError):  # Jobs carry on while their controller is away.
+                    listed = self._own(self._jobs(max(since, now - pause), self._step), self._step)
+                    if not listed or listed.state in _OVER or listed.state == "COMPLETING":
+                        return Ended(self._exit_reason(listed), exited=True)
+                    job, pause = listed, pause if listed.state == job.state else FIRST_LISTING_SECONDS
+                due, pause = time.monotonic() + pause, min(2 * pause, LONGEST_LISTING_SECONDS)
+            self._step.begin(_stage(job, has_started), pending=not (has_started and job.state == "RUNNING"))
             self._interrupted.wait(POLL_SECONDS)
         return Ended("interrupted", exited=False)
 
@@ -162,11 +195,33 @@ class SlurmLauncher:
         step = LaunchStep()
         step.begin("cancelling the job")
         with step.reporting():
-            if left := self._cancel(self._unfinished(time.monotonic(), step), step):
+            if left := _patiently(step, lambda: self._cancel(self._unfinished(time.monotonic(), step), step)):
                 raise step.failure(f"Slurm job {left[0].id} is still {left[0].state} after {CANCEL_SECONDS:.0f} s")
             self.folder.clear()
             shutil.rmtree(self._cache, ignore_errors=True)
             self.folder.config.unlink(missing_ok=True)
+
+    def _find(self, replace: bool, step: LaunchStep) -> str:
+        """Return the id of a job that will do, which an sbatch that timed out may have left, or else clear the way."""
+        jobs = self._unfinished(time.monotonic(), step)
+        for job in jobs:
+            has_ended = job.state == "COMPLETING" or self.folder.allocation_news(job.id) == JOB_ENDED
+            # One that is queued, booting or suspended cannot be hung, and would lose its place.
+            if not has_ended and not (replace and job.state == "RUNNING"):
+                return job.id
+        self._cancel(jobs, step)
+        self.folder.clear()
+        self._log_start = size_of(self.folder.log)
+        return ""
+
+    def _own(self, jobs: list[SlurmJob], step: LaunchStep) -> SlurmJob | None:
+        """Pick out the node's job. An sbatch that timed out may have gone through even after it was looked for."""
+        live = [job for job in jobs if job.state not in _OVER and job.state != "COMPLETING"]
+        if len(live) > 1:
+            live.sort(key=lambda job: (not self.folder.allocation_news(job.id), job.state == "PENDING", int(job.id)))
+            self._job = live[0].id
+            _tool(step, "scancel", *self._where(), *(job.id for job in live[1:]))
+        return next((job for job in jobs if job.id == self._job), None)
 
     def _submit(self, step: LaunchStep) -> str:
         """Submit the node's job and return its id."""
@@ -179,10 +234,9 @@ class SlurmLauncher:
         # This is never interrupted, since a job might then appear after `stop` had looked for it.
         uninterruptible = LaunchStep()
         uninterruptible.begin(step.stage)
-        sbatch = uninterruptible.run(["sbatch", *_request(self.spec, step), *fixed, str(script)], TOOL_SECONDS)
-        job_id = re.search(r"(?m)^([0-9]+)(;\S+)?$", sbatch.stdout)
-        if sbatch.returncode or not job_id:
-            raise step.failure(sbatch.stderr or "sbatch gave no job id")
+        answer = _tool(uninterruptible, "sbatch", *_request(self.spec, step), *fixed, str(script))
+        if not (job_id := re.search(r"(?m)^([0-9]+)(;\S+)?$", answer)):
+            raise step.failure("sbatch gave no job id")
         with replacing(self._job_id_file) as file:
             file.write(job_id[0].encode())
         return job_id[1]
@@ -190,20 +244,28 @@ class SlurmLauncher:
     def _script(self) -> str:
         python, *arguments = processes.command("node", str(self.folder.path), python=self.spec.python or sys.executable)
         setup = self.spec.setup
-        give_up = '{ echo "the setup exited with status $?" >&2; exit 1; }'
-        lines = ["#!/bin/bash -l", f"{evaluating(setup)} || {give_up}"] if setup else ["#!/bin/sh"]
+        tell = f'echo "$SLURM_JOB_ID" %s > {shlex.quote(str(self.folder.allocation)).replace("%", "%%")}'
+        give_up = f'{{ echo "the setup exited with status $?" >&2; {tell % JOB_ENDED}; exit 1; }}'
+        # Slurm leaves this unset for a job without GPUs, which would then see those of other people.
+        lines = ["#!/bin/bash -l" if setup else "#!/bin/sh", 'export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES-}"']
+        lines += [f"{evaluating(setup)} || {give_up}"] if setup else []
+        lines.append(tell % JOB_STARTED)
         lines.append(f"export {processes.MARK}={shlex.quote(self.folder.mark)}")
         lines.append(f"exec {program(python)} {shlex.join(arguments)}\n")
         return "\n".join(lines)
 
     def _cancel(self, jobs: list[SlurmJob], step: LaunchStep) -> list[SlurmJob]:
-        """Cancel the jobs and return those that outlast the wait. Only the listing tells, as scancel never fails."""
-        if jobs:
-            step.run(["scancel", *self._where(), *(job.id for job in jobs)], TOOL_SECONDS, _environment())
-        cancelled = time.monotonic()
+        """Cancel the jobs and return those that outlast the wait. Only the listing tells."""
+        try:
+            if jobs:
+                _tool(step, "scancel", *self._where(), *(job.id for job in jobs))
+        except LaunchError as error:  # It also complains of a job that has just ended by itself.
+            if _IS_BUSY.search(error.detail):
+                raise
+        cancelled, pause = time.monotonic(), POLL_SECONDS
         while jobs and time.monotonic() < cancelled + CANCEL_SECONDS:
-            step.pause(POLL_SECONDS)
-            jobs = self._unfinished(time.monotonic() - POLL_SECONDS, step)
+            step.pause(pause)
+            jobs, pause = self._unfinished(time.monotonic() - pause, step), min(2 * pause, 2 * FIRST_LISTING_SECONDS)
         return jobs
 
     def _where(self) -> list[str]:
@@ -224,7 +286,9 @@ class SlurmLauncher:
         return f"Slurm job {self._job} ended{state}\n{tail(self.folder.log, start=self._log_start)}".strip()
 
 
-def _stage(job: SlurmJob) -> str:
+def _stage(job: SlurmJob, has_started: bool) -> str:
     if job.state == "PENDING":
         return f"pending: {'not yet scheduled' if job.reason == 'None' else job.reason}"
-    return "starting the node" if job.state in ("RUNNING", "CONFIGURING") else f"{job.state.lower()} by Slurm"
+    if job.state == "RUNNING":
+        return "starting the node" if has_started else "running the setup"
+    return "its machine is booting" if job.state == "CONFIGURING" else f"{job.state.lower()} by Slurm"

@@ -21,7 +21,7 @@ class AttemptActivity:
     def __init__(self, mask: Callable[[str], str]) -> None:
         self._mask = mask
         self.cpu_seconds = 0.0
-        self.peak_bytes = 0
+        self.peak_bytes = self._peak_gpu_bytes = 0
         self.measure_at = _FIRST_SECONDS  # Like all times here, this is an age of the attempt.
         self._metrics: dict[str, Metric] = {}
         self._unplotted: dict[str, Metric] = {}
@@ -32,6 +32,9 @@ class AttemptActivity:
     def on_measured(self, cpu_seconds: float, size: int, age: float) -> None:
         self.cpu_seconds, self.peak_bytes = max(self.cpu_seconds, cpu_seconds), max(self.peak_bytes, size)
         self.measure_at, self._has_news = age + min(age, _LONGEST_SECONDS), True
+
+    def on_gpus_measured(self, size: int) -> None:
+        self._peak_gpu_bytes = max(self._peak_gpu_bytes, size)
 
     def on_reported(self, data: bytes) -> None:
         """Take in what `report` has written. Any process of the task could have written something else."""
@@ -56,13 +59,17 @@ class AttemptActivity:
         if not self._has_news or age < self._tell_at:
             return None
         self._has_news, self._tell_at = False, age + HEARTBEAT_SECONDS
-        return Activity(run, task, self.cpu_seconds, self.peak_bytes, list(self._metrics.values()))
+        return Activity(
+            run, task, self.cpu_seconds, self.peak_bytes, list(self._metrics.values()), self._peak_gpu_bytes
+        )
 
     def added_to(self, done: Done) -> Done:
         """A runner counts CPU time exactly, unless it was killed, but knows only the largest process."""
         cpu = done.cpu_seconds if done.peak_bytes else self.cpu_seconds
         peak = max(done.peak_bytes, self.peak_bytes)
-        return done._replace(cpu_seconds=cpu, peak_bytes=peak, metrics=list(self._metrics.values()))
+        return done._replace(
+            cpu_seconds=cpu, peak_bytes=peak, metrics=list(self._metrics.values()), peak_gpu_bytes=self._peak_gpu_bytes
+        )
 
 
 def is_due(activity: AttemptActivity | None, age: float) -> bool:

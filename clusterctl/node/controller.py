@@ -18,10 +18,10 @@ from clusterctl.node.pool import Pool, RunnerHandle, Spawner
 from clusterctl.node.slot import Services, Slot
 from clusterctl.node.staging import LocalAttempt, Staging
 from clusterctl.node.store import NodeStore
-from clusterctl.node.task_files import FileIO
+from clusterctl.node.task_files import FileIO, TaskFiles
 from clusterctl.protocol.codec import Message, Vocabulary
 from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
-from clusterctl.protocol.model import HEAD, TRIAL, Error, Ok, Spec
+from clusterctl.protocol.model import ALLOCATION_ENDED, HEAD, TRIAL, Error, Ok, Spec
 from clusterctl.protocol.node import (
     NO_WORKER,
     Abort,
@@ -54,6 +54,8 @@ from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
 from clusterctl.transport.link import Data, Link
 from clusterctl.transport.transfers import Reply, Transfers
 
+# A task that is stopped for the end of its allocation has this long after SIGTERM to save its checkpoint.
+SAVING_SECONDS = 30.0
 ANSWERS = Vocabulary(Ok, Error, FoundFiles, DataSource, Build)  # The head answers a node's questions with these.
 
 
@@ -87,7 +89,7 @@ class NodeController:
         self._machine = machine
         self._io = io
         self._link = link = io.link
-        self.pool = Pool(io.spawner, io.environments.usual, configure, io.clock, self._on_runner_lost)
+        self.pool = Pool(io.spawner, io.environments.usual, configure, io.monitor, io.clock, self._on_runner_lost)
         self._staging = Staging(
             io.files, io.store, io.transfers, io.directories, io.datasets, io.coroutines, self._running
         )
@@ -130,6 +132,8 @@ class NodeController:
         for slot in self.busy_slots():
             slot.tick(now, self._link.connected)
         self._set_aside()
+        if self._retiring:
+            self._move_resumable()
         self._io.transfers.tick()
         self._pass_on(self._heartbeat.tick(now))
         self._report_slots()
@@ -190,7 +194,7 @@ class NodeController:
     def greet(self) -> Hello:
         """State all that the node has, to begin a new connection."""
         self._connections += 1
-        machine = self._machine._replace(gpus=[gpu.id for gpu in self._io.monitor.gpus])
+        machine = self._machine._replace(cards=self._io.monitor.cards)
         attempts = [attempt.as_held() for attempt in self.attempts() if attempt.task]
         keys = {key for runner in self.pool.runners.values() for key in runner.residents}
         for key in self._io.store.held:
@@ -204,8 +208,23 @@ class NodeController:
         self._link.send(Retiring(reason))
         self._io.log(reason)
 
+    def _move_resumable(self) -> None:
+        """Stop each attempt that has a checkpoint, so that it goes on elsewhere before the allocation ends under it."""
+        for slot in self._job_slots():
+            attempt = slot.running()
+            if attempt and attempt.files and attempt.files.can_resume and not attempt.is_moving:
+                attempt.is_moving = True
+                self._io.coroutines.start(self._move(attempt, attempt.files))
+
+    def _move(self, attempt: LocalAttempt, files: TaskFiles) -> Coroutine[None]:
+        yield from files.await_whole_checkpoint()
+        error = Error("lost", ALLOCATION_ENDED, f"it was stopped, because {self._retiring}", "node")
+        for slot in self._job_slots():
+            if attempt is slot.running():
+                slot.kill(attempt, error, SAVING_SECONDS)
+
     def _report_slots(self) -> None:
-        report = SlotReport(self.pool.pids(self.slots), self._io.monitor.filled_gpus(self.pool.runners.values()))
+        report = SlotReport(self.pool.pids(self.slots), cards=self._io.monitor.cards)
         if report != self._last_report:
             self._last_report = report
             self._link.send(report)
@@ -215,6 +234,8 @@ class NodeController:
             self._staging.disown(sorted(runner.residents))
         if runner.status and runner.status not in (-signal.SIGTERM, -signal.SIGKILL):
             self._io.log(f"runner {runner.process.pid} {describe_exit(runner.status)}")
+        if runner.key and runner.key.gpus:
+            self._on_ready()
 
     # The head's orders.
 
@@ -304,6 +325,7 @@ class NodeController:
             if keys := runner.residents.intersection(free.keys):
                 runner.residents -= keys
                 runner.order(Free(list(keys)))
+                self.pool.on_freed(runner)
 
     # Other nodes, and the heartbeat.
 

@@ -13,7 +13,7 @@ from clusterctl.base import attempts, processes, system
 from clusterctl.base.files import log
 from clusterctl.base.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import Process
-from clusterctl.launch.folders import ClusterFolder, NodeFolder
+from clusterctl.launch.folders import JOB_ENDED, ClusterFolder, NodeFolder
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
@@ -41,6 +41,8 @@ NAP_SHARE = 0.35
 SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.001, 0.02
 # A private cluster's node that cannot watch the head's process gives up after this.
 PRIVATE_ORPHAN_SECONDS = 60.0
+# A Slurm node that has never reached the head says so after the first of these, and gives up after the second.
+HINT_SECONDS, UNREACHED_SECONDS = 3.0, 300.0
 
 
 class NodeDaemon:
@@ -69,7 +71,7 @@ class NodeDaemon:
         spawner = ProcessSpawner(loop, str(path), folder.mark)
         storage = store, transfers, directories, datasets, files, environments
         self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)
-        cpus, memory = capacity(under_slurm=not config.listen)
+        cpus, memory = capacity(is_slurm_node=not config.listen)
         python = "{}.{}".format(*sys.version_info)
         machine = Machine(os.getpid(), python, config.workers or cpus, memory, (), peers.address)
         configure = Configure(Environment(), config.name, peers.host, "", config.cache, (), f"{folder.scratch}/frozen")
@@ -79,6 +81,7 @@ class NodeDaemon:
         self._ticks = 0
         self._ticked = 0.0
         self._stop_reason = ""
+        self._has_hinted = False
 
     def run(self) -> None:
         """Serve until there is a reason to stop."""
@@ -106,18 +109,21 @@ class NodeDaemon:
         self._controller.pool.retire_all()
         processes.end(lambda: processes.trees([Process.current()], self._folder.mark), grace)
         self._folder.clear()
+        if not self._config.listen:
+            with contextlib.suppress(OSError):
+                self._folder.allocation.write_text(f"{os.environ.get('SLURM_JOB_ID')} {JOB_ENDED}")
 
     def _tick(self, now: float) -> None:
         io, self._ticked = self._io, now
         self._controller.tick(now)
         slots = self._controller.busy_slots()
         io.monitor.measure(slots, now)
+        io.monitor.watch_gpus(self._controller.pool.runners, slots, now)
         for slot in slots:
             io.monitor.enforce_memory(slot)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
             io.peers.tick(now)
             self._terminals.tick(now)
-            io.monitor.watch_gpus(now)
             self._check_head(now)
         if self._ticks % TICKS_PER_TRIM == 0:
             io.directories.trim()
@@ -147,6 +153,8 @@ class NodeDaemon:
     def _check_head(self, now: float) -> None:
         """Stop if the head has gone for good."""
         config, heard, patience = self._config, self._io.link.heard, self._controller.orphan_timeout
+        if patience is None and not config.listen:
+            self._check_first_contact(now - heard if heard else 0)
         if patience is None:
             patience = config.orphan_timeout
         if config.private:
@@ -156,6 +164,14 @@ class NodeDaemon:
                 self._stop("the head of its private cluster has ended")
         elif heard and now - heard > patience:
             self._stop(f"it has not heard from the head for {patience:g} s")
+
+    def _check_first_contact(self, seconds: float) -> None:
+        """Keep an allocation from being wasted on a node that cannot reach the head."""
+        if seconds > UNREACHED_SECONDS:
+            self._stop("it has never reached the head")
+        elif seconds > HINT_SECONDS and not self._has_hinted:
+            self._has_hinted = True
+            self._log(f"cannot reach the head at {self._config.head}; `up --head-address` gives it another address")
 
     def _stop(self, reason: str) -> None:
         self._stop_reason = reason

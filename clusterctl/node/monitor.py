@@ -6,102 +6,107 @@ import os
 import re
 import shlex
 import subprocess
+import threading
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import psutil
 
 from clusterctl.base import processes, system
 from clusterctl.base.limits import MIB, TICK_SECONDS
 from clusterctl.base.processes import PACKAGE, Process
+from clusterctl.node import gpus
 from clusterctl.node.activity import is_due
 from clusterctl.node.masking import Masker
 from clusterctl.node.pool import RunnerHandle
 from clusterctl.node.slot import Slot
-from clusterctl.protocol.model import Error
+from clusterctl.protocol.model import Card, Error
 from clusterctl.protocol.runner import STACK_SIGNAL
 from clusterctl.transport.loop import EventLoop
 
-QUERY_SECONDS = 20.0
-# A display server takes a little of a GPU's memory, and somebody's model takes more than this share.
-FILLED_SHARE = 0.25
 STACK_SECONDS = 0.2  # A runner has this long to write its stack.
-GPU_SECONDS = 2.0
+# GPUs are measured this often while tasks have some, this often otherwise, and looked for this often if none is found.
+BUSY_GPU_SECONDS, GPU_SECONDS, NO_GPU_SECONDS = 0.5, 2.0, 60.0
+# A node starts without knowing its GPUs if nvidia-smi takes longer than this.
+FIRST_LOOK_SECONDS = 2.0
 # Measuring tasks takes at most this share of the time. It is slow where they share much memory.
 MEASURING_SHARE = 0.02
 _OUR_FRAME = re.compile(rf'  File "{re.escape(PACKAGE)}.*\n')
-
-
-class Gpu(NamedTuple):
-    """This is one GPU, as nvidia-smi shows it."""
-
-    id: str  # CUDA_VISIBLE_DEVICES takes this.
-    memory: float  # Like `load`, this is a share of the whole.
-    load: float
-
-
-def query_gpus() -> list[Gpu]:
-    """Return the GPUs that this process's own CUDA_VISIBLE_DEVICES allows."""
-    fields = "--query-gpu=index,uuid,memory.used,memory.total,utilization.gpu"
-    try:
-        command = ["nvidia-smi", fields, "--format=csv,noheader,nounits"]
-        lines = subprocess.run(command, capture_output=True, text=True, timeout=QUERY_SECONDS).stdout.splitlines()
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in (allowed or "").split(",") if name.strip()]
-    gpus = []
-    for cells in ([cell.strip() for cell in line.split(",")] for line in lines):
-        if len(cells) == 5 and cells[0].isdigit():
-            index, uuid, used, total, load = cells
-            if allowed is None or any(name == index or uuid.startswith(name) for name in names):
-                gpus.append(Gpu(index, _number(used) / (_number(total) or 1), _number(load) / 100))
-    return gpus
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:  # The cell says "[N/A]".
-        return 0.0
 
 
 class Monitor:
     """The monitor does its slow measuring in threads, so that the heartbeat goes on."""
 
     def __init__(self, loop: EventLoop) -> None:
-        self.gpus: list[Gpu] = []
         self._loop = loop
+        self._ledger: gpus.Ledger | None = None  # There is none before nvidia-smi has first answered.
         self._gpus_due = self._usage_due = 0.0
         self._measuring: set[Slot] = set()
         psutil.cpu_percent()
 
-    def find_gpus(self) -> None:
-        """Find out which GPUs the node has. This blocks."""
-        self.gpus = query_gpus()
+    @property
+    def cards(self) -> Sequence[Card] | None:
+        return self._ledger.cards if self._ledger else None
+
+    @property
+    def in_bus_order(self) -> bool:
+        return self._ledger is None or self._ledger.inventory.in_bus_order
+
+    def find_gpus(self, seconds: float = FIRST_LOOK_SECONDS) -> None:
+        """Look for the node's GPUs, and wait that long for the answer."""
+
+        def find() -> None:
+            try:
+                self._ledger = gpus.Ledger(gpus.find(in_allocation()))
+                self._gpus_due = time.monotonic() + (0 if self.cards else NO_GPU_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._gpus_due = 0.0
+            except OSError as error:
+                self._ledger = self._ledger or gpus.Ledger(gpus.Inventory())
+                self._gpus_due = math.inf if isinstance(error, FileNotFoundError) else time.monotonic() + NO_GPU_SECONDS
+            finally:
+                answered.set()
+
+        answered, self._gpus_due = threading.Event(), math.inf
+        self._loop.in_thread(find)
+        answered.wait(seconds)
 
     def load(self) -> tuple[float, float, list[float]]:
         """Return the shares that are in use: of the CPUs, of the memory, and of each GPU."""
-        shares = [max(gpu.load, gpu.memory) for gpu in self.gpus]
+        shares = [max(card.load, card.used / (card.size or 1)) for card in self.cards or ()]
         return psutil.cpu_percent() / 100, psutil.virtual_memory().percent / 100, shares
 
-    def filled_gpus(self, runners: Iterable[RunnerHandle]) -> list[str]:
-        """Return the GPUs whose memory other programs have taken."""
-        ours = {gpu for runner in runners if runner.key for gpu in runner.key.gpus}
-        return [gpu.id for gpu in self.gpus if gpu.memory > FILLED_SHARE and gpu.id not in ours]
+    def watch_gpus(self, runners: Mapping[int, RunnerHandle], slots: Iterable[Slot], now: float) -> None:
+        """Measure the GPUs again if that is due, and note what each running attempt has of them."""
+        if now < self._gpus_due:
+            return
+        if not (ledger := self._ledger) or not ledger.cards:
+            self.find_gpus(seconds=0)
+            return
+        running = {slot.runner.process.pid: (slot, slot.running()) for slot in slots if slot.runner}
 
-    def watch_gpus(self, now: float) -> None:
-        """Measure the GPUs again, if that is due."""
+        def given() -> dict[int, Sequence[str]]:
+            return {pid: runner.key.gpus for pid, runner in list(runners.items()) if runner.key and runner.key.gpus}
 
-        def on_found(found: list[Gpu] | Exception) -> None:
-            self._gpus_due = now + GPU_SECONDS
-            if isinstance(found, list) and len(found) == len(self.gpus):
-                self.gpus = found
+        def look() -> Counter[int]:
+            cards, sample = given(), gpus.sample()
+            cards |= given()  # Runners may have come and gone meanwhile.
+            trees = (
+                {pid, *(each.pid for each in tree)} for pid, tree in zip(cards, processes.below(cards), strict=True)
+            )
+            return ledger.enter(sample, {pid: (cards[pid], tree) for pid, tree in zip(cards, trees, strict=True)})
 
-        if self.gpus and now >= self._gpus_due:
-            self._gpus_due = float("inf")
-            self._loop.in_thread(query_gpus, on_found)
+        def on_measured(held: Counter[int] | Exception) -> None:
+            took = time.monotonic() - now
+            self._gpus_due = now + max(4 * took, BUSY_GPU_SECONDS if given() else GPU_SECONDS)
+            for pid, size in held.items() if isinstance(held, Counter) else ():
+                slot, attempt = running.get(pid, (None, None))
+                if slot and attempt and attempt is slot.running():
+                    attempt.observed().on_gpus_measured(size)
+
+        self._gpus_due = math.inf
+        self._loop.in_thread(look, on_measured)
 
     def measure(self, slots: Iterable[Slot], now: float) -> None:
         """Note what the processes of the running attempts use, if it is time to for any of them."""
@@ -148,12 +153,24 @@ class Monitor:
         )
 
 
-def capacity(under_slurm: bool) -> tuple[int, int]:
+def in_allocation() -> bool:
+    """Say whether this process runs in a Slurm job, and not only in a shell from which one was asked for."""
+    return "SLURM_JOB_ID" in os.environ and "SLURM_CPUS_ON_NODE" in os.environ
+
+
+def capacity(is_slurm_node: bool) -> tuple[int, int]:
     """Return the CPUs and the bytes of memory that the node may use. An allocation may be less than any cgroup says."""
-    words = (os.environ.get(f"SLURM_{name}", "") for name in ("CPUS_ON_NODE", "MEM_PER_NODE", "MEM_PER_CPU"))
-    cpus, per_node, per_cpu = (int(word) if under_slurm and word.isdigit() else 0 for word in words)
-    memory = system.usable_memory()
-    return cpus or system.usable_cpus(), min(memory, (per_node or per_cpu * cpus) * MIB or memory)
+
+    def given(name: str) -> int:
+        word = os.environ.get(f"SLURM_{name}", "")
+        return int(word) if word.isdigit() and in_allocation() else 0
+
+    cpus, usable = given("CPUS_ON_NODE"), system.usable_cpus()
+    cards = given("GPUS_ON_NODE") or len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    # A batch job of the user's own may have inherited one of these beside the one that Slurm has set.
+    limits = given("MEM_PER_NODE"), given("MEM_PER_CPU") * cpus, given("MEM_PER_GPU") * cards
+    memory = min([system.usable_memory(), *(limit * MIB for limit in limits if limit)])
+    return (cpus or usable) if is_slurm_node else min(cpus or usable, usable), memory
 
 
 def stack_of(runner: RunnerHandle | None) -> str:

@@ -11,12 +11,14 @@ from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
 from clusterctl.base.processes import PACKAGE
 from clusterctl.node.directories import HOME, JobDirectory
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import METRICS, STDERR, STDOUT, Environment, Error
+from clusterctl.protocol.model import METRICS, STDERR, STDOUT, Card, Environment, Error, GpuNeed
 from clusterctl.protocol.node import EndJob
 from clusterctl.protocol.runner import Configure, Exit, Reusable, Spent, Withdraw
 from clusterctl.transport.coroutines import Clock, Coroutine, until
 
 IDLE_SECONDS = 300.0
+# A Python client's job may last for days, and a colleague should not have to wait that long for a card.
+IDLE_GPU_SECONDS = 30.0
 IDLE_PER_SLOT = 2
 # A runner that a job is still using is worth more, since jobs that take turns would import everything each time.
 IN_USE_PER_SLOT = 16
@@ -43,6 +45,7 @@ class RunnerKey(NamedTuple):
     launch: Launch
     depth: int  # A runner that a waiting task is in then holds no value that a deeper one needs.
     secrets: Sequence[str] = ()
+    gpu_need: GpuNeed = GpuNeed()  # This is of each of its `gpus`.
 
 
 class RunnerIO(Protocol):
@@ -71,6 +74,15 @@ class Spawner(Protocol):
     def reap(self) -> Iterable[tuple[int, int]]: ...
 
 
+class GpuView(Protocol):
+    """This is what the node last saw of its GPUs."""
+
+    @property
+    def cards(self) -> Sequence[Card] | None: ...
+    @property
+    def in_bus_order(self) -> bool: ...
+
+
 class RunnerUser(Protocol):
     """The slot that has attempts in a runner hears of all that the runner does."""
 
@@ -89,6 +101,7 @@ class RunnerHandle:
         self.owner: object = None  # This is the slot that it belongs to.
         self.user: RunnerUser | None = None
         self.job = 0  # No other job's tasks go to it, until it has found that this one left nothing behind.
+        self.has_outlived_job = False  # Values have kept it beyond the end of its job.
         self.on_reusable: Callable[[bool], object] | None = None  # This is set while it owes an answer to `EndJob`.
         self.on_late_output: Callable[[int, bytes], object] | None = None  # This adds to the log of its last task.
         self.early_output: list[tuple[int, bytes]] = []  # It printed this outside any job. Its next task shows it.
@@ -155,10 +168,12 @@ class Pool:
         spawner: Spawner,
         usual: Callable[[], Launch],
         configure: Configure,
+        gpus: GpuView,
         clock: Clock,
         on_lost: Callable[[RunnerHandle], object],
     ) -> None:
         self.runners: dict[int, RunnerHandle] = {}  # They are filed by process id.
+        self.gpus = gpus
         self._spawner = spawner
         self._usual = usual
         self._common = configure
@@ -174,10 +189,8 @@ class Pool:
         self, slot: object, key: RunnerKey | None, directory: JobDirectory, job: int, fresh: bool = False
     ) -> RunnerHandle:
         """Find or start a runner for a slot. One that is acquired for no slot later goes to whichever wants it."""
-        idle = [runner for runner in self._idle() if runner.owner in (slot, None) or not (slot or runner.residents)]
-        idle.sort(key=lambda runner: (runner.owner is not slot, not runner.residents, not runner.job))
-        fitting = (runner for runner in idle if runner.key == key and runner.job in (0, job))
-        runner = None if fresh else next(fitting, None)
+        idle = self._idle_for(slot)
+        runner = None if fresh else next((each for each in idle if each.key == key and each.job in (0, job)), None)
         if runner is None:
             # Some variables count only when a process starts.
             given = (*key.environment.variables, *key.secrets) if key and not key.commands else ()
@@ -190,6 +203,22 @@ class Pool:
                 self._configure(runner, key)
         runner.owner, runner.directory, runner.job = slot or runner.owner, directory, job
         return runner
+
+    def clear_gpus(self, slot: object, key: RunnerKey, job: int, fresh: bool) -> bool:
+        """Retire the idle runners whose share of its GPUs a new runner needs, and say whether they are all gone."""
+        if not (fresh or key.commands) and any(each.key == key and each.job == job for each in self._idle_for(slot)):
+            return True
+        is_clear, idle = True, sorted(self._idle(), key=lambda runner: runner.last_used)
+        for card in (card for card in self.gpus.cards or () if card.id in key.gpus):
+            keys = ((runner, runner.key) for runner in self.runners.values() if runner.key)
+            there = ((runner, its) for runner, its in keys if card.id in its.gpus and (runner.user or not its.commands))
+            shares = {runner: its.gpu_need.share_of(card) for runner, its in there}
+            for runner in (runner for runner in idle if runner in shares and not runner.residents):
+                if not key.gpu_need.fits_on(card, sum(share for each, share in shares.items() if not each.ending)):
+                    self.retire(runner)
+            if any(runner.ending for runner in shares) and not key.gpu_need.fits_on(card, sum(shares.values())):
+                is_clear = False
+        return is_clear
 
     def holder(self, value_key: str, slot: object) -> RunnerHandle | None:
         """Return the runner of this slot in which a resident value lives, if any."""
@@ -205,13 +234,26 @@ class Pool:
         for slot in (*slots, None):
             for place, runner in enumerate(runner for runner in idle if runner.owner is slot):
                 surplus = place >= (IN_USE_PER_SLOT if runner.job else IDLE_PER_SLOT)
-                if surplus or now - runner.last_used > IDLE_SECONDS:
+                has_gpus = bool(runner.key and runner.key.gpus)
+                patience = IDLE_GPU_SECONDS if has_gpus else IDLE_SECONDS
+                if surplus or now - runner.last_used > patience:
                     self.retire(runner)
         owners = {runner.owner for runner in self.runners.values()}
         with contextlib.suppress(OSError):
             for slot in slots:
                 if slot not in owners and now >= self._next_spawn:
                     self._spawn(self._usual()).owner = slot
+
+    def on_freed(self, runner: RunnerHandle) -> None:
+        """Retire a runner that has kept GPUs only for values that are now gone, and whose job has ended."""
+        if (
+            runner.key
+            and runner.key.gpus
+            and runner.has_outlived_job
+            and not runner.residents
+            and runner in self._idle()
+        ):
+            self.retire(runner)
 
     def forget_secrets(self, in_use: Container[Sequence[str]]) -> None:
         """Retire the idle runners whose secrets no task needs any more."""
@@ -228,6 +270,11 @@ class Pool:
     def _idle(self) -> list[RunnerHandle]:
         return [runner for runner in self.runners.values() if not (runner.user or runner.ending or runner.on_reusable)]
 
+    def _idle_for(self, slot: object) -> list[RunnerHandle]:
+        """Return the idle runners that a slot may take, the best first."""
+        idle = [runner for runner in self._idle() if runner.owner in (slot, None) or not (slot or runner.residents)]
+        return sorted(idle, key=lambda runner: (runner.owner is not slot, not runner.residents, not runner.job))
+
     def _spawn(self, launch: Launch, variables: Iterable[str] = ()) -> RunnerHandle:
         runner = RunnerHandle(self._spawner, launch, variables, self._clock())
         runner.process.listen(self._listening)
@@ -239,23 +286,14 @@ class Pool:
         variables += [f"{name}={key.cpus}" for name in ("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT")]
         variables += [*key.environment.variables, *key.secrets, f"{attempts.RUNNER}={runner.process.pid}"]
         if key.gpus:
-            variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID", f"CUDA_VISIBLE_DEVICES={','.join(key.gpus)}"]
-            self._vacate(set(key.gpus))
+            variables += [f"CUDA_VISIBLE_DEVICES={','.join(key.gpus)}"]
+            variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID"] * self.gpus.in_bus_order
         runner.key = key
         runner.order(
             self._common._replace(
                 environment=key.environment, root=key.root, variables=variables, commands=key.commands
             )
         )
-
-    def _vacate(self, gpus: set[str]) -> None:
-        """End the idle runners that may still hold memory on these GPUs."""
-        for runner in self._idle():
-            if runner.key and not runner.residents and gpus.intersection(runner.key.gpus):
-                if runner.job:  # Its job may have left something for its exit.
-                    self.retire(runner)
-                else:
-                    self.end(runner, grace=0)
 
     # Each turn.
 
@@ -291,10 +329,14 @@ class Pool:
 
     def end_job(self, job: int) -> Coroutine[int]:
         """Free the job's runners for others, or retire those that it has left anything in. Count those that overran."""
+        for runner in self.runners.values():
+            runner.has_outlived_job |= runner.job == job and bool(runner.residents)
         runners = [runner for runner in self.runners.values() if runner.job == job and not runner.residents]
         idle = self._idle()
         for runner in runners:
-            if runner in idle:
+            if runner in idle and runner.key and runner.key.gpus:  # Only its exit is sure to free their memory.
+                self.retire(runner)
+            elif runner in idle:
                 runner.on_reusable = functools.partial(self._on_reusable, runner)
                 runner.order(EndJob(job))
         # A thread that holds the GIL can keep a runner from answering at all.

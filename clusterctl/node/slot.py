@@ -5,14 +5,25 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from clusterctl.base.limits import INTERRUPT_SECONDS, TAKE_BACK_SECONDS, TICK_SECONDS
+from clusterctl.base.limits import INTERRUPT_SECONDS, KILL_GRACE_SECONDS, TAKE_BACK_SECONDS, TICK_SECONDS
 from clusterctl.base.processes import describe_exit
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
 from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalAttempt, Staging
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import per_worker_task
-from clusterctl.protocol.model import COMMAND, EACH, METRICS, RESIDENT, STDERR, TRIAL, Error, RequestError, invalid
+from clusterctl.protocol.model import (
+    COMMAND,
+    EACH,
+    METRICS,
+    RESIDENT,
+    STDERR,
+    TRIAL,
+    Error,
+    GpuNeed,
+    RequestError,
+    invalid,
+)
 from clusterctl.protocol.node import NO_WORKER, Abort, Done, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
@@ -32,6 +43,7 @@ from clusterctl.protocol.runner import (
 from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
 
 _EARLY_OUTPUT_PIECES = 64
+_NO_GPUS = GpuNeed()
 _OVERHEAD_SECONDS = 15e-6  # A runner spends about this long on each task, besides the call itself.
 
 
@@ -134,6 +146,8 @@ class Slot:
                 except (InputLost, RequestError) as problem:
                     self._refuse(waiting.popleft(), problem)
                 else:
+                    if runner is None:
+                        return
                     self._send(runner)
 
     def _stage(self, attempt: LocalAttempt) -> Coroutine[None]:
@@ -159,13 +173,20 @@ class Slot:
             return False
         if holder:
             return holder is runner
-        return runner.key == _key_for(attempt) and runner.job == _job_for(attempt) and not attempt.spec.options.fresh
+        return (
+            runner.key == _key_for(attempt, self._pool)
+            and runner.job == _job_for(attempt)
+            and not attempt.spec.options.fresh
+        )
 
-    def _acquire(self, attempt: LocalAttempt) -> RunnerHandle:
+    def _acquire(self, attempt: LocalAttempt) -> RunnerHandle | None:
+        """Return a runner for an attempt, unless others have yet to leave its GPUs."""
         if lacking := [name for name in attempt.spec.secrets if "=" not in name]:
             raise invalid(f"it needs the secret {lacking[0]}, which was kept only until its job ended")
         owner = None if self.index == NO_WORKER else self
-        key = None if attempt.spec.kind == TRIAL else _key_for(attempt)
+        key = None if attempt.spec.kind == TRIAL else _key_for(attempt, self._pool)
+        if key and key.gpus and not self._pool.clear_gpus(owner, key, _job_for(attempt), attempt.spec.options.fresh):
+            return None
         try:
             return self._pool.acquire(owner, key, attempt.directory, _job_for(attempt), attempt.spec.options.fresh)
         except (OSError, ValueError) as error:
@@ -345,7 +366,7 @@ class Slot:
             if not abort.grace:
                 self._stop(attempt, abort.error)
 
-    def kill(self, attempt: LocalAttempt, error: Error) -> None:
+    def kill(self, attempt: LocalAttempt, error: Error, grace: float = KILL_GRACE_SECONDS) -> None:
         """End the runner, unless that attempt turns out to have ended by itself."""
         self._take_back(keep_first=True)
         runner = self.runner
@@ -353,7 +374,7 @@ class Slot:
             runner.kill_reason = self._with_losses(attempt, error, runner.residents, "its runner had to be killed")
             if attempt.files:
                 attempt.files.close()
-            self._pool.end(runner)
+            self._pool.end(runner, grace)
 
     def _stop(self, attempt: LocalAttempt, error: Error) -> None:
         """Interrupt the call if values live in its runner, and otherwise kill the runner."""
@@ -394,12 +415,16 @@ class Slot:
         return error._replace(message=f"{error.message}\n{note}")
 
 
-def _key_for(attempt: LocalAttempt) -> RunnerKey:
+def _key_for(attempt: LocalAttempt, pool: Pool) -> RunnerKey:
     """Jobs with different recipes share runners if they come to the same Python."""
     spec, launch = attempt.spec, attempt.environment.launch
     environment = spec.environment._replace(software="") if spec.environment.software else spec.environment
-    size, commands = (spec.options.cpus, attempt.assign.gpus), spec.kind == COMMAND
-    return RunnerKey(environment, attempt.directory.root, *size, commands, launch, len(spec.ancestors), spec.secrets)
+    gpus, need = attempt.assign.gpus, spec.options.gpu_need if attempt.assign.gpus else _NO_GPUS
+    if gpus and spec.options.torchrun:  # It sees all of them, and the ranks together fill each.
+        gpus = tuple(card.id for card in pool.gpus.cards or ())
+        need = GpuNeed(len(gpus), 1 / max(1, len(gpus)))
+    where = environment, attempt.directory.root, spec.options.cpus, gpus
+    return RunnerKey(*where, spec.kind == COMMAND, launch, len(spec.ancestors), spec.secrets, need)
 
 
 def _job_for(attempt: LocalAttempt) -> int:

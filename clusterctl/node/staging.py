@@ -56,7 +56,7 @@ class LocalAttempt:
     """This is an attempt on its node. Fields that few attempts change have their defaults on the class, for speed."""
 
     stage = UNSTAGED
-    aside = False
+    aside = is_moving = False
     aborted: Error | None = None  # The head has given this reason to stop it, by `grace_ends` at the latest.
     grace_ends = 0.0
     interruption: Error | None = None  # Its call was interrupted for this reason. At `kill_at` its runner is killed.

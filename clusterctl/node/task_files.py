@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import stat
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +38,7 @@ from clusterctl.transport.loop import EventLoop
 # A message may have a path in quotes, between colons, or as a word.
 _PATH_FORMS = (r"'([^']+)'", r'"([^"]+)"', r"\u2018([^\u2019]+)", r": ([^:]+)(?=:)", r"""([^\s'"`:;,()<>|=]*[\w*])""")
 _MOST_WORDS = 200
+_WRITING_SECONDS = 15.0
 
 
 class FileIO(NamedTuple):
@@ -66,6 +68,7 @@ class TaskFiles:
         self.task = attempt.task
         self.outputs = anchored(invocation.outputs, spec.environment.folder)  # These are the paths at home.
         self.checkpoint = next((out.pattern for out in self.outputs if out.role == CHECKPOINT and workspace), "")
+        self.can_resume = not spec.options.at_most_once and any(out.role == CHECKPOINT for out in self.outputs)
         self.failed_neighbours: list[TaskFiles] = []  # These failed beside it, and may have left files unfinished.
         self.checkpointer: Checkpointer | None = None
         self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
@@ -90,6 +93,21 @@ class TaskFiles:
                 )
 
         return run_in_thread(self._io.loop, look)
+
+    def await_whole_checkpoint(self) -> Coroutine[None]:
+        """Wait a while for a moment at which no process is writing the checkpoint, other than by adding to a log."""
+        paths = [output.pattern for output in self._where.here(self.invocation.outputs) if output.role == CHECKPOINT]
+
+        def wait() -> None:
+            tops, deadline = list(map(os.path.realpath, paths)), time.monotonic() + _WRITING_SECONDS
+            while time.monotonic() < deadline:
+                held = [path for path, appends in self._io.writers().items() if not appends]
+                if not any(is_within(path, top) for path in held for top in tops):
+                    return
+                time.sleep(0.05)
+
+        with contextlib.suppress(OSError):
+            yield from run_in_thread(self._io.loop, wait)
 
     def close(self) -> None:
         """Note that the attempt has ended, or is being killed."""

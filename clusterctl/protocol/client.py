@@ -13,10 +13,12 @@ from clusterctl.protocol.model import (
     COMMAND,
     CRASHED,
     ERRED,
+    MOVED,
     RUNNING,
     STRANDED,
     WAITING,
     Call,
+    Card,
     Environment,
     Error,
     Event,
@@ -366,6 +368,7 @@ class TaskView(NamedTuple):
     peak_bytes: int = 0
     metrics: Sequence[Metric] = ()
     log_end: bytes = b""  # Its output ends with this, if that was asked for.
+    peak_gpu_bytes: int = 0
 
     @property
     def settled(self) -> bool:
@@ -378,7 +381,7 @@ class TaskView(NamedTuple):
     @property
     def failed_attempts(self) -> list[Event]:
         """Give the attempts that were followed by another."""
-        return [event for event in self.history if event.what in (ERRED, CRASHED, STRANDED)]
+        return [event for event in self.history if event.what in (ERRED, CRASHED, STRANDED, MOVED)]
 
     def is_freed(self, output: int = 0) -> bool:
         return self.holders is not None and not self.holders[output]
@@ -646,6 +649,8 @@ class NodeStatus(NamedTuple):
     cause: str = ""  # This is the reason, without saying that the node never joined.
     outdated: bool = False  # An earlier release started it, and it is restarted once it has nothing to lose.
     manual: bool = False  # Only `up` can restart it.
+    cards: Sequence[Card] | None = ()  # With None, it is still looking for them.
+    reserved: Sequence[float] = ()  # Tasks and resident values have this share of each.
 
 
 class Status(NamedTuple):

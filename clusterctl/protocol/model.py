@@ -3,6 +3,7 @@
 All of them are stored formats, so a field is only ever added at the end, with a default.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,6 +49,8 @@ KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is rem
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
 CHILDREN_CANCELLED = "children cancelled"
+MOVED = "moved"  # It was stopped to go on from its checkpoint, which costs it nothing.
+ALLOCATION_ENDED = "AllocationEnded"  # This is the type of the error with which that attempt ends.
 
 
 class Error(NamedTuple):
@@ -84,6 +87,45 @@ class Value(NamedTuple):
         return bool(self.key) and self.form not in (RESIDENT, EACH)
 
 
+class Card(NamedTuple):
+    """This is one GPU of a node, or one MIG instance."""
+
+    id: str  # CUDA_VISIBLE_DEVICES takes this.
+    size: int = 0  # This and the next two are bytes of its memory, or 0 if that is not known.
+    used: int = 0
+    others: int = 0  # No task that was given the card accounts for this part of what is used.
+    load: float = 0.0
+
+
+# A display server or the driver takes a little of a card. A task that asks for a share overlooks this much of it, and
+# one that asks for all of it overlooks anything short of somebody's model.
+_OVERLOOKED_BY_SHARE, _OVERLOOKED_BY_WHOLE = 0.05, 0.25
+# Shares such as three thirds must fit in spite of their rounding.
+_ROUNDING = 1e-6
+
+
+class GpuNeed(NamedTuple):
+    """A task needs this many cards, and of each a share of its memory, which may be given in bytes."""
+
+    cards: int = 0
+    share: float = 1.0
+    size: int = 0
+    optional: bool = False  # On a node without GPUs it needs none.
+
+    def share_of(self, card: Card) -> float:
+        """Give the share that it takes of a card. One of unknown size it takes whole."""
+        return self.size / card.size if self.size and card.size else self.share
+
+    def free_on(self, card: Card, reserved: float) -> float:
+        """Give the share of a card that is left for it, when tasks have reserved that much."""
+        others = card.others / card.size if card.size else 0.0
+        overlooked = 0 if self.size else _OVERLOOKED_BY_SHARE if self.share < 1 else _OVERLOOKED_BY_WHOLE
+        return max(0.0, 1 - reserved - (others if others > overlooked else 0))
+
+    def fits_on(self, card: Card, reserved: float) -> bool:
+        return self.share_of(card) <= self.free_on(card, reserved) + _ROUNDING
+
+
 class Options(NamedTuple):
     """These say where and how a task is run."""
 
@@ -91,7 +133,7 @@ class Options(NamedTuple):
     timeout: float | None = None
     at_most_once: bool = False
     cpus: int = 1
-    gpus: int = 0
+    gpus: float = 0  # This is a whole number of cards, or a share of one.
     memory: int = 0
     on: str | int | None = None
     priority: int = 0
@@ -104,6 +146,13 @@ class Options(NamedTuple):
     max_parallel: int = 0
     round: int = 0  # An error cancels the job's other tasks of the same round, unless it is 0.
     checkpoint_every: float = 60.0
+    gpu_memory: int = 0  # It needs this many bytes of each of its cards.
+    torchrun: bool = False  # Each rank takes one card if its node has any, and sees them all.
+
+    @property
+    def gpu_need(self) -> "GpuNeed":
+        count = math.ceil(self.gpus) or int(bool(self.gpu_memory or self.torchrun))
+        return GpuNeed(count, self.gpus if 0 < self.gpus < 1 else 1.0, self.gpu_memory, self.torchrun)
 
 
 class Steering(NamedTuple):
@@ -264,6 +313,8 @@ class NodeSpec(NamedTuple):
     slurm: str | None = None  # These are options for sbatch.
     store_memory: int | None = None
     manual: bool | None = None  # The head cannot log in to it, so only `up` starts it, from another machine.
+    head_address: str | None = None  # Under Slurm, it dials this in place of the name of the head's machine...
+    idle_timeout: float | None = None  # ...and gives back its allocation after this long without work.
 
 
 class Settings(NamedTuple):
@@ -307,6 +358,7 @@ class Event(NamedTuple):
     error: Error | None = None
     cpu_seconds: float = 0.0  # The attempt that it is about used this, and that much memory.
     peak_bytes: int = 0
+    peak_gpu_bytes: int = 0
 
 
 class RequestError(Exception):

@@ -6,7 +6,7 @@ A field named `run` holds the id of an attempt. A worker is a slot of a node, kn
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import DataSet, Environment, Error, File, Metric, Value
+from clusterctl.protocol.model import Card, DataSet, Environment, Error, File, Metric, Value
 
 NO_WORKER = -1  # An attempt that is assigned to this worker belongs to no job, and runs at once.
 FETCHING, COMPLETE, GIVEN_UP = range(3)  # A node's copy of a data set is at one of these stages.
@@ -148,6 +148,7 @@ class Machine(NamedTuple):
     memory: int
     gpus: Sequence[str]
     address: str
+    cards: Sequence[Card] | None = ()  # With None, it is still looking. A node of release 0.1.0 has only `gpus`.
 
 
 class Hello(NamedTuple):
@@ -175,6 +176,7 @@ class Done(NamedTuple):
     cpu_seconds: float = 0.0
     peak_bytes: int = 0  # With 0, nothing was measured.
     metrics: Sequence[Metric] = ()
+    peak_gpu_bytes: int = 0
 
 
 class Activity(NamedTuple):
@@ -185,6 +187,7 @@ class Activity(NamedTuple):
     cpu_seconds: float
     peak_bytes: int
     metrics: Sequence[Metric]
+    peak_gpu_bytes: int
 
 
 class Contested(NamedTuple):
@@ -227,10 +230,11 @@ class Dropped(NamedTuple):
 
 
 class SlotReport(NamedTuple):
-    """This message gives the process id of each slot's runner, and the GPUs that cannot be used."""
+    """This message gives the process id of each slot's runner, and says how the node's GPUs are."""
 
     pids: Sequence[int | None]
-    filled_gpus: Sequence[str]  # Other programs have filled these.
+    filled_gpus: Sequence[str] = ()  # Only a node of release 0.1.0 names any, and it is given no more work.
+    cards: Sequence[Card] | None = ()  # This is as in `Machine`.
 
 
 class Retiring(NamedTuple):

@@ -209,14 +209,14 @@ class Queries:
         task = self._record.original(listed) if listed.spec.kind == ALIAS else listed
         id, spec, call, submitted, (_, state, life, node, attempts, seconds, finished, values, detail, cpu, peak) = task
         detail = detail or _NO_DETAIL
-        metrics = detail.metrics
+        metrics, gpu = detail.metrics, detail.peak_gpu_bytes
         settled, outputs = state not in (WAITING, RUNNING), spec.options.outputs or 1
         keyed = any(value.key for value in values)
         live = self._head.live(id, reasons) if self._head and (keyed or reasons or not settled) else None
         # The head's word counts only while neither it nor the record has an outcome.
         if live and not settled and live.state in (WAITING, RUNNING):
             state, node, attempts, seconds = live.state, live.node, live.attempts, live.seconds
-            cpu, peak, metrics = live.activity[2:] if live.activity else (0.0, 0, ())
+            cpu, peak, metrics, gpu = live.activity[2:] if live.activity else (0.0, 0, (), 0)
         pieces = None
         if printed and settled:
             size = self._record.printed_bytes(id)
@@ -252,6 +252,7 @@ class Queries:
             peak,
             metrics,
             self._record.log_end(id) if log_end and attempts else b"",
+            gpu,
         )
 
     def _places(self, value: Value, node: str, live: Live | None, output: int) -> list[str]:

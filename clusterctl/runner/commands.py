@@ -58,7 +58,7 @@ class Commands:
         argv = [word.replace(b"\0", b"%d" % run) for word in argv]
         ours = {f"CLUSTERCTL_{name.upper()}": value for name, value in context()._asdict().items()}
         if gang:
-            ours |= self._torchrun_variables(gang)
+            ours |= torchrun_variables(gang, self._host)
         variables = self._variables | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}
         is_task = bool(current.task[1].task)
         if in_terminal:
@@ -114,26 +114,27 @@ class Commands:
                 return
             self.littered = _has_leftovers(group, 0.25)
 
-    def _torchrun_variables(self, gang: RankAssignment) -> dict[str, object]:
-        """Return the variables that torchrun would set for this rank."""
-        import socket
 
-        from clusterctl.runner.collectives import broadcast
+def torchrun_variables(gang: RankAssignment, own_host: str) -> dict[str, object]:
+    """Return the variables that torchrun would set for this rank, whose node has that address."""
+    import socket
 
-        with socket.socket() as probe:  # It is bound only to find a port that is free.
-            probe.bind(("", 0))
-            mine = self._host, socket.gethostname(), probe.getsockname()[1]
-        host, hostname, port = broadcast(mine, root=0)
-        node = gang.nodes[gang.rank]
-        return {
-            "RANK": gang.rank,
-            "WORLD_SIZE": len(gang.nodes),
-            "LOCAL_RANK": gang.nodes[: gang.rank].count(node),
-            "LOCAL_WORLD_SIZE": gang.nodes.count(node),
-            "GROUP_RANK": list(dict.fromkeys(gang.nodes)).index(node),
-            "MASTER_ADDR": host or (hostname if self._host else "127.0.0.1"),
-            "MASTER_PORT": port,
-        }
+    from clusterctl.runner.collectives import broadcast
+
+    with socket.socket() as probe:  # It is bound only to find a port that is free.
+        probe.bind(("", 0))
+        mine = own_host, socket.gethostname(), probe.getsockname()[1]
+    host, hostname, port = broadcast(mine, root=0)
+    node = gang.nodes[gang.rank]
+    return {
+        "RANK": gang.rank,
+        "WORLD_SIZE": len(gang.nodes),
+        "LOCAL_RANK": gang.nodes[: gang.rank].count(node),
+        "LOCAL_WORLD_SIZE": gang.nodes.count(node),
+        "GROUP_RANK": list(dict.fromkeys(gang.nodes)).index(node),
+        "MASTER_ADDR": host or (hostname if own_host else "127.0.0.1"),
+        "MASTER_PORT": port,
+    }
 
 
 def _for_debugging(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:

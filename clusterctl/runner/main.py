@@ -36,7 +36,7 @@ from clusterctl.runner import imports, openfiles, terminals
 from clusterctl.runner.audit import OpenedFiles
 from clusterctl.runner.calls import Calls
 from clusterctl.runner.channel import Channel
-from clusterctl.runner.commands import Commands
+from clusterctl.runner.commands import Commands, torchrun_variables
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import Failure, error_for
 from clusterctl.runner.state import ProcessState
@@ -183,6 +183,9 @@ class Runner:
                     from clusterctl.runner import collectives
 
                     with collectives.joined(self._channel, spec.id, assign.gang):
+                        if spec.options.torchrun and spec.kind != COMMAND:
+                            variables = torchrun_variables(assign.gang, self._configuration.host)
+                            os.environ.update({name: str(value) for name, value in variables.items()})
                         result = call(spec, attempt)
                 else:
                     result = call(spec, attempt)
@@ -200,7 +203,7 @@ class Runner:
             current.task = result = None
         meter, is_command = self._meter, spec.kind == COMMAND and not self._broken
         cpu, peak = meter.read_command(self._commands.peak_bytes) if is_command else meter.read(seconds)
-        return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, cpu, peak, ()))
+        return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, cpu, peak, (), 0))
 
     def _call_interruptibly(self, call: _Call, spec: Spec, attempt: Attempt) -> object:
         """An interrupted call has ended only once its processes and threads have, whatever it made of the exception."""

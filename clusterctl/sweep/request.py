@@ -11,7 +11,7 @@ from clusterctl.protocol.model import DataSet, NodeSpec, Options, Output, Settin
 
 FORMAT = 1
 TABLE_FORMATS = ("csv", "tsv", "jsonl")
-ALL_WORKERS, ALL_NODES = "--all-workers", "--all-nodes"
+ALL_WORKERS, ALL_NODES, TORCHRUN = "--all-workers", "--all-nodes", "--torchrun"
 
 
 def names_a_file(mark: str) -> bool:

@@ -12,7 +12,7 @@ from clusterctl.cli.dashboard.drawing import curve
 from clusterctl.cli.dashboard.feed import News
 from clusterctl.client.connection import HeadAddress
 from clusterctl.protocol.client import JobStatus, NodeStatus, Notice, Status, WorkerStatus
-from clusterctl.protocol.model import Settings
+from clusterctl.protocol.model import Card, Settings
 from clusterctl.protocol.node import Health
 
 
@@ -94,9 +94,17 @@ def look(monkeypatch):
 
 def test_a_small_cluster_is_shown_whole(look):
     text = look(status([node(1), node(2, link="relayed"), node(3)]))
-    for words in ["3/6 workers busy", "2.5 tasks/s", "head ─0.3ms─▸ lab1", "lab2 ═relayed", "2 at 70%", "120/300"]:
+    for words in ["3/6 workers busy", "2.5 tasks/s", "head ─0.3ms─▸ lab1", "lab2 ═relayed", "120/300"]:
         assert words in text
     assert "1m20s left  2 failed" in text and "q quit" in text
+
+
+def test_each_gpu_is_shown_under_its_node(look):
+    cards = [Card("0", 16 << 30, 6 << 30, 0, 0.8), Card("1", 16 << 30, 12 << 30, 12 << 30)]
+    text = look(status([node(1)._replace(cards=cards, reserved=[0.5, 0.0])]), size=(120, 30))
+    ours, theirs = (line for line in text.splitlines() if "└ GPU" in line)
+    assert "GPU 0  50% taken" in ours and "80%" in ours and "6 GiB of 16 GiB" in ours
+    assert "others hold 12 GiB" in theirs and "free" not in theirs
 
 
 def test_trouble_comes_first_among_a_hundred_nodes(look):

@@ -75,14 +75,6 @@ def test_no_more_run_at_once_than_there_is_room_for(options, most):
     assert most_at_once(sim, sim.client.map(20, seconds=1, **options), seconds=1) == most
 
 
-def test_a_gpu_that_someone_else_has_filled_is_skipped():
-    sim = Simulation(nodes=1, workers=4, gpus=3)
-    sim.state.nodes["n1"].filled_gpus = ["1"]
-    tasks = sim.client.map(3, seconds=1, gpus=1)
-    assert sim.why(tasks[2]) == "it needs 1 GPU(s), and no node has that many free; someone else has filled 1"
-    assert [sim.starts(task)[0].gpus for task in tasks[:2]] == [("0",), ("2",)]
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

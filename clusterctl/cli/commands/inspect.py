@@ -215,7 +215,8 @@ def _chosen(options: Options) -> Fields:
 def _history(task: TaskView) -> list[Fields]:
     events: list[Fields] = [{"at": task.submitted, "what": "submitted"}]
     for event in task.history:
-        usage = usage_json(event.cpu_seconds, event.peak_bytes) if event in task.failed_attempts else {}
+        usage = usage_json(event.cpu_seconds, event.peak_bytes) | {"peak_gpu_bytes": event.peak_gpu_bytes or None}
+        usage = usage if event in task.failed_attempts else {}
         events.append({"at": event.at, "what": event_text(event), "node": event.node or None, **usage})
     if task.settled:
         where = f" on {task.node}" if task.attempts else ""
@@ -235,7 +236,7 @@ def _lines(key: str, value: Any) -> list[str]:
     if value is None or key in ("submitted", "finished") or (value in ("", [], (), {}) and key != "shape"):
         return []
     match key:
-        case "bytes" | "peak_bytes":
+        case "bytes" | "peak_bytes" | "peak_gpu_bytes":
             return [f"{value:,}" + (f" ({format_size(value)})" if value >= 1024 else "")]
         case "seconds" | "cpu_seconds":
             return [format_duration(value)]

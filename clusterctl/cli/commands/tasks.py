@@ -30,7 +30,7 @@ from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.model import FAILED, RUNNING, STATES, progress_in
 from clusterctl.sweep.request import Request
 
-_HEADER = "TASK", "INPUTS", "STATE", "NODE", "ATTEMPTS", "TIME", "CPU", "MEMORY", "PROGRESS", "EXIT", "LATEST"
+_HEADER = "TASK", "INPUTS", "STATE", "NODE", "ATTEMPTS", "TIME", "CPU", "MEMORY", "GPU", "PROGRESS", "EXIT", "LATEST"
 _PAGE_ROWS = 10_000  # This many are aligned together.
 _INPUT_COLUMNS, _LATEST_COLUMNS = 40, 200
 # Each key gives a task's place, or None to put it last. An amount comes largest first.
@@ -42,6 +42,7 @@ _ORDERS: dict[str, Callable[[TaskView], Any]] = {
     "time": lambda task: None if task.seconds is None else -task.seconds,
     "cpu": lambda task: -task.cpu_seconds if task.peak_bytes else None,
     "memory": lambda task: -task.peak_bytes or None,
+    "gpu": lambda task: -task.peak_gpu_bytes or None,
     "progress": lambda task: None if (share := progress_in(task.metrics)) is None else -share,
     "exit": lambda task: None if (code := exit_code(task)) is None else -code,
 }
@@ -62,7 +63,7 @@ def tasks(
         typer.Option(
             "--sort",
             metavar="KEY",
-            help="time, cpu, memory, progress, attempts or exit, largest first; or state, node or a metric, "
+            help="time, cpu, memory, gpu, progress, attempts or exit, largest first; or state, node or a metric, "
             "smallest first. A - before it reverses that.",
         ),
     ] = None,
@@ -88,7 +89,9 @@ def tasks(
                 terminal.print_json(_fields(task, request))
             return
         while page := [_cells(task, request) for task in itertools.islice(listed, _PAGE_ROWS)]:
-            terminal.print_table(_HEADER, page, right=_HEADER[4:10])
+            shown = [n for n, title in enumerate(_HEADER) if title != "GPU" or any(cells[n] for cells in page)]
+            header, *rows = ([cells[n] for n in shown] for cells in (_HEADER, *page))
+            terminal.print_table(list(map(str, header)), rows, right=_HEADER[4:-1])
         terminal.notice("\n".join([f"job {row.id}: {counts_text(row.counts)}", usage_text(row)]))
         if row.client:
             terminal.notice("a Python client's tasks are listed only while their handles are held")
@@ -136,6 +139,7 @@ def _cells(task: TaskView, request: Request) -> list[object]:
         None if task.seconds is None else format_duration(task.seconds),
         format_duration(task.cpu_seconds) if task.peak_bytes else None,
         format_size(task.peak_bytes) if task.peak_bytes else None,
+        format_size(task.peak_gpu_bytes) if task.peak_gpu_bytes else None,
         None if progress is None else f"{progress:.0%}",
         exit_code(task) if task.is_command else None,
         terminal.clipped("  ".join(filter(None, (metrics_text(task.metrics), last_words(task)))), _LATEST_COLUMNS),

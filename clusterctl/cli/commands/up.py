@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -154,7 +155,7 @@ def cluster_request(
     """Make the request. What is not given stays as the cluster has it. `fit` suits a node to the head's machine."""
     present = {member.name: member for member in config.members}
     named = _distinct([(fit or _fitted)(member) for member in members_for(hosts, options, config.members)])
-    members = [_laid_over(present.get(member.name), member) for member in named]
+    members = [_laid_over(present.get(member.name), member) for member in _with_slurm_options(named, options)]
     if options.min_nodes and options.min_nodes > len(members):
         raise InvalidRequest(f"--min-nodes {options.min_nodes} is more than the {counted(len(members), 'node')} named")
     settings = _settings(options, config.settings if config.members else Settings())
@@ -185,6 +186,18 @@ def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequen
     if options.nodes or not (kept := [member for member in present if kind in ("local", member.kind)]):
         return named + [given._replace(name=f"{kind}{n + 1}", kind=kind) for n in range(options.nodes or 1)]
     return [given._replace(name=old.name, kind=old.kind, host=old.host, port=old.port) for old in kept]
+
+
+def _with_slurm_options(members: list[NodeSpec], options: UpOptions) -> list[NodeSpec]:
+    address, idle = options.head_address, options.idle_timeout
+    if (address, idle) != (None, None) and not any(member.kind == "slurm" for member in members):
+        flag = "--idle-timeout" if address is None else "--head-address"
+        raise InvalidRequest(f"{flag} is for Slurm nodes, and there are none\nAdd --slurm, or leave it out.")
+    if address is not None and not re.fullmatch(r"\w[\w.-]*|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?", address):
+        raise InvalidRequest(f"--head-address: {address!r} is not a host's name or address\nIt takes no port.")
+    given: dict[str, Any] = {"head_address": address and address.strip("[]")}
+    given["idle_timeout"] = None if idle is None else parse_duration(idle, "--idle-timeout")
+    return [member._replace(**given) if member.kind == "slurm" else member for member in members]
 
 
 def _ssh_config(options: UpOptions) -> str | None:

@@ -22,6 +22,7 @@ _LOOKS = {
     "healthy": ("●", "green"),
     "starting": ("◌", "cyan"),
     "draining": ("▽", "cyan"),
+    "idle": ("○", "dim"),
     "paused": ("‖", "yellow"),
     "degraded": ("▲", "bold yellow"),
     "suspect": ("?", "bold yellow"),

@@ -15,7 +15,7 @@ from clusterctl.cli.views.wording import clock, job_standing, whole_seconds
 from clusterctl.client.fields import handle_state
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status, TaskView
 from clusterctl.protocol.ids import handle_text, job_of, task_text
-from clusterctl.protocol.model import RUNNING, progress_in
+from clusterctl.protocol.model import RUNNING, Card, progress_in
 from clusterctl.sweep.request import Request
 
 NODE, JOB, TASK, HANDLE = "node", "job", "task", "handle"
@@ -28,6 +28,7 @@ class Item(NamedTuple):
 
     kind: str
     id: str  # It is spelled as a user would type it.
+    card: str = ""  # A node has further rows for its GPUs.
 
 
 class Page(NamedTuple):
@@ -60,8 +61,30 @@ def nodes(status: Status, width: int, filter: str = "") -> Page:
     """List the nodes, worst first."""
     ranked = sorted(status.nodes, key=lambda node: (WORST_FIRST.index(node.state), node.link != "broken"))
     shown = [node for node in ranked if matches(filter, node.name, node.state, node.reason)]
-    titles = ["NODE", "STATE", "CPU", "MEMORY", "GPUS", "BUSY", "LOAD", "VALUES", ""]
-    return page(titles, [(Item(NODE, node.name), _node(node, width)) for node in shown], right=["BUSY", "VALUES"])
+    titles = ["NODE", "STATE", "CPU", "MEMORY", "BUSY", "LOAD", "VALUES", ""]
+    rows = []
+    for node in shown:
+        rows.append((Item(NODE, node.name), _node(node, width)))
+        for card, reserved in zip(node.cards or (), node.reserved, strict=True) if node.health else ():
+            rows.append((Item(NODE, node.name, card.id), _card(card, reserved, width)))
+    return page(titles, rows, right=["BUSY", "VALUES"])
+
+
+def _bars(width: int) -> int:
+    return 16 if width >= _WIDE else 6 if width >= 76 else 0
+
+
+def _card(card: Card, reserved: float, width: int) -> list[Text]:
+    """A card is listed under its node, with its load where that has its CPUs'."""
+    memory = f"{format_size(card.used)} of {format_size(card.size)}" if card.size else ""
+    return [
+        plain(f"└ GPU {clipped(card.id, 12)}", "dim"),
+        plain(f"{reserved:.0%} taken", "cyan") if reserved else plain("free" * (card.others < card.size / 4), "dim"),
+        meter(card.load, _bars(width), "magenta"),
+        meter(card.used / (card.size or 1), _bars(width), "magenta"),
+        plain(memory, "dim")
+        + plain(f"  others hold {format_size(card.others)}" * (card.others > card.size / 20), "yellow"),
+    ]
 
 
 def _node(node: NodeStatus, width: int) -> list[Text]:
@@ -70,13 +93,12 @@ def _node(node: NodeStatus, width: int) -> list[Text]:
     if node.state not in ("healthy", "paused") or not (row := node.health):
         work = f"; {busy} busy" if busy else ""
         return [*start, plain(remark(node) + work, colour(node.state).removeprefix("bold "))]
-    bars = 16 if width >= _WIDE else 6 if width >= 76 else 0
+    bars = _bars(width)
     running = " ".join(task_text(task) for task in dict.fromkeys(worker.task for worker in node.workers) if task)
     return [
         *start,
         meter(row.cpu, bars, "green"),
         meter(row.memory, bars, "red" if row.memory > 0.9 else "green"),
-        Text(f"{len(row.gpus)} at {sum(row.gpus) / len(row.gpus):.0%}" if row.gpus else ""),
         Text(f"{busy}/{workers}"),
         sparkline(node.loads, 16 if width >= _WIDE else 8),
         Text(format_size(row.stored) if row.stored and width >= _WIDE else ""),
@@ -117,9 +139,9 @@ def _usage(cpu_seconds: float, peak_bytes: int, cpu: bool, memory: bool) -> list
 
 
 def tasks(views: Sequence[TaskView], requests: Mapping[int, Request], width: int) -> Page:
-    titles = ["TASK", "INPUTS", "STATE", "NODE", "TRY", "TIME", "CPU", "MEMORY", "PROGRESS", "LATEST"]
+    titles = ["TASK", "INPUTS", "STATE", "NODE", "TRY", "TIME", "CPU", "MEMORY", "GPU", "PROGRESS", "LATEST"]
     rows = [(Item(TASK, task_text(task.id)), _task(task, requests[job_of(task.listed_as)], width)) for task in views]
-    return page(titles, rows, right=["TRY", "TIME", "CPU", "MEMORY"])
+    return page(titles, rows, right=["TRY", "TIME", "CPU", "MEMORY", "GPU"])
 
 
 def _task(task: TaskView, request: Request, width: int) -> list[Text]:
@@ -135,6 +157,7 @@ def _task(task: TaskView, request: Request, width: int) -> list[Text]:
         plain(str(task.attempts) if task.attempts > 1 else "", "yellow"),
         Text("" if task.seconds is None else spell(task.seconds)),
         *_usage(task.cpu_seconds, task.peak_bytes, is_wide, True),
+        Text(format_size(task.peak_gpu_bytes) if task.peak_gpu_bytes else ""),
         Text() if progress is None else meter(progress, 12 if is_wide else 0, colour(task.state)),
         Text("  ").join(filter(None, [words, metrics] if task.error else [metrics, words])),
     ]
@@ -143,7 +166,7 @@ def _task(task: TaskView, request: Request, width: int) -> list[Text]:
 def task_summary(task: TaskView, request: Request) -> Text:
     """Say in a line or two how a task stands."""
     cells = _task(task, request, _WIDE)
-    labels = ["", "", "", "on ", "attempt ", "", "CPU ", "memory ", ""]
+    labels = ["", "", "", "on ", "attempt ", "", "CPU ", "memory ", "GPU ", ""]
     return Text("  ").join(plain(label, "dim") + cell for label, cell in zip(labels, cells, strict=False) if cell)
 
 

@@ -21,7 +21,7 @@ from clusterctl.client.fields import error_json, invocation_of
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
-from clusterctl.protocol.model import BYTES, DONE, REPORT, REPORTED, STDERR, STDOUT, STRANDED, Attachment, Error
+from clusterctl.protocol.model import BYTES, DONE, MOVED, REPORT, REPORTED, STDERR, STDOUT, STRANDED, Attachment, Error
 from clusterctl.sweep.request import TABLE_FORMATS, Request, Stamp
 
 
@@ -300,7 +300,7 @@ def save_junit(client: Client, job: JobStatus, request: Request) -> None:
         error, (stdout, stderr) = task.error, _streams(client, task).values()
         kind, message = (error.type, error_text(error)) if error else (None, None)
         name = label_of(task, request) or (task_text(task.id) if request.many else job.what)
-        earlier = [event.error for event in task.failed_attempts if event.error and event.what != STRANDED]
+        earlier = [event.error for event in task.failed_attempts if event.error and event.what not in (STRANDED, MOVED)]
         flakes = [(each.type, error_text(each)) for each in earlier if task.state == DONE]
         stderr += error.traceback if error else ""
         return Case(name, task.seconds, task.state, kind, message, stdout, stderr, flakes)

@@ -10,9 +10,9 @@ from clusterctl.cli.views.terminal import counted
 from clusterctl.cli.views.wording import counts_json, job_json, job_standing, whole_seconds, worker_json
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import HEAD, RUNNING, STATES, WAITING
+from clusterctl.protocol.model import HEAD, RUNNING, STATES, WAITING, Card
 
-WORST_FIRST = ("dead", "suspect", "quarantined", "starting", "draining", "paused", "healthy")
+WORST_FIRST = ("dead", "suspect", "quarantined", "starting", "draining", "paused", "idle", "healthy")
 _RECENT_JOBS = 5
 
 
@@ -31,7 +31,7 @@ def state(status: Status) -> str:
 
 def occupancy(nodes: Sequence[NodeStatus]) -> tuple[int, int]:
     """Count the busy workers and all workers, of the nodes that are there."""
-    workers = [worker for node in nodes if node.state not in ("dead", "starting") for worker in node.workers]
+    workers = [worker for node in nodes if node.state not in ("dead", "starting", "idle") for worker in node.workers]
     return sum(worker.task is not None for worker in workers), len(workers)
 
 
@@ -107,8 +107,14 @@ def _node_data(node: NodeStatus) -> dict[str, object]:
         "cpu": row and round(row.cpu, 3),
         "memory": row and round(row.memory, 3),
         "gpus": row and [round(share, 3) for share in row.gpus],
+        "cards": [_card_data(card, share) for card, share in zip(node.cards or (), node.reserved, strict=True)],
         "workers": [worker_json(worker) for worker in node.workers],
     }
+
+
+def _card_data(card: Card, reserved: float) -> dict[str, object]:
+    sizes = {"bytes": card.size or None, "used_bytes": card.used, "others_bytes": card.others}
+    return {"id": card.id, **sizes, "reserved": round(reserved, 4), "load": card.load}
 
 
 def headline(cluster: str, status: Status) -> str:

@@ -18,6 +18,7 @@ from clusterctl.protocol.model import (
     CRASHED,
     DONE,
     ERRED,
+    MOVED,
     RECOMPUTED,
     REQUIRED,
     SLOT_MARK,
@@ -38,6 +39,7 @@ _EVENTS = {
     ERRED: "ran again after it failed on {}",
     CRASHED: "ran again after its process died on {}",
     STRANDED: "ran again after its node {} was lost",
+    MOVED: "went on from its checkpoint after leaving {}",
     VALUE_LOST: "its value was lost with {}",
     RECOMPUTED: "ran again because its value was needed",
     CHILDREN_CANCELLED: "its children were cancelled when its attempt on {} ended",
@@ -68,6 +70,7 @@ def activity_json(task: TaskView) -> dict[str, Any]:
     """Give what the task's latest attempt has used and reported."""
     return {
         **usage_json(task.cpu_seconds, task.peak_bytes),
+        "peak_gpu_bytes": task.peak_gpu_bytes or None,
         "progress": progress_in(task.metrics),
         "metrics": metrics_of(task.metrics),
     }

@@ -7,7 +7,7 @@ from clusterctl.core.model import UNSETTLED
 from clusterctl.core.rows import HEALTHY
 from clusterctl.protocol.client import Join, Leave
 from clusterctl.protocol.ids import task_id, task_text
-from clusterctl.protocol.model import HEAD, WAITING, NodeSpec, Settings
+from clusterctl.protocol.model import HEAD, WAITING, Card, NodeSpec, Settings
 from clusterctl.protocol.node import Machine
 from clusterctl.record import database
 from tests.core.simulation.client import Client, Command, Operator, split
@@ -169,7 +169,8 @@ class Simulation:
     def add_nodes(self, names, workers, gpus=0):
         """Ask for nodes, which the head's supervisors then start."""
         for name in names:
-            self._ordered[name] = Machine(1, "3.11", workers, 8 * GIB, [str(gpu) for gpu in range(gpus)], f"{name}:1")
+            cards = [Card(str(gpu), 16 * GIB) for gpu in range(gpus)]
+            self._ordered[name] = Machine(1, "3.11", workers, 8 * GIB, (), f"{name}:1", cards)
         self.operator.link.ask(Join([NodeSpec(name, self.kind, workers=workers) for name in names], self.settings))
 
     def remove_node(self, name, force=False):

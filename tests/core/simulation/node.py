@@ -10,7 +10,6 @@ from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.environments import JobEnvironment
-from clusterctl.node.monitor import Gpu
 from clusterctl.node.pool import Launch
 from clusterctl.node.task_files import FileIO
 from clusterctl.protocol.ids import collective_key
@@ -196,13 +195,10 @@ class Monitor:
     """This stands in for the monitor of a machine that is always idle."""
 
     def __init__(self, machine):
-        self.gpus = [Gpu(id, 0.0, 0.0) for id in machine.gpus]
+        self.cards, self.in_bus_order = machine.cards, True
 
     def load(self):
         return 0.0, 0.0, ()
-
-    def filled_gpus(self, runners):
-        return ()
 
 
 class Peers:

@@ -60,7 +60,7 @@ class Witness:
         assert job_of(run.task) not in self._held_back, f"{name} started though its job was not accepted"
         assert run.id not in self._inputs, f"a run of {name} started twice"
         assert options.on in (None, node, assign.worker), f"{name} ran in the wrong place"
-        assert len(assign.gpus) == options.gpus
+        assert len(assign.gpus) == options.gpu_need.cards
         for input in run.inputs:
             if input.after or (input.value.form != EACH and self._specs[task_of(input.handle)].kind != PACK):
                 assert origin(input.value)[0] == task_of(input.handle), f"{name} was given another task's value"
@@ -163,12 +163,14 @@ def check_invariants(core):
             assert task.state not in (SENT_AHEAD, RETRACTING) or task in list(task.worker.queue)[1:]
         if task.state in UNSETTLED:
             assert bool(task.stop_error) == (task.state in (WITHDRAWN, RETRACTING, STOPPING))
-        assert task.state not in UNSTARTED or core.view._explain(task)
+        assert task.state not in UNSTARTED or core.view._reasons.explain(task)
     vacancies = set(core._assignments.vacancies())
     for node in state.nodes.values():
         assert set(node.idle) == {worker for worker in node.workers if worker.is_idle}
         assert (node in vacancies) == bool(node.idle and node.state == HEALTHY)
-        assert set(node.holders) == {task for task in node.tasks() if task.gpus or task.group.options.memory}
+        assert set(node.holders) == {task for task in node.tasks() if task.group.reserves}
+        assert set(node.gpus.running) == {task.id for task in node.holders if task.gpus}
+        assert all(state.tasks[id].values for id in node.gpus.resident), "a value that is gone keeps a GPU"
         for worker in node.workers:
             assert worker.resumed == set(worker.parents).difference(core._assignments.lenders)
         assert all(worker.queue[0].state in STARTED for worker in node.workers if worker.queue)

@@ -203,7 +203,11 @@ class Workload:
     def _options(self):
         random, uses = self._random, self._uses
         once = uses("once")
-        wide = random.choice([{"cpus": 2}, {"gpus": 1}, {"memory": 5 * GIB}]) if uses("wide") else {}
+        wide = (
+            random.choice([{"cpus": 2}, {"gpus": 1}, {"gpus": 0.4}, {"gpu_memory": 6 * GIB}, {"memory": 5 * GIB}])
+            if uses("wide")
+            else {}
+        )
         return Options(
             retries=random.randint(1, 2) if uses("retries") and not once else 0,
             at_most_once=once,
@@ -213,7 +217,7 @@ class Workload:
             stream=random.choice("ab") if uses("stream") else None,
             pure=uses("pure"),
             outputs=random.randint(2, 3) if uses("outputs") else None,
-            resident=uses("resident"),
+            resident=uses("resident") and not wide,  # A value that is held for good would keep its GPU for good.
             max_parallel=random.randint(1, 2) if uses("limit") else 0,
             round=1 + int(self._sim.now - 1000) // 3 if uses("fail_fast") else 0,
             **wide,

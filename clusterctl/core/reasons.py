@@ -1,0 +1,152 @@
+"""This module says in words why a task waits."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from clusterctl.base.units import format_size
+from clusterctl.core.model import ORDER_BITS, STARTED, UNSETTLED, Job, Node, Requirements, Task
+from clusterctl.core.queues import ReadyQueues
+from clusterctl.core.rows import HEALTHY, PAUSED
+from clusterctl.core.state import State
+from clusterctl.core.streams import Streams
+from clusterctl.protocol.ids import handle_text, task_text
+from clusterctl.protocol.model import RUNNING, WAITING, Card
+
+
+class Reasons:
+    """Like the view, this changes nothing."""
+
+    def __init__(self, state: State, queues: ReadyQueues, streams: Streams) -> None:
+        self._state = state
+        self._queues = queues
+        self._streams = streams
+
+    def explain(self, task: Task) -> str:
+        options = task.group.options
+        if task.worker:
+            node = task.worker.node
+            if node.liveness != HEALTHY:
+                return f"its node {node.name} is {node.liveness} ({node.reason})"
+            if task.stop_error:
+                return f"its processes on {node.name} are being ended"
+            if task in task.worker.parents and task not in task.worker.resumed:
+                return f"it has freed its worker until its children end: {self._children(task)}"
+            return "" if task.state == RUNNING else f"it is behind short tasks on worker {task.worker.index}"
+        if task.state in STARTED:
+            return "the other ranks of its gang have yet to end"
+        if task.state not in UNSETTLED:
+            return ""
+        if self._state.awaited:
+            names = sorted(node.name for node in self._state.awaited)
+            return f"the restarted head has yet to hear from {', '.join(names)}"
+        if task.job.steering.paused:
+            return f"its job is paused; `clusterctl resume {task.job.id}` lets it go on"
+        if task.job.awaits:
+            return f"it comes after job {' and job '.join(map(str, task.job.awaits))}"
+        if task.blockers:
+            more = f" and {len(task.blockers) - 1} more" if len(task.blockers) > 1 else ""
+            return f"it needs the value of {handle_text(min(task.blockers))}{more}"
+        if options.stream is not None and (ahead := self._streams.ahead_of(task)):
+            return f"stream {options.stream!r} runs task {task_text(ahead.id)} first"
+        needs = (task.group.gang or [task])[0].queued
+        if needs is None:
+            return "another rank of its gang is waiting for an input"
+        if 0 < task.group.max_parallel <= task.job.counts[RUNNING]:
+            return f"its job already has --max-parallel {task.group.max_parallel} tasks running"
+        return self._explain_queue(needs) + self._in_front(task, needs)
+
+    def _in_front(self, task: Task, needs: Requirements) -> str:
+        """Name the job whose waiting tasks go before this one, or else the one that has most of the busy workers."""
+        nodes = [node for node in self._state.nodes.values() if node.takes_pinned and not needs.shortfall(node)]
+        home = self._queues.node_of(needs.pin)
+        nodes = [node for node in nodes if node is home or (home is None and not node.paused)]
+        ignored = ORDER_BITS * self._state.settings.fair  # Among jobs of one priority, none is then in front.
+
+        def is_rival(other: Task) -> bool:
+            its_home = self._queues.node_of(other.queued.pin) if other.queued else None
+            limited = 0 < other.group.max_parallel <= other.job.counts[RUNNING]
+            competes = other.job is not task.job and not limited and (its_home is None or its_home in nodes)
+            return competes and other.order >> ignored < task.order >> ignored
+
+        if nodes and (rivals := list(filter(is_rival, self._queues.firsts()))):
+            first = min(rivals, key=lambda other: other.order)
+            command = f"clusterctl set {task.job.id} --priority {first.group.priority + 1}"
+            waiting = first.job.counts[WAITING]
+            return f"; {_named(first.job)} is in front with {waiting:,} waiting, and `{command}` passes it"
+        busy = Counter(worker.queue[0].job for node in nodes for worker in node.workers if worker.queue)
+        others = [(job, count) for job, count in busy.most_common(1) if job is not task.job]
+        return "".join(f"; {_named(job)} has {count:,} running" for job, count in others)
+
+    def _children(self, task: Task) -> str:
+        ids = {each.id for each in task.group.gang or [task]}
+        jobs = [job for job in self._state.nested.values() if (parent := job.opening.parent) and parent.task in ids]
+        return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
+
+    def _explain_queue(self, needs: Requirements) -> str:
+        pinned = [node for pin in needs.ranks or [needs.pin] if (node := self._queues.node_of(pin))]
+        able = pinned or [node for node in self._state.nodes.values() if not needs.shortfall(node)]
+        absent = [node for node in able if not node.takes_pinned or not (pinned or node.state == HEALTHY)]
+        if len(absent) == len(able) or (pinned and absent):
+            return f"no node can take it now: {'; '.join(map(_absence, absent[:3])) or 'the cluster has none'}"
+        if gpus := needs.gpus:
+            times = Counter(pinned)
+            lacking = [n for n in able if not n.gpus.fit(gpus, times[n] or 1, needs.reserved_on(n), needs.devices)]
+            if lacking and (pinned or len(lacking) == len(able)):
+                return _lack_of_gpus(needs, lacking)
+        if needs.ranks:
+            return f"its gang starts when all {len(needs.ranks)} of its workers are free"
+        if needs.memory and all(node.free_memory(needs.ancestors) < needs.memory for node in able):
+            return "the memory that it needs is reserved by running tasks"
+        if (worker := self._state.workers.get(-1 if needs.worker is None else needs.worker)) is not None:
+            return f"it must run on worker {worker.index}, which is {'kept for children' if worker.is_idle else 'busy'}"
+        if needs.cpus > 1:
+            return f"it needs {needs.cpus} free workers on one node"
+        present = [node for node in able if node not in absent]
+        if not any(node.idle for node in present):
+            return f"all {sum(len(node.workers) for node in present)} workers that can run it are busy"
+        if all(worker.shuns(needs) for node in present for worker in node.idle):
+            return "the idle workers are kept for the children of the tasks that wait on them"
+        if needs.avoid:
+            return f"its retry is waiting for a node other than {needs.avoid}"
+        return "the idle workers are being saved up for an earlier task or gang, or lack its per-worker value"
+
+
+def _lack_of_gpus(needs: Requirements, nodes: Sequence[Node]) -> str:
+    """Say what a task needs, and how the card stands that comes closest among those that are too full."""
+    need = needs.gpus
+    assert need is not None
+    if unsure := [node.name for node in nodes if not node.gpus.is_known]:
+        return f"it needs a GPU, and nvidia-smi has yet to answer on {', '.join(unsure)}"
+    cards = [(node, card, needs.reserved_on(node)[card.id]) for node in nodes for card in node.gpus.cards]
+    full = [each for each in cards if not need.fits_on(*each[1:]) and each[1].id in (needs.devices or [each[1].id])]
+    node, card, reserved = max(full or cards, key=lambda each: need.free_on(*each[1:]) - need.share_of(each[1]))
+    if need.size:
+        wanted = f"{format_size(need.size)} on {need.cards} GPU(s)"
+    else:
+        wanted = f"{need.cards} whole GPU(s)" if need.share == 1 else f"{need.share:g} of a GPU"
+        wanted += f" ({_amount(need.share, card)})" * bool(card.size)
+    keeping = (id for id, each in node.gpus.resident.items() if card.id in each.cards and each.job not in needs.borrows)
+    values = ", ".join(map(handle_text, sorted(keeping)[:3]))
+    filled = sum(not need.fits_on(each, 0) and each.others > 0 for _, each, _ in cards)
+    notes = [
+        f"tasks have reserved {_amount(reserved, card)} of it" * (reserved > 0),
+        f"part of that is kept for what is resident there: {values}" * bool(values),
+        f"someone else holds {format_size(card.others)} of it" * bool(card.others),
+        f"someone else has filled {filled} of the {len(cards)} GPU(s)" * bool(filled),
+    ]
+    free = f"GPU {card.id} of {node.name} has {_amount(need.free_on(card, reserved), card)} free"
+    return "; ".join(filter(None, [f"it needs {wanted}, and {free}", *notes]))
+
+
+def _amount(share: float, card: Card) -> str:
+    return format_size(round(share * card.size)) if card.size else f"{share:.0%}"
+
+
+def _named(job: Job) -> str:
+    return f"job {job.id} ({(job.opening.name or job.opening.what)[:40]})"
+
+
+def _absence(node: Node) -> str:
+    if node.state == PAUSED:
+        return f"{node.name} is paused until `clusterctl resume {node.name}`"
+    return f"{node.name} is {node.state} ({node.reason or node.draining or node.quarantine})"
