@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -90,7 +91,8 @@ def _unused(before: float) -> Iterator[Path]:
     for folder in running:
         try:
             with Client(HeadAddress(folder)) as client:
-                before = min([before, *(job.created - _PACKING_SECONDS for job in client.jobs() if not job.over)])
+                earliest = min([time.time(), *(job.created for job in client.jobs() if not job.over)])
+                before = min(before, earliest - _PACKING_SECONDS)
         except ClusterError:  # Its head is on another machine.
             return
     caches = [environments_cache() / name for name in ("packages", "builds", "pythons")]

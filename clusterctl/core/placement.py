@@ -9,7 +9,7 @@ from clusterctl.base.limits import PREFETCH_BYTES
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.model import ORDER_BITS, Node, Requirements, Task, Worker
 from clusterctl.core.queues import ReadyQueue, ReadyQueues
-from clusterctl.core.rows import DRAINING, HEALTHY
+from clusterctl.core.rows import DRAINING, HEALTHY, PAUSED
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
@@ -106,10 +106,10 @@ class Placement:
                 return None
             return self._worker_on(node, needs, needs.worker)
         fallback = None
-        draining = self._draining_parent(task) if needs.ancestors else ()
-        if not (self._assignments.vacant or draining):
+        closed = self._closed_parent(task) if needs.ancestors else ()
+        if not (self._assignments.vacant or closed):
             return None
-        for node in itertools.chain(self._by_input_bytes(task), self._assignments.vacancies(), draining):
+        for node in itertools.chain(self._by_input_bytes(task), self._assignments.vacancies(), closed):
             if not needs.shortfall(node) and (worker := self._worker_on(node, needs)):
                 if task.group.options.stream is not None:  # Streams overlap only on workers of their own.
                     unused = (other for other in node.idle if not other.streams and self._allows(needs, other))
@@ -123,11 +123,11 @@ class Placement:
                     fallback = worker
         return fallback
 
-    def _draining_parent(self, task: Task) -> Sequence[Node]:
-        """Give the node of a task's parent if it is draining, which it could not finish doing without the task."""
+    def _closed_parent(self, task: Task) -> Sequence[Node]:
+        """Give the node of a task's parent if it is draining or paused, since the parent could not end without it."""
         parent = task.job.opening.parent
         node = self._state.nodes.get(parent.node) if parent and task.job.open else None
-        return [node] if node and node.state == DRAINING else ()
+        return [node] if node and node.state in (DRAINING, PAUSED) else ()
 
     def _better_to_wait(self, task: Task, needs: Requirements) -> bool:
         """Say whether a retry should still wait for a node other than the one where it failed."""

@@ -25,6 +25,7 @@ class Endings:
         self._folder = host.folder.endings
         self._waiting = {int(path.name) for path in self._folder.glob("[0-9]*")}
         self._running: set[int] = set()
+        self._scripted: set[int] = set()  # These have come as far as their `--on-done`.
         self._coroutines = Coroutines()
         for job in sorted(self._waiting):
             core.handle(Saving(job, pending=True))
@@ -38,6 +39,11 @@ class Endings:
             file.write(pack(ending))
         self._waiting.add(job)
         self._core.handle(Saving(job, pending=True))
+
+    def let_go(self) -> None:
+        """Forget the scripts that still run, which end with the cluster, so that no later head starts them again."""
+        for job in self._scripted:
+            remove(self._folder / str(job))
 
     def step(self) -> None:
         """Start the endings of the jobs that are over, and go on with those that have begun."""
@@ -55,10 +61,12 @@ class Endings:
             if ending.words:
                 yield from self._run(processes.command("cli", *ending.words, str(id)), Ending(), {})
         self._core.handle(Saving(id, pending=False))
+        self._scripted.add(id)
         if job and ending.script and (problem := (yield from self._run_script(job, ending))):
             self._core.handle(Announce(HEAD, f"--on-done of job {id} {problem}"))
         remove(path)
         self._running.remove(id)
+        self._scripted.remove(id)
 
     def _run_script(self, job: JobRow, ending: Ending) -> Coroutine[str]:
         """Run `--on-done`, and say how it failed if it did."""

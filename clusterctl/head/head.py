@@ -222,6 +222,7 @@ class Head:
                 yield from until(all_have_spoken_or_failed, view.settings.dead_after, self._host.clock)
             yield from self._jobs.end_all()
             yield from until(lambda: not self._endings.busy, _SAVING_SECONDS, self._host.clock)
+            self._endings.let_go()
             unsaved = () if discard else (yield from self._store.save_kept())
             problems = yield from self._nodes.dismiss(list(supervisors), force=True)
         finally:

@@ -121,7 +121,8 @@ class Jobs:
         return Cancelled(cancelled)
 
     def remove(self, remove: Remove) -> Coroutine[Ok]:
-        self.find(remove.job)
+        if remove.handles or remove.job > self._durable.journal.jobs_ever():  # Otherwise it may be asked again.
+            self.find(remove.job)
         yield from self._upkeep.remove([remove])
         return Ok()
 

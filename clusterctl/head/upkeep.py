@@ -68,7 +68,9 @@ class Upkeep:
         size += sum(map(self._durable.journal.weight, jobs))
         if not clean.dry_run:
             yield from self.remove([Remove(job, ()) for job in sorted(jobs)])
-        before = min([clean.before, *(job.created - UNCLAIMED_SECONDS for job in view.active_jobs())])
+        # A job's code is uploaded before the job exists, so one may be on its way to any cluster that has nodes.
+        starts = [*(job.created for job in view.active_jobs()), *([view.now] if view.nodes() else [])]
+        before = min([clean.before, *(start - UNCLAIMED_SECONDS for start in starts)])
         cached = sum(found.st_size for found in cache.blobs.listing().values() if found.st_mtime < before)
         if cached and not clean.dry_run:
             yield from run_in_thread(self._host.loop, lambda: cache.trim(before, limit=-1))

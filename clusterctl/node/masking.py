@@ -8,6 +8,7 @@ from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.protocol.model import Error
 
 _MASK = b"***"
+_CUT = "…".encode()
 
 
 class Masker:
@@ -23,14 +24,7 @@ class Masker:
     def feed(self, stream: int, data: bytes) -> bytes:
         """Give the next part of a stream, less any end of it that may be the start of a secret."""
         data = self._held.pop(stream, b"") + data
-        starts = range(max(0, len(data) - len(self._forms[0]) + 1), len(data)) if self._forms else ()
-        unsure = (
-            n for n in starts if any(len(form) > len(data) - n and form.startswith(data[n:]) for form in self._forms)
-        )
-        cut = next(unsure, len(data))
-        for match in self._pattern.finditer(data):
-            if match.start() < cut < match.end():
-                cut = match.start()
+        cut = self._safe_length(data)
         self._held[stream] = data[cut:]
         return self.masked(data[:cut])
 
@@ -43,8 +37,24 @@ class Masker:
         return self._pattern.sub(_MASK, data)
 
     def text(self, text: str) -> str:
-        return self.masked(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+        """Mask a whole text, which loses its last characters if it was cut short in what may be a secret."""
+        data = text.encode(errors="surrogatepass")
+        if data.endswith(_CUT):
+            data = data[: self._safe_length(data.removesuffix(_CUT))] + _CUT
+        return self.masked(data).decode(errors="surrogatepass")
 
     def error(self, error: Error) -> Error:
         pickled = b"" if self._pattern.search(error.pickled) else error.pickled
         return error._replace(message=self.text(error.message), traceback=self.text(error.traceback), pickled=pickled)
+
+    def _safe_length(self, data: bytes) -> int:
+        """Count the bytes before an end that may be the start of a secret."""
+        starts = range(max(0, len(data) - len(self._forms[0]) + 1), len(data)) if self._forms else ()
+        unsure = (
+            n for n in starts if any(len(form) > len(data) - n and form.startswith(data[n:]) for form in self._forms)
+        )
+        cut = next(unsure, len(data))
+        for match in self._pattern.finditer(data):
+            if match.start() < cut < match.end():
+                cut = match.start()
+        return cut

@@ -92,6 +92,12 @@ class Terminal:
             self._input = None
         return is_all
 
+    def repeat_eof(self) -> None:
+        """Let a program go on that has opened /dev/stdin after its end, since that waits for a writer."""
+        if self._input is None and self._outputs:
+            with contextlib.suppress(OSError):
+                os.close(os.open(self._paths[0], os.O_WRONLY | os.O_NONBLOCK))
+
     def forget(self, shown: int) -> None:
         """Drop the pieces that the client has had."""
         del self.pieces[: max(0, shown - self._shown)]
@@ -152,6 +158,7 @@ class Terminals:
 
     def tick(self, now: float) -> None:
         for id, terminal in list(self._terminals.items()):
+            terminal.repeat_eof()
             if now - terminal.asked > RECONNECT_SECONDS:
                 self._kill(terminal)
                 self._terminals.pop(id).close()

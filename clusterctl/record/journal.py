@@ -105,7 +105,12 @@ class Journal(Record):
 
     def checkpoint(self) -> None:
         """Move the write-ahead log into the file, which also frees what a failed transaction took."""
-        self._query("PRAGMA wal_checkpoint(TRUNCATE)")
+        patience = self._pragma("busy_timeout")
+        self._query("PRAGMA busy_timeout = 0")  # A reader, such as a backup, must not hold up the head.
+        try:
+            self._query("PRAGMA wal_checkpoint(TRUNCATE)")
+        finally:
+            self._query(f"PRAGMA busy_timeout = {patience}")
 
     def fit(self, reserve: int) -> None:
         """Keep the record from taking the last of its disk, without which nothing could even be deleted from it."""

@@ -137,7 +137,7 @@ class Runner:
         used, self._used = self._used, True
         if not used or self._calls.residents:
             return False
-        if self._broken or imports.outdated(self._folder) or self._opened_files.changed():
+        if self._broken or self._meter.is_dazzled or imports.outdated(self._folder) or self._opened_files.changed():
             return True
         state = self._state
         if state is None:

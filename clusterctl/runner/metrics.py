@@ -7,6 +7,7 @@ import contextlib
 import json
 import operator
 import os
+import sys
 import threading
 import time
 from typing import Any
@@ -29,7 +30,10 @@ def report(progress: float | None = None, **metrics: object) -> None:
 
 
 class _Sender:
-    """The sender writes at once, or else a timer does. That is no daemon, so a process that exits waits for it."""
+    """The sender writes at once, or else a timer does. That is no daemon, so a process that exits waits for it.
+
+    A pool's process may be killed, or outlive the attempt, so it always writes at once and waits for room in the pipe.
+    """
 
     def __init__(self) -> None:
         self.pipe: str | None = None  # It is empty outside a task.
@@ -62,10 +66,12 @@ class _Sender:
     def _send(self) -> None:
         with self._lock:
             unsent, self._unsent, self._timer = self._unsent, {}, None
-            self._next = time.monotonic() + _MERGE_SECONDS
+            is_pooled = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None
+            self._next = 0.0 if is_pooled else time.monotonic() + _MERGE_SECONDS
             with contextlib.suppress(OSError):  # A node that has gone, or is behind, must not hold up the task.
                 descriptor = os.open(self.pipe or "", os.O_WRONLY | os.O_NONBLOCK)
                 try:
+                    os.set_blocking(descriptor, is_pooled)
                     for name, value in unsent.items():
                         os.write(descriptor, json.dumps([_cut(name), value]).encode() + b"\n")
                 finally:
@@ -93,8 +99,10 @@ def _plain(value: Any) -> object:
         return float(value.item() if hasattr(value, "item") else value)
     import reprlib
 
+    shortener = reprlib.Repr()  # It cuts in the middle, and must not do so where the halves of a secret would show.
+    shortener.maxstring = shortener.maxother = 3 * METRIC_CHARACTERS
     try:
-        return _cut(reprlib.repr(value))
+        return _cut(shortener.repr(value))
     except Exception:
         return f"<{type(value).__name__}>"
 

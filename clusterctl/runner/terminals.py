@@ -29,9 +29,10 @@ def enter(spec: Spec) -> None:
         raise ClusterUnavailable(f"its terminal is gone: {error.strerror}") from None
     if os.isatty(0):
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    # The keys that send these are meant for the command, in which a handler does not live on as ignoring would.
-    signal.signal(signal.SIGINT, (lambda *_: None) if spec.kind == COMMAND else signal.default_int_handler)
-    signal.signal(signal.SIGQUIT, lambda *_: None)
+    # What keys or `kill 0` send is meant for the command, in which a handler does not live on as ignoring would.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGQUIT, signal.SIGINT, signal.SIGTERM) if spec.kind == COMMAND else (signal.SIGQUIT,):
+        signal.signal(number, lambda *_: None)
 
 
 def post_mortem(exception: BaseException) -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from clusterctl.base.limits import GIB
-from tests.core.simulation.cluster import Simulation
+from tests.core.simulation import Simulation
 
 
 def cards_of(sim, tasks):

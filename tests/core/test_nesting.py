@@ -3,7 +3,7 @@
 import pytest
 
 from clusterctl.base.limits import GIB, NESTING_DEPTH, PARENTS_PER_WORKER
-from clusterctl.protocol.client import Cancel
+from clusterctl.protocol.client import Cancel, PauseNode
 from clusterctl.protocol.model import HEAD, Options
 from tests.core.simulation import Simulation
 from tests.core.simulation.scripts import Script
@@ -159,6 +159,14 @@ def test_a_draining_node_runs_the_children_that_keep_it_from_leaving():
     parent = sim.submit(seconds=1, depth=2)
     sim.node_of(parent)
     sim.remove_node("n1")
+    assert sim.outcome(parent).state == "done"
+
+
+def test_a_paused_node_runs_the_children_of_the_tasks_that_it_has():
+    sim = Simulation(nodes=1, workers=1)
+    parent = sim.submit(seconds=1, depth=2)
+    sim.node_of(parent)
+    sim.ask(PauseNode("n1", True))
     assert sim.outcome(parent).state == "done"
 
 

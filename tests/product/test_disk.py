@@ -1,14 +1,16 @@
 """`rm` and `clean` give the disk back, and there is a way out when the record has filled it."""
 
+import contextlib
 import os
 import shlex
+import sqlite3
 import subprocess
 import sys
 
 import pytest
 
 from clusterctl.base.limits import MIB
-from tests.servers import unavailable
+from tests.servers import unavailable, wait_until
 from tests.shell import CLUSTERCTL
 
 
@@ -24,6 +26,29 @@ def test_rm_gives_back_what_a_job_printed_though_later_jobs_lie_behind_it(shell)
     shell("rm", "1")
     assert used(shell) < 3 * MIB
     assert shell("logs", "2").stdout == later
+
+
+def test_rm_does_not_wait_for_a_reader_of_the_record(shell):
+    shell("up", "-n", "1", "--dead-after", "3")
+    shell("submit", "--", "seq", "9")
+    with contextlib.closing(sqlite3.connect(f"file:{shell.clusters()[0].record}?mode=ro", uri=True)) as reader:
+        reader.execute("BEGIN").execute("SELECT * FROM jobs").fetchall()
+        head = shell.clusters()[0].head()
+        shell("rm", "1")
+    assert shell.json("jobs") == [] and head.alive()
+    assert "job 1 was removed" in shell("rm", "1", expect=2).stderr
+
+
+def test_clean_spares_the_code_of_a_job_that_is_being_submitted(shell):
+    shell("up", "-n", "1")
+    began, gate = shell.folder.parent / "began", shell.folder.parent / "gate"
+    shell.write("late.py", "VALUE = 7")
+    waiting = f"open({str(began)!r}, 'w')\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)"
+    shell.write("slow.py", f"import os, time\n{waiting}\nimport late\ndef f(): return late.VALUE")
+    with shell.start("submit", "slow:f") as submit:
+        wait_until(began.exists)
+        shell("clean", "--older-than", "0"), gate.touch()
+        assert submit.stdout.read() == "7\n"
 
 
 def test_clean_removes_only_what_is_old_and_unneeded_and_says_how_much(shell):

@@ -168,7 +168,7 @@ class Dashboard(App[None]):
 
 
 def _job_of(item: Item) -> str:
-    return item.id.partition(".")[0]
+    return str(item.job or item.id.partition(".")[0])
 
 
 def _cancel(client: Client, id: str) -> str:

@@ -29,6 +29,7 @@ class Item(NamedTuple):
     kind: str
     id: str  # It is spelled as a user would type it.
     card: str = ""  # A node has further rows for its GPUs.
+    job: int = 0  # A task is listed under this job, which is not its own if a retry has kept it.
 
 
 class Page(NamedTuple):
@@ -140,7 +141,8 @@ def _usage(cpu_seconds: float, peak_bytes: int, cpu: bool, memory: bool) -> list
 
 def tasks(views: Sequence[TaskView], requests: Mapping[int, Request], width: int) -> Page:
     titles = ["TASK", "INPUTS", "STATE", "NODE", "TRY", "TIME", "CPU", "MEMORY", "GPU", "PROGRESS", "LATEST"]
-    rows = [(Item(TASK, task_text(task.id)), _task(task, requests[job_of(task.listed_as)], width)) for task in views]
+    listed = [(Item(TASK, task_text(task.id), job=job_of(task.listed_as)), task) for task in views]
+    rows = [(item, _task(task, requests[item.job], width)) for item, task in listed]
     return page(titles, rows, right=["TRY", "TIME", "CPU", "MEMORY", "GPU"])
 
 

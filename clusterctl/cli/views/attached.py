@@ -71,7 +71,7 @@ class Attached:
                 tty.setraw(sys.stdin, termios.TCSADRAIN)
                 usual = signal.signal(signal.SIGWINCH, lambda *_: self._events.put(self._resize))
                 undo.callback(signal.signal, signal.SIGWINCH, usual)
-                undo.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.default_int_handler))
+            undo.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.default_int_handler))
             yield
 
     def _resize(self) -> None:

@@ -52,6 +52,14 @@ MODEL = """
         if n % 3 == 0:
             clusterctl.report(n=n)
 
+    def steps(n):
+        for step in range(3 * (n % 2)):
+            clusterctl.report(n=n, step=step)
+
+    def pooled(n: int):
+        with multiprocessing.Pool(1) as pool:
+            pool.apply(steps, [n])
+
     def flaky():
         if clusterctl.context().attempt == 1:
             use(100, "here"), clusterctl.report(first=True)
@@ -123,6 +131,20 @@ def test_short_tasks_do_not_get_each_others_metrics(site):
     assert [task["metrics"] for task in tasks] == [{"n": n} if n % 3 == 0 else {} for n in range(600)]
 
 
+def test_the_last_report_of_a_pools_process_counts(site):
+    tasks = site.json("submit", "model:pooled", "--grid", "n=1..4")
+    assert [task["metrics"] for task in tasks] == [{"n": 1, "step": 2}, {}, {"n": 3, "step": 2}, {}]
+
+
+def test_an_earlier_jobs_large_child_does_not_hide_a_later_ones(site):
+    site.write(
+        "brief.py",
+        "import subprocess, sys\ndef run(mib): subprocess.run([sys.executable, '-c', f'b\"x\" * ({mib} << 20)'])",
+    )
+    peaks = [site.json("submit", "--on", "0", "brief:run", size)[0]["peak_bytes"] / MIB for size in ("120", "80")]
+    assert peaks[0] > 120 > peaks[1] > 80
+
+
 def test_each_attempt_has_its_own_usage_and_metrics(site):
     [task] = site.json("submit", "--retries", "1", "--fresh", "model:flaky")
     [earlier] = [event for event in site.json("inspect", task["id"])[0]["history"] if "peak_bytes" in event]
@@ -155,13 +177,14 @@ def test_a_secret_reaches_its_task_on_a_host_and_no_log_report_or_record(project
         TOKEN = os.environ["TOKEN"]
         def leak():
             print("it is", TOKEN[:5], end="", flush=True), time.sleep(0.05), print(TOKEN[5:])
-            clusterctl.report(token=TOKEN)
+            clusterctl.report(token=TOKEN, cut="x" * 85 + TOKEN, inside={"key": "is " + TOKEN + " y" * 9})
             raise ValueError(f"{TOKEN} has {len(TOKEN)}")
     """
     site.write("model.py", program)
     site.environment = {**site.environment, "TOKEN": "correct-horse-battery"}
     [task] = site.json("submit", "--secret", "TOKEN", "--junit", "report.xml", "model:leak", expect=1)
-    assert (task["error"]["message"], task["metrics"]) == ("*** has 21", {"token": "***"})
+    assert task["error"]["message"] == "*** has 21"
+    assert task["metrics"] == {"token": "***", "cut": "x" * 85 + "…", "inside": str({"key": "is ***" + " y" * 9})}
     assert site("logs").stdout.startswith("it is ***\n")
     assert "*** has 9" in site("retry", "last", "--secret", "TOKEN=other-one", expect=1).stderr
     files = [path for folder in (site.home, site.folder) for path in folder.rglob("*") if path.is_file()]
@@ -177,6 +200,15 @@ def test_on_done_runs_after_the_results_are_saved_and_its_failure_is_an_event(si
     wait_until((site.folder / "told").exists)
     assert (site.folder / "told").read_text() == f"{job} failed me 3\n"
     wait_until(lambda: f"--on-done of job {job} exited with status 3" in site("why", "head").stdout)
+
+
+def test_an_on_done_that_outlasts_down_is_not_run_again(shell):
+    shell("up", "-n", "1")
+    shell("submit", "--detach", "--on-done", "echo ran >> runs; sleep 600", "--", "true")
+    wait_until((shell.folder / "runs").exists)
+    shell("down"), shell("up", "-n", "1"), shell("submit", "--", "true")
+    assert (shell.folder / "runs").read_text() == "ran\n"
+    assert not list(shell.clusters()[0].endings.iterdir())
 
 
 def test_pause_resume_and_set_from_the_command_line(site):

@@ -49,6 +49,11 @@ def test_exec_passes_much_output_whole_and_its_words_untouched(site):
     assert "`clusterctl exec -- ls -l`" in site("exec", "ls", "-l", expect=2).stderr
 
 
+def test_a_command_may_open_its_stdin_again_and_signal_its_own_group(site):
+    script = 'trap "" TERM; cat; cat /dev/stdin; kill 0; echo fine'
+    assert site("exec", "--on", "host1", "--", "sh", "-c", script).stdout == "host1\tfine\n"
+
+
 def test_exec_outlasts_the_head_runs_once_and_ends_with_ctrl_c(shell):
     shell("up", "-n", "1")
     gate = shell.folder / "gate"
