@@ -1,5 +1,6 @@
 """This module reads durations and sizes as they are typed, and shows them."""
 
+import contextlib
 import math
 import re
 
@@ -31,16 +32,16 @@ def parse_moment(text: str, option: str, now: float) -> float:
     """Return the time of a local date such as `2026-03-01` or `2026-03-01 14:00`, or that of a duration ago."""
     if re.fullmatch(r"\s*0+[wdhms]?\s*", text):
         return now
-    if not re.match(r"\s*[0-9]{4}-[0-9]", text):
-        return now - parse_duration(text, option)
     from datetime import datetime
 
-    try:
-        return datetime.fromisoformat(text.strip()).timestamp()
-    except (ValueError, OverflowError):
-        raise InvalidRequest(
-            f"{option}: {text!r} is not a date\nWrite it like 2026-03-01 or '2026-03-01 14:00'."
-        ) from None
+    with contextlib.suppress(InvalidRequest, ValueError, OverflowError):
+        if re.match(r"\s*[0-9]{4}-[0-9]", text):
+            return datetime.fromisoformat(text.strip()).timestamp()
+        if not re.fullmatch(_AMOUNT, text.strip()):  # Whoever types `clean --older-than 7` does not mean seconds.
+            return now - parse_duration(text, option)
+    raise InvalidRequest(
+        f"{option}: {text!r} is no date or age with a unit\nWrite it like 7d, 90m, 2026-03-01 or '2026-03-01 14:00'."
+    )
 
 
 def parse_size(text: str, option: str) -> int:

@@ -67,7 +67,7 @@ _GLANCE_SECONDS = 0.2
 _WAKES = 20
 # Of the tasks that the head has loaded, those further back than this have all but certainly started.
 _LOADED_TASKS = 10_000
-_WAY_OUT = "To make room, `cancel` a job that prints much, and `rm` or `clean` old ones."
+_WAY_OUT = "To make room, first `cancel` any job that prints much, and then `rm` or `clean` old ones."
 
 
 class ValueMissing(ClusterError):
@@ -228,7 +228,8 @@ class Client:
             if not self.is_daemon(text):
                 raise
             what, down = ("the head", self.command("down")) if text == HEAD else ("a node", self.command("down", text))
-            raise InvalidRequest(f"{text} is {what}, not a job, task or handle\n`{down}` stops it.") from None
+            advice = f"`{self.command('inspect', text)}` shows it, and `{down}` stops it."
+            raise InvalidRequest(f"{text} is {what}, not a job, task or handle\n{advice}") from None
         return subject if subject.task else Subject(self._recounted(subject.job))
 
     def find_job(self, text: str) -> JobStatus:

@@ -147,7 +147,8 @@ class Job:
         changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
         opening = self.opening
         later = opening.newest, opening.after, self.first_failure, opening.parent
-        return JobRow._make((*opening[:7], *changing, *later, self.cpu_seconds, self.peak_bytes, self.steering))
+        latest = self.cpu_seconds, self.peak_bytes, self.steering, opening.is_debugging
+        return JobRow._make((*opening[:7], *changing, *later, *latest))
 
 
 class DurationEstimate:

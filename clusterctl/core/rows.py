@@ -87,6 +87,7 @@ class JobRow(NamedTuple):
     cpu_seconds: float = 0.0
     peak_bytes: int = 0
     steering: Steering = Steering()
+    is_debugging: bool = False
 
     @property
     def listed(self) -> bool:

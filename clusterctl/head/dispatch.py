@@ -20,7 +20,7 @@ Handler = Callable[[PeerSession, Any], Message | Coroutine[Any]]
 _HARMLESS = (
     *(Error, Spec, client.Status, client.Inspection, client.SharedFolder, client.Located, client.Matched, client.Data),
     *(client.Subject, client.TaskView, client.JobPage, client.TaskPage, client.OutputPage, client.DaemonRecord),
-    *(client.Uploaded, client.FoundParent, client.TaskCall, Exchanged, Surveys),
+    *(client.Uploaded, client.FoundParent, client.TaskCall, client.Cleaned, Exchanged, Surveys),
 )
 
 

@@ -27,6 +27,7 @@ class DurableScheduler:
         self.is_purging = False  # `tidy` has more to do.
         self._has_gaps = False
         self._turns = 0
+        self._reserve = RESERVE_BYTES
 
     def commit(self) -> Decisions:
         """End the turn and record it. If that fails, `failure` is set, and the next turn records both."""
@@ -34,6 +35,8 @@ class DurableScheduler:
         decisions = self.core.ready()
         if decisions.changes or self.printed:
             try:
+                if self.failure:  # Much may have piled up, and a removal may have left it unused pages to fill.
+                    self._limit_growth()
                 self.journal.write(decisions.changes or Changes(), self.printed)
             except sqlite3.OperationalError as error:
                 self.failure = error
@@ -56,7 +59,7 @@ class DurableScheduler:
         if row is None:
             id, owner = self.journal.jobs_ever() + 1, () if request.kept else tuple(request.owner)
             row = JobRow(id, request.name, request.what, request.token, self.core.view.now, owner, open=True)
-            row = row._replace(after=request.after, parent=parent)
+            row = row._replace(after=request.after, parent=parent, is_debugging=any(s.terminal for s in request.specs))
             self.journal.open_job(row, request.request)
             self.core.handle(row)
         return row.id
@@ -83,8 +86,12 @@ class DurableScheduler:
         with contextlib.suppress(sqlite3.OperationalError):
             if self.failure or urgent:
                 self.journal.checkpoint()
+        self._reserve = 0 if urgent else RESERVE_BYTES
+        self._limit_growth()
+
+    def _limit_growth(self) -> None:
         with contextlib.suppress(sqlite3.OperationalError, OSError):
-            self.journal.fit(0 if urgent else RESERVE_BYTES)
+            self.journal.fit(self._reserve)
 
     def drop_output(self, is_dropped: Callable[[int], bool]) -> set[int]:
         """Give up what those tasks have printed and the record has yet to take, and say which had printed any."""

@@ -57,7 +57,9 @@ class StatusReporter:
         self._settled.append((view.now, view.settled))
         self._progress = {job.id: self._progress.get(job.id) or deque(maxlen=_FORECAST_SAMPLES) for job in jobs}
         for job in jobs:
-            if self._progress[job.id] or job.counts[STATES.index(RUNNING)]:
+            if job.steering.paused:  # The pause says nothing of its pace.
+                self._progress[job.id].clear()
+            elif self._progress[job.id] or job.counts[STATES.index(RUNNING)]:
                 self._progress[job.id].append((view.now, _settled(job) + self.activities.outlook(job.id).progress))
 
     def status(self, trouble: str) -> Status:

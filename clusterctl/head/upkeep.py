@@ -11,6 +11,7 @@ from clusterctl.head.mirror import Mirror
 from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
 from clusterctl.protocol.client import Clean, Cleaned, Remove
 from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.model import unavailable
 from clusterctl.protocol.node import Done
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
 
@@ -55,11 +56,17 @@ class Upkeep:
         if durable.failure:
             yield from self._make_way_for_removing({job for job in jobs if not durable.journal.is_borrowed(job)})
         if jobs and not durable.failure:
-            durable.fit(urgent=True)
+            self._open_reserve()
             durable.is_purging = True
-            while durable.is_purging:
+            while durable.is_purging and not durable.failure:
                 yield
             durable.fit()
+        if jobs and durable.failure:
+            printing = ", ".join(map(str, sorted({job_of(each.task) for each in durable.printed})))
+            advice = (
+                f"`clusterctl cancel` job {printing}, whose output fills it" if printing else "free some space there"
+            )
+            raise unavailable(f"the head's disk is still full\nThe removal is completed once you {advice}.")
 
     def clean(self, clean: Clean) -> Coroutine[Cleaned]:
         view, cache = self._view, self._store.cache
@@ -80,10 +87,14 @@ class Upkeep:
         """Delete the output of these jobs at once, since their removal cannot be recorded before there is room."""
         durable = self._durable
         durable.drop_output(lambda task: job_of(task) in jobs)
-        durable.fit(urgent=True)
+        self._open_reserve()
         with contextlib.suppress(sqlite3.OperationalError):  # Other programs have taken the reserve.
             for job in jobs:
                 while not durable.journal.purge_output(job):
                     durable.journal.checkpoint()
                     yield
         yield from durable.recorded()
+
+    def _open_reserve(self) -> None:
+        """Let a removal use the reserve, unless a running job could print it full and then not even be cancelled."""
+        self._durable.fit(urgent=not any(job.unsettled for job in self._view.active_jobs()))

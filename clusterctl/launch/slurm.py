@@ -67,7 +67,7 @@ class QueueListing:
     def jobs(self, where: list[str], since: float, step: LaunchStep) -> list[SlurmJob]:
         """Return the jobs as they were at some time after `since`."""
         with step.holding(self._lock):
-            if self._taken < since:
+            if self._taken <= since:
                 began = time.monotonic()
                 options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j"]
                 try:
@@ -177,11 +177,12 @@ class SlurmLauncher:
                 job, since, has_started = job._replace(state="RUNNING"), now, True
             if now >= due:
                 with contextlib.suppress(LaunchError):  # Jobs carry on while their controller is away.
-                    listed = self._own(self._jobs(max(since, now - pause), self._step), self._step)
+                    listed = self._own(self._jobs(since, self._step), self._step)
                     if not listed or listed.state in _OVER or listed.state == "COMPLETING":
                         return Ended(self._exit_reason(listed), exited=True)
                     job, pause = listed, pause if listed.state == job.state else FIRST_LISTING_SECONDS
-                due, pause = time.monotonic() + pause, min(2 * pause, LONGEST_LISTING_SECONDS)
+                since = time.monotonic()  # Any listing that another node takes from now on will do next time.
+                due, pause = since + pause, min(2 * pause, LONGEST_LISTING_SECONDS)
             self._step.begin(_stage(job, has_started), pending=not (has_started and job.state == "RUNNING"))
             self._interrupted.wait(POLL_SECONDS)
         return Ended("interrupted", exited=False)

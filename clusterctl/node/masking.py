@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 
 from clusterctl.base.limits import SECRET_CHARACTERS
-from clusterctl.protocol.model import Error
+from clusterctl.protocol.model import STDERR, STDOUT, Error
 
 _MASK = b"***"
+_NOTICE = b"clusterctl: *** stands for a --secret in what this task printed\n"
 _CUT = "…".encode()
 
 
@@ -20,18 +21,22 @@ class Masker:
         self._forms = sorted((os.fsencode(form) for form in forms if len(form) >= SECRET_CHARACTERS), key=len)[::-1]
         self._pattern = re.compile(b"|".join(map(re.escape, self._forms)) or b"(?!)")
         self._held: dict[int, bytes] = {}
+        self._has_changed_stdout = False
 
     def feed(self, stream: int, data: bytes) -> bytes:
         """Give the next part of a stream, less any end of it that may be the start of a secret."""
         data = self._held.pop(stream, b"") + data
         cut = self._safe_length(data)
         self._held[stream] = data[cut:]
-        return self.masked(data[:cut])
+        return self._masked_output(stream, data[:cut])
 
     def flush(self) -> dict[int, bytes]:
-        """Give what has been held back of each stream."""
+        """Give what has been held back of each stream. Stdout may be a result, so stderr says if it was changed."""
         held, self._held = self._held, {}
-        return {stream: self.masked(data) for stream, data in held.items() if data}
+        ends = {stream: self._masked_output(stream, data) for stream, data in held.items() if data}
+        if self._has_changed_stdout:
+            ends[STDERR], self._has_changed_stdout = ends.get(STDERR, b"") + _NOTICE, False
+        return ends
 
     def masked(self, data: bytes) -> bytes:
         return self._pattern.sub(_MASK, data)
@@ -58,3 +63,8 @@ class Masker:
             if match.start() < cut < match.end():
                 cut = match.start()
         return cut
+
+    def _masked_output(self, stream: int, data: bytes) -> bytes:
+        masked = self.masked(data)
+        self._has_changed_stdout |= stream == STDOUT and masked != data
+        return masked

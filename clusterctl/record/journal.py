@@ -115,8 +115,9 @@ class Journal(Record):
     def fit(self, reserve: int) -> None:
         """Keep the record from taking the last of its disk, without which nothing could even be deleted from it."""
         if path := self._query("PRAGMA database_list").fetchone()[2]:
-            room = max(0, free_bytes(Path(path)) - reserve) // 2  # Each new page goes to the log first.
             page = self._pragma("page_size")
+            # Each page goes to the log first, and so does each unused one that is filled again.
+            room = max(0, free_bytes(Path(path)) - reserve - page * self._pragma("freelist_count")) // 2
             self._query(f"PRAGMA max_page_count = {min(_MOST_PAGES, (size_of(Path(path)) + room) // page + 1)}")
 
     def weight(self, job: int) -> int:

@@ -106,11 +106,11 @@ class Record:
         return unpack(row[0], Spec) if row else None
 
     def _latest(self, condition: str, *values: object) -> JobRow | None:
-        """Give the job that was accepted last, outside any task. One that was slow to submit may have a lower id."""
+        """Give the last job that no task and no `debug` made. One that was slow to submit may have a lower id."""
         with contextlib.closing(
             self._query(f"SELECT row FROM jobs WHERE {condition} ORDER BY id DESC", values)
         ) as rows:
-            outermost = (job for (row,) in rows if not (job := unpack(row, JobRow)).parent)
+            outermost = (job for (row,) in rows if not ((job := unpack(row, JobRow)).parent or job.is_debugging))
             jobs = list(itertools.islice(outermost, _RECENT_JOBS))
         return max(jobs, key=lambda job: (max(job.id, job.newest), job.created), default=None)
 

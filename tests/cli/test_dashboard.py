@@ -180,7 +180,7 @@ def test_keys_lead_to_a_live_log_and_steer_a_real_job(shell):
         await watcher.press("h")
         await watcher.sees("Handles of job 1", '[4, "a value"]')
         shell.write("fixed", "")
-        await watcher.press("escape", "escape", "escape", "r")
+        await watcher.press("escape", "escape", "escape", "r", "y")
         await watcher.sees("✓ done", "Events")
         await watcher.press("question_mark")
         await watcher.sees("Pause or resume the job or node.")

@@ -61,6 +61,8 @@ def test_clean_removes_only_what_is_old_and_unneeded_and_says_how_much(shell):
     shell("pause", "local1"), shell("retry", "2", "--detach")
     assert [shell.json("clean")[0][key] for key in ("jobs", "records", "bytes")] == [[], [], 0]
 
+    assert "age with a unit" in shell("clean", "--older-than", "7", expect=2).stderr
+
     before, [planned] = used(shell), shell.json("clean", "--older-than", "0", "--dry-run")
     assert (planned["jobs"], planned["records"]) == ([1], [private.name]) and private.exists()
     assert shell.json("clean", "--older-than", "0") == [planned | {"dry_run": False}]
@@ -79,17 +81,21 @@ SCRIPT = """
     mount -t tmpfs -o size=30M none "$CLUSTERCTL_HOME"
     trap 'c down -y' EXIT
     c up -n 1; c submit -- echo kept
+    c submit -- head -c 10M /dev/zero > /dev/null
     c submit --detach -- head -c 60M /dev/zero
-    until c why 2 | grep -q full; do sleep 0.1; done
+    until c why 3 | grep -q full; do sleep 0.1; done
+    c clean --dry-run > /dev/null
     {way_out}
-    c rm 2
+    c rm 3; c rm 2 || true
     test "$(du -sm "$CLUSTERCTL_HOME" | cut -f1)" -le 2
     c up -n 1; c logs 1; c submit -- echo again
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="mounts a small disk")
-@pytest.mark.parametrize("way_out", ["c cancel 2; c why 2 | grep -q 'last output is lost'", "c down -y"])
+@pytest.mark.parametrize(
+    "way_out", ["c cancel 3; c why 3 | grep -q 'last output is lost'", "c down -y", "c rm 2 || true; c cancel 3"]
+)
 def test_a_job_whose_output_has_filled_the_disk_can_be_stopped_and_removed(shell, way_out):
     unshare = ["unshare", "-m" if os.getuid() == 0 else "-rm"]
     if subprocess.run([*unshare, "true"]).returncode:
@@ -97,4 +103,4 @@ def test_a_job_whose_output_has_filled_the_disk_can_be_stopped_and_removed(shell
     shell.home.mkdir()
     script = f'c() {{ timeout 60 {shlex.join(CLUSTERCTL)} "$@"; }}' + SCRIPT.format(way_out=way_out)
     done = subprocess.run([*unshare, "sh", "-c", script], env=shell.environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "kept\n2\nkept\nagain\n"), done.stderr
+    assert (done.returncode, done.stdout) == (0, "kept\n3\nkept\nagain\n"), done.stderr

@@ -113,18 +113,3 @@ def test_a_warm_runner_is_not_used_once_a_library_outside_the_project_has_change
     for version in (1, 22):
         (tmp_path / "site/library.py").write_text(f"N = {version}")
         assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"{version}\n"
-
-
-def test_gpus_are_handed_out_one_each_except_those_that_others_have_filled(shell):
-    rows = ["0, GPU-a, 10, 1000, 0", "1, GPU-b, 900, 1000, 99", "2, GPU-c, 0, 1000, [N/A]"]
-    shell.write("bin/nvidia-smi", "#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows)).chmod(0o755)
-    shell.environment["PATH"] = f"{shell.folder}/bin:{os.environ['PATH']}"
-    shell.environment.pop("CUDA_VISIBLE_DEVICES", None)
-    shell("up", "-n", "3")
-    gate = Gate(shell.folder / "gate")
-    with clusterctl.connect() as cluster:
-        handles = [cluster.options(gpus=1).submit(lambda: gate(os.environ["CUDA_VISIBLE_DEVICES"])) for _ in range(3)]
-        gate.wait_for(2)
-        assert "someone else has filled 1" in shell("why", "1.3").stdout
-        gate.open()
-        assert set(cluster.gather(handles[:2])) == {"0", "2"} >= {handles[2].result()}

@@ -100,7 +100,7 @@ def tasks(
 def _sorted(tasks: Iterable[TaskView], typed: str) -> list[TaskView]:
     name = typed.removeprefix("-")
     order = _ORDERS.get(_JSON_NAMES.get(name, name))
-    key = order or (lambda task: _number(dict(task.metrics).get(name)))
+    key = order or (lambda task: None if task.error else _number(dict(task.metrics).get(name)))
     placed: list[tuple[Any, TaskView]] = [(key(task), task) for task in tasks]
     metrics = sorted({metric.name for _, task in placed for metric in task.metrics} - _ORDERS.keys())
     if placed and not order and name not in metrics:

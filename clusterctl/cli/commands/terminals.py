@@ -26,7 +26,7 @@ from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.hosts import parse_hosts
 from clusterctl.protocol.client import GetStatus, JobStatus, NodeStatus, Piece, Status, TaskView
 from clusterctl.protocol.ids import task_id, task_text
-from clusterctl.protocol.model import FAILED, HEAD, RUNNING, STDERR, STDOUT, Error, NodeSpec
+from clusterctl.protocol.model import DONE, FAILED, HEAD, RUNNING, STDERR, STDOUT, Error, NodeSpec
 
 
 def exec_(
@@ -110,6 +110,10 @@ def debug(
         str,
         typer.Argument(metavar="TASK", help="A task, or a job for its first failure.", autocompletion=complete_handles),
     ],
+    secret: Annotated[
+        list[str] | None,
+        typer.Option("--secret", metavar="NAME=VALUE", help="A secret of the job's that is not among your variables."),
+    ] = None,
     cluster: ClusterName = None,
 ) -> int:
     """Run a failed task again on its node, under pdb in this terminal.
@@ -125,7 +129,9 @@ def debug(
         if not (found.settled and found.attempts):
             problem = "never ran" if found.settled else f"is {found.state}"
             raise InvalidRequest(f"{name} {problem}\n`{client.command('why', task_text(found.id))}` says more.")
-        secrets, node = secrets_for(client.request(job), None), _node_for(client, found)
+        if found.state == DONE and client.request(job).outs:
+            raise InvalidRequest(f"{name} has succeeded, and another run would write over its outputs")
+        secrets, node = secrets_for(client.request(job), secret), _node_for(client, found)
         attached, reasons = Attached(client, node), set[str]()
 
         def is_coming() -> bool:
@@ -139,6 +145,8 @@ def debug(
             terminal.notice(f"running {name} again on {node}")
             attached.relay(is_coming)
             error: Error | None = remote.error if remote.ended else client.task(task_id(rerun, 1)).error
+    if error and error.kind == "unavailable":
+        raise ClusterUnavailable(f"{node}: {error_text(error)}")
     if error is None:
         terminal.notice(f"{name} did not fail this time. `{client.command('retry', job.id)}` runs it for the record.")
     elif error.type != "BdbQuit":

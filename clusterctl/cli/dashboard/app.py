@@ -153,7 +153,11 @@ class Dashboard(App[None]):
 
     def action_retry(self) -> None:
         if (item := self._item) and item.kind != NODE:
-            self._act(lambda client: feed.retry(client, _job_of(item)))
+            question = Dialog(
+                "Retry", Text(f"Retry job {_job_of(item)} with today's code?"), "y submits it, n does not"
+            )
+            retry = functools.partial(feed.retry, job=_job_of(item))
+            self.push_screen(question, lambda yes: self._act(retry) if yes else None)
 
     def action_pause(self) -> None:
         if item := self._item:

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from clusterctl.base.units import format_duration, format_size
 from clusterctl.cli.dashboard.drawing import aligned, badge, colour, meter, plain, sparkline
-from clusterctl.cli.views.status import WORST_FIRST, is_unfinished, occupancy, remark, settled, share_done, timing
+from clusterctl.cli.views.status import WORST_FIRST, ended, is_unfinished, occupancy, remark, share_done, timing
 from clusterctl.cli.views.tasks import inputs_text, last_words, metrics_text
 from clusterctl.cli.views.terminal import clipped, one_line
 from clusterctl.cli.views.values import preview, type_text
@@ -103,7 +103,7 @@ def _node(node: NodeStatus, width: int) -> list[Text]:
         Text(f"{busy}/{workers}"),
         sparkline(node.loads, 16 if width >= _WIDE else 8),
         Text(format_size(row.stored) if row.stored and width >= _WIDE else ""),
-        plain(f"↻{node.restarts}  " if node.restarts else "", "yellow") + plain(running, "dim"),
+        plain(f"↻{node.restarts}  " if node.restarts else "", "yellow") + plain(running and f"runs {running}", "dim"),
     ]
 
 
@@ -126,7 +126,7 @@ def _job(job: JobStatus, now: float, width: int) -> list[Text]:
         plain(clipped(one_line(job.name or job.what), max(8, width // 4 - 4))),
         badge(state),
         meter(share_done(job), 24 if width >= 150 else 6, colour(state)),
-        Text(f"{settled(job):,}/{job.size:,}"),
+        Text(f"{ended(job):,}/{job.size:,}"),
         Text(f"{running:,}" if running and is_wide else ""),
         plain(timing(job, now), "" if is_unfinished(job) else "dim"),
         *_usage(job.cpu_seconds, job.peak_bytes, is_wide, is_wide),

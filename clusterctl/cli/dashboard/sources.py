@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -267,7 +266,7 @@ class LogSource:
             if piece.stream == METRICS:
                 seconds, metrics = unpack(piece.data, Sample)
                 for name, value in metrics_of(metrics).items():
-                    if isinstance(value, int | float) and math.isfinite(value):
+                    if isinstance(value, int | float):
                         self._curves.setdefault(name, []).append((seconds, value))
 
 

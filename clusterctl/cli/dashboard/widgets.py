@@ -1,5 +1,6 @@
 """These are the dashboard's own widgets: the banner with the ring, a list of any length, and a task's curves."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -239,7 +240,11 @@ class Curves(Widget):
         for n, (name, points) in enumerate(shown if len(lines) > 1 else ()):
             width, style = self.size.width // len(shown) - 2, _CURVE_STYLES[n % len(_CURVE_STYLES)]
             title = plain(clipped(one_line(name), 24), f"bold {style}") + f" {metric_text(points[-1][1])}"
-            for line, part in zip(lines, [title, *curve(points, width, len(lines) - 1, style)], strict=True):
+            finite = [point for point in points if math.isfinite(point[1])]
+            if odd := next((point for point in points if not math.isfinite(point[1])), None):
+                title += plain(f"  first {odd[1]} at {whole_seconds(odd[0])}", "bold red")
+            plot = curve(finite, width, len(lines) - 1, style) if finite else [Text() for _ in lines[1:]]
+            for line, part in zip(lines, [title, *plot], strict=True):
                 part.truncate(max(0, width), pad=True)
                 line.append_text(Text(" ") + part + " ")
         return Text("\n", no_wrap=True).join(lines)

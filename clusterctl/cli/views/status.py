@@ -10,7 +10,7 @@ from clusterctl.cli.views.terminal import counted
 from clusterctl.cli.views.wording import counts_json, job_json, job_standing, whole_seconds, worker_json
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import HEAD, RUNNING, STATES, WAITING, Card
+from clusterctl.protocol.model import DONE, FAILED, HEAD, RUNNING, STATES, WAITING, Card
 
 WORST_FIRST = ("dead", "suspect", "quarantined", "starting", "draining", "paused", "idle", "healthy")
 _RECENT_JOBS = 5
@@ -63,12 +63,13 @@ def is_unfinished(job: JobStatus) -> bool:
     return job.state in (WAITING, RUNNING)
 
 
-def settled(job: JobStatus) -> int:
-    return sum(count for state, count in zip(STATES, job.counts, strict=True) if state not in (WAITING, RUNNING))
+def ended(job: JobStatus) -> int:
+    """Count the tasks that have run to their end."""
+    return job.counts[STATES.index(DONE)] + job.counts[STATES.index(FAILED)]
 
 
 def share_done(job: JobStatus) -> float:
-    return (settled(job) + job.progress) / job.size if job.size else 0.0
+    return (ended(job) + job.progress) / job.size if job.size else 0.0
 
 
 def timing(job: JobStatus, now: float) -> str:
@@ -157,5 +158,5 @@ def _node_row(node: NodeStatus) -> list[object]:
 
 
 def _job_row(job: JobStatus, now: float) -> list[object]:
-    tasks = f"{settled(job):,}/{job.size:,}" + (f" ({share_done(job):.0%})" if job.progress else "")
+    tasks = f"{ended(job):,}/{job.size:,}" + (f" ({share_done(job):.0%})" if job.progress else "")
     return [job.id, job_standing(job), tasks, timing(job, now), terminal.clipped(job.name or job.what, 44)]

@@ -63,7 +63,9 @@ def usage_text(job: JobStatus) -> str:
     fitting = math.ceil(wanted / step) * step
     flag = f"{fitting / 1024:g}G" if fitting % 256 == 0 and fitting >= 1024 else f"{fitting}M"
     cpu, peak = format_duration(job.cpu_seconds), format_size(job.peak_bytes)
-    return f"CPU time {cpu}; the largest task had {peak} of memory, so --memory {flag} fits"
+    if job.state != DONE:  # A task that has not run to its end may need any amount more.
+        return f"CPU time {cpu}; the largest task got as far as {peak} of memory"
+    return f"CPU time {cpu}; the largest task had {peak} of memory, so try --memory {flag}"
 
 
 def job_standing(job: JobStatus) -> str:

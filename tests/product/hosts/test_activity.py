@@ -96,6 +96,7 @@ def test_processes_that_run_together_add_up_also_in_a_task_that_is_killed(site):
     wait_until(lambda: (site.json("tasks")[0]["peak_bytes"] or 0) > 300 * MIB)
     site("cancel", "last")
     [task] = site.json("tasks")
+    assert "--memory" not in site("tasks").stderr
     assert task["state"] == "cancelled" and 300 < task["peak_bytes"] / MIB < 450
 
 
@@ -185,7 +186,8 @@ def test_a_secret_reaches_its_task_on_a_host_and_no_log_report_or_record(project
     [task] = site.json("submit", "--secret", "TOKEN", "--junit", "report.xml", "model:leak", expect=1)
     assert task["error"]["message"] == "*** has 21"
     assert task["metrics"] == {"token": "***", "cut": "x" * 85 + "…", "inside": str({"key": "is ***" + " y" * 9})}
-    assert site("logs").stdout.startswith("it is ***\n")
+    logs = site("logs")
+    assert logs.stdout.startswith("it is ***\n") and "*** stands for a --secret" in logs.stdout + logs.stderr
     assert "*** has 9" in site("retry", "last", "--secret", "TOKEN=other-one", expect=1).stderr
     files = [path for folder in (site.home, site.folder) for path in folder.rglob("*") if path.is_file()]
     assert not [path for path in files if b"horse" in path.read_bytes()]

@@ -64,6 +64,29 @@ def test_a_node_drains_at_its_time_limit_and_is_replaced_for_the_next_job(site, 
     assert "is back" not in site("logs", "head").stdout
 
 
+def test_a_task_with_a_checkpoint_goes_on_in_the_next_allocation(site, scheduler):
+    site("up", "--slurm", "--time=10", "-n", "1", "--head-address", "127.0.0.2")
+    script = (
+        "test -e saved && exec cat saved; trap 'echo $SLURM_JOB_ID > saved; exit 1' TERM; echo on; sleep 600 & wait"
+    )
+    site("submit", "--detach", "--checkpoint", "saved", "--shell", script)
+    wait_until(lambda: site("logs").stdout == "on\n")
+    [allocation] = queue(scheduler)
+    scheduler.run("scancel", "--batch", "--signal=USR1", allocation)
+    [task] = site.json("wait", "1")
+    assert task["stdout"] == f"{allocation}\n" and queue(scheduler) != [allocation]
+
+
+def test_an_idle_node_gives_its_allocation_back_and_asks_again_for_work(site, scheduler):
+    site("up", "--slurm", "-p main", "--nodes", "2", "-n", "1", "--idle-timeout", "2s")
+    site("submit", "os:urandom", "3000000")
+    site.wait_for("state", lambda states: set(states.values()) == {"idle"})
+    wait_until(lambda: queue(scheduler) == [])
+    assert site.status()["state"] == "healthy"
+    assert site("submit", "builtins:len", "@1.1").stdout == "3000000\n"
+    assert "dead" not in site("logs", "head").stdout
+
+
 def test_a_rejected_request_shows_slurms_own_words(site):
     assert "invalid partition specified: absent" in site("up", "--slurm", "-p absent", expect=125).stderr
     assert "invalid partition specified: absent" in site("doctor", "--slurm", "-p absent", expect=1).stdout

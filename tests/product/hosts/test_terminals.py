@@ -112,8 +112,14 @@ def test_debug_on_a_terminal_stops_at_a_breakpoint(site):
     site("submit", "model:fit", "2", expect=1)
     with screen(site, *CLUSTERCTL, "debug", "last") as terminal:
         terminal.wait_for("(Pdb)")
+        assert site.json("tasks")[0]["state"] == "failed"
         terminal.type("p scale * 11\nc\n")
         terminal.wait_for("44.0", "did not fail this time", "exit 0")
+
+
+def test_debug_does_not_write_over_the_outputs_of_a_success(site):
+    site("submit", "--out", "made", "--", "touch", "made")
+    assert "would write over its outputs" in site("debug", "last", expect=2).stderr
 
 
 def test_debug_stops_in_a_commands_python(site):

@@ -1,0 +1,76 @@
+"""Which cards a node finds, whose their memory is, and how large a node in an allocation takes itself to be."""
+
+import os
+
+import pytest
+
+from clusterctl.base import system
+from clusterctl.base.limits import GIB, MIB
+from clusterctl.node import gpus
+from clusterctl.node.monitor import capacity
+from clusterctl.protocol.model import Card
+from tests import cuda
+
+
+@pytest.fixture
+def find(tmp_path, monkeypatch):
+    def find(sizes, mig=(), in_allocation=False, **variables):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name, value in (cuda.install(tmp_path, sizes, mig) | variables).items():
+            monkeypatch.setenv(name, value)
+        return gpus.find(in_allocation)
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("allowed", "ids"), [("2,0", "20"), ("GPU-1", "1"), ("0,7,1", "0"), ("", ""), ("-1", ""), ("1, 1", "1")]
+)
+def test_a_node_has_the_cards_that_cuda_would_show_it(find, allowed, ids):
+    assert [card.id for card in find([1000] * 3, CUDA_VISIBLE_DEVICES=allowed).cards] == list(ids)
+
+
+def test_an_allocation_without_gpus_has_none(find):
+    assert not find([1000], in_allocation=True).cards
+
+
+@pytest.mark.parametrize(
+    ("variables", "ids"), [({}, ["MIG-0e", "MIG-1e", "1"]), ({"CUDA_VISIBLE_DEVICES": "MIG-1e"}, ["MIG-1e"])]
+)
+def test_each_mig_instance_is_a_card(find, variables, ids):
+    cards = {card.id: card.size for card in find([40960] * 2, ["3g.20gb", "1g.5gb"], **variables).cards}
+    assert list(cards) == ids and 4.5 * GIB < cards["MIG-1e"] < 5 * GIB
+
+
+@pytest.mark.parametrize(
+    ("order", "size", "in_bus_order"), [("PCI_BUS_ID", 8000, True), ("FASTEST_FIRST", 1000, False)]
+)
+def test_indexes_on_a_mixed_machine_keep_the_meaning_that_they_had(find, order, size, in_bus_order):
+    found = find([1000, 8000], CUDA_VISIBLE_DEVICES="1", CUDA_DEVICE_ORDER=order)
+    assert (found.cards, found.in_bus_order) == ([Card("1", size * MIB)], in_bus_order)
+
+
+def test_in_a_container_what_a_card_gains_under_a_task_is_the_tasks():
+    ledger, unknown = gpus.Ledger(gpus.Inventory([Card("0", 1000, 300)], {"0": "u"})), 1 << 30
+    held = ledger.enter(gpus.Sample({"u": Card("0", 1000, 800)}, [("u", unknown, 500)]), {7: (["0"], [7])})
+    assert (held, ledger.cards[0].others) == ({7: 500}, 300)
+    held = ledger.enter(
+        gpus.Sample({"u": Card("0", 1000, 900)}, [("u", 7, 500), ("u", os.getpid(), 100)]), {7: ("0", [7])}
+    )
+    assert (held, ledger.cards[0].others) == ({7: 500}, 400)
+
+
+@pytest.mark.parametrize(
+    ("variables", "mib"),
+    [
+        ({"MEM_PER_NODE": "300"}, 300),
+        ({"MEM_PER_CPU": "200", "MEM_PER_NODE": "900"}, 200),
+        ({"MEM_PER_GPU": "200", "GPUS_ON_NODE": "2"}, 400),
+    ],
+)
+def test_a_node_in_an_allocation_has_only_what_that_has(monkeypatch, variables, mib):
+    for name, value in (variables | {"JOB_ID": "1", "CPUS_ON_NODE": "1"}).items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert capacity(is_slurm_node=False) == (1, mib * MIB)
+    monkeypatch.delenv("SLURM_CPUS_ON_NODE")
+    assert capacity(is_slurm_node=False) == (system.usable_cpus(), system.usable_memory())
