@@ -2,28 +2,23 @@
 
 import argparse
 import importlib.util
-import json
-import os
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
-from benchmarks import commands
+from benchmarks import commands, everyday
 from benchmarks.engines import ENGINES
-from benchmarks.tools import OFFLINE, check, figure, scratch, table
+from benchmarks.tools import figure, in_isolation, scratch, table
 
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-# Each figure's title, whether more is better, and the ratios to peers that we aim for.
+# Each figure has a title, and says whether more is better.
 FIGURES = {
-    "calls": ("No-op calls a second", True, {"ProcessPoolExecutor": 3, "Ray": 20}),
-    "round trip": ("One call there and back, ms", False, {"Ray": 0.5}),
-    "chain": ("A step in a chain of calls, ms", False, {"Ray": 0.4}),
-    "array": ("A 256 MiB array to the client, MiB/s", True, {"Dask": 1.2}),
-    "start": ("Start to first result, s", False, {"Dask": 0.6}),
-    "memory": ("Idle memory of all processes, MiB", False, {"Dask": 0.6}),
-    "efficiency": ("Tasks of 1 ms, % of two ideal cores", True, {}),
-    "array made": ("The array from `submit` on, MiB/s", True, {"Dask": 1.2}),
+    "calls": ("No-op calls a second", True),
+    "round trip": ("One call there and back, ms", False),
+    "chain": ("A step in a chain of calls, ms", False),
+    "array": ("A 256 MiB array to the client, MiB/s", True),
+    "start": ("Start to first result, s", False),
+    "memory": ("Idle memory of all processes, MiB", False),
+    "efficiency": ("Tasks of 1 ms, % of two ideal cores", True),
+    "array made": ("The array from `submit` on, MiB/s", True),
 }
 
 
@@ -33,19 +28,13 @@ def measure(engine):
 
 
 def turn(*words):
-    variables = os.environ | QUIET | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    command = [*OFFLINE, sys.executable, "-m", "benchmarks.workloads", *words]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    check(not done.returncode, f"{words[0]} failed: {done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return in_isolation("workloads", *words)
 
 
-def verdicts(medians, more_is_better, targets):
-    for peer, target in targets.items():
-        if peer in medians:
-            ratio = medians["clusterctl"] / medians[peer]
-            met = ratio >= target if more_is_better else ratio <= target
-            yield f"{figure(ratio)} x {peer} (target {target}, {'met' if met else 'missed'})"
+def ratios(medians):
+    return "; ".join(
+        f"{figure(medians['clusterctl'] / medians[name])} x {name}" for name in medians if name != "clusterctl"
+    )
 
 
 def main():
@@ -61,16 +50,14 @@ def main():
         key: {name: statistics.median(each[name][key] for each in rounds) for name in engines if rounds[0][name][key]}
         for key in FIGURES
     }
-    rows = [
-        [title, *map(medians[key].get, engines), "; ".join(verdicts(medians[key], more, targets))]
-        for key, (title, more, targets) in FIGURES.items()
-    ]
+    rows = [[title, *map(medians[key].get, engines), ratios(medians[key])] for key, (title, _) in FIGURES.items()]
     table([["Work", *engines, "Ratio"], *rows])
+    everyday.main()
     commands.main()
     if arguments.chart:
         from benchmarks.chart import draw
 
-        draw([(title, more, medians[key]) for key, (title, more, _) in FIGURES.items()][:6], arguments.chart)
+        draw([(title, more, medians[key]) for key, (title, more) in FIGURES.items()][:6], arguments.chart)
 
 
 main()

@@ -16,6 +16,16 @@ MIB = 1 << 20
 CLUSTERCTL = str(Path(sys.executable).with_name("clusterctl"))
 # Ray and Dask probe outside addresses by default, so every engine gets a network with nothing but loopback.
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def in_isolation(module, *words):
+    """Run another benchmark module in such a network, and give the JSON that it prints last."""
+    variables = os.environ | QUIET | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [*OFFLINE, sys.executable, "-m", f"benchmarks.{module}", *words]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    check(not done.returncode, f"{words} failed: {done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def seconds(work):

@@ -16,6 +16,8 @@ QUEUE_BYTES = 128 * MIB
 UNCONFIRMED_BYTES = 8 * MIB
 # Rendering a larger Python value as JSON too would slow down clients that never look at it from the shell.
 VIEW_BYTES = MIB
+# A client and each runner keep this many functions ready that refer to a list, dict or set, which may be large.
+LARGE_FUNCTIONS_KEPT = 8
 
 # Both keep a mistyped sweep from filling memory or disk before it is noticed.
 TASKS_PER_JOB = 10_000_000
@@ -89,5 +91,7 @@ NESTING_DEPTH = 100
 PREFETCH_SECONDS = 0.05
 PREFETCH_TASKS = 1000
 PREFETCH_BYTES = MIB
+# A chunk of a `map` is meant to take a tenth of this. Past this, it ends with the call that it is in.
+CHUNK_SECONDS = 0.05
 # A worker gives back what has not started after this long, because the estimate was wrong.
 TAKE_BACK_SECONDS = 0.1

@@ -123,6 +123,9 @@ class HostSubmitter(ChildSubmitter):
             return f"other nodes lack {name} as it is here{cure}"
         return super()._tie(arguments)
 
+    def names_files(self, calls: Iterable[Sequence[object]]) -> bool:
+        return any(any(self._named(args)) for args in calls)
+
     def _changes(self, idle: bool) -> Iterator[str]:
         """Yield what a client on the head's machine would have sent again: the project's changed and new files."""
         root = self._parent.root

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, ItemsView, Iterable, Iterator, 
 from concurrent.futures import Executor
 from typing import Any, TypeVar, Unpack, overload
 
-from clusterctl.client import dask, gradients, lifecycle, options
+from clusterctl.client import dask, gradients, lifecycle, mapping, options
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import Round
@@ -89,10 +89,12 @@ class Cluster(Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """Map as the standard library does. Calls are batched anyway, so `chunksize` changes nothing."""
+        """Map as the standard library does. Chunks follow the calls' pace, so `chunksize` changes nothing."""
         options.whole("chunksize", chunksize, 1, 1 << 62)
         ahead = None if buffersize is None else options.whole("buffersize", buffersize, 1, 1 << 62)
-        self._open()
+        chunks, is_usual = self._open().chunks, timeout is None and ahead is None and not self._around
+        if is_usual and (columns := mapping.columns_for(iterables, self._options)):
+            return chunks.map(fn, columns, self._options)
         calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
         handles = deque(itertools.islice(calls, 1))  # The timeout leaves out the packing of the environment for this.
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -110,6 +112,11 @@ class Cluster(Executor):
             raise TypeError("cancel takes handles; `handle` picks one up by its id")
         for job in {each._job for each in handles}:
             job.cancel([each for each in handles if each._job is job], running=True)
+
+    def get(self, graph: Any, keys: Any, **_: object) -> Any:
+        """Compute a Dask graph, whose intermediate results stay on the workers. Pass this as `scheduler=`."""
+        calls = Cluster(self._source, self._options._replace(pure=not self._options.at_most_once), self._around)
+        return dask.compute(graph, keys, calls.submit, self.cancel)
 
     # Failing fast.
 
@@ -208,6 +215,7 @@ class Cluster(Executor):
         session = self._session
         session.closing = True
         if cancel_futures:
+            session.chunks.abandon()
             session.job.cancel(session.own_calls(), running=False)
         if wait:
             session.finish()

@@ -95,6 +95,7 @@ class Handle(Future[T]):
     _callbacks: Sequence[Callable[[Any], object]] = ()
     _value: Value | None = None
     _error: Error | None = None
+    _seconds = 0.0  # Its call took this long.
     _kept = False
     _lent: list[object] | None = None  # What its call borrows from this process stays alive until the call is done.
     _outputs: Sequence[Output] = ()  # A call that takes it finds these files, by their absolute paths.

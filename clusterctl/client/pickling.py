@@ -7,11 +7,11 @@ import hashlib
 import io
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from clusterctl.base.limits import GIB, INLINE_BYTES
+from clusterctl.base.limits import GIB, INLINE_BYTES, MIB
 from clusterctl.client.call_files import Data
 from clusterctl.client.futures import ClientJob
 from clusterctl.client.handles import Handle, PerWorker
@@ -26,9 +26,20 @@ from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 # A large argument stays stored this long after its last use, in case another call takes it, up to this much in all.
 LINGER_SECONDS = 30.0
 LINGER_BYTES = GIB
+# The client keeps copies of up to this much of those that it has seen twice.
+_COPIED_BYTES = 256 * MIB
 # Pickle keeps no identity for these.
 _UNSHARED = frozenset((type(None), bool, int, float))
 _NAMED = (ModuleType, FunctionType, BuiltinFunctionType, type)
+
+
+class _Stored(NamedTuple):
+    """This is a large argument that calls have taken lately."""
+
+    handle: Handle[Any]
+    label: bytes  # This is its packed description.
+    size: int
+    used: float
 
 
 class ArgumentStore:
@@ -38,7 +49,9 @@ class ArgumentStore:
         self.last_large: set[int] = set()  # These are the ids of the last call's large arguments.
         self._job = job
         self._submit = submit
-        self._recent: dict[bytes, tuple[Handle[Any], int, float]] = {}  # Each has its size and last use.
+        self._recent: dict[bytes, _Stored] = {}  # They are by digest, and the last used is last.
+        self._copies: dict[bytes, tuple[bytes, list[bytearray]]] = {}  # These digests and contents are by label.
+        self._added = 0  # So much has been stored since the last look at what may go.
 
     def put(self, value: object) -> Handle[Any]:
         return self._submit(pack(values.encode(value, self._job.store)))
@@ -47,21 +60,38 @@ class ArgumentStore:
         """Store an argument, unless an equal one has just been. Also give the bytes that this added."""
         content: list[Part] = []
         described = values.encode(value, lambda parts: content.extend(parts) or "unsaved")  # type: ignore[func-returns-value]
-        digest = hashlib.sha256(pack(described))
-        for part in content:
-            digest.update(part)
-        known = self._recent.pop(digest.digest(), None)
-        handle = known[0] if known else self._store(described, content)
-        self._recent[digest.digest()] = handle, described.size, time.monotonic()
-        self.expire()
+        key = self._key_for(label := pack(described), content)
+        if known := self._recent.pop(key, None):
+            handle = known.handle
+            if label not in self._copies and described.size <= _COPIED_BYTES:
+                self._copies[label] = key, [bytearray(part) for part in content]
+                self._added += LINGER_BYTES
+        else:
+            handle = self._store(described, content)
+            self._added += described.size
+        self._recent[key] = _Stored(handle, label, described.size, time.monotonic())
+        if self._added > LINGER_BYTES // 16:
+            self.expire()
         return handle, 0 if known else described.size
 
     def expire(self, everything: bool = False) -> None:
-        total, now = 0, time.monotonic()
-        for digest, (_, size, used) in reversed(list(self._recent.items())):
-            if everything or now - used > LINGER_SECONDS or total > LINGER_BYTES:
-                self._recent.pop(digest, None)
+        total = copied = self._added = 0
+        for key, (_, label, size, used) in reversed(list(self._recent.items())):
+            if is_old := everything or time.monotonic() - used > LINGER_SECONDS or total > LINGER_BYTES:
+                self._recent.pop(key, None)
+            if self._copies.get(label, [None])[0] == key and (is_old or (copied := copied + size) > _COPIED_BYTES):
+                self._copies.pop(label, None)
             total += size
+
+    def _key_for(self, label: bytes, content: Sequence[Any]) -> bytes:
+        """Give the content's digest. Comparing it with a copy is several times as quick as hashing it."""
+        key, copy = self._copies.get(label, (b"", None))
+        if copy == content:
+            return key
+        digest = hashlib.sha256(label)
+        for part in content:
+            digest.update(part)
+        return digest.digest()
 
     def _store(self, described: Value, content: Sequence[Part]) -> Handle[Any]:
         return self._submit(pack(described._replace(key=self._job.store_ahead(content)) if content else described))
@@ -94,9 +124,9 @@ class Packing(Pickler):
         self._job = job
         self._store = store
 
-    def whole(self, value: object) -> bytes:
+    def whole(self, *objects: object) -> bytes:
         """Pickle a function, or anything else that is not split."""
-        data = self.pickled(value)
+        data = b"".join(map(self.pickled, objects))
         return data if len(data) <= INLINE_BYTES else pack([self._stored(data)])
 
     def arguments(self, args: Sequence[object], kwargs: dict[str, object]) -> bytes:
@@ -164,6 +194,10 @@ class Packing(Pickler):
         handle, added = self._store.share(value)
         self.stored_bytes += added
         return self.input_for(handle)
+
+    def has_any(self, ids: Mapping[int, object]) -> bool:
+        """Say whether one of the objects with those ids has been pickled."""
+        return bool(ids) and not ids.keys().isdisjoint(self.memo.copy())
 
     def imports(self) -> dict[str, bool]:
         """Give the modules that the call imports, each with whether it surely does."""

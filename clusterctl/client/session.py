@@ -19,6 +19,7 @@ from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.fields import HandleInfo, invocation_of
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, changed
+from clusterctl.client.mapping import Chunks
 from clusterctl.client.nested import TaskAddress
 from clusterctl.client.submitter import Submitter
 from clusterctl.data import values
@@ -48,6 +49,7 @@ class Session:
         if address.is_remote:
             self.job.client.mirror.push((), (), whole=True)
         self.round = Round(1)
+        self.chunks = Chunks(self.submitter, self.job)
         self._folder = os.getcwd()
         self.closing = False
         self.expired = False  # It was opened in a task, and has ended with that attempt.
@@ -97,8 +99,7 @@ class Session:
         return rejoin, (Reference(name, self.job.cluster, info.id, info.dtype, info.shape, info.nodes),)
 
     def tidy(self, everything: bool = False) -> None:
-        """Let go of large arguments that no call has taken for a while, or of all."""
-        self.submitter.arguments.expire(everything)
+        self.submitter.expire(everything)
 
     def collect(self) -> None:
         """Land the files that calls have written, if those wait at a head on another machine."""
@@ -117,13 +118,14 @@ class Session:
             return
         patient = False
         try:
+            self.chunks.finish()
             awaited = [handle for handle in self.own_calls() if self.private or not handle._kept]
             while awaited:
                 with changed:
                     changed.wait_for(awaited.pop().done)
             with changed:
                 changed.wait_for(lambda: not job.downloads)
-                self.submitter.arguments.expire(everything=True)
+                self.submitter.expire(everything=True)
                 remote = list(job.remote)
             for handle in remote:
                 if self.private or not handle._kept:

@@ -1,19 +1,15 @@
-"""This turns a Python function, its arguments and its options into a spec and a call.
-
-A function is pickled only once if neither its caller nor its calls can change it.
-"""
+"""This turns a Python function, its arguments and its options into a spec and a call."""
 
 import contextlib
-import dis
 import functools
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from clusterctl.base.limits import INLINE_BYTES
+from clusterctl.base.limits import INLINE_BYTES, LARGE_FUNCTIONS_KEPT
 from clusterctl.client import dask
 from clusterctl.client.call_files import Fingerprints, filled, named_files
 from clusterctl.client.environment import Tracker
@@ -41,79 +37,15 @@ from clusterctl.protocol.model import (
     Spec,
 )
 from clusterctl.protocol.node import Forget
-from clusterctl.serialization.pickler import CACHED_FUNCTION, importable
-from clusterctl.serialization.script import ABSENT, cell_value
+from clusterctl.serialization.fingerprints import ATOMS, Fingerprint
 
 # The head forgets a spec that is not among this many last used, once its tasks are gone.
 SPECS_KEPT = 256
 # Large arguments wait on the head's disk and not in its memory, so they fill the queue this many times more slowly.
 _DISK_TO_MEMORY = 16
-ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
-# A binding says where a function finds something that it uses, and what it found there.
-_Binding = tuple[Callable[[], object], object]
 
 
-class Fingerprint:
-    """This is all that a function refers to, none of which can change other than by being replaced."""
-
-    def __init__(self, bindings: list[_Binding]) -> None:
-        self._bindings = bindings
-
-    @classmethod
-    def of(cls, function: object) -> "Fingerprint | None":
-        bindings: list[_Binding] = []
-        return cls(bindings) if _constant(function, bindings, set()) else None
-
-    def matches(self) -> bool:
-        for look, found in self._bindings:  # noqa: SIM110 (this runs for each submit, and a generator is slower)
-            if look() is not found:
-                return False
-        return True
-
-
-def _constant(value: Any, bindings: list[_Binding], seen: set[int]) -> bool:
-    kind = type(value)
-    if kind in ATOMS or kind is ModuleType or id(value) in seen:
-        return True
-    if kind in (tuple, frozenset):
-        return all(_constant(item, bindings, seen) for item in value)
-    if kind is BuiltinFunctionType:
-        return isinstance(value.__self__, ModuleType)
-    if (kind is FunctionType or isinstance(value, type)) and importable(value):  # It travels by name.
-        return True
-    if kind is CACHED_FUNCTION:  # Its cache then lasts from call to call, as it would in the caller.
-        seen.add(id(value))
-        return _constant(value.__wrapped__, bindings, seen)
-    if kind is not FunctionType or value.__dict__ or value.__kwdefaults__:
-        return False
-    seen.add(id(value))
-    names, assigns = _globals_of(value.__code__)
-    looks: list[Callable[[], object]] = [functools.partial(value.__globals__.get, name, ABSENT) for name in names]
-    looks += [functools.partial(cell_value, cell) for cell in value.__closure__ or ()]
-    looks.append(functools.partial(getattr, value, "__defaults__"))
-    found = [(look, look()) for look in looks]
-    bindings += [*found, (functools.partial(getattr, value, "__code__"), value.__code__)]
-    return not assigns and all(each is ABSENT or _constant(each, bindings, seen) for _, each in found)
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_of(code: CodeType) -> tuple[frozenset[str], bool]:
-    """Give the global names that code reads, and whether it assigns to any, or to an enclosing function's."""
-    names, assigns = set(), False
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            names.add(step.argval)
-        elif step.opname.startswith(("STORE", "DELETE")):
-            assigns |= step.opname.endswith("GLOBAL") or (
-                step.opname.endswith("DEREF") and step.argval in code.co_freevars
-            )
-    for inner_names, inner_assigns in (_globals_of(each) for each in code.co_consts if isinstance(each, CodeType)):
-        names |= inner_names
-        assigns |= inner_assigns
-    return frozenset(names), assigns or "globals" in names
-
-
-class _KnownFunction(NamedTuple):
+class KnownFunction(NamedTuple):
     """This function need not be pickled again."""
 
     function: object
@@ -122,6 +54,7 @@ class _KnownFunction(NamedTuple):
     environment: Environment
     spec: int
     definition: Spec
+    inputs: dict[int, Handle[Any]]  # A large function is stored, and is an input of each of its calls.
 
 
 class Submitter:
@@ -137,7 +70,8 @@ class Submitter:
         self._streamed: dict[str | None, tuple[Output, ...]] = {}  # These are the latest outputs of each stream.
         self._lock = threading.RLock()
         self._specs: dict[Spec, int] = {}
-        self._known: dict[int, _KnownFunction] = {}  # The key is the function's identity.
+        self._known: dict[int, KnownFunction] = {}  # The key is the function's identity.
+        self._misses: Counter[object] = Counter()  # This counts, by code, the calls since one of a known function.
         self._pure: weakref.WeakValueDictionary[tuple[bytes, int], Handle[Any]] = weakref.WeakValueDictionary()
 
     def call(
@@ -159,13 +93,16 @@ class Submitter:
                 environment = environment._replace(initializer=environment.initializer + initializer)
             known = self._known.get(id(function))
             if known and known.options is options and known.environment is environment and known.fingerprint.matches():
+                if known.fingerprint.contents:
+                    self._misses.pop(getattr(function, "__code__", None), 0)
                 plain = ATOMS.issuperset(map(type, args)) and (
                     not kwargs or ATOMS.issuperset(map(type, kwargs.values()))
                 )
                 if plain and (around or environment.data or self._streamed):
                     plain = not (around or self._streamed or named_files((*args, *kwargs.values()), environment.folder))
                 if plain and not options.pure and len(payload := pickle.dumps((args, kwargs), 5)) <= INLINE_BYTES:
-                    return self._job.submit(Call(known.spec, payload), options.outputs or 1, 0, round)
+                    call = Call(known.spec, payload, tuple(known.inputs) if known.inputs else ())
+                    return self._job.submit(call, options.outputs or 1, 0, round)
             else:
                 known = None
             spec, payload, packing = self._pack_call(function, args, kwargs, options, environment, known)
@@ -185,6 +122,31 @@ class Submitter:
             if spec.files:
                 self._pass_on_outputs(spec, packing, handles)
             return handles
+
+    def known(self, function: object, options: Options) -> KnownFunction | None:
+        """Give the function as it has just been submitted, if further calls need only their arguments."""
+        with self._lock:
+            known = self._known.get(id(function))
+            is_current = known and known.environment is self._tracker.current(idle=False) and not self._streamed
+            return known if known and is_current and known.options is options and known.fingerprint.matches() else None
+
+    def call_known(self, known: KnownFunction, payloads: Iterable[bytes], in_chunks: bool) -> list[Handle[Any]]:
+        """Call a function as it was when it became known. Chunks have a spec of their own, and so their own pace."""
+        spec, inputs = known.definition, tuple(known.inputs)
+        with self._lock:
+            id = self._define(spec._replace(name=f"{spec.name}, in chunks") if in_chunks else spec)
+            return [self._job.submit(Call(id, payload, inputs))[0] for payload in payloads]
+
+    def names_files(self, calls: Iterable[Sequence[object]]) -> bool:
+        """Say whether the arguments of any of the calls name a file that some node may lack."""
+        environment = self._tracker.current(idle=False)
+        return bool(environment.data) and any(named_files(args, environment.folder) for args in calls)
+
+    def expire(self, everything: bool) -> None:
+        """Let go of large arguments that no call has taken for a while, or of all and of large functions."""
+        self.arguments.expire(everything)
+        if everything:
+            self._known = {key: known for key, known in list(self._known.items()) if not known.inputs}
 
     def gang(
         self,
@@ -269,16 +231,17 @@ class Submitter:
         kwargs: dict[str, object],
         options: Options,
         environment: Environment,
-        known: _KnownFunction | None,
+        known: KnownFunction | None,
     ) -> tuple[Spec, bytes, Packing]:
-        """A function that nothing can change is pickled apart from its arguments, and only once."""
+        """A function whose changes can be seen is pickled apart from its arguments, and only once."""
         known = known or self._learn(function, options, environment)
         if known:
-            # A function or class among the arguments may be one that the function itself refers to.
+            # A function, class or container among the arguments may be one that the function itself refers to.
             with contextlib.suppress(CarriesCode):
                 packing = Packing(self._job, self.arguments, apart=True)
                 _, payload = self._pickle(packing, None, args, kwargs)
-                if not dask.shuffles_through_disk(packing.modules):
+                if not (dask.shuffles_through_disk(packing.modules) or packing.has_any(known.fingerprint.containers)):
+                    packing.inputs |= known.inputs
                     return known.definition, payload, packing
         packing = Packing(self._job, self.arguments)
         code, payload = self._pickle(packing, function, args, kwargs)
@@ -356,22 +319,32 @@ class Submitter:
             packing.inputs.clear()
             return (payload := failing(error)), payload
 
-    def _learn(self, function: Any, options: Options, environment: Environment) -> _KnownFunction | None:
+    def _learn(self, function: Any, options: Options, environment: Environment) -> KnownFunction | None:
         """Define the function once and for all, if it is fit for that."""
-        if not (fingerprint := Fingerprint.of(function)):
+        misses = self._misses
+        if len(misses) >= SPECS_KEPT:
+            misses.clear()
+        misses[code := getattr(function, "__code__", None)] += 1
+        # Containers that keep changing are looked into ever more rarely. A resident value might be one of them.
+        if not (fingerprint := Fingerprint.of(function, misses[code].bit_count() == 1 and not options.resident)):
             return None
-        packing = Packing(self._job, self.arguments)
+        packing, contents = Packing(self._job, self.arguments), fingerprint.contents
         try:
-            code = packing.pickled(function)
+            pickled = packing.whole(function, *([contents.containers] if contents else []))
+        except ClusterError:
+            raise
         except Exception:  # Pickling it with its arguments will report that.
-            return None
-        if len(code) > INLINE_BYTES:
             return None
         self._tracker.note(packing)
         if len(self._known) >= SPECS_KEPT:
             self._known.clear()
-        spec = Spec(0, CALL, _name(function), code, environment, options, stateless=True)
-        known = _KnownFunction(function, options, fingerprint, environment, self._define(spec), spec)
+        elif contents or packing.inputs:
+            for key in [key for key, each in self._known.items() if each.fingerprint.contents or each.inputs][
+                :-LARGE_FUNCTIONS_KEPT
+            ]:
+                del self._known[key]
+        spec = Spec(0, CALL, _name(function), pickled, environment, options, stateless=True)
+        known = KnownFunction(function, options, fingerprint, environment, self._define(spec), spec, packing.inputs)
         self._known[id(function)] = known
         return known
 

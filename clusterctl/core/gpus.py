@@ -10,7 +10,7 @@ class Reservation(NamedTuple):
     """A task's reservation passes to its resident values, and from those to the calls that take them."""
 
     task: int  # It was first made for this task.
-    job: int
+    whole: int  # That task built a part of this per-worker value, or else this is 0.
     worker: int
     cards: tuple[str, ...]
     need: GpuNeed
@@ -28,12 +28,18 @@ class Cards:
     def update(self, cards: Sequence[Card] | None) -> None:
         self.cards, self.is_known = cards or (), cards is not None
 
-    def reserved(self, lenders: Container[int] = (), borrowed: Container[int] = ()) -> dict[str, float]:
-        """Give each card's reserved share, less that of some tasks and of the resident values of some jobs."""
-        running = [each for task, each in self.running.items() if task not in lenders]
+    def reserved(
+        self, lenders: Container[int] = (), borrowed: Container[int] = (), ending: Container[int] = ()
+    ) -> dict[str, float]:
+        """Give each card's reserved share, less that of some tasks, some live values, and the tasks that are ending."""
+        staying = {task: each for task, each in self.running.items() if task not in ending}
         # A call that takes a value runs under the value's own reservation.
-        resident = {each for each in self.resident.values() if each.job not in borrowed}
-        return self._shares([*running, *resident.difference(self.running.values())])
+        resident = set(self.resident.values()).difference(staying.values(), self.kept_by(borrowed))
+        return self._shares([*(each for task, each in staying.items() if task not in lenders), *resident])
+
+    def kept_by(self, values: Container[int]) -> list[Reservation]:
+        """Give the reservations of some resident or per-worker values, which are named by their tasks."""
+        return [each for task, each in self.resident.items() if task in values or each.whole in values]
 
     def choose(self, need: GpuNeed, reserved: dict[str, float], among: Sequence[str] = ()) -> list[str] | None:
         """Choose cards that have room, and add the need to `reserved`. The fullest come first, to keep others whole."""

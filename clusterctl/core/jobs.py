@@ -178,7 +178,7 @@ class JobTable:
         """Send a client the outcomes that it waits for, if they are there already."""
         for id in tasks:
             if (task := self._state.tasks.get(id)) and task.state not in UNSETTLED and not task.freed:
-                self._state.outbox.append((job, Settled(id, task.state, task.values, task.error)))
+                self._state.outbox.append((job, Settled(id, task.state, task.values, task.error, task.seconds)))
 
     def on_hold(self, hold: Hold, _: object) -> None:
         job = self._state.active.get(hold.job)

@@ -14,6 +14,7 @@ from clusterctl.protocol.node import Abort, HeldAttempt, Hello, SetAside, SlotRe
 
 # A longer gap between two ticks means that the head itself was not running, or that its clock was set.
 PAUSE_SECONDS = 1.0
+_RESTING = "it has given back its allocation, and asks for another when there is work"
 _REMOVED = "removed"
 _SUPERSEDED = Error("cancelled", "Cancelled", "the task has been settled or started elsewhere")
 
@@ -39,7 +40,9 @@ class Membership:
         self.reserve_indexes(max(row.indexes, default=-1) + 1)
         if workers and not row.indexes:
             self._resize(node, workers)
-        if row.incarnation:
+        if row.is_resting:
+            node.cause = _RESTING
+        elif row.incarnation:
             node.liveness, node.cause = SUSPECT, "it has not reconnected since the head restarted"
             state.awaited.add(node)
 
@@ -68,8 +71,8 @@ class Membership:
             news = "is back" if node.was_released else "restarted"
         node.incarnation, node.connection, node.machine = hello.incarnation, hello.connection, hello.machine
         node.heard = node.worked = state.now
-        node.gpus.update(hello.machine.cards)
-        node.was_released = False
+        node.gpus.update(hello.machine.known_cards)
+        node.was_released = node.is_pending = False
         self._resize(node, hello.machine.workers)
         state.changes.nodes[node.name] = node
         for group in state.groups.values():
@@ -83,6 +86,9 @@ class Membership:
             self._reconcile(node, held)
         unreported = {value_key(task.run, output) for task in node.tasks() for output in range(len(task.holders))}
         self._values.on_stated(node.name, set(hello.keys) - unreported, f"{node.name} no longer has it")
+        for task in node.holders:  # A new head has only now learnt which values they run beside.
+            if task.gpus and task.worker:
+                node.gpus.running[task.id] = self._values.reservation_of(task, task.worker)
         if hello.current:  # A node of an earlier release does not list its messages.
             self._outcomes.on_messages_stated(node, set(hello.keys))
         self._become(node, HEALTHY, "")
@@ -97,13 +103,16 @@ class Membership:
 
     def on_slots(self, node: Node, report: SlotReport) -> None:
         node.pids = report.pids
-        node.gpus.update(report.cards)
+        if node.machine and not node.machine.gpus:  # Otherwise it is of release 0.1.0.
+            node.gpus.update(report.cards)
         self._assignments.refile(node)
 
     def on_launching(self, node: Node, stage: str, pending: bool) -> None:
         """Note how far a node's launch has come. Time spent in Slurm's queue does not count against it."""
         if node.is_resting:
             node.is_resting, node.since = False, self._state.now
+            self._state.changes.nodes[node.name] = node
+        node.is_pending = pending
         if node.liveness == STARTING or (pending and node.liveness == DEAD):
             node.cause, node.never_joined = stage, False
         if pending:
@@ -113,7 +122,8 @@ class Membership:
         """Note that an idle node has given back its allocation, which is no trouble."""
         self._bury(node, f"{node.name} gave back its allocation")
         node.was_released = True
-        self._become(node, STARTING, "it has given back its allocation, and asks for another when there is work", True)
+        self._become(node, STARTING, _RESTING, is_resting=True)
+        self._state.changes.nodes[node.name] = node
 
     def on_launch_failed(self, node: Node, cause: str) -> None:
         if node.liveness == STARTING:
@@ -143,7 +153,7 @@ class Membership:
         expected = [node for node in nodes if node.liveness in (HEALTHY, SUSPECT)]
         silent = [node for node in expected if state.now - node.heard > SUSPECT_SECONDS]
         # Several hosts that fall silent together say more about the head's own cable than about theirs.
-        cut_off = len(silent) == len(expected) > 1 and all(node.remote for node in silent)
+        cut_off = len(silent) == len(expected) > 1 and all(node.remote and not node.is_pending for node in silent)
         for node in silent:
             if node.liveness == HEALTHY:
                 self._become(node, SUSPECT, "unreachable: it has stopped answering")

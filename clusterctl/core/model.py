@@ -182,7 +182,7 @@ class Requirements(NamedTuple):
     ranks: tuple[int | str, ...] = ()
     ancestors: tuple[int, ...] = ()  # It may use the GPUs and memory of these tasks.
     resident: bool = False  # It makes or takes a value that lives in a runner.
-    borrows: tuple[int, ...] = ()  # It takes live values of these jobs, and so may use the GPUs that theirs keep.
+    borrows: tuple[int, ...] = ()  # It takes the values of these tasks, and so may use the GPUs that those keep.
 
     @classmethod
     def of(cls, options: Options, python: str = "", job: int = 0, ranks: Sequence[int | str] = ()) -> Requirements:
@@ -219,19 +219,23 @@ class Requirements(NamedTuple):
             return f"takes a per-worker value that no worker of {node.name} has"
         return ""
 
-    def fits(self, node: Node, times: int = 1) -> bool:
-        """Say whether a node has the GPUs and memory free for that many such tasks."""
-        if self.gpus and not node.gpus.fit(self.gpus, times, self.reserved_on(node), self.devices):
+    def fits(self, node: Node, times: int = 1, ending: Iterable[Task] = ()) -> bool:
+        """Say whether a node has the GPUs and memory free for that many such tasks, once some tasks have ended."""
+        ids = [task.id for task in ending]
+        if self.gpus and not node.gpus.fit(self.gpus, times, self.reserved_on(node, ids), self.devices):
             return False
-        return self.memory * times <= node.free_memory(self.ancestors)
+        return self.memory * times <= node.free_memory((*self.ancestors, *ids))
 
-    def fits_after(self, node: Node, ending: Iterable[Task], times: int = 1) -> bool:
-        """Say whether it would have, once those tasks had ended."""
-        return self._replace(ancestors=(*self.ancestors, *(task.id for task in ending))).fits(node, times)
-
-    def reserved_on(self, node: Node) -> dict[str, float]:
+    def reserved_on(self, node: Node, ending: Container[int] = ()) -> dict[str, float]:
         """Give the share of each of a node's cards that such a task cannot have."""
-        return node.gpus.reserved(self.ancestors, self.borrows)
+        return node.gpus.reserved(self.ancestors, self.borrows, ending)
+
+    def may_be_pinned_to(self, node: Node) -> bool:
+        """A node that takes no more work must still take the children of the tasks that it is waiting for."""
+        return node.takes_pinned or (node.liveness == HEALTHY and self.has_ancestor_on(node))
+
+    def has_ancestor_on(self, node: Node) -> bool:
+        return bool(self.ancestors) and any(task.id in self.ancestors for task in node.tasks())
 
 
 class TaskGroup:
@@ -539,8 +543,9 @@ class Node:
         self.paused = row.paused
         self.draining = ""
         self.returns = False  # It is draining only to be restarted, so the tasks that are pinned to it wait.
-        self.was_released = False  # It has given back its allocation, and has not been here since...
-        self.is_resting = False  # ...nor been asked for.
+        self.was_released = row.is_resting  # It has given back its allocation, and has not been here since...
+        self.is_resting = row.is_resting  # ...nor been asked for.
+        self.is_pending = False  # Slurm accounts for its silence.
         self.connection = 0
         self.past_incarnations: deque[int] = deque(maxlen=16)
         self.succeeded = 0.0
@@ -549,7 +554,7 @@ class Node:
         self.idle = dict.fromkeys(reversed(self.workers))  # The last is used first, since its runner is warm.
         self.holders: dict[Task, None] = {}  # These tasks have some of its GPUs or memory.
         self.gpus = Cards()
-        self.gpus.update(row.machine.cards if row.machine else ())
+        self.gpus.update(row.machine.known_cards if row.machine else ())
         self.worked = now  # A task last left it at this time.
         self.bucket: int | None = None  # `Assignments` files the nodes with idle workers by their load.
 
@@ -588,4 +593,4 @@ class Node:
         indexes = [worker.index for worker in self.workers]
         quarantine = self.quarantine if self.quarantine_ends == math.inf else ""
         history = self.incarnation, self.restarts, quarantine
-        return NodeRow(self.name, self.remote, indexes, *history, self.machine, self.paused)
+        return NodeRow(self.name, self.remote, indexes, *history, self.machine, self.paused, self.is_resting)

@@ -95,8 +95,8 @@ class Nesting:
 
         def has_room(node: Node, pin: int | str | None, times: int = 1) -> bool:
             # Where it would not fit even without any task, it waits for other people or for values, which may yet go.
-            fits = needs.fits_after(node, node.holders.keys() - staying, times)
-            fits = fits or not needs.fits_after(node, node.holders, times)
+            fits = needs.fits(node, times, node.holders.keys() - staying)
+            fits = fits or not needs.fits(node, times, node.holders)
             workers = [worker for worker in node.workers if not isinstance(pin, int) or worker.index == pin]
             return fits and not all(worker.shuns(needs, staying) for worker in workers)
 

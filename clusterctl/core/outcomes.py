@@ -162,7 +162,7 @@ class Outcomes:
         holders = task.holders
         for holder in holders[0] if len(holders) == 1 else sorted(set().union(*holders)):
             if holder != KEPT:
-                state.outbox.append((holder, new_tuple(Settled, (task.id, task.state, values, error))))
+                state.outbox.append((holder, new_tuple(Settled, (task.id, task.state, values, error, task.seconds))))
         if task.group.options.stream is not None:
             for behind in reversed(self._streams.on_settled(task)):
                 self.stop(behind, _because(task, "ahead of it in its stream"))

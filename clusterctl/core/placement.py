@@ -102,7 +102,7 @@ class Placement:
         needs = queue.needs
         if queue.home:
             node = self._state.nodes.get(queue.home)
-            if node is None or not node.takes_pinned:
+            if node is None or not needs.may_be_pinned_to(node):
                 return None
             return self._worker_on(node, needs, needs.worker)
         fallback = None
@@ -214,11 +214,9 @@ class Placement:
             return
         if queue.home:
             queue.claim = nodes.get(queue.home)
-        elif not queue.claim or queue.claim.state != HEALTHY or queue.claim.name not in nodes:
+        elif not (old := queue.claim) or old.state != HEALTHY or old.name not in nodes or _may_wait_long(old, needs, 1):
             able = (node for node in nodes.values() if node.state == HEALTHY and not needs.shortfall(node))
-            queue.claim = max(
-                able, key=lambda node: (needs.fits_after(node, node.holders), len(node.idle)), default=None
-            )
+            queue.claim = max(able, key=lambda node: (not _may_wait_long(node, needs, 1), len(node.idle)), default=None)
         if queue.claim and queue.claim.liveness == HEALTHY and not _may_wait_long(queue.claim, needs, 1):
             self._reserve(queue.claim, needs, 1)
 
@@ -231,7 +229,7 @@ class Placement:
 
     def _start_gang(self, leader: Task, needs: Requirements) -> bool:
         """Start every rank, or none."""
-        nodes = [node for pin in needs.ranks if (node := self._queues.node_of(pin)) and node.takes_pinned]
+        nodes = [node for pin in needs.ranks if (node := self._queues.node_of(pin)) and needs.may_be_pinned_to(node)]
         if len(nodes) < len(needs.ranks):
             return False
         counts = Counter(nodes)
@@ -272,7 +270,7 @@ def _cards_for(needs: Requirements, worker: Worker) -> Sequence[str]:
     """Choose a task's cards. One that takes a per-worker value gets those of its worker's part, to share its runner."""
     gpus, reserved = worker.node.gpus, needs.reserved_on(worker.node)
     assert needs.gpus is not None
-    kept = (each.cards for each in gpus.resident.values() if each.worker == worker.index and each.job in needs.borrows)
+    kept = (each.cards for each in gpus.kept_by(needs.borrows) if each.worker == worker.index)
     for among in [needs.devices] if needs.devices else [*kept, ()]:
         if chosen := gpus.choose(needs.gpus, reserved, among):
             return among if len(among) == len(chosen) else chosen
@@ -285,7 +283,7 @@ def _may_wait_long(node: Node, needs: Requirements, times: int) -> bool:
     Saving up the node would then hold up the very calls that are to free it, or hold up all for nothing.
     """
     ordinary = (task for task in node.holders if not (task.worker and task in task.worker.parents))
-    return any(worker.shuns(needs) for worker in node.workers) or not needs.fits_after(node, ordinary, times)
+    return any(worker.shuns(needs) for worker in node.workers) or not needs.fits(node, times, ordinary)
 
 
 class Chains:

@@ -117,8 +117,7 @@ class ReadyQueues:
                 what = f"worker {place}" if isinstance(place, int) else f"node named {place}"
                 return Error("invalid", "InvalidRequest", f"there is no {what}; the nodes are {', '.join(state.nodes)}")
             long_dead = node.liveness == DEAD and state.now - node.since > state.settings.start_timeout
-            awaited = needs.ancestors and any(task.id in needs.ancestors for task in node.tasks())
-            if long_dead or (node.draining and not node.returns and not awaited):
+            if long_dead or (node.draining and not node.returns and not needs.has_ancestor_on(node)):
                 why = node.draining or node.reason
                 return Error("unavailable", "ClusterUnavailable", f"it must run on {node.name}: {why}", node=node.name)
             counts[node] = counts.get(node, 0) + 1

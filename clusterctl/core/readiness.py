@@ -6,7 +6,7 @@ from clusterctl.core.model import Requirements, Task
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
-from clusterctl.protocol.ids import STEP, handle_text, job_of, task_of
+from clusterctl.protocol.ids import STEP, handle_text, task_of
 from clusterctl.protocol.model import CRASHED, ERRED, PACK, RESIDENT, invalid
 
 
@@ -34,8 +34,10 @@ class Readiness:
         if group.options.stream is not None and self._streams.ahead_of(task):
             return
         if task.tied and (self._takes_per_worker(task) or any(self._residents(task))):
-            lenders = {job_of(handle) for handle in task.sources} if needs.gpus else set()
-            needs = needs._replace(resident=True, borrows=tuple(sorted(lenders)))
+            lenders = set(map(task_of, task.sources)) if needs.gpus else set()
+            groups = ((id, self._state.tasks[id].group) for id in sorted(lenders))
+            borrows = tuple(id for id, its in groups if its.per_worker or its.options.resident)
+            needs = needs._replace(resident=True, borrows=borrows)
         if gang:
             ranks = tuple(self._pin_rank(rank, pin) for rank, pin in zip(gang, needs.ranks, strict=True))
             needs = needs._replace(ranks=ranks, among=self._among(task))

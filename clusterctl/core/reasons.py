@@ -125,7 +125,8 @@ def _lack_of_gpus(needs: Requirements, nodes: Sequence[Node]) -> str:
     else:
         wanted = f"{need.cards} whole GPU(s)" if need.share == 1 else f"{need.share:g} of a GPU"
         wanted += f" ({_amount(need.share, card)})" * bool(card.size)
-    keeping = (id for id, each in node.gpus.resident.items() if card.id in each.cards and each.job not in needs.borrows)
+    borrowed = node.gpus.kept_by(needs.borrows)
+    keeping = (id for id, each in node.gpus.resident.items() if card.id in each.cards and each not in borrowed)
     values = ", ".join(map(handle_text, sorted(keeping)[:3]))
     filled = sum(not need.fits_on(each, 0) and each.others > 0 for _, each, _ in cards)
     notes = [

@@ -114,6 +114,7 @@ class NodeRow(NamedTuple):
     quarantine: str = ""
     machine: Machine | None = None
     paused: bool = False
+    is_resting: bool = False  # It has given back its allocation.
 
 
 def job_state(counts: Sequence[int], open: bool) -> str:

@@ -109,12 +109,15 @@ class ValueTable:
 
     def reservation_of(self, task: Task, worker: Worker) -> Reservation:
         """Give a task's reservation on a worker, which is that of a value there if the task takes one."""
-        own = Reservation(task.id, task.job.id, worker.index, tuple(task.gpus), task.group.options.gpu_need)
-        for id, kept in worker.node.gpus.resident.items():
-            is_alike = kept.worker == worker.index and (not own.cards or kept.cards == own.cards)
-            if is_alike and not set(map(task_of, task.sources)).isdisjoint((id, *self._state.tasks[id].inputs)):
+        tasks, node, need = self._state.tasks, worker.node, task.group.options.gpu_need
+        taken = [id for id in map(task_of, task.sources) if id in tasks]
+        whole = next((id for id in taken if tasks[id].group.per_worker), 0) if task.group.lasting else 0
+        cards = [card for card in node.gpus.cards if card.id in task.gpus]
+        for kept in node.gpus.kept_by(taken):
+            is_alike = kept.worker == worker.index and (not task.gpus or kept.cards == tuple(task.gpus))
+            if is_alike and all(need.share_of(card) <= kept.need.share_of(card) for card in cards):
                 return kept
-        return own
+        return Reservation(task.id, whole, worker.index, tuple(task.gpus), need)
 
     def _review_reservation(self, task: Task) -> None:
         """Let a task's resident values have its reservation for as long as any of them is there."""

@@ -157,7 +157,9 @@ class View:
                 return True
             if not (pins or needs.shortfall(node) or 0 < task.group.max_parallel <= task.job.counts[RUNNING]):
                 coming = (each for each in nodes if each.state == STARTING and not needs.shortfall(each))
-                if task.job.counts[WAITING] * needs.cpus > sum(len(each.workers) for each in coming):
+                limit, counts = task.group.max_parallel, task.job.counts
+                demand = min(counts[WAITING], limit - counts[RUNNING]) if limit else counts[WAITING]
+                if demand * needs.cpus > sum(len(each.workers) for each in coming):
                     return True
         return False
 

@@ -5,9 +5,10 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-from clusterctl.core.rows import DEAD, HEALTHY, SUSPECT, NodeRow
+from clusterctl.core.rows import DEAD, HEALTHY, IDLE, SUSPECT, NodeRow
 from clusterctl.core.scheduler import (
     AddNode,
+    Announce,
     DrainNode,
     LiftQuarantine,
     NodeExited,
@@ -259,9 +260,21 @@ class NodeManager:
             yield from until(lambda: name in self._hurried, _RELEASE_AGAIN_SECONDS, self._host.clock)
         else:
             self._core.handle(NodeReleased(name))
-            yield from self.supervisors[name].stop(for_good=False)
             self._core.handle(DrainNode(name, ""))
+            yield from self._cancel_allocation(name)
         return (yield from self._depart(name)) if name in self._dismissed else ""
+
+    def _cancel_allocation(self, name: str) -> Coroutine[None]:
+        """Go on trying while Slurm's controller is away, unless the node is asked for or dismissed meanwhile."""
+
+        def is_moot() -> bool:
+            return name in self._dismissed or self._view.node(name).state != IDLE
+
+        while problem := (yield from self.supervisors[name].stop(for_good=False)):
+            self._core.handle(Announce(name, f"could not give back its allocation, and will try again: {problem}"))
+            yield from until(is_moot, _RELEASE_AGAIN_SECONDS, self._host.clock)
+            if is_moot():
+                return
 
     def _empty(self, name: str, reason: str) -> Coroutine[None]:
         """Let a node's tasks finish, and save the values that only departing nodes have, unless it is hurried."""

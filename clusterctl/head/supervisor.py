@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from clusterctl.core.rows import DEAD, SUSPECT
+from clusterctl.core.rows import DEAD, IDLE, SUSPECT
 from clusterctl.core.scheduler import LaunchFailed, Launching, NodeExited, Scheduler
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.host import Attached, LauncherThread, LaunchReport
@@ -43,7 +43,11 @@ class Supervisor:
         self._requirements = ""  # This is the digest of its requirements at the last attach.
         self._problem = ""
         launcher.configure(member, cluster)
-        self._attach(replace=False)
+        if core.view.node(member.name).state == IDLE:
+            launcher.stop(lambda _: None)  # The last head may have died before it had cancelled the job.
+            self._due = core.view.now
+        else:
+            self._attach(replace=False)
 
     def insist(self, member: NodeSpec, cluster: ClusterConfig, config: NodeConfig) -> None:
         """Try at once for a node that is not there and that `up` asks for again, perhaps with other options."""

@@ -213,6 +213,8 @@ class NodeController:
         for slot in self._job_slots():
             attempt = slot.running()
             if attempt and attempt.files and attempt.files.can_resume and not attempt.is_moving:
+                if any(other.task in attempt.spec.ancestors for other in self._under_way()):
+                    continue  # It would only be sent back here, where its parent waits for it.
                 attempt.is_moving = True
                 self._io.coroutines.start(self._move(attempt, attempt.files))
 

@@ -142,6 +142,7 @@ class Settled(NamedTuple):
     state: str
     values: Sequence[Value]
     error: Error | None
+    seconds: float = 0.0
 
 
 class LeaseEnded(NamedTuple):

@@ -219,7 +219,7 @@ class Spec(NamedTuple):
     options: Options = Options()
     inputs: Sequence[int] = ()
     ranks: Sequence[int | str] = ()  # A gang, an EACH or a PACK has these workers or nodes, by rank.
-    stateless: bool = False  # Calls cannot change the function, so one copy serves them all.
+    stateless: bool = False  # One copy of the function serves all calls, until one changes its containers.
     files: bool = False  # It has data sets, or its `Invocation`s name files to send or collect.
     watched: bool = False  # Its tasks have artifacts or a checkpoint, which their node looks after.
     invocation: Invocation = Invocation()

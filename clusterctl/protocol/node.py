@@ -150,6 +150,10 @@ class Machine(NamedTuple):
     address: str
     cards: Sequence[Card] | None = ()  # With None, it is still looking. A node of release 0.1.0 has only `gpus`.
 
+    @property
+    def known_cards(self) -> Sequence[Card] | None:
+        return None if self.gpus else self.cards
+
 
 class Hello(NamedTuple):
     """This message begins each of a node's connections, and states all that the node has."""

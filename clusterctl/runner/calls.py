@@ -8,8 +8,9 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from clusterctl.base.limits import LARGE_FUNCTIONS_KEPT
 from clusterctl.data import values
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import ClusterError, OutputMismatch
@@ -19,11 +20,22 @@ from clusterctl.protocol.node import Attempt, Input
 from clusterctl.protocol.runner import Configure
 from clusterctl.runner.channel import Channel
 from clusterctl.runner.context import context, current
-from clusterctl.runner.exceptions import Failure, error_for
+from clusterctl.runner.exceptions import Failure, error_for, unpicklable
 from clusterctl.runner.imports import load_target
 from clusterctl.serialization import script
 
+if TYPE_CHECKING:
+    from clusterctl.serialization.fingerprints import Contents
+
 _PICKLE = pickle.PROTO[0]
+
+
+class _Loaded(NamedTuple):
+    """One copy of this function serves every call, until one of them changes what its containers hold."""
+
+    function: Any
+    script: "script.Script | None" = None
+    contents: "Contents | None" = None
 
 
 class Calls:
@@ -31,8 +43,7 @@ class Calls:
 
     def __init__(self, channel: Channel, configuration: Configure, on_import: Callable[[Spec], object]) -> None:
         self.residents: dict[str, object] = {}
-        # A function is kept by spec if one copy serves every call. A pickled one comes with its part of the script.
-        self.functions: dict[int, tuple[Any, script.Script | None]] = {}
+        self.functions: dict[int, _Loaded] = {}  # They are by spec.
         self._channel = channel
         self._root = configuration.root
         self._initializer = configuration.environment.initializer
@@ -51,10 +62,10 @@ class Calls:
         if self._folder:
             os.chdir(self._folder)
         if spec.stateless:
-            function, its_script = self.functions.get(spec.id) or self._remember(spec)
-            script.resume(its_script)
-            payload = attempt.payload
+            function, payload = self._as_submitted(spec), attempt.payload
             args, kwargs = pickle.loads(payload) if payload[0] == _PICKLE else values.load_segments(payload)[-1]
+            if kwargs is None:
+                return self._call_chunk(spec, function, args)
         else:
             script.begin()
             function, (args, kwargs) = values.load_call(spec.code, attempt.payload)
@@ -67,12 +78,12 @@ class Calls:
             sys.argv = [os.fsdecode(spec.code).rpartition(":")[0]]
             folder = os.getcwd()
             try:
-                self.functions[spec.id] = load_target(os.fsdecode(spec.code), self._root), None
+                self.functions[spec.id] = _Loaded(load_target(os.fsdecode(spec.code), self._root))
             except BaseException as exception:
                 raise Failure(error_for(exception, importing=True)) from None
             self._note_move(folder)
             self._on_import(spec)
-        return self.functions[spec.id][0]
+        return self.functions[spec.id].function
 
     def call_target(self, spec: Spec, attempt: Attempt, arguments: str) -> object:
         """Call the function that the command line named, with arguments that are given as JSON."""
@@ -113,7 +124,7 @@ class Calls:
         except ClusterError:
             raise
         except Exception as error:
-            raise pickle.PicklingError(f"the result, a {type(result).__name__}, cannot be pickled: {error}") from None
+            raise unpicklable(result, error) from None
 
     def forget_inputs(self) -> None:
         if self._inputs:
@@ -148,11 +159,32 @@ class Calls:
         finally:
             current.place = outer
 
-    def _remember(self, spec: Spec) -> tuple[Any, script.Script]:
+    def _call_chunk(self, spec: Spec, function: Any, rows: Any) -> bytes:
+        from clusterctl.runner import chunks
+
+        def with_own_copy(*args: object) -> object:
+            return self._as_submitted(spec)(*args)
+
+        return chunks.run(with_own_copy if self.functions[spec.id].contents else function, chunks.Rows(*rows), _awaited)
+
+    def _as_submitted(self, spec: Spec) -> Any:
+        loaded = self.functions.get(spec.id)
+        if loaded is None or (loaded.contents and not loaded.contents.is_unchanged()):
+            loaded = self.functions[spec.id] = self._load(spec)
+        script.resume(loaded.script)
+        return loaded.function
+
+    def _load(self, spec: Spec) -> _Loaded:
         its_script = script.begin()
-        loaded = self.functions[spec.id] = pickle.loads(spec.code), its_script
+        function, *containers = values.load_segments(spec.code)
         script.freeze(its_script)
-        return loaded
+        if not containers:
+            return _Loaded(function, its_script)
+        from clusterctl.serialization.fingerprints import Contents
+
+        for id in [id for id, each in self.functions.items() if each.contents][:-LARGE_FUNCTIONS_KEPT]:
+            del self.functions[id]
+        return _Loaded(function, its_script, Contents(*containers))
 
     def _initialize(self) -> None:
         """Take the steps that prepare this runner. There is a pickle of them for each party that asked for some."""

@@ -45,6 +45,10 @@ def error_for(exception: BaseException, importing: bool = False) -> Error:
     return Error("raised", name, message, "task", traceback=frames, pickled=_pickled(exception))
 
 
+def unpicklable(result: object, error: Exception) -> Exception:
+    return pickle.PicklingError(f"the result, a {type(result).__name__}, cannot be pickled: {error}")
+
+
 def _user_traceback(exception: BaseException) -> str:
     shown = traceback.TracebackException.from_exception(exception)
     parts = [shown]

@@ -6,7 +6,10 @@ import sys
 import time
 
 import dask
+import dask.array
+import dask.dataframe
 import joblib
+import pandas
 import psutil
 import pytest
 from joblib import Parallel, delayed
@@ -90,3 +93,21 @@ def test_a_dask_merge_keeps_its_rows_on_nodes_that_share_no_disk(shell, tmp_path
             print(len(merged.compute(scheduler=cluster)), dask.config.get("dataframe.shuffle.method"))
     """
     assert python(shell, program).communicate()[0] == "1000 tasks\n"
+
+
+def test_a_dask_graph_as_handles_gives_the_local_results_and_fetches_only_those(cluster, monkeypatch):
+    fetched, fetch = [], cluster._session.job.fetch
+    monkeypatch.setattr(cluster._session.job, "fetch", lambda *args: fetched.append(args) or fetch(*args))
+    x = dask.array.random.default_rng(1).random((600, 600), chunks=200)
+    frame = dask.dataframe.from_pandas(pandas.DataFrame({"key": [1, 2, 3] * 50, "n": range(150)}), npartitions=3)
+    work = (x + x.T).mean(), frame.shuffle("key").groupby("key").n.sum().max(), dask.delayed(sum)([1, 2])
+    for each in work:
+        assert each.compute(scheduler=cluster.get) == each.compute(scheduler="sync")
+    assert fetched == []
+
+
+def test_an_error_in_a_dask_graph_is_raised_and_stops_the_rest(cluster):
+    tasks = dask.delayed(int)("x"), dask.delayed(time.sleep)(600)
+    with pytest.raises(ValueError, match="invalid literal"):
+        dask.compute(*tasks, scheduler=cluster.get)
+    assert not cluster._session.own_calls()

@@ -3,6 +3,7 @@
 import pytest
 
 from clusterctl.base.limits import GIB
+from clusterctl.protocol.model import HEAD
 from tests.core.simulation import Simulation
 
 
@@ -76,3 +77,41 @@ def test_a_resident_value_keeps_its_share_and_lends_it_to_the_calls_that_take_it
     assert sim.outcome(call).error is None and cards_of(sim, [call, rival]) == [("0",), None]
     sim.client.release(model, call)
     assert sim.outcome(rival).error is None
+
+
+def test_a_call_borrows_only_from_the_values_that_it_takes():
+    sim = Simulation(nodes=1, workers=4, gpus=1)
+    sim.outcome(sim.submit(gpus=1, resident=True))
+    assert cards_of(sim, [sim.submit(sim.client.per_worker([0, 1, 2, 3]), gpus=1)]) == [None]
+
+
+def test_a_call_that_asks_for_more_than_its_values_share_is_given_that():
+    sim = Simulation(nodes=1, workers=4, gpus=1)
+    sim.outcome(model := sim.submit(gpus=0.25, resident=True))
+    assert cards_of(sim, [sim.submit(model, gpus=1, seconds=5)]) == [("0",)]
+    assert cards_of(sim, [sim.submit(gpus=0.75)]) == [None]
+
+
+def test_a_new_head_counts_a_value_and_its_running_call_once():
+    sim = Simulation(nodes=1, workers=4, gpus=1)
+    sim.outcome(model := sim.submit(gpus=0.5, resident=True))
+    sim.node_of(sim.submit(model, gpus=0.5, seconds=30))
+    sim.run(1), sim.restart(HEAD), sim.run(5)
+    assert cards_of(sim, sim.client.map(2, gpus=0.5, seconds=5)) == [("0",), None]
+
+
+def test_a_whole_card_is_saved_up_where_no_resident_value_is_in_the_way():
+    sim = Simulation(nodes=2, workers=4, gpus=1)
+    kept = sim.submit(gpus=0.5, seconds=3, resident=True, on="n1")
+    sim.submit(gpus=0.5, seconds=4, on="n2"), sim.run(0.5)
+    whole = sim.submit(gpus=1)
+    for n in range(30):
+        sim.submit(gpus=0.5, seconds=2 + 0.37 * (n % 5))
+    assert sim.until(lambda: sim.starts(whole)) < 8 and sim.outcome(kept).error is None
+
+
+def test_no_card_is_saved_up_for_a_task_that_waits_for_a_resident_value():
+    sim = Simulation(nodes=1, workers=4, gpus=2)
+    sim.outcome(model := sim.submit(gpus=1, resident=True))
+    sim.node_of(sim.submit(model, gpus=1, seconds=100))
+    assert cards_of(sim, [sim.submit(gpus=2), sim.submit(gpus=1)]) == [None, ("1",)]

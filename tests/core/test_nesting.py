@@ -170,6 +170,14 @@ def test_a_paused_node_runs_the_children_of_the_tasks_that_it_has():
     assert sim.outcome(parent).state == "done"
 
 
+def test_a_node_whose_allocation_is_ending_runs_the_children_that_are_pinned_to_it():
+    sim = Simulation(nodes=2, workers=2)
+    parent = sim.submit(on="n1", depth=1, children=6, child_seconds=2, child_options=Options(on="n1"))
+    sim.run(1)
+    sim.process("n1").controller.retire("its allocation is about to end")
+    assert sim.outcome(parent).state == "done" and len(sim.starts(parent)) == 1
+
+
 def test_recursion_with_no_end_fails():
     sim = Simulation(nodes=1, workers=1, thorough=False)
     task = sim.submit(depth=NESTING_DEPTH + 1, children=1)

@@ -1,0 +1,42 @@
+"""A long `map` of quick calls travels in chunks, each of which is one task. This is what goes out and comes back."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from clusterctl.protocol.model import Error
+
+
+class Rows(NamedTuple):
+    """These are the arguments of some calls: a sequence of atoms for each parameter, or else a pickle for each call."""
+
+    columns: Sequence[Sequence[Any]]
+    are_pickled: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.columns[0])
+
+    def part(self, start: int, stop: int) -> "Rows":
+        return Rows([column[start:stop] for column in self.columns], self.are_pickled)
+
+    def arguments(self) -> Iterator[Sequence[Any]]:
+        if self.are_pickled:
+            return (pickle.loads(payload)[0] for payload in self.columns[0])
+        return zip(*self.columns, strict=True)
+
+    def payloads(self) -> Sequence[bytes]:
+        """Give what each call carries when it is a task of its own."""
+        return self.columns[0] if self.are_pickled else [pickle.dumps((args, {}), 5) for args in self.arguments()]
+
+    def payload(self) -> bytes:
+        """Give what they carry as one chunk, which has None where a call has its keywords."""
+        return pickle.dumps((tuple(self), None), 5)
+
+
+class Results(NamedTuple):
+    """A chunk gives this for its first calls, which are all of them unless it has taken too long."""
+
+    values: list[Any]  # These are the results that are atoms.
+    others: dict[int, bytes | Error]  # At these places there is a pickled result instead, or an error.
+    seconds: float

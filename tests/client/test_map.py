@@ -1,0 +1,143 @@
+"""A long `map` goes in chunks, and a function that refers to containers is sent once. Neither may show in a result."""
+
+import os
+import time
+from concurrent.futures import CancelledError
+
+import numpy
+import pytest
+
+import clusterctl
+from tests.servers import wait_until
+
+COUNT = 6000
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy machine too, `map` then finds its first calls quick, and sends the rest in chunks."""
+    monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS", 30)
+    monkeypatch.setattr("clusterctl.client.mapping._chunk_size", lambda seconds: 500)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [range(COUNT)],
+        [[n / 3 for n in range(COUNT)], tuple(map(str, range(COUNT + 5)))],
+        [[{"n": n, "tags": [b"a" * (n % 900)]} for n in range(COUNT)]],
+    ],
+    ids=["range", "atoms", "dicts"],
+)
+def test_results_are_the_local_ones_from_far_fewer_tasks(cluster, columns):
+    def function(*args):
+        return args[0] if len(args) == 1 else (args, bytearray(2), "\ud800")
+
+    assert list(cluster.map(function, *columns)) == list(map(function, *columns))
+    assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 2
+
+
+def test_each_call_has_its_own_arguments_and_result(cluster):
+    def push(first, second):
+        first.append(0)
+        return os.__dict__.setdefault("_kept", []).__iadd__([0]), len(second)
+
+    shared = []
+    results = cluster.options(on=0).map(push, [shared] * 600, [shared] * 600)
+    shared.append("too late")
+    assert [(len(kept), length) for kept, length in results] == [(n + 1, 1) for n in range(600)]
+    cluster.options(on=0).submit(lambda: delattr(os, "_kept")).result()
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [
+        (lambda: 1 / 0, ZeroDivisionError),
+        (lambda: (n for n in ()), Exception),
+        (lambda: os._exit(3), clusterctl.WorkerLost),
+    ],
+    ids=["raises", "cannot be pickled", "crashes"],
+)
+def test_a_fault_is_raised_at_its_own_item_and_the_others_run(lab, tmp_path, fault, raised):
+    last = str(tmp_path / "next")
+    with clusterctl.connect() as cluster:
+        results = cluster.map(lambda n: fault() if n == 700 else open(last, "w").close() if n == 701 else n, range(999))
+        assert [next(results) for _ in range(700)] == list(range(700))
+        wait_until(lambda: os.path.exists(last))
+        with pytest.raises(raised) as caught:
+            next(results)
+    assert raised is not ZeroDivisionError or "1 / 0" in str(caught.value.__cause__)
+
+
+def test_calls_that_turn_slow_are_spread_again_and_shutdown_waits_for_them(lab, tmp_path):
+    folder = str(tmp_path)
+
+    def meet(n):
+        if 300 <= n < 310:
+            time.sleep(0.06)
+        if n in (310, 311):  # Each waits for the other, so they must run on different workers.
+            open(f"{folder}/{n}", "w").close()
+            while not os.path.exists(f"{folder}/{621 - n}"):
+                time.sleep(0.01)
+
+    with clusterctl.connect() as cluster:
+        cluster.map(meet, range(400))
+    assert {"310", "311"} <= set(os.listdir(folder))
+
+
+def test_what_a_chunk_leaves_is_not_started_after_a_cancel(lab, tmp_path):
+    folder = str(tmp_path)
+
+    def note(n):
+        if n >= 100:
+            open(f"{folder}/{n}", "w").close()
+            while not os.path.exists(f"{folder}/open"):
+                time.sleep(0.01)
+            time.sleep(0.06)
+
+    cluster = clusterctl.connect()
+    results = cluster.map(note, range(400))
+    wait_until((tmp_path / "100").exists)
+    cluster.shutdown(wait=False, cancel_futures=True)
+    (tmp_path / "open").touch()
+    assert [next(results) for _ in range(101)] == [None] * 101
+    with pytest.raises(CancelledError):
+        next(results)
+    assert not (tmp_path / "101").exists()
+
+
+def test_a_call_sees_containers_as_of_its_submit_and_changes_only_its_own(cluster):
+    table, log = {n: n for n in range(20_000)}, [[1]]
+
+    def look(n):
+        log[0].append(n)
+        return repr(table[0]), next(iter(table)), len(log[0])
+
+    calls, worker = [], cluster.options(on=0)
+    for change in [lambda: None, *(lambda new=new: table.update({0: new}) for new in (False, 0.0, -0.0))]:
+        change()
+        calls += [worker.submit(look, n) for n in range(3)]
+    table[0] = table.pop(0)
+    log[0].append(1)
+    calls += [worker.submit(look, 0)]
+    expected = [(text, 0, 2) for text in ("0", "False", "0.0", "-0.0") for _ in range(3)]
+    assert cluster.gather(calls) == [*expected, ("-0.0", 1, 3)]
+    assert set(cluster.map(look, range(300))) == {("-0.0", 1, 3)}
+
+
+def test_an_argument_that_the_function_also_refers_to_stays_one_object(cluster):
+    rows = [[n] for n in range(300)]
+
+    def is_ours(row):
+        return any(row is each for each in rows)
+
+    assert cluster.gather([cluster.submit(is_ours, row) for row in ([0], rows[0], [0])]) == [False, True, False]
+    assert all(cluster.map(is_ours, rows))
+
+
+def test_a_change_in_the_middle_of_a_shared_array_is_seen(cluster):
+    array, calls = numpy.zeros(100_000), []
+    for n in range(9):
+        array[50_000] = n // 3
+        calls.append(cluster.submit(numpy.sum, array))
+    assert cluster.gather(calls) == [n // 3 for n in range(9)]
