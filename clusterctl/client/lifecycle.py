@@ -202,6 +202,7 @@ def _stop(
     """End whatever the head has left of the cluster, as that was `before` it was dismissed."""
     earlier = before.leftovers
     former = [_as_typed(member) for member in before.members if member.host]
+    former += [f"--slurm={member.slurm}" for member in before.members if member.kind == "slurm"][:1]
     unchecked, unsaved = gone
     if unsaved:
         names = ", ".join(map(handle_text, unsaved[:10])) + (f" and {len(unsaved) - 10} more" if unsaved[10:] else "")

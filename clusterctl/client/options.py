@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from clusterctl.base.limits import OUTPUTS_PER_TASK
+from clusterctl.base.limits import MIB, OUTPUTS_PER_TASK
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
@@ -151,6 +151,8 @@ def merged(options: Options, given: Mapping[str, Any], spell: Callable[[str], st
     if options.at_most_once and options.retries:
         problem = f"{spell('at_most_once')} never starts a task twice, so it excludes {spell('retries')}"
         raise InvalidRequest(f"{problem}\nLeave out one of them.")
+    if 0 < options.gpu_memory < MIB:
+        raise InvalidRequest(f"{spell('gpu_memory')} is only {options.gpu_memory} bytes\nWrite it like 500M or 8G.")
     if options.gpu_memory and 0 < options.gpus < 1:
         problem = f"{spell('gpus')} {options.gpus:g} and {spell('gpu_memory')} both give a share of a GPU"
         raise InvalidRequest(f"{problem}\nLeave out one of them.")

@@ -214,6 +214,7 @@ class Placement:
             return
         if queue.home:
             queue.claim = nodes.get(queue.home)
+            self._queues.stirred[queue.home] = None  # A resident value can go without any task ending there.
         elif not (old := queue.claim) or old.state != HEALTHY or old.name not in nodes or _may_wait_long(old, needs, 1):
             able = (node for node in nodes.values() if node.state == HEALTHY and not needs.shortfall(node))
             queue.claim = max(able, key=lambda node: (not _may_wait_long(node, needs, 1), len(node.idle)), default=None)

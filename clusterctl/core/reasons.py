@@ -108,6 +108,8 @@ class Reasons:
             return "the idle workers are kept for the children of the tasks that wait on them"
         if needs.avoid:
             return f"its retry is waiting for a node other than {needs.avoid}"
+        if needs.gpus:
+            return "the GPUs that it would fit on are being saved up for an earlier task or gang"
         return "the idle workers are being saved up for an earlier task or gang, or lack its per-worker value"
 
 
@@ -150,4 +152,5 @@ def _named(job: Job) -> str:
 def _absence(node: Node) -> str:
     if node.state == PAUSED:
         return f"{node.name} is paused until `clusterctl resume {node.name}`"
-    return f"{node.name} is {node.state} ({node.reason or node.draining or node.quarantine})"
+    why = (node.reason or node.draining or node.quarantine).partition("\n")[0]
+    return f"{node.name} is {node.state} ({why})"

@@ -64,7 +64,7 @@ class ClusterConfig(NamedTuple):
     ports: Sequence[int] = (0, 0)  # The head listens at these on loopback and on every interface, unless 0.
     next_index: int = 0  # No new worker gets a lower one, so a removed node leaves a gap.
     machine: HeadMachine | None = None  # Its last head was started there, and has not been taken down.
-    former: Sequence[str] = ()  # It had these SSH hosts when it was taken down.
+    former: Sequence[str] = ()  # These words of `up` name the SSH hosts or Slurm jobs that it had before `down`.
 
 
 def home() -> Path:

@@ -93,16 +93,17 @@ class Ledger:
             if (now := sample.gpus.get(uuid := self.inventory.uuids.get(card.id, ""))) is None:
                 cards.append(card)
                 continue
-            users = {runner: pids for runner, (ids, pids) in runners.items() if card.id in ids}
+            users = [runner for runner, (ids, _) in runners.items() if card.id in ids]
             foreign, unclaimed = 0, now.used
             for pid, size in ((pid, size) for its_uuid, pid, size in sample.processes if its_uuid == uuid):
-                if owner := next((runner for runner, pids in users.items() if pid in pids), None):
+                if owner := next((runner for runner, (_, pids) in runners.items() if pid in pids), None):
                     held[owner] += size
+                if owner in users:
                     unclaimed -= size
                 elif system.start_time(pid) is not None:
                     foreign, unclaimed = foreign + size, unclaimed - size
             before = self._unclaimed[card.id] = max(0, min(unclaimed, self._unclaimed[card.id]) if users else unclaimed)
-            if len(users) == 1 and not held[only := next(iter(users))]:
+            if len(users) == 1 and not held[only := users[0]]:
                 held[only] += max(0, unclaimed - before)
             cards.append(now._replace(others=foreign + before))
         self.cards = cards
@@ -139,9 +140,12 @@ def _table(query: str, columns: int) -> list[list[str]]:
 
 
 def _nvidia_smi(*arguments: str) -> str:
-    """One card that has fallen off the bus makes it fail, though it has listed the others, so its status is ignored."""
+    """One card that has fallen off the bus makes it fail, though it has listed the others, so that is no failure."""
     command = ["nvidia-smi", *arguments]
-    return subprocess.run(command, capture_output=True, errors="replace", text=True, timeout=_QUERY_SECONDS).stdout
+    done = subprocess.run(command, capture_output=True, errors="replace", text=True, timeout=_QUERY_SECONDS)
+    if done.returncode and "GPU-" not in done.stdout and not arguments[0].startswith("--query-compute"):
+        raise OSError(" ".join(f"nvidia-smi failed: {done.stdout} {done.stderr}".split()))
+    return done.stdout
 
 
 def _number(cell: str) -> int:

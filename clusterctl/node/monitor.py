@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import psutil
 
@@ -38,7 +38,8 @@ _OUR_FRAME = re.compile(rf'  File "{re.escape(PACKAGE)}.*\n')
 class Monitor:
     """The monitor does its slow measuring in threads, so that the heartbeat goes on."""
 
-    def __init__(self, loop: EventLoop) -> None:
+    def __init__(self, loop: EventLoop, log: Callable[[str], object]) -> None:
+        self._log = log
         self._loop = loop
         self._ledger: gpus.Ledger | None = None  # There is none before nvidia-smi has first answered.
         self._gpus_due = self._usage_due = 0.0
@@ -63,6 +64,8 @@ class Monitor:
             except subprocess.TimeoutExpired:
                 self._gpus_due = 0.0
             except OSError as error:
+                if not (self._ledger or isinstance(error, FileNotFoundError)):
+                    self._log(f"it has no GPUs, and will look again each minute: {error}")
                 self._ledger = self._ledger or gpus.Ledger(gpus.Inventory())
                 self._gpus_due = math.inf if isinstance(error, FileNotFoundError) else time.monotonic() + NO_GPU_SECONDS
             finally:
@@ -87,7 +90,7 @@ class Monitor:
         running = {slot.runner.process.pid: (slot, slot.running()) for slot in slots if slot.runner}
 
         def given() -> dict[int, Sequence[str]]:
-            return {pid: runner.key.gpus for pid, runner in list(runners.items()) if runner.key and runner.key.gpus}
+            return {pid: runner.key.gpus for pid, runner in list(runners.items()) if runner.key}
 
         def look() -> Counter[int]:
             cards, sample = given(), gpus.sample()
@@ -99,8 +102,10 @@ class Monitor:
 
         def on_measured(held: Counter[int] | Exception) -> None:
             took = time.monotonic() - now
-            self._gpus_due = now + max(4 * took, BUSY_GPU_SECONDS if given() else GPU_SECONDS)
+            self._gpus_due = now + max(4 * took, BUSY_GPU_SECONDS if any(given().values()) else GPU_SECONDS)
             for pid, size in held.items() if isinstance(held, Counter) else ():
+                if size and pid in runners:
+                    runners[pid].has_gpu_memory = True
                 slot, attempt = running.get(pid, (None, None))
                 if slot and attempt and attempt is slot.running():
                     attempt.observed().on_gpus_measured(size)

@@ -101,6 +101,7 @@ class RunnerHandle:
         self.owner: object = None  # This is the slot that it belongs to.
         self.user: RunnerUser | None = None
         self.job = 0  # No other job's tasks go to it, until it has found that this one left nothing behind.
+        self.has_gpu_memory = False  # It has been seen to have some, whether or not it was given a GPU.
         self.has_outlived_job = False  # Values have kept it beyond the end of its job.
         self.on_reusable: Callable[[bool], object] | None = None  # This is set while it owes an answer to `EndJob`.
         self.on_late_output: Callable[[int, bytes], object] | None = None  # This adds to the log of its last task.
@@ -234,9 +235,9 @@ class Pool:
         for slot in (*slots, None):
             for place, runner in enumerate(runner for runner in idle if runner.owner is slot):
                 surplus = place >= (IN_USE_PER_SLOT if runner.job else IDLE_PER_SLOT)
-                has_gpus = bool(runner.key and runner.key.gpus)
+                has_gpus = runner.has_gpu_memory or bool(runner.key and runner.key.gpus)
                 patience = IDLE_GPU_SECONDS if has_gpus else IDLE_SECONDS
-                if surplus or now - runner.last_used > patience:
+                if surplus or (runner.has_gpu_memory and not runner.job) or now - runner.last_used > patience:
                     self.retire(runner)
         owners = {runner.owner for runner in self.runners.values()}
         with contextlib.suppress(OSError):

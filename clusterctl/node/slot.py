@@ -31,6 +31,7 @@ from clusterctl.protocol.runner import (
     DataPlaces,
     Discarded,
     Drain,
+    Exit,
     Globbed,
     Leftover,
     Proceed,
@@ -270,6 +271,8 @@ class Slot:
                         sent[0].outputs, outputs = outputs, []
                     self._on_done(runner, sent.popleft(), report)
                     finished = True
+                else:  # The call has taken the hint, so its runner need not sit out the grace.
+                    runner.order(Exit())
             elif isinstance(report, Returned) and not runner.kill_reason:
                 self._staging.give_back(sent.popleft())
                 finished = True

@@ -71,12 +71,12 @@ def test_a_resident_value_keeps_its_share_and_lends_it_to_the_calls_that_take_it
     sim = Simulation(nodes=1, workers=3, gpus=1)
     model = sim.submit(gpus=0.75, resident=True)
     assert sim.outcome(model).error is None
-    rival = sim.submit(gpus=0.5)
+    rival = sim.submit(gpus=0.5, on="n1")
     assert "kept for what is resident there" in sim.why(rival)
     call = sim.submit(model, gpus=0.75)
     assert sim.outcome(call).error is None and cards_of(sim, [call, rival]) == [("0",), None]
-    sim.client.release(model, call)
-    assert sim.outcome(rival).error is None
+    sim.run(1), sim.client.release(model, call)
+    assert cards_of(sim, [rival]) == [("0",)]
 
 
 def test_a_call_borrows_only_from_the_values_that_it_takes():

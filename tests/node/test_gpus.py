@@ -30,6 +30,13 @@ def test_a_node_has_the_cards_that_cuda_would_show_it(find, allowed, ids):
     assert [card.id for card in find([1000] * 3, CUDA_VISIBLE_DEVICES=allowed).cards] == list(ids)
 
 
+def test_a_failure_has_nvidia_smis_own_words(find, tmp_path):
+    find([1000])
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Driver/library version mismatch'; exit 18")
+    with pytest.raises(OSError, match="nvidia-smi failed: Driver/library version mismatch"):
+        gpus.find(in_allocation=False)
+
+
 def test_an_allocation_without_gpus_has_none(find):
     assert not find([1000], in_allocation=True).cards
 

@@ -71,12 +71,23 @@ def test_no_idle_runner_keeps_memory_from_a_task_or_beyond_its_job(shell, machin
     wait_until(lambda: not cuda.holders())
 
 
+def test_a_runner_that_took_memory_without_asking_does_not_keep_it(shell, machine):
+    gate = machine / "gate"
+    shell("up", "-n", "2")
+    shell("submit", "--detach", "--env", "CUDA_VISIBLE_DEVICES=1", "model:fit", "900", str(gate))
+    wait_until(lambda: shell.json("inspect", "local1")[0]["cards"][1]["others_bytes"] == 900 * MIB)
+    assert "900 MiB" in shell("inspect", "local1").stdout
+    gate.touch()
+    shell("submit", "--gpus", "2", "--", "true")
+    assert not cuda.holders()
+
+
 def test_a_resident_value_keeps_its_card_until_it_is_released(shell, machine):
     shell("up", "-n", "3")
     with clusterctl.connect() as cluster:
         model = cluster.options(gpus=1, resident=True).submit(cuda.take, 900)
         used = cluster.submit(lambda card: (card, os.environ["CUDA_VISIBLE_DEVICES"]), model).result()
-        wide = cluster.options(gpus=2).submit(lambda: [cuda.take(900, device) for device in (0, 1)])
+        wide = cluster.options(gpus=2, on="local1").submit(lambda: [cuda.take(900, device) for device in (0, 1)])
         wait_until(lambda: "resident there: 1.1" in shell("why", "1.3").stdout, lambda: shell("why").stdout)
         del model
         assert (used, sorted(wide.result())) == ((0, "0"), [0, 1])

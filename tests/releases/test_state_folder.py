@@ -1,5 +1,7 @@
 """A state folder that release 0.1.0 made opens whole, and gives the answers that the release gives."""
 
+import json
+
 import numpy
 
 from tests.releases.installations import MODEL, python, shell_of
@@ -68,7 +70,18 @@ QUESTIONS = [
 def answer(shell, question):
     done = shell(*question.split(), expect=None)
     assert done.returncode in (0, 1) and done.stdout, f"{question}: {done.stderr}"
-    return done.returncode, done.stdout
+    return done.returncode, [
+        json.loads(line) for line in done.stdout.splitlines()
+    ] if "--json" in question else done.stdout
+
+
+def as_far_as(released, ours):
+    """Leave out the fields of JSON objects that the release did not have."""
+    if isinstance(released, dict) and isinstance(ours, dict):
+        return {name: as_far_as(released[name], value) for name, value in ours.items() if name in released}
+    if isinstance(released, list | tuple) and isinstance(ours, list | tuple) and len(released) == len(ours):
+        return type(ours)(map(as_far_as, released, ours))
+    return ours
 
 
 def test_everything_that_the_release_stored_reads_the_same_and_can_be_used(release, shell):
@@ -90,11 +103,11 @@ def test_everything_that_the_release_stored_reads_the_same_and_can_be_used(relea
     old("down")
 
     expected = {question: answer(old, question) for question in QUESTIONS}
-    assert {question: answer(shell, question) for question in QUESTIONS} == expected
+    assert as_far_as(expected, {question: answer(shell, question) for question in QUESTIONS}) == expected
 
     shell("up", "-n", "1")
     for question in "results 2 --json", "logs 1", "get 5":
-        assert answer(shell, question) == expected[question]
+        assert as_far_as(expected[question], answer(shell, question)) == expected[question]
     assert python(shell, READ_VALUES % handles) == {
         **dict.fromkeys(["pickled", "large", "reference"], sum(range(100_000))),
         "plain": {"a": [1, 2.5]},

@@ -69,7 +69,7 @@ configuration = Configure(Environment(sys.argv[1]), "node", "", "", "", ())
 context.current.task = Assign(0, 0, ()), Attempt(1, 1, 1, b"")
 try:
     outputs = Outputs([Output("out")], 1, configuration)
-    commands.Commands(configuration).run([b"sh", b"-c", sys.argv[2].encode()], 1, outputs)
+    commands.Commands(configuration).run([b"sh", b"-c", sys.argv[2].encode()], 1, False, outputs)
 finally:
     processes.end(processes.descendants, grace=0)
 """

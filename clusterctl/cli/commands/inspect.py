@@ -12,6 +12,7 @@ from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.daemons import describe_daemon
+from clusterctl.cli.views.status import cards_json
 from clusterctl.cli.views.tasks import (
     activity_json,
     argument_words,
@@ -197,6 +198,7 @@ def _daemon(client: Client, name: str) -> Fields:
     if status := node.status:
         workers = [worker_json(worker) for worker in status.workers]
         fields |= {"kind": status.kind, "python": status.python, "restarts": status.restarts, "workers": workers}
+        fields |= {"cards": cards_json(status)} if status.cards else {}
     return fields | {
         "log": node.record.log,
         "history": [{"at": each.at, "what": each.text} for each in node.record.history],
@@ -236,7 +238,7 @@ def _lines(key: str, value: Any) -> list[str]:
     if value is None or key in ("submitted", "finished") or (value in ("", [], (), {}) and key != "shape"):
         return []
     match key:
-        case "bytes" | "peak_bytes" | "peak_gpu_bytes":
+        case "bytes" | "peak_bytes" | "peak_gpu_bytes" | "used_bytes" | "others_bytes":
             return [f"{value:,}" + (f" ({format_size(value)})" if value >= 1024 else "")]
         case "seconds" | "cpu_seconds":
             return [format_duration(value)]

@@ -43,7 +43,7 @@ def exec_(
     anywhere, and 125 if it only could not be run somewhere.
 
     $ clusterctl exec -- nvidia-smi -L
-    $ clusterctl exec --on lab1,lab2 -- sh -c 'df -h . | tail -1'
+    $ clusterctl exec --on lab1,lab2 -- sh -c 'df -h ~/data'
     """
     with open_client(cluster) as client, Screen() as screen:
         names, events = _chosen_nodes(client, on), Events()

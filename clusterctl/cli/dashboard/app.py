@@ -197,6 +197,8 @@ def _toggle_pause(client: Client, item: Item) -> str:
 
 def show(address: HeadAddress) -> int:
     """Run the dashboard on the terminal that stdout is, and give the exit status."""
+    for name in "COLUMNS", "LINES":  # Textual would keep to these whatever became of the window.
+        os.environ.pop(name, None)
     os.dup2(1, 2)  # Textual draws on stderr.
     if not os.isatty(0):
         os.dup2(os.pipe()[0], 0)  # It would take the end of a file for an endless row of keys.

@@ -108,9 +108,13 @@ def _node_data(node: NodeStatus) -> dict[str, object]:
         "cpu": row and round(row.cpu, 3),
         "memory": row and round(row.memory, 3),
         "gpus": row and [round(share, 3) for share in row.gpus],
-        "cards": [_card_data(card, share) for card, share in zip(node.cards or (), node.reserved, strict=True)],
+        "cards": cards_json(node),
         "workers": [worker_json(worker) for worker in node.workers],
     }
+
+
+def cards_json(node: NodeStatus) -> list[dict[str, object]]:
+    return [_card_data(card, share) for card, share in zip(node.cards or (), node.reserved, strict=True)]
 
 
 def _card_data(card: Card, reserved: float) -> dict[str, object]:

@@ -154,7 +154,7 @@ def test_a_terminal_gets_a_progress_bar_and_then_an_aligned_table(lab):
         terminal.wait_for("█░", "1/2, 1 running")
         lab.write("\x1b[2Jsecond", "")
         wait_until(lambda: "exit 0" in terminal.text())
-        header, first, second, summary = terminal.text().splitlines()[:4]
+        header, first, second, _, summary = terminal.text().splitlines()[:5]
     assert header.split() == ["item", "result", "_task", "_state", "_error"]
     assert second.startswith("\\x1b[2Jsecond  \\x1b[2Jsecond")
     assert first.index("done") == second.index("done") == header.index("_state")

@@ -14,7 +14,7 @@ def test_a_function_prints_its_value_on_stdout_and_its_log_on_stderr(lab):
 def test_a_line_of_json_has_the_whole_story(lab):
     [line] = lab.json("submit", "--name", "[b]\x1b[2J", "model:same", "x=nan")
     job = line["id"].removesuffix(".1")
-    assert line.pop("seconds") >= 0
+    assert min(map(line.pop, ["seconds", "cpu_seconds", "peak_bytes"])) >= 0
     assert line.pop("node") in ("local1", "local2")
     assert line == {
         "id": f"{job}.1",
@@ -24,6 +24,9 @@ def test_a_line_of_json_has_the_whole_story(lab):
         "handle": f"{job}.1:0",
         "error": None,
         "attempts": 1,
+        "peak_gpu_bytes": None,
+        "progress": None,
+        "metrics": {},
     }
     assert "[b]\\x1b[2J" in lab("jobs").stdout.splitlines()[-1]
 
