@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from clusterctl.runner.context import context, worker_index
     from clusterctl.runner.metrics import report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 sys.meta_path.append(MovedModules())
 
 __all__ = [

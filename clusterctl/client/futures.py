@@ -180,12 +180,13 @@ class ClientJob(JobWriter):
 
     def store_ahead(self, parts: Blob) -> str:
         """Upload a value for the very next call to put. If it is small, a run of calls need not wait for each."""
+        if self._write_in_place(key := self._new_key(), parts):
+            return key
         content = small_content(valuefile.layout(parts))
         if content is None or self._unconfirmed_bytes > _UNCONFIRMED_BYTES:
             key = self.store(parts)  # Its answer confirms the earlier ones too.
             self._unconfirmed_bytes = 0
             return key
-        key = self._new_key()
         self.send(QueuedQuestion(Upload("", [key], [content]), functools.partial(self._on_uploaded, self._next)))
         self._unconfirmed_bytes += len(content)
         return key

@@ -1,10 +1,11 @@
 """Every job reaches the head in one way: it is opened, given specs and batches of calls, and sealed."""
 
+import contextlib
 import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, KIB, MIB
 from clusterctl.base.processes import Process
@@ -12,7 +13,8 @@ from clusterctl.base.system import machine_id
 from clusterctl.client.blobs import Blob, FileRange, temporary_space
 from clusterctl.client.connection import Connection, expected
 from clusterctl.data import valuefile
-from clusterctl.data.blobs import copy_hashing, put_prefix
+from clusterctl.data.blobs import BlobDirectory, copy_hashing, put_prefix
+from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.client import (
     ClientHello,
@@ -93,8 +95,22 @@ class JobWriter:
     def store(self, parts: Blob) -> str:
         """Upload a large value for a task of this job to put, and give its key."""
         key = self._new_key()
-        self.connection.upload({key: valuefile.layout(parts)})
+        if not self._write_in_place(key, parts):
+            self.connection.upload({key: valuefile.layout(parts)})
         return key
+
+    def _write_in_place(self, key: str, parts: Blob) -> bool:
+        """Write a value where the head would, if its folder is here. After a failure, an upload will find the cause."""
+        folder = self.connection.address.folder
+        if folder is None or not folder.values.is_dir():
+            return False
+        values = BlobDirectory(folder.values)
+        if all(isinstance(part, Part) for part in parts):
+            with contextlib.suppress(OSError):
+                valuefile.write(values.reserve(key), cast(Sequence[Part], parts))
+                values.add(key)
+                return True
+        return False
 
     def _new_key(self) -> str:
         return put_prefix(self.id) + os.urandom(8).hex()

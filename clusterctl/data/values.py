@@ -3,6 +3,8 @@
 Numbers, text, bytes and arrays get forms that any Python version and the command line can read. The rest is pickled.
 """
 
+import copy
+import functools
 import io
 import json
 import pickle
@@ -203,16 +205,28 @@ def _view(value: object) -> bytes:
 
 def _npy_parts(array: Any) -> list[Part] | None:
     """Give the header and the data, or None for an array that .npy would not bring back exactly."""
-    from numpy.lib import format as npy
-
     dtype = array.dtype
     if not _is_plain(dtype) or not dtype.itemsize:
         return None
-    header = io.BytesIO()
-    fields = npy.header_data_from_array_1_0(array)
-    npy.write_array_header_1_0(header, fields)
-    flat = (array.T if fields["fortran_order"] else array).ravel()
-    return [header.getvalue(), memoryview(flat.view("u1"))]
+    fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+    return [_header(dtype, array.shape, fortran), memoryview((array.T if fortran else array).ravel().view("u1"))]
+
+
+@functools.lru_cache(maxsize=256)
+def _header(dtype: Any, shape: tuple[int, ...], fortran: bool) -> bytes:
+    from numpy.lib import format as npy
+
+    fields = {"descr": npy.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
+    npy.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue()
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(header: bytes) -> Any:
+    from numpy.lib import format as npy
+
+    npy.read_magic(file := io.BytesIO(header))
+    return npy.read_array_header_1_0(file)
 
 
 def _is_plain(dtype: Any) -> bool:
@@ -225,10 +239,9 @@ def _is_plain(dtype: Any) -> bool:
 
 def _array(parts: Sequence[Part]) -> Any:
     import numpy
-    from numpy.lib import format as npy
 
-    header = io.BytesIO(parts[0])
-    npy.read_magic(header)
-    shape, fortran, dtype = npy.read_array_header_1_0(header)
-    data = parts[1] if len(parts) > 1 else bytearray(header.read())
-    return numpy.ndarray(shape, dtype, data, order="F" if fortran else "C")
+    first = memoryview(parts[0])
+    end = 10 + int.from_bytes(first[8:10], "little")
+    shape, fortran, dtype = _parsed(bytes(first[:end]))
+    data = parts[1] if len(parts) > 1 else bytearray(first[end:])
+    return numpy.ndarray(shape, copy.copy(dtype) if dtype.names else dtype, data, order="F" if fortran else "C")

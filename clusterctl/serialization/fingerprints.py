@@ -5,7 +5,7 @@ The caller checks that before each `submit`, and the runner before each call.
 
 import dis
 import functools
-import itertools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -32,7 +32,7 @@ class Contents:
         return list(map(len, self.containers)) == self._sizes and _addresses(self._gather()) == self._addresses
 
     def _gather(self) -> tuple[object, ...]:
-        return tuple(itertools.chain.from_iterable(self._parts))
+        return tuple(functools.reduce(operator.iadd, self._parts, list[object]()))
 
 
 def _addresses(items: tuple[object, ...]) -> bytes:

@@ -233,12 +233,17 @@ def _print(fields: Fields) -> None:
         print(f"{key:{margin}}" + terminal.harmless("\n".join(lines)).replace("\n", "\n" + " " * margin))
 
 
+def _card_line(card: Fields) -> str:
+    used, size, others = (format_size(card[name] or 0) for name in ("used_bytes", "bytes", "others_bytes"))
+    return f"GPU {card['id']}: {card['reserved']:.0%} reserved; {used} of {size} in use, {others} of it by others"
+
+
 def _lines(key: str, value: Any) -> list[str]:
     """Spell a field for people, in no lines at all if it says nothing."""
     if value is None or key in ("submitted", "finished") or (value in ("", [], (), {}) and key != "shape"):
         return []
     match key:
-        case "bytes" | "peak_bytes" | "peak_gpu_bytes" | "used_bytes" | "others_bytes":
+        case "bytes" | "peak_bytes" | "peak_gpu_bytes":
             return [f"{value:,}" + (f" ({format_size(value)})" if value >= 1024 else "")]
         case "seconds" | "cpu_seconds":
             return [format_duration(value)]
@@ -267,6 +272,8 @@ def _lines(key: str, value: Any) -> list[str]:
             return [" ".join(_pairs(each | {"nodes": ",".join(each["nodes"]) or None})) for each in value]
         case "workers":
             return [" ".join(_pairs(each)) for each in value]
+        case "cards":
+            return list(map(_card_line, value))
         case "environments":
             return list(_environment_lines(value))
         case "options":
