@@ -37,10 +37,10 @@ def main():
         )
     table(
         [
-            ["Command", "Seconds", "Against", "Its seconds", "Ratio", "Target"],
-            ["`status --json`", status, "an empty typer command", empty, status / empty, "at most 1.4"],
-            ["`submit math:sqrt 4`", submit, "an empty typer command", empty, submit / empty, "at most 1.8"],
-            [f"{COMMANDS:,} times `true`", ours, "`xargs -P2 -n1`", xargs, ours / xargs, "at most 1.6"],
+            ["Command", "Seconds", "Against", "Its seconds", "Ratio"],
+            ["`status --json`", status, "an empty typer command", empty, status / empty],
+            ["`submit math:sqrt 4`", submit, "an empty typer command", empty, submit / empty],
+            [f"{COMMANDS:,} times `true`", ours, "`xargs -P2 -n1`", xargs, ours / xargs],
         ]
     )
 

@@ -22,7 +22,6 @@ from tests.core.simulation.client import Command
 
 WORKERS = 32
 HOP_SECONDS = 0.0002
-TARGET = 2.0
 
 
 def timed(function, total, sign=1):
@@ -100,7 +99,7 @@ def main():
         costs.append((long, short))
         print(f"{nodes:5} {long:14.1f} {short:15.1f} {idle:10.2%} {total:17,} {largest:14,} {latency:9.1f}", flush=True)
     ratios = [last / first for first, last in zip(costs[0], costs[-1], strict=True)]
-    print(f"largest cluster over smallest: {ratios[0]:.2f}x and {ratios[1]:.2f}x (target: within {TARGET:g}x)")
+    print(f"largest cluster over smallest: {ratios[0]:.2f}x and {ratios[1]:.2f}x")
 
 
 if __name__ == "__main__":
