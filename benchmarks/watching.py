@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import psutil
+from textual.events import Key
 
 from benchmarks.tools import check, cluster, clusterctl, median_seconds, seconds, status, table
 from clusterctl import connect, report
@@ -43,9 +44,9 @@ async def browse(figures):
     async def after(name, keys, text):
         began = time.perf_counter()
         for key in keys:
-            pilot.app.simulate_key(key)
+            pilot.app.post_message(Key(key, key if len(key) == 1 else None))
         while not any(text in strip.text for strip in pilot.app.screen._compositor.render_strips()):
-            check(time.perf_counter() - began < 300, f"the dashboard never showed {text}")
+            check(time.perf_counter() - began < 60, f"the dashboard never showed {text}")
             await asyncio.sleep(0.01)
         figures.append((f"The dashboard: {name}, s", time.perf_counter() - began))
 
@@ -57,7 +58,7 @@ async def browse(figures):
         await after("opening the job", ["enter"], "▌1.1 ")
         await after("going to its last task", ["end"], "▌1.1000000")
         await pilot.press("slash")
-        await after("finding its one failure", [*"failed"], "▌1.1000000")
+        await after("finding its one failure", [*"failed"], " 1 found")
 
 
 def dashboard():

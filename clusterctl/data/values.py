@@ -119,6 +119,8 @@ def preview(value: Any) -> str:
     try:
         if is_array(value):
             text = sys.modules["numpy"].array2string(value, threshold=8, edgeitems=2, separator=", ")
+        elif type(value).__module__.startswith("pandas") and hasattr(value, "columns"):  # Its repr takes milliseconds.
+            text = f"{len(value):,} rows of {reprlib.repr(list(value.columns[:9]))}"
         else:
             text = reprlib.repr(value[:_PREVIEW_CHARACTERS] if type(value) is bytes else value)
     except Exception:
