@@ -91,6 +91,11 @@ def named_files(arguments: Iterable[object], folder: str) -> tuple[str, ...]:
 
 def words_in(arguments: Iterable[object]) -> Iterator[str]:
     """Give those of the arguments, and of their items, that could be paths."""
-    flat = (item for each in arguments for item in (each if type(each) in (list, tuple) else [each]))  # type: ignore[attr-defined]
+    flat = itertools.chain.from_iterable(map(_items, arguments))
     words = (str(each) for each in itertools.islice(flat, _MOST_ARGUMENTS) if isinstance(each, str | PurePath))
     return (word for word in words if len(word) < _LONGEST_PATH)
+
+
+def _items(argument: Any) -> Iterable[object]:
+    kind = type(argument)
+    return argument.values() if kind is dict else argument if kind in (list, tuple) else [argument]

@@ -5,6 +5,7 @@ loses rows in silence, and an attempt that runs twice repeats them.
 """
 
 import operator
+import os
 import sys
 import weakref
 from collections import Counter
@@ -38,10 +39,11 @@ def compute(
     uses = Counter([*wanted, *(key for task in tasks.values() for key in task.dependencies)])
     held: dict[Any, Handle[Any]] = {}
     submitted: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()
+    token = {os.urandom(16): None}  # Its pure calls must not be taken for those of another run of the graph.
     try:
         for key in sorted(tasks, key=ordering.order(tasks).__getitem__):
             inputs = {each: held[each] for each in tasks[key].dependencies}
-            submitted.add(held.setdefault(key, submit(operator.call, tasks[key], inputs)))
+            submitted.add(held.setdefault(key, submit(operator.call, tasks[key], inputs | token)))
             for each in list(inputs):  # A value is freed once its handle is, and its last reader has ended.
                 uses[each] -= 1
                 if not uses[each]:

@@ -19,8 +19,9 @@ from clusterctl.client.futures import ClientJob
 from clusterctl.client.handles import Handle, changed
 from clusterctl.client.submitter import KnownFunction, Submitter
 from clusterctl.data.chunks import Results, Rows
+from clusterctl.data.values import from_parts
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.protocol.model import Error, Options
+from clusterctl.protocol.model import NPY, Error, Options, Value
 from clusterctl.serialization import unpickling
 from clusterctl.serialization.fingerprints import ATOMS
 
@@ -62,7 +63,7 @@ class Chunk:
             other = others.get(place)
             if isinstance(other, Error):
                 raise exception_for(other, self.handle._key)
-            yield value if other is None else unpickling.loads(other)
+            yield value if other is None else _decoded(other)
         yield from () if others else values
         if self.failure:
             raise self.failure
@@ -114,9 +115,8 @@ class Chunks:
                 self._conclude(chunk)
 
     def abandon(self) -> None:
-        with self._lock:
-            for chunk in self._open:
-                chunk.map.is_abandoned = True
+        for chunk in list(self._open):  # A thread that has the lock may be waiting for room in the queue.
+            chunk.map.is_abandoned = True
 
     def _rows(self, rows: Rows, known: KnownFunction) -> Rows | None:
         """Take the arguments as they are now. Give None unless they are small plain data that names no file."""
@@ -207,6 +207,10 @@ class _PlainPickler(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         raise pickle.PicklingError
+
+
+def _decoded(data: bytes) -> object:
+    return unpickling.loads(data) if data.startswith(pickle.PROTO) else from_parts(Value(NPY, "ndarray", 0), [data])
 
 
 def _chunk_size(seconds: float) -> int:

@@ -330,7 +330,7 @@ class Submitter:
             return None
         packing, contents = Packing(self._job, self.arguments), fingerprint.contents
         try:
-            pickled = packing.whole(function, *([contents.containers] if contents else []))
+            pickled = packing.whole(function, *([contents.containers, fingerprint.functions] if contents else []))
         except ClusterError:
             raise
         except Exception:  # Pickling it with its arguments will report that.

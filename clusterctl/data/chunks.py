@@ -38,5 +38,5 @@ class Results(NamedTuple):
     """A chunk gives this for its first calls, which are all of them unless it has taken too long."""
 
     values: list[Any]  # These are the results that are atoms.
-    others: dict[int, bytes | Error]  # At these places there is a pickled result instead, or an error.
+    others: dict[int, bytes | Error]  # At these places there is a pickle or a .npy file instead, or an error.
     seconds: float

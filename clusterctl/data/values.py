@@ -205,6 +205,11 @@ def _view(value: object) -> bytes:
         sys.set_int_max_str_digits(digits)
 
 
+def npy_bytes(value: object) -> bytes:
+    """Give an array as a .npy file, or nothing for any value that `encode` would pickle."""
+    return b"".join((is_array(value) and _npy_parts(value)) or ())
+
+
 def _npy_parts(array: Any) -> list[Part] | None:
     """Give the header and the data, or None for an array that .npy would not bring back exactly."""
     dtype = array.dtype
@@ -246,4 +251,4 @@ def _array(parts: Sequence[Part]) -> Any:
     end = 10 + int.from_bytes(first[8:10], "little")
     shape, fortran, dtype = _parsed(bytes(first[:end]))
     data = parts[1] if len(parts) > 1 else bytearray(first[end:])
-    return numpy.ndarray(shape, copy.copy(dtype) if dtype.names else dtype, data, order="F" if fortran else "C")
+    return numpy.ndarray(shape, copy.deepcopy(dtype) if dtype.names else dtype, data, order="F" if fortran else "C")

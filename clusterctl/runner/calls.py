@@ -66,6 +66,8 @@ class Calls:
             args, kwargs = pickle.loads(payload) if payload[0] == _PICKLE else values.load_segments(payload)[-1]
             if kwargs is None:
                 return self._call_chunk(spec, function, args)
+            if self.residents and self.functions[spec.id].contents and any(map(_is_live, attempt.inputs)):
+                del self.functions[spec.id]  # It may leave one of its containers in a live value.
         else:
             script.begin()
             function, (args, kwargs) = values.load_call(spec.code, attempt.payload)
@@ -176,15 +178,16 @@ class Calls:
 
     def _load(self, spec: Spec) -> _Loaded:
         its_script = script.begin()
-        function, *containers = values.load_segments(spec.code)
+        function, *watched = values.load_segments(spec.code)
         script.freeze(its_script)
-        if not containers:
+        if not watched:
             return _Loaded(function, its_script)
         from clusterctl.serialization.fingerprints import Contents
 
         for id in [id for id, each in self.functions.items() if each.contents][:-LARGE_FUNCTIONS_KEPT]:
             del self.functions[id]
-        return _Loaded(function, its_script, Contents(*containers))
+        containers, functions = watched
+        return _Loaded(function, its_script, Contents([*containers, *map(vars, functions)]))
 
     def _initialize(self) -> None:
         """Take the steps that prepare this runner. There is a pickle of them for each party that asked for some."""
@@ -200,6 +203,10 @@ class Calls:
     def _note_move(self, before: str) -> None:
         if os.getcwd() != before:
             self._folder = os.getcwd()
+
+
+def _is_live(input: Input) -> bool:
+    return input.value.form in (RESIDENT, EACH)
 
 
 def _awaited(coroutine: Any) -> object:

@@ -1,5 +1,6 @@
 """A runner makes the calls of one chunk of a `map`, each as if it were a task of its own."""
 
+import os
 import pickle
 import time
 from collections.abc import Callable
@@ -8,7 +9,9 @@ from typing import Any
 
 from clusterctl.base.limits import BATCH_BYTES, CHUNK_SECONDS
 from clusterctl.data.chunks import Results, Rows
+from clusterctl.data.values import npy_bytes
 from clusterctl.protocol.model import Error
+from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import error_for, unpicklable
 from clusterctl.serialization.pickler import dumps
 
@@ -20,26 +23,31 @@ def run(function: Callable[..., Any], rows: Rows, awaited: Callable[[Any], objec
     """Go on after an error, but leave the rest to the client once the calls prove slow or their results large."""
     values: list[Any] = []
     others: dict[int, bytes | Error] = {}
-    clock, room = time.perf_counter, BATCH_BYTES
+    clock, room, enter = time.perf_counter, BATCH_BYTES, os.fchdir
     deadline = (began := clock()) + CHUNK_SECONDS
-    for args in rows.arguments():
-        try:
-            if type(result := function(*args)) not in _SMALL:
-                if type(result) is str:
+    folder, current.chunk = os.open(".", os.O_RDONLY), values
+    try:
+        for args in rows.arguments():
+            try:
+                enter(folder)  # The last call may have left it.
+                if type(result := function(*args)) is str:
                     room -= len(result)
-                else:
-                    others[len(values)] = data = _pickled(awaited(result) if type(result) is CoroutineType else result)
+                elif type(result) not in _SMALL:
+                    others[len(values)] = data = _encoded(awaited(result) if type(result) is CoroutineType else result)
                     result, room = None, room - len(data)
-        except BaseException as exception:
-            result, others[len(values)] = None, error_for(exception)
-        values.append(result)
-        if clock() > deadline or room < 0:
-            break
+            except BaseException as exception:
+                result, others[len(values)] = None, error_for(exception)
+            values.append(result)
+            if clock() > deadline or room < 0:
+                break
+    finally:
+        current.chunk = None
+        os.close(folder)
     return pickle.dumps(Results(values, others, clock() - began), 5)
 
 
-def _pickled(result: object) -> bytes:
+def _encoded(result: object) -> bytes:
     try:
-        return dumps(result)
+        return npy_bytes(result) or dumps(result)
     except Exception as error:
         raise unpicklable(result, error) from None

@@ -1,5 +1,6 @@
 """A task can ask these functions where it runs."""
 
+from collections.abc import Sized
 from typing import NamedTuple
 
 from clusterctl.protocol.ids import task_text
@@ -24,6 +25,7 @@ class _Current:
     node = ""
     task: tuple[Assign, Attempt] | None = None
     place: tuple[int, int] | None = None  # While a per-worker value is being built, this is its rank and size.
+    chunk: Sized | None = None  # In a chunk of a `map`, these are the results so far.
 
 
 current = _Current()
@@ -35,9 +37,8 @@ def context() -> Context:
         raise RuntimeError("clusterctl.context() and worker_index() work only inside a task")
     assign, attempt = current.task
     rank, size = current.place or ((assign.gang.rank, len(assign.gang.nodes)) if assign.gang else (0, 1))
-    return Context(
-        assign.worker, assign.num_workers, rank, size, current.node, task_text(attempt.task), attempt.attempt
-    )
+    task = task_text(attempt.task) + ("" if current.chunk is None else f"-{len(current.chunk) + 1}")
+    return Context(assign.worker, assign.num_workers, rank, size, current.node, task, attempt.attempt)
 
 
 def worker_index() -> int:

@@ -6,9 +6,12 @@ The caller checks that before each `submit`, and the runner before each call.
 import dis
 import functools
 import operator
+import sys
 from collections.abc import Callable, Collection, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
+
+import cloudpickle
 
 from clusterctl.serialization.pickler import CACHED_FUNCTION, importable
 from clusterctl.serialization.script import ABSENT, cell_value
@@ -48,6 +51,7 @@ class Fingerprint:
     def __init__(self, with_containers: bool) -> None:
         self.contents: Contents | None = None
         self.containers: dict[int, Collection[Any]] = {}  # They are by identity.
+        self.functions: list[FunctionType] = []  # These travel by value, and have no attributes.
         self._allowed = _MUTABLE if with_containers else frozenset()
         self._bindings: list[_Binding] = []
         self._seen: set[int] = set()
@@ -61,7 +65,7 @@ class Fingerprint:
                 return None
         except RuntimeError:  # It is nested too deeply, or another thread is changing it.
             return None
-        if fingerprint.containers:
+        if fingerprint.containers or any(_sets_attributes(each.__code__) for each in fingerprint.functions):
             fingerprint.contents = Contents(list(fingerprint.containers.values()))
         return fingerprint
 
@@ -73,8 +77,10 @@ class Fingerprint:
 
     def _take_in(self, value: Any) -> bool:
         kind = type(value)
-        if kind in ATOMS or kind is ModuleType or id(value) in self._seen:
+        if kind in ATOMS or id(value) in self._seen:
             return True
+        if kind is ModuleType:
+            return not _is_sent_by_value(value.__name__) and sys.modules.get(value.__name__) is value
         if kind in self._allowed:
             self._seen.add(id(value))
             self.containers[id(value)] = value
@@ -84,7 +90,7 @@ class Fingerprint:
         if kind is BuiltinFunctionType:
             return isinstance(value.__self__, ModuleType)
         if (kind is FunctionType or isinstance(value, type)) and importable(value):  # It travels by name.
-            return True
+            return not _is_sent_by_value(value.__module__)
         if kind is CACHED_FUNCTION:  # Its cache then lasts from call to call, as it would in the caller.
             self._seen.add(id(value))
             return self._take_in(value.__wrapped__)
@@ -94,13 +100,27 @@ class Fingerprint:
         names, assigns = _globals_of(value.__code__)
         looks: list[Callable[[], object]] = [functools.partial(value.__globals__.get, name, ABSENT) for name in names]
         looks += [functools.partial(cell_value, cell) for cell in value.__closure__ or ()]
-        looks.append(functools.partial(getattr, value, "__defaults__"))
+        looks += [functools.partial(getattr, value, name) for name in ("__defaults__", "__kwdefaults__")]
+        looks.append(functools.partial(bool, value.__dict__))
+        self.functions.append(value)
         found = [(look, look()) for look in looks]
         self._bindings += [*found, (functools.partial(getattr, value, "__code__"), value.__code__)]
         return not assigns and all(each is ABSENT or self._take_in(each) for _, each in found)
 
     def _take_in_all(self, items: Collection[object]) -> bool:
         return ATOMS.issuperset(map(type, items)) or all(map(self._take_in, items))
+
+
+def _is_sent_by_value(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{name}.") for name in cloudpickle.list_registry_pickle_by_value())
+
+
+@functools.lru_cache(maxsize=1024)
+def _sets_attributes(code: CodeType) -> bool:
+    """Say whether code could give one of the functions an attribute, which the runner must then look out for."""
+    inner = (_sets_attributes(each) for each in code.co_consts if isinstance(each, CodeType))
+    is_direct = any(step.opname == "STORE_ATTR" for step in dis.get_instructions(code))
+    return is_direct or not {"setattr", "vars", "__dict__"}.isdisjoint(code.co_names) or any(inner)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -111,3 +111,13 @@ def test_an_error_in_a_dask_graph_is_raised_and_stops_the_rest(cluster):
     with pytest.raises(ValueError, match="invalid literal"):
         dask.compute(*tasks, scheduler=cluster.get)
     assert not cluster._session.own_calls()
+
+
+def test_a_dask_graph_that_has_failed_reads_its_input_afresh(cluster, tmp_path):
+    (path := tmp_path / "number").write_text("x")
+    text = dask.delayed(path.read_text)()
+    work = text, dask.delayed(int)(text)
+    with pytest.raises(ValueError, match="invalid literal") as kept:
+        dask.compute(*work, scheduler=cluster.get)
+    path.write_text("4")
+    assert dask.compute(*work, scheduler=cluster.get) == ("4", 4) and kept.value

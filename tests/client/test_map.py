@@ -8,6 +8,7 @@ import numpy
 import pytest
 
 import clusterctl
+from clusterctl.client.call_files import named_files
 from tests.servers import wait_until
 
 COUNT = 6000
@@ -141,3 +142,44 @@ def test_a_change_in_the_middle_of_a_shared_array_is_seen(cluster):
         array[50_000] = n // 3
         calls.append(cluster.submit(numpy.sum, array))
     assert cluster.gather(calls) == [n // 3 for n in range(9)]
+
+
+def test_a_call_in_a_chunk_has_the_folder_the_id_and_the_array_that_a_single_one_has(cluster, tmp_path):
+    def look(n, elsewhere=str(tmp_path)):
+        place = os.getcwd(), clusterctl.context().task
+        os.chdir(elsewhere)
+        return place if n % 2 else numpy.frombuffer(bytes(8), ">i4")
+
+    results = list(cluster.map(look, range(600)))
+    assert {(array.dtype.str, array.flags.writeable) for array in results[::2]} == {(">i4", True)}
+    assert [len(set(column)) for column in zip(*results[1::2], strict=True)] == [1, 300]
+
+
+def test_live_values_do_not_come_to_share_a_functions_container(cluster):
+    def reset(state, start=[]):  # noqa: B006
+        state["items"] = start
+
+    worker = cluster.options(on=0)
+    first, second = (worker.options(resident=True).submit(dict) for _ in range(2))
+    cluster.gather([worker.submit(reset, state) for state in (first, second)])
+    worker.submit(lambda state: state["items"].append(1), first).result()
+    assert second.result() == {"items": []}
+
+
+def test_a_functions_attributes_are_as_of_each_submit(cluster):
+    def count():
+        count.n = getattr(count, "n", 0) + 1
+        return count.n
+
+    calls = [cluster.options(on=0).submit(count)]
+    worker = cluster.options(on=0)
+    calls += [worker.submit(count) for _ in range(3)]
+    count.n = 10
+    assert cluster.gather([*calls, worker.submit(count)]) == [1, 1, 1, 1, 11]
+
+
+def test_a_file_is_named_by_an_argument_or_by_a_member_of_one(tmp_path):
+    for name in "abc":
+        (tmp_path / name).touch()
+    named = named_files(["a", ["b", "absent"], {"key": "c"}], str(tmp_path))
+    assert list(map(os.path.basename, named)) == ["a", "b", "c"]
