@@ -1,9 +1,10 @@
-"""An audit hook notes which files a runner's tasks have read.
+"""Audit hooks note which files a runner's tasks have read, and whether they have changed folder.
 
 The interpreter keeps a hook, and all that its module refers to, alive until after it has emptied other modules. So this
 module must import nothing that leads to the user's objects, or a .gz that a task left open would never be completed.
 """
 
+import functools
 import os
 import sys
 from typing import Any
@@ -59,3 +60,11 @@ class OpenedFiles:
             return
         if path not in self._stamps and not path.startswith(self._unwatched) and not path.endswith(".pyc"):
             self._stamps[path] = stamp(path)
+
+
+@functools.cache
+def folder_changes() -> set[str]:
+    """Give a set that is filled whenever Python code changes folder. Looking at it costs no system call."""
+    changes: set[str] = set()
+    sys.addaudithook(lambda event, _: changes.add(event) if event == "os.chdir" else None)
+    return changes

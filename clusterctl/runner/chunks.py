@@ -11,6 +11,7 @@ from clusterctl.base.limits import BATCH_BYTES, CHUNK_SECONDS
 from clusterctl.data.chunks import Results, Rows
 from clusterctl.data.values import npy_bytes
 from clusterctl.protocol.model import Error
+from clusterctl.runner.audit import folder_changes
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import error_for, unpicklable
 from clusterctl.serialization.pickler import dumps
@@ -23,13 +24,15 @@ def run(function: Callable[..., Any], rows: Rows, awaited: Callable[[Any], objec
     """Go on after an error, but leave the rest to the client once the calls prove slow or their results large."""
     values: list[Any] = []
     others: dict[int, bytes | Error] = {}
-    clock, room, enter = time.perf_counter, BATCH_BYTES, os.fchdir
+    clock, room, moved = time.perf_counter, BATCH_BYTES, folder_changes()
     deadline = (began := clock()) + CHUNK_SECONDS
-    folder, current.chunk = os.open(".", os.O_RDONLY), values
+    folder, current.chunk = os.getcwd(), values
     try:
         for args in rows.arguments():
             try:
-                enter(folder)  # The last call may have left it.
+                if moved:
+                    os.chdir(folder)
+                    moved.clear()
                 if type(result := function(*args)) is str:
                     room -= len(result)
                 elif type(result) not in _SMALL:
@@ -42,7 +45,6 @@ def run(function: Callable[..., Any], rows: Rows, awaited: Callable[[Any], objec
                 break
     finally:
         current.chunk = None
-        os.close(folder)
     return pickle.dumps(Results(values, others, clock() - began), 5)
 
 

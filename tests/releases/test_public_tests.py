@@ -57,6 +57,11 @@ EXCLUDED = {
     "test_no_key_is_in_a_command_line_an_environment_or_a_log": "protocol.sockets",
     "test_a_node_admits_only_its_peers": "protocol.sockets",
 }
+# These allow nothing to be added to what a job prints. Today's suite has each, changed only for that addition.
+OUTGROWN = {
+    "test_a_line_of_json_has_the_whole_story": "a task's JSON has fields for its usage and metrics",
+    "test_a_terminal_gets_a_progress_bar_and_then_an_aligned_table": "a line of usage comes before the summary",
+}
 
 
 def definitions(path):
@@ -83,7 +88,7 @@ def code_of(test, defined):
 
 def to_run(release, file):
     then, today = definitions(release / "tests" / file), definitions(ROOT / "tests" / file)
-    public = [name for name in then if name.startswith("test_") and name not in EXCLUDED]
+    public = [name for name in then if name.startswith("test_") and name not in EXCLUDED | OUTGROWN]
     if os.environ.get("ALL_RELEASE_TESTS"):
         return public
     return [name for name in public if code_of(name, then) != code_of(name, today)]

@@ -1,5 +1,6 @@
 """This is the dashboard as a whole: its keys, and what they do to the cluster."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import App
 from textual.binding import Binding, BindingType
+from textual.css.query import NoMatches
 from textual.message import Message
 
 from clusterctl.cli.dashboard import feed
@@ -77,7 +79,8 @@ class Dashboard(App[None]):
         self._feed.stop()
 
     def on_dashboard_arrived(self, arrived: Arrived) -> None:
-        arrived.action()
+        with contextlib.suppress(NoMatches):  # News can still come while a screen is being taken apart.
+            arrived.action()
 
     def on_listing_chosen(self) -> None:
         self.action_open()
