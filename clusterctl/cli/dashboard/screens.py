@@ -162,7 +162,25 @@ class Overview(View):
             self._feed.wake()
 
 
-class TasksView(View):
+class PagedView(View):
+    """This shows one listing of any length, whose source loads only the rows that are in view."""
+
+    _source: TaskSource | HandleSource
+
+    def load(self, client: Client, status: Status) -> Tasks | Handles:
+        self._source.filter = self.filter
+        content = self._source.load(client, status)
+        if self._source.is_busy:
+            self._feed.wake()
+        return content
+
+    def on_listing_moved(self) -> None:
+        if (window := self.query_one(Listing).window) != self._source.window:
+            self._source.window = window
+            self._feed.wake()
+
+
+class TasksView(PagedView):
     """This lists all the tasks of a job, or those that are running on a node."""
 
     def __init__(self, pulse: Pulse, feed: Feed, subject: Item) -> None:
@@ -173,13 +191,6 @@ class TasksView(View):
 
     def panels(self) -> Iterable[Widget]:
         yield Listing("main", "None.")
-
-    def load(self, client: Client, status: Status) -> Tasks:
-        self._source.filter = self.filter
-        tasks = self._source.load(client, status)
-        if self._source.is_busy:
-            self._feed.wake()
-        return tasks
 
     def draw(self, status: Status, content: Tasks | None) -> None:
         listing = self.query_one(Listing)
@@ -192,13 +203,8 @@ class TasksView(View):
                 self.call_after_refresh(listing.move_to, content.first_running, on_top=True)
             self._is_new = False
 
-    def on_listing_moved(self) -> None:
-        if (window := self.query_one(Listing).window) != self._source.window:
-            self._source.window = window
-            self._feed.wake()
 
-
-class HandlesView(View):
+class HandlesView(PagedView):
     """This lists handles with their previews."""
 
     def __init__(self, pulse: Pulse, feed: Feed, job: int | None) -> None:
@@ -209,23 +215,11 @@ class HandlesView(View):
     def panels(self) -> Iterable[Widget]:
         yield Listing("main", "None. Commands have no values.")
 
-    def load(self, client: Client, status: Status) -> Handles:
-        self._source.filter = self.filter
-        handles = self._source.load(client, status)
-        if self._source.is_busy:
-            self._feed.wake()
-        return handles
-
     def draw(self, status: Status, content: Handles | None) -> None:
         listing = self.query_one(Listing)
         entitle(listing, self._heading, content.remark or counted(content.length, "handle") if content else "")
         if content:
             listing.show(rows.handles(content.outputs)._replace(start=content.start, length=content.length))
-
-    def on_listing_moved(self) -> None:
-        if (window := self.query_one(Listing).window) != self._source.window:
-            self._source.window = window
-            self._feed.wake()
 
 
 class LogView(View):
