@@ -385,16 +385,23 @@ class Client:
 
     # Values.
 
-    def fetch(self, handle: int, timeout: float | None = None) -> tuple[Value, Sequence[Part]]:
+    def locate(self, handle: int) -> Reply:
+        """Ask where a value is, for a `fetch` that is to follow. From now on it counts as read."""
+        return self.connection.begin(asked.Locate(handle, machine_id()))
+
+    def fetch(
+        self, handle: int, timeout: float | None = None, located: Reply | None = None
+    ) -> tuple[Value, Sequence[Part]]:
         """Give a value with its parts, mapped where it lies if that can be seen from here, and otherwise pulled.
 
         This raises `ValueMissing`, `TimeoutError`, or the `OSError` of a value that cannot be read.
         """
         deadline = None if timeout is None else time.monotonic() + timeout
-        question = asked.Locate(handle, machine_id())
         while True:
-            has_head = self._relies_on_head()
-            answer = self.connection.begin(question).get(_left(deadline)) if has_head else self._answer(question, None)
+            if has_head := self._relies_on_head():
+                answer, located = (located or self.locate(handle)).get(_left(deadline)), None
+            else:
+                answer = self._answer(asked.Locate(handle, machine_id()), None)
             if isinstance(answer, Error):
                 raise ValueMissing(answer)
             value, path = expected(answer, Located)

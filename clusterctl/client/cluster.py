@@ -15,7 +15,7 @@ from clusterctl.client import dask, gradients, lifecycle, mapping, options
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import Round
-from clusterctl.client.handles import Handle, PerWorker, changed
+from clusterctl.client.handles import Handle, PerWorker, changed, in_order, read_ahead
 from clusterctl.client.nested import TaskAddress
 from clusterctl.client.options import Choices, ChoicesButOutputs, Surroundings
 from clusterctl.client.pickling import initializer_for
@@ -248,6 +248,8 @@ class Cluster(Executor):
         job = self._session.job
         try:
             while handles:
+                if deadline is None:
+                    read_ahead(handles)
                 timeout = None if deadline is None else deadline - time.monotonic()
                 if self._options.outputs is None:
                     ready = [handles[0].result(timeout)]
@@ -323,12 +325,12 @@ def _gathered(item: Any) -> Any:
         return item._results()
     if isinstance(item, dict):
         filled = copy.copy(item)
-        filled.update((key, _gathered(each)) for key, each in item.items())
+        filled.update(zip(item, map(_gathered, in_order(item.values())), strict=True))
         return filled
     if isinstance(item, list | tuple | set | frozenset | deque):
-        return getattr(type(item), "_make", type(item))([_gathered(each) for each in item])
+        return getattr(type(item), "_make", type(item))([_gathered(each) for each in in_order(item)])
     if isinstance(item, Iterator | KeysView | ValuesView | ItemsView):
-        return [_gathered(each) for each in list(item)]
+        return [_gathered(each) for each in in_order(item)]
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         twin = copy.copy(item)
         for field in dataclasses.fields(item):

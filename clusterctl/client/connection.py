@@ -199,7 +199,8 @@ class Connection:
         self.wake = self._loop.wake
         self._blobs = BlobChannel(self._loop)
         self.holder = self._blobs.name
-        self._uplink = Uplink(self._loop, self._dial, self._greet, PING_SECONDS, _ANSWERS, CLIENT_VERSION)
+        near = address.folder is not None
+        self._uplink = Uplink(self._loop, self._dial, self._greet, PING_SECONDS, _ANSWERS, CLIENT_VERSION, near)
         self._waiting: dict[object, Callable[[Any], object]] = {}
         self._lock = threading.RLock()
         self._closing = False

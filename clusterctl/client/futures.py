@@ -12,6 +12,7 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS, MIB, QUEUE_BYTES
@@ -21,7 +22,6 @@ from clusterctl.client.connection import HeadAddress, expected
 from clusterctl.client.handles import Handle, HandleSession, changed, release_after_interrupt
 from clusterctl.client.jobs import JobWriter, QueuedQuestion, opening
 from clusterctl.data import valuefile
-from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.protocol.client import (
     Cancel,
@@ -43,7 +43,7 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id, task_of, task_text
-from clusterctl.protocol.model import KEPT, Call, Error, Value
+from clusterctl.protocol.model import KEPT, Call, Error
 from clusterctl.protocol.node import Printed
 from clusterctl.transport.link import Uplink
 
@@ -178,18 +178,21 @@ class ClientJob(JobWriter):
             self.hurry()
         return handles[:]
 
-    def store_ahead(self, parts: Blob) -> str:
-        """Upload a value for the very next call to put. If it is small, a run of calls need not wait for each."""
-        if self._write_in_place(key := self._new_key(), parts):
-            return key
-        content = small_content(valuefile.layout(parts))
+    def store_ahead(self, parts: Blob) -> tuple[str, Path | None]:
+        """Store a value for the very next call to put, and give its key, and its file if that is on this machine.
+
+        If it is small, a run of calls need not wait for each upload.
+        """
+        if path := self._write_in_place(key := self._new_key(), parts):
+            return key, path
+        content = small_content(blob := valuefile.layout(parts))
         if content is None or self._unconfirmed_bytes > _UNCONFIRMED_BYTES:
-            key = self.store(parts)  # Its answer confirms the earlier ones too.
+            self.connection.upload({key: blob})  # Its answer confirms the earlier ones too.
             self._unconfirmed_bytes = 0
-            return key
-        self.send(QueuedQuestion(Upload("", [key], [content]), functools.partial(self._on_uploaded, self._next)))
-        self._unconfirmed_bytes += len(content)
-        return key
+        else:
+            self.send(QueuedQuestion(Upload("", [key], [content]), functools.partial(self._on_uploaded, self._next)))
+            self._unconfirmed_bytes += len(content)
+        return key, None
 
     def before_blocking(self) -> None:
         release_after_interrupt()
@@ -225,9 +228,6 @@ class ClientJob(JobWriter):
     def inspect(self, task: int) -> Live | None:
         answer = self.connection.begin(Inspect(self.id, [task])).get()
         return answer.tasks[0] if isinstance(answer, Inspection) and answer.tasks else None
-
-    def fetch(self, key: int, timeout: float | None) -> tuple[Value, Sequence[Part]]:
-        return self.client.fetch(key, timeout)
 
     def cancel(self, handles: Iterable[Handle[Any]], running: bool, wait: bool = True) -> None:
         if tasks := list({task_of(handle._key) for handle in handles if not handle.done()}):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import threading
@@ -12,8 +13,9 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from clusterctl.client.api import ValueMissing
-from clusterctl.client.connection import Connection
+from clusterctl.base.limits import MIB
+from clusterctl.client.api import Client, ValueMissing
+from clusterctl.client.connection import Connection, Reply
 from clusterctl.client.failures import exception_for
 from clusterctl.client.fields import HandleInfo, handle_info
 from clusterctl.data import values
@@ -25,6 +27,8 @@ from clusterctl.serialization import unpickling
 
 T = TypeVar("T")
 _UNREAD: Any = object()
+# Asking where a value is takes longer than reading one of up to this size, so this many are asked for together.
+_MIDDLING_BYTES, _READ_AHEAD = MIB, 32
 _lock = threading.RLock()
 # A forked child must not inherit it from a thread that it does not have.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -64,6 +68,7 @@ class HandleJob(Protocol):
     """This is what a handle needs of the job that holds it."""
 
     cluster: str
+    client: Client
     connection: Connection
     released: deque[int]
     parent: FoundParent | None
@@ -79,8 +84,6 @@ class HandleJob(Protocol):
     def keep(self, key: int) -> None: ...
 
     def inspect(self, task: int) -> Live | None: ...
-
-    def fetch(self, key: int, timeout: float | None) -> tuple[Value, Sequence[Part]]: ...
 
     def cancel(self, handles: Iterable["Handle[Any]"], running: bool, wait: bool = True) -> None: ...
 
@@ -244,11 +247,11 @@ class Handle(Future[T]):
         self._download(timeout)
         return self.result()
 
-    def _download(self, timeout: float | None) -> None:
+    def _download(self, timeout: float | None, located: Reply | None = None) -> None:
         if self._result is not _UNREAD or self._exception is not None:
             return
         try:
-            fetched = self._job.fetch(self._key, timeout)
+            fetched = self._job.client.fetch(self._key, timeout, located)
         except ValueMissing as missing:
             if self._result is _UNREAD:  # Else another thread has fetched it, and then shut the cluster down.
                 raise exception_for(missing.error, task_of(self._key))  # noqa: B904 (it has its own cause)
@@ -278,6 +281,28 @@ class Handle(Future[T]):
             self._download(None)
         except Exception as error:  # It may be of any kind, since a lost value is computed again and that can fail.
             self._exception = error
+
+
+def read_ahead(items: deque[Any]) -> None:
+    """Fetch the next few middling values among items that are to be read in order, if the first is one."""
+    if _is_middling(items[0]):
+        handles = dict.fromkeys(filter(_is_middling, itertools.islice(items, _READ_AHEAD)))
+        for handle, located in [(each, each._job.client.locate(each._key)) for each in handles]:
+            with contextlib.suppress(Exception):  # Its own `result` will try again, and raise that.
+                handle._download(None, located)
+
+
+def _is_middling(item: object) -> bool:
+    value = item._value if isinstance(item, Handle) and item._result is _UNREAD else None
+    return bool(value and value.key and value.stored and value.size <= _MIDDLING_BYTES)
+
+
+def in_order(items: Iterable[T]) -> Iterator[T]:
+    """Give items that are all about to be read, and read ahead."""
+    rest = deque(items)
+    while rest:
+        read_ahead(rest)
+        yield rest.popleft()
 
 
 class PerWorker(Generic[T]):
@@ -319,7 +344,7 @@ class PerWorker(Generic[T]):
         failed = [(rank, member) for rank, member in enumerate(self) if member._error]
         causes = [(rank, member) for rank, member in failed if member._error and not member._error.derived]
         if not failed:
-            return [member.result() for member in self]
+            return [member.result() for member in in_order(self)]
         rank, first = (causes or failed)[0]
         assert first._error is not None
         exception = exception_for(first._error, task_of(first._key))

@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, KIB, MIB
@@ -13,7 +14,7 @@ from clusterctl.base.system import machine_id
 from clusterctl.client.blobs import Blob, FileRange, temporary_space
 from clusterctl.client.connection import Connection, expected
 from clusterctl.data import valuefile
-from clusterctl.data.blobs import BlobDirectory, copy_hashing, put_prefix
+from clusterctl.data.blobs import copy_hashing, put_prefix
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.client import (
@@ -99,18 +100,17 @@ class JobWriter:
             self.connection.upload({key: valuefile.layout(parts)})
         return key
 
-    def _write_in_place(self, key: str, parts: Blob) -> bool:
-        """Write a value where the head would, if its folder is here. After a failure, an upload will find the cause."""
+    def _write_in_place(self, key: str, parts: Blob) -> Path | None:
+        """Write a value where the head would, if its folder is here. After a failure, an upload will find the cause.
+
+        Nobody knows the key yet, so nobody can see the file half written.
+        """
         folder = self.connection.address.folder
-        if folder is None or not folder.values.is_dir():
-            return False
-        values = BlobDirectory(folder.values)
-        if all(isinstance(part, Part) for part in parts):
+        if folder and all(isinstance(part, Part) for part in parts):
             with contextlib.suppress(OSError):
-                valuefile.write(values.reserve(key), cast(Sequence[Part], parts))
-                values.add(key)
-                return True
-        return False
+                valuefile.write(path := folder.values / key, cast(Sequence[Part], parts))
+                return path
+        return None
 
     def _new_key(self) -> str:
         return put_prefix(self.id) + os.urandom(8).hex()

@@ -16,7 +16,7 @@ from typing import Any
 from clusterctl.base.limits import CHUNK_SECONDS, INLINE_BYTES
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import ClientJob
-from clusterctl.client.handles import Handle, changed
+from clusterctl.client.handles import Handle, changed, read_ahead
 from clusterctl.client.submitter import KnownFunction, Submitter
 from clusterctl.data.chunks import Results, Rows
 from clusterctl.data.values import from_parts
@@ -193,6 +193,7 @@ class Chunks:
                     pieces.extendleft(reversed(chunk.rest))
                     yield from chunk
                 else:
+                    read_ahead(pieces)
                     ready = [pieces[0].result()]
                     pieces.popleft()
                     yield ready.pop()

@@ -3,98 +3,26 @@
 import contextlib
 import dis
 import functools
-import hashlib
 import io
 import pickle
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from clusterctl.base.limits import GIB, INLINE_BYTES, MIB
+from clusterctl.base.limits import INLINE_BYTES
+from clusterctl.client.arguments import ArgumentStore
 from clusterctl.client.call_files import Data
 from clusterctl.client.futures import ClientJob
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.data import values
-from clusterctl.data.valuefile import Part
 from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import Value
 from clusterctl.serialization import generators, startup
 from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 
-# A large argument stays stored this long after its last use, in case another call takes it, up to this much in all.
-LINGER_SECONDS = 30.0
-LINGER_BYTES = GIB
-# The client keeps copies of up to this much of those that it has seen twice.
-_COPIED_BYTES = 256 * MIB
 # Pickle keeps no identity for these.
 _UNSHARED = frozenset((type(None), bool, int, float))
 _NAMED = (ModuleType, FunctionType, BuiltinFunctionType, type)
-
-
-class _Stored(NamedTuple):
-    """This is a large argument that calls have taken lately."""
-
-    handle: Handle[Any]
-    label: bytes  # This is its packed description.
-    size: int
-    used: float
-
-
-class ArgumentStore:
-    """This uploads values, and stores a large argument only once for all the calls that take it."""
-
-    def __init__(self, job: ClientJob, submit: Callable[[bytes], Handle[Any]]) -> None:
-        self.last_large: set[int] = set()  # These are the ids of the last call's large arguments.
-        self._job = job
-        self._submit = submit
-        self._recent: dict[bytes, _Stored] = {}  # They are by digest, and the last used is last.
-        self._copies: dict[bytes, tuple[bytes, list[bytearray]]] = {}  # These digests and contents are by label.
-        self._added = 0  # So much has been stored since the last look at what may go.
-
-    def put(self, value: object) -> Handle[Any]:
-        return self._submit(pack(values.encode(value, self._job.store)))
-
-    def share(self, value: object) -> tuple[Handle[Any], int]:
-        """Store an argument, unless an equal one has just been. Also give the bytes that this added."""
-        content: list[Part] = []
-        described = values.encode(value, lambda parts: content.extend(parts) or "unsaved")  # type: ignore[func-returns-value]
-        key = self._key_for(label := pack(described), content)
-        if known := self._recent.pop(key, None):
-            handle = known.handle
-            if label not in self._copies and described.size <= _COPIED_BYTES:
-                self._copies[label] = key, [bytearray(part) for part in content]
-                self._added += LINGER_BYTES
-        else:
-            handle = self._store(described, content)
-            self._added += described.size
-        self._recent[key] = _Stored(handle, label, described.size, time.monotonic())
-        if self._added > LINGER_BYTES // 16:
-            self.expire()
-        return handle, 0 if known else described.size
-
-    def expire(self, everything: bool = False) -> None:
-        total = copied = self._added = 0
-        for key, (_, label, size, used) in reversed(list(self._recent.items())):
-            if is_old := everything or time.monotonic() - used > LINGER_SECONDS or total > LINGER_BYTES:
-                self._recent.pop(key, None)
-            if self._copies.get(label, [None])[0] == key and (is_old or (copied := copied + size) > _COPIED_BYTES):
-                self._copies.pop(label, None)
-            total += size
-
-    def _key_for(self, label: bytes, content: Sequence[Any]) -> bytes:
-        """Give the content's digest. Comparing it with a copy is several times as quick as hashing it."""
-        key, copy = self._copies.get(label, (b"", None))
-        if copy == content:
-            return key
-        digest = hashlib.sha256(label)
-        for part in content:
-            digest.update(part)
-        return digest.digest()
-
-    def _store(self, described: Value, content: Sequence[Part]) -> Handle[Any]:
-        return self._submit(pack(described._replace(key=self._job.store_ahead(content)) if content else described))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ from clusterctl.client.connection import HeadAddress
 from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.fields import HandleInfo, invocation_of
 from clusterctl.client.futures import ClientJob, Round
-from clusterctl.client.handles import Handle, changed
+from clusterctl.client.handles import Handle, changed, in_order
 from clusterctl.client.mapping import Chunks
 from clusterctl.client.nested import TaskAddress
 from clusterctl.client.submitter import Submitter
@@ -127,9 +127,8 @@ class Session:
                 changed.wait_for(lambda: not job.downloads)
                 self.submitter.expire(everything=True)
                 remote = list(job.remote)
-            for handle in remote:
-                if self.private or not handle._kept:
-                    handle._secure()
+            for handle in in_order(each for each in remote if self.private or not each._kept):
+                handle._secure()
             self.collect()
             patient = True
         finally:

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 from clusterctl.base.limits import INLINE_BYTES, LARGE_FUNCTIONS_KEPT
 from clusterctl.client import dask
+from clusterctl.client.arguments import ArgumentStore
 from clusterctl.client.call_files import Fingerprints, filled, named_files
 from clusterctl.client.environment import Tracker
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.client.jobs import call_key
 from clusterctl.client.options import Surroundings
-from clusterctl.client.pickling import ArgumentStore, CarriesCode, Packing, failing
+from clusterctl.client.pickling import CarriesCode, Packing, failing
 from clusterctl.data import values
 from clusterctl.data.outputs import anchored, worth_sending
 from clusterctl.errors import ClusterError
@@ -37,6 +38,7 @@ from clusterctl.protocol.model import (
     Spec,
 )
 from clusterctl.protocol.node import Forget
+from clusterctl.serialization.contents import is_numeric_array
 from clusterctl.serialization.fingerprints import ATOMS, Fingerprint
 
 # The head forgets a spec that is not among this many last used, once its tasks are gone.
@@ -94,10 +96,11 @@ class Submitter:
             known = self._known.get(id(function))
             if known and known.options is options and known.environment is environment and known.fingerprint.matches():
                 if known.fingerprint.contents:
-                    self._misses.pop(getattr(function, "__code__", None), 0)
+                    self._misses.pop(_code_of(function), 0)
                 plain = ATOMS.issuperset(map(type, args)) and (
                     not kwargs or ATOMS.issuperset(map(type, kwargs.values()))
                 )
+                plain = plain or all(_is_plain(each, known) for each in (*args, *kwargs.values()))
                 if plain and (around or environment.data or self._streamed):
                     plain = not (around or self._streamed or named_files((*args, *kwargs.values()), environment.folder))
                 if plain and not options.pure and len(payload := pickle.dumps((args, kwargs), 5)) <= INLINE_BYTES:
@@ -324,7 +327,7 @@ class Submitter:
         misses = self._misses
         if len(misses) >= SPECS_KEPT:
             misses.clear()
-        misses[code := getattr(function, "__code__", None)] += 1
+        misses[code := _code_of(function)] += 1
         # Containers that keep changing are looked into ever more rarely. A resident value might be one of them.
         if not (fingerprint := Fingerprint.of(function, misses[code].bit_count() == 1 and not options.resident)):
             return None
@@ -368,8 +371,19 @@ class Submitter:
         return handles
 
 
+def _is_plain(argument: Any, known: KnownFunction) -> bool:
+    """Say whether the standard pickler does for an argument, which the function itself must not refer to."""
+    if is_numeric_array(argument):
+        return argument.nbytes <= INLINE_BYTES and id(argument) not in known.fingerprint.containers
+    return type(argument) in ATOMS
+
+
 def _outputs_behind(packing: Packing) -> tuple[Output, ...]:
     return tuple(dict.fromkeys(output for handle in packing.inputs.values() for output in handle._outputs))
+
+
+def _code_of(function: object) -> object:
+    return getattr(getattr(function, "func", function), "__code__", None)
 
 
 def _name(function: object) -> str:

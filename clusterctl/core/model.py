@@ -288,8 +288,10 @@ class TaskGroup:
 class Batch:
     """A batch counts the tasks in memory that were recorded together, since they are deleted together."""
 
-    def __init__(self, first: int) -> None:
+    def __init__(self, first: int, order: int, submitted: float) -> None:
         self.first = first
+        self.order = order
+        self.submitted = submitted
         self.loaded = 0
 
 

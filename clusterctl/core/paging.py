@@ -4,6 +4,7 @@ A kept job is whole in the record before it starts. Its tasks are fed to the sch
 memory once settled, so a job's size costs the head nothing.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from clusterctl.base.limits import BATCH_CALLS
@@ -16,10 +17,12 @@ from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import STEP, job_of, number_of, per_worker_key, task_id, task_of
-from clusterctl.protocol.model import ALIAS, CANCELLED, EACH, HEAD, KEPT, PACK, PUT, WAITING, Spec, Value
+from clusterctl.protocol.model import ALIAS, CANCELLED, EACH, HEAD, KEPT, PACK, PUT, WAITING, Call, Spec, Value
 
 # A kept job has this many unsettled tasks in memory, beyond two for each worker.
 FED_AHEAD = 4 * BATCH_CALLS
+# Recording more tasks than this in one turn would hold up the heartbeat.
+DEFERRED_TASKS = 100_000
 
 
 class Pager:
@@ -60,6 +63,30 @@ class Pager:
         for job in state.active.values():
             if job.unfed and job.unsettled - job.unfed < FED_AHEAD + 2 * len(state.workers):
                 self._feed(job)
+        if len(state.tasks) > DEFERRED_TASKS:
+            self.record_deferred()
+
+    def record_deferred(self) -> None:
+        """Have the tasks recorded that only memory has, and all later ones. Those that were freed leave no trace."""
+        state, changes = self._state, self._state.changes
+        if not changes.defers:
+            return
+        changes.defers, changes.tasks, changes.batches = False, dict(state.tasks), {}
+        state.released, state.emptied = {}, []
+        changes.jobs.update(state.jobs)
+        # Each unbroken run of what is left of a batch becomes a batch.
+        runs = itertools.groupby(enumerate(sorted(state.tasks)), lambda each: self._run_of(*each))
+        for tasks in [[state.tasks[id] for _, id in run] for _, run in runs]:
+            first, old = tasks[0].id, tasks[0].batch
+            batch = Batch(first, old.order + (first - old.first) // STEP, old.submitted)
+            calls = [Call(task.group.spec.id, task.payload, task.inputs[len(task.group.inputs) :]) for task in tasks]
+            changes.batches[first] = BatchRow(first, batch.order, batch.submitted, calls)
+            batch.loaded = len(tasks)
+            for task in tasks:
+                task.batch = batch
+
+    def _run_of(self, place: int, id: int) -> tuple[Batch, int]:
+        return self._state.tasks[id].batch, id - place * STEP
 
     # Jobs and specs.
 
@@ -71,6 +98,8 @@ class Pager:
 
     def add_job(self, row: JobRow) -> None:
         state = self._state
+        if not row.owner:  # The record stands in for such a job's tasks.
+            self.record_deferred()
         job = state.jobs[row.id] = Job(row, state.changes.jobs)
         if job.unsettled or job.open:
             state.active[job.id] = job
@@ -112,8 +141,8 @@ class Pager:
 
     def load(self, row: BatchRow, progress: dict[int, Progress], which: Sequence[int]) -> None:
         """Make some of a batch's tasks. Their specs and their inputs' tasks must be in memory already."""
-        state, batch, job = self._state, Batch(row.first), self._state.jobs[job_of(row.first)]
-        first, order, _, calls = row
+        first, order, submitted, calls = row
+        state, batch, job = self._state, Batch(first, order, submitted), self._state.jobs[job_of(first)]
         tasks, groups, agenda = state.tasks, state.groups, state.agenda
         for n in which:
             id, call = first + n * STEP, calls[n]

@@ -159,11 +159,17 @@ class ValueRead(NamedTuple):
     handle: int
 
 
+class RecordDeferred(NamedTuple):
+    """Someone is about to read the record, so it must have the tasks of a private cluster too."""
+
+
 class Scheduler:
     """The scheduler is the core as a whole. It starts from what the last head left in the storage."""
 
-    def __init__(self, storage: Storage, settings: Settings, epoch: int, order: int, now: float) -> None:
+    def __init__(self, storage: Storage, settings: Settings, epoch: int, order: int, now: float, private: bool) -> None:
+        """No head follows that of a `private` cluster, so its clients' tasks are recorded only once someone asks."""
         self._state = state = State(settings, epoch, order, now)
+        state.changes.defers = private and not storage.jobs_ever()
         self._values = values = ValueTable(state)
         self._queues = queues = ReadyQueues(state)
         self._streams = streams = Streams(state)
@@ -322,4 +328,5 @@ class Scheduler:
             Announce: lambda event, _: state.notice(*event),
             CancelTask: lambda event, _: jobs.cancel(*event),
             ValueRead: lambda event, _: values.on_read(*event),
+            RecordDeferred: lambda *_: self._pager.record_deferred(),
         }

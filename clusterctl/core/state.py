@@ -26,6 +26,7 @@ class Unrecorded:
         self.batches: dict[int, BatchRow | None] = {}
         self.notices: list[Notice] = []
         self.durable = False
+        self.defers = False  # Only memory has the tasks, and how far the open jobs have come.
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.tasks or self.nodes or self.specs or self.batches or self.notices)
@@ -33,9 +34,12 @@ class Unrecorded:
     def rows(self) -> Changes | None:
         if not self:
             return None
+        nodes = {name: node and node.row() for name, node in self.nodes.items()} if self.nodes else {}
+        if self.defers:
+            jobs = [job.row() for job in self.jobs.values() if not job.open]
+            return new_tuple(Changes, (jobs, self.specs, (), {}, nodes, self.notices, False))
         jobs = [job.row() for job in self.jobs.values()]
         tasks = [task.row() for task in self.tasks.values()]
-        nodes = {name: node and node.row() for name, node in self.nodes.items()} if self.nodes else {}
         return new_tuple(Changes, (jobs, self.specs, tasks, self.batches, nodes, self.notices, self.durable))
 
     def clear(self) -> None:

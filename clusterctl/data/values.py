@@ -99,11 +99,16 @@ def encode(value: Any, save: Save, always_view: bool = False) -> Value:
         return Value(JSON, "int", len(data), data)
     if kind in (bool, float, str):
         return _place(Value(JSON, kind.__name__, 0), [_to_json(value).encode(errors="surrogatepass")], value, save)
-    if kind is bytes:
-        return _place(Value(BYTES, "bytes", 0), [value], value, save)
-    if is_array(value) and (parts := _npy_parts(value)):
-        return _place(describe(NPY, value), parts, value, save)
+    if raw := raw_parts(value):
+        return _place(*raw, value, save)
     return _pickled(value, save, always_view)
+
+
+def raw_parts(value: Any) -> tuple[Value, Sequence[Part]] | None:
+    """Describe bytes or a plain array, and give its parts without a copy. Anything else gives None."""
+    if type(value) is bytes:
+        return Value(BYTES, "bytes", len(value)), [value]
+    return (describe(NPY, value), parts) if is_array(value) and (parts := _npy_parts(value)) else None
 
 
 def describe(form: str, value: Any) -> Value:
@@ -111,8 +116,15 @@ def describe(form: str, value: Any) -> Value:
     kind = type(value)
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray | numpy.generic):
-        return Value(form, kind.__name__, value.nbytes, dtype=str(value.dtype), shape=value.shape)
+        return Value(form, kind.__name__, value.nbytes, dtype=_dtype_text(value.dtype), shape=value.shape)
     return Value(form, kind.__qualname__, 0)
+
+
+def _dtype_text(dtype: Any) -> str:
+    return _number_text(dtype) if dtype.kind in "biufc" and not dtype.names else str(dtype)
+
+
+_number_text = functools.cache(str)  # NumPy takes several microseconds to name a type.
 
 
 def preview(value: Any) -> str:

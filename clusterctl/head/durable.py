@@ -18,9 +18,9 @@ from clusterctl.transport.coroutines import Coroutine
 class DurableScheduler:
     """This starts the core from the journal, and records each turn's changes there along with what tasks printed."""
 
-    def __init__(self, journal: Journal, settings: Settings, now: float) -> None:
+    def __init__(self, journal: Journal, settings: Settings, now: float, private: bool = False) -> None:
         self.journal = journal
-        self.core = Scheduler(journal, settings, *journal.begin_epoch(), now)
+        self.core = Scheduler(journal, settings, *journal.begin_epoch(), now, private)
         self.printed: list[Printed] = []  # This output has yet to be recorded.
         self.last_serial = journal.last_serial()  # The latest output that is recorded has this serial.
         self.failure: sqlite3.OperationalError | None = None  # This kept the last turn from being recorded.
@@ -33,7 +33,7 @@ class DurableScheduler:
         """End the turn and record it. If that fails, `failure` is set, and the next turn records both."""
         self._turns += 1
         decisions = self.core.ready()
-        if decisions.changes or self.printed:
+        if any(decisions.changes or ()) or self.printed:
             try:
                 if self.failure:  # Much may have piled up, and a removal may have left it unused pages to fill.
                     self._limit_growth()

@@ -6,7 +6,7 @@ from typing import Any
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
-from clusterctl.core.scheduler import Heard
+from clusterctl.core.scheduler import Heard, RecordDeferred
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.durable import DurableScheduler
@@ -67,7 +67,8 @@ class Head:
         self._reader = reader
         self.over = False  # The cluster is down, and only `finish` is left to call.
         self._host = host
-        self._durable = durable = DurableScheduler(journal, host.folder.config().settings, host.time())
+        config = host.folder.config()
+        self._durable = durable = DurableScheduler(journal, config.settings, host.time(), private=bool(config.owner))
         self.core = core = durable.core
         self.sessions = sessions = Sessions(
             self._on_messages, lambda *datagram: self._store.on_datagram(*datagram), host.send_to_client
@@ -397,6 +398,8 @@ class Head:
 
     def _query(self, _: PeerSession, question: Message) -> Coroutine[Message]:
         """Answer from the record, once that has all that the client sent before the question."""
+        if type(question) is not client.GetClusterId:  # Every Python client asks that.
+            self.core.handle(RecordDeferred())
         yield from self._durable.recorded()
         try:
             with database.reading(self._host.folder.record):

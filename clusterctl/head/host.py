@@ -143,6 +143,7 @@ class Host:
         self.files = BlobDirectory(folder.files)
         self.disk = Disk()
         self._config = folder.config()  # Only the fields that never change are read from this.
+        self._node_stores: dict[str, list[BlobDirectory]] = {}
 
     def serve(self, sessions: Sessions, identify: Callable[[str], str | None]) -> None:
         """Start taking connections. `identify` names the node that has a public key."""
@@ -169,8 +170,11 @@ class Host:
 
     def find_on_node(self, name: str, key: str) -> Path | None:
         """Find a value in the store of a node on this machine."""
-        for folder in NodeFolder(self.folder.node(name), self._config.id, name).value_folders():
-            if path := BlobDirectory(folder).find(key):
+        if name not in self._node_stores:
+            folders = NodeFolder(self.folder.node(name), self._config.id, name).value_folders()
+            self._node_stores[name] = list(map(BlobDirectory, folders))
+        for store in self._node_stores[name]:
+            if path := store.find(key):
                 return path
         return None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.client import CLIENT_PREFIX
 from clusterctl.transport import sockets
-from clusterctl.transport.link import BULK, Data
+from clusterctl.transport.link import BULK, NEAR, Data
 from clusterctl.transport.loop import EventLoop, Socket
 
 
@@ -66,11 +66,13 @@ class Server:
         for first, *frames in sockets.drain(socket):
             identity = first.bytes
             if not identity.endswith(BULK):
-                session = sessions.by_identity.get(identity)
+                session, frame = sessions.by_identity.get(identity), frames[0].buffer
                 if session is None:
                     proven = str(frames[0].get("User-Id")) if encrypted else None
-                    session = sessions.accept(identity, _SocketRoute(socket, identity), proven, frames[0].bytes)
-                sessions.receive(session, frames[0].bytes)
+                    session = sessions.accept(
+                        identity, _SocketRoute(socket, identity), proven, frame, identity.startswith(NEAR)
+                    )
+                sessions.receive(session, frame)
             elif identity.startswith(CLIENT_PREFIX.encode()):
                 sessions.receive_from_client(identity.removesuffix(BULK), frames)
             else:

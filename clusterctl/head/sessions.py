@@ -65,12 +65,14 @@ class Sessions:
         self._send_to_client = send_to_client
         self._due: dict[PeerSession, None] = {}
 
-    def accept(self, identity: Hashable, route: Route, proven: str | None, frame: bytes) -> PeerSession:
+    def accept(
+        self, identity: Hashable, route: Route, proven: str | None, frame: Data, near: bool = False
+    ) -> PeerSession:
         """Begin a session for a frame from a new identity. The frame is then to be given to `receive`."""
-        session = self.by_identity[identity] = PeerSession(identity, route, proven, FrameSequence.answering(frame))
-        return session
+        self.by_identity[identity] = PeerSession(identity, route, proven, FrameSequence.answering(frame, near))
+        return self.by_identity[identity]
 
-    def receive(self, session: PeerSession, frame: bytes) -> None:
+    def receive(self, session: PeerSession, frame: Data) -> None:
         """Hand on a frame's messages. If anything is wrong with them, tell the peer to start again."""
         sequence = session.sequence
         try:

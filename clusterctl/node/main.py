@@ -54,15 +54,14 @@ class NodeDaemon:
         folder.clear()
         attempts.announce_node(str(path))
         self._loop = loop = EventLoop()
-        link = Uplink(loop, self._dial, lambda: self._controller.greet(), HEARTBEAT_SECONDS, ANSWERS)
+        near = bool(config.head_folder)
+        link = Uplink(loop, self._dial, lambda: self._controller.greet(), HEARTBEAT_SECONDS, ANSWERS, near=near)
         link.expect({ProbePath: self._on_probe, ShowStack: self._on_show_stack})
         peers = Peers(loop, config, path, lambda *datagram: self._controller.on_datagram(*datagram))
         store, coroutines, monitor = NodeStore(folder, config), Coroutines(), Monitor(loop, self._log)
         transfers = Transfers(store, peers.send, time.monotonic)
         workspaces, trees = folder.scratch / "work", folder.scratch / "data"
-        directories = JobDirectories(
-            loop, coroutines, link, store.files, transfers, workspaces, bool(config.head_folder)
-        )
+        directories = JobDirectories(loop, coroutines, link, store.files, transfers, workspaces, near)
         itself = Peer(config.name, peers.address)
         datasets = DataSets(loop, link, transfers, directories, store.blocks, itself, store.data_folder, trees)
         files = FileIO(loop, link, itself, store.exports, bool(peers.host), _open_for_writing)

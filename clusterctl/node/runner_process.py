@@ -12,9 +12,9 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from clusterctl.base import attempts, processes
+from clusterctl.base import attempts, processes, system
 from clusterctl.base.files import private_folder, remove
-from clusterctl.base.limits import EXIT_SECONDS
+from clusterctl.base.limits import EXIT_SECONDS, MIB
 from clusterctl.base.processes import Process
 from clusterctl.node.pool import RunnerHandle
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary
@@ -33,7 +33,9 @@ from clusterctl.protocol.runner import (
 )
 from clusterctl.transport.loop import EventLoop
 
-_PIPE_BYTES = 16 * mmap.PAGESIZE  # No pipe holds more.
+_PIPE_BYTES = 16 * mmap.PAGESIZE  # A new pipe holds no more.
+# A pipe of reports that fills up is made this large. All of a user's pipes together may have only 64 MiB.
+_WIDE_PIPE_BYTES = max(_PIPE_BYTES, min(MIB, 8 * MIB // (os.cpu_count() or 1)))
 _REPORTS = Vocabulary(*REPORT_KINDS)
 
 
@@ -72,6 +74,7 @@ class RunnerProcess:
         self._mark = variables[processes.MARK]
         self._unsent = bytearray()
         self._unframer = Unframer(_REPORTS)
+        self._report_bytes = _PIPE_BYTES
         self._descriptors: list[int] = []
         self._spawn(variables)
         loop.watch(self._reports, self.read_reports)
@@ -146,8 +149,12 @@ class RunnerProcess:
     # Reports and output.
 
     def read_reports(self) -> None:
+        data = self._read(self._reports, self._report_bytes)
+        if len(data) > _PIPE_BYTES // 2 and self._report_bytes < _WIDE_PIPE_BYTES and system.LINUX:
+            with contextlib.suppress(OSError):
+                self._report_bytes = fcntl.fcntl(self._reports, fcntl.F_SETPIPE_SZ, _WIDE_PIPE_BYTES)
         try:
-            reports = self._unframer.feed(self._read(self._reports))
+            reports = self._unframer.feed(data)
         except Malformed:  # The task has written to a descriptor that is not its own.
             self.signal(signal.SIGKILL)
             return
@@ -179,10 +186,10 @@ class RunnerProcess:
         self.read_reports()
         self.read_output([stream])
 
-    def _read(self, descriptor: int) -> bytes:
+    def _read(self, descriptor: int, most: int = _PIPE_BYTES) -> bytes:
         """Return all that a pipe holds, and stop watching it at its end."""
         try:
-            data = os.read(descriptor, _PIPE_BYTES)
+            data = os.read(descriptor, most)
         except BlockingIOError:
             return b""
         if not data:

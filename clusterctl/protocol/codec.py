@@ -69,7 +69,7 @@ class Vocabulary:
     def __init__(self, *kinds: type) -> None:
         self.kinds = {_tag(kind): kind for kind in kinds}
 
-    def decode(self, data: bytes) -> list[Message]:
+    def decode(self, data: bytes | memoryview) -> list[Message]:
         kinds = self.kinds
         tagged = _parse(data)
         if type(tagged) is not tuple:
@@ -85,7 +85,7 @@ def _tag(kind: type) -> str:
     return _TAGS.get(kind.__name__, kind.__name__)
 
 
-def _parse(data: bytes) -> Any:
+def _parse(data: bytes | memoryview) -> Any:
     try:
         return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
     except (ValueError, TypeError, msgpack.UnpackException) as error:

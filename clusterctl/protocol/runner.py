@@ -151,7 +151,7 @@ class Unframer:
         messages: list[Message] = []
         start = 0
         while start + 4 <= len(buffer) and (end := start + 4 + _LENGTH.unpack_from(buffer, start)[0]) <= len(buffer):
-            messages += self._decode(buffer[start + 4 : end])  # type: ignore[arg-type]
+            messages += self._decode(memoryview(buffer)[start + 4 : end])
             start = end
         del buffer[:start]
         return messages

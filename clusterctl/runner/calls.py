@@ -25,7 +25,7 @@ from clusterctl.runner.imports import load_target
 from clusterctl.serialization import script
 
 if TYPE_CHECKING:
-    from clusterctl.serialization.fingerprints import Contents
+    from clusterctl.serialization.contents import Contents
 
 _PICKLE = pickle.PROTO[0]
 
@@ -182,7 +182,7 @@ class Calls:
         script.freeze(its_script)
         if not watched:
             return _Loaded(function, its_script)
-        from clusterctl.serialization.fingerprints import Contents
+        from clusterctl.serialization.contents import Contents
 
         for id in [id for id, each in self.functions.items() if each.contents][:-LARGE_FUNCTIONS_KEPT]:
             del self.functions[id]

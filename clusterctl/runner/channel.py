@@ -33,6 +33,7 @@ class Channel:
     def __init__(self, handlers: dict[type, Callable[[Any], object]]) -> None:
         self.talking = False  # An interruption now would lose part of a message.
         self._answers: list[Message] = []
+        self._later: list[Message] = []  # These go with the next report.
         self._handlers = {**handlers, StorePath: self._answers.append, Proceed: self._answers.append}
         self._unframer = Unframer(Vocabulary(*self._handlers))
         self._incoming, self._unread = select.poll(), select.poll()
@@ -59,10 +60,12 @@ class Channel:
 
     def receive(self) -> None:
         """Wait for orders, and carry them out."""
-        for order in self._unframer.feed(os.read(ORDERS, 64 * KIB) or os._exit(0)):
+        for order in self._unframer.feed(os.read(ORDERS, 256 * KIB) or os._exit(0)):
             self._handlers[type(order)](order)
 
     def tell(self, *reports: Message) -> None:
+        if self._later:
+            reports, self._later = (*self._later, *reports), []
         data = frame(reports)
         outer, self.talking = self.talking, True
         while (written := os.write(REPORTS, data)) < len(data):
@@ -83,7 +86,7 @@ class Channel:
         return answer
 
     def store(self, key: str, parts: Sequence[valuefile.Part]) -> str:
-        """Write a blob into the node's store, and return its key."""
+        """Write a blob into the node's store, and return its key. The node has it with the next report."""
         size = sum(map(len, parts))
         for on_disk in (False, True):  # Someone else may fill the shared memory first.
             path, error = self.path(Reserve(key, size, on_disk))
@@ -91,7 +94,7 @@ class Channel:
             try:
                 if path:
                     valuefile.write(path, parts)
-                    self.tell(Wrote(key))
+                    self._later.append(Wrote(key))
                     return key
             except OSError as failure:
                 problem = f"{failure.strerror} in {os.path.dirname(path)}"

@@ -37,6 +37,7 @@ class Communicator:
         """Leave a message for the next rank, without waiting for it to be taken."""
         self._sent += 1
         self._channel.store(collective_key(*self._gang, self.rank, self._sent), [label.encode(), *parts])
+        self._channel.tell()
 
     def receive(self, label: str) -> list[memoryview]:
         """Wait for the next message of the rank before, which must belong to the same collective."""

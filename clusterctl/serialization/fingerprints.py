@@ -5,44 +5,34 @@ The caller checks that before each `submit`, and the runner before each call.
 
 import dis
 import functools
-import operator
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from clusterctl.base.limits import MIB
+from clusterctl.serialization.contents import Contents, is_numeric_array
 from clusterctl.serialization.pickler import CACHED_FUNCTION, importable
 from clusterctl.serialization.script import ABSENT, cell_value
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _MUTABLE = frozenset((list, dict, set))
+# A call could change nothing in a copy of one of these, or gets its process's own. Their modules may not be loaded.
+_CONSTANT = {
+    "builtins": ("range",),
+    "datetime": ("date", "timedelta"),
+    "decimal": ("Decimal",),
+    "logging": ("Logger", "RootLogger"),
+    "numpy": ("bool", "float32", "float64", "int32", "int64", "ufunc", "_ArrayFunctionDispatcher"),
+    "pathlib": ("PosixPath", "PurePosixPath"),
+    "re": ("Pattern",),
+}
+# A runner maps larger arrays afresh in less time than it would take to compare them.
+_ARRAY_BYTES = 4 * MIB
 # A binding says where a function finds something that it uses, and what it found there.
 _Binding = tuple[Callable[[], object], object]
-
-
-class Contents:
-    """This notes which objects some lists, dicts and sets hold. Equality would take 1 for True, and 0.0 for -0.0."""
-
-    def __init__(self, containers: Sequence[Collection[Any]]) -> None:
-        self.containers = containers
-        self._parts = [*containers, *(each.values() for each in containers if type(each) is dict)]
-        self._items = self._gather()  # While these are alive, nothing else can have their addresses.
-        self._sizes, self._addresses = list(map(len, containers)), _addresses(self._items)
-
-    def is_unchanged(self) -> bool:
-        return list(map(len, self.containers)) == self._sizes and _addresses(self._gather()) == self._addresses
-
-    def _gather(self) -> tuple[object, ...]:
-        return tuple(functools.reduce(operator.iadd, self._parts, list[object]()))
-
-
-def _addresses(items: tuple[object, ...]) -> bytes:
-    """Give the array of pointers that a tuple is, which is several times as quick as a loop over it."""
-    import ctypes
-
-    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
 
 
 class Fingerprint:
@@ -52,7 +42,8 @@ class Fingerprint:
         self.contents: Contents | None = None
         self.containers: dict[int, Collection[Any]] = {}  # They are by identity.
         self.functions: list[FunctionType] = []  # These travel by value, and have no attributes.
-        self._allowed = _MUTABLE if with_containers else frozenset()
+        self._with_containers = with_containers
+        self._array_bytes: int = 0
         self._bindings: list[_Binding] = []
         self._seen: set[int] = set()
 
@@ -81,9 +72,12 @@ class Fingerprint:
             return True
         if kind is ModuleType:
             return not _is_sent_by_value(value.__name__) and sys.modules.get(value.__name__) is value
-        if kind in self._allowed:
+        if self._with_containers and (kind in _MUTABLE or is_numeric_array(value)):
             self._seen.add(id(value))
             self.containers[id(value)] = value
+            if kind not in _MUTABLE:
+                self._array_bytes += int(value.nbytes)
+                return self._array_bytes <= _ARRAY_BYTES
             return self._take_in_all(value) and (kind is not dict or self._take_in_all(value.values()))
         if kind in (tuple, frozenset):
             return self._take_in_all(value)
@@ -94,7 +88,11 @@ class Fingerprint:
         if kind is CACHED_FUNCTION:  # Its cache then lasts from call to call, as it would in the caller.
             self._seen.add(id(value))
             return self._take_in(value.__wrapped__)
-        if kind is not FunctionType or value.__dict__ or value.__kwdefaults__:
+        if kind is functools.partial:
+            return self._take_in_all((value.func, value.args, value.keywords, vars(value)))
+        if kind is not FunctionType:
+            return kind.__qualname__ in _CONSTANT.get(kind.__module__.partition(".")[0], ())
+        if value.__dict__:
             return False
         self._seen.add(id(value))
         names, assigns = _globals_of(value.__code__)

@@ -2,7 +2,7 @@
 
 ZeroMQ loses messages when it reconnects, so frames are numbered. A gap, or a head that does not know the connection,
 makes the dialling side start a new one, which begins with a greeting that states what it has. A turn's messages are
-sent together, cut into frames of at most `FRAME_BYTES`.
+sent together, cut into frames.
 
 The heartbeat and bulk transfers can bear losses, so they travel as datagrams instead, which the head relays unopened.
 """
@@ -32,6 +32,8 @@ BULK = b"+bulk"  # A node's second socket to the head has the identity of its fi
 REDIAL_SECONDS = 5.0
 # Only a whole frame is a sign of life, and one of this size takes half a second at 1 Mbit/s.
 FRAME_BYTES = 64 * KIB
+# The identity of a peer on the head's own machine begins with this. Each frame costs a turn, so theirs are larger.
+NEAR = b"near-"
 _IN_DATAGRAMS = Vocabulary(Token, Ack, Ping, Fetch, Chunk, BlobMissing, Free)
 
 Data = bytes | memoryview
@@ -59,17 +61,19 @@ class WrongVersion(Malformed):
 class FrameSequence:
     """A frame sequence numbers what one end of one connection sends, and checks what it receives."""
 
-    def __init__(self, version: int = VERSION) -> None:
+    def __init__(self, version: int = VERSION, near: bool = False) -> None:
         self.version = version
+        self.near = near
         self.sent = 0
         self.received = 0
         self.confirmed = 0  # The other end is told that it may forget this many of its frames.
-        self._partial = bytearray()
+        self._parts: list[Data] = []
+        self._part_bytes = 0
 
     @classmethod
-    def answering(cls, frame: bytes) -> "FrameSequence":
+    def answering(cls, frame: Data, near: bool = False) -> "FrameSequence":
         """Make the head's end of a connection, in the version of the peer's first frame if the head speaks it."""
-        return cls(CLIENT_VERSION if frame and frame[0] == CLIENT_VERSION else VERSION)
+        return cls(CLIENT_VERSION if frame and frame[0] == CLIENT_VERSION else VERSION, near)
 
     def reset_frame(self) -> bytes:
         """Make the frame that tells the other end to start a new connection."""
@@ -77,13 +81,13 @@ class FrameSequence:
 
     def frames(self, body: bytes, kind: int = WHOLE) -> Iterator[bytes]:
         """Cut a body into numbered frames, of which the last has the given kind."""
-        for start in range(0, len(body) or 1, FRAME_BYTES):
+        size, whole = CHUNK_BYTES if self.near else FRAME_BYTES, memoryview(body)
+        for start in range(0, len(body) or 1, size):
             self.sent += 1
-            last = start + FRAME_BYTES >= len(body)
-            header = HEADER.pack(self.version, kind if last else PART, self.sent, self.confirmed)
-            yield header + body[start : start + FRAME_BYTES]
+            header = HEADER.pack(self.version, kind if start + size >= len(body) else PART, self.sent, self.confirmed)
+            yield header + whole[start : start + size]
 
-    def accept(self, frame: bytes) -> tuple[int, int, bytes]:
+    def accept(self, frame: Data) -> tuple[int, int, Data]:
         """Return the frame's kind, what it confirms, and the body that it completes, if any."""
         if frame and frame[0] != self.version:
             raise WrongVersion(f"it speaks protocol {frame[0]}, and this release speaks {self.version}")
@@ -93,14 +97,15 @@ class FrameSequence:
         if kind not in (WHOLE, PART, PING) or number != self.received + 1:
             raise Malformed("frames were lost")
         self.received = number
-        body = frame[HEADER.size :]
+        body: Data = memoryview(frame)[HEADER.size :]
         if kind == PART:
-            self._partial += body
-            if len(self._partial) > MESSAGE_BYTES:
+            self._parts.append(body)
+            self._part_bytes += len(body)
+            if self._part_bytes > MESSAGE_BYTES:
                 raise Malformed("an oversized message")
             return kind, confirmed, b""
-        if self._partial:
-            body, self._partial = b"".join([self._partial, body]), bytearray()
+        if self._parts:
+            body, self._parts, self._part_bytes = b"".join([*self._parts, body]), [], 0
         return kind, confirmed, body
 
 
@@ -118,6 +123,7 @@ class Link:
         ping_seconds: float,
         answers: Vocabulary,
         version: int = VERSION,
+        near: bool = False,
     ) -> None:
         self.connected = False  # The head has replied on this connection.
         self.heard = 0.0  # This is the time of the last turn in which a frame arrived.
@@ -130,7 +136,7 @@ class Link:
         self._handlers: dict[type, Callable[[Any], object]] = {Answer: self._on_answer}
         self._vocabulary = Vocabulary(Answer)
         self._send_frame: SendFrame | None = None
-        self._sequence = FrameSequence(version)
+        self._sequence = FrameSequence(version, near)
         self._outbox: list[Message] = []
         self._kept: list[Message] = []  # These messages of the outbox must outlast the connection.
         # Each entry has the number of a body's last frame, the body's size, and its kept messages.
@@ -167,7 +173,7 @@ class Link:
     def redial(self) -> None:
         """Start a new connection with a greeting. What is unconfirmed or unanswered follows once the head replies."""
         self._send_frame = self._connect()
-        self._sequence = FrameSequence(self._sequence.version)
+        self._sequence = FrameSequence(self._sequence.version, self._sequence.near)
         self.connected = False
         self._dialled = self._now
         self._kept = self.kept()
@@ -196,7 +202,7 @@ class Link:
         elif ping_is_due:
             self._transmit(b"", PING)
 
-    def receive(self, frame: bytes) -> bool:
+    def receive(self, frame: Data) -> bool:
         """Hand a frame's messages to their handlers. Return whether the connection's later frames are wanted."""
         try:
             _, confirmed, body = self._sequence.accept(frame)
@@ -239,8 +245,9 @@ class Uplink(Link):
         ping_seconds: float,
         answers: Vocabulary,
         version: int = VERSION,
+        near: bool = False,
     ) -> None:
-        super().__init__(self._replace_socket, greet, ping_seconds, answers, version)
+        super().__init__(self._replace_socket, greet, ping_seconds, answers, version, near)
         self._loop = loop
         self._dial = dial
         self._socket: Socket | None = None
@@ -249,13 +256,13 @@ class Uplink(Link):
         if self._socket:
             self._loop.ignore(self._socket)
             self._socket.close()
-        self._socket = socket = self._dial(os.urandom(8).hex().encode())
+        self._socket = socket = self._dial(NEAR * self._sequence.near + os.urandom(8).hex().encode())
         self._loop.watch(socket, lambda: self._read(socket))
         return lambda frame: sockets.send(socket, frame)
 
     def _read(self, socket: Socket) -> None:
         for frames in sockets.drain(socket):
-            if not self.receive(frames[0].bytes):
+            if not self.receive(frames[0].buffer):
                 return
 
 

@@ -12,6 +12,8 @@ from clusterctl.transport.loop import EventLoop, Socket
 _NOBLOCK, _MORE, _READ = int(zmq.NOBLOCK), int(zmq.SNDMORE), int(zmq.POLLIN)
 # One busy socket must not keep the loop from the others.
 _FRAMES_PER_TURN = 64
+# To send a frame without copying it, pyzmq must wake a thread to free it, which takes longer than copying this much.
+_COPIED_BYTES = 512 * KIB
 
 SocketError = zmq.ZMQError
 
@@ -49,6 +51,7 @@ def _socket(loop: EventLoop, kind: int) -> Socket:
     socket = loop.context.socket(kind)
     socket.setsockopt(zmq.SNDHWM, 0)  # That limit counts messages, and we bound bytes ourselves.
     socket.setsockopt(zmq.MAXMSGSIZE, CHUNK_BYTES + KIB)
+    socket.copy_threshold = _COPIED_BYTES
     return socket
 
 

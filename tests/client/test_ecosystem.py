@@ -96,8 +96,8 @@ def test_a_dask_merge_keeps_its_rows_on_nodes_that_share_no_disk(shell, tmp_path
 
 
 def test_a_dask_graph_as_handles_gives_the_local_results_and_fetches_only_those(cluster, monkeypatch):
-    fetched, fetch = [], cluster._session.job.fetch
-    monkeypatch.setattr(cluster._session.job, "fetch", lambda *args: fetched.append(args) or fetch(*args))
+    fetched, fetch = [], cluster._session.job.client.fetch
+    monkeypatch.setattr(cluster._session.job.client, "fetch", lambda *args: fetched.append(args) or fetch(*args))
     x = dask.array.random.default_rng(1).random((600, 600), chunks=200)
     frame = dask.dataframe.from_pandas(pandas.DataFrame({"key": [1, 2, 3] * 50, "n": range(150)}), npartitions=3)
     work = (x + x.T).mean(), frame.shuffle("key").groupby("key").n.sum().max(), dask.delayed(sum)([1, 2])

@@ -1,8 +1,12 @@
 """A long `map` goes in chunks, and a function that refers to containers is sent once. Neither may show in a result."""
 
+import functools
+import logging
 import os
+import re
 import time
 from concurrent.futures import CancelledError
+from pathlib import Path
 
 import numpy
 import pytest
@@ -36,6 +40,37 @@ def test_results_are_the_local_ones_from_far_fewer_tasks(cluster, columns):
 
     assert list(cluster.map(function, *columns)) == list(map(function, *columns))
     assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 2
+
+
+def test_the_usual_globals_of_a_script_and_a_partial_do_not_keep_a_map_from_chunks(cluster):
+    folder, digits, log, weights = Path("data"), re.compile(r"\d"), logging.getLogger("ours"), numpy.arange(COUNT)
+    root, half = numpy.sqrt, numpy.float64(0.5)
+
+    def function(n, offset, *, seen=[]):  # noqa: B006
+        log.debug("%s", n)
+        return len(digits.findall(str(folder / str(n)))) + float(root(weights[n]) * half) + offset + len(seen)
+
+    bound = functools.partial(function, offset=3)
+    assert list(cluster.map(bound, range(COUNT))) == list(map(bound, range(COUNT)))
+    assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 2
+
+
+@pytest.mark.parametrize("size", [3, 50_000])
+def test_a_call_sees_arrays_and_keywords_as_of_its_submit_and_changes_only_its_own(cluster, size):
+    weights = numpy.zeros(size)
+
+    def bump(other, log, *, more=[]):  # noqa: B006
+        weights[size // 2] += 1
+        log.append(0)
+        more.append(0)
+        return weights.sum(), other is weights, len(log), len(more)
+
+    bound, worker, calls = functools.partial(bump, log=[]), cluster.options(on=0), []
+    for change in (int, lambda: weights.put(1, 5), lambda: bound.keywords.update(log=[0])):
+        change()
+        calls += [worker.submit(bound, other) for other in (weights.copy(), weights.copy(), weights)]
+    expected = [(total, same, log, 1) for total, log in ((1, 1), (6, 1), (6, 2)) for same in (False, False, True)]
+    assert cluster.gather(calls) == expected
 
 
 def test_each_call_has_its_own_arguments_and_result(cluster):

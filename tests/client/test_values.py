@@ -1,5 +1,6 @@
 """Values that stay on the workers."""
 
+import concurrent.futures
 import dataclasses
 import glob
 import os
@@ -95,6 +96,29 @@ def test_a_large_argument_of_many_calls_is_stored_once(cluster, lab):
     assert len(set(stored(lab)) - before) == 2
     array[0] = 100
     assert cluster.submit(lambda: int(array[0])).result() == 100
+
+
+def test_large_arguments_that_differ_in_one_byte_are_told_apart_and_each_stored_once(cluster, lab):
+    before = set(stored(lab))
+    arrays = [np.zeros(LARGE, "u8") for _ in range(3)]
+    for n, array in enumerate(arrays):
+        array[2] = n
+    order = [0, 1, 1, 0, 2, 0, 0, 2, 1]
+    assert cluster.gather([cluster.submit(np.sum, arrays[n]) for n in order]) == order
+    assert len(set(stored(lab)) - before) == 3
+
+
+def test_values_that_are_read_in_order_are_asked_for_together_and_keep_their_own_errors(cluster, monkeypatch):
+    handles = [cluster.submit(lambda n: np.full(LARGE, 1 // (3 - n) + n), n) for n in range(6)]
+    concurrent.futures.wait(handles)
+    client, steps = cluster._session.job.client, []
+    for name in ("locate", "fetch"):
+        step = getattr(client, name)
+        monkeypatch.setattr(client, name, lambda *args, name=name, step=step: steps.append(name) or step(*args))
+    with pytest.raises(ZeroDivisionError):
+        cluster.gather(handles)
+    assert [each[0] for each in cluster.gather(handles[:3] + handles[4:])] == [0, 1, 3, 3, 4]
+    assert steps == ["locate"] * 5 + ["fetch"] * 5
 
 
 def test_a_value_is_freed_with_its_last_reference_but_not_before_its_use(cluster, lab, gate):
@@ -193,3 +217,15 @@ def test_values_spill_to_disk_and_none_outlives_the_cluster(shell):
     shell("up", "-n", "1")
     with clusterctl.connect() as cluster:
         assert cluster.submit(np.mean, cluster.handle(kept)).result() == 24
+
+
+def test_the_command_line_sees_the_calls_and_values_of_a_local_cluster(shell, gate):
+    with clusterctl.local(1) as cluster:
+        done, failed = cluster.submit(pow, 2, 10), cluster.submit(int, "x")
+        assert isinstance(failed.exception(), ValueError)
+        assert shell("get", done.id, "--cluster", cluster.name).stdout == "1024\n"
+        later = cluster.submit(gate)
+        wait_until(later.running)
+        tasks = shell.json("tasks", "1", "--cluster", cluster.name)
+        gate.open()
+    assert [task["state"] for task in tasks] == ["done", "failed", "running"]

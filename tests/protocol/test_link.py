@@ -179,3 +179,10 @@ def test_an_uplink_that_is_reset_greets_from_a_new_socket(tmp_path_factory):
         assert (again, second != first) == (greeting, True)
     finally:
         loop.close()
+
+
+@pytest.mark.parametrize(("near", "count"), [(False, 33), (True, 3)])
+def test_a_long_body_arrives_whole_in_frames_that_are_larger_on_the_heads_own_machine(near, count):
+    body, receiver = bytes(range(256)) * 8193, FrameSequence()
+    frames = list(FrameSequence(near=near).frames(body))
+    assert [bytes(receiver.accept(frame)[2]) for frame in frames] == [b""] * (count - 1) + [body]

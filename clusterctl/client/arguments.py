@@ -1,0 +1,112 @@
+"""A large argument is stored once for all the calls that take it, and is known again by its content."""
+
+import contextlib
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from clusterctl.base.limits import GIB, INLINE_BYTES, MIB
+from clusterctl.client.futures import ClientJob
+from clusterctl.client.handles import Handle
+from clusterctl.data import valuefile, values
+from clusterctl.data.valuefile import Part
+from clusterctl.protocol.codec import pack
+from clusterctl.protocol.model import Value
+
+# A large argument stays stored this long after its last use, in case another call takes it, up to this much in all.
+LINGER_SECONDS = 30.0
+LINGER_BYTES = GIB
+# The client keeps copies of up to this much of those that it has seen twice.
+_COPIED_BYTES = 256 * MIB
+# A label has about this many bytes from all over each part. Their step is odd, so as to reach each byte of a number.
+_SAMPLES = 256
+
+
+class _Stored:
+    """This is a large argument that calls have taken lately."""
+
+    def __init__(self, handle: Handle[Any], size: int, file: Path | None, digest: bytes) -> None:
+        """Without a file on this machine to compare with, it needs its digest."""
+        self.handle = handle
+        self.size = size
+        self.used = 0.0
+        self.copy: Sequence[object] | None = None  # Comparing with this is several times as quick as hashing.
+        self._file = file
+        self._digest = digest
+
+    def holds(self, content: Sequence[Part]) -> bool:
+        if copy := self.copy:
+            return copy == content
+        return self.digest() == _digest_of(content)
+
+    def digest(self) -> bytes:
+        """Give nothing if its file has gone."""
+        if self._file and not self._digest:
+            with contextlib.suppress(OSError):
+                self._digest = _digest_of(valuefile.read(self._file))
+        return self._digest
+
+
+class ArgumentStore:
+    """This uploads values. An argument is hashed only if it looks like an earlier one, or leaves this machine."""
+
+    def __init__(self, job: ClientJob, submit: Callable[[bytes], Handle[Any]]) -> None:
+        self.last_large: set[int] = set()  # These are the ids of the last call's large arguments.
+        self._job = job
+        self._submit = submit
+        # The last used is last. Each is under its label, with its digest added once a later one has taken the label.
+        self._recent: dict[bytes, _Stored] = {}
+        self._added = 0  # So much has been stored since the last look at what may go.
+
+    def put(self, value: object) -> Handle[Any]:
+        return self._submit(pack(values.encode(value, self._job.store)))
+
+    def share(self, value: object) -> tuple[Handle[Any], int]:
+        """Store an argument, unless an equal one has just been. Also give the bytes that this added."""
+        described, content = _split(value)
+        label = pack([described, *(bytes(part[:: len(part) // _SAMPLES | 1]) for part in content)])
+        known = self._recent.pop(label, None)
+        if known and not known.holds(content):
+            self._recent[label + (known.digest() or b"gone")] = known
+            known = self._recent.pop(label + _digest_of(content), None)
+        stored = self._recent[label] = known or self._store(described, content)
+        stored.used = time.monotonic()
+        if known and not known.copy and known.size <= _COPIED_BYTES:
+            known.copy = [bytearray(part) for part in content]
+            self.expire()
+        elif self._added > LINGER_BYTES // 16:
+            self.expire()
+        return stored.handle, 0 if known else stored.size
+
+    def expire(self, everything: bool = False) -> None:
+        total = copied = self._added = 0
+        for label, stored in reversed(list(self._recent.items())):
+            if everything or time.monotonic() - stored.used > LINGER_SECONDS or total > LINGER_BYTES:
+                self._recent.pop(label, None)
+            elif stored.copy and (copied := copied + stored.size) > _COPIED_BYTES:
+                stored.copy = None
+            total += stored.size
+
+    def _store(self, described: Value, content: Sequence[Part]) -> _Stored:
+        key, file = self._job.store_ahead(content) if content else ("", None)
+        self._added += described.size
+        handle = self._submit(pack(described._replace(key=key)))
+        return _Stored(handle, described.size, file, b"" if file else _digest_of(content))
+
+
+def _split(value: object) -> tuple[Value, Sequence[Part]]:
+    """Give a value's description, and the parts of its file unless it is small enough to need none."""
+    content: list[Part] = []
+    raw = values.raw_parts(value)
+    if raw and raw[0].size > INLINE_BYTES:
+        return raw
+    return values.encode(value, lambda parts: content.extend(parts) or "unsaved"), content  # type: ignore[func-returns-value]
+
+
+def _digest_of(content: Sequence[Part]) -> bytes:
+    digest = hashlib.sha256(pack(list(map(len, content))))
+    for part in content:
+        digest.update(part)
+    return digest.digest()
