@@ -115,6 +115,10 @@ class Head:
     def config(self) -> ClusterConfig:
         return self._nodes.config
 
+    @property
+    def is_ending(self) -> bool:
+        return self._ending is not None
+
     def start(self) -> None:
         """Start the members that are not running, and reach those that are."""
         self._nodes.resume()

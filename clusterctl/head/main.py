@@ -28,6 +28,8 @@ LINGER_MS = 1000
 # A network disk can lose sight of a folder for a moment. One that is missing for this long has been deleted.
 MISSING_SECONDS = 5.0
 _TOUCH_SECONDS = 1.0
+# Going down takes several turns that nothing else would set off before the next tick.
+_ENDING_SECONDS = 0.005
 
 
 class _Claim:
@@ -96,7 +98,7 @@ def _run(head: Head, loop: EventLoop, claim: _Claim) -> None:
     head.start()
     impatient, next_tick = True, 0.0
     while not head.over:
-        loop.turn(0 if impatient else next_tick - time.monotonic())
+        loop.turn(0 if impatient else _ENDING_SECONDS if head.is_ending else next_tick - time.monotonic())
         now = time.monotonic()
         tick = now >= next_tick
         if tick:

@@ -15,6 +15,7 @@ import msgpack
 T = TypeVar("T")
 Message = tuple[Any, ...]
 _Reader = Callable[[Any], Any]
+_ONLY_TUPLES = {tuple}
 
 
 # A message is tagged with its class's name. These keep the tags that nodes of release 0.1.0 use, so that a new head
@@ -111,35 +112,40 @@ def _sequence_reader(item: Any) -> _Reader:
     types, read_item = _wire_form(item)
 
     def read(items: Any) -> tuple[Any, ...]:
-        if type(items) is not tuple or not types.issuperset(map(type, items)):
-            raise Malformed(f"not a sequence of {item}")
-        return tuple(map(read_item, items)) if read_item else items
+        if type(items) is tuple:
+            if types == _ONLY_TUPLES:  # Their own reader checks that.
+                return tuple(map(read_item, items))  # type: ignore[arg-type]
+            if types.issuperset(map(type, items)):
+                return tuple(map(read_item, items)) if read_item else items
+        raise Malformed(f"not a sequence of {item}")
 
     return read
 
 
 def _record_reader(kind: Any) -> _Reader:
-    annotations = list(kind.__annotations__.values())
-    forms = [_wire_form(annotation) for annotation in annotations]
-    # An empty sequence needs no reading, and is the common case.
-    nested = [(at, reader, get_origin(annotations[at]) is Sequence) for at, (_, reader) in enumerate(forms) if reader]
-    approved: set[tuple[type, ...]] = set()  # Each combination of field types is examined only once.
-    new = tuple.__new__
+    """Compile a reader, as `namedtuple` does its methods. Each task needs nine reads, and loops are far slower."""
+    count = len(kind._fields)
 
-    def read(fields: Any) -> Any:
-        if type(fields) is not tuple:
+    def read_shorter(fields: Any) -> Any:
+        if type(fields) is not tuple or not count - len(kind._field_defaults) <= len(fields) < count:
             raise Malformed(f"not a {kind.__name__}")
-        if tuple(map(type, fields)) not in approved:
-            fits = all(type(field) in types for field, (types, _) in zip(fields, forms, strict=False))
-            if not fits or not len(forms) - len(kind._field_defaults) <= len(fields) <= len(forms):
-                raise Malformed(f"not a {kind.__name__}")
-            if len(fields) < len(forms):
-                return read(_parse(pack(kind(*fields))))
-            approved.add(tuple(map(type, fields)))
-        for at, reader, sequence in nested:
-            field = fields[at]
-            if field or (field is not None and not sequence):
-                fields = (*fields[:at], reader(field), *fields[at + 1 :])
-        return new(kind, fields)
+        return _checked(kind)(_parse(pack(kind(*fields))))
 
-    return read
+    names: dict[str, Any] = {"kind": kind, "new": tuple.__new__, "read_shorter": read_shorter}
+    tests, values = ["True"], []
+    for at, annotation in enumerate(kind.__annotations__.values()):
+        names[f"types{at}"], names[f"read{at}"] = _wire_form(annotation)
+        tests.append(f"type(field{at}) in types{at}")
+        # An empty sequence needs no reading, and is the common case.
+        is_due = f"field{at}" if get_origin(annotation) is Sequence else f"type(field{at}) is tuple"
+        values.append(f"read{at}(field{at}) if {is_due} else field{at}," if names[f"read{at}"] else f"field{at},")
+    source = f"""
+def read(fields):
+    if type(fields) is tuple and len(fields) == {count}:
+        [{", ".join(f"field{at}" for at in range(count))}] = fields
+        if {" and ".join(tests)}:
+            return new(kind, ({" ".join(values)}))
+    return read_shorter(fields)
+"""
+    exec(source, names)
+    return names["read"]  # type: ignore[no-any-return]
