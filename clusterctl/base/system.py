@@ -15,6 +15,7 @@ LINUX = sys.platform == "linux"
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_KEPT_BYTES = 4 << 20
 
 
 def _prctl(option: int, value: int) -> None:
@@ -168,6 +169,14 @@ def raise_descriptor_limit() -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
             return
+
+
+def keep_freed_memory() -> None:
+    """Spare a daemon the page faults for each chunk that it moves.
+
+    Once glibc has freed a block of this size, it keeps up to twice as much for later, instead of giving it back.
+    """
+    bytes(_KEPT_BYTES)
 
 
 def usable_cpus() -> int:

@@ -63,6 +63,7 @@ def main(path: str, mode: str = daemons.ALONE) -> None:
     if parent:
         watchdog.fork_head(folder)
     system.raise_descriptor_limit()
+    system.keep_freed_memory()
     gc.set_threshold(50_000)  # Tasks come and go by the thousand, and hardly any are in cycles.
     try:
         claim = _Claim(folder)

@@ -183,6 +183,7 @@ def _open_for_writing() -> dict[str, bool]:
 def main(path: str) -> None:
     """Run the node whose folder is at this path, unless one is running from there already."""
     system.raise_descriptor_limit()
+    system.keep_freed_memory()
     system.adopt_orphans()
     gc.set_threshold(50_000)
     try:

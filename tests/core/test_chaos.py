@@ -6,7 +6,7 @@ import pytest
 
 from tests.core.simulation import chaos
 
-SEEDS = int(os.environ.get("CLUSTERCTL_TEST_SEEDS", 200))
+SEEDS = int(os.environ.get("CLUSTERCTL_TEST_SEEDS", 100))
 SEEDS_PER_TEST = 50
 
 

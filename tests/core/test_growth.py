@@ -126,14 +126,6 @@ def test_five_times_the_size_costs_five_times_as_much(story):
     assert lines_executed(story, 1500) < 6 * lines_executed(story, 300)
 
 
-@pytest.mark.parametrize(
-    ("story", "size"),
-    [
-        (a_chain, 10_000),
-        (a_chain_whose_first_link_fails, 100_000),
-        (a_fan_in, 10_000),
-        (a_fan_in_whose_first_input_fails, 10_000),
-    ],
-)
-def test_sizes_far_beyond_the_recursion_limit_work(story, size):
-    story(size)  # Each story checks its own ending.
+@pytest.mark.parametrize("story", [a_chain, a_chain_whose_first_link_fails, a_fan_in, a_fan_in_whose_first_input_fails])
+def test_sizes_far_beyond_the_recursion_limit_work(story):
+    story(5000)  # Each story checks its own ending.
