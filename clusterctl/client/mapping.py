@@ -31,6 +31,8 @@ _FEWEST_ITEMS = 200
 _FEWEST_IN_CHUNK = 16
 # This many single calls go first, and `map` waits this long to learn their pace.
 _TRIAL_CALLS, _TRIAL_SECONDS = 4, 0.01
+# Chunks grow no further than to leave this many, so that the workers end at about the same time.
+_ENOUGH_CHUNKS = 64
 _NUMBERS = ATOMS - {str, bytes}
 
 
@@ -94,8 +96,7 @@ class Chunks:
         if known is None or (rows := self._rows(rest, known)) is None:
             singles += [submitter.call(function, args, {}, options)[0] for args in rest.arguments()]
             return self._results(deque(singles), None)
-        with changed:
-            changed.wait_for(singles[-1].done, _TRIAL_SECONDS)
+        _is_done_soon(singles[-1])
         map, timed = Map(known), 0
         for start in range(0, rows.size, _FEWEST_IN_CHUNK):
             while timed < len(singles) and singles[timed].done():
@@ -104,7 +105,7 @@ class Chunks:
                 each._seconds for each in singles[max(0, timed - _TRIAL_CALLS) : timed + _TRIAL_CALLS] if each._seconds
             ]
             if latest and (size := _chunk_size(min(latest))):
-                return self._results(deque([*singles, *self._submit(map, rows.part(start, rows.size), size)]), map)
+                return self._results(deque([*singles, *self._begin(map, rows.part(start, rows.size), size)]), map)
             singles += submitter.call_known(known, rows.part(start, start + _FEWEST_IN_CHUNK).payloads(), False)
         return self._results(deque(singles), map)
 
@@ -139,6 +140,17 @@ class Chunks:
             file.seek(0)
             file.truncate()
         return Rows([payloads], are_pickled=True)
+
+    def _begin(self, map: Map, rows: Rows, size: int) -> list[Chunk | Handle[Any]]:
+        """Submit calls in chunks. If there would be many, time one first, since a single call is mostly overhead."""
+        if rows.size < 2 * _ENOUGH_CHUNKS * size:
+            return self._submit(map, rows, size)
+        first, rest = self._submit(map, rows.part(0, size), size), rows.part(size, rows.size)
+        if isinstance(chunk := first[0], Chunk) and _is_done_soon(chunk.handle):
+            self._conclude(chunk)
+            if done := len(chunk.results.values):
+                size = max(size, min(_chunk_size(chunk.results.seconds / done), rest.size // _ENOUGH_CHUNKS))
+        return first + self._submit(map, rest, size)
 
     def _submit(self, map: Map, rows: Rows, size: int) -> list[Chunk | Handle[Any]]:
         """Submit calls in chunks of at most that size, or with a size of 0 singly."""
@@ -208,6 +220,11 @@ class _PlainPickler(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         raise pickle.PicklingError
+
+
+def _is_done_soon(handle: Handle[Any]) -> bool:
+    with changed:
+        return changed.wait_for(handle.done, _TRIAL_SECONDS)
 
 
 def _decoded(data: bytes) -> object:

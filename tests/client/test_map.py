@@ -42,6 +42,13 @@ def test_results_are_the_local_ones_from_far_fewer_tasks(cluster, columns):
     assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 2
 
 
+def test_chunks_grow_once_one_has_been_timed(cluster, monkeypatch):
+    sizes = iter([20])
+    monkeypatch.setattr("clusterctl.client.mapping._chunk_size", lambda seconds: next(sizes, COUNT))
+    assert list(cluster.map(abs, range(COUNT))) == list(range(COUNT))
+    assert 64 < int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 40
+
+
 def test_the_usual_globals_of_a_script_and_a_partial_do_not_keep_a_map_from_chunks(cluster):
     folder, digits, log, weights = Path("data"), re.compile(r"\d"), logging.getLogger("ours"), numpy.arange(COUNT)
     root, half = numpy.sqrt, numpy.float64(0.5)
