@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks import commands, everyday
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, RECORDED
 from benchmarks.tools import figure, in_isolation, scratch, table
 
 # Each figure has a title, and says whether more is better.
@@ -24,6 +24,8 @@ FIGURES = {
 
 def measure(engine):
     """A process starts an engine only once, so that is timed in three more, on a machine that is warm by then."""
+    if engine == RECORDED:  # Its daemons are not the client's to start, nor its children.
+        return turn(engine) | {"start": None, "memory": None}
     return turn(engine) | {"start": statistics.median(turn(engine, "start")["start"] for _ in range(3))}
 
 

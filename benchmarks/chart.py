@@ -19,7 +19,7 @@ def draw(panels, path):
     page, grid = pyplot.subplots(len(panels) // 2, 2, figsize=(10, 0.9 * len(panels)), layout="constrained")
     page.get_layout_engine().set(h_pad=0.12, w_pad=0.12)
     for axes, (title, more, figures) in zip(grid.flat, panels, strict=True):
-        colours = [OURS if name == "clusterctl" else THEIRS for name in figures]
+        colours = [OURS if name.startswith("clusterctl") else THEIRS for name in figures]
         bars = axes.barh(list(figures), list(figures.values()), color=colours, height=0.65)
         axes.bar_label(bars, list(map(figure, figures.values())), padding=4)
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")

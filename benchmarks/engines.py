@@ -1,6 +1,9 @@
 """Clusterctl and its peers behind one interface, each with two workers and its default settings."""
 
+from benchmarks import tools
+
 WORKERS = 2
+RECORDED = "clusterctl after up"
 
 
 class Futures:
@@ -30,6 +33,20 @@ class Clusterctl(Futures):
         import clusterctl
 
         self.executor = clusterctl.local(WORKERS)
+
+
+class Recorded(Clusterctl):
+    """A cluster that `up` starts records every call, which a private one need not."""
+
+    def __init__(self):
+        import clusterctl
+
+        tools.clusterctl("up", "-n", WORKERS)
+        self.executor = clusterctl.connect()
+
+    def close(self):
+        super().close()
+        tools.clusterctl("down", "--discard")
 
 
 class ProcessPool(Futures):
@@ -71,4 +88,4 @@ class Ray:
         self.close = ray.shutdown
 
 
-ENGINES = {"clusterctl": Clusterctl, "ProcessPoolExecutor": ProcessPool, "Ray": Ray, "Dask": Dask}
+ENGINES = {"clusterctl": Clusterctl, RECORDED: Recorded, "ProcessPoolExecutor": ProcessPool, "Ray": Ray, "Dask": Dask}

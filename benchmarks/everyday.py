@@ -4,6 +4,7 @@ Each turn is a process of its own, in which this module is the script, so its fu
 """
 
 import contextlib
+import functools
 import importlib.util
 import json
 import multiprocessing
@@ -12,8 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy
 
-from benchmarks.engines import WORKERS, Dask
-from benchmarks.tools import MIB, check, in_isolation, scratch, seconds, table
+from benchmarks.engines import RECORDED, WORKERS, Dask
+from benchmarks.tools import MIB, check, cluster, in_isolation, scratch, seconds, table
 
 TABLE = {f"key{n}": n for n in range(20_000)}
 WORDS = list(TABLE)
@@ -106,12 +107,13 @@ def frame(n):
     return pandas.DataFrame(numpy.full((1000, 4), n), columns=list("abcd"))
 
 
-def shared_array(executor):
+def shared_array(executor, put=False):
     import joblib
 
     import clusterctl.joblib  # noqa: F401
 
     array, backend = numpy.arange(4_000_000), {"backend": "clusterctl", "cluster": executor} if executor else {}
+    array = executor.put(array) if put and executor else array
     with joblib.parallel_config(**backend), joblib.Parallel(WORKERS) as parallel:
         while True:
             yield lambda: check(parallel(joblib.delayed(item)(array, n) for n in range(100)) == [*range(100)], "joblib")
@@ -131,6 +133,14 @@ def ours():
     return clusterctl.local(WORKERS)
 
 
+@contextlib.contextmanager
+def recorded():
+    import clusterctl
+
+    with cluster("-n", WORKERS), clusterctl.connect() as connected:
+        yield connected
+
+
 def size_text(size):
     return f"{size // MIB} MiB" if size >= MIB else f"{size >> 10} KiB" if size >= 1024 else f"{size} bytes"
 
@@ -139,6 +149,7 @@ POOL, EXECUTOR = "`Pool.map`", "ProcessPoolExecutor"
 # Each has the module that it needs.
 ENGINES = {
     "clusterctl": (ours, "clusterctl"),
+    RECORDED: (recorded, "clusterctl"),
     POOL: (lambda: multiprocessing.Pool(WORKERS), "multiprocessing"),
     EXECUTOR: (lambda: ProcessPoolExecutor(WORKERS), "concurrent"),
     "loky": (contextlib.nullcontext, "joblib"),
@@ -154,6 +165,7 @@ CASES = {
     **{f"{n:,} arrays of {size_text(size)}, in and out": (arrays(size, n), EXECUTOR) for size, n in ARRAYS},
     "500 DataFrames of 32 KiB, in and out": (round_trips(frame, 500), EXECUTOR),
     "joblib: 100 calls that share a 32 MB array": (shared_array, "loky"),
+    "The same with the array given to `put` first": (functools.partial(shared_array, put=True), "loky"),
     "Dask: `(x + x.T).mean()`, 6,000 square in chunks of 1,000": (transposed, "Dask distributed"),
 }
 
@@ -169,11 +181,11 @@ def main(words=()):
     for title, (_, peer) in CASES.items():
         if all(word in title for word in words) and (not peer or importlib.util.find_spec(ENGINES[peer][1])):
             with scratch():
-                mine, theirs = (
-                    name and in_isolation("everyday", "--turn", title, name) for name in ("clusterctl", peer)
+                mine, after_up, theirs = (
+                    name and in_isolation("everyday", "--turn", title, name) for name in ("clusterctl", RECORDED, peer)
                 )
-            rows.append([title, mine, peer, theirs, theirs and mine / theirs])
-    table([["Work", "Seconds", "Peer", "Its seconds", "Times its time"], *rows])
+            rows.append([title, mine, after_up, peer, theirs, theirs and mine / theirs])
+    table([["Work", "Seconds", "After `up`", "Peer", "Its seconds", "Times its time"], *rows])
 
 
 if __name__ == "__main__":
