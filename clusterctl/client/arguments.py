@@ -31,7 +31,7 @@ class _Stored:
         """Without a file on this machine to compare with, it needs its digest."""
         self.handle = handle
         self.size = size
-        self.used = 0.0
+        self.used = time.monotonic()
         self.copy: Sequence[object] | None = None  # Comparing with this is several times as quick as hashing.
         self._file = file
         self._digest = digest
@@ -81,8 +81,9 @@ class ArgumentStore:
         return stored.handle, 0 if known else stored.size
 
     def expire(self, everything: bool = False) -> None:
+        """The connection's thread calls this too, while others store. Unlike `list`, `copy` lets none of them in."""
         total = copied = self._added = 0
-        for label, stored in reversed(list(self._recent.items())):
+        for label, stored in reversed(self._recent.copy().items()):
             if everything or time.monotonic() - stored.used > LINGER_SECONDS or total > LINGER_BYTES:
                 self._recent.pop(label, None)
             elif stored.copy and (copied := copied + stored.size) > _COPIED_BYTES:

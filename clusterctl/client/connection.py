@@ -320,6 +320,9 @@ class Connection:
             self._serve()
         except ClusterUnavailable as error:
             lost = error
+        except Exception as error:
+            lost = ClusterUnavailable(f"the connection to the cluster failed: {error!r}")
+            raise
         finally:
             with self._lock:
                 self.lost = lost

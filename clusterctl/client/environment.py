@@ -220,7 +220,7 @@ _LIBRARY = os.path.dirname(os.__file__)
 
 def _assigned_in_modules(script: str) -> list[str]:
     """Give the attributes of the user's own modules that the script's top level or its `main` assigns to."""
-    modules = {name for name, each in list(vars(sys.modules["__main__"]).items()) if is_users(each)}
+    modules = {name for name, each in vars(sys.modules["__main__"]).copy().items() if is_users(each)}
     return [target for target in _assigned(script) if target.partition(".")[0] in modules] if modules else []
 
 

@@ -149,7 +149,7 @@ class Submitter:
         """Let go of large arguments that no call has taken for a while, or of all and of large functions."""
         self.arguments.expire(everything)
         if everything:
-            self._known = {key: known for key, known in list(self._known.items()) if not known.inputs}
+            self._known = {key: known for key, known in self._known.copy().items() if not known.inputs}
 
     def gang(
         self,

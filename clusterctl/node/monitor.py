@@ -90,7 +90,7 @@ class Monitor:
         running = {slot.runner.process.pid: (slot, slot.running()) for slot in slots if slot.runner}
 
         def given() -> dict[int, Sequence[str]]:
-            return {pid: runner.key.gpus for pid, runner in list(runners.items()) if runner.key}
+            return {pid: runner.key.gpus for pid, runner in dict(runners).items() if runner.key}
 
         def look() -> Counter[int]:
             cards, sample = given(), gpus.sample()

@@ -38,7 +38,7 @@ class OpenedFiles:
         """Return whether any of them has changed since it was first read."""
         if len(self._stamps) > _MOST_FILES:
             return True
-        for path, then in list(self._stamps.items()):
+        for path, then in self._stamps.copy().items():
             now = stamp(path)
             # A file that has gone from outside the job's folder was most likely a temporary one.
             if now != then and (now or path.startswith(self._folder)):

@@ -98,7 +98,7 @@ class ProcessState:
         return {
             (owner.__name__, name): _summary(value, names)
             for owner in owners
-            for name, value in list(vars(owner).items())
+            for name, value in vars(owner).copy().items()
             if not name.startswith(("__", "_abc_"))
         }
 

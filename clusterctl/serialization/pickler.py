@@ -228,12 +228,12 @@ def _sentinel(value: object) -> Reduction:
 @functools.lru_cache(maxsize=1)
 def _sentinels(module_count: int) -> dict[int, tuple[object, str, str]]:
     """Index the sentinels of the loaded modules by id. The count only says when to do so again."""
-    modules = [(name, each) for name, each in list(sys.modules.items()) if type(each) is ModuleType]
+    modules = [(name, each) for name, each in sys.modules.copy().items() if type(each) is ModuleType]
     return {
         id(value): (value, module_name, name)
         for module_name, module in reversed(modules)
         if module is not sys.modules.get("__main__")
-        for name, value in list(vars(module).items())
+        for name, value in vars(module).copy().items()
         if type(value) is not FunctionType and _is_sentinel(value)
     }
 

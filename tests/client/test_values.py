@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import gc
 import glob
 import os
 import pickle
@@ -106,6 +107,23 @@ def test_large_arguments_that_differ_in_one_byte_are_told_apart_and_each_stored_
     order = [0, 1, 1, 0, 2, 0, 0, 2, 1]
     assert cluster.gather([cluster.submit(np.sum, arrays[n]) for n in order]) == order
     assert len(set(stored(lab)) - before) == 3
+
+
+def test_arguments_can_expire_while_a_garbage_collection_lets_another_thread_store_one(cluster):
+    store, serials = cluster._session.submitter.arguments, iter(range(1, 1 << 30))
+    store.share(np.zeros(LARGE))
+    [template] = store._recent.values()
+    store._recent.update({b"%d" % -n: template for n in range(5000)})
+
+    def store_one(*_):
+        store._recent[b"%d" % next(serials)] = template
+
+    gc.callbacks.append(store_one)
+    try:
+        store.expire(everything=True)
+    finally:
+        gc.callbacks.remove(store_one)
+    assert b"-1" not in store._recent
 
 
 def test_values_that_are_read_in_order_are_asked_for_together_and_keep_their_own_errors(cluster, monkeypatch):
