@@ -89,7 +89,7 @@ class Membership:
         for task in node.holders:  # A new head has only now learnt which values they run beside.
             if task.gpus and task.worker:
                 node.gpus.running[task.id] = self._values.reservation_of(task, task.worker)
-        if hello.current:  # A node of an earlier release does not list its messages.
+        if hello.lists_messages:
             self._outcomes.on_messages_stated(node, set(hello.keys))
         self._become(node, HEALTHY, "")
         if news:

@@ -22,7 +22,7 @@ from clusterctl.head.store import HeadStore
 from clusterctl.head.supervisor import Supervisor
 from clusterctl.launch.folders import KeyPair, NodeConfig
 from clusterctl.protocol.client import Data, Join, Leave, PauseNode
-from clusterctl.protocol.model import HEAD, NodeSpec, Ok, RequestError, invalid, unavailable
+from clusterctl.protocol.model import HEAD, REVISION, NodeSpec, Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.node import Hello
 from clusterctl.transport.coroutines import Background, Coroutine, until
 from clusterctl.transport.sockets import Keys
@@ -127,7 +127,7 @@ class NodeManager:
     def on_hello(self, hello: Hello) -> None:
         """Note that a node has greeted the head. One of an earlier release is emptied, and then started afresh."""
         self.supervisors[hello.name].on_hello()
-        if hello.current:
+        if hello.revision >= REVISION:
             self.outdated.discard(hello.name)
         else:
             self.outdated.add(hello.name)

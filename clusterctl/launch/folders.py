@@ -20,7 +20,7 @@ from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.project_file import cluster_name
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.model import HEAD, NodeSpec, Settings
+from clusterctl.protocol.model import HEAD, REVISION, NodeSpec, Settings
 
 # A node that is asked to stop first gives its own tasks their grace.
 STOP_SECONDS = 6.0
@@ -194,9 +194,9 @@ class ClusterFolder:
         return False
 
     def has_outdated_head(self) -> bool:
-        """Say whether the running head is of an earlier release, whose clients spoke another protocol."""
+        """Say whether the running head is of an earlier release, which today's clients cannot rely on."""
         head = self.head()
-        return head is not None and not (self.path / f"head-{head.pid}.current").exists()
+        return head is not None and int(tail(self.path / f"head-{head.pid}.current") or 0) < REVISION
 
     def note_head(self, watchdog: Process | None) -> None:
         """Say that this process is the head."""
@@ -204,7 +204,7 @@ class ClusterFolder:
             write_json(self.path / "watchdog.json", watchdog)
         for mark in self.path.glob("head-*.current"):
             mark.unlink()
-        (self.path / f"head-{os.getpid()}.current").touch(0o600)
+        write_json(self.path / f"head-{os.getpid()}.current", REVISION)
         write_json(self.path / "head.json", Process.current())
 
     def absence(self) -> ClusterUnavailable:

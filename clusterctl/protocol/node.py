@@ -164,7 +164,8 @@ class Hello(NamedTuple):
     machine: Machine
     runs: Sequence[HeldAttempt]
     keys: Sequence[str]  # The messages of a gang are listed by their prefix alone.
-    current: bool = False  # A node of an earlier release leaves this out, and is replaced once it is empty.
+    lists_messages: bool = False  # A node of release 0.1.0 leaves those of gangs out of its keys.
+    revision: int = 0  # A node of an earlier `REVISION` is replaced once it is empty.
 
 
 class Done(NamedTuple):

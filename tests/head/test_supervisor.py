@@ -68,7 +68,7 @@ def test_a_node_of_an_earlier_release_gets_no_new_task_and_is_replaced_once_it_i
     running, old = sim.submit(seconds=5, on="n1"), sim.process("n1")
     sim.node_of(running)
     greet = old.controller.greet
-    old.controller.greet = lambda: greet()._replace(current=False)
+    old.controller.greet = lambda: greet()._replace(revision=0)
     sim.restart("head")
     pinned = sim.submit(on="n1")
     sim.node_of(pinned)

@@ -141,3 +141,20 @@ def test_down_saves_the_kept_values(upgrade):
     cluster.assert_nothing_is_left(new)
     cluster.assert_values_are_whole(new)
     assert new.json("jobs")[-1]["state"] == "cancelled"
+
+
+def test_a_cluster_of_the_second_release_is_taken_over_too_and_its_record_reads_the_same(second_release, shell):
+    old = shell_of(second_release, shell)
+    old("up", "-n", "1")
+    kept, total = python(old, KEEP_A_VALUE)
+    old("submit", "--", "echo", "before")
+    jobs, [node] = old.json("jobs"), old.json("status")[0]["nodes"]
+    assert "clusterctl up" in shell("jobs", expect=125).stderr
+
+    shell("up")
+    assert (shell.json("jobs"), shell("logs", "2").stdout) == (jobs, "before\n")
+    wait_until(lambda: not psutil.pid_exists(node["pid"]) or psutil.Process(node["pid"]).status() == "zombie")
+    weights = numpy.ones(3)
+    with clusterctl.connect() as cluster:
+        call = cluster.submit(lambda array: array.sum() * weights.sum(), cluster.handle(kept))
+        assert call.result() == 3 * total

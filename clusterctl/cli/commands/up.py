@@ -218,9 +218,7 @@ def _fitted(member: NodeSpec) -> NodeSpec:
     if member.kind == "ssh":
         return member
     python = member.python
-    if (
-        python and os.sep in python
-    ):  # It is a path on this machine. Resolving links would leave its virtual environment.
+    if python and os.sep in python:  # Resolving its links would leave its virtual environment.
         python = os.path.abspath(os.path.expanduser(python))
     return member._replace(python=python, ssh_config=None)
 
