@@ -46,6 +46,7 @@ Tab completes commands, options, cluster and node names, job, task and handle id
 functions of `file.py:` without importing it. Install the script from `completions/`, or have it printed:
 
 ```sh
+mkdir -p ~/.local/share/bash-completion/completions ~/.zfunc ~/.config/fish/completions
 clusterctl --completion bash > ~/.local/share/bash-completion/completions/clusterctl
 clusterctl --completion zsh > ~/.zfunc/_clusterctl    # with fpath+=~/.zfunc before compinit
 clusterctl --completion fish > ~/.config/fish/completions/clusterctl.fish

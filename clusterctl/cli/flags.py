@@ -201,7 +201,8 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
     if stray := next((item for group in tail.items for item in group if item in _LIKELY_OPTIONS), None):
         terminal.notice(f"{stray} comes after :::, so it is an item; options go before :::")
     if target and work.out and any("{out}" in word for word in words):
-        raise InvalidRequest("{out}: only a command has placeholders\nPass the function the name that --out gives.")
+        advice = "Have the function build the name that --out gives from its own arguments."
+        raise InvalidRequest(f"{{out}}: only a command has placeholders\n{advice}")
     sources = Sources(work.each or (), work.each_format, work.null, work.grid or (), tail.items)
     sources = sources._replace(marks=tail.marks, no_header=work.no_header, batch=work.batch or 0)
     many = sources.each or sources.grids or sources.items

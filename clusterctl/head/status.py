@@ -103,7 +103,10 @@ class StatusReporter:
             return None
         if outlook.slowest is not None and not waiting:
             return outlook.slowest
-        rate = _rate(self._progress.get(row.id, deque()), self._view.now, _settled(row) + outlook.progress)
+        samples = self._progress.get(row.id, deque())
+        if not _settled(row) and len(samples) < _RATE_SAMPLES:  # The first reports mostly show how long starting took.
+            return None
+        rate = _rate(samples, self._view.now, _settled(row) + outlook.progress)
         return max((row.unsettled - outlook.progress) / rate, outlook.slowest or 0) if rate > 0 else None
 
     def watch(self, job: JobRow, watch: Watch) -> Coroutine[JobStatus]:

@@ -217,8 +217,10 @@ class ClusterFolder:
         if config.owner:
             return ClusterUnavailable(f"the head of private cluster {self.name} has ended")
         if config.members:
-            soon = " It has crashed, and is about to be restarted." if self.watchdog() else ""
-            advice = f"`{self.up()}` resumes it.{soon}"
+            advice = f"`{self.up()}` resumes it."
+            advice = (
+                f"It has crashed, and is about to be restarted. If it is not, {advice}" if self.watchdog() else advice
+            )
             return ClusterUnavailable(f"the head of cluster {self.name} is not running\n{advice}")
         return ClusterUnavailable(f"cluster {self.name} is down\nStart it with `{self.up()}`.")
 
