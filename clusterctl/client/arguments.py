@@ -99,11 +99,16 @@ class ArgumentStore:
 
 def _split(value: object) -> tuple[Value, Sequence[Part]]:
     """Give a value's description, and the parts of its file unless it is small enough to need none."""
-    content: list[Part] = []
     raw = values.raw_parts(value)
-    if raw and raw[0].size > INLINE_BYTES:
+    if raw and raw[0].size > INLINE_BYTES:  # This skips the preview, which takes as long as storing a middling array.
         return raw
-    return values.encode(value, lambda parts: content.extend(parts) or "unsaved"), content  # type: ignore[func-returns-value]
+    content: list[Part] = []
+
+    def take(parts: Sequence[Part]) -> str:
+        content.extend(parts)
+        return "unsaved"
+
+    return values.encode(value, take), content
 
 
 def _digest_of(content: Sequence[Part]) -> bytes:

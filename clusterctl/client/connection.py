@@ -165,6 +165,9 @@ class Reply:
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.put = self._answers.put
 
+    def is_ready(self) -> bool:
+        return not self._answers.empty()
+
     def get(self, timeout: float | None = None) -> Message:
         """Wait for the answer, which may be an `Error`. After a `TimeoutError` it can be waited for again."""
         try:

@@ -96,6 +96,7 @@ class EnvironmentTracker:
         self._ours: list[tuple[str, object]] = []
         self._reloads = 0
         self._warned = False
+        self._notify_once = functools.cache(notify)  # A recipe may grow while its packages are still on their way.
         self._wishes = Wishes(around.sync, around.requirements)
         # A private cluster's nodes run in this very environment.
         self._provides = bool(around.requirements) or not (private or around.sync == NO_SYNC)
@@ -206,7 +207,7 @@ class EnvironmentTracker:
             if self._wishes.mode == SYNC:
                 imports.add_editable_projects()
             if (recipe := recipe_for(imports, self._wishes, pickles=True)) != self._recipe:
-                self._software, self._recipe = provide(self._connection, recipe, notify), recipe
+                self._software, self._recipe = provide(self._connection, recipe, self._notify_once), recipe
             self._imports, self._provided = imports, len(self._imported)
         return self._imports
 

@@ -104,6 +104,7 @@ class Handle(Future[T]):
     _outputs: Sequence[Output] = ()  # A call that takes it finds these files, by their absolute paths.
     _data: Sequence[str] = ()  # A per-worker value is built from these data sets, in whichever call first takes it.
     _watchers: list[Any] | None = None
+    _located: Reply | None = None  # The head has been asked where its value is.
 
     def __init__(self, job: HandleJob, key: int) -> None:
         self._job = job
@@ -247,9 +248,10 @@ class Handle(Future[T]):
         self._download(timeout)
         return self.result()
 
-    def _download(self, timeout: float | None, located: Reply | None = None) -> None:
+    def _download(self, timeout: float | None) -> None:
         if self._result is not _UNREAD or self._exception is not None:
             return
+        located, self._located = self._located, None
         try:
             fetched = self._job.client.fetch(self._key, timeout, located)
         except ValueMissing as missing:
@@ -284,16 +286,23 @@ class Handle(Future[T]):
 
 
 def read_ahead(items: deque[Any]) -> None:
-    """Fetch the next few middling values among items that are to be read in order, if the first is one."""
-    if _is_middling(items[0]):
-        handles = dict.fromkeys(filter(_is_middling, itertools.islice(items, _READ_AHEAD)))
-        for handle, located in [(each, each._job.client.locate(each._key)) for each in handles]:
-            with contextlib.suppress(Exception):  # Its own `result` will try again, and raise that.
-                handle._download(None, located)
+    """Ask for the next few middling values among items that are to be read in order, and wait only for the first."""
+    if not _is_middling(items[0]):
+        return
+    first, *others = handles = dict.fromkeys(filter(_is_middling, itertools.islice(items, _READ_AHEAD)))
+    for handle in handles:
+        handle._located = handle._job.client.locate(handle._key)
+    with contextlib.suppress(Exception):  # Its own `result` will try again, and raise that.
+        first._download(None)
+    # They now count as read, so they would not be computed again if their node died. A head elsewhere has copies.
+    for handle in () if first._job.connection.address.is_remote else others:
+        if (located := handle._located) and located.is_ready():
+            with contextlib.suppress(Exception):
+                handle._download(None)
 
 
 def _is_middling(item: object) -> bool:
-    value = item._value if isinstance(item, Handle) and item._result is _UNREAD else None
+    value = item._value if isinstance(item, Handle) and item._result is _UNREAD and not item._located else None
     return bool(value and value.key and value.stored and value.size <= _MIDDLING_BYTES)
 
 

@@ -91,6 +91,7 @@ class Chunks:
     def map(self, function: Any, columns: Sequence[Sequence[Any]], options: Options) -> Iterator[Any]:
         submitter, everything = self._submitter, Rows(columns)
         first, rest = everything.part(0, _TRIAL_CALLS), everything.part(_TRIAL_CALLS, everything.size)
+        submitter.expect_many(function)
         singles = [submitter.call(function, args, {}, options)[0] for args in first.arguments()]
         known = submitter.known(function, options)
         if known is None or (rows := self._rows(rest, known)) is None:
@@ -132,7 +133,7 @@ class Chunks:
                 pickler.dump((args, {}))
             except (pickle.PicklingError, RecursionError):
                 return None
-            shared = known.fingerprint.containers and known.fingerprint.containers.keys() & pickler.memo.copy()
+            shared = known.fingerprint.mutable and not known.fingerprint.mutable.isdisjoint(pickler.memo.copy())
             if shared or file.tell() > INLINE_BYTES:
                 return None
             payloads.append(file.getvalue())

@@ -5,7 +5,7 @@ import dis
 import functools
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -103,7 +103,7 @@ class Packing(Pickler):
             return values.data_place, (value.path,)
         if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
-        self.modules.add(type(value).__module__)
+        self.modules.add(str(type(value).__module__))
         if isinstance(value, _NAMED):
             self.named.add(value.__name__ if isinstance(value, ModuleType) else value.__module__ or "")
         reduction = super().reducer_override(value)
@@ -123,9 +123,9 @@ class Packing(Pickler):
         self.stored_bytes += added
         return self.input_for(handle)
 
-    def has_any(self, ids: Mapping[int, object]) -> bool:
+    def has_any(self, ids: set[int]) -> bool:
         """Say whether one of the objects with those ids has been pickled."""
-        return bool(ids) and not ids.keys().isdisjoint(self.memo.copy())
+        return bool(ids) and not ids.isdisjoint(self.memo.copy())
 
     def imports(self) -> dict[str, bool]:
         """Give the modules that the call imports, each with whether it surely does."""

@@ -45,6 +45,7 @@ from clusterctl.serialization.fingerprints import ATOMS, Fingerprint
 SPECS_KEPT = 256
 # Large arguments wait on the head's disk and not in its memory, so they fill the queue this many times more slowly.
 _DISK_TO_MEMORY = 16
+_MOST_MISSES = 16
 
 
 class KnownFunction(NamedTuple):
@@ -97,12 +98,10 @@ class Submitter:
             if known and known.options is options and known.environment is environment and known.fingerprint.matches():
                 if known.fingerprint.contents:
                     self._misses.pop(_code_of(function), 0)
-                plain = ATOMS.issuperset(map(type, args)) and (
-                    not kwargs or ATOMS.issuperset(map(type, kwargs.values()))
-                )
-                plain = plain or all(_is_plain(each, known) for each in (*args, *kwargs.values()))
+                given = (*args, *kwargs.values()) if kwargs else args
+                plain = ATOMS.issuperset(map(type, given)) or all(_is_plain(each, known) for each in given)
                 if plain and (around or environment.data or self._streamed):
-                    plain = not (around or self._streamed or named_files((*args, *kwargs.values()), environment.folder))
+                    plain = not (around or self._streamed or named_files(given, environment.folder))
                 if plain and not options.pure and len(payload := pickle.dumps((args, kwargs), 5)) <= INLINE_BYTES:
                     call = Call(known.spec, payload, tuple(known.inputs) if known.inputs else ())
                     return self._job.submit(call, options.outputs or 1, 0, round)
@@ -125,6 +124,11 @@ class Submitter:
             if spec.files:
                 self._pass_on_outputs(spec, packing, handles)
             return handles
+
+    def expect_many(self, function: object) -> None:
+        """Look into a function's containers at its next call, even if that has lately been in vain."""
+        with self._lock:
+            self._misses.pop(_code_of(function), 0)
 
     def known(self, function: object, options: Options) -> KnownFunction | None:
         """Give the function as it has just been submitted, if further calls need only their arguments."""
@@ -243,7 +247,7 @@ class Submitter:
             with contextlib.suppress(CarriesCode):
                 packing = Packing(self._job, self.arguments, apart=True)
                 _, payload = self._pickle(packing, None, args, kwargs)
-                if not (dask.shuffles_through_disk(packing.modules) or packing.has_any(known.fingerprint.containers)):
+                if not (dask.shuffles_through_disk(packing.modules) or packing.has_any(known.fingerprint.mutable)):
                     packing.inputs |= known.inputs
                     return known.definition, payload, packing
         packing = Packing(self._job, self.arguments)
@@ -328,12 +332,13 @@ class Submitter:
         if len(misses) >= SPECS_KEPT:
             misses.clear()
         misses[code := _code_of(function)] += 1
-        # Containers that keep changing are looked into ever more rarely. A resident value might be one of them.
-        if not (fingerprint := Fingerprint.of(function, misses[code].bit_count() == 1 and not options.resident)):
+        # Containers that keep changing are looked into more rarely. A resident value might be one of them.
+        is_due = misses[code].bit_count() == 1 or misses[code] % _MOST_MISSES == 0
+        if not (fingerprint := Fingerprint.of(function, is_due and not options.resident)):
             return None
         packing, contents = Packing(self._job, self.arguments), fingerprint.contents
         try:
-            pickled = packing.whole(function, *([contents.containers, fingerprint.functions] if contents else []))
+            pickled = packing.whole(function, *fingerprint.watched())
         except ClusterError:
             raise
         except Exception:  # Pickling it with its arguments will report that.
@@ -374,7 +379,7 @@ class Submitter:
 def _is_plain(argument: Any, known: KnownFunction) -> bool:
     """Say whether the standard pickler does for an argument, which the function itself must not refer to."""
     if is_numeric_array(argument):
-        return argument.nbytes <= INLINE_BYTES and id(argument) not in known.fingerprint.containers
+        return argument.nbytes <= INLINE_BYTES and id(argument) not in known.fingerprint.mutable
     return type(argument) in ATOMS
 
 

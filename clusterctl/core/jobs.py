@@ -57,7 +57,9 @@ class JobTable:
         named = {call.spec for call in calls}
         if submit.first > first or not (held_back or state.groups.keys() >= named):
             raise Malformed("calls out of sequence")
-        row = state.changes.batches[first] = BatchRow(first, state.order, state.now, calls)
+        row = BatchRow(first, state.order, state.now, calls)
+        if not state.changes.defers:
+            state.changes.batches[first] = row
         state.order += len(calls)
         job.counts[WAITING] += len(calls)
         job.save()

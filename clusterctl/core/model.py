@@ -20,6 +20,7 @@ from clusterctl.core.rows import (
     PAUSED,
     QUARANTINED,
     STARTING,
+    BatchRow,
     Detail,
     JobRow,
     NodeRow,
@@ -288,10 +289,10 @@ class TaskGroup:
 class Batch:
     """A batch counts the tasks in memory that were recorded together, since they are deleted together."""
 
-    def __init__(self, first: int, order: int, submitted: float) -> None:
-        self.first = first
-        self.order = order
-        self.submitted = submitted
+    def __init__(self, row: BatchRow, is_deferred: bool = False) -> None:
+        self.first, self.order, self.submitted, _ = row
+        self.size = len(row.calls)
+        self.is_deferred = is_deferred  # The record has nothing of it.
         self.loaded = 0
 
 

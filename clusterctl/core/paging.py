@@ -4,10 +4,10 @@ A kept job is whole in the record before it starts. Its tasks are fed to the sch
 memory once settled, so a job's size costs the head nothing.
 """
 
-import itertools
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
-from clusterctl.base.limits import BATCH_CALLS
+from clusterctl.base.limits import BATCH_CALLS, KIB, MIB
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.model import STARTED, UNSETTLED, Batch, Job, Task, TaskGroup
 from clusterctl.core.outcomes import Outcomes
@@ -21,8 +21,10 @@ from clusterctl.protocol.model import ALIAS, CANCELLED, EACH, HEAD, KEPT, PACK, 
 
 # A kept job has this many unsettled tasks in memory, beyond two for each worker.
 FED_AHEAD = 4 * BATCH_CALLS
-# Recording more tasks than this in one turn would hold up the heartbeat.
+# With more tasks than this to record first, a private cluster would keep its first query waiting for too long.
 DEFERRED_TASKS = 100_000
+# They are recorded this much in a turn, so that the heartbeat goes on.
+_RECORDED_BYTES = 4 * MIB
 
 
 class Pager:
@@ -58,35 +60,38 @@ class Pager:
             self._read(batch, range(len(batch.calls)), resuming=True)
 
     def feed(self) -> None:
-        """Load more of each kept job that is running short of tasks."""
+        """Load more of each kept job that is running short of tasks, and record more of what was deferred."""
         state = self._state
         for job in state.active.values():
             if job.unfed and job.unsettled - job.unfed < FED_AHEAD + 2 * len(state.workers):
                 self._feed(job)
         if len(state.tasks) > DEFERRED_TASKS:
-            self.record_deferred()
+            self.stop_deferring()
+        room = _RECORDED_BYTES
+        while state.deferred and not state.changes.defers and room > 0:
+            room -= self._record(state.deferred.popitem()[1])
 
-    def record_deferred(self) -> None:
-        """Have the tasks recorded that only memory has, and all later ones. Those that were freed leave no trace."""
-        state, changes = self._state, self._state.changes
-        if not changes.defers:
-            return
-        changes.defers, changes.tasks, changes.batches = False, dict(state.tasks), {}
-        state.released, state.emptied = {}, []
-        changes.jobs.update(state.jobs)
-        # Each unbroken run of what is left of a batch becomes a batch.
-        runs = itertools.groupby(enumerate(sorted(state.tasks)), lambda each: self._run_of(*each))
-        for tasks in [[state.tasks[id] for _, id in run] for _, run in runs]:
-            first, old = tasks[0].id, tasks[0].batch
-            batch = Batch(first, old.order + (first - old.first) // STEP, old.submitted)
+    def stop_deferring(self) -> None:
+        """Have the next turns record the tasks that only memory has, and all later ones."""
+        changes = self._state.changes
+        if changes.defers:
+            changes.defers = False
+            changes.jobs.update(self._state.jobs)
+
+    def _record(self, old: Batch) -> int:
+        """Record each unbroken run of what is left of a deferred batch as a batch, and say how many bytes that is."""
+        state, size = self._state, 0
+        ids = range(old.first, old.first + old.size * STEP, STEP)
+        for tasks in [[state.tasks[id] for id in run] for left, run in groupby(ids, state.tasks.__contains__) if left]:
             calls = [Call(task.group.spec.id, task.payload, task.inputs[len(task.group.inputs) :]) for task in tasks]
-            changes.batches[first] = BatchRow(first, batch.order, batch.submitted, calls)
+            row = BatchRow(tasks[0].id, old.order + ids.index(tasks[0].id), old.submitted, calls)
+            state.changes.batches[row.first], batch = row, Batch(row)
             batch.loaded = len(tasks)
             for task in tasks:
                 task.batch = batch
-
-    def _run_of(self, place: int, id: int) -> tuple[Batch, int]:
-        return self._state.tasks[id].batch, id - place * STEP
+                state.save(task)
+                size += KIB + len(task.payload) + sum(len(value.data) for value in task.values)
+        return size
 
     # Jobs and specs.
 
@@ -99,7 +104,7 @@ class Pager:
     def add_job(self, row: JobRow) -> None:
         state = self._state
         if not row.owner:  # The record stands in for such a job's tasks.
-            self.record_deferred()
+            self.stop_deferring()
         job = state.jobs[row.id] = Job(row, state.changes.jobs)
         if job.unsettled or job.open:
             state.active[job.id] = job
@@ -141,8 +146,10 @@ class Pager:
 
     def load(self, row: BatchRow, progress: dict[int, Progress], which: Sequence[int]) -> None:
         """Make some of a batch's tasks. Their specs and their inputs' tasks must be in memory already."""
-        first, order, submitted, calls = row
-        state, batch, job = self._state, Batch(first, order, submitted), self._state.jobs[job_of(first)]
+        state, (first, order, _, calls) = self._state, row
+        batch, job = Batch(row, state.changes.defers), state.jobs[job_of(first)]
+        if batch.is_deferred:
+            state.deferred[first] = batch
         tasks, groups, agenda = state.tasks, state.groups, state.agenda
         for n in which:
             id, call = first + n * STEP, calls[n]

@@ -328,5 +328,5 @@ class Scheduler:
             Announce: lambda event, _: state.notice(*event),
             CancelTask: lambda event, _: jobs.cancel(*event),
             ValueRead: lambda event, _: values.on_read(*event),
-            RecordDeferred: lambda *_: self._pager.record_deferred(),
+            RecordDeferred: lambda *_: self._pager.stop_deferring(),
         }

@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 
-from clusterctl.core.model import Job, Node, Task, TaskGroup, Worker, new_tuple
+from clusterctl.core.model import Batch, Job, Node, Task, TaskGroup, Worker, new_tuple
 from clusterctl.core.rows import BatchRow, Changes, Outgoing
 from clusterctl.protocol.client import Notice
 from clusterctl.protocol.ids import STEP, task_id
@@ -26,7 +26,7 @@ class Unrecorded:
         self.batches: dict[int, BatchRow | None] = {}
         self.notices: list[Notice] = []
         self.durable = False
-        self.defers = False  # Only memory has the tasks, and how far the open jobs have come.
+        self.defers = False  # New batches are left out of the record for now, and so is how far open jobs have come.
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.tasks or self.nodes or self.specs or self.batches or self.notices)
@@ -35,11 +35,8 @@ class Unrecorded:
         if not self:
             return None
         nodes = {name: node and node.row() for name, node in self.nodes.items()} if self.nodes else {}
-        if self.defers:
-            jobs = [job.row() for job in self.jobs.values() if not job.open]
-            return new_tuple(Changes, (jobs, self.specs, (), {}, nodes, self.notices, False))
-        jobs = [job.row() for job in self.jobs.values()]
-        tasks = [task.row() for task in self.tasks.values()]
+        jobs = [job.row() for job in self.jobs.values() if not (self.defers and job.open)]
+        tasks = [task.row() for task in self.tasks.values() if not task.batch.is_deferred]
         return new_tuple(Changes, (jobs, self.specs, tasks, self.batches, nodes, self.notices, self.durable))
 
     def clear(self) -> None:
@@ -71,6 +68,7 @@ class State:
         # Letting go of small values is recorded at the next tick, by when most can be deleted a batch at a time.
         # A head that dies before that merely keeps them until their client ends.
         self.released: dict[int, Task] = {}
+        self.deferred: dict[int, Batch] = {}  # Only memory has these batches, which are by their first task.
         self.emptied: list[int] = []  # These batches have no task left.
         self.outbox: list[Outgoing] = []  # These messages wait until the changes are recorded.
         self.heartbeats: list[Outgoing] = []  # These promise nothing about the record, so they never wait.
@@ -92,7 +90,7 @@ class State:
     def catch_up(self) -> None:
         """Add what could wait to this turn's changes."""
         self.changes.tasks.update((id, task) for id, task in self.released.items() if task.batch.loaded)
-        self.changes.batches.update(dict.fromkeys(self.emptied))
+        self.changes.batches.update((first, None) for first in self.emptied if not self.deferred.pop(first, None))
         self.released, self.emptied = {}, []
 
     def remember(self, task: Task, what: str, node: str = "", error: Error | None = None, run: int = 0) -> None:

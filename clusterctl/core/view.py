@@ -63,6 +63,10 @@ class View:
         return self._state.settled
 
     @property
+    def has_deferred(self) -> bool:
+        return bool(self._state.deferred)
+
+    @property
     def unrecorded(self) -> bool:
         return bool(self._state.changes)
 

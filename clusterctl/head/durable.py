@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from clusterctl.base.limits import RESERVE_BYTES
 from clusterctl.core.rows import Changes, Decisions, JobRow
-from clusterctl.core.scheduler import Scheduler, UnloadJob
+from clusterctl.core.scheduler import RecordDeferred, Scheduler, UnloadJob
 from clusterctl.protocol.client import OpenJob
 from clusterctl.protocol.ids import task_of
 from clusterctl.protocol.model import Parent, Settings
@@ -33,7 +33,7 @@ class DurableScheduler:
         """End the turn and record it. If that fails, `failure` is set, and the next turn records both."""
         self._turns += 1
         decisions = self.core.ready()
-        if any(decisions.changes or ()) or self.printed:
+        if any(decisions.changes or ()) or self.printed:  # What has changed may all be deferred.
             try:
                 if self.failure:  # Much may have piled up, and a removal may have left it unused pages to fill.
                     self._limit_growth()
@@ -51,6 +51,12 @@ class DurableScheduler:
         """Wait until the journal has been given all that has happened so far, whether or not it could take it."""
         turn = self._turns
         while (self.core.view.unrecorded or self.failure) and self._turns == turn:
+            yield
+
+    def record_deferred(self) -> Coroutine[None]:
+        """Give the journal the tasks of a private cluster, for someone who is about to read it."""
+        self.core.handle(RecordDeferred())
+        while self.core.view.has_deferred and not self.failure:
             yield
 
     def open(self, request: OpenJob, parent: Parent | None) -> int:

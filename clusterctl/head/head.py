@@ -6,7 +6,7 @@ from typing import Any
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
-from clusterctl.core.scheduler import Heard, RecordDeferred
+from clusterctl.core.scheduler import Heard
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.durable import DurableScheduler
@@ -403,7 +403,7 @@ class Head:
     def _query(self, _: PeerSession, question: Message) -> Coroutine[Message]:
         """Answer from the record, once that has all that the client sent before the question."""
         if type(question) is not client.GetClusterId:  # Every Python client asks that.
-            self.core.handle(RecordDeferred())
+            yield from self._durable.record_deferred()
         yield from self._durable.recorded()
         try:
             with database.reading(self._host.folder.record):

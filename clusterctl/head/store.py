@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import PACKAGE_PREFIX, STEP, is_block_key, is_value_key, task_of
 from clusterctl.protocol.model import HEAD, KEPT, Value, invalid, unavailable
 from clusterctl.protocol.node import Dropped, Peer, Stored
-from clusterctl.transport.coroutines import Coroutine, called_back, until
+from clusterctl.transport.coroutines import Coroutine, until
 from clusterctl.transport.link import Data
 from clusterctl.transport.transfers import Extent, PullFailed, Transfers
 
@@ -89,9 +89,6 @@ class HeadStore:
 
     def on_datagram(self, sender: str, message: Message, data: Data) -> None:
         self.transfers.receive(message, data, sender, functools.partial(self._sessions.send_datagram, sender))
-
-    def pull(self, key: str, holders: Sequence[Peer]) -> Coroutine[PullFailed | None]:
-        return called_back(lambda then: self.transfers.pull(key, holders, then))
 
     # Clients' blobs.
 
@@ -199,7 +196,13 @@ class HeadStore:
     def _fetch(self, value: Value) -> Coroutine[None]:
         """Try once to pull a value from the nodes, and tell the core of any store that turns out not to have it."""
         holders = self._view.places(value.key)[:_HOLDERS_ASKED]
-        failure = yield from self.pull(value.key, [Peer(name) for name in holders if name != HEAD])
+        outcomes: list[PullFailed | None] = []
+        self.transfers.pull(value.key, [Peer(name) for name in holders if name != HEAD], outcomes.append)
+        while not outcomes and self._view.places(value.key):
+            yield
+        if not outcomes:  # Its last holder has been declared dead, long before the pull would give up.
+            self.transfers.cancel(value.key.__eq__)
+        [failure] = outcomes
         if failure and failure.error:
             raise unavailable(f"cannot save a value of {value.size:,} bytes in {self.values.path}: {failure.error}")
         for place in [*failure.missing, HEAD] if failure else ():

@@ -12,36 +12,44 @@ _LARGE = 64
 _DICTS_HAVE_VERSIONS = sys.version_info < (3, 14)
 _USER_DEFINED = 2
 _Check = Callable[[], bool]
+Look = Callable[[], Any]  # This gives whatever is now in some variable, or at some place in a container.
 
 
 class Contents:
     """This notes which very objects some containers hold. Equality would take 1 for True, and 0.0 for -0.0."""
 
-    def __init__(self, containers: Sequence[Any]) -> None:
-        self.containers = containers
+    def __init__(self, containers: Sequence[Any], arrays: Sequence[Look] = ()) -> None:
+        """NumPy will not resize an array that is among the containers. It will one that `arrays` only look up."""
+        self._containers = containers
         self._checks: list[_Check] = []
         small = []
         for each in containers:
+            if type(each) is set:
+                self._checks.append(_same_header(each))
             if type(each) not in (list, dict, set):
-                self._checks.append(_same_numbers(each))
+                self._checks.append(_same_array(functools.partial(operator.getitem, [each], 0)))
             elif len(each) < _LARGE:
                 small.append(each)
             elif type(each) is dict and _DICTS_HAVE_VERSIONS:
                 self._checks.append(_same_version(each))
             else:
-                self._checks += [_same_objects(functools.partial(tuple, part)) for part in _parts([each])]
+                self._checks += [_SameObjects(functools.partial(tuple, part)) for part in _parts([each])]
         if small:
             sizes, parts = list(map(len, small)), _parts(small)
             self._checks.append(lambda: list(map(len, small)) == sizes)
-            self._checks.append(_same_objects(lambda: tuple(functools.reduce(operator.iadd, parts, list[object]()))))
+            self._checks.append(_SameObjects(lambda: tuple(functools.reduce(operator.iadd, parts, list[object]()))))
+        self._checks += map(_same_array, arrays)
 
     def is_unchanged(self) -> bool:
-        return all(map(operator.call, self._checks))
+        try:
+            return all(map(operator.call, self._checks))
+        except LookupError:  # Another thread has just taken an array out of its container.
+            return False
 
 
 def is_numeric_array(value: Any) -> bool:
     """Say whether this is an array whose bytes, shape and type of number are all that there is to it."""
-    if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
+    if type(value) is not _array_type():
         return False
     dtype = value.dtype
     return dtype.kind in "biufc" and not (dtype.names or dtype.metadata or dtype.isbuiltin == _USER_DEFINED)
@@ -51,12 +59,17 @@ def _parts(containers: Sequence[Collection[object]]) -> list[Iterable[object]]:
     return [*containers, *(each.values() for each in containers if type(each) is dict)]
 
 
-def _same_objects(gather: Callable[[], tuple[object, ...]]) -> _Check:
-    def check(_: object) -> bool:  # While the first items are alive, nothing else can have their addresses.
-        return _addresses(gather()) == addresses
+class _SameObjects:
+    """This keeps the items alive, so that nothing else can have their addresses. Arrays have checks of their own."""
 
-    addresses = _addresses(items := gather())
-    return functools.partial(check, items)
+    def __init__(self, gather: Callable[[], tuple[object, ...]]) -> None:
+        self._gather = gather
+        self._addresses = _addresses(items := gather())
+        array = _array_type()
+        self._alive = [each for each in items if type(each) is not array]
+
+    def __call__(self) -> bool:
+        return _addresses(self._gather()) == self._addresses
 
 
 def _addresses(items: tuple[object, ...]) -> bytes:
@@ -71,9 +84,29 @@ def _same_version(mapping: dict[Any, Any]) -> _Check:
     return lambda: version.value == first
 
 
-def _same_numbers(array: Any) -> _Check:
-    def form() -> tuple[object, ...]:
-        return array.shape, array.strides, id(array.dtype), array.flags.writeable
+def _same_header(members: set[Any]) -> _Check:
+    """A set also remembers where `pop` is to go on, and how many members it has lost."""
+    start = id(members) + object.__basicsize__
+    header = (ctypes.c_char * (set.__basicsize__ - object.__basicsize__)).from_address(start)
+    first = header.raw
+    return lambda: header.raw == first
 
-    first, data = form(), bytearray(array.ravel("K").data)
-    return lambda: form() == first and data == array.ravel("K").data
+
+def _same_array(look: Look) -> _Check:
+    def form(array: Any) -> tuple[object, ...]:
+        return id(array), array.shape, array.strides, array.flags.writeable
+
+    def check() -> bool:
+        now = look()
+        return type(now) is kind and now.dtype is dtype and form(now) == first and data == _bytes_of(now)
+
+    kind, dtype, first, data = type(look()), look().dtype, form(look()), bytearray(_bytes_of(look()))
+    return check
+
+
+def _bytes_of(array: Any) -> Any:
+    return array.ravel("K").view("u1").data
+
+
+def _array_type() -> object:
+    return getattr(sys.modules.get("numpy"), "ndarray", None)

@@ -5,15 +5,16 @@ The caller checks that before each `submit`, and the runner before each call.
 
 import dis
 import functools
+import operator
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from clusterctl.base.limits import MIB
-from clusterctl.serialization.contents import Contents, is_numeric_array
+from clusterctl.serialization.contents import Contents, Look, is_numeric_array
 from clusterctl.serialization.pickler import CACHED_FUNCTION, importable
 from clusterctl.serialization.script import ABSENT, cell_value
 
@@ -32,7 +33,7 @@ _CONSTANT = {
 # A runner maps larger arrays afresh in less time than it would take to compare them.
 _ARRAY_BYTES = 4 * MIB
 # A binding says where a function finds something that it uses, and what it found there.
-_Binding = tuple[Callable[[], object], object]
+_Binding = tuple[Look, object]
 
 
 class Fingerprint:
@@ -40,8 +41,10 @@ class Fingerprint:
 
     def __init__(self, with_containers: bool) -> None:
         self.contents: Contents | None = None
-        self.containers: dict[int, Collection[Any]] = {}  # They are by identity.
-        self.functions: list[FunctionType] = []  # These travel by value, and have no attributes.
+        self.mutable: set[int] = set()  # These are the ids of its containers and arrays.
+        self._containers: list[Collection[Any]] = []
+        self._arrays: list[Look] = []
+        self._functions: list[FunctionType] = []  # These travel by value, and have no attributes.
         self._with_containers = with_containers
         self._array_bytes: int = 0
         self._bindings: list[_Binding] = []
@@ -54,10 +57,10 @@ class Fingerprint:
         try:
             if not fingerprint._take_in(function):
                 return None
-        except RuntimeError:  # It is nested too deeply, or another thread is changing it.
+            if fingerprint.mutable or any(_sets_attributes(each.__code__) for each in fingerprint._functions):
+                fingerprint.contents = Contents(fingerprint._containers, fingerprint._arrays)
+        except (RuntimeError, LookupError):  # It is nested too deeply, or another thread is changing it.
             return None
-        if fingerprint.containers or any(_sets_attributes(each.__code__) for each in fingerprint.functions):
-            fingerprint.contents = Contents(list(fingerprint.containers.values()))
         return fingerprint
 
     def matches(self) -> bool:
@@ -66,20 +69,26 @@ class Fingerprint:
                 return False
         return self.contents is None or self.contents.is_unchanged()
 
+    def watched(self) -> Sequence[object]:
+        """Give the containers and the functions that a runner must watch, if any, to be pickled with the function."""
+        return ([*self._containers, *(look() for look in self._arrays)], self._functions) if self.contents else ()
+
     def _take_in(self, value: Any) -> bool:
         kind = type(value)
         if kind in ATOMS or id(value) in self._seen:
             return True
         if kind is ModuleType:
             return not _is_sent_by_value(value.__name__) and sys.modules.get(value.__name__) is value
-        if self._with_containers and (kind in _MUTABLE or is_numeric_array(value)):
+        if kind in _MUTABLE and self._with_containers:
             self._seen.add(id(value))
-            self.containers[id(value)] = value
-            if kind not in _MUTABLE:
-                self._array_bytes += int(value.nbytes)
-                return self._array_bytes <= _ARRAY_BYTES
-            return self._take_in_all(value) and (kind is not dict or self._take_in_all(value.values()))
-        if kind in (tuple, frozenset):
+            self.mutable.add(id(value))
+            self._containers.append(value)
+            if kind is dict:
+                return self._take_in_all(value) and self._take_in_items(value, value, value.values())
+            return self._take_in_all(value) if kind is set else self._take_in_items(value, range(len(value)), value)
+        if kind is tuple:
+            return self._take_in_items(value, range(len(value)), value)
+        if kind is frozenset:
             return self._take_in_all(value)
         if kind is BuiltinFunctionType:
             return isinstance(value.__self__, ModuleType)
@@ -90,20 +99,34 @@ class Fingerprint:
             return self._take_in(value.__wrapped__)
         if kind is functools.partial:
             return self._take_in_all((value.func, value.args, value.keywords, vars(value)))
-        if kind is not FunctionType:
-            return kind.__qualname__ in _CONSTANT.get(kind.__module__.partition(".")[0], ())
-        if value.__dict__:
-            return False
-        self._seen.add(id(value))
-        names, assigns = _globals_of(value.__code__)
-        looks: list[Callable[[], object]] = [functools.partial(value.__globals__.get, name, ABSENT) for name in names]
-        looks += [functools.partial(cell_value, cell) for cell in value.__closure__ or ()]
-        looks += [functools.partial(getattr, value, name) for name in ("__defaults__", "__kwdefaults__")]
-        looks.append(functools.partial(bool, value.__dict__))
-        self.functions.append(value)
+        if kind is FunctionType:
+            return not value.__dict__ and self._take_in_function(value)
+        return kind.__qualname__ in _CONSTANT.get(str(kind.__module__).partition(".")[0], ())
+
+    def _take_in_function(self, function: FunctionType) -> bool:
+        self._seen.add(id(function))
+        self._functions.append(function)
+        names, assigns = _globals_of(function.__code__)
+        looks: list[Look] = [functools.partial(function.__globals__.get, name, ABSENT) for name in names]
+        looks += [functools.partial(cell_value, cell) for cell in function.__closure__ or ()]
+        looks += [functools.partial(getattr, function, name) for name in ("__defaults__", "__kwdefaults__")]
+        looks.append(functools.partial(bool, function.__dict__))
         found = [(look, look()) for look in looks]
-        self._bindings += [*found, (functools.partial(getattr, value, "__code__"), value.__code__)]
-        return not assigns and all(each is ABSENT or self._take_in(each) for _, each in found)
+        self._bindings += [binding for binding in found if not is_numeric_array(binding[1])]
+        self._bindings.append((functools.partial(getattr, function, "__code__"), function.__code__))
+        return not assigns and all(each is ABSENT or self._take_in_at(look, each) for look, each in found)
+
+    def _take_in_at(self, look: Look, value: Any) -> bool:
+        if not is_numeric_array(value):
+            return self._take_in(value)
+        self.mutable.add(id(value))
+        self._arrays.append(look)
+        self._array_bytes += int(value.nbytes)
+        return self._with_containers and self._array_bytes <= _ARRAY_BYTES
+
+    def _take_in_items(self, container: Any, keys: Iterable[object], items: Collection[object]) -> bool:
+        looks = (functools.partial(operator.getitem, container, key) for key in keys)
+        return ATOMS.issuperset(map(type, items)) or all(map(self._take_in_at, looks, items))
 
     def _take_in_all(self, items: Collection[object]) -> bool:
         return ATOMS.issuperset(map(type, items)) or all(map(self._take_in, items))

@@ -256,7 +256,7 @@ class Uplink(Link):
         if self._socket:
             self._loop.ignore(self._socket)
             self._socket.close()
-        self._socket = socket = self._dial(NEAR * self._sequence.near + os.urandom(8).hex().encode())
+        self._socket = socket = self._dial((NEAR if self._sequence.near else b"") + os.urandom(8).hex().encode())
         self._loop.watch(socket, lambda: self._read(socket))
         return lambda frame: sockets.send(socket, frame)
 

@@ -19,11 +19,12 @@ CHANGES = {
         "holder.__dict__ = x; holder.name = 'other'",
     ],
     list: ["x[1] = True", "x.append(0)", "x.pop()", "x.reverse()", "x[:2] = 1, 0", "x *= 2"],
-    set: ["x.add(-1)", "x.remove(1); x.add(True)", "x.clear()"],
+    set: ["x.add(-1)", "x.remove(1); x.add(True)", "x.add(x.pop())", "x.clear()"],
     numpy.array: [
         "x[len(x) // 2] += 1",
         "x[0] = -0.0",
         "x.resize((2, len(x) // 2), refcheck=False)",
+        "x.dtype = 'u8'; x.dtype = '>i8'",
         "x.flags.writeable = False",
         "memoryview(x).cast('B')[-1] = 1",
     ],

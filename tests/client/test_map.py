@@ -1,5 +1,6 @@
 """A long `map` goes in chunks, and a function that refers to containers is sent once. Neither may show in a result."""
 
+import collections
 import functools
 import logging
 import os
@@ -78,6 +79,36 @@ def test_a_call_sees_arrays_and_keywords_as_of_its_submit_and_changes_only_its_o
         calls += [worker.submit(bound, other) for other in (weights.copy(), weights.copy(), weights)]
     expected = [(total, same, log, 1) for total, log in ((1, 1), (6, 1), (6, 2)) for same in (False, False, True)]
     assert cluster.gather(calls) == expected
+
+
+def test_a_function_whose_globals_have_become_plain_is_mapped_in_chunks(cluster):
+    for table in collections.Counter("ab"), ["a", "b"]:
+        assert set(cluster.map(lambda n: len(table), range(600))) == {2}  # noqa: B023
+    assert 600 < int(cluster.submit(int).id.split(".")[1].split(":")[0]) < 700
+
+
+def test_the_caller_can_resize_and_replace_the_arrays_that_a_function_has_read(cluster):
+    direct, held, odd = numpy.ones(2), {"list": [numpy.ones(2)]}, numpy.ones(1, ">g")
+
+    def total():
+        return direct.sum() + held["list"][0].sum() + len(direct) + odd[0], direct is held["list"][0]
+
+    calls = [cluster.submit(total), cluster.submit(total)]
+    direct.resize(3)
+    calls += [cluster.submit(total), cluster.submit(total)]
+    held["list"][0].resize(1)
+    calls += [cluster.submit(total), cluster.submit(total)]
+    held["list"][0] = direct
+    calls += [cluster.submit(total), cluster.submit(total)]
+    direct = direct.copy()
+    calls += [cluster.submit(total), cluster.submit(total)]
+    expected = [(7, False), (8, False), (7, False), (8, True), (8, False)]
+    assert cluster.gather(calls[::2]) == cluster.gather(calls[1::2]) == expected
+
+
+def test_a_global_whose_class_names_no_module_is_pickled_as_any_other(cluster):
+    odd = type("Odd", (), {"__module__": None, "n": 3})()
+    assert cluster.submit(lambda: odd.n).result() == 3
 
 
 def test_each_call_has_its_own_arguments_and_result(cluster):

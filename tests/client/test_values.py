@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import clusterctl
+from clusterctl.client.handles import in_order
 from tests.servers import wait_until
 
 Pair = namedtuple("Pair", "left right")
@@ -137,6 +138,22 @@ def test_values_that_are_read_in_order_are_asked_for_together_and_keep_their_own
         cluster.gather(handles)
     assert [each[0] for each in cluster.gather(handles[:3] + handles[4:])] == [0, 1, 3, 3, 4]
     assert steps == ["locate"] * 5 + ["fetch"] * 5
+
+
+def test_a_value_that_is_read_in_order_does_not_wait_for_a_later_one_to_be_computed_again(cluster, lab, gate):
+    gate.open()
+    before = set(stored(lab))
+    second = cluster.submit(lambda: (gate(), np.ones(LARGE))[1])
+    second.exception()
+    [path] = set(stored(lab)) - before
+    first = cluster.submit(np.zeros, LARGE)
+    first.exception()
+    (gate.folder / "open").unlink()
+    os.unlink(path)
+    items = in_order([first, second])
+    assert next(items).result().sum() == 0
+    gate.open()
+    assert next(items).result().sum() == LARGE
 
 
 def test_a_value_is_freed_with_its_last_reference_but_not_before_its_use(cluster, lab, gate):

@@ -75,6 +75,16 @@ def test_a_lost_value_that_no_one_has_read_is_computed_again_on_demand(sim):
     assert sim.outcome(value).history == ["value lost", "recomputed"]
 
 
+def test_a_fetch_from_a_silent_node_ends_as_soon_as_that_is_declared_dead(sim):
+    value = sim.submit(size=MIB)
+    sim.settle()
+    sim.isolate(sim.ran_on(value)[0])
+    began = sim.now
+    sim.fetch(value)
+    assert len(sim.ran_on(value)) == 2
+    assert sim.now - began < sim.state.settings.dead_after + 2
+
+
 def test_a_lost_value_that_was_read_is_lost_for_good_even_to_a_later_head(sim):
     value = sim.submit(size=MIB, on="n1")
     sim.submit(value, on="n1")

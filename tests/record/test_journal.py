@@ -363,3 +363,16 @@ def test_a_private_cluster_records_everything_once_it_has_a_kept_job_or_many_tas
     more(head)
     head.finish()
     assert head.rows("progress") == 3 + sum(head.journal.job(2).counts) > 3
+
+
+def test_deferred_calls_are_recorded_a_few_mebibytes_in_a_turn(start):
+    head = start(private=True)
+    head.send(job := head.open(kept=False), 5000, CALL, bytes(5000))
+    head.finish()
+    head.handle(RecordDeferred())
+    counts = []
+    while head.view.has_deferred:
+        head.turn()
+        counts.append(head.rows("progress"))
+    assert counts == [1000, 2000, 3000, 4000, 5000]
+    assert {task.progress.state for task in head.journal.tasks(head.journal.job(job))} == {"done"}
