@@ -26,6 +26,9 @@ from clusterctl.protocol.runner import (
     frame,
 )
 
+# glibc would map a larger buffer afresh for each read, which takes many times as long as the read.
+_READ_BYTES = 120 * KIB
+
 
 class Channel:
     """The channel passes each order to its handler, and ends the process if the node has gone."""
@@ -60,7 +63,7 @@ class Channel:
 
     def receive(self) -> None:
         """Wait for orders, and carry them out."""
-        for order in self._unframer.feed(os.read(ORDERS, 256 * KIB) or os._exit(0)):
+        for order in self._unframer.feed(os.read(ORDERS, _READ_BYTES) or os._exit(0)):
             self._handlers[type(order)](order)
 
     def tell(self, *reports: Message) -> None:
