@@ -31,6 +31,8 @@ _FEWEST_ITEMS = 200
 _FEWEST_IN_CHUNK = 16
 # This many single calls go first, and `map` waits this long to learn their pace.
 _TRIAL_CALLS, _TRIAL_SECONDS = 4, 0.01
+# A new worker's first call is slow, so a long map waits up to half of what sending its calls singly would take.
+_TRIAL_SECONDS_PER_ITEM = 1e-5
 # Chunks grow no further than to leave this many, so that the workers end at about the same time.
 _ENOUGH_CHUNKS = 64
 _NUMBERS = ATOMS - {str, bytes}
@@ -97,7 +99,7 @@ class Chunks:
         if known is None or (rows := self._rows(rest, known)) is None:
             singles += [submitter.call(function, args, {}, options)[0] for args in rest.arguments()]
             return self._results(deque(singles), None)
-        _is_done_soon(singles[-1])
+        _is_done_soon(singles[-1], rows)
         map, timed = Map(known), 0
         for start in range(0, rows.size, _FEWEST_IN_CHUNK):
             while timed < len(singles) and singles[timed].done():
@@ -147,7 +149,7 @@ class Chunks:
         if rows.size < 2 * _ENOUGH_CHUNKS * size:
             return self._submit(map, rows, size)
         first, rest = self._submit(map, rows.part(0, size), size), rows.part(size, rows.size)
-        if isinstance(chunk := first[0], Chunk) and _is_done_soon(chunk.handle):
+        if isinstance(chunk := first[0], Chunk) and _is_done_soon(chunk.handle, rest):
             self._conclude(chunk)
             if done := len(chunk.results.values):
                 size = max(size, min(_chunk_size(chunk.results.seconds / done), rest.size // _ENOUGH_CHUNKS))
@@ -223,9 +225,9 @@ class _PlainPickler(pickle.Pickler):
         raise pickle.PicklingError
 
 
-def _is_done_soon(handle: Handle[Any]) -> bool:
+def _is_done_soon(handle: Handle[Any], waiting: Rows) -> bool:
     with changed:
-        return changed.wait_for(handle.done, _TRIAL_SECONDS)
+        return changed.wait_for(handle.done, max(_TRIAL_SECONDS, waiting.size * _TRIAL_SECONDS_PER_ITEM))
 
 
 def _decoded(data: bytes) -> object:

@@ -115,10 +115,8 @@ class Unpacked:
             _make_folders(files, prefix)
             for file in files:
                 source, target = f"{folder}/{file.path}", f"{prefix}/{file.path}"
-                if not file.link and ((now := os.stat(source)).st_size, now.st_mtime_ns) != (
-                    file.size,
-                    file.modified_ns,
-                ):
+                written = (file.size, file.modified_ns)
+                if not file.link and ((now := os.stat(source)).st_size, now.st_mtime_ns) != written:
                     raise FileNotFoundError(source)
                 with contextlib.suppress(FileExistsError):  # Old namespace packages each bring the same `__init__.py`.
                     os.symlink(file.link, target) if file.link else os.link(source, target)

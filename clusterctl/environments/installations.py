@@ -95,9 +95,8 @@ def survey(recipe: Recipe, base: Interpreter, used: Interpreter, programs: str) 
     installation, theirs = Installation(used.path), recipe.interpreter
     pins, known = installation.pins(), dict(recipe.installed)
     lacking = [need for need in recipe.needs if not installation.has(need, programs) or _clashes(recipe, need, pins)]
-    is_submitters = (used.prefix, used.version) == (theirs.prefix, theirs.version) and set(pins) >= set(
-        recipe.installed
-    )
+    is_same_python = (used.prefix, used.version) == (theirs.prefix, theirs.version)
+    is_submitters = is_same_python and set(pins) >= set(recipe.installed)
     installed = tuple(pin for pin in pins if pin.name in known)
     libraries = tuple(platforms.system_libraries())
     return Survey(

@@ -30,9 +30,8 @@ class Stage(NamedTuple):
     """A launcher reports this as it begins each stage of starting a node."""
 
     text: str  # This is for people to read.
-    pending: bool = (
-        False  # Slurm has queued or suspended the node, or is setting it up, so its silence is no sign of trouble.
-    )
+    # Slurm has queued or suspended the node, or is setting it up, so its silence is no sign of trouble.
+    pending: bool = False
 
 
 class Attachment(NamedTuple):

@@ -50,6 +50,13 @@ def test_chunks_grow_once_one_has_been_timed(cluster, monkeypatch):
     assert 64 < int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 40
 
 
+def test_a_long_map_waits_for_first_calls_that_are_slow_to_start(cluster, monkeypatch):
+    monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS", 0)
+    items = range(500_000)
+    assert list(cluster.map(lambda n: n if n > 3 else time.sleep(0.3) or n, items)) == list(items)
+    assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < 2000
+
+
 def test_the_usual_globals_of_a_script_and_a_partial_do_not_keep_a_map_from_chunks(cluster):
     folder, digits, log, weights = Path("data"), re.compile(r"\d"), logging.getLogger("ours"), numpy.arange(COUNT)
     root, half = numpy.sqrt, numpy.float64(0.5)

@@ -217,8 +217,6 @@ class Log(NamedTuple):
 class LogSource:
     """This follows one task."""
 
-    is_busy = False
-
     def __init__(self, id: str) -> None:
         typed = ParsedId.parse(id)
         self._task = task_id(typed.job_number or 0, typed.number or 0)
