@@ -145,7 +145,7 @@ class Command(TyperCommand):
             if value in (None, ()) and not parameter.required:
                 ctx.params[parameter.name] = parameter.default
             elif value and parameter.name in self.text_parameters:
-                ctx.params[parameter.name] = value
+                ctx.params[parameter.name] = value if isinstance(value, str) else list(value)
             else:
                 parameter.handle_parse_result(ctx, given, extra)
         if extra and not ctx.resilient_parsing:
