@@ -249,9 +249,8 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
     if flags.fail_fast:
         given["round"] = 1
     options = request.options
-    if (
-        flags.gpu_memory and flags.gpus is None and options.gpus < 1
-    ):  # At a retry, one kind of share replaces the other.
+    # At a retry, one kind of share replaces the other.
+    if flags.gpu_memory and flags.gpus is None and options.gpus < 1:
         options = options._replace(gpus=0)
     elif flags.gpus and flags.gpus < 1 and flags.gpu_memory is None:
         options = options._replace(gpu_memory=0)

@@ -169,9 +169,8 @@ class Checkpointer:
         while self._busy:
             yield
         try:
-            if (
-                yield from run_in_thread(self._loop, lambda: self._files.is_whole(error, self._ended - _DOUBT_SECONDS))
-            ):
+            alive_at = self._ended - _DOUBT_SECONDS
+            if (yield from run_in_thread(self._loop, lambda: self._files.is_whole(error, alive_at))):
                 yield from self._save(last=alone)
         finally:
             self._loop.in_thread(lambda: remove(self._files.spool))

@@ -127,9 +127,9 @@ class Monitor:
 
         def on_measured(usages: list[tuple[float, int]] | Exception) -> None:
             self._usage_due = now + (time.monotonic() - now) / MEASURING_SHARE
-            for (slot, attempt, runner), (cpu, size) in zip(
-                running, usages if isinstance(usages, list) else (), strict=False
-            ):
+            if isinstance(usages, Exception):
+                return
+            for (slot, attempt, runner), (cpu, size) in zip(running, usages, strict=True):
                 if attempt is slot.running():
                     attempt.observed().on_measured(cpu - runner.cpu_seconds, size, slot.age(now))
 

@@ -184,12 +184,11 @@ def _environment_lines(environments: Iterable[Fields]) -> Iterable[str]:
     for each in environments:
         pins = {kind: ", ".join(" ".join(pin).strip() for pin in each[kind].items()) for kind in ("sent", "own")}
         python = f"Python {each['python']} ({each['executable'] or 'sent'})"
-        nodes.setdefault((python, *(f"  {kind}: {text}" for kind, text in pins.items() if text)), []).append(
-            each["node"]
-        )
-    return [
-        line for (python, *pins), names in nodes.items() for line in (f"{', '.join(sorted(names))}: {python}", *pins)
-    ]
+        lines = python, *(f"  {kind}: {text}" for kind, text in pins.items() if text)
+        nodes.setdefault(lines, []).append(each["node"])
+    for (python, *packages), names in nodes.items():
+        yield f"{', '.join(sorted(names))}: {python}"
+        yield from packages
 
 
 def _daemon(client: Client, name: str) -> Fields:

@@ -14,6 +14,10 @@ from clusterctl.client.api import ANSWER_SECONDS, StatusPoller
 from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 
+LINE_SECONDS = 1.0
+# A line says so if the head is silent for this long.
+WATCH_ANSWER_SECONDS = 1.0
+
 Watch = Annotated[
     bool,
     typer.Option("--watch", "-w", help="Show the live dashboard, or off a terminal print a line for each refresh."),
@@ -92,11 +96,6 @@ def _overview(address: HeadAddress) -> tuple[str, str, int | None, int | None, i
         return address.name, "unavailable", None, None, None
     busy, workers = occupancy(seen.nodes)
     return address.name, state(seen), len(seen.nodes), workers, busy
-
-
-LINE_SECONDS = 1.0
-# A line says so if the head is silent for this long.
-WATCH_ANSWER_SECONDS = 1.0
 
 
 def print_lines(address: HeadAddress, json: bool) -> None:

@@ -27,6 +27,7 @@ from clusterctl.protocol.model import RESIDENT
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
 _PAGE_ROWS = 10_000  # This many are aligned together.
+_BAR_FROM_BYTES = 32 * MIB
 
 
 def handles(
@@ -133,9 +134,6 @@ def _cells(handle: dict[str, Any]) -> list[object]:
     size = None if handle["bytes"] is None else format_size(handle["bytes"])
     dtype = terminal.clipped(handle["dtype"] or "", 30)
     return [handle["id"], handle["state"], handle["type"], dtype, shape, size, ", ".join(handle["nodes"])]
-
-
-_BAR_FROM_BYTES = 32 * MIB
 
 
 def get(

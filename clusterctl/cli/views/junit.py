@@ -65,11 +65,8 @@ class Reports:
                 found, flaky = True, flaky or bool(flakes)
                 failed = failed or (bool(_faults(case)) and self._blamed[_version(report)] == 1)
                 for fault in flakes:
-                    case.append(
-                        _element(
-                            f"flaky{fault.tag.title()}", type=fault.get("type", ""), message=fault.get("message", "")
-                        )
-                    )
+                    kind, message = fault.get("type", ""), fault.get("message", "")
+                    case.append(_element(f"flaky{fault.tag.title()}", type=kind, message=message))
                     case[-1].append(_element("stackTrace", fault.text or ""))
                 if fresh:
                     yield case

@@ -96,12 +96,10 @@ def last_line(task: TaskView) -> str:
 
 def last_words(task: TaskView) -> str:
     """Give a task's last line, or how it failed if that says more."""
-    line = last_line(task)
-    return (
-        error_text(error).partition("\n")[0]
-        if (error := task.error) and not (error.kind == "exited" and line)
-        else line
-    )
+    line, error = last_line(task), task.error
+    if error and not (error.kind == "exited" and line):
+        return error_text(error).partition("\n")[0]
+    return line
 
 
 def inputs_text(task: TaskView, request: Request) -> str:
