@@ -31,8 +31,10 @@ _FEWEST_ITEMS = 200
 _FEWEST_IN_CHUNK = 16
 # This many single calls go first, and `map` waits this long to learn their pace.
 _TRIAL_CALLS, _TRIAL_SECONDS = 4, 0.01
-# A new worker's first call is slow, so a long map waits up to half of what sending its calls singly would take.
-_TRIAL_SECONDS_PER_ITEM = 1e-5
+# Workers may be new or busy, so a long map waits for as long as its calls would take as single ones.
+_TRIAL_SECONDS_PER_ITEM = 3e-5
+# The pace is taken from this many single calls, since the first of them may be held up on a node that is not ready.
+_TIMED_CALLS = 128
 # Chunks grow no further than to leave this many, so that the workers end at about the same time.
 _ENOUGH_CHUNKS = 64
 _NUMBERS = ATOMS - {str, bytes}
@@ -104,9 +106,8 @@ class Chunks:
         for start in range(0, rows.size, _FEWEST_IN_CHUNK):
             while timed < len(singles) and singles[timed].done():
                 timed += 1
-            latest = [
-                each._seconds for each in singles[max(0, timed - _TRIAL_CALLS) : timed + _TRIAL_CALLS] if each._seconds
-            ]
+            first_timed = max(0, timed - _TRIAL_CALLS)
+            latest = [each._seconds for each in singles[first_timed : first_timed + _TIMED_CALLS] if each._seconds]
             if latest and (size := _chunk_size(min(latest))):
                 return self._results(deque([*singles, *self._begin(map, rows.part(start, rows.size), size)]), map)
             singles += submitter.call_known(known, rows.part(start, start + _FEWEST_IN_CHUNK).payloads(), False)

@@ -57,6 +57,24 @@ def test_a_long_map_waits_for_first_calls_that_are_slow_to_start(cluster, monkey
     assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < 2000
 
 
+def test_first_calls_that_are_held_up_do_not_keep_a_map_from_chunks(monkeypatch, tmp_path):
+    monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS", 0)
+    monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS_PER_ITEM", 0)
+    gate, items = str(tmp_path / "gate"), range(200_000)
+
+    def held(n):
+        while n < 4 and not os.path.exists(gate):
+            time.sleep(0.01)
+        return n
+
+    with clusterctl.local(workers=5) as cluster:
+        cluster.gather([cluster.options(on=worker).submit(int) for worker in range(5)])
+        results = cluster.map(held, items)
+        Path(gate).touch()
+        assert list(results) == list(items)
+        assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < len(items) / 2
+
+
 def test_the_usual_globals_of_a_script_and_a_partial_do_not_keep_a_map_from_chunks(cluster):
     folder, digits, log, weights = Path("data"), re.compile(r"\d"), logging.getLogger("ours"), numpy.arange(COUNT)
     root, half = numpy.sqrt, numpy.float64(0.5)
