@@ -114,7 +114,10 @@ class Command(TyperCommand):
             meant = _with_dashes(str(self.name), words, arguments[0]) if is_bare else ""
             hint = f"\nIf it is {arguments[0]}'s own option, put -- before the command: `{meant}`" if is_bare else ""
             _refuse_gnu_options(options, {spelling: each.is_flag for spelling, each in self.spellings.items()}, hint)
-        if self.takes_argv and (arguments or not tail.command):
+        if self.takes_argv and arguments and tail.command:
+            advice = "The command goes after --, and several nodes are written like --on lab1,lab2."
+            raise InvalidRequest(f"{arguments[0]} comes before --, but is not an option\n{advice}")
+        if self.takes_argv and not tail.command:
             meant = (
                 _with_dashes(str(self.name), words, arguments[0]) if arguments else f"clusterctl {self.name} -- uptime"
             )

@@ -47,6 +47,7 @@ def test_exec_passes_much_output_whole_and_its_words_untouched(site):
     assert row["stdout"].split() == [*map(str, range(1, 400_001)), ":::"]
     assert "The nodes are host1, host2" in site("exec", "--on", "host9", "--", "true", expect=2).stderr
     assert "`clusterctl exec -- ls -l`" in site("exec", "ls", "-l", expect=2).stderr
+    assert "host2 comes before --" in site("exec", "--on", "host1", "host2", "--", "true", expect=2).stderr
 
 
 def test_a_command_may_open_its_stdin_again_and_signal_its_own_group(site):
