@@ -21,7 +21,8 @@ Stdout carries data only; progress, notices and errors go to stderr. With `--jso
 `{{"error": {{...}}}}` on stdout. A time is like `90`, `1.5s`, `20m`, `1h30m` or `2d`, and a size like `512M` or `2GiB`.
 
 These options may be repeated: `--each`, `--grid`, `--out`, `--artifact`, `--junit-from`, `--data`, `--send`, `--env`,
-`--secret`, `--after`, `--hosts`, and `exec`'s `--on`. A second `--checkpoint` is refused, and any other keeps its last value.
+`--secret`, `--after`, `--hosts`, and `exec`'s `--on`. A second `--checkpoint` is refused, and any other keeps its
+last value.
 
 ## Exit status
 
