@@ -148,7 +148,8 @@ def end(find: Callable[[], list[Process]], grace: float = KILL_GRACE_SECONDS) ->
     """End what `find` gives, and what that starts meanwhile, by SIGTERM and then SIGKILL. Return any survivors."""
     victims = find()
     if victims and grace:
-        for process in victims:
+        # Parents go first, since a shell whose child had ended would go on, or exit without running its trap.
+        for process in sorted(victims, key=lambda each: (each.started, each.pid)):
             process.send(signal.SIGTERM)
             process.send(signal.SIGCONT)
         victims = list({*trees(_outlasting(victims, grace)), *find()})
