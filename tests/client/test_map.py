@@ -26,6 +26,10 @@ def patient(monkeypatch):
     monkeypatch.setattr("clusterctl.client.mapping._chunk_size", lambda seconds: 500)
 
 
+def next_task_number(cluster):
+    return int(cluster.submit(int).id.split(".")[1].split(":")[0])
+
+
 @pytest.mark.parametrize(
     "columns",
     [
@@ -40,21 +44,21 @@ def test_results_are_the_local_ones_from_far_fewer_tasks(cluster, columns):
         return args[0] if len(args) == 1 else (args, bytearray(2), "\ud800")
 
     assert list(cluster.map(function, *columns)) == list(map(function, *columns))
-    assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 2
+    assert next_task_number(cluster) < COUNT / 2
 
 
 def test_chunks_grow_once_one_has_been_timed(cluster, monkeypatch):
     sizes = iter([20])
     monkeypatch.setattr("clusterctl.client.mapping._chunk_size", lambda seconds: next(sizes, COUNT))
     assert list(cluster.map(abs, range(COUNT))) == list(range(COUNT))
-    assert 64 < int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 40
+    assert 64 < next_task_number(cluster) < COUNT / 40
 
 
 def test_a_long_map_waits_for_first_calls_that_are_slow_to_start(cluster, monkeypatch):
     monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS", 0)
     items = range(500_000)
     assert list(cluster.map(lambda n: n if n > 3 else time.sleep(0.3) or n, items)) == list(items)
-    assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < 2000
+    assert next_task_number(cluster) < 2000
 
 
 def test_first_calls_that_are_held_up_do_not_keep_a_map_from_chunks(monkeypatch, tmp_path):
@@ -72,7 +76,7 @@ def test_first_calls_that_are_held_up_do_not_keep_a_map_from_chunks(monkeypatch,
         results = cluster.map(held, items)
         Path(gate).touch()
         assert list(results) == list(items)
-        assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < len(items) / 2
+        assert next_task_number(cluster) < len(items) / 2
 
 
 def test_the_usual_globals_of_a_script_and_a_partial_do_not_keep_a_map_from_chunks(cluster):
@@ -85,7 +89,7 @@ def test_the_usual_globals_of_a_script_and_a_partial_do_not_keep_a_map_from_chun
 
     bound = functools.partial(function, offset=3)
     assert list(cluster.map(bound, range(COUNT))) == list(map(bound, range(COUNT)))
-    assert int(cluster.submit(int).id.split(".")[1].split(":")[0]) < COUNT / 2
+    assert next_task_number(cluster) < COUNT / 2
 
 
 @pytest.mark.parametrize("size", [3, 50_000])
@@ -109,7 +113,7 @@ def test_a_call_sees_arrays_and_keywords_as_of_its_submit_and_changes_only_its_o
 def test_a_function_whose_globals_have_become_plain_is_mapped_in_chunks(cluster):
     for table in collections.Counter("ab"), ["a", "b"]:
         assert set(cluster.map(lambda n: len(table), range(600))) == {2}  # noqa: B023
-    assert 600 < int(cluster.submit(int).id.split(".")[1].split(":")[0]) < 700
+    assert 600 < next_task_number(cluster) < 700
 
 
 def test_the_caller_can_resize_and_replace_the_arrays_that_a_function_has_read(cluster):
