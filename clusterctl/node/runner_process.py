@@ -48,7 +48,8 @@ class ProcessSpawner:
         self._node = node
         self._mark = mark
         self._serials = itertools.count(1)
-        self._variables = dict(os.environ)
+        # A task's stdout is a pipe, for which any Python that it starts would hold back output, and lose it if killed.
+        self._variables = {"PYTHONUNBUFFERED": "1", **os.environ}
 
     def spawn(self, variables: Iterable[str], handle: RunnerHandle) -> "RunnerProcess":
         ours = dict(variable.partition("=")[::2] for variable in handle.launch.variables)
