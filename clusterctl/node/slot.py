@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from clusterctl.base.limits import INTERRUPT_SECONDS, KILL_GRACE_SECONDS, TAKE_BACK_SECONDS, TICK_SECONDS
 from clusterctl.base.processes import describe_exit
+from clusterctl.node import torchrun
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
 from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalAttempt, Staging
@@ -427,7 +428,10 @@ def _key_for(attempt: LocalAttempt, pool: Pool) -> RunnerKey:
         gpus = tuple(card.id for card in pool.gpus.cards or ())
         need = GpuNeed(len(gpus), 1 / max(1, len(gpus)))
     where = environment, attempt.directory.root, spec.options.cpus, gpus
-    return RunnerKey(*where, spec.kind == COMMAND, launch, len(spec.ancestors), spec.secrets, need)
+    key = RunnerKey(*where, spec.kind == COMMAND, launch, len(spec.ancestors), spec.secrets, need)
+    if spec.options.torchrun and attempt.assign.gang:
+        return torchrun.with_variables(key, attempt.message, spec.options.retries)
+    return key
 
 
 def _job_for(attempt: LocalAttempt) -> int:

@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 LEFTOVER_SECONDS = 1.0
 # It gets this long if the task has outputs, since it may be about to write one, and this long once it is seen to.
 BYSTANDER_SECONDS, WRITER_SECONDS = 10.0, 60.0
+_BROKEN_PIPE = (
+    ", which stands for SIGPIPE\n"
+    "Under pipefail, which --shell sets, a pipeline fails when a reader such as `head` stops early. "
+    "Put `set +o pipefail;` before that pipeline."
+)
 
 
 class Commands:
@@ -88,7 +93,10 @@ class Commands:
                 processes.end(lambda: _leftovers(pid))
         if status:
             kind, code = ("exited", status) if status > 0 else ("crashed", 128 - status)
-            raise Failure(Error(kind, "CommandFailed", f"it {processes.describe_exit(status)}", "task", status=code))
+            message = f"it {processes.describe_exit(status)}"
+            if status == 128 + signal.SIGPIPE:
+                message += _BROKEN_PIPE
+            raise Failure(Error(kind, "CommandFailed", message, "task", status=code))
 
     def _await_writers(self, group: int, outputs: "Outputs") -> None:
         """Wait for what a command has left running, and fail if a process that writes an output has to be killed.
@@ -116,7 +124,7 @@ class Commands:
 
 
 def torchrun_variables(gang: RankAssignment, own_host: str) -> dict[str, object]:
-    """Return the variables that torchrun would set for this rank, whose node has that address."""
+    """Return torchrun's variables for the place of this rank, whose node has that address. See `node/torchrun.py`."""
     import socket
 
     from clusterctl.runner.collectives import broadcast
@@ -125,13 +133,17 @@ def torchrun_variables(gang: RankAssignment, own_host: str) -> dict[str, object]
         probe.bind(("", 0))
         mine = own_host, socket.gethostname(), probe.getsockname()[1]
     host, hostname, port = broadcast(mine, root=0)
-    node = gang.nodes[gang.rank]
+    node, groups = gang.nodes[gang.rank], list(dict.fromkeys(gang.nodes))
     return {
         "RANK": gang.rank,
         "WORLD_SIZE": len(gang.nodes),
         "LOCAL_RANK": gang.nodes[: gang.rank].count(node),
         "LOCAL_WORLD_SIZE": gang.nodes.count(node),
-        "GROUP_RANK": list(dict.fromkeys(gang.nodes)).index(node),
+        "GROUP_RANK": groups.index(node),
+        "GROUP_WORLD_SIZE": len(groups),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": gang.rank,
+        "ROLE_WORLD_SIZE": len(gang.nodes),
         "MASTER_ADDR": host or (hostname if own_host else "127.0.0.1"),
         "MASTER_PORT": port,
     }
