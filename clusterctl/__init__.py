@@ -1,10 +1,7 @@
 """Run functions and commands on a few machines. The names below are the whole API; every submodule is private."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
-
-from clusterctl._moved import MovedModules
 
 if TYPE_CHECKING:
     from clusterctl.client.call_files import Data
@@ -27,7 +24,6 @@ if TYPE_CHECKING:
     from clusterctl.runner.metrics import report
 
 __version__ = "0.2.0"
-sys.meta_path.append(MovedModules())
 
 __all__ = [
     "Cluster",

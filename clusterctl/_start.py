@@ -15,8 +15,7 @@ if __name__ == "__main__":
         # Python's own, so it goes last.
         if not __import__("clusterctl.base.processes", fromlist=["is_bundled"]).is_bundled():
             sys.path.append(sys.path.pop(0))
-    # A node of release 0.1.0 that outlives an upgrade of these files starts its runners as "worker".
-    role = "runner" if sys.argv[1] == "worker" else sys.argv[1]
+    role = sys.argv[1]
     if role == "cli":
         del sys.argv[1]
         __import__("clusterctl.__main__", fromlist=["main"]).main()

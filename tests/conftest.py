@@ -5,7 +5,7 @@ import pytest
 from clusterctl.launch.watchdog import BACK_OFF_VARIABLE
 from tests.shell import Shell
 
-# These tests, which release 0.1.0 has too, look at a cluster whose head stays dead.
+# These tests look at a cluster whose head stays dead.
 WITHOUT_RESTARTS = {
     "test_wait_outlasts_a_killed_head",
     "test_what_a_dead_head_cannot_vouch_for_is_not_claimed",

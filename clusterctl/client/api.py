@@ -21,7 +21,7 @@ from clusterctl.client.connection import Connection, HeadAddress, Reply, expecte
 from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleNotFound, InvalidRequest
-from clusterctl.launch.folders import chosen_name
+from clusterctl.launch.folders import ClusterFolder, chosen_name
 from clusterctl.protocol import client as asked
 from clusterctl.protocol.client import (
     DaemonRecord,
@@ -80,6 +80,14 @@ class ValueMissing(ClusterError):
 
 def freed(handle: int) -> HandleNotFound:
     return HandleNotFound(f"handle {handle_text(handle)} was freed")
+
+
+def unsaved_values(folder: ClusterFolder) -> Iterator[tuple[int, str, str]]:
+    """Give the handle, node and key of each kept value that the record lists and the state folder lacks."""
+    from clusterctl.record.queries import without_head
+
+    with without_head(folder) as record:
+        yield from record.unsaved_values()
 
 
 class Client:

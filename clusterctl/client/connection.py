@@ -11,13 +11,21 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 from clusterctl.base.limits import RECONNECT_SECONDS
 from clusterctl.client.blobs import Blob, BlobChannel, Destinations, Download, small_content, temporary_space
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ClusterConfig, ClusterFolder, chosen_name, head_address, home, owns_sockets
+from clusterctl.launch.folders import (
+    ClusterConfig,
+    ClusterFolder,
+    OtherRelease,
+    chosen_name,
+    head_address,
+    home,
+    owns_sockets,
+)
 from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, LeaseEnded, Settled, Upload, Uploaded
 from clusterctl.protocol.codec import Message, Vocabulary, unpack
 from clusterctl.protocol.model import Error, FileStamp
 from clusterctl.protocol.node import Printed
 from clusterctl.transport import sockets
-from clusterctl.transport.link import CLIENT_VERSION, Uplink
+from clusterctl.transport.link import Uplink
 from clusterctl.transport.loop import EventLoop, Socket
 from clusterctl.transport.transfers import FIRST_CHUNK_BYTES, PullFailed
 
@@ -65,9 +73,10 @@ class HeadAddress:
         return sockets.dial(loop, self.endpoint(), identity)
 
     def check_exists(self) -> None:
-        """Raise if there is no such cluster, not even one that is down, or if it is another machine's."""
+        """Raise if there is no such cluster, not even one that is down, or if it is not ours to use."""
         if self.folder:
             self.folder.check_here()
+            self.folder.check_release()
 
     def has_head(self) -> bool:
         return self.folder.head() is not None if self.folder else os.path.exists(self._socket)
@@ -191,10 +200,10 @@ class Connection:
 
     def __init__(self, address: HeadAddress, patient: bool = False) -> None:
         """If `patient`, a head that has crashed is waited for from the start, as it would be later."""
+        if address.folder:
+            address.folder.check_release()
         if not address.has_head() and not (patient and address.is_resumable()):
             raise address.absence()
-        if address.folder and address.folder.has_outdated_head():
-            raise address.folder.outdated()
         self.address = address
         self.lost: ClusterUnavailable | None = None
         self._listener: ConnectionListener | None = None
@@ -203,7 +212,7 @@ class Connection:
         self._blobs = BlobChannel(self._loop)
         self.holder = self._blobs.name
         near = address.folder is not None
-        self._uplink = Uplink(self._loop, self._dial, self._greet, PING_SECONDS, _ANSWERS, CLIENT_VERSION, near)
+        self._uplink = Uplink(self._loop, self._dial, self._greet, PING_SECONDS, _ANSWERS, near)
         self._waiting: dict[object, Callable[[Any], object]] = {}
         self._lock = threading.RLock()
         self._closing = False
@@ -347,7 +356,7 @@ class Connection:
             # Time in which this process was itself stopped does not count against the head.
             silence = 0.0 if uplink.heard == now else silence + min(now - before, 2 * PING_SECONDS)
             before = now
-            if silence > 1.5 * PING_SECONDS:
+            if silence > 1.5 * PING_SECONDS or uplink.is_refused:
                 self._check(silence)
                 # Nor does the time in which its machine is out of reach, since that may be our own doing.
                 silence = min(silence, 2 * PING_SECONDS) if self.address.trouble else silence
@@ -356,10 +365,8 @@ class Connection:
     def _check(self, silence: float) -> None:
         """Raise if a silent head is not worth waiting for."""
         address = self.address
-        if self._uplink.refusal:
-            raise ClusterUnavailable(
-                f"the head of cluster {address.name} is of another release: {self._uplink.refusal}"
-            )
+        if self._uplink.is_refused:
+            raise OtherRelease(address.name)
         if not address.has_head():
             if not address.is_resumable() or silence > RECONNECT_SECONDS:
                 raise address.absence()

@@ -3,28 +3,27 @@
 import contextlib
 import os
 import queue
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import size_of, tail
+from clusterctl.base.files import private_folder, replacing, size_of, tail
 from clusterctl.base.processes import Process
-from clusterctl.client.api import Client
+from clusterctl.client.api import Client, unsaved_values
 from clusterctl.client.connection import Connection, HeadAddress
+from clusterctl.client.dismissal import HUNG_SECONDS, dismiss
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.launch import daemons
-from clusterctl.launch.folders import ClusterConfig, ClusterFolder
-from clusterctl.protocol.client import Down, GetStatus, Gone, Join, Leave, NodeStatus, RunAtOnce, Status
+from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeFolder
+from clusterctl.protocol.client import GetStatus, Gone, Join, Leave, NodeStatus, RunAtOnce, Status
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import handle_text
 from clusterctl.protocol.model import TRIAL, Error, NodeSpec, Ok, Settings, Spec
 
-# A head that cannot answer a simple question in this time is hung, and `down` goes on without it.
-HUNG_SECONDS = 10.0
 # `down` tries this many heads before it gives up saving the kept values.
 DOWN_ATTEMPTS = 3
-_GLANCE_SECONDS = 0.25
 PRESENT = ("healthy", "quarantined", "draining", "paused")
 
 # This is called just before ssh takes the terminal to log in to that host.
@@ -82,7 +81,7 @@ def bring_up(
         except BaseException:
             with contextlib.suppress(ClusterUnavailable):
                 if started and not config.members:
-                    _stop(folder, config, _dismiss_head(folder, Down(discard=False)) or Gone(), force=True)
+                    _stop(folder, config, _dismiss_head(folder, discard=False) or Gone(), force=True)
                 elif added:
                     with Connection(HeadAddress(folder)) as connection:
                         connection.begin(Leave(sorted(added), force=True)).get()
@@ -92,8 +91,9 @@ def bring_up(
 
 
 def ensure_head(folder: ClusterFolder, settings: Settings | None = None, owner: Process | None = None) -> bool:
-    """Make sure that a head of this release can take nodes, and say whether it is new. The caller locks the folder."""
-    _take_over(folder)
+    """Make sure that a head can take nodes, and say whether it is new. The caller locks the folder."""
+    if folder.exists():
+        HeadAddress(folder).check_exists()
     config = folder.config() if folder.exists() else ClusterConfig(os.urandom(6).hex(), owner=owner)
     if folder.head() and (config.members or config.owner or folder.watchdog()):  # Any other only reads the record.
         return False
@@ -107,12 +107,13 @@ def take_down(
     """Say whether anything was up. Raise if a host could not be checked, unless `force` forgets it."""
     if not folder.exists():
         return False
-    _take_over(folder)
+    folder.check_here()
     config = folder.config()
-    if not (config.owner or discard) and folder.head() and not _answers(folder):
-        daemons.kill_head(folder)  # Another head can still save what the nodes hold.
     was_up = bool((folder.head() and (config.owner or folder.watchdog())) or config.members or config.leftovers)
-    gone = _dismiss_any_head(folder, discard, warn)
+    if folder.is_of_other_release():
+        gone = _dismiss_other_release(folder, discard or bool(config.owner))
+    else:
+        gone = _dismiss_any_head(folder, discard, warn)
     _stop(folder, config, gone, force, warn)
     if not config.owner and _has_unfinished_jobs(folder):
         _cancel_on_record(folder)
@@ -147,23 +148,45 @@ def any_head(address: HeadAddress) -> Iterator[None]:
         if folder and not folder.head() and not folder.config().members:
             daemons.start_head(folder, folder.config())
             stack.callback(lambda: folder.save(folder.config()._replace(machine=None)))
-            stack.callback(_dismiss_head, folder, Down(discard=False))
+            stack.callback(_dismiss_head, folder, discard=False)
         yield
 
 
-def _take_over(folder: ClusterFolder) -> None:
-    """Kill a head of an earlier release. As after any crash, the next one has its record and adopts its nodes."""
-    if folder.exists():
-        folder.check_here()
-    if folder.has_outdated_head():
-        daemons.kill_head(folder)
+def _dismiss_other_release(folder: ClusterFolder, discard: bool) -> Gone:
+    """Only that release's own head can talk to its nodes. Without it, they are ended only if nothing is lost."""
+    head = folder.head()
+    if head and (gone := dismiss(head, folder.config(), discard)):
+        head.wait(HUNG_SECONDS)
+    else:
+        gone = Gone(unsaved=() if discard else _save_from_disks(folder))
+    daemons.kill_head(folder)
+    return gone
 
 
-def _answers(folder: ClusterFolder) -> bool:
-    with contextlib.suppress(TimeoutError, ClusterUnavailable), Connection(HeadAddress(folder)) as connection:
-        connection.ask(GetStatus(), Status, HUNG_SECONDS)
-        return True
-    return False
+def _save_from_disks(folder: ClusterFolder) -> list[int]:
+    """Copy the kept values that nodes on this machine have left. Give the lost ones, or raise if a host has any."""
+    config, lost, at_risk = folder.config(), [], []
+    hosts = {member.name for member in config.members if member.kind != "local"}
+    for handle, node, key in unsaved_values(folder):
+        places = NodeFolder(folder.node(node), config.id, node).value_folders()
+        if node in hosts:
+            at_risk.append(handle)
+        elif source := next((place / key for place in places if (place / key).exists()), None):
+            with source.open("rb") as value, replacing(private_folder(folder.values) / key) as saved:
+                shutil.copyfileobj(value, saved)
+        else:
+            lost.append(handle)
+    if at_risk:
+        raise ClusterUnavailable(
+            f"another release started cluster {folder.name}, and its head is gone or hung\n"
+            f"Only its nodes have these kept values: {_listed(at_risk)}\n"
+            "Run `down` with that release to save them, or give them up with `down --discard`."
+        )
+    return lost
+
+
+def _listed(handles: Sequence[int]) -> str:
+    return ", ".join(map(handle_text, handles[:10])) + (f" and {len(handles) - 10} more" if handles[10:] else "")
 
 
 def _dismiss_any_head(folder: ClusterFolder, discard: bool, warn: Callable[[str], object]) -> Gone:
@@ -179,7 +202,7 @@ def _dismiss_any_head(folder: ClusterFolder, discard: bool, warn: Callable[[str]
             if not discard:
                 warn(f"values that only the nodes hold are lost, since no head can be started: {error}")
             break
-        if gone := _dismiss_head(folder, Down(discard)):
+        if gone := _dismiss_head(folder, discard):
             return gone
         if discard or config.owner or not folder.config().members:
             break
@@ -205,8 +228,7 @@ def _stop(
     former += [f"--slurm={member.slurm}" for member in before.members if member.kind == "slurm"][:1]
     unchecked, unsaved = gone
     if unsaved:
-        names = ", ".join(map(handle_text, unsaved[:10])) + (f" and {len(unsaved) - 10} more" if unsaved[10:] else "")
-        warn(f"these kept values were not saved, because their nodes did not answer: {names}")
+        warn(f"these kept values were not saved, because their nodes did not answer: {_listed(unsaved)}")
     config = daemons.with_sockets(folder.config())
     failures = daemons.stop_nodes(folder, config, [*config.members, *(m for m in config.leftovers if m in earlier)])
     survivors = daemons.sweep(config)
@@ -248,25 +270,15 @@ def _cancel_on_record(folder: ClusterFolder) -> None:
         )
 
 
-def _dismiss_head(folder: ClusterFolder, down: Down) -> Gone | None:
+def _dismiss_head(folder: ClusterFolder, discard: bool) -> Gone | None:
     """End the head, or raise if it would rather stay up. Give None if it did not see that through."""
     if not (head := folder.head()):
         return None
-    answer: Message | None = None
-    with contextlib.suppress(TimeoutError, ClusterUnavailable), Connection(HeadAddress(folder)) as connection:
-        connection.ask(GetStatus(), Status, HUNG_SECONDS)
-        reply, was_alive = connection.begin(down), True
-        while answer is None and was_alive:
-            was_alive = head.alive()
-            with contextlib.suppress(TimeoutError):
-                answer = reply.get(_GLANCE_SECONDS)
-        if isinstance(answer, Gone):
-            head.wait(HUNG_SECONDS)
-    if isinstance(answer, Error) and answer.source == "head":
-        raise ClusterUnavailable(answer.message)
+    if gone := dismiss(head, folder.config(), discard):
+        head.wait(HUNG_SECONDS)
     if head.alive():
         daemons.kill_head(folder)
-    return answer if isinstance(answer, Gone) else None
+    return gone
 
 
 def join(connection: Connection, members: Sequence[NodeSpec], settings: Settings) -> None:
@@ -315,7 +327,7 @@ def await_nodes(
         progress(status)
         nodes = [node for node in status.nodes if node.name in names]
         for node in nodes:
-            if node.state in PRESENT and node.name not in trials and not node.outdated:
+            if node.state in PRESENT and node.name not in trials:
                 trials[node.name] = None if request.trial else Ok()
                 if request.trial:
                     trial = RunAtOnce(Spec(0, TRIAL, "trial"), node.name)
@@ -325,7 +337,8 @@ def await_nodes(
             node.name: why for node in nodes if (why := failure(node.name, _failure(node, trials.get(node.name))))
         }
         began += time.monotonic() - asked  # The user may have been typing.
-        ready = [node for node in nodes if _is_ready(node, trials.get(node.name)) and node.name not in failed]
+        tried = [node for node in nodes if node.state in PRESENT and trials.get(node.name) is not None]
+        ready = [node for node in tried if node.name not in failed]
         pending = [node for node in nodes if node not in ready and node.name not in failed]
         late = time.monotonic() - began > request.settings.start_timeout
         # Slurm may take hours over the rest, and they join when they come.
@@ -338,13 +351,6 @@ def await_nodes(
             raise _refusal(failed, len(ready), request)
         with contextlib.suppress(queue.Empty):
             name, trials[name] = answers.get(timeout=min(0.2, 0.005 + (time.monotonic() - began) / 50))
-
-
-def _is_ready(node: NodeStatus, trial: Message | None) -> bool:
-    """A node of an earlier release is restarted at once if it is idle, but its tasks are not waited for."""
-    if node.outdated:
-        return node.state in PRESENT and any(worker.task for worker in node.workers)
-    return node.state in PRESENT and trial is not None
 
 
 def _failure(node: NodeStatus, trial: Message | None) -> str:

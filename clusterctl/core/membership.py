@@ -71,7 +71,7 @@ class Membership:
             news = "is back" if node.was_released else "restarted"
         node.incarnation, node.connection, node.machine = hello.incarnation, hello.connection, hello.machine
         node.heard = node.worked = state.now
-        node.gpus.update(hello.machine.known_cards)
+        node.gpus.update(hello.machine.cards)
         node.was_released = node.is_pending = False
         self._resize(node, hello.machine.workers)
         state.changes.nodes[node.name] = node
@@ -89,8 +89,7 @@ class Membership:
         for task in node.holders:  # A new head has only now learnt which values they run beside.
             if task.gpus and task.worker:
                 node.gpus.running[task.id] = self._values.reservation_of(task, task.worker)
-        if hello.lists_messages:
-            self._outcomes.on_messages_stated(node, set(hello.keys))
+        self._outcomes.on_messages_stated(node, set(hello.keys))
         self._become(node, HEALTHY, "")
         if news:
             state.notice(node.name, news)
@@ -103,8 +102,7 @@ class Membership:
 
     def on_slots(self, node: Node, report: SlotReport) -> None:
         node.pids = report.pids
-        if node.machine and not node.machine.gpus:  # Otherwise it is of release 0.1.0.
-            node.gpus.update(report.cards)
+        node.gpus.update(report.cards)
         self._assignments.refile(node)
 
     def on_launching(self, node: Node, stage: str, pending: bool) -> None:

@@ -557,7 +557,7 @@ class Node:
         self.idle = dict.fromkeys(reversed(self.workers))  # The last is used first, since its runner is warm.
         self.holders: dict[Task, None] = {}  # These tasks have some of its GPUs or memory.
         self.gpus = Cards()
-        self.gpus.update(row.machine.known_cards if row.machine else ())
+        self.gpus.update(row.machine.cards if row.machine else ())
         self.worked = now  # A task last left it at this time.
         self.bucket: int | None = None  # `Assignments` files the nodes with idle workers by their load.
 

@@ -116,7 +116,7 @@ class View:
     def nodes(self) -> list[NodeInfo]:
         return [self.node(name) for name in self._state.nodes]
 
-    def node_status(self, name: str, kind: str, failures: int, outdated: bool) -> NodeStatus:
+    def node_status(self, name: str, kind: str, failures: int) -> NodeStatus:
         """Describe a node for users, given what only the head knows of it."""
         node = self._state.nodes[name]
         pids = dict(zip(node.workers, node.pids, strict=False))
@@ -134,7 +134,6 @@ class View:
             loads=list(node.loads),
             link=self._heartbeat.link(node),
             cause=node.cause or node.draining or node.quarantine,
-            outdated=outdated,
             cards=node.gpus.cards if node.gpus.is_known else None,
             reserved=list(node.gpus.reserved().values()),
         )

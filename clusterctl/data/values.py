@@ -20,6 +20,7 @@ from clusterctl.data.valuefile import Part
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.model import BYTES, JSON, NPY, PICKLE, Value
+from clusterctl.serialization.unpickling import load_stored
 
 PYTHON = "{}.{}".format(*sys.version_info)
 _NONE = Value(JSON, "NoneType", 4, b"null")
@@ -45,11 +46,6 @@ def copy_input(handle: int) -> Any:
     """Give a large argument that was stored by its content. Equal ones share a handle, but not an object."""
     assert resolver is not None
     return resolver(handle, copy=True)
-
-
-def unpickle_input(handle: int) -> object:
-    """Calls that release 0.1.0 recorded name this for an argument that it pickled apart."""
-    return pickle.loads(copy_input(handle))
 
 
 def load_call(code: bytes, payload: bytes) -> tuple[Any, Any]:
@@ -145,7 +141,7 @@ def decode(value: Value, path: str = "") -> Any:
     return from_parts(value, valuefile.read(path) if value.key else [value.data])
 
 
-def from_parts(value: Value, parts: Sequence[Part], loads: Callable[..., Any] = pickle.loads) -> Any:
+def from_parts(value: Value, parts: Sequence[Part], loads: Callable[..., Any] = load_stored) -> Any:
     """Make the object from the parts of a large value's file, or from a small value's data."""
     if value == _NONE:
         return None

@@ -290,7 +290,7 @@ class Head:
             return
         self.sessions.name(session, hello.name)
         self.core.handle(hello, hello.name)
-        self._nodes.on_hello(hello)
+        self._nodes.supervisors[hello.name].on_hello()
 
     def _on_done(self, done: Done, node: str) -> None:
         if done.task:
@@ -385,8 +385,6 @@ class Head:
 
     def _exchange(self, _: PeerSession, question: terminal.Exchange) -> Coroutine[terminal.Exchanged]:
         self._nodes.check_member(question.node)
-        if question.node in self._nodes.outdated:
-            raise unavailable("it is about to be restarted with this release")
         return self._terminals.exchange(question)
 
     def _steer(self, _: PeerSession, question: client.Steer) -> JobStatus:

@@ -66,6 +66,7 @@ def main(path: str, mode: str = daemons.ALONE) -> None:
     system.keep_freed_memory()
     gc.set_threshold(50_000)  # Tasks come and go by the thousand, and hardly any are in cycles.
     try:
+        folder.check_release()  # Another release's watchdog may have started us, from files that replaced its own.
         claim = _Claim(folder)
         host, config = Host(folder), folder.config()
         with database.reading(folder.record):

@@ -140,7 +140,6 @@ class NodeRpc:
 
     def _choose(self, name: str, others: set[str]) -> str:
         nodes = [node for node in self._view.nodes() if node.liveness == HEALTHY and name in ("", node.name)]
-        # An earlier release's files may be gone, so its nodes could not start a runner.
         able = [node for node in nodes if node.name in self._sessions.peers and not node.returns]
         able = [node for node in able if node.name not in others]
         return min(able, key=lambda node: (node.state != HEALTHY, not node.idle)).name if able else ""

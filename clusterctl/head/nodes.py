@@ -22,14 +22,12 @@ from clusterctl.head.store import HeadStore
 from clusterctl.head.supervisor import Supervisor
 from clusterctl.launch.folders import KeyPair, NodeConfig
 from clusterctl.protocol.client import Data, Join, Leave, PauseNode
-from clusterctl.protocol.model import HEAD, REVISION, NodeSpec, Ok, RequestError, invalid, unavailable
-from clusterctl.protocol.node import Hello
+from clusterctl.protocol.model import HEAD, NodeSpec, Ok, RequestError, invalid, unavailable
 from clusterctl.transport.coroutines import Background, Coroutine, until
 from clusterctl.transport.sockets import Keys
 
 # This stands as the holder of the key pair that nodes show to each other.
 _PEERS = ""
-_RETRY_SECONDS = 5.0
 _RELEASE_AGAIN_SECONDS = 60.0
 
 
@@ -39,7 +37,6 @@ class NodeManager:
     def __init__(self, host: Host, core: Scheduler, store: HeadStore) -> None:
         self.config = host.folder.config()
         self.supervisors: dict[str, Supervisor] = {}
-        self.outdated: set[str] = set()  # An earlier release started these nodes.
         self._host = host
         self._core = core
         self._view = core.view
@@ -124,15 +121,6 @@ class NodeManager:
         config = self._node_config(self.supervisors[name].member)
         return Data(json.dumps([config._asdict(), self._listen(True), os.uname().nodename]).encode())
 
-    def on_hello(self, hello: Hello) -> None:
-        """Note that a node has greeted the head. One of an earlier release is emptied, and then started afresh."""
-        self.supervisors[hello.name].on_hello()
-        if hello.revision >= REVISION:
-            self.outdated.discard(hello.name)
-        else:
-            self.outdated.add(hello.name)
-            self.retire(hello.name, "it is restarted with this release once its tasks have finished")
-
     def identify(self, public: str) -> str | None:
         """Name the member that has this public key, if any has."""
         holder = next((each.holder for each in self.config.passes if each.public == public), None)
@@ -214,7 +202,7 @@ class NodeManager:
             self._departures[name] = Background(self._replace(name, reason))
 
     def _returns(self, name: str) -> bool:
-        """Say whether a departing node is to come back, with this release or in another allocation."""
+        """Say whether a departing node is to come back in another allocation."""
         return name not in self._dismissed
 
     def _depart(self, name: str) -> Coroutine[str]:
@@ -234,15 +222,8 @@ class NodeManager:
 
     def _replace(self, name: str, reason: str) -> Coroutine[str]:
         incarnation = self._view.node(name).incarnation
-        while True:
-            try:
-                yield from self._empty(name, reason)
-                break
-            except RequestError:
-                if name not in self.outdated:  # Only an allocation that is ending cannot wait for its values.
-                    break
-                self._core.handle(DrainNode(name, reason, returns=True))
-                yield from until(lambda: name in self._hurried, _RETRY_SECONDS, self._host.clock)
+        with contextlib.suppress(RequestError):  # An allocation that is ending cannot wait for its values.
+            yield from self._empty(name, reason)
         node = self._view.node(name)
         if node.incarnation == incarnation and node.liveness != DEAD:
             # It is stopped first, or it could greet the head again and be given work.

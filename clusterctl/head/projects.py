@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from clusterctl.base.files import hidden_name
-from clusterctl.core.rows import HEALTHY, NodeInfo
+from clusterctl.core.rows import HEALTHY, NodeInfo, TaskInfo
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import read_manifest
 from clusterctl.data.outputs import anchored, existing, invocation_for, is_within
@@ -19,7 +19,6 @@ from clusterctl.head.mirror import Mirror
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
 from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
-from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.model import CALL, CHECKPOINT, File, Ok, Output, Spec, invalid, unavailable
 from clusterctl.protocol.node import FindFiles, FindLeftOut, FindProject, FoundFiles, ProbePath, ProbeResult
@@ -60,13 +59,12 @@ class Projects:
         return SharedFolder([node.name for node, sees in zip(nodes, answers, strict=True) if sees is False])
 
     def find_project(self, node: str, question: FindProject) -> Coroutine[Ok]:
-        specs = (spec for spec in (*self._view.specs(), *self._rpc.specs.values()) if question.spec in (0, spec.id))
-        spec = next((spec for spec in specs if spec.environment == question.environment), None)
+        spec = self._view.spec(question.spec) or self._rpc.specs.get(-question.spec)
         if spec is None:  # Or a node could read any folder of the head's.
             raise invalid("no job has that project")
         # A family shares its copy, which must be the same whichever of them comes to a node first.
         ancestors = (task.spec for task in map(self._view.task, spec.ancestors) if task)
-        spec = next((each for each in ancestors if each.environment.data == question.environment.data), spec)
+        spec = next((each for each in ancestors if each.environment.data == spec.environment.data), spec)
         sees: bool | None = False
         while (
             not spec.environment.away
@@ -81,36 +79,26 @@ class Projects:
         return Ok((yield from self._manifests.get(key, self._manifest_for(spec))))
 
     def find_files(self, node: str, question: FindFiles) -> Coroutine[FoundFiles]:
-        ids = (id for id in self._view.tasks_on(node) if question.task in (0, id))
-        allowed: set[str] = set()
-        outputs: list[Output] = []
-        away = False
-        for task in filter(None, map(self._view.task, ids)):
-            if task.spec.files:
-                invocation = invocation_for(task.spec, task.payload)
-                away |= task.spec.environment.away
-                allowed.update(invocation.sends)
-                checkpoints = (output for output in invocation.outputs if output.role == CHECKPOINT)
-                outputs += [
-                    *self._awaited_by(task.spec, invocation.awaits, node),
-                    *anchored(checkpoints, task.spec.environment.folder),
-                ]
-        paths = allowed.intersection(question.paths)
+        task = self._tasks_on(node).get(question.task)
+        if task is None or not task.spec.files:
+            return FoundFiles(())
+        spec, invocation = task.spec, invocation_for(task.spec, task.payload)
+        paths = set(invocation.sends).intersection(question.paths)
+        checkpoints = (output for output in invocation.outputs if output.role == CHECKPOINT)
+        outputs = [*self._awaited_by(spec, invocation.awaits, node), *anchored(checkpoints, spec.environment.folder)]
 
         def take(taker: "Snapshots") -> list[File]:
-            if away:
+            if spec.environment.away:
                 return self._mirror.files(taker, outputs, paths)
             return taker.add_trees([*paths, *_existing(outputs)])
 
-        files = yield from self._snapshot(take)
-        if question.task:
-            return FoundFiles(files)
-        older: list[Message] = [file[:4] for file in files if file.key]  # A node of release 0.1.0 knows these fields.
-        return FoundFiles(older)  # type: ignore[arg-type]
+        return FoundFiles((yield from self._snapshot(take)))
 
     def find_left_out(self, node: str, question: FindLeftOut) -> Coroutine[Ok]:
         """Say how to send those of the paths that a failed task lacked on its node, but would have found here."""
         folder = question.folder
+        if not any(task.spec.environment.folder == folder for task in self._tasks_on(node).values()):
+            return Ok()
 
         def advise() -> str:
             found = dict.fromkeys(filter(None, (_to_send(path, folder) for path in question.paths)))
@@ -128,6 +116,9 @@ class Projects:
             return "\n".join(lines)
 
         return Ok((yield from run_in_thread(self._host.loop, advise)))
+
+    def _tasks_on(self, node: str) -> dict[int, TaskInfo]:
+        return {task.id: task for task in map(self._view.task, self._view.tasks_on(node)) if task}
 
     def _awaited_by(self, spec: Spec, outputs: Sequence[Output], node: str) -> Sequence[Output]:
         """A call in a stream names only the latest outputs before it. A node that takes it over gets them all."""

@@ -70,7 +70,7 @@ class Server:
                 if session is None:
                     proven = str(frames[0].get("User-Id")) if encrypted else None
                     session = sessions.accept(
-                        identity, _SocketRoute(socket, identity), proven, frame, identity.startswith(NEAR)
+                        identity, _SocketRoute(socket, identity), proven, identity.startswith(NEAR)
                     )
                 sessions.receive(session, frame)
             elif identity.startswith(CLIENT_PREFIX.encode()):

@@ -10,7 +10,7 @@ from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.model import HEAD, Spec
 from clusterctl.protocol.software import Installing, Surveyed
 from clusterctl.protocol.terminal import Exchanged
-from clusterctl.transport.link import CLIENT_VERSION, WHOLE, Ask, Data, FrameSequence, unwrap, wrap
+from clusterctl.transport.link import WHOLE, Ask, Data, FrameSequence, unwrap, wrap
 
 # A socket does not say when its peer has gone. One that was merely stopped dials again.
 FORGET_SECONDS = 30.0
@@ -65,11 +65,9 @@ class Sessions:
         self._send_to_client = send_to_client
         self._due: dict[PeerSession, None] = {}
 
-    def accept(
-        self, identity: Hashable, route: Route, proven: str | None, frame: Data, near: bool = False
-    ) -> PeerSession:
-        """Begin a session for a frame from a new identity. The frame is then to be given to `receive`."""
-        self.by_identity[identity] = PeerSession(identity, route, proven, FrameSequence.answering(frame, near))
+    def accept(self, identity: Hashable, route: Route, proven: str | None, near: bool = False) -> PeerSession:
+        """Begin a session with a new identity."""
+        self.by_identity[identity] = PeerSession(identity, route, proven, FrameSequence(near))
         return self.by_identity[identity]
 
     def receive(self, session: PeerSession, frame: Data) -> None:
@@ -81,9 +79,6 @@ class Sessions:
             if kind != WHOLE:  # On a slow link, a peer's next ping is far behind the parts of a long message.
                 self._due[session] = None
             received = session.vocabulary.decode(body) if body else ()
-            if received and type(received[0]) is ClientHello and sequence.version != CLIENT_VERSION:
-                sequence.version = CLIENT_VERSION  # The reset then tells it that this is another release.
-                raise Malformed("a client of an earlier release")
             self._on_messages(session, received)
         except Malformed:
             self.drop(session)

@@ -161,7 +161,7 @@ class StatusReporter:
 
     def _node(self, name: str) -> NodeStatus:
         supervisor = self._nodes.supervisors[name]
-        node = self._view.node_status(name, supervisor.member.kind, supervisor.failures, name in self._nodes.outdated)
+        node = self._view.node_status(name, supervisor.member.kind, supervisor.failures)
         return node._replace(manual=True) if supervisor.member.manual else node
 
 

@@ -15,6 +15,7 @@ from clusterctl.base.files import replacing, tail
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import ANSWER_MARK, ClusterConfig, ClusterFolder, HeadMachine, NodeFolder, owns_sockets
 from clusterctl.launch.launcher import Launcher, LaunchError, ManualLauncher
+from clusterctl.protocol.codec import PROTOCOL
 from clusterctl.protocol.model import NodeSpec
 
 READY = b"ready"
@@ -54,7 +55,7 @@ def start_head(folder: ClusterFolder, config: ClusterConfig, mode: str = WATCHED
     fresh, here = config, HeadMachine(system.machine_id(), os.uname().nodename)
     kill_head(folder)  # The last one's watchdog may be about to start another.
     try:
-        folder.save(fresh := with_sockets(config)._replace(machine=here))
+        folder.save(fresh := with_sockets(config)._replace(machine=here, protocol=PROTOCOL))
         if not config.owner:
             _write_entry(folder, fresh)
         child, problem = spawn_head(folder, fresh, ALONE if config.owner else mode)

@@ -19,8 +19,8 @@ from clusterctl.base.files import exists, private_folder, remove, replacing, tai
 from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.project_file import cluster_name
-from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.model import HEAD, REVISION, NodeSpec, Settings
+from clusterctl.protocol.codec import PROTOCOL, Malformed, pack, unpack
+from clusterctl.protocol.model import HEAD, NodeSpec, Settings
 
 # A node that is asked to stop first gives its own tasks their grace.
 STOP_SECONDS = 6.0
@@ -65,6 +65,19 @@ class ClusterConfig(NamedTuple):
     next_index: int = 0  # No new worker gets a lower one, so a removed node leaves a gap.
     machine: HeadMachine | None = None  # Its last head was started there, and has not been taken down.
     former: Sequence[str] = ()  # These words of `up` name the SSH hosts or Slurm jobs that it had before `down`.
+    protocol: int = 2  # Its last head spoke this. The last release that did not say so spoke 2.
+
+
+class OtherRelease(ClusterUnavailable):
+    """A running cluster's daemons are of another release, so only `down` can talk to them."""
+
+    def __init__(self, name: str) -> None:
+        option = "" if name == DEFAULT else f" --cluster {name}"
+        super().__init__(
+            f"cluster {name} was started by another release of clusterctl\n"
+            f"Run `clusterctl down{option}`, and then `clusterctl up{option}` with its hosts. "
+            "That cancels unfinished jobs. Results and kept values stay."
+        )
 
 
 def home() -> Path:
@@ -193,18 +206,19 @@ class ClusterFolder:
             return isinstance(error, BlockingIOError)
         return False
 
-    def has_outdated_head(self) -> bool:
-        """Say whether the running head is of an earlier release, which today's clients cannot rely on."""
-        head = self.head()
-        return head is not None and int(tail(self.path / f"head-{head.pid}.current") or 0) < REVISION
+    def is_of_other_release(self) -> bool:
+        """Say whether another release has started the cluster, and it has not been taken down since."""
+        config = self.config_or_blank()
+        return bool(config.members) and config.protocol != PROTOCOL
+
+    def check_release(self) -> None:
+        if self.is_of_other_release():
+            raise OtherRelease(self.name)
 
     def note_head(self, watchdog: Process | None) -> None:
         """Say that this process is the head."""
         if watchdog:
             write_json(self.path / "watchdog.json", watchdog)
-        for mark in self.path.glob("head-*.current"):
-            mark.unlink()
-        write_json(self.path / f"head-{os.getpid()}.current", REVISION)
         write_json(self.path / "head.json", Process.current())
 
     def absence(self) -> ClusterUnavailable:
@@ -212,8 +226,9 @@ class ClusterFolder:
         config = self.config()
         try:
             self.check_here()
-        except ClusterUnavailable as elsewhere:
-            return elsewhere
+            self.check_release()
+        except ClusterUnavailable as not_ours:
+            return not_ours
         if config.owner:
             return ClusterUnavailable(f"the head of private cluster {self.name} has ended")
         if config.members:
@@ -241,13 +256,6 @@ class ClusterFolder:
             yield
         finally:
             os.close(lock)
-
-    def outdated(self) -> ClusterUnavailable:
-        """Make the error for a head that only `up` and `down` can deal with."""
-        return ClusterUnavailable(
-            f"cluster {self.name} was started by an earlier release of clusterctl\n"
-            f"Run `{self.up()}` to take it over. Its jobs and kept values stay."
-        )
 
     def unwritable(self, error: OSError) -> ClusterUnavailable:
         advice = "Free some space there, or set CLUSTERCTL_HOME to a folder that you can write."

@@ -17,8 +17,8 @@ from clusterctl.launch.folders import NodeConfig, NodeFolder, write_json
 
 # A node that has been gone this long belongs to a cluster that was never taken down.
 ABANDONED_SECONDS = 7 * 86400.0
-# This file names the agent that is in charge of a node. Every release must look for it under the same name.
-_AGENT_FILE = "keeper.json"
+# This file names the agent that is in charge of a node.
+_AGENT_FILE = "agent.json"
 
 
 class RemoteNode:

@@ -21,7 +21,7 @@ from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO, TaskFiles
 from clusterctl.protocol.codec import Message, Vocabulary
 from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
-from clusterctl.protocol.model import ALLOCATION_ENDED, HEAD, REVISION, TRIAL, Error, Ok, Spec
+from clusterctl.protocol.model import ALLOCATION_ENDED, HEAD, TRIAL, Error, Ok, Spec
 from clusterctl.protocol.node import (
     NO_WORKER,
     Abort,
@@ -200,7 +200,7 @@ class NodeController:
         for key in self._io.store.held:
             spec = collective_spec(key)
             keys.add(key if spec is None else collective_prefix(spec))
-        return Hello(self._name, self._incarnation, self._connections, machine, attempts, sorted(keys), True, REVISION)
+        return Hello(self._name, self._incarnation, self._connections, machine, attempts, sorted(keys))
 
     def retire(self, reason: str) -> None:
         """Ask the head for no more work, on this connection and on each later one."""

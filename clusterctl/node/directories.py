@@ -119,7 +119,7 @@ class JobDirectories:
     def _prepare(self, directory: JobDirectory, spec: Spec, on_ready: Callable[[], object]) -> Coroutine[None]:
         job, environment = _key(spec)[0], spec.environment
         try:
-            manifest = (yield from answer_to(self._link, FindProject(environment, spec.id))).text
+            manifest = (yield from answer_to(self._link, FindProject(spec.id))).text
             code = yield from self._fetch_all(environment.code)
             directory.keys = {environment.code, *(file.key for file in code)}
             if manifest:

@@ -648,7 +648,6 @@ class NodeStatus(NamedTuple):
     loads: Sequence[float]
     link: str  # Its link to its successor is direct, relayed or broken, or empty outside the ring.
     cause: str = ""  # This is the reason, without saying that the node never joined.
-    outdated: bool = False  # An earlier release started it, and it is restarted once it has nothing to lose.
     manual: bool = False  # Only `up` can restart it.
     cards: Sequence[Card] | None = ()  # With None, it is still looking for them.
     reserved: Sequence[float] = ()  # Tasks and resident values have this share of each.

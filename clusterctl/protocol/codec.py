@@ -12,25 +12,13 @@ from typing import Any, TypeVar, Union, get_args, get_origin
 
 import msgpack
 
+# Every frame begins with this. A release that changes any message raises it, and then talks to no other release.
+PROTOCOL = 3
+
 T = TypeVar("T")
 Message = tuple[Any, ...]
 _Reader = Callable[[Any], Any]
 _ONLY_TUPLES = {tuple}
-
-
-# A message is tagged with its class's name. These keep the tags that nodes of release 0.1.0 use, so that a new head
-# can collect what such a node holds before replacing it, and so that a new runner can serve it until then.
-_TAGS = {
-    "Ack": "Took",
-    "BlobMissing": "Missing",
-    "Configure": "Become",
-    "FoundFiles": "Found",
-    "Ping": "Knock",
-    "ProbePath": "Look",
-    "ProbeResult": "Saw",
-    "SlotReport": "Crew",
-    "StorePath": "Path",
-}
 
 
 class Malformed(ValueError):
@@ -60,15 +48,15 @@ def unpack_all(data: bytes, kind: type[T]) -> Iterator[T]:
 
 
 def encode(messages: Iterable[Message], pack: Callable[[object], bytes] = pack) -> bytes:
-    """Pack a list of messages, each with the tag by which a `Vocabulary` knows it."""
-    return pack([(_tag(type(message)), message) for message in messages])
+    """Pack a list of messages, each with the name of its class, by which a `Vocabulary` knows it."""
+    return pack([(type(message).__name__, message) for message in messages])
 
 
 class Vocabulary:
     """A vocabulary decodes the messages that one kind of peer may send, and refuses all others."""
 
     def __init__(self, *kinds: type) -> None:
-        self.kinds = {_tag(kind): kind for kind in kinds}
+        self.kinds = {kind.__name__: kind for kind in kinds}
 
     def decode(self, data: bytes | memoryview) -> list[Message]:
         kinds = self.kinds
@@ -79,11 +67,6 @@ class Vocabulary:
             return [_checked(kinds[name])(fields) for name, fields in tagged]
         except (KeyError, TypeError, ValueError) as error:
             raise Malformed(f"unexpected message: {str(error)[:200]}") from None
-
-
-@functools.cache
-def _tag(kind: type) -> str:
-    return _TAGS.get(kind.__name__, kind.__name__)
 
 
 def _parse(data: bytes | memoryview) -> Any:

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from clusterctl.protocol.ids import job_of
 
-# A release raises this if its clients need something new of the daemons or runners. `up` then replaces older ones.
-REVISION = 1
 HEAD = "head"  # This is the head's name in the ring, and as a place that holds values.
 
 WAITING, RUNNING, DONE, FAILED, CANCELLED = STATES = ("waiting", "running", "done", "failed", "cancelled")

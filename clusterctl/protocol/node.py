@@ -6,7 +6,7 @@ A field named `run` holds the id of an attempt. A worker is a slot of a node, kn
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import Card, DataSet, Environment, Error, File, Metric, Value
+from clusterctl.protocol.model import Card, DataSet, Error, File, Metric, Value
 
 NO_WORKER = -1  # An attempt that is assigned to this worker belongs to no job, and runs at once.
 FETCHING, COMPLETE, GIVEN_UP = range(3)  # A node's copy of a data set is at one of these stages.
@@ -146,13 +146,9 @@ class Machine(NamedTuple):
     python: str
     workers: int
     memory: int
-    gpus: Sequence[str]
+    unused: Sequence[str]  # Format 1 listed its GPUs here.
     address: str
-    cards: Sequence[Card] | None = ()  # With None, it is still looking. A node of release 0.1.0 has only `gpus`.
-
-    @property
-    def known_cards(self) -> Sequence[Card] | None:
-        return None if self.gpus else self.cards
+    cards: Sequence[Card] | None = ()  # With None, it is still looking for its GPUs.
 
 
 class Hello(NamedTuple):
@@ -164,8 +160,6 @@ class Hello(NamedTuple):
     machine: Machine
     runs: Sequence[HeldAttempt]
     keys: Sequence[str]  # The messages of a gang are listed by their prefix alone.
-    lists_messages: bool = False  # A node of release 0.1.0 leaves those of gangs out of its keys.
-    revision: int = 0  # A node of an earlier `REVISION` is replaced once it is empty.
 
 
 class Done(NamedTuple):
@@ -177,7 +171,6 @@ class Done(NamedTuple):
     values: Sequence[Value] = ()
     error: Error | None = None
     staged: Sequence[str] = ()  # Its outputs wait to be renamed to these paths.
-    # Release 0.1.0 ends here.
     cpu_seconds: float = 0.0
     peak_bytes: int = 0  # With 0, nothing was measured.
     metrics: Sequence[Metric] = ()
@@ -238,7 +231,6 @@ class SlotReport(NamedTuple):
     """This message gives the process id of each slot's runner, and says how the node's GPUs are."""
 
     pids: Sequence[int | None]
-    filled_gpus: Sequence[str] = ()  # Only a node of release 0.1.0 names any, and it is given no more work.
     cards: Sequence[Card] | None = ()  # This is as in `Machine`.
 
 
@@ -365,15 +357,14 @@ class BlobMissing(NamedTuple):
 class FindProject(NamedTuple):
     """The answer is `Ok` with the manifest to copy, or with nothing if the node sees the real folder."""
 
-    environment: Environment
-    spec: int = 0
+    spec: int
 
 
 class FindFiles(NamedTuple):
     """The answer is `FoundFiles`, once those of the files that exist are in the head's store."""
 
     paths: Sequence[str]
-    task: int = 0  # Its checkpoint, and the outputs that it waited for, are wanted too.
+    task: int  # Its checkpoint, and the outputs that it waited for, are wanted too.
 
 
 class FoundFiles(NamedTuple):

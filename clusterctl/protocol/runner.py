@@ -31,7 +31,7 @@ class Configure(NamedTuple):
     root: str  # This goes before the project's paths. It is empty where the node sees the real folder.
     files: str  # This folder holds project files by content.
     variables: Sequence[str]
-    scratch: str = ""  # This folder lasts as long as the node. A node of release 0.1.0 names none.
+    scratch: str  # This folder lasts as long as the node.
     commands: bool = False
 
 

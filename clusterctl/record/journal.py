@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clusterctl.base.files import free_bytes, size_of
 from clusterctl.core.rows import IN_MEMORY, Changes, JobRow, Progress
-from clusterctl.protocol.codec import packer, unpack
+from clusterctl.protocol.codec import packer
 from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.node import Printed
 from clusterctl.record.database import ADD_BORROW
@@ -191,11 +191,6 @@ class Journal(Record):
 
     def job_count(self) -> int:
         return int(self._query("SELECT count(*) FROM jobs WHERE NOT removed").fetchone()[0])
-
-    def live_jobs(self) -> list[JobRow]:
-        """List the jobs that a new head has to look at."""
-        rows = self._query("SELECT row FROM jobs WHERE live OR removed ORDER BY id").fetchall()
-        return [unpack(row, JobRow) for (row,) in rows]
 
     def live_batches(self, job: JobRow) -> list[tuple[int, int]]:
         """Give the order and first task of each batch with a task that was in the last head's memory."""

@@ -34,6 +34,7 @@ from clusterctl.protocol.model import (
     EACH,
     FAILED,
     HEAD,
+    KEPT,
     RUNNING,
     TARGET,
     WAITING,
@@ -278,6 +279,16 @@ class Queries:
             raise unavailable(str(self._folder.absence()))
         message = f"handle {handle_text(question.handle)} was lost: it was not saved when the cluster went down"
         raise RequestError(Error("lost", "HandleLost", message, "client"))
+
+    def unsaved_values(self) -> Iterator[tuple[int, str, str]]:
+        for job in self._record.live_jobs():
+            for task in self._record.tasks(job):
+                progress = task.progress
+                holders = (progress.detail or _NO_DETAIL).holders
+                for output, value in enumerate(progress.values):
+                    is_kept = KEPT in holders[output] if holders else not job.owner
+                    if value.stored and is_kept and not (self._folder.values / value.key).exists():
+                        yield task.id + output, progress.node, value.key
 
     # Nodes and the head.
 

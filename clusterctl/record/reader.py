@@ -89,6 +89,11 @@ class Record:
             raise InvalidRequest(f"{miss}\n`clusterctl jobs` lists the jobs.")
         return row
 
+    def live_jobs(self) -> list[JobRow]:
+        """List the jobs that a new head has to look at."""
+        rows = self._query("SELECT row FROM jobs WHERE live OR removed ORDER BY id").fetchall()
+        return [unpack(row, JobRow) for (row,) in rows]
+
     def jobs_ever(self) -> int:
         return int(self._query("SELECT jobs FROM counters").fetchone()[0])
 

@@ -44,7 +44,7 @@ def freeze(configuration: Configure) -> frozenset[str]:
     blobs = {configuration.root + file.path: f"{configuration.files}/{file.key}" for file in files}
     blobs = {path: blob for path, blob in blobs.items() if not path.startswith(PACKAGE)}
     watch = False
-    if blobs and configuration.scratch:
+    if blobs:
         index = (
             private_folder(Path(configuration.scratch))
             / f"{configuration.environment.code}-{os.path.basename(configuration.root)}"

@@ -1,7 +1,6 @@
 """A runner's loop takes a ticket, runs that attempt, and reports."""
 
 import atexit
-import collections
 import faulthandler
 import functools
 import os
@@ -49,8 +48,6 @@ if TYPE_CHECKING:
 # A runner is replaced once it has grown by this share of a task's memory limit since its first task.
 LEFTOVER_SHARE = 0.5
 
-# A node of release 0.1.0 knows only these fields. A message is tagged with the name of its class.
-_ReleasedDone = collections.namedtuple("Done", "run task seconds values error staged")  # type: ignore[name-match]
 _Call = Callable[[Spec, Attempt], object]
 
 
@@ -71,7 +68,6 @@ class Runner:
         self._specs: dict[int, Spec] = {}
         self._attempts: dict[int, tuple[Spec, Assign, Attempt]] = {}
         self._places: dict[int, Sequence[str]] = {}  # These say where each spec's data sets are.
-        self._node_is_outdated = True  # Until it is configured, its node may be of release 0.1.0.
         self._used = False  # It has been given a job.
         self._job_is_new = self._has_run = False
         self._state: ProcessState | None = None  # A runner of commands has none.
@@ -123,8 +119,6 @@ class Runner:
             done = self._run(spec, assign, attempt)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
                 os._exit(0)
-            if self._node_is_outdated:
-                done = _ReleasedDone._make(done[:6])  # type: ignore[assignment]
             if spec.kind == COMMAND and not self._broken and self._commands.littered:
                 channel.conclude(*self._reports, done, Spent())
                 break
@@ -146,8 +140,6 @@ class Runner:
 
     def _make_room(self, spec: Spec) -> bool:
         """Tell the node what memory is not this task's. Return False if a new runner should take the task instead."""
-        if self._node_is_outdated:  # It would not understand the report.
-            return True
         leftover = 0
         if spec.kind != COMMAND:
             pids = [os.getpid(), *(process.pid for process in processes.descendants())]
@@ -281,7 +273,6 @@ class Runner:
 
     def _on_configure(self, configuration: Configure) -> None:
         self._configuration, current.node = configuration, configuration.node
-        self._node_is_outdated = not configuration.scratch
         self._folder = configuration.root + configuration.environment.folder or os.path.expanduser("~")
         variables = dict(variable.partition("=")[::2] for variable in configuration.variables)
         imports.extend_path(variables.pop("PYTHONPATH", ""), configuration)

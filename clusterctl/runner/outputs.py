@@ -64,7 +64,7 @@ class Outputs:
             if output.staged:
                 self._put_in_place(name, as_written.pattern, output.pattern)
         reports: list[Message] = [self._collect(path, travelling) for path in travelling]
-        if globbed and self._configuration.scratch:  # A node of release 0.1.0 would not understand the report.
+        if globbed:
             reports.append(Globbed(globbed))
         return staged, reports
 

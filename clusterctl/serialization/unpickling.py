@@ -7,23 +7,44 @@ methods would then see the script's globals as they were at some earlier `submit
 import io
 import pickle
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 _FILLER = "_class_setstate"
 _MENTION = re.compile(_FILLER.encode())  # Unlike `in`, this searches a memory map too.
+# Results and errors that were stored in format 1 name `Context`, `HandleInfo` and `_rebuild` by these modules.
+_RENAMED = {
+    "clusterctl.protocol.fields": "clusterctl.client.fields",
+    "clusterctl.worker.context": "clusterctl.runner.context",
+    "clusterctl.worker.failures": "clusterctl.runner.exceptions",
+}
 
 
-def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+def loads(data: Any, buffers: Sequence[Any] = ()) -> Any:
     if _MENTION.search(data):
         return _KeepingClasses(data, buffers).load()
-    return pickle.loads(data, buffers=buffers)
+    return load_stored(data, buffers)
 
 
-class _KeepingClasses(pickle.Unpickler):
+def load_stored(data: Any, buffers: Sequence[Any] = ()) -> Any:
+    """Unpickle what any release has stored."""
+    try:
+        return pickle.loads(data, buffers=buffers)
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("clusterctl."):
+            raise
+    return _Renaming(io.BytesIO(data), buffers=buffers).load()
+
+
+class _Renaming(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_RENAMED.get(module, module), name)
+
+
+class _KeepingClasses(_Renaming):
     """This unpickler gives no state to the classes that this process already has."""
 
-    def __init__(self, data: Any, buffers: Iterable[Any]) -> None:
+    def __init__(self, data: Any, buffers: Sequence[Any]) -> None:
         from cloudpickle import cloudpickle
 
         super().__init__(io.BytesIO(data), buffers=buffers)

@@ -15,18 +15,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from clusterctl.base.limits import CHUNK_BYTES, KIB, MESSAGE_BYTES
-from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode, pack, unpack
+from clusterctl.protocol.codec import PROTOCOL, Malformed, Message, Vocabulary, encode, pack, unpack
 from clusterctl.protocol.node import Ack, BlobMissing, Chunk, Fetch, Free, Ping, Token
 from clusterctl.transport import sockets
 from clusterctl.transport.loop import EventLoop, Socket
 
-VERSION = 1  # Nodes speak this version, so that a head can adopt those of an earlier release.
-CLIENT_VERSION = 2
 # A header holds the version, the kind, the frame's number, and how many frames were received and made durable.
 HEADER = struct.Struct("!BBQQ")
 # A PING is a WHOLE frame that asks for a reply. A PART is continued by the next frame.
 WHOLE, PART, PING, RESET, DATAGRAM = range(5)
-DATAGRAM_PREFIX = bytes([VERSION, DATAGRAM])
+DATAGRAM_PREFIX = bytes([PROTOCOL, DATAGRAM])
 BULK = b"+bulk"  # A node's second socket to the head has the identity of its first, with this suffix.
 # A cut cable never shows, and TCP's back-off is slow to recover from one.
 REDIAL_SECONDS = 5.0
@@ -61,8 +59,7 @@ class WrongVersion(Malformed):
 class FrameSequence:
     """A frame sequence numbers what one end of one connection sends, and checks what it receives."""
 
-    def __init__(self, version: int = VERSION, near: bool = False) -> None:
-        self.version = version
+    def __init__(self, near: bool = False) -> None:
         self.near = near
         self.sent = 0
         self.received = 0
@@ -70,27 +67,22 @@ class FrameSequence:
         self._parts: list[Data] = []
         self._part_bytes = 0
 
-    @classmethod
-    def answering(cls, frame: Data, near: bool = False) -> "FrameSequence":
-        """Make the head's end of a connection, in the version of the peer's first frame if the head speaks it."""
-        return cls(CLIENT_VERSION if frame and frame[0] == CLIENT_VERSION else VERSION, near)
-
     def reset_frame(self) -> bytes:
         """Make the frame that tells the other end to start a new connection."""
-        return HEADER.pack(self.version, RESET, 0, 0)
+        return HEADER.pack(PROTOCOL, RESET, 0, 0)
 
     def frames(self, body: bytes, kind: int = WHOLE) -> Iterator[bytes]:
         """Cut a body into numbered frames, of which the last has the given kind."""
         size, whole = CHUNK_BYTES if self.near else FRAME_BYTES, memoryview(body)
         for start in range(0, len(body) or 1, size):
             self.sent += 1
-            header = HEADER.pack(self.version, kind if start + size >= len(body) else PART, self.sent, self.confirmed)
+            header = HEADER.pack(PROTOCOL, kind if start + size >= len(body) else PART, self.sent, self.confirmed)
             yield header + whole[start : start + size]
 
     def accept(self, frame: Data) -> tuple[int, int, Data]:
         """Return the frame's kind, what it confirms, and the body that it completes, if any."""
-        if frame and frame[0] != self.version:
-            raise WrongVersion(f"it speaks protocol {frame[0]}, and this release speaks {self.version}")
+        if frame and frame[0] != PROTOCOL:
+            raise WrongVersion
         if len(frame) < HEADER.size:
             raise Malformed("a frame without a header")
         _, kind, number, confirmed = HEADER.unpack_from(frame)
@@ -122,13 +114,12 @@ class Link:
         greet: Callable[[], Message],
         ping_seconds: float,
         answers: Vocabulary,
-        version: int = VERSION,
         near: bool = False,
     ) -> None:
         self.connected = False  # The head has replied on this connection.
         self.heard = 0.0  # This is the time of the last turn in which a frame arrived.
         self.unconfirmed_bytes = 0
-        self.refusal = ""  # If the head is of another release, this says how that shows.
+        self.is_refused = False  # The head is of another release.
         self._connect = connect
         self._greet = greet
         self._ping_seconds = ping_seconds
@@ -136,7 +127,7 @@ class Link:
         self._handlers: dict[type, Callable[[Any], object]] = {Answer: self._on_answer}
         self._vocabulary = Vocabulary(Answer)
         self._send_frame: SendFrame | None = None
-        self._sequence = FrameSequence(version, near)
+        self._sequence = FrameSequence(near)
         self._outbox: list[Message] = []
         self._kept: list[Message] = []  # These messages of the outbox must outlast the connection.
         # Each entry has the number of a body's last frame, the body's size, and its kept messages.
@@ -173,7 +164,7 @@ class Link:
     def redial(self) -> None:
         """Start a new connection with a greeting. What is unconfirmed or unanswered follows once the head replies."""
         self._send_frame = self._connect()
-        self._sequence = FrameSequence(self._sequence.version, self._sequence.near)
+        self._sequence = FrameSequence(self._sequence.near)
         self.connected = False
         self._dialled = self._now
         self._kept = self.kept()
@@ -207,8 +198,8 @@ class Link:
         try:
             _, confirmed, body = self._sequence.accept(frame)
             messages = self._vocabulary.decode(body) if body else ()
-        except WrongVersion as error:
-            self.refusal = str(error)
+        except WrongVersion:
+            self.is_refused = True
             return False
         except Malformed:
             self.redial()
@@ -244,10 +235,9 @@ class Uplink(Link):
         greet: Callable[[], Message],
         ping_seconds: float,
         answers: Vocabulary,
-        version: int = VERSION,
         near: bool = False,
     ) -> None:
-        super().__init__(self._replace_socket, greet, ping_seconds, answers, version, near)
+        super().__init__(self._replace_socket, greet, ping_seconds, answers, near)
         self._loop = loop
         self._dial = dial
         self._socket: Socket | None = None

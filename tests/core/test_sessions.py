@@ -9,7 +9,7 @@ from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.client import ClientHello, Find
 from clusterctl.protocol.codec import Vocabulary
 from clusterctl.protocol.model import Error, Ok
-from clusterctl.transport.link import CLIENT_VERSION, Ask, Link
+from clusterctl.transport.link import Ask, Link
 
 STEP = 0.05
 
@@ -23,7 +23,7 @@ class Wire:
         self._sessions = Sessions(self._on_messages, None, None)
         handlers = {Find: lambda _, find: answer(find)}
         self._requests = RequestDispatcher(self._sessions, handlers, {}, None, self.log.append)
-        self._link = Link(self._connect, lambda: ClientHello(0), 0.5, Vocabulary(Ok, Error), CLIENT_VERSION)
+        self._link = Link(self._connect, lambda: ClientHello(0), 0.5, Vocabulary(Ok, Error))
 
     def ask(self, text):
         answers = []
@@ -32,7 +32,7 @@ class Wire:
             assert self.now < 100
             self._link.flush(self.now)
             for frame in self._arrived(self._up):
-                session = self._sessions.by_identity.get(1) or self._sessions.accept(1, self, None, frame)
+                session = self._sessions.by_identity.get(1) or self._sessions.accept(1, self, None)
                 self._sessions.receive(session, frame)
             self._requests.send_answers(recorded=True)
             self._sessions.flush(recorded=True)

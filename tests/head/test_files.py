@@ -38,6 +38,7 @@ from clusterctl.protocol.node import (
     Deliver,
     Done,
     FindData,
+    FindLeftOut,
     FindProject,
     Peer,
 )
@@ -153,8 +154,14 @@ def test_what_a_failed_neighbour_left_does_not_replace_what_its_retry_wrote_else
 
 def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
     projects = Projects(head.host, head.core, Mock(), Mock(), SimpleNamespace(specs={}), Mock())
+    head.core.view.spec = lambda _: None
     with pytest.raises(RequestError, match="no job has that project"):
-        next(projects.find_project("lab1", FindProject(Environment(str(tmp_path)))))
+        next(projects.find_project("lab1", FindProject(7)))
+    (tmp_path / "private").touch()
+    head.core.view.tasks_on = lambda _: []
+    with pytest.raises(StopIteration) as stop:
+        next(projects.find_left_out("lab1", FindLeftOut(str(tmp_path), [str(tmp_path / "private")])))
+    assert stop.value.value.text == ""
     with pytest.raises(RequestError, match="no job has that data set"):
         next(DataSets(head.host, head.core, Mock(), Mock()).find(FindData(1, DataSet("all", str(tmp_path)), None)))
 

@@ -62,14 +62,3 @@ def test_a_retiring_node_finishes_its_task_and_hands_over_its_value_before_it_is
     sim.process(name).link.send(Retiring("its time is up"))
     sim.until(lambda: "restarted" in sim.notices(name))
     assert (sim.fetch(value).size, sim.state_of(name)) == (MIB, "healthy")
-
-
-def test_a_node_of_an_earlier_release_gets_no_new_task_and_is_replaced_once_it_is_empty(sim):
-    running, old = sim.submit(seconds=5, on="n1"), sim.process("n1")
-    sim.node_of(running)
-    greet = old.controller.greet
-    old.controller.greet = lambda: greet()._replace(revision=0)
-    sim.restart("head")
-    pinned = sim.submit(on="n1")
-    sim.node_of(pinned)
-    assert (old.alive, sim.outcome(running).attempts, sim.outcome(pinned).state) == (False, 1, "done")

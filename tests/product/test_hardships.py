@@ -12,24 +12,24 @@ import clusterctl
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.launch.folders import head_address
 from clusterctl.protocol.client import ClientHello, Submit
-from clusterctl.protocol.codec import encode
+from clusterctl.protocol.codec import PROTOCOL, encode
 from clusterctl.protocol.model import Call
 from clusterctl.protocol.node import Done
 from clusterctl.transport import sockets
-from clusterctl.transport.link import CLIENT_VERSION, HEADER, PING, RESET, Ask
+from clusterctl.transport.link import HEADER, PING, RESET, Ask
 from clusterctl.transport.loop import EventLoop
 from tests.gates import Gate
 from tests.servers import wait_until
 
 
-def frame(number, body, version=CLIENT_VERSION):
+def frame(number, body, version=PROTOCOL):
     return HEADER.pack(version, PING, number, 0) + body
 
 
 HELLO = frame(1, encode([ClientHello(0)]))
 NONSENSE = {
     "no header": [b"\1"],
-    "another version": [frame(1, b"", version=CLIENT_VERSION + 1)],
+    "another version": [frame(1, b"", version=PROTOCOL + 1)],
     "not msgpack": [frame(1, b"\xc1")],
     "no greeting": [frame(1, encode([Submit(1, [])]))],
     "a gap": [HELLO, frame(3, b"")],

@@ -11,10 +11,8 @@ from clusterctl.protocol.model import Ok
 from clusterctl.protocol.node import Forget, Logged, Ping, Stored
 from clusterctl.transport import sockets
 from clusterctl.transport.link import (
-    CLIENT_VERSION,
     PING,
     REDIAL_SECONDS,
-    VERSION,
     Answer,
     Ask,
     FrameSequence,
@@ -32,14 +30,14 @@ UPWARD = Vocabulary(Ping, Logged, Stored, Ask)
 class Pair:
     """This is a link and a head's end for it, with the frames that are on their way between them."""
 
-    def __init__(self, version=VERSION):
+    def __init__(self):
         self.now = 100.0
         self.up, self.down = [], []
         self.connections = []  # Each is the list of the messages that the head has received on it.
         self.orders = []
         self.recording = True
         self.head = None
-        self.link = Link(self._connect, lambda: GREETING, PING_SECONDS, Vocabulary(Ok), version)
+        self.link = Link(self._connect, lambda: GREETING, PING_SECONDS, Vocabulary(Ok))
         self.link.expect({Forget: self.orders.append})
         self.turn()
 
@@ -60,7 +58,7 @@ class Pair:
     def deliver(self):
         while self.up:
             frame = self.up.pop(0)
-            self.head = self.head or FrameSequence.answering(frame)
+            self.head = self.head or FrameSequence()
             try:
                 kind, _, body = self.head.accept(frame)
             except Malformed:
@@ -78,9 +76,9 @@ class Pair:
             self.deliver()
 
 
-@pytest.fixture(params=[VERSION, CLIENT_VERSION])
-def pair(request):
-    return Pair(request.param)
+@pytest.fixture
+def pair():
+    return Pair()
 
 
 def test_a_lost_frame_starts_a_connection_that_repeats_what_was_kept_and_asked(pair):
@@ -154,15 +152,15 @@ def test_kept_messages_arrive_in_order_whichever_frames_are_lost(seed):
 
 
 def test_a_head_of_another_release_is_noted_and_not_dialled_at_once(pair):
-    assert not pair.link.receive(FrameSequence(9).reset_frame())
-    assert "protocol 9" in pair.link.refusal
+    assert not pair.link.receive(b"\x09" + FrameSequence().reset_frame()[1:])
+    assert pair.link.is_refused
     assert len(pair.connections) == 1
 
 
 def test_the_head_refuses_a_version_that_it_does_not_speak():
-    [frame] = FrameSequence(9).frames(b"")
+    [frame] = FrameSequence().frames(b"")
     with pytest.raises(WrongVersion):
-        FrameSequence.answering(frame).accept(frame)
+        FrameSequence().accept(b"\x09" + frame[1:])
 
 
 def test_an_uplink_that_is_reset_greets_from_a_new_socket(tmp_path_factory):

@@ -7,22 +7,22 @@ import pytest
 
 from tests.servers import required, unavailable
 
-RELEASE, SECOND_RELEASE = "2c7aa21", "7260db9"
+FIRST_RELEASE, LAST_RELEASE = "2c7aa21", "efe3ffc"
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """Return a folder with the files of release 0.1.0, from the repository's own history. Do not change them."""
-    return files_at(RELEASE, tmp_path_factory.mktemp("release"))
+def first_release(tmp_path_factory):
+    """A folder with the package of release 0.1.0, from the repository's own history. Do not change it."""
+    return package_at(FIRST_RELEASE, tmp_path_factory.mktemp("first"))
 
 
-@pytest.fixture
-def second_release(tmp_path):
-    return files_at(SECOND_RELEASE, tmp_path / "second", "clusterctl")
+@pytest.fixture(scope="session")
+def last_release(tmp_path_factory):
+    return package_at(LAST_RELEASE, tmp_path_factory.mktemp("last"))
 
 
-def files_at(commit, folder, *paths):
-    archiving = [required("git"), "archive", commit, *paths]
+def package_at(commit, folder):
+    archiving = [required("git"), "archive", commit, "clusterctl"]
     git = subprocess.run(archiving, cwd=Path(__file__).parents[2], capture_output=True)
     if git.returncode:
         unavailable(f"the history lacks commit {commit}: {git.stderr.decode()}")

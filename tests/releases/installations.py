@@ -1,4 +1,4 @@
-"""These helpers run release 0.1.0 beside today's code, on one project and one state folder."""
+"""These helpers run an earlier release beside today's code, on one project and one state folder."""
 
 import json
 import subprocess

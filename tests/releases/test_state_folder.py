@@ -23,6 +23,7 @@ KEEP_VALUES = """
             "reference": cluster.put({"inner": large}).keep(),
             "second": cluster.options(outputs=2).submit(divmod, 7, 2)[1].keep(),
             "failed": cluster.submit(lambda: {}["absent"]).keep(),
+            "context": cluster.submit(clusterctl.context).keep(),
         }
         with open("handle.pkl", "wb") as file:
             pickle.dump(large, file)
@@ -41,6 +42,7 @@ READ_VALUES = """
             "put": handles["put"].result()[1j].sum(),
             "reference": int(handles["reference"].result()["inner"].result().sum()),
             "second": handles["second"].result(),
+            "context": [handles["context"].result().attempt, cluster.submit(len, handles["context"]).result() > 1],
             "failed": repr(handles["failed"].exception()),
         }))
 """
@@ -84,8 +86,8 @@ def as_far_as(released, ours):
     return ours
 
 
-def test_everything_that_the_release_stored_reads_the_same_and_can_be_used(release, shell):
-    old = shell_of(release, shell)
+def test_everything_that_the_release_stored_reads_the_same_and_can_be_used(first_release, shell):
+    old = shell_of(first_release, shell)
     old.write("model.py", MODEL)
     old.write("rates.csv", "rate;note\n2,0;é\n4,0;=b\n8,0;c\n")
     old.write("notes.txt", "some bytes\n")
@@ -114,6 +116,7 @@ def test_everything_that_the_release_stored_reads_the_same_and_can_be_used(relea
         "object": "Point(x=3)",
         "put": 20_000,
         "second": 1,
+        "context": [1, True],
         "failed": "KeyError('absent')",
     }
     assert shell("submit", "model:total", "@4").stdout == f"{float(sum(range(50_000)))}\n"

@@ -65,7 +65,7 @@ from clusterctl.runner.outputs import Outputs
 
 system.adopt_orphans()
 commands.LEFTOVER_SECONDS = commands.BYSTANDER_SECONDS = commands.WRITER_SECONDS = 0.1
-configuration = Configure(Environment(sys.argv[1]), "node", "", "", "", ())
+configuration = Configure(Environment(sys.argv[1]), "node", "", "", "", (), "")
 context.current.task = Assign(0, 0, ()), Attempt(1, 1, 1, b"")
 try:
     outputs = Outputs([Output("out")], 1, configuration)

@@ -76,8 +76,6 @@ def up(
         request = cluster_request(config := folder.config_or_blank(), hosts, options)
         _recall_hosts(config if is_plain else None, "this machine")
         status = start(folder, request)
-    if outdated := [node.name for node in status.nodes if node.outdated]:
-        terminal.notice(f"{', '.join(outdated)}: restarting with this release once the running tasks have finished")
     if json:
         terminal.print_json(status_data(address.name, status))
     else:

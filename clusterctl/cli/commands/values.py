@@ -44,7 +44,7 @@ def handles(
     $ clusterctl handles last
     """
     with open_client(cluster) as client:
-        listed = _listed(client, job, commands=all or (json and job is not None))
+        listed = _listed(client, job, commands=all)
         if json:
             for handle in listed:
                 terminal.print_json(handle)

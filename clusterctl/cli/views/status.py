@@ -103,7 +103,7 @@ def _node_data(node: NodeStatus) -> dict[str, object]:
         "pid": node.pid,
         "python": node.python or None,
         "restarts": node.restarts,
-        **({"only_up_restarts": True} if node.manual else {}),
+        "only_up_restarts": node.manual,
         "link": node.link or None,
         "cpu": row and round(row.cpu, 3),
         "memory": row and round(row.memory, 3),

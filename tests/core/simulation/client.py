@@ -19,7 +19,6 @@ from clusterctl.protocol.codec import Vocabulary, pack
 from clusterctl.protocol.ids import STEP, task_id, task_of
 from clusterctl.protocol.model import CALL, COMMAND, EACH, PACK, PICKLE, PUT, Call, Error, Options, Spec, Value
 from clusterctl.protocol.node import Forget
-from clusterctl.transport.link import CLIENT_VERSION
 from tests.core.simulation.network import Process, SimulatedLink
 from tests.core.simulation.scripts import Script
 
@@ -47,7 +46,7 @@ class Operator(Process):
         self.outcomes = {}
         self.lease_ended = self.closing = False
         self.refusal = None
-        self.link = SimulatedLink(self, lambda: ClientHello(self.job, list(self.awaited)), _ANSWERS, CLIENT_VERSION)
+        self.link = SimulatedLink(self, lambda: ClientHello(self.job, list(self.awaited)), _ANSWERS)
         self.link.expect({Settled: self._on_settled, LeaseEnded: self._on_lease_ended})
         self.every_tick(self.link.tick)
 

@@ -45,7 +45,7 @@ class HeadProcess(Process):
 
     def on_frame(self, wire, frame):
         sessions = self.head.sessions
-        sessions.receive(sessions.by_identity.get(wire) or sessions.accept(wire, wire, wire.key, frame), frame)
+        sessions.receive(sessions.by_identity.get(wire) or sessions.accept(wire, wire, wire.key), frame)
         self.wake()
 
     def on_datagram(self, wire, frames):

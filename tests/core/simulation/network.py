@@ -6,7 +6,7 @@ import random
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS
 from clusterctl.protocol.model import HEAD
-from clusterctl.transport.link import VERSION, Link
+from clusterctl.transport.link import Link
 
 
 class Network:
@@ -123,8 +123,8 @@ class SimulatedLink(Link):
     Whatever is queued or received leads to a turn, which is `end_turn` if that is given, and otherwise a flush.
     """
 
-    def __init__(self, process, greet, answers, version=VERSION, end_turn=None):
-        super().__init__(self._replace_wire, greet, HEARTBEAT_SECONDS, answers, version)
+    def __init__(self, process, greet, answers, end_turn=None):
+        super().__init__(self._replace_wire, greet, HEARTBEAT_SECONDS, answers)
         self.process = process
         self.wire = None
         self._end_turn = end_turn or self.tick

@@ -82,7 +82,7 @@ class Node(Process):
         files = FileIO(self, link, itself, store.exports, False, dict)
         storage = store, transfers, directories, datasets, files, Environments()
         io = NodeIO(link, peers, *storage, self, Monitor(machine), coroutines, clock, len)
-        self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", ()), io)
+        self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", (), ""), io)
         self.after(self.network.delay(), self.every_tick, self._tick)
 
     @property
