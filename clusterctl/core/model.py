@@ -107,6 +107,7 @@ class Job:
         self.counts[WAITING] += self.counts[RUNNING]  # No task counts as running until a node says so.
         self.counts[RUNNING] = 0
         self.fed = row.fed
+        self.early: set[int] = set()  # These tasks lie beyond `fed`, and were loaded because someone named them.
         self.open = row.open
         self.finished = row.finished
         self.failed_round = row.failed_round
@@ -138,7 +139,7 @@ class Job:
     @property
     def unfed(self) -> int:
         """Count the tasks that may start, but that are only in the journal as yet."""
-        return 0 if self.error or self.open else self.size - self.fed
+        return 0 if self.error or self.open else self.size - self.fed - len(self.early)
 
     def save(self) -> None:
         self.changed[self.id] = self

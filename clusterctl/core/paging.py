@@ -1,7 +1,7 @@
 """This module brings jobs and tasks into memory, from clients or from the record, and lets finished jobs go.
 
 A kept job is whole in the record before it starts. Its tasks are fed to the scheduler a batch at a time, and leave
-memory once settled, so a job's size costs the head nothing.
+memory once settled, so a job's size costs the head nothing. A task that someone names before its turn is loaded alone.
 """
 
 from collections.abc import Iterable, Sequence
@@ -58,6 +58,8 @@ class Pager:
             batch = storage.batch(first)
             assert batch is not None
             self._read(batch, range(len(batch.calls)), resuming=True)
+        for id in sorted(id for row in jobs for id in self._state.jobs[row.id].early):
+            self._read_one(id, resuming=True)
 
     def feed(self) -> None:
         """Load more of each kept job that is running short of tasks, and record more of what was deferred."""
@@ -108,6 +110,8 @@ class Pager:
         job = state.jobs[row.id] = Job(row, state.changes.jobs)
         if job.unsettled or job.open:
             state.active[job.id] = job
+        if job.holder == KEPT and job.fed < job.size:
+            job.early = set(self._storage.progress(task_id(job.id, job.fed + 1), task_id(job.id + 1, 0)))
         if job.open and row.parent:
             state.nested[job.id] = job
         if job.awaits and job.id in state.active:
@@ -131,10 +135,10 @@ class Pager:
         job = self.job(job_of(id))
         if job is None or job.holder != KEPT or job.open or not 1 <= number_of(id) <= job.size:
             return None
-        while job.unfed and number_of(id) > job.fed:
-            self._feed(job)
-        if id not in tasks and (batch := self._storage.batch(id)):
-            self._read(batch, [(id - batch.first) // STEP])
+        if job.unfed and number_of(id) > job.fed and id not in job.early:
+            self._feed_early(job, id)
+        if id not in tasks:
+            self._read_one(id)
             job.save()
         return tasks.get(id)
 
@@ -173,8 +177,9 @@ class Pager:
             else:
                 self._values.on_settled(task)
         job.loaded += batch.loaded
-        if batch.loaded and (job.open or not job.error):
+        if batch.loaded and job.open:
             job.fed = max(job.fed, number_of(row.first) + which[-1])
+        if batch.loaded:
             job.save()
 
     def _reopen(self, job: Job) -> None:
@@ -222,12 +227,33 @@ class Pager:
     def _feed(self, job: Job) -> None:
         """Load one batch, except that a gang or a stream comes in whole, since its tasks' fates are bound together."""
         while job.unfed:
-            batch = self._storage.batch(task_id(job.id, job.fed + 1))
+            batch = self._storage.batch(start := task_id(job.id, job.fed + 1))
             assert batch is not None
-            self._read(batch, range(job.fed + 1 - number_of(batch.first), len(batch.calls)))
+            ids = range(start, batch.first + len(batch.calls) * STEP, STEP)
+            which = [(id - batch.first) // STEP for id in ids if id not in job.early]
+            job.fed = number_of(ids[-1])
+            job.early.difference_update(ids)
+            job.save()
+            if which:
+                self._read(batch, which)
             group = self._state.groups.get(batch.calls[-1].spec)
-            if group is None or (group.gang is None and group.options.stream is None):
+            if group is None or not _is_bound_together(group.spec):
                 return
+
+    def _feed_early(self, job: Job, id: int) -> None:
+        """Load a task before its turn. It is recorded at once, which tells the next head that it was loaded."""
+        batch = self._storage.batch(id)
+        spec = batch and self._storage.spec(batch.calls[(id - batch.first) // STEP].spec)
+        if spec and not _is_bound_together(spec):
+            job.early.add(id)
+            self._read_one(id)
+            self._state.save(self._state.tasks[id])
+        while job.unfed and number_of(id) > job.fed and id not in job.early:
+            self._feed(job)
+
+    def _read_one(self, id: int, resuming: bool = False) -> None:
+        if batch := self._storage.batch(id):
+            self._read(batch, [(id - batch.first) // STEP], resuming)
 
     def _read(self, batch: BatchRow, which: Sequence[int], resuming: bool = False) -> None:
         """Load some tasks of a recorded batch, with their progress, their specs and their inputs' tasks."""
@@ -267,3 +293,7 @@ class Pager:
                 if start + original not in loading:
                     self.task(start + original)
         return batch._replace(calls=calls)
+
+
+def _is_bound_together(spec: Spec) -> bool:
+    return bool(spec.ranks) or spec.options.stream is not None

@@ -11,7 +11,7 @@ from clusterctl.core.rows import CANCELLATION, FREED, NodeRow
 from clusterctl.core.scheduler import Abandon, AddNode, CancelTask, RecordDeferred, Seal, StopJob
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.durable import DurableScheduler
-from clusterctl.protocol.client import OpenJob, Owner, Release, Remove, Submit
+from clusterctl.protocol.client import Locate, OpenJob, Owner, Release, Remove, Submit
 from clusterctl.protocol.ids import ParsedId, number_of, task_id
 from clusterctl.protocol.model import ALIAS, CALL, COMMAND, JSON, NPY, Call, RequestError, Settings, Spec, Value
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Machine, Printed
@@ -312,6 +312,35 @@ def test_a_big_job_is_never_in_memory_whole_and_resumes_where_it_was(start):
     assert sorted([*recorded, *(run.task for run in head.runs)]) == [task_id(job, n + 1) for n in range(30_000)]
     assert (head.journal.job(job).counts, head.state.tasks) == ((0, 0, 30_000, 0, 0), {})
     assert start().state.jobs == {}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_naming_a_late_task_loads_only_that_one_and_it_still_has_one_outcome(start, restarts):
+    head = start()
+    job = head.accept(12_000)
+    cancelled, awaited = task_id(job, 11_000), task_id(job, 11_500)
+    before = len(head.state.tasks)
+    head.handle(CancelTask(cancelled, running=True))
+    head.handle(Locate(awaited))
+    assert len(head.state.tasks) == before + 2
+    head.turn()
+    recorded = {task.id for task in head.journal.tasks(head.journal.job(job)) if task.progress.state == "done"}
+    if restarts:
+        head = start()
+    head.finish()
+    ran = [*(recorded if restarts else ()), *(run.task for run in head.runs)]
+    assert sorted(ran) == [task_id(job, n + 1) for n in range(12_000) if n + 1 != 11_000]
+    assert head.journal.job(job).counts == (0, 0, 11_999, 0, 1)
+
+
+def test_a_job_that_is_cancelled_counts_a_late_task_that_was_named_once(start):
+    head = start()
+    job = head.accept(12_000)
+    head.handle(CancelTask(task_id(job, 11_000), running=True))
+    head.handle(Locate(task_id(job, 11_500)))
+    head.handle(StopJob(job, CANCELLATION))
+    head.finish()
+    assert head.journal.job(job).counts == (0, 0, 2, 0, 11_998)
 
 
 def test_a_cancelled_jobs_unloaded_tasks_read_as_cancelled_without_a_row_each(start):
