@@ -1,6 +1,8 @@
 """These functions write files so that others cannot read them and nobody sees half of one, and look at files."""
 
 import contextlib
+import errno
+import fcntl
 import os
 import re
 import stat
@@ -18,6 +20,7 @@ NAME_MAX_BYTES = 255
 _ATTEMPT_BYTES = 20
 _PREFIX = ".attempt"
 _TAIL_LINES = 10
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 _OURS = re.compile(r"\.attempt[0-9]+-.*|\.clusterctl-[0-9a-f]{16}", re.DOTALL)
 
@@ -51,6 +54,30 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def take_lock(path: Path, wait: bool = True) -> int:
+    """Lock a file until the descriptor is closed. Without `wait`, raise `BlockingIOError` if someone else has it.
+
+    Some network disks have no locks. A stand-in on this machine then keeps out at least this machine's processes.
+    """
+
+    def locked(path: Path) -> int:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    try:
+        return locked(path)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    found = path.stat()
+    return locked(private_folder(Path(f"/tmp/clusterctl-{os.getuid()}-locks")) / f"{found.st_dev}-{found.st_ino}")
 
 
 def stamp(path: str | Path, follow: bool = True) -> Stamp | None:

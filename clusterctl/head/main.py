@@ -1,7 +1,6 @@
 """This is the head's process: it takes the state folder, and runs the head's turns in an event loop."""
 
 import contextlib
-import fcntl
 import gc
 import os
 import signal
@@ -11,7 +10,7 @@ import time
 from pathlib import Path
 
 from clusterctl.base import system
-from clusterctl.base.files import log, remove
+from clusterctl.base.files import log, remove, take_lock
 from clusterctl.base.limits import TICK_SECONDS
 from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable
@@ -37,9 +36,9 @@ class _Claim:
 
     def __init__(self, folder: ClusterFolder) -> None:
         self._path = folder.head_lock
-        self._lock = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.utime(self._lock)
+        take_lock(self._path, wait=False)
+        self._inode = self._path.stat().st_ino
+        os.utime(self._path)
         self._seen = time.monotonic()
         self._misses = 0
 
@@ -48,10 +47,10 @@ class _Claim:
         if now - self._seen >= _TOUCH_SECONDS:
             self._seen = now
             try:
-                if os.stat(self._path).st_ino != os.fstat(self._lock).st_ino:
+                if os.stat(self._path).st_ino != self._inode:
                     return False
                 self._misses = 0
-                os.utime(self._lock)
+                os.utime(self._path)
             except OSError as error:
                 self._misses += isinstance(error, FileNotFoundError)
         return self._misses * _TOUCH_SECONDS < MISSING_SECONDS

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterctl.base import processes, system
-from clusterctl.base.files import exists, private_folder, remove, replacing, tail
+from clusterctl.base.files import exists, private_folder, remove, replacing, tail, take_lock
 from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.project_file import cluster_name
@@ -248,11 +248,10 @@ class ClusterFolder:
         try:
             self.path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             (private_folder(self.path.parent) / ".clusterctl-home").touch()  # No project then includes it.
-            lock = os.open(private_folder(self.path) / "up.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            lock = take_lock(private_folder(self.path) / "up.lock")
         except OSError as error:
             raise self.unwritable(error) from None
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
             yield
         finally:
             os.close(lock)

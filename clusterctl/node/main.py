@@ -1,7 +1,6 @@
 """The daemon connects a node's controller to real sockets, processes and disks, and decides when the node ends."""
 
 import contextlib
-import fcntl
 import gc
 import os
 import signal
@@ -10,7 +9,7 @@ import time
 from pathlib import Path
 
 from clusterctl.base import attempts, processes, system
-from clusterctl.base.files import log
+from clusterctl.base.files import log, take_lock
 from clusterctl.base.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import Process
 from clusterctl.launch.folders import JOB_ENDED, ClusterFolder, NodeFolder
@@ -187,11 +186,9 @@ def main(path: str) -> None:
     system.adopt_orphans()
     gc.set_threshold(50_000)
     try:
-        fcntl.flock(os.open(f"{path}/lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        take_lock(Path(path, "lock"), wait=False)
     except BlockingIOError:
         sys.exit("another node is running from this folder")
-    except OSError:  # Some shared disks have no locks. The launcher has looked for a node already.
-        pass
     node = NodeDaemon(Path(path))
     try:
         node.run()

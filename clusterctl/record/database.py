@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,6 +56,9 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.DatabaseError, Malformed) as error:
+        if re.fullmatch("SQLITE_IOERR_.*LOCK", getattr(error, "sqlite_errorname", "")):
+            advice = "Set CLUSTERCTL_HOME to a folder on a local disk."
+            raise ClusterUnavailable(f"{path} is on a disk without locks, which SQLite needs\n{advice}") from None
         trouble = "cannot be used" if isinstance(error, sqlite3.OperationalError) else "is damaged"
         raise Unreadable(path, f"{trouble}: {error}") from None
 

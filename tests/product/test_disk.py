@@ -104,3 +104,21 @@ def test_a_job_whose_output_has_filled_the_disk_can_be_stopped_and_removed(shell
     script = f'c() {{ timeout 60 {shlex.join(CLUSTERCTL)} "$@"; }}' + SCRIPT.format(way_out=way_out)
     done = subprocess.run([*unshare, "sh", "-c", script], env=shell.environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "kept\n3\nkept\nagain\n"), done.stderr
+
+
+def test_a_state_folder_on_a_disk_without_flock_works_and_still_has_one_head(shell, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(
+        "import fcntl, os\n"
+        "real = fcntl.flock\n"
+        "def flock(file, how):\n"
+        f"    if os.readlink(f'/proc/self/fd/{{file}}').startswith({str(shell.home)!r}):\n"
+        "        raise OSError(38, 'Function not implemented')\n"
+        "    real(file, how)\n"
+        "fcntl.flock = flock\n"
+    )
+    shell.environment["PYTHONPATH"] = str(tmp_path / "site")
+    both = [shell.start("up", "-n", "1") for _ in range(2)]
+    assert [(each.communicate() and each.returncode) for each in both] == [0, 0]
+    assert shell("submit", "--", "echo", "ran").stdout == "ran\n"
+    assert shell.clusters()[0].head_log.read_text().count(" started") == 1
