@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -18,7 +19,9 @@ WITHOUT_RESTARTS = {
 
 
 def pytest_configure():
-    """Under `nohup` or in the background, the programs that tests send these signals to would ignore them."""
+    # Thousands of processes would each compile the whole package.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # Under `nohup` or in the background, the programs that tests send these signals to would ignore them.
     for number, handler in (signal.SIGHUP, signal.SIG_DFL), (signal.SIGINT, signal.default_int_handler):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, handler)

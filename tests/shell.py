@@ -8,6 +8,7 @@ import textwrap
 
 from clusterctl.base import processes
 from clusterctl.launch.folders import ClusterFolder
+from tests import warm
 
 CLUSTERCTL = [sys.executable, "-m", "clusterctl"]
 
@@ -24,13 +25,11 @@ class Shell:
 
     def __call__(self, *words, expect=0, stdin=b""):
         """Run a command, check its exit status unless `expect` is None, and give it with its output as text."""
-        done = subprocess.run(
-            [*self.prefix, *self.command, *words],
-            cwd=self.folder,
-            env=self.environment,
-            input=stdin,
-            capture_output=True,
-        )
+        if self.command == CLUSTERCTL and not self.prefix and warm.suits(self.environment):
+            done = warm.run(words, self.folder, self.environment, stdin)
+        else:
+            command = [*self.prefix, *self.command, *words]
+            done = subprocess.run(command, cwd=self.folder, env=self.environment, input=stdin, capture_output=True)
         done.stdout, done.stderr = (data.decode(errors="surrogateescape") for data in (done.stdout, done.stderr))
         assert expect in (None, done.returncode), f"{words} exited {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done
