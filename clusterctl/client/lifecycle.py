@@ -297,11 +297,10 @@ def _prompter(
             return cause
         from clusterctl.launch import ssh
 
-        config = folder.config()
         if not ssh.would_prompt(cause):
             return cause
         prompting(member)
-        if not ssh.log_in_on_terminal(member, config.id, Path(config.sockets)):
+        if not ssh.log_in_on_terminal(member, Path(folder.config().sockets)):
             return cause
         join(connection, [member], request.settings)
         return ""

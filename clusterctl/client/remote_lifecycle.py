@@ -37,7 +37,8 @@ class RemoteCluster:
     def installed(cls, address: RemoteAddress, stack: contextlib.ExitStack) -> Self:
         """Send the head's machine this release, and keep the login that can start it until the stack is closed."""
         tunnel, remote = address.tunnel, address.tunnel.remote
-        tunnel.log_in()
+        if tunnel.log_in():
+            stack.push(lambda failure, *_: tunnel.close() if failure else None)
         try:
             launcher = SshLauncher(remote.login, "head", tunnel.folder, home() / "wheels")
             host, run_there = stack.enter_context(launcher.runtime())
@@ -62,6 +63,17 @@ class RemoteCluster:
 
     def bring_up(self, request: ClusterRequest, progress: Callable[[Status], object]) -> Status:
         """Make it so, or else leave nothing running that this started."""
+        was_up = bool(self.config.members)
+        try:
+            return self._add_nodes(request, progress)
+        except BaseException:
+            if not was_up:
+                with contextlib.suppress(ClusterUnavailable):
+                    self._tunnel.ask("down", "force")
+            raise
+
+    def _add_nodes(self, request: ClusterRequest, progress: Callable[[Status], object]) -> Status:
+        """Start the head unless it runs, and then the nodes. If that fails, remove those that are new."""
         members = {member.name: member for member in request.members}
         added = sorted(members.keys() - {member.name for member in self.config.members})
         starts: dict[str, Future[None]] = {}
@@ -88,18 +100,16 @@ class RemoteCluster:
                 pool.shutdown(cancel_futures=True)
                 with contextlib.suppress(ClusterUnavailable):
                     self._stop([members[name] for name in added])
-                    if not was_up:
-                        self._tunnel.ask("down", "force")
-                    elif added:
+                    if was_up and added:
                         connection.begin(Leave(added, force=True)).get()
                 raise
 
     def take_down(self, discard: bool, force: bool, warn: Callable[[str], object]) -> bool:
         """Say whether anything was up. Raise if a host could not be checked, unless `force` forgets it."""
-        answer = self._tunnel.ask("down", *["discard"] * discard, *["force"] * force)
-        for warning in answer["warnings"]:
-            warn(warning)
         try:
+            answer = self._tunnel.ask("down", *["discard"] * discard, *["force"] * force)
+            for warning in answer["warnings"]:
+                warn(warning)
             self.check_stopped(self.config.members, force)
         finally:
             self._tunnel.close()

@@ -18,9 +18,9 @@ from clusterctl.core.scheduler import LaunchFailed
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.head.server import Server
 from clusterctl.head.sessions import Sessions
-from clusterctl.launch.daemons import launcher_for
+from clusterctl.launch.daemons import launcher_for, log_out
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeConfig, NodeFolder, head_address
-from clusterctl.launch.launcher import Attachment, Ended, Launcher, LaunchError, Stage
+from clusterctl.launch.launcher import Attachment, Ended, Launcher, LaunchError, LoginRefused, Stage
 from clusterctl.protocol.client import Owner
 from clusterctl.protocol.model import NodeSpec
 from clusterctl.transport.link import Data
@@ -36,7 +36,13 @@ class Attached(NamedTuple):
     """The node runs and knows where the head is."""
 
 
-LaunchReport = Stage | Attached | LaunchFailed | Ended
+class Refused(NamedTuple):
+    """The node's host has refused the login."""
+
+    cause: str
+
+
+LaunchReport = Stage | Attached | LaunchFailed | Refused | Ended
 
 
 class LauncherThread:
@@ -55,7 +61,7 @@ class LauncherThread:
         """Say which node the later orders are about."""
         if self._launcher:
             self._launcher.interrupt()
-        self._launcher = launcher_for(member, self._folder, config)
+        self._launcher, self._cluster = launcher_for(member, self._folder, config), config
 
     def amend(self, member: NodeSpec) -> None:
         """Change an option that a running node can take up at the next `attach`."""
@@ -75,6 +81,8 @@ class LauncherThread:
                 launcher.attach(Attachment(config, self._await_port, tell, replace, only_watch=only_watch))
                 tell(Attached())
                 tell(launcher.watch() if self._orders.empty() else Ended("interrupted", exited=False))
+            except LoginRefused as error:
+                tell(Refused(str(error)))
             except Exception as error:
                 if not isinstance(error, LaunchError):
                     log(traceback.format_exc())
@@ -82,8 +90,8 @@ class LauncherThread:
 
         self._order(attach_and_watch)
 
-    def stop(self, then: Callable[[str], object]) -> None:
-        """End the node, and call back with the reason if that could not be verified."""
+    def stop(self, then: Callable[[str], object], for_good: bool = False) -> None:
+        """End the node, and `for_good` its login too. Call back with the reason if that could not be verified."""
 
         def stop(launcher: Launcher) -> None:
             problem = ""
@@ -91,6 +99,8 @@ class LauncherThread:
                 launcher.stop()
             except Exception as error:
                 problem = str(error)
+            if for_good and launcher.spec.kind == "ssh":
+                log_out(self._cluster, launcher.spec)
             self._loop.soon(lambda: then(problem))
 
         self._order(stop)

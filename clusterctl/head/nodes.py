@@ -107,6 +107,7 @@ class NodeManager:
     def _renew(self, member: NodeSpec) -> Coroutine[None]:
         supervisor = self.supervisors[member.name]
         supervisor.member = supervisor.member._replace(idle_timeout=member.idle_timeout)
+        supervisor.try_again()  # A node that is only suspect may have lost its login.
         if problem := (yield from supervisor.renew_requirements(member)):
             raise unavailable(f"{member.name}: {problem}\nIt runs on with the requirements that it had.")
         members = [self.supervisors[each.name].member for each in self.config.members]

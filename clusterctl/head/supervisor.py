@@ -1,11 +1,17 @@
-"""A supervisor keeps one node running: it decides when to start it, to reach it again, or to replace it."""
+"""A supervisor keeps one node running: it decides when to start it, to reach it again, or to replace it.
 
+It tries again after every failure but a refused login, which waits for `up`. sshd and fail2ban count refusals against
+the address that they come from, and would soon shut out the user's own ssh, also from a jump host.
+"""
+
+import functools
+import math
 from collections.abc import Callable
 
 from clusterctl.core.rows import DEAD, IDLE, SUSPECT
 from clusterctl.core.scheduler import LaunchFailed, Launching, NodeExited, Scheduler
 from clusterctl.errors import InvalidRequest
-from clusterctl.head.host import Attached, LauncherThread, LaunchReport
+from clusterctl.head.host import Attached, LauncherThread, LaunchReport, Refused
 from clusterctl.launch.folders import ClusterConfig, NodeConfig
 from clusterctl.launch.launcher import Ended
 from clusterctl.protocol.model import NodeSpec
@@ -40,6 +46,7 @@ class Supervisor:
         self._spoke = False  # The node has greeted the head since the last attach began.
         self._has_asked = False  # Slurm has been asked about the node's present silence.
         self._pending: Launching | None = None  # This is set while Slurm accounts for the node's silence.
+        self._refusal: LaunchFailed | None = None  # This is set while a refused login accounts for it.
         self._requirements = ""  # This is the digest of its requirements at the last attach.
         self._problem = ""
         launcher.configure(member, cluster)
@@ -51,14 +58,20 @@ class Supervisor:
 
     def insist(self, member: NodeSpec, cluster: ClusterConfig, config: NodeConfig) -> None:
         """Try at once for a node that is not there and that `up` asks for again, perhaps with other options."""
-        self.failures = self._setbacks = 0
         if member != self.member:
+            self.failures = self._setbacks = 0
             if self._attached is not None:
                 self._launcher.stop(lambda _: None)
             self.member, self._config = member, config
             self._launcher.configure(member, cluster)
             self._attach(replace=True)
-        elif self._due is not None:
+        else:
+            self.try_again()
+
+    def try_again(self) -> None:
+        """Forget the failures so far, and make at once any attempt that is waiting."""
+        self.failures = self._setbacks = 0
+        if self._due is not None:
             self._attach(replace=False)
 
     def renew_requirements(self, member: NodeSpec) -> Coroutine[str]:
@@ -84,7 +97,9 @@ class Supervisor:
     def tick(self, is_wanted: Callable[[str], bool]) -> None:
         now, liveness = self._core.view.now, self._core.view.liveness(self.member.name)
         self._launcher.tick()
-        if self._due is not None:
+        if self._refusal:
+            self._core.handle(self._refusal)  # The core would otherwise give the node's silence as the cause.
+        elif self._due is not None:
             if now >= self._due and (self.member.kind != "slurm" or is_wanted(self.member.name)):  # Allocations cost.
                 self._attach(replace=False)
         elif self._pending:
@@ -102,9 +117,9 @@ class Supervisor:
 
     def stop(self, for_good: bool = True) -> Coroutine[str]:
         """End the node, and give the reason if that could not be verified."""
-        self._due = self._attached = self._pending = None
+        self._due = self._attached = self._pending = self._refusal = None
         self._order += 1
-        problem: str = yield from called_back(self._launcher.stop)
+        problem: str = yield from called_back(functools.partial(self._launcher.stop, for_good=for_good))
         if for_good:
             self._launcher.close()
         else:
@@ -125,7 +140,7 @@ class Supervisor:
         if self.member.kind == "slurm":
             self._core.handle(Launching(self.member.name, "asking Slurm", pending=False))
         self._order = order = self._order + 1
-        self._due = self._attached = None
+        self._due = self._attached = self._refusal = None
         self._spoke = False
         self._requirements = _digest(self.member.requirements) if self.member.requirements else ""
         self._launcher.attach(self._config, replace, lambda report: self._on_report(order, report))
@@ -139,12 +154,21 @@ class Supervisor:
             self.failures, self._problem = self.failures + 1, report.cause
             self._core.handle(report)
             self._back_off()
+        elif isinstance(report, Refused):
+            self._on_refused(report.cause)
         elif isinstance(report, Ended):
             self._on_ended(report)
         else:
             launching = Launching(self.member.name, report.text, report.pending)
             self._pending = launching if report.pending else None
             self._core.handle(launching)
+
+    def _on_refused(self, cause: str) -> None:
+        first, newline, rest = cause.partition("\n")  # `status` and `why` show only the first line.
+        advice = f"Only `clusterctl up {self.member.name}` tries again, and on a terminal lets ssh ask you."
+        self.failures, self._problem, self._due = self.failures + 1, cause, math.inf
+        self._refusal = LaunchFailed(self.member.name, f"{first.rstrip()} {advice}{newline}{rest}")
+        self._core.handle(self._refusal)
 
     def _on_ended(self, ended: Ended) -> None:
         if self._spoke and (self._has_asked or self._core.view.now - (self._attached or 0) > STEADY_SECONDS):

@@ -138,9 +138,18 @@ def stop_nodes(folder: ClusterFolder, config: ClusterConfig, members: Sequence[N
     return failures
 
 
+def log_out(config: ClusterConfig, member: NodeSpec | None = None) -> None:
+    """Close the login for which `up` had ssh ask the user, of one member or of all."""
+    if owns_sockets(config):
+        from clusterctl.launch import ssh
+
+        ssh.log_out(Path(config.sockets), member)
+
+
 def sweep(config: ClusterConfig) -> list[processes.Process]:
     """End whatever of the cluster is left on this machine. Give what would not end."""
     survivors = processes.end(lambda: processes.trees(mark=f"{config.id}/"), grace=0)
+    log_out(config)
     if owns_sockets(config):
         shutil.rmtree(config.sockets, ignore_errors=True)
     return survivors

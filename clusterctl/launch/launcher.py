@@ -26,6 +26,10 @@ class LaunchError(ClusterUnavailable):
         self.detail = detail
 
 
+class LoginRefused(LaunchError):
+    """ssh could not log in without something that only the user can give, so trying again is of no use."""
+
+
 class Stage(NamedTuple):
     """A launcher reports this as it begins each stage of starting a node."""
 

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,12 @@ from clusterctl.protocol.model import NodeSpec
 
 # A forwarded socket that stays silent for this long is taken to be on a busy line. ssh itself ends a dead one.
 PROBE_SECONDS = 3.0
+# A command that waits for the head leaves this long after a refused login, since sshd counts those against us.
+REFUSED_SECONDS = 300.0
+_FORWARDING = (
+    "Its sshd must have AllowTcpForwarding and AllowStreamLocalForwarding at yes or local, DisableForwarding off,\n"
+    "and no restrict or no-port-forwarding on your key. Or choose another --head: a node needs none of these."
+)
 _STATE = '"${CLUSTERCTL_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/clusterctl}"'
 
 
@@ -107,6 +114,8 @@ class Tunnel:
         which = zlib.crc32(pack((str(home()), login.host, login.port, login.ssh_config)))
         self.folder = Path(f"/tmp/clusterctl-{os.getuid()}-{which:x}")  # A socket's path must be short.
         self.socket = self.folder / f"{zlib.crc32(remote.name.encode()):x}"
+        self._master = ""  # The last script went through this.
+        self._refusal, self._next_login = "", 0.0
 
     def open(self) -> None:
         """Make sure that a head answers at our socket, or raise."""
@@ -116,28 +125,36 @@ class Tunnel:
             for verb in "locate", "revive":
                 if self._is_open():
                     return
-                master, answer = self._ask(verb)
-                self._forward(master, answer["socket"])
+                self._forward(self._ask(verb)["socket"])
             if not self._is_open():
-                advice = "Its sshd must allow that (AllowStreamLocalForwarding)."
-                raise ClusterUnavailable(f"{self.remote.login.name} does not forward the head's socket\n{advice}")
+                raise ClusterUnavailable(f"{self.remote.login.name} does not forward the head's socket\n{_FORWARDING}")
 
     def ask(self, verb: str, *arguments: str) -> dict[str, Any]:
         """Have the cluster's far end do something, and give its answer."""
         with self._locked():
-            return self._ask(verb, *arguments, seconds=None)[1]
+            return self._ask(verb, *arguments, seconds=None)
 
-    def log_in(self) -> None:
-        """Open the master, through which a `Login` with our folder then goes."""
-        with self._locked():
-            self._run(":", seconds=None)
+    def log_in(self) -> bool:
+        """Open the master, through which a `Login` with our folder then goes, and say whether it is new.
 
-    def close(self) -> None:
-        """End our own master, if there is one."""
+        If ssh has to ask the user, it stays open until `close`, however long it is idle.
+        """
         from clusterctl.launch import ssh
 
-        if ssh.order_master(ssh.own_master(self.remote.login, self.folder), "exit"):
-            remove(self.folder)
+        with self._locked():
+            is_new = not ssh.order_master(ssh.own_master(self.remote.login, self.folder), "check")
+            self._run(":", seconds=None, lasting=True)
+        return is_new
+
+    def close(self) -> None:
+        """End our own master, or take our forward off the user's."""
+        from clusterctl.launch import ssh
+
+        with self._locked():
+            self._cancel_forward()
+            ssh.log_out(self.folder)
+            if self._master in ("", ssh.own_master(self.remote.login, self.folder)):
+                remove(self.folder)
 
     def _is_open(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
@@ -159,22 +176,24 @@ class Tunnel:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _ask(self, verb: str, *arguments: str, seconds: float | None = 90.0) -> tuple[str, dict[str, Any]]:
+    def _ask(self, verb: str, *arguments: str, seconds: float | None = 90.0) -> dict[str, Any]:
         name, host = self.remote.name, self.remote.login.name
         entry = shlex.quote(self.remote.entry) if self.remote.entry else f"{_STATE}/clusters/{name}/entry"
         absent = json.dumps({"error": f"there is no cluster named {name} on {host}\n`up --head {host}` starts one."})
         script = f"[ -f {entry} ] && exec sh {entry} {shlex.join([verb, *arguments])}\n"
-        master, done = self._run(f"{script}printf '\\n%s\\n' {shlex.quote(ANSWER_MARK + absent)}", seconds)
-        return master, read_answer(done.stdout, done.stderr, host)
+        done = self._run(f"{script}printf '\\n%s\\n' {shlex.quote(ANSWER_MARK + absent)}", seconds)
+        return read_answer(done.stdout, done.stderr, host)
 
-    def _run(self, script: str, seconds: float | None) -> tuple[str, subprocess.CompletedProcess[str]]:
-        """Run a script there, and give the master that it went through. A login may prompt if there is a terminal."""
+    def _run(self, script: str, seconds: float | None, lasting: bool = False) -> subprocess.CompletedProcess[str]:
+        """Run a script there. A login may prompt if there is a terminal."""
         from clusterctl.launch import ssh
 
         login = self.remote.login
         may_prompt = os.isatty(0) and os.isatty(2) and threading.current_thread() is threading.main_thread()
         while True:
-            master, command = ssh.through_master(login, self.folder)
+            self._master, command = ssh.through_master(login, self.folder)
+            if time.monotonic() < self._next_login and not os.path.exists(self._master):
+                raise OutOfReach(self._refusal)
             with tempfile.TemporaryFile("w+", errors="replace") as errors:  # A master would keep a pipe open.
                 try:
                     done = subprocess.run(
@@ -192,20 +211,31 @@ class Tunnel:
                 errors.seek(0)
                 done.stderr = errors.read().strip()
             if done.returncode != 255:
-                return master, done
-            if not (may_prompt and ssh.would_prompt(done.stderr) and ssh.log_in_on_terminal(login, "", self.folder)):
-                raise OutOfReach(f"cannot reach the head on {login.name}: {done.stderr or 'the connection was lost'}")
+                return done
+            problem = f"cannot reach the head on {login.name}: {done.stderr or 'the connection was lost'}"
+            if not ssh.would_prompt(done.stderr):
+                raise OutOfReach(problem)
+            idle_seconds = None if lasting else ssh.MASTER_IDLE_SECONDS
+            if not (may_prompt and ssh.log_in_on_terminal(login, self.folder, idle_seconds)):
+                self._refusal = f"{problem}\nOn a terminal, any command such as `clusterctl status` lets ssh ask you."
+                self._next_login = time.monotonic() + REFUSED_SECONDS
+                raise OutOfReach(self._refusal)
             may_prompt = False
 
-    def _forward(self, master: str, target: str) -> None:
+    def _forward(self, target: str) -> None:
         from clusterctl.launch import ssh
 
-        last = self.socket.with_suffix(".target")
+        self._cancel_forward()
+        self.socket.with_suffix(".target").write_text(target)
+        ssh.order_master(self._master, "forward", "-L", f"{self.socket}:{target}")
+
+    def _cancel_forward(self) -> None:
+        from clusterctl.launch import ssh
+
         with contextlib.suppress(FileNotFoundError):
-            ssh.order_master(master, "cancel", "-L", f"{self.socket}:{last.read_text()}")
+            target = self.socket.with_suffix(".target").read_text()
+            ssh.order_master(self._master, "cancel", "-L", f"{self.socket}:{target}")
         self.socket.unlink(missing_ok=True)
-        last.write_text(target)
-        ssh.order_master(master, "forward", "-L", f"{self.socket}:{target}")
 
 
 def read_answer(stdout: str, stderr: str, host: str) -> dict[str, Any]:

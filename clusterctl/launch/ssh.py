@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from clusterctl.base import processes
+from clusterctl.base.files import remove
 from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.bundles import RuntimeBundles, send_bundle
 from clusterctl.launch.folders import STOP_SECONDS
-from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep
+from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep, LoginRefused
 from clusterctl.launch.wheels import NoWheels
 from clusterctl.protocol.model import NodeSpec
 
@@ -58,9 +59,9 @@ _NEWER_OPTIONS = {"ForkAfterAuthentication": "no", "RemoteCommand": "none", "Ses
 
 # ssh exits with 255 whatever went wrong, so only its words tell a busy server from one that refuses us.
 _TURNED_AWAY = re.compile(r"_exchange_identification|MaxStartups|Connection (closed|reset) by")
-_REFUSED_FOR_GOOD = re.compile(r"Permission denied|Host key|authentication failures|open failed|^ssh: ", re.MULTILINE)
+_REFUSED_FOR_GOOD = re.compile(r"Host key|open failed|^ssh: ", re.MULTILINE)
 
-_WOULD_PROMPT = re.compile(r"Permission denied|Host key verification failed")
+_WOULD_PROMPT = re.compile(r"Permission denied \(|Too many authentication failures|Host key verification failed")
 
 T = TypeVar("T")
 _login_limits: dict[str, threading.Semaphore] = {}
@@ -104,6 +105,8 @@ class Login:
                         ["-M", *_control(self._master), *flags], step, node, LOGIN_SECONDS + connect_seconds
                     )
             except LaunchError as error:
+                if would_prompt(error.detail):
+                    raise LoginRefused(error.stage, error.detail) from None
                 busy = _TURNED_AWAY.search(error.detail) and not _REFUSED_FOR_GOOD.search(error.detail)
                 if not busy or attempts == LOGIN_ATTEMPTS:
                     raise
@@ -156,17 +159,26 @@ def would_prompt(failure: str) -> bool:
     return bool(_WOULD_PROMPT.search(failure))
 
 
-def log_in_on_terminal(spec: NodeSpec, cluster: str, sockets: Path) -> bool:
-    """Let ssh itself ask the user, and leave its master open until the cluster is down. Say whether it got in."""
+def log_in_on_terminal(spec: NodeSpec, sockets: Path, idle_seconds: int | None = None) -> bool:
+    """Let ssh itself ask the user, and say whether it got in. Its master lasts until `log_out`, or that long idle."""
     with contextlib.suppress(LaunchError, OSError):
-        options = _options(_settings(spec, LaunchStep()), BatchMode="no", ControlPersist="yes", ServerAliveInterval=15)
-        Path(master := own_master(spec, sockets)).unlink(missing_ok=True)
-        command = ["ssh", "-M", *_control(master), "-T", *options, *_destination(spec), "exit"]
-        variables = {**os.environ, processes.MARK: f"{cluster}/logins/"}
-        return (
-            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, env=variables).returncode == 0
-        )
+        log_out(sockets, spec)
+        settings = _settings(spec, LaunchStep())
+        options = _options(settings, BatchMode="no", ControlPersist=idle_seconds or "yes", ServerAliveInterval=15)
+        command = ["ssh", "-M", *_control(own_master(spec, sockets)), "-T", *options, *_destination(spec), "exit"]
+        return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).returncode == 0
     return False
+
+
+def log_out(sockets: Path, spec: NodeSpec | None = None) -> None:
+    """End our lasting master for a host, or all that are in the folder. The user's own are never there.
+
+    Only its socket leads to such a master: it leaves its parent, and overwrites its variables with its title.
+    """
+    for master in [Path(own_master(spec, sockets))] if spec else sockets.glob("login-*"):
+        if master.exists():
+            order_master(str(master), "exit")
+            remove(master)
 
 
 def through_master(spec: NodeSpec, sockets: Path) -> tuple[str, list[str]]:

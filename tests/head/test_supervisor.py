@@ -2,7 +2,10 @@
 
 from unittest import mock
 
+import pytest
+
 from clusterctl.base.limits import MIB
+from clusterctl.head.host import Refused
 from clusterctl.launch.launcher import Stage
 from clusterctl.protocol.client import GetStatus
 from clusterctl.protocol.node import Retiring
@@ -36,6 +39,22 @@ def test_a_host_that_refuses_is_tried_less_and_less_often_and_its_own_words_are_
     sim.heal()
     sim.until(lambda: sim.state_of("n3") == "healthy", within=16)
     assert status_of(sim, "n3").failures == 0
+
+
+@pytest.mark.parametrize(("dropped", "state"), [(["n1"], "dead"), (["n1", "n2"], "suspect")])
+def test_a_refused_login_is_tried_again_only_by_up(sim, dropped, state):
+    refuse = mock.Mock(side_effect=lambda hung, report: report(Refused("Permission denied (password).")))
+    with mock.patch.object(Launcher, "_attach", refuse):
+        for name in dropped:
+            sim.crash(name, noticed=False)
+        task = sim.submit(on="n1")
+        sim.run(60)
+    assert (refuse.call_count, sim.state_of("n1")) == (len(dropped), state)
+    advice = "Permission denied (password). Only `clusterctl up n1` tries again"
+    assert advice in status_of(sim, "n1").reason and advice in sim.why(task)
+    sim.down.clear()
+    sim.add_nodes(dropped, 1)
+    assert sim.outcome(task).state == "done"
 
 
 def test_only_a_stage_that_is_marked_as_pending_stops_the_start_timeout():

@@ -181,7 +181,7 @@ class Launcher:
         hung = self._head.network.processes.get(self._name) if replace else None
         self._soon(self._attach, hung, report)
 
-    def stop(self, then):
+    def stop(self, then, for_good=False):
         self._order = self._watcher = None
         self._soon(self._stop, then)
 
