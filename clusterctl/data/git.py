@@ -4,16 +4,18 @@ import os
 import subprocess
 from collections.abc import Sequence
 
-# A git hook sets these, and they would name its own repository in place of the one that is asked about.
-_OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+# Of git's own variables, only those that find its programs and the user's settings are passed on. Others name another
+# repository, as a hook's do, or change how paths are read and what is printed.
+_PASSED_ON = ("GIT_CONFIG_", "GIT_EXEC_PATH", "GIT_DISCOVERY_ACROSS_FILESYSTEM")
 
 
 class WorkTree:
-    """This is one folder of a work tree. Making one raises `OSError` if git is missing or will not read it."""
+    """One folder of a work tree. Making one raises `OSError` if git is missing, is broken or will not read it."""
 
     def __init__(self, folder: str) -> None:
         self._folder = os.path.join(folder, "")
         self.tracked: set[str] = set()  # This has the tracked files, and with a `/` the folders that hold any.
+        self.ignored([self._folder + "any"])  # Fail now, while the caller can still do without git.
         for name in self._git("ls-files", "-z"):
             self.tracked.add(self._folder + name)
             while (name := name.rpartition("/")[0]) and f"{self._folder}{name}/" not in self.tracked:
@@ -26,12 +28,19 @@ class WorkTree:
             return {}
         names = b"".join(os.fsencode(f"./{path[len(self._folder) :]}\0") for path in asked)
         fields = self._git("check-ignore", "--stdin", "-z", "--verbose", "--non-matching", "--no-index", stdin=names)
+        if len(fields) != 4 * len(asked):
+            raise OSError(f"git check-ignore did not answer for every path in {self._folder}")
         verdicts = zip(asked, fields[::4], fields[2::4], strict=True)
         return {path: source for path, source, pattern in verdicts if source and not pattern.startswith("!")}
 
     def _git(self, *words: str, stdin: bytes = b"") -> list[str]:
-        variables = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK}
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("GIT_") or name.startswith(_PASSED_ON)
+        }
         done = subprocess.run(["git", *words], cwd=self._folder, env=variables, input=stdin, capture_output=True)
-        if done.returncode not in (0, 1):  # The second means that nothing is ignored.
+        nothing_is_ignored = words[0] == "check-ignore" and done.returncode == 1 and done.stdout
+        if done.returncode and not nothing_is_ignored:
             raise OSError(f"git {words[0]} failed in {self._folder}: {os.fsdecode(done.stderr).strip()}")
         return os.fsdecode(done.stdout).split("\0")[:-1]
