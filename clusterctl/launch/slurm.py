@@ -42,8 +42,16 @@ _IS_BUSY = re.compile(
     r"timed out|did not finish within|unable to contact|temporar|zero bytes|connection|transport", re.I
 )
 # sbatch passes its caller's variables on. Those of a job that we are in ourselves would be taken for the new job's.
-_INHERITED = re.compile(r"SLURMD?_(?!CONF|CLUSTERS$|JWT$)|CUDA_VISIBLE_DEVICES$")
+_INHERITED = re.compile(r"SLURMD?_(?!CONF|CLUSTERS$|JWT$)|(CUDA|ROCR)_VISIBLE_DEVICES$")
 _SETS_CPUS = re.compile(r"-[cn]|--(cpus-per|ntasks|mincpus|exclusive)")
+# Slurm does not hide the GPUs that it hands out from a job that was given none, which would then use other people's.
+# Any other job sees what a plain batch job does. An empty CUDA_VISIBLE_DEVICES would hide AMD's cards from it too.
+_HIDE_OTHERS_GPUS = """\
+if [ -z "$CUDA_VISIBLE_DEVICES$ROCR_VISIBLE_DEVICES$SLURM_JOB_GPUS${SLURM_GPUS_ON_NODE#0}" ]; then
+    case $(sinfo --noheader --all --nodes="$SLURMD_NODENAME" --format=%G) in
+        "" | *gpu*) export CUDA_VISIBLE_DEVICES= ;;
+    esac
+fi"""
 
 
 class SlurmJob(NamedTuple):
@@ -247,8 +255,7 @@ class SlurmLauncher:
         setup = self.spec.setup
         tell = f'echo "$SLURM_JOB_ID" %s > {shlex.quote(str(self.folder.allocation)).replace("%", "%%")}'
         give_up = f'{{ echo "the setup exited with status $?" >&2; {tell % JOB_ENDED}; exit 1; }}'
-        # Slurm leaves this unset for a job without GPUs, which would then see those of other people.
-        lines = ["#!/bin/bash -l" if setup else "#!/bin/sh", 'export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES-}"']
+        lines = ["#!/bin/bash -l" if setup else "#!/bin/sh", _HIDE_OTHERS_GPUS]
         lines += [f"{evaluating(setup)} || {give_up}"] if setup else []
         lines.append(tell % JOB_STARTED)
         lines.append(f"export {processes.MARK}={shlex.quote(self.folder.mark)}")

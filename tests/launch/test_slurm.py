@@ -4,6 +4,7 @@ import contextlib
 import os
 import shlex
 import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -148,3 +149,25 @@ def test_a_job_that_fails_is_reported_with_its_log(controller, tmp_path, attachm
 def test_a_rejected_request_shows_slurms_own_words(controller, tmp_path, attachment):
     with pytest.raises(LaunchError, match="invalid partition specified: absent"):
         launcher(tmp_path, "--partition=absent").attach(attachment)
+
+
+@pytest.mark.parametrize(
+    ("given", "resources", "seen"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "1", "SLURM_JOB_GPUS": "1"}, "gpu:4", "1"),
+        ({"ROCR_VISIBLE_DEVICES": "1"}, "gpu:4", "unset"),
+        ({"SLURM_GPUS_ON_NODE": "2"}, "gpu:4", "unset"),
+        ({}, "(null)", "unset"),
+        ({}, "gpu:a100:4(S:0-1)", ""),
+        ({}, "", ""),
+    ],
+)
+def test_gpus_are_hidden_only_where_slurm_gave_them_to_others(tmp_path, given, resources, seen):
+    (tmp_path / "sinfo").write_text(f"#!/bin/sh\necho '{resources}'")
+    (tmp_path / "python").write_text('#!/bin/sh\nprintf %s "${CUDA_VISIBLE_DEVICES-unset}"')
+    for tool in "sinfo", "python":
+        (tmp_path / tool).chmod(0o755)
+    script = SlurmLauncher(
+        NodeSpec("slurm1", "slurm", python=str(tmp_path / "python")), "c1", tmp_path, tmp_path
+    )._script()
+    assert subprocess.check_output(["/bin/sh", "-c", script], env={"PATH": str(tmp_path), **given}, text=True) == seen
