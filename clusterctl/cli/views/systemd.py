@@ -16,6 +16,8 @@ Description=clusterctl cluster {name}
 [Service]
 Type=oneshot
 RemainAfterExit=yes
+# Otherwise one task that runs out of memory would stop the head and all other tasks.
+OOMPolicy=continue
 WorkingDirectory={folder}
 Environment={variables}
 ExecStart={command}
