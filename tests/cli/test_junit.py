@@ -4,7 +4,9 @@ from xml.etree import ElementTree
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clusterctl.cli.views.junit import Case, write_junit
+from clusterctl.cli.views import junit
+from clusterctl.cli.views.junit import Case, Reports, write_junit
+from clusterctl.protocol.model import Attachment
 from tests.cli.making import REPEATABLE
 
 
@@ -33,3 +35,25 @@ def test_a_report_counts_and_explains_its_cases():
 @given(st.text(st.integers(0, 0x7F).map(chr) | st.sampled_from("\x85\ud800\udcff\ufffe\uffff\U0001f600")))
 def test_a_report_is_valid_whatever_was_printed(text):
     assert len(report(Case(text, 0, "failed", text, text, text, text), suite=text)) == 1
+
+
+def test_every_case_has_a_name_of_its_own():
+    shared = b'<testsuite name="s"><testcase name="test_fit"/><testcase name="test_%d"/></testsuite>'
+    written = {f"lr={n}": [Attachment(f"/{n}.xml", shared % n)] for n in (1, 2)}
+    reports = Reports(((), last, False) for last in written.values())
+    merged = [case for name, last in written.items() for case in reports.cases(Case(name, 0, "done"), last)]
+    suite = report(*merged, *(Case(name, 0, "done") for name in ("a", "a (2)", "a", "a")))
+    names = ["test_fit [lr=1]", "test_1", "test_fit [lr=2]", "test_2", "a", "a (2)", "a (3)", "a (4)"]
+    assert [case.get("name") for case in suite] == names
+
+
+def test_a_report_that_would_be_too_large_loses_the_middle_of_its_longest_texts(monkeypatch):
+    monkeypatch.setattr(junit, "REPORT_BYTES", 20_000)
+    long, file = f"first {'<é' * 50_000} last", io.BytesIO()
+    cases = [Case("a", 0, "done", stdout="x" * 3000), Case("b", 0, "done", stdout=long)]
+    write_junit(file, "sweep", [*cases, Case("c", 0, "failed", "Error", long, long, long)])
+    assert 15_000 < len(file.getvalue()) < 20_500
+    quiet, talkative, failed = ElementTree.fromstring(file.getvalue()).find("testsuite")
+    assert quiet.findtext("system-out") == "x" * 3000
+    for text in talkative.findtext("system-out"), failed.find("failure").get("message"):
+        assert text.startswith("first") and "characters left out" in text and text.endswith("last")

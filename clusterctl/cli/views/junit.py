@@ -1,8 +1,10 @@
-"""This module writes a job as the JUnit XML that CI servers show."""
+"""This module writes a job as the JUnit XML that CI servers show.
+
+GitLab shows one case of each name, and no file of 30 MB. So names are made distinct, and the longest texts are cut.
+"""
 
 import contextlib
 import re
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +18,12 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # XML 1.0 has no way at all to write these.
 _FORBIDDEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _WHY_SKIPPED = {"cancelled": "cancelled", "waiting": "never started", "running": "still running"}
+# The cases together take up at most this much.
+REPORT_BYTES = 28_000_000
+# libxml2, which many readers use, refuses a text of 10 MB.
+_CASE_BYTES = 9_000_000
+# A text is never cut to less than this.
+_LEAST_CHARACTERS = 100
 _Version = tuple[str, int]
 
 
@@ -41,6 +49,7 @@ class Reports:
         self._spent: set[_Version] = set()  # These have been given out, or have been replaced by a retry's.
         self._blamed: Counter[_Version] = Counter()  # Each was caught by this many tasks that failed.
         self._flakes: dict[tuple[str, str, str], list[Element]] = {}  # The key is a path, a class and a name.
+        self._writers: dict[tuple[str, str], set[_Version]] = {}  # These reports have a case of that class and name.
         readable: set[str] = set()
         for earlier, last, failed in tasks:
             versions = {report.path: _version(report) for report in last}
@@ -50,7 +59,10 @@ class Reports:
                 self._spent.add(_version(report))
                 for case in () if known else filter(_faults, self._parse(report)):
                     self._flakes.setdefault(_identity(report, case), []).extend(_faults(case))
-            readable.update(report.path for report in last if self._parse(report))
+            for report in last:
+                for case in self._parse(report):
+                    readable.add(report.path)
+                    self._writers.setdefault(_name(case), set()).add(_version(report))
         self.found = bool(readable or self.unreadable)
         self.unreadable = {path: why for path, why in self.unreadable.items() if path not in readable}
 
@@ -68,6 +80,8 @@ class Reports:
                     kind, message = fault.get("type", ""), fault.get("message", "")
                     case.append(_element(f"flaky{fault.tag.title()}", type=kind, message=message))
                     case[-1].append(_element("stackTrace", fault.text or ""))
+                if len(self._writers.get(_name(case), ())) > 1:
+                    case.set("name", _permitted(f"{case.get('name', '')} [{own.name}]"))
                 if fresh:
                     yield case
         if not found or (own.state != "done" and not failed) or (own.flakes and not flaky):
@@ -90,7 +104,11 @@ def _version(report: Attachment) -> _Version:
 
 
 def _identity(report: Attachment, case: Element) -> tuple[str, str, str]:
-    return report.path, case.get("classname", ""), case.get("name", "")
+    return report.path, *_name(case)
+
+
+def _name(case: Element) -> tuple[str, str]:
+    return case.get("classname", ""), case.get("name", "")
 
 
 def _faults(case: Element) -> list[Element]:
@@ -100,7 +118,8 @@ def _faults(case: Element) -> list[Element]:
 def write_junit(file: BinaryIO, suite: str, cases: Iterable[Case | Element]) -> None:
     """Write a report in which failed tasks are failures, and those that did not finish are skipped."""
     counts: Counter[str] = Counter()
-    seconds = 0.0
+    names: Counter[tuple[str, str]] = Counter()
+    seconds, sizes = 0.0, []
     # The totals come first in the file, and the logs of a whole job may not fit in memory.
     with tempfile.SpooledTemporaryFile(max_size=16 * MIB) as body:
         for case in (_testcase(suite, each) if isinstance(each, Case) else each for each in cases):
@@ -108,7 +127,8 @@ def write_junit(file: BinaryIO, suite: str, cases: Iterable[Case | Element]) -> 
             with contextlib.suppress(ValueError):
                 seconds += float(case.get("time", 0))
             case.tail = None
-            body.write(b"\n    " + _serialized(case, level=2))
+            _name_apart(case, names)
+            sizes.append(body.write(_serialized(case, level=2)))
         totals = {
             "name": suite,
             "tests": counts["testcase"],
@@ -123,8 +143,52 @@ def write_junit(file: BinaryIO, suite: str, cases: Iterable[Case | Element]) -> 
         start, end = _serialized(root).split(b"\0")
         file.write(b'<?xml version="1.0" encoding="UTF-8"?>\n' + start)
         body.seek(0)
-        shutil.copyfileobj(body, file)
+        allowance = _allowance(sizes)
+        for size in sizes:
+            file.write(b"\n    " + _cut_to(allowance, body.read(size)))
     file.write(b"\n  " + end + b"\n")
+
+
+def _name_apart(case: Element, taken: Counter[tuple[str, str]]) -> None:
+    """Number a case whose name is taken."""
+    _, name = original = _name(case)
+    while _name(case) in taken:
+        taken[original] += 1
+        case.set("name", f"{name} ({taken[original]})")
+    taken[_name(case)] = 1
+
+
+def _allowance(sizes: Sequence[int]) -> int:
+    """Give the most bytes that a case may have, if the smaller ones stay whole and the rest share what is left."""
+    left = REPORT_BYTES
+    for whole, size in enumerate(sorted(sizes)):
+        if size > (share := left // (len(sizes) - whole)):
+            return min(share, _CASE_BYTES)
+        left -= size
+    return _CASE_BYTES
+
+
+def _cut_to(allowance: int, whole: bytes) -> bytes:
+    """Shorten the texts of a serialized case until it fits."""
+    data, keep = whole, max(allowance, _LEAST_CHARACTERS)
+    while len(data) > allowance:
+        case = fromstring(whole)
+        for element in case.iter():
+            element.text = _ends_of(element.text or "", keep)
+            if message := element.get("message"):
+                element.set("message", _ends_of(message, keep))
+        data = _serialized(case, level=2)
+        if keep == _LEAST_CHARACTERS:
+            break
+        keep = max(int(0.95 * keep * allowance / len(data)), _LEAST_CHARACTERS)
+    return data
+
+
+def _ends_of(text: str, characters: int) -> str:
+    if len(text) <= characters:
+        return text
+    half = characters // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
 
 
 def _testcase(suite: str, case: Case) -> Element:
