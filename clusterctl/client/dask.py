@@ -14,8 +14,10 @@ from importlib import import_module
 from typing import Any
 
 from clusterctl.client.handles import Handle
+from clusterctl.errors import InvalidRequest
 
 _METHOD = "dataframe.shuffle.method"
+_OLDEST = "2024.11.2"
 
 
 def shuffle_through_tasks() -> None:
@@ -34,6 +36,9 @@ def compute(
 ) -> Any:
     """Make a call of each task that the keys need, in Dask's own order, and fetch only the values of the keys."""
     core, ordering, local = (import_module(f"dask.{name}") for name in ("core", "order", "local"))
+    if not hasattr(local, "convert_legacy_graph"):
+        problem = f"Dask {import_module('dask').__version__} is too old: clusterctl needs {_OLDEST} or newer"
+        raise InvalidRequest(f"{problem}\nUpgrade it with `pip install 'dask>={_OLDEST}'`.")
     wanted = list(core.flatten([keys]))
     tasks = _needed(local.convert_legacy_graph(graph if isinstance(graph, Mapping) else graph.__dask_graph__()), wanted)
     uses = Counter([*wanted, *(key for task in tasks.values() for key in task.dependencies)])
