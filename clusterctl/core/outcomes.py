@@ -8,6 +8,7 @@ from clusterctl.core.assignments import Assignments
 from clusterctl.core.model import STARTED, STOPPED, UNPLACED, UNSTARTED, Job, Node, Task, new_tuple
 from clusterctl.core.rows import HEALTHY
 from clusterctl.core.state import State
+from clusterctl.core.streaks import Streaks, kind_of, notice_start
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.client import Settled
@@ -68,6 +69,8 @@ class Outcomes:
             for event in task.history:
                 if event.what in (ERRED, CRASHED) and event.node != node.name:
                     self._strike(event.node, event.at)
+        if error or self._state.streaks:
+            self._count_in_streak(task, node, error, seconds)
         if error is None and group.gang is None:
             self.settle(task, values, None, node.name)
         else:
@@ -183,6 +186,17 @@ class Outcomes:
             return False
         self.take_back(task)
         return True
+
+    def _count_in_streak(self, task: Task, node: Node, error: Error | None, seconds: float) -> None:
+        """Note how a task did that could have run elsewhere, and tell the user of nodes that are set aside."""
+        state, group = self._state, task.group
+        if group.needs.pin is not None or group.gang or (error and error.kind in ("cancelled", "lost", "timeout")):
+            return
+        if error and not state.streaks_of(task):
+            state.streaks[kind_of(task)] = Streaks(state.nodes, has_retries=group.options.retries > 0)
+        if streaks := state.streaks_of(task):
+            for subject, text in streaks.on_ended(task, node, error, seconds, state.now):
+                state.notice(subject.name, notice_start(task.job.id) + text)
 
     def _strike(self, name: str, failed_at: float) -> None:
         """Count against a node that a task which failed there has succeeded on another."""

@@ -86,13 +86,15 @@ class Placement:
                 queue.claim = None
                 self._dispatch(task, worker, needs)
             elif not self._prefetch(queue, until):
-                self._wait(queue)
+                self._wait(queue, task)
                 return False
             if once:
                 break
         return True
 
     def _dispatch(self, task: Task, worker: Worker, needs: Requirements, rank: RankAssignment | None = None) -> None:
+        if streaks := self._state.streaks_of(task):
+            streaks.on_dispatched(task, worker.node, self._state.now)
         self._assignments.dispatch(task, worker, _cards_for(needs, worker) if needs.gpus else (), rank)
         self._streams.on_dispatched(task, worker)
         task.job.served = task.run
@@ -110,7 +112,7 @@ class Placement:
         if not (self._assignments.vacant or closed):
             return None
         for node in itertools.chain(self._by_input_bytes(task), self._assignments.vacancies(), closed):
-            if not needs.shortfall(node) and (worker := self._worker_on(node, needs)):
+            if self._suits(node, task, needs) and (worker := self._worker_on(node, needs)):
                 if task.group.options.stream is not None:  # Streams overlap only on workers of their own.
                     unused = (other for other in node.idle if not other.streams and self._allows(needs, other))
                     worker = next(unused, worker)
@@ -123,6 +125,11 @@ class Placement:
                     fallback = worker
         return fallback
 
+    def _suits(self, node: Node, task: Task, needs: Requirements) -> bool:
+        """Say whether a node is large enough for a task, and is not set aside for it."""
+        streaks = self._state.streaks_of(task)
+        return not (needs.shortfall(node) or (streaks and streaks.bars(node, task, self._state.now)))
+
     def _closed_parent(self, task: Task) -> Sequence[Node]:
         """Give the node of a task's parent if it is draining or paused, since the parent could not end without it."""
         parent = task.job.opening.parent
@@ -133,7 +140,7 @@ class Placement:
         """Say whether a retry should still wait for a node other than the one where it failed."""
         others = (node for node in self._state.nodes.values() if node.name != needs.avoid and node.state == HEALTHY)
         recent = self._state.now - task.history[-1].at < AVOID_SECONDS
-        return recent and any(not needs.shortfall(node) for node in others)
+        return recent and any(self._suits(node, task, needs) for node in others)
 
     def _by_input_bytes(self, task: Task) -> Iterable[Node]:
         """Give the healthy nodes that have some of a task's inputs, those with the most bytes first."""
@@ -184,6 +191,8 @@ class Placement:
             if task.solo or not depth:
                 break
             worker = hungry.popleft()
+            if not queue.home and (streaks := self._state.streaks_of(task)) and streaks.doubts(worker.node):
+                continue
             room = len(worker.queue) < depth and len(worker.queue) * len(task.payload) < PREFETCH_BYTES
             if room and (not task.tied or self._inputs_are_on(task, worker.node)):
                 assignments.dispatch(task, worker)
@@ -205,8 +214,12 @@ class Placement:
         values = map(self._values.value, task.sources)
         return all(not here.isdisjoint(self._values.places(value)) for value in values if value.stored)
 
-    def _wait(self, queue: ReadyQueue) -> None:
+    def _wait(self, queue: ReadyQueue, task: Task) -> None:
         """Keep later tasks from taking what the first of this queue is waiting for."""
+
+        def is_able(node: Node) -> bool:
+            return node.state == HEALTHY and self._suits(node, task, needs)
+
         needs, nodes = queue.needs, self._state.nodes
         self._keep_workers(needs)
         if needs.cpus == 1 and not (needs.gpus or needs.memory):
@@ -215,8 +228,8 @@ class Placement:
         if queue.home:
             queue.claim = nodes.get(queue.home)
             self._queues.stirred[queue.home] = None  # A resident value can go without any task ending there.
-        elif not (old := queue.claim) or old.state != HEALTHY or old.name not in nodes or _may_wait_long(old, needs, 1):
-            able = (node for node in nodes.values() if node.state == HEALTHY and not needs.shortfall(node))
+        elif not (old := queue.claim) or not is_able(old) or old.name not in nodes or _may_wait_long(old, needs, 1):
+            able = filter(is_able, nodes.values())
             queue.claim = max(able, key=lambda node: (not _may_wait_long(node, needs, 1), len(node.idle)), default=None)
         if queue.claim and queue.claim.liveness == HEALTHY and not _may_wait_long(queue.claim, needs, 1):
             self._reserve(queue.claim, needs, 1)

@@ -1,7 +1,7 @@
 """This module says in words why a task waits."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from clusterctl.base.units import format_size
 from clusterctl.core.model import ORDER_BITS, STARTED, UNSETTLED, Job, Node, Requirements, Task
@@ -53,7 +53,16 @@ class Reasons:
             return "another rank of its gang is waiting for an input"
         if 0 < task.group.max_parallel <= task.job.counts[RUNNING]:
             return f"its job already has --max-parallel {task.group.max_parallel} tasks running"
-        return self._explain_queue(needs) + self._in_front(task, needs)
+        aside = self._set_aside(task, needs)
+        return "; ".join([self._explain_queue(needs, aside) + self._in_front(task, needs), *aside.values()])
+
+    def _set_aside(self, task: Task, needs: Requirements) -> dict[Node, str]:
+        """Give the nodes that are set aside for a task, each with the words that say so."""
+        streaks = self._state.streaks_of(task)
+        if not streaks or needs.pin is not None or needs.ranks:
+            return {}
+        barred = (node for node in self._state.nodes.values() if streaks.bars(node, task, self._state.now))
+        return {node: f"{node.name} is {streaks.describe(node)}" for node in barred}
 
     def _in_front(self, task: Task, needs: Requirements) -> str:
         """Name the job whose waiting tasks go before this one, or else the one that has most of the busy workers."""
@@ -82,9 +91,9 @@ class Reasons:
         jobs = [job for job in self._state.nested.values() if (parent := job.opening.parent) and parent.task in ids]
         return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
 
-    def _explain_queue(self, needs: Requirements) -> str:
+    def _explain_queue(self, needs: Requirements, aside: Container[Node]) -> str:
         pinned = [node for pin in needs.ranks or [needs.pin] if (node := self._queues.node_of(pin))]
-        able = pinned or [node for node in self._state.nodes.values() if not needs.shortfall(node)]
+        able = pinned or [node for node in self._state.nodes.values() if not (needs.shortfall(node) or node in aside)]
         absent = [node for node in able if not node.takes_pinned or not (pinned or node.state == HEALTHY)]
         if len(absent) == len(able) or (pinned and absent):
             return f"no node can take it now: {'; '.join(map(_absence, absent[:3])) or 'the cluster has none'}"

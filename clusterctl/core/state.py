@@ -5,6 +5,7 @@ from collections import deque
 
 from clusterctl.core.model import Batch, Job, Node, Task, TaskGroup, Worker, new_tuple
 from clusterctl.core.rows import BatchRow, Changes, Outgoing
+from clusterctl.core.streaks import Streaks, kind_of
 from clusterctl.protocol.client import Notice
 from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.model import Error, Event, Settings, Spec
@@ -61,6 +62,7 @@ class State:
         self.tasks: dict[int, Task] = {}
         self.nodes: dict[str, Node] = {}
         self.workers: dict[int, Worker] = {}
+        self.streaks: dict[tuple[int, str], Streaks] = {}  # These are by `kind_of`, and last as long as their job.
         self.next_index = 0  # The next new worker gets this index.
         self.awaited: set[Node] = set()  # These outlived the last head, and nothing is placed until they have spoken.
         self.agenda: deque[Task] = deque()  # Something has changed for these waiting tasks.
@@ -80,6 +82,9 @@ class State:
     def save(self, task: Task) -> None:
         self.changes.tasks[task.id] = task
 
+    def streaks_of(self, task: Task) -> Streaks | None:
+        return self.streaks.get(kind_of(task)) if self.streaks else None
+
     def tasks_of(self, id: int) -> list[Task]:
         """List a job's tasks that are in memory. A small job's are found without looking at all the others."""
         tasks, size = self.tasks, self.jobs[id].size if id in self.jobs else 0
@@ -92,6 +97,7 @@ class State:
         self.changes.tasks.update((id, task) for id, task in self.released.items() if task.batch.loaded)
         self.changes.batches.update((first, None) for first in self.emptied if not self.deferred.pop(first, None))
         self.released, self.emptied = {}, []
+        self.streaks = {kind: streaks for kind, streaks in self.streaks.items() if kind[0] in self.active}
 
     def remember(self, task: Task, what: str, node: str = "", error: Error | None = None, run: int = 0) -> None:
         """Add an event to a task's history, by default about its latest attempt."""

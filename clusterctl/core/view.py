@@ -18,6 +18,7 @@ from clusterctl.core.rows import (
     TaskInfo,
 )
 from clusterctl.core.state import State
+from clusterctl.core.streaks import notice_start
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.client import Live, NodeStatus, Notice, WorkerStatus
@@ -77,6 +78,11 @@ class View:
 
     def notices(self) -> list[Notice]:
         return list(self._state.notices)
+
+    def notices_of(self, job: int) -> list[str]:
+        """Say which nodes were set aside for a job, and why."""
+        start = notice_start(job)
+        return [f"{each.subject} {each.text}" for each in self._state.notices if each.text.startswith(start)]
 
     def failures(self) -> list[Notice]:
         return [Notice(at, task_text(error.task), _failure(error)) for at, error in self._state.failures]

@@ -92,7 +92,7 @@ class StatusReporter:
             live_nodes=sum(view.liveness(name) == HEALTHY for name in self._nodes.supervisors)
             or int(view.expects_a_node()),
             start_timeout=view.settings.start_timeout,
-            warning=self._rpc.warnings.get(row.id, ""),
+            warning="\n".join([*view.notices_of(row.id), self._rpc.warnings.get(row.id, "")]).strip(),
             transfer=self._environments.describe_job(row.id) or self._datasets.describe(row.id),
         )
 

@@ -439,7 +439,7 @@ class Runner:
             self._output.append(str(attempt.id).encode())
         try:
             self._interruptible = bool(attempt.inputs or self.residents) and not script.stubborn
-            yield script.seconds
+            yield min(script.seconds, 0.001) if node.name in script.fails_on else script.seconds
             if script.depth:
                 yield from self._nest(script)
             self._interruptible = False

@@ -16,7 +16,7 @@ class Script(NamedTuple):
     size: int = 0  # If this is set, the first output is too large to travel inline.
     raises: int = 0  # It raises on this many of its starts.
     crashes: int = 0  # It kills its runner on this many.
-    fails_on: Sequence[str] = ()  # It always raises on these nodes.
+    fails_on: Sequence[str] = ()  # It always raises on these nodes, and at once.
     lingers: float = 0.0  # A rank goes on for this many seconds after it has met the others.
     prints: bool = False  # It prints its attempt's id.
     delivers: bool = False  # It has an output file that must travel to the head.
