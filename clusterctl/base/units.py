@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 
+from clusterctl.base.limits import MIB
 from clusterctl.errors import InvalidRequest
 
 _AMOUNT = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?"
@@ -51,6 +52,10 @@ def parse_size(text: str, option: str) -> int:
         size = float(found[1]) * 1024 ** (_PREFIXES.index(found[2]) + 1 if found[2] else 0)
     if not 1 <= size < 1 << 63:
         raise InvalidRequest(f"{option}: {text!r} is not a usable size\nWrite it like 512M, 2GiB or 1.5GB.")
+    if found and not found[2] and size < MIB:  # Slurm would read it as MiB.
+        raise InvalidRequest(
+            f"{option}: {text} is a number of bytes\nGive it a unit, as in {found[1]}M or {found[1]}G."
+        )
     return round(size)
 
 

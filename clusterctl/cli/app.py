@@ -107,8 +107,7 @@ def main() -> int:
     sys.set_int_max_str_digits(0)
     sys.setswitchinterval(_SWITCH_SECONDS)
     signal.signal(signal.SIGTERM, _terminate)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="surrogateescape")  # File names that are not UTF-8 pass through as they are.
+    _set_output_encoding()
     try:
         status = _run(sys.argv[1:])
         sys.stdout.flush()
@@ -129,6 +128,16 @@ def _open_closed_streams() -> None:
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
+def _set_output_encoding() -> None:
+    """Write data as UTF-8 in any locale, as in files. A terminal that cannot show a character gets its code."""
+    if not isinstance(sys.stdout, io.TextIOWrapper):
+        return
+    if sys.stdout.isatty() and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
+    else:  # File names that are not UTF-8 pass through as they are.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
 def _terminate(*_: object) -> NoReturn:

@@ -5,6 +5,8 @@ Everything here is checked without a cluster.
 
 import os
 import re
+import shlex
+import shutil
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -334,12 +336,26 @@ def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, li
         raise InvalidRequest("there is nothing to run\nName a function as file.py:function, or a command after --.")
     if shell and len(everything) > 1:
         raise InvalidRequest(f"--shell takes one script, not {len(everything)} words\nPut it all in single quotes.")
+    is_function = words and _TARGET.fullmatch(words[0])
+    if not shell and not is_function and _is_script(everything[0]):
+        raise InvalidRequest(
+            f"{everything[0]!r} is one word, and no program has that name\n"
+            f"To run it in a shell, write --shell {shlex.quote(' '.join(everything))}."
+        )
     if shell or not words:
         return "", everything
-    if not _TARGET.fullmatch(target := words[0]):
+    target = words[0]
+    if not is_function:
         function = f"{target}:FUNCTION" if target.endswith(".py") else "module:function or file.py:function"
         raise InvalidRequest(f"{target!r} does not name a function\nWrite {function}, or put -- before a command.")
     return target, everything[1:]
+
+
+def _is_script(program: str) -> bool:
+    """Tell a quoted command line from a program's name. A path with spaces may be one that only hosts have."""
+    text = re.sub(r"\{[^{}]*\}", "x", program)
+    is_path = "/" in text.partition(" ")[0] and "/" in text.rpartition(" ")[2]
+    return bool(re.search(r"[|;&<>]" if is_path else r"[|;&<>\s]", text)) and not shutil.which(program)
 
 
 def _gang(work: WorkFlags, sources: Sources) -> str:

@@ -47,6 +47,9 @@ _INSTEAD = {
     "--shuf --delay --nice --load --memfree --workdir --wd": "It has no counterpart.",
 }
 _ADVICE = {spelling: advice for spellings, advice in _INSTEAD.items() for spelling in spellings.split()}
+# These options of `run` and `up` say which nodes to start.
+_FOR_NEW_NODES = ("--hosts", "--hostfile", "--nodes", "--slurm", "--workers", "-n")
+_SEVERAL_VALUES = re.compile(r"[^=]+=(?:[^\[{(].*,.*|.+[]}],.*|[-+]?[0-9]+\.\.[-+]?[0-9.]+)", re.DOTALL)
 
 # Given the names of the parameters that were typed, this gives further options and arguments.
 Defaults = Callable[[Collection[str]], tuple[list[str], list[str]]]
@@ -113,7 +116,10 @@ class Command(TyperCommand):
             is_bare = tail.command is None and arguments and "--shell" not in options and ":" not in arguments[0]
             meant = _with_dashes(str(self.name), words, arguments[0]) if is_bare else ""
             hint = f"\nIf it is {arguments[0]}'s own option, put -- before the command: `{meant}`" if is_bare else ""
-            _refuse_gnu_options(options, {spelling: each.is_flag for spelling, each in self.spellings.items()}, hint)
+            _refuse_grid_without_flag(words)
+            _refuse_foreign_options(
+                options, {spelling: each.is_flag for spelling, each in self.spellings.items()}, hint
+            )
         if self.takes_argv and arguments and tail.command:
             advice = "The command goes after --, and several nodes are written like --on lab1,lab2."
             raise InvalidRequest(f"{arguments[0]} comes before --, but is not an option\n{advice}")
@@ -234,8 +240,25 @@ def _with_dashes(name: str, words: Sequence[str], program: str) -> str:
     return shlex.join(["clusterctl", name, *words[:start], "--", *words[start:]])
 
 
-def _refuse_gnu_options(words: Sequence[str], ours: Mapping[str, bool], hint: str) -> None:
-    """Refuse GNU parallel's options by name. `ours` says of each of the command's own whether it is a flag."""
+def _refuse_grid_without_flag(words: Sequence[str]) -> None:
+    """Refuse `--grid a=1,2 b=3,4`, in which b would be one argument."""
+    remaining, follows_grid = iter(words), False
+    for word in remaining:
+        if word in ("--", *MARKS):
+            return
+        if word.partition("=")[0] == "--grid":
+            follows_grid = "=" in word or bool(next(remaining, ""))
+        elif word.startswith("-") or "=" not in word:
+            follows_grid = False
+        elif follows_grid and _SEVERAL_VALUES.fullmatch(word):
+            raise InvalidRequest(
+                f"{word} follows a --grid, which takes only one column\n"
+                f"Write --grid {shlex.quote(word)}. If it is one argument of the function, put it before --grid."
+            )
+
+
+def _refuse_foreign_options(words: Sequence[str], ours: Mapping[str, bool], hint: str) -> None:
+    """Refuse the options of GNU parallel and `run` by name. `ours` says of each of our own whether it is a flag."""
     remaining = iter(words)
     for word in remaining:
         name = word.partition("=")[0] if word.startswith("--") else word[:2]
@@ -243,6 +266,11 @@ def _refuse_gnu_options(words: Sequence[str], ours: Mapping[str, bool], hint: st
         if name in ("-j", "--jobs") and name in ours and re.fullmatch(r"0|[-+][0-9]+|[0-9]+%", value):
             problem = f"{name} {value}: GNU parallel's counts that are relative to the CPUs are not supported"
             raise InvalidRequest(f"{problem}\nGive a number, or leave it out to use every worker.")
+        if name not in ours and name in _FOR_NEW_NODES:
+            raise InvalidRequest(
+                f"{name}: `submit` uses the nodes of a cluster that is up, and --on NODE picks one of them\n"
+                f"For nodes that last only for this job, use `clusterctl run {name} ...` instead.{hint}"
+            )
         if name not in ours and name in _ADVICE:
             problem = f"{name} is an option of GNU parallel that clusterctl does not have"
             raise InvalidRequest(f"{problem}\n{_ADVICE[name]}{hint}")

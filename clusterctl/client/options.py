@@ -151,8 +151,6 @@ def merged(options: Options, given: Mapping[str, Any], spell: Callable[[str], st
     if options.at_most_once and options.retries:
         problem = f"{spell('at_most_once')} never starts a task twice, so it excludes {spell('retries')}"
         raise InvalidRequest(f"{problem}\nLeave out one of them.")
-    if 0 < options.gpu_memory < MIB:
-        raise InvalidRequest(f"{spell('gpu_memory')} is only {options.gpu_memory} bytes\nWrite it like 500M or 8G.")
     if options.gpu_memory and 0 < options.gpus < 1:
         problem = f"{spell('gpus')} {options.gpus:g} and {spell('gpu_memory')} both give a share of a GPU"
         raise InvalidRequest(f"{problem}\nLeave out one of them.")
@@ -203,12 +201,15 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
             raise InvalidRequest(f"{spelled} {value:g}: it takes a whole number, or a share of one GPU such as 0.25")
         return int(value) if value.is_integer() else value
     if name in ("memory", "gpu_memory") and isinstance(value, str | float):
-        value = parse_size(value, spelled) if isinstance(value, str) else int(value)
+        value = parse_size(value, spelled) if isinstance(value, str) else math.ceil(value)
     if isinstance(value, str) and name in ("on", "stream"):
         return value
     if name == "stream":
         raise TypeError(f"stream must be a name, not {value!r}")
-    return whole(spelled, value, *_RANGES[name])
+    number = whole(spelled, value, *_RANGES[name])
+    if name in ("memory", "gpu_memory") and 0 < number < MIB:
+        raise InvalidRequest(f"{spelled} is only {number} bytes\nGive it a unit, as in '500M' or '8G'.")
+    return number
 
 
 def _declaration(value: Any) -> str:

@@ -31,6 +31,8 @@ _COMMA_BETWEEN_HOSTS = re.compile(r",(?![^\[]*\])")
 _QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
 # These come along unseen when hosts are pasted from a web page, or files are joined.
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
+# MPICH writes `host:4` for four slots. Below 1024, only these numbers are usual as ports of ssh.
+_LOW_PORTS = (22, 222, 443)
 _OPTIONS = {"workers": "workers", "slots": "workers", "python": "python", "setup": "setup"}
 
 
@@ -80,6 +82,12 @@ def _read_line(line: str, defaults: NodeSpec) -> list[NodeSpec]:
     if not words:
         return []
     host, *options = words
+    for name, number in re.findall(r"(?:^|,)([\w.\[\]-]+):([0-9]{1,4})(?=$|,|:ifhn)", host):
+        if 0 < int(number) < 1024 and int(number) not in _LOW_PORTS:
+            raise InvalidRequest(
+                f"{name}:{number} could be a count of slots, as in an MPICH machinefile, or a port\n"
+                f"Write `{name} workers={number}` for the count, or ssh://{name}:{number} for the port."
+            )
     if counted := re.fullmatch(r"([0-9]+)/(.+)", host):  # This is GNU parallel's form, in which `:` is this machine.
         host, options = counted[2], [f"workers={counted[1]}", *options]
     return list(_nodes_of("local" if host == ":" else host, _with_options(defaults, options)))

@@ -12,8 +12,9 @@ from typing import Any
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import ANY, NONE, Parameter, Type
+from clusterctl.sweep import dates
 from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
-from clusterctl.sweep.tables import Ambiguous, plain_number
+from clusterctl.sweep.tables import Ambiguous, is_grouped, plain_number
 
 # A converter raises one of MISFITS for a cell that is not of its type.
 Converter = Callable[[Cell], Any]
@@ -45,15 +46,16 @@ _RANKS = {"none": -3, "int": -2, "float": -1, "bool": 1, "any": 2, "str": 3, "pa
 # This stands for an empty cell that leaves its parameter to the default.
 OMITTED: Any = object()
 
-# These are stricter than Python, since `007`, `+49` and `1_000` are more likely labels than numbers.
+# These are stricter than Python, since `007`, `+49`, `1_000` and `2310009E13` are more likely labels than numbers.
 _INTEGER = re.compile(r"-?(?:0|[1-9][0-9]*)")
-_FLOAT = re.compile(r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_FLOAT = re.compile(r"-?(?![0-9]{4,}[eE][0-9])((?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"nan|NaN|-?(?:inf|Inf|Infinity)")
 # From here on, a float cannot hold every integer.
 _EXACT_FLOATS = 1 << 53
 # These are how Python, JSON, SQL and R write that there is no value.
 _NOTHING = ("None", "none", "null", "NULL", "NA")
 _TEXT = Type("str")
+_MOMENTS = ("date", "datetime", "time")
 
 
 def convert_column(source: Source, column: int, parameter: Parameter, notices: list[str]) -> list[Any]:
@@ -62,8 +64,9 @@ def convert_column(source: Source, column: int, parameter: Parameter, notices: l
     optional = NONE in members
     members = tuple(member for member in members if member != NONE) or members
     is_text = _TEXT in members or Type("bytes") in members
-    convert = converter(members[0] if len(members) == 1 else Type("union", members), source.decimal_mark)
     cells = source.cells[column]
+    order = dates.order_of(cells) if any(member.kind in _MOMENTS for member in members) else "unknown"
+    convert = converter(members[0] if len(members) == 1 else Type("union", members), source.decimal_mark, order)
 
     if ANY in members and not source.typed:
         guessed = _guess(source, column, notices)
@@ -105,7 +108,8 @@ def convert_column(source: Source, column: int, parameter: Parameter, notices: l
 def _misfit(place: str, cell: Cell, parameter: Parameter, error: Exception) -> InvalidRequest:
     if isinstance(error, Ambiguous):
         return _ambiguous(place, cell, error)
-    return InvalidRequest(f"{place}: {parameter.name} needs {in_words(parameter.type)}, not {excerpt(cell)}")
+    problem = f"{place}: {parameter.name} needs {in_words(parameter.type)}, not {excerpt(cell)}"
+    return InvalidRequest(f"{problem}\n{error}" if isinstance(error, dates.UnclearDate) else problem)
 
 
 def _ambiguous(place: str, cell: str, error: Ambiguous) -> InvalidRequest:
@@ -119,7 +123,15 @@ def _guess(source: Source, column: int, notices: list[str]) -> dict[str, Any] | 
     if not distinct:
         return None
     # Where commas also separate the cells, a quoted "1,2" is as likely to be a list as a number.
-    number = _number_reader("" if source.separator == "," else source.decimal_mark)
+    mark = "" if source.separator == "," else source.decimal_mark
+    number = _number_reader(mark)
+
+    def keep_as_text(cell: str, reason: str) -> None:
+        notices.append(
+            f"{source.place(cells.index(cell), column)}: {excerpt(cell)} {reason}, so the whole column is passed as "
+            "text\nFor numbers, annotate the parameter as int or float."
+        )
+
     for read in (number, _boolean, _structure):
         try:
             values = {cell: read(cell) for cell in distinct}
@@ -128,15 +140,32 @@ def _guess(source: Source, column: int, notices: list[str]) -> dict[str, Any] | 
         for cell, value in values.items():
             if isinstance(value, Ambiguous):
                 raise _ambiguous(source.place(cells.index(cell), column), cell, value)
+        if read is number and (change := _changed_identity(values, mark)):
+            keep_as_text(*change)
+            return None
         if any(type(value) is float for value in values.values()):
             return {cell: float(value) if abs(value) < _EXACT_FLOATS else value for cell, value in values.items()}
         return values
 
     # One slip in a column of numbers turns them all into text, which should not go unremarked.
-    if sum(_reads(number, cell) for cell in distinct[:100]) * 2 > len(distinct[:100]):
-        odd = next(cell for cell in distinct if not _reads(number, cell))
-        place = source.place(cells.index(odd), column)
-        notices.append(f"{place}: {excerpt(odd)} is not a plain number, so the whole column is passed as text")
+    if sum(_reads(number, cell) or is_grouped(cell) for cell in distinct[:100]) * 2 > len(distinct[:100]):
+        keep_as_text(next(cell for cell in distinct if not _reads(number, cell)), "is not a plain number")
+    return None
+
+
+def _changed_identity(numbers: dict[str, Any], mark: str) -> tuple[str, str] | None:
+    """Find a cell that would no longer be itself as a number, and say why."""
+    firsts: dict[object, str] = {}
+    for cell, number in numbers.items():
+        first = firsts.setdefault(number, cell)
+        if first.strip() != cell.strip() and str(numbers[first]).startswith("-") == str(number).startswith("-"):
+            return cell, f"and {excerpt(first.strip())} would be one number"
+    # A column that pads its numbers pads them all, so the zero of 3.10 beside 3.9 is part of a version or an id.
+    texts = {cell: plain_number(cell, mark) for cell, number in numbers.items() if type(number) is float}
+    unpadded = {text[:-2]: text for text in texts.values() if re.fullmatch(r"[1-9][0-9]*\.[1-9]", text)}
+    for cell, text in texts.items():
+        if text.endswith("0") and text[-3:-2] == "." and text[-2] != "0" and text[:-3] in unpadded:
+            return cell, f"beside {excerpt(unpadded[text[:-3]])} would lose its last zero"
     return None
 
 
@@ -155,10 +184,18 @@ def _number_reader(mark: str) -> Converter:
         except Ambiguous as doubt:
             return doubt  # It matters only if the rest of the column turns out to be numbers.
         if _INTEGER.fullmatch(text):
+            if is_grouped(cell):  # So are 192.168.100.101 and 555 123 456.
+                raise ValueError
             return int(text)
-        if (_FLOAT.fullmatch(text) and math.isfinite(float(text))) or _NOT_FINITE.fullmatch(text):
+        if _NOT_FINITE.fullmatch(text):
             return float(text)
-        raise ValueError
+        if not (found := _FLOAT.fullmatch(text)):
+            raise ValueError
+        number, (digits, exponent) = float(text), found.groups()
+        is_too_small = not number and float(digits) > 0
+        if math.isinf(number) or is_too_small or (abs(number) >= _EXACT_FLOATS and not exponent):
+            raise ValueError
+        return number
 
     return read
 
@@ -190,21 +227,22 @@ def in_words(expected: Type) -> str:
     return whole if members[-1].kind == "any" else f"{whole} in which each value is {in_words(members[-1])}"
 
 
-def converter(expected: Type, mark: str = "") -> Converter:
-    """Return a converter for the type. `mark` is the decimal mark of the table that the cells come from, if any."""
+def converter(expected: Type, mark: str = "", order: dates.Order = "unknown") -> Converter:
+    """Return a converter for the type, given its table's decimal mark and its column's order of day and month."""
     kind = expected.kind
     if kind in _SIMPLE:
         return _SIMPLE[kind]
     if kind in _NUMBERS:
         read = _NUMBERS[kind]
         return lambda cell: read(plain_number(_text(cell), mark))
-    if kind in ("date", "datetime", "time"):
-        return _moment(kind)
+    if kind in _MOMENTS:
+        read_moment = dates.reader(kind, order)
+        return lambda cell: read_moment(_text(cell).strip())
     if kind == "choice":
         return _choice(expected, mark)
     if kind == "union":
         members = sorted(expected.members, key=lambda member: _RANKS.get(member.kind, 0))
-        return _first_of([converter(member, mark) for member in members])
+        return _first_of([converter(member, mark, order) for member in members])
     return _container(expected)
 
 
@@ -286,23 +324,6 @@ _NUMBERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def _moment(kind: str) -> Converter:
-    """Make a converter for ISO 8601, and the two other orders that cannot be misread: 2024/12/31 and 31.12.2024."""
-    import datetime
-
-    parse = getattr(datetime, kind).fromisoformat
-    other_orders = re.compile(r"(\d{4})/(\d\d?)/(\d\d?)|(\d\d?)\.(\d\d?)\.(\d{4})")
-
-    def convert(cell: Cell) -> Any:
-        text = _text(cell).strip()
-        if found := other_orders.match(text):
-            year, month, day = found.group(1, 2, 3) if found[1] else found.group(6, 5, 4)
-            text = f"{year}-{month:0>2}-{day:0>2}{text[found.end() :]}"
-        return parse(text).isoformat()
-
-    return convert
-
-
 def _choice(expected: Type, mark: str) -> Converter:
     exact = dict(reversed(expected.choices))
     loose = {spelling.casefold(): value for spelling, value in reversed(expected.choices)}
@@ -316,11 +337,11 @@ def _choice(expected: Type, mark: str) -> Converter:
 
 def _first_of(converters: list[Converter]) -> Converter:
     def convert(cell: Cell) -> Any:
-        doubt = ValueError()
+        doubt: ValueError = ValueError()
         for attempt in converters:
             try:
                 return attempt(cell)
-            except Ambiguous as error:
+            except (Ambiguous, dates.UnclearDate) as error:
                 doubt = error
             except MISFITS:
                 continue

@@ -21,6 +21,7 @@ TITLE_ROWS = 12
 
 _NO_SEPARATOR = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
+_SECTION = re.compile(r'(?m)^"?(\[[^\W\d][\w .-]*\])"?[,;\t ]*$')
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
 _PLAIN = re.compile(rf"[-+]?(?:\d+\.?\d*|\.\d+){_EXPONENT}")
 _COMMA_DECIMAL = re.compile(rf"[-+]?\d+,\d+{_EXPONENT}")
@@ -64,6 +65,7 @@ def read_table(origin: str, text: str, separators: str, has_header: bool = True)
     csv.field_size_limit(CELL_BYTES)
     if hint := _EXCEL_HINT.match(text):
         separators, text = hint[1], text[hint.end() :]
+    _refuse_sections(origin, text)
     dialect = _choose_dialect(text[:SAMPLE_CHARACTERS], separators)
     read = _read if has_header else _read_without_header
     if text.count("\n") > TASKS_PER_JOB:
@@ -77,6 +79,25 @@ def read_table(origin: str, text: str, separators: str, has_header: bool = True)
             raise
         # Spreadsheets quote the cells of a TSV file, but most programs do not.
         return read(origin, text, dialect._replace(quotes=False))
+
+
+def _refuse_sections(origin: str, text: str) -> None:
+    """Refuse a file of several `[Sections]`, such as a sequencer's sample sheet. One alone is only a title."""
+    if not re.match(r'(?:[\s,;]|#[^\r\n]*+)*+"?\[', text):
+        return
+    lines = re.split(r"\r\n?|\n", text)
+    names = {number: found[1] for number, line in enumerate(lines, start=1) if (found := _SECTION.match(line))}
+    filled = [number for number, line in enumerate(lines, start=1) if line.strip(",;\t ") and number not in names]
+    if len(names) < 2 or not filled:
+        return
+    start = next((number for number, name in names.items() if name.lower().endswith("data]")), max(names))
+    end = next((number for number in names if number > start), len(lines) + 1)
+    rows = [number for number in filled if start < number < end]
+    where = f"lines {rows[0]} to {rows[-1]}" if rows else "the lines"
+    raise InvalidRequest(
+        f"{origin}: it is not one table, but has the sections {', '.join(list(names.values())[:8])}\n"
+        f"Save {where} under {names[start]} as a file of their own."
+    )
 
 
 def _rows(origin: str, text: str, dialect: _Dialect, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
@@ -280,6 +301,12 @@ def is_number(text: str) -> bool:
     """Tell whether this is a number in anybody's notation."""
     text = text.strip().translate(_TYPOGRAPHY)
     return bool(_PLAIN.fullmatch(text) or _COMMA_DECIMAL.fullmatch(text) or _GROUPED.fullmatch(text))
+
+
+def is_grouped(text: str) -> bool:
+    """Tell whether this is a number with its digits in groups of three, which cannot be read as a decimal."""
+    text = text.strip().translate(_TYPOGRAPHY)
+    return bool(_GROUPED.fullmatch(text)) and not _AMBIGUOUS.fullmatch(text)
 
 
 def decimal_mark(columns: Iterable[Sequence[str]], separator: str) -> str:

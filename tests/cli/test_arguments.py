@@ -134,10 +134,81 @@ def test_the_default_decides_next():
         (["no", ""], ["no", ""]),
         (["1234e567"], ["1234e567"]),
         (["@7"], ["@7"]),
+        (["0.10", "0.25", "1.50", "1e-3"], [0.1, 0.25, 1.5, 0.001]),
+        (["0.0", "-0.0", " 0.0"], [0.0, -0.0, 0.0]),
+        (["9007199254740993", "9007199254740992"], [9007199254740993, 9007199254740992]),
     ],
 )
 def test_otherwise_one_guess_holds_for_the_whole_column(cells, values):
     assert repr(results(plain, inputs=items(cells))) == repr(values)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["192.168.100.101", "192.168.100.102"],
+        ["555 123 456", "555 123 457"],
+        ["5.1", "5.10"],
+        ["3.9", "3.10", "3.11"],
+        ["1e3", "1000"],
+        ["1", "1.0"],
+        ["1", "2", "1_000"],
+        ["1", "2", "2310009E13"],
+        ["1", "2", "1e-400"],
+        ["1", "2", "9007199254740993.5"],
+        ["0.10000000000000000001", "0.10000000000000000002"],
+    ],
+)
+def test_a_column_stays_text_if_numbers_would_change_a_cell(cells):
+    for inputs in table("\n".join(["x", *cells])), items(cells), grid("x=" + ",".join(cells)):
+        assert results(plain, inputs=inputs) == cells
+    assert "passed as text" in bind(describe(plain), "f", [], table("\n".join(["x", *cells]))).notices[0]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["14/03/2026", "02/11/2026"],
+        ["3/14/2026", "11/2/2026"],
+        ["14.03.2026", "2.11.2026"],
+        ["3.14.2026", "11.2.2026"],
+        ["14-03-2026 00:00", "02-11-2026 00:00"],
+        ["14 Mar 2026", "2-Nov-2026"],
+        ["March 14th, 2026", "Monday, November 2, 2026"],
+        ["2026/3/14", "2026.11.02"],
+    ],
+)
+def test_a_column_of_dates_with_one_reading_is_read(cells):
+    days = [datetime.date(2026, 3, 14), datetime.date(2026, 11, 2)]
+    assert results(taking(datetime.date), inputs=items(cells)) == days
+
+
+def test_times_of_day_and_offsets_are_read():
+    [moment] = results(taking(datetime.datetime), "3/14/2026 2:30 PM GMT+3")
+    assert moment.isoformat() == "2026-03-14T14:30:00+03:00"
+    assert results(taking(datetime.time), inputs=items(["2:30 pm", "8:05"])) == [
+        datetime.time(14, 30),
+        datetime.time(8, 5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["01/02/2026", "03/03/2026"], "could be 2026-02-01 or 2026-01-02"),
+        (["14/03/2026", "3/14/2026"], "some with the month"),
+        (["14 Mar 26"], "two digits"),
+        (["14/03/26"], "two digits"),
+        (["14 Mar 2026 10:00 CST"], "which time zone"),
+        (["March 2026"], "not 'March 2026'"),
+        (["14 Mar"], "not '14 Mar'"),
+        (["31/02/2026"], "not '31/02/2026'"),
+        (["01,02,2026"], "not '01,02,2026'"),
+    ],
+)
+def test_no_part_of_a_date_is_guessed(cells, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        results(taking(datetime.datetime), inputs=items(cells))
 
 
 def test_one_slip_in_a_column_of_numbers_gets_a_notice():
