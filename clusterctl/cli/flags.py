@@ -116,7 +116,8 @@ class ControlFlags(NamedTuple):
 
     name: Annotated[str | None, under("Control", "--name", "NAME", "A name to use for the job's id.")] = None
     env: Annotated[
-        list[str] | None, under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours.")
+        list[str] | None,
+        under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours. VALUE takes placeholders."),
     ] = None
     secret: Annotated[
         list[str] | None,
@@ -270,7 +271,10 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
     for data in request.data if not flags.after and not request.after else ():  # An earlier job may yet make it.
         if not (os.path.isfile(data.path) or os.path.isdir(data.path)):
             raise InvalidRequest(f"--data {data.name}: there is no file or folder {data.path}")
+    typed = dict.fromkeys(request.typed_variables, True)
+    typed |= {entry.partition("=")[0]: "=" in entry for entry in flags.env or ()}
     return request._replace(
+        typed_variables=[name for name, is_typed in typed.items() if is_typed],
         name=request.name if flags.name is None else _name(flags.name),
         options=options,
         variables=with_variables(request.variables, map(_variable, flags.env or ())),

@@ -55,7 +55,8 @@ def filled(
     templates: Sequence[Output], function: Any, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[Output, ...]:
     """Fill in a call's outputs: `{}` is its first argument, and `{name}` is the argument of that name."""
-    from clusterctl.sweep.templates import FLAGS, MODIFIERS, check_output, is_glob
+    from clusterctl.sweep.outputs import FLAGS, check_output, is_glob
+    from clusterctl.sweep.placeholders import MODIFIERS
 
     values: dict[str, object] = {"": args[0], **kwargs} if args else dict(kwargs)
     with contextlib.suppress(TypeError, ValueError):  # The call itself reports arguments that do not fit.

@@ -72,6 +72,7 @@ class ReusableResults:
         self._client = client
         self._plan = plan
         self._packages = packages
+        self._varying = [entry.partition("=")[0] for entry in request.variables if entry not in plan.variables]
         self._spec = spec
         self._request = request
         self._lenders: set[int] = set()
@@ -99,7 +100,7 @@ class ReusableResults:
 
     def take(self, task: Planned) -> int | None:
         """Give an earlier task whose result serves for that one, if one is left."""
-        candidates = self._successes.get(self._key(task.invocation), []) if self._successes else []
+        candidates = self._successes.get(self._key(task.invocation, task.variables), []) if self._successes else []
         for index in reversed(range(len(candidates))):
             success = candidates[index]
             if self._inputs_hold(task, success) and self._outputs_hold(task.invocation, success):
@@ -137,7 +138,7 @@ class ReusableResults:
                     seen.update([task.id] if len(jobs) > 1 else ())
                     invocation, started = invocation_of(task), task.finished - (task.seconds or 0)
                     success = _Success(task.id, started, task.finished, invocation.digest, invocation.sends)
-                    self._successes.setdefault(self._key(invocation), []).append(success)
+                    self._successes.setdefault(self._key(invocation, self._own_variables(task)), []).append(success)
         for successes in self._successes.values():
             successes.reverse()
 
@@ -161,10 +162,19 @@ class ReusableResults:
 
     # Comparing.
 
-    def _key(self, invocation: Invocation) -> bytes:
+    def _own_variables(self, task: TaskView) -> list[str]:
+        """Give an earlier task's values of the variables that differ between this job's tasks."""
+        if not self._varying or self._request.is_command:
+            return []
+        variables = self._client.spec(task).environment.variables
+        return [entry for entry in variables if entry.partition("=")[0] in self._varying]
+
+    def _key(self, invocation: Invocation, variables: Sequence[str]) -> bytes:
         """Columns may change places. For a retry, a new row of 0.5 may also have made floats of a column."""
         arguments = json.loads(invocation.arguments or "[]", parse_float=_number if self._retrying else float)
-        return call_key(0, pack((invocation.argv, json.dumps(arguments, sort_keys=True), invocation.outputs)))
+        return call_key(
+            0, pack((invocation.argv, json.dumps(arguments, sort_keys=True), invocation.outputs, variables))
+        )
 
     def _job_holds(self, origin: _Origin) -> bool:
         ours, theirs = self._request, origin.request

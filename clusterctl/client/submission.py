@@ -7,7 +7,8 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, TYPE_CHECKING
 
 from clusterctl.base.files import current_umask
@@ -53,7 +54,7 @@ from clusterctl.protocol.model import (
     Value,
 )
 from clusterctl.protocol.software import NO_SYNC, SYNC, GetInstalling
-from clusterctl.sweep.arguments import Binding, bind
+from clusterctl.sweep.arguments import Binding
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, TORCHRUN, Request
 
@@ -127,16 +128,19 @@ class Submission:
         question = opening(what or self._plan.what, True, self.request.name, pack(self.request), [self.spec])
         question = question._replace(after=self.request.after, on_end=on_end, secrets=self._secrets)
         with kept_job(self._client, question) as job:
-            run, share = job.new_spec_id(), job.new_spec_id()
-            job.send_all(self._calls(itertools.chain(first, tasks), run, share))
+            # A process takes some variables only as it starts, so tasks that differ in them need runners of their own.
+            specs: defaultdict[tuple[str, ...], int] = defaultdict(job.new_spec_id)
+            specs[first[0].variables], share = job.new_spec_id(), job.new_spec_id()
+            job.send_all(self._calls(itertools.chain(first, tasks), specs, share))
             if self.request.away:
                 data = (each.path for each in self.request.data)
                 self._client.mirror.push([*data, *self._sends], self._outputs, whole=True)
-            job.send(self.spec._replace(id=run))  # Only now is it known whether any task has files.
+            for variables, id in specs.items():  # Only now is it known whether any task has files.
+                job.send(self.spec._replace(id=id, environment=_with_variables(self.spec.environment, variables)))
             job.send(Spec(share, ALIAS, self.spec.name))
         return job
 
-    def _calls(self, tasks: Iterable[Planned], run: int, share: int) -> Iterator[Call]:
+    def _calls(self, tasks: Iterable[Planned], specs: Mapping[tuple[str, ...], int], share: int) -> Iterator[Call]:
         inputs = [int(handle) for handle in self._binding.handles] if self._binding else []
         sharing, reusable = self.request.options.pure and not self.request.gang, self._reusable
         firsts: dict[bytes, int] = {}
@@ -146,7 +150,7 @@ class Submission:
             payload = pack(task.invocation)
             earlier = reusable.take(task) if reusable else None
             if sharing and not earlier:  # This is not by value, which would take 1 for 1.0.
-                first = firsts.setdefault(call_key(run, payload), self.size)
+                first = firsts.setdefault(call_key(specs[task.variables], payload), self.size)
                 earlier = task_id(0, first) if first != self.size else None
             if earlier:
                 yield Call(share, b"%d" % earlier, (), task.label)
@@ -156,12 +160,12 @@ class Submission:
             if self.request.away:
                 self._sends.update(dict.fromkeys(task.invocation.sends))
                 self._outputs += anchored(task.invocation.outputs, self.request.folder)
-            yield Call(run, payload, inputs, task.label)
+            yield Call(specs[task.variables], payload, inputs, task.label)
 
     def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:
         request = self.request
         environment = Environment(
-            request.folder, variables=request.variables, sends=request.sends, umask=current_umask()
+            request.folder, variables=self._plan.variables, sends=request.sends, umask=current_umask()
         )
         named = self._plan.shared_files()
         code, modules = "", None
@@ -260,9 +264,7 @@ class Submission:
         return ranks
 
     def _bind(self) -> Binding:
-        request = self.request
-        data = [each.name for each in request.data]
-        binding = bind(self._signature(), request.target, request.words, self._plan.inputs, self._resolve, data)
+        binding = self._plan.bind(self._signature(), self._resolve)
         for notice in binding.notices:
             self._client.notify(notice)
         return binding
@@ -283,7 +285,8 @@ class Submission:
         node = on if isinstance(on, str) else ""
         if node and node not in (known := [each.name for each in connection.ask(GetStatus(), Status).nodes]):
             raise InvalidRequest(f"--on {node}: there is no such node\nThe nodes are {', '.join(known)}.")
-        describe = Spec(0, DESCRIBE, spec.name, spec.code, spec.environment, named=spec.named, secrets=self._secrets)
+        environment = _with_variables(spec.environment, self._plan.first_variables())
+        describe = Spec(0, DESCRIBE, spec.name, spec.code, environment, named=spec.named, secrets=self._secrets)
         reply = connection.begin(RunAtOnce(describe, node))
         answer, said = None, ""
         while answer is None:
@@ -369,6 +372,10 @@ def _array(name: str, file: IO[bytes]) -> tuple[Value, list[bytes]]:
         )
     size = math.prod(shape) * dtype.itemsize
     return Value(NPY, "ndarray", size, dtype=str(dtype), shape=shape), [header.getvalue()]
+
+
+def _with_variables(environment: Environment, variables: Sequence[str]) -> Environment:
+    return environment._replace(variables=[*environment.variables, *variables]) if variables else environment
 
 
 def _locate(target: str, folder: str) -> tuple[str, str | None]:

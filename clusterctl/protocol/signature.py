@@ -32,6 +32,8 @@ class Type(NamedTuple):
     kind: str
     members: tuple["Type", ...] = ()
     choices: tuple[tuple[str, Any], ...] = ()  # Each pairs an accepted spelling with its JSON value.
+    texts: tuple[tuple[str, str], ...] = ()  # Each pairs the name of an enum's member with how an f-string shows it.
+    is_tuple: bool = False  # A list arrives as a tuple.
 
 
 ANY = Type("any")
@@ -46,6 +48,7 @@ class Parameter(NamedTuple):
     required: bool = False
     by_position: bool = True
     by_name: bool = True
+    default_text: str | None = None  # An f-string shows the default so, if it is plain data.
 
 
 class Signature(NamedTuple):
@@ -69,5 +72,5 @@ class Signature(NamedTuple):
 
 
 def _type(fields: list[Any]) -> Type:
-    kind, members, choices = fields
-    return Type(kind, tuple(map(_type, members)), tuple(map(tuple, choices)))
+    kind, members, choices, texts, is_tuple = fields
+    return Type(kind, tuple(map(_type, members)), tuple(map(tuple, choices)), tuple(map(tuple, texts)), is_tuple)

@@ -40,6 +40,8 @@ Restorer = Callable[[Any], object]
 MAX_DEPTH = 6
 
 _PLAIN: dict[object, str] = {str: "str", int: "int", float: "float", bool: "bool", types.NoneType: "none"}
+# A default of these types can be part of a file's name.
+_SHOWN = (str, numbers.Number, types.NoneType, pathlib.PurePath, enum.Enum, datetime.date, tuple, list)
 # These are known by name, so that a runner need not import their modules. Each is built from its text.
 _FROM_TEXT = {
     ("builtins", "complex"): "complex",
@@ -182,7 +184,8 @@ def _enum(members: dict[str, enum.Enum]) -> TypeConverter:
     """Return the converter for an enum. A member travels as its name, and may be given as its name or its value."""
     by_name = [(name, name) for name in members]
     by_value = [(str(member.value), name) for name, member in members.items() if type(member.value) in _PLAIN]
-    return TypeConverter(Type("choice", choices=(*by_name, *by_value)), members.__getitem__)
+    texts = tuple((name, f"{member}") for name, member in members.items())
+    return TypeConverter(Type("choice", choices=(*by_name, *by_value), texts=texts), members.__getitem__)
 
 
 def _scalar(cls: type) -> TypeConverter | None:
@@ -223,7 +226,7 @@ def _container(cls: type, arguments: Sequence[object], read: Callable[[object], 
     if cls is tuple and arguments and arguments[-1] is not Ellipsis:
         fields = [read(argument) for argument in arguments]
         return TypeConverter(
-            Type("tuple", tuple(field.type for field in fields)),
+            Type("tuple", tuple(field.type for field in fields), is_tuple=True),
             lambda value: tuple(field.restore(item) for field, item in zip(fields, value, strict=True)),
         )
     if cls in (dict, collections.abc.Mapping, collections.abc.MutableMapping) or typing.is_typeddict(cls):
@@ -243,7 +246,7 @@ def _container(cls: type, arguments: Sequence[object], read: Callable[[object], 
         return None
     items = read(arguments[0]) if arguments else _UNKNOWN
     return TypeConverter(
-        Type("set" if build in (set, frozenset) else "list", (items.type,)),
+        Type("set" if build in (set, frozenset) else "list", (items.type,), is_tuple=build is tuple),
         lambda value: build(map(items.restore, value)),
     )
 
@@ -325,7 +328,8 @@ def _make_plan(function: Function) -> _Plan:
             more[each.kind] = converter
             continue
         by_position, by_name = each.kind != each.KEYWORD_ONLY, each.kind != each.POSITIONAL_ONLY
-        parameters.append(Parameter(each.name, converter.type, each.default is each.empty, by_position, by_name))
+        required, text = each.default is each.empty, f"{each.default}" if isinstance(each.default, _SHOWN) else None
+        parameters.append(Parameter(each.name, converter.type, required, by_position, by_name, text))
         if by_position:
             positional.append(converter.restore)
         if by_name:

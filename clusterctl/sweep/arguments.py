@@ -1,12 +1,12 @@
 """This module binds typed arguments and a job's columns to a function's signature, without importing the function."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
-from clusterctl.sweep.converters import OMITTED, convert_column
+from clusterctl.sweep.converters import OMITTED, as_text, convert_column
 from clusterctl.sweep.inputs import Inputs, match_name, near_miss
 from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
 
@@ -34,7 +34,7 @@ class _Given(NamedTuple):
 class _Argument(NamedTuple):
     """This is one argument of every call, which comes from a column or else is the same value each time."""
 
-    name: str
+    parameter: Parameter
     column: int | None
     value: Any = None
 
@@ -43,6 +43,24 @@ class _Argument(NamedTuple):
             return self.value
         cell = cells[self.column]
         return {LITERAL: cell} if is_marker(cell) else cell
+
+    @property
+    def name(self) -> str:
+        return self.parameter.name
+
+    def text(self, cells: tuple[Cell, ...]) -> str:
+        """Give what an f-string makes of the value that the function gets."""
+        value = self.fill(cells)
+        if value is OMITTED:
+            text = self.parameter.default_text
+        else:
+            text = None if is_marker(value) else as_text(value, self.parameter.type)
+        if text is None:
+            raise InvalidRequest(
+                f"{{{self.name}}}: the value of that argument has no one spelling as a file's name\n"
+                "Use an argument that is text, a number or a path, or a glob."
+            )
+        return text
 
 
 class Binding:
@@ -56,6 +74,7 @@ class Binding:
         inputs: Inputs | None,
         resolve: Resolver,
         data: Sequence[str],
+        elsewhere: Collection[str],
     ) -> None:
         self.notices: list[str] = []
         self.handles: list[str] = []
@@ -65,8 +84,9 @@ class Binding:
         matching = _Matching(signature, target, words, inputs, data)
         self._positional = [self._argument(parameter, given) for parameter, given in matching.positional()]
         self._named = [self._argument(parameter, given) for parameter, given in matching.named()]
-        if matching.unused:
-            self.notices.append(f"{target} does not take {', '.join(matching.unused)}: passed through to the results")
+        self._target, self._parameters = target, signature.parameters
+        if unused := [name for name in matching.unused if name not in elsewhere]:
+            self.notices.append(f"{target} does not take {', '.join(unused)}: passed through to the results")
 
     def rows(self) -> Iterator[BoundRow]:
         has_gaps = any(cell is OMITTED or cell is ABSENT for column in self._columns for cell in column)
@@ -75,6 +95,22 @@ class Binding:
             positional = [argument.fill(cells) for argument in self._positional]
             row = BoundRow(positional, {argument.name: argument.fill(cells) for argument in self._named}, cells)
             yield self._close_gaps(row) if has_gaps else row
+
+    def texts(self, columns: Collection[int], names: Sequence[str]) -> Iterator[tuple[Cell, ...]]:
+        """Give each row with these columns as the text of what the function gets, and then the named arguments so."""
+        arguments = [*self._positional, *self._named]
+        by_column = {each.column: each for each in arguments if each.column is not None and each.column in columns}
+        by_name = {each.name: _Argument(each, None, OMITTED) for each in self._parameters}
+        by_name |= {each.name: each for each in arguments}
+        for name in names:
+            if name not in by_name:
+                known = list(dict.fromkeys([*(self._inputs.columns if self._inputs else ()), *by_name]))
+                meant = near_miss(name, known)
+                advice = f"Did you mean {{{meant}}}?" if meant else f"The names are {', '.join(known) or 'none'}."
+                raise InvalidRequest(f"{{{name}}}: there is no such column, nor parameter of {self._target}\n{advice}")
+        for cells in self._inputs.multiply(self._columns) if self._inputs else [()]:
+            row = (by_column[n].text(cells) if n in by_column else cell for n, cell in enumerate(cells))
+            yield (*row, *(by_name[name].text(cells) for name in names))
 
     def _close_gaps(self, row: BoundRow) -> BoundRow:
         """Leave out the arguments whose cells are empty, or mark them as defaults if others follow by position."""
@@ -92,17 +128,17 @@ class Binding:
 
     def _argument(self, parameter: Parameter, given: _Given | None) -> _Argument:
         if given is None:
-            return _Argument(parameter.name, None, OMITTED)
+            return _Argument(parameter, None, OMITTED)
         if self._inputs and given.column is not None:
             self._columns[given.column] = convert_column(*self._inputs.homes[given.column], parameter, self.notices)
-            return _Argument(parameter.name, given.column)
+            return _Argument(parameter, given.column)
         if given.data:
-            return _Argument(parameter.name, None, {DATA: given.text})
+            return _Argument(parameter, None, {DATA: given.text})
         if given.text.startswith("@") and not given.text.startswith("@@"):
-            return _Argument(parameter.name, None, self._handle(given))
+            return _Argument(parameter, None, self._handle(given))
         word = Source(given.label, (), [[given.text.removeprefix("@")]])
         [value] = convert_column(word, 0, parameter, self.notices)
-        return _Argument(parameter.name, None, {LITERAL: value} if is_marker(value) else value)
+        return _Argument(parameter, None, {LITERAL: value} if is_marker(value) else value)
 
     def _handle(self, given: _Given) -> dict[str, str]:
         if not (id_text := given.text[1:]):
@@ -119,9 +155,13 @@ def bind(
     inputs: Inputs | None,
     resolve: Resolver = str,
     data: Sequence[str] = (),
+    elsewhere: Collection[str] = (),
 ) -> Binding:
-    """Bind the typed `words`, the inputs and the named data sets to the signature of `target`, given as JSON."""
-    return Binding(Signature.from_json(signature), target, words, inputs, resolve, data)
+    """Bind the typed `words`, the inputs and the named data sets to the signature of `target`, given as JSON.
+
+    The columns in `elsewhere` reach the function as variables, so it need not take them.
+    """
+    return Binding(Signature.from_json(signature), target, words, inputs, resolve, data, elsewhere)
 
 
 class _Matching:

@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
 from clusterctl.errors import InvalidRequest
@@ -210,15 +211,38 @@ def _structure(cell: str) -> Any:
     return json.loads(cell)
 
 
+def as_text(value: Any, expected: Type) -> str | None:
+    """Give what an f-string makes of a converted value once a runner has restored it, if that can be known here."""
+    members = expected.members if expected.kind == "union" else (expected,)
+    kinds = {member.kind for member in members}
+    if isinstance(value, list | dict) and "any" not in kinds:
+        containers = [member for member in members if member.members]
+        if len(containers) != 1 or containers[0].kind in ("set", "array"):
+            return None
+        if any(item.kind not in ("any", "str", "int", "float", "bool") for item in containers[0].members):
+            return None
+        return str(tuple(value) if containers[0].is_tuple else value)
+    if not isinstance(value, str) or kinds & {"str", "any"}:
+        return str(value)
+    texts = dict(pair for member in members for pair in member.texts)
+    if value in texts:
+        return texts[value]
+    if "datetime" in kinds:
+        return value.replace("T", " ")
+    if "complex" in kinds:
+        return str(complex(value))
+    return str(PurePath(value)) if "path" in kinds else value
+
+
 def in_words(expected: Type) -> str:
     """Return what a type is called in a message."""
-    kind, members, choices = expected
+    kind, members = expected.kind, expected.members
     if kind == "union":
         kinds = {member.kind for member in members}
         implied = {"none", "int"} if "float" in kinds else {"none"}
         return " or ".join(in_words(member) for member in members if member.kind not in implied) or "none"
     if kind == "choice":
-        return "one of " + ", ".join(dict.fromkeys(str(value) for _, value in choices))
+        return "one of " + ", ".join(dict.fromkeys(str(value) for _, value in expected.choices))
     if kind == "tuple":
         return f"a JSON list of {len(members)} items ({', '.join(map(in_words, members))})"
     if kind in _WORDS:

@@ -61,6 +61,14 @@ class Inputs:
             return factors[0]
         return (sum(parts, ()) for parts in itertools.product(*factors))
 
+    def is_grid(self, column: int) -> bool:
+        source, _ = self.homes[column]
+        return bool(source.columns) and not source.lines
+
+    def only_repeats(self, column: int) -> bool:
+        """Tell whether the column is a `--grid` like `_run=1..3`, which is there to run each task several times."""
+        return self.is_grid(column) and self.columns[column].startswith("_")
+
     def place(self, row: int, column: int) -> str:
         """Say where a cell of the product was written, for the start of a message."""
         home, index = self.homes[column]

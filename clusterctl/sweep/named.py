@@ -43,7 +43,7 @@ class NamedFiles:
         if argv and cells:
             filled = set(self._words(argv[-1:] if self._request.shell else argv, _READ_OR_APPENDED)) - self._typed
             paths += [path for word in sorted(filled.difference(words)) for path in self._to_send(word)]
-        if outputs and cells:  # A glob would cost a listing for each task.
+        if outputs:  # A glob would cost a listing for each task.
             paths += worth_sending([output for output in outputs if not output.glob], self._folder)
         return [path for path in dict.fromkeys(paths) if is_within(path, self._folder)] if paths else ()
 

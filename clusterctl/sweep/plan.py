@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.model import Invocation
-from clusterctl.sweep.arguments import Binding
+from clusterctl.sweep.arguments import Binding, Resolver, bind
 from clusterctl.sweep.inputs import Inputs, format_for, read_inputs, read_list
 from clusterctl.sweep.named import NamedFiles
+from clusterctl.sweep.placeholders import columns_in
 from clusterctl.sweep.request import Request, Sources, Stamp, names_a_file
 from clusterctl.sweep.sources import Cell, read_path
 from clusterctl.sweep.templates import Template
@@ -27,6 +28,7 @@ class Planned(NamedTuple):
 
     invocation: Invocation
     cells: Sequence[Cell]
+    variables: tuple[str, ...] = ()  # A function's task has these of its own. A command has them in its argv.
 
     @property
     def label(self) -> bytes:
@@ -41,11 +43,16 @@ class JobPlan:
         self.inputs = inputs = self._read_inputs()
         command = () if request.target else request.words
         batch = request.sources.batch
-        self._template = Template(command, request.shell, request.outs, inputs, batch, request.extras, request.data)
+        typed = [entry for entry in request.variables if entry.partition("=")[0] in request.typed_variables]
+        self._template = template = Template(
+            command, request.shell, request.outs, inputs, batch, request.extras, request.data, typed
+        )
+        # All tasks have these variables alike.
+        self.variables = [entry for entry in request.variables if entry.partition("=")[0] not in template.variables]
         self.named = NamedFiles(request)
         self.uses_slots = self._template.uses_slots
-        if request.outs or request.extras or request.is_command:
-            self._template.check()
+        if request.is_command:
+            template.check()
         self.request = self.request._replace(
             many=bool(inputs or request.gang),
             columns=inputs.columns if inputs else (),
@@ -61,6 +68,22 @@ class JobPlan:
         text = request.words[0] if request.shell else shlex.join(filter(None, [request.target, *request.words]))
         return text if len(text) <= _WHAT_COLUMNS else f"{text[: _WHAT_COLUMNS - 1]}…"
 
+    def bind(self, signature: str, resolve: Resolver) -> Binding:
+        """Bind the inputs to the function's signature, and check the outputs that its arguments then name."""
+        request, template = self.request, self._template
+        data = [each.name for each in request.data]
+        columns = enumerate(self.inputs.columns if self.inputs else ())
+        in_variables = [name for column, name in columns if column in columns_in(template.variables.values())]
+        binding = bind(signature, request.target, request.words, self.inputs, resolve, data, in_variables)
+        if request.outs or request.extras or template.variables:
+            template.check(binding.texts(template.output_columns, template.arguments))
+            binding.notices += template.notices
+        return binding
+
+    def first_variables(self) -> list[str]:
+        """Give the first task's own variables, which a function's module may need in order to be imported."""
+        return self._template.filled_variables(next(self._template.tasks()), 1)
+
     def tasks(self, binding: Binding | None, ranks: int = 0) -> Iterator[Planned]:
         """Give the tasks, which for a function needs its `binding`. A gang has the same one for each rank."""
         template, has_outputs = self._template, self.request.outs or self.request.extras
@@ -68,16 +91,19 @@ class JobPlan:
             out = self.request.outs[template.globs.index(False)]
             raise InvalidRequest(f"--out: all {ranks} ranks would write {out!r}\nUse a glob, and a name for each rank.")
         calls = binding.rows() if binding else itertools.repeat(None)
+        texts = binding.texts(template.output_columns, template.arguments) if binding and has_outputs else None
         for number, (cells, call) in enumerate(zip(template.tasks(), calls, strict=False), start=1):
-            argv, outs = template.expand(cells, number) if has_outputs or not call else ((), ())
+            filling = next(texts) if texts else cells
+            argv, outs = template.expand(filling, number) if has_outputs or not call else ((), ())
             outputs = template.outputs(cells, outs) if has_outputs else ()
             invocation = Invocation(
                 [os.fsencode(word) for word in argv],
                 _to_json(call[:2]) if call else "",
                 outputs,
-                self.named.own(cells, argv, outputs if self.inputs else ()),
+                self.named.own(cells, argv, outputs if filling else ()),
             )
-            yield from itertools.repeat(Planned(invocation, call.cells if call else cells), ranks or 1)
+            variables = tuple(template.filled_variables(cells, number)) if call and template.variables else ()
+            yield from itertools.repeat(Planned(invocation, call.cells if call else cells, variables), ranks or 1)
 
     def inputs_of(self, task: Planned, folders: bool) -> list[str]:
         """Give the files, and perhaps the folders, that a task names and that not all of the job's do."""

@@ -108,6 +108,7 @@ class Request(NamedTuple):
     away: bool = False  # It was submitted from another machine than the head's, where its outputs wait.
     secrets: Sequence[str] = ()  # These are only their names.
     on_done: str = ""
+    typed_variables: Sequence[str] = ()  # These were given as NAME=VALUE, so their values may have placeholders.
 
     @property
     def is_command(self) -> bool:

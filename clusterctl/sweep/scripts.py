@@ -1,10 +1,12 @@
-"""This module puts values into a bash script so that they stay text."""
+"""This module puts values into a shell's script so that they stay text."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Sequence
 
-from clusterctl.sweep.shellflow import defines_functions, read_as_code
+from clusterctl.errors import InvalidRequest
+from clusterctl.sweep.shellflow import code_in_argv, defines_functions, read_as_code
 from clusterctl.sweep.shellscan import HOLE, Context, scan
 
 # NUL counts as harmless here, because it stands for the number of the attempt.
@@ -17,6 +19,8 @@ _KEYWORDS = frozenset(
     {"case", "coproc", "do", "done", "elif", "else", "esac", "fi", "for", "function"}
     | {"if", "in", "select", "then", "time", "until", "while"}
 )
+# These shells quote as bash does, except that only bash surely has $'...'.
+_LIKE_BASH = frozenset(("ash", "bash", "dash", "ksh", "mksh", "sh", "zsh"))
 _ESCAPES = {"\n": r"\n", "\t": r"\t", "\r": r"\r", "'": r"\'", "\\": r"\\", "\0": "\0"}
 # These refer to a variable in each context, so that it is neither split nor matched against files.
 _REFERENCES: dict[Context, str] = {
@@ -91,7 +95,8 @@ def _plain_word(index: int, quote: Callable[[str], str]) -> Callable[[str], str]
 class ShellScript:
     """This is a script with places for values between its literal pieces, and a way to quote for each place."""
 
-    def __init__(self, pieces: Sequence[str]) -> None:
+    def __init__(self, pieces: Sequence[str], shell: str = "bash") -> None:
+        self._shell = shell
         script = HOLE.join(pieces)
         places, commands = scan(script)
         evaluated = read_as_code(script, commands)
@@ -120,7 +125,34 @@ class ShellScript:
         self._format = (assignments + body).format
 
     def fill(self, values: Sequence[str]) -> str:
+        for index, value in enumerate(values):
+            if self._shell != "bash" and not _is_printable(value):
+                raise Unsafe(index, "printable")
         return self._format(*[quoter(value) for quoter, value in zip(self.quoters, values, strict=True)])
+
+
+class PlainWords:
+    """Code in which values cannot be quoted, because it is read twice or by another kind of shell."""
+
+    def __init__(self, pieces: Sequence[str]) -> None:
+        self._pieces = pieces
+
+    def fill(self, values: Sequence[str]) -> str:
+        text = self._pieces[0]
+        for index, value in enumerate(values):
+            text += _plain_word(index, str)(value) + self._pieces[index + 1]
+        return text
+
+
+def scripts_in(argv: Sequence[Sequence[str]]) -> dict[int, ShellScript | PlainWords]:
+    """Give a way to fill each word of a command that a shell will read as code. A word is given as its pieces."""
+    scripts: dict[int, ShellScript | PlainWords] = {}
+    for index, shell in code_in_argv([HOLE.join(pieces) for pieces in argv]).items():
+        scripts[index] = PlainWords(argv[index])
+        if shell in _LIKE_BASH:
+            with contextlib.suppress(InvalidRequest):  # It has a place where no quoting is safe.
+                scripts[index] = ShellScript(argv[index], shell)
+    return scripts
 
 
 def _inline_quoter(context: Context, before: str, after: str) -> Callable[[str], str]:

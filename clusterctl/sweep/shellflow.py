@@ -2,10 +2,15 @@
 
 A value is known to stay text as an argument of another program or of the builtins listed here, as a file's name, in a
 comparison, and in a variable that goes only to such places. Every other builtin is taken to evaluate it.
+
+Any program may run its arguments as a command, as `timeout` and `docker` do, so a shell is looked for among the
+arguments of every program. A script that is nothing but one value is meant as code, and is left alone.
 """
 
+import itertools
 import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -20,12 +25,9 @@ _BUILTINS = frozenset(
 _TAKE_TEXT = frozenset(": cd echo exit false kill pushd pwd return set shift true type ulimit umask".split())
 _DECLARE = frozenset(("declare", "export", "local", "readonly", "typeset"))
 _KEYWORDS = frozenset("! { } coproc do elif else if then time until while".split())
-# These run the command that follows their own options.
-_WRAPPERS = frozenset(
-    "apptainer builtin chroot chrt command conda docker env exec find ionice kubectl micromamba mpirun nice nohup "
-    "numactl podman setsid singularity srun stdbuf sudo taskset time timeout unshare uv xargs".split()
-)
-_SHELLS = frozenset("ash bash csh dash fish ksh sh tcsh zsh".split())
+_SHELL = re.compile(r"(ash|bash|csh|dash|fish|ksh|mksh|posh|rbash|sh|tcsh|yash|zsh)(?:-?[0-9][0-9.]*)?")
+_ENDS_WITH_C = re.compile(r"-[a-z]*c")
+_ONLY_A_HOLE = re.compile(rf"""(["']?)\s*{HOLE}\s*\1""")
 # These give a shell the word after -c or --wrap, and the next ones give it all their arguments.
 _SHELL_OPTION = frozenset("flock runuser sbatch script sg su".split())
 _SHELL_ARGUMENTS = frozenset("parallel rsh ssh tmux watch".split())
@@ -68,12 +70,19 @@ def read_as_code(script: str, commands: Sequence[ShellCommand]) -> set[int]:
     flow = _Flow(script)
     for command in commands:
         flow.add(command)
-    reaching, unvisited = set[TextSource](), [CODE]
-    while unvisited:
-        fresh = flow.into[unvisited.pop()] - reaching
-        reaching |= fresh
-        unvisited += (source for source in fresh if isinstance(source, str))
-    return {source for source in reaching if isinstance(source, int)}
+    for _, word in flow.scripts:
+        flow.into[CODE].update(_carried(word))
+    return flow.evaluated()
+
+
+def code_in_argv(argv: Sequence[str]) -> dict[int, str]:
+    """Give the index of each word with holes that is read as code, with its shell's name if it is read only once."""
+    words = [Word(shlex.quote(text), [index] if HOLE in text else []) for index, text in enumerate(argv)]
+    flow = _Flow("")
+    if words:
+        flow.add_program(words)
+    shells = {index: shell for shell, word in flow.scripts for index in word.sources if isinstance(index, int)}
+    return shells | dict.fromkeys(flow.evaluated(), "")
 
 
 class _Flow:
@@ -81,9 +90,10 @@ class _Flow:
 
     def __init__(self, script: str) -> None:
         self.into: defaultdict[str, set[TextSource]] = defaultdict(set)
+        self.scripts: list[tuple[str, Word]] = []  # Each of these is a shell's name and the script after its -c.
         self._functions = {first or second for first, second in _FUNCTION.findall(script)}
         assigned = re.findall(r"""(\w+)=["']?([\w/]+)""", script)
-        self._shell_variables = {"SHELL", "BASH", *(name for name, to in assigned if os.path.basename(to) in _SHELLS)}
+        self._shell_variables = {"SHELL", "BASH", *(name for name, to in assigned if _shell_name(to))}
         self._arrays = set(re.findall(r"(\w+)\+?=\(", script))
         self.into[CODE].update(_ACTIVE_VARIABLES)
         bare = _SUBSTITUTION.sub("", script)
@@ -93,6 +103,15 @@ class _Flow:
         for test in re.findall(r"\[\[\s(.*?)\s\]\]", bare, re.DOTALL):
             evaluated += re.findall(rf"{_OPERAND}\s+{_COMPARISON}\s+{_OPERAND}|-[vR]\s+\S*\$\S+", test)
         self.into[CODE].update(map(variable_source, _NAME.findall(" ".join(evaluated))))
+
+    def evaluated(self) -> set[int]:
+        """Give the holes from which something flows into code."""
+        reaching, unvisited = set[TextSource](), [CODE]
+        while unvisited:
+            fresh = self.into[unvisited.pop()] - reaching
+            reaching |= fresh
+            unvisited += (source for source in fresh if isinstance(source, str))
+        return {source for source in reaching if isinstance(source, int)}
 
     def add(self, command: ShellCommand) -> None:
         words = _without_keywords(command.words)
@@ -113,24 +132,24 @@ class _Flow:
         name, arguments = _name(words[0]), words[1:]
         if name in self._functions or name == "set":
             self._pass(arguments, numbered=name != "set")
-            self._wrapped(name, arguments)  # It may run them, as a function that retries does.
+            self._indirect(arguments)  # It may run them, as a function that retries does.
         elif words[0].text.lstrip('"').startswith("$"):
             if self._shell_variables.intersection(words[0].sources):
-                self._shell(arguments)
+                self._shell("", arguments)
             else:
-                self._wrapped(name, arguments)
+                self._indirect(arguments)
         elif name in ("for", "select") and arguments:
             self._send(arguments[1:], arguments[0].text)
         elif name == "[[":
             self._send(arguments, "BASH_REMATCH")
-        elif name in _SHELLS:
-            self._shell(arguments)
-        elif name in _SHELL_ARGUMENTS:
-            self._send(arguments, CODE)
-        elif name in _WRAPPERS or name in _SHELL_OPTION:
-            self._wrapped(name, arguments)
+        elif name in ("builtin", "command", "exec"):
+            if command := list(itertools.dropwhile(lambda word: word.text.startswith("-"), arguments)):
+                self._run(command)
+            self._wrapped(words)
         elif name in _BUILTINS:
             self._builtin(name, arguments)
+        else:
+            self.add_program(words)
 
     def _builtin(self, name: str, arguments: Sequence[Word]) -> None:
         texts = [word.text for word in arguments]
@@ -161,23 +180,30 @@ class _Flow:
             for variable in [*texts, "REPLY", "MAPFILE"]:
                 self.into[variable].add(INPUT)
         elif name in ("source", "."):
-            self._shell(arguments)
+            self._shell("", arguments)
         elif name not in _TAKE_TEXT:
             self._send(arguments, CODE)
 
-    def _shell(self, arguments: Sequence[Word]) -> None:
+    def add_program(self, words: Sequence[Word]) -> None:
+        """Follow the arguments of a command that is no builtin or function."""
+        name, arguments = _name(words[0]), words[1:]
+        if shell := _shell_name(name):
+            self._shell(shell, arguments)
+        elif name == HOLE and "c" in _split_options(arguments)[0]:  # The value may name a shell.
+            self._shell("", arguments)
+        self._wrapped(words)
+
+    def _shell(self, shell: str, arguments: Sequence[Word], piped: Sequence[str] = (INPUT, PIPED)) -> None:
         """Follow the arguments of a second shell, which reads its script as code and the words after that as text."""
-        texts = [word.text for word in arguments]
-        first = 0
-        while first < len(texts) and texts[first].startswith(("-", "+")):
-            first += 2 if re.fullmatch(r"[-+]\w*[oO]", texts[first]) else 1
-        options = "".join(text for text in texts[:first] if not text.startswith("--"))
-        script = arguments[first : first + 1]
-        if "c" in options or any(word.inner for word in script):
-            self._send(script, CODE)
-        elif not script or "s" in options or texts[first] == "/dev/stdin":
-            self.into[CODE].update((INPUT, PIPED))
-        self._pass(arguments[first + ("s" not in options) :], numbered=False)
+        options, rest = _split_options(arguments)
+        if "c" in options and rest:
+            if not _ONLY_A_HOLE.fullmatch(rest[0].text):
+                self.scripts.append((shell, rest[0]))
+        elif rest and rest[0].inner:
+            self._send(rest[:1], CODE)
+        elif not rest or "s" in options or rest[0].text == "/dev/stdin":
+            self.into[CODE].update(piped)
+        self._pass(rest if "s" in options else rest[1:], numbered=False)
 
     def _pass(self, arguments: Sequence[Word], numbered: bool) -> None:
         """Make them positional parameters. From the first that may be several words on, any could have any number."""
@@ -187,26 +213,55 @@ class _Flow:
             for number in [position] if numbered else range(1, 10):
                 self._send([word], str(number))
 
-    def _wrapped(self, name: str, arguments: Sequence[Word]) -> None:
-        """Follow the command, if any, that a wrapper such as `env` or `xargs` runs."""
+    def _indirect(self, arguments: Sequence[Word]) -> None:
+        """Follow the arguments of a function or of a command in a variable, which may also run a builtin."""
+        names = list(map(_name, arguments))
+        if "eval" in names:
+            self._send(arguments[names.index("eval") :], CODE)
+        self._wrapped([Word(), *arguments])
+
+    def _wrapped(self, words: Sequence[Word]) -> None:
+        """Follow each word of a command that may start a shell. It may also be only text, as in `grep ssh FILE`."""
+        for n, word in enumerate(words):
+            name, before, after = _name(word), words[:n], words[n + 1 :]
+            if name in _SHELL_ARGUMENTS:
+                self._shell_arguments(name, after, is_program=not before)
+            elif name in _SHELL_OPTION:
+                self._shell_option(after)
+            elif before and (shell := _shell_name(_unquoted(word).removeprefix("--entrypoint="))):
+                if "--entrypoint" in before[-1].text + word.text:  # A container's image comes before its arguments.
+                    after = list(itertools.dropwhile(lambda each: not _ENDS_WITH_C.fullmatch(_unquoted(each)), after))
+                self._shell(shell, after, piped=[INPUT])
+                self._replacements(before, after)
+            elif before and self._shell_variables.intersection(word.sources):
+                self._shell("", after, piped=[INPUT])
+
+    def _shell_arguments(self, name: str, arguments: Sequence[Word], is_program: bool) -> None:
+        """Follow a program that joins its arguments into a script for a shell."""
+        if name in ("rsh", "ssh") and len(arguments) == 2 and _ONLY_A_HOLE.fullmatch(arguments[1].text):
+            arguments = arguments[:1]  # After the host comes the whole script.
+        if len(arguments) > 1 or is_program:
+            self._send(arguments, CODE)
+
+    def _shell_option(self, arguments: Sequence[Word]) -> None:
         for n, word in enumerate(arguments):
-            if name in _SHELL_OPTION and re.match(r"(-\w*c|--command|--wrap)(=|$)", word.text):
-                self._send([word] if "=" in word.text else arguments[n + 1 : n + 2], CODE)
+            if found := re.match(r"(?:-\w*c|--command|--wrap)(=|$)", _unquoted(word)):
+                script = [word] if found[1] else arguments[n + 1 : n + 2]
+                self._send([each for each in script if not _ONLY_A_HOLE.fullmatch(each.text)], CODE)
                 return
-            inner = _name(word)
-            runs_builtins = name in ("builtin", "command") and not inner.startswith("-")
-            if inner in _SHELLS and name in ("find", "xargs"):  # Either can write what it finds into the script.
-                script = " ".join(each.text for each in arguments[n + 2 : n + 3])
-                if (
-                    "{}" in script
-                    or not script
-                    or any(re.match(r"-[Ii]|--replace", each.text) for each in arguments[:n])
-                ):
-                    self.into[CODE].add(INPUT)
-                    self._send(arguments[:n], CODE)
-            if runs_builtins or inner == "eval" or inner in _SHELLS | _SHELL_ARGUMENTS | _SHELL_OPTION:
-                self._run(arguments[n:])
-                return
+
+    def _replacements(self, before: Sequence[Word], arguments: Sequence[Word]) -> None:
+        """Follow what `find` or `xargs` may write into the script of a shell that has these arguments."""
+        options, rest = _split_options(arguments)
+        if "c" not in options or not {"find", "xargs"}.intersection(map(_name, before)):
+            return
+        if (
+            not rest
+            or "{}" in rest[0].text
+            or any(re.match(r"-(?:[0rt]*I|i$|i\W|-replace)", _unquoted(each)) for each in before)
+        ):
+            self.into[CODE].add(INPUT)
+            self._send(before, CODE)
 
     def _send(self, words: Sequence[Word], target: str) -> None:
         for word in words:
@@ -241,4 +296,29 @@ def _without_keywords(words: Sequence[Word]) -> Sequence[Word]:
 
 
 def _name(word: Word) -> str:
-    return os.path.basename(re.sub(r"""["'\\]""", "", word.text))
+    return os.path.basename(_unquoted(word))
+
+
+def _unquoted(word: Word) -> str:
+    return re.sub(r"""["'\\]""", "", word.text)
+
+
+def _shell_name(path: str) -> str:
+    """Give the kind of shell that this program is, or nothing if it is none."""
+    found = _SHELL.fullmatch(os.path.basename(path))
+    return found[1] if found else ""
+
+
+def _split_options(arguments: Sequence[Word]) -> tuple[str, Sequence[Word]]:
+    """Give the letters of a shell's options, and the words after them."""
+    letters, count = "", 0
+    while count < len(arguments) and (text := _unquoted(arguments[count])).startswith(("-", "+")):
+        if text.startswith("--command="):
+            return letters + "c", arguments[count:]
+        if text.startswith("--"):
+            letters += "c" if text == "--command" else ""
+            count += 2 if text in ("--rcfile", "--init-file", "--emulate") else 1
+        else:
+            letters += text
+            count += 1 + text.lower().count("o")  # Each of -o and -O takes a name.
+    return letters, arguments[count:]

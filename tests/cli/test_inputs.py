@@ -310,3 +310,10 @@ def test_a_file_of_another_kind_is_refused_as_what_it_is(tmp_path, name, content
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InvalidRequest, match=kind):
         each(tmp_path / name)
+
+
+def test_a_sample_sheet_is_refused_with_the_lines_of_its_table():
+    sheet = "[Header],,\r\nVersion,4,\r\n,,\r\n[Data],,\r\nid,name,index\r\nS1,leaf,AC\r\n,,\r\n[Cloud]\r\nx,y\r\n"
+    with pytest.raises(InvalidRequest, match=r"has the sections \[Header\].*\nSave lines 5 to 6 under \[Data\]"):
+        table(sheet)
+    assert list(table("[Data]\nid,name\nS1,leaf\n")) == [("S1", "leaf")]

@@ -203,6 +203,10 @@ HOSTILE = ["a b", "$(touch RAN)", "x[$(touch RAN)]", "';touch RAN;'"]
         "compgen -W {}",
         "bash -c 'echo {}'",
         'timeout 9 sh -ec "echo {}"',
+        "prlimit bash -euo pipefail -c 'echo {}'",
+        "exec setarch \"$(uname -m)\" /bin/sh '-c' -- 'echo {}'",
+        "echo echo {} | prlimit sh",
+        "xargs sh -c 'echo {}'",
         "echo echo {} | bash",
         "bash <<EOF\necho {}\nEOF",
         "source <(echo echo {})",
@@ -237,6 +241,7 @@ def test_only_plain_words_go_where_text_is_read_again(script):
     [
         """x={}; trap 'printf "<%s>" "$x"' EXIT""",
         """bash -c 'printf "<%s>" "$1"' _ {}""",
+        """grep -qs ssh {}; cat {} 2>&- | grep -q bash; printf '<%s>' {}""",
         """f() { printf '<%s>' {}; }; export -f f; timeout 9 bash -c f""",
         """f() { local x="$1"; printf '<%s>' "$x"; }; f {}""",
         """again() { local n=$1; shift; for ((i = 0; i < n; i++)); do "$@"; done; }; again 1 printf '<%s>' {}""",
@@ -293,3 +298,87 @@ def test_a_batch_gives_each_item_as_an_argument(command, printed):
 def test_a_batch_is_refused_where_its_items_would_run_together(command):
     with pytest.raises(InvalidRequest, match="an argument by itself"):
         Template(command, len(command) == 1, [], items(["a", "b"]), batch=2)
+
+
+@pytest.mark.parametrize(
+    "shell",
+    [
+        "sh -c",
+        "bash -ec",
+        "bash --norc -o pipefail -c",
+        "/bin/sh -c -e",
+        "xargs sh -c",
+        "prlimit bash -euo pipefail -c",
+        "env -u sh timeout 9 sh -c",
+    ],
+)
+@pytest.mark.parametrize("script", ["printf '<%s>' {}", 'printf %s "<{}>"', 'printf %s "$(printf %s "<{}>")"'])
+def test_a_value_stays_text_in_the_script_of_a_shell_after_the_dashes(shell, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for value in HOSTILE:
+        assert output(first([*shell.split(), script], items([value]))[1].argv) == f"<{value}>"
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("words", ["docker run --rm image sh -c", "docker run --entrypoint=sh -w /data image -c"])
+def test_a_value_is_quoted_for_the_shell_of_a_container(words):
+    assert first([*words.split(), "wc {}"], items(["a;b"]))[1].argv[-1] == "wc 'a;b'"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["fish", "-c", "wc {}"],
+        ["ssh", "lab1", "sh", "-c", "wc {}"],
+        ["flock", "lock", "-c", "wc {}"],
+        ["sh", "-c", "eval wc {}"],
+        ["sh", "-c", "wc ${x:-{}}"],
+    ],
+)
+def test_only_plain_words_go_where_no_quoting_is_safe(command):
+    assert "data_1" in first(command, items(["data_1"]))[1].argv[-1]
+    with pytest.raises(InvalidRequest, match="could be read as code"):
+        first(command, items(["a;b"]))
+
+
+@pytest.mark.parametrize("command", [["sh", "-c", "{}"], ["nice", "bash", "-c"], "{}", "nice sh -c {}", 'sh -c "{}"'])
+def test_a_placeholder_that_is_the_whole_script_is_code(command):
+    assert output(first(command, items(["echo a; echo b"]))[1].argv) == "a\nb\n"
+
+
+def test_a_grid_must_be_used_unless_it_is_there_to_repeat():
+    with pytest.raises(InvalidRequest, match=r"--grid seed: no placeholder uses it.*\n.*--grid _seed="):
+        first(["train", "{lr}"], grid("lr=1", "seed=1..3"))
+    assert first(["train", "{lr}"], grid("lr=1", "seed=2"), ["{seed}.pt"])[1] == (["train", "1"], ["2.pt"])
+    assert first(["train", "{lr}"], grid("lr=1", "_seed=2"))[1].argv == ["train", "1"]
+    assert first(["train"], grid("lr=1", "_seed=2"))[1].argv == ["train", "1"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "printed"), [("X={}", "in/a b.py|"), ("X={#}-{/.}", "1-a b|in/a b.py"), ("X={{}}", "{}|in/a b.py")]
+)
+def test_a_variable_is_filled_and_an_item_that_it_passes_on_whole_is_not_appended(variable, printed):
+    template = Template(['printf "%s|%s" "$X"'], True, [], items(["in/a b.py"]), variables=[variable])
+    task = template.expand(("in/a b.py",), 1)
+    assert output(task.argv) == output(["bash", "-c", template.shown(task)]) == printed
+
+
+@pytest.mark.parametrize("names", [["bert", "BERT"], ["caf\u00e9", "cafe\u0301"]])
+def test_outputs_collide_if_the_disk_does_not_tell_their_names_apart(names, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / names[0]).touch()
+    if not (tmp_path / names[1]).exists():
+        first([], items(names), ["out/{}.csv"])
+        assert os.listdir() == names[:1]
+        monkeypatch.setattr("clusterctl.sweep.outputs._what_disk_ignores", lambda folder: (True, True))
+    with pytest.raises(InvalidRequest, match=r"tasks 1 and 2 would both write .* this disk does not tell from"):
+        first([], items(names), ["out/{}.csv"])
+
+
+def test_brackets_in_an_output_are_said_to_make_a_glob(tmp_path):
+    with pytest.raises(InvalidRequest, match=r"is a glob.*\n.*write 'table\[\[\]1\].txt'"):
+        first([], None, ["table[1].txt"])
+    (tmp_path / "table[1].txt").touch()
+    template, task = first([], None, ["table[[]1].txt", "part[0-9]"])
+    assert (glob.glob(task.outs[0], root_dir=tmp_path), template.notices) == (["table[1].txt"], [])
+    assert "is a glob" in first([], None, ["loss[train].png"])[0].notices[0]

@@ -123,5 +123,5 @@ def test_aliases_come_from_the_ssh_configuration_and_its_includes(tmp_path, monk
 @pytest.mark.parametrize("line", ["lab1:4", "lab1:4 binding=rr", "lab0,lab1:4", "lab1:4:ifhn=eth0"])
 def test_a_count_of_slots_is_not_dialled_as_a_port(tmp_path, line):
     with pytest.raises(InvalidRequest, match=r"line 1: lab1:4 could be a count .*\nWrite `lab1 workers=4`"):
-        hostfile(tmp_path, line.encode())
-    assert [node.port for node in hostfile(tmp_path, b"ssh://lab1:4\nlab2:22\nlab3:2222")] == [4, 22, 2222]
+        read(tmp_path, line)
+    assert [node.port for node in read(tmp_path, "ssh://lab1:4\nlab2:22\nlab3:2222")] == [4, 22, 2222]

@@ -37,7 +37,7 @@ def test_a_signature_survives_json():
     assert Signature.from_json(describe(load)) == Signature(
         (
             Parameter("path", Type("path"), required=True, by_name=False),
-            Parameter("count", Type("int")),
+            Parameter("count", Type("int"), default_text="1"),
             Parameter("strict", Type("bool"), required=True, by_position=False),
         )
     )

@@ -4,6 +4,8 @@ import array
 import contextlib
 import fcntl
 import os
+import re
+import select
 import stat
 import sys
 import termios
@@ -56,6 +58,11 @@ if TYPE_CHECKING:
 # This gives a node time to kill what ignores SIGTERM, or to be given up if it is silent.
 _CANCEL_SECONDS = 20.0
 _GLANCE_SECONDS = 0.2
+# A command with {} and no inputs waits this long for a pipe's first data. Under ssh or in CI, none may ever come.
+_PIPE_SECONDS = 5.0
+_ITEM = re.compile(r"(?<!\$)\{1?(?:\.|/|//|/\.)?\}")
+# After these options of find and xargs, {} is their own.
+_OWN_BRACES = re.compile(r"""\s-(?:exec|execdir|ok)\s.*?[;+]|\bxargs\s[^|;]*?-\w*(?:I\s*["']?\{\}|i\s).*""", re.DOTALL)
 
 
 class SubmitMode(NamedTuple):
@@ -90,7 +97,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
     if mode.retried and client.address.is_remote:  # Its successes count only if their outputs are here.
         client.collect(mode.retried)
     reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried or plan.request.cache else None
-    writer = submission.send(on_end=_on_end(submission.request, mode.detach))
+    writer = submission.send(on_end=_on_end(submission.request, plan.variables, mode.detach))
     if reusable and mode.retried and not mode.fresh and not plan.request.gang:
         _tell_of_reuse(reusable, submission)
     reporter, noted = None, note_unread(plan.request)
@@ -154,13 +161,13 @@ def _latest_retries(client: Client, jobs: Sequence[int]) -> list[int]:
     return [job.id for job in latest.values()]
 
 
-def _on_end(request: Request, detached: bool) -> Ending | None:
+def _on_end(request: Request, variables: Sequence[str], detached: bool) -> Ending | None:
     """Say what the head is to do when the job ends. It saves the results for a detached job, and for `--on-done`."""
     output, junit, _, verbatim = request.report
     files = [f"--output={output}"] * bool(output) + [f"--junit={junit}"] * bool(junit)
     saves = files and (detached or request.on_done) and not request.away
     words = ["results", *files, *["--verbatim"] * verbatim] if saves else []
-    return Ending(words, request.on_done, request.folder, request.variables) if words or request.on_done else None
+    return Ending(words, request.on_done, request.folder, variables) if words or request.on_done else None
 
 
 def _cancel(client: Client, job: int) -> bool:
@@ -281,7 +288,8 @@ def retry(
     except OSError as error:
         raise InvalidRequest(f"job {old.id} was submitted from {request.folder}: {error.strerror}") from None
     plan = _plan(request)
-    mode = SubmitMode(json, detach, False, control.after or (), old, everything, secrets_for(request, control.secret))
+    secrets = secrets_for(request, control.secret)
+    mode = SubmitMode(json, detach, after=control.after or (), retried=old, fresh=everything, secrets=secrets)
 
     def again(client: Client) -> Conclusion:
         return submit_plan(client, plan, mode)
@@ -302,18 +310,21 @@ def print_tasks(plan: JobPlan, tasks: Iterable[Planned], json: bool) -> None:
         for line in plan.commands():
             print(line)
         return
-    for invocation, cells in tasks:
+    for invocation, cells, variables in tasks:
         args = arguments_json(invocation, list(cells), request)
         if json:
             command = {"command": command_json(invocation)} if request.is_command else {}
             terminal.print_json({"args": args, **command, "outputs": output_names(invocation)})
         else:
-            print(*(quote(word.replace("\0", "\\0")) for word in (request.target, *argument_words(args))))
+            words = (*variables, request.target, *argument_words(args))
+            print(*(quote(word.replace("\0", "\\0")) for word in words))
 
 
 def _plan(request: Request) -> JobPlan:
     plan = JobPlan(request)
     check_report(plan.request)
+    if not request.retry_of:
+        _refuse_piped_items(plan.request)
     for notice in plan.notices:
         terminal.notice(notice)
     return plan
@@ -367,15 +378,33 @@ def read_stdin() -> Iterator[bytes]:
     return bounded("stdin", iter(lambda: sys.stdin.buffer.read(CHUNK_BYTES), b""))
 
 
-def note_unread(request: Request) -> bool:
-    """Say so if data is waiting on stdin that the job does not take, and give whether it is. Nothing is consumed."""
+def _has_unread_data(patience: float = 0.0) -> bool:
+    """Tell whether data is waiting on stdin, or comes within that many seconds. Nothing is consumed."""
     waiting = array.array("i", [0])
     with contextlib.suppress(OSError):
         mode = os.fstat(0).st_mode
         if stat.S_ISFIFO(mode) or stat.S_ISREG(mode):
+            select.select([0], [], [], patience)
             fcntl.ioctl(0, termios.FIONREAD, waiting)
-    if waiting[0]:
+    return waiting[0] > 0
+
+
+def _refuse_piped_items(request: Request) -> None:
+    """Refuse `ls | clusterctl run -- gzip {}`, which is how xargs and GNU parallel take their items."""
+    if not request.is_command or request.columns or request.stdin is not None:
+        return
+    found = _ITEM.search(_OWN_BRACES.sub("", " ".join(request.words)))
+    if found and _has_unread_data(_PIPE_SECONDS):
+        raise InvalidRequest(
+            f"{found[0]} would stay as it is, because the data on stdin is not read as items\n"
+            "For a task a line, add --each -. If the braces are the command's own, add --stdin or </dev/null."
+        )
+
+
+def note_unread(request: Request) -> bool:
+    """Say so if data is waiting on stdin that the job does not take, and give whether it is."""
+    if waiting := _has_unread_data():
         lone = request.is_command and not request.many
         advice = "--stdin passes it to the command, and " * lone + "--each - makes a task of each line."
         terminal.notice(f"the data on stdin is not read: {advice}")
-    return bool(waiting[0])
+    return waiting
