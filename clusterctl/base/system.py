@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import resource
 import signal
 import sys
@@ -70,7 +71,14 @@ def start_time_now() -> float:
 
 
 def resident_bytes(pid: int) -> int:
-    """Give the memory that a process has in use, or 0 if it has exited."""
+    """Give the memory that a process has in use, or 0 if it has exited. Linux leaves out the pages of files on disk."""
+    if LINUX and (sizes := re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+)", _read(f"/proc/{pid}/status"), re.MULTILINE)):
+        return sum(map(int, sizes)) * 1024
+    return resident_with_files(pid)
+
+
+def resident_with_files(pid: int) -> int:
+    """Give a process's resident size as the system's peaks count it, or 0 if it has exited."""
     if LINUX:
         words = _read(f"/proc/{pid}/statm").split()
         return int(words[1]) * resource.getpagesize() if words else 0

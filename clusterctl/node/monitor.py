@@ -16,7 +16,7 @@ import psutil
 from clusterctl.base import processes, system
 from clusterctl.base.limits import MIB, TICK_SECONDS
 from clusterctl.base.processes import PACKAGE, Process
-from clusterctl.node import gpus
+from clusterctl.node import gpus, memory
 from clusterctl.node.activity import is_due
 from clusterctl.node.masking import Masker
 from clusterctl.node.pool import RunnerHandle
@@ -64,10 +64,14 @@ class Monitor:
             except subprocess.TimeoutExpired:
                 self._gpus_due = 0.0
             except OSError as error:
-                if not (self._ledger or isinstance(error, FileNotFoundError)):
-                    self._log(f"it has no GPUs, and will look again each minute: {error}")
-                self._ledger = self._ledger or gpus.Ledger(gpus.Inventory())
-                self._gpus_due = math.inf if isinstance(error, FileNotFoundError) else time.monotonic() + NO_GPU_SECONDS
+                if isinstance(error, FileNotFoundError):
+                    line = "it has no GPUs, since nvidia-smi is not on its PATH, which --setup can set"
+                else:
+                    line = f"it has no GPUs, and will look again each minute: {error}"
+                    self._gpus_due = time.monotonic() + NO_GPU_SECONDS
+                if not self._ledger:
+                    self._ledger = gpus.Ledger(gpus.Inventory())
+                    self._loop.soon(lambda: self._log(line))  # The log is the loop's alone.
             finally:
                 answered.set()
 
@@ -152,10 +156,11 @@ class Monitor:
                 attempt.observed().peak_bytes = max(used, attempt.observed().peak_bytes)
                 slot.kill(attempt, Error("memory", "MemoryError", message, "node"))
 
+        def look() -> int:
+            return memory.in_use([each.pid for each in _task_processes(runner)], limit + leftover) - leftover
+
         self._measuring.add(slot)
-        self._loop.in_thread(
-            lambda: _memory([each.pid for each in _task_processes(runner)], limit + leftover) - leftover, on_measured
-        )
+        self._loop.in_thread(look, on_measured)
 
 
 def in_allocation() -> bool:
@@ -174,8 +179,8 @@ def capacity(is_slurm_node: bool) -> tuple[int, int]:
     cards = given("GPUS_ON_NODE") or len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
     # A batch job of the user's own may have inherited one of these beside the one that Slurm has set.
     limits = given("MEM_PER_NODE"), given("MEM_PER_CPU") * cpus, given("MEM_PER_GPU") * cards
-    memory = min([system.usable_memory(), *(limit * MIB for limit in limits if limit)])
-    return (cpus or usable) if is_slurm_node else min(cpus or usable, usable), memory
+    size = min([system.usable_memory(), *(limit * MIB for limit in limits if limit)])
+    return (cpus or usable) if is_slurm_node else min(cpus or usable, usable), size
 
 
 def stack_of(runner: RunnerHandle | None) -> str:
@@ -210,15 +215,5 @@ def _usage(runner: RunnerHandle, descendants: list[Process], peak: int) -> tuple
     pids, (own, reaped) = [process.pid for process in descendants], system.cpu_seconds(runner.process.pid)
     cpu = reaped + sum(sum(system.cpu_seconds(pid)) for pid in pids)
     if runner.key and runner.key.commands:
-        return cpu, _memory(pids, peak)
-    return cpu + own, _memory([runner.process.pid, *pids], peak)
-
-
-def _memory(pids: list[int], limit: int) -> int:
-    """Return the bytes in use. Shared pages are slow to count once, so that is done only above the limit."""
-    resident, proportional = sum(map(system.resident_bytes, pids)), 0
-    for pid in pids if resident > limit else ():
-        with contextlib.suppress(psutil.Error):
-            full = psutil.Process(pid).memory_full_info()
-            proportional += getattr(full, "pss", full.uss)
-    return proportional or resident
+        return cpu, memory.in_use(pids, peak)
+    return cpu + own, memory.in_use([runner.process.pid, *pids], peak)

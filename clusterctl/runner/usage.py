@@ -22,7 +22,7 @@ class Meter:
         self._own = time.process_time()
         self._reaped = self._living = 0.0
         self._largest_child = 0
-        self._resident = system.resident_bytes(os.getpid())
+        self._resident = system.resident_with_files(os.getpid())
 
     @property
     def is_dazzled(self) -> bool:
@@ -43,7 +43,7 @@ class Meter:
         reaped, self._reaped = self._reaped, usage.ru_utime + usage.ru_stime
         if seconds > _BRIEF_SECONDS or (self._living and reaped != self._reaped):
             self._living = _cpu_of_descendants()
-            peak, self._resident = system.take_peak(), system.resident_bytes(os.getpid())
+            peak, self._resident = system.take_peak(), system.resident_with_files(os.getpid())
         if system.peak_in(usage) > self._largest_child:
             self._largest_child = system.peak_in(usage)
             peak = max(peak, self._largest_child)
