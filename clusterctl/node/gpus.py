@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from clusterctl.base import system
@@ -15,8 +15,13 @@ from clusterctl.protocol.model import Card
 _QUERY_SECONDS = 120.0
 _GPU_LINE = re.compile(r"GPU (\d+): (.*) \(UUID: ")
 _MIG_LINE = re.compile(r"\s+MIG \S*?(\d+)gb\S*\s+Device\s+\d+: \(UUID: (MIG-[^)]+)\)")
-# An instance has a little less memory than its profile's name says.
-_MIG_SHARE = 0.95
+# An instance has less memory than its profile's name says: 95% or more in these sizes, which are the A100's and
+# H100's, and as little as 88% in others (10.62 GiB in 1g.12gb, and 16 in 1g.18gb).
+_MIG_SHARES, _LEAST_MIG_SHARE = dict.fromkeys((5, 10, 20, 40, 80), 0.95), 0.88
+# WSL has nvidia-smi here, which is not on the PATH of a login over ssh.
+_WSL_PROGRAMS = "/usr/lib/wsl/lib"
+# A GPU that has no memory of its own, such as the GB10, gives one of these for its size.
+_NO_SIZE = ("[N/A]", "[Not Supported]")
 
 
 class Inventory(NamedTuple):
@@ -39,7 +44,7 @@ def find(in_allocation: bool) -> Inventory:
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES", "" if in_allocation else None)  # Slurm unsets it for no GPUs.
     if allowed == "":
         return Inventory()
-    gpus, (models, instances) = _gpus(), _listing()
+    gpus, (models, instances) = _gpus(_processes), _listing()
     if allowed is None:
         cards = [card for gpu in gpus.values() for card in instances.get(gpu.id, [gpu])]
         return Inventory(cards, {gpu.id: uuid for uuid, gpu in gpus.items() if gpu in cards})
@@ -69,8 +74,8 @@ def find(in_allocation: bool) -> Inventory:
 
 def sample() -> Sample:
     """Measure all GPUs. This blocks, and raises `OSError` or a `SubprocessError` if nvidia-smi is of no use."""
-    rows = _table("--query-compute-apps=gpu_uuid,pid,used_memory", 3)
-    return Sample(_gpus(), [(uuid, int(pid), _number(used) * MIB) for uuid, pid, used in rows if pid.isdigit()])
+    processes = _processes()
+    return Sample(_gpus(lambda: processes), processes)
 
 
 class Ledger:
@@ -110,13 +115,22 @@ class Ledger:
         return held
 
 
-def _gpus() -> dict[str, Card]:
-    rows = _table("--query-gpu=index,uuid,memory.used,memory.total,utilization.gpu", 5)
-    return {
-        uuid: Card(index, _number(total) * MIB, _number(used) * MIB, load=_number(load) / 100)
-        for index, uuid, used, total, load in rows
-        if index.isdigit()
-    }
+def _processes() -> list[tuple[str, int, int]]:
+    rows = _table("--query-compute-apps=gpu_uuid,pid,used_memory", 3)
+    return [(uuid, int(pid), _number(used) * MIB) for uuid, pid, used in rows if pid.isdigit()]
+
+
+def _gpus(processes: Callable[[], list[tuple[str, int, int]]]) -> dict[str, Card]:
+    """Give the GPUs by UUID. One that shares the machine's memory has that size, and its processes' use."""
+    gpus = {}
+    for index, uuid, used, total, load in _table("--query-gpu=index,uuid,memory.used,memory.total,utilization.gpu", 5):
+        if total in _NO_SIZE:
+            sizes = system.usable_memory(), sum(size for its_uuid, _, size in processes() if its_uuid == uuid)
+        else:
+            sizes = _number(total) * MIB, _number(used) * MIB
+        if index.isdigit():
+            gpus[uuid] = Card(index, *sizes, load=_number(load) / 100)
+    return gpus
 
 
 def _listing() -> tuple[set[str], dict[str, list[Card]]]:
@@ -127,7 +141,8 @@ def _listing() -> tuple[set[str], dict[str, list[Card]]]:
             index = gpu[1]
             models.add(gpu[2])
         elif mig := _MIG_LINE.match(line):
-            instances.setdefault(index, []).append(Card(mig[2], int(int(mig[1]) * GIB * _MIG_SHARE)))
+            size = int(mig[1]) * GIB * _MIG_SHARES.get(int(mig[1]), _LEAST_MIG_SHARE)
+            instances.setdefault(index, []).append(Card(mig[2], int(size)))
     return models, instances
 
 
@@ -142,7 +157,8 @@ def _table(query: str, columns: int) -> list[list[str]]:
 def _nvidia_smi(*arguments: str) -> str:
     """One card that has fallen off the bus makes it fail, though it has listed the others, so that is no failure."""
     command = ["nvidia-smi", *arguments]
-    done = subprocess.run(command, capture_output=True, errors="replace", text=True, timeout=_QUERY_SECONDS)
+    variables = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), _WSL_PROGRAMS])}
+    done = subprocess.run(command, env=variables, capture_output=True, errors="replace", timeout=_QUERY_SECONDS)
     if done.returncode and "GPU-" not in done.stdout and not arguments[0].startswith("--query-compute"):
         raise OSError(" ".join(f"nvidia-smi failed: {done.stdout} {done.stderr}".split()))
     return done.stdout

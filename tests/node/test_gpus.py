@@ -1,14 +1,16 @@
 """Which cards a node finds, whose their memory is, and how large a node in an allocation takes itself to be."""
 
 import os
+import threading
 
 import pytest
 
 from clusterctl.base import system
 from clusterctl.base.limits import GIB, MIB
 from clusterctl.node import gpus
-from clusterctl.node.monitor import capacity
+from clusterctl.node.monitor import Monitor, capacity
 from clusterctl.protocol.model import Card
+from clusterctl.transport.loop import EventLoop
 from tests import cuda
 
 
@@ -55,6 +57,42 @@ def test_each_mig_instance_is_a_card(find, variables, ids):
 def test_indexes_on_a_mixed_machine_keep_the_meaning_that_they_had(find, order, size, in_bus_order):
     found = find([1000, 8000], CUDA_VISIBLE_DEVICES="1", CUDA_DEVICE_ORDER=order)
     assert (found.cards, found.in_bus_order) == ([Card("1", size * MIB)], in_bus_order)
+
+
+@pytest.mark.parametrize(("profile", "gib"), [("1g.10gb", 9.5), ("1g.12gb", 10.62), ("1g.18gb", 16), ("1g.24gb", 21.5)])
+def test_a_mig_instance_is_never_taken_for_more_than_it_has(find, profile, gib):
+    assert 0.95 * gib * GIB < find([140_000], [profile]).cards[0].size <= gib * GIB
+
+
+def test_a_card_without_memory_of_its_own_has_the_machines(find, tmp_path):
+    find([1000])
+    (tmp_path / "nvidia-smi").write_text(f"""#!/bin/sh
+        case $1 in
+            -L) echo 'GPU 0: NVIDIA GB10 (UUID: GPU-0f)' ;;
+            --query-gpu*) echo '0, GPU-0f, [N/A], [N/A], 3' ;;
+            *) echo 'GPU-0f, 1, 600'; echo 'GPU-0f, {os.getpid()}, 100' ;;
+        esac""")
+    ledger = gpus.Ledger(gpus.find(in_allocation=False))
+    assert ledger.cards == [Card("0", system.usable_memory(), 700 * MIB, 700 * MIB, 0.03)]
+    assert ledger.enter(gpus.sample(), {7: (["0"], [os.getpid()])}) == {7: 100 * MIB}
+    assert ledger.cards[0].others == 600 * MIB
+
+
+def test_nvidia_smi_is_found_where_wsl_has_it(find, tmp_path, monkeypatch):
+    monkeypatch.setattr(gpus, "_WSL_PROGRAMS", str(tmp_path))
+    assert find([1000], PATH="/nowhere").cards == [Card("0", 1000 * MIB)]
+
+
+def test_a_node_without_nvidia_smi_logs_that_from_its_loop(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(gpus, "_WSL_PROGRAMS", str(tmp_path))
+    loop, logged = EventLoop(), []
+    Monitor(loop, lambda line: logged.append((threading.current_thread(), line))).find_gpus(seconds=60)
+    loop.turn(0)
+    loop.close()
+    [(thread, line)] = logged
+    assert thread is threading.current_thread() and "nvidia-smi is not on its PATH" in line
 
 
 def test_in_a_container_what_a_card_gains_under_a_task_is_the_tasks():
