@@ -7,7 +7,7 @@ import contextlib
 import os
 import shutil
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 
@@ -18,7 +18,7 @@ from clusterctl.protocol.model import File
 
 
 class Workspace:
-    """Its methods block, and may be called from several threads. A file is only ever replaced by a rename."""
+    """Its methods block, except `note_sent`, and may be called from several threads. A rename replaces each file."""
 
     def __init__(self, root: Path, cache: BlobDirectory) -> None:
         self.root = str(root)
@@ -31,13 +31,15 @@ class Workspace:
         self._borrowers: Counter[str] = Counter()
         self._lent: set[str] = set()  # These files are here only for the tasks that have borrowed them.
         self._lock = threading.Lock()
+        # The node's loop cannot wait for the lock, which a long copy may hold, so it leaves its notes here.
+        self._sent: deque[tuple[File, Stamp | None]] = deque()
 
     def here(self, path: str) -> str:
         return self.root + _normal(path)
 
     def reset(self, files: Sequence[File], folder: str) -> None:
         """Make it a copy of these files and nothing else, for a new job. Only what differs is copied."""
-        with self._lock:
+        with self._locked():
             self.listed = {_normal(file.path): file for file in files}
             above = {str(parent) for path in {*map(os.path.dirname, self.listed), folder} for parent in _and_up(path)}
             for path in list(tree(self.root))[1:]:
@@ -53,7 +55,7 @@ class Workspace:
 
     def update(self, files: Sequence[File]) -> None:
         """Follow what has changed at home, between two rounds of one job. What its tasks have written stays."""
-        with self._lock:
+        with self._locked():
             before, self.listed = self.listed, {_normal(file.path): file for file in files}
             for path in sorted(before.keys() - self.listed.keys(), reverse=True):
                 with contextlib.suppress(OSError):  # A folder that still holds anything stays.
@@ -65,7 +67,7 @@ class Workspace:
 
     def lacking(self, files: Iterable[File], checkpoint: str = "") -> list[File]:
         """Give those of the files whose content `lend` would need."""
-        with self._lock:
+        with self._locked():
             top = self._resolved(checkpoint) if checkpoint else ""
             return [file for file in self._located(files) if file.key and not self._has(file, top)]
 
@@ -74,7 +76,7 @@ class Workspace:
 
         Its checkpoint becomes just as it is at home, unless another rank is using it.
         """
-        with self._lock:
+        with self._locked():
             files, top = self._located(files), self._resolved(checkpoint) if checkpoint else ""
             if checkpoint and not top:
                 raise OSError(f"the checkpoint {checkpoint} lies behind a link that leads out of the project's copy")
@@ -98,7 +100,7 @@ class Workspace:
 
     def take_back(self, paths: Sequence[str], keep: bool = False) -> None:
         """Remove the files that were added for a task, unless another has them too or they have been changed."""
-        with self._lock:
+        with self._locked():
             for path in paths:
                 self._borrowers[path] -= 1
                 if self._borrowers[path] <= 0:
@@ -109,11 +111,18 @@ class Workspace:
 
     def note_sent(self, file: File, then: Stamp | None) -> None:
         """Note that this version has gone home from here, so that it is not brought back over a newer one."""
-        with self._lock:
-            self._known[file.path] = file._replace(key=""), then
+        self._sent.append((file._replace(key=""), then))
 
     def remove(self) -> None:
         remove(self.root)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock:
+            while self._sent:
+                file, then = self._sent.popleft()
+                self._known[file.path] = file, then
+            yield
 
     def _resolved(self, path: str) -> str:
         """Give the path that this one leads to through the links here, or nothing if that is outside the root."""

@@ -1,6 +1,8 @@
 """A workspace is a faithful copy for each job, and changes under a job only as its home does."""
 
 import os
+import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -100,3 +102,23 @@ def test_nothing_is_lent_or_removed_behind_a_link_that_leads_out_of_the_copy(cop
     with pytest.raises(OSError, match="leads out of"):
         copy.lend([], "/p/ckpt/1.pt")
     assert (shared / "1.pt").read_text() == "precious"
+
+
+def test_a_long_copy_does_not_hold_up_the_nodes_loop(copy, monkeypatch):
+    copy.reset([], "/p")
+    write(copy, "/p/out", "made here")
+    copying, noted, copyfile, in_time = threading.Event(), threading.Event(), shutil.copyfile, []
+
+    def slow_copy(*paths):
+        copying.set()
+        in_time.append(noted.wait(10))
+        copyfile(*paths)
+
+    monkeypatch.setattr(shutil, "copyfile", slow_copy)
+    lending = threading.Thread(target=copy.lend, args=[[File("/p/large", "f-1", 3)]])
+    lending.start()
+    copying.wait()
+    copy.note_sent(sent := File("/p/out", "f-2", 3), stamp(copy.here("/p/out")))
+    noted.set()
+    lending.join()
+    assert in_time == [True] and copy.lacking([sent]) == []
