@@ -10,7 +10,7 @@ from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.model import HEAD, Environment, Error, File, RequestError, Spec, host_trouble, unavailable
 from clusterctl.protocol.node import FindFiles, FindProject, Peer
-from clusterctl.transport.coroutines import Coroutine, Coroutines, answer_to, run_in_thread
+from clusterctl.transport.coroutines import Coroutine, Coroutines, answer_to, node_fault, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 from clusterctl.transport.transfers import FIRST_CHUNK_BYTES, Transfers
@@ -135,6 +135,8 @@ class JobDirectories:
             directory.error = error.error
         except OSError as error:
             directory.error = host_trouble("copy the project", error)
+        except Exception as error:
+            directory.error = node_fault("copy the project", error)
         if directory.error:
             del self._directories[_key(spec)]
             if spoilt := directory.workspace:

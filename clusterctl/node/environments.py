@@ -50,7 +50,7 @@ from clusterctl.protocol.software import (
     Surveyed,
     TakeSurvey,
 )
-from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, run_in_thread
+from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, node_fault, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 from clusterctl.transport.transfers import Transfers
@@ -318,6 +318,8 @@ class Environments:
             environment.error = error.error
         except (OSError, Malformed) as error:
             environment.error = host_trouble("install the job's packages", error)
+        except Exception as error:
+            environment.error = node_fault("install the job's packages", error)
         if environment.error:
             del self._jobs[key]
         environment.ready = True

@@ -1,8 +1,12 @@
 """A node masks a job's secrets in all that it tells the head of an attempt, other than its values and files."""
 
+import bisect
+import html
+import json
 import os
 import re
 from collections.abc import Sequence
+from urllib.parse import quote, quote_plus
 
 from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.protocol.model import STDERR, STDOUT, Error
@@ -13,13 +17,15 @@ _CUT = "…".encode()
 
 
 class Masker:
-    """A secret is masked as it is and as Python's `repr` spells it. So is each line of one that has several."""
+    """A secret is masked in each of its `_spellings`. So is each line of one that has several."""
 
     def __init__(self, secrets: Sequence[str]) -> None:
         values = [secret.partition("=")[2] for secret in secrets]
-        forms = {form for value in values for form in (value, repr(value)[1:-1], *value.splitlines())}
-        self._forms = sorted((os.fsencode(form) for form in forms if len(form) >= SECRET_CHARACTERS), key=len)[::-1]
-        self._pattern = re.compile(b"|".join(map(re.escape, self._forms)) or b"(?!)")
+        texts = [text for value in values for text in (value, *value.splitlines()) if len(text) >= SECRET_CHARACTERS]
+        self._forms = sorted({os.fsencode(form) for text in texts for form in _spellings(text)})
+        self._longest = max(map(len, self._forms), default=0)
+        # In reverse order, a form is tried before any that it begins with.
+        self._pattern = re.compile(b"|".join(map(re.escape, reversed(self._forms))) or b"(?!)")
         self._held: dict[int, bytes] = {}
         self._has_changed_stdout = False
 
@@ -48,23 +54,51 @@ class Masker:
             data = data[: self._safe_length(data.removesuffix(_CUT))] + _CUT
         return self.masked(data).decode(errors="surrogatepass")
 
+    def report(self, content: bytes) -> bytes:
+        """Mask a test report. XML has endless ways to spell a text, so it is parsed and written anew. This blocks."""
+        from xml.etree import ElementTree
+
+        try:
+            root = ElementTree.fromstring(content)
+            for element in root.iter():
+                element.text, element.tail = self.text(element.text or ""), self.text(element.tail or "")
+                element.attrib = {name: self.text(value) for name, value in element.attrib.items()}
+            return ElementTree.tostring(root, encoding="unicode").encode()
+        except (ElementTree.ParseError, ValueError, LookupError, RecursionError) as error:
+            # Nothing would be read from it, so all that is kept is a fault in the same place, to tell the user of.
+            line, column = getattr(error, "position", (1, 0))
+            return b"\n" * (line - 1) + b" " * column + b"?"
+
     def error(self, error: Error) -> Error:
         pickled = b"" if self._pattern.search(error.pickled) else error.pickled
         return error._replace(message=self.text(error.message), traceback=self.text(error.traceback), pickled=pickled)
 
     def _safe_length(self, data: bytes) -> int:
         """Count the bytes before an end that may be the start of a secret."""
-        starts = range(max(0, len(data) - len(self._forms[0]) + 1), len(data)) if self._forms else ()
-        unsure = (
-            n for n in starts if any(len(form) > len(data) - n and form.startswith(data[n:]) for form in self._forms)
-        )
-        cut = next(unsure, len(data))
+        starts = range(max(0, len(data) - self._longest + 1), len(data))
+        cut = next((start for start in starts if self._begins_a_form(data[start:])), len(data))
         for match in self._pattern.finditer(data):
             if match.start() < cut < match.end():
                 cut = match.start()
         return cut
 
+    def _begins_a_form(self, end: bytes) -> bool:
+        following = bisect.bisect_right(self._forms, end)
+        return following < len(self._forms) and self._forms[following].startswith(end)
+
     def _masked_output(self, stream: int, data: bytes) -> bytes:
         masked = self.masked(data)
         self._has_changed_stdout |= stream == STDOUT and masked != data
         return masked
+
+
+def _spellings(text: str) -> list[str]:
+    """Give a text as it is, and as Python, JSON, a URL and XML commonly write it."""
+    data, markup = os.fsencode(text), html.escape(text, quote=False)
+    # Within a text that has both kinds of quote, `repr` escapes the single ones.
+    python = [repr(text)[1:-1], repr(text + '"')[1:-2], repr(data)[2:-1]]
+    in_json = [json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]]
+    url = [quote(data), quote(data, safe=""), quote_plus(data)]
+    # The last is what a parser makes of an attribute whose tabs and line ends were not escaped.
+    xml = [markup, markup.replace('"', "&quot;"), html.escape(text), re.sub(r"\r\n|[\t\n\r]", " ", text)]
+    return [text, *python, *in_json, *url, *xml]

@@ -42,7 +42,7 @@ from clusterctl.protocol.runner import (
     Want,
     Wrote,
 )
-from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
+from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, node_fault
 
 _EARLY_OUTPUT_PIECES = 64
 _NO_GPUS = GpuNeed()
@@ -155,7 +155,7 @@ class Slot:
     def _stage(self, attempt: LocalAttempt) -> Coroutine[None]:
         try:
             yield from self._staging.bring_inputs(attempt)
-        except (InputLost, RequestError) as problem:
+        except Exception as problem:
             if attempt in self.waiting:
                 self.waiting.remove(attempt)  # Those of a runner that has ended may be ahead of it by now.
                 self._refuse(attempt, problem)
@@ -249,11 +249,13 @@ class Slot:
         while runner.early_output and self.index != NO_WORKER:
             self.on_output(*runner.early_output.pop(0))
 
-    def _refuse(self, attempt: LocalAttempt, problem: InputLost | RequestError) -> None:
+    def _refuse(self, attempt: LocalAttempt, problem: Exception) -> None:
         if isinstance(problem, InputLost):
             self._staging.give_back(attempt)
-        else:
+        elif isinstance(problem, RequestError):
             self._fail(attempt, problem.error)
+        else:
+            self._fail(attempt, node_fault("bring the task's inputs", problem))
 
     def _fail(self, attempt: LocalAttempt, error: Error) -> None:
         self._staging.report(attempt, Done(attempt.id, attempt.task, 0.0, error=error))

@@ -39,7 +39,7 @@ from clusterctl.protocol.node import (
     Stored,
 )
 from clusterctl.protocol.runner import Collect
-from clusterctl.transport.coroutines import Coroutine, Coroutines, run_in_thread
+from clusterctl.transport.coroutines import Coroutine, Coroutines, node_fault, run_in_thread
 from clusterctl.transport.transfers import PullFailed, Transfers
 
 # This much of what a task printed last is searched for the names of files that it lacked.
@@ -288,6 +288,17 @@ class Staging:
         self._coroutines.start(self._deliver(attempt, done))
 
     def _deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
+        try:
+            done = yield from self._send_files(attempt, done)
+        except Exception as cause:
+            fault = node_fault("send the task's files", cause)
+            if done.error:
+                self._remark(attempt, fault.message)
+            done = done._replace(values=(), error=done.error or fault)
+        del self._delivering[attempt.id]
+        self.report(attempt, done)
+
+    def _send_files(self, attempt: LocalAttempt, done: Done) -> Coroutine[Done]:
         files, error = self._files_of(attempt), done.error
         alone = not any(other.checkpoint == files.checkpoint for other in self._neighbours(attempt, ended=False))
         steps = [files.checkpointer.save_at_last(error, alone)] if files.checkpointer else []
@@ -304,14 +315,17 @@ class Staging:
                 error = yield from files.explain(done.error, attempt.last_words)
         if contested := (yield from files.settle_contests(lambda: self._neighbours(attempt))):
             self._link.keep(contested)
-        del self._delivering[attempt.id]
         staged = [*done.staged, *files.staged()]
-        self.report(attempt, done._replace(values=() if error else done.values, error=error, staged=staged))
+        return done._replace(values=() if error else done.values, error=error, staged=staged)
 
     def _send_artifacts(self, attempt: LocalAttempt, files: TaskFiles) -> Coroutine[None]:
-        sources, reports = yield from run_in_thread(self._io.loop, files.find_artifacts)
-        if masker := attempt.masker:
-            reports = [report._replace(content=masker.masked(report.content)) for report in reports]
+        def find() -> tuple[dict[str, str], list[Attachment]]:
+            sources, reports = files.find_artifacts()
+            if masker := attempt.masker:
+                reports = [report._replace(content=masker.report(report.content)) for report in reports]
+            return sources, reports
+
+        sources, reports = yield from run_in_thread(self._io.loop, find)
         if reports:
             self.attach(attempt, REPORTED, reports)
         yield from files.send(sources)

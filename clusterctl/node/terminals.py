@@ -21,7 +21,7 @@ from clusterctl.node.staging import LocalAttempt
 from clusterctl.protocol.model import STDERR, STDOUT, Error, host_trouble
 from clusterctl.protocol.node import Abort
 from clusterctl.protocol.terminal import Exchange, Exchanged, Shown
-from clusterctl.transport.coroutines import Coroutine, Coroutines, until
+from clusterctl.transport.coroutines import Coroutine, Coroutines, node_fault, until
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 
@@ -169,6 +169,8 @@ class Terminals:
             answer = (yield from self._serve(terminal, exchange)) if terminal else _failure(_GONE)
         except (OSError, termios.error) as error:
             answer = _failure(host_trouble("open a terminal", error))
+        except Exception as error:
+            answer = _failure(node_fault("serve the terminal", error))
         self._link.send(answer._replace(serial=exchange.serial))
 
     def _open(self, exchange: Exchange) -> Terminal | None:

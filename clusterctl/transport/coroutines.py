@@ -2,9 +2,11 @@
 
 import errno
 import time
+import traceback
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
+from clusterctl.base.files import log
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.model import Error, RequestError
@@ -84,9 +86,23 @@ class Coroutines:
         self.fresh = True
 
     def step(self) -> None:
-        """Run each coroutine until it yields or ends."""
+        """Run each coroutine until it yields or ends. A fault in one must not cost everyone the daemon."""
         running, self._running, self.fresh = self._running, [], False
-        self._running[:0] = [coroutine for coroutine in running if next(coroutine, True) is None]
+        self._running[:0] = [coroutine for coroutine in running if _has_more(coroutine)]
+
+
+def _has_more(coroutine: Coroutine[None]) -> bool:
+    try:
+        return next(coroutine, True) is None
+    except Exception:
+        log(traceback.format_exc())
+        return False
+
+
+def node_fault(action: str, cause: Exception) -> Error:
+    """Make the error for an exception that a node's coroutine did not expect, so that nothing is left waiting."""
+    message = f"its node failed to {action}: {cause!r}\nThat is a bug in clusterctl. Please report the traceback."
+    return Error("crashed", "WorkerLost", message, "node", traceback="".join(traceback.format_exception(cause)))
 
 
 def until(

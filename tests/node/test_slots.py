@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from clusterctl.base.limits import EXIT_SECONDS, GIB, INTERRUPT_SECONDS, MIB, TAKE_BACK_SECONDS
+from clusterctl.node.staging import LocalAttempt, Staging
 from clusterctl.protocol import node as messages
 from clusterctl.protocol.codec import Malformed, Vocabulary, encode, pack
 from clusterctl.protocol.ids import task_id
@@ -29,6 +30,8 @@ from clusterctl.protocol.node import (
     Returned,
     Welcome,
 )
+from clusterctl.protocol.runner import Collect
+from clusterctl.transport.coroutines import Coroutines
 from clusterctl.transport.link import PING, REDIAL_SECONDS, Answer, Ask, FrameSequence, unwrap, wrap
 from clusterctl.transport.transfers import Transfers
 from tests.core.simulation.network import MemoryStore, Network, Process
@@ -284,3 +287,33 @@ def test_the_end_of_a_job_frees_its_runner_or_ends_it(story, script, reused, kil
     assert story.said(JobEnded) == [JobEnded(1, killed)]
     assert succeeded(story.end_of(story.assign(job=2)))
     assert (story.pids() == [pid]) == reused
+
+
+def faulty(*_):
+    yield
+    raise KeyError("a bug")
+
+
+def test_a_bug_in_staging_fails_that_attempt_and_spares_the_node(story, monkeypatch):
+    monkeypatch.setattr(Staging, "bring_inputs", faulty)
+    error = story.end_of(story.assign(LARGE)).error
+    assert "failed to bring the task's inputs: KeyError('a bug')" in error.message and "in faulty" in error.traceback
+    assert succeeded(story.end_of(story.assign()))
+
+
+def test_a_bug_in_delivering_fails_that_attempt_and_spares_the_node(story, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalAttempt, "outputs", [Collect("/here", "/home")])
+        patch.setattr(Staging, "_send_files", faulty)
+        end = story.end_of(story.assign())
+    assert "failed to send the task's files" in end.error.message and not end.values
+    assert succeeded(story.end_of(story.assign()))
+
+
+def test_a_bug_in_any_other_coroutine_is_logged_and_the_rest_go_on(capfd):
+    coroutines, steps = Coroutines(), []
+    coroutines.start(faulty())
+    coroutines.start(steps.append(step) for step in range(3))
+    for _ in range(3):
+        coroutines.step()
+    assert steps == [0, 1, 2] and "KeyError: 'a bug'" in capfd.readouterr().err
