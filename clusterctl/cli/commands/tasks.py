@@ -92,7 +92,7 @@ def tasks(
             shown = [n for n, title in enumerate(_HEADER) if title != "GPU" or any(cells[n] for cells in page)]
             header, *rows = ([cells[n] for n in shown] for cells in (_HEADER, *page))
             terminal.print_table(list(map(str, header)), rows, right=_HEADER[4:-1])
-        terminal.notice("\n".join([f"job {row.id}: {counts_text(row.counts)}", usage_text(row)]))
+        terminal.notice(f"job {row.id}: {counts_text(row.counts)}\n{usage_text(row, request.options.memory)}")
         if row.client:
             terminal.notice("a Python client's tasks are listed only while their handles are held")
 

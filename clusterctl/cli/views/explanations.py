@@ -56,7 +56,7 @@ def explain(client: Client, id: str) -> Explanation:
 def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
     standing = "is paused" if job.steering.paused and not job.over else _STANDING[job.state]
     yield f"job {job.id} ({job.what}) {standing}: {counts_text(job.counts)}"
-    yield from filter(None, [usage_text(job)])
+    yield from filter(None, [usage_text(job, request.options.memory)])
     if job.open:
         yield f"its Python client, process {job.client}, may submit more"
     if not job.over:

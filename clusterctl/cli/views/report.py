@@ -139,7 +139,7 @@ class Reporter:
             for line in failures.lines(client, request):
                 notice(line)
         if job.over and job.peak_bytes:
-            notice(usage_text(job))
+            notice(usage_text(job, request.options.memory))
         took = f" in {format_duration(job.finished - job.created)}" if job.over else ", so it is not finished"
         output = "" if self._shortfall else request.report.output
         saved = f"; the table is in {near(output)}" if output else ""

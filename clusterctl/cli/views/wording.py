@@ -11,6 +11,9 @@ from clusterctl.protocol.client import JobStatus, WorkerStatus
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.model import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
 
+# Machines have more than this for each CPU, so smaller tasks cannot crowd one, and --memory could only kill them.
+_SMALL_TASK_BYTES = 128 * MIB
+
 
 def clock(at: float) -> str:
     today = time.localtime(at)[:3] == time.localtime()[:3]
@@ -54,18 +57,27 @@ def usage_json(cpu_seconds: float, peak_bytes: int) -> dict[str, Any]:
     return {"cpu_seconds": round(cpu_seconds, 6) if peak_bytes else None, "peak_bytes": peak_bytes or None}
 
 
-def usage_text(job: JobStatus) -> str:
-    """Say what a job's tasks have used, and which --memory leaves the largest a fifth more, rounded up."""
+def usage_text(job: JobStatus, reserved: int) -> str:
+    """Say what a job's tasks have used. Suggest a --memory if large tasks had none, or if theirs was far too much."""
     if not job.peak_bytes:
         return ""
-    wanted = math.ceil(1.2 * job.peak_bytes / MIB)
-    step = max(16, 1 << max(0, wanted.bit_length() - 4))
-    fitting = math.ceil(wanted / step) * step
-    flag = f"{fitting / 1024:g}G" if fitting % 256 == 0 and fitting >= 1024 else f"{fitting}M"
     cpu, peak = format_duration(job.cpu_seconds), format_size(job.peak_bytes)
     if job.state != DONE:  # A task that has not run to its end may need any amount more.
         return f"CPU time {cpu}; the largest task got as far as {peak} of memory"
-    return f"CPU time {cpu}; the largest task had {peak} of memory, so try --memory {flag}"
+    text = f"CPU time {cpu}; the largest task had {peak} of memory"
+    if not reserved and job.peak_bytes > _SMALL_TASK_BYTES:
+        return f"{text}, so try --memory {_fitting(job.peak_bytes)} to keep a node from running more than fit"
+    if reserved > 4 * max(job.peak_bytes, _SMALL_TASK_BYTES):
+        return f"{text}, so try --memory {_fitting(job.peak_bytes)} to let a node run more at once"
+    return text
+
+
+def _fitting(peak_bytes: int) -> str:
+    """Spell a round size that leaves a fifth more."""
+    wanted = math.ceil(1.2 * peak_bytes / MIB)
+    step = max(16, 1 << max(0, wanted.bit_length() - 4))
+    mib = math.ceil(wanted / step) * step
+    return f"{mib / 1024:g}G" if mib % 256 == 0 and mib >= 1024 else f"{mib}M"
 
 
 def job_standing(job: JobStatus) -> str:
@@ -84,7 +96,8 @@ def job_json(job: JobStatus) -> dict[str, Any]:
         "finished": job.finished or None,
         **usage_json(job.cpu_seconds, job.peak_bytes),
         **job.steering._asdict(),
-    } | ({"parent": task_text(job.parent)} if job.parent else {})
+        "parent": task_text(job.parent) if job.parent else None,
+    }
 
 
 def worker_json(worker: WorkerStatus) -> dict[str, Any]:
