@@ -64,6 +64,12 @@ class RemoteTerminal:
         payload = pack(Invocation(list(map(os.fsencode, argv))))
         self._ask(self._on_opened, opening=Opening(spec and spec._replace(terminal=self.id), payload))
 
+    def open_and_wait(self) -> None:
+        """Open it for a job's task, and wait. An attempt that reached the node first would never count as started."""
+        self.open()
+        while self._is_typing and not self.ended:
+            self._events.get()()
+
     def type(self, data: bytes) -> None:
         """Pass on what was typed. Nothing at all stands for the end of the input."""
         self.unsent += data
@@ -160,7 +166,7 @@ def debugging(
     spec = spec._replace(environment=environment, options=options, ancestors=(), terminal=terminal.id)
     question = opening(f"debug {task_text(task.id)}", True, request=pack(Request()), specs=[spec._replace(code=b"")])
     after = [id for id in job.after if _is_listed(client, id)]
-    terminal.open()
+    terminal.open_and_wait()
     with kept_job(client, question._replace(after=after, secrets=secrets)) as writer:
         writer.send(spec := spec._replace(id=writer.new_spec_id()))
         writer.send_all([call._replace(spec=spec.id, label=b"")])

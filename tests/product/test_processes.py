@@ -1,7 +1,13 @@
 """What a task's processes are told, what becomes of what they print, and which of their memory counts."""
 
 import json
+import os
+import signal
 
+from clusterctl.cli.clients import open_client
+from clusterctl.client.terminals import Events, RemoteTerminal, debugging
+from clusterctl.protocol.ids import task_id
+from clusterctl.protocol.model import STDERR, STDOUT
 from tests.servers import wait_until
 
 RANK = """
@@ -67,3 +73,35 @@ def test_a_pipeline_that_head_cuts_short_is_explained_and_the_advice_works(lab):
     said = lab("submit", "--shell", f"echo begun >&2; {script}", expect=141).stderr
     assert "SIGPIPE" in said and "`set +o pipefail;`" in said
     assert lab("submit", "--shell", f"set +o pipefail; {script}").stdout == "y\n"
+
+
+def test_debug_takes_its_input_though_the_node_was_stalled_while_it_began(lab):
+    """A stalled node gets all that was sent meanwhile in one turn, where an attempt overtakes a terminal's opening."""
+    lab("submit", "--", "python3", "-c", "answer = 42; 1 / 0", expect=1)
+    streams = {STDOUT: bytearray(), STDERR: bytearray()}
+    shown = streams[STDOUT]
+
+    class ResumingEvents(Events):
+        def get(self):
+            os.kill(pid, signal.SIGCONT)
+            return super().get(timeout=30)
+
+    def relay_until(condition):
+        wait_until(lambda: condition() or events.get()(), shown.decode)
+
+    with open_client(None) as client:
+        job, events = client.find_job("last"), ResumingEvents()
+        task = client.task(task_id(job.id, 1))
+        [pid] = [node.pid for node in client.status().nodes if node.name == task.node]
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            terminal = RemoteTerminal(client.connection, events, task.node, lambda to, data: streams[to].extend(data))
+            with terminal, debugging(client, terminal, job, task, (), ()):
+                relay_until(lambda: b"(Pdb)" in shown)
+                assert terminal.started  # Only then does the command line pass on its input.
+                terminal.type(b"p answer\n")
+                terminal.type(b"")
+                relay_until(lambda: terminal.ended)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    assert b"(Pdb) 42" in shown
