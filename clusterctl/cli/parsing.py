@@ -114,6 +114,10 @@ class Command(TyperCommand):
         hint = ""
         if self.takes_tail:
             is_bare = tail.command is None and arguments and "--shell" not in options and ":" not in arguments[0]
+            if is_bare and any(
+                word in _FOR_NEW_NODES and word not in self.spellings for word in words[: words.index(arguments[0])]
+            ):
+                is_bare = False  # The first argument is that option's value, and no program.
             meant = _with_dashes(str(self.name), words, arguments[0]) if is_bare else ""
             hint = f"\nIf it is {arguments[0]}'s own option, put -- before the command: `{meant}`" if is_bare else ""
             _refuse_grid_without_flag(words)

@@ -135,6 +135,8 @@ class Submission:
             if self.request.away:
                 data = (each.path for each in self.request.data)
                 self._client.mirror.push([*data, *self._sends], self._outputs, whole=True)
+            if len(specs) > 1:  # Otherwise an idle runner would be left for each value, with all its memory.
+                self.spec = self.spec._replace(options=self.spec.options._replace(fresh=True))
             for variables, id in specs.items():  # Only now is it known whether any task has files.
                 job.send(self.spec._replace(id=id, environment=_with_variables(self.spec.environment, variables)))
             job.send(Spec(share, ALIAS, self.spec.name))

@@ -26,6 +26,8 @@ _TAKE_TEXT = frozenset(": cd echo exit false kill pushd pwd return set shift tru
 _DECLARE = frozenset(("declare", "export", "local", "readonly", "typeset"))
 _KEYWORDS = frozenset("! { } coproc do elif else if then time until while".split())
 _SHELL = re.compile(r"(ash|bash|csh|dash|fish|ksh|mksh|posh|rbash|sh|tcsh|yash|zsh)(?:-?[0-9][0-9.]*)?")
+# After such an option, a program's name is a setting, as in `rsync -e ssh` and `--mode parallel`.
+_TAKES_A_VALUE = re.compile(r"-[a-z]*e|--[\w-]+")
 _ENDS_WITH_C = re.compile(r"-[a-z]*c")
 _ONLY_A_HOLE = re.compile(rf"""(["']?)\s*{HOLE}\s*\1""")
 # These give a shell the word after -c or --wrap, and the next ones give it all their arguments.
@@ -225,7 +227,8 @@ class _Flow:
         for n, word in enumerate(words):
             name, before, after = _name(word), words[:n], words[n + 1 :]
             if name in _SHELL_ARGUMENTS:
-                self._shell_arguments(name, after, is_program=not before)
+                if not (before and _TAKES_A_VALUE.fullmatch(before[-1].text)):
+                    self._shell_arguments(name, after, is_program=not before)
             elif name in _SHELL_OPTION:
                 self._shell_option(after)
             elif before and (shell := _shell_name(_unquoted(word).removeprefix("--entrypoint="))):

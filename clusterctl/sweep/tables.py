@@ -304,9 +304,9 @@ def is_number(text: str) -> bool:
 
 
 def is_grouped(text: str) -> bool:
-    """Tell whether this is a number with its digits in groups of three, which cannot be read as a decimal."""
-    text = text.strip().translate(_TYPOGRAPHY)
-    return bool(_GROUPED.fullmatch(text)) and not _AMBIGUOUS.fullmatch(text)
+    """Tell whether digits are in groups of three, with marks between them that addresses and lists have too."""
+    found = _GROUPED.fullmatch(text.strip())
+    return bool(found and found[2] != "'" and not _AMBIGUOUS.fullmatch(found[0]))
 
 
 def decimal_mark(columns: Iterable[Sequence[str]], separator: str) -> str:

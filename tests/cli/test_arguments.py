@@ -221,6 +221,7 @@ def test_decimal_commas_are_numbers_to_functions_but_stay_in_text():
     assert results(fit, inputs=inputs) == [(0.5, 0, "1,5"), (1234.5, 0, "b"), (1.25, 0, "c")]
     assert results(plain, inputs=table("x;y\n0,5;a\n2;b\n")) == [0.5, 2.0]
     assert results(plain, inputs=table("x;y\n1.250;a\n")) == [1.25]
+    assert results(plain, inputs=table("x;y\n1\xa0200;a\n1'300;b\n1.400,5;c\n")) == [1200.0, 1300.0, 1400.5]
 
 
 @pytest.mark.parametrize("function", [plain, taking(float)])

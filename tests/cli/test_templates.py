@@ -341,6 +341,14 @@ def test_only_plain_words_go_where_no_quoting_is_safe(command):
         first(command, items(["a;b"]))
 
 
+@pytest.mark.parametrize(
+    "command", ["rsync -ave ssh {} lab1:", "train --mode parallel --in {}", "bash run.sh -c in/{}", "grep -c bash {}"]
+)
+def test_an_argument_that_only_looks_like_a_script_is_left_alone(command):
+    words = command.split()
+    assert first(words, items(["a b"]))[1].argv == [word.replace("{}", "a b") for word in words]
+
+
 @pytest.mark.parametrize("command", [["sh", "-c", "{}"], ["nice", "bash", "-c"], "{}", "nice sh -c {}", 'sh -c "{}"'])
 def test_a_placeholder_that_is_the_whole_script_is_code(command):
     assert output(first(command, items(["echo a; echo b"]))[1].argv) == "a\nb\n"
