@@ -277,6 +277,8 @@ class Client:
     def watch(self, job: JobStatus, printing: bool, timeout: float | None = None) -> Iterator[JobStatus]:
         """Yield until the job is over, also whenever anything is printed if `printing`. May raise `TimeoutError`."""
         if job.over and (time.time() - job.finished > EXIT_SECONDS or not self.address.has_head()):
+            if job.warning:
+                self.notify(job.warning)
             return  # Until then, its runners may still be finishing what it left for their exit.
         began = last_alive = time.monotonic()
         printed = 0 if printing else -1
