@@ -193,6 +193,7 @@ class Workload:
             seconds=random.choice([0.001, 0.001, 0.02, 0.3, 0.3, 1.5]),
             size=MIB * random.randint(1, 9) if self._uses("large") else 0,
             raises=random.randint(1, 2) if self._uses("errors") and random.random() < 0.5 else 0,
+            fails_on=["n1"] if self._odds["errors"] else [],
             crashes=random.randint(1, 3) if self._uses("crashes") and random.random() < 0.5 else 0,
             prints=self._uses("prints"),
             stubborn=self._uses("stubborn"),
