@@ -8,8 +8,8 @@ from clusterctl.client import lifecycle
 from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import ClusterError
 from clusterctl.launch import daemons
-from clusterctl.launch.folders import ANSWER_MARK, ClusterFolder
-from clusterctl.protocol.codec import pack
+from clusterctl.launch.folders import ANSWER_MARK, ClusterFolder, OtherRelease
+from clusterctl.protocol.codec import PROTOCOL, pack
 
 
 def describe(folder: ClusterFolder) -> dict[str, Any]:
@@ -26,14 +26,15 @@ def start(folder: ClusterFolder) -> dict[str, Any]:
 
 def revive(folder: ClusterFolder) -> dict[str, Any]:
     """Say where the head's socket is. A cluster that is down gets a head that only reads its record, for a while."""
-    if not folder.head():
-        folder.check_here()
-        with folder.locked():
-            if not folder.head() and folder.config().members:
-                raise folder.absence()
-            if not folder.head():
-                daemons.start_head(folder, folder.config(), daemons.READER)
-    return {"socket": f"{folder.config().sockets}/head"}
+    folder.check_here()
+    folder.check_release()
+    with folder.locked():
+        config = folder.config()
+        if not folder.head() and config.members:
+            raise folder.absence()
+        if not folder.head() or config.protocol != PROTOCOL:
+            daemons.start_head(folder, config, daemons.READER)
+    return daemons.location(folder.config())
 
 
 def down(folder: ClusterFolder, *flags: str) -> dict[str, Any]:
@@ -51,6 +52,6 @@ def main(name: str, verb: str, *arguments: str) -> None:
         verbs = {"describe": describe, "start": start, "locate": revive, "revive": revive}
         answer = down(folder, *arguments) if verb == "down" else verbs[verb](folder)
     except (ClusterError, OSError) as error:
-        resumable = folder.exists() and HeadAddress(folder).is_resumable()
+        resumable = folder.exists() and HeadAddress(folder).is_resumable() and not isinstance(error, OtherRelease)
         answer = {"error": str(error), "resumable": resumable, "restarting": bool(folder.watchdog())}
     print(f"\n{ANSWER_MARK}{json.dumps(answer)}")

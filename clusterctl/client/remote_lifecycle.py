@@ -13,8 +13,7 @@ from clusterctl.client.connection import Connection, RemoteAddress, config_in
 from clusterctl.client.lifecycle import PRESENT, ClusterRequest, await_nodes, join
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import NodeConfig, home
-from clusterctl.launch.launcher import Attachment, LaunchError
-from clusterctl.launch.remote_head import read_answer
+from clusterctl.launch.launcher import Attachment
 from clusterctl.launch.ssh import SshLauncher
 from clusterctl.protocol.client import Data, GetNodeConfig, GetStatus, Leave, NodeStatus, Status
 from clusterctl.protocol.model import NodeSpec
@@ -37,21 +36,10 @@ class RemoteCluster:
     def installed(cls, address: RemoteAddress, stack: contextlib.ExitStack) -> Self:
         """Send the head's machine this release, and keep the login that can start it until the stack is closed."""
         tunnel, remote = address.tunnel, address.tunnel.remote
-        if tunnel.log_in():
-            stack.push(lambda failure, *_: tunnel.close() if failure else None)
-        try:
-            launcher = SshLauncher(remote.login, "head", tunnel.folder, home() / "wheels")
-            host, run_there = stack.enter_context(launcher.runtime())
-        except LaunchError as error:
-            raise ClusterUnavailable(f"{remote.login.name}, for the head: {error}") from None
-
-        def run(verb: str) -> dict[str, Any]:
-            stdout, stderr = run_there("client.far_end", remote.name, verb)
-            return read_answer(stdout, stderr, remote.login.name)
-
+        there, run = stack.enter_context(tunnel.installed())
         cluster = cls(address, answer := run("describe"))
         tunnel.remote = remote._replace(entry=answer["entry"])
-        cluster._run, cluster._addresses = run, [host.address, remote.login.host.rpartition("@")[2]]
+        cluster._run, cluster._addresses = run, [there, remote.login.host.rpartition("@")[2]]
         return cluster
 
     def seen_from_there(self, member: NodeSpec) -> NodeSpec:

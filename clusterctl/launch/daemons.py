@@ -72,9 +72,14 @@ def start_head(folder: ClusterFolder, config: ClusterConfig, mode: str = WATCHED
     raise failure
 
 
+def location(config: ClusterConfig) -> dict[str, object]:
+    """Tell a client on another machine where the head is, and which release it is of."""
+    return {"socket": f"{config.sockets}/head", "protocol": config.protocol}
+
+
 def _write_entry(folder: ClusterFolder, config: ClusterConfig) -> None:
     """Write the script through which a client on another machine finds the head. That takes no Python if it runs."""
-    sockets, found = shlex.quote(config.sockets), ANSWER_MARK + json.dumps({"socket": f"{config.sockets}/head"})
+    sockets, found = shlex.quote(config.sockets), ANSWER_MARK + json.dumps(location(config))
     variables = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
     variables["CLUSTERCTL_HOME"] = str(folder.path.parent.parent)
     far_end = ["env", *map("=".join, variables.items()), *processes.command("client.far_end", folder.name)]

@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from clusterctl.base.files import private_folder, remove, replacing
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ANSWER_MARK, checked_name, home
 from clusterctl.launch.project_file import ProjectFile
-from clusterctl.protocol.codec import Malformed, pack, unpack
+from clusterctl.protocol.codec import PROTOCOL, Malformed, pack, unpack
 from clusterctl.protocol.model import NodeSpec
 
 # A forwarded socket that stays silent for this long is taken to be on a busy line. ssh itself ends a dead one.
@@ -119,15 +119,44 @@ class Tunnel:
 
     def open(self) -> None:
         """Make sure that a head answers at our socket, or raise."""
-        if self._is_open():
-            return
+        if not (self._is_open() or self._forward_to_head()):
+            with self.installed() as (_, run):
+                run("revive")  # It refuses a cluster that is up, and takes over the entry of one that is down.
+            self._forward_to_head()
+
+    def _forward_to_head(self) -> bool:
+        """Say whether the cluster's entry is this release's. If not, nothing is forwarded."""
         with self._locked():
             for verb in "locate", "revive":
                 if self._is_open():
-                    return
-                self._forward(self._ask(verb)["socket"])
+                    return True
+                if (answer := self._ask(verb)).get("protocol") != PROTOCOL:
+                    return False
+                self._forward(answer["socket"])
             if not self._is_open():
                 raise ClusterUnavailable(f"{self.remote.login.name} does not forward the head's socket\n{_FORWARDING}")
+        return True
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[tuple[str, Callable[[str], dict[str, Any]]]]:
+        """Send the head's machine this release. Give its address, and a function that runs a verb of that far end."""
+        from clusterctl.launch.launcher import LaunchError
+        from clusterctl.launch.ssh import SshLauncher
+
+        name, login = self.remote.name, self.remote.login
+        with contextlib.ExitStack() as stack:
+            if self.log_in():
+                stack.push(lambda failure, *_: self.close() if failure else None)
+            try:
+                host, run = stack.enter_context(SshLauncher(login, "head", self.folder, home() / "wheels").runtime())
+            except LaunchError as error:
+                raise ClusterUnavailable(f"{login.name}, for the head: {error}") from None
+
+            def ask(verb: str) -> dict[str, Any]:
+                stdout, stderr = run("client.far_end", name, verb)
+                return read_answer(stdout, stderr, login.name)
+
+            yield host.address, ask
 
     def ask(self, verb: str, *arguments: str) -> dict[str, Any]:
         """Have the cluster's far end do something, and give its answer."""

@@ -313,9 +313,12 @@ class NodeController:
         self._link.send(found)
 
     def _end_job(self, job: int) -> Coroutine[None]:
-        killed = yield from self.pool.end_job(job)
-        self._io.environments.end_job(job)
-        self._link.send(JobEnded(job, killed))
+        killed = 0
+        try:
+            killed = yield from self.pool.end_job(job)
+            self._io.environments.end_job(job)
+        finally:
+            self._link.send(JobEnded(job, killed))
 
     def _on_free(self, free: Free) -> None:
         store, prefixes = self._io.store, tuple(filter(is_key_prefix, free.keys))

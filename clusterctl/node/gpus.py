@@ -39,9 +39,10 @@ class Sample(NamedTuple):
     processes: Sequence[tuple[str, int, int]]  # Each has a GPU's UUID, a process id, and its bytes there.
 
 
-def find(in_allocation: bool) -> Inventory:
+def find(in_allocation: bool, is_slurm_node: bool = False) -> Inventory:
     """Find the cards that this process's own CUDA_VISIBLE_DEVICES allows. It blocks and raises as `sample` does."""
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES", "" if in_allocation else None)  # Slurm unsets it for no GPUs.
+    # Slurm unsets it for a job with no GPUs. Our own batch script knows better, and then sets it empty.
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES", "" if in_allocation and not is_slurm_node else None)
     if allowed == "":
         return Inventory()
     gpus, (models, instances) = _gpus(_processes), _listing()

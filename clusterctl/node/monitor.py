@@ -38,7 +38,9 @@ _OUR_FRAME = re.compile(rf'  File "{re.escape(PACKAGE)}.*\n')
 class Monitor:
     """The monitor does its slow measuring in threads, so that the heartbeat goes on."""
 
-    def __init__(self, loop: EventLoop, log: Callable[[str], object]) -> None:
+    def __init__(self, loop: EventLoop, log: Callable[[str], object], is_slurm_node: bool = False) -> None:
+        """The batch script of a Slurm node has already hidden the GPUs that are other people's."""
+        self._is_slurm_node = is_slurm_node
         self._log = log
         self._loop = loop
         self._ledger: gpus.Ledger | None = None  # There is none before nvidia-smi has first answered.
@@ -59,7 +61,7 @@ class Monitor:
 
         def find() -> None:
             try:
-                self._ledger = gpus.Ledger(gpus.find(in_allocation()))
+                self._ledger = gpus.Ledger(gpus.find(in_allocation(), self._is_slurm_node))
                 self._gpus_due = time.monotonic() + (0 if self.cards else NO_GPU_SECONDS)
             except subprocess.TimeoutExpired:
                 self._gpus_due = 0.0

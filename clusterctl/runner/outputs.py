@@ -50,7 +50,8 @@ class Outputs:
             written = changes.written()
             if not written:
                 stale = " (the one that is there is from before)" if existing(as_written) else ""
-                raise OutputMismatch(f"the task did not write its output {name}{stale}")
+                what = "any file that matches the glob" if output.glob else "its output"
+                raise OutputMismatch(f"the task did not write {what} {name}{stale}")
             unfinished = openfiles.unfinished(written)
             globbed += map(self._where.at_home, written if output.glob else ())
             if not self._where.travels(written[0]):

@@ -197,7 +197,7 @@ def _daemon(client: Client, name: str) -> Fields:
     if status := node.status:
         workers = [worker_json(worker) for worker in status.workers]
         fields |= {"kind": status.kind, "python": status.python, "restarts": status.restarts, "workers": workers}
-        fields |= {"cards": cards_json(status)} if status.cards else {}
+        fields |= {"cards": cards_json(status)}
     return fields | {
         "log": node.record.log,
         "history": [{"at": each.at, "what": each.text} for each in node.record.history],

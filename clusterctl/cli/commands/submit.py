@@ -58,8 +58,8 @@ if TYPE_CHECKING:
 # This gives a node time to kill what ignores SIGTERM, or to be given up if it is silent.
 _CANCEL_SECONDS = 20.0
 _GLANCE_SECONDS = 0.2
-# A command with {} and no inputs waits this long for a pipe's first data. Under ssh or in CI, none may ever come.
-_PIPE_SECONDS = 5.0
+# A command with {} and no inputs waits this long for a pipe on its stdin to turn out empty.
+_PIPE_SECONDS = 1.0
 _ITEM = re.compile(r"(?<!\$)\{1?(?:\.|/|//|/\.)?\}")
 # After these options of find and xargs, {} is their own.
 _OWN_BRACES = re.compile(r"""\s-(?:exec|execdir|ok)\s.*?[;+]|\bxargs\s[^|;]*?-\w*(?:I\s*["']?\{\}|i\s).*""", re.DOTALL)
@@ -378,13 +378,14 @@ def read_stdin() -> Iterator[bytes]:
     return bounded("stdin", iter(lambda: sys.stdin.buffer.read(CHUNK_BYTES), b""))
 
 
-def _has_unread_data(patience: float = 0.0) -> bool:
-    """Tell whether data is waiting on stdin, or comes within that many seconds. Nothing is consumed."""
+def _has_unread_data(patience: float = 0.0) -> bool | None:
+    """Tell whether data is waiting on stdin. Give None for a pipe that stays open and silent for that long."""
     waiting = array.array("i", [0])
     with contextlib.suppress(OSError):
         mode = os.fstat(0).st_mode
         if stat.S_ISFIFO(mode) or stat.S_ISREG(mode):
-            select.select([0], [], [], patience)
+            if not select.select([0], [], [], patience)[0]:
+                return None
             fcntl.ioctl(0, termios.FIONREAD, waiting)
     return waiting[0] > 0
 
@@ -394,16 +395,16 @@ def _refuse_piped_items(request: Request) -> None:
     if not request.is_command or request.columns or request.stdin is not None:
         return
     found = _ITEM.search(_OWN_BRACES.sub("", " ".join(request.words)))
-    if found and _has_unread_data(_PIPE_SECONDS):
+    if found and _has_unread_data(_PIPE_SECONDS) is not False:
         raise InvalidRequest(
-            f"{found[0]} would stay as it is, because the data on stdin is not read as items\n"
+            f"{found[0]} would stay as it is, because what is piped in is not read as items\n"
             "For a task a line, add --each -. If the braces are the command's own, add --stdin or </dev/null."
         )
 
 
 def note_unread(request: Request) -> bool:
     """Say so if data is waiting on stdin that the job does not take, and give whether it is."""
-    if waiting := _has_unread_data():
+    if waiting := bool(_has_unread_data()):
         lone = request.is_command and not request.many
         advice = "--stdin passes it to the command, and " * lone + "--each - makes a task of each line."
         terminal.notice(f"the data on stdin is not read: {advice}")

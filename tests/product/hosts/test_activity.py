@@ -168,7 +168,7 @@ def test_tasks_and_jobs_can_be_narrowed_down(site):
     assert (site.json("jobs", "--since", "2999-01-01"), len(site.json("jobs", "--since", "1h", "-n", "2"))) == ([], 2)
     assert "no such key" in site("tasks", "--sort", "colour", expect=2).stderr
     assert ["0 handles" in site("handles", "mixed", *flags).stdout for flags in ([], ["--all"])] == [True, False]
-    assert len(site.json("handles", "mixed")) == 3
+    assert len(site.json("handles", "mixed", "--all")) == 3
 
 
 def test_a_secret_reaches_its_task_on_a_host_and_no_log_report_or_record(project_on):

@@ -194,7 +194,7 @@ def test_up_starts_the_nodes_that_the_head_cannot_and_down_stops_them(ssh):
         assert "from the head, logging in: Not from here" in refusal and "from here, logging in: ssh: conn" in refusal
         assert not ssh.there.head()
         ssh(*up)
-        assert [node.get("only_up_restarts") for node in nodes().values()] == [None, True]
+        assert [node.get("only_up_restarts") for node in nodes().values()] == [False, True]
         os.kill(nodes()["host2"]["pid"], signal.SIGKILL)
         wait_until(lambda: nodes()["host2"]["state"] != "healthy")
         ssh("up")
