@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 from xml.etree.ElementTree import Element, ParseError, fromstring, indent, tostring
 
 from clusterctl.base.limits import MIB
-from clusterctl.protocol.model import Attachment
+from clusterctl.protocol.stored import Attachment
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # XML 1.0 has no way at all to write these.
@@ -63,6 +63,7 @@ class Reports:
                 for case in self._parse(report):
                     readable.add(report.path)
                     self._writers.setdefault(_name(case), set()).add(_version(report))
+        self._writers = {name: versions - self._spent for name, versions in self._writers.items()}
         self.found = bool(readable or self.unreadable)
         self.unreadable = {path: why for path, why in self.unreadable.items() if path not in readable}
 
