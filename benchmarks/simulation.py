@@ -15,8 +15,8 @@ from unittest import mock
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS
 from clusterctl.protocol.codec import encode
-from clusterctl.protocol.model import Options
 from clusterctl.protocol.node import Ack, Token
+from clusterctl.protocol.stored import Options
 from tests.core.simulation import Script, Simulation
 from tests.core.simulation.client import Command
 

@@ -21,8 +21,7 @@ from clusterctl.cli.views.saving import check_writable, extension
 from clusterctl.client.options import check_for_gang, data_path, merged, requirements_path, with_variables
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, HEAD, REPORT, DataSet, Options, Output
-from clusterctl.protocol.software import NO_SYNC, SYNC
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, HEAD, NO_SYNC, REPORT, SYNC, DataSet, Options, Output
 from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, TORCHRUN, Request, Sources
 
 # Beyond these, a number is a mistake, and would not fit in a message.

@@ -23,6 +23,7 @@ from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleNotFound, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder, chosen_name
 from clusterctl.protocol import client as asked
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import (
     DaemonRecord,
     Data,
@@ -38,18 +39,7 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.ids import attachments_of, handle_text, job_of, task_id
-from clusterctl.protocol.model import (
-    CANCELLED,
-    HEAD,
-    STATES,
-    WAITING,
-    Attachment,
-    Error,
-    Ok,
-    Spec,
-    Value,
-)
-from clusterctl.protocol.software import RanWith
+from clusterctl.protocol.stored import CANCELLED, HEAD, STATES, WAITING, Attachment, Error, RanWith, Spec, Value
 from clusterctl.sweep.request import Request
 
 if TYPE_CHECKING:

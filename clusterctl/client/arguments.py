@@ -13,7 +13,7 @@ from clusterctl.client.handles import Handle
 from clusterctl.data import valuefile, values
 from clusterctl.data.valuefile import Part
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import Value
+from clusterctl.protocol.stored import Value
 
 # A large argument stays stored this long after its last use, in case another call takes it, up to this much in all.
 LINGER_SECONDS = 30.0

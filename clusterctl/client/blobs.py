@@ -13,8 +13,8 @@ from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.client import CLIENT_PREFIX
 from clusterctl.protocol.codec import Malformed, Message
-from clusterctl.protocol.model import HEAD
 from clusterctl.protocol.node import BlobMissing, Chunk, Fetch, Peer
+from clusterctl.protocol.stored import HEAD
 from clusterctl.transport import sockets
 from clusterctl.transport.link import BULK, unwrap, wrap
 from clusterctl.transport.loop import EventLoop, Socket

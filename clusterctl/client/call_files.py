@@ -15,7 +15,7 @@ from clusterctl.client.options import data_path
 from clusterctl.data.datasets import fingerprint
 from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import Output
+from clusterctl.protocol.stored import Output
 
 _PLACEHOLDER = re.compile(r"\{\{(\w*[/.]*|#)\}\}|\{(\w*|#)(/\.|//|/|\.|)\}")
 _LONGEST_PATH = 4096

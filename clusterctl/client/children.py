@@ -21,7 +21,7 @@ from clusterctl.data.outputs import anchored, covers, is_within
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.client import FoundParent
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.model import CHECKPOINT, File, Options, Output, Spec
+from clusterctl.protocol.stored import CHECKPOINT, File, Options, Output, Spec
 
 # While calls are pending, a project with more files than this is trusted for ten times as long as a look at it took.
 _FILES_ALWAYS_CHECKED = 200

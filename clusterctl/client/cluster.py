@@ -20,7 +20,7 @@ from clusterctl.client.nested import TaskAddress
 from clusterctl.client.options import Choices, ChoicesButOutputs, Surroundings
 from clusterctl.client.pickling import initializer_for
 from clusterctl.client.session import Reference, Session, TaskSessions, rejoin
-from clusterctl.protocol.model import Options
+from clusterctl.protocol.stored import Options
 from clusterctl.serialization import startup
 
 # Handles that release 0.1.0 pickled name `Reference` and `rejoin` in this module.

@@ -22,8 +22,8 @@ from clusterctl.launch.folders import (
 )
 from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, LeaseEnded, Settled, Upload, Uploaded
 from clusterctl.protocol.codec import Message, Vocabulary, unpack
-from clusterctl.protocol.model import Error, FileStamp
 from clusterctl.protocol.node import Printed
+from clusterctl.protocol.stored import Error, FileStamp
 from clusterctl.transport import sockets
 from clusterctl.transport.link import Uplink
 from clusterctl.transport.loop import EventLoop, Socket

@@ -20,8 +20,7 @@ from clusterctl.environments.imports import Imports
 from clusterctl.environments.installations import this_interpreter
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
-from clusterctl.protocol.model import Environment
-from clusterctl.protocol.software import NO_SYNC, SYNC, Recipe
+from clusterctl.protocol.stored import NO_SYNC, SYNC, Environment, Recipe
 
 if TYPE_CHECKING:
     from clusterctl.client.pickling import Packing

@@ -4,7 +4,7 @@ from concurrent.futures import CancelledError
 
 from clusterctl import errors
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import Error
+from clusterctl.protocol.stored import Error
 
 _BY_KIND = {
     "crashed": "WorkerLost",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import handle_text, task_of, task_text
-from clusterctl.protocol.model import DONE, HEAD, VALUE_LOST, Error, Event, Invocation, Value
+from clusterctl.protocol.stored import DONE, HEAD, VALUE_LOST, Error, Event, Invocation, Value
 
 
 class HandleInfo(NamedTuple):

@@ -43,8 +43,8 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id, task_of, task_text
-from clusterctl.protocol.model import KEPT, Call, Error
 from clusterctl.protocol.node import Printed
+from clusterctl.protocol.stored import KEPT, Call, Error
 from clusterctl.transport.link import Uplink
 
 # The head needs this much for a task, besides its payload.

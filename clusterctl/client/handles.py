@@ -22,7 +22,7 @@ from clusterctl.data import values
 from clusterctl.data.valuefile import Part
 from clusterctl.protocol.client import FoundParent, Live
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.model import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Output, Value
+from clusterctl.protocol.stored import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Output, Value
 from clusterctl.serialization import unpickling
 
 T = TypeVar("T")

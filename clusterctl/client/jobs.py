@@ -17,6 +17,7 @@ from clusterctl.data import valuefile
 from clusterctl.data.blobs import copy_hashing, put_prefix
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterUnavailable
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import (
     ClientHello,
     Confirm,
@@ -25,15 +26,14 @@ from clusterctl.protocol.client import (
     Matched,
     MatchFiles,
     OpenJob,
-    Owner,
     SealJob,
     Settled,
     Submit,
 )
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id
-from clusterctl.protocol.model import Call, FileStamp, Ok, Spec
 from clusterctl.protocol.node import Forget, Printed
+from clusterctl.protocol.stored import Call, FileStamp, Owner, Spec
 from clusterctl.transport.link import Uplink
 
 # The head looks at this many files in one turn.

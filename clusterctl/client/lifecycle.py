@@ -17,10 +17,11 @@ from clusterctl.client.dismissal import HUNG_SECONDS, dismiss
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.launch import daemons
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeFolder
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import GetStatus, Gone, Join, Leave, NodeStatus, RunAtOnce, Status
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import handle_text
-from clusterctl.protocol.model import TRIAL, Error, NodeSpec, Ok, Settings, Spec
+from clusterctl.protocol.stored import TRIAL, Error, NodeSpec, Settings, Spec
 
 # `down` tries this many heads before it gives up saving the kept values.
 DOWN_ATTEMPTS = 3

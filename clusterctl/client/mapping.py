@@ -21,7 +21,7 @@ from clusterctl.client.submitter import KnownFunction, Submitter
 from clusterctl.data.chunks import Results, Rows
 from clusterctl.data.values import from_parts
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.protocol.model import NPY, Error, Options, Value
+from clusterctl.protocol.stored import NPY, Error, Options, Value
 from clusterctl.serialization import unpickling
 from clusterctl.serialization.fingerprints import ATOMS
 

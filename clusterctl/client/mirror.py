@@ -23,7 +23,7 @@ from clusterctl.launch.folders import home
 from clusterctl.protocol.client import Data, GetClusterId, JobStatus
 from clusterctl.protocol.codec import pack, unpack_all
 from clusterctl.protocol.mirror import Listing, ListOutputs, Push, WaitingOutputs
-from clusterctl.protocol.model import CHECKPOINT, File, Output
+from clusterctl.protocol.stored import CHECKPOINT, File, Output
 
 _FILES_PER_PUSH = 1000
 # Outputs that keep changing while they are pulled, as a running task's checkpoint may, are asked for this often.

@@ -17,7 +17,7 @@ from clusterctl.data.outputs import is_within
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder, NodeFolder
 from clusterctl.protocol.client import FindParent, FoundParent
-from clusterctl.protocol.model import Environment
+from clusterctl.protocol.stored import Environment
 from clusterctl.transport import sockets
 from clusterctl.transport.loop import EventLoop, Socket
 

@@ -10,8 +10,7 @@ from clusterctl.base.limits import MIB, OUTPUTS_PER_TASK
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, REQUIRED, Options, Output
-from clusterctl.protocol.software import AS_NEEDED, NO_SYNC, SYNC
+from clusterctl.protocol.stored import ARTIFACT, AS_NEEDED, CHECKPOINT, NO_SYNC, REQUIRED, SYNC, Options, Output
 
 _Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 

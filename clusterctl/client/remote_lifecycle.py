@@ -16,7 +16,7 @@ from clusterctl.launch.folders import NodeConfig, home
 from clusterctl.launch.launcher import Attachment
 from clusterctl.launch.ssh import SshLauncher
 from clusterctl.protocol.client import Data, GetNodeConfig, GetStatus, Leave, NodeStatus, Status
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 HOSTS_AT_ONCE = 32
 

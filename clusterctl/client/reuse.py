@@ -21,7 +21,7 @@ from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import MATCHED, REQUIRED, Invocation, Spec
+from clusterctl.protocol.stored import MATCHED, REQUIRED, Invocation, Spec
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Request, Stamp
 

@@ -27,7 +27,7 @@ from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
 from clusterctl.protocol.client import Data, GetClusterId, GetStatus, Status
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import Options
+from clusterctl.protocol.stored import Options
 
 _sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictionary()  # The oldest is first.
 

@@ -16,8 +16,8 @@ from clusterctl.environments.installations import is_enough, suits_every_node
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import environments_cache
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import Environment
-from clusterctl.protocol.software import AS_NEEDED, Build, Recipe, Software, Surveyed, SurveyNodes, Surveys
+from clusterctl.protocol.software import Surveyed, SurveyNodes, Surveys
+from clusterctl.protocol.stored import AS_NEEDED, Build, Environment, Recipe, Software
 
 _NAMED = 3
 

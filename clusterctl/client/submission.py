@@ -22,8 +22,8 @@ from clusterctl.data.outputs import anchored
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import (
-    Ending,
     GetStatus,
     JobStatus,
     KeepManifest,
@@ -36,24 +36,26 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import pack, packer
 from clusterctl.protocol.ids import handle_text, task_id
-from clusterctl.protocol.model import (
+from clusterctl.protocol.software import GetInstalling
+from clusterctl.protocol.stored import (
     ALIAS,
     BYTES,
     COMMAND,
     DESCRIBE,
+    NO_SYNC,
     NPY,
     PUT,
     SLOT_MARK,
+    SYNC,
     TARGET,
     Call,
+    Ending,
     Environment,
     Error,
-    Ok,
     Output,
     Spec,
     Value,
 )
-from clusterctl.protocol.software import NO_SYNC, SYNC, GetInstalling
 from clusterctl.sweep.arguments import Binding
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, TORCHRUN, Request

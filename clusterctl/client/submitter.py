@@ -23,7 +23,8 @@ from clusterctl.data import values
 from clusterctl.data.outputs import anchored, worth_sending
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import GetStatus, Status
-from clusterctl.protocol.model import (
+from clusterctl.protocol.node import Forget
+from clusterctl.protocol.stored import (
     CALL,
     EACH,
     PACK,
@@ -37,7 +38,6 @@ from clusterctl.protocol.model import (
     Output,
     Spec,
 )
-from clusterctl.protocol.node import Forget
 from clusterctl.serialization.contents import is_numeric_array
 from clusterctl.serialization.fingerprints import ATOMS, Fingerprint
 

@@ -15,7 +15,7 @@ from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.protocol.client import GetCall, JobStatus, TaskCall, TaskView
 from clusterctl.protocol.codec import Message, pack
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import COMMAND, Environment, Error, Invocation, Options, Spec
+from clusterctl.protocol.stored import COMMAND, Environment, Error, Invocation, Options, Spec
 from clusterctl.protocol.terminal import Exchange, Exchanged, Opening
 from clusterctl.sweep.request import Request
 

@@ -11,8 +11,8 @@ from clusterctl.core.rows import HEALTHY
 from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import pack, unpack
-from clusterctl.protocol.model import COMMAND, SLOT_MARK, Invocation
 from clusterctl.protocol.node import Assign, Attempt, Input, RankAssignment
+from clusterctl.protocol.stored import COMMAND, SLOT_MARK, Invocation
 
 # Nodes with an idle worker are filed under this many levels of load.
 _BUCKETS = 16

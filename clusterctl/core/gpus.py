@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import Card, GpuNeed
+from clusterctl.protocol.stored import Card, GpuNeed
 
 
 class Reservation(NamedTuple):

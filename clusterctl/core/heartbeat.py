@@ -5,8 +5,8 @@ from clusterctl.core.model import Node
 from clusterctl.core.rows import HEALTHY
 from clusterctl.core.state import State
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.model import HEAD
 from clusterctl.protocol.node import Ack, Health, Peer, Ping, Stuck, Successor, Token
+from clusterctl.protocol.stored import HEAD
 
 _ROUNDS_IN_FLIGHT = 16
 

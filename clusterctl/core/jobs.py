@@ -8,10 +8,11 @@ from clusterctl.core.paging import Pager
 from clusterctl.core.rows import CANCELLATION, BatchRow, Storage
 from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
+from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Hold, Release, Remove, Settled, Submit
 from clusterctl.protocol.codec import Malformed
 from clusterctl.protocol.ids import STEP, handle_text, job_of, number_of, task_id, task_of
-from clusterctl.protocol.model import KEPT, WAITING, Error, Spec, invalid, unavailable
+from clusterctl.protocol.stored import KEPT, WAITING, Error, Spec
 
 _ABANDONED = Error("cancelled", "Cancelled", "its client has ended", "client")
 

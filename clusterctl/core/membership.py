@@ -9,8 +9,8 @@ from clusterctl.core.rows import DEAD, HEALTHY, STARTING, SUSPECT, NodeRow
 from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.ids import task_of, value_key
-from clusterctl.protocol.model import RECOMPUTED, STRANDED, Error
 from clusterctl.protocol.node import Abort, HeldAttempt, Hello, SetAside, SlotReport, Welcome
+from clusterctl.protocol.stored import RECOMPUTED, STRANDED, Error
 
 # A longer gap between two ticks means that the head itself was not running, or that its clock was set.
 PAUSE_SECONDS = 1.0

@@ -27,7 +27,8 @@ from clusterctl.core.rows import (
     Progress,
 )
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import (
+from clusterctl.protocol.node import Assign, Done, Health, HeldAttempt, Peer
+from clusterctl.protocol.stored import (
     CALL,
     CANCELLED,
     COMMAND,
@@ -51,7 +52,6 @@ from clusterctl.protocol.model import (
     Spec,
     Value,
 )
-from clusterctl.protocol.node import Assign, Done, Health, HeldAttempt, Peer
 
 # Only the core knows these states. Everyone else sees the one of the five public states that `PUBLIC` gives.
 SENT_AHEAD = "sent ahead"  # The task is queued on a worker, behind a running one.

@@ -12,8 +12,8 @@ from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.rows import DEAD
 from clusterctl.core.state import State
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import CHILDREN_CANCELLED, RUNNING, STRANDED, Error, Parent
 from clusterctl.protocol.node import SetAside
+from clusterctl.protocol.stored import CHILDREN_CANCELLED, RUNNING, STRANDED, Error, Parent
 
 
 class Nesting:

@@ -11,9 +11,11 @@ from clusterctl.core.state import State
 from clusterctl.core.streaks import Streaks, kind_of, notice_start
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
+from clusterctl.protocol.answers import is_host_trouble
 from clusterctl.protocol.client import Settled
 from clusterctl.protocol.ids import collective_prefix, task_of, task_text
-from clusterctl.protocol.model import (
+from clusterctl.protocol.node import Abort, Done, Free, Returned
+from clusterctl.protocol.stored import (
     ALLOCATION_ENDED,
     CANCELLED,
     CRASHED,
@@ -25,9 +27,7 @@ from clusterctl.protocol.model import (
     WAITING,
     Error,
     Value,
-    is_host_trouble,
 )
-from clusterctl.protocol.node import Abort, Done, Free, Returned
 
 # When a rank fails the others get this long to end by themselves, which spares their runners and their own errors.
 GANG_GRACE_SECONDS = 1.0

@@ -17,7 +17,7 @@ from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import STEP, job_of, number_of, per_worker_key, task_id, task_of
-from clusterctl.protocol.model import ALIAS, CANCELLED, EACH, HEAD, KEPT, PACK, PUT, WAITING, Call, Spec, Value
+from clusterctl.protocol.stored import ALIAS, CANCELLED, EACH, HEAD, KEPT, PACK, PUT, WAITING, Call, Spec, Value
 
 # A kept job has this many unsettled tasks in memory, beyond two for each worker.
 FED_AHEAD = 4 * BATCH_CALLS

@@ -14,8 +14,8 @@ from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.ids import task_of
-from clusterctl.protocol.model import CALL, DONE, HEAD, JSON, RUNNING, WAITING, Value
 from clusterctl.protocol.node import Input, RankAssignment
+from clusterctl.protocol.stored import CALL, DONE, HEAD, JSON, RUNNING, WAITING, Value
 
 # A retry waits this long for another node before it goes back to the one where it failed.
 AVOID_SECONDS = 10.0

@@ -6,7 +6,8 @@ from collections import deque
 from clusterctl.core.model import Job, Node, Requirements, Task
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED
 from clusterctl.core.state import State
-from clusterctl.protocol.model import Error, GpuNeed, RequestError
+from clusterctl.protocol.answers import RequestError
+from clusterctl.protocol.stored import Error, GpuNeed
 
 
 class ReadyQueue:

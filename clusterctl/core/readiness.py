@@ -6,8 +6,9 @@ from clusterctl.core.model import Requirements, Task
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
+from clusterctl.protocol.answers import invalid
 from clusterctl.protocol.ids import STEP, handle_text, task_of
-from clusterctl.protocol.model import CRASHED, ERRED, PACK, RESIDENT, invalid
+from clusterctl.protocol.stored import CRASHED, ERRED, PACK, RESIDENT
 
 
 class Readiness:

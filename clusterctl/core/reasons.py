@@ -10,7 +10,7 @@ from clusterctl.core.rows import HEALTHY, PAUSED
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.protocol.ids import handle_text, task_text
-from clusterctl.protocol.model import RUNNING, WAITING, Card
+from clusterctl.protocol.stored import RUNNING, WAITING, Card
 
 
 class Reasons:

@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from clusterctl.protocol.client import Notice
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import Call, Error, Event, Metric, Parent, Spec, Steering, Value
-from clusterctl.protocol.node import Machine
+from clusterctl.protocol.stored import Call, Error, Event, Machine, Metric, Notice, Parent, Spec, Steering, Value
 
 # These say how much of a task lives on.
 FREED, ON_DISK, IN_MEMORY = range(3)

@@ -32,10 +32,11 @@ from clusterctl.core.steering import JobSteering
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.core.view import View
+from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.client import ClientHello, Hold, Locate, PauseNode, Release, Remove, Steer, Submit
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import HEAD, JSON, Error, RequestError, Settings, Spec, Value
 from clusterctl.protocol.node import Ack, Done, Dropped, Forget, Hello, Returned, SlotReport, Stored, Stuck, Token
+from clusterctl.protocol.stored import HEAD, JSON, Error, Settings, Spec, Value
 
 _NONE = Value(JSON, "NoneType", 4, b"null")
 

@@ -6,9 +6,8 @@ from collections import deque
 from clusterctl.core.model import Batch, Job, Node, Task, TaskGroup, Worker, new_tuple
 from clusterctl.core.rows import BatchRow, Changes, Outgoing
 from clusterctl.core.streaks import Streaks, kind_of
-from clusterctl.protocol.client import Notice
 from clusterctl.protocol.ids import STEP, task_id
-from clusterctl.protocol.model import Error, Event, Settings, Spec
+from clusterctl.protocol.stored import Error, Event, Notice, Settings, Spec
 
 _NOTICES_KEPT = 200
 _FAILURES_KEPT = 30

@@ -3,8 +3,9 @@
 from clusterctl.core.model import Job
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.state import State
+from clusterctl.protocol.answers import invalid
 from clusterctl.protocol.client import Steer
-from clusterctl.protocol.model import Settings, Steering, invalid
+from clusterctl.protocol.stored import Settings, Steering
 
 
 class JobSteering:

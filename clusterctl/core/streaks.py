@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from clusterctl.base.limits import QUARANTINE_STRIKES
 from clusterctl.core.model import Node, Task
 from clusterctl.core.rows import HEALTHY
-from clusterctl.protocol.model import Error
+from clusterctl.protocol.stored import Error
 
 # A node is set aside after this many failures in a row. Fewer would often be chance, and each one more is a task lost.
 STREAK = 3

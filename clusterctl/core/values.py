@@ -6,22 +6,10 @@ from typing import NamedTuple
 from clusterctl.core.gpus import Reservation
 from clusterctl.core.model import UNPLACED, UNSETTLED, Task, TaskGroup, Worker
 from clusterctl.core.state import State
+from clusterctl.protocol.answers import RequestError, invalid
 from clusterctl.protocol.ids import STEP, collective_spec, handle_text, per_worker_task, task_of
-from clusterctl.protocol.model import (
-    DONE,
-    EACH,
-    HEAD,
-    KEPT,
-    PACK,
-    RECOMPUTED,
-    RESIDENT,
-    VALUE_LOST,
-    Error,
-    RequestError,
-    Value,
-    invalid,
-)
 from clusterctl.protocol.node import Forget, Free, Input, Peer
+from clusterctl.protocol.stored import DONE, EACH, HEAD, KEPT, PACK, RECOMPUTED, RESIDENT, VALUE_LOST, Error, Value
 
 
 class Copies(NamedTuple):

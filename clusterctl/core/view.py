@@ -21,10 +21,23 @@ from clusterctl.core.state import State
 from clusterctl.core.streaks import notice_start
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
-from clusterctl.protocol.client import Live, NodeStatus, Notice, WorkerStatus
+from clusterctl.protocol.client import Live, NodeStatus, WorkerStatus
 from clusterctl.protocol.ids import STEP, task_of, task_text
-from clusterctl.protocol.model import EACH, HEAD, KEPT, RESIDENT, RUNNING, WAITING, Error, Parent, Settings, Spec, Value
 from clusterctl.protocol.node import Hello
+from clusterctl.protocol.stored import (
+    EACH,
+    HEAD,
+    KEPT,
+    RESIDENT,
+    RUNNING,
+    WAITING,
+    Error,
+    Notice,
+    Parent,
+    Settings,
+    Spec,
+    Value,
+)
 
 _MESSAGE_CHARACTERS = 200
 

@@ -11,7 +11,7 @@ from typing import IO
 from clusterctl.base.files import private_folder
 from clusterctl.base.limits import CACHE_BYTES
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.model import File, FileStamp
+from clusterctl.protocol.stored import File, FileStamp
 
 _KEY = re.compile(r"[a-z0-9][a-z0-9-]{0,120}")
 FILE_PREFIX = "f-"  # The keys of project files and manifests begin with this.

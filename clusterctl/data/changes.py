@@ -16,7 +16,7 @@ from itertools import islice, takewhile
 
 from clusterctl.base.files import Stamp, is_ours, stamp, tree
 from clusterctl.data.outputs import existing, fixed_folder
-from clusterctl.protocol.model import Output
+from clusterctl.protocol.stored import Output
 
 # Files' times move in steps of up to this, so a file that is younger could be rewritten unnoticed.
 _CLOCK_STEP_SECONDS = 0.02

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from clusterctl.protocol.model import Error
+from clusterctl.protocol.stored import Error
 
 
 class Rows(NamedTuple):

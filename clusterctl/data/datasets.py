@@ -12,7 +12,7 @@ from clusterctl.data.blobs import describe
 from clusterctl.data.outputs import is_within
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import BLOCK_PREFIX
-from clusterctl.protocol.model import DataFile, File
+from clusterctl.protocol.stored import DataFile, File
 
 # A file that is younger than a step of its disk's clock could change again without its times showing it.
 _FINE_STEP_SECONDS, _COARSE_STEP_SECONDS = 0.02, 2.0

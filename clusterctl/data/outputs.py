@@ -11,7 +11,7 @@ from typing import NamedTuple
 from clusterctl.base.files import stamp, tree
 from clusterctl.base.limits import EARLIER_OUTPUT_BYTES, EARLIER_OUTPUT_FILES
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.model import CHECKPOINT, COMMAND, TARGET, Invocation, Output, Spec
+from clusterctl.protocol.stored import CHECKPOINT, COMMAND, TARGET, Invocation, Output, Spec
 
 
 def invocation_for(spec: Spec, payload: bytes) -> Invocation:

@@ -17,7 +17,7 @@ from clusterctl.data.blobs import FILE_PREFIX, describe
 from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import Environment, File, FileStamp
+from clusterctl.protocol.stored import Environment, File, FileStamp
 
 # A file changed more recently than this could change again without its times showing it.
 _SETTLED_SECONDS = 2.0

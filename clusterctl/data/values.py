@@ -19,7 +19,7 @@ from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.model import BYTES, JSON, NPY, PICKLE, Value
+from clusterctl.protocol.stored import BYTES, JSON, NPY, PICKLE, Value
 from clusterctl.serialization.unpickling import load_stored
 
 PYTHON = "{}.{}".format(*sys.version_info)

@@ -17,7 +17,7 @@ from typing import BinaryIO, NamedTuple
 from clusterctl.base.files import remove
 from clusterctl.base.limits import CHUNK_BYTES, PACKAGES_BYTES
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.model import File
+from clusterctl.protocol.stored import File
 
 # Another node on this disk may be about to use what was touched more recently.
 RECENT_SECONDS = 3600.0

@@ -21,7 +21,7 @@ from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, r
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import PACKAGE_PREFIX
-from clusterctl.protocol.software import (
+from clusterctl.protocol.stored import (
     AS_NEEDED,
     NO_SYNC,
     SYNC,

@@ -9,7 +9,7 @@ from typing import Any
 
 from clusterctl.environments import platforms
 from clusterctl.environments.archives import Contents, Member
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import Platform
 
 _NOT_NEEDED = re.compile(r"\.a$|^share/(man|doc|info)/|^lib/python[^/]*/(test|idlelib)/|/direct_url\.json$")
 _NAME = re.compile(r"[^\s<>=!\[]+")

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from clusterctl.environments import platforms
 from clusterctl.environments.archives import Contents, Member, portable
 from clusterctl.environments.installations import Installation, names_in, normalised
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import Platform
 
 # These say how a distribution came to be installed, perhaps with an index's password, and nothing of what it is.
 _INSTALLERS_NOTES = ("direct_url.json", "INSTALLER", "REQUESTED", "uv_cache.json", "uv_build.json")

@@ -16,7 +16,7 @@ from clusterctl.base.limits import MIB
 from clusterctl.data import project
 from clusterctl.data.outputs import is_within
 from clusterctl.environments.installations import Installation, interpreter_at, is_python_script, this_interpreter
-from clusterctl.protocol.software import Interpreter, Need
+from clusterctl.protocol.stored import Interpreter, Need
 
 if TYPE_CHECKING:
     from clusterctl.environments.distributions import Distributions

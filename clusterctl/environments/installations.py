@@ -11,7 +11,7 @@ from pathlib import Path
 
 from clusterctl.environments import platforms, probe
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.software import NO_SYNC, SYNC, Interpreter, Need, Pin, Recipe, Survey
+from clusterctl.protocol.stored import NO_SYNC, SYNC, Interpreter, Need, Pin, Recipe, Survey
 
 PROBE_SECONDS = 30.0
 _METADATA = re.compile(r"([^-]+)(?:-([^-]+).*)?\.(?:dist|egg)-info")

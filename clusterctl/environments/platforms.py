@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import Platform
 
 _OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 # uv knows these minor versions of glibc.

@@ -15,7 +15,7 @@ from clusterctl.environments.archives import Contents, Member
 from clusterctl.environments.conda import CondaPrefix, is_conda
 from clusterctl.environments.installations import this_interpreter
 from clusterctl.environments.uv import Resolver, Run, Unobtainable, digest, redacted
-from clusterctl.protocol.software import Interpreter, Platform
+from clusterctl.protocol.stored import Interpreter, Platform
 
 _NOT_NEEDED = re.compile(r"(site|dist)-packages|test|idlelib|turtledemo|config-.*|EXTERNALLY-MANAGED|.*\.opt-.\.pyc")
 # A Python that has been moved looks for certificates and time zones where it was built. This line finds them again.

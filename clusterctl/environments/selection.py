@@ -11,7 +11,7 @@ from clusterctl.environments import platforms
 from clusterctl.environments.distributions import Distribution, Distributions
 from clusterctl.environments.installations import Installation, normalised
 from clusterctl.environments.uv import RequirementsFile, Resolver, Run, Unobtainable
-from clusterctl.protocol.software import Need, Platform, Recipe
+from clusterctl.protocol.stored import Need, Platform, Recipe
 
 
 class Selection:

@@ -16,7 +16,7 @@ from clusterctl.environments import platforms
 from clusterctl.environments.distributions import Distributions
 from clusterctl.environments.installations import Installation
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import Platform
 
 # This runs a tool with those variables in that folder, and gives its output as text.
 Run = Callable[[Sequence[str], Mapping[str, str], str], subprocess.CompletedProcess[str]]

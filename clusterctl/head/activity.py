@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import progress_in
 from clusterctl.protocol.node import Activity
+from clusterctl.protocol.stored import progress_in
 
 
 class Outlook(NamedTuple):

@@ -11,10 +11,11 @@ from clusterctl.data.datasets import blocks_of, fingerprint, list_data, read_dat
 from clusterctl.head.host import Host
 from clusterctl.head.mirror import Mirror
 from clusterctl.head.store import HeadStore, SourceBlock
+from clusterctl.protocol.answers import Ok, invalid
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import HEAD, DataFile, DataSet, FileStamp, Ok, invalid
 from clusterctl.protocol.node import COMPLETE, FETCHING, GIVEN_UP, DataProgress, DataSource, FindData, Peer
+from clusterctl.protocol.stored import HEAD, DataFile, DataSet, FileStamp
 from clusterctl.transport.coroutines import Coroutine, Memo, run_in_thread
 from clusterctl.transport.transfers import Extent
 

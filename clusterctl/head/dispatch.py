@@ -8,9 +8,10 @@ from typing import Any
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.protocol import client
+from clusterctl.protocol.answers import RequestError, invalid, unavailable
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
-from clusterctl.protocol.model import Error, RequestError, Spec, invalid, unavailable
 from clusterctl.protocol.software import Surveys
+from clusterctl.protocol.stored import Error, Spec
 from clusterctl.protocol.terminal import Exchanged
 from clusterctl.transport.coroutines import Coroutine
 from clusterctl.transport.link import Answer, Ask

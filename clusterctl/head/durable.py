@@ -9,8 +9,8 @@ from clusterctl.core.rows import Changes, Decisions, JobRow
 from clusterctl.core.scheduler import RecordDeferred, Scheduler, UnloadJob
 from clusterctl.protocol.client import OpenJob
 from clusterctl.protocol.ids import task_of
-from clusterctl.protocol.model import Parent, Settings
 from clusterctl.protocol.node import Printed
+from clusterctl.protocol.stored import Parent, Settings
 from clusterctl.record.journal import Journal
 from clusterctl.transport.coroutines import Coroutine
 

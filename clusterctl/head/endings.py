@@ -9,9 +9,8 @@ from clusterctl.base.files import private_folder, remove, replacing
 from clusterctl.core.rows import JobRow, job_state
 from clusterctl.core.scheduler import Announce, Saving, Scheduler
 from clusterctl.head.host import Host
-from clusterctl.protocol.client import Ending
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.model import HEAD
+from clusterctl.protocol.stored import HEAD, Ending
 from clusterctl.transport.coroutines import Coroutine, Coroutines, run_in_thread
 
 

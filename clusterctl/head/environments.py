@@ -10,20 +10,11 @@ from clusterctl.core.rows import HEALTHY
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
+from clusterctl.protocol.answers import RequestError, host_trouble, invalid
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import RequestError, host_trouble, invalid
-from clusterctl.protocol.software import (
-    Build,
-    FindBuild,
-    Installing,
-    Recipe,
-    Software,
-    Surveyed,
-    SurveyNodes,
-    Surveys,
-    TakeSurvey,
-)
+from clusterctl.protocol.software import FindBuild, Installing, Surveyed, SurveyNodes, Surveys, TakeSurvey
+from clusterctl.protocol.stored import Build, Recipe, Software
 from clusterctl.transport.coroutines import Coroutine, Memo, run_in_thread
 
 # A node that takes longer is left to ask for its build when it has a task.

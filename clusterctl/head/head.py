@@ -29,12 +29,13 @@ from clusterctl.head.upkeep import Upkeep
 from clusterctl.launch.folders import ClusterConfig
 from clusterctl.protocol import client, software, terminal
 from clusterctl.protocol import node as nodes
-from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded, Owner
+from clusterctl.protocol.answers import Ok, unavailable
+from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.mirror import ListOutputs, Push
-from clusterctl.protocol.model import HEAD, STDERR, STDOUT, Ok, Spec, unavailable
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
+from clusterctl.protocol.stored import HEAD, STDERR, STDOUT, Owner, Spec
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
 from clusterctl.record.queries import Queries

@@ -21,8 +21,7 @@ from clusterctl.head.sessions import Sessions
 from clusterctl.launch.daemons import launcher_for, log_out
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeConfig, NodeFolder, head_address
 from clusterctl.launch.launcher import Attachment, Ended, Launcher, LaunchError, LoginRefused, Stage
-from clusterctl.protocol.client import Owner
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec, Owner
 from clusterctl.transport.link import Data
 from clusterctl.transport.loop import EventLoop
 from clusterctl.transport.sockets import Keys, SocketError

@@ -10,8 +10,9 @@ from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.store import HeadStore
 from clusterctl.head.upkeep import Upkeep
-from clusterctl.protocol.client import Cancel, Cancelled, Confirm, OpenJob, Owner, Remove, SealJob
-from clusterctl.protocol.model import CANCELLED, RUNNING, WAITING, Error, Ok, Parent, RequestError, invalid, unavailable
+from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
+from clusterctl.protocol.client import Cancel, Cancelled, Confirm, OpenJob, Remove, SealJob
+from clusterctl.protocol.stored import CANCELLED, RUNNING, WAITING, Error, Owner, Parent
 from clusterctl.transport.coroutines import Coroutine, until
 
 _DOWN = Error("cancelled", "Cancelled", "the cluster was taken down", "head")

@@ -13,10 +13,11 @@ from clusterctl.data.blobs import FILE_PREFIX, apply_metadata, describe
 from clusterctl.data.outputs import existing, is_within
 from clusterctl.head.host import Host
 from clusterctl.head.store import HeadStore
+from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Uploaded
 from clusterctl.protocol.mirror import ListOutputs, Push, WaitingOutputs
-from clusterctl.protocol.model import File, Output, Spec, invalid, unavailable
 from clusterctl.protocol.node import Peer
+from clusterctl.protocol.stored import File, Output, Spec
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
 
 if TYPE_CHECKING:

@@ -11,25 +11,12 @@ from clusterctl.data.outputs import invocation_for
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.sessions import PeerSession
 from clusterctl.protocol import client
+from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import ClientHello, FindParent, FoundParent, OpenJob, Submit
 from clusterctl.protocol.codec import Malformed, Message, unpack
 from clusterctl.protocol.ids import ParsedId, job_of, task_text
-from clusterctl.protocol.model import (
-    CALL,
-    EACH,
-    KEPT,
-    PACK,
-    PUT,
-    RUNNING,
-    WAITING,
-    Environment,
-    Parent,
-    Spec,
-    Value,
-    invalid,
-    unavailable,
-)
 from clusterctl.protocol.node import FindAttempt, Forget, FoundAttempt
+from clusterctl.protocol.stored import CALL, EACH, KEPT, PACK, PUT, RUNNING, WAITING, Environment, Parent, Spec, Value
 from clusterctl.transport.coroutines import Coroutine
 
 _OUT_OF_BOUNDS = (

@@ -7,10 +7,10 @@ from clusterctl.base.limits import EXIT_SECONDS
 from clusterctl.core.rows import CANCELLATION, HEALTHY
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.sessions import PeerSession, Sessions
+from clusterctl.protocol.answers import Ok, RequestError, invalid, is_host_trouble, unavailable
 from clusterctl.protocol.client import GetStack, Located, RunAtOnce
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import RUNNING, Ok, RequestError, Spec, invalid, is_host_trouble, unavailable
 from clusterctl.protocol.node import (
     NO_WORKER,
     Abort,
@@ -25,6 +25,7 @@ from clusterctl.protocol.node import (
     Stack,
 )
 from clusterctl.protocol.software import Surveyed
+from clusterctl.protocol.stored import RUNNING, Spec
 from clusterctl.protocol.terminal import Exchanged
 from clusterctl.transport.coroutines import Clock, Coroutine, until
 

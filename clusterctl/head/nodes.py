@@ -21,8 +21,9 @@ from clusterctl.head.host import Host
 from clusterctl.head.store import HeadStore
 from clusterctl.head.supervisor import Supervisor
 from clusterctl.launch.folders import KeyPair, NodeConfig
+from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.client import Data, Join, Leave, PauseNode
-from clusterctl.protocol.model import HEAD, NodeSpec, Ok, RequestError, invalid, unavailable
+from clusterctl.protocol.stored import HEAD, NodeSpec
 from clusterctl.transport.coroutines import Background, Coroutine, until
 from clusterctl.transport.sockets import Keys
 

@@ -15,9 +15,11 @@ from clusterctl.data.outputs import anchored, covers, fixed_folder, invocation_f
 from clusterctl.head.host import Host
 from clusterctl.head.mirror import Mirror, below
 from clusterctl.head.store import HeadStore
+from clusterctl.protocol.answers import Ok, invalid, unavailable
 from clusterctl.protocol.codec import pack, unpack_all
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import (
+from clusterctl.protocol.node import Assign, Contested, Deliver, Done
+from clusterctl.protocol.stored import (
     ARTIFACT,
     CALL,
     CHECKPOINT,
@@ -27,12 +29,8 @@ from clusterctl.protocol.model import (
     WAITING,
     Error,
     File,
-    Ok,
     Output,
-    invalid,
-    unavailable,
 )
-from clusterctl.protocol.node import Assign, Contested, Deliver, Done
 from clusterctl.transport.coroutines import Coroutine
 
 # The list of staged files is written afresh once it has this many entries that are out of date.

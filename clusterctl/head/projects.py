@@ -18,10 +18,11 @@ from clusterctl.head.host import Host
 from clusterctl.head.mirror import Mirror
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
+from clusterctl.protocol.answers import Ok, invalid, unavailable
 from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import CALL, CHECKPOINT, File, Ok, Output, Spec, invalid, unavailable
 from clusterctl.protocol.node import FindFiles, FindLeftOut, FindProject, FoundFiles, ProbePath, ProbeResult
+from clusterctl.protocol.stored import CALL, CHECKPOINT, File, Output, Spec
 from clusterctl.record.awaited import awaited_outputs
 from clusterctl.record.reader import Record
 from clusterctl.transport.coroutines import Coroutine, Memo, run_in_thread

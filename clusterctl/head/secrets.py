@@ -7,7 +7,7 @@ from pathlib import Path
 from clusterctl.base.files import private_folder, remove, replacing
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.model import Spec
+from clusterctl.protocol.stored import Spec
 
 
 class Secrets:

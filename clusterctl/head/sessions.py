@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Submit
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
-from clusterctl.protocol.model import HEAD, Spec
 from clusterctl.protocol.software import Installing, Surveyed
+from clusterctl.protocol.stored import HEAD, Spec
 from clusterctl.protocol.terminal import Exchanged
 from clusterctl.transport.link import WHOLE, Ask, Data, FrameSequence, unwrap, wrap
 

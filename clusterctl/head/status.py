@@ -13,7 +13,7 @@ from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import RUNNING, STATES, WAITING
+from clusterctl.protocol.stored import RUNNING, STATES, WAITING
 from clusterctl.record.queries import job_status
 from clusterctl.transport.coroutines import Clock, Coroutine, until
 

@@ -14,11 +14,12 @@ from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, FileCache, checked
 from clusterctl.data.datasets import stamp_text
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
+from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Held, Hold, KeepManifest, Locate, Located, Upload, Uploaded
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import PACKAGE_PREFIX, STEP, is_block_key, is_value_key, task_of
-from clusterctl.protocol.model import HEAD, KEPT, Value, invalid, unavailable
 from clusterctl.protocol.node import Dropped, Peer, Stored
+from clusterctl.protocol.stored import HEAD, KEPT, Value
 from clusterctl.transport.coroutines import Coroutine, until
 from clusterctl.transport.link import Data
 from clusterctl.transport.transfers import Extent, PullFailed, Transfers

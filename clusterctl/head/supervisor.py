@@ -14,7 +14,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.head.host import Attached, LauncherThread, LaunchReport, Refused
 from clusterctl.launch.folders import ClusterConfig, NodeConfig
 from clusterctl.launch.launcher import Ended
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 from clusterctl.transport.coroutines import Coroutine, called_back
 
 FIRST_BACK_OFF_SECONDS = 0.25

@@ -7,7 +7,7 @@ from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.secrets import Secrets
-from clusterctl.protocol.model import unavailable
+from clusterctl.protocol.answers import unavailable
 from clusterctl.protocol.terminal import Exchange, Exchanged, Opening
 from clusterctl.transport.coroutines import Coroutine
 

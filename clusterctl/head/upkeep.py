@@ -9,9 +9,9 @@ from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
 from clusterctl.head.mirror import Mirror
 from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
+from clusterctl.protocol.answers import unavailable
 from clusterctl.protocol.client import Clean, Cleaned, Remove
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import unavailable
 from clusterctl.protocol.node import Done
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
 

@@ -21,8 +21,7 @@ from clusterctl.base import processes
 from clusterctl.base.limits import OLDEST_MINOR
 from clusterctl.environments.installations import probe_source
 from clusterctl.launch.launcher import POLL_SECONDS, LaunchStep, end_group
-from clusterctl.protocol.model import NodeSpec
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import NodeSpec, Platform
 
 # ssh notices a dead link by itself. This is for a host that is connected but stuck, as on a dead NFS mount.
 SILENCE_SECONDS = 120.0

@@ -19,7 +19,7 @@ from clusterctl.environments.uv import Unobtainable, digest
 from clusterctl.launch import wheels
 from clusterctl.launch.agent_client import AgentClient
 from clusterctl.launch.bundles import LIBRARIES
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import Platform
 
 # These commands unpack an archive from stdin, and keep it if its Python works. The rest of an archive that tar gives up
 # on is read all the same, or the shell would take it for commands.

@@ -21,8 +21,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.launch import wheels
 from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.launcher import LaunchError, LaunchStep
-from clusterctl.protocol.model import NodeSpec
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import NodeSpec, Platform
 
 # These map each distribution that a host needs to its module.
 LIBRARIES = {"pyzmq": "zmq", **{name: name for name in ("msgpack", "cloudpickle", "psutil", "pathspec")}}

@@ -16,7 +16,7 @@ from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import ANSWER_MARK, ClusterConfig, ClusterFolder, HeadMachine, NodeFolder, owns_sockets
 from clusterctl.launch.launcher import Launcher, LaunchError, ManualLauncher
 from clusterctl.protocol.codec import PROTOCOL
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 READY = b"ready"
 # A head runs under a watchdog, or by itself, or only to answer from the record of a cluster that is down.

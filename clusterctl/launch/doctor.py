@@ -21,7 +21,7 @@ from clusterctl.launch.agent_client import SILENCE_SECONDS, AgentClient, HostInf
 from clusterctl.launch.bundles import RuntimeBundles
 from clusterctl.launch.launcher import POLL_SECONDS, LaunchError, LaunchStep
 from clusterctl.launch.ssh import Login
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 # This is room for the runtime with numpy, and as much again.
 NEEDED_BYTES = 128 * MIB

@@ -20,7 +20,7 @@ from clusterctl.base.processes import Process
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.project_file import cluster_name
 from clusterctl.protocol.codec import PROTOCOL, Malformed, pack, unpack
-from clusterctl.protocol.model import HEAD, NodeSpec, Settings
+from clusterctl.protocol.stored import HEAD, NodeSpec, Settings
 
 # A node that is asked to stop first gives its own tasks their grace.
 STOP_SECONDS = 6.0

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from clusterctl.base.text import decode_unicode
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 # A range larger than this is a typing mistake.
 RANGE_HOSTS = 4096

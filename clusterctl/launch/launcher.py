@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import NodeConfig
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 # A blocking call looks this often whether it has been interrupted.
 POLL_SECONDS = 0.05

@@ -11,7 +11,7 @@ from clusterctl.base import processes
 from clusterctl.base.files import size_of
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeFolder, head_address
 from clusterctl.launch.launcher import Attachment, Ended, LaunchStep
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 SETUP_SECONDS = 120.0
 

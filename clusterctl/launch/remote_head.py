@@ -24,7 +24,7 @@ from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ANSWER_MARK, checked_name, home
 from clusterctl.launch.project_file import ProjectFile
 from clusterctl.protocol.codec import PROTOCOL, Malformed, pack, unpack
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 # A forwarded socket that stays silent for this long is taken to be on a busy line. ssh itself ends a dead one.
 PROBE_SECONDS = 3.0

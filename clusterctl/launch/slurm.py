@@ -19,7 +19,7 @@ from clusterctl.launch.agent_client import evaluating, program
 from clusterctl.launch.bundles import requirements_here
 from clusterctl.launch.folders import JOB_ENDED, JOB_STARTED, NodeFolder
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 T = TypeVar("T")
 # The controller is shared with everyone else. The pause between two listings doubles while nothing changes.

@@ -24,7 +24,7 @@ from clusterctl.launch.bundles import RuntimeBundles, send_bundle
 from clusterctl.launch.folders import STOP_SECONDS
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep, LoginRefused
 from clusterctl.launch.wheels import NoWheels
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 # Together these are how long `down` waits for a host that is out of reach.
 OPEN_LOGIN_SECONDS = 2.0

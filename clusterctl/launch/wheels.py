@@ -12,7 +12,7 @@ from clusterctl.environments.archives import Member, portable
 from clusterctl.environments.uv import Resolver, Run, Unobtainable
 from clusterctl.launch.agent import prune
 from clusterctl.launch.launcher import LaunchError, LaunchStep
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import Platform
 
 # Large requirements on a slow line take long, and the start timeout interrupts a download anyway.
 DOWNLOAD_SECONDS = 3600.0

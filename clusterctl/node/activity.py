@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, METRICS_PER_ATTEMPT
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.model import Metric, Sample
 from clusterctl.protocol.node import Activity, Done
+from clusterctl.protocol.stored import Metric, Sample
 
 # The points of a curve lie this share of the attempt's age apart, so that a day of it has under 2,000.
 _CURVE_SPACING = 0.005

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from clusterctl.base.files import Stamp, is_folder, remove, stamp, tree
 from clusterctl.data.blobs import describe
 from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.model import Error, File, RequestError
+from clusterctl.protocol.answers import RequestError
+from clusterctl.protocol.stored import Error, File
 from clusterctl.transport.coroutines import Coroutine, run_in_thread, until
 from clusterctl.transport.loop import EventLoop
 

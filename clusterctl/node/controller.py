@@ -19,9 +19,9 @@ from clusterctl.node.slot import Services, Slot
 from clusterctl.node.staging import LocalAttempt, Staging
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO, TaskFiles
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.codec import Message, Vocabulary
 from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
-from clusterctl.protocol.model import ALLOCATION_ENDED, HEAD, TRIAL, Error, Ok, Spec
 from clusterctl.protocol.node import (
     NO_WORKER,
     Abort,
@@ -38,7 +38,6 @@ from clusterctl.protocol.node import (
     Health,
     Hello,
     JobEnded,
-    Machine,
     Peer,
     Ping,
     Retiring,
@@ -49,7 +48,7 @@ from clusterctl.protocol.node import (
     Welcome,
 )
 from clusterctl.protocol.runner import Configure
-from clusterctl.protocol.software import Build
+from clusterctl.protocol.stored import ALLOCATION_ENDED, HEAD, TRIAL, Build, Error, Machine, Spec
 from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
 from clusterctl.transport.link import Data, Link
 from clusterctl.transport.transfers import Reply, Transfers

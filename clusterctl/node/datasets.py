@@ -16,19 +16,10 @@ from clusterctl.data.blobs import BlobDirectory, apply_metadata, checked
 from clusterctl.data.datasets import blocks_of, fingerprint, read_data_manifest
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.store import Blocks
+from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.model import (
-    HEAD,
-    DataFile,
-    DataSet,
-    Error,
-    File,
-    RequestError,
-    Spec,
-    host_trouble,
-    unavailable,
-)
 from clusterctl.protocol.node import COMPLETE, FETCHING, GIVEN_UP, DataProgress, DataSource, FindData, Peer
+from clusterctl.protocol.stored import HEAD, DataFile, DataSet, Error, File, Spec
 from clusterctl.transport.coroutines import Coroutine, Memo, answer_to, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop

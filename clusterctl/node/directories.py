@@ -8,8 +8,9 @@ from pathlib import Path
 from clusterctl.base.files import check_room
 from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.model import HEAD, Environment, Error, File, RequestError, Spec, host_trouble, unavailable
+from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
 from clusterctl.protocol.node import FindFiles, FindProject, Peer
+from clusterctl.protocol.stored import HEAD, Environment, Error, File, Spec
 from clusterctl.transport.coroutines import Coroutine, Coroutines, answer_to, node_fault, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop

@@ -30,25 +30,25 @@ from clusterctl.launch.folders import NodeFolder
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.pool import Launch
 from clusterctl.node.store import NodeStore
+from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import attachments_of, task_id
-from clusterctl.protocol.model import HEAD, RAN_WITH, Error, RequestError, Spec, host_trouble, unavailable
 from clusterctl.protocol.node import Peer, Printed
-from clusterctl.protocol.software import (
-    PROGRAMS,
+from clusterctl.protocol.software import PROGRAMS, FindBuild, Installing, Surveyed, TakeSurvey
+from clusterctl.protocol.stored import (
+    HEAD,
+    RAN_WITH,
     SYNC,
     Build,
-    FindBuild,
-    Installing,
+    Error,
     Interpreter,
     Package,
     Pin,
     RanWith,
     Recipe,
     Software,
+    Spec,
     Survey,
-    Surveyed,
-    TakeSurvey,
 )
 from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, node_fault, run_in_thread
 from clusterctl.transport.link import Link

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from clusterctl.base import system
 from clusterctl.base.limits import GIB, MIB
-from clusterctl.protocol.model import Card
+from clusterctl.protocol.stored import Card
 
 # Without persistence mode, the first call wakes each card in turn.
 _QUERY_SECONDS = 120.0

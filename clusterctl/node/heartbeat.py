@@ -2,8 +2,8 @@
 
 from clusterctl.base.limits import ACKNOWLEDGE_SECONDS
 from clusterctl.protocol.codec import Message, pack
-from clusterctl.protocol.model import HEAD
 from clusterctl.protocol.node import Ack, Health, Peer, Ping, Stuck, Token
+from clusterctl.protocol.stored import HEAD
 
 # A successor that cannot be reached directly is tried again this often.
 PING_SECONDS = 2.0

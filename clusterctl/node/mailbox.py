@@ -7,9 +7,9 @@ from clusterctl.node.pool import RunnerHandle
 from clusterctl.node.staging import LocalAttempt
 from clusterctl.node.store import NodeStore
 from clusterctl.protocol.ids import is_value_key
-from clusterctl.protocol.model import Error
 from clusterctl.protocol.node import Free
 from clusterctl.protocol.runner import Reserve, StorePath, Want, Wrote
+from clusterctl.protocol.stored import Error
 from clusterctl.transport.transfers import PullFailed, Transfers
 
 

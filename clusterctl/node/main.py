@@ -23,10 +23,10 @@ from clusterctl.node.runner_process import ProcessSpawner
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO
 from clusterctl.node.terminals import Terminals
-from clusterctl.protocol.model import Environment
-from clusterctl.protocol.node import Logged, Machine, Peer, ProbePath, ProbeResult, ShowStack, Stack
+from clusterctl.protocol.node import Logged, Peer, ProbePath, ProbeResult, ShowStack, Stack
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.software import TakeSurvey
+from clusterctl.protocol.stored import Environment, Machine
 from clusterctl.transport import sockets
 from clusterctl.transport.coroutines import Coroutines
 from clusterctl.transport.link import BULK, Uplink

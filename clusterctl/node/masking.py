@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from urllib.parse import quote, quote_plus
 
 from clusterctl.base.limits import SECRET_CHARACTERS
-from clusterctl.protocol.model import STDERR, STDOUT, Error
+from clusterctl.protocol.stored import STDERR, STDOUT, Error
 
 _MASK = b"***"
 _NOTICE = b"clusterctl: *** stands for a --secret in what this task printed\n"

@@ -21,8 +21,8 @@ from clusterctl.node.activity import is_due
 from clusterctl.node.masking import Masker
 from clusterctl.node.pool import RunnerHandle
 from clusterctl.node.slot import Slot
-from clusterctl.protocol.model import Card, Error
 from clusterctl.protocol.runner import STACK_SIGNAL
+from clusterctl.protocol.stored import Card, Error
 from clusterctl.transport.loop import EventLoop
 
 STACK_SECONDS = 0.2  # A runner has this long to write its stack.

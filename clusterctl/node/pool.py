@@ -11,9 +11,9 @@ from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
 from clusterctl.base.processes import PACKAGE
 from clusterctl.node.directories import HOME, JobDirectory
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import METRICS, STDERR, STDOUT, Card, Environment, Error, GpuNeed
 from clusterctl.protocol.node import EndJob
 from clusterctl.protocol.runner import Configure, Exit, Reusable, Spent, Withdraw
+from clusterctl.protocol.stored import METRICS, STDERR, STDOUT, Card, Environment, Error, GpuNeed
 from clusterctl.transport.coroutines import Clock, Coroutine, until
 
 IDLE_SECONDS = 300.0

@@ -18,7 +18,6 @@ from clusterctl.base.limits import EXIT_SECONDS, MIB
 from clusterctl.base.processes import Process
 from clusterctl.node.pool import RunnerHandle
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary
-from clusterctl.protocol.model import METRICS, STDERR, STDOUT
 from clusterctl.protocol.runner import (
     ORDERS,
     REPORT_KINDS,
@@ -31,6 +30,7 @@ from clusterctl.protocol.runner import (
     Unframer,
     frame,
 )
+from clusterctl.protocol.stored import METRICS, STDERR, STDOUT
 from clusterctl.transport.loop import EventLoop
 
 _PIPE_BYTES = 16 * mmap.PAGESIZE  # A new pipe holds no more.

@@ -11,20 +11,9 @@ from clusterctl.node import torchrun
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
 from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalAttempt, Staging
+from clusterctl.protocol.answers import RequestError, invalid
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import per_worker_task
-from clusterctl.protocol.model import (
-    COMMAND,
-    EACH,
-    METRICS,
-    RESIDENT,
-    STDERR,
-    TRIAL,
-    Error,
-    GpuNeed,
-    RequestError,
-    invalid,
-)
 from clusterctl.protocol.node import NO_WORKER, Abort, Done, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
@@ -42,6 +31,7 @@ from clusterctl.protocol.runner import (
     Want,
     Wrote,
 )
+from clusterctl.protocol.stored import COMMAND, EACH, METRICS, RESIDENT, STDERR, TRIAL, Error, GpuNeed
 from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, node_fault
 
 _EARLY_OUTPUT_PIECES = 64

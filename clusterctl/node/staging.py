@@ -12,20 +12,9 @@ from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.masking import Masker
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO, TaskFiles
+from clusterctl.protocol.answers import RequestError, host_trouble
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import attachments_of, handle_text
-from clusterctl.protocol.model import (
-    CALL,
-    MATCHED,
-    METRICS,
-    REPORTED,
-    STDERR,
-    Attachment,
-    Error,
-    RequestError,
-    Spec,
-    host_trouble,
-)
 from clusterctl.protocol.node import (
     Assign,
     Attempt,
@@ -39,6 +28,7 @@ from clusterctl.protocol.node import (
     Stored,
 )
 from clusterctl.protocol.runner import Collect
+from clusterctl.protocol.stored import CALL, MATCHED, METRICS, REPORTED, STDERR, Attachment, Error, Spec
 from clusterctl.transport.coroutines import Coroutine, Coroutines, node_fault, run_in_thread
 from clusterctl.transport.transfers import PullFailed, Transfers
 

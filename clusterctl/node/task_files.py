@@ -20,17 +20,8 @@ from clusterctl.data.outputs import Whereabouts, anchored, covers, invocation_fo
 from clusterctl.node.checkpoints import Checkpointer, CheckpointFiles, Writers
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.ids import output_key
-from clusterctl.protocol.model import (
-    ARTIFACT,
-    CHECKPOINT,
-    REPORT,
-    REQUIRED,
-    Attachment,
-    Error,
-    File,
-    Spec,
-)
 from clusterctl.protocol.node import Attempt, Contested, Deliver, FindLeftOut, Peer
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Attachment, Error, File, Spec
 from clusterctl.transport.coroutines import Coroutine, answer_to, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop

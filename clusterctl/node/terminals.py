@@ -18,8 +18,9 @@ from clusterctl.data.blobs import checked
 from clusterctl.node.controller import NodeController
 from clusterctl.node.runner_process import open_pipe
 from clusterctl.node.staging import LocalAttempt
-from clusterctl.protocol.model import STDERR, STDOUT, Error, host_trouble
+from clusterctl.protocol.answers import host_trouble
 from clusterctl.protocol.node import Abort
+from clusterctl.protocol.stored import STDERR, STDOUT, Error
 from clusterctl.protocol.terminal import Exchange, Exchanged, Shown
 from clusterctl.transport.coroutines import Coroutine, Coroutines, node_fault, until
 from clusterctl.transport.link import Link

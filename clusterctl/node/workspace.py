@@ -14,7 +14,7 @@ from pathlib import Path, PurePath
 from clusterctl.base.files import Stamp, is_folder, remove, stamp, tree
 from clusterctl.data.blobs import BlobDirectory, apply_metadata, checked
 from clusterctl.data.outputs import is_within
-from clusterctl.protocol.model import File
+from clusterctl.protocol.stored import File
 
 
 class Workspace:

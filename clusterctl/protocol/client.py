@@ -8,8 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from clusterctl.base.limits import BATCH_CALLS
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.mirror import WaitingOutputs
-from clusterctl.protocol.model import (
+from clusterctl.protocol.node import Activity, FoundFiles, Health
+from clusterctl.protocol.software import Surveys
+from clusterctl.protocol.stored import (
     COMMAND,
     CRASHED,
     ERRED,
@@ -19,21 +22,21 @@ from clusterctl.protocol.model import (
     WAITING,
     Call,
     Card,
+    Ending,
     Environment,
     Error,
     Event,
     FileStamp,
     Metric,
     NodeSpec,
-    Ok,
+    Notice,
     Output,
+    Owner,
     Settings,
     Spec,
     Steering,
     Value,
 )
-from clusterctl.protocol.node import Activity, FoundFiles, Health
-from clusterctl.protocol.software import Surveys
 from clusterctl.protocol.terminal import Exchanged
 
 # A client's name on the transfer channel begins with this, which no node's name does.
@@ -49,23 +52,6 @@ class ClientHello(NamedTuple):
 
 
 # A job is opened, given specs and batches of calls, and sealed.
-
-
-class Owner(NamedTuple):
-    """A client's process lets a head on the same machine notice its end before the lease runs out. It is stored."""
-
-    pid: int
-    started: float
-    machine: int = 0  # Release 0.1.0 left this out, since its clients were always on the head's machine.
-
-
-class Ending(NamedTuple):
-    """This is what the head does when a job is over. It is stored until then."""
-
-    words: Sequence[str] = ()  # It runs clusterctl with these words and the job's id...
-    script: str = ""  # ...and then this, in that folder and with those variables.
-    folder: str = ""
-    variables: Sequence[str] = ()
 
 
 class OpenJob(NamedTuple):
@@ -504,14 +490,6 @@ class OutputPage(NamedTuple):
     more: bool
     end: int = 0  # For `ReadOutput`, nothing is left to give up to this serial...
     newest: int = 0  # ...and this is the serial of the cluster's latest output.
-
-
-class Notice(NamedTuple):
-    """Something happened to a node or to the head. This is a stored format."""
-
-    at: float
-    subject: str
-    text: str
 
 
 class GetDaemon(NamedTuple):

@@ -6,7 +6,7 @@ Every path in these messages is the client's own.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import File
+from clusterctl.protocol.stored import File
 
 
 class Listing(NamedTuple):

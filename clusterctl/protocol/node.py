@@ -6,7 +6,7 @@ A field named `run` holds the id of an attempt. A worker is a slot of a node, kn
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import Card, DataSet, Error, File, Metric, Value
+from clusterctl.protocol.stored import Card, DataSet, Error, File, Machine, Metric, Value
 
 NO_WORKER = -1  # An attempt that is assigned to this worker belongs to no job, and runs at once.
 FETCHING, COMPLETE, GIVEN_UP = range(3)  # A node's copy of a data set is at one of these stages.
@@ -137,18 +137,6 @@ class HeldAttempt(NamedTuple):
     gpus: Sequence[str] = ()
     after: int = 0  # This is as in its first `Input`.
     aside: bool = False
-
-
-class Machine(NamedTuple):
-    """This describes a node's process and what it has to offer."""
-
-    pid: int
-    python: str
-    workers: int
-    memory: int
-    unused: Sequence[str]  # Format 1 listed its GPUs here.
-    address: str
-    cards: Sequence[Card] | None = ()  # With None, it is still looking for its GPUs.
 
 
 class Hello(NamedTuple):

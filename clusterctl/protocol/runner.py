@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from clusterctl.protocol.codec import Message, Vocabulary, encode, packer
-from clusterctl.protocol.model import Environment, Error
 from clusterctl.protocol.node import Done, Peer, Returned
+from clusterctl.protocol.stored import Environment, Error
 
 # These are a runner's descriptors. It has the reading ends of its stdout and stderr only to see if they are empty.
 ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR = range(3, 9)

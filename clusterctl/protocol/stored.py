@@ -1,6 +1,8 @@
-"""These are tasks, their values and errors, and nodes, as every process and the record know them.
+"""Everything of the protocol that users' state folders hold, and that later releases must therefore read.
 
-All of them are stored formats, so a field is only ever added at the end, with a default.
+Each type is stored as an array of its fields, so a field is only ever added at the end, with a default, and none is
+removed. The other modules of this package hold messages, which may change freely. The record's own rows are in
+`core/rows.py`, a command line's request in `sweep/request.py`, and a cluster's configuration in `launch/folders.py`.
 """
 
 import math
@@ -361,32 +363,149 @@ class Event(NamedTuple):
     peak_gpu_bytes: int = 0
 
 
-class RequestError(Exception):
-    """This ends the work on a question, and its error is the answer."""
+class Owner(NamedTuple):
+    """A client's process lets a head on the same machine notice its end before the lease runs out."""
 
-    def __init__(self, error: Error) -> None:
-        super().__init__(error.message)
-        self.error = error
-
-
-def invalid(message: str, type: str = "InvalidRequest") -> RequestError:
-    return RequestError(Error("invalid", type, message))
+    pid: int
+    started: float
+    machine: int = 0  # Release 0.1.0 left this out, since its clients were always on the head's machine.
 
 
-def unavailable(message: str) -> RequestError:
-    return RequestError(Error("unavailable", "ClusterUnavailable", message))
+class Ending(NamedTuple):
+    """This is what the head does when a job is over."""
+
+    words: Sequence[str] = ()  # It runs clusterctl with these words and the job's id...
+    script: str = ""  # ...and then this, in that folder and with those variables.
+    folder: str = ""
+    variables: Sequence[str] = ()
 
 
-def host_trouble(action: str, cause: Exception) -> Error:
-    """Make the error for an attempt that never started, because its node's disk kept the node from doing that."""
-    return Error("unavailable", "ClusterUnavailable", f"cannot {action}: {cause}", "node")
+class Notice(NamedTuple):
+    """Something happened to a node or to the head."""
+
+    at: float
+    subject: str
+    text: str
 
 
-def is_host_trouble(error: Error) -> bool:
-    return (error.kind, error.type, error.source) == ("unavailable", "ClusterUnavailable", "node")
+class Machine(NamedTuple):
+    """This describes a node's process and what it has to offer."""
+
+    pid: int
+    python: str
+    workers: int
+    memory: int
+    unused: Sequence[str]  # Format 1 listed its GPUs here.
+    address: str
+    cards: Sequence[Card] | None = ()  # With None, it is still looking for its GPUs.
 
 
-class Ok(NamedTuple):
-    """This answers a question that needs nothing more, or one text."""
+# A job's interpreter and packages.
 
-    text: str = ""
+# A job sends a node what that lacks, or all of the submitter's environment, or only its requirements.
+AS_NEEDED, SYNC, NO_SYNC = "", "sync", "no-sync"
+
+
+class Platform(NamedTuple):
+    """A platform is all that decides which binaries a Python can load."""
+
+    implementation: str
+    minor: int
+    abi_flags: str
+    machine: str
+    libc: str  # This is glibc, musl or macos.
+    release: str  # This is the version of the libc, or of macOS.
+
+    def __str__(self) -> str:
+        return f"Python 3.{self.minor}{self.abi_flags} on {self.machine} with {self.libc} {self.release}"
+
+
+class Interpreter(NamedTuple):
+    """This is what a Python says of itself."""
+
+    executable: str
+    version: str
+    platform: Platform
+    prefix: str
+    base_prefix: str
+    base_executable: str
+    stdlib: str
+    path: Sequence[str]  # This is its import path, without the standard library.
+
+
+class Pin(NamedTuple):
+    """This is an installed distribution, by its normalised name."""
+
+    name: str
+    version: str
+
+
+class Need(NamedTuple):
+    """A job's code imports this top-level module, or runs this program, or else just uses this distribution."""
+
+    distribution: str  # It is empty for a module that belongs to none.
+    module: str = ""
+    program: str = ""
+    required: bool = False  # No task could run without it.
+
+
+class Recipe(NamedTuple):
+    """This is a job's environment as its submitter has it. It holds no index and no credentials."""
+
+    interpreter: Interpreter
+    installed: Sequence[Pin]
+    modules: Sequence[str]  # The submitter can import all of these.
+    needs: Sequence[Need]
+    mode: str = AS_NEEDED
+    requirements: str = ""  # This is the path of a file...
+    requirements_digest: str = ""  # ...and this sums up its content.
+    pickles: bool = False  # The job's calls need the submitter's minor version.
+    program: str = ""  # A command starts Python by this name.
+
+
+class Survey(NamedTuple):
+    """This is what a node has, as far as one recipe cares. Nodes with equal surveys get the same build."""
+
+    platform: Platform
+    version: str
+    lacking: Sequence[Need]
+    installed: Sequence[Pin]
+    libraries: Sequence[str]  # It has these of the shared libraries that a Python needs.
+    is_submitters: bool = False  # It runs from the submitter's own environment.
+    foreign: bool = False  # The recipe's program is a Python of another version than the node's.
+
+
+class Package(NamedTuple):
+    """A package is an archive of files, which is named by its content: a distribution, or a part of a Python."""
+
+    name: str
+    version: str
+    key: str
+    size: int
+
+
+class Build(NamedTuple):
+    """A build is what the nodes of one survey are sent."""
+
+    survey: Survey
+    packages: Sequence[Package]
+    python: str = ""  # The packages include a Python of this version.
+    isolated: bool = False  # The node's own packages are hidden.
+    notices: Sequence[str] = ()
+
+
+class Software(NamedTuple):
+    """A spec's environment names a blob with this: a recipe, and its builds for the nodes that were there."""
+
+    recipe: Recipe
+    builds: Sequence[Build] = ()
+
+
+class RanWith(NamedTuple):
+    """A node has this recorded for each job."""
+
+    node: str
+    python: str
+    executable: str  # It is empty for a Python that was sent.
+    sent: Sequence[Pin]
+    own: Sequence[Pin]  # The job imports these from the node's own installation.

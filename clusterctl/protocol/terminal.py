@@ -6,7 +6,7 @@ What is typed is counted in bytes, and what is shown in pieces, so either side c
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import Error, Spec
+from clusterctl.protocol.stored import Error, Spec
 
 
 class Opening(NamedTuple):

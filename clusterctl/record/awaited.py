@@ -6,7 +6,7 @@ from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.core.rows import JobRow
 from clusterctl.data.outputs import anchored, invocation_for
 from clusterctl.protocol.ids import job_of, task_of
-from clusterctl.protocol.model import ALIAS, Output
+from clusterctl.protocol.stored import ALIAS, Output
 from clusterctl.record.reader import Record, TaskRecord
 
 

@@ -16,7 +16,7 @@ from clusterctl.protocol.codec import Malformed, unpack
 FORMAT = 2
 _APPLICATION = 0x636C6374
 
-# Each blob is one of the named tuples of `core.rows` or `protocol.model`, as msgpack.
+# Each blob is one of the named tuples of `core.rows` or `protocol.stored`, as msgpack.
 _BORROWS = "CREATE TABLE borrows (lender INTEGER, job INTEGER, PRIMARY KEY (lender, job)) WITHOUT ROWID"
 ADD_BORROW = "INSERT OR IGNORE INTO borrows VALUES (?, ?)"
 _SCHEMA = f"""

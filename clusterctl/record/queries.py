@@ -14,6 +14,7 @@ from clusterctl.core.rows import FREED, Detail, JobRow, job_state
 from clusterctl.errors import HandleNotFound, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol import client as asked
+from clusterctl.protocol.answers import RequestError, invalid, unavailable
 from clusterctl.protocol.client import (
     DaemonRecord,
     Data,
@@ -28,7 +29,7 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Message, pack
 from clusterctl.protocol.ids import STEP, ParsedId, handle_text, number_of, task_id, task_of
-from clusterctl.protocol.model import (
+from clusterctl.protocol.stored import (
     ALIAS,
     COMMAND,
     EACH,
@@ -39,11 +40,8 @@ from clusterctl.protocol.model import (
     TARGET,
     WAITING,
     Error,
-    RequestError,
     Spec,
     Value,
-    invalid,
-    unavailable,
 )
 from clusterctl.record import database
 from clusterctl.record.reader import Record, TaskRecord

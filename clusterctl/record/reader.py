@@ -12,10 +12,10 @@ from typing import NamedTuple
 from clusterctl.base.limits import BATCH_BYTES
 from clusterctl.core.rows import IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, NodeRow, Progress
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.client import Notice, OutputPage, Piece
+from clusterctl.protocol.client import OutputPage, Piece
 from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.ids import STEP, ParsedId, job_of, number_of, task_id
-from clusterctl.protocol.model import ALIAS, CANCELLED, FAILED, STDERR, WAITING, Call, Spec
+from clusterctl.protocol.stored import ALIAS, CANCELLED, FAILED, STDERR, WAITING, Call, Notice, Spec
 from clusterctl.record import database
 
 # A job that keeps earlier results reads their batches in turn with its own.

@@ -15,9 +15,9 @@ from clusterctl.data import values
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import ClusterError, OutputMismatch
 from clusterctl.protocol.ids import value_key
-from clusterctl.protocol.model import EACH, RESIDENT, Options, Spec, Value
 from clusterctl.protocol.node import Attempt, Input
 from clusterctl.protocol.runner import Configure
+from clusterctl.protocol.stored import EACH, RESIDENT, Options, Spec, Value
 from clusterctl.runner.channel import Channel
 from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure, error_for, unpicklable

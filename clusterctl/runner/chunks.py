@@ -10,7 +10,7 @@ from typing import Any
 from clusterctl.base.limits import BATCH_BYTES, CHUNK_SECONDS
 from clusterctl.data.chunks import Results, Rows
 from clusterctl.data.values import npy_bytes
-from clusterctl.protocol.model import Error
+from clusterctl.protocol.stored import Error
 from clusterctl.runner.audit import folder_changes
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import error_for, unpicklable

@@ -13,9 +13,9 @@ from clusterctl.base.files import stamp
 from clusterctl.data import values
 from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.errors import OutputMismatch
-from clusterctl.protocol.model import DATA_MARK, QUOTED_DATA_MARK, Error
 from clusterctl.protocol.node import RankAssignment
 from clusterctl.protocol.runner import Configure
+from clusterctl.protocol.stored import DATA_MARK, QUOTED_DATA_MARK, Error
 from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure
 from clusterctl.runner.frozen import sitecustomize

@@ -9,7 +9,7 @@ import traceback
 from clusterctl.base.limits import KIB, MIB
 from clusterctl.base.processes import PACKAGE
 from clusterctl.errors import ClusterUnavailable, InvalidRequest, OutputMismatch, PeerFailed
-from clusterctl.protocol.model import Error
+from clusterctl.protocol.stored import Error
 
 _TEXT_CHARACTERS = 32 * KIB
 _PICKLE_BYTES = 8 * MIB

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from clusterctl.base import attempts, processes, system
 from clusterctl.data import values
 from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.model import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Output, Spec, Value
 from clusterctl.protocol.node import Assign, Attempt, Done, EndJob, Forget, Free, Input, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
@@ -31,6 +30,7 @@ from clusterctl.protocol.runner import (
     Withdraw,
 )
 from clusterctl.protocol.software import PROGRAMS
+from clusterctl.protocol.stored import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Output, Spec, Value
 from clusterctl.runner import imports, openfiles, terminals
 from clusterctl.runner.audit import OpenedFiles
 from clusterctl.runner.calls import Calls

@@ -8,8 +8,8 @@ from clusterctl.data.changes import Changes
 from clusterctl.data.outputs import Whereabouts, existing, fixed_folder
 from clusterctl.errors import OutputMismatch
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import REQUIRED, Output
 from clusterctl.protocol.runner import Collect, Configure, Globbed
+from clusterctl.protocol.stored import REQUIRED, Output
 from clusterctl.runner import openfiles
 
 

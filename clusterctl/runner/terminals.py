@@ -10,7 +10,7 @@ import termios
 from clusterctl.base import attempts
 from clusterctl.base.processes import PACKAGE
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.protocol.model import COMMAND, Spec
+from clusterctl.protocol.stored import COMMAND, Spec
 from clusterctl.runner.exceptions import Failure, error_for
 
 

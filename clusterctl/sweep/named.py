@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from clusterctl.data import project
 from clusterctl.data.outputs import anchored, covers, is_within, worth_sending
-from clusterctl.protocol.model import Invocation, Output
+from clusterctl.protocol.stored import Invocation, Output
 from clusterctl.sweep.request import Request
 from clusterctl.sweep.sources import Cell
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clusterctl.base.files import NAME_MAX_BYTES
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Output
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Output
 from clusterctl.sweep.sources import excerpt
 
 FLAGS = {REQUIRED: "--out", ARTIFACT: "--artifact", REPORT: "--junit-from", CHECKPOINT: "--checkpoint"}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import SLOT_MARK
+from clusterctl.protocol.stored import SLOT_MARK
 from clusterctl.sweep.inputs import Inputs, match_name, near_miss
 from clusterctl.sweep.sources import Cell, cell_text
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import Invocation
+from clusterctl.protocol.stored import Invocation
 from clusterctl.sweep.arguments import Binding, Resolver, bind
 from clusterctl.sweep.inputs import Inputs, format_for, read_inputs, read_list
 from clusterctl.sweep.named import NamedFiles

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.model import DataSet, NodeSpec, Options, Output, Settings
+from clusterctl.protocol.stored import DataSet, NodeSpec, Options, Output, Settings
 
 FORMAT = 1
 TABLE_FORMATS = ("csv", "tsv", "jsonl")

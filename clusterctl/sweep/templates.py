@@ -10,7 +10,7 @@ from typing import NamedTuple
 from clusterctl.base.files import staging_path
 from clusterctl.base.limits import KIB
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import CHECKPOINT, DATA_MARK, QUOTED_DATA_MARK, REQUIRED, SLOT_MARK, DataSet, Output
+from clusterctl.protocol.stored import CHECKPOINT, DATA_MARK, QUOTED_DATA_MARK, REQUIRED, SLOT_MARK, DataSet, Output
 from clusterctl.sweep.inputs import Inputs
 from clusterctl.sweep.outputs import FLAGS, UNUSABLE, Writers, is_glob
 from clusterctl.sweep.placeholders import (

@@ -8,8 +8,9 @@ from typing import Any, Generic, TypeVar
 
 from clusterctl.base.files import log
 from clusterctl.errors import ClusterError
+from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.model import Error, RequestError
+from clusterctl.protocol.stored import Error
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 

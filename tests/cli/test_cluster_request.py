@@ -4,7 +4,7 @@ from clusterctl.cli.commands.up import cluster_request
 from clusterctl.cli.options import UpOptions
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
-from clusterctl.protocol.model import NodeSpec, Settings
+from clusterctl.protocol.stored import NodeSpec, Settings
 
 LAB1 = NodeSpec("lab1", "ssh", "ada@lab1", workers=2, setup="module load x")
 

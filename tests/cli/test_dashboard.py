@@ -11,9 +11,9 @@ from clusterctl.cli.dashboard.app import Dashboard
 from clusterctl.cli.dashboard.drawing import curve
 from clusterctl.cli.dashboard.feed import News
 from clusterctl.client.connection import HeadAddress
-from clusterctl.protocol.client import JobStatus, NodeStatus, Notice, Status, WorkerStatus
-from clusterctl.protocol.model import Card, Settings
+from clusterctl.protocol.client import JobStatus, NodeStatus, Status, WorkerStatus
 from clusterctl.protocol.node import Health
+from clusterctl.protocol.stored import Card, Notice, Settings
 
 
 def node(number, state="healthy", reason="", link="direct"):

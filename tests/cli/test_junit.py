@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from clusterctl.cli.views import junit
 from clusterctl.cli.views.junit import Case, Reports, write_junit
-from clusterctl.protocol.model import Attachment
+from clusterctl.protocol.stored import Attachment
 from tests.cli.making import REPEATABLE
 
 

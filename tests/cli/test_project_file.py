@@ -11,7 +11,7 @@ from clusterctl.cli.defaults import default_words
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.project_file import ProjectFile
 from clusterctl.launch.remote_head import RemoteHead
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 FILE = """
     hosts = ["lab[1-2]", "gpu"]

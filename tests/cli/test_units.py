@@ -3,7 +3,7 @@ import pytest
 from clusterctl.base.units import format_duration, format_size, parse_duration, parse_size
 from clusterctl.client.options import merged
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import Options
+from clusterctl.protocol.stored import Options
 
 
 def test_durations_and_sizes_are_read():

@@ -3,7 +3,7 @@
 import pytest
 
 from clusterctl.base.limits import GIB
-from clusterctl.protocol.model import HEAD
+from clusterctl.protocol.stored import HEAD
 from tests.core.simulation import Simulation
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from clusterctl.base.limits import GIB, NESTING_DEPTH, PARENTS_PER_WORKER
 from clusterctl.protocol.client import Cancel, PauseNode
-from clusterctl.protocol.model import HEAD, Options
+from clusterctl.protocol.stored import HEAD, Options
 from tests.core.simulation import Simulation
 from tests.core.simulation.scripts import Script
 

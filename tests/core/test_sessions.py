@@ -6,9 +6,10 @@ import pytest
 
 from clusterctl.head.dispatch import RequestDispatcher
 from clusterctl.head.sessions import Sessions
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import ClientHello, Find
 from clusterctl.protocol.codec import Vocabulary
-from clusterctl.protocol.model import Error, Ok
+from clusterctl.protocol.stored import Error
 from clusterctl.transport.link import Ask, Link
 
 STEP = 0.05

@@ -2,7 +2,7 @@
 
 from clusterctl.core.model import MOVES, PUBLIC
 from clusterctl.protocol.client import Cancel
-from clusterctl.protocol.model import STATES
+from clusterctl.protocol.stored import STATES
 from tests.core.simulation import Script, Simulation
 
 

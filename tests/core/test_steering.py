@@ -4,7 +4,7 @@ import pytest
 
 from clusterctl.protocol.client import PauseNode, Steer
 from clusterctl.protocol.ids import job_of, task_id
-from clusterctl.protocol.model import HEAD, Error
+from clusterctl.protocol.stored import HEAD, Error
 from tests.core.simulation import Simulation
 from tests.core.test_placement import in_order_of_starting, most_at_once
 

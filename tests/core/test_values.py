@@ -3,7 +3,7 @@
 from clusterctl.base.limits import MIB
 from clusterctl.protocol.client import Hold, Remove
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.model import KEPT
+from clusterctl.protocol.stored import KEPT
 
 
 def stored(sim):

@@ -16,7 +16,7 @@ from clusterctl.environments.builder import Unobtainable, build, build_late
 from clusterctl.environments.imports import Imports
 from clusterctl.environments.installations import is_enough, survey, this_interpreter
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.software import SYNC, Pin, Software, Survey
+from clusterctl.protocol.stored import SYNC, Pin, Software, Survey
 from tests.packages import Venv, wheel
 
 HERE = this_interpreter()

@@ -7,7 +7,7 @@ import pytest
 
 from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.environments.installations import Installation
-from clusterctl.protocol.software import Need
+from clusterctl.protocol.stored import Need
 from tests.packages import Venv
 
 

@@ -5,7 +5,7 @@ import pytest
 from clusterctl.protocol import client as asked
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.model import (
+from clusterctl.protocol.stored import (
     CALL,
     KEPT,
     PICKLE,

@@ -1,7 +1,7 @@
 """The head takes no news from a node that it has given up, and promises nothing that it cannot be sure of."""
 
 from clusterctl.protocol.client import Cancel, Cancelled, GetStatus, Held, Hold
-from clusterctl.protocol.model import KEPT
+from clusterctl.protocol.stored import KEPT
 from tests.core.simulation import Simulation
 
 

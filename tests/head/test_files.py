@@ -13,21 +13,8 @@ from clusterctl.head.datasets import DataSets
 from clusterctl.head.mirror import Mirror
 from clusterctl.head.outputs import Outputs
 from clusterctl.head.projects import Projects
+from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import (
-    ARTIFACT,
-    COMMAND,
-    DONE,
-    RUNNING,
-    DataSet,
-    Environment,
-    Error,
-    File,
-    Invocation,
-    Output,
-    RequestError,
-    Spec,
-)
 from clusterctl.protocol.node import (
     FETCHING,
     GIVEN_UP,
@@ -41,6 +28,19 @@ from clusterctl.protocol.node import (
     FindLeftOut,
     FindProject,
     Peer,
+)
+from clusterctl.protocol.stored import (
+    ARTIFACT,
+    COMMAND,
+    DONE,
+    RUNNING,
+    DataSet,
+    Environment,
+    Error,
+    File,
+    Invocation,
+    Output,
+    Spec,
 )
 
 

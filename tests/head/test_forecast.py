@@ -4,8 +4,8 @@ import pytest
 
 from clusterctl.protocol.client import GetStatus
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.model import Metric
 from clusterctl.protocol.node import Activity
+from clusterctl.protocol.stored import Metric
 
 
 def seconds_left(sim):

@@ -3,7 +3,7 @@
 import pytest
 
 from clusterctl.protocol.client import Join
-from clusterctl.protocol.model import HEAD, NodeSpec
+from clusterctl.protocol.stored import HEAD, NodeSpec
 from tests.core.simulation import Simulation
 
 

@@ -6,7 +6,7 @@ from clusterctl.base.limits import MIB
 from clusterctl.data.blobs import put_prefix
 from clusterctl.protocol.client import Down, Gone, Hold
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.model import Options
+from clusterctl.protocol.stored import Options
 from tests.core.simulation import Script, Simulation
 from tests.core.simulation.client import Command
 

@@ -1,5 +1,5 @@
 from clusterctl.launch.doctor import examine
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 from tests.sshd import ssh_hosts
 
 CHECKS = ["login", "python", "packages", "disk", "clock", "gpus", "tunnel", "logout"]

@@ -2,7 +2,7 @@ import pytest
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.hosts import parse_hosts, read_hostfile, ssh_config_hosts
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 DEFAULTS = NodeSpec("", "", workers=2, python="python3.12")
 HOSTFILE = "lab1\nlab2 slots=8 max_slots=16\n4/ada@lab3:2222 setup='module load x # y'\n"

@@ -7,7 +7,7 @@ from clusterctl.launch import agent, wheels
 from clusterctl.launch.agent_client import HostInfo
 from clusterctl.launch.bundles import RuntimeBundles
 from clusterctl.launch.launcher import LaunchError, LaunchStep
-from clusterctl.protocol.software import Platform
+from clusterctl.protocol.stored import Platform
 from tests.packages import offline, wheel
 
 DEBIAN = Platform("cpython", 12, "", "x86_64", "glibc", "2.36")

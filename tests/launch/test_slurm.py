@@ -14,7 +14,7 @@ import pytest
 
 from clusterctl.launch.launcher import LaunchError
 from clusterctl.launch.slurm import SlurmLauncher
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 from tests.servers import wait_until
 from tests.slurm import slurm
 

@@ -13,7 +13,7 @@ import pytest
 from clusterctl.launch.bundles import Bundle, BundleFile, RuntimeBundles, send_bundle
 from clusterctl.launch.launcher import LaunchError, LaunchStep
 from clusterctl.launch.ssh import Login, SshLauncher
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 from tests.servers import wait_until
 from tests.sshd import ssh_hosts
 

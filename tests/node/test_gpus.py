@@ -9,7 +9,7 @@ from clusterctl.base import system
 from clusterctl.base.limits import GIB, MIB
 from clusterctl.node import gpus
 from clusterctl.node.monitor import Monitor, capacity
-from clusterctl.protocol.model import Card
+from clusterctl.protocol.stored import Card
 from clusterctl.transport.loop import EventLoop
 from tests import cuda
 

@@ -11,9 +11,9 @@ import pytest
 from clusterctl.base.limits import EXIT_SECONDS, GIB, INTERRUPT_SECONDS, MIB, TAKE_BACK_SECONDS
 from clusterctl.node.staging import LocalAttempt, Staging
 from clusterctl.protocol import node as messages
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.codec import Malformed, Vocabulary, encode, pack
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.model import CALL, HEAD, PICKLE, Error, Ok, Options, Spec, Value
 from clusterctl.protocol.node import (
     Abort,
     Assign,
@@ -24,13 +24,13 @@ from clusterctl.protocol.node import (
     Hello,
     Input,
     JobEnded,
-    Machine,
     Peer,
     Printed,
     Returned,
     Welcome,
 )
 from clusterctl.protocol.runner import Collect
+from clusterctl.protocol.stored import CALL, HEAD, PICKLE, Error, Machine, Options, Spec, Value
 from clusterctl.transport.coroutines import Coroutines
 from clusterctl.transport.link import PING, REDIAL_SECONDS, Answer, Ask, FrameSequence, unwrap, wrap
 from clusterctl.transport.transfers import Transfers

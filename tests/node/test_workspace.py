@@ -10,7 +10,7 @@ import pytest
 from clusterctl.base.files import stamp
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.model import File
+from clusterctl.protocol.stored import File
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.launch.folders import head_address
 from clusterctl.protocol.client import ClientHello, Submit
 from clusterctl.protocol.codec import PROTOCOL, encode
-from clusterctl.protocol.model import Call
 from clusterctl.protocol.node import Done
+from clusterctl.protocol.stored import Call
 from clusterctl.transport import sockets
 from clusterctl.transport.link import HEADER, PING, RESET, Ask
 from clusterctl.transport.loop import EventLoop

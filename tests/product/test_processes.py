@@ -7,7 +7,7 @@ import signal
 from clusterctl.cli.clients import open_client
 from clusterctl.client.terminals import Events, RemoteTerminal, debugging
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.model import STDERR, STDOUT
+from clusterctl.protocol.stored import STDERR, STDOUT
 from tests.servers import wait_until
 
 RANK = """

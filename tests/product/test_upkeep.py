@@ -7,9 +7,9 @@ import numpy as np
 import clusterctl
 from clusterctl.client.connection import Connection, HeadAddress
 from clusterctl.launch.folders import NodeFolder
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import GetStack
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.model import Ok
 from tests.gates import Gate
 from tests.servers import wait_until
 

@@ -16,9 +16,10 @@ from clusterctl.client.connection import SOCKET_VARIABLE, HeadAddress
 from clusterctl.client.jobs import JobWriter, opening
 from clusterctl.client.submission import kept_job
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import Confirm
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.model import COMMAND, Call, Environment, Invocation, Ok, Spec
+from clusterctl.protocol.stored import COMMAND, Call, Environment, Invocation, Spec
 from tests.servers import required, unavailable, wait_until
 from tests.shell import Shell
 

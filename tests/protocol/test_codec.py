@@ -11,15 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clusterctl.core import rows
-from clusterctl.protocol import client, model, node, runner
+from clusterctl.protocol import answers, client, node, runner, stored
 from clusterctl.protocol.client import Release, Submit
 from clusterctl.protocol.codec import Malformed, Vocabulary, encode, pack, packer, unpack
-from clusterctl.protocol.model import Call, Value
 from clusterctl.protocol.node import Done
+from clusterctl.protocol.stored import Call, Value
 
 RECORDS = [
     kind
-    for module in (client, model, node, runner, rows)
+    for module in (answers, client, stored, node, runner, rows)
     for kind in vars(module).values()
     if hasattr(kind, "_fields") and kind.__module__ == module.__name__
     if kind not in (rows.Changes, rows.Decisions)  # These are never encoded.

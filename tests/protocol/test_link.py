@@ -6,8 +6,8 @@ import pytest
 import zmq
 
 from clusterctl.base.limits import CHUNK_BYTES
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.codec import Malformed, Vocabulary, encode
-from clusterctl.protocol.model import Ok
 from clusterctl.protocol.node import Forget, Logged, Ping, Stored
 from clusterctl.transport import sockets
 from clusterctl.transport.link import (

@@ -10,7 +10,7 @@ import pytest
 from clusterctl.data.blobs import BlobDirectory, FileCache, read_manifest
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.model import Environment
+from clusterctl.protocol.stored import Environment
 from tests.servers import required
 from tests.trees import picture
 

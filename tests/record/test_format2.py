@@ -12,8 +12,7 @@ from clusterctl.launch.remote_head import RemoteHead
 from clusterctl.protocol.client import Data
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.mirror import WaitingOutputs
-from clusterctl.protocol.model import File
-from clusterctl.protocol.software import NO_SYNC, Software
+from clusterctl.protocol.stored import NO_SYNC, File, Software
 
 
 def test_a_state_folder_of_format_2_can_be_read_and_used(shell, stored):

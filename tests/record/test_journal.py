@@ -11,10 +11,11 @@ from clusterctl.core.rows import CANCELLATION, FREED, NodeRow
 from clusterctl.core.scheduler import Abandon, AddNode, CancelTask, RecordDeferred, Seal, StopJob
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.durable import DurableScheduler
-from clusterctl.protocol.client import Locate, OpenJob, Owner, Release, Remove, Submit
+from clusterctl.protocol.answers import RequestError
+from clusterctl.protocol.client import Locate, OpenJob, Release, Remove, Submit
 from clusterctl.protocol.ids import ParsedId, number_of, task_id
-from clusterctl.protocol.model import ALIAS, CALL, COMMAND, JSON, NPY, Call, RequestError, Settings, Spec, Value
-from clusterctl.protocol.node import Assign, Done, Free, Hello, Machine, Printed
+from clusterctl.protocol.node import Assign, Done, Free, Hello, Printed
+from clusterctl.protocol.stored import ALIAS, CALL, COMMAND, JSON, NPY, Call, Machine, Owner, Settings, Spec, Value
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
 from clusterctl.record.reader import Record

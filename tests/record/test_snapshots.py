@@ -8,7 +8,7 @@ from clusterctl.data import project, snapshots
 from clusterctl.data.blobs import BlobDirectory, FileCache, read_manifest
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.model import Environment
+from clusterctl.protocol.stored import Environment
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from clusterctl.data import changes
 from clusterctl.data.changes import Changes
-from clusterctl.protocol.model import Output
+from clusterctl.protocol.stored import Output
 
 
 @pytest.fixture(params=["listed", "watched"])
@@ -57,7 +57,7 @@ def test_a_large_folder_is_not_listed_for_each_task(tmp_path, monkeypatch):
 RUNNER = """
 import sys
 from clusterctl.base import processes, system
-from clusterctl.protocol.model import Environment, Output
+from clusterctl.protocol.stored import Environment, Output
 from clusterctl.protocol.node import Assign, Attempt
 from clusterctl.protocol.runner import Configure
 from clusterctl.runner import commands, context

@@ -16,8 +16,9 @@ from clusterctl.client.lifecycle import take_down
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.launch.hosts import parse_hosts
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import GetStatus, Leave, Status
-from clusterctl.protocol.model import NodeSpec, Ok
+from clusterctl.protocol.stored import NodeSpec
 
 # A head that is slower than this is stopped without the question.
 GLANCE_SECONDS = 2.0

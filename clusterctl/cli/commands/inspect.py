@@ -30,10 +30,10 @@ from clusterctl.cli.views.wording import clock, counts_text, job_json, usage_jso
 from clusterctl.client.api import Client
 from clusterctl.client.fields import error_json, handle_json, handle_state, invocation_of
 from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import GetStack, Inspect, Inspection, JobStatus, TaskView
 from clusterctl.protocol.ids import STEP, handle_text, number_of, task_id, task_text
-from clusterctl.protocol.model import EACH, KEPT, PACK, RUNNING, Ok, Options
-from clusterctl.protocol.software import RanWith
+from clusterctl.protocol.stored import EACH, KEPT, PACK, RUNNING, Options, RanWith
 from clusterctl.sweep.request import Request
 from clusterctl.sweep.scripts import quote
 from clusterctl.sweep.sources import cell_text

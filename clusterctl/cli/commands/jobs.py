@@ -18,7 +18,7 @@ from clusterctl.client.api import Client
 from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import job_of, task_text
-from clusterctl.protocol.model import CANCELLED, FAILED, STATES
+from clusterctl.protocol.stored import CANCELLED, FAILED, STATES
 from clusterctl.sweep.request import Report, Request
 
 _HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"

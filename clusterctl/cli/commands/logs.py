@@ -20,7 +20,7 @@ from clusterctl.client.api import Client
 from clusterctl.errors import HandleNotFound, InvalidRequest
 from clusterctl.protocol.client import JobStatus, Piece, TaskView
 from clusterctl.protocol.ids import ParsedId, task_id, task_text
-from clusterctl.protocol.model import FAILED, STDERR, STDOUT
+from clusterctl.protocol.stored import FAILED, STDERR, STDOUT
 
 _POLL_SECONDS = 0.2
 

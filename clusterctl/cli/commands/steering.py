@@ -13,7 +13,7 @@ from clusterctl.cli.views.wording import counts_text, job_json
 from clusterctl.client.api import Client
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import JobStatus
-from clusterctl.protocol.model import HEAD
+from clusterctl.protocol.stored import HEAD
 
 Ids = Annotated[list[str], typer.Argument(metavar="ID", help="Jobs or nodes.", autocompletion=complete_ids)]
 

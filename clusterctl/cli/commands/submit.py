@@ -46,7 +46,8 @@ from clusterctl.client.lifecycle import ClusterRequest, end_private, make_privat
 from clusterctl.client.submission import Submission
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, checked_name
-from clusterctl.protocol.client import Ending, GetJob, JobStatus, Subject
+from clusterctl.protocol.client import GetJob, JobStatus, Subject
+from clusterctl.protocol.stored import Ending
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Private, Request
 from clusterctl.sweep.scripts import quote

@@ -27,7 +27,7 @@ from clusterctl.client.fields import error_json, invocation_of
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import FAILED, RUNNING, STATES, progress_in
+from clusterctl.protocol.stored import FAILED, RUNNING, STATES, progress_in
 from clusterctl.sweep.request import Request
 
 _HEADER = "TASK", "INPUTS", "STATE", "NODE", "ATTEMPTS", "TIME", "CPU", "MEMORY", "GPU", "PROGRESS", "EXIT", "LATEST"

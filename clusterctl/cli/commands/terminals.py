@@ -26,7 +26,7 @@ from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.hosts import parse_hosts
 from clusterctl.protocol.client import GetStatus, JobStatus, NodeStatus, Piece, Status, TaskView
 from clusterctl.protocol.ids import task_id, task_text
-from clusterctl.protocol.model import DONE, FAILED, HEAD, RUNNING, STDERR, STDOUT, Error, NodeSpec
+from clusterctl.protocol.stored import DONE, FAILED, HEAD, RUNNING, STDERR, STDOUT, Error, NodeSpec
 
 
 def exec_(

@@ -24,7 +24,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.hosts import parse_hosts, read_hostfile
 from clusterctl.protocol.client import Status
-from clusterctl.protocol.model import NodeSpec, Settings
+from clusterctl.protocol.stored import NodeSpec, Settings
 
 Head = Annotated[
     str | None,

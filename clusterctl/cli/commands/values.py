@@ -23,7 +23,7 @@ from clusterctl.client.fields import error_json, handle_json
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import Remove, TaskView
 from clusterctl.protocol.ids import STEP, handle_text, job_of, task_text
-from clusterctl.protocol.model import RESIDENT
+from clusterctl.protocol.stored import RESIDENT
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
 _PAGE_ROWS = 10_000  # This many are aligned together.

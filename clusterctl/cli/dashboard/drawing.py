@@ -10,7 +10,7 @@ from clusterctl.cli.views.status import Hop, hops
 from clusterctl.cli.views.tasks import metric_text
 from clusterctl.cli.views.terminal import clipped, one_line
 from clusterctl.protocol.client import Status
-from clusterctl.protocol.model import HEAD
+from clusterctl.protocol.stored import HEAD
 
 _NAME_COLUMNS = 20
 # A long ring shows this many of its slowest hops. They change with every round, so more would only flicker.

@@ -15,7 +15,7 @@ from clusterctl.cli.views.wording import clock, job_standing, whole_seconds
 from clusterctl.client.fields import handle_state
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status, TaskView
 from clusterctl.protocol.ids import handle_text, job_of, task_text
-from clusterctl.protocol.model import RUNNING, Card, progress_in
+from clusterctl.protocol.stored import RUNNING, Card, progress_in
 from clusterctl.sweep.request import Request
 
 NODE, JOB, TASK, HANDLE = "node", "job", "task", "handle"

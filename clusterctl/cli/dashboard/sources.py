@@ -25,7 +25,7 @@ from clusterctl.protocol.ids import (
     task_of,
     task_text,
 )
-from clusterctl.protocol.model import FAILED, METRICS, RUNNING, Sample
+from clusterctl.protocol.stored import FAILED, METRICS, RUNNING, Sample
 from clusterctl.sweep.request import Request
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from clusterctl.base.limits import KIB, MIB
 from clusterctl.cli.views import terminal
 from clusterctl.client.api import Client
 from clusterctl.client.terminals import Events, RemoteTerminal
-from clusterctl.protocol.model import STDOUT
+from clusterctl.protocol.stored import STDOUT
 
 _GLANCE_SECONDS = 1.0
 

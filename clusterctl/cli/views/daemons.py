@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from clusterctl.client.api import Client
 from clusterctl.protocol.client import DaemonRecord, NodeStatus
-from clusterctl.protocol.model import HEAD
+from clusterctl.protocol.stored import HEAD
 
 
 class Daemon(NamedTuple):

@@ -15,7 +15,7 @@ from clusterctl.client.api import Client
 from clusterctl.client.fields import handle_state, loss_of
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
-from clusterctl.protocol.model import CANCELLED, DONE, FAILED, RUNNING, WAITING, Error
+from clusterctl.protocol.stored import CANCELLED, DONE, FAILED, RUNNING, WAITING, Error
 from clusterctl.sweep.request import Request
 
 _WAITERS_ASKED = 1000

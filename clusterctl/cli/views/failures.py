@@ -12,7 +12,7 @@ from clusterctl.cli.views.wording import error_text, indented
 from clusterctl.client.api import Client
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import job_of, task_text
-from clusterctl.protocol.model import CANCELLED, FAILED, STATES, Error
+from clusterctl.protocol.stored import CANCELLED, FAILED, STATES, Error
 from clusterctl.sweep.request import Request
 
 _CAUSES_SHOWN = 10

@@ -13,7 +13,7 @@ from clusterctl.cli.views.wording import counts_text, whole_seconds
 from clusterctl.client.api import Client
 from clusterctl.protocol.client import JobStatus, Piece, TaskView
 from clusterctl.protocol.ids import job_of, number_of, task_id, task_text
-from clusterctl.protocol.model import STDERR, STDOUT
+from clusterctl.protocol.stored import STDERR, STDOUT
 from clusterctl.sweep.request import Request
 
 _QUIET_SECONDS = 0.3  # A job that is over sooner shows no progress.

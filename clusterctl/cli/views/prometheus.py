@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from clusterctl.base.text import encodable
 from clusterctl.cli.views.status import WORST_FIRST, is_unfinished, occupancy, share_done
 from clusterctl.protocol.client import Status
-from clusterctl.protocol.model import STATES
+from clusterctl.protocol.stored import STATES
 
 _Samples = Iterable[tuple[Mapping[str, object], float]]
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})

@@ -21,7 +21,7 @@ from clusterctl.client.fields import error_json, invocation_of
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
-from clusterctl.protocol.model import BYTES, DONE, MOVED, REPORT, REPORTED, STDERR, STDOUT, STRANDED, Attachment, Error
+from clusterctl.protocol.stored import BYTES, DONE, MOVED, REPORT, REPORTED, STDERR, STDOUT, STRANDED, Attachment, Error
 from clusterctl.sweep.request import TABLE_FORMATS, Request, Stamp
 
 

@@ -15,7 +15,7 @@ from clusterctl.cli.views.formats import json_line
 from clusterctl.cli.views.values import Contents, summary
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterError, InvalidRequest
-from clusterctl.protocol.model import BYTES, JSON, NPY
+from clusterctl.protocol.stored import BYTES, JSON, NPY
 
 _STEP_BYTES = 16 * MIB
 

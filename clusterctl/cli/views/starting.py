@@ -11,7 +11,7 @@ from clusterctl.cli.views import terminal
 from clusterctl.client.lifecycle import PRESENT, ClusterRequest, bring_up
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.client import NodeStatus, Status
-from clusterctl.protocol.model import NodeSpec
+from clusterctl.protocol.stored import NodeSpec
 
 if TYPE_CHECKING:
     from rich.text import Text

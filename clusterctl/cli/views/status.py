@@ -10,7 +10,7 @@ from clusterctl.cli.views.terminal import counted
 from clusterctl.cli.views.wording import counts_json, job_json, job_standing, whole_seconds, worker_json
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import DONE, FAILED, HEAD, RUNNING, STATES, WAITING, Card
+from clusterctl.protocol.stored import DONE, FAILED, HEAD, RUNNING, STATES, WAITING, Card
 
 WORST_FIRST = ("dead", "suspect", "quarantined", "starting", "draining", "paused", "idle", "healthy")
 _RECENT_JOBS = 5

@@ -17,7 +17,7 @@ from clusterctl.cli.views.values import Shown
 from clusterctl.cli.views.wording import error_text
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import DONE
+from clusterctl.protocol.stored import DONE
 from clusterctl.sweep.sources import cell_text
 
 _OURS = ("_task", "_state", "_error")

@@ -12,7 +12,8 @@ from clusterctl.cli.views.wording import error_text, usage_json
 from clusterctl.client.fields import invocation_of
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import handle_text, number_of
-from clusterctl.protocol.model import (
+from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, is_marker
+from clusterctl.protocol.stored import (
     CANCELLED,
     CHILDREN_CANCELLED,
     CRASHED,
@@ -29,7 +30,6 @@ from clusterctl.protocol.model import (
     Metric,
     progress_in,
 )
-from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, is_marker
 from clusterctl.sweep.request import Request
 from clusterctl.sweep.sources import cell_text
 

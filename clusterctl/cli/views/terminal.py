@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from clusterctl.cli.views.formats import json_line
-from clusterctl.protocol.model import STDERR, STDOUT
+from clusterctl.protocol.stored import STDERR, STDOUT
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -55,7 +55,7 @@ def fatal(kind: str, type: str, message: str, json: bool) -> None:
         error(message)
         return
     from clusterctl.client.fields import error_json
-    from clusterctl.protocol.model import Error
+    from clusterctl.protocol.stored import Error
 
     print_json({"error": error_json(Error(kind, type, message, "client"))})
 

@@ -12,7 +12,7 @@ from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import handle_text
-from clusterctl.protocol.model import DONE, EACH, JSON, NPY, PACK, PICKLE, RESIDENT, Error, Value
+from clusterctl.protocol.stored import DONE, EACH, JSON, NPY, PACK, PICKLE, RESIDENT, Error, Value
 
 # A larger pickle is fetched to look for plain data only if its type promises some.
 _HOPEFUL_BYTES = 16 * MIB

@@ -9,7 +9,7 @@ from clusterctl.base.limits import MIB
 from clusterctl.base.units import format_duration, format_size
 from clusterctl.protocol.client import JobStatus, WorkerStatus
 from clusterctl.protocol.ids import task_text
-from clusterctl.protocol.model import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
+from clusterctl.protocol.stored import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
 
 # Machines have more than this for each CPU, so smaller tasks cannot crowd one, and --memory could only kill them.
 _SMALL_TASK_BYTES = 128 * MIB

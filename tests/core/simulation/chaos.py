@@ -13,8 +13,8 @@ from unittest import mock
 from clusterctl.head.sessions import FORGET_SECONDS
 from clusterctl.protocol.client import PauseNode, Remove, Steer
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.model import CANCELLED, HEAD, STATES
 from clusterctl.protocol.node import Retiring
+from clusterctl.protocol.stored import CANCELLED, HEAD, STATES
 from tests.core.simulation.cluster import Simulation
 from tests.core.simulation.workload import Workload
 

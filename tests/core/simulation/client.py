@@ -9,7 +9,6 @@ from clusterctl.protocol.client import (
     LeaseEnded,
     Locate,
     OpenJob,
-    Owner,
     Release,
     SealJob,
     Settled,
@@ -17,8 +16,8 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Vocabulary, pack
 from clusterctl.protocol.ids import STEP, task_id, task_of
-from clusterctl.protocol.model import CALL, COMMAND, EACH, PACK, PICKLE, PUT, Call, Error, Options, Spec, Value
 from clusterctl.protocol.node import Forget
+from clusterctl.protocol.stored import CALL, COMMAND, EACH, PACK, PICKLE, PUT, Call, Error, Options, Owner, Spec, Value
 from tests.core.simulation.network import Process, SimulatedLink
 from tests.core.simulation.scripts import Script
 

@@ -7,8 +7,7 @@ from clusterctl.core.model import UNSETTLED
 from clusterctl.core.rows import HEALTHY
 from clusterctl.protocol.client import Join, Leave
 from clusterctl.protocol.ids import task_id, task_text
-from clusterctl.protocol.model import HEAD, WAITING, Card, NodeSpec, Settings
-from clusterctl.protocol.node import Machine
+from clusterctl.protocol.stored import HEAD, WAITING, Card, Machine, NodeSpec, Settings
 from clusterctl.record import database
 from tests.core.simulation.client import Client, Command, Operator, split
 from tests.core.simulation.head import HeadProcess, StateFolder, ValueFolder

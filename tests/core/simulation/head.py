@@ -10,7 +10,7 @@ from clusterctl.head.head import Head
 from clusterctl.head.host import Attached
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.launcher import Ended, Stage
-from clusterctl.protocol.model import HEAD
+from clusterctl.protocol.stored import HEAD
 from clusterctl.record.journal import Journal
 from tests.core.simulation.network import MemoryStore, Process
 

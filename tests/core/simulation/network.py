@@ -5,7 +5,7 @@ import itertools
 import random
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS
-from clusterctl.protocol.model import HEAD
+from clusterctl.protocol.stored import HEAD
 from clusterctl.transport.link import Link
 
 

@@ -12,8 +12,8 @@ from clusterctl.node.directories import JobDirectories
 from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.pool import Launch
 from clusterctl.node.task_files import FileIO
+from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.ids import collective_key
-from clusterctl.protocol.model import EACH, HEAD, RESIDENT, STDOUT, Environment, Error, RequestError, Spec
 from clusterctl.protocol.node import Ack, Assign, Attempt, Done, EndJob, Forget, Free, Peer, Ping, Returned, Token
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
@@ -32,6 +32,7 @@ from clusterctl.protocol.runner import (
     Withdraw,
     Wrote,
 )
+from clusterctl.protocol.stored import EACH, HEAD, RESIDENT, STDOUT, Environment, Error, Spec
 from clusterctl.transport.coroutines import Coroutines
 from clusterctl.transport.link import unwrap, wrap
 from clusterctl.transport.transfers import Transfers

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import value_key
-from clusterctl.protocol.model import PICKLE, RESIDENT, Options, Value
+from clusterctl.protocol.stored import PICKLE, RESIDENT, Options, Value
 
 
 class Script(NamedTuple):

@@ -17,7 +17,7 @@ from clusterctl.core.model import (
 )
 from clusterctl.core.rows import HEALTHY
 from clusterctl.protocol.ids import job_of, task_of, task_text
-from clusterctl.protocol.model import CALL, COMMAND, DONE, EACH, PACK, RECOMPUTED, RUNNING, STRANDED, WAITING, Error
+from clusterctl.protocol.stored import CALL, COMMAND, DONE, EACH, PACK, RECOMPUTED, RUNNING, STRANDED, WAITING, Error
 from tests.core.simulation.scripts import origin
 
 

@@ -3,7 +3,7 @@
 from clusterctl.base.limits import GIB, MIB
 from clusterctl.protocol.client import Cancel, Cancelled, Held, Hold, Remove
 from clusterctl.protocol.ids import job_of, task_id, task_of
-from clusterctl.protocol.model import EACH, KEPT, PACK, Options
+from clusterctl.protocol.stored import EACH, KEPT, PACK, Options
 from tests.core.simulation.client import Client, Command
 from tests.core.simulation.scripts import Script
 
