@@ -49,6 +49,12 @@ class Shell:
         path.write_text(textwrap.dedent(text))
         return path
 
+    def shorten(self, constant, seconds):
+        """Give a deadline, such as `head.head._SAVING_SECONDS`, that value in the processes that start from now on."""
+        module, _, name = constant.rpartition(".")
+        text = f"import clusterctl.{module} as module\nassert module.{name} > {seconds}\nmodule.{name} = {seconds}"
+        self.environment["PYTHONPATH"] = str(self.write("../shortened/sitecustomize.py", text).parent)
+
     def clusters(self):
         return [ClusterFolder(path.parent) for path in self.home.glob("clusters/*/cluster")]
 

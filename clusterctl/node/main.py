@@ -57,11 +57,8 @@ class NodeDaemon:
         link = Uplink(loop, self._dial, lambda: self._controller.greet(), HEARTBEAT_SECONDS, ANSWERS, near=near)
         link.expect({ProbePath: self._on_probe, ShowStack: self._on_show_stack})
         peers = Peers(loop, config, path, lambda *datagram: self._controller.on_datagram(*datagram))
-        store, coroutines, monitor = (
-            NodeStore(folder, config),
-            Coroutines(),
-            Monitor(loop, self._log, not config.listen),
-        )
+        store, coroutines = NodeStore(folder, config), Coroutines()
+        monitor = Monitor(loop, self._log, is_slurm_node=not config.listen)
         transfers = Transfers(store, peers.send, time.monotonic)
         workspaces, trees = folder.scratch / "work", folder.scratch / "data"
         directories = JobDirectories(loop, coroutines, link, store.files, transfers, workspaces, near)

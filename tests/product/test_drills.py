@@ -157,7 +157,7 @@ def test_down_waits_for_a_silent_node_that_has_a_kept_value(drill, shell):
 
 
 def test_down_names_a_kept_value_that_it_could_not_save(drill, shell):
-    kept, _ = silence_with_a_kept_value(drill("8s"))
+    kept, _ = silence_with_a_kept_value(drill("4s"))
     assert f"not saved, because their nodes did not answer: {kept}" in shell("down").stderr
 
 

@@ -129,10 +129,12 @@ def test_what_tasks_leave_for_exit_is_done_before_the_command_returns(lab, comma
     assert {"exit1", "exit2", "thread1", "thread2"} <= set(os.listdir())
 
 
-def test_a_runner_that_will_not_exit_is_killed_and_that_is_said(lab):
-    lab.write("model.py", "import os, threading\ndef run(): threading.Timer(600, id).start(); return os.getpid()")
-    done = lab("submit", "model.py:run")
-    assert "was killed 10 s after the job's last task" in done.stderr
+def test_a_runner_that_will_not_exit_is_killed_and_that_is_said(shell):
+    shell.shorten("base.limits.EXIT_SECONDS", 1.0)
+    shell.write("model.py", "import os, threading\ndef run(): threading.Timer(600, id).start(); return os.getpid()")
+    shell("up", "-n", "1")
+    done = shell("submit", "model.py:run")
+    assert "was killed 1 s after the job's last task" in done.stderr
     assert not os.path.exists(f"/proc/{done.stdout.strip()}")
 
 

@@ -205,6 +205,7 @@ def test_on_done_runs_after_the_results_are_saved_and_its_failure_is_an_event(si
 
 
 def test_an_on_done_that_outlasts_down_is_not_run_again(shell):
+    shell.shorten("head.head._SAVING_SECONDS", 0.3)
     shell("up", "-n", "1")
     shell("submit", "--detach", "--on-done", "echo ran >> runs; sleep 600", "--", "true")
     wait_until((shell.folder / "runs").exists)

@@ -1,5 +1,6 @@
 """A login for which ssh had to ask is closed with its node, and one that is refused is not repeated."""
 
+import os
 import shutil
 import subprocess
 
@@ -16,6 +17,7 @@ from tests.sshd import ssh_hosts
 @pytest.fixture
 def locked(ssh):
     """The words for `up` with a key that has a passphrase, which stands for a password or a code."""
+    ssh.environment["CLUSTERCTL_CLUSTER"] = f"locked-{os.urandom(3).hex()}"  # A head leaves its record on the host.
     key = shutil.copy(ssh.hosts.folder / "id", ssh.folder.parent / "locked")
     subprocess.run(["ssh-keygen", "-qp", "-a1", "-N", "sesame", "-f", key], check=True)
     config = ssh.write("../config", ssh.hosts.config.read_text().replace(f"{ssh.hosts.folder}/id", str(key)))

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from clusterctl.client import lifecycle
+from clusterctl.client import dismissal, lifecycle
 from tests.product.hosts.sites import Site
 from tests.screen import screen
 from tests.shell import CLUSTERCTL
@@ -52,7 +52,7 @@ def test_down_gets_past_a_hung_head_and_still_cancels_its_jobs(site, monkeypatch
     site("submit", "--detach", "--", "sleep", "600")
     [cluster] = site.clusters()
     cluster.head().send(signal.SIGSTOP)
-    monkeypatch.setattr(lifecycle, "HUNG_SECONDS", 1.0)
+    monkeypatch.setattr(dismissal, "HUNG_SECONDS", 1.0)
     assert lifecycle.take_down(cluster)
     site.assert_nothing_is_left()
     assert site.json("jobs")[0]["state"] == "cancelled"
@@ -63,7 +63,7 @@ def test_down_saves_kept_values_though_the_head_is_hung(site, monkeypatch):
     site("submit", "numpy:ones", "100000")
     [cluster] = site.clusters()
     cluster.head().send(signal.SIGSTOP)
-    monkeypatch.setattr(lifecycle, "HUNG_SECONDS", 1.0)
+    monkeypatch.setattr(dismissal, "HUNG_SECONDS", 1.0)
     lifecycle.take_down(cluster)
     assert [(handle["state"], handle["nodes"]) for handle in site.json("handles")] == [("ready", ["head"])]
 
