@@ -123,7 +123,7 @@ def a_gang_whose_ranks_all_fail(size):
 
 @pytest.mark.parametrize("story", [story for name, story in list(globals().items()) if name.startswith("a_")])
 def test_five_times_the_size_costs_five_times_as_much(story):
-    assert lines_executed(story, 750) < 6 * lines_executed(story, 150)
+    assert lines_executed(story, 1500) < 6 * lines_executed(story, 300)
 
 
 @pytest.mark.parametrize("story", [a_chain, a_chain_whose_first_link_fails, a_fan_in, a_fan_in_whose_first_input_fails])
