@@ -78,3 +78,15 @@ def test_a_report_that_is_not_xml_keeps_only_the_place_of_its_fault():
             ElementTree.fromstring(content)
         places.append(caught.value.position)
     assert places[0] == places[1] and b"unter" not in masked
+
+
+def test_a_secret_is_masked_as_pytest_spells_it_in_a_name():
+    for spelled in ascii(SECRET)[1:-1], SECRET.encode("unicode_escape").decode():
+        assert Masker([f"KEY={SECRET}"]).text(f"test[{spelled}]") == "test[***]"
+
+
+@pytest.mark.parametrize("shown", ["ghp_abcdefgh...xyz0123456789", "ghp_abcdefgh...", "...xyz0123456789"])
+def test_the_ends_that_a_shortened_repr_shows_are_masked(shown):
+    masker, data = Masker(["KEY=ghp_abcdefghijklmnopqrstuvwxyz0123456789"]), f"'{shown}' ghp_... ok".encode()
+    fed = b"".join(masker.feed(2, bytes([byte])) for byte in data) + masker.flush().get(2, b"")
+    assert fed == masker.masked(data) == b"'***' ghp_... ok"
