@@ -26,6 +26,8 @@ from clusterctl.protocol.stored import TRIAL, Error, NodeSpec, Settings, Spec
 # `down` tries this many heads before it gives up saving the kept values.
 DOWN_ATTEMPTS = 3
 PRESENT = ("healthy", "quarantined", "draining", "paused")
+# Only the progress of `up` has these states: a trial call has yet to answer, or `up` has given up on the node.
+ON_TRIAL, GIVEN_UP = "on trial", "given up"
 
 # This is called just before ssh takes the terminal to log in to that host.
 Prompting = Callable[[NodeSpec], object]
@@ -324,7 +326,6 @@ def await_nodes(
     answers: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
     while True:
         status = connection.ask(GetStatus(), Status)
-        progress(status)
         nodes = [node for node in status.nodes if node.name in names]
         for node in nodes:
             if node.state in PRESENT and node.name not in trials:
@@ -332,6 +333,7 @@ def await_nodes(
                 if request.trial:
                     trial = RunAtOnce(Spec(0, TRIAL, "trial"), node.name)
                     connection.request(trial, lambda answer, name=node.name: answers.put((name, answer)))  # type: ignore[misc]
+        progress(_as_tried(status, trials, {}))
         asked = time.monotonic()
         failed = {
             node.name: why for node in nodes if (why := failure(node.name, _failure(node, trials.get(node.name))))
@@ -343,14 +345,33 @@ def await_nodes(
         late = time.monotonic() - began > request.settings.start_timeout
         # Slurm may take hours over the rest, and they join when they come.
         settled = late or all(node.kind == "slurm" for node in pending)
+        for node in pending if late else ():
+            failed[node.name] = _lateness(node, request, log_of(node.name))
         if len(ready) >= needed and settled and (status.closed or late):
+            queued = {node.name for node in pending if node.kind == "slurm"}
+            progress(_as_tried(status, trials, {name: why for name, why in failed.items() if name not in queued}))
             return status
         if late or (len(ready) + len(pending) < needed and settled):
-            for node in pending if late else ():
-                failed[node.name] = _lateness(node, request, log_of(node.name))
+            progress(_as_tried(status, trials, failed))
             raise _refusal(failed, len(ready), request)
         with contextlib.suppress(queue.Empty):
             name, trials[name] = answers.get(timeout=min(0.2, 0.005 + (time.monotonic() - began) / 50))
+
+
+def _as_tried(status: Status, trials: dict[str, Message | None], failed: dict[str, str]) -> Status:
+    """The head counts a node as healthy until it has been silent for long, so only a trial's answer makes it ready."""
+
+    def shown(node: NodeStatus) -> NodeStatus:
+        trial = trials.get(node.name)
+        if node.name in failed or isinstance(trial, Error):
+            state, cause = GIVEN_UP, failed.get(node.name) or _failure(node, trial)
+        elif node.state in PRESENT and trial is None:
+            state, cause = ON_TRIAL, "waiting for a trial call"
+        else:
+            return node
+        return node._replace(state=state, cause=cause, failures=0, manual=False)
+
+    return status._replace(nodes=list(map(shown, status.nodes)))
 
 
 def _failure(node: NodeStatus, trial: Message | None) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from clusterctl.base.units import format_duration
 from clusterctl.cli.views import terminal
-from clusterctl.client.lifecycle import PRESENT, ClusterRequest, bring_up
+from clusterctl.client.lifecycle import GIVEN_UP, PRESENT, ClusterRequest, bring_up
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.client import NodeStatus, Status
 from clusterctl.protocol.stored import NodeSpec
@@ -54,7 +54,7 @@ def _standing(node: NodeStatus) -> tuple[str, str]:
     if node.state in PRESENT:
         state = "ready" if node.state == "healthy" else node.state
         return "ready", f"{state}, {terminal.counted(len(node.workers), 'worker')}, Python {node.python}"
-    if node.failures:
+    if node.failures or node.state == GIVEN_UP:
         return "failed", f"failed: {reason}"
     return "starting", reason or "starting"
 
@@ -64,11 +64,14 @@ class _PlainLines:
 
     def __init__(self) -> None:
         self._said: set[tuple[str, str]] = set()
+        self._latest: dict[str, str] = {}
 
     def show(self, nodes: list[NodeStatus], last: bool = False) -> None:
         for node in nodes:
             standing, words = _standing(node)
-            if (node.name, words) not in self._said and (standing != "starting" or node.kind != "local"):
+            is_news = self._latest.get(node.name) != words if last else (node.name, words) not in self._said
+            if is_news and (standing != "starting" or node.kind != "local"):
+                self._latest[node.name] = words
                 self._said.add((node.name, words))
                 terminal.notice(f"{node.name}: {words}")
 
