@@ -14,7 +14,7 @@ import typer
 
 from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.cli.options import under
-from clusterctl.cli.parsing import Tail
+from clusterctl.cli.parsing import TARGET, Tail
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.saving import check_writable, extension
@@ -194,7 +194,6 @@ JobRequirements = Annotated[
 Tag = Annotated[bool, under("Results", "--tag", None, "Show each line at once, after its task's inputs.")]
 
 
-_TARGET = re.compile(r"(.+\.py|[\w.-]+):([\w.]+)", re.DOTALL)
 _LIKELY_OPTIONS = ("-o", "--out", "--json", "--detach", "--dry-run", "--cluster", "--tag", "--fail-fast", "--timeout")
 
 
@@ -339,7 +338,7 @@ def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, li
         raise InvalidRequest("there is nothing to run\nName a function as file.py:function, or a command after --.")
     if shell and len(everything) > 1:
         raise InvalidRequest(f"--shell takes one script, not {len(everything)} words\nPut it all in single quotes.")
-    is_function = words and _TARGET.fullmatch(words[0])
+    is_function = words and TARGET.fullmatch(words[0])
     if not shell and not is_function and _is_script(everything[0]):
         raise InvalidRequest(
             f"{everything[0]!r} is one word, and no program has that name\n"

@@ -17,10 +17,12 @@ from typing import Any, NamedTuple, get_type_hints
 import typer
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
+from clusterctl.cli.views import terminal
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.request import names_a_file
 
 _NEGATIVE_NUMBER = re.compile(r"-(\.?[0-9]|inf$|infinity$)", re.IGNORECASE)
+TARGET = re.compile(r"(.+\.py|[\w.-]+):([\w.]+)", re.DOTALL)
 MARKS = (":::", ":::+", "::::", "::::+")
 _TEXT = (str, str | None, list[str], list[str] | None)
 _HELP_COLUMNS = 100  # Longer lines are hard to read.
@@ -111,7 +113,7 @@ class Command(TyperCommand):
         if "--help" in options or "-h" in options:
             print(help_text(describe(self)))
             return 0
-        hint = ""
+        hint = as_argument = ""
         if self.takes_tail:
             is_bare = tail.command is None and arguments and "--shell" not in options and ":" not in arguments[0]
             if is_bare and any(
@@ -120,9 +122,16 @@ class Command(TyperCommand):
                 is_bare = False  # The first argument is that option's value, and no program.
             meant = _with_dashes(str(self.name), words, arguments[0]) if is_bare else ""
             hint = f"\nIf it is {arguments[0]}'s own option, put -- before the command: `{meant}`" if is_bare else ""
+            if target := next((word for word in arguments[:1] if TARGET.fullmatch(word)), None):
+                hint = as_argument = self._argument_hint(words, target)
             _refuse_grid_without_flag(words)
             _refuse_foreign_options(
                 options, {spelling: each.is_flag for spelling, each in self.spellings.items()}, hint
+            )
+        self._refuse_second_value(words, arguments, tail, is_script="--shell" in options)
+        for item in [item for group in tail.items for item in group if item.partition("=")[0] in self.spellings][:1]:
+            terminal.notice(
+                f"{item} is an item, like all that follows :::\nAs an option, it goes before any -- and :::."
             )
         if self.takes_argv and arguments and tail.command:
             advice = "The command goes after --, and several nodes are written like --on lab1,lab2."
@@ -141,11 +150,47 @@ class Command(TyperCommand):
         try:
             context = self.make_context(f"clusterctl {self.name}", ordered, obj=tail)
         except typer.TyperException as error:
-            if hint and type(error).__name__ == "NoSuchOption" and not getattr(error, "possibilities", None):
+            is_clear = as_argument or not getattr(error, "possibilities", None)
+            if hint and type(error).__name__ == "NoSuchOption" and is_clear:
                 raise InvalidRequest(error.format_message() + hint) from None
             raise
         with context:
             return int(self.invoke(context) or 0)
+
+    def _argument_hint(self, words: Sequence[str], target: str) -> str:
+        """Say how the first option that is not ours would be written as an argument of the function."""
+        for word, following in zip(words, [*words[1:], "--"], strict=True):
+            name, equals, value = word.partition("=")
+            if re.fullmatch(r"--?[^\W\d][\w-]*", name) and name not in self.spellings:
+                if not equals:
+                    value = "true" if following.startswith(("--", ":::")) or following == target else following
+                argument = shlex.quote(f"{name.lstrip('-')}={value}")
+                return f"\nIf it is an argument of {target}, write {argument}."
+        return ""
+
+    def _refuse_second_value(self, words: Sequence[str], arguments: list[str], tail: Tail, *, is_script: bool) -> None:
+        """Refuse `--env A=1 B=2` where B=2 can be nothing else, since a repeatable option takes one value each time."""
+        if not self.takes_tail:
+            fits = any(each.nargs == -1 for each in self.arguments) or len(arguments) <= len(self.arguments)
+            strays = [] if fits or self.takes_argv else arguments
+        elif is_script:
+            strays = [word for word in arguments if " " not in word] if [*arguments, *(tail.command or ())][1:] else []
+        elif tail.command or any(map(TARGET.fullmatch, arguments[1:2])) or "=" in "".join(arguments[:1]):
+            strays = [word for word in arguments[:1] if not TARGET.fullmatch(word)]
+        else:
+            strays = []
+        for n, word in reversed(list(enumerate(words))) if strays else ():
+            flag = words[n - 1].partition("=")[0] if words[n - 1].startswith("--") else words[n - 2] if n > 1 else ""
+            if (
+                word in strays
+                and n
+                and "--" not in words[:n]
+                and flag in self.spellings
+                and self.spellings[flag].multiple
+            ):
+                raise InvalidRequest(
+                    f"{word} follows {flag}, which takes one value each time\nWrite {flag} {shlex.quote(word)}."
+                )
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Validate only the values that need it, since loading typer's validators takes as long as a quick command.

@@ -5,7 +5,6 @@ import glob
 import inspect
 import itertools
 import os
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -17,7 +16,6 @@ from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import Output
 
-_PLACEHOLDER = re.compile(r"\{\{(\w*[/.]*|#)\}\}|\{(\w*|#)(/\.|//|/|\.|)\}")
 _LONGEST_PATH = 4096
 _MOST_ARGUMENTS = 10_000
 # Files that take longer than this to look at are trusted for ten times as long as it took.
@@ -55,8 +53,9 @@ def filled(
     templates: Sequence[Output], function: Any, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[Output, ...]:
     """Fill in a call's outputs: `{}` is its first argument, and `{name}` is the argument of that name."""
+    from clusterctl.sweep.formats import Spelled, formatted, split_output
     from clusterctl.sweep.outputs import FLAGS, check_output, is_glob
-    from clusterctl.sweep.placeholders import MODIFIERS
+    from clusterctl.sweep.placeholders import MODIFIERS, split_body
 
     values: dict[str, object] = {"": args[0], **kwargs} if args else dict(kwargs)
     with contextlib.suppress(TypeError, ValueError):  # The call itself reports arguments that do not fit.
@@ -65,19 +64,25 @@ def filled(
         values = bound.arguments | values
 
     def fill(template: Output) -> Output:
-        option, has_wildcards = FLAGS[template.role].removeprefix("--"), is_glob(template.pattern)
+        pieces, bodies = split_output(template.pattern)
+        option, has_wildcards = FLAGS[template.role].removeprefix("--"), is_glob("x".join(pieces))
 
-        def text(found: re.Match[str]) -> str:
-            if found[1] is not None:
-                return found[0][1:-1]
-            if not isinstance(value := values.get(found[2]), str | int | float | PurePath):
+        def text(body: str) -> str:
+            name, modifier, format = split_body(body, None)
+            value = values.get(name)
+            if format and name in values:
+                spelled = formatted(f"{{{body}}}", Spelled.of(str(value), value), MODIFIERS[modifier], format)
+            elif isinstance(value, str | int | float | PurePath):
+                spelled = MODIFIERS[modifier](str(value))
+            else:
                 raise InvalidRequest(
-                    f"{option}: {found[0]} is not an argument of the call that is text, a number or a path"
+                    f"{option}: {{{body}}} is not an argument of the call that is text, a number or a path\n"
+                    f"Name one that is, or write {{{{{body}}}}} to keep the braces as text."
                 )
-            spelled = MODIFIERS[found[3]](str(value))
             return glob.escape(spelled) if has_wildcards else spelled
 
-        output = Output(_PLACEHOLDER.sub(text, template.pattern), has_wildcards, role=template.role)
+        pattern = pieces[0] + "".join(text(body) + piece for body, piece in zip(bodies, pieces[1:], strict=True))
+        output = Output(pattern, has_wildcards, role=template.role)
         check_output(output, f"{option}: for this call")
         return output
 

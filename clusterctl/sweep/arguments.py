@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
-from clusterctl.sweep.converters import OMITTED, as_text, convert_column
+from clusterctl.sweep.converters import OMITTED, as_text, as_value, convert_column, default_value
+from clusterctl.sweep.formats import Spelled
 from clusterctl.sweep.inputs import Inputs, match_name, near_miss
 from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
 
@@ -60,7 +61,8 @@ class _Argument(NamedTuple):
                 f"{{{self.name}}}: the value of that argument has no one spelling as a file's name\n"
                 "Use an argument that is text, a number or a path, or a glob."
             )
-        return text
+        expected = self.parameter.type
+        return Spelled.of(text, default_value(text, expected) if value is OMITTED else as_value(value, expected))
 
 
 class Binding:

@@ -3,17 +3,19 @@
 The results are JSON values, which a runner turns into the real thing.
 """
 
+import contextlib
 import json
 import math
 import os
 import re
 from collections.abc import Callable
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import ANY, NONE, Parameter, Type
 from clusterctl.sweep import dates
+from clusterctl.sweep.formats import UNKNOWN
 from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
 from clusterctl.sweep.tables import Ambiguous, is_grouped, plain_number
 
@@ -47,9 +49,9 @@ _RANKS = {"none": -3, "int": -2, "float": -1, "bool": 1, "any": 2, "str": 3, "pa
 # This stands for an empty cell that leaves its parameter to the default.
 OMITTED: Any = object()
 
-# These are stricter than Python, since `007`, `+49`, `1_000` and `2310009E13` are more likely labels than numbers.
+# These are stricter than Python, since `007`, `+49`, `1_000`, `1E2` and `2310009e13` are more likely labels.
 _INTEGER = re.compile(r"-?(?:0|[1-9][0-9]*)")
-_FLOAT = re.compile(r"-?(?![0-9]{4,}[eE][0-9])((?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_FLOAT = re.compile(r"-?(?![0-9]{4,}e[0-9]|[0-9]+E[0-9])((?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"nan|NaN|-?(?:inf|Inf|Infinity)")
 # From here on, a float cannot hold every integer.
 _EXACT_FLOATS = 1 << 53
@@ -61,7 +63,7 @@ _MOMENTS = ("date", "datetime", "time")
 
 def convert_column(source: Source, column: int, parameter: Parameter, notices: list[str]) -> list[Any]:
     """Return a JSON value, or OMITTED, for each cell, and name the first cell that does not fit."""
-    members = parameter.type.members if parameter.type.kind == "union" else (parameter.type,)
+    members = _alternatives(parameter.type)
     optional = NONE in members
     members = tuple(member for member in members if member != NONE) or members
     is_text = _TEXT in members or Type("bytes") in members
@@ -70,7 +72,7 @@ def convert_column(source: Source, column: int, parameter: Parameter, notices: l
     convert = converter(members[0] if len(members) == 1 else Type("union", members), source.decimal_mark, order)
 
     if ANY in members and not source.typed:
-        guessed = _guess(source, column, notices)
+        guessed = _guess(source, column, parameter.name, notices)
         is_text = guessed is None
         convert = converter(ANY) if guessed is None else guessed.__getitem__
     # JSON has its own ways to say that there is no value, so its "" and null mean what they say where they can.
@@ -110,14 +112,24 @@ def _misfit(place: str, cell: Cell, parameter: Parameter, error: Exception) -> I
     if isinstance(error, Ambiguous):
         return _ambiguous(place, cell, error)
     problem = f"{place}: {parameter.name} needs {in_words(parameter.type)}, not {excerpt(cell)}"
-    return InvalidRequest(f"{problem}\n{error}" if isinstance(error, dates.UnclearDate) else problem)
+    if isinstance(error, dates.UnclearDate):
+        return InvalidRequest(f"{problem}\n{error}")
+    kinds = [member.kind for member in _alternatives(parameter.type)]
+    if not parameter.required and set(kinds) <= {"int", "float", "bool"}:  # Its default may be all that says so.
+        annotation = " | ".join([*kinds, "str"])
+        problem += f"\nIf it takes text too, annotate it as `{parameter.name}: {annotation}`."
+    return InvalidRequest(problem)
+
+
+def _alternatives(expected: Type) -> tuple[Type, ...]:
+    return expected.members if expected.kind == "union" else (expected,)
 
 
 def _ambiguous(place: str, cell: str, error: Ambiguous) -> InvalidRequest:
     return InvalidRequest(f"{place}: {excerpt(cell)} {error}\nWrite it in one of those two ways.")
 
 
-def _guess(source: Source, column: int, notices: list[str]) -> dict[str, Any] | None:
+def _guess(source: Source, column: int, name: str, notices: list[str]) -> dict[str, Any] | None:
     """Return the value of each distinct cell if all are numbers, all booleans or all JSON, or None for text."""
     cells = source.cells[column]
     distinct = [cell for cell in dict.fromkeys(cells) if cell.strip()]
@@ -145,6 +157,11 @@ def _guess(source: Source, column: int, notices: list[str]) -> dict[str, Any] | 
             keep_as_text(*change)
             return None
         if any(type(value) is float for value in values.values()):
+            if short := next((cell for cell, value in values.items() if _drops_digits(cell, value, mark)), None):
+                notices.append(
+                    f"{source.place(cells.index(short), column)}: {excerpt(short)} is passed as the number "
+                    f"{values[short]}\nTo keep the text, annotate the parameter as `{name}: str`."
+                )
             return {cell: float(value) if abs(value) < _EXACT_FLOATS else value for cell, value in values.items()}
         return values
 
@@ -168,6 +185,16 @@ def _changed_identity(numbers: dict[str, Any], mark: str) -> tuple[str, str] | N
         if text.endswith("0") and text[-3:-2] == "." and text[-2] != "0" and text[:-3] in unpadded:
             return cell, f"beside {excerpt(unpadded[text[:-3]])} would lose its last zero"
     return None
+
+
+def _drops_digits(cell: str, number: float, mark: str) -> bool:
+    """Tell whether a cell has decimal places that its number does not show, as `3.10` has."""
+    if type(number) is not float or not math.isfinite(number) or cell == repr(number):
+        return False
+    from decimal import Decimal
+
+    written, kept = (int(Decimal(text).as_tuple().exponent) for text in (plain_number(cell, mark), repr(number)))
+    return written < kept
 
 
 def _reads(read: Converter, cell: str) -> bool:
@@ -213,7 +240,7 @@ def _structure(cell: str) -> Any:
 
 def as_text(value: Any, expected: Type) -> str | None:
     """Give what an f-string makes of a converted value once a runner has restored it, if that can be known here."""
-    members = expected.members if expected.kind == "union" else (expected,)
+    members = _alternatives(expected)
     kinds = {member.kind for member in members}
     if isinstance(value, list | dict) and "any" not in kinds:
         containers = [member for member in members if member.members]
@@ -232,6 +259,43 @@ def as_text(value: Any, expected: Type) -> str | None:
     if "complex" in kinds:
         return str(complex(value))
     return str(PurePath(value)) if "path" in kinds else value
+
+
+def as_value(value: Any, expected: Type) -> object:
+    """Give a converted value as a runner restores it, or UNKNOWN. It must be one for which `as_text` has a text."""
+    members = [member for member in _alternatives(expected) if member != NONE]
+    kinds = {member.kind for member in members}
+    if isinstance(value, list) and "any" not in kinds and any(member.is_tuple for member in members):
+        return tuple(value)
+    if not isinstance(value, str) or kinds & {"str", "any"}:
+        return value
+    if len(kinds) > 1 or any(member.texts for member in members):
+        return UNKNOWN
+    import datetime
+    from decimal import Decimal
+    from fractions import Fraction
+    from uuid import UUID
+
+    makers: dict[str, Converter] = {kind: getattr(datetime, kind).fromisoformat for kind in _MOMENTS}
+    makers |= {"choice": str, "path": Path, "complex": complex, "decimal": Decimal, "fraction": Fraction, "uuid": UUID}
+    return makers.get(members[0].kind, lambda _: UNKNOWN)(value)
+
+
+def default_value(text: str, expected: Type) -> object:
+    """Give the default that an f-string shows as this text, or UNKNOWN."""
+    import ast
+
+    kinds = {member.kind for member in _alternatives(expected)}
+    if text == "None" and "none" in kinds:
+        return None
+    if kinds - {"none"} == {"str"}:
+        return text
+    with contextlib.suppress(*MISFITS, SyntaxError):
+        if kinds <= {"none", "int", "float", "bool", "list", "tuple"}:
+            return ast.literal_eval(text)
+        if not kinds & {"str", "any"}:
+            return as_value(converter(expected)(text), expected)
+    return UNKNOWN
 
 
 def in_words(expected: Type) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import SLOT_MARK
+from clusterctl.sweep.formats import USUAL_FORMAT, formatted, split_format, split_output
 from clusterctl.sweep.inputs import Inputs, match_name, near_miss
 from clusterctl.sweep.sources import Cell, cell_text
 
@@ -44,8 +45,13 @@ class Placeholder(NamedTuple):
     modifier: Callable[[str], str] = str
     by_name: bool = False
     mark: str = ""  # This stands for a data set's place, until a runner knows that.
+    format: str = ""  # As in an f-string, with its ! or colon.
 
     def value(self, cells: tuple[Cell, ...], number: int, out: str) -> str:
+        if self.format:
+            return formatted(
+                self.text, number if self.column is None else cells[self.column], self.modifier, self.format
+            )
         if self.column is not None:
             return self.modifier(cell_text(cells[self.column]))
         return self.mark or (out if self is OUT else SLOT_MARK if self is SLOT else str(number))
@@ -99,6 +105,8 @@ def parse(text: str, inputs: Inputs | None, named: Mapping[str, Placeholder]) ->
                 continue
             pattern.pieces[-1] += f"{text[position : found.start()]}{{{escaped}}}"
         elif body in named or (_is_special(body, inputs) and not _is_a_count(found, inputs)):
+            if body not in named:
+                _refuse_unnamed_format(body, inputs)
             pattern.pieces[-1] += text[position : found.start()]
             for placeholder in [named[body]] if body in named else _resolve(body, inputs):
                 pattern.placeholders.append(placeholder)
@@ -108,6 +116,32 @@ def parse(text: str, inputs: Inputs | None, named: Mapping[str, Placeholder]) ->
             continue
         position = found.end()
     pattern.pieces[-1] += text[position:]
+    return pattern
+
+
+def parse_output(text: str, inputs: Inputs | None, arguments: list[str] | None) -> Pattern:
+    """Split an output, in which all single braces are ours.
+
+    A function's output may name parameters that are no columns. They are added to `arguments`, as further columns.
+    """
+    pieces, bodies = split_output(text)
+    pattern = Pattern(pieces[:1], [])
+    for body, piece in zip(bodies, pieces[1:], strict=True):
+        name, modifier, format = split_body(body, inputs)
+        if arguments is not None and name != "out" and _is_parameter(name, inputs):
+            column = (len(inputs.columns) if inputs else 0) + len(arguments)
+            placeholders = [Placeholder(f"{{{body}}}", column, MODIFIERS[modifier], format=format)]
+            arguments.append(name)
+        elif inputs or body == "out":
+            placeholders = _resolve(body, inputs)
+        else:
+            advice = "Name one of the function's parameters" if arguments is not None else "Add --grid, --each or :::"
+            raise InvalidRequest(
+                f"{{{body}}}: the job has no inputs that could fill it in\n"
+                f"{advice}, or write {{{{{body}}}}} to keep the braces as text."
+            )
+        pattern.placeholders.extend(placeholders)
+        pattern.pieces.extend([*[" "] * (len(placeholders) - 1), piece])
     return pattern
 
 
@@ -125,24 +159,42 @@ def alone(placeholder: Placeholder) -> Pattern:
     return Pattern(["", ""], [placeholder])
 
 
-def for_arguments(texts: Iterable[str], inputs: Inputs | None) -> tuple[list[str], dict[str, Placeholder]]:
-    """Give the names in a function's outputs that are no columns, and placeholders for them as further columns."""
-    names: list[str] = []
-    placeholders = {}
-    for body in (found[2] for text in texts for found in _BRACES.finditer(text) if found[2]):
-        parts = _MODIFIED.fullmatch(body)
-        assert parts is not None
-        name, modifier = parts.groups()
-        if name.isidentifier() and name != "out" and not (inputs and _column(name, inputs) is not None):
-            column = (len(inputs.columns) if inputs else 0) + len(names)
-            placeholders[body] = Placeholder(f"{{{body}}}", column, MODIFIERS[modifier])
-            names.append(name)
-    return names, placeholders
+def parameters_in(text: str, inputs: Inputs | None) -> dict[str, Placeholder]:
+    """Give a placeholder for all braces, single or doubled, that name no column but could name a parameter."""
+    bodies = (found[1] or found[2] or "" for found in _BRACES.finditer(text))
+    parts = {body: split_body(body, inputs) for body in bodies}
+    return {
+        body: Placeholder(f"{{{body}}}")
+        for body, (name, _, format) in parts.items()
+        if name != "out" and _is_parameter(name, inputs) and (not format or USUAL_FORMAT.fullmatch(format))
+    }
 
 
-def _split_modifier(body: str, inputs: Inputs) -> tuple[str, str]:
+def _is_parameter(name: str, inputs: Inputs | None) -> bool:
+    return name.isidentifier() and not (inputs and _column(name, inputs) is not None)
+
+
+def split_body(body: str, inputs: Inputs | None) -> tuple[str, str, str]:
+    """Split what is between braces into a name, a modifier and a format. A column's name may hold any sign."""
+    if inputs and body in inputs.columns:
+        return body, "", ""
     found = _MODIFIED.fullmatch(body)
-    return (found[1], found[2]) if found and body not in inputs.columns else (body, "")
+    assert found is not None
+    field, format = split_format(body)
+    if not format or (inputs and _column(found[1], inputs) is not None):
+        return found[1], found[2], ""
+    return *split_body(field, inputs)[:2], format
+
+
+def _refuse_unnamed_format(body: str, inputs: Inputs | None) -> None:
+    """In a command, `{:.2f}` is as likely to be Python's own as to be meant for the item."""
+    name, modifier, format = split_body(body, inputs)
+    if inputs and format and (not name or name.isdigit()) and not _FOREIGN.fullmatch(body):
+        column = inputs.columns[(_column(name, inputs) if name else next(iter(inputs.bare), 0)) or 0]
+        raise InvalidRequest(
+            f"{{{body}}}: here a format needs its column's name\n"
+            f"Write {{{column}{modifier}{format}}}, or {{{{{body}}}}} to keep the braces as text."
+        )
 
 
 def _column(name: str, inputs: Inputs) -> int | None:
@@ -170,7 +222,10 @@ def _is_special(body: str, inputs: Inputs | None) -> bool:
     """Tell whether braces round this text make a placeholder, rather than being the command's own."""
     if inputs is None:
         return body == "out"
-    name, _ = _split_modifier(body, inputs)
+    name, _, format = split_body(body, inputs)
+    if format and not _FOREIGN.fullmatch(body):
+        is_ours = name in ("", "%") or _column(name, inputs) is not None or near_miss(name, inputs.columns)
+        return bool(is_ours and USUAL_FORMAT.fullmatch(format))
     return (
         body in ("#", "%")
         or bool(_FOREIGN.fullmatch(body))
@@ -186,14 +241,16 @@ def _resolve(body: str, inputs: Inputs | None) -> list[Placeholder]:
         raise _misplaced_out()
     if body in ("#", "%"):
         return [NUMBER if body == "#" else SLOT]
-    name, modifier = _split_modifier(body, inputs)
+    name, modifier, format = split_body(body, inputs)
+    if name == "#" and not modifier:
+        return [Placeholder(f"{{{body}}}", format=format)]
     text, known = f"{{{body}}}", ", ".join(f"{{{header}}}" for header in inputs.columns)
-    if not name:
+    if not name and not _FOREIGN.fullmatch(body):
         if not inputs.bare and len(inputs.columns) > 1:
             raise InvalidRequest(f"{text}: the inputs have several columns and no bare item\nName one of {known}.")
-        return [Placeholder(text, column, MODIFIERS[modifier]) for column in inputs.bare or (0,)]
-    if (column := _column(name, inputs)) is not None:
-        return [Placeholder(text, column, MODIFIERS[modifier], by_name=not name.isdigit())]
+        return [Placeholder(text, column, MODIFIERS[modifier], format=format) for column in inputs.bare or (0,)]
+    if (column := _column(name, inputs)) is not None and not (format and _FOREIGN.fullmatch(body)):
+        return [Placeholder(text, column, MODIFIERS[modifier], by_name=not name.isdigit(), format=format)]
     if body == "out":
         raise _misplaced_out()
     if _FOREIGN.fullmatch(body):
@@ -202,7 +259,7 @@ def _resolve(body: str, inputs: Inputs | None) -> list[Placeholder]:
             f"Under --shell, set x={{}} and use bash's own ${{x...}}. To keep the braces as text, write {{{text}}}."
         )
     meant = near_miss(name, inputs.columns)
-    advice = f"Did you mean {{{meant}{modifier}}}?" if meant else f"The columns are {known}."
+    advice = f"Did you mean {{{meant}{modifier}{format}}}?" if meant else f"The columns are {known}."
     raise InvalidRequest(f"{text}: there is no such column\n{advice} To keep the braces as text, write {{{text}}}.")
 
 

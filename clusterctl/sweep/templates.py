@@ -20,9 +20,11 @@ from clusterctl.sweep.placeholders import (
     Placeholder,
     alone,
     columns_in,
-    for_arguments,
     numbered,
+    parameters_in,
     parse,
+    parse_output,
+    split_body,
     whole_row,
 )
 from clusterctl.sweep.scripts import PlainWords, ShellScript, Unsafe, quote, scripts_in
@@ -84,8 +86,8 @@ class Template:
             raise InvalidRequest("the command or an --out holds a NUL or another character that no program can take")
         self._inputs = inputs
         # A function's outputs may also name arguments that are not columns. Their values follow the cells of a row.
-        self.arguments, of_arguments = for_arguments(() if command else (out.pattern for out in declared), inputs)
-        self._outs = [parse(output.pattern, inputs, of_arguments) for output in declared]
+        self.arguments: list[str] = []
+        self._outs = [parse_output(output.pattern, inputs, None if command else self.arguments) for output in declared]
         self.output_columns = columns_in(self._outs)
         self._kinds = [
             output._replace(glob=is_glob("x".join(out.pieces)))
@@ -362,8 +364,9 @@ def _parse_variables(
     """Give the values, by name, of the variables that have placeholders or escaped braces."""
     patterns = {}
     for name, _, text in (variable.partition("=") for variable in variables):
+        parameters = {} if for_command else parameters_in(text, inputs)
         try:
-            pattern = parse(text, inputs, named)
+            pattern = parse(text, inputs, {**parameters, **named})
         except InvalidRequest as error:
             raise InvalidRequest(f"--env {name}: {error}") from None
         if pattern.pieces == [text]:
@@ -374,6 +377,12 @@ def _parse_variables(
                 f"Set it in a script, as in --shell '{name}={{}}:${name} COMMAND'."
             )
         for each in pattern.placeholders:
+            if each in parameters.values():
+                column = split_body(each.text[1:-1], inputs)[0]
+                raise InvalidRequest(
+                    f"--env {name}: {each.text} is no column, and variables are set before the arguments are read\n"
+                    f"Give it as --grid {column}=VALUE, or write {{{each.text}}} to keep the braces as text."
+                )
             if not for_command and (each.mark or each in (OUT, SLOT)):
                 raise InvalidRequest(
                     f"--env {name}: {each.text} is known only to a command\n"

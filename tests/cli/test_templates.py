@@ -59,7 +59,10 @@ def test_commands_get_cells_as_written():
 def test_without_inputs_only_out_is_special():
     argv = ["find", "{}", "{name}", "{{name}}", "{#}"]
     assert first(argv, None)[1].argv == argv
-    assert first(["touch", "{out}"], None, ["a/{}.txt"])[1] == (["touch", staging_path("a/{}.txt", "\0")], ["a/{}.txt"])
+    assert first(["touch", "{out}"], None, ["a/{{}}.txt"])[1] == (
+        ["touch", staging_path("a/{}.txt", "\0")],
+        ["a/{}.txt"],
+    )
 
 
 @pytest.mark.parametrize(

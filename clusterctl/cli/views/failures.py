@@ -46,6 +46,7 @@ class Failures:
         self._sizes: Counter[object] = Counter()
         self._examples: dict[object, list[TaskView]] = {}
         self._followers: Counter[tuple[str, str]] = Counter()  # These were cancelled, or failed for another's error.
+        self.kinds: set[str] = set()
         for task in tasks:
             self._states[task.state] += 1
             if error := task.error:
@@ -72,6 +73,7 @@ class Failures:
         elif task.state == CANCELLED:
             self._followers[CANCELLED, f": {error_text(error)}"] += 1
         else:
+            self.kinds.add(error.kind)
             key = error.kind, error.type, error.status, _PARTICULARS.sub("", error.message[:1000])
             if key not in self._sizes and len(self._sizes) >= _CAUSES_KEPT:
                 self._followers[FAILED, " for further causes"] += 1

@@ -15,7 +15,7 @@ from clusterctl.cli.views.output import Echo, InOrder, Prefixer, ProgressLine, S
 from clusterctl.cli.views.tasks import activity_json, arguments_json, cells_of, command_json, exit_code, fate, label_of
 from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.values import Shown, fetch, lives_in_runner, preview, shown, summary
-from clusterctl.cli.views.wording import counts_text, error_text, usage_text
+from clusterctl.cli.views.wording import counts_text, error_text, higher_limit, usage_text
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.fields import error_json, invocation_of
 from clusterctl.errors import InvalidRequest
@@ -132,9 +132,10 @@ class Reporter:
             self._tabulate()
         if job.client:
             notice("a Python client's tasks are listed only while their handles are held")
-        counts = job.counts
+        counts, more_memory = job.counts, []
         if any(counts[3:]):
             failures = Failures(client.tasks(job.id))
+            more_memory = self._more_memory() if "memory" in failures.kinds else []
             counts = counts if job.client else failures.counts
             for line in failures.lines(client, request):
                 notice(line)
@@ -147,8 +148,13 @@ class Reporter:
         notice(f"job {job.id}: {counts_text(counts)}{f' ({cached:,} cached)' * bool(cached)}{took}{saved}")
         if job.over and job.state != DONE and request.folder:
             logs = f"`{client.command('logs', job.id, '--failed')}` shows the failed logs.\n" if counts[3] else ""
-            notice(f"Next:\n{logs}`{client.command('retry', job.id)}` runs what has not succeeded.")
+            notice(f"Next:\n{logs}`{client.command('retry', job.id, *more_memory)}` runs what has not succeeded.")
         return int(job.state != DONE)
+
+    def _more_memory(self) -> list[str]:
+        """Give the option for a retry of tasks that went over their --memory."""
+        limit = self._request.options.memory
+        return ["--memory", higher_limit(self._job, limit)] if limit and self._request.folder else []
 
     def _uses_cache(self) -> bool:
         return self._request.cache and not self._request.retry_of and bool(self._job.borrows)
@@ -216,6 +222,8 @@ class Reporter:
             again = (
                 f"\n`{client.command('retry', self._job.id)}` runs it again{when}." if error.kind == "cancelled" else ""
             )
+            if error.kind == "memory" and not error.derived and (more := self._more_memory()):
+                again = f"\n`{client.command('retry', self._job.id, *more)}` runs it with a higher limit."
             self._screen.notice(f"error: task {task_text(task.id)} {how}: {error_text(error)}{again}")
         if error.kind == "timeout" and not error.derived:
             return 124

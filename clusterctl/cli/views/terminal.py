@@ -28,6 +28,7 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 def harmless(text: str) -> str:
     """Spell out whatever a terminal would act on, as `\\x1b`. Tabs and newlines stay."""
+    text = re.sub("[\udc80-\udcff]+", lambda raw: os.fsencode(raw[0]).decode(errors="surrogateescape"), text)
     return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -72,6 +72,11 @@ def usage_text(job: JobStatus, reserved: int) -> str:
     return text
 
 
+def higher_limit(job: JobStatus, limit: int) -> str:
+    """Spell a --memory to try after a kill. A killed task's peak is only the least that it needs."""
+    return _fitting(max(job.peak_bytes, limit * 3 // 2))
+
+
 def _fitting(peak_bytes: int) -> str:
     """Spell a round size that leaves a fifth more."""
     wanted = math.ceil(1.2 * peak_bytes / MIB)
