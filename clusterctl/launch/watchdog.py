@@ -6,11 +6,14 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clusterctl.base import processes
 from clusterctl.base.files import log
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.launch.folders import ClusterFolder
+
+if TYPE_CHECKING:
+    from clusterctl.launch.folders import ClusterFolder
 
 # These are the pauses before each restart. Together they are less than a client waits for a head.
 BACK_OFF_SECONDS = (1.0, 2.0, 4.0, 8.0, 16.0)
@@ -22,7 +25,7 @@ BACK_OFF_VARIABLE = "CLUSTERCTL_BACK_OFF"
 _DELIBERATE = (0, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 
-def fork_head(folder: ClusterFolder) -> None:
+def fork_head(folder: "ClusterFolder") -> None:
     """Return in a child, which is to be the head, while this process sheds its imports and becomes the watchdog."""
     if pid := os.fork():
         os.dup2(2, 1)  # Whoever starts a head reads its stdout to the end.
@@ -30,7 +33,7 @@ def fork_head(folder: ClusterFolder) -> None:
 
 
 def main(path: str, first: str) -> None:
-    folder, began, crashes = ClusterFolder(Path(path)), time.monotonic(), 0
+    began, crashes = time.monotonic(), 0
     pauses = os.environ[BACK_OFF_VARIABLE].split() if BACK_OFF_VARIABLE in os.environ else BACK_OFF_SECONDS
     status = os.waitstatus_to_exitcode(os.waitpid(int(first), 0)[1])
     while status not in _DELIBERATE:
@@ -41,13 +44,14 @@ def main(path: str, first: str) -> None:
             return
         log(f"{ending}, and is restarted in {float(pauses[crashes - 1]):g} s")
         time.sleep(float(pauses[crashes - 1]))
-        began, status = time.monotonic(), _run_another(folder)
+        began, status = time.monotonic(), _run_another(Path(path))
 
 
-def _run_another(folder: ClusterFolder) -> int:
+def _run_another(path: Path) -> int:
     """Start a head unless the cluster no longer needs one, and give its exit status."""
-    from clusterctl.launch import daemons
+    from clusterctl.launch import daemons, folders
 
+    folder = folders.ClusterFolder(path)
     with contextlib.suppress(ClusterUnavailable, OSError):
         if not folder.exists():
             return 0
