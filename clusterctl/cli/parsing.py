@@ -94,6 +94,7 @@ class Command(TyperCommand):
 
     takes_tail = takes_argv = False
     text_parameters: Collection[str] = ()
+    integer_parameters: Collection[str] = ()
 
     @property
     def options(self) -> list[TyperOption]:
@@ -195,7 +196,7 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Validate only the values that need it, since loading typer's validators takes as long as a quick command.
 
-        Text and defaults are taken as they are, which also lets through words that are not UTF-8.
+        Text, defaults and numbers in range are taken as they are, which also lets through words that are not UTF-8.
         """
         given, extra, _ = self.make_parser(ctx).parse_args(args)
         for parameter in self.params:
@@ -204,6 +205,8 @@ class Command(TyperCommand):
                 ctx.params[parameter.name] = parameter.default
             elif value and parameter.name in self.text_parameters:
                 ctx.params[parameter.name] = value if isinstance(value, str) else list(value)
+            elif parameter.name in self.integer_parameters and _is_in_range(str(value), parameter):
+                ctx.params[parameter.name] = int(str(value))
             else:
                 parameter.handle_parse_result(ctx, given, extra)
         if extra and not ctx.resilient_parsing:
@@ -259,8 +262,18 @@ def build(name: str, function: Callable[..., int | None]) -> Command:
     command = typer.main.get_command(app)
     assert isinstance(command, Command)
     command.takes_tail, command.takes_argv = Tail in groups.values(), Argv in groups.values()
-    command.text_parameters = {name for name, hint in get_type_hints(call).items() if hint in _TEXT}
+    hints = get_type_hints(call)
+    command.text_parameters = {name for name, hint in hints.items() if hint in _TEXT}
+    command.integer_parameters = {name for name, hint in hints.items() if hint == int | None}
     return command
+
+
+def _is_in_range(word: str, parameter: object) -> bool:
+    """Tell whether a word is a number in plain digits that lies within an option's bounds."""
+    if not isinstance(parameter, TyperOption) or not re.fullmatch(r"[0-9]{1,9}", word):
+        return False
+    number, least, most = int(word), parameter.min, parameter.max
+    return (least is None or number >= least) and (most is None or number <= most)
 
 
 def _is_group(annotation: object) -> bool:

@@ -100,9 +100,15 @@ def test_status_loads_nothing_heavy(shell):
     assert not {"rich", "numpy", "sqlite3", "psutil", "cloudpickle", "pydantic.main"} & set(loaded)
 
 
-def test_text_arguments_do_not_load_the_validators(shell):
-    program = "import sys; from clusterctl.cli.app import _run; _run(['logs', '1', '--cluster=a']); print(*sys.modules)"
+def test_text_and_numbers_in_range_do_not_load_the_validators(shell):
+    words = ["logs", "1", "--cluster=a", "--tail=0"]
+    program = f"import sys; from clusterctl.cli.app import _run; _run({words}); print(*sys.modules)"
     assert "pydantic" not in subprocess.check_output([sys.executable, "-c", program], text=True).split()
+
+
+@pytest.mark.parametrize("number", ["0", "4097", "-1", "1x", ""])
+def test_any_other_number_is_refused(shell, number):
+    assert "--nodes" in shell("up", f"--nodes={number}", expect=2).stderr
 
 
 def test_escapes_are_spelled_out():
