@@ -21,6 +21,8 @@ WITHOUT_RESTARTS = {
 def pytest_configure():
     # Thousands of processes would each compile the whole package.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # Each import of NumPy would start threads that spin for a tenth of a second before they sleep.
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
     # Under `nohup` or in the background, the programs that tests send these signals to would ignore them.
     for number, handler in (signal.SIGHUP, signal.SIG_DFL), (signal.SIGINT, signal.default_int_handler):
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -41,6 +43,14 @@ def shell(tmp_path, monkeypatch):
     monkeypatch.chdir(shell.folder)
     yield shell
     shell.close()
+
+
+@pytest.fixture(scope="session")
+def runtimes(tmp_path_factory, worker_id):
+    """A folder for `SshHosts.keep_runtimes_in`, which all of pytest's processes share."""
+    own = tmp_path_factory.getbasetemp()
+    (folder := (own if worker_id == "master" else own.parent) / "runtimes").mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

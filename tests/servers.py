@@ -23,7 +23,9 @@ def required(program: str) -> str:
 
 
 def wait_until(condition: Callable[[], object], explain: Callable[[], str] = lambda: "", seconds: float = 30) -> None:
-    deadline = time.monotonic() + seconds
+    """Look less often as the wait goes on, since many a condition runs a command."""
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not condition():
         assert time.monotonic() < deadline, f"still waiting after {seconds} s\n{explain()}"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.2)

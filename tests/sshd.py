@@ -40,6 +40,12 @@ class SshHosts:
     def home(self, name: str) -> Path:
         return self.folder / name / "home"
 
+    def keep_runtimes_in(self, folder: Path) -> None:
+        """Share the runtime and NumPy with other hosts, as a shared home does, so that they are sent only once."""
+        for name in self.names:
+            (cache := self.home(name) / ".cache/clusterctl").mkdir(mode=0o700, parents=True)
+            (cache / "runtimes").symlink_to(folder)
+
     def node_folders(self, name: str) -> list[Path]:
         return list(self.home(name).glob(".cache/clusterctl/nodes/*"))
 
@@ -84,6 +90,7 @@ class SshHosts:
             f"{aliases}Host *\n  User {getpass.getuser()}\n  IdentitiesOnly yes\n  IdentityAgent none\n"
             f'  IdentityFile "{self.folder}/id"\n  UserKnownHostsFile "{self.folder}/known_hosts"\n'
             "  KexAlgorithms curve25519-sha256\n"  # The default takes a tenth of a second longer.
+            "  Ciphers aes128-gcm@openssh.com\n"  # Processors have instructions for it, unlike the default.
         )
         for name in self.names:
             self.home(name).mkdir(parents=True)

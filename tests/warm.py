@@ -5,12 +5,14 @@ A command whose variables would change how Python starts is not run here, and ne
 """
 
 import atexit
+import contextlib
 import functools
 import gc
 import importlib
+import marshal
 import os
-import pickle
 import pkgutil
+import shlex
 import socket
 import subprocess
 import sys
@@ -38,10 +40,20 @@ def run(words, folder, environment, stdin):
         os.close(descriptor)
     os.umask(umask := os.umask(0o077))
     with ours, ThreadPoolExecutor(3) as pool:
-        ours.sendall(pickle.dumps((list(map(os.fsdecode, words)), folder, environment, umask)))
+        variables = {name: os.fsdecode(value) for name, value in environment.items()}
+        ours.sendall(marshal.dumps((list(map(os.fsdecode, words)), str(folder), variables, umask)))
+        ours.shutdown(socket.SHUT_WR)
         pool.submit(_write, source_end, stdin)
         stdout, stderr = pool.map(_read, (out, err))
         return subprocess.CompletedProcess(words, int(ours.recv(16)), stdout, stderr)
+
+
+def for_scripts():
+    """Give what a shell script types for `clusterctl`, and the descriptor that the script must inherit."""
+    with _lock:
+        descriptor = _server().fileno()
+    client = os.path.join(os.path.dirname(__file__), "warm_client.py")
+    return shlex.join([sys.executable, "-IS", client, str(descriptor)]), descriptor
 
 
 def _read(descriptor):
@@ -75,15 +87,15 @@ def _await_command(requests):
         _, descriptors, _, _ = socket.recv_fds(requests, 1, 4)
         if not descriptors:
             sys.exit()
-        if not (child := os.fork()):
+        if not os.fork():
             break
         for descriptor in descriptors:
             os.close(descriptor)
-        os.waitpid(child, 0)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
     requests.close()
     caller, *streams = descriptors
-    if os.fork():  # The server need not wait for the command.
-        os._exit(0)
     command = os.fork()
     for number, stream in enumerate(streams):
         if not command:
@@ -93,7 +105,7 @@ def _await_command(requests):
         os.write(caller, b"%d" % os.waitstatus_to_exitcode(os.waitpid(command, 0)[1]))
         os._exit(0)
     with open(caller, "rb") as file:
-        sys.argv[1:], folder, environment, umask = pickle.load(file)
+        sys.argv[1:], folder, environment, umask = marshal.loads(file.read())
     for name in "stdin", "stdout", "stderr":  # The server's own may be seekable, and remember that.
         old = getattr(sys, name)
         new = open(old.fileno(), old.mode, 1 if name == "stderr" else -1, old.encoding, old.errors, closefd=False)  # noqa: SIM115
@@ -106,13 +118,26 @@ def _await_command(requests):
     tempfile.tempdir = None
 
 
-if __name__ == "__main__":
-    from clusterctl.__main__ import main
+def _prepare():
+    """Do once what each command would do before it reads its words."""
+    from clusterctl.cli import app
 
-    for package in "cli.commands", "client", "sweep", "launch", "record":
+    for package in "cli.commands", "cli.views", "client", "sweep", "launch", "record":
         for module in pkgutil.iter_modules(importlib.import_module(f"clusterctl.{package}").__path__):
             if module.name not in ("dask", "gradients"):
                 importlib.import_module(f"clusterctl.{package}.{module.name}")
+    app.load = functools.cache(app.load)
+    for name in app.COMMANDS:
+        app.load(name)
+    app.load("up").make_context("up", ["--nodes", "+1"])  # Typer imports its validators for the first such value.
+
+
+if __name__ == "__main__":
+    from clusterctl.__main__ import main
+
+    gc.disable()
+    _prepare()
     gc.freeze()
+    gc.enable()
     _await_command(socket.socket(fileno=int(sys.argv[1])))
     main()

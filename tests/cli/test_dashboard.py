@@ -56,9 +56,9 @@ class Watcher:
 
     async def sees(self, *texts, without="\0"):
         deadline = time.monotonic() + 30
-        while not all(map(self.text().__contains__, texts)) or without in self.text():
-            assert time.monotonic() < deadline, f"{texts} without {without!r}\n{self.text()}"
-            await asyncio.sleep(0.02)
+        while without in (shown := self.text()) or not all(text in shown for text in texts):
+            assert time.monotonic() < deadline, f"{texts} without {without!r}\n{shown}"
+            await asyncio.sleep(0.1)
 
     async def is_told(self, status, trouble=""):
         self.app._on_news(News(status, trouble))

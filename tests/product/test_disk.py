@@ -83,7 +83,7 @@ SCRIPT = """
     c up -n 1; c submit -- echo kept
     c submit -- head -c 10M /dev/zero > /dev/null
     c submit --detach -- head -c 60M /dev/zero
-    until c why 3 | grep -q full; do sleep 0.1; done
+    until c why 3 | grep -q full; do sleep 0.5; done
     c clean --dry-run > /dev/null
     {way_out}
     c rm 3; c rm 2 || true

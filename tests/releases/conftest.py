@@ -1,3 +1,4 @@
+import compileall
 import io
 import subprocess
 import tarfile
@@ -18,7 +19,9 @@ def first_release(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def last_release(tmp_path_factory):
-    return package_at(LAST_RELEASE, tmp_path_factory.mktemp("last"))
+    folder = package_at(LAST_RELEASE, tmp_path_factory.mktemp("last"))
+    compileall.compile_dir(folder, quiet=1)  # Otherwise each copy would be compiled, and again on its host.
+    return folder
 
 
 def package_at(commit, folder):

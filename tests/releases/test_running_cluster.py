@@ -56,8 +56,9 @@ def upgrade(last_release, tmp_path):
 
 
 @pytest.fixture
-def host(tmp_path):
+def host(tmp_path, runtimes):
     with ssh_hosts(tmp_path / "hosts", 1, tmp_path / "laptop") as hosts:
+        hosts.keep_runtimes_in(runtimes)
         yield hosts
 
 

@@ -64,7 +64,7 @@ def test_stdin_reaches_a_lone_command_on_every_attempt_or_is_said_to_go_unread(l
     ("source", "options", "limit"),
     [
         ("yes", "", "10,000,000"),
-        ("yes a,b | gzip", "--each-format csv", "10,000,000"),
+        ("yes a,b | gzip -1", "--each-format csv", "10,000,000"),
         ("cat /dev/zero", "", "1 MiB"),
         ("yes $(printf %02000d 0)", "", "1 GiB"),
     ],

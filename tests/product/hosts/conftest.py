@@ -18,9 +18,10 @@ def laptop(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def hosts(tmp_path_factory, laptop):
+def hosts(tmp_path_factory, laptop, runtimes):
     """Two, which keep their runtime from test to test. Leave them switched on."""
     with ssh_hosts(tmp_path_factory.mktemp("hosts"), 2, hidden=laptop) as hosts:
+        hosts.keep_runtimes_in(runtimes)
         (hosts.home("host1") / ".bashrc").write_text("printf 'Welcome!'")
         yield hosts
 

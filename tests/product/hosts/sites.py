@@ -10,7 +10,7 @@ from tests.servers import wait_until
 from tests.shell import Shell
 
 # A task that tells that it has started, and ends when the gate is opened.
-GATED = 'touch "$0.started"; until [ -e "$0" ]; do sleep 0.02; done; echo "$CLUSTERCTL_NODE $CLUSTERCTL_ATTEMPT"'
+GATED = 'touch "$0.started"; until [ -e "$0" ]; do sleep 0.1; done; echo "$CLUSTERCTL_NODE $CLUSTERCTL_ATTEMPT"'
 
 
 class Site(Shell):

@@ -70,11 +70,8 @@ def test_down_closes_the_login_to_a_head_elsewhere(ssh, locked):
     wait_until(lambda: not ssh.logins("host1"))
 
 
-def test_up_leaves_no_head_on_a_host_that_forwards_nothing(tmp_path, hosts):
-    runtimes = hosts.home("host1") / ".cache/clusterctl/runtimes"
-    runtimes.mkdir(parents=True, exist_ok=True)
+def test_up_leaves_no_head_on_a_host_that_forwards_nothing(tmp_path, runtimes):
     with ssh_hosts(tmp_path / "hosts", 1, AllowTcpForwarding="no") as strict, Site(tmp_path, strict) as site:
-        (cache := strict.home("host1") / ".cache/clusterctl").mkdir(parents=True)
-        (cache / "runtimes").symlink_to(runtimes)  # So that they need not be sent again.
+        strict.keep_runtimes_in(runtimes)
         assert "AllowTcpForwarding" in site(*site.up(1), "--head", "host1", expect=125).stderr
         wait_until(lambda: not strict.processes("host1") and not logins(site, "host1"), seconds=10)

@@ -1,13 +1,12 @@
 """Each scenario leaves the same tree and prints the same through clusterctl, wherever it runs, as with plain bash."""
 
-import shlex
 import subprocess
 from typing import NamedTuple
 
 import pytest
 
+from tests import warm
 from tests.servers import required
-from tests.shell import CLUSTERCTL
 from tests.trees import picture
 
 # `job OPTIONS -- SCRIPT ITEM...` runs the script for each item, which is its $1. `stage` does the same, detached.
@@ -17,11 +16,11 @@ job() { while [ "$1" != -- ]; do shift; done; local script=$2 item; shift 2
 stage() { job "$@" > /dev/null; }
 behind() { job "$@"; }; export GATE=/
 """
-WITH_CLUSTERCTL = f"""
-job() {{ local options=(); while [ "$1" != -- ]; do options+=("$1"); shift; done; local script=$2; shift 2
-         {shlex.join(CLUSTERCTL)} submit "${{options[@]}}" -- bash -c "$script" _ ${{1+:::}} "$@"; }}
-stage() {{ job --detach "$@" > /dev/null; }}
-behind() {{ local id=$(job --detach "$@"); touch "$GATE"; {shlex.join(CLUSTERCTL)} wait $id; }}
+WITH_CLUSTERCTL = """
+job() { local options=(); while [ "$1" != -- ]; do options+=("$1"); shift; done; local script=$2; shift 2
+         clusterctl submit "${options[@]}" -- bash -c "$script" _ ${1+:::} "$@"; }
+stage() { job --detach "$@" > /dev/null; }
+behind() { local id=$(job --detach "$@"); touch "$GATE"; clusterctl wait $id; }
 """
 
 
@@ -130,9 +129,16 @@ SCENARIOS = {
 
 
 def run(folder, environment, *parts):
-    command = ["bash", "-euo", "pipefail", "-c", "\n".join(parts)]
+    clusterctl, server = warm.for_scripts()
+    command = ["bash", "-euo", "pipefail", "-c", "\n".join([f'clusterctl() {{ {clusterctl} "$@"; }}', *parts])]
     done = subprocess.run(
-        command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        pass_fds=[server],
     )
     assert done.returncode == 0, done.stderr
     return done.stdout, picture(folder)

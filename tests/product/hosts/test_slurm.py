@@ -93,9 +93,10 @@ def test_a_rejected_request_shows_slurms_own_words(site):
     assert "to start at" in site("doctor", "--slurm", "-p main").stdout
 
 
-def test_a_head_on_the_login_node_drives_slurm_for_a_laptop(site, scheduler, tmp_path):
+def test_a_head_on_the_login_node_drives_slurm_for_a_laptop(site, scheduler, tmp_path, runtimes):
     scheduler.run("mkdir", "-p", "/run/sshd")  # Its namespace has a /run of its own.
     with ssh_hosts(tmp_path / "login", 1, places=[("127.0.0.1", scheduler.prefix)]) as login:
+        login.keep_runtimes_in(runtimes)
         setup = "export " + " ".join(f"{name}={scheduler.environment[name]}" for name in ("SLURM_CONF", "PATH"))
         options = "--ssh-config", str(login.config), "--setup", setup, "--python", str(login.python)
         site("up", "--head", "host1", *options, "--slurm", "--partition=main", "-n", "1")

@@ -86,12 +86,9 @@ def test_the_hosts_of_a_killed_run_are_left_clean(ssh):
     ssh.assert_nothing_is_left()
 
 
-def test_a_node_connects_directly_where_forwarding_is_forbidden(tmp_path, hosts):
-    runtimes = hosts.home("host1") / ".cache/clusterctl/runtimes"
-    runtimes.mkdir(parents=True, exist_ok=True)
+def test_a_node_connects_directly_where_forwarding_is_forbidden(tmp_path, runtimes):
     with ssh_hosts(tmp_path / "hosts", 1, AllowTcpForwarding="no") as strict, Site(tmp_path, strict) as site:
-        (cache := strict.home("host1") / ".cache/clusterctl").mkdir(parents=True)
-        (cache / "runtimes").symlink_to(runtimes)  # So that they need not be sent again.
+        strict.keep_runtimes_in(runtimes)
         [report] = site.json("doctor", "host1", "--ssh-config", str(strict.config))
         assert [check["check"] for check in report["checks"] if check["state"] == "warning"].count("tunnel") == 1
         assert not strict.node_folders("host1")
