@@ -34,8 +34,14 @@ def logins(site, name):
 
 def answering(site, *words, prompts=1, status=0):
     with screen(site, *CLUSTERCTL, *words) as terminal:
+
+        def asks(count):
+            """An answered prompt may be drawn over, so a later one is known by the notice above it."""
+            parts = terminal.text().split("logging in again")
+            return "Enter passphrase" in "".join(parts[count:] if count > 1 else parts)
+
         for count in range(1, prompts + 1):
-            wait_until(lambda count=count: terminal.text().count("Enter passphrase") == count, terminal.text)
+            wait_until(lambda count=count: asks(count), terminal.text)
             terminal.type("sesame\n")
         terminal.wait_for(f"exit {status}")
 
