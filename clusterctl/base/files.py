@@ -9,10 +9,11 @@ import stat
 import sys
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from clusterctl.base import system
 from clusterctl.base.units import format_size
 
 NAME_MAX_BYTES = 255
@@ -20,9 +21,22 @@ NAME_MAX_BYTES = 255
 _ATTEMPT_BYTES = 20
 _PREFIX = ".attempt"
 _TAIL_LINES = 10
+# More files than this are flushed with all of their disk, which waits for other programs' writes too, but only once.
+_FLUSHED_SINGLY = 32
+# Files' times move in steps: a few milliseconds on most disks, and whole seconds on Lustre or FAT.
+_FINE_STEP_SECONDS, _COARSE_STEP_SECONDS = 0.02, 2.0
+_NO_HARD_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOSYS, errno.ENOTSUP)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 _OURS = re.compile(r"\.attempt[0-9]+-.*|\.clusterctl-[0-9a-f]{16}", re.DOTALL)
+
+
+class NoRoom(OSError):
+    """Something was not even begun, because its disk lacks that many bytes."""
+
+    def __init__(self, problem: str, lacking: int) -> None:
+        super().__init__(problem)
+        self.lacking = lacking
 
 
 class Stamp(NamedTuple):
@@ -44,16 +58,49 @@ def private_folder(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
+def replacing(path: Path, mode: int = 0o600, flushed: bool = True) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all. Unless it is `flushed`, a power cut may leave it empty."""
     partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file
+        flush([partial] if flushed else [])
         partial.replace(path)
+        flush([path.parent] if flushed else [])
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def flush(paths: Iterable[str | Path]) -> None:
+    """Return once these files, and the names in these folders, would outlast a power cut."""
+    paths = list(paths)
+    sync: Callable[[int], None] = os.fsync
+    if len(paths) > _FLUSHED_SINGLY and system.LINUX:
+        on_each_disk = {os.stat(folder).st_dev: folder for folder in set(map(os.path.dirname, paths))}
+        paths, sync = list(on_each_disk.values()), system.flush_disk
+    for path in paths:
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK if sync is os.fsync else os.O_RDONLY)
+            try:
+                sync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:  # A link has no content, and some disks cannot flush a folder.
+            if error.errno not in (errno.ELOOP, errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+                raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def link_or_copy(source: str, target: str) -> None:
+    """Give a file a second name, or copy it on a disk that has no hard links."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        import shutil
+
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def take_lock(path: Path, wait: bool = True) -> int:
@@ -90,6 +137,16 @@ def stamp(path: str | Path, follow: bool = True) -> Stamp | None:
 
 def stamp_of(found: os.stat_result) -> Stamp:
     return Stamp(found.st_ctime_ns, found.st_size, found.st_ino, found.st_mtime_ns)
+
+
+def clock_step(found: Stamp) -> float:
+    """Give how long after its last change a file could change again, and keep its stamp."""
+    return _FINE_STEP_SECONDS if found.changed_ns % 10**9 else _COARSE_STEP_SECONDS
+
+
+def is_young(found: Stamp, now: float) -> bool:
+    """Say whether it is too early to remember a file by its stamp. This allows for a file server's clock too."""
+    return now - found.changed_ns / 1e9 < _COARSE_STEP_SECONDS
 
 
 def current_umask() -> int:
@@ -162,7 +219,8 @@ def free_bytes(folder: Path) -> int:
 def check_room(folder: Path, size: int) -> None:
     """Raise before filling a disk with something that will not fit."""
     if (free := free_bytes(folder)) < size:
-        raise OSError(f"no space left in {folder}: it takes {format_size(size)}, and {format_size(free)} is free")
+        problem = f"no space left in {folder}: it takes {format_size(size)}, and {format_size(free)} is free"
+        raise NoRoom(problem, size - free)
 
 
 def size_of(path: Path) -> int:

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Iterator
 
 LINUX = sys.platform == "linux"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -24,6 +25,24 @@ def _prctl(option: int, value: int) -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def flush_disk(descriptor: int) -> None:
+    """Flush all that has been written to the disk that a file is on. Only Linux can."""
+    import ctypes
+
+    if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def swap(one: str, other: str) -> bool:
+    """Exchange two paths in one step, and say whether this system and disk could."""
+    import ctypes
+
+    library, paths = ctypes.CDLL(None), (os.fsencode(one), os.fsencode(other))
+    if hasattr(library, "renameat2"):
+        return not library.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE)
+    return hasattr(library, "renamex_np") and not library.renamex_np(*paths, _RENAME_EXCHANGE)
 
 
 def adopt_orphans() -> None:

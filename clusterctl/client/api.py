@@ -8,10 +8,11 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from clusterctl.base.limits import EXIT_SECONDS
@@ -39,11 +40,23 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.ids import attachments_of, handle_text, job_of, task_id
-from clusterctl.protocol.stored import CANCELLED, HEAD, STATES, WAITING, Attachment, Error, RanWith, Spec, Value
+from clusterctl.protocol.stored import (
+    BESIDE,
+    CANCELLED,
+    HEAD,
+    RAN_WITH,
+    STATES,
+    WAITING,
+    Attachment,
+    Error,
+    RanWith,
+    Spec,
+    Value,
+)
 from clusterctl.sweep.request import Request
 
 if TYPE_CHECKING:
-    from clusterctl.client.mirror import MirrorClient
+    from clusterctl.client.deliveries import Deliveries
     from clusterctl.record.queries import Queries
 
 T = TypeVar("T")
@@ -134,23 +147,38 @@ class Client:
         return self._connection
 
     @functools.cached_property
-    def mirror(self) -> "MirrorClient":
-        from clusterctl.client.mirror import MirrorClient
+    def deliveries(self) -> "Deliveries":
+        """What waits for this machine at a head elsewhere."""
+        from clusterctl.client.deliveries import Deliveries
 
-        return MirrorClient(self.connection)
+        return Deliveries(self.connection)
 
-    def collect(self, job: JobStatus, again: bool = False) -> list[str]:
-        """Land the outputs that wait at the head, also those of the jobs that this one builds on."""
-        ids, beside = [job.id], []
+    def lineage(self, jobs: Iterable[int]) -> list[JobStatus]:
+        """Give those jobs and all that they build on, oldest first. One that has been removed is left out."""
+        ids, found = list(jobs), []
         for id in ids:
-            with contextlib.suppress(InvalidRequest):  # An earlier job may have been removed.
-                earlier = self.job(id)
-                ids += sorted({*earlier.after, *earlier.borrows}.difference(ids))
-        for id in sorted(ids):
             with contextlib.suppress(InvalidRequest):
-                if (request := self.request(each := self.job(id))).away:
-                    beside += self.mirror.collect(each, request.folder, again and id == job.id)
-        return beside
+                found.append(job := self.job(id))
+                earlier = {*job.after, *job.borrows}
+                if self.address.is_remote and not job.client:
+                    earlier.update(self.deliveries.awaited(id))
+                ids += sorted(earlier.difference(ids))
+        return sorted(found, key=lambda job: job.id)
+
+    def collect(self, job: JobStatus, again: bool = False, folder: str = "") -> list[str]:
+        """Land the outputs that wait at a head elsewhere, also those of the jobs that this one builds on.
+
+        Give the outputs that have landed beside a file of the user's, there or here. A Python client gives its folder.
+        """
+        beside, is_remote = [], self.address.is_remote
+        for each in self.lineage([job.id, *(self.deliveries.builds_on if is_remote and folder else ())]):
+            if not is_remote:
+                clashes = self.attachments(task_id(each.id, 0), BESIDE).values()
+                beside += [file.path for files in clashes for file in files if os.path.lexists(file.path)]
+            elif each.client or self.request(each).away:
+                place = self.request(each).folder or folder or "/"
+                beside += self.deliveries.collect(each, place, again and each.id == job.id)
+        return list(dict.fromkeys(beside))
 
     def insist(self, question: Message, kind: type[T], timeout: float | None = None) -> T:
         """Ask the head. One that cannot write its record holds back the answer, so tell the user if that is why."""
@@ -307,6 +335,8 @@ class Client:
     def remove(self, job: int, handles: Sequence[int] = ()) -> None:
         """Free kept handles, or forget a whole job."""
         self.insist(asked.Remove(job, handles), Ok)
+        if self.address.is_remote and not handles:
+            self.deliveries.forget(job)
 
     def _recounted(self, job: JobStatus) -> JobStatus:
         """The head cancels the tasks that it has yet to read without seeing which of them are kept results."""
@@ -369,7 +399,7 @@ class Client:
     def ran_with(self, job: int) -> list[RanWith]:
         """Give the Python and the packages that each node has had for a job."""
         pieces = self.attempts(attachments_of(task_id(job, 0)), 0)
-        return list(dict.fromkeys(unpack(piece.data, RanWith) for piece in pieces))
+        return list(dict.fromkeys(unpack(piece.data, RanWith) for piece in pieces if piece.stream == RAN_WITH))
 
     def output(self, first: int, last: int, after: int) -> OutputPage:
         """Give a page of what a range of tasks printed after that serial, in order of arrival."""

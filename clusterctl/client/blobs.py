@@ -2,10 +2,9 @@
 
 import contextlib
 import errno
-import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -15,10 +14,12 @@ from clusterctl.protocol.client import CLIENT_PREFIX
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.node import BlobMissing, Chunk, Fetch, Peer
 from clusterctl.protocol.stored import HEAD
+from clusterctl.protocol.trees import GivePieces, Pieces
 from clusterctl.transport import sockets
 from clusterctl.transport.link import BULK, unwrap, wrap
 from clusterctl.transport.loop import EventLoop, Socket
 from clusterctl.transport.transfers import PullFailed, Transfers
+from clusterctl.trees.fetch import Exchange
 
 _SMALL_BYTES = CHUNK_BYTES // 2
 
@@ -45,20 +46,22 @@ class FileRange:
 
 
 Blob = Sequence[bytes | memoryview | FileRange]  # Its content is these pieces, one after the other.
-Outcomes = dict[str, PullFailed | None]
 
 
-class Destinations:
-    """Blobs arrive in the files that are named for them."""
+class Download:
+    """One blob arrives in a file that has no name, and so leaves nothing behind."""
 
-    def __init__(self, paths: Mapping[str, Path]) -> None:
-        self._paths = paths
+    def __init__(self) -> None:
+        import tempfile
+
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.path = Path(f"/dev/fd/{self._file.fileno()}")
 
     def find(self, key: str) -> None:
         return None
 
     def reserve(self, key: str, size: int) -> Path:
-        return self._paths[key]
+        return self.path
 
     def add(self, key: str) -> None:
         pass
@@ -66,30 +69,20 @@ class Destinations:
     def discard(self, key: str) -> None:
         pass
 
-
-class Download(Destinations):
-    """One blob arrives in a file that has no name, and so leaves nothing behind."""
-
-    def __init__(self, key: str) -> None:
-        import tempfile
-
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.path = Path(f"/dev/fd/{self._file.fileno()}")
-        super().__init__({key: self.path})
-
     def __del__(self) -> None:
         self._file.close()  # Until the transfer too has let go, the number must not go to another file.
 
 
 class BlobChannel:
-    """This is a client's socket for transfers. Apart from `offered`, only the connection's thread uses it."""
+    """A client's socket for transfers. Apart from `offered` and `exchange`, only the connection's thread uses it."""
 
     def __init__(self, loop: EventLoop) -> None:
         self.name = CLIENT_PREFIX + os.urandom(8).hex()
         self.offered: dict[str, Blob] = {}  # The head may pull these.
+        self.exchange = Exchange(lambda _, message: loop.soon(lambda: self._send(message)))
         self._loop = loop
         self._socket: Socket | None = None
-        self._downloads: dict[Destinations, Transfers] = {}
+        self._downloads: dict[Download, Transfers] = {}
 
     def dial(self, connect: Callable[[EventLoop, bytes], Socket]) -> None:
         if self._socket:
@@ -98,20 +91,12 @@ class BlobChannel:
         self._socket = connect(self._loop, self.name.encode() + BULK)
         self._loop.watch(self._socket, self._receive)
 
-    def pull(self, sizes: Mapping[str, int], download: Destinations, then: Callable[[Outcomes], object]) -> None:
-        """Pull blobs of about those sizes from the head, and call back when each has arrived or failed."""
+    def pull(self, key: str, download: Download, then: Callable[[PullFailed | None], object]) -> None:
+        """Pull a blob from the head, and call back when it has arrived or failed."""
         transfers = self._downloads[download] = Transfers(download, lambda _, ask: self._send(ask), time.monotonic)
-        outcomes: Outcomes = {}
+        transfers.pull(key, [Peer(HEAD)], then)
 
-        def note(key: str, failure: PullFailed | None) -> None:
-            outcomes[key] = failure
-            if len(outcomes) == len(sizes):
-                then(outcomes)
-
-        for key, size in sizes.items():
-            transfers.pull(key, [Peer(HEAD)], functools.partial(note, key), size=size)
-
-    def forget(self, download: Destinations) -> None:
+    def forget(self, download: Download) -> None:
         """Let go of a download, whether or not it has finished."""
         if transfers := self._downloads.pop(download, None):
             transfers.cancel(lambda _: True)
@@ -134,9 +119,11 @@ class BlobChannel:
                 continue
             if isinstance(message, Fetch):
                 self._serve(message)
-                continue
-            for transfers in self._downloads.values():
-                transfers.receive(message, data, HEAD, self._send)
+            elif isinstance(message, GivePieces | Pieces):
+                self.exchange.receive(message, data, self._send, self._loop)
+            else:
+                for transfers in self._downloads.values():
+                    transfers.receive(message, data, HEAD, self._send)
 
     def _serve(self, request: Fetch) -> None:
         try:

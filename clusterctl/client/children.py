@@ -20,8 +20,8 @@ from clusterctl.data import project
 from clusterctl.data.outputs import anchored, covers, is_within
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.client import FoundParent
-from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.stored import CHECKPOINT, File, Options, Output, Spec
+from clusterctl.trees.entries import Block, files_in
 
 # While calls are pending, a project with more files than this is trusted for ten times as long as a look at it took.
 _FILES_ALWAYS_CHECKED = 200
@@ -31,7 +31,7 @@ _listings: dict[str, dict[str, File]] = {}  # This holds the last manifest that 
 def submitter_in_task(job: ClientJob, address: TaskAddress, parent: FoundParent) -> Submitter:
     if not address.node.head_folder or parent.environment.away:
         return HostSubmitter(job, address, parent)
-    return ChildSubmitter(job, HomeEnvironment(job.connection, parent, Surroundings()), address, parent)
+    return ChildSubmitter(job, HomeEnvironment(job.client, parent, Surroundings()), address, parent)
 
 
 class ChildSubmitter(Submitter):
@@ -160,9 +160,10 @@ class HostSubmitter(ChildSubmitter):
     def _listed(self) -> dict[str, File]:
         """These are the files that a node's copy of the project begins with."""
         if (manifest := self._parent.manifest) not in _listings:
-            if not (download := self._job.connection.download(manifest)):
-                raise ClusterUnavailable("the head no longer has the list of the project's files")
-            files = unpack(download.path.read_bytes(), Sequence[File])  # type: ignore[type-abstract]
+            try:
+                files = files_in(*self._job.connection.fetch([Block(manifest)]))
+            except OSError:
+                raise ClusterUnavailable("the head no longer has the list of the project's files") from None
             _listings.clear()
             _listings[manifest] = {file.path: file for file in files}
         return _listings[manifest]

@@ -46,6 +46,9 @@ def clean(address: HeadAddress, before: float, dry_run: bool) -> Swept:
             for start in range(0, len(jobs), _JOBS_PER_QUESTION):
                 answers.append(client.insist(Clean(jobs[start : start + _JOBS_PER_QUESTION], 0, dry_run), Cleaned))
             answers.append(client.insist(Clean((), before, dry_run), Cleaned))
+            jobs = [job for answer in answers for job in answer.jobs]
+            for job in jobs if address.is_remote and not dry_run else ():
+                client.deliveries.forget(job)
     record_bytes = sum(_free(folder.path, dry_run) for folder in folders)
     cache_bytes = sum(each.cache_bytes for each in answers) + sum(_free(path, dry_run) for path in _unused(before))
     job_bytes = sum(each.job_bytes for each in answers)
@@ -54,8 +57,7 @@ def clean(address: HeadAddress, before: float, dry_run: bool) -> Swept:
 
 def uncollected_outputs(client: Client, job: JobStatus) -> int:
     """Count a job's outputs that only a head elsewhere has."""
-    request = client.request(job) if client.address.is_remote else None
-    return client.mirror.waiting(job.id, request.folder) if request and request.away else 0
+    return client.deliveries.waiting(job) if client.address.is_remote else 0
 
 
 def _old_jobs(client: Client, before: float) -> tuple[list[int], list[int]]:
@@ -95,7 +97,7 @@ def _unused(before: float) -> Iterator[Path]:
                 before = min(before, earliest - _PACKING_SECONDS)
         except ClusterError:  # Its head is on another machine.
             return
-    caches = [environments_cache() / name for name in ("packages", "builds", "pythons")]
+    caches = [environments_cache() / name for name in ("packages", "builds", "pythons")] + [home() / "stamps"]
     for cache in caches if running else [*caches, home() / "wheels"]:  # Running nodes import from the wheels.
         yield from (path for path in cache.glob("*") if (found := stamp(path)) and found.modified_ns / 1e9 < before)
 

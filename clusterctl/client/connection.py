@@ -4,12 +4,11 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from clusterctl.base.limits import RECONNECT_SECONDS
-from clusterctl.client.blobs import Blob, BlobChannel, Destinations, Download, small_content, temporary_space
+from clusterctl.client.blobs import Blob, BlobChannel, Download, small_content, temporary_space
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import (
     ClusterConfig,
@@ -22,15 +21,18 @@ from clusterctl.launch.folders import (
 )
 from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, LeaseEnded, Settled, Upload, Uploaded
 from clusterctl.protocol.codec import Message, Vocabulary, unpack
-from clusterctl.protocol.node import Printed
-from clusterctl.protocol.stored import Error, FileStamp
+from clusterctl.protocol.node import Peer, Printed
+from clusterctl.protocol.stored import HEAD, Error
+from clusterctl.protocol.trees import CHANGED, Offer
 from clusterctl.transport import sockets
 from clusterctl.transport.link import Uplink
 from clusterctl.transport.loop import EventLoop, Socket
-from clusterctl.transport.transfers import FIRST_CHUNK_BYTES, PullFailed
+from clusterctl.trees.entries import Block
+from clusterctl.trees.fetch import Origin, Unavailable
 
 if TYPE_CHECKING:
     from clusterctl.launch.remote_head import RemoteHead
+    from clusterctl.trees.scan import Scanner
 
 T = TypeVar("T")
 PING_SECONDS = 0.5
@@ -263,16 +265,12 @@ class Connection:
 
     # Blobs.
 
-    def upload(self, blobs: Mapping[str, Blob], files: Sequence[FileStamp] = (), inline: bool = True) -> None:
+    def upload(self, blobs: Mapping[str, Blob], inline: bool = True) -> None:
         """Return once the head has those blobs. Small ones go `inline`, unless it is likely to have them already."""
         contents = [small_content(blob) for blob in blobs.values()] if inline else []
-        self.offer(blobs, Upload(self.holder, list(blobs), contents, files))
-
-    def offer(self, blobs: Mapping[str, Blob], question: Message) -> None:
-        """Let the head pull those blobs until it has answered the question."""
         self._blobs.offered.update(blobs)
         try:
-            self.ask(question, Uploaded)
+            self.ask(Upload(self.holder, list(blobs), contents), Uploaded)
         finally:
             for key in blobs:
                 self._blobs.offered.pop(key, None)
@@ -280,26 +278,29 @@ class Connection:
     def download(self, key: str, timeout: float | None = None) -> Download | None:
         """Pull a blob from the head. Give None if the head did not deliver it, and raise if it cannot be stored."""
         with temporary_space():
-            return None if self._pull({key: FIRST_CHUNK_BYTES}, download := Download(key), timeout) else download
+            reply, download = Reply(), Download()
+            self._on_thread(lambda receive: self._blobs.pull(key, download, lambda each: receive((each,))), reply.put)
+            try:
+                answer = reply.get(timeout)
+            finally:
+                self._loop.soon(lambda: self._blobs.forget(download))
+            if not isinstance(answer, Error) and answer[0] and answer[0].error:
+                raise answer[0].error
+            return None if isinstance(answer, Error) or answer[0] else download
 
-    def download_to(self, places: Mapping[str, tuple[Path, int]]) -> set[str]:
-        """Pull blobs of those sizes into those files, and give the keys of any that the head did not deliver."""
-        destinations = Destinations({key: path for key, (path, _) in places.items()})
-        return self._pull({key: size for key, (_, size) in places.items()}, destinations, None) if places else set()
+    # Trees.
 
-    def _pull(self, sizes: Mapping[str, int], download: Destinations, timeout: float | None) -> set[str]:
-        reply = Reply()
-        self._on_thread(lambda receive: self._blobs.pull(sizes, download, lambda each: receive((each,))), reply.put)
-        try:
-            answer = reply.get(timeout)
-        finally:
-            self._loop.soon(lambda: self._blobs.forget(download))
-        if isinstance(answer, Error):
-            return set(sizes)
-        failures: dict[str, PullFailed] = {key: failure for key, failure in answer[0].items() if failure}
-        if error := next((failure.error for failure in failures.values() if failure.error), None):
-            raise error
-        return set(failures)
+    def offer(self, scanner: "Scanner", trees: Sequence[str], blocks: Sequence[str] = ()) -> None:
+        """Return once the head has those trees and lone blocks. Raise `Unavailable` if the scanner's will not do."""
+        with self._blobs.exchange.lending(scanner.lent):
+            answer = self.begin(Offer(self.holder, trees, blocks, scanner.small_blocks([*trees, *blocks]))).get()
+        if isinstance(answer, Error) and answer.type == CHANGED:
+            raise Unavailable(", ".join(trees))
+        expected(answer, Uploaded)
+
+    def fetch(self, blocks: Iterable[Block]) -> Iterator[bytes]:
+        """Yield those blocks from the head."""
+        return self._blobs.exchange.fetch(blocks, Origin(Peer(HEAD), lambda: self.lost))
 
     # The connection's thread.
 

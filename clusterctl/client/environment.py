@@ -4,49 +4,22 @@ import ast
 import functools
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Protocol
 
 from clusterctl.base.files import current_umask
 from clusterctl.base.processes import PACKAGE
-from clusterctl.client.connection import Connection
-from clusterctl.client.jobs import FileUploader
+from clusterctl.client.api import Client
+from clusterctl.client.inputs import snapshot
 from clusterctl.client.options import Surroundings
 from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
-from clusterctl.data.snapshots import Snapshots
 from clusterctl.environments.imports import Imports
 from clusterctl.environments.installations import this_interpreter
-from clusterctl.errors import ClusterUnavailable
-from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
 from clusterctl.protocol.stored import NO_SYNC, SYNC, Environment, Recipe
 
 if TYPE_CHECKING:
     from clusterctl.client.pickling import Packing
-
-
-def snapshot(
-    connection: Connection,
-    environment: Environment,
-    modules: Iterable[str] | None,
-    local: bool = False,
-    named: Iterable[str] = (),
-) -> Environment:
-    """Upload the project's code with those modules, unless they are None, and all its files if any node needs them.
-
-    The `named` files go with those. The nodes of a `local` cluster are known to see the folder.
-    """
-    environment = environment._replace(away=connection.address.is_remote)
-    question = CheckSharedFolder(environment.folder)
-    copying = environment.away or (not local and connection.ask(question, SharedFolder).copying)
-    snapshots = Snapshots(FileUploader(connection))
-    try:
-        if modules is not None:
-            environment = snapshots.with_code(environment, modules)
-        return snapshots.with_data(environment, named) if copying else environment
-    except OSError as error:
-        raise ClusterUnavailable(f"cannot take a copy of the project: {error}") from None
 
 
 class Tracker(Protocol):
@@ -66,7 +39,7 @@ class EnvironmentTracker:
 
     def __init__(
         self,
-        connection: Connection,
+        client: Client,
         private: bool,
         initializer: bytes,
         around: Surroundings = Surroundings(),  # noqa: B008
@@ -76,7 +49,7 @@ class EnvironmentTracker:
             [os.path.realpath(script)] if script and os.path.isfile(script) and not _installed(script) else []
         )
         threads = [f"{name}={value}" for name, value in os.environ.items() if name.endswith("_NUM_THREADS")]
-        self._connection = connection
+        self._client = client
         self.is_private = private
         self._base = Environment(
             os.getcwd(),
@@ -107,7 +80,7 @@ class EnvironmentTracker:
 
     def varied(self, around: Surroundings) -> "EnvironmentTracker":
         """Make a tracker for the calls that have those further variables, files and packages."""
-        tracker = EnvironmentTracker(self._connection, self.is_private, self._base.initializer, around)
+        tracker = EnvironmentTracker(self._client, self.is_private, self._base.initializer, around)
         tracker._imported = self._imported
         tracker._base = tracker._base._replace(folder=self._base.folder)
         tracker._warned = True
@@ -188,7 +161,7 @@ class EnvironmentTracker:
         modules: list[str] = []
         if self._provides:
             environment, modules = with_own_code(environment, self._provide())
-        environment = snapshot(self._connection, environment, [*self._scripts, *modules], local=self.is_private)
+        environment = snapshot(self._client, environment, [*self._scripts, *modules], local=self.is_private)
         self._copying = bool(environment.data)
         return environment._replace(software=self._software)
 
@@ -206,7 +179,7 @@ class EnvironmentTracker:
             if self._wishes.mode == SYNC:
                 imports.add_editable_projects()
             if (recipe := recipe_for(imports, self._wishes, pickles=True)) != self._recipe:
-                self._software, self._recipe = provide(self._connection, recipe, self._notify_once), recipe
+                self._software, self._recipe = provide(self._client.connection, recipe, self._notify_once), recipe
             self._imports, self._provided = imports, len(self._imported)
         return self._imports
 

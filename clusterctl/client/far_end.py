@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from clusterctl.base.files import remove
 from clusterctl.client import lifecycle
 from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import ClusterError
@@ -40,9 +39,6 @@ def revive(folder: ClusterFolder) -> dict[str, Any]:
 def down(folder: ClusterFolder, *flags: str) -> dict[str, Any]:
     warnings: list[str] = []
     was_up = lifecycle.take_down(folder, "discard" in flags, "force" in flags, warnings.append)
-    if "discard" in flags:
-        remove(folder.mirror / "pushed")
-        remove(folder.mirror / "versions")
     return {"was_up": was_up, "warnings": warnings}
 
 

@@ -6,15 +6,15 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, KIB, MIB
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS
 from clusterctl.base.processes import Process
 from clusterctl.base.system import machine_id
-from clusterctl.client.blobs import Blob, FileRange, temporary_space
+from clusterctl.client.blobs import Blob
 from clusterctl.client.connection import Connection, expected
 from clusterctl.data import valuefile
-from clusterctl.data.blobs import copy_hashing, put_prefix
+from clusterctl.data.blobs import put_prefix
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.answers import Ok
@@ -23,8 +23,6 @@ from clusterctl.protocol.client import (
     Confirm,
     JobStatus,
     LeaseEnded,
-    Matched,
-    MatchFiles,
     OpenJob,
     SealJob,
     Settled,
@@ -33,13 +31,8 @@ from clusterctl.protocol.client import (
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.node import Forget, Printed
-from clusterctl.protocol.stored import Call, FileStamp, Owner, Spec
+from clusterctl.protocol.stored import Call, Owner, Spec
 from clusterctl.transport.link import Uplink
-
-# The head looks at this many files in one turn.
-_FILES_PER_QUESTION = 2000
-# Project files are uploaded once they add up to this, which bounds the memory of both ends.
-_UPLOAD_BYTES = 256 * KIB
 
 
 def opening(what: str, kept: bool = False, name: str = "", request: bytes = b"", specs: Sequence[Spec] = ()) -> OpenJob:
@@ -158,39 +151,3 @@ class JobWriter:
     def _send_batch(self, uplink: Uplink, calls: list[Call]) -> None:
         uplink.keep(Submit(self._next_sent, calls))
         self._next_sent += STEP * len(calls)
-
-
-class FileUploader:
-    """A client's snapshots go to the head's cache through this. Each file is copied as it is hashed."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._copies: IO[bytes] | None = None
-        self._blobs: dict[str, Blob] = {}
-
-    def match(self, files: Sequence[FileStamp]) -> Sequence[str]:
-        starts = range(0, len(files), _FILES_PER_QUESTION)
-        pages = (self._connection.ask(MatchFiles(files[n : n + _FILES_PER_QUESTION]), Matched) for n in starts)
-        return [key for page in pages for key in page.keys]
-
-    def add(self, chunks: Iterable[bytes]) -> str:
-        from tempfile import SpooledTemporaryFile
-
-        copies = self._copies = self._copies or SpooledTemporaryFile(4 * MIB)  # noqa: SIM115
-        start = copies.seek(0, os.SEEK_END)
-        with temporary_space():
-            key = copy_hashing(chunks, copies)
-            copies.flush()
-        self._blobs[key] = [FileRange(copies, start, copies.tell() - start)]
-        if copies.tell() > _UPLOAD_BYTES or len(self._blobs) == _FILES_PER_QUESTION:
-            self.commit(())
-        return key
-
-    def commit(self, files: Sequence[FileStamp]) -> None:
-        blobs, copies, self._blobs, self._copies = self._blobs, self._copies, {}, None
-        try:
-            for start in range(0, len(files) or 1, _FILES_PER_QUESTION):
-                self._connection.upload({} if start else blobs, files[start : start + _FILES_PER_QUESTION])
-        finally:
-            if copies:
-                copies.close()

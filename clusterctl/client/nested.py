@@ -9,8 +9,10 @@ from pathlib import Path
 
 from clusterctl.base import attempts
 from clusterctl.base.files import stamp
-from clusterctl.client.connection import Connection, HeadAddress
-from clusterctl.client.environment import EnvironmentTracker, Tracker, is_users, snapshot
+from clusterctl.client.api import Client
+from clusterctl.client.connection import HeadAddress
+from clusterctl.client.environment import EnvironmentTracker, Tracker, is_users
+from clusterctl.client.inputs import snapshot
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import Packing, initializer_for
 from clusterctl.data.outputs import is_within
@@ -116,18 +118,18 @@ class HomeEnvironment:
 
     is_private = False
 
-    def __init__(self, connection: Connection, parent: FoundParent, around: Surroundings) -> None:
-        self._connection = connection
+    def __init__(self, client: Client, parent: FoundParent, around: Surroundings) -> None:
+        self._client = client
         self._parent = parent
         self._inherited = InheritedEnvironment(parent, around.variables)
         with_parents = around._replace(variables=(*parent.environment.variables, *around.variables))
-        self._own = EnvironmentTracker(connection, False, parent.environment.initializer, with_parents)
+        self._own = EnvironmentTracker(client, False, parent.environment.initializer, with_parents)
         in_runner = parent.task and os.environ[attempts.RUNNER] == str(os.getpid())
         self._inherits = in_runner and self._inherited.moved == "." and around == Surroundings(around.variables)
         self._environment: Environment | None = None
 
     def varied(self, around: Surroundings) -> Tracker:
-        return HomeEnvironment(self._connection, self._parent, around)
+        return HomeEnvironment(self._client, self._parent, around)
 
     def note(self, packing: Packing) -> bool:
         return self._own.note(packing) and not self._inherits
@@ -138,7 +140,7 @@ class HomeEnvironment:
             return self._own.current(idle)
         # Between rounds of calls, the task may have written files that a node with a copy is to read.
         if self._environment is None or (idle and self._environment.data):
-            environment = snapshot(self._connection, self._inherited.current(idle), None)
+            environment = snapshot(self._client, self._inherited.current(idle), None)
             self._environment = self._environment if environment == self._environment else environment
         assert self._environment is not None
         return self._environment

@@ -45,12 +45,11 @@ class Session:
             self.submitter = submitter_in_task(self.job, address, self.job.parent)
             attempts.on_end.add(_end_attempt)
         else:
-            self.submitter = Submitter(self.job, EnvironmentTracker(self.job.connection, private, initializer))
-        if address.is_remote:
-            self.job.client.mirror.push((), (), whole=True)
+            self.submitter = Submitter(self.job, EnvironmentTracker(self.job.client, private, initializer))
         self.round = Round(1)
         self.chunks = Chunks(self.submitter, self.job)
         self._folder = os.getcwd()
+        self._clashes: set[str] = set()
         self.closing = False
         self.expired = False  # It was opened in a task, and has ended with that attempt.
         self.private = private
@@ -87,6 +86,9 @@ class Session:
         if (invocation := invocation_of(task)).outputs or invocation.awaits:
             folder = self.job.client.spec(task).environment.folder
             handle._outputs = (*anchored(invocation.outputs, folder), *invocation.awaits)
+            self.submitter.has_outputs = True
+            if self.job.client.address.is_remote:
+                self.job.client.deliveries.builds_on.add(job_of(task.id))
         return handle
 
     def snapshot(self, handle: Handle[Any]) -> Handle[Any]:
@@ -102,10 +104,13 @@ class Session:
         self.submitter.expire(everything)
 
     def collect(self) -> None:
-        """Land the files that calls have written, if those wait at a head on another machine."""
+        """Land the files that calls have written, if those wait at a head elsewhere, and name any that clash."""
         client = self.job.client
-        if client.address.is_remote and not self.job.connection.lost:
-            for path in client.mirror.collect(client.job(self.job.id), self._folder):
+        if not self.submitter.has_outputs or self.job.connection.lost or self.private or client.address.in_task:
+            return
+        for path in client.collect(client.job(self.job.id), folder=self._folder):
+            if path not in self._clashes:
+                self._clashes.add(path)
                 print(f"clusterctl: an output is in {path}, since its own file has changed here", file=sys.stderr)
 
     def own_calls(self) -> list[Handle[Any]]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from clusterctl.base.units import format_size
 from clusterctl.client.blobs import FileRange
 from clusterctl.client.connection import Connection
-from clusterctl.client.jobs import FileUploader
 from clusterctl.data import project
 from clusterctl.data.outputs import is_within
 from clusterctl.environments.imports import Imports
@@ -18,6 +17,7 @@ from clusterctl.launch.folders import environments_cache
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.software import Surveyed, SurveyNodes, Surveys
 from clusterctl.protocol.stored import AS_NEEDED, Build, Environment, Recipe, Software
+from clusterctl.trees.scan import Scanner
 
 _NAMED = 3
 
@@ -73,9 +73,8 @@ def provide(connection: Connection, recipe: Recipe, notify: Callable[[str], obje
         _announce(recipe, builds, lacking, notify)
         folder, packages = environments_cache() / "packages", (each for build in builds for each in build.packages)
         connection.upload({each.key: [FileRange(folder / each.key, 0, each.size)] for each in packages}, inline=False)
-    uploader = FileUploader(connection)
-    key = uploader.add([pack(Software(recipe, builds))])
-    uploader.commit(())
+    key = (scanner := Scanner()).lent.add_bytes(pack(Software(recipe, builds)))
+    connection.offer(scanner, (), [key])
     return key
 
 

@@ -13,26 +13,23 @@ from typing import IO, TYPE_CHECKING
 
 from clusterctl.base.files import current_umask
 from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, INLINE_BYTES, KILL_GRACE_SECONDS, TASKS_PER_JOB
+from clusterctl.client import inputs
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
-from clusterctl.client.environment import snapshot
-from clusterctl.client.jobs import FileUploader, JobWriter, call_key, opening
+from clusterctl.client.jobs import JobWriter, call_key, opening
 from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
 from clusterctl.data.outputs import anchored
-from clusterctl.data.snapshots import Snapshots
 from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import (
     GetStatus,
     JobStatus,
-    KeepManifest,
     Located,
     OpenJob,
     RunAtOnce,
     Status,
     TaskView,
-    Uploaded,
 )
 from clusterctl.protocol.codec import pack, packer
 from clusterctl.protocol.ids import handle_text, task_id
@@ -59,6 +56,8 @@ from clusterctl.protocol.stored import (
 from clusterctl.sweep.arguments import Binding
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, TORCHRUN, Request
+from clusterctl.trees.fetch import Unavailable
+from clusterctl.trees.scan import Scanner
 
 if TYPE_CHECKING:
     from clusterctl.client.reuse import ReusableResults
@@ -97,8 +96,8 @@ class Submission:
         self._found: Imports | None = None
         self.size = 0
         self.request = request = plan.request._replace(away=client.address.is_remote)
-        self._sends: dict[str, None] = {}  # A head on another machine needs these, and must know of the outputs.
-        self._outputs: list[Output] = []
+        self._sends: set[str] = set()  # A head on another machine needs these.
+        self._outputs: set[Output] = set()
         if request.name and client.daemon(request.name).known:
             raise InvalidRequest(f"--name {request.name}: a node has that name\nChoose another.")
         self.spec = self._spec(stdin)
@@ -134,18 +133,24 @@ class Submission:
             specs: defaultdict[tuple[str, ...], int] = defaultdict(job.new_spec_id)
             specs[first[0].variables], share = job.new_spec_id(), job.new_spec_id()
             job.send_all(self._calls(itertools.chain(first, tasks), specs, share))
-            if self.request.away:
-                data = (each.path for each in self.request.data)
-                self._client.mirror.push([*data, *self._sends], self._outputs, whole=True)
+            spec = self._with_files()  # Only now is it known which files the tasks have.
             if len(specs) > 1:  # Otherwise an idle runner would be left for each value, with all its memory.
-                self.spec = self.spec._replace(options=self.spec.options._replace(fresh=True))
-            for variables, id in specs.items():  # Only now is it known whether any task has files.
-                job.send(self.spec._replace(id=id, environment=_with_variables(self.spec.environment, variables)))
+                spec = spec._replace(options=spec.options._replace(fresh=True))
+            for variables, id in specs.items():
+                job.send(spec._replace(id=id, environment=_with_variables(spec.environment, variables)))
             job.send(Spec(share, ALIAS, self.spec.name))
         return job
 
+    def _with_files(self) -> Spec:
+        client, request = self._client, self.request
+        taken = inputs.own_files(client, request.folder, self._outputs, list(map(Output, self._sends)))
+        if not request.away:
+            return self.spec._replace(taken=taken)
+        data = [each._replace(tree=inputs.data_set(client, each.path)) for each in request.data]
+        return self.spec._replace(taken=taken, data=data, builds_on=sorted(client.deliveries.builds_on))
+
     def _calls(self, tasks: Iterable[Planned], specs: Mapping[tuple[str, ...], int], share: int) -> Iterator[Call]:
-        inputs = [int(handle) for handle in self._binding.handles] if self._binding else []
+        handles = [int(handle) for handle in self._binding.handles] if self._binding else []
         sharing, reusable = self.request.options.pure and not self.request.gang, self._reusable
         firsts: dict[bytes, int] = {}
         pack = packer()
@@ -162,9 +167,10 @@ class Submission:
             if not self.spec.files and (task.invocation.outputs or task.invocation.sends):
                 self.spec = self.spec._replace(files=True)
             if self.request.away:
-                self._sends.update(dict.fromkeys(task.invocation.sends))
-                self._outputs += anchored(task.invocation.outputs, self.request.folder)
-            yield Call(specs[task.variables], payload, inputs, task.label)
+                self._sends.update(task.invocation.sends)
+            if task.invocation.outputs:
+                self._outputs.update(anchored(task.invocation.outputs, self.request.folder))
+            yield Call(specs[task.variables], payload, handles, task.label)
 
     def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:
         request = self.request
@@ -181,7 +187,11 @@ class Submission:
         if imports := self._imports(environment, code):
             environment, alone = with_own_code(environment, imports)
             modules = None if modules is None else [*modules, *alone]
-        environment = snapshot(self._client.connection, environment, modules, named=named)
+        client, landed = self._client, []
+        if request.away:  # What the jobs before it have landed here is taken as it is here.
+            landed = [client.deliveries.landed(job.id) for job in client.lineage(request.after)]
+        awaited = [path for each in landed for path in client.deliveries.landed_paths(each)]
+        environment = inputs.snapshot(client, environment, modules, named=named, awaited=awaited)
         if imports:
             environment = environment._replace(software=self._provide(imports))
         if request.stdin is not None:
@@ -195,7 +205,8 @@ class Submission:
         spec = Spec(
             0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks(), secrets=request.secrets
         )
-        return spec._replace(files=bool(request.data), watched=bool(request.extras), named=named, data=request.data)
+        spec = spec._replace(files=bool(request.data), watched=bool(request.extras))
+        return spec._replace(named=named, data=request.data, landed=landed)
 
     def _imports(self, environment: Environment, target: str) -> Imports | None:
         """Follow the imports of the function, or of each Python that the command is seen to start."""
@@ -231,13 +242,12 @@ class Submission:
         return software
 
     def _frozen_stdin(self, stdin: Callable[[], Iterable[bytes]]) -> str:
-        """Give the manifest of the data, which is stored so that every attempt, and a retry, reads the same."""
-        connection = self._client.connection
+        """Give the tree of the data, which is stored so that every attempt, and a retry, reads the same."""
         if not self.request.stdin:
-            return Snapshots(FileUploader(connection)).of_stream(stdin())
+            return inputs.stream(self._client, stdin())
         try:
-            connection.ask(KeepManifest(self.request.stdin), Uploaded)
-        except InvalidRequest:
+            self._client.connection.offer(Scanner(), [self.request.stdin])
+        except Unavailable:
             raise InvalidRequest("the job's stdin is no longer kept\nSubmit it again with --stdin.") from None
         return self.request.stdin
 

@@ -16,6 +16,7 @@ from clusterctl.client.call_files import Fingerprints, filled, named_files
 from clusterctl.client.environment import Tracker
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, PerWorker
+from clusterctl.client.inputs import data_set, own_files
 from clusterctl.client.jobs import call_key
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import CarriesCode, Packing, failing
@@ -70,6 +71,8 @@ class Submitter:
         self._tracker = tracker
         self._varied = functools.lru_cache(SPECS_KEPT)(lambda around, _: tracker.varied(around))
         self._fingerprints = Fingerprints()
+        self._data_trees: dict[DataSet, str] = {}
+        self.has_outputs = False  # Some call that this client knows of declares any.
         self._streamed: dict[str | None, tuple[Output, ...]] = {}  # These are the latest outputs of each stream.
         self._lock = threading.RLock()
         self._specs: dict[Spec, int] = {}
@@ -288,16 +291,26 @@ class Submitter:
         )
         if not (outputs or awaits or packing.data):
             return spec
-        if environment.away:
-            self._job.client.mirror.push([*named, *packing.data], anchored(outputs, environment.folder), whole=False)
+        self.has_outputs |= bool(outputs)
+        client, landed, taken = self._job.client, [], ""
+        if environment.away:  # This comes first, so that whatever lands meanwhile still counts as on its way.
+            landed = [client.deliveries.landed(job) for job in sorted({self._job.id, *client.deliveries.builds_on})]
+        if not self._tracker.is_private:
+            taken = own_files(client, environment.folder, anchored(outputs, environment.folder), awaits)
         return spec._replace(
             files=True,
             watched=any(output.role != REQUIRED for output in outputs),
             invocation=Invocation(outputs=outputs, awaits=tuple(dict.fromkeys(awaits))),
-            data=tuple(
-                DataSet(path, path, self._fingerprints.of(path, not self._job.pending)) for path in packing.data
-            ),
+            data=tuple(self._data_set(path, environment.away) for path in packing.data),
+            taken=taken,
+            landed=tuple(landed),
         )
+
+    def _data_set(self, path: str, is_away: bool) -> DataSet:
+        data = DataSet(path, path, self._fingerprints.of(path, not self._job.pending))
+        if is_away and data not in self._data_trees:
+            self._data_trees[data] = data_set(self._job.client, path)
+        return data._replace(tree=self._data_trees[data]) if is_away else data
 
     def _pass_on_outputs(self, spec: Spec, packing: Packing, handles: list[Handle[Any]]) -> None:
         """Have the calls that come after one, through its handles or its stream, find its files."""

@@ -1,20 +1,15 @@
-"""A blob is a file that is named by a key: a large value, a project's file by its content, or a manifest."""
+"""A blob is a file that is named by a key: a large value, or a message between ranks."""
 
 import contextlib
 import os
 import re
-import stat
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container
 from pathlib import Path
-from typing import IO
 
 from clusterctl.base.files import private_folder
 from clusterctl.base.limits import CACHE_BYTES
-from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.stored import File, FileStamp
 
 _KEY = re.compile(r"[a-z0-9][a-z0-9-]{0,120}")
-FILE_PREFIX = "f-"  # The keys of project files and manifests begin with this.
 
 
 def checked(key: str) -> str:
@@ -27,17 +22,6 @@ def checked(key: str) -> str:
 def put_prefix(job: int) -> str:
     """Give the start of the keys of the values that a job's client uploads."""
     return f"put-{job}-"
-
-
-def copy_hashing(chunks: Iterable[bytes], file: IO[bytes]) -> str:
-    """Write a project file's content, and give its key."""
-    import hashlib  # A node never hashes, and is smaller without OpenSSL.
-
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-        file.write(chunk)
-    return FILE_PREFIX + digest.hexdigest()[:40]
 
 
 class BlobDirectory:
@@ -105,71 +89,3 @@ class BlobDirectory:
 
     def _partial(self, key: str) -> Path:
         return self.path / f".{checked(key)}.{self._writer}.partial"
-
-
-def describe(path: str, found: os.stat_result, key: str = "") -> File:
-    """Describe a link, a folder, or a file whose content has that key."""
-    if stat.S_ISLNK(found.st_mode):
-        return File(path, "", 0, modified_ns=found.st_mtime_ns, link=os.readlink(path))
-    mode, size = stat.S_IMODE(found.st_mode), found.st_size if key else 0
-    return File(path, key, size, bool(mode & stat.S_IXUSR), mode, found.st_mtime_ns)
-
-
-def apply_metadata(path: str | Path, file: File, umask: int = 0o022) -> None:
-    """Give what is at the path the mode and the time that are listed for it. `umask` serves if no mode is."""
-    if not file.link:
-        usual = (0o777 if file.executable or file.is_folder else 0o666) & ~umask
-        os.chmod(path, usual if file.mode is None else file.mode)
-    if file.modified_ns is not None:
-        os.utime(path, ns=(file.modified_ns, file.modified_ns), follow_symlinks=False)
-
-
-def read_manifest(blobs: BlobDirectory, key: str) -> Sequence[File]:
-    """Give the files of a snapshot, which is all that nodes and runners need of snapshots."""
-    return unpack((blobs.path / key).read_bytes(), Sequence[File]) if key else ()  # type: ignore[type-abstract]
-
-
-class FileCache:
-    """The head keeps project files by content, with a link for each path that says which content it last had."""
-
-    def __init__(self, blobs: BlobDirectory, stamps: Path) -> None:
-        self.blobs = blobs
-        self._stamps = stamps
-
-    def match(self, files: Sequence[FileStamp]) -> Sequence[str]:
-        return [self._match(file) for file in files]
-
-    def add(self, chunks: Iterable[bytes]) -> str:
-        partial = self.blobs.reserve(os.urandom(8).hex())
-        try:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                key = copy_hashing(chunks, file)
-            if not self.blobs.touch(key):
-                partial.replace(self.blobs.path / key)
-        finally:
-            partial.unlink(missing_ok=True)
-        return key
-
-    def commit(self, files: Sequence[FileStamp]) -> None:
-        with contextlib.suppress(OSError):  # Without its link, a file is merely read again.
-            if files:
-                private_folder(self._stamps)
-            for file in files:
-                link = self._stamps / checked(file.name)
-                link.unlink(missing_ok=True)
-                link.symlink_to(f"{file.stamp}.{file.key}")
-
-    def trim(self, before: float, limit: int = CACHE_BYTES) -> None:
-        """Bring the cache within a limit by removing files that were last used before that time."""
-        self.blobs.trim(before, limit=limit)
-        with contextlib.suppress(OSError):
-            for link in self._stamps.iterdir():
-                if not self.blobs.find(os.readlink(link).partition(".")[2]):
-                    link.unlink()
-
-    def _match(self, file: FileStamp) -> str:
-        try:
-            stamp, _, key = os.readlink(os.path.join(self._stamps, checked(file.name))).partition(".")
-        except OSError:
-            return ""
-        return key if stamp == file.stamp and self.blobs.touch(key) else ""

@@ -14,12 +14,10 @@ import time
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
-from clusterctl.base.files import Stamp, is_ours, stamp, tree
+from clusterctl.base.files import Stamp, clock_step, is_ours, stamp, tree
 from clusterctl.data.outputs import existing, fixed_folder
 from clusterctl.protocol.stored import Output
 
-# Files' times move in steps of up to this, so a file that is younger could be rewritten unnoticed.
-_CLOCK_STEP_SECONDS = 0.02
 LARGE_FOLDER_NAMES = 1000
 # Each watch takes one of the 128 inotify instances that a user has by default.
 _WATCHES_KEPT = 4
@@ -40,8 +38,10 @@ class Changes:
         self._began = time.time()
         self._mark = self._watch.mark() if self._watch else 0
         self._before = _stamps(self._matching(self._watch.folders()) if self._watch else existing(output))
-        youngest = max((each.changed_ns for stamps in self._before.values() for each in stamps if each), default=0)
-        time.sleep(min(max(0.0, youngest / 1e9 + _CLOCK_STEP_SECONDS - time.time()), _CLOCK_STEP_SECONDS))
+        # A file that is younger than a step of its disk's clock could be rewritten unnoticed.
+        if youngest := max((each for stamps in self._before.values() for each in stamps if each), default=None):
+            step = clock_step(youngest)
+            time.sleep(min(max(0.0, youngest.changed_ns / 1e9 + step - time.time()), step))
 
     def written(self) -> list[str]:
         """Give the files, links and folders that are new or have changed, each folder before what it holds."""
@@ -51,9 +51,8 @@ class Changes:
         if names is not None and (written := self._changed(self._matching({*names, *self._watch.folders()}))):
             return written
         # The watch has missed events, or another machine may have done the writing.
-        earliest = self._began * 1e9
         stamps = {path: stamp(path, follow=False) for path in self._changed(existing(self._output))}
-        return [path for path, now in stamps.items() if now and now.changed_ns > earliest]
+        return [path for path, now in stamps.items() if now and self._is_since(now.changed_ns, now)]
 
     def is_new_link(self, path: str) -> bool:
         """Tell a link that has been made since from one that has only been written through."""
@@ -61,7 +60,11 @@ class Changes:
 
     def is_new_file(self, path: str) -> bool:
         """Say whether a file, which may be anywhere, has been written since."""
-        return os.path.isfile(path) and os.stat(path).st_mtime > self._began - _CLOCK_STEP_SECONDS
+        found = stamp(path) if os.path.isfile(path) else None
+        return found is not None and self._is_since(found.modified_ns, found)
+
+    def _is_since(self, nanoseconds: int, found: Stamp) -> bool:
+        return nanoseconds / 1e9 > self._began - clock_step(found)
 
     def _changed(self, tops: Iterable[str]) -> list[str]:
         changed = [path for path, now in _stamps(tops).items() if now != self._before.get(path)]

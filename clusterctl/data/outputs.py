@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import os
+import re
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import PurePath
@@ -22,6 +23,12 @@ def anchored(outputs: Iterable[Output], folder: str) -> list[Output]:
     """Make the patterns absolute, for a task that runs in that folder."""
     starts = {False: folder, True: glob.escape(folder)}
     return [out._replace(pattern=os.path.normpath(os.path.join(starts[out.glob], out.pattern))) for out in outputs]
+
+
+def moved(output: Output, old: str, new: str) -> Output:
+    """Anchor an output in another folder, if it is in that one."""
+    old, new = (glob.escape(old), glob.escape(new)) if output.glob else (old, new)
+    return output._replace(pattern=new + output.pattern[len(old) :]) if is_within(output.pattern, old) else output
 
 
 def existing(output: Output) -> list[str]:
@@ -50,6 +57,25 @@ def covers(output: Output, path: str) -> bool:
     parts, patterns = PurePath(path).parts, PurePath(output.pattern).parts
     fixed = patterns[: patterns.index("**")] if "**" in patterns else patterns
     return len(parts) >= len(fixed) and all(map(fnmatch.fnmatchcase, parts, fixed))
+
+
+class Selection:
+    """The paths that any of those anchored outputs cover, of which there may be one for each of many tasks."""
+
+    def __init__(self, outputs: Iterable[Output]) -> None:
+        self._by_start: dict[str, list[Output]] = {}
+        for output in outputs:
+            self._by_start.setdefault(literal_start(output), []).append(output)
+        self._lengths = set(map(len, self._by_start))
+
+    def __contains__(self, path: str) -> bool:
+        candidates = (output for length in self._lengths for output in self._by_start.get(path[:length], ()))
+        return any(covers(output, path) for output in candidates)
+
+
+def literal_start(output: Output) -> str:
+    """Give the text with which every path that an anchored output covers begins."""
+    return re.split(r"/?[*?[]", output.pattern, maxsplit=1)[0] if output.glob else output.pattern
 
 
 def fixed_folder(output: Output) -> str:

@@ -67,3 +67,13 @@ def read(path: str | os.PathLike[str]) -> list[memoryview]:
     if offsets[-1] != size:
         raise OSError(f"{os.fspath(path)} is damaged: it has {size} bytes of {offsets[-1]}")
     return [whole[offset : offset + length] for offset, length in zip(offsets, lengths, strict=False)]
+
+
+def is_whole(path: str | os.PathLike[str]) -> bool:
+    """Say whether a file has the size that its header gives, without reading the rest."""
+    try:
+        with open(path, "rb") as file:
+            [count], size = struct.unpack("<Q", file.read(8)), os.fstat(file.fileno()).st_size
+            return 0 < 8 * count < size and _offsets(struct.unpack(f"<{count}Q", file.read(8 * count)))[-1] == size
+    except (OSError, struct.error):
+        return False

@@ -13,15 +13,16 @@ from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.software import Surveys
 from clusterctl.protocol.stored import Error, Spec
 from clusterctl.protocol.terminal import Exchanged
+from clusterctl.protocol.trees import DeliveryPage
 from clusterctl.transport.coroutines import Coroutine
 from clusterctl.transport.link import Answer, Ask
 
 Handler = Callable[[PeerSession, Any], Message | Coroutine[Any]]
 # These promise nothing about the record, so they can be given while it cannot be written.
 _HARMLESS = (
-    *(Error, Spec, client.Status, client.Inspection, client.SharedFolder, client.Located, client.Matched, client.Data),
+    *(Error, Spec, client.Status, client.Inspection, client.SharedFolder, client.Located, client.Data),
     *(client.Subject, client.TaskView, client.JobPage, client.TaskPage, client.OutputPage, client.DaemonRecord),
-    *(client.Uploaded, client.FoundParent, client.TaskCall, client.Cleaned, Exchanged, Surveys),
+    *(client.Uploaded, client.FoundParent, client.TaskCall, client.Cleaned, Exchanged, Surveys, DeliveryPage),
 )
 
 

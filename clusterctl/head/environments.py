@@ -8,6 +8,7 @@ from clusterctl.base import processes
 from clusterctl.base.units import format_size
 from clusterctl.core.rows import HEALTHY
 from clusterctl.core.scheduler import Scheduler
+from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.protocol.answers import RequestError, host_trouble, invalid
@@ -32,7 +33,8 @@ class _Progress(NamedTuple):
 class Environments:
     """This answers the questions about jobs' interpreters and packages."""
 
-    def __init__(self, host: Host, core: Scheduler, rpc: NodeRpc) -> None:
+    def __init__(self, host: Host, core: Scheduler, rpc: NodeRpc, blocks: HeadBlocks) -> None:
+        self._blocks = blocks
         self._host = host
         self._view = core.view
         self._rpc = rpc
@@ -93,7 +95,7 @@ class Environments:
         away = any(spec.environment.away for spec in specs if spec.environment.software == question.software)
 
         def build() -> Build:
-            software = unpack((self._host.files.path / question.software).read_bytes(), Software)
+            software = unpack(self._blocks.exchange.fetch_one(question.software, None), Software)
             if away:
                 raise OSError("they are on the machine that submitted the job, which did not see this node")
             command = processes.command("environments.builder", str(self._host.folder.environments))

@@ -1,5 +1,6 @@
 """This is the head as a whole. In each turn it decides, commits once, and sends one message to each peer."""
 
+import functools
 import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
 from clusterctl.core.scheduler import Heard
+from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.durable import DurableScheduler
@@ -14,12 +16,13 @@ from clusterctl.head.endings import Endings
 from clusterctl.head.environments import Environments
 from clusterctl.head.host import Host
 from clusterctl.head.jobs import Jobs
-from clusterctl.head.mirror import Mirror
+from clusterctl.head.migration import migrate
 from clusterctl.head.nested import Confinement, Parents
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.head.outputs import Outputs
 from clusterctl.head.projects import Projects
+from clusterctl.head.relays import Relays
 from clusterctl.head.secrets import Secrets
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.head.status import StatusReporter
@@ -27,20 +30,19 @@ from clusterctl.head.store import HeadStore
 from clusterctl.head.terminals import TerminalRelay
 from clusterctl.head.upkeep import Upkeep
 from clusterctl.launch.folders import ClusterConfig
-from clusterctl.protocol import client, software, terminal
+from clusterctl.protocol import client, software, terminal, trees
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.answers import Ok, unavailable
 from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.mirror import ListOutputs, Push
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
 from clusterctl.protocol.stored import HEAD, STDERR, STDOUT, Owner, Spec
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
 from clusterctl.record.queries import Queries
-from clusterctl.transport.coroutines import Background, Coroutine, until
-from clusterctl.transport.link import Ask
+from clusterctl.transport.coroutines import Background, Coroutine, Coroutines, until
+from clusterctl.transport.link import Ask, Data
 
 TICKS_PER_TRIM = 6000
 # Going down waits this long for detached jobs' results to be written. Their commands then go on without the head.
@@ -55,7 +57,7 @@ _NEED_NODES = (
     client.RunAtOnce,
     client.Join,
     client.Upload,
-    Push,
+    trees.Offer,
 )
 _HEARD = Heard()
 
@@ -71,21 +73,22 @@ class Head:
         config = host.folder.config()
         self._durable = durable = DurableScheduler(journal, config.settings, host.time(), private=bool(config.owner))
         self.core = core = durable.core
-        self.sessions = sessions = Sessions(
-            self._on_messages, lambda *datagram: self._store.on_datagram(*datagram), host.send_to_client
-        )
+        self.sessions = sessions = Sessions(self._on_messages, self._on_datagram, host.send_to_client)
         self._store: HeadStore = HeadStore(host, core, sessions)
         self._nodes = NodeManager(host, core, self._store)
         self._rpc = NodeRpc(core, sessions, host.clock)
-        self._mirror = mirror = Mirror(host, self._store)
-        self._projects = Projects(host, core, journal, self._store, self._rpc, mirror)
-        self._datasets = DataSets(host, core, self._store, mirror)
-        self._environments = Environments(host, core, self._rpc)
-        self._outputs = Outputs(host, core, self._store, mirror)
+        self._blocks: HeadBlocks = HeadBlocks(host, core, sessions)
+        migrate(host.folder, journal, self._blocks)
+        self._relays = Relays(core)
+        self._outputs = Outputs(host, durable, self._blocks, self._conclude)
+        self._projects = Projects(host, core, self._blocks, self._rpc, self._outputs)
+        self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of)
+        self._environments = Environments(host, core, self._rpc, self._blocks)
+        self._chores = Coroutines()
         self._endings = Endings(host, core)
         self._secrets = Secrets(host.folder.secrets, core)
         self._terminals = TerminalRelay(core, self._rpc, self._secrets)
-        self._upkeep = Upkeep(host, durable, self._store, mirror)
+        self._upkeep = Upkeep(host, durable, self._store, self._blocks)
         self._jobs = Jobs(host, durable, self._store, self._rpc, self._upkeep)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
@@ -95,7 +98,6 @@ class Head:
         self._requests = RequestDispatcher(sessions, *handlers, self._confinement.check, host.log)
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
             Done: self._on_done,
-            nodes.Contested: self._outputs.on_contested,
             Printed: self._on_printed,
             nodes.Activity: self._reporter.activities.on_activity,
             Logged: self._on_logged,
@@ -129,13 +131,13 @@ class Head:
 
         If the record cannot be written, nothing is lost: all but the heartbeat waits until it can.
         """
-        self._outputs.release()
         self.core.set_time(self._host.time())
         if tick:
             self._tick()
         if self._durable.is_purging:
             self._tidy()
-        waiting = self._requests.step() | self._nodes.step()
+        self._chores.step()
+        waiting = self._outputs.step() | self._requests.step() | self._nodes.step()
         if self._ending and not self.over and not self._ending.step():
             self._ending = None
         changes, messages, heartbeats, ended = self._durable.commit()
@@ -177,7 +179,8 @@ class Head:
             self.end(discard=False)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
             self._jobs.age_leases(HEARTBEAT_SECONDS)
-            self._outputs.tick()
+            self._chores.start(self._outputs.tidy())
+            self._projects.tidy()
             self._datasets.tidy()
             self._terminals.tidy()
             self._reporter.sample()
@@ -185,7 +188,7 @@ class Head:
             self._durable.fit()
             self._tidy()
         if self._ticks % TICKS_PER_TRIM == TICKS_PER_HEARTBEAT:
-            self._projects.trim()
+            self._chores.start(self._blocks.trim())
             self._store.tidy()
             self._host.touch_sockets()
         self._ticks += 1
@@ -234,7 +237,8 @@ class Head:
         finally:
             self._jobs.going_down = False
         yield
-        self._outputs.tick()
+        yield from until(lambda: not self._outputs.is_busy, _SAVING_SECONDS, self._host.clock)
+        yield from self._outputs.tidy()
         self.over = True
         self._host.log("down")
         return Gone(problems, unsaved)
@@ -256,7 +260,7 @@ class Head:
         handle(_HEARD, node)
         for message in received:
             kind = type(message)
-            if kind is Done and message.task and not (message.staged or self._upkeep.silenced):  # Nearly all end so.
+            if kind is Done and message.task and not (message.error or self._upkeep.silenced):  # Nearly all end so.
                 handle(message, node)
             elif kind is Ask:
                 self._requests.on_ask(session, message)
@@ -295,11 +299,22 @@ class Head:
 
     def _on_done(self, done: Done, node: str) -> None:
         if done.task:
-            done = self._outputs.accept(node, self._upkeep.concluded(done))
-            self.core.set_time(self._host.time())  # A task's outputs are never younger than its end.
-            self.core.handle(done, node)
+            self._conclude(done, node)
         else:
             self._rpc.on_reply(done, node)
+
+    def _conclude(self, done: Done, node: str) -> None:
+        self._outputs.on_ended(done.run)
+        self.core.set_time(self._host.time())  # A task's outputs are never younger than its end.
+        if node in self._nodes.supervisors:
+            self.core.handle(self._upkeep.concluded(done), node)
+
+    def _on_datagram(self, sender: str, message: Message, data: Data) -> None:
+        reply = functools.partial(self.sessions.send_datagram, sender)
+        if isinstance(message, trees.GivePieces | trees.Pieces):
+            self._blocks.exchange.receive(message, data, reply, self._host.loop)
+        else:
+            self._store.transfers.receive(message, data, sender, reply)
 
     def _on_printed(self, printed: Printed, _: str) -> None:
         if printed.task in self._upkeep.silenced:
@@ -331,11 +346,10 @@ class Head:
             client.PauseNode: lambda _, question: self._nodes.pause(question),
             client.Remove: lambda _, question: jobs.remove(question),
             client.Clean: lambda _, question: self._upkeep.clean(question),
-            Push: lambda _, question: self._mirror.push(question),
-            ListOutputs: lambda _, question: self._mirror.list_outputs(question),
+            trees.Offer: self._blocks.offer,
+            trees.ListDeliveries: lambda _, question: self._outputs.list_deliveries(question),
+            trees.MarkLanded: lambda _, question: self._outputs.mark_landed(question),
             client.Upload: lambda _, question: store.upload(question),
-            client.MatchFiles: lambda _, question: client.Matched(store.cache.match(question.files)),
-            client.KeepManifest: lambda _, question: store.keep_manifest(question),
             client.Hold: lambda _, question: store.hold(question),
             client.Locate: lambda _, question: store.locate(question),
             client.CheckSharedFolder: lambda _, question: self._projects.check_shared(question),
@@ -357,13 +371,13 @@ class Head:
     def _node_handlers(self) -> dict[type, Handler]:
         projects = self._projects
         return {
-            nodes.FindProject: lambda session, question: projects.find_project(session.node, question),
-            nodes.FindFiles: lambda session, question: projects.find_files(session.node, question),
+            trees.FindProject: lambda session, question: projects.find_project(session.node, question),
+            trees.FindFiles: lambda session, question: projects.find_files(session.node, question),
             nodes.FindLeftOut: lambda session, question: projects.find_left_out(session.node, question),
-            nodes.FindData: lambda _, question: self._datasets.find(question),
-            nodes.DataProgress: lambda session, question: self._datasets.on_progress(session.node, question),
+            trees.FindData: lambda _, question: self._datasets.find(question),
+            trees.Fetching: lambda session, question: self._relays.on_fetching(session.node, question),
             software.FindBuild: lambda _, question: self._environments.find_build(question),
-            nodes.Deliver: lambda session, question: self._outputs.deliver(session.node, question),
+            trees.Deliver: lambda session, question: self._outputs.deliver(session.node, question),
         }
 
     def _open_job(self, session: PeerSession, question: client.OpenJob) -> Coroutine[JobStatus]:

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import log, private_folder
+from clusterctl.base.files import flush, log, private_folder
 from clusterctl.base.limits import MIB
 from clusterctl.base.processes import Process
 from clusterctl.base.system import machine_id
 from clusterctl.core.scheduler import LaunchFailed
+from clusterctl.data import valuefile
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.head.server import Server
 from clusterctl.head.sessions import Sessions
@@ -22,6 +23,7 @@ from clusterctl.launch.daemons import launcher_for, log_out
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeConfig, NodeFolder, head_address
 from clusterctl.launch.launcher import Attachment, Ended, Launcher, LaunchError, LoginRefused, Stage
 from clusterctl.protocol.stored import NodeSpec, Owner
+from clusterctl.transport.coroutines import Coroutine, run_in_thread
 from clusterctl.transport.link import Data
 from clusterctl.transport.loop import EventLoop
 from clusterctl.transport.sockets import Keys, SocketError
@@ -149,7 +151,6 @@ class Host:
         self.log = log
         self.make_keys = Keys.make
         self.values = BlobDirectory(folder.values)
-        self.files = BlobDirectory(folder.files)
         self.disk = Disk()
         self._config = folder.config()  # Only the fields that never change are read from this.
         self._node_stores: dict[str, list[BlobDirectory]] = {}
@@ -176,6 +177,16 @@ class Host:
     def has_exited(self, owner: Owner) -> bool:
         """Say whether a process is known to be gone, which it can be only if it ran on this machine."""
         return owner.machine in (0, machine_id()) and not Process(owner.pid, owner.started).alive()
+
+    def flush_values(self, keys: Sequence[str]) -> Coroutine[None]:
+        def work() -> None:
+            flush([*filter(None, map(self.values.find, keys)), self.values.path])
+
+        if keys:
+            yield from run_in_thread(self.loop, work)
+
+    def is_whole_value(self, key: str) -> bool:
+        return valuefile.is_whole(self.values.path / key)
 
     def find_on_node(self, name: str, key: str) -> Path | None:
         """Find a value in the store of a node on this machine."""

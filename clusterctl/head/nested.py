@@ -128,7 +128,7 @@ class Confinement:
         )
 
     def _may_upload(self, session: PeerSession, upload: client.Upload) -> bool:
-        return bool(session.job) and not upload.files and _are_uploads(session, upload.keys)
+        return bool(session.job) and _are_uploads(session, upload.keys)
 
     def _may_hold(self, session: PeerSession, hold: client.Hold) -> bool:
         if hold.job == KEPT:

@@ -1,324 +1,348 @@
-"""The head stages what an attempt sends back beside where it belongs, and renames it into place if that counts."""
+"""The head takes what attempts have written. It lands that in the real folder, or records it for a submitter elsewhere.
+
+A node hands over an attempt's outcome together with its files, and the outcome counts only once they are in. So a
+success never loses its outputs with its node, and whatever comes after it finds them. The work on the disk is done in
+a thread for each delivery, and the loop only tells that thread whether its attempt is still the task's current one.
+
+An attempt on a node that sees the folder has written its `{out}` there itself, under a hidden name, which is renamed
+at the same point.
+"""
 
 import contextlib
+import errno
+import functools
 import os
-import time
-from collections.abc import Iterable, Sequence
+import sqlite3
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import current_umask, is_folder, merge, remove, replacing, staging_path, stamp
+from clusterctl.base.files import flush, merge, remove, replacing, staging_path, tree
 from clusterctl.core.rows import TaskInfo
-from clusterctl.core.scheduler import Scheduler
-from clusterctl.data.blobs import apply_metadata
-from clusterctl.data.outputs import anchored, covers, fixed_folder, invocation_for, is_within
+from clusterctl.data.declared import Declared, confined
+from clusterctl.data.outputs import anchored, invocation_for
+from clusterctl.head.blocks import HeadBlocks
+from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
-from clusterctl.head.mirror import Mirror, below
-from clusterctl.head.store import HeadStore
-from clusterctl.protocol.answers import Ok, invalid, unavailable
-from clusterctl.protocol.codec import pack, unpack_all
-from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.node import Assign, Contested, Deliver, Done
+from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
+from clusterctl.protocol.codec import Malformed, pack, unpack, unpack_all
+from clusterctl.protocol.ids import attachments_of, job_of, task_id
+from clusterctl.protocol.node import Assign, Done, Printed
 from clusterctl.protocol.stored import (
     ARTIFACT,
-    CALL,
+    BESIDE,
     CHECKPOINT,
     REPORT,
     REQUIRED,
     RUNNING,
     WAITING,
+    Attachment,
+    Change,
+    Delivery,
     Error,
-    File,
     Output,
 )
-from clusterctl.transport.coroutines import Coroutine
+from clusterctl.protocol.trees import CHANGED, Deliver, DeliveryPage, ListDeliveries, MarkLanded
+from clusterctl.record.awaited import awaited_jobs
+from clusterctl.transport.coroutines import Background, Coroutine, run_in_thread
+from clusterctl.trees.entries import key_of
+from clusterctl.trees.fetch import Abandoned, Origin, Unavailable
+from clusterctl.trees.landing import Landing
+from clusterctl.trees.lent import Lent
+from clusterctl.trees.overlay import blocks_of_changes, delivery_in, superseding
 
 # The list of staged files is written afresh once it has this many entries that are out of date.
 _STALE_ENTRIES = 10_000
+_ROWS_PER_PAGE = 1000
 
 
 class Staged(NamedTuple):
-    """An attempt has, or may have, these files under its own name. This is a stored format."""
+    """An attempt has, or may have, these outputs under its own name in the real folder."""
 
     run: int
     task: int
     paths: Sequence[str]
-    rivals: Sequence[int] = ()  # The attempt was accepted, and the files wait until these tasks have settled.
-    node: str = ""
 
 
 class StagedFiles:
-    """This lists what is staged, also in a file, so that the next head can clear up after a crash."""
+    """Lists what is staged, also in a file, so that the next head can clear up after a crash."""
 
     def __init__(self, path: Path) -> None:
-        self.attempts: dict[int, Staged] = {}  # These have yet to be accepted.
-        self.held: dict[int, Staged] = {}
-        self.waiting_for: dict[int, list[int]] = {}  # Each rival task holds up these runs.
+        self.attempts: dict[int, Staged] = {}
         self._path = path
-        self._entries = 0
         with contextlib.suppress(OSError):
-            for staged in unpack_all(path.read_bytes(), Staged):
-                self._note(staged)
+            self.attempts = {staged.run: staged for staged in unpack_all(path.read_bytes(), Staged)}
+        self._entries = len(self.attempts)
 
     def add(self, staged: Staged) -> None:
-        self._note(staged)
+        self.attempts[staged.run] = staged
+        self._entries += 1
         with contextlib.suppress(OSError), self._path.open("ab") as file:  # A full disk only risks some litter.
             file.write(pack(staged))
 
     def compact(self) -> None:
-        current = [*self.attempts.values(), *self.held.values()]
-        if self._entries > (len(current) + _STALE_ENTRIES if current else 0):
-            self._entries = len(current)
-            with contextlib.suppress(OSError), replacing(self._path) as file:
-                file.writelines(map(pack, current))
+        if self._entries > (len(self.attempts) + _STALE_ENTRIES if self.attempts else 0):
+            self._entries = len(self.attempts)
+            with contextlib.suppress(OSError), replacing(self._path, flushed=False) as file:
+                file.writelines(map(pack, self.attempts.values()))
 
-    def _note(self, staged: Staged) -> None:
-        self._entries += 1
-        if staged.rivals:
-            self.attempts.pop(staged.run, None)
-            self.held[staged.run] = staged
-            for rival in staged.rivals:
-                self.waiting_for.setdefault(rival, []).append(staged.run)
-        else:
-            earlier = self.attempts[staged.run].paths if staged.run in self.attempts else ()
-            self.attempts[staged.run] = staged._replace(paths=list({*earlier, *staged.paths}))
+
+class _Arrival:
+    """One delivery on its way in."""
+
+    def __init__(self, node: str, task: TaskInfo, question: Deliver) -> None:
+        self.node = node
+        self.task = task
+        self.question = question
+        self.is_current = True  # The loop keeps this true to the core, for the thread to read.
+        self.origin = Origin(question.holder, lambda: not self.is_current)
+        self.given = Lent(question.given)
 
 
 class Outputs:
-    """This lets a node write only what its tasks name, and lets no file land that another task has yet to finish."""
+    """Takes deliveries, and clears away what attempts that do not count have staged."""
 
-    def __init__(self, host: Host, core: Scheduler, store: HeadStore, mirror: Mirror) -> None:
-        self._mirror = mirror
+    def __init__(
+        self, host: Host, durable: DurableScheduler, blocks: HeadBlocks, on_done: Callable[[Done, str], object]
+    ) -> None:
         self._host = host
-        self._view = core.view
-        self._store = store
+        self._durable = durable
+        self._view = durable.core.view
+        self._blocks = blocks
+        self._on_done = on_done
+        self._notes = host.folder.landings
         self._staged = StagedFiles(host.folder.staged)
-        self._holders = {path: run for run, held in self._staged.held.items() for path in held.paths}
-        self._contested: dict[int, Contested] = {}
-        self._repeats: dict[int, int] = {}  # Each of these runs is not the first attempt at its task.
-        self._redone: dict[int, dict[str, str]] = {}  # Such runs of each job have written these paths, on those nodes.
-        self._earlier = core.new_run()  # Runs below this one were started by an earlier head.
-        self._umask = current_umask()
+        self._arriving: dict[_Arrival, Background[Ok]] = {}
+        self._landed: dict[str, tuple[int, Landing]] = {}  # Each has its task, whose node may yet ask again.
+        self._earlier = durable.core.new_run()  # Runs below this one were started by an earlier head.
+        self._lock = threading.Lock()  # One landing at a time judges the user's files and changes them.
+        self._recovered = threading.Event()
+        if any(self._notes.glob("*.*")):
+            host.loop.in_thread(self._recover, lambda _: self._recovered.set())
+        else:
+            self._recovered.set()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._arriving) or not self._recovered.is_set()
+
+    def await_landings(self) -> None:
+        """Block until no landing is half done, so that what is read next has all of it."""
+        self._recovered.wait()
+        with self._lock:
+            pass
 
     def on_assigned(self, assign: Assign) -> None:
         """Note where attempts may stage their outputs, so that those can be removed even if a node is lost."""
         for run in assign.runs:
-            if task := self._view.task(run.task):
-                if paths := [output.pattern for output in _outputs_of(task, self._root(task)) if output.staged]:
+            task = self._view.task(run.task)
+            if task and not task.spec.environment.away:
+                paths = [output.pattern for output in _outputs_of(task, [REQUIRED]) if output.staged]
+                if paths:
                     self._staged.add(Staged(run.id, task.id, paths))
-                if run.attempt > 1:
-                    self._repeats[run.id] = task.id
 
-    def deliver(self, node: str, delivery: Deliver) -> Coroutine[Ok]:
-        """Pull an attempt's files from its node, and stage them. A checkpoint is then put in place."""
-        task, run = self._current(node, delivery.task, delivery.run), delivery.run
+    def deliver(self, node: str, question: Deliver) -> Coroutine[Ok]:
+        """Take a delivery, which goes on if its node has to ask again."""
+        task = self._current(node, question)
+        repeats = (each for arrival, each in self._arriving.items() if arrival.question == question)
+        if background := next(repeats, None):
+            return (yield from background.wait())
         if task is None:
-            raise invalid("the task has been settled or started elsewhere")
-        if root := self._root(task):
-            delivery = delivery._replace(files=_moved(delivery.files, root), removed=_moved(delivery.removed, root))
-        declared = _Declared(task, root, (CHECKPOINT,) if delivery.checkpoint else (REQUIRED, ARTIFACT, REPORT))
-        for file in (*delivery.files, *delivery.removed):
-            if file.path not in declared:
-                raise invalid(f"{file.path} is not among the task's outputs")
-        if delivery.checkpoint:  # It may be a link, through which the task would have written.
-            delivery = delivery._replace(files=[_behind_link(file, task, root) for file in delivery.files])
-        files = [file for file in delivery.files if not file.is_folder]
-        self._staged.add(Staged(run, task.id, [file.path for file in files]))
+            if question.done:  # The last head may have recorded it already.
+                self._on_done(question.done, node)
+            return Ok()
+        arrival = _Arrival(node, task, question)
+        background = self._arriving[arrival] = Background(self._take(arrival))
+        background.step()
+        return (yield from background.wait())
+
+    def step(self) -> bool:
+        """Carry on with the deliveries, and say whether any is still on its way."""
+        for arrival, background in list(self._arriving.items()):
+            arrival.is_current = self._current(arrival.node, arrival.question) is not None
+            if not background.step():
+                del self._arriving[arrival]
+        return bool(self._arriving)
+
+    def on_ended(self, run: int) -> None:
+        """Remove what an attempt that has ended has left staged."""
+        if staged := self._staged.attempts.pop(run, None):
+            self._host.loop.in_thread(functools.partial(_remove_staged, [staged]))
+
+    def tidy(self) -> Coroutine[None]:
+        """Clear up after the attempts of tasks that have settled."""
+        attempts = self._staged.attempts
+        staged = [attempts.pop(run) for run, each in list(attempts.items()) if not self._is_unsettled(each.task)]
+        over = [id for id, (task, _) in list(self._landed.items()) if not self._is_unsettled(task)]
+        landings = [self._landed.pop(id)[1] for id in over]
+
+        def clear() -> None:
+            _remove_staged(staged)
+            for landing in landings:
+                landing.forget()
+
+        if staged or landings:
+            with contextlib.suppress(OSError):
+                yield from run_in_thread(self._host.loop, clear)
+        self._staged.compact()
+
+    def _take(self, arrival: _Arrival) -> Coroutine[Ok]:
+        question, is_away = arrival.question, arrival.task.spec.environment.away
         try:
-            for file in delivery.files:
-                if file.is_folder or delivery.checkpoint:
-                    self._mirror.note_output(job_of(task.id), file.path)
-            yield from self._receive(delivery)
-            if delivery.checkpoint and self._current(node, task.id, run):
-                for file in files:
-                    os.replace(staging_path(file.path, str(run)), file.path)
-                for file in delivery.removed:
-                    self._mirror.note_output(job_of(task.id), file.path, removed=True)
-                _remove_unchanged(delivery.removed)
-        except OSError as error:
-            path = error.filename2 or error.filename
-            raise unavailable(f"cannot write the output {path}: {error.strerror or error}") from None
+            if is_away:
+                yield from self._record(arrival)
+            elif beside := (yield from run_in_thread(self._host.loop, lambda: self._land(arrival))):
+                job, part = attachments_of(task_id(job_of(question.task), 0)), 1 if question.done else 2
+                self._durable.printed.append(Printed(job, question.run, part, BESIDE, pack([*map(Attachment, beside)])))
+        except Abandoned:
+            pass
+        except Unavailable as error:
+            raise invalid(str(error), CHANGED) from None
+        except (OSError, sqlite3.OperationalError) as error:
+            raise _failure(error, is_away) from None
+        if question.done:
+            if arrival.is_current and not question.done.error:  # All that it had staged has been renamed.
+                self._staged.attempts.pop(question.run, None)
+            self._on_done(question.done, arrival.node)
         return Ok()
 
-    def on_contested(self, contested: Contested, _: str) -> None:
-        self._contested[contested.run] = contested
-
-    def accept(self, node: str, done: Done) -> Done:
-        """Rename an attempt's outputs into place if it counts, or only its artifacts if it failed. Remove the rest."""
-        task, contested = self._current(node, done.task, done.run), self._contested.pop(done.run, None)
-        held: list[str] = []
-        root = self._root(task) if task else ""
-        staged = [root + path for path in done.staged]
-        if task:
-            declared = _Declared(task, root, (ARTIFACT, REPORT) if done.error else (REQUIRED, ARTIFACT, REPORT))
-            paths = [path for path in staged if not done.error or path in declared]
-            # A Python caller may open a file as soon as its call is done, so that cannot wait for other calls.
-            doubtful = {root + path for path in contested.paths} if contested and task.spec.kind != CALL else set()
-            redone = self._redone.setdefault(job_of(task.id), {})
-            for path in paths:
-                try:
-                    if path not in declared:
-                        raise OSError("it is not among the task's outputs")
-                    if self._is_outdated(path, done.run, node) or (path in doubtful and redone.get(path, node) != node):
-                        continue
-                    if (holder := self._holders.pop(path, done.run)) != done.run:
-                        _remove_staged([path], holder)
-                    if path in doubtful:
-                        held.append(path)
-                    else:
-                        self._rename(path, done.run, done.task)
-                except (OSError, RecursionError) as error:
-                    message = f"cannot put the output {path} in place: {getattr(error, 'strerror', '') or error}"
-                    done = done._replace(error=done.error or Error("invalid", "OutputMismatch", message))
-            redone.update(dict.fromkeys(paths if done.run in self._repeats else (), node))
-        if contested and held:
-            self._holders.update(dict.fromkeys(held, done.run))
-        noted = self._staged.attempts.pop(done.run, Staged(0, 0, ())).paths
-        _remove_staged((path for path in {*staged, *noted} if self._holders.get(path) != done.run), done.run)
-        if contested and held:
-            self._staged.add(Staged(done.run, done.task, held, contested.rivals, node))
-        return done
-
-    def release(self) -> None:
-        """Put the files in place whose rivals have all settled without sending a newer version."""
-        staged = self._staged
-        for rival in [rival for rival in staged.waiting_for if not self._is_unsettled(rival)]:
-            for run in staged.waiting_for.pop(rival):
-                if run in staged.held and not any(map(self._is_unsettled, staged.held[run].rivals)):
-                    self._land_held(staged.held.pop(run))
-
-    def _land_held(self, held: Staged) -> None:
-        for path in (path for path in held.paths if self._holders.get(path) == held.run):
-            del self._holders[path]
+    def _delivery(self, arrival: _Arrival) -> Delivery:
+        """Fetch the list of changes. Where they may go is the head's to say. This blocks."""
+        task, question = arrival.task, arrival.question
+        changes: Sequence[Change] = ()
+        if question.changes:
+            listing = self._blocks.exchange.fetch_one(question.changes, arrival.origin, arrival.given)
             try:
-                self._rename(path, held.run, held.task)
-            except OSError as error:
-                self._host.log(f"cannot put the output {path} in place: {error.strerror or error}")
+                changes = [change._replace(node=arrival.node) for change in unpack(listing, Sequence[Change])]  # type: ignore[type-abstract]
+            except Malformed:
+                raise OSError(0, "its node has sent no list of changes") from None
+        if question.done is None:
+            outputs = _outputs_of(task, [CHECKPOINT])
+        else:
+            outputs = _outputs_of(task, [ARTIFACT, REPORT] if question.done.error else [REQUIRED, ARTIFACT, REPORT])
+        whole = outputs[0].pattern if outputs and question.done is None else ""
+        return Delivery(changes, task.spec.environment.folder, outputs, job_of(task.id), whole)
 
-    def tick(self) -> None:
-        """Remove what was staged by the attempts of tasks that have settled since."""
-        for staged in [staged for staged in self._staged.attempts.values() if not self._is_unsettled(staged.task)]:
-            _remove_staged(self._staged.attempts.pop(staged.run).paths, staged.run)
-        self._repeats = {run: task for run, task in self._repeats.items() if self._is_unsettled(task)}
-        self._redone = {job: paths for job, paths in self._redone.items() if self._view.is_active(job)}
-        self._staged.compact()
+    # In the real folder. These block.
+
+    def _land(self, arrival: _Arrival) -> list[str]:
+        question, delivery = arrival.question, confined(self._delivery(arrival))
+        self._recovered.wait()
+        if question.done and question.done.staged and not question.done.error:
+            self._rename_staged(arrival, Declared(delivery.outputs, delivery.folder), question.done.staged)
+        if not delivery.changes:
+            return []
+        landing = Landing(self._notes, f"{question.task}-{question.run}-{question.changes}", delivery)
+        try:
+            landing.stage(lambda blocks: self._blocks.exchange.fetch(blocks, arrival.origin, arrival.given))
+            with self._lock:
+                if not arrival.is_current:
+                    raise Abandoned
+                beside = landing.commit()
+        except BaseException:
+            landing.forget()
+            raise
+        key = f"{question.task} checkpoint" if delivery.whole else landing.id
+        _, previous = self._landed.get(key, (0, landing))
+        if previous.id != landing.id:  # Its node has gone on to the next version.
+            previous.forget()
+        self._landed[key] = question.task, landing
+        return beside
+
+    def _rename_staged(self, arrival: _Arrival, declared: Declared, paths: Sequence[str]) -> None:
+        run = arrival.question.run
+        staged = {path: staging_path(path, str(run)) for path in paths}
+        for path in paths:
+            declared.check(path)
+        # The last head may have done it, and died before it could record that.
+        staged = {path: hidden for path, hidden in staged.items() if run >= self._earlier or os.path.lexists(hidden)}
+        flush(each for hidden in staged.values() if os.path.lexists(hidden) for each in tree(hidden))
+        if not arrival.is_current:
+            raise Abandoned
+        for path, hidden in staged.items():
+            try:
+                merge(hidden, path)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, path) from None
+        flush(each for path in staged for each in (os.path.dirname(path), *(tree(path) if os.path.isdir(path) else ())))
+
+    def _recover(self) -> None:
+        """Finish the landings that the last head had begun to put in place, and undo the others."""
+        for landing in Landing.interrupted(self._notes):
+            try:
+                if landing.is_resumed:
+                    landing.commit()
+                    self._landed[landing.id] = int(landing.id.partition("-")[0]), landing
+                else:
+                    landing.forget()
+            except OSError as error:
+                self._host.log(f"cannot put the output {error.filename} in place: {error.strerror or error}")
+                landing.forget()
+
+    # For a submitter that is away.
+
+    def list_deliveries(self, question: ListDeliveries) -> DeliveryPage:
+        journal, (submitter, job, after, wants_awaited) = self._durable.journal, question
+        if not job:
+            rows = journal.unlanded(submitter, after or 0, _ROWS_PER_PAGE)
+            return DeliveryPage(rows, len(rows) == _ROWS_PER_PAGE)
+        landed = journal.landed(job, submitter)
+        rows = journal.deliveries(job, landed if after is None else after, _ROWS_PER_PAGE)
+        awaited: set[int] = set()
+        if wants_awaited:
+            awaited = awaited_jobs(journal, job).union(*(spec.builds_on for spec in journal.specs(job).values()))
+        return DeliveryPage(rows, len(rows) == _ROWS_PER_PAGE, landed, sorted(awaited))
+
+    def mark_landed(self, question: MarkLanded) -> Ok:
+        if self._view.job(question.landed.job):
+            self._durable.journal.mark_landed(question.landed.job, question.submitter, question.landed.serial)
+        return Ok()
+
+    def _record(self, arrival: _Arrival) -> Coroutine[None]:
+        journal, blocks, task = self._durable.journal, self._blocks, arrival.task
+        submitter, is_checkpoint = task.spec.environment.submitter, arrival.question.done is None
+        older = journal.last_checkpoint(task.id) if is_checkpoint else None
+        if older and older.serial <= journal.landed(older.job, submitter):
+            older = None
+
+        def store() -> bytes:
+            delivery = self._delivery(arrival)
+            content = blocks_of_changes(delivery.changes)
+            if older:
+                delivery = superseding(delivery_in(blocks.exchange.fetch_one(older.tree, None)), delivery)
+            blocks.take(content, arrival.origin, arrival.given, [manifest := pack(delivery)])
+            return manifest
+
+        manifest = yield from blocks.making_room(store)
+        if arrival.is_current:
+            journal.add_delivery(task.id, key_of(manifest), len(manifest), submitter, is_checkpoint)
 
     def _is_unsettled(self, id: int) -> bool:
         task = self._view.task(id)
         return task is not None and task.state in (WAITING, RUNNING)
 
-    def _current(self, node: str, id: int, run: int) -> TaskInfo | None:
+    def _current(self, node: str, question: Deliver) -> TaskInfo | None:
         """Give the task, if its current attempt is that one on that node."""
-        task = self._view.task(id)
-        return task if task and (task.node, task.run) == (node, run) else None
-
-    def _is_outdated(self, path: str, run: int, node: str) -> bool:
-        """Say whether a version of a file is being held that is no older, by their node's own clock."""
-        if (holder := self._holders.get(path, run)) == run or self._staged.held[holder].node != node:
-            return False
-        theirs, ours = (stamp(staging_path(path, str(each)), follow=False) for each in (holder, run))
-        return bool(theirs and ours and theirs.modified_ns >= ours.modified_ns)
-
-    def _receive(self, delivery: Deliver) -> Coroutine[None]:
-        staged = {
-            file: Path(staging_path(file.path, str(delivery.run))) for file in delivery.files if not file.is_folder
-        }
-        for file in delivery.files:
-            if file.is_folder and not os.path.isdir(file.path):
-                os.makedirs(file.path)
-                apply_metadata(file.path, file._replace(mode=file.mode and file.mode | 0o700), self._umask)
-        for folder in {path.parent for path in staged.values()}:
-            folder.mkdir(parents=True, exist_ok=True)
-        for file, path in staged.items():
-            path.unlink(missing_ok=True)
-            if file.link:
-                path.symlink_to(file.link)
-        store, files = self._store, {file.key: file for file in staged if file.key}
-        lacking = {key: file.size for key, file in files.items()}
-        try:
-            while lacking:
-                store.destinations.update((key, staged[files[key]]) for key in lacking)
-                failures = yield from store.transfers.pull_all(lacking, delivery.holder)
-                for key, failure in failures.items():
-                    if failure.error:
-                        raise OSError(0, failure.error.strerror or str(failure.error), files[key].path)
-                    if failure.missing:  # Its node judges whether that matters.
-                        staged.pop(files[key]).unlink(missing_ok=True)
-                lacking = {key: lacking[key] for key, failure in failures.items() if not failure.missing}
-        finally:
-            store.transfers.cancel(files.__contains__)
-            for key in files:
-                store.destinations.pop(key, None)
-        now = time.time_ns()
-        for file, path in staged.items():  # A host's clock may be ahead, and `make` would trust such a file too long.
-            apply_metadata(
-                path, file._replace(modified_ns=file.modified_ns and min(file.modified_ns, now)), self._umask
-            )
-
-    def _root(self, task: TaskInfo) -> str:
-        return self._mirror.root_for(task.spec)
-
-    def _rename(self, path: str, run: int, task: int) -> None:
-        self._mirror.note_output(job_of(task), path)
-        staged = staging_path(path, str(run))
-        # The last head may have done it, and died before it could record that.
-        if os.path.lexists(staged) or run >= self._earlier or not os.path.lexists(path):
-            merge(staged, path)
+        task = self._view.task(question.task)
+        return task if task and (task.node, task.run) == (node, question.run) else None
 
 
-class _Declared:
-    """These are the paths among a task's outputs of some roles. A node does not choose where its files land."""
-
-    def __init__(self, task: TaskInfo, root: str, roles: Sequence[str]) -> None:
-        self._outputs = [output for output in _outputs_of(task, root) if output.role in roles]
-        # A task writes through the links that its outputs name, but no link below those may lead anywhere else.
-        self._real = [os.path.realpath(fixed_folder(out) if out.glob else out.pattern) for out in self._outputs]
-        self._root = root
-        self._folder = root + task.spec.environment.folder
-        self._safe: dict[str, bool] = {}
-
-    def __contains__(self, path: str) -> bool:
-        if path != os.path.normpath(path) or "\0" in path:
-            return False
-        if self._root and not is_within(os.path.realpath(os.path.dirname(path)), self._root):
-            return False
-        pairs = zip(self._outputs, self._real, strict=True)
-        if any(path in (output.pattern, real) for output, real in pairs if not output.glob):
-            return True
-        folder = os.path.dirname(path)
-        if folder not in self._safe:
-            real = os.path.realpath(folder)
-            self._safe[folder] = any(is_within(real, top) for top in (self._folder, *self._real))
-        return self._safe[folder] and any(covers(output, path) for output in self._outputs)
-
-
-def _outputs_of(task: TaskInfo, root: str) -> list[Output]:
+def _outputs_of(task: TaskInfo, roles: Sequence[str]) -> list[Output]:
     outputs = invocation_for(task.spec, task.payload).outputs if task.spec.files else ()
-    return [below(root, output) for output in anchored(outputs, task.spec.environment.folder)]
+    return anchored((output for output in outputs if output.role in roles), task.spec.environment.folder)
 
 
-def _moved(files: Iterable[File], root: str) -> list[File]:
-    return [file._replace(path=root + file.path) for file in files]
+def _failure(error: Exception, is_away: bool) -> RequestError:
+    if is_away or not isinstance(error, OSError):
+        return unavailable(f"the head cannot store the task's outputs: {error}")
+    message = f"cannot write the output {error.filename}: {error.strerror or error}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return unavailable(message)
+    return RequestError(Error("invalid", "OutputMismatch", message))
 
 
-def _behind_link(file: File, task: TaskInfo, root: str) -> File:
-    is_link = not file.link and os.path.islink(file.path)
-    is_top = is_link and any(output.pattern == file.path for output in _outputs_of(task, root))
-    return file._replace(path=os.path.realpath(file.path)) if is_top else file
-
-
-def _remove_staged(paths: Iterable[str], run: int) -> None:
-    for path in paths:
-        remove(staging_path(path, str(run)))
-
-
-def _remove_unchanged(files: Iterable[File]) -> None:
-    """Remove the files that are here just as the task had them, and the folders that are empty."""
-    for file in files:
-        with contextlib.suppress(OSError):
-            if file.is_folder and is_folder(file.path):
-                os.rmdir(file.path)
-            elif (found := os.lstat(file.path)).st_mtime_ns <= (file.modified_ns or 0) and (
-                file.link or found.st_size == file.size
-            ):
-                os.unlink(file.path)
+def _remove_staged(attempts: Iterable[Staged]) -> None:
+    for run, _, paths in attempts:
+        for path in paths:
+            remove(staging_path(path, str(run)))

@@ -1,4 +1,4 @@
-"""This module reads files on the head's machine for the nodes that do not see them: projects, and tasks' own files."""
+"""The head tells nodes whether they see a job's folder, and otherwise which files to copy."""
 
 import contextlib
 import glob
@@ -6,29 +6,26 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from clusterctl.base.files import hidden_name
 from clusterctl.core.rows import HEALTHY, NodeInfo, TaskInfo
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.data.blobs import read_manifest
-from clusterctl.data.outputs import anchored, existing, invocation_for, is_within
+from clusterctl.data.outputs import anchored, invocation_for, is_within
 from clusterctl.errors import InvalidRequest
+from clusterctl.head.blocks import HeadBlocks
+from clusterctl.head.homes import Folder, Home, Trees
 from clusterctl.head.host import Host
-from clusterctl.head.mirror import Mirror
 from clusterctl.head.node_rpc import NodeRpc
-from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
+from clusterctl.head.outputs import Outputs
 from clusterctl.protocol.answers import Ok, invalid, unavailable
 from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.node import FindFiles, FindLeftOut, FindProject, FoundFiles, ProbePath, ProbeResult
-from clusterctl.protocol.stored import CALL, CHECKPOINT, File, Output, Spec
-from clusterctl.record.awaited import awaited_outputs
-from clusterctl.record.reader import Record
+from clusterctl.protocol.node import FindLeftOut, ProbePath, ProbeResult
+from clusterctl.protocol.stored import CHECKPOINT, Output, Spec
+from clusterctl.protocol.trees import FindFiles, FindProject, FoundFiles
 from clusterctl.transport.coroutines import Coroutine, Memo, run_in_thread
-
-if TYPE_CHECKING:
-    from clusterctl.data.snapshots import Snapshots
+from clusterctl.trees.lent import Lent
 
 T = TypeVar("T")
 PROBE_SECONDS = 5.0
@@ -40,18 +37,30 @@ _LEFT_OUT_NAMED = 3
 class Projects:
     """This answers nodes' questions about files, and lets them read only what their tasks name."""
 
-    def __init__(
-        self, host: Host, core: Scheduler, record: Record, store: HeadStore, rpc: NodeRpc, mirror: Mirror
-    ) -> None:
-        self._mirror = mirror
+    def __init__(self, host: Host, core: Scheduler, blocks: HeadBlocks, rpc: NodeRpc, outputs: Outputs) -> None:
+        self._blocks = blocks
+        self._outputs = outputs
+        self._homes: dict[bool, Home] = {}  # By whether the submitter is away.
+        self._lent: dict[int, Lent] = {}  # Each task's own files are served from this.
         self._host = host
         self._view = core.view
-        self._record = record
-        self._store = store
         self._rpc = rpc
         self._probed: dict[tuple[int, str], tuple[bool, float]] = {}  # The key is an incarnation and a folder.
         self._streams: dict[tuple[int, str], tuple[int, dict[Output, None]]] = {}  # Each has its node and outputs.
         self._manifests: Memo[tuple[int, str], str] = Memo()  # All nodes get the same one for a spec.
+
+    def home_of(self, spec: Spec) -> Home:
+        away = spec.environment.away
+        if away not in self._homes:
+            self._homes[away] = (Trees if away else Folder)(self._host.folder, self._blocks)
+        return self._homes[away]
+
+    def tidy(self) -> None:
+        """Forget what was known of the files of tasks and jobs that are over."""
+        for id in [id for id in self._lent if not ((task := self._view.task(id)) and task.node)]:
+            self._blocks.exchange.take_back(self._lent.pop(id))
+        if self._homes and not self._view.active_jobs():
+            self._homes.clear()
 
     def check_shared(self, question: CheckSharedFolder) -> Coroutine[SharedFolder]:
         """Name the nodes that do not see a folder. Those that cannot say now ask for the project when they need it."""
@@ -76,24 +85,24 @@ class Projects:
             return Ok()
         self._manifests.keep(lambda key: self._view.spec(key[0]) is not None)
         # A stream that moves to another node needs what its earlier tasks have written.
-        key = spec.id, "" if spec.options.stream is None else node
-        return Ok((yield from self._manifests.get(key, self._manifest_for(spec))))
+        key, home = (spec.id, "" if spec.options.stream is None else node), self.home_of(spec)
+        return Ok((yield from self._manifests.get(key, self._read(lambda: home.project(spec)))))
 
     def find_files(self, node: str, question: FindFiles) -> Coroutine[FoundFiles]:
         task = self._tasks_on(node).get(question.task)
         if task is None or not task.spec.files:
             return FoundFiles(())
         spec, invocation = task.spec, invocation_for(task.spec, task.payload)
-        paths = set(invocation.sends).intersection(question.paths)
-        checkpoints = (output for output in invocation.outputs if output.role == CHECKPOINT)
-        outputs = [*self._awaited_by(spec, invocation.awaits, node), *anchored(checkpoints, spec.environment.folder)]
-
-        def take(taker: "Snapshots") -> list[File]:
-            if spec.environment.away:
-                return self._mirror.files(taker, outputs, paths)
-            return taker.add_trees([*paths, *_existing(outputs)])
-
-        return FoundFiles((yield from self._snapshot(take)))
+        own = (out for out in invocation.outputs if out.role == CHECKPOINT or question.is_repeat)
+        named = map(Output, set(invocation.sends).intersection(question.paths))
+        wanted = [*named, *self._awaited_by(spec, invocation.awaits, node), *anchored(own, spec.environment.folder)]
+        home = self.home_of(spec)
+        files, lent = yield from self._read(lambda: home.files(spec, wanted))
+        if earlier := self._lent.get(task.id):
+            self._blocks.exchange.take_back(earlier)
+        self._lent[task.id] = lent
+        self._blocks.exchange.lend(lent)
+        return FoundFiles(files)
 
     def find_left_out(self, node: str, question: FindLeftOut) -> Coroutine[Ok]:
         """Say how to send those of the paths that a failed task lacked on its node, but would have found here."""
@@ -132,28 +141,6 @@ class Projects:
         self._streams[key] = incarnation, earlier
         return outputs if last == incarnation else list(earlier)
 
-    def _manifest_for(self, spec: Spec) -> Coroutine[str]:
-        """Give the project as it was submitted, or as it is now if the job has waited for other work."""
-        environment, outputs = spec.environment, None
-        if spec.family > 0 and spec.kind != CALL:
-            outputs = yield from awaited_outputs(self._record, spec.family)
-        if environment.data and outputs is None and not environment.away:
-            return environment.data
-
-        def take(taker: "Snapshots") -> str:
-            if environment.away:  # The project can only be as it was submitted, with what the other work has written.
-                submitted = read_manifest(self._store.files, environment.data)
-                return taker.manifest_of(self._mirror.files(taker, outputs or (), project=submitted))
-            return taker.with_data(environment, spec.named, _existing(outputs or ())).data
-
-        return (yield from self._snapshot(take, environment.data or environment.code))
-
-    def trim(self) -> None:
-        """Bring the cache of project files within its limit, sparing all that an unfinished job may need."""
-        oldest = min((job.created for job in self._view.active_jobs()), default=self._view.now)
-        if self._store.files.path.exists():
-            self._host.loop.in_thread(lambda: self._store.cache.trim(before=oldest - UNCLAIMED_SECONDS))
-
     def _see(self, nodes: list[NodeInfo], folder: str) -> Coroutine[list[bool | None]]:
         """Say of each node whether it sees this very folder, or give None if it did not answer."""
         now = self._view.now
@@ -178,18 +165,13 @@ class Projects:
         if isinstance(result, ProbeResult):
             self._probed[node.incarnation, folder] = result.exists, self._view.now
 
-    def _snapshot(self, take: "Callable[[Snapshots], T]", earlier: str = "") -> Coroutine[T]:
-        """Store files in a thread. The Python files of the `earlier` manifest stay as they were."""
-        from clusterctl.data.snapshots import Snapshots
-
-        def work() -> T:
-            files = read_manifest(self._store.files, earlier)
-            return take(
-                Snapshots(self._store.cache, [file for file in files if file.key and file.path.endswith(".py")])
-            )
+    def _read(self, work: Callable[[], T]) -> Coroutine[T]:
+        def after_landings() -> T:
+            self._outputs.await_landings()
+            return work()
 
         try:
-            return (yield from run_in_thread(self._host.loop, work))
+            return (yield from self._blocks.making_room(after_landings))
         except InvalidRequest as error:
             raise invalid(str(error)) from None
         except OSError as error:
@@ -202,7 +184,3 @@ def _to_send(path: str, folder: str) -> str:
         match = next(glob.iglob(path), "") if is_within(path, folder) else ""
         path = match if os.path.dirname(match) == folder else os.path.dirname(match)
     return "" if is_within(folder, path) or is_within(path, "/dev") else path
-
-
-def _existing(outputs: Sequence[Output]) -> list[str]:
-    return [path for output in dict.fromkeys(outputs) for path in existing(output)]

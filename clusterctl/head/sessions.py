@@ -18,7 +18,7 @@ _GREETINGS = Vocabulary(nodes.Hello, ClientHello)
 _FROM_CLIENTS = Vocabulary(Ask, Spec, nodes.Forget, Submit, Release)
 _FROM_NODES = Vocabulary(
     Ask,
-    *(nodes.Done, nodes.Contested, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
+    *(nodes.Done, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
     *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.ProbeResult, nodes.Stack, Surveyed, Installing),
     *(nodes.FoundAttempt, nodes.Activity, Exchanged, nodes.Token, nodes.Ack, nodes.Stuck),
 )
@@ -44,6 +44,7 @@ class PeerSession:
         self.job = 0
         self.leased = False  # Its client has yet to be told that the job is no longer open.
         self.echo = False  # Its client shows what its tasks print.
+        self.pinned: Sequence[str] = ()  # Its client has offered these trees, and may be about to name them.
         self.outbox: list[Message] = []
         self.silence = 0.0
         self.open = True

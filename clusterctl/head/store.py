@@ -1,28 +1,23 @@
-"""The head keeps large values and files on its disk, and never holds one in memory."""
+"""The head keeps large values on its disk, and never holds one in memory."""
 
 import contextlib
-import functools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.base.system import machine_id
 from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.scheduler import Scheduler, ValueRead
-from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory, FileCache, checked, put_prefix, read_manifest
-from clusterctl.data.datasets import stamp_text
+from clusterctl.data.blobs import BlobDirectory, checked, put_prefix
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.answers import invalid, unavailable
-from clusterctl.protocol.client import Held, Hold, KeepManifest, Locate, Located, Upload, Uploaded
-from clusterctl.protocol.codec import Message
-from clusterctl.protocol.ids import PACKAGE_PREFIX, STEP, is_block_key, is_value_key, task_of
+from clusterctl.protocol.client import Held, Hold, Locate, Located, Upload, Uploaded
+from clusterctl.protocol.ids import PACKAGE_PREFIX, STEP, is_value_key, task_of
 from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.protocol.stored import HEAD, KEPT, Value
 from clusterctl.transport.coroutines import Coroutine, until
-from clusterctl.transport.link import Data
-from clusterctl.transport.transfers import Extent, PullFailed, Transfers
+from clusterctl.transport.transfers import PullFailed, Transfers
 
 # A file that was uploaded this long ago, and that no job has claimed, never will be.
 UNCLAIMED_SECONDS = 3600.0
@@ -31,24 +26,12 @@ _SAVES_AT_ONCE = 16
 _HOLDERS_ASKED = 4
 
 
-class SourceBlock(NamedTuple):
-    """A block of a data set is served from the user's own file, for as long as that has this stamp."""
-
-    extent: Extent
-    stamp: str
-
-
 class HeadStore:
     """The store serves the head's blobs to nodes and clients, and pulls theirs."""
 
     def __init__(self, host: Host, core: Scheduler, sessions: Sessions) -> None:
         self.values = host.values
-        self.files = host.files
         self.packages = BlobDirectory(host.folder.environments / "packages")
-        self.cache = FileCache(self.files, host.folder.stamps)
-        self.destinations: dict[str, Path] = {}  # The output files on their way here are written to these paths.
-        self.sources: dict[str, Path] = {}  # A client may pull these outputs from the mirror.
-        self.blocks: dict[str, dict[str, SourceBlock]] = {}  # They are by manifest, and then by key.
         self.transfers = Transfers(
             self, lambda peer, message: sessions.send_datagram(peer.name, message), host.clock, host.disk
         )
@@ -58,25 +41,21 @@ class HeadStore:
         self._sessions = sessions
         self._started = host.time()
         for key in sorted(filter(core.view.is_wanted, self.values.listing())):
-            core.handle(Stored(key))
+            if host.is_whole_value(key):  # A power cut may have caught one that was not flushed.
+                core.handle(Stored(key))
+            else:
+                self.values.remove(key)
 
     # Transfers use these.
 
-    def find(self, key: str) -> Path | Extent | None:
-        if not is_block_key(key):
-            return self.sources.get(key) or self._directory(key).find(key) or self._nearby(key)
-        for block in (blocks[key] for blocks in self.blocks.values() if key in blocks):
-            with contextlib.suppress(OSError):
-                if stamp_text(block.extent.path.stat()) == block.stamp:
-                    return block.extent
-        return None
+    def find(self, key: str) -> Path | None:
+        return self._directory(key).find(key) or self._nearby(key)
 
     def reserve(self, key: str, size: int) -> Path:
-        return self.destinations.get(key) or self._directory(key).reserve(key)
+        return self._directory(key).reserve(key)
 
     def add(self, key: str) -> None:
-        if key not in self.destinations:
-            self._directory(key).add(key)
+        self._directory(key).add(key)
         if is_value_key(key):
             self._core.handle(Stored(key))
 
@@ -84,12 +63,7 @@ class HeadStore:
         self._directory(key).discard(key)
 
     def _directory(self, key: str) -> BlobDirectory:
-        if key.startswith(PACKAGE_PREFIX):
-            return self.packages
-        return self.files if key.startswith(FILE_PREFIX) else self.values
-
-    def on_datagram(self, sender: str, message: Message, data: Data) -> None:
-        self.transfers.receive(message, data, sender, functools.partial(self._sessions.send_datagram, sender))
+        return self.packages if key.startswith(PACKAGE_PREFIX) else self.values
 
     # Clients' blobs.
 
@@ -108,15 +82,19 @@ class HeadStore:
                     raise unavailable(str(self._host.folder.unwritable(failure.error)))
                 if upload.holder in failure.missing:
                     raise invalid(f"the client no longer has {key}")
-        if upload.files:
-            self.cache.commit(upload.files)
+        if kept := [key for key in upload.keys if key.startswith(self._kept_uploads())]:
+            yield from self._flush(kept)
         return Uploaded()
 
-    def keep_manifest(self, question: KeepManifest) -> Uploaded:
-        files = self.files
-        if not (files.touch(question.key) and all(files.touch(f.key) for f in read_manifest(files, question.key))):
-            raise invalid("those files are no longer kept")
-        return Uploaded()
+    def _kept_uploads(self) -> tuple[str, ...]:
+        return tuple(put_prefix(job.id) for job in self._view.active_jobs() if not job.owner)
+
+    def _flush(self, keys: Iterable[str]) -> Coroutine[None]:
+        """Make values outlast a power cut. One that the head only passes on to a client is not worth the wait."""
+        try:
+            yield from self._host.flush_values(list(keys))
+        except OSError as error:
+            raise unavailable(f"cannot save the values in {self.values.path}: {error}") from None
 
     # Values.
 
@@ -143,11 +121,13 @@ class HeadStore:
     def save(self, values: Iterable[Value]) -> Coroutine[None]:
         """Copy values to the head's disk, except for those on nodes that stay silent."""
         deadline = self._host.clock() + self._view.settings.dead_after
+        values = list(values)
         pending = [self._save(value, deadline) for value in values]
         while pending:
             active, queued = pending[:_SAVES_AT_ONCE], pending[_SAVES_AT_ONCE:]
             pending = [fetch for fetch in active if next(fetch, True) is None] + queued
             yield
+        yield from self._flush(value.key for value in values if HEAD in self._view.places(value.key))
 
     def save_kept(self) -> Coroutine[list[int]]:
         """Copy the kept values to the head's disk, and give the handles of those that could not be saved."""

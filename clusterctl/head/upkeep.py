@@ -1,19 +1,24 @@
 """This module gives the head's disk back: it removes jobs, and makes way for that and for a cancel on a full disk."""
 
 import contextlib
+import math
 import sqlite3
 from collections.abc import Collection, Sequence
 
+from clusterctl.base.files import remove
 from clusterctl.core.rows import CANCELLATION
+from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
-from clusterctl.head.mirror import Mirror
-from clusterctl.head.store import UNCLAIMED_SECONDS, HeadStore
-from clusterctl.protocol.answers import unavailable
+from clusterctl.head.store import HeadStore
+from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Clean, Cleaned, Remove
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.node import Done
+from clusterctl.record.awaited import awaited_jobs, has_files
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
+from clusterctl.trees.collect import Rule
+from clusterctl.trees.landing import kept_folder
 
 _CUT_SHORT = CANCELLATION._replace(message="cancelled while the head's disk was full, so its last output is lost")
 
@@ -21,13 +26,13 @@ _CUT_SHORT = CANCELLATION._replace(message="cancelled while the head's disk was 
 class Upkeep:
     """While the record cannot be written, only output that its owner has given up is dropped."""
 
-    def __init__(self, host: Host, durable: DurableScheduler, store: HeadStore, mirror: Mirror) -> None:
+    def __init__(self, host: Host, durable: DurableScheduler, store: HeadStore, blocks: HeadBlocks) -> None:
         self.silenced: set[int] = set()  # These tasks are being cancelled, and what they print is dropped.
         self._host = host
         self._durable = durable
         self._view = durable.core.view
         self._store = store
-        self._mirror = mirror
+        self._blocks = blocks
 
     def make_way_for_stopping(self, tasks: Collection[int]) -> Coroutine[None]:
         """See to it that the order to stop these tasks is recorded, even if their output has filled the disk."""
@@ -45,13 +50,19 @@ class Upkeep:
         self.silenced.remove(done.task)
         return done._replace(values=(), error=_CUT_SHORT)
 
-    def remove(self, removals: Sequence[Remove]) -> Coroutine[None]:
-        """Free handles or forget jobs, and wait until the disk has the room back."""
+    def remove(self, removals: Sequence[Remove]) -> Coroutine[int]:
+        """Free handles or forget jobs, and wait until the disk has the room back. Count the bytes of their files."""
         durable, jobs = self._durable, {removal.job for removal in removals if not removal.handles}
+        needed = self._needed() if jobs else {}
+        if job := next((job for job in sorted(jobs) if job in needed), 0):
+            problem = f"job {needed[job]} has yet to finish, and needs the outputs of job {job}"
+            raise invalid(f"{problem}\nWait for it, or stop it with `clusterctl cancel {needed[job]}`.")
+        has_deliveries = any(durable.journal.deliveries(job, 0, most=1) for job in jobs)
         for removal in removals:
             durable.core.handle(removal)
-        for job in jobs:
-            self._mirror.forget(job)
+        kept = [path for job in jobs if (path := kept_folder(self._host.folder.landings, job)).exists()]
+        if kept:
+            yield from run_in_thread(self._host.loop, lambda: list(map(remove, kept)))
         yield from durable.recorded()
         if durable.failure:
             yield from self._make_way_for_removing({job for job in jobs if not durable.journal.is_borrowed(job)})
@@ -67,21 +78,29 @@ class Upkeep:
                 f"`clusterctl cancel` job {printing}, whose output fills it" if printing else "free some space there"
             )
             raise unavailable(f"the head's disk is still full\nThe removal is completed once you {advice}.")
+        # Its outputs cannot be told from the files that are only cached, which the next job can send again.
+        return (yield from self._blocks.collect(Rule(before=math.inf))) if has_deliveries else 0
+
+    def _needed(self) -> dict[int, int]:
+        """Give the finished jobs whose outputs an unfinished one has yet to find, each with such a one."""
+        journal = self._durable.journal
+        needed: dict[int, int] = {}
+        for job in self._view.active_jobs():
+            awaited = [row for row in map(journal.job, awaited_jobs(journal, job.id)) if row]
+            if any(has_files(journal, row) for row in awaited):
+                needed |= {row.id: job.id for row in awaited if not self._view.is_active(row.id)}
+        return needed
 
     def clean(self, clean: Clean) -> Coroutine[Cleaned]:
-        view, cache = self._view, self._store.cache
+        view = self._view
         jobs = {id for id in clean.jobs if (job := view.job(id)) and job.listed and not view.is_active(id)}
+        jobs -= self._needed().keys() if jobs else set()
         size = sum(each.value.size for each in view.stored_values() if each.kept and job_of(each.handle) in jobs)
         size += sum(map(self._durable.journal.weight, jobs))
         if not clean.dry_run:
-            yield from self.remove([Remove(job, ()) for job in sorted(jobs)])
-        # A job's code is uploaded before the job exists, so one may be on its way to any cluster that has nodes.
-        starts = [*(job.created for job in view.active_jobs()), *([view.now] if view.nodes() else [])]
-        before = min([clean.before, *(start - UNCLAIMED_SECONDS for start in starts)])
-        cached = sum(found.st_size for found in cache.blobs.listing().values() if found.st_mtime < before)
-        if cached and not clean.dry_run:
-            yield from run_in_thread(self._host.loop, lambda: cache.trim(before, limit=-1))
-        return Cleaned(size, cached)
+            size += yield from self.remove([Remove(job, ()) for job in sorted(jobs)])
+        cached = (yield from self._blocks.collect(Rule(clean.before, dry_run=clean.dry_run))) if clean.before else 0
+        return Cleaned(sorted(jobs), size, cached)
 
     def _make_way_for_removing(self, jobs: set[int]) -> Coroutine[None]:
         """Delete the output of these jobs at once, since their removal cannot be recorded before there is room."""

@@ -102,7 +102,7 @@ def environments_cache() -> Path:
 
 
 def write_json(path: Path, value: object) -> None:
-    with replacing(path) as file:
+    with replacing(path, flushed=False) as file:
         file.write(json.dumps(value).encode())
 
 
@@ -126,13 +126,13 @@ class ClusterFolder:
         self.head_lock = path / "head.lock"
         self.values = path / "values"
         self.files = path / "files"
-        self.stamps = path / "stamps"
+        self.landings = path / "landings"
         self.staged = path / "staged"  # This lists the hidden files that attempts have among the user's.
         self.endings = path / "endings"
         self.secrets = path / "secrets"
         self.entry = path / "entry"  # A client on another machine runs this script.
-        self.mirror = path / "mirror"
-        self.wheels = path.parent.parent / "wheels"  # All clusters share this and the next.
+        self.wheels = path.parent.parent / "wheels"  # All clusters share this and the next two.
+        self.stamps = path.parent.parent / "stamps"
         self.environments = path.parent.parent / "environments"
 
     @classmethod
@@ -170,11 +170,8 @@ class ClusterFolder:
         return self.config() if self.exists() else ClusterConfig("")
 
     def save(self, config: ClusterConfig) -> None:
-        with replacing(self.path / "cluster") as file:
+        with replacing(self.path / "cluster", flushed=not config.owner) as file:
             file.write(pack(config))
-            if not config.owner:
-                file.flush()
-                os.fsync(file.fileno())
 
     def head(self) -> Process | None:
         return _running(self.path / "head.json")

@@ -1,17 +1,18 @@
 """A node copies a running task's checkpoint home, at moments when that is whole."""
 
 import os
-import shutil
+import stat
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from clusterctl.base.files import Stamp, is_folder, remove, stamp, tree
-from clusterctl.data.blobs import describe
+from clusterctl.base.files import Stamp, is_folder, stamp, tree
+from clusterctl.node.versions import Seen, Versions
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.stored import Error, File
 from clusterctl.transport.coroutines import Coroutine, run_in_thread, until
 from clusterctl.transport.loop import EventLoop
+from clusterctl.trees.scan import Scanner
 
 # A checkpoint is looked at this often, and more often while a copy of it is due.
 LOOK_SECONDS = 0.5
@@ -22,23 +23,24 @@ _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
 
 _Stamps = dict[str, Stamp]  # They are by the paths at home.
 Writers = Callable[[], Mapping[str, bool]]  # This is `open_for_writing` for all of a node's tasks.
-Deliver = Callable[[Mapping[str, str], Sequence[File]], Coroutine[object]]
+Deliver = Callable[[Scanner, Sequence[Seen]], Coroutine[object]]
 
 
 class CheckpointFiles:
     """This follows the files of one attempt's checkpoint in its workspace. Its methods block."""
 
-    def __init__(self, workspace: Workspace, path: str, run: int, writers: Writers) -> None:
-        self.spool = f"{workspace.root}.checkpoint-{run}"  # A copy waits here while it travels.
+    def __init__(self, workspace: Workspace, path: str, writers: Writers) -> None:
+        self.path = path
+        self.spool = os.path.dirname(workspace.root)  # A copy waits on this disk while it travels.
         self.held = ""  # A process had this file open at the last look.
         self.closed_at = 0.0  # Its last version that no process had open was first seen so at this time.
-        self._home, self._top = path, os.path.realpath(workspace.here(path))
+        self._top = os.path.realpath(workspace.here(path))
         self._writers = writers
         self._logs: set[str] = set()  # These files of a folder are open for appending, and wait for the last copy.
         self._saved: _Stamps = {}
         self._seen = self._saved = self._closed = self._stamps()
-        self._at_home = self._describe(self._saved)
-        self._taken = self._saved, self._at_home
+        self._taken = self._saved
+        self._workspace = workspace
 
     def look(self) -> bool:
         """Note how it is now, and say whether that is as at the last look."""
@@ -46,7 +48,7 @@ class CheckpointFiles:
         if stamps != self._closed or self._logs:
             writers = self._writers()
             held = {path: writers[self._here(path)] for path in (*stamps, *self._logs) if self._here(path) in writers}
-            self._logs = {path for path, appends in held.items() if appends and path != self._home}
+            self._logs = {path for path, appends in held.items() if appends and path != self.path}
             self.held = min(held.keys() - self._logs, default="")
             stamps = self._without_logs(stamps)
             if not self.held and stamps != self._closed:
@@ -65,11 +67,8 @@ class CheckpointFiles:
         changed = [now for path, now in stamps.items() if now != sure.get(path) and not is_folder(self._here(path))]
         return all(now.changed_ns > now.modified_ns for now in changed)  # Such a file was renamed into place.
 
-    def take(self, last: bool) -> tuple[dict[str, str], list[File]] | None:
-        """Copy what has changed to the spool, unless it is being written, which cannot be if this is the `last` copy.
-
-        Give the copy of each path, and the files that have been removed.
-        """
+    def take(self, scanner: Scanner, versions: Versions, last: bool) -> list[Seen] | None:
+        """List all of it and copy what has changed, unless it is being written, which cannot be for the `last` copy."""
         if last:
             self._logs = set()
             self._seen = self._closed = self._stamps()
@@ -78,32 +77,37 @@ class CheckpointFiles:
         if (stamps := self._seen) != self._closed:
             return None
         if stamps == self._saved or not (stamps or last):
-            return {}, []
-        remove(self.spool)
-        os.mkdir(self.spool)
-        changed = {path: now for path, now in stamps.items() if now != self._saved.get(path)}
-        copies = {path: f"{self.spool}/{number}" for number, path in enumerate(changed)}
-        try:
-            files = {path: self._at_home[path] for path in stamps if path not in changed} | self._describe(changed)
-            for path, copy in copies.items():
-                self._copy(self._here(path), copy)
-        except FileNotFoundError:
-            return None
+            return []
+        changes: list[Seen] = []
+        for path, then in stamps.items():
+            file = versions.latest(path)
+            if file is None or then != self._saved.get(path):
+                try:
+                    file = self._copy(scanner, path)
+                except FileNotFoundError:
+                    return None
+            else:  # It is needed only if it is missing at home.
+                scanner.lent.add_file(file, self._here(path))
+            changes += [(versions.change(path, file), then)] if file else []
         if self._stamps() != stamps:
             return None
-        self._taken = stamps, files
-        return copies, [self._at_home[path] for path in sorted(self._at_home.keys() - stamps.keys(), reverse=True)]
+        self._taken = stamps
+        removed = set(versions.within(self.path)).difference(stamps, self._logs)
+        return changes + [(versions.change(path, None), None) for path in sorted(removed)]
 
-    def note_saved(self) -> None:
-        """Note that the copy which was taken last has been put in place at home."""
-        self._saved, self._at_home = self._taken
-        remove(self.spool)
+    def note_saved(self, changes: Sequence[Seen]) -> None:
+        """Note that the copy which was taken last has landed."""
+        self._saved = self._taken
+        for change, then in changes:
+            if change.new and not change.new.is_folder:
+                path = self._here(change.path).removeprefix(self._workspace.root)
+                self._workspace.note_sent(change.new._replace(path=path), then)
 
     def _here(self, path: str) -> str:
-        return self._top + path[len(self._home) :]
+        return self._top + path[len(self.path) :]
 
     def _stamps(self) -> _Stamps:
-        stamps = {self._home + path[len(self._top) :]: stamp(path, follow=False) for path in tree(self._top)}
+        stamps = {self.path + path[len(self._top) :]: stamp(path, follow=False) for path in tree(self._top)}
         return self._without_logs({path: now for path, now in stamps.items() if now})
 
     def _without_logs(self, stamps: _Stamps) -> _Stamps:
@@ -111,25 +115,18 @@ class CheckpointFiles:
         others = {path: now for path, now in stamps.items() if path not in self._logs}
         return others | {path: self._saved[path] for path in self._logs if path in self._saved}
 
-    def _describe(self, stamps: _Stamps) -> dict[str, File]:
-        places = {path: self._here(path) for path in stamps}
-        return {
-            path: describe(here, os.lstat(here), "" if is_folder(here) else "file")._replace(path=path)
-            for path, here in places.items()
-        }
-
-    def _copy(self, path: str, copy: str) -> None:
-        if is_folder(path):
-            os.mkdir(copy)
-            shutil.copymode(path, copy)
-        elif os.path.isfile(path) or os.path.islink(path):
-            shutil.copy2(path, copy, follow_symlinks=False)
+    def _copy(self, scanner: Scanner, path: str) -> File | None:
+        found = os.lstat(here := self._here(path))
+        if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            return None
+        return scanner.entry(here, found, copy=True)._replace(path=path)
 
 
 class Checkpointer:
     """This decides when an attempt's checkpoint is copied, and has `deliver` send it."""
 
-    def __init__(self, loop: EventLoop, files: CheckpointFiles, deliver: Deliver) -> None:
+    def __init__(self, loop: EventLoop, files: CheckpointFiles, versions: Versions, deliver: Deliver) -> None:
+        self._versions = versions
         self._loop = loop
         self._files = files
         self._deliver = deliver
@@ -169,22 +166,23 @@ class Checkpointer:
         self.stop()
         while self._busy:
             yield
-        try:
-            alive_at = self._ended - _DOUBT_SECONDS
-            if (yield from run_in_thread(self._loop, lambda: self._files.is_whole(error, alive_at))):
-                yield from self._save(last=alone)
-        finally:
-            self._loop.in_thread(lambda: remove(self._files.spool))
+        alive_at = self._ended - _DOUBT_SECONDS
+        if (yield from run_in_thread(self._loop, lambda: self._files.is_whole(error, alive_at))):
+            yield from self._save(last=alone)
 
     def _save(self, last: bool) -> Coroutine[bool]:
         """Take a copy and send it. Say whether all is saved."""
-        files, running = self._files, not self._ended
-        if (taken := (yield from run_in_thread(self._loop, lambda: files.take(last)))) is None:
-            return False
-        if any(taken):
-            doubt = files.closed_at + _DOUBT_SECONDS - time.monotonic()
-            if running and (yield from until(lambda: self._ended, doubt)):
+        files, running, versions = self._files, not self._ended, self._versions
+        with versions.sending() as claim:
+            yield from until(lambda: claim([files.path]))
+            scanner = Scanner(copies_in=files.spool)
+            changes = yield from run_in_thread(self._loop, lambda: files.take(scanner, versions, last))
+            if changes is None:
                 return False
-            yield from self._deliver(*taken)
-            yield from run_in_thread(self._loop, files.note_saved)
+            if changes:
+                doubt = files.closed_at + _DOUBT_SECONDS - time.monotonic()
+                if running and (yield from until(lambda: self._ended, doubt)):
+                    return False
+                yield from self._deliver(scanner, changes)
+                files.note_saved(changes)
         return True

@@ -28,12 +28,10 @@ from clusterctl.protocol.node import (
     Ack,
     Assign,
     Attempt,
-    DataSource,
     EndJob,
     FindAttempt,
     Forget,
     FoundAttempt,
-    FoundFiles,
     Free,
     Health,
     Hello,
@@ -49,13 +47,14 @@ from clusterctl.protocol.node import (
 )
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.stored import ALLOCATION_ENDED, HEAD, TRIAL, Build, Error, Machine, Spec
+from clusterctl.protocol.trees import FoundFiles, GivePieces, Pieces, Upstream
 from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
 from clusterctl.transport.link import Data, Link
 from clusterctl.transport.transfers import Reply, Transfers
 
 # A task that is stopped for the end of its allocation has this long after SIGTERM to save its checkpoint.
 SAVING_SECONDS = 30.0
-ANSWERS = Vocabulary(Ok, Error, FoundFiles, DataSource, Build)  # The head answers a node's questions with these.
+ANSWERS = Vocabulary(Ok, Error, FoundFiles, Upstream, Build)  # The head answers a node's questions with these.
 
 
 class NodeIO(NamedTuple):
@@ -157,6 +156,13 @@ class NodeController:
         self.pool.forget_secrets({spec.secrets for spec in specs})
         self._io.datasets.prune(specs)
         self._io.environments.prune(specs, [runner.launch for runner in self.pool.runners.values()])
+
+    def trim(self) -> None:
+        """Remove from the disk what no job here needs, and has not for a while."""
+        specs = [*self.specs.values(), *(attempt.spec for attempt in self.attempts())]
+        runners = (runner.key.environment for runner in self.pool.runners.values() if runner.key)
+        self._io.directories.trim([*(spec.environment for spec in specs), *runners])
+        self._io.files.loop.in_thread(self._io.datasets.trim)
 
     def _prune_directories(self, for_job: int = 0) -> None:
         held = [runner.directory for runner in self.pool.runners.values() if runner.residents]
@@ -340,6 +346,8 @@ class NodeController:
             self._heartbeat.on_ack(sender, message, self._io.clock())
         elif isinstance(message, Free):  # Another rank has taken a collective's message.
             self._on_free(Free(list(filter(is_collective_key, message.keys))))
+        elif isinstance(message, GivePieces | Pieces):
+            self._io.files.blocks.exchange.receive(message, data, reply, self._io.files.loop)
         else:
             self._io.transfers.receive(message, data, sender, reply)
 

@@ -1,24 +1,28 @@
 """These classes bring a job's project to a node: its code always, and its data if the real folder cannot be seen."""
 
+import contextlib
+import functools
 import itertools
-import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from clusterctl.base.files import check_room
-from clusterctl.data.blobs import BlobDirectory, read_manifest
+from clusterctl.node.blocks import NodeBlocks
+from clusterctl.node.code import CodeFolder
+from clusterctl.node.versions import Versions
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
-from clusterctl.protocol.node import FindFiles, FindProject, Peer
-from clusterctl.protocol.stored import HEAD, Environment, Error, File, Spec
-from clusterctl.transport.coroutines import Coroutine, Coroutines, answer_to, node_fault, run_in_thread
+from clusterctl.protocol.stored import Environment, Error, File, Spec
+from clusterctl.protocol.trees import FindFiles, FindProject
+from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, node_fault, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
-from clusterctl.transport.transfers import FIRST_CHUNK_BYTES, Transfers
+from clusterctl.trees.entries import blocks_in, files_in
+from clusterctl.trees.fetch import Unavailable
 
 IDLE_WORKSPACES = 2
-# Another node on this disk may be about to use what was touched more recently.
-CACHED_SECONDS = 3600.0
+# A task's own files are asked for this often, if they keep changing at home while they travel.
+_ASKINGS = 3
+_LOST = "the head no longer has the project's files\nSubmit the job again."
 
 _Key = tuple[int, Environment]
 
@@ -30,7 +34,8 @@ class JobDirectory:
         self.ready = ready
         self.error: Error | None = None
         self.workspace: Workspace | None = None
-        self.keys: set[str] = set()  # These name the code that runners may yet import.
+        self.versions = Versions()
+        self.taken: Memo[str, None] = Memo()  # These trees have been noted among its versions.
 
     @property
     def root(self) -> str:
@@ -41,25 +46,18 @@ HOME = JobDirectory(ready=True)  # This is the real folder, on the head's own ma
 
 
 class JobDirectories:
-    """This class prepares job directories. Workspaces go in `folder`. A node `at_home` is on the head's machine."""
+    """Prepares job directories in the node's `scratch` folder. A node `at_home` is on the head's machine."""
 
     def __init__(
-        self,
-        loop: EventLoop,
-        coroutines: Coroutines,
-        link: Link,
-        cache: BlobDirectory,
-        transfers: Transfers,
-        folder: Path,
-        at_home: bool,
+        self, loop: EventLoop, coroutines: Coroutines, link: Link, blocks: NodeBlocks, scratch: Path, at_home: bool
     ) -> None:
+        self.code = CodeFolder(scratch / "code", blocks)
         self._at_home = at_home
         self._loop = loop
         self._coroutines = coroutines
         self._link = link
-        self._cache = cache
-        self._transfers = transfers
-        self._folder = folder
+        self._blocks = blocks
+        self._folder = scratch / "work"
         self._directories: dict[_Key, JobDirectory] = {}
         self._workspaces: list[Workspace] = []  # The one used longest ago comes first.
         self._held: set[Workspace | None] = set()
@@ -75,9 +73,9 @@ class JobDirectories:
 
     def of(self, spec: Spec, on_ready: Callable[[], object]) -> JobDirectory:
         """Return the directory for the tasks of this spec. A new one calls back when it is ready."""
-        if self.is_in_place(spec):
+        key, code = _key(spec), spec.environment.code
+        if self.is_in_place(spec) and (not code or code in self.code.trees):
             return HOME
-        key = _key(spec)
         if key not in self._directories:
             self._directories[key] = directory = JobDirectory(ready=False)
             self._coroutines.start(self._prepare(directory, spec, on_ready))
@@ -85,13 +83,27 @@ class JobDirectories:
 
     def borrow(self, workspace: Workspace, question: FindFiles, checkpoint: str) -> Coroutine[Sequence[str]]:
         """Bring a task's own files to its workspace, and return the paths to give back."""
-        files: Sequence[File] = (yield from answer_to(self._link, question)).files
-        yield from self._fetch((yield from run_in_thread(self._loop, lambda: workspace.lacking(files, checkpoint))))
-        return (yield from run_in_thread(self._loop, lambda: workspace.lend(files, checkpoint)))
+
+        def bring(files: Sequence[File]) -> list[str]:
+            self._blocks.prefetch(blocks_in(workspace.lacking(files, checkpoint)))  # Other tasks need not wait for it.
+            return workspace.lend(files, self._blocks.fetch, checkpoint)
+
+        for _ in range(_ASKINGS):
+            files = (yield from answer_to(self._link, question)).files
+            with contextlib.suppress(Unavailable):
+                return (yield from run_in_thread(self._loop, functools.partial(bring, files)))
+        raise unavailable("the task's files keep changing while they are sent, or the head no longer has them")
+
+    def note_taken(self, directory: JobDirectory, tree: str) -> Coroutine[None]:
+        """Learn what was at a spec's outputs when it was submitted."""
+        note = run_in_thread(self._loop, lambda: directory.versions.note_taken(files_in(self._blocks.read(tree))))
+        directory.taken.keep(lambda other: other == tree)
+        return directory.taken.get(tree, note)
 
     def give_back(self, workspace: Workspace, paths: Sequence[str], keep: bool) -> None:
         """Say that a task is done with what `borrow` brought."""
-        self._loop.in_thread(lambda: workspace.take_back(paths, keep))
+        workspace.note_returned(paths, keep)
+        self._loop.in_thread(workspace.catch_up)
 
     def prune(
         self, specs: Iterable[Spec], busy: Iterable[JobDirectory], held: Iterable[JobDirectory], job: int
@@ -111,27 +123,33 @@ class JobDirectories:
             self._workspaces.remove(workspace)
             self._loop.in_thread(workspace.remove)
 
-    def trim(self) -> None:
-        """Remove old project files from the cache if it is too large."""
-        if not self._at_home:  # There the cache is the head's.
-            keep = set().union(*(directory.keys for directory in self._directories.values()))
-            self._loop.in_thread(lambda: self._cache.trim(time.time() - CACHED_SECONDS, keep))
+    def trim(self, environments: Iterable[Environment]) -> None:
+        """Remove the code that none of those environments has, and old blocks if there are too many."""
+        wanted = {environment.code for environment in (*environments, *(key[1] for key in self._directories))}
+        self._loop.in_thread(self.code.keep(wanted))
+        self._loop.in_thread(self._blocks.trim)
 
     def _prepare(self, directory: JobDirectory, spec: Spec, on_ready: Callable[[], object]) -> Coroutine[None]:
-        job, environment = _key(spec)[0], spec.environment
+        job, environment, blocks = _key(spec)[0], spec.environment, self._blocks
         try:
-            manifest = (yield from answer_to(self._link, FindProject(spec.id))).text
-            code = yield from self._fetch_all(environment.code)
-            directory.keys = {environment.code, *(file.key for file in code)}
+            manifest = "" if self.is_in_place(spec) else (yield from answer_to(self._link, FindProject(spec.id))).text
+            if environment.code and environment.code not in self.code.trees:
+                yield from run_in_thread(self._loop, lambda: self.code.add(environment.code))
             if manifest:
-                files = yield from self._fetch_all(manifest)
                 workspace = directory.workspace = self._workspace_for(job, manifest)
                 was_its_own, workspace.job, workspace.manifest = workspace.job == job, 0, manifest
-                yield from run_in_thread(
-                    self._loop,
-                    lambda: workspace.update(files) if was_its_own else workspace.reset(files, environment.folder),
-                )
-                workspace.job = job
+
+                def copy() -> None:
+                    files = files_in(blocks.read(manifest))
+                    if was_its_own:
+                        workspace.update(files, blocks.fetch)
+                    else:
+                        workspace.reset(files, blocks.fetch, environment.folder)
+
+                yield from run_in_thread(self._loop, copy)
+                workspace.job, directory.versions = job, workspace.versions
+        except Unavailable:
+            directory.error = unavailable(_LOST).error
         except RequestError as error:
             directory.error = error.error
         except OSError as error:
@@ -151,7 +169,7 @@ class JobDirectories:
         used = {directory.workspace for directory in self._directories.values()}
         own = [workspace for workspace in self._workspaces if workspace.job == job and workspace not in used]
         idle = sorted(self._idle(), key=lambda workspace: workspace.manifest == manifest)
-        workspace = (own or idle or [Workspace(self._folder.resolve() / str(next(self._names)), self._cache)])[-1]
+        workspace = (own or idle or [Workspace(self._folder.resolve() / str(next(self._names)))])[-1]
         self._workspaces = [*(other for other in self._workspaces if other is not workspace), workspace]
         return workspace
 
@@ -159,33 +177,11 @@ class JobDirectories:
         used = {directory.workspace for directory in self._directories.values()} | self._held
         return [workspace for workspace in self._workspaces if workspace not in used]
 
-    def _fetch_all(self, manifest: str) -> Coroutine[Sequence[File]]:
-        """Bring a manifest and all its files into the cache, and return its list of files."""
-        yield from self.fetch_blob(manifest)
-        files = yield from run_in_thread(self._loop, lambda: read_manifest(self._cache, manifest))
-        yield from self._fetch(files)
-        return files
-
-    def fetch_blob(self, key: str) -> Coroutine[Path]:
-        """Bring one of the head's files into the cache, and return its place there."""
-        yield from self._fetch([File("", key, FIRST_CHUNK_BYTES)])
-        return self._cache.path / key
-
-    def _fetch(self, files: Iterable[File]) -> Coroutine[None]:
-        sizes = {file.key: file.size for file in files if file.key}
-
-        def lacking() -> dict[str, int]:
-            return {key: size for key, size in sizes.items() if not self._cache.touch(key)}
-
-        while sizes and (sizes := (yield from run_in_thread(self._loop, lacking))):
-            if (size := sum(sizes.values())) > FIRST_CHUNK_BYTES:
-                check_room(self._cache.path, size)
-            failures = yield from self._transfers.pull_all(sizes, Peer(HEAD))
-            for failure in failures.values():  # Mere silence is no failure: the head may come back.
-                if failure.error:
-                    raise failure.error
-                if failure.missing:
-                    raise unavailable("the head no longer has the project's files\nSubmit the job again.")
+    def read_block(self, key: str) -> Coroutine[bytes]:
+        try:
+            return (yield from run_in_thread(self._loop, lambda: self._blocks.read(key)))
+        except Unavailable:
+            raise unavailable(_LOST) from None
 
 
 def _key(spec: Spec) -> _Key:

@@ -296,8 +296,7 @@ class Environments:
     ) -> Coroutine[None]:
         job, software = key
         try:
-            path = yield from self._directories.fetch_blob(software)
-            recipe, builds = unpack(path.read_bytes(), Software)
+            recipe, builds = unpack((yield from self._directories.read_block(software)), Software)
             build: Build | None = None
             used = self._own()
             if recipe.program or not suits_every_node(recipe):

@@ -13,6 +13,7 @@ from clusterctl.base.files import log, take_lock
 from clusterctl.base.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import Process
 from clusterctl.launch.folders import JOB_ENDED, ClusterFolder, NodeFolder
+from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
@@ -60,11 +61,12 @@ class NodeDaemon:
         store, coroutines = NodeStore(folder, config), Coroutines()
         monitor = Monitor(loop, self._log, is_slurm_node=not config.listen)
         transfers = Transfers(store, peers.send, time.monotonic)
-        workspaces, trees = folder.scratch / "work", folder.scratch / "data"
-        directories = JobDirectories(loop, coroutines, link, store.files, transfers, workspaces, near)
-        itself = Peer(config.name, peers.address)
-        datasets = DataSets(loop, link, transfers, directories, store.blocks, itself, store.data_folder, trees)
-        files = FileIO(loop, link, itself, store.exports, bool(peers.host), _open_for_writing)
+        # On the head's machine, the head's own store is the cache.
+        cache = folder.scratch / "blocks" if near else Path(config.cache)
+        blocks = NodeBlocks(loop, link, peers, Peer(config.name, peers.address), cache)
+        directories = JobDirectories(loop, coroutines, link, blocks, folder.scratch, near)
+        datasets = DataSets(loop, link, blocks, Path(config.cache).with_name("data"), f"{config.cluster}-{config.name}")
+        files = FileIO(loop, link, blocks, bool(peers.host), _open_for_writing)
         environments = Environments(loop, coroutines, link, transfers, directories, store, folder)
         link.expect({TakeSurvey: environments.on_survey})
         spawner = ProcessSpawner(loop, str(path), folder.mark)
@@ -73,7 +75,8 @@ class NodeDaemon:
         cpus, memory = capacity(is_slurm_node=not config.listen)
         python = "{}.{}".format(*sys.version_info)
         machine = Machine(os.getpid(), python, config.workers or cpus, memory, (), peers.address)
-        configure = Configure(Environment(), config.name, peers.host, "", config.cache, (), f"{folder.scratch}/frozen")
+        code, frozen = str(directories.code.path), f"{folder.scratch}/frozen"
+        configure = Configure(Environment(), config.name, peers.host, "", code, (), frozen)
         self._controller: NodeController = NodeController(int.from_bytes(os.urandom(7)) + 1, machine, configure, io)
         self._terminals = Terminals(loop, link, coroutines, str(path), self._controller)
         monitor.find_gpus()  # This can be slow, so it comes once the runners are starting.
@@ -108,6 +111,8 @@ class NodeDaemon:
         self._controller.pool.retire_all()
         processes.end(lambda: processes.trees([Process.current()], self._folder.mark), grace)
         self._folder.clear()
+        with contextlib.suppress(OSError):
+            self._io.datasets.close()
         if not self._config.listen:
             with contextlib.suppress(OSError):
                 self._folder.allocation.write_text(f"{os.environ.get('SLURM_JOB_ID')} {JOB_ENDED}")
@@ -125,8 +130,7 @@ class NodeDaemon:
             self._terminals.tick(now)
             self._check_head(now)
         if self._ticks % TICKS_PER_TRIM == 0:
-            io.directories.trim()
-            io.datasets.trim()
+            self._controller.trim()
         self._ticks += 1
 
     def _dial(self, identity: bytes) -> Socket:

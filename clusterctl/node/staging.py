@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from clusterctl.base.limits import KIB, UNCONFIRMED_BYTES
 from clusterctl.node.activity import AttemptActivity
@@ -15,23 +16,14 @@ from clusterctl.node.task_files import FileIO, TaskFiles
 from clusterctl.protocol.answers import RequestError, host_trouble
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import attachments_of, handle_text
-from clusterctl.protocol.node import (
-    Assign,
-    Attempt,
-    Done,
-    Dropped,
-    FindFiles,
-    HeldAttempt,
-    Input,
-    Printed,
-    Returned,
-    Stored,
-)
+from clusterctl.protocol.node import Assign, Attempt, Done, Dropped, HeldAttempt, Input, Printed, Returned, Stored
 from clusterctl.protocol.runner import Collect
 from clusterctl.protocol.stored import CALL, MATCHED, METRICS, REPORTED, STDERR, Attachment, Error, Spec
+from clusterctl.protocol.trees import FindFiles
 from clusterctl.transport.coroutines import Coroutine, Coroutines, node_fault, run_in_thread
 from clusterctl.transport.transfers import PullFailed, Transfers
 
+T = TypeVar("T")
 # This much of what a task printed last is searched for the names of files that it lacked.
 _LAST_WORDS_BYTES = 4 * KIB
 # An attempt that lacks inputs or files is STAGING while they are brought. One that lacks none stays UNSTAGED.
@@ -109,7 +101,7 @@ class Staging:
         running: Callable[[], Iterable[LocalAttempt]],
     ) -> None:
         self._io = io
-        self._peer = io.peer
+        self._peer = io.blocks.itself
         self._link = io.link
         self._datasets = datasets
         self._coroutines = coroutines
@@ -130,6 +122,8 @@ class Staging:
         self._locate_inputs(attempt)
         spec = attempt.spec
         if attempt.lacking() or spec.watched or (spec.data and not self._directories.is_in_place(spec)):
+            return True
+        if spec.taken and not self._directories.is_in_place(spec):
             return True
         return bool(spec.files and attempt.directory.workspace and self._files_to_borrow(attempt))
 
@@ -161,6 +155,8 @@ class Staging:
         if not self._directories.is_in_place(attempt.spec):
             attempt.data_places = yield from self._datasets.places(attempt.spec)
             files.data_paths = dict(zip(attempt.data_places, (data.path for data in attempt.spec.data), strict=True))
+        if attempt.spec.taken and not self._directories.is_in_place(attempt.spec):
+            yield from self._directories.note_taken(attempt.directory, attempt.spec.taken)
         if workspace and (question := self._files_to_borrow(attempt)):
             attempt.borrowed = yield from self._directories.borrow(workspace, question, files.checkpoint)
         if attempt.spec.watched:
@@ -172,10 +168,12 @@ class Staging:
     def _files_to_borrow(self, attempt: LocalAttempt) -> FindFiles | None:
         files, workspace = self._files_of(attempt), attempt.directory.workspace
         paths = [path for path in files.invocation.sends if workspace and path not in workspace.listed]
-        return FindFiles(paths, attempt.task) if paths or files.checkpoint or files.invocation.awaits else None
+        is_repeat = attempt.message.attempt > 1 and bool(files.outputs)
+        is_due = paths or is_repeat or files.checkpoint or files.invocation.awaits
+        return FindFiles(paths, attempt.task, is_repeat) if is_due else None
 
     def _files_of(self, attempt: LocalAttempt) -> TaskFiles:
-        attempt.files = attempt.files or TaskFiles(self._io, attempt.spec, attempt.message, attempt.directory.workspace)
+        attempt.files = attempt.files or TaskFiles(self._io, attempt.spec, attempt.message, attempt.directory)
         return attempt.files
 
     def _locate_inputs(self, attempt: LocalAttempt) -> None:
@@ -245,11 +243,21 @@ class Staging:
         self._link.send(Returned(attempt.id, attempt.task))
 
     def report(self, attempt: LocalAttempt, done: Done) -> None:
-        """Tell the head how an attempt ended. One that failed leaves no value behind."""
-        if attempt.masker:
-            for stream, data in attempt.masker.flush().items():
-                self._record(attempt, attempt.task, stream, data)
-            done = done._replace(error=done.error and attempt.masker.error(done.error))
+        """Tell the head how an attempt ended."""
+        self._conclude(attempt, done := self._masked(attempt, done))
+        self._reported.append(attempt)
+        self._link.keep(done)
+
+    def _masked(self, attempt: LocalAttempt, done: Done) -> Done:
+        """Send the last of what it printed, and keep its secrets out of its error."""
+        if not attempt.masker:
+            return done
+        for stream, data in attempt.masker.flush().items():
+            self._record(attempt, attempt.task, stream, data)
+        return done._replace(error=done.error and attempt.masker.error(done.error))
+
+    def _conclude(self, attempt: LocalAttempt, done: Done) -> None:
+        """Let go of an attempt. One that failed leaves no value behind."""
         if done.error:
             for key in attempt.reserved:
                 self._store.discard(key)
@@ -257,58 +265,63 @@ class Staging:
             self.release(attempt)
         if attempt.spec.terminal:
             attempt.outcome = done
-        self._reported.append(attempt)
-        self._link.keep(done)
 
     def finish(self, attempt: LocalAttempt, done: Done) -> None:
-        """Report the end of an attempt that has run, once the head has staged its files."""
+        """Report the end of an attempt that has run, together with its files."""
         if attempt.activity and attempt.task:
             self.tell_activity(attempt, done.seconds, last=True)
             done = attempt.activity.added_to(done)
         if done.error:
             done = done._replace(error=attempt.environment.explain(done.error, attempt.last_words))
-        if not (attempt.outputs or attempt.spec.watched or (done.error and attempt.directory.workspace)):
+        if not (attempt.outputs or done.staged or attempt.spec.watched or (done.error and attempt.directory.workspace)):
             self.report(attempt, done)
             return
         # This cannot wait for the coroutine's first step, since a greeting that left it out would have it run again.
         self._delivering[attempt.id] = attempt
-        if done.error:
-            for neighbour in self._neighbours(attempt):
-                neighbour.failed_neighbours.append(self._files_of(attempt))
         self._coroutines.start(self._deliver(attempt, done))
 
     def _deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
-        try:
-            done = yield from self._send_files(attempt, done)
-        except Exception as cause:
-            fault = node_fault("send the task's files", cause)
-            if done.error:
-                self._remark(attempt, fault.message)
-            done = done._replace(values=(), error=done.error or fault)
-        del self._delivering[attempt.id]
-        self.report(attempt, done)
-
-    def _send_files(self, attempt: LocalAttempt, done: Done) -> Coroutine[Done]:
-        files, error = self._files_of(attempt), done.error
-        alone = not any(other.checkpoint == files.checkpoint for other in self._neighbours(attempt, ended=False))
-        steps = [files.checkpointer.save_at_last(error, alone)] if files.checkpointer else []
-        steps += [] if error else [files.send({home: path for path, home in attempt.outputs})]
-        steps += [self._send_artifacts(attempt, files)] if attempt.spec.watched else []
-        for step in steps:
-            if problem := (yield from _failure_of(step)):
-                if error:
-                    self._remark(attempt, problem.message)
-                error = error or problem
+        files, artifacts = self._files_of(attempt), {}
         is_copy = attempt.directory.workspace and not attempt.spec.environment.away  # The head has the original.
         if done.error and done.error.kind in ("raised", "exited", "invalid") and is_copy:
             with contextlib.suppress(RequestError, OSError):
-                error = yield from files.explain(done.error, attempt.last_words)
-        if contested := (yield from files.settle_contests(lambda: self._neighbours(attempt))):
-            self._link.keep(contested)
-        staged = [*done.staged, *files.staged()]
-        return done._replace(values=() if error else done.values, error=error, staged=staged)
+                done = done._replace(error=(yield from files.explain(done.error, attempt.last_words)))
+        if files.checkpointer:
+            alone = not any(other.checkpoint == files.checkpoint for other in self._neighbours(attempt))
+            done, _ = yield from self._trying(attempt, done, files.checkpointer.save_at_last(done.error, alone))
+        if attempt.spec.watched:
+            done, found = yield from self._trying(attempt, done, self._find_artifacts(attempt, files))
+            artifacts = found or {}
+        self.release(attempt)  # The head may send the task's next attempt before it answers.
+        done, is_taken, neighbours = self._masked(attempt, done), None, self._neighbours(attempt)
+        if not done.error:
+            sources = artifacts | {home: path for path, home in attempt.outputs}
+            done, is_taken = yield from self._trying(attempt, done, files.send(sources, done, neighbours))
+        if done.error:
+            done = self._masked(attempt, done)
+            done, is_taken = yield from self._trying(attempt, done, files.send(artifacts, done, neighbours))
+        del self._delivering[attempt.id]
+        if is_taken:
+            self._conclude(attempt, done)
+        else:
+            self.report(attempt, done)
 
-    def _send_artifacts(self, attempt: LocalAttempt, files: TaskFiles) -> Coroutine[None]:
+    def _trying(self, attempt: LocalAttempt, done: Done, step: Coroutine[T]) -> Coroutine[tuple[Done, T | None]]:
+        """Take a step of a delivery. If it fails, so does the attempt, unless that has an error of its own."""
+        try:
+            return done, (yield from step)
+        except RequestError as refusal:
+            problem = refusal.error
+        except OSError as error:
+            message = f"cannot read the output {error.filename or 'files'}: {error.strerror}"
+            problem = Error("invalid", "OutputMismatch", message)
+        except Exception as cause:
+            problem = node_fault("send the task's files", cause)
+        if done.error:
+            self._remark(attempt, problem.message)
+        return done._replace(values=(), staged=(), error=done.error or problem), None
+
+    def _find_artifacts(self, attempt: LocalAttempt, files: TaskFiles) -> Coroutine[dict[str, str]]:
         def find() -> tuple[dict[str, str], list[Attachment]]:
             sources, reports = files.find_artifacts()
             if masker := attempt.masker:
@@ -318,11 +331,11 @@ class Staging:
         sources, reports = yield from run_in_thread(self._io.loop, find)
         if reports:
             self.attach(attempt, REPORTED, reports)
-        yield from files.send(sources)
+        return sources
 
-    def _neighbours(self, attempt: LocalAttempt, ended: bool = True) -> list[TaskFiles]:
-        """Give the files of the other attempts in the same directory, also of those that have `ended` unreported."""
-        others = (*self._running(), *(self._delivering.values() if ended else ()))
+    def _neighbours(self, attempt: LocalAttempt) -> list[TaskFiles]:
+        """Give the files of the other attempts that are running in the same directory."""
+        others = self._running()
         beside = (other for other in others if other is not attempt and other.directory is attempt.directory)
         return [self._files_of(other) for other in beside if other.spec.files]
 
@@ -344,15 +357,3 @@ class Staging:
             # The later calls of a Python client often wait for the same files.
             self._directories.give_back(workspace, attempt.borrowed, keep=attempt.spec.kind == CALL)
             attempt.borrowed = ()
-
-
-def _failure_of(step: Coroutine[None]) -> Coroutine[Error | None]:
-    try:
-        yield from step
-    except RequestError as refusal:
-        return refusal.error
-    except OSError as error:
-        return Error(
-            "invalid", "OutputMismatch", f"cannot read the output {error.filename or 'files'}: {error.strerror}"
-        )
-    return None

@@ -5,34 +5,21 @@ from pathlib import Path
 
 from clusterctl.base import system
 from clusterctl.base.limits import MIB
-from clusterctl.data.blobs import FILE_PREFIX, BlobDirectory
+from clusterctl.data.blobs import BlobDirectory
 from clusterctl.launch.folders import NodeConfig, NodeFolder
-from clusterctl.protocol.ids import PACKAGE_PREFIX, is_block_key
-from clusterctl.transport.transfers import Extent
+from clusterctl.protocol.ids import PACKAGE_PREFIX
 
 MEMORY_SHARE = 0.3  # Values may take this share of the machine's memory, unless --store-memory says otherwise.
 # Other programs need shared memory too, and a container may have only 64 MiB.
 _SPARED_BYTES = 16 * MIB
 
 
-class Blocks:
-    """This says where on this node each block of a data set lies, and where those that are on their way belong."""
-
-    def __init__(self) -> None:
-        self.held: dict[str, Extent] = {}
-        self.expected: dict[str, Extent] = {}
-
-
 class NodeStore:
-    """Besides values, the store finds project files, outputs, blocks, and the values of a head on the same machine."""
+    """Besides values, the store finds packages on their way in, and the values of a head on the same machine."""
 
     def __init__(self, folder: NodeFolder, config: NodeConfig) -> None:
         *memory, disk = map(BlobDirectory, folder.value_folders())
-        self.files = BlobDirectory(Path(config.cache))
-        self.data_folder = Path(config.cache).with_name("data")
         self.archives = BlobDirectory(folder.scratch / "archives")  # Packages lie here until they are unpacked.
-        self.exports: dict[str, Path] = {}  # Output files are listed here while the head fetches them.
-        self.blocks = Blocks()
         self._memory = memory[0] if memory else None
         self._disk = disk
         self._heads = BlobDirectory(Path(config.head_folder, "values")) if config.head_folder else None
@@ -45,22 +32,15 @@ class NodeStore:
         """Return the bytes of all the values that are held."""
         return sum(size for _, size in self.held.values())
 
-    def find(self, key: str) -> Path | Extent | None:
-        if is_block_key(key):
-            extent = self.blocks.held.get(key)
-            return extent if extent and extent.path.exists() else None
+    def find(self, key: str) -> Path | None:
         if key in self.held:
             if os.path.exists(path := self.held[key][0].path / key):
                 return path
             self.discard(key)  # It was removed, as systemd does in shared memory when its owner logs out.
-        if key.startswith(FILE_PREFIX):
-            return self.files.find(key)
-        return self.exports.get(key) or (self._heads.find(key) if self._heads else None)
+        return self._heads.find(key) if self._heads else None
 
-    def reserve(self, key: str, size: int, on_disk: bool = False) -> Path | Extent:
+    def reserve(self, key: str, size: int, on_disk: bool = False) -> Path:
         """Return the place at which to write a blob before `add`."""
-        if is_block_key(key):
-            return self.blocks.expected[key]
         if cache := self._cache_for(key):
             return cache.reserve(key)
         self.discard(key)
@@ -74,8 +54,6 @@ class NodeStore:
     def add(self, key: str) -> None:
         if cache := self._cache_for(key):
             cache.add(key)
-        elif is_block_key(key):
-            self.blocks.held[key] = self.blocks.expected[key]
         elif key in self._writing:
             self._writing[key][0].add(key)
             self.held[key] = self._writing.pop(key)
@@ -96,7 +74,7 @@ class NodeStore:
         return [key for key in (*self.held, *self._writing) if key.startswith(prefixes)] if prefixes else []
 
     def _cache_for(self, key: str) -> BlobDirectory | None:
-        return self.files if key.startswith(FILE_PREFIX) else self.archives if key.startswith(PACKAGE_PREFIX) else None
+        return self.archives if key.startswith(PACKAGE_PREFIX) else None
 
     def _fits(self, memory: BlobDirectory, size: int) -> bool:
         disk = os.statvfs(memory.path.parent)

@@ -3,33 +3,36 @@
 import contextlib
 import functools
 import glob
-import itertools
 import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from clusterctl.base.files import Stamp, stamp, stamp_of
+from clusterctl.base.files import stamp_of
 from clusterctl.base.limits import REPORT_BYTES
-from clusterctl.data.blobs import describe
 from clusterctl.data.changes import Changes
-from clusterctl.data.outputs import Whereabouts, anchored, covers, invocation_for, is_within
+from clusterctl.data.outputs import Selection, Whereabouts, anchored, covers, invocation_for, is_within
+from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.checkpoints import Checkpointer, CheckpointFiles, Writers
-from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.ids import output_key
-from clusterctl.protocol.node import Attempt, Contested, Deliver, FindLeftOut, Peer
-from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Attachment, Error, File, Spec
-from clusterctl.transport.coroutines import Coroutine, answer_to, run_in_thread
+from clusterctl.node.directories import JobDirectory
+from clusterctl.node.versions import Seen
+from clusterctl.protocol.answers import RequestError
+from clusterctl.protocol.codec import pack
+from clusterctl.protocol.node import Attempt, Done, FindLeftOut
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Attachment, Error, Spec
+from clusterctl.protocol.trees import CHANGED, Deliver
+from clusterctl.transport.coroutines import Coroutine, answer_to, run_in_thread, until
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
+from clusterctl.trees.scan import Scanner
 
 # A message may have a path in quotes, between colons, or as a word.
 _PATH_FORMS = (r"'([^']+)'", r'"([^"]+)"', r"\u2018([^\u2019]+)", r": ([^:]+)(?=:)", r"""([^\s'"`:;,()<>|=]*[\w*])""")
 _MOST_WORDS = 200
 _WRITING_SECONDS = 15.0
+_SCANS = 3
 
 
 class FileIO(NamedTuple):
@@ -37,30 +40,21 @@ class FileIO(NamedTuple):
 
     loop: EventLoop
     link: Link
-    peer: Peer
-    exports: dict[str, Path]  # The head can pull these files, by key.
+    blocks: NodeBlocks
     remote: bool
     writers: Writers
-
-
-class _Export(NamedTuple):
-    """This is a file that is offered to the head, with how it looked at that time."""
-
-    file: File
-    path: str
-    stamp: Stamp
 
 
 class TaskFiles:
     """This holds what a node knows of the files of one attempt."""
 
-    def __init__(self, io: FileIO, spec: Spec, attempt: Attempt, workspace: Workspace | None) -> None:
+    def __init__(self, io: FileIO, spec: Spec, attempt: Attempt, directory: JobDirectory) -> None:
+        workspace = directory.workspace
         self.invocation = invocation = invocation_for(spec, attempt.payload)
         self.task = attempt.task
         self.outputs = anchored(invocation.outputs, spec.environment.folder)  # These are the paths at home.
         self.checkpoint = next((out.pattern for out in self.outputs if out.role == CHECKPOINT and workspace), "")
         self.can_resume = not spec.options.at_most_once and any(out.role == CHECKPOINT for out in self.outputs)
-        self.failed_neighbours: list[TaskFiles] = []  # These failed beside it, and may have left files unfinished.
         self.checkpointer: Checkpointer | None = None
         self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
         self._io = io
@@ -68,8 +62,8 @@ class TaskFiles:
         self._workspace = workspace
         self._where = Whereabouts(spec.environment.folder, workspace.root if workspace else "", io.remote)
         self._artifacts: list[tuple[str, Changes]] = []  # Each has its role.
-        self._sent: dict[str, _Export] = {}
-        self._numbers = itertools.count()
+        self._versions = directory.versions
+        self._real_folder = functools.cache(os.path.realpath)
 
     def begin(self) -> Coroutine[None]:
         """Note how the artifacts and the checkpoint look before the attempt starts."""
@@ -78,10 +72,8 @@ class TaskFiles:
             outputs = self._where.here(self.invocation.outputs)
             self._artifacts = [(out.role, Changes(out)) for out in outputs if out.role in (ARTIFACT, REPORT)]
             if self._workspace and self.checkpoint:
-                files = CheckpointFiles(self._workspace, self.checkpoint, self._run, self._io.writers)
-                self.checkpointer = Checkpointer(
-                    self._io.loop, files, functools.partial(self._deliver, checkpoint=True)
-                )
+                files = CheckpointFiles(self._workspace, self.checkpoint, self._io.writers)
+                self.checkpointer = Checkpointer(self._io.loop, files, self._versions, self._deliver)
 
         return run_in_thread(self._io.loop, look)
 
@@ -107,23 +99,26 @@ class TaskFiles:
 
     # Outputs and artifacts.
 
-    def send(self, sources: Mapping[str, str]) -> Coroutine[None]:
-        """Have the head stage the files that these paths at home have here. Only those that stay as they are count."""
-        sources = {home: path for home, path in sources.items() if home not in self._sent}
-        exports = {export.file.path: export for export in (yield from self._deliver(sources))}
+    def send(self, sources: Mapping[str, str], done: Done, neighbours: Sequence["TaskFiles"]) -> Coroutine[bool]:
+        """Have the head land the files that these paths at home have here, and with them take the attempt's outcome.
 
-        def find_changed() -> list[str]:
-            gone = [home for home, path in sources.items() if home not in exports and not os.path.lexists(path)]
-            return gone + [
-                home for home, (file, path, then) in exports.items() if file.key and stamp(path, False) != then
-            ]
-
-        for home in (yield from run_in_thread(self._io.loop, find_changed)):
-            exports.pop(home, None)
-            named = (output for output in self.outputs if output.role == REQUIRED and not output.glob)
-            if any(covers(output, home) for output in named):  # Any other file may be a neighbour's.
-                raise OSError(0, "it changed after the task had ended", home)
-        self._sent |= exports
+        Say whether it has, which is not needed if there is nothing to land.
+        """
+        with self._versions.sending() as claim:
+            yield from until(lambda: claim(sources))
+            for attempt in range(_SCANS):
+                scanner = Scanner(copies=attempt > 0)
+                scan = functools.partial(self._scan, scanner, sources, neighbours)
+                changes = yield from run_in_thread(self._io.loop, scan)
+                if not changes and not done.staged:
+                    return False
+                try:
+                    yield from self._deliver(scanner, changes, done)
+                    return True
+                except RequestError as refusal:
+                    if refusal.error.type != CHANGED:
+                        raise
+        raise OSError(0, "they kept changing after the task had ended")
 
     def find_artifacts(self) -> tuple[dict[str, str], list[Attachment]]:
         """Give the artifacts that have to travel, by their paths at home, and the test reports. This blocks."""
@@ -138,63 +133,45 @@ class TaskFiles:
                         reports[home] = Attachment(home, file.read(REPORT_BYTES))
         return sources, list(reports.values())
 
-    def settle_contests(self, neighbours: Callable[[], Iterable["TaskFiles"]]) -> Coroutine[Contested | None]:
-        """Leave out the files that a neighbour has open, and name those that one may have yet to finish."""
-        if self._contested(neighbours()):
-            held = yield from run_in_thread(self._io.loop, self._io.writers)
-            for path in self._contested(neighbours()) if held else ():
-                if os.path.realpath(self._sent[path].path) in held:
-                    del self._sent[path]
-        contested = self._contested(neighbours())
-        rivals = sorted({task for tasks in contested.values() for task in tasks})
-        return Contested(self._run, list(contested), rivals) if contested else None
-
-    def staged(self) -> list[str]:
-        """Give the paths at home that wait for the attempt to be accepted."""
-        for file, _, then in self._sent.values():
-            if self._workspace and not file.is_folder:
-                self._workspace.note_sent(file, then)
-        return [path for path, export in self._sent.items() if not export.file.is_folder]
-
-    def _contested(self, running: Iterable["TaskFiles"]) -> dict[str, list[int]]:
-        others = [other for other in (*running, *self.failed_neighbours) if other.task != self.task]
-        files = [path for path, export in self._sent.items() if export.file.key] if others else []
-        rivals = {
-            path: [other.task for other in others if any(covers(output, path) for output in other.outputs)]
-            for path in files
-        }
-        return {path: tasks for path, tasks in rivals.items() if tasks}
-
-    def _deliver(
-        self, sources: Mapping[str, str], removed: Sequence[File] = (), checkpoint: bool = False
-    ) -> Coroutine[list[_Export]]:
-        if not sources and not removed:
-            return []
-        io, exports = self._io, (yield from run_in_thread(self._io.loop, lambda: self._export_all(sources)))
-        io.exports.update((file.key, Path(path)) for file, path, _ in exports if file.key)
-        try:
-            files = [export.file for export in exports]
-            yield from answer_to(io.link, Deliver(self._run, self.task, files, io.peer, checkpoint, removed))
-        finally:
-            for export in exports:
-                io.exports.pop(export.file.key, None)
-        return exports
-
-    def _export_all(self, sources: Mapping[str, str]) -> list[_Export]:
-        """Describe the files, links and folders that are still there. A socket or a pipe cannot travel."""
-        exports = []
+    def _scan(self, scanner: Scanner, sources: Mapping[str, str], neighbours: Sequence["TaskFiles"]) -> list[Seen]:
+        """Describe the files, links and folders to send, each with its stamp. A socket or a pipe cannot travel."""
+        required = Selection(output for output in self.outputs if output.role == REQUIRED and not output.glob)
+        shared = Selection(output for other in neighbours for output in other.outputs)
+        writers = functools.cache(self._io.writers)
+        changes: list[Seen] = []
         for home, path in sources.items():
-            with contextlib.suppress(FileNotFoundError):
-                found, key = os.lstat(path), ""
-                if stat.S_ISREG(found.st_mode):
-                    os.close(os.open(path, os.O_RDONLY))  # The head would only be told that it is missing.
-                    key = output_key(self._run, next(self._numbers))
-                if key or stat.S_ISDIR(found.st_mode) or stat.S_ISLNK(found.st_mode):
-                    file = describe(path, found, key)
-                    exports.append(
-                        _Export(file._replace(path=home, link=self._link_at_home(file.link)), path, stamp_of(found))
-                    )
-        return exports
+            try:
+                found = os.lstat(path)
+                if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                    continue
+                if home in shared and os.path.realpath(path) in writers():
+                    continue  # The neighbour that has it open will send it.
+                file = scanner.entry(path, found)
+            except FileNotFoundError:
+                if home in required:  # Any other file may have been a neighbour's.
+                    raise OSError(0, "it changed after the task had ended", home) from None
+                continue
+            file = file._replace(path=home, link=self._link_at_home(file.link))
+            real = os.path.join(self._real_folder(os.path.dirname(path)), os.path.basename(path))
+            change = self._versions.change(home, file, self._where.at_home(real))
+            if change.is_real:
+                changes.append((change, stamp_of(found)))
+        return changes
+
+    def _deliver(self, scanner: Scanner, changes: Sequence[Seen], done: Done | None = None) -> Coroutine[None]:
+        io = self._io
+
+        def listed() -> tuple[str, list[bytes]]:
+            key = scanner.lent.add_bytes(pack([change for change, _ in changes])) if changes else ""
+            return key, scanner.small_blocks([key])
+
+        key, given = yield from run_in_thread(io.loop, listed)
+        with io.blocks.exchange.lending(scanner.lent):
+            yield from answer_to(io.link, Deliver(self._run, self.task, io.blocks.itself, key, given, done))
+        self._versions.note_sent(change for change, _ in changes)
+        for change, then in changes:
+            if done and self._workspace and change.new and not change.new.is_folder:
+                self._workspace.note_sent(change.new, then)
 
     def _link_at_home(self, link: str) -> str:
         for place, path in self.data_paths.items():

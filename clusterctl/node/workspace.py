@@ -5,55 +5,63 @@ It mirrors absolute paths under its own root, so that `../data` means what it do
 
 import contextlib
 import os
-import shutil
 import threading
+import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 
-from clusterctl.base.files import Stamp, is_folder, remove, stamp, tree
-from clusterctl.data.blobs import BlobDirectory, apply_metadata, checked
+from clusterctl.base.files import Stamp, clock_step, is_folder, remove, stamp, tree
 from clusterctl.data.outputs import is_within
+from clusterctl.node.versions import Versions
 from clusterctl.protocol.stored import File
+from clusterctl.trees.checkout import write_file
+from clusterctl.trees.entries import Block, apply_metadata, blocks_in
+
+Fetch = Callable[[Iterable[Block]], Iterator[bytes]]
 
 
 class Workspace:
-    """Its methods block, except `note_sent`, and may be called from several threads. A rename replaces each file."""
+    """Its methods block, except those that only take a note, and may be called from several threads."""
 
-    def __init__(self, root: Path, cache: BlobDirectory) -> None:
+    def __init__(self, root: Path) -> None:
         self.root = str(root)
         self.manifest = ""
         self.job = 0  # This job was the last to use it.
         self.listed: dict[str, File] = {}  # This is its manifest, by path.
-        self._cache = cache
+        self.versions = Versions()
         # Each path has the version that it last had both here and at home, and its stamp here at that time.
         self._known: dict[str, tuple[File, Stamp | None]] = {}
         self._borrowers: Counter[str] = Counter()
         self._lent: set[str] = set()  # These files are here only for the tasks that have borrowed them.
         self._lock = threading.Lock()
         # The node's loop cannot wait for the lock, which a long copy may hold, so it leaves its notes here.
-        self._sent: deque[tuple[File, Stamp | None]] = deque()
+        self._notes: deque[Callable[[], object]] = deque()
 
     def here(self, path: str) -> str:
         return self.root + _normal(path)
 
-    def reset(self, files: Sequence[File], folder: str) -> None:
+    def reset(self, files: Sequence[File], fetch: Fetch, folder: str) -> None:
         """Make it a copy of these files and nothing else, for a new job. Only what differs is copied."""
         with self._locked():
-            self.listed = {_normal(file.path): file for file in files}
-            above = {str(parent) for path in {*map(os.path.dirname, self.listed), folder} for parent in _and_up(path)}
+            self.listed = listed = {_normal(file.path): file for file in files}
+            above = {str(parent) for path in {*map(os.path.dirname, listed), folder} for parent in _and_up(path)}
+            untouched = {}
             for path in list(tree(self.root))[1:]:
                 home = path[len(self.root) :]
-                if is_folder(path) and (home in above or (home in self.listed and self.listed[home].is_folder)):
+                if home in listed and not listed[home].is_folder and self._is_untouched(home):
+                    untouched[home] = self._known[home]
+                elif is_folder(path) and (home in above or (home in listed and listed[home].is_folder)):
                     os.chmod(path, 0o700)
-                elif home not in self.listed or not self._is_untouched(home):
+                else:
                     remove(path)
-            self._known = {path: known for path, known in self._known.items() if self._is_untouched(path)}
+            self._known, self.versions = untouched, Versions()
             self._lent.clear()
             os.makedirs(self.here(folder), exist_ok=True)
-            self._place_all(self.listed.values(), folders_too=True)
+            self._place_all(listed, fetch, folders_too=True)
+            self.versions.note_brought(files)
 
-    def update(self, files: Sequence[File]) -> None:
+    def update(self, files: Sequence[File], fetch: Fetch) -> None:
         """Follow what has changed at home, between two rounds of one job. What its tasks have written stays."""
         with self._locked():
             before, self.listed = self.listed, {_normal(file.path): file for file in files}
@@ -63,7 +71,7 @@ class Workspace:
                         os.rmdir(self.here(path))
                     else:
                         self._take_out(path)
-            self._place_all(self.listed.values())
+            self._place_all(self.listed, fetch)
 
     def lacking(self, files: Iterable[File], checkpoint: str = "") -> list[File]:
         """Give those of the files whose content `lend` would need."""
@@ -71,16 +79,19 @@ class Workspace:
             top = self._resolved(checkpoint) if checkpoint else ""
             return [file for file in self._located(files) if file.key and not self._has(file, top)]
 
-    def lend(self, files: Sequence[File], checkpoint: str = "") -> list[str]:
+    def lend(self, files: Sequence[File], fetch: Fetch, checkpoint: str = "") -> list[str]:
         """Add a task's own files, and give the paths to take back.
 
         Its checkpoint becomes just as it is at home, unless another rank is using it.
         """
         with self._locked():
-            files, top = self._located(files), self._resolved(checkpoint) if checkpoint else ""
+            as_named, files, top = files, self._located(files), self._resolved(checkpoint) if checkpoint else ""
             if checkpoint and not top:
                 raise OSError(f"the checkpoint {checkpoint} lies behind a link that leads out of the project's copy")
-            if top and not self._borrowers[top]:
+            is_first = bool(top) and not self._borrowers[top]
+            if top and not is_first:
+                files = [file for file in files if not is_within(file.path, top)]
+            if is_first:
                 at_home = {file.path for file in files}
                 for here in list(tree(self.here(top))):
                     path = here[len(self.root) :]
@@ -92,15 +103,18 @@ class Workspace:
                     if not is_within(path, top) or self._is_untouched(path)
                 }
             new = [file.path for file in files if file.key and not os.path.lexists(self.here(file.path))]
-            self._place_all(files)
+            self._place_all({_normal(file.path): file for file in files}, fetch)
+            if is_first:
+                self.versions.begin_anew(checkpoint, as_named)
             # This comes last, or a failed copy would pass for a made one.
             self._lent.update(path for path in new if not (top and is_within(path, top)))
             self._borrowers.update(paths := list({top, *(file.path for file in files)}))
             return paths
 
-    def take_back(self, paths: Sequence[str], keep: bool = False) -> None:
-        """Remove the files that were added for a task, unless another has them too or they have been changed."""
-        with self._locked():
+    def note_returned(self, paths: Sequence[str], keep: bool = False) -> None:
+        """Note that a task is done with the files that were added for it. They go unless they have been changed."""
+
+        def take_back() -> None:
             for path in paths:
                 self._borrowers[path] -= 1
                 if self._borrowers[path] <= 0:
@@ -109,9 +123,16 @@ class Workspace:
                         self._take_out(path)
                     self._lent.discard(path)
 
+        self._notes.append(take_back)
+
+    def catch_up(self) -> None:
+        """Act on the notes so far."""
+        with self._locked():
+            pass
+
     def note_sent(self, file: File, then: Stamp | None) -> None:
         """Note that this version has gone home from here, so that it is not brought back over a newer one."""
-        self._sent.append((file._replace(key=""), then))
+        self._notes.append(lambda: self._known.update({file.path: (file, then)}))
 
     def remove(self) -> None:
         remove(self.root)
@@ -119,9 +140,8 @@ class Workspace:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         with self._lock:
-            while self._sent:
-                file, then = self._sent.popleft()
-                self._known[file.path] = file, then
+            while self._notes:
+                self._notes.popleft()()
             yield
 
     def _resolved(self, path: str) -> str:
@@ -142,9 +162,11 @@ class Workspace:
         """Say whether this version has been here. A task may have changed it since, except in a checkpoint."""
         path = _normal(file.path)
         known = self._known[path][0] if path in self._known else None
-        if known is None or known._replace(path=file.path, key=known.key or file.key) != file:
+        if known is None or (known.key, known.link) != (file.key, file.link):
             return False
-        return not (checkpoint and is_within(path, checkpoint)) or self._is_untouched(path)
+        if checkpoint and is_within(path, checkpoint):
+            return known == file and self._is_untouched(path)
+        return known == file or not self._is_untouched(path)
 
     def _is_untouched(self, path: str) -> bool:
         return path in self._known and self._known[path][1] == stamp(self.here(path), follow=False)
@@ -154,36 +176,47 @@ class Workspace:
             remove(self.here(path))
         self._known.pop(path, None)
 
-    def _place_all(self, files: Iterable[File], folders_too: bool = False) -> None:
+    def _place_all(self, wanted: dict[str, File], fetch: Fetch, folders_too: bool = False) -> None:
         """Place the versions that have not been here. Folders get their modes and times last."""
-        wanted = {_normal(file.path): file for file in files}
-        folders = []
-        for path, file in sorted(wanted.items()):
-            here = self.here(path)
-            if not file.is_folder and not self._has(file):
-                self._place(here, file, mirrored=_is_among(file.link, wanted) or _is_among(file.link, self.listed))
-                self._known[path] = file, stamp(here, follow=False)
-            elif file.is_folder and not (is_folder(here) and not folders_too):
+        due = [(path, file) for path, file in sorted(wanted.items()) if file.is_folder or not self._has(file)]
+        content, folders, now = fetch(blocks_in(file for _, file in due)), [], time.time()
+        for path, file in due:
+            here = self.root + path
+            if not file.is_folder:
+                if _is_among(file.link, wanted) or _is_among(file.link, self.listed):
+                    self._place(here, file._replace(link=self.root + file.link), content)
+                else:
+                    self._place(here, file, content)
+                self._known[path] = file, _stamp_to_trust(here, now)
+                self.versions.note_brought([file])
+            elif folders_too or not is_folder(here):
                 folders.append((here, file))
                 with _room_for(here):
                     if not is_folder(here):
                         remove(here)
                         os.mkdir(here)
+        next(content, None)  # This lets the fetch finish.
         for here, file in folders:
             apply_metadata(here, file)
 
-    def _place(self, here: str, file: File, mirrored: bool) -> None:
-        partial = f"{self.root}.partial"
-        remove(partial)
-        if file.link:
-            os.symlink(self.root + file.link if mirrored else file.link, partial)
-        else:
-            shutil.copyfile(self._cache.path / checked(file.key), partial)
-        apply_metadata(partial, file)
+    def _place(self, here: str, file: File, content: Iterator[bytes]) -> None:
+        """Replace a file by a rename, since a task may be reading it. Before a job's first task, none is."""
+        if not self.job and not os.path.lexists(here):
+            with _room_for(here):
+                write_file(here, file, content)
+            return
+        remove(partial := f"{self.root}.partial")
+        write_file(partial, file, content)
         with _room_for(here):
             if is_folder(here):
                 remove(here)
             os.replace(partial, here)
+
+
+def _stamp_to_trust(path: str, now: float) -> Stamp | None:
+    """Give a stamp that any later write will change. One that dates the file to this moment might not."""
+    found = stamp(path, follow=False)
+    return None if found and abs(now - found.modified_ns / 1e9) < clock_step(found) else found
 
 
 def _normal(path: str) -> str:
@@ -207,10 +240,11 @@ def _is_among(link: str, files: dict[str, File]) -> bool:
 def _room_for(path: str) -> Iterator[None]:
     """Make the folder above a path, and keep it writable for a moment."""
     folder = os.path.dirname(path)
-    if not os.path.isdir(folder):
+    if not (is_writable := os.access(folder, os.W_OK)) and not os.path.isdir(folder):
         with _room_for(folder):
             os.makedirs(folder, exist_ok=True)
-    if os.access(folder, os.W_OK):
+        is_writable = True
+    if is_writable:
         yield
         return
     os.chmod(folder, (mode := os.stat(folder).st_mode) | 0o200)

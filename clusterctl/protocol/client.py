@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.protocol.answers import Ok
-from clusterctl.protocol.mirror import WaitingOutputs
-from clusterctl.protocol.node import Activity, FoundFiles, Health
+from clusterctl.protocol.node import Activity, Health
 from clusterctl.protocol.software import Surveys
 from clusterctl.protocol.stored import (
     COMMAND,
@@ -26,7 +25,6 @@ from clusterctl.protocol.stored import (
     Environment,
     Error,
     Event,
-    FileStamp,
     Metric,
     NodeSpec,
     Notice,
@@ -38,6 +36,7 @@ from clusterctl.protocol.stored import (
     Value,
 )
 from clusterctl.protocol.terminal import Exchanged
+from clusterctl.protocol.trees import DeliveryPage
 
 # A client's name on the transfer channel begins with this, which no node's name does.
 CLIENT_PREFIX = "@"
@@ -232,8 +231,9 @@ class Clean(NamedTuple):
 
 
 class Cleaned(NamedTuple):
-    """That has freed this many bytes, or would."""
+    """That has removed these jobs and freed this many bytes, or would."""
 
+    jobs: Sequence[int]
     job_bytes: int
     cache_bytes: int
 
@@ -268,31 +268,12 @@ class Located(NamedTuple):
     path: str = ""
 
 
-class MatchFiles(NamedTuple):
-    """Ask which files the head has already, so that they need not be read. The answer is `Matched`."""
-
-    files: Sequence[FileStamp]
-
-
-class Matched(NamedTuple):
-    """This gives the key of each file's content, or nothing for one that the head does not know."""
-
-    keys: Sequence[str]
-
-
 class Upload(NamedTuple):
     """Have the head pull from the client whichever of these blobs it lacks. The answer is `Uploaded`."""
 
     holder: str
     keys: Sequence[str]
     contents: Sequence[bytes | None]  # A small blob comes with the question, which spares asking for it.
-    files: Sequence[FileStamp] = ()  # The head remembers these for `MatchFiles`.
-
-
-class KeepManifest(NamedTuple):
-    """Mark a manifest and its files as just used. The answer is `Uploaded`, or an error if any is gone."""
-
-    key: str
 
 
 class Uploaded(NamedTuple):
@@ -653,7 +634,7 @@ class Status(NamedTuple):
 
 
 ANSWERS = (
-    *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, Matched, SharedFolder, Inspection, Status, FoundFiles),
-    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys, WaitingOutputs),
+    *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, SharedFolder, Inspection, Status),
+    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys, DeliveryPage),
     *(FoundParent, Cleaned, Exchanged, TaskCall),
 )

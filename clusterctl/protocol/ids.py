@@ -11,8 +11,7 @@ from clusterctl.base.limits import OUTPUTS_PER_TASK
 from clusterctl.errors import InvalidRequest
 
 STEP = OUTPUTS_PER_TASK  # This is the distance from one task's id to the next.
-_VALUE, _PER_WORKER, _COLLECTIVE, _OUTPUT = "v-", "each-", "g-", "o-"
-BLOCK_PREFIX = "b-"  # The keys of the blocks of data sets begin with this.
+_VALUE, _PER_WORKER, _COLLECTIVE = "v-", "each-", "g-"
 PACKAGE_PREFIX = "p-"
 _JOB_SHIFT = 41
 _JOBS = 1 << 22
@@ -66,15 +65,6 @@ def per_worker_task(key: str) -> int | None:
     """Return the task of the per-worker value with this key, or None if the key is of another kind."""
     digits = key.removeprefix(_PER_WORKER)
     return int(digits) if digits != key and digits.isdigit() else None
-
-
-def output_key(run: int, index: int) -> str:
-    """Return the key under which the head fetches one of an attempt's output files."""
-    return f"{_OUTPUT}{run}-{index}"
-
-
-def is_block_key(key: str) -> bool:
-    return key.startswith(BLOCK_PREFIX)
 
 
 def collective_prefix(spec: int) -> str:

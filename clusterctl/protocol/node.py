@@ -6,10 +6,9 @@ A field named `run` holds the id of an attempt. A worker is a slot of a node, kn
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterctl.protocol.stored import Card, DataSet, Error, File, Machine, Metric, Value
+from clusterctl.protocol.stored import Card, Error, Machine, Metric, Value
 
 NO_WORKER = -1  # An attempt that is assigned to this worker belongs to no job, and runs at once.
-FETCHING, COMPLETE, GIVEN_UP = range(3)  # A node's copy of a data set is at one of these stages.
 
 
 class Peer(NamedTuple):
@@ -176,14 +175,6 @@ class Activity(NamedTuple):
     peak_gpu_bytes: int
 
 
-class Contested(NamedTuple):
-    """This message goes just ahead of a `Done`, and names staged files that other tasks may not have finished."""
-
-    run: int
-    paths: Sequence[str]
-    rivals: Sequence[int]  # These tasks, which ran beside it, have those files among their outputs too.
-
-
 class Returned(NamedTuple):
     """This message gives back an attempt that never started and never will."""
 
@@ -342,65 +333,8 @@ class BlobMissing(NamedTuple):
 # A node asks the head these questions.
 
 
-class FindProject(NamedTuple):
-    """The answer is `Ok` with the manifest to copy, or with nothing if the node sees the real folder."""
-
-    spec: int
-
-
-class FindFiles(NamedTuple):
-    """The answer is `FoundFiles`, once those of the files that exist are in the head's store."""
-
-    paths: Sequence[str]
-    task: int  # Its checkpoint, and the outputs that it waited for, are wanted too.
-
-
-class FoundFiles(NamedTuple):
-    """This message answers `FindFiles`."""
-
-    files: Sequence[File]
-
-
-class Deliver(NamedTuple):
-    """This question has the head fetch an attempt's output files, and stage them beside where they belong."""
-
-    run: int
-    task: int
-    files: Sequence[File]
-    holder: Peer
-    checkpoint: bool = False  # The files are put in place at once, and not when the attempt is accepted.
-    removed: Sequence[File] = ()  # The task has removed these from its checkpoint.
-
-
 class FindLeftOut(NamedTuple):
     """The answer is `Ok`, with advice if any of these paths, which a failed task lacked, is on the head's machine."""
 
     folder: str
     paths: Sequence[str]
-
-
-class FindData(NamedTuple):
-    """The answer is `Ok` with the data set's manifest, or with nothing if the node sees the real one."""
-
-    spec: int
-    data: DataSet
-    fingerprint: int | None  # This sums up what the node has at that path, if it has anything.
-
-
-class DataProgress(NamedTuple):
-    """A node asks this again and again while it fetches a data set. The answer is `DataSource`."""
-
-    spec: int
-    data: DataSet
-    holder: Peer  # This is the node itself.
-    stage: int
-    done: int = 0
-    total: int = 0
-    shunned: Sequence[str] = ()  # These nodes have failed it.
-
-
-class DataSource(NamedTuple):
-    """This names the member from which to pull a data set's blocks."""
-
-    holder: Peer
-    complete: bool  # Otherwise it is still fetching them itself.

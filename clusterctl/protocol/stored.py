@@ -42,11 +42,15 @@ ARTIFACT = "artifact"  # It comes back however the attempt ends, if it is there.
 REPORT = "report"  # It is an artifact whose content is also recorded, for the job's JUnit report.
 CHECKPOINT = "checkpoint"  # It also comes back while the attempt runs, and goes out again to a later one.
 
+# A file that was listed without being read has this key. It is known by its size and time.
+UNREAD = "unread"
+
 STDOUT, STDERR = 1, 2
 # An attempt's attachments are recorded like its output, in these streams. Each piece is a packed `Attachment`.
 MATCHED, REPORTED = 3, 4
 RAN_WITH = 5  # The pieces of this one are each a packed `RanWith`, and belong to a job's task 0.
 METRICS = 6  # Each piece of this one is a packed `Sample`.
+BESIDE = 7  # These name the outputs that have landed beside a file of the user's, and belong to a job's task 0.
 KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is removed.
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
@@ -179,7 +183,8 @@ class Environment(NamedTuple):
     sends: Sequence[str] = ()  # These files and folders belong to it even if it ignores them.
     umask: int | None = None
     software: str = ""  # This blob says which interpreter and packages the tasks need.
-    away: bool = False  # Its folder is not on the head's machine, which has a mirror of its files instead.
+    away: bool = False  # Its folder is not on the head's machine, which has only trees of its files.
+    submitter: str = ""  # If so, this tells that machine from others with the same paths.
 
 
 class Output(NamedTuple):
@@ -203,11 +208,19 @@ class Invocation(NamedTuple):
 
 
 class DataSet(NamedTuple):
-    """This is a read-only file or folder on the head's machine, which a node stores once for all jobs."""
+    """This is a read-only file or folder on the submitter's machine, which a node stores once for all jobs."""
 
     name: str
     path: str
     version: int = 0  # A Python client sums up here how the files were, since it may change them between calls.
+    tree: str = ""  # A submitter that is away has handed it to the head as this.
+
+
+class Landed(NamedTuple):
+    """A job's deliveries up to this serial have landed on a submitter's machine."""
+
+    job: int
+    serial: int
 
 
 class Spec(NamedTuple):
@@ -230,6 +243,11 @@ class Spec(NamedTuple):
     ancestors: Sequence[int] = ()  # The head copies these from its job's `Parent`.
     secrets: Sequence[str] = ()  # The record has only the names of these variables. A node is sent each as NAME=VALUE.
     terminal: str = ""  # Its attempts read from and write to this terminal of their node.
+    # This tree has what was at its tasks' outputs when it was submitted, mostly unread. If the submitter is away, it
+    # also has their own files and checkpoints, and the outputs that had landed by then are taken as they were there.
+    taken: str = ""
+    landed: Sequence[Landed] = ()
+    builds_on: Sequence[int] = ()  # Its trees have outputs of these jobs that had yet to land, and so must land first.
 
     @property
     def family(self) -> int:
@@ -262,27 +280,49 @@ class Call(NamedTuple):
 
 
 class File(NamedTuple):
-    """This is one file, link or folder of a snapshot or of a task's outputs. Only a file has a key."""
+    """One file, link or folder of a tree. Only a file has a key, which names its content."""
 
-    path: str  # It is absolute, on the head's machine.
+    path: str  # It is absolute, on the submitter's machine. In a package, it starts from the environment's prefix.
     key: str
     size: int
     executable: bool = False
-    mode: int | None = None  # Frozen code, and what release 0.1.0 listed, has neither this nor a time.
+    mode: int | None = None  # Frozen code has neither this nor a time.
     modified_ns: int | None = None
     link: str = ""
+    blocks: Sequence[str] = ()  # These are their keys, if it has more than one.
 
     @property
     def is_folder(self) -> bool:
         return not self.key and not self.link
 
 
-class DataFile(NamedTuple):
-    """This is one entry of a data set's manifest. Its path is relative, and begins with the data set's own name."""
+class Change(NamedTuple):
+    """What a task has made of one path."""
 
-    file: File
-    stamp: str  # This is how it looked when it was read.
-    blocks: Sequence[str]  # These are the keys of its content, a block at a time.
+    path: str
+    new: File | None  # With None, it has been deleted.
+    origin: File | None = None  # The job's copy began with this.
+    earlier: Sequence[File] = ()  # It has sent these versions home since, the latest last.
+    node: str = ""
+
+    @property
+    def bases(self) -> list[File]:
+        return [self.origin, *self.earlier] if self.origin else list(self.earlier)
+
+    @property
+    def is_real(self) -> bool:
+        """Say whether anything has changed, since a checkpoint lists its other files too."""
+        return not (self.new and self.bases and self.new == self.bases[-1])
+
+
+class Delivery(NamedTuple):
+    """An attempt's output tree: its changes, with all that it takes to land them on any machine."""
+
+    changes: Sequence[Change]
+    folder: str  # This is the job's.
+    outputs: Sequence[Output]  # Only what these name may be changed. They are absolute.
+    job: int
+    whole: str = ""  # The changes list all of this checkpoint, which lands as one.
 
 
 class Attachment(NamedTuple):
@@ -290,14 +330,6 @@ class Attachment(NamedTuple):
 
     path: str
     content: bytes = b""
-
-
-class FileStamp(NamedTuple):
-    """This says how a file looked when it had the content with that key."""
-
-    name: str  # This is a digest of its path...
-    stamp: str  # ...and this is one of its size, times and inode.
-    key: str = ""
 
 
 class NodeSpec(NamedTuple):

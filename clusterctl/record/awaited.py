@@ -1,8 +1,7 @@
-"""This finds in the record what a job has waited for: other jobs, handles and its stream, and what those waited for."""
+"""What a job has waited for: other jobs, handles and its stream, and what those waited for."""
 
-from collections.abc import Generator, Iterator
+import itertools
 
-from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.core.rows import JobRow
 from clusterctl.data.outputs import anchored, invocation_for
 from clusterctl.protocol.ids import job_of, task_of
@@ -10,41 +9,52 @@ from clusterctl.protocol.stored import ALIAS, Output
 from clusterctl.record.reader import Record, TaskRecord
 
 
-def awaited_outputs(record: Record, job: int) -> Generator[None, None, list[Output] | None]:
-    """Give the outputs of all that work by their absolute paths, or None if there was none."""
+def awaited_jobs(record: Record, job: int) -> set[int]:
+    """Give the jobs that one has waited for, wholly or in part, and those whose results they have kept."""
+    jobs = [job]
+    for id in jobs:
+        tasks, earlier = _awaited(record, id)
+        lenders = (lender for other in earlier for lender in other.borrows)
+        jobs += sorted({*(job_of(task.id) for task in tasks), *(other.id for other in earlier), *lenders} - {*jobs})
+    return set(jobs[1:])
+
+
+def awaited_outputs(record: Record, job: int) -> list[Output] | None:
+    """Give the outputs of all that work by their absolute paths, or None if there was none. This reads every task."""
     outputs: list[Output] = []
-    visited, unvisited, count = {job}, [job], 0
-    while unvisited:
-        for count, task in enumerate(map(record.original, _awaited(record, unvisited.pop())), start=count + 1):  # noqa: B020
+    jobs = [job]
+    for id in jobs:
+        tasks, earlier = _awaited(record, id)
+        wholly = (record.tasks(other) for other in earlier if has_files(record, other))
+        others = {other.id for other in earlier}
+        for task in map(record.original, itertools.chain(tasks, *wholly)):
+            others.add(job_of(task.id))
             if task.spec.files:
                 invocation = invocation_for(task.spec, task.call.payload)
                 outputs += [*anchored(invocation.outputs, task.spec.environment.folder), *invocation.awaits]
-            if job_of(task.id) not in visited:
-                visited.add(job_of(task.id))
-                unvisited.append(job_of(task.id))
-            if count % BATCH_CALLS == 0:
-                yield
+        jobs += sorted(others.difference(jobs))
     row = record.job(job)
-    return outputs if count or (row and row.after) else None
+    return outputs if jobs[1:] or (row and row.after) else None
 
 
-def _awaited(record: Record, id: int) -> Iterator[TaskRecord]:
-    """Give the tasks that a job from the command line has waited for itself. All of its own wait for the same."""
+def has_files(record: Record, job: JobRow) -> bool:
+    return bool(job.borrows) or any(spec.files for spec in record.specs(job.id).values())
+
+
+def _awaited(record: Record, id: int) -> tuple[list[TaskRecord], list[JobRow]]:
+    """Give the tasks and the whole jobs that a job from the command line waits for. All its tasks wait for the same."""
     job = record.job(id)
-    first = (
-        next((task for task in record.tasks(job) if task.spec.kind != ALIAS), None) if job and not job.owner else None
-    )
-    if job is None or first is None:
-        return
-    yield from filter(None, (record.task(task_of(handle)) for handle in first.call.inputs))
+    if job is None or job.owner:
+        return [], []
+    first = next((task for task in record.tasks(job) if task.spec.kind != ALIAS), None)
     earlier = list(filter(None, map(record.job, job.after)))
+    if first is None:
+        return [], earlier
     if (stream := first.spec.options.stream) is not None:
         overlapping = (other for other in record.jobs() if not other.finished or other.finished > job.created)
         earlier += (other for other in overlapping if other.created <= job.created and _is_in(record, other, stream))
-    for other in earlier:
-        tasks = record.tasks(other)
-        has_files = other.borrows or any(spec.files for spec in record.specs(other.id).values())
-        yield from tasks if has_files else filter(None, [next(tasks, None)])
+    tasks = filter(None, (record.task(task_of(handle)) for handle in first.call.inputs))
+    return list(tasks), [other for other in earlier if other.id != id]
 
 
 def _is_in(record: Record, job: JobRow, stream: str) -> bool:

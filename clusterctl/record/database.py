@@ -7,22 +7,32 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from clusterctl.base.files import exists
+from clusterctl.base.files import exists, flush
 from clusterctl.core.rows import JobRow
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.codec import Malformed, unpack
 
-# Format 2 adds the table `borrows`, and fields with defaults, so no row of format 1 needs rewriting.
-FORMAT = 2
+# Format 2 adds the table `borrows`, and format 3 the deliveries. Both add fields with defaults, so no row is rewritten.
+FORMAT = 3
 _APPLICATION = 0x636C6374
 
 # Each blob is one of the named tuples of `core.rows` or `protocol.stored`, as msgpack.
 _BORROWS = "CREATE TABLE borrows (lender INTEGER, job INTEGER, PRIMARY KEY (lender, job)) WITHOUT ROWID"
+# What tasks have written for a submitter that is away, in order, and how far that has landed on each machine.
+_DELIVERIES = """
+CREATE TABLE deliveries (
+    serial INTEGER PRIMARY KEY AUTOINCREMENT, job INTEGER, task INTEGER, tree TEXT, size INTEGER, submitter TEXT,
+    is_checkpoint INTEGER, UNIQUE (task, tree)
+);
+CREATE INDEX deliveries_by_job ON deliveries (job, serial);
+CREATE TABLE landed (job INTEGER, submitter TEXT, serial INTEGER, PRIMARY KEY (job, submitter)) WITHOUT ROWID;
+"""
 ADD_BORROW = "INSERT OR IGNORE INTO borrows VALUES (?, ?)"
 _SCHEMA = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
 {_BORROWS};
+{_DELIVERIES}
 CREATE TABLE counters (epoch INTEGER, calls INTEGER, jobs INTEGER);
 INSERT INTO counters VALUES (0, 0, 0);
 CREATE TABLE jobs (id INTEGER PRIMARY KEY, name BLOB, token TEXT, live INTEGER, removed INTEGER, row BLOB);
@@ -111,8 +121,9 @@ def _migrate(database: sqlite3.Connection) -> None:
         database.execute("BEGIN")
         database.execute(_BORROWS)
         database.executemany(ADD_BORROW, [(lender, job.id) for job in jobs for lender in job.borrows])
-        database.execute(f"PRAGMA user_version = {FORMAT}")
         database.execute("COMMIT")
+    if database.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
+        database.executescript(f"BEGIN; {_DELIVERIES}; PRAGMA user_version = {FORMAT}; COMMIT")
     if not database.execute("PRAGMA auto_vacuum").fetchone()[0]:
         # Only a file that was written with this setting can shrink. Without room for a copy, the next head tries again.
         with contextlib.suppress(sqlite3.OperationalError):
@@ -128,6 +139,7 @@ def _create(path: Path) -> None:
     partial.touch(0o600)
     with contextlib.closing(_connect(partial.absolute().as_uri())) as database:
         database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_SCHEMA}")
+    flush([partial])
     partial.replace(path)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from clusterctl.base.files import free_bytes, size_of
 from clusterctl.core.rows import IN_MEMORY, Changes, JobRow, Progress
 from clusterctl.protocol.codec import packer
-from clusterctl.protocol.ids import STEP, task_id
+from clusterctl.protocol.ids import STEP, job_of, task_id
 from clusterctl.protocol.node import Printed
 from clusterctl.record.database import ADD_BORROW
 from clusterctl.record.reader import Record, name_bytes, span
@@ -20,6 +20,7 @@ _LARGE_TABLES = {
     "batches": ("first", "calls", 16),
     "progress": ("task", "row", 2000),
     "specs": ("id", "spec", 256),
+    "deliveries": ("task", "tree", 2000),
 }
 # A step is short enough for the heartbeat to go on, and fits in the reserve of a full disk.
 _PAGES_PER_STEP = 128
@@ -68,6 +69,19 @@ class Journal(Record):
             if self._connection.in_transaction:
                 self._query("ROLLBACK")
 
+    def add_delivery(self, task: int, tree: str, size: int, submitter: str, is_checkpoint: bool = False) -> None:
+        """Record what a task has written, unless that is a repeat. A checkpoint replaces the task's last one."""
+        with self._transaction():
+            if is_checkpoint:
+                self._query("DELETE FROM deliveries WHERE task = ? AND is_checkpoint AND tree != ?", (task, tree))
+            row = job_of(task), task, tree, size, submitter, is_checkpoint
+            self._query("INSERT OR IGNORE INTO deliveries VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+
+    def mark_landed(self, job: int, submitter: str, serial: int) -> None:
+        with self._transaction(flushed=True):  # Or a file that the user then deletes would come back.
+            serial = max(serial, self.landed(job, submitter))
+            self._query("INSERT OR REPLACE INTO landed VALUES (?, ?, ?)", (job, submitter, serial))
+
     def archive(self, job: int, freed: bool = False) -> None:
         """Note that the next head need not look at this job. With `freed`, none of its tasks is left."""
         with self._transaction():
@@ -84,6 +98,7 @@ class Journal(Record):
             lenders = row.borrows if (row := self.job(job)) else ()
             self._many("DELETE FROM borrows WHERE lender = ? AND job = ?", [(lender, job) for lender in lenders])
             self._query("DELETE FROM requests WHERE job = ?", (job,))
+            self._query("DELETE FROM landed WHERE job = ?", (job,))
             self._query("DELETE FROM jobs WHERE id = ?", (job,))
             return True
 

@@ -16,6 +16,7 @@ from clusterctl.protocol.client import OutputPage, Piece
 from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.ids import STEP, ParsedId, job_of, number_of, task_id
 from clusterctl.protocol.stored import ALIAS, CANCELLED, FAILED, STDERR, WAITING, Call, Notice, Spec
+from clusterctl.protocol.trees import DeliveryRow
 from clusterctl.record import database
 
 # A job that keeps earlier results reads their batches in turn with its own.
@@ -182,6 +183,32 @@ class Record:
         """Give the tasks in that range whose row has the word anywhere, which SQLite finds without unpacking any."""
         query = "SELECT task FROM progress WHERE task >= ? AND task < ? AND instr(row, ?)"
         return [task for (task,) in self._query(query, (first, end, pack(FAILED))).fetchall()]
+
+    # What waits for a submitter that is away.
+
+    def deliveries(self, job: int, after: int, most: int = -1) -> list[DeliveryRow]:
+        query = "SELECT serial, job, tree, size FROM deliveries WHERE job = ? AND serial > ? ORDER BY serial LIMIT ?"
+        return list(map(DeliveryRow._make, self._query(query, (job, after, most))))
+
+    def unlanded(self, submitter: str, after: int, most: int) -> list[DeliveryRow]:
+        """Give the deliveries of that submitter's jobs that have yet to land there."""
+        query = """
+            SELECT d.serial, d.job, tree, size FROM jobs JOIN deliveries AS d ON d.job = id
+            LEFT JOIN landed ON landed.job = id AND landed.submitter = ?1
+            WHERE NOT removed AND d.serial > max(?2, coalesce(landed.serial, 0)) AND d.submitter = ?1
+            ORDER BY d.serial LIMIT ?3"""
+        return list(map(DeliveryRow._make, self._query(query, (submitter, after, most))))
+
+    def landed(self, job: int, submitter: str) -> int:
+        row = self._query("SELECT serial FROM landed WHERE job = ? AND submitter = ?", (job, submitter)).fetchone()
+        return int(row[0]) if row else 0
+
+    def last_checkpoint(self, task: int) -> DeliveryRow | None:
+        row = self._query("SELECT serial, job, tree, size FROM deliveries WHERE task = ? AND is_checkpoint", (task,))
+        return next(map(DeliveryRow._make, row.fetchall()), None)
+
+    def delivered_trees(self) -> list[str]:
+        return [tree for (tree,) in self._query("SELECT tree FROM deliveries")]
 
     # What was printed, and what happened.
 

@@ -5,13 +5,11 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clusterctl.base import attempts, processes, system
 from clusterctl.base.files import stamp
 from clusterctl.data import values
-from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.errors import OutputMismatch
 from clusterctl.protocol.node import RankAssignment
 from clusterctl.protocol.runner import Configure
@@ -19,6 +17,7 @@ from clusterctl.protocol.stored import DATA_MARK, QUOTED_DATA_MARK, Error
 from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure
 from clusterctl.runner.frozen import sitecustomize
+from clusterctl.runner.imports import frozen_files
 
 if TYPE_CHECKING:
     from clusterctl.runner.outputs import Outputs
@@ -41,11 +40,7 @@ class Commands:
         self.littered = False  # A command has left processes behind, which end with this runner.
         self.peak_bytes = 0  # The largest process of the last command had this much memory.
         self._host = configuration.host
-        stdin = (
-            read_manifest(BlobDirectory(Path(configuration.files)), configuration.environment.code)
-            if configuration.commands
-            else ()
-        )
+        stdin = frozen_files(configuration) if configuration.commands else ()
         self._actions = [
             (os.POSIX_SPAWN_OPEN, 0, f"{configuration.files}/{file.key}", os.O_RDONLY, 0) for file in stdin
         ]

@@ -18,9 +18,10 @@ from typing import Any
 
 from clusterctl.base.files import private_folder, replacing, stamp
 from clusterctl.base.processes import PACKAGE
-from clusterctl.data.blobs import BlobDirectory, read_manifest
 from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.runner import Configure
+from clusterctl.protocol.stored import File
 from clusterctl.runner.frozen import sitecustomize as frozen
 
 _NAMES_A_MODULE = re.compile(rb"""\.py["']""")
@@ -38,9 +39,15 @@ def extend_path(entries: str, configuration: Configure) -> None:
         sys.path[:0] = () if configuration.commands else folders
 
 
+def frozen_files(configuration: Configure) -> Sequence[File]:
+    """List the job's frozen code, or a command's stdin. The node has each file under its key."""
+    key = configuration.environment.code
+    return unpack(Path(configuration.files, key).read_bytes(), Sequence[File]) if key else ()  # type: ignore[type-abstract]
+
+
 def freeze(configuration: Configure) -> frozenset[str]:
     """Freeze the project's code for this process and for each Python that it starts. Return the frozen paths."""
-    files = read_manifest(BlobDirectory(Path(configuration.files)), configuration.environment.code)
+    files = frozen_files(configuration)
     blobs = {configuration.root + file.path: f"{configuration.files}/{file.key}" for file in files}
     blobs = {path: blob for path, blob in blobs.items() if not path.startswith(PACKAGE)}
     watch = False
@@ -52,7 +59,7 @@ def freeze(configuration: Configure) -> frozenset[str]:
         if not index.exists():
             # Watching for writes slows some code by half, so it is kept for projects that could be generating code.
             watch = any(_NAMES_A_MODULE.search(Path(blob).read_bytes()) for blob in blobs.values())
-            with replacing(index) as file:
+            with replacing(index, flushed=False) as file:
                 file.write(marshal.dumps((blobs, watch), 2))
         _, watch = marshal.loads(index.read_bytes())
         os.environ[frozen.REWRITTEN] = f"{configuration.scratch}/rewritten-{os.getpid()}-{time.time_ns()}"

@@ -288,7 +288,7 @@ class Template:
     def shown(self, expanded: Expanded) -> str:
         """Return a line to paste in a shell, which writes straight to the real output."""
         expanded = expanded._replace(argv=[word.replace(SLOT_MARK, "1") for word in expanded.argv])
-        for name, path, _ in self._data:
+        for name, path, *_ in self._data:
             for mark, text in (DATA_MARK, path), (QUOTED_DATA_MARK, path.replace("'", r"'\''")):
                 expanded = expanded._replace(argv=[word.replace(mark.format(name), text) for word in expanded.argv])
         real = expanded.outs[0] if self.staged else ""

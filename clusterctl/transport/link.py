@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from clusterctl.base.limits import CHUNK_BYTES, KIB, MESSAGE_BYTES
 from clusterctl.protocol.codec import PROTOCOL, Malformed, Message, Vocabulary, encode, pack, unpack
 from clusterctl.protocol.node import Ack, BlobMissing, Chunk, Fetch, Free, Ping, Token
+from clusterctl.protocol.trees import GivePieces, Pieces
 from clusterctl.transport import sockets
 from clusterctl.transport.loop import EventLoop, Socket
 
@@ -32,7 +33,7 @@ REDIAL_SECONDS = 5.0
 FRAME_BYTES = 64 * KIB
 # The identity of a peer on the head's own machine begins with this. Each frame costs a turn, so theirs are larger.
 NEAR = b"near-"
-_IN_DATAGRAMS = Vocabulary(Token, Ack, Ping, Fetch, Chunk, BlobMissing, Free)
+_IN_DATAGRAMS = Vocabulary(Token, Ack, Ping, Fetch, Chunk, BlobMissing, Free, GivePieces, Pieces)
 
 Data = bytes | memoryview
 SendFrame = Callable[[bytes], object]

@@ -1,4 +1,4 @@
-"""A transfer copies a blob between stores in chunks, which the receiver asks for a few at a time.
+"""A transfer copies a large value between stores in chunks, which the receiver asks for a few at a time.
 
 The sender keeps no state and any request can be repeated, so lost messages and relays need no special care.
 """
@@ -32,19 +32,11 @@ REMEMBERED_HOLDERS = 1024
 Reply = Callable[[Message, Data], object]
 
 
-class Extent(NamedTuple):
-    """An extent is a blob that is only a part of its file."""
-
-    path: Path
-    start: int
-    size: int
-
-
 class BlobStore(Protocol):
     """A blob store names the file of each blob. A blob is written where `reserve` says, and appears with `add`."""
 
-    def find(self, key: str) -> Path | Extent | None: ...
-    def reserve(self, key: str, size: int) -> Path | Extent: ...
+    def find(self, key: str) -> Path | None: ...
+    def reserve(self, key: str, size: int) -> Path: ...
     def add(self, key: str) -> None: ...
     def discard(self, key: str) -> None: ...
 
@@ -86,7 +78,6 @@ class _Pull:
         self.callbacks: list[Callable[[PullFailed | None], object]] = []
         self.missing: list[str] = []
         self.file: int | None = None
-        self.start = 0  # The blob begins at this offset of the file.
         self.total: int | None = None
         self.asked: dict[int, tuple[int, float]] = {}  # Each open request has its length and time, by offset.
         self.next = 0
@@ -191,7 +182,7 @@ class Transfers:
         place, self._served = self._store.find(request.key), self._clock()
         if place:
             try:
-                data, total = self._read(place, request.offset, min(request.length, CHUNK_BYTES))
+                data, total = self._disk.read(place, request.offset, min(request.length, CHUNK_BYTES))
             except OSError:
                 reply(BlobMissing(request.key), b"")
             else:
@@ -200,12 +191,6 @@ class Transfers:
             self._awaited[request.key] = lambda: self._serve(request, reply)
         else:
             reply(BlobMissing(request.key), b"")
-
-    def _read(self, place: Path | Extent, offset: int, length: int) -> tuple[bytes, int]:
-        if not isinstance(place, Extent):
-            return self._disk.read(place, offset, length)
-        data, _ = self._disk.read(place.path, place.start + offset, max(0, min(length, place.size - offset)))
-        return data, place.size
 
     def _start(self) -> None:
         while self._queue and (self._weight < STARTED_BYTES or self._queue[0].wait):
@@ -241,10 +226,8 @@ class Transfers:
         pull.heard, pull.silences = self._clock(), 0
         if pull.file is None:
             pull.total = chunk.total
-            place = self._store.reserve(pull.key, chunk.total)
-            path, pull.start = place[:2] if isinstance(place, Extent) else (place, 0)
-            pull.file = self._disk.create(path)
-        self._disk.write(pull.file, pull.start + chunk.offset, data)
+            pull.file = self._disk.create(self._store.reserve(pull.key, chunk.total))
+        self._disk.write(pull.file, chunk.offset, data)
         if len(self._chunk_bytes) > REMEMBERED_HOLDERS:
             self._chunk_bytes.clear()
         if pull.heard - asked < QUEUED_SECONDS / 2:

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+from clusterctl.head.mirror import Mirror
 
 from clusterctl.base.files import staging_path
 from clusterctl.core.rows import TaskInfo
 from clusterctl.data.blobs import BlobDirectory, FileCache
 from clusterctl.head.datasets import DataSets
-from clusterctl.head.mirror import Mirror
 from clusterctl.head.outputs import Outputs
 from clusterctl.head.projects import Projects
 from clusterctl.protocol.answers import RequestError
@@ -22,11 +22,8 @@ from clusterctl.protocol.node import (
     Attempt,
     Contested,
     DataProgress,
-    Deliver,
     Done,
-    FindData,
     FindLeftOut,
-    FindProject,
     Peer,
 )
 from clusterctl.protocol.stored import (
@@ -42,6 +39,7 @@ from clusterctl.protocol.stored import (
     Output,
     Spec,
 )
+from clusterctl.protocol.trees import Deliver, FindData, FindProject
 
 
 class Head:

@@ -7,11 +7,12 @@ from unittest.mock import Mock
 
 from clusterctl.client.mirror import MirrorClient
 from clusterctl.head.mirror import Mirror
+from clusterctl.protocol.mirror import WaitingOutputs
+
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.launch.remote_head import RemoteHead
 from clusterctl.protocol.client import Data
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.mirror import WaitingOutputs
 from clusterctl.protocol.stored import NO_SYNC, File, Software
 
 

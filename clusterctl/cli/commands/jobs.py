@@ -140,7 +140,7 @@ def _meant_here(request: Request) -> Request:
     """On another machine than the job was submitted from, its results go to the current folder."""
     if os.path.isdir(request.folder) or not request.away:
         return request
-    from clusterctl.client.mirror import relocated
+    from clusterctl.client.deliveries import relocated
 
     output, junit = (path and relocated(path, request.folder) for path in request.report[:2])
     return request._replace(report=request.report._replace(output=output, junit=junit))

@@ -58,7 +58,7 @@ class Reporter:
             if not echo.finish():
                 command = self._client.command("results", job.id)
                 self._shortfall = f"stdout holds output of an attempt that was lost\n`{command}` has the last one's."
-        if self._request.away and (beside := self._client.collect(job, again=not self._logs)):
+        if beside := self._client.collect(job, again=not self._logs):
             names = ", ".join(map(near, beside[:3])) + (f" and {len(beside) - 3} more" if beside[3:] else "")
             self._shortfall = f"files that have changed here were not overwritten. The job's own are {names}"
         if self._request.report.junit:

@@ -27,7 +27,7 @@ class HeadProcess(Process):
         self.cluster = cluster
         self.folder = cluster.folder
         self.values = self.disk = cluster.disk
-        self.files = ValueFolder()
+        self.loop = self
         self.time = self.clock = cluster.network.clock
         self.launchers = {}
         self.dies_before = None  # This can be "commit" or "flush", of the next turn that changes anything.
@@ -78,6 +78,23 @@ class HeadProcess(Process):
 
     def find_on_node(self, name, key):
         return self.cluster.process(name).store.find(key)
+
+    def flush_values(self, keys):
+        yield from ()
+
+    def is_whole_value(self, key):
+        return True
+
+    def in_thread(self, work, then=lambda _: None):
+        def in_the_loop():
+            try:
+                result = work()
+            except Exception as error:
+                result = error
+            then(result)
+            self.wake()
+
+        self.after(self.network.delay() / 4, in_the_loop)
 
     def make_keys(self):
         return "public", "secret"

@@ -6,6 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from clusterctl.base.limits import EXIT_SECONDS, TICK_SECONDS
+from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
@@ -77,10 +78,11 @@ class Node(Process):
         self._coroutines = coroutines = Coroutines()
         clock = self.network.clock
         transfers = Transfers(store, peers.send, clock, store)
-        directories = JobDirectories(None, coroutines, link, None, transfers, None, at_home=True)
-        itself = Peer(name, machine.address)
-        datasets = DataSets(self, link, transfers, directories, None, itself, None, None)
-        files = FileIO(self, link, itself, store.exports, False, dict)
+        nowhere = cluster.folder.node(name)
+        blocks = NodeBlocks(self, link, peers, Peer(name, machine.address), nowhere)
+        directories = JobDirectories(self, coroutines, link, blocks, nowhere, at_home=True)
+        datasets = DataSets(self, link, blocks, nowhere, name)
+        files = FileIO(self, link, blocks, False, dict)
         storage = store, transfers, directories, datasets, files, Environments()
         io = NodeIO(link, peers, *storage, self, Monitor(machine), coroutines, clock, len)
         self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", (), ""), io)
@@ -127,7 +129,7 @@ class Node(Process):
         """Have the node's loop do something, after the delay of a pipe."""
         self.after(PIPE_SHARE * self.network.delay(), self._in_turn, action, arguments)
 
-    def in_thread(self, work, then):
+    def in_thread(self, work, then=lambda _: None):
         self.soon(lambda: then(work()))
 
     def on_datagram(self, frames):
@@ -162,7 +164,6 @@ class Store(MemoryStore):
 
     def __init__(self):
         self.writing = set()
-        self.exports = {}
         self.full = False
 
     @property

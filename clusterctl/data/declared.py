@@ -1,0 +1,48 @@
+"""A node does not choose where its files land: only its task's outputs count, and no link may lead out of them."""
+
+import os
+from collections.abc import Sequence
+
+from clusterctl.data.outputs import Selection, fixed_folder, is_within
+from clusterctl.protocol.stored import Delivery, Output
+
+
+class Declared:
+    """The paths on this machine that those anchored outputs allow, for a job in that folder."""
+
+    def __init__(self, outputs: Sequence[Output], folder: str) -> None:
+        self._selection = Selection(outputs)
+        # A task writes through the links that its outputs name, but no link below those may lead anywhere else.
+        real = {out: os.path.realpath(fixed_folder(out) if out.glob else out.pattern) for out in outputs}
+        self._named = {path for out in outputs if not out.glob for path in (out.pattern, real[out])}
+        self._tops = [folder, os.path.realpath(folder), *real.values()]
+        self._safe: dict[str, bool] = {}
+
+    def check(self, path: str) -> None:
+        if path not in self:
+            raise OSError(0, "it is not among the task's outputs", path)
+
+    def __contains__(self, path: str) -> bool:
+        if path != os.path.normpath(path) or "\0" in path:
+            return False
+        if path in self._named:
+            return True
+        folder = os.path.dirname(path)
+        if folder not in self._safe:
+            real = os.path.realpath(folder)
+            self._safe[folder] = any(is_within(real, top) for top in self._tops)
+        return self._safe[folder] and path in self._selection
+
+
+def confined(delivery: Delivery) -> Delivery:
+    """Check a delivery, and give it as it is to land. A checkpoint's name may be a link, which is written through."""
+    declared, whole = Declared(delivery.outputs, delivery.folder), delivery.whole
+    for change in delivery.changes:
+        declared.check(change.path)
+        if whole and (not is_within(change.path, whole) or (change.path == whole and change.new and change.new.link)):
+            raise OSError(0, "it is no part of the task's checkpoint", change.path)
+    if not os.path.islink(whole):
+        return delivery
+    real = os.path.realpath(whole)
+    changes = [change._replace(path=real + change.path[len(whole) :]) for change in delivery.changes]
+    return delivery._replace(changes=changes, whole=real)

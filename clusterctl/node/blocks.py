@@ -1,0 +1,153 @@
+"""A node's blocks: its host's cache, and its fetches from the head and from other nodes."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from clusterctl.base.files import NoRoom, check_room
+from clusterctl.base.limits import CACHE_BYTES, KIB
+from clusterctl.node.peers import Peers
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.node import Peer
+from clusterctl.protocol.stored import HEAD, Error
+from clusterctl.protocol.trees import COMPLETE, GIVEN_UP, Fetching, Upstream
+from clusterctl.transport.link import Link
+from clusterctl.transport.loop import EventLoop
+from clusterctl.trees.collect import Rule, collect_packs
+from clusterctl.trees.entries import HOLE, Block
+from clusterctl.trees.fetch import Exchange, Origin
+from clusterctl.trees.store import Store
+
+REPORT_SECONDS = 0.5
+# A node that has caught up with the one before it asks again after this long.
+_CATCH_UP_SECONDS = 0.02
+_SILENCES = 3
+# A smaller list of files comes in one reply, which costs less than flushing it.
+_UNCACHED_BYTES = 64 * KIB
+
+
+class NodeBlocks:
+    """Fetches blocks through the host's cache. Nothing there is a root, since tasks only ever see copies."""
+
+    def __init__(self, loop: EventLoop, link: Link, peers: Peers, itself: Peer, cache: Path) -> None:
+        self.store = Store(cache)
+        self.exchange = Exchange(lambda peer, message: loop.soon(lambda: peers.send(peer, message)), self.store)
+        self.itself = itself
+        self._loop = loop
+        self._link = link
+        self._peers = peers
+
+    def in_line(self, what: str, is_abandoned: Callable[[], object] = lambda: False) -> "Line":
+        """Join the nodes that fetch the same large thing."""
+
+        def ask(question: Message, then: Callable[[Upstream | Error], object]) -> None:
+            self._loop.soon(lambda: self._link.ask(question, then))
+
+        return Line(Fetching(what, self.itself), ask, self._peers.can_dial, is_abandoned)
+
+    # These block.
+
+    def read(self, key: str) -> bytes:
+        """Give a tree's list of files, or another lone block."""
+        data = self.exchange.fetch_one(key, Origin(Peer(HEAD)))
+        if not self.store.has(key) and len(data) > _UNCACHED_BYTES:
+            with contextlib.suppress(OSError), self.store.adding() as writer:
+                writer.add(key, data)
+        return data
+
+    def fetch(self, blocks: Iterable[Block]) -> Iterator[bytes]:
+        """Yield those blocks, and cache the new ones once the last has been taken."""
+        blocks = list(blocks)
+        if any(not self.store.has(block.key) for block in blocks):
+            self.store.refresh()
+        lacking = set(self.store.lacking(blocks, check=False))
+        self._make_room(sum(max(0, block.size) for block in lacking))
+        with self.store.adding() as writer:
+            for block, data in zip(blocks, self.exchange.fetch(blocks, Origin(Peer(HEAD))), strict=True):
+                if block in lacking and block.key != HOLE:
+                    lacking.remove(block)
+                    writer.add(block.key, data)
+                yield data
+
+    def prefetch(self, blocks: Iterable[Block]) -> None:
+        for _ in self.fetch(self.store.lacking(blocks, check=False)):
+            pass
+
+    def trim(self) -> None:
+        collect_packs(self.store, (), (), Rule(budget=CACHE_BYTES))
+
+    def _make_room(self, size: int) -> None:
+        try:
+            check_room(self.store.path, size)
+        except NoRoom as error:
+            collect_packs(self.store, (), (), Rule(room=error.lacking))
+            check_room(self.store.path, size)
+
+
+class Line(Origin):
+    """An origin that follows the head's word on whom to fetch from, and tells it how far the fetch has come."""
+
+    def __init__(
+        self,
+        progress: Fetching,
+        ask: Callable[[Message, Callable[[Upstream | Error], object]], None],
+        can_dial: Callable[[Peer], bool],
+        is_abandoned: Callable[[], object],
+    ) -> None:
+        super().__init__(Peer(HEAD), is_abandoned)
+        self._progress = progress
+        self._ask = ask
+        self._can_dial = can_dial
+        self._is_complete = True
+        self._answered = threading.Event()
+        self._told = 0.0
+
+    def begin(self, total: int) -> None:
+        self._progress = self._progress._replace(total=total)
+        self._tell()
+        self._answered.wait(REPORT_SECONDS)
+
+    def on_block(self, size: int) -> None:
+        self._progress = self._progress._replace(done=self._progress.done + size)
+        self._tell_now_and_then()
+
+    def on_silence(self, times: int) -> None:
+        if times >= _SILENCES and self.holder.name != HEAD:
+            self._shun(self.holder)
+        self._tell_now_and_then()
+
+    def on_missing(self, key: str) -> None:
+        if self.holder.name == HEAD:
+            super().on_missing(key)
+        if self._is_complete:
+            self._shun(self.holder)
+        else:
+            time.sleep(_CATCH_UP_SECONDS)
+        self._tell_now_and_then()
+
+    def end(self, is_complete: bool) -> None:
+        """Tell the head whether this node can now serve all of it."""
+        self._ask(self._progress._replace(stage=COMPLETE if is_complete else GIVEN_UP), lambda _: None)
+
+    def _shun(self, holder: Peer) -> None:
+        self._progress = self._progress._replace(shunned=[*self._progress.shunned, holder.name])
+        self.holder, self._is_complete = Peer(HEAD), True
+
+    def _tell_now_and_then(self) -> None:
+        if self._answered.is_set() and time.monotonic() - self._told > REPORT_SECONDS:
+            self._tell()
+
+    def _tell(self) -> None:
+        self._told = time.monotonic()
+        self._answered.clear()
+        self._ask(self._progress, self._on_answer)
+
+    def _on_answer(self, answer: Upstream | Error) -> None:
+        if isinstance(answer, Upstream) and answer.holder.name not in self._progress.shunned:
+            if answer.holder.name == HEAD or self._can_dial(answer.holder):
+                self.holder, self._is_complete = answer
+            else:  # Through the head it would cross that link twice.
+                self._shun(answer.holder)
+        self._answered.set()

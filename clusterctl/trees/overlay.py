@@ -1,0 +1,51 @@
+"""Deliveries that have yet to land: how a folder would look if they had, and one that stands for two."""
+
+from collections.abc import Callable, Iterable
+
+from clusterctl.protocol.codec import unpack
+from clusterctl.protocol.stored import Change, Delivery, File
+from clusterctl.trees.entries import Block, blocks_in, is_same_version
+
+# A checkpoint remembers this many of its versions, since the submitter may have been landing one when it was replaced.
+_VERSIONS_KEPT = 8
+
+
+def delivery_in(manifest: bytes) -> Delivery:
+    return unpack(manifest, Delivery)
+
+
+def blocks_of_changes(changes: Iterable[Change]) -> list[Block]:
+    return list(blocks_in(change.new for change in changes if change.new))
+
+
+def overlay(files: dict[str, File], delivery: Delivery, is_wanted: Callable[[str], bool]) -> bool:
+    """Make the changes that would land on those files, and add the new ones that are wanted. Say whether any did."""
+
+    def is_clear(change: Change) -> bool:
+        ours = files.get(change.path)
+        return ours is None or any(is_same_version(ours, each) for each in filter(None, (*change.bases, change.new)))
+
+    changes = [change for change in delivery.changes if change.path in files or is_wanted(change.path)]
+    if delivery.whole and not all(is_clear(change) for change in changes if change.is_real and change.new):
+        return False
+    made = [change for change in changes if is_clear(change) and files.get(change.path) != change.new]
+    for change in made:
+        if change.new is None:
+            del files[change.path]
+        else:
+            files[change.path] = change.new._replace(path=change.path)
+    return bool(made)
+
+
+def superseding(older: Delivery, newer: Delivery) -> Delivery:
+    """Give a checkpoint that does the work of two, of which the older has not landed."""
+    changes = {change.path: change for change in older.changes}
+    for change in newer.changes:
+        before = changes.get(change.path)
+        if before is None or not before.is_real:
+            changes[change.path] = change
+        elif change.is_real:
+            # What is at home goes last, since additions are counted from that.
+            between = [*filter(None, [before.new]), *before.earlier[:-1]][:_VERSIONS_KEPT]
+            changes[change.path] = before._replace(new=change.new, earlier=(*between, *before.bases[-1:]))
+    return newer._replace(changes=list(changes.values()))
