@@ -57,6 +57,20 @@ def private_folder(path: Path) -> Path:
     return path
 
 
+def lasting_folder(path: Path) -> Path:
+    """Make a private folder whose own name outlasts a power cut, as the names in it are to."""
+    grown = folders_to_gain(str(path))
+    private_folder(path)
+    flush(grown)
+    return path
+
+
+def folders_to_gain(path: str) -> list[str]:
+    """Give the folders that will gain a name when that one is made."""
+    above = os.path.dirname(path)
+    return [] if os.path.isdir(path) or above == path else [above, *folders_to_gain(above)]
+
+
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o600, flushed: bool = True) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all. Unless it is `flushed`, a power cut may leave it empty."""

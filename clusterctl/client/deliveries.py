@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from clusterctl.base.files import private_folder, remove, replacing, take_lock
+from clusterctl.base.files import lasting_folder, remove, replacing, take_lock
 from clusterctl.client.connection import Connection
 from clusterctl.client.format2 import Remembered
 from clusterctl.data.blobs import checked
@@ -149,7 +149,7 @@ class Deliveries:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         with self._lock:
-            lock = take_lock(private_folder(self._notes) / "lock")
+            lock = take_lock(lasting_folder(self._notes) / "lock")
             try:
                 yield
             finally:
@@ -171,7 +171,7 @@ class Deliveries:
 @functools.cache
 def _submitter_in(folder: Path) -> str:
     if not (path := folder / "submitter").exists() or not path.stat().st_size:
-        lock = take_lock(private_folder(folder) / "submitter.lock")
+        lock = take_lock(lasting_folder(folder) / "submitter.lock")
         try:
             if not path.exists() or not path.stat().st_size:
                 with replacing(path) as file:

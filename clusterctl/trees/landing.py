@@ -26,7 +26,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 from clusterctl.base import system
-from clusterctl.base.files import NAME_MAX_BYTES, flush, is_folder, link_or_copy, private_folder, remove, tree
+from clusterctl.base.files import (
+    NAME_MAX_BYTES,
+    flush,
+    folders_to_gain,
+    is_folder,
+    lasting_folder,
+    link_or_copy,
+    remove,
+    tree,
+)
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import UNREAD, Change, Delivery, File
 from clusterctl.trees.checkout import write_file
@@ -72,7 +81,7 @@ class Landing:
         if not self._delivery.whole or not self._clashes():
             changes = [change for change in changes if change.is_real or not os.path.lexists(change.path)]
         files = [change.new._replace(path=change.path) for change in changes if change.new]
-        private_folder(self._notes)
+        lasting_folder(self._notes)
         self._note(_STAGING).write_bytes(pack(self._delivery))
         content, now, staged = fetch(blocks_in(files)), time.time_ns(), []
         folders: set[str] = set()
@@ -106,8 +115,8 @@ class Landing:
                 with _naming(change.path):
                     self._apply(change)
             tops = list(changes)
-        flush(filter(os.path.isdir, {os.path.dirname(change.path) for change in tops}))
         self._unstage()
+        flush(filter(os.path.isdir, {os.path.dirname(change.path) for change in tops}))
         self._is_finished = True
         return list(filter(os.path.lexists, map(self._beside, tops)))
 
@@ -214,6 +223,7 @@ class Landing:
         elif not system.swap(new, target):
             os.rename(target, old[target])
             os.rename(new, target)
+        flush([os.path.dirname(target)])
 
     # Names.
 
@@ -239,6 +249,7 @@ class Landing:
 
     def _unstage(self) -> None:
         if self._delivery.whole:
+            remove(self._spent_folder())
             with contextlib.suppress(FileNotFoundError):  # In one step, since a part would pass for all of it.
                 os.rename(self._staging_folder(), self._spent_folder())
             remove(self._spent_folder())
@@ -257,8 +268,8 @@ def kept_folder(notes: Path, job: int) -> Path:
 
 def _make_folder(folder: File, made: set[str]) -> None:
     if folder.path not in made and not os.path.isdir(folder.path):
+        made.update(folders_to_gain(folder.path))
         os.makedirs(folder.path)
-        made.add(os.path.dirname(folder.path))
         if folder.mode is not None:
             apply_metadata(folder.path, folder._replace(mode=folder.mode | 0o700))
     made.add(folder.path)

@@ -19,7 +19,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from clusterctl.base.files import Stamp, check_room, flush, private_folder, stamp
+from clusterctl.base.files import Stamp, check_room, flush, lasting_folder, stamp
 from clusterctl.base.limits import MIB
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import File
@@ -182,7 +182,7 @@ class PackWriter:
 
     def add(self, key: str, data: bytes) -> None:
         if self._file is None:
-            path = private_folder(self._folder) / f".{os.urandom(8).hex()}{_SUFFIX}"
+            path = lasting_folder(self._folder) / f".{os.urandom(8).hex()}{_SUFFIX}"
             self._blocks = self._packs[str(path)] = []
             self._file = open(path, "xb", MIB)  # noqa: SIM115
         self._file.write(data)
