@@ -1,11 +1,14 @@
-"""Files on SSH hosts: `python -m benchmarks.files`.
+"""Files on SSH hosts: `python -m benchmarks.files`, or only a part by `project`, `outputs` or `data` after that.
 
-It needs root, sshd, rsync and tc. Each host is a network namespace behind a switch, and cannot see the work folder.
+It needs root, sshd, rsync, GNU parallel and tc. Each host is a network namespace behind a switch, and cannot see the
+work folder.
 """
 
 import os
 import shlex
+import statistics
 import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks import tools
@@ -13,6 +16,46 @@ from benchmarks.network import Delay, lab, sent_bytes
 from benchmarks.tools import MIB, check, clusterctl, median_seconds, seconds, shell, table
 
 DATA_BYTES = 2 * 10**9
+
+
+def project_rounds(hosts):
+    """Time jobs in a project of 5,000 files of 2 KB, and the same by hand over a connection that is open."""
+    ssh = f"ssh -F {hosts.config} -o ControlMaster=auto -o ControlPersist=60 -o ControlPath={hosts.folder}/%n.socket"
+    there, write = f"{hosts.home('host1')}/copy", "mkdir -p out; for i in $(seq 500); do echo $i $$ > out/$i; done"
+    edit, ours, theirs = "echo more >> 0/0", {}, {}
+
+    def by_hand(script):
+        shell(f"rsync -a -e '{ssh}' ./ host1:{there} && {ssh} host1 {shlex.quote(f'cd {there}; {script}')}")
+        shell(f"rsync -a -e '{ssh}' host1:{there}/ .")
+
+    def submit(script):
+        clusterctl("submit", *(["--out", "out"] if script == write else []), "--shell", script)
+
+    def run(times, job):
+        first = []
+        for _ in range(3):
+            shell(f"rm -rf {there} *")
+            for number in range(5000):
+                Path(folder := str(number % 50)).mkdir(exist_ok=True)
+                Path(folder, str(number)).write_text(os.urandom(1000).hex())
+            shell("sync; sleep 3")
+            first.append(seconds(lambda: job("test -s 49/4999")))
+        times["The first job"] = statistics.median(first)
+        times["A job after one edit"] = median_seconds(lambda: (shell(edit), job("grep -q more 0/0")), 9)
+        times["A job that writes 500 small files"] = median_seconds(lambda: (shell("rm -rf out"), job(write)), 9)
+        check(len(os.listdir("out")) == 500, "the outputs")
+
+    with tools.cluster("host1", "host2", "-n", 1, "--ssh-config", hosts.config):
+        shell(f"{ssh} host1 true")
+        run(ours, submit)
+        run(theirs, by_hand)
+        work = "100 empty commands, against GNU parallel with `-M`"
+        ours[work] = median_seconds(lambda: clusterctl("submit", "--", "true", ":::", *range(100)), 5)
+        logins = ",".join(f"1/ssh -F {hosts.config} {name}" for name in ("host1", "host2"))
+        theirs[work] = median_seconds(lambda: shell(f"seq 100 | parallel --will-cite -M -S '{logins}' true"), 1)
+    shell(f"{ssh} -q -O exit host1")
+    rows = ([work, ours[work], theirs[work], ours[work] / theirs[work]] for work in ours)
+    table([["Work", "Seconds", "The peer's", "Ratio"], *rows])
 
 
 def tiny_outputs(hosts):
@@ -81,12 +124,17 @@ def data_set(hosts, network, rate):
 
 
 def main():
+    parts = sys.argv[1:] or ["project", "outputs", "data"]
     with lab(3) as (hosts, network):
-        tiny_outputs(hosts)
-        growth(hosts)
-        header = ["Each link", "2 GB to 3 hosts, s", "`rsync` to one, s", "Ratio", "Times sent", "A second job, s"]
-        rows = [data_set(hosts, network, rate) for rate in ("1gbit", "100gbit")]
-        table([[*header, "MiB sent after an append"], *rows])
+        if "project" in parts:
+            project_rounds(hosts)
+        if "outputs" in parts:
+            tiny_outputs(hosts)
+            growth(hosts)
+        if "data" in parts:
+            header = ["Each link", "2 GB to 3 hosts, s", "`rsync` to one, s", "Ratio", "Times sent", "A second job, s"]
+            rows = [data_set(hosts, network, rate) for rate in ("1gbit", "100gbit")]
+            table([[*header, "MiB sent after an append"], *rows])
 
 
 if __name__ == "__main__":

@@ -99,6 +99,7 @@ class Trees:
         return self._overlaid(spec, files, deliveries, [Output("/")])
 
     def files(self, spec: Spec, wanted: Sequence[Output]) -> tuple[list[File], Lent]:
+        _check_format(spec)
         selection, starts, files = Selection(wanted), sorted(set(map(literal_start, wanted))), {}
         for tree in filter(None, (spec.environment.data, spec.taken)):
             listed = self._sorted(tree)
@@ -112,6 +113,7 @@ class Trees:
         return [file for path, file in sorted(files.items()) if path in selection and file.key != UNREAD], Lent()
 
     def data(self, spec: Spec, data: DataSet) -> tuple[str, Lent]:
+        _check_format(spec)
         if not (deliveries := self._deliveries(spec, [data.path], own=spec.kind == CALL)):
             return data.tree, Lent()
         files = {file.path: file for file in self._blocks.tree(data.tree)}
@@ -169,6 +171,12 @@ def _opened(record: Path) -> Iterator[Record]:
     """Open the record for this thread."""
     with contextlib.closing(Record.open(record)) as opened:
         yield opened
+
+
+def _check_format(spec: Spec) -> None:
+    """A job of format 2 named no trees, so which versions of its files it was meant to have is not known."""
+    if not spec.environment.submitter:
+        raise OSError("an earlier release submitted the job\n`clusterctl retry` of it sends its files again.")
 
 
 def _existing(outputs: Iterable[Output]) -> list[str]:

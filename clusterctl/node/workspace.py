@@ -16,7 +16,8 @@ from clusterctl.data.outputs import is_within
 from clusterctl.node.versions import Versions
 from clusterctl.protocol.stored import File
 from clusterctl.trees.checkout import write_file
-from clusterctl.trees.entries import Block, apply_metadata, blocks_in
+from clusterctl.trees.entries import Block, apply_metadata, blocks_in, is_same_version
+from clusterctl.trees.scan import Scanner
 
 Fetch = Callable[[Iterable[Block]], Iterator[bytes]]
 
@@ -169,7 +170,13 @@ class Workspace:
         return known == file or not self._is_untouched(path)
 
     def _is_untouched(self, path: str) -> bool:
-        return path in self._known and self._known[path][1] == stamp(self.here(path), follow=False)
+        if path not in self._known:
+            return False
+        file, then = self._known[path]
+        if then:
+            return then == stamp(self.here(path), follow=False)
+        found = Scanner().scan([self.here(path)])  # It was too young for its stamp to tell.
+        return any(is_same_version(now, file) and file.mode in (None, now.mode) for now in found)
 
     def _take_out(self, path: str) -> None:
         if self._is_untouched(path):

@@ -90,12 +90,11 @@ class Checkouts:
         return {path: path.name.split(".")[1] for path in self.path.glob("[!.]*.*.*")}
 
     def find(self, key: str) -> Checkout | None:
-        """Give a tree if it is here as it was made, and mark it as just used."""
+        """Give a tree if it is here as it was made, and mark it as just used. A spoilt one is left for collection."""
         for folder in self.path.glob(f"[!.]*.{key}.*"):
             if (checkout := self._open(folder)) and self._is_intact(checkout):
                 os.utime(folder)
                 return checkout
-            (folder / _LISTING).unlink(missing_ok=True)  # A task may be in it, so it is left for collection.
         return None
 
     def earlier(self, name: str) -> list[Path]:

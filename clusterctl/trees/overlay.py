@@ -34,7 +34,7 @@ def overlay(files: dict[str, File], delivery: Delivery, is_wanted: Callable[[str
             del files[change.path]
         else:
             files[change.path] = change.new._replace(path=change.path)
-    return bool(made)
+    return any(not (change.new and change.new.is_folder) for change in made)
 
 
 def superseding(older: Delivery, newer: Delivery) -> Delivery:

@@ -7,10 +7,11 @@ import subprocess
 
 import pytest
 
-from clusterctl.data.blobs import BlobDirectory, FileCache, read_manifest
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.stored import Environment
+from clusterctl.trees.scan import Scanner, StampIndex
+from tests.files.deliveries import fetch_from
 from tests.servers import required
 from tests.trees import picture
 
@@ -56,16 +57,16 @@ def change(folder, chance, at_home):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CLUSTERCTL_TEST_SEEDS", 20))))
 def test_a_copy_has_what_git_lists(tmp_path, monkeypatch, seed):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    chance, blobs = random.Random(seed), BlobDirectory(tmp_path / "blobs")
+    chance, index = random.Random(seed), StampIndex()
     (folder := tmp_path / "project").mkdir()
     git(folder, "init")
-    workspace = Workspace(tmp_path / "root", blobs)
+    workspace = Workspace(tmp_path / "root")
     copy = tmp_path / "root" / folder.relative_to("/")
     for _ in range(4):
         for _ in range(15):
             change(folder, chance, at_home=True)
-        environment = Snapshots(FileCache(blobs, tmp_path / "stamps")).with_data(Environment(str(folder)))
-        workspace.reset(read_manifest(blobs, environment.data), str(folder))
+        files = Snapshots(scanner := Scanner(index)).project(Environment(str(folder)))
+        workspace.reset(files, fetch_from(scanner.lent), str(folder))
         listed, home, there = (
             git(folder, "ls-files", "-coz", "--exclude-standard"),
             picture(folder, True),
@@ -83,12 +84,12 @@ def test_git_is_asked_in_submodules_and_its_private_excludes_hold_for_code_too(t
     for name in "x.py", "secret.py", "local.py", "sub/kept.log", "sub/dropped.txt":
         (tmp_path / "p" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "p" / name).touch()
-    folder, blobs = tmp_path / "p", BlobDirectory(tmp_path / "blobs")
+    folder = tmp_path / "p"
     for repository, shared, private in (folder, "*.log\nlocal.py", "secret.py"), (folder / "sub", "", "*.txt"):
         git(repository, "init")
         (repository / ".gitignore").write_text(shared)
         (repository / ".git/info/exclude").write_text(private)
-    taking = Snapshots(FileCache(blobs, tmp_path / "stamps"))
-    environment = taking.with_data(taking.with_code(Environment(str(folder)), [str(folder / "x.py")]))
-    sent = {os.path.relpath(file.path, folder) for file in read_manifest(blobs, environment.data) if file.key}
+    taking, environment = Snapshots(Scanner()), Environment(str(folder))
+    taking.code(environment, [str(folder / "x.py")])
+    sent = {os.path.relpath(file.path, folder) for file in taking.project(environment) if file.key}
     assert sent == {".gitignore", "x.py", "local.py", "sub/.gitignore", "sub/kept.log"}

@@ -5,32 +5,24 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
-from clusterctl.head.mirror import Mirror
 
 from clusterctl.base.files import staging_path
 from clusterctl.core.rows import TaskInfo
-from clusterctl.data.blobs import BlobDirectory, FileCache
+from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.outputs import Outputs
 from clusterctl.head.projects import Projects
+from clusterctl.head.relays import Relays
+from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.node import (
-    FETCHING,
-    GIVEN_UP,
-    Assign,
-    Attempt,
-    Contested,
-    DataProgress,
-    Done,
-    FindLeftOut,
-    Peer,
-)
+from clusterctl.protocol.node import Assign, Attempt, Done, FindLeftOut, Peer
 from clusterctl.protocol.stored import (
     ARTIFACT,
     COMMAND,
     DONE,
     RUNNING,
+    Change,
     DataSet,
     Environment,
     Error,
@@ -39,7 +31,8 @@ from clusterctl.protocol.stored import (
     Output,
     Spec,
 )
-from clusterctl.protocol.trees import Deliver, FindData, FindProject
+from clusterctl.protocol.trees import FETCHING, GIVEN_UP, Deliver, Fetching, FindData, FindProject
+from clusterctl.trees.entries import key_of
 
 
 class Head:
@@ -48,35 +41,36 @@ class Head:
     def __init__(self, folder):
         self.project = folder / "project"
         self.project.mkdir()
-        self.host = Mock(folder=SimpleNamespace(staged=folder / "staged", mirror=folder / "mirror"))
+        self.host = Mock(folder=ClusterFolder(folder), loop=self)
         self.core = Mock(new_run=lambda: 0)
         self.running = {1: "lab1", 2: "lab1"}  # A task's run has the same number.
+        self.concluded = []  # The project looked so whenever an attempt came to count.
         spec = Spec(1, COMMAND, "", environment=Environment(str(self.project)), files=True)
-        payload = pack(Invocation(outputs=[Output("out"), Output("plots/*.png", True), Output("log", role=ARTIFACT)]))
-        self.core.view.specs.return_value = [spec]
+        outputs = [Output("out", staged=True), Output("plots/*.png", True), Output("log", role=ARTIFACT)]
+        payload = pack(Invocation(outputs=outputs))
         self.core.view.spec.return_value = spec
         self.core.view.task = lambda id: TaskInfo(
             id, spec, payload, (), RUNNING if id in self.running else DONE, self.running.get(id, ""), id, True
         )
         self.restart()
 
+    def in_thread(self, work, then=lambda _: None):
+        try:
+            result = work()
+        except Exception as error:
+            result = error
+        then(result)
+
     def restart(self):
-        self.outputs = Outputs(self.host, self.core, Mock(), Mirror(self.host, Mock()))
+        blocks = HeadBlocks(self.host, self.core, Mock())
+        self.outputs = Outputs(self.host, Mock(core=self.core), blocks, lambda *_: self.concluded.append(self.tree()))
 
-    def stage(self, task, name, text, time=0):
-        """Deliver a link, which needs no transfer, and give its path."""
-        path = os.path.join(self.project, name)
-        file = File(path, "", 0, modified_ns=time, link=text)
-        list(self.outputs.deliver(self.running[task], Deliver(task, task, [file], Peer("lab1"))))
-        return path
-
-    def end(self, task, *paths, rivals=(), error=None):
-        if rivals:
-            self.outputs.on_contested(Contested(task, paths, rivals), self.running[task])
-        done = self.outputs.accept(self.running[task], Done(task, task, 0.0, (), error, paths))
-        del self.running[task]
-        self.outputs.release()
-        return done
+    def deliver(self, task, links, error=None, node="lab1"):
+        """End an attempt that has made those links, which need no transfer."""
+        paths = {os.path.join(self.project, name): text for name, text in links.items()}
+        listing = pack([Change(path, File(path, "", 0, link=text)) for path, text in paths.items()])
+        question = Deliver(task, task, Peer(node), key_of(listing), [listing], Done(task, task, 0.0, (), error))
+        list(self.outputs.deliver(node, question))
 
     def tree(self):
         return {
@@ -91,67 +85,59 @@ def head(tmp_path):
     return Head(tmp_path)
 
 
-def test_a_declared_output_lands_when_its_attempt_is_accepted(head):
-    path = head.stage(1, "plots/a.png", "a")
-    assert head.tree() == {staging_path("plots/a.png", "1"): "a"}
-    assert not head.end(1, path).error
-    assert head.tree() == {"plots/a.png": "a"}
+def test_an_attempt_counts_only_once_its_outputs_have_landed(head):
+    head.deliver(1, {"plots/a.png": "a"})
+    assert head.concluded == [{"plots/a.png": "a"}]
 
 
-def test_of_a_failed_attempt_only_the_artifacts_land(head):
-    head.end(1, head.stage(1, "out", "half"), head.stage(1, "log", "why"), error=Error("exited", "", ""))
+def test_of_a_failed_attempt_only_the_artifacts_may_land(head):
+    with pytest.raises(RequestError, match="not among the task's outputs"):
+        head.deliver(1, {"out": "half", "log": "why"}, Error("exited", "", ""))
+    head.deliver(1, {"log": "why"}, Error("exited", "", ""))
     assert head.tree() == {"log": "why"}
+
+
+def test_an_attempt_that_has_been_replaced_lands_nothing(head):
+    head.running[1] = "lab2"
+    head.deliver(1, {"out": "late"})
+    assert not head.tree()
+
+
+def test_a_delivery_that_the_next_head_is_given_again_lands_once(head):
+    head.deliver(1, {"out": "a"})
+    (head.project / "out").unlink()
+    (head.project / "out").symlink_to("edited")
+    head.restart()
+    head.deliver(1, {"out": "a"})
+    assert head.tree() == {"out": "edited"}
 
 
 @pytest.mark.parametrize("name", ["../other", "outside", "out/../../other", "plots/a.py"])
 def test_any_other_path_is_refused(head, name):
     with pytest.raises(RequestError, match="not among the task's outputs"):
-        head.stage(1, name, "x")
+        head.deliver(1, {name: "x"})
     assert not list(head.project.iterdir())
 
 
 def test_a_link_in_an_output_folder_does_not_open_the_way_to_another_folder(head, tmp_path):
-    head.end(1, head.stage(1, "out/link", str(tmp_path)))
+    head.deliver(1, {"out/link": str(tmp_path)})
     with pytest.raises(RequestError, match="not among the task's outputs"):
-        head.stage(2, "out/link/planted", "x")
+        head.deliver(2, {"out/link/planted": "x"})
 
 
 def test_the_next_head_removes_what_a_lost_attempt_had_staged(head):
-    head.stage(1, "out/a", "half")
+    head.outputs.on_assigned(Assign(0, 1, [Attempt(1, 1, 1, b"")]))
+    os.symlink("half", staging_path(str(head.project / "out"), "1"))
     head.restart()
-    head.outputs.tick()
+    list(head.outputs.tidy())
     assert head.tree()
     del head.running[1]
-    head.outputs.tick()
+    list(head.outputs.tidy())
     assert not head.tree()
 
 
-@pytest.mark.parametrize("restart", [False, True])
-def test_a_file_that_a_neighbour_may_be_writing_lands_only_in_its_last_version(head, restart):
-    head.end(1, head.stage(1, "plots/1.png", "own", 1), head.stage(1, "plots/2.png", "half", 1), rivals=[2])
-    assert not any(name.endswith(("/1.png", "/2.png")) for name in head.tree())
-    if restart:
-        head.restart()
-    head.end(2, head.stage(2, "plots/2.png", "whole", 2))
-    assert head.tree() == {"plots/1.png": "own", "plots/2.png": "whole"}
-
-
-def test_an_older_version_that_is_reported_later_does_not_replace_a_newer(head):
-    head.end(2, head.stage(2, "plots/2.png", "whole", 2), rivals=[1])
-    head.end(1, head.stage(1, "plots/2.png", "half", 1))
-    assert head.tree() == {"plots/2.png": "whole"}
-
-
-def test_what_a_failed_neighbour_left_does_not_replace_what_its_retry_wrote_elsewhere(head):
-    head.running[2] = "lab2"
-    head.outputs.on_assigned(Assign(0, 1, [Attempt(2, 2, 2, b"")]))
-    head.end(2, head.stage(2, "plots/2.png", "whole"))
-    head.end(1, head.stage(1, "plots/2.png", "half"), rivals=[2])
-    assert head.tree() == {"plots/2.png": "whole"}
-
-
 def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
-    projects = Projects(head.host, head.core, Mock(), Mock(), SimpleNamespace(specs={}), Mock())
+    projects = Projects(head.host, head.core, Mock(), SimpleNamespace(specs={}), head.outputs)
     head.core.view.spec = lambda _: None
     with pytest.raises(RequestError, match="no job has that project"):
         next(projects.find_project("lab1", FindProject(7)))
@@ -161,30 +147,22 @@ def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
         next(projects.find_left_out("lab1", FindLeftOut(str(tmp_path), [str(tmp_path / "private")])))
     assert stop.value.value.text == ""
     with pytest.raises(RequestError, match="no job has that data set"):
-        next(DataSets(head.host, head.core, Mock(), Mock()).find(FindData(1, DataSet("all", str(tmp_path)), None)))
+        datasets = DataSets(head.host, head.core, Mock(), Mock(), Mock())
+        next(datasets.find(FindData(1, DataSet("all", str(tmp_path)), None)))
 
 
-def test_each_node_pulls_a_data_set_from_the_last_one_before_it_that_can_serve(tmp_path):
-    data, dead = DataSet("images", str(tmp_path / "images")), set()
-    (tmp_path / "images").write_bytes(b"content")
-    core = Mock()
-    core.view.spec.return_value = Spec(1, COMMAND, "", data=[data])
+def test_each_node_fetches_from_the_last_one_before_it_that_can_serve():
+    core, dead = Mock(), set()
     core.view.node.return_value.incarnation = 1
     core.view.liveness = lambda name: "dead" if name in dead else "healthy"
-    host = Mock(loop=SimpleNamespace(in_thread=lambda work, then: then(work())))
-    store = SimpleNamespace(cache=FileCache(BlobDirectory(tmp_path / "blobs"), tmp_path / "stamps"), blocks={})
-    datasets = DataSets(host, core, store, Mock())
+    relays = Relays(core)
 
     def source(node, stage=FETCHING, shunned=()):
-        with pytest.raises(StopIteration) as stop:
-            next(datasets.on_progress(node, DataProgress(1, data, Peer(node), stage, 512, 2048, shunned)))
-        return stop.value.value.holder.name
+        return relays.on_fetching(node, Fetching("tree", Peer(node), stage, 512, 2048, shunned)).holder.name
 
     assert [source(node) for node in ("a", "b", "c", "a")] == ["head", "a", "b", "head"]
-    assert datasets.describe(0, "b") == f"sending {data.path} to b (25% of 2 KiB)"
+    assert relays.describe("tree", "images", "b") == "sending images to b (25% of 2 KiB)"
     assert source("c", shunned=["b"]) == "a"
-    core.view.specs.return_value = []
-    datasets.tidy()  # The job was cancelled, and another with the same data set follows.
     source("b", GIVEN_UP)
     assert source("c") == "a"
     dead.add("a")

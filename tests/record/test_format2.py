@@ -2,18 +2,18 @@
 
 import contextlib
 import sqlite3
-from pathlib import Path
 from unittest.mock import Mock
 
-from clusterctl.client.mirror import MirrorClient
-from clusterctl.head.mirror import Mirror
-from clusterctl.protocol.mirror import WaitingOutputs
-
+from clusterctl.client.format2 import Remembered
+from clusterctl.head.blocks import HeadBlocks
+from clusterctl.head.migration import migrate
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.launch.remote_head import RemoteHead
-from clusterctl.protocol.client import Data
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.stored import NO_SYNC, File, Software
+from clusterctl.protocol.stored import NO_SYNC, Change, Delivery, File, Software
+from clusterctl.record import database
+from clusterctl.record.journal import Journal
+from clusterctl.trees.overlay import delivery_in
 
 
 def test_a_state_folder_of_format_2_can_be_read_and_used(shell, stored):
@@ -28,7 +28,7 @@ def test_a_state_folder_of_format_2_can_be_read_and_used(shell, stored):
     assert shell("submit", "builtins:len", "@4").stdout == "70000\n"
 
 
-def test_a_head_marks_a_record_of_format_1_as_format_2_and_reading_does_not(shell, stored):
+def test_a_head_marks_a_record_of_format_1_as_format_3_and_reading_does_not(shell, stored):
     def version():
         with contextlib.closing(sqlite3.connect(shell.clusters()[0].record)) as record:
             return record.execute("PRAGMA user_version").fetchone()[0]
@@ -37,7 +37,7 @@ def test_a_head_marks_a_record_of_format_1_as_format_2_and_reading_does_not(shel
     jobs = shell.json("jobs")
     assert version() == 1
     shell("up", "-n", "1")
-    assert (version(), shell.json("jobs")) == (2, jobs)
+    assert (version(), shell.json("jobs")) == (3, jobs)
 
 
 def test_pipelines_data_sets_and_test_reports_of_format_2_can_be_read(shell, stored):
@@ -59,21 +59,23 @@ def test_environments_of_format_2_can_be_read(shell, stored):
 
 
 def test_where_a_head_is_and_what_has_landed_from_it_can_be_read(stored):
-    stored("format2-remotes")
+    log = stored("format2-remotes") / "remotes/0123456789ab.landed"
     assert RemoteHead.find("default").login[:4] == ("lab1", "ssh", "ada@lab1", 2222)
-    connection = Mock()
-    landed, other = (File(f"/home/ada/p/{n}.pt", "f-01", 4, False, 0o644, 5) for n in (1, 2))
-    pages = WaitingOutputs([landed, other], 9, 0.0), WaitingOutputs([], 9, 0.0)
-    connection.ask.side_effect = [Data(b"0123456789ab"), *pages]
-    assert MirrorClient(connection).waiting(1, "/") == 1
+    landed, other = (Change(path := f"/home/ada/p/{n}.pt", File(path, "f-01", 4, False, 0o644, 5)) for n in (1, 2))
+    assert Remembered(log).of(Delivery([landed, other], "", (), 1), Mock()).changes == [other]
 
 
-def test_what_a_head_holds_for_a_submitter_elsewhere_can_be_read():
-    mirror = Mirror(Mock(folder=ClusterFolder(Path(__file__).with_name("format2-mirror") / "clusters/default")), Mock())
-    waiting = mirror._read_page(7, 0)
-    assert [(file.path, file.size) for file in waiting.files] == [("/home/ada/p/1.pt", 3)]
-    assert waiting.removed == ["/home/ada/p/old.pt"]
-    assert Path(mirror.place_of("/home/ada/set/a.csv")).read_text() == "row"
+def test_what_a_head_holds_for_a_submitter_elsewhere_becomes_a_delivery(stored):
+    folder, journal = ClusterFolder(stored("format2-mirror") / "clusters/default"), Journal(database.in_memory())
+    blocks = HeadBlocks(Mock(folder=folder), Mock(), Mock())
+    for _ in range(2):
+        migrate(folder, journal, blocks)
+    [row] = journal.deliveries(7, 0)
+    changes = delivery_in(blocks.store.read(row.tree)[0]).changes
+    assert {path: new and blocks.store.read(new.key)[1] for path, new, *_ in changes} == {
+        "/home/ada/p/1.pt": 3,
+        "/home/ada/p/old.pt": None,
+    }
 
 
 def test_usage_metrics_steering_and_nested_jobs_of_format_2_can_be_read(shell, stored):

@@ -100,7 +100,7 @@ def test_a_staged_folder_beside_a_shared_project_keeps_its_other_files(project_o
 @pytest.mark.parametrize(
     "writing", ["echo half > out/slow; {wait}; echo whole > out/slow", "exec > out/slow; echo half; {wait}; exit 1"]
 )
-def test_a_neighbours_unfinished_file_never_lands(site, writing):
+def test_a_file_that_a_neighbour_has_open_stays_and_one_that_it_writes_again_is_replaced(site, writing):
     slow = writing.format(wait=f"until [ -e {site.gate} ]; do sleep 0.02; done")
     site.write("slow.sh", slow)
     site.write(
@@ -112,12 +112,48 @@ def test_a_neighbours_unfinished_file_never_lands(site, writing):
         "submit", "--detach", "--on", "host1", "--out", "out/*", "--", "sh", ":::", "early.sh", "late.sh"
     ).stdout.strip()
     wait_until(lambda: site.json("results", job, expect=1)[0]["state"] == "done")
-    assert not (site.folder / "out/slow").exists()
+    assert (site.folder / "out/slow").exists() == ("exec" not in slow)
     site.gate.touch()
     site("wait", job, expect=int("exit" in slow))
     assert texts(site.folder / "out") == {"begun": "", "quick": "half\n"} | (
         {} if "exit" in slow else {"slow": "whole\n"}
     )
+
+
+def test_a_file_that_the_user_edits_while_the_task_runs_is_not_overwritten(site):
+    for name in "edited", "log", "touched":
+        site.write(name, "old\n")
+    script = (
+        f"touch {site.gate}.up; until [ -e {site.gate} ]; do sleep 0.02; done; echo new | tee edited touched >> log"
+    )
+    outputs = "--out", "edited", "--out", "log", "--out", "touched"
+    job = site("submit", "--detach", "--on", "host1", *outputs, "--shell", script).stdout.strip()
+    wait_until(site.gate.with_suffix(".up").exists)
+    site.write("edited", "own\n")
+    site.write("log", "old\nown\n")
+    (site.folder / "touched").chmod(0o600)
+    site.gate.touch()
+    assert (beside := f"edited.job{job}.host1") in site("wait", job, expect=1).stderr
+    assert texts(site.folder) == {"edited": "own\n", beside: "new\n", "log": "old\nown\nnew\n", "touched": "new\n"}
+
+
+def test_holes_stay_holes_on_the_way_out_and_back(site):
+    os.truncate(site.write("sparse", "start"), 20 * BLOCK_BYTES)
+    script = "test $(du -k sparse | cut -f1) -lt 1024 && cp --sparse=always sparse copy && echo end >> copy"
+    site("submit", "--out", "copy", "--shell", script)
+    assert (copy := site.folder / "copy").stat().st_blocks < 2048
+    assert copy.read_bytes() == (site.folder / "sparse").read_bytes() + b"end\n"
+
+
+def test_a_cached_file_that_a_power_cut_has_emptied_on_a_host_is_fetched_again(site):
+    site.write("m.py", f"def f(): return open('answer').read()  # {os.urandom(4).hex()}")
+    site.write("answer", answer := os.urandom(8).hex())
+    assert site("submit", "--on", "host1", "m:f").stdout == f"{answer}\n"
+    packs = list((site.hosts.home("host1") / ".cache/clusterctl/files").glob("*.pack"))
+    for pack in (damaged := [pack for pack in packs if answer.encode() in pack.read_bytes()]):
+        os.truncate(pack, 0)
+    site("submit", "--on", "host1", "--shell", "echo spoilt > answer")
+    assert damaged and site("submit", "--on", "host1", "m:f").stdout == f"{answer}\n"
 
 
 def test_artifacts_come_back_however_the_attempt_ends(site):

@@ -52,6 +52,7 @@ def far(_cluster, laptop):
     """A new project on a running cluster."""
     site = copy.copy(_cluster)
     site.folder = Path(tempfile.mkdtemp(dir=laptop))
+    site.gate = site.gate.with_name(f"gate-{site.folder.name}")
     return site
 
 
@@ -64,7 +65,8 @@ def test_outputs_wait_at_the_head_and_land_on_whichever_machine_asks(far, laptop
     assert "is written only by" in far("submit", "--after", job, "--", "cat", "t.csv", expect=2).stderr
     far.write("3.pt", "mine")
     assert "3.pt.job" in far("wait", job, expect=1).stderr
-    assert [(far.folder / name).read_text() for name in ("2.pt", "3.pt", f"3.pt.job{job}")] == ["4", "mine", "9"]
+    [beside] = far.folder.glob(f"3.pt.job{job}.host?")
+    assert [(far.folder / name).read_text() for name in ("2.pt", "3.pt", beside)] == ["4", "mine", "9"]
     (far.folder / "2.pt").unlink()
     far("results", job)
     assert (far.folder / "2.pt").read_text() == "4"
@@ -83,7 +85,6 @@ def test_outputs_wait_at_the_head_and_land_on_whichever_machine_asks(far, laptop
         Tunnel(RemoteHead.find("host1:any")).close()
     far.folder.mkdir()
     far("rm", job)
-    wait_until(lambda: not list(far.there.mirror.rglob("*.pt")))
 
 
 @pytest.mark.parametrize("node", ["host1", "host2"])
@@ -135,15 +136,65 @@ def test_jobs_see_the_files_that_they_would_here(far, tmp_path, scenario):
     assert run(THERE, far.folder / "project") == run(HERE, tmp_path / "project")
 
 
-def test_a_push_never_leaves_the_mirror(far):
-    (victim := far.tools / "victim/sub").mkdir(parents=True)
-    (victim / "keep").touch()
-    (far.folder / "d").mkdir()
-    (link := far.there.mirror / f"pushed{far.folder}/d/l").parent.mkdir(parents=True)
-    link.symlink_to(victim.parent)  # An earlier push has left this.
-    far.write("d/l/sub/z", "z")
-    assert far("submit", "--data", "d=d/l/sub", "--", "ls", "{d}/").stdout == "z\n"
-    assert os.listdir(victim) == ["keep"]
+def gated(far):
+    return far("submit", "--detach", "--shell", f"until [ -e {far.gate} ]; do sleep 0.02; done").stdout.strip()
+
+
+def finished(far, *words):
+    """Run a job whose outputs nobody collects."""
+    job = far("submit", "--detach", *words).stdout.strip()
+    wait_until(lambda: far.json("inspect", job)[0]["state"] in ("done", "failed"))
+    return job
+
+
+def test_a_queued_job_keeps_its_data_set_and_its_items_as_they_were_submitted(far):
+    far.write(".gitignore", "set\nitem")
+    first, jobs = gated(far), []
+    for text in "12":
+        far.write("set/a", text)
+        far.write("item", text)
+        words = "--detach", "--after", first, "--data", "d=set", "--shell", "cat {d}/a {}", ":::", "item"
+        jobs.append(far("submit", *words).stdout.strip())
+    far.gate.touch()
+    assert [far("wait", job).stdout for job in jobs] == ["11", "22"]
+
+
+def test_an_old_jobs_checkpoint_that_has_not_landed_does_not_replace_a_newer_one_of_the_users(far):
+    finished(far, "--checkpoint", "ck", "--shell", "echo old > ck")
+    far.write("ck", "own\n")
+    assert far("submit", "--checkpoint", "ck", "--shell", "cat ck; echo next >> ck").stdout == "own\n"
+    assert (far.folder / "ck").read_text() == "own\nnext\n"
+
+
+def test_two_machines_with_one_path_each_get_their_own_jobs_outputs(far):
+    other = copy.copy(far)
+    other.environment = far.environment | {"CLUSTERCTL_HOME": f"{far.folder}.state", "PATH": f"{far.tools}:/bin"}
+    other.environment["CLUSTERCTL_CLUSTER"] = f"host1:{far.there.name}"
+    ours = finished(far, "--out", "out", "--shell", "echo ours >> out")
+    other("submit", "--out", "out", "--shell", "echo theirs >> out")
+    assert (far.folder / "out").read_text() == "theirs\n"
+    (far.folder / "out").unlink()
+    far("wait", ours)
+    assert (far.folder / "out").read_text() == "ours\n"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CLUSTERCTL_HOME", other.environment["CLUSTERCTL_HOME"])
+        Tunnel(RemoteHead.find("host1:any")).close()
+
+
+def test_rm_and_clean_spare_what_a_queued_job_needs_and_then_free_the_head(far):
+    def stored():
+        return sum(pack.stat().st_size for pack in far.there.files.glob("*.pack"))
+
+    maker = finished(far, "--out", "big", "--shell", "head -c 3000000 /dev/urandom > big")
+    reader = far("submit", "--detach", "--after", maker, "--after", gated(far), "--shell", "wc -c < big").stdout.strip()
+    assert f"job {reader}" in far("rm", "--discard", maker, expect=2).stderr
+    far("clean", "--older-than", "0s")
+    far.gate.touch()
+    assert far("wait", reader).stdout == "3000000\n"
+    before = stored()
+    far("rm", maker)
+    far("clean", "--older-than", "0s")
+    assert stored() <= before - 3_000_000
 
 
 def test_a_checkpoint_is_taken_up_as_the_user_and_its_task_have_left_it(far):
