@@ -108,6 +108,10 @@ class JobTable:
                 del batches[first]
         self.seal(id)
 
+    def note_saving(self, id: int, pending: bool) -> None:
+        """Note that a job's results are to be written to files when it ends, or have been. Later jobs wait for that."""
+        (self._state.saving.add if pending else self._state.saving.discard)(id)
+
     def open_gates(self) -> None:
         """Start each job whose earlier jobs have succeeded, and cancel each one of whose earlier jobs has not."""
         state = self._state

@@ -1,19 +1,18 @@
-"""This is the one door to the core: events go in, and the rows to record and the messages to send come out.
+"""This is the one door to the core: messages go in, and the rows to record and the messages to send come out.
 
 A turn goes like this:
 
     scheduler.set_time(now)
-    scheduler.handle(event, sender)     # for all that has happened
+    scheduler.handle(message, sender)   # for all that has arrived
     scheduler.tick()                    # a few times a second
     ready = scheduler.ready()           # send its heartbeats, and record its changes
     scheduler.advance()                 # once they are recorded; then send its messages
 
-An event is a message from a node or a client, the settings, a new job's row, or one of the classes here.
-`scheduler.view` answers questions.
+What the head itself has to tell the core is a method. `scheduler.view` answers questions.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.heartbeat import Heartbeat
@@ -26,7 +25,7 @@ from clusterctl.core.paging import Pager
 from clusterctl.core.placement import Placement
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.readiness import Readiness
-from clusterctl.core.rows import Decisions, JobRow, NodeRow, Storage
+from clusterctl.core.rows import Decisions, Storage
 from clusterctl.core.state import State
 from clusterctl.core.steering import JobSteering
 from clusterctl.core.streams import Streams
@@ -36,132 +35,9 @@ from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.client import ClientHello, Hold, Locate, PauseNode, Release, Remove, Steer, Submit
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.node import Ack, Done, Dropped, Forget, Hello, Returned, SlotReport, Stored, Stuck, Token
-from clusterctl.protocol.stored import HEAD, JSON, Error, Settings, Spec, Value
+from clusterctl.protocol.stored import HEAD, JSON, Settings, Spec, Value
 
 _NONE = Value(JSON, "NoneType", 4, b"null")
-
-
-class AddNode(NamedTuple):
-    """A node becomes a member."""
-
-    row: NodeRow
-    workers: int | None
-
-
-class ReserveIndexes(NamedTuple):
-    """No new worker is to get an index below this one."""
-
-    end: int
-
-
-class Heard(NamedTuple):
-    """A frame has come from the sender, which is a node."""
-
-
-class Launching(NamedTuple):
-    """A node's launcher has come this far."""
-
-    node: str
-    stage: str
-    pending: bool  # The node waits in Slurm's queue.
-
-
-class LaunchFailed(NamedTuple):
-    """A node could not be started or reached."""
-
-    node: str
-    cause: str
-
-
-class NodeExited(NamedTuple):
-    """A node's process is known to be gone."""
-
-    node: str
-    cause: str
-
-
-class NodeReleased(NamedTuple):
-    """An idle node has been stopped, until there is work for it."""
-
-    node: str
-
-
-class DrainNode(NamedTuple):
-    """A node is to get no more work, or with no reason, to get work again."""
-
-    node: str
-    reason: str
-    returns: bool = False  # It will be restarted, so the tasks that are pinned to it wait.
-
-
-class LiftQuarantine(NamedTuple):
-    """A node is to be trusted again."""
-
-    node: str
-
-
-class RemoveNode(NamedTuple):
-    """A node stops being a member, and whatever it still has is lost."""
-
-    node: str
-
-
-class Seal(NamedTuple):
-    """A job has all its calls."""
-
-    job: int
-    borrows: Sequence[int] = ()
-
-
-class Abandon(NamedTuple):
-    """A job's client has gone."""
-
-    job: int
-
-
-class StopJob(NamedTuple):
-    """All of a job's unsettled tasks are to end with this error."""
-
-    job: int
-    error: Error
-
-
-class UnloadJob(NamedTuple):
-    """A job that `View.finished_jobs` gave has been put to rest in the record, or purged from it."""
-
-    job: int
-    purged: bool
-
-
-class Saving(NamedTuple):
-    """A job's results are to be written to files when it ends, or have been. Later jobs wait for that."""
-
-    job: int
-    pending: bool
-
-
-class Announce(NamedTuple):
-    """Something has happened that users are to be shown among the events."""
-
-    subject: str
-    text: str
-
-
-class CancelTask(NamedTuple):
-    """A task is to be cancelled, but without `running` only if it is certain not to have started."""
-
-    task: int
-    running: bool
-
-
-class ValueRead(NamedTuple):
-    """A client has been given a value."""
-
-    handle: int
-
-
-class RecordDeferred(NamedTuple):
-    """Someone is about to read the record, so it must have the tasks of a private cluster too."""
 
 
 class Scheduler:
@@ -189,6 +65,20 @@ class Scheduler:
         self._ticked = False
         self.view = View(state, storage, values, queues, streams, heartbeat)
 
+        self.configure = self._steering.on_settings
+        self.announce = state.notice
+        self.add_node = self._members.add
+        self.reserve_indexes = self._members.reserve_indexes
+        self.add_job = self._pager.add_job
+        self.stop_deferring = self._pager.stop_deferring
+        self.seal = self._jobs.seal
+        self.abandon = self._jobs.abandon
+        self.stop_job = self._jobs.stop
+        self.cancel_task = self._jobs.cancel
+        self.unload_job = self._jobs.unload
+        self.note_saving = self._jobs.note_saving
+        self.note_read = values.on_read
+
         state.notices.extend(storage.notices())
         for node in storage.nodes():
             self._members.add(node)
@@ -198,12 +88,12 @@ class Scheduler:
     def set_time(self, now: float) -> None:
         self._state.now = now
 
-    def handle(self, event: Message, sender: str | int = HEAD) -> None:
-        """Take in an event from the node of that name, the client of that job, or the head itself.
+    def handle(self, message: Message, sender: str | int = HEAD) -> None:
+        """Take in a message from the node of that name, the client of that job, or the head's own store.
 
         This raises `Malformed` if the sender has broken the protocol, and `RequestError` if a request is refused.
         """
-        self._handlers[type(event)](event, sender)
+        self._handlers[type(message)](message, sender)
 
     def tick(self) -> None:
         """Look at the deadlines."""
@@ -262,6 +152,33 @@ class Scheduler:
         """Give out an id for an attempt that belongs to no task. It is above every id that was given before."""
         return next(self._state.runs)
 
+    # Nodes, by name.
+
+    def on_heard(self, node: str) -> None:
+        self._members.on_heard(self._state.nodes[node])
+
+    def on_launching(self, node: str, stage: str, pending: bool) -> None:
+        self._members.on_launching(self._state.nodes[node], stage, pending)
+
+    def on_launch_failed(self, node: str, cause: str) -> None:
+        self._members.on_launch_failed(self._state.nodes[node], cause)
+
+    def on_exited(self, node: str, cause: str) -> None:
+        self._members.on_gone(self._state.nodes[node], cause)
+
+    def on_released(self, node: str) -> None:
+        self._members.on_released(self._state.nodes[node])
+
+    def drain(self, node: str, reason: str, returns: bool = False) -> None:
+        """Give a node no more work, or with no reason, work again. If it `returns`, the tasks pinned to it wait."""
+        self._assignments.drain(self._state.nodes[node], reason, returns)
+
+    def lift_quarantine(self, node: str) -> None:
+        self._assignments.quarantine(self._state.nodes[node], "")
+
+    def remove_node(self, node: str) -> None:
+        self._members.remove(self._state.nodes[node])
+
     def _consider(self, task: Task) -> None:
         """Queue a waiting task, settle it, or leave it to wait for other jobs, a pause or its inputs."""
         if task.queued is not None:
@@ -284,12 +201,11 @@ class Scheduler:
             self._outcomes.settle(task, (), refusal.error)
 
     def _make_handlers(self) -> dict[type, Callable[[Any, Any], object]]:
-        state, nodes, members, heartbeat = self._state, self._state.nodes, self._members, self._heartbeat
+        nodes, members, heartbeat = self._state.nodes, self._members, self._heartbeat
         values, jobs = self._values, self._jobs
         return {
             # These come from nodes. The head's own store also reports what it gains and loses.
             Hello: lambda hello, _: members.on_hello(hello),
-            Heard: lambda _, sender: members.on_heard(nodes[sender]),
             Done: self._outcomes.on_done,
             Returned: self._outcomes.on_returned,
             Stored: lambda stored, sender: values.on_stored(sender, stored.key),
@@ -309,25 +225,4 @@ class Scheduler:
             Steer: self._steering.on_steer,
             PauseNode: lambda pause, _: self._assignments.pause(nodes[pause.node], pause.paused),
             Locate: lambda locate, _: jobs.demand(locate.handle),
-            # These come from the head.
-            Settings: self._steering.on_settings,
-            AddNode: lambda event, _: members.add(*event),
-            ReserveIndexes: lambda event, _: members.reserve_indexes(event.end),
-            Launching: lambda event, _: members.on_launching(nodes[event.node], event.stage, event.pending),
-            LaunchFailed: lambda event, _: members.on_launch_failed(nodes[event.node], event.cause),
-            NodeExited: lambda event, _: members.on_gone(nodes[event.node], event.cause),
-            NodeReleased: lambda event, _: members.on_released(nodes[event.node]),
-            DrainNode: lambda event, _: self._assignments.drain(nodes[event.node], event.reason, event.returns),
-            LiftQuarantine: lambda event, _: self._assignments.quarantine(nodes[event.node], ""),
-            RemoveNode: lambda event, _: members.remove(nodes[event.node]),
-            JobRow: lambda row, _: self._pager.add_job(row),  # A new job has been recorded.
-            Seal: lambda event, _: jobs.seal(*event),
-            Abandon: lambda event, _: jobs.abandon(*event),
-            StopJob: lambda event, _: jobs.stop(*event),
-            UnloadJob: lambda event, _: jobs.unload(*event),
-            Saving: lambda event, _: (state.saving.add if event.pending else state.saving.discard)(event.job),
-            Announce: lambda event, _: state.notice(*event),
-            CancelTask: lambda event, _: jobs.cancel(*event),
-            ValueRead: lambda event, _: values.on_read(*event),
-            RecordDeferred: lambda *_: self._pager.stop_deferring(),
         }

@@ -24,7 +24,7 @@ class JobSteering:
         job.save()
         self._requeue(job)
 
-    def on_settings(self, settings: Settings, _: object) -> None:
+    def on_settings(self, settings: Settings) -> None:
         before, self._state.settings = self._state.settings, settings
         for job in self._state.active.values() if settings.fair != before.fair else ():
             self._requeue(job)

@@ -89,6 +89,10 @@ class View:
         """Say whether some job has tasks that may start, but that are only in the record as yet."""
         return any(job.unfed for job in self._state.active.values())
 
+    def changed(self) -> list[int]:
+        """List the ids of the jobs and tasks that have changed since the record was last written."""
+        return [*self._state.changes.jobs, *self._state.changes.tasks]
+
     def notices(self) -> list[Notice]:
         return list(self._state.notices)
 

@@ -14,7 +14,7 @@ from clusterctl.protocol.software import Surveys
 from clusterctl.protocol.stored import Error, Spec
 from clusterctl.protocol.terminal import Exchanged
 from clusterctl.protocol.trees import DeliveryPage
-from clusterctl.transport.coroutines import Coroutine
+from clusterctl.transport.coroutines import Coroutine, Coroutines
 from clusterctl.transport.link import Answer, Ask
 
 Handler = Callable[[PeerSession, Any], Message | Coroutine[Any]]
@@ -32,6 +32,7 @@ class RequestDispatcher:
     def __init__(
         self,
         sessions: Sessions,
+        coroutines: Coroutines,
         for_clients: dict[type, Handler],
         for_nodes: dict[type, Handler],
         confine: Callable[[PeerSession, Message], object],
@@ -44,24 +45,16 @@ class RequestDispatcher:
         self._handlers = for_clients | for_nodes
         self._from_clients = Vocabulary(*for_clients)
         self._from_nodes = Vocabulary(*for_nodes)
-        self._waiting: list[tuple[PeerSession, int, Coroutine[Message]]] = []
+        self._coroutines = coroutines
         self._answers: list[tuple[PeerSession, int, Message]] = []
 
     def on_ask(self, session: PeerSession, ask: Ask) -> None:
         questions = (self._from_nodes if session.node else self._from_clients).decode(ask.question)
         if len(questions) != 1:
             raise Malformed("not one question")
-        self._step(session, ask.id, self._answer(session, questions[0]))
-
-    def step(self) -> bool:
-        """Carry on with each open question whose session has not ended, and say whether any is still open."""
-        waiting, self._waiting = self._waiting, []
-        for session, id, coroutine in waiting:
-            if session.open:
-                self._step(session, id, coroutine)
-            else:
-                coroutine.close()
-        return bool(self._waiting)
+        answering = self._coroutines.run(self._reply(session, ask.id, questions[0]))
+        session.answering[answering] = None
+        answering.then(lambda: session.answering.pop(answering))
 
     def send_answers(self, recorded: bool) -> None:
         """Send the answers that are ready, but hold back those that promise something while the turn is unrecorded."""
@@ -88,10 +81,6 @@ class RequestDispatcher:
             self._log(traceback.format_exc())
             return unavailable(f"the head failed to answer: {error!r}\n`clusterctl logs head` has the traceback.").error
 
-    def _step(self, session: PeerSession, id: int, coroutine: Coroutine[Message]) -> None:
-        try:
-            next(coroutine)
-        except StopIteration as stop:
-            self._answers.append((session, id, stop.value))
-        else:
-            self._waiting.append((session, id, coroutine))
+    def _reply(self, session: PeerSession, id: int, question: Message) -> Coroutine[None]:
+        answer = yield from self._answer(session, question)
+        self._answers.append((session, id, answer))

@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 from clusterctl.base.limits import RESERVE_BYTES
 from clusterctl.core.rows import Changes, Decisions, JobRow
-from clusterctl.core.scheduler import RecordDeferred, Scheduler, UnloadJob
+from clusterctl.core.scheduler import Scheduler
 from clusterctl.protocol.client import OpenJob
 from clusterctl.protocol.ids import task_of
 from clusterctl.protocol.node import Printed
 from clusterctl.protocol.stored import Parent, Settings
 from clusterctl.record.journal import Journal
-from clusterctl.transport.coroutines import Coroutine
+from clusterctl.transport.coroutines import Coroutine, News
+
+PRINTED = "printed"  # The subject of the news that more output has been recorded.
 
 
 class DurableScheduler:
@@ -21,6 +23,7 @@ class DurableScheduler:
     def __init__(self, journal: Journal, settings: Settings, now: float, private: bool = False) -> None:
         self.journal = journal
         self.core = Scheduler(journal, settings, *journal.begin_epoch(), now, private)
+        self.news = News()  # Its subjects are the ids of jobs and tasks that have changed, and `PRINTED`.
         self.printed: list[Printed] = []  # This output has yet to be recorded.
         self.last_serial = journal.last_serial()  # The latest output that is recorded has this serial.
         self.failure: sqlite3.OperationalError | None = None  # This kept the last turn from being recorded.
@@ -43,7 +46,10 @@ class DurableScheduler:
                 return decisions
             if self.printed:
                 self.printed, self.last_serial = [], self.journal.last_serial()
+                self.news.tell([PRINTED])
         self.failure = None
+        if self.news.awaited:
+            self.news.tell(self.core.view.changed())
         self.core.advance()
         return decisions
 
@@ -55,7 +61,7 @@ class DurableScheduler:
 
     def record_deferred(self) -> Coroutine[None]:
         """Give the journal the tasks of a private cluster, for someone who is about to read it."""
-        self.core.handle(RecordDeferred())
+        self.core.stop_deferring()
         while self.core.view.has_deferred and not self.failure:
             yield
 
@@ -67,7 +73,7 @@ class DurableScheduler:
             row = JobRow(id, request.name, request.what, request.token, self.core.view.now, owner, open=True)
             row = row._replace(after=request.after, parent=parent, is_debugging=any(s.terminal for s in request.specs))
             self.journal.open_job(row, request.request)
-            self.core.handle(row)
+            self.core.add_job(row)
         return row.id
 
     def tidy(self) -> None:
@@ -83,7 +89,7 @@ class DurableScheduler:
                 self.is_purging = True
                 return
             self._has_gaps |= purged
-            self.core.handle(UnloadJob(id, purged))
+            self.core.unload_job(id, purged)
         if self._has_gaps:
             self.is_purging = self._has_gaps = not self.journal.shrink()
 

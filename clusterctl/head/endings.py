@@ -7,7 +7,7 @@ import subprocess
 from clusterctl.base import processes
 from clusterctl.base.files import private_folder, remove, replacing
 from clusterctl.core.rows import JobRow, job_state
-from clusterctl.core.scheduler import Announce, Saving, Scheduler
+from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.host import Host
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import HEAD, Ending
@@ -27,7 +27,7 @@ class Endings:
         self._scripted: set[int] = set()  # These have come as far as their `--on-done`.
         self._coroutines = Coroutines()
         for job in sorted(self._waiting):
-            core.handle(Saving(job, pending=True))
+            core.note_saving(job, pending=True)
 
     @property
     def busy(self) -> bool:
@@ -37,7 +37,7 @@ class Endings:
         with replacing(private_folder(self._folder) / str(job)) as file:
             file.write(pack(ending))
         self._waiting.add(job)
-        self._core.handle(Saving(job, pending=True))
+        self._core.note_saving(job, pending=True)
 
     def let_go(self) -> None:
         """Forget the scripts that still run, which end with the cluster, so that no later head starts them again."""
@@ -59,10 +59,10 @@ class Endings:
                 ending = unpack(path.read_bytes(), Ending)
             if ending.words:
                 yield from self._run(processes.command("cli", *ending.words, str(id)), Ending(), {})
-        self._core.handle(Saving(id, pending=False))
+        self._core.note_saving(id, pending=False)
         self._scripted.add(id)
         if job and ending.script and (problem := (yield from self._run_script(job, ending))):
-            self._core.handle(Announce(HEAD, f"--on-done of job {id} {problem}"))
+            self._core.announce(HEAD, f"--on-done of job {id} {problem}")
         remove(path)
         self._running.remove(id)
         self._scripted.remove(id)

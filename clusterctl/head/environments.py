@@ -16,7 +16,7 @@ from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.software import FindBuild, Installing, Surveyed, SurveyNodes, Surveys, TakeSurvey
 from clusterctl.protocol.stored import Build, Recipe, Software
-from clusterctl.transport.coroutines import Coroutine, Memo, run_in_thread
+from clusterctl.transport.coroutines import Coroutine, Memo, gather, run_in_thread
 
 # A node that takes longer is left to ask for its build when it has a task.
 SURVEY_SECONDS = 10.0
@@ -47,8 +47,7 @@ class Environments:
         nodes = [node for node in self._view.nodes() if node.liveness == HEALTHY and not node.returns]
         replies: list[Surveyed] = []
         calls = [self._ask(node.name, question.recipe, replies) for node in nodes if question.node in ("", node.name)]
-        while calls := [call for call in calls if next(call, True) is None]:
-            yield
+        yield from gather(calls)
         return Surveys(sorted(replies, key=lambda reply: reply.serial))
 
     def find_build(self, question: FindBuild) -> Coroutine[Build]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
-from clusterctl.core.scheduler import Heard
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
@@ -59,7 +58,6 @@ _NEED_NODES = (
     client.Upload,
     trees.Offer,
 )
-_HEARD = Heard()
 
 
 class Head:
@@ -70,11 +68,12 @@ class Head:
         self._reader = reader
         self.over = False  # The cluster is down, and only `finish` is left to call.
         self._host = host
+        self._coroutines = coroutines = Coroutines()
         config = host.folder.config()
         self._durable = durable = DurableScheduler(journal, config.settings, host.time(), private=bool(config.owner))
         self.core = core = durable.core
         self.sessions = sessions = Sessions(self._on_messages, self._on_datagram, host.send_to_client)
-        self._store: HeadStore = HeadStore(host, core, sessions)
+        self._store: HeadStore = HeadStore(host, core, sessions, durable.news)
         self._nodes = NodeManager(host, core, self._store)
         self._rpc = NodeRpc(core, sessions, host.clock)
         self._blocks: HeadBlocks = HeadBlocks(host, core, sessions)
@@ -84,7 +83,6 @@ class Head:
         self._projects = Projects(host, core, self._blocks, self._rpc, self._outputs)
         self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of)
         self._environments = Environments(host, core, self._rpc, self._blocks)
-        self._chores = Coroutines()
         self._endings = Endings(host, core)
         self._secrets = Secrets(host.folder.secrets, core)
         self._terminals = TerminalRelay(core, self._rpc, self._secrets)
@@ -95,7 +93,7 @@ class Head:
         self._parents = Parents(core, self._rpc, host.folder.name)
         self._confinement = Confinement(core)
         handlers = self._client_handlers(), self._node_handlers()
-        self._requests = RequestDispatcher(sessions, *handlers, self._confinement.check, host.log)
+        self._requests = RequestDispatcher(sessions, coroutines, *handlers, self._confinement.check, host.log)
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
             Done: self._on_done,
             Printed: self._on_printed,
@@ -136,8 +134,8 @@ class Head:
             self._tick()
         if self._durable.is_purging:
             self._tidy()
-        self._chores.step()
-        waiting = self._outputs.step() | self._requests.step() | self._nodes.step()
+        waiting = self._outputs.step() | self._nodes.step()
+        self._coroutines.step()
         if self._ending and not self.over and not self._ending.step():
             self._ending = None
         changes, messages, heartbeats, ended = self._durable.commit()
@@ -155,8 +153,9 @@ class Head:
             self._secrets.step()
         self._requests.send_answers(recorded)
         self.sessions.flush(recorded)
-        has_more = changes is not None and (waiting or bool(self._ending) or self.core.view.unfed)
-        return recorded and (has_more or self._durable.is_purging)
+        waiting = waiting or self._coroutines.has_due or bool(self._ending)
+        has_more = changes is not None and (waiting or self.core.view.unfed)
+        return self._coroutines.fresh or (recorded and (has_more or self._durable.is_purging))
 
     def end(self, discard: bool) -> Background[Gone]:
         """Begin to take the cluster down, unless that has begun. Kept values are saved, unless they are discarded."""
@@ -171,6 +170,7 @@ class Head:
 
     def _tick(self) -> None:
         self.core.tick()
+        self._durable.news.tell(self._durable.news.awaited)
         self._nodes.tick(self._is_wanted, self._rpc.used)
         self._store.transfers.tick()
         if (owner := self._nodes.config.owner) and self._host.has_exited(Owner(*owner)):
@@ -179,7 +179,7 @@ class Head:
             self.end(discard=False)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
             self._jobs.age_leases(HEARTBEAT_SECONDS)
-            self._chores.start(self._outputs.tidy())
+            self._coroutines.start(self._outputs.tidy())
             self._projects.tidy()
             self._datasets.tidy()
             self._terminals.tidy()
@@ -188,7 +188,7 @@ class Head:
             self._durable.fit()
             self._tidy()
         if self._ticks % TICKS_PER_TRIM == TICKS_PER_HEARTBEAT:
-            self._chores.start(self._blocks.trim())
+            self._coroutines.start(self._blocks.trim())
             self._store.tidy()
             self._host.touch_sockets()
         self._ticks += 1
@@ -257,7 +257,7 @@ class Head:
         node, handle = session.node, self.core.handle
         if self.core.view.liveness(node) == DEAD:
             raise Malformed("it has been given up, and must state again what it has")
-        handle(_HEARD, node)
+        self.core.on_heard(node)
         for message in received:
             kind = type(message)
             if kind is Done and message.task and not (message.error or self._upkeep.silenced):  # Nearly all end so.

@@ -14,7 +14,6 @@ from clusterctl.base.files import flush, log, private_folder
 from clusterctl.base.limits import MIB
 from clusterctl.base.processes import Process
 from clusterctl.base.system import machine_id
-from clusterctl.core.scheduler import LaunchFailed
 from clusterctl.data import valuefile
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.head.server import Server
@@ -35,6 +34,12 @@ LOG_BYTES = 4 * MIB
 
 class Attached(NamedTuple):
     """The node runs and knows where the head is."""
+
+
+class LaunchFailed(NamedTuple):
+    """The node could not be started or reached."""
+
+    cause: str
 
 
 class Refused(NamedTuple):
@@ -87,7 +92,7 @@ class LauncherThread:
             except Exception as error:
                 if not isinstance(error, LaunchError):
                     log(traceback.format_exc())
-                tell(LaunchFailed(self._name, str(error)))
+                tell(LaunchFailed(str(error)))
 
         self._order(attach_and_watch)
 

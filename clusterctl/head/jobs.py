@@ -4,7 +4,6 @@ import sqlite3
 
 from clusterctl.base.limits import KILL_GRACE_SECONDS
 from clusterctl.core.rows import CANCELLATION, JobRow
-from clusterctl.core.scheduler import Abandon, CancelTask, Seal, StopJob
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
@@ -94,7 +93,7 @@ class Jobs:
         if request.abandon or self.refusal:
             self._abandon(job.id)
         else:
-            self._core.handle(Seal(job.id, request.borrows))
+            self._core.seal(job.id, request.borrows)
         job = self.find(job.id)
         if job.removed and not request.abandon:
             self.check_taking()
@@ -107,7 +106,7 @@ class Jobs:
         if cancel.tasks:
             stopped = cancelled = yield from self._cancel_tasks(cancel)
         else:
-            self._core.handle(StopJob(job.id, CANCELLATION))
+            self._core.stop_job(job.id, CANCELLATION)
             stopped = self._view.stopping_tasks(job.id)
             yield from self._upkeep.make_way_for_stopping(stopped)
             if self.trouble and not (job.unsettled or job.open):
@@ -133,11 +132,11 @@ class Jobs:
         ids = {job.id for job in view.active_jobs()}
         for job in sorted(view.active_jobs()):
             if not (job.parent and job.open):  # Its parent would fail on seeing that, before it was stopped itself.
-                self._core.handle(StopJob(job.id, _DOWN))
+                self._core.stop_job(job.id, _DOWN)
         yield from self._upkeep.make_way_for_stopping([task for id in ids for task in view.stopping_tasks(id)])
         yield from until(lambda: not any(j.unsettled for j in view.active_jobs() if j.id in ids), STOP_SECONDS, clock)
         for id in sorted(ids):
-            self._core.handle(Abandon(id))
+            self._core.abandon(id)
         self._store.tidy()
         yield from until(lambda: not any(map(self._rpc.is_ending, ids)), KILL_GRACE_SECONDS, clock)
 
@@ -168,7 +167,7 @@ class Jobs:
         while True:
             asked, unsure = unsure, []
             for id in asked:
-                self._core.handle(CancelTask(id, cancel.running))
+                self._core.cancel_task(id, cancel.running)
                 task = self._view.task(id)
                 if task is None:
                     continue
@@ -190,7 +189,7 @@ class Jobs:
 
     def _abandon(self, job: int) -> None:
         if self._view.is_open(job):
-            self._core.handle(Abandon(job))
+            self._core.abandon(job)
             if not self._view.ancestors(
                 job
             ):  # Such jobs come by the thousand, so their uploads wait for the next trim.

@@ -6,17 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 
 from clusterctl.core.rows import DEAD, HEALTHY, IDLE, SUSPECT, NodeRow
-from clusterctl.core.scheduler import (
-    AddNode,
-    Announce,
-    DrainNode,
-    LiftQuarantine,
-    NodeExited,
-    NodeReleased,
-    RemoveNode,
-    ReserveIndexes,
-    Scheduler,
-)
+from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.host import Host
 from clusterctl.head.store import HeadStore
 from clusterctl.head.supervisor import Supervisor
@@ -24,7 +14,7 @@ from clusterctl.launch.folders import KeyPair, NodeConfig
 from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.client import Data, Join, Leave, PauseNode
 from clusterctl.protocol.stored import HEAD, NodeSpec
-from clusterctl.transport.coroutines import Background, Coroutine, until
+from clusterctl.transport.coroutines import Background, Coroutine, gather, until
 from clusterctl.transport.sockets import Keys
 
 # This stands as the holder of the key pair that nodes show to each other.
@@ -52,9 +42,9 @@ class NodeManager:
         names = {member.name for member in self.config.members}
         for node in self._view.nodes():
             if node.name not in names:
-                self._core.handle(RemoveNode(node.name))
+                self._core.remove_node(node.name)
         if names:  # A cluster that was taken down counts its workers afresh.
-            self._core.handle(ReserveIndexes(self.config.next_index))
+            self._core.reserve_indexes(self.config.next_index)
         self._supervise(self.config.members)
 
     def tick(self, is_wanted: Callable[[str], bool], used: Mapping[str, float]) -> None:
@@ -94,15 +84,13 @@ class NodeManager:
             self._save(members=list(members.values()), leftovers=leftovers, passes=passes, settings=join.settings)
         except OSError as error:
             raise unavailable(str(self._host.folder.unwritable(error))) from None
-        self._core.handle(join.settings)
+        self._core.configure(join.settings)
         if join.agent_socket:  # The one that the head was started with may have ended with its login.
             os.environ["SSH_AUTH_SOCK"] = join.agent_socket
         self._supervise(list(changed.values()))
         for member in join.members:
-            self._core.handle(LiftQuarantine(member.name))
-        renewals = [self._renew(member) for member in join.members if member.name not in changed]
-        while renewals := [renewal for renewal in renewals if next(renewal, True) is None]:
-            yield
+            self._core.lift_quarantine(member.name)
+        yield from gather([self._renew(member) for member in join.members if member.name not in changed])
         return Ok()
 
     def _renew(self, member: NodeSpec) -> Coroutine[None]:
@@ -139,7 +127,7 @@ class NodeManager:
                 supervisor.insist(member, cluster, config)
                 continue
             if member.name not in known:
-                self._core.handle(AddNode(NodeRow(member.name, remote=member.kind != "local"), member.workers))
+                self._core.add_node(NodeRow(member.name, remote=member.kind != "local"), member.workers)
             launcher = self._host.launcher(member.name, self._listen)
             self.supervisors[member.name] = Supervisor(self._core, launcher, member, cluster, config)
 
@@ -211,7 +199,7 @@ class NodeManager:
         member = self.supervisors[name].member
         yield from self._empty(name, "it is leaving the cluster")
         joined = self._view.node(name).incarnation
-        self._core.handle(RemoveNode(name))
+        self._core.remove_node(name)
         problem = yield from self.supervisors[name].stop()
         del self.supervisors[name]
         with contextlib.suppress(OSError):  # A full disk must not keep a cluster up.
@@ -231,8 +219,8 @@ class NodeManager:
             # It is stopped first, or it could greet the head again and be given work.
             yield from self.supervisors[name].stop(for_good=False)
             if self._view.liveness(name) != DEAD:
-                self._core.handle(NodeExited(name, reason))
-        self._core.handle(DrainNode(name, ""))
+                self._core.on_exited(name, reason)
+        self._core.drain(name, "")
         return (yield from self._depart(name)) if name in self._dismissed else ""
 
     def _release(self, name: str) -> Coroutine[str]:
@@ -242,8 +230,8 @@ class NodeManager:
         except RequestError:
             yield from until(lambda: name in self._hurried, _RELEASE_AGAIN_SECONDS, self._host.clock)
         else:
-            self._core.handle(NodeReleased(name))
-            self._core.handle(DrainNode(name, ""))
+            self._core.on_released(name)
+            self._core.drain(name, "")
             yield from self._cancel_allocation(name)
         return (yield from self._depart(name)) if name in self._dismissed else ""
 
@@ -254,7 +242,7 @@ class NodeManager:
             return name in self._dismissed or self._view.node(name).state != IDLE
 
         while problem := (yield from self.supervisors[name].stop(for_good=False)):
-            self._core.handle(Announce(name, f"could not give back its allocation, and will try again: {problem}"))
+            self._core.announce(name, f"could not give back its allocation, and will try again: {problem}")
             yield from until(is_moot, _RELEASE_AGAIN_SECONDS, self._host.clock)
             if is_moot():
                 return
@@ -264,7 +252,7 @@ class NodeManager:
         view = self._view
         if name in self._hurried:
             return
-        self._core.handle(DrainNode(name, reason, self._returns(name)))
+        self._core.drain(name, reason, self._returns(name))
         while name not in self._hurried and (view.tasks_on(name) or name in view.awaited()):
             yield
         if name in self._hurried:
@@ -274,7 +262,7 @@ class NodeManager:
         try:
             yield from self._store.save(each.value for each in at_risk)
         except RequestError:
-            self._core.handle(DrainNode(name, ""))
+            self._core.drain(name, "")
             raise
 
 

@@ -24,7 +24,7 @@ from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.node import FindLeftOut, ProbePath, ProbeResult
 from clusterctl.protocol.stored import CHECKPOINT, Output, Spec
 from clusterctl.protocol.trees import FindFiles, FindProject, FoundFiles
-from clusterctl.transport.coroutines import Coroutine, Memo, run_in_thread
+from clusterctl.transport.coroutines import Coroutine, Memo, gather, run_in_thread
 from clusterctl.trees.lent import Lent
 
 T = TypeVar("T")
@@ -146,8 +146,7 @@ class Projects:
         now = self._view.now
         self._probed = {key: result for key, result in self._probed.items() if now - result[1] < TRUST_SECONDS}
         probes = [self._probe(node, folder) for node in nodes if (node.incarnation, folder) not in self._probed]
-        while probes := [probe for probe in probes if next(probe, True) is None]:
-            yield
+        yield from gather(probes)
         return [self._probed.get((node.incarnation, folder), [None])[0] for node in nodes]
 
     def _probe(self, node: NodeInfo, folder: str) -> Coroutine[None]:

@@ -10,6 +10,7 @@ from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
 from clusterctl.protocol.software import Installing, Surveyed
 from clusterctl.protocol.stored import HEAD, Spec
 from clusterctl.protocol.terminal import Exchanged
+from clusterctl.transport.coroutines import Background
 from clusterctl.transport.link import WHOLE, Ask, Data, FrameSequence, unwrap, wrap
 
 # A socket does not say when its peer has gone. One that was merely stopped dials again.
@@ -45,6 +46,7 @@ class PeerSession:
         self.leased = False  # Its client has yet to be told that the job is no longer open.
         self.echo = False  # Its client shows what its tasks print.
         self.pinned: Sequence[str] = ()  # Its client has offered these trees, and may be about to name them.
+        self.answering: dict[Background[None], None] = {}  # The work on its open questions ends with it.
         self.outbox: list[Message] = []
         self.silence = 0.0
         self.open = True
@@ -122,6 +124,8 @@ class Sessions:
         self._due.pop(session, None)
         if self.peers.get(peer := session.node or session.job) is session:
             del self.peers[peer]
+        for answering in list(session.answering):
+            answering.cancel()
 
     def send(self, session: PeerSession | None, message: Message) -> None:
         """Queue a message for the next `flush`. A peer that is not connected makes up for it with its greeting."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED, SUSPECT, JobRow
 from clusterctl.head.activity import Activities, Outlook
 from clusterctl.head.datasets import DataSets
-from clusterctl.head.durable import DurableScheduler
+from clusterctl.head.durable import PRINTED, DurableScheduler
 from clusterctl.head.environments import Environments
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
@@ -15,7 +15,7 @@ from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, Nod
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.stored import RUNNING, STATES, WAITING
 from clusterctl.record.queries import job_status
-from clusterctl.transport.coroutines import Clock, Coroutine, until
+from clusterctl.transport.coroutines import Clock, Coroutine
 
 WATCH_SECONDS = 0.5
 FINISHED_JOBS_SHOWN = 10
@@ -119,7 +119,10 @@ class StatusReporter:
                 return True
             return now.unsettled > 0 and _settled(now) > watch.settled
 
-        yield from until(has_news, WATCH_SECONDS, self._clock)
+        deadline = self._clock() + WATCH_SECONDS
+        subjects = [job.id, PRINTED] if watch.printed >= 0 else [job.id]
+        while not has_news() and self._clock() <= deadline:
+            yield self._durable.news.of(*subjects)
         while self._rpc.is_ending(job.id):
             yield
         return self.job(view.job(job.id) or job)

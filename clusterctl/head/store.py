@@ -7,7 +7,7 @@ from pathlib import Path
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.base.system import machine_id
 from clusterctl.core.rows import HEALTHY, SUSPECT
-from clusterctl.core.scheduler import Scheduler, ValueRead
+from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import BlobDirectory, checked, put_prefix
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
@@ -16,7 +16,7 @@ from clusterctl.protocol.client import Held, Hold, Locate, Located, Upload, Uplo
 from clusterctl.protocol.ids import PACKAGE_PREFIX, STEP, is_value_key, task_of
 from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.protocol.stored import HEAD, KEPT, Value
-from clusterctl.transport.coroutines import Coroutine, until
+from clusterctl.transport.coroutines import Coroutine, News, gather, until
 from clusterctl.transport.transfers import PullFailed, Transfers
 
 # A file that was uploaded this long ago, and that no job has claimed, never will be.
@@ -29,7 +29,8 @@ _HOLDERS_ASKED = 4
 class HeadStore:
     """The store serves the head's blobs to nodes and clients, and pulls theirs."""
 
-    def __init__(self, host: Host, core: Scheduler, sessions: Sessions) -> None:
+    def __init__(self, host: Host, core: Scheduler, sessions: Sessions, news: News) -> None:
+        self._news = news
         self.values = host.values
         self.packages = BlobDirectory(host.folder.environments / "packages")
         self.transfers = Transfers(
@@ -113,20 +114,22 @@ class HeadStore:
             if value := self._view.value(locate.handle):
                 path = self._nearby(value.key) if value.stored else None
                 if path or not value.stored:
-                    self._core.handle(ValueRead(locate.handle))
+                    self._core.note_read(locate.handle)
                     return Located(value, str(path) if path and locate.machine == machine_id() else "")
                 yield from self._fetch(value)
-            yield
+            yield None if value else self._news.of(task_of(locate.handle))
 
     def save(self, values: Iterable[Value]) -> Coroutine[None]:
         """Copy values to the head's disk, except for those on nodes that stay silent."""
         deadline = self._host.clock() + self._view.settings.dead_after
         values = list(values)
-        pending = [self._save(value, deadline) for value in values]
-        while pending:
-            active, queued = pending[:_SAVES_AT_ONCE], pending[_SAVES_AT_ONCE:]
-            pending = [fetch for fetch in active if next(fetch, True) is None] + queued
-            yield
+        saves = (self._save(value, deadline) for value in values)
+
+        def save_in_turn() -> Coroutine[None]:
+            for save in saves:
+                yield from save
+
+        yield from gather(save_in_turn() for _ in range(_SAVES_AT_ONCE))
         yield from self._flush(value.key for value in values if HEAD in self._view.places(value.key))
 
     def save_kept(self) -> Coroutine[list[int]]:

@@ -9,11 +9,11 @@ import math
 from collections.abc import Callable
 
 from clusterctl.core.rows import DEAD, IDLE, SUSPECT
-from clusterctl.core.scheduler import LaunchFailed, Launching, NodeExited, Scheduler
+from clusterctl.core.scheduler import Scheduler
 from clusterctl.errors import InvalidRequest
-from clusterctl.head.host import Attached, LauncherThread, LaunchReport, Refused
+from clusterctl.head.host import Attached, LauncherThread, LaunchFailed, LaunchReport, Refused
 from clusterctl.launch.folders import ClusterConfig, NodeConfig
-from clusterctl.launch.launcher import Ended
+from clusterctl.launch.launcher import Ended, Stage
 from clusterctl.protocol.stored import NodeSpec
 from clusterctl.transport.coroutines import Coroutine, called_back
 
@@ -45,8 +45,8 @@ class Supervisor:
         self._attached: float | None = None  # The node has been watched since then.
         self._spoke = False  # The node has greeted the head since the last attach began.
         self._has_asked = False  # Slurm has been asked about the node's present silence.
-        self._pending: Launching | None = None  # This is set while Slurm accounts for the node's silence.
-        self._refusal: LaunchFailed | None = None  # This is set while a refused login accounts for it.
+        self._pending: Stage | None = None  # This is set while Slurm accounts for the node's silence.
+        self._refusal = ""  # This is set while a refused login accounts for it.
         self._requirements = ""  # This is the digest of its requirements at the last attach.
         self._problem = ""
         launcher.configure(member, cluster)
@@ -98,13 +98,14 @@ class Supervisor:
         now, liveness = self._core.view.now, self._core.view.liveness(self.member.name)
         self._launcher.tick()
         if self._refusal:
-            self._core.handle(self._refusal)  # The core would otherwise give the node's silence as the cause.
+            # The core would otherwise give the node's silence as the cause.
+            self._core.on_launch_failed(self.member.name, self._refusal)
         elif self._due is not None:
             if now >= self._due and (self.member.kind != "slurm" or is_wanted(self.member.name)):  # Allocations cost.
                 self._attach(replace=False)
         elif self._pending:
             self._attached = now
-            self._core.handle(self._pending)
+            self._core.on_launching(self.member.name, self._pending.text, pending=True)
         elif self._attached is not None and self.member.kind == "slurm":
             if liveness == DEAD:
                 self._on_silent_job(now - self._attached)
@@ -117,7 +118,8 @@ class Supervisor:
 
     def stop(self, for_good: bool = True) -> Coroutine[str]:
         """End the node, and give the reason if that could not be verified."""
-        self._due = self._attached = self._pending = self._refusal = None
+        self._due = self._attached = self._pending = None
+        self._refusal = ""
         self._order += 1
         problem: str = yield from called_back(functools.partial(self._launcher.stop, for_good=for_good))
         if for_good:
@@ -138,9 +140,10 @@ class Supervisor:
 
     def _attach(self, replace: bool) -> None:
         if self.member.kind == "slurm":
-            self._core.handle(Launching(self.member.name, "asking Slurm", pending=False))
+            self._core.on_launching(self.member.name, "asking Slurm", pending=False)
         self._order = order = self._order + 1
-        self._due = self._attached = self._refusal = None
+        self._due = self._attached = None
+        self._refusal = ""
         self._spoke = False
         self._requirements = _digest(self.member.requirements) if self.member.requirements else ""
         self._launcher.attach(self._config, replace, lambda report: self._on_report(order, report))
@@ -152,30 +155,29 @@ class Supervisor:
             self._attached = self._core.view.now
         elif isinstance(report, LaunchFailed):
             self.failures, self._problem = self.failures + 1, report.cause
-            self._core.handle(report)
+            self._core.on_launch_failed(self.member.name, report.cause)
             self._back_off()
         elif isinstance(report, Refused):
             self._on_refused(report.cause)
         elif isinstance(report, Ended):
             self._on_ended(report)
         else:
-            launching = Launching(self.member.name, report.text, report.pending)
-            self._pending = launching if report.pending else None
-            self._core.handle(launching)
+            self._pending = report if report.pending else None
+            self._core.on_launching(self.member.name, report.text, report.pending)
 
     def _on_refused(self, cause: str) -> None:
         first, newline, rest = cause.partition("\n")  # `status` and `why` show only the first line.
         advice = f"Only `clusterctl up {self.member.name}` tries again, and on a terminal lets ssh ask you."
         self.failures, self._problem, self._due = self.failures + 1, cause, math.inf
-        self._refusal = LaunchFailed(self.member.name, f"{first.rstrip()} {advice}{newline}{rest}")
-        self._core.handle(self._refusal)
+        self._refusal = f"{first.rstrip()} {advice}{newline}{rest}"
+        self._core.on_launch_failed(self.member.name, self._refusal)
 
     def _on_ended(self, ended: Ended) -> None:
         if self._spoke and (self._has_asked or self._core.view.now - (self._attached or 0) > STEADY_SECONDS):
             self._setbacks = 0
         if ended.exited:
             self.failures += not self._spoke
-            self._core.handle(NodeExited(self.member.name, ended.reason))
+            self._core.on_exited(self.member.name, ended.reason)
         self._back_off()
 
     def _doubled(self, seconds: float) -> float:

@@ -361,7 +361,7 @@ class Environments:
             lacking = yield from run_in_thread(self._loop, lambda: self._make_room(packages, keys))
             steps = {each: self._add(each, prefix, keys) for each in packages}
             total, told = sum(each.size for each in lacking), 0.0
-            while steps := {each: step for each, step in steps.items() if next(step, True) is None}:
+            while steps := {each: step for each, step in steps.items() if next(step, True) is not True}:
                 if total and time.monotonic() - told > REPORT_SECONDS:
                     told = time.monotonic()
                     left = sum(each.size - self._received(each) for each in lacking if each in steps)

@@ -10,6 +10,7 @@ from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import ClientHello, Find
 from clusterctl.protocol.codec import Vocabulary
 from clusterctl.protocol.stored import Error
+from clusterctl.transport.coroutines import Coroutines
 from clusterctl.transport.link import Ask, Link
 
 STEP = 0.05
@@ -23,7 +24,7 @@ class Wire:
         self._up, self._down = deque(), deque()
         self._sessions = Sessions(self._on_messages, None, None)
         handlers = {Find: lambda _, find: answer(find)}
-        self._requests = RequestDispatcher(self._sessions, handlers, {}, None, self.log.append)
+        self._requests = RequestDispatcher(self._sessions, Coroutines(), handlers, {}, None, self.log.append)
         self._link = Link(self._connect, lambda: ClientHello(0), 0.5, Vocabulary(Ok, Error))
 
     def ask(self, text):

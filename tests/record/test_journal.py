@@ -8,7 +8,6 @@ import pytest
 from clusterctl.base.limits import BATCH_CALLS, GIB, MIB
 from clusterctl.core.paging import FED_AHEAD
 from clusterctl.core.rows import CANCELLATION, FREED, NodeRow
-from clusterctl.core.scheduler import Abandon, AddNode, CancelTask, RecordDeferred, Seal, StopJob
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.protocol.answers import RequestError
@@ -34,7 +33,7 @@ class Head:
         self.core, self.view, self.handle = self.durable.core, self.durable.core.view, self.durable.core.handle
         self.state = self.core._state
         if not self.view.nodes():
-            self.handle(AddNode(NodeRow("n1", False), None))
+            self.core.add_node(NodeRow("n1", False), None)
         self.handle(Hello("n1", 1, self.state.epoch, Machine(1, "", 2, GIB, (), ""), (), keys), "n1")
         self.runs, self.freed = [], []
 
@@ -71,7 +70,7 @@ class Head:
         job = self.open(name=name)
         self.send(job, size, kind, payload)
         self.turn()
-        self.handle(Seal(job, borrows))
+        self.core.seal(job, borrows)
         self.turn(value)
         return job
 
@@ -169,7 +168,7 @@ def test_a_job_whose_tasks_did_not_all_arrive_leaves_no_trace(start):
     head.send(head.open(), 2)
     head.turn()
     assert (head.journal.jobs(), head.runs) == ([], [])
-    head.handle(Abandon(1))
+    head.core.abandon(1)
     head.finish()
     assert (head.rows("jobs", "specs", "batches", "requests"), head.runs) == (0, [])
 
@@ -186,7 +185,7 @@ def test_a_kept_job_that_two_heads_were_each_sent_part_of_runs_whole(start):
     head.send(1, 3000, start=1000)
     head.turn()
     assert head.runs == []
-    head.handle(Seal(1))
+    head.core.seal(1)
     head.finish()
     assert sorted(number_of(run.task) for run in head.runs) == list(range(1, 3001))
 
@@ -199,7 +198,7 @@ def test_a_kept_job_with_a_call_whose_spec_never_came_is_refused(start, restarte
     head.turn()
     head = start() if restarted else head
     with pytest.raises(RequestError, match="names a spec that was never sent"):
-        head.handle(Seal(1))
+        head.core.seal(1)
     head.finish()
     assert (head.rows("jobs", "specs", "batches", "requests"), head.runs) == (0, [])
 
@@ -208,7 +207,7 @@ def test_asking_for_a_task_of_a_job_that_is_not_sealed_does_not_start_it(start):
     head = start()
     head.send(head.open(), 2)
     head.turn()
-    head.handle(CancelTask(task_id(1, 2), running=True))
+    head.core.cancel_task(task_id(1, 2), running=True)
     head.turn()
     assert (head.state.tasks, head.journal.job(1).counts) == ({}, (2, 0, 0, 0, 0))
 
@@ -216,7 +215,7 @@ def test_asking_for_a_task_of_a_job_that_is_not_sealed_does_not_start_it(start):
 def test_stopping_a_job_that_is_not_sealed_abandons_it(start):
     head = start()
     head.send(head.open(), 2)
-    head.handle(StopJob(1, CANCELLATION))
+    head.core.stop_job(1, CANCELLATION)
     head.finish()
     assert (head.rows("jobs", "specs", "batches", "requests"), head.runs) == (0, [])
 
@@ -295,7 +294,7 @@ def test_releases_that_a_head_died_before_recording_end_with_their_client(start)
     head.handle(Release(tasks), job)
     head.durable.commit()
     head = start()
-    head.handle(Abandon(job))
+    head.core.abandon(job)
     head.finish()
     assert (head.runs, head.state.tasks, head.rows("specs", "batches", "progress")) == ([], {}, 0)
 
@@ -321,7 +320,7 @@ def test_naming_a_late_task_loads_only_that_one_and_it_still_has_one_outcome(sta
     job = head.accept(12_000)
     cancelled, awaited = task_id(job, 11_000), task_id(job, 11_500)
     before = len(head.state.tasks)
-    head.handle(CancelTask(cancelled, running=True))
+    head.core.cancel_task(cancelled, running=True)
     head.handle(Locate(awaited))
     assert len(head.state.tasks) == before + 2
     head.turn()
@@ -337,9 +336,9 @@ def test_naming_a_late_task_loads_only_that_one_and_it_still_has_one_outcome(sta
 def test_a_job_that_is_cancelled_counts_a_late_task_that_was_named_once(start):
     head = start()
     job = head.accept(12_000)
-    head.handle(CancelTask(task_id(job, 11_000), running=True))
+    head.core.cancel_task(task_id(job, 11_000), running=True)
     head.handle(Locate(task_id(job, 11_500)))
-    head.handle(StopJob(job, CANCELLATION))
+    head.core.stop_job(job, CANCELLATION)
     head.finish()
     assert head.journal.job(job).counts == (0, 0, 2, 0, 11_998)
 
@@ -347,13 +346,13 @@ def test_a_job_that_is_cancelled_counts_a_late_task_that_was_named_once(start):
 def test_a_cancelled_jobs_unloaded_tasks_read_as_cancelled_without_a_row_each(start):
     head = start()
     job = head.accept(30_000)
-    head.handle(StopJob(job, CANCELLATION))
+    head.core.stop_job(job, CANCELLATION)
     head.finish()
     head = start()
     assert head.rows("progress") == BATCH_CALLS
     assert head.journal.job(job).counts == (0, 0, 2, 0, 29_998)
     assert head.journal.task(task_id(job, 30_000)).progress.detail.error == CANCELLATION
-    head.handle(CancelTask(task_id(job, 30_000), running=True))
+    head.core.cancel_task(task_id(job, 30_000), running=True)
     assert head.view.task(task_id(job, 30_000)).state == "cancelled"
 
 
@@ -366,7 +365,7 @@ def test_a_private_clusters_calls_are_recorded_once_someone_asks_as_they_would_h
         head.turn()
         head.send(job, 2600, CALL, b"later", start=2500)
         rows_before = head.rows("batches", "progress")
-        head.handle(RecordDeferred())
+        head.core.stop_deferring()
         head.turn()
         recorded = [task for task in head.journal.tasks(head.journal.job(job)) if task.progress.life != FREED]
         recorded = [task._replace(progress=task.progress._replace(node="")) for task in recorded]
@@ -399,7 +398,7 @@ def test_deferred_calls_are_recorded_a_few_mebibytes_in_a_turn(start):
     head = start(private=True)
     head.send(job := head.open(kept=False), 5000, CALL, bytes(5000))
     head.finish()
-    head.handle(RecordDeferred())
+    head.core.stop_deferring()
     counts = []
     while head.view.has_deferred:
         head.turn()

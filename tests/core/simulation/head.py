@@ -5,9 +5,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from clusterctl.base.limits import TICK_SECONDS
-from clusterctl.core.scheduler import LaunchFailed
 from clusterctl.head.head import Head
-from clusterctl.head.host import Attached
+from clusterctl.head.host import Attached, LaunchFailed
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.launcher import Ended, Stage
 from clusterctl.protocol.stored import HEAD
@@ -216,7 +215,7 @@ class Launcher:
         if self._order is not report:
             return
         if self._name in self._cluster.refusing:
-            report(LaunchFailed(self._name, "connection refused"))
+            report(LaunchFailed("connection refused"))
         elif not self._reaches():
             self._head.after(TICK_SECONDS, self._soon, self._attach, hung, report)
         else:
