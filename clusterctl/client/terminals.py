@@ -81,7 +81,7 @@ class RemoteTerminal:
         self._send_news()
 
     def begin_closing(self) -> Reply:
-        return self._connection.begin(Exchange(0, self.node, self.id, close=True))
+        return self._connection.begin(Exchange(self.node, self.id, close=True))
 
     def _ask(self, then: Callable[[Exchanged], object], **fields: object) -> None:
         def on_answer(answer: Message) -> None:
@@ -91,7 +91,7 @@ class RemoteTerminal:
                 then(answer)
                 self.ended, self.error = answer.ended, answer.error
 
-        question = Exchange(0, self.node, self.id, self._size, **fields)  # type: ignore[arg-type]
+        question = Exchange(self.node, self.id, self._size, **fields)  # type: ignore[arg-type]
         self._connection.request(question, lambda answer: self._events.put(lambda: on_answer(answer)))
 
     def _on_opened(self, answer: Exchanged) -> None:

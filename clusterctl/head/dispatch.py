@@ -1,75 +1,72 @@
-"""This module hands each question to the part of the head that answers it, and sends the answer. It does no I/O."""
+"""Hands each question to the part of the head that answers it, and sends the answer. There is no I/O here."""
 
 import sqlite3
 import traceback
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from clusterctl.errors import InvalidRequest
+from clusterctl.head.nested import Rule
 from clusterctl.head.sessions import PeerSession, Sessions
-from clusterctl.protocol import client
 from clusterctl.protocol.answers import RequestError, invalid, unavailable
-from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
-from clusterctl.protocol.software import Surveys
-from clusterctl.protocol.stored import Error, Spec
-from clusterctl.protocol.terminal import Exchanged
-from clusterctl.protocol.trees import DeliveryPage
+from clusterctl.protocol.codec import Message, Vocabulary, encode
+from clusterctl.protocol.stored import Error
 from clusterctl.transport.coroutines import Coroutine, Coroutines
 from clusterctl.transport.link import Answer, Ask
 
-Handler = Callable[[PeerSession, Any], Message | Coroutine[Any]]
-# These promise nothing about the record, so they can be given while it cannot be written.
-_HARMLESS = (
-    *(Error, Spec, client.Status, client.Inspection, client.SharedFolder, client.Located, client.Data),
-    *(client.Subject, client.TaskView, client.JobPage, client.TaskPage, client.OutputPage, client.DaemonRecord),
-    *(client.Uploaded, client.FoundParent, client.TaskCall, client.Cleaned, Exchanged, Surveys, DeliveryPage),
-)
+
+class Handler(NamedTuple):
+    """How one kind of question is answered."""
+
+    answer: Callable[..., Message | Coroutine[Any]]  # It takes the question, after the sender if a flag says so.
+    by_node: bool = False  # Only nodes ask it, and the sender is the node's name. Otherwise only clients do.
+    with_session: bool = False  # The sender is the client's session.
+    harmless: bool = False  # The answer promises nothing about the record, so it is given while that cannot be written.
+    needs_nodes: bool = False  # A head that only reads the record of a cluster that is down refuses it.
+    in_task: Rule | None = None  # A client with a node's key may ask it only if this says so.
 
 
 class RequestDispatcher:
-    """This answers questions, at once or when what they wait for has happened."""
+    """Answers questions, at once or when what they wait for has happened."""
 
     def __init__(
         self,
         sessions: Sessions,
         coroutines: Coroutines,
-        for_clients: dict[type, Handler],
-        for_nodes: dict[type, Handler],
-        confine: Callable[[PeerSession, Message], object],
+        handlers: dict[type, Handler],
+        admit: Callable[[PeerSession, Message, Handler], object],
         log: Callable[[str], object],
     ) -> None:
-        """`confine` may refuse each question of a client that has come with a node's key."""
-        self._confine = confine
+        """`admit` may refuse a question, by raising."""
+        self._admit = admit
         self._log = log
         self._sessions = sessions
-        self._handlers = for_clients | for_nodes
-        self._from_clients = Vocabulary(*for_clients)
-        self._from_nodes = Vocabulary(*for_nodes)
+        self._handlers = handlers
+        self._from_clients = Vocabulary(*(kind for kind in handlers if not handlers[kind].by_node))
+        self._from_nodes = Vocabulary(*(kind for kind in handlers if handlers[kind].by_node))
         self._coroutines = coroutines
-        self._answers: list[tuple[PeerSession, int, Message]] = []
+        self._answers: list[tuple[PeerSession, Answer, bool]] = []  # Each says whether it is harmless.
 
     def on_ask(self, session: PeerSession, ask: Ask) -> None:
-        questions = (self._from_nodes if session.node else self._from_clients).decode(ask.question)
-        if len(questions) != 1:
-            raise Malformed("not one question")
-        answering = self._coroutines.run(self._reply(session, ask.id, questions[0]))
+        question = (self._from_nodes if session.node else self._from_clients).decode_one(ask.question)
+        answering = self._coroutines.run(self._reply(session, ask.id, question))
         session.answering[answering] = None
         answering.then(lambda: session.answering.pop(answering))
 
     def send_answers(self, recorded: bool) -> None:
         """Send the answers that are ready, but hold back those that promise something while the turn is unrecorded."""
         answers, self._answers = self._answers, []
-        for session, id, answer in answers:
-            if recorded or isinstance(answer, _HARMLESS):
-                self._sessions.send(session, Answer(id, encode([answer])))
+        for session, answer, harmless in answers:
+            if recorded or harmless:
+                self._sessions.send(session, answer)
             elif session.open:
-                self._answers.append((session, id, answer))
+                self._answers.append((session, answer, harmless))
 
-    def _answer(self, session: PeerSession, question: Message) -> Coroutine[Message]:
+    def _answer(self, session: PeerSession, question: Message, handler: Handler) -> Coroutine[Message]:
         try:
-            if session.proven and not session.node:
-                self._confine(session, question)
-            answer = self._handlers[type(question)](session, question)
+            self._admit(session, question, handler)
+            sender = [session.node] if handler.by_node else [session] if handler.with_session else []
+            answer = handler.answer(*sender, question)
             return (yield from answer) if isinstance(answer, Generator) else answer
         except RequestError as refusal:
             return refusal.error
@@ -82,5 +79,6 @@ class RequestDispatcher:
             return unavailable(f"the head failed to answer: {error!r}\n`clusterctl logs head` has the traceback.").error
 
     def _reply(self, session: PeerSession, id: int, question: Message) -> Coroutine[None]:
-        answer = yield from self._answer(session, question)
-        self._answers.append((session, id, answer))
+        handler = self._handlers[type(question)]
+        answer = yield from self._answer(session, question, handler)
+        self._answers.append((session, Answer(id, encode([answer])), handler.harmless or isinstance(answer, Error)))

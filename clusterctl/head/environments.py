@@ -1,6 +1,5 @@
 """The head has nodes surveyed for a submitter, builds for those that come late, and knows how far each has come."""
 
-import itertools
 import subprocess
 from typing import NamedTuple
 
@@ -38,17 +37,16 @@ class Environments:
         self._host = host
         self._view = core.view
         self._rpc = rpc
-        self._serials = itertools.count(1)
         self._builds: Memo[FindBuild, Build] = Memo()
         self._building: set[str] = set()
         self._progress: dict[tuple[str, str], _Progress] = {}  # The key is the software's and a node's name.
 
     def survey(self, question: SurveyNodes) -> Coroutine[Surveys]:
         nodes = [node for node in self._view.nodes() if node.liveness == HEALTHY and not node.returns]
-        replies: list[Surveyed] = []
-        calls = [self._ask(node.name, question.recipe, replies) for node in nodes if question.node in ("", node.name)]
-        yield from gather(calls)
-        return Surveys(sorted(replies, key=lambda reply: reply.serial))
+        surveys = yield from gather(
+            self._ask(node.name, question.recipe) for node in nodes if question.node in ("", node.name)
+        )
+        return Surveys(list(filter(None, surveys)))
 
     def find_build(self, question: FindBuild) -> Coroutine[Build]:
         used = {spec.environment.software for spec in (*self._view.specs(), *self._rpc.specs.values())}
@@ -81,11 +79,12 @@ class Environments:
             return f"sending packages to {', '.join(shares)}"
         return "packing its packages for a node that joined later" if software in self._building else ""
 
-    def _ask(self, node: str, recipe: Recipe, replies: list[Surveyed]) -> Coroutine[None]:
-        order = TakeSurvey(next(self._serials), recipe)
-        reply = yield from self._rpc.call(node, (Surveyed, order.serial), order, seconds=SURVEY_SECONDS)
-        if isinstance(reply, Surveyed):
-            replies.append(reply._replace(node=node))
+    def _ask(self, node: str, recipe: Recipe) -> Coroutine[Surveyed | None]:
+        try:
+            surveyed = yield from self._rpc.ask(node, TakeSurvey(recipe), Surveyed, SURVEY_SECONDS).wait()
+        except RequestError:  # It fails again, and says why, when it has a task.
+            return None
+        return surveyed and surveyed._replace(node=node)
 
     def _build(self, question: FindBuild) -> Coroutine[Build]:
         """Run the builder in a process of its own, which keeps its imports and its memory out of the head."""

@@ -34,30 +34,20 @@ from clusterctl.protocol import node as nodes
 from clusterctl.protocol.answers import Ok, unavailable
 from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded
 from clusterctl.protocol.codec import Malformed, Message
-from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.ids import ParsedId, job_of
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
 from clusterctl.protocol.stored import HEAD, STDERR, STDOUT, Owner, Spec
 from clusterctl.record import database
 from clusterctl.record.journal import Journal
 from clusterctl.record.queries import Queries
 from clusterctl.transport.coroutines import Background, Coroutine, Coroutines, until
-from clusterctl.transport.link import Ask, Data
+from clusterctl.transport.link import Answer, Ask, Data
 
 TICKS_PER_TRIM = 6000
 # Going down waits this long for detached jobs' results to be written. Their commands then go on without the head.
 _SAVING_SECONDS = 10.0
 # A reader waits this long for its first client.
 _READER_SECONDS = 10.0
-_NEED_NODES = (
-    client.GetStatus,
-    client.OpenJob,
-    client.FindParent,
-    client.CheckSharedFolder,
-    client.RunAtOnce,
-    client.Join,
-    client.Upload,
-    trees.Offer,
-)
 
 
 class Head:
@@ -75,7 +65,7 @@ class Head:
         self.sessions = sessions = Sessions(self._on_messages, self._on_datagram, host.send_to_client)
         self._store: HeadStore = HeadStore(host, core, sessions, durable.news)
         self._nodes = NodeManager(host, core, self._store)
-        self._rpc = NodeRpc(core, sessions, host.clock)
+        self._rpc = NodeRpc(core, sessions, coroutines, host.clock)
         self._blocks: HeadBlocks = HeadBlocks(host, core, sessions)
         migrate(host.folder, journal, self._blocks)
         self._relays = Relays(core)
@@ -92,20 +82,14 @@ class Head:
         self._queries = Queries(host.folder, journal, self._reporter)
         self._parents = Parents(core, self._rpc, host.folder.name)
         self._confinement = Confinement(core)
-        handlers = self._client_handlers(), self._node_handlers()
-        self._requests = RequestDispatcher(sessions, coroutines, *handlers, self._confinement.check, host.log)
+        self._requests = RequestDispatcher(sessions, coroutines, self._handlers(), self._admit, host.log)
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
             Done: self._on_done,
             Printed: self._on_printed,
             nodes.Activity: self._reporter.activities.on_activity,
             Logged: self._on_logged,
             nodes.Retiring: lambda retiring, node: self._nodes.retire(node, retiring.reason),
-            nodes.JobEnded: self._rpc.on_job_ended,
-            nodes.ProbeResult: self._rpc.on_reply,
-            nodes.Stack: self._rpc.on_reply,
-            nodes.FoundAttempt: self._rpc.on_reply,
-            terminal.Exchanged: self._rpc.on_reply,
-            software.Surveyed: self._rpc.on_reply,
+            Answer: self._rpc.on_answer,
             software.Installing: self._environments.on_installing,
         }
         self._ending: Background[Gone] | None = None
@@ -171,6 +155,7 @@ class Head:
     def _tick(self) -> None:
         self.core.tick()
         self._durable.news.tell(self._durable.news.awaited)
+        self._rpc.tick()
         self._nodes.tick(self._is_wanted, self._rpc.used)
         self._store.transfers.tick()
         if (owner := self._nodes.config.owner) and self._host.has_exited(Owner(*owner)):
@@ -301,7 +286,7 @@ class Head:
         if done.task:
             self._conclude(done, node)
         else:
-            self._rpc.on_reply(done, node)
+            self._rpc.on_done(done, node)
 
     def _conclude(self, done: Done, node: str) -> None:
         self._outputs.on_ended(done.run)
@@ -331,54 +316,72 @@ class Head:
         if self._nodes.supervisors[node].member.kind == "ssh":  # Other kinds of node write that very file themselves.
             self._host.append_to_log(node, logged.text)
 
-    # These tables say who answers which question.
+    # Questions.
 
-    def _client_handlers(self) -> dict[type, Handler]:
-        jobs, reporter, store, rpc = self._jobs, self._reporter, self._store, self._rpc
+    def _handlers(self) -> dict[type, Handler]:
+        jobs, reporter, store, projects = self._jobs, self._reporter, self._store, self._projects
+        confinement, environments = self._confinement, self._environments
+        owns, sees = confinement.owns, confinement.sees
+        query = functools.partial(Handler, self._query, harmless=True)
         return {
-            client.OpenJob: self._open_job,
-            client.FindParent: lambda _, question: self._parents.find(question),
-            client.Confirm: lambda _, question: jobs.confirm(question),
-            client.SealJob: lambda _, question: self._seal_job(question),
-            client.Watch: lambda _, question: reporter.watch(jobs.find(question.job), question),
-            client.Cancel: lambda _, question: jobs.cancel(question),
-            client.Steer: self._steer,
-            client.PauseNode: lambda _, question: self._nodes.pause(question),
-            client.Remove: lambda _, question: jobs.remove(question),
-            client.Clean: lambda _, question: self._upkeep.clean(question),
-            trees.Offer: self._blocks.offer,
-            trees.ListDeliveries: lambda _, question: self._outputs.list_deliveries(question),
-            trees.MarkLanded: lambda _, question: self._outputs.mark_landed(question),
-            client.Upload: lambda _, question: store.upload(question),
-            client.Hold: lambda _, question: store.hold(question),
-            client.Locate: lambda _, question: store.locate(question),
-            client.CheckSharedFolder: lambda _, question: self._projects.check_shared(question),
-            software.SurveyNodes: lambda _, question: self._environments.survey(question),
-            software.GetInstalling: lambda _, question: Ok(self._environments.describe(question.software)),
-            client.Inspect: lambda _, question: reporter.inspect(question),
-            client.GetStatus: self._status,
-            terminal.Exchange: self._exchange,
-            client.GetStack: lambda _, question: rpc.stack(question),
-            client.RunAtOnce: lambda _, question: rpc.run(question),
-            client.Join: lambda _, question: self._join(question),
-            client.GetNodeConfig: lambda _, question: self._nodes.config_for(question.name),
-            client.Leave: lambda _, question: self._nodes.leave(question),
-            client.Down: lambda _, question: self.end(question.discard).wait(),
-            **dict.fromkeys(self._queries.handlers, self._query),
-            **dict.fromkeys(_NEED_NODES if self._reader else (), self._refuse),
+            client.OpenJob: Handler(self._open_job, with_session=True, needs_nodes=True, in_task=confinement.may_open),
+            client.FindParent: Handler(
+                self._parents.find, harmless=True, needs_nodes=True, in_task=lambda who, asked: asked.node == who.proven
+            ),
+            client.Confirm: Handler(jobs.confirm),
+            client.SealJob: Handler(self._seal_job, in_task=lambda who, asked: owns(who, [asked.job])),
+            client.Watch: Handler(self._watch, in_task=lambda who, asked: owns(who, [asked.job])),
+            client.Cancel: Handler(jobs.cancel, in_task=lambda who, asked: owns(who, _jobs_in(asked))),
+            client.Steer: Handler(self._steer),
+            client.PauseNode: Handler(self._nodes.pause),
+            client.Remove: Handler(jobs.remove),
+            client.Clean: Handler(self._upkeep.clean, harmless=True),
+            trees.Offer: Handler(self._blocks.offer, with_session=True, harmless=True, needs_nodes=True),
+            trees.ListDeliveries: Handler(self._outputs.list_deliveries, harmless=True),
+            trees.MarkLanded: Handler(self._outputs.mark_landed),
+            client.Upload: Handler(store.upload, harmless=True, needs_nodes=True, in_task=confinement.may_upload),
+            client.Hold: Handler(store.hold, in_task=confinement.may_hold),
+            client.Locate: Handler(
+                store.locate, harmless=True, in_task=lambda who, asked: sees(who, [job_of(asked.handle)])
+            ),
+            client.CheckSharedFolder: Handler(projects.check_shared, harmless=True, needs_nodes=True),
+            software.SurveyNodes: Handler(environments.survey, harmless=True),
+            software.GetInstalling: Handler(lambda asked: Ok(environments.describe(asked.software))),
+            client.Inspect: Handler(
+                reporter.inspect, harmless=True, in_task=lambda who, asked: sees(who, _jobs_in(asked))
+            ),
+            client.GetStatus: Handler(
+                self._status, with_session=True, harmless=True, needs_nodes=True, in_task=lambda who, _: who.job
+            ),
+            terminal.Exchange: Handler(self._exchange, harmless=True),
+            client.GetStack: Handler(self._rpc.stack),
+            client.RunAtOnce: Handler(self._rpc.run, harmless=True, needs_nodes=True),
+            client.Join: Handler(self._join, needs_nodes=True),
+            client.GetNodeConfig: Handler(lambda asked: self._nodes.config_for(asked.name), harmless=True),
+            client.Leave: Handler(self._nodes.leave),
+            client.Down: Handler(lambda asked: self.end(asked.discard).wait()),
+            **dict.fromkeys(self._queries.handlers, query()),
+            client.GetClusterId: query(in_task=lambda *_: True),
+            client.Find: query(in_task=lambda who, asked: sees(who, [ParsedId.parse(asked.text).job_number or 0])),
+            client.GetTask: query(in_task=lambda who, asked: sees(who, [job_of(asked.id)])),
+            client.GetSpec: query(in_task=lambda who, asked: sees(who, [job_of(asked.id)])),
+            trees.FindProject: Handler(projects.find_project, by_node=True),
+            trees.FindFiles: Handler(projects.find_files, by_node=True),
+            nodes.FindLeftOut: Handler(projects.find_left_out, by_node=True),
+            trees.FindData: Handler(lambda _, asked: self._datasets.find(asked), by_node=True),
+            trees.Fetching: Handler(self._relays.on_fetching, by_node=True),
+            software.FindBuild: Handler(lambda _, asked: environments.find_build(asked), by_node=True),
+            trees.Deliver: Handler(self._outputs.deliver, by_node=True),
         }
 
-    def _node_handlers(self) -> dict[type, Handler]:
-        projects = self._projects
-        return {
-            trees.FindProject: lambda session, question: projects.find_project(session.node, question),
-            trees.FindFiles: lambda session, question: projects.find_files(session.node, question),
-            nodes.FindLeftOut: lambda session, question: projects.find_left_out(session.node, question),
-            trees.FindData: lambda _, question: self._datasets.find(question),
-            trees.Fetching: lambda session, question: self._relays.on_fetching(session.node, question),
-            software.FindBuild: lambda _, question: self._environments.find_build(question),
-            trees.Deliver: lambda session, question: self._outputs.deliver(session.node, question),
-        }
+    def _admit(self, session: PeerSession, question: Message, handler: Handler) -> None:
+        if session.proven and not session.node:
+            self._confinement.check(session, question, handler.in_task)
+        if self._reader and handler.needs_nodes:
+            raise unavailable(str(self._host.folder.absence()))
+
+    def _watch(self, question: client.Watch) -> Coroutine[JobStatus]:
+        return self._reporter.watch(self._jobs.find(question.job), question)
 
     def _open_job(self, session: PeerSession, question: client.OpenJob) -> Coroutine[JobStatus]:
         parent = (yield from self._parents.of(session, question)) if question.parent else None
@@ -395,14 +398,11 @@ class Head:
         status = self._reporter.status(self._jobs.trouble)
         return status._replace(jobs=(), notices=(), failures=()) if session.proven else status
 
-    def _refuse(self, *_: object) -> Ok:
-        raise unavailable(str(self._host.folder.absence()))
-
-    def _exchange(self, _: PeerSession, question: terminal.Exchange) -> Coroutine[terminal.Exchanged]:
+    def _exchange(self, question: terminal.Exchange) -> Coroutine[terminal.Exchanged]:
         self._nodes.check_member(question.node)
         return self._terminals.exchange(question)
 
-    def _steer(self, _: PeerSession, question: client.Steer) -> JobStatus:
+    def _steer(self, question: client.Steer) -> JobStatus:
         self._jobs.find(question.job)
         self.core.handle(question)
         return self._reporter.job(self._jobs.find(question.job))
@@ -413,7 +413,7 @@ class Head:
         self._rpc.warnings.pop(job.id, None)
         return status
 
-    def _query(self, _: PeerSession, question: Message) -> Coroutine[Message]:
+    def _query(self, question: Message) -> Coroutine[Message]:
         """Answer from the record, once that has all that the client sent before the question."""
         if type(question) is not client.GetClusterId:  # Every Python client asks that.
             yield from self._durable.record_deferred()
@@ -428,3 +428,7 @@ class Head:
         if self._ending:
             self._jobs.check_taking()
         return self._nodes.join(join)
+
+
+def _jobs_in(question: client.Cancel | client.Inspect) -> list[int]:
+    return [question.job, *map(job_of, question.tasks)]

@@ -1,6 +1,5 @@
 """This module tells a client in a task which attempt it belongs to, and confines one that came with a node's key."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,7 +13,7 @@ from clusterctl.protocol import client
 from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import ClientHello, FindParent, FoundParent, OpenJob, Submit
 from clusterctl.protocol.codec import Malformed, Message, unpack
-from clusterctl.protocol.ids import ParsedId, job_of, task_text
+from clusterctl.protocol.ids import job_of, task_text
 from clusterctl.protocol.node import FindAttempt, Forget, FoundAttempt
 from clusterctl.protocol.stored import CALL, EACH, KEPT, PACK, PUT, RUNNING, WAITING, Environment, Parent, Spec, Value
 from clusterctl.transport.coroutines import Coroutine
@@ -23,6 +22,7 @@ _OUT_OF_BOUNDS = (
     "a task on a host can reach only the job that it descends from, and the calls made in that\n"
     "Pass the handle to the task as an argument."
 )
+Rule = Callable[[PeerSession, Any], object]  # Says whether a client with a node's key may ask a question.
 
 
 class Parents:
@@ -32,14 +32,13 @@ class Parents:
         self._view = core.view
         self._rpc = rpc
         self._cluster = cluster
-        self._serials = itertools.count(1)
 
     def find(self, question: FindParent) -> Coroutine[FoundParent]:
         """Ask the node, which knows exactly, so that a task that submits nothing pays nothing."""
-        order = FindAttempt(next(self._serials), question.runner)
-        while not (found := (yield from self._rpc.call(question.node, (FoundAttempt, order.serial), order))):
+        while not (
+            found := (yield from self._rpc.ask(question.node, FindAttempt(question.runner), FoundAttempt).wait())
+        ):
             yield
-        assert isinstance(found, FoundAttempt)
         task = self._view.task(found.task)
         if not task or task.node != question.node:
             return FoundParent(found.task, found.run, "", "", Environment(), (), self._cluster)
@@ -67,27 +66,10 @@ class Confinement:
 
     def __init__(self, core: Scheduler) -> None:
         self._view = core.view
-        owns, sees = self._owns, self._sees
-        self._allowed: dict[type, Callable[[PeerSession, Any], object]] = {
-            client.GetClusterId: lambda *_: True,
-            client.GetStatus: lambda session, _: session.job,
-            FindParent: lambda session, asked: asked.node == session.proven,
-            OpenJob: lambda _, asked: len(asked.parent) == 2 and asked == _plain(asked),
-            client.SealJob: lambda session, asked: owns(session, [asked.job]),
-            client.Watch: lambda session, asked: owns(session, [asked.job]),
-            client.Cancel: lambda session, asked: owns(session, [asked.job, *map(job_of, asked.tasks)]),
-            client.Upload: self._may_upload,
-            client.Hold: self._may_hold,
-            client.Locate: lambda session, asked: sees(session, [job_of(asked.handle)]),
-            client.Inspect: lambda session, asked: sees(session, [asked.job, *map(job_of, asked.tasks)]),
-            client.Find: lambda session, asked: sees(session, [ParsedId.parse(asked.text).job_number or 0]),
-            client.GetTask: lambda session, asked: sees(session, [job_of(asked.id)]),
-            client.GetSpec: lambda session, asked: sees(session, [job_of(asked.id)]),
-        }
 
-    def check(self, session: PeerSession, question: Message) -> None:
-        """Refuse a question that is out of bounds."""
-        if not (rule := self._allowed.get(type(question))) or not rule(session, question):
+    def check(self, session: PeerSession, question: Message, rule: Rule | None) -> None:
+        """Refuse a question that has no rule, or is out of its bounds."""
+        if not (rule and rule(session, question)):
             raise invalid(_OUT_OF_BOUNDS)
         if session.job and not self._view.is_open(session.job) and not isinstance(question, client.SealJob):
             raise unavailable(f"job {session.job} has ended")
@@ -97,7 +79,7 @@ class Confinement:
         if isinstance(message, Spec):
             return self._inheriting(session, message)
         if isinstance(message, ClientHello):
-            allowed = self._owns(session, filter(None, [message.job]))
+            allowed = self.owns(session, filter(None, [message.job]))
             allowed = allowed and self._are_related(message.job, map(job_of, message.awaited))
             message = message if self._view.is_open(message.job) else ClientHello(message.job)
         elif isinstance(message, Submit):
@@ -123,23 +105,27 @@ class Confinement:
         puts = (call for call in submit.calls if (spec := self._view.spec(call.spec)) and spec.kind == PUT)
         return (
             all(job_of(call.spec) == session.job for call in submit.calls)
-            and self._sees(session, (job_of(handle) for call in submit.calls for handle in call.inputs))
+            and self.sees(session, (job_of(handle) for call in submit.calls for handle in call.inputs))
             and _are_uploads(session, filter(None, (unpack(call.payload, Value).key for call in puts)))
         )
 
-    def _may_upload(self, session: PeerSession, upload: client.Upload) -> bool:
+    def may_open(self, _: PeerSession, asked: OpenJob) -> bool:
+        """Allow nothing that would have the head, or the owner's later commands, do more than run the job's calls."""
+        return len(asked.parent) == 2 and asked == OpenJob(*asked[:3], echo=asked.echo, parent=asked.parent)
+
+    def may_upload(self, session: PeerSession, upload: client.Upload) -> bool:
         return bool(session.job) and _are_uploads(session, upload.keys)
 
-    def _may_hold(self, session: PeerSession, hold: client.Hold) -> bool:
+    def may_hold(self, session: PeerSession, hold: client.Hold) -> bool:
         if hold.job == KEPT:
-            return self._owns(session, [job_of(hold.handle)])
-        return hold.job == session.job and self._sees(session, [job_of(hold.handle)])
+            return self.owns(session, [job_of(hold.handle)])
+        return hold.job == session.job and self.sees(session, [job_of(hold.handle)])
 
-    def _owns(self, session: PeerSession, jobs: Iterable[int]) -> bool:
+    def owns(self, session: PeerSession, jobs: Iterable[int]) -> bool:
         """Say whether all the jobs were opened by tasks on the session's node."""
         return all((parent := self._parent(job)) and parent.node == session.proven for job in set(jobs))
 
-    def _sees(self, session: PeerSession, jobs: Iterable[int]) -> bool:
+    def sees(self, session: PeerSession, jobs: Iterable[int]) -> bool:
         return self._are_related(session.job, jobs)
 
     def _are_related(self, job: int, others: Iterable[int]) -> bool:
@@ -152,11 +138,6 @@ class Confinement:
     def _parent(self, job: int) -> Parent | None:
         row = self._view.job(job)
         return row.parent if row else None
-
-
-def _plain(question: OpenJob) -> OpenJob:
-    """Leave out all that would have the head, or the owner's later commands, do more than run the job's calls."""
-    return OpenJob(*question[:3], echo=question.echo, parent=question.parent)
 
 
 def _are_uploads(session: PeerSession, keys: Iterable[str]) -> bool:

@@ -1,7 +1,12 @@
-"""Outside any task, the head asks nodes for a trial call, a signature, a survey, a stack, or the end of a job."""
+"""The head's questions to nodes, and the calls that it has them run outside any job.
+
+A question is not repeated. It gets None if its connection ends, its node falls silent or its time is up. Its id is
+never used again, even by a later head, so a late answer matches nothing.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from clusterctl.base.limits import EXIT_SECONDS
 from clusterctl.core.rows import CANCELLATION, HEALTHY
@@ -9,7 +14,7 @@ from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.protocol.answers import Ok, RequestError, invalid, is_host_trouble, unavailable
 from clusterctl.protocol.client import GetStack, Located, RunAtOnce
-from clusterctl.protocol.codec import Message
+from clusterctl.protocol.codec import Message, Vocabulary, encode
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.node import (
     NO_WORKER,
@@ -18,22 +23,27 @@ from clusterctl.protocol.node import (
     Attempt,
     Done,
     EndJob,
-    FoundAttempt,
     JobEnded,
-    ProbeResult,
     ShowStack,
-    Stack,
 )
-from clusterctl.protocol.software import Surveyed
-from clusterctl.protocol.stored import RUNNING, Spec
-from clusterctl.protocol.terminal import Exchanged
-from clusterctl.transport.coroutines import Clock, Coroutine, until
+from clusterctl.protocol.stored import RUNNING, Error, Spec
+from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, Future, gather, until
+from clusterctl.transport.link import Answer, Ask
+
+T = TypeVar("T")
+
+
+class _Question(NamedTuple):
+    session: PeerSession
+    answer_type: type
+    deadline: float
+    future: Future[Any]
 
 
 class NodeRpc:
     """This sends requests to nodes, and matches their replies to them."""
 
-    def __init__(self, core: Scheduler, sessions: Sessions, clock: Clock) -> None:
+    def __init__(self, core: Scheduler, sessions: Sessions, coroutines: Coroutines, clock: Clock) -> None:
         self.warnings: dict[int, str] = {}  # Each says what went wrong as that job ended.
         self.waiting: list[str] = []  # Calls are waiting for these nodes to be live, or with "" for any.
         self.used: dict[str, float] = {}  # Each node was last asked something at this time.
@@ -42,50 +52,39 @@ class NodeRpc:
         self._view = core.view
         self._sessions = sessions
         self._clock = clock
-        self._calls: list[tuple[object, list[Message]]] = []  # Each has the key of its reply, and a place for that.
-        self._ending: dict[int, dict[str, PeerSession]] = {}  # These nodes have yet to answer each job's `EndJob`.
+        self._coroutines = coroutines
+        self._open: dict[int, _Question] = {}
+        self._ending: set[int] = set()  # Some node has yet to answer the `EndJob` of these jobs.
 
-    def call(self, node: str, key: object, *messages: Message, seconds: float = math.inf) -> Coroutine[Message | None]:
-        """Send messages, and wait for the reply whose type and first field are `key`. None means that none came."""
-        session = self._sessions.peers.get(node)
-        replies: list[Message] = []
-        self._calls.append((key, replies))
-        try:
-            for message in messages:
-                self._sessions.send(session, message)
-            deadline = self._clock() + seconds
-            while not replies and self._can_answer(session) and self._clock() <= deadline:
-                self.used[node] = self._view.now
-                yield
-            return replies[0] if replies else None
-        finally:
-            self._calls = [call for call in self._calls if call[1] is not replies]
+    def ask(self, node: str, question: Message, answer_type: type[T], seconds: float = math.inf) -> Future[T | None]:
+        id = self._core.new_run()
+        return self._send(node, id, [Ask(id, encode([question]))], answer_type, seconds)
 
-    def on_reply(self, reply: Done | Exchanged | FoundAttempt | ProbeResult | Stack | Surveyed, _: str) -> None:
-        for key, replies in self._calls:
-            if key == (type(reply), reply[0]):
-                replies.append(reply)
+    def on_answer(self, answer: Answer, node: str) -> None:
+        if (question := self._open.get(answer.id)) and question.session.node == node:
+            message = Vocabulary(question.answer_type, Error).decode_one(answer.answer)
+            self._settle(answer.id, RequestError(message) if isinstance(message, Error) else message)
+
+    def on_done(self, done: Done, node: str) -> None:
+        """Take the report of an attempt outside any job as the answer to its `Assign`."""
+        if (question := self._open.get(done.run)) and (question.session.node, question.answer_type) == (node, Done):
+            self._settle(done.run, done)
+
+    def tick(self) -> None:
+        """Give up the questions that will get no answer."""
+        for id, question in list(self._open.items()):
+            self.used[question.session.node] = self._view.now
+            if not self._can_answer(question.session) or self._clock() > question.deadline:
+                self._settle(id, None)
 
     def end_job(self, job: int, nodes: Sequence[str]) -> None:
         """Have the job's runners finish what it left for their exit. Those who wait for the job wait for that too."""
-        peers = self._sessions.peers
-        self._ending[job] = {name: peers[name] for name in nodes if name in peers}
-        for session in self._ending[job].values():
-            self._sessions.send(session, EndJob(job))
-
-    def on_job_ended(self, ended: JobEnded, node: str) -> None:
-        self._ending.get(ended.job, {}).pop(node, None)
-        if ended.killed:
-            self.warnings[ended.job] = (
-                f"a runner on {node} was killed {EXIT_SECONDS:g} s after the job's last task, "
-                "because a thread or an exit handler had not finished"
-            )
+        self._ending.add(job)
+        ends = gather([self._end_job_on(node, job) for node in nodes])
+        self._coroutines.run(ends).then(lambda: self._ending.discard(job))
 
     def is_ending(self, id: int) -> bool:
         """Say whether a job has no more tasks, but a node that can answer has yet to say that its runners are done."""
-        for other, sessions in list(self._ending.items()):
-            if not any(map(self._can_answer, sessions.values())):
-                del self._ending[other]
         job = self._view.job(id) if self._view.is_active(id) else None
         ends_this_turn = job is not None and not (job.unsettled or job.open)
         return ends_this_turn or id in self._ending
@@ -100,17 +99,18 @@ class NodeRpc:
             spec = self.specs[run] = request.spec._replace(id=-run, options=options)
             assign = Assign(NO_WORKER, spec.id, [Attempt(run, 0, 1, b"")])
             try:
-                done = yield from self.call(node, (Done, run), spec, assign)
+                done = yield from self._send(node, run, [spec, assign], Done).wait()
             except GeneratorExit:
                 self._sessions.send(self._sessions.peers.get(node), Abort(run, CANCELLATION))
+                self._open.pop(run, None)
                 raise
             finally:
                 del self.specs[run]
-            if isinstance(done, Done) and done.error and is_host_trouble(done.error):
+            if done and done.error and is_host_trouble(done.error):
                 troubled.add(node)
                 if not self._choose(request.node, troubled):
                     raise RequestError(done.error._replace(message=f"{node} {done.error.message}"))
-            elif isinstance(done, Done):
+            elif done:
                 if done.error:
                     raise RequestError(done.error)
                 return Located(done.values[0])
@@ -121,13 +121,38 @@ class NodeRpc:
         task = self._view.task(question.task)
         if task is None or task.state != RUNNING or not task.node:
             raise invalid(f"task {task_text(question.task)} is not running, so it has no stack")
-        stack = yield from self.call(task.node, (Stack, task.run), ShowStack(task.run))
-        if not isinstance(stack, Stack):
+        stack = yield from self.ask(task.node, ShowStack(task.run), Ok).wait()
+        if stack is None:
             raise unavailable(f"{task.node} did not answer")
-        return Ok(stack.text)
+        return stack
 
-    def _can_answer(self, session: PeerSession | None) -> bool:
-        return session is not None and session.open and self._view.liveness(session.node) == HEALTHY
+    def _send(
+        self, node: str, id: int, messages: Sequence[Message], answer_type: type[T], seconds: float = math.inf
+    ) -> Future[T | None]:
+        future: Future[T | None] = Future()
+        session = self._sessions.peers.get(node)
+        for message in messages:
+            self._sessions.send(session, message)
+        if session and self._can_answer(session):
+            self.used[node] = self._view.now
+            self._open[id] = _Question(session, answer_type, self._clock() + seconds, future)
+        else:
+            future.set(None)
+        return future
+
+    def _settle(self, id: int, outcome: object) -> None:
+        self._open.pop(id).future.set(outcome)
+
+    def _end_job_on(self, node: str, job: int) -> Coroutine[None]:
+        ended = yield from self.ask(node, EndJob(job), JobEnded).wait()
+        if ended and ended.killed:
+            self.warnings[job] = (
+                f"a runner on {node} was killed {EXIT_SECONDS:g} s after the job's last task, "
+                "because a thread or an exit handler had not finished"
+            )
+
+    def _can_answer(self, session: PeerSession) -> bool:
+        return session.open and self._view.liveness(session.node) == HEALTHY
 
     def _await_node(self, name: str, others: set[str], seconds: float) -> Coroutine[str]:
         """Wait until the node of that name, or with no name any node but those others, can take a call, and name it."""

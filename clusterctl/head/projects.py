@@ -1,6 +1,5 @@
 """The head tells nodes whether they see a job's folder, and otherwise which files to copy."""
 
-import contextlib
 import glob
 import os
 import shlex
@@ -24,7 +23,7 @@ from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.node import FindLeftOut, ProbePath, ProbeResult
 from clusterctl.protocol.stored import CHECKPOINT, Output, Spec
 from clusterctl.protocol.trees import FindFiles, FindProject, FoundFiles
-from clusterctl.transport.coroutines import Coroutine, Memo, gather, run_in_thread
+from clusterctl.transport.coroutines import Coroutine, Future, Memo, gather, run_in_thread
 from clusterctl.trees.lent import Lent
 
 T = TypeVar("T")
@@ -145,24 +144,29 @@ class Projects:
         """Say of each node whether it sees this very folder, or give None if it did not answer."""
         now = self._view.now
         self._probed = {key: result for key, result in self._probed.items() if now - result[1] < TRUST_SECONDS}
-        probes = [self._probe(node, folder) for node in nodes if (node.incarnation, folder) not in self._probed]
-        yield from gather(probes)
+        healthy = (node for node in nodes if node.liveness == HEALTHY)
+        if unknown := [node for node in healthy if (node.incarnation, folder) not in self._probed]:
+            for node, result in zip(unknown, (yield from self._probe(unknown, folder)), strict=True):
+                if result:
+                    self._probed[node.incarnation, folder] = result.exists, self._view.now
         return [self._probed.get((node.incarnation, folder), [None])[0] for node in nodes]
 
-    def _probe(self, node: NodeInfo, folder: str) -> Coroutine[None]:
-        """Ask a node whether it sees a new file in a folder, since an equal path may be another disk."""
-        path = Path(folder, hidden_name())
+    def _probe(self, nodes: list[NodeInfo], folder: str) -> Coroutine[list[ProbeResult | None]]:
+        """Ask nodes whether they see a new file in a folder, since an equal path may be another disk."""
+        loop, path = self._host.loop, Path(folder, hidden_name())
+        made: Future[None] = Future()
+        removed: Future[None] = Future()
+        loop.in_thread(lambda: path.touch(0o600), made.set)
         try:
-            path.touch(0o600)
-            key = ProbeResult, str(path)
-            result = yield from self._rpc.call(node.name, key, ProbePath(str(path)), seconds=PROBE_SECONDS)
+            yield from made.wait()
+            asked = [self._rpc.ask(node.name, ProbePath(str(path)), ProbeResult, PROBE_SECONDS) for node in nodes]
+            results = yield from gather(each.wait() for each in asked)
         except OSError:
-            result = ProbeResult("", False)
-        finally:
-            with contextlib.suppress(OSError):
-                path.unlink()
-        if isinstance(result, ProbeResult):
-            self._probed[node.incarnation, folder] = result.exists, self._view.now
+            results = [ProbeResult(exists=False) for _ in nodes]
+        finally:  # The file also goes if the question is given up while it is being made.
+            made.then(lambda: loop.in_thread(path.unlink, lambda _: removed.set(None)))
+        yield from removed.wait()
+        return results
 
     def _read(self, work: Callable[[], T]) -> Coroutine[T]:
         def after_landings() -> T:

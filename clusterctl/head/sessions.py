@@ -7,11 +7,10 @@ from typing import Any, Protocol
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Submit
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
-from clusterctl.protocol.software import Installing, Surveyed
+from clusterctl.protocol.software import Installing
 from clusterctl.protocol.stored import HEAD, Spec
-from clusterctl.protocol.terminal import Exchanged
 from clusterctl.transport.coroutines import Background
-from clusterctl.transport.link import WHOLE, Ask, Data, FrameSequence, unwrap, wrap
+from clusterctl.transport.link import WHOLE, Answer, Ask, Data, FrameSequence, unwrap, wrap
 
 # A socket does not say when its peer has gone. One that was merely stopped dials again.
 FORGET_SECONDS = 30.0
@@ -19,9 +18,10 @@ _GREETINGS = Vocabulary(nodes.Hello, ClientHello)
 _FROM_CLIENTS = Vocabulary(Ask, Spec, nodes.Forget, Submit, Release)
 _FROM_NODES = Vocabulary(
     Ask,
-    *(nodes.Done, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped, nodes.JobEnded),
-    *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.ProbeResult, nodes.Stack, Surveyed, Installing),
-    *(nodes.FoundAttempt, nodes.Activity, Exchanged, nodes.Token, nodes.Ack, nodes.Stuck),
+    Answer,
+    *(nodes.Done, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped),
+    *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.Activity, Installing),
+    *(nodes.Token, nodes.Ack, nodes.Stuck),
 )
 
 

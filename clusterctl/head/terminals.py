@@ -1,7 +1,5 @@
 """The head relays between a client and a terminal on a node. A new head can go on where the last one stopped."""
 
-import itertools
-
 from clusterctl.base.limits import RECONNECT_SECONDS
 from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.scheduler import Scheduler
@@ -20,21 +18,18 @@ class TerminalRelay:
         self._view = core.view
         self._rpc = rpc
         self._secrets = secrets
-        self._serials = itertools.count(1)
         self._open: dict[str, tuple[int, float]] = {}  # Each has its attempt's id, and when it was last asked about.
 
     def exchange(self, question: Exchange) -> Coroutine[Exchanged]:
         view, id = self._view, question.terminal
         node = view.node(question.node)
-        question = question._replace(serial=next(self._serials), opening=self._opening(id, question.opening))
+        question = question._replace(opening=self._opening(id, question.opening))
         if id in self._open:
             self._open[id] = self._open[id][0], view.now
         # A node that has been restarted must not start the command a second time.
         while view.liveness(node.name) in (HEALTHY, SUSPECT) and view.node(node.name).incarnation == node.incarnation:
-            answer = None
-            if view.liveness(node.name) == HEALTHY:
-                answer = yield from self._rpc.call(node.name, (Exchanged, question.serial), question)
-            if isinstance(answer, Exchanged):
+            is_healthy = view.liveness(node.name) == HEALTHY
+            if is_healthy and (answer := (yield from self._rpc.ask(node.name, question, Exchanged).wait())):
                 return answer
             yield
         now = next((each for each in view.nodes() if each.name == node.name), None)

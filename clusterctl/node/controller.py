@@ -48,7 +48,7 @@ from clusterctl.protocol.node import (
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.stored import ALLOCATION_ENDED, HEAD, TRIAL, Build, Error, Machine, Spec
 from clusterctl.protocol.trees import FoundFiles, GivePieces, Pieces, Upstream
-from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines
+from clusterctl.transport.coroutines import Answerer, Clock, Coroutine, Coroutines
 from clusterctl.transport.link import Data, Link
 from clusterctl.transport.transfers import Reply, Transfers
 
@@ -104,6 +104,8 @@ class NodeController:
         self._last_report: SlotReport | None = None
         self._retiring = ""
         self._ticks = 0
+        self.answerer = Answerer(link, io.coroutines)
+        self.answerer.expect({FindAttempt: self._find_attempt, EndJob: self._end_job})
         link.expect(
             {
                 Welcome: self._on_welcome,
@@ -112,8 +114,6 @@ class NodeController:
                 Assign: self._on_assign,
                 Abort: self.abort,
                 SetAside: self._on_set_aside,
-                FindAttempt: self._on_find_attempt,
-                EndJob: lambda end: io.coroutines.start(self._end_job(end.job)),
                 Free: self._on_free,
                 Successor: self._on_successor,
                 Ping: lambda _: link.send(Ack(0)),
@@ -308,22 +308,19 @@ class NodeController:
             if (attempt := slot.running()) and attempt.aside and (other := slot.set_aside(attempt)):
                 self._extra_slots.append(other)
 
-    def _on_find_attempt(self, order: FindAttempt) -> None:
-        found = FoundAttempt(order.serial)
+    def _find_attempt(self, order: FindAttempt) -> FoundAttempt:
+        found = FoundAttempt()
         if runner := self.pool.runners.get(order.runner):
             runner.process.read_reports()  # It wrote those of earlier attempts before it began this one.
             for attempt in (slot.sent[0] for slot in self._job_slots() if slot.runner is runner):
                 manifest = workspace.manifest if (workspace := attempt.directory.workspace) else ""
-                found = FoundAttempt(order.serial, attempt.task, attempt.id, attempt.directory.root, manifest)
-        self._link.send(found)
+                found = FoundAttempt(attempt.task, attempt.id, attempt.directory.root, manifest)
+        return found
 
-    def _end_job(self, job: int) -> Coroutine[None]:
-        killed = 0
-        try:
-            killed = yield from self.pool.end_job(job)
-            self._io.environments.end_job(job)
-        finally:
-            self._link.send(JobEnded(job, killed))
+    def _end_job(self, order: EndJob) -> Coroutine[JobEnded]:
+        killed = yield from self.pool.end_job(order.job)
+        self._io.environments.end_job(order.job)
+        return JobEnded(killed)
 
     def _on_free(self, free: Free) -> None:
         store, prefixes = self._io.store, tuple(filter(is_key_prefix, free.keys))

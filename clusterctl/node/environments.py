@@ -211,17 +211,10 @@ class Environments:
         self._checks += 1
         self._loop.in_thread(check, done)
 
-    def on_survey(self, order: TakeSurvey) -> None:
+    def on_survey(self, order: TakeSurvey) -> Coroutine[Surveyed]:
         self._read_config()
-
-        def take() -> Surveyed:
-            return Surveyed(order.serial, self._config.name, self._survey(order.recipe), self._packages.keys())
-
-        def reply(surveyed: Surveyed | Exception) -> None:
-            if isinstance(surveyed, Surveyed):
-                self._link.send(surveyed)
-
-        self._loop.in_thread(take, reply)
+        name = self._config.name
+        return run_in_thread(self._loop, lambda: Surveyed(name, self._survey(order.recipe), self._packages.keys()))
 
     # The node's own Python.
 

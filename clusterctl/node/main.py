@@ -24,12 +24,13 @@ from clusterctl.node.runner_process import ProcessSpawner
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import FileIO
 from clusterctl.node.terminals import Terminals
-from clusterctl.protocol.node import Logged, Peer, ProbePath, ProbeResult, ShowStack, Stack
+from clusterctl.protocol.answers import Ok
+from clusterctl.protocol.node import Logged, Peer, ProbePath, ProbeResult, ShowStack
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.software import TakeSurvey
 from clusterctl.protocol.stored import Environment, Machine
 from clusterctl.transport import sockets
-from clusterctl.transport.coroutines import Coroutines
+from clusterctl.transport.coroutines import Coroutine, Coroutines, run_in_thread
 from clusterctl.transport.link import BULK, Uplink
 from clusterctl.transport.loop import EventLoop, Socket
 from clusterctl.transport.transfers import Transfers
@@ -56,7 +57,6 @@ class NodeDaemon:
         self._loop = loop = EventLoop()
         near = bool(config.head_folder)
         link = Uplink(loop, self._dial, lambda: self._controller.greet(), HEARTBEAT_SECONDS, ANSWERS, near=near)
-        link.expect({ProbePath: self._on_probe, ShowStack: self._on_show_stack})
         peers = Peers(loop, config, path, lambda *datagram: self._controller.on_datagram(*datagram))
         store, coroutines = NodeStore(folder, config), Coroutines()
         monitor = Monitor(loop, self._log, is_slurm_node=not config.listen)
@@ -68,7 +68,6 @@ class NodeDaemon:
         datasets = DataSets(loop, link, blocks, Path(config.cache).with_name("data"), f"{config.cluster}-{config.name}")
         files = FileIO(loop, link, blocks, bool(peers.host), _open_for_writing)
         environments = Environments(loop, coroutines, link, transfers, directories, store, folder)
-        link.expect({TakeSurvey: environments.on_survey})
         spawner = ProcessSpawner(loop, str(path), folder.mark)
         storage = store, transfers, directories, datasets, files, environments
         self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)
@@ -78,7 +77,10 @@ class NodeDaemon:
         code, frozen = str(directories.code.path), f"{folder.scratch}/frozen"
         configure = Configure(Environment(), config.name, peers.host, "", code, (), frozen)
         self._controller: NodeController = NodeController(int.from_bytes(os.urandom(7)) + 1, machine, configure, io)
-        self._terminals = Terminals(loop, link, coroutines, str(path), self._controller)
+        self._terminals = Terminals(loop, str(path), self._controller)
+        self._controller.answerer.expect(
+            {ProbePath: self._probe, ShowStack: self._show_stack, TakeSurvey: environments.on_survey}
+        )
         monitor.find_gpus()  # This can be slow, so it comes once the runners are starting.
         self._ticks = 0
         self._ticked = 0.0
@@ -141,14 +143,12 @@ class NodeDaemon:
         self._io.peers.use_relay(sockets.dial(self._loop, config.head, identity + BULK, keys, config.head_key))
         return sockets.dial(self._loop, config.head, identity, keys, config.head_key)
 
-    def _on_probe(self, probe: ProbePath) -> None:
-        """Look in a thread, since a network disk can hang."""
-        path, send = probe.path, self._io.link.send
-        self._loop.in_thread(lambda: os.path.exists(path), lambda exists: send(ProbeResult(path, exists is True)))
+    def _probe(self, probe: ProbePath) -> Coroutine[ProbeResult]:
+        return run_in_thread(self._loop, lambda: ProbeResult(os.path.exists(probe.path)))
 
-    def _on_show_stack(self, request: ShowStack) -> None:
-        runner, send = self._controller.runner_of(request.run), self._io.link.send
-        self._loop.in_thread(lambda: stack_of(runner), lambda text: send(Stack(request.run, str(text))))
+    def _show_stack(self, request: ShowStack) -> Coroutine[Ok]:
+        runner = self._controller.runner_of(request.run)
+        return run_in_thread(self._loop, lambda: Ok(stack_of(runner)))
 
     def _log(self, text: str) -> None:
         self._io.link.keep(Logged(log(text)))

@@ -22,8 +22,7 @@ from clusterctl.protocol.answers import host_trouble
 from clusterctl.protocol.node import Abort
 from clusterctl.protocol.stored import STDERR, STDOUT, Error
 from clusterctl.protocol.terminal import Exchange, Exchanged, Shown
-from clusterctl.transport.coroutines import Coroutine, Coroutines, node_fault, until
-from clusterctl.transport.link import Link
+from clusterctl.transport.coroutines import Coroutine, node_fault, until
 from clusterctl.transport.loop import EventLoop
 
 # Past this much that the client has yet to take, the program is held up.
@@ -148,13 +147,12 @@ class Terminal:
 class Terminals:
     """A terminal lasts until its client closes it, or has not asked about it for a while."""
 
-    def __init__(self, loop: EventLoop, link: Link, coroutines: Coroutines, node: str, controller: NodeController):
+    def __init__(self, loop: EventLoop, node: str, controller: NodeController):
         self._loop = loop
-        self._link = link
         self._node = node
         self._controller = controller
         self._terminals: dict[str, Terminal] = {}
-        link.expect({Exchange: lambda exchange: coroutines.start(self._exchange(exchange))})
+        controller.answerer.expect({Exchange: self._exchange})
         controller.on_terminal_attempt = self._on_attempt
 
     def tick(self, now: float) -> None:
@@ -164,15 +162,14 @@ class Terminals:
                 self._kill(terminal)
                 self._terminals.pop(id).close()
 
-    def _exchange(self, exchange: Exchange) -> Coroutine[None]:
+    def _exchange(self, exchange: Exchange) -> Coroutine[Exchanged]:
         try:
             terminal = self._terminals.get(exchange.terminal) or self._open(exchange)
-            answer = (yield from self._serve(terminal, exchange)) if terminal else _failure(_GONE)
+            return (yield from self._serve(terminal, exchange)) if terminal else _failure(_GONE)
         except (OSError, termios.error) as error:
-            answer = _failure(host_trouble("open a terminal", error))
+            return _failure(host_trouble("open a terminal", error))
         except Exception as error:
-            answer = _failure(node_fault("serve the terminal", error))
-        self._link.send(answer._replace(serial=exchange.serial))
+            return _failure(node_fault("serve the terminal", error))
 
     def _open(self, exchange: Exchange) -> Terminal | None:
         if exchange.opening is None:
@@ -191,17 +188,17 @@ class Terminals:
             yield from until(lambda: terminal.has_ended or not terminal.attempt, _WAIT_SECONDS)
             if terminal.has_ended or not terminal.attempt:
                 terminal.close()
-                return Exchanged(0, ended=True)
-            return Exchanged(0)
+                return Exchanged(ended=True)
+            return Exchanged()
         if exchange.shown < 0:
             terminal.resize(exchange.size)
             yield from until(lambda: terminal.type(exchange.offset, exchange.typed, exchange.eof), _WAIT_SECONDS)
-            return Exchanged(0, terminal.taken)
+            return Exchanged(terminal.taken)
         terminal.forget(exchange.shown)
         yield from until(lambda: terminal.pieces or terminal.has_ended, _WAIT_SECONDS)
         outcome = terminal.attempt.outcome if terminal.attempt else None
         ended, started = outcome is not None and terminal.drain(), terminal.attempt is not None
-        return Exchanged(0, terminal.taken, list(terminal.pieces), started, ended, outcome.error if outcome else None)
+        return Exchanged(terminal.taken, list(terminal.pieces), started, ended, outcome.error if outcome else None)
 
     def _on_attempt(self, attempt: LocalAttempt) -> None:
         if terminal := self._terminals.get(attempt.spec.terminal):
@@ -213,4 +210,4 @@ class Terminals:
 
 
 def _failure(error: Error) -> Exchanged:
-    return Exchanged(0, ended=True, error=error)
+    return Exchanged(ended=True, error=error)

@@ -68,6 +68,12 @@ class Vocabulary:
         except (KeyError, TypeError, ValueError) as error:
             raise Malformed(f"unexpected message: {str(error)[:200]}") from None
 
+    def decode_one(self, data: bytes) -> Message:
+        messages = self.decode(data)
+        if len(messages) != 1:
+            raise Malformed("not one message")
+        return messages[0]
+
 
 def _parse(data: bytes | memoryview) -> Any:
     try:

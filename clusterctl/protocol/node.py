@@ -93,9 +93,8 @@ class SetAside(NamedTuple):
 
 
 class FindAttempt(NamedTuple):
-    """This message asks which attempt a runner is in."""
+    """Which attempt is a runner in? The answer is `FoundAttempt`."""
 
-    serial: int
     runner: int  # This is its process id.
 
 
@@ -106,19 +105,19 @@ class Free(NamedTuple):
 
 
 class EndJob(NamedTuple):
-    """This message says that a job has no more tasks, so that its runners can finish what it left for their exit."""
+    """A job has no more tasks, so its runners can finish what it left for their exit. A node answers `JobEnded`."""
 
     job: int
 
 
 class ProbePath(NamedTuple):
-    """This message asks whether a file, just made on the head's machine, exists on the node too."""
+    """Does a file that the head has just made exist on the node too? The answer is `ProbeResult`."""
 
     path: str
 
 
 class ShowStack(NamedTuple):
-    """This message asks where a running attempt is in its code."""
+    """Where is a running attempt in its code? The answer is `Ok`, with the stack."""
 
     run: int
 
@@ -228,32 +227,22 @@ class Logged(NamedTuple):
 class JobEnded(NamedTuple):
     """This message answers `EndJob`."""
 
-    job: int
     killed: int  # This many runners did not exit in time.
 
 
 class ProbeResult(NamedTuple):
     """This message answers `ProbePath`."""
 
-    path: str
     exists: bool
 
 
 class FoundAttempt(NamedTuple):
     """This message answers `FindAttempt`. Its task is 0 if the runner is in none."""
 
-    serial: int
     task: int = 0
     run: int = 0
     root: str = ""  # This goes before the paths of its project.
     manifest: str = ""  # Its copy of the project began with these files.
-
-
-class Stack(NamedTuple):
-    """This message answers `ShowStack`."""
-
-    run: int
-    text: str
 
 
 # These make up the heartbeat, which goes round a ring of all the members.

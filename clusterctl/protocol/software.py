@@ -17,16 +17,14 @@ class SurveyNodes(NamedTuple):
 
 
 class TakeSurvey(NamedTuple):
-    """The head asks that of a node, which replies with `Surveyed`."""
+    """The head asks that of a node, which answers `Surveyed`."""
 
-    serial: int
     recipe: Recipe
 
 
 class Surveyed(NamedTuple):
     """This is one node's survey."""
 
-    serial: int
     node: str
     survey: Survey
     held: Sequence[str]  # It has the packages with these keys.

@@ -20,7 +20,6 @@ class Opening(NamedTuple):
 class Exchange(NamedTuple):
     """This passes on what was typed, or waits a while for something to show. The answer is `Exchanged`."""
 
-    serial: int  # The head fills this in.
     node: str
     terminal: str
     size: Sequence[int] = ()  # These are its rows and columns. Without any, it is made of pipes.
@@ -42,7 +41,6 @@ class Shown(NamedTuple):
 class Exchanged(NamedTuple):
     """This is how a terminal stands."""
 
-    serial: int
     taken: int = 0  # It has taken this many of the bytes that were typed.
     pieces: Sequence[Shown] = ()
     started: bool = False

@@ -11,15 +11,15 @@ from __future__ import annotations
 import errno
 import time
 import traceback
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from clusterctl.base.files import log
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.answers import RequestError, unavailable
-from clusterctl.protocol.codec import Message
+from clusterctl.protocol.codec import Message, Vocabulary, encode
 from clusterctl.protocol.stored import Error
-from clusterctl.transport.link import Link
+from clusterctl.transport.link import Answer, Ask, Link
 from clusterctl.transport.loop import EventLoop
 
 K = TypeVar("K")
@@ -227,6 +227,27 @@ def answer_to(link: Link, question: Message) -> Coroutine[Any]:
     if isinstance(answer, Error):
         raise RequestError(answer)
     return answer
+
+
+class Answerer:
+    """Answers the head's questions on a node. Each handler gives its answer, or a coroutine that does."""
+
+    def __init__(self, link: Link, coroutines: Coroutines) -> None:
+        self._handlers: dict[type, Callable[[Any], Message | Coroutine[Any]]] = {}
+        self._link = link
+        link.expect({Ask: lambda ask: coroutines.start(self._answer(ask))})
+
+    def expect(self, handlers: Mapping[type, Any]) -> None:
+        self._handlers.update(handlers)
+
+    def _answer(self, ask: Ask) -> Coroutine[None]:
+        try:
+            question = Vocabulary(*self._handlers).decode_one(ask.question)
+            outcome = self._handlers[type(question)](question)
+            answer = (yield from outcome) if isinstance(outcome, Generator) else outcome
+        except Exception as cause:
+            answer = node_fault("answer the head", cause)
+        self._link.send(Answer(ask.id, encode([answer])))
 
 
 def run_in_thread(loop: EventLoop, work: Callable[[], T]) -> Coroutine[T]:

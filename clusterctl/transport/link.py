@@ -40,7 +40,7 @@ SendFrame = Callable[[bytes], object]
 
 
 class Ask(NamedTuple):
-    """This message carries an encoded question, and is repeated on each connection until it is answered."""
+    """An encoded question, either way. The dialling side repeats its own on each connection until it is answered."""
 
     id: int
     question: bytes
@@ -223,7 +223,7 @@ class Link:
     def _on_answer(self, answer: Answer) -> None:
         if answer.id in self._questions:
             _, then = self._questions.pop(answer.id)
-            then(self._answers.decode(answer.answer)[0])
+            then(self._answers.decode_one(answer.answer))
 
 
 class Uplink(Link):
@@ -266,10 +266,7 @@ class Datagram(NamedTuple):
 
     def open(self) -> Message:
         """Decode the message."""
-        messages = _IN_DATAGRAMS.decode(self.content)
-        if len(messages) != 1:
-            raise Malformed("a datagram holds one message")
-        return messages[0]
+        return _IN_DATAGRAMS.decode_one(self.content)
 
 
 def wrap(to: str, sender: str, message: Message, data: Data = b"") -> list[Data]:

@@ -4,7 +4,7 @@ from collections import deque
 
 import pytest
 
-from clusterctl.head.dispatch import RequestDispatcher
+from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import ClientHello, Find
@@ -23,8 +23,8 @@ class Wire:
         self.now, self.log, self.connections = 0.0, [], 0
         self._up, self._down = deque(), deque()
         self._sessions = Sessions(self._on_messages, None, None)
-        handlers = {Find: lambda _, find: answer(find)}
-        self._requests = RequestDispatcher(self._sessions, Coroutines(), handlers, {}, None, self.log.append)
+        handlers = {Find: Handler(answer)}
+        self._requests = RequestDispatcher(self._sessions, Coroutines(), handlers, lambda *_: None, self.log.append)
         self._link = Link(self._connect, lambda: ClientHello(0), 0.5, Vocabulary(Ok, Error))
 
     def ask(self, text):

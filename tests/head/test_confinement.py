@@ -14,7 +14,6 @@ from clusterctl.protocol.stored import (
     DataSet,
     Environment,
     Error,
-    FileStamp,
     Invocation,
     Output,
     Spec,
@@ -56,10 +55,9 @@ def test_questions_about_other_jobs_and_the_cluster_are_refused(sim, inside):
         asked.OpenJob("c", "", OWNER, kept=True, parent=attempt),
         asked.OpenJob("d", "", OWNER, request=b"-o ~/.bashrc", parent=attempt),
         *(asked.Steer(job, True), asked.PauseNode("n2", True), asked.Clean([job], 0.0, False)),
-        *(asked.GetCall(sim.stranger), asked.GetTasks([sim.stranger]), Exchange(0, "n2", "t", opening=Opening())),
+        *(asked.GetCall(sim.stranger), asked.GetTasks([sim.stranger]), Exchange("n2", "t", opening=Opening())),
         asked.FindParent("n2", 2),
         asked.Upload("", ["f-0"], [b"not what its name says"]),
-        asked.Upload("", [], [], [FileStamp("a", "b", "f-0")]),
     ]
     for question in questions:
         refusal = answer(sim, inside, question)

@@ -10,6 +10,7 @@ import pytest
 
 from clusterctl.base.limits import EXIT_SECONDS, GIB, INTERRUPT_SECONDS, MIB, TAKE_BACK_SECONDS
 from clusterctl.node.staging import LocalAttempt, Staging
+from clusterctl.node.task_files import TaskFiles
 from clusterctl.protocol import node as messages
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.codec import Malformed, Vocabulary, encode, pack
@@ -30,17 +31,19 @@ from clusterctl.protocol.node import (
     Welcome,
 )
 from clusterctl.protocol.runner import Collect
-from clusterctl.protocol.stored import CALL, HEAD, PICKLE, Error, Machine, Options, Spec, Value
+from clusterctl.protocol.stored import CALL, HEAD, PICKLE, Error, Machine, Options, Settings, Spec, Value
+from clusterctl.protocol.trees import Deliver
 from clusterctl.transport.coroutines import Coroutines
 from clusterctl.transport.link import PING, REDIAL_SECONDS, Answer, Ask, FrameSequence, unwrap, wrap
 from clusterctl.transport.transfers import Transfers
+from tests.core.simulation.head import StateFolder
 from tests.core.simulation.network import MemoryStore, Network, Process
 from tests.core.simulation.node import Node
 from tests.core.simulation.scripts import Script
 
 CANCELLED = Error("cancelled", "Cancelled", "as ordered")
 LARGE = Input(1, Value(PICKLE, "int", MIB, key="v-0-0"), [Peer(HEAD)])
-FROM_NODE = Vocabulary(Ask, *(kind for kind in vars(messages).values() if hasattr(kind, "_fields")))
+FROM_NODE = Vocabulary(Ask, Answer, *(kind for kind in vars(messages).values() if hasattr(kind, "_fields")))
 
 
 class Story(Process):
@@ -49,6 +52,7 @@ class Story(Process):
     def __init__(self):
         super().__init__(Network(seed=0, latency=0.001), HEAD)
         self.heard = []
+        self.folder = StateFolder(Settings())
         self.starts = Counter()
         self.witness = self
         self._wire = self._sequence = None
@@ -272,8 +276,10 @@ def test_a_greeting_lists_an_attempt_from_the_moment_that_its_outputs_await_deli
     story.until(lambda: story.said(Ask))
     assert [held.run for held in story.said(Hello)[-1].runs] == [id]
     assert not story.said(Done)
-    story.order(Answer(story.said(Ask)[0].id, encode([Ok()])))
-    assert story.end_of(id).staged == ("/out",)
+    ask = story.said(Ask)[0]
+    assert Vocabulary(Deliver).decode_one(ask.question).done.staged == ("/out",)
+    story.order(Answer(ask.id, encode([Ok()])))
+    story.until(lambda: not story.node.controller.attempts())
 
 
 @pytest.mark.parametrize(
@@ -282,9 +288,9 @@ def test_a_greeting_lists_an_attempt_from_the_moment_that_its_outputs_await_deli
 def test_the_end_of_a_job_frees_its_runner_or_ends_it(story, script, reused, killed):
     story.end_of(story.assign(**script))
     [pid] = story.pids()
-    story.order(EndJob(1))
-    assert story.until(lambda: story.said(JobEnded)) < (EXIT_SECONDS + 1 if killed else 0.1)
-    assert story.said(JobEnded) == [JobEnded(1, killed)]
+    story.order(Ask(7, encode([EndJob(1)])))
+    assert story.until(lambda: story.said(Answer)) < (EXIT_SECONDS + 1 if killed else 0.1)
+    assert story.said(Answer) == [Answer(7, encode([JobEnded(killed)]))]
     assert succeeded(story.end_of(story.assign(job=2)))
     assert (story.pids() == [pid]) == reused
 
@@ -304,7 +310,7 @@ def test_a_bug_in_staging_fails_that_attempt_and_spares_the_node(story, monkeypa
 def test_a_bug_in_delivering_fails_that_attempt_and_spares_the_node(story, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(LocalAttempt, "outputs", [Collect("/here", "/home")])
-        patch.setattr(Staging, "_send_files", faulty)
+        patch.setattr(TaskFiles, "send", faulty)
         end = story.end_of(story.assign())
     assert "failed to send the task's files" in end.error.message and not end.values
     assert succeeded(story.end_of(story.assign()))

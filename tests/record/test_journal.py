@@ -116,7 +116,7 @@ def overwritten_in_the_middle(path):
 @pytest.mark.parametrize(
     ("harm", "complaint"),
     [
-        (from_a_newer_release, "has format 3, from a newer clusterctl; this one reads format 2"),
+        (from_a_newer_release, "has format 4, from a newer clusterctl; this one reads format 3"),
         (overwritten_in_the_middle, "is damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:6000]), "is damaged"),
         (lambda path: path.write_bytes(b"someone's notes\n" * 100), "is damaged"),
