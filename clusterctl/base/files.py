@@ -287,3 +287,8 @@ def staging_path(path: str, attempt: str) -> str:
             name = name[1:]
         name = checksum + name
     return os.path.join(folder, f"{_PREFIX}{attempt}-{name}")
+
+
+def has_stamp(found: os.stat_result, then: Stamp | None) -> bool:
+    """Compare without making a `Stamp`, which takes longer than the system's own look at the file."""
+    return then == (found.st_ctime_ns, found.st_size, found.st_ino, found.st_mtime_ns)

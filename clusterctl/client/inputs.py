@@ -48,7 +48,7 @@ def snapshot(
         if copying:
             files = snapshots.project(environment, named, [path for path in awaited if not os.path.isdir(path)])
             taken = taken._replace(data=scanner.lent.add_tree(client.deliveries.overlay(files) if is_away else files))
-        connection.offer(scanner, list(filter(scanner.lent.has, (taken.code, taken.data))))
+        connection.offer(scanner, [key for key in (taken.code, taken.data) if key in scanner.lent.places])
         return taken
 
     return _steadily(environment.folder, "the project", take)

@@ -150,7 +150,9 @@ def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: boo
 
 
 def _belongs(entry: _Entry, folder: _Folder, ignored_by_git: bool, is_cache: bool) -> bool:
-    path = entry.path + "/" * entry.is_dir()
+    if not (is_cache or ignored_by_git or folder.only_tracked or folder.rules or entry.is_symlink()):
+        return not is_ours(entry.name)
+    path = entry.path + "/" if entry.is_dir() else entry.path
     tracked = folder.git is not None and not folder.git.tracked.isdisjoint((entry.path, path))
     if is_ours(entry.name) or ((is_cache or folder.only_tracked) and not tracked):
         return False

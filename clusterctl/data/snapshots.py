@@ -1,6 +1,5 @@
 """A snapshot is a project at one moment, as the entries of a tree."""
 
-import contextlib
 import itertools
 import os
 from collections import Counter
@@ -14,7 +13,7 @@ from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.stored import Environment, File
-from clusterctl.trees.scan import Scanner
+from clusterctl.trees.scan import Scanner, look_at
 
 
 class Snapshots:
@@ -42,7 +41,8 @@ class Snapshots:
         own = fresh.union(project.paths_in(named, project.EVERYTHING))
         paths = itertools.chain(project.paths_in(roots), project.paths_in(environment.sends, project.NO_CACHES))
         paths = itertools.chain(paths, project.paths_in(file.path for file in self._frozen))
-        files = {file.path: file for file in self._scanner.scan(own | _within_limits(paths, own, folder))}
+        found = _within_limits(look_at(path for path in paths if path not in own), folder) | dict(look_at(own))
+        files = {file.path: file for file in self._scanner.entries(found.items())}
         for file in self._frozen:
             now = files.get(real := os.path.realpath(file.path))
             if not now or (now.key != file.key and real not in fresh):
@@ -74,21 +74,18 @@ def code_of(environment: Environment, modules: Iterable[str] = ()) -> set[str]:
     return paths
 
 
-def _within_limits(paths: Iterator[str], exempt: set[str], folder: str) -> set[str]:
-    """Give the paths, or refuse a project that is too large and name its largest parts."""
-    sizes: dict[str, int] = {}
-    others = set()
-    for path in paths:
-        with contextlib.suppress(OSError):
-            if path not in exempt and S_ISREG((found := os.lstat(path)).st_mode):
-                sizes[path] = found.st_size
-            else:
-                others.add(path)
-        if len(sizes) == 2 * PROJECT_FILES:
-            break
+def _within_limits(looked_at: Iterator[tuple[str, os.stat_result]], folder: str) -> dict[str, os.stat_result]:
+    """Give all by path, or refuse a project that is too large and name its largest parts."""
+    everything, sizes = {}, {}
+    for path, found in looked_at:
+        everything[path] = found
+        if S_ISREG(found.st_mode):
+            sizes[path] = found.st_size
+            if len(sizes) == 2 * PROJECT_FILES:
+                break
     too_many = len(sizes) > PROJECT_FILES
     if not too_many and sum(sizes.values()) <= PROJECT_BYTES:
-        return others.union(sizes)
+        return everything
     weights: Counter[str] = Counter()
     for path, size in sizes.items():
         top, slash, _ = os.path.relpath(path, folder).partition("/")

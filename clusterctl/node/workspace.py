@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 
-from clusterctl.base.files import Stamp, clock_step, is_folder, remove, stamp, tree
+from clusterctl.base.files import Stamp, clock_step, has_stamp, is_folder, remove, stamp, tree
 from clusterctl.data.outputs import is_within
 from clusterctl.node.versions import Versions
 from clusterctl.protocol.stored import File
@@ -46,20 +46,16 @@ class Workspace:
         """Make it a copy of these files and nothing else, for a new job. Only what differs is copied."""
         with self._locked():
             self.listed = listed = {_normal(file.path): file for file in files}
-            above = {str(parent) for path in {*map(os.path.dirname, listed), folder} for parent in _and_up(path)}
-            untouched = {}
-            for path in list(tree(self.root))[1:]:
-                home = path[len(self.root) :]
-                if home in listed and not listed[home].is_folder and self._is_untouched(home):
-                    untouched[home] = self._known[home]
-                elif is_folder(path) and (home in above or (home in listed and listed[home].is_folder)):
-                    os.chmod(path, 0o700)
-                else:
-                    remove(path)
-            self._known, self.versions = untouched, Versions()
+            above = {
+                str(parent)
+                for path in {folder, *(path[: path.rindex("/")] for path in listed)}
+                for parent in _and_up(path)
+            }
+            self._clear_all_but(above | {path for path in listed if listed[path].is_folder})
+            due, self.versions = {path: listed[path] for path in listed.keys() - self._known.keys()}, Versions()
             self._lent.clear()
             os.makedirs(self.here(folder), exist_ok=True)
-            self._place_all(listed, fetch, folders_too=True)
+            self._place_all(due, fetch, folders_too=True)
             self.versions.note_brought(files)
 
     def update(self, files: Sequence[File], fetch: Fetch) -> None:
@@ -145,6 +141,21 @@ class Workspace:
                 self._notes.popleft()()
             yield
 
+    def _clear_all_but(self, folders: set[str]) -> None:
+        """Leave only those folders, and the files that are known to be as they are listed."""
+        known, self._known = self._known, {}
+        unvisited = [self.root] if os.path.isdir(self.root) else []
+        while unvisited:
+            for entry in list(os.scandir(unvisited.pop())):
+                home = entry.path[len(self.root) :]
+                if home in folders and entry.is_dir(follow_symlinks=False):
+                    os.chmod(entry.path, 0o700)
+                    unvisited.append(entry.path)
+                elif (last := known.get(home)) and last[0] == self.listed.get(home) and _is(entry.path, *last):
+                    self._known[home] = last
+                else:
+                    remove(entry.path)
+
     def _resolved(self, path: str) -> str:
         """Give the path that this one leads to through the links here, or nothing if that is outside the root."""
         real = os.path.realpath(self.here(path))
@@ -170,13 +181,7 @@ class Workspace:
         return known == file or not self._is_untouched(path)
 
     def _is_untouched(self, path: str) -> bool:
-        if path not in self._known:
-            return False
-        file, then = self._known[path]
-        if then:
-            return then == stamp(self.here(path), follow=False)
-        found = Scanner().scan([self.here(path)])  # It was too young for its stamp to tell.
-        return any(is_same_version(now, file) and file.mode in (None, now.mode) for now in found)
+        return path in self._known and _is(self.here(path), *self._known[path])
 
     def _take_out(self, path: str) -> None:
         if self._is_untouched(path):
@@ -208,16 +213,29 @@ class Workspace:
 
     def _place(self, here: str, file: File, content: Iterator[bytes]) -> None:
         """Replace a file by a rename, since a task may be reading it. Before a job's first task, none is."""
-        if not self.job and not os.path.lexists(here):
-            with _room_for(here):
+        if not self.job:
+            try:
                 write_file(here, file, content)
-            return
+                return
+            except OSError as error:
+                if here not in (error.filename, error.filename2):  # Otherwise it could not even be created.
+                    raise
         remove(partial := f"{self.root}.partial")
         write_file(partial, file, content)
         with _room_for(here):
             if is_folder(here):
                 remove(here)
             os.replace(partial, here)
+
+
+def _is(path: str, file: File, then: Stamp | None) -> bool:
+    """Say whether what is at a path is still that version, which had that stamp unless it was too young for one."""
+    try:
+        if then:
+            return has_stamp(os.lstat(path), then)
+    except OSError:
+        return False
+    return any(is_same_version(now, file) and file.mode in (None, now.mode) for now in Scanner().scan([path]))
 
 
 def _stamp_to_trust(path: str, now: float) -> Stamp | None:
@@ -227,7 +245,8 @@ def _stamp_to_trust(path: str, now: float) -> Stamp | None:
 
 
 def _normal(path: str) -> str:
-    return os.path.normpath("/" + path.lstrip("/"))
+    is_normal = path.startswith("/") and not path.endswith("/") and "/." not in path and "//" not in path
+    return path if is_normal else os.path.normpath("/" + path.lstrip("/"))
 
 
 def _and_up(path: str) -> list[PurePath]:

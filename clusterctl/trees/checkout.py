@@ -46,6 +46,8 @@ def write_file(path: str, file: File, content: Iterator[bytes], written: Lent | 
 
 
 def _write_block(descriptor: int, data: bytes, start: int, size: int) -> None:
+    if 0 < len(data) < len(_ZEROS) and os.pwrite(descriptor, data, start) == size:
+        return
     holes = [at for at in range(0, len(data), len(_ZEROS)) if data.startswith(_ZEROS, at)]
     if holes or not data:
         os.ftruncate(descriptor, start + size)

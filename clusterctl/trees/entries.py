@@ -45,10 +45,12 @@ def blocks_in(files: Iterable[File]) -> Iterator[Block]:
 
 def with_content(file: File, blocks: Sequence[Block]) -> File:
     """Give a file those blocks, and the key and size that follow from them."""
-    size, keys = sum(block.size for block in blocks), tuple(block.key for block in blocks)
-    if len(keys) > 1:
-        return file._replace(key=key_of(pack((size, keys))), size=size, blocks=keys)
-    return file._replace(key=keys[0] if keys else _EMPTY, size=size, blocks=())
+    key, size = blocks[0] if blocks else (_EMPTY, 0)
+    keys: tuple[str, ...] = ()
+    if len(blocks) > 1:
+        size, keys = sum(block.size for block in blocks), tuple(block.key for block in blocks)
+        key = key_of(pack((size, keys)))
+    return File(file.path, key, size, file.executable, file.mode, file.modified_ns, file.link, keys)
 
 
 def manifest_of(files: Iterable[File]) -> bytes:
@@ -60,13 +62,14 @@ def files_in(manifest: bytes) -> Sequence[File]:
     return unpack(manifest, Sequence[File])  # type: ignore[type-abstract]
 
 
-def describe(path: str, found: os.stat_result) -> File:
-    """Describe a link, a folder, or a file whose content has not been read."""
+def describe(path: str, found: os.stat_result, key: str = UNREAD, blocks: Sequence[str] = ()) -> File:
+    """Describe a link, a folder, or a file with that content."""
+    mode = stat.S_IMODE(found.st_mode)
+    if stat.S_ISREG(found.st_mode):
+        return File(path, key, found.st_size, bool(mode & stat.S_IXUSR), mode, found.st_mtime_ns, "", blocks)
     if stat.S_ISLNK(found.st_mode):
         return File(path, "", 0, modified_ns=found.st_mtime_ns, link=os.readlink(path))
-    mode = stat.S_IMODE(found.st_mode)
-    key, size = (UNREAD, found.st_size) if stat.S_ISREG(found.st_mode) else ("", 0)
-    return File(path, key, size, bool(mode & stat.S_IXUSR), mode, found.st_mtime_ns)
+    return File(path, "", 0, bool(mode & stat.S_IXUSR), mode, found.st_mtime_ns)
 
 
 def is_same_version(one: File, other: File) -> bool:

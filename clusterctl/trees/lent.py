@@ -48,14 +48,20 @@ class Lent:
     def __init__(self, blocks: Iterable[bytes] = (), copies_in: str | None = None) -> None:
         self._copies_in = copies_in
         self.places: dict[str, Extent | bytes] = {key_of(data): data for data in blocks}
+        self.spare: list[File] = []  # These lie at their own paths, and are seldom asked for, so they wait unlisted.
         self._copies: IO[bytes] | None = None
         self._lock = threading.Lock()
 
     def has(self, key: str) -> bool:
+        if self.spare and key not in self.places:
+            with self._lock:
+                for file in self.spare:
+                    self.add_file(file, file.path)
+                self.spare = []
         return key in self.places
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> tuple[bytes, int] | None:
-        place = self.places.get(key)
+        place = self.places.get(key) if self.has(key) else None
         if isinstance(place, bytes):
             return place[offset : None if length is None else offset + length], len(place)
         if place is None or (data := place.read(offset, length)) is None:
@@ -65,7 +71,8 @@ class Lent:
     def add_file(self, file: File, path: str) -> None:
         start = 0
         for key, size in blocks_of(file):
-            self.places[key] = Extent(path, start, size)
+            if not self._is_copied(key):
+                self.places[key] = Extent(path, start, size)
             start += size
 
     def add_bytes(self, data: bytes) -> str:
@@ -88,6 +95,10 @@ class Lent:
             self._copies.write(data)
             self._copies.flush()
             self.places[key] = Extent(self._copies.fileno(), start, len(data))
+
+    def _is_copied(self, key: str) -> bool:
+        place = self.places.get(key)
+        return isinstance(place, bytes) or (place is not None and isinstance(place.file, int))
 
     def __del__(self) -> None:
         if self._copies:

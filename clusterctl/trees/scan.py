@@ -12,12 +12,12 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from clusterctl.base.files import Stamp, clock_step, is_young, replacing, stamp_of
-from clusterctl.base.limits import BLOCK_BYTES, KIB
+from clusterctl.base.files import Stamp, clock_step, has_stamp, is_young, replacing, stamp_of
+from clusterctl.base.limits import BLOCK_BYTES, KIB, MIB
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import File
 from clusterctl.trees.entries import HOLE, Block, blocks_in, describe, key_of, with_content
@@ -28,6 +28,8 @@ T = TypeVar("T")
 _HASHING_THREADS = 4
 _SCANS = 4
 _UNASKED_BYTES = 128 * KIB
+# Small files that have had to be read stay in memory, since opening each again would cost as much as sending it.
+_HELD_FILE_BYTES, _HELD_BYTES = 32 * KIB, 16 * MIB
 # An index drops the files that a scan has not met once they outnumber the others by this many.
 _SPARE_ENTRIES = 10_000
 
@@ -52,10 +54,10 @@ class StampIndex:
             with contextlib.suppress(OSError, Malformed):
                 self._entries = {each.path: each for each in unpack(self._path.read_bytes(), Sequence[_Indexed])}  # type: ignore[type-abstract]
 
-    def look_up(self, path: str, stamp: Stamp) -> _Indexed | None:
+    def look_up(self, path: str, found: os.stat_result) -> _Indexed | None:
         self._used.add(path)
         entry = self._entries.get(path)
-        return entry if entry and entry.stamp == stamp else None
+        return entry if entry and has_stamp(found, entry.stamp) else None
 
     def add(self, file: File, stamp: Stamp) -> None:
         self._entries[file.path] = _Indexed(file.path, stamp, file.key, file.blocks)
@@ -81,15 +83,17 @@ class Scanner:
         self.fresh: list[File] = []  # These had to be read, so nobody is likely to have them yet.
         self._index = index or StampIndex()
         self._copies = copies
+        self._room = _HELD_BYTES
 
     def scan(self, paths: Iterable[str], follow: bool = False) -> list[File]:
         """Describe files, links and folders. One that has gone, is not ours to read or is a socket is left out."""
+        return self.entries(look_at(paths, follow))
+
+    def entries(self, looked_at: Iterable[tuple[str, os.stat_result]]) -> list[File]:
         files = []
-        for path in paths:
+        for path, found in looked_at:
             try:
-                found = os.stat(path, follow_symlinks=follow)
-                if stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-                    files.append(self.entry(path, found))
+                files.append(self.entry(path, found))
             except OSError as error:
                 if error.filename != path:
                     raise
@@ -97,20 +101,21 @@ class Scanner:
 
     def entry(self, path: str, found: os.stat_result, copy: bool = False) -> File:
         """Describe what was found at a path, with its content if it is a file."""
-        file = describe(path, found)
-        if not file.key:
+        if not stat.S_ISREG(found.st_mode):
+            return describe(path, found)
+        if not copy and (known := self._index.look_up(path, found)):
+            self.lent.spare.append(file := describe(path, found, known.key, known.blocks))
             return file
-        stamp = stamp_of(found)
-        if not copy and (known := self._index.look_up(path, stamp)):
-            file = file._replace(key=known.key, blocks=known.blocks)
-        else:
-            young = is_young(stamp, time.time())
-            copy = copy or (self._copies and young)
-            file = with_content(file, read_blocks(path, keep=self.lent.add_copy if copy else None))
-            self.fresh.append(file)
-            if not young and file.size == stamp.size:
-                self._index.add(file, stamp)
-        if not copy:
+        young = is_young(stamp := stamp_of(found), time.time())
+        keep: Callable[[str, bytes], object] | None = None
+        if found.st_size <= min(_HELD_FILE_BYTES, self._room):
+            keep, self._room = self.lent.places.__setitem__, self._room - found.st_size
+        elif copy or (self._copies and young):
+            keep = self.lent.add_copy
+        self.fresh.append(file := with_content(describe(path, found), read_blocks(path, keep=keep)))
+        if not young and file.size == stamp.size:
+            self._index.add(file, stamp)
+        if not keep:
             self.lent.add_file(file, path)
         return file
 
@@ -150,6 +155,17 @@ class Scanner:
                 elif stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
                     files.append(describe(path, found))
         return files
+
+
+def look_at(paths: Iterable[str], follow: bool = False) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield those of the paths that are files, links or folders, each with its status."""
+    for path in paths:
+        try:
+            found = os.stat(path, follow_symlinks=follow)
+        except OSError:
+            continue
+        if stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            yield path, found
 
 
 def read_blocks(path: str, size: int | None = None, keep: Callable[[str, bytes], object] | None = None) -> list[Block]:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from clusterctl.base.files import Stamp, check_room, flush, lasting_folder, stamp
-from clusterctl.base.limits import MIB
+from clusterctl.base.limits import KIB, MIB
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import File
 from clusterctl.trees.entries import HOLE, Block, files_in, key_of
@@ -31,6 +31,8 @@ _SUFFIX = ".pack"
 _PACK_BYTES = 32 * MIB
 # An upload that is cut off loses at most this much.
 _ROUND_BYTES = 256 * MIB
+# Small blocks are mostly read in the order in which they came, so many are read at once.
+_SMALL_BYTES, _AHEAD_BYTES = 16 * KIB, 128 * KIB
 _LENGTH = struct.Struct("<Q")
 
 
@@ -42,6 +44,7 @@ class Store:
         self._packs: dict[str, Sequence[Block]] = {}  # By path, as are the next two.
         self._checked: dict[str, Stamp] = {}
         self._places: dict[str, Extent] = {}  # By key.
+        self._ahead = Extent("", 0, 0), b""  # This stretch of a sound pack was read last.
         self._is_listed = False
         self._lock = threading.RLock()
 
@@ -62,8 +65,18 @@ class Store:
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> tuple[bytes, int] | None:
         while self.has(key) and (place := self._places.get(key)):
-            if self._is_sound(str(place.file)):
-                return None if (data := place.read(offset, length)) is None else (data, place.size)
+            ahead, data = self._ahead
+            start = place.start - ahead.start
+            if place.file == ahead.file and start >= 0 and start + place.size <= len(data):
+                return data[start : start + place.size][offset:][:length], place.size
+            if not self._is_sound(path := str(place.file)):
+                continue
+            if place.size > _SMALL_BYTES:
+                return None if (part := place.read(offset, length)) is None else (part, place.size)
+            ahead = place._replace(size=min(_AHEAD_BYTES, self._checked[path].size - place.start))
+            if (part := ahead.read()) is None:
+                return None
+            self._ahead = ahead, part
         return None
 
     def tree(self, key: str) -> Sequence[File] | None:
