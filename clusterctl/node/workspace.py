@@ -235,7 +235,8 @@ def _is(path: str, file: File, then: Stamp | None) -> bool:
             return has_stamp(os.lstat(path), then)
     except OSError:
         return False
-    return any(is_same_version(now, file) and file.mode in (None, now.mode) for now in Scanner().scan([path]))
+    found = [now for now in Scanner().scan([path]) if is_same_version(now, file)]
+    return any(file.mode in (None, now.mode) and file.modified_ns in (None, now.modified_ns) for now in found)
 
 
 def _stamp_to_trust(path: str, now: float) -> Stamp | None:

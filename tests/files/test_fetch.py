@@ -59,16 +59,16 @@ def test_a_slow_link_gets_its_blocks_compressed():
 
 
 def test_a_file_that_changes_after_its_scan_is_never_taken_and_is_scanned_again(tmp_path):
-    (path := tmp_path / "f").write_text("1")
+    (path := tmp_path / "f").write_text("1" * 100_000)
 
     def send(scanner):
         blocks = list(blocks_in(scanner.scan([str(path)])))
-        path.write_text(str(int(path.read_text()) + 1))
+        path.write_text(str(int(path.read_text()[0]) + 1) * 100_000)
         return list(linked_to(scanner.lent).fetch(blocks, Origin(Peer("n1"))))
 
     with pytest.raises(Unavailable):
         send(Scanner())
-    assert until_steady(StampIndex(), send) == [b"3"]
+    assert until_steady(StampIndex(), send) == [b"3" * 100_000]
 
 
 def test_a_fetch_that_nobody_waits_for_ends():
