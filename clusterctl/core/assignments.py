@@ -134,6 +134,8 @@ class Assignments:
             self._values.on_unassigned(task)
         if worker.resumed:
             worker.resumed.discard(task)
+        if task.id in self._state.nested:
+            self._state.stirred.update(self._state.nested[task.id])
         if self.lenders:
             self.lenders.pop(task, None)
         if not task.group.prefetches:

@@ -111,24 +111,40 @@ class JobTable:
     def note_saving(self, id: int, pending: bool) -> None:
         """Note that a job's results are to be written to files when it ends, or have been. Later jobs wait for that."""
         (self._state.saving.add if pending else self._state.saving.discard)(id)
+        self._state.stirred.add(id)
 
-    def open_gates(self) -> None:
-        """Start each job whose earlier jobs have succeeded, and cancel each one of whose earlier jobs has not."""
+    def open_gates(self, stirred: Iterable[int]) -> None:
+        """Look at those of the jobs that wait for others, and at all that wait for one that has ended or failed."""
+        state, ids = self._state, sorted(stirred)
+        for id in ids:
+            job = state.jobs.get(id)
+            if job and job.awaits:
+                self._open_gate(job)
+            if id in state.gated and not (job and (job.unsettled or job.open) and not job.row().unsuccessful):
+                later = [each for each in state.gated.pop(id) if each.awaits]
+                for each in later:
+                    self._open_gate(each)
+                ids += [each.id for each in later if not each.unsettled]  # A failure goes down a chain in one turn.
+
+    def _open_gate(self, job: Job) -> None:
+        """Start a job if its earlier jobs have succeeded, and cancel it if one has not."""
         state = self._state
-        for job in [job for job in state.gated.values() if not job.open]:
-            # A job that is no longer recorded was over, and would have cancelled this one if it had failed.
-            rows = [
-                row for id in job.awaits if (row := state.jobs[id].row() if id in state.jobs else self._storage.job(id))
-            ]
-            job.awaits = [row.id for row in rows if row.unsettled or row.open or row.id in state.saving]
-            if job.unsettled and (failed := next((row for row in rows if row.unsuccessful), None)):
-                cause = failed.first_failure or task_id(failed.id, 1)
-                message = f"job {failed.id}, which it comes after, did not succeed"
-                self._outcomes.stop_job(job, Error("cancelled", "Cancelled", message, task=cause, derived=True))
-            if not job.awaits or not job.unsettled:
-                state.agenda += job.gated
-                job.awaits, job.gated = [], []
-                del state.gated[job.id]
+        if job.open:
+            return
+        # A job that is no longer recorded was over, and would have cancelled this one if it had failed.
+        rows = [
+            row for id in job.awaits if (row := state.jobs[id].row() if id in state.jobs else self._storage.job(id))
+        ]
+        job.awaits = [row.id for row in rows if row.unsettled or row.open or row.id in state.saving]
+        if job.unsettled and (failed := next((row for row in rows if row.unsuccessful), None)):
+            cause = failed.first_failure or task_id(failed.id, 1)
+            message = f"job {failed.id}, which it comes after, did not succeed"
+            self._outcomes.stop_job(job, Error("cancelled", "Cancelled", message, task=cause, derived=True))
+        if not job.awaits or not job.unsettled:
+            state.agenda += job.gated
+            job.awaits, job.gated = [], []
+        for id in job.awaits:
+            state.gated.setdefault(id, {})[job] = None
 
     def _has_spec(self, job: Job, id: int) -> bool:
         return job_of(id) == job.id and bool(self._state.changes.specs.get(id) or self._storage.spec(id))
@@ -167,11 +183,11 @@ class JobTable:
 
     def release_removed(self, jobs: Iterable[Job | None]) -> None:
         """Free the kept values of those of the jobs that are removed, and whose results no other job shares."""
-        unused = {job for job in jobs if job and job.removed and not self._storage.is_borrowed(job.id)}
-        for task in list(self._state.tasks.values()) if unused else ():
-            if task.job in unused:
-                for handle in task.handles():
-                    self._values.hold(handle, KEPT, False)
+        for job in jobs:
+            if job and job.removed and job.loaded and not self._storage.is_borrowed(job.id):
+                for task in self._state.tasks_of(job.id):
+                    for handle in task.handles():
+                        self._values.hold(handle, KEPT, False)
 
     def unload(self, id: int, purged: bool) -> None:
         """Let a job that is over leave memory. With it may go the last use of a removed job's results."""

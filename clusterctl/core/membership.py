@@ -178,7 +178,7 @@ class Membership:
     def _bury(self, node: Node, why: str) -> None:
         """Write off the attempts and values that a node had."""
         self._outcomes.on_stranded(node, why)
-        self._values.on_dropped(node.name, list(self._values.copies), why)
+        self._values.on_dropped(node.name, list(self._values.keys_at[node.name]), why)
         node.pids, node.health = (), None
 
     def _resize(self, node: Node, size: int) -> None:

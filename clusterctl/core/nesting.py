@@ -4,6 +4,8 @@ A task counts as waiting for as long as it has unfinished children. The task its
 difference whether it blocks on a handle, polls, or waits in an event loop or in another process.
 """
 
+from collections.abc import Iterable
+
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.jobs import JobTable
 from clusterctl.core.model import UNSETTLED, Job, Node, Task
@@ -17,7 +19,7 @@ from clusterctl.protocol.stored import CHILDREN_CANCELLED, RUNNING, STRANDED, Er
 
 
 class Nesting:
-    """Nesting looks at the open jobs that have a parent, once in each turn."""
+    """Looks at an open job that has a parent whenever the job changes, or its parent leaves a worker."""
 
     def __init__(
         self, state: State, queues: ReadyQueues, assignments: Assignments, outcomes: Outcomes, jobs: JobTable
@@ -28,24 +30,29 @@ class Nesting:
         self._outcomes = outcomes
         self._jobs = jobs
 
-    def review(self) -> None:
-        """End the jobs whose attempt has ended, and lend or reclaim the workers of the others' parents."""
+    def review(self, stirred: Iterable[int]) -> None:
+        """End those jobs whose attempt has ended, and lend or reclaim the workers of the others' parents."""
         state, assignments = self._state, self._assignments
-        waiting: dict[Task, None] = {}
-        for job in list(state.nested.values()):
-            parent = job.opening.parent
-            assert parent is not None
-            task = self._outcomes.current(parent.node, parent.task, parent.run)
-            if task is None and job.open:
-                self._end(job, parent)
-            if not job.open:
-                del state.nested[job.id]
-            elif task and job.unsettled:
-                # The other ranks of a gang may be waiting for this one, on workers that its children need.
-                waiting.update((each, None) for each in task.group.gang or [task] if each.worker)
-        for task in [task for task in assignments.lenders if task not in waiting]:
-            assignments.reclaim(task)
-        for task in [task for task in waiting if task not in assignments.lenders]:
+        parents: dict[Task, None] = {}
+        for job in filter(None, map(state.jobs.get, sorted(stirred))):
+            if (parent := job.opening.parent) and job.id in state.nested.get(parent.task, ()):
+                if job.open and not self._outcomes.current(parent.node, parent.task, parent.run):
+                    self._end(job, parent)
+                if not job.open:
+                    del state.nested[parent.task][job.id]
+                    if not state.nested[parent.task]:
+                        del state.nested[parent.task]
+                if task := state.tasks.get(parent.task):
+                    parents[task.group.gang[0] if task.group.gang else task] = None
+        waiting: list[Task] = []
+        # The other ranks of a gang may be waiting for a parent, on workers that its children need.
+        for ranks in (task.group.gang or [task] for task in parents):
+            if any(job.unsettled for job in state.children_of(ranks)):
+                waiting += (task for task in ranks if task.worker and task not in assignments.lenders)
+            else:
+                for task in filter(assignments.lenders.__contains__, ranks):
+                    assignments.reclaim(task)
+        for task in waiting:
             assert task.worker is not None
             if task not in task.worker.parents:
                 state.outbox.append((task.worker.node.name, SetAside(task.run)))

@@ -167,10 +167,20 @@ class Outcomes:
             if holder != KEPT:
                 state.outbox.append((holder, new_tuple(Settled, (task.id, task.state, values, error, task.seconds))))
         if task.group.options.stream is not None:
-            for behind in reversed(self._streams.on_settled(task)):
-                self.stop(behind, _because(task, "ahead of it in its stream"))
+            if error and error.kind != "cancelled":
+                self._stop_stream(task)
+            self._streams.on_settled(task)
         if error:
             self._spread(task, error)
+
+    def _stop_stream(self, failed: Task) -> None:
+        """Cancel all that is behind a failed task in its stream, also what is only in the record."""
+        behind, error = self._streams.behind(failed), _because(failed, "ahead of it in its stream")
+        for job in dict.fromkeys(task.job for task in reversed([failed, *behind])):
+            if job.unfed:
+                self.stop_job(job, error)
+        for task in reversed(behind):
+            self.stop(task, error)
 
     def _move_away(self, task: Task, node: Node, error: Error) -> bool:
         """Shun a node that could not stage a task for a while. Say whether the task is to go elsewhere, uncharged."""

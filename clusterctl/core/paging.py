@@ -64,8 +64,12 @@ class Pager:
     def feed(self) -> None:
         """Load more of each kept job that is running short of tasks, and record more of what was deferred."""
         state = self._state
-        for job in state.active.values():
-            if job.unfed and job.unsettled - job.unfed < FED_AHEAD + 2 * len(state.workers):
+        for id in sorted(state.stirred):
+            if (
+                (job := state.active.get(id))
+                and job.unfed
+                and job.unsettled - job.unfed < FED_AHEAD + 2 * len(state.workers)
+            ):
                 self._feed(job)
         if len(state.tasks) > DEFERRED_TASKS:
             self.stop_deferring()
@@ -113,9 +117,9 @@ class Pager:
         if job.holder == KEPT and job.fed < job.size:
             job.early = set(self._storage.progress(task_id(job.id, job.fed + 1), task_id(job.id + 1, 0)))
         if job.open and row.parent:
-            state.nested[job.id] = job
-        if job.awaits and job.id in state.active:
-            state.gated[job.id] = job
+            state.nested.setdefault(row.parent.task, {})[job.id] = job
+        if job.id in state.active:
+            state.stirred.add(job.id)
         else:
             job.awaits.clear()
 
@@ -201,7 +205,7 @@ class Pager:
         if group.gang is not None:
             group.gang.append(task)
         if group.options.stream is not None:
-            self._streams.of(task).queue[task] = None
+            self._streams.of(task).add(task)
         if task.state in STARTED:
             self._resume(task)
         elif kind == PUT:
@@ -225,7 +229,7 @@ class Pager:
             self._streams.on_dispatched(task, worker)
 
     def _feed(self, job: Job) -> None:
-        """Load one batch, except that a gang or a stream comes in whole, since its tasks' fates are bound together."""
+        """Load one batch, except that a gang comes in whole, since its tasks' fates are bound together."""
         while job.unfed:
             batch = self._storage.batch(start := task_id(job.id, job.fed + 1))
             assert batch is not None
@@ -237,14 +241,14 @@ class Pager:
             if which:
                 self._read(batch, which)
             group = self._state.groups.get(batch.calls[-1].spec)
-            if group is None or not _is_bound_together(group.spec):
+            if group is None or not group.spec.ranks:
                 return
 
     def _feed_early(self, job: Job, id: int) -> None:
         """Load a task before its turn. It is recorded at once, which tells the next head that it was loaded."""
         batch = self._storage.batch(id)
         spec = batch and self._storage.spec(batch.calls[(id - batch.first) // STEP].spec)
-        if spec and not _is_bound_together(spec):
+        if spec and not spec.ranks:
             job.early.add(id)
             self._read_one(id)
             self._state.save(self._state.tasks[id])
@@ -293,7 +297,3 @@ class Pager:
                 if start + original not in loading:
                     self.task(start + original)
         return batch._replace(calls=calls)
-
-
-def _is_bound_together(spec: Spec) -> bool:
-    return bool(spec.ranks) or spec.options.stream is not None

@@ -47,7 +47,7 @@ class Reasons:
             more = f" and {len(task.blockers) - 1} more" if len(task.blockers) > 1 else ""
             return f"it needs the value of {handle_text(min(task.blockers))}{more}"
         if options.stream is not None and (ahead := self._streams.ahead_of(task)):
-            return f"stream {options.stream!r} runs task {task_text(ahead.id)} first"
+            return f"stream {options.stream!r} runs task {task_text(ahead)} first"
         needs = (task.group.gang or [task])[0].queued
         if needs is None:
             return "another rank of its gang is waiting for an input"
@@ -87,8 +87,7 @@ class Reasons:
         return "".join(f"; {_named(job)} has {count:,} running" for job, count in others)
 
     def _children(self, task: Task) -> str:
-        ids = {each.id for each in task.group.gang or [task]}
-        jobs = [job for job in self._state.nested.values() if (parent := job.opening.parent) and parent.task in ids]
+        jobs = self._state.children_of(task.group.gang or [task])
         return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
 
     def _explain_queue(self, needs: Requirements, aside: Container[Node]) -> str:

@@ -113,13 +113,14 @@ class Scheduler:
         Until `advance` is called, each later result holds the same changes and messages again, and any new ones.
         """
         state = self._state
+        state.stirred.update(state.changes.jobs)
         if not self._stalled:
             self._pager.feed()
         if not state.awaited:
-            if state.gated:
-                self._jobs.open_gates()
+            stirred, state.stirred = state.stirred, set()
+            self._jobs.open_gates(stirred)
             if state.nested:
-                self._nesting.review()
+                self._nesting.review(stirred)
             agenda = state.agenda
             while agenda:
                 task = agenda.popleft()
@@ -133,6 +134,7 @@ class Scheduler:
         self._heartbeat.advance()
         ended = []
         for job in state.changes.jobs.values():
+            state.stirred.add(job.id)
             if job.unsettled or job.open:
                 state.active[job.id], job.finished = job, 0.0
             elif state.active.pop(job.id, None):

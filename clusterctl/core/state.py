@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from collections.abc import Iterable
 
 from clusterctl.core.model import Batch, Job, Node, Task, TaskGroup, Worker, new_tuple
 from clusterctl.core.rows import BatchRow, Changes, Outgoing
@@ -54,8 +55,10 @@ class State:
         self.now = now
         self.jobs: dict[int, Job] = {}
         self.active: dict[int, Job] = {}  # These jobs have not finished.
-        self.gated: dict[int, Job] = {}  # These wait for other jobs to succeed.
-        self.nested: dict[int, Job] = {}  # These were opened in a task, and were still open in the last turn.
+        # A turn looks only at the jobs that have changed since the last looked, however many others are queued.
+        self.stirred: set[int] = set()
+        self.gated: dict[int, dict[Job, None]] = {}  # The jobs that wait for each job to succeed.
+        self.nested: dict[int, dict[int, Job]] = {}  # The jobs that each task has open, as of the last turn.
         self.saving: set[int] = set()  # The results of these jobs have yet to be written to the user's files.
         self.groups: dict[int, TaskGroup] = {}
         self.tasks: dict[int, Task] = {}
@@ -90,6 +93,9 @@ class State:
         if size < len(tasks):
             return list(filter(None, map(tasks.get, range(task_id(id, 1), task_id(id, size + 1), STEP))))
         return [task for task in tasks.values() if task.job.id == id]
+
+    def children_of(self, tasks: Iterable[Task]) -> list[Job]:
+        return [job for task in tasks for job in self.nested.get(task.id, {}).values()]
 
     def catch_up(self) -> None:
         """Add what could wait to this turn's changes."""

@@ -1,5 +1,6 @@
 """This module tracks who holds each value and where its copies are, and frees it or computes it again."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class Copies(NamedTuple):
 
     handle: int
     places: list[str]
+    is_resident: bool
 
 
 class ValueTable:
@@ -26,6 +28,8 @@ class ValueTable:
         self._state = state
         self.readers: dict[int, dict[Task, None]] = {}  # These tasks still need each handle.
         self.copies: dict[str, Copies] = {}
+        self.keys_at: defaultdict[str, dict[str, None]] = defaultdict(dict)  # The same copies, by place.
+        self.residents_at: Counter[str] = Counter()
         self._loosened: dict[Task, None] = {}  # Something has let go of these.
         self._leaving: list[Task] = []
         self._limbo: set[Task] = set()  # These are lost, unless a reader under way turns out to have a copy.
@@ -137,7 +141,9 @@ class ValueTable:
                 task.keyed = True
                 stored = stored or value.stored
                 if value.form != EACH and value.key not in self.copies:
-                    self.copies[value.key] = Copies(task.id + output, [place] if place else [])
+                    self.copies[value.key] = Copies(task.id + output, [], value.form == RESIDENT)
+                    if place:
+                        self._add_copy(place, value.key)
         if task.group.options.resident:
             self._review_reservation(task)
         return stored
@@ -199,7 +205,7 @@ class ValueTable:
         if copies is None:
             self._frees.setdefault(place, []).append(key)
         elif place not in copies.places:
-            copies.places.append(place)
+            self._add_copy(place, key)
             task = self._state.tasks[task_of(copies.handle)]
             self._loosened[task] = None
             if len(copies.places) == 1:
@@ -210,7 +216,7 @@ class ValueTable:
         """Take these keys to be all that a place holds."""
         tasks = self._state.tasks
         stated = set(keys)
-        self.on_dropped(place, [key for key in self.copies if key not in stated], why)
+        self.on_dropped(place, [key for key in self.keys_at[place] if key not in stated], why)
         for key in sorted(stated):
             producer = tasks.get(per_worker_task(key) or 0)
             group = self._state.groups.get(collective_spec(key) or 0)
@@ -221,12 +227,24 @@ class ValueTable:
     def on_dropped(self, place: str, keys: Iterable[str], why: str) -> None:
         for key in keys:
             if (copies := self.copies.get(key)) and place in copies.places:
-                copies.places.remove(place)
+                self._drop_copy(place, key)
                 if not copies.places:
                     task = self._state.tasks[task_of(copies.handle)]
                     self._state.remember(task, VALUE_LOST, place, Error("lost", "HandleLost", why))
                     self._review_reservation(task)
                     self._reconsider_readers(task)
+
+    def _add_copy(self, place: str, key: str) -> None:
+        self.copies[key].places.append(place)
+        self.keys_at[place][key] = None
+        if self.copies[key].is_resident:
+            self.residents_at[place] += 1
+
+    def _drop_copy(self, place: str, key: str) -> None:
+        self.copies[key].places.remove(place)
+        del self.keys_at[place][key]
+        if self.copies[key].is_resident:
+            self.residents_at[place] -= 1
 
     # Freeing.
 
@@ -304,13 +322,13 @@ class ValueTable:
         self._leaving.append(task)
 
     def _free(self, value: Value, spare: str = "") -> None:
-        places = list(self._state.nodes) if value.form == EACH else self.places(value)
+        places = list(self._state.nodes) if value.form == EACH else list(self.places(value))
         for place in places:
             if place != spare:
                 self._frees.setdefault(place, []).append(value.key)
-        if spare in places:
-            self.copies[value.key].places[:] = [spare]
-        else:
+                if value.form != EACH:
+                    self._drop_copy(place, value.key)
+        if spare not in places:
             self.copies.pop(value.key, None)
 
     def _detach(self, task: Task) -> None:

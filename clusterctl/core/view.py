@@ -1,6 +1,6 @@
 """This module answers questions about the core with plain data."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, KeysView, Sequence
 
 from clusterctl.core.heartbeat import Heartbeat
 from clusterctl.core.model import PUBLIC, STARTED, UNSETTLED, Requirements, Worker
@@ -28,7 +28,6 @@ from clusterctl.protocol.stored import (
     EACH,
     HEAD,
     KEPT,
-    RESIDENT,
     RUNNING,
     WAITING,
     Error,
@@ -86,8 +85,8 @@ class View:
 
     @property
     def unfed(self) -> bool:
-        """Say whether some job has tasks that may start, but that are only in the record as yet."""
-        return any(job.unfed for job in self._state.active.values())
+        """Say whether a job that has just changed has tasks that are only in the record as yet."""
+        return any(job.unfed for job in map(self._state.active.get, self._state.stirred) if job)
 
     def changed(self) -> list[int]:
         """List the ids of the jobs and tasks that have changed since the record was last written."""
@@ -163,11 +162,10 @@ class View:
 
     def idle_since(self, name: str) -> float | None:
         """Say since when a healthy node has had no task, unless it has one, or a value that would be lost with it."""
-        node, values = self._state.nodes[name], self._values
+        node = self._state.nodes[name]
         if node.liveness != HEALTHY or len(node.idle) < len(node.workers) or node.tasks():
             return None
-        here = (values.value(handle) for handle, places in values.copies.values() if name in places)
-        return None if any(value.form == RESIDENT for value in here) else node.worked
+        return None if self._values.residents_at[name] else node.worked
 
     def expects_a_node(self) -> bool:
         """Say whether a node that gave back its allocation is on its way back, however long the queue is."""
@@ -259,7 +257,9 @@ class View:
         return [task.id for task in self._state.nodes[node].tasks()]
 
     def running_tasks(self, job: int) -> list[int]:
-        return sorted(task.id for task in self._state.tasks_of(job) if task.state in STARTED)
+        placed = [task for node in self._state.nodes.values() for task in node.tasks() if task.job.id == job]
+        ranks = [rank for group in {task.group for task in placed} for rank in group.gang or ()]  # Some may be parked.
+        return sorted({task.id for task in (*placed, *ranks) if task.state in STARTED})
 
     def stopping_tasks(self, job: int) -> list[int]:
         """List a job's tasks that have been told to stop, and have not settled yet."""
@@ -295,6 +295,9 @@ class View:
         """Say whether a key belongs to a value that has not been freed."""
         return key in self._values.copies
 
+    def unwanted(self, keys: KeysView[str]) -> set[str]:
+        return keys - self._values.copies.keys()
+
     def places(self, key: str) -> Sequence[str]:
         copies = self._values.copies.get(key)
         return tuple(copies.places) if copies else ()
@@ -302,7 +305,7 @@ class View:
     def stored_values(self) -> list[StoredValue]:
         """List the large values of which some store has a copy."""
         found = []
-        for handle, places in self._values.copies.values():
+        for handle, places, _ in self._values.copies.values():
             if places and (value := self._values.value(handle)).stored:
                 kept = KEPT in self._state.tasks[task_of(handle)].holders[handle % STEP]
                 found.append(StoredValue(handle, value, tuple(places), kept))

@@ -277,7 +277,7 @@ def test_a_greeting_lists_an_attempt_from_the_moment_that_its_outputs_await_deli
     assert [held.run for held in story.said(Hello)[-1].runs] == [id]
     assert not story.said(Done)
     ask = story.said(Ask)[0]
-    assert Vocabulary(Deliver).decode_one(ask.question).done.staged == ("/out",)
+    assert Vocabulary(Deliver).decode_one(ask.question).done.run == id
     story.order(Answer(ask.id, encode([Ok()])))
     story.until(lambda: not story.node.controller.attempts())
 

@@ -164,6 +164,10 @@ def check_invariants(core):
         if task.state in UNSETTLED:
             assert bool(task.stop_error) == (task.state in (WITHDRAWN, RETRACTING, STOPPING))
         assert task.state not in UNSTARTED or core.view._reasons.explain(task)
+    values = core._values
+    copies = {(place, key) for key, each in values.copies.items() for place in each.places}
+    assert copies == {(place, key) for place, keys in values.keys_at.items() for key in keys}
+    assert +values.residents_at == Counter(place for place, key in copies if values.copies[key].is_resident)
     vacancies = set(core._assignments.vacancies())
     for node in state.nodes.values():
         assert set(node.idle) == {worker for worker in node.workers if worker.is_idle}
@@ -174,6 +178,6 @@ def check_invariants(core):
         for worker in node.workers:
             assert worker.resumed == set(worker.parents).difference(core._assignments.lenders)
         assert all(worker.queue[0].state in STARTED for worker in node.workers if worker.queue)
-    for job in state.nested.values() if not state.awaited else ():
+    for job in [job for jobs in state.nested.values() for job in jobs.values()] if not state.awaited else ():
         parent = state.tasks[job.opening.parent.task]
         assert parent.run == job.opening.parent.run, f"job {job.id} has outlived its attempt"
