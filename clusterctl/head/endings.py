@@ -11,59 +11,70 @@ from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.host import Host
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import HEAD, Ending
-from clusterctl.transport.coroutines import Coroutine, Coroutines, run_in_thread
+from clusterctl.transport.coroutines import Coroutine, Coroutines, Future, run_in_thread
 
 
 class Endings:
     """Each ending is kept in a file until it has run, so that a new head runs those that the last one did not."""
 
-    def __init__(self, host: Host, core: Scheduler) -> None:
+    def __init__(self, host: Host, core: Scheduler, coroutines: Coroutines) -> None:
         self._host = host
         self._core = core
         self._view = core.view
         self._folder = host.folder.endings
-        self._waiting = {int(path.name) for path in self._folder.glob("[0-9]*")}
+        self._waiting: dict[int, Future[None]] = {}  # Each has the writing of its file.
         self._running: set[int] = set()
         self._scripted: set[int] = set()  # These have come as far as their `--on-done`.
-        self._coroutines = Coroutines()
-        for job in sorted(self._waiting):
-            core.note_saving(job, pending=True)
+        self._coroutines = coroutines
+        written: Future[None] = Future()
+        written.set(None)
+        for job in sorted(int(path.name) for path in self._folder.glob("[0-9]*")):
+            self._expect(job, written)
 
     @property
     def busy(self) -> bool:
         return bool(self._running)
 
-    def add(self, job: int, ending: Ending) -> None:
-        with replacing(private_folder(self._folder) / str(job)) as file:
-            file.write(pack(ending))
-        self._waiting.add(job)
-        self._core.note_saving(job, pending=True)
+    def add(self, job: int, ending: Ending) -> Coroutine[None]:
+        def write() -> None:
+            with replacing(private_folder(self._folder) / str(job)) as file:
+                file.write(pack(ending))
+
+        written: Future[None] = Future()
+        self._host.loop.in_thread(write, written.set)
+        self._expect(job, written)
+        return written.wait()
 
     def let_go(self) -> None:
         """Forget the scripts that still run, which end with the cluster, so that no later head starts them again."""
         for job in self._scripted:
             remove(self._folder / str(job))
 
-    def step(self) -> None:
-        """Start the endings of the jobs that are over, and go on with those that have begun."""
-        for job in [job for job in self._waiting if not self._view.is_active(job)] if self._waiting else ():
-            self._waiting.remove(job)
+    def on_ended(self, job: int) -> None:
+        """Start the ending of a job whose end is recorded."""
+        if written := self._waiting.pop(job, None):
             self._running.add(job)
-            self._coroutines.start(self._end(job, self._view.job(job)))
-        self._coroutines.step()
+            self._coroutines.start(self._end(job, self._view.job(job), written))
 
-    def _end(self, id: int, job: JobRow | None) -> Coroutine[None]:
-        path, ending = self._folder / str(id), Ending()
+    def _expect(self, job: int, written: Future[None]) -> None:
+        self._waiting[job] = written
+        self._core.note_saving(job, pending=True)
+        if not self._view.is_active(job):
+            self.on_ended(job)
+
+    def _end(self, id: int, job: JobRow | None, written: Future[None]) -> Coroutine[None]:
+        path, ending, loop = self._folder / str(id), Ending(), self._host.loop
         with contextlib.suppress(OSError, Malformed):
+            yield from written.wait()
             if job and job.listed:
-                ending = unpack(path.read_bytes(), Ending)
+                ending = unpack((yield from run_in_thread(loop, path.read_bytes)), Ending)
             if ending.words:
                 yield from self._run(processes.command("cli", *ending.words, str(id)), Ending(), {})
         self._core.note_saving(id, pending=False)
         self._scripted.add(id)
         if job and ending.script and (problem := (yield from self._run_script(job, ending))):
             self._core.announce(HEAD, f"--on-done of job {id} {problem}")
-        remove(path)
+        yield from run_in_thread(loop, lambda: remove(path))
         self._running.remove(id)
         self._scripted.remove(id)
 

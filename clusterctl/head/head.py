@@ -73,11 +73,11 @@ class Head:
         self._projects = Projects(host, core, self._blocks, self._rpc, self._outputs)
         self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of)
         self._environments = Environments(host, core, self._rpc, self._blocks)
-        self._endings = Endings(host, core)
+        self._endings = Endings(host, core, coroutines)
         self._secrets = Secrets(host.folder.secrets, core)
         self._terminals = TerminalRelay(core, self._rpc, self._secrets)
         self._upkeep = Upkeep(host, durable, self._store, self._blocks)
-        self._jobs = Jobs(host, durable, self._store, self._rpc, self._upkeep)
+        self._jobs = Jobs(host, durable, self._store, self._rpc, self._upkeep, coroutines)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
         self._parents = Parents(core, self._rpc, host.folder.name)
@@ -93,6 +93,7 @@ class Head:
             software.Installing: self._environments.on_installing,
         }
         self._ending: Background[Gone] | None = None
+        self._ended: list[int] = []  # The end of these jobs has yet to be recorded.
         self._ticks = 0
         host.serve(sessions, self._nodes.identify)
 
@@ -132,8 +133,10 @@ class Head:
                 self._host.log(f"{notice.subject} {notice.text}")
         for job, names in ended:
             self._rpc.end_job(job, names)
-        if recorded and (ended or tick or self._endings.busy):
-            self._endings.step()
+            self._ended.append(job)
+        if recorded and (self._ended or tick):
+            while self._ended:
+                self._endings.on_ended(self._ended.pop(0))
             self._secrets.step()
         self._requests.send_answers(recorded)
         self.sessions.flush(recorded)
@@ -174,7 +177,7 @@ class Head:
             self._tidy()
         if self._ticks % TICKS_PER_TRIM == TICKS_PER_HEARTBEAT:
             self._coroutines.start(self._blocks.trim())
-            self._store.tidy()
+            self._coroutines.start(self._store.tidy())
             self._host.touch_sockets()
         self._ticks += 1
 
@@ -387,7 +390,7 @@ class Head:
         parent = (yield from self._parents.of(session, question)) if question.parent else None
         job = self._jobs.open(question, parent)
         if question.on_end:
-            self._endings.add(job.id, question.on_end)
+            yield from self._endings.add(job.id, question.on_end)
         if question.secrets:
             self._secrets.add(job.id, question.secrets)
         self.sessions.name(session, job.id)

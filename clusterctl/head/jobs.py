@@ -12,7 +12,7 @@ from clusterctl.head.upkeep import Upkeep
 from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.client import Cancel, Cancelled, Confirm, OpenJob, Remove, SealJob
 from clusterctl.protocol.stored import CANCELLED, RUNNING, WAITING, Error, Owner, Parent
-from clusterctl.transport.coroutines import Coroutine, until
+from clusterctl.transport.coroutines import Coroutine, Coroutines, until
 
 _DOWN = Error("cancelled", "Cancelled", "the cluster was taken down", "head")
 # Past this, tasks that have not stopped go with their nodes.
@@ -22,9 +22,18 @@ SHORTEST_LEASE_SECONDS = 3.0
 
 
 class Jobs:
-    """This turns each request about a job into events for the core, and waits for their effect."""
+    """Passes each request about a job on to the core, and waits for its effect."""
 
-    def __init__(self, host: Host, durable: DurableScheduler, store: HeadStore, rpc: NodeRpc, upkeep: Upkeep) -> None:
+    def __init__(
+        self,
+        host: Host,
+        durable: DurableScheduler,
+        store: HeadStore,
+        rpc: NodeRpc,
+        upkeep: Upkeep,
+        coroutines: Coroutines,
+    ) -> None:
+        self._coroutines = coroutines
         self.going_down = False
         self._host = host
         self._durable = durable
@@ -137,7 +146,7 @@ class Jobs:
         yield from until(lambda: not any(j.unsettled for j in view.active_jobs() if j.id in ids), STOP_SECONDS, clock)
         for id in sorted(ids):
             self._core.abandon(id)
-        self._store.tidy()
+        yield from self._store.tidy()
         yield from until(lambda: not any(map(self._rpc.is_ending, ids)), KILL_GRACE_SECONDS, clock)
 
     def renew_lease(self, job: int) -> None:
@@ -190,10 +199,9 @@ class Jobs:
     def _abandon(self, job: int) -> None:
         if self._view.is_open(job):
             self._core.abandon(job)
-            if not self._view.ancestors(
-                job
-            ):  # Such jobs come by the thousand, so their uploads wait for the next trim.
-                self._store.tidy()
+            # Nested jobs come by the thousand, so their uploads wait for the next trim.
+            if not self._view.ancestors(job):
+                self._coroutines.start(self._store.tidy())
 
 
 def _given_up(job: int) -> RequestError:

@@ -85,8 +85,9 @@ def main(path: str, mode: str = daemons.ALONE) -> None:
     if config.owner:
         host.loop.on_signal(signal.SIGTERM, lambda: head.end(discard=True))
     _run(head, host.loop, claim)
-    with contextlib.suppress(sqlite3.Error):
+    with contextlib.suppress(sqlite3.Error, OSError):
         journal.close()
+        database.note_closed(folder.record)
     if config.owner and not config.owner.alive():
         daemons.sweep(config)
         folder.remove()

@@ -48,7 +48,6 @@ class StatusReporter:
         self.activities = Activities(durable.core)
         self._settled: _Samples = deque(maxlen=_RATE_SAMPLES)
         self._progress: dict[int, _Samples] = {}
-        self._archived: tuple[object, list[JobRow], Sequence[int]] = (None, [], ())
 
     def sample(self) -> None:
         """Note how many tasks have settled, in all and in each job that has begun to run."""
@@ -147,20 +146,17 @@ class StatusReporter:
         return self._view.running_tasks(job)
 
     def _jobs(self) -> tuple[list[JobRow], Sequence[int]]:
-        """List the unfinished and the latest jobs, and count the tasks of all. Archived jobs are read only once."""
+        """List the unfinished and the latest jobs, and count the tasks of all."""
         view, journal = self._view, self._durable.journal
         loaded = {job.id: job for job in view.loaded_jobs()}
-        version = frozenset(loaded), journal.jobs_ever(), journal.job_count()
-        if self._archived[0] != version:
-            rows = [row for row in journal.jobs() if row.id not in loaded]
-            outermost = [row for row in rows if not row.parent]
-            self._archived = version, outermost[-FINISHED_JOBS_SHOWN:], _totals([row.counts for row in rows])
-        _, archived, counts = self._archived
+        archived = [row for row in journal.archived_jobs(FINISHED_JOBS_SHOWN) if row.id not in loaded]
         listed = [row for row in loaded.values() if row.listed]
         rows = sorted([*archived, *listed], key=lambda row: row.id)
+        # A job that is in memory counts as it is there, even if it has been archived before.
+        tallies = [(0, 0, *journal.tally(0)), *((0, 0, *(-count for count in journal.tally(id))) for id in loaded)]
         latest = [row.id for row in rows if not (view.is_active(row.id) or row.parent)][-FINISHED_JOBS_SHOWN:]
         shown = [row for row in rows if view.is_active(row.id) or row.id in latest]
-        return shown, _totals([counts, *(row.counts for row in listed)])
+        return shown, [sum(column) for column in zip(*tallies, *(row.counts for row in listed), strict=True)]
 
     def _node(self, name: str) -> NodeStatus:
         supervisor = self._nodes.supervisors[name]
@@ -170,10 +166,6 @@ class StatusReporter:
 
 def _settled(job: JobRow) -> int:
     return sum(job.counts) - job.unsettled
-
-
-def _totals(counts: list[Sequence[int]]) -> Sequence[int]:
-    return [sum(column) for column in zip((0, 0, 0, 0, 0), *counts, strict=True)]
 
 
 def _rate(samples: _Samples, now: float, count: float) -> float:

@@ -16,7 +16,7 @@ from clusterctl.protocol.client import Held, Hold, Locate, Located, Upload, Uplo
 from clusterctl.protocol.ids import PACKAGE_PREFIX, STEP, is_value_key, task_of
 from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.protocol.stored import HEAD, KEPT, Value
-from clusterctl.transport.coroutines import Coroutine, News, gather, until
+from clusterctl.transport.coroutines import Coroutine, News, gather, run_in_thread, until
 from clusterctl.transport.transfers import PullFailed, Transfers
 
 # A file that was uploaded this long ago, and that no job has claimed, never will be.
@@ -138,16 +138,17 @@ class HeadStore:
         yield from self.save(each.value for each in kept)
         return [each.handle for each in kept if HEAD not in self._view.places(each.value.key)]
 
-    def tidy(self) -> None:
+    def tidy(self) -> Coroutine[None]:
         """Remove what nothing refers to. A client uploads a value before it submits the task that names it."""
-        view = self._view
-        # A kept job's tasks claim their uploads only as they are fed, which is after it has been sealed.
-        jobs = [job for job in view.active_jobs() if job.open or (job.unsettled and not job.owner)]
-        uploads = tuple(put_prefix(job.id) for job in jobs)
         with contextlib.suppress(OSError):  # The next time will do.
-            for name, stat in self.values.listing().items():
-                arriving = name.startswith(".") and stat.st_mtime > max(self._started, view.now - UNCLAIMED_SECONDS)
-                if not (view.is_wanted(name) or arriving or name.startswith(uploads)):
+            listing = yield from run_in_thread(self._host.loop, self.values.listing)
+            view = self._view
+            # A kept job's tasks claim their uploads only as they are fed, which is after it has been sealed.
+            jobs = [job for job in view.active_jobs() if job.open or (job.unsettled and not job.owner)]
+            uploads = tuple(put_prefix(job.id) for job in jobs)
+            recently = max(self._started, view.now - UNCLAIMED_SECONDS)
+            for name in view.unwanted(listing.keys()):
+                if not (name.startswith(uploads) or (name.startswith(".") and listing[name].st_mtime > recently)):
                     (self.values.path / name).unlink(missing_ok=True)
 
     def _save(self, value: Value, deadline: float) -> Coroutine[None]:

@@ -16,6 +16,7 @@ from clusterctl.protocol.client import Clean, Cleaned, Remove
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.node import Done
 from clusterctl.record.awaited import awaited_jobs, has_files
+from clusterctl.record.journal import Journal
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
 from clusterctl.trees.collect import Rule
 from clusterctl.trees.landing import kept_folder
@@ -60,8 +61,7 @@ class Upkeep:
         has_deliveries = any(durable.journal.deliveries(job, 0, most=1) for job in jobs)
         for removal in removals:
             durable.core.handle(removal)
-        kept = [path for job in jobs if (path := kept_folder(self._host.folder.landings, job)).exists()]
-        if kept:
+        if kept := [kept_folder(self._host.folder.landings, job) for job in jobs]:
             yield from run_in_thread(self._host.loop, lambda: list(map(remove, kept)))
         yield from durable.recorded()
         if durable.failure:
@@ -96,11 +96,15 @@ class Upkeep:
         jobs = {id for id in clean.jobs if (job := view.job(id)) and job.listed and not view.is_active(id)}
         jobs -= self._needed().keys() if jobs else set()
         size = sum(each.value.size for each in view.stored_values() if each.kept and job_of(each.handle) in jobs)
-        size += sum(map(self._durable.journal.weight, jobs))
+        size += yield from run_in_thread(self._host.loop, lambda: self._weigh(jobs))
         if not clean.dry_run:
             size += yield from self.remove([Remove(job, ()) for job in sorted(jobs)])
         cached = (yield from self._blocks.collect(Rule(clean.before, dry_run=clean.dry_run))) if clean.before else 0
         return Cleaned(sorted(jobs), size, cached)
+
+    def _weigh(self, jobs: Collection[int]) -> int:
+        with contextlib.closing(Journal.open(self._host.folder.record)) as journal:
+            return sum(map(journal.weight, jobs))
 
     def _make_way_for_removing(self, jobs: set[int]) -> Coroutine[None]:
         """Delete the output of these jobs at once, since their removal cannot be recorded before there is room."""

@@ -51,8 +51,7 @@ def _awaited(record: Record, id: int) -> tuple[list[TaskRecord], list[JobRow]]:
     if first is None:
         return [], earlier
     if (stream := first.spec.options.stream) is not None:
-        overlapping = (other for other in record.jobs() if not other.finished or other.finished > job.created)
-        earlier += (other for other in overlapping if other.created <= job.created and _is_in(record, other, stream))
+        earlier += (other for other in record.overlapping(job) if _is_in(record, other, stream))
     tasks = filter(None, (record.task(task_of(handle)) for handle in first.call.inputs))
     return list(tasks), [other for other in earlier if other.id != id]
 

@@ -1,38 +1,50 @@
 """This has the format of the record's SQLite file, and opens that without harm."""
 
 import contextlib
+import math
 import os
 import re
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from clusterctl.base.files import exists, flush
+from clusterctl.base.files import exists, flush, remove, replacing, stamp
 from clusterctl.core.rows import JobRow
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.protocol.codec import Malformed, unpack
+from clusterctl.protocol.codec import Malformed, pack, unpack
 
-# Format 2 adds the table `borrows`, and format 3 the deliveries. Both add fields with defaults, so no row is rewritten.
+# Format 2 adds the table `borrows`, and format 3 what follows. Both add fields with defaults to the blobs.
 FORMAT = 3
+_CLOSED = ".closed"
+_CLOCK_STEP_SECONDS = 2
 _APPLICATION = 0x636C6374
 
 # Each blob is one of the named tuples of `core.rows` or `protocol.stored`, as msgpack.
 _BORROWS = "CREATE TABLE borrows (lender INTEGER, job INTEGER, PRIMARY KEY (lender, job)) WITHOUT ROWID"
-# What tasks have written for a submitter that is away, in order, and how far that has landed on each machine.
-_DELIVERIES = """
+# The deliveries are what tasks have written for a submitter that is away, and `landed` how far each machine has them.
+# The rest spares a head from reading all jobs. A job's `finished` and its tally are as of when it was last archived.
+# The tally of job 0 is the sum of the others.
+_FORMAT_3 = """
 CREATE TABLE deliveries (
     serial INTEGER PRIMARY KEY AUTOINCREMENT, job INTEGER, task INTEGER, tree TEXT, size INTEGER, submitter TEXT,
     is_checkpoint INTEGER, UNIQUE (task, tree)
 );
 CREATE INDEX deliveries_by_job ON deliveries (job, serial);
 CREATE TABLE landed (job INTEGER, submitter TEXT, serial INTEGER, PRIMARY KEY (job, submitter)) WITHOUT ROWID;
+CREATE TABLE tallies (job INTEGER PRIMARY KEY, done INTEGER, failed INTEGER, cancelled INTEGER);
+ALTER TABLE jobs ADD COLUMN nested INTEGER DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN finished REAL DEFAULT 1e999;
+CREATE INDEX outermost ON jobs (id) WHERE NOT nested;
+CREATE INDEX names ON jobs (name) WHERE NOT nested;
+CREATE INDEX finishes ON jobs (finished) WHERE NOT nested;
 """
 ADD_BORROW = "INSERT OR IGNORE INTO borrows VALUES (?, ?)"
+ADD_TO_TALLY = """INSERT INTO tallies VALUES (?1, ?2, ?3, ?4), (0, ?2, ?3, ?4) ON CONFLICT (job)
+    DO UPDATE SET done = done + ?2, failed = failed + ?3, cancelled = cancelled + ?4"""
 _SCHEMA = f"""
 PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
 {_BORROWS};
-{_DELIVERIES}
 CREATE TABLE counters (epoch INTEGER, calls INTEGER, jobs INTEGER);
 INSERT INTO counters VALUES (0, 0, 0);
 CREATE TABLE jobs (id INTEGER PRIMARY KEY, name BLOB, token TEXT, live INTEGER, removed INTEGER, row BLOB);
@@ -47,6 +59,7 @@ CREATE TABLE output (
     serial INTEGER PRIMARY KEY AUTOINCREMENT, task INTEGER, run INTEGER, part INTEGER, stream INTEGER, data BLOB,
     UNIQUE (task, run, part)
 );
+{_FORMAT_3}
 PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -95,10 +108,12 @@ def open_to_write(path: Path) -> sqlite3.Connection:
     with reading(path):
         if exists(path):
             with contextlib.closing(open_to_read(path)) as database:
-                if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                verdict = "ok" if _was_closed(path) else database.execute("PRAGMA quick_check(1)").fetchone()[0]
+                if verdict != "ok":
                     raise sqlite3.DatabaseError(" ".join(verdict.split()))
         else:
             _create(path)
+        remove(path.with_suffix(_CLOSED))
         database = _connect(path.absolute().as_uri())
         database.execute("PRAGMA journal_mode = WAL")
         _migrate(database)
@@ -106,6 +121,21 @@ def open_to_write(path: Path) -> sqlite3.Connection:
         database.execute("PRAGMA secure_delete = OFF")  # Some builds would write every finished call a second time.
         database.execute("PRAGMA journal_size_limit = 16777216")
         return database
+
+
+def note_closed(path: Path) -> None:
+    """Spare the next head from checking the whole record, unless something writes to it meanwhile."""
+    earlier = path.stat().st_mtime - _CLOCK_STEP_SECONDS
+    os.utime(path, (earlier, earlier))  # Or a write in the same step of the disk's clock would not show.
+    with replacing(path.with_suffix(_CLOSED), flushed=False) as file:
+        file.write(pack(stamp(path)))
+
+
+def _was_closed(path: Path) -> bool:
+    try:
+        return path.with_suffix(_CLOSED).read_bytes() == pack(stamp(path))
+    except OSError:
+        return False
 
 
 def in_memory() -> sqlite3.Connection:
@@ -123,7 +153,14 @@ def _migrate(database: sqlite3.Connection) -> None:
         database.executemany(ADD_BORROW, [(lender, job.id) for job in jobs for lender in job.borrows])
         database.execute("COMMIT")
     if database.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
-        database.executescript(f"BEGIN; {_DELIVERIES}; PRAGMA user_version = {FORMAT}; COMMIT")
+        database.executescript(f"BEGIN; {_FORMAT_3}; PRAGMA user_version = {FORMAT}")
+        for row, live in database.execute("SELECT row, live FROM jobs").fetchall():
+            job = unpack(row, JobRow)
+            columns = bool(job.parent), math.inf if live else job.finished, job.id
+            database.execute("UPDATE jobs SET nested = ?, finished = ? WHERE id = ?", columns)
+            if job.listed and not live:
+                database.execute(ADD_TO_TALLY, (job.id, *job.counts[2:]))
+        database.execute("COMMIT")
     if not database.execute("PRAGMA auto_vacuum").fetchone()[0]:
         # Only a file that was written with this setting can shrink. Without room for a copy, the next head tries again.
         with contextlib.suppress(sqlite3.OperationalError):

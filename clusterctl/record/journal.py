@@ -7,10 +7,10 @@ from pathlib import Path
 
 from clusterctl.base.files import free_bytes, size_of
 from clusterctl.core.rows import IN_MEMORY, Changes, JobRow, Progress
-from clusterctl.protocol.codec import packer
+from clusterctl.protocol.codec import packer, unpack
 from clusterctl.protocol.ids import STEP, job_of, task_id
 from clusterctl.protocol.node import Printed
-from clusterctl.record.database import ADD_BORROW
+from clusterctl.record.database import ADD_BORROW, ADD_TO_TALLY
 from clusterctl.record.reader import Record, name_bytes, span
 
 _NOTICES_KEPT = 2000
@@ -25,11 +25,14 @@ _LARGE_TABLES = {
 # A step is short enough for the heartbeat to go on, and fits in the reserve of a full disk.
 _PAGES_PER_STEP = 128
 _MOST_PAGES = (1 << 31) - 1
+_NO_TASKS = (0, 0, 0)
 _LIFE = Progress._fields.index("life")
 
 
 class Journal(Record):
     """The journal is the head's own connection to the record, and is also the storage that the core reads."""
+
+    _OUTERMOST = "NOT nested"
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         super().__init__(connection)
@@ -46,8 +49,8 @@ class Journal(Record):
     def open_job(self, job: JobRow, request: bytes) -> None:
         """Add a job that has no tasks yet."""
         with self._transaction():
-            row = job.id, name_bytes(job.name), job.token, not job.listed, self._pack(job)
-            self._query("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, ?)", row)
+            row = job.id, name_bytes(job.name), job.token, not job.listed, self._pack(job), bool(job.parent)
+            self._query("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, ?, ?, 1e999)", row)
             self._query("INSERT INTO requests VALUES (?, ?)", (job.id, request))
             self._query("UPDATE counters SET jobs = ?", (job.id,))
 
@@ -85,7 +88,10 @@ class Journal(Record):
     def archive(self, job: int, freed: bool = False) -> None:
         """Note that the next head need not look at this job. With `freed`, none of its tasks is left."""
         with self._transaction():
-            self._query("UPDATE jobs SET live = 0 WHERE id = ?", (job,))
+            row = self.job(job)
+            assert row is not None
+            self._query("UPDATE jobs SET live = 0, finished = ? WHERE id = ?", (row.finished, job))
+            self._set_tally(job, row.counts[2:] if row.listed else _NO_TASKS)
             if freed:
                 self._delete(job, ("specs", "id"), ("batches", "first"), ("progress", "task"))
 
@@ -100,6 +106,8 @@ class Journal(Record):
             self._query("DELETE FROM requests WHERE job = ?", (job,))
             self._query("DELETE FROM landed WHERE job = ?", (job,))
             self._query("DELETE FROM jobs WHERE id = ?", (job,))
+            self._set_tally(job, _NO_TASKS)
+            self._query("DELETE FROM tallies WHERE job = ?", (job,))
             return True
 
     def purge_output(self, job: int) -> bool:
@@ -142,6 +150,9 @@ class Journal(Record):
             query = f"SELECT total(length({data})) FROM {table} WHERE {key} BETWEEN ? AND ?"
             size += int(self._query(query, span(job)).fetchone()[0])
         return size
+
+    def _set_tally(self, job: int, counts: Sequence[int]) -> None:
+        self._query(ADD_TO_TALLY, (job, *(new - old for new, old in zip(counts, self.tally(job), strict=True))))
 
     def _pragma(self, name: str) -> int:
         return int(self._query(f"PRAGMA {name}").fetchone()[0])
@@ -204,8 +215,14 @@ class Journal(Record):
     def with_token(self, token: str) -> JobRow | None:
         return self._job_where("token = ?", token)
 
-    def job_count(self) -> int:
-        return int(self._query("SELECT count(*) FROM jobs WHERE NOT removed").fetchone()[0])
+    def tally(self, job: int) -> Sequence[int]:
+        """Count the done, failed and cancelled tasks that a job had when it was archived, or with 0, that all had."""
+        return self._query("SELECT done, failed, cancelled FROM tallies WHERE job = ?", (job,)).fetchone() or _NO_TASKS
+
+    def archived_jobs(self, last: int) -> list[JobRow]:
+        """Give the last few archived jobs that no task opened."""
+        query = "SELECT row FROM jobs WHERE NOT nested AND NOT live AND NOT removed ORDER BY id DESC LIMIT ?"
+        return [unpack(row, JobRow) for (row,) in self._query(query, (last,)).fetchall()]
 
     def live_batches(self, job: JobRow) -> list[tuple[int, int]]:
         """Give the order and first task of each batch with a task that was in the last head's memory."""

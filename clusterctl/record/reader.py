@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import itertools
+import math
 import sqlite3
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from clusterctl.base.limits import BATCH_BYTES
 from clusterctl.core.rows import IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, NodeRow, Progress
@@ -47,6 +48,8 @@ def span(job: int) -> tuple[int, int]:
 class Record:
     """This reads one connection to the record."""
 
+    _OUTERMOST = "TRUE"  # This narrows a search for jobs that no task opened, but earlier formats have no such index.
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         self._query = connection.execute
@@ -54,7 +57,7 @@ class Record:
         self._batches: deque[BatchRow] = deque(maxlen=_BATCHES_KEPT)  # Neighbouring tasks are read together.
 
     @classmethod
-    def open(cls, path: Path) -> "Record":
+    def open(cls, path: Path) -> Self:
         return cls(database.open_to_read(path))
 
     def close(self) -> None:
@@ -90,6 +93,13 @@ class Record:
             raise InvalidRequest(f"{miss}\n`clusterctl jobs` lists the jobs.")
         return row
 
+    def overlapping(self, job: JobRow) -> list[JobRow]:
+        """List the jobs that no task opened, and that were there and unfinished when that one began."""
+        query = "SELECT row FROM jobs WHERE NOT nested AND finished > ? AND NOT removed AND +id <= ?"
+        rows = self._query(query, (job.created, max(job.id, job.newest))).fetchall()
+        jobs = (unpack(row, JobRow) for (row,) in rows)
+        return [other for other in jobs if other.created <= job.created < (other.finished or math.inf)]
+
     def live_jobs(self) -> list[JobRow]:
         """List the jobs that a new head has to look at."""
         rows = self._query("SELECT row FROM jobs WHERE live OR removed ORDER BY id").fetchall()
@@ -114,7 +124,7 @@ class Record:
     def _latest(self, condition: str, *values: object) -> JobRow | None:
         """Give the last job that no task and no `debug` made. One that was slow to submit may have a lower id."""
         with contextlib.closing(
-            self._query(f"SELECT row FROM jobs WHERE {condition} ORDER BY id DESC", values)
+            self._query(f"SELECT row FROM jobs WHERE {condition} AND {self._OUTERMOST} ORDER BY id DESC", values)
         ) as rows:
             outermost = (job for (row,) in rows if not ((job := unpack(row, JobRow)).parent or job.is_debugging))
             jobs = list(itertools.islice(outermost, _RECENT_JOBS))
