@@ -1,4 +1,4 @@
-"""Packages for a bare SSH host: `python -m benchmarks.environments [MODULE...]`, by default pandas and sklearn.
+"""Packages for a bare SSH host: `python -m benchmarks.environments [MODULE...]`, by default pandas and scipy.
 
 It needs root, sshd and tc. The modules must be installed here.
 """
@@ -16,6 +16,7 @@ from benchmarks.network import lab, sent_bytes
 from benchmarks.tools import MIB, check, clusterctl, seconds, shell, table
 
 SMALL = "pluggy"
+RATES = {"20mbit": 1, "1gbit": 3, "100gbit": 3}  # The first job is timed this many times at each.
 # Only `versions` imports the packages, so that the time of `nothing` is that of sending them, as tar's is.
 PROJECT = """
 def nothing(): pass
@@ -61,10 +62,10 @@ def later_jobs(modules):
 def main(modules):
     with lab(1) as (hosts, network):
         rows = [["The link", "MiB sent", "The first job, s", "`tar \\| ssh tar`, s", "Ratio"]]
-        for rate in "1gbit", "100gbit":
+        for rate, repeats in RATES.items():
             network.limit(rate)
             rounds = []
-            for number in range(3):
+            for number in range(repeats):
                 with tools.cluster("host1", "-n", 1, "--ssh-config", hosts.config):
                     rounds.append(first_job(hosts, modules))
                     if (rate, number) == ("1gbit", 0):
@@ -76,4 +77,4 @@ def main(modules):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["pandas", "sklearn"])
+    main(sys.argv[1:] or ["pandas", "scipy"])

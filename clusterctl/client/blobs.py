@@ -27,7 +27,7 @@ _SMALL_BYTES = CHUNK_BYTES // 2
 class FileRange:
     """This part of a file is read only as it is asked for, so it may be larger than memory."""
 
-    def __init__(self, file: IO[bytes] | Path, start: int, size: int) -> None:
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self._file = file
         self._start = start
         self._size = size
@@ -37,9 +37,8 @@ class FileRange:
 
     def __getitem__(self, part: slice) -> bytes:
         start, stop, _ = part.indices(self._size)
-        with self._file.open("rb") if isinstance(self._file, Path) else contextlib.nullcontext(self._file) as file:
-            file.seek(self._start + start)
-            data = file.read(stop - start)
+        self._file.seek(self._start + start)
+        data = self._file.read(stop - start)
         if len(data) != stop - start:
             raise OSError("the file has shrunk")
         return data

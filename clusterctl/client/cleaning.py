@@ -17,8 +17,8 @@ from clusterctl.launch.folders import ClusterFolder, environments_cache, home
 from clusterctl.protocol.client import Clean, Cleaned, JobStatus
 
 _JOBS_PER_QUESTION = 200
-# A job's packages are packed before it is submitted, which may take this long.
-_PACKING_SECONDS = 3600.0
+# A job's packages are fetched before it is submitted, which may take this long.
+_BUILDING_SECONDS = 3600.0
 _PRIVATE_NAME = re.compile(r".+-[0-9a-f]{6}")
 
 
@@ -94,7 +94,7 @@ def _unused(before: float) -> Iterator[Path]:
         try:
             with Client(HeadAddress(folder)) as client:
                 earliest = min([time.time(), *(job.created for job in client.jobs() if not job.over)])
-                before = min(before, earliest - _PACKING_SECONDS)
+                before = min(before, earliest - _BUILDING_SECONDS)
         except ClusterError:  # Its head is on another machine.
             return
     caches = [environments_cache() / name for name in ("packages", "builds", "pythons")] + [home() / "stamps"]

@@ -265,9 +265,9 @@ class Connection:
 
     # Blobs.
 
-    def upload(self, blobs: Mapping[str, Blob], inline: bool = True) -> None:
-        """Return once the head has those blobs. Small ones go `inline`, unless it is likely to have them already."""
-        contents = [small_content(blob) for blob in blobs.values()] if inline else []
+    def upload(self, blobs: Mapping[str, Blob]) -> None:
+        """Return once the head has those blobs. Small ones go with the question."""
+        contents = [small_content(blob) for blob in blobs.values()]
         self._blobs.offered.update(blobs)
         try:
             self.ask(Upload(self.holder, list(blobs), contents), Uploaded)

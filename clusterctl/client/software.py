@@ -1,12 +1,12 @@
-"""A submitter finds what its job needs, asks the nodes what they have, and packs and uploads the difference."""
+"""A submitter finds what its job needs, asks the nodes what they have, and hands the head the difference."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from clusterctl.base.units import format_size
-from clusterctl.client.blobs import FileRange
 from clusterctl.client.connection import Connection
 from clusterctl.data import project
 from clusterctl.data.outputs import is_within
@@ -16,7 +16,7 @@ from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import environments_cache
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.software import Surveyed, SurveyNodes, Surveys
-from clusterctl.protocol.stored import AS_NEEDED, Build, Environment, Recipe, Software
+from clusterctl.protocol.stored import AS_NEEDED, Build, Environment, Recipe, Software, Survey
 from clusterctl.trees.scan import Scanner
 
 _NAMED = 3
@@ -66,33 +66,43 @@ def provide(connection: Connection, recipe: Recipe, notify: Callable[[str], obje
     """
     nodes = () if suits_every_node(recipe) else connection.ask(SurveyNodes(recipe, node), Surveys).nodes
     lacking = [each for each in nodes if not is_enough(recipe, each.survey)]
-    builds = _build_all(recipe, lacking, nodes, notify) if lacking else []
+    builds = _build_all(connection, recipe, lacking, nodes, functools.cache(notify)) if lacking else []
     if builds is None:
         return ""
-    if builds:
-        _announce(recipe, builds, lacking, notify)
-        folder, packages = environments_cache() / "packages", (each for build in builds for each in build.packages)
-        connection.upload({each.key: [FileRange(folder / each.key, 0, each.size)] for each in packages}, inline=False)
     key = (scanner := Scanner()).lent.add_bytes(pack(Software(recipe, builds)))
     connection.offer(scanner, (), [key])
     return key
 
 
 def _build_all(
-    recipe: Recipe, lacking: Sequence[Surveyed], nodes: Sequence[Surveyed], notify: Callable[[str], object]
+    connection: Connection,
+    recipe: Recipe,
+    lacking: Sequence[Surveyed],
+    nodes: Sequence[Surveyed],
+    notify: Callable[[str], object],
 ) -> list[Build] | None:
     from clusterctl.environments.builder import Unobtainable, build
 
-    builds = []
-    for survey in dict.fromkeys(each.survey for each in lacking):
-        hosts = _listed([each.node for each in lacking if each.survey == survey])
+    held: dict[Survey, dict[str, set[str]]] = {}  # By node.
+    for each in lacking:
+        held.setdefault(each.survey, {})[each.node] = set(each.held)
+    builds, announced, minor = [], set(), recipe.interpreter.platform.minor
+
+    def send(scanner: Scanner, made: Build) -> None:
+        if made.survey not in announced:
+            announced.add(made.survey)
+            _announce(recipe, made, held[made.survey], notify)
+        if unsent := {each.key for each in made.packages} - set.intersection(*held[made.survey].values()):
+            connection.offer(scanner, sorted(unsent))
+
+    for survey in sorted(held, key=lambda each: each.platform.minor == minor):  # Those that may be given up go first.
+        hosts = _listed(list(held[survey]))
         try:
-            builds.append(build(recipe, survey, environments_cache()))
+            builds.append(build(recipe, survey, environments_cache(), send, set.intersection(*held[survey].values())))
         except OSError as error:
-            raise ClusterUnavailable(f"cannot pack the job's packages in {environments_cache()}: {error}") from None
+            raise ClusterUnavailable(f"cannot take a copy of the job's packages: {error}") from None
         except Unobtainable as error:
             problem = f"the job's environment cannot be made for {hosts} ({survey.platform}): {error}"
-            minor = recipe.interpreter.platform.minor
             others_can = survey.platform.minor != minor and any(each.survey.platform.minor == minor for each in nodes)
             if not (recipe.pickles and others_can and recipe.mode == AS_NEEDED and not recipe.requirements):
                 raise InvalidRequest(f"{problem}\n{_way_out(recipe, problem)}") from None
@@ -114,13 +124,10 @@ def _way_out(recipe: Recipe, problem: str) -> str:
     )
 
 
-def _announce(
-    recipe: Recipe, builds: Sequence[Build], nodes: Sequence[Surveyed], notify: Callable[[str], object]
-) -> None:
-    """Say once what is to be sent, which is nothing if the nodes have it from earlier jobs."""
-    by_survey = {build.survey: build for build in builds}
-    unsent = {node.node: [p for p in by_survey[node.survey].packages if p.key not in node.held] for node in nodes}
-    for notice in dict.fromkeys(notice for build in builds for notice in build.notices):
+def _announce(recipe: Recipe, build: Build, held: dict[str, set[str]], notify: Callable[[str], object]) -> None:
+    """Say what is to be sent, which is nothing if the nodes have it from earlier jobs."""
+    unsent = {node: [each for each in build.packages if each.key not in keys] for node, keys in held.items()}
+    for notice in build.notices:
         notify(notice)
     if packages := max(unsent.values(), key=lambda packages: sum(each.size for each in packages)):
         first = {"python", *(need.distribution for need in recipe.needs)}

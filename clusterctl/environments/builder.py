@@ -1,26 +1,25 @@
-"""The builder packs what the nodes of one survey lack. It runs in the submitter, and for a late node by itself."""
+"""The builder finds what the nodes of one survey lack. It runs in the submitter, and for a late node by itself."""
 
 import contextlib
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from clusterctl.base.files import private_folder, replacing, size_of
-from clusterctl.base.limits import OLDEST_MINOR, PACKAGES_BYTES
+from clusterctl.base.files import private_folder, remove
+from clusterctl.base.limits import OLDEST_MINOR
 from clusterctl.data.blobs import BlobDirectory
-from clusterctl.environments import archives, platforms
-from clusterctl.environments.archives import Contents
+from clusterctl.environments import platforms
 from clusterctl.environments.conda import CondaPrefix, is_conda
 from clusterctl.environments.distributions import Distribution, Distributions, loose_module
 from clusterctl.environments.installations import Installation
+from clusterctl.environments.packages import Contents, put, scan
 from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, run_here
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.ids import PACKAGE_PREFIX
 from clusterctl.protocol.stored import (
     AS_NEEDED,
     NO_SYNC,
@@ -34,6 +33,8 @@ from clusterctl.protocol.stored import (
     Software,
     Survey,
 )
+from clusterctl.trees.scan import Scanner, StampIndex, until_steady
+from clusterctl.trees.store import Store
 
 if TYPE_CHECKING:
     from clusterctl.environments.pythons import Python
@@ -41,9 +42,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Unobtainable", "build"]
 
-# A job may wait this long for a node, so its packages stay whatever the limit.
-_KEPT_SECONDS = 86400.0
 _MEMO_BYTES = 64 << 20
+
+# This hands a build's packages to the head, or raises `Unavailable` if it lacks what the scanner does too.
+Send = Callable[[Scanner, Build], object]
 
 
 class _Memo(NamedTuple):
@@ -54,20 +56,36 @@ class _Memo(NamedTuple):
     stamp: str
 
 
-def build(recipe: Recipe, survey: Survey, cache: Path) -> Build:
-    """Give the build, with its packages in the cache, or raise `Unobtainable`."""
-    packages, memos = BlobDirectory(cache / "packages"), BlobDirectory(cache / "builds")
+def build(recipe: Recipe, survey: Survey, cache: Path, send: Send, held: Container[str] = ()) -> Build:
+    """Give the build once it is sent, or raise `Unobtainable`. The trees that nodes have `held` are not read again."""
+    memos = BlobDirectory(cache / "builds")
     key = digest(pack(recipe), pack(survey), _stamp([__file__]))  # Another release may build otherwise.
     with contextlib.suppress(OSError, Malformed):
         memo = unpack((memos.path / key).read_bytes(), _Memo)
-        if all(packages.touch(each.key) for each in memo.build.packages) and _stamp(memo.paths) == memo.stamp:
+        if _stamp(memo.paths) == memo.stamp:
+            send(Scanner(), memo.build)
             return memo.build
+
+    def read(identity: str, scanner: Scanner) -> Package:
+        with contextlib.suppress(OSError, Malformed):
+            if (known := unpack((memos.path / identity).read_bytes(), Package)).key in held:
+                return known
+        memos.write(identity, pack(package := scan(builder.contents[identity], identity, scanner)))
+        return package
+
+    def scan_and_send(scanner: Scanner) -> Build:
+        made = plan._replace(packages=tuple(read(each.identity, scanner) for each in plan.packages))
+        send(scanner, made)
+        return made
+
+    remove(cache / "packages")  # Format 2 kept archives there.
     with tempfile.TemporaryDirectory(dir=private_folder(cache)) as scratch:
         builder = _Builder(recipe, survey, cache, Path(scratch))
-        made = builder.build()
+        plan = builder.build()
+        stamp = _stamp(builder.sources)
+        made = until_steady(StampIndex(cache.with_name("stamps"), f"{recipe.interpreter.prefix}/lib"), scan_and_send)
     if builder.is_repeatable:
-        memos.write(key, pack(_Memo(made, builder.sources, _stamp(builder.sources))))
-    packages.trim(time.time() - _KEPT_SECONDS, limit=PACKAGES_BYTES)
+        memos.write(key, pack(_Memo(made, builder.sources, stamp)))
     memos.trim(time.time(), limit=_MEMO_BYTES)
     return made
 
@@ -83,10 +101,11 @@ def _stamp(paths: Sequence[str]) -> str:
 
 
 class _Builder:
-    """This makes one build."""
+    """Plans one build. Its packages have no trees yet, and their `contents` go by their identities."""
 
     def __init__(self, recipe: Recipe, survey: Survey, cache: Path, scratch: Path) -> None:
         self.sources: list[str] = []
+        self.contents: dict[str, Contents] = {}
         self._recipe = recipe
         self._survey = survey
         self._lacking = set(survey.lacking)
@@ -221,9 +240,11 @@ class _Builder:
             contents.append(loose_module(self._installation.modules[module], platform))
             self.is_repeatable = False
         contents += python.packages if python else ()
-        packages = {package.key: package for package in map(self._pack, contents)}
+        chosen = {digest(each[:3]): each for each in contents}
+        self.contents |= chosen
+        packages = [Package(each.name, each.version, "", 0, identity) for identity, each in chosen.items()]
         notices = [f"{os.path.basename(recipe.requirements)} gives {', '.join(changed)}"] if changed else []
-        return Build(survey, tuple(packages.values()), version if python else "", isolated, notices)
+        return Build(survey, packages, version if python else "", isolated, notices)
 
     def _conda_of(self, python: "Python | None") -> CondaPrefix | None:
         """Give the submitter's conda environment, if the Python that is sent is that one's."""
@@ -248,25 +269,18 @@ class _Builder:
             contents += [conda.contents(name, edits.get(name) or ()) for name in conda.closure(owners)]
         return contents
 
-    def _pack(self, contents: Contents) -> Package:
-        packages, key = BlobDirectory(self._cache / "packages"), PACKAGE_PREFIX + digest(contents[:3])
-        if not packages.touch(key):
-            with replacing(private_folder(packages.path) / key) as archive:
-                archives.write(contents.members(), archive)
-        return Package(contents.name, contents.version, key, size_of(packages.path / key))
 
-
-def build_late(software: Software, survey: Survey, cache: Path) -> Build:
+def build_late(software: Software, survey: Survey, cache: Path, store: Store) -> Build:
     """Build for a node that the submitter did not see. It gets what the other nodes got, whatever has changed since."""
     recipe, builds = software
     sent = {each.name: each.version for earlier in builds for each in earlier.packages if each.name}
     if recipe.requirements:  # The file may allow newer versions than it gave, and the submitter's are preferred.
         pins = dict(recipe.installed) | {name: sent[name] for name in sent.keys() - {"python"} if sent[name]}
         recipe = recipe._replace(installed=[Pin(*each) for each in sorted(pins.items())])
-    made = build(recipe, survey, cache)
+    made = build(recipe, survey, cache, lambda scanner, made: put(store, scanner, made.packages))
     alike = (each for each in builds if (each.survey.platform, each.python) == (survey.platform, made.python))
     same = {each.name: each for earlier in alike for each in earlier.packages if each.name}
-    packages = [same.get(each.name, each) for each in made.packages]
+    packages = [same.get(each.name, each).renewed([each]) for each in made.packages]
     for each in packages if recipe.requirements else ():
         if each.name != "python" and sent.get(each.name, each.version) != each.version:
             raise Unobtainable(f"other nodes have {each.name} {sent[each.name]}, and it could only get {each.version}")
@@ -280,8 +294,10 @@ class Order(NamedTuple):
     survey: Survey
 
 
-def main(cache: str) -> None:
+def main(cache: str, store: str) -> None:
     try:
-        sys.stdout.buffer.write(pack(build_late(*unpack(sys.stdin.buffer.read(), Order), Path(cache))))
+        sys.stdout.buffer.write(
+            pack(build_late(*unpack(sys.stdin.buffer.read(), Order), Path(cache), Store(Path(store))))
+        )
     except (Unobtainable, InvalidRequest, OSError) as error:
         sys.exit(str(error))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.environments import platforms
-from clusterctl.environments.archives import Contents, Member
+from clusterctl.environments.packages import Contents, Member
 from clusterctl.protocol.stored import Platform
 
 _NOT_NEEDED = re.compile(r"\.a$|^share/(man|doc|info)/|^lib/python[^/]*/(test|idlelib)/|/direct_url\.json$")

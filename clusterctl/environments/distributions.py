@@ -11,8 +11,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from clusterctl.environments import platforms
-from clusterctl.environments.archives import Contents, Member, portable
 from clusterctl.environments.installations import Installation, names_in, normalised
+from clusterctl.environments.packages import Contents, Member, portable
 from clusterctl.protocol.stored import Platform
 
 # These say how a distribution came to be installed, perhaps with an index's password, and nothing of what it is.
@@ -99,7 +99,7 @@ class Distribution:
 
     def loads_on(self, platform: Platform) -> bool:
         """Tell whether its installed files would work there. conda's binaries need libraries from outside them."""
-        if self.is_editable:  # Only its metadata and scripts are packed.
+        if self.is_editable:  # Only its metadata and scripts are sent.
             return True
         tags = [tag for tag in self.tags() if platforms.accepts(platform, tag)]
         if not tags or not self.record.strip() or (self.is_condas and not self.is_pure):

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from clusterctl.base.files import private_folder
 from clusterctl.environments import platforms
-from clusterctl.environments.archives import Contents, Member
 from clusterctl.environments.conda import CondaPrefix, is_conda
 from clusterctl.environments.installations import this_interpreter
+from clusterctl.environments.packages import Contents, Member
 from clusterctl.environments.uv import Resolver, Run, Unobtainable, digest, redacted
 from clusterctl.protocol.stored import Interpreter, Platform
 

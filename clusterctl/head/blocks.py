@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from clusterctl.base.files import NoRoom
@@ -13,9 +13,9 @@ from clusterctl.head.host import Host
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Uploaded
-from clusterctl.protocol.codec import Message
+from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.node import Peer
-from clusterctl.protocol.stored import File, Spec
+from clusterctl.protocol.stored import File, Software, Spec
 from clusterctl.protocol.trees import CHANGED, Offer
 from clusterctl.record.reader import Record
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
@@ -109,6 +109,7 @@ class HeadBlocks:
                 specs.extend(spec for job in jobs for spec in record.specs(job).values())
                 delivered = record.delivered_trees()
             roots.update(key for spec in specs for key in _trees_of(spec))
+            roots.update(self._packages_of({spec.environment.software for spec in specs}))
             deliveries = (delivery_in(found[0]) for found in map(self.store.read, delivered) if found)
             content = (block.key for each in deliveries for block in blocks_of_changes(each.changes))
             return collect_packs(self.store, roots, itertools.chain(delivered, content), rule)
@@ -118,6 +119,10 @@ class HeadBlocks:
             return (yield from run_in_thread(self._host.loop, collect))
         finally:
             self._is_collecting = False
+
+    def _packages_of(self, software: Iterable[str]) -> Iterator[str]:
+        for data, _ in filter(None, map(self.store.read, software)):
+            yield from (each.key for build in unpack(data, Software).builds for each in build.packages)
 
     def making_room(self, work: Callable[[], T]) -> Coroutine[T]:
         """Do blocking work that stores blocks, and again after a collection if the disk is full."""

@@ -72,7 +72,7 @@ class Head:
         self._outputs = Outputs(host, durable, self._blocks, self._conclude)
         self._projects = Projects(host, core, self._blocks, self._rpc, self._outputs)
         self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of)
-        self._environments = Environments(host, core, self._rpc, self._blocks)
+        self._environments = Environments(host, core, self._rpc, self._blocks, self._relays)
         self._endings = Endings(host, core, coroutines)
         self._secrets = Secrets(host.folder.secrets, core)
         self._terminals = TerminalRelay(core, self._rpc, self._secrets)
@@ -90,7 +90,6 @@ class Head:
             Logged: self._on_logged,
             nodes.Retiring: lambda retiring, node: self._nodes.retire(node, retiring.reason),
             Answer: self._rpc.on_answer,
-            software.Installing: self._environments.on_installing,
         }
         self._ending: Background[Gone] | None = None
         self._ended: list[int] = []  # The end of these jobs has yet to be recorded.

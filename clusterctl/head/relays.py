@@ -27,6 +27,7 @@ class Relays:
     def __init__(self, core: Scheduler) -> None:
         self._view = core.view
         self._lines: dict[str, dict[str, _Holder]] = {}  # Each has its holders by name, in the order that they came.
+        self.under_way: set[str] = set()  # Some node has yet to finish fetching each of these.
 
     def on_fetching(self, node: str, progress: Fetching) -> Upstream:
         """Name the last node before this one that can serve it, or else the head."""
@@ -37,16 +38,21 @@ class Relays:
         names = list(holders)
         if progress.stage == GIVEN_UP:
             del holders[node]
+        self.under_way = {progress.what, *self.under_way} & self._lines.keys()
+        if all(each.progress.stage != FETCHING for each in holders.values()):
+            self.under_way.discard(progress.what)
         for name in reversed(names[: names.index(node)]):
             if self._is_there(name, holders[name]) and name not in progress.shunned:
                 return Upstream(holders[name].progress.holder, holders[name].progress.stage == COMPLETE)
         return Upstream(Peer(HEAD), complete=True)
 
     def describe(self, what: str, label: str, node: str = "") -> str:
-        """Say how far something has come on its way to that node or to any, if it is on its way."""
+        """Say how far something has come on its way to that node or to any. `what` may be the start of a key."""
         shares = [
             f"{name} ({holder.progress.done / holder.progress.total:.0%} of {format_size(holder.progress.total)})"
-            for name, holder in self._lines.get(what, {}).items()
+            for key in self.under_way
+            if key.startswith(what)
+            for name, holder in self._lines[key].items()
             if holder.progress.stage == FETCHING and holder.progress.total
             if node in ("", name) and self._is_there(name, holder)
         ]

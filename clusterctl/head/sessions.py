@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Submit
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
-from clusterctl.protocol.software import Installing
 from clusterctl.protocol.stored import HEAD, Spec
 from clusterctl.transport.coroutines import Background
 from clusterctl.transport.link import WHOLE, Answer, Ask, Data, FrameSequence, unwrap, wrap
@@ -20,7 +19,7 @@ _FROM_NODES = Vocabulary(
     Ask,
     Answer,
     *(nodes.Done, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped),
-    *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.Activity, Installing),
+    *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.Activity),
     *(nodes.Token, nodes.Ack, nodes.Stuck),
 )
 

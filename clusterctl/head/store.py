@@ -8,12 +8,12 @@ from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.base.system import machine_id
 from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.data.blobs import BlobDirectory, checked, put_prefix
+from clusterctl.data.blobs import checked, put_prefix
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Held, Hold, Locate, Located, Upload, Uploaded
-from clusterctl.protocol.ids import PACKAGE_PREFIX, STEP, is_value_key, task_of
+from clusterctl.protocol.ids import STEP, is_value_key, task_of
 from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.protocol.stored import HEAD, KEPT, Value
 from clusterctl.transport.coroutines import Coroutine, News, gather, run_in_thread, until
@@ -32,7 +32,6 @@ class HeadStore:
     def __init__(self, host: Host, core: Scheduler, sessions: Sessions, news: News) -> None:
         self._news = news
         self.values = host.values
-        self.packages = BlobDirectory(host.folder.environments / "packages")
         self.transfers = Transfers(
             self, lambda peer, message: sessions.send_datagram(peer.name, message), host.clock, host.disk
         )
@@ -50,21 +49,18 @@ class HeadStore:
     # Transfers use these.
 
     def find(self, key: str) -> Path | None:
-        return self._directory(key).find(key) or self._nearby(key)
+        return self.values.find(key) or self._nearby(key)
 
     def reserve(self, key: str, size: int) -> Path:
-        return self._directory(key).reserve(key)
+        return self.values.reserve(key)
 
     def add(self, key: str) -> None:
-        self._directory(key).add(key)
+        self.values.add(key)
         if is_value_key(key):
             self._core.handle(Stored(key))
 
     def discard(self, key: str) -> None:
-        self._directory(key).discard(key)
-
-    def _directory(self, key: str) -> BlobDirectory:
-        return self.packages if key.startswith(PACKAGE_PREFIX) else self.values
+        self.values.discard(key)
 
     # Clients' blobs.
 
@@ -72,11 +68,11 @@ class HeadStore:
         """Pull from a client whichever of its blobs are not here."""
         try:
             for key, data in zip(upload.keys, upload.contents, strict=False):
-                if data is not None and not self._directory(checked(key)).touch(key):
-                    self._directory(key).write(key, data)
+                if data is not None and not self.values.touch(checked(key)):
+                    self.values.write(key, data)
         except OSError as error:
             raise unavailable(str(self._host.folder.unwritable(error))) from None
-        while lacking := [key for key in upload.keys if not self._directory(checked(key)).touch(key)]:
+        while lacking := [key for key in upload.keys if not self.values.touch(checked(key))]:
             failures = yield from self.transfers.pull_all(dict.fromkeys(lacking, CHUNK_BYTES), Peer(upload.holder))
             for key, failure in failures.items():
                 if failure.error:

@@ -12,8 +12,8 @@ from typing import IO
 
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.environments import pythons
-from clusterctl.environments.archives import portable
 from clusterctl.environments.installations import Installation, this_interpreter
+from clusterctl.environments.packages import portable
 from clusterctl.environments.pythons import Python
 from clusterctl.environments.uv import Unobtainable, digest
 from clusterctl.launch import wheels

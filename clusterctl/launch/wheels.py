@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from clusterctl.base.files import private_folder, remove
-from clusterctl.environments.archives import Member, portable
+from clusterctl.environments.packages import Member, portable
 from clusterctl.environments.uv import Resolver, Run, Unobtainable
 from clusterctl.launch.agent import prune
 from clusterctl.launch.launcher import LaunchError, LaunchStep

@@ -9,15 +9,12 @@ import re
 import shlex
 import shutil
 import sys
-import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from clusterctl.base.files import check_room, free_bytes, remove, size_of, stamp
-from clusterctl.base.limits import MIB
+from clusterctl.base.files import remove, stamp
 from clusterctl.base.processes import PACKAGE, is_bundled
 from clusterctl.environments import platforms
-from clusterctl.environments.archives import Unpacked
 from clusterctl.environments.installations import (
     Installation,
     interpreter_at,
@@ -28,21 +25,19 @@ from clusterctl.environments.installations import (
 )
 from clusterctl.launch.folders import NodeFolder
 from clusterctl.node.directories import JobDirectories
+from clusterctl.node.packages import Packages
 from clusterctl.node.pool import Launch
-from clusterctl.node.store import NodeStore
 from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import attachments_of, task_id
-from clusterctl.protocol.node import Peer, Printed
-from clusterctl.protocol.software import PROGRAMS, FindBuild, Installing, Surveyed, TakeSurvey
+from clusterctl.protocol.node import Printed
+from clusterctl.protocol.software import PROGRAMS, FindBuild, Surveyed, TakeSurvey
 from clusterctl.protocol.stored import (
-    HEAD,
     RAN_WITH,
     SYNC,
     Build,
     Error,
     Interpreter,
-    Package,
     Pin,
     RanWith,
     Recipe,
@@ -53,14 +48,9 @@ from clusterctl.protocol.stored import (
 from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, node_fault, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
-from clusterctl.transport.transfers import Transfers
+from clusterctl.trees.fetch import Unavailable
 
 IDLE_ENVIRONMENTS = 3
-REPORT_SECONDS = 0.5
-# Other jobs' files are then not queued behind all of a large environment.
-_PULLS_AT_ONCE = 3
-# A larger package travels ahead of the rest of its environment, so that it is unpacked while those arrive.
-_LARGE_BYTES = 64 * MIB
 # A runner, or a client in its task, imports these besides clusterctl, from the job's packages if those have them.
 _RUNNERS_LIBRARIES = ("cloudpickle", "msgpack", "psutil", "zmq")
 # A task's own Python finds this module on its path, which steps aside for the host's clusterctl or else the node's.
@@ -133,34 +123,29 @@ class _Prefix:
 
 
 class Environments:
-    """This class surveys the node for recipes, pulls packages, and links them into environments."""
+    """Surveys the node for recipes, and makes and keeps the environments of their builds."""
 
     def __init__(
         self,
         loop: EventLoop,
         coroutines: Coroutines,
         link: Link,
-        transfers: Transfers,
+        packages: Packages,
         directories: JobDirectories,
-        store: NodeStore,
         folder: NodeFolder,
     ) -> None:
         self._loop = loop
         self._coroutines = coroutines
         self._link = link
-        self._transfers = transfers
+        self._packages = packages
         self._directories = directories
-        self._archives = store.archives
         self._folder = folder
         self._config = NodeFolder.read_config(folder.path)
         self._config_stamp = stamp(folder.config)
-        self._packages = Unpacked(Path(self._config.cache).with_name("packages"))
         self._jobs: dict[_Key, JobEnvironment] = {}
         self._prefixes: list[_Prefix] = []  # The one used longest ago comes first.
         self._checks = 0
         self._linked: Memo[object, _Prefix] = Memo()
-        self._brought: Memo[str, None] = Memo()
-        self._pulling: list[Package] = []
         self._names = itertools.count(1)
         self._program = functools.lru_cache(16)(self._find_program)
         self._path = self._path_with_python()
@@ -190,7 +175,7 @@ class Environments:
             idle = [prefix for prefix in self._prefixes if f"{prefix.path}/bin/python" not in used]
             for prefix in idle[:-IDLE_ENVIRONMENTS]:
                 self._prefixes.remove(prefix)
-                self._loop.in_thread(functools.partial(remove, prefix.path))
+                self._loop.in_thread(functools.partial(self._packages.unlink, prefix.path))
 
     def end_job(self, job: int) -> None:
         """Look now whether the job has changed its environment, so that the next job need not wait for that."""
@@ -214,7 +199,7 @@ class Environments:
     def on_survey(self, order: TakeSurvey) -> Coroutine[Surveyed]:
         self._read_config()
         name = self._config.name
-        return run_in_thread(self._loop, lambda: Surveyed(name, self._survey(order.recipe), self._packages.keys()))
+        return run_in_thread(self._loop, lambda: Surveyed(name, self._survey(order.recipe), self._packages.held()))
 
     # The node's own Python.
 
@@ -298,7 +283,7 @@ class Environments:
                 if not is_enough(recipe, found):
                     build = next((each for each in builds if each.survey == found), None)
                     build = build or (yield from answer_to(self._link, FindBuild(software, found)))
-                    environment.launch = yield from self._install(key, build, self._base(used))
+                    environment.launch = yield from self._install_or_renew(key, build, self._base(used))
             is_submitters = environment.is_home and not build and used.prefix == recipe.interpreter.prefix
             environment.is_home, environment.modules = is_submitters or recipe.mode == SYNC, recipe.modules
             ran_with, theirs = self._ran_with(recipe, build, used), recipe.interpreter.version
@@ -325,6 +310,16 @@ class Environments:
         version, executable = (build.python, "") if build and build.python else (python.version, python.executable)
         return RanWith(self._config.name, version, executable, sorted(Pin(*each) for each in sent.items()), own)
 
+    def _install_or_renew(self, key: _Key, build: Build, base: Interpreter) -> Coroutine[Launch]:
+        """Have the head read a package again if it has lost it, or was not given it because every node had it."""
+        with contextlib.suppress(Unavailable):
+            return (yield from self._install(key, build, base))
+        with contextlib.suppress(Unavailable):
+            fresh = yield from answer_to(self._link, FindBuild(key[1], build.survey, is_lost=True))
+            packages = [each.renewed(fresh.packages) for each in build.packages]
+            return (yield from self._install(key, build._replace(packages=packages), base))
+        raise unavailable("the head no longer has the job's packages as they were submitted\nSubmit the job again.")
+
     def _install(self, job_key: _Key, build: Build, base: Interpreter) -> Coroutine[Launch]:
         """Find or make the environment of a build. One that a task has changed is made afresh."""
         job, software = job_key
@@ -349,68 +344,17 @@ class Environments:
 
     def _make(self, software: str, build: Build, base: Interpreter, key: object, site: str) -> Coroutine[_Prefix]:
         prefix = self._folder.scratch / "environments" / str(next(self._names))
-        packages, keys = sorted(build.packages, key=lambda each: -each.size), {each.key for each in build.packages}
-        try:
-            lacking = yield from run_in_thread(self._loop, lambda: self._make_room(packages, keys))
-            steps = {each: self._add(each, prefix, keys) for each in packages}
-            total, told = sum(each.size for each in lacking), 0.0
-            while steps := {each: step for each, step in steps.items() if next(step, True) is not True}:
-                if total and time.monotonic() - told > REPORT_SECONDS:
-                    told = time.monotonic()
-                    left = sum(each.size - self._received(each) for each in lacking if each in steps)
-                    self._link.send(Installing(software, min(total - left, total - 1), total))
-                yield
-            yield from run_in_thread(self._loop, lambda: _complete(prefix, prefix / site, build, base))
-            made = yield from run_in_thread(self._loop, lambda: _Prefix(key, prefix))
-        except BaseException:
-            self._transfers.cancel(keys.__contains__)
-            self._brought.keep(lambda other: other not in keys)
-            self._loop.in_thread(lambda: remove(prefix))
-            raise
-        finally:
-            self._link.send(Installing(software, 0, 0))
-        self._loop.in_thread(lambda: self._packages.trim(keys))
-        return made
 
-    def _received(self, package: Package) -> int:
-        partial = size_of(self._archives.reserve(package.key))
-        return partial or (package.size if self._archives.find(package.key) else 0)
+        def make() -> _Prefix:
+            try:
+                self._packages.link(build.packages, prefix, software)
+                _complete(prefix, prefix / site, build, base)
+            except BaseException:
+                self._packages.unlink(prefix)
+                raise
+            return _Prefix(key, prefix)
 
-    def _make_room(self, packages: Sequence[Package], keys: set[str]) -> list[Package]:
-        """Give the packages that are not here. Each takes its room twice while it is being unpacked."""
-        lacking = [each for each in packages if not self._packages.touch(each.key)]
-        size = sum(each.size for each in lacking) + sum(each.size for each in lacking[:1])
-        if free_bytes(self._packages.path) < size:
-            self._packages.trim(keys, limit=0)
-            check_room(self._packages.path, size)
-        return lacking
-
-    def _add(self, package: Package, prefix: Path, others: Container[str]) -> Coroutine[None]:
-        for _ in range(2):  # A damaged copy has been dropped by the second time.
-            if not self._packages.touch(package.key):
-                yield from self._brought.get(package.key, self._bring(package, others))
-                self._brought.keep(lambda key: key != package.key)
-            if (yield from run_in_thread(self._loop, lambda: self._packages.link(package.key, prefix))):
-                return
-        raise OSError(f"files of {package.name} keep vanishing from {self._packages.path}")
-
-    def _bring(self, package: Package, others: Container[str]) -> Coroutine[None]:
-        key, pulling = package.key, self._pulling
-        while len(pulling) >= _PULLS_AT_ONCE or any(p.key in others and p.size > _LARGE_BYTES for p in pulling):
-            yield
-        pulling.append(package)
-        try:
-            while failure := (yield from self._transfers.pull_all({key: package.size}, Peer(HEAD))).get(key):
-                if failure.error:  # Mere silence is no failure: the head may come back.
-                    raise failure.error
-                if failure.missing:
-                    raise unavailable(f"the head no longer has the package {package.name}\nSubmit the job again.")
-        finally:
-            pulling.remove(package)
-        try:
-            yield from run_in_thread(self._loop, lambda: self._packages.add(key, self._archives.path / key))
-        finally:
-            self._loop.in_thread(lambda: self._archives.remove(key))
+        return (yield from run_in_thread(self._loop, make))
 
 
 def _complete(prefix: Path, site: Path, build: Build, base: Interpreter) -> None:

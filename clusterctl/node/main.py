@@ -19,6 +19,7 @@ from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.environments import Environments
 from clusterctl.node.monitor import Monitor, capacity, stack_of
+from clusterctl.node.packages import Packages
 from clusterctl.node.peers import Peers
 from clusterctl.node.runner_process import ProcessSpawner
 from clusterctl.node.store import NodeStore
@@ -65,9 +66,11 @@ class NodeDaemon:
         cache = folder.scratch / "blocks" if near else Path(config.cache)
         blocks = NodeBlocks(loop, link, peers, Peer(config.name, peers.address), cache)
         directories = JobDirectories(loop, coroutines, link, blocks, folder.scratch, near)
-        datasets = DataSets(loop, link, blocks, Path(config.cache).with_name("data"), f"{config.cluster}-{config.name}")
+        owner = f"{config.cluster}-{config.name}"
+        datasets = DataSets(loop, link, blocks, Path(config.cache).with_name("data"), owner)
+        self._packages = Packages(blocks, Path(config.cache).with_name("packages"), owner)
         files = FileIO(loop, link, blocks, bool(peers.host), _open_for_writing)
-        environments = Environments(loop, coroutines, link, transfers, directories, store, folder)
+        environments = Environments(loop, coroutines, link, self._packages, directories, folder)
         spawner = ProcessSpawner(loop, str(path), folder.mark)
         storage = store, transfers, directories, datasets, files, environments
         self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)
@@ -115,6 +118,7 @@ class NodeDaemon:
         self._folder.clear()
         with contextlib.suppress(OSError):
             self._io.datasets.close()
+            self._packages.close()
         if not self._config.listen:
             with contextlib.suppress(OSError):
                 self._folder.allocation.write_text(f"{os.environ.get('SLURM_JOB_ID')} {JOB_ENDED}")
@@ -133,6 +137,7 @@ class NodeDaemon:
             self._check_head(now)
         if self._ticks % TICKS_PER_TRIM == 0:
             self._controller.trim()
+            self._loop.in_thread(self._packages.renew)
         self._ticks += 1
 
     def _dial(self, identity: bytes) -> Socket:

@@ -7,7 +7,6 @@ from clusterctl.base import system
 from clusterctl.base.limits import MIB
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.launch.folders import NodeConfig, NodeFolder
-from clusterctl.protocol.ids import PACKAGE_PREFIX
 
 MEMORY_SHARE = 0.3  # Values may take this share of the machine's memory, unless --store-memory says otherwise.
 # Other programs need shared memory too, and a container may have only 64 MiB.
@@ -15,11 +14,10 @@ _SPARED_BYTES = 16 * MIB
 
 
 class NodeStore:
-    """Besides values, the store finds packages on their way in, and the values of a head on the same machine."""
+    """Besides its own values, the store finds those of a head on the same machine."""
 
     def __init__(self, folder: NodeFolder, config: NodeConfig) -> None:
         *memory, disk = map(BlobDirectory, folder.value_folders())
-        self.archives = BlobDirectory(folder.scratch / "archives")  # Packages lie here until they are unpacked.
         self._memory = memory[0] if memory else None
         self._disk = disk
         self._heads = BlobDirectory(Path(config.head_folder, "values")) if config.head_folder else None
@@ -41,8 +39,6 @@ class NodeStore:
 
     def reserve(self, key: str, size: int, on_disk: bool = False) -> Path:
         """Return the place at which to write a blob before `add`."""
-        if cache := self._cache_for(key):
-            return cache.reserve(key)
         self.discard(key)
         blobs = self._memory if self._memory and not on_disk and self._fits(self._memory, size) else self._disk
         path = blobs.reserve(key)
@@ -52,16 +48,12 @@ class NodeStore:
         return path
 
     def add(self, key: str) -> None:
-        if cache := self._cache_for(key):
-            cache.add(key)
-        elif key in self._writing:
+        if key in self._writing:
             self._writing[key][0].add(key)
             self.held[key] = self._writing.pop(key)
 
     def discard(self, key: str) -> None:
         """Remove a value, whether or not it has been written in full."""
-        if cache := self._cache_for(key):
-            cache.discard(key)
         for table in (self._writing, self.held):
             if key in table:
                 blobs, size = table.pop(key)
@@ -72,9 +64,6 @@ class NodeStore:
 
     def starting_with(self, prefixes: tuple[str, ...]) -> list[str]:
         return [key for key in (*self.held, *self._writing) if key.startswith(prefixes)] if prefixes else []
-
-    def _cache_for(self, key: str) -> BlobDirectory | None:
-        return self.archives if key.startswith(PACKAGE_PREFIX) else None
 
     def _fits(self, memory: BlobDirectory, size: int) -> bool:
         disk = os.statvfs(memory.path.parent)

@@ -12,7 +12,6 @@ from clusterctl.errors import InvalidRequest
 
 STEP = OUTPUTS_PER_TASK  # This is the distance from one task's id to the next.
 _VALUE, _PER_WORKER, _COLLECTIVE = "v-", "each-", "g-"
-PACKAGE_PREFIX = "p-"
 _JOB_SHIFT = 41
 _JOBS = 1 << 22
 _NUMBERS = (1 << _JOB_SHIFT) // STEP

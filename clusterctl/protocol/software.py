@@ -41,17 +41,10 @@ class FindBuild(NamedTuple):
 
     software: str
     survey: Survey
-
-
-class Installing(NamedTuple):
-    """A node says again and again how many bytes of a job's packages it has. At the end, they are the total."""
-
-    software: str
-    done: int
-    total: int
+    is_lost: bool = False  # It has a build, and the head has turned out to lack some of that.
 
 
 class GetInstalling(NamedTuple):
-    """A client asks how far that has come. The answer is `Ok`, with the progress in words."""
+    """A client asks how far a job's packages have come. The answer is `Ok`, with the progress in words."""
 
     software: str

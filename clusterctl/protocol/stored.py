@@ -508,12 +508,18 @@ class Survey(NamedTuple):
 
 
 class Package(NamedTuple):
-    """A package is an archive of files, which is named by its content: a distribution, or a part of a Python."""
+    """A distribution, or a part of a Python, as a tree."""
 
     name: str
     version: str
     key: str
     size: int
+    identity: str = ""  # Any other tree that has the same will do as well.
+    list_size: int = -1  # The block that lists the tree has this size.
+
+    def renewed(self, others: "Sequence[Package]") -> "Package":
+        """Give the one among those that can stand in for it, or else itself. Format 2 had the identity for a key."""
+        return next((each for each in others if each.identity == (self.identity or self.key.removeprefix("p-"))), self)
 
 
 class Build(NamedTuple):

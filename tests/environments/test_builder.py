@@ -1,22 +1,29 @@
-"""What is packed for hosts that this machine cannot stand in for, and what becomes of a package."""
+"""What is built for hosts that this machine cannot stand in for, and what becomes of a package."""
 
+import errno
 import http.server
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 from clusterctl.client.software import Wishes, recipe_for
-from clusterctl.environments import archives, platforms
-from clusterctl.environments.archives import Member, Unpacked
+from clusterctl.environments import platforms
 from clusterctl.environments.builder import Unobtainable, build, build_late
 from clusterctl.environments.imports import Imports
 from clusterctl.environments.installations import is_enough, survey, this_interpreter
+from clusterctl.environments.packages import put
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import SYNC, Pin, Software, Survey
+from clusterctl.node.packages import link_files
+from clusterctl.protocol.stored import SYNC, Package, Pin, Software, Survey
+from clusterctl.trees.checkout import Checkouts, Tree
+from clusterctl.trees.lent import Lent
+from clusterctl.trees.store import Store
 from tests.packages import Venv, wheel
 
 HERE = this_interpreter()
@@ -32,10 +39,17 @@ def recipe(user, code="", pickles=False, **wishes):
     return recipe_for(imports, Wishes(**wishes), pickles)
 
 
-def built(user, recipe, platform=HERE.platform, has=(), version=HERE.version):
+def heads_store(user):
+    return Store(user.folder.with_name("cache") / "head")
+
+
+def built(user, recipe, platform=HERE.platform, has=(), version=HERE.version, held=()):
+    def send(scanner, made):
+        put(heads_store(user), scanner, [each for each in made.packages if each.key not in held])
+
     lacking = [need for need in recipe.needs if need.distribution not in dict(has)]
     found = Survey(platform, version, lacking, [Pin(*each) for each in has], platforms.system_libraries())
-    return build(recipe, found, user.folder.with_name("cache"))
+    return build(recipe, found, user.folder.with_name("cache"), send, held)
 
 
 def versions(build):
@@ -43,10 +57,15 @@ def versions(build):
 
 
 def unpacked(user, build):
-    store, prefix = Unpacked(user.folder / "store"), user.folder / os.urandom(4).hex()
+    store, checkouts, prefix = (
+        heads_store(user),
+        Checkouts(user.folder / "host", False),
+        user.folder / os.urandom(4).hex(),
+    )
+    trees = [Tree(each.name, each.key, store.read(each.key)[0]) for each in build.packages]
+    checkouts.make(trees, lambda blocks, _: (store.read(block.key)[0] for block in blocks), Lent())
     for each in build.packages:
-        store.add(each.key, user.folder.with_name("cache") / "packages" / each.key)
-        assert store.link(each.key, prefix)
+        link_files(checkouts.find(each.key), str(prefix))
     return prefix
 
 
@@ -128,20 +147,21 @@ def test_pickled_arrays_need_numpy_of_their_own_major_version(user, tmp_path):
     assert [suffices("1.26", True), suffices("1.26", False), suffices("2.0", True)] == [False, True, True]
 
 
-def test_a_package_is_named_by_its_content(user, tmp_path):
+def test_a_package_that_nodes_have_serves_every_environment_that_has_the_same(user, tmp_path):
     other = Venv(tmp_path / "other", tools=False)
     other.folder = user.folder
     for each in (user, other):
         each.install("lib", scripts=["lib = lib:main"])
 
-    def key(each):
-        return built(each, recipe(each, "import lib")).packages[0].key
+    def key(each, *held):
+        return built(each, recipe(each, "import lib"), held=held).packages[0].key
 
     first = key(user)
-    assert key(other) == first
+    shutil.rmtree(heads_store(user).path)
+    assert (key(other, first), heads_store(user).has(first)) == (first, False)
     (user.site / "lib.py").write_text("EDITED = True")
     os.utime(user.site / "lib.py", (0, (user.site / "lib-1.0.dist-info/RECORD").stat().st_mtime + 1))
-    assert key(user) != first
+    assert key(user, first) != first
 
 
 def test_whatever_changes_in_an_installed_package_is_sent(user):
@@ -166,7 +186,7 @@ def test_a_late_node_gets_what_the_others_got(user):
         first = built(user, recipe)
         change()
         found = first.survey._replace(platform=platform, libraries=())
-        return first, build_late(Software(recipe, [first]), found, user.folder.with_name("cache"))
+        return first, build_late(Software(recipe, [first]), found, user.folder.with_name("cache"), heads_store(user))
 
     user.install("lib")
     first, second = late(recipe(user, "import lib"), lambda: (user.site / "lib.py").write_text("noon"), HERE.platform)
@@ -369,28 +389,28 @@ def test_the_password_of_pips_index_is_used_and_goes_nowhere(user, monkeypatch):
     assert "hunter2" not in f"{wanted}{refusal.value}{kept}"
 
 
-# A node's packages.
+def test_a_package_is_linked_on_a_disk_with_whole_seconds_and_no_hard_links(user, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    user.install("lib", files={"lib.py": "A = 1"})
+    made, utime = built(user, recipe(user, "import lib")), os.utime
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(os, "utime", lambda path, ns=(0, 0), **_: utime(path, (ns[0] // 10**9, ns[1] // 10**9)))
+    assert (unpacked(user, made) / platforms.site_packages(HERE.platform) / "lib.py").read_text() == "A = 1"
 
 
-def stored(tmp_path, key, size=10):
-    with (archive := tmp_path / "archive").open("wb") as file:
-        archives.write([Member(f"lib/{key}", content=bytes(size))], file)
-    (store := Unpacked(tmp_path / "store")).add(key, archive)
-    return store
+def test_a_package_of_format_2_is_read_again_only_if_it_is_still_the_same(user):
+    user.install("lib")
+    [fresh] = (made := built(user, wanted := recipe(user, "import lib"))).packages
+    old = Package("lib", "1.0", f"p-{fresh.identity}", 100)
+    (archives := user.folder.with_name("cache") / "packages").mkdir()
 
+    def late():
+        software = Software(wanted, [made._replace(packages=[old])])
+        return list(build_late(software, made.survey, archives.parent, heads_store(user)).packages)
 
-@pytest.mark.parametrize("content", [b"", b"ten bytes!"])
-def test_a_damaged_package_is_dropped(tmp_path, content):
-    store = stored(tmp_path, "p-a")
-    (store.path / "p-a/lib/p-a").write_bytes(content)
-    assert (store.link("p-a", tmp_path / "prefix"), store.keys()) == (False, [])
-
-
-def test_old_packages_go_once_there_are_too_many(tmp_path):
-    for age, key in enumerate(["p-new", "p-middle", "p-old", "p-wanted"]):
-        store = stored(tmp_path, key)
-        os.utime(store.path / key, (0, 1000 - age))
-    assert store.link("p-old", tmp_path / "prefix")
-    store.trim({"p-wanted"}, limit=25)
-    assert sorted(store.keys()) == ["p-middle", "p-new", "p-wanted"]
-    assert (tmp_path / "prefix/lib/p-old").read_bytes() == bytes(10)
+    assert late() == [fresh]
+    (user.site / "lib.py").write_text("EDITED = True")
+    os.utime(user.site / "lib.py", (0, time.time() + 1))
+    assert (late(), archives.exists()) == ([old], False)

@@ -236,23 +236,73 @@ def test_the_cache_sees_a_change_in_any_package_that_the_code_may_use(user_on):
 
 
 def test_a_task_that_waits_for_its_packages_says_so_and_does_not_time_out(user_on):
-    site = user_on()
-    site.venv.install("lib", files=unique("lib"))
-    before = set((folder := site.home / "environments/packages").glob("p-*"))
+    site, files = user_on(), unique("lib")
+    site.venv.install("lib", "1.0", files=files)
+    site("submit", "--on", "host2", "lib:version")
+    site.venv.install("lib", "2.0", files=files)
     gate = site.start_gated("host1")
-    words = "--after", gate, "--timeout", "2s", "--", "python", "-c", "import lib"
+    words = "--on", "host1", "--after", gate, "--timeout", "1s", "--", "python", "-c", "import lib"
     job = site("submit", "--detach", *words).stdout.strip()
-    [archive] = set(folder.glob("p-*")) - before
-    archive.rename(whole := folder / "whole")
-    archive.symlink_to("/sys/class/net/lo/mtu")  # It is shorter than its size, so its transfer never ends.
+    [pack] = (path for path in site.clusters()[0].files.iterdir() if files["lib.py"].encode() in path.read_bytes())
+    whole = pack.rename(site.folder.with_name("whole"))
+    os.mkfifo(pack)  # The head's disk hangs on it.
     site.finish_gated(gate)
-    wait_until(lambda: "it waits for its environment: sending packages to host" in site("why", f"{job}.1").stdout)
-    wait_until(lambda: site.json("inspect", f"{job}.1")[0]["seconds"] > 2.5)
-    whole.rename(archive)
+    wait_until(lambda: "it waits for its environment: sending packages to host1" in site("why", f"{job}.1").stdout)
+    wait_until(lambda: site.json("inspect", f"{job}.1")[0]["seconds"] > 1.2)
+    whole.rename(pack)
     site("wait", job)
 
 
+def empty(folder, text):
+    """Do as a power cut might to each file that holds that text."""
+    paths = [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+    for path in paths:
+        os.truncate(path, 0)
+    assert paths
+
+
+def test_a_package_that_was_emptied_is_fetched_again_or_the_job_says_to_submit_again(user_on):
+    site = user_on()
+    site.venv.install("lib", files=(files := unique("lib")))
+    on_host, on_head = site.hosts.home("host1") / ".cache/clusterctl/packages", site.clusters()[0].files
+    words = "--on", "host1", "--", "python", "-c", "import lib; print(lib.version())"
+    assert site("submit", *words).stdout == "1.0\n"
+    for folders in [on_host], [on_host, on_head]:
+        for folder in folders:
+            empty(folder, files["lib.py"])
+        assert site("submit", *words).stdout == "1.0\n"
+    gate = site.start_gated("host1")
+    queued = site("submit", "--detach", "--after", gate, *words).stdout.strip()
+    for folder in on_host, on_head:
+        empty(folder, files["lib.py"])
+    (site.venv.site / "lib.py").write_text("def version(): return 'edited'")
+    site.finish_gated(gate)
+    assert "Submit the job again" in site("wait", queued, expect=None).stderr
+    assert site("submit", *words).stdout == "edited\n"
+
+
 # These have clusters of their own.
+
+
+def test_clean_frees_packages_once_no_job_waits_for_them(new_site):
+    with new_site("local") as site:
+        venv = Venv(site.folder.parent, tools=False)
+        venv.install("lib", files={"lib.py": f"# {os.urandom(1 << 20).hex()}"})
+        site("up", "-n", "1")
+        site.environment |= venv.variables
+        gate, packs = site.start_gated("local1"), site.clusters()[0].files
+        job = site("submit", "--detach", "--", "python", "-c", "import lib").stdout.strip()
+
+        def holds_it_after_clean():
+            for path in packs.iterdir():
+                os.utime(path, (0, 1000))
+            site("clean")
+            return sum(path.stat().st_size for path in packs.iterdir()) > 1 << 20
+
+        assert holds_it_after_clean()
+        site.finish_gated(gate)
+        site("wait", job)
+        assert not holds_it_after_clean()
 
 
 def test_a_node_that_joins_later_gets_a_waiting_jobs_packages(ssh):
