@@ -64,12 +64,9 @@ class Pager:
     def feed(self) -> None:
         """Load more of each kept job that is running short of tasks, and record more of what was deferred."""
         state = self._state
-        for id in sorted(state.stirred):
-            if (
-                (job := state.active.get(id))
-                and job.unfed
-                and job.unsettled - job.unfed < FED_AHEAD + 2 * len(state.workers)
-            ):
+        for job in filter(None, map(state.active.get, sorted(state.stirred))):
+            # Tasks that were loaded early do not count, since in a stream they wait for those that are not loaded.
+            if job.unfed and job.unsettled - job.unfed - len(job.early) < FED_AHEAD + 2 * len(state.workers):
                 self._feed(job)
         if len(state.tasks) > DEFERRED_TASKS:
             self.stop_deferring()

@@ -238,9 +238,10 @@ def streams(monkeypatch):
 def test_jobs_in_a_stream_are_loaded_a_batch_at_a_time_and_keep_their_order(streams):
     sim, submit = streams
     tasks = submit([Script(seconds=0.05)] * 60) + submit([Script(seconds=0.05)] * 20)
-    sim.client.fetch(tasks[45])
+    for task in tasks[45:55]:
+        sim.client.fetch(task)
     sim.ask(asked.Cancel(job_of(tasks[0]), [cancelled := tasks.pop(40)], True))
-    assert len(sim.state.tasks) < 25
+    assert len(sim.state.tasks) < 40
     sim.outcome(tasks[20])
     sim.restart(HEAD)
     sim.settle()
