@@ -1,14 +1,11 @@
 """A host with no Python that will do is sent one, through nothing but its shell and tar."""
 
-import io
 import os
 import sys
-import tarfile
 import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.environments import pythons
@@ -18,7 +15,7 @@ from clusterctl.environments.pythons import Python
 from clusterctl.environments.uv import Unobtainable, digest
 from clusterctl.launch import wheels
 from clusterctl.launch.agent_client import AgentClient
-from clusterctl.launch.bundles import LIBRARIES
+from clusterctl.launch.bundles import LIBRARIES, write_tar
 from clusterctl.protocol.stored import Platform
 
 # These commands unpack an archive from stdin, and keep it if its Python works. The rest of an archive that tar gives up
@@ -54,7 +51,7 @@ def send_python(client: AgentClient, host: Platform, cache: Path) -> str:
             step.begin("sending Python")
             name = f"python3.{python.platform.minor}-{digest([each[:3] for each in python.packages])}"
             with tempfile.TemporaryFile() as archive:
-                _write_archive(python, archive)
+                write_tar((portable(member) for each in python.packages for member in each.members()), archive)
                 commands = _RECEIVE.format(unique=os.urandom(6).hex(), name=name, size=archive.tell())
                 client.run_in_shell(" ".join(commands.split()), "receiving")
                 archive.seek(0)
@@ -78,18 +75,3 @@ def _candidates(client: AgentClient, host: Platform, cache: Path) -> Iterator[Py
     with client.step.holding(_fetching):
         fetched = pythons.fetch(f"3.{host.minor}", host, cache / "pythons", wheels.runner(client.step))
     yield fetched
-
-
-def _write_archive(python: Python, file: IO[bytes]) -> None:
-    with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
-        for member in (portable(member) for package in python.packages for member in package.members()):
-            entry, found = tarfile.TarInfo(member.name), os.stat(member.path) if member.path else None
-            entry.mode = 0o700 if found and found.st_mode & 0o100 else 0o600
-            entry.mtime = int(found.st_mtime) if found else 0  # Bytecode is valid only beside a source of the same age.
-            if member.link:
-                entry.type, entry.linkname = tarfile.SYMTYPE, member.link
-                archive.addfile(entry)
-            else:
-                content = Path(member.path).read_bytes() if member.content is None else member.content
-                entry.size = len(content)
-                archive.addfile(entry, io.BytesIO(content))

@@ -1,7 +1,5 @@
-"""This module sends a host what it lacks, as bundles: folders of files that travel once and are cached by name."""
+"""What a host needs before a node can run goes as bundles: tar archives that travel once and are cached by name."""
 
-import contextlib
-import csv
 import functools
 import importlib.util
 import io
@@ -9,13 +7,15 @@ import os
 import re
 import tarfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import IO, NamedTuple, cast
 
 from clusterctl.base.processes import PACKAGE
-from clusterctl.environments import platforms
-from clusterctl.environments.installations import interpreter_at, this_interpreter
+from clusterctl.environments.distributions import Distribution, Distributions
+from clusterctl.environments.installations import Installation, interpreter_at, this_interpreter
+from clusterctl.environments.packages import Contents, Member
+from clusterctl.environments.platforms import site_packages
 from clusterctl.environments.uv import RequirementsFile, Resolver, Unobtainable, digest
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch import wheels
@@ -28,18 +28,10 @@ LIBRARIES = {"pyzmq": "zmq", **{name: name for name in ("msgpack", "cloudpickle"
 NUMPY = {"numpy": "numpy"}
 
 # This matches a fifth of numpy's bytes and half of its files, none of which it imports.
-_NOT_NEEDED = re.compile(r"^\.\./|__pycache__/|\.pyi$|/tests/(data/|(.*/)?test_[^/]*$)")
+_NOT_NEEDED = re.compile(r"\.pyi$|/tests/(data/|(.*/)?test_[^/]*$)")
 
 _Install = Callable[[Resolver, Path], object]
 _reading = threading.Lock()
-
-
-class BundleFile(NamedTuple):
-    """This is one file of a bundle."""
-
-    name: str  # The name is its path within the bundle.
-    path: Path
-    frozen: tuple[os.stat_result, bytes] | None = None  # This is the file as it was when the bundle was named.
 
 
 class Bundle(NamedTuple):
@@ -48,20 +40,11 @@ class Bundle(NamedTuple):
     name: str  # The name is known without fetching anything, so that a host that has it costs nothing.
     modules: list[str]  # Importing these on the host is the proof that it works there.
     fetched: bool  # It comes from wheels, rather than from this installation.
-    files: Callable[[LaunchStep], Iterable[BundleFile]]
-
-
-class Installed(NamedTuple):
-    """This describes a distribution in this installation."""
-
-    root: Path
-    pin: str
-    tags: list[str]  # There are none if its files cannot travel.
-    record: str
+    files: Callable[[LaunchStep], Iterable[Member]]
 
 
 class RuntimeBundles:
-    """This chooses the bundles for one host. Each method gives alternatives, best first, or none if none is needed."""
+    """Chooses the bundles for one host. Each method gives alternatives, best first, or none if none is needed."""
 
     def __init__(self, host: HostInfo, cache: Path) -> None:
         self.host = host
@@ -81,11 +64,11 @@ class RuntimeBundles:
         name, install = _requirements(path, cluster, self.host.platform)
         return [Bundle(name, [], True, lambda step: self._fetch(name, install, step))]
 
-    def _alternatives(self, kind: str, modules: dict[str, str], version: str, extra: list[BundleFile]) -> list[Bundle]:
+    def _alternatives(self, kind: str, modules: dict[str, str], version: str, extra: list[Member]) -> list[Bundle]:
         """Offer a copy of this installation's files if the host can load them, and then wheels for its platform."""
         platform = self.host.platform
         ours = [_installed(distribution, module) for distribution, module in modules.items()]
-        pins = [installed.pin for installed in ours]
+        pins = [f"{name}=={each.version}" if each else name for name, each in zip(modules, ours, strict=True)]
         download = f"{kind}-{digest(pins, platform)}"
 
         def install(resolver: Resolver, target: Path) -> None:
@@ -94,26 +77,26 @@ class RuntimeBundles:
             except Unobtainable:  # Our own versions may have no wheels for a host that is much older or newer.
                 resolver.install(modules, target)
 
-        def fetched(step: LaunchStep) -> list[BundleFile]:
+        def fetched(step: LaunchStep) -> list[Member]:
             return [*extra, *self._fetch(download, install, step)]
 
-        loadable = [each for each in ours if any(platforms.accepts(platform, tag) for tag in each.tags)]
+        loadable = list(filter(None, (_loadable(each, platform) for each in ours)))
 
-        def copied(step: LaunchStep) -> list[BundleFile]:
-            return [*extra, *(file for each in loadable for file in _recorded(each.root, each.record))]
+        def copied(step: LaunchStep) -> list[Member]:
+            return [*extra, *(member for each in loadable for member in _imported(each, platform))]
 
         imports = list(modules.values())
         bundles = [Bundle(f"{kind}-{digest(version, download)}", imports, True, fetched)]
         # A copy of a conda environment's Python has come with those of the runtime's libraries that conda installed.
-        if loadable == ours or (extra and self.host.has_sent_python):
-            records = [each.record for each in loadable]
-            bundles.insert(0, Bundle(f"{kind}-{digest(version, records)}", imports, False, copied))
+        if len(loadable) == len(ours) or (extra and self.host.has_sent_python):
+            identities = [each[:3] for each in loadable]
+            bundles.insert(0, Bundle(f"{kind}-{digest(version, identities)}", imports, False, copied))
         return bundles
 
-    def _fetch(self, name: str, install: _Install, step: LaunchStep) -> list[BundleFile]:
+    def _fetch(self, name: str, install: _Install, step: LaunchStep) -> list[Member]:
         step.begin("fetching wheels")
         folder = wheels.fetch(self.cache / name, install, self.host.platform, step)
-        return [BundleFile(str(path.relative_to(folder)), path) for path in folder.rglob("*") if path.is_file()]
+        return [Member(str(path.relative_to(folder)), str(path)) for path in folder.rglob("*") if path.is_file()]
 
 
 def _requirements(path: str, cluster: str, platform: Platform) -> tuple[str, _Install]:
@@ -135,71 +118,64 @@ def send_bundle(client: AgentClient, alternatives: list[Bundle], stage: str) -> 
         files = bundle.files(step)
         step.begin(stage)
         client.request("receive", bundle=bundle.name, modules=bundle.modules)
-        _write_archive(files, client)
+        write_tar(files, cast(IO[bytes], client))
+        client.write(b"\n")  # This tells the agent that the archive is whole.
         problem = client.expect("reply")
         if not problem:
             return bundle.name
     raise step.failure(f"the host's Python cannot load it: {problem}")
 
 
-def _write_archive(files: Iterable[BundleFile], client: AgentClient) -> None:
-    """Send the files as a tar archive, and then the newline that tells the agent that it is whole."""
-    with tarfile.open(fileobj=cast(BinaryIO, client), mode="w|") as archive:
-        for file in files:
-            status, content = file.frozen or (file.path.stat(), None)
-            entry = tarfile.TarInfo(file.name)
-            entry.size = status.st_size if content is None else len(content)
-            entry.mode = 0o700 if status.st_mode & 0o100 else 0o600
-            entry.mtime = int(status.st_mtime)  # Bytecode is valid only beside a source of the same age.
-            with file.path.open("rb") if content is None else io.BytesIO(content) as source:
-                archive.addfile(entry, source)
-    client.write(b"\n")
+def write_tar(members: Iterable[Member], file: IO[bytes]) -> None:
+    with tarfile.open(fileobj=file, mode="w|", format=tarfile.GNU_FORMAT) as archive:
+        for member in members:
+            entry = tarfile.TarInfo(member.name)
+            entry.mode = 0o700 if os.access(member.path, os.X_OK) else 0o600
+            if os.path.exists(member.path):  # Bytecode is valid only beside a source of the same age.
+                entry.mtime = int(os.path.getmtime(member.path))
+            if member.link:
+                entry.type, entry.linkname = tarfile.SYMTYPE, member.link
+                archive.addfile(entry)
+            else:
+                content = Path(member.path).read_bytes() if member.content is None else member.content
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
 
 
 @functools.cache
-def _own_code() -> tuple[str, list[BundleFile]]:
+def _own_code() -> tuple[str, list[Member]]:
     """Return this package's hash and files, which are read once so that all of a head's nodes run the same code."""
-    package = Path(PACKAGE)
-    paths = sorted(package.rglob("*.py"))
-    sources = [
-        BundleFile(str(path.relative_to(package.parent)), path, (path.stat(), path.read_bytes())) for path in paths
-    ]
-    version = digest([(file.name, file.frozen[1]) for file in sources if file.frozen])
-    return version, _with_bytecode(sources)
+    package, version, members = Path(PACKAGE), [], []
+    for source in sorted(package.rglob("*.py")):
+        name, compiled = source.relative_to(package.parent), Path(importlib.util.cache_from_source(str(source)))
+        members.append(Member(str(name), str(source), source.read_bytes()))
+        version.append((str(name), members[-1].content))
+        if compiled.exists():  # Python ignores it if it is out of date.
+            members.append(Member(f"{name.parent}/__pycache__/{compiled.name}", content=compiled.read_bytes()))
+    return digest(version), members
 
 
 @functools.cache
-def _installed(distribution: str, module: str) -> Installed:
+def _installed(distribution: str, module: str) -> Distribution | None:
     """Find a distribution by import path, which neither imports it nor depends on what else is installed."""
     spec = importlib.util.find_spec(module)
-    root = Path(spec.origin).parent.parent if spec and spec.origin else Path(os.devnull)
-    pin = distribution
-    for metadata in root.glob(f"{distribution}-*.dist-info"):
-        pin = f"{distribution}=={metadata.stem.partition('-')[2]}"
-        with contextlib.suppress(OSError):  # Debian's packages keep no record of their files.
-            # One that was built for its own machine, as conda's are, may need libraries that lie outside it.
-            tags = re.findall(r"(?m)^Tag: (\S+-\S+-(?!linux_)\S+)", (metadata / "WHEEL").read_text())
-            record = (metadata / "RECORD").read_text()
-            if f"{module}/__init__.py," in record:  # That of an editable installation holds no code.
-                return Installed(root, pin, tags, record)
-    return Installed(root, pin, [], "")
+    sites = [str(Path(spec.origin).parent.parent)] if spec and spec.origin else []
+    return Distributions(Installation(sites)).get(distribution)
 
 
 @functools.cache
-def _recorded(root: Path, record: str) -> list[BundleFile]:
-    """Return the files that a distribution's RECORD lists and that a host needs."""
-    names = [row[0] for row in csv.reader(record.splitlines()) if row and not _NOT_NEEDED.search(row[0])]
-    return _with_bytecode([BundleFile(name, root / name) for name in names if os.path.isfile(f"{root}/{name}")])
+def _loadable(installed: Distribution | None, platform: Platform) -> Contents | None:
+    if installed and not installed.is_editable and installed.loads_on(platform):
+        return installed.contents(platform)
+    return None
 
 
-def _with_bytecode(files: list[BundleFile]) -> list[BundleFile]:
-    """Add what has been compiled here already. Python ignores any that is out of date."""
-    compiled = []
-    for file in files:
-        if file.name.endswith(".py") and os.path.isfile(path := importlib.util.cache_from_source(str(file.path))):
-            name = os.path.join(os.path.dirname(file.name), "__pycache__", os.path.basename(path))
-            compiled.append(BundleFile(name, Path(path)))
-    return files + compiled
+def _imported(contents: Contents, platform: Platform) -> Iterator[Member]:
+    """List the files of a package that a host needs, by their paths from the folder of packages."""
+    for member in contents.members():
+        outside, _, name = member.name.partition(f"{site_packages(platform)}/")
+        if not outside and not _NOT_NEEDED.search(name):
+            yield member._replace(name=name)
 
 
 def requirements_here(spec: NodeSpec, cluster: str, cache: Path, step: LaunchStep) -> tuple[str, ...]:
