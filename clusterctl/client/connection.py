@@ -19,7 +19,8 @@ from clusterctl.launch.folders import (
     home,
     owns_sockets,
 )
-from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, LeaseEnded, Settled, Upload, Uploaded
+from clusterctl.protocol.answers import Ok
+from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, LeaseEnded, Settled, Upload
 from clusterctl.protocol.codec import Message, Vocabulary, unpack
 from clusterctl.protocol.node import Peer, Printed
 from clusterctl.protocol.stored import HEAD, Error
@@ -270,7 +271,7 @@ class Connection:
         contents = [small_content(blob) for blob in blobs.values()]
         self._blobs.offered.update(blobs)
         try:
-            self.ask(Upload(self.holder, list(blobs), contents), Uploaded)
+            self.ask(Upload(self.holder, list(blobs), contents), Ok)
         finally:
             for key in blobs:
                 self._blobs.offered.pop(key, None)
@@ -296,7 +297,7 @@ class Connection:
             answer = self.begin(Offer(self.holder, trees, blocks, scanner.small_blocks([*trees, *blocks]))).get()
         if isinstance(answer, Error) and answer.type == CHANGED:
             raise Unavailable(", ".join(trees))
-        expected(answer, Uploaded)
+        expected(answer, Ok)
 
     def fetch(self, blocks: Iterable[Block]) -> Iterator[bytes]:
         """Yield those blocks from the head."""

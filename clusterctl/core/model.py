@@ -199,6 +199,11 @@ class Requirements(NamedTuple):
         """Give the worker or else the node that the task must run on, if there is one."""
         return self.node if self.worker is None else self.worker
 
+    @property
+    def pins(self) -> Sequence[int | str]:
+        """Give that, or for a gang the pin of each rank."""
+        return self.ranks if self.ranks or self.pin is None else [self.pin]
+
     def shortfall(self, node: Node, times: int = 1) -> str:
         """Say why the node could not take that many such tasks even if it were idle, or nothing if it could."""
         machine = node.machine
@@ -237,7 +242,9 @@ class Requirements(NamedTuple):
         return node.takes_pinned or (node.liveness == HEALTHY and self.has_ancestor_on(node))
 
     def has_ancestor_on(self, node: Node) -> bool:
-        return bool(self.ancestors) and any(task.id in self.ancestors for task in node.tasks())
+        """Say whether an ancestor is there, or a rank of an ancestor's gang, which waits just as long."""
+        ranks = (rank for task in node.tasks() for rank in task.group.gang or [task])
+        return bool(self.ancestors) and any(rank.id in self.ancestors for rank in ranks)
 
 
 class TaskGroup:
@@ -270,6 +277,9 @@ class TaskGroup:
         self.users = 0  # This many of its tasks are in memory.
         self.defined = False  # Its client may submit more calls of it.
         self.nodes: set[str] = set()  # These have been sent its spec.
+
+    def is_at_limit(self) -> bool:
+        return 0 < self.max_parallel <= self.job.counts[RUNNING]
 
     def steer(self, fair: bool) -> None:
         """Work out its place in the order of work, and what its tasks need, as its job is steered now."""

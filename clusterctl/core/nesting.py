@@ -15,7 +15,7 @@ from clusterctl.core.rows import DEAD
 from clusterctl.core.state import State
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.node import SetAside
-from clusterctl.protocol.stored import CHILDREN_CANCELLED, RUNNING, STRANDED, Error, Parent
+from clusterctl.protocol.stored import CHILDREN_CANCELLED, STRANDED, Error, Parent
 
 
 class Nesting:
@@ -107,9 +107,9 @@ class Nesting:
             workers = [worker for worker in node.workers if not isinstance(pin, int) or worker.index == pin]
             return fits and not all(worker.shuns(needs, staying) for worker in workers)
 
-        if 0 < task.group.max_parallel <= task.job.counts[RUNNING]:
+        if task.group.is_at_limit():
             return True
-        if pins := needs.ranks or [needs.pin] * (needs.pin is not None):
+        if pins := needs.pins:
             nodes = list(map(self._queues.node_of, pins))
             places = zip(nodes, pins, strict=True)
             return any(node and node.machine and not has_room(node, pin, nodes.count(node)) for node, pin in places)

@@ -112,7 +112,7 @@ class ReadyQueues:
         """Say why no task with these requirements could ever run, if none could."""
         state = self._state
         counts: dict[Node, int] = {}
-        for place in needs.ranks or ([] if needs.pin is None else [needs.pin]):
+        for place in needs.pins:
             node = self.node_of(place)
             if node is None:
                 what = f"worker {place}" if isinstance(place, int) else f"node named {place}"

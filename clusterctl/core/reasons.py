@@ -51,7 +51,7 @@ class Reasons:
         needs = (task.group.gang or [task])[0].queued
         if needs is None:
             return "another rank of its gang is waiting for an input"
-        if 0 < task.group.max_parallel <= task.job.counts[RUNNING]:
+        if task.group.is_at_limit():
             return f"its job already has --max-parallel {task.group.max_parallel} tasks running"
         aside = self._set_aside(task, needs)
         return "; ".join([self._explain_queue(needs, aside) + self._in_front(task, needs), *aside.values()])
@@ -73,7 +73,7 @@ class Reasons:
 
         def is_rival(other: Task) -> bool:
             its_home = self._queues.node_of(other.queued.pin) if other.queued else None
-            limited = 0 < other.group.max_parallel <= other.job.counts[RUNNING]
+            limited = other.group.is_at_limit()
             competes = other.job is not task.job and not limited and (its_home is None or its_home in nodes)
             return competes and other.order >> ignored < task.order >> ignored
 
@@ -91,7 +91,7 @@ class Reasons:
         return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
 
     def _explain_queue(self, needs: Requirements, aside: Container[Node]) -> str:
-        pinned = [node for pin in needs.ranks or [needs.pin] if (node := self._queues.node_of(pin))]
+        pinned = [node for pin in needs.pins if (node := self._queues.node_of(pin))]
         able = pinned or [node for node in self._state.nodes.values() if not (needs.shortfall(node) or node in aside)]
         absent = [node for node in able if not node.takes_pinned or not (pinned or node.state == HEALTHY)]
         if len(absent) == len(able) or (pinned and absent):

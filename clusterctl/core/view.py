@@ -176,10 +176,10 @@ class View:
         node, nodes = self._state.nodes[name], self._state.nodes.values()
         for task in () if node.paused else self._queues.firsts():
             needs = task.queued or task.group.needs
-            pins = needs.ranks or [needs.pin] * (needs.pin is not None)
+            pins = needs.pins
             if node in map(self._queues.node_of, pins):
                 return True
-            if not (pins or needs.shortfall(node) or 0 < task.group.max_parallel <= task.job.counts[RUNNING]):
+            if not (pins or needs.shortfall(node) or task.group.is_at_limit()):
                 coming = (each for each in nodes if each.state == STARTING and not needs.shortfall(each))
                 limit, counts = task.group.max_parallel, task.job.counts
                 demand = min(counts[WAITING], limit - counts[RUNNING]) if limit else counts[WAITING]

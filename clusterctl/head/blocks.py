@@ -11,8 +11,7 @@ from clusterctl.base.limits import CACHE_BYTES
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import PeerSession, Sessions
-from clusterctl.protocol.answers import invalid, unavailable
-from clusterctl.protocol.client import Uploaded
+from clusterctl.protocol.answers import Ok, invalid, unavailable
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.node import Peer
 from clusterctl.protocol.stored import File, Software, Spec
@@ -48,7 +47,7 @@ class HeadBlocks:
     def _send(self, peer: Peer, message: Message) -> None:
         self._host.loop.soon(lambda: self._sessions.send_datagram(peer.name, message))
 
-    def offer(self, session: PeerSession, offer: Offer) -> Coroutine[Uploaded]:
+    def offer(self, session: PeerSession, offer: Offer) -> Coroutine[Ok]:
         """Fetch from a client whatever is lacking, or has gone bad, of the trees that it is about to name."""
         session.pinned = [*session.pinned[-_PINNED_TREES:], *offer.trees, *offer.blocks]
         origin = Origin(Peer(offer.holder), lambda: not session.open)
@@ -65,7 +64,7 @@ class HeadBlocks:
             raise invalid(str(error), CHANGED) from None
         except OSError as error:
             raise unavailable(str(self._host.folder.unwritable(error))) from None
-        return Uploaded()
+        return Ok()
 
     def take(self, blocks: Iterable[Block], origin: Origin | None, given: Lent, lists: Sequence[bytes] = ()) -> None:
         """Store those blocks, and after them the lists that name them. This blocks."""

@@ -139,7 +139,7 @@ class Head:
             self._secrets.step()
         self._requests.send_answers(recorded)
         self.sessions.flush(recorded)
-        waiting = waiting or self._coroutines.has_due or bool(self._ending)
+        waiting = waiting or bool(self._coroutines.due or self._ending)
         has_more = changes is not None and (waiting or self.core.view.unfed)
         return self._coroutines.fresh or (recorded and (has_more or self._durable.is_purging))
 

@@ -11,8 +11,8 @@ from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import checked, put_prefix
 from clusterctl.head.host import Host
 from clusterctl.head.sessions import Sessions
-from clusterctl.protocol.answers import invalid, unavailable
-from clusterctl.protocol.client import Held, Hold, Locate, Located, Upload, Uploaded
+from clusterctl.protocol.answers import Ok, invalid, unavailable
+from clusterctl.protocol.client import Held, Hold, Locate, Located, Upload
 from clusterctl.protocol.ids import STEP, is_value_key, task_of
 from clusterctl.protocol.node import Dropped, Peer, Stored
 from clusterctl.protocol.stored import HEAD, KEPT, Value
@@ -64,7 +64,7 @@ class HeadStore:
 
     # Clients' blobs.
 
-    def upload(self, upload: Upload) -> Coroutine[Uploaded]:
+    def upload(self, upload: Upload) -> Coroutine[Ok]:
         """Pull from a client whichever of its blobs are not here."""
         try:
             for key, data in zip(upload.keys, upload.contents, strict=False):
@@ -81,7 +81,7 @@ class HeadStore:
                     raise invalid(f"the client no longer has {key}")
         if kept := [key for key in upload.keys if key.startswith(self._kept_uploads())]:
             yield from self._flush(kept)
-        return Uploaded()
+        return Ok()
 
     def _kept_uploads(self) -> tuple[str, ...]:
         return tuple(put_prefix(job.id) for job in self._view.active_jobs() if not job.owner)

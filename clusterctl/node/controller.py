@@ -3,7 +3,7 @@
 import itertools
 import signal
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clusterctl.base.limits import TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import describe_exit
@@ -48,8 +48,8 @@ from clusterctl.protocol.node import (
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.stored import ALLOCATION_ENDED, HEAD, TRIAL, Build, Error, Machine, Spec
 from clusterctl.protocol.trees import FoundFiles, GivePieces, Pieces, Upstream
-from clusterctl.transport.coroutines import Answerer, Clock, Coroutine, Coroutines
-from clusterctl.transport.link import Data, Link
+from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, answer_head
+from clusterctl.transport.link import Ask, Data, Link
 from clusterctl.transport.transfers import Reply, Transfers
 
 # A task that is stopped for the end of its allocation has this long after SIGTERM to save its checkpoint.
@@ -104,11 +104,11 @@ class NodeController:
         self._last_report: SlotReport | None = None
         self._retiring = ""
         self._ticks = 0
-        self.answerer = Answerer(link, io.coroutines)
-        self.answerer.expect({FindAttempt: self._find_attempt, EndJob: self._end_job})
+        self.questions: dict[type, Any] = {FindAttempt: self._find_attempt, EndJob: self._end_job}
         link.expect(
             {
                 Welcome: self._on_welcome,
+                Ask: lambda ask: io.coroutines.start(answer_head(link, self.questions, ask)),
                 Spec: lambda spec: self.specs.__setitem__(spec.id, spec),
                 Forget: self._on_forget,
                 Assign: self._on_assign,

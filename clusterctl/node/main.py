@@ -81,9 +81,10 @@ class NodeDaemon:
         configure = Configure(Environment(), config.name, peers.host, "", code, (), frozen)
         self._controller: NodeController = NodeController(int.from_bytes(os.urandom(7)) + 1, machine, configure, io)
         self._terminals = Terminals(loop, str(path), self._controller)
-        self._controller.answerer.expect(
-            {ProbePath: self._probe, ShowStack: self._show_stack, TakeSurvey: environments.on_survey}
-        )
+        questions = self._controller.questions
+        questions[ProbePath] = self._probe
+        questions[ShowStack] = self._show_stack
+        questions[TakeSurvey] = environments.on_survey
         monitor.find_gpus()  # This can be slow, so it comes once the runners are starting.
         self._ticks = 0
         self._ticked = 0.0

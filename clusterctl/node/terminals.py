@@ -152,7 +152,7 @@ class Terminals:
         self._node = node
         self._controller = controller
         self._terminals: dict[str, Terminal] = {}
-        controller.answerer.expect({Exchange: self._exchange})
+        controller.questions[Exchange] = self._exchange
         controller.on_terminal_attempt = self._on_attempt
 
     def tick(self, now: float) -> None:

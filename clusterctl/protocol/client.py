@@ -269,15 +269,11 @@ class Located(NamedTuple):
 
 
 class Upload(NamedTuple):
-    """Have the head pull from the client whichever of these blobs it lacks. The answer is `Uploaded`."""
+    """Have the head pull from the client whichever of these blobs it lacks. The answer is `Ok`."""
 
     holder: str
     keys: Sequence[str]
     contents: Sequence[bytes | None]  # A small blob comes with the question, which spares asking for it.
-
-
-class Uploaded(NamedTuple):
-    """The head has the blobs. Unlike `Ok`, this can be said while the record cannot be written."""
 
 
 class CheckSharedFolder(NamedTuple):
@@ -635,6 +631,6 @@ class Status(NamedTuple):
 
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, SharedFolder, Inspection, Status),
-    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Uploaded, Surveys, DeliveryPage),
+    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Surveys, DeliveryPage),
     *(FoundParent, Cleaned, Exchanged, TaskCall),
 )

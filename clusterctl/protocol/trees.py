@@ -43,7 +43,7 @@ class Pieces(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """Have the head fetch what it lacks of these trees and further blocks. The answer is `Uploaded`."""
+    """Have the head fetch what it lacks of these trees and further blocks. The answer is `Ok`."""
 
     holder: str
     trees: Sequence[str]

@@ -86,20 +86,15 @@ class Coroutines:
 
     def __init__(self) -> None:
         self.woken: Future[None] = Future()  # Set once some coroutine should be stepped without delay.
-        self._due: list[Background[Any]] = []
+        self.due: list[Background[Any]] = []  # These are not asleep.
 
     @property
     def fresh(self) -> bool:
         return self.woken.done
 
-    @property
-    def has_due(self) -> bool:
-        return bool(self._due)
-
-    def start(self, coroutine: Coroutine[T | Exception]) -> Background[T]:
+    def start(self, coroutine: Coroutine[None]) -> None:
         """Have a coroutine begin at the next `step`."""
-        self._wake(background := Background(coroutine))
-        return background
+        self._wake(Background(coroutine))
 
     def run(self, coroutine: Coroutine[T | Exception]) -> Background[T]:
         """Begin a coroutine now."""
@@ -108,8 +103,8 @@ class Coroutines:
 
     def step(self) -> None:
         """Run each coroutine that is not asleep until it yields or ends."""
-        if self._due:
-            due, self._due = self._due, []
+        if self.due:
+            due, self.due = self.due, []
             if self.woken.done:
                 self.woken = Future()
             for background in due:
@@ -126,10 +121,10 @@ class Coroutines:
         if background.awaited:
             background.awaited.then(lambda: self._wake(background))
         else:
-            self._due.append(background)
+            self.due.append(background)
 
     def _wake(self, background: Background[Any]) -> None:
-        self._due.append(background)
+        self.due.append(background)
         self.woken.set(None)
 
 
@@ -140,7 +135,7 @@ def gather(coroutines: Iterable[Coroutine[T]]) -> Coroutine[list[T]]:
     try:
         for part in parts:
             while not part.done:
-                yield group.woken if group.fresh or not group.has_due else None
+                yield group.woken if group.fresh or not group.due else None
                 group.step()
             results.append((yield from part.wait()))
     finally:
@@ -229,25 +224,15 @@ def answer_to(link: Link, question: Message) -> Coroutine[Any]:
     return answer
 
 
-class Answerer:
-    """Answers the head's questions on a node. Each handler gives its answer, or a coroutine that does."""
-
-    def __init__(self, link: Link, coroutines: Coroutines) -> None:
-        self._handlers: dict[type, Callable[[Any], Message | Coroutine[Any]]] = {}
-        self._link = link
-        link.expect({Ask: lambda ask: coroutines.start(self._answer(ask))})
-
-    def expect(self, handlers: Mapping[type, Any]) -> None:
-        self._handlers.update(handlers)
-
-    def _answer(self, ask: Ask) -> Coroutine[None]:
-        try:
-            question = Vocabulary(*self._handlers).decode_one(ask.question)
-            outcome = self._handlers[type(question)](question)
-            answer = (yield from outcome) if isinstance(outcome, Generator) else outcome
-        except Exception as cause:
-            answer = node_fault("answer the head", cause)
-        self._link.send(Answer(ask.id, encode([answer])))
+def answer_head(link: Link, handlers: Mapping[type, Any], ask: Ask) -> Coroutine[None]:
+    """Answer a question of the head's. Each handler gives its answer, or a coroutine that does."""
+    try:
+        question = Vocabulary(*handlers).decode_one(ask.question)
+        outcome = handlers[type(question)](question)
+        answer = (yield from outcome) if isinstance(outcome, Generator) else outcome
+    except Exception as cause:
+        answer = node_fault("answer the head", cause)
+    link.send(Answer(ask.id, encode([answer])))
 
 
 def run_in_thread(loop: EventLoop, work: Callable[[], T]) -> Coroutine[T]:

@@ -191,3 +191,11 @@ def test_the_children_of_one_rank_can_use_the_workers_of_the_ranks_that_wait_for
     other = sim.submit()
     assert [sim.outcome(rank).state for rank in ranks] == ["done", "done"]
     assert sim.outcome(other).at > sim.outcome(sim.children(ranks[0])[-1]).at
+
+
+def test_a_retiring_node_takes_the_pinned_children_of_any_rank_of_a_gang_that_it_waits_for():
+    sim = Simulation(nodes=2, workers=1)
+    scripts = [Script(seconds=2, depth=1, child_options=Options(on="n2")), Script(seconds=2)]
+    ranks = sim.client.gang([0, 1], scripts=scripts)
+    sim.process(sim.node_of(ranks[1])).controller.retire("its allocation is about to end")
+    assert [sim.outcome(rank).state for rank in ranks] == ["done", "done"]
