@@ -194,14 +194,14 @@ class Agent:
         self.node.start(config, replace, [runtime, *packages, *python])
         prune(self.bundles, self.node.bundles_in_use())
 
-    def run(self, runtime: str, packages: list[str], arguments: list[str]) -> list[str]:
-        """Run one of the runtime's programs, and return its stdout and stderr."""
+    def run(self, runtime: str, packages: list[str], arguments: list[str]) -> None:
+        """Run one of the runtime's programs, which answers in the agent's place. If it fails, so does the agent."""
         path = [*(str(self.bundles / name) for name in packages), *filter(None, [os.environ.get("PYTHONPATH")])]
         variables = {name: value for name, value in os.environ.items() if name not in ("SSH_CLIENT", "SSH_AUTH_SOCK")}
         variables |= {"PYTHONPATH": os.pathsep.join(path)} if path else {}
         command = [sys.executable, "-P", f"{self.bundles / runtime}/clusterctl/_start.py", *arguments]
-        done = subprocess.run(command, input="", capture_output=True, errors="replace", env=variables, cwd="/")
-        return [done.stdout, done.stderr]
+        if subprocess.call(command, stdin=subprocess.DEVNULL, env=variables, cwd="/"):
+            sys.exit(1)
 
     def stop(self) -> list[int]:
         """End the node and remove its folder. Return the ids of the processes that would not end."""

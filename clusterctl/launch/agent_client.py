@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from clusterctl.base import processes
 from clusterctl.base.limits import OLDEST_MINOR
 from clusterctl.environments.installations import probe_source
+from clusterctl.launch.folders import ANSWER_MARK
 from clusterctl.launch.launcher import POLL_SECONDS, LaunchStep, end_group
 from clusterctl.protocol.stored import NodeSpec, Platform
 
@@ -87,16 +88,20 @@ class AgentClient:
         self._input, self._output = self._process.stdin, self._process.stdout
         os.set_blocking(self._input.fileno(), False)
 
-    def greet(self, spec: NodeSpec, node: str, seconds: float, only_sent: bool = False) -> None:
-        """Wait until the shell answers. With `only_sent`, it will pass over the host's own Pythons."""
-        self.write(os.fsencode(script(spec, self._marker, node, only_sent)))
+    def greet(self, seconds: float, then: str = "") -> None:
+        """Wait until the shell answers. It `then` runs those commands, which spares a round trip."""
+        self.write(os.fsencode(f"echo {self._marker} >&2; {_say(self._marker, 'hello')}\n{then}\n"))
         self.expect("hello", seconds)
 
-    def start_agent(self, spec: NodeSpec, node: str, send_python: Callable[[str], str] | None = None) -> HostInfo:
-        """Wait for the setup, send the agent's source, and return what it finds.
+    def start_agent(
+        self, spec: NodeSpec, node: str, send_python: Callable[[str], str] | None = None, only_sent: bool = False
+    ) -> HostInfo:
+        """Run the setup, send the agent's source, and return what it finds.
 
         If there is no Python, `send_python` is told what the shell says of its machine, and gives the path of one.
+        With `only_sent`, the host's own Pythons are passed over.
         """
+        self.write(os.fsencode(script(spec, self._marker, node, only_sent)))
         self.step.begin("running --setup" if spec.setup else "finding Python")
         self.expect("ready")
         self.step.begin("finding Python")
@@ -152,9 +157,21 @@ class AgentClient:
         # The script marks stderr at each stage, which cuts off whatever profiles printed earlier.
         words = errors.rpartition(self._marker.encode())[2].strip() or self._stray_line
         lines = [line.strip() for line in words.decode(errors="replace").splitlines() if line.strip("@ ")]
-        status = self._process.returncode
-        ending = "the connection was lost" if status in (None, 255) else f"the shell {processes.describe_exit(status)}"
+        ending = (
+            "the connection was lost"
+            if self.is_cut()
+            else f"the shell {processes.describe_exit(self._process.returncode)}"
+        )
         return "\n".join(lines[-ERROR_LINES:]) or ending
+
+    def is_cut(self) -> bool:
+        """Tell after a failure whether it was the connection's, rather than the far end's."""
+        return self._process.returncode in (None, 255)
+
+    def leave_master(self) -> None:
+        """End the session alone. A master that it has started needs its helpers, such as the ssh to a jump host."""
+        self._process.kill()
+        self._process.wait()
 
     def close(self, graceful: bool = False) -> None:
         self._input.close()
@@ -166,9 +183,9 @@ class AgentClient:
         self._errors.close()
 
     def _take(self, line: bytes) -> None:
-        marker, _, message = line.decode(errors="replace").partition(" ")
-        if marker == self._marker:
-            kind, _, value = message.partition(" ")
+        text = line.decode(errors="replace")
+        if text.startswith((f"{self._marker} ", ANSWER_MARK)):
+            kind, _, value = text.partition(" ")[2].partition(" ")
             self.received[kind] = json.loads(value)
             self._stray_line = b""
         elif line:
@@ -208,11 +225,11 @@ def evaluating(setup: str) -> str:
 
 
 def script(spec: NodeSpec, marker: str, node: str, only_sent: bool) -> str:
-    """Return the script as one compound command, so that the shell has read all of it when it says `hello`."""
+    """Return the script as one compound command, so that the shell has read all of it when it says `ready`."""
     rest = _setup_and_search(spec, marker, node, only_sent)
     if spec.setup:  # `module` and its kin are defined by login shells, and `source` by bash.
         rest = f'exec "$(command -v bash || echo sh)" -l -c {shlex.quote(rest)}'
-    return f"{{\nexec 3<&0 </dev/null\necho {marker} >&2\n{_say(marker, 'hello')}\n{rest}\n}}\n"
+    return f"{{\nexec 3<&0 </dev/null\n{rest}\n}}\n"
 
 
 def _say(marker: str, kind: str) -> str:

@@ -17,7 +17,7 @@ from clusterctl.environments import pythons
 from clusterctl.environments.installations import this_interpreter
 from clusterctl.environments.uv import Unobtainable
 from clusterctl.launch import bootstrap, slurm, wheels
-from clusterctl.launch.agent_client import SILENCE_SECONDS, AgentClient, HostInfo
+from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.bundles import RuntimeBundles
 from clusterctl.launch.launcher import POLL_SECONDS, LaunchError, LaunchStep
 from clusterctl.launch.ssh import Login
@@ -54,7 +54,6 @@ def examine(spec: NodeSpec, cache: Path) -> list[Finding]:
 def _local(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
     spec = spec._replace(python=spec.python or sys.executable)
     with contextlib.closing(AgentClient(["sh"], step)) as client:
-        client.greet(spec, spec.name, SILENCE_SECONDS)
         yield Finding("login", "ok", "this machine needs none")
         yield _python(client.start_agent(spec, spec.name))
         yield Finding("packages", "ok", "this installation is used in place")
@@ -70,7 +69,7 @@ def _remote(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
     began = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="clusterctl-", dir="/tmp") as sockets:  # TMPDIR may be too long.
         login = Login(spec, Path(sockets))
-        client = login.open(step, spec.name)
+        client = login.open(step)
         try:
             yield Finding("login", "ok", f"took {time.monotonic() - began:.1f} s")
             host = client.start_agent(spec, spec.name, _refuse_to_send)

@@ -28,7 +28,7 @@ STOP_SECONDS = 6.0
 PRESENT_SECONDS = 30.0
 DEFAULT = "default"
 JOB_STARTED, JOB_ENDED = "started", "ended"
-# What a cluster's entry prints after this is its answer, as JSON.
+# A cluster's entry answers as the agent does, but cannot know a login's marker. Every release begins the line so.
 ANSWER_MARK = "clusterctl answers "
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 

@@ -1,23 +1,23 @@
 """A head on another machine is reached through ssh, which forwards its private socket to one of ours.
 
 Each cluster's folder has a script, its entry, that says where the socket is and runs `client/far_end.py`. So a client
-needs only a login there, and the host needs nothing on its PATH.
+needs only a login there, and the host needs nothing on its PATH. The far end answers as the agent does, which runs it
+instead where the cluster has no entry of this release yet.
 """
 
 import contextlib
 import fcntl
 import json
+import math
 import os
 import shlex
 import socket
-import subprocess
-import tempfile
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clusterctl.base.files import private_folder, remove, replacing
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
@@ -26,6 +26,11 @@ from clusterctl.launch.project_file import ProjectFile
 from clusterctl.protocol.codec import PROTOCOL, Malformed, pack, unpack
 from clusterctl.protocol.stored import NodeSpec
 
+if TYPE_CHECKING:
+    from clusterctl.launch.agent_client import AgentClient
+    from clusterctl.launch.ssh import Login
+
+ANSWER_SECONDS = 90.0
 # A forwarded socket that stays silent for this long is taken to be on a busy line. ssh itself ends a dead one.
 PROBE_SECONDS = 3.0
 # A command that waits for the head leaves this long after a refused login, since sshd counts those against us.
@@ -148,20 +153,21 @@ class Tunnel:
             if self.log_in():
                 stack.push(lambda failure, *_: self.close() if failure else None)
             try:
-                host, run = stack.enter_context(SshLauncher(login, "head", self.folder, home() / "wheels").runtime())
+                launcher = SshLauncher(login, "head", self.folder, home() / "wheels")
+                host, agent, run = stack.enter_context(launcher.runtime())
             except LaunchError as error:
                 raise ClusterUnavailable(f"{login.name}, for the head: {error}") from None
 
             def ask(verb: str) -> dict[str, Any]:
-                stdout, stderr = run("client.far_end", name, verb)
-                return read_answer(stdout, stderr, login.name)
+                run("client.far_end", name, verb)
+                return _answer_from(agent, login.name, ANSWER_SECONDS)
 
             yield host.address, ask
 
     def ask(self, verb: str, *arguments: str) -> dict[str, Any]:
         """Have the cluster's far end do something, and give its answer."""
         with self._locked():
-            return self._ask(verb, *arguments, seconds=None)
+            return self._ask(verb, *arguments, seconds=math.inf)
 
     def log_in(self) -> bool:
         """Open the master, through which a `Login` with our folder then goes, and say whether it is new.
@@ -172,7 +178,7 @@ class Tunnel:
 
         with self._locked():
             is_new = not ssh.order_master(ssh.own_master(self.remote.login, self.folder), "check")
-            self._run(":", seconds=None, lasting=True)
+            self._run(":", lasting=True).close()
         return is_new
 
     def close(self) -> None:
@@ -205,47 +211,33 @@ class Tunnel:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _ask(self, verb: str, *arguments: str, seconds: float | None = 90.0) -> dict[str, Any]:
+    def _ask(self, verb: str, *arguments: str, seconds: float = ANSWER_SECONDS) -> dict[str, Any]:
         name, host = self.remote.name, self.remote.login.name
         entry = shlex.quote(self.remote.entry) if self.remote.entry else f"{_STATE}/clusters/{name}/entry"
         absent = json.dumps({"error": f"there is no cluster named {name} on {host}\n`up --head {host}` starts one."})
         script = f"[ -f {entry} ] && exec sh {entry} {shlex.join([verb, *arguments])}\n"
-        done = self._run(f"{script}printf '\\n%s\\n' {shlex.quote(ANSWER_MARK + absent)}", seconds)
-        return read_answer(done.stdout, done.stderr, host)
+        script += f"printf '\\n%s\\n' {shlex.quote(ANSWER_MARK + absent)}"
+        with contextlib.closing(self._run(script)) as login:
+            return _answer_from(login.client, host, seconds)
 
-    def _run(self, script: str, seconds: float | None, lasting: bool = False) -> subprocess.CompletedProcess[str]:
-        """Run a script there. A login may prompt if there is a terminal."""
+    def _run(self, script: str, lasting: bool = False) -> "Login":
+        """Start a script there. A login may prompt if there is a terminal."""
         from clusterctl.launch import ssh
+        from clusterctl.launch.launcher import LaunchError, LaunchStep, LoginRefused
 
-        login = self.remote.login
+        login, is_early = ssh.Login(self.remote.login, self.folder, script=script), time.monotonic() < self._next_login
         may_prompt = os.isatty(0) and os.isatty(2) and threading.current_thread() is threading.main_thread()
         while True:
-            self._master, command = ssh.through_master(login, self.folder)
-            if time.monotonic() < self._next_login and not os.path.exists(self._master):
-                raise OutOfReach(self._refusal)
-            with tempfile.TemporaryFile("w+", errors="replace") as errors:  # A master would keep a pipe open.
-                try:
-                    done = subprocess.run(
-                        command,
-                        input=script,
-                        stdout=subprocess.PIPE,
-                        stderr=errors,
-                        errors="replace",
-                        timeout=seconds,
-                        env={**os.environ, "SSH_ASKPASS_REQUIRE": "never"},
-                        start_new_session=True,
-                    )
-                except (OSError, subprocess.TimeoutExpired) as error:
-                    raise OutOfReach(f"cannot reach the head on {login.name}: {error}") from None
-                errors.seek(0)
-                done.stderr = errors.read().strip()
-            if done.returncode != 255:
-                return done
-            problem = f"cannot reach the head on {login.name}: {done.stderr or 'the connection was lost'}"
-            if not ssh.would_prompt(done.stderr):
-                raise OutOfReach(problem)
+            try:
+                login.open(LaunchStep(), only_masters=is_early)
+                self._master = login.master
+                return login
+            except LaunchError as error:
+                problem = f"cannot reach the head on {login.spec.name}: {error.detail}"
+                if not isinstance(error, LoginRefused):
+                    raise OutOfReach(self._refusal if is_early else problem) from None
             idle_seconds = None if lasting else ssh.MASTER_IDLE_SECONDS
-            if not (may_prompt and ssh.log_in_on_terminal(login, self.folder, idle_seconds)):
+            if not (may_prompt and ssh.log_in_on_terminal(login.spec, self.folder, idle_seconds)):
                 self._refusal = f"{problem}\nOn a terminal, any command such as `clusterctl status` lets ssh ask you."
                 self._next_login = time.monotonic() + REFUSED_SECONDS
                 raise OutOfReach(self._refusal)
@@ -267,11 +259,17 @@ class Tunnel:
         self.socket.unlink(missing_ok=True)
 
 
-def read_answer(stdout: str, stderr: str, host: str) -> dict[str, Any]:
-    """Find the far end's answer among what a shell's profile has printed, and raise if it is an error."""
-    if ANSWER_MARK not in stdout:
-        raise ClusterUnavailable(f"clusterctl does not run on {host}: {stderr[-1000:]}\n`up --head {host}` renews it.")
-    answer: dict[str, Any] = json.loads(stdout.rpartition(ANSWER_MARK)[2].partition("\n")[0])
+def _answer_from(client: "AgentClient", host: str, seconds: float) -> dict[str, Any]:
+    """Wait for the far end's answer, and raise if it is an error."""
+    from clusterctl.launch.launcher import LaunchError
+
+    try:
+        answer: dict[str, Any] = client.expect("answers", seconds)
+    except LaunchError as error:
+        if client.is_cut():
+            raise OutOfReach(f"cannot reach the head on {host}: {error.detail}") from None
+        advice = f"`up --head {host}` renews it."
+        raise ClusterUnavailable(f"clusterctl does not run on {host}: {error.detail}\n{advice}") from None
     if answer.get("resumable"):
         (absence := Resumable(answer["error"])).is_restarting = answer["restarting"]
         raise absence

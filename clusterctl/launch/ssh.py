@@ -5,7 +5,6 @@ own, unless a master is open already: where a login takes a password or a code, 
 """
 
 import contextlib
-import functools
 import os
 import random
 import re
@@ -72,38 +71,45 @@ class NoRuntime(LaunchError):
 
 
 class Login:
-    """A login is one connection. It lasts as long as the agent, which leaves when our end of its stdin closes."""
+    """One session on a host. It lasts as long as the agent, which leaves when our end of its stdin closes.
+
+    With a `script`, the shell runs that instead, and a master that the session opens stays for the next one.
+    """
 
     client: AgentClient
 
-    def __init__(self, spec: NodeSpec, sockets: Path, only_sent: bool = False) -> None:
+    def __init__(self, spec: NodeSpec, sockets: Path, script: str = "") -> None:
         self.spec = spec
-        self._only_sent = only_sent
+        self.master = ""
+        self._script = script
         self._sockets = sockets
         self._own_socket = sockets / os.urandom(4).hex()
-        self._master = ""
         self._tunnel: list[str] = []
 
-    def open(self, step: LaunchStep, node: str, connect_seconds: int | None = None) -> AgentClient:
+    def open(self, step: LaunchStep, connect_seconds: int | None = None, only_masters: bool = False) -> AgentClient:
         """Log in, up to a shell. Unless this raises, the caller must `close`."""
         step.begin("logging in")
-        settings = _settings(self.spec, step)
+        settings, lasting = _settings(self.spec, step), own_master(self.spec, self._sockets)
         connect_seconds = connect_seconds or _patience(settings)
         flags = ["-T", *_options(settings, ConnectTimeout=connect_seconds)]
-        for master in filter(os.path.exists, [own_master(self.spec, self._sockets), settings.get("controlpath", "")]):
-            self._master = master
+        for master in filter(os.path.exists, [lasting, settings.get("controlpath", "")]):
+            self.master = master
             with contextlib.suppress(LaunchError):  # Without the proxy, ssh would log in afresh if the master is gone.
                 session = [*_control(master), "-oControlMaster=no", "-oProxyCommand=false", *flags]
-                return self._connect(session, step, node, MASTER_SECONDS)
-        self._master = str(self._own_socket)
+                return self._connect(session, step, MASTER_SECONDS)
+        if only_masters:
+            raise step.failure("no master is open")
+        self.master = lasting if self._script else str(self._own_socket)
+        if self._script:
+            flags.insert(0, f"-oControlPersist={MASTER_IDLE_SECONDS}")  # ssh takes an option's first value.
+            if os.path.exists(lasting) and not order_master(lasting, "check"):
+                remove(lasting)
         attempts = 0
         while True:
             attempts += 1
             try:
                 with step.holding(_login_limit(settings)):
-                    return self._connect(
-                        ["-M", *_control(self._master), *flags], step, node, LOGIN_SECONDS + connect_seconds
-                    )
+                    return self._connect(["-M", *_control(self.master), *flags], step, LOGIN_SECONDS + connect_seconds)
             except LaunchError as error:
                 if would_prompt(error.detail):
                     raise LoginRefused(error.stage, error.detail) from None
@@ -117,7 +123,7 @@ class Login:
         step, ask = self.client.step, self.client.ask
         step.begin("opening a tunnel")
         self._tunnel = ["-R", f"127.0.0.1:0:127.0.0.1:{listen(False)}"]
-        tunnel = step.run(_order(self._master, "forward", *self._tunnel), TOOL_SECONDS)
+        tunnel = step.run(_order(self.master, "forward", *self._tunnel), TOOL_SECONDS)
         if tunnel.returncode == 0 and tunnel.stdout.strip().isdigit():
             if not (problem := ask("reach", host="127.0.0.1", port=int(tunnel.stdout))):
                 return f"tcp://127.0.0.1:{int(tunnel.stdout)}"
@@ -138,16 +144,18 @@ class Login:
         raise self.client.step.failure("\n".join([*problems, advice]))
 
     def close(self, graceful: bool = False) -> None:
+        if self._script:
+            self.client.leave_master()
         self.client.close(graceful)
         self._own_socket.unlink(missing_ok=True)
         # A master that is not ours stays. Unless this is the last login, the next one is given the same tunnel.
-        if graceful and self._tunnel and self._master != str(self._own_socket):
-            order_master(self._master, "cancel", *self._tunnel)
+        if graceful and self._tunnel and self.master != str(self._own_socket):
+            order_master(self.master, "cancel", *self._tunnel)
 
-    def _connect(self, flags: list[str], step: LaunchStep, node: str, seconds: float) -> AgentClient:
+    def _connect(self, flags: list[str], step: LaunchStep, seconds: float) -> AgentClient:
         self.client = AgentClient(["ssh", *flags, *_destination(self.spec), "exec sh"], step)
         try:
-            self.client.greet(self.spec, node, seconds, self._only_sent)
+            self.client.greet(seconds, self._script)
         except BaseException:
             self.close()
             raise
@@ -179,18 +187,6 @@ def log_out(sockets: Path, spec: NodeSpec | None = None) -> None:
         if master.exists():
             order_master(str(master), "exit")
             remove(master)
-
-
-def through_master(spec: NodeSpec, sockets: Path) -> tuple[str, list[str]]:
-    """Give a master's socket, and the command for a shell through it, which opens the master if need be."""
-    settings, ours = _settings(spec, LaunchStep()), own_master(spec, sockets)
-    masters = filter(os.path.exists, [ours, settings.get("controlpath", "")])
-    if master := next((each for each in masters if order_master(each, "check")), ""):
-        flags = ["-oControlMaster=no", *_options(settings)]
-    else:
-        Path(master := ours).unlink(missing_ok=True)
-        flags = ["-M", *_options(settings, ControlPersist=MASTER_IDLE_SECONDS, ConnectTimeout=_patience(settings))]
-    return master, ["ssh", *_control(master), "-T", *flags, *_destination(spec), "exec sh"]
 
 
 def order_master(master: str, verb: str, *words: str) -> bool:
@@ -283,16 +279,14 @@ class SshLauncher:
         self._close_login(graceful=True)
 
     @contextlib.contextmanager
-    def runtime(self) -> Iterator[tuple[HostInfo, Callable[..., list[str]]]]:
-        """Send the host what a head needs, and give a function that runs a program of that runtime there."""
+    def runtime(self) -> Iterator[tuple[HostInfo, AgentClient, Callable[..., None]]]:
+        """Send the host what a head needs. Give the agent, and a function that has it run one of those programs."""
 
-        def log_in() -> tuple[HostInfo, Callable[..., list[str]]]:
-            self._close_login()
-            client = (login := Login(self.spec, self.sockets, self._only_sent)).open(step, self._node)
-            self._login = login
-            host = client.start_agent(self.spec, self._node, functools.partial(self._send_python, client))
+        def log_in() -> tuple[HostInfo, AgentClient, Callable[..., None]]:
+            client = self._log_in(step)
+            host = self._start_agent(client)
             bundles = {"runtime": self._send_runtime(client, host), "packages": self._send_numpy(client, host)}
-            return host, lambda *words: client.ask("run", seconds=LOGIN_SECONDS, arguments=words, **bundles)
+            return host, client, lambda *words: client.request("run", arguments=words, **bundles)
 
         step = LaunchStep()
         try:
@@ -333,11 +327,9 @@ class SshLauncher:
             ) from None
 
     def _log_in_to_start(self, step: LaunchStep, attachment: Attachment) -> Login:
-        login = Login(self.spec, self.sockets, self._only_sent)
-        client = login.open(step, self._node)
+        client = (login := Login(self.spec, self.sockets)).open(step)
         try:
-            host = client.start_agent(self.spec, self._node, functools.partial(self._send_python, client))
-            self._start(login, host, attachment)
+            self._start(login, self._start_agent(client), attachment)
         except BaseException:
             login.close()
             raise
@@ -355,10 +347,19 @@ class SshLauncher:
                 return [send_bundle(client, numpy, "sending numpy")]
         return []
 
-    def _send_python(self, client: AgentClient, machine: str) -> str:
-        from clusterctl.launch import bootstrap
+    def _log_in(self, step: LaunchStep, connect_seconds: int | None = None) -> AgentClient:
+        self._close_login()
+        client = (login := Login(self.spec, self.sockets)).open(step, connect_seconds)
+        self._login = login
+        return client
 
-        return bootstrap.send_python(client, bootstrap.platform_of(machine), self.cache.with_name("environments"))
+    def _start_agent(self, client: AgentClient) -> HostInfo:
+        def send_python(machine: str) -> str:
+            from clusterctl.launch import bootstrap
+
+            return bootstrap.send_python(client, bootstrap.platform_of(machine), self.cache.with_name("environments"))
+
+        return client.start_agent(self.spec, self._node, send_python, self._only_sent)
 
     def _start(self, login: Login, host: HostInfo, attachment: Attachment) -> None:
         """Send what the host lacks, open a way to the head, and have the agent start the node."""
@@ -397,12 +398,9 @@ class SshLauncher:
 
     def _log_in_to_stop(self, step: LaunchStep) -> AgentClient | None:
         """Log in and adopt the node. Return None if there is none, which even a host without a Python can tell."""
-        self._close_login()
-        login = Login(self.spec, self.sockets, self._only_sent)
-        client = login.open(step, self._node, STOP_CONNECT_SECONDS)
-        self._login = login
+        client = self._log_in(step, STOP_CONNECT_SECONDS)
         try:
-            host = client.start_agent(self.spec, self._node)
+            host = client.start_agent(self.spec, self._node, only_sent=self._only_sent)
         except LaunchError:
             if "vacant" in client.received:
                 return None

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from clusterctl.launch.bundles import Bundle, BundleFile, RuntimeBundles, send_bundle
+from clusterctl.environments.packages import Member
+from clusterctl.launch.bundles import Bundle, RuntimeBundles, send_bundle
 from clusterctl.launch.launcher import LaunchError, LaunchStep
 from clusterctl.launch.ssh import Login, SshLauncher
 from clusterctl.protocol.stored import NodeSpec
@@ -31,7 +32,7 @@ def node_spec(hosts, **options):
 @contextlib.contextmanager
 def agent_on(spec, sockets, progress=None):
     login = Login(spec, sockets)
-    client = login.open(LaunchStep(progress), "node")
+    client = login.open(LaunchStep(progress))
     with contextlib.closing(login):
         yield client, client.start_agent(spec, "node")
 
@@ -64,7 +65,7 @@ def test_a_bundle_keeps_modes_and_times_and_the_agent_keeps_in_step(hosts, socke
     (tool := tmp_path / "tool").write_bytes(b"\n" * size)
     tool.chmod(0o755)
     os.utime(tool, (0, 1000))
-    bundle = Bundle("tools", [], False, lambda _: [BundleFile("bin/tool", tool)])
+    bundle = Bundle("tools", [], False, lambda _: [Member("bin/tool", str(tool))])
     with agent_on(node_spec(hosts), sockets) as (client, _):
         send_bundle(client, [bundle], "sending")
         assert client.ask("find", bundles=["tools"]) == "tools"
