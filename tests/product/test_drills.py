@@ -112,9 +112,9 @@ def test_a_killed_head_loses_nothing_and_adopts_its_nodes(drill, shell):
 
 def test_neither_a_paused_head_nor_a_held_gil_gets_a_node_blamed(drill):
     lab = drill("2.5s")
-    holder = lab.cluster.submit(lambda: ctypes.PyDLL(None).sleep(4))
-    clock = lab.cluster.submit(os.system, "sleep 3; touch later")
-    wait_until(clock.running)
+    holder = lab.cluster.submit(lambda: os.system("touch holder") or ctypes.PyDLL(None).sleep(4))
+    lab.cluster.submit(os.system, "touch clock; sleep 3; touch later")
+    wait_until(lambda: os.path.exists("clock") and os.path.exists("holder"))  # Their code comes from the head.
     lab.folder.head().send(signal.SIGSTOP)
     wait_until(lambda: os.path.exists("later"))
     lab.folder.head().send(signal.SIGCONT)
