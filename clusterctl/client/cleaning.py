@@ -97,8 +97,10 @@ def _unused(before: float) -> Iterator[Path]:
                 before = min(before, earliest - _BUILDING_SECONDS)
         except ClusterError:  # Its head is on another machine.
             return
-    caches = [environments_cache() / name for name in ("packages", "builds", "pythons")] + [home() / "stamps"]
-    for cache in caches if running else [*caches, home() / "wheels"]:  # Running nodes import from the wheels.
+    caches = [environments_cache() / name for name in ("packages", "checkouts", "builds", "pythons")] + [
+        home() / "stamps"
+    ]
+    for cache in caches if running else [*caches, home() / "wheels"]:  # A running head sends hosts the wheels.
         yield from (path for path in cache.glob("*") if (found := stamp(path)) and found.modified_ns / 1e9 < before)
 
 

@@ -68,6 +68,12 @@ def bring_up(
     prompting: Prompting | None = None,
 ) -> Status:
     """Make it so, or else leave nothing running that this started. With `prompting`, ssh may ask for a password."""
+    for path in filter(
+        None, {each.requirements for each in request.members if each.kind == "slurm" and not each.python}
+    ):
+        from clusterctl.launch import wheels
+
+        wheels.check(path)  # This spares a wait in the queue. Compute nodes are taken to be like this machine.
     with folder.locked():
         owner = Process.current() if request.private else None
         config = folder.config_or_blank()

@@ -20,6 +20,7 @@ from clusterctl.environments.packages import Contents, put, scan
 from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, run_here
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
+from clusterctl.protocol.software import FOR_NODE
 from clusterctl.protocol.stored import (
     AS_NEEDED,
     NO_SYNC,
@@ -154,6 +155,8 @@ class _Builder:
         from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
         recipe, ours, theirs = self._recipe, self._recipe.interpreter, self._survey
+        if recipe.mode == FOR_NODE:
+            return None
         if recipe.mode == SYNC:
             whole = self._copy() if self._is_conda else None  # Its packages need the libraries beside its Python.
             return whole or (None if theirs.version == ours.version else self._copy() or self._fetch(ours.version))
@@ -270,14 +273,20 @@ class _Builder:
         return contents
 
 
-def build_late(software: Software, survey: Survey, cache: Path, store: Store) -> Build:
+def build_late(software: Software, survey: Survey, cache: Path, store: Store, held: Container[str] = ()) -> Build:
     """Build for a node that the submitter did not see. It gets what the other nodes got, whatever has changed since."""
     recipe, builds = software
+    if recipe.mode == FOR_NODE:
+        recipe = recipe._replace(requirements_digest=RequirementsFile(recipe.requirements).digest)
     sent = {each.name: each.version for earlier in builds for each in earlier.packages if each.name}
     if recipe.requirements:  # The file may allow newer versions than it gave, and the submitter's are preferred.
         pins = dict(recipe.installed) | {name: sent[name] for name in sent.keys() - {"python"} if sent[name]}
         recipe = recipe._replace(installed=[Pin(*each) for each in sorted(pins.items())])
-    made = build(recipe, survey, cache, lambda scanner, made: put(store, scanner, made.packages))
+
+    def send(scanner: Scanner, made: Build) -> None:
+        put(store, scanner, [each for each in made.packages if each.key not in held])
+
+    made = build(recipe, survey, cache, send, held)
     alike = (each for each in builds if (each.survey.platform, each.python) == (survey.platform, made.python))
     same = {each.name: each for earlier in alike for each in earlier.packages if each.name}
     packages = [same.get(each.name, each).renewed([each]) for each in made.packages]
@@ -292,12 +301,12 @@ class Order(NamedTuple):
 
     software: Software
     survey: Survey
+    held: Sequence[str]
 
 
 def main(cache: str, store: str) -> None:
     try:
-        sys.stdout.buffer.write(
-            pack(build_late(*unpack(sys.stdin.buffer.read(), Order), Path(cache), Store(Path(store))))
-        )
+        software, survey, held = unpack(sys.stdin.buffer.read(), Order)
+        sys.stdout.buffer.write(pack(build_late(software, survey, Path(cache), Store(Path(store)), set(held))))
     except (Unobtainable, InvalidRequest, OSError) as error:
         sys.exit(str(error))

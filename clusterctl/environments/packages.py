@@ -16,6 +16,7 @@ from clusterctl.trees.fetch import Exchange
 from clusterctl.trees.scan import Scanner
 from clusterctl.trees.store import Store
 
+SHEBANG = b"#!/usr/bin/env python3\n"
 # A script names its Python in its first line, or, if that path is long or has spaces, in a line for the shell.
 _SHEBANG = re.compile(rb"\A#!(?:/bin/sh\n'''exec' [^\n]*\n' '''|/[^\n]*/python[0-9.]*t?(?: -\w+)?)\n")
 # A file whose content we have made has this time, so that a task's change to it shows.
@@ -45,7 +46,7 @@ def portable(member: Member) -> Member:
     if member.name.startswith("bin/") and member.content is None and not member.link:
         with open(member.path, "rb") as file:
             if match := _SHEBANG.match(start := file.read(2048)):
-                return member._replace(content=b"#!/usr/bin/env python3\n" + start[match.end() :] + file.read())
+                return member._replace(content=SHEBANG + start[match.end() :] + file.read())
     return member
 
 

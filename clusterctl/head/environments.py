@@ -1,11 +1,13 @@
 """The head has nodes surveyed for a submitter, builds for those that come late, and knows how far each has come."""
 
 import subprocess
+from collections.abc import Sequence
 
 from clusterctl.base import processes
 from clusterctl.base.files import remove
 from clusterctl.core.rows import HEALTHY
 from clusterctl.core.scheduler import Scheduler
+from clusterctl.environments.installations import this_interpreter
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
@@ -13,8 +15,16 @@ from clusterctl.head.relays import Relays
 from clusterctl.protocol.answers import RequestError, host_trouble, invalid
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.software import FindBuild, Surveyed, SurveyNodes, Surveys, TakeSurvey
-from clusterctl.protocol.stored import Build, Recipe, Software
+from clusterctl.protocol.software import (
+    FOR_NODE,
+    FindBuild,
+    FindRequirements,
+    Surveyed,
+    SurveyNodes,
+    Surveys,
+    TakeSurvey,
+)
+from clusterctl.protocol.stored import Build, Recipe, Software, Survey
 from clusterctl.transport.coroutines import Coroutine, Memo, gather
 
 # A node that takes longer is left to ask for its build when it has a task.
@@ -31,8 +41,10 @@ class Environments:
         self._view = core.view
         self._rpc = rpc
         self._builds: Memo[FindBuild, Build] = Memo()
+        self._requirements: Memo[tuple[str, FindRequirements], Build] = Memo()
         self._building: set[str] = set()
-        remove(host.folder.environments / "packages")  # Format 2 kept archives there.
+        for folder in host.folder.environments, host.folder.path:  # Format 2 kept packages in both.
+            remove(folder / "packages")
 
     def survey(self, question: SurveyNodes) -> Coroutine[Surveys]:
         nodes = [node for node in self._view.nodes() if node.liveness == HEALTHY and not node.returns]
@@ -47,6 +59,18 @@ class Environments:
             raise invalid("no job has that environment")
         self._builds.keep(lambda other: other.software in used)
         return self._builds.get(question, self._build(question))
+
+    def build_requirements(self, path: str, question: FindRequirements) -> Coroutine[Build]:
+        """Build a node's requirements as their file is now, once for all the nodes that ask together."""
+        recipe = Recipe(this_interpreter()._replace(path=()), (), (), (), FOR_NODE, path)
+        build = self._blocks.storing(lambda: self._run_builder(Software(recipe), question.survey, question.held))
+        try:
+            return (yield from self._requirements.get((path, question), build))
+        except (OSError, Malformed) as error:
+            cause = OSError(f"{error}\nChoose versions that have wheels for it, or check the index.")
+            raise RequestError(host_trouble(f"get {path} for {question.survey.platform}", cause)) from None
+        finally:
+            self._requirements.keep(lambda other: other != (path, question))
 
     def describe_job(self, job: int, node: str = "") -> str:
         """Say how far a job's packages have come, on that node or on any."""
@@ -67,26 +91,19 @@ class Environments:
         return surveyed and surveyed._replace(node=node)
 
     def _build(self, question: FindBuild) -> Coroutine[Build]:
-        """Run the builder in a process of its own, which keeps its imports and its memory out of the head."""
         specs = [
             spec
             for spec in (*self._view.specs(), *self._rpc.specs.values())
             if spec.environment.software == question.software
         ]
-        folder = self._host.folder
 
         def build() -> Build:
-            software = unpack(self._blocks.exchange.fetch_one(question.software, None), Software)
             if any(spec.environment.away for spec in specs):
                 raise OSError(
                     "they are on the machine that submitted the job, which did not see that this node lacks them"
                 )
-            command = processes.command("environments.builder", str(folder.environments), str(folder.files))
-            builder = subprocess.run(command, input=pack((software, question.survey)), capture_output=True)
-            if builder.returncode:
-                raise OSError(builder.stderr.decode(errors="replace").strip())
-            self._blocks.store.refresh()
-            return unpack(builder.stdout, Build)
+            software = unpack(self._blocks.exchange.fetch_one(question.software, None), Software)
+            return self._run_builder(software, question.survey)
 
         self._building.add(question.software)
         try:
@@ -99,3 +116,13 @@ class Environments:
         for spec in specs:
             self._blocks.made.setdefault(spec.family, set()).update(each.key for each in made.packages)
         return made
+
+    def _run_builder(self, software: Software, survey: Survey, held: Sequence[str] = ()) -> Build:
+        """Build in a process of its own, which keeps its imports and its memory out of the head. This blocks."""
+        folder = self._host.folder
+        command = processes.command("environments.builder", str(folder.environments), str(folder.files))
+        builder = subprocess.run(command, input=pack((software, survey, held)), capture_output=True)
+        if builder.returncode:
+            raise OSError(builder.stderr.decode(errors="replace").strip())
+        self._blocks.store.refresh()
+        return unpack(builder.stdout, Build)

@@ -373,6 +373,9 @@ class Head:
             trees.FindData: Handler(lambda _, asked: self._datasets.find(asked), by_node=True),
             trees.Fetching: Handler(self._relays.on_fetching, by_node=True),
             software.FindBuild: Handler(lambda _, asked: environments.find_build(asked), by_node=True),
+            software.FindRequirements: Handler(
+                lambda node, asked: self._nodes.requirements(node, asked, environments.build_requirements), by_node=True
+            ),
             trees.Deliver: Handler(self._outputs.deliver, by_node=True),
         }
 
@@ -426,7 +429,7 @@ class Head:
         except database.Unreadable as error:
             raise unavailable(str(error)) from None
 
-    def _join(self, join: client.Join) -> Coroutine[Ok]:
+    def _join(self, join: client.Join) -> Ok:
         if self._ending:
             self._jobs.check_taking()
         return self._nodes.join(join)

@@ -69,11 +69,6 @@ class LauncherThread:
             self._launcher.interrupt()
         self._launcher, self._cluster = launcher_for(member, self._folder, config), config
 
-    def amend(self, member: NodeSpec) -> None:
-        """Change an option that a running node can take up at the next `attach`."""
-        assert self._launcher is not None
-        self._launcher.spec = member
-
     def attach(
         self, config: NodeConfig, replace: bool, report: Callable[[LaunchReport], object], only_watch: bool = False
     ) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from clusterctl.core.rows import DEAD, HEALTHY, IDLE, SUSPECT, NodeRow
 from clusterctl.core.scheduler import Scheduler
@@ -13,13 +14,16 @@ from clusterctl.head.supervisor import Supervisor
 from clusterctl.launch.folders import KeyPair, NodeConfig
 from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.client import Data, Join, Leave, PauseNode
-from clusterctl.protocol.stored import HEAD, NodeSpec
-from clusterctl.transport.coroutines import Background, Coroutine, gather, until
+from clusterctl.protocol.software import FindRequirements
+from clusterctl.protocol.stored import HEAD, Build, NodeSpec
+from clusterctl.transport.coroutines import Background, Coroutine, until
 from clusterctl.transport.sockets import Keys
 
 # This stands as the holder of the key pair that nodes show to each other.
 _PEERS = ""
 _RELEASE_AGAIN_SECONDS = 60.0
+
+Builder = Callable[[str, FindRequirements], Coroutine[Build]]
 
 
 class NodeManager:
@@ -33,6 +37,7 @@ class NodeManager:
         self._view = core.view
         self._store = store
         self._ports = [0, 0]
+        self._requested: dict[str, str | None] = {}  # The last `up` has named these requirements for running nodes.
         self._departures: dict[str, Background[str]] = {}
         self._dismissed: set[str] = set()  # These departing nodes are not to be replaced.
         self._hurried: set[str] = set()  # The tasks and values of these departing nodes are not waited for.
@@ -69,7 +74,7 @@ class NodeManager:
 
     # Joining.
 
-    def join(self, join: Join) -> Coroutine[Ok]:
+    def join(self, join: Join) -> Ok:
         for member in join.members:
             if member.name in self._departures and not self._returns(member.name):
                 raise unavailable(f"{member.name} is leaving the cluster\nTry again when it has gone.")
@@ -89,16 +94,29 @@ class NodeManager:
             os.environ["SSH_AUTH_SOCK"] = join.agent_socket
         self._supervise(list(changed.values()))
         for member in join.members:
+            self._requested.pop(member.name, None)
             self._core.lift_quarantine(member.name)
-        yield from gather([self._renew(member) for member in join.members if member.name not in changed])
+            if member.name not in changed:
+                self._requested[member.name] = member.requirements
+                self._amend(member.name, idle_timeout=member.idle_timeout)
+                self.supervisors[member.name].try_again()  # A node that is only suspect may have lost its login.
         return Ok()
 
-    def _renew(self, member: NodeSpec) -> Coroutine[None]:
-        supervisor = self.supervisors[member.name]
-        supervisor.member = supervisor.member._replace(idle_timeout=member.idle_timeout)
-        supervisor.try_again()  # A node that is only suspect may have lost its login.
-        if problem := (yield from supervisor.renew_requirements(member)):
-            raise unavailable(f"{member.name}: {problem}\nIt runs on with the requirements that it had.")
+    def requirements(self, name: str, question: FindRequirements, build: Builder) -> Coroutine[Build | Ok]:
+        """Give a node its requirements. Another file takes the place of its own only once that has been built."""
+        self.check_member(name)
+        path = self._requested.get(name) if question.is_trial else None
+        if question.is_first:
+            path = path or self.supervisors[name].member.requirements
+        if not path:
+            return Ok()
+        made = yield from build(path, question)
+        self.check_member(name)
+        self._amend(name, requirements=path)
+        return made
+
+    def _amend(self, name: str, **changes: Any) -> None:
+        self.supervisors[name].member = self.supervisors[name].member._replace(**changes)
         members = [self.supervisors[each.name].member for each in self.config.members]
         if members != list(self.config.members):
             with contextlib.suppress(OSError):

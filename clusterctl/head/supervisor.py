@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 from clusterctl.core.rows import DEAD, IDLE, SUSPECT
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.errors import InvalidRequest
 from clusterctl.head.host import Attached, LauncherThread, LaunchFailed, LaunchReport, Refused
 from clusterctl.launch.folders import ClusterConfig, NodeConfig
 from clusterctl.launch.launcher import Ended, Stage
@@ -47,8 +46,6 @@ class Supervisor:
         self._has_asked = False  # Slurm has been asked about the node's present silence.
         self._pending: Stage | None = None  # This is set while Slurm accounts for the node's silence.
         self._refusal = ""  # This is set while a refused login accounts for it.
-        self._requirements = ""  # This is the digest of its requirements at the last attach.
-        self._problem = ""
         launcher.configure(member, cluster)
         if core.view.node(member.name).state == IDLE:
             launcher.stop(lambda _: None)  # The last head may have died before it had cancelled the job.
@@ -73,23 +70,6 @@ class Supervisor:
         self.failures = self._setbacks = 0
         if self._due is not None:
             self._attach(replace=False)
-
-    def renew_requirements(self, member: NodeSpec) -> Coroutine[str]:
-        """Bring a running node its requirements if their file is new or has changed. Give the reason if that fails."""
-        earlier = self.member
-        if not member.requirements or _digest(member.requirements) == self._requirements:
-            return ""
-        self.member = earlier._replace(requirements=member.requirements)
-        self._launcher.amend(self.member)
-        self._attach(replace=False)
-        order, self._spoke, self._problem = self._order, True, ""
-        while self._order == order and self._attached is None and self._due is None:
-            yield
-        if self._due is None and not self._problem:  # After a failure, the next attempt may have begun already.
-            return ""
-        self.member, self._requirements = earlier, ""
-        self._launcher.amend(earlier)
-        return self._problem
 
     def on_hello(self) -> None:
         self._spoke, self._has_asked, self._pending, self.failures = True, False, None, 0
@@ -145,7 +125,6 @@ class Supervisor:
         self._due = self._attached = None
         self._refusal = ""
         self._spoke = False
-        self._requirements = _digest(self.member.requirements) if self.member.requirements else ""
         self._launcher.attach(self._config, replace, lambda report: self._on_report(order, report))
 
     def _on_report(self, order: int, report: LaunchReport) -> None:
@@ -154,7 +133,7 @@ class Supervisor:
         if isinstance(report, Attached):
             self._attached = self._core.view.now
         elif isinstance(report, LaunchFailed):
-            self.failures, self._problem = self.failures + 1, report.cause
+            self.failures += 1
             self._core.on_launch_failed(self.member.name, report.cause)
             self._back_off()
         elif isinstance(report, Refused):
@@ -168,7 +147,7 @@ class Supervisor:
     def _on_refused(self, cause: str) -> None:
         first, newline, rest = cause.partition("\n")  # `status` and `why` show only the first line.
         advice = f"Only `clusterctl up {self.member.name}` tries again, and on a terminal lets ssh ask you."
-        self.failures, self._problem, self._due = self.failures + 1, cause, math.inf
+        self.failures, self._due = self.failures + 1, math.inf
         self._refusal = f"{first.rstrip()} {advice}{newline}{rest}"
         self._core.on_launch_failed(self.member.name, self._refusal)
 
@@ -189,12 +168,3 @@ class Supervisor:
         self._due = self._core.view.now + (delay if self._setbacks else 0)
         self._attached = self._pending = None
         self._setbacks += 1
-
-
-def _digest(requirements: str) -> str:
-    from clusterctl.environments.uv import RequirementsFile
-
-    try:
-        return RequirementsFile(requirements).digest
-    except InvalidRequest as error:  # The launcher will report it.
-        return str(error)

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 if TYPE_CHECKING:
     from clusterctl.launch.remote_node import RemoteNode
 
-# This many unused bundles are kept, which is enough for a few installations with their numpy and requirements.
+# This many unused bundles are kept, which is enough for a few installations with their numpy.
 KEPT_BUNDLES = 8
 # Anything touched this recently may be about to be used by another login, perhaps on a host with another clock.
 RECENT_SECONDS = 3600.0

@@ -13,15 +13,14 @@ from typing import IO, NamedTuple, cast
 
 from clusterctl.base.processes import PACKAGE
 from clusterctl.environments.distributions import Distribution, Distributions
-from clusterctl.environments.installations import Installation, interpreter_at, this_interpreter
+from clusterctl.environments.installations import Installation
 from clusterctl.environments.packages import Contents, Member
 from clusterctl.environments.platforms import site_packages
-from clusterctl.environments.uv import RequirementsFile, Resolver, Unobtainable, digest
-from clusterctl.errors import InvalidRequest
+from clusterctl.environments.uv import Resolver, Unobtainable, digest
 from clusterctl.launch import wheels
 from clusterctl.launch.agent_client import AgentClient, HostInfo
-from clusterctl.launch.launcher import LaunchError, LaunchStep
-from clusterctl.protocol.stored import NodeSpec, Platform
+from clusterctl.launch.launcher import LaunchStep
+from clusterctl.protocol.stored import Platform
 
 # These map each distribution that a host needs to its module.
 LIBRARIES = {"pyzmq": "zmq", **{name: name for name in ("msgpack", "cloudpickle", "psutil", "pathspec")}}
@@ -30,7 +29,6 @@ NUMPY = {"numpy": "numpy"}
 # This matches a fifth of numpy's bytes and half of its files, none of which it imports.
 _NOT_NEEDED = re.compile(r"\.pyi$|/tests/(data/|(.*/)?test_[^/]*$)")
 
-_Install = Callable[[Resolver, Path], object]
 _reading = threading.Lock()
 
 
@@ -58,12 +56,6 @@ class RuntimeBundles:
     def numpy(self) -> list[Bundle]:
         return [] if self.host.has_numpy else self._alternatives("numpy", NUMPY, "", [])
 
-    def requirements(self, path: str | None, cluster: str) -> list[Bundle]:
-        if not path:
-            return []
-        name, install = _requirements(path, cluster, self.host.platform)
-        return [Bundle(name, [], True, lambda step: self._fetch(name, install, step))]
-
     def _alternatives(self, kind: str, modules: dict[str, str], version: str, extra: list[Member]) -> list[Bundle]:
         """Offer a copy of this installation's files if the host can load them, and then wheels for its platform."""
         platform = self.host.platform
@@ -78,7 +70,9 @@ class RuntimeBundles:
                 resolver.install(modules, target)
 
         def fetched(step: LaunchStep) -> list[Member]:
-            return [*extra, *self._fetch(download, install, step)]
+            folder = wheels.fetch(self.cache / download, install, platform, step)
+            paths = filter(Path.is_file, folder.rglob("*"))
+            return [*extra, *(Member(str(path.relative_to(folder)), str(path)) for path in paths)]
 
         loadable = list(filter(None, (_loadable(each, platform) for each in ours)))
 
@@ -92,21 +86,6 @@ class RuntimeBundles:
             identities = [each[:3] for each in loadable]
             bundles.insert(0, Bundle(f"{kind}-{digest(version, identities)}", imports, False, copied))
         return bundles
-
-    def _fetch(self, name: str, install: _Install, step: LaunchStep) -> list[Member]:
-        step.begin("fetching wheels")
-        folder = wheels.fetch(self.cache / name, install, self.host.platform, step)
-        return [Member(str(path.relative_to(folder)), str(path)) for path in folder.rglob("*") if path.is_file()]
-
-
-def _requirements(path: str, cluster: str, platform: Platform) -> tuple[str, _Install]:
-    """Name a requirements file's bundle, and say how to fill it. Each cluster fetches afresh what a path or URL has."""
-    try:
-        file = RequirementsFile(path)
-    except InvalidRequest as error:
-        raise LaunchError("reading the requirements", str(error)) from None
-    name = f"packages-{digest(file.digest, platform, file.says_it_all or cluster)}"
-    return name, lambda resolver, target: resolver.install_file(file, target)
 
 
 def send_bundle(client: AgentClient, alternatives: list[Bundle], stage: str) -> str:
@@ -176,14 +155,3 @@ def _imported(contents: Contents, platform: Platform) -> Iterator[Member]:
         outside, _, name = member.name.partition(f"{site_packages(platform)}/")
         if not outside and not _NOT_NEEDED.search(name):
             yield member._replace(name=name)
-
-
-def requirements_here(spec: NodeSpec, cluster: str, cache: Path, step: LaunchStep) -> tuple[str, ...]:
-    """Return the folder, if any, with a node's requirements for its Python, as this machine has that."""
-    path, python = spec.requirements, os.path.expanduser(spec.python or "")
-    if not path:
-        return ()
-    step.begin("fetching wheels")
-    platform = ((python and interpreter_at(python)) or this_interpreter()).platform
-    name, install = _requirements(path, cluster, platform)
-    return (str(wheels.fetch(cache / name, install, platform, step)),)

@@ -34,7 +34,7 @@ def launcher_for(member: NodeSpec, folder: ClusterFolder, config: ClusterConfig)
     if member.kind == "slurm":
         from clusterctl.launch.slurm import SlurmLauncher
 
-        return SlurmLauncher(member, config.id, folder.node(member.name), folder.wheels)
+        return SlurmLauncher(member, config.id, folder.node(member.name))
     from clusterctl.launch.local import LocalLauncher
 
     return LocalLauncher(member, folder, config)

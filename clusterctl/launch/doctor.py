@@ -1,7 +1,6 @@
 """This module checks whether a host could run a node, without starting one or writing anything there."""
 
 import contextlib
-import os
 import socket
 import sys
 import tempfile
@@ -129,7 +128,6 @@ def _packages(spec: NodeSpec, host: HostInfo, cache: Path) -> Finding:
             needs = {
                 "the runtime": available.runtime(),
                 "numpy": available.numpy(),
-                "the requirements": available.requirements(spec.requirements, os.urandom(8).hex()),
             }
             for what, bundles in ((what, bundles) for what, bundles in needs.items() if bundles):
                 try:
@@ -137,10 +135,13 @@ def _packages(spec: NodeSpec, host: HostInfo, cache: Path) -> Finding:
                     details.append(f"{what} from {'wheels' if bundles[0].fetched else 'this installation'}")
                 except wheels.NoWheels:
                     movable = not spec.python and pythons.copy_of(this_interpreter(), host.platform, libraries=None)
-                    if not {"the runtime": movable, "numpy": True}.get(what):
+                    if what != "numpy" and not movable:
                         raise
                     means = "each job that needs it" if what == "numpy" else "a copy of this machine's Python"
                     details.append(f"{what} with {means}, for want of wheels")
+            if spec.requirements:
+                wheels.check(spec.requirements, host.platform)
+                details.append("the requirements from wheels")
     except LaunchError as error:
         return Finding("packages", "failed", error.detail)
     own = "; it has its own numpy" if host.has_numpy else ""

@@ -291,7 +291,7 @@ class NodeConfig(NamedTuple):
     head: str = ""  # This is the head's ZeroMQ address, as seen from this host.
     listen: str = ""  # Peers find this node at an ipc address, or this host's IP address.
     cache: str = ""  # This folder holds project files, and several nodes may share it.
-    packages: tuple[str, ...] = ()  # These folders go on the tasks' PYTHONPATH.
+    packages: tuple[str, ...] = ()  # The NumPy that came with the runtime goes on the tasks' PYTHONPATH.
     head_folder: str = ""  # It is set only on the head's own machine.
 
 

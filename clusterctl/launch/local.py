@@ -38,7 +38,6 @@ class LocalLauncher:
                 head=head_address(self._config),
                 listen=f"ipc://{self._config.sockets}/node-{zlib.crc32(self.spec.name.encode()):x}",
                 cache=str(self._cluster.files),
-                packages=self._requirements(step),
                 head_folder=str(self._cluster.path),
             )
             variables = self._after_setup(step)
@@ -79,13 +78,6 @@ class LocalLauncher:
             if self._wakeup is not None:
                 os.close(self._wakeup)
             self._wakeup = None
-
-    def _requirements(self, step: LaunchStep) -> tuple[str, ...]:
-        if not self.spec.requirements:
-            return ()
-        from clusterctl.launch.bundles import requirements_here
-
-        return requirements_here(self.spec, self._config.id, self._cluster.wheels, step)
 
     def _after_setup(self, step: LaunchStep) -> dict[str, str] | None:
         """Run `--setup`, if there is one, and return the environment variables that it leaves."""

@@ -16,7 +16,6 @@ from typing import NamedTuple, TypeVar
 from clusterctl.base import processes
 from clusterctl.base.files import private_folder, replacing, size_of, tail
 from clusterctl.launch.agent_client import evaluating, program
-from clusterctl.launch.bundles import requirements_here
 from clusterctl.launch.folders import JOB_ENDED, JOB_STARTED, NodeFolder
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep
 from clusterctl.protocol.stored import NodeSpec
@@ -140,14 +139,13 @@ def forecast(spec: NodeSpec, step: LaunchStep) -> str:
 class SlurmLauncher:
     """This launcher knows its job by a name with the cluster's id, so it finds one whose number was never noted."""
 
-    def __init__(self, spec: NodeSpec, cluster: str, folder: Path, wheels: Path) -> None:
+    def __init__(self, spec: NodeSpec, cluster: str, folder: Path) -> None:
         self.spec = spec
         self.cluster = cluster
         self.folder = NodeFolder(folder, cluster, spec.name)
         self._job_name = f"clusterctl-{spec.name}-{cluster}"
         self._job_id_file = folder / "job"  # It has the id, and after `;` any other Slurm cluster that has the job.
         self._cache = folder / "cache"
-        self._wheels = wheels
         self._interrupted = threading.Event()
         self._step = LaunchStep()
         self._job = ""
@@ -160,15 +158,11 @@ class SlurmLauncher:
         if not attachment.only_watch:
             with step.reporting():
                 private_folder(self.folder.path)
-                # Compute nodes are taken to be like the login node.
-                packages = requirements_here(self.spec, self.cluster, self._wheels, step)
                 step.begin("asking Slurm", pending=True)
                 host = self.spec.head_address or socket.gethostname()
                 head = f"tcp://{f'[{host}]' if ':' in host else host}:{attachment.listen(True)}"
                 cache = str(self._cache / "files")
-                self.folder.write_config(
-                    attachment.config._replace(head=head, listen="", cache=cache, packages=packages)
-                )
+                self.folder.write_config(attachment.config._replace(head=head, listen="", cache=cache))
                 self._log_start, replace = size_of(self.folder.log), attachment.replace
                 self._job = _patiently(step, lambda: self._find(replace, step) or self._submit(step))
         self._attached = time.monotonic()

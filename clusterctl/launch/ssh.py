@@ -364,11 +364,7 @@ class SshLauncher:
     def _start(self, login: Login, host: HostInfo, attachment: Attachment) -> None:
         """Send what the host lacks, open a way to the head, and have the agent start the node."""
         client = login.client
-        available = RuntimeBundles(host, self.cache)
-        runtime, packages = self._send_runtime(client, host), []
-        if requirements := available.requirements(self.spec.requirements, self.cluster):
-            packages.append(send_bundle(client, requirements, "sending packages"))
-        packages += self._send_numpy(client, host)
+        runtime, packages = self._send_runtime(client, host), self._send_numpy(client, host)
         if attachment.addresses:
             client.step.begin("finding the head")
             advice = "Let the head log in to this host, or let the host connect to the head."

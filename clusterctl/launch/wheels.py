@@ -2,14 +2,15 @@
 
 import os
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from clusterctl.base.files import private_folder, remove
-from clusterctl.environments.packages import Member, portable
-from clusterctl.environments.uv import Resolver, Run, Unobtainable
+from clusterctl.environments.installations import this_interpreter
+from clusterctl.environments.uv import RequirementsFile, Resolver, Run, Unobtainable
 from clusterctl.launch.agent import prune
 from clusterctl.launch.launcher import LaunchError, LaunchStep
 from clusterctl.protocol.stored import Platform
@@ -38,6 +39,7 @@ def runner(step: LaunchStep) -> Run:
 
 def fetch(folder: Path, install: Callable[[Resolver, Path], object], platform: Platform, step: LaunchStep) -> Path:
     """Return the folder, having had `install` fill it for the platform unless it is there already."""
+    step.begin("fetching wheels")
     with step.holding(_locks.setdefault(folder, threading.Semaphore())):
         if not folder.is_dir():
             failed, complaint = _failures.get(folder, (-FAILURE_SECONDS, ""))
@@ -52,14 +54,18 @@ def fetch(folder: Path, install: Callable[[Resolver, Path], object], platform: P
     return folder
 
 
+def check(requirements: str, platform: Platform | None = None) -> None:
+    """Raise unless what a file asks for can be had for the platform, or else for this machine."""
+    file, platform = RequirementsFile(requirements), platform or this_interpreter().platform
+    with tempfile.TemporaryDirectory() as scratch:
+        fetch(Path(scratch, "all"), lambda uv, target: uv.install_file(file, target), platform, LaunchStep())
+
+
 def _install(folder: Path, install: Callable[[Resolver, Path], object], platform: Platform, step: LaunchStep) -> str:
     """Install into the folder, and return the complaint if that fails."""
     partial = private_folder(folder.parent) / f".{os.urandom(6).hex()}"
     try:
-        install(Resolver(platform, f"3.{platform.minor}", runner(step)), partial)
-        for script in filter(Path.is_file, private_folder(partial).glob("bin/*")):
-            if content := portable(Member(f"bin/{script.name}", str(script))).content:
-                script.write_bytes(content.replace(b"python3", b"python3.%d" % platform.minor, 1))
+        install(Resolver(platform, f"3.{platform.minor}", runner(step)), private_folder(partial))
         if not folder.is_dir():  # Another cluster's head may have been quicker.
             partial.rename(folder)
         prune(folder.parent)

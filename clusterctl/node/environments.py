@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.util
-import itertools
 import os
 import re
 import shlex
@@ -12,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from clusterctl.base.files import remove, stamp
+from clusterctl.base.files import remove, replacing
 from clusterctl.base.processes import PACKAGE, is_bundled
 from clusterctl.environments import platforms
 from clusterctl.environments.installations import (
@@ -23,6 +22,7 @@ from clusterctl.environments.installations import (
     survey,
     this_interpreter,
 )
+from clusterctl.environments.packages import SHEBANG
 from clusterctl.launch.folders import NodeFolder
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.packages import Packages
@@ -31,13 +31,15 @@ from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import attachments_of, task_id
 from clusterctl.protocol.node import Printed
-from clusterctl.protocol.software import PROGRAMS, FindBuild, Surveyed, TakeSurvey
+from clusterctl.protocol.software import FOR_NODE, PROGRAMS, FindBuild, FindRequirements, Surveyed, TakeSurvey
 from clusterctl.protocol.stored import (
     RAN_WITH,
     SYNC,
+    TRIAL,
     Build,
     Error,
     Interpreter,
+    Package,
     Pin,
     RanWith,
     Recipe,
@@ -141,12 +143,14 @@ class Environments:
         self._directories = directories
         self._folder = folder
         self._config = NodeFolder.read_config(folder.path)
-        self._config_stamp = stamp(folder.config)
+        self._is_equipped = False  # The head has said what `up -r` gives this node.
+        self._equipping: Memo[None, None] = Memo()
+        self._requirements: Sequence[Package] = ()
+        self._required: tuple[str, ...] = ()  # This has their folder, if they have one.
         self._jobs: dict[_Key, JobEnvironment] = {}
         self._prefixes: list[_Prefix] = []  # The one used longest ago comes first.
         self._checks = 0
         self._linked: Memo[object, _Prefix] = Memo()
-        self._names = itertools.count(1)
         self._program = functools.lru_cache(16)(self._find_program)
         self._path = self._path_with_python()
         self._stand_in = self._lend_clusterctl() if is_bundled() else ""
@@ -158,12 +162,11 @@ class Environments:
     def of(self, spec: Spec, run: int, on_ready: Callable[[], object]) -> JobEnvironment:
         """Return the environment for the tasks of this spec. A new one may not be ready, and then calls back."""
         if (key := _key(spec)) not in self._jobs:
-            self._read_config()
-            environment = self._jobs[key] = JobEnvironment(
-                self.usual(), not key[1], self._directories.is_in_place(spec)
-            )
-            if not environment.ready:
-                self._coroutines.start(self._prepare(environment, key, run, on_ready))
+            is_trial = spec.kind == TRIAL
+            is_ready = self._is_equipped and not (key[1] or is_trial)
+            environment = self._jobs[key] = JobEnvironment(self.usual(), is_ready, self._directories.is_in_place(spec))
+            if not is_ready:
+                self._coroutines.start(self._prepare(environment, key, run, is_trial, on_ready))
         return self._jobs[key]
 
     def prune(self, specs: Iterable[Spec], launches: Iterable[Launch]) -> None:
@@ -197,17 +200,50 @@ class Environments:
         self._loop.in_thread(check, done)
 
     def on_survey(self, order: TakeSurvey) -> Coroutine[Surveyed]:
-        self._read_config()
+        yield from self._equipped()
         name = self._config.name
-        return run_in_thread(self._loop, lambda: Surveyed(name, self._survey(order.recipe), self._packages.held()))
+        return (
+            yield from run_in_thread(
+                self._loop, lambda: Surveyed(name, self._survey(order.recipe), self._packages.held())
+            )
+        )
 
     # The node's own Python.
 
-    def _read_config(self) -> None:
-        """Notice that `up` has brought other requirements."""
-        with contextlib.suppress(OSError, ValueError):
-            if (now := stamp(self._folder.config)) != self._config_stamp:
-                self._config, self._config_stamp = NodeFolder.read_config(self._folder.path), now
+    def _equip(self, is_trial: bool) -> Coroutine[None]:
+        """Add the requirements of `up -r`: before the first task, and again for each trial call. Jobs keep theirs."""
+        own = this_interpreter()
+        found, prefix = Survey(own.platform, own.version, (), (), ()), self._new_prefix()
+        held = yield from run_in_thread(self._loop, self._packages.held)
+        build = yield from answer_to(self._link, FindRequirements(found, held, not self._is_equipped, is_trial))
+        if isinstance(build, Build) and build.packages != self._requirements:
+            try:
+                site = yield from run_in_thread(self._loop, lambda: self._link_requirements(build, prefix))
+            except Unavailable:
+                if set(held) <= set(self._packages.held()):
+                    raise
+                return (yield from self._equip(is_trial))  # One that it held has turned out to be damaged.
+            if is_trial or not self._is_equipped:
+                self._requirements, self._required = build.packages, (site,)
+        self._is_equipped = True
+
+    def _equipped(self) -> Coroutine[None]:
+        if not self._is_equipped:
+            yield from self._equipping.get(None, self._equip(is_trial=False))
+
+    def _new_prefix(self) -> Path:
+        return self._folder.scratch / "environments" / os.urandom(4).hex()
+
+    def _link_requirements(self, build: Build, prefix: Path) -> str:
+        """Give a folder of packages, whose `bin` has their programs. The host's `python3` may be too old for those."""
+        self._packages.link(build.packages, prefix, FOR_NODE)
+        (site := prefix / platforms.site_packages(build.survey.platform)).mkdir(parents=True, exist_ok=True)
+        (site / "bin").symlink_to(prefix / "bin")
+        for script in filter(Path.is_file, prefix.glob("bin/*")):
+            if (content := script.read_bytes()).startswith(SHEBANG):
+                with replacing(script, 0o755, flushed=False) as file:
+                    file.write(content.replace(b"python3", b"python3.%d" % build.survey.platform.minor, 1))
+        return str(site)
 
     def _path_with_python(self) -> str:
         """Give the PATH, on which `python` and `python3` are the node's Python unless the host has its own."""
@@ -229,16 +265,16 @@ class Environments:
             (folder / "clusterctl.py").write_text(_STAND_IN.format(folder=str(folder), runtime=_RUNTIME))
         return str(folder)
 
-    def _launch_with(self, packages: Sequence[str]) -> Launch:
-        imports = os.pathsep.join(filter(None, [*packages, os.getenv("PYTHONPATH"), self._stand_in]))
-        programs = os.pathsep.join([*(f"{each}/bin" for each in packages if not _is_numpy(each)), self._path])
+    def _launch_with(self, numpy: Sequence[str]) -> Launch:
+        imports = os.pathsep.join(filter(None, [*self._required, *numpy, os.getenv("PYTHONPATH"), self._stand_in]))
+        programs = os.pathsep.join([*(f"{each}/bin" for each in self._required), self._path])
         return Launch(variables=(f"PYTHONPATH={imports}", f"PATH={programs}"))
 
     def _own(self) -> Interpreter:
         """Describe the node's Python as its runners have it, less what it merely borrows from the head's."""
         own = this_interpreter()
         borrowed = not is_bundled() and not _RUNTIME.startswith(sys.prefix) and own.path[-1:] == (_RUNTIME,)
-        return own._replace(path=(*self._config.packages, *own.path[: -1 if borrowed else None]))
+        return own._replace(path=(*self._required, *self._config.packages, *own.path[: -1 if borrowed else None]))
 
     def _find_program(self, program: str) -> Interpreter | None:
         """Describe the Python that a command finds under that name, if it is another than the node's."""
@@ -250,13 +286,13 @@ class Environments:
 
     def _used(self, recipe: Recipe) -> tuple[Interpreter, Launch]:
         """Say which Python a job has if nothing is sent. One of another version cannot load the NumPy that we sent."""
-        own, packages = self._own(), self._config.packages
+        own = self._own()
         if not (other := self._program(recipe.program)):
             if recipe.program and is_bundled():  # A command's Python lacks the libraries that came with the node.
                 own = own._replace(path=tuple(each for each in own.path if each != _RUNTIME))
             return own, self.usual()
-        packages = tuple(each for each in packages if other.platform == own.platform or not _is_numpy(each))
-        return other._replace(path=(*packages, *other.path)), self._launch_with(packages)
+        numpy = self._config.packages if other.platform == own.platform else ()
+        return other._replace(path=(*self._required, *numpy, *other.path)), self._launch_with(numpy)
 
     def _base(self, used: Interpreter) -> Interpreter:
         """Choose the Python that packages are added to. A runner needs the node's own libraries to load in it."""
@@ -270,27 +306,13 @@ class Environments:
     # A job's environment.
 
     def _prepare(
-        self, environment: JobEnvironment, key: _Key, run: int, on_ready: Callable[[], object]
+        self, environment: JobEnvironment, key: _Key, run: int, is_trial: bool, on_ready: Callable[[], object]
     ) -> Coroutine[None]:
-        job, software = key
         try:
-            recipe, builds = unpack((yield from self._directories.read_block(software)), Software)
-            build: Build | None = None
-            used = self._own()
-            if recipe.program or not suits_every_node(recipe):
-                found = yield from run_in_thread(self._loop, lambda: self._survey(recipe))
-                used, environment.launch = self._used(recipe)
-                if not is_enough(recipe, found):
-                    build = next((each for each in builds if each.survey == found), None)
-                    build = build or (yield from answer_to(self._link, FindBuild(software, found)))
-                    environment.launch = yield from self._install_or_renew(key, build, self._base(used))
-            is_submitters = environment.is_home and not build and used.prefix == recipe.interpreter.prefix
-            environment.is_home, environment.modules = is_submitters or recipe.mode == SYNC, recipe.modules
-            ran_with, theirs = self._ran_with(recipe, build, used), recipe.interpreter.version
-            if platforms.numbers(ran_with.python)[:2] != platforms.numbers(theirs)[:2]:
-                environment.other_python = f"It ran under Python {ran_with.python}, and yours is {theirs}"
-            if job > 0:
-                self._link.keep(Printed(attachments_of(task_id(job, 0)), run, 0, RAN_WITH, pack(ran_with)))
+            yield from self._equip(is_trial) if is_trial else self._equipped()
+            environment.launch = self.usual()
+            if key[1]:
+                yield from self._provide(environment, key, run)
         except RequestError as error:
             environment.error = error.error
         except (OSError, Malformed) as error:
@@ -301,6 +323,26 @@ class Environments:
             del self._jobs[key]
         environment.ready = True
         on_ready()
+
+    def _provide(self, environment: JobEnvironment, key: _Key, run: int) -> Coroutine[None]:
+        job, software = key
+        recipe, builds = unpack((yield from self._directories.read_block(software)), Software)
+        build: Build | None = None
+        used = self._own()
+        if recipe.program or not suits_every_node(recipe):
+            found = yield from run_in_thread(self._loop, lambda: self._survey(recipe))
+            used, environment.launch = self._used(recipe)
+            if not is_enough(recipe, found):
+                build = next((each for each in builds if each.survey == found), None)
+                build = build or (yield from answer_to(self._link, FindBuild(software, found)))
+                environment.launch = yield from self._install_or_renew(key, build, self._base(used))
+        is_submitters = environment.is_home and not build and used.prefix == recipe.interpreter.prefix
+        environment.is_home, environment.modules = is_submitters or recipe.mode == SYNC, recipe.modules
+        ran_with, theirs = self._ran_with(recipe, build, used), recipe.interpreter.version
+        if platforms.numbers(ran_with.python)[:2] != platforms.numbers(theirs)[:2]:
+            environment.other_python = f"It ran under Python {ran_with.python}, and yours is {theirs}"
+        if job > 0:
+            self._link.keep(Printed(attachments_of(task_id(job, 0)), run, 0, RAN_WITH, pack(ran_with)))
 
     def _ran_with(self, recipe: Recipe, build: Build | None, used: Interpreter) -> RanWith:
         sent = {each.name: each.version for each in build.packages if each.name} if build else {}
@@ -323,7 +365,7 @@ class Environments:
     def _install(self, job_key: _Key, build: Build, base: Interpreter) -> Coroutine[Launch]:
         """Find or make the environment of a build. One that a task has changed is made afresh."""
         job, software = job_key
-        key = tuple(each.key for each in build.packages), build.isolated, base.prefix, self._config.packages
+        key = tuple(each.key for each in build.packages), build.isolated, base.prefix, self._required
         minor = platforms.numbers(build.python)[1] if build.python else base.platform.minor
         site = platforms.site_packages(base.platform._replace(minor=minor))
         for prefix in self._prefixes:
@@ -343,7 +385,7 @@ class Environments:
         return Launch(f"{programs}/python", f"{prefix.path}/{site}/clusterctl/", tuple(variables))
 
     def _make(self, software: str, build: Build, base: Interpreter, key: object, site: str) -> Coroutine[_Prefix]:
-        prefix = self._folder.scratch / "environments" / str(next(self._names))
+        prefix = self._new_prefix()
 
         def make() -> _Prefix:
             try:
@@ -376,12 +418,8 @@ def _complete(prefix: Path, site: Path, build: Build, base: Interpreter) -> None
 
 
 def _key(spec: Spec) -> _Key:
-    return spec.family, spec.environment.software
+    return spec.id if spec.kind == TRIAL else spec.family, spec.environment.software
 
 
 def _path_of(launch: Launch) -> str:
     return dict(variable.partition("=")[::2] for variable in launch.variables)["PATH"]
-
-
-def _is_numpy(bundle: str) -> bool:
-    return os.path.basename(bundle).startswith("numpy-")

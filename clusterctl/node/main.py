@@ -66,9 +66,11 @@ class NodeDaemon:
         cache = folder.scratch / "blocks" if near else Path(config.cache)
         blocks = NodeBlocks(loop, link, peers, Peer(config.name, peers.address), cache)
         directories = JobDirectories(loop, coroutines, link, blocks, folder.scratch, near)
-        owner = f"{config.cluster}-{config.name}"
-        datasets = DataSets(loop, link, blocks, Path(config.cache).with_name("data"), owner)
-        self._packages = Packages(blocks, Path(config.cache).with_name("packages"), owner)
+        datasets = DataSets(loop, link, blocks, Path(config.cache).with_name("data"), f"{config.cluster}-{config.name}")
+        packages = Path(config.cache).with_name("packages")
+        if near:  # They outlast a private cluster, as a host's do.
+            packages = ClusterFolder(Path(config.head_folder)).environments / "checkouts"
+        self._packages = Packages(blocks, packages, config.cluster, config.name)
         files = FileIO(loop, link, blocks, bool(peers.host), _open_for_writing)
         environments = Environments(loop, coroutines, link, self._packages, directories, folder)
         spawner = ProcessSpawner(loop, str(path), folder.mark)

@@ -7,11 +7,10 @@ import contextlib
 import os
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from clusterctl.base.files import NoRoom, check_room, link_or_copy, remove
+from clusterctl.base.files import NoRoom, check_room, link_or_copy, remove, take_lock
 from clusterctl.base.limits import PACKAGES_BYTES
 from clusterctl.node.blocks import Line, NodeBlocks
 from clusterctl.protocol.codec import pack
@@ -25,18 +24,18 @@ from clusterctl.trees.lent import Lent
 
 
 class Packages:
-    """Brings packages into `folder`, which other nodes may share, and where its roots go by the name `owner`.
+    """Brings packages into `folder`, which other nodes may share.
 
     Every method blocks, and any thread may call it.
     """
 
-    def __init__(self, blocks: NodeBlocks, folder: Path, owner: str) -> None:
+    def __init__(self, blocks: NodeBlocks, folder: Path, cluster: str, node: str) -> None:
         self._blocks = blocks
         self._checkouts = Checkouts(folder, read_only=False)
-        self._owner = owner
+        self._cluster = cluster
+        self._owner = f"{cluster}-{node}"
         self._linked: dict[Path, tuple[Sequence[Package], Lent]] = {}  # By the prefix of each environment.
         self._lacking: set[str] = set()  # A damaged tree's folder stays until it is collected.
-        self._bringing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._holding = threading.Lock()
 
     def held(self) -> list[str]:
@@ -89,8 +88,8 @@ class Packages:
             return sorted(packages.keys() - found.keys())
 
         with contextlib.ExitStack() as stack:
-            for key in lacking():  # Another job's environment may be bringing it.
-                stack.enter_context(self._bringing[key])
+            for key in lacking():  # Another job, or another node with this disk, may be bringing it.
+                stack.callback(os.close, take_lock(self._checkouts.path / f".{self._cluster}-{key}"))
             if keys := lacking():
                 self._fetch([packages[key] for key in keys], line, lent)
         if keys := lacking():

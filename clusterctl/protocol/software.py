@@ -7,6 +7,8 @@ from clusterctl.protocol.stored import Recipe, Survey
 
 # This variable gives a runner the folder with its environment's programs, which leads any PATH that the job sets.
 PROGRAMS = "CLUSTERCTL_PROGRAMS"
+# A recipe of this mode is for the requirements that a node adds to its own Python, for all jobs.
+FOR_NODE = "node"
 
 
 class SurveyNodes(NamedTuple):
@@ -42,6 +44,15 @@ class FindBuild(NamedTuple):
     software: str
     survey: Survey
     is_lost: bool = False  # It has a build, and the head has turned out to lack some of that.
+
+
+class FindRequirements(NamedTuple):
+    """A node asks for what `up -r` gives it. The answer is that `Build`, or `Ok` if it is to stay as it is."""
+
+    survey: Survey
+    held: Sequence[str]
+    is_first: bool  # It has not been answered since it started.
+    is_trial: bool  # It asks for the trial call of an `up`, which may have named another file.
 
 
 class GetInstalling(NamedTuple):

@@ -41,16 +41,6 @@ def test_a_foreign_host_gets_wheels_and_keeps_its_own_numpy(tmp_path):
     assert available.numpy() == []
 
 
-@pytest.mark.parametrize(
-    ("line", "shared"), [("scipy>=1.11  # a/b", True), ("./mine", False), ("-r more.txt", False), ("a.whl", False)]
-)
-def test_clusters_share_requirements_only_if_the_file_says_it_all(tmp_path, line, shared):
-    path = tmp_path / "requirements.txt"
-    path.write_text(f"# Ours\n\n{line}\n")
-    available = RuntimeBundles(HostInfo("python3", DEBIAN, True, False, "", ""), tmp_path)
-    assert (len({available.requirements(str(path), cluster)[0].name for cluster in ("one", "two")}) == 1) is shared
-
-
 def test_wheels_are_fetched_for_the_host_rather_than_for_this_machine(tmp_path, monkeypatch):
     for name, value in offline(index := tmp_path / "index").items():
         monkeypatch.setenv(name, value)
@@ -62,7 +52,6 @@ def test_wheels_are_fetched_for_the_host_rather_than_for_this_machine(tmp_path, 
         return wheels.fetch(tmp_path / name, lambda uv, target: uv.install(["tool"], target), platform, LaunchStep())
 
     folder = fetch("mac", MAC)
-    assert (folder / "bin/tool").read_text().startswith("#!/usr/bin/env python3.12\n")
     assert (folder / "helper.py").exists()
     with pytest.raises(LaunchError, match=r"(?s)Python 3\.12 on x86_64.*tool"):
         fetch("debian", DEBIAN)

@@ -45,7 +45,7 @@ def controller(tmp_path_factory):
 
 def launcher(folder, options="", setup="exec sleep 600"):
     spec = NodeSpec("slurm1", "slurm", workers=3, setup=setup, slurm=options)
-    return SlurmLauncher(spec, "c1", folder, folder / "wheels")
+    return SlurmLauncher(spec, "c1", folder)
 
 
 def queue(controller):
@@ -167,7 +167,5 @@ def test_gpus_are_hidden_only_where_slurm_gave_them_to_others(tmp_path, given, r
     (tmp_path / "python").write_text('#!/bin/sh\nprintf %s "${CUDA_VISIBLE_DEVICES-unset}"')
     for tool in "sinfo", "python":
         (tmp_path / tool).chmod(0o755)
-    script = SlurmLauncher(
-        NodeSpec("slurm1", "slurm", python=str(tmp_path / "python")), "c1", tmp_path, tmp_path
-    )._script()
+    script = SlurmLauncher(NodeSpec("slurm1", "slurm", python=str(tmp_path / "python")), "c1", tmp_path)._script()
     assert subprocess.check_output(["/bin/sh", "-c", script], env={"PATH": str(tmp_path), **given}, text=True) == seen

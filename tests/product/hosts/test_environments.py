@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from clusterctl.launch.folders import NodeFolder
 from tests.packages import Venv, offline, wheel
 from tests.servers import unavailable, wait_until
 
@@ -335,6 +337,21 @@ def test_up_with_changed_requirements_takes_effect_under_a_running_task(new_site
         assert "lib==3.0" in site("up", "-r", "other.txt", expect=125).stderr
         assert site("submit", "lib:version").stdout == "2.0\n"
         assert site.finish_gated(job) == (site.names[0], 1)
+
+
+def test_requirements_fail_a_first_up_and_else_are_stored_once_and_outlast_a_node(new_site):
+    with new_site("local") as site:
+        site.environment |= offline(index := site.folder.parent / "index")
+        site.write("r.txt", "lib==1.0")
+        index.mkdir(exist_ok=True)
+        assert "lib==1.0" in site(*site.up(count=2), "-r", "r.txt", expect=125).stderr
+        wheel(index, "lib", "1.0", scripts=["lib-tool = lib:main"])
+        site(*site.up(count=2), "-r", "r.txt")
+        assert len(list(site.home.glob("environments/checkouts/*/files"))) == 1
+        node = NodeFolder(site.clusters()[0].node("local1"), "", "")
+        (killed := node.running()).send(signal.SIGKILL)
+        wait_until(lambda: node.running() not in (None, killed))
+        assert site("submit", "--on", "local1", "--no-sync", "--", "lib-tool").stdout == "1.0\n"
 
 
 def test_a_host_with_only_a_shell_and_its_tools_is_sent_a_python(ssh, tmp_path):
