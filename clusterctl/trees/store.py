@@ -169,10 +169,18 @@ class Store:
         if now and sum(1 for _ in _sound_blocks(path, blocks)) == len(blocks) > 0:
             self._checked[path] = now
             return True
-        with contextlib.suppress(OSError), self.adding() as writer:
-            for key, data in _sound_blocks(path, blocks):
-                writer.add(key, data)
-        self._remove([path])
+        try:
+            with self.adding() as writer:
+                for key, data in _sound_blocks(path, blocks):
+                    writer.add(key, data)
+        except OSError:  # The disk may be full. The sound blocks are then read from where they are.
+            sound = {key for key, _ in _sound_blocks(path, blocks)}
+            with self._lock:
+                self._forget([path])
+                self._add(path, [block if block.key in sound else block._replace(key=HOLE) for block in blocks])
+                self._note_checked(path)
+        else:
+            self._remove([path])
         return False
 
     def _remove(self, paths: Collection[str]) -> None:

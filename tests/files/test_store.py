@@ -115,3 +115,15 @@ def test_holes_are_neither_stored_nor_written(tmp_path):
     checkouts = Checkouts(tmp_path / "data", read_only=False)
     copy = tmp_path / checkouts.find(check_out(checkouts, "set", [entry], scanner.lent)).path(entry)
     assert copy.stat().st_blocks < 256 and copy.read_bytes() == path.read_bytes()
+
+
+def test_a_damaged_pack_that_cannot_be_rewritten_keeps_its_sound_blocks(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    spoilt, sound = add(Store(tmp_path), b"spoilt", b"sound")
+    [pack] = tmp_path.iterdir()
+    pack.write_bytes(pack.read_bytes().replace(b"spoilt", b"SPOILT"))
+    monkeypatch.setattr(store.PackWriter, "add", full)
+    ours = Store(tmp_path)
+    assert (ours.lacking([spoilt, sound]), ours.read(sound.key)) == ([spoilt], (b"sound", 5))
