@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from clusterctl.base.files import remove, tree
+from clusterctl.base.files import flush, remove, tree
 from clusterctl.base.limits import MIB
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.launch.folders import ClusterFolder
@@ -39,6 +39,7 @@ def migrate(folder: ClusterFolder, journal: Journal, blocks: HeadBlocks) -> None
         for listing in sorted(mirror.glob("lists/*"), key=lambda path: int(path.name)):
             _record_outputs(listing, str(mirror / "written"), Scanner(index), journal, blocks)
         remove(mirror / "lists")
+        flush([mirror])  # A list that came back without its files would be taken for deletions.
         _move(tree(str(mirror / "written")), index, blocks)
         remove(mirror)
 
@@ -55,7 +56,7 @@ def _record_outputs(listing: Path, written: str, scanner: Scanner, journal: Jour
     job, changes = int(listing.name), list({change.path: change for change in changes}.values())
     manifest = pack(Delivery(changes, "", [Output(change.path) for change in changes], job))
     blocks.take((), None, Lent(), [manifest])
-    journal.add_delivery(task_id(job, 0), key_of(manifest), len(manifest), "")
+    journal.add_delivery(task_id(job, 0), key_of(manifest), len(manifest), "", flushed=True)
 
 
 def _move(paths: Iterable[str], index: StampIndex, blocks: HeadBlocks) -> None:

@@ -72,9 +72,11 @@ class Journal(Record):
             if self._connection.in_transaction:
                 self._query("ROLLBACK")
 
-    def add_delivery(self, task: int, tree: str, size: int, submitter: str, is_checkpoint: bool = False) -> None:
+    def add_delivery(
+        self, task: int, tree: str, size: int, submitter: str, is_checkpoint: bool = False, flushed: bool = False
+    ) -> None:
         """Record what a task has written, unless that is a repeat. A checkpoint replaces the task's last one."""
-        with self._transaction():
+        with self._transaction(flushed):
             if is_checkpoint:
                 self._query("DELETE FROM deliveries WHERE task = ? AND is_checkpoint AND tree != ?", (task, tree))
             row = job_of(task), task, tree, size, submitter, is_checkpoint
