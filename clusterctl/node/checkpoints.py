@@ -29,8 +29,9 @@ Deliver = Callable[[Scanner, Sequence[Seen]], Coroutine[object]]
 class CheckpointFiles:
     """This follows the files of one attempt's checkpoint in its workspace. Its methods block."""
 
-    def __init__(self, workspace: Workspace, path: str, writers: Writers) -> None:
+    def __init__(self, workspace: Workspace, path: str, writers: Writers, link_at_home: Callable[[str], str]) -> None:
         self.path = path
+        self._link_at_home = link_at_home
         self.spool = os.path.dirname(workspace.root)  # A copy waits on this disk while it travels.
         self.held = ""  # A process had this file open at the last look.
         self.closed_at = 0.0  # Its last version that no process had open was first seen so at this time.
@@ -119,7 +120,8 @@ class CheckpointFiles:
         found = os.lstat(here := self._here(path))
         if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             return None
-        return scanner.entry(here, found, copy=True)._replace(path=path)
+        file = scanner.entry(here, found, copy=True)
+        return file._replace(path=path, link=self._link_at_home(file.link))
 
 
 class Checkpointer:

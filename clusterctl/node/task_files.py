@@ -72,7 +72,7 @@ class TaskFiles:
             outputs = self._where.here(self.invocation.outputs)
             self._artifacts = [(out.role, Changes(out)) for out in outputs if out.role in (ARTIFACT, REPORT)]
             if self._workspace and self.checkpoint:
-                files = CheckpointFiles(self._workspace, self.checkpoint, self._io.writers)
+                files = CheckpointFiles(self._workspace, self.checkpoint, self._io.writers, self._link_at_home)
                 self.checkpointer = Checkpointer(self._io.loop, files, self._versions, self._deliver)
 
         return run_in_thread(self._io.loop, look)
