@@ -51,9 +51,8 @@ class NamedFiles:
         """Give the files that all tasks name, wherever they are, less those that they plainly write."""
         request = self._request
         written = {*map(self._path, (*request.outs, *(out.pattern for out in request.extras))), *request.report[:2]}
-        return sorted(
-            {path for word in self._words(request.words, _READ) for path in self._files(word, folders)} - written
-        )
+        paths = {path for word in self._words(request.words, _READ) for path in self._files(word, folders)}
+        return sorted(path for path in paths if not any(covers(Output(out), path) for out in written if out))
 
     def own_inputs(self, cells: Iterable[Cell], invocation: Invocation, folders: bool = False) -> list[str]:
         """Give the files that one task names, wherever they are, less its own outputs."""

@@ -80,10 +80,11 @@ class Writers:
             raise _collision(flag, first, spelling, number, out)
         if first != number and not (optional and output.glob):  # They may well write different files that match.
             risk = "one that writes nothing can pass on the other's files"
+            if optional:
+                risk = "one may replace the other's, or land beside it from a host, which makes the command exit 1"
             self.notices.setdefault(
                 (flag, "shared"),
-                f"{flag}: tasks {first} and {number} share {excerpt(out)}, so "
-                f"{'one may overwrite that of the other' if optional else risk}\n"
+                f"{flag}: tasks {first} and {number} share {excerpt(out)}, so {risk}\n"
                 "A placeholder in it, such as {#}, tells them apart.",
             )
 
