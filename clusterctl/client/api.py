@@ -170,14 +170,19 @@ class Client:
 
         Give the outputs that have landed beside a file of the user's, there or here. A Python client gives its folder.
         """
-        beside, is_remote = [], self.address.is_remote
+        beside, failures, is_remote = [], [], self.address.is_remote
         for each in self.lineage([job.id, *(self.deliveries.builds_on if is_remote and folder else ())]):
             if not is_remote:
                 clashes = self.attachments(task_id(each.id, 0), BESIDE).values()
                 beside += [file.path for files in clashes for file in files if os.path.lexists(file.path)]
             elif each.client or self.request(each).away:
                 place = self.request(each).folder or folder or "/"
-                beside += self.deliveries.collect(each, place, again and each.id == job.id)
+                try:
+                    beside += self.deliveries.collect(each, place, again and each.id == job.id)
+                except ClusterUnavailable as failure:  # The later jobs' outputs may still land.
+                    failures.append(failure)
+        if failures:
+            raise failures[0]
         return list(dict.fromkeys(beside))
 
     def insist(self, question: Message, kind: type[T], timeout: float | None = None) -> T:
@@ -334,6 +339,9 @@ class Client:
 
     def remove(self, job: int, handles: Sequence[int] = ()) -> None:
         """Free kept handles, or forget a whole job."""
+        if self.address.is_remote and not handles:
+            later = itertools.takewhile(lambda id: id > job, (each.id for each in self.jobs()))
+            self.deliveries.discard(job, later)
         self.insist(asked.Remove(job, handles), Ok)
         if self.address.is_remote and not handles:
             self.deliveries.forget(job)

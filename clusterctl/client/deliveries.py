@@ -8,31 +8,29 @@ import contextlib
 import functools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from clusterctl.base.files import lasting_folder, remove, replacing, take_lock
+from clusterctl.base.files import lasting_folder, replacing, take_lock
+from clusterctl.client.arrivals import Arrivals, Row
 from clusterctl.client.connection import Connection
 from clusterctl.client.format2 import Remembered
 from clusterctl.data.blobs import checked
-from clusterctl.data.declared import confined
 from clusterctl.data.outputs import is_within, moved
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import home
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import Data, GetClusterId, JobStatus
-from clusterctl.protocol.stored import Change, Delivery, File, Landed
+from clusterctl.protocol.stored import Delivery, File, Landed
 from clusterctl.protocol.trees import DeliveryPage, ListDeliveries, MarkLanded
 from clusterctl.trees.entries import Block
 from clusterctl.trees.fetch import Abandoned, Unavailable
-from clusterctl.trees.landing import Landing, kept_folder
 from clusterctl.trees.overlay import delivery_in, overlay
 
 # A running task's checkpoint may be replaced while it is being fetched, so a job's outputs are asked for this often.
 _ATTEMPTS = 3
-_CHANGES_AT_ONCE = 10_000
 _END = 2**62  # No delivery comes after this serial.
-_Row = tuple[int, Delivery]  # It has that serial.
 
 
 class Deliveries:
@@ -45,6 +43,7 @@ class Deliveries:
         cluster = checked(connection.ask(GetClusterId(), Data).data.decode())
         self._notes = home() / "remotes" / f"{cluster}.landings"
         self._remembered = Remembered(home() / "remotes" / f"{cluster}.landed")
+        self._arrivals = Arrivals(self._notes, connection.fetch, self._mark)
         self._lock = threading.Lock()
         self._unlanded: dict[str, Delivery] = {}  # By tree.
 
@@ -52,24 +51,22 @@ class Deliveries:
 
     def overlay(self, files: Iterable[File], is_wanted: Callable[[str], bool] = lambda _: False) -> list[File]:
         """Give those files as they would be if this machine's earlier jobs had landed, with the new ones wanted."""
-        by_path, known, self._unlanded = {file.path: file for file in files}, self._unlanded, {}
-        for page in self._pages(0, 0):
-            blocks = [Block(row.tree, row.size) for row in page.rows if row.tree not in known]
-            with contextlib.suppress(Unavailable):  # What the head has lost cannot land either.
-                for block, manifest in zip(blocks, self._connection.fetch(blocks), strict=True):
-                    known[block.key] = delivery_in(manifest)
-            self._unlanded |= {row.tree: known[row.tree] for row in page.rows if row.tree in known}
-        for delivery in self._unlanded.values():
+        by_path = {file.path: file for file in files}
+        for delivery in self._arrivals.expected(self._all_unlanded()):
             if overlay(by_path, delivery, is_wanted):
                 self.builds_on.add(delivery.job)
         return list(by_path.values())
+
+    def in_project(self, files: Iterable[File], folder: str) -> list[File]:
+        """Overlay a project's files. One that is here but has been left out of the project stays out."""
+        return self.overlay(files, lambda path: is_within(path, folder) and not os.path.lexists(path))
 
     def landed(self, job: int) -> Landed:
         return Landed(job, self._connection.ask(ListDeliveries(self.submitter, job, _END), DeliveryPage).landed)
 
     def landed_paths(self, landed: Landed) -> set[str]:
         """Give the paths at which a job's outputs have landed. They are the user's now, to change or to delete."""
-        rows = (delivery for serial, delivery in self._rows(landed.job, 0) if serial <= landed.serial)
+        rows = (row.delivery for row in self._rows(landed.job, 0) if row.serial <= landed.serial)
         return {change.path for delivery in rows for change in delivery.changes} if landed.serial else set()
 
     def awaited(self, job: int) -> Sequence[int]:
@@ -79,8 +76,9 @@ class Deliveries:
     # Landing.
 
     def waiting(self, job: JobStatus) -> int:
-        """Count a job's outputs that have not landed here."""
-        changes = (change for _, each in self._rows(job.id) for change in self._remembered.of(each, job).changes)
+        """Count a job's outputs that have not landed here, and still can."""
+        rows = (row for row in self._rows(job.id) if not self._arrivals.is_given_up(row))
+        changes = (change for row in rows for change in self._remembered.of(row.delivery, job).changes)
         return len({change.path for change in changes if change.new and not change.new.is_folder})
 
     def collect(self, job: JobStatus, folder: str, again: bool = False) -> list[str]:
@@ -89,10 +87,10 @@ class Deliveries:
         If this machine lacks the job's `folder`, the current one takes its place. What has landed before and has been
         deleted comes only if it is wanted `again`.
         """
-        for _ in range(_ATTEMPTS):
+        for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 with self._locked():
-                    return self._collect(job, folder, again)
+                    return self._collect(job, folder, again, is_last_try=not attempts_left)
             except Unavailable:
                 continue
             except Abandoned:
@@ -103,48 +101,30 @@ class Deliveries:
         advice = f"`clusterctl retry --all {job.id}` makes them again."
         raise ClusterUnavailable(f"the head's copy of the outputs of job {job.id} is damaged\n{advice}")
 
+    def discard(self, job: int, later: Iterable[int]) -> None:
+        """Before a job is removed, let those `later` jobs that build on its unlanded outputs land without them."""
+        if deliveries := [row.delivery for row in self._rows(job) if row.delivery.changes]:
+            for heir in (each for each in later if job in self.awaited(each)):
+                self._arrivals.inherit(heir, job, deliveries)
+
     def forget(self, job: int) -> None:
-        remove(kept_folder(self._notes, job))
+        if self._notes.exists():
+            with self._locked():
+                self._arrivals.forget(job)
 
-    def _collect(self, job: JobStatus, folder: str, again: bool) -> list[str]:
-        beside = []
-        for landing in Landing.interrupted(self._notes):
-            if landing.is_resumed:
-                beside += self._commit(landing)
-            landing.forget()
-
-        def as_meant_here(rows: Iterable[_Row]) -> Iterator[_Row]:
-            for serial, delivery in rows:
-                yield serial, confined(_relocated(self._remembered.of(delivery, job), folder))
-
-        for serial, delivery in _joined(as_meant_here(self._rows(job.id))):
-            beside += self._land(serial, delivery)
+    def _collect(self, job: JobStatus, folder: str, again: bool, is_last_try: bool) -> list[str]:
+        rows = [
+            row._replace(delivery=_relocated(self._remembered.of(row.delivery, job), folder))
+            for row in self._rows(job.id)
+        ]
+        others = (row for row in self._all_unlanded() if os.path.isdir(row.delivery.folder)) if rows else ()
+        beside = self._arrivals.land(job.id, rows, others, is_last_try)
         if again:
-            rows = ((0, _relocated(delivery, folder)) for _, delivery in self._rows(job.id, 0))
-            for _, delivery in _joined((0, confined(each)) for each in _missing(rows)):
-                beside += self._land(0, delivery)
+            beside += self._arrivals.restore([_relocated(row.delivery, folder) for row in self._rows(job.id, 0)])
         return list(dict.fromkeys(beside))
 
-    def _land(self, serial: int, delivery: Delivery) -> list[str]:
-        landing = Landing(self._notes, f"{delivery.job}-{serial}", delivery)
-        try:
-            landing.stage(self._connection.fetch)
-        except BaseException:
-            landing.forget()
-            raise
-        beside = self._commit(landing)
-        landing.forget()
-        return beside
-
-    def _commit(self, landing: Landing) -> list[str]:
-        try:
-            beside = landing.commit()
-        except OSError:
-            landing.forget()
-            raise
-        job, serial = map(int, landing.id.split("-"))
-        self._connection.ask(MarkLanded(self.submitter, Landed(job, serial)), Ok)
-        return beside
+    def _mark(self, landed: Landed) -> None:
+        self._connection.ask(MarkLanded(self.submitter, landed), Ok)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -162,10 +142,27 @@ class Deliveries:
                 return
             after = page.rows[-1].serial
 
-    def _rows(self, job: int, after: int | None = None) -> Iterator[_Row]:
+    def _rows(self, job: int, after: int | None = None) -> Iterator[Row]:
+        """Yield a job's deliveries. One whose list the head has lost has no changes."""
         for page in self._pages(job, after):
-            manifests = list(self._connection.fetch(Block(row.tree, row.size) for row in page.rows))
-            yield from zip((row.serial for row in page.rows), map(delivery_in, manifests), strict=True)
+            known = dict(self._unlanded)
+            blocks = deque(Block(row.tree, row.size) for row in page.rows if row.tree not in known)
+            while blocks:
+                try:
+                    for manifest in self._connection.fetch(list(blocks)):
+                        known[blocks.popleft().key] = delivery_in(manifest)
+                except Unavailable:  # A fetch asks ahead, so the fault may be a later block's.
+                    with contextlib.suppress(Unavailable):
+                        [manifest] = self._connection.fetch([block := blocks.popleft()])
+                        known[block.key] = delivery_in(manifest)
+            for row in page.rows:
+                delivery = known.get(row.tree, Delivery((), "", (), row.job))
+                yield Row(row.serial, row.tree, delivery, is_lost=row.tree not in known)
+
+    def _all_unlanded(self) -> list[Row]:
+        rows = [row for row in self._rows(0, 0) if not row.is_lost]
+        self._unlanded = {row.tree: row.delivery for row in rows}
+        return rows
 
 
 @functools.cache
@@ -203,32 +200,5 @@ def _relocated(delivery: Delivery, folder: str) -> Delivery:
     paths = ((relocated(change.path, folder), change) for change in delivery.changes)
     changes = [change._replace(path=path, origin=None) for path, change in paths if path]
     outputs = [moved(output, folder, os.getcwd()) for output in delivery.outputs]
-    return Delivery(changes, os.getcwd(), outputs, delivery.job, delivery.whole and relocated(delivery.whole, folder))
-
-
-def _joined(rows: Iterable[_Row]) -> Iterator[_Row]:
-    """Join neighbours that touch different files, so that a sweep's outputs are fetched and flushed together."""
-    changes: dict[str, Change] = {}
-    last: _Row | None = None
-    for serial, delivery in rows:
-        paths = [change.path for change in delivery.changes if not (change.new and change.new.is_folder)]
-        if last and (delivery.whole or len(changes) > _CHANGES_AT_ONCE or not changes.keys().isdisjoint(paths)):
-            yield last[0], last[1]._replace(changes=list(changes.values()))
-            changes, last = {}, None
-        if delivery.whole:
-            yield serial, delivery
-        else:
-            changes |= {change.path: change for change in delivery.changes}
-            last = serial, delivery._replace(outputs=())
-    if last:
-        yield last[0], last[1]._replace(changes=list(changes.values()))
-
-
-def _missing(rows: Iterable[_Row]) -> Iterator[Delivery]:
-    """Give, of each delivery, the files that no later one has changed and that are not here."""
-    deliveries = [delivery for _, delivery in rows]
-    latest = {change.path: change for delivery in deliveries for change in delivery.changes}
-    for delivery in deliveries:
-        own = (change for change in delivery.changes if change.new and latest[change.path] is change)
-        if changes := [Change(each.path, each.new, node=each.node) for each in own if not os.path.lexists(each.path)]:
-            yield delivery._replace(changes=changes, whole="")
+    whole = delivery.whole and relocated(delivery.whole, folder)
+    return delivery._replace(changes=changes, folder=os.getcwd(), outputs=outputs, whole=whole)

@@ -47,7 +47,8 @@ def snapshot(
             taken = taken._replace(code=snapshots.code(environment, modules))
         if copying:
             files = snapshots.project(environment, named, [path for path in awaited if not os.path.isdir(path)])
-            taken = taken._replace(data=scanner.lent.add_tree(client.deliveries.overlay(files) if is_away else files))
+            files = client.deliveries.in_project(files, environment.folder) if is_away else files
+            taken = taken._replace(data=scanner.lent.add_tree(files))
         connection.offer(scanner, [key for key in (taken.code, taken.data) if key in scanner.lent.places])
         return taken
 

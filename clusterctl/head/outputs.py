@@ -14,6 +14,7 @@ import functools
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from clusterctl.data.outputs import anchored, invocation_for
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
+from clusterctl.head.succession import Succession
 from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.codec import Malformed, pack, unpack, unpack_all
 from clusterctl.protocol.ids import attachments_of, job_of, task_id
@@ -98,6 +100,7 @@ class _Arrival:
         self.is_current = True  # The loop keeps this true to the core, for the thread to read.
         self.origin = Origin(question.holder, lambda: not self.is_current)
         self.given = Lent(question.given)
+        self.at = time.monotonic()
 
 
 class Outputs:
@@ -115,6 +118,7 @@ class Outputs:
         self._staged = StagedFiles(host.folder.staged)
         self._arriving: dict[_Arrival, Background[Ok]] = {}
         self._landed: dict[str, tuple[int, Landing]] = {}  # Each has its task, whose node may yet ask again.
+        self._succession = Succession()
         self._earlier = durable.core.new_run()  # Runs below this one were started by an earlier head.
         self._lock = threading.Lock()  # One landing at a time judges the user's files and changes them.
         self._recovered = threading.Event()
@@ -222,7 +226,9 @@ class Outputs:
         else:
             outputs = _outputs_of(task, [ARTIFACT, REPORT] if question.done.error else [REQUIRED, ARTIFACT, REPORT])
         whole = outputs[0].pattern if outputs and question.done is None else ""
-        return Delivery(changes, task.spec.environment.folder, outputs, job_of(task.id), whole)
+        delivery = Delivery(changes, task.spec.environment.folder, outputs, job_of(task.id), whole)
+        started = arrival.at - question.done.seconds if question.done else 0
+        return self._succession.following(task.spec.environment.submitter, delivery, started)
 
     # In the real folder. These block.
 
@@ -235,11 +241,12 @@ class Outputs:
             return []
         landing = Landing(self._notes, f"{question.task}-{question.run}-{question.changes}", delivery)
         try:
-            landing.stage(lambda blocks: self._blocks.exchange.fetch(blocks, arrival.origin, arrival.given))
+            landing.stage(lambda blocks, here: self._blocks.exchange.fetch(blocks, arrival.origin, arrival.given, here))
             with self._lock:
                 if not arrival.is_current:
                     raise Abandoned
                 beside = landing.commit()
+                self._succession.note("", delivery.changes, arrival.at)
         except BaseException:
             landing.forget()
             raise
@@ -312,6 +319,7 @@ class Outputs:
             if older:
                 delivery = superseding(delivery_in(blocks.exchange.fetch_one(older.tree, None)), delivery)
             blocks.take(content, arrival.origin, arrival.given, [manifest := pack(delivery)])
+            self._succession.note(submitter, delivery.changes, arrival.at)
             return manifest
 
         manifest = yield from blocks.making_room(store)

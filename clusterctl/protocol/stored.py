@@ -304,6 +304,7 @@ class Change(NamedTuple):
     origin: File | None = None  # The job's copy began with this.
     earlier: Sequence[File] = ()  # It has sent these versions home since, the latest last.
     node: str = ""
+    is_rewritten: bool = False  # The task has made the file anew, so it is no addition to what was there.
 
     @property
     def bases(self) -> list[File]:
@@ -323,6 +324,7 @@ class Delivery(NamedTuple):
     outputs: Sequence[Output]  # Only what these name may be changed. They are absolute.
     job: int
     whole: str = ""  # The changes list all of this checkpoint, which lands as one.
+    is_sweep: bool = False  # A file that has only grown is appended to in place, for those who follow it.
 
 
 class Attachment(NamedTuple):

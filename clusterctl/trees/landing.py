@@ -12,37 +12,33 @@ for an edit.
 
 A landing has two steps, and a note in a folder of ours says which it is in. First the new files are staged under hidden
 names and flushed: if it is killed then, the next landing removes them. Then each is judged and renamed: if it is killed
-then, the next one finishes that. A checkpoint folder is rebuilt beside the real one and exchanged with it in one step,
-so nobody ever sees a mix of two versions.
+then, the next one finishes that.
+
+Nobody should see a mix of two versions of a checkpoint folder. So while several of its files change, a finished copy of
+hard links takes its place, and then the real folder returns, since a shell may be in it. What others have written into
+the copy meanwhile is carried over. A folder that others evidently write in, or that cannot move, is changed in place.
 """
 
 import contextlib
 import enum
+import itertools
 import os
 import shutil
+import stat
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
-from clusterctl.base import system
-from clusterctl.base.files import (
-    NAME_MAX_BYTES,
-    flush,
-    folders_to_gain,
-    is_folder,
-    lasting_folder,
-    link_or_copy,
-    remove,
-    tree,
-)
+from clusterctl.base.files import NAME_MAX_BYTES, flush, is_folder, lasting_folder, link_or_copy, remove, size_of, tree
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.stored import UNREAD, Change, Delivery, File
-from clusterctl.trees.checkout import write_file
-from clusterctl.trees.entries import Block, apply_metadata, blocks_in, describe, is_same_version, key_of, with_content
-from clusterctl.trees.scan import Scanner, StampIndex, read_blocks
+from clusterctl.protocol.stored import Change, Delivery, File
+from clusterctl.trees.checkout import Fetch, write_file
+from clusterctl.trees.entries import blocks_in, describe, is_same_version, key_of
+from clusterctl.trees.lent import Lent
+from clusterctl.trees.placing import above, begins_with, exchange, extend, join, make_folder, put, writable
+from clusterctl.trees.scan import Scanner
 
-_STAGING, _COMMITTED = ".staging", ".committed"
+_STEPS = _STAGING, _COMMITTED, _FINISHED = ".staging", ".committed", ".finished"
 
 
 class Verdict(enum.Enum):
@@ -59,171 +55,348 @@ class Landing:
         """`notes` is our folder of landings. Deleted files of the user's are kept there, until their job is removed."""
         self._notes = notes
         self.id = id
-        self._delivery = delivery
-        self._index = StampIndex()
-        self.is_resumed = self._note(_COMMITTED).exists()  # An earlier try has begun to put it in place.
-        self._is_finished = False
+        self.delivery = delivery
+        self._whole = delivery.whole
+        self._changes = {change.path: change for change in sorted(delivery.changes, key=lambda change: change.path)}
+        self._is_finished = self._note(_FINISHED).exists()
+        self.is_resumed = self._is_finished or self._note(_COMMITTED).exists()  # An earlier try has begun to commit.
+        self._besides = _Besides(kept_folder(notes, delivery.job) / ".beside", id, delivery.job)
+        self._read: dict[tuple[int, int, int], File] = {}  # By inode, size and time.
+        self._made: set[str] = set()  # These folders were not here.
+        self._unflushed: set[str] = set()
 
     @classmethod
     def interrupted(cls, notes: Path) -> Iterator["Landing"]:
         """Give the landings that have a note. Nobody else may be landing."""
-        for note in sorted([*notes.glob(f"*{_STAGING}"), *notes.glob(f"*{_COMMITTED}")]):
+        for note in sorted(note for step in _STEPS for note in notes.glob(f"*{step}")):
             try:
                 yield cls(notes, note.stem, unpack(note.read_bytes(), Delivery))
             except Malformed:  # The power failed before anything was flushed.
                 note.unlink()
 
-    def stage(self, fetch: Callable[[Iterable[Block]], Iterator[bytes]]) -> None:
+    def stage(self, fetch: Fetch) -> None:
         """Write the new files under hidden names, unless an earlier try has got further."""
         if self.is_resumed:
             return
-        changes = self._delivery.changes
-        if not self._delivery.whole or not self._clashes():
+        changes = list(self._changes.values())
+        if not self._whole or not self._clashes():
             changes = [change for change in changes if change.is_real or not os.path.lexists(change.path)]
         files = [change.new._replace(path=change.path) for change in changes if change.new]
+        here = Lent()
+        for change in changes:
+            if change.bases and os.path.isfile(change.path):
+                here.add_file(change.bases[-1], change.path)
         lasting_folder(self._notes)
-        self._note(_STAGING).write_bytes(pack(self._delivery))
-        content, now, staged = fetch(blocks_in(files)), time.time_ns(), []
-        folders: set[str] = set()
-        if self._delivery.whole:
-            with _naming(self._delivery.whole):
-                _make_folder(File(self._staging_folder(), "", 0), folders)
-        for file in files:
-            with _naming(file.path):
-                if file.is_folder and not self._delivery.whole:
-                    _make_folder(file, folders)
-                elif not file.is_folder:
-                    staged.append(hidden := self._hidden(file.path))
-                    _make_folder(File(os.path.dirname(hidden), "", 0), folders)
-                    remove(hidden)
+        self._note(_STAGING).write_bytes(pack(self.delivery))
+        content, now = fetch(blocks_in(files), here), time.time_ns()
+        with self._writable():
+            if self._whole:
+                with _naming(self._whole):
+                    self._make_folder(self._staging_folder())
+            for file in files:
+                with _naming(file.path):
                     # A host's clock may be ahead, and `make` would trust such a file for too long.
-                    modified = file.modified_ns and min(file.modified_ns, now)
-                    write_file(hidden, file._replace(modified_ns=modified), content)
-        flush([*staged, *folders, self._note(_STAGING)])
+                    self._stage(file._replace(modified_ns=file.modified_ns and min(file.modified_ns, now)), content)
+        self._unflushed.add(str(self._note(_STAGING)))
+        self._flush()
 
     def commit(self) -> list[str]:
-        """Put the staged files in place. Give the paths of those that have landed beside something of the user's."""
-        if not self.is_resumed:
-            self._note(_STAGING).replace(self._note(_COMMITTED))
-            flush([self._notes])
-        whole, changes = self._delivery.whole, self._delivery.changes
-        if tops := [change for change in changes if change.path == whole and change.new and change.new.is_folder]:
-            with _naming(whole):
-                self._swap_in(whole, self._beside(tops[0]))
-        else:
-            for change in sorted(changes, key=lambda change: change.path, reverse=True):
-                with _naming(change.path):
-                    self._apply(change)
-            tops = list(changes)
-        self._unstage()
-        flush(filter(os.path.isdir, {os.path.dirname(change.path) for change in tops}))
-        self._is_finished = True
-        return list(filter(os.path.lexists, map(self._beside, tops)))
+        """Put the staged files in place. Give the paths of those that have landed beside something of the user's.
+
+        A file that cannot land holds up no other. Its error is raised last, and another try takes up what is left.
+        """
+        if not self._is_finished:
+            if not self.is_resumed:
+                self._note(_STAGING).replace(self._note(_COMMITTED))
+                flush([self._notes])
+            self._read.clear()
+            top, root = self._changes.get(self._whole), self._whole
+            with self._writable():
+                if top and top.new and top.new.is_folder:
+                    with _naming(root):
+                        root = self._commit_folder(top)
+                else:
+                    self._apply_all(root)
+                self._unstage()
+            self._set_modes(root)
+            self._flush()
+            self._note(_COMMITTED).replace(self._note(_FINISHED))
+            self._is_finished = True
+        return self._besides.written() if self.is_resumed or self._besides.is_used else []
 
     def forget(self) -> None:
         """End it, once its sender will not ask again. Whatever is only staged is removed."""
         if not self._is_finished:
-            self._unstage()
-        for step in _STAGING, _COMMITTED:
+            with self._writable():
+                self._unstage()
+        for step in _STEPS:
             self._note(step).unlink(missing_ok=True)
 
-    # The rule.
+    # The rule. A change's `place` is its path, except while its checkpoint folder has another name.
 
-    def _judge(self, change: Change) -> Verdict:
+    def _judge(self, change: Change, place: str) -> Verdict:
+        new = change.new
         try:
-            found = os.lstat(change.path)
+            found = os.lstat(place)
         except (FileNotFoundError, NotADirectoryError):
-            return Verdict.MAKE if change.new else Verdict.NOTHING
-        ours = describe(change.path, found)
-        if any(version.size == ours.size and version.key for version in filter(None, (*change.bases, change.new))):
-            with contextlib.suppress(PermissionError):
-                ours = Scanner(self._index).entry(change.path, found)
-        if any(is_same_version(ours, base) for base in change.bases):
+            found = None
+        if (link := self._link_above(change, place)) and (self._whole or not new or new.is_folder):
+            return Verdict.MAKE if new and link.is_folder else Verdict.NOTHING
+        if found is None:
+            return Verdict.MAKE if new else Verdict.NOTHING
+        if stat.S_ISDIR(found.st_mode):
+            if new is None:
+                return Verdict.MAKE if any(base.is_folder for base in change.bases) else Verdict.NOTHING
+            if new.is_folder:
+                return Verdict.NOTHING
+            return Verdict.MAKE if self._is_cleared(change, place) else Verdict.CLASH
+        if new and new.is_folder and not self._whole and os.path.isdir(place):  # The task has written through a link.
+            return Verdict.NOTHING
+        ours = self._version(place, found, change)
+        if not ours.is_folder and any(is_same_version(ours, base) for base in change.bases):
             return Verdict.MAKE
-        if change.new is None or is_same_version(ours, change.new):
+        if new is None or (not ours.is_folder and is_same_version(ours, new)):
             return Verdict.NOTHING
         return Verdict.JOIN if ours.key and self._can_join(change) else Verdict.CLASH
 
+    def _version(self, place: str, found: os.stat_result, change: Change) -> File:
+        """Describe what is here. It is read only if it could be one of the change's versions."""
+        ours, key = describe(place, found), (found.st_ino, found.st_size, found.st_mtime_ns)
+        versions = filter(None, (*change.bases, change.new))
+        if key not in self._read and any(version.size == ours.size and version.key for version in versions):
+            with contextlib.suppress(PermissionError):
+                self._read[key] = Scanner().entry(place, found)
+        return self._read.get(key, ours)
+
+    def _link_above(self, change: Change, place: str) -> File | None:
+        """Give what the delivery makes of a link that is above a place, unless that is merely written through."""
+        for path, folder in zip(above(change.path), above(place), strict=False):
+            new = self._changes[path].new if path in self._changes else None
+            if new and (new.link or self._whole) and os.path.islink(folder):
+                return new
+        return None
+
+    def _is_cleared(self, change: Change, folder: str) -> bool:
+        """Say whether the delivery leaves nothing in a folder but empty ones."""
+        for place in itertools.islice(tree(folder), 1, None):
+            inner = self._changes.get(change.path + place[len(folder) :])
+            if inner and inner.new:
+                return False
+            if not is_folder(place) and not (inner and self._judge(inner, place) is Verdict.MAKE):
+                return False
+        return os.access(folder, os.R_OK)
+
     def _can_join(self, change: Change) -> bool:
-        new, origin = self._hidden(change.path), change.origin
-        if origin is None or change.path != (self._delivery.whole or change.path):
+        if change.origin is None or change.is_rewritten or change.path != (self._whole or change.path):
             return False
-        return all(_begins_with(*pair) for pair in ((change.path, origin), (new, origin), (new, change.bases[-1])))
+        new, origin = self._hidden(change.path), change.origin
+        return all(begins_with(*pair) for pair in ((change.path, origin), (new, origin), (new, change.bases[-1])))
 
     def _clashes(self) -> bool:
-        return any(self._judge(change) is Verdict.CLASH for change in self._delivery.changes if change.is_real)
+        return Verdict.CLASH in self._verdicts()
+
+    def _verdicts(self) -> list[Verdict]:
+        return [self._judge(change, path) for path, change in self._changes.items() if change.is_real]
+
+    def _blocker(self, path: str) -> str:
+        """Give the file that is here where the delivery has a folder above that path, if there is one."""
+        listed = (each for each in above(path) if each in self._changes)
+        return next((each for each in listed if not os.path.isdir(each) and os.path.lexists(each)), "")
 
     # A file at a time.
 
-    def _apply(self, change: Change) -> None:
-        hidden = self._hidden(change.path)
-        if change.new is None:
-            if self._judge(change) is Verdict.MAKE:
-                self._delete(change, change.path)
-        elif not change.new.is_folder and os.path.lexists(hidden):
-            verdict = self._judge(change)
-            if verdict is Verdict.MAKE and not is_folder(change.path):
-                os.replace(hidden, change.path)
-            elif verdict is Verdict.JOIN:
-                self._join(hidden, change.path, change.bases[-1].size)
-            elif verdict is not Verdict.NOTHING:
-                os.replace(hidden, self._beside(change))
+    def _stage(self, file: File, content: Iterator[bytes]) -> None:
+        blocker = "" if self._whole else self._blocker(file.path)
+        if not file.is_folder:
+            folder = self._staging_folder() if self._whole else os.path.dirname(blocker or file.path)
+            self._make_folder(folder)
+            remove(hidden := os.path.join(folder, self._hidden_name(file.path)))
+            write_file(hidden, file, content)
+            self._unflushed.add(hidden)
+        elif not self._whole and not blocker and not os.path.lexists(file.path):
+            self._make_folder(file.path, file)
 
-    def _join(self, hidden: str, path: str, start: int) -> None:
-        """Append in place, since another program may be appending too."""
-        with open(hidden, "rb") as new, open(path, "a+b") as ours:
-            new.seek(start)
-            if not (self.is_resumed and _ends_with(ours, new)):
-                shutil.copyfileobj(new, ours)
-        flush([path])
-        os.unlink(hidden)
+    def _apply_all(self, root: str) -> None:
+        """Deletions clear the way. Links come last, so that nothing is written through one that nobody has checked."""
+        changes, errors = list(self._changes.values()), []
+        deletions = [change for change in reversed(changes) if change.new is None]
+        links = [change for change in reversed(changes) if change.new and change.new.link]
+        for change in (*deletions, *(change for change in changes if change.new and not change.new.link), *links):
+            try:
+                with _naming(change.path):
+                    self._apply(change, root + change.path[len(self._whole) :])
+            except OSError as error:
+                errors.append(error)
+        self._flush()
+        if errors:
+            raise errors[0]
 
-    def _delete(self, change: Change, path: str) -> None:
-        if is_folder(path):
-            with contextlib.suppress(OSError):  # It stays while it holds anything.
-                os.rmdir(path)
+    def _apply(self, change: Change, place: str) -> None:
+        new, hidden = change.new, self._hidden(change.path)
+        if new and not new.is_folder and not os.path.lexists(hidden):
+            self._unflushed.update([os.path.dirname(place)] if self.is_resumed else [])
+            return
+        verdict = self._judge(change, place)
+        if new and not self._whole and (blocker := self._blocker(place)):
+            self._put(change, self._besides.name(blocker, change.node) + place[len(blocker) :])
+        elif self._extends(change, hidden, verdict):
+            os.unlink(hidden)
+        elif verdict is Verdict.MAKE:
+            if os.path.lexists(place) and (new is None or new.is_folder or is_folder(place)):
+                self._delete(change, place)
+            self._put(change, place)
+        elif verdict is Verdict.JOIN:
+            join(hidden, place, change.bases[-1].size, self.is_resumed)
+            os.unlink(hidden)
+        elif verdict is Verdict.CLASH and change.is_real:
+            beside = self._besides.name(change.path, change.node)
+            if new and os.path.lexists(beside) and new.is_folder != is_folder(beside):
+                remove(beside)
+            self._put(change, beside)
+        self._unflushed.add(os.path.dirname(place))
+
+    def _extends(self, change: Change, hidden: str, verdict: Verdict) -> bool:
+        """Append a sweep's addition in place, for those who follow the file. An earlier try may have added a part."""
+        if not self.delivery.is_sweep or self._whole or change.is_rewritten or not change.bases:
+            return False
+        if verdict is not Verdict.MAKE and not self.is_resumed:
+            return False
+        return extend(hidden, change.path, min(base.size for base in change.bases), self.is_resumed)
+
+    def _put(self, change: Change, place: str) -> None:
+        if change.new and change.new.is_folder:
+            self._make_folder(place, change.new._replace(path=change.path))
+        elif change.new:
+            self._make_folder(os.path.dirname(place))
+            put(self._hidden(change.path), place)
+
+    def _delete(self, change: Change, place: str) -> None:
+        if is_folder(place):
+            for folder in reversed(list(tree(place))) if change.new else [place]:
+                with contextlib.suppress(OSError):  # It stays while it holds anything.
+                    os.rmdir(folder)
             return
         if change.origin and change.bases[-1] == change.origin:
-            kept = f"{kept_folder(self._notes, self._delivery.job)}{change.path}"
-            os.makedirs(os.path.dirname(kept), exist_ok=True)
-            remove(kept)
-            link_or_copy(path, kept)
-        os.unlink(path)
+            kept = f"{kept_folder(self._notes, self.delivery.job)}{change.path}"
+            # If the other kind has been kept at this path, that was the user's, and this is the job's own.
+            is_own = is_folder(kept) or any(map(os.path.isfile, above(kept)))
+            if not is_own and (not os.path.lexists(kept) or size_of(Path(kept)) != size_of(Path(place))):
+                os.makedirs(os.path.dirname(kept), exist_ok=True)
+                remove(kept)
+                link_or_copy(place, kept)
+        os.unlink(place)
+
+    def _make_folder(self, place: str, like: File | None = None) -> None:
+        grown = make_folder(place, like)
+        self._unflushed.update(grown, [place])
+        if grown and like:
+            self._made.add(like.path)
+
+    def _set_modes(self, root: str) -> None:
+        """Give folders their modes, now that they are full. One whose mode has changed here keeps that."""
+        for path, change in reversed(self._changes.items()):
+            new, place = change.new, root + path[len(self._whole) :]
+            if not new or not new.is_folder or new.mode is None or self._link_above(change, place):
+                continue
+            modes = [base.mode for base in change.bases if base.is_folder]
+            if path in self._made or not modes:
+                modes = [new.mode | 0o700]
+            with contextlib.suppress(OSError):  # It may be another user's.
+                mode = stat.S_IMODE(os.stat(place).st_mode)
+                if os.path.isdir(place) and mode != new.mode and mode in modes and new.mode != modes[-1]:
+                    os.chmod(place, new.mode)
+                    self._unflushed.add(place)
+
+    def _writable(self) -> contextlib.AbstractContextManager[None]:
+        return writable(map(os.path.dirname, self._changes))
+
+    def _flush(self) -> None:
+        flush(each for each in self._unflushed if os.path.lexists(each) and os.path.isdir(os.path.dirname(each)))
+        self._unflushed.clear()
 
     # A checkpoint folder.
 
-    def _swap_in(self, whole: str, beside: str) -> None:
-        """Build the folder anew from hard links, and exchange it with the one that is there."""
-        if not os.path.isdir(self._staging_folder()):
-            return
-        new, changes = os.path.join(self._staging_folder(), "new"), self._delivery.changes
-        old = {whole: f"{new}-was-whole", beside: f"{new}-was-beside"}
-        for target, path in old.items():
-            if os.path.lexists(path) and not os.path.lexists(target):  # It was killed between the two renames below.
-                os.rename(path, target)
-            remove(path)
-        clashes = self._clashes()
-        target = beside if clashes else whole
+    def _commit_folder(self, top: Change) -> str:
+        """Give the path at which it has landed."""
+        whole, staging = self._whole, self._staging_folder()
+        if not os.path.isdir(staging):
+            return whole
+        self._carry_over(top)
+        verdicts = self._verdicts()
+        if Verdict.CLASH in verdicts:
+            return self._build(top, self._besides.name(whole, top.node))
+        if not is_folder(whole):
+            return self._build(top, whole)
+        if verdicts.count(Verdict.MAKE) < 2 or not all(
+            path in self._changes or is_folder(path) for path in tree(whole)
+        ):
+            self._apply_all(whole)
+            return whole
+        copy, aside = os.path.join(staging, "copy"), os.path.join(staging, "aside")
+        try:
+            with contextlib.suppress(OSError):  # The disk has no hard links, or the folder is a mount point.
+                shutil.copytree(whole, copy, symlinks=True, copy_function=os.link)
+                self._unflushed.update(filter(is_folder, (staging, *tree(copy))))
+                self._apply_all(copy)
+                exchange(copy, whole, aside)
+                self._apply_all(copy)
+                exchange(copy, whole, aside)
+                return whole
+        finally:
+            self._carry_over(top)
+        self._apply_all(whole)
+        return whole
+
+    def _build(self, top: Change, target: str) -> str:
+        """Make all of the checkpoint under a hidden name, and rename it."""
+        new, old = (os.path.join(self._staging_folder(), name) for name in ("new", "old"))
         remove(new)
-        if is_folder(whole) and not clashes:
-            shutil.copytree(whole, new, symlinks=True, copy_function=link_or_copy)
-        for change in sorted(changes, key=lambda change: change.path):
-            place, hidden = new + change.path[len(whole) :], self._hidden(change.path)
+        remove(old)
+        for path, change in sorted(self._changes.items(), key=lambda each: bool(each[1].new and each[1].new.link)):
+            place, hidden = new + path[len(self._whole) :], self._hidden(path)
             if change.new and change.new.is_folder:
-                _make_folder(change.new._replace(path=place), set())
-            elif change.new and (clashes or (os.path.lexists(hidden) and self._judge(change) is Verdict.MAKE)):
-                remove(place)
-                link_or_copy(hidden if os.path.lexists(hidden) else change.path, place)
-        for change in sorted(changes, key=lambda change: change.path, reverse=True):
-            if change.new is None and not clashes and self._judge(change) is Verdict.MAKE:
-                self._delete(change, new + change.path[len(whole) :])
-        flush(tree(new))
-        if not os.path.lexists(target):
-            os.rename(new, target)
-        elif not system.swap(new, target):
-            os.rename(target, old[target])
-            os.rename(new, target)
+                self._put(change, place)
+            elif change.new and not self._link_above(change, place):
+                self._make_folder(os.path.dirname(place))
+                link_or_copy(hidden if os.path.lexists(hidden) else path, place)
+                self._unflushed.add(place)
+        self._flush()
+        if target == self._whole and os.path.lexists(target):
+            self._delete(top, target)
+        elif os.path.lexists(target):
+            shutil.move(target, old)
+        shutil.move(new, target)
         flush([os.path.dirname(target)])
+        return target
+
+    def _carry_over(self, top: Change) -> None:
+        """Remove the folder that is not in the checkpoint's place, but first take from it what others have written."""
+        copy, aside = (os.path.join(self._staging_folder(), name) for name in ("copy", "aside"))
+        if is_folder(aside) and not os.path.lexists(self._whole):
+            os.rename(aside, self._whole)
+        for folder in filter(is_folder, (aside, copy)):
+            unplaced = set(map(self._hidden_name, self._changes))
+            for place in list(tree(folder)):
+                path, found = self._whole + place[len(folder) :], os.lstat(place)
+                if os.path.basename(place) in unplaced:
+                    continue
+                if not stat.S_ISDIR(found.st_mode) and not self._is_known(path, place, found):
+                    self._make_folder(os.path.dirname(path))
+                    os.rename(place, self._besides.name(path, top.node) if os.path.lexists(path) else path)
+                elif stat.S_ISDIR(found.st_mode) and path not in self._changes:
+                    self._make_folder(path)
+            self._flush()
+            remove(folder)
+
+    def _is_known(self, path: str, place: str, found: os.stat_result) -> bool:
+        """Say whether the file at a place is the one at that path, or a version that the delivery has for it."""
+        if os.path.lexists(path) and os.path.samestat(found, os.lstat(path)):
+            return True
+        change = self._changes.get(path, Change(path, None))
+        ours = self._version(place, found, change)
+        if any(is_same_version(ours, each) for each in filter(None, (*change.bases, change.new))):
+            return True
+        return any(is_same_version(Scanner().entry(place, found), each) for each in Scanner().scan([path]))
 
     # Names.
 
@@ -231,62 +404,80 @@ class Landing:
         return self._notes / f"{self.id}{step}"
 
     def _staging_folder(self) -> str:
-        whole = self._delivery.whole
-        return os.path.join(os.path.dirname(whole), self._hidden_name(whole))
+        folder = self._whole if os.path.ismount(self._whole) else os.path.dirname(self._whole)
+        return os.path.join(folder, self._hidden_name("staging"))
 
     def _hidden(self, path: str) -> str:
-        """Give the name under which a file is staged: beside it, or with the rest of its checkpoint."""
-        folder = self._staging_folder() if self._delivery.whole else os.path.dirname(path)
-        return os.path.join(folder, self._hidden_name(path))
+        """Give the name under which a file is staged: with its checkpoint, or beside it or what was in its way."""
+        name = self._hidden_name(path)
+        if self._whole:
+            return os.path.join(self._staging_folder(), name)
+        listed = (each for each in above(path) if each in self._changes)
+        places = [f"{each.rpartition('/')[0]}/{name}" for each in (path, *listed)]
+        return next(filter(os.path.lexists, places), places[0])
 
     def _hidden_name(self, path: str) -> str:
         return f".clusterctl-{key_of(os.fsencode(self.id + path))[2:18]}"
 
-    def _beside(self, change: Change) -> str:
-        folder, name = os.path.split(change.path)
-        suffix = f".job{self._delivery.job}.{change.node}".replace("/", "_").rstrip(".")
-        return os.path.join(folder, os.fsdecode(os.fsencode(name)[: NAME_MAX_BYTES - len(suffix.encode())]) + suffix)
-
     def _unstage(self) -> None:
-        if self._delivery.whole:
-            remove(self._spent_folder())
-            with contextlib.suppress(FileNotFoundError):  # In one step, since a part would pass for all of it.
-                os.rename(self._staging_folder(), self._spent_folder())
-            remove(self._spent_folder())
+        if self._whole:
+            staging = self._staging_folder()
+            remove(spent := os.path.join(os.path.dirname(staging), self._hidden_name("spent")))
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.rename(staging, spent)  # In one step, since a part would pass for all of it.
+            remove(spent)
+            self._unflushed.add(os.path.dirname(staging))
         else:
-            for change in self._delivery.changes:
-                remove(self._hidden(change.path))
+            for path in self._changes:
+                if os.path.lexists(hidden := self._hidden(path)):
+                    remove(hidden)
+                    self._unflushed.add(os.path.dirname(hidden))
 
-    def _spent_folder(self) -> str:
-        return os.path.join(os.path.dirname(self._delivery.whole), self._hidden_name("spent"))
+
+class _Besides:
+    """Names what a job lands beside the user's files. A log says which of its landings has written which name."""
+
+    def __init__(self, log: Path, landing: str, job: int) -> None:
+        self._log = log
+        self._landing = landing
+        self._job = job
+        self._names: dict[str, str] = {}
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._names)
+
+    def name(self, path: str, node: str) -> str:
+        """Claim the first name beside a path that is free, or that this job has written before."""
+        if path not in self._names:
+            folder, stem = os.path.split(path)
+            suffix = f".job{self._job}.{node}".replace("/", "_").rstrip(".")
+            for end in itertools.chain([suffix], (f"{suffix}.{number}" for number in itertools.count(2))):
+                name = os.path.join(folder, os.fsdecode(os.fsencode(stem)[: NAME_MAX_BYTES - len(end.encode())]) + end)
+                if not os.path.lexists(name) or any(name == each for _, each in self._entries()):
+                    break
+            lasting_folder(self._log.parent)
+            with self._log.open("ab") as log:
+                log.write(os.fsencode(f"\0{self._landing} {name}\0"))
+            flush([self._log, self._log.parent])
+            self._names[path] = name
+        return self._names[path]
+
+    def written(self) -> list[str]:
+        names = dict.fromkeys(name for landing, name in self._entries() if landing == self._landing)
+        return list(filter(os.path.lexists, names))
+
+    def _entries(self) -> Iterator[tuple[str, str]]:
+        text = os.fsdecode(self._log.read_bytes()) if self._log.exists() else ""
+        return (entry.partition(" ")[::2] for entry in text.split("\0"))
 
 
 def kept_folder(notes: Path, job: int) -> Path:
-    """Give the folder that has the user's files which a job has deleted, under their whole paths."""
+    """Give the folder that has the user's files which a job has deleted, under their whole paths.
+
+    It is removed with its job, so what else has to be remembered of that job's landings is there too, in hidden files.
+    """
     return notes / "deleted" / str(job)
-
-
-def _make_folder(folder: File, made: set[str]) -> None:
-    if folder.path not in made and not os.path.isdir(folder.path):
-        made.update(folders_to_gain(folder.path))
-        os.makedirs(folder.path)
-        if folder.mode is not None:
-            apply_metadata(folder.path, folder._replace(mode=folder.mode | 0o700))
-    made.add(folder.path)
-
-
-def _begins_with(path: str, version: File) -> bool:
-    if version.key in ("", UNREAD) or os.path.islink(path) or not os.path.isfile(path):
-        return False
-    return os.path.getsize(path) >= version.size and with_content(version, read_blocks(path, version.size)) == version
-
-
-def _ends_with(file: BinaryIO, rest: BinaryIO) -> bool:
-    """Say whether a file ends with what is left to read of another, which stays where it is."""
-    start, tail = rest.tell(), rest.read()
-    rest.seek(start)
-    file.seek(max(0, file.seek(0, os.SEEK_END) - len(tail)))
-    return file.read() == tail
 
 
 @contextlib.contextmanager

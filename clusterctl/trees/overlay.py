@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.stored import Change, Delivery, File
 from clusterctl.trees.entries import Block, blocks_in, is_same_version
+from clusterctl.trees.placing import above
 
 # A checkpoint remembers this many of its versions, since the submitter may have been landing one when it was replaced.
 _VERSIONS_KEPT = 8
@@ -29,12 +30,17 @@ def overlay(files: dict[str, File], delivery: Delivery, is_wanted: Callable[[str
     if delivery.whole and not all(is_clear(change) for change in changes if change.is_real and change.new):
         return False
     made = [change for change in changes if is_clear(change) and files.get(change.path) != change.new]
-    for change in made:
+    for change in sorted(made, key=lambda change: change.path):
         if change.new is None:
             del files[change.path]
-        else:
+        elif not any(each in files and files[each].key for each in above(change.path)):
             files[change.path] = change.new._replace(path=change.path)
     return any(not (change.new and change.new.is_folder) for change in made)
+
+
+def with_bases(change: Change, versions: Iterable[File]) -> Change:
+    """Let a change replace those versions too. Its last base stays the last, since additions are counted from that."""
+    return change._replace(earlier=(*versions, *(change.earlier or change.bases)))
 
 
 def superseding(older: Delivery, newer: Delivery) -> Delivery:
@@ -47,5 +53,6 @@ def superseding(older: Delivery, newer: Delivery) -> Delivery:
         elif change.is_real:
             # What is at home goes last, since additions are counted from that.
             between = [*filter(None, [before.new]), *before.earlier[:-1]][:_VERSIONS_KEPT]
-            changes[change.path] = before._replace(new=change.new, earlier=(*between, *before.bases[-1:]))
+            earlier, is_rewritten = (*between, *before.bases[-1:]), before.is_rewritten or change.is_rewritten
+            changes[change.path] = before._replace(new=change.new, earlier=earlier, is_rewritten=is_rewritten)
     return newer._replace(changes=list(changes.values()))

@@ -45,6 +45,14 @@ class Work:
         self.delivery = Delivery(changes, str(home), (), 7, str(home / whole) if whole else "")
         self.notes = home.with_name("notes")
 
+    def with_folder(self, path, mode=0o755, was=None):
+        """List a folder, which the job took with the mode `was`, or in place of what the delivery deletes there."""
+        changes = {change.path: change for change in self.delivery.changes}
+        folder = File(str(path), "", 0, True, mode)
+        before = changes.get(str(path), Change(str(path), None, was and folder._replace(mode=was), node="n1"))
+        self.delivery = self.delivery._replace(changes=[*(changes | {str(path): before._replace(new=folder)}).values()])
+        return self
+
     def landing(self):
         return Landing(self.notes, "1", self.delivery)
 

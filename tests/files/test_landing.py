@@ -1,16 +1,20 @@
 """One rule decides what lands, from what the job began with, what it has made, and what is at home."""
 
+import contextlib
 import errno
 import os
 
 import pytest
 
 from clusterctl.base import system
-from clusterctl.protocol.stored import Change
+from clusterctl.base.limits import BLOCK_BYTES
+from clusterctl.head.succession import Succession
+from clusterctl.protocol.stored import Change, File, Output
 from clusterctl.trees.landing import kept_folder
+from clusterctl.trees.lent import Lent
 from clusterctl.trees.overlay import overlay, superseding
 from clusterctl.trees.scan import Scanner
-from tests.files.deliveries import Work, texts, write
+from tests.files.deliveries import Work, fetch_from, texts, write
 
 # Each has what the job began with, what it has made and what is at home, and then what is there and what is beside it.
 RULE = {
@@ -69,7 +73,10 @@ def test_a_checkpoint_lands_as_one_or_wholly_beside(home, monkeypatch, disk):
     if disk == "no hard links":
         monkeypatch.setattr(os, "link", refuse)
     first, second = {"ck/a": "1", "ck/b": "1", "ck/same": "0"}, {"ck/a": "2", "ck/c": "2", "ck/same": "0"}
-    write(home, first | {"ck/notes": "own"})
+    write(home, first)
+    assert (Work(home, first, second, "ck").land(), Work(home, second, first, "ck").land()) == ([], [])
+    assert texts(home) == first
+    write(home, {"ck/notes": "own"})
     assert Work(home, first, second, "ck").land() == []
     assert texts(home) == second | {"ck/notes": "own"}
     write(home, {"ck/a": "own"})
@@ -116,3 +123,125 @@ def test_a_version_that_the_copy_has_sent_home_before_is_replaced_too(home):
     [change] = work.delivery.changes
     work.delivery = work.delivery._replace(changes=[Change(*change[:3], [first.delivery.changes[0].new])])
     assert (work.land(), texts(home)) == ([], {"f": "second"})
+
+
+STEPS = {"ck/a": "1", "ck/b": "1"}, {"ck/a": "2", "ck/b": "2"}
+
+
+def test_a_checkpoint_folder_stays_the_same_folder_and_keeps_what_others_write_meanwhile(home, monkeypatch):
+    swap, written = system.swap, {}
+
+    def swap_among_writers(*paths):
+        written[f"ck/new/{len(written)}"] = "own"
+        write(home, dict([max(written.items())]))
+        return swap(*paths)
+
+    write(home, STEPS[0])
+    inode = (home / "ck").stat().st_ino
+    monkeypatch.setattr(system, "swap", swap_among_writers)
+    assert Work(home, *STEPS, "ck").land() == []
+    assert (len(written), texts(home), (home / "ck").stat().st_ino) == (2, STEPS[1] | written, inode)
+
+
+def test_a_checkpoint_folder_that_cannot_move_is_changed_in_place(home, monkeypatch):
+    def rename(source, target, rename=os.rename):
+        if source == str(home / "ck"):
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        rename(source, target)
+
+    write(home, STEPS[0])
+    monkeypatch.setattr(system, "swap", lambda *_: False)
+    monkeypatch.setattr(os, "rename", rename)
+    assert (Work(home, *STEPS, "ck").land(), texts(home)) == ([], STEPS[1])
+
+
+@pytest.mark.parametrize(("started", "beside"), [(1, ["f.job7.n1"]), (3, [])])
+def test_a_staged_output_is_never_joined_and_replaces_what_landed_before_its_task_started(home, started, beside):
+    write(home, {"f": "id,"})
+    first, second, succession = (
+        Work(home, {"f": "id,"}, {"f": "id,A"}),
+        Work(home, {"f": "id,"}, {"f": "id,B"}),
+        Succession(),
+    )
+    first.land()
+    succession.note("", first.delivery.changes, at=2)
+    assert succession.following("", second.delivery, started) == second.delivery  # That may be an addition.
+    staged = second.delivery._replace(outputs=[Output(str(home / "f"), staged=True)])
+    second.delivery = succession.following("", staged, started)
+    assert (second.land(), texts(home)["f"]) == (beside, "id,A" if beside else "id,B")
+
+
+@pytest.mark.parametrize(("whole", "name"), [("", "o"), ("ck", "ck/o"), ("ck", "ck")])
+def test_a_folder_replaces_a_file_and_a_file_a_folder(home, whole, name):
+    file, folder = {name: "old"}, {f"{name}/d/x": "new"}
+    write(home, file)
+    work = Work(home, file, folder, whole).with_folder(home / name)
+    assert (work.land(), texts(home)) == ([], folder)
+    assert (Work(home, folder, file, whole).land(), texts(home)) == ([], file)
+
+
+def test_an_edit_stays_where_the_task_has_put_the_other_kind(home):
+    write(home, own := {"file": "own", "folder/x": "own"})
+    work = Work(home, {"file": "old", "folder/x": "old"}, {"file/x": "new", "folder": "new"}).with_folder(home / "file")
+    assert work.land() == ["file.job7.n1", "folder.job7.n1"]
+    assert texts(home) == own | {"file.job7.n1/x": "new", "folder.job7.n1": "new"}
+
+
+def test_a_job_replaces_only_its_own_file_beside_ours(home):
+    write(home, {"f.job7.n1": "another cluster's"})
+    assert Work(home, {}, {"f": "1"}).land() == []
+    for text in "23":
+        assert Work(home, {}, {"f": text}).land() == ["f.job7.n1.2"]
+    assert texts(home) == {"f": "1", "f.job7.n1": "another cluster's", "f.job7.n1.2": "3"}
+
+
+def test_folders_get_their_modes_unless_we_have_changed_them(home):
+    for name, mode in ("taken", 0o755), ("changed", 0o750), ("closed", 0o555):
+        (home / name).mkdir()
+        (home / name).chmod(mode)
+    work = Work(home, {}, made := {"new/f": "1", "closed/f": "1"}).with_folder(home / "new", 0o555)
+    work.with_folder(home / "taken", 0o700, was=0o755).with_folder(home / "changed", 0o700, was=0o755).land()
+    modes = {path.name: path.stat().st_mode & 0o777 for path in home.iterdir()}
+    assert (modes, texts(home)) == ({"new": 0o555, "taken": 0o700, "changed": 0o750, "closed": 0o555}, made)
+
+
+@pytest.mark.parametrize("whole", ["", "o"])
+def test_nothing_is_written_through_a_link_of_the_same_delivery(home, whole):
+    (outside := home.with_name("outside")).mkdir()
+    write(home, {"o": "old"})
+    work = Work(home, {"o": "old"}, {"o/link/x": "new"}, whole).with_folder(home / "o")
+    link = Change(str(home / "o/link"), File("", "", 0, link=str(outside)))
+    work.delivery = work.delivery._replace(changes=[*work.delivery.changes, link])
+    with contextlib.suppress(FileExistsError):
+        work.land()
+    assert texts(outside) == {}
+
+
+def test_a_sweep_appends_in_place_and_fetches_only_the_tail(home):
+    def scanned(folder, tail):
+        write(folder, {"log": "x" * BLOCK_BYTES + tail})
+        os.utime(folder / "log", ns=(0, 10**18 + len(tail)))
+        return Scanner().scan([str(folder / "log")])[0]
+
+    work, origin, new = Work(home, {}, {}), scanned(home, "1"), scanned(home.with_name("node"), "12")
+    work.delivery = work.delivery._replace(changes=[Change(origin.path, new, origin)], is_sweep=True)
+    with open(home / "log") as follower:
+        follower.read()
+        (landing := work.landing()).stage(fetch_from(Lent([b"12"])))
+        assert (landing.commit(), follower.read()) == ([], "2")
+    assert (home / "log").stat().st_mtime_ns == new.modified_ns
+
+
+@pytest.mark.parametrize("left", ["1", "12", "12\0\0", "1234"])
+def test_an_append_that_was_cut_short_is_finished(home, monkeypatch, left):
+    def cut_short(*_):
+        write(home, {"log": left})
+        raise KeyboardInterrupt
+
+    write(home, {"log": "1"})
+    work = Work(home, {"log": "1"}, {"log": "1234"})
+    work.delivery = work.delivery._replace(is_sweep=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("clusterctl.trees.landing.extend", cut_short)
+        work.land()
+    assert (work.land(), texts(home)) == ([], {"log": "1234"})

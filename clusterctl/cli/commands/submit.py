@@ -96,7 +96,8 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
         print_tasks(plan, submission.tasks(), mode.json)
         return Conclusion()
     if mode.retried and client.address.is_remote:  # Its successes count only if their outputs are here.
-        client.collect(mode.retried)
+        with contextlib.suppress(ClusterUnavailable) if mode.fresh else contextlib.nullcontext():  # None will count.
+            client.collect(mode.retried)
     reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried or plan.request.cache else None
     writer = submission.send(on_end=_on_end(submission.request, plan.variables, mode.detach))
     if reusable and mode.retried and not mode.fresh and not plan.request.gang:
