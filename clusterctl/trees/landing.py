@@ -21,6 +21,7 @@ the copy meanwhile is carried over. A folder that others evidently write in, or 
 
 import contextlib
 import enum
+import functools
 import itertools
 import os
 import shutil
@@ -63,6 +64,7 @@ class Landing:
         self._besides = _Besides(kept_folder(notes, delivery.job) / ".beside", id, delivery.job)
         self._read: dict[tuple[int, int, int], File] = {}  # By inode, size and time.
         self._made: set[str] = set()  # These folders were not here.
+        self._listed: dict[str, list[str]] = {}  # By folder, the changes' paths at or above it.
         self._unflushed: set[str] = set()
 
     @classmethod
@@ -92,7 +94,7 @@ class Landing:
         with self._writable():
             if self._whole:
                 with _naming(self._whole):
-                    self._make_folder(self._staging_folder())
+                    self._make_folder(self._staging_folder)
             for file in files:
                 with _naming(file.path):
                     # A host's clock may be ahead, and `make` would trust such a file for too long.
@@ -170,8 +172,8 @@ class Landing:
 
     def _link_above(self, change: Change, place: str) -> File | None:
         """Give what the delivery makes of a link that is above a place, unless that is merely written through."""
-        for path, folder in zip(above(change.path), above(place), strict=False):
-            new = self._changes[path].new if path in self._changes else None
+        for path in self._listed_above(change.path):
+            new, folder = self._changes[path].new, place[: len(path) - len(change.path)]
             if new and (new.link or self._whole) and os.path.islink(folder):
                 return new
         return None
@@ -200,15 +202,21 @@ class Landing:
 
     def _blocker(self, path: str) -> str:
         """Give the file that is here where the delivery has a folder above that path, if there is one."""
-        listed = (each for each in above(path) if each in self._changes)
-        return next((each for each in listed if not os.path.isdir(each) and os.path.lexists(each)), "")
+        return next(
+            (each for each in self._listed_above(path) if not os.path.isdir(each) and os.path.lexists(each)), ""
+        )
+
+    def _listed_above(self, path: str) -> list[str]:
+        if (folder := path.rpartition("/")[0]) not in self._listed:
+            self._listed[folder] = [each for each in above(path) if each in self._changes]
+        return self._listed[folder]
 
     # A file at a time.
 
     def _stage(self, file: File, content: Iterator[bytes]) -> None:
         blocker = "" if self._whole else self._blocker(file.path)
         if not file.is_folder:
-            folder = self._staging_folder() if self._whole else os.path.dirname(blocker or file.path)
+            folder = self._staging_folder if self._whole else os.path.dirname(blocker or file.path)
             self._make_folder(folder)
             remove(hidden := os.path.join(folder, self._hidden_name(file.path)))
             write_file(hidden, file, content)
@@ -311,14 +319,14 @@ class Landing:
         return writable(map(os.path.dirname, self._changes))
 
     def _flush(self) -> None:
-        flush(each for each in self._unflushed if os.path.lexists(each) and os.path.isdir(os.path.dirname(each)))
+        flush(filter(os.path.lexists, self._unflushed))
         self._unflushed.clear()
 
     # A checkpoint folder.
 
     def _commit_folder(self, top: Change) -> str:
         """Give the path at which it has landed."""
-        whole, staging = self._whole, self._staging_folder()
+        whole, staging = self._whole, self._staging_folder
         if not os.path.isdir(staging):
             return whole
         self._carry_over(top)
@@ -349,7 +357,7 @@ class Landing:
 
     def _build(self, top: Change, target: str) -> str:
         """Make all of the checkpoint under a hidden name, and rename it."""
-        new, old = (os.path.join(self._staging_folder(), name) for name in ("new", "old"))
+        new, old = (os.path.join(self._staging_folder, name) for name in ("new", "old"))
         remove(new)
         remove(old)
         for path, change in sorted(self._changes.items(), key=lambda each: bool(each[1].new and each[1].new.link)):
@@ -371,7 +379,7 @@ class Landing:
 
     def _carry_over(self, top: Change) -> None:
         """Remove the folder that is not in the checkpoint's place, but first take from it what others have written."""
-        copy, aside = (os.path.join(self._staging_folder(), name) for name in ("copy", "aside"))
+        copy, aside = (os.path.join(self._staging_folder, name) for name in ("copy", "aside"))
         if is_folder(aside) and not os.path.lexists(self._whole):
             os.rename(aside, self._whole)
         for folder in filter(is_folder, (aside, copy)):
@@ -403,6 +411,7 @@ class Landing:
     def _note(self, step: str) -> Path:
         return self._notes / f"{self.id}{step}"
 
+    @functools.cached_property
     def _staging_folder(self) -> str:
         folder = self._whole if os.path.ismount(self._whole) else os.path.dirname(self._whole)
         return os.path.join(folder, self._hidden_name("staging"))
@@ -411,9 +420,8 @@ class Landing:
         """Give the name under which a file is staged: with its checkpoint, or beside it or what was in its way."""
         name = self._hidden_name(path)
         if self._whole:
-            return os.path.join(self._staging_folder(), name)
-        listed = (each for each in above(path) if each in self._changes)
-        places = [f"{each.rpartition('/')[0]}/{name}" for each in (path, *listed)]
+            return os.path.join(self._staging_folder, name)
+        places = [f"{each.rpartition('/')[0]}/{name}" for each in (path, *self._listed_above(path))]
         return next(filter(os.path.lexists, places), places[0])
 
     def _hidden_name(self, path: str) -> str:
@@ -421,7 +429,7 @@ class Landing:
 
     def _unstage(self) -> None:
         if self._whole:
-            staging = self._staging_folder()
+            staging = self._staging_folder
             remove(spent := os.path.join(os.path.dirname(staging), self._hidden_name("spent")))
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 os.rename(staging, spent)  # In one step, since a part would pass for all of it.
