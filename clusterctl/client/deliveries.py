@@ -27,6 +27,7 @@ from clusterctl.protocol.trees import DeliveryPage, ListDeliveries, MarkLanded
 from clusterctl.trees.entries import Block
 from clusterctl.trees.fetch import Abandoned, Unavailable
 from clusterctl.trees.overlay import delivery_in, overlay
+from clusterctl.trees.placing import above
 
 # A running task's checkpoint may be replaced while it is being fetched, so a job's outputs are asked for this often.
 _ATTEMPTS = 3
@@ -57,9 +58,15 @@ class Deliveries:
                 self.builds_on.add(delivery.job)
         return list(by_path.values())
 
-    def in_project(self, files: Iterable[File], folder: str) -> list[File]:
-        """Overlay a project's files. One that is here but has been left out of the project stays out."""
-        return self.overlay(files, lambda path: is_within(path, folder) and not os.path.lexists(path))
+    def in_project(self, files: Sequence[File], folder: str) -> list[File]:
+        """Overlay a project's files. What is here but has been left out stays out, with all that is new in it."""
+        folders = {folder, *(file.path for file in files if file.is_folder)}
+
+        def is_new(path: str) -> bool:
+            nearest = next(filter(os.path.lexists, (path, *above(path))), "")
+            return is_within(path, folder) and nearest != path and nearest in folders
+
+        return self.overlay(files, is_new)
 
     def landed(self, job: int) -> Landed:
         return Landed(job, self._connection.ask(ListDeliveries(self.submitter, job, _END), DeliveryPage).landed)

@@ -237,6 +237,13 @@ def test_retry_goes_on_from_the_checkpoint_of_a_failed_attempt(site):
     assert site("retry", "last", "--on", "host2").stdout == "from 3\n"
 
 
+def test_an_absolute_link_in_a_checkpoint_leads_home_and_its_files_are_no_inputs(site):
+    site.write("ck/step", "0")
+    done = site("submit", "--checkpoint", "ck", "--shell", "cat ck/step; echo 1 > ck/step; ln -s $PWD/ck/step ck/last")
+    assert os.readlink(site.folder / "ck/last") == str(site.folder / "ck/step")
+    assert "changed while" not in done.stderr
+
+
 def test_a_checkpoint_that_is_being_written_never_comes_home(site):
     script = f"""
         if [ $CLUSTERCTL_ATTEMPT = 2 ]; then exec cat ckpt; fi

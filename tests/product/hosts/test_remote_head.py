@@ -108,6 +108,9 @@ SCENARIOS = {
         later parts 'mkdir parts; echo new > parts/1'; after 'cat parts/*'
     """,
     "an output that has yet to land": "echo 0 > log; later log 'echo 1 >> log'; job log 'echo 2 >> log'; cat log",
+    "new files that have yet to land": """
+        mkdir d; echo 0 > d/old; later d 'mkdir d/e; echo 1 > d/e/f'; job log 'cat d/e/f > log'; cat log
+    """,
     "an old time": "echo stale > x; echo fresh > y; touch -d 2020-01-01 y; later x 'cp -p y x'; after 'cat x'",
     "another job's file": """
         later runs 'mkdir runs; echo job > runs/notes'; mkdir -p runs; echo mine > runs/notes
