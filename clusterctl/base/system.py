@@ -15,6 +15,7 @@ from collections.abc import Iterator
 LINUX = sys.platform == "linux"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_START_WRITING = 2
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _KEPT_BYTES = 4 << 20
@@ -33,6 +34,14 @@ def flush_disk(descriptor: int) -> None:
 
     if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def start_flush(descriptor: int, start: int, size: int) -> None:
+    """Have the disk begin to write that stretch of a file, so that a later flush has less to wait for."""
+    if LINUX:
+        import ctypes
+
+        ctypes.CDLL(None).sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(size), _START_WRITING)
 
 
 def swap(one: str, other: str) -> bool:

@@ -6,6 +6,7 @@ its files' sizes and times with its list. Hashing them every time would cost a m
 """
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 from clusterctl.base.files import flush, link_or_copy, private_folder, remove, tree
 from clusterctl.base.limits import KIB, MIB
+from clusterctl.base.system import start_flush
 from clusterctl.protocol.stored import File
 from clusterctl.trees.entries import Block, apply_metadata, blocks_in, blocks_of, files_in, key_of
 from clusterctl.trees.lent import Extent, Lent
@@ -56,6 +58,8 @@ def _write_block(descriptor: int, data: bytes, start: int, size: int) -> None:
         while at < end:
             at += os.pwrite(descriptor, view[at:end], start + at)
         at = end + len(_ZEROS)
+    if len(data) >= MIB:
+        start_flush(descriptor, start, size)
 
 
 class Tree(NamedTuple):
@@ -155,10 +159,24 @@ class Checkouts:
         flush(path for plan in plans for path in tree(os.path.dirname(plan.checkout.root)))
         while plans:
             new, checkout, _ = plans[-1]
-            folder = self.path / f"{_prefix(new.name)}.{new.key}.{os.urandom(4).hex()}"
-            os.rename(os.path.dirname(checkout.root), folder)
-            Checkout(str(folder / _FILES), checkout.files).lend(written)
+            self._rename(hidden := os.path.dirname(checkout.root), new, checkout.files).lend(written)
+            remove(hidden)
             plans.pop()
+
+    def _rename(self, hidden: str, new: Tree, files: Sequence[File]) -> Checkout:
+        """Give a tree the first name that no spoilt copy has, unless another node has just given it to a sound one."""
+        number = 0
+        while True:
+            folder = self.path / f"{_prefix(new.name)}.{new.key}.{number}"
+            try:
+                os.rename(hidden, folder)
+                return Checkout(str(folder / _FILES), files)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+            if (theirs := self._open(folder)) and self._is_intact(theirs):
+                return theirs
+            number += 1
 
     def _open(self, folder: Path) -> Checkout | None:
         with contextlib.suppress(OSError):
