@@ -1,6 +1,8 @@
-"""Packages for a bare SSH host: `python -m benchmarks.environments [MODULE...]`, by default pandas and scipy.
+"""Packages for a bare SSH host: `python -m benchmarks.environments [ROW...] [MODULE...]`.
 
-It needs root, sshd and tc. The modules must be installed here.
+A row is `20mbit`, `1gbit`, `100gbit` or `later`, and by default all are run. The modules are pandas and scipy unless
+others are named, and must be installed here. `20mbit` takes six minutes with those, and one with numpy. It needs root,
+sshd and tc.
 """
 
 import functools
@@ -17,6 +19,7 @@ from benchmarks.tools import MIB, check, clusterctl, seconds, shell, table
 
 SMALL = "pluggy"
 RATES = {"20mbit": 1, "1gbit": 3, "100gbit": 3}  # The first job is timed this many times at each.
+ROWS = [*RATES, "later"]
 # Only `versions` imports the packages, so that the time of `nothing` is that of sending them, as tar's is.
 PROJECT = """
 def nothing(): pass
@@ -46,6 +49,8 @@ def first_job(hosts, modules):
 
 
 def later_jobs(modules):
+    Path("model.py").write_text(PROJECT.format(", ".join(modules)))
+    clusterctl("submit", "model.py:nothing")
     Path("plain.py").write_text("def nothing(): pass\n")
     jobs = [functools.partial(clusterctl, "submit", f"{name}.py:nothing") for name in ("model", "plain")]
     rounds = [list(map(seconds, jobs)) for _ in range(31)]  # They take turns, since the machine's speed drifts.
@@ -59,22 +64,27 @@ def later_jobs(modules):
     table([header, [*times, 1000 * (times[0] - times[1]), added, sent, size]])
 
 
-def main(modules):
+def main(words):
+    parts = [word for word in words if word in ROWS] or ROWS
+    modules = [word for word in words if word not in ROWS] or ["pandas", "scipy"]
     with lab(1) as (hosts, network):
         rows = [["The link", "MiB sent", "The first job, s", "`tar \\| ssh tar`, s", "Ratio"]]
-        for rate, repeats in RATES.items():
+        for rate in filter(parts.__contains__, RATES):
             network.limit(rate)
             rounds = []
-            for number in range(repeats):
+            for _ in range(RATES[rate]):
                 with tools.cluster("host1", "-n", 1, "--ssh-config", hosts.config):
                     rounds.append(first_job(hosts, modules))
-                    if (rate, number) == ("1gbit", 0):
-                        later_jobs(modules)
                 shell(f"rm -r {hosts.home('host1')}/.cache/clusterctl/packages")
             size, ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             rows.append([rate, size, ours, theirs, ours / theirs])
-        table(rows)
+        if rows[1:]:
+            table(rows)
+        if "later" in parts:
+            network.limit("1gbit")
+            with tools.cluster("host1", "-n", 1, "--ssh-config", hosts.config):
+                later_jobs(modules)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["pandas", "scipy"])
+    main(sys.argv[1:])
