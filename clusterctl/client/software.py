@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from clusterctl.base.limits import KIB
 from clusterctl.base.units import format_size
 from clusterctl.client.connection import Connection
 from clusterctl.data import project
@@ -20,6 +21,7 @@ from clusterctl.protocol.stored import AS_NEEDED, Build, Environment, Recipe, So
 from clusterctl.trees.scan import Scanner
 
 _NAMED = 3
+_LARGE_BYTES = 32 * KIB
 
 
 class Wishes(NamedTuple):
@@ -93,7 +95,8 @@ def _build_all(
             announced.add(made.survey)
             _announce(recipe, made, held[made.survey], notify)
         if unsent := {each.key for each in made.packages} - set.intersection(*held[made.survey].values()):
-            connection.offer(scanner, sorted(unsent))
+            nearby = "" if connection.address.is_remote else _large_files(scanner)
+            connection.offer(scanner, sorted(unsent), nearby=nearby)
 
     for survey in sorted(held, key=lambda each: each.platform.minor == minor):  # Those that may be given up go first.
         hosts = _listed(list(held[survey]))
@@ -109,6 +112,12 @@ def _build_all(
             notify(f"{problem}\nCalls go to the nodes with Python 3.{minor}, and nothing is sent.")
             return None
     return builds
+
+
+def _large_files(scanner: Scanner) -> str:
+    """List the scanned files that a head on this machine reads more cheaply than it is sent them."""
+    on_disk = (file for file in (*scanner.fresh, *scanner.lent.spare) if file.modified_ns is not None)
+    return scanner.lent.add_tree(file for file in on_disk if file.size >= _LARGE_BYTES)
 
 
 def _way_out(recipe: Recipe, problem: str) -> str:

@@ -54,6 +54,8 @@ class HeadBlocks:
 
         def take() -> None:
             given = Lent(offer.given)
+            if offer.nearby and session.proven is None:  # A peer over TCP must not probe this machine's files.
+                given.spare = list(files_in(self.exchange.fetch_one(offer.nearby, origin, given)))
             lists = {key: self.exchange.fetch_one(key, origin, given) for key in (*offer.trees, *offer.blocks)}
             content = (blocks_in(files_in(lists[key])) for key in offer.trees)
             self.take(itertools.chain(*content), origin, given, list(lists.values()))

@@ -37,6 +37,7 @@ class Pieces(NamedTuple):
     serial: int
     sizes: Sequence[int]  # Each piece's whole block has this size, or is `ABSENT`.
     compressed: bool = False
+    seconds: float = 0.0  # The sender took this long to read and compress them.
 
 
 # A client asks the head these.
@@ -49,6 +50,7 @@ class Offer(NamedTuple):
     trees: Sequence[str]
     blocks: Sequence[str] = ()
     given: Sequence[bytes] = ()  # Small blocks come with the question, which spares asking for them.
+    nearby: str = ""  # This block lists files on the head's machine, which it may read instead of asking.
 
 
 class ListDeliveries(NamedTuple):

@@ -1,9 +1,9 @@
 """Fetching blocks from other machines, and serving ours to them.
 
 The receiver asks for everything, and the sender keeps no state, so a lost message or a relay needs no special care. One
-request names many small blocks or a part of a large one, and four are on their way at once. Their size follows the
-link's speed, so that little is ever queued ahead of the heartbeat, and a link that is slower than zlib gets them
-compressed. Every block is checked against its key, wherever it came from.
+request names many small blocks or a part of a large one, and several are on their way at once. Their size and number
+follow the link's speed, so that little is ever queued ahead of the heartbeat, and a link that is slower than zlib gets
+them compressed. Every block is checked against its key, wherever it came from.
 
 A fetch is ordinary blocking code in the thread that wants the blocks. The event loop only carries its messages.
 """
@@ -27,7 +27,8 @@ from clusterctl.trees.entries import HOLE, UNKNOWN_SIZE, Block, key_of
 from clusterctl.trees.lent import Source
 
 T = TypeVar("T")
-_WINDOW = 4
+# A link that is fast enough gets more requests at once, so that it stays busy while a block is checked and written.
+_FEWEST_REQUESTS, _MOST_REQUESTS = 4, 12
 _FIRST_BYTES, _FEWEST_BYTES = 64 * KIB, 16 * KIB
 # Naming a block costs about this much, so a request for tiny ones is bounded too.
 _NAME_BYTES = 64
@@ -37,6 +38,8 @@ _ASK_AGAIN_SECONDS = 1.5
 _LONGEST_WAITS = 4  # Each silence adds that time to the wait, up to this many times.
 # Below this many bytes a second, zlib at its quickest keeps well ahead of the link.
 _SLOW_RATE = 15e6
+# A reply is compressed only if this many of its bytes, in that many stretches, shrink by a tenth.
+_SAMPLE_BYTES, _SAMPLES = 16 * KIB, 8
 _FETCHES_PER_PEER = 4
 _PEERS_REMEMBERED = 1024
 # A disk that hangs holds up at most this many threads.
@@ -82,16 +85,21 @@ class _Pace:
 
     def __init__(self) -> None:
         self.request_bytes = _FIRST_BYTES
+        self.window = _FEWEST_REQUESTS
         self.is_slow = False
         self.turns = threading.Semaphore(_FETCHES_PER_PEER)
 
-    def note(self, size: int, wire_size: int, seconds: float) -> None:
+    def note(self, size: int, wire_size: int, seconds: float, serving_seconds: float = 0.0) -> None:
         if seconds < _QUEUED_SECONDS / 2:
             self.request_bytes = min(max(2 * size, self.request_bytes), CHUNK_BYTES)
+            if wire_size > CHUNK_BYTES // 2:
+                self.window = min(self.window + 1, _MOST_REQUESTS)
         elif seconds > _QUEUED_SECONDS:
             self.request_bytes = max(min(size, self.request_bytes) // 2, _FEWEST_BYTES)
-        if seconds > _QUEUED_SECONDS / 4 or wire_size > CHUNK_BYTES // 4:  # Otherwise it shows only the latency.
-            self.is_slow = _WINDOW * wire_size < _SLOW_RATE * seconds
+            self.window = _FEWEST_REQUESTS
+        travel = seconds - serving_seconds  # Or the time that zlib takes would pass for a reason to go on using it.
+        if travel > _QUEUED_SECONDS / 4 or wire_size > _FIRST_BYTES:  # Otherwise it shows only the latency.
+            self.is_slow = self.window * wire_size < _SLOW_RATE * travel
 
 
 _Arrival = tuple[Pieces, bytes | memoryview, float]
@@ -132,7 +140,7 @@ class Exchange:
 
     def serve(self, request: GivePieces) -> tuple[Pieces, bytes]:
         """Make the reply to another process's request."""
-        sizes, parts, room = [], [], CHUNK_BYTES
+        sizes, parts, room, began = [], [], CHUNK_BYTES, time.monotonic()
         for key, offset, length in request.pieces:
             holding = (source.read(key, max(0, offset), max(0, min(length, room))) for source in self.sources)
             data, size = next(filter(None, holding), (b"", ABSENT))
@@ -140,9 +148,8 @@ class Exchange:
             parts.append(data)
             room -= len(data)
         data = b"".join(parts)
-        if request.compress and len(packed := zlib.compress(data, 1)) < len(data):
-            return Pieces(request.serial, sizes, compressed=True), packed
-        return Pieces(request.serial, sizes), data
+        wire = _compressed(data) if request.compress else data
+        return Pieces(request.serial, sizes, len(wire) < len(data), time.monotonic() - began), wire
 
     def receive(self, message: GivePieces | Pieces, data: bytes | memoryview, reply: Reply, loop: Loop) -> None:
         """Take a datagram, on the event loop. A request is served in a thread, since the disk may be slow."""
@@ -252,7 +259,7 @@ class _Requests:
         if reply.compressed:
             with contextlib.suppress(zlib.error):  # The blocks then fail their check.
                 data = zlib.decompressobj().decompress(wire, CHUNK_BYTES)
-        self.pace.note(len(data) + _NAME_BYTES * len(pieces), len(wire), arrived - sent)
+        self.pace.note(len(data) + _NAME_BYTES * len(pieces), len(wire), arrived - sent, reply.seconds)
         sizes = reply.sizes if len(reply.sizes) == len(pieces) else [ABSENT] * len(pieces)
         return pieces, sizes, memoryview(data)
 
@@ -268,7 +275,7 @@ def _pull_from(requests: _Requests, waiting: deque[Block]) -> Iterator[bytes]:
     """Yield blocks and take them off the queue, until the holder lacks one or the origin turns to another."""
     uncut, parts = _cut(list(waiting), requests.pace), []
     while waiting:
-        for request in itertools.islice(uncut, _WINDOW - len(requests.open)):
+        for request in itertools.islice(uncut, max(0, requests.pace.window - len(requests.open))):
             requests.send(request)
         if not (reply := requests.next_reply()):
             return
@@ -301,6 +308,16 @@ def _cut(blocks: Iterable[Block], pace: _Pace) -> Iterator[list[Piece]]:
                 pieces, room = [], pace.request_bytes
     if pieces:
         yield pieces
+
+
+def _compressed(data: bytes) -> bytes:
+    """Compress data if that makes it smaller. zlib is slowest on what it cannot shrink, so a sample goes first."""
+    if len(data) > _SAMPLE_BYTES:
+        starts = range(0, len(data), len(data) // _SAMPLES)
+        sample = b"".join(data[start : start + _SAMPLE_BYTES // _SAMPLES] for start in starts)
+        if len(zlib.compress(sample, 1)) > 0.9 * len(sample):
+            return data
+    return min(data, zlib.compress(data, 1), key=len)
 
 
 def _plan(absent: Sequence[Block]) -> tuple[set[str], deque[Block]]:

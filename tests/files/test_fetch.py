@@ -1,14 +1,19 @@
 """A fetch gives the right blocks in order, whatever the link does, or says which one cannot be had."""
 
+import os
 import random
+import zlib
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.protocol.node import Peer
+from clusterctl.protocol.trees import GivePieces, Piece
 from clusterctl.trees import fetch
-from clusterctl.trees.entries import Block, blocks_in, key_of
+from clusterctl.trees.checkout import Checkouts, Tree
+from clusterctl.trees.entries import Block, blocks_in, key_of, manifest_of
 from clusterctl.trees.fetch import Abandoned, Exchange, Origin, Unavailable
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.scan import Scanner, StampIndex, until_steady
@@ -56,6 +61,52 @@ def test_a_slow_link_gets_its_blocks_compressed():
     exchange.pace_of("n1").note(CHUNK_BYTES, CHUNK_BYTES, seconds=2)
     assert list(exchange.fetch(blocks_of([text]), Origin(Peer("n1")))) == [text]
     assert sum(exchange.traffic) < len(text) / 10
+
+
+def test_a_sender_that_is_slow_does_not_make_its_link_seem_so():
+    (pace := linked_to(Lent()).pace_of("n1")).note(CHUNK_BYTES, CHUNK_BYTES, seconds=2)
+    assert pace.is_slow
+    pace.note(CHUNK_BYTES, CHUNK_BYTES // 8, seconds=0.2, serving_seconds=0.19)
+    assert not pace.is_slow
+
+
+def test_only_a_sample_of_what_cannot_shrink_is_compressed(monkeypatch):
+    tried, compress = [], zlib.compress
+    monkeypatch.setattr(zlib, "compress", lambda data, level: tried.append(len(data)) or compress(data, level))
+    noise = random.Random(0).randbytes(CHUNK_BYTES)
+    request = GivePieces(1, [Piece(key_of(noise), 0, len(noise))], compress=True)
+    reply, data = Exchange(None, Lent([noise])).serve(request)
+    assert data == noise and not reply.compressed and 0 < sum(tried) < len(noise) / 50
+
+
+def test_a_block_that_has_changed_nearby_is_asked_for(tmp_path):
+    (path := tmp_path / "f").write_bytes(content := b"1" * 100_000)
+    (nearby := Lent()).spare = Scanner().scan([str(path)])
+    exchange = linked_to(Lent([content]))
+    assert list(exchange.fetch(blocks_of([content]), Origin(Peer("n1")), nearby)) == [content] and not exchange.traffic
+    path.write_bytes(b"2" * 100_000)
+    assert list(exchange.fetch(blocks_of([content]), Origin(Peer("n1")), nearby)) == [content]
+
+
+def test_nodes_that_make_the_same_tree_on_one_disk_keep_one_copy(tmp_path):
+    (path := tmp_path / "f").write_text("sound")
+    [file] = (scanner := Scanner()).scan([str(path)])
+    manifest = manifest_of([file])
+    checkouts, tree = Checkouts(tmp_path / "trees", read_only=False), Tree("set", key_of(manifest), manifest)
+
+    def make():
+        exchange = linked_to(scanner.lent)
+        checkouts.make([tree], lambda blocks, _: exchange.fetch(blocks, Origin(Peer("n1"))), lent := Lent())
+        assert lent.read(file.key) == (b"sound", 5)
+
+    make()
+    make()
+    assert len(os.listdir(checkouts.path)) == 1
+    Path(checkouts.find(tree.key).path(file)).write_text("spoilt")
+    make()
+    make()
+    assert len(os.listdir(checkouts.path)) == 2
+    assert Path(checkouts.find(tree.key).path(file)).read_text() == "sound"
 
 
 def test_a_file_that_changes_after_its_scan_is_never_taken_and_is_scanned_again(tmp_path):
