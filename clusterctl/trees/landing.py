@@ -202,6 +202,8 @@ class Landing:
 
     def _blocker(self, path: str) -> str:
         """Give the file that is here where the delivery has a folder above that path, if there is one."""
+        if os.path.isdir(os.path.dirname(path)):
+            return ""
         return next(
             (each for each in self._listed_above(path) if not os.path.isdir(each) and os.path.lexists(each)), ""
         )
@@ -421,7 +423,9 @@ class Landing:
         name = self._hidden_name(path)
         if self._whole:
             return os.path.join(self._staging_folder, name)
-        places = [f"{each.rpartition('/')[0]}/{name}" for each in (path, *self._listed_above(path))]
+        is_staged = (new := self._changes[path].new) and not new.is_folder
+        nearby = (path, *self._listed_above(path)) if is_staged else [path]
+        places = [f"{each.rpartition('/')[0]}/{name}" for each in nearby]
         return next(filter(os.path.lexists, places), places[0])
 
     def _hidden_name(self, path: str) -> str:
