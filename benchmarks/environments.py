@@ -1,8 +1,7 @@
 """Packages for a bare SSH host: `python -m benchmarks.environments [ROW...] [MODULE...]`.
 
 A row is `20mbit`, `1gbit`, `100gbit` or `later`, and by default all are run. The modules are pandas and scipy unless
-others are named, and must be installed here. `20mbit` takes six minutes with those, and one with numpy. It needs root,
-sshd and tc.
+others are named, and must be installed here. `20mbit` is much quicker with scipy alone. It needs root, sshd and tc.
 """
 
 import functools
