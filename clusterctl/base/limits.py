@@ -30,12 +30,11 @@ OUTPUTS_PER_TASK = 1024
 BATCH_CALLS = 1000
 BATCH_BYTES = MIB
 
-# A larger project is far more likely to be a forgotten data folder than something meant to travel.
+# This much of a project goes to a host ahead of its tasks. Its largest files wait until a task opens them.
 PROJECT_BYTES = 500 * MIB
 PROJECT_FILES = 50_000
-# An ignored output that is there already goes out if it is this small, since its task may be going to add to it.
-EARLIER_OUTPUT_BYTES = 64 * MIB
-EARLIER_OUTPUT_FILES = 1000
+# Each name costs a submission some microseconds, and a host an inode.
+PROJECT_NAMES = 200_000
 # The head and each host keep this much of project files, for jobs that may come.
 CACHE_BYTES = 2 * GIB
 # The submitter and each host keep this much of packages, which is a few environments with CUDA's libraries.

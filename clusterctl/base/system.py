@@ -7,13 +7,18 @@ import os
 import re
 import resource
 import signal
+import struct
 import sys
 import time
 import zlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import ctypes
 
 LINUX = sys.platform == "linux"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD, _RENAME_EXCHANGE, _STATX_BIRTH = -100, 2, 0x800
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _START_WRITING = 2
 _PR_SET_PDEATHSIG = 1
@@ -21,19 +26,41 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KEPT_BYTES = 4 << 20
 
 
+@functools.cache
+def libc() -> "ctypes.CDLL":
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def last_errno() -> int:
+    import ctypes
+
+    return ctypes.get_errno()
+
+
 def _prctl(option: int, value: int) -> None:
     if LINUX:
         import ctypes
 
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+        libc().prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def birth_ns(path: str | bytes) -> int | None:
+    """Give the time at which a file was made, if its disk keeps that."""
+    import ctypes
+
+    found = ctypes.create_string_buffer(256)
+    if not hasattr(libc(), "statx") or libc().statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BIRTH, found):
+        return None
+    seconds, nanoseconds = struct.unpack_from("qI", found, 80)
+    return int(seconds * 10**9 + nanoseconds) if struct.unpack_from("I", found)[0] & _STATX_BIRTH else None
 
 
 def flush_disk(descriptor: int) -> None:
     """Flush all that has been written to the disk that a file is on. Only Linux can."""
-    import ctypes
-
-    if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if libc().syncfs(descriptor):
+        raise OSError(last_errno(), os.strerror(last_errno()))
 
 
 def start_flush(descriptor: int, start: int, size: int) -> None:
@@ -46,9 +73,7 @@ def start_flush(descriptor: int, start: int, size: int) -> None:
 
 def swap(one: str, other: str) -> bool:
     """Exchange two paths in one step, and say whether this system and disk could."""
-    import ctypes
-
-    library, paths = ctypes.CDLL(None), (os.fsencode(one), os.fsencode(other))
+    library, paths = libc(), (os.fsencode(one), os.fsencode(other))
     if hasattr(library, "renameat2"):
         return not library.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE)
     return hasattr(library, "renamex_np") and not library.renamex_np(*paths, _RENAME_EXCHANGE)

@@ -98,8 +98,11 @@ class WorkFlags(NamedTuple):
     data: Annotated[
         list[str] | None, under("Files", "--data", "NAME=PATH", "Read-only files of any size, as {NAME} or NAME=.")
     ] = None
+    eager: Annotated[
+        bool, under("Files", "--eager", None, "Send all of the project first, and not as tasks open its files.")
+    ] = False
     send: Annotated[
-        list[str] | None, under("Files", "--send", "PATH", "Send this too, though the project ignores it.")
+        list[str] | None, under("Files", "--send", "PATH", "Send this ahead, though the project ignores it.")
     ] = None
     stdin: Annotated[bool, under("Files", "--stdin", None, "Pass what is piped in to the one command.")] = False
     returns: Annotated[
@@ -224,6 +227,7 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         gang=_gang(work, sources),
         outs=work.out or (),
         sends=[_existing(path) for path in work.send or ()],
+        eager=work.eager,
         options=Options(pure=work.pure, torchrun=work.torchrun, returns=_returns(work.returns, target)),
         stdin="" if work.stdin else None,
         extras=[

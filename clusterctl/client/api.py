@@ -44,6 +44,7 @@ from clusterctl.protocol.stored import (
     BESIDE,
     CANCELLED,
     HEAD,
+    LANDED,
     RAN_WITH,
     STATES,
     WAITING,
@@ -119,6 +120,8 @@ class Client:
         self._silent = self._is_cut_off = False
         self._trouble = ""
         self._recounts: dict[int, list[int]] = {}
+        self._attended: set[int] = set()
+        self._beside: list[str] = []  # These outputs have landed beside a file of the user's.
 
     def __enter__(self) -> Self:
         return self
@@ -165,12 +168,24 @@ class Client:
                 ids += sorted(earlier.difference(ids))
         return sorted(found, key=lambda job: job.id)
 
+    def attend(self, job: JobStatus | None = None, folder: str = "") -> None:
+        """Supply a head elsewhere with the files that tasks open, and land that job's as they come, from now on."""
+        from clusterctl.client.attendant import attend
+
+        for id in {0, job.id if job else 0} - self._attended if self.address.is_remote else ():
+            self._attended.add(id)
+            attend(self.connection, self.deliveries.submitter, id, lambda: job and self.collect(job, folder=folder))
+
+    def came_home(self, job: JobStatus) -> list[str]:
+        """Give the files that a job has written on nodes which do not see its folder."""
+        return [file.path for files in self.attachments(task_id(job.id, 0), LANDED).values() for file in files]
+
     def collect(self, job: JobStatus, again: bool = False, folder: str = "") -> list[str]:
         """Land the outputs that wait at a head elsewhere, also those of the jobs that this one builds on.
 
         Give the outputs that have landed beside a file of the user's, there or here. A Python client gives its folder.
         """
-        beside, failures, is_remote = [], [], self.address.is_remote
+        beside, failures, is_remote = self._beside, [], self.address.is_remote
         for each in self.lineage([job.id, *(self.deliveries.builds_on if is_remote and folder else ())]):
             if not is_remote:
                 clashes = self.attachments(task_id(each.id, 0), BESIDE).values()

@@ -24,7 +24,7 @@ from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, LeaseEn
 from clusterctl.protocol.codec import Message, Vocabulary, unpack
 from clusterctl.protocol.node import Peer, Printed
 from clusterctl.protocol.stored import HEAD, Error
-from clusterctl.protocol.trees import CHANGED, Offer
+from clusterctl.protocol.trees import CHANGED, Delivered, Offer
 from clusterctl.transport import sockets
 from clusterctl.transport.link import Uplink
 from clusterctl.transport.loop import EventLoop, Socket
@@ -217,6 +217,8 @@ class Connection:
         self.holder = self._blobs.name
         near = address.folder is not None
         self._uplink = Uplink(self._loop, self._dial, self._greet, PING_SECONDS, _ANSWERS, near)
+        self.has_news = False  # Its job may have written files that have yet to be fetched to where the client is.
+        self._uplink.expect({Delivered: self._on_delivered})
         self._waiting: dict[object, Callable[[Any], object]] = {}
         self._lock = threading.RLock()
         self._closing = False
@@ -327,7 +329,11 @@ class Connection:
         self._blobs.dial(self.address.dial)
         return self.address.dial(self._loop, identity)
 
+    def _on_delivered(self, _: Delivered) -> None:
+        self.has_news = True
+
     def _greet(self) -> ClientHello:
+        self.has_news |= self._listener is not None
         return self._listener.greet() if self._listener else ClientHello(0)
 
     def _run(self) -> None:

@@ -26,6 +26,7 @@ from clusterctl.protocol.stored import Delivery, File, Landed
 from clusterctl.protocol.trees import DeliveryPage, ListDeliveries, MarkLanded
 from clusterctl.trees.entries import Block
 from clusterctl.trees.fetch import Abandoned, Unavailable
+from clusterctl.trees.listings import Read, unfold
 from clusterctl.trees.overlay import delivery_in, overlay
 from clusterctl.trees.placing import above
 
@@ -50,15 +51,19 @@ class Deliveries:
 
     # Before a submission.
 
-    def overlay(self, files: Iterable[File], is_wanted: Callable[[str], bool] = lambda _: False) -> list[File]:
+    def overlay(
+        self, files: Iterable[File], is_wanted: Callable[[str], bool] = lambda _: False, read: Read | None = None
+    ) -> list[File]:
         """Give those files as they would be if this machine's earlier jobs had landed, with the new ones wanted."""
         by_path = {file.path: file for file in files}
         for delivery in self._arrivals.expected(self._all_unlanded()):
+            if read:
+                unfold(by_path, (change.path for change in delivery.changes), read)
             if overlay(by_path, delivery, is_wanted):
                 self.builds_on.add(delivery.job)
         return list(by_path.values())
 
-    def in_project(self, files: Sequence[File], folder: str) -> list[File]:
+    def in_project(self, files: Sequence[File], folder: str, read: Read) -> list[File]:
         """Overlay a project's files. What is here but has been left out stays out, with all that is new in it."""
         folders = {folder, *(file.path for file in files if file.is_folder)}
 
@@ -66,7 +71,7 @@ class Deliveries:
             nearest = next(filter(os.path.lexists, (path, *above(path))), "")
             return is_within(path, folder) and nearest != path and nearest in folders
 
-        return self.overlay(files, is_new)
+        return self.overlay(files, is_new, read)
 
     def landed(self, job: int) -> Landed:
         return Landed(job, self._connection.ask(ListDeliveries(self.submitter, job, _END), DeliveryPage).landed)

@@ -40,6 +40,7 @@ class EnvironmentTracker:
     def __init__(
         self,
         client: Client,
+        job: int,
         private: bool,
         initializer: bytes,
         around: Surroundings = Surroundings(),  # noqa: B008
@@ -50,11 +51,13 @@ class EnvironmentTracker:
         )
         threads = [f"{name}={value}" for name, value in os.environ.items() if name.endswith("_NUM_THREADS")]
         self._client = client
+        self._job = job
         self.is_private = private
         self._base = Environment(
             os.getcwd(),
             variables=(*(threads if private else ()), *around.variables),
             sends=around.sends,
+            eager=around.eager,
             umask=current_umask(),
             python="{}.{}".format(*sys.version_info),
             initializer=initializer,
@@ -80,7 +83,7 @@ class EnvironmentTracker:
 
     def varied(self, around: Surroundings) -> "EnvironmentTracker":
         """Make a tracker for the calls that have those further variables, files and packages."""
-        tracker = EnvironmentTracker(self._client, self.is_private, self._base.initializer, around)
+        tracker = EnvironmentTracker(self._client, self._job, self.is_private, self._base.initializer, around)
         tracker._imported = self._imported
         tracker._base = tracker._base._replace(folder=self._base.folder)
         tracker._warned = True
@@ -161,6 +164,8 @@ class EnvironmentTracker:
         modules: list[str] = []
         if self._provides:
             environment, modules = with_own_code(environment, self._provide())
+        if self._client.address.is_remote:  # This comes first, so that whatever lands meanwhile is still on its way.
+            environment = environment._replace(landed=self._client.deliveries.landed(self._job).serial)
         environment = snapshot(self._client, environment, [*self._scripts, *modules], local=self.is_private)
         self._copying = bool(environment.data)
         return environment._replace(software=self._software)

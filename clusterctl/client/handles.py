@@ -22,7 +22,7 @@ from clusterctl.data import values
 from clusterctl.data.valuefile import Part
 from clusterctl.protocol.client import FoundParent, Live
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.stored import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Output, Value
+from clusterctl.protocol.stored import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Value
 from clusterctl.serialization import unpickling
 
 T = TypeVar("T")
@@ -101,7 +101,6 @@ class Handle(Future[T]):
     _seconds = 0.0  # Its call took this long.
     _kept = False
     _lent: list[object] | None = None  # What its call borrows from this process stays alive until the call is done.
-    _outputs: Sequence[Output] = ()  # A call that takes it finds these files, by their absolute paths.
     _data: Sequence[str] = ()  # A per-worker value is built from these data sets, in whichever call first takes it.
     _watchers: list[Any] | None = None
     _located: Reply | None = None  # The head has been asked where its value is.
@@ -157,7 +156,7 @@ class Handle(Future[T]):
             with changed:
                 if not changed.wait_for(lambda: self._state is not PENDING, timeout):
                     raise TimeoutError(f"{self.id} is not done yet")
-        if self._outputs and self._session:
+        if self._session:
             self._session.collect()
         if self._state is CANCELLED_AND_NOTIFIED:
             raise CancelledError(self._error.message if self._error else "")

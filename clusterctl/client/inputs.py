@@ -28,11 +28,11 @@ def snapshot(
     modules: Iterable[str] | None,
     local: bool = False,
     named: Iterable[str] = (),
-    awaited: Collection[str] = (),
+    data: Collection[str] = (),
 ) -> Environment:
     """Upload the project's code with those modules, unless they are None, and all its files if any node needs them.
 
-    The `named` and the `awaited` files go with those. The nodes of a `local` cluster are known to see the folder.
+    The `named` files go ahead whatever ignores them. The nodes of a `local` cluster are known to see the folder.
     """
     connection, is_away = client.connection, client.address.is_remote
     environment = environment._replace(away=is_away, submitter=client.deliveries.submitter if is_away else "")
@@ -46,8 +46,10 @@ def snapshot(
         if modules is not None:
             taken = taken._replace(code=snapshots.code(environment, modules))
         if copying:
-            files = snapshots.project(environment, named, [path for path in awaited if not os.path.isdir(path)])
-            files = client.deliveries.in_project(files, environment.folder) if is_away else files
+            files = snapshots.project(environment, named, data)
+            if is_away:
+                files = client.deliveries.in_project(files, environment.folder, scanner.lent.read_whole)
+                client.attend()
             taken = taken._replace(data=scanner.lent.add_tree(files))
         connection.offer(scanner, [key for key in (taken.code, taken.data) if key in scanner.lent.places])
         return taken

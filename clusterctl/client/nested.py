@@ -12,7 +12,6 @@ from clusterctl.base.files import stamp
 from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.environment import EnvironmentTracker, Tracker, is_users
-from clusterctl.client.inputs import snapshot
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import Packing, initializer_for
 from clusterctl.data.outputs import is_within
@@ -123,10 +122,9 @@ class HomeEnvironment:
         self._parent = parent
         self._inherited = InheritedEnvironment(parent, around.variables)
         with_parents = around._replace(variables=(*parent.environment.variables, *around.variables))
-        self._own = EnvironmentTracker(client, False, parent.environment.initializer, with_parents)
+        self._own = EnvironmentTracker(client, 0, False, parent.environment.initializer, with_parents)
         in_runner = parent.task and os.environ[attempts.RUNNER] == str(os.getpid())
         self._inherits = in_runner and self._inherited.moved == "." and around == Surroundings(around.variables)
-        self._environment: Environment | None = None
 
     def varied(self, around: Surroundings) -> Tracker:
         return HomeEnvironment(self._client, self._parent, around)
@@ -138,12 +136,7 @@ class HomeEnvironment:
         self._inherits = self._inherits and not (self._inherited.live_modules(idle) or attempts.has_rewritten_code())
         if not self._inherits:
             return self._own.current(idle)
-        # Between rounds of calls, the task may have written files that a node with a copy is to read.
-        if self._environment is None or (idle and self._environment.data):
-            environment = snapshot(self._client, self._inherited.current(idle), None)
-            self._environment = self._environment if environment == self._environment else environment
-        assert self._environment is not None
-        return self._environment
+        return self._inherited.current(idle)
 
 
 def _enter(folder: str) -> None:

@@ -25,6 +25,7 @@ class FileChoices(TypedDict, total=False):
     checkpoint: str | os.PathLike[str] | None
     requirements: str | os.PathLike[str] | None
     sync: bool | None
+    eager: bool
 
 
 class Surroundings(NamedTuple):
@@ -35,6 +36,7 @@ class Surroundings(NamedTuple):
     outputs: tuple[Output, ...] = ()  # Their patterns are templates.
     sync: str = AS_NEEDED
     requirements: str = ""
+    eager: bool = False
 
 
 class ChoicesButOutputs(FileChoices, total=False):
@@ -90,6 +92,8 @@ def changed(options: Options, around: Surroundings, choices: Choices) -> tuple[O
         around = around._replace(sends=tuple(map(os.path.abspath, _paths("send", given.pop("send")))))
         for path in (path for path in around.sends if not os.path.exists(path)):
             raise FileNotFoundError(f"send: there is no file or folder {path}")
+    if "eager" in given:
+        around = around._replace(eager=bool(given.pop("eager")))
     if "sync" in given:
         sync = given.pop("sync")
         around = around._replace(sync=AS_NEEDED if sync is None else SYNC if sync else NO_SYNC)

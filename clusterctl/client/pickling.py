@@ -86,8 +86,7 @@ class Packing(Pickler):
                     f"handle {handle.id} belongs to another cluster, {handle._job.connection.address.name}"
                 )
             handle.running()  # Once its own client has had an answer, the head knows of it.
-            outputs, handle = handle._outputs, self._job.adopt(handle._key)
-            handle._outputs = outputs
+            handle = self._job.adopt(handle._key)
         self.data.update(dict.fromkeys(handle._data))
         self.inputs[handle._key] = handle
         return handle._key

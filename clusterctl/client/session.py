@@ -16,18 +16,19 @@ from clusterctl.client.api import Client
 from clusterctl.client.children import submitter_in_task
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.environment import EnvironmentTracker
-from clusterctl.client.fields import HandleInfo, invocation_of
+from clusterctl.client.fields import HandleInfo
 from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, changed, in_order
 from clusterctl.client.mapping import Chunks
 from clusterctl.client.nested import TaskAddress
 from clusterctl.client.submitter import Submitter
 from clusterctl.data import values
-from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
+from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import Data, GetClusterId, GetStatus, Status
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.stored import Options
+from clusterctl.protocol.trees import CatchUp
 
 _sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictionary()  # The oldest is first.
 
@@ -45,11 +46,15 @@ class Session:
             self.submitter = submitter_in_task(self.job, address, self.job.parent)
             attempts.on_end.add(_end_attempt)
         else:
-            self.submitter = Submitter(self.job, EnvironmentTracker(self.job.client, private, initializer))
+            self.submitter = Submitter(self.job, EnvironmentTracker(self.job.client, self.job.id, private, initializer))
         self.round = Round(1)
         self.chunks = Chunks(self.submitter, self.job)
         self._folder = os.getcwd()
         self._clashes: set[str] = set()
+        self._has_others = False  # It has handles of other jobs, whose outputs may wait at a head elsewhere.
+        self._collecting = threading.Lock()
+        if address.is_remote:
+            self.job.client.attend(self.job.client.job(self.job.id), self._folder)
         self.closing = False
         self.expired = False  # It was opened in a task, and has ended with that attempt.
         self.private = private
@@ -82,13 +87,9 @@ class Session:
             handle = self.job.adopt(subject.task.id + (subject.output or 0))
         else:
             handle = self.job.adopt(self.job.client.handle_of(subject))
-        task = subject.task or self.job.client.task(handle._key)
-        if (invocation := invocation_of(task)).outputs or invocation.awaits:
-            folder = self.job.client.spec(task).environment.folder
-            handle._outputs = (*anchored(invocation.outputs, folder), *invocation.awaits)
-            self.submitter.has_outputs = True
-            if self.job.client.address.is_remote:
-                self.job.client.deliveries.builds_on.add(job_of(task.id))
+        if self.job.client.address.is_remote and job_of(handle._key) != self.job.id:
+            self.job.client.deliveries.builds_on.add(job_of(handle._key))
+            self._has_others = True
         return handle
 
     def snapshot(self, handle: Handle[Any]) -> Handle[Any]:
@@ -104,10 +105,23 @@ class Session:
         self.submitter.expire(everything)
 
     def collect(self) -> None:
-        """Land the files that calls have written, if those wait at a head elsewhere, and name any that clash."""
-        client = self.job.client
-        if not self.submitter.has_outputs or self.job.connection.lost or self.private or client.address.in_task:
+        """See that the files which calls have written are here, and name any that clash."""
+        connection, client = self.job.connection, self.job.client
+        if not (connection.has_news or self._has_others or self._collecting.locked()) or connection.lost:
             return
+        with self._collecting:
+            has_news, connection.has_news = connection.has_news or self._has_others, False
+            try:
+                if has_news and client.address.in_task:
+                    connection.ask(CatchUp(), Ok)
+                elif has_news and client.address.is_remote:
+                    self._name_clashes()
+            except BaseException:
+                connection.has_news = True
+                raise
+
+    def _name_clashes(self) -> None:
+        client = self.job.client
         for path in client.collect(client.job(self.job.id), folder=self._folder):
             if path not in self._clashes:
                 self._clashes.add(path)
@@ -135,6 +149,8 @@ class Session:
             for handle in in_order(each for each in remote if self.private or not each._kept):
                 handle._secure()
             self.collect()
+            if not (self.private or job.connection.lost or job.client.address.in_task):
+                self._name_clashes()
             patient = True
         finally:
             self.end(patient)

@@ -19,6 +19,7 @@ from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.jobs import JobWriter, call_key, opening
 from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
 from clusterctl.data.outputs import anchored
+from clusterctl.data.project import is_personal
 from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.answers import Ok
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
 
 # Past this, the user is told what the wait is for.
 _IMPORT_SECONDS = 8.0
+_PERSONAL = "{} is no project, so hosts have only the files right in it, and what arguments and --send name"
 _GUARD_ADVICE = 'Put what should run only as a script under `if __name__ == "__main__":`.'
 
 
@@ -175,7 +177,11 @@ class Submission:
     def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:
         request = self.request
         environment = Environment(
-            request.folder, variables=self._plan.variables, sends=request.sends, umask=current_umask()
+            request.folder,
+            variables=self._plan.variables,
+            sends=request.sends,
+            umask=current_umask(),
+            eager=request.eager,
         )
         named = self._plan.shared_files()
         code, modules = "", None
@@ -190,8 +196,11 @@ class Submission:
         client, landed = self._client, []
         if request.away:  # What the jobs before it have landed here is taken as it is here.
             landed = [client.deliveries.landed(job.id) for job in client.lineage(request.after)]
-        awaited = [path for each in landed for path in client.deliveries.landed_paths(each)]
-        environment = inputs.snapshot(client, environment, modules, named=named, awaited=awaited)
+        awaited = [path for each in landed for path in client.deliveries.landed_paths(each) if os.path.isfile(path)]
+        data = [each.path for each in request.data]
+        environment = inputs.snapshot(client, environment, modules, named=[*named, *awaited], data=data)
+        if environment.data and is_personal(request.folder):
+            client.notify(_PERSONAL.format(request.folder))
         if imports:
             environment = environment._replace(software=self._provide(imports))
         if request.stdin is not None:

@@ -21,7 +21,7 @@ from clusterctl.client.jobs import call_key
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import CarriesCode, Packing, failing
 from clusterctl.data import values
-from clusterctl.data.outputs import anchored, worth_sending
+from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.node import Forget
@@ -72,8 +72,6 @@ class Submitter:
         self._varied = functools.lru_cache(SPECS_KEPT)(lambda around, _: tracker.varied(around))
         self._fingerprints = Fingerprints()
         self._data_trees: dict[DataSet, str] = {}
-        self.has_outputs = False  # Some call that this client knows of declares any.
-        self._streamed: dict[str | None, tuple[Output, ...]] = {}  # These are the latest outputs of each stream.
         self._lock = threading.RLock()
         self._specs: dict[Spec, int] = {}
         self._known: dict[int, KnownFunction] = {}  # The key is the function's identity.
@@ -103,8 +101,8 @@ class Submitter:
                     self._misses.pop(_code_of(function), 0)
                 given = (*args, *kwargs.values()) if kwargs else args
                 plain = ATOMS.issuperset(map(type, given)) or all(_is_plain(each, known) for each in given)
-                if plain and (around or environment.data or self._streamed):
-                    plain = not (around or self._streamed or named_files(given, environment.folder))
+                if plain and (around or environment.data):
+                    plain = not (around or named_files(given, environment.folder))
                 if plain and not options.pure and len(payload := pickle.dumps((args, kwargs), 5)) <= INLINE_BYTES:
                     call = Call(known.spec, payload, tuple(known.inputs) if known.inputs else ())
                     return self._job.submit(call, options.outputs or 1, 0, round)
@@ -124,8 +122,6 @@ class Submitter:
                 handles = self._job.submit(call, options.outputs or 1, packing.stored_bytes // _DISK_TO_MEMORY, round)
             if packing.lent:
                 handles[0]._lent = packing.lent
-            if spec.files:
-                self._pass_on_outputs(spec, packing, handles)
             return handles
 
     def expect_many(self, function: object) -> None:
@@ -137,7 +133,7 @@ class Submitter:
         """Give the function as it has just been submitted, if further calls need only their arguments."""
         with self._lock:
             known = self._known.get(id(function))
-            is_current = known and known.environment is self._tracker.current(idle=False) and not self._streamed
+            is_current = known and known.environment is self._tracker.current(idle=False)
             return known if known and is_current and known.options is options and known.fingerprint.matches() else None
 
     def call_known(self, known: KnownFunction, payloads: Iterable[bytes], in_chunks: bool) -> list[Handle[Any]]:
@@ -195,7 +191,6 @@ class Submitter:
                 raise
             finally:
                 self._job.send(Forget(spec.id))
-            self._pass_on_outputs(spec, packing, members)
             return self.pack(dict(zip(workers, members, strict=True)))
 
     def pack(self, members: dict[int, Handle[Any]]) -> PerWorker[Any]:
@@ -204,7 +199,6 @@ class Submitter:
             inputs = [packing.input_for(member) for member in members.values()]
             spec = self._define(Spec(0, PACK, "pack", ranks=tuple(members)))
             [group] = self._job.submit(Call(spec, b"", inputs))
-            group._outputs = _outputs_behind(packing)
             return PerWorker(group, members)
 
     def each(
@@ -227,7 +221,7 @@ class Submitter:
             self.lent += packing.lent
             spec = self._define(Spec(0, EACH, _name(builder), ranks=() if elastic else tuple(workers)))
             group = self._job.submit(Call(spec, pickled, tuple(packing.inputs)))[0]
-            group._outputs, group._data = _outputs_behind(packing), tuple(packing.data)
+            group._data = tuple(packing.data)
             return PerWorker(group, {worker: member(worker) for worker in workers}, member if elastic else None)
 
     def _submit_put(self, payload: bytes) -> Handle[Any]:
@@ -277,21 +271,11 @@ class Submitter:
         """Give the spec itself if a call has no files, and otherwise one that names them."""
         environment = spec.environment
         outputs = filled(around.outputs, function, args, kwargs) if around and around.outputs else ()
-        named: Sequence[str] = ()
-        if environment.data:  # Some node does not see the folder, and its copy may be older than these files.
-            plain = [output for output in outputs if not output.glob]
-            named = (
-                *named_files((*args, *kwargs.values()), environment.folder),
-                *worth_sending(plain, environment.folder),
-            )
-        awaits = (
-            *map(Output, named),
-            *(_outputs_behind(packing) if packing.inputs else ()),
-            *self._streamed.get(spec.options.stream, ()),
-        )
+        # Some node may not see the folder, and its copy may be older than these files.
+        named = named_files((*args, *kwargs.values()), environment.folder) if environment.data else ()
+        awaits = tuple(map(Output, named))
         if not (outputs or awaits or packing.data):
             return spec
-        self.has_outputs |= bool(outputs)
         client, landed, taken = self._job.client, [], ""
         if environment.away:  # This comes first, so that whatever lands meanwhile still counts as on its way.
             landed = [client.deliveries.landed(job) for job in sorted({self._job.id, *client.deliveries.builds_on})]
@@ -311,16 +295,6 @@ class Submitter:
         if is_away and data not in self._data_trees:
             self._data_trees[data] = data_set(self._job.client, path)
         return data._replace(tree=self._data_trees[data]) if is_away else data
-
-    def _pass_on_outputs(self, spec: Spec, packing: Packing, handles: list[Handle[Any]]) -> None:
-        """Have the calls that come after one, through its handles or its stream, find its files."""
-        if self._tracker.is_private:  # All its nodes see the folder.
-            return
-        own = tuple(anchored(spec.invocation.outputs, spec.environment.folder))
-        for handle in handles:
-            handle._outputs = (*_outputs_behind(packing), *own)
-        if own and spec.options.stream is not None:
-            self._streamed[spec.options.stream] = own
 
     @functools.cached_property
     def _shuffle_node(self) -> str:
@@ -394,10 +368,6 @@ def _is_plain(argument: Any, known: KnownFunction) -> bool:
     if is_numeric_array(argument):
         return argument.nbytes <= INLINE_BYTES and id(argument) not in known.fingerprint.mutable
     return type(argument) in ATOMS
-
-
-def _outputs_behind(packing: Packing) -> tuple[Output, ...]:
-    return tuple(dict.fromkeys(output for handle in packing.inputs.values() for output in handle._outputs))
 
 
 def _code_of(function: object) -> object:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from clusterctl.data.outputs import Selection, fixed_folder, is_within
+from clusterctl.data.reach import behind_no_link
 from clusterctl.protocol.stored import Delivery, Output
 
 
@@ -36,6 +37,12 @@ class Declared:
 
 def confined(delivery: Delivery) -> Delivery:
     """Check a delivery, and give it as it is to land. A checkpoint's name may be a link, which is written through."""
+    if delivery.is_sweep:
+        paths = [change.path for change in delivery.changes if change.new]
+        for path in set(paths).difference(behind_no_link(paths)):
+            raise OSError(0, "it lies behind a link", path)
+        direct = set(behind_no_link(change.path for change in delivery.changes))
+        return delivery._replace(changes=[change for change in delivery.changes if change.path in direct])
     declared, whole = Declared(delivery.outputs, delivery.folder), delivery.whole
     for change in delivery.changes:
         declared.check(change.path)

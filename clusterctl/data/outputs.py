@@ -5,14 +5,11 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from itertools import islice
 from pathlib import PurePath
 from typing import NamedTuple
 
-from clusterctl.base.files import stamp, tree
-from clusterctl.base.limits import EARLIER_OUTPUT_BYTES, EARLIER_OUTPUT_FILES
 from clusterctl.protocol.codec import unpack
-from clusterctl.protocol.stored import CHECKPOINT, COMMAND, TARGET, Invocation, Output, Spec
+from clusterctl.protocol.stored import COMMAND, TARGET, Invocation, Output, Spec
 
 
 def invocation_for(spec: Spec, payload: bytes) -> Invocation:
@@ -36,18 +33,6 @@ def existing(output: Output) -> list[str]:
     if output.glob:
         return glob.glob(output.pattern, recursive=True)
     return [output.pattern] if os.path.lexists(output.pattern) else []
-
-
-def worth_sending(outputs: Iterable[Output], folder: str) -> list[str]:
-    """Give what is there already of relative outputs, to which a task may add, unless that is large."""
-    paths = []
-    relative = (out for out in outputs if not out.staged and out.role != CHECKPOINT and not os.path.isabs(out.pattern))
-    for tops in map(existing, anchored(relative, folder)):
-        stamps = (stamp(path) for top in tops for path in tree(top))
-        sizes = list(islice((each.size if each else 0 for each in stamps), EARLIER_OUTPUT_FILES + 1))
-        if len(sizes) <= EARLIER_OUTPUT_FILES and sum(sizes) <= EARLIER_OUTPUT_BYTES:
-            paths += tops
-    return paths
 
 
 def covers(output: Output, path: str) -> bool:

@@ -1,4 +1,4 @@
-"""This module lists a project: a folder, less what is ignored, version control, environments and caches."""
+"""Lists what goes ahead of a project's tasks: its folder, less what is ignored, version control and caches."""
 
 import contextlib
 import functools
@@ -10,18 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clusterctl.base.files import is_ours
 from clusterctl.base.text import decode_unicode
+from clusterctl.data.reach import CACHES, MARKERS, VERSION_CONTROL
 
 if TYPE_CHECKING:
     from clusterctl.data.git import WorkTree
 
-_OWN_IGNORE_FILES = (".clusterctlignore",)
+IGNORE_FILE = ".clusterctlignore"
+_OWN_IGNORE_FILES = (IGNORE_FILE,)
 _IGNORE_FILES = (".git/info/exclude", ".gitignore", *_OWN_IGNORE_FILES)  # These are read where git cannot be asked.
-_NEVER = {
-    *(".git", ".hg", ".svn", ".jj", "__pycache__", "node_modules", ".ipynb_checkpoints", ".cache", ".tox", ".nox"),
-    *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"),
-}
-# These files mark a virtual environment, a conda environment, a cache and our own state folder.
-_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".clusterctl-home")
+_NEVER = VERSION_CONTROL | CACHES
 # A search for code looks at this many names, nearest first, so that a huge folder stays quick. The rest is not frozen.
 CODE_SEARCH_NAMES = 60_000
 _CODE_SEARCH_FOLDER_NAMES = 20_000
@@ -32,6 +29,7 @@ PROJECT, NO_CACHES, EVERYTHING = range(3)
 
 # A rule tells whether one folder's ignore files ignore a path, or returns None if they do not mention it.
 _Rule = Callable[[str], bool | None]
+Judge = Callable[[str], bool]
 _Entry = os.DirEntry[str]
 
 
@@ -89,15 +87,21 @@ def code_in(root: str) -> Iterator[str]:
     return (entry.path for entry in _walk(_root(root), candidates, follow=True) if not entry.is_dir())
 
 
-def paths_in(tops: Iterable[str], extent: int = PROJECT) -> Iterator[str]:
-    """Yield the real paths of these files, or of these folders and all in them. A link brings what it leads to."""
+def paths_in(tops: Iterable[str], extent: int = PROJECT, may_follow: Judge | None = None) -> Iterator[str]:
+    """Yield the real paths of these files, or of these folders and all in them.
+
+    A link brings what it leads to, unless `may_follow` says no to that.
+    """
     seen: set[str] = set()
     unvisited = deque((top, "") for top in tops)
     while unvisited:
         path, link = unvisited.popleft()
         *links, real = through_links(path)
+        if link and may_follow and not may_follow(real):
+            yield link
+            continue
         yield from links
-        if real in seen or not os.path.exists(real) or (link and os.path.isdir(real) and not _worth_following(link)):
+        if real in seen or not os.path.exists(real) or (link and os.path.isdir(real) and not is_worth_following(link)):
             continue
         seen.add(real)
         yield real
@@ -145,7 +149,7 @@ def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: boo
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
                     level.append(_inside(folder, entry.path, is_cache))
-                elif follow and entry.is_dir() and _worth_following(entry.path):
+                elif follow and entry.is_dir() and is_worth_following(entry.path):
                     level.append(_inside(folder._replace(git=None), entry.path, is_cache))
 
 
@@ -207,10 +211,10 @@ def _entries(folder: str) -> Iterator[_Entry]:
 
 
 def _is_marked(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, marker)) for marker in _MARKERS)
+    return any(os.path.exists(os.path.join(folder, marker)) for marker in MARKERS)
 
 
-def _worth_following(link: str) -> bool:
+def is_worth_following(link: str) -> bool:
     """Tell whether a link to a folder leads neither up the tree nor into an environment or a cache."""
     target = os.path.realpath(link)
     return all(os.path.realpath(above) != target for above in _upward(os.path.dirname(link))) and not _is_marked(link)
@@ -227,18 +231,32 @@ def _upward(folder: str) -> Iterator[str]:
         yield folder
 
 
-def _rules_above(path: str, names: Iterable[str]) -> list[_Rule]:
-    """Return the rules of the folders above a path, within its repository."""
+def ignore_files_above(path: str) -> list[str]:
+    """Give the folders above a path whose ignore files count for it, the outermost first: those in its repository."""
     folders, top = list(_upward(path)), _repository_of(path)
-    return [
-        rule
-        for folder in reversed(folders[1 : folders.index(top) + 1] if top else [])
-        for rule in _rules_in(folder, names)
-    ]
+    return folders[1 : folders.index(top) + 1][::-1] if top else []
+
+
+def patterns_in(folder: str) -> list[tuple[str, bool]]:
+    """Give each line of a folder's `.clusterctlignore` as a regular expression, and whether it is negated."""
+    return [(each.regex.pattern, not each.include) for each in _patterns_in(folder, _OWN_IGNORE_FILES) if each.regex]
+
+
+def _rules_above(path: str, names: Iterable[str]) -> list[_Rule]:
+    return [rule for folder in ignore_files_above(path) for rule in _rules_in(folder, names)]
 
 
 def _rules_in(folder: str, names: Iterable[str]) -> list[_Rule]:
     """Return the rule of that folder's own ignore files, if it has any."""
+    if not (patterns := _patterns_in(folder, names)):
+        return []
+    from pathspec import GitIgnoreSpec
+
+    spec, start = GitIgnoreSpec(patterns), len(os.path.join(folder, ""))
+    return [lambda path: spec.check_file(path[start:]).include]
+
+
+def _patterns_in(folder: str, names: Iterable[str]) -> list[Any]:
     lines: list[str] = []
     for name in names:
         with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
@@ -252,5 +270,4 @@ def _rules_in(folder: str, names: Iterable[str]) -> list[_Rule]:
     for line in lines:
         with contextlib.suppress(ValueError):  # Git too passes over a pattern that makes no sense.
             patterns += GitIgnoreSpec.from_lines([line]).patterns
-    spec, start = GitIgnoreSpec(patterns), len(os.path.join(folder, ""))
-    return [lambda path: spec.check_file(path[start:]).include]
+    return patterns

@@ -1,18 +1,19 @@
 """A snapshot is a project at one moment, as the entries of a tree."""
 
+import bisect
 import itertools
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from stat import S_ISREG
 
-from clusterctl.base.limits import MIB, PROJECT_BYTES, PROJECT_FILES
+from clusterctl.base.limits import PROJECT_BYTES, PROJECT_FILES, PROJECT_NAMES
 from clusterctl.data import project
+from clusterctl.data.names import Names
 from clusterctl.data.outputs import is_within
-from clusterctl.errors import InvalidRequest
+from clusterctl.data.reach import Reach
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.stored import Environment, File
+from clusterctl.protocol.stored import Bounds, Environment, File
+from clusterctl.trees.listings import bounds_entry
 from clusterctl.trees.scan import Scanner, look_at
 
 
@@ -31,25 +32,40 @@ class Snapshots:
         self._frozen = sorted(file._replace(mode=None, modified_ns=None) for file in files)
         return self._scanner.lent.add_bytes(pack([file if file.blocks else file[:4] for file in self._frozen]))
 
-    def project(self, environment: Environment, named: Iterable[str] = (), awaited: Iterable[str] = ()) -> list[File]:
+    def project(
+        self,
+        environment: Environment,
+        named: Iterable[str] = (),
+        data: Collection[str] = (),
+        within: Reach | None = None,
+    ) -> list[File]:
         """List all of the project, with its code as it was frozen, for nodes that do not see its folder.
 
-        What is `named` goes too, whatever its size. So do the `awaited` outputs, which also replace frozen code.
+        What git does not ignore comes with its content, and so does what is `named` or sent. The folders of `data`
+        may have any number of names. With `within`, no link is followed that leads out of an earlier listing's reach.
         """
-        roots, folder = _roots(environment), environment.folder
-        fresh = set(project.paths_in(awaited, project.EVERYTHING))
-        own = fresh.union(project.paths_in(named, project.EVERYTHING))
-        paths = itertools.chain(project.paths_in(roots), project.paths_in(environment.sends, project.NO_CACHES))
-        paths = itertools.chain(paths, project.paths_in(file.path for file in self._frozen))
-        found = _within_limits(look_at(path for path in paths if path not in own), folder) | dict(look_at(own))
-        files = {file.path: file for file in self._scanner.entries(found.items())}
+        roots, scanner, may_follow = _roots(environment), self._scanner, within.may_read if within else None
+        own = {*project.paths_in(named, project.EVERYTHING, may_follow)}
+        own.update(project.paths_in(environment.sends, project.NO_CACHES, may_follow))
+        own.update(project.paths_in(file.path for file in self._frozen))
+        usual = (path for path in project.paths_in(roots, may_follow=may_follow) if path not in own)
+        found = _within_limits(look_at(itertools.islice(usual, PROJECT_NAMES))) | dict(look_at(own))
+        names = Names(found, scanner.lent, [os.path.realpath(path) for path in (*environment.sends, *data)])
+        names.add(roots, may_follow)
+        personal = [os.path.realpath(environment.folder)] if project.is_personal(environment.folder) else []
+        for folder in personal:
+            names.add_own_files(folder)
+        if environment.eager:
+            found |= names.take_files()
+        files = {file.path: file for file in (*names.entries, *scanner.entries(found.items()))}
         for file in self._frozen:
-            now = files.get(real := os.path.realpath(file.path))
-            if not now or (now.key != file.key and real not in fresh):
+            if not (now := files.get(real := os.path.realpath(file.path))) or now.key != file.key:
                 files[real] = file._replace(path=real)
         for root in files.keys() & roots:  # Our own probes change the time of that folder.
             files[root] = files[root]._replace(modified_ns=None)
-        return list(files.values())
+        tops = [path for path in (*files, *names.lone_files(files)) if os.path.dirname(path) not in files]
+        bounds = Bounds(sorted(top for top in tops if os.path.dirname(top) not in personal), names.exclusions, personal)
+        return [bounds_entry(bounds, scanner.lent), *files.values(), *names.listings()]
 
     def trees(self, paths: Iterable[str]) -> list[File]:
         """List those files, and all that is in those folders. Each is listed by that path, even through links."""
@@ -74,31 +90,16 @@ def code_of(environment: Environment, modules: Iterable[str] = ()) -> set[str]:
     return paths
 
 
-def _within_limits(looked_at: Iterator[tuple[str, os.stat_result]], folder: str) -> dict[str, os.stat_result]:
-    """Give all by path, or refuse a project that is too large and name its largest parts."""
-    everything, sizes = {}, {}
-    for path, found in looked_at:
-        everything[path] = found
-        if S_ISREG(found.st_mode):
-            sizes[path] = found.st_size
-            if len(sizes) == 2 * PROJECT_FILES:
-                break
-    too_many = len(sizes) > PROJECT_FILES
-    if not too_many and sum(sizes.values()) <= PROJECT_BYTES:
-        return everything
-    weights: Counter[str] = Counter()
-    for path, size in sizes.items():
-        top, slash, _ = os.path.relpath(path, folder).partition("/")
-        weights[top + slash if Path(path).is_relative_to(folder) else os.path.dirname(path)] += too_many or size
-    largest = [
-        f"{top} ({n:,} files)" if too_many else f"{top} ({n / MIB:,.0f} MiB)" for top, n in weights.most_common(5)
-    ]
-    limit = f"{PROJECT_FILES:,} files" if too_many else f"{PROJECT_BYTES // MIB} MiB"
-    raise InvalidRequest(
-        f"the project {folder} is over {limit}, which is too much to send to nodes that do not see it\n"
-        f"The largest paths are {', '.join(largest)}.\n"
-        "Name what the job does not need in .clusterctlignore, which reads like .gitignore."
-    )
+def _within_limits(looked_at: Iterator[tuple[str, os.stat_result]]) -> dict[str, os.stat_result]:
+    """Give them by path, less the largest files if there is too much to send ahead."""
+    everything = dict(looked_at)
+    sizes = {path: found.st_size for path, found in everything.items() if S_ISREG(found.st_mode)}
+    if len(sizes) > PROJECT_FILES or sum(sizes.values()) > PROJECT_BYTES:
+        by_size = sorted(sizes, key=lambda path: (sizes[path], path))
+        totals = list(itertools.accumulate(map(sizes.__getitem__, by_size)))
+        for path in by_size[min(PROJECT_FILES, bisect.bisect(totals, PROJECT_BYTES)) :]:
+            del everything[path]
+    return everything
 
 
 def _roots(environment: Environment) -> list[str]:

@@ -15,6 +15,7 @@ class Outlook(NamedTuple):
     peak_bytes: int = 0
     progress: float = 0.0  # This counts in tasks.
     slowest: float | None = None  # At its own pace, the last of them ends in this many seconds.
+    fetching: str = ""  # This says which file one of them waits for.
 
 
 class _Pace(NamedTuple):
@@ -58,7 +59,8 @@ class Activities:
         ]
         usage = sum(each.cpu_seconds for each in current), max(each.peak_bytes for each in current)
         slowest = max(0.0, max(ends) - self._view.now) if ends else None
-        return Outlook(*usage, sum(latest.progress for _, latest in paces), slowest)
+        fetching = next((f"sending {each.fetching}" for each in current if each.fetching), "")
+        return Outlook(*usage, sum(latest.progress for _, latest in paces), slowest, fetching)
 
     def tidy(self) -> None:
         """Forget the attempts that have ended."""

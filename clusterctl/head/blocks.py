@@ -82,6 +82,10 @@ class HeadBlocks:
             raise Unavailable(key)
         return files
 
+    def read(self, key: str) -> bytes:
+        """Give a block that is here. This blocks."""
+        return self.exchange.fetch_one(key, None)
+
     def add_tree(self, manifest: bytes, family: int, lent: Lent | None = None) -> str:
         """Store a tree that the head has made, and spare it while that family of jobs lasts. This blocks."""
         self.made.setdefault(family, set()).add(key := key_of(manifest))

@@ -8,6 +8,7 @@ from typing import Any
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
 from clusterctl.head.blocks import HeadBlocks
+from clusterctl.head.copies import Copies
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.durable import DurableScheduler
@@ -69,8 +70,9 @@ class Head:
         self._blocks: HeadBlocks = HeadBlocks(host, core, sessions)
         migrate(host.folder, journal, self._blocks)
         self._relays = Relays(core)
-        self._outputs = Outputs(host, durable, self._blocks, self._conclude)
-        self._projects = Projects(host, core, self._blocks, self._rpc, self._outputs)
+        self._copies = Copies(core, self._rpc)
+        self._projects = Projects(host, core, self._blocks, self._rpc, self._copies)
+        self._outputs = Outputs(host, durable, self._blocks, self._copies, self._projects, self._conclude)
         self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of)
         self._environments = Environments(host, core, self._rpc, self._blocks, self._relays)
         self._endings = Endings(host, core, coroutines)
@@ -200,8 +202,15 @@ class Head:
             if to == HEAD and isinstance(message, Free):
                 for key in message.keys:
                     self._host.values.remove(key)
-            elif type(message) is Assign and (spec := spec_of(message.spec)) and spec.files:
-                self._outputs.on_assigned(message)
+            elif type(message) is Assign and (spec := spec_of(message.spec)):
+                if spec.files:
+                    self._outputs.on_assigned(message)
+                if follow := self._copies.before_assign(str(to), message, spec):
+                    send(peers.get(to), follow)
+            elif type(message) is client.Settled and (session := peers.get(to)):
+                if generation := self._copies.has_news(session.job, session.told):
+                    session.told = generation
+                    send(session, trees.Delivered())
             elif type(message) is Spec:
                 message = self._secrets.filled_in(message)
             send(peers.get(to), message)
@@ -281,6 +290,9 @@ class Head:
             self.sessions.drop(session)
             return
         self.sessions.name(session, hello.name)
+        if self.core.view.liveness(hello.name) == DEAD:
+            self._copies.bury(hello.name)
+            self.sessions.send(session, trees.Buried())
         self.core.handle(hello, hello.name)
         self._nodes.supervisors[hello.name].on_hello()
 
@@ -339,8 +351,13 @@ class Head:
             client.Remove: Handler(jobs.remove),
             client.Clean: Handler(self._upkeep.clean, harmless=True),
             trees.Offer: Handler(self._blocks.offer, with_session=True, harmless=True, needs_nodes=True),
-            trees.ListDeliveries: Handler(self._outputs.list_deliveries, harmless=True),
-            trees.MarkLanded: Handler(self._outputs.mark_landed),
+            trees.ListDeliveries: Handler(self._outputs.waiting.list, harmless=True),
+            trees.MarkLanded: Handler(self._outputs.waiting.mark_landed),
+            trees.Attend: Handler(self._attend, harmless=True),
+            trees.Supply: Handler(projects.submitters.supply, harmless=True),
+            trees.CatchUp: Handler(
+                lambda session, _: self._copies.catch_up(session.job), with_session=True, in_task=lambda who, _: who.job
+            ),
             client.Upload: Handler(store.upload, harmless=True, needs_nodes=True, in_task=confinement.may_upload),
             client.Hold: Handler(store.hold, in_task=confinement.may_hold),
             client.Locate: Handler(
@@ -369,7 +386,8 @@ class Head:
             client.GetSpec: query(in_task=lambda who, asked: sees(who, [job_of(asked.id)])),
             trees.FindProject: Handler(projects.find_project, by_node=True),
             trees.FindFiles: Handler(projects.find_files, by_node=True),
-            nodes.FindLeftOut: Handler(projects.find_left_out, by_node=True),
+            trees.HearParents: Handler(self._copies.hear_parents, by_node=True),
+            trees.FindContent: Handler(projects.find_content, by_node=True),
             trees.FindData: Handler(lambda _, asked: self._datasets.find(asked), by_node=True),
             trees.Fetching: Handler(self._relays.on_fetching, by_node=True),
             software.FindBuild: Handler(lambda _, asked: environments.find_build(asked), by_node=True),
@@ -384,6 +402,9 @@ class Head:
             self._confinement.check(session, question, handler.in_task)
         if self._reader and handler.needs_nodes:
             raise unavailable(str(self._host.folder.absence()))
+
+    def _attend(self, question: trees.Attend) -> Coroutine[trees.Wanted]:
+        return self._projects.submitters.attend(question, self._durable.journal.last_delivery)
 
     def _watch(self, question: client.Watch) -> Coroutine[JobStatus]:
         return self._reporter.watch(self._jobs.find(question.job), question)

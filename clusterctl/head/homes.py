@@ -7,33 +7,50 @@ trees. Its tasks see those, with the deliveries of the work that they waited for
 import bisect
 import contextlib
 import functools
+import stat
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from clusterctl.base.limits import MIB
 from clusterctl.data.datasets import scan_data
 from clusterctl.data.outputs import Selection, existing, literal_start
+from clusterctl.data.reach import Reach, behind_no_link
+from clusterctl.data.watcher import Watcher
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.stored import CALL, UNREAD, Change, DataSet, Delivery, File, Output, Spec
-from clusterctl.record.awaited import awaited_jobs, awaited_outputs
+from clusterctl.record.awaited import awaited_jobs
 from clusterctl.record.reader import Record
-from clusterctl.trees.entries import manifest_of
+from clusterctl.trees.entries import describe, manifest_of
 from clusterctl.trees.lent import Lent
+from clusterctl.trees.listings import bounds_in, is_listing, unfold
 from clusterctl.trees.overlay import delivery_in, overlay
-from clusterctl.trees.scan import Scanner, StampIndex, until_steady
+from clusterctl.trees.scan import Scanner, StampIndex, look_at, until_steady
 
 _TREES_KEPT = 8
+# A larger file that one node has written goes to another only if a task opens it there.
+_SENT_BYTES = MIB
+
+
+class Current(NamedTuple):
+    """What it takes to list a project as it is now."""
+
+    written: Collection[str]  # Its job's deliveries have changed these paths.
+    is_known: bool  # Nothing else has changed.
+    is_untraced: bool  # Their content is to go with the tree.
+    others: Collection[int]  # Its calls have taken values of these jobs.
+    watcher: Watcher | None  # It is to tell of changes from then on.
 
 
 class Home(Protocol):
     """A job's files. Whatever is given with a `Lent` can be fetched for as long as that is lent."""
 
-    def project(self, spec: Spec) -> str:
-        """Give the tree of the project as it was submitted, with the outputs of all that the job has waited for."""
+    def project(self, spec: Spec, current: Current | None = None) -> str:
+        """Give the project's tree with the outputs of all that the job has waited for, and perhaps with its own."""
 
     def files(self, spec: Spec, wanted: Sequence[Output]) -> tuple[list[File], Lent]:
         """Give what those anchored patterns name now."""
@@ -50,23 +67,57 @@ class Folder:
         self._blocks = blocks
         self._index = StampIndex()
 
-    def project(self, spec: Spec) -> str:
-        from clusterctl.data.snapshots import Snapshots
-
-        environment, outputs = spec.environment, None
+    def project(self, spec: Spec, current: Current | None = None) -> str:
+        environment, has_waited = spec.environment, False
         if spec.family > 0 and spec.kind != CALL:
             with _opened(self._state.record) as record:
-                outputs = awaited_outputs(record, spec.family)
-        if environment.data and outputs is None:
+                has_waited = bool(awaited_jobs(record, spec.family))
+        is_as_submitted = bool(environment.data) and not has_waited
+        if is_as_submitted and not current:
             return environment.data
         earlier = self._blocks.tree(environment.data or environment.code)
-        frozen = [file for file in earlier if file.key and file.path.endswith(".py")]
 
         def take(scanner: Scanner) -> str:
-            files = Snapshots(scanner, frozen).project(environment, spec.named, _existing(outputs or ()))
+            if is_as_submitted and current and current.is_known:
+                files = self._amended(earlier, current, scanner, environment.eager)
+            else:
+                files = self._listed_anew(spec, earlier, current, scanner)
             return self._blocks.add_tree(manifest_of(files), spec.family, scanner.lent)
 
         return until_steady(StampIndex(self._state.stamps, environment.folder), take)
+
+    def _amended(self, earlier: Sequence[File], current: Current, scanner: Scanner, is_eager: bool) -> list[File]:
+        """Give a tree with the paths that its job has written as they are now."""
+        files = {file.path: file for file in earlier}
+        reach = reach_of(self._blocks, earlier)
+        written = [path for path in current.written if reach.may_write(path)]
+        unfold(files, written, self._blocks.read)
+        for path in written:
+            files.pop(path, None)
+        for path, found in look_at(behind_no_link(written)):
+            is_sent = is_eager or current.is_untraced or not found.st_size
+            files[path] = scanner.entry(path, found) if is_sent else describe(path, found)
+        return list(files.values())
+
+    def _listed_anew(
+        self, spec: Spec, earlier: Sequence[File], current: Current | None, scanner: Scanner
+    ) -> list[File]:
+        """A link that a task has made must not lead a node to more of this machine."""
+        from clusterctl.data.snapshots import Snapshots
+
+        reach = reach_of(self._blocks, earlier) if spec.environment.data else None
+        frozen = [file for file in earlier if file.key not in ("", UNREAD) and file.path.endswith(".py")]
+        frozen = [file for file in frozen if not (current and file.path in current.written)]
+        watcher, watched = current and current.watcher, {file.path for file in earlier if file.is_folder}
+        if watcher:
+            watcher.take()
+            watcher.watch_all(watched)
+        written = behind_no_link(current.written) if current and current.is_untraced else ()
+        named = [*spec.named, *(path for path, found in look_at(written) if stat.S_ISREG(found.st_mode))]
+        files = Snapshots(scanner, frozen).project(spec.environment, named, [each.path for each in spec.data], reach)
+        if watcher:
+            watcher.watch_all((file.path for file in files if file.is_folder), suspecting_new=True)
+        return files
 
     def files(self, spec: Spec, wanted: Sequence[Output]) -> tuple[list[File], Lent]:
         from clusterctl.data.snapshots import Snapshots
@@ -92,11 +143,18 @@ class Trees:
         self._awaited: dict[int, set[int]] = {}
         self._sorted = functools.lru_cache(_TREES_KEPT)(lambda key: sorted(blocks.tree(key)))
 
-    def project(self, spec: Spec) -> str:
-        if spec.family < 0 or not (deliveries := self._deliveries(spec, [""], own=spec.options.stream is not None)):
+    def project(self, spec: Spec, current: Current | None = None) -> str:
+        others = current.others if current else ()
+        if spec.family < 0 or not (deliveries := self._deliveries(spec, [""], current is not None, others)):
             return spec.environment.data
-        files = {file.path: file for file in self._blocks.tree(spec.environment.data)}
-        return self._overlaid(spec, files, deliveries, [Output("/")])
+        earlier = self._blocks.tree(spec.environment.data)
+        files, reach = {file.path: file for file in earlier}, reach_of(self._blocks, earlier)
+        self._overlay(files, deliveries, lambda _: True)
+        if current and not (current.is_untraced or spec.environment.eager):
+            for path in (path for path in current.written if path in files and reach.may_read(path)):
+                if files[path].size > _SENT_BYTES:
+                    files[path] = files[path]._replace(key=UNREAD, blocks=())
+        return self._blocks.add_tree(manifest_of(files.values()), spec.family)
 
     def files(self, spec: Spec, wanted: Sequence[Output]) -> tuple[list[File], Lent]:
         _check_format(spec)
@@ -108,31 +166,31 @@ class Trees:
                 while at < len(listed) and listed[at].path.startswith(start):
                     files[listed[at].path] = listed[at]
                     at += 1
-        for delivery in self._deliveries(spec, starts, own=True):
-            overlay(files, delivery, selection.__contains__)
-        return [file for path, file in sorted(files.items()) if path in selection and file.key != UNREAD], Lent()
+        self._overlay(files, self._deliveries(spec, starts, own=True), selection.__contains__)
+        found = (file for path, file in sorted(files.items()) if path in selection and not is_listing(file))
+        return [file for file in found if file.key != UNREAD], Lent()
 
     def data(self, spec: Spec, data: DataSet) -> tuple[str, Lent]:
         _check_format(spec)
         if not (deliveries := self._deliveries(spec, [data.path], own=spec.kind == CALL)):
             return data.tree, Lent()
         files = {file.path: file for file in self._blocks.tree(data.tree)}
-        return self._overlaid(spec, files, deliveries, [Output(data.path)]), Lent()
+        self._overlay(files, deliveries, Selection([Output(data.path)]).__contains__)
+        return self._blocks.add_tree(manifest_of(files.values()), spec.family), Lent()
 
-    def _overlaid(self, spec: Spec, files: dict[str, File], deliveries: list[Delivery], within: list[Output]) -> str:
+    def _overlay(self, files: dict[str, File], deliveries: list[Delivery], is_wanted: Callable[[str], bool]) -> None:
         for delivery in deliveries:
-            overlay(files, delivery, Selection(within).__contains__)
-        return self._blocks.add_tree(manifest_of(files.values()), spec.family)
+            unfold(files, (change.path for change in delivery.changes), self._blocks.read)
+            overlay(files, delivery, is_wanted)
 
-    def _deliveries(self, spec: Spec, starts: Sequence[str], own: bool) -> list[Delivery]:
+    def _deliveries(self, spec: Spec, starts: Sequence[str], own: bool, more: Collection[int] = ()) -> list[Delivery]:
         """Give, in order, the deliveries that a spec's trees lack, as far as their paths begin in those ways."""
         found: dict[int, Delivery] = {}
-        # A Python client has not looked at all that the earlier calls of a stream have written.
-        landed = {} if spec.kind == CALL and spec.options.stream is not None else dict(spec.landed)
+        landed = {spec.family: spec.environment.landed} | dict(spec.landed)
         with self._lock, _opened(self._state.record) as record:
             if spec.family not in self._awaited:
                 self._awaited[spec.family] = awaited_jobs(record, spec.family)
-            others = {*self._awaited[spec.family], *landed} - {spec.family}
+            others = {*self._awaited[spec.family], *landed, *more} - {spec.family}
             for job in others | ({spec.family, job_of(spec.id)} if own else set()):
                 written = self._written[job]
                 for row in record.deliveries(job, written.last):
@@ -171,6 +229,10 @@ def _opened(record: Path) -> Iterator[Record]:
     """Open the record for this thread."""
     with contextlib.closing(Record.open(record)) as opened:
         yield opened
+
+
+def reach_of(blocks: HeadBlocks, files: Sequence[File]) -> Reach:
+    return Reach(bounds_in(files, blocks.read))
 
 
 def _check_format(spec: Spec) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 from clusterctl.base.limits import NESTING_DEPTH
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import put_prefix
-from clusterctl.data.outputs import invocation_for
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.sessions import PeerSession
 from clusterctl.protocol import client
@@ -41,11 +40,8 @@ class Parents:
             yield
         task = self._view.task(found.task)
         if not task or task.node != question.node:
-            return FoundParent(found.task, found.run, "", "", Environment(), (), self._cluster)
-        line = (each for each in map(self._view.task, (*task.spec.ancestors, task.id)) if each and each.spec.files)
-        outputs = [output for each in line for output in invocation_for(each.spec, each.payload).outputs]
-        environment, manifest = task.spec.environment, found.manifest or task.spec.environment.data
-        return FoundParent(found.task, found.run, found.root, manifest, environment, outputs, self._cluster)
+            return FoundParent(found.task, found.run, "", Environment(), self._cluster)
+        return FoundParent(found.task, found.run, found.root, task.spec.environment, self._cluster)
 
     def of(self, session: PeerSession, question: OpenJob) -> Coroutine[Parent]:
         id, run = question.parent

@@ -145,7 +145,9 @@ class NodeRpc:
 
     def _end_job_on(self, node: str, job: int) -> Coroutine[None]:
         ended = yield from self.ask(node, EndJob(job), JobEnded).wait()
-        if ended and ended.killed:
+        if ended and ended.problem:
+            self.warnings[job] = f"what the job's runners wrote on {node} as they exited is lost: {ended.problem}"
+        elif ended and ended.killed:
             self.warnings[job] = (
                 f"a runner on {node} was killed {EXIT_SECONDS:g} s after the job's last task, "
                 "because a thread or an exit handler had not finished"

@@ -20,12 +20,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterctl.base.files import flush, merge, remove, replacing, staging_path, tree
-from clusterctl.core.rows import TaskInfo
+from clusterctl.core.rows import DEAD, TaskInfo
 from clusterctl.data.declared import Declared, confined
 from clusterctl.data.outputs import anchored, invocation_for
+from clusterctl.data.reach import Reach
 from clusterctl.head.blocks import HeadBlocks
+from clusterctl.head.copies import Copies, Family
+from clusterctl.head.deliveries import WaitingDeliveries
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
+from clusterctl.head.projects import Projects
 from clusterctl.head.succession import Succession
 from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.codec import Malformed, pack, unpack, unpack_all
@@ -35,6 +39,7 @@ from clusterctl.protocol.stored import (
     ARTIFACT,
     BESIDE,
     CHECKPOINT,
+    LANDED,
     REPORT,
     REQUIRED,
     RUNNING,
@@ -45,18 +50,14 @@ from clusterctl.protocol.stored import (
     Error,
     Output,
 )
-from clusterctl.protocol.trees import CHANGED, Deliver, DeliveryPage, ListDeliveries, MarkLanded
-from clusterctl.record.awaited import awaited_jobs
+from clusterctl.protocol.trees import BURIED, CHANGED, UNATTENDED, Deliver
 from clusterctl.transport.coroutines import Background, Coroutine, run_in_thread
-from clusterctl.trees.entries import key_of
 from clusterctl.trees.fetch import Abandoned, Origin, Unavailable
 from clusterctl.trees.landing import Landing
 from clusterctl.trees.lent import Lent
-from clusterctl.trees.overlay import blocks_of_changes, delivery_in, superseding
 
 # The list of staged files is written afresh once it has this many entries that are out of date.
 _STALE_ENTRIES = 10_000
-_ROWS_PER_PAGE = 1000
 
 
 class Staged(NamedTuple):
@@ -91,12 +92,18 @@ class StagedFiles:
 
 
 class _Arrival:
-    """One delivery on its way in."""
+    """One delivery on its way in. A sweep's has no task, and has a reach instead."""
 
-    def __init__(self, node: str, task: TaskInfo, question: Deliver) -> None:
+    def __init__(
+        self, node: str, question: Deliver, family: Family, task: TaskInfo | None, reach: Reach | None
+    ) -> None:
         self.node = node
-        self.task = task
         self.question = question
+        self.family = family
+        self.spec = task.spec if task else family.spec
+        self.task = task
+        self.reach = reach
+        self.changes: Sequence[Change] = ()
         self.is_current = True  # The loop keeps this true to the core, for the thread to read.
         self.origin = Origin(question.holder, lambda: not self.is_current)
         self.given = Lent(question.given)
@@ -107,8 +114,18 @@ class Outputs:
     """Takes deliveries, and clears away what attempts that do not count have staged."""
 
     def __init__(
-        self, host: Host, durable: DurableScheduler, blocks: HeadBlocks, on_done: Callable[[Done, str], object]
+        self,
+        host: Host,
+        durable: DurableScheduler,
+        blocks: HeadBlocks,
+        copies: Copies,
+        projects: Projects,
+        on_done: Callable[[Done, str], object],
     ) -> None:
+        self._copies = copies
+        self._projects = projects
+        self.waiting = WaitingDeliveries(durable, blocks)
+        projects.await_landings = self._await_landings
         self._host = host
         self._durable = durable
         self._view = durable.core.view
@@ -131,7 +148,7 @@ class Outputs:
     def is_busy(self) -> bool:
         return bool(self._arriving) or not self._recovered.is_set()
 
-    def await_landings(self) -> None:
+    def _await_landings(self) -> None:
         """Block until no landing is half done, so that what is read next has all of it."""
         self._recovered.wait()
         with self._lock:
@@ -148,15 +165,21 @@ class Outputs:
 
     def deliver(self, node: str, question: Deliver) -> Coroutine[Ok]:
         """Take a delivery, which goes on if its node has to ask again."""
-        task = self._current(node, question)
+        task, reach = self._current(node, question), None
+        if question.spec:
+            self._copies.check_grant(node, question.run)
+            family = self._copies.granted(node, job_of(question.task), question.spec)
+            reach = yield from self._projects.reach(family)
         repeats = (each for arrival, each in self._arriving.items() if arrival.question == question)
         if background := next(repeats, None):
             return (yield from background.wait())
-        if task is None:
+        if task:
+            family = self._copies.of(task.spec)
+        elif not question.spec:
             if question.done:  # The last head may have recorded it already.
                 self._on_done(question.done, node)
             return Ok()
-        arrival = _Arrival(node, task, question)
+        arrival = _Arrival(node, question, family, task, reach)
         background = self._arriving[arrival] = Background(self._take(arrival))
         background.step()
         return (yield from background.wait())
@@ -164,7 +187,10 @@ class Outputs:
     def step(self) -> bool:
         """Carry on with the deliveries, and say whether any is still on its way."""
         for arrival, background in list(self._arriving.items()):
-            arrival.is_current = self._current(arrival.node, arrival.question) is not None
+            if arrival.task:
+                arrival.is_current = self._current(arrival.node, arrival.question) is not None
+            elif self._view.liveness(arrival.node) == DEAD:
+                arrival.is_current = False
             if not background.step():
                 del self._arriving[arrival]
         return bool(self._arriving)
@@ -192,24 +218,43 @@ class Outputs:
         self._staged.compact()
 
     def _take(self, arrival: _Arrival) -> Coroutine[Ok]:
-        question, is_away = arrival.question, arrival.task.spec.environment.away
+        question, environment = arrival.question, arrival.spec.environment
+        beside: list[str] = []
         try:
-            if is_away:
+            if environment.away:
                 yield from self._record(arrival)
-            elif beside := (yield from run_in_thread(self._host.loop, lambda: self._land(arrival))):
-                job, part = attachments_of(task_id(job_of(question.task), 0)), 1 if question.done else 2
-                self._durable.printed.append(Printed(job, question.run, part, BESIDE, pack([*map(Attachment, beside)])))
+            else:
+                beside = yield from run_in_thread(self._host.loop, lambda: self._land(arrival))
         except Abandoned:
-            pass
+            if not arrival.task:
+                raise RequestError(BURIED) from None
         except Unavailable as error:
             raise invalid(str(error), CHANGED) from None
         except (OSError, sqlite3.OperationalError) as error:
-            raise _failure(error, is_away) from None
+            raise _failure(error, environment.away) from None
+        else:
+            self._note_landed(arrival, beside)
         if question.done:
             if arrival.is_current and not question.done.error:  # All that it had staged has been renamed.
                 self._staged.attempts.pop(question.run, None)
             self._on_done(question.done, arrival.node)
-        return Ok()
+        is_unattended = environment.away and not self._projects.submitters.is_there(environment.submitter)
+        return Ok(UNATTENDED if is_unattended else "")
+
+    def _note_landed(self, arrival: _Arrival, beside: Sequence[str]) -> None:
+        """Record what the job's summary is to tell, and have its other copies learn of the changes."""
+        family, changes = arrival.family, [change for change in arrival.changes if change.is_real]
+        new = [each.path for each in changes if each.new and not each.new.is_folder and each.path not in family.written]
+        for stream, paths in (LANDED, new), (BESIDE, sorted(set(beside) - family.beside)):
+            if paths:
+                job, run = attachments_of(task_id(arrival.spec.family, 0)), self._durable.core.new_run()
+                self._durable.printed.append(Printed(job, run, 1, stream, pack([*map(Attachment, paths)])))
+        family.beside.update(beside)
+        if changes:
+            self._copies.note_written(
+                family, f"{arrival.node}:{arrival.question.copy}", (each.path for each in changes)
+            )
+            self._projects.submitters.on_delivery(arrival.spec.environment.submitter)
 
     def _delivery(self, arrival: _Arrival) -> Delivery:
         """Fetch the list of changes. Where they may go is the head's to say. This blocks."""
@@ -221,6 +266,14 @@ class Outputs:
                 changes = [change._replace(node=arrival.node) for change in unpack(listing, Sequence[Change])]  # type: ignore[type-abstract]
             except Malformed:
                 raise OSError(0, "its node has sent no list of changes") from None
+        arrival.changes = changes
+        if task is None:
+            for change in changes:
+                if not (
+                    arrival.reach and arrival.reach.may_write(change.path, bool(change.new and change.new.is_folder))
+                ):
+                    raise OSError(0, "it is not among the job's files", change.path)
+            return Delivery(changes, arrival.spec.environment.folder, (), arrival.spec.family, is_sweep=True)
         if question.done is None:
             outputs = _outputs_of(task, [CHECKPOINT])
         else:
@@ -250,7 +303,7 @@ class Outputs:
         except BaseException:
             landing.forget()
             raise
-        key = f"{question.task} checkpoint" if delivery.whole else landing.id
+        key = landing.id if question.done else f"{question.task} {arrival.node}:{question.copy}"
         _, previous = self._landed.get(key, (0, landing))
         if previous.id != landing.id:  # Its node has gone on to the next version.
             previous.forget()
@@ -287,47 +340,24 @@ class Outputs:
                 self._host.log(f"cannot put the output {error.filename} in place: {error.strerror or error}")
                 landing.forget()
 
-    # For a submitter that is away.
-
-    def list_deliveries(self, question: ListDeliveries) -> DeliveryPage:
-        journal, (submitter, job, after, wants_awaited) = self._durable.journal, question
-        if not job:
-            rows = journal.unlanded(submitter, after or 0, _ROWS_PER_PAGE)
-            return DeliveryPage(rows, len(rows) == _ROWS_PER_PAGE)
-        landed = journal.landed(job, submitter)
-        rows = journal.deliveries(job, landed if after is None else after, _ROWS_PER_PAGE)
-        awaited: set[int] = set()
-        if wants_awaited:
-            awaited = awaited_jobs(journal, job).union(*(spec.builds_on for spec in journal.specs(job).values()))
-        return DeliveryPage(rows, len(rows) == _ROWS_PER_PAGE, landed, sorted(awaited))
-
-    def mark_landed(self, question: MarkLanded) -> Ok:
-        if self._view.job(question.landed.job):
-            self._durable.journal.mark_landed(question.landed.job, question.submitter, question.landed.serial)
-        return Ok()
-
     def _record(self, arrival: _Arrival) -> Coroutine[None]:
-        journal, blocks, task = self._durable.journal, self._blocks, arrival.task
-        submitter, is_checkpoint = task.spec.environment.submitter, arrival.question.done is None
-        older = journal.last_checkpoint(task.id) if is_checkpoint else None
-        if older and older.serial <= journal.landed(older.job, submitter):
-            older = None
-
-        def store() -> bytes:
-            delivery = self._delivery(arrival)
-            content = blocks_of_changes(delivery.changes)
-            if older:
-                delivery = superseding(delivery_in(blocks.exchange.fetch_one(older.tree, None)), delivery)
-            blocks.take(content, arrival.origin, arrival.given, [manifest := pack(delivery)])
-            self._succession.note(submitter, delivery.changes, arrival.at)
-            return manifest
-
-        manifest = yield from blocks.making_room(store)
-        if arrival.is_current:
-            journal.add_delivery(task.id, key_of(manifest), len(manifest), submitter, is_checkpoint)
+        """Keep a delivery for a submitter that is away."""
+        question = arrival.question
+        source = "" if question.done else f"{arrival.node}:{question.copy}"
+        yield from self.waiting.add(
+            question.task,
+            source,
+            arrival.spec.environment.submitter,
+            lambda: self._delivery(arrival),
+            arrival.origin,
+            arrival.given,
+        )
+        self._succession.note(arrival.spec.environment.submitter, arrival.changes, arrival.at)
 
     def _is_unsettled(self, id: int) -> bool:
         task = self._view.task(id)
+        if task is None and id == task_id(job_of(id), 0):  # It stands for its job's sweeps.
+            return self._view.is_active(job_of(id))
         return task is not None and task.state in (WAITING, RUNNING)
 
     def _current(self, node: str, question: Deliver) -> TaskInfo | None:

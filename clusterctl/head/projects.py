@@ -1,52 +1,65 @@
 """The head tells nodes whether they see a job's folder, and otherwise which files to copy."""
 
-import glob
-import os
-import shlex
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from clusterctl.base.files import hidden_name
 from clusterctl.core.rows import HEALTHY, NodeInfo, TaskInfo
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.data.outputs import anchored, invocation_for, is_within
+from clusterctl.data.outputs import anchored, invocation_for
+from clusterctl.data.reach import Reach, content_of
+from clusterctl.data.watcher import Watcher
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.blocks import HeadBlocks
-from clusterctl.head.homes import Folder, Home, Trees
+from clusterctl.head.copies import Copies, Family
+from clusterctl.head.homes import Current, Folder, Home, Trees, reach_of
 from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
-from clusterctl.head.outputs import Outputs
-from clusterctl.protocol.answers import Ok, invalid, unavailable
+from clusterctl.head.submitters import Submitters
+from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import CheckSharedFolder, SharedFolder
-from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.node import FindLeftOut, ProbePath, ProbeResult
-from clusterctl.protocol.stored import CHECKPOINT, Output, Spec
-from clusterctl.protocol.trees import FindFiles, FindProject, FoundFiles
+from clusterctl.protocol.node import ProbePath, ProbeResult
+from clusterctl.protocol.stored import CHECKPOINT, File, Output, Spec
+from clusterctl.protocol.trees import FindContent, FindFiles, FindProject, FoundFiles, FoundProject
 from clusterctl.transport.coroutines import Coroutine, Future, Memo, gather, run_in_thread
 from clusterctl.trees.lent import Lent
+from clusterctl.trees.scan import Scanner
 
 T = TypeVar("T")
 PROBE_SECONDS = 5.0
 # A disk can be mounted or unmounted, so the result of a probe is trusted only for this long.
 TRUST_SECONDS = 60.0
-_LEFT_OUT_NAMED = 3
+_LENT_PER_WORKER = 8
+
+
+class _Version(NamedTuple):
+    """All nodes that ask for one of these get the same tree."""
+
+    family: int
+    submitted: str
+    generation: int
+    is_untraced: bool
 
 
 class Projects:
     """This answers nodes' questions about files, and lets them read only what their tasks name."""
 
-    def __init__(self, host: Host, core: Scheduler, blocks: HeadBlocks, rpc: NodeRpc, outputs: Outputs) -> None:
+    def __init__(self, host: Host, core: Scheduler, blocks: HeadBlocks, rpc: NodeRpc, copies: Copies) -> None:
+        self.await_landings: Callable[[], object] = lambda: None
+        self.submitters = Submitters(blocks)
         self._blocks = blocks
-        self._outputs = outputs
+        self._copies = copies
         self._homes: dict[bool, Home] = {}  # By whether the submitter is away.
-        self._lent: dict[int, Lent] = {}  # Each task's own files are served from this.
+        self._lent: dict[tuple[int, str], deque[Lent]] = {}  # What each family's nodes have lately asked for.
         self._host = host
+        self._core = core
         self._view = core.view
         self._rpc = rpc
         self._probed: dict[tuple[int, str], tuple[bool, float]] = {}  # The key is an incarnation and a folder.
-        self._streams: dict[tuple[int, str], tuple[int, dict[Output, None]]] = {}  # Each has its node and outputs.
-        self._manifests: Memo[tuple[int, str], str] = Memo()  # All nodes get the same one for a spec.
+        self._trees: Memo[_Version, str] = Memo()
+        self._reaches: Memo[tuple[int, str], Reach] = Memo()
 
     def home_of(self, spec: Spec) -> Home:
         away = spec.environment.away
@@ -56,8 +69,13 @@ class Projects:
 
     def tidy(self) -> None:
         """Forget what was known of the files of tasks and jobs that are over."""
-        for id in [id for id in self._lent if not ((task := self._view.task(id)) and task.node)]:
-            self._blocks.exchange.take_back(self._lent.pop(id))
+        self._copies.tidy()
+        families = self._copies.families
+        for key in [key for key in self._lent if key[0] not in families]:
+            for lent in self._lent.pop(key):
+                self._blocks.exchange.take_back(lent)
+        self._trees.keep(lambda key: key.family in families and key.generation in (0, families[key.family].generation))
+        self._reaches.keep(lambda key: key[0] in families)
         if self._homes and not self._view.active_jobs():
             self._homes.clear()
 
@@ -67,78 +85,92 @@ class Projects:
         answers = yield from self._see(nodes, question.folder)
         return SharedFolder([node.name for node, sees in zip(nodes, answers, strict=True) if sees is False])
 
-    def find_project(self, node: str, question: FindProject) -> Coroutine[Ok]:
-        spec = self._view.spec(question.spec) or self._rpc.specs.get(-question.spec)
-        if spec is None:  # Or a node could read any folder of the head's.
+    def find_project(self, node: str, question: FindProject) -> Coroutine[FoundProject]:
+        asked = self._view.spec(question.spec) or self._rpc.specs.get(-question.spec)
+        if asked is None:  # Or a node could read any folder of the head's.
             raise invalid("no job has that project")
         # A family shares its copy, which must be the same whichever of them comes to a node first.
-        ancestors = (task.spec for task in map(self._view.task, spec.ancestors) if task)
-        spec = next((each for each in ancestors if each.environment.data == spec.environment.data), spec)
+        ancestors = (task.spec for task in map(self._view.task, asked.ancestors) if task)
+        spec = next((each for each in ancestors if each.environment.data == asked.environment.data), asked)
         sees: bool | None = False
         while (
             not spec.environment.away
             and (sees := (yield from self._see([self._view.node(node)], spec.environment.folder))[0]) is None
         ):
             yield
+        family = self._copies.of(spec)
         if sees:
-            return Ok()
-        self._manifests.keep(lambda key: self._view.spec(key[0]) is not None)
-        # A stream that moves to another node needs what its earlier tasks have written.
-        key, home = (spec.id, "" if spec.options.stream is None else node), self.home_of(spec)
-        return Ok((yield from self._manifests.get(key, self._read(lambda: home.project(spec)))))
+            family.in_place.add(node)
+            return FoundProject()
+        if question.is_current:
+            self._copies.look_at_home(family)
+        family.spec, generation = spec, family.generation if question.is_current else 0
+        self._copies.note_given(family, node, f"{node}:{question.copy}", generation)
+        tree = yield from self._tree(family, generation, question.is_untraced)
+        return FoundProject(tree, generation, self._core.new_run())
+
+    def _tree(self, family: Family, generation: int = 0, is_untraced: bool = False) -> Coroutine[str]:
+        spec, home, current = family.spec, self.home_of(family.spec), None
+        if generation:
+            if family.in_place:
+                family.watcher = family.watcher or Watcher()
+            current = Current(set(family.written), family.is_known, is_untraced, set(family.others), family.watcher)
+        key = _Version(spec.family, spec.environment.data, generation, is_untraced and bool(generation))
+        return self._trees.get(key, self._read(lambda: home.project(spec, current)))
+
+    def reach(self, family: Family) -> Coroutine[Reach]:
+        """Give what a family's nodes may read and write."""
+
+        def find() -> Coroutine[Reach]:
+            tree = family.spec.environment.data or (yield from self._tree(family))
+            return (yield from run_in_thread(self._host.loop, lambda: reach_of(self._blocks, self._blocks.tree(tree))))
+
+        return self._reaches.get((family.spec.family, family.spec.environment.data), find())
+
+    def find_content(self, node: str, question: FindContent) -> Coroutine[FoundFiles]:
+        """Describe the files behind stand-ins, as they are now."""
+        family = self._copies.granted(node, question.family, question.spec)
+        spec, reach = family.spec, (yield from self.reach(family))
+        taken = {task.spec.taken for task in self._tasks_on(node).values() if task.spec.family == question.family}
+        home, scanner = self.home_of(spec), Scanner(copies=True)
+
+        def find() -> tuple[list[str], list[File]]:
+            paths = [path for path in question.paths if reach.may_read(path)]
+            if others := set(question.paths).difference(paths):
+                paths += others.intersection(file.path for tree in taken for file in self._blocks.tree(tree))
+            if spec.environment.away:
+                return paths, [file for file in home.files(spec, list(map(Output, paths)))[0] if file.key]
+            return paths, content_of(paths, scanner)
+
+        paths, files = yield from self._read(find)
+        if spec.environment.away and (lacking := set(paths).difference(file.path for file in files)):
+            files += yield from self.submitters.ask_for(spec, [path for path in paths if path in lacking])
+        self._lend(question.family, node, scanner.lent)
+        order = {path: place for place, path in enumerate(paths)}
+        return FoundFiles(sorted((file for file in files if file.path in order), key=lambda file: order[file.path]))
 
     def find_files(self, node: str, question: FindFiles) -> Coroutine[FoundFiles]:
         task = self._tasks_on(node).get(question.task)
         if task is None or not task.spec.files:
             return FoundFiles(())
         spec, invocation = task.spec, invocation_for(task.spec, task.payload)
-        own = (out for out in invocation.outputs if out.role == CHECKPOINT or question.is_repeat)
-        named = map(Output, set(invocation.sends).intersection(question.paths))
-        wanted = [*named, *self._awaited_by(spec, invocation.awaits, node), *anchored(own, spec.environment.folder)]
+        own = anchored((out for out in invocation.outputs if out.role == CHECKPOINT), spec.environment.folder)
+        wanted = [*map(Output, set(invocation.sends).intersection(question.paths)), *invocation.awaits, *own]
         home = self.home_of(spec)
         files, lent = yield from self._read(lambda: home.files(spec, wanted))
-        if earlier := self._lent.get(task.id):
-            self._blocks.exchange.take_back(earlier)
-        self._lent[task.id] = lent
-        self._blocks.exchange.lend(lent)
+        self._lend(spec.family, node, lent)
         return FoundFiles(files)
 
-    def find_left_out(self, node: str, question: FindLeftOut) -> Coroutine[Ok]:
-        """Say how to send those of the paths that a failed task lacked on its node, but would have found here."""
-        folder = question.folder
-        if not any(task.spec.environment.folder == folder for task in self._tasks_on(node).values()):
-            return Ok()
-
-        def advise() -> str:
-            found = dict.fromkeys(filter(None, (_to_send(path, folder) for path in question.paths)))
-            lines = []
-            for path in list(found)[:_LEFT_OUT_NAMED]:
-                if any((parent / "pyvenv.cfg").exists() for parent in Path(path, "x").parents):
-                    problem = f"{os.path.relpath(path, folder)} belongs to a virtual environment, which is not copied."
-                    lines.append(f"{problem} Submit with it activated, and name `python` or its scripts with no path.")
-                elif is_within(path, os.path.dirname(folder)):
-                    name = shlex.quote(os.path.relpath(path, folder))
-                    lines.append(f"{name} was not sent to {node}. If the task needs it, add --send {name}")
-                else:
-                    name = shlex.quote(path)
-                    lines.append(f"{name} is not on {node}. If the task needs it, pass it with --data NAME={name}")
-            return "\n".join(lines)
-
-        return Ok((yield from run_in_thread(self._host.loop, advise)))
+    def _lend(self, family: int, node: str, lent: Lent) -> None:
+        """Serve blocks for a while. A node that comes too late for them asks again."""
+        latest = self._lent.setdefault((family, node), deque())
+        latest.append(lent)
+        self._blocks.exchange.lend(lent)
+        if len(latest) > _LENT_PER_WORKER * (1 + len(self._view.tasks_on(node))):
+            self._blocks.exchange.take_back(latest.popleft())
 
     def _tasks_on(self, node: str) -> dict[int, TaskInfo]:
         return {task.id: task for task in map(self._view.task, self._view.tasks_on(node)) if task}
-
-    def _awaited_by(self, spec: Spec, outputs: Sequence[Output], node: str) -> Sequence[Output]:
-        """A call in a stream names only the latest outputs before it. A node that takes it over gets them all."""
-        if spec.options.stream is None or not outputs:
-            return outputs
-        self._streams = {key: stream for key, stream in self._streams.items() if self._view.is_active(key[0])}
-        key, incarnation = (job_of(spec.id), spec.options.stream), self._view.node(node).incarnation
-        last, earlier = self._streams.get(key, (incarnation, {}))
-        earlier.update(dict.fromkeys(outputs))
-        self._streams[key] = incarnation, earlier
-        return outputs if last == incarnation else list(earlier)
 
     def _see(self, nodes: list[NodeInfo], folder: str) -> Coroutine[list[bool | None]]:
         """Say of each node whether it sees this very folder, or give None if it did not answer."""
@@ -170,7 +202,7 @@ class Projects:
 
     def _read(self, work: Callable[[], T]) -> Coroutine[T]:
         def after_landings() -> T:
-            self._outputs.await_landings()
+            self.await_landings()
             return work()
 
         try:
@@ -179,11 +211,3 @@ class Projects:
             raise invalid(str(error)) from None
         except OSError as error:
             raise unavailable(f"cannot take a copy of the project: {error}") from None
-
-
-def _to_send(path: str, folder: str) -> str:
-    """Give what a path or a glob needs from this machine, if anything, besides the project's folder."""
-    if not os.path.exists(path):
-        match = next(glob.iglob(path), "") if is_within(path, folder) else ""
-        path = match if os.path.dirname(match) == folder else os.path.dirname(match)
-    return "" if is_within(folder, path) or is_within(path, "/dev") else path

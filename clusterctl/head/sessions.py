@@ -44,6 +44,7 @@ class PeerSession:
         self.job = 0
         self.leased = False  # Its client has yet to be told that the job is no longer open.
         self.echo = False  # Its client shows what its tasks print.
+        self.told = 0  # Its client has been told of its job's files up to this generation.
         self.pinned: Sequence[str] = ()  # Its client has offered these trees, and may be about to name them.
         self.answering: dict[Background[None], None] = {}  # The work on its open questions ends with it.
         self.outbox: list[Message] = []

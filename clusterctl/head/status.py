@@ -92,7 +92,7 @@ class StatusReporter:
             or int(view.expects_a_node()),
             start_timeout=view.settings.start_timeout,
             warning="\n".join([*view.notices_of(row.id), self._rpc.warnings.get(row.id, "")]).strip(),
-            transfer=self._environments.describe_job(row.id) or self._datasets.describe(row.id),
+            transfer=self._environments.describe_job(row.id) or self._datasets.describe(row.id) or outlook.fetching,
         )
 
     def _forecast(self, row: JobRow, outlook: Outlook) -> float | None:
@@ -136,6 +136,8 @@ class StatusReporter:
         if live and live.state == RUNNING:
             live = live._replace(activity=self.activities.of(task))
         if live and reasons and live.state == RUNNING and not live.reason:
+            if live.activity and live.activity.fetching:
+                return live._replace(reason=f"it waits for a file: sending {live.activity.fetching} to {live.node}")
             if transfer := self._environments.describe_job(job_of(task), live.node):
                 return live._replace(reason=f"it waits for its environment: {transfer}")
             if transfer := self._datasets.describe(job_of(task), live.node):

@@ -15,7 +15,7 @@ from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Clean, Cleaned, Remove
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.node import Done
-from clusterctl.record.awaited import awaited_jobs, has_files
+from clusterctl.record.awaited import awaited_jobs
 from clusterctl.record.journal import Journal
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
 from clusterctl.trees.collect import Rule
@@ -87,7 +87,7 @@ class Upkeep:
         needed: dict[int, int] = {}
         for job in self._view.active_jobs():
             awaited = [row for row in map(journal.job, awaited_jobs(journal, job.id)) if row]
-            if any(has_files(journal, row) for row in awaited):
+            if any(journal.deliveries(row.id, 0, most=1) for row in awaited):
                 needed |= {row.id: job.id for row in awaited if not self._view.is_active(row.id)}
         return needed
 

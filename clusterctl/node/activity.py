@@ -28,6 +28,11 @@ class AttemptActivity:
         self._partial = b""
         self._plot_at = self._tell_at = 0.0
         self._has_news = False
+        self._fetching = ""
+
+    def on_fetching(self, path: str) -> None:
+        if path != self._fetching:
+            self._fetching, self._has_news = path, True
 
     def on_measured(self, cpu_seconds: float, size: int, age: float) -> None:
         self.cpu_seconds, self.peak_bytes = max(self.cpu_seconds, cpu_seconds), max(self.peak_bytes, size)
@@ -60,7 +65,13 @@ class AttemptActivity:
             return None
         self._has_news, self._tell_at = False, age + HEARTBEAT_SECONDS
         return Activity(
-            run, task, self.cpu_seconds, self.peak_bytes, list(self._metrics.values()), self._peak_gpu_bytes
+            run,
+            task,
+            self.cpu_seconds,
+            self.peak_bytes,
+            list(self._metrics.values()),
+            self._peak_gpu_bytes,
+            self._fetching,
         )
 
     def added_to(self, done: Done) -> Done:

@@ -29,9 +29,8 @@ Deliver = Callable[[Scanner, Sequence[Seen]], Coroutine[object]]
 class CheckpointFiles:
     """This follows the files of one attempt's checkpoint in its workspace. Its methods block."""
 
-    def __init__(self, workspace: Workspace, path: str, writers: Writers, link_at_home: Callable[[str], str]) -> None:
+    def __init__(self, workspace: Workspace, path: str, writers: Writers) -> None:
         self.path = path
-        self._link_at_home = link_at_home
         self.spool = os.path.dirname(workspace.root)  # A copy waits on this disk while it travels.
         self.held = ""  # A process had this file open at the last look.
         self.closed_at = 0.0  # Its last version that no process had open was first seen so at this time.
@@ -100,9 +99,7 @@ class CheckpointFiles:
         """Note that the copy which was taken last has landed."""
         self._saved = self._taken
         for change, then in changes:
-            if change.new and not change.new.is_folder:
-                path = self._here(change.path).removeprefix(self._workspace.root)
-                self._workspace.note_sent(change.new._replace(path=path), then)
+            self._workspace.note_sent(self._here(change.path).removeprefix(self._workspace.root), change.new, then)
 
     def _here(self, path: str) -> str:
         return self._top + path[len(self.path) :]
@@ -120,8 +117,7 @@ class CheckpointFiles:
         found = os.lstat(here := self._here(path))
         if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             return None
-        file = scanner.entry(here, found, copy=True)
-        return file._replace(path=path, link=self._link_at_home(file.link))
+        return self._workspace.read(here, scanner, copy=True)[0]._replace(path=path)
 
 
 class Checkpointer:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from clusterctl.base.limits import TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import describe_exit
+from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import HOME, JobDirectories
 from clusterctl.node.environments import Environments
@@ -18,8 +19,9 @@ from clusterctl.node.pool import Pool, RunnerHandle, Spawner
 from clusterctl.node.slot import Services, Slot
 from clusterctl.node.staging import LocalAttempt, Staging
 from clusterctl.node.store import NodeStore
-from clusterctl.node.task_files import FileIO, TaskFiles
-from clusterctl.protocol.answers import Ok
+from clusterctl.node.task_files import TaskFiles
+from clusterctl.node.workspace import Workspace
+from clusterctl.protocol.answers import Ok, RequestError
 from clusterctl.protocol.codec import Message, Vocabulary
 from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
 from clusterctl.protocol.node import (
@@ -47,14 +49,24 @@ from clusterctl.protocol.node import (
 )
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.stored import ALLOCATION_ENDED, HEAD, TRIAL, Build, Error, Machine, Spec
-from clusterctl.protocol.trees import FoundFiles, GivePieces, Pieces, Upstream
-from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, answer_head
+from clusterctl.protocol.trees import (
+    BURIED,
+    Buried,
+    Follow,
+    FoundFiles,
+    FoundProject,
+    GivePieces,
+    Pieces,
+    Synchronise,
+    Upstream,
+)
+from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, Future, answer_head
 from clusterctl.transport.link import Ask, Data, Link
 from clusterctl.transport.transfers import Reply, Transfers
 
 # A task that is stopped for the end of its allocation has this long after SIGTERM to save its checkpoint.
 SAVING_SECONDS = 30.0
-ANSWERS = Vocabulary(Ok, Error, FoundFiles, Upstream, Build)  # The head answers a node's questions with these.
+ANSWERS = Vocabulary(Ok, Error, FoundFiles, FoundProject, Follow, Upstream, Build)  # The head's to a node.
 
 
 class NodeIO(NamedTuple):
@@ -103,8 +115,14 @@ class NodeController:
         self._connections = 0
         self._last_report: SlotReport | None = None
         self._retiring = ""
+        self._after_parents = False  # The next attempt waits for what its ancestors have written on other nodes.
         self._ticks = 0
-        self.questions: dict[type, Any] = {FindAttempt: self._find_attempt, EndJob: self._end_job}
+        self.questions: dict[type, Any] = {
+            FindAttempt: self._find_attempt,
+            EndJob: self._end_job,
+            Synchronise: self._synchronise,
+        }
+        io.directories.is_busy = self._is_running_in
         link.expect(
             {
                 Welcome: self._on_welcome,
@@ -112,6 +130,8 @@ class NodeController:
                 Spec: lambda spec: self.specs.__setitem__(spec.id, spec),
                 Forget: self._on_forget,
                 Assign: self._on_assign,
+                Follow: self._on_follow,
+                Buried: self._on_buried,
                 Abort: self.abort,
                 SetAside: self._on_set_aside,
                 Free: self._on_free,
@@ -132,6 +152,9 @@ class NodeController:
         self._set_aside()
         if self._retiring:
             self._move_resumable()
+        for copy in self._io.directories.copies():
+            if self._is_running_in(copy.workspace) and self._link.connected and copy.is_due(now):
+                self._io.coroutines.start(copy.send_some())
         self._io.transfers.tick()
         self._pass_on(self._heartbeat.tick(now))
         self._report_slots()
@@ -188,6 +211,9 @@ class NodeController:
     def _running(self) -> list[LocalAttempt]:
         """Return the attempts that are running, and the next of each runner, whose start may not be known yet."""
         return [attempt for slot in self._job_slots() for attempt in itertools.islice(slot.sent, 2)]
+
+    def _is_running_in(self, workspace: Workspace) -> bool:
+        return any(attempt.directory.workspace is workspace for attempt in self._running())
 
     def runner_of(self, run: int) -> RunnerHandle | None:
         """Return the runner in which an attempt is running, if it is."""
@@ -265,6 +291,10 @@ class NodeController:
                 runner.specs.remove(forget.spec)
                 runner.order(forget)
 
+    def _on_follow(self, follow: Follow) -> None:
+        wanted, self._after_parents = self._io.directories.wanted, follow.after_parents
+        wanted[follow.family] = max(follow.generation, wanted.get(follow.family, 0))
+
     def _on_assign(self, assign: Assign) -> None:
         spec, directories = self.specs[assign.spec], self._io.directories
         if directories.lacks(spec):  # The copy of a job that has just ended may serve, or the job's own earlier one.
@@ -272,6 +302,13 @@ class NodeController:
         directory = HOME if spec.kind == TRIAL or not spec.environment.folder else directories.of(spec, self._on_ready)
         environment = self._io.environments.of(spec, assign.runs[0].id, self._on_ready)
         attempts = [LocalAttempt(message, assign, spec, directory, environment) for message in assign.runs]
+        if directory.copy:
+            directory.copy.spec = spec
+        if generation := directories.wanted.get(spec.family):
+            for attempt in attempts:
+                attempt.generation = generation
+        if self._after_parents:
+            attempts[0].after_parents, self._after_parents = True, False
         if spec.terminal:
             self.on_terminal_attempt(attempts[0])
         if assign.worker == NO_WORKER:
@@ -313,14 +350,43 @@ class NodeController:
         if runner := self.pool.runners.get(order.runner):
             runner.process.read_reports()  # It wrote those of earlier attempts before it began this one.
             for attempt in (slot.sent[0] for slot in self._job_slots() if slot.runner is runner):
-                manifest = workspace.manifest if (workspace := attempt.directory.workspace) else ""
-                found = FoundAttempt(attempt.task, attempt.id, attempt.directory.root, manifest)
+                found = FoundAttempt(attempt.task, attempt.id, attempt.directory.root)
         return found
 
     def _end_job(self, order: EndJob) -> Coroutine[JobEnded]:
-        killed = yield from self.pool.end_job(order.job)
-        self._io.environments.end_job(order.job)
-        return JobEnded(killed)
+        """Functions may leave files for their runners' exit to write, and those go home too."""
+        copies, problem = self._io.directories.copies(order.job), ""
+        ended: Future[None] = Future()
+        for copy in copies:
+            copy.ending = ended
+        try:
+            killed = yield from self.pool.end_job(order.job)
+            self._io.environments.end_job(order.job)
+            for copy in copies:
+                try:
+                    if not copy.ruin and copy.workspace.watcher.has_news():
+                        yield from copy.send_all()
+                except RequestError as refusal:
+                    problem = refusal.error.message
+        finally:
+            for copy in copies:
+                copy.ending = None
+            ended.set(None)
+        return JobEnded(killed, problem)
+
+    def _synchronise(self, order: Synchronise) -> Coroutine[Ok]:
+        """Serve a task that waits for its children."""
+        parents = (each for each in self._running() if each.spec.family == order.family)
+        for copy, spec in {each.directory.copy: each.spec for each in parents}.items():
+            if copy and order.generation:
+                yield from copy.catch_up(spec, order.generation)
+            elif copy and not copy.is_in_step():
+                yield from copy.send_all()
+        return Ok()
+
+    def _on_buried(self, _: Buried) -> None:
+        for copy in self._io.directories.copies():
+            copy.ruin = RequestError(BURIED)
 
     def _on_free(self, free: Free) -> None:
         store, prefixes = self._io.store, tuple(filter(is_key_prefix, free.keys))

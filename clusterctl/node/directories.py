@@ -6,16 +6,15 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.code import CodeFolder
+from clusterctl.node.copies import Copy, FileIO
+from clusterctl.node.tracer import why_untraceable
 from clusterctl.node.versions import Versions
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
-from clusterctl.protocol.stored import Environment, Error, File, Spec
+from clusterctl.protocol.stored import UNREAD, Environment, Error, File, Spec
 from clusterctl.protocol.trees import FindFiles, FindProject
 from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, node_fault, run_in_thread
-from clusterctl.transport.link import Link
-from clusterctl.transport.loop import EventLoop
 from clusterctl.trees.entries import blocks_in, files_in
 from clusterctl.trees.fetch import Unavailable
 
@@ -33,7 +32,8 @@ class JobDirectory:
     def __init__(self, ready: bool) -> None:
         self.ready = ready
         self.error: Error | None = None
-        self.workspace: Workspace | None = None
+        self.copy: Copy | None = None
+        self.workspace: Workspace | None = None  # This is the copy's.
         self.versions = Versions()
         self.taken: Memo[str, None] = Memo()  # These trees have been noted among its versions.
 
@@ -48,20 +48,24 @@ HOME = JobDirectory(ready=True)  # This is the real folder, on the head's own ma
 class JobDirectories:
     """Prepares job directories in the node's `scratch` folder. A node `at_home` is on the head's machine."""
 
-    def __init__(
-        self, loop: EventLoop, coroutines: Coroutines, link: Link, blocks: NodeBlocks, scratch: Path, at_home: bool
-    ) -> None:
-        self.code = CodeFolder(scratch / "code", blocks)
+    def __init__(self, io: FileIO, coroutines: Coroutines, scratch: Path, at_home: bool) -> None:
+        self.code = CodeFolder(scratch / "code", io.blocks)
+        self.wanted: dict[int, int] = {}  # Each family's next attempts need that generation of its files.
+        self.is_busy: Callable[[Workspace], bool] = lambda _: False
         self._at_home = at_home
-        self._loop = loop
+        self._io = io
+        self._loop, self._link, self._blocks = io.loop, io.link, io.blocks
         self._coroutines = coroutines
-        self._link = link
-        self._blocks = blocks
         self._folder = scratch / "work"
         self._directories: dict[_Key, JobDirectory] = {}
         self._workspaces: list[Workspace] = []  # The one used longest ago comes first.
+        self._copies: dict[Workspace, Copy] = {}  # Each was last this.
         self._held: set[Workspace | None] = set()
         self._names = itertools.count(1)
+
+    def copies(self, family: int = 0) -> list[Copy]:
+        """Give the copies that are ready, or those of one family."""
+        return [copy for workspace, copy in self._copies.items() if workspace.job and family in (0, workspace.job)]
 
     def is_in_place(self, spec: Spec) -> bool:
         """Return whether a spec's files are known to be on this machine."""
@@ -69,7 +73,12 @@ class JobDirectories:
 
     def lacks(self, spec: Spec) -> bool:
         """Return whether a directory has yet to be made for the tasks of this spec."""
-        return not self.is_in_place(spec) and _key(spec) not in self._directories
+        if self.is_in_place(spec):
+            return False
+        directory = self._directories.get(key := _key(spec))
+        if directory and directory.copy and directory.copy.ruin:  # It stays in use until its attempts have ended.
+            self._directories[0, Environment(directory.root)] = self._directories.pop(key)
+        return key not in self._directories
 
     def of(self, spec: Spec, on_ready: Callable[[], object]) -> JobDirectory:
         """Return the directory for the tasks of this spec. A new one calls back when it is ready."""
@@ -81,12 +90,12 @@ class JobDirectories:
             self._coroutines.start(self._prepare(directory, spec, on_ready))
         return self._directories[key]
 
-    def borrow(self, workspace: Workspace, question: FindFiles, checkpoint: str) -> Coroutine[Sequence[str]]:
-        """Bring a task's own files to its workspace, and return the paths to give back."""
+    def bring(self, workspace: Workspace, question: FindFiles, checkpoint: str) -> Coroutine[str]:
+        """Bring a task's own files to its workspace, and give the real path of its checkpoint."""
 
-        def bring(files: Sequence[File]) -> list[str]:
-            self._blocks.prefetch(blocks_in(workspace.lacking(files, checkpoint)))  # Other tasks need not wait for it.
-            return workspace.lend(files, self._blocks.fetch, checkpoint)
+        def bring(files: Sequence[File]) -> str:
+            self._blocks.prefetch(blocks_in(workspace.lacking(files)))  # Other tasks need not wait for that.
+            return workspace.bring(files, self._blocks.fetch, checkpoint)
 
         for _ in range(_ASKINGS):
             files = (yield from answer_to(self._link, question)).files
@@ -95,15 +104,16 @@ class JobDirectories:
         raise unavailable("the task's files keep changing while they are sent, or the head no longer has them")
 
     def note_taken(self, directory: JobDirectory, tree: str) -> Coroutine[None]:
-        """Learn what was at a spec's outputs when it was submitted."""
-        note = run_in_thread(self._loop, lambda: directory.versions.note_taken(files_in(self._blocks.read(tree))))
-        directory.taken.keep(lambda other: other == tree)
-        return directory.taken.get(tree, note)
+        """Learn what was at a spec's outputs when it was submitted. A copy gets those that are outside the project."""
 
-    def give_back(self, workspace: Workspace, paths: Sequence[str], keep: bool) -> None:
-        """Say that a task is done with what `borrow` brought."""
-        workspace.note_returned(paths, keep)
-        self._loop.in_thread(workspace.catch_up)
+        def note() -> None:
+            directory.versions.note_taken(files := files_in(self._blocks.read(tree)))
+            if directory.copy:
+                directory.copy.workspace.add_missing((file for file in files if file.key == UNREAD), self._blocks.fetch)
+                directory.copy.check_traceable()
+
+        directory.taken.keep(lambda other: other == tree)
+        return directory.taken.get(tree, run_in_thread(self._loop, note))
 
     def prune(
         self, specs: Iterable[Spec], busy: Iterable[JobDirectory], held: Iterable[JobDirectory], job: int
@@ -120,8 +130,9 @@ class JobDirectories:
                 del self._directories[key]
         self._held = {directory.workspace for directory in held}
         for workspace in self._idle()[:-IDLE_WORKSPACES] if not job else ():
-            self._workspaces.remove(workspace)
-            self._loop.in_thread(workspace.remove)
+            if not ((copy := self._copies.get(workspace)) and copy.ending):
+                self._remove(workspace)
+        self.wanted = {family: self.wanted[family] for family, _ in keys if family in self.wanted}
 
     def trim(self, environments: Iterable[Environment]) -> None:
         """Remove the code that none of those environments has, and old blocks if there are too many."""
@@ -130,24 +141,12 @@ class JobDirectories:
         self._loop.in_thread(self._blocks.trim)
 
     def _prepare(self, directory: JobDirectory, spec: Spec, on_ready: Callable[[], object]) -> Coroutine[None]:
-        job, environment, blocks = _key(spec)[0], spec.environment, self._blocks
+        environment = spec.environment
         try:
-            manifest = "" if self.is_in_place(spec) else (yield from answer_to(self._link, FindProject(spec.id))).text
             if environment.code and environment.code not in self.code.trees:
                 yield from run_in_thread(self._loop, lambda: self.code.add(environment.code))
-            if manifest:
-                workspace = directory.workspace = self._workspace_for(job, manifest)
-                was_its_own, workspace.job, workspace.manifest = workspace.job == job, 0, manifest
-
-                def copy() -> None:
-                    files = files_in(blocks.read(manifest))
-                    if was_its_own:
-                        workspace.update(files, blocks.fetch)
-                    else:
-                        workspace.reset(files, blocks.fetch, environment.folder)
-
-                yield from run_in_thread(self._loop, copy)
-                workspace.job, directory.versions = job, workspace.versions
+            if not self.is_in_place(spec):
+                yield from self._copy(directory, spec)
         except Unavailable:
             directory.error = unavailable(_LOST).error
         except RequestError as error:
@@ -159,10 +158,39 @@ class JobDirectories:
         if directory.error:
             del self._directories[_key(spec)]
             if spoilt := directory.workspace:
-                self._workspaces.remove(spoilt)
-                self._loop.in_thread(spoilt.remove)
+                directory.copy = directory.workspace = None
+                self._remove(spoilt)
         directory.ready = True
         on_ready()
+
+    def _copy(self, directory: JobDirectory, spec: Spec) -> Coroutine[None]:
+        """Give a directory its copy, unless the node sees the real folder."""
+        job, wanted = spec.family, self.wanted.get(spec.family, 0)
+        workspace = directory.workspace = self._workspace_for(job, spec.environment.data)
+        copy = self._copies.get(workspace)
+        is_new = not copy or workspace.job != job or copy.ruin is not None
+        workspace.expect_update()
+        is_untraced = not (is_new or workspace.is_traced) or (
+            wanted > 0 and bool((yield from run_in_thread(self._loop, why_untraceable)))
+        )
+        question = FindProject(spec.id, workspace.root, wanted > 0 or not is_new, is_untraced)
+        if not (found := (yield from answer_to(self._link, question))).tree:
+            directory.workspace = None
+            return
+        if copy and copy.ending:
+            yield from copy.ending.wait()
+        if is_new or not copy:
+            copy = self._copies[workspace] = Copy(self._io, spec, workspace, lambda: self.is_busy(workspace))
+            workspace.job = 0
+        copy.spec = spec
+        yield from copy.take_up(found, is_new)
+        copy.generation = max(copy.generation, wanted)
+        workspace.job, directory.copy, directory.versions = job, copy, workspace.versions
+
+    def _remove(self, workspace: Workspace) -> None:
+        self._workspaces.remove(workspace)
+        self._copies.pop(workspace, None)
+        self._loop.in_thread(workspace.remove)
 
     def _workspace_for(self, job: int, manifest: str) -> Workspace:
         """Return a workspace that no attempt is in: the job's own, or the one that will need the least copying."""
@@ -186,5 +214,5 @@ class JobDirectories:
 
 def _key(spec: Spec) -> _Key:
     """Return what specs must have in common to share a directory."""
-    files = spec.environment._replace(variables=(), path=(), python="", initializer=b"", software="")
+    files = spec.environment._replace(variables=(), path=(), python="", initializer=b"", software="", landed=0)
     return spec.family, files

@@ -15,6 +15,7 @@ from clusterctl.base.processes import Process
 from clusterctl.launch.folders import JOB_ENDED, ClusterFolder, NodeFolder
 from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
+from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.environments import Environments
@@ -23,7 +24,6 @@ from clusterctl.node.packages import Packages
 from clusterctl.node.peers import Peers
 from clusterctl.node.runner_process import ProcessSpawner
 from clusterctl.node.store import NodeStore
-from clusterctl.node.task_files import FileIO
 from clusterctl.node.terminals import Terminals
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.node import Logged, Peer, ProbePath, ProbeResult, ShowStack
@@ -65,13 +65,13 @@ class NodeDaemon:
         # On the head's machine, the head's own store is the cache.
         cache = folder.scratch / "blocks" if near else Path(config.cache)
         blocks = NodeBlocks(loop, link, peers, Peer(config.name, peers.address), cache)
-        directories = JobDirectories(loop, coroutines, link, blocks, folder.scratch, near)
+        files = FileIO(loop, link, blocks, bool(peers.host), _open_for_writing)
+        directories = JobDirectories(files, coroutines, folder.scratch, near)
         datasets = DataSets(loop, link, blocks, Path(config.cache).with_name("data"), f"{config.cluster}-{config.name}")
         packages = Path(config.cache).with_name("packages")
         if near:  # They outlast a private cluster, as a host's do.
             packages = ClusterFolder(Path(config.head_folder)).environments / "checkouts"
         self._packages = Packages(blocks, packages, config.cluster, config.name)
-        files = FileIO(loop, link, blocks, bool(peers.host), _open_for_writing)
         environments = Environments(loop, coroutines, link, self._packages, directories, folder)
         spawner = ProcessSpawner(loop, str(path), folder.mark)
         storage = store, transfers, directories, datasets, files, environments

@@ -10,6 +10,7 @@ from clusterctl.base import attempts
 from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
 from clusterctl.base.processes import PACKAGE
 from clusterctl.node.directories import HOME, JobDirectory
+from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.node import EndJob
 from clusterctl.protocol.runner import Configure, Exit, Reusable, Spent, Withdraw
@@ -46,6 +47,7 @@ class RunnerKey(NamedTuple):
     depth: int  # A runner that a waiting task is in then holds no value that a deeper one needs.
     secrets: Sequence[str] = ()
     gpu_need: GpuNeed = GpuNeed()  # This is of each of its `gpus`.
+    is_traced: bool = False
 
 
 class RunnerIO(Protocol):
@@ -59,6 +61,7 @@ class RunnerIO(Protocol):
     def read_reports(self) -> None: ...
     def read_output(self, streams: Sequence[int] = (STDOUT, STDERR, METRICS)) -> None: ...
     def read_stack(self) -> str: ...
+    def trace(self, tracer: Tracer) -> None: ...
     def listen(self, wanted: bool) -> None: ...
     def signal(self, number: int) -> None: ...
     def wait(self, seconds: float) -> bool: ...
@@ -98,6 +101,7 @@ class RunnerHandle:
         self.launch = launch
         self.key: RunnerKey | None = None  # A blank runner has none yet.
         self.directory = HOME
+        self.tracer: Tracer | None = None
         self.owner: object = None  # This is the slot that it belongs to.
         self.user: RunnerUser | None = None
         self.job = 0  # No other job's tasks go to it, until it has found that this one left nothing behind.
@@ -202,6 +206,9 @@ class Pool:
             if key:
                 runner.owner = None
                 self._configure(runner, key)
+                if key.is_traced and directory.workspace:
+                    runner.tracer = Tracer(directory.workspace)
+                    runner.process.trace(runner.tracer)
         runner.owner, runner.directory, runner.job = slot or runner.owner, directory, job
         return runner
 
@@ -292,7 +299,11 @@ class Pool:
         runner.key = key
         runner.order(
             self._common._replace(
-                environment=key.environment, root=key.root, variables=variables, commands=key.commands
+                environment=key.environment,
+                root=key.root,
+                variables=variables,
+                commands=key.commands,
+                traced=key.is_traced,
             )
         )
 
@@ -387,3 +398,5 @@ class Pool:
         if runner.user:
             runner.user.on_runner_ended(runner)
         runner.process.close()
+        if runner.tracer:
+            runner.tracer.close()

@@ -17,6 +17,7 @@ from clusterctl.base.files import private_folder, remove
 from clusterctl.base.limits import EXIT_SECONDS, MIB
 from clusterctl.base.processes import Process
 from clusterctl.node.pool import RunnerHandle
+from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary
 from clusterctl.protocol.runner import (
     ORDERS,
@@ -181,6 +182,9 @@ class RunnerProcess:
             if self._descriptors:
                 return os.read(self._stacks, _PIPE_BYTES).decode(errors="replace")
         return ""
+
+    def trace(self, tracer: Tracer) -> None:
+        tracer.start(self._socket)
 
     def _on_output(self, stream: int) -> None:
         # The task that wrote this cannot end until it is read, so any reports that wait are of earlier tasks.

@@ -11,7 +11,7 @@ from clusterctl.node import torchrun
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
 from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalAttempt, Staging
-from clusterctl.protocol.answers import RequestError, invalid
+from clusterctl.protocol.answers import RequestError, invalid, unavailable
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import per_worker_task
 from clusterctl.protocol.node import NO_WORKER, Abort, Done, Returned
@@ -85,6 +85,11 @@ class Slot:
         """Enforce the deadlines of the first attempt, and take back those that it has held up for too long."""
         attempt, runner, held = self.running(), self.runner, now - self._since
         timeout = attempt.spec.options.timeout if attempt and runner and runner.ready else None
+        if attempt and runner and runner.tracer:
+            waited = runner.tracer.waited()
+            attempt.waited = waited if attempt.waited is None else attempt.waited
+            timeout = timeout and timeout + waited - attempt.waited
+            attempt.observed().on_fetching(next(iter(runner.tracer.fetching), ""))
         if attempt and attempt.activity and attempt.task:
             self._staging.tell_activity(attempt, held)
         if attempt and attempt.interruption and runner:
@@ -94,8 +99,11 @@ class Slot:
                 runner.process.signal(INTERRUPT_SIGNAL)
         elif attempt and attempt.aborted and now > attempt.grace_ends:
             self._stop(attempt, attempt.aborted)
+        elif attempt and runner and runner.tracer and (failure := runner.tracer.failure):
+            self._stop(attempt, unavailable(str(failure)).error)
         elif attempt and timeout and held > timeout:
-            self._stop(attempt, Error("timeout", "TaskTimeout", f"it ran past its timeout of {timeout:g} s", "node"))
+            message = f"it ran past its timeout of {attempt.spec.options.timeout:g} s"
+            self._stop(attempt, Error("timeout", "TaskTimeout", message, "node"))
         elif connected and held > TAKE_BACK_SECONDS and len(self.sent) + len(self.waiting) > 1:
             self._take_back(keep_first=True)
 
@@ -150,8 +158,8 @@ class Slot:
                 self.waiting.remove(attempt)  # Those of a runner that has ended may be ahead of it by now.
                 self._refuse(attempt, problem)
         attempt.stage = STAGED
-        if attempt not in self.waiting:  # If it was taken back meanwhile, it may have borrowed files since.
-            self._staging.release(attempt)
+        if attempt not in self.waiting:  # If it was taken back meanwhile, it may have taken up its checkpoint since.
+            self._staging.let_go(attempt)
         self.advance()
 
     def _can_follow(self, attempt: LocalAttempt, runner: RunnerHandle) -> bool:
@@ -328,6 +336,8 @@ class Slot:
             self._pool.retire(runner)
         if attempt.interruption and done.error:
             done = done._replace(error=attempt.interruption)
+        if runner.tracer and (failure := runner.tracer.failure):  # The task may have taken it for a missing file.
+            done, runner.tracer.failure = done._replace(values=(), error=unavailable(str(failure)).error), None
         if attempt.assign.gang:
             self._mailbox.interrupt(runner, None)
         self._staging.finish(attempt, done)
@@ -414,13 +424,16 @@ class Slot:
 def _key_for(attempt: LocalAttempt, pool: Pool) -> RunnerKey:
     """Jobs with different recipes share runners if they come to the same Python."""
     spec, launch = attempt.spec, attempt.environment.launch
-    environment = spec.environment._replace(software="") if spec.environment.software else spec.environment
+    environment, workspace = spec.environment, attempt.directory.workspace
+    if environment.software or environment.data:
+        environment = environment._replace(software="", data="", landed=0)
     gpus, need = attempt.assign.gpus, spec.options.gpu_need if attempt.assign.gpus else _NO_GPUS
     if gpus and spec.options.torchrun:  # It sees all of them, and the ranks together fill each.
         gpus = tuple(card.id for card in pool.gpus.cards or ())
         need = GpuNeed(len(gpus), 1 / max(1, len(gpus)))
     where = environment, attempt.directory.root, spec.options.cpus, gpus
-    key = RunnerKey(*where, spec.kind == COMMAND, launch, len(spec.ancestors), spec.secrets, need)
+    is_traced = workspace is not None and workspace.is_traced
+    key = RunnerKey(*where, spec.kind == COMMAND, launch, len(spec.ancestors), spec.secrets, need, is_traced)
     if spec.options.torchrun and attempt.assign.gang:
         return torchrun.with_variables(key, attempt.message, spec.options.retries)
     return key

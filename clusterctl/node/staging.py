@@ -1,30 +1,30 @@
 """Staging moves what an attempt needs before it runs, and tells the head what it printed and how it ended."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from clusterctl.base.limits import KIB, UNCONFIRMED_BYTES
 from clusterctl.node.activity import AttemptActivity
+from clusterctl.node.copies import Declared, FileIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories, JobDirectory
 from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.masking import Masker
 from clusterctl.node.store import NodeStore
-from clusterctl.node.task_files import FileIO, TaskFiles
+from clusterctl.node.task_files import TaskFiles
 from clusterctl.protocol.answers import RequestError, host_trouble
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import attachments_of, handle_text
 from clusterctl.protocol.node import Assign, Attempt, Done, Dropped, HeldAttempt, Input, Printed, Returned, Stored
 from clusterctl.protocol.runner import Collect
-from clusterctl.protocol.stored import CALL, MATCHED, METRICS, REPORTED, STDERR, Attachment, Error, Spec
-from clusterctl.protocol.trees import FindFiles
-from clusterctl.transport.coroutines import Coroutine, Coroutines, node_fault, run_in_thread
+from clusterctl.protocol.stored import MATCHED, METRICS, REPORTED, STDERR, UNREAD, Attachment, Error, Spec
+from clusterctl.protocol.trees import FindFiles, HearParents
+from clusterctl.transport.coroutines import Coroutine, Coroutines, answer_to, node_fault, run_in_thread
 from clusterctl.transport.transfers import PullFailed, Transfers
 
 T = TypeVar("T")
-# This much of what a task printed last is searched for the names of files that it lacked.
+# This much of what a task printed last is searched for the names of modules that it lacked.
 _LAST_WORDS_BYTES = 4 * KIB
 # An attempt that lacks inputs or files is STAGING while they are brought. One that lacks none stays UNSTAGED.
 UNSTAGED, STAGING, STAGED = range(3)
@@ -38,7 +38,7 @@ class LocalAttempt:
     """This is an attempt on its node. Fields that few attempts change have their defaults on the class, for speed."""
 
     stage = UNSTAGED
-    aside = is_moving = False
+    aside = is_moving = after_parents = False
     aborted: Error | None = None  # The head has given this reason to stop it, by `grace_ends` at the latest.
     grace_ends = 0.0
     interruption: Error | None = None  # Its call was interrupted for this reason. At `kill_at` its runner is killed.
@@ -48,7 +48,9 @@ class LocalAttempt:
     reserved: Sequence[str] = ()  # These are the keys of the values that it has begun to store.
     last_words = b""
     files: TaskFiles | None = None
-    borrowed: Sequence[str] = ()
+    checkpoint = ""  # It is using the one at this real path.
+    generation = 0  # It starts only in a copy that has its job's files as they were by then.
+    waited: float | None = None  # Its runner had waited so long for files when it began.
     data_places: Sequence[str] = ()
     outputs: Sequence[Collect] = ()
     activity: AttemptActivity | None = None
@@ -117,6 +119,10 @@ class Staging:
 
     def is_needed(self, attempt: LocalAttempt) -> bool:
         """Find the inputs that are here already, and return whether anything has to be brought."""
+        if attempt.after_parents:
+            return True
+        if attempt.generation and (copy := attempt.directory.copy) and copy.generation < attempt.generation:
+            return True
         if attempt.self_contained():
             return False
         self._locate_inputs(attempt)
@@ -125,10 +131,11 @@ class Staging:
             return True
         if spec.taken and not self._directories.is_in_place(spec):
             return True
-        return bool(spec.files and attempt.directory.workspace and self._files_to_borrow(attempt))
+        return bool(spec.files and attempt.directory.workspace and self._own_files(attempt))
 
     def bring_inputs(self, attempt: LocalAttempt) -> Coroutine[None]:
         """Bring an attempt's large inputs and its own files here, or raise `InputLost` or `RequestError`."""
+        self._locate_inputs(attempt)
         lacking = attempt.lacking()
         failures: dict[str, PullFailed | None] = {}
         for key, each in lacking.items():
@@ -141,11 +148,16 @@ class Staging:
                 raise RequestError(host_trouble(f"store the input {handle_text(lacking[key].handle)}", failure.error))
         if any(failures.values()):
             raise InputLost
-        if attempt.spec.files:
-            try:
+        if attempt.after_parents:
+            follow = yield from answer_to(self._link, HearParents(attempt.spec.id))
+            attempt.generation = max(attempt.generation, follow.generation)
+        try:
+            if attempt.directory.copy:
+                yield from attempt.directory.copy.catch_up(attempt.spec, attempt.generation)
+            if attempt.spec.files:
                 yield from self._bring_files(attempt)
-            except OSError as error:
-                raise RequestError(host_trouble("copy the task's files", error)) from None
+        except OSError as error:
+            raise RequestError(host_trouble("copy the task's files", error)) from None
         self._locate_inputs(attempt)
         if attempt.lacking():
             raise InputLost
@@ -154,26 +166,29 @@ class Staging:
         files, workspace = self._files_of(attempt), attempt.directory.workspace
         if not self._directories.is_in_place(attempt.spec):
             attempt.data_places = yield from self._datasets.places(attempt.spec)
-            files.data_paths = dict(zip(attempt.data_places, (data.path for data in attempt.spec.data), strict=True))
+        if workspace:
+            workspace.data_paths |= zip(attempt.data_places, (data.path for data in attempt.spec.data), strict=True)
         if attempt.spec.taken and not self._directories.is_in_place(attempt.spec):
             yield from self._directories.note_taken(attempt.directory, attempt.spec.taken)
-        if workspace and (question := self._files_to_borrow(attempt)):
-            attempt.borrowed = yield from self._directories.borrow(workspace, question, files.checkpoint)
+        if workspace and (question := self._own_files(attempt)):
+            attempt.checkpoint = yield from self._directories.bring(workspace, question, files.checkpoint)
         if attempt.spec.watched:
             yield from files.begin()
         if files.checkpointer:
             every, complain = attempt.spec.options.checkpoint_every, functools.partial(self._remark, attempt)
             self._coroutines.start(files.checkpointer.keep_saving(every, complain))
 
-    def _files_to_borrow(self, attempt: LocalAttempt) -> FindFiles | None:
+    def _own_files(self, attempt: LocalAttempt) -> FindFiles | None:
         files, workspace = self._files_of(attempt), attempt.directory.workspace
-        paths = [path for path in files.invocation.sends if workspace and path not in workspace.listed]
-        is_repeat = attempt.message.attempt > 1 and bool(files.outputs)
-        is_due = paths or is_repeat or files.checkpoint or files.invocation.awaits
-        return FindFiles(paths, attempt.task, is_repeat) if is_due else None
+        listed = workspace.listed if workspace else {}
+        paths = [path for path in files.invocation.sends if path not in listed or listed[path].key == UNREAD]
+        return FindFiles(paths, attempt.task) if paths or files.checkpoint or files.invocation.awaits else None
 
     def _files_of(self, attempt: LocalAttempt) -> TaskFiles:
-        attempt.files = attempt.files or TaskFiles(self._io, attempt.spec, attempt.message, attempt.directory)
+        if attempt.files is None:
+            attempt.files = TaskFiles(self._io, attempt.spec, attempt.message, attempt.directory)
+            if attempt.directory.copy and attempt.files.outputs:
+                attempt.directory.copy.declared[attempt.id] = Declared(attempt.files.outputs)
         return attempt.files
 
     def _locate_inputs(self, attempt: LocalAttempt) -> None:
@@ -237,7 +252,7 @@ class Staging:
 
     def give_back(self, attempt: LocalAttempt) -> None:
         """Tell the head that an attempt never started and never will."""
-        self.release(attempt)
+        self.let_go(attempt)
         if attempt.spec.terminal and attempt.aborted:
             attempt.outcome = Done(attempt.id, attempt.task, 0.0, error=attempt.aborted)
         self._link.send(Returned(attempt.id, attempt.task))
@@ -262,7 +277,7 @@ class Staging:
             for key in attempt.reserved:
                 self._store.discard(key)
         if attempt.files:
-            self.release(attempt)
+            self.let_go(attempt)
         if attempt.spec.terminal:
             attempt.outcome = done
 
@@ -273,7 +288,9 @@ class Staging:
             done = attempt.activity.added_to(done)
         if done.error:
             done = done._replace(error=attempt.environment.explain(done.error, attempt.last_words))
-        if not (attempt.outputs or done.staged or attempt.spec.watched or (done.error and attempt.directory.workspace)):
+        copy = attempt.directory.copy
+        is_in_step = not copy or (attempt.id not in copy.declared and not self._delivering and copy.is_in_step())
+        if is_in_step and not (attempt.outputs or done.staged or attempt.spec.watched):
             self.report(attempt, done)
             return
         # This cannot wait for the coroutine's first step, since a greeting that left it out would have it run again.
@@ -282,16 +299,19 @@ class Staging:
 
     def _deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
         files, artifacts = self._files_of(attempt), {}
-        is_copy = attempt.directory.workspace and not attempt.spec.environment.away  # The head has the original.
-        if done.error and done.error.kind in ("raised", "exited", "invalid") and is_copy:
-            with contextlib.suppress(RequestError, OSError):
-                done = done._replace(error=(yield from files.explain(done.error, attempt.last_words)))
         if files.checkpointer:
             alone = not any(other.checkpoint == files.checkpoint for other in self._neighbours(attempt))
             done, _ = yield from self._trying(attempt, done, files.checkpointer.save_at_last(done.error, alone))
         if attempt.spec.watched:
             done, found = yield from self._trying(attempt, done, self._find_artifacts(attempt, files))
             artifacts = found or {}
+        if copy := attempt.directory.copy:
+            if declared := copy.declared.get(attempt.id):
+                collected = () if done.error else [home for _, home in attempt.outputs]
+                copy.declared[attempt.id] = declared._replace(has_failed=bool(done.error), collected=collected)
+            done, _ = yield from self._trying(attempt, done, copy.send_all())
+        while attempt.message.after in self._delivering:  # The head expects a chain's outcomes in order.
+            yield
         self.release(attempt)  # The head may send the task's next attempt before it answers.
         done, is_taken, neighbours = self._masked(attempt, done), None, self._neighbours(attempt)
         if not done.error:
@@ -349,11 +369,14 @@ class Staging:
         return [*self._reported, *self._delivering.values()]
 
     def release(self, attempt: LocalAttempt) -> None:
-        """Let go of the files that were brought for this attempt alone."""
-        files, workspace = attempt.files, attempt.directory.workspace
-        if files:
-            files.close()
-        if workspace and attempt.borrowed:
-            # The later calls of a Python client often wait for the same files.
-            self._directories.give_back(workspace, attempt.borrowed, keep=attempt.spec.kind == CALL)
-            attempt.borrowed = ()
+        """Let go of an attempt's checkpoint."""
+        if attempt.files:
+            attempt.files.close()
+        if attempt.directory.workspace and attempt.checkpoint:
+            attempt.directory.workspace.note_released(attempt.checkpoint)
+            attempt.checkpoint = ""
+
+    def let_go(self, attempt: LocalAttempt) -> None:
+        self.release(attempt)
+        if attempt.directory.copy:
+            attempt.directory.copy.declared.pop(attempt.id, None)

@@ -1,48 +1,30 @@
-"""This module sends an attempt's outputs, artifacts and checkpoint to the head, and says what a failed one lacked."""
+"""Sends the files that an attempt has declared to the head: its outputs, artifacts and checkpoint."""
 
 import contextlib
 import functools
-import glob
 import os
-import re
 import stat
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
-from clusterctl.base.files import stamp_of
+from clusterctl.base.files import Stamp, is_folder, is_ours, stamp_of
 from clusterctl.base.limits import REPORT_BYTES
 from clusterctl.data.changes import Changes
-from clusterctl.data.outputs import Selection, Whereabouts, anchored, covers, invocation_for, is_within
-from clusterctl.node.blocks import NodeBlocks
-from clusterctl.node.checkpoints import Checkpointer, CheckpointFiles, Writers
+from clusterctl.data.outputs import Selection, Whereabouts, anchored, invocation_for, is_within
+from clusterctl.data.reach import VERSION_CONTROL
+from clusterctl.node.checkpoints import Checkpointer, CheckpointFiles
+from clusterctl.node.copies import FileIO, deliver
 from clusterctl.node.directories import JobDirectory
 from clusterctl.node.versions import Seen
 from clusterctl.protocol.answers import RequestError
-from clusterctl.protocol.codec import pack
-from clusterctl.protocol.node import Attempt, Done, FindLeftOut
-from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Attachment, Error, Spec
+from clusterctl.protocol.node import Attempt, Done
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Attachment, File, Spec
 from clusterctl.protocol.trees import CHANGED, Deliver
-from clusterctl.transport.coroutines import Coroutine, answer_to, run_in_thread, until
-from clusterctl.transport.link import Link
-from clusterctl.transport.loop import EventLoop
+from clusterctl.transport.coroutines import Coroutine, run_in_thread, until
 from clusterctl.trees.scan import Scanner
 
-# A message may have a path in quotes, between colons, or as a word.
-_PATH_FORMS = (r"'([^']+)'", r'"([^"]+)"', r"\u2018([^\u2019]+)", r": ([^:]+)(?=:)", r"""([^\s'"`:;,()<>|=]*[\w*])""")
-_MOST_WORDS = 200
 _WRITING_SECONDS = 15.0
 _SCANS = 3
-
-
-class FileIO(NamedTuple):
-    """The files of all of a node's attempts are sent through these."""
-
-    loop: EventLoop
-    link: Link
-    blocks: NodeBlocks
-    remote: bool
-    writers: Writers
 
 
 class TaskFiles:
@@ -56,7 +38,7 @@ class TaskFiles:
         self.checkpoint = next((out.pattern for out in self.outputs if out.role == CHECKPOINT and workspace), "")
         self.can_resume = not spec.options.at_most_once and any(out.role == CHECKPOINT for out in self.outputs)
         self.checkpointer: Checkpointer | None = None
-        self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
+        self._real_paths: dict[str, str] = {}  # Each output that is on its way lies at that path, behind any links.
         self._io = io
         self._run = attempt.id
         self._workspace = workspace
@@ -72,7 +54,7 @@ class TaskFiles:
             outputs = self._where.here(self.invocation.outputs)
             self._artifacts = [(out.role, Changes(out)) for out in outputs if out.role in (ARTIFACT, REPORT)]
             if self._workspace and self.checkpoint:
-                files = CheckpointFiles(self._workspace, self.checkpoint, self._io.writers, self._link_at_home)
+                files = CheckpointFiles(self._workspace, self.checkpoint, self._io.writers)
                 self.checkpointer = Checkpointer(self._io.loop, files, self._versions, self._deliver)
 
         return run_in_thread(self._io.loop, look)
@@ -123,15 +105,29 @@ class TaskFiles:
     def find_artifacts(self) -> tuple[dict[str, str], list[Attachment]]:
         """Give the artifacts that have to travel, by their paths at home, and the test reports. This blocks."""
         sources, reports = {}, {}
+        is_marked = self._workspace.marked_folders() if self._workspace else {}
         for role, changes in self._artifacts:
             for path in changes.written():
                 home = self._where.at_home(path)
-                if self._where.travels(path):
+                if self._where.travels(path) and not self._is_swept(path, is_marked):
                     sources[home] = path if changes.is_new_link(path) else os.path.realpath(path)
                 if role == REPORT and os.path.isfile(path):
                     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                         reports[home] = Attachment(home, file.read(REPORT_BYTES))
         return sources, list(reports.values())
+
+    def _is_swept(self, path: str, is_marked: Mapping[str, bool]) -> bool:
+        """Say whether an artifact goes home as any file would, or is one that never does."""
+        workspace, real = (
+            self._workspace,
+            os.path.join(self._real_folder(os.path.dirname(path)), os.path.basename(path)),
+        )
+        if not workspace or not is_within(real, workspace.root):
+            return False
+        home = self._where.at_home(real)
+        if is_ours(os.path.basename(home)) or not VERSION_CONTROL.isdisjoint(home.split("/")):
+            return True
+        return workspace.reach.may_write(home, is_folder(real)) and not is_marked[os.path.dirname(home)]
 
     def _scan(self, scanner: Scanner, sources: Mapping[str, str], neighbours: Sequence["TaskFiles"]) -> list[Seen]:
         """Describe the files, links and folders to send, each with its stamp. A socket or a pipe cannot travel."""
@@ -146,63 +142,29 @@ class TaskFiles:
                     continue
                 if home in shared and os.path.realpath(path) in writers():
                     continue  # The neighbour that has it open will send it.
-                file = scanner.entry(path, found)
+                file, then = self._read(path, found, scanner)
             except FileNotFoundError:
                 if home in required:  # Any other file may have been a neighbour's.
                     raise OSError(0, "it changed after the task had ended", home) from None
                 continue
-            file = file._replace(path=home, link=self._link_at_home(file.link))
             real = os.path.join(self._real_folder(os.path.dirname(path)), os.path.basename(path))
-            change = self._versions.change(home, file, self._where.at_home(real))
+            if self._workspace:
+                change = self._workspace.change(home, file, self._where.at_home(real), stamp_of(found))
+            else:
+                change = self._versions.change(home, file._replace(path=home), real)
             if change.is_real:
-                changes.append((change, stamp_of(found)))
+                changes.append((change, then))
+                if self._where.root and is_within(real, self._where.root):
+                    self._real_paths[home] = self._where.at_home(real)
         return changes
 
     def _deliver(self, scanner: Scanner, changes: Sequence[Seen], done: Done | None = None) -> Coroutine[None]:
-        io = self._io
-
-        def listed() -> tuple[str, list[bytes]]:
-            key = scanner.lent.add_bytes(pack([change for change, _ in changes])) if changes else ""
-            return key, scanner.small_blocks([key])
-
-        key, given = yield from run_in_thread(io.loop, listed)
-        with io.blocks.exchange.lending(scanner.lent):
-            yield from answer_to(io.link, Deliver(self._run, self.task, io.blocks.itself, key, given, done))
+        question = Deliver(self._run, self.task, self._io.blocks.itself, done=done, copy=self._where.root)
+        yield from deliver(self._io, scanner, changes, question)
         self._versions.note_sent(change for change, _ in changes)
         for change, then in changes:
-            if done and self._workspace and change.new and not change.new.is_folder:
-                self._workspace.note_sent(change.new, then)
+            if self._workspace and change.path in self._real_paths:
+                self._workspace.note_sent(self._real_paths.pop(change.path), change.new, then)
 
-    def _link_at_home(self, link: str) -> str:
-        for place, path in self.data_paths.items():
-            if is_within(link, place):
-                return path + link[len(place) :]
-        return self._where.at_home(link)
-
-    # Failures.
-
-    def explain(self, error: Error, last_words: bytes) -> Coroutine[Error]:
-        """Add to an error if the task has spoken of a path that is at home, but not here."""
-        where = self._where
-        texts = error.message, last_words.decode(errors="replace"), *map(os.fsdecode, self.invocation.argv[1:])
-        words = [word for text in (*texts, self.invocation.arguments) for word in _words(text)][:_MOST_WORDS]
-
-        def missing() -> list[str]:
-            paths = dict.fromkeys(os.path.normpath(os.path.join(where.root + where.folder, word)) for word in words)
-            return [where.at_home(path) for path in paths if not os.path.lexists(path) and not glob.glob(path)]
-
-        paths = [path for path in (yield from run_in_thread(self._io.loop, missing)) if not self._is_output(path)]
-        advice = (yield from answer_to(self._io.link, FindLeftOut(where.folder, paths))).text if paths else ""
-        if not advice:
-            return error
-        traceback = f"{error.traceback.rstrip()}\n{advice}\n" if error.pickled else error.traceback
-        return error._replace(message=f"{error.message}\n{advice}", traceback=traceback)
-
-    def _is_output(self, path: str) -> bool:
-        return any(covers(output, path) for output in self.outputs)
-
-
-def _words(text: str) -> list[str]:
-    """Give all that could be a path in a message, the last line first."""
-    lines = reversed(text.replace("\0", "").splitlines())
-    return [word for line in lines for form in _PATH_FORMS for word in re.findall(form, line)]
+    def _read(self, path: str, found: os.stat_result, scanner: Scanner) -> tuple[File, Stamp | None]:
+        return self._workspace.read(path, scanner) if self._workspace else (scanner.entry(path, found), None)

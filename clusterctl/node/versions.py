@@ -48,12 +48,12 @@ class Versions:
             if change.new:
                 self._sent[change.path] = change.new
             else:
-                self._forget(change.path)
+                self.forget(change.path)
 
     def begin_anew(self, top: str, files: Iterable[File]) -> None:
         """Note that a checkpoint has been made just as it is at home."""
         for path in self.within(top):
-            self._forget(path)
+            self.forget(path)
         self.note_brought(file for file in files if is_within(file.path, top))
 
     def within(self, top: str) -> list[str]:
@@ -68,6 +68,6 @@ class Versions:
         earlier = self._sent.get(path) or self._sent.get(real)
         return Change(path, new, next(filter(None, origins), None), [earlier] if earlier else ())
 
-    def _forget(self, path: str) -> None:
+    def forget(self, path: str) -> None:
         for known in self._origins, self._taken, self._sent:
             known.pop(path, None)

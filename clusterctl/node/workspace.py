@@ -1,162 +1,250 @@
 """A workspace is one job's copy of its project, on a node that does not see the real folder.
 
-It mirrors absolute paths under its own root, so that `../data` means what it does at home.
+It mirrors absolute paths under its own root, so that `../data` means what it does at home. It knows, for each path, the
+version that was last both here and at home. Whatever differs from that here is a task's work, which a sweep sends home
+(`node/sweep.py`) and the next job does not find.
 """
 
 import contextlib
 import os
+import stat
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path, PurePath
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from clusterctl.base.files import Stamp, clock_step, has_stamp, is_folder, remove, stamp, tree
+from clusterctl.base.files import Stamp, clock_step, has_stamp, is_folder, remove, stamp, stamp_of, tree
 from clusterctl.data.outputs import is_within
+from clusterctl.data.reach import MARKERS, Inherited, Reach, real_folders
+from clusterctl.data.watcher import Watcher
+from clusterctl.node.stand_ins import StandIns, uncovered
 from clusterctl.node.versions import Versions
-from clusterctl.protocol.stored import File
+from clusterctl.protocol.stored import UNREAD, Bounds, Change, File
 from clusterctl.trees.checkout import write_file
 from clusterctl.trees.entries import Block, apply_metadata, blocks_in, is_same_version
+from clusterctl.trees.listings import bounds_in, files_listed, is_listing
 from clusterctl.trees.scan import Scanner
 
 Fetch = Callable[[Iterable[Block]], Iterator[bytes]]
 
 
+class Known(NamedTuple):
+    """A version, and the stamp that it had here. One that was too young for its stamp to tell has none."""
+
+    file: File
+    stamp: Stamp | None = None
+
+
 class Workspace:
-    """Its methods block, except those that only take a note, and may be called from several threads."""
+    """Its methods block, except those that only take a note. Any thread may call them."""
 
     def __init__(self, root: Path) -> None:
         self.root = str(root)
         self.manifest = ""
         self.job = 0  # This job was the last to use it.
-        self.listed: dict[str, File] = {}  # This is its manifest, by path.
+        self.is_traced = False  # It has had stand-ins in this job.
+        self.reach = Reach(Bounds(()))
+        self.listed: dict[str, File] = {}
+        self.known: dict[str, Known] = {}
+        self.unsent: set[str] = set()  # These may have changed, and the next sweep looks at them again.
+        self.litter: dict[str, Stamp | None] = {}  # These have changed, and do not go home unless they change again.
+        self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
         self.versions = Versions()
-        # Each path has the version that it last had both here and at home, and its stamp here at that time.
-        self._known: dict[str, tuple[File, Stamp | None]] = {}
-        self._borrowers: Counter[str] = Counter()
-        self._lent: set[str] = set()  # These files are here only for the tasks that have borrowed them.
-        self._lock = threading.Lock()
-        # The node's loop cannot wait for the lock, which a long copy may hold, so it leaves its notes here.
-        self._notes: deque[Callable[[], object]] = deque()
+        self.stand_ins = StandIns(self.root, self._on_filled)
+        self.watcher = Watcher(self.root, self.stand_ins.by_path)
+        self.lock = threading.Lock()
+        self._listings: dict[File, list[File]] = {}
+        self._just_sent: set[str] = set()
+        self._checkpoints: Counter[str] = Counter()  # This many attempts are using each.
 
     def here(self, path: str) -> str:
         return self.root + _normal(path)
 
-    def reset(self, files: Sequence[File], fetch: Fetch, folder: str) -> None:
-        """Make it a copy of these files and nothing else, for a new job. Only what differs is copied."""
-        with self._locked():
-            self.listed = listed = {_normal(file.path): file for file in files}
-            above = {
-                str(parent)
-                for path in {folder, *(path[: path.rindex("/")] for path in listed)}
-                for parent in _and_up(path)
-            }
-            self._clear_all_but(above | {path for path in listed if listed[path].is_folder})
-            due, self.versions = {path: listed[path] for path in listed.keys() - self._known.keys()}, Versions()
-            self._lent.clear()
-            os.makedirs(self.here(folder), exist_ok=True)
-            self._place_all(due, fetch, folders_too=True)
-            self.versions.note_brought(files)
-
-    def update(self, files: Sequence[File], fetch: Fetch) -> None:
-        """Follow what has changed at home, between two rounds of one job. What its tasks have written stays."""
-        with self._locked():
-            before, self.listed = self.listed, {_normal(file.path): file for file in files}
-            for path in sorted(before.keys() - self.listed.keys(), reverse=True):
-                with contextlib.suppress(OSError):  # A folder that still holds anything stays.
-                    if before[path].is_folder:
-                        os.rmdir(self.here(path))
-                    else:
-                        self._take_out(path)
-            self._place_all(self.listed, fetch)
-
-    def lacking(self, files: Iterable[File], checkpoint: str = "") -> list[File]:
-        """Give those of the files whose content `lend` would need."""
-        with self._locked():
-            top = self._resolved(checkpoint) if checkpoint else ""
-            return [file for file in self._located(files) if file.key and not self._has(file, top)]
-
-    def lend(self, files: Sequence[File], fetch: Fetch, checkpoint: str = "") -> list[str]:
-        """Add a task's own files, and give the paths to take back.
-
-        Its checkpoint becomes just as it is at home, unless another rank is using it.
-        """
-        with self._locked():
-            as_named, files, top = files, self._located(files), self._resolved(checkpoint) if checkpoint else ""
-            if checkpoint and not top:
-                raise OSError(f"the checkpoint {checkpoint} lies behind a link that leads out of the project's copy")
-            is_first = bool(top) and not self._borrowers[top]
-            if top and not is_first:
-                files = [file for file in files if not is_within(file.path, top)]
-            if is_first:
-                at_home = {file.path for file in files}
-                for here in list(tree(self.here(top))):
-                    path = here[len(self.root) :]
-                    if path not in at_home or not (is_folder(here) or self._is_untouched(path)):
-                        remove(here)
-                self._known = {
-                    path: known
-                    for path, known in self._known.items()
-                    if not is_within(path, top) or self._is_untouched(path)
-                }
-            new = [file.path for file in files if file.key and not os.path.lexists(self.here(file.path))]
-            self._place_all({_normal(file.path): file for file in files}, fetch)
-            if is_first:
-                self.versions.begin_anew(checkpoint, as_named)
-            # This comes last, or a failed copy would pass for a made one.
-            self._lent.update(path for path in new if not (top and is_within(path, top)))
-            self._borrowers.update(paths := list({top, *(file.path for file in files)}))
-            return paths
-
-    def note_returned(self, paths: Sequence[str], keep: bool = False) -> None:
-        """Note that a task is done with the files that were added for it. They go unless they have been changed."""
-
-        def take_back() -> None:
-            for path in paths:
-                self._borrowers[path] -= 1
-                if self._borrowers[path] <= 0:
-                    del self._borrowers[path]
-                    if path in self._lent and path not in self.listed and not keep:
-                        self._take_out(path)
-                    self._lent.discard(path)
-
-        self._notes.append(take_back)
-
-    def catch_up(self) -> None:
-        """Act on the notes so far."""
-        with self._locked():
-            pass
-
-    def note_sent(self, file: File, then: Stamp | None) -> None:
-        """Note that this version has gone home from here, so that it is not brought back over a newer one."""
-        self._notes.append(lambda: self._known.update({file.path: (file, then)}))
-
     def remove(self) -> None:
+        self.watcher.close()
         remove(self.root)
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._lock:
-            while self._notes:
-                self._notes.popleft()()
-            yield
+    # Following the folder at home.
 
-    def _clear_all_but(self, folders: set[str]) -> None:
-        """Leave only those folders, and the files that are known to be as they are listed."""
-        known, self._known = self._known, {}
-        unvisited = [self.root] if os.path.isdir(self.root) else []
-        while unvisited:
-            for entry in list(os.scandir(unvisited.pop())):
-                home = entry.path[len(self.root) :]
-                if home in folders and entry.is_dir(follow_symlinks=False):
-                    os.chmod(entry.path, 0o700)
-                    unvisited.append(entry.path)
-                elif (last := known.get(home)) and last[0] == self.listed.get(home) and _is(entry.path, *last):
-                    self._known[home] = last
-                else:
-                    remove(entry.path)
+    def reset(self, entries: Sequence[File], fetch: Fetch, folder: str) -> None:
+        """Make it a copy of a project's tree and nothing else, for a new job. Only what differs is copied."""
+        with self.lock:
+            self._list(entries, fetch, folder)
+            is_real = real_folders()
+            for path in sorted(self.suspects(self.listed.__contains__) | self.litter.keys()):
+                if not (is_real[os.path.dirname(self.root + path)] and self.is_untouched(path)):
+                    self._drop(path, is_real)
+            known, listed = self.known, self.listed
+            for path in [path for path in known if not _serves(known[path].file, listed.get(path))]:
+                self._drop(path, is_real)
+            due = {path: listed[path] for path in listed.keys() - known.keys()}
+            self.unsent, self.litter, self.versions = set(), {}, Versions()
+            self.stand_ins.keep(known.__contains__)
+            self._place_all(due, fetch)
+            self._date_folders()
+            self.versions.note_brought(each.file for each in known.values())
+            self.is_traced = bool(self.stand_ins.by_inode)
+            self.watcher.take()
+            self.watcher.take_opened()
 
-    def _resolved(self, path: str) -> str:
+    def expect_update(self) -> None:
+        """Note that a tree is being asked for, which may lack whatever is sent from now on."""
+        self._just_sent = set()
+
+    def update(self, entries: Sequence[File], fetch: Fetch, folder: str, writers: Callable[[], Container[str]]) -> None:
+        """Follow what has changed at home. What the job's tasks have changed here, or have open, stays."""
+        with self.lock:
+            self._list(entries, fetch, folder)
+            known, listed = self.known.copy(), self.listed
+            differing = [path for path in listed if path not in known or not _is_as(known[path].file, listed[path])]
+            gone = [path for path in known.keys() - listed.keys() if self.reach.may_write(path)]
+            held = writers() if differing or gone else ()
+
+            def is_free(path: str) -> bool:
+                return path not in self._just_sent and self.root + path not in held and self._is_not_ours(path)
+
+            for path in sorted(filter(is_free, gone), reverse=True):
+                with contextlib.suppress(OSError):  # A folder that still holds anything stays.
+                    (os.rmdir if known[path].file.is_folder else os.unlink)(self.root + path)
+                    del self.known[path]
+                    self.versions.forget(path)
+            self._place_all({path: listed[path] for path in differing if is_free(path)}, fetch, is_free)
+
+    def bring(self, files: Sequence[File], fetch: Fetch, checkpoint: str = "") -> str:
+        """Add a task's own files. Its checkpoint becomes just as it is at home, unless another rank is using it.
+
+        Give the checkpoint's real path, for `note_released`.
+        """
+        with self.lock:
+            as_named, files, top = files, self._located(files), self.resolved(checkpoint) if checkpoint else ""
+            if checkpoint and not top:
+                raise OSError(f"the checkpoint {checkpoint} lies behind a link that leads out of the project's copy")
+            is_first = bool(top) and self._checkpoints[top] <= 0
+            if is_first:
+                at_home = {file.path for file in files}
+                for path in {*(here[len(self.root) :] for here in tree(self.root + top)), *self._known_within([top])}:
+                    if path not in at_home or not self.is_untouched(path):
+                        self._drop(path, real_folders())
+            elif top:
+                files = [file for file in files if not is_within(file.path, top)]
+            self._place_all({file.path: file for file in self.lacking(files) if self._is_not_ours(file.path)}, fetch)
+            if is_first:
+                self.versions.begin_anew(checkpoint, as_named)
+            self._checkpoints[top] += 1
+            return top
+
+    def add_missing(self, files: Iterable[File], fetch: Fetch) -> None:
+        """Add those of the files that lie where the project does not reach."""
+        with self.lock:
+            beyond = (file for file in self._located(files) if file.path not in self.listed)
+            self._place_all({file.path: file for file in beyond if not os.path.lexists(self.here(file.path))}, fetch)
+
+    def lacking(self, files: Iterable[File]) -> list[File]:
+        """Give those of the files that have not been here."""
+        pairs = ((file, self.known.get(file.path)) for file in files)
+        return [file for file, had in pairs if not had or (had.file.key, had.file.link) != (file.key, file.link)]
+
+    # Notes.
+
+    def note_released(self, checkpoint: str) -> None:
+        self._checkpoints[checkpoint] -= 1
+
+    def note_sent(self, path: str, file: File | None, then: Stamp | None) -> None:
+        """Note that this version, or with None a deletion, has gone home from here."""
+        self._just_sent.add(path)
+        self.litter.pop(path, None)
+        if file:
+            self.known[path] = Known(file._replace(path=path), then)
+        else:
+            self.known.pop(path, None)
+
+    def _on_filled(self, file: File, then: Stamp | None) -> None:
+        if (had := self.known.get(file.path)) and had.file.key == UNREAD:
+            self.known[file.path] = Known(file, then)
+            self.versions.note_brought([file])
+
+    # Looking.
+
+    def suspects(self, is_entered: Callable[[str], bool]) -> set[str]:
+        """Give the paths that may have changed since the last look, and watch the new folders that are entered."""
+        paths, tops = self.watcher.take()
+        paths, self.unsent = paths | self.unsent, set()
+        if any(_has_other_names(self.root + path) for path in paths):  # Nothing tells which those are.
+            tops.add("")
+        paths.update(self._known_within([top for top in tops if not top or top in self.known]))
+        folders = [""] if "" in tops else list(tops)
+        for folder in folders:
+            paths.add(folder)
+            if is_folder(self.root + folder) and (not folder or is_entered(folder)):
+                self.watcher.watch(folder)
+                with contextlib.suppress(OSError):
+                    for entry in list(os.scandir(self.root + folder)):
+                        path = entry.path[len(self.root) :]
+                        folders.append(path) if entry.is_dir(follow_symlinks=False) else paths.add(path)
+        return paths - {""}
+
+    def is_untouched(self, path: str) -> bool:
+        """Say whether what is at a path is still the version that is known."""
+        try:
+            (file, then), found = self.known[path], os.lstat(self.root + path)
+        except (KeyError, OSError):
+            return False
+        if file.is_folder:
+            return stat.S_ISDIR(found.st_mode) and file.mode in (None, stat.S_IMODE(found.st_mode))
+        if then:
+            return has_stamp(found, then)
+        same = [now for now in Scanner().entries([(self.root + path, found)]) if is_same_version(now, file)]
+        return any(file.mode in (None, now.mode) and file.modified_ns in (None, now.modified_ns) for now in same)
+
+    def read(self, here: str, scanner: Scanner, copy: bool = False) -> tuple[File, Stamp | None]:
+        """Describe what a task has left at a path here, and give a stamp to know it by."""
+        if stand_in := self.stand_ins.find(here, found := os.lstat(here)):  # It has been moved there, or the like.
+            self.stand_ins.fill(here, stand_in)
+            found = os.lstat(here)
+        now, file = time.time(), scanner.entry(here, found, copy)
+        for place, path in (*self.data_paths.items(), (self.root, "")) if file.link else ():
+            if is_within(file.link, place):
+                return file._replace(link=path + file.link[len(place) :]), stamp_of(found)
+        return file, stamp_of(found) if file.link else _trusted(stamp_of(found), now)
+
+    def marked_folders(self) -> Inherited[bool]:
+        """Say of each folder whether it is, or lies in, an environment or a cache that a task has made."""
+
+        def is_marked(folder: str, is_above: bool) -> bool:
+            markers = (f"{self.root}{folder}/{marker}" for marker in MARKERS)
+            return is_above or (folder not in self.listed and any(map(os.path.exists, markers)))
+
+        return Inherited(False, is_marked)
+
+    def change(self, path: str, file: File, real: str, found: Stamp | None) -> Change:
+        """Describe a new version, which lies at the `real` path. One in another inode is no addition to the last."""
+        had = self.known.get(real)
+        is_rewritten = bool(had and had.stamp and found and had.stamp.inode != found.inode)
+        return self.versions.change(path, file._replace(path=path), real)._replace(is_rewritten=is_rewritten)
+
+    def check_opens(self) -> None:
+        """Raise if a process that the tracer does not cover has opened a stand-in."""
+        for path in self.watcher.take_opened():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                stand_in = self.stand_ins.find(self.root + path, os.lstat(self.root + path))
+                if stand_in and not stand_in.was_held:
+                    raise uncovered(stand_in)
+
+    def _is_not_ours(self, path: str) -> bool:
+        """Say whether a path has nothing that a task has made and that is still to go home."""
+        if path in self.litter and self.litter[path] == stamp(self.root + path, follow=False):
+            return True
+        if path in self.known:
+            return self.is_untouched(path)
+        return not os.path.lexists(self.root + path) and os.path.realpath(self.root + path) == self.root + path
+
+    def _known_within(self, tops: Collection[str]) -> list[str]:
+        starts = tuple(f"{top}/" for top in tops)
+        return [path for path in self.known.copy() if path.startswith(starts) or path in tops] if tops else []
+
+    def resolved(self, path: str) -> str:
         """Give the path that this one leads to through the links here, or nothing if that is outside the root."""
         real = os.path.realpath(self.here(path))
         return real[len(self.root) :] or "/" if is_within(real, self.root) else ""
@@ -166,83 +254,133 @@ class Workspace:
         located = []
         for file in files:
             folder, name = os.path.split(file.path)
-            if path := self._resolved(folder if file.link else file.path):
+            if path := self.resolved(folder if file.link else file.path):
                 located.append(file._replace(path=os.path.join(path, name) if file.link else path))
         return located
 
-    def _has(self, file: File, checkpoint: str = "") -> bool:
-        """Say whether this version has been here. A task may have changed it since, except in a checkpoint."""
-        path = _normal(file.path)
-        known = self._known[path][0] if path in self._known else None
-        if known is None or (known.key, known.link) != (file.key, file.link):
-            return False
-        if checkpoint and is_within(path, checkpoint):
-            return known == file and self._is_untouched(path)
-        return known == file or not self._is_untouched(path)
+    # Placing.
 
-    def _is_untouched(self, path: str) -> bool:
-        return path in self._known and _is(self.here(path), *self._known[path])
+    def _list(self, entries: Sequence[File], fetch: Fetch, folder: str) -> None:
+        """Take in a project's tree, with an entry for each folder that leads to anything in it."""
+        listings = {entry: self._listings.get(entry, []) for entry in entries if is_listing(entry)}
+        unread = [entry for entry in entries if not entry.path or not listings.get(entry, True)]
+        blocks = dict(zip((entry.key for entry in unread), list(fetch(blocks_in(unread))), strict=True))
+        self.reach = Reach(bounds_in(entries, blocks.__getitem__))
+        self._listings = {each: files or files_listed(each, blocks[each.key]) for each, files in listings.items()}
+        own = {_normal(entry.path): entry for entry in entries if entry.path and entry not in listings}
+        self.listed = {file.path: file for files in self._listings.values() for file in files} | own
+        sent = _with_those_above(path for path in own if own[path].key not in ("", UNREAD))
+        self.stand_ins.sent_folders = sent | _with_those_above([f"{folder}/"])
+        for path in _with_those_above([*own, *(entry.path for entry in listings), f"{_normal(folder)}/"]):
+            self.listed.setdefault(path, File(path, "", 0))
+        self.listed.pop("", None)
 
-    def _take_out(self, path: str) -> None:
-        if self._is_untouched(path):
-            remove(self.here(path))
-        self._known.pop(path, None)
+    def _drop(self, path: str, is_real: Inherited[bool]) -> None:
+        """Remove a path. Nothing is removed through a link that has taken the place of a folder."""
+        if is_real[os.path.dirname(self.root + path)]:
+            if is_folder(self.root + path) and self.listed.get(path, File("", UNREAD, 0)).is_folder:
+                os.chmod(self.root + path, 0o700)
+            else:
+                with _room_for(self.root + path) if os.path.lexists(self.root + path) else contextlib.nullcontext():
+                    remove(self.root + path)
+        self.known.pop(path, None)
 
-    def _place_all(self, wanted: dict[str, File], fetch: Fetch, folders_too: bool = False) -> None:
-        """Place the versions that have not been here. Folders get their modes and times last."""
-        due = [(path, file) for path, file in sorted(wanted.items()) if file.is_folder or not self._has(file)]
-        content, folders, now = fetch(blocks_in(file for _, file in due)), [], time.time()
-        for path, file in due:
-            here = self.root + path
-            if not file.is_folder:
-                if _is_among(file.link, wanted) or _is_among(file.link, self.listed):
-                    self._place(here, file._replace(link=self.root + file.link), content)
-                else:
-                    self._place(here, file, content)
-                self._known[path] = file, _stamp_to_trust(here, now)
-                self.versions.note_brought([file])
-            elif folders_too or not is_folder(here):
-                folders.append((here, file))
-                with _room_for(here):
-                    if not is_folder(here):
-                        remove(here)
-                        os.mkdir(here)
+    def _place_all(self, due: dict[str, File], fetch: Fetch, is_free: Callable[[str], bool] | None = None) -> None:
+        """Put those versions in place, unless a path is no longer free by then. Folders get their modes last."""
+        paths, now = sorted(due), time.time()
+        content, guarded = fetch(blocks_in(due[path] for path in paths)), set()
+        os.makedirs(self.root, exist_ok=True)
+        for path in paths:
+            file = due[path] if due[path].path == path else due[path]._replace(path=path)
+            if file.is_folder:
+                self._make_folder(path)
+                self.known[path] = Known(file)
+            elif found := self._place(file, content, is_free):
+                self.known[path] = Known(file, found if file.key == UNREAD or file.link else _trusted(found, now))
+                if file.key == UNREAD:
+                    guarded.add(path[: path.rindex("/")])
         next(content, None)  # This lets the fetch finish.
-        for here, file in folders:
-            apply_metadata(here, file)
+        self.versions.note_brought(self.known[path].file for path in paths if self._has_placed(path, due))
+        for folder in {"", *guarded, *(path for path in paths if due[path].is_folder)}:
+            self.watcher.watch(folder, opens=folder in guarded)
+        for path in reversed(paths):
+            if due[path].is_folder and due[path].mode is not None:
+                apply_metadata(self.root + path, due[path])
+        self.is_traced |= bool(guarded)
+        self.stand_ins.settle()
 
-    def _place(self, here: str, file: File, content: Iterator[bytes]) -> None:
+    def _has_placed(self, path: str, due: dict[str, File]) -> bool:
+        return path in self.known and self.known[path].file[1:] == due[path][1:]
+
+    def _make_folder(self, path: str) -> None:
+        if not is_folder(here := self.root + path):
+            with _room_for(here):
+                remove(here)
+                os.mkdir(here)
+
+    def _date_folders(self) -> None:
+        for path, file in self.listed.items():
+            if not file.key and file.is_folder and file.modified_ns is not None:
+                os.utime(self.root + path, ns=(file.modified_ns, file.modified_ns))
+
+    def _place(self, file: File, content: Iterator[bytes], is_free: Callable[[str], bool] | None) -> Stamp | None:
         """Replace a file by a rename, since a task may be reading it. Before a job's first task, none is."""
+        here = self.root + file.path
+        if file.link and _is_among(file.link, self.listed):
+            file = file._replace(link=self.root + file.link)
         if not self.job:
             try:
-                write_file(here, file, content)
-                return
+                return self._write(here, file, content)
             except OSError as error:
                 if here not in (error.filename, error.filename2):  # Otherwise it could not even be created.
                     raise
         remove(partial := f"{self.root}.partial")
-        write_file(partial, file, content)
+        self._write(partial, file, content)
+        if is_free and not is_free(file.path):
+            return None
         with _room_for(here):
             if is_folder(here):
                 remove(here)
             os.replace(partial, here)
+        return stamp(here, follow=False)
+
+    def _write(self, path: str, file: File, content: Iterator[bytes]) -> Stamp | None:
+        if file.key == UNREAD:
+            return self.stand_ins.make(path, file)
+        write_file(path, file, content)
+        return stamp(path, follow=False)
 
 
-def _is(path: str, file: File, then: Stamp | None) -> bool:
-    """Say whether what is at a path is still that version, which had that stamp unless it was too young for one."""
+def _trusted(found: Stamp, now: float) -> Stamp | None:
+    """Give a stamp if any later write will change it. One that dates the file to this moment might not."""
+    return (
+        None if now - found.modified_ns / 1e9 < clock_step(found) and found.modified_ns <= found.changed_ns else found
+    )
+
+
+def _serves(had: File, wanted: File | None) -> bool:
+    """Say whether what an earlier job has left is what a new one is to find."""
+    if had is wanted or wanted is None:
+        return had is wanted
+    if had.is_folder:
+        return wanted.is_folder and had.mode == wanted.mode
+    if wanted.key == UNREAD and had.key != UNREAD:  # Only the time of its last change at home tells it from another.
+        return bool(wanted.changed_ns) and had._replace(key=UNREAD, blocks=()) == wanted
+    return had == wanted
+
+
+def _is_as(had: File, wanted: File) -> bool:
+    if had is wanted or had.is_folder or wanted.is_folder:
+        return had.is_folder == wanted.is_folder
+    return is_same_version(had, wanted) and wanted.mode in (None, had.mode)
+
+
+def _has_other_names(path: str) -> bool:
     try:
-        if then:
-            return has_stamp(os.lstat(path), then)
+        found = os.lstat(path)
     except OSError:
         return False
-    found = [now for now in Scanner().scan([path]) if is_same_version(now, file)]
-    return any(file.mode in (None, now.mode) and file.modified_ns in (None, now.modified_ns) for now in found)
-
-
-def _stamp_to_trust(path: str, now: float) -> Stamp | None:
-    """Give a stamp that any later write will change. One that dates the file to this moment might not."""
-    found = stamp(path, follow=False)
-    return None if found and abs(now - found.modified_ns / 1e9) < clock_step(found) else found
+    return found.st_nlink > 1 and stat.S_ISREG(found.st_mode)
 
 
 def _normal(path: str) -> str:
@@ -250,8 +388,13 @@ def _normal(path: str) -> str:
     return path if is_normal else os.path.normpath("/" + path.lstrip("/"))
 
 
-def _and_up(path: str) -> list[PurePath]:
-    return [PurePath(path), *PurePath(path).parents]
+def _with_those_above(paths: Iterable[str]) -> set[str]:
+    """Give the folders that those paths lie in, at any depth. The outermost is the empty path."""
+    folders: set[str] = set()
+    for path in paths:
+        while path and (path := path[: path.rindex("/")]) not in folders:
+            folders.add(path)
+    return folders
 
 
 def _is_among(link: str, files: dict[str, File]) -> bool:
@@ -259,8 +402,7 @@ def _is_among(link: str, files: dict[str, File]) -> bool:
     if not link.startswith("/"):
         return False
     target = _normal(link)
-    behind_a_link = any(str(up) in files and files[str(up)].link for up in _and_up(target))
-    return target in files or behind_a_link or (target != "/" and any(is_within(path, target) for path in files))
+    return target in files or any(files[above].link for above in _with_those_above([target]) if above in files)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,6 @@ from clusterctl.protocol.stored import (
     Metric,
     NodeSpec,
     Notice,
-    Output,
     Owner,
     Settings,
     Spec,
@@ -36,7 +35,7 @@ from clusterctl.protocol.stored import (
     Value,
 )
 from clusterctl.protocol.terminal import Exchanged
-from clusterctl.protocol.trees import DeliveryPage
+from clusterctl.protocol.trees import DeliveryPage, Wanted
 
 # A client's name on the transfer channel begins with this, which no node's name does.
 CLIENT_PREFIX = "@"
@@ -87,9 +86,7 @@ class FoundParent(NamedTuple):
     task: int
     run: int
     root: str  # This goes before the paths of the project on its node.
-    manifest: str  # A node's copy of the project begins with these files.
     environment: Environment
-    outputs: Sequence[Output]  # It and its ancestors have declared these.
     cluster: str  # This is the cluster's name.
 
 
@@ -632,5 +629,5 @@ class Status(NamedTuple):
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, SharedFolder, Inspection, Status),
     *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Surveys, DeliveryPage),
-    *(FoundParent, Cleaned, Exchanged, TaskCall),
+    *(FoundParent, Cleaned, Exchanged, TaskCall, Wanted),
 )

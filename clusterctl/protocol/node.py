@@ -172,6 +172,7 @@ class Activity(NamedTuple):
     peak_bytes: int
     metrics: Sequence[Metric]
     peak_gpu_bytes: int
+    fetching: str = ""  # It is waiting for the content of this file.
 
 
 class Returned(NamedTuple):
@@ -228,6 +229,7 @@ class JobEnded(NamedTuple):
     """This message answers `EndJob`."""
 
     killed: int  # This many runners did not exit in time.
+    problem: str = ""  # What they wrote as they exited has not come home, for this reason.
 
 
 class ProbeResult(NamedTuple):
@@ -242,7 +244,6 @@ class FoundAttempt(NamedTuple):
     task: int = 0
     run: int = 0
     root: str = ""  # This goes before the paths of its project.
-    manifest: str = ""  # Its copy of the project began with these files.
 
 
 # These make up the heartbeat, which goes round a ring of all the members.
@@ -320,10 +321,3 @@ class BlobMissing(NamedTuple):
 
 
 # A node asks the head these questions.
-
-
-class FindLeftOut(NamedTuple):
-    """The answer is `Ok`, with advice if any of these paths, which a failed task lacked, is on the head's machine."""
-
-    folder: str
-    paths: Sequence[str]

@@ -33,6 +33,7 @@ class Configure(NamedTuple):
     variables: Sequence[str]
     scratch: str  # This folder lasts as long as the node.
     commands: bool = False
+    traced: bool = False  # It is to have its opens held, and to send the listener on the socket of its orders.
 
 
 class DataPlaces(NamedTuple):

@@ -51,6 +51,7 @@ MATCHED, REPORTED = 3, 4
 RAN_WITH = 5  # The pieces of this one are each a packed `RanWith`, and belong to a job's task 0.
 METRICS = 6  # Each piece of this one is a packed `Sample`.
 BESIDE = 7  # These name the outputs that have landed beside a file of the user's, and belong to a job's task 0.
+LANDED = 8  # These name the files that have come home, each once, and belong to task 0 too.
 KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is removed.
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
@@ -185,6 +186,8 @@ class Environment(NamedTuple):
     software: str = ""  # This blob says which interpreter and packages the tasks need.
     away: bool = False  # Its folder is not on the head's machine, which has only trees of its files.
     submitter: str = ""  # If so, this tells that machine from others with the same paths.
+    eager: bool = False  # All files go to a node before its first task.
+    landed: int = 0  # Its own job's deliveries up to this serial had landed when `data` was taken.
 
 
 class Output(NamedTuple):
@@ -290,10 +293,27 @@ class File(NamedTuple):
     modified_ns: int | None = None
     link: str = ""
     blocks: Sequence[str] = ()  # These are their keys, if it has more than one.
+    changed_ns: int = 0  # One that is unread has this too, unless it was too young for that to tell.
 
     @property
     def is_folder(self) -> bool:
         return not self.key and not self.link
+
+
+class Exclusion(NamedTuple):
+    """One line of a `.clusterctlignore`, as a regular expression for paths from its folder."""
+
+    folder: str
+    pattern: str
+    is_negated: bool = False
+
+
+class Bounds(NamedTuple):
+    """Which paths a project's tree stands for, also those that do not exist yet."""
+
+    roots: Sequence[str]
+    exclusions: Sequence[Exclusion] = ()
+    personal: Sequence[str] = ()  # The home folder or `/`, of which a copy has only the files that lie right in it.
 
 
 class Change(NamedTuple):
@@ -324,7 +344,7 @@ class Delivery(NamedTuple):
     outputs: Sequence[Output]  # Only what these name may be changed. They are absolute.
     job: int
     whole: str = ""  # The changes list all of this checkpoint, which lands as one.
-    is_sweep: bool = False  # A file that has only grown is appended to in place, for those who follow it.
+    is_sweep: bool = False  # Nobody has declared these. One that has only grown is appended to, for its followers.
 
 
 class Attachment(NamedTuple):

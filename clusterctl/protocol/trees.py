@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from clusterctl.protocol.node import Done, Peer
-from clusterctl.protocol.stored import DataSet, File, Landed
+from clusterctl.protocol.stored import DataSet, Error, File, Landed
 
 ABSENT = -1
 FETCHING, COMPLETE, GIVEN_UP = range(3)  # A node's fetch is at one of these stages.
 # An `Error` of this type says that a block could not be fetched from whoever asked, who may scan its files again.
 CHANGED = "FilesChanged"
+UNATTENDED = "unattended"  # The `Ok` for a delivery says so if it waits for a submitter that is not there.
+BURIED = Error("lost", "WorkerLost", "its node was given up for dead, so what it wrote there cannot come home", "node")
 
 
 # These two are datagrams, between any two members or clients.
@@ -91,21 +93,78 @@ class MarkLanded(NamedTuple):
     landed: Landed
 
 
+class Attend(NamedTuple):
+    """Wait until a node wants content from that submitter, or that job has a later delivery. The answer is `Wanted`."""
+
+    submitter: str
+    job: int
+    after: int
+    supplied: int  # The client has seen to the wants up to this id.
+
+
+class Wanted(NamedTuple):
+    """Files whose content nodes are waiting for, and the serial of the job's last delivery."""
+
+    id: int
+    paths: Sequence[str]
+    serial: int
+
+
+class Supply(NamedTuple):
+    """Name the tree, which has been offered, of those wanted files that are there. The answer is `Ok`."""
+
+    id: int
+    tree: str
+    problem: str = ""  # It says why there is none.
+
+
+class CatchUp(NamedTuple):
+    """Have the copy of the task that the client is in brought up to date. The answer is `Ok`."""
+
+
+class Delivered(NamedTuple):
+    """The head tells a client this before an outcome, if its job has written files that it has yet to see."""
+
+
 # A node asks the head these.
 
 
 class FindProject(NamedTuple):
-    """The answer is `Ok` with the tree to copy, or with nothing if the node sees the real folder."""
+    """The answer is `FoundProject`."""
+
+    spec: int
+    copy: str  # This tells it from the node's other copies.
+    is_current: bool = False  # The tree is to have what the job has written so far. Otherwise it is as submitted.
+    is_untraced: bool = False  # What the job has written must then come with its content.
+
+
+class FoundProject(NamedTuple):
+    """The tree to copy. There is none if the node sees the real folder."""
+
+    tree: str = ""
+    generation: int = 0
+    grant: int = 0  # The copy's deliveries show this.
+
+
+class HearParents(NamedTuple):
+    """Have what a spec's ancestors have written on other nodes sent home. The answer is `Follow`."""
 
     spec: int
 
 
+class FindContent(NamedTuple):
+    """Ask for the content of stand-ins, as `FoundFiles`."""
+
+    family: int
+    spec: int
+    paths: Sequence[str]
+
+
 class FindFiles(NamedTuple):
-    """Ask for those of a task's own files, its checkpoint and the outputs that it waited for, as `FoundFiles`."""
+    """Ask for those of a task's own files, its checkpoint and what a call names, as `FoundFiles`."""
 
     paths: Sequence[str]
     task: int
-    is_repeat: bool  # It is not the first attempt, so it also begins from what the earlier ones have landed.
 
 
 class FoundFiles(NamedTuple):
@@ -141,11 +200,35 @@ class Upstream(NamedTuple):
 
 
 class Deliver(NamedTuple):
-    """Have the head land what an attempt has written. The answer is `Ok`."""
+    """Have the head land what an attempt has declared, or what a sweep has found. The answer is `Ok`."""
 
-    run: int
+    run: int  # A sweep has its copy's grant instead, and its family's task 0.
     task: int
     holder: Peer
-    changes: str  # This block lists them. It is empty if the attempt has only staged outputs in the real folder.
-    given: Sequence[bytes]  # This is as in `Offer`.
-    done: Done | None  # The attempt has ended so, which counts once its files are in. Otherwise they are a checkpoint.
+    changes: str = ""  # This block lists them. It is empty if the attempt has only staged outputs in the real folder.
+    given: Sequence[bytes] = ()  # This is as in `Offer`.
+    done: Done | None = None  # The attempt has ended so, which counts once its files are in.
+    copy: str = ""
+    spec: int = 0  # Only a sweep has this. With neither it nor `done`, the files are a checkpoint.
+
+
+# The head tells a node these.
+
+
+class Follow(NamedTuple):
+    """The family's attempts that come after this start only in a copy that has caught up with that generation."""
+
+    family: int
+    generation: int
+    after_parents: bool = False  # The next ones also wait for the answer to `HearParents`.
+
+
+class Buried(NamedTuple):
+    """The node had been given up for dead, so its copies may land nothing more."""
+
+
+class Synchronise(NamedTuple):
+    """Have a node send home what a family has written, or else catch up with a generation. The answer is `Ok`."""
+
+    family: int
+    generation: int = 0

@@ -82,6 +82,16 @@ class Journal(Record):
             row = job_of(task), task, tree, size, submitter, is_checkpoint
             self._query("INSERT OR IGNORE INTO deliveries VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
 
+    def replace_delivery(self, serial: int, tree: str, size: int) -> None:
+        """Have a delivery list other changes, or with no tree drop it."""
+        with self._transaction():
+            if tree:
+                self._query(
+                    "UPDATE OR REPLACE deliveries SET tree = ?, size = ? WHERE serial = ?", (tree, size, serial)
+                )
+            else:
+                self._query("DELETE FROM deliveries WHERE serial = ?", (serial,))
+
     def mark_landed(self, job: int, submitter: str, serial: int) -> None:
         with self._transaction(flushed=True):  # Or a file that the user then deletes would come back.
             serial = max(serial, self.landed(job, submitter))

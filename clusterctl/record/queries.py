@@ -215,7 +215,7 @@ class Queries:
         # The head's word counts only while neither it nor the record has an outcome.
         if live and not settled and live.state in (WAITING, RUNNING):
             state, node, attempts, seconds = live.state, live.node, live.attempts, live.seconds
-            cpu, peak, metrics, gpu = live.activity[2:] if live.activity else (0.0, 0, (), 0)
+            cpu, peak, metrics, gpu = live.activity[2:6] if live.activity else (0.0, 0, (), 0)
         pieces = None
         if printed and settled:
             size = self._record.printed_bytes(id)

@@ -209,6 +209,9 @@ class Record:
             ORDER BY d.serial LIMIT ?3"""
         return list(map(DeliveryRow._make, self._query(query, (submitter, after, most))))
 
+    def last_delivery(self, job: int) -> int:
+        return int(self._query("SELECT max(serial) FROM deliveries WHERE job = ?", (job,)).fetchone()[0] or 0)
+
     def landed(self, job: int, submitter: str) -> int:
         row = self._query("SELECT serial FROM landed WHERE job = ? AND submitter = ?", (job, submitter)).fetchone()
         return int(row[0]) if row else 0

@@ -17,6 +17,7 @@ from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.node import Assign, Attempt, Done, EndJob, Forget, Free, Input, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
+    ORDERS,
     STACK_SIGNAL,
     STACKS,
     Configure,
@@ -293,7 +294,17 @@ class Runner:
             self._broken = _unavailable(f"the job's code is no longer on the node: {error}")
         if (wanted := configuration.environment.python) not in ("", own := "{}.{}".format(*sys.version_info)):
             self._broken = _unavailable(f"the call comes from Python {wanted}, and would run under {own}\nAdd --sync.")
+        if configuration.traced:
+            self._have_opens_held()
         self._base_bytes, self._meter = system.resident_bytes(os.getpid()), Meter()
+
+    def _have_opens_held(self) -> None:
+        from clusterctl.base import seccomp
+
+        try:
+            seccomp.hand_over(ORDERS)
+        except OSError as error:
+            self._broken = _unavailable(f"its files cannot be fetched on demand, since {error}\nAdd --eager.")
 
     def _on_import(self, spec: Spec) -> None:
         """A target is looked up again after a reconnection, when the job's tasks may have changed the process."""

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from clusterctl.data import project
-from clusterctl.data.outputs import anchored, covers, is_within, worth_sending
+from clusterctl.data.outputs import anchored, covers, is_within
 from clusterctl.protocol.stored import Invocation, Output
 from clusterctl.sweep.request import Request
 from clusterctl.sweep.sources import Cell
@@ -28,24 +28,19 @@ class NamedFiles:
         with contextlib.suppress(OSError):
             self._tops.update(os.listdir(request.folder))
         self._typed = set(self._words(request.words, _READ_OR_APPENDED))
-        self._private = project.PrivateFiles(request.folder)
         self._matches = functools.lru_cache(64)(self._glob)
 
-    def shared(self, outputs: Sequence[Output]) -> list[str]:
-        """Give the files to send with the project, and what it already has of the outputs that all tasks share."""
-        paths = {path for word in self._typed for path in self._to_send(word) if not project.is_in_environment(path)}
-        return sorted(paths.union(worth_sending(outputs, self._folder)))
+    def shared(self) -> list[str]:
+        """Give the files to send with the project."""
+        return sorted({path for word in self._typed if not self._request.shell for path in self._to_send(word)})
 
-    def own(self, cells: Iterable[Cell], argv: Sequence[str], outputs: Sequence[Output]) -> Sequence[str]:
+    def own(self, cells: Iterable[Cell], argv: Sequence[str]) -> Sequence[str]:
         """Give the files to send with one task. A table may come from anywhere, so they must be in the project."""
         words = [word for word in _texts(cells) if word.partition("/")[0] in self._tops]
-        paths = [path for word in words if os.path.isfile(path := self._path(word))] if words else []
-        if argv and cells:
-            filled = set(self._words(argv[-1:] if self._request.shell else argv, _READ_OR_APPENDED)) - self._typed
-            paths += [path for word in sorted(filled.difference(words)) for path in self._to_send(word)]
-        if outputs:  # A glob would cost a listing for each task.
-            paths += worth_sending([output for output in outputs if not output.glob], self._folder)
-        return [path for path in dict.fromkeys(paths) if is_within(path, self._folder)] if paths else ()
+        if argv and cells and not self._request.shell:
+            words += sorted(set(self._words(argv, _READ)) - self._typed)
+        paths = [path for word in dict.fromkeys(words) for path in self._to_send(word)]
+        return [path for path in paths if is_within(path, self._folder)] if paths else ()
 
     def shared_inputs(self, folders: bool = False) -> list[str]:
         """Give the files that all tasks name, wherever they are, less those that they plainly write."""
@@ -71,12 +66,10 @@ class NamedFiles:
         return iter([*parts, *(text for part in parts if part.startswith("[") for text in part.split('"')[1::2])])
 
     def _to_send(self, word: str) -> Sequence[str]:
-        """A host would look for an absolute path among its own, and a glob is not a wish to send what is private."""
-        if word.startswith("/"):
+        """A host would look for an absolute path among its own."""
+        if not word or word.startswith("/") or word.partition("/")[0] not in self._tops:
             return ()
-        if not self._is_glob(word):
-            return self._files(word)
-        return self._private.removed_from([path for path in self._matches(word) if is_within(path, self._folder)])
+        return [path] if _is_plain_file(path := self._path(word)) and not project.is_in_environment(path) else ()
 
     def _files(self, word: str, folders: bool = False) -> Sequence[str]:
         if self._is_glob(word):

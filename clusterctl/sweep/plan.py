@@ -100,7 +100,7 @@ class JobPlan:
                 [os.fsencode(word) for word in argv],
                 _to_json(call[:2]) if call else "",
                 outputs,
-                self.named.own(cells, argv, outputs if filling else ()),
+                self.named.own(cells, argv),
             )
             variables = tuple(template.filled_variables(cells, number)) if call and template.variables else ()
             yield from itertools.repeat(Planned(invocation, call.cells if call else cells, variables), ranks or 1)
@@ -111,7 +111,7 @@ class JobPlan:
 
     def shared_files(self) -> list[str]:
         """Give the files that go to a host with the project, even if it ignores them."""
-        return self.named.shared(self._template.shared_outputs())
+        return self.named.shared()
 
     def scripts(self) -> list[str]:
         """Give the Python files among the first items, which a command may run."""

@@ -109,6 +109,7 @@ class Request(NamedTuple):
     secrets: Sequence[str] = ()  # These are only their names.
     on_done: str = ""
     typed_variables: Sequence[str] = ()  # These were given as NAME=VALUE, so their values may have placeholders.
+    eager: bool = False
 
     @property
     def is_command(self) -> bool:

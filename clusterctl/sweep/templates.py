@@ -201,15 +201,6 @@ class Template:
             for out, kind in zip(outs, kinds, strict=True)
         ]
 
-    def shared_outputs(self) -> list[Output]:
-        """Describe the outputs that are the same for every task."""
-        pairs = zip(self._outs, self._kinds, strict=True)
-        return [
-            kind._replace(pattern=out.pieces[0], staged=self.staged and kind.role == REQUIRED)
-            for out, kind in pairs
-            if not out.placeholders
-        ]
-
     def _for_rows(self, count: int) -> _Command:
         """Give the command for that many rows, whose cells stand one after another."""
         if count not in self._commands:

@@ -33,18 +33,24 @@ def write_file(path: str, file: File, content: Iterator[bytes], written: Lent | 
         os.symlink(file.link, path)
         apply_metadata(path, file)
         return
-    descriptor, start = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), 0
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
-        for key, size in blocks_of(file):
-            data = next(content)
-            size = len(data) or size
-            _write_block(descriptor, data, start, size)
-            if written is not None:
-                written.places[key] = Extent(path, start, size)
-            start += size
+        write_content(descriptor, file, content, None if written is None else (written, path))
         apply_metadata(descriptor, file)
     finally:
         os.close(descriptor)
+
+
+def write_content(descriptor: int, file: File, content: Iterator[bytes], lend: tuple[Lent, str] | None = None) -> None:
+    """Fill a file that is empty or a hole. Each block is lent from that path as soon as it is there."""
+    start = 0
+    for key, size in blocks_of(file):
+        data = next(content)
+        size = len(data) or size
+        _write_block(descriptor, data, start, size)
+        if lend:
+            lend[0].places[key] = Extent(lend[1], start, size)
+        start += size
 
 
 def _write_block(descriptor: int, data: bytes, start: int, size: int) -> None:

@@ -13,7 +13,7 @@ from clusterctl.protocol.stored import UNREAD, File
 # A whole block of zeros has this key. It is never stored or sent, and becomes a hole.
 HOLE = ""
 UNKNOWN_SIZE = -1
-_EMPTY = "f-e3b0c44298fc1c149afbf4c8996fb92427ae41e4"
+EMPTY = "f-e3b0c44298fc1c149afbf4c8996fb92427ae41e4"
 
 
 class Block(NamedTuple):
@@ -34,7 +34,7 @@ def blocks_of(file: File) -> list[Block]:
     if file.blocks:
         starts = range(0, file.size, BLOCK_BYTES)
         return [Block(key, min(BLOCK_BYTES, file.size - start)) for key, start in zip(file.blocks, starts, strict=True)]
-    if file.key in ("", UNREAD, _EMPTY):
+    if file.key in ("", UNREAD, EMPTY):
         return []
     return [Block(file.key, file.size or UNKNOWN_SIZE)]  # Format 2 gave a job's stdin no size.
 
@@ -45,12 +45,12 @@ def blocks_in(files: Iterable[File]) -> Iterator[Block]:
 
 def with_content(file: File, blocks: Sequence[Block]) -> File:
     """Give a file those blocks, and the key and size that follow from them."""
-    key, size = blocks[0] if blocks else (_EMPTY, 0)
+    key, size = blocks[0] if blocks else (EMPTY, 0)
     keys: tuple[str, ...] = ()
     if len(blocks) > 1:
         size, keys = sum(block.size for block in blocks), tuple(block.key for block in blocks)
         key = key_of(pack((size, keys)))
-    return File(file.path, key, size, file.executable, file.mode, file.modified_ns, file.link, keys)
+    return File(file.path, key, size, file.executable, file.mode, file.modified_ns, file.link, keys, file.changed_ns)
 
 
 def manifest_of(files: Iterable[File]) -> bytes:

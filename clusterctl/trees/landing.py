@@ -36,8 +36,8 @@ from clusterctl.protocol.stored import Change, Delivery, File
 from clusterctl.trees.checkout import Fetch, write_file
 from clusterctl.trees.entries import blocks_in, describe, is_same_version, key_of
 from clusterctl.trees.lent import Lent
-from clusterctl.trees.placing import above, begins_with, exchange, extend, join, make_folder, put, writable
-from clusterctl.trees.scan import Scanner
+from clusterctl.trees.placing import above, exchange, extend, join, make_folder, put, writable
+from clusterctl.trees.scan import Scanner, begins_with
 
 _STEPS = _STAGING, _COMMITTED, _FINISHED = ".staging", ".committed", ".finished"
 

@@ -68,6 +68,12 @@ class Lent:
             return None
         return data, place.size
 
+    def read_whole(self, key: str) -> bytes:
+        """Give a block that was added as bytes."""
+        block = self.places[key]
+        assert isinstance(block, bytes)
+        return block
+
     def add_file(self, file: File, path: str) -> None:
         start = 0
         for key, size in blocks_of(file):

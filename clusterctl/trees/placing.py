@@ -12,9 +12,8 @@ from typing import BinaryIO
 from clusterctl.base import system
 from clusterctl.base.files import flush, folders_to_gain, link_or_copy, remove
 from clusterctl.base.limits import MIB
-from clusterctl.protocol.stored import UNREAD, File
-from clusterctl.trees.entries import apply_metadata, with_content
-from clusterctl.trees.scan import read_blocks
+from clusterctl.protocol.stored import File
+from clusterctl.trees.entries import apply_metadata
 
 # Landings are staged side by side, so a read-only folder gets its mode back only from the last that needs it.
 _modes: dict[str, int] = {}
@@ -87,12 +86,6 @@ def exchange(ours: str, theirs: str, aside: str) -> None:
         os.rename(ours, theirs)
         os.rename(aside, ours)
     flush(map(os.path.dirname, (theirs, ours)))
-
-
-def begins_with(path: str, version: File) -> bool:
-    if version.key in ("", UNREAD) or os.path.islink(path) or not os.path.isfile(path):
-        return False
-    return os.path.getsize(path) >= version.size and with_content(version, read_blocks(path, version.size)) == version
 
 
 def join(hidden: str, path: str, start: int, is_resumed: bool) -> None:

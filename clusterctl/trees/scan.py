@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeVar
 from clusterctl.base.files import Stamp, clock_step, has_stamp, is_young, replacing, stamp_of
 from clusterctl.base.limits import BLOCK_BYTES, KIB, MIB
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.stored import File
+from clusterctl.protocol.stored import UNREAD, File
 from clusterctl.trees.entries import HOLE, Block, blocks_in, describe, key_of, with_content
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.lent import Lent
@@ -195,6 +195,13 @@ def read_blocks(path: str, size: int | None = None, keep: Callable[[str, bytes],
             return list(pool.map(read, range(0, end, BLOCK_BYTES)))
     finally:
         os.close(descriptor)
+
+
+def begins_with(path: str, version: File) -> bool:
+    """Say whether a file has that version's content at its start."""
+    if version.key in ("", UNREAD) or os.path.islink(path) or not os.path.isfile(path):
+        return False
+    return os.path.getsize(path) >= version.size and with_content(version, read_blocks(path, version.size)) == version
 
 
 def until_steady(index: StampIndex, send: Callable[[Scanner], T]) -> T:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -44,6 +45,8 @@ class Reporter:
     def follow(self, timeout: float | None = None) -> None:
         """Show the job until it is over. This may raise `TimeoutError`."""
         progress = ProgressLine(self._client, self._screen, self._request)
+        if self._request.away and not self._job.over:
+            self._client.attend(self._job)
         with self._screen:
             for status in self._client.watch(self._job, any(echo.live for echo in self._echoes), timeout):
                 for echo in self._echoes:
@@ -60,12 +63,17 @@ class Reporter:
                 self._shortfall = f"stdout holds output of an attempt that was lost\n`{command}` has the last one's."
         if beside := self._client.collect(job, again=not self._logs):
             names = ", ".join(map(near, beside[:3])) + (f" and {len(beside) - 3} more" if beside[3:] else "")
-            self._shortfall = f"files that have changed here were not overwritten. The job's own are {names}"
+            self._shortfall = (
+                f"files that have changed here, or on another host, were not overwritten. The job's own are {names}"
+            )
+            self._shortfall += "\nKeep the version that you want, or give each task a folder of its own with --into."
+        if landed := self._client.came_home(job):
+            self._screen.notice(_came_home(landed))
         if self._request.report.junit:
             with self._noting_unsaved():
                 save_junit(self._client, job, self._request)
         status = self._finish_many() if self._request.many else self._finish_one()
-        self._note_changed_files()
+        self._note_changed_files(set(landed))
         if self._shortfall:
             self._screen.notice(f"error: {self._shortfall}")
         return status or int(bool(self._shortfall))
@@ -229,10 +237,14 @@ class Reporter:
             return 124
         return (task.is_command and error.status) or 1
 
-    def _note_changed_files(self) -> None:
+    def _note_changed_files(self, own: set[str]) -> None:
         for then in self._request.stamps if self._job.over and self._request.is_command else ():
             now = Stamp.of(then.path)
-            if now != then and self._could_start() < now.modified_ns / 1e9 <= self._job.finished:
+            if (
+                now != then
+                and then.path not in own
+                and self._could_start() < now.modified_ns / 1e9 <= self._job.finished
+            ):
                 change = f"{near(then.path)} changed while job {self._job.id} ran"
                 self._screen.notice(f"{change}, so tasks may have seen either version")
 
@@ -338,3 +350,13 @@ def _streams(client: Client, task: TaskView) -> dict[str, str]:
     for piece in client.printed(task, last_attempt=True):
         data[piece.stream] += piece.data
     return {"stdout": data[STDOUT].decode(errors="replace"), "stderr": data[STDERR].decode(errors="replace")}
+
+
+def _came_home(paths: list[str]) -> str:
+    """Sum files up by the folders, within the current one, that they lie in."""
+    tops = Counter(
+        name.partition("/")[0] + "/" if "/" in name and not name.startswith(("/", "..")) else name
+        for name in map(near, paths)
+    )
+    names = ", ".join(top for top, _ in tops.most_common(3)) + (f" and {len(tops) - 3:,} more" if len(tops) > 3 else "")
+    return f"{len(paths):,} {'file' if len(paths) == 1 else 'files'} came home: {terminal.harmless(names)}"

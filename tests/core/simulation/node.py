@@ -8,11 +8,11 @@ from typing import NamedTuple
 from clusterctl.base.limits import EXIT_SECONDS, TICK_SECONDS
 from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
+from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.pool import Launch
-from clusterctl.node.task_files import FileIO
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.ids import collective_key
 from clusterctl.protocol.node import Ack, Assign, Attempt, Done, EndJob, Forget, Free, Peer, Ping, Returned, Token
@@ -80,9 +80,9 @@ class Node(Process):
         transfers = Transfers(store, peers.send, clock, store)
         nowhere = cluster.folder.node(name)
         blocks = NodeBlocks(self, link, peers, Peer(name, machine.address), nowhere)
-        directories = JobDirectories(self, coroutines, link, blocks, nowhere, at_home=True)
-        datasets = DataSets(self, link, blocks, nowhere, name)
         files = FileIO(self, link, blocks, False, dict)
+        directories = JobDirectories(files, coroutines, nowhere, at_home=True)
+        datasets = DataSets(self, link, blocks, nowhere, name)
         storage = store, transfers, directories, datasets, files, Environments()
         io = NodeIO(link, peers, *storage, self, Monitor(machine), coroutines, clock, len)
         self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", (), ""), io)

@@ -1,0 +1,112 @@
+"""A job's reach is what its nodes may ask for and change at home: its folders, less what is left out of them."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from clusterctl.base.files import is_ours
+from clusterctl.protocol.stored import Bounds, Exclusion, File
+from clusterctl.trees.scan import Scanner, look_at
+
+T = TypeVar("T")
+VERSION_CONTROL = {".git", ".hg", ".svn", ".jj"}
+CACHES = {
+    *("__pycache__", "node_modules", ".ipynb_checkpoints", ".cache", ".tox", ".nox"),
+    *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"),
+}
+# These files mark a virtual environment, a conda environment, a cache and our own state folder.
+MARKERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".clusterctl-home"}
+
+
+class Reach:
+    """Judges real paths by a project's `Bounds`. It looks at no disk, so a node and its head come to one verdict."""
+
+    def __init__(self, bounds: Bounds) -> None:
+        self._roots = {*bounds.roots, *bounds.personal}
+        self._personal = set(bounds.personal)
+        self._exclusions: dict[str, list[Exclusion]] = {}
+        self.exclude(bounds.exclusions)
+        self._folders = Inherited[bool | None](None, lambda folder, above: self._judge(folder, True, above))
+
+    def exclude(self, exclusions: Iterable[Exclusion]) -> None:
+        for exclusion in exclusions:
+            self._exclusions.setdefault(exclusion.folder, []).append(exclusion)
+
+    @property
+    def has_exclusions(self) -> bool:
+        return bool(self._exclusions)
+
+    def may_read(self, path: str) -> bool:
+        """Of the home folder, a copy has only the files that lie right in it."""
+        above = os.path.dirname(path)
+        while above not in self._roots and above != "/":
+            above = os.path.dirname(above)
+        is_deep = above in self._personal and above != os.path.dirname(path) and path not in self._roots
+        return bool(self._verdict(path, is_folder=False)) and not is_deep
+
+    def may_write(self, path: str, is_folder: bool = False) -> bool:
+        return bool(self._verdict(path, is_folder)) and VERSION_CONTROL.isdisjoint(path.split("/"))
+
+    def is_outside(self, path: str) -> bool:
+        """Say whether a path is in none of the job's folders, and is no cache either."""
+        return self._verdict(path, is_folder=False) is None and CACHES.isdisjoint(path.split("/"))
+
+    def is_excluded(self, path: str, is_folder: bool) -> bool:
+        """Say whether a `.clusterctlignore` names that very path. The nearest one that mentions it decides."""
+        above, text = path, f"{path}/" if is_folder else path
+        while self._exclusions and above != "/":
+            above = os.path.dirname(above)
+            for _, pattern, is_negated in reversed(self._exclusions.get(above, ())):
+                if re.search(pattern, text[len(above) :].lstrip("/")):
+                    return not is_negated
+        return False
+
+    def _verdict(self, path: str, is_folder: bool) -> bool | None:
+        """Say whether a path is in the project or left out of it. Give None if it is outside."""
+        above = os.path.dirname(path)
+        return self._judge(path, is_folder, self._folders[above] if above != path else None)
+
+    def _judge(self, path: str, is_folder: bool, inherited: bool | None) -> bool | None:
+        above, name = os.path.split(path)
+        if path in self._roots:
+            return True
+        if name in ("", ".", "..") or "\0" in name or not inherited:
+            return inherited and None
+        if above in self._personal and (name.startswith(".") or (above == "/" and is_folder)):
+            return False
+        return not (name in CACHES or is_ours(name) or self.is_excluded(path, is_folder))
+
+
+class Inherited(dict[str, T]):
+    """What holds for each folder, which follows from what holds for the one above. Folders may nest very deeply."""
+
+    def __init__(self, top: T, step: Callable[[str, T], T]) -> None:
+        super().__init__({"/": step("/", top), "": top})
+        self._step = step
+
+    def __missing__(self, folder: str) -> T:
+        unknown = [folder]
+        while (above := os.path.dirname(unknown[-1])) not in self and above != unknown[-1]:
+            unknown.append(above)
+        for each in reversed(unknown):
+            self[each] = self._step(each, self.get(above, self[""]))
+            above = each
+        return self[folder]
+
+
+def real_folders() -> Inherited[bool]:
+    """Say of each folder whether no link leads to it."""
+    return Inherited(True, lambda folder, is_real: is_real and not os.path.islink(folder))
+
+
+def behind_no_link(paths: Iterable[str]) -> list[str]:
+    """Give those of the paths to whose folders no link leads, since a task may have made that."""
+    is_real = real_folders()
+    return [path for path in paths if is_real[os.path.dirname(path)]]
+
+
+def content_of(paths: Iterable[str], scanner: Scanner) -> list[File]:
+    """Read those of the paths that are plain files."""
+    return scanner.entries(each for each in look_at(behind_no_link(paths)) if stat.S_ISREG(each[1].st_mode))

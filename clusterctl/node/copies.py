@@ -1,0 +1,272 @@
+"""Keeps a job's copy and the folder at home in step: its tasks' writes go home, and other nodes' come here.
+
+One sweep or update runs at a time. An attempt that ends waits for a sweep that began after its end, so attempts that
+end together share one, and one that has written nothing waits for none.
+"""
+
+import contextlib
+import os
+import queue
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from clusterctl.data.outputs import Selection, fixed_folder, moved
+from clusterctl.node.blocks import NodeBlocks
+from clusterctl.node.checkpoints import Writers
+from clusterctl.node.stand_ins import Unfilled
+from clusterctl.node.sweep import Claims, Sweep
+from clusterctl.node.tracer import why_untraceable
+from clusterctl.node.versions import Seen
+from clusterctl.node.workspace import Workspace
+from clusterctl.protocol.answers import Ok, RequestError, unavailable
+from clusterctl.protocol.codec import pack
+from clusterctl.protocol.ids import task_id
+from clusterctl.protocol.node import Peer
+from clusterctl.protocol.stored import CHECKPOINT, HEAD, REQUIRED, Error, File, Output, Spec
+from clusterctl.protocol.trees import CHANGED, UNATTENDED, Deliver, FindContent, FindProject, FoundFiles, FoundProject
+from clusterctl.transport.coroutines import Coroutine, Future, answer_to, run_in_thread
+from clusterctl.transport.link import Link
+from clusterctl.transport.loop import EventLoop
+from clusterctl.trees.entries import Block, files_in
+from clusterctl.trees.fetch import Origin
+from clusterctl.trees.scan import Scanner
+
+# What running tasks write is sent this often, or less often while it could only wait at a head elsewhere.
+_FOLLOW_SECONDS, _UNATTENDED_SECONDS = 1.5, 30.0
+_SCANS = 3
+_NAMED = 3
+WAYS_OUT = "Add --eager to send everything first, or name what the job does not need in .clusterctlignore."
+
+
+class FileIO(NamedTuple):
+    """The files of all of a node's attempts are sent through these."""
+
+    loop: EventLoop
+    link: Link
+    blocks: NodeBlocks
+    remote: bool
+    writers: Writers
+
+
+class Declared(NamedTuple):
+    """One attempt's anchored outputs. Once it has ended, it says how, and which files go home with its outcome."""
+
+    outputs: Sequence[Output]
+    has_failed: bool = False
+    collected: Collection[str] | None = None
+
+
+class Copy:
+    """One job's use of a workspace. `is_busy` says whether any attempt is running in it."""
+
+    def __init__(self, io: FileIO, spec: Spec, workspace: Workspace, is_busy: Callable[[], bool]) -> None:
+        self.workspace = workspace
+        self.spec = spec  # The head still knows this one of the job's specs.
+        self.generation = 0  # It has what had landed by then.
+        self.declared: dict[int, Declared] = {}  # By run.
+        self.ending: Future[None] | None = None  # Its job's runners are exiting, and may yet write.
+        self.ruin: RequestError | None = None  # Nothing more may land from it, for this reason.
+        self._io = io
+        self._is_busy = is_busy
+        self._grant = 0
+        self._turn: Future[None] | None = None  # This is set when the sweep or update that is under way ends.
+        self._begun = self._swept = 0  # These count the sweeps that leave nothing for its size.
+        self._failure: RequestError | None = None
+        self._strays: list[str] = []
+        self._is_waiting = False
+        self._sent_at: dict[str, float] = {}
+        self._follow_at = 0.0
+
+    # From home to here.
+
+    def take_up(self, found: FoundProject, is_new: bool) -> Coroutine[None]:
+        """Make the workspace a copy of that tree, or bring the job's own up to it."""
+        workspace, io, folder = self.workspace, self._io, self.spec.environment.folder
+
+        def place() -> None:
+            entries = files_in(io.blocks.read(found.tree))
+            workspace.stand_ins.home = self
+            if is_new:
+                workspace.reset(entries, io.blocks.fetch, folder)
+            else:
+                workspace.update(entries, io.blocks.fetch, folder, io.writers)
+            self.check_traceable()
+
+        if is_new or found.tree != workspace.manifest:
+            workspace.manifest = ""
+            yield from run_in_thread(io.loop, place)
+        workspace.manifest, self.generation, self._grant = found.tree, found.generation, self._grant or found.grant
+
+    def catch_up(self, spec: Spec, generation: int) -> Coroutine[None]:
+        """Bring what other nodes have written, unless it has all up to that generation."""
+        if self.generation < generation:
+            with (yield from self._alone()):
+                if self.generation < generation:
+                    self.workspace.expect_update()
+                    question = FindProject(spec.id, self.workspace.root, True, not self.workspace.is_traced)
+                    yield from self.take_up((yield from answer_to(self._io.link, question)), is_new=False)
+                    self.generation = max(self.generation, generation)
+
+    def check_traceable(self) -> None:
+        """Refuse stand-ins on a host that cannot fill them. This blocks."""
+        paths = list(self.workspace.stand_ins.by_path)
+        if paths and (obstacle := why_untraceable()):
+            names = ", ".join(sorted(paths)[:_NAMED]) + (f" and {len(paths) - _NAMED:,} more" if paths[_NAMED:] else "")
+            raise Unfilled(f"this host cannot fetch {names} on demand, since {obstacle}\n{WAYS_OUT}")
+
+    def look_up(self, paths: Sequence[str]) -> Sequence[File]:
+        """Ask the head for the content of stand-ins. This blocks."""
+        answers: queue.SimpleQueue[FoundFiles | Error] = queue.SimpleQueue()
+        question = FindContent(self.spec.family, self.spec.id, paths)
+        self._io.loop.soon(lambda: self._io.link.ask(question, answers.put))
+        if isinstance(answer := answers.get(), Error):
+            raise OSError(answer.message)
+        return answer.files
+
+    def fetch(self, blocks: Iterable[Block]) -> Iterator[bytes]:
+        """Their blocks are not cached, since the workspace keeps them for the next job."""
+        return self._io.blocks.exchange.fetch(blocks, Origin(Peer(HEAD)))
+
+    # From here to home.
+
+    def is_in_step(self) -> bool:
+        """Say whether all that has been written here so far is known to be at home."""
+        is_unsettled = self._turn or self._failure or self._is_waiting or self._strays or self.ruin
+        return self.spec.family < 0 or not (is_unsettled or self.workspace.watcher.has_news())
+
+    def send_all(self) -> Coroutine[None]:
+        """Return once what has been written here so far has landed, or raise why it cannot."""
+        wanted = self._begun + 1
+        with (yield from self._alone()):
+            if self._swept < wanted and self.spec.family > 0:
+                self._begun += 1
+                yield from self._sweep(lambda *_: True)
+                self._swept = self._begun
+        if self._failure:
+            raise self._failure
+        if strays := self._strays:
+            self._strays = []
+            problem = f"it changed {strays[0]}, which is outside the project, so that cannot come home"
+            raise RequestError(Error("invalid", "OutputMismatch", f"{problem}\nName it with --out or --artifact."))
+
+    def is_due(self, now: float) -> bool:
+        """Say whether it is time to send what running tasks have written."""
+        if self._turn or self.is_in_step():
+            self._follow_at = max(self._follow_at, now + _FOLLOW_SECONDS / 3)
+        return now > self._follow_at
+
+    def send_some(self) -> Coroutine[None]:
+        """Send what running tasks have written. A failure is left for the end of one of them to report."""
+        now = time.monotonic()
+        self._follow_at = now + _FOLLOW_SECONDS
+
+        def is_due(path: str, seconds: float) -> bool:
+            return seconds < _FOLLOW_SECONDS or now - self._sent_at.setdefault(path, now) > seconds
+
+        with (yield from self._alone()):
+            yield from self._sweep(is_due)
+
+    def _sweep(self, is_due: Callable[[str, float], bool]) -> Coroutine[None]:
+        self._failure = None
+        try:
+            if self.ruin:
+                raise self.ruin
+            for attempt in range(_SCANS):
+                if (yield from self._try_to_send(Scanner(copies=attempt > 0, copies_in=self._spool), is_due)):
+                    return
+            raise OSError("they keep changing while they are sent")
+        except RequestError as refusal:
+            self._failure = refusal
+        except Unfilled as error:
+            self._failure = self.ruin = unavailable(f"{error}\n{WAYS_OUT}")
+        except OSError as error:
+            self._failure = unavailable(f"cannot send home {error.filename or 'its files'}: {error.strerror or error}")
+
+    @property
+    def _spool(self) -> str:
+        return self.workspace.root.rpartition("/")[0]
+
+    def _try_to_send(self, scanner: Scanner, is_due: Callable[[str, float], bool]) -> Coroutine[bool]:
+        sweep = Sweep(self.workspace, scanner, self._io.writers if self._is_busy() else set, is_due)
+        changes = yield from run_in_thread(self._io.loop, lambda: sweep.changes(self._claims))
+        self._strays += sweep.strays
+        self._is_waiting = bool(sweep.waiting)
+        for part in filter(None, _in_order(changes)):
+            try:
+                answer = yield from deliver(self._io, scanner, part, self._question())
+            except RequestError as refusal:
+                if refusal.error.type != CHANGED:
+                    raise
+                return False
+            if answer.text == UNATTENDED:
+                self._follow_at = time.monotonic() + _UNATTENDED_SECONDS
+            self.workspace.versions.note_sent(change for change, _ in part)
+            for change, then in part:
+                self.workspace.note_sent(change.path, change.new, then)
+                self.workspace.unsent.discard(change.path)
+                self._sent_at.pop(change.path, None)
+        return True
+
+    def _question(self) -> Deliver:
+        task = task_id(self.spec.family, 0)
+        return Deliver(self._grant, task, self._io.blocks.itself, copy=self.workspace.root, spec=self.spec.id)
+
+    def _claims(self) -> Claims:
+        withheld: list[Output] = []
+        given_up: list[Output] = []
+        declared: list[Output] = []
+        sent: set[str] = set()
+        for outputs, has_failed, collected in list(self.declared.values()):
+            outputs = [*outputs, *map(self._behind_links, outputs)]
+            own = [output for output in outputs if output.role in (REQUIRED, CHECKPOINT)]
+            declared += outputs
+            if collected is None:
+                withheld += own
+            elif has_failed:
+                given_up += own
+            else:
+                folders = {folder: self.workspace.resolved(folder) for folder in set(map(os.path.dirname, collected))}
+                sent.update(os.path.join(folders[folder], name) for folder, name in map(os.path.split, collected))
+                given_up += (output for output in own if output.role == CHECKPOINT)
+        return Claims(Selection(withheld), sent, Selection(given_up), Selection(declared))
+
+    def _behind_links(self, output: Output) -> Output:
+        start = fixed_folder(output) if output.glob else output.pattern
+        return moved(output, start, self.workspace.resolved(start) or start)
+
+    def _alone(self) -> Coroutine[contextlib.AbstractContextManager[object]]:
+        """Wait until no sweep or update is under way, and give the block in which none can begin."""
+        while self._turn:
+            yield from self._turn.wait()
+        self._turn, block = Future(), contextlib.ExitStack()
+        block.callback(self._turn.set, None)
+        block.callback(setattr, self, "_turn", None)
+        return block
+
+
+def deliver(io: FileIO, scanner: Scanner, changes: Sequence[Seen], question: Deliver) -> Coroutine[Ok]:
+    """Have the head land those changes, whose blocks the scanner has."""
+
+    def listed() -> Deliver:
+        key = scanner.lent.add_bytes(pack([change for change, _ in changes])) if changes else ""
+        return question._replace(changes=key, given=scanner.small_blocks([key]))
+
+    question = yield from run_in_thread(io.loop, listed)
+    with io.blocks.exchange.lending(scanner.lent):
+        answer: Ok = yield from answer_to(io.link, question)
+    return answer
+
+
+def _in_order(changes: Sequence[Seen]) -> tuple[Sequence[Seen], Sequence[Seen]]:
+    """Where a folder and a file trade places, the deletions must land before anything can be staged."""
+    turned = [
+        change
+        for change, _ in changes
+        if change.new and change.bases and change.new.is_folder != change.bases[-1].is_folder
+    ]
+    if not turned:
+        return (), changes
+    deletions = [(change._replace(new=None), None) for change in turned]
+    deletions += [(change, None) for change, _ in changes if change.new is None]
+    return deletions, [seen for seen in changes if seen[0].new]

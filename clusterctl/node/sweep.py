@@ -1,0 +1,127 @@
+"""A sweep finds what tasks have created, changed or deleted in a workspace, and is due at home. It blocks.
+
+While tasks run, it leaves for later what might be seen half written, and what would cost too much to send each time.
+"""
+
+import functools
+import os
+import stat
+from collections.abc import Callable, Container
+from typing import NamedTuple
+
+from clusterctl.base.files import Stamp, stamp
+from clusterctl.data.outputs import Selection
+from clusterctl.data.reach import real_folders
+from clusterctl.node.versions import Seen
+from clusterctl.node.workspace import Workspace
+from clusterctl.protocol.stored import UNREAD
+from clusterctl.trees.scan import Scanner, begins_with
+
+# A running task's file is sent only so often that reading it comes to this many bytes a second.
+_FOLLOWED_RATE = 25e6
+
+
+class Claims(NamedTuple):
+    """What attempts have declared. The sweep asks for these after it has looked, so that none is missed."""
+
+    withheld: Selection  # These land with their attempt, or as a checkpoint.
+    collected: Container[str]  # These are about to.
+    given_up: Selection  # These were to land with an attempt that has failed.
+    declared: Selection  # These may lie outside the project.
+
+
+class Sweep:
+    """One look at a workspace. `writers` gives the files that running tasks have open for writing."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        scanner: Scanner,
+        writers: Callable[[], Container[str]],
+        is_due: Callable[[str, float], bool],
+    ) -> None:
+        self.strays: list[str] = []  # These files lie outside the project, and so cannot go home.
+        self.waiting: set[str] = set()  # These are left for a later sweep, whether or not any attempt ends.
+        self._workspace = workspace
+        self._scanner = scanner
+        self._writers = functools.cache(writers)
+        self._is_due = is_due
+        self._is_marked = workspace.marked_folders()
+        self._is_real = real_folders()
+
+    def changes(self, claims: Callable[[], Claims]) -> list[Seen]:
+        workspace = self._workspace
+        workspace.check_opens()
+        with workspace.lock:
+            paths = workspace.suspects(self._is_entered)
+            workspace.unsent |= paths  # Until they are settled below, in case this fails.
+            changed = [path for path in sorted(paths) if not self._is_settled(path)]
+            workspace.unsent -= paths.difference(changed)
+            now = claims()
+            return [seen for path in changed if (seen := self._judge(path, now))]
+
+    def _is_entered(self, folder: str) -> bool:
+        reach = self._workspace.reach
+        return (reach.may_write(folder, is_folder=True) or reach.is_outside(folder)) and not self._is_marked[folder]
+
+    def _is_settled(self, path: str) -> bool:
+        workspace = self._workspace
+        if path in workspace.litter and workspace.litter[path] == self._stamp(path):
+            return True
+        if path not in workspace.known:
+            return self._look_at(path) is None
+        return self._is_real[os.path.dirname(workspace.root + path)] and workspace.is_untouched(path)
+
+    def _judge(self, path: str, claims: Claims) -> Seen | None:
+        workspace, found = self._workspace, self._look_at(path)
+        had = workspace.known.get(path)
+        is_folder = stat.S_ISDIR(found.st_mode) if found else bool(had and had.file.is_folder)
+        if path in claims.withheld or path in claims.collected:
+            return None
+        is_ours = workspace.reach.may_write(path, is_folder)
+        if not is_ours and workspace.reach.is_outside(path) and not is_folder and path not in claims.declared:
+            self.strays.append(path)
+        is_special = found and stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+        is_cache = self._is_marked[path if is_folder else os.path.dirname(path)]
+        if not is_ours or is_special or is_cache or path in claims.given_up:
+            workspace.litter[path] = self._stamp(path)
+        elif found is None:
+            if had:
+                return workspace.versions.change(path, None), None
+        elif self._must_wait(path, found):
+            self.waiting.add(path)
+            return None
+        elif not workspace.is_untouched(path):  # It may just have been filled.
+            return self._read(path)
+        workspace.unsent.discard(path)
+        return None
+
+    def _must_wait(self, path: str, found: os.stat_result) -> bool:
+        workspace, here = self._workspace, self._workspace.root + path
+        if not stat.S_ISREG(found.st_mode):
+            return False
+        if workspace.stand_ins.is_being_filled(found.st_ino) or not self._is_due(path, found.st_size / _FOLLOWED_RATE):
+            return True
+        # An open file may be in the middle of a change, as a database is, unless it has only grown or has begun anew.
+        had = workspace.known.get(path)
+        if had is None or here not in self._writers():
+            return False
+        return had.file.key != UNREAD and found.st_size >= had.file.size and not begins_with(here, had.file)
+
+    def _read(self, path: str) -> Seen | None:
+        try:
+            file, then = self._workspace.read(self._workspace.root + path, self._scanner)
+        except (FileNotFoundError, NotADirectoryError):  # The watcher has noted that too.
+            return None
+        return self._workspace.change(path, file, path, self._stamp(path)), then
+
+    def _look_at(self, path: str) -> os.stat_result | None:
+        """What lies behind a link is not at this path."""
+        here = self._workspace.root + path
+        try:
+            return os.lstat(here) if self._is_real[os.path.dirname(here)] else None
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def _stamp(self, path: str) -> Stamp | None:
+        return stamp(self._workspace.root + path, follow=False)

@@ -1,0 +1,152 @@
+"""The tracer answers the held `open`s of one runner and its descendants, and fills each stand-in before it is read."""
+
+import contextlib
+import errno
+import functools
+import os
+import select
+import socket
+import subprocess
+import threading
+import time
+
+from clusterctl.base import processes
+from clusterctl.base.seccomp import Held, Listener
+from clusterctl.node.stand_ins import StandIn, Unfilled
+from clusterctl.node.workspace import Workspace
+
+_POLL_MILLISECONDS = 2000
+_TRIAL_SECONDS = 30.0
+
+
+class Tracer:
+    """The node's loop reads its fields, which its threads write."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.failure: Unfilled | None = None  # A call has been refused for this reason, so its task must fail.
+        self.fetching: list[str] = []  # Calls are waiting for these paths.
+        self._workspace = workspace
+        self._lock = threading.Lock()
+        self._waited = self._waiting_since = 0.0
+        self._is_closed = False
+
+    def start(self, channel: int) -> None:
+        """Serve the listener that the runner is about to send on that socket."""
+        threading.Thread(target=self._serve, args=[socket.socket(fileno=os.dup(channel))], daemon=True).start()
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def waited(self) -> float:
+        """Give the seconds for which calls have waited for files so far."""
+        with self._lock:
+            return self._waited + (time.monotonic() - self._waiting_since if self.fetching else 0)
+
+    def _serve(self, channel: socket.socket) -> None:
+        if (listener := _listener_from(channel)) is None:
+            return
+        poll = select.poll()
+        poll.register(listener.descriptor, select.POLLIN)
+        while not self._is_closed:
+            events = poll.poll(_POLL_MILLISECONDS)
+            if events and not events[0][1] & select.POLLIN:
+                break
+            if events and (held := listener.receive()):
+                if self._may_go_on(held):
+                    listener.answer(held)
+                else:  # Other processes of the task go on meanwhile.
+                    threading.Thread(target=self._fill, args=[Listener(os.dup(listener.descriptor)), held]).start()
+        os.close(listener.descriptor)
+
+    def _may_go_on(self, held: Held) -> bool:
+        by_inode = self._workspace.stand_ins.by_inode
+        try:
+            if not by_inode or os.stat(held.path).st_ino in by_inode:
+                return not by_inode
+            return not held.executes or os.stat(_interpreter(held.path)).st_ino not in by_inode
+        except (OSError, ValueError):
+            return True
+
+    def _fill(self, listener: Listener, held: Held) -> None:
+        error = errno.EIO
+        try:
+            self._prepare(held.path, held.flags)
+            if held.executes:  # The system opens a script's interpreter by itself.
+                self._prepare(_interpreter(held.path), 0)
+            error = 0
+        except Unfilled as failure:
+            self.failure = self.failure or failure
+        finally:
+            if error:
+                self.failure = self.failure or Unfilled(f"cannot fetch {os.fsdecode(held.path)}")
+            listener.answer(held, error)
+            os.close(listener.descriptor)
+
+    def _prepare(self, path: bytes, flags: int) -> None:
+        try:
+            found = os.stat(path)
+        except OSError:
+            return
+        self._workspace.check_opens()
+        if stand_in := self._workspace.stand_ins.find(path, found):
+            if flags & os.O_TRUNC and not stand_in.filling:
+                stand_in.was_held, stand_in.may_be_emptied = True, (found.st_size, found.st_mtime_ns)
+            else:
+                self._wait_for(path, stand_in)
+
+    def _wait_for(self, path: bytes, stand_in: StandIn) -> None:
+        with self._lock:
+            if not self.fetching:
+                self._waiting_since = time.monotonic()
+            self.fetching.append(stand_in.file.path)
+        try:
+            self._workspace.stand_ins.fill(path, stand_in)
+        finally:
+            with self._lock:
+                self.fetching.remove(stand_in.file.path)
+                if not self.fetching:
+                    self._waited += time.monotonic() - self._waiting_since
+
+
+def _interpreter(path: bytes) -> bytes:
+    """Give the path of a script's interpreter, or nothing."""
+    with contextlib.suppress(OSError, IndexError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            start = os.pread(descriptor, 256, 0)
+        finally:
+            os.close(descriptor)
+        if start.startswith(b"#!"):
+            return os.path.join(b"/".join(path.split(b"/")[:4]), start[2:].split()[0])
+    return b""
+
+
+def _listener_from(channel: socket.socket) -> Listener | None:
+    with channel, contextlib.suppress(OSError, IndexError):
+        poll = select.poll()
+        poll.register(channel, select.POLLIN)
+        poll.poll()
+        os.set_inheritable(descriptor := socket.recv_fds(channel, 1, 1)[1][0], False)
+        return Listener(descriptor)
+    return None
+
+
+@functools.cache
+def why_untraceable() -> str:
+    """Try once whether this host lets us hold a call, read its path and let it go on. Give the obstacle, if any."""
+    ours, theirs = socket.socketpair()
+    command = processes.command("base.seccomp")
+    with theirs:
+        trial = subprocess.Popen(command, stdin=theirs.fileno(), stderr=subprocess.PIPE, text=True)
+    problem = ""
+    if listener := _listener_from(ours):
+        try:
+            held = listener.receive()
+            problem = "" if held and held.path else "it may not read the memory of its own processes"
+            if held:
+                listener.answer(held)
+        except OSError:
+            problem = "its Linux is older than 5.5"
+        os.close(listener.descriptor)
+    said = trial.communicate(timeout=_TRIAL_SECONDS)[1].strip()
+    return problem if listener else said or "its trial failed"
