@@ -21,7 +21,7 @@ from clusterctl.cli.views.saving import check_writable, extension
 from clusterctl.client.options import check_for_gang, data_path, merged, requirements_path, with_variables
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, HEAD, NO_SYNC, REPORT, SYNC, DataSet, Options, Output
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, HEAD, INTO, NO_SYNC, REPORT, SYNC, DataSet, Options, Output
 from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, TORCHRUN, Request, Sources
 
 # Beyond these, a number is a mistake, and would not fit in a message.
@@ -97,6 +97,9 @@ class WorkFlags(NamedTuple):
     ] = None
     data: Annotated[
         list[str] | None, under("Files", "--data", "NAME=PATH", "Read-only files of any size, as {NAME} or NAME=.")
+    ] = None
+    into: Annotated[
+        str | None, under("Files", "--into", "TEMPLATE", "Give each task a copy, and put all that it writes here.")
     ] = None
     eager: Annotated[
         bool, under("Files", "--eager", None, "Send all of the project first, and not as tasks open its files.")
@@ -233,6 +236,7 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         extras=[
             *(Output(text, role=ARTIFACT) for text in work.artifact or ()),
             *(Output(text, role=REPORT) for text in work.junit_from or ()),
+            *([Output(work.into, role=INTO)] if work.into else []),
             *(Output(text, role=CHECKPOINT) for text in work.checkpoint or ()),
         ],
         data=_data_sets(work.data or ()),

@@ -36,7 +36,11 @@ def snapshot(
     """
     connection, is_away = client.connection, client.address.is_remote
     environment = environment._replace(away=is_away, submitter=client.deliveries.submitter if is_away else "")
-    copying = is_away or (not local and connection.ask(CheckSharedFolder(environment.folder), SharedFolder).copying)
+    copying = (
+        is_away
+        or bool(environment.into)
+        or (not local and connection.ask(CheckSharedFolder(environment.folder), SharedFolder).copying)
+    )
     if modules is None and not copying:
         return environment
     modules = modules if modules is None else list(modules)

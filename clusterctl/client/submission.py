@@ -40,6 +40,7 @@ from clusterctl.protocol.stored import (
     BYTES,
     COMMAND,
     DESCRIBE,
+    INTO,
     NO_SYNC,
     NPY,
     PUT,
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
 # Past this, the user is told what the wait is for.
 _IMPORT_SECONDS = 8.0
 _PERSONAL = "{} is no project, so hosts have only the files right in it, and what arguments and --send name"
+_Variant = tuple[tuple[str, ...], str]  # Tasks that differ in their variables or their `into` differ in their specs.
 _GUARD_ADVICE = 'Put what should run only as a script under `if __name__ == "__main__":`.'
 
 
@@ -132,14 +134,15 @@ class Submission:
         question = question._replace(after=self.request.after, on_end=on_end, secrets=self._secrets)
         with kept_job(self._client, question) as job:
             # A process takes some variables only as it starts, so tasks that differ in them need runners of their own.
-            specs: defaultdict[tuple[str, ...], int] = defaultdict(job.new_spec_id)
-            specs[first[0].variables], share = job.new_spec_id(), job.new_spec_id()
+            specs: defaultdict[_Variant, int] = defaultdict(job.new_spec_id)
+            specs[_variant(first[0])], share = job.new_spec_id(), job.new_spec_id()
             job.send_all(self._calls(itertools.chain(first, tasks), specs, share))
             spec = self._with_files()  # Only now is it known which files the tasks have.
             if len(specs) > 1:  # Otherwise an idle runner would be left for each value, with all its memory.
                 spec = spec._replace(options=spec.options._replace(fresh=True))
-            for variables, id in specs.items():
-                job.send(spec._replace(id=id, environment=_with_variables(spec.environment, variables)))
+            for (variables, into), id in specs.items():
+                environment = _with_variables(spec.environment, variables)._replace(into=into)
+                job.send(spec._replace(id=id, environment=environment))
             job.send(Spec(share, ALIAS, self.spec.name))
         return job
 
@@ -151,7 +154,7 @@ class Submission:
         data = [each._replace(tree=inputs.data_set(client, each.path)) for each in request.data]
         return self.spec._replace(taken=taken, data=data, builds_on=sorted(client.deliveries.builds_on))
 
-    def _calls(self, tasks: Iterable[Planned], specs: Mapping[tuple[str, ...], int], share: int) -> Iterator[Call]:
+    def _calls(self, tasks: Iterable[Planned], specs: Mapping[_Variant, int], share: int) -> Iterator[Call]:
         handles = [int(handle) for handle in self._binding.handles] if self._binding else []
         sharing, reusable = self.request.options.pure and not self.request.gang, self._reusable
         firsts: dict[bytes, int] = {}
@@ -161,7 +164,7 @@ class Submission:
             payload = pack(task.invocation)
             earlier = reusable.take(task) if reusable else None
             if sharing and not earlier:  # This is not by value, which would take 1 for 1.0.
-                first = firsts.setdefault(call_key(specs[task.variables], payload), self.size)
+                first = firsts.setdefault(call_key(specs[_variant(task)], payload), self.size)
                 earlier = task_id(0, first) if first != self.size else None
             if earlier:
                 yield Call(share, b"%d" % earlier, (), task.label)
@@ -172,7 +175,7 @@ class Submission:
                 self._sends.update(task.invocation.sends)
             if task.invocation.outputs:
                 self._outputs.update(anchored(task.invocation.outputs, self.request.folder))
-            yield Call(specs[task.variables], payload, handles, task.label)
+            yield Call(specs[_variant(task)], payload, handles, task.label)
 
     def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:
         request = self.request
@@ -183,6 +186,8 @@ class Submission:
             umask=current_umask(),
             eager=request.eager,
         )
+        if any(output.role == INTO for output in request.extras):  # Each task's spec has the real one.
+            environment = environment._replace(into=request.folder)
         named = self._plan.shared_files()
         code, modules = "", None
         if request.target:
@@ -214,7 +219,7 @@ class Submission:
         spec = Spec(
             0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks(), secrets=request.secrets
         )
-        spec = spec._replace(files=bool(request.data), watched=bool(request.extras))
+        spec = spec._replace(files=bool(request.data), watched=any(output.role != INTO for output in request.extras))
         return spec._replace(named=named, data=request.data, landed=landed)
 
     def _imports(self, environment: Environment, target: str) -> Imports | None:
@@ -308,7 +313,7 @@ class Submission:
         node = on if isinstance(on, str) else ""
         if node and node not in (known := [each.name for each in connection.ask(GetStatus(), Status).nodes]):
             raise InvalidRequest(f"--on {node}: there is no such node\nThe nodes are {', '.join(known)}.")
-        environment = _with_variables(spec.environment, self._plan.first_variables())
+        environment = _with_variables(spec.environment, self._plan.first_variables())._replace(into="")
         describe = Spec(0, DESCRIBE, spec.name, spec.code, environment, named=spec.named, secrets=self._secrets)
         reply = connection.begin(RunAtOnce(describe, node))
         answer, said = None, ""
@@ -395,6 +400,10 @@ def _array(name: str, file: IO[bytes]) -> tuple[Value, list[bytes]]:
         )
     size = math.prod(shape) * dtype.itemsize
     return Value(NPY, "ndarray", size, dtype=str(dtype), shape=shape), [header.getvalue()]
+
+
+def _variant(task: Planned) -> _Variant:
+    return task.variables, task.into
 
 
 def _with_variables(environment: Environment, variables: Sequence[str]) -> Environment:

@@ -119,7 +119,7 @@ class Names:
             is_file = entry.is_file(follow_symlinks=False)
             if (is_file and entry.path in known) or name in CACHES or (name[0] == "." and is_ours(name)):
                 continue
-            if has_exclusions and reach.is_excluded(entry.path, entry.is_dir()):
+            if has_exclusions and reach.is_excluded(entry.path, project.leads_to_folder(entry)):
                 continue
             if is_file:
                 try:

@@ -51,7 +51,7 @@ def is_personal(folder: str) -> bool:
 def modules_in(folder: str, known: Iterable[str] = ()) -> list[str]:
     """Give the .py files of that folder itself, less the `known` and the private ones."""
     entries = islice(_entries(folder), CODE_SEARCH_NAMES)
-    paths = {entry.path for entry in entries if entry.name.endswith(".py") and entry.is_file()}
+    paths = {entry.path for entry in entries if entry.name.endswith(".py") and os.path.isfile(entry)}
     return PrivateFiles(folder).removed_from(list(paths.difference(known)))
 
 
@@ -80,11 +80,15 @@ def code_in(root: str) -> Iterator[str]:
         nonlocal left
         for entry in islice(_entries(folder), _CODE_SEARCH_FOLDER_NAMES if left > 0 else 0):
             left -= 1
-            if entry.is_file() if entry.name.endswith(".py") else entry.name.isidentifier() and entry.is_dir():
+            if (
+                os.path.isfile(entry)
+                if entry.name.endswith(".py")
+                else entry.name.isidentifier() and leads_to_folder(entry)
+            ):
                 left -= 10  # Freezing a file, or opening a folder, costs as much as looking at this many names.
                 yield entry
 
-    return (entry.path for entry in _walk(_root(root), candidates, follow=True) if not entry.is_dir())
+    return (entry.path for entry in _walk(_root(root), candidates, follow=True) if not leads_to_folder(entry))
 
 
 def paths_in(tops: Iterable[str], extent: int = PROJECT, may_follow: Judge | None = None) -> Iterator[str]:
@@ -142,28 +146,28 @@ def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: boo
         for folder, entries in listings:
             for entry in entries:
                 is_cache = folder.extent != EVERYTHING and (
-                    entry.name in _NEVER or (entry.is_dir() and _is_marked(entry.path))
+                    entry.name in _NEVER or (leads_to_folder(entry) and _is_marked(entry.path))
                 )
                 if not _belongs(entry, folder, entry.path in ignored, is_cache):
                     continue
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
                     level.append(_inside(folder, entry.path, is_cache))
-                elif follow and entry.is_dir() and is_worth_following(entry.path):
+                elif follow and leads_to_folder(entry) and is_worth_following(entry.path):
                     level.append(_inside(folder._replace(git=None), entry.path, is_cache))
 
 
 def _belongs(entry: _Entry, folder: _Folder, ignored_by_git: bool, is_cache: bool) -> bool:
     if not (is_cache or ignored_by_git or folder.only_tracked or folder.rules or entry.is_symlink()):
         return not is_ours(entry.name)
-    path = entry.path + "/" if entry.is_dir() else entry.path
+    path = entry.path + "/" if leads_to_folder(entry) else entry.path
     tracked = folder.git is not None and not folder.git.tracked.isdisjoint((entry.path, path))
     if is_ours(entry.name) or ((is_cache or folder.only_tracked) and not tracked):
         return False
     verdict = _verdict(path, folder.rules)
     if verdict is None and folder.git and not tracked:
         # Git does not apply a pattern such as `data/` to a link, but whoever wrote it means the folder behind that.
-        linked = entry.is_symlink() and entry.is_dir()
+        linked = entry.is_symlink() and leads_to_folder(entry)
         verdict = ignored_by_git or (linked and _verdict(path, _rules_above(entry.path, _IGNORE_FILES)))
     return not verdict
 
@@ -203,6 +207,11 @@ def _repository_of(path: str) -> str:
 
 def _is_shared_ignore_file(name: str) -> bool:
     return os.path.basename(name) == ".gitignore" and not os.path.isabs(name)
+
+
+def leads_to_folder(entry: _Entry) -> bool:
+    """`is_dir` would raise for links that go in a circle."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def _entries(folder: str) -> Iterator[_Entry]:

@@ -79,6 +79,11 @@ class Watcher:
             opened, self._opened = self._opened, set()
             return opened
 
+    def forget_opens(self, path: str) -> None:
+        with self._lock:
+            self._read()
+            self._opened.discard(path)
+
     def close(self) -> None:
         with self._lock:
             if self._events >= 0:

@@ -109,7 +109,7 @@ class Copies:
     def before_assign(self, node: str, assign: Assign, spec: Spec) -> Follow | None:
         """Give what a node must be told before those attempts, if anything."""
         family = self.of(spec)
-        if not spec.environment.away and not self._view.node(node).remote:
+        if not (spec.environment.away or spec.environment.into) and not self._view.node(node).remote:
             family.in_place.add(node)
         if (others := self._nodes_above(spec, node)) and not family.in_place >= {node, *others}:
             return Follow(spec.family, 0, after_parents=True)

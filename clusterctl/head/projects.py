@@ -94,7 +94,7 @@ class Projects:
         spec = next((each for each in ancestors if each.environment.data == asked.environment.data), asked)
         sees: bool | None = False
         while (
-            not spec.environment.away
+            not (spec.environment.away or spec.environment.into)
             and (sees := (yield from self._see([self._view.node(node)], spec.environment.folder))[0]) is None
         ):
             yield

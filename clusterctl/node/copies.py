@@ -188,7 +188,9 @@ class Copy:
         return self.workspace.root.rpartition("/")[0]
 
     def _try_to_send(self, scanner: Scanner, is_due: Callable[[str, float], bool]) -> Coroutine[bool]:
-        sweep = Sweep(self.workspace, scanner, self._io.writers if self._is_busy() else set, is_due)
+        sweep = Sweep(
+            self.workspace, self.spec.environment, scanner, self._io.writers if self._is_busy() else set, is_due
+        )
         changes = yield from run_in_thread(self._io.loop, lambda: sweep.changes(self._claims))
         self._strays += sweep.strays
         self._is_waiting = bool(sweep.waiting)
@@ -203,9 +205,9 @@ class Copy:
                 self._follow_at = time.monotonic() + _UNATTENDED_SECONDS
             self.workspace.versions.note_sent(change for change, _ in part)
             for change, then in part:
-                self.workspace.note_sent(change.path, change.new, then)
-                self.workspace.unsent.discard(change.path)
-                self._sent_at.pop(change.path, None)
+                self.workspace.note_sent(path := sweep.sources[change.path], change.new, then)
+                self.workspace.unsent.discard(path)
+                self._sent_at.pop(path, None)
         return True
 
     def _question(self) -> Deliver:

@@ -69,7 +69,7 @@ class JobDirectories:
 
     def is_in_place(self, spec: Spec) -> bool:
         """Return whether a spec's files are known to be on this machine."""
-        return self._at_home and not spec.environment.away
+        return self._at_home and not (spec.environment.away or spec.environment.into)
 
     def lacks(self, spec: Spec) -> bool:
         """Return whether a directory has yet to be made for the tasks of this spec."""
@@ -168,7 +168,7 @@ class JobDirectories:
         job, wanted = spec.family, self.wanted.get(spec.family, 0)
         workspace = directory.workspace = self._workspace_for(job, spec.environment.data)
         copy = self._copies.get(workspace)
-        is_new = not copy or workspace.job != job or copy.ruin is not None
+        is_new = not copy or workspace.job != job or copy.ruin is not None or bool(spec.environment.into)
         workspace.expect_update()
         is_untraced = not (is_new or workspace.is_traced) or (
             wanted > 0 and bool((yield from run_in_thread(self._loop, why_untraceable)))

@@ -3,6 +3,7 @@
 While tasks run, it leaves for later what might be seen half written, and what would cost too much to send each time.
 """
 
+import contextlib
 import functools
 import os
 import stat
@@ -10,11 +11,11 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from clusterctl.base.files import Stamp, stamp
-from clusterctl.data.outputs import Selection
-from clusterctl.data.reach import real_folders
+from clusterctl.data.outputs import Selection, is_within
+from clusterctl.data.reach import Inherited, real_folders
 from clusterctl.node.versions import Seen
 from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.stored import UNREAD
+from clusterctl.protocol.stored import UNREAD, Environment
 from clusterctl.trees.scan import Scanner, begins_with
 
 # A running task's file is sent only so often that reading it comes to this many bytes a second.
@@ -36,6 +37,7 @@ class Sweep:
     def __init__(
         self,
         workspace: Workspace,
+        environment: Environment,
         scanner: Scanner,
         writers: Callable[[], Container[str]],
         is_due: Callable[[str, float], bool],
@@ -43,6 +45,9 @@ class Sweep:
         self.strays: list[str] = []  # These files lie outside the project, and so cannot go home.
         self.waiting: set[str] = set()  # These are left for a later sweep, whether or not any attempt ends.
         self._workspace = workspace
+        self.sources: dict[str, str] = {}  # Each change is of the file at that path here.
+        self._environment = environment
+        self._new_folders = Inherited("", self._outermost_new)
         self._scanner = scanner
         self._writers = functools.cache(writers)
         self._is_due = is_due
@@ -87,7 +92,7 @@ class Sweep:
             workspace.litter[path] = self._stamp(path)
         elif found is None:
             if had:
-                return workspace.versions.change(path, None), None
+                return self._deletion(path)
         elif self._must_wait(path, found):
             self.waiting.add(path)
             return None
@@ -113,7 +118,35 @@ class Sweep:
             file, then = self._workspace.read(self._workspace.root + path, self._scanner)
         except (FileNotFoundError, NotADirectoryError):  # The watcher has noted that too.
             return None
-        return self._workspace.change(path, file, path, self._stamp(path)), then
+        change = self._workspace.change(path, file, path, self._stamp(path))
+        if (target := self._target(path)) != path:
+            change = self._workspace.versions.change(target, file._replace(path=target))._replace(is_rewritten=True)
+        elif file.key and not change.origin:
+            change = change._replace(new_folder=self._new_folders[os.path.dirname(path)])
+        self.sources[target] = path
+        return change, then
+
+    def _deletion(self, path: str) -> Seen | None:
+        """A task with a folder of its own deletes nothing outside that."""
+        workspace, target = self._workspace, self._target(path)
+        if target == path or workspace.versions.has_sent(target):
+            self.sources[target] = path
+            return workspace.versions.change(target, None), None
+        workspace.litter[path] = None
+        workspace.unsent.discard(path)
+        return None
+
+    def _target(self, path: str) -> str:
+        folder, into = self._environment.folder, self._environment.into
+        return into + path[len(folder) :] if into and is_within(path, folder) and not is_within(path, into) else path
+
+    def _outermost_new(self, folder: str, above: str) -> str:
+        """Give the outermost folder on the way to that one which the job has made, and which has a file right in it."""
+        if above or folder in self._workspace.listed or folder == "/":
+            return above
+        with contextlib.suppress(OSError), os.scandir(self._workspace.root + folder) as entries:
+            return folder if any(entry.is_file(follow_symlinks=False) for entry in entries) else ""
+        return ""
 
     def _look_at(self, path: str) -> os.stat_result | None:
         """What lies behind a link is not at this path."""

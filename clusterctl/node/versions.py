@@ -59,6 +59,9 @@ class Versions:
     def within(self, top: str) -> list[str]:
         return [path for path in {*list(self._origins), *list(self._sent)} if is_within(path, top)]
 
+    def has_sent(self, path: str) -> bool:
+        return path in self._sent
+
     def latest(self, path: str) -> File | None:
         return self._sent.get(path) or self._origins.get(path)
 

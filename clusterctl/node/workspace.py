@@ -342,6 +342,7 @@ class Workspace:
             if is_folder(here):
                 remove(here)
             os.replace(partial, here)
+        self.watcher.forget_opens(file.path)  # They were of the file that was there.
         return stamp(here, follow=False)
 
     def _write(self, path: str, file: File, content: Iterator[bytes]) -> Stamp | None:

@@ -38,6 +38,7 @@ DATA_MARK, QUOTED_DATA_MARK = "\0@{}\0", "\0${}\0"
 
 # An output has one of these roles.
 REQUIRED = ""
+INTO = "into"  # Only a request has this one, which becomes a part of each task's `Environment`.
 ARTIFACT = "artifact"  # It comes back however the attempt ends, if it is there.
 REPORT = "report"  # It is an artifact whose content is also recorded, for the job's JUnit report.
 CHECKPOINT = "checkpoint"  # It also comes back while the attempt runs, and goes out again to a later one.
@@ -187,6 +188,7 @@ class Environment(NamedTuple):
     away: bool = False  # Its folder is not on the head's machine, which has only trees of its files.
     submitter: str = ""  # If so, this tells that machine from others with the same paths.
     eager: bool = False  # All files go to a node before its first task.
+    into: str = ""  # Its one task has a copy of its own, and all that it writes lands under this folder.
     landed: int = 0  # Its own job's deliveries up to this serial had landed when `data` was taken.
 
 
@@ -325,6 +327,7 @@ class Change(NamedTuple):
     earlier: Sequence[File] = ()  # It has sent these versions home since, the latest last.
     node: str = ""
     is_rewritten: bool = False  # The task has made the file anew, so it is no addition to what was there.
+    new_folder: str = ""  # The copy has made this folder above it, which is to stay whole if the file clashes.
 
     @property
     def bases(self) -> list[File]:

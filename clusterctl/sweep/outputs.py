@@ -8,10 +8,10 @@ from pathlib import Path
 
 from clusterctl.base.files import NAME_MAX_BYTES
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Output
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, INTO, REPORT, REQUIRED, Output
 from clusterctl.sweep.sources import excerpt
 
-FLAGS = {REQUIRED: "--out", ARTIFACT: "--artifact", REPORT: "--junit-from", CHECKPOINT: "--checkpoint"}
+FLAGS = {REQUIRED: "--out", ARTIFACT: "--artifact", REPORT: "--junit-from", CHECKPOINT: "--checkpoint", INTO: "--into"}
 # Surrogates, other than those that stand for the bytes of a file name, have no encoding.
 UNUSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import Invocation
+from clusterctl.protocol.stored import INTO, Invocation
 from clusterctl.sweep.arguments import Binding, Resolver, bind
 from clusterctl.sweep.inputs import Inputs, format_for, read_inputs, read_list
 from clusterctl.sweep.named import NamedFiles
@@ -29,6 +29,7 @@ class Planned(NamedTuple):
     invocation: Invocation
     cells: Sequence[Cell]
     variables: tuple[str, ...] = ()  # A function's task has these of its own. A command has them in its argv.
+    into: str = ""
 
     @property
     def label(self) -> bytes:
@@ -96,6 +97,8 @@ class JobPlan:
             filling = next(texts) if texts else cells
             argv, outs = template.expand(filling, number) if has_outputs or not call else ((), ())
             outputs = template.outputs(cells, outs) if has_outputs else ()
+            into = next((self._into(output.pattern) for output in outputs if output.role == INTO), "")
+            outputs = [output for output in outputs if output.role != INTO] if into else outputs
             invocation = Invocation(
                 [os.fsencode(word) for word in argv],
                 _to_json(call[:2]) if call else "",
@@ -103,7 +106,7 @@ class JobPlan:
                 self.named.own(cells, argv),
             )
             variables = tuple(template.filled_variables(cells, number)) if call and template.variables else ()
-            yield from itertools.repeat(Planned(invocation, call.cells if call else cells, variables), ranks or 1)
+            yield from itertools.repeat(Planned(invocation, call.cells if call else cells, variables, into), ranks or 1)
 
     def inputs_of(self, task: Planned, folders: bool) -> list[str]:
         """Give the files, and perhaps the folders, that a task names and that not all of the job's do."""
@@ -122,6 +125,17 @@ class JobPlan:
         """Give each command as a line to paste in a shell."""
         for number, cells in enumerate(self._template.tasks(), start=1):
             yield self._template.shown(self._template.expand(cells, number))
+
+    def _into(self, name: str) -> str:
+        folder = self.request.folder
+        if (
+            os.path.commonpath([folder, path := os.path.realpath(os.path.join(folder, name))]) != folder
+            or path == folder
+        ):
+            raise InvalidRequest(
+                f"--into: {name} is not inside the project\nName a folder in it, such as 'runs/{{#}}'."
+            )
+        return path
 
     def _read_inputs(self) -> Inputs | None:
         # What comes through a pipe, as from `<(...)`, is kept with the job, since `retry` could not read it again.

@@ -33,6 +33,7 @@ from pathlib import Path
 from clusterctl.base.files import NAME_MAX_BYTES, flush, is_folder, lasting_folder, link_or_copy, remove, size_of, tree
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import Change, Delivery, File
+from clusterctl.trees.apart import NewFolders
 from clusterctl.trees.checkout import Fetch, write_file
 from clusterctl.trees.entries import blocks_in, describe, is_same_version, key_of
 from clusterctl.trees.lent import Lent
@@ -58,7 +59,9 @@ class Landing:
         self.id = id
         self.delivery = delivery
         self._whole = delivery.whole
-        self._changes = {change.path: change for change in sorted(delivery.changes, key=lambda change: change.path)}
+        self._new_folders = NewFolders(kept_folder(notes, delivery.job))
+        changes = self._new_folders.redirected(delivery.changes) if delivery.is_sweep else delivery.changes
+        self._changes = {change.path: change for change in sorted(changes, key=lambda change: change.path)}
         self._is_finished = self._note(_FINISHED).exists()
         self.is_resumed = self._is_finished or self._note(_COMMITTED).exists()  # An earlier try has begun to commit.
         self._besides = _Besides(kept_folder(notes, delivery.job) / ".beside", id, delivery.job)
@@ -122,6 +125,7 @@ class Landing:
                 self._unstage()
             self._set_modes(root)
             self._flush()
+            self._new_folders.settle(self._changes.values(), self._besides.names.copy(), self._besides.name)
             self._note(_COMMITTED).replace(self._note(_FINISHED))
             self._is_finished = True
         return self._besides.written() if self.is_resumed or self._besides.is_used else []
@@ -453,15 +457,15 @@ class _Besides:
         self._log = log
         self._landing = landing
         self._job = job
-        self._names: dict[str, str] = {}
+        self.names: dict[str, str] = {}
 
     @property
     def is_used(self) -> bool:
-        return bool(self._names)
+        return bool(self.names)
 
     def name(self, path: str, node: str) -> str:
         """Claim the first name beside a path that is free, or that this job has written before."""
-        if path not in self._names:
+        if path not in self.names:
             folder, stem = os.path.split(path)
             suffix = f".job{self._job}.{node}".replace("/", "_").rstrip(".")
             for end in itertools.chain([suffix], (f"{suffix}.{number}" for number in itertools.count(2))):
@@ -472,8 +476,8 @@ class _Besides:
             with self._log.open("ab") as log:
                 log.write(os.fsencode(f"\0{self._landing} {name}\0"))
             flush([self._log, self._log.parent])
-            self._names[path] = name
-        return self._names[path]
+            self.names[path] = name
+        return self.names[path]
 
     def written(self) -> list[str]:
         names = dict.fromkeys(name for landing, name in self._entries() if landing == self._landing)

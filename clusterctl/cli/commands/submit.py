@@ -312,7 +312,7 @@ def print_tasks(plan: JobPlan, tasks: Iterable[Planned], json: bool) -> None:
         for line in plan.commands():
             print(line)
         return
-    for invocation, cells, variables in tasks:
+    for invocation, cells, variables, _ in tasks:
         args = arguments_json(invocation, list(cells), request)
         if json:
             command = {"command": command_json(invocation)} if request.is_command else {}

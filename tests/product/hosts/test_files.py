@@ -37,22 +37,6 @@ def python(site, program):
 # What goes out.
 
 
-def test_an_error_names_the_path_that_was_left_out_and_a_named_one_is_sent(site):
-    site.write(".gitignore", "cache/")
-    site.write("cache/my words.txt", "found")
-    site.write("read.sh", "cat 'cache/my words.txt'")
-    site.write("read.py", "def read(path='cache/my words.txt'): return open(path).read()")
-    for words in ["--", "sh", "read.sh"], ["read.py:read"]:
-        assert "add --send 'cache/my words.txt'" in site("submit", *words, expect=1).stderr
-    for words in (
-        ["--send", "cache", "read.py:read"],
-        ["read.py:read", "path=cache/my words.txt"],
-        ["--shell", "cat cache/*"],
-    ):
-        assert site("submit", *words).stdout.strip() == "found"
-    assert site("submit", "--", "cat", "cache/{}.txt", ":::", "my words").stdout == "found"
-
-
 def test_a_task_that_takes_a_handle_finds_the_output_behind_it_and_the_code_as_submitted(site):
     site.write(".gitignore", "mid.txt")
     program = """
@@ -152,7 +136,9 @@ def test_a_cached_file_that_a_power_cut_has_emptied_on_a_host_is_fetched_again(s
     packs = list((site.hosts.home("host1") / ".cache/clusterctl/files").glob("*.pack"))
     for pack in (damaged := [pack for pack in packs if answer.encode() in pack.read_bytes()]):
         os.truncate(pack, 0)
-    site("submit", "--on", "host1", "--shell", "echo spoilt > answer")
+    site.write("answer", "other")
+    site("submit", "--on", "host1", "--", "true")
+    site.write("answer", answer)
     assert damaged and site("submit", "--on", "host1", "m:f").stdout == f"{answer}\n"
 
 

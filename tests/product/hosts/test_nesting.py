@@ -159,7 +159,7 @@ def test_a_child_sees_the_files_that_its_parent_has_written(model_on):
     for name in "settings", "made", "ignored":
         done = site("submit", "--on", "host1", "model:write_then_read", name)
         assert done.stdout == '["new"]\n'
-        assert f"calls stay on host1, since other nodes lack {name}" in done.stderr
+        assert "calls stay" not in done.stderr
 
 
 @pytest.mark.parametrize("place", ["local", "bare"])
@@ -168,6 +168,8 @@ def test_children_run_the_module_that_their_parent_has_generated(model_on, place
     for numbers in ["1", "2"], ["3"]:
         rows = site.json("submit", "--max-parallel", "1", "model:generate", ":::", *numbers)
         assert [row["value"] for row in rows] == [[int(number)] for number in numbers]
+        if place == "bare":  # It has come home, and a task on a host may not rewrite a module that the project has.
+            (site.folder / "made.py").unlink()
 
 
 def test_all_that_children_write_in_an_output_folder_comes_home_and_what_they_print_is_kept(model_on):

@@ -1,0 +1,76 @@
+"""Keeps apart the new folders that two nodes have given one name, as Lightning's `version_0`.
+
+Files land one by one, so the two are mixed until some file clashes. That node's files are then moved to a folder
+beside, where all its later ones land too.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from clusterctl.base.files import flush, lasting_folder, remove
+from clusterctl.protocol.codec import pack, unpack_all
+from clusterctl.protocol.stored import Change
+
+
+class _Noted(NamedTuple):
+    """A node has landed a file at that path, or its folder of that path is at `place`."""
+
+    node: str
+    path: str
+    place: str = ""
+
+
+class NewFolders:
+    """One job's, with two logs in that folder of ours."""
+
+    def __init__(self, notes: Path) -> None:
+        self._files, self._moves = notes / ".made", notes / ".apart"
+
+    def redirected(self, changes: Iterable[Change]) -> list[Change]:
+        """Give the changes, with those in a folder that has been set apart at their places there."""
+        redirected = list(changes)
+        for node, folder, place in _read(self._moves):
+            for at, change in enumerate(redirected):
+                if change.node == node and f"{change.path}/".startswith(f"{folder}/"):
+                    redirected[at] = change._replace(path=place + change.path[len(folder) :], new_folder="")
+        return redirected
+
+    def settle(self, changes: Iterable[Change], beside: dict[str, str], name: Callable[[str, str], str]) -> None:
+        """Note what has landed. Set apart each folder of which a file is `beside` its path, under a new `name`."""
+        made = [change for change in changes if change.new_folder]
+        _append(self._files, [_Noted(change.node, change.path) for change in made])
+        for node, folder in sorted({(change.node, change.new_folder) for change in made if change.path in beside}):
+            if not any(each.node == node and f"{folder}/".startswith(f"{each.path}/") for each in _read(self._moves)):
+                self._set_apart(node, folder, name(folder, node), beside)
+
+    def _set_apart(self, node: str, folder: str, place: str, beside: dict[str, str]) -> None:
+        _append(self._moves, [_Noted(node, folder, place)])
+        flush([self._moves])
+        landed = [each for each in _read(self._files) if each.path.startswith(f"{folder}/")]
+        shared, touched = {each.path for each in landed if each.node != node}, set()
+        for path in dict.fromkeys(each.path for each in landed if each.node == node):
+            source, target = beside.get(path, path), place + path[len(folder) :]
+            with contextlib.suppress(FileNotFoundError):
+                os.lstat(source)
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                if source == path and path in shared:  # Both have made the very same file.
+                    remove(target)
+                    shutil.copy2(source, target, follow_symlinks=False)
+                else:
+                    os.replace(source, target)
+                touched |= {os.path.dirname(source), os.path.dirname(target)}
+        flush([*touched, os.path.dirname(place)])
+
+
+def _read(log: Path) -> list[_Noted]:
+    return list(unpack_all(log.read_bytes(), _Noted)) if log.exists() else []
+
+
+def _append(log: Path, entries: list[_Noted]) -> None:
+    if entries:
+        with open(lasting_folder(log.parent) / log.name, "ab") as file:
+            file.writelines(map(pack, entries))

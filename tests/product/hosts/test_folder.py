@@ -1,0 +1,172 @@
+"""With no flag, a task on a bare host sees all of its folder, and all that it writes comes home."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from clusterctl.node.tracer import why_untraceable
+from tests.files.deliveries import texts
+from tests.product.hosts.test_remote_head import _cluster, far  # noqa: F401
+from tests.servers import unavailable, wait_until
+
+
+@pytest.fixture(params=["a local head", "a head elsewhere"])
+def site(request, project_on):
+    if obstacle := why_untraceable():
+        unavailable(f"opens cannot be held here: {obstacle}")
+    return project_on("bare") if request.param == "a local head" else request.getfixturevalue("far")
+
+
+@pytest.fixture
+def bare(project_on):
+    return project_on("bare")
+
+
+def gate(site):
+    return f"until [ -e {site.gate} ]; do sleep 0.02; done"
+
+
+def on_hosts(site, text):
+    """Say whether any file on any host has that text."""
+    homes = [site.hosts.home(name) for name in site.names]
+    return subprocess.run(["grep", "-rqsF", "-D", "skip", "--exclude-dir=runtimes", text, *homes]).returncode == 0
+
+
+def test_an_ignored_file_is_listed_and_travels_only_when_it_is_opened(site):
+    site.write(".gitignore", ".env\ndata/")
+    site.write(".clusterctlignore", "private/")
+    site.write(".env", secret := os.urandom(8).hex())
+    site.write("private/key", "key")
+    for name in "abc":
+        site.write(f"data/{name}.csv", name)
+    site.write("data/tool", "#!/bin/sh\necho tool").chmod(0o555)
+    site.write("m.py", "import glob\ndef f(): return [open(path).read() for path in sorted(glob.glob('data/*.csv'))]")
+    assert site.json("submit", "m:f")[0]["value"] == ["a", "b", "c"]
+    script = "ls -A; stat -c %s .env; data/tool; mkdir private; touch private/made"
+    assert site("submit", "--shell", script).stdout.split() == [
+        *(".clusterctlignore", ".env", ".gitignore", "data", "m.py", "16", "tool")
+    ]
+    assert not on_hosts(site, secret) and os.listdir(site.folder / "private") == ["key"]
+    assert site("submit", "--shell", "cat .e*").stdout == secret
+
+
+def test_a_task_fails_rather_than_read_a_file_whose_content_cannot_be_had(bare):
+    bare.write(".gitignore", "data")
+    bare.write("data", "content")
+    job = bare("submit", "--detach", "--shell", f"touch up; {gate(bare)}; cat dat? || echo default").stdout.strip()
+    wait_until((bare.folder / "up").exists)
+    (bare.folder / "data").unlink()
+    bare.gate.touch()
+    assert f"cannot fetch {bare.folder}/data: it is no longer" in bare("wait", job, expect=1).stderr
+
+
+def test_a_task_fails_if_a_process_that_is_not_held_has_opened_a_stand_in(bare):
+    bare.write(".gitignore", "data")
+    bare.write("data", "content")
+    job = bare("submit", "--detach", "--shell", f"echo $PWD | tr / : > where; {gate(bare)}").stdout.strip()
+    wait_until(lambda: (bare.folder / "where").exists() and (bare.folder / "where").read_text())
+    with open((bare.folder / "where").read_text().strip().replace(":", "/") + "/data", "ab") as file:
+        file.write(b"more")
+    bare.gate.touch()
+    assert "data was opened before it had come" in bare("wait", job, expect=1).stderr
+    assert (bare.folder / "data").read_text() == "content"
+
+
+def test_opens_are_held_only_where_there_are_stand_ins(bare):
+    def is_held(*options):
+        return bare("submit", *options, "--", "grep", "-c", "^Seccomp:.2", "/proc/self/status", expect=None).stdout
+
+    with open("/proc/self/status") as status:
+        if "Seccomp:\t2" in status.read():
+            pytest.skip("these tests themselves run under a filter")
+    bare.write(".gitignore", "data")
+    assert is_held() == "0\n"
+    bare.write("data", "content")
+    assert (is_held(), is_held("--eager")) == ("1\n", "0\n")
+
+
+def test_an_open_log_can_be_followed_at_home_in_one_file(site):
+    script = f"exec > log; echo 1; {gate(site)}; echo 2"
+    with site.start("submit", "--shell", script) as submit:
+        wait_until(lambda: texts(site.folder).get("log") == "1\n")
+        with open(site.folder / "log") as log:
+            site.gate.touch()
+            assert (submit.wait(), log.read()) == (0, "1\n2\n")
+        assert "1 file came home: log" in submit.stderr.read()
+
+
+def test_two_hosts_add_to_one_file_and_keep_their_folders_of_one_name_whole(site):
+    site.write("all.csv", "0\n")
+    script = f"""
+        mkdir -p logs/version_0; cd logs/version_0; echo same > settings; touch $CLUSTERCTL_NODE
+        {gate(site)}; echo $CLUSTERCTL_NODE | tee best >> ../../all.csv
+    """
+    with site.start("submit", "--all-nodes", "--shell", script) as submit:
+        wait_until(lambda: len(list(site.folder.glob("logs/version_0/host?"))) == 2)
+        site.gate.touch()
+        assert submit.wait() == 1 and "logs/version_0.job" in submit.stderr.read()
+    assert sorted((site.folder / "all.csv").read_text().split()) == ["0", "host1", "host2"]
+    runs = sorted(map(texts, (site.folder / "logs").iterdir()), key=lambda run: run["best"])
+    assert runs == [{"settings": "same\n", node: "", "best": f"{node}\n"} for node in site.names]
+
+
+@pytest.mark.parametrize("place", ["local", "bare"])
+def test_into_gives_each_task_a_copy_and_a_folder(project_on, place):
+    site = project_on(place)
+    site.write("input", "in\n")
+    script = "test ! -e model; mkdir -p plots; cat input > model; echo {lr} | tee -a model > plots/p; rm input"
+    for _ in range(2):
+        site("submit", "--into", "runs/{lr}", "--shell", script, "--grid", "lr=1..3")
+    runs = {
+        f"runs/{lr}/{name}": text for lr in "123" for name, text in (("model", f"in\n{lr}\n"), ("plots/p", f"{lr}\n"))
+    }
+    assert texts(site.folder) == {"input": "in\n", **runs}
+
+
+def test_a_call_sees_what_the_calls_before_it_have_written_on_other_hosts(site):
+    program = """
+        import clusterctl
+        from pathlib import Path
+        def write(text, *_): Path("note").write_text(text)
+        def read(*_): return Path("note").read_text()
+        with clusterctl.connect() as cluster:
+            one, two = cluster.options(on="host1"), cluster.options(on="host2")
+            print(two.submit(read, one.submit(write, "1")).result())
+            one.submit(write, "2", two.submit(write, "between")).result()
+            print(Path("note").read_text(), two.submit(read).result())
+    """
+    site.write(".gitignore", "note")
+    site.write("client.py", program)
+    site.command = [sys.executable]
+    assert site("client.py").stdout == "1\n2 2\n"
+
+
+def test_a_later_attempt_begins_from_what_has_landed_and_a_failed_one_loses_no_files(bare):
+    script = "echo $CLUSTERCTL_ATTEMPT >> tries; test $CLUSTERCTL_ATTEMPT = 3"
+    bare("submit", "--retries", "2", "--shell", script)
+    assert texts(bare.folder) == {"tries": "1\n2\n3\n"}
+
+
+def test_what_a_function_leaves_for_its_runners_exit_comes_home(bare):
+    bare.write("m.py", "def f():\n    global log\n    log = open('log', 'w')\n    log.write('buffered')")
+    bare("submit", "m:f")
+    assert (bare.folder / "log").read_text() == "buffered"
+
+
+def test_version_control_and_environments_stay_as_they_are_and_a_file_outside_fails_its_task(bare):
+    bare.write(".git/HEAD", "mine")
+    bare("submit", "--shell", "cat .git/HEAD > head; echo theirs > .git/HEAD; mkdir v; touch v/pyvenv.cfg v/x")
+    assert texts(bare.folder) == {".git/HEAD": "mine", "head": "mine"}
+    assert "outside the project" in bare("submit", "--shell", "echo 1 > ../stray", expect=1).stderr
+
+
+def test_a_large_ignored_output_is_added_to_also_beside_the_project(bare):
+    bare.write(".gitignore", "*.log")
+    for name in "history.log", "../beside.log":
+        os.truncate(bare.write(name, "start"), 70_000_000)
+    bare("submit", "--out", "../beside.log", "--shell", "for f in history ../beside; do echo more >> $f.log; done")
+    for name in "history.log", "../beside.log":
+        with open(bare.folder / name, "rb") as file:
+            assert (file.read(5), file.seek(0, os.SEEK_END)) == (b"start", 70_000_005)
