@@ -1,4 +1,4 @@
-"""Files on SSH hosts: `python -m benchmarks.files`, or only a part by `project`, `outputs` or `data` after that.
+"""Files on SSH hosts: `python -m benchmarks.files [project|ignored|outputs|data]`.
 
 It needs root, sshd, rsync, GNU parallel and tc. Each host is a network namespace behind a switch, and cannot see the
 work folder.
@@ -29,7 +29,7 @@ def project_rounds(hosts):
         shell(f"rsync -a -e '{ssh}' host1:{there}/ .")
 
     def submit(script):
-        clusterctl("submit", *(["--out", "out"] if script == write else []), "--shell", script)
+        clusterctl("submit", "--shell", script)
 
     def run(times, job):
         first = []
@@ -56,6 +56,40 @@ def project_rounds(hosts):
     shell(f"{ssh} -q -O exit host1")
     rows = ([work, ours[work], theirs[work], ours[work] / theirs[work]] for work in ours)
     table([["Work", "Seconds", "The peer's", "Ratio"], *rows])
+
+
+def on_demand(hosts):
+    """Time what a folder's ignored files cost."""
+    with tools.cluster("host1", "-n", 1, "--ssh-config", hosts.config):
+        shell("echo data > .gitignore; mkdir data; head -c 10M /dev/urandom > data/one")
+
+        def read_one():
+            shell("echo more >> data/one")
+            clusterctl("submit", "--shell", "cksum data/on?")
+
+        alone = median_seconds(read_one, 5)
+        for number in range(100_000):
+            Path(folder := f"data/{number % 200}").mkdir(exist_ok=True)
+            with open(f"{folder}/{number}", "wb") as file:
+                file.truncate(500_000)
+        shell("sync; sleep 3")
+        first, among = seconds(read_one), median_seconds(read_one, 5)
+        opens = "import os, time; t = time.time(); [os.close(os.open('.gitignore', 0)) for _ in range(50_000)]"
+        opens += "; print((time.time() - t) * 20)"
+        held = float(clusterctl("submit", "--", "python3", "-c", opens))
+    port, there = Delay(hosts.addresses["host1"]).port, f"{hosts.home('host1')}/untarred"
+    with tools.cluster(f"127.0.0.1:{port}", "-n", 1, "--ssh-config", hosts.config):
+        shell("echo data > .gitignore; mkdir data")
+        for number in range(10_000):
+            Path("data", str(number)).write_text(os.urandom(1000).hex())
+        shell("sync; sleep 3")
+        small = seconds(
+            lambda: check(clusterctl("submit", "--shell", "cat data/* | wc -c") == "20000000\n", "the files")
+        )
+        ssh = f"ssh -F {hosts.config} -p {port} 127.0.0.1"
+        tar = seconds(lambda: shell(f"tar c data | {ssh} 'mkdir {there} && tar x -C {there}'"))
+    header = ["One of 10 MB alone, s", "Among 100,000, s", "The first time, s", "A held open, µs"]
+    table([[*header, "10,000 small at 80 ms, s", "`tar | ssh tar`, s"], [alone, among, first, held, small, tar]])
 
 
 def tiny_outputs(hosts):
@@ -124,10 +158,12 @@ def data_set(hosts, network, rate):
 
 
 def main():
-    parts = sys.argv[1:] or ["project", "outputs", "data"]
+    parts = sys.argv[1:] or ["project", "ignored", "outputs", "data"]
     with lab(3) as (hosts, network):
         if "project" in parts:
             project_rounds(hosts)
+        if "ignored" in parts:
+            on_demand(hosts)
         if "outputs" in parts:
             tiny_outputs(hosts)
             growth(hosts)

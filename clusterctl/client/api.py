@@ -177,7 +177,7 @@ class Client:
             attend(self.connection, self.deliveries.submitter, id, lambda: job and self.collect(job, folder=folder))
 
     def came_home(self, job: JobStatus) -> list[str]:
-        """Give the files that a job has written on nodes which do not see its folder."""
+        """Give the undeclared files that a job has written on nodes which do not see its folder."""
         return [file.path for files in self.attachments(task_id(job.id, 0), LANDED).values() for file in files]
 
     def collect(self, job: JobStatus, again: bool = False, folder: str = "") -> list[str]:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from clusterctl.base.files import is_ours
 from clusterctl.protocol.stored import Bounds, Exclusion, File
+from clusterctl.trees.placing import above
 from clusterctl.trees.scan import Scanner, look_at
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Reach:
         self._personal = set(bounds.personal)
         self._exclusions: dict[str, list[Exclusion]] = {}
         self.exclude(bounds.exclusions)
-        self._folders = Inherited[bool | None](None, lambda folder, above: self._judge(folder, True, above))
+        self._folders = Inherited[bool | None](None, lambda folder, outer: self._judge(folder, True, outer))
 
     def exclude(self, exclusions: Iterable[Exclusion]) -> None:
         for exclusion in exclusions:
@@ -40,11 +41,10 @@ class Reach:
 
     def may_read(self, path: str) -> bool:
         """Of the home folder, a copy has only the files that lie right in it."""
-        above = os.path.dirname(path)
-        while above not in self._roots and above != "/":
-            above = os.path.dirname(above)
-        is_deep = above in self._personal and above != os.path.dirname(path) and path not in self._roots
-        return bool(self._verdict(path, is_folder=False)) and not is_deep
+        if not self._verdict(path, is_folder=False):
+            return False
+        root = next(each for each in (path, *above(path), "/") if each in self._roots)
+        return root not in self._personal or root == os.path.dirname(path)
 
     def may_write(self, path: str, is_folder: bool = False) -> bool:
         return bool(self._verdict(path, is_folder)) and VERSION_CONTROL.isdisjoint(path.split("/"))
@@ -55,26 +55,27 @@ class Reach:
 
     def is_excluded(self, path: str, is_folder: bool) -> bool:
         """Say whether a `.clusterctlignore` names that very path. The nearest one that mentions it decides."""
-        above, text = path, f"{path}/" if is_folder else path
-        while self._exclusions and above != "/":
-            above = os.path.dirname(above)
-            for _, pattern, is_negated in reversed(self._exclusions.get(above, ())):
-                if re.search(pattern, text[len(above) :].lstrip("/")):
+        text = f"{path}/" if is_folder else path
+        for folder in (*above(path), "/") if self._exclusions else ():
+            for _, pattern, is_negated in reversed(self._exclusions.get(folder, ())):
+                if re.search(pattern, text[len(folder) :].lstrip("/")):
                     return not is_negated
         return False
 
     def _verdict(self, path: str, is_folder: bool) -> bool | None:
         """Say whether a path is in the project or left out of it. Give None if it is outside."""
-        above = os.path.dirname(path)
-        return self._judge(path, is_folder, self._folders[above] if above != path else None)
+        parent = os.path.dirname(path)
+        if "//" in path:
+            return None
+        return self._judge(path, is_folder, self._folders[parent] if parent != path else None)
 
     def _judge(self, path: str, is_folder: bool, inherited: bool | None) -> bool | None:
-        above, name = os.path.split(path)
+        parent, name = os.path.split(path)
         if path in self._roots:
             return True
         if name in ("", ".", "..") or "\0" in name or not inherited:
             return inherited and None
-        if above in self._personal and (name.startswith(".") or (above == "/" and is_folder)):
+        if parent in self._personal and (name.startswith(".") or (parent == "/" and is_folder)):
             return False
         return not (name in CACHES or is_ours(name) or self.is_excluded(path, is_folder))
 
@@ -88,11 +89,11 @@ class Inherited(dict[str, T]):
 
     def __missing__(self, folder: str) -> T:
         unknown = [folder]
-        while (above := os.path.dirname(unknown[-1])) not in self and above != unknown[-1]:
-            unknown.append(above)
+        while (parent := os.path.dirname(unknown[-1])) not in self and parent != unknown[-1]:
+            unknown.append(parent)
         for each in reversed(unknown):
-            self[each] = self._step(each, self.get(above, self[""]))
-            above = each
+            self[each] = self._step(each, self.get(parent, self[""]))
+            parent = each
         return self[folder]
 
 

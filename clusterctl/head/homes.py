@@ -7,6 +7,7 @@ trees. Its tasks see those, with the deliveries of the work that they waited for
 import bisect
 import contextlib
 import functools
+import os
 import stat
 import threading
 from collections import defaultdict
@@ -14,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from clusterctl.base.files import tree
 from clusterctl.base.limits import MIB
 from clusterctl.data.datasets import scan_data
 from clusterctl.data.outputs import Selection, existing, literal_start
@@ -22,8 +24,8 @@ from clusterctl.data.watcher import Watcher
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.stored import CALL, UNREAD, Change, DataSet, Delivery, File, Output, Spec
-from clusterctl.record.awaited import awaited_jobs
+from clusterctl.protocol.stored import CALL, UNREAD, Bounds, Change, DataSet, Delivery, File, Output, Spec
+from clusterctl.record.awaited import awaited_jobs, awaited_outputs
 from clusterctl.record.reader import Record
 from clusterctl.trees.entries import describe, manifest_of
 from clusterctl.trees.lent import Lent
@@ -68,11 +70,11 @@ class Folder:
         self._index = StampIndex()
 
     def project(self, spec: Spec, current: Current | None = None) -> str:
-        environment, has_waited = spec.environment, False
+        environment, outputs = spec.environment, None
         if spec.family > 0 and spec.kind != CALL:
             with _opened(self._state.record) as record:
-                has_waited = bool(awaited_jobs(record, spec.family))
-        is_as_submitted = bool(environment.data) and not has_waited
+                outputs = awaited_outputs(record, spec.family)
+        is_as_submitted = bool(environment.data) and outputs is None
         if is_as_submitted and not current:
             return environment.data
         earlier = self._blocks.tree(environment.data or environment.code)
@@ -81,7 +83,7 @@ class Folder:
             if is_as_submitted and current and current.is_known:
                 files = self._amended(earlier, current, scanner, environment.eager)
             else:
-                files = self._listed_anew(spec, earlier, current, scanner)
+                files = self._listed_anew(spec, earlier, current, scanner, _existing(outputs or ()))
             return self._blocks.add_tree(manifest_of(files), spec.family, scanner.lent)
 
         return until_steady(StampIndex(self._state.stamps, environment.folder), take)
@@ -90,17 +92,17 @@ class Folder:
         """Give a tree with the paths that its job has written as they are now."""
         files = {file.path: file for file in earlier}
         reach = reach_of(self._blocks, earlier)
-        written = [path for path in current.written if reach.may_write(path)]
+        written = list(current.written)
         unfold(files, written, self._blocks.read)
         for path in written:
             files.pop(path, None)
         for path, found in look_at(behind_no_link(written)):
-            is_sent = is_eager or current.is_untraced or not found.st_size
+            is_sent = is_eager or current.is_untraced or not found.st_size or not reach.may_read(path)
             files[path] = scanner.entry(path, found) if is_sent else describe(path, found)
         return list(files.values())
 
     def _listed_anew(
-        self, spec: Spec, earlier: Sequence[File], current: Current | None, scanner: Scanner
+        self, spec: Spec, earlier: Sequence[File], current: Current | None, scanner: Scanner, awaited: list[str]
     ) -> list[File]:
         """A link that a task has made must not lead a node to more of this machine."""
         from clusterctl.data.snapshots import Snapshots
@@ -112,8 +114,13 @@ class Folder:
         if watcher:
             watcher.take()
             watcher.watch_all(watched)
-        written = behind_no_link(current.written) if current and current.is_untraced else ()
-        named = [*spec.named, *(path for path, found in look_at(written) if stat.S_ISREG(found.st_mode))]
+        # Declared outputs come even if they lie where the project does not reach.
+        written = behind_no_link(current.written) if current else []
+        outputs = look_at([*written, *(path for top in awaited for path in tree(os.path.realpath(top)))])
+        reached = reach or Reach(Bounds([spec.environment.folder]))
+        is_untraced = current is not None and current.is_untraced
+        files_only = (path for path, found in outputs if stat.S_ISREG(found.st_mode))
+        named = [*spec.named, *(path for path in files_only if is_untraced or not reached.may_read(path))]
         files = Snapshots(scanner, frozen).project(spec.environment, named, [each.path for each in spec.data], reach)
         if watcher:
             watcher.watch_all((file.path for file in files if file.is_folder), suspecting_new=True)
@@ -127,9 +134,9 @@ class Folder:
 
     def data(self, spec: Spec, data: DataSet) -> tuple[str, Lent]:
         scanner = Scanner(index := StampIndex(self._state.stamps, data.path))
-        tree = scanner.lent.add_tree(scan_data(scanner, data.path))
+        key = scanner.lent.add_tree(scan_data(scanner, data.path))
         index.save()
-        return tree, scanner.lent
+        return key, scanner.lent
 
 
 class Trees:
@@ -159,8 +166,8 @@ class Trees:
     def files(self, spec: Spec, wanted: Sequence[Output]) -> tuple[list[File], Lent]:
         _check_format(spec)
         selection, starts, files = Selection(wanted), sorted(set(map(literal_start, wanted))), {}
-        for tree in filter(None, (spec.environment.data, spec.taken)):
-            listed = self._sorted(tree)
+        for key in filter(None, (spec.environment.data, spec.taken)):
+            listed = self._sorted(key)
             for start in starts:
                 at = bisect.bisect_left(listed, (start,))
                 while at < len(listed) and listed[at].path.startswith(start):

@@ -245,7 +245,7 @@ class Outputs:
         """Record what the job's summary is to tell, and have its other copies learn of the changes."""
         family, changes = arrival.family, [change for change in arrival.changes if change.is_real]
         new = [each.path for each in changes if each.new and not each.new.is_folder and each.path not in family.written]
-        for stream, paths in (LANDED, new), (BESIDE, sorted(set(beside) - family.beside)):
+        for stream, paths in (LANDED, [] if arrival.task else new), (BESIDE, sorted(set(beside) - family.beside)):
             if paths:
                 job, run = attachments_of(task_id(arrival.spec.family, 0)), self._durable.core.new_run()
                 self._durable.printed.append(Printed(job, run, 1, stream, pack([*map(Attachment, paths)])))

@@ -333,6 +333,7 @@ class Workspace:
                 return self._write(here, file, content)
             except OSError as error:
                 if here not in (error.filename, error.filename2):  # Otherwise it could not even be created.
+                    remove(here)
                     raise
         remove(partial := f"{self.root}.partial")
         self._write(partial, file, content)

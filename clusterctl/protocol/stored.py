@@ -52,7 +52,7 @@ MATCHED, REPORTED = 3, 4
 RAN_WITH = 5  # The pieces of this one are each a packed `RanWith`, and belong to a job's task 0.
 METRICS = 6  # Each piece of this one is a packed `Sample`.
 BESIDE = 7  # These name the outputs that have landed beside a file of the user's, and belong to a job's task 0.
-LANDED = 8  # These name the files that have come home, each once, and belong to task 0 too.
+LANDED = 8  # These name the undeclared files that have come home, each once, and belong to task 0 too.
 KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is removed.
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"

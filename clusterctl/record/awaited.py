@@ -1,8 +1,11 @@
 """What a job has waited for: other jobs, handles and its stream, and what those waited for."""
 
+import itertools
+
 from clusterctl.core.rows import JobRow
+from clusterctl.data.outputs import anchored, invocation_for
 from clusterctl.protocol.ids import job_of, task_of
-from clusterctl.protocol.stored import ALIAS
+from clusterctl.protocol.stored import ALIAS, Output
 from clusterctl.record.reader import Record, TaskRecord
 
 
@@ -14,6 +17,28 @@ def awaited_jobs(record: Record, job: int) -> set[int]:
         lenders = (lender for other in earlier for lender in other.borrows)
         jobs += sorted({*(job_of(task.id) for task in tasks), *(other.id for other in earlier), *lenders} - {*jobs})
     return set(jobs[1:])
+
+
+def awaited_outputs(record: Record, job: int) -> list[Output] | None:
+    """Give the outputs of all that work by their absolute paths, or None if there was none. This reads every task."""
+    outputs: list[Output] = []
+    jobs = [job]
+    for id in jobs:
+        tasks, earlier = _awaited(record, id)
+        wholly = (record.tasks(other) for other in earlier if has_files(record, other))
+        others = {other.id for other in earlier}
+        for task in map(record.original, itertools.chain(tasks, *wholly)):
+            others.add(job_of(task.id))
+            if task.spec.files:
+                invocation = invocation_for(task.spec, task.call.payload)
+                outputs += [*anchored(invocation.outputs, task.spec.environment.folder), *invocation.awaits]
+        jobs += sorted(others.difference(jobs))
+    row = record.job(job)
+    return outputs if jobs[1:] or (row and row.after) else None
+
+
+def has_files(record: Record, job: JobRow) -> bool:
+    return bool(job.borrows) or any(spec.files for spec in record.specs(job.id).values())
 
 
 def _awaited(record: Record, id: int) -> tuple[list[TaskRecord], list[JobRow]]:

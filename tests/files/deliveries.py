@@ -63,3 +63,8 @@ class Work:
         beside = landing.commit()
         landing.forget()
         return sorted(map(os.path.basename, beside))
+
+
+def is_sent(entry):
+    """Say whether an entry of a project's tree is a file that goes ahead."""
+    return entry.key and entry.path and not entry.path.endswith("/")

@@ -1,4 +1,4 @@
-"""Whatever is done to a random project, its copy on a node has what git lists, just as it is at home."""
+"""Whatever is done to a random project, its copy on a node has every name, and the content of what git lists."""
 
 import os
 import random
@@ -11,7 +11,7 @@ from clusterctl.data.snapshots import Snapshots
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.stored import Environment
 from clusterctl.trees.scan import Scanner, StampIndex
-from tests.files.deliveries import fetch_from
+from tests.files.deliveries import fetch_from, is_sent
 from tests.servers import required
 from tests.trees import picture
 
@@ -55,7 +55,7 @@ def change(folder, chance, at_home):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CLUSTERCTL_TEST_SEEDS", 20))))
-def test_a_copy_has_what_git_lists(tmp_path, monkeypatch, seed):
+def test_a_copy_has_every_name_and_the_content_of_what_git_lists(tmp_path, monkeypatch, seed):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     chance, index = random.Random(seed), StampIndex()
     (folder := tmp_path / "project").mkdir()
@@ -66,16 +66,18 @@ def test_a_copy_has_what_git_lists(tmp_path, monkeypatch, seed):
         for _ in range(15):
             change(folder, chance, at_home=True)
         files = Snapshots(scanner := Scanner(index)).project(Environment(str(folder)))
-        workspace.reset(files, fetch_from(scanner.lent), str(folder))
+        workspace.reset(sorted(files), fetch_from(scanner.lent), str(folder))
         listed, home, there = (
             git(folder, "ls-files", "-coz", "--exclude-standard"),
             picture(folder, True),
             picture(copy, True),
         )
-        assert there.items() <= home.items()
-        assert {name for name in there if there[name][0] != "folder"} == {
-            name for name in listed if name in home and home[name][0] != "folder"
-        }
+        waiting = {os.path.relpath(path, folder) for path in workspace.stand_ins.by_path if "/.git/" not in path}
+        assert waiting == {name for name in home.keys() - listed if home[name][0] == "file" and home[name][2]}
+        for name in waiting:
+            kind, mode, content, time = home[name]
+            home[name] = kind, mode, bytes(len(content)), time
+        assert there == home
         for _ in range(8):
             change(copy, chance, at_home=False)
 
@@ -91,5 +93,5 @@ def test_git_is_asked_in_submodules_and_its_private_excludes_hold_for_code_too(t
         (repository / ".git/info/exclude").write_text(private)
     taking, environment = Snapshots(Scanner()), Environment(str(folder))
     taking.code(environment, [str(folder / "x.py")])
-    sent = {os.path.relpath(file.path, folder) for file in taking.project(environment) if file.key}
+    sent = {os.path.relpath(file.path, folder) for file in taking.project(environment) if is_sent(file)}
     assert sent == {".gitignore", "x.py", "local.py", "sub/.gitignore", "sub/kept.log"}

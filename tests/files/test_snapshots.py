@@ -4,13 +4,14 @@ import os
 
 import pytest
 
-from clusterctl.data import project
+from clusterctl.data import names, project
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import Environment
 from clusterctl.trees import scan
 from clusterctl.trees.entries import files_in, key_of
 from clusterctl.trees.scan import Scanner, StampIndex
+from tests.files.deliveries import is_sent
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def make(folder, files):
 
 
 def listed(files, folder):
-    return {os.path.relpath(file.path, folder) for file in files if file.key}
+    return {os.path.relpath(file.path, folder) for file in files if is_sent(file)}
 
 
 def code_and_all(environment, modules=(), index=None):
@@ -71,9 +72,16 @@ def test_the_search_for_code_gives_up_in_a_huge_folder_nearest_last(folder, monk
     assert list(project.code_in(str(folder))) == [str(folder / "a.py")]
 
 
-def test_a_project_that_is_too_large_is_refused_before_anything_is_copied(folder):
+def test_the_largest_files_of_a_large_project_wait_unread(folder):
     make(folder, {"a.py": b"", "runs/model.bin": b""})
     os.truncate(folder / "runs/model.bin", 600 << 20)
-    with pytest.raises(InvalidRequest, match=r"(?s)over 500 MiB.*runs/ \(600 MiB\).*\.clusterctlignore"):
-        Snapshots(scanner := Scanner()).project(Environment(str(folder)))
-    assert not scanner.fresh
+    files = Snapshots(Scanner()).project(Environment(str(folder)))
+    assert listed(files, folder) == {"a.py"} and f"{folder}/runs/" in [file.path for file in files]
+
+
+def test_a_project_of_too_many_names_is_refused_unless_they_are_a_data_sets(folder, monkeypatch):
+    monkeypatch.setattr(names, "PROJECT_NAMES", 20)
+    make(folder, {".gitignore": b"images", **{f"images/cats/{n}": b"" for n in range(30)}})
+    with pytest.raises(InvalidRequest, match=r"(?s)over 20 names.*project/images \(31.*\.clusterctlignore.*--data"):
+        Snapshots(Scanner()).project(Environment(str(folder)))
+    assert Snapshots(Scanner()).project(Environment(str(folder)), data=[str(folder / "images")])

@@ -9,6 +9,7 @@ import pytest
 from clusterctl.base.files import staging_path
 from clusterctl.core.rows import TaskInfo
 from clusterctl.head.blocks import HeadBlocks
+from clusterctl.head.copies import Copies
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.outputs import Outputs
 from clusterctl.head.projects import Projects
@@ -16,7 +17,7 @@ from clusterctl.head.relays import Relays
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.codec import pack
-from clusterctl.protocol.node import Assign, Attempt, Done, FindLeftOut, Peer
+from clusterctl.protocol.node import Assign, Attempt, Done, Peer
 from clusterctl.protocol.stored import (
     ARTIFACT,
     COMMAND,
@@ -31,7 +32,7 @@ from clusterctl.protocol.stored import (
     Output,
     Spec,
 )
-from clusterctl.protocol.trees import FETCHING, GIVEN_UP, Deliver, Fetching, FindData, FindProject
+from clusterctl.protocol.trees import FETCHING, GIVEN_UP, Deliver, Fetching, FindContent, FindData, FindProject
 from clusterctl.trees.entries import key_of
 
 
@@ -49,6 +50,7 @@ class Head:
         outputs = [Output("out", staged=True), Output("plots/*.png", True), Output("log", role=ARTIFACT)]
         payload = pack(Invocation(outputs=outputs))
         self.core.view.spec.return_value = spec
+        self.core.view.job = lambda _: None
         self.core.view.task = lambda id: TaskInfo(
             id, spec, payload, (), RUNNING if id in self.running else DONE, self.running.get(id, ""), id, True
         )
@@ -63,7 +65,10 @@ class Head:
 
     def restart(self):
         blocks = HeadBlocks(self.host, self.core, Mock())
-        self.outputs = Outputs(self.host, Mock(core=self.core), blocks, lambda *_: self.concluded.append(self.tree()))
+        copies = Copies(self.core, Mock())
+        self.projects = Projects(self.host, self.core, blocks, SimpleNamespace(specs={}), copies)
+        parts = self.host, Mock(core=self.core), blocks, copies, self.projects
+        self.outputs = Outputs(*parts, lambda *_: self.concluded.append(self.tree()))
 
     def deliver(self, task, links, error=None, node="lab1"):
         """End an attempt that has made those links, which need no transfer."""
@@ -137,15 +142,12 @@ def test_the_next_head_removes_what_a_lost_attempt_had_staged(head):
 
 
 def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
-    projects = Projects(head.host, head.core, Mock(), SimpleNamespace(specs={}), head.outputs)
     head.core.view.spec = lambda _: None
-    with pytest.raises(RequestError, match="no job has that project"):
-        next(projects.find_project("lab1", FindProject(7)))
-    (tmp_path / "private").touch()
     head.core.view.tasks_on = lambda _: []
-    with pytest.raises(StopIteration) as stop:
-        next(projects.find_left_out("lab1", FindLeftOut(str(tmp_path), [str(tmp_path / "private")])))
-    assert stop.value.value.text == ""
+    with pytest.raises(RequestError, match="no job has that project"):
+        next(head.projects.find_project("lab1", FindProject(7, "copy")))
+    with pytest.raises(RequestError, match="no job on that node"):
+        next(head.projects.find_content("lab1", FindContent(7, 7, [str(tmp_path / "private")])))
     with pytest.raises(RequestError, match="no job has that data set"):
         datasets = DataSets(head.host, head.core, Mock(), Mock(), Mock())
         next(datasets.find(FindData(1, DataSet("all", str(tmp_path)), None)))
@@ -167,3 +169,14 @@ def test_each_node_fetches_from_the_last_one_before_it_that_can_serve():
     assert source("c") == "a"
     dead.add("a")
     assert source("c") == "head"
+
+
+def test_a_copy_on_a_node_that_was_given_up_lands_nothing_more(head):
+    grants = iter(range(1, 10))
+    head.core.new_run = lambda: next(grants)
+    copies, old = Copies(head.core, Mock()), head.core.new_run()
+    copies.bury("lab1")
+    with pytest.raises(RequestError, match="given up for dead"):
+        copies.check_grant("lab1", old)
+    copies.check_grant("lab1", head.core.new_run())
+    copies.check_grant("lab2", old)

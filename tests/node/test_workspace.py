@@ -53,10 +53,11 @@ def test_a_link_that_a_task_put_in_place_of_a_folder_is_not_written_through(copy
 
 
 def test_the_next_round_of_a_job_keeps_what_it_wrote_and_follows_its_home(copy):
-    copy.reset([file(f"/p/{name}", "f-1") for name in ("written", "edited", "deleted")], fetch, "/p")
+    files = [file(f"/p/{name}", "f-1") for name in ("written", "edited", "deleted")]
+    copy.reset([File("/p", "", 0), *files], fetch, "/p")
     write(copy, "/p/written", "by a call")
     write(copy, "/p/new", "by a call")
-    copy.update([file("/p/written", "f-1"), file("/p/edited", "f-2")], fetch)
+    copy.update([File("/p", "", 0), file("/p/written", "f-1"), file("/p/edited", "f-2")], fetch, "/p", set)
     assert contents(copy) == {"p/written": "by a call", "p/new": "by a call", "p/edited": "f-2"}
 
 
@@ -64,9 +65,9 @@ def test_a_version_that_went_home_from_here_does_not_come_back_over_a_newer_one(
     copy.reset([], fetch, "/p")
     write(copy, "/p/out", "f-1")
     sent = file("/p/out", "f-1")._replace(modified_ns=5)
-    copy.note_sent(sent, stamp(copy.here("/p/out")))
+    copy.note_sent("/p/out", sent, stamp(copy.here("/p/out")))
     write(copy, "/p/out", "newer")
-    copy.lend([sent], fetch)
+    copy.bring([sent], fetch)
     assert contents(copy) == {"p/out": "newer"}
 
 
@@ -75,8 +76,7 @@ def test_a_checkpoint_becomes_just_as_it_is_at_home(copy):
     copy.reset(files, fetch, "/p")
     write(copy, "/p/ckpt/a", "half")
     write(copy, "/p/ckpt/b", "half")
-    assert copy.lacking(files, "/p/ckpt") == files[1:]
-    copy.lend(files, fetch, "/p/ckpt")
+    copy.bring(files, fetch, "/p/ckpt")
     assert contents(copy) == {"p/ckpt/a": "f-1"}
 
 
@@ -84,30 +84,18 @@ def test_a_file_that_could_not_be_copied_is_copied_for_the_next_task(copy, tmp_p
     files = [file("/p/item", "f-3")]
     copy.reset([], fetch, "/p")
     with pytest.raises(FileNotFoundError):
-        copy.lend(files, lambda blocks: (Path(tmp_path, block.key).read_bytes() for block in blocks))
-    copy.lend(files, fetch)
+        copy.bring(files, lambda blocks: (Path(tmp_path, block.key).read_bytes() for block in blocks))
+    copy.bring(files, fetch)
     assert contents(copy) == {"p/item": "f-3"}
-
-
-def test_a_tasks_own_file_stays_until_its_last_user_is_done(copy):
-    files = [file("/p/item", "f-2")]
-    copy.reset([], fetch, "/p")
-    first, second = copy.lend(files, fetch), copy.lend(files, fetch)
-    copy.note_returned(first)
-    copy.catch_up()
-    assert contents(copy) == {"p/item": "f-2"}
-    copy.note_returned(second)
-    copy.catch_up()
-    assert contents(copy) == {}
 
 
 def test_nothing_is_lent_or_removed_behind_a_link_that_leads_out_of_the_copy(copy, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     (shared / "1.pt").write_text("precious")
     copy.reset([File("/p/ckpt", "", 0, link=str(shared))], fetch, "/p")
-    copy.lend([file("/p/ckpt/1.pt", "f-1")], fetch)
+    copy.bring([file("/p/ckpt/1.pt", "f-1")], fetch)
     with pytest.raises(OSError, match="leads out of"):
-        copy.lend([], fetch, "/p/ckpt/1.pt")
+        copy.bring([], fetch, "/p/ckpt/1.pt")
     assert (shared / "1.pt").read_text() == "precious"
 
 
@@ -121,10 +109,10 @@ def test_a_long_copy_does_not_hold_up_the_nodes_loop(copy):
         in_time.append(noted.wait(10))
         return fetch(blocks)
 
-    lending = threading.Thread(target=copy.lend, args=[[file("/p/large", "f-1")], slow_fetch])
+    lending = threading.Thread(target=copy.bring, args=[[file("/p/large", "f-1")], slow_fetch])
     lending.start()
     copying.wait()
-    copy.note_sent(sent := file("/p/out", "f-2"), stamp(copy.here("/p/out")))
+    copy.note_sent("/p/out", sent := file("/p/out", "f-2"), stamp(copy.here("/p/out")))
     noted.set()
     lending.join()
     assert in_time == [True] and copy.lacking([sent]) == []

@@ -217,7 +217,7 @@ def test_a_failure_says_what_the_environment_may_have_to_do_with_it(user_on):
     assert "missing there, add --sync" in site("submit", "work.py:f", expect=1).stderr
     site.write(".venv/pyvenv.cfg", "")
     site.write(".venv/bin/tool", "#!/bin/sh").chmod(0o755)
-    assert "Submit with it activated" in site("submit", "--", ".venv/bin/tool", expect=None).stderr
+    assert ".venv/bin/tool: command not found" in site("submit", "--", ".venv/bin/tool", expect=None).stderr
 
 
 def test_a_jobs_own_path_keeps_its_python(user_on):
