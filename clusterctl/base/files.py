@@ -28,7 +28,7 @@ _FINE_STEP_SECONDS, _COARSE_STEP_SECONDS = 0.02, 2.0
 _NO_HARD_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOSYS, errno.ENOTSUP)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
-_OURS = re.compile(r"\.attempt[0-9]+-.*|\.clusterctl-[0-9a-f]{16}", re.DOTALL)
+_OURS = re.compile(r"\.attempt[0-9]+[-.].*|\.clusterctl-[0-9a-f]{16}", re.DOTALL)
 
 
 class NoRoom(OSError):
@@ -274,19 +274,32 @@ def hidden_name() -> str:
 
 
 def staging_path(path: str, attempt: str) -> str:
-    """Return the hidden name beside `path` where an attempt writes its output until that is accepted.
+    """Return where an attempt writes an output until that is accepted: under its own name, in a hidden folder."""
+    return os.path.join(staging_folder(path, attempt), os.path.basename(path.rstrip("/")))
 
-    It ends as `path` does, since programs choose a format by the extension.
-    """
+
+def unstage(path: str, attempt: str) -> None:
+    """Put in place what an attempt has written beside an output, and then the output."""
+    hidden, (folder, output) = staging_folder(path, attempt), os.path.split(path)
+    for name in sorted(os.listdir(hidden), key=lambda name: name == output):
+        try:
+            merge(os.path.join(hidden, name), os.path.join(folder, name))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.path.join(folder, name)) from None
+    os.rmdir(hidden)
+
+
+def staging_folder(path: str, attempt: str) -> str:
+    """Return the hidden folder beside an output, which is that attempt's alone."""
     folder, name = os.path.split(path.rstrip("/"))
-    room = NAME_MAX_BYTES - len(_PREFIX) - _ATTEMPT_BYTES - len("-")
+    room = NAME_MAX_BYTES - len(_PREFIX) - _ATTEMPT_BYTES - len(".")
     if len(encoded := os.fsencode(name)) > room:
         checksum = f"{zlib.crc32(encoded):08x}"  # This keeps apart the names that differ only in what is cut.
         name = name[-room:]
         while len(os.fsencode(checksum + name)) > room:
             name = name[1:]
         name = checksum + name
-    return os.path.join(folder, f"{_PREFIX}{attempt}-{name}")
+    return os.path.join(folder, f"{_PREFIX}{attempt}.{name}")
 
 
 def has_stamp(found: os.stat_result, then: Stamp | None) -> bool:

@@ -13,6 +13,7 @@ from clusterctl.client.nested import HomeEnvironment, InheritedEnvironment, Task
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import Packing
 from clusterctl.client.submitter import Submitter
+from clusterctl.data.copy_paths import CopyPaths, project_tops
 from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import FoundParent
@@ -31,8 +32,8 @@ class HostSubmitter(Submitter):
     def __init__(self, job: ClientJob, address: TaskAddress, parent: FoundParent) -> None:
         super().__init__(job, InheritedEnvironment(parent))
         self._node = address.node.name
-        self._project = parent.root + parent.environment.folder
-        self._is_copy = bool(parent.root)
+        self._project = [root + top for top in project_tops(parent.environment) for root in ("", parent.root)]
+        self._paths = CopyPaths(parent.root, parent.environment) if parent.root else None
         # What lies in these has another path on each node, or is on this one alone.
         self._private = (
             os.path.realpath(address.node_folder),
@@ -51,7 +52,10 @@ class HostSubmitter(Submitter):
         initializer: bytes = b"",
         around: Surroundings | None = None,
     ) -> list[Handle[Any]]:
-        if options.on is None and (path := next(self._own_paths((*args, *kwargs.values())), "")):
+        path = next(self._own_paths((*args, *kwargs.values())), "")
+        if self._paths and not path:
+            args, kwargs = self._paths.at_home((args, kwargs))
+        if options.on is None and path:
             options = options._replace(on=self._node)
             if not self._has_told:
                 self._has_told = True
@@ -59,7 +63,8 @@ class HostSubmitter(Submitter):
         return super().call(function, args, kwargs, options, round, initializer, around)
 
     def names_files(self, calls: Iterable[Sequence[object]]) -> bool:
-        return any(any(self._own_paths(args)) for args in calls)
+        paths = self._paths
+        return any(any(self._own_paths(args)) or (paths and paths.at_home(args) is not args) for args in calls)
 
     def _with_files(
         self,
@@ -82,6 +87,6 @@ class HostSubmitter(Submitter):
 
     def _own_paths(self, arguments: Iterable[object]) -> Iterator[str]:
         for word in filter(os.path.isabs, words_in(arguments)):
-            is_shared = not self._is_copy and is_within(word, self._project)
+            is_shared = any(is_within(word, top) for top in self._project)
             if not is_shared and any(is_within(word, folder) for folder in self._private) and os.path.exists(word):
                 yield word

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from clusterctl.data.outputs import Selection, fixed_folder, is_within
+from clusterctl.data.outputs import Selection, fixed_folder, is_side_file, is_within
 from clusterctl.data.reach import behind_no_link
 from clusterctl.protocol.stored import Delivery, Output
 
@@ -17,6 +17,7 @@ class Declared:
         real = {out: os.path.realpath(fixed_folder(out) if out.glob else out.pattern) for out in outputs}
         self._named = {path for out in outputs if not out.glob for path in (out.pattern, real[out])}
         self._tops = [folder, os.path.realpath(folder), *real.values()]
+        self._staged = [out.pattern for out in outputs if out.staged]
         self._safe: dict[str, bool] = {}
 
     def check(self, path: str) -> None:
@@ -32,7 +33,16 @@ class Declared:
         if folder not in self._safe:
             real = os.path.realpath(folder)
             self._safe[folder] = any(is_within(real, top) for top in self._tops)
-        return self._safe[folder] and path in self._selection
+        return (self._safe[folder] and path in self._selection) or any(_is_beside(path, out) for out in self._staged)
+
+
+def _is_beside(path: str, output: str) -> bool:
+    """Say whether a path is one of an output's side files, with no link between their folder and it."""
+    if not is_side_file(path, output):
+        return False
+    folder = os.path.dirname(output)
+    direct = os.path.join(os.path.realpath(folder), os.path.relpath(os.path.dirname(path), folder))
+    return os.path.realpath(os.path.dirname(path)) == os.path.normpath(direct)
 
 
 def confined(delivery: Delivery) -> Delivery:

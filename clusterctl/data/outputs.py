@@ -4,7 +4,7 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -58,6 +58,12 @@ class Selection:
         return any(covers(output, path) for output in candidates)
 
 
+def is_side_file(path: str, output: str) -> bool:
+    """Say whether a path is, or lies in, something beside an output that is named after it, as its index is."""
+    folder, name = os.path.split(output)
+    return path.startswith(os.path.join(folder, name.partition(".")[0] or name))
+
+
 def literal_start(output: Output) -> str:
     """Give the text with which every path that an anchored output covers begins."""
     return re.split(r"/?[*?[]", output.pattern, maxsplit=1)[0] if output.glob else output.pattern
@@ -87,10 +93,15 @@ class Whereabouts(NamedTuple):
     folder: str  # This is the job's, on the head's machine.
     root: str  # This goes before the project's paths. It is empty where the node sees the real folder.
     remote: bool
+    tops: Sequence[str] = ()  # An absolute path into one of these folders leads into the copy.
 
     def here(self, outputs: Iterable[Output]) -> list[Output]:
         """Anchor outputs where the task writes them."""
-        return anchored(outputs, self.root + self.folder)
+        return anchored(map(self._in_copy, outputs) if self.root else outputs, self.root + self.folder)
+
+    def _in_copy(self, output: Output) -> Output:
+        placed = (moved(output, top, self.root + top) for top in self.tops)
+        return next((each for each in placed if each != output), output)
 
     def at_home(self, path: str) -> str:
         return path.removeprefix(self.root) if self.root and is_within(path, self.root) else path

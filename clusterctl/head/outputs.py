@@ -4,8 +4,8 @@ A node hands over an attempt's outcome together with its files, and the outcome 
 success never loses its outputs with its node, and whatever comes after it finds them. The work on the disk is done in
 a thread for each delivery, and the loop only tells that thread whether its attempt is still the task's current one.
 
-An attempt on a node that sees the folder has written its `{out}` there itself, under a hidden name, which is renamed
-at the same point.
+An attempt on a node that sees the folder has written its `{out}` there itself, in a hidden folder, whose files are
+moved into place at the same point.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import flush, merge, remove, replacing, staging_path, tree
+from clusterctl.base.files import flush, is_folder, remove, replacing, staging_folder, tree, unstage
 from clusterctl.core.rows import DEAD, TaskInfo
 from clusterctl.data.declared import Declared, confined
 from clusterctl.data.outputs import anchored, invocation_for
@@ -312,7 +312,7 @@ class Outputs:
 
     def _rename_staged(self, arrival: _Arrival, declared: Declared, paths: Sequence[str]) -> None:
         run = arrival.question.run
-        staged = {path: staging_path(path, str(run)) for path in paths}
+        staged = {path: staging_folder(path, str(run)) for path in paths}
         for path in paths:
             declared.check(path)
         # The last head may have done it, and died before it could record that.
@@ -320,12 +320,11 @@ class Outputs:
         flush(each for hidden in staged.values() if os.path.lexists(hidden) for each in tree(hidden))
         if not arrival.is_current:
             raise Abandoned
+        folders = {os.path.dirname(path) for path in staged}
         for path, hidden in staged.items():
-            try:
-                merge(hidden, path)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, path) from None
-        flush(each for path in staged for each in (os.path.dirname(path), *(tree(path) if os.path.isdir(path) else ())))
+            folders.update(os.path.dirname(path) + each[len(hidden) :] for each in tree(hidden) if is_folder(each))
+            unstage(path, str(run))
+        flush(folders)
 
     def _recover(self) -> None:
         """Finish the landings that the last head had begun to put in place, and undo the others."""
@@ -383,4 +382,4 @@ def _failure(error: Exception, is_away: bool) -> RequestError:
 def _remove_staged(attempts: Iterable[Staged]) -> None:
     for run, _, paths in attempts:
         for path in paths:
-            remove(staging_path(path, str(run)))
+            remove(staging_folder(path, str(run)))

@@ -6,13 +6,15 @@ import os
 import stat
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from clusterctl.base.files import Stamp, is_folder, is_ours, stamp_of
-from clusterctl.base.limits import REPORT_BYTES
+from clusterctl.base.files import Stamp, is_folder, is_ours, size_of, stamp_of
+from clusterctl.base.limits import KILL_GRACE_SECONDS, REPORT_BYTES
 from clusterctl.data.changes import Changes
+from clusterctl.data.copy_paths import project_tops
 from clusterctl.data.outputs import Selection, Whereabouts, anchored, invocation_for, is_within
 from clusterctl.data.reach import VERSION_CONTROL
-from clusterctl.node.checkpoints import Checkpointer, CheckpointFiles
+from clusterctl.node.checkpoints import Checkpointer, CheckpointFiles, is_log
 from clusterctl.node.copies import FileIO, deliver
 from clusterctl.node.directories import JobDirectory
 from clusterctl.node.versions import Seen
@@ -42,7 +44,8 @@ class TaskFiles:
         self._io = io
         self._run = attempt.id
         self._workspace = workspace
-        self._where = Whereabouts(spec.environment.folder, workspace.root if workspace else "", io.remote)
+        root = workspace.root if workspace else ""
+        self._where = Whereabouts(spec.environment.folder, root, io.remote, project_tops(spec.environment))
         self._artifacts: list[tuple[str, Changes]] = []  # Each has its role.
         self._versions = directory.versions
         self._real_folder = functools.cache(os.path.realpath)
@@ -67,17 +70,18 @@ class TaskFiles:
             tops, deadline = list(map(os.path.realpath, paths)), time.monotonic() + _WRITING_SECONDS
             while time.monotonic() < deadline:
                 held = [path for path, appends in self._io.writers().items() if not appends]
-                if not any(is_within(path, top) for path in held for top in tops):
+                inside = [path for path in held if any(is_within(path, top) for top in tops)]
+                if all(path not in tops and size_of(Path(path)) and is_log(path) for path in inside):
                     return
                 time.sleep(0.05)
 
         with contextlib.suppress(OSError):
             yield from run_in_thread(self._io.loop, wait)
 
-    def close(self) -> None:
-        """Note that the attempt has ended, or is being killed."""
+    def close(self, grace: float = KILL_GRACE_SECONDS) -> None:
+        """Note that the attempt has ended, or is being killed with that many seconds of grace."""
         if self.checkpointer:
-            self.checkpointer.stop()
+            self.checkpointer.stop(grace)
 
     # Outputs and artifacts.
 

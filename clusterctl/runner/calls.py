@@ -8,10 +8,11 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from clusterctl.base.limits import LARGE_FUNCTIONS_KEPT
 from clusterctl.data import values
+from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import ClusterError, OutputMismatch
 from clusterctl.protocol.ids import value_key
@@ -27,6 +28,7 @@ from clusterctl.serialization import script
 if TYPE_CHECKING:
     from clusterctl.serialization.contents import Contents
 
+T = TypeVar("T")
 _PICKLE = pickle.PROTO[0]
 
 
@@ -41,11 +43,14 @@ class _Loaded(NamedTuple):
 class Calls:
     """This class makes the calls of one runner. It calls `on_import` when it has imported a target."""
 
-    def __init__(self, channel: Channel, configuration: Configure, on_import: Callable[[Spec], object]) -> None:
+    def __init__(
+        self, channel: Channel, configuration: Configure, paths: CopyPaths | None, on_import: Callable[[Spec], object]
+    ) -> None:
         self.residents: dict[str, object] = {}
         self.functions: dict[int, _Loaded] = {}  # They are by spec.
         self._channel = channel
         self._root = configuration.root
+        self._paths = paths
         self._initializer = configuration.environment.initializer
         self._on_import = on_import
         self._folder = ""  # If an import or an initializer has changed folder, every call starts there.
@@ -71,6 +76,8 @@ class Calls:
         else:
             script.begin()
             function, (args, kwargs) = values.load_call(spec.code, attempt.payload)
+        if self._paths:
+            return self._call_in_copy(spec, function, args, kwargs)
         result = function(*args, **kwargs)
         return _awaited(result) if type(result) is CoroutineType else result
 
@@ -97,8 +104,24 @@ class Calls:
         self._inputs = {input.handle: input for input in attempt.inputs}
         positional, named = json.loads(arguments)
         args, kwargs = restore(function, positional, named, lambda handle: self._take(int(handle)))
+        if self._paths:
+            return self._call_in_copy(spec, function, args, kwargs)
         result = function(*args, **kwargs)
         return _awaited(result) if type(result) is CoroutineType else result
+
+    def _call_in_copy(self, spec: Spec, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """Make a call whose paths lead into the copy. A resident value stays here, and so do the paths in it."""
+        assert self._paths
+        args, kwargs = self._in_copy((args, kwargs))
+        result = function(*args, **kwargs)
+        result = _awaited(result) if type(result) is CoroutineType else result
+        return result if spec.options.resident else self._paths.at_home(result)
+
+    def _in_copy(self, arguments: T) -> T:
+        return self._paths.in_arguments(arguments, self._live_inputs()) if self._paths else arguments
+
+    def _live_inputs(self) -> list[object]:
+        return [value for handle, value in self._taken.items() if _is_live(self._inputs[handle])]
 
     def has_moved(self) -> bool:
         """Return whether an import or an initializer has changed the working folder."""
@@ -156,7 +179,7 @@ class Calls:
         index, outer = context().worker_index, current.place
         current.place = (workers.index(index), len(workers)) if index in workers else (0, 1)
         try:
-            built = builder(*args)
+            built = builder(*self._in_copy(args))
             return _awaited(built) if type(built) is CoroutineType else built
         finally:
             current.place = outer
@@ -167,7 +190,11 @@ class Calls:
         def with_own_copy(*args: object) -> object:
             return self._as_submitted(spec)(*args)
 
-        return chunks.run(with_own_copy if self.functions[spec.id].contents else function, chunks.Rows(*rows), _awaited)
+        def in_copy(*args: object) -> object:
+            return self._call_in_copy(spec, each, args, {})
+
+        each = with_own_copy if self.functions[spec.id].contents else function
+        return chunks.run(in_copy if self._paths else each, chunks.Rows(*rows), _awaited)
 
     def _as_submitted(self, spec: Spec) -> Any:
         loaded = self.functions.get(spec.id)
@@ -195,7 +222,7 @@ class Calls:
         while file.tell() < len(self._initializer):
             script.begin()
             for function, arguments in pickle.load(file):
-                function(*arguments)
+                function(*self._in_copy(arguments))
             script.keep_globals()
         self._initializer = b""
         self._note_move(folder)

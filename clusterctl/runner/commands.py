@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from clusterctl.base import attempts, processes, system
 from clusterctl.base.files import stamp
 from clusterctl.data import values
+from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.errors import OutputMismatch
 from clusterctl.protocol.node import RankAssignment
 from clusterctl.protocol.runner import Configure
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 LEFTOVER_SECONDS = 1.0
 # It gets this long if the task has outputs, since it may be about to write one, and this long once it is seen to.
 BYSTANDER_SECONDS, WRITER_SECONDS = 10.0, 60.0
+_EARLIER_OUT = b".attempt\0-"
 _BROKEN_PIPE = (
     ", which stands for SIGPIPE\n"
     "Under pipefail, which --shell sets, a pipeline fails when a reader such as `head` stops early. "
@@ -36,10 +38,11 @@ _BROKEN_PIPE = (
 class Commands:
     """This class runs the commands of one runner, one at a time."""
 
-    def __init__(self, configuration: Configure) -> None:
+    def __init__(self, configuration: Configure, paths: CopyPaths | None = None) -> None:
         self.littered = False  # A command has left processes behind, which end with this runner.
         self.peak_bytes = 0  # The largest process of the last command had this much memory.
         self._host = configuration.host
+        self._paths = paths
         stdin = frozen_files(configuration) if configuration.commands else ()
         self._actions = [
             (os.POSIX_SPAWN_OPEN, 0, f"{configuration.files}/{file.key}", os.O_RDONLY, 0) for file in stdin
@@ -51,6 +54,10 @@ class Commands:
         """Run the current attempt's command, and raise `Failure` unless it succeeds."""
         assert current.task is not None
         gang, self.peak_bytes = current.task[0].gang, 0
+        if any(_EARLIER_OUT in word for word in argv):
+            raise OutputMismatch("an earlier release chose the path of its {out}\n`clusterctl retry` runs it anew.")
+        if self._paths:
+            argv = self._paths.in_command(argv)
         for name, place in values.data_places.items():
             marks = {DATA_MARK: place, QUOTED_DATA_MARK: place.replace("'", "'\\''")}
             for mark, text in marks.items():

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from clusterctl.base import attempts, processes, system
 from clusterctl.data import values
+from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.node import Assign, Attempt, Done, EndJob, Forget, Free, Input, Returned
 from clusterctl.protocol.runner import (
@@ -277,6 +278,9 @@ class Runner:
         self._folder = configuration.root + configuration.environment.folder or os.path.expanduser("~")
         variables = dict(variable.partition("=")[::2] for variable in configuration.variables)
         imports.extend_path(variables.pop("PYTHONPATH", ""), configuration)
+        paths = CopyPaths(configuration.root, configuration.environment) if configuration.root else None
+        if paths:
+            variables = {name: paths.in_text(value) for name, value in variables.items()}
         if (programs := os.environ.pop(PROGRAMS, "")) and "PATH" in variables:
             variables["PATH"] = programs + os.pathsep + variables["PATH"]
         os.environ.update(variables)
@@ -284,10 +288,10 @@ class Runner:
         self._channel.watch_metrics(attempts.pipe_path(attempts.node_folder(), os.getpid()))
         if configuration.environment.umask is not None:
             os.umask(configuration.environment.umask)
-        self._calls = Calls(self._channel, configuration, self._on_import)
+        self._calls = Calls(self._channel, configuration, paths, self._on_import)
         self._opened_files = OpenedFiles(self._folder, configuration.files)
         try:
-            self._commands = Commands(configuration)
+            self._commands = Commands(configuration, paths)
             if not configuration.commands:
                 self._state = ProcessState(imports.freeze(configuration))
         except OSError as error:

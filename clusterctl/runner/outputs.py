@@ -3,9 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from clusterctl.base.files import merge, remove, staging_path, tree
+from clusterctl.base.files import remove, staging_path, tree, unstage
 from clusterctl.data.changes import Changes
-from clusterctl.data.outputs import Whereabouts, existing, fixed_folder
+from clusterctl.data.copy_paths import project_tops
+from clusterctl.data.outputs import Whereabouts, existing, fixed_folder, is_side_file, is_within
 from clusterctl.errors import OutputMismatch
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.runner import Collect, Configure, Globbed
@@ -18,17 +19,19 @@ class Outputs:
 
     def __init__(self, outputs: Sequence[Output], run: int, configuration: Configure) -> None:
         self._configuration = configuration
+        self._run = str(run)
+        environment = configuration.environment
         self._where = where = Whereabouts(
-            configuration.environment.folder, configuration.root, bool(configuration.host)
+            environment.folder, configuration.root, bool(configuration.host), project_tops(environment)
         )
         self._required: list[tuple[str, Output, Output]] = []  # Each is as it was typed, in place, and as written.
         for typed, output in zip(outputs, where.here(outputs), strict=True):
+            written = output._replace(pattern=staging_path(output.pattern, self._run)) if output.staged else output
             try:
-                os.makedirs(fixed_folder(output), exist_ok=True)
+                os.makedirs(fixed_folder(written), exist_ok=True)
             except OSError as error:
                 raise OutputMismatch(f"cannot make the folder of {typed.pattern}: {error.strerror}") from None
             if output.role == REQUIRED:
-                written = output._replace(pattern=staging_path(output.pattern, str(run))) if output.staged else output
                 self._required.append((typed.pattern, output, written))
         self._others = [output for output in where.here(outputs) if output.role != REQUIRED]
         self._changes = [Changes(written) for _, _, written in self._required]
@@ -52,6 +55,8 @@ class Outputs:
                 stale = " (the one that is there is from before)" if existing(as_written) else ""
                 what = "any file that matches the glob" if output.glob else "its output"
                 raise OutputMismatch(f"the task did not write {what} {name}{stale}")
+            if output.staged:
+                _aim_links(os.path.dirname(as_written.pattern))
             unfinished = openfiles.unfinished(written)
             globbed += map(self._where.at_home, written if output.glob else ())
             if not self._where.travels(written[0]):
@@ -63,7 +68,7 @@ class Outputs:
             for path in written:
                 travelling[path.replace(as_written.pattern, output.pattern, 1)] = changes.is_new_link(path)
             if output.staged:
-                self._put_in_place(name, as_written.pattern, output.pattern)
+                travelling |= dict.fromkeys(self._put_in_place(as_written.pattern, output.pattern), True)
         reports: list[Message] = [self._collect(path, travelling) for path in travelling]
         if globbed:
             reports.append(Globbed(globbed))
@@ -78,13 +83,19 @@ class Outputs:
         """Remove what a failed attempt has written under its own name."""
         for _, output, as_written in self._required:
             if output.staged:
-                remove(as_written.pattern)
+                remove(os.path.dirname(as_written.pattern))
 
-    def _put_in_place(self, name: str, staged: str, path: str) -> None:
+    def _put_in_place(self, staged: str, output: str) -> list[str]:
+        """Give the side files that travel with the output. In a copy, the sweep finds those that have other names."""
+        hidden, folder = os.path.dirname(staged), os.path.dirname(output)
+        beside = [folder + path[len(hidden) :] for path in tree(hidden) if path != hidden]
         try:
-            merge(staged, path)
+            unstage(output, self._run)
         except OSError as error:
+            name = os.path.relpath(error.filename)
             raise OutputMismatch(f"cannot put the output {name} in place: {error.strerror}") from None
+        sent = (path for path in beside if is_side_file(path, output) or not self._where.root)
+        return [path for path in sent if not is_within(path, output)]
 
     def _collect(self, path: str, travelling: dict[str, bool]) -> Collect:
         """Say what is sent for a path. A link goes as it is, unless the content behind it would then be lost."""
@@ -96,3 +107,14 @@ class Outputs:
             return Collect(real, where.at_home(path if os.path.isdir(real) else real))
         is_lost = self._changes[0].is_new_file(real) and real not in travelling
         return Collect(real if is_lost else path, where.at_home(path))
+
+
+def _aim_links(hidden: str) -> None:
+    """Shorten each link that `ln -sr` has made in a staging folder, so that it leads to its file from one level up."""
+    for path in filter(os.path.islink, tree(hidden)):
+        target, folder = os.readlink(path), os.path.dirname(path)
+        in_place = os.path.normpath(os.path.join(os.path.dirname(hidden) + folder[len(hidden) :], target))
+        leaves = not is_within(os.path.normpath(os.path.join(folder, target)), hidden)
+        if target.startswith("../") and leaves and os.path.exists(path) and not os.path.exists(in_place):
+            os.unlink(path)
+            os.symlink(target.removeprefix("../"), path)

@@ -102,18 +102,18 @@ def test_only_the_template_makes_a_glob(tmp_path):
 
 def test_a_task_is_shown_with_its_real_output():
     template, task = first("sort {} > {out}", items(["in/a.txt"]), ["out/{/.}.sorted"])
-    assert task.argv == ["bash", "-o", "pipefail", "-c", "sort in/a.txt > out/.attempt\0-a.sorted"]
+    assert task.argv == ["bash", "-o", "pipefail", "-c", "sort in/a.txt > out/.attempt\0.a.sorted/a.sorted"]
     assert template.shown(task) == "sort in/a.txt > out/a.sorted"
     template, task = first(["cp", "{}", "--to={out}"], items(["a b"]), ["{}.bak"])
     assert template.shown(task) == "cp 'a b' '--to=a b.bak'"
 
 
-def test_a_staging_path_is_hidden_keeps_its_extensions_and_fits():
-    assert staging_path("out/a.tar.gz", "3") == "out/.attempt3-a.tar.gz"
+def test_a_staging_path_is_hidden_keeps_its_name_and_fits():
+    assert staging_path("out/a.tar.gz", "3") == "out/.attempt3.a.tar.gz/a.tar.gz"
     one, other = (staging_path(start + "é" * 123 + ".tar.gz", "9" * 20) for start in "ab")
-    assert one != other
+    assert os.path.dirname(one) != os.path.dirname(other)
     assert one.endswith("é.tar.gz")
-    assert len(os.fsencode(one)) <= 255
+    assert max(map(len, os.fsencode(one).split(b"/"))) <= 255
 
 
 # Each script prints the value between angle brackets.

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from clusterctl.base.files import staging_path
+from clusterctl.base.files import staging_folder
 from clusterctl.core.rows import TaskInfo
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.copies import Copies
@@ -132,7 +132,7 @@ def test_a_link_in_an_output_folder_does_not_open_the_way_to_another_folder(head
 
 def test_the_next_head_removes_what_a_lost_attempt_had_staged(head):
     head.outputs.on_assigned(Assign(0, 1, [Attempt(1, 1, 1, b"")]))
-    os.symlink("half", staging_path(str(head.project / "out"), "1"))
+    os.symlink("half", staging_folder(str(head.project / "out"), "1"))
     head.restart()
     list(head.outputs.tidy())
     assert head.tree()

@@ -1,0 +1,133 @@
+"""Absolute paths into a project lead into its copy, on a node that has one, and lead home again in a result.
+
+A copy mirrors absolute paths under its root, so a path is moved by putting the root before it. In a call's arguments
+only a text that is all one path is moved. In a command or a variable, a path may stand anywhere that a path can begin.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from clusterctl.protocol.stored import Environment
+
+T = TypeVar("T")
+
+# A path begins after a separator, an option such as -I, an earlier entry of a list like PATH, or file://.
+# It does not begin after `host:`, which names another machine's, or after a closing quote, as in "$HOME"/work.
+_BEFORE_PATH = re.compile(
+    r"""(?: (?:^|[\s=,;|&<>(`\[{@]|:-) [\\"']* | (?:^|[\s="'])-[A-Za-z] ["']? | : \\?["'] | : | :///? )\Z""",
+    re.VERBOSE,
+)
+_OTHER_MACHINE = re.compile(r"""(?:^|[\s="'])[\w.@-]*\w:\Z""")
+_LOOKBACK = 256
+_BEFORE_VALUE = re.compile(r"(?:\S*=)?")
+_SCRIPT_OPTION = re.compile(r"-[a-z]*c")
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+
+
+class CopyPaths:
+    """Moves paths between a project's folders and their copy under a root, which must not be empty."""
+
+    def __init__(self, root: str, environment: Environment) -> None:
+        self._root = root
+        self._spellings = sorted({root, os.path.realpath(root)}, key=len, reverse=True)
+        self._tops = project_tops(environment)
+        self._starts = tuple(f"{top}/" for top in self._tops)
+        self._home = os.path.expanduser("~")
+        # A script may have a backslash before any special character.
+        spelled = (re.sub(r"\\.|[^\w/]", r"\\\\?\g<0>", re.escape(top)) for top in self._tops)
+        self._pattern = re.compile("|".join(spelled) or "(?!)")
+
+    def in_command(self, argv: Sequence[bytes]) -> list[bytes]:
+        words = list(map(os.fsdecode, argv))
+        pairs = zip(["", *words], words, strict=False)
+        return [os.fsencode(self.in_text(word, bool(_SCRIPT_OPTION.fullmatch(before)))) for before, word in pairs]
+
+    def in_text(self, text: str, is_script: bool = False) -> str:
+        def moved(found: re.Match[str]) -> str:
+            start, rest = found.start(), text[found.end() :]
+            before = text[max(0, start - _LOOKBACK) : start]
+            # Where the path fills a word or a pair of quotes, a space is part of a longer name.
+            is_value = before.endswith(("'", '"')) or (not is_script and _BEFORE_VALUE.fullmatch(before))
+            ends = "/:,\\\"'" if is_value else "/:,\\\"' \t\n;|&<>)]}`"
+            if rest[:1] not in ends or rest.startswith("\\ ") or self._is_hosts(found[0] + rest):
+                return found[0]
+            if not _BEFORE_PATH.search(before) or _OTHER_MACHINE.search(before):
+                return found[0]
+            return (_quoted_after(text[:start], self._root) if is_script else self._root) + found[0]
+
+        return self._pattern.sub(moved, text)
+
+    def in_arguments(self, arguments: T, live: Iterable[object] = ()) -> T:
+        """The `live` values stay the very objects that they are, since a call may change them."""
+        return _changed(arguments, self._into_copy, {id(value): value for value in live})
+
+    def at_home(self, value: T) -> T:
+        """Take the root off the paths in a value. One that has none is given back as the same object."""
+        return _changed(value, self._without_root, {})
+
+    def _into_copy(self, path: str) -> str:
+        is_ours = path.startswith(self._starts) or path in self._tops
+        return self._root + path if is_ours and not self._is_hosts(path) else path
+
+    def _without_root(self, text: str) -> str:
+        for root in self._spellings:
+            text = text.replace(f"{root}/", "/")
+        return text
+
+    def _is_hosts(self, path: str) -> bool:
+        """Say whether a path leads to this machine's own files. A copy of the home folder lacks its folders."""
+        if path.startswith(f"{self._root}/"):
+            return True
+        if self._home not in self._tops or not path.startswith(f"{self._home}/"):
+            return False
+        below = os.path.join(self._home, path[len(self._home) + 1 :].partition("/")[0])
+        return os.path.isdir(below) and not os.path.lexists(self._root + below)
+
+
+def project_tops(environment: Environment) -> list[str]:
+    """Give the folders whose absolute paths lead into a copy. `/` is no project."""
+    return sorted({environment.folder, *environment.roots} - {"", "/"}, key=len)
+
+
+def _quoted_after(script: str, text: str) -> str:
+    """Spell a text for a shell that has read that much of a script."""
+    if (bare := shlex.quote(text)) == text:
+        return text
+    for closing, spelled in ("", bare), ("'", text.replace("'", r"'\''")):
+        try:
+            shlex.split(script + closing, comments=True)
+        except ValueError:
+            continue
+        return spelled
+    return re.sub(r'[\\"$`]', r"\\\g<0>", text)
+
+
+def _changed(value: T, change: Callable[[str], str], seen: dict[int, Any]) -> T:
+    """Change each text and path in a value. Only a container in which something changes is made anew."""
+    kind: Any = type(value)
+    if kind is str or isinstance(value, PurePath):
+        text = str(value)
+        return value if (new := change(text)) == text else kind(new)
+    if not _is_container(kind):
+        return value
+    if id(value) not in seen:
+        seen[id(value)] = value  # It may hold itself.
+        container: Any = value
+        items = [*container, *container.values()] if kind is dict else container
+        if any(each is str or issubclass(each, PurePath) or _is_container(each) for each in set(map(type, items))):
+            moved = [_changed(item, change, seen) for item in items]
+            if any(new is not old for new, old in zip(moved, items, strict=True)):
+                if kind is dict:
+                    seen[id(value)] = dict(zip(moved, moved[len(container) :], strict=False))
+                else:
+                    seen[id(value)] = kind(moved) if kind in _CONTAINERS else kind._make(moved)
+    result: T = seen[id(value)]
+    return result
+
+
+def _is_container(kind: type) -> bool:
+    return kind in _CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_make"))
