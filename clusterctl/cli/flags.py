@@ -105,7 +105,7 @@ class WorkFlags(NamedTuple):
         bool, under("Files", "--eager", None, "Send all of the project first, and not as tasks open its files.")
     ] = False
     send: Annotated[
-        list[str] | None, under("Files", "--send", "PATH", "Send this ahead, though the project ignores it.")
+        list[str] | None, under("Files", "--send", "PATH", "Send this ahead. It may be a glob, with placeholders.")
     ] = None
     stdin: Annotated[bool, under("Files", "--stdin", None, "Pass what is piped in to the one command.")] = False
     returns: Annotated[
@@ -229,7 +229,8 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         sources=sources,
         gang=_gang(work, sources),
         outs=work.out or (),
-        sends=[_existing(path) for path in work.send or ()],
+        sends=[os.path.abspath(path) for path in work.send or () if os.path.exists(path)],
+        send_patterns=[path for path in work.send or () if not os.path.exists(path)],
         eager=work.eager,
         options=Options(pure=work.pure, torchrun=work.torchrun, returns=_returns(work.returns, target)),
         stdin="" if work.stdin else None,
@@ -383,12 +384,6 @@ def _here() -> str:
         return os.getcwd()
     except OSError:
         raise InvalidRequest("the current folder no longer exists") from None
-
-
-def _existing(path: str) -> str:
-    if not os.path.exists(path):
-        raise InvalidRequest(f"--send {path}: there is no such file or folder")
-    return os.path.abspath(path)
 
 
 def _data_sets(entries: Sequence[str]) -> list[DataSet]:

@@ -1,5 +1,6 @@
 """A task's options are checked here, whether they come from Python or from the command line."""
 
+import glob
 import math
 import operator
 import os
@@ -89,9 +90,9 @@ def changed(options: Options, around: Surroundings, choices: Choices) -> tuple[O
     if "env" in given:
         around = around._replace(variables=_variables(around.variables, given.pop("env")))
     if "send" in given:
-        around = around._replace(sends=tuple(map(os.path.abspath, _paths("send", given.pop("send")))))
-        for path in (path for path in around.sends if not os.path.exists(path)):
-            raise FileNotFoundError(f"send: there is no file or folder {path}")
+        around = around._replace(
+            sends=tuple(each for path in _paths("send", given.pop("send")) for each in _sent(path))
+        )
     if "eager" in given:
         around = around._replace(eager=bool(given.pop("eager")))
     if "sync" in given:
@@ -128,6 +129,12 @@ def requirements_path(path: str | os.PathLike[str], option: str) -> str:
     if not os.path.isfile(whole := os.path.abspath(os.path.expanduser(path))):
         raise InvalidRequest(f"{option}: there is no file {path}")
     return whole
+
+
+def _sent(pattern: str) -> list[str]:
+    if paths := [pattern] if os.path.exists(pattern or ".") else glob.glob(pattern, recursive=True):
+        return sorted(map(os.path.abspath, paths))
+    raise FileNotFoundError(f"send: there is no file or folder {os.path.abspath(pattern)}")
 
 
 def _variables(earlier: tuple[str, ...], env: Mapping[str, object] | None) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from clusterctl.sweep.inputs import Inputs, format_for, read_inputs, read_list
 from clusterctl.sweep.named import NamedFiles
 from clusterctl.sweep.placeholders import columns_in
 from clusterctl.sweep.request import Request, Sources, Stamp, names_a_file
+from clusterctl.sweep.sends import Sends
 from clusterctl.sweep.sources import Cell, read_path
 from clusterctl.sweep.templates import Template
 
@@ -54,7 +55,11 @@ class JobPlan:
         self.uses_slots = self._template.uses_slots
         if request.is_command:
             template.check()
+        self._sends = sends = Sends(request, inputs)
+        for number, cells in enumerate(template.tasks() if sends.per_task else (), start=1):
+            sends.own(cells, number)
         self.request = self.request._replace(
+            sends=list(dict.fromkeys([*request.sends, *sends.shared])),
             many=bool(inputs or request.gang),
             columns=inputs.columns if inputs else (),
             bare=inputs.bare if inputs else (),
@@ -103,7 +108,7 @@ class JobPlan:
                 [os.fsencode(word) for word in argv],
                 _to_json(call[:2]) if call else "",
                 outputs,
-                self.named.own(cells, argv),
+                [*self.named.own(cells, argv), *self._sends.own(cells, number)],
             )
             variables = tuple(template.filled_variables(cells, number)) if call and template.variables else ()
             yield from itertools.repeat(Planned(invocation, call.cells if call else cells, variables, into), ranks or 1)

@@ -110,6 +110,7 @@ class Request(NamedTuple):
     on_done: str = ""
     typed_variables: Sequence[str] = ()  # These were given as NAME=VALUE, so their values may have placeholders.
     eager: bool = False
+    send_patterns: Sequence[str] = ()  # These entries of --send are globs or have placeholders, and are as typed.
 
     @property
     def is_command(self) -> bool:
