@@ -22,6 +22,7 @@ _BEFORE_PATH = re.compile(
     re.VERBOSE,
 )
 _OTHER_MACHINE = re.compile(r"""(?:^|[\s="'])[\w.@-]*\w:\Z""")
+_PATH_END = re.compile(r"""[\s:,"';|&<>)]""")
 _LOOKBACK = 256
 _BEFORE_VALUE = re.compile(r"(?:\S*=)?")
 _SCRIPT_OPTION = re.compile(r"-[a-z]*c")
@@ -53,9 +54,11 @@ class CopyPaths:
             # Where the path fills a word or a pair of quotes, a space is part of a longer name.
             is_value = before.endswith(("'", '"')) or (not is_script and _BEFORE_VALUE.fullmatch(before))
             ends = "/:,\\\"'" if is_value else "/:,\\\"' \t\n;|&<>)]}`"
-            if rest[:1] not in ends or rest.startswith("\\ ") or self._is_hosts(found[0] + rest):
+            if rest[:1] not in ends or rest.startswith("\\ "):
                 return found[0]
             if not _BEFORE_PATH.search(before) or _OTHER_MACHINE.search(before):
+                return found[0]
+            if self._is_hosts(found[0].replace("\\", "") + _PATH_END.split(rest, maxsplit=1)[0]):
                 return found[0]
             return (_quoted_after(text[:start], self._root) if is_script else self._root) + found[0]
 
@@ -79,13 +82,21 @@ class CopyPaths:
         return text
 
     def _is_hosts(self, path: str) -> bool:
-        """Say whether a path leads to this machine's own files. A copy of the home folder lacks its folders."""
+        """Say whether a path leads into a folder that this machine has, and that is left out of every copy.
+
+        Those are environments and caches, and all folders in the home folder, which is no project.
+        """
         if path.startswith(f"{self._root}/"):
             return True
-        if self._home not in self._tops or not path.startswith(f"{self._home}/"):
+        missing = ""  # This becomes the outermost part of the path that the copy lacks.
+        while path != "/" and path not in self._tops and not os.path.lexists(self._root + path):
+            missing, path = path, os.path.dirname(path)
+        if not os.path.isdir(missing):
             return False
-        below = os.path.join(self._home, path[len(self._home) + 1 :].partition("/")[0])
-        return os.path.isdir(below) and not os.path.lexists(self._root + below)
+        from clusterctl.data.reach import CACHES, MARKERS
+
+        is_marked = any(os.path.exists(os.path.join(missing, marker)) for marker in MARKERS)
+        return is_marked or os.path.basename(missing) in CACHES or path == self._home
 
 
 def project_tops(environment: Environment) -> list[str]:

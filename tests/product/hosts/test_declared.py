@@ -97,6 +97,15 @@ def test_only_a_whole_path_into_the_project_gets_the_root(text):
     assert paths.in_text(text.replace("@/", "/")) == text.replace("@/", "/root/")
 
 
+def test_an_environment_in_the_project_is_this_machines_own(tmp_path):
+    for name in "p/.venv/pyvenv.cfg", "p/results/old":
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    paths = CopyPaths("/root", Environment(f"{tmp_path}/p"))
+    moved = paths.in_text(f"{tmp_path}/p/.venv/bin:{tmp_path}/p/results")
+    assert moved == f"{tmp_path}/p/.venv/bin:/root{tmp_path}/p/results"
+
+
 def test_a_script_reads_the_root_as_text_however_its_path_is_quoted():
     paths = CopyPaths("/it's $a root", Environment("/my p"))
     argv = paths.in_command([b"sh", b"-c", rb"""printf '%s\n' /my\ p/a '/my p/a' "/my p"/a"""])
