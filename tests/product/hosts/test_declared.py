@@ -8,8 +8,12 @@ import pytest
 
 from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.data.declared import Declared
-from clusterctl.errors import InvalidRequest
+from clusterctl.errors import InvalidRequest, OutputMismatch
+from clusterctl.protocol.node import Assign, Attempt
+from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.stored import Environment, Output
+from clusterctl.runner.commands import Commands
+from clusterctl.runner.context import current
 from clusterctl.sweep.plan import JobPlan
 from clusterctl.sweep.request import Request, Sources
 from tests.servers import wait_until
@@ -36,6 +40,13 @@ def test_a_relative_link_as_an_output_leads_to_its_file_and_a_folder_beside_it_l
     site("submit", "--out", "res/link", "--shell", script)
     assert texts(site.folder / "res") == {"link": "text", "logs": False, "logs/run": "log"}
     assert os.readlink(site.folder / "res/link") == "../source"
+
+
+def test_a_command_with_the_last_releases_path_for_its_output_fails_before_it_runs(monkeypatch):
+    monkeypatch.setattr(current, "task", (Assign(0, 0, ()), Attempt(1, 1, 1, b"")))
+    commands = Commands(Configure(Environment(), "node", "", "", "", (), ""))
+    with pytest.raises(OutputMismatch, match="clusterctl retry"):
+        commands.run([b"touch", b"out/.attempt\0-a.txt"], 1, False, None)
 
 
 def test_beside_an_output_a_node_may_deliver_only_what_is_named_after_it(tmp_path):
