@@ -109,6 +109,8 @@ class Copies:
     def before_assign(self, node: str, assign: Assign, spec: Spec) -> Follow | None:
         """Give what a node must be told before those attempts, if anything."""
         family = self.of(spec)
+        if node in family.in_place and not spec.ancestors:
+            return None
         if not (spec.environment.away or spec.environment.into) and not self._view.node(node).remote:
             family.in_place.add(node)
         if (others := self._nodes_above(spec, node)) and not family.in_place >= {node, *others}:
@@ -136,10 +138,12 @@ class Copies:
 
     def has_news(self, job: int, told: int) -> int:
         """Give the generation of a client's job, if it has outputs that the client or its task has to fetch."""
-        row = self._view.job(job)
-        parent = row.parent if row else None
-        family = self.families.get(job_of(parent.ancestors[0]) if parent else job)
-        if family is None or not (parent.node in family.copies if parent else family.spec.environment.away):
+        ancestors = self._view.ancestors(job)
+        family = self.families.get(job_of(ancestors[0]) if ancestors else job)
+        if family is None or not family.copies:
+            return 0
+        parent = self._view.task(ancestors[-1]) if ancestors else None
+        if not (parent.node in family.copies if parent else family.spec.environment.away):
             return 0
         self.look_at_home(family)
         return family.generation if family.generation > told and (not parent or family.is_behind(parent.node)) else 0

@@ -145,8 +145,8 @@ class Copy:
                 self._swept = self._begun
         if self._failure:
             raise self._failure
-        if strays := self._strays:
-            self._strays = []
+        here, strays, self._strays = self.workspace.here, self._strays, []
+        if strays := [path for path in strays if os.path.lexists(here(path)) or path in self.workspace.known]:
             problem = f"it changed {strays[0]}, which is outside the project, so that cannot come home"
             raise RequestError(Error("invalid", "OutputMismatch", f"{problem}\nName it with --out or --artifact."))
 

@@ -12,7 +12,7 @@ from clusterctl.node.tracer import why_untraceable
 from clusterctl.node.versions import Versions
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
-from clusterctl.protocol.stored import UNREAD, Environment, Error, File, Spec
+from clusterctl.protocol.stored import Environment, Error, File, Spec
 from clusterctl.protocol.trees import FindFiles, FindProject
 from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, node_fault, run_in_thread
 from clusterctl.trees.entries import blocks_in, files_in
@@ -109,7 +109,7 @@ class JobDirectories:
         def note() -> None:
             directory.versions.note_taken(files := files_in(self._blocks.read(tree)))
             if directory.copy:
-                directory.copy.workspace.add_missing((file for file in files if file.key == UNREAD), self._blocks.fetch)
+                directory.copy.workspace.add_missing(files, self._blocks.fetch)
                 directory.copy.check_traceable()
 
         directory.taken.keep(lambda other: other == tree)
