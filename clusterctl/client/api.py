@@ -213,14 +213,17 @@ class Client:
             else:
                 self._silent = False
                 return answer
-            was_cut_off, self._is_cut_off = self._is_cut_off, self.address.is_remote and not self.address.has_head()
-            if self._is_cut_off and not was_cut_off:
-                self.notify(f"{self.address.absence()}\nThis waits until it answers again.")
+            self._tell_if_cut_off()
             with contextlib.suppress(TimeoutError):
                 trouble = self.connection.ask(asked.GetStatus(), Status, min(1.0, deadline - time.monotonic())).trouble
                 if trouble and trouble != self._trouble:
                     self.notify(f"the head {trouble}\nWaiting until it can. Nothing is lost meanwhile.\n{_WAY_OUT}")
                 self._trouble = trouble
+
+    def _tell_if_cut_off(self) -> None:
+        was_cut_off, self._is_cut_off = self._is_cut_off, self.address.is_remote and not self.address.has_head()
+        if self._is_cut_off and not was_cut_off:
+            self.notify(f"{self.address.absence()}\nThis waits until it answers again.")
 
     def query(self, question: Message, kind: type[T]) -> T:
         """Ask what the record can answer, with or without a head."""
@@ -239,8 +242,12 @@ class Client:
 
     def _await(self, reply: Reply | None) -> Message | None:
         """Wait for an answer, unless the head has gone, or is silent while its record can be read."""
-        if reply is None or self._answer_seconds is None:
-            return reply.get() if reply else None
+        if reply is None:
+            return None
+        while self._answer_seconds is None:
+            with contextlib.suppress(TimeoutError):
+                return reply.get(_PROMPT_SECONDS)
+            self._tell_if_cut_off()
         deadline = time.monotonic() + self._answer_seconds
         while self.address.has_head():
             with contextlib.suppress(TimeoutError):

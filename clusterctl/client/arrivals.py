@@ -76,6 +76,8 @@ class Arrivals:
             if whole and deleted and whole not in coming and not os.path.lexists(whole):
                 self._remember(_DELETED, row)  # The new job starts afresh, and would clash with it.
             elif not whole or not any(change.new and change.is_real for change in deleted):
+                if deleted and not whole:
+                    self._remember(_DELETED, row)
                 delivery = delivery._replace(changes=[change for change in delivery.changes if not is_deleted(change)])
                 coming.update(change.path for change in delivery.changes)
                 yield delivery
@@ -179,7 +181,11 @@ class Arrivals:
             if row.is_lost:
                 raise Unavailable(row.tree)
             delivery = confined(row.delivery)
+            # A later job has been submitted without the files that the user had deleted, and would clash with them.
+            is_overtaken = not delivery.whole and self._memo(_DELETED, row).exists()
             for change in () if self._stays_deleted(row) else delivery.changes:
+                if is_overtaken and change.origin and not os.path.lexists(change.path):
+                    continue
                 before = changes.get(change.path)  # It can only be a folder.
                 changes[change.path] = with_bases(change, before.bases) if before else change
         return delivery._replace(changes=list(changes.values()), outputs=(), whole=delivery.whole if changes else "")

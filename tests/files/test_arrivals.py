@@ -120,3 +120,10 @@ def test_a_job_lands_without_the_discarded_one_that_it_built_on(laptop):
     laptop.rows.clear()
     laptop.deliver(2, {"o": "1"}, {"o": "2"})
     assert (laptop.collect(2), texts(laptop.home)) == ([], {"o": "2"})
+
+
+def test_an_output_whose_file_the_user_deleted_before_a_later_job_does_not_take_that_jobs_place(laptop):
+    laptop.deliver(1, {"model": "0"}, {"model": "abandoned", "extra": "1"})
+    list(laptop.arrivals.expected(laptop.waiting()))
+    laptop.deliver(2, {}, {"model": "afresh"})
+    assert (laptop.collect(2), texts(laptop.home)) == ([], {"model": "afresh", "extra": "1"})

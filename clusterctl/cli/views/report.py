@@ -25,6 +25,8 @@ from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
 from clusterctl.protocol.stored import BYTES, DONE, MOVED, REPORT, REPORTED, STDERR, STDOUT, STRANDED, Attachment, Error
 from clusterctl.sweep.request import TABLE_FORMATS, Request, Stamp
 
+_CLASHES_NAMED = 20
+
 
 class Reporter:
     """This follows one job and reports its results, in the form that its request and the terminal call for."""
@@ -62,11 +64,7 @@ class Reporter:
                 command = self._client.command("results", job.id)
                 self._shortfall = f"stdout holds output of an attempt that was lost\n`{command}` has the last one's."
         if beside := self._client.collect(job, again=not self._logs):
-            names = ", ".join(map(near, beside[:3])) + (f" and {len(beside) - 3} more" if beside[3:] else "")
-            self._shortfall = (
-                f"files that have changed here, or on another host, were not overwritten. The job's own are {names}"
-            )
-            self._shortfall += "\nKeep the version that you want, or give each task a folder of its own with --into."
+            self._shortfall = _clashes(beside)
         if landed := self._client.came_home(job):
             self._screen.notice(_came_home(landed))
         if self._request.report.junit:
@@ -350,6 +348,14 @@ def _streams(client: Client, task: TaskView) -> dict[str, str]:
     for piece in client.printed(task, last_attempt=True):
         data[piece.stream] += piece.data
     return {"stdout": data[STDOUT].decode(errors="replace"), "stderr": data[STDERR].decode(errors="replace")}
+
+
+def _clashes(paths: list[str]) -> str:
+    names = [near(path) for path in paths[:_CLASHES_NAMED]]
+    more = [f"and {len(paths) - len(names):,} more"] if len(paths) > len(names) else []
+    problem = "what has changed here, or on another host, was not overwritten, and the job's version lies beside it:"
+    advice = "Keep the version that you want. If tasks wrote the same names, --into gives each a folder of its own."
+    return "\n".join([problem, *names, *more, advice])
 
 
 def _came_home(paths: list[str]) -> str:
