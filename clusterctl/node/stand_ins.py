@@ -73,7 +73,10 @@ class StandIns:
 
     def make(self, path: str, file: File) -> Stamp:
         """Make one where there is nothing. It is not opened for that, since every `open` of one is looked into."""
-        os.mknod(path, stat.S_IFREG | 0o600)
+        if system.LINUX:
+            os.mknod(path, stat.S_IFREG | 0o600)
+        else:  # It will be refused, with the paths named.
+            open(path, "xb").close()
         os.truncate(path, file.size)
         apply_metadata(path, file)
         found = os.lstat(path)
@@ -83,7 +86,7 @@ class StandIns:
 
     def settle(self) -> None:
         """Wait until any file that a task makes is born later than the stand-ins were."""
-        while self._newest_ns and 0 <= self._newest_ns - time.clock_gettime_ns(_COARSE_CLOCK) < 10**8:
+        while system.LINUX and self._newest_ns and 0 <= self._newest_ns - time.clock_gettime_ns(_COARSE_CLOCK) < 10**8:
             time.sleep(0.001)
 
     def keep(self, is_wanted: Callable[[str], bool]) -> None:

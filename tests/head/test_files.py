@@ -8,6 +8,7 @@ import pytest
 
 from clusterctl.base.files import staging_folder
 from clusterctl.core.rows import TaskInfo
+from clusterctl.head import submitters
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.copies import Copies
 from clusterctl.head.datasets import DataSets
@@ -180,3 +181,10 @@ def test_a_copy_on_a_node_that_was_given_up_lands_nothing_more(head):
         copies.check_grant("lab1", old)
     copies.check_grant("lab1", head.core.new_run())
     copies.check_grant("lab2", old)
+
+
+def test_a_file_that_only_a_submitter_has_who_has_left_is_refused_with_the_way_out(monkeypatch):
+    monkeypatch.setattr(submitters, "_GRACE_SECONDS", 0.01)
+    spec = Spec(1, COMMAND, "", environment=Environment(away=True, submitter="laptop"))
+    with pytest.raises(RequestError, match=r"(?s)no command is waiting there.*--send"):
+        list(submitters.Submitters(Mock()).ask_for(spec, ["/p/data"]))

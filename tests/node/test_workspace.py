@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from clusterctl.base.files import stamp
+from clusterctl.node import copies
 from clusterctl.node.workspace import Workspace
-from clusterctl.protocol.stored import File
+from clusterctl.protocol.stored import UNREAD, File
 from clusterctl.trees.entries import key_of
 from clusterctl.trees.lent import Lent
 from tests.files.deliveries import fetch_from
@@ -116,3 +117,13 @@ def test_a_long_copy_does_not_hold_up_the_nodes_loop(copy):
     noted.set()
     lending.join()
     assert in_time == [True] and copy.lacking([sent]) == []
+
+
+def test_a_host_that_cannot_hold_opens_refuses_stand_ins_by_name(copy, monkeypatch):
+    monkeypatch.setattr(copies, "why_untraceable", lambda: "it is a Mac")
+    use = copies.Copy(None, None, copy, bool)
+    copy.reset([file("/p/a", "f-1")], fetch, "/p")
+    use.check_traceable()
+    copy.reset([File("/p/.env", UNREAD, 5, mode=0o600)], fetch, "/p")
+    with pytest.raises(OSError, match=r"(?s)/p/\.env on demand, since it is a Mac.*--eager.*\.clusterctlignore"):
+        use.check_traceable()

@@ -1,6 +1,8 @@
 """With no flag, a task on a bare host sees all of its folder, and all that it writes comes home."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -170,3 +172,24 @@ def test_a_large_ignored_output_is_added_to_also_beside_the_project(bare):
     for name in "history.log", "../beside.log":
         with open(bare.folder / name, "rb") as file:
             assert (file.read(5), file.seek(0, os.SEEK_END)) == (b"start", 70_000_005)
+
+
+def test_a_node_that_was_given_up_lands_nothing_more_from_its_copy_and_serves_again(ssh):
+    if not ssh.hosts.hidden:
+        unavailable("hiding a folder from the hosts needs a mount namespace, which needs root")
+    ssh(*ssh.up(), "--dead-after", "2s")
+    script = f"echo $CLUSTERCTL_NODE >> began; {gate(ssh)}; echo $CLUSTERCTL_NODE > result"
+    job = ssh("submit", "--detach", "--shell", script).stdout.strip()
+    wait_until(lambda: texts(ssh.folder).get("began"))
+    [first] = texts(ssh.folder)["began"].split()
+    [second], pid = set(ssh.names) - {first}, ssh.nodes("pid")[first]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: second in texts(ssh.folder)["began"])
+        ssh.gate.touch()
+        ssh("wait", job)
+    finally:
+        with contextlib.suppress(ProcessLookupError):  # The head may have replaced it.
+            os.kill(pid, signal.SIGCONT)
+    assert ssh("submit", "--on", first, "--", "cat", "result").stdout == f"{second}\n"
+    assert texts(ssh.folder) == {"began": f"{first}\n{second}\n", "result": f"{second}\n"}
