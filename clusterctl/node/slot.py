@@ -379,7 +379,7 @@ class Slot:
         if attempt is self.running() and runner:
             runner.kill_reason = self._with_losses(attempt, error, runner.residents, "its runner had to be killed")
             if attempt.files:
-                attempt.files.close()
+                attempt.files.close(grace)
             self._pool.end(runner, grace)
 
     def _stop(self, attempt: LocalAttempt, error: Error) -> None:

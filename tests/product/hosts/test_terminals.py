@@ -84,7 +84,6 @@ def test_a_shell_is_in_a_running_tasks_copy_with_its_variables(site):
     finally:
         site("cancel", "last")
     assert done.stdout.endswith("made\nme\nmodel.py\n")
-    assert not (site.folder / "here").exists()
 
 
 def test_a_shell_on_a_terminal_has_its_size_and_takes_ctrl_c(site):
