@@ -52,7 +52,8 @@ class Changes:
             return written
         # The watch has missed events, or another machine may have done the writing.
         stamps = {path: stamp(path, follow=False) for path in self._changed(existing(self._output))}
-        return [path for path, now in stamps.items() if now and self._is_since(now.changed_ns, now)]
+        began = int(self._began * 1e9)  # A disk with whole seconds would date a new file before that.
+        return [path for path, now in stamps.items() if now and now.changed_ns >= began - began % _unit(now)]
 
     def is_new_link(self, path: str) -> bool:
         """Tell a link that has been made since from one that has only been written through."""
@@ -61,10 +62,7 @@ class Changes:
     def is_new_file(self, path: str) -> bool:
         """Say whether a file, which may be anywhere, has been written since."""
         found = stamp(path) if os.path.isfile(path) else None
-        return found is not None and self._is_since(found.modified_ns, found)
-
-    def _is_since(self, nanoseconds: int, found: Stamp) -> bool:
-        return nanoseconds / 1e9 > self._began - clock_step(found)
+        return found is not None and found.modified_ns / 1e9 > self._began - clock_step(found)
 
     def _changed(self, tops: Iterable[str]) -> list[str]:
         changed = [path for path, now in _stamps(tops).items() if now != self._before.get(path)]
@@ -75,6 +73,10 @@ class Changes:
         folder, pattern = fixed_folder(self._output), os.path.basename(self._output.pattern)
         visible = (name for name in names if pattern.startswith(".") or not name.startswith("."))
         return [os.path.join(folder, name) for name in sorted(fnmatch.filter(visible, pattern))]
+
+
+def _unit(found: Stamp) -> int:
+    return 1 if found.changed_ns % 10**9 else 10**9
 
 
 def _stamps(tops: Iterable[str]) -> _Stamps:

@@ -24,7 +24,7 @@ from clusterctl.trees.entries import Block, apply_metadata, blocks_in
 from clusterctl.trees.fetch import Unavailable
 
 # Each further file that is opened in an ignored folder brings this many times as many others, up to these limits.
-_GROWTH, _MOST_AHEAD, _AHEAD_BYTES = 8, 4096, 32 * MIB
+_GROWTH, _MOST_AHEAD, _AHEAD_BYTES = 24, 16384, 32 * MIB
 # A file is asked for this often, if it keeps changing at home while it travels.
 _ASKINGS = 3
 _COARSE_CLOCK = 5  # Linux dates files by this clock.

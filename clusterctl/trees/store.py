@@ -21,6 +21,7 @@ from typing import BinaryIO
 
 from clusterctl.base.files import Stamp, check_room, flush, lasting_folder, stamp
 from clusterctl.base.limits import KIB, MIB
+from clusterctl.base.system import start_flush
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import File
 from clusterctl.trees.entries import HOLE, Block, files_in, key_of
@@ -232,6 +233,8 @@ class PackWriter:
     def _end_pack(self) -> None:
         if self._file:
             self._file.write((listing := pack(self._blocks)) + _LENGTH.pack(len(listing)))
+            self._file.flush()
+            start_flush(self._file.fileno(), 0, 0)
             self._file.close()
             self._file = None
 
