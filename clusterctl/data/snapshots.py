@@ -63,7 +63,7 @@ class Snapshots:
                 files[real] = file._replace(path=real)
         for root in files.keys() & roots:  # Our own probes change the time of that folder.
             files[root] = files[root]._replace(modified_ns=None)
-        tops = [path for path in (*files, *names.lone_files(files)) if os.path.dirname(path) not in files]
+        tops = [path for path in (*files, *names.lone_files(files)) if path.rpartition("/")[0] not in files]
         bounds = Bounds(sorted(top for top in tops if os.path.dirname(top) not in personal), names.exclusions, personal)
         return [bounds_entry(bounds, scanner.lent), *files.values(), *names.listings()]
 

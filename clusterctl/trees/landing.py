@@ -68,6 +68,7 @@ class Landing:
         self._read: dict[tuple[int, int, int], File] = {}  # By inode, size and time.
         self._made: set[str] = set()  # These folders were not here.
         self._listed: dict[str, list[str]] = {}  # By folder, the changes' paths at or above it.
+        self._hidden_names: dict[str, str] = {}
         self._unflushed: set[str] = set()
 
     @classmethod
@@ -433,7 +434,9 @@ class Landing:
         return next(filter(os.path.lexists, places), places[0])
 
     def _hidden_name(self, path: str) -> str:
-        return f".clusterctl-{key_of(os.fsencode(self.id + path))[2:18]}"
+        if path not in self._hidden_names:
+            self._hidden_names[path] = f".clusterctl-{key_of(os.fsencode(self.id + path))[2:18]}"
+        return self._hidden_names[path]
 
     def _unstage(self) -> None:
         if self._whole:
