@@ -75,6 +75,7 @@ class Copy:
         self._failure: RequestError | None = None
         self._strays: list[str] = []
         self._is_waiting = False
+        self._open: set[str] = set()  # These are looked at again whenever an attempt ends, until all have.
         self._sent_at: dict[str, float] = {}
         self._follow_at = 0.0
 
@@ -132,7 +133,7 @@ class Copy:
 
     def is_in_step(self) -> bool:
         """Say whether all that has been written here so far is known to be at home."""
-        is_unsettled = self._turn or self._failure or self._is_waiting or self._strays or self.ruin
+        is_unsettled = self._turn or self._failure or self._is_waiting or self._open or self._strays or self.ruin
         return self.spec.family < 0 or not (is_unsettled or self.workspace.watcher.has_news())
 
     def send_all(self) -> Coroutine[None]:
@@ -141,6 +142,8 @@ class Copy:
         with (yield from self._alone()):
             if self._swept < wanted and self.spec.family > 0:
                 self._begun += 1
+                self.workspace.unsent |= self._open
+                self._open = self._open if self._is_busy() else set()
                 yield from self._sweep(lambda *_: True)
                 self._swept = self._begun
         if self._failure:
@@ -189,10 +192,11 @@ class Copy:
 
     def _try_to_send(self, scanner: Scanner, is_due: Callable[[str, float], bool]) -> Coroutine[bool]:
         sweep = Sweep(
-            self.workspace, self.spec.environment, scanner, self._io.writers if self._is_busy() else set, is_due
+            self.workspace, self.spec.environment, scanner, self._io.writers if self._is_busy() else None, is_due
         )
         changes = yield from run_in_thread(self._io.loop, lambda: sweep.changes(self._claims))
         self._strays += sweep.strays
+        self._open |= sweep.open
         self._is_waiting = bool(sweep.waiting)
         for part in filter(None, _in_order(changes)):
             try:

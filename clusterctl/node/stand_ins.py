@@ -45,13 +45,14 @@ class Home(Protocol):
 class StandIn:
     """`file` is as it was listed, and `stamp` is what it had when it was made."""
 
-    __slots__ = ("file", "filling", "may_be_emptied", "stamp", "was_held")
+    __slots__ = ("file", "filling", "is_orphan", "may_be_emptied", "stamp", "was_held")
 
     def __init__(self, file: File, stamp: Stamp) -> None:
         self.file = file
         self.stamp = stamp
         self.was_held = False  # We have opened it ourselves, or have let a process do so.
         self.may_be_emptied: tuple[int, int] | None = None  # It had this size and time when O_TRUNC was let through.
+        self.is_orphan = False
         self.filling: threading.Event | None = None
 
 
@@ -74,7 +75,10 @@ class StandIns:
     def make(self, path: str, file: File) -> Stamp:
         """Make one where there is nothing. It is not opened for that, since every `open` of one is looked into."""
         if system.LINUX:
-            os.mknod(path, stat.S_IFREG | 0o600)
+            try:
+                os.mknod(path, stat.S_IFREG | 0o600)
+            except OSError as error:  # It names no file by itself.
+                raise OSError(error.errno, error.strerror, path) from None
         else:  # It will be refused, with the paths named.
             open(path, "xb").close()
         os.truncate(path, file.size)
@@ -99,7 +103,7 @@ class StandIns:
     def find(self, path: str | bytes, found: os.stat_result) -> StandIn | None:
         """Give the stand-in that a file is, if it is one."""
         stand_in = self.by_inode.get(found.st_ino)
-        if stand_in is None or found.st_dev != self._device:
+        if stand_in is None or found.st_dev != self._device or not stat.S_ISREG(found.st_mode):
             return None
         then, now = stand_in.stamp, stamp_of(found)
         if stand_in.filling or now == then:
@@ -117,6 +121,11 @@ class StandIns:
         if now.size != then.size and not stand_in.was_held:
             raise uncovered(stand_in)
         return stand_in
+
+    def note_replaced(self, path: str) -> None:
+        """Note that a path at home no longer has what was listed. Its stand-in may have been moved out of the copy."""
+        if stand_in := self.by_path.pop(path, None):
+            stand_in.is_orphan = True
 
     def is_being_filled(self, inode: int) -> bool:
         return bool((stand_in := self.by_inode.get(inode)) and stand_in.filling)
@@ -145,6 +154,8 @@ class StandIns:
             done.set()
 
     def _fill_all(self, places: dict[StandIn, str | bytes], wanted: StandIn) -> None:
+        if wanted.is_orphan:
+            raise OSError("the task had moved it out of the project, and it has been replaced at home")
         for _ in range(_ASKINGS):
             due = {each.file.path: each for each in places if each.filling}
             files = [file for file in self.home.look_up(list(due)) if file.path in due]

@@ -32,24 +32,25 @@ class Claims(NamedTuple):
 
 
 class Sweep:
-    """One look at a workspace. `writers` gives the files that running tasks have open for writing."""
+    """One look at a workspace. `writers` gives the files that tasks have open for writing, if any is running."""
 
     def __init__(
         self,
         workspace: Workspace,
         environment: Environment,
         scanner: Scanner,
-        writers: Callable[[], Container[str]],
+        writers: Callable[[], Container[str]] | None,
         is_due: Callable[[str, float], bool],
     ) -> None:
         self.strays: list[str] = []  # These files lie outside the project, and so cannot go home.
         self.waiting: set[str] = set()  # These are left for a later sweep, whether or not any attempt ends.
         self._workspace = workspace
+        self.open: set[str] = set()  # These were sent while a task had them open.
         self.sources: dict[str, str] = {}  # Each change is of the file at that path here.
         self._environment = environment
         self._new_folders = Inherited("", self._outermost_new)
         self._scanner = scanner
-        self._writers = functools.cache(writers)
+        self._writers = writers and functools.cache(writers)
         self._is_due = is_due
         self._is_marked = workspace.marked_folders()
         self._is_real = real_folders()
@@ -62,6 +63,7 @@ class Sweep:
             workspace.unsent |= paths  # Until they are settled below, in case this fails.
             changed = [path for path in sorted(paths) if not self._is_settled(path)]
             workspace.unsent -= paths.difference(changed)
+            workspace.fill_moved(changed)
             now = claims()
             return [seen for path in changed if (seen := self._judge(path, now))]
 
@@ -109,7 +111,7 @@ class Sweep:
             return True
         # An open file may be in the middle of a change, as a database is, unless it has only grown or has begun anew.
         had = workspace.known.get(path)
-        if had is None or here not in self._writers():
+        if had is None or not self._writers or here not in self._writers():
             return False
         return had.file.key != UNREAD and found.st_size >= had.file.size and not begins_with(here, had.file)
 
@@ -124,6 +126,10 @@ class Sweep:
         elif file.key and not change.origin:
             change = change._replace(new_folder=self._new_folders[os.path.dirname(path)])
         self.sources[target] = path
+        if then and file.key and self._writers:  # A write through a memory map may change no time, and tell no watcher.
+            then = then._replace(changed_ns=0)
+            if self._workspace.root + path in self._writers():
+                self.open.add(path)
         return change, then
 
     def _deletion(self, path: str) -> Seen | None:

@@ -61,8 +61,11 @@ class Tracer:
     def _may_go_on(self, held: Held) -> bool:
         by_inode = self._workspace.stand_ins.by_inode
         try:
-            if not by_inode or os.stat(held.path).st_ino in by_inode:
-                return not by_inode
+            inode = os.stat(held.path).st_ino
+            if held.flags & os.O_TRUNC:
+                self._workspace.emptied.add(inode)
+            if inode in by_inode:
+                return False
             return not held.executes or os.stat(_interpreter(held.path)).st_ino not in by_inode
         except (OSError, ValueError):
             return True

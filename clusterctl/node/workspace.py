@@ -31,7 +31,7 @@ Fetch = Callable[[Iterable[Block]], Iterator[bytes]]
 
 
 class Known(NamedTuple):
-    """A version, and the stamp that it had here. One that was too young for its stamp to tell has none."""
+    """A version, and the stamp that it had here. If that cannot tell a later write, it has no time of change."""
 
     file: File
     stamp: Stamp | None = None
@@ -50,6 +50,7 @@ class Workspace:
         self.known: dict[str, Known] = {}
         self.unsent: set[str] = set()  # These may have changed, and the next sweep looks at them again.
         self.litter: dict[str, Stamp | None] = {}  # These have changed, and do not go home unless they change again.
+        self.emptied: set[int] = set()  # The tracer has seen these inodes opened with O_TRUNC.
         self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
         self.versions = Versions()
         self.stand_ins = StandIns(self.root, self._on_filled)
@@ -81,6 +82,7 @@ class Workspace:
                 self._drop(path, is_real)
             due = {path: listed[path] for path in listed.keys() - known.keys()}
             self.unsent, self.litter, self.versions = set(), {}, Versions()
+            self.emptied.clear()
             self.stand_ins.keep(known.__contains__)
             self._place_all(due, fetch)
             self._date_folders()
@@ -155,6 +157,7 @@ class Workspace:
         """Note that this version, or with None a deletion, has gone home from here."""
         self._just_sent.add(path)
         self.litter.pop(path, None)
+        self.stand_ins.note_replaced(path)
         if file:
             self.known[path] = Known(file._replace(path=path), then)
         else:
@@ -193,8 +196,10 @@ class Workspace:
             return False
         if file.is_folder:
             return stat.S_ISDIR(found.st_mode) and file.mode in (None, stat.S_IMODE(found.st_mode))
-        if then:
+        if then and then.changed_ns:
             return has_stamp(found, then)
+        if found.st_size != file.size:
+            return False
         same = [now for now in Scanner().entries([(self.root + path, found)]) if is_same_version(now, file)]
         return any(file.mode in (None, now.mode) and file.modified_ns in (None, now.modified_ns) for now in same)
 
@@ -219,10 +224,22 @@ class Workspace:
         return Inherited(False, is_marked)
 
     def change(self, path: str, file: File, real: str, found: Stamp | None) -> Change:
-        """Describe a new version, which lies at the `real` path. One in another inode is no addition to the last."""
+        """Describe a new version, which lies at the `real` path. One that was made anew adds to no other."""
         had = self.known.get(real)
         is_rewritten = bool(had and had.stamp and found and had.stamp.inode != found.inode)
+        if found and found.inode in self.emptied:
+            self.emptied.discard(found.inode)
+            is_rewritten = True
         return self.versions.change(path, file._replace(path=path), real)._replace(is_rewritten=is_rewritten)
+
+    def fill_moved(self, paths: Iterable[str]) -> None:
+        """Fill the stand-ins that have left those paths, while their content is still at those paths at home."""
+        there = ((self.stand_ins.by_path.get(path), stamp(self.root + path, follow=False)) for path in paths)
+        left = {each.stamp.inode for each, now in there if each and not (now and now.inode == each.stamp.inode)}
+        for here in tree(self.root) if left else ():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if (found := os.lstat(here)).st_ino in left and (stand_in := self.stand_ins.find(here, found)):
+                    self.stand_ins.fill(here, stand_in)
 
     def check_opens(self) -> None:
         """Raise if a process that the tracer does not cover has opened a stand-in."""
@@ -353,11 +370,10 @@ class Workspace:
         return stamp(path, follow=False)
 
 
-def _trusted(found: Stamp, now: float) -> Stamp | None:
-    """Give a stamp if any later write will change it. One that dates the file to this moment might not."""
-    return (
-        None if now - found.modified_ns / 1e9 < clock_step(found) and found.modified_ns <= found.changed_ns else found
-    )
+def _trusted(found: Stamp, now: float) -> Stamp:
+    """A stamp that dates a file to this moment might outlast a further write."""
+    is_young = now - found.modified_ns / 1e9 < clock_step(found) and found.modified_ns <= found.changed_ns
+    return found._replace(changed_ns=0) if is_young else found
 
 
 def _serves(had: File, wanted: File | None) -> bool:

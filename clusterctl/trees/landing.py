@@ -31,6 +31,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clusterctl.base.files import NAME_MAX_BYTES, flush, is_folder, lasting_folder, link_or_copy, remove, size_of, tree
+from clusterctl.base.limits import MIB
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import Change, Delivery, File
 from clusterctl.trees.apart import NewFolders
@@ -41,6 +42,8 @@ from clusterctl.trees.placing import above, exchange, extend, join, make_folder,
 from clusterctl.trees.scan import Scanner, begins_with
 
 _STEPS = _STAGING, _COMMITTED, _FINISHED = ".staging", ".committed", ".finished"
+# A file of the user's that a task replaces without declaring it is kept if it is this small, as source code is.
+_KEPT_BYTES = MIB
 
 
 class Verdict(enum.Enum):
@@ -259,6 +262,8 @@ class Landing:
         elif verdict is Verdict.MAKE:
             if os.path.lexists(place) and (new is None or new.is_folder or is_folder(place)):
                 self._delete(change, place)
+            elif self.delivery.is_sweep and os.path.isfile(place) and os.path.getsize(place) <= _KEPT_BYTES:
+                self._keep(change, place)
             self._put(change, place)
         elif verdict is Verdict.JOIN:
             join(hidden, place, change.bases[-1].size, self.is_resumed)
@@ -291,6 +296,11 @@ class Landing:
                 with contextlib.suppress(OSError):  # It stays while it holds anything.
                     os.rmdir(folder)
             return
+        self._keep(change, place)
+        os.unlink(place)
+
+    def _keep(self, change: Change, place: str) -> None:
+        """Keep a file that is about to go, if it is the user's own."""
         if change.origin and change.bases[-1] == change.origin:
             kept = f"{kept_folder(self._notes, self.delivery.job)}{change.path}"
             # If the other kind has been kept at this path, that was the user's, and this is the job's own.
@@ -299,7 +309,6 @@ class Landing:
                 os.makedirs(os.path.dirname(kept), exist_ok=True)
                 remove(kept)
                 link_or_copy(place, kept)
-        os.unlink(place)
 
     def _make_folder(self, place: str, like: File | None = None) -> None:
         grown = make_folder(place, like)

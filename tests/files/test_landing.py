@@ -245,3 +245,11 @@ def test_an_append_that_was_cut_short_is_finished(home, monkeypatch, left):
         patch.setattr("clusterctl.trees.landing.extend", cut_short)
         work.land()
     assert (work.land(), texts(home)) == ([], {"log": "1234"})
+
+
+def test_a_small_file_of_the_users_that_a_sweep_replaces_is_kept_aside(home):
+    write(home, {"f": "uncommitted"})
+    work = Work(home, {"f": "uncommitted"}, {"f": "stashed"})
+    work.delivery = work.delivery._replace(is_sweep=True)
+    work.land()
+    assert (texts(home), list(texts(kept_folder(work.notes, 7)).values())) == ({"f": "stashed"}, ["uncommitted"])

@@ -118,7 +118,7 @@ def test_a_delivery_that_the_next_head_is_given_again_lands_once(head):
     assert head.tree() == {"out": "edited"}
 
 
-@pytest.mark.parametrize("name", ["../other", "outside", "out/../../other", "plots/a.py"])
+@pytest.mark.parametrize("name", ["../other", "beside", "out/../../other", "plots/a.py"])
 def test_any_other_path_is_refused(head, name):
     with pytest.raises(RequestError, match="not among the task's outputs"):
         head.deliver(1, {name: "x"})

@@ -349,6 +349,9 @@ def test_odd_errors_and_deep_or_vanishing_files_harm_no_daemon_and_no_neighbour(
         "ValueError"
     ] * 2
     site("submit", "--on", "host1", "--shell", "mkdir -p $(printf 'a/%.0s' $(seq 1100))")
+    assert (site.folder / ("a/" * 1100)).is_dir()
+    site("submit", "--on", "host1", "--shell", "rm -r a")
+    assert not (site.folder / "a").exists()
     churn = f"""
         if [ {{}} = 0 ]; then until [ -e {site.gate} ]; do echo > logs/tmp$RANDOM; rm logs/tmp*; done; fi
         if [ {{}} = 9 ]; then touch {site.gate}; fi

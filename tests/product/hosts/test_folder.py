@@ -193,3 +193,40 @@ def test_a_node_that_was_given_up_lands_nothing_more_from_its_copy_and_serves_ag
             os.kill(pid, signal.SIGCONT)
     assert ssh("submit", "--on", first, "--", "cat", "result").stdout == f"{second}\n"
     assert texts(ssh.folder) == {"began": f"{first}\n{second}\n", "result": f"{second}\n"}
+
+
+def test_a_stand_in_that_is_moved_keeps_its_content_though_its_old_name_lands_first(bare):
+    bare.write(".gitignore", "data")
+    bare.write("data/a", "precious")
+    script = f"mv data/a res; echo new > data/a; {gate(bare)}"
+    with bare.start("submit", "--out", "res", "--shell", script) as submit:
+        wait_until(lambda: (bare.folder / "data/a").read_text() == "new\n")
+        bare.gate.touch()
+        assert submit.wait() == 0
+    assert (bare.folder / "res").read_text() == "precious"
+
+
+def test_what_a_task_writes_through_a_memory_map_comes_home(bare):
+    program = f"""
+        import numpy, os, time
+        def f():
+            global mapped
+            mapped = numpy.memmap("m", "u1", "w+", shape=2)
+            mapped[0] = 65
+            while not os.path.exists({str(bare.gate)!r}): time.sleep(0.02)
+            mapped[1] = 66
+    """
+    bare.write("f.py", program)
+    with bare.start("submit", "f:f") as submit:
+        wait_until(lambda: texts(bare.folder).get("m") == "A\0")
+        bare.gate.touch()
+        assert submit.wait() == 0
+    assert (bare.folder / "m").read_text() == "AB"
+
+
+def test_two_hosts_that_write_a_file_anew_are_not_taken_to_have_added_to_it(bare):
+    bare.write(".gitignore", "traced")
+    bare.write("traced", "by its stand-in")
+    bare.write("table", "id\n")
+    bare("submit", "--all-nodes", "--shell", 'printf "id\\n$CLUSTERCTL_NODE\\n" > table', expect=1)
+    assert sorted(path.read_text() for path in bare.folder.glob("table*")) == ["id\nhost1\n", "id\nhost2\n"]

@@ -35,7 +35,7 @@ def test_a_function_has_numpy_its_helper_and_its_data_as_they_are_now(site):
     )
     result = json.loads(site("submit", "model.py:total").stdout)
     assert result["total"] == 12
-    assert (result["folder"] == str(site.folder)) == (site.hosts is None)
+    assert result["folder"] == str(site.folder)
 
     site.write("lib/helper.py", "FACTOR = 3")
     site.write("data/numbers.txt", "4 5 6")
