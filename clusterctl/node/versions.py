@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from clusterctl.base.files import Stamp
 from clusterctl.data.outputs import is_within
 from clusterctl.protocol.stored import Change, File
+from clusterctl.trees.journals import partners_of
 
 Seen = tuple[Change, Stamp | None]  # The file had that stamp here when it was read.
 
@@ -69,7 +70,10 @@ class Versions:
         """Describe a new version. The file may have come here by its `real` path, behind a link."""
         origins = (known.get(each) for known in (self._origins, self._taken) for each in (path, real))
         earlier = self._sent.get(path) or self._sent.get(real)
-        return Change(path, new, next(filter(None, origins), None), [earlier] if earlier else ())
+        had = (known.get(each) for each in partners_of(path) for known in (self._origins, self._sent))
+        partners = list(filter(None, had))
+        origin = next(filter(None, origins), None)
+        return Change(path, new, origin, [earlier] if earlier else (), partners=partners or ())
 
     def forget(self, path: str) -> None:
         for known in self._origins, self._taken, self._sent:

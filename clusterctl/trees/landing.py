@@ -37,6 +37,7 @@ from clusterctl.protocol.stored import Change, Delivery, File
 from clusterctl.trees.apart import NewFolders
 from clusterctl.trees.checkout import Fetch, write_file
 from clusterctl.trees.entries import blocks_in, describe, is_same_version, key_of
+from clusterctl.trees.journals import database_of, is_database, partners_of
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.placing import above, exchange, extend, join, make_folder, put, writable
 from clusterctl.trees.scan import Scanner, begins_with
@@ -202,6 +203,23 @@ class Landing:
         new, origin = self._hidden(change.path), change.origin
         return all(begins_with(*pair) for pair in ((change.path, origin), (new, origin), (new, change.bases[-1])))
 
+    def _would_mix(self, change: Change, verdict: Verdict) -> bool:
+        """Say whether a change would pair one writer's database with another's journal."""
+        if change.new and not change.new.size:
+            return False
+        database = database_of(change.path)
+        is_mixed = verdict is Verdict.JOIN or any(self._is_others(path, change) for path in partners_of(change.path))
+        return is_mixed and os.path.isfile(database) and is_database(database)
+
+    def _is_others(self, partner: str, change: Change) -> bool:
+        """Say whether a change's partner is here in a version that the copy has never had."""
+        if not os.path.isfile(partner) or not (found := os.lstat(partner)).st_size:
+            return False
+        own = self._changes.get(partner, Change(partner, None))
+        own = own._replace(earlier=[*change.partners, *own.earlier])
+        ours = self._version(partner, found, own)
+        return not any(is_same_version(ours, version) for version in filter(None, (*own.bases, own.new)))
+
     def _clashes(self) -> bool:
         return Verdict.CLASH in self._verdicts()
 
@@ -255,6 +273,8 @@ class Landing:
             self._unflushed.update([os.path.dirname(place)] if self.is_resumed else [])
             return
         verdict = self._judge(change, place)
+        if verdict in (Verdict.MAKE, Verdict.JOIN) and not self._whole and self._would_mix(change, verdict):
+            verdict = Verdict.CLASH if new else Verdict.NOTHING
         if new and not self._whole and (blocker := self._blocker(place)):
             self._put(change, self._besides.name(blocker, change.node) + place[len(blocker) :])
         elif self._extends(change, hidden, verdict):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 
@@ -143,6 +144,31 @@ def test_a_call_sees_what_the_calls_before_it_have_written_on_other_hosts(site):
     site.write("client.py", program)
     site.command = [sys.executable]
     assert site("client.py").stdout == "1\n2 2\n"
+
+
+@pytest.mark.parametrize("endings", [("close", "close"), ("close", "exit"), ("exit", "close"), ("exit", "exit")])
+def test_a_database_is_never_paired_with_another_hosts_journal(bare, endings):
+    def rows():
+        with contextlib.closing(sqlite3.connect(bare.folder / "db")) as database:
+            return [name for (name,) in database.execute("select name from rows")]
+
+    with contextlib.closing(sqlite3.connect(bare.folder / "db")) as database:
+        database.executescript("pragma journal_mode = wal; create table rows (name)")
+    program = """
+        import os, sqlite3, sys
+        database = sqlite3.connect("db", isolation_level=None)
+        database.execute("insert into rows values (?)", sys.argv[1:2])
+        database.close() if sys.argv[2] == "close" else os._exit(0)
+    """
+    bare.write("add.py", program)
+    script = f"touch up; {gate(bare)}; python add.py late {endings[1]}"
+    late = bare("submit", "--detach", "--on", "host2", "--shell", script).stdout.strip()
+    wait_until((bare.folder / "up").exists)
+    for name in "12":
+        bare("submit", "--on", "host1", "--", "python", "add.py", name, endings[0])
+    bare.gate.touch()
+    assert f".job{late}.host2" in bare("wait", late, expect=1).stderr
+    assert rows() == ["1", "2"]
 
 
 def test_a_later_attempt_begins_from_what_has_landed_and_a_failed_one_loses_no_files(bare):
