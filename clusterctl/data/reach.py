@@ -19,6 +19,13 @@ CACHES = {
 }
 # These files mark a virtual environment, a conda environment, a cache and our own state folder.
 MARKERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".clusterctl-home"}
+_GIT_REF = re.compile(r"(.*/\.git)/(HEAD|refs/(heads/.+|tags/.+|stash))")
+
+
+def repository_of_ref(path: str) -> str:
+    """Give the `.git` folder in which a path records a commit, a checkout, a tag or a stash, if it does."""
+    found = _GIT_REF.fullmatch(path)
+    return found[1] if found and not path.endswith(".lock") else ""
 
 
 class Reach:

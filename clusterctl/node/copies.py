@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.data.outputs import Selection, fixed_folder, moved
+from clusterctl.data.reach import repository_of_ref
 from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.checkpoints import Writers
 from clusterctl.node.stand_ins import Unfilled
@@ -150,8 +151,11 @@ class Copy:
             raise self._failure
         here, strays, self._strays = self.workspace.here, self._strays, []
         if strays := [path for path in strays if os.path.lexists(here(path)) or path in self.workspace.known]:
-            problem = f"it changed {strays[0]}, which is outside the project, so that cannot come home"
-            raise RequestError(Error("invalid", "OutputMismatch", f"{problem}\nName it with --out or --artifact."))
+            where, advice = "outside the project", "Name it with --out or --artifact."
+            if repository_of_ref(strays[0]):
+                where, advice = "in version control", "Commit, check out, tag or stash before or after the job."
+            problem = f"it changed {strays[0]}, which is {where}, so that cannot come home"
+            raise RequestError(Error("invalid", "OutputMismatch", f"{problem}\n{advice}"))
 
     def is_due(self, now: float) -> bool:
         """Say whether it is time to send what running tasks have written."""

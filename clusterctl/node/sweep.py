@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from clusterctl.base.files import Stamp, stamp
 from clusterctl.data.outputs import Selection, is_within
-from clusterctl.data.reach import Inherited, real_folders
+from clusterctl.data.reach import Inherited, real_folders, repository_of_ref
 from clusterctl.node.versions import Seen
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.stored import UNREAD, Environment
@@ -42,7 +42,7 @@ class Sweep:
         writers: Callable[[], Container[str]] | None,
         is_due: Callable[[str, float], bool],
     ) -> None:
-        self.strays: list[str] = []  # These files lie outside the project, and so cannot go home.
+        self.strays: list[str] = []  # These files lie outside the project or are git's refs, and so cannot go home.
         self.waiting: set[str] = set()  # These are left for a later sweep, whether or not any attempt ends.
         self._workspace = workspace
         self.open: set[str] = set()  # These were sent while a task had them open.
@@ -86,7 +86,9 @@ class Sweep:
         if path in claims.withheld or path in claims.collected:
             return None
         is_ours = workspace.reach.may_write(path, is_folder)
-        if not is_ours and workspace.reach.is_outside(path) and not is_folder and path not in claims.declared:
+        if (not is_ours and workspace.reach.is_outside(path) and not is_folder and path not in claims.declared) or (
+            not is_folder and repository_of_ref(path) in workspace.listed
+        ):
             self.strays.append(path)
         is_special = found and stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
         is_cache = self._is_marked[path if is_folder else os.path.dirname(path)]

@@ -183,9 +183,20 @@ def test_what_a_function_leaves_for_its_runners_exit_comes_home(bare):
     assert (bare.folder / "log").read_text() == "buffered"
 
 
+def test_a_task_may_read_git_but_fails_if_it_commits(bare):
+    git = "git -c user.name=x -c user.email=x@localhost"
+    bare.write("a", "1")
+    subprocess.run(f"git init -q && git add a && {git} commit -qm first", shell=True, cwd=bare.folder, check=True)
+    script = f"git status -s; git describe --always --dirty >&2; git clone -q . own; {git} -C own tag mine"
+    bare("submit", "--shell", script)
+    for command in "commit --allow-empty -m second", "checkout -b other", "tag v1":
+        assert "which is in version control" in bare("submit", "--shell", f"{git} {command}", expect=1).stderr
+    assert bare("submit", "--shell", "git log --all --format=%s; git tag").stdout == "first\n"
+
+
 def test_version_control_and_environments_stay_as_they_are_and_a_file_outside_fails_its_task(bare):
     bare.write(".git/HEAD", "mine")
-    bare("submit", "--shell", "cat .git/HEAD > head; echo theirs > .git/HEAD; mkdir v; touch v/pyvenv.cfg v/x")
+    bare("submit", "--shell", "cat .git/HEAD > head; echo theirs > .git/index; mkdir v; touch v/pyvenv.cfg v/x")
     assert texts(bare.folder) == {".git/HEAD": "mine", "head": "mine"}
     assert "outside the project" in bare("submit", "--shell", "echo 1 > ../stray", expect=1).stderr
 
