@@ -30,7 +30,8 @@ STACK_SECONDS = 0.2  # A runner has this long to write its stack.
 BUSY_GPU_SECONDS, GPU_SECONDS, NO_GPU_SECONDS = 0.5, 2.0, 60.0
 # A node starts without knowing its GPUs if nvidia-smi takes longer than this.
 FIRST_LOOK_SECONDS = 2.0
-# Measuring tasks takes at most this share of the time. It is slow where they share much memory.
+# Measuring tasks takes at most this share of a CPU. It is slow where they share much memory. Time on the clock would not
+# do: on a busy host a cheap measurement takes a second, and the next would come a minute later.
 MEASURING_SHARE = 0.02
 _OUR_FRAME = re.compile(rf'  File "{re.escape(PACKAGE)}.*\n')
 
@@ -44,7 +45,7 @@ class Monitor:
         self._log = log
         self._loop = loop
         self._ledger: gpus.Ledger | None = None  # There is none before nvidia-smi has first answered.
-        self._gpus_due = self._usage_due = 0.0
+        self._gpus_due = self._usage_due = self._usage_cost = 0.0
         self._measuring: set[Slot] = set()
         psutil.cpu_percent()
 
@@ -128,11 +129,15 @@ class Monitor:
         peaks = [attempt.observed().peak_bytes for _, attempt, _ in running]
 
         def look() -> list[tuple[float, int]]:
-            trees = processes.below(runner.process.pid for _, _, runner in running)
-            return [_usage(each[2], tree, peak) for each, tree, peak in zip(running, trees, peaks, strict=True)]
+            began = time.thread_time()
+            try:
+                trees = processes.below(runner.process.pid for _, _, runner in running)
+                return [_usage(each[2], tree, peak) for each, tree, peak in zip(running, trees, peaks, strict=True)]
+            finally:
+                self._usage_cost = time.thread_time() - began
 
         def on_measured(usages: list[tuple[float, int]] | Exception) -> None:
-            self._usage_due = now + (time.monotonic() - now) / MEASURING_SHARE
+            self._usage_due = now + self._usage_cost / MEASURING_SHARE
             if isinstance(usages, Exception):
                 return
             for (slot, attempt, runner), (cpu, size) in zip(running, usages, strict=True):
