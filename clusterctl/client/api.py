@@ -178,7 +178,8 @@ class Client:
 
     def came_home(self, job: JobStatus) -> list[str]:
         """Give the undeclared files that a job has written on nodes which do not see its folder."""
-        return [file.path for files in self.attachments(task_id(job.id, 0), LANDED).values() for file in files]
+        paths = (file.path for files in self.attachments(task_id(job.id, 0), LANDED).values() for file in files)
+        return list(filter(os.path.lexists, paths))  # A task may have removed one again.
 
     def collect(self, job: JobStatus, again: bool = False, folder: str = "") -> list[str]:
         """Land the outputs that wait at a head elsewhere, also those of the jobs that this one builds on.

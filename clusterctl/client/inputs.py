@@ -44,6 +44,9 @@ def snapshot(
     if modules is None and not copying:
         return environment
     modules = modules if modules is None else list(modules)
+    if copying and (typed := os.environ.get("PWD", "")) != environment.folder == os.path.realpath(typed or "/"):
+        # The shell knows the folder by a path through a link, and so do the words that it has expanded.
+        environment = environment._replace(roots=tuple(dict.fromkeys([*environment.roots, typed])))
 
     def take(scanner: Scanner) -> Environment:
         snapshots, taken = Snapshots(scanner), environment

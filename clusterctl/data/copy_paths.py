@@ -39,7 +39,8 @@ class CopyPaths:
         self._starts = tuple(f"{top}/" for top in self._tops)
         self._home = os.path.expanduser("~")
         # A script may have a backslash before any special character.
-        spelled = (re.sub(r"\\.|[^\w/]", r"\\\\?\g<0>", re.escape(top)) for top in self._tops)
+        outermost = (top for top in reversed(self._tops) if not top.startswith(self._starts))  # `a-b` before `a`.
+        spelled = (re.sub(r"\\.|[^\w/]", r"\\\\?\g<0>", re.escape(top)) for top in outermost)
         self._pattern = re.compile("|".join(spelled) or "(?!)")
 
     def in_command(self, argv: Sequence[bytes]) -> list[bytes]:

@@ -84,7 +84,8 @@ class Snapshots:
 
 def code_of(environment: Environment, modules: Iterable[str] = ()) -> set[str]:
     """Give the project's Python files, and also those modules with the ones beside them."""
-    paths = {*modules, *(path for root in _roots(environment) for path in project.code_in(root))}
+    roots = {os.path.realpath(root): root for root in reversed(_roots(environment))}.values()
+    paths = {*modules, *(path for root in roots for path in project.code_in(root))}
     for folder in {os.path.dirname(module) for module in modules}:
         paths.update(project.modules_in(folder, known=paths))
     return paths

@@ -29,7 +29,8 @@ class Family:
         self.written: set[str] = set()
         self.beside: set[str] = set()
         self.copies: dict[str, dict[str, int]] = {}  # Each node's copies have those generations.
-        self.sizes: dict[str, int] = {_HOME: size}  # The job had so many tasks when that node last caught up.
+        # The job had so many tasks when that node last caught up. A client lists the project for its first call.
+        self.sizes: dict[str, int] = {_HOME: 1 if spec.kind == CALL else size}
         self.others: dict[int, bool] = {}  # Its calls have taken values of these jobs, which may have been unfinished.
         self.in_place: set[str] = set()  # These nodes have run its tasks in the real folder.
         self.watcher: Watcher | None = None
@@ -38,6 +39,11 @@ class Family:
     def is_known(self) -> bool:
         """Say whether all that has changed since it was submitted is among the paths that are `written`."""
         return _HOME not in self.writers
+
+    @property
+    def is_written_at_home(self) -> bool:
+        """Say whether its own code may write in the real folder: a task that sees that, or a client between calls."""
+        return bool(self.in_place) or (self.spec.kind == CALL and not self.spec.environment.away)
 
     def is_behind(self, node: str) -> bool:
         copies = self.copies.get(node) or {"none": 0}
@@ -130,8 +136,8 @@ class Copies:
         return None
 
     def look_at_home(self, family: Family) -> None:
-        """A node that sees the folder reports no writes. On the head's own machine, a watcher can stand in for that."""
-        if family.in_place:
+        """Nobody reports a write in the real folder. On the head's own machine, a watcher can stand in for that."""
+        if family.is_written_at_home:
             is_watched = family.watcher and not any(self._is_remote(node) for node in family.in_place)
             if not is_watched or (family.watcher and family.watcher.has_news()):
                 self.note_written(family, _HOME)

@@ -112,7 +112,7 @@ class Projects:
     def _tree(self, family: Family, generation: int = 0, is_untraced: bool = False) -> Coroutine[str]:
         spec, home, current = family.spec, self.home_of(family.spec), None
         if generation:
-            if family.in_place:
+            if family.is_written_at_home:
                 family.watcher = family.watcher or Watcher()
             current = Current(set(family.written), family.is_known, is_untraced, set(family.others), family.watcher)
         key = _Version(spec.family, spec.environment.data, generation, is_untraced and bool(generation))

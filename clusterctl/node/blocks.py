@@ -3,7 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from clusterctl.base.files import NoRoom, check_room
@@ -11,13 +12,14 @@ from clusterctl.base.limits import CACHE_BYTES, KIB
 from clusterctl.node.peers import Peers
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.node import Peer
-from clusterctl.protocol.stored import HEAD, Error
+from clusterctl.protocol.stored import HEAD, Error, File
 from clusterctl.protocol.trees import COMPLETE, GIVEN_UP, Fetching, Upstream
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 from clusterctl.trees.collect import Rule, collect_packs
-from clusterctl.trees.entries import HOLE, Block
+from clusterctl.trees.entries import HOLE, Block, blocks_in
 from clusterctl.trees.fetch import Exchange, Origin
+from clusterctl.trees.lent import Lent
 from clusterctl.trees.store import Store
 
 REPORT_SECONDS = 0.5
@@ -38,6 +40,8 @@ class NodeBlocks:
         self._loop = loop
         self._link = link
         self._peers = peers
+        self._filled = Lent()
+        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
 
     def in_line(self, what: str, is_abandoned: Callable[[], object] = lambda: False) -> "Line":
         """Join the nodes that fetch the same large thing."""
@@ -70,6 +74,20 @@ class NodeBlocks:
                     lacking.remove(block)
                     writer.add(block.key, data)
                 yield data
+
+    @contextlib.contextmanager
+    def filling(self, files: Mapping[str, File]) -> Iterator[Iterator[bytes]]:
+        """Give the content for the stand-ins at those paths. It is not cached, since their workspace keeps it.
+
+        A large file travels once: other workspaces wait for it, and then read it from the first.
+        """
+        large = {path: file for path, file in files.items() if file.blocks}
+        with contextlib.ExitStack() as stack:
+            for key in sorted({file.key for file in large.values()}):
+                stack.enter_context(self._turns.setdefault(key, threading.Semaphore()))
+            yield self.exchange.fetch(blocks_in(files.values()), Origin(Peer(HEAD)), self._filled)
+            for path, file in large.items():
+                self._filled.add_file(file, path)
 
     def prefetch(self, blocks: Iterable[Block]) -> None:
         for _ in self.fetch(self.store.lacking(blocks, check=False)):

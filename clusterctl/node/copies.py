@@ -8,7 +8,7 @@ import contextlib
 import os
 import queue
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.data.outputs import Selection, fixed_folder, moved
@@ -23,14 +23,12 @@ from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.answers import Ok, RequestError, unavailable
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.node import Peer
-from clusterctl.protocol.stored import CHECKPOINT, HEAD, REQUIRED, Error, File, Output, Spec
+from clusterctl.protocol.stored import CHECKPOINT, REQUIRED, Error, File, Output, Spec
 from clusterctl.protocol.trees import CHANGED, UNATTENDED, Deliver, FindContent, FindProject, FoundFiles, FoundProject
 from clusterctl.transport.coroutines import Coroutine, Future, answer_to, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
-from clusterctl.trees.entries import Block, files_in
-from clusterctl.trees.fetch import Origin
+from clusterctl.trees.entries import files_in
 from clusterctl.trees.scan import Scanner
 
 # What running tasks write is sent this often, or less often while it could only wait at a head elsewhere.
@@ -126,9 +124,8 @@ class Copy:
             raise OSError(answer.message)
         return answer.files
 
-    def fetch(self, blocks: Iterable[Block]) -> Iterator[bytes]:
-        """Their blocks are not cached, since the workspace keeps them for the next job."""
-        return self._io.blocks.exchange.fetch(blocks, Origin(Peer(HEAD)))
+    def filling(self, files: Sequence[File]) -> contextlib.AbstractContextManager[Iterator[bytes]]:
+        return self._io.blocks.filling({self.workspace.root + file.path: file for file in files})
 
     # From here to home.
 

@@ -30,8 +30,8 @@ STACK_SECONDS = 0.2  # A runner has this long to write its stack.
 BUSY_GPU_SECONDS, GPU_SECONDS, NO_GPU_SECONDS = 0.5, 2.0, 60.0
 # A node starts without knowing its GPUs if nvidia-smi takes longer than this.
 FIRST_LOOK_SECONDS = 2.0
-# Measuring tasks takes at most this share of a CPU. It is slow where they share much memory. Time on the clock would not
-# do: on a busy host a cheap measurement takes a second, and the next would come a minute later.
+# Measuring tasks takes at most this share of a CPU. It is slow where they share much memory. Time on the clock would
+# not do: on a busy host a cheap measurement takes a second, and the next would come a minute later.
 MEASURING_SHARE = 0.02
 _OUR_FRAME = re.compile(rf'  File "{re.escape(PACKAGE)}.*\n')
 

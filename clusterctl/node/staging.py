@@ -300,7 +300,10 @@ class Staging:
     def _deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
         files, artifacts = self._files_of(attempt), {}
         if files.checkpointer:
-            alone = not any(other.checkpoint == files.checkpoint for other in self._neighbours(attempt))
+            others = (other for other in self._running() if other is not attempt)
+            alone = not any(
+                each.directory is attempt.directory and each.checkpoint == attempt.checkpoint for each in others
+            )
             done, _ = yield from self._trying(attempt, done, files.checkpointer.save_at_last(done.error, alone))
         if attempt.spec.watched:
             done, found = yield from self._trying(attempt, done, self._find_artifacts(attempt, files))
@@ -313,13 +316,13 @@ class Staging:
         while attempt.message.after in self._delivering:  # The head expects a chain's outcomes in order.
             yield
         self.release(attempt)  # The head may send the task's next attempt before it answers.
-        done, is_taken, neighbours = self._masked(attempt, done), None, self._neighbours(attempt)
+        done, is_taken = self._masked(attempt, done), None
         if not done.error:
             sources = artifacts | {home: path for path, home in attempt.outputs}
-            done, is_taken = yield from self._trying(attempt, done, files.send(sources, done, neighbours))
+            done, is_taken = yield from self._trying(attempt, done, files.send(sources, done))
         if done.error:
             done = self._masked(attempt, done)
-            done, is_taken = yield from self._trying(attempt, done, files.send(artifacts, done, neighbours))
+            done, is_taken = yield from self._trying(attempt, done, files.send(artifacts, done))
         del self._delivering[attempt.id]
         if is_taken:
             self._conclude(attempt, done)
@@ -352,12 +355,6 @@ class Staging:
         if reports:
             self.attach(attempt, REPORTED, reports)
         return sources
-
-    def _neighbours(self, attempt: LocalAttempt) -> list[TaskFiles]:
-        """Give the files of the other attempts that are running in the same directory."""
-        others = self._running()
-        beside = (other for other in others if other is not attempt and other.directory is attempt.directory)
-        return [self._files_of(other) for other in beside if other.spec.files]
 
     def delivering(self) -> list[LocalAttempt]:
         return list(self._delivering.values())

@@ -12,7 +12,7 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from clusterctl.base import system
@@ -20,7 +20,7 @@ from clusterctl.base.files import Stamp, stamp_of
 from clusterctl.base.limits import MIB
 from clusterctl.protocol.stored import File
 from clusterctl.trees.checkout import write_content
-from clusterctl.trees.entries import Block, apply_metadata, blocks_in
+from clusterctl.trees.entries import apply_metadata
 from clusterctl.trees.fetch import Unavailable
 
 # Each further file that is opened in an ignored folder brings this many times as many others, up to these limits.
@@ -39,7 +39,8 @@ class Home(Protocol):
     def look_up(self, paths: Sequence[str]) -> Sequence[File]:
         """Describe those files as they are at home now. One that is no longer there is left out."""
 
-    def fetch(self, blocks: Iterable[Block]) -> Iterator[bytes]: ...
+    def filling(self, files: Sequence[File]) -> contextlib.AbstractContextManager[Iterator[bytes]]:
+        """Give their blocks in order, for as long as they are being written."""
 
 
 class StandIn:
@@ -161,8 +162,7 @@ class StandIns:
             files = [file for file in self.home.look_up(list(due)) if file.path in due]
             if wanted.filling and wanted.file.path not in (file.path for file in files):
                 raise OSError("it is no longer in the submitter's folder, or cannot be read there")
-            content = self.home.fetch(blocks_in(files))
-            with contextlib.suppress(Unavailable):
+            with contextlib.suppress(Unavailable), self.home.filling(files) as content:
                 for file in files:
                     self._fill_one(places[due[file.path]], due[file.path], file, content)
                 return

@@ -85,7 +85,7 @@ class TaskFiles:
 
     # Outputs and artifacts.
 
-    def send(self, sources: Mapping[str, str], done: Done, neighbours: Sequence["TaskFiles"]) -> Coroutine[bool]:
+    def send(self, sources: Mapping[str, str], done: Done) -> Coroutine[bool]:
         """Have the head land the files that these paths at home have here, and with them take the attempt's outcome.
 
         Say whether it has, which is not needed if there is nothing to land.
@@ -94,7 +94,7 @@ class TaskFiles:
             yield from until(lambda: claim(sources))
             for attempt in range(_SCANS):
                 scanner = Scanner(copies=attempt > 0)
-                scan = functools.partial(self._scan, scanner, sources, neighbours)
+                scan = functools.partial(self._scan, scanner, sources)
                 changes = yield from run_in_thread(self._io.loop, scan)
                 if not changes and not done.staged:
                     return False
@@ -133,10 +133,10 @@ class TaskFiles:
             return True
         return workspace.reach.may_write(home, is_folder(real)) and not is_marked[os.path.dirname(home)]
 
-    def _scan(self, scanner: Scanner, sources: Mapping[str, str], neighbours: Sequence["TaskFiles"]) -> list[Seen]:
+    def _scan(self, scanner: Scanner, sources: Mapping[str, str]) -> list[Seen]:
         """Describe the files, links and folders to send, each with its stamp. A socket or a pipe cannot travel."""
         required = Selection(output for output in self.outputs if output.role == REQUIRED and not output.glob)
-        shared = Selection(output for other in neighbours for output in other.outputs)
+        globbed = Selection(output for output in self.outputs if output.role == REQUIRED and output.glob)
         writers = functools.cache(self._io.writers)
         changes: list[Seen] = []
         for home, path in sources.items():
@@ -144,8 +144,8 @@ class TaskFiles:
                 found = os.lstat(path)
                 if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
                     continue
-                if home in shared and os.path.realpath(path) in writers():
-                    continue  # The neighbour that has it open will send it.
+                if home in globbed and os.path.realpath(path) in writers():
+                    continue  # This attempt has closed its outputs, so the file is another task's.
                 file, then = self._read(path, found, scanner)
             except FileNotFoundError:
                 if home in required:  # Any other file may have been a neighbour's.

@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 
 from clusterctl.base.files import stamp
+from clusterctl.base.limits import BLOCK_BYTES
 from clusterctl.node import copies
+from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.stored import UNREAD, File
 from clusterctl.trees.entries import key_of
 from clusterctl.trees.lent import Lent
+from clusterctl.trees.scan import Scanner
 from tests.files.deliveries import fetch_from
 
 TEXTS = Lent([b"f-1", b"f-2", b"f-3"])
@@ -127,3 +130,13 @@ def test_a_host_that_cannot_hold_opens_refuses_stand_ins_by_name(copy, monkeypat
     copy.reset([File("/p/.env", UNREAD, 5, mode=0o600)], fetch, "/p")
     with pytest.raises(OSError, match=r"(?s)/p/\.env on demand, since it is a Mac.*--eager.*\.clusterctlignore"):
         use.check_traceable()
+
+
+def test_a_large_file_is_read_from_the_workspace_that_has_it(tmp_path):
+    content = os.urandom(2 * BLOCK_BYTES)
+    (first := tmp_path / "first").write_bytes(content)
+    large, blocks = (scanner := Scanner()).entry(str(first), first.stat()), NodeBlocks(*[None] * 4, tmp_path / "cache")
+    with blocks.exchange.lending(scanner.lent), blocks.filling({str(first): large}) as arriving:
+        assert b"".join(arriving) == content
+    with blocks.filling({str(tmp_path / "second"): large}) as arriving:  # This node has no link on which to ask.
+        assert b"".join(arriving) == content

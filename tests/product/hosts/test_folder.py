@@ -267,3 +267,40 @@ def test_two_hosts_that_write_a_file_anew_are_not_taken_to_have_added_to_it(bare
     bare.write("table", "id\n")
     bare("submit", "--all-nodes", "--shell", 'printf "id\\n$CLUSTERCTL_NODE\\n" > table', expect=1)
     assert sorted(path.read_text() for path in bare.folder.glob("table*")) == ["id\nhost1\n", "id\nhost2\n"]
+
+
+def test_a_call_sees_what_its_script_has_written_while_other_calls_were_pending(bare):
+    script = f"""
+        import os, time, clusterctl
+        def hold():
+            while not os.path.exists({str(bare.gate)!r}):
+                time.sleep(0.02)
+        def read(n):
+            return open("setting").read(), os.path.exists(f"input{{n}}")
+        with clusterctl.connect() as cluster:
+            open("setting", "w").write("first")
+            view = cluster.options(on="host1")
+            view.submit(hold)
+            for n in range(3):
+                open("setting", "w").write(str(n)), open(f"input{{n}}", "w").close()
+                print(*view.submit(read, n).result())
+            open({str(bare.gate)!r}, "w").close()
+    """
+    bare.write("main.py", script)
+    bare.command = [sys.executable]
+    assert bare("main.py").stdout == "0 True\n1 True\n2 True\n"
+
+
+def test_a_path_through_the_link_by_which_the_shell_knows_the_folder_leads_into_the_copy(site):
+    site.write("in", "text")
+    (link := site.folder.with_name(f"{site.folder.name}-link")).symlink_to(site.folder)
+    site.environment = site.environment | {"PWD": str(link)}
+    site("submit", "--", "cp", f"{link}/in", f"{link}/out")
+    assert (site.folder / "out").read_text() == "text" and link.is_symlink()
+
+
+def test_the_summary_counts_only_the_files_that_are_still_there(bare):
+    job = bare("submit", "--detach", "--shell", f"touch kept gone; {gate(bare)}; rm gone").stdout.strip()
+    wait_until((bare.folder / "gone").exists)
+    bare.gate.touch()
+    assert "1 file came home: kept" in bare("wait", job).stderr
