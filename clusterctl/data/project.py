@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 IGNORE_FILE = ".clusterctlignore"
 _OWN_IGNORE_FILES = (IGNORE_FILE,)
 _IGNORE_FILES = (".git/info/exclude", ".gitignore", *_OWN_IGNORE_FILES)  # These are read where git cannot be asked.
-_NEVER = VERSION_CONTROL | CACHES
+_NEVER = {*VERSION_CONTROL, *CACHES, ".cache"}  # A project's own `.cache` is there, but travels only on demand.
 # A search for code looks at this many names, nearest first, so that a huge folder stays quick. The rest is not frozen.
 CODE_SEARCH_NAMES = 60_000
 _CODE_SEARCH_FOLDER_NAMES = 20_000

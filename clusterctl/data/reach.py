@@ -14,7 +14,7 @@ from clusterctl.trees.scan import Scanner, look_at
 T = TypeVar("T")
 VERSION_CONTROL = {".git", ".hg", ".svn", ".jj"}
 CACHES = {
-    *("__pycache__", "node_modules", ".ipynb_checkpoints", ".cache", ".tox", ".nox"),
+    *("__pycache__", "node_modules", ".ipynb_checkpoints", ".tox", ".nox"),
     *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"),
 }
 # These files mark a virtual environment, a conda environment, a cache and our own state folder.

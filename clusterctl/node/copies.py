@@ -88,7 +88,7 @@ class Copy:
             entries = files_in(io.blocks.read(found.tree))
             workspace.stand_ins.home = self
             if is_new:
-                workspace.reset(entries, io.blocks.fetch, folder)
+                workspace.reset(entries, io.blocks.fetch, folder, self.spec.environment.into)
             else:
                 workspace.update(entries, io.blocks.fetch, folder, io.writers)
             self.check_traceable()

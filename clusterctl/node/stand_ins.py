@@ -65,6 +65,7 @@ class StandIns:
     def __init__(self, root: str, on_filled: Callable[[File, Stamp | None], object]) -> None:
         self.by_path: dict[str, StandIn] = {}  # By where they were put.
         self.by_inode: dict[int, StandIn] = {}
+        self.sources: dict[str, str] = {}  # These paths have their content from those other paths at home.
         self.sent_folders: set[str] = set()  # These hold, at any depth, a file that came with its content.
         self._root = root
         self._on_filled = on_filled
@@ -158,15 +159,18 @@ class StandIns:
         if wanted.is_orphan:
             raise OSError("the task had moved it out of the project, and it has been replaced at home")
         for _ in range(_ASKINGS):
-            due = {each.file.path: each for each in places if each.filling}
+            due = {self._source_of(each): each for each in (*places, wanted) if each.filling}
             files = [file for file in self.home.look_up(list(due)) if file.path in due]
-            if wanted.filling and wanted.file.path not in (file.path for file in files):
+            if wanted.filling and self._source_of(wanted) not in (file.path for file in files):
                 raise OSError("it is no longer in the submitter's folder, or cannot be read there")
             with contextlib.suppress(Unavailable), self.home.filling(files) as content:
                 for file in files:
                     self._fill_one(places[due[file.path]], due[file.path], file, content)
                 return
         raise OSError("it keeps changing while it is sent")
+
+    def _source_of(self, stand_in: StandIn) -> str:
+        return self.sources.get(stand_in.file.path, stand_in.file.path)
 
     def _fill_one(self, path: str | bytes, stand_in: StandIn, file: File, content: Iterator[bytes]) -> None:
         found = os.stat(path)

@@ -137,7 +137,7 @@ class Sweep:
     def _deletion(self, path: str) -> Seen | None:
         """A task with a folder of its own deletes nothing outside that."""
         workspace, target = self._workspace, self._target(path)
-        if target == path or workspace.versions.has_sent(target):
+        if target == path or workspace.versions.has_sent(target) or path in workspace.stand_ins.sources:
             self.sources[target] = path
             return workspace.versions.change(target, None), None
         workspace.litter[path] = None

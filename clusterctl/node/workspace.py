@@ -57,6 +57,7 @@ class Workspace:
         self.watcher = Watcher(self.root, self.stand_ins.by_path)
         self.lock = threading.Lock()
         self._listings: dict[File, list[File]] = {}
+        self._into = ""
         self._just_sent: set[str] = set()
         self._checkpoints: Counter[str] = Counter()  # This many attempts are using each.
 
@@ -69,9 +70,10 @@ class Workspace:
 
     # Following the folder at home.
 
-    def reset(self, entries: Sequence[File], fetch: Fetch, folder: str) -> None:
+    def reset(self, entries: Sequence[File], fetch: Fetch, folder: str, into: str = "") -> None:
         """Make it a copy of a project's tree and nothing else, for a new job. Only what differs is copied."""
         with self.lock:
+            self._into = into
             self._list(entries, fetch, folder)
             is_real = real_folders()
             for path in sorted(self.suspects(self.listed.__contains__) | self.litter.keys()):
@@ -291,6 +293,12 @@ class Workspace:
         for path in _with_those_above([*own, *(entry.path for entry in listings), f"{_normal(folder)}/"]):
             self.listed.setdefault(path, File(path, "", 0))
         self.listed.pop("", None)
+        # A task with a folder of its own finds what it has written there before under the names that it gave.
+        earlier = [path for path in self.listed if path.startswith(f"{self._into}/")] if self._into else []
+        self.stand_ins.sources = {folder + path.removeprefix(self._into): path for path in earlier}
+        self.listed |= {
+            path: self.listed[source]._replace(path=path) for path, source in self.stand_ins.sources.items()
+        }
 
     def _drop(self, path: str, is_real: Inherited[bool]) -> None:
         """Remove a path. Nothing is removed through a link that has taken the place of a folder."""

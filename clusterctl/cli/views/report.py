@@ -354,7 +354,7 @@ def _clashes(paths: list[str]) -> str:
     names = [near(path) for path in paths[:_CLASHES_NAMED]]
     more = [f"and {len(paths) - len(names):,} more"] if len(paths) > len(names) else []
     problem = "what has changed here, or on another host, was not overwritten, and the job's version lies beside it:"
-    advice = "Keep the version that you want. If tasks wrote the same names, --into gives each a folder of its own."
+    advice = "Keep either or both. If tasks wrote the same names, --into gives each a folder of its own."
     return "\n".join([problem, *names, *more, advice])
 
 

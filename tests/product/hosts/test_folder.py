@@ -304,3 +304,18 @@ def test_the_summary_counts_only_the_files_that_are_still_there(bare):
     wait_until((bare.folder / "gone").exists)
     bare.gate.touch()
     assert "1 file came home: kept" in bare("wait", job).stderr
+
+
+@pytest.mark.parametrize("ignored", ["", "runs"])
+def test_a_task_goes_on_from_what_is_in_its_own_folder(bare, ignored):
+    bare.write(".gitignore", ignored)
+    script = "mkdir -p logs; n=$(ls logs | wc -l); echo {} >logs/$n; echo $n >>all; rm -f last*; touch last$n"
+    for _ in range(2):
+        bare("submit", "--into", "runs/{}", "--shell", script, ":::", "a")
+    assert texts(bare.folder / "runs/a") == {"logs/0": "a\n", "logs/1": "a\n", "all": "0\n1\n", "last1": ""}
+
+
+def test_a_projects_own_cache_folder_goes_out_and_comes_home(bare):
+    bare.write(".cache/old", "kept")
+    bare("submit", "--shell", "cp .cache/ol? .cache/new")
+    assert texts(bare.folder / ".cache") == {"old": "kept", "new": "kept"}
