@@ -87,5 +87,8 @@ def lab(count):
     network = Network(count)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as hidden:
         tempfile.tempdir = hidden
-        with ssh_hosts(Path(folder), count, Path(hidden), network.places()) as hosts:
+        # A host that saw this environment would use it where it lies.
+        hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', sys.prefix]
+        places = [(address, [*words, *hide]) for address, words in network.places()]
+        with ssh_hosts(Path(folder), count, Path(hidden), places) as hosts:
             yield hosts, network

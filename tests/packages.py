@@ -1,18 +1,20 @@
 """Small packages, an index of them that needs no network, and a user's virtual environment to install them in."""
 
 import base64
+import functools
 import hashlib
 import os
-import site
 import subprocess
 import sys
+import tempfile
 import venv
 import zipfile
 from pathlib import Path
 
 from uv import find_uv_bin
 
-from clusterctl.environments.installations import interpreter_at
+from clusterctl.environments.distributions import Distributions
+from clusterctl.environments.installations import Installation, interpreter_at, this_interpreter
 
 
 def wheel(folder, name, version="1.0", files=None, requires=(), scripts=(), tag="py3-none-any"):
@@ -43,17 +45,32 @@ def offline(index):
     return settings | {"UV_OFFLINE": "1", "UV_NO_CONFIG": "1", "UV_CACHE_DIR": str(index.with_name("uv-cache"))}
 
 
-class Venv:
-    """A virtual environment, with an index beside it. With `tools`, it also sees the packages of the test run."""
+@functools.cache
+def _tools(parent):
+    """Link to clusterctl's own packages alone, since a job is given all that its submitter has."""
+    folder, installed = Path(tempfile.mkdtemp(dir=parent), "site-packages"), Distributions(Installation(sys.path))
+    folder.mkdir()
+    (folder / "bin").mkdir()
+    (folder / "bin/uv").symlink_to(find_uv_bin())
+    names = ["clusterctl"]
+    for each in (installed[name] for name in names):
+        names += sorted(set(each.contents(this_interpreter().platform).requires) & installed.keys() - set(names))
+        for top in (top for top in each.top_names() if "/" not in top and top != "__pycache__"):
+            (folder / top).symlink_to(f"{each.site}/{top}")
+    return folder
 
-    def __init__(self, folder: Path, tools=True):
-        self.prefix, self.index = folder / "venv", folder / "index"
+
+class Venv:
+    """A virtual environment, with an index beside it. With `tools`, it also has clusterctl and what that requires."""
+
+    def __init__(self, folder: Path, tools=True, prefix=None):
+        self.prefix, self.index = prefix or folder / "venv", folder / "index"
         venv.create(self.prefix, symlinks=True)
         self.python = self.prefix / "bin/python"
         self.site = self.prefix / "lib/python{}.{}/site-packages".format(*sys.version_info)
         self.variables = offline(self.index) | {"PATH": f"{self.prefix}/bin:{os.environ['PATH']}"}
         if tools:
-            (self.site / "tools.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})\n")
+            (self.site / "tools.pth").write_text(f"import site; site.addsitedir({str(_tools(folder.parent))!r})\n")
 
     def install(self, name, version="1.0", **details):
         """Publish a package in the index, and install it from there."""

@@ -21,7 +21,8 @@ class Shell:
         self.command = CLUSTERCTL
         self.prefix = []  # A command that runs clusterctl somewhere else.
         self.environment = {**os.environ, "CLUSTERCTL_HOME": str(home)}
-        self.environment.pop("CLUSTERCTL_CLUSTER", None)
+        for name in ("CLUSTERCTL_CLUSTER", "PYTEST_CURRENT_TEST"):  # The second would give each test new runners.
+            self.environment.pop(name, None)
 
     def __call__(self, *words, expect=0, stdin=b""):
         """Run a command, check its exit status unless `expect` is None, and give it with its output as text."""

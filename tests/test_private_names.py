@@ -244,3 +244,12 @@ def test_psutil_knows_a_process_by_a_start_time_that_the_clock_does_not_move(mon
     monkeypatch.setattr(psutil._psplatform, "boot_time", lambda: 0.0)
     monkeypatch.setattr(system, "LINUX", False)
     assert before == (os.getpid(), system.start_time(os.getpid()))
+
+
+# client/environment.py
+
+
+def test_the_variables_of_this_process_are_in_one_plain_dict(monkeypatch):
+    before = dict(data := os.environ._data)
+    monkeypatch.setenv("A_NEW_NAME", "1")
+    assert type(data) is dict and data is os.environ._data and data != before

@@ -137,11 +137,13 @@ def hand_over(channel: int) -> None:
     os.close(listener)
 
 
-def main() -> None:
-    """Be the trial with which a node finds out whether all this works on its host."""
+def main(channel: str = "0", *command: str) -> None:
+    """Become a command whose opens are held from its very start. With none, be a node's trial of all this."""
     try:
-        hand_over(0)
+        hand_over(int(channel))
+        if command:
+            os.execv(command[0], command)
         os.close(os.open(os.devnull, os.O_RDONLY))
     except OSError as error:
         os.write(2, str(error).encode())
-    os._exit(0)
+    os._exit(1 if command else 0)

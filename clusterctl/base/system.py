@@ -33,6 +33,12 @@ def libc() -> "ctypes.CDLL":
     return ctypes.CDLL(None, use_errno=True)
 
 
+@functools.cache
+def has_locale(name: str) -> bool:
+    """Tell whether a locale is installed, without changing this process's own."""
+    return bool(libc().newlocale(1, os.fsencode(name), None))  # The mask names one category, on any system.
+
+
 def last_errno() -> int:
     import ctypes
 

@@ -102,7 +102,7 @@ class WorkFlags(NamedTuple):
         str | None, under("Files", "--into", "TEMPLATE", "Give each task a copy, and put all that it writes here.")
     ] = None
     eager: Annotated[
-        bool, under("Files", "--eager", None, "Send all of the project first, and not as tasks open its files.")
+        bool, under("Files", "--eager", None, "Send all files and packages first, and not as tasks open them.")
     ] = False
     send: Annotated[
         list[str] | None, under("Files", "--send", "PATH", "Send this ahead. It may be a glob, with placeholders.")
@@ -145,8 +145,11 @@ class ControlFlags(NamedTuple):
     ] = None
     sync: Annotated[
         bool | None,
-        under("Environment", "--sync/--no-sync", None, "Send your whole environment and Python version, or nothing."),
+        under("Environment", "--sync/--no-sync", None, "Your very version of Python on every node, or its own."),
     ] = None
+    clean_env: Annotated[
+        bool, under("Environment", "--clean-env", None, "Send only the variables that --env and --secret name.")
+    ] = False
     retries: Annotated[
         int | None,
         under("Control", "--retries", "N", "Run a task again up to N times if it fails.", min=0, max=_MOST),
@@ -288,6 +291,7 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
         secrets=list(dict.fromkeys([*request.secrets, *(entry.partition("=")[0] for entry in flags.secret or ())])),
         on_done=request.on_done if flags.on_done is None else flags.on_done,
         cache=request.cache or flags.cache,
+        clean_env=request.clean_env or flags.clean_env,
         sync=request.sync if flags.sync is None else SYNC if flags.sync else NO_SYNC,
     )
 

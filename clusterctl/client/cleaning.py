@@ -97,7 +97,7 @@ def _unused(before: float) -> Iterator[Path]:
                 before = min(before, earliest - _BUILDING_SECONDS)
         except ClusterError:  # Its head is on another machine.
             return
-    caches = [environments_cache() / name for name in ("packages", "checkouts", "builds", "pythons")] + [
+    caches = [environments_cache() / name for name in ("packages", "checkouts", "builds", "pythons", "shelf")] + [
         home() / "stamps"
     ]
     for cache in caches if running else [*caches, home() / "wheels"]:  # A running head sends hosts the wheels.

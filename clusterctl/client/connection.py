@@ -294,11 +294,11 @@ class Connection:
 
     # Trees.
 
-    def offer(self, scanner: "Scanner", trees: Sequence[str], blocks: Sequence[str] = (), nearby: str = "") -> None:
+    def offer(self, scanner: "Scanner", trees: Sequence[str], blocks: Sequence[str] = ()) -> None:
         """Return once the head has those trees and lone blocks. Raise `Unavailable` if the scanner's will not do."""
         with self._blobs.exchange.lending(scanner.lent):
             given = scanner.small_blocks([*trees, *blocks])
-            answer = self.begin(Offer(self.holder, trees, blocks, given, nearby)).get()
+            answer = self.begin(Offer(self.holder, trees, blocks, given)).get()
         if isinstance(answer, Error) and answer.type == CHANGED:
             raise Unavailable(", ".join(trees))
         expected(answer, Ok)

@@ -1,25 +1,27 @@
-"""A job's environment is frozen when it is submitted. A Python client's follows what that has imported."""
+"""A job's environment is frozen when it is submitted. A Python client's follows that process."""
 
 import ast
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from clusterctl.base.files import current_umask
 from clusterctl.base.processes import PACKAGE
 from clusterctl.client.api import Client
 from clusterctl.client.inputs import snapshot
 from clusterctl.client.options import Surroundings
-from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
-from clusterctl.environments.imports import Imports
-from clusterctl.environments.installations import this_interpreter
-from clusterctl.protocol.stored import NO_SYNC, SYNC, Environment, Recipe
+from clusterctl.client.software import Wishes, provide, recipe_for, with_own_code
+from clusterctl.environments.installations import landmarks_at, this_interpreter
+from clusterctl.environments.variables import following
+from clusterctl.protocol.client import FoundParent
+from clusterctl.protocol.stored import NO_SYNC, Environment, Landmark, Recipe
 
-if TYPE_CHECKING:
-    from clusterctl.client.pickling import Packing
+# Each `submit` compares these with a copy, which through `os.environ` itself would take longer than all the rest.
+_VARIABLES: dict[object, object] = os.environ._data  # type: ignore[attr-defined]
 
 
 class Tracker(Protocol):
@@ -28,8 +30,6 @@ class Tracker(Protocol):
     is_private: bool
 
     def varied(self, around: Surroundings) -> "Tracker": ...
-
-    def note(self, packing: "Packing") -> bool: ...
 
     def current(self, idle: bool) -> Environment: ...
 
@@ -44,24 +44,28 @@ class EnvironmentTracker:
         private: bool,
         initializer: bytes,
         around: Surroundings = Surroundings(),  # noqa: B008
+        parent: FoundParent | None = None,
     ) -> None:
+        """The calls of a client in a `parent` task have the variables that followed that."""
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._scripts = (
             [os.path.realpath(script)] if script and os.path.isfile(script) and not _installed(script) else []
         )
-        threads = [f"{name}={value}" for name, value in os.environ.items() if name.endswith("_NUM_THREADS")]
         self._client = client
         self._job = job
+        self._around = around
+        self._parent = parent
         self.is_private = private
         self._base = Environment(
             os.getcwd(),
-            variables=(*(threads if private else ()), *around.variables),
+            variables=around.variables,
             sends=around.sends,
             eager=around.eager,
             umask=current_umask(),
             python="{}.{}".format(*sys.version_info),
             initializer=initializer,
             roots=tuple(map(os.path.dirname, self._scripts)),
+            inherited_id=parent.environment.inherited_id if parent else 0,
         )
         self._environment: Environment | None = None
         self._copying = False
@@ -71,54 +75,46 @@ class EnvironmentTracker:
         self._ours: list[tuple[str, object]] = []
         self._reloads = 0
         self._warned = False
-        self._notify_once = functools.cache(notify)  # A recipe may grow while its packages are still on their way.
-        self._wishes = Wishes(around.sync, around.requirements)
+        self._notify_once = functools.cache(notify)
         # A private cluster's nodes run in this very environment.
         self._provides = bool(around.requirements) or not (private or around.sync == NO_SYNC)
-        self._imported: dict[str, bool] = {}  # Calls import these modules, surely or only perhaps.
-        self._provided = -1  # `_imported` had this size at the last look.
         self._recipe: Recipe | None = None
-        self._imports: Imports | None = None
+        self._sites: Sequence[Landmark] = ()
         self._software = ""
+        self._variables: dict[object, object] | None = None  # `os.environ` had these when it was last read.
 
     def varied(self, around: Surroundings) -> "EnvironmentTracker":
         """Make a tracker for the calls that have those further variables, files and packages."""
-        tracker = EnvironmentTracker(self._client, self._job, self.is_private, self._base.initializer, around)
-        tracker._imported = self._imported
+        initializer = self._base.initializer
+        tracker = EnvironmentTracker(self._client, self._job, self.is_private, initializer, around, self._parent)
         tracker._base = tracker._base._replace(folder=self._base.folder)
         tracker._warned = True
         return tracker
 
-    def note(self, packing: "Packing") -> bool:
-        """Learn what a pickled call imports, and say whether the environment may now lack something."""
-        if packing.functions or not (packing.modules | packing.named).issubset(self._imported):
-            for name, surely in packing.imports().items():
-                self._imported.setdefault(name, surely)
-        return self._provides and self._provided != len(self._imported)
-
     def current(self, idle: bool) -> Environment:
         """Give the same object for as long as nothing has changed. The client is `idle` between rounds of calls."""
-        if self._environment is None or self._outdated(idle):
-            environment = self._capture()
-        elif self._provides and self._provided != len(self._imported):
-            before, now = self._imports, self._provide()
-            same_code = before and (before.code, before.binaries) == (now.code, now.binaries)
-            environment = self._environment._replace(software=self._software) if same_code else self._capture()
-        else:
-            return self._environment
-        if environment != self._environment:
-            self._environment = environment
+        if self._variables != _VARIABLES and not self._parent:
+            self._variables = dict(_VARIABLES)
+            inherited = following(self._client.address.is_remote, self._around.clean_env)
+            self._base = self._base._replace(inherited=inherited)
+            self._environment = self._environment and self._environment._replace(inherited=inherited)
+        if (self._environment is None or self._outdated(idle)) and (now := self._capture()) != self._environment:
+            self._environment = now
+        assert self._environment is not None
         return self._environment
 
     def _outdated(self, idle: bool) -> bool:
         if self._ours and self._reloaded():
             self._reloads += 1
-            self._ours, self._seen, self._provided = [], set(), -1
+            self._ours, self._seen = [], set()
             return True
-        if len(sys.modules) != self._module_count and self._note_imports():
+        if len(sys.modules) != self._module_count and (self._note_imports() or self._has_new_packages()):
             return True
-        # Between rounds of calls, the caller may have written files that the next round is to read.
-        return self._copying and idle
+        # Between rounds of calls, the caller may have written files that the next round is to read, or installed some.
+        return idle and (self._copying or self._has_new_packages())
+
+    def _has_new_packages(self) -> bool:
+        return bool(self._sites) and landmarks_at(each.path for each in self._sites) != self._sites
 
     def _reloaded(self) -> bool:
         modules = sys.modules
@@ -135,14 +131,7 @@ class EnvironmentTracker:
         modules = dict(sys.modules)
         ours = [name for name in modules.keys() - self._seen if is_users(modules[name])]
         self._module_count, self._seen = len(modules), set(modules)
-        if "numpy" in modules:
-            self._imported.setdefault("numpy", True)
-        if not self._scripts:  # A notebook has no file to read. What it has imported may be in any value that it puts.
-            for each in list(vars(modules["__main__"]).values()):
-                if type(each) is ModuleType:
-                    self._imported.setdefault(each.__name__, False)
         self._ours += [(name, modules[name].__spec__) for name in ours]
-        self._provided = -1 if ours else self._provided
         return bool(ours)
 
     def _capture(self) -> Environment:
@@ -163,30 +152,23 @@ class EnvironmentTracker:
             )
         modules: list[str] = []
         if self._provides:
-            environment, modules = with_own_code(environment, self._provide())
+            environment, modules = self._with_software(environment)
         if self._client.address.is_remote:  # This comes first, so that whatever lands meanwhile is still on its way.
             environment = environment._replace(landed=self._client.deliveries.landed(self._job).serial)
         environment = snapshot(self._client, environment, [*self._scripts, *modules], local=self.is_private)
         self._copying = bool(environment.data)
         return environment._replace(software=self._software)
 
-    def _provide(self) -> Imports:
-        """See that the nodes can have all that the script and its calls import, if that is more than it was."""
-        if self._imports is None or self._provided != len(self._imported):
-            folders = [*self._base.roots, self._base.folder, *users_path(self._base.variables, self._base.folder)]
-            imports = Imports(this_interpreter(), folders)
-            for name, surely in self._imported.items():
-                imports.add_module(name, surely)
-            imports.add_scripts(self._scripts, ".*")
-            # Were these to join the project only when a call uses them, that call would get a new runner.
-            for top in sorted({name.partition(".")[0] for name, _ in self._ours} - {"__main__"}):
-                imports.find_own(top)
-            if self._wishes.mode == SYNC:
-                imports.add_editable_projects()
-            if (recipe := recipe_for(imports, self._wishes, pickles=True)) != self._recipe:
-                self._software, self._recipe = provide(self._client.connection, recipe, self._notify_once), recipe
-            self._imports, self._provided = imports, len(self._imported)
-        return self._imports
+    def _with_software(self, environment: Environment) -> tuple[Environment, list[str]]:
+        """See that the nodes can have this Python's packages, and add the user's own code that it can import."""
+        python, wishes = this_interpreter(), Wishes(self._around.sync, self._around.requirements)
+        if (recipe := recipe_for(python, environment, wishes, pickles=True)) != self._recipe:
+            self._software, self._recipe = provide(self._client, recipe, environment, self._notify_once), recipe
+        self._sites = tuple(each for each in recipe.landmarks if each.path in recipe.interpreter.path)
+        tops = {name.partition(".")[0] for name, _ in self._ours} - {"__main__"}
+        imported = (folder for top in sorted(tops) for folder in getattr(sys.modules.get(top), "__path__", ()))
+        environment = environment._replace(roots=(*environment.roots, *imported))
+        return with_own_code(environment, python, wishes.mode)
 
 
 def notify(text: str) -> None:

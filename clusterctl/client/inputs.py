@@ -3,7 +3,7 @@
 import contextlib
 import glob
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from clusterctl.base.files import tree
@@ -25,12 +25,13 @@ T = TypeVar("T")
 def snapshot(
     client: Client,
     environment: Environment,
-    modules: Iterable[str] | None,
+    modules: Collection[str],
     local: bool = False,
     named: Iterable[str] = (),
     data: Collection[str] = (),
+    stdin: Sequence[File] = (),
 ) -> Environment:
-    """Upload the project's code with those modules, unless they are None, and all its files if any node needs them.
+    """Upload the project's code with those modules and any `stdin`, and all its files if any node needs them.
 
     The `named` files go ahead whatever ignores them. The nodes of a `local` cluster are known to see the folder.
     """
@@ -41,17 +42,13 @@ def snapshot(
         or bool(environment.into)
         or (not local and connection.ask(CheckSharedFolder(environment.folder), SharedFolder).copying)
     )
-    if modules is None and not copying:
-        return environment
-    modules = modules if modules is None else list(modules)
     if copying and (typed := os.environ.get("PWD", "")) != environment.folder == os.path.realpath(typed or "/"):
         # The shell knows the folder by a path through a link, and so do the words that it has expanded.
         environment = environment._replace(roots=tuple(dict.fromkeys([*environment.roots, typed])))
 
     def take(scanner: Scanner) -> Environment:
-        snapshots, taken = Snapshots(scanner), environment
-        if modules is not None:
-            taken = taken._replace(code=snapshots.code(environment, modules))
+        snapshots = Snapshots(scanner)
+        taken = environment._replace(code=snapshots.code(environment, modules, stdin))
         if copying:
             files = snapshots.project(environment, named, data)
             if is_away:

@@ -37,6 +37,7 @@ from clusterctl.transport.link import Uplink
 
 def opening(what: str, kept: bool = False, name: str = "", request: bytes = b"", specs: Sequence[Spec] = ()) -> OpenJob:
     """Make the question that opens a job for this process."""
+    specs = [spec._replace(environment=spec.environment._replace(inherited=())) for spec in specs]
     return OpenJob(os.urandom(12).hex(), what, Owner(*Process.current(), machine_id()), kept, name, request, specs)
 
 

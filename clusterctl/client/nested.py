@@ -13,7 +13,7 @@ from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.environment import EnvironmentTracker, Tracker, is_users
 from clusterctl.client.options import Surroundings
-from clusterctl.client.pickling import Packing, initializer_for
+from clusterctl.client.pickling import initializer_for
 from clusterctl.data.outputs import is_within
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder, NodeFolder
@@ -82,13 +82,10 @@ class InheritedEnvironment:
     def varied(self, around: Surroundings) -> Tracker:
         if around != Surroundings(around.variables):
             raise InvalidRequest(
-                "send, sync and requirements cannot be chosen in a task on a host, whose calls have its own\n"
+                "send, sync, requirements and clean_env cannot be chosen in a task on a host\n"
                 "Give the option to the outermost job."
             )
         return InheritedEnvironment(self._parent, around.variables)
-
-    def note(self, packing: Packing) -> bool:
-        return False
 
     def live_modules(self, idle: bool) -> list[str]:
         """List the files of the user's modules that were not imported as they were submitted."""
@@ -122,15 +119,12 @@ class HomeEnvironment:
         self._parent = parent
         self._inherited = InheritedEnvironment(parent, around.variables)
         with_parents = around._replace(variables=(*parent.environment.variables, *around.variables))
-        self._own = EnvironmentTracker(client, 0, False, parent.environment.initializer, with_parents)
+        self._own = EnvironmentTracker(client, 0, False, parent.environment.initializer, with_parents, parent)
         in_runner = parent.task and os.environ[attempts.RUNNER] == str(os.getpid())
         self._inherits = in_runner and self._inherited.moved == "." and around == Surroundings(around.variables)
 
     def varied(self, around: Surroundings) -> Tracker:
         return HomeEnvironment(self._client, self._parent, around)
-
-    def note(self, packing: Packing) -> bool:
-        return self._own.note(packing) and not self._inherits
 
     def current(self, idle: bool) -> Environment:
         self._inherits = self._inherits and not (self._inherited.live_modules(idle) or attempts.has_rewritten_code())

@@ -11,7 +11,7 @@ from clusterctl.base.limits import MIB, OUTPUTS_PER_TASK
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import ARTIFACT, AS_NEEDED, CHECKPOINT, NO_SYNC, REQUIRED, SYNC, Options, Output
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, NO_SYNC, REQUIRED, SYNC, USUAL, Options, Output
 
 _Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
@@ -27,6 +27,7 @@ class FileChoices(TypedDict, total=False):
     requirements: str | os.PathLike[str] | None
     sync: bool | None
     eager: bool
+    clean_env: bool
 
 
 class Surroundings(NamedTuple):
@@ -35,9 +36,10 @@ class Surroundings(NamedTuple):
     variables: tuple[str, ...] = ()
     sends: tuple[str, ...] = ()
     outputs: tuple[Output, ...] = ()  # Their patterns are templates.
-    sync: str = AS_NEEDED
+    sync: str = USUAL
     requirements: str = ""
     eager: bool = False
+    clean_env: bool = False
 
 
 class ChoicesButOutputs(FileChoices, total=False):
@@ -95,9 +97,11 @@ def changed(options: Options, around: Surroundings, choices: Choices) -> tuple[O
         )
     if "eager" in given:
         around = around._replace(eager=bool(given.pop("eager")))
+    if "clean_env" in given:
+        around = around._replace(clean_env=bool(given.pop("clean_env")))
     if "sync" in given:
         sync = given.pop("sync")
-        around = around._replace(sync=AS_NEEDED if sync is None else SYNC if sync else NO_SYNC)
+        around = around._replace(sync=USUAL if sync is None else SYNC if sync else NO_SYNC)
     if "requirements" in given:
         if not isinstance(path := given.pop("requirements"), str | os.PathLike | None):
             raise TypeError(f"requirements must be the path of a file, not {path!r}")

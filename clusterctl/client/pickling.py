@@ -1,12 +1,9 @@
 """This pickles what a call takes. Handles become its inputs, and so does whatever is too large to travel with it."""
 
 import contextlib
-import dis
-import functools
 import io
 import pickle
 from collections.abc import Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from clusterctl.base.limits import INLINE_BYTES
@@ -22,13 +19,6 @@ from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 
 # Pickle keeps no identity for these.
 _UNSHARED = frozenset((type(None), bool, int, float))
-_NAMED = (ModuleType, FunctionType, BuiltinFunctionType, type)
-
-
-@functools.lru_cache(maxsize=1024)
-def _imported_by(code: CodeType) -> frozenset[str]:
-    inner = (_imported_by(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME").union(*inner)
 
 
 class CarriesCode(Exception):
@@ -48,7 +38,6 @@ class Packing(Pickler):
         self.data: dict[str, None] = {}  # These are the paths of the data sets that it takes.
         self.stored_bytes = 0
         self.modules: set[str] = set()  # These hold the classes of the objects that it has seen.
-        self.named: set[str] = set()  # Unpickling imports these.
         self._job = job
         self._store = store
 
@@ -103,8 +92,6 @@ class Packing(Pickler):
         if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
         self.modules.add(str(type(value).__module__))
-        if isinstance(value, _NAMED):
-            self.named.add(value.__name__ if isinstance(value, ModuleType) else value.__module__ or "")
         reduction = super().reducer_override(value)
         if self._apart and self.has_code:
             raise CarriesCode
@@ -125,11 +112,6 @@ class Packing(Pickler):
     def has_any(self, ids: set[int]) -> bool:
         """Say whether one of the objects with those ids has been pickled."""
         return bool(ids) and not ids.isdisjoint(self.memo.copy())
-
-    def imports(self) -> dict[str, bool]:
-        """Give the modules that the call imports, each with whether it surely does."""
-        maybe = (name for function in self.functions for name in _imported_by(function.__code__))
-        return dict.fromkeys(maybe, False) | dict.fromkeys(self.modules | self.named, True)
 
     def pickled(self, value: object) -> bytes:
         self._file.seek(0)

@@ -111,13 +111,14 @@ class ReusableResults:
         return None
 
     def stale(self) -> list[int]:
-        """Give the lenders that ran other code than today's."""
+        """Give the lenders that ran other code than today's, or had another Python or other variables."""
         return [job for job in self.lenders if not self._ran_the_same_code(self._origins[job])]
 
     def _ran_the_same_code(self, origin: _Origin) -> bool:
         same_stamps = not self._request.is_command or list(origin.request.stamps) == list(self._request.stamps)
         same_digest = bool(self.digest) and self.digest == origin.request.digest
-        return origin.spec.environment.code == self._spec.environment.code and (same_stamps or same_digest)
+        is_same = origin.spec.environment.code == self._spec.environment.code and (same_stamps or same_digest)
+        return is_same and origin.request.environment == self._request.environment
 
     # Finding the successes.
 

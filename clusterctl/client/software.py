@@ -1,123 +1,210 @@
-"""A submitter finds what its job needs, asks the nodes what they have, and hands the head the difference."""
+"""A submitter describes its environment, asks the nodes what they have, and builds for those that need it."""
 
 import functools
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.limits import KIB
 from clusterctl.base.units import format_size
-from clusterctl.client.connection import Connection
-from clusterctl.data import project
+from clusterctl.client.api import Client
 from clusterctl.data.outputs import is_within
-from clusterctl.environments.imports import Imports
-from clusterctl.environments.installations import is_enough, suits_every_node
+from clusterctl.data.project import is_personal
+from clusterctl.environments.editables import importable_in, own_code
+from clusterctl.environments.installations import (
+    Installation,
+    interpreter_at,
+    is_enough,
+    landmarks_at,
+    this_interpreter,
+)
+from clusterctl.environments.programs import users_folders
+from clusterctl.environments.variables import LOCALE, SYSTEM_ZONE, values_in
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import environments_cache
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.software import Surveyed, SurveyNodes, Surveys
-from clusterctl.protocol.stored import AS_NEEDED, Build, Environment, Recipe, Software, Survey
+from clusterctl.protocol.stored import NO_SYNC, USUAL, Build, Environment, Interpreter, Recipe, Software, Survey
 from clusterctl.trees.scan import Scanner
 
+Notify = Callable[[str], object]
 _NAMED = 3
-_LARGE_BYTES = 32 * KIB
+# Sending less than this to a head elsewhere takes no time worth a word.
+_NOTED_BYTES = 10 << 20
+_ENVIRONMENTS_PROGRAM = re.compile(r"""([^\s;|&()<>"'`=:]+)/bin/""")
 
 
 class Wishes(NamedTuple):
-    """This is what the user has said of a job's packages."""
+    """What the user has said of a job's packages."""
 
-    mode: str = AS_NEEDED
+    mode: str = USUAL
     requirements: str = ""
 
 
-def users_path(variables: Iterable[str], folder: str) -> list[str]:
-    """Give the entries of a job's own PYTHONPATH. A relative one is meant from the job's folder."""
-    text = next((each.partition("=")[2] for each in variables if each.startswith("PYTHONPATH=")), "")
-    return [os.path.normpath(os.path.join(folder, entry)) for entry in text.split(os.pathsep)] if text else []
+def submitters_interpreter(command: Sequence[str] | None) -> Interpreter:
+    """Give the Python that a command would run in here, or with None the one that a function would.
+
+    A command's is that of an environment which it names, and otherwise the first on the PATH. A function's is our own,
+    unless pipx or uv has given clusterctl an environment to itself.
+    """
+    is_tool = any(os.path.exists(f"{sys.prefix}/{mark}") for mark in ("pipx_metadata.json", "uv-receipt.toml"))
+    folders = os.get_exec_path() if is_tool or command is not None else []
+    on_path = filter(shutil.which, (f"{folder or '.'}/{name}" for folder in folders for name in ("python3", "python")))
+    for python in itertools.chain(_named_pythons(" ".join(command or ())), on_path):
+        if os.path.dirname(python) == os.path.dirname(sys.executable) and os.path.samefile(python, sys.executable):
+            break
+        if found := interpreter_at(python):
+            return found
+    return this_interpreter()
 
 
-def with_own_code(environment: Environment, imports: Imports) -> tuple[Environment, list[str]]:
-    """Make the user's modules importable as they are here. Also give those that lie alone outside the project."""
-    outside = [path for path in sorted(imports.code) if not is_within(os.path.realpath(path), environment.folder)]
-    outside = [path for path in outside if not project.is_personal(path)]
-    entries = os.pathsep.join([*users_path(environment.variables, environment.folder), *imports.sources])
-    others = [each for each in environment.variables if not each.startswith("PYTHONPATH=")]
-    modules = list(filter(os.path.isfile, outside))
-    return environment._replace(
-        variables=(*others, f"PYTHONPATH={entries}") if entries else tuple(others),
-        roots=tuple(dict.fromkeys([*environment.roots, *filter(os.path.isdir, outside)])),
-        sends=(*environment.sends, *modules, *imports.binaries),
-    ), modules
+def _named_pythons(command: str) -> Iterator[str]:
+    folders = [os.path.abspath(os.path.expanduser(each)) for each in _ENVIRONMENTS_PROGRAM.findall(command)]
+    if re.search(r"\buv run\b", command):
+        name = os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
+        folders += [str(folder / name) for folder in (Path.cwd(), *Path.cwd().parents)]
+    is_environment = (
+        any(os.path.exists(f"{each}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")) for each in folders
+    )
+    pythons = (f"{folder}/bin/python" for folder, is_one in zip(folders, is_environment, strict=True) if is_one)
+    return filter(os.path.exists, pythons)
 
 
-def recipe_for(imports: Imports, wishes: Wishes, pickles: bool = False, program: str = "") -> Recipe:
-    installation, digest = imports.installation, ""
+def with_own_code(environment: Environment, python: Interpreter, mode: str) -> tuple[Environment, list[str]]:
+    """Add to the project the user's code that Python can import from elsewhere. Also give its lone modules."""
+    folder, variables = environment.folder, values_in([*environment.inherited, *environment.variables])
+    entries = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
+    path = [os.path.normpath(os.path.join(folder, entry)) for entry in entries]
+    code = own_code(Installation(() if mode == NO_SYNC else python.path), path)
+    if mode == NO_SYNC:  # The hooks of editable installs stay at home.
+        own = [each for each in own_code(Installation(python.path)) if is_within(each, folder) and each not in path]
+        own = [os.path.dirname(each) if os.path.exists(f"{each}/__init__.py") else each for each in own]
+        others = [each for each in environment.variables if not each.startswith("PYTHONPATH=")]
+        environment = (
+            environment._replace(variables=(*others, f"PYTHONPATH={os.pathsep.join([*path, *own])}"))
+            if own
+            else environment
+        )
+    tops = [top for top in (folder, *environment.roots) if not is_personal(top)]
+    outside = [each for each in code if not any(is_within(os.path.realpath(each), top) for top in tops)]
+    found = [path for each in outside if each != folder for path in importable_in(each)]
+    modules = list(filter(os.path.isfile, found))
+    roots = tuple(dict.fromkeys([*environment.roots, *filter(os.path.isdir, found)]))
+    return environment._replace(roots=roots, sends=(*environment.sends, *modules)), [
+        m for m in modules if m.endswith(".py")
+    ]
+
+
+def recipe_for(
+    python: Interpreter, environment: Environment, wishes: Wishes, pickles: bool = False, is_command: bool = False
+) -> Recipe:
+    installation, digest = Installation(python.path), ""
     if wishes.requirements:
         from clusterctl.environments.uv import RequirementsFile
 
         digest = RequirementsFile(wishes.requirements).digest
-    listing = installation.pins(), sorted(installation.modules), imports.needs()
-    return Recipe(imports.interpreter, *listing, wishes.mode, wishes.requirements, digest, pickles, program)
+    project = "" if is_personal(environment.folder) else environment.folder
+    programs = users_folders(os.environ.get("PATH", ""), project)
+    # The folders from which a script is run, and those of PYTHONPATH, reach a task by its own import path.
+    given = {
+        environment.folder,
+        *environment.path,
+        *map(os.path.abspath, os.getenv("PYTHONPATH", "").split(os.pathsep)),
+    }
+    sites = [folder for folder in python.path if folder in installation.sites and folder != environment.folder]
+    return Recipe(
+        python._replace(path=sites),
+        installation.pins(),
+        mode=wishes.mode,
+        requirements=wishes.requirements,
+        requirements_digest=digest,
+        pickles=pickles,
+        program="python" if is_command else "",
+        program_folders=programs,
+        landmarks=landmarks_at([*sites, *programs]),
+        has_sources=bool(own_code(Installation(sites)) or set(own_code(installation)) - given),
+        lock=_lock_of(environment.folder),
+    )
 
 
-def provide(connection: Connection, recipe: Recipe, notify: Callable[[str], object], node: str = "") -> str:
-    """Upload what the nodes lack, or that one node, and give the key of the job's `Software`.
+def _lock_of(folder: str) -> str:
+    """Give the file by which a project chooses its packages' builds: its lock, or a pyproject.toml with sources."""
+    for above in (Path(folder), *Path(folder).parents):
+        for path in above / "uv.lock", above / "pylock.toml":
+            if path.is_file():
+                return str(path)
+    path = Path(folder, "pyproject.toml")
+    return str(path) if path.is_file() and b"tool.uv.sources" in path.read_bytes() else ""
 
-    The key is empty if Python calls are to keep to the nodes that have their version, since no other can be given it.
-    """
-    nodes = () if suits_every_node(recipe) else connection.ask(SurveyNodes(recipe, node), Surveys).nodes
-    lacking = [each for each in nodes if not is_enough(recipe, each.survey)]
-    builds = _build_all(connection, recipe, lacking, nodes, functools.cache(notify)) if lacking else []
-    if builds is None:
-        return ""
-    key = (scanner := Scanner()).lent.add_bytes(pack(Software(recipe, builds)))
-    connection.offer(scanner, (), [key])
+
+def provide(client: Client, recipe: Recipe, environment: Environment, notify: Notify, node: str = "") -> str:
+    """Build for the nodes that need it, or for that one node, and give the key of the job's `Software`."""
+    notify, folder = functools.cache(notify), "" if client.address.is_remote else environment.folder
+    locales = [
+        each
+        for each in environment.inherited
+        if LOCALE.fullmatch(name := each.partition("=")[0]) or name == SYSTEM_ZONE
+    ]
+    nodes = client.connection.ask(SurveyNodes(recipe, folder, locales, node), Surveys).nodes
+    if lacking := [each for each in nodes if each.lacking]:
+        names = ", ".join(sorted({name for each in lacking for name in each.lacking}))
+        notify(
+            f"there is no {names} on {_listed([each.node for each in lacking])}, so sorting or times may differ there"
+        )
+    builds = _build_all(recipe, nodes, notify) if not all(is_enough(recipe, each.survey) for each in nodes) else []
+    scanner = Scanner()
+    if client.address.is_remote:
+        builds = [_with_trees(build, scanner, notify) for build in builds]
+    key = scanner.lent.add_bytes(pack(Software(recipe, builds)))
+    client.connection.offer(scanner, sorted({each.key for build in builds for each in build.packages} - {""}), [key])
     return key
 
 
-def _build_all(
-    connection: Connection,
-    recipe: Recipe,
-    lacking: Sequence[Surveyed],
-    nodes: Sequence[Surveyed],
-    notify: Callable[[str], object],
-) -> list[Build] | None:
+def _build_all(recipe: Recipe, nodes: Sequence[Surveyed], notify: Notify) -> list[Build]:
     from clusterctl.environments.builder import Unobtainable, build
 
-    held: dict[Survey, dict[str, set[str]]] = {}  # By node.
-    for each in lacking:
-        held.setdefault(each.survey, {})[each.node] = set(each.held)
-    builds, announced, minor = [], set(), recipe.interpreter.platform.minor
-
-    def send(scanner: Scanner, made: Build) -> None:
-        if made.survey not in announced:
-            announced.add(made.survey)
-            _announce(recipe, made, held[made.survey], notify)
-        if unsent := {each.key for each in made.packages} - set.intersection(*held[made.survey].values()):
-            nearby = "" if connection.address.is_remote else _large_files(scanner)
-            connection.offer(scanner, sorted(unsent), nearby=nearby)
-
-    for survey in sorted(held, key=lambda each: each.platform.minor == minor):  # Those that may be given up go first.
-        hosts = _listed(list(held[survey]))
+    names: dict[Survey, list[str]] = {}
+    for each in nodes:
+        names.setdefault(each.survey, []).append(each.node)
+    builds, problems = [], []
+    for survey in (survey for survey in names if not is_enough(recipe, survey)):
         try:
-            builds.append(build(recipe, survey, environments_cache(), send, set.intersection(*held[survey].values())))
+            builds.append(build(recipe, survey, environments_cache(), waits=False))
         except OSError as error:
             raise ClusterUnavailable(f"cannot take a copy of the job's packages: {error}") from None
         except Unobtainable as error:
-            problem = f"the job's environment cannot be made for {hosts} ({survey.platform}): {error}"
-            others_can = survey.platform.minor != minor and any(each.survey.platform.minor == minor for each in nodes)
-            if not (recipe.pickles and others_can and recipe.mode == AS_NEEDED and not recipe.requirements):
-                raise InvalidRequest(f"{problem}\n{_way_out(recipe, problem)}") from None
-            notify(f"{problem}\nCalls go to the nodes with Python 3.{minor}, and nothing is sent.")
-            return None
+            problems.append(
+                f"the job's environment cannot be made for {_listed(names[survey])} ({survey.platform}): {error}"
+            )
+    if problems and (recipe.requirements or len(problems) == len(names)):
+        raise InvalidRequest(f"{problems[0]}\n{_way_out(recipe, problems[0])}")
+    for problem in problems:
+        notify(f"{problem}\nIts tasks go to the other nodes.")
+    for notice in (notice for each in builds for notice in each.notices):
+        notify(notice)
     return builds
 
 
-def _large_files(scanner: Scanner) -> str:
-    """List the scanned files that a head on this machine reads more cheaply than it is sent them."""
-    on_disk = (file for file in (*scanner.fresh, *scanner.lent.spare) if file.modified_ns is not None)
-    return scanner.lent.add_tree(file for file in on_disk if file.size >= _LARGE_BYTES)
+def _with_trees(build: Build, scanner: Scanner, notify: Notify) -> Build:
+    """Read all of a build's packages, for a head that has no sight of the shelf."""
+    from clusterctl.environments.shelf import Changed, Shelf
+
+    shelf = Shelf(environments_cache())
+    unread = {each.shelved for each in build.packages if not shelf.was_read(each.shelved)}
+    try:
+        trees = [shelf.read(each.shelved, scanner.lent) for each in build.packages]
+    except Changed as error:
+        raise ClusterUnavailable(f"a package has just changed: {error}\nSubmit the job again.") from None
+    pairs = list(zip(build.packages, trees, strict=True))
+    if (size := sum(tree.size for each, tree in pairs if each.shelved in unread)) > _NOTED_BYTES:
+        notify(f"sending your packages and programs ({format_size(size)}) to the head, which keeps them")
+    return build._replace(
+        packages=[each._replace(key=tree.key, size=tree.size, list_size=tree.list_size) for each, tree in pairs]
+    )
 
 
 def _way_out(recipe: Recipe, problem: str) -> str:
@@ -127,25 +214,8 @@ def _way_out(recipe: Recipe, problem: str) -> str:
     if file:
         cure = "" if "parse" in problem else " to versions that go together and have wheels for it, or check the index"
         return f"Change {file}{cure}."
-    named, nothing = ("requirements=", "sync=False") if recipe.pickles else ("-r FILE", "--no-sync")
-    return (
-        f"Check the index, name versions that have wheels for it with {named}, or install them there and use {nothing}."
-    )
-
-
-def _announce(recipe: Recipe, build: Build, held: dict[str, set[str]], notify: Callable[[str], object]) -> None:
-    """Say what is to be sent, which is nothing if the nodes have it from earlier jobs."""
-    unsent = {node: [each for each in build.packages if each.key not in keys] for node, keys in held.items()}
-    for notice in build.notices:
-        notify(notice)
-    if packages := max(unsent.values(), key=lambda packages: sum(each.size for each in packages)):
-        first = {"python", *(need.distribution for need in recipe.needs)}
-        ordered = sorted(
-            (each for each in packages if each.name), key=lambda each: (each.name not in first, -each.size)
-        )
-        names = _listed([f"{each.name} {each.version}".strip() for each in ordered]) or "packages"
-        size = format_size(sum(each.size for each in packages))
-        notify(f"sending {names} ({size}) to {_listed([node for node in unsent if unsent[node]])}")
+    option = "sync=False" if recipe.pickles else "--no-sync"
+    return f"Give it a Python with `up --python`, or use the nodes' own with {option}."
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -17,10 +17,11 @@ from clusterctl.client import inputs
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.jobs import JobWriter, call_key, opening
-from clusterctl.client.software import Wishes, provide, recipe_for, users_path, with_own_code
+from clusterctl.client.software import Wishes, provide, recipe_for, submitters_interpreter, with_own_code
 from clusterctl.data.outputs import anchored
 from clusterctl.data.project import is_personal
-from clusterctl.environments.imports import Imports, python_commands, submitters_interpreter
+from clusterctl.environments.installations import Installation
+from clusterctl.environments.variables import entries_of, following, for_hosts, values_in
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import (
@@ -41,16 +42,15 @@ from clusterctl.protocol.stored import (
     COMMAND,
     DESCRIBE,
     INTO,
-    NO_SYNC,
     NPY,
     PUT,
     SLOT_MARK,
-    SYNC,
     TARGET,
     Call,
     Ending,
     Environment,
     Error,
+    File,
     Output,
     Spec,
     Value,
@@ -58,6 +58,7 @@ from clusterctl.protocol.stored import (
 from clusterctl.sweep.arguments import Binding
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, TORCHRUN, Request
+from clusterctl.trees.entries import Block, files_in
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.scan import Scanner
 
@@ -96,14 +97,13 @@ class Submission:
         self._client = client
         self._plan = plan
         self._reusable: ReusableResults | None = None
-        self._commands: list[list[str]] = []
-        self._found: Imports | None = None
         self.size = 0
         self.request = request = plan.request._replace(away=client.address.is_remote)
         self._sends: set[str] = set()  # A head on another machine needs these.
         self._outputs: set[Output] = set()
         if request.name and client.daemon(request.name).known:
             raise InvalidRequest(f"--name {request.name}: a node has that name\nChoose another.")
+        self._python = submitters_interpreter(request.words if request.is_command else None)
         self.spec = self._spec(stdin)
         self._binding = self._bind() if request.target else None
 
@@ -120,11 +120,10 @@ class Submission:
         return self._reusable
 
     def _packages(self) -> "list[Distribution]":
-        """Give the submitter's distributions that a result may depend on."""
-        if not (imports := self._found):
-            return []
-        names = imports.distributions if self.request.sync == SYNC else (need.distribution for need in imports.needs())
-        return imports.distributions.with_dependencies(names)
+        """Give the submitter's distributions, on any of which a result may depend."""
+        from clusterctl.environments.distributions import Distributions
+
+        return list(Distributions(Installation(self._python.path)).values())
 
     def send(self, what: str = "", on_end: Ending | None = None) -> JobWriter:
         """Open the job and give it all its calls, for the caller to seal."""
@@ -185,32 +184,28 @@ class Submission:
             sends=request.sends,
             umask=current_umask(),
             eager=request.eager,
+            inherited=following(request.away, request.clean_env),
         )
         if any(output.role == INTO for output in request.extras):  # Each task's spec has the real one.
             environment = environment._replace(into=request.folder)
         named = self._plan.shared_files()
-        code, modules = "", None
+        code, modules = "", []
         if request.target:
             code, file = _locate(request.target, request.folder)
             folders = [os.path.dirname(file)] if file and code.startswith("/") else []
             environment = environment._replace(path=list(dict.fromkeys([*folders, request.folder])))
             modules = [file] if file else []
-        if imports := self._imports(environment, code):
-            environment, alone = with_own_code(environment, imports)
-            modules = None if modules is None else [*modules, *alone]
+        environment, alone = with_own_code(environment, self._python, request.sync)
+        modules += alone
         client, landed = self._client, []
         if request.away:  # What the jobs before it have landed here is taken as it is here.
             landed = [client.deliveries.landed(job.id) for job in client.lineage(request.after)]
         awaited = [path for each in landed for path in client.deliveries.landed_paths(each) if os.path.isfile(path)]
-        data = [each.path for each in request.data]
-        environment = inputs.snapshot(client, environment, modules, named=[*named, *awaited], data=data)
+        data, frozen = [each.path for each in request.data], self._frozen_stdin(stdin)
+        environment = inputs.snapshot(client, environment, modules, named=[*named, *awaited], data=data, stdin=frozen)
         if environment.data and is_personal(request.folder):
             client.notify(_PERSONAL.format(request.folder))
-        if imports:
-            environment = environment._replace(software=self._provide(imports))
-        if request.stdin is not None:
-            environment = environment._replace(code=self._frozen_stdin(stdin))
-            self.request = request._replace(stdin=environment.code)
+        environment = environment._replace(software=self._provide(environment))
         options = request.options
         if self._plan.uses_slots:  # A limit keeps tasks from being sent ahead, when they would have no slot.
             code = SLOT_MARK
@@ -222,48 +217,27 @@ class Submission:
         spec = spec._replace(files=bool(request.data), watched=any(output.role != INTO for output in request.extras))
         return spec._replace(named=named, data=request.data, landed=landed)
 
-    def _imports(self, environment: Environment, target: str) -> Imports | None:
-        """Follow the imports of the function, or of each Python that the command is seen to start."""
-        request = self.request
-        self._commands = commands = python_commands(request.words, request.shell) if request.is_command else []
-        if not (target or commands or request.sync == SYNC or request.requirements):
-            return None
-        folders = [*environment.path, *users_path(request.variables, request.folder)]
-        own = request.folder if request.sync == NO_SYNC else "/"
-        imports = Imports(submitters_interpreter(commands), folders if target else [request.folder, *folders], own)
-        if target.startswith("/"):
-            imports.add_script(target.rpartition(":")[0], required=True)
-        elif target:
-            imports.add_module(target.rpartition(":")[0], required=True)
-        if target and (request.options.returns or any("@" in word for word in request.words)):
-            imports.add_module("numpy", required=False)  # A handle may be an array.
-        for command in commands:  # A script may well switch to an environment of the host's first.
-            imports.add_command(command, required=request.words[0].split()[:1] == command[:1])
-        if commands:
-            imports.add_text(request.words[0] if request.shell else "", required=False)
-            imports.add_scripts(self._plan.scripts())
-        if request.sync == SYNC:
-            imports.add_editable_projects()
-        return imports
-
-    def _provide(self, imports: Imports) -> str:
+    def _provide(self, environment: Environment) -> str:
         request, on = self.request, self.request.options.on
-        program = next((words[0] for words in self._commands if words[0].startswith("python")), "")
-        recipe = recipe_for(imports, Wishes(request.sync, request.requirements), program=program)
-        software = provide(self._client.connection, recipe, self._client.notify, on if isinstance(on, str) else "")
-        summary = recipe.interpreter.prefix, recipe.interpreter.version, recipe.mode, recipe.requirements and software
-        self._found, self.request = imports, request._replace(environment=call_key(0, pack(summary)).hex())
+        wishes = Wishes(request.sync, request.requirements)
+        recipe = recipe_for(self._python, environment, wishes, is_command=request.is_command)
+        software = provide(self._client, recipe, environment, self._client.notify, on if isinstance(on, str) else "")
+        python = recipe.interpreter.prefix, recipe.interpreter.version, recipe.mode, recipe.requirements and software
+        variables = entries_of(values_in(for_hosts(environment.inherited)))
+        self.request = request._replace(environment=call_key(0, pack((python, variables))).hex())
         return software
 
-    def _frozen_stdin(self, stdin: Callable[[], Iterable[bytes]]) -> str:
-        """Give the tree of the data, which is stored so that every attempt, and a retry, reads the same."""
-        if not self.request.stdin:
-            return inputs.stream(self._client, stdin())
+    def _frozen_stdin(self, stdin: Callable[[], Iterable[bytes]]) -> Sequence[File]:
+        """List the data of --stdin, which is stored so that every attempt, and a retry, reads the same."""
+        if (tree := self.request.stdin) is None:
+            return ()
         try:
-            self._client.connection.offer(Scanner(), [self.request.stdin])
+            if tree:
+                self._client.connection.offer(Scanner(), [tree])
+            self.request = self.request._replace(stdin=(tree := tree or inputs.stream(self._client, stdin())))
+            return files_in(next(self._client.connection.fetch([Block(tree)])))
         except Unavailable:
             raise InvalidRequest("the job's stdin is no longer kept\nSubmit it again with --stdin.") from None
-        return self.request.stdin
 
     def _ranks(self) -> Sequence[int | str]:
         if not self.request.gang:

@@ -109,9 +109,6 @@ class Submitter:
             else:
                 known = None
             spec, payload, packing = self._pack_call(function, args, kwargs, options, environment, known)
-            if tracker.note(packing):
-                renewed = tracker.current(idle)._replace(initializer=environment.initializer)
-                spec = spec._replace(environment=renewed)
             spec = self._with_files(spec, packing, function, args, kwargs, around)
             call = Call(
                 known.spec if known and spec is known.definition else self._define(spec), payload, tuple(packing.inputs)
@@ -167,7 +164,6 @@ class Submitter:
         with self._lock:
             packing = Packing(self._job, self.arguments)
             code, payload = self._pickle(packing, function, args, kwargs)
-            self._tracker_for(around).note(packing)
             workers = next((list(group._members) for group in packing.groups if not group._add), present)
             spec = Spec(
                 self._job.new_spec_id(),
@@ -217,7 +213,6 @@ class Submitter:
         with self._lock:
             packing = Packing(self._job, self.arguments)
             pickled = packing.whole((workers, builder, args))
-            self._tracker_for(around).note(packing)
             self.lent += packing.lent
             spec = self._define(Spec(0, EACH, _name(builder), ranks=() if elastic else tuple(workers)))
             group = self._job.submit(Call(spec, pickled, tuple(packing.inputs)))[0]
@@ -330,7 +325,6 @@ class Submitter:
             raise
         except Exception:  # Pickling it with its arguments will report that.
             return None
-        self._tracker.note(packing)
         if len(self._known) >= SPECS_KEPT:
             self._known.clear()
         elif contents or packing.inputs:

@@ -11,10 +11,11 @@ from clusterctl.client.api import Client
 from clusterctl.client.connection import Connection, Reply
 from clusterctl.client.jobs import opening
 from clusterctl.client.submission import kept_job
+from clusterctl.environments.variables import following
 from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.protocol.client import GetCall, JobStatus, TaskCall, TaskView
 from clusterctl.protocol.codec import Message, pack
-from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.ids import job_of, task_text
 from clusterctl.protocol.stored import COMMAND, Environment, Error, Invocation, Options, Spec
 from clusterctl.protocol.terminal import Exchange, Exchanged, Opening
 from clusterctl.sweep.request import Request
@@ -143,7 +144,9 @@ def open_shell(client: Client, terminal: RemoteTerminal, task: TaskView | None, 
         terminal.open(command_spec(None, variables), _SHELL)
         return
     spec = client.query(GetCall(task.id), TaskCall).spec
-    ours = command_spec(spec.environment, variables, spec.ancestors[0] if spec.ancestors else task.id)
+    ours = command_spec(
+        _with_present_variables(client, spec), variables, spec.ancestors[0] if spec.ancestors else task.id
+    )
     terminal.open(ours._replace(named=spec.named), _SHELL)
 
 
@@ -162,7 +165,7 @@ def debugging(
         raise InvalidRequest(f"task {task_text(task.id)} is a rank of a gang, which cannot run alone")
     options = spec.options._replace(on=terminal.node, priority=_DEBUG_PRIORITY, fresh=True, at_most_once=True)
     options = options._replace(retries=0, timeout=None, stream=None, pure=False, resident=False, round=0)
-    environment = spec.environment._replace(variables=(*spec.environment.variables, *variables))
+    environment = _with_present_variables(client, spec)._replace(variables=(*spec.environment.variables, *variables))
     spec = spec._replace(environment=environment, options=options, ancestors=(), terminal=terminal.id)
     question = opening(f"debug {task_text(task.id)}", True, request=pack(Request()), specs=[spec._replace(code=b"")])
     after = [id for id in job.after if _is_listed(client, id)]
@@ -177,6 +180,12 @@ def debugging(
         with contextlib.suppress(ClusterError, TimeoutError):
             client.cancel(writer.id, timeout=5 * KILL_GRACE_SECONDS)
             client.remove(writer.id)
+
+
+def _with_present_variables(client: Client, spec: Spec) -> Environment:
+    """A job's variables are kept only until it ends, so a task that is entered later has the user's as they are now."""
+    is_clean = client.request(client.job(job_of(spec.id))).clean_env
+    return spec.environment._replace(inherited=following(client.address.is_remote, is_clean), inherited_id=0)
 
 
 def _is_listed(client: Client, job: int) -> bool:

@@ -100,6 +100,16 @@ class CopyPaths:
         return is_marked or os.path.basename(missing) in CACHES or path == self._home
 
 
+def moved_in(text: str, places: Iterable[tuple[str, str]]) -> str:
+    """Have each path in a text that leads into one of the submitter's environments lead into its copy."""
+    for home, copy in places:
+        if home in text:
+            text = re.sub(
+                rf"(?:(?<![\w./~$}})-])|(?<=-[IL])){re.escape(home)}(?![\w.-])", copy.replace("\\", r"\\"), text
+            )
+    return text
+
+
 def project_tops(environment: Environment) -> list[str]:
     """Give the folders whose absolute paths lead into a copy. `/` is no project."""
     return sorted({environment.folder, *environment.roots} - {"", "/"}, key=len)

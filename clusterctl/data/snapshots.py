@@ -25,12 +25,14 @@ class Snapshots:
         self._scanner = scanner
         self._frozen = frozen
 
-    def code(self, environment: Environment, modules: Iterable[str] = ()) -> str:
+    def code(self, environment: Environment, modules: Iterable[str] = (), stdin: Sequence[File] = ()) -> str:
         """Freeze the project's Python files, and also those modules with the ones beside them. Give their tree."""
         files = self._scanner.scan(code_of(environment, modules), follow=True)
         # Times and modes are left out, or merely touching a file would make it other code.
         self._frozen = sorted(file._replace(mode=None, modified_ns=None) for file in files)
-        return self._scanner.lent.add_bytes(pack([file if file.blocks else file[:4] for file in self._frozen]))
+        return self._scanner.lent.add_bytes(
+            pack([file if file.blocks else file[:4] for file in (*self._frozen, *stdin)])
+        )
 
     def project(
         self,

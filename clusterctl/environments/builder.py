@@ -1,11 +1,16 @@
-"""The builder finds what the nodes of one survey lack. It runs in the submitter, and for a late node by itself."""
+"""The builder puts on the shelf all that the nodes of one survey are to have: a Python, packages and programs.
+
+It runs in the submitter, and for a node that comes late in a process of its own. A build is remembered with the times
+of the files that it came from, so a later job costs only a look at those.
+"""
 
 import contextlib
 import os
+import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,80 +19,71 @@ from clusterctl.base.limits import OLDEST_MINOR
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.environments import platforms
 from clusterctl.environments.conda import CondaPrefix, is_conda
-from clusterctl.environments.distributions import Distribution, Distributions, loose_module
+from clusterctl.environments.distributions import Distributions, loose_package
+from clusterctl.environments.editables import redirected_hooks
 from clusterctl.environments.installations import Installation
-from clusterctl.environments.packages import Contents, put, scan
+from clusterctl.environments.packages import Contents, Member
+from clusterctl.environments.programs import programs_in
+from clusterctl.environments.shelf import Shelf
 from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, run_here
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.software import FOR_NODE
 from clusterctl.protocol.stored import (
-    AS_NEEDED,
     NO_SYNC,
     SYNC,
+    USUAL,
     Build,
-    Need,
     Package,
     Pin,
+    Place,
     Platform,
     Recipe,
     Software,
     Survey,
 )
-from clusterctl.trees.scan import Scanner, StampIndex, until_steady
-from clusterctl.trees.store import Store
 
 if TYPE_CHECKING:
     from clusterctl.environments.pythons import Python
-    from clusterctl.environments.selection import Selection
 
 __all__ = ["Unobtainable", "build"]
 
 _MEMO_BYTES = 64 << 20
 
-# This hands a build's packages to the head, or raises `Unavailable` if it lacks what the scanner does too.
-Send = Callable[[Scanner, Build], object]
-
 
 class _Memo(NamedTuple):
-    """A build is remembered with the files that it came from, and holds for as long as they are as they were."""
-
     build: Build
     paths: Sequence[str]
     stamp: str
 
 
-def build(recipe: Recipe, survey: Survey, cache: Path, send: Send, held: Container[str] = ()) -> Build:
-    """Give the build once it is sent, or raise `Unobtainable`. The trees that nodes have `held` are not read again."""
-    memos = BlobDirectory(cache / "builds")
-    key = digest(pack(recipe), pack(survey), _stamp([__file__]))  # Another release may build otherwise.
+def build(recipe: Recipe, survey: Survey, cache: Path, waits: bool = True) -> Build:
+    """Give the build once its packages are on the shelf, or raise `Unobtainable`. `waits` is as for `Shelf.link`."""
+    memos, shelf = BlobDirectory(cache / "builds"), Shelf(cache)
+    key = digest(pack(recipe), pack(survey), _stamp([__file__, recipe.lock]))  # Another release may build otherwise.
     with contextlib.suppress(OSError, Malformed):
         memo = unpack((memos.path / key).read_bytes(), _Memo)
-        if _stamp(memo.paths) == memo.stamp:
-            send(Scanner(), memo.build)
+        if _stamp(memo.paths) == memo.stamp and all(shelf.renew(each.shelved) for each in memo.build.packages):
             return memo.build
 
-    def read(identity: str, scanner: Scanner) -> Package:
-        with contextlib.suppress(OSError, Malformed):
-            if (known := unpack((memos.path / identity).read_bytes(), Package)).key in held:
-                return known
-        memos.write(identity, pack(package := scan(builder.contents[identity], identity, scanner)))
-        return package
-
-    def scan_and_send(scanner: Scanner) -> Build:
-        made = plan._replace(packages=tuple(read(each.identity, scanner) for each in plan.packages))
-        send(scanner, made)
-        return made
+    def shelved(contents: Contents) -> Package:
+        identity = digest(contents[:3])
+        if not shelf.renew(name := digest(identity, recipe.interpreter.prefix)):
+            shelf.add(name, contents.members())
+        details = tuple(contents.requires), tuple(contents.prefixed), contents.origin
+        return Package(contents.name, contents.version, "", 0, identity, -1, name, *details)
 
     remove(cache / "packages")  # Format 2 kept archives there.
     with tempfile.TemporaryDirectory(dir=private_folder(cache)) as scratch:
         builder = _Builder(recipe, survey, cache, Path(scratch))
-        plan = builder.build()
-        stamp = _stamp(builder.sources)
-        made = until_steady(StampIndex(cache.with_name("stamps"), f"{recipe.interpreter.prefix}/lib"), scan_and_send)
+        plan = builder.plan()
+        paths = list({path: None for each in builder.contents for path in each.watched if scratch not in path})
+        stamp, made = _stamp(paths), plan._replace(packages=tuple(map(shelved, builder.contents)))
+        shelf.link(waits or any(Path(scratch).iterdir()))  # Wheels that were fetched are about to go.
     if builder.is_repeatable:
-        memos.write(key, pack(_Memo(made, builder.sources, stamp)))
+        memos.write(key, pack(_Memo(made, paths, stamp)))
     memos.trim(time.time(), limit=_MEMO_BYTES)
+    shelf.trim()
     return made
 
 
@@ -102,196 +98,211 @@ def _stamp(paths: Sequence[str]) -> str:
 
 
 class _Builder:
-    """Plans one build. Its packages have no trees yet, and their `contents` go by their identities."""
+    """Plans one build, whose packages are to have those `contents`."""
 
     def __init__(self, recipe: Recipe, survey: Survey, cache: Path, scratch: Path) -> None:
-        self.sources: list[str] = []
-        self.contents: dict[str, Contents] = {}
+        self.contents: list[Contents] = []
         self._recipe = recipe
         self._survey = survey
-        self._lacking = set(survey.lacking)
-        self._is_conda = is_conda(recipe.interpreter.prefix)
+        self._ours = recipe.interpreter
         self._cache = cache
         self._scratch = scratch
         self._installation = Installation(recipe.interpreter.path)
         self._installed = Distributions(self._installation)
+        self._notices: list[str] = []
+        self._places: dict[str, str] = {}
+        self._foreign: list[str] = []
         self._file = RequirementsFile(recipe.requirements) if recipe.requirements else None
         if self._file and self._file.digest != recipe.requirements_digest:
             raise Unobtainable(f"{recipe.requirements} has changed since the job was submitted")
         self.is_repeatable = not self._file or self._file.says_it_all
 
-    def build(self) -> Build:
-        """Send all that the code might import, or failing that, what it surely does."""
-        needs = () if self._recipe.mode == NO_SYNC else self._recipe.needs
-        python = self._python()
-        needs = (*needs, *self._optional_dependencies(needs if python else self._survey.lacking)) if needs else ()
+    def plan(self) -> Build:
+        recipe, ours = self._recipe, self._ours
+        is_whole = recipe.mode in (USUAL, SYNC)
+        if is_whole and (ours.prefix != ours.base_prefix or is_conda(ours.prefix)):
+            self._places[ours.prefix] = ""
         try:
-            return self._with_any_python(python, needs)
+            python = self._python()
         except Unobtainable as error:
-            optional = [need for need in needs if not need.required and (python or need in self._lacking)]
-            if self._recipe.mode == SYNC or not optional:
+            if not recipe.program or recipe.mode != USUAL or self._file:
                 raise
-            reason, self.is_repeatable = error, False
-        kept = [need for need in needs if need not in optional]
-        made, left_out = self._with_any_python(python, kept), []
-        for need in optional:
-            try:
-                made = self._with_any_python(python, [*kept, need])
-                kept.append(need)
-            except Unobtainable:
-                left_out.append(need.distribution or need.module)
-        notice = f"{', '.join(dict.fromkeys(left_out))} cannot be sent, so a task that imports it will fail: {reason}"
-        return made._replace(notices=(*made.notices, notice)) if left_out else made
+            version = self._refuse_python(error)  # The command may never start one.
+        else:
+            version = python.version if python else ""
+            self._add_packages(python, is_whole)
+        if is_whole and not self._survey.is_home:
+            self._add_programs()
+        places = [Place(*each) for each in self._places.items()]
+        return Build(self._survey, (), version, notices=self._notices, places=places, foreign=self._foreign)
 
-    def _optional_dependencies(self, sent: Iterable[Need]) -> list[Need]:
-        """Give what the imported packages use if it is installed, since they may give other results without it."""
-        names = {name for need in sent if not self._file for name in self._installed.optional_for(need.distribution)}
-        hosts = dict(self._survey.installed)
-        self._lacking.update(Need(name) for name in names if name not in hosts)
-        return [Need(name) for name in sorted(names)]
+    # Python.
 
     def _python(self) -> "Python | None":
         """Choose a Python to send, unless the node's own will do."""
-        from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
-        recipe, ours, theirs = self._recipe, self._recipe.interpreter, self._survey
+        recipe, ours, theirs = self._recipe, self._ours, self._survey
         if recipe.mode == FOR_NODE:
             return None
-        if recipe.mode == SYNC:
-            whole = self._copy() if self._is_conda else None  # Its packages need the libraries beside its Python.
-            return whole or (None if theirs.version == ours.version else self._copy() or self._fetch(ours.version))
-        if recipe.pickles:
-            same = theirs.platform.minor == ours.platform.minor
-            return None if same else self._copy() or self._fetch(f"3.{ours.platform.minor}")
-        try:
-            allowed = SpecifierSet(self._file.requires_python if self._file else "", prereleases=True)
-        except InvalidSpecifier as error:
-            raise Unobtainable(f"requires-python in {recipe.requirements}: {error}") from None
-        if theirs.version in allowed:
+        is_nodes = (theirs.keeps_python or recipe.mode == NO_SYNC) and not recipe.pickles
+        if is_nodes and self._is_allowed(theirs.version):
             return None
-        if ours.version in allowed:
+        if recipe.mode != SYNC and not recipe.pickles and not self._is_allowed(ours.version):
+            return None if self._is_allowed(theirs.version) else self._fetch(self._allowed_minor())
+        # conda's packages need the libraries beside its Python.
+        if is_conda(ours.prefix) and not theirs.keeps_python and (whole := self._copy()):
+            return whole
+        if theirs.platform[:3] != ours.platform[:3] or not self._is_allowed(theirs.version):
+            return self._copy() or self._fetch(ours.version if recipe.mode == SYNC else f"3.{ours.platform.minor}")
+        if recipe.mode == SYNC and theirs.version != ours.version:
             return self._copy() or self._fetch(ours.version)
+        return None
+
+    def _is_allowed(self, version: str) -> bool:
+        if not (self._file and self._file.requires_python):
+            return True
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+        try:
+            return version in SpecifierSet(self._file.requires_python, prereleases=True)
+        except InvalidSpecifier as error:
+            raise Unobtainable(f"requires-python in {self._file.path}: {error}") from None
+
+    def _allowed_minor(self) -> str:
         for minor in range(OLDEST_MINOR, OLDEST_MINOR + 10):
-            if f"3.{minor}.99" in allowed:
-                return self._fetch(f"3.{minor}")
-        raise Unobtainable(
-            f"{recipe.requirements} requires Python {allowed}, and a node needs 3.{OLDEST_MINOR} or later"
-        )
+            if self._is_allowed(f"3.{minor}.99"):
+                return f"3.{minor}"
+        raise Unobtainable(f"{self._recipe.requirements} allows no Python from 3.{OLDEST_MINOR} on, which a node needs")
 
     def _copy(self) -> "Python | None":
         from clusterctl.environments import pythons
 
-        if self._recipe.interpreter.platform.minor < OLDEST_MINOR:
-            return None
-        return pythons.copy_of(self._recipe.interpreter, self._survey.platform, self._survey.libraries)
+        self._check_version(self._ours.version)
+        return pythons.copy_of(self._ours, self._survey.platform, self._survey.libraries)
 
     def _fetch(self, version: str) -> "Python":
         from clusterctl.environments import pythons
 
-        if platforms.numbers(version)[1] < OLDEST_MINOR:
-            raise Unobtainable(f"your Python is {version}, and a node needs 3.{OLDEST_MINOR} or later")
         return pythons.fetch(version, self._survey.platform, self._cache / "pythons", run_here)
 
-    def _with_any_python(self, python: "Python | None", needs: Sequence[Need]) -> Build:
-        """Send the submitter's Python too where that spares an index: always for conda, and else if wheels fail."""
-        if python or self._file:
-            return self._with(python, needs)
-        if self._is_conda and self._lacks_condas_binaries(needs) and (copy := self._copy()):
-            return self._with(copy, needs)
-        try:
-            return self._with(None, needs)
-        except Unobtainable:
-            other_minor = self._survey.platform.minor != self._recipe.interpreter.platform.minor
-            if not (other_minor and (copy := self._copy())):
-                raise
-        return self._with(copy, needs)
+    def _check_version(self, version: str) -> None:
+        if platforms.numbers(version)[1] < OLDEST_MINOR and not self._recipe.program:
+            raise Unobtainable(f"your Python is {version}, and a function needs 3.{OLDEST_MINOR} or later")
 
-    def _lacks_condas_binaries(self, needs: Sequence[Need]) -> bool:
-        from clusterctl.environments.selection import Selection
-
-        ours, hosts = self._recipe.interpreter, dict(self._survey.installed)
-        selection = Selection(
-            self._recipe, self._installed, ours.platform, ours.version, hosts, self._scratch, run_here
+    def _refuse_python(self, error: Unobtainable) -> str:
+        """Put programs in Python's place that fail and say why. Give the version that they stand for."""
+        problem = f"your Python cannot be had for this host: {error}\nTo use the host's own, add --no-sync."
+        script = f"#!/bin/sh\necho {shlex.quote(f'clusterctl: {problem}')} >&2\nexit 127\n".encode()
+        programs = {name for each in self._installed.values() for name in each.top_names() if name.startswith("bin/")}
+        names = sorted({*programs, "bin/python", "bin/python3", f"bin/python3.{self._ours.platform.minor}"})
+        self.contents.append(
+            Contents("", "", (script, names), lambda: [Member(name, content=script) for name in names])
         )
-        names = selection.closure(need.distribution for need in needs if need in self._lacking)
-        lacking = (each for name, each in self._installed.items() if name in names and hosts.get(name) != each.version)
-        return any(each.is_condas and not each.is_pure for each in lacking)
+        self.is_repeatable = False
+        return self._ours.version
 
-    def _with(self, python: "Python | None", needs: Sequence[Need]) -> Build:
-        """Make the build that meets those needs, in that Python or else in the node's."""
-        from clusterctl.environments.selection import Selection
+    # Packages.
 
-        recipe, survey = self._recipe, self._survey
+    def _add_packages(self, python: "Python | None", is_whole: bool) -> None:
+        from clusterctl.environments.selection import UNREACHABLE, Selection
+
+        survey = self._survey
         platform, version = (python.platform, python.version) if python else (survey.platform, survey.version)
-        isolated = bool(python) or recipe.mode == SYNC or survey.foreign
-        hosts = {} if isolated else dict(survey.installed)
-        scratch = Path(tempfile.mkdtemp(dir=self._scratch))
-        selection = Selection(recipe, self._installed, platform, version, hosts, scratch, run_here)
-        changed = selection.add_file(self._file) if self._file else []
-        needs = selection.beyond_file(needs)
-        lacking = [need for need in needs if isolated or need in self._lacking]
-
-        roots = {need.distribution for need in lacking} - {""}
-        if recipe.mode == SYNC:
-            roots |= {pin.name for pin in recipe.installed} - {"clusterctl"}
-        elif isolated and recipe.mode == AS_NEEDED:  # A runner reads arrays with it, whatever the task imports.
-            roots |= {"numpy"} & self._installed.keys()
-        roots |= selection.broken_by(roots, {need.distribution for need in needs} - {""})
-
-        contents = self._distributions(selection, roots, platform, self._conda_of(python))
-        for module in {need.module for need in lacking if not need.distribution} & self._installation.modules.keys():
-            contents.append(loose_module(self._installation.modules[module], platform))
-            self.is_repeatable = False
-        contents += python.packages if python else ()
-        chosen = {digest(each[:3]): each for each in contents}
-        self.contents |= chosen
-        packages = [Package(each.name, each.version, "", 0, identity) for identity, each in chosen.items()]
-        notices = [f"{os.path.basename(recipe.requirements)} gives {', '.join(changed)}"] if changed else []
-        return Build(survey, packages, version if python else "", isolated, notices)
-
-    def _conda_of(self, python: "Python | None") -> CondaPrefix | None:
-        """Give the submitter's conda environment, if the Python that is sent is that one's."""
-        return (
-            python.conda if python and python.conda and python.conda.prefix == self._recipe.interpreter.prefix else None
-        )
-
-    def _distributions(
-        self, selection: "Selection", roots: set[str], platform: Platform, conda: CondaPrefix | None
-    ) -> list[Contents]:
-        """Describe the roots and all that they depend on. One that conda installed goes as conda's packages."""
-
-        def owner(each: Distribution) -> str:
-            return conda.owner(each.metadata) if conda and each is self._installed.get(each.name) else ""
-
-        chosen = {each: owner(each) for each in selection.choose(sorted(roots), lambda each: bool(owner(each)))}
-        self.sources = [path for each in chosen if each is self._installed.get(each.name) for path in each.watched()]
-        contents = [each.contents(platform) for each, owned in chosen.items() if not owned]
+        conda = python.conda if python and python.conda and python.conda.prefix == self._ours.prefix else None
+        selection = Selection(self._recipe, self._installed, platform, version, self._scratch)
+        if self._file and (changed := selection.add_file(self._file)):
+            self._notices.append(f"{self._file.name} gives {', '.join(changed)}")
+        # conda's own go as conda installed them, and what is in no record goes as it lies.
+        owners = {name: conda.owner(each.metadata) for name, each in self._installed.items()} if conda else {}
+        loose = self._loose(platform, conda) if is_whole else {}
+        if is_whole:
+            is_all_there = all(loose.values())
+            unrecorded = (name for name, each in self._installed.items() if is_all_there and not each.record.strip())
+            nodes = () if python else dict(survey.installed)
+            selection.add_installed({*nodes, *unrecorded, *(name for name in owners if owners[name])})
+        self.contents += [each.contents(platform) for each in selection.chosen.values()]
+        taken = {name for each in selection.chosen.values() for name in each.top_names()} if loose else set()
+        self.contents += [each for name, each in loose.items() if each and name not in taken]
         if conda:
-            edits = {owned: each.edits() for each, owned in chosen.items() if owned and each.record.strip()}
-            owners = conda.records if self._recipe.mode == SYNC else filter(None, chosen.values())
-            contents += [conda.contents(name, edits.get(name) or ()) for name in conda.closure(owners)]
-        return contents
+            replaced = {owners[name] for name in selection.chosen if name in owners}
+            self._add_conda(conda, {owners[name]: name for name in owners if owners[name]}, replaced)
+        self.contents += [each for each in python.packages if not (conda and each.name)] if python else []
+        unloadable = (name for name, each in loose.items() if not each and name not in taken)
+        left_out = dict.fromkeys(unloadable, "it has binaries for this machine") | selection.left_out
+        if left_out:
+            reason = next(filter(UNREACHABLE.search, left_out.values()), "")
+            self.is_repeatable &= not reason
+            names = ", ".join(sorted(left_out))
+            self._notices.append(f"{names} cannot be had for {platform}, so tasks there do without\n{reason}".strip())
+
+    def _loose(self, platform: Platform, conda: CondaPrefix | None) -> dict[str, Contents | None]:
+        """Describe what lies among the packages and is in no record, or give None for what cannot go."""
+        found: dict[str, Contents | None] = {}
+        for site, names in self._installation.sites.items():
+            recorded = {"__pycache__", "clusterctl", "README.txt"}
+            for each in Distributions(Installation([site])).values():
+                recorded |= each.top_names()
+            names = [name for name in names if name not in recorded and not (conda and conda.owner(f"{site}/{name}"))]
+            hooks = redirected_hooks(site, names)
+            for name in names:
+                if name not in found:
+                    found[name] = loose_package(site, name, hooks.get(name), platform, self._ours.platform)
+        return found
+
+    def _add_conda(self, conda: CondaPrefix, distributions: dict[str, str], replaced: set[str]) -> None:
+        for name in (name for name in conda.records if name not in replaced):
+            each = self._installed.get(distributions.get(name, ""))
+            if each and each.record.strip():
+                contents = conda.contents(name, each.edits())
+                self.contents.append(contents._replace(watched=[*contents.watched, *each.watched()]))
+            else:
+                self.contents.append(conda.contents(name))
+
+    # Programs.
+
+    def _add_programs(self) -> None:
+        host, scripts = self._survey.platform, set(self._scripts())
+        is_sent = any(f"{self._ours.prefix}/conda-meta" in each.watched for each in self.contents)
+        for folder in self._recipe.program_folders:
+            above = os.path.dirname(folder)
+            if above == self._ours.prefix and is_sent:
+                continue
+            copy = f"opt/{digest(folder)[:8]}"
+            if (
+                is_conda(above)
+                and os.path.basename(folder) == "bin"
+                and (conda := CondaPrefix(above, copy)).loads_on(host)
+            ):
+                self.contents += map(conda.contents, conda.records)
+                self._places[above] = copy
+                continue
+            if above in self._places and os.path.basename(folder) == "bin":
+                copy = "bin"
+            else:
+                self._places[folder] = copy
+            for name, contents in programs_in(folder, copy, scripts, self._ours.platform, host):
+                if copy != "bin" or name not in scripts:
+                    self.contents += [contents] if contents else []
+                    self._foreign += [] if contents else [name]
+
+    def _scripts(self) -> Iterator[str]:
+        return (name for each in self._installed.values() for name in each.top_names() if name.startswith("bin/"))
 
 
-def build_late(software: Software, survey: Survey, cache: Path, store: Store, held: Container[str] = ()) -> Build:
+def build_late(software: Software, survey: Survey, cache: Path) -> Build:
     """Build for a node that the submitter did not see. It gets what the other nodes got, whatever has changed since."""
     recipe, builds = software
     if recipe.mode == FOR_NODE:
         recipe = recipe._replace(requirements_digest=RequirementsFile(recipe.requirements).digest)
-    sent = {each.name: each.version for earlier in builds for each in earlier.packages if each.name}
+    sent = {each.name: each.version for earlier in builds for each in earlier.packages if each.version}
     if recipe.requirements:  # The file may allow newer versions than it gave, and the submitter's are preferred.
-        pins = dict(recipe.installed) | {name: sent[name] for name in sent.keys() - {"python"} if sent[name]}
+        pins = dict(recipe.installed) | {name: sent[name] for name in sent if not name.startswith("python")}
         recipe = recipe._replace(installed=[Pin(*each) for each in sorted(pins.items())])
-
-    def send(scanner: Scanner, made: Build) -> None:
-        put(store, scanner, [each for each in made.packages if each.key not in held])
-
-    made = build(recipe, survey, cache, send, held)
+    made = build(recipe, survey, cache)
     alike = (each for each in builds if (each.survey.platform, each.python) == (survey.platform, made.python))
-    same = {each.name: each for earlier in alike for each in earlier.packages if each.name}
-    packages = [same.get(each.name, each).renewed([each]) for each in made.packages]
+    same = {(each.name, each.version): each for earlier in alike for each in earlier.packages if each.version}
+    packages = [earlier if (earlier := same.get(each[:2])) and earlier.shelved else each for each in made.packages]
     for each in packages if recipe.requirements else ():
-        if each.name != "python" and sent.get(each.name, each.version) != each.version:
+        if not each.name.startswith("python") and sent.get(each.name, each.version) != each.version:
             raise Unobtainable(f"other nodes have {each.name} {sent[each.name]}, and it could only get {each.version}")
     return made._replace(packages=packages)
 
@@ -301,12 +312,10 @@ class Order(NamedTuple):
 
     software: Software
     survey: Survey
-    held: Sequence[str]
 
 
-def main(cache: str, store: str) -> None:
+def main(cache: str) -> None:
     try:
-        software, survey, held = unpack(sys.stdin.buffer.read(), Order)
-        sys.stdout.buffer.write(pack(build_late(software, survey, Path(cache), Store(Path(store)), set(held))))
+        sys.stdout.buffer.write(pack(build_late(*unpack(sys.stdin.buffer.read(), Order), Path(cache))))
     except (Unobtainable, InvalidRequest, OSError) as error:
         sys.exit(str(error))

@@ -27,12 +27,19 @@ def accepts(platform: Platform, tag: str) -> bool:
     pythons, abi, systems = (part.split(".") for part in tag.split("-"))
     if systems != ["any"] and not set(systems) & set(_systems(platform)):
         return False
+    minors = range(platform.minor + 1)
     if abi == ["none"]:
-        return "py3" in pythons or f"cp3{platform.minor}" in pythons
+        return not {"py3", f"cp3{platform.minor}", *(f"py3{older}" for older in minors)}.isdisjoint(pythons)
     if platform.implementation != "cpython":
         return False
-    stable = "t" not in platform.abi_flags and any(f"cp3{older}" in pythons for older in range(platform.minor + 1))
-    return f"cp3{platform.minor}{platform.abi_flags}" in abi or ("abi3" in abi and stable)
+    is_stable = ("abi3t" if "t" in platform.abi_flags else "abi3") in abi
+    is_old_enough = any(f"cp3{older}" in pythons for older in minors)
+    return f"cp3{platform.minor}{platform.abi_flags}" in abi or (is_stable and is_old_enough)
+
+
+def is_as_good(host: Platform, own: Platform) -> bool:
+    """Tell whether a host can load whatever that other platform can."""
+    return host._replace(release="") == own._replace(release="") and numbers(host.release) >= numbers(own.release)
 
 
 def has_libc_for(platform: Platform, binaries: Iterable[bytes]) -> bool:
@@ -59,14 +66,17 @@ def site_packages(platform: Platform) -> str:
     return f"lib/python3.{platform.minor}{'t' * ('t' in platform.abi_flags)}/site-packages"
 
 
-def uv_name(platform: Platform) -> str:
+def uv_names(platform: Platform) -> list[str]:
+    """Give uv's name for the platform. If it has none for that glibc, give the next older, and then the next newer."""
     machine = "aarch64" if platform.machine == "arm64" else platform.machine
     if platform.libc == "macos":
-        return f"{machine}-apple-darwin"
+        return [f"{machine}-apple-darwin"]
     if platform.libc == "musl":
-        return f"{machine}-unknown-linux-musl"
-    glibc = max((known for known in _UV_GLIBCS if known <= numbers(platform.release)[1]), default=_UV_GLIBCS[0])
-    return f"{machine}-manylinux_2_{glibc}"
+        return [f"{machine}-unknown-linux-musl"]
+    glibc = numbers(platform.release)[1]
+    older = [known for known in _UV_GLIBCS if known <= glibc][-1:]
+    newer = [known for known in _UV_GLIBCS if known > glibc and glibc not in _UV_GLIBCS][:1]
+    return [f"{machine}-manylinux_2_{known}" for known in (*older, *newer)]
 
 
 def conda_name(platform: Platform) -> str:

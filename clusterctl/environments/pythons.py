@@ -1,5 +1,6 @@
 """This module gets a Python for a host: a copy of one on this machine if that can be moved, or else conda-forge's."""
 
+import glob
 import json
 import os
 import re
@@ -9,12 +10,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import private_folder
+from clusterctl.base.files import private_folder, tree
 from clusterctl.environments import platforms
 from clusterctl.environments.conda import CondaPrefix, is_conda
 from clusterctl.environments.installations import this_interpreter
 from clusterctl.environments.packages import Contents, Member
-from clusterctl.environments.uv import Resolver, Run, Unobtainable, digest, redacted
+from clusterctl.environments.uv import Resolver, Run, Unobtainable, digest, redacted, site_in
 from clusterctl.protocol.stored import Interpreter, Platform
 
 _NOT_NEEDED = re.compile(r"(site|dist)-packages|test|idlelib|turtledemo|config-.*|EXTERNALLY-MANAGED|.*\.opt-.\.pyc")
@@ -59,7 +60,7 @@ def copy_of(interpreter: Interpreter, host: Platform, libraries: Collection[str]
         return None
     if is_conda(interpreter.base_prefix):
         conda = CondaPrefix(interpreter.base_prefix)
-        return _from_conda(conda, platform) if conda.loads_on(platform) else None
+        return _from_conda(conda, platform) if "python" in conda.records and conda.loads_on(platform) else None
     if platform.libc != "glibc" or not (binaries := _binaries(interpreter)):
         return None
     modules = Path(interpreter.stdlib, "lib-dynload").glob("*.so")
@@ -69,7 +70,8 @@ def copy_of(interpreter: Interpreter, host: Platform, libraries: Collection[str]
         return None
     identity = interpreter.base_executable, [os.stat(member.path).st_mtime_ns for member in binaries]
     python = Contents("python", interpreter.version, identity, lambda: [*binaries, *_standard_library(interpreter)])
-    return Python(interpreter.version, platform, [python, _relocation(platform)])
+    headers = Contents("python-headers", interpreter.version, (identity, "headers"), lambda: _headers(interpreter))
+    return Python(interpreter.version, platform, [python, headers, _relocation(platform)])
 
 
 def fetch(version: str, host: Platform, cache: Path, run: Run) -> Python:
@@ -85,7 +87,7 @@ def fetch(version: str, host: Platform, cache: Path, run: Run) -> Python:
                 own = this_interpreter()
                 Resolver(own.platform, own.version, run).install([_RATTLER], Path(partial, "rattler"))
                 order = [
-                    f"{partial}/rattler",
+                    str(site_in(Path(partial, "rattler"))),
                     f"{partial}/prefix",
                     f"python={version}",
                     subdir,
@@ -138,3 +140,13 @@ def _standard_library(interpreter: Interpreter) -> Iterator[Member]:
     yield from (Member(f"bin/{name}", link=f"python3.{interpreter.platform.minor}") for name in ("python", "python3"))
     if b"dist-packages" in Path(interpreter.stdlib, "site.py").read_bytes():  # Debian's Python looks only there.
         yield Member(f"{start}/dist-packages", link="site-packages")
+
+
+def _headers(interpreter: Interpreter) -> Iterator[Member]:
+    """List what a task needs to compile against this Python, as Triton does."""
+    name = f"python3.{interpreter.platform.minor}{interpreter.platform.abi_flags}"
+    for path in filter(os.path.isfile, tree(f"{interpreter.base_prefix}/include/{name}")):
+        member = Member(os.path.relpath(path, interpreter.base_prefix), path)
+        # Debian's is only a switch between those of each processor, which lie among the system's headers.
+        real = glob.glob(f"{interpreter.base_prefix}/include/{interpreter.platform.machine}-*/{name}/pyconfig.h")
+        yield member._replace(path=real[0]) if real and path.endswith("/pyconfig.h") else member

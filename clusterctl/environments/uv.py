@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import subprocess
@@ -9,14 +10,18 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from clusterctl.base.files import remove
 from clusterctl.base.text import decode_unicode
 from clusterctl.environments import platforms
-from clusterctl.environments.distributions import Distributions
+from clusterctl.environments.distributions import Distribution, Distributions
 from clusterctl.environments.installations import Installation
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import Platform
+from clusterctl.protocol.stored import Interpreter, Platform
+
+if TYPE_CHECKING:
+    from clusterctl.environments.locks import Lock
 
 # This runs a tool with those variables in that folder, and gives its output as text.
 Run = Callable[[Sequence[str], Mapping[str, str], str], subprocess.CompletedProcess[str]]
@@ -26,10 +31,11 @@ _BY_NAME = re.compile(r"\s*(#.*|--hash\S+[\s\\]*|(?!.*\.whl)\w[^/@#]*(#.*)?)?")
 _LOCAL_SOURCE = re.compile(r"\b(path|directory|workspace|git|editable) *= *(?!\"\.\")|file:|git\+|@ *https?:")
 _INCLUDED = re.compile(r"(?m)^\s*(?:-[rc]|--requirement|--constraint)[= \t]*(\S+)")
 _SCRIPT_HEADER = re.compile(r"(?m)^# /// script\r?\n((?:#.*\n)+?)# ///")
-_IS_A_SOURCE_TREE = re.compile(r"source distributions is disabled|marked as `--no-build`")
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=\S\?)[^\s`)]+")
 _EXPORT = "export --frozen --no-emit-project --no-editable --no-emit-package clusterctl".split()
 _COMPLAINT_LINES = 8
+_UV_FILES = ("uv.toml", "pyproject.toml")
+_INDEX_SETTINGS = "index index-url extra-index-url find-links no-index index-strategy keyring-provider pip".split()
 # pip's settings that say where packages come from, with the variables that mean the same to uv.
 _PIP_SETTINGS = {
     "index-url": ("UV_INDEX_URL", " "),
@@ -60,15 +66,15 @@ class RequirementsFile:
         self.path = path
         self.folder, self.name = os.path.split(path)
         try:
-            self._text = decode_unicode(Path(path).read_bytes(), "replace")[0]
+            self.text = decode_unicode(Path(path).read_bytes(), "replace")[0]
         except OSError as error:
             raise InvalidRequest(f"-r {path}: {error.strerror}") from None
         self._table = self._read_table()
-        named = (os.path.normpath(os.path.join(self.folder, name)) for name in _INCLUDED.findall(self._text))
+        named = (os.path.normpath(os.path.join(self.folder, name)) for name in _INCLUDED.findall(self.text))
         paths = [each for each in named if os.path.isfile(each) and each not in including]
         included = [RequirementsFile(each, [*including, path]).digest for each in paths]
         # Editing a script's code changes none of its requirements.
-        self.digest: str = digest(self._table or self._text, *included)
+        self.digest: str = digest(self._table or self.text, *included)
 
     @property
     def is_lock(self) -> bool:
@@ -78,8 +84,8 @@ class RequirementsFile:
     def says_it_all(self) -> bool:
         """Tell whether it names no path, repository or other file, whose content could change without its own."""
         if self._table is None:
-            return all(map(_BY_NAME.fullmatch, self._text.splitlines()))
-        return "'dynamic'" not in str(self._table) and not _LOCAL_SOURCE.search(self._text)
+            return all(map(_BY_NAME.fullmatch, self.text.splitlines()))
+        return "'dynamic'" not in str(self._table) and not _LOCAL_SOURCE.search(self.text)
 
     @property
     def requires_python(self) -> str:
@@ -89,27 +95,26 @@ class RequirementsFile:
 
     def requirements(self) -> list[str] | None:
         """List what it asks for, if that takes no tool to read."""
-        if not self.says_it_all or self.name == "uv.lock":
+        if not self.says_it_all:
             return None
         if self._table is None:
-            return _lines(self._text)
-        if self.is_lock:
-            pins = (({"name": "", "version": "", "marker": ""} | each) for each in self._table.get("packages", ()))
-            return ["{name}=={version};{marker}".format_map(pin).removesuffix(";") for pin in pins]
+            return _lines(self.text)
         listed: list[str] | None = self._table.get("project", self._table).get("dependencies")
         return listed
 
     def _read_table(self) -> dict[str, Any] | None:
         import tomllib
 
-        text = self._text
+        text = self.text
         if self.name.endswith(".py"):
             if not (header := _SCRIPT_HEADER.search(text)):
                 raise InvalidRequest(f"-r {self.path}: it has no `# /// script` block, or a space ends that line")
             text = re.sub(r"(?m)^# ?", "", header[1])
         elif not self.name.endswith((".toml", "uv.lock")):
             if self.name.endswith((".yml", ".yaml", "poetry.lock", "Pipfile.lock", "Pipfile")):
-                raise InvalidRequest(f"-r {self.path}: uv cannot read this kind of file\nActivate it, and use --sync.")
+                raise InvalidRequest(
+                    f"-r {self.path}: uv cannot read this kind of file\nActivate it, and leave out -r."
+                )
             return None
         try:
             return tomllib.loads(text)
@@ -118,9 +123,11 @@ class RequirementsFile:
 
 
 class Resolver:
-    """This installs packages for a platform into folders, from wheels or from source trees that are named."""
+    """Installs packages for a platform into prefixes of their own. uv asks a Python `like` it what kind it is."""
 
-    def __init__(self, platform: Platform, version: str, run: Run = run_here) -> None:
+    def __init__(self, platform: Platform, version: str, run: Run = run_here, like: Interpreter | None = None) -> None:
+        is_like = like is not None and like.platform.abi_flags == platform.abi_flags != sys.abiflags
+        self._python = like.executable if like and is_like else sys.executable
         self._platform = platform
         self._version = version
         self._run = run
@@ -131,59 +138,98 @@ class Resolver:
         if platform.libc == "macos":
             self._variables["MACOSX_DEPLOYMENT_TARGET"] = "{}.{}".format(*platforms.numbers(platform.release))
 
-    def install(self, requirements: Iterable[str], target: Path, excludes: Iterable[str] = ()) -> Distributions:
-        """Install these and what they depend on, other than the distributions that are excluded."""
+    def install(self, requirements: Iterable[str], target: Path, excludes: Iterable[str] | None = ()) -> Distributions:
+        """Install wheels of these and of what they depend on, less the `excludes`. With None, of these alone."""
         with tempfile.TemporaryDirectory() as scratch:
-            arguments = ["--excludes", _listed(excludes, scratch), "--", *requirements]
-            return self._install(arguments, target, os.getcwd())
+            others = ["--no-deps"] if excludes is None else ["--excludes", _listed(excludes, scratch)]
+            return self._install(["--only-binary", ":all:", *others, "--", *requirements], target, os.getcwd())
 
     def requirements(self, file: RequirementsFile) -> list[str] | None:
         """List what a file asks for, unless that includes paths or options."""
-        if file.name != "uv.lock" or not file.says_it_all:
+        if not (file.is_lock and file.says_it_all):
             return file.requirements()
-        with tempfile.TemporaryDirectory() as scratch:
-            self._uv([*_EXPORT, "--no-hashes", "-o", f"{scratch}/listed.txt"], file.folder)
-            return _lines(Path(scratch, "listed.txt").read_text())
+        entries = self.lock_of(file).entries(self._platform, self._version)
+        return [f"{name}=={entry.get('version')}" for name, entry in entries.items()]
 
     def install_file(self, file: RequirementsFile, target: Path, preferred: Sequence[str] = ()) -> Distributions:
-        """Install what a file asks for, at the `preferred` pins if it allows them all."""
+        """Install what a file asks for, at the `preferred` pins if it allows them all.
+
+        What has no wheel is built here. To forbid that would have uv go back years to a version that has one.
+        """
+        # uv would otherwise use an earlier build of a folder, whatever has become of its code.
+        options = [] if file.says_it_all else ["--reinstall"]
         with tempfile.TemporaryDirectory() as scratch:
-            path = file.path
-            if file.name == "uv.lock":
-                path = f"{scratch}/pylock.toml"
-                self._uv([*_EXPORT, "-o", path], file.folder)
+            if file.is_lock:
+                lock = self.lock_of(file)
+                entries = lock.entries(self._platform, self._version)
+                lines = {name: lock.requirement(entry, self._platform) for name, entry in entries.items()}
+                if lacking := [name for name, line in lines.items() if not line]:
+                    raise Unobtainable(f"{file.name} has no wheel of {', '.join(lacking)} for that platform")
+                return self._install(
+                    [*options, "--no-deps", "-r", _listed(lines.values(), scratch)], target, file.folder
+                )
             # A project may well depend on clusterctl, which every job has.
-            arguments = ["-r", path, *([] if file.is_lock else ["--excludes", _listed(["clusterctl"], scratch)])]
-            # uv would otherwise use an earlier build of a folder, whatever has become of its code.
-            arguments += [] if file.says_it_all else ["--reinstall"]
-            if preferred and not file.is_lock:
+            options += ["-r", file.path, "--excludes", _listed(["clusterctl"], scratch)]
+            if preferred:
                 with contextlib.suppress(Unobtainable):
-                    return self._install([*arguments, "-c", _listed(preferred, scratch)], target, file.folder)
-            return self._install(arguments, target, file.folder)
+                    return self._install([*options, "-c", _listed(preferred, scratch)], target, file.folder)
+            return self._install(options, target, file.folder)
+
+    def lock_of(self, file: RequirementsFile, installed: Sequence[str] | None = None) -> "Lock":
+        """Read a lock file, or lock a pyproject.toml. Given what is `installed`, take all extras and groups too."""
+        from clusterctl.environments.locks import Lock
+
+        if file.name.startswith("pylock."):
+            return Lock(file.text, file.folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            command, everything = _EXPORT, ["--all-extras", "--all-groups"]
+            if not file.is_lock:
+                command = ["pip", "compile", file.path, "--universal", "--python", self._python, *self._pip_options]
+                command, everything = [*command, "-c", _listed(installed or (), scratch)], ["--all-extras"]
+            command = [*command, "-o", path := f"{scratch}/pylock.toml"]
+            try:
+                self._uv([*command, *(everything if installed is not None else ())], file.folder)
+            except Unobtainable:  # Extras may exclude each other.
+                self._uv(command, file.folder)
+            return Lock(Path(path).read_text(), scratch)
 
     def _install(self, arguments: list[str], target: Path, folder: str) -> Distributions:
-        command = ["pip", "install", "--python", sys.executable, "--target", str(target), *self._pip_options]
-        command += ["--python-platform", platforms.uv_name(self._platform), "--python-version", self._version]
-        command += ["--no-editable", "--link-mode", "copy"]
-        try:
-            self._uv([*command, "--only-binary", ":all:", *arguments], folder)
-        except Unobtainable as error:
-            if not _IS_A_SOURCE_TREE.search(str(error)):
-                raise
-            self._uv([*command, *arguments], folder)
-        installed = Distributions(Installation([str(target)]))
-        for each in installed.values():
-            if not each.loads_on(self._platform):
-                raise Unobtainable(
+        command = ["pip", "install", "--python", self._python, "--prefix", str(target), *self._pip_options]
+        command += ["--python-version", self._version, "--no-editable", "--link-mode", "copy"]
+        problem = Unobtainable()
+        for attempt, name in enumerate(platforms.uv_names(self._platform)):
+            remove(target)
+            try:
+                self._uv([*command, "--python-platform", name, *arguments], folder)
+            except Unobtainable as error:
+                problem = problem if attempt else error
+                continue
+            installed = Distributions(Installation([str(site_in(target))]))
+            # uv goes by a wheel's name, and its own tags may be wrong. They count only where uv cannot have known.
+            unsure = (each for each in installed.values() if attempt or self._is_unsure(each))
+            if not (each := next((each for each in unsure if not each.loads_on(self._platform)), None)):
+                return installed
+            if not attempt:
+                problem = Unobtainable(
                     f"{each} was built for this machine ({', '.join(each.tags())}), and cannot run there"
                 )
-        return installed
+        raise problem
+
+    def _is_unsure(self, each: Distribution) -> bool:
+        """Tell whether a distribution has been built here, or chosen for a Python of another kind."""
+        is_other_kind = self._python == sys.executable and self._platform.abi_flags != sys.abiflags
+        return is_other_kind or os.path.exists(f"{each.metadata}/uv_build.json") or "-linux_" in " ".join(each.tags())
 
     def _uv(self, arguments: list[str], folder: str) -> None:
         from uv import find_uv_bin
 
-        options = ["--quiet", "--color", "never", "--no-python-downloads"]
-        uv = self._run([find_uv_bin(), *options, *arguments], self._variables, folder)
+        options = [find_uv_bin(), "--quiet", "--color", "never", "--no-python-downloads"]
+        uv = self._run([*options, *arguments], self._variables, folder)
+        if uv.returncode and "Required uv version" in uv.stderr:  # The project means the user's own uv by that.
+            with tempfile.NamedTemporaryFile("w", suffix=".toml") as settings:
+                settings.write(_index_settings(folder))
+                settings.flush()
+                uv = self._run([*options, "--config-file", settings.name, *arguments], self._variables, folder)
         if uv.returncode:
             lines = [line.strip() for line in uv.stderr.splitlines() if line.strip() and not line.startswith("warning")]
             raise Unobtainable(redacted("\n".join(lines[:_COMPLAINT_LINES])).removeprefix("error: ") or "uv failed")
@@ -212,6 +258,27 @@ class Resolver:
                 self._variables.setdefault(variable, separator.join(words))
         if setting("extra-index-url"):  # pip looks in every index, and uv by default only in the first with the name.
             self._variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
+
+
+def site_in(prefix: Path) -> Path:
+    """Give the folder of packages in a prefix that uv has filled."""
+    return next(prefix.glob("lib/*/site-packages"), prefix)
+
+
+def _index_settings(folder: str) -> str:
+    """Give, as a uv.toml, those of a project's settings that say where packages come from."""
+    import tomllib
+
+    def spelled(value: object) -> str:
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{json.dumps(key)} = {spelled(each)}" for key, each in value.items()) + "}"
+        return f"[{', '.join(map(spelled, value))}]" if isinstance(value, list) else json.dumps(value)
+
+    for path in (above / name for above in (Path(folder), *Path(folder).parents) for name in _UV_FILES):
+        table = tomllib.loads(path.read_text()) if path.exists() else {}
+        if "required-version" in (table := table.get("tool", {}).get("uv", table)):
+            return "".join(f"{key} = {spelled(table[key])}\n" for key in _INDEX_SETTINGS if key in table)
+    return ""
 
 
 def redacted(text: str) -> str:

@@ -54,8 +54,6 @@ class HeadBlocks:
 
         def take() -> None:
             given = Lent(offer.given)
-            if offer.nearby and session.proven is None:  # A peer over TCP must not probe this machine's files.
-                given.spare = list(files_in(self.exchange.fetch_one(offer.nearby, origin, given)))
             lists = {key: self.exchange.fetch_one(key, origin, given) for key in (*offer.trees, *offer.blocks)}
             content = (blocks_in(files_in(lists[key])) for key in offer.trees)
             self.take(itertools.chain(*content), origin, given, list(lists.values()))
@@ -127,7 +125,7 @@ class HeadBlocks:
 
     def _packages_of(self, software: Iterable[str]) -> Iterator[str]:
         for data, _ in filter(None, map(self.store.read, software)):
-            yield from (each.key for build in unpack(data, Software).builds for each in build.packages)
+            yield from (each.key for build in unpack(data, Software).builds for each in build.packages if each.key)
 
     def making_room(self, work: Callable[[], T]) -> Coroutine[T]:
         """Do blocking work that stores blocks, and again after a collection if the disk is full."""

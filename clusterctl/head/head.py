@@ -29,6 +29,7 @@ from clusterctl.head.status import StatusReporter
 from clusterctl.head.store import HeadStore
 from clusterctl.head.terminals import TerminalRelay
 from clusterctl.head.upkeep import Upkeep
+from clusterctl.head.variables import Variables
 from clusterctl.launch.folders import ClusterConfig
 from clusterctl.protocol import client, software, terminal, trees
 from clusterctl.protocol import node as nodes
@@ -66,7 +67,8 @@ class Head:
         self.sessions = sessions = Sessions(self._on_messages, self._on_datagram, host.send_to_client)
         self._store: HeadStore = HeadStore(host, core, sessions, durable.news)
         self._nodes = NodeManager(host, core, self._store)
-        self._rpc = NodeRpc(core, sessions, coroutines, host.clock)
+        self._variables = Variables(host.folder.variables, core, private=bool(config.owner))
+        self._rpc = NodeRpc(core, sessions, coroutines, host.clock, self._variables)
         self._blocks: HeadBlocks = HeadBlocks(host, core, sessions)
         migrate(host.folder, journal, self._blocks)
         self._relays = Relays(core)
@@ -74,10 +76,10 @@ class Head:
         self._projects = Projects(host, core, self._blocks, self._rpc, self._copies)
         self._outputs = Outputs(host, durable, self._blocks, self._copies, self._projects, self._conclude)
         self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of)
-        self._environments = Environments(host, core, self._rpc, self._blocks, self._relays)
+        self._environments = Environments(host, core, self._rpc, self._blocks, self._relays, self._projects.see)
         self._endings = Endings(host, core, coroutines)
         self._secrets = Secrets(host.folder.secrets, core)
-        self._terminals = TerminalRelay(core, self._rpc, self._secrets)
+        self._terminals = TerminalRelay(core, self._rpc, self._secrets, self._variables)
         self._upkeep = Upkeep(host, durable, self._store, self._blocks)
         self._jobs = Jobs(host, durable, self._store, self._rpc, self._upkeep, coroutines)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
@@ -139,6 +141,7 @@ class Head:
             while self._ended:
                 self._endings.on_ended(self._ended.pop(0))
             self._secrets.step()
+            self._variables.step()
         self._requests.send_answers(recorded)
         self.sessions.flush(recorded)
         waiting = waiting or bool(self._coroutines.due or self._ending)
@@ -171,6 +174,7 @@ class Head:
             self._coroutines.start(self._outputs.tidy())
             self._projects.tidy()
             self._datasets.tidy()
+            self._environments.tidy()
             self._terminals.tidy()
             self._reporter.sample()
             self.sessions.age(HEARTBEAT_SECONDS)
@@ -212,7 +216,7 @@ class Head:
                     session.told = generation
                     send(session, trees.Delivered())
             elif type(message) is Spec:
-                message = self._secrets.filled_in(message)
+                message = self._variables.filled_in(self._secrets.filled_in(message), str(to))
             send(peers.get(to), message)
 
     def _go_down(self, discard: bool) -> Coroutine[Gone]:
@@ -280,6 +284,8 @@ class Head:
                 self.sessions.name(session, message.job)
                 session.echo = message.echo
                 self.core.handle(message, message.job)
+            elif session.job and type(message) is Spec:
+                self.core.handle(self._variables.taken_out(session.job, message), session.job)
             elif session.job:
                 self.core.handle(message, session.job)
             else:
@@ -391,6 +397,7 @@ class Head:
             trees.FindData: Handler(lambda _, asked: self._datasets.find(asked), by_node=True),
             trees.Fetching: Handler(self._relays.on_fetching, by_node=True),
             software.FindBuild: Handler(lambda _, asked: environments.find_build(asked), by_node=True),
+            software.FindTrees: Handler(lambda _, asked: environments.find_trees(asked), by_node=True),
             software.FindRequirements: Handler(
                 lambda node, asked: self._nodes.requirements(node, asked, environments.build_requirements), by_node=True
             ),

@@ -12,6 +12,7 @@ from clusterctl.base.limits import EXIT_SECONDS
 from clusterctl.core.rows import CANCELLATION, HEALTHY
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.sessions import PeerSession, Sessions
+from clusterctl.head.variables import Variables
 from clusterctl.protocol.answers import Ok, RequestError, invalid, is_host_trouble, unavailable
 from clusterctl.protocol.client import GetStack, Located, RunAtOnce
 from clusterctl.protocol.codec import Message, Vocabulary, encode
@@ -43,7 +44,10 @@ class _Question(NamedTuple):
 class NodeRpc:
     """This sends requests to nodes, and matches their replies to them."""
 
-    def __init__(self, core: Scheduler, sessions: Sessions, coroutines: Coroutines, clock: Clock) -> None:
+    def __init__(
+        self, core: Scheduler, sessions: Sessions, coroutines: Coroutines, clock: Clock, variables: Variables
+    ) -> None:
+        self._variables = variables
         self.warnings: dict[int, str] = {}  # Each says what went wrong as that job ended.
         self.waiting: list[str] = []  # Calls are waiting for these nodes to be live, or with "" for any.
         self.used: dict[str, float] = {}  # Each node was last asked something at this time.
@@ -99,7 +103,7 @@ class NodeRpc:
             spec = self.specs[run] = request.spec._replace(id=-run, options=options)
             assign = Assign(NO_WORKER, spec.id, [Attempt(run, 0, 1, b"")])
             try:
-                done = yield from self._send(node, run, [spec, assign], Done).wait()
+                done = yield from self._send(node, run, [self._variables.filled_in(spec, node), assign], Done).wait()
             except GeneratorExit:
                 self._sessions.send(self._sessions.peers.get(node), Abort(run, CANCELLATION))
                 self._open.pop(run, None)

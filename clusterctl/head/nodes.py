@@ -153,7 +153,8 @@ class NodeManager:
         cluster = self.config
         sizes = member.workers, member.store_memory, cluster.settings.orphan_timeout
         keys = self._keys(HEAD).public, *self._keys(member.name), *self._keys(_PEERS)
-        return NodeConfig(cluster.id, member.name, *sizes, cluster.owner is not None, *keys)
+        config = NodeConfig(cluster.id, member.name, *sizes, cluster.owner is not None, *keys)
+        return config._replace(has_chosen_python=bool(member.python))
 
     def _keys(self, holder: str) -> Keys:
         return next(Keys(each.public, each.secret) for each in self.config.passes if each.holder == holder)

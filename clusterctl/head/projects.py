@@ -82,7 +82,7 @@ class Projects:
     def check_shared(self, question: CheckSharedFolder) -> Coroutine[SharedFolder]:
         """Name the nodes that do not see a folder. Those that cannot say now ask for the project when they need it."""
         nodes = [node for node in self._view.nodes() if node.remote and node.liveness == HEALTHY]
-        answers = yield from self._see(nodes, question.folder)
+        answers = yield from self.see(nodes, question.folder)
         return SharedFolder([node.name for node, sees in zip(nodes, answers, strict=True) if sees is False])
 
     def find_project(self, node: str, question: FindProject) -> Coroutine[FoundProject]:
@@ -95,7 +95,7 @@ class Projects:
         sees: bool | None = False
         while (
             not (spec.environment.away or spec.environment.into)
-            and (sees := (yield from self._see([self._view.node(node)], spec.environment.folder))[0]) is None
+            and (sees := (yield from self.see([self._view.node(node)], spec.environment.folder))[0]) is None
         ):
             yield
         family = self._copies.of(spec)
@@ -172,7 +172,7 @@ class Projects:
     def _tasks_on(self, node: str) -> dict[int, TaskInfo]:
         return {task.id: task for task in map(self._view.task, self._view.tasks_on(node)) if task}
 
-    def _see(self, nodes: list[NodeInfo], folder: str) -> Coroutine[list[bool | None]]:
+    def see(self, nodes: list[NodeInfo], folder: str) -> Coroutine[list[bool | None]]:
         """Say of each node whether it sees this very folder, or give None if it did not answer."""
         now = self._view.now
         self._probed = {key: result for key, result in self._probed.items() if now - result[1] < TRUST_SECONDS}

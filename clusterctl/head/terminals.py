@@ -5,6 +5,7 @@ from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.secrets import Secrets
+from clusterctl.head.variables import Variables
 from clusterctl.protocol.answers import unavailable
 from clusterctl.protocol.terminal import Exchange, Exchanged, Opening
 from clusterctl.transport.coroutines import Coroutine
@@ -13,7 +14,8 @@ from clusterctl.transport.coroutines import Coroutine
 class TerminalRelay:
     """The relay knows only the spec that a terminal was opened with, whose project and packages its node may fetch."""
 
-    def __init__(self, core: Scheduler, rpc: NodeRpc, secrets: Secrets) -> None:
+    def __init__(self, core: Scheduler, rpc: NodeRpc, secrets: Secrets, variables: Variables) -> None:
+        self._variables = variables
         self._core = core
         self._view = core.view
         self._rpc = rpc
@@ -23,7 +25,7 @@ class TerminalRelay:
     def exchange(self, question: Exchange) -> Coroutine[Exchanged]:
         view, id = self._view, question.terminal
         node = view.node(question.node)
-        question = question._replace(opening=self._opening(id, question.opening))
+        question = question._replace(opening=self._opening(id, node.name, question.opening))
         if id in self._open:
             self._open[id] = self._open[id][0], view.now
         # A node that has been restarted must not start the command a second time.
@@ -41,9 +43,9 @@ class TerminalRelay:
             if self._view.now - asked > RECONNECT_SECONDS:
                 del self._open[id], self._rpc.specs[run]
 
-    def _opening(self, id: str, opening: Opening | None) -> Opening | None:
+    def _opening(self, id: str, node: str, opening: Opening | None) -> Opening | None:
         if opening is None or opening.spec is None:
             return opening
         run, _ = self._open.setdefault(id, (self._core.new_run(), self._view.now))
         spec = self._rpc.specs[run] = opening.spec._replace(id=-run)
-        return Opening(self._secrets.filled_in(spec), opening.payload, run)
+        return Opening(self._variables.filled_in(self._secrets.filled_in(spec), node), opening.payload, run)

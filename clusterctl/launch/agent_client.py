@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from clusterctl.base import processes
 from clusterctl.base.limits import OLDEST_MINOR
 from clusterctl.environments.installations import probe_source
+from clusterctl.environments.variables import BEFORE_SETUP
 from clusterctl.launch.folders import ANSWER_MARK
 from clusterctl.launch.launcher import POLL_SECONDS, LaunchStep, end_group
 from clusterctl.protocol.stored import NodeSpec, Platform
@@ -219,9 +220,11 @@ def program(path: str) -> str:
 
 
 def evaluating(setup: str) -> str:
-    """Return the shell command that runs `--setup`."""
+    """Return the shell command that runs `--setup`, so that the node can tell what that has set."""
     command = f"eval {shlex.quote(setup)}"
-    return f"{{ {_CONDA_INIT}; {command}; }}" if "conda" in setup or "mamba" in setup else command
+    if "conda" in setup or "mamba" in setup:
+        command = f"{_CONDA_INIT}; {command}"
+    return f'{{ export {BEFORE_SETUP}="$(env)"; {command}; }}'
 
 
 def script(spec: NodeSpec, marker: str, node: str, only_sent: bool) -> str:
@@ -250,7 +253,7 @@ def _setup_and_search(spec: NodeSpec, marker: str, node: str, only_sent: bool) -
         trap vacant EXIT
         clusterctl_python=$(command -v python3)
         echo {marker} >&2
-        {evaluating(spec.setup or ":")} >&2 3<&- || exit
+        {evaluating(spec.setup) if spec.setup else ":"} >&2 3<&- || exit
         set +eu
         echo {marker} >&2
         {_say(marker, "ready")}

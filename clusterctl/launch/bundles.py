@@ -16,7 +16,7 @@ from clusterctl.environments.distributions import Distribution, Distributions
 from clusterctl.environments.installations import Installation
 from clusterctl.environments.packages import Contents, Member
 from clusterctl.environments.platforms import site_packages
-from clusterctl.environments.uv import Resolver, Unobtainable, digest
+from clusterctl.environments.uv import Resolver, Unobtainable, digest, site_in
 from clusterctl.launch import wheels
 from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.launcher import LaunchStep
@@ -61,7 +61,7 @@ class RuntimeBundles:
         platform = self.host.platform
         ours = [_installed(distribution, module) for distribution, module in modules.items()]
         pins = [f"{name}=={each.version}" if each else name for name, each in zip(modules, ours, strict=True)]
-        download = f"{kind}-{digest(pins, platform)}"
+        download = f"{kind}-prefix-{digest(pins, platform)}"
 
         def install(resolver: Resolver, target: Path) -> None:
             try:
@@ -70,7 +70,7 @@ class RuntimeBundles:
                 resolver.install(modules, target)
 
         def fetched(step: LaunchStep) -> list[Member]:
-            folder = wheels.fetch(self.cache / download, install, platform, step)
+            folder = site_in(wheels.fetch(self.cache / download, install, platform, step))
             paths = filter(Path.is_file, folder.rglob("*"))
             return [*extra, *(Member(str(path.relative_to(folder)), str(path)) for path in paths)]
 
@@ -153,5 +153,5 @@ def _imported(contents: Contents, platform: Platform) -> Iterator[Member]:
     """List the files of a package that a host needs, by their paths from the folder of packages."""
     for member in contents.members():
         outside, _, name = member.name.partition(f"{site_packages(platform)}/")
-        if not outside and not _NOT_NEEDED.search(name):
+        if not outside and not _NOT_NEEDED.search(name) and os.path.isfile(member.path):
             yield member._replace(name=name)

@@ -130,6 +130,7 @@ class ClusterFolder:
         self.staged = path / "staged"  # This lists the hidden files that attempts have among the user's.
         self.endings = path / "endings"
         self.secrets = path / "secrets"
+        self.variables = path / "variables"
         self.entry = path / "entry"  # A client on another machine runs this script.
         self.wheels = path.parent.parent / "wheels"  # All clusters share this and the next two.
         self.stamps = path.parent.parent / "stamps"
@@ -293,6 +294,7 @@ class NodeConfig(NamedTuple):
     cache: str = ""  # This folder holds project files, and several nodes may share it.
     packages: tuple[str, ...] = ()  # The NumPy that came with the runtime goes on the tasks' PYTHONPATH.
     head_folder: str = ""  # It is set only on the head's own machine.
+    has_chosen_python: bool = False  # `--python` has named its interpreter.
 
 
 class NodeFolder:

@@ -48,6 +48,7 @@ from clusterctl.protocol.node import (
     Welcome,
 )
 from clusterctl.protocol.runner import Configure
+from clusterctl.protocol.software import FoundTrees
 from clusterctl.protocol.stored import ALLOCATION_ENDED, HEAD, TRIAL, Build, Error, Machine, Spec
 from clusterctl.protocol.trees import (
     BURIED,
@@ -66,7 +67,7 @@ from clusterctl.transport.transfers import Reply, Transfers
 
 # A task that is stopped for the end of its allocation has this long after SIGTERM to save its checkpoint.
 SAVING_SECONDS = 30.0
-ANSWERS = Vocabulary(Ok, Error, FoundFiles, FoundProject, Follow, Upstream, Build)  # The head's to a node.
+ANSWERS = Vocabulary(Ok, Error, FoundFiles, FoundProject, Follow, Upstream, Build, FoundTrees)  # The head's to a node.
 
 
 class NodeIO(NamedTuple):
@@ -113,6 +114,7 @@ class NodeController:
         self._extra_slots: list[Slot] = []  # Each attempt that is outside a job, or was set aside, has one.
         self._heartbeat = HeartbeatMember()
         self._connections = 0
+        self._ended: set[int] = set()
         self._last_report: SlotReport | None = None
         self._retiring = ""
         self._after_parents = False  # The next attempt waits for what its ancestors have written on other nodes.
@@ -123,6 +125,7 @@ class NodeController:
             Synchronise: self._synchronise,
         }
         io.directories.is_busy = self._is_running_in
+        io.environments.families = self._families
         link.expect(
             {
                 Welcome: self._on_welcome,
@@ -178,7 +181,9 @@ class NodeController:
         specs = [*self.specs.values(), *(attempt.spec for attempt in self.attempts())]
         self.pool.forget_secrets({spec.secrets for spec in specs})
         self._io.datasets.prune(specs)
-        self._io.environments.prune(specs, [runner.launch for runner in self.pool.runners.values()])
+        self._io.environments.prune(
+            specs, {runner.key.setting.prefix for runner in self.pool.runners.values() if runner.key}
+        )
 
     def trim(self) -> None:
         """Remove from the disk what no job here needs, and has not for a while."""
@@ -211,6 +216,12 @@ class NodeController:
     def _running(self) -> list[LocalAttempt]:
         """Return the attempts that are running, and the next of each runner, whose start may not be known yet."""
         return [attempt for slot in self._job_slots() for attempt in itertools.islice(slot.sent, 2)]
+
+    def _families(self) -> set[int]:
+        """Return the jobs that have work here, or may send more."""
+        known = {spec.family for spec in self.specs.values()}  # The specs of a job that has values outlast it.
+        self._ended &= known
+        return (known - self._ended) | {attempt.spec.family for attempt in self._under_way()}
 
     def _is_running_in(self, workspace: Workspace) -> bool:
         return any(attempt.directory.workspace is workspace for attempt in self._running())
@@ -286,6 +297,7 @@ class NodeController:
 
     def _on_forget(self, forget: Forget) -> None:
         self.specs.pop(forget.spec, None)
+        self._io.environments.check_idle()
         for runner in self.pool.runners.values():
             if forget.spec in runner.specs:
                 runner.specs.remove(forget.spec)
@@ -300,7 +312,7 @@ class NodeController:
         if directories.lacks(spec):  # The copy of a job that has just ended may serve, or the job's own earlier one.
             self._prune_directories(max(0, spec.family))
         directory = HOME if spec.kind == TRIAL or not spec.environment.folder else directories.of(spec, self._on_ready)
-        environment = self._io.environments.of(spec, assign.runs[0].id, self._on_ready)
+        environment = self._io.environments.of(spec, assign.runs[0].id, directory, self._on_ready)
         attempts = [LocalAttempt(message, assign, spec, directory, environment) for message in assign.runs]
         if directory.copy:
             directory.copy.spec = spec
@@ -361,7 +373,7 @@ class NodeController:
             copy.ending = ended
         try:
             killed = yield from self.pool.end_job(order.job)
-            self._io.environments.end_job(order.job)
+            self._ended.add(order.job)
             for copy in copies:
                 try:
                     if not copy.ruin and copy.workspace.watcher.has_news():

@@ -215,4 +215,5 @@ class JobDirectories:
 def _key(spec: Spec) -> _Key:
     """Return what specs must have in common to share a directory."""
     files = spec.environment._replace(variables=(), path=(), python="", initializer=b"", software="", landed=0)
+    files = files._replace(inherited=(), inherited_id=0)
     return spec.family, files

@@ -1,45 +1,42 @@
-"""A node gives each job the Python that it is to run in: the node's own, or an environment made of packages."""
+"""A node gives each job its Python and its variables.
 
-import contextlib
-import functools
-import importlib.util
+The job runs in the submitter's own environment if the node can use that where it lies, and otherwise in a prefix that
+is made of the job's build (`node/prefix.py`). With `--no-sync` it has the node's own Python.
+"""
+
 import os
 import re
-import shlex
-import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from clusterctl.base.files import remove, replacing
-from clusterctl.base.processes import PACKAGE, is_bundled
-from clusterctl.environments import platforms
-from clusterctl.environments.installations import (
-    Installation,
-    interpreter_at,
-    is_enough,
-    suits_every_node,
-    survey,
-    this_interpreter,
-)
-from clusterctl.environments.packages import SHEBANG
+from clusterctl.data.copy_paths import project_tops
+from clusterctl.data.outputs import is_within
+from clusterctl.environments.installations import is_enough, this_interpreter
+from clusterctl.environments.programs import is_systems
+from clusterctl.environments.variables import entries_of, values_in
 from clusterctl.launch.folders import NodeFolder
-from clusterctl.node.directories import JobDirectories
+from clusterctl.node import pythons
+from clusterctl.node.directories import JobDirectories, JobDirectory
 from clusterctl.node.packages import Packages
-from clusterctl.node.pool import Launch
-from clusterctl.protocol.answers import RequestError, host_trouble, unavailable
+from clusterctl.node.pool import Launch, Setting
+from clusterctl.node.prefix import Prefix
+from clusterctl.node.tracer import why_untraceable
+from clusterctl.node.variables import Composed, NodeVariables, Situation, lacking_locales
+from clusterctl.protocol.answers import RequestError, host_trouble, invalid
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import attachments_of, task_id
 from clusterctl.protocol.node import Printed
-from clusterctl.protocol.software import FOR_NODE, PROGRAMS, FindBuild, FindRequirements, Surveyed, TakeSurvey
+from clusterctl.protocol.software import FOR_NODE, FindBuild, FindRequirements, Surveyed, TakeSurvey
 from clusterctl.protocol.stored import (
+    NO_SYNC,
     RAN_WITH,
     SYNC,
     TRIAL,
     Build,
+    Environment,
     Error,
     Interpreter,
-    Package,
     Pin,
     RanWith,
     Recipe,
@@ -50,82 +47,38 @@ from clusterctl.protocol.stored import (
 from clusterctl.transport.coroutines import Coroutine, Coroutines, Memo, answer_to, node_fault, run_in_thread
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
-from clusterctl.trees.fetch import Unavailable
 
-IDLE_ENVIRONMENTS = 3
-# A runner, or a client in its task, imports these besides clusterctl, from the job's packages if those have them.
-_RUNNERS_LIBRARIES = ("cloudpickle", "msgpack", "psutil", "zmq")
-# A task's own Python finds this module on its path, which steps aside for the host's clusterctl or else the node's.
-_STAND_IN = """import sys
-sys.path[:] = [*(entry for entry in sys.path if entry != {folder!a}), {runtime!a}]
-del sys.modules[__name__]
-import clusterctl
-"""
-_RUNTIME = os.path.dirname(PACKAGE.rstrip("/"))
-_NO_MODULE = re.compile(r"No module named '(\w+)")
-_Key = tuple[int, str]
+IDLE_PREFIXES = 3
+# A task's stdout is a pipe, for which any Python that it starts would hold back output, and lose it if killed.
+_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+_NAMED_WITHHELD = 3
+_Key = tuple[int, str, int, bool]
 
 
 class JobEnvironment:
-    """The runners of one job and recipe start in this way, once it is ready."""
+    """The setting for the tasks of one job, recipe and set of variables, once it is ready."""
 
-    def __init__(self, launch: Launch, ready: bool = True, is_home: bool = True) -> None:
-        self.launch = launch
+    def __init__(self, setting: Setting, ready: bool = True) -> None:
+        self.setting = setting
         self.ready = ready
         self.error: Error | None = None
-        self.is_home = is_home  # As far as is known, it has all that the submitter has.
-        self.modules: Sequence[str] = ()  # The submitter has these.
-        self.other_python = ""  # This names both versions, if the job's minor version is not the submitter's.
+        self.links: set[tuple[str, str]] = set()  # These paths of the project's copy are to lead there.
+        self.notices: list[str] = []  # The submitter has not heard these, so the first task's log has them.
+        self.withheld: Collection[str] = ()
 
-    def explain(self, error: Error, last_words: bytes) -> Error:
-        """Add to an error if it may come from something that could have been sent."""
-        text = f"{last_words.decode(errors='replace')}{error.traceback}{error.type}: {error.message}"
-        if self.is_home or not (advice := self._advice(text)):
+    def explain(self, error: Error, words: bytes, spec: Spec) -> Error:
+        """Add to an error if it, or the task's command or last words, mention a variable that has stayed at home."""
+        text = f"{words.decode(errors='replace')} {error.traceback} {error.message}"
+        named = values_in([*spec.environment.variables, *spec.secrets])
+        if not (names := sorted(set(re.findall(r"\w+", text)).intersection(self.withheld).difference(named))):
             return error
+        advice = f"Your {', '.join(names[:_NAMED_WITHHELD])} did not follow the job. Pass it with --env or --secret."
         traceback = f"{error.traceback.rstrip()}\n{advice}\n" if error.pickled else error.traceback
         return error._replace(message=f"{error.message}\n{advice}", traceback=traceback)
 
-    def _advice(self, text: str) -> str:
-        cure = "add --sync, or options(sync=True) in Python, to send your whole environment"
-        missing = "".join(_NO_MODULE.findall(text)[-1:])
-        if missing in self.modules:
-            return f"{missing} was not sent. To have it there, {cure}."
-        if self.other_python and re.search("SyntaxError|ImportError|No module named", text):
-            return f"{self.other_python}. If that matters, {cure}."
-        if missing:
-            return f"{missing} was not sent. Name it with -r, or if you have it, {cure}."
-        return f"If a package that you have is missing there, {cure}." if "ImportError" in text else ""
-
-
-class _Prefix:
-    """This is an environment on disk. Its files are hard links, so a task that edits one edits the package too."""
-
-    def __init__(self, key: object, path: Path) -> None:
-        self.key = key
-        self.path = path
-        self.jobs: set[int] = set()  # These may have changed it since it was last checked.
-        self.is_changed = False
-        self._state = self._look()
-
-    def check(self) -> bool:
-        """Say whether any file has been added, removed or changed since it was made. This blocks."""
-        self.is_changed = self.is_changed or self._look() != self._state
-        return self.is_changed
-
-    def _look(self) -> int:
-        state, folders = 0, [str(self.path)]
-        with contextlib.suppress(OSError):
-            for entry in (entry for folder in folders for entry in os.scandir(folder) if entry.name != "__pycache__"):
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.path)
-                else:
-                    found = entry.stat(follow_symlinks=False)
-                    state ^= hash((entry.path, found.st_size, found.st_mtime_ns))
-        return state
-
 
 class Environments:
-    """Surveys the node for recipes, and makes and keeps the environments of their builds."""
+    """Surveys the node for recipes, and makes and keeps the prefixes of their builds."""
 
     def __init__(
         self,
@@ -136,183 +89,109 @@ class Environments:
         directories: JobDirectories,
         folder: NodeFolder,
     ) -> None:
+        self.families: Callable[[], Collection[int]] = tuple  # It gives the jobs that have work on the node.
         self._loop = loop
         self._coroutines = coroutines
         self._link = link
         self._packages = packages
         self._directories = directories
         self._folder = folder
-        self._config = NodeFolder.read_config(folder.path)
+        self._config = config = NodeFolder.read_config(folder.path)
+        self._variables = NodeVariables(os.environ, stale=bool(config.head_folder) or not config.listen)
+        self._own = pythons.OwnPython(config, folder.scratch, self._variables)
         self._is_equipped = False  # The head has said what `up -r` gives this node.
         self._equipping: Memo[None, None] = Memo()
-        self._requirements: Sequence[Package] = ()
-        self._required: tuple[str, ...] = ()  # This has their folder, if they have one.
+        self._requirements: Build | None = None
         self._jobs: dict[_Key, JobEnvironment] = {}
-        self._prefixes: list[_Prefix] = []  # The one used longest ago comes first.
+        self._prefixes: list[Prefix] = []  # The one used longest ago comes first.
+        self._making: Memo[tuple[int, object], Prefix] = Memo()
         self._checks = 0
-        self._linked: Memo[object, _Prefix] = Memo()
-        self._program = functools.lru_cache(16)(self._find_program)
-        self._path = self._path_with_python()
-        self._stand_in = self._lend_clusterctl() if is_bundled() else ""
 
     def usual(self) -> Launch:
-        """Say how the runners of a job that is sent nothing are started."""
-        return self._launch_with(self._config.packages)
+        """Say how a runner is started in the node's own Python, with the node's own variables."""
+        return Launch(variables=entries_of(self._with_own_python(_UNBUFFERED | self._variables.own)))
 
-    def of(self, spec: Spec, run: int, on_ready: Callable[[], object]) -> JobEnvironment:
-        """Return the environment for the tasks of this spec. A new one may not be ready, and then calls back."""
-        if (key := _key(spec)) not in self._jobs:
-            is_trial = spec.kind == TRIAL
-            is_ready = self._is_equipped and not (key[1] or is_trial)
-            environment = self._jobs[key] = JobEnvironment(self.usual(), is_ready, self._directories.is_in_place(spec))
-            if not is_ready:
-                self._coroutines.start(self._prepare(environment, key, run, is_trial, on_ready))
+    def of(self, spec: Spec, run: int, directory: JobDirectory, on_ready: Callable[[], object]) -> JobEnvironment:
+        """Return the environment for the tasks of this spec. A new one is not ready, and calls back when it is."""
+        known = self._jobs.get(key := _key(spec))
+        if known and (prefix := known.setting.prefix) and prefix.family == spec.family:
+            prefix.uses += 1
+        elif not known or known.setting.prefix:  # Another job may have taken its prefix while it had no work here.
+            environment = self._jobs[key] = JobEnvironment(Setting(self.usual()), ready=False)
+            self._coroutines.start(self._prepare(environment, spec, run, directory, on_ready))
         return self._jobs[key]
 
-    def prune(self, specs: Iterable[Spec], launches: Iterable[Launch]) -> None:
-        """Keep what these specs and the runners that were started in these ways use, and a little more."""
-        keys = set(map(_key, specs))
+    def prune(self, specs: Iterable[Spec], in_runners: Collection[Prefix | None]) -> None:
+        """Keep what these specs and the runners use, and a little more."""
+        busy = self.families()
+        keys = {_key(spec) for spec in specs if spec.family in busy}
         self._jobs = {key: each for key, each in self._jobs.items() if key in keys or not each.ready}
+        self.check_idle()
         if all(each.ready for each in self._jobs.values()):
-            used = {launch.python for launch in (*launches, *(each.launch for each in self._jobs.values()))}
-            idle = [prefix for prefix in self._prefixes if f"{prefix.path}/bin/python" not in used]
-            for prefix in idle[:-IDLE_ENVIRONMENTS]:
+            used = {*in_runners, *(each.setting.prefix for each in self._jobs.values())}
+            idle = [prefix for prefix in self._prefixes if prefix not in used]
+            for prefix in {*idle[:-IDLE_PREFIXES], *(each for each in idle if each.is_changed)}:
                 self._prefixes.remove(prefix)
-                self._loop.in_thread(functools.partial(self._packages.unlink, prefix.path))
+                self._loop.in_thread(prefix.remove)
 
-    def end_job(self, job: int) -> None:
-        """Look now whether the job has changed its environment, so that the next job need not wait for that."""
-        for prefix in self._prefixes:
-            if job in prefix.jobs:
-                prefix.jobs.remove(job)
+    def check_idle(self) -> None:
+        """Look now whether jobs that have left have changed their prefixes, so that the next need not wait for that."""
+        unchecked = [each for each in self._prefixes if not each.is_checked and each.family > 0]
+        busy = self.families() if unchecked else ()
+        for prefix in unchecked:
+            if prefix.family not in busy and not self._checks:
                 self._check(prefix)
 
-    def _check(self, prefix: _Prefix) -> None:
-        def check() -> None:
-            if prefix.check():
-                for other in list(self._prefixes):  # They may share the file.
-                    other.check()
-
-        def done(_: object) -> None:
-            self._checks -= 1
-
-        self._checks += 1
-        self._loop.in_thread(check, done)
-
     def on_survey(self, order: TakeSurvey) -> Coroutine[Surveyed]:
+        def look() -> Surveyed:
+            survey = self._own.survey(order.recipe, order.is_away, order.sees_folder)
+            return Surveyed(self._config.name, survey, () if survey.is_home else lacking_locales(order.locales))
+
         yield from self._equipped()
-        name = self._config.name
-        return (
-            yield from run_in_thread(
-                self._loop, lambda: Surveyed(name, self._survey(order.recipe), self._packages.held())
-            )
-        )
+        return (yield from run_in_thread(self._loop, look))
 
     # The node's own Python.
 
     def _equip(self, is_trial: bool) -> Coroutine[None]:
         """Add the requirements of `up -r`: before the first task, and again for each trial call. Jobs keep theirs."""
         own = this_interpreter()
-        found, prefix = Survey(own.platform, own.version, (), (), ()), self._new_prefix()
-        held = yield from run_in_thread(self._loop, self._packages.held)
-        build = yield from answer_to(self._link, FindRequirements(found, held, not self._is_equipped, is_trial))
-        if isinstance(build, Build) and build.packages != self._requirements:
-            try:
-                site = yield from run_in_thread(self._loop, lambda: self._link_requirements(build, prefix))
-            except Unavailable:
-                if set(held) <= set(self._packages.held()):
-                    raise
-                return (yield from self._equip(is_trial))  # One that it held has turned out to be damaged.
+        question = FindRequirements(Survey(own.platform, own.version), not self._is_equipped, is_trial)
+        if isinstance(build := (yield from answer_to(self._link, question)), Build) and build != self._requirements:
+            prefix = self._new_prefix(None, build, FOR_NODE)
+            yield from run_in_thread(self._loop, lambda: prefix.make(is_lazy=False))
+            site = yield from run_in_thread(self._loop, lambda: pythons.as_requirements(prefix))
             if is_trial or not self._is_equipped:
-                self._requirements, self._required = build.packages, (site,)
+                self._requirements, self._own.required = build, (site,)
         self._is_equipped = True
 
     def _equipped(self) -> Coroutine[None]:
         if not self._is_equipped:
             yield from self._equipping.get(None, self._equip(is_trial=False))
 
-    def _new_prefix(self) -> Path:
-        return self._folder.scratch / "environments" / os.urandom(4).hex()
-
-    def _link_requirements(self, build: Build, prefix: Path) -> str:
-        """Give a folder of packages, whose `bin` has their programs. The host's `python3` may be too old for those."""
-        self._packages.link(build.packages, prefix, FOR_NODE)
-        (site := prefix / platforms.site_packages(build.survey.platform)).mkdir(parents=True, exist_ok=True)
-        (site / "bin").symlink_to(prefix / "bin")
-        for script in filter(Path.is_file, prefix.glob("bin/*")):
-            if (content := script.read_bytes()).startswith(SHEBANG):
-                with replacing(script, 0o755, flushed=False) as file:
-                    file.write(content.replace(b"python3", b"python3.%d" % build.survey.platform.minor, 1))
-        return str(site)
-
-    def _path_with_python(self) -> str:
-        """Give the PATH, on which `python` and `python3` are the node's Python unless the host has its own."""
-        path, folder = os.pathsep.join(os.get_exec_path()), self._folder.scratch / "bin"
-        if missing := [name for name in ("python", "python3") if not shutil.which(name)]:
-            with contextlib.suppress(OSError):
-                folder.mkdir(parents=True, exist_ok=True)
-                for name in missing:  # A link would lead out of a virtual environment.
-                    (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
-                    (folder / name).chmod(0o700)
-                return f"{path}{os.pathsep}{folder}"
-        return path
-
-    def _lend_clusterctl(self) -> str:
-        """Give a folder through which clusterctl can be imported, without our libraries hiding the host's."""
-        folder = self._folder.scratch / "import"
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "clusterctl.py").write_text(_STAND_IN.format(folder=str(folder), runtime=_RUNTIME))
-        return str(folder)
-
-    def _launch_with(self, numpy: Sequence[str]) -> Launch:
-        imports = os.pathsep.join(filter(None, [*self._required, *numpy, os.getenv("PYTHONPATH"), self._stand_in]))
-        programs = os.pathsep.join([*(f"{each}/bin" for each in self._required), self._path])
-        return Launch(variables=(f"PYTHONPATH={imports}", f"PATH={programs}"))
-
-    def _own(self) -> Interpreter:
-        """Describe the node's Python as its runners have it, less what it merely borrows from the head's."""
-        own = this_interpreter()
-        borrowed = not is_bundled() and not _RUNTIME.startswith(sys.prefix) and own.path[-1:] == (_RUNTIME,)
-        return own._replace(path=(*self._required, *self._config.packages, *own.path[: -1 if borrowed else None]))
-
-    def _find_program(self, program: str) -> Interpreter | None:
-        """Describe the Python that a command finds under that name, if it is another than the node's."""
-        path = shutil.which(program, path=self._path) if program else None
-        if path is None or os.path.dirname(path) == os.path.dirname(sys.executable):
-            return None
-        found = interpreter_at(path)
-        return found if found and (found.prefix, found.version) != (sys.prefix, self._own().version) else None
-
-    def _used(self, recipe: Recipe) -> tuple[Interpreter, Launch]:
-        """Say which Python a job has if nothing is sent. One of another version cannot load the NumPy that we sent."""
-        own = self._own()
-        if not (other := self._program(recipe.program)):
-            if recipe.program and is_bundled():  # A command's Python lacks the libraries that came with the node.
-                own = own._replace(path=tuple(each for each in own.path if each != _RUNTIME))
-            return own, self.usual()
-        numpy = self._config.packages if other.platform == own.platform else ()
-        return other._replace(path=(*self._required, *numpy, *other.path)), self._launch_with(numpy)
-
-    def _base(self, used: Interpreter) -> Interpreter:
-        """Choose the Python that packages are added to. A runner needs the node's own libraries to load in it."""
-        own = self._own()
-        return used if used.platform == own.platform else own
-
-    def _survey(self, recipe: Recipe) -> Survey:
-        used, launch = self._used(recipe)
-        return survey(recipe, self._base(used), used, _path_of(launch))
+    def _with_own_python(self, variables: dict[str, str], has_numpy: bool = True) -> dict[str, str]:
+        """Have what the node has added to its Python lead the import path and the PATH."""
+        own = self._own
+        imports = [
+            *own.required,
+            *(self._config.packages if has_numpy else ()),
+            variables.get("PYTHONPATH"),
+            own.stand_in,
+        ]
+        programs = [*(f"{each}/bin" for each in own.required), variables.get("PATH", own.path)]
+        programs += own.path.removeprefix(os.environ.get("PATH", "")).split(os.pathsep)
+        joined = {"PYTHONPATH": os.pathsep.join(filter(None, imports)), "PATH": os.pathsep.join(filter(None, programs))}
+        return {name: value for name, value in (variables | joined).items() if value or name not in joined}
 
     # A job's environment.
 
     def _prepare(
-        self, environment: JobEnvironment, key: _Key, run: int, is_trial: bool, on_ready: Callable[[], object]
+        self, environment: JobEnvironment, spec: Spec, run: int, directory: JobDirectory, on_ready: Callable[[], object]
     ) -> Coroutine[None]:
         try:
-            yield from self._equip(is_trial) if is_trial else self._equipped()
-            environment.launch = self.usual()
-            if key[1]:
-                yield from self._provide(environment, key, run)
+            yield from self._equip(is_trial=True) if spec.kind == TRIAL else self._equipped()
+            if spec.environment.inherited_id and not spec.environment.inherited:
+                raise invalid("it needs its submitter's variables, which were kept only until its job ended")
+            yield from self._provide(environment, spec, run, directory)
         except RequestError as error:
             environment.error = error.error
         except (OSError, Malformed) as error:
@@ -320,106 +199,145 @@ class Environments:
         except Exception as error:
             environment.error = node_fault("install the job's packages", error)
         if environment.error:
-            del self._jobs[key]
+            del self._jobs[_key(spec)]
         environment.ready = True
         on_ready()
 
-    def _provide(self, environment: JobEnvironment, key: _Key, run: int) -> Coroutine[None]:
-        job, software = key
-        recipe, builds = unpack((yield from self._directories.read_block(software)), Software)
-        build: Build | None = None
-        used = self._own()
-        if recipe.program or not suits_every_node(recipe):
-            found = yield from run_in_thread(self._loop, lambda: self._survey(recipe))
-            used, environment.launch = self._used(recipe)
-            if not is_enough(recipe, found):
-                build = next((each for each in builds if each.survey == found), None)
-                build = build or (yield from answer_to(self._link, FindBuild(software, found)))
-                environment.launch = yield from self._install_or_renew(key, build, self._base(used))
-        is_submitters = environment.is_home and not build and used.prefix == recipe.interpreter.prefix
-        environment.is_home, environment.modules = is_submitters or recipe.mode == SYNC, recipe.modules
-        ran_with, theirs = self._ran_with(recipe, build, used), recipe.interpreter.version
-        if platforms.numbers(ran_with.python)[:2] != platforms.numbers(theirs)[:2]:
-            environment.other_python = f"It ran under Python {ran_with.python}, and yours is {theirs}"
-        if job > 0:
-            self._link.keep(Printed(attachments_of(task_id(job, 0)), run, 0, RAN_WITH, pack(ran_with)))
+    def _provide(self, environment: JobEnvironment, spec: Spec, run: int, directory: JobDirectory) -> Coroutine[None]:
+        given, prefix = spec.environment, None
+        recipe, builds = Recipe(this_interpreter(), (), mode=NO_SYNC), tuple[Build, ...]()
+        survey, base = Survey(recipe.interpreter.platform, recipe.interpreter.version), recipe.interpreter
+        if given.software:
+            software = unpack((yield from self._directories.read_block(given.software)), Software)
+            recipe, builds = software.recipe, tuple(software.builds)
+            while recipe.has_sources and not directory.ready:
+                yield
+            sees_folder = not given.away and not directory.root
+            survey, base = yield from run_in_thread(
+                self._loop, lambda: (self._own.survey(recipe, given.away, sees_folder), self._own.interpreter(recipe))
+            )
+        if not is_enough(recipe, survey):
+            if not (build := next((each for each in builds if each.survey == survey), None)):
+                build = yield from answer_to(self._link, FindBuild(given.software, survey))
+                environment.notices += (each for each in build.notices if all(each not in b.notices for b in builds))
+            prefix = yield from self._prefix_for(spec, build, base)
+        environment.setting, composed = self._setting(given, recipe, prefix)
+        environment.withheld = [name for name in composed.withheld if name not in composed.variables]
+        home = recipe.interpreter.prefix
+        if recipe.mode != NO_SYNC and any(home != top and is_within(home, top) for top in project_tops(given)):
+            environment.links = {(home, str(prefix.path) if prefix else home)}
+        if spec.family > 0:
+            ran_with = self._ran_with(recipe, survey, base, prefix, composed)
+            self._link.keep(Printed(attachments_of(task_id(spec.family, 0)), run, 0, RAN_WITH, pack(ran_with)))
 
-    def _ran_with(self, recipe: Recipe, build: Build | None, used: Interpreter) -> RanWith:
-        sent = {each.name: each.version for each in build.packages if each.name} if build else {}
-        names = {need.distribution for need in recipe.needs} - sent.keys()
-        own = [pin for pin in Installation(used.path).pins() if pin.name in names] if names else []
-        python = self._base(used) if build else used
-        version, executable = (build.python, "") if build and build.python else (python.version, python.executable)
-        return RanWith(self._config.name, version, executable, sorted(Pin(*each) for each in sent.items()), own)
+    def _setting(self, given: Environment, recipe: Recipe, prefix: Prefix | None) -> tuple[Setting, Composed]:
+        is_home, places = bool(self._config.head_folder) and not given.away, tuple(prefix.places) if prefix else ()
+        where = Situation(is_home, given.away, project_tops(given), places, recipe.mode != NO_SYNC)
+        composed = self._variables.compose(given.inherited, where)
+        variables, python = _UNBUFFERED | composed.variables, recipe.interpreter
+        if prefix:
+            variables = self._in_prefix(variables, prefix, recipe)
+            package = f"{pythons.site_of(prefix)}/clusterctl/"
+            launch = Launch(f"{prefix.path}/bin/python", package, is_held=not prefix.is_whole)
+        elif recipe.mode == NO_SYNC:
+            variables, launch = self._with_own_python(variables), Launch()
+        else:
+            variables = variables if recipe.mode == SYNC else self._with_own_python(variables, has_numpy=False)
+            is_ours = recipe.program or python.prefix == sys.prefix
+            launch = Launch() if is_ours else Launch(python.executable, self._own.package_for(python))
+        return Setting(launch._replace(variables=entries_of(variables)), composed.python_path, places, prefix), composed
 
-    def _install_or_renew(self, key: _Key, build: Build, base: Interpreter) -> Coroutine[Launch]:
-        """Have the head read a package again if it has lost it, or was not given it because every node had it."""
-        with contextlib.suppress(Unavailable):
-            return (yield from self._install(key, build, base))
-        with contextlib.suppress(Unavailable):
-            fresh = yield from answer_to(self._link, FindBuild(key[1], build.survey, is_lost=True))
-            packages = [each.renewed(fresh.packages) for each in build.packages]
-            return (yield from self._install(key, build._replace(packages=packages), base))
-        raise unavailable("the head no longer has the job's packages as they were submitted\nSubmit the job again.")
+    def _in_prefix(self, variables: dict[str, str], prefix: Prefix, recipe: Recipe) -> dict[str, str]:
+        """Put the prefix's programs on the PATH: where the submitter has them, or else before the node's own."""
+        entries, programs = variables.get("PATH", self._own.path).split(os.pathsep), f"{prefix.path}/bin"
+        nodes = self._own.path.split(os.pathsep)
+        at = next((at for at, entry in enumerate(entries) if entry in nodes or is_systems(entry)), len(entries))
+        if prefix.build.survey.is_home or prefix.build.survey.keeps_python:
+            at = 0
+        required = [f"{each}/bin" for each in self._own.required if recipe.mode != SYNC]
+        entries[at:at] = [programs, *required]
+        path = os.pathsep.join(dict.fromkeys([f"{prefix.path}/first", *entries]))
+        variables = {name: value for name, value in variables.items() if name not in ("PYTHONHOME", "PYTHONPATH")}
+        if "VIRTUAL_ENV" in variables or not prefix.build.python:
+            variables["VIRTUAL_ENV"] = str(prefix.path)
+        return variables | {"PATH": path} | ({"PYTHONNOUSERSITE": "1"} if prefix.build.python else {})
 
-    def _install(self, job_key: _Key, build: Build, base: Interpreter) -> Coroutine[Launch]:
-        """Find or make the environment of a build. One that a task has changed is made afresh."""
-        job, software = job_key
-        key = tuple(each.key for each in build.packages), build.isolated, base.prefix, self._required
-        minor = platforms.numbers(build.python)[1] if build.python else base.platform.minor
-        site = platforms.site_packages(base.platform._replace(minor=minor))
-        for prefix in self._prefixes:
-            if prefix.key == key and prefix.jobs - {job}:
-                self._check(prefix)
-        while self._checks:
-            yield
-        known = next((each for each in self._prefixes if each.key == key and not each.is_changed), None)
-        prefix = known or (yield from self._linked.get(key, self._make(software, build, base, key, site)))
-        self._linked.keep(lambda other: other != key)
+    def _ran_with(
+        self, recipe: Recipe, survey: Survey, base: Interpreter, prefix: Prefix | None, composed: Composed
+    ) -> RanWith:
+        python = recipe.interpreter if survey.is_in_place and not prefix else base
+        version, executable = python.version, python.executable
+        sent = sorted({Pin(*each[:2]) for each in prefix.build.packages if each.version}) if prefix else []
+        own = [pin for pin in survey.installed if survey.keeps_python and pin.name in dict(recipe.installed)]
+        if prefix and prefix.build.python:
+            version, executable, own = prefix.build.python, "", []
+        return RanWith(self._config.name, version, executable, sent, own, composed.followed, composed.withheld)
+
+    # Prefixes.
+
+    def _prefix_for(self, spec: Spec, build: Build, base: Interpreter) -> Coroutine[Prefix]:
+        """Give the job's own prefix for a build, or one that an earlier job has left as it was, or a new one."""
+        key = pack(([each.identity for each in build.packages], build.places, build.foreign, base.prefix, base.path))
+        try:
+            prefix = yield from self._making.get((spec.family, key), self._take_or_make(spec, key, build, base))
+        finally:
+            self._making.keep(lambda other: other != (spec.family, key))
+        if spec.environment.eager:
+            yield from run_in_thread(self._loop, prefix.load_all)
+        return prefix
+
+    def _take_or_make(self, spec: Spec, key: bytes, build: Build, base: Interpreter) -> Coroutine[Prefix]:
+        def free() -> list[Prefix]:
+            busy = self.families()
+            return [
+                each for each in self._prefixes if each.key == key and each.family not in busy and not each.is_changed
+            ]
+
+        prefix = next((each for each in self._prefixes if each.key == key and each.family == spec.family), None)
+        while not prefix and (found := free()):
+            if not (found[-1].is_checked or self._checks):
+                self._check(found[-1])
+            if self._checks:
+                yield
+            else:
+                prefix = found[-1]
+        if not prefix:
+            prefix = self._new_prefix(key, build, spec.environment.software)
+            yield from run_in_thread(self._loop, lambda: _make(prefix, base, spec.environment.eager))
+        prefix.family, prefix.software = spec.family, spec.environment.software
+        prefix.uses += 1
         self._prefixes = [*(each for each in self._prefixes if each is not prefix), prefix]
-        prefix.jobs.update([job] if job > 0 else ())
-        programs = f"{prefix.path}/bin"
-        variables = ["PYTHONPATH=", f"PATH={programs}{os.pathsep}{_path_of(self.usual())}", f"{PROGRAMS}={programs}"]
-        variables += ["PYTHONHOME=", "PYTHONNOUSERSITE=1"] if build.python else []
-        variables.append(f"VIRTUAL_ENV={'' if build.python else prefix.path}")
-        return Launch(f"{programs}/python", f"{prefix.path}/{site}/clusterctl/", tuple(variables))
+        return prefix
 
-    def _make(self, software: str, build: Build, base: Interpreter, key: object, site: str) -> Coroutine[_Prefix]:
-        prefix = self._new_prefix()
+    def _new_prefix(self, key: object, build: Build, software: str) -> Prefix:
+        path: Path = self._folder.scratch / "environments" / os.urandom(4).hex()
+        prefix = Prefix(path, key, build, self._packages, self._own.path)
+        prefix.software = software
+        return prefix
 
-        def make() -> _Prefix:
-            try:
-                self._packages.link(build.packages, prefix, software)
-                _complete(prefix, prefix / site, build, base)
-            except BaseException:
-                self._packages.unlink(prefix)
-                raise
-            return _Prefix(key, prefix)
+    def _check(self, prefix: Prefix) -> None:
+        def check() -> None:
+            prefix.check()
+            for other in list(self._prefixes) if prefix.is_changed else ():  # They may share the file.
+                other.check()
 
-        return (yield from run_in_thread(self._loop, make))
+        def done(_: object) -> None:
+            self._checks, prefix.checked_uses = self._checks - 1, uses
+
+        self._checks, uses = self._checks + 1, prefix.uses
+        self._loop.in_thread(check, done)
 
 
-def _complete(prefix: Path, site: Path, build: Build, base: Interpreter) -> None:
-    """Add what a runner needs, and unless a Python has come too, make it a virtual environment of the base."""
-    site.mkdir(parents=True, exist_ok=True)
-    remove(site / "clusterctl")
-    for name in ("clusterctl", *_RUNNERS_LIBRARIES):
-        if (spec := importlib.util.find_spec(name)) and spec.origin and not (site / name).exists():
-            (site / name).symlink_to(os.path.dirname(spec.origin))
-    if build.python:
-        return
-    (prefix / "bin").mkdir(exist_ok=True)
-    for name in ("python", "python3", f"python3.{base.platform.minor}"):
-        (prefix / "bin" / name).symlink_to(base.base_executable)
-    home = os.path.dirname(base.base_executable)
-    (prefix / "pyvenv.cfg").write_text(f"home = {home}\ninclude-system-site-packages = false\n")
-    if not build.isolated:  # Files are read in order of name, and the node's own packages come last.
-        (site / "~node.pth").write_text(f"import site; [*map(site.addsitedir, {list(base.path)!a})]\n")
+def _make(prefix: Prefix, base: Interpreter, is_eager: bool) -> None:
+    try:
+        prefix.make(is_lazy=not is_eager and not why_untraceable())
+        pythons.complete(prefix, base)
+        prefix.note_made()
+    except BaseException:
+        prefix.remove()
+        raise
 
 
 def _key(spec: Spec) -> _Key:
-    return spec.id if spec.kind == TRIAL else spec.family, spec.environment.software
-
-
-def _path_of(launch: Launch) -> str:
-    return dict(variable.partition("=")[::2] for variable in launch.variables)["PATH"]
+    environment = spec.environment
+    return spec.id if spec.id < 0 else spec.family, environment.software, environment.inherited_id, environment.eager

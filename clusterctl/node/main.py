@@ -71,7 +71,9 @@ class NodeDaemon:
         packages = Path(config.cache).with_name("packages")
         if near:  # They outlast a private cluster, as a host's do.
             packages = ClusterFolder(Path(config.head_folder)).environments / "checkouts"
-        self._packages = Packages(blocks, packages, config.cluster, config.name)
+        self._packages = Packages(
+            blocks, lambda *asked: loop.soon(lambda: link.ask(*asked)), packages, config.cluster, config.name
+        )
         environments = Environments(loop, coroutines, link, self._packages, directories, folder)
         spawner = ProcessSpawner(loop, str(path), folder.mark)
         storage = store, transfers, directories, datasets, files, environments

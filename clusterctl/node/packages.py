@@ -1,65 +1,79 @@
-"""A node checks each package out once on its host, passes its blocks on to the next node, and links environments.
-
-The links are hard ones, since a binary finds the libraries of other packages from its real path.
-"""
+"""A node checks each package out once on its host, and passes its blocks on to the next node."""
 
 import contextlib
 import os
+import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from clusterctl.base.files import NoRoom, check_room, link_or_copy, remove, take_lock
+from clusterctl.base.files import NoRoom, check_room, take_lock
 from clusterctl.base.limits import PACKAGES_BYTES
 from clusterctl.node.blocks import Line, NodeBlocks
-from clusterctl.protocol.codec import pack
+from clusterctl.protocol.codec import Message, pack
 from clusterctl.protocol.node import Peer
-from clusterctl.protocol.stored import HEAD, Package
-from clusterctl.trees.checkout import Checkout, Checkouts, Tree, make_folders
+from clusterctl.protocol.software import FindTrees, FoundTrees
+from clusterctl.protocol.stored import HEAD, Error, File, Package
+from clusterctl.trees.checkout import Checkout, Checkouts, Tree
 from clusterctl.trees.collect import RECENT_SECONDS, Rule, collect_checkouts, hold
-from clusterctl.trees.entries import Block, key_of
-from clusterctl.trees.fetch import Origin
+from clusterctl.trees.entries import Block, files_in, key_of
+from clusterctl.trees.fetch import Origin, Unavailable
 from clusterctl.trees.lent import Lent
+
+T = TypeVar("T")
+Ask = Callable[[Message, Callable[[FoundTrees | Error], object]], object]  # Any thread may ask the head so.
+# A head that has been restarted serves a package only once it has been asked for it again.
+_ASKINGS = 3
+# A checkout's folder has an empty file whose name is this and the package's identity.
+_LABEL = "is-"
 
 
 class Packages:
-    """Brings packages into `folder`, which other nodes may share.
+    """Brings packages into `folder`, which other nodes may share. Every method blocks, and any thread may call it."""
 
-    Every method blocks, and any thread may call it.
-    """
-
-    def __init__(self, blocks: NodeBlocks, folder: Path, cluster: str, node: str) -> None:
-        self._blocks = blocks
+    def __init__(self, blocks: NodeBlocks, ask: Ask, folder: Path, cluster: str, node: str) -> None:
+        self.blocks = blocks
+        self._ask = ask
         self._checkouts = Checkouts(folder, read_only=False)
         self._cluster = cluster
         self._owner = f"{cluster}-{node}"
-        self._linked: dict[Path, tuple[Sequence[Package], Lent]] = {}  # By the prefix of each environment.
-        self._lacking: set[str] = set()  # A damaged tree's folder stays until it is collected.
+        self._used: dict[object, tuple[set[str], Lent]] = {}  # Each environment has those trees, and lends them.
         self._holding = threading.Lock()
 
-    def held(self) -> list[str]:
-        """Give the keys of the packages that are here."""
-        return list(set(self._checkouts.keys().values()) - self._lacking)
+    def held(self, packages: Iterable[Package], user: object) -> dict[Package, Checkout]:
+        """Give those of the packages that are here and sound."""
+        labels = {path.name: path.parent for path in self._checkouts.path.glob(f"[!.]*/{_LABEL}*")}
+        folders = {each: folder for each in packages if (folder := labels.get(_LABEL + each.identity))}
+        self._use(user, (folder.name.split(".")[1] for folder in folders.values()))
+        found = {each: self._checkouts.find(folder.name.split(".")[1]) for each, folder in folders.items()}
+        return {each: checkout for each, checkout in found.items() if checkout}
 
-    def link(self, packages: Sequence[Package], prefix: Path, software: str) -> None:
-        """Make an environment's files. Raise `Unavailable` if the head lacks a package that is not here."""
-        _, lent = self._linked[prefix] = packages, Lent()
-        self._blocks.exchange.lend(lent)
-        line, found = self._blocks.in_line(f"{software} {key_of(pack(packages))}"), []
-        try:
-            self._hold()
-            found = self._check_out({each.key: each for each in packages}, line, lent)
-        finally:
-            line.end(is_complete=bool(found))
-        for checkout in found:
-            link_files(checkout, str(prefix))
+    def outlines(self, packages: Sequence[Package], software: str) -> list[Sequence[File]]:
+        """List the files of packages. The head has the content of their metadata."""
+        return list(map(files_in, self._lists(self._trees(packages, software, is_outline=True))))
 
-    def unlink(self, prefix: Path) -> None:
-        """Remove an environment, and let go of its packages."""
-        remove(prefix)
-        if linked := self._linked.pop(prefix, None):
-            self._blocks.exchange.take_back(linked[1])
+    def fetch(self, packages: Sequence[Package], software: str, user: object) -> list[Checkout]:
+        """Give the packages in order, fetching those that are not here."""
+
+        def attempt() -> list[Checkout]:
+            trees = self._trees(packages, software, is_outline=False)
+            lent = self._use(user, (each.key for each in trees))
+            line, found = self.blocks.in_line(f"{software} {key_of(pack(sorted(each.key for each in trees)))}"), {}
+            try:
+                found = self._check_out({each.key: each for each in trees}, line, lent)
+            finally:
+                line.end(is_complete=bool(found))
+            for each in trees:
+                Path(found[each.key].root).with_name(_LABEL + each.identity).write_bytes(b"")
+            return [found[each.key] for each in trees]
+
+        return insisting(attempt)
+
+    def release(self, user: object) -> None:
+        if used := self._used.pop(user, None):
+            self.blocks.exchange.take_back(used[1])
             self._hold()
 
     def renew(self) -> None:
@@ -70,12 +84,35 @@ class Packages:
     def close(self) -> None:
         hold(self._checkouts.path, self._owner, ())
 
+    def _use(self, user: object, keys: Iterable[str]) -> Lent:
+        if user not in self._used:
+            self._used[user] = set(), Lent()
+            self.blocks.exchange.lend(self._used[user][1])
+        self._used[user][0].update(list(keys))
+        self._hold()
+        return self._used[user][1]
+
     def _hold(self) -> None:
         with self._holding:
-            keys = {each.key for packages, _ in self._linked.copy().values() for each in packages}
-            hold(self._checkouts.path, self._owner, keys)
+            hold(self._checkouts.path, self._owner, set().union(*(keys for keys, _ in self._used.copy().values())))
 
-    def _check_out(self, packages: dict[str, Package], line: Line, lent: Lent) -> list[Checkout]:
+    def _trees(self, packages: Sequence[Package], software: str, is_outline: bool) -> list[Package]:
+        """Give the packages with their trees. Those that have none yet are on the shelf of the head's machine."""
+        if not (unread := [each.shelved for each in packages if not each.key]):
+            return list(packages)
+        answers: queue.SimpleQueue[FoundTrees | Error] = queue.SimpleQueue()
+        self._ask(FindTrees(software, unread, is_outline), answers.put)
+        if isinstance(answer := answers.get(), Error):
+            raise OSError(answer.message)
+        trees = dict(zip(unread, answer.packages, strict=True))
+        pairs = ((each, each if each.key else trees[each.shelved]) for each in packages)
+        return [each._replace(key=tree.key, size=tree.size, list_size=tree.list_size) for each, tree in pairs]
+
+    def _lists(self, packages: Sequence[Package]) -> list[bytes]:
+        blocks = [Block(each.key, each.list_size) for each in packages]
+        return list(self.blocks.exchange.fetch(blocks, Origin(Peer(HEAD))))
+
+    def _check_out(self, packages: dict[str, Package], line: Line, lent: Lent) -> dict[str, Checkout]:
         found: dict[str, Checkout] = {}
 
         def lacking() -> list[str]:
@@ -83,8 +120,6 @@ class Packages:
                 if checkout := self._checkouts.find(key):
                     found[key] = checkout
                     checkout.lend(lent)
-            self._lacking.update(packages.keys() - found.keys())
-            self._lacking.difference_update(found)
             return sorted(packages.keys() - found.keys())
 
         with contextlib.ExitStack() as stack:
@@ -94,11 +129,10 @@ class Packages:
                 self._fetch([packages[key] for key in keys], line, lent)
         if keys := lacking():
             raise OSError(f"the files of {packages[keys[0]].name} in {self._checkouts.path} do not stay as written")
-        return [found[key] for key in packages]
+        return found
 
     def _fetch(self, packages: Sequence[Package], line: Line, lent: Lent) -> None:
-        checkouts, exchange = self._checkouts, self._blocks.exchange
-        lists = exchange.fetch([Block(each.key, each.list_size) for each in packages], Origin(Peer(HEAD)))
+        checkouts, exchange, lists = self._checkouts, self.blocks.exchange, self._lists(packages)
         trees = [Tree(each.name, each.key, manifest) for each, manifest in zip(packages, lists, strict=True)]
         collect_checkouts(checkouts, Rule(budget=PACKAGES_BYTES))
         try:
@@ -109,12 +143,9 @@ class Packages:
         checkouts.make(trees, lambda blocks, here: exchange.fetch(blocks, line, here), lent)
 
 
-def link_files(checkout: Checkout, prefix: str) -> None:
-    """Put a package in an environment."""
-    make_folders(prefix, checkout.files)
-    for file in checkout.files:
-        with contextlib.suppress(FileExistsError):  # Old namespace packages each bring the same `__init__.py`.
-            if file.link:
-                os.symlink(file.link, f"{prefix}/{file.path}")
-            else:
-                link_or_copy(checkout.path(file), f"{prefix}/{file.path}")
+def insisting(fetch: Callable[[], T]) -> T:
+    """Fetch something of a job's packages, and again if the head has turned out to lack it."""
+    for _ in range(_ASKINGS):
+        with contextlib.suppress(Unavailable):
+            return fetch()
+    raise OSError("the head no longer has the job's packages as they were submitted\nSubmit the job again.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -9,12 +10,16 @@ from typing import NamedTuple, Protocol
 from clusterctl.base import attempts
 from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
 from clusterctl.base.processes import PACKAGE
+from clusterctl.data.copy_paths import CopyPaths, moved_in
+from clusterctl.environments.variables import entries_of, values_in
 from clusterctl.node.directories import HOME, JobDirectory
+from clusterctl.node.prefix import Prefix
 from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.node import EndJob
 from clusterctl.protocol.runner import Configure, Exit, Reusable, Spent, Withdraw
-from clusterctl.protocol.stored import METRICS, STDERR, STDOUT, Card, Environment, Error, GpuNeed
+from clusterctl.protocol.software import ROOT_VARIABLE
+from clusterctl.protocol.stored import METRICS, STDERR, STDOUT, Card, Environment, Error, GpuNeed, Place
 from clusterctl.transport.coroutines import Clock, Coroutine, until
 
 IDLE_SECONDS = 300.0
@@ -24,15 +29,28 @@ IDLE_PER_SLOT = 2
 # A runner that a job is still using is worth more, since jobs that take turns would import everything each time.
 IN_USE_PER_SLOT = 16
 LONGEST_BACK_OFF_SECONDS = 10.0
-_THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS", "NUMBA", "RAYON")
+_THREAD_LIMITS = (
+    *(f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "BLIS", "NUMBA", "RAYON")),
+    *("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT"),
+)
 
 
 class Launch(NamedTuple):
-    """This says how a runner's process is started."""
+    """How a runner's process is started."""
 
     python: str = sys.executable
     package: str = PACKAGE
-    variables: Sequence[str] = ()  # Each is NAME=VALUE. One with no value is removed.
+    variables: Sequence[str] = ()  # It has these, as NAME=VALUE, and no others.
+    is_held: bool = False  # Its opens are held from the start, since its own Python may touch a stand-in.
+
+
+class Setting(NamedTuple):
+    """What a job's tasks on this node have around them, before the job's own options."""
+
+    launch: Launch = Launch()  # A function's runner is started so. A command has the variables.
+    python_path: str = ""  # This is the submitter's, which a runner takes on only once it has started.
+    places: Sequence[tuple[str, str]] = ()  # These folders of the submitter's have those copies.
+    prefix: Prefix | None = None
 
 
 class RunnerKey(NamedTuple):
@@ -43,7 +61,7 @@ class RunnerKey(NamedTuple):
     cpus: int
     gpus: Sequence[str]
     commands: bool
-    launch: Launch
+    setting: Setting
     depth: int  # A runner that a waiting task is in then holds no value that a deeper one needs.
     secrets: Sequence[str] = ()
     gpu_need: GpuNeed = GpuNeed()  # This is of each of its `gpus`.
@@ -73,7 +91,7 @@ class RunnerIO(Protocol):
 class Spawner(Protocol):
     """A spawner starts runners' processes, and gives the id and exit status of each process that has ended."""
 
-    def spawn(self, variables: Iterable[str], handle: "RunnerHandle") -> RunnerIO: ...
+    def spawn(self, handle: "RunnerHandle") -> RunnerIO: ...
     def reap(self) -> Iterable[tuple[int, int]]: ...
 
 
@@ -97,7 +115,7 @@ class RunnerUser(Protocol):
 class RunnerHandle:
     """A handle holds what the node knows of one runner, and the orders and tickets that go to it at the turn's end."""
 
-    def __init__(self, spawner: Spawner, launch: Launch, variables: Iterable[str], now: float) -> None:
+    def __init__(self, spawner: Spawner, launch: Launch, now: float) -> None:
         self.launch = launch
         self.key: RunnerKey | None = None  # A blank runner has none yet.
         self.directory = HOME
@@ -121,7 +139,7 @@ class RunnerHandle:
         self.status: int | None = None
         self._orders: list[Message] = []
         self._tickets: list[int] = []
-        self.process = spawner.spawn(variables, self)
+        self.process = spawner.spawn(self)
 
     def order(self, message: Message) -> None:
         self._orders.append(message)
@@ -197,17 +215,17 @@ class Pool:
         idle = self._idle_for(slot)
         runner = None if fresh else next((each for each in idle if each.key == key and each.job in (0, job)), None)
         if runner is None:
-            # Some variables count only when a process starts.
-            given = (*key.environment.variables, *key.secrets) if key and not key.commands else ()
-            early = [variable for variable in given if not variable.startswith("PYTHONPATH=")]
-            launch = key.launch if key else self._usual()
+            variables = _variables_for(key) if key else {}
+            launch = self._usual()
+            if key and not key.commands:  # Some variables count only when a process starts.
+                launch = key.setting.launch._replace(variables=entries_of(variables))
             blanks = (each for each in (*idle, *self._idle()) if each.key is None and each.launch == launch)
-            runner = (None if early else next(blanks, None)) or self._spawn(launch, early)
+            runner = next(blanks, None) or self._spawn(launch)
             if key:
                 runner.owner = None
-                self._configure(runner, key)
-                if key.is_traced and directory.workspace:
-                    runner.tracer = Tracer(directory.workspace)
+                self._configure(runner, key, variables)
+                if key.is_traced or launch.is_held:
+                    runner.tracer = Tracer(directory.workspace, key.setting.prefix)
                     runner.process.trace(runner.tracer)
         runner.owner, runner.directory, runner.job = slot or runner.owner, directory, job
         return runner
@@ -283,27 +301,30 @@ class Pool:
         idle = [runner for runner in self._idle() if runner.owner in (slot, None) or not (slot or runner.residents)]
         return sorted(idle, key=lambda runner: (runner.owner is not slot, not runner.residents, not runner.job))
 
-    def _spawn(self, launch: Launch, variables: Iterable[str] = ()) -> RunnerHandle:
-        runner = RunnerHandle(self._spawner, launch, variables, self._clock())
+    def _spawn(self, launch: Launch) -> RunnerHandle:
+        runner = RunnerHandle(self._spawner, launch, self._clock())
         runner.process.listen(self._listening)
         self.runners[runner.process.pid] = runner
         return runner
 
-    def _configure(self, runner: RunnerHandle, key: RunnerKey) -> None:
-        variables = [f"{library}_NUM_THREADS={key.cpus}" for library in _THREAD_POOLS]
-        variables += [f"{name}={key.cpus}" for name in ("VECLIB_MAXIMUM_THREADS", "LOKY_MAX_CPU_COUNT")]
-        variables += [*key.environment.variables, *key.secrets, f"{attempts.RUNNER}={runner.process.pid}"]
+    def _configure(self, runner: RunnerHandle, key: RunnerKey, variables: dict[str, str]) -> None:
+        variables = (
+            dict.fromkeys(_THREAD_LIMITS, str(key.cpus)) | variables | {attempts.RUNNER: str(runner.process.pid)}
+        )
         if key.gpus:
-            variables += [f"CUDA_VISIBLE_DEVICES={','.join(key.gpus)}"]
-            variables += ["CUDA_DEVICE_ORDER=PCI_BUS_ID"] * self.gpus.in_bus_order
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(key.gpus)
+        if key.gpus and self.gpus.in_bus_order:
+            variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         runner.key = key
         runner.order(
             self._common._replace(
                 environment=key.environment,
                 root=key.root,
-                variables=variables,
+                variables=entries_of(variables),
                 commands=key.commands,
-                traced=key.is_traced,
+                traced=key.is_traced and not runner.launch.is_held,
+                python_path=values_in(key.environment.variables).get("PYTHONPATH", key.setting.python_path),
+                places=[Place(*each) for each in key.setting.places],
             )
         )
 
@@ -400,3 +421,17 @@ class Pool:
         runner.process.close()
         if runner.tracer:
             runner.tracer.close()
+
+
+def _variables_for(key: RunnerKey) -> dict[str, str]:
+    """Lay the variables that a job names over those of its setting. A PATH that it names keeps its Python."""
+    setting, named = key.setting, values_in([*key.environment.variables, *key.secrets])
+    named = {name: moved_in(value, setting.places) for name, value in named.items() if name != "PYTHONPATH"}
+    if "PATH" in named and setting.prefix:
+        named["PATH"] = f"{setting.prefix.path}/bin{os.pathsep}{named['PATH']}"
+    variables = values_in(setting.launch.variables) | named
+    if key.root:
+        paths = CopyPaths(key.root, key.environment)
+        own = {name: value for name, value in variables.items() if name.startswith("CLUSTERCTL_")}
+        variables = {name: paths.in_text(value) for name, value in variables.items()} | own | {ROOT_VARIABLE: key.root}
+    return variables

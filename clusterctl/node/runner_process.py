@@ -9,13 +9,14 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from clusterctl.base import attempts, processes, system
 from clusterctl.base.files import private_folder, remove
 from clusterctl.base.limits import EXIT_SECONDS, MIB
 from clusterctl.base.processes import Process
+from clusterctl.environments.variables import values_in
 from clusterctl.node.pool import RunnerHandle
 from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary
@@ -49,13 +50,9 @@ class ProcessSpawner:
         self._node = node
         self._mark = mark
         self._serials = itertools.count(1)
-        # A task's stdout is a pipe, for which any Python that it starts would hold back output, and lose it if killed.
-        self._variables = {"PYTHONUNBUFFERED": "1", **os.environ}
 
-    def spawn(self, variables: Iterable[str], handle: RunnerHandle) -> "RunnerProcess":
-        ours = dict(variable.partition("=")[::2] for variable in handle.launch.variables)
-        environment = {name: value for name, value in (self._variables | ours).items() if value or name not in ours}
-        environment |= dict(variable.partition("=")[::2] for variable in variables)
+    def spawn(self, handle: RunnerHandle) -> "RunnerProcess":
+        environment = values_in(handle.launch.variables)
         environment[processes.MARK] = f"{self._mark}{os.getpid()}.{next(self._serials)}/"
         return RunnerProcess(self._loop, self._node, environment, handle)
 
@@ -103,7 +100,11 @@ class RunnerProcess:
                 [copy] = noted(fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 16))
                 actions.append((os.POSIX_SPAWN_DUP2, copy, place))
             python, *arguments = processes.command("runner", python=launch.python, package=launch.package)
-            self.pid = os.posix_spawn(python, [python, "-u", *arguments], variables, file_actions=actions, setpgroup=0)
+            command = [python, "-u", *arguments]
+            if launch.is_held:
+                ours, *holder = processes.command("base.seccomp", str(ORDERS))
+                command = [ours, "-E", "-S", *holder, *command]
+            self.pid = os.posix_spawn(command[0], command, variables, file_actions=actions, setpgroup=0)
             self._descriptors = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in]
             self._descriptors += stdout, stderr
         finally:

@@ -244,6 +244,8 @@ class Slot:
         self.sent += batch
         if first.task:
             runner.on_late_output = functools.partial(self._staging.printed, batch[-1])
+        while first.task and first.environment.notices:
+            self._staging.remark(first, first.environment.notices.pop(0))
         while runner.early_output and self.index != NO_WORKER:
             self.on_output(*runner.early_output.pop(0))
 
@@ -423,17 +425,15 @@ class Slot:
 
 def _key_for(attempt: LocalAttempt, pool: Pool) -> RunnerKey:
     """Jobs with different recipes share runners if they come to the same Python."""
-    spec, launch = attempt.spec, attempt.environment.launch
-    environment, workspace = spec.environment, attempt.directory.workspace
-    if environment.software or environment.data:
-        environment = environment._replace(software="", data="", landed=0)
+    spec, setting, workspace = attempt.spec, attempt.environment.setting, attempt.directory.workspace
+    environment = spec.environment._replace(software="", data="", landed=0, inherited=(), inherited_id=0)
     gpus, need = attempt.assign.gpus, spec.options.gpu_need if attempt.assign.gpus else _NO_GPUS
     if gpus and spec.options.torchrun:  # It sees all of them, and the ranks together fill each.
         gpus = tuple(card.id for card in pool.gpus.cards or ())
         need = GpuNeed(len(gpus), 1 / max(1, len(gpus)))
     where = environment, attempt.directory.root, spec.options.cpus, gpus
-    is_traced = workspace is not None and workspace.is_traced
-    key = RunnerKey(*where, spec.kind == COMMAND, launch, len(spec.ancestors), spec.secrets, need, is_traced)
+    is_traced = setting.launch.is_held or (workspace is not None and workspace.is_traced)
+    key = RunnerKey(*where, spec.kind == COMMAND, setting, len(spec.ancestors), spec.secrets, need, is_traced)
     if spec.options.torchrun and attempt.assign.gang:
         return torchrun.with_variables(key, attempt.message, spec.options.retries)
     return key

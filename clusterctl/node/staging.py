@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from clusterctl.base.limits import KIB, UNCONFIRMED_BYTES
+from clusterctl.data.outputs import invocation_for
 from clusterctl.node.activity import AttemptActivity
 from clusterctl.node.copies import Declared, FileIO
 from clusterctl.node.datasets import DataSets
@@ -18,13 +19,13 @@ from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import attachments_of, handle_text
 from clusterctl.protocol.node import Assign, Attempt, Done, Dropped, HeldAttempt, Input, Printed, Returned, Stored
 from clusterctl.protocol.runner import Collect
-from clusterctl.protocol.stored import MATCHED, METRICS, REPORTED, STDERR, UNREAD, Attachment, Error, Spec
+from clusterctl.protocol.stored import COMMAND, MATCHED, METRICS, REPORTED, STDERR, UNREAD, Attachment, Error, Spec
 from clusterctl.protocol.trees import FindFiles, HearParents
 from clusterctl.transport.coroutines import Coroutine, Coroutines, answer_to, node_fault, run_in_thread
 from clusterctl.transport.transfers import PullFailed, Transfers
 
 T = TypeVar("T")
-# This much of what a task printed last is searched for the names of modules that it lacked.
+# This much of what a task printed last is searched for the names of variables that it lacked.
 _LAST_WORDS_BYTES = 4 * KIB
 # An attempt that lacks inputs or files is STAGING while they are brought. One that lacks none stays UNSTAGED.
 UNSTAGED, STAGING, STAGED = range(3)
@@ -121,6 +122,8 @@ class Staging:
         """Find the inputs that are here already, and return whether anything has to be brought."""
         if attempt.after_parents:
             return True
+        if (workspace := attempt.directory.workspace) and attempt.environment.links - workspace.links.items():
+            return True
         if attempt.generation and (copy := attempt.directory.copy) and copy.generation < attempt.generation:
             return True
         if attempt.self_contained():
@@ -154,6 +157,8 @@ class Staging:
         try:
             if attempt.directory.copy:
                 yield from attempt.directory.copy.catch_up(attempt.spec, attempt.generation)
+                if links := attempt.environment.links - (workspace := attempt.directory.copy.workspace).links.items():
+                    yield from run_in_thread(self._io.loop, lambda: workspace.link(links))
             if attempt.spec.files:
                 yield from self._bring_files(attempt)
         except OSError as error:
@@ -175,7 +180,7 @@ class Staging:
         if attempt.spec.watched:
             yield from files.begin()
         if files.checkpointer:
-            every, complain = attempt.spec.options.checkpoint_every, functools.partial(self._remark, attempt)
+            every, complain = attempt.spec.options.checkpoint_every, functools.partial(self.remark, attempt)
             self._coroutines.start(files.checkpointer.keep_saving(every, complain))
 
     def _own_files(self, attempt: LocalAttempt) -> FindFiles | None:
@@ -229,7 +234,7 @@ class Staging:
     def on_globbed(self, attempt: LocalAttempt, paths: Sequence[str]) -> None:
         self.attach(attempt, MATCHED, list(map(Attachment, paths)))
 
-    def _remark(self, attempt: LocalAttempt, text: str) -> None:
+    def remark(self, attempt: LocalAttempt, text: str) -> None:
         self._record(attempt, attempt.task, STDERR, f"clusterctl: {text}\n".encode(errors="replace"))
 
     def _record(self, attempt: LocalAttempt, id: int, stream: int, data: bytes) -> None:
@@ -286,8 +291,9 @@ class Staging:
         if attempt.activity and attempt.task:
             self.tell_activity(attempt, done.seconds, last=True)
             done = attempt.activity.added_to(done)
-        if done.error:
-            done = done._replace(error=attempt.environment.explain(done.error, attempt.last_words))
+        if done.error and attempt.environment.withheld:
+            words = attempt.last_words + _command_of(attempt)
+            done = done._replace(error=attempt.environment.explain(done.error, words, attempt.spec))
         copy = attempt.directory.copy
         is_in_step = not copy or (attempt.id not in copy.declared and not self._delivering and copy.is_in_step())
         if is_in_step and not (attempt.outputs or done.staged or attempt.spec.watched):
@@ -341,7 +347,7 @@ class Staging:
         except Exception as cause:
             problem = node_fault("send the task's files", cause)
         if done.error:
-            self._remark(attempt, problem.message)
+            self.remark(attempt, problem.message)
         return done._replace(values=(), staged=(), error=done.error or problem), None
 
     def _find_artifacts(self, attempt: LocalAttempt, files: TaskFiles) -> Coroutine[dict[str, str]]:
@@ -377,3 +383,8 @@ class Staging:
         self.release(attempt)
         if attempt.directory.copy:
             attempt.directory.copy.declared.pop(attempt.id, None)
+
+
+def _command_of(attempt: LocalAttempt) -> bytes:
+    is_command = attempt.spec.kind == COMMAND
+    return b" ".join([b"", *invocation_for(attempt.spec, attempt.message.payload).argv]) if is_command else b""

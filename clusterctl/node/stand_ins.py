@@ -75,17 +75,8 @@ class StandIns:
         self._opens: dict[_Group, int] = {}
 
     def make(self, path: str, file: File) -> Stamp:
-        """Make one where there is nothing. It is not opened for that, since every `open` of one is looked into."""
-        if system.LINUX:
-            try:
-                os.mknod(path, stat.S_IFREG | 0o600)
-            except OSError as error:  # It names no file by itself.
-                raise OSError(error.errno, error.strerror, path) from None
-        else:  # It will be refused, with the paths named.
-            open(path, "xb").close()
-        os.truncate(path, file.size)
-        apply_metadata(path, file)
-        found = os.lstat(path)
+        """Make one where there is nothing."""
+        found = make_hole(path, file)
         self.by_path[file.path] = self.by_inode[found.st_ino] = stand_in = StandIn(file, stamp_of(found))
         self._device, self._newest_ns, self._groups = found.st_dev, found.st_ctime_ns, {}
         return stand_in.stamp
@@ -236,6 +227,20 @@ class StandIns:
         while (above := os.path.dirname(folder)) not in self.sent_folders and above != folder:
             folder = above
         return folder, ""
+
+
+def make_hole(path: str, file: File) -> os.stat_result:
+    """Make a file that is all a hole. It is not opened for that, since every `open` of a stand-in is looked into."""
+    if system.LINUX:
+        try:
+            os.mknod(path, stat.S_IFREG | 0o600)
+        except OSError as error:  # It names no file by itself.
+            raise OSError(error.errno, error.strerror, path) from None
+    else:  # It will be refused, with the paths named.
+        open(path, "xb").close()
+    os.truncate(path, file.size)
+    apply_metadata(path, file)
+    return os.lstat(path)
 
 
 def uncovered(stand_in: StandIn) -> Unfilled:

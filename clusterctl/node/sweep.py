@@ -76,7 +76,7 @@ class Sweep:
         if path in workspace.litter and workspace.litter[path] == self._stamp(path):
             return True
         if path not in workspace.known:
-            return self._look_at(path) is None
+            return path in workspace.links or self._look_at(path) is None
         return self._is_real[os.path.dirname(workspace.root + path)] and workspace.is_untouched(path)
 
     def _judge(self, path: str, claims: Claims) -> Seen | None:

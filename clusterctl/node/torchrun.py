@@ -3,8 +3,7 @@
 They are the same for all ranks. Those that place a rank in its gang come from `runner/commands.py`.
 """
 
-import os
-
+from clusterctl.environments.variables import entries_of, values_in
 from clusterctl.node.pool import RunnerKey
 from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.node import Attempt
@@ -15,15 +14,17 @@ _SLURM_TASK = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_P
 
 def with_variables(key: RunnerKey, attempt: Attempt, retries: int) -> RunnerKey:
     """Add them to a runner's key, where the job's own win. As under torchrun, a restart gets a new process."""
+    launch = key.setting.launch
+    own = {name: value for name, value in values_in(launch.variables).items() if name not in _SLURM_TASK}
     variables = (
         f"TORCHELASTIC_RUN_ID={job_of(attempt.task)}",
         f"TORCHELASTIC_RESTART_COUNT={attempt.attempt - 1}",
         f"TORCHELASTIC_MAX_RESTARTS={retries}",
         "TORCHELASTIC_USE_AGENT_STORE=False",  # There is no agent, so rank 0 has to serve the store.
         "TORCHELASTIC_ERROR_FILE=",  # A recorded error then goes to the rank's log.
-        f"TORCH_NCCL_ASYNC_ERROR_HANDLING={os.environ.get('TORCH_NCCL_ASYNC_ERROR_HANDLING', '1')}",
+        f"TORCH_NCCL_ASYNC_ERROR_HANDLING={own.get('TORCH_NCCL_ASYNC_ERROR_HANDLING', '1')}",
     )
     return key._replace(
         environment=key.environment._replace(variables=(*variables, *key.environment.variables)),
-        launch=key.launch._replace(variables=(*key.launch.variables, *(f"{name}=" for name in _SLURM_TASK))),
+        setting=key.setting._replace(launch=launch._replace(variables=entries_of(own))),
     )

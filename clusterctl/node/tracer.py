@@ -9,10 +9,12 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 
 from clusterctl.base import processes
 from clusterctl.base.seccomp import Held, Listener
-from clusterctl.node.stand_ins import StandIn, Unfilled
+from clusterctl.node.prefix import Prefix
+from clusterctl.node.stand_ins import Unfilled
 from clusterctl.node.workspace import Workspace
 
 _POLL_MILLISECONDS = 2000
@@ -22,9 +24,10 @@ _TRIAL_SECONDS = 30.0
 class Tracer:
     """The node's loop reads its fields, which its threads write."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace | None, prefix: Prefix | None) -> None:
+        self._prefix = prefix
         self.failure: Unfilled | None = None  # A call has been refused for this reason, so its task must fail.
-        self.fetching: list[str] = []  # Calls are waiting for these paths.
+        self.fetching: list[str] = []  # Calls are waiting for these paths and packages.
         self._workspace = workspace
         self._lock = threading.Lock()
         self._waited = self._waiting_since = 0.0
@@ -59,16 +62,20 @@ class Tracer:
         os.close(listener.descriptor)
 
     def _may_go_on(self, held: Held) -> bool:
-        by_inode = self._workspace.stand_ins.by_inode
         try:
             inode = os.stat(held.path).st_ino
-            if held.flags & os.O_TRUNC:
+            if held.flags & os.O_TRUNC and self._workspace:
                 self._workspace.emptied.add(inode)
-            if inode in by_inode:
+            if self._may_stand_in(inode):
                 return False
-            return not held.executes or os.stat(_interpreter(held.path)).st_ino not in by_inode
+            return not (held.executes and self._may_stand_in(os.stat(_interpreter(held.path)).st_ino))
         except (OSError, ValueError):
             return True
+
+    def _may_stand_in(self, inode: int) -> bool:
+        if self._prefix and inode in self._prefix.stand_ins:
+            return True
+        return self._workspace is not None and inode in self._workspace.stand_ins.by_inode
 
     def _fill(self, listener: Listener, held: Held) -> None:
         error = errno.EIO
@@ -90,23 +97,30 @@ class Tracer:
             found = os.stat(path)
         except OSError:
             return
-        self._workspace.check_opens()
-        if stand_in := self._workspace.stand_ins.find(path, found):
+        if self._prefix and (package := self._prefix.package_of(found)):
+            with self._waiting_for(f"{package.name} {package.version}".strip()):
+                self._prefix.load(package, path)
+        elif self._workspace:
+            self._workspace.check_opens()
+            if not (stand_in := self._workspace.stand_ins.find(path, found)):
+                return
             if flags & os.O_TRUNC and not stand_in.filling:
                 stand_in.was_held, stand_in.may_be_emptied = True, (found.st_size, found.st_mtime_ns)
             else:
-                self._wait_for(path, stand_in)
+                with self._waiting_for(stand_in.file.path):
+                    self._workspace.stand_ins.fill(path, stand_in)
 
-    def _wait_for(self, path: bytes, stand_in: StandIn) -> None:
+    @contextlib.contextmanager
+    def _waiting_for(self, name: str) -> Iterator[None]:
         with self._lock:
             if not self.fetching:
                 self._waiting_since = time.monotonic()
-            self.fetching.append(stand_in.file.path)
+            self.fetching.append(name)
         try:
-            self._workspace.stand_ins.fill(path, stand_in)
+            yield
         finally:
             with self._lock:
-                self.fetching.remove(stand_in.file.path)
+                self.fetching.remove(name)
                 if not self.fetching:
                     self._waited += time.monotonic() - self._waiting_since
 

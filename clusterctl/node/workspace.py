@@ -51,6 +51,7 @@ class Workspace:
         self.unsent: set[str] = set()  # These may have changed, and the next sweep looks at them again.
         self.litter: dict[str, Stamp | None] = {}  # These have changed, and do not go home unless they change again.
         self.emptied: set[int] = set()  # The tracer has seen these inodes opened with O_TRUNC.
+        self.links: dict[str, str] = {}  # These lead to the job's environment, where the project has its own at home.
         self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
         self.versions = Versions()
         self.stand_ins = StandIns(self.root, self._on_filled)
@@ -76,14 +77,14 @@ class Workspace:
             self._into = into
             self._list(entries, fetch, folder)
             is_real = real_folders()
-            for path in sorted(self.suspects(self.listed.__contains__) | self.litter.keys()):
+            for path in sorted(self.suspects(self.listed.__contains__) | self.litter.keys() | self.links.keys()):
                 if not (is_real[os.path.dirname(self.root + path)] and self.is_untouched(path)):
                     self._drop(path, is_real)
             known, listed = self.known, self.listed
             for path in [path for path in known if not _serves(known[path].file, listed.get(path))]:
                 self._drop(path, is_real)
             due = {path: listed[path] for path in listed.keys() - known.keys()}
-            self.unsent, self.litter, self.versions = set(), {}, Versions()
+            self.unsent, self.litter, self.links, self.versions = set(), {}, {}, Versions()
             self.emptied.clear()
             self.stand_ins.keep(known.__contains__)
             self._place_all(due, fetch)
@@ -144,6 +145,16 @@ class Workspace:
         with self.lock:
             beyond = (file for file in self._located(files) if file.path not in self.listed)
             self._place_all({file.path: file for file in beyond if not os.path.lexists(self.here(file.path))}, fetch)
+
+    def link(self, links: Iterable[tuple[str, str]]) -> None:
+        """Have paths that no copy has, such as that of `.venv`, lead to folders of the node's."""
+        with self.lock:
+            for path, target in links:
+                if self.links.get(path) != target and path not in self.known:
+                    remove(self.root + path)
+                    with _room_for(self.root + path):
+                        os.symlink(target, self.root + path)
+                self.links[path] = target
 
     def lacking(self, files: Iterable[File]) -> list[File]:
         """Give those of the files that have not been here."""

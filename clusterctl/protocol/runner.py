@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from clusterctl.protocol.codec import Message, Vocabulary, encode, packer
 from clusterctl.protocol.node import Done, Peer, Returned
-from clusterctl.protocol.stored import Environment, Error
+from clusterctl.protocol.stored import Environment, Error, Place
 
 # These are a runner's descriptors. It has the reading ends of its stdout and stderr only to see if they are empty.
 ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR = range(3, 9)
@@ -30,10 +30,12 @@ class Configure(NamedTuple):
     host: str  # Other hosts know the node by this address. It is empty on the head's own machine.
     root: str  # This goes before the project's paths. It is empty where the node sees the real folder.
     files: str  # This folder holds project files by content.
-    variables: Sequence[str]
+    variables: Sequence[str]  # Its tasks have these, and those of the runner's own that are clusterctl's.
     scratch: str  # This folder lasts as long as the node.
     commands: bool = False
     traced: bool = False  # It is to have its opens held, and to send the listener on the socket of its orders.
+    python_path: str = ""  # This is the job's own, as it is meant at home.
+    places: Sequence[Place] = ()  # These have their copies' whole paths.
 
 
 class DataPlaces(NamedTuple):

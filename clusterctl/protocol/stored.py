@@ -46,6 +46,9 @@ CHECKPOINT = "checkpoint"  # It also comes back while the attempt runs, and goes
 # A file that was listed without being read has this key. It is known by its size and time.
 UNREAD = "unread"
 
+# A command's stdin has this path in the tree of its frozen code.
+STDIN = "/dev/stdin"
+
 STDOUT, STDERR = 1, 2
 # An attempt's attachments are recorded like its output, in these streams. Each piece is a packed `Attachment`.
 MATCHED, REPORTED = 3, 4
@@ -175,7 +178,7 @@ class Environment(NamedTuple):
     """A runner is started for one of these. Tasks share a runner only if all of it is equal."""
 
     folder: str = "/"  # With none, it is the home folder on the node.
-    code: str = ""  # This manifest lists what is frozen: the project's Python files, or a command's stdin.
+    code: str = ""  # This manifest lists what is frozen: the project's Python files, and a command's stdin.
     data: str = ""  # This manifest lists all its files, if a node was known to need them.
     variables: Sequence[str] = ()  # Each is NAME=VALUE.
     path: Sequence[str] = ()  # These go first on the import path.
@@ -187,9 +190,13 @@ class Environment(NamedTuple):
     software: str = ""  # This blob says which interpreter and packages the tasks need.
     away: bool = False  # Its folder is not on the head's machine, which has only trees of its files.
     submitter: str = ""  # If so, this tells that machine from others with the same paths.
-    eager: bool = False  # All files go to a node before its first task.
+    eager: bool = False  # All files and packages go to a node before its first task.
     into: str = ""  # Its one task has a copy of its own, and all that it writes lands under this folder.
     landed: int = 0  # Its own job's deliveries up to this serial had landed when `data` was taken.
+    # The submitter's variables follow as NAME=VALUE, or as a bare name if they are withheld. They are never recorded:
+    # the head takes them out, and numbers each set that a job has had.
+    inherited: Sequence[str] = ()
+    inherited_id: int = 0
 
 
 class Output(NamedTuple):
@@ -460,8 +467,8 @@ class Machine(NamedTuple):
 
 # A job's interpreter and packages.
 
-# A job sends a node what that lacks, or all of the submitter's environment, or only its requirements.
-AS_NEEDED, SYNC, NO_SYNC = "", "sync", "no-sync"
+# A job has its submitter's packages and minor version of Python, or the very same version, or only its requirements.
+USUAL, SYNC, NO_SYNC = "", "sync", "no-sync"
 
 
 class Platform(NamedTuple):
@@ -499,63 +506,85 @@ class Pin(NamedTuple):
 
 
 class Need(NamedTuple):
-    """A job's code imports this top-level module, or runs this program, or else just uses this distribution."""
+    """Format 2 listed what a job's code was seen to import. Nothing reads that any more."""
 
-    distribution: str  # It is empty for a module that belongs to none.
+    distribution: str
     module: str = ""
     program: str = ""
-    required: bool = False  # No task could run without it.
+    required: bool = False
+
+
+class Landmark(NamedTuple):
+    """A node that finds the same at this path has the submitter's very folder, as it was."""
+
+    path: str
+    inode: int
+    changed_ns: int
 
 
 class Recipe(NamedTuple):
-    """This is a job's environment as its submitter has it. It holds no index and no credentials."""
+    """A job's environment as its submitter has it. It holds no index and no credentials."""
 
     interpreter: Interpreter
     installed: Sequence[Pin]
-    modules: Sequence[str]  # The submitter can import all of these.
-    needs: Sequence[Need]
-    mode: str = AS_NEEDED
+    unused_modules: Sequence[str] = ()
+    unused_needs: Sequence[Need] = ()
+    mode: str = USUAL
     requirements: str = ""  # This is the path of a file...
     requirements_digest: str = ""  # ...and this sums up its content.
     pickles: bool = False  # The job's calls need the submitter's minor version.
-    program: str = ""  # A command starts Python by this name.
+    program: str = ""  # A command finds Python under this name. A function's recipe has none.
+    program_folders: Sequence[str] = ()  # These folders of the PATH are the user's own.
+    landmarks: Sequence[Landmark] = ()
+    has_sources: bool = False  # It imports from folders besides those of its packages, as an editable install does.
+    lock: str = ""  # This file of the project says which builds another platform gets.
 
 
 class Survey(NamedTuple):
-    """This is what a node has, as far as one recipe cares. Nodes with equal surveys get the same build."""
+    """What a node has, as far as one recipe cares. Nodes with equal surveys get the same build."""
 
     platform: Platform
     version: str
-    lacking: Sequence[Need]
-    installed: Sequence[Pin]
-    libraries: Sequence[str]  # It has these of the shared libraries that a Python needs.
-    is_submitters: bool = False  # It runs from the submitter's own environment.
-    foreign: bool = False  # The recipe's program is a Python of another version than the node's.
+    unused: Sequence[Need] = ()
+    installed: Sequence[Pin] = ()  # The job is to have these of the node's own packages.
+    libraries: Sequence[str] = ()  # It has these of the shared libraries that a Python needs.
+    is_in_place: bool = False  # It can use the submitter's environment where that lies.
+    keeps_python: bool = False  # The user has chosen its interpreter, or has given that requirements.
+    is_home: bool = False  # It is on the submitter's machine, and so has the programs.
 
 
 class Package(NamedTuple):
-    """A distribution, or a part of a Python, as a tree."""
+    """A distribution, a program or a part of a Python."""
 
     name: str
     version: str
-    key: str
+    key: str  # This is its tree. There is none while it lies unread on the shelf of the head's machine.
     size: int
     identity: str = ""  # Any other tree that has the same will do as well.
     list_size: int = -1  # The block that lists the tree has this size.
+    shelved: str = ""  # It has this name on the shelf.
+    requires: Sequence[str] = ()  # The packages of these names travel with it.
+    prefixed: Sequence[str] = ()  # conda has written the path of its environment into these files.
+    origin: File | None = None  # A program of the user's own is this file at home.
 
-    def renewed(self, others: "Sequence[Package]") -> "Package":
-        """Give the one among those that can stand in for it, or else itself. Format 2 had the identity for a key."""
-        return next((each for each in others if each.identity == (self.identity or self.key.removeprefix("p-"))), self)
+
+class Place(NamedTuple):
+    """A folder of the submitter's, and where its copy is, from the prefix of the job's environment."""
+
+    home: str
+    folder: str
 
 
 class Build(NamedTuple):
-    """A build is what the nodes of one survey are sent."""
+    """A build is what the nodes of one survey are given."""
 
     survey: Survey
     packages: Sequence[Package]
     python: str = ""  # The packages include a Python of this version.
-    isolated: bool = False  # The node's own packages are hidden.
+    unused: bool = False
     notices: Sequence[str] = ()
+    places: Sequence[Place] = ()
+    foreign: Sequence[str] = ()  # The programs that would have these paths in it cannot run on such a node.
 
 
 class Software(NamedTuple):
@@ -572,4 +601,6 @@ class RanWith(NamedTuple):
     python: str
     executable: str  # It is empty for a Python that was sent.
     sent: Sequence[Pin]
-    own: Sequence[Pin]  # The job imports these from the node's own installation.
+    own: Sequence[Pin]  # The job has these from the node's own installation.
+    followed: Sequence[str] = ()  # These of the submitter's variables went there, and those did not.
+    withheld: Sequence[str] = ()

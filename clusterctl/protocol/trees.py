@@ -52,7 +52,6 @@ class Offer(NamedTuple):
     trees: Sequence[str]
     blocks: Sequence[str] = ()
     given: Sequence[bytes] = ()  # Small blocks come with the question, which spares asking for them.
-    nearby: str = ""  # This block lists files on the head's machine, which it may read instead of asking.
 
 
 class ListDeliveries(NamedTuple):

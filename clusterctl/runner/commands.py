@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 from clusterctl.base import attempts, processes, system
 from clusterctl.base.files import stamp
 from clusterctl.data import values
-from clusterctl.data.copy_paths import CopyPaths
+from clusterctl.data.copy_paths import CopyPaths, moved_in
 from clusterctl.errors import OutputMismatch
+from clusterctl.protocol.ids import job_of
 from clusterctl.protocol.node import RankAssignment
 from clusterctl.protocol.runner import Configure
-from clusterctl.protocol.stored import DATA_MARK, QUOTED_DATA_MARK, Error
+from clusterctl.protocol.stored import DATA_MARK, QUOTED_DATA_MARK, STDIN, Error
 from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure
 from clusterctl.runner.frozen import sitecustomize
@@ -43,7 +44,9 @@ class Commands:
         self.peak_bytes = 0  # The largest process of the last command had this much memory.
         self._host = configuration.host
         self._paths = paths
-        stdin = frozen_files(configuration) if configuration.commands else ()
+        self._places = configuration.places
+        self._scratch = configuration.scratch
+        stdin = [file for file in frozen_files(configuration) if file.path == STDIN]
         self._actions = [
             (os.POSIX_SPAWN_OPEN, 0, f"{configuration.files}/{file.key}", os.O_RDONLY, 0) for file in stdin
         ]
@@ -56,6 +59,8 @@ class Commands:
         gang, self.peak_bytes = current.task[0].gang, 0
         if any(_EARLIER_OUT in word for word in argv):
             raise OutputMismatch("an earlier release chose the path of its {out}\n`clusterctl retry` runs it anew.")
+        if self._places:
+            argv = [os.fsencode(moved_in(os.fsdecode(word), self._places)) for word in argv]
         if self._paths:
             argv = self._paths.in_command(argv)
         for name, place in values.data_places.items():
@@ -64,6 +69,9 @@ class Commands:
                 argv = [word.replace(mark.format(name).encode(), os.fsencode(text)) for word in argv]
         argv = [word.replace(b"\0", b"%d" % run) for word in argv]
         ours = {f"CLUSTERCTL_{name.upper()}": value for name, value in context()._asdict().items()}
+        if sitecustomize.INDEX.encode() in self._variables:
+            ours[sitecustomize.REWRITTEN] = f"{self._scratch}/rewritten-{job_of(current.task[1].task)}"
+            ours[sitecustomize.BEGAN] = time.time_ns()
         if gang:
             ours |= torchrun_variables(gang, self._host)
         variables = self._variables | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}

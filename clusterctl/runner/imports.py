@@ -18,19 +18,21 @@ from typing import Any
 
 from clusterctl.base.files import private_folder, replacing, stamp
 from clusterctl.base.processes import PACKAGE
+from clusterctl.data.copy_paths import moved_in
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.runner import Configure
-from clusterctl.protocol.stored import File
+from clusterctl.protocol.stored import STDIN, File
 from clusterctl.runner.frozen import sitecustomize as frozen
 
 _NAMES_A_MODULE = re.compile(rb"""\.py["']""")
 _started = time.time()
 
 
-def extend_path(entries: str, configuration: Configure) -> None:
+def extend_path(configuration: Configure) -> None:
     """Put a job's PYTHONPATH before the node's. What is not in the job's copy of the project is the host's own."""
     root, folder = configuration.root, configuration.environment.folder
+    entries = moved_in(configuration.python_path, configuration.places)
     at_home = [os.path.join(folder, entry) for entry in entries.split(os.pathsep) if entries]
     copied = [path for path in at_home if f"{path}/".startswith(f"{folder}/") or os.path.exists(root + path)]
     folders = [root + path if path in copied else path for path in at_home]
@@ -40,14 +42,24 @@ def extend_path(entries: str, configuration: Configure) -> None:
 
 
 def frozen_files(configuration: Configure) -> Sequence[File]:
-    """List the job's frozen code, or a command's stdin. The node has each file under its key."""
+    """List the job's frozen code, and a command's stdin. The node has each file under its key."""
     key = configuration.environment.code
     return unpack(Path(configuration.files, key).read_bytes(), Sequence[File]) if key else ()  # type: ignore[type-abstract]
 
 
 def freeze(configuration: Configure) -> frozenset[str]:
     """Freeze the project's code for this process and for each Python that it starts. Return the frozen paths."""
-    files = frozen_files(configuration)
+    blobs, watch = freeze_for_children(configuration)
+    frozen.install(blobs, watch)
+    folders = [configuration.root + folder for folder in configuration.environment.path]
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
+    _separate_shadows(folders, blobs)
+    return frozenset(blobs)
+
+
+def freeze_for_children(configuration: Configure) -> tuple[dict[str, str], bool]:
+    """Have each Python that this process starts import the frozen code. Give the arguments of `frozen.install`."""
+    files = (file for file in frozen_files(configuration) if file.path != STDIN)
     blobs = {configuration.root + file.path: f"{configuration.files}/{file.key}" for file in files}
     blobs = {path: blob for path, blob in blobs.items() if not path.startswith(PACKAGE)}
     watch = False
@@ -66,11 +78,7 @@ def freeze(configuration: Configure) -> frozenset[str]:
         os.environ[frozen.INDEX] = str(index)
         paths = [os.path.dirname(frozen.__file__), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    frozen.install(blobs, watch)
-    folders = [configuration.root + folder for folder in configuration.environment.path]
-    sys.path[:] = dict.fromkeys([*folders, *sys.path])
-    _separate_shadows(folders, blobs)
-    return frozenset(blobs)
+    return blobs, watch
 
 
 def outdated(folder: str) -> bool:

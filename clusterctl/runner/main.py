@@ -31,7 +31,6 @@ from clusterctl.protocol.runner import (
     Spent,
     Withdraw,
 )
-from clusterctl.protocol.software import PROGRAMS
 from clusterctl.protocol.stored import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Output, Spec, Value
 from clusterctl.runner import imports, openfiles, terminals
 from clusterctl.runner.audit import OpenedFiles
@@ -276,14 +275,14 @@ class Runner:
     def _on_configure(self, configuration: Configure) -> None:
         self._configuration, current.node = configuration, configuration.node
         self._folder = configuration.root + configuration.environment.folder or os.path.expanduser("~")
-        variables = dict(variable.partition("=")[::2] for variable in configuration.variables)
-        imports.extend_path(variables.pop("PYTHONPATH", ""), configuration)
+        ours = {name: value for name, value in os.environ.items() if name == processes.MARK}
+        if (
+            configuration.commands
+        ):  # A function's runner has started with the job's, and its Python may have added some.
+            os.environ.clear()
+        os.environ.update(dict(variable.partition("=")[::2] for variable in configuration.variables) | ours)
+        imports.extend_path(configuration)
         paths = CopyPaths(configuration.root, configuration.environment) if configuration.root else None
-        if paths:
-            variables = {name: paths.in_text(value) for name, value in variables.items()}
-        if (programs := os.environ.pop(PROGRAMS, "")) and "PATH" in variables:
-            variables["PATH"] = programs + os.pathsep + variables["PATH"]
-        os.environ.update(variables)
         os.environ["PWD"] = self._folder
         self._channel.watch_metrics(attempts.pipe_path(attempts.node_folder(), os.getpid()))
         if configuration.environment.umask is not None:
@@ -291,9 +290,11 @@ class Runner:
         self._calls = Calls(self._channel, configuration, paths, self._on_import)
         self._opened_files = OpenedFiles(self._folder, configuration.files)
         try:
-            self._commands = Commands(configuration, paths)
             if not configuration.commands:
                 self._state = ProcessState(imports.freeze(configuration))
+            elif not configuration.root:  # A copy has the code as it was submitted.
+                imports.freeze_for_children(configuration)
+            self._commands = Commands(configuration, paths)
         except OSError as error:
             self._broken = _unavailable(f"the job's code is no longer on the node: {error}")
         if (wanted := configuration.environment.python) not in ("", own := "{}.{}".format(*sys.version_info)):

@@ -11,9 +11,11 @@ import functools
 import importlib
 import io
 import marshal
+import operator
 import pickle
 import sys
 import threading
+import types
 import typing
 import weakref
 from collections.abc import Callable
@@ -197,6 +199,11 @@ def _typing_name(construct: Any) -> Reduction:
     return make, (construct.__name__, *meaning)
 
 
+def _lazy_import(promise: Any) -> Reduction:
+    """Reduce a name that Python 3.15's `lazy import` has bound, to what that stands for."""
+    return operator.getitem, ((promise.resolve(),), 0)
+
+
 _REDUCERS: dict[Any, Callable[[Any], Reduction]] = {
     CACHED_FUNCTION: _cached_function,
     functools.cached_property: _cached_property,
@@ -206,6 +213,7 @@ _REDUCERS: dict[Any, Callable[[Any], Reduction]] = {
     weakref.WeakValueDictionary: _weak_mapping,
     **dict.fromkeys([typing.NewType, typing.ParamSpec, typing.TypeVarTuple], _typing_name),
     _ALIAS: _typing_name,
+    getattr(types, "LazyImportType", None): _lazy_import,
 }
 
 

@@ -104,13 +104,14 @@ class Request(NamedTuple):
     retry_of: int = 0
     sync: str = ""  # This is one of the modes in `protocol.software`.
     requirements: str = ""
-    environment: str = ""  # This sums up which Python it was submitted with, and what `-r` gave.
+    environment: str = ""  # This sums up which Python and variables it was submitted with, and what `-r` gave.
     away: bool = False  # It was submitted from another machine than the head's, where its outputs wait.
     secrets: Sequence[str] = ()  # These are only their names.
     on_done: str = ""
     typed_variables: Sequence[str] = ()  # These were given as NAME=VALUE, so their values may have placeholders.
     eager: bool = False
     send_patterns: Sequence[str] = ()  # These entries of --send are globs or have placeholders, and are as typed.
+    clean_env: bool = False
 
     @property
     def is_command(self) -> bool:

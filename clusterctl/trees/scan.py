@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeVar
 from clusterctl.base.files import Stamp, clock_step, has_stamp, is_young, replacing, stamp_of
 from clusterctl.base.limits import BLOCK_BYTES, KIB, MIB
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.stored import UNREAD, File
+from clusterctl.protocol.stored import STDIN, UNREAD, File
 from clusterctl.trees.entries import HOLE, Block, blocks_in, describe, key_of, with_content
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.lent import Lent
@@ -134,7 +134,7 @@ class Scanner:
                 cut()
         if pending:
             cut()
-        self.fresh.append(with_content(File("/dev/stdin", "", 0), blocks))
+        self.fresh.append(with_content(File(STDIN, "", 0), blocks))
         return self.fresh[-1]
 
     def small_blocks(self, manifests: Iterable[str]) -> list[bytes]:

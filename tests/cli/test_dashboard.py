@@ -14,6 +14,7 @@ from clusterctl.client.connection import HeadAddress
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status, WorkerStatus
 from clusterctl.protocol.node import Health
 from clusterctl.protocol.stored import Card, Notice, Settings
+from tests.servers import wait_until
 
 
 def node(number, state="healthy", reason="", link="direct"):
@@ -182,6 +183,7 @@ def test_keys_lead_to_a_live_log_and_steer_a_real_job(shell):
         shell.write("fixed", "")
         await watcher.press("escape", "escape", "escape", "r", "y")
         await watcher.sees("✓ done", "Events")
+        await asyncio.to_thread(wait_until, lambda: [job["state"] for job in shell.json("jobs")] == ["failed", "done"])
         await watcher.press("question_mark")
         await watcher.sees("Pause or resume the job or node.")
 
@@ -189,7 +191,6 @@ def test_keys_lead_to_a_live_log_and_steer_a_real_job(shell):
     shell("up", "-n", "1")
     shell("submit", "--detach", "model:fit", ":::", "1", "2", "3", "4")
     watch(story, (160, 50))
-    assert [job["state"] for job in shell.json("jobs")] == ["failed", "done"]
 
 
 def test_only_the_rows_in_view_are_fetched_of_a_large_job(shell):

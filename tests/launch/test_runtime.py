@@ -3,6 +3,7 @@ import os
 import pytest
 
 from clusterctl.environments import platforms
+from clusterctl.environments.uv import site_in
 from clusterctl.launch import agent, wheels
 from clusterctl.launch.agent_client import HostInfo
 from clusterctl.launch.bundles import RuntimeBundles
@@ -52,7 +53,7 @@ def test_wheels_are_fetched_for_the_host_rather_than_for_this_machine(tmp_path, 
         return wheels.fetch(tmp_path / name, lambda uv, target: uv.install(["tool"], target), platform, LaunchStep())
 
     folder = fetch("mac", MAC)
-    assert (folder / "helper.py").exists()
+    assert (site_in(folder) / "helper.py").exists()
     with pytest.raises(LaunchError, match=r"(?s)Python 3\.12 on x86_64.*tool"):
         fetch("debian", DEBIAN)
 

@@ -23,13 +23,13 @@ def loop():
 def test_a_runner_that_cannot_start_leaves_no_descriptor_open(loop, tmp_path):
     before = psutil.Process().num_fds()
     with pytest.raises(ValueError, match="null"):
-        RunnerHandle(ProcessSpawner(loop, str(tmp_path), "test/"), Launch(), ["BAD=\0"], 0.0)
+        RunnerHandle(ProcessSpawner(loop, str(tmp_path), "test/"), Launch(variables=["BAD=\0"]), 0.0)
     assert psutil.Process().num_fds() <= before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="shrinks a pipe")
 def test_tickets_that_do_not_fit_their_pipe_are_kept(loop, tmp_path):
-    runner = RunnerHandle(ProcessSpawner(loop, str(tmp_path), "test/"), Launch(), [], 0.0)
+    runner = RunnerHandle(ProcessSpawner(loop, str(tmp_path), "test/"), Launch(), 0.0)
     runner.process.signal(signal.SIGKILL)
     os.waitpid(runner.process.pid, 0)
     fcntl.fcntl(runner.process._ticket_in, fcntl.F_SETPIPE_SZ, 4096)

@@ -81,7 +81,7 @@ def test_a_full_disk_refuses_new_work_and_loses_none(shell, tmp_path):
         head.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
         gate.open()
         wait_until(lambda: "cannot write" in shell("status", expect=None).stdout)
-        assert "takes no new work" in shell("submit", "--", "true", expect=125).stderr
+        assert "Free some space" in shell("submit", "--", "true", expect=125).stderr
         assert not accepted[0].done()
         head.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         assert cluster.gather(accepted) == [0, 1, 2]

@@ -221,7 +221,8 @@ def test_code_that_a_task_generates_is_read_back_as_it_wrote_it(lab):
 @pytest.fixture
 def lists(lab):
     """A client, and a per-worker list that has been changed on worker 0."""
-    with clusterctl.connect() as cluster:
+    with clusterctl.connect() as client:
+        cluster = client.options(clean_env=True)  # pytest changes a variable before the test, which means new runners.
         lists = cluster.per_worker(list)
         cluster.submit(list.append, lists[0], "changed").result()
         yield cluster, lists

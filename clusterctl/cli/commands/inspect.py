@@ -174,8 +174,9 @@ def _job(client: Client, job: JobStatus) -> Fields:
 
 
 def _environment(ran_with: RanWith) -> Fields:
-    node, python, executable, sent, own = ran_with
-    return {"node": node, "python": python, "executable": executable or None, "sent": dict(sent), "own": dict(own)}
+    node, python, executable, sent, own, followed, withheld = ran_with
+    packages = {"sent": dict(sent), "own": dict(own), "followed": followed, "withheld": withheld}
+    return {"node": node, "python": python, "executable": executable or None, **packages}
 
 
 def _environment_lines(environments: Iterable[Fields]) -> Iterable[str]:
@@ -183,6 +184,7 @@ def _environment_lines(environments: Iterable[Fields]) -> Iterable[str]:
     nodes: dict[tuple[str, ...], list[str]] = {}
     for each in environments:
         pins = {kind: ", ".join(" ".join(pin).strip() for pin in each[kind].items()) for kind in ("sent", "own")}
+        pins |= {f"variables {kind}": ", ".join(each[kind]) for kind in ("followed", "withheld")}
         python = f"Python {each['python']} ({each['executable'] or 'sent'})"
         lines = python, *(f"  {kind}: {text}" for kind, text in pins.items() if text)
         nodes.setdefault(lines, []).append(each["node"])

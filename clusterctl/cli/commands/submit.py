@@ -145,7 +145,7 @@ def _tell_of_reuse(reusable: "ReusableResults", submission: Submission) -> None:
     if stale := reusable.stale():
         mixture = "mix code versions" if reusable.kept < submission.size else "are all from an earlier code version"
         terminal.notice(
-            f"the code has changed since job {', '.join(map(str, stale))}, so the results {mixture}\n"
+            f"code or variables have changed since job {', '.join(map(str, stale))}, so the results {mixture}\n"
             "To run every task with today's code, add --all."
         )
 

@@ -7,14 +7,17 @@ another environment, so it needs only the standard library, and only syntax that
 import marshal
 import os
 import sys
+import time
 import tokenize
 from importlib import machinery, util
 
 # This variable names the file that maps each frozen path to its content, in a folder that lasts as long as the node.
 INDEX = "CLUSTERCTL_FROZEN"
-# This one names a file that lists the frozen paths which the job has written itself, and so means to read back. The
-# name ends with the time at which the runner started, in nanoseconds.
+# This one names a file that lists the frozen paths which the job has written itself, and so means to read back. For a
+# function, the name ends with the time at which the runner started, in nanoseconds.
 REWRITTEN = "CLUSTERCTL_REWRITTEN"
+# For a command, this one has the time at which its attempt began, in nanoseconds.
+BEGAN = "CLUSTERCTL_BEGAN"
 # `clusterctl debug` sets this one for a command.
 DEBUG = "CLUSTERCTL_DEBUG"
 
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
 blobs: "dict[str, str]" = {}  # This says where the content of each frozen path is.
 folders: "set[str]" = set()
 _open_source = tokenize.open
+_started = time.time() * 1e9
+_CLOCK_LAG = 10**7  # The clock that dates files is up to so many nanoseconds behind.
 
 
 def _blob(path: "Any") -> "str | None":
@@ -37,7 +42,24 @@ def _blob(path: "Any") -> "str | None":
     if not isinstance(path, str):
         return None
     path = path if path in blobs else os.path.realpath(path)
-    return blobs[path] if path in blobs and os.fsencode(path) not in rewritten() else None
+    if path not in blobs or os.fsencode(path) in rewritten():
+        return None
+    if _is_commands_work(path):
+        _note_rewritten(path)
+        return None
+    return blobs[path]
+
+
+def _is_commands_work(path: str) -> bool:
+    """Say whether a file changed after the command began and before this Python did, as by `make` or `sed -i`."""
+    if BEGAN not in os.environ or not os.path.exists(path):
+        return False
+    return int(os.environ[BEGAN]) - _CLOCK_LAG <= os.stat(path).st_ctime_ns <= _started
+
+
+def _note_rewritten(path: str) -> None:
+    with open(os.environ[REWRITTEN], "ab") as file:
+        file.write(os.fsencode(path) + b"\0")
 
 
 def rewritten() -> "list[bytes]":
@@ -64,7 +86,7 @@ class Loader(machinery.SourceFileLoader):
         if source == _read(self.path) or INDEX not in os.environ:
             return self.source_to_code(source, self.path)
         # An edit cannot be told from what another program of the task's wrote, such as a code generator.
-        started = int(os.environ.get(REWRITTEN, "").rpartition("-")[2] or 0)
+        started = 0 if BEGAN in os.environ else int(os.environ.get(REWRITTEN, "").rpartition("-")[2] or 0)
         if os.path.exists(self.path) and os.stat(self.path).st_ctime_ns > started:
             print(f"clusterctl: {self.path} has changed, but the job runs it as it was submitted", file=sys.stderr)
         return self.source_to_code(source, _copy(self.path, source))
@@ -135,8 +157,7 @@ def _note_writes(event: str, details: "tuple[Any, ...]") -> None:
     if not isinstance(name, int) and os.fsdecode(name).endswith(".py"):
         path = os.path.abspath(os.fsdecode(name))
         if _blob(path) and REWRITTEN in os.environ:
-            with open(os.environ[REWRITTEN], "ab") as file:
-                file.write(os.fsencode(path) + b"\0")
+            _note_rewritten(path)
 
 
 def install(frozen: "dict[str, str]", watch: bool) -> None:

@@ -113,7 +113,7 @@ def test_retry_runs_a_task_again_for_its_inputs_and_variables_but_not_for_its_co
     project.write("in/b", "edit")
     assert ran(project, "retry", "last") == [2]
     project.write("tool.sh", "# changed")
-    assert "the code has changed" in project("retry", "last").stderr
+    assert "code or variables have changed" in project("retry", "last").stderr
     assert ran(project, "retry", "last") == []
     assert ran(project, "retry", "last", "--env", "X=1") == [1, 2]
     project.write("common.txt", "edit")

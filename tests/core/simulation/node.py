@@ -12,7 +12,7 @@ from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.environments import JobEnvironment
-from clusterctl.node.pool import Launch
+from clusterctl.node.pool import Launch, Setting
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.ids import collective_key
 from clusterctl.protocol.node import Ack, Assign, Attempt, Done, EndJob, Forget, Free, Peer, Ping, Returned, Token
@@ -52,12 +52,12 @@ class Environments:
     """Every job runs in the node's own Python."""
 
     usual = Launch
-    _own = JobEnvironment(Launch())
+    _own = JobEnvironment(Setting())
 
     def of(self, *_):
         return self._own
 
-    def end_job(self, job):
+    def check_idle(self):
         pass
 
     def prune(self, *_):
@@ -118,7 +118,7 @@ class Node(Process):
             if handle.owner is self.workers[index]:
                 handle.process.exit(-signal.SIGSEGV)
 
-    def spawn(self, variables, handle):
+    def spawn(self, handle):
         return Runner(self, next(self._pids), handle)
 
     def reap(self):

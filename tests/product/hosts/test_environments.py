@@ -95,49 +95,108 @@ def test_each_job_keeps_the_packages_that_it_was_submitted_with(user_on):
     first.finish_gated(gate)
     assert first("wait", queued).stdout == "1.0\n"
     [ran_with] = first.json("inspect", queued)[0]["environments"]
-    assert (ran_with["sent"], ran_with["node"][:4]) == ({"lib": "1.0"}, "host")
-    assert "sent: lib 1.0" in first("inspect", queued).stdout
+    assert (ran_with["sent"]["lib"], ran_with["node"][:4]) == ("1.0", "host")
+    assert " lib 1.0" in first("inspect", queued).stdout
 
 
-def test_only_what_a_host_lacks_is_sent_and_said(user_on):
-    site = user_on()
-    site.venv.install("big", files=unique("big"))
-    site.write("work.py", "import big, numpy\ndef f(): pass")
-
-    def notices():
-        return [line for line in site("submit", "--on", "host1", "work.py:f").stderr.splitlines() if "sending" in line]
-
-    [notice] = notices()
-    assert notice.startswith("sending big 1.0 (") and notice.endswith(") to host1")
-    assert notices() == []
-    site.venv.install("small", files=unique("small"))
-    site.write("work.py", "import big, small\ndef f(): pass")
-    assert [notice.partition(" (")[0] for notice in notices()] == ["sending small 1.0"]
+def is_on_host(site, files):
+    [text] = files.values()
+    return subprocess.run(["grep", "-rqF", text.split("\n")[0], site.hosts.home("host1") / ".cache"]).returncode == 0
 
 
-def test_a_host_that_has_everything_uses_its_own(user_on, hosts):
-    site = user_on()
+def test_a_package_travels_when_a_task_first_touches_it_however_that_finds_it(user_on):
+    site = user_on(tools=False)
+    site.venv.install("plugin", files=(plugin := unique("plugin")), scripts=["tool = plugin:version"])
+    site.venv.install("unused", files=(unused := unique("unused")))
+    program = "from importlib.metadata import entry_points; [each] = entry_points(name='tool'); print(each.{})"
+    words = "submit", "--on", "host1", "--", "python", "-c"
+    assert site(*words, program.format("value")).stdout == "plugin:version\n"
+    assert not is_on_host(site, plugin)
+    assert site(*words, program.format("load()()")).stdout == "1.0\n"
+    assert (is_on_host(site, plugin), is_on_host(site, unused)) == (True, False)
+    site("submit", "--on", "host1", "--eager", "--", "true")
+    assert is_on_host(site, unused)
+
+
+def test_the_hosts_own_packages_are_hidden_unless_the_job_asks_for_them(user_on, hosts):
+    site = user_on(tools=False)
     site.venv.install("theirs", "2.0")
-    site.venv.install("lib")
     [packages] = hosts.python.parent.parent.glob("lib/*/site-packages")
     (packages / "theirs.py").write_text("def version(): return 'the host'")
     try:
-        for program in ("import sys, theirs", "import sys, theirs, lib"):
-            said = site("submit", "--", "python3", "-c", f"{program}; print(theirs.version(), sys.executable)").stdout
-            assert said.startswith("the host ")
-            assert (str(hosts.python) in said) == ("lib" not in program)
+        words = "--", "python3", "-c", "import theirs; print(theirs.version())"
+        assert [site("submit", *flag, *words).stdout for flag in ([], ["--no-sync"])] == ["2.0\n", "the host\n"]
     finally:
         (packages / "theirs.py").unlink()
+    assert "No module named 'numpy'" in site("submit", "--", "python", "-c", "import numpy", expect=1).stderr
 
 
-def test_an_import_that_shows_only_at_run_time_names_the_flag_that_cures_it(user_on):
+def test_a_command_may_name_the_projects_environment_without_activating_it(project_on):
+    site = project_on("bare")
+    (venv := Venv(site.folder.parent, tools=False, prefix=site.folder / ".venv")).install(
+        "lib", scripts=["t = lib:main"]
+    )
+    site.write("main.py", "import lib; lib.main()")
+    ways = (
+        ".venv/bin/python main.py",
+        "source .venv/bin/activate && t",
+        "uv run --frozen main.py",
+        f"{venv.prefix}/bin/t",
+    )
+    assert [site("submit", "--shell", way).stdout for way in ways] == ["1.0\n"] * 4
+    assert sorted(os.listdir(site.folder)) == [".venv", "main.py"] and not venv.prefix.is_symlink()
+
+
+def test_a_namespace_in_several_editable_parts_and_a_package_under_another_name(user_on):
+    site = user_on(tools=False)
+    for part in ("io", "fit"):
+        site.write(f"../{part}/.gitignore", "_version.py")
+        module = site.write(f"../{part}/src/acme/{part}/_version.py", f"NAME = {part!r}").resolve()
+        site.venv.install_editable(f"acme_{part}", module.parents[3], {f"{part}.pth": str(module.parents[2])})
+    source = site.write("../other/lib/__init__.py", "NAME = 'renamed'").resolve()
+    finder = f"""if 1:
+        import importlib.util, sys
+        class Finder:
+            def find_spec(name, *_):
+                return importlib.util.spec_from_file_location(name, '{source}') if name == 'renamed' else None
+        sys.meta_path.append(Finder)"""
+    site.venv.install_editable("renamed", source.parents[1], {"r.pth": "import _finder", "_finder.py": finder})
+    program = "import acme.io._version as a, acme.fit._version as b, renamed; print(a.NAME, b.NAME, renamed.NAME)"
+    assert site("submit", "--", "python", "-c", program).stdout == "io fit renamed\n"
+
+
+def test_what_one_job_installs_does_not_reach_another_that_is_running(user_on):
     site = user_on(tools=False)
     site.venv.install("lib")
-    words = "--", "python", "-c", "__import__('l' + 'ib').main()"
-    assert "lib was not sent. To have it there, add --sync" in site("submit", *words, expect=1).stderr
-    assert site("retry", "last", "--sync").stdout == "1.0\n"
-    assert "No module named 'lib'" in site("submit", "--no-sync", "--", "python", "-c", "import lib", expect=1).stderr
-    assert "No module named 'numpy'" in site("submit", "--sync", "--", "python", "-c", "import numpy", expect=1).stderr
+    site.gate = site.hosts.folder / f"gate-{site.folder.parent.name}"
+    script = f"touch up; until [ -e {site.gate} ]; do sleep 0.02; done; python -c 'import lib; lib.main()'"
+    job = site("submit", "--detach", "--on", "host1", "--shell", script).stdout.strip()
+    wait_until((site.folder / "up").exists)
+    site("submit", "--on", "host1", "--", "python", "-c", "import lib, os; os.remove(lib.__file__)")
+    site.gate.touch()
+    assert site("wait", job).stdout == "1.0\n"
+
+
+def test_a_program_of_the_users_own_follows(user_on):
+    site = user_on(tools=False)
+    for folder, name in ("../bin", "factor"), ("tools", "seq"):
+        (program := site.write(f"{folder}/{name}", f"#!/bin/sh\necho my {name}")).chmod(0o755)
+        site.environment["PATH"] = f"{program.parent.resolve()}:{site.environment['PATH']}"
+    assert site("submit", "--shell", "factor 6; seq 2; expr 3").stdout == "my factor\nmy seq\n3\n"
+    assert site("submit", "--no-sync", "--shell", "factor 6; seq 2").stdout == "6: 2 3\nmy seq\n"
+
+
+def test_a_commands_python_is_frozen_but_for_what_the_command_itself_rewrites(project_on):
+    site = project_on("local")
+    site.write("train.py", "import settings; print('old', settings.RATE)")
+    site.write("settings.py", "RATE = 0")
+    gate = site.start_gated("local1")
+    job = site("submit", "--detach", "--after", gate, "--", "python", "train.py").stdout.strip()
+    site.write("train.py", "import settings; print('new', settings.RATE)")
+    site.finish_gated(gate)
+    assert site("wait", job).stdout == "old 0\n"
+    script = "grep -q 5 settings.py || echo 'RATE = 5' >settings.py; python train.py # {}"
+    assert site("submit", "-j", "1", "--on", "local1", "--shell", script, ":::", "a", "b").stdout == "new 5\n" * 2
 
 
 @pytest.mark.parametrize("place", ["local", "bare"])
@@ -211,15 +270,6 @@ def test_an_environment_that_a_task_has_changed_is_made_afresh(user_on, file):
     assert said == ["WORD = 'old' False\n"] * 2
 
 
-def test_a_failure_says_what_the_environment_may_have_to_do_with_it(user_on):
-    site = user_on()
-    site.write("work.py", "def f(): raise ImportError('Unable to find a usable engine')")
-    assert "missing there, add --sync" in site("submit", "work.py:f", expect=1).stderr
-    site.write(".venv/pyvenv.cfg", "")
-    site.write(".venv/bin/tool", "#!/bin/sh").chmod(0o755)
-    assert ".venv/bin/tool: command not found" in site("submit", "--", ".venv/bin/tool", expect=None).stderr
-
-
 def test_a_jobs_own_path_keeps_its_python(user_on):
     site = user_on()
     site.venv.install("lib")
@@ -230,28 +280,26 @@ def test_the_cache_sees_a_change_in_any_package_that_the_code_may_use(user_on):
     site = user_on("local")
     site.venv.install("high", files={"high.py": "from low import version"}, requires=["low"])
     site.write("work.py", "import high\ndef f(): return high.version()")
-    for version, options in ("1.0", []), ("2.0", ["--cache"]), ("3.0", ["--cache"]):
+    for version, options in ("1.0", []), ("2.10", ["--cache"]), ("3.100", ["--cache"]):
         site.venv.install("low", version)
         assert site("submit", *options, "work.py:f").stdout == f"{version}\n"
-    site.venv.install("unrelated")
     assert site.json("submit", "--cache", "work.py:f")[0]["id"] != f"{site.json('jobs')[-1]['id']}.1"
 
 
-def test_a_task_that_waits_for_its_packages_says_so_and_does_not_time_out(user_on):
-    site, files = user_on(), unique("lib")
-    site.venv.install("lib", "1.0", files=files)
-    site("submit", "--on", "host2", "lib:version")
-    site.venv.install("lib", "2.0", files=files)
+def test_a_task_that_waits_for_a_package_says_so_and_does_not_time_out(user_on):
+    site = user_on(tools=False)
+    site.venv.install("lib", files=unique("lib"))
     gate = site.start_gated("host1")
     words = "--on", "host1", "--after", gate, "--timeout", "1s", "--", "python", "-c", "import lib"
     job = site("submit", "--detach", *words).stdout.strip()
-    [pack] = (path for path in site.clusters()[0].files.iterdir() if files["lib.py"].encode() in path.read_bytes())
-    whole = pack.rename(site.folder.with_name("whole"))
-    os.mkfifo(pack)  # The head's disk hangs on it.
+    [link] = (
+        path for path in site.home.glob("environments/shelf/*/[0-9]*") if path.samefile(site.venv.site / "lib.py")
+    )
+    os.mkfifo(tree := link.with_name("tree"))  # The head's disk hangs on it.
     site.finish_gated(gate)
-    wait_until(lambda: "it waits for its environment: sending packages to host1" in site("why", f"{job}.1").stdout)
+    wait_until(lambda: "sending lib 1.0" in site("why", f"{job}.1").stdout)
     wait_until(lambda: site.json("inspect", f"{job}.1")[0]["seconds"] > 1.2)
-    whole.rename(pack)
+    tree.write_bytes(b"")
     site("wait", job)
 
 
@@ -266,17 +314,16 @@ def empty(folder, text):
 def test_a_package_that_was_emptied_is_fetched_again_or_the_job_says_to_submit_again(user_on):
     site = user_on()
     site.venv.install("lib", files=(files := unique("lib")))
-    on_host, on_head = site.hosts.home("host1") / ".cache/clusterctl/packages", site.clusters()[0].files
+    on_host = site.hosts.home("host1") / ".cache/clusterctl/packages"
     words = "--on", "host1", "--", "python", "-c", "import lib; print(lib.version())"
     assert site("submit", *words).stdout == "1.0\n"
-    for folders in [on_host], [on_host, on_head]:
-        for folder in folders:
-            empty(folder, files["lib.py"])
-        assert site("submit", *words).stdout == "1.0\n"
+    empty(on_host, files["lib.py"])
+    site.venv.install("one")  # After a power cut, too, the node would make the environment anew.
+    assert site("submit", *words).stdout == "1.0\n"
     gate = site.start_gated("host1")
+    site.venv.install("two")
     queued = site("submit", "--detach", "--after", gate, *words).stdout.strip()
-    for folder in on_host, on_head:
-        empty(folder, files["lib.py"])
+    empty(on_host, files["lib.py"])
     (site.venv.site / "lib.py").write_text("def version(): return 'edited'")
     site.finish_gated(gate)
     assert "Submit the job again" in site("wait", queued, expect=None).stderr
@@ -288,23 +335,21 @@ def test_a_package_that_was_emptied_is_fetched_again_or_the_job_says_to_submit_a
 
 def test_clean_frees_packages_once_no_job_waits_for_them(new_site):
     with new_site("local") as site:
-        venv = Venv(site.folder.parent, tools=False)
-        venv.install("lib", files={"lib.py": f"# {os.urandom(1 << 20).hex()}"})
+        site.environment |= offline(index := site.folder.parent / "index")
+        wheel(index, "lib")
+        site.write("r.txt", "lib")
         site("up", "-n", "1")
-        site.environment |= venv.variables
-        gate, packs = site.start_gated("local1"), site.clusters()[0].files
-        job = site("submit", "--detach", "--", "python", "-c", "import lib").stdout.strip()
-
-        def holds_it_after_clean():
-            for path in packs.iterdir():
-                os.utime(path, (0, 1000))
-            site("clean")
-            return sum(path.stat().st_size for path in packs.iterdir()) > 1 << 20
-
-        assert holds_it_after_clean()
+        gate, shelf = site.start_gated("local1"), site.home / "environments/shelf"
+        job = site("submit", "--detach", "--no-sync", "-r", "r.txt", "--", "python", "-c", "import lib").stdout.strip()
+        site("clean", "--older-than", "0s")
         site.finish_gated(gate)
         site("wait", job)
-        assert not holds_it_after_clean()
+        site("clean", "--older-than", "0s")
+        assert list(shelf.iterdir())  # A job may be about to be submitted with it.
+        for path in shelf.iterdir():
+            os.utime(path, (0, 1000))
+        site("clean")
+        assert not list(shelf.iterdir())
 
 
 def test_a_node_that_joins_later_gets_a_waiting_jobs_packages(ssh):
@@ -362,7 +407,7 @@ def test_a_host_with_only_a_shell_and_its_tools_is_sent_a_python(ssh, tmp_path):
     assert ("`up` sends" in report["checks"][-1]["detail"], (tmp_path / "cache").exists()) == (True, False)
     assert "sending Python" in ssh(*ssh.up(count=1), *options).stderr
     program = "import sqlite3, ssl, sys; print(sys.prefix, bool(ssl.create_default_context().get_ca_certs()))"
-    prefix, trusts = ssh("submit", "--", "python", "-c", program).stdout.split()
+    prefix, trusts = ssh("submit", "--no-sync", "--", "python", "-c", program).stdout.split()
     assert (prefix.startswith(f"{tmp_path}/cache/"), trusts) == (True, "True")
     ssh("down")
     assert "sending Python" not in ssh(*ssh.up(count=1), *options).stderr

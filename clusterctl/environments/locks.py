@@ -1,0 +1,54 @@
+"""A lock says which build of each package a project wants on each platform. uv gives any as a pylock.toml."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from packaging.markers import Marker
+
+from clusterctl.environments import platforms
+from clusterctl.environments.installations import normalised
+from clusterctl.protocol.stored import Platform
+
+Entry = dict[str, Any]
+
+
+class Lock:
+    """The content of a pylock.toml, whose relative paths begin in that folder."""
+
+    def __init__(self, text: str, folder: str) -> None:
+        self._table = tomllib.loads(text)
+        self._folder = folder
+
+    def entries(self, platform: Platform, version: str) -> dict[str, Entry]:
+        """Give the packages for that platform and version of Python, by name."""
+        groups = frozenset(self._table.get("default-groups", ()))
+        markers: dict[str, Any] = {**platforms.markers(platform, version), "dependency_groups": groups}
+        return {
+            normalised(entry["name"]): entry
+            for entry in self._table.get("packages", ())
+            if entry["name"] != "clusterctl"
+            if "marker" not in entry or Marker(entry["marker"]).evaluate(markers, "lock_file")
+        }
+
+    def requirement(self, entry: Entry, platform: Platform) -> str:
+        """Give the requirement that names an entry's very file: a wheel that the platform loads, or else its source."""
+        wheels = [each for each in entry.get("wheels", ()) if platforms.accepts(platform, _tag_of(each))]
+        name = entry["name"]
+        if vcs := entry.get("vcs"):
+            place = f"{vcs['type']}+{self._url(vcs)}@{vcs['commit-id']}"
+            return f"{name} @ {place}" + (f"#subdirectory={vcs['subdirectory']}" if "subdirectory" in vcs else "")
+        for source in filter(None, (*wheels[-1:], *map(entry.get, ("directory", "archive", "sdist")))):
+            hashed = source.get("hashes", {}).get("sha256")
+            return f"{name} @ {self._url(source)}" + (f"#sha256={hashed}" if hashed else "")
+        return ""
+
+    def _url(self, source: Entry) -> str:
+        return str(source.get("url") or Path(os.path.normpath(os.path.join(self._folder, source["path"]))).as_uri())
+
+
+def _tag_of(wheel: Entry) -> str:
+    name = wheel.get("name") or unquote(os.path.basename((wheel.get("url") or wheel["path"]).partition("?")[0]))
+    return "-".join(name.removesuffix(".whl").split("-")[-3:])
