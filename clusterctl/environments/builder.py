@@ -25,7 +25,7 @@ from clusterctl.environments.installations import Installation
 from clusterctl.environments.packages import Contents, Member
 from clusterctl.environments.programs import programs_in
 from clusterctl.environments.shelf import Shelf
-from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, run_here
+from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, run_here, settings_files
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.software import FOR_NODE
@@ -60,7 +60,9 @@ class _Memo(NamedTuple):
 def build(recipe: Recipe, survey: Survey, cache: Path, waits: bool = True) -> Build:
     """Give the build once its packages are on the shelf, or raise `Unobtainable`. `waits` is as for `Shelf.link`."""
     memos, shelf = BlobDirectory(cache / "builds"), Shelf(cache)
-    key = digest(pack(recipe), pack(survey), _stamp([__file__, recipe.lock]))  # Another release may build otherwise.
+    # Another release may build otherwise, and another index may have other packages.
+    indexes = sorted(each for each in os.environ.items() if each[0].startswith(("UV_", "PIP_")))
+    key = digest(pack(recipe), pack(survey), indexes, _stamp([__file__, recipe.lock, *settings_files()]))
     with contextlib.suppress(OSError, Malformed):
         memo = unpack((memos.path / key).read_bytes(), _Memo)
         if _stamp(memo.paths) == memo.stamp and all(shelf.renew(each.shelved) for each in memo.build.packages):
@@ -203,7 +205,7 @@ class _Builder:
     # Packages.
 
     def _add_packages(self, python: "Python | None", is_whole: bool) -> None:
-        from clusterctl.environments.selection import UNREACHABLE, Selection
+        from clusterctl.environments.selection import PASSING, Selection
 
         survey = self._survey
         platform, version = (python.platform, python.version) if python else (survey.platform, survey.version)
@@ -229,7 +231,7 @@ class _Builder:
         unloadable = (name for name, each in loose.items() if not each and name not in taken)
         left_out = dict.fromkeys(unloadable, "it has binaries for this machine") | selection.left_out
         if left_out:
-            reason = next(filter(UNREACHABLE.search, left_out.values()), "")
+            reason = next(filter(PASSING.search, left_out.values()), "")
             self.is_repeatable &= not reason
             names = ", ".join(sorted(left_out))
             self._notices.append(f"{names} cannot be had for {platform}, so tasks there do without\n{reason}".strip())

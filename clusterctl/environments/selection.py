@@ -17,6 +17,7 @@ from clusterctl.environments.uv import RequirementsFile, Resolver, Unobtainable
 from clusterctl.protocol.stored import Platform, Recipe
 
 UNREACHABLE = re.compile(r"Failed to (fetch|download)|error sending request|cannot read the project's lock")
+PASSING = re.compile(f"{UNREACHABLE.pattern}|401 Unauthorized|403 Forbidden")  # The next job may fare better.
 
 
 class Selection:

@@ -232,15 +232,15 @@ class Resolver:
                 uv = self._run([*options, "--config-file", settings.name, *arguments], self._variables, folder)
         if uv.returncode:
             lines = [line.strip() for line in uv.stderr.splitlines() if line.strip() and not line.startswith("warning")]
+            if failed := re.search(r"(?s)(Failed to fetch:? \S+).*cause: ([^\n]+)", uv.stderr):
+                lines = [f"{failed[1]}: {failed[2]}"]  # The causes in between only retell these.
             raise Unobtainable(redacted("\n".join(lines[:_COMPLAINT_LINES])).removeprefix("error: ") or "uv failed")
 
     def _follow_pip(self) -> None:
         """Use the indexes that pip is set up with, unless uv has been given its own."""
         import configparser
 
-        home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
-        folders = ["/etc/xdg/pip", "/etc", "~/.pip", f"{home}/pip", "~/Library/Application Support/pip", sys.prefix]
-        files = [os.path.expanduser(f"{folder}/pip.conf") for folder in folders]
+        files = [path for path in settings_files() if path.endswith("/pip.conf")]
         parser, chosen = configparser.RawConfigParser(), os.environ.get("PIP_CONFIG_FILE", "")
         with contextlib.suppress(configparser.Error, UnicodeError):
             parser.read([] if chosen == os.devnull else [*files, chosen])
@@ -258,6 +258,14 @@ class Resolver:
                 self._variables.setdefault(variable, separator.join(words))
         if setting("extra-index-url"):  # pip looks in every index, and uv by default only in the first with the name.
             self._variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
+
+
+def settings_files() -> list[str]:
+    """List the files in which pip and uv may be told of indexes, for all projects."""
+    home = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    folders = ["/etc/xdg/pip", "/etc", "~/.pip", f"{home}/pip", "~/Library/Application Support/pip", sys.prefix]
+    paths = [*(f"{folder}/pip.conf" for folder in folders), "/etc/uv/uv.toml", f"{home}/uv/uv.toml"]
+    return [*map(os.path.expanduser, paths), os.environ.get("PIP_CONFIG_FILE", "")]
 
 
 def site_in(prefix: Path) -> Path:

@@ -153,6 +153,31 @@ def test_the_projects_choice_of_index_decides_another_platforms_build(user, kind
         assert versions(built(user, recipe(user), ARM)) == {"torch": "2.0+cu126", "kernels": "1.0"}
 
 
+def test_a_package_is_asked_for_again_once_an_index_may_have_it(user, monkeypatch):
+    class Index(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+        def log_message(self, *_):
+            pass
+
+    user.install("fast", tag=OURS)
+    assert versions(built(user, recipe(user), ARM)) == {}
+    monkeypatch.setenv("PIP_FIND_LINKS", str(wheel(user.folder / "other", "fast", tag=ARMS).parent))
+    assert versions(built(user, recipe(user), ARM)) == {"fast": "1.0"}
+    for name in ("PIP_NO_INDEX", "PIP_FIND_LINKS", "UV_OFFLINE"):
+        monkeypatch.delenv(name)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+        for status in (401, 403, 503):
+            (notice,) = built(user, recipe(user), ARM).notices
+            assert f"{status} {http.HTTPStatus(status).phrase}" in notice
+        server.shutdown()
+    assert len(notice.splitlines()) == 2
+
+
 def test_a_wheel_built_here_goes_only_where_its_binaries_load(user):
     tag = f"{CP}-linux_{HERE.platform.machine}"
     user.install("mine", tag=tag, files={"mine.py": "", "_mine.so": b"\0GLIBC_2.25\0"})
