@@ -230,6 +230,11 @@ class _Builder:
         self.contents += [each for each in python.packages if not (conda and each.name)] if python else []
         unloadable = (name for name, each in loose.items() if not each and name not in taken)
         left_out = dict.fromkeys(unloadable, "it has binaries for this machine") | selection.left_out
+        if names := ", ".join(sorted(selection.unsettled)):
+            self._notices.append(
+                f"uv.lock does not settle the build of {names} for {platform}, so your usual index's is sent\n"
+                "To choose, give -r the file from `uv export --extra NAME -o pylock.toml`."
+            )
         if left_out:
             reason = next(filter(PASSING.search, left_out.values()), "")
             self.is_repeatable &= not reason

@@ -1,6 +1,8 @@
 """A lock says which build of each package a project wants on each platform. uv gives any as a pylock.toml."""
 
 import os
+import re
+import statistics
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -16,16 +18,21 @@ Entry = dict[str, Any]
 
 
 class Lock:
-    """The content of a pylock.toml, whose relative paths begin in that folder."""
+    """The content of a pylock.toml, whose relative paths begin in that folder. It may count with all its extras."""
 
-    def __init__(self, text: str, folder: str) -> None:
+    def __init__(self, text: str, folder: str, has_all: bool = False) -> None:
         self._table = tomllib.loads(text)
         self._folder = folder
+        groups = [
+            *self._table.get("default-groups", ()),
+            *(self._table.get("dependency-groups", ()) if has_all else ()),
+        ]
+        extras = self._table.get("extras", ()) if has_all else ()
+        self._parts = {"dependency_groups": frozenset(groups), "extras": frozenset(extras)}
 
     def entries(self, platform: Platform, version: str) -> dict[str, Entry]:
         """Give the packages for that platform and version of Python, by name."""
-        groups = frozenset(self._table.get("default-groups", ()))
-        markers: dict[str, Any] = {**platforms.markers(platform, version), "dependency_groups": groups}
+        markers: dict[str, Any] = {**platforms.markers(platform, version), **self._parts}
         return {
             normalised(entry["name"]): entry
             for entry in self._table.get("packages", ())
@@ -47,6 +54,21 @@ class Lock:
 
     def _url(self, source: Entry) -> str:
         return str(source.get("url") or Path(os.path.normpath(os.path.join(self._folder, source["path"]))).as_uri())
+
+
+def project_dependencies(lock: str) -> list[str]:
+    """List what the project beside a lock requires. Unless that is installed, no distribution's metadata tells."""
+    try:
+        return list(tomllib.loads(Path(lock).with_name("pyproject.toml").read_text())["project"]["dependencies"])
+    except (OSError, KeyError, ValueError):
+        return []
+
+
+def from_other_indexes(lock: str) -> set[str]:
+    """Name the packages of which a uv.lock has a build from another index than the one that gives most."""
+    builds = re.findall(r'(?m)^name = "(.+)"\nversion = .+\nsource = { registry = (.+)', Path(lock).read_text())
+    usual = statistics.multimode(index for _, index in builds)
+    return {name for name, index in builds if [index] != usual}
 
 
 def _tag_of(wheel: Entry) -> str:

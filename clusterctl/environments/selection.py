@@ -12,7 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from clusterctl.environments import platforms
 from clusterctl.environments.distributions import Distribution, Distributions
 from clusterctl.environments.installations import normalised
-from clusterctl.environments.locks import Lock
+from clusterctl.environments.locks import Lock, from_other_indexes, project_dependencies
 from clusterctl.environments.uv import RequirementsFile, Resolver, Unobtainable
 from clusterctl.protocol.stored import Platform, Recipe
 
@@ -28,6 +28,7 @@ class Selection:
     ) -> None:
         self.chosen: dict[str, Distribution] = {}
         self.left_out: dict[str, str] = {}  # Each has the reason.
+        self.unsettled: set[str] = set()  # The usual index gave these, though the lock has builds from another.
         self._recipe = recipe
         self._pins = dict(recipe.installed)
         self._installed = installed
@@ -87,19 +88,22 @@ class Selection:
     def _needed_only_there(self) -> Iterator[tuple[str, str]]:
         """Yield the names and requirements of dependencies that the submitter lacks, other than by choice."""
         here = platforms.markers(self._own, self._recipe.interpreter.version)
-        unvisited = [(name, "") for name in self.chosen]
-        for name, extra in unvisited:
-            dependant = self.chosen[name]
-            for text in (text for text in dependant.requirements() if extra or "extra ==" not in text):
+        # Each list of requirements has the extra that is asked of it, and whether the submitter's installer saw that.
+        unvisited = [(each.requirements(), "", each is self._installed.get(name)) for name, each in self.chosen.items()]
+        unvisited.append((project_dependencies(self._recipe.lock), "", True))
+        for texts, extra, was_seen in unvisited:
+            for text in (text for text in texts if bool(extra) == bool(re.search("extra *==", text))):
                 with contextlib.suppress(InvalidRequirement):
                     requirement = Requirement(text)
                     other, marker = normalised(requirement.name), requirement.marker
                     if marker and not marker.evaluate(self._markers | {"extra": extra}):
                         continue
-                    is_installed_build = dependant is self._installed.get(name)
+                    is_seen = was_seen and (not marker or marker.evaluate(here | {"extra": extra}))
                     if other in self.chosen:
-                        unvisited += [(other, each) for each in requirement.extras if (other, each) not in unvisited]
-                    elif not is_installed_build or (marker and not marker.evaluate(here | {"extra": extra})):
+                        is_seen &= self.chosen[other] is self._installed.get(other)
+                        below = [(self.chosen[other].requirements(), each, is_seen) for each in requirement.extras]
+                        unvisited += [each for each in below if each not in unvisited]
+                    elif not is_seen:
                         yield other, text.partition(";")[0]
 
     def _is_usable(self, name: str) -> bool:
@@ -121,6 +125,8 @@ class Selection:
         self._install(locked, None)
         others = {name: text for name, text in unmet.items() if name not in locked and name not in self.left_out}
         self._install(others, {*self._pins, *self.chosen, *passed_over})
+        if others and self._recipe.lock:
+            self.unsettled |= from_other_indexes(self._recipe.lock) & others.keys() & self.chosen.keys()
 
     def _install(self, requirements: dict[str, str], excludes: set[str] | None) -> None:
         """Install as many as can be had. With no `excludes`, install none of their dependencies."""

@@ -180,9 +180,9 @@ class Resolver:
         from clusterctl.environments.locks import Lock
 
         if file.name.startswith("pylock."):
-            return Lock(file.text, file.folder)
+            return Lock(file.text, file.folder, installed is not None)
         with tempfile.TemporaryDirectory() as scratch:
-            command, everything = _EXPORT, ["--all-extras", "--all-groups"]
+            command, everything = _EXPORT, ["--all-extras", "--all-groups", "--all-packages"]
             if not file.is_lock:
                 command = ["pip", "compile", file.path, "--universal", "--python", self._python, *self._pip_options]
                 command, everything = [*command, "-c", _listed(installed or (), scratch)], ["--all-extras"]

@@ -178,6 +178,66 @@ def test_a_package_is_asked_for_again_once_an_index_may_have_it(user, monkeypatc
     assert len(notice.splitlines()) == 2
 
 
+def test_an_extra_that_is_asked_for_only_on_the_host_is_sent(user):
+    user.install("app", requires=["jax", f"jax[cuda]; platform_machine == '{ARM.machine}'"])
+    user.install("jax", requires=["plugin; extra == 'cuda'", "removed"])
+    for name in ("plugin", "removed"):
+        wheel(user.index, name)
+    assert set(versions(built(user, recipe(user), ARM))) == {"app", "jax", "plugin"}
+
+
+def lock_with_indexes(user, text):
+    """Lock a project whose pyproject.toml ends so. Its indexes are the usual one, and `cuda` with another torch."""
+    user.install("torch", "2.0", tag=OURS)
+    wheel(user.index, "torch", "2.0", tag=ARMS)
+    for tag in (OURS, ARMS):
+        wheel(user.folder / "cuda", "torch", "2.0+cu126", tag=tag)
+    (user.folder / "pyproject.toml").write_text(f"""
+        tool.uv.index = [
+            {{name = "cuda", url = "cuda", format = "flat", explicit = true}},
+            {{url = "{user.index}", format = "flat", default = true}},
+        ]
+        project.name = "mine"
+        project.version = "1"
+        project.requires-python = "=={HERE.version}"
+        {text}
+    """)
+    subprocess.run([sys.executable, "-m", "uv", "lock", "-q"], check=True, env=os.environ | {"UV_NO_CONFIG": "0"})
+
+
+def test_a_project_gets_what_it_needs_only_on_the_host_and_is_told_of_an_unsettled_build(user):
+    wheel(user.index, "hostonly")
+    text = f"""
+        project.dependencies = ["hostonly; platform_machine == '{ARM.machine}'"]
+        project.optional-dependencies = {{cpu = ["torch"], gpu = ["torch"]}}
+        tool.uv.conflicts = [[{{extra = "cpu"}}, {{extra = "gpu"}}]]
+        tool.uv.sources.torch = [{{index = "cuda", extra = "gpu"}}]
+    """
+    lock_with_indexes(user, text)
+    made = built(user, recipe(user), ARM)
+    assert versions(made) == {"torch": "2.0", "hostonly": "1.0"}
+    assert made.notices[0].startswith("uv.lock does not settle the build of torch")
+
+
+def test_a_lock_decides_for_every_member_of_a_workspace(user):
+    (user.folder / "member").mkdir()
+    (user.folder / "member/pyproject.toml").write_text(PROJECT.replace("mine", "member").replace("lib<3", "torch"))
+    text = f"""
+        tool.uv.workspace.members = ["member"]
+        tool.uv.sources.torch = [{{index = "cuda", marker = "platform_machine == '{ARM.machine}'"}}]
+    """
+    lock_with_indexes(user, text)
+    assert versions(built(user, recipe(user), ARM)) == {"torch": "2.0+cu126"}
+
+
+def test_a_pylock_decides_for_its_extras_too(user):
+    user.install("fast", tag=OURS)
+    path = wheel(user.folder / "private", "fast", tag=ARMS)
+    entry = f'name = "fast"\nversion = "1.0"\nmarker = \'"x" in extras\'\nwheels = [{{path = "{path}"}}]'
+    (user.folder / "pylock.toml").write_text(f'lock-version = "1.0"\nextras = ["x"]\n[[packages]]\n{entry}')
+    assert versions(built(user, recipe(user), ARM)) == {"fast": "1.0"}
+
+
 def test_a_wheel_built_here_goes_only_where_its_binaries_load(user):
     tag = f"{CP}-linux_{HERE.platform.machine}"
     user.install("mine", tag=tag, files={"mine.py": "", "_mine.so": b"\0GLIBC_2.25\0"})
