@@ -16,8 +16,9 @@ from clusterctl.environments.locks import Lock, from_other_indexes, project_depe
 from clusterctl.environments.uv import RequirementsFile, Resolver, Unobtainable
 from clusterctl.protocol.stored import Platform, Recipe
 
-UNREACHABLE = re.compile(r"Failed to (fetch|download)|error sending request|cannot read the project's lock")
-PASSING = re.compile(f"{UNREACHABLE.pattern}|401 Unauthorized|403 Forbidden")  # The next job may fare better.
+_OUTAGE = re.compile(r"Failed to fetch(?!.*status client error)")
+# After one of these, the next job may fare better.
+PASSING = re.compile(r"Failed to (fetch|download)|cannot read the project's lock|401 Unauthorized|403 Forbidden")
 
 
 class Selection:
@@ -29,6 +30,7 @@ class Selection:
         self.chosen: dict[str, Distribution] = {}
         self.left_out: dict[str, str] = {}  # Each has the reason.
         self.unsettled: set[str] = set()  # The usual index gave these, though the lock has builds from another.
+        self._outage = ""  # This is why the index cannot be reached.
         self._recipe = recipe
         self._pins = dict(recipe.installed)
         self._installed = installed
@@ -124,7 +126,11 @@ class Selection:
                 self.left_out[name] = str(error)
         self._install(locked, None)
         others = {name: text for name, text in unmet.items() if name not in locked and name not in self.left_out}
+        if self._outage:  # Each attempt may take a minute.
+            self.left_out |= dict.fromkeys(others, self._outage)
+            return
         self._install(others, {*self._pins, *self.chosen, *passed_over})
+        self._outage = next(filter(_OUTAGE.search, (self.left_out.get(name, "") for name in others)), "")
         if others and self._recipe.lock:
             self.unsettled |= from_other_indexes(self._recipe.lock) & others.keys() & self.chosen.keys()
 
@@ -138,7 +144,7 @@ class Selection:
             self.left_out |= dict.fromkeys(requirements.keys() - self.chosen.keys(), "uv installed nothing for it")
         except Unobtainable as error:
             items = list(requirements.items())
-            if len(items) == 1 or UNREACHABLE.search(str(error)):
+            if len(items) == 1 or _OUTAGE.search(str(error)):
                 self.left_out |= dict.fromkeys(requirements, str(error))
             else:
                 self._install(dict(items[::2]), excludes)

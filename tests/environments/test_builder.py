@@ -238,6 +238,34 @@ def test_a_pylock_decides_for_its_extras_too(user):
     assert versions(built(user, recipe(user), ARM)) == {"fast": "1.0"}
 
 
+def test_a_file_that_the_index_has_lost_costs_no_other_package_and_an_outage_is_met_once(user, monkeypatch):
+    class Index(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            asked.append(self.path)
+            return self.send_error(503) if is_down else super().send_head()
+
+        def log_message(self, *_):
+            pass
+
+    user.install("app", requires=[f"hostonly; platform_machine == '{ARM.machine}'"])
+    for name in ("fast", "lost"):
+        user.install(name, tag=OURS)
+        path = wheel(user.folder / name, name, tag=ARMS)
+        path.with_name("index.html").write_text(f'<a href="{path.name}">{path.name}</a>')
+    path.unlink()
+    for name in ("PIP_NO_INDEX", "PIP_FIND_LINKS", "UV_OFFLINE"):
+        monkeypatch.delenv(name)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+        asked, is_down = [], True
+        assert set(versions(built(user, recipe(user), ARM))) == {"app"} and "/hostonly/" not in asked
+        is_down = False
+        assert set(versions(built(user, recipe(user), ARM))) == {"app", "fast"}
+        server.shutdown()
+
+
 def test_a_wheel_built_here_goes_only_where_its_binaries_load(user):
     tag = f"{CP}-linux_{HERE.platform.machine}"
     user.install("mine", tag=tag, files={"mine.py": "", "_mine.so": b"\0GLIBC_2.25\0"})
