@@ -213,6 +213,8 @@ class _Builder:
         selection = Selection(self._recipe, self._installed, platform, version, self._scratch)
         if self._file and (changed := selection.add_file(self._file)):
             self._notices.append(f"{self._file.name} gives {', '.join(changed)}")
+        if self._file and self._file.is_lock:  # It fixes the content of all but paths, and may leave those unused.
+            self.is_repeatable |= not any("file:" in str(each.origin) for each in selection.chosen.values())
         # conda's own go as conda installed them, and what is in no record goes as it lies.
         owners = {name: conda.owner(each.metadata) for name, each in self._installed.items()} if conda else {}
         loose = self._loose(platform, conda) if is_whole else {}

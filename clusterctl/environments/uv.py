@@ -156,8 +156,6 @@ class Resolver:
 
         What has no wheel is built here. To forbid that would have uv go back years to a version that has one.
         """
-        # uv would otherwise use an earlier build of a folder, whatever has become of its code.
-        options = [] if file.says_it_all else ["--reinstall"]
         with tempfile.TemporaryDirectory() as scratch:
             if file.is_lock:
                 lock = self.lock_of(file)
@@ -165,11 +163,13 @@ class Resolver:
                 lines = {name: lock.requirement(entry, self._platform) for name, entry in entries.items()}
                 if lacking := [name for name, line in lines.items() if not line]:
                     raise Unobtainable(f"{file.name} has no wheel of {', '.join(lacking)} for that platform")
-                return self._install(
-                    [*options, "--no-deps", "-r", _listed(lines.values(), scratch)], target, file.folder
-                )
+                # uv would otherwise use an earlier build of a folder, whatever has become of its code.
+                options = [f"--reinstall-package={name}" for name, line in lines.items() if "file:" in line]
+                options += ["--no-deps", "-r", _listed(lines.values(), scratch)]
+                return self._install(options, target, file.folder)
             # A project may well depend on clusterctl, which every job has.
-            options += ["-r", file.path, "--excludes", _listed(["clusterctl"], scratch)]
+            options = ["-r", file.path, "--excludes", _listed(["clusterctl"], scratch)]
+            options += [] if file.says_it_all else ["--reinstall"]
             if preferred:
                 with contextlib.suppress(Unobtainable):
                     return self._install([*options, "-c", _listed(preferred, scratch)], target, file.folder)

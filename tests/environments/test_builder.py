@@ -537,6 +537,15 @@ def test_a_locks_groups_and_version_of_python_are_the_hosts(user):
     assert (versions(made), made.python) == ({"lib": "1.0"}, "")
 
 
+def test_a_lock_whose_folders_are_not_used_is_resolved_once(user, monkeypatch):
+    entry = 'name = "example"\nmarker = \'"dev" in dependency_groups\'\ndirectory = {path = "example"}'
+    (lock := user.folder / "pylock.toml").write_text(f"[[packages]]\n{entry}")
+    wanted = recipe(user, requirements=str(lock))
+    built(user, wanted)
+    monkeypatch.setattr(subprocess, "run", None)
+    assert versions(built(user, wanted)) == {}
+
+
 BACKEND = """
 import shutil
 def build_wheel(folder, *_, **__):
@@ -556,11 +565,15 @@ def test_requirements_do_not_go_back_to_an_old_version_to_avoid_a_source_archive
     assert versions(built(user, recipe(user, requirements=str(path)), ARM)) == {"hydra": "1.3", "antlr": "1.0"}
 
 
-def test_a_folder_is_built_as_it_is_now_and_only_for_hosts_that_can_load_it(user):
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("r.txt", "./pkg"), ("pylock.toml", '[[packages]]\nname = "pkg"\ndirectory = {path = "pkg"}')],
+)
+def test_a_folder_is_built_as_it_is_now_and_only_for_hosts_that_can_load_it(user, name, content):
     (package := user.folder / "pkg").mkdir()
     (package / "backend.py").write_text(BACKEND)
     (package / "pyproject.toml").write_text('[build-system]\nrequires=[]\nbuild-backend="backend"\nbackend-path=["."]')
-    (path := user.folder / "r.txt").write_text("./pkg")
+    (path := user.folder / name).write_text(content)
     for text in ("old", "new"):
         (package / "choice").write_text(str(wheel(user.folder / text, "pkg", files={"pkg.py": text})))
         prefix = unpacked(user, built(user, recipe(user, requirements=str(path)), ARM))
