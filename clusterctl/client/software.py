@@ -1,12 +1,9 @@
 """A submitter describes its environment, asks the nodes what they have, and builds for those that need it."""
 
 import functools
-import itertools
 import os
 import re
-import shutil
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +14,8 @@ from clusterctl.data.project import is_personal
 from clusterctl.environments.editables import importable_in, own_code
 from clusterctl.environments.installations import (
     Installation,
-    interpreter_at,
     is_enough,
     landmarks_at,
-    this_interpreter,
 )
 from clusterctl.environments.programs import users_folders
 from clusterctl.environments.variables import LOCALE, SYSTEM_ZONE, values_in
@@ -35,7 +30,6 @@ Notify = Callable[[str], object]
 _NAMED = 3
 # Sending less than this to a head elsewhere takes no time worth a word.
 _NOTED_BYTES = 10 << 20
-_ENVIRONMENTS_PROGRAM = re.compile(r"""([^\s;|&()<>"'`=:]+)/bin/""")
 
 
 class Wishes(NamedTuple):
@@ -43,35 +37,6 @@ class Wishes(NamedTuple):
 
     mode: str = USUAL
     requirements: str = ""
-
-
-def submitters_interpreter(command: Sequence[str] | None) -> Interpreter:
-    """Give the Python that a command would run in here, or with None the one that a function would.
-
-    A command's is that of an environment which it names, and otherwise the first on the PATH. A function's is our own,
-    unless pipx or uv has given clusterctl an environment to itself.
-    """
-    is_tool = any(os.path.exists(f"{sys.prefix}/{mark}") for mark in ("pipx_metadata.json", "uv-receipt.toml"))
-    folders = os.get_exec_path() if is_tool or command is not None else []
-    on_path = filter(shutil.which, (f"{folder or '.'}/{name}" for folder in folders for name in ("python3", "python")))
-    for python in itertools.chain(_named_pythons(" ".join(command or ())), on_path):
-        if os.path.dirname(python) == os.path.dirname(sys.executable) and os.path.samefile(python, sys.executable):
-            break
-        if found := interpreter_at(python):
-            return found
-    return this_interpreter()
-
-
-def _named_pythons(command: str) -> Iterator[str]:
-    folders = [os.path.abspath(os.path.expanduser(each)) for each in _ENVIRONMENTS_PROGRAM.findall(command)]
-    if re.search(r"\buv run\b", command):
-        name = os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
-        folders += [str(folder / name) for folder in (Path.cwd(), *Path.cwd().parents)]
-    is_environment = (
-        any(os.path.exists(f"{each}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")) for each in folders
-    )
-    pythons = (f"{folder}/bin/python" for folder, is_one in zip(folders, is_environment, strict=True) if is_one)
-    return filter(os.path.exists, pythons)
 
 
 def with_own_code(environment: Environment, python: Interpreter, mode: str) -> tuple[Environment, list[str]]:

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,12 +17,13 @@ from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, INLINE_BYTES, KILL_
 from clusterctl.client import inputs
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
+from clusterctl.client.interpreters import commands_interpreter, functions_interpreter
 from clusterctl.client.jobs import JobWriter, call_key, opening
-from clusterctl.client.software import Wishes, provide, recipe_for, submitters_interpreter, with_own_code
+from clusterctl.client.software import Wishes, provide, recipe_for, with_own_code
 from clusterctl.data.outputs import anchored
 from clusterctl.data.project import is_personal
 from clusterctl.environments.installations import Installation
-from clusterctl.environments.variables import entries_of, following, for_hosts, values_in
+from clusterctl.environments.variables import entries_of, following, for_hosts, is_of_the_machine, values_in
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import (
@@ -42,6 +44,7 @@ from clusterctl.protocol.stored import (
     COMMAND,
     DESCRIBE,
     INTO,
+    NO_SYNC,
     NPY,
     PUT,
     SLOT_MARK,
@@ -103,7 +106,10 @@ class Submission:
         self._outputs: set[Output] = set()
         if request.name and client.daemon(request.name).known:
             raise InvalidRequest(f"--name {request.name}: a node has that name\nChoose another.")
-        self._python = submitters_interpreter(request.words if request.is_command else None)
+        if request.is_command:
+            self._python = commands_interpreter(request.words, request.sync != NO_SYNC and not request.requirements)
+        else:
+            self._python = functions_interpreter()
         self.spec = self._spec(stdin)
         self._binding = self._bind() if request.target else None
 
@@ -224,8 +230,17 @@ class Submission:
         software = provide(self._client, recipe, environment, self._client.notify, on if isinstance(on, str) else "")
         python = recipe.interpreter.prefix, recipe.interpreter.version, recipe.mode, recipe.requirements and software
         variables = entries_of(values_in(for_hosts(environment.inherited)))
+        if environment.data and request.is_command:
+            self._name_withheld(environment)
         self.request = request._replace(environment=call_key(0, pack((python, variables))).hex())
         return software
+
+    def _name_withheld(self, environment: Environment) -> None:
+        """A shell takes a variable that it lacks for an empty one, and the command may well succeed."""
+        used = set(re.findall(r"\$\{?(\w+)", " ".join(self.request.words)))
+        used -= {*values_in(environment.variables), *self.request.secrets}
+        if names := [name for name in for_hosts(environment.inherited) if name in used and not is_of_the_machine(name)]:
+            self._client.notify(f"hosts will not have your {', '.join(names)}. Add it with --env or --secret.")
 
     def _frozen_stdin(self, stdin: Callable[[], Iterable[bytes]]) -> Sequence[File]:
         """List the data of --stdin, which is stored so that every attempt, and a retry, reads the same."""

@@ -14,6 +14,8 @@ from clusterctl.trees.entries import describe
 
 # WSL puts Windows' own folders on the PATH, from drives such as /mnt/c.
 _SYSTEMS = re.compile(r"/(usr(?!/src/)|s?bin|lib\w*|etc|dev|proc|sys|snap|System|Library|mnt/[a-z])(/|$)")
+# A script may load these from beside itself.
+_HELPERS = (".sh", ".bash", ".py", ".pl", ".pm", ".R", ".awk")
 _PYTHON = re.compile(r"python[0-9.]*t?")
 
 
@@ -48,10 +50,11 @@ def programs_in(folder: str, copy: str, installed: Container[str], own: Platform
     for name in names_in(folder):
         try:
             found = os.stat(path := f"{folder}/{name}")
-            if not (stat.S_ISREG(found.st_mode) and os.access(path, os.X_OK)) or _PYTHON.fullmatch(name):
+            is_helper = name.endswith(_HELPERS) and copy != "bin"
+            if not (stat.S_ISREG(found.st_mode) and (is_helper or os.access(path, os.X_OK))) or _PYTHON.fullmatch(name):
                 continue
             with open(path, "rb") as file:
-                is_script = file.read(2) == b"#!"
+                is_script = is_helper or file.read(2) == b"#!"
         except OSError:
             continue
         if is_script and f"bin/{name}" in installed:

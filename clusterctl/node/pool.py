@@ -308,9 +308,10 @@ class Pool:
         return runner
 
     def _configure(self, runner: RunnerHandle, key: RunnerKey, variables: dict[str, str]) -> None:
-        variables = (
-            dict.fromkeys(_THREAD_LIMITS, str(key.cpus)) | variables | {attempts.RUNNER: str(runner.process.pid)}
-        )
+        limits = dict.fromkeys(_THREAD_LIMITS, str(key.cpus))
+        if "OMP_NUM_THREADS" in variables:  # These libraries follow it only while their own variables are not set.
+            del limits["MKL_NUM_THREADS"], limits["OPENBLAS_NUM_THREADS"], limits["BLIS_NUM_THREADS"]
+        variables = limits | variables | {attempts.RUNNER: str(runner.process.pid)}
         if key.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(key.gpus)
         if key.gpus and self.gpus.in_bus_order:

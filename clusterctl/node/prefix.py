@@ -32,12 +32,15 @@ from clusterctl.trees.entries import blocks_in
 # This takes the place of a program of the user's that the host cannot run. It speaks once for each runner.
 _HOSTS_OWN = """#!/bin/sh
 name=${{0##*/}}
+if ! own=$(PATH={path}; unalias -a; command -v "$name"); then
+    echo "clusterctl: your $name needs an interpreter or libraries that this host lacks, and it has none of its own" >&2
+    exit 127
+fi
 if mkdir {notes}/"$CLUSTERCTL_RUNNER-$CLUSTERCTL_JOB-$name" 2>/dev/null; then
     log=/proc/$CLUSTERCTL_RUNNER/fd/2
     [ -w "$log" ] || log=/dev/stderr
     echo "clusterctl: this host cannot run your $name, so its own is used" >>"$log"
 fi
-own=$(PATH={path}; unalias -a; command -v "$name") || {{ echo "$name: command not found" >&2; exit 127; }}
 exec "$own" "$@"
 """
 _Look = tuple[int, int]  # A file has this size and time.

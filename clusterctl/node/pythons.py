@@ -42,18 +42,30 @@ if [ "$1" != run ]; then
     done
     echo "uv: command not found" >&2; exit 127
 fi
-shift; PATH={prefix}/bin:$PATH
+refuse() {{ echo "clusterctl: $1" >&2; exit 2; }}
+shift; PATH={prefix}/bin:$PATH; is_ours=yes; folder=$PWD
+while [ -n "$folder" ]; do
+    [ ! -f "$folder/pyproject.toml" ] || is_ours=
+    if (cd "$folder" && [ "${{UV_PROJECT_ENVIRONMENT:-.venv}}" -ef {prefix} ]); then is_ours=yes; break; fi
+    folder=${{folder%/*}}
+done
 while :; do
     case $1 in
         --extra|--group|--no-group|--package|--project) shift 2;;
-        --extra=*|--group=*|--all-*|--dev|--no-dev|--no-sync|--frozen|--locked|--offline|--active|-q|--quiet) shift;;
-        -m|--module) shift; exec python -m "$@";;
+        --extra=*|--group=*|--all-*|--dev|--no-dev|--no-sync|--frozen|--locked|--offline|-q|--quiet) shift;;
+        --active) shift; is_ours=yes;;
+        -m|--module) shift; set -- python -m "$@"; break;;
         --) shift; break;;
-        -*) echo "clusterctl: uv run $1 asks for another environment than the job's, which -r can give" >&2; exit 2;;
+        -*) refuse "uv run $1 is not supported on a host. For other packages, give submit -r FILE.";;
         *) break;;
     esac
 done
-case $1 in *.py) exec python "$@";; *) exec "$@";; esac
+case $1 in *.py)
+    ! grep -qs '^# /// script' "$1" || refuse "$1 names packages of its own. Use: clusterctl submit -r $1 -- python $1"
+    set -- python "$@"
+esac
+[ -n "$is_ours" ] || refuse "uv run means the project's environment, but the job has another. Activate it first."
+exec "$@"
 """
 
 

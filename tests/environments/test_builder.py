@@ -347,9 +347,10 @@ def test_what_no_record_lists_goes_too(user):
 
 def test_a_program_goes_if_the_host_can_run_it_and_is_otherwise_the_hosts_own(user, monkeypatch, tmp_path):
     (folder := tmp_path / "bin").mkdir()
-    for name, text in ("factor", "#!/bin/sh\necho mine"), ("seq", "#!/absent/sh"), ("expr", "binary"):
+    for name, text in ("factor", "#!/bin/sh\n. ${0%/*}/helper.sh"), ("seq", "#!/absent/sh"), ("expr", "binary"):
         (folder / name).write_text(text)
         (folder / name).chmod(0o755)
+    (folder / "helper.sh").write_text("echo mine")
     monkeypatch.setenv("PATH", f"{folder}:{os.defpath}")
     made = built(user, recipe(user, is_command=True), ARM, is_home=False)
     shutil.rmtree(folder)

@@ -8,6 +8,7 @@ import sys
 import textwrap
 
 import pytest
+from uv import find_uv_bin
 
 from clusterctl.launch.folders import NodeFolder
 from tests.packages import Venv, offline, wheel
@@ -142,9 +143,35 @@ def test_a_command_may_name_the_projects_environment_without_activating_it(proje
         "source .venv/bin/activate && t",
         "uv run --frozen main.py",
         f"{venv.prefix}/bin/t",
+        "sh outer.sh",
     )
-    assert [site("submit", "--shell", way).stdout for way in ways] == ["1.0\n"] * 4
-    assert sorted(os.listdir(site.folder)) == [".venv", "main.py"] and not venv.prefix.is_symlink()
+    site.write("outer.sh", "sh inner.sh")
+    site.write("inner.sh", ". .venv/bin/activate; python main.py")
+    assert [site("submit", "--shell", way).stdout for way in ways] == ["1.0\n"] * 5
+    assert sorted(os.listdir(site.folder)) == [".venv", "inner.sh", "main.py", "outer.sh"]
+    assert not venv.prefix.is_symlink()
+
+
+def test_uv_run_has_the_packages_that_it_would_install_here_or_says_why_not(project_on, tmp_path):
+    site = project_on("bare")
+    (wheels := tmp_path / "wheels").mkdir()
+    wheel(wheels, "lib", "2.0")
+    project = "name = 'p'\nversion = '1'\nrequires-python = '>=3.11'\ndependencies = ['lib']"
+    site.write("pyproject.toml", f"[project]\n{project}\n[tool.uv]\nno-index = true\nfind-links = ['{wheels}']")
+    site.write("main.py", "import lib; lib.main()")
+    site.write("own.py", "# /// script\n# dependencies = []\n# ///")
+    path = f"{os.path.dirname(find_uv_bin())}:{site.environment['PATH']}"
+    site.environment = site.environment | {"PATH": path, "UV_PYTHON": sys.executable, "UV_NO_CACHE": "1"}
+    assert site("submit", "--", "uv", "run", "main.py").stdout == "2.0\n"
+    assert "submit -r own.py" in site("submit", "--", "uv", "run", "own.py", expect=2).stderr
+    assert "the job has another" in site("submit", "--shell", "u=uv; $u run main.py", expect=2).stderr
+
+
+def test_a_withheld_variable_that_the_command_uses_is_named_and_thread_limits_give_way(project_on):
+    site = project_on("bare")
+    site.environment = site.environment | {"SORT_KEY": "name", "OMP_NUM_THREADS": "3"}
+    done = site("submit", "--shell", 'echo "$SORT_KEY,$OMP_NUM_THREADS,$MKL_NUM_THREADS"')
+    assert (done.stdout, "will not have your SORT_KEY" in done.stderr) == (",3,\n", True)
 
 
 def test_a_namespace_in_several_editable_parts_and_a_package_under_another_name(user_on):
