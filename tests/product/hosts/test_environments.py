@@ -164,7 +164,11 @@ def test_uv_run_has_the_packages_that_it_would_install_here_or_says_why_not(proj
     site.environment = site.environment | {"PATH": path, "UV_PYTHON": sys.executable, "UV_NO_CACHE": "1"}
     assert site("submit", "--", "uv", "run", "main.py").stdout == "2.0\n"
     assert "submit -r own.py" in site("submit", "--", "uv", "run", "own.py", expect=2).stderr
-    assert "the job has another" in site("submit", "--shell", "u=uv; $u run main.py", expect=2).stderr
+
+
+def test_uv_run_is_refused_if_the_job_has_another_environment_than_the_projects(user_on):
+    (site := user_on(tools=False)).write("pyproject.toml", "")
+    assert "the job has another" in site("submit", "--shell", "u=uv; $u run true", expect=2).stderr
 
 
 def test_a_withheld_variable_that_the_command_uses_is_named_and_thread_limits_give_way(project_on):
