@@ -73,3 +73,7 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return __all__
+
+    import_module("clusterctl.serialization.modules").watch(
+        lambda: import_module("clusterctl.serialization.settings").sender
+    )

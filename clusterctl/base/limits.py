@@ -16,8 +16,11 @@ QUEUE_BYTES = 128 * MIB
 UNCONFIRMED_BYTES = 8 * MIB
 # Rendering a larger Python value as JSON too would slow down clients that never look at it from the shell.
 VIEW_BYTES = MIB
-# A client and each runner keep this many functions ready that refer to a list, dict or set, which may be large.
+# A client keeps this many functions ready that refer to a list, dict or set, which may be large.
 LARGE_FUNCTIONS_KEPT = 8
+# Each `submit` looks for changes within a module's arrays and containers, up to this size of each.
+WATCHED_ARRAY_BYTES = 4 * MIB
+SETTING_ITEMS = 100_000
 
 # Both keep a mistyped sweep from filling memory or disk before it is noticed.
 TASKS_PER_JOB = 10_000_000

@@ -37,9 +37,13 @@ class _Stored:
         self._digest = digest
 
     def holds(self, content: Sequence[Part]) -> bool:
-        if copy := self.copy:
-            return copy == content
-        return self.digest() == _digest_of(content)
+        if self.copy:
+            return self.copy == content
+        # Another thread may be changing the content, so only a copy that has been checked can stand for what is stored.
+        copy = [bytearray(part) for part in content] if self.size <= _COPIED_BYTES else None
+        if is_same := self.digest() == _digest_of(copy or content):
+            self.copy = copy
+        return is_same
 
     def digest(self) -> bytes:
         """Give nothing if its file has gone."""
@@ -53,7 +57,6 @@ class ArgumentStore:
     """This uploads values. An argument is hashed only if it looks like an earlier one, or leaves this machine."""
 
     def __init__(self, job: ClientJob, submit: Callable[[bytes], Handle[Any]]) -> None:
-        self.last_large: set[int] = set()  # These are the ids of the last call's large arguments.
         self._job = job
         self._submit = submit
         # The last used is last. Each is under its label, with its digest added once a later one has taken the label.
@@ -68,15 +71,13 @@ class ArgumentStore:
         described, content = _split(value)
         label = pack([described, *(bytes(part[:: len(part) // _SAMPLES | 1]) for part in content)])
         known = self._recent.pop(label, None)
+        had_copy = bool(known and known.copy)
         if known and not known.holds(content):
             self._recent[label + (known.digest() or b"gone")] = known
             known = self._recent.pop(label + _digest_of(content), None)
         stored = self._recent[label] = known or self._store(described, content)
         stored.used = time.monotonic()
-        if known and not known.copy and known.size <= _COPIED_BYTES:
-            known.copy = [bytearray(part) for part in content]
-            self.expire()
-        elif self._added > LINGER_BYTES // 16:
+        if (stored.copy and not had_copy) or self._added > LINGER_BYTES // 16:
             self.expire()
         return stored.handle, 0 if known else stored.size
 
@@ -91,6 +92,8 @@ class ArgumentStore:
             total += stored.size
 
     def _store(self, described: Value, content: Sequence[Part]) -> _Stored:
+        if self._job.connection.address.folder is None:  # What is hashed must be what is sent.
+            content = [bytes(part) for part in content]
         key, file = self._job.store_ahead(content) if content else ("", None)
         self._added += described.size
         handle = self._submit(pack(described._replace(key=key)))
@@ -111,7 +114,7 @@ def _split(value: object) -> tuple[Value, Sequence[Part]]:
     return values.encode(value, take), content
 
 
-def _digest_of(content: Sequence[Part]) -> bytes:
+def _digest_of(content: Sequence[Part | bytearray]) -> bytes:
     digest = hashlib.sha256(pack(list(map(len, content))))
     for part in content:
         digest.update(part)

@@ -89,12 +89,12 @@ class Cluster(Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """Map as the standard library does. Chunks follow the calls' pace, so `chunksize` changes nothing."""
+        """Map as the standard library does. Without a `chunksize`, chunks follow the calls' pace."""
         options.whole("chunksize", chunksize, 1, 1 << 62)
         ahead = None if buffersize is None else options.whole("buffersize", buffersize, 1, 1 << 62)
-        chunks, is_usual = self._open().chunks, timeout is None and ahead is None and not self._around
-        if is_usual and (columns := mapping.columns_for(iterables, self._options)):
-            return chunks.map(fn, columns, self._options)
+        session, is_usual = self._open(), timeout is None and ahead is None and not self._around
+        if is_usual and (columns := mapping.columns_for(iterables, self._options, chunksize)):
+            return session.chunks.map(fn, columns, self._options, chunksize, session.size())
         calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
         handles = deque(itertools.islice(calls, 1))  # The timeout leaves out the packing of the environment for this.
         deadline = None if timeout is None else time.monotonic() + timeout

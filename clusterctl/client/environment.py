@@ -1,16 +1,12 @@
 """A job's environment is frozen when it is submitted. A Python client's follows that process."""
 
-import ast
 import functools
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from types import ModuleType
 from typing import Protocol
 
 from clusterctl.base.files import current_umask
-from clusterctl.base.processes import PACKAGE
 from clusterctl.client.api import Client
 from clusterctl.client.inputs import snapshot
 from clusterctl.client.options import Surroundings
@@ -19,6 +15,7 @@ from clusterctl.environments.installations import landmarks_at, this_interpreter
 from clusterctl.environments.variables import following
 from clusterctl.protocol.client import FoundParent
 from clusterctl.protocol.stored import NO_SYNC, Environment, Landmark, Recipe
+from clusterctl.serialization.modules import is_installed, is_users
 
 # Each `submit` compares these with a copy, which through `os.environ` itself would take longer than all the rest.
 _VARIABLES: dict[object, object] = os.environ._data  # type: ignore[attr-defined]
@@ -49,7 +46,7 @@ class EnvironmentTracker:
         """The calls of a client in a `parent` task have the variables that followed that."""
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._scripts = (
-            [os.path.realpath(script)] if script and os.path.isfile(script) and not _installed(script) else []
+            [os.path.realpath(script)] if script and os.path.isfile(script) and not is_installed(script) else []
         )
         self._client = client
         self._job = job
@@ -74,7 +71,6 @@ class EnvironmentTracker:
         # These are the user's own modules, each with the spec of its last load.
         self._ours: list[tuple[str, object]] = []
         self._reloads = 0
-        self._warned = False
         self._notify_once = functools.cache(notify)
         # A private cluster's nodes run in this very environment.
         self._provides = bool(around.requirements) or not (private or around.sync == NO_SYNC)
@@ -88,7 +84,6 @@ class EnvironmentTracker:
         initializer = self._base.initializer
         tracker = EnvironmentTracker(self._client, self._job, self.is_private, initializer, around, self._parent)
         tracker._base = tracker._base._replace(folder=self._base.folder)
-        tracker._warned = True
         return tracker
 
     def current(self, idle: bool) -> Environment:
@@ -136,15 +131,11 @@ class EnvironmentTracker:
 
     def _capture(self) -> Environment:
         self._note_imports()
-        if not self._warned and (names := [name for script in self._scripts for name in _assigned_in_modules(script)]):
-            self._warned = True
-            problem = f"the script sets {', '.join(names)}, but calls see each module as its file has it"
-            notify(f"{problem}. Pass the value, or set it in an initializer.")
         folders = (
             os.path.join(self._base.folder, entry) if entry else self._base.folder for entry in map(str, sys.path)
         )
         environment = self._base._replace(
-            path=tuple(each for each in folders if self.is_private or not _installed(each))
+            path=tuple(each for each in folders if self.is_private or not is_installed(each))
         )
         if self._reloads:  # A module outside the project is in no snapshot, so only this gets it a new runner.
             environment = environment._replace(
@@ -173,35 +164,3 @@ class EnvironmentTracker:
 
 def notify(text: str) -> None:
     print(f"clusterctl: {text}", file=sys.stderr)
-
-
-_LIBRARY = os.path.dirname(os.__file__)
-
-
-def _assigned_in_modules(script: str) -> list[str]:
-    """Give the attributes of the user's own modules that the script's top level or its `main` assigns to."""
-    modules = {name for name, each in vars(sys.modules["__main__"]).copy().items() if is_users(each)}
-    return [target for target in _assigned(script) if target.partition(".")[0] in modules] if modules else []
-
-
-@functools.cache
-def _assigned(script: str) -> list[str]:
-    """The script is parsed only once, though a client may look at its environment before each round of calls."""
-    try:
-        body = ast.parse(Path(script).read_bytes()).body
-    except (OSError, SyntaxError, ValueError):  # It has been moved or edited since it started.
-        return []
-    nodes = (node for statement in body if getattr(statement, "name", "main") == "main" for node in ast.walk(statement))
-    targets = (node for node in nodes if isinstance(node, ast.Attribute | ast.Subscript))
-    stored = (ast.unparse(node).partition("[")[0] for node in targets if isinstance(node.ctx, ast.Store))
-    return list(dict.fromkeys(stored))
-
-
-def is_users(module: object) -> bool:
-    names = module.__dict__ if type(module) is ModuleType else {}
-    return "__spec__" in names and isinstance(file := names.get("__file__"), str) and not _installed(file)
-
-
-def _installed(path: str) -> bool:
-    tools = (_LIBRARY, PACKAGE, os.path.join(sys.prefix, "bin", ""))
-    return path.startswith(tools) or "/site-packages" in path or "/dist-packages" in path or path.endswith(".zip")

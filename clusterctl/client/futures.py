@@ -298,9 +298,9 @@ class ClientJob(JobWriter):
         if self._arrived:
             arrived, self._arrived = self._arrived, []
             with changed:
-                for task, _, values, error, seconds in arrived:
+                for task, _, values, error, _ in arrived:
                     if entry := self.pending.pop(task, None):
-                        self._settle(entry, values, error, seconds)
+                        self._settle(entry, values, error)
                 changed.notify_all()
 
     def on_lost(self, error: ClusterUnavailable) -> None:
@@ -327,7 +327,7 @@ class ClientJob(JobWriter):
                     last.append(key)
         return last
 
-    def _settle(self, entry: _Entry, values: Sequence[Any], error: Error | None, seconds: float = 0.0) -> None:
+    def _settle(self, entry: _Entry, values: Sequence[Any], error: Error | None) -> None:
         handles, weight, round = entry
         self._queued_bytes -= weight
         if error and error.task in self._refusals:
@@ -339,7 +339,6 @@ class ClientJob(JobWriter):
             elif error:
                 round.notes.update(dict.fromkeys(error.message.splitlines()[1:]))
         for handle in handles:
-            handle._seconds = seconds
             value = values[handle._key % STEP] if handle._key % STEP < len(values) else None
             if value and value.key and value.stored:
                 if self._fetcher:

@@ -98,7 +98,6 @@ class Handle(Future[T]):
     _callbacks: Sequence[Callable[[Any], object]] = ()
     _value: Value | None = None
     _error: Error | None = None
-    _seconds = 0.0  # Its call took this long.
     _kept = False
     _lent: list[object] | None = None  # What its call borrows from this process stays alive until the call is done.
     _data: Sequence[str] = ()  # A per-worker value is built from these data sets, in whichever call first takes it.

@@ -1,4 +1,4 @@
-"""A long `map` begins with single calls. Once those have proved quick, the rest go in chunks.
+"""A long `map` travels in chunks, a few for each worker, as in `multiprocessing.Pool`.
 
 All of it is submitted before `map` returns. The calls that a chunk leaves undone, or takes with it in a crash, are
 submitted again as soon as that is known, so each call keeps its own result, error and blame.
@@ -6,6 +6,7 @@ submitted again as soon as that is known, so each call keeps its own result, err
 
 import contextlib
 import io
+import math
 import pickle
 import threading
 from collections import deque
@@ -13,37 +14,32 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-from clusterctl.base.limits import CHUNK_SECONDS, INLINE_BYTES
+from clusterctl.base.limits import BATCH_BYTES, CHUNK_SECONDS, INLINE_BYTES
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import ClientJob
 from clusterctl.client.handles import Handle, changed, read_ahead
-from clusterctl.client.submitter import KnownFunction, Submitter
+from clusterctl.client.submitter import SentFunction, Submitter
 from clusterctl.data.chunks import Results, Rows
 from clusterctl.data.values import from_parts
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.protocol.stored import NPY, Error, Options, Value
 from clusterctl.serialization import unpickling
-from clusterctl.serialization.fingerprints import ATOMS
+from clusterctl.serialization.contents import ATOMS
 
 # A shorter map has little to gain.
 _FEWEST_ITEMS = 200
 # A smaller chunk saves less than it costs.
 _FEWEST_IN_CHUNK = 16
-# This many single calls go first, and `map` waits this long to learn their pace.
-_TRIAL_CALLS, _TRIAL_SECONDS = 4, 0.01
-# Workers may be new or busy, so a long map waits for as long as its calls would take as single ones.
-_TRIAL_SECONDS_PER_ITEM = 3e-5
-# The pace is taken from this many single calls, since the first of them may be held up on a node that is not ready.
-_TIMED_CALLS = 128
-# Chunks grow no further than to leave this many, so that the workers end at about the same time.
-_ENOUGH_CHUNKS = 64
+_CHUNKS_PER_WORKER = 4
 _NUMBERS = ATOMS - {str, bytes}
 
 
-def columns_for(iterables: Sequence[Any], options: Options) -> Sequence[Sequence[Any]]:
+def columns_for(iterables: Sequence[Any], options: Options, chunksize: int) -> Sequence[Sequence[Any]]:
     """Give the arguments by parameter, unless taking them could have effects or an option is about single calls."""
     if options._replace(cpus=1, on=None, priority=0, max_parallel=0) != Options():
         return ()
+    if chunksize > 1 and iterables:
+        return list(zip(*zip(*iterables, strict=False), strict=True)) or [()]
     if not iterables or not all(type(each) in (list, tuple, range) for each in iterables):
         return ()
     with contextlib.suppress(OverflowError):
@@ -78,8 +74,9 @@ class Chunk:
 class Map:
     """This is what the chunks of one `map` share."""
 
-    def __init__(self, function: KnownFunction) -> None:
+    def __init__(self, function: SentFunction, chunksize: int) -> None:
         self.function = function
+        self.is_timed = chunksize == 1  # A chunk that the caller has sized is run to its end.
         self.is_abandoned = False
 
 
@@ -92,26 +89,20 @@ class Chunks:
         self._lock = threading.RLock()
         self._open: dict[Chunk, None] = {}
 
-    def map(self, function: Any, columns: Sequence[Sequence[Any]], options: Options) -> Iterator[Any]:
-        submitter, everything = self._submitter, Rows(columns)
-        first, rest = everything.part(0, _TRIAL_CALLS), everything.part(_TRIAL_CALLS, everything.size)
-        submitter.expect_many(function)
-        singles = [submitter.call(function, args, {}, options)[0] for args in first.arguments()]
-        known = submitter.known(function, options)
-        if known is None or (rows := self._rows(rest, known)) is None:
+    def map(
+        self, function: Any, columns: Sequence[Sequence[Any]], options: Options, chunksize: int, workers: int
+    ) -> Iterator[Any]:
+        """Unless the caller sizes the chunks, each worker begins with a single call, as if they might all be slow."""
+        submitter, everything, first = self._submitter, Rows(columns), workers if chunksize == 1 else 0
+        singles = [submitter.call(function, args, {}, options)[0] for args in everything.part(0, first).arguments()]
+        rest = everything.part(first, everything.size)
+        if chunksize > 1:  # The first pickle of a script's generator is meant for one call alone.
+            submitter.function(function, options)
+        if not (sent := submitter.function(function, options)) or (rows := self._rows(rest)) is None:
             singles += [submitter.call(function, args, {}, options)[0] for args in rest.arguments()]
             return self._results(deque(singles), None)
-        _is_done_soon(singles[-1], rows)
-        map, timed = Map(known), 0
-        for start in range(0, rows.size, _FEWEST_IN_CHUNK):
-            while timed < len(singles) and singles[timed].done():
-                timed += 1
-            first_timed = max(0, timed - _TRIAL_CALLS)
-            latest = [each._seconds for each in singles[first_timed : first_timed + _TIMED_CALLS] if each._seconds]
-            if latest and (size := _chunk_size(min(latest))):
-                return self._results(deque([*singles, *self._begin(map, rows.part(start, rows.size), size)]), map)
-            singles += submitter.call_known(known, rows.part(start, start + _FEWEST_IN_CHUNK).payloads(), False)
-        return self._results(deque(singles), map)
+        map, size = Map(sent, chunksize), math.ceil(rows.size / (_CHUNKS_PER_WORKER * workers))
+        return self._results(deque([*singles, *self._submit(map, rows, size if map.is_timed else chunksize)]), map)
 
     def finish(self) -> None:
         """Wait until all that remains of the maps is single calls."""
@@ -123,7 +114,7 @@ class Chunks:
         for chunk in list(self._open):  # A thread that has the lock may be waiting for room in the queue.
             chunk.map.is_abandoned = True
 
-    def _rows(self, rows: Rows, known: KnownFunction) -> Rows | None:
+    def _rows(self, rows: Rows) -> Rows | None:
         """Take the arguments as they are now. Give None unless they are small plain data that names no file."""
         kinds = {kind for column in rows.columns if type(column) is not range for kind in set(map(type, column))}
         if kinds <= _NUMBERS:
@@ -136,8 +127,7 @@ class Chunks:
                 pickler.dump((args, {}))
             except (pickle.PicklingError, RecursionError):
                 return None
-            shared = known.fingerprint.mutable and not known.fingerprint.mutable.isdisjoint(pickler.memo.copy())
-            if shared or file.tell() > INLINE_BYTES:
+            if file.tell() > INLINE_BYTES:
                 return None
             payloads.append(file.getvalue())
             pickler.clear_memo()
@@ -145,27 +135,16 @@ class Chunks:
             file.truncate()
         return Rows([payloads], are_pickled=True)
 
-    def _begin(self, map: Map, rows: Rows, size: int) -> list[Chunk | Handle[Any]]:
-        """Submit calls in chunks. If there would be many, time one first, since a single call is mostly overhead."""
-        if rows.size < 2 * _ENOUGH_CHUNKS * size:
-            return self._submit(map, rows, size)
-        first, rest = self._submit(map, rows.part(0, size), size), rows.part(size, rows.size)
-        if isinstance(chunk := first[0], Chunk) and _is_done_soon(chunk.handle, rest):
-            self._conclude(chunk)
-            if done := len(chunk.results.values):
-                size = max(size, min(_chunk_size(chunk.results.seconds / done), rest.size // _ENOUGH_CHUNKS))
-        return first + self._submit(map, rest, size)
-
     def _submit(self, map: Map, rows: Rows, size: int) -> list[Chunk | Handle[Any]]:
         """Submit calls in chunks of at most that size, or with a size of 0 singly."""
-        if size < _FEWEST_IN_CHUNK:
-            return [*self._submitter.call_known(map.function, rows.payloads(), in_chunks=False)]
+        if size < (_FEWEST_IN_CHUNK if map.is_timed else 2):
+            return [*self._submitter.call_sent(map.function, rows.payloads(), in_chunks=False)]
         pieces: list[Chunk | Handle[Any]] = []
         for part in (rows.part(start, start + size) for start in range(0, rows.size, size)):
-            if len(payload := part.payload()) > INLINE_BYTES:
-                pieces += self._submit(map, part, part.size // (len(payload) // INLINE_BYTES + 1))
+            if len(payload := part.payload(map.is_timed)) > BATCH_BYTES:
+                pieces += self._submit(map, part, part.size // (len(payload) // BATCH_BYTES + 1))
                 continue
-            [handle] = self._submitter.call_known(map.function, [payload], in_chunks=True)
+            [handle] = self._submitter.call_sent(map.function, [payload], in_chunks=True)
             pieces.append(chunk := Chunk(map, handle, part))
             with self._lock:
                 self._open[chunk] = None
@@ -193,7 +172,9 @@ class Chunks:
         except Exception:  # Only single calls can tell which of them is to blame.
             size = 0
         else:
-            size = min(done := len(chunk.results.values), _chunk_size(chunk.results.seconds / done))
+            size = done = len(chunk.results.values)
+            if chunk.map.is_timed:
+                size = min(done, _chunk_size(chunk.results.seconds / done))
         if not (rest := chunk.rows.part(len(chunk.results.values), chunk.rows.size)).size:
             return []
         if chunk.map.is_abandoned:
@@ -224,11 +205,6 @@ class _PlainPickler(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         raise pickle.PicklingError
-
-
-def _is_done_soon(handle: Handle[Any], waiting: Rows) -> bool:
-    with changed:
-        return changed.wait_for(handle.done, max(_TRIAL_SECONDS, waiting.size * _TRIAL_SECONDS_PER_ITEM))
 
 
 def _decoded(data: bytes) -> object:

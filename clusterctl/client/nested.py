@@ -11,7 +11,7 @@ from clusterctl.base import attempts
 from clusterctl.base.files import stamp
 from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
-from clusterctl.client.environment import EnvironmentTracker, Tracker, is_users
+from clusterctl.client.environment import EnvironmentTracker, Tracker
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import initializer_for
 from clusterctl.data.outputs import is_within
@@ -19,6 +19,7 @@ from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder, NodeFolder
 from clusterctl.protocol.client import FindParent, FoundParent
 from clusterctl.protocol.stored import Environment
+from clusterctl.serialization.modules import is_users
 from clusterctl.transport import sockets
 from clusterctl.transport.loop import EventLoop, Socket
 

@@ -3,7 +3,8 @@
 import contextlib
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from clusterctl.base.limits import INLINE_BYTES
@@ -13,26 +14,17 @@ from clusterctl.client.futures import ClientJob
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.data import values
 from clusterctl.errors import HandleNotFound
-from clusterctl.protocol.codec import pack
 from clusterctl.serialization import generators, startup
 from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 
-# Pickle keeps no identity for these.
-_UNSHARED = frozenset((type(None), bool, int, float))
-
-
-class CarriesCode(Exception):
-    """This ends the pickling of arguments that cannot travel apart from their function."""
-
 
 class Packing(Pickler):
-    """This pickles one call's parts in order and with one memo, so that an object that they share stays one."""
+    """This pickles a call's function, or all of its arguments together, and notes what they take."""
 
-    def __init__(self, job: ClientJob, store: ArgumentStore, apart: bool = False) -> None:
-        """With `apart`, the first function or class that would travel by value raises `CarriesCode`."""
-        self._apart = apart
-        self._file = io.BytesIO()
-        super().__init__(self._file)
+    def __init__(self, job: ClientJob, store: ArgumentStore) -> None:
+        self._pieces: list[bytes] = []
+        file: Any = SimpleNamespace(write=self._pieces.append)
+        super().__init__(file)
         self.inputs: dict[int, Handle[Any]] = {}  # None may be released before the call is queued.
         self.groups: list[PerWorker[Any]] = []
         self.data: dict[str, None] = {}  # These are the paths of the data sets that it takes.
@@ -41,31 +33,25 @@ class Packing(Pickler):
         self._job = job
         self._store = store
 
-    def whole(self, *objects: object) -> bytes:
-        """Pickle a function, or anything else that is not split."""
-        data = b"".join(map(self.pickled, objects))
-        return data if len(data) <= INLINE_BYTES else pack([self._stored(data)])
+    def pickled(self, value: object) -> bytes:
+        """The start of a long pickle is stored, and only once for the calls that differ in nothing but their end."""
+        try:
+            self.dump(value)
+            *start, rest = self._pieces
+        finally:
+            self._pieces.clear()
+            self.clear_memo()
+        if len(rest) > INLINE_BYTES:
+            start, rest = [*start, rest], b""
+        return pickle.dumps(_Call(values.load_long, self._stored(b"".join(start)), rest)) if start else rest
 
-    def arguments(self, args: Sequence[object], kwargs: dict[str, object]) -> bytes:
-        """Pickle the arguments. Each large one is stored by itself, since other calls may share it."""
-        large, store = set(), self._store
-        segments: list[bytes | int] = []
-        small = b""
-        # A pickle's bytes depend on what came before it, so those that are likely to be stored already go first.
-        for each in sorted((*args, *kwargs.values()), key=lambda each: id(each) not in store.last_large):
-            if type(each) in _UNSHARED:
-                continue
-            if len(data := self.pickled(each)) > INLINE_BYTES:
-                segments += [small, self._stored(data)]
-                large.add(id(each))
-                small = b""
-            else:
-                small += data
-        store.last_large = large
-        segments.append(small + self.pickled((args, kwargs)))
-        if sum(len(each) for each in segments if isinstance(each, bytes)) > INLINE_BYTES:
-            segments = [self._stored(each) if each and isinstance(each, bytes) else each for each in segments]
-        return pack(segments)
+    def include(self, other: "Packing") -> None:
+        """Take all that the call's function takes."""
+        self.inputs |= other.inputs
+        self.groups += other.groups
+        self.data |= other.data
+        self.modules |= other.modules
+        self.lent += other.lent
 
     def input_for(self, handle: Handle[Any]) -> int:
         """Make the handle an input of the call."""
@@ -92,10 +78,7 @@ class Packing(Pickler):
         if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
         self.modules.add(str(type(value).__module__))
-        reduction = super().reducer_override(value)
-        if self._apart and self.has_code:
-            raise CarriesCode
-        return reduction
+        return super().reducer_override(value)
 
     def reduce_generator(self, generator: Any) -> Reduction:
         reduction = super().reduce_generator(generator)
@@ -108,16 +91,6 @@ class Packing(Pickler):
         handle, added = self._store.share(value)
         self.stored_bytes += added
         return self.input_for(handle)
-
-    def has_any(self, ids: set[int]) -> bool:
-        """Say whether one of the objects with those ids has been pickled."""
-        return bool(ids) and not ids.isdisjoint(self.memo.copy())
-
-    def pickled(self, value: object) -> bytes:
-        self._file.seek(0)
-        self._file.truncate()
-        self.dump(value)
-        return self._file.getvalue()
 
 
 def initializer_for(steps: Sequence[startup.Step], lent: list[object]) -> bytes:
@@ -136,15 +109,16 @@ def failing(error: Exception) -> bytes:
     error.add_note("The function or one of its arguments could not be pickled.")
     with contextlib.suppress(Exception):
         pickle.loads(data := pickle.dumps(error))
-        return pickle.dumps(_Raising(data))
-    return pickle.dumps(_Raising(pickle.dumps(pickle.PicklingError(f"the call cannot be pickled: {error}"))))
+        return pickle.dumps(_Call(values.raise_pickled, data))
+    data = pickle.dumps(pickle.PicklingError(f"the call cannot be pickled: {error}"))
+    return pickle.dumps(_Call(values.raise_pickled, data))
 
 
-class _Raising:
-    """This raises an exception when it is unpickled."""
+class _Call:
+    """This calls a function when it is unpickled."""
 
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduction = function, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return values.raise_pickled, (self._pickled,)
+        return self._reduction

@@ -77,6 +77,10 @@ class Session:
                 raise ClusterUnavailable(f"the cluster has had no live node for {status.settings.start_timeout:g} s")
             time.sleep(0.1)
 
+    def size(self) -> int:
+        """Count the workers, whether or not they are present."""
+        return sum(len(node.workers) for node in self.job.connection.ask(GetStatus(), Status).nodes) or 1
+
     def handle(self, id: str) -> Handle[Any]:
         """Pick up a handle by its id."""
         try:

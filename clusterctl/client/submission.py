@@ -304,6 +304,9 @@ class Submission:
             raise InvalidRequest(f"--on {node}: there is no such node\nThe nodes are {', '.join(known)}.")
         environment = _with_variables(spec.environment, self._plan.first_variables())._replace(into="")
         describe = Spec(0, DESCRIBE, spec.name, spec.code, environment, named=spec.named, secrets=self._secrets)
+        describe = describe._replace(described=int.from_bytes(os.urandom(7)))
+        if not self.request.after:  # Otherwise the import may read files that the earlier jobs have yet to write.
+            self.spec = spec._replace(described=describe.described)
         reply = connection.begin(RunAtOnce(describe, node))
         answer, said = None, ""
         while answer is None:

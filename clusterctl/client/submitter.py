@@ -1,12 +1,12 @@
 """This turns a Python function, its arguments and its options into a spec and a call."""
 
-import contextlib
 import functools
+import operator
 import pickle
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from clusterctl.base.limits import INLINE_BYTES, LARGE_FUNCTIONS_KEPT
@@ -19,7 +19,7 @@ from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.client.inputs import data_set, own_files
 from clusterctl.client.jobs import call_key
 from clusterctl.client.options import Surroundings
-from clusterctl.client.pickling import CarriesCode, Packing, failing
+from clusterctl.client.pickling import Packing, failing
 from clusterctl.data import values
 from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterError
@@ -39,26 +39,25 @@ from clusterctl.protocol.stored import (
     Output,
     Spec,
 )
-from clusterctl.serialization.contents import is_numeric_array
-from clusterctl.serialization.fingerprints import ATOMS, Fingerprint
+from clusterctl.serialization import settings
+from clusterctl.serialization.contents import ATOMS, is_numeric_array
+from clusterctl.serialization.fingerprints import Fingerprint, has_own_state
 
 # The head forgets a spec that is not among this many last used, once its tasks are gone.
 SPECS_KEPT = 256
 # Large arguments wait on the head's disk and not in its memory, so they fill the queue this many times more slowly.
 _DISK_TO_MEMORY = 16
-_MOST_MISSES = 16
 
 
-class KnownFunction(NamedTuple):
-    """This function need not be pickled again."""
+class SentFunction(NamedTuple):
+    """A function as it was pickled. That serves for later calls too, for as long as its fingerprint matches."""
 
     function: object
-    options: Options
-    fingerprint: Fingerprint
-    environment: Environment
-    spec: int
-    definition: Spec
-    inputs: dict[int, Handle[Any]]  # A large function is stored, and is an input of each of its calls.
+    fingerprint: Fingerprint | None
+    settings: bytes
+    spec: Spec  # This has no id.
+    id: int
+    taken: Packing
 
 
 class Submitter:
@@ -74,8 +73,8 @@ class Submitter:
         self._data_trees: dict[DataSet, str] = {}
         self._lock = threading.RLock()
         self._specs: dict[Spec, int] = {}
-        self._known: dict[int, KnownFunction] = {}  # The key is the function's identity.
-        self._misses: Counter[object] = Counter()  # This counts, by code, the calls since one of a known function.
+        self._sent: dict[int, SentFunction] = {}  # The key is the function's identity.
+        self._long_settings: tuple[bytes, Handle[Any]] | None = None
         self._pure: weakref.WeakValueDictionary[tuple[bytes, int], Handle[Any]] = weakref.WeakValueDictionary()
 
     def call(
@@ -90,29 +89,19 @@ class Submitter:
     ) -> list[Handle[Any]]:
         """Submit a call. With an `initializer`, it gets a runner that has been prepared by it."""
         with self._lock:
-            idle = not self._job.pending
             tracker = self._tracker_for(around) if around else self._tracker
-            environment = tracker.current(idle)
+            environment = tracker.current(not self._job.pending)
             if initializer:
                 environment = environment._replace(initializer=environment.initializer + initializer)
-            known = self._known.get(id(function))
-            if known and known.options is options and known.environment is environment and known.fingerprint.matches():
-                if known.fingerprint.contents:
-                    self._misses.pop(_code_of(function), 0)
-                given = (*args, *kwargs.values()) if kwargs else args
-                plain = ATOMS.issuperset(map(type, given)) or all(_is_plain(each, known) for each in given)
-                if plain and (around or environment.data):
-                    plain = not (around or named_files(given, environment.folder))
-                if plain and not options.pure and len(payload := pickle.dumps((args, kwargs), 5)) <= INLINE_BYTES:
-                    call = Call(known.spec, payload, tuple(known.inputs) if known.inputs else ())
+            sent = self._function(function, options, environment)
+            given = (*args, *kwargs.values()) if kwargs else args
+            if sent.fingerprint and not (around or options.pure) and _are_plain(given, sent):
+                payload = pickle.dumps((args, kwargs), 5)
+                if len(payload) <= INLINE_BYTES and not (environment.data and named_files(given, environment.folder)):
+                    call = Call(sent.id, payload, tuple(sent.taken.inputs))
                     return self._job.submit(call, options.outputs or 1, 0, round)
-            else:
-                known = None
-            spec, payload, packing = self._pack_call(function, args, kwargs, options, environment, known)
-            spec = self._with_files(spec, packing, function, args, kwargs, around)
-            call = Call(
-                known.spec if known and spec is known.definition else self._define(spec), payload, tuple(packing.inputs)
-            )
+            spec, payload, packing = self._with_arguments(sent, function, args, kwargs, around)
+            call = Call(sent.id if spec is sent.spec else self._define(spec), payload, tuple(packing.inputs))
             if options.pure and round is None:
                 handles = self._shared(call, options.outputs or 1, packing)
             else:
@@ -121,21 +110,16 @@ class Submitter:
                 handles[0]._lent = packing.lent
             return handles
 
-    def expect_many(self, function: object) -> None:
-        """Look into a function's containers at its next call, even if that has lately been in vain."""
+    def function(self, function: object, options: Options) -> SentFunction | None:
+        """Give a function as it is now, if its calls need only their arguments."""
         with self._lock:
-            self._misses.pop(_code_of(function), 0)
+            sent = self._function(function, options, self._tracker.current(idle=False))
+            self.lent += sent.taken.lent
+            return sent if sent.function is function and not sent.taken.data else None
 
-    def known(self, function: object, options: Options) -> KnownFunction | None:
-        """Give the function as it has just been submitted, if further calls need only their arguments."""
-        with self._lock:
-            known = self._known.get(id(function))
-            is_current = known and known.environment is self._tracker.current(idle=False)
-            return known if known and is_current and known.options is options and known.fingerprint.matches() else None
-
-    def call_known(self, known: KnownFunction, payloads: Iterable[bytes], in_chunks: bool) -> list[Handle[Any]]:
-        """Call a function as it was when it became known. Chunks have a spec of their own, and so their own pace."""
-        spec, inputs = known.definition, tuple(known.inputs)
+    def call_sent(self, sent: SentFunction, payloads: Iterable[bytes], in_chunks: bool) -> list[Handle[Any]]:
+        """Call a function as it was sent. Chunks have a spec of their own, and so their own pace."""
+        spec, inputs = sent.spec, tuple(sent.taken.inputs)
         with self._lock:
             id = self._define(spec._replace(name=f"{spec.name}, in chunks") if in_chunks else spec)
             return [self._job.submit(Call(id, payload, inputs))[0] for payload in payloads]
@@ -149,7 +133,8 @@ class Submitter:
         """Let go of large arguments that no call has taken for a while, or of all and of large functions."""
         self.arguments.expire(everything)
         if everything:
-            self._known = {key: known for key, known in self._known.copy().items() if not known.inputs}
+            self._sent = {key: sent for key, sent in self._sent.copy().items() if not sent.taken.inputs}
+            self._long_settings = None
 
     def gang(
         self,
@@ -162,20 +147,10 @@ class Submitter:
     ) -> PerWorker[Any]:
         """Submit a gang on the workers of a per-worker value that it takes, or else on those that are present."""
         with self._lock:
-            packing = Packing(self._job, self.arguments)
-            code, payload = self._pickle(packing, function, args, kwargs)
+            sent = self._function(function, options, self._tracker_for(around).current(not self._job.pending))
+            spec, payload, packing = self._with_arguments(sent, function, args, kwargs, around)
             workers = next((list(group._members) for group in packing.groups if not group._add), present)
-            spec = Spec(
-                self._job.new_spec_id(),
-                CALL,
-                _name(function),
-                code,
-                self._tracker_for(around).current(not self._job.pending),
-                options,
-                (),
-                workers,
-            )
-            spec = self._with_files(spec, packing, function, args, kwargs, around)
+            spec = spec._replace(id=self._job.new_spec_id(), ranks=workers)
             self.lent += packing.lent
             self._job.send(spec)
             members: list[Handle[Any]] = []
@@ -212,7 +187,7 @@ class Submitter:
 
         with self._lock:
             packing = Packing(self._job, self.arguments)
-            pickled = packing.whole((workers, builder, args))
+            pickled = packing.pickled((workers, builder, args))
             self.lent += packing.lent
             spec = self._define(Spec(0, EACH, _name(builder), ranks=() if elastic else tuple(workers)))
             group = self._job.submit(Call(spec, pickled, tuple(packing.inputs)))[0]
@@ -223,30 +198,64 @@ class Submitter:
         with self._lock:
             return self._job.submit(Call(self._define(Spec(0, PUT, "put")), payload))[0]
 
-    def _pack_call(
+    def _function(self, function: Any, options: Options, environment: Environment) -> SentFunction:
+        """Pickle a function with the modules' settings. Any other callable is left to travel with its arguments."""
+        now, sent = settings.current(), self._sent.get(id(function))
+        is_alike = (
+            sent and sent.settings is now and sent.spec.options is options and sent.spec.environment is environment
+        )
+        if is_alike and sent and sent.fingerprint and sent.fingerprint.matches():
+            return sent
+        name, stateless = _name(function), not has_own_state(function)
+        if stateless or _is_closure(function):
+            fingerprint = Fingerprint.of(function)
+        else:
+            function, fingerprint, stateless = operator.call, None, True
+        taken = Packing(self._job, self.arguments)
+        code = _pickled(taken, (function, self._settings_to_send(now)))
+        spec = Spec(0, CALL, name, code, environment, options, stateless=stateless)
+        sent = SentFunction(function, fingerprint, now, spec, self._define(spec), taken)
+        if fingerprint and not (taken.lent or taken.data):
+            self._remember(sent)
+        return sent
+
+    def _settings_to_send(self, now: bytes) -> bytes | Handle[Any]:
+        if len(now) <= INLINE_BYTES:
+            return now
+        if not self._long_settings or self._long_settings[0] is not now:
+            self._long_settings = now, self.arguments.put(now)
+        return self._long_settings[1]
+
+    def _remember(self, sent: SentFunction) -> None:
+        def is_large(each: SentFunction) -> bool:
+            return bool(each.taken.inputs or (each.fingerprint and each.fingerprint.contents))
+
+        if len(self._sent) >= SPECS_KEPT:
+            self._sent.clear()
+        elif is_large(sent):
+            for key in [key for key, each in self._sent.items() if is_large(each)][:-LARGE_FUNCTIONS_KEPT]:
+                del self._sent[key]
+        self._sent[id(sent.function)] = sent
+
+    def _with_arguments(
         self,
+        sent: SentFunction,
         function: Any,
         args: Sequence[object],
         kwargs: dict[str, object],
-        options: Options,
-        environment: Environment,
-        known: KnownFunction | None,
+        around: Surroundings | None,
     ) -> tuple[Spec, bytes, Packing]:
-        """A function whose changes can be seen is pickled apart from its arguments, and only once."""
-        known = known or self._learn(function, options, environment)
-        if known:
-            # A function, class or container among the arguments may be one that the function itself refers to.
-            with contextlib.suppress(CarriesCode):
-                packing = Packing(self._job, self.arguments, apart=True)
-                _, payload = self._pickle(packing, None, args, kwargs)
-                if not (dask.shuffles_through_disk(packing.modules) or packing.has_any(known.fingerprint.mutable)):
-                    packing.inputs |= known.inputs
-                    return known.definition, payload, packing
-        packing = Packing(self._job, self.arguments)
-        code, payload = self._pickle(packing, function, args, kwargs)
+        """Give a call's spec, its payload, and all that it takes."""
+        if not (sent.spec.stateless or _are_plain((*args, *kwargs.values()), sent)):  # They may share an object.
+            caller = self._function(operator.call, sent.spec.options, sent.spec.environment)
+            sent = caller._replace(spec=caller.spec._replace(name=sent.spec.name))
+        spec, packing = sent.spec, Packing(self._job, self.arguments)
+        packing.functions += sent.taken.functions
+        payload = _pickled(packing, (args if sent.function is function else (function, *args), kwargs))
+        packing.include(sent.taken)
         if dask.shuffles_through_disk(packing.modules):
-            options = options._replace(on=self._shuffle_node, at_most_once=True, retries=0)
-        return Spec(0, CALL, _name(function), code, environment, options), payload, packing
+            spec = spec._replace(options=spec.options._replace(on=self._shuffle_node, at_most_once=True, retries=0))
+        return self._with_files(spec, packing, function, args, kwargs, around), payload, packing
 
     def _tracker_for(self, around: Surroundings | None) -> Tracker:
         if around is None or not any(around := around._replace(outputs=())):
@@ -297,46 +306,6 @@ class Submitter:
         nodes = self._job.connection.ask(GetStatus(), Status).nodes
         return max(nodes, key=lambda node: (node.state == "healthy", len(node.workers))).name
 
-    def _pickle(
-        self, packing: Packing, function: object, args: Sequence[object], kwargs: dict[str, object]
-    ) -> tuple[bytes, bytes]:
-        try:
-            return packing.whole(function) if function is not None else b"", packing.arguments(args, kwargs)
-        except (ClusterError, CarriesCode):
-            raise
-        except Exception as error:
-            packing.inputs.clear()
-            return (payload := failing(error)), payload
-
-    def _learn(self, function: Any, options: Options, environment: Environment) -> KnownFunction | None:
-        """Define the function once and for all, if it is fit for that."""
-        misses = self._misses
-        if len(misses) >= SPECS_KEPT:
-            misses.clear()
-        misses[code := _code_of(function)] += 1
-        # Containers that keep changing are looked into more rarely. A resident value might be one of them.
-        is_due = misses[code].bit_count() == 1 or misses[code] % _MOST_MISSES == 0
-        if not (fingerprint := Fingerprint.of(function, is_due and not options.resident)):
-            return None
-        packing, contents = Packing(self._job, self.arguments), fingerprint.contents
-        try:
-            pickled = packing.whole(function, *fingerprint.watched())
-        except ClusterError:
-            raise
-        except Exception:  # Pickling it with its arguments will report that.
-            return None
-        if len(self._known) >= SPECS_KEPT:
-            self._known.clear()
-        elif contents or packing.inputs:
-            for key in [key for key, each in self._known.items() if each.fingerprint.contents or each.inputs][
-                :-LARGE_FUNCTIONS_KEPT
-            ]:
-                del self._known[key]
-        spec = Spec(0, CALL, _name(function), pickled, environment, options, stateless=True)
-        known = KnownFunction(function, options, fingerprint, environment, self._define(spec), spec, packing.inputs)
-        self._known[id(function)] = known
-        return known
-
     def _define(self, spec: Spec) -> int:
         id = self._specs.pop(spec, 0)
         if not id:
@@ -344,7 +313,7 @@ class Submitter:
         self._specs[spec] = id
         if len(self._specs) > SPECS_KEPT:
             self._job.send(Forget(oldest := self._specs.pop(next(iter(self._specs)))))
-            self._known = {key: known for key, known in self._known.items() if known.spec != oldest}
+            self._sent = {key: sent for key, sent in self._sent.items() if sent.id != oldest}
         return id
 
     def _shared(self, call: Call, outputs: int, packing: Packing) -> list[Handle[Any]]:
@@ -357,15 +326,28 @@ class Submitter:
         return handles
 
 
-def _is_plain(argument: Any, known: KnownFunction) -> bool:
-    """Say whether the standard pickler does for an argument, which the function itself must not refer to."""
-    if is_numeric_array(argument):
-        return argument.nbytes <= INLINE_BYTES and id(argument) not in known.fingerprint.mutable
-    return type(argument) in ATOMS
+def _pickled(packing: Packing, value: object) -> bytes:
+    try:
+        return packing.pickled(value)
+    except ClusterError:
+        raise
+    except Exception as error:
+        packing.inputs.clear()
+        return failing(error)
 
 
-def _code_of(function: object) -> object:
-    return getattr(getattr(function, "func", function), "__code__", None)
+def _is_closure(function: Any) -> bool:
+    if type(function) is functools.partial:
+        return _is_closure(function.func) and not has_own_state((*function.args, *function.keywords.values()))
+    return type(function) is FunctionType
+
+
+def _are_plain(arguments: Sequence[Any], sent: SentFunction) -> bool:
+    """Say whether the standard pickler does for the arguments, which the function's closure must not hold."""
+    if ATOMS.issuperset(map(type, arguments)):
+        return True
+    others = (each for each in arguments if type(each) not in ATOMS)
+    return sent.spec.stateless and all(is_numeric_array(each) and each.nbytes <= INLINE_BYTES for each in others)
 
 
 def _name(function: object) -> str:

@@ -34,6 +34,10 @@ class Readiness:
                 return
         if group.options.stream is not None and self._streams.ahead_of(task):
             return
+        if self._state.lines:
+            if self._state.ahead_in_line(task):
+                return
+            self._state.leave_lines(task)
         if task.tied and (self._takes_per_worker(task) or any(self._residents(task))):
             lenders = set(map(task_of, task.sources)) if needs.gpus else set()
             groups = ((id, self._state.tasks[id].group) for id in sorted(lenders))

@@ -48,6 +48,8 @@ class Reasons:
             return f"it needs the value of {handle_text(min(task.blockers))}{more}"
         if options.stream is not None and (ahead := self._streams.ahead_of(task)):
             return f"stream {options.stream!r} runs task {task_text(ahead)} first"
+        if earlier := self._state.ahead_in_line(task):
+            return f"task {task_text(earlier.id)} takes the same resident value, and was submitted first"
         needs = (task.group.gang or [task])[0].queued
         if needs is None:
             return "another rank of its gang is waiting for an input"

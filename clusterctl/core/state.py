@@ -59,6 +59,8 @@ class State:
         self.stirred: set[int] = set()
         self.gated: dict[int, dict[Job, None]] = {}  # The jobs that wait for each job to succeed.
         self.nested: dict[int, dict[int, Job]] = {}  # The jobs that each task has open, as of the last turn.
+        # By resident value and job, these calls take it and have yet to be queued, in the order of submission.
+        self.lines: dict[tuple[int, int], dict[Task, None]] = {}
         self.saving: set[int] = set()  # The results of these jobs have yet to be written to the user's files.
         self.groups: dict[int, TaskGroup] = {}
         self.tasks: dict[int, Task] = {}
@@ -93,6 +95,20 @@ class State:
         if size < len(tasks):
             return list(filter(None, map(tasks.get, range(task_id(id, 1), task_id(id, size + 1), STEP))))
         return [task for task in tasks.values() if task.job.id == id]
+
+    def ahead_in_line(self, task: Task) -> Task | None:
+        """Give an earlier call on one of a task's resident values, if it has to wait for one."""
+        lines = (self.lines.get((handle, task.job.id), {}) for handle in task.inputs)
+        return next((first for line in lines if task in line and (first := next(iter(line))) is not task), None)
+
+    def leave_lines(self, task: Task) -> None:
+        for handle in task.inputs:
+            if task in (line := self.lines.get(key := (handle, task.job.id), {})):
+                del line[task]
+                if line:
+                    self.agenda.append(next(iter(line)))
+                else:
+                    del self.lines[key]
 
     def children_of(self, tasks: Iterable[Task]) -> list[Job]:
         return [job for task in tasks for job in self.nested.get(task.id, {}).values()]

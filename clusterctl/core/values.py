@@ -129,6 +129,8 @@ class ValueTable:
         for handle in task.inputs:
             if (producer := self._state.tasks.get(task_of(handle))) and producer.group.per_worker:
                 sources.update(dict.fromkeys(producer.sources))
+            elif producer and producer.group.options.resident and task.group.runs and task.group.gang is None:
+                self._state.lines.setdefault((handle, task.job.id), {})[task] = None
         task.sources = tuple(sources)
         for handle in sources:
             self.readers.setdefault(handle, {})[task] = None
@@ -156,6 +158,8 @@ class ValueTable:
             self._keep_lineage(task)
         if self.readers:
             self._wake_readers(task)
+        if self._state.lines:
+            self._state.leave_lines(task)
         if task.sources and not task.group.lasting:
             self._detach(task)
         if task.holders is not task.group.holders or task.job.holder == KEPT:

@@ -29,9 +29,9 @@ class Rows(NamedTuple):
         """Give what each call carries when it is a task of its own."""
         return self.columns[0] if self.are_pickled else [pickle.dumps((args, {}), 5) for args in self.arguments()]
 
-    def payload(self) -> bytes:
+    def payload(self, is_timed: bool) -> bytes:
         """Give what they carry as one chunk, which has None where a call has its keywords."""
-        return pickle.dumps((tuple(self), None), 5)
+        return pickle.dumps(((tuple(self), is_timed), None), 5)
 
 
 class Results(NamedTuple):

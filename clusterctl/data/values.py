@@ -18,7 +18,6 @@ from clusterctl.base.limits import INLINE_BYTES, VIEW_BYTES
 from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.stored import BYTES, JSON, NPY, PICKLE, Value
 from clusterctl.serialization.unpickling import load_stored
 
@@ -48,28 +47,9 @@ def copy_input(handle: int) -> Any:
     return resolver(handle, copy=True)
 
 
-def load_call(code: bytes, payload: bytes) -> tuple[Any, Any]:
-    """Give a call's function and its arguments, which share their objects if they were pickled together."""
-    if payload.startswith(pickle.PROTO):
-        return load_segments(code)[0], pickle.loads(payload)
-    function, *_, arguments = load_segments(code, payload)
-    return function, arguments
-
-
-def load_segments(*packed: bytes) -> list[Any]:
-    """Unpickle a run of pickles with the one memo that they were written with.
-
-    Each part is a plain pickle, or a packed list of pickles and of the handles of those that are stored.
-    """
-    segments: list[bytes | int] = []
-    for each in packed:
-        segments += [each] if each.startswith(pickle.PROTO) else unpack(each, Sequence[bytes | int])  # type: ignore[type-abstract]
-    data = b"".join(each if isinstance(each, bytes) else copy_input(each) for each in segments)
-    file, loaded = io.BytesIO(data), []
-    unpickler = pickle.Unpickler(file)
-    while file.tell() < len(data):
-        loaded.append(unpickler.load())
-    return loaded
+def load_long(start: int, rest: bytes) -> Any:
+    """Unpickle what was too long to travel with its call. All but the rest of it is that input."""
+    return pickle.loads(copy_input(start) + rest)
 
 
 def raise_pickled(exception: bytes) -> None:

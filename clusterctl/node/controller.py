@@ -374,6 +374,7 @@ class NodeController:
         try:
             killed = yield from self.pool.end_job(order.job)
             self._ended.add(order.job)
+            self.pool.tend(self.slots, self._io.clock())
             for copy in copies:
                 try:
                     if not copy.ruin and copy.workspace.watcher.has_news():

@@ -1,14 +1,17 @@
-"""The pool starts a node's runners ahead of need, reuses them while they fit, and decides when they end."""
+"""The pool starts a node's runners ahead of need, and decides when they end.
+
+A runner of functions serves one job and exits with it, so nothing that a job does to its process can reach the next.
+Proving a process clean instead would mean seeing every setting of every library.
+"""
 
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from clusterctl.base import attempts
-from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS
+from clusterctl.base.limits import KILL_GRACE_SECONDS
 from clusterctl.base.processes import PACKAGE
 from clusterctl.data.copy_paths import CopyPaths, moved_in
 from clusterctl.environments.variables import entries_of, values_in
@@ -16,13 +19,14 @@ from clusterctl.node.directories import HOME, JobDirectory
 from clusterctl.node.prefix import Prefix
 from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.node import EndJob
-from clusterctl.protocol.runner import Configure, Exit, Reusable, Spent, Withdraw
+from clusterctl.protocol.runner import Configure, Exit, Withdraw
 from clusterctl.protocol.software import ROOT_VARIABLE
-from clusterctl.protocol.stored import METRICS, STDERR, STDOUT, Card, Environment, Error, GpuNeed, Place
-from clusterctl.transport.coroutines import Clock, Coroutine, until
+from clusterctl.protocol.stored import METRICS, STDERR, STDOUT, Card, Environment, Error, GpuNeed, Place, Spec
+from clusterctl.transport.coroutines import Clock, Coroutine
 
 IDLE_SECONDS = 300.0
+# A runner that has described a function waits this long for the job that is to follow.
+DESCRIBED_SECONDS = 10.0
 # A Python client's job may last for days, and a colleague should not have to wait that long for a card.
 IDLE_GPU_SECONDS = 30.0
 IDLE_PER_SLOT = 2
@@ -122,10 +126,9 @@ class RunnerHandle:
         self.tracer: Tracer | None = None
         self.owner: object = None  # This is the slot that it belongs to.
         self.user: RunnerUser | None = None
-        self.job = 0  # No other job's tasks go to it, until it has found that this one left nothing behind.
+        self.job = 0  # It serves only this job. If it has only described a function, this is minus `Spec.described`.
         self.has_gpu_memory = False  # It has been seen to have some, whether or not it was given a GPU.
         self.has_outlived_job = False  # Values have kept it beyond the end of its job.
-        self.on_reusable: Callable[[bool], object] | None = None  # This is set while it owes an answer to `EndJob`.
         self.on_late_output: Callable[[int, bytes], object] | None = None  # This adds to the log of its last task.
         self.early_output: list[tuple[int, bytes]] = []  # It printed this outside any job. Its next task shows it.
         self.specs: set[int] = set()
@@ -170,9 +173,6 @@ class RunnerHandle:
         self.ready = True
         if self.user:
             self.user.on_reports(reports)
-        elif self.on_reusable and isinstance(reports[-1], Reusable | Spent):
-            on_reusable, self.on_reusable = self.on_reusable, None
-            on_reusable(isinstance(reports[-1], Reusable))
 
     def on_output(self, stream: int, data: bytes) -> None:
         if self.user:
@@ -199,6 +199,7 @@ class Pool:
         self.gpus = gpus
         self._spawner = spawner
         self._usual = usual
+        self._likely: Launch | None = None  # The last job started its runners so, and the next may well too.
         self._common = configure
         self._clock = clock
         self._on_lost = on_lost
@@ -209,18 +210,23 @@ class Pool:
     # Choosing runners.
 
     def acquire(
-        self, slot: object, key: RunnerKey | None, directory: JobDirectory, job: int, fresh: bool = False
+        self, slot: object, key: RunnerKey | None, directory: JobDirectory, job: int, spec: Spec
     ) -> RunnerHandle:
         """Find or start a runner for a slot. One that is acquired for no slot later goes to whichever wants it."""
         idle = self._idle_for(slot)
-        runner = None if fresh else next((each for each in idle if each.key == key and each.job in (0, job)), None)
+        fitting = (each for each in idle if each.key == key and each.job in (job, -spec.described))
+        runner = None if spec.options.fresh else next(fitting, None)
         if runner is None:
             variables = _variables_for(key) if key else {}
             launch = self._usual()
             if key and not key.commands:  # Some variables count only when a process starts.
                 launch = key.setting.launch._replace(variables=entries_of(variables))
-            blanks = (each for each in (*idle, *self._idle()) if each.key is None and each.launch == launch)
-            runner = next(blanks, None) or self._spawn(launch)
+            blanks = [each for each in (*idle, *self._idle()) if each.key is None]
+            if key and key.commands:  # It gives each command the job's variables itself.
+                fitting = (each for each in blanks if each.launch.python == launch.python)
+            else:
+                fitting = (each for each in blanks if each.launch == launch)
+            runner = next(fitting, None) or self._spawn(launch)
             if key:
                 runner.owner = None
                 self._configure(runner, key, variables)
@@ -259,26 +265,26 @@ class Pool:
         idle.sort(key=lambda runner: -runner.last_used)
         for slot in (*slots, None):
             for place, runner in enumerate(runner for runner in idle if runner.owner is slot):
-                surplus = place >= (IN_USE_PER_SLOT if runner.job else IDLE_PER_SLOT)
+                surplus = place >= (IN_USE_PER_SLOT if runner.job > 0 else IDLE_PER_SLOT)
                 has_gpus = runner.has_gpu_memory or bool(runner.key and runner.key.gpus)
                 patience = IDLE_GPU_SECONDS if has_gpus else IDLE_SECONDS
-                if surplus or (runner.has_gpu_memory and not runner.job) or now - runner.last_used > patience:
+                patience = DESCRIBED_SECONDS if runner.job < 0 else patience
+                is_finished = runner.has_outlived_job or (runner.has_gpu_memory and not runner.job)
+                if surplus or is_finished or now - runner.last_used > patience:
                     self.retire(runner)
-        owners = {runner.owner for runner in self.runners.values()}
+        launch = self._likely or self._usual()
+        for runner in self._idle():
+            if runner.key is None and runner.launch != launch:
+                self.retire(runner)
+        owners = {runner.owner for runner in self.runners.values() if not (runner.key and runner.key.commands)}
         with contextlib.suppress(OSError):
             for slot in slots:
                 if slot not in owners and now >= self._next_spawn:
-                    self._spawn(self._usual()).owner = slot
+                    self._spawn(launch).owner = slot
 
     def on_freed(self, runner: RunnerHandle) -> None:
-        """Retire a runner that has kept GPUs only for values that are now gone, and whose job has ended."""
-        if (
-            runner.key
-            and runner.key.gpus
-            and runner.has_outlived_job
-            and not runner.residents
-            and runner in self._idle()
-        ):
+        """Retire a runner that has outlived its job only for values that are now gone."""
+        if runner.has_outlived_job and not runner.residents and runner in self._idle():
             self.retire(runner)
 
     def forget_secrets(self, in_use: Container[Sequence[str]]) -> None:
@@ -294,7 +300,7 @@ class Pool:
         return [latest.get(slot) for slot in slots]
 
     def _idle(self) -> list[RunnerHandle]:
-        return [runner for runner in self.runners.values() if not (runner.user or runner.ending or runner.on_reusable)]
+        return [runner for runner in self.runners.values() if not (runner.user or runner.ending)]
 
     def _idle_for(self, slot: object) -> list[RunnerHandle]:
         """Return the idle runners that a slot may take, the best first."""
@@ -362,23 +368,14 @@ class Pool:
             runner.process.retire(lambda: runner.order(Exit()), on_retired)
 
     def end_job(self, job: int) -> Coroutine[int]:
-        """Free the job's runners for others, or retire those that it has left anything in. Count those that overran."""
+        """Retire the job's runners, but for those in which values live. Count those that overran."""
         for runner in self.runners.values():
             runner.has_outlived_job |= runner.job == job and bool(runner.residents)
         runners = [runner for runner in self.runners.values() if runner.job == job and not runner.residents]
-        idle = self._idle()
-        for runner in runners:
-            if runner in idle and runner.key and runner.key.gpus:  # Only its exit is sure to free their memory.
-                self.retire(runner)
-            elif runner in idle:
-                runner.on_reusable = functools.partial(self._on_reusable, runner)
-                runner.order(EndJob(job))
-        # A thread that holds the GIL can keep a runner from answering at all.
-        yield from until(lambda: not any(runner.on_reusable for runner in runners), EXIT_SECONDS, self._clock)
-        for runner in runners:
-            if runner.on_reusable:
-                runner.overran = True
-                self.end(runner)
+        for runner in filter(self._idle().__contains__, runners):
+            self.retire(runner)
+            if runner.key and not (runner.key.secrets or runner.key.gpus or runner.launch.is_held):
+                self._likely = runner.launch
         while any(runner.ending and runner.process.pid in self.runners for runner in runners):
             yield
         return sum(runner.overran for runner in runners)
@@ -400,20 +397,14 @@ class Pool:
                 runner.status = status
                 self.end(runner, grace=0)
 
-    def _on_reusable(self, runner: RunnerHandle, reusable: bool) -> None:
-        if reusable:
-            runner.job = 0
-        else:
-            self.retire(runner)
-
     def _on_ended(self, runner: RunnerHandle) -> None:
         self.reap()
         runner.process.read_reports()
         runner.process.read_output()
         del self.runners[runner.process.pid]
-        runner.on_reusable = None
         self._failed_starts = 0 if runner.ready else self._failed_starts + 1
         if self._failed_starts:
+            self._likely = None
             back_off = 0.1 * 2 ** min(self._failed_starts, 10)
             self._next_spawn = self._clock() + min(back_off, LONGEST_BACK_OFF_SECONDS)
         self._on_lost(runner)

@@ -31,7 +31,7 @@ from clusterctl.protocol.runner import (
     Want,
     Wrote,
 )
-from clusterctl.protocol.stored import COMMAND, EACH, METRICS, RESIDENT, STDERR, TRIAL, Error, GpuNeed
+from clusterctl.protocol.stored import COMMAND, DESCRIBE, EACH, METRICS, RESIDENT, STDERR, TRIAL, Error, GpuNeed
 from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, node_fault
 
 _EARLY_OUTPUT_PIECES = 64
@@ -188,7 +188,7 @@ class Slot:
         if key and key.gpus and not self._pool.clear_gpus(owner, key, _job_for(attempt), attempt.spec.options.fresh):
             return None
         try:
-            return self._pool.acquire(owner, key, attempt.directory, _job_for(attempt), attempt.spec.options.fresh)
+            return self._pool.acquire(owner, key, attempt.directory, _job_for(attempt), attempt.spec)
         except (OSError, ValueError) as error:
             raise RequestError(Error("crashed", "WorkerLost", f"cannot start a runner: {error}", "runner")) from None
 
@@ -441,7 +441,10 @@ def _key_for(attempt: LocalAttempt, pool: Pool) -> RunnerKey:
 
 def _job_for(attempt: LocalAttempt) -> int:
     """Return the job that an attempt ties its runner to. A command leaves nothing behind, so it ties it to none."""
-    return 0 if attempt.spec.kind == COMMAND else max(0, attempt.spec.family)
+    spec = attempt.spec
+    if spec.kind in (COMMAND, TRIAL):
+        return 0
+    return -spec.described if spec.kind == DESCRIBE else spec.family
 
 
 def _crash_of(runner: RunnerHandle) -> Error:

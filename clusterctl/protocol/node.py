@@ -105,7 +105,7 @@ class Free(NamedTuple):
 
 
 class EndJob(NamedTuple):
-    """A job has no more tasks, so its runners can finish what it left for their exit. A node answers `JobEnded`."""
+    """A job has no more tasks, so its runners exit. A node answers `JobEnded`."""
 
     job: int
 

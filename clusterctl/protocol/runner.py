@@ -66,10 +66,6 @@ class Exit(NamedTuple):
     """This order asks a runner to exit as a program does at its end."""
 
 
-class Reusable(NamedTuple):
-    """This report answers `EndJob`, unless `Spent` does: the job has left nothing in this runner."""
-
-
 class Leftover(NamedTuple):
     """This report says how much memory earlier tasks have left in use, before a task with a limit starts."""
 
@@ -130,7 +126,7 @@ class Spent(NamedTuple):
 
 REPORT_KINDS = (
     *(Done, Returned, Ready, Reserve, Wrote, Want, Collect, Globbed),
-    *(Drain, Spent, Reusable, Leftover, Discarded),
+    *(Drain, Spent, Leftover, Discarded),
 )
 
 

@@ -246,7 +246,7 @@ class Spec(NamedTuple):
     options: Options = Options()
     inputs: Sequence[int] = ()
     ranks: Sequence[int | str] = ()  # A gang, an EACH or a PACK has these workers or nodes, by rank.
-    stateless: bool = False  # One copy of the function serves all calls, until one changes its containers.
+    stateless: bool = False  # One copy of the function serves all calls, since it has nothing of its own to change.
     files: bool = False  # It has data sets, or its `Invocation`s name files to send or collect.
     watched: bool = False  # Its tasks have artifacts or a checkpoint, which their node looks after.
     invocation: Invocation = Invocation()
@@ -260,6 +260,7 @@ class Spec(NamedTuple):
     taken: str = ""
     landed: Sequence[Landed] = ()
     builds_on: Sequence[int] = ()  # Its trees have outputs of these jobs that had yet to land, and so must land first.
+    described: int = 0  # The runner that described its function under this random number may serve it.
 
     @property
     def family(self) -> int:

@@ -1,16 +1,16 @@
 """A runner calls functions with their inputs, keeps resident values, and holds results to what was declared."""
 
 import contextlib
+import functools
 import io
 import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from clusterctl.base.limits import LARGE_FUNCTIONS_KEPT
 from clusterctl.data import values
 from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.data.declarations import parse_returns
@@ -18,41 +18,37 @@ from clusterctl.errors import ClusterError, OutputMismatch
 from clusterctl.protocol.ids import value_key
 from clusterctl.protocol.node import Attempt, Input
 from clusterctl.protocol.runner import Configure
-from clusterctl.protocol.stored import EACH, RESIDENT, Options, Spec, Value
+from clusterctl.protocol.stored import EACH, RESIDENT, Environment, Options, Spec, Value
 from clusterctl.runner.channel import Channel
 from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure, error_for, unpicklable
-from clusterctl.runner.imports import load_target
-from clusterctl.serialization import script
-
-if TYPE_CHECKING:
-    from clusterctl.serialization.contents import Contents
+from clusterctl.runner.imports import load_target, reload_changed
+from clusterctl.serialization import modules, script
 
 T = TypeVar("T")
-_PICKLE = pickle.PROTO[0]
+_FUNCTIONS_KEPT = 32
 
 
 class _Loaded(NamedTuple):
-    """One copy of this function serves every call, until one of them changes what its containers hold."""
+    """This is a spec's function, with the versions of the script's globals and the settings that came with it."""
 
     function: Any
-    script: "script.Script | None" = None
-    contents: "Contents | None" = None
+    versions: script.Versions = {}  # noqa: RUF012
+    settings: bytes = b""
 
 
 class Calls:
-    """This class makes the calls of one runner. It calls `on_import` when it has imported a target."""
+    """This class makes the calls of one runner."""
 
-    def __init__(
-        self, channel: Channel, configuration: Configure, paths: CopyPaths | None, on_import: Callable[[Spec], object]
-    ) -> None:
+    def __init__(self, channel: Channel, configuration: Configure, paths: CopyPaths | None) -> None:
         self.residents: dict[str, object] = {}
         self.functions: dict[int, _Loaded] = {}  # They are by spec.
         self._channel = channel
-        self._root = configuration.root
+        self._configuration = configuration
+        self._settled: script.Versions = {}  # The running call's function has brought these globals.
+        self._settings = b""
         self._paths = paths
         self._initializer = configuration.environment.initializer
-        self._on_import = on_import
         self._folder = ""  # If an import or an initializer has changed folder, every call starts there.
         self._inputs: dict[int, Input] = {}
         self._taken: dict[int, object] = {}
@@ -66,16 +62,13 @@ class Calls:
             self._initialize()
         if self._folder:
             os.chdir(self._folder)
-        if spec.stateless:
-            function, payload = self._as_submitted(spec), attempt.payload
-            args, kwargs = pickle.loads(payload) if payload[0] == _PICKLE else values.load_segments(payload)[-1]
-            if kwargs is None:
-                return self._call_chunk(spec, function, args)
-            if self.residents and self.functions[spec.id].contents and any(map(_is_live, attempt.inputs)):
-                del self.functions[spec.id]  # It may leave one of its containers in a live value.
-        else:
-            script.begin()
-            function, (args, kwargs) = values.load_call(spec.code, attempt.payload)
+        if spec.environment.code != self._configuration.environment.code:
+            self._take_up_code(spec.environment)
+        function = self._function(spec)
+        with _loading(self._settled):
+            args, kwargs = pickle.loads(attempt.payload)
+        if kwargs is None:
+            return self._call_chunk(spec, function, *args)
         if self._paths:
             return self._call_in_copy(spec, function, args, kwargs)
         result = function(*args, **kwargs)
@@ -87,11 +80,10 @@ class Calls:
             sys.argv = [os.fsdecode(spec.code).rpartition(":")[0]]
             folder = os.getcwd()
             try:
-                self.functions[spec.id] = _Loaded(load_target(os.fsdecode(spec.code), self._root))
+                self.functions[spec.id] = _Loaded(load_target(os.fsdecode(spec.code), self._configuration.root))
             except BaseException as exception:
                 raise Failure(error_for(exception, importing=True)) from None
             self._note_move(folder)
-            self._on_import(spec)
         return self.functions[spec.id].function
 
     def call_target(self, spec: Spec, attempt: Attempt, arguments: str) -> object:
@@ -123,10 +115,6 @@ class Calls:
     def _live_inputs(self) -> list[object]:
         return [value for handle, value in self._taken.items() if _is_live(self._inputs[handle])]
 
-    def has_moved(self) -> bool:
-        """Return whether an import or an initializer has changed the working folder."""
-        return bool(self._folder)
-
     def drop_taken(self) -> list[str]:
         """Drop the resident values that an interrupted call took, and may have left half changed. Return the keys."""
         taken = {id(self._taken[h]) for h, each in self._inputs.items() if h in self._taken and not each.value.stored}
@@ -154,7 +142,6 @@ class Calls:
     def forget_inputs(self) -> None:
         if self._inputs:
             self._inputs, self._taken = {}, {}
-        script.current = None
 
     def _reside(self, output: object, key: str) -> Value:
         self.residents[key] = output
@@ -163,19 +150,24 @@ class Calls:
     def _take(self, handle: int, copy: bool = False) -> object:
         """Return the object for an input, which is decoded or built once for each call unless a copy is wanted."""
         if copy:
-            return values.decode(self._inputs[handle].value, self._inputs[handle].path)
+            return self._decode(self._inputs[handle])
         if handle not in self._taken:
-            value, path = self._inputs[handle].value, self._inputs[handle].path
+            value = self._inputs[handle].value
             if value.form == EACH and value.key not in self.residents:
                 self.residents[value.key] = self._build(value)
             self._taken[handle] = (
-                self.residents[value.key] if value.form in (RESIDENT, EACH) else values.decode(value, path)
+                self.residents[value.key] if value.form in (RESIDENT, EACH) else self._decode(self._inputs[handle])
             )
         return self._taken[handle]
 
+    def _decode(self, input: Input) -> object:
+        with _loading(self._settled):
+            return values.decode(input.value, input.path)
+
     def _build(self, value: Value) -> object:
         """Build this worker's own part of a per-worker value."""
-        workers, builder, args = values.load_segments(value.data)[0]
+        with _loading(self._settled):
+            workers, builder, args = pickle.loads(value.data)
         index, outer = context().worker_index, current.place
         current.place = (workers.index(index), len(workers)) if index in workers else (0, 1)
         try:
@@ -184,52 +176,70 @@ class Calls:
         finally:
             current.place = outer
 
-    def _call_chunk(self, spec: Spec, function: Any, rows: Any) -> bytes:
+    def _call_chunk(self, spec: Spec, function: Any, rows: Any, is_timed: bool) -> bytes:
         from clusterctl.runner import chunks
 
-        def with_own_copy(*args: object) -> object:
-            return self._as_submitted(spec)(*args)
-
         def in_copy(*args: object) -> object:
-            return self._call_in_copy(spec, each, args, {})
+            return self._call_in_copy(spec, function, args, {})
 
-        each = with_own_copy if self.functions[spec.id].contents else function
-        return chunks.run(in_copy if self._paths else each, chunks.Rows(*rows), _awaited)
+        return chunks.run(in_copy if self._paths else function, chunks.Rows(*rows), is_timed, _awaited)
 
-    def _as_submitted(self, spec: Spec) -> Any:
+    def _function(self, spec: Spec) -> Any:
+        """Give a spec's function, with the script's globals and the modules' settings as they were for it."""
         loaded = self.functions.get(spec.id)
-        if loaded is None or (loaded.contents and not loaded.contents.is_unchanged()):
-            loaded = self.functions[spec.id] = self._load(spec)
-        script.resume(loaded.script)
+        if not (loaded and spec.stateless and script.is_installed(loaded.versions)):
+            self._settled = {}
+            with _loading({}) as loading:
+                loading.versions = loaded.versions if loaded else {}
+                loading.function, packed = pickle.loads(spec.code)
+            if len(self.functions) > _FUNCTIONS_KEPT:
+                del self.functions[next(iter(self.functions))]
+            loaded = self.functions[spec.id] = _Loaded(loading.function, loading.versions, packed)
+        self._settled = loaded.versions
+        if loaded.settings is not self._settings:
+            self._take_settings(loaded.settings)
         return loaded.function
 
-    def _load(self, spec: Spec) -> _Loaded:
-        its_script = script.begin()
-        function, *watched = values.load_segments(spec.code)
-        script.freeze(its_script)
-        if not watched:
-            return _Loaded(function, its_script)
-        from clusterctl.serialization.contents import Contents
+    def _take_settings(self, packed: bytes) -> None:
+        from clusterctl.serialization.settings import receiver
 
-        for id in [id for id, each in self.functions.items() if each.contents][:-LARGE_FUNCTIONS_KEPT]:
-            del self.functions[id]
-        containers, functions = watched
-        return _Loaded(function, its_script, Contents([*containers, *map(vars, functions)]))
+        receiver.moved = self._in_copy
+        modules.observe_with(lambda: receiver)
+        receiver.take(packed)
+        self._settings = packed
+
+    def _take_up_code(self, environment: Environment) -> None:
+        """A call comes here for a resident value, whatever its client has reloaded since that was made."""
+        own = self._configuration.environment
+        if environment.folder == own.folder and environment.code:
+            self._configuration = self._configuration._replace(environment=own._replace(code=environment.code))
+            reload_changed(self._configuration)
+            self.functions.clear()
 
     def _initialize(self) -> None:
         """Take the steps that prepare this runner. There is a pickle of them for each party that asked for some."""
         file, folder = io.BytesIO(self._initializer), os.getcwd()
         while file.tell() < len(self._initializer):
-            script.begin()
-            for function, arguments in pickle.load(file):
+            with _loading({}) as loading:
+                steps = pickle.load(file)
+            script.pin(loading.versions)
+            for function, arguments in steps:
                 function(*self._in_copy(arguments))
-            script.keep_globals()
         self._initializer = b""
         self._note_move(folder)
 
     def _note_move(self, before: str) -> None:
         if os.getcwd() != before:
             self._folder = os.getcwd()
+
+
+def _versions_of(arrived: dict[Hashable, object], function: object) -> script.Versions:
+    from clusterctl.serialization.versions import versions_of  # Only a script's calls need so much imported.
+
+    return versions_of(arrived, function)
+
+
+_loading = functools.partial(script.Loading, _versions_of)
 
 
 def _is_live(input: Input) -> bool:

@@ -1,7 +1,10 @@
 """A runner makes the calls of one chunk of a `map`, each as if it were a task of its own."""
 
+import functools
+import math
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable
 from types import CoroutineType
@@ -11,7 +14,6 @@ from clusterctl.base.limits import BATCH_BYTES, CHUNK_SECONDS
 from clusterctl.data.chunks import Results, Rows
 from clusterctl.data.values import npy_bytes
 from clusterctl.protocol.stored import Error
-from clusterctl.runner.audit import folder_changes
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import error_for, unpicklable
 from clusterctl.serialization.pickler import dumps
@@ -20,12 +22,12 @@ __all__ = ["Rows", "run"]
 _SMALL = frozenset((type(None), bool, int, float))
 
 
-def run(function: Callable[..., Any], rows: Rows, awaited: Callable[[Any], object]) -> bytes:
+def run(function: Callable[..., Any], rows: Rows, is_timed: bool, awaited: Callable[[Any], object]) -> bytes:
     """Go on after an error, but leave the rest to the client once the calls prove slow or their results large."""
     values: list[Any] = []
     others: dict[int, bytes | Error] = {}
-    clock, room, moved = time.perf_counter, BATCH_BYTES, folder_changes()
-    deadline = (began := clock()) + CHUNK_SECONDS
+    clock, room, moved = time.perf_counter, BATCH_BYTES, _folder_changes()
+    deadline = (began := clock()) + (CHUNK_SECONDS if is_timed else math.inf)
     folder, current.chunk = os.getcwd(), values
     try:
         for args in rows.arguments():
@@ -53,3 +55,11 @@ def _encoded(result: object) -> bytes:
         return npy_bytes(result) or dumps(result)
     except Exception as error:
         raise unpicklable(result, error) from None
+
+
+@functools.cache
+def _folder_changes() -> set[str]:
+    """Give a set that is filled whenever Python code changes folder. Looking at it costs no system call."""
+    changes: set[str] = set()
+    sys.addaudithook(lambda event, _: changes.add(event) if event == "os.chdir" else None)
+    return changes

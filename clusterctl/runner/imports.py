@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from clusterctl.base.files import private_folder, replacing, stamp
+from clusterctl.base.files import private_folder, replacing
 from clusterctl.base.processes import PACKAGE
 from clusterctl.data.copy_paths import moved_in
 from clusterctl.errors import InvalidRequest
@@ -24,9 +24,9 @@ from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.stored import STDIN, File
 from clusterctl.runner.frozen import sitecustomize as frozen
+from clusterctl.serialization import modules
 
 _NAMES_A_MODULE = re.compile(rb"""\.py["']""")
-_started = time.time()
 
 
 def extend_path(configuration: Configure) -> None:
@@ -47,14 +47,13 @@ def frozen_files(configuration: Configure) -> Sequence[File]:
     return unpack(Path(configuration.files, key).read_bytes(), Sequence[File]) if key else ()  # type: ignore[type-abstract]
 
 
-def freeze(configuration: Configure) -> frozenset[str]:
-    """Freeze the project's code for this process and for each Python that it starts. Return the frozen paths."""
+def freeze(configuration: Configure) -> None:
+    """Freeze the project's code for this process and for each Python that it starts."""
     blobs, watch = freeze_for_children(configuration)
     frozen.install(blobs, watch)
     folders = [configuration.root + folder for folder in configuration.environment.path]
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     _separate_shadows(folders, blobs)
-    return frozenset(blobs)
 
 
 def freeze_for_children(configuration: Configure) -> tuple[dict[str, str], bool]:
@@ -81,18 +80,13 @@ def freeze_for_children(configuration: Configure) -> tuple[dict[str, str], bool]
     return blobs, watch
 
 
-def outdated(folder: str) -> bool:
-    """Return whether a module that is not frozen has changed since this runner started, or has left the folder."""
-    importlib.invalidate_caches()
-    for module in list(sys.modules.values()):
-        with contextlib.suppress(Exception):
-            path = object.__getattribute__(module, "__dict__")["__file__"]
-            if path not in frozen.blobs and not path.startswith(PACKAGE):
-                if (found := stamp(path)) and found.changed_ns / 1e9 > _started:
-                    return True
-                if not found and path.startswith(folder) and ".zip/" not in path:
-                    return True
-    return False
+def reload_changed(configuration: Configure) -> None:
+    """Go over to another version of the project's code, as a client does that reloads what it has edited."""
+    before = dict(frozen.blobs)
+    frozen.install(freeze_for_children(configuration)[0], watch=False)
+    for module in modules.users_modules():
+        if before.get(path := str(module.__file__)) != frozen.blobs.get(path):
+            importlib.reload(module)
 
 
 def load_target(target: str, root: str) -> object:

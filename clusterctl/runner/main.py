@@ -15,7 +15,7 @@ from clusterctl.base import attempts, processes, system
 from clusterctl.data import values
 from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.node import Assign, Attempt, Done, EndJob, Forget, Free, Input, Returned
+from clusterctl.protocol.node import Assign, Attempt, Done, Forget, Free, Input, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
     ORDERS,
@@ -27,21 +27,18 @@ from clusterctl.protocol.runner import (
     Exit,
     Leftover,
     Ready,
-    Reusable,
     Spent,
     Withdraw,
 )
 from clusterctl.protocol.stored import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Output, Spec, Value
 from clusterctl.runner import imports, openfiles, terminals
-from clusterctl.runner.audit import OpenedFiles
 from clusterctl.runner.calls import Calls
 from clusterctl.runner.channel import Channel
 from clusterctl.runner.commands import Commands, torchrun_variables
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import Failure, error_for
-from clusterctl.runner.state import ProcessState
 from clusterctl.runner.usage import Meter
-from clusterctl.serialization import children
+from clusterctl.serialization import children, modules
 
 if TYPE_CHECKING:
     from clusterctl.runner.outputs import Outputs
@@ -57,21 +54,18 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Runner:
-    """A runner starts blank, is configured once, and then runs the attempts of one job at a time."""
+    """A runner starts blank, is configured once, and then runs the functions of one job, or the commands of any."""
 
     _configuration: Configure
     _calls: Calls
     _commands: Commands
-    _opened_files: OpenedFiles
     _meter: Meter
 
     def __init__(self) -> None:
         self._specs: dict[int, Spec] = {}
         self._attempts: dict[int, tuple[Spec, Assign, Attempt]] = {}
         self._places: dict[int, Sequence[str]] = {}  # These say where each spec's data sets are.
-        self._used = False  # It has been given a job.
-        self._job_is_new = self._has_run = False
-        self._state: ProcessState | None = None  # A runner of commands has none.
+        self._has_run = False
         self._base_bytes = 0  # It had this much memory in use before any task ran.
         self._first_leftover: int | None = None
         self._interruptible = self._interrupted = False
@@ -88,7 +82,6 @@ class Runner:
                 Withdraw: lambda withdraw: [self._attempts.pop(id, None) for id in withdraw.runs],
                 Forget: self._on_forget,
                 Free: lambda free: [self._calls.residents.pop(key, None) for key in free.keys],
-                EndJob: self._on_end_job,
                 Exit: lambda _: sys.exit(),
             }
         )
@@ -96,7 +89,7 @@ class Runner:
 
     def serve(self) -> None:
         """Run tasks until this runner is unfit for the next, and then wait to be asked to exit."""
-        channel, pid, job = self._channel, os.getpid(), None
+        channel, pid = self._channel, os.getpid()
         done = Done(0, 0, 0.0)
         channel.tell(Ready())
         while True:
@@ -104,11 +97,7 @@ class Runner:
             while ticket not in self._attempts:
                 channel.receive()
             spec, assign, attempt = self._attempts.pop(ticket)
-            self._job_is_new = False
-            if spec.kind != TRIAL:
-                earlier, job = job, spec.family
-                self._job_is_new = job != earlier
-            if (self._job_is_new and self._unfit_for(spec)) or (spec.options.memory and not self._make_room(spec)):
+            if spec.options.memory and not self._make_room(spec):
                 channel.tell(Spent())
                 break
             if attempt.inputs and attempt.after:  # Its first input is the value of the attempt just before.
@@ -120,24 +109,12 @@ class Runner:
             done = self._run(spec, assign, attempt)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
                 os._exit(0)
-            if spec.kind == COMMAND and not self._broken and self._commands.littered:
+            if spec.kind == COMMAND and (self._broken or self._commands.littered):
                 channel.conclude(*self._reports, done, Spent())
                 break
             channel.conclude(*self._reports, done)
         while True:
             channel.receive()
-
-    def _unfit_for(self, spec: Spec) -> bool:
-        """Return whether a new job would find something stale here. Resident values tie a runner down all the same."""
-        used, self._used = self._used, True
-        if not used or self._calls.residents:
-            return False
-        if self._broken or self._meter.is_dazzled or imports.outdated(self._folder) or self._opened_files.changed():
-            return True
-        state = self._state
-        if state is None:
-            return False
-        return not state.suits(_module_of(spec)) or (self._has_run and not state.is_unchanged())
 
     def _make_room(self, spec: Spec) -> bool:
         """Tell the node what memory is not this task's. Return False if a new runner should take the task instead."""
@@ -160,7 +137,7 @@ class Runner:
         try:
             if spec.kind == TRIAL:
                 return Done(attempt.id, attempt.task, 0.0, [Value(JSON, "NoneType", 4, b"null")])
-            if self._job_is_new:
+            if not self._has_run:
                 self._meter.skip()
             self._has_run |= spec.kind != DESCRIBE
             self._enter_folder()
@@ -233,12 +210,12 @@ class Runner:
     def _invoke(self, spec: Spec, attempt: Attempt) -> object:
         """Carry out a task from the command line."""
         sys.set_int_max_str_digits(0)
-        if spec.kind != COMMAND:
-            self._opened_files.watch()
         if spec.kind == DESCRIBE:
             from clusterctl.runner.arguments import describe
 
-            return describe(self._calls.target(spec))
+            signature = describe(self._calls.target(spec))
+            self._base_bytes = system.resident_bytes(os.getpid())
+            return signature
         invocation = unpack(attempt.payload, Invocation)
         if spec.kind == COMMAND:
             run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal))
@@ -287,11 +264,10 @@ class Runner:
         self._channel.watch_metrics(attempts.pipe_path(attempts.node_folder(), os.getpid()))
         if configuration.environment.umask is not None:
             os.umask(configuration.environment.umask)
-        self._calls = Calls(self._channel, configuration, paths, self._on_import)
-        self._opened_files = OpenedFiles(self._folder, configuration.files)
+        self._calls = Calls(self._channel, configuration, paths)
         try:
             if not configuration.commands:
-                self._state = ProcessState(imports.freeze(configuration))
+                imports.freeze(configuration)
             elif not configuration.root:  # A copy has the code as it was submitted.
                 imports.freeze_for_children(configuration)
             self._commands = Commands(configuration, paths)
@@ -311,17 +287,6 @@ class Runner:
         except OSError as error:
             self._broken = _unavailable(f"its files cannot be fetched on demand, since {error}\nAdd --eager.")
 
-    def _on_import(self, spec: Spec) -> None:
-        """A target is looked up again after a reconnection, when the job's tasks may have changed the process."""
-        if self._state and self._job_is_new:
-            self._state.note_import(_module_of(spec), self._calls.has_moved())
-            self._base_bytes = system.resident_bytes(os.getpid())
-
-    def _on_end_job(self, _: EndJob) -> None:
-        state = self._state
-        reusable = state is not None and not state.awaits_exit() and state.is_unchanged()
-        self._channel.tell(Reusable() if reusable else Spent())
-
     def _on_assign(self, assign: Assign) -> None:
         spec, attempts = self._specs[assign.spec], self._attempts
         for attempt in assign.runs:
@@ -331,11 +296,6 @@ class Runner:
         self._places.pop(forget.spec, None)
         if self._specs.pop(forget.spec).kind != TRIAL:
             self._calls.functions.pop(forget.spec, None)
-
-
-def _module_of(spec: Spec) -> str:
-    """Return the module or file of a function that the command line named."""
-    return "" if spec.kind in (CALL, COMMAND) else os.fsdecode(spec.code).rpartition(":")[0]
 
 
 def _unavailable(message: str) -> Error:
@@ -350,4 +310,5 @@ def main() -> None:
     faulthandler.register(STACK_SIGNAL, STACKS)
     atexit.register(openfiles.finish_all)
     children.become_main()
+    modules.observe_with(None)
     Runner().serve()

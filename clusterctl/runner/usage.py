@@ -5,14 +5,11 @@ import resource
 import time
 
 from clusterctl.base import processes, system
-from clusterctl.base.limits import MIB
 
 # No child process can come and go in less time than this.
 _CHILD_SECONDS = 0.0002
 # In less time than this, a call adds little to its runner's memory, and a look at /proc would slow it down.
 _BRIEF_SECONDS = 0.01
-# Any child counts as being about as large as the runner that it came from.
-_MARGIN_BYTES = 16 * MIB
 
 
 class Meter:
@@ -23,11 +20,6 @@ class Meter:
         self._reaped = self._living = 0.0
         self._largest_child = 0
         self._resident = system.resident_with_files(os.getpid())
-
-    @property
-    def is_dazzled(self) -> bool:
-        """Say whether a large child has been here. The system tells only of the largest ever, which hides others."""
-        return self._largest_child > self._resident + _MARGIN_BYTES
 
     def skip(self) -> None:
         """Charge no task for what the runner has done since the last reading."""

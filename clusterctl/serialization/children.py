@@ -1,4 +1,4 @@
-"""A process that a call spawns with `multiprocessing` gets the call's part of the script as its `__main__`."""
+"""A process that a call spawns with `multiprocessing` gets the runner's part of the script as its `__main__`."""
 
 import functools
 import pickle
@@ -9,13 +9,13 @@ from clusterctl.serialization import script
 
 
 def become_main() -> None:
-    """Make the script of each call the `__main__` of this process, and of those that it spawns."""
+    """Make the client's script the `__main__` of this process, and of those that it spawns."""
     script.replace_main(_pass_to_children)
 
 
 @functools.cache
 def _pass_to_children() -> None:
-    """Have `multiprocessing` give each process that it spawns the running call's part of the script."""
+    """Have `multiprocessing` give each process that it spawns this one's part of the script."""
     from multiprocessing import spawn
 
     prepare = spawn.get_preparation_data
@@ -23,8 +23,7 @@ def _pass_to_children() -> None:
     def prepare_with_script(name: str) -> dict[str, Any]:
         data = prepare(name)
         data.pop("init_main_from_path", None)
-        if script.current:
-            data["script"] = _Inheritance({**script.current.definitions, **script.current.globals})
+        data["script"] = _Inheritance({**script.definitions, **script.names})
         return data
 
     spawn.get_preparation_data = prepare_with_script
@@ -51,6 +50,4 @@ class _Inheritance:
 def inherit(data: bytes) -> None:
     """Install the names that a child was given."""
     become_main()
-    inherited = script.begin()
-    names = pickle.loads(data)  # This can replace the script's globals.
-    inherited.globals.update(names)
+    script.names.update(pickle.loads(data))

@@ -5,10 +5,12 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
+from types import MappingProxyType
 from typing import Any
 
 # A container of this many items gets a check of its own. No dict so large shares its keys, as an instance's may.
 _LARGE = 64
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _DICTS_HAVE_VERSIONS = sys.version_info < (3, 14)
 _USER_DEFINED = 2
 _Check = Callable[[], bool]
@@ -24,9 +26,7 @@ class Contents:
         self._checks: list[_Check] = []
         small = []
         for each in containers:
-            if type(each) is set:
-                self._checks.append(_same_header(each))
-            if type(each) not in (list, dict, set):
+            if type(each) is _array_type():
                 self._checks.append(_same_array(functools.partial(operator.getitem, [each], 0)))
             elif len(each) < _LARGE:
                 small.append(each)
@@ -43,7 +43,7 @@ class Contents:
     def is_unchanged(self) -> bool:
         try:
             return all(map(operator.call, self._checks))
-        except LookupError:  # Another thread has just taken an array out of its container.
+        except (LookupError, RuntimeError):  # Another thread is changing a container.
             return False
 
 
@@ -56,7 +56,7 @@ def is_numeric_array(value: Any) -> bool:
 
 
 def _parts(containers: Sequence[Collection[object]]) -> list[Iterable[object]]:
-    return [*containers, *(each.values() for each in containers if type(each) is dict)]
+    return [*containers, *(each.values() for each in containers if isinstance(each, dict | MappingProxyType))]
 
 
 class _SameObjects:
@@ -82,14 +82,6 @@ def _same_version(mapping: dict[Any, Any]) -> _Check:
     version = ctypes.c_uint64.from_address(id(mapping) + object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t))
     first = version.value
     return lambda: version.value == first
-
-
-def _same_header(members: set[Any]) -> _Check:
-    """A set also remembers where `pop` is to go on, and how many members it has lost."""
-    start = id(members) + object.__basicsize__
-    header = (ctypes.c_char * (set.__basicsize__ - object.__basicsize__)).from_address(start)
-    first = header.raw
-    return lambda: header.raw == first
 
 
 def _same_array(look: Look) -> _Check:

@@ -19,6 +19,7 @@ import types
 import typing
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -29,7 +30,7 @@ from clusterctl.serialization import generators, script
 # A reduction is what `__reduce__` gives, or NotImplemented.
 Reduction = Any
 # In later versions of the format, the bytes depend on reference counts, so equal calls would not look equal.
-_STABLE_MARSHAL = 2
+STABLE_MARSHAL = 2
 CACHED_FUNCTION = type(functools.cache(int))
 _STATEFUL = frozenset(("__new__", "__slots__", "__reduce__", "__reduce_ex__", "__getstate__"))
 _ALIAS = getattr(typing, "TypeAliasType", None)
@@ -43,7 +44,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         # This is above zero within what a forked worker would inherit: a script's globals, and `initargs`.
         self.inherited = 0
-        self.has_code = False  # Some function or class has travelled by value.
         self.functions: list[FunctionType] = []  # These have travelled by value.
         self._ordinary: set[type] = set()  # Objects of these classes have been found to need nothing special.
         self._aliases: set[int] = set()
@@ -63,7 +63,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return tuple, (type.__subclasses__(value.base) if wanted else (),)
         if kind is CodeType:  # Cloudpickle drops the file's name, and with it the source in tracebacks.
             with contextlib.suppress(ValueError):
-                return marshal.loads, (marshal.dumps(value, _STABLE_MARSHAL),)
+                return marshal.loads, (marshal.dumps(value, STABLE_MARSHAL),)
         if kind is _ALIAS and not importable(value):
             if id(value) in self._aliases:  # It refers to itself, which only its name can stand for.
                 return str, (value.__name__,)
@@ -97,12 +97,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduction = super().reducer_override(_with_annotations_as_text(value))
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
-        self.has_code = True
         make, arguments, state, _, _, fill = reduction
         members = {}
         if type(value) is FunctionType:
             self.functions.append(value)
-            make, arguments = script.make_function, (make, *arguments)
+            if script.is_scripts(value):
+                name = value.__qualname__ if script.is_top_level(value) else ""
+                make, arguments = script.make_scripts_function, (name, make, *arguments)
         elif issubclass(value, enum.Enum):
             members = {name: _own_attributes(member) for name, member in value.__members__.items()}
         elif "__slots__" in vars(value) and not issubclass(value, tuple):
@@ -111,6 +112,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         subclasses = _Subclasses(value) if isinstance(value, type) else None
         parts = _Boundary(+1), fill, state, members, subclasses, _Boundary(-1)
         return make, arguments, parts, None, None, script.fill_definition
+
+
+class DataPickler(Pickler):
+    """This refuses a handle, which only a call can take."""
+
+    def reducer_override(self, value: Any) -> Reduction:
+        if isinstance(value, Future):
+            raise pickle.PicklingError("a future is no data")
+        return super().reducer_override(value)
 
 
 def dumps(value: object, buffer_callback: Callable[[Any], object] | None = None) -> bytes:

@@ -19,7 +19,7 @@ CHANGES = {
         "holder.__dict__ = x; holder.name = 'other'",
     ],
     list: ["x[1] = True", "x.append(0)", "x.pop()", "x.reverse()", "x[:2] = 1, 0", "x *= 2"],
-    set: ["x.add(-1)", "x.remove(1); x.add(True)", "x.add(x.pop())", "x.clear()"],
+    set: ["x.add(-1)", "x.remove(1); x.add(True)", "x.clear()"],
     numpy.array: [
         "x[len(x) // 2] += 1",
         "x[0] = -0.0",

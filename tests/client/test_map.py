@@ -1,8 +1,9 @@
-"""A long `map` goes in chunks, and a function that refers to containers is sent once. Neither may show in a result."""
+"""A long `map` goes in chunks, and a function that refers to containers is sent once."""
 
 import collections
 import functools
 import logging
+import operator
 import os
 import re
 import time
@@ -13,17 +14,11 @@ import numpy
 import pytest
 
 import clusterctl
+from clusterctl.client import arguments
 from clusterctl.client.call_files import named_files
 from tests.servers import wait_until
 
 COUNT = 6000
-
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """On a busy machine too, `map` then finds its first calls quick, and sends the rest in chunks."""
-    monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS", 30)
-    monkeypatch.setattr("clusterctl.client.mapping._chunk_size", lambda seconds: 500)
 
 
 def next_task_number(cluster):
@@ -47,36 +42,20 @@ def test_results_are_the_local_ones_from_far_fewer_tasks(cluster, columns):
     assert next_task_number(cluster) < COUNT / 2
 
 
-def test_chunks_grow_once_one_has_been_timed(cluster, monkeypatch):
-    sizes = iter([20])
-    monkeypatch.setattr("clusterctl.client.mapping._chunk_size", lambda seconds: next(sizes, COUNT))
-    assert list(cluster.map(abs, range(COUNT))) == list(range(COUNT))
-    assert 64 < next_task_number(cluster) < COUNT / 40
+def test_a_chunksize_is_honoured_for_any_iterable_and_any_pace(cluster):
+    def task(n):
+        time.sleep(0.06 * (n == 0))
+        return clusterctl.context().task.partition("-")[0]
+
+    tasks = list(cluster.map(task, iter(range(10)), chunksize=4))
+    assert list(collections.Counter(tasks).values()) == [4, 4, 2]
+    assert list(cluster.map(task, [], chunksize=4)) == []
 
 
-def test_a_long_map_waits_for_first_calls_that_are_slow_to_start(cluster, monkeypatch):
-    monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS", 0)
-    items = range(500_000)
-    assert list(cluster.map(lambda n: n if n > 3 else time.sleep(0.3) or n, items)) == list(items)
-    assert next_task_number(cluster) < 2000
-
-
-def test_first_calls_that_are_held_up_do_not_keep_a_map_from_chunks(monkeypatch, tmp_path):
-    monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS", 0)
-    monkeypatch.setattr("clusterctl.client.mapping._TRIAL_SECONDS_PER_ITEM", 0)
-    gate, items = str(tmp_path / "gate"), range(200_000)
-
-    def held(n):
-        while n < 4 and not os.path.exists(gate):
-            time.sleep(0.01)
-        return n
-
-    with clusterctl.local(workers=5) as cluster:
-        cluster.gather([cluster.options(on=worker).submit(int) for worker in range(5)])
-        results = cluster.map(held, items)
-        Path(gate).touch()
-        assert list(results) == list(items)
-        assert next_task_number(cluster) < len(items) / 2
+def test_map_returns_before_any_call_has_ended(cluster, gate):
+    results = cluster.map(lambda n: gate() or n, range(1000))
+    gate.open()
+    assert list(results) == list(range(1000))
 
 
 def test_the_usual_globals_of_a_script_and_a_partial_do_not_keep_a_map_from_chunks(cluster):
@@ -110,10 +89,10 @@ def test_a_call_sees_arrays_and_keywords_as_of_its_submit_and_changes_only_its_o
     assert cluster.gather(calls) == expected
 
 
-def test_a_function_whose_globals_have_become_plain_is_mapped_in_chunks(cluster):
-    for table in collections.Counter("ab"), ["a", "b"]:
-        assert set(cluster.map(lambda n: len(table), range(600))) == {2}  # noqa: B023
-    assert 600 < next_task_number(cluster) < 700
+def test_a_function_that_refers_to_any_object_is_mapped_in_chunks(cluster):
+    table = collections.Counter("ab")
+    assert set(cluster.map(lambda n: len(table), range(600))) == {2}
+    assert next_task_number(cluster) < 100
 
 
 def test_the_caller_can_resize_and_replace_the_arrays_that_a_function_has_read(cluster):
@@ -225,7 +204,6 @@ def test_a_call_sees_containers_as_of_its_submit_and_changes_only_its_own(cluste
     calls += [worker.submit(look, 0)]
     expected = [(text, 0, 2) for text in ("0", "False", "0.0", "-0.0") for _ in range(3)]
     assert cluster.gather(calls) == [*expected, ("-0.0", 1, 3)]
-    assert set(cluster.map(look, range(300))) == {("-0.0", 1, 3)}
 
 
 def test_an_argument_that_the_function_also_refers_to_stays_one_object(cluster):
@@ -235,7 +213,6 @@ def test_an_argument_that_the_function_also_refers_to_stays_one_object(cluster):
         return any(row is each for each in rows)
 
     assert cluster.gather([cluster.submit(is_ours, row) for row in ([0], rows[0], [0])]) == [False, True, False]
-    assert all(cluster.map(is_ours, rows))
 
 
 def test_a_change_in_the_middle_of_a_shared_array_is_seen(cluster):
@@ -285,3 +262,26 @@ def test_a_file_is_named_by_an_argument_or_by_a_member_of_one(tmp_path):
         (tmp_path / name).touch()
     named = named_files(["a", ["b", "absent"], {"key": "c"}], str(tmp_path))
     assert list(map(os.path.basename, named)) == ["a", "b", "c"]
+
+
+def test_an_array_that_changes_while_it_is_compared_is_not_taken_for_the_stored_one_later(cluster, monkeypatch):
+    array, digest_of = numpy.zeros(100_000), arguments._digest_of
+
+    def with_a_write(content):
+        digest = digest_of(content)
+        array[1] = len(digests) > 0
+        digests.append(digest)
+        return digest
+
+    digests = []
+    monkeypatch.setattr(arguments, "_digest_of", with_a_write)
+    calls = [cluster.submit(operator.getitem, array, 1) for _ in range(3)]
+    assert cluster.gather(calls) == [0, 0, 1]
+
+
+def test_a_long_argument_is_stored_once_for_the_calls_that_begin_with_it(cluster):
+    rows = list(range(200_000))
+    assert cluster.gather([cluster.submit(operator.getitem, rows, n) for n in range(9)]) == list(range(9))
+    assert next_task_number(cluster) == 11
+    first, second = (cluster.options(pure=True).submit(max, "x", rows, key=str) for _ in range(2))
+    assert first is second

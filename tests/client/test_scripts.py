@@ -51,22 +51,6 @@ def test_the_executor_is_a_drop_in_with_no_main_guard(shell):
     assert not shell.clusters()
 
 
-def test_a_setting_that_calls_will_not_see_is_pointed_out(lab):
-    lab.write("config.py", "RATE = SEED = 1")
-    program = """
-        import clusterctl, config
-
-        def prepare():
-            config.SEED = 2
-
-        config.RATE = 2
-        with clusterctl.connect() as cluster:
-            print(cluster.submit(lambda: config.RATE).result())
-    """
-    printed, said = python(lab, program, stderr=subprocess.PIPE).communicate()
-    assert (printed, "the script sets config.RATE, but" in said) == ("1\n", True)
-
-
 def test_bad_arguments_get_the_standard_errors(shell):
     with pytest.raises(ValueError, match="greater than 0"):
         clusterctl.ClusterExecutor(0)

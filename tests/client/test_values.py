@@ -264,3 +264,13 @@ def test_the_command_line_sees_the_calls_and_values_of_a_local_cluster(shell, ga
         tasks = shell.json("tasks", "1", "--cluster", cluster.name)
         gate.open()
     assert [task["state"] for task in tasks] == ["done", "failed", "running"]
+
+
+def test_calls_on_a_resident_value_run_in_the_order_of_submission(cluster, lab, gate):
+    log, first = cluster.options(resident=True, on=0).submit(list), cluster.options(on=2).submit(gate)
+    doomed = cluster.submit(list.append, log, cluster.submit(lambda _: 1 / 0, first))
+    cluster.submit(list.append, log, first)
+    second = cluster.submit(list.append, log, "second")
+    wait_until(lambda: "same resident value" in lab("why", second.id.partition(":")[0]).stdout)
+    gate.open()
+    assert (log.result(), type(doomed.exception())) == ([None, "second"], ZeroDivisionError)

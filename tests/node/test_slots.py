@@ -282,17 +282,15 @@ def test_a_greeting_lists_an_attempt_from_the_moment_that_its_outputs_await_deli
     story.until(lambda: not story.node.controller.attempts())
 
 
-@pytest.mark.parametrize(
-    ("script", "reused", "killed"), [({}, True, 0), ({"litters": True}, False, 0), ({"hangs": True}, False, 1)]
-)
-def test_the_end_of_a_job_frees_its_runner_or_ends_it(story, script, reused, killed):
+@pytest.mark.parametrize(("script", "killed"), [({}, 0), ({"hangs": True}, 1)])
+def test_a_runner_exits_with_its_job(story, script, killed):
     story.end_of(story.assign(**script))
     [pid] = story.pids()
     story.order(Ask(7, encode([EndJob(1)])))
     assert story.until(lambda: story.said(Answer)) < (EXIT_SECONDS + 1 if killed else 0.1)
     assert story.said(Answer) == [Answer(7, encode([JobEnded(killed)]))]
     assert succeeded(story.end_of(story.assign(job=2)))
-    assert (story.pids() == [pid]) == reused
+    assert pid not in story.pids()
 
 
 def faulty(*_):

@@ -36,13 +36,9 @@ LOOK = """
     [
         "os.environ['PRECISION'] = 'half'",
         "sys.stdout = open(os.devnull, 'w')",
-        "os.dup2(os.open(os.devnull, os.O_WRONLY), 1)",
         "logging.basicConfig(level='INFO')",
         "os.chdir('/'); os.umask(0)",
-        "SEEN.append(1)",
-        "random.random()",
-        "remember().append(1)",
-        "decimal.getcontext().prec = 3",
+        "random.random = float",
         "tables(); open('new.csv', 'w').close()",
     ],
 )
@@ -60,6 +56,14 @@ def test_what_one_modules_import_changes_does_not_reach_another_modules_job(lab)
     lab.write("other.py", "import os\ndef run(): return os.getenv('MODE', 'unset')")
     lab("submit", "--on", "0", "one:run")
     assert lab("submit", "--on", "0", "other:run").stdout == "unset\n"
+
+
+def test_a_submission_that_is_refused_leaves_its_import_to_no_later_one(lab):
+    lab.write("model.py", "TEXT = open('setting').read()\ndef run(n: int): return TEXT")
+    lab.write("setting", "old")
+    lab("submit", "--on", "local1", "model:run", "one", expect=2)
+    lab.write("setting", "new")
+    assert lab("submit", "--on", "local1", "model:run", "1").stdout == "new\n"
 
 
 def test_an_iterator_starts_again_for_each_job(lab):

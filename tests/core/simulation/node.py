@@ -15,7 +15,7 @@ from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.pool import Launch, Setting
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.ids import collective_key
-from clusterctl.protocol.node import Ack, Assign, Attempt, Done, EndJob, Forget, Free, Peer, Ping, Returned, Token
+from clusterctl.protocol.node import Ack, Assign, Attempt, Done, Forget, Free, Peer, Ping, Returned, Token
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
     Collect,
@@ -26,8 +26,6 @@ from clusterctl.protocol.runner import (
     Proceed,
     Ready,
     Reserve,
-    Reusable,
-    Spent,
     StorePath,
     Want,
     Withdraw,
@@ -271,7 +269,7 @@ class Runner:
         self._orders, self._tickets, self._reports, self._output = deque(), deque(), [], []  # These are its pipes.
         self._specs, self._attempts, self._answers = {}, {}, []
         self._job = 0
-        self._littered = self._hangs = self._interruptible = self._waiting = False
+        self._hangs = self._interruptible = self._waiting = False
         self._on_exit = self._client = None
         self._steps = 0
         self._life = self._serve()
@@ -396,8 +394,6 @@ class Runner:
                     self.residents.difference_update(order.keys)
                 case StorePath() | Proceed():
                     self._answers.append(order)
-                case EndJob() if not self._hangs:
-                    self._tell(Spent() if self._littered else Reusable())
                 case Exit() if not self._hangs:
                     raise Exited(0)
 
@@ -412,10 +408,8 @@ class Runner:
             while ticket not in self._attempts:
                 yield from self._receive()
             attempt, assign, spec = self._attempts.pop(ticket)
-            if self._littered and self._job != spec.family and not self.residents:
-                self._tell(Spent())
-                break
-            self._job = spec.family
+            assert self._job in (0, spec.family) or self.residents or self._handle.key.commands, "a second job"
+            self._job = self._job or max(0, spec.family)
             if attempt.after:
                 if done.run != attempt.after or done.error or done.values[0].key:
                     self._tell(Returned(attempt.id, attempt.task))
@@ -435,7 +429,6 @@ class Runner:
         taken = sorted({each.value.key for each in attempt.inputs if each.value.form in (RESIDENT, EACH)})
         self.residents.update(taken)
         starts = node.cluster.witness.on_started(node.name, Started(attempt, assign, spec, began))
-        self._littered |= script.litters
         self._hangs |= script.hangs
         if script.prints:
             self._output.append(str(attempt.id).encode())

@@ -21,8 +21,7 @@ class Script(NamedTuple):
     prints: bool = False  # It prints its attempt's id.
     delivers: bool = False  # It has an output file that must travel to the head.
     stubborn: bool = False  # It ignores interruptions.
-    litters: bool = False  # It leaves its runner unfit for another job.
-    hangs: bool = False  # It keeps its runner from exiting, and from answering `EndJob`.
+    hangs: bool = False  # It keeps its runner from exiting.
     depth: int = 0  # Unless this is 0, it submits children that are like it but one less deep, and waits for them.
     children: int = 2
     child_options: Options = Options()

@@ -9,7 +9,7 @@ from tests.core.simulation.scripts import Script
 
 FEATURES = (
     *("inputs", "large", "pure", "resident", "outputs", "stream", "once", "retries", "errors", "crashes"),
-    *("wide", "on", "priority", "limit", "fail_fast", "prints", "stubborn", "litters", "timeout", "nested"),
+    *("wide", "on", "priority", "limit", "fail_fast", "prints", "stubborn", "hangs", "timeout", "nested"),
 )
 
 
@@ -197,8 +197,7 @@ class Workload:
             crashes=random.randint(1, 3) if self._uses("crashes") and random.random() < 0.5 else 0,
             prints=self._uses("prints"),
             stubborn=self._uses("stubborn"),
-            litters=self._uses("litters"),
-            hangs=self._uses("litters") and random.random() < 0.05,
+            hangs=self._uses("hangs") and random.random() < 0.05,
         )
 
     def _options(self):
