@@ -95,5 +95,9 @@ PREFETCH_TASKS = 1000
 PREFETCH_BYTES = MIB
 # A chunk of a `map` is meant to take a tenth of this. Past this, it ends with the call that it is in.
 CHUNK_SECONDS = 0.05
+# A call's arguments and its result may each be this large under a lease. Larger ones are quicker through a file.
+LEASED_BYTES = 3 * MIB
+# A leased runner gives back the rest of a batch that has taken this long.
+LEASED_BATCH_SECONDS = 0.05
 # A worker gives back what has not started after this long, because the estimate was wrong.
 TAKE_BACK_SECONDS = 0.1

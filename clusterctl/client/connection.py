@@ -20,8 +20,9 @@ from clusterctl.launch.folders import (
     owns_sockets,
 )
 from clusterctl.protocol.answers import Ok
-from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, LeaseEnded, Settled, Upload
+from clusterctl.protocol.client import ANSWERS, ClientHello, FindParent, JobClosed, Settled, Upload
 from clusterctl.protocol.codec import Message, Vocabulary, unpack
+from clusterctl.protocol.leases import Claimed, Recall
 from clusterctl.protocol.node import Peer, Printed
 from clusterctl.protocol.stored import HEAD, Error
 from clusterctl.protocol.trees import CHANGED, Delivered, Offer
@@ -160,7 +161,7 @@ class ConnectionListener(Protocol):
 
     def greet(self) -> ClientHello: ...
 
-    def on_message(self, message: Settled | Printed | LeaseEnded) -> None: ...
+    def on_message(self, message: Message) -> None: ...
 
     def on_turn(self, uplink: Uplink) -> None:
         """Send what is queued. Raising `ClusterUnavailable` ends the connection."""
@@ -234,7 +235,7 @@ class Connection:
     def listen(self, listener: ConnectionListener) -> None:
         """Serve a job that has just been opened."""
         with self._lock:
-            self._uplink.expect(dict.fromkeys((Settled, Printed, LeaseEnded), listener.on_message))
+            self._uplink.expect(dict.fromkeys((Settled, Printed, JobClosed, Claimed, Recall), listener.on_message))
             self._listener = listener
 
     def close(self) -> None:

@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from clusterctl.base.limits import EXIT_SECONDS, KILL_GRACE_SECONDS, MIB, QUEUE_BYTES
+from clusterctl.base.limits import EXIT_SECONDS, INLINE_BYTES, KILL_GRACE_SECONDS, MIB, QUEUE_BYTES
 from clusterctl.client.api import Client
 from clusterctl.client.blobs import Blob, small_content
 from clusterctl.client.connection import HeadAddress, expected
-from clusterctl.client.handles import Handle, HandleSession, changed, release_after_interrupt
+from clusterctl.client.handles import UNREAD, Handle, HandleSession, changed, release_after_interrupt
 from clusterctl.client.jobs import JobWriter, QueuedQuestion, opening
-from clusterctl.data import valuefile
+from clusterctl.client.leases import LeasedCall, Leases
+from clusterctl.data import valuefile, values
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.protocol.client import (
     Cancel,
@@ -34,7 +35,6 @@ from clusterctl.protocol.client import (
     Inspect,
     Inspection,
     JobStatus,
-    LeaseEnded,
     Live,
     Release,
     Settled,
@@ -43,8 +43,9 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id, task_of, task_text
+from clusterctl.protocol.leases import Claimed, Lease, Recall, Relinquished
 from clusterctl.protocol.node import Printed
-from clusterctl.protocol.stored import KEPT, Call, Error
+from clusterctl.protocol.stored import KEPT, Call, Error, Spec, Value
 from clusterctl.transport.link import Uplink
 
 # The head needs this much for a task, besides its payload.
@@ -122,6 +123,8 @@ class ClientJob(JobWriter):
         self.released: deque[int] = deque()
         self.remote: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()  # Their values have yet to be fetched.
         self.downloads = 0
+        self._dropped: set[int] = set()  # These handles were released before the head had been told of their calls.
+        self._awaiting_head: weakref.WeakValueDictionary[int, Handle[Any]] = weakref.WeakValueDictionary()
         self._arrived: list[Settled] = []
         self._twins: Counter[int] = Counter()  # Each further handle to one value delays its release.
         self._refusals: dict[int, Error] = {}
@@ -147,6 +150,8 @@ class ClientJob(JobWriter):
             connection.close()
             raise
         self._next = task_id(self.id, 1)
+        is_near = address.folder is not None and not address.in_task
+        self.leases = Leases(self, f"{address.folder.config().sockets}/{self.id}" if address.folder and is_near else "")
         self._checked = self._served = time.monotonic()
         self.callbacks = SerialExecutor("callbacks")
         self.later = self.callbacks.later
@@ -155,28 +160,90 @@ class ClientJob(JobWriter):
 
     # From the caller's threads.
 
-    def submit(self, call: Call, outputs: int = 1, stored: int = 0, round: Round | None = None) -> list[Handle[Any]]:
-        """Queue a call, and block while the queue is full. Its large arguments take `stored` of the queue."""
+    def submit(
+        self, call: Call, outputs: int = 1, stored: int = 0, round: Round | None = None, plain: Spec | None = None
+    ) -> list[Handle[Any]]:
+        """Queue a call, and block while the queue is full. Its large arguments take `stored` of the queue.
+
+        One that needs nothing of the head comes with its spec as `plain`, and may go by a lease.
+        """
+        leases = self.leases
         weight = len(call.payload) + _TASK_BYTES + stored
         with changed:
             while self._queued_bytes > QUEUE_BYTES and not self.connection.lost:
                 changed.wait()
             if self.connection.lost:
                 raise ClusterUnavailable(str(self.connection.lost))
-            task = self._next
-            handles: list[Handle[Any]] = (
-                [Handle(self, task)] if outputs == 1 else [Handle(self, task + n) for n in range(outputs)]
-            )
-            # Python raises KeyboardInterrupt only at calls and loops, so with the one call last this is all or nothing.
-            self.pending[task] = handles, weight, round
-            self._next = task + STEP
-            self._queued_bytes += weight
-            if round:
-                round.pending += 1
-            self._outgoing.append(call)
+            try:
+                is_leased = plain is not None and leases.is_wanted and leases.accepts(plain, call.spec)
+                if not is_leased and leases.is_on:
+                    self._end_leases()
+                task = self._next
+                entry: Any = LeasedCall(task, call, plain) if plain and is_leased else call
+                queue: deque[Any] = leases.ledger if is_leased or leases.is_active else self._outgoing
+                handles: list[Handle[Any]] = (
+                    [Handle(self, task)] if outputs == 1 else [Handle(self, task + n) for n in range(outputs)]
+                )
+                # Python raises KeyboardInterrupt only at calls and loops, so up to the next this is all or nothing.
+                self.pending[task] = handles, weight, round
+                self._next = task + STEP
+                self._queued_bytes += weight
+                if round:
+                    round.pending += 1
+                queue.append(entry)
+                if is_leased:
+                    leases.dispatch(entry)
+                    return handles[:]
+            except BaseException:
+                leases.recover()
+                raise
         if not self._woken:
             self.hurry()
         return handles[:]
+
+    def send(self, message: Message) -> None:
+        with changed:
+            (self.leases.ledger if self.leases.is_active else self._outgoing).append(message)
+
+    def ask_for(self, request: Lease, then: Callable[[Any], object]) -> None:
+        self._outgoing.append(QueuedQuestion(request, then))
+        self.hurry()
+
+    def on_leased_result(self, task: int, value: Value) -> None:
+        if entry := self.pending.get(task):
+            [handle], weight, _ = entry
+            handle._settle(value, None)
+            if type(value.data) is not bytes:
+                self._awaiting_head[task] = handle
+            self._queued_bytes -= weight
+            del self.pending[task]
+
+    def value_for_head(self, task: int, value: Value) -> Value:
+        """Move a result out of the arena. A large one is stored, so that the head need not keep it in memory."""
+        if type(value.data) is bytes:
+            return value
+        handle, key = self._awaiting_head.pop(task, None), self._new_key()
+        if len(value.data) > INLINE_BYTES and self._write_in_place(key, values.parts_of(value)):
+            stored = value._replace(data=b"", view=b"", key=key)
+        else:
+            stored = value._replace(data=bytes(value.data))
+        if handle and stored.key and self._fetcher and handle._result is UNREAD:
+            handle._value = value._replace(data=bytes(value.data))
+        elif handle:
+            handle._value = stored
+            if stored.key:
+                self.remote.add(handle)
+        return stored
+
+    def _end_leases(self) -> None:
+        """A call for the head is about to join the ledger. It cannot take a handle that has been released by now."""
+        if self.leases.is_on:
+            self._dropped.update(self._take_released())
+            self.leases.end()
+
+    def _take_released(self) -> list[int]:
+        released = [self.released.popleft() for _ in range(len(self.released))]
+        return self._without_twins(released) if self._twins else released
 
     def store_ahead(self, parts: Blob) -> tuple[str, Path | None]:
         """Store a value for the very next call to put, and give its key, and its file if that is on this machine.
@@ -245,6 +312,7 @@ class ClientJob(JobWriter):
         """If `patient`, return only once the job's runners have finished what it left for their exit."""
         try:
             self._closing = True
+            self._hand_over(patient)
             with contextlib.suppress(TimeoutError, ClusterError):
                 if warning := self.seal(timeout=_CLOSE_SECONDS if patient else KILL_GRACE_SECONDS).warning:
                     print(f"clusterctl: {warning}", file=sys.stderr)
@@ -255,9 +323,19 @@ class ClientJob(JobWriter):
                 self._fetcher.join()
             self.callbacks.stop()
 
+    def _hand_over(self, patient: bool) -> None:
+        """Tell the head of all calls before the job is sealed. It has no more use for their values."""
+        with changed:
+            if self.leases.is_on:
+                self._dropped.update(each.task for each in self.leases.ledger if isinstance(each, LeasedCall))
+            self.leases.end()
+            changed.wait_for(lambda: not self.leases.is_active, _CLOSE_SECONDS if patient else KILL_GRACE_SECONDS)
+            self.leases.abandon()
+
     def disown(self) -> None:
         """Fail everything in a forked child, which has none of the threads and would wait for them for ever."""
         self._fetcher = None
+        self.leases.disown()
         self.connection.lost = ClusterUnavailable(
             "a cluster cannot be used across a fork; the child process can call connect() or local() itself"
         )
@@ -267,13 +345,21 @@ class ClientJob(JobWriter):
 
     def greet(self) -> ClientHello:
         with changed:
+            self._end_leases()  # The head may be a new one, which would not know to recall them.
             return ClientHello(self.id, list(self.pending), self._echoes)
 
-    def on_message(self, message: Settled | Printed | LeaseEnded) -> None:
+    def on_message(self, message: Message) -> None:
         if type(message) is Settled:
             self._arrived.append(message)
         elif type(message) is Printed:
             self._echo.show(message)
+        elif type(message) in (Claimed, Recall):
+            with changed:
+                self._end_leases()
+                if type(message) is Claimed:
+                    self.leases.on_claimed(message.task)
+                elif not self.leases.is_active:
+                    self._outgoing.append(Relinquished())
         elif not self._closing:
             raise ClusterUnavailable(
                 f"the head ended job {self.id}, since it had not heard from this client for too long"
@@ -283,29 +369,45 @@ class ClientJob(JobWriter):
         self._woken = False
         self.on_answer()
         # A handle that is released now was not yet when it went into any call that is queued now.
-        released = [self.released.popleft() for _ in range(len(self.released))]
+        with changed:
+            released = self._tell_of_leases() if self.leases.is_active or self._dropped else self._take_released()
         if self._outgoing:
             super().on_turn(uplink)
-        if self._twins:
-            released = self._without_twins(released)
         if released:
             uplink.keep(Release(released))
         if (now := time.monotonic()) - self._checked > _CHECK_SECONDS:
             self._check_nodes(uplink, now)
+
+    def _tell_of_leases(self) -> list[int]:
+        """Queue what the ledger has for the head, and give the handles that can be released after that."""
+        leases, dropped = self.leases, self._dropped
+        if leases.is_on:
+            dropped.update(self._take_released())
+        self._outgoing += leases.tell(dropped)
+        if leases.is_active:
+            untold = next((each.task for each in leases.ledger if isinstance(each, LeasedCall)), self._next)
+            released = [key for key in dropped if not untold <= key < self._next] if leases.is_on else []
+        else:
+            released = [*dropped, *self._take_released()]
+            changed.notify_all()
+        dropped.difference_update(released)
+        return released
 
     def on_answer(self) -> None:
         """Outcomes are applied together, and ahead of any answer that came after them."""
         if self._arrived:
             arrived, self._arrived = self._arrived, []
             with changed:
-                for task, _, values, error, _ in arrived:
+                for task, _, outputs, error, seconds in arrived:
                     if entry := self.pending.pop(task, None):
-                        self._settle(entry, values, error)
+                        self.leases.note_outcome(seconds, error is not None)
+                        self._settle(entry, outputs, error)
                 changed.notify_all()
 
     def on_lost(self, error: ClusterUnavailable) -> None:
         self.on_answer()
         with changed:
+            self.leases.abandon()
             for task in list(self.pending):
                 self._settle(self.pending.pop(task), (), Error("unavailable", "", str(error), "client", task))
             changed.notify_all()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import os
 import threading
 import time
@@ -26,7 +27,7 @@ from clusterctl.protocol.stored import DONE, HEAD, RESIDENT, RUNNING, WAITING, E
 from clusterctl.serialization import unpickling
 
 T = TypeVar("T")
-_UNREAD: Any = object()
+UNREAD: Any = object()
 # Asking where a value is takes longer than reading one of up to this size, so this many are asked for together.
 _MIDDLING_BYTES, _READ_AHEAD = MIB, 32
 _lock = threading.RLock()
@@ -64,6 +65,12 @@ class HandleSession(Protocol):
     def collect(self) -> None: ...
 
 
+class HandleLeases(Protocol):
+    def wait(self, is_done: Callable[[], bool], deadline: float) -> None: ...
+
+    def expect_waiters(self) -> None: ...
+
+
 class HandleJob(Protocol):
     """This is what a handle needs of the job that holds it."""
 
@@ -75,6 +82,9 @@ class HandleJob(Protocol):
 
     @property
     def session(self) -> Callable[[], HandleSession | None]: ...
+
+    @property
+    def leases(self) -> HandleLeases: ...
 
     @property
     def later(self) -> Callable[[Callable[[], object]], object]: ...
@@ -93,7 +103,7 @@ class Handle(Future[T]):
 
     _condition = changed
     _state = PENDING
-    _result: Any = _UNREAD
+    _result: Any = UNREAD
     _exception: BaseException | None = None
     _callbacks: Sequence[Callable[[Any], object]] = ()
     _value: Value | None = None
@@ -120,7 +130,7 @@ class Handle(Future[T]):
         value, error = self._value, self._error
         state = "failed" if error else "ready" if value else "pending"
         nodes = list(live.places[self._key % STEP]) if live and live.places else []
-        outlives = self._job.connection.lost and (self._kept or self._result is not _UNREAD)
+        outlives = self._job.connection.lost and (self._kept or self._result is not UNREAD)
         if live and value and live.state in (WAITING, RUNNING):
             state = "pending"
         elif value and value.key and not nodes and (not live or live.state == DONE) and not outlives:
@@ -143,7 +153,7 @@ class Handle(Future[T]):
             deadline = None if timeout is None else time.monotonic() + timeout
             if (exception := self.exception(timeout)) is not None:
                 raise exception
-            if self._result is _UNREAD:
+            if self._result is UNREAD:
                 return self._fetch(None if deadline is None else deadline - time.monotonic())
             return self._result  # type: ignore[no-any-return]
         finally:
@@ -152,20 +162,23 @@ class Handle(Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state is PENDING:
-            with changed:
-                if not changed.wait_for(lambda: self._state is not PENDING, timeout):
-                    raise TimeoutError(f"{self.id} is not done yet")
+            deadline = math.inf if timeout is None else time.monotonic() + timeout
+            self._job.leases.wait(self._is_settled, deadline)
+            if self._state is PENDING:
+                with changed:
+                    if not changed.wait_for(self._is_settled, timeout and deadline - time.monotonic()):
+                        raise TimeoutError(f"{self.id} is not done yet")
         if self._session:
             self._session.collect()
         if self._state is CANCELLED_AND_NOTIFIED:
             raise CancelledError(self._error.message if self._error else "")
-        if self._exception is None and self._result is _UNREAD:
+        if self._exception is None and self._result is UNREAD:
             if self._error:
                 self._exception = exception_for(self._error, task_of(self._key))
                 if self._job.parent and self._error.node:  # The parent's own error will name only the parent.
                     self._exception.add_note(f"This is from its child {task_text(self._key)} on {self._error.node}.")
-            elif self._value and not self._value.key:
-                self._read(self._value, [self._value.data])
+            elif (value := self._value) and not value.key:
+                self._read(value, [value.data])
         return self._exception
 
     def cancel(self) -> bool:
@@ -181,6 +194,7 @@ class Handle(Future[T]):
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
         with changed:
             if self._state is PENDING:
+                self._job.leases.expect_waiters()
                 self._callbacks = (*self._callbacks, fn)
                 return
         self._call(fn)
@@ -213,9 +227,13 @@ class Handle(Future[T]):
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
         """`wait` and `as_completed` sign up here. Most handles never need the list."""
+        self._job.leases.expect_waiters()
         if self._watchers is None:
             self._watchers = []
         return self._watchers
+
+    def _is_settled(self) -> bool:
+        return self._state is not PENDING
 
     def _settle(self, value: Value | None, error: Error | None) -> None:
         """Give the handle its outcome. The caller holds `changed`."""
@@ -247,13 +265,13 @@ class Handle(Future[T]):
         return self.result()
 
     def _download(self, timeout: float | None) -> None:
-        if self._result is not _UNREAD or self._exception is not None:
+        if self._result is not UNREAD or self._exception is not None:
             return
         located, self._located = self._located, None
         try:
             fetched = self._job.client.fetch(self._key, timeout, located)
         except ValueMissing as missing:
-            if self._result is _UNREAD:  # Else another thread has fetched it, and then shut the cluster down.
+            if self._result is UNREAD:  # Else another thread has fetched it, and then shut the cluster down.
                 raise exception_for(missing.error, task_of(self._key))  # noqa: B904 (it has its own cause)
         except TimeoutError:
             raise
@@ -268,7 +286,7 @@ class Handle(Future[T]):
         except Exception as error:
             self._note_unreadable(error)
             return
-        if self._result is _UNREAD:  # Threads that read it at once all get the same object.
+        if self._result is UNREAD:  # Threads that read it at once all get the same object.
             self._result = result
 
     def _note_unreadable(self, error: Exception) -> None:
@@ -300,7 +318,7 @@ def read_ahead(items: deque[Any]) -> None:
 
 
 def _is_middling(item: object) -> bool:
-    value = item._value if isinstance(item, Handle) and item._result is _UNREAD and not item._located else None
+    value = item._value if isinstance(item, Handle) and item._result is UNREAD and not item._located else None
     return bool(value and value.key and value.stored and value.size <= _MIDDLING_BYTES)
 
 

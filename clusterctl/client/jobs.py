@@ -22,15 +22,13 @@ from clusterctl.protocol.client import (
     ClientHello,
     Confirm,
     JobStatus,
-    LeaseEnded,
     OpenJob,
     SealJob,
-    Settled,
     Submit,
 )
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id
-from clusterctl.protocol.node import Forget, Printed
+from clusterctl.protocol.leases import Made
 from clusterctl.protocol.stored import Call, Owner, Spec
 from clusterctl.transport.link import Uplink
 
@@ -121,7 +119,7 @@ class JobWriter:
     def greet(self) -> ClientHello:
         return ClientHello(self.id)
 
-    def on_message(self, message: Settled | Printed | LeaseEnded) -> None:
+    def on_message(self, message: Message) -> None:
         pass
 
     def on_answer(self) -> None:
@@ -131,12 +129,12 @@ class JobWriter:
         pass
 
     def on_turn(self, uplink: Uplink) -> None:
-        """Send what is queued. A spec may overtake calls, but the order to forget it may not."""
+        """Send what is queued. Only a spec may overtake calls."""
         calls: list[Call] = []
         weight = 0
         for _ in range(len(self._outgoing)):
             item = self._outgoing.popleft()
-            if calls and (len(calls) == BATCH_CALLS or weight > BATCH_BYTES or type(item) is Forget):
+            if calls and (len(calls) == BATCH_CALLS or weight > BATCH_BYTES or type(item) not in (Call, Spec)):
                 self._send_batch(uplink, calls)
                 calls, weight = [], 0
             if type(item) is Call:
@@ -146,6 +144,7 @@ class JobWriter:
                 uplink.ask(*item)
             else:
                 uplink.keep(item)
+                self._next_sent += STEP * item.size if type(item) is Made else 0
         if calls:
             self._send_batch(uplink, calls)
 

@@ -21,8 +21,10 @@ from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 class Packing(Pickler):
     """This pickles a call's function, or all of its arguments together, and notes what they take."""
 
-    def __init__(self, job: ClientJob, store: ArgumentStore) -> None:
-        self._pieces: list[bytes] = []
+    def __init__(self, job: ClientJob, store: ArgumentStore, inline: int = INLINE_BYTES) -> None:
+        """At most `inline` bytes travel with the call."""
+        self._inline = inline
+        self._pieces: list[Any] = []
         file: Any = SimpleNamespace(write=self._pieces.append)
         super().__init__(file)
         self.inputs: dict[int, Handle[Any]] = {}  # None may be released before the call is queued.
@@ -37,13 +39,15 @@ class Packing(Pickler):
         """The start of a long pickle is stored, and only once for the calls that differ in nothing but their end."""
         try:
             self.dump(value)
-            *start, rest = self._pieces
+            *start, rest = (pickle.PickleBuffer(piece).raw() for piece in self._pieces)
         finally:
             self._pieces.clear()
             self.clear_memo()
-        if len(rest) > INLINE_BYTES:
-            start, rest = [*start, rest], b""
-        return pickle.dumps(_Call(values.load_long, self._stored(b"".join(start)), rest)) if start else rest
+        if sum(map(len, start)) + len(rest) <= self._inline:
+            return b"".join([*start, rest])
+        if len(rest) > INLINE_BYTES or not start:
+            start, rest = [*start, rest], rest[:0]
+        return pickle.dumps(_Call(values.load_long, self._stored(b"".join(start)), bytes(rest)))
 
     def include(self, other: "Packing") -> None:
         """Take all that the call's function takes."""
@@ -75,7 +79,7 @@ class Packing(Pickler):
         if isinstance(value, Data):
             self.data[value.path] = None
             return values.data_place, (value.path,)
-        if values.is_array(value) and value.nbytes > INLINE_BYTES and not value.dtype.hasobject:
+        if values.is_array(value) and value.nbytes > self._inline and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
         self.modules.add(str(type(value).__module__))
         return super().reducer_override(value)

@@ -84,7 +84,7 @@ def kept_job(client: Client, question: OpenJob) -> Iterator[JobWriter]:
     try:
         yield job
     except BaseException:
-        with contextlib.suppress(ClusterError, TimeoutError):  # Its lease ends with this process in any case.
+        with contextlib.suppress(ClusterError, TimeoutError):  # It ends with this process in any case.
             job.seal(abandon=True, timeout=KILL_GRACE_SECONDS)
         raise
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from clusterctl.base.limits import INLINE_BYTES, LARGE_FUNCTIONS_KEPT
+from clusterctl.base.limits import INLINE_BYTES, LARGE_FUNCTIONS_KEPT, LEASED_BYTES
 from clusterctl.client import dask
 from clusterctl.client.arguments import ArgumentStore
 from clusterctl.client.call_files import Fingerprints, filled, named_files
@@ -58,6 +58,7 @@ class SentFunction(NamedTuple):
     spec: Spec  # This has no id.
     id: int
     taken: Packing
+    is_plain: bool  # Nothing about it needs the head.
 
 
 class Submitter:
@@ -95,17 +96,21 @@ class Submitter:
                 environment = environment._replace(initializer=environment.initializer + initializer)
             sent = self._function(function, options, environment)
             given = (*args, *kwargs.values()) if kwargs else args
-            if sent.fingerprint and not (around or options.pure) and _are_plain(given, sent):
+            is_plain = sent.is_plain and not (around or round or environment.data)
+            inline = LEASED_BYTES if is_plain and self._job.leases.is_wanted else INLINE_BYTES
+            if sent.fingerprint and not (around or options.pure) and _are_plain(given, sent, inline):
                 payload = pickle.dumps((args, kwargs), 5)
-                if len(payload) <= INLINE_BYTES and not (environment.data and named_files(given, environment.folder)):
+                if len(payload) <= inline and not (environment.data and named_files(given, environment.folder)):
                     call = Call(sent.id, payload, tuple(sent.taken.inputs))
-                    return self._job.submit(call, options.outputs or 1, 0, round)
-            spec, payload, packing = self._with_arguments(sent, function, args, kwargs, around)
+                    return self._job.submit(call, options.outputs or 1, 0, round, sent.spec if is_plain else None)
+            spec, payload, packing = self._with_arguments(sent, function, args, kwargs, around, inline)
             call = Call(sent.id if spec is sent.spec else self._define(spec), payload, tuple(packing.inputs))
             if options.pure and round is None:
                 handles = self._shared(call, options.outputs or 1, packing)
             else:
-                handles = self._job.submit(call, options.outputs or 1, packing.stored_bytes // _DISK_TO_MEMORY, round)
+                plain = spec if is_plain and not (call.inputs or spec.files) and spec.options is options else None
+                stored = packing.stored_bytes // _DISK_TO_MEMORY
+                handles = self._job.submit(call, options.outputs or 1, stored, round, plain)
             if packing.lent:
                 handles[0]._lent = packing.lent
             return handles
@@ -214,7 +219,9 @@ class Submitter:
         taken = Packing(self._job, self.arguments)
         code = _pickled(taken, (function, self._settings_to_send(now)))
         spec = Spec(0, CALL, name, code, environment, options, stateless=stateless)
-        sent = SentFunction(function, fingerprint, now, spec, self._define(spec), taken)
+        sent = SentFunction(
+            function, fingerprint, now, spec, self._define(spec), taken, options == Options() and not taken.inputs
+        )
         if fingerprint and not (taken.lent or taken.data):
             self._remember(sent)
         return sent
@@ -244,12 +251,13 @@ class Submitter:
         args: Sequence[object],
         kwargs: dict[str, object],
         around: Surroundings | None,
+        inline: int = INLINE_BYTES,
     ) -> tuple[Spec, bytes, Packing]:
         """Give a call's spec, its payload, and all that it takes."""
-        if not (sent.spec.stateless or _are_plain((*args, *kwargs.values()), sent)):  # They may share an object.
+        if not (sent.spec.stateless or _are_plain((*args, *kwargs.values()), sent, 0)):  # They may share an object.
             caller = self._function(operator.call, sent.spec.options, sent.spec.environment)
             sent = caller._replace(spec=caller.spec._replace(name=sent.spec.name))
-        spec, packing = sent.spec, Packing(self._job, self.arguments)
+        spec, packing = sent.spec, Packing(self._job, self.arguments, inline)
         packing.functions += sent.taken.functions
         payload = _pickled(packing, (args if sent.function is function else (function, *args), kwargs))
         packing.include(sent.taken)
@@ -342,12 +350,12 @@ def _is_closure(function: Any) -> bool:
     return type(function) is FunctionType
 
 
-def _are_plain(arguments: Sequence[Any], sent: SentFunction) -> bool:
+def _are_plain(arguments: Sequence[Any], sent: SentFunction, inline: int) -> bool:
     """Say whether the standard pickler does for the arguments, which the function's closure must not hold."""
     if ATOMS.issuperset(map(type, arguments)):
         return True
     others = (each for each in arguments if type(each) not in ATOMS)
-    return sent.spec.stateless and all(is_numeric_array(each) and each.nbytes <= INLINE_BYTES for each in others)
+    return sent.spec.stateless and all(is_numeric_array(each) and each.nbytes <= inline for each in others)
 
 
 def _name(function: object) -> str:

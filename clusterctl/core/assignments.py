@@ -5,7 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
-from clusterctl.core.model import Node, Task, Worker, new_tuple
+from clusterctl.core.model import Claim, Node, Task, TaskGroup, Worker, new_tuple
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.rows import HEALTHY
 from clusterctl.core.state import State
@@ -92,15 +92,32 @@ class Assignments:
         if draft and draft.spec == group.spec.id:
             draft.runs.append(attempt)  # type: ignore[attr-defined]
             return
-        name = worker.node.name
-        if group.spec.kind != COMMAND:
-            state.active.get(group.spec.family, task.job).nodes.add(name)
-        if name not in group.nodes:
-            group.nodes.add(name)
-            state.outbox.append((name, group.spec))
+        self.introduce(group, name := worker.node.name)
         worker.draft = Assign(worker.index, group.spec.id, [attempt], len(state.workers), gpus, rank)
         state.outbox.append((name, worker.draft))
         self._drafting.append(worker)
+
+    def introduce(self, group: TaskGroup, node: str) -> None:
+        """See that a node has a spec, and will be told of the end of its job."""
+        if group.spec.kind != COMMAND:
+            self._state.active.get(group.spec.family, group.job).nodes.add(node)
+        if node not in group.nodes:
+            group.nodes.add(node)
+            self._state.outbox.append((node, group.spec))
+
+    def hold(self, claim: Claim) -> None:
+        """Keep other tasks off the worker of a claimed call."""
+        worker = claim.worker
+        self._state.claims[claim.held.task] = worker.claim = claim
+        worker.node.idle.pop(worker, None)
+        self.refile(worker.node)
+
+    def release(self, claim: Claim) -> None:
+        if (worker := claim.worker).claim is claim:
+            worker.claim = None
+            if worker.is_idle and worker in worker.node.workers:
+                worker.node.idle[worker] = None
+            self.refile(worker.node)
 
     def end_turn(self) -> None:
         for worker in self._drafting:
@@ -142,12 +159,11 @@ class Assignments:
             task.job.slots.pop(task, None)
             node.holders.pop(task, None)
             node.gpus.running.pop(task.id, None)
-        elif queue:
-            if advance:
-                queue[0].start(self._state.now)
-                self.hungry[worker] = self._queues.stirred[node.name] = None
-            return worker
-        self._give_back_workers(task, worker)
+        if queue and advance:
+            queue[0].start(self._state.now)
+            self.hungry[worker] = self._queues.stirred[node.name] = None
+        if not (queue and task.group.prefetches):
+            self._give_back_workers(task, worker)
         return worker
 
     # Tasks that have children.

@@ -12,6 +12,7 @@ from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Hold, Release, Remove, Settled, Submit
 from clusterctl.protocol.codec import Malformed
 from clusterctl.protocol.ids import STEP, handle_text, job_of, number_of, task_id, task_of
+from clusterctl.protocol.leases import Claimed
 from clusterctl.protocol.stored import KEPT, WAITING, Error, Spec
 
 _ABANDONED = Error("cancelled", "Cancelled", "its client has ended", "client")
@@ -59,8 +60,7 @@ class JobTable:
         if submit.first > first or not (held_back or state.groups.keys() >= named):
             raise Malformed("calls out of sequence")
         row = BatchRow(first, state.order, state.now, calls)
-        if not state.changes.defers:
-            state.changes.batches[first] = row
+        state.changes.batches[first] = row
         state.order += len(calls)
         job.counts[WAITING] += len(calls)
         job.save()
@@ -200,7 +200,9 @@ class JobTable:
     def report(self, job: int, tasks: Sequence[int]) -> None:
         """Send a client the outcomes that it waits for, if they are there already."""
         for id in tasks:
-            if (task := self._state.tasks.get(id)) and task.state not in UNSETTLED and not task.freed:
+            if id in self._state.claims:
+                self._state.outbox.append((job, Claimed(id)))
+            elif (task := self._state.tasks.get(id)) and task.state not in UNSETTLED and not task.freed:
                 self._state.outbox.append((job, Settled(id, task.state, task.values, task.error, task.seconds)))
 
     def on_hold(self, hold: Hold, _: object) -> None:

@@ -3,12 +3,13 @@
 from clusterctl.base.limits import SUSPECT_SECONDS
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.heartbeat import Heartbeat
-from clusterctl.core.model import UNPLACED, Node, Task, Worker
+from clusterctl.core.model import UNPLACED, Claim, Node, Task, Worker
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.rows import DEAD, HEALTHY, STARTING, SUSPECT, NodeRow
 from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
-from clusterctl.protocol.ids import task_of, value_key
+from clusterctl.protocol.ids import job_of, number_of, task_of, value_key
+from clusterctl.protocol.leases import Claimed
 from clusterctl.protocol.node import Abort, HeldAttempt, Hello, SetAside, SlotReport, Welcome
 from clusterctl.protocol.stored import RECOMPUTED, STRANDED, Error
 
@@ -83,7 +84,7 @@ class Membership:
             if task.run not in runs:
                 self._outcomes.take_back(task)
         for held in hello.runs:
-            self._reconcile(node, held)
+            self.reconcile(node, held)
         unreported = {value_key(task.run, output) for task in node.tasks() for output in range(len(task.holders))}
         self._values.on_stated(node.name, set(hello.keys) - unreported, f"{node.name} no longer has it")
         for task in node.holders:  # A new head has only now learnt which values they run beside.
@@ -192,12 +193,17 @@ class Membership:
         node.workers = node.workers[:size] + added
         node.idle = {**dict.fromkeys(reversed(added)), **node.idle}
 
-    def _reconcile(self, node: Node, held: HeldAttempt) -> None:
+    def reconcile(self, node: Node, held: HeldAttempt) -> None:
         """Let a node keep an attempt unless its task has been started elsewhere."""
         state = self._state
         task = self._outcomes.current(node.name, held.task, held.run)
         if task is None:
             task, worker = state.tasks.get(held.task), state.workers.get(held.worker)
+            job = state.active.get(job_of(held.task))
+            if job and job.open and number_of(held.task) > job.size and worker and worker.node is node:
+                self._assignments.hold(Claim(held, worker))
+                state.outbox.append((job.id, Claimed(held.task)))
+                return
             if not (task and worker and worker.node is node and self._adoptable(task, held)):
                 state.outbox.append((node.name, Abort(held.run, _SUPERSEDED)))
                 return

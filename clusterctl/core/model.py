@@ -11,6 +11,7 @@ from clusterctl.base.limits import GIB, PARENTS_PER_WORKER, PREFETCH_SECONDS, PR
 from clusterctl.base.units import format_size
 from clusterctl.core.gpus import Cards
 from clusterctl.core.rows import (
+    DEAD,
     DRAINING,
     FREED,
     HEALTHY,
@@ -300,10 +301,9 @@ class TaskGroup:
 class Batch:
     """A batch counts the tasks in memory that were recorded together, since they are deleted together."""
 
-    def __init__(self, row: BatchRow, is_deferred: bool = False) -> None:
+    def __init__(self, row: BatchRow) -> None:
         self.first, self.order, self.submitted, _ = row
         self.size = len(row.calls)
-        self.is_deferred = is_deferred  # The record has nothing of it.
         self.loaded = 0
 
 
@@ -509,6 +509,16 @@ class Task:
             self.stop(self.stop_error)
 
 
+class Claim:
+    """A node has claimed a call that began under a lease, and the client has yet to submit it."""
+
+    def __init__(self, held: HeldAttempt, worker: Worker) -> None:
+        self.held = held
+        self.worker = worker
+        self.connection = worker.node.incarnation, worker.node.connection
+        self.done: Done | None = None
+
+
 class Worker:
     """A worker is one CPU of a node, and has an index that is unique in the cluster."""
 
@@ -519,12 +529,13 @@ class Worker:
         self.serving: Task | None = None  # This wide task occupies it, but runs on another worker.
         self.draft: Assign | None = None  # Further attempts can join this message until the turn ends.
         self.streams = 0
+        self.claim: Claim | None = None
         self.parents: list[Task] = []  # These have been set aside, and run on beside its queue.
         self.resumed: set[Task] = set()  # These of them have no unfinished children, and so occupy it again.
 
     @property
     def is_idle(self) -> bool:
-        return not (self.queue or self.serving or self.resumed)
+        return not (self.queue or self.serving or self.resumed or self.claim)
 
     def shuns(self, needs: Requirements, among: Container[Task] | None = None) -> bool:
         """Say whether such a task must stay away, because of the parents here, or of those `among` some tasks.
@@ -581,6 +592,10 @@ class Node:
         if self.liveness != HEALTHY:
             return IDLE if self.is_resting else self.liveness
         return DRAINING if self.draining else PAUSED if self.paused else QUARANTINED if self.quarantine else HEALTHY
+
+    @property
+    def is_dead(self) -> bool:
+        return self.liveness == DEAD
 
     @property
     def takes_pinned(self) -> bool:

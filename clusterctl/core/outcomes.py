@@ -46,6 +46,10 @@ class Outcomes:
     def on_done(self, report: Done, sender: str) -> None:
         run, id, seconds, values, error, _, _, _, _, _ = report
         task = self.current(sender, id, run)
+        if task is None and (claim := self._state.claims.get(id)) and claim.held.run == run:
+            claim.done = report
+            self._assignments.release(claim)
+            return
         if task is None:  # The report is a repeat, or its attempt has been superseded.
             for value in values:
                 if value.key:

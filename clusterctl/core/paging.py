@@ -5,9 +5,8 @@ memory once settled, so a job's size costs the head nothing. A task that someone
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
-from clusterctl.base.limits import BATCH_CALLS, KIB, MIB
+from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.model import STARTED, UNSETTLED, Batch, Job, Task, TaskGroup
 from clusterctl.core.outcomes import Outcomes
@@ -17,14 +16,10 @@ from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import STEP, job_of, number_of, per_worker_key, task_id, task_of
-from clusterctl.protocol.stored import ALIAS, CANCELLED, EACH, HEAD, KEPT, PACK, PUT, WAITING, Call, Spec, Value
+from clusterctl.protocol.stored import ALIAS, CANCELLED, EACH, HEAD, KEPT, PACK, PUT, WAITING, Spec, Value
 
 # A kept job has this many unsettled tasks in memory, beyond two for each worker.
 FED_AHEAD = 4 * BATCH_CALLS
-# With more tasks than this to record first, a private cluster would keep its first query waiting for too long.
-DEFERRED_TASKS = 100_000
-# They are recorded this much in a turn, so that the heartbeat goes on.
-_RECORDED_BYTES = 4 * MIB
 
 
 class Pager:
@@ -62,39 +57,12 @@ class Pager:
             self._read_one(id, resuming=True)
 
     def feed(self) -> None:
-        """Load more of each kept job that is running short of tasks, and record more of what was deferred."""
+        """Load more of each kept job that is running short of tasks."""
         state = self._state
         for job in filter(None, map(state.active.get, sorted(state.stirred))):
             # Tasks that were loaded early do not count, since in a stream they wait for those that are not loaded.
             if job.unfed and job.unsettled - job.unfed - len(job.early) < FED_AHEAD + 2 * len(state.workers):
                 self._feed(job)
-        if len(state.tasks) > DEFERRED_TASKS:
-            self.stop_deferring()
-        room = _RECORDED_BYTES
-        while state.deferred and not state.changes.defers and room > 0:
-            room -= self._record(state.deferred.popitem()[1])
-
-    def stop_deferring(self) -> None:
-        """Have the next turns record the tasks that only memory has, and all later ones."""
-        changes = self._state.changes
-        if changes.defers:
-            changes.defers = False
-            changes.jobs.update(self._state.jobs)
-
-    def _record(self, old: Batch) -> int:
-        """Record each unbroken run of what is left of a deferred batch as a batch, and say how many bytes that is."""
-        state, size = self._state, 0
-        ids = range(old.first, old.first + old.size * STEP, STEP)
-        for tasks in [[state.tasks[id] for id in run] for left, run in groupby(ids, state.tasks.__contains__) if left]:
-            calls = [Call(task.group.spec.id, task.payload, task.inputs[len(task.group.inputs) :]) for task in tasks]
-            row = BatchRow(tasks[0].id, old.order + ids.index(tasks[0].id), old.submitted, calls)
-            state.changes.batches[row.first], batch = row, Batch(row)
-            batch.loaded = len(tasks)
-            for task in tasks:
-                task.batch = batch
-                state.save(task)
-                size += KIB + len(task.payload) + sum(len(value.data) for value in task.values)
-        return size
 
     # Jobs and specs.
 
@@ -106,8 +74,6 @@ class Pager:
 
     def add_job(self, row: JobRow) -> None:
         state = self._state
-        if not row.owner:  # The record stands in for such a job's tasks.
-            self.stop_deferring()
         job = state.jobs[row.id] = Job(row, state.changes.jobs)
         if job.unsettled or job.open:
             state.active[job.id] = job
@@ -152,9 +118,7 @@ class Pager:
     def load(self, row: BatchRow, progress: dict[int, Progress], which: Sequence[int]) -> None:
         """Make some of a batch's tasks. Their specs and their inputs' tasks must be in memory already."""
         state, (first, order, _, calls) = self._state, row
-        batch, job = Batch(row, state.changes.defers), state.jobs[job_of(first)]
-        if batch.is_deferred:
-            state.deferred[first] = batch
+        batch, job = Batch(row), state.jobs[job_of(first)]
         tasks, groups, agenda = state.tasks, state.groups, state.agenda
         for n in which:
             id, call = first + n * STEP, calls[n]

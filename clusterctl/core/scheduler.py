@@ -17,6 +17,7 @@ from typing import Any
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.heartbeat import Heartbeat
 from clusterctl.core.jobs import JobTable
+from clusterctl.core.leases import Leases
 from clusterctl.core.membership import Membership
 from clusterctl.core.model import UNPLACED, Task, new_tuple
 from clusterctl.core.nesting import Nesting
@@ -34,7 +35,20 @@ from clusterctl.core.view import View
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.client import ClientHello, Hold, Locate, PauseNode, Release, Remove, Steer, Submit
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.node import Ack, Done, Dropped, Forget, Hello, Returned, SlotReport, Stored, Stuck, Token
+from clusterctl.protocol.leases import Made
+from clusterctl.protocol.node import (
+    Ack,
+    Done,
+    Dropped,
+    Forget,
+    HeldAttempt,
+    Hello,
+    Returned,
+    SlotReport,
+    Stored,
+    Stuck,
+    Token,
+)
 from clusterctl.protocol.stored import HEAD, JSON, Settings, Spec, Value
 
 _NONE = Value(JSON, "NoneType", 4, b"null")
@@ -43,10 +57,8 @@ _NONE = Value(JSON, "NoneType", 4, b"null")
 class Scheduler:
     """The scheduler is the core as a whole. It starts from what the last head left in the storage."""
 
-    def __init__(self, storage: Storage, settings: Settings, epoch: int, order: int, now: float, private: bool) -> None:
-        """No head follows that of a `private` cluster, so its clients' tasks are recorded only once someone asks."""
+    def __init__(self, storage: Storage, settings: Settings, epoch: int, order: int, now: float) -> None:
         self._state = state = State(settings, epoch, order, now)
-        state.changes.defers = private and not storage.jobs_ever()
         self._values = values = ValueTable(state)
         self._queues = queues = ReadyQueues(state)
         self._streams = streams = Streams(state)
@@ -59,6 +71,7 @@ class Scheduler:
         self._pager = Pager(state, storage, values, assignments, streams, self._outcomes)
         self._jobs = JobTable(state, storage, self._pager, values, self._outcomes)
         self._nesting = Nesting(state, queues, assignments, self._outcomes, self._jobs)
+        self._leases = Leases(state, values, queues, assignments, self._outcomes, self._members, self._pager)
         self._steering = JobSteering(state, queues)
         self._handlers = self._make_handlers()
         self._stalled = False  # The last changes that were ready have not been recorded.
@@ -70,13 +83,14 @@ class Scheduler:
         self.add_node = self._members.add
         self.reserve_indexes = self._members.reserve_indexes
         self.add_job = self._pager.add_job
-        self.stop_deferring = self._pager.stop_deferring
         self.seal = self._jobs.seal
         self.abandon = self._jobs.abandon
         self.stop_job = self._jobs.stop
         self.cancel_task = self._jobs.cancel
         self.unload_job = self._jobs.unload
         self.note_saving = self._jobs.note_saving
+        self.may_lease = self._leases.may_have
+        self.grant = self._leases.grant
         self.note_read = values.on_read
 
         state.notices.extend(storage.notices())
@@ -113,6 +127,8 @@ class Scheduler:
         Until `advance` is called, each later result holds the same changes and messages again, and any new ones.
         """
         state = self._state
+        if state.claims:
+            self._leases.review()
         state.stirred.update(state.changes.jobs)
         if not self._stalled:
             self._pager.feed()
@@ -181,6 +197,11 @@ class Scheduler:
     def remove_node(self, node: str) -> None:
         self._members.remove(self._state.nodes[node])
 
+    def _on_submit(self, submit: Submit, sender: int) -> None:
+        self._jobs.on_submit(submit, sender)
+        if self._state.claims:  # A task that is running already must not be taken for one that could be cancelled.
+            self._leases.review()
+
     def _consider(self, task: Task) -> None:
         """Queue a waiting task, settle it, or leave it to wait for other jobs, a pause or its inputs."""
         if task.queued is not None:
@@ -209,6 +230,7 @@ class Scheduler:
             # These come from nodes. The head's own store also reports what it gains and loses.
             Hello: lambda hello, _: members.on_hello(hello),
             Done: self._outcomes.on_done,
+            HeldAttempt: lambda held, sender: members.reconcile(nodes[sender], held),
             Returned: self._outcomes.on_returned,
             Stored: lambda stored, sender: values.on_stored(sender, stored.key),
             Dropped: lambda dropped, _: values.on_dropped(dropped.place, dropped.keys, dropped.why),
@@ -219,7 +241,8 @@ class Scheduler:
             # These come from clients.
             ClientHello: lambda hello, _: jobs.report(hello.job, hello.awaited),
             Spec: jobs.on_spec,
-            Submit: jobs.on_submit,
+            Submit: self._on_submit,
+            Made: self._leases.on_made,
             Forget: lambda forget, _: jobs.forget(forget.spec),
             Release: jobs.on_release,
             Hold: jobs.on_hold,

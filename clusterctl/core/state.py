@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable
 
-from clusterctl.core.model import Batch, Job, Node, Task, TaskGroup, Worker, new_tuple
+from clusterctl.core.model import Claim, Job, Node, Task, TaskGroup, Worker, new_tuple
 from clusterctl.core.rows import BatchRow, Changes, Outgoing
 from clusterctl.core.streaks import Streaks, kind_of
 from clusterctl.protocol.ids import STEP, task_id
@@ -27,7 +27,6 @@ class Unrecorded:
         self.batches: dict[int, BatchRow | None] = {}
         self.notices: list[Notice] = []
         self.durable = False
-        self.defers = False  # New batches are left out of the record for now, and so is how far open jobs have come.
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.tasks or self.nodes or self.specs or self.batches or self.notices)
@@ -36,8 +35,8 @@ class Unrecorded:
         if not self:
             return None
         nodes = {name: node and node.row() for name, node in self.nodes.items()} if self.nodes else {}
-        jobs = [job.row() for job in self.jobs.values() if not (self.defers and job.open)]
-        tasks = [task.row() for task in self.tasks.values() if not task.batch.is_deferred]
+        jobs = [job.row() for job in self.jobs.values()]
+        tasks = [task.row() for task in self.tasks.values()]
         return new_tuple(Changes, (jobs, self.specs, tasks, self.batches, nodes, self.notices, self.durable))
 
     def clear(self) -> None:
@@ -61,6 +60,7 @@ class State:
         self.nested: dict[int, dict[int, Job]] = {}  # The jobs that each task has open, as of the last turn.
         # By resident value and job, these calls take it and have yet to be queued, in the order of submission.
         self.lines: dict[tuple[int, int], dict[Task, None]] = {}
+        self.claims: dict[int, Claim] = {}  # They are by task.
         self.saving: set[int] = set()  # The results of these jobs have yet to be written to the user's files.
         self.groups: dict[int, TaskGroup] = {}
         self.tasks: dict[int, Task] = {}
@@ -74,7 +74,6 @@ class State:
         # Letting go of small values is recorded at the next tick, by when most can be deleted a batch at a time.
         # A head that dies before that merely keeps them until their client ends.
         self.released: dict[int, Task] = {}
-        self.deferred: dict[int, Batch] = {}  # Only memory has these batches, which are by their first task.
         self.emptied: list[int] = []  # These batches have no task left.
         self.outbox: list[Outgoing] = []  # These messages wait until the changes are recorded.
         self.heartbeats: list[Outgoing] = []  # These promise nothing about the record, so they never wait.
@@ -116,7 +115,7 @@ class State:
     def catch_up(self) -> None:
         """Add what could wait to this turn's changes."""
         self.changes.tasks.update((id, task) for id, task in self.released.items() if task.batch.loaded)
-        self.changes.batches.update((first, None) for first in self.emptied if not self.deferred.pop(first, None))
+        self.changes.batches.update(dict.fromkeys(self.emptied))
         self.released, self.emptied = {}, []
         self.streaks = {kind: streaks for kind, streaks in self.streaks.items() if kind[0] in self.active}
 

@@ -76,10 +76,6 @@ class View:
         return self._state.settled
 
     @property
-    def has_deferred(self) -> bool:
-        return bool(self._state.deferred)
-
-    @property
     def unrecorded(self) -> bool:
         return bool(self._state.changes)
 
@@ -237,6 +233,10 @@ class View:
         attempt = (task.worker.node.name, task.run) if task.worker else ("", 0)
         progress = PUBLIC[task.state], *attempt, task.may_have_started()
         return TaskInfo(id, task.group.spec, task.payload, task.holders, *progress)
+
+    def is_claimed(self, id: int) -> bool:
+        """Say whether a call is running that its client has yet to submit."""
+        return id in self._state.claims
 
     def node_running(self, id: int, run: int) -> str:
         """Name the node that has an attempt, if that is its task's current one."""

@@ -66,18 +66,21 @@ def is_array(value: object) -> bool:
     return numpy is not None and type(value) is getattr(numpy, "ndarray", None)
 
 
-def encode(value: Any, save: Save, always_view: bool = False) -> Value:
+def encode(value: Any, save: Save, always_view: bool = False, inline: int = INLINE_BYTES) -> Value:
+    """Describe a value. It is saved unless its data takes at most `inline` bytes."""
     kind = type(value)
     if value is None:
         return _NONE
     if kind is int and value.bit_length() < 8192:
         data = b"%d" % value
-        return Value(JSON, "int", len(data), data)
+        return tuple.__new__(Value, (JSON, "int", len(data), data, *_NONE[4:]))
     if kind in (bool, float, str):
-        return _place(Value(JSON, kind.__name__, 0), [_to_json(value).encode(errors="surrogatepass")], value, save)
+        return _place(
+            Value(JSON, kind.__name__, 0), [_to_json(value).encode(errors="surrogatepass")], value, save, inline
+        )
     if raw := raw_parts(value):
-        return _place(*raw, value, save)
-    return _pickled(value, save, always_view)
+        return _place(*raw, value, save, inline)
+    return _pickled(value, save, always_view, inline)
 
 
 def raw_parts(value: Any) -> tuple[Value, Sequence[Part]] | None:
@@ -123,9 +126,9 @@ def decode(value: Value, path: str = "") -> Any:
 
 def from_parts(value: Value, parts: Sequence[Part], loads: Callable[..., Any] = load_stored) -> Any:
     """Make the object from the parts of a large value's file, or from a small value's data."""
-    if value == _NONE:
-        return None
     if value.form == JSON:
+        if value.type == "NoneType":
+            return None
         return int(parts[0]) if value.type == "int" else json.loads(str(parts[0], "utf-8", "surrogatepass"))
     if value.form == BYTES:
         return bytes(parts[0])
@@ -136,20 +139,32 @@ def from_parts(value: Value, parts: Sequence[Part], loads: Callable[..., Any] = 
     return loads(parts[0], buffers=parts[2:])
 
 
-def _place(value: Value, parts: Sequence[Part], original: object, save: Save) -> Value:
+def parts_of(value: Value) -> Sequence[Part]:
+    """Give the parts of the file for a value that has its data."""
+    if value.form != NPY:
+        return [value.data, value.view] if value.form == PICKLE else [value.data]
+    end = _header_size(value.data)
+    return [value.data[:end], memoryview(value.data)[end:]]
+
+
+def _header_size(npy: Part) -> int:
+    return 10 + int.from_bytes(npy[8:10], "little")
+
+
+def _place(value: Value, parts: Sequence[Part], original: object, save: Save, inline: int) -> Value:
     size = sum(map(len, parts))
-    if size <= INLINE_BYTES:
+    if size <= inline:
         return value._replace(size=value.size or size, data=b"".join(parts))
     return value._replace(size=value.size or size, key=save(parts), preview=preview(original))
 
 
-def _pickled(value: Any, save: Save, always_view: bool) -> Value:
+def _pickled(value: Any, save: Save, always_view: bool, inline: int) -> Value:
     from clusterctl.serialization.pickler import Pickler
 
     buffers: list[memoryview] = []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
-        if small := memoryview(buffer).nbytes <= INLINE_BYTES:
+        if small := memoryview(buffer).nbytes <= inline:
             return small
         buffers.append(buffer.raw())
         return False
@@ -161,7 +176,7 @@ def _pickled(value: Any, save: Save, always_view: bool) -> Value:
     described = describe(PICKLE, value)
     is_scalar = described.shape == () and described.dtype != "object"  # Its pickle is nearly all overhead.
     described = described._replace(size=described.size if is_scalar else size, python=PYTHON)
-    if size <= INLINE_BYTES and len(view) <= 4 * INLINE_BYTES:
+    if size <= inline and len(view) <= 4 * inline:
         return described._replace(data=file.getvalue(), view=view, preview="" if view else preview(value))
     return described._replace(key=save([file.getbuffer(), view, *buffers]), preview=preview(value))
 
@@ -236,7 +251,7 @@ def _array(parts: Sequence[Part]) -> Any:
     import numpy
 
     first = memoryview(parts[0])
-    end = 10 + int.from_bytes(first[8:10], "little")
+    end = _header_size(first)
     shape, fortran, dtype = _parsed(bytes(first[:end]))
     data = parts[1] if len(parts) > 1 else bytearray(first[end:])
     return numpy.ndarray(shape, copy.deepcopy(dtype) if dtype.names else dtype, data, order="F" if fortran else "C")

@@ -2,7 +2,7 @@
 
 import sqlite3
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 from clusterctl.errors import InvalidRequest
@@ -34,10 +34,10 @@ class RequestDispatcher:
         sessions: Sessions,
         coroutines: Coroutines,
         handlers: dict[type, Handler],
-        admit: Callable[[PeerSession, Message, Handler], object],
+        admit: Callable[[PeerSession, Message, Handler], Iterable[Any]],
         log: Callable[[str], object],
     ) -> None:
-        """`admit` may refuse a question, by raising."""
+        """`admit` may keep a question waiting, or refuse it by raising."""
         self._admit = admit
         self._log = log
         self._sessions = sessions
@@ -64,7 +64,7 @@ class RequestDispatcher:
 
     def _answer(self, session: PeerSession, question: Message, handler: Handler) -> Coroutine[Message]:
         try:
-            self._admit(session, question, handler)
+            yield from self._admit(session, question, handler)
             sender = [session.node] if handler.by_node else [session] if handler.with_session else []
             answer = handler.answer(*sender, question)
             return (yield from answer) if isinstance(answer, Generator) else answer

@@ -20,9 +20,9 @@ PRINTED = "printed"  # The subject of the news that more output has been recorde
 class DurableScheduler:
     """This starts the core from the journal, and records each turn's changes there along with what tasks printed."""
 
-    def __init__(self, journal: Journal, settings: Settings, now: float, private: bool = False) -> None:
+    def __init__(self, journal: Journal, settings: Settings, now: float) -> None:
         self.journal = journal
-        self.core = Scheduler(journal, settings, *journal.begin_epoch(), now, private)
+        self.core = Scheduler(journal, settings, *journal.begin_epoch(), now)
         self.news = News()  # Its subjects are the ids of jobs and tasks that have changed, and `PRINTED`.
         self.printed: list[Printed] = []  # This output has yet to be recorded.
         self.last_serial = journal.last_serial()  # The latest output that is recorded has this serial.
@@ -36,7 +36,7 @@ class DurableScheduler:
         """End the turn and record it. If that fails, `failure` is set, and the next turn records both."""
         self._turns += 1
         decisions = self.core.ready()
-        if any(decisions.changes or ()) or self.printed:  # What has changed may all be deferred.
+        if any(decisions.changes or ()) or self.printed:
             try:
                 if self.failure:  # Much may have piled up, and a removal may have left it unused pages to fill.
                     self._limit_growth()
@@ -57,12 +57,6 @@ class DurableScheduler:
         """Wait until the journal has been given all that has happened so far, whether or not it could take it."""
         turn = self._turns
         while (self.core.view.unrecorded or self.failure) and self._turns == turn:
-            yield
-
-    def record_deferred(self) -> Coroutine[None]:
-        """Give the journal the tasks of a private cluster, for someone who is about to read it."""
-        self.core.stop_deferring()
-        while self.core.view.has_deferred and not self.failure:
             yield
 
     def open(self, request: OpenJob, parent: Parent | None) -> int:

@@ -16,6 +16,7 @@ from clusterctl.head.endings import Endings
 from clusterctl.head.environments import Environments
 from clusterctl.head.host import Host
 from clusterctl.head.jobs import Jobs
+from clusterctl.head.leases import Leaseholder
 from clusterctl.head.migration import migrate
 from clusterctl.head.nested import Confinement, Parents
 from clusterctl.head.node_rpc import NodeRpc
@@ -34,9 +35,10 @@ from clusterctl.launch.folders import ClusterConfig
 from clusterctl.protocol import client, software, terminal, trees
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.answers import Ok, unavailable
-from clusterctl.protocol.client import ClientHello, Gone, JobStatus, LeaseEnded
+from clusterctl.protocol.client import ClientHello, Gone, JobClosed, JobStatus
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.ids import ParsedId, job_of
+from clusterctl.protocol.leases import Lease, Relinquished
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
 from clusterctl.protocol.stored import HEAD, STDERR, STDOUT, Owner, Spec
 from clusterctl.record import database
@@ -50,6 +52,11 @@ TICKS_PER_TRIM = 6000
 _SAVING_SECONDS = 10.0
 # A reader waits this long for its first client.
 _READER_SECONDS = 10.0
+# These questions may concern calls that have been made under a lease, or would be.
+_ABOUT_CALLS = {
+    *(client.Cancel, client.Steer, client.PauseNode, client.Leave, client.Down, client.Hold, client.Inspect),
+    *(client.Find, client.GetTask, client.GetTasks, client.ListTasks),
+}
 
 
 class Head:
@@ -62,7 +69,7 @@ class Head:
         self._host = host
         self._coroutines = coroutines = Coroutines()
         config = host.folder.config()
-        self._durable = durable = DurableScheduler(journal, config.settings, host.time(), private=bool(config.owner))
+        self._durable = durable = DurableScheduler(journal, config.settings, host.time())
         self.core = core = durable.core
         self.sessions = sessions = Sessions(self._on_messages, self._on_datagram, host.send_to_client)
         self._store: HeadStore = HeadStore(host, core, sessions, durable.news)
@@ -86,6 +93,7 @@ class Head:
         self._queries = Queries(host.folder, journal, self._reporter)
         self._parents = Parents(core, self._rpc, host.folder.name)
         self._confinement = Confinement(core)
+        self._leaseholder = Leaseholder(core, sessions, host.clock)
         self._requests = RequestDispatcher(sessions, coroutines, self._handlers(), self._admit, host.log)
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
             Done: self._on_done,
@@ -163,6 +171,7 @@ class Head:
         self.core.tick()
         self._durable.news.tell(self._durable.news.awaited)
         self._rpc.tick()
+        self._leaseholder.tick()
         self._nodes.tick(self._is_wanted, self._rpc.used)
         self._store.transfers.tick()
         if (owner := self._nodes.config.owner) and self._host.has_exited(Owner(*owner)):
@@ -170,7 +179,7 @@ class Head:
         if self._reader and self._ticks * TICK_SECONDS > _READER_SECONDS and not self.sessions.by_identity:
             self.end(discard=False)
         if self._ticks % TICKS_PER_HEARTBEAT == 0:
-            self._jobs.age_leases(HEARTBEAT_SECONDS)
+            self._jobs.age_clients(HEARTBEAT_SECONDS)
             self._coroutines.start(self._outputs.tidy())
             self._projects.tidy()
             self._datasets.tidy()
@@ -269,10 +278,10 @@ class Head:
 
     def _from_client_or_newcomer(self, session: PeerSession, received: Sequence[Message]) -> None:
         if session.job:
-            self._jobs.renew_lease(session.job)
-            if session.leased and not self.core.view.is_open(session.job) and not self._jobs.refusal:
-                session.leased = False
-                self.sessions.send(session, LeaseEnded(session.job))
+            self._jobs.on_heard(session.job)
+            if session.seems_open and not self.core.view.is_open(session.job) and not self._jobs.refusal:
+                session.seems_open = False
+                self.sessions.send(session, JobClosed(session.job))
         for message in received:
             if session.proven:
                 message = self._confinement.confined(session, message)
@@ -284,6 +293,8 @@ class Head:
                 self.sessions.name(session, message.job)
                 session.echo = message.echo
                 self.core.handle(message, message.job)
+            elif type(message) is Relinquished:
+                self._leaseholder.on_relinquished(session)
             elif session.job and type(message) is Spec:
                 self.core.handle(self._variables.taken_out(session.job, message), session.job)
             elif session.job:
@@ -348,6 +359,7 @@ class Head:
             client.FindParent: Handler(
                 self._parents.find, harmless=True, needs_nodes=True, in_task=lambda who, asked: asked.node == who.proven
             ),
+            Lease: Handler(self._leaseholder.grant, with_session=True, harmless=True),
             client.Confirm: Handler(jobs.confirm),
             client.SealJob: Handler(self._seal_job, in_task=lambda who, asked: owns(who, [asked.job])),
             client.Watch: Handler(self._watch, in_task=lambda who, asked: owns(who, [asked.job])),
@@ -404,11 +416,13 @@ class Head:
             trees.Deliver: Handler(self._outputs.deliver, by_node=True),
         }
 
-    def _admit(self, session: PeerSession, question: Message, handler: Handler) -> None:
+    def _admit(self, session: PeerSession, question: Message, handler: Handler) -> Coroutine[None]:
         if session.proven and not session.node:
             self._confinement.check(session, question, handler.in_task)
         if self._reader and handler.needs_nodes:
             raise unavailable(str(self._host.folder.absence()))
+        if type(question) in _ABOUT_CALLS:
+            yield from self._leaseholder.recall(session)
 
     def _attend(self, question: trees.Attend) -> Coroutine[trees.Wanted]:
         return self._projects.submitters.attend(question, self._durable.journal.last_delivery)
@@ -448,8 +462,6 @@ class Head:
 
     def _query(self, question: Message) -> Coroutine[Message]:
         """Answer from the record, once that has all that the client sent before the question."""
-        if type(question) is not client.GetClusterId:  # Every Python client asks that.
-            yield from self._durable.record_deferred()
         yield from self._durable.recorded()
         try:
             with database.reading(self._host.folder.record):

@@ -1,4 +1,4 @@
-"""This module answers clients' requests to open, seal, cancel and remove jobs, and keeps their leases."""
+"""This module answers clients' requests to open, seal, cancel and remove jobs, and notices clients that have gone."""
 
 import sqlite3
 
@@ -18,7 +18,7 @@ _DOWN = Error("cancelled", "Cancelled", "the cluster was taken down", "head")
 # Past this, tasks that have not stopped go with their nodes.
 STOP_SECONDS = 4.0
 # However short the orphan timeout is, a client may miss a few pings.
-SHORTEST_LEASE_SECONDS = 3.0
+SHORTEST_SILENCE_SECONDS = 3.0
 
 
 class Jobs:
@@ -66,7 +66,7 @@ class Jobs:
         raise invalid(f"job {id} {'was removed' if 0 < id <= self._durable.journal.jobs_ever() else 'never existed'}")
 
     def open(self, request: OpenJob, parent: Parent | None) -> JobRow:
-        """Open a job, and give its client the lease."""
+        """Open a job, which lasts for as long as its client is heard from."""
         self.check_taking()
         for spec in request.specs:
             if refusal := self._view.refusal(spec):
@@ -149,11 +149,11 @@ class Jobs:
         yield from self._store.tidy()
         yield from until(lambda: not any(map(self._rpc.is_ending, ids)), KILL_GRACE_SECONDS, clock)
 
-    def renew_lease(self, job: int) -> None:
+    def on_heard(self, job: int) -> None:
         """Note that the job's client has just been heard from."""
         self._silences.pop(job, None)
 
-    def age_leases(self, seconds: float) -> None:
+    def age_clients(self, seconds: float) -> None:
         """End each open job whose client has been silent for too long, or is known to have exited.
 
         Silence is counted in the head's own ticks, so a head that was paused or restarted blames no one.
@@ -161,10 +161,10 @@ class Jobs:
         jobs = [job for job in self._view.active_jobs() if job.open]
         self._silences = {job.id: self._silences.get(job.id, 0.0) + seconds for job in jobs}
         self._owners = {job.id: self._owners[job.id] for job in jobs if job.id in self._owners}
-        lease = max(self._view.settings.orphan_timeout, SHORTEST_LEASE_SECONDS)
+        longest = max(self._view.settings.orphan_timeout, SHORTEST_SILENCE_SECONDS)
         for job in jobs:
             owner = Owner._make((*job.owner, 0)[:3]) if job.owner else self._owners.get(job.id)
-            if self._silences[job.id] > lease or (owner and self._host.has_exited(owner)):
+            if self._silences[job.id] > longest or (owner and self._host.has_exited(owner)):
                 self._abandon(job.id)
 
     def _cancel_tasks(self, cancel: Cancel) -> Coroutine[list[int]]:

@@ -13,6 +13,7 @@ from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import ClientHello, FindParent, FoundParent, OpenJob, Submit
 from clusterctl.protocol.codec import Malformed, Message, unpack
 from clusterctl.protocol.ids import job_of, task_text
+from clusterctl.protocol.leases import Made
 from clusterctl.protocol.node import FindAttempt, Forget, FoundAttempt
 from clusterctl.protocol.stored import CALL, EACH, KEPT, PACK, PUT, RUNNING, WAITING, Environment, Parent, Spec, Value
 from clusterctl.transport.coroutines import Coroutine
@@ -37,6 +38,8 @@ class Parents:
         while not (
             found := (yield from self._rpc.ask(question.node, FindAttempt(question.runner), FoundAttempt).wait())
         ):
+            yield
+        while self._view.is_claimed(found.task):
             yield
         task = self._view.task(found.task)
         if not task or task.node != question.node:
@@ -78,6 +81,8 @@ class Confinement:
             allowed = self.owns(session, filter(None, [message.job]))
             allowed = allowed and self._are_related(message.job, map(job_of, message.awaited))
             message = message if self._view.is_open(message.job) else ClientHello(message.job)
+        elif isinstance(message, Made):
+            allowed = False
         elif isinstance(message, Submit):
             allowed = self._may_submit(session, message)
         else:

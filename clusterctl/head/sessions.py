@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Submit
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
+from clusterctl.protocol.leases import Made, Relinquished
 from clusterctl.protocol.stored import HEAD, Spec
 from clusterctl.transport.coroutines import Background
 from clusterctl.transport.link import WHOLE, Answer, Ask, Data, FrameSequence, unwrap, wrap
@@ -14,11 +15,11 @@ from clusterctl.transport.link import WHOLE, Answer, Ask, Data, FrameSequence, u
 # A socket does not say when its peer has gone. One that was merely stopped dials again.
 FORGET_SECONDS = 30.0
 _GREETINGS = Vocabulary(nodes.Hello, ClientHello)
-_FROM_CLIENTS = Vocabulary(Ask, Spec, nodes.Forget, Submit, Release)
+_FROM_CLIENTS = Vocabulary(Ask, Spec, nodes.Forget, Submit, Release, Made, Relinquished)
 _FROM_NODES = Vocabulary(
     Ask,
     Answer,
-    *(nodes.Done, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped),
+    *(nodes.Done, nodes.HeldAttempt, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped),
     *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.Activity),
     *(nodes.Token, nodes.Ack, nodes.Stuck),
 )
@@ -42,7 +43,7 @@ class PeerSession:
         self.vocabulary = _GREETINGS
         self.node = ""
         self.job = 0
-        self.leased = False  # Its client has yet to be told that the job is no longer open.
+        self.seems_open = False  # Its client has yet to be told that the job is no longer open.
         self.echo = False  # Its client shows what its tasks print.
         self.told = 0  # Its client has been told of its job's files up to this generation.
         self.pinned: Sequence[str] = ()  # Its client has offered these trees, and may be about to name them.
@@ -113,7 +114,7 @@ class Sessions:
         if isinstance(peer, str):
             session.node, session.vocabulary = peer, _FROM_NODES
         else:
-            session.job, session.leased, session.vocabulary = peer, bool(peer), _FROM_CLIENTS
+            session.job, session.seems_open, session.vocabulary = peer, bool(peer), _FROM_CLIENTS
         if peer:
             self.peers[peer] = session
 

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from clusterctl.base.limits import TICKS_PER_HEARTBEAT
+from clusterctl.base.limits import EXIT_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import describe_exit
 from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSets
@@ -61,7 +61,7 @@ from clusterctl.protocol.trees import (
     Synchronise,
     Upstream,
 )
-from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, Future, answer_head
+from clusterctl.transport.coroutines import Clock, Coroutine, Coroutines, Future, answer_head, until
 from clusterctl.transport.link import Ask, Data, Link
 from clusterctl.transport.transfers import Reply, Transfers
 
@@ -361,8 +361,9 @@ class NodeController:
         found = FoundAttempt()
         if runner := self.pool.runners.get(order.runner):
             runner.process.read_reports()  # It wrote those of earlier attempts before it began this one.
-            for attempt in (slot.sent[0] for slot in self._job_slots() if slot.runner is runner):
-                found = FoundAttempt(attempt.task, attempt.id, attempt.directory.root)
+            for slot in (slot for slot in self._job_slots() if slot.runner is runner):
+                slot.claim()
+                found = FoundAttempt((attempt := slot.sent[0]).task, attempt.id, attempt.directory.root)
         return found
 
     def _end_job(self, order: EndJob) -> Coroutine[JobEnded]:
@@ -372,6 +373,7 @@ class NodeController:
         for copy in copies:
             copy.ending = ended
         try:
+            yield from until(lambda: not self._end_leases(order.job), EXIT_SECONDS, self._io.clock)
             killed = yield from self.pool.end_job(order.job)
             self._ended.add(order.job)
             self.pool.tend(self.slots, self._io.clock())
@@ -386,6 +388,14 @@ class NodeController:
                 copy.ending = None
             ended.set(None)
         return JobEnded(killed, problem)
+
+    def _end_leases(self, job: int) -> bool:
+        """Say whether a job that is over still has any."""
+        leases = [each for each in self._under_way() if each.assign.lease and each.spec.family == job]
+        for slot in self._job_slots():
+            if slot.sent and slot.sent[0] in leases:
+                slot.claim()
+        return bool(leases)
 
     def _synchronise(self, order: Synchronise) -> Coroutine[Ok]:
         """Serve a task that waits for its children."""
@@ -432,7 +442,7 @@ class NodeController:
         self._on_token(token)
 
     def _on_token(self, token: Token) -> None:
-        busy = len({slot.index for slot in self._job_slots()})
+        busy = len({slot.index for slot in self._job_slots() if slot.is_working()})
         health = Health(self._name, self._incarnation, *self._io.monitor.load(), busy, self._io.store.size())
         self._pass_on(self._heartbeat.on_token(token, health, self._io.clock()))
 

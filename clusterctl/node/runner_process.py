@@ -27,6 +27,8 @@ from clusterctl.protocol.runner import (
     STACKS,
     TICKET,
     TICKETS,
+    TOKEN_IN,
+    TOKEN_OUT,
     UNREAD_STDERR,
     UNREAD_STDOUT,
     Unframer,
@@ -91,9 +93,11 @@ class RunnerProcess:
             self._reports, report = noted(*os.pipe())
             self._stacks, stack = noted(*os.pipe())
             self._ticket_out, self._ticket_in = noted(*os.pipe())
+            self._token_out, self._token_in = noted(*os.pipe())
             (stdout, one), (stderr, two) = noted(*os.pipe()), noted(*os.pipe())
             places = {STDOUT: one, STDERR: two, ORDERS: far, REPORTS: report, TICKETS: self._ticket_out}
             places |= {STACKS: stack, UNREAD_STDOUT: stdout, UNREAD_STDERR: stderr}
+            places |= {TOKEN_OUT: self._token_out, TOKEN_IN: self._token_in}
             actions = []
             for place, source in places.items():
                 # The copy is above all of those places, so that putting one in its place cannot overwrite another.
@@ -106,7 +110,7 @@ class RunnerProcess:
                 command = [ours, "-E", "-S", *holder, *command]
             self.pid = os.posix_spawn(command[0], command, variables, file_actions=actions, setpgroup=0)
             self._descriptors = [self._socket, self._reports, self._stacks, self._ticket_out, self._ticket_in]
-            self._descriptors += stdout, stderr
+            self._descriptors += stdout, stderr, self._token_out, self._token_in
         finally:
             for descriptor in set(opened) - set(self._descriptors):
                 os.close(descriptor)
@@ -136,6 +140,14 @@ class RunnerProcess:
         """Read the tickets that the runner has not."""
         data = self._read(self._ticket_out)
         return struct.unpack(f"={len(data) // TICKET.size}q", data)
+
+    def take_token(self) -> int | None:
+        """Read the token of its lease. There is none before the lease has begun, or while the runner swaps it."""
+        data = self._read(self._token_out, TICKET.size)
+        return TICKET.unpack(data)[0] if data else None
+
+    def put_token(self, token: int) -> None:
+        os.write(self._token_in, TICKET.pack(token))
 
     def _write(self) -> None:
         try:

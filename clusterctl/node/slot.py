@@ -14,6 +14,7 @@ from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalA
 from clusterctl.protocol.answers import RequestError, invalid, unavailable
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import per_worker_task
+from clusterctl.protocol.leases import IDLE, STOP
 from clusterctl.protocol.node import NO_WORKER, Abort, Done, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
@@ -29,6 +30,7 @@ from clusterctl.protocol.runner import (
     Reserve,
     Spent,
     Want,
+    Withdraw,
     Wrote,
 )
 from clusterctl.protocol.stored import COMMAND, DESCRIBE, EACH, METRICS, RESIDENT, STDERR, TRIAL, Error, GpuNeed
@@ -83,6 +85,7 @@ class Slot:
 
     def tick(self, now: float, connected: bool) -> None:
         """Enforce the deadlines of the first attempt, and take back those that it has held up for too long."""
+        self._look_at_lease()
         attempt, runner, held = self.running(), self.runner, now - self._since
         timeout = attempt.spec.options.timeout if attempt and runner and runner.ready else None
         if attempt and runner and runner.tracer:
@@ -119,9 +122,36 @@ class Slot:
         self.advance()
         return other
 
+    # Leases (`protocol/leases.py`).
+
+    def claim(self) -> None:
+        """End the lease that is running, if any. The call that its runner is in goes on as an ordinary attempt."""
+        if self.sent and self.runner and (attempt := self.sent[0]).is_lease:
+            token = self.runner.process.take_token()
+            if token is not None and token != STOP:
+                self.runner.process.put_token(STOP)
+                self.runner.order(Withdraw(()))  # This wakes it if it is idle.
+                attempt.token, self._since = STOP, self._clock()
+                if token != IDLE:
+                    self._staging.claim(attempt, token)
+
+    def _look_at_lease(self) -> None:
+        """Claim a call that has lasted a whole tick, or any if other attempts are waiting."""
+        if self.sent and self.runner and (attempt := self.sent[0]).is_lease:
+            if (token := self.runner.process.take_token()) is None or token == STOP:
+                return
+            self.runner.process.put_token(token)
+            earlier, attempt.token = attempt.token, token
+            if self.waiting or token == earlier != IDLE:
+                self.claim()
+
+    def is_working(self) -> bool:
+        return not (self.sent and self.sent[0].is_lease and self.sent[0].token == IDLE)
+
     # Starting attempts.
 
     def add(self, attempts: list[LocalAttempt]) -> None:
+        self.claim()
         if not self.sent and not self.waiting:
             self._since = self._clock()
         self.waiting += attempts
@@ -169,7 +199,7 @@ class Slot:
         except (InputLost, RequestError):  # It is refused when its turn comes.
             return False
         last = self.sent[-1]
-        if runner.ending or last.spec.options.fresh or last.interruption:
+        if runner.ending or last.spec.options.fresh or last.interruption or last.assign.lease or attempt.assign.lease:
             return False
         if holder:
             return holder is runner
@@ -266,6 +296,8 @@ class Slot:
         """Act on the runner's reports. Once it is being killed, they settle nothing, since the kill will."""
         runner, sent, finished = self.runner, self.sent, False
         assert runner is not None
+        if sent[0].assign.lease and type(reports[-1]) is not Ready:
+            self.claim()
         outputs: list[Collect] = []  # They come in one frame with their `Done`.
         for report in reports:
             if type(report) is Done:
@@ -309,7 +341,10 @@ class Slot:
             self._move_on()
 
     def on_output(self, stream: int, data: bytes) -> None:
-        if stream == METRICS:
+        self.claim()
+        if self.sent and self.sent[0].assign.lease and not self.sent[0].task and self.runner:
+            self.runner.on_stray_output(stream, data)
+        elif stream == METRICS:
             if self.sent:
                 self.sent[0].observed().on_reported(data)
         elif self.sent and self.index != NO_WORKER:
@@ -319,6 +354,7 @@ class Slot:
 
     def on_runner_ended(self, runner: RunnerHandle) -> None:
         """Blame only the attempt that the runner was in. If it never got as far as any, blame the first."""
+        self.claim()
         unstarted = runner.revoke()
         self._mailbox.interrupt(runner, None)
         if self.sent and (self.sent[0].id not in unstarted or not runner.ready):

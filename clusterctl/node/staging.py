@@ -17,6 +17,7 @@ from clusterctl.node.task_files import TaskFiles
 from clusterctl.protocol.answers import RequestError, host_trouble
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import attachments_of, handle_text
+from clusterctl.protocol.leases import IDLE, STOP
 from clusterctl.protocol.node import Assign, Attempt, Done, Dropped, HeldAttempt, Input, Printed, Returned, Stored
 from clusterctl.protocol.runner import Collect
 from clusterctl.protocol.stored import COMMAND, MATCHED, METRICS, REPORTED, STDERR, UNREAD, Attachment, Error, Spec
@@ -56,6 +57,7 @@ class LocalAttempt:
     outputs: Sequence[Collect] = ()
     activity: AttemptActivity | None = None
     masker: Masker | None = None
+    token = IDLE  # Its lease had this one at the last tick, or has `STOP` once it has been claimed.
     outcome: Done | None = None  # Only one that has a terminal keeps this.
 
     def __init__(
@@ -74,6 +76,10 @@ class LocalAttempt:
     def observed(self) -> AttemptActivity:
         self.activity = self.activity or AttemptActivity(self.masker.text if self.masker else str)
         return self.activity
+
+    @property
+    def is_lease(self) -> bool:
+        return bool(self.assign.lease) and self.token != STOP
 
     def as_held(self) -> HeldAttempt:
         """Describe it for a greeting."""
@@ -248,6 +254,11 @@ class Staging:
         if self._link.connected:
             self._unsent_bytes = 0
         return self._link.unconfirmed_bytes + self._unsent_bytes < UNCONFIRMED_BYTES
+
+    def claim(self, attempt: LocalAttempt, task: int) -> None:
+        """Make a lease's attempt that of the call which its runner is in."""
+        attempt.task, attempt.message, attempt.activity = task, attempt.message._replace(task=task), None
+        self._link.send(attempt.as_held())
 
     def disown(self, keys: list[str], why: str = "") -> None:
         """Say that resident values are gone. Until the head knows, it keeps sending the tasks that take them."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.protocol.answers import Ok
+from clusterctl.protocol.leases import Granted
 from clusterctl.protocol.node import Activity, Health
 from clusterctl.protocol.software import Surveys
 from clusterctl.protocol.stored import (
@@ -127,7 +128,7 @@ class Settled(NamedTuple):
     seconds: float = 0.0
 
 
-class LeaseEnded(NamedTuple):
+class JobClosed(NamedTuple):
     """The head tells a client that its job is no longer open."""
 
     job: int
@@ -629,5 +630,5 @@ class Status(NamedTuple):
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, SharedFolder, Inspection, Status),
     *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Surveys, DeliveryPage),
-    *(FoundParent, Cleaned, Exchanged, TaskCall, Wanted),
+    *(FoundParent, Cleaned, Exchanged, TaskCall, Wanted, Granted),
 )

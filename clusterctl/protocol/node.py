@@ -76,6 +76,7 @@ class Assign(NamedTuple):
     num_workers: int = 0
     gpus: Sequence[str] = ()
     gang: RankAssignment | None = None
+    lease: bytes = b""  # Its one attempt has no task, and serves the client at this address.
 
 
 class Abort(NamedTuple):
@@ -126,7 +127,10 @@ class ShowStack(NamedTuple):
 
 
 class HeldAttempt(NamedTuple):
-    """This is an attempt that a node still holds, or whose outcome the head has not confirmed."""
+    """This is an attempt that a node still holds, or whose outcome the head has not confirmed.
+
+    By itself, it says that the node has claimed a call that began under a lease.
+    """
 
     run: int
     task: int

@@ -14,7 +14,7 @@ from clusterctl.protocol.node import Done, Peer, Returned
 from clusterctl.protocol.stored import Environment, Error, Place
 
 # These are a runner's descriptors. It has the reading ends of its stdout and stderr only to see if they are empty.
-ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR = range(3, 9)
+ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR, TOKEN_OUT, TOKEN_IN = range(3, 11)
 STACK_SIGNAL = signal.SIGURG  # It is ignored by default, so it cannot harm a runner that has only just started.
 INTERRUPT_SIGNAL = signal.SIGUSR2
 TICKET = struct.Struct("=q")

@@ -430,7 +430,7 @@ class Event(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """A client's process lets a head on the same machine notice its end before the lease runs out."""
+    """A client's process lets a head on the same machine notice its end before its silence would."""
 
     pid: int
     started: float

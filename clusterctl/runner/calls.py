@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from types import CoroutineType
 from typing import Any, NamedTuple, TypeVar
 
+from clusterctl.base.limits import INLINE_BYTES, LEASED_BYTES
 from clusterctl.data import values
 from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.data.declarations import parse_returns
@@ -18,7 +19,7 @@ from clusterctl.errors import ClusterError, OutputMismatch
 from clusterctl.protocol.ids import value_key
 from clusterctl.protocol.node import Attempt, Input
 from clusterctl.protocol.runner import Configure
-from clusterctl.protocol.stored import EACH, RESIDENT, Environment, Options, Spec, Value
+from clusterctl.protocol.stored import CALL, EACH, RESIDENT, Environment, Options, Spec, Value
 from clusterctl.runner.channel import Channel
 from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure, error_for, unpicklable
@@ -65,7 +66,7 @@ class Calls:
         if spec.environment.code != self._configuration.environment.code:
             self._take_up_code(spec.environment)
         function = self._function(spec)
-        with _loading(self._settled):
+        with script.Loading(_versions_of, self._settled):
             args, kwargs = pickle.loads(attempt.payload)
         if kwargs is None:
             return self._call_chunk(spec, function, *args)
@@ -123,17 +124,19 @@ class Calls:
             del self.residents[key]
         return keys
 
-    def encode_result(self, result: object, spec: Spec, run: int, for_shell: bool) -> Sequence[Value]:
+    def encode_result(self, result: object, spec: Spec, run: int, is_leased: bool) -> Sequence[Value]:
         """Turn a result into one value for each output: inline, stored or resident."""
         options = spec.options
         outputs = [result] if options.outputs is None and not options.returns else _outputs_of(result, options)
         if options.resident:
             return [self._reside(output, value_key(run, n)) for n, output in enumerate(outputs)]
+        inline, for_shell = LEASED_BYTES if is_leased else INLINE_BYTES, spec.kind != CALL
+        encoded: list[Value] = []
         try:
-            return [
-                values.encode(output, lambda parts, n=n: self._channel.store(value_key(run, n), parts), for_shell)  # type: ignore[misc]
-                for n, output in enumerate(outputs)
-            ]
+            for output in outputs:
+                save = functools.partial(self._channel.store, value_key(run, len(encoded)))
+                encoded.append(values.encode(output, save, for_shell, inline))
+            return encoded
         except ClusterError:
             raise
         except Exception as error:
@@ -161,12 +164,12 @@ class Calls:
         return self._taken[handle]
 
     def _decode(self, input: Input) -> object:
-        with _loading(self._settled):
+        with script.Loading(_versions_of, self._settled):
             return values.decode(input.value, input.path)
 
     def _build(self, value: Value) -> object:
         """Build this worker's own part of a per-worker value."""
-        with _loading(self._settled):
+        with script.Loading(_versions_of, self._settled):
             workers, builder, args = pickle.loads(value.data)
         index, outer = context().worker_index, current.place
         current.place = (workers.index(index), len(workers)) if index in workers else (0, 1)
@@ -189,7 +192,7 @@ class Calls:
         loaded = self.functions.get(spec.id)
         if not (loaded and spec.stateless and script.is_installed(loaded.versions)):
             self._settled = {}
-            with _loading({}) as loading:
+            with script.Loading(_versions_of, {}) as loading:
                 loading.versions = loaded.versions if loaded else {}
                 loading.function, packed = pickle.loads(spec.code)
             if len(self.functions) > _FUNCTIONS_KEPT:
@@ -220,7 +223,7 @@ class Calls:
         """Take the steps that prepare this runner. There is a pickle of them for each party that asked for some."""
         file, folder = io.BytesIO(self._initializer), os.getcwd()
         while file.tell() < len(self._initializer):
-            with _loading({}) as loading:
+            with script.Loading(_versions_of, {}) as loading:
                 steps = pickle.load(file)
             script.pin(loading.versions)
             for function, arguments in steps:
@@ -237,9 +240,6 @@ def _versions_of(arrived: dict[Hashable, object], function: object) -> script.Ve
     from clusterctl.serialization.versions import versions_of  # Only a script's calls need so much imported.
 
     return versions_of(arrived, function)
-
-
-_loading = functools.partial(script.Loading, _versions_of)
 
 
 def _is_live(input: Input) -> bool:

@@ -15,6 +15,7 @@ from clusterctl.protocol.runner import (
     REPORTS,
     TICKET,
     TICKETS,
+    TOKEN_IN,
     UNREAD_STDERR,
     UNREAD_STDOUT,
     Drain,
@@ -40,7 +41,7 @@ class Channel:
         self._handlers = {**handlers, StorePath: self._answers.append, Proceed: self._answers.append}
         self._unframer = Unframer(Vocabulary(*self._handlers))
         self._incoming, self._unread = select.poll(), select.poll()
-        for descriptor in range(ORDERS, UNREAD_STDERR + 1):
+        for descriptor in range(ORDERS, TOKEN_IN + 1):
             os.set_inheritable(descriptor, False)
         for descriptor in (ORDERS, TICKETS):
             self._incoming.register(descriptor, select.POLLIN)
@@ -75,9 +76,13 @@ class Channel:
             data = data[written:]
         self.talking = outer
 
+    def has_unread(self) -> bool:
+        """Say whether the node has yet to read something that was printed or reported."""
+        return bool(self._unread.poll(0))
+
     def conclude(self, *reports: Message) -> None:
         """End a task. What it printed must be read before the next one prints."""
-        if self._unread.poll(0):
+        if self.has_unread():
             self._ask(Drain(), *reports)
         else:
             self.tell(*reports)

@@ -31,7 +31,7 @@ from clusterctl.protocol.runner import (
     Withdraw,
 )
 from clusterctl.protocol.stored import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Output, Spec, Value
-from clusterctl.runner import imports, openfiles, terminals
+from clusterctl.runner import imports, leases, openfiles, terminals
 from clusterctl.runner.calls import Calls
 from clusterctl.runner.channel import Channel
 from clusterctl.runner.commands import Commands, torchrun_variables
@@ -106,7 +106,10 @@ class Runner:
                     continue
                 first, *others = attempt.inputs
                 attempt = attempt._replace(inputs=(Input(first.handle, done.values[0]), *others))
-            done = self._run(spec, assign, attempt)
+            if assign.lease:
+                done = leases.serve(channel, self._run, spec, assign, attempt.id)
+            else:
+                done = self._run(spec, assign, attempt)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
                 os._exit(0)
             if spec.kind == COMMAND and (self._broken or self._commands.littered):
@@ -159,7 +162,7 @@ class Runner:
                         result = call(spec, attempt)
                 else:
                     result = call(spec, attempt)
-                outcome = self._calls.encode_result(result, spec, attempt.id, for_shell=spec.kind != CALL)
+                outcome = self._calls.encode_result(result, spec, attempt.id, bool(assign.lease))
             finally:
                 self._calls.forget_inputs()
             seconds, error = time.perf_counter() - began, None

@@ -42,7 +42,7 @@ class Contents:
 
     def is_unchanged(self) -> bool:
         try:
-            return all(map(operator.call, self._checks))
+            return not self._checks or all(map(operator.call, self._checks))
         except (LookupError, RuntimeError):  # Another thread is changing a container.
             return False
 

@@ -125,7 +125,11 @@ class Sender:
         self._packed = b""
 
     def before_outermost(self) -> None:
-        self._has_set = self._has_set or not self._as_imported.is_unchanged()
+        if not (self._has_set or self._as_imported.is_unchanged()):  # A package may only have gained a submodule.
+            now = (
+                (seen.get(place), value) for module, seen in self._imported.items() for place, value in _values(module)
+            )
+            self._has_set = not all(before and before.is_still(value) for before, value in now)
 
     def on_imported(self, module: ModuleType) -> None:
         self._sent = {place: each for place, each in self._sent.items() if place.module != module.__name__}

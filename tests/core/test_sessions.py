@@ -24,7 +24,7 @@ class Wire:
         self._up, self._down = deque(), deque()
         self._sessions = Sessions(self._on_messages, None, None)
         handlers = {Find: Handler(answer)}
-        self._requests = RequestDispatcher(self._sessions, Coroutines(), handlers, lambda *_: None, self.log.append)
+        self._requests = RequestDispatcher(self._sessions, Coroutines(), handlers, lambda *_: (), self.log.append)
         self._link = Link(self._connect, lambda: ClientHello(0), 0.5, Vocabulary(Ok, Error))
 
     def ask(self, text):

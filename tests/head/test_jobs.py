@@ -1,4 +1,4 @@
-"""A job is opened, given batches and sealed, and it lasts only as long as its client's lease."""
+"""A job is opened, given batches and sealed, and it lasts only while its client is heard from."""
 
 import pytest
 
@@ -52,12 +52,12 @@ def test_a_job_is_refused_if_the_disk_is_full_when_it_is_sealed(sim):
 
 
 def silence(sim, client):
-    """Keep a client from the head until its lease has run out, and wait until it has been told."""
+    """Keep a client from the head until its job has been closed, and wait until it has been told."""
     sim.pause(client.name, sim.settings.orphan_timeout + 2)
-    sim.until(lambda: client.lease_ended)
+    sim.until(lambda: client.is_closed_out)
 
 
-def test_a_silent_clients_tasks_end_with_its_lease():
+def test_a_silent_clients_tasks_end():
     sim = Simulation(orphan_timeout=5.0)
     task = sim.submit(seconds=60)
     sim.node_of(task)
@@ -65,7 +65,7 @@ def test_a_silent_clients_tasks_end_with_its_lease():
     assert sim.outcome(task).error.message == "its client has ended"
 
 
-def test_a_client_whose_lease_has_ended_cannot_hold_a_value_for_ever():
+def test_a_client_whose_job_has_been_closed_cannot_hold_a_value_for_ever():
     sim = Simulation(orphan_timeout=5.0)
     value, late = sim.submit(size=MIB), sim.connect()
     silence(sim, late)

@@ -80,7 +80,9 @@ def test_a_cluster_ends_with_its_state_folder(shell, replaced):
     shell("up", "-n", "1")
     shell("submit", "--detach", "--", "sleep", "600")
     old = shell.clusters()[0].config()
-    shutil.rmtree(shell.home)
+    wait_until(
+        lambda: shutil.rmtree(shell.home, ignore_errors=True) or not shell.home.exists()
+    )  # The head writes there.
     if replaced:
         shell("up", "-n", "1")
     wait_until(lambda: not processes.trees(mark=f"{old.id}/") and not os.path.exists(old.sockets))

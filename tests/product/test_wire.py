@@ -103,14 +103,14 @@ def test_a_job_lasts_as_long_as_its_client_talks_though_its_process_cannot_be_se
     """
     with python(blind, program) as client:
         try:
-            assert client.stdout.readline() == "None\n"  # That took longer than a lease.
+            assert client.stdout.readline() == "None\n"  # That took longer than a client may be silent.
             wait_until(lambda: shell.json("jobs")[0]["tasks"]["running"])
         finally:
             client.kill()
     wait_until(lambda: shell.json("jobs")[0]["state"] == "cancelled")
 
 
-def test_a_client_that_comes_back_after_its_lease_has_ended_is_told_so(shell):
+def test_a_client_that_comes_back_after_its_job_was_closed_is_told_so(shell):
     shell("up", "-n", "1", "--orphan-timeout", "3s")
     program = """
         import clusterctl, time

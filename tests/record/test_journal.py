@@ -7,7 +7,7 @@ import pytest
 
 from clusterctl.base.limits import BATCH_CALLS, GIB, MIB
 from clusterctl.core.paging import FED_AHEAD
-from clusterctl.core.rows import CANCELLATION, FREED, NodeRow
+from clusterctl.core.rows import CANCELLATION, NodeRow
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.protocol.answers import RequestError
@@ -26,10 +26,10 @@ LARGE = Value(NPY, "ndarray", MIB, key="v-1-0")
 class Head:
     """This is a durable scheduler on a real file, with one node that does as it is told at once."""
 
-    def __init__(self, path, keys=(), private=False):
+    def __init__(self, path, keys=()):
         self.connection = database.open_to_write(path)
         self.journal = Journal(self.connection)
-        self.durable = DurableScheduler(self.journal, Settings(), 1.0, private)
+        self.durable = DurableScheduler(self.journal, Settings(), 1.0)
         self.core, self.view, self.handle = self.durable.core, self.durable.core.view, self.durable.core.handle
         self.state = self.core._state
         if not self.view.nodes():
@@ -354,54 +354,3 @@ def test_a_cancelled_jobs_unloaded_tasks_read_as_cancelled_without_a_row_each(st
     assert head.journal.task(task_id(job, 30_000)).progress.detail.error == CANCELLATION
     head.core.cancel_task(task_id(job, 30_000), running=True)
     assert head.view.task(task_id(job, 30_000)).state == "cancelled"
-
-
-def test_a_private_clusters_calls_are_recorded_once_someone_asks_as_they_would_have_been(tmp_path):
-    def story(private):
-        head = Head(tmp_path / f"{private}.db", private=private)
-        job, tasks = head.call(2500)
-        head.finish()
-        head.handle(Release(tasks[:1000] + tasks[1500:1600:3]), job)
-        head.turn()
-        head.send(job, 2600, CALL, b"later", start=2500)
-        rows_before = head.rows("batches", "progress")
-        head.core.stop_deferring()
-        head.turn()
-        recorded = [task for task in head.journal.tasks(head.journal.job(job)) if task.progress.life != FREED]
-        recorded = [task._replace(progress=task.progress._replace(node="")) for task in recorded]
-        counts = head.journal.job(job).counts
-        head.finish()
-        head.handle(Release([task.id for task in recorded]), job)
-        head.finish()
-        with contextlib.closing(head.journal):
-            return rows_before, (recorded, counts, head.rows("batches", "progress"))
-
-    (deferred, private), (eager, shared) = story(True), story(False)
-    assert (deferred, eager > 1500) == (0, True)
-    assert private == shared
-    assert (len(private[0]), private[2]) == (1566, 0)
-
-
-@pytest.mark.parametrize("more", [lambda head: head.accept(1), lambda head: head.call(8)], ids=["kept job", "many"])
-def test_a_private_cluster_records_everything_once_it_has_a_kept_job_or_many_tasks(start, monkeypatch, more):
-    monkeypatch.setattr("clusterctl.core.paging.DEFERRED_TASKS", 10)
-    head = start(private=True)
-    head.call(3)
-    head.finish()
-    assert head.rows("progress") == 0
-    more(head)
-    head.finish()
-    assert head.rows("progress") == 3 + sum(head.journal.job(2).counts) > 3
-
-
-def test_deferred_calls_are_recorded_a_few_mebibytes_in_a_turn(start):
-    head = start(private=True)
-    head.send(job := head.open(kept=False), 5000, CALL, bytes(5000))
-    head.finish()
-    head.core.stop_deferring()
-    counts = []
-    while head.view.has_deferred:
-        head.turn()
-        counts.append(head.rows("progress"))
-    assert counts == [1000, 2000, 3000, 4000, 5000]
-    assert {task.progress.state for task in head.journal.tasks(head.journal.job(job))} == {"done"}

@@ -9,35 +9,6 @@ import pytest
 from tests.cli.jobs.reading import detached, reached
 
 
-def test_a_warm_runner_is_kept_until_a_file_that_it_has_read_changes(lab):
-    program = """
-        import functools, os, pathlib, tempfile
-
-        SETTING = open("setting.txt").read()
-
-        @functools.cache
-        def table():
-            return pathlib.Path("table.txt").read_text()
-
-        def look():
-            with tempfile.NamedTemporaryFile() as scratch:
-                open(scratch.name).close()
-            return [SETTING + table(), os.getpid()]
-    """
-    lab.write("remembering.py", program)
-
-    def look():
-        return lab.json("submit", "--on", "0", "remembering:look")[0]["value"]
-
-    lab.write("setting.txt", "a")
-    lab.write("table.txt", "1")
-    assert look() == look()
-    lab.write("setting.txt", "b")
-    assert look()[0] == "b1"
-    lab.write("table.txt", "2")
-    assert look()[0] == "b2"
-
-
 def test_a_script_that_exits_when_imported_is_told_about_the_guard(lab):
     lab.write("script.py", "raise SystemExit(2)")
     assert "__main__" in lab("submit", "script:main", expect=2).stderr

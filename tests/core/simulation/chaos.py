@@ -92,7 +92,7 @@ class Faults:
         process.perform(process.link.redial, ())
 
     def vanish(self, _):
-        """Have a client sleep or lose its network. It exits if it finds on returning that its lease has ended."""
+        """Have a client sleep or lose its network. It exits if it finds on returning that its job is closed."""
 
         def come_back():
             sim.network.cuts -= cuts
@@ -112,8 +112,8 @@ class Faults:
         come_back()
         sim.until(lambda: client.link.quiet or not client.alive)
         sim.run(1)
-        assert not client.lease_ended or sim.settings.orphan_timeout < FORGET_SECONDS, "a lease ended too soon"
-        if client.lease_ended:
+        assert not client.is_closed_out or sim.settings.orphan_timeout < FORGET_SECONDS, "a job was closed too soon"
+        if client.is_closed_out:
             client.kill()
 
     def lose_messages(self, _):

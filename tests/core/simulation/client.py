@@ -1,12 +1,14 @@
 """These stand for the programs that use a cluster. Each speaks the real messages over a real link."""
 
+from collections import deque
+
 from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.data.blobs import put_prefix
 from clusterctl.protocol.client import (
     ANSWERS,
     ClientHello,
     FindParent,
-    LeaseEnded,
+    JobClosed,
     Locate,
     OpenJob,
     Release,
@@ -16,6 +18,7 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Vocabulary, pack
 from clusterctl.protocol.ids import STEP, task_id, task_of
+from clusterctl.protocol.leases import Claimed, Lease, Made, MadeCall, Recall, Relinquished
 from clusterctl.protocol.node import Forget
 from clusterctl.protocol.stored import CALL, COMMAND, EACH, PACK, PICKLE, PUT, Call, Error, Options, Owner, Spec, Value
 from tests.core.simulation.network import Process, SimulatedLink
@@ -43,10 +46,10 @@ class Operator(Process):
         self.job = 0
         self.awaited = {}
         self.outcomes = {}
-        self.lease_ended = self.closing = False
+        self.is_closed_out = self.closing = False
         self.refusal = None
         self.link = SimulatedLink(self, lambda: ClientHello(self.job, list(self.awaited)), _ANSWERS)
-        self.link.expect({Settled: self._on_settled, LeaseEnded: self._on_lease_ended})
+        self.link.expect({Settled: self._on_settled, JobClosed: self._on_job_closed})
         self.every_tick(self.link.tick)
 
     @property
@@ -84,8 +87,8 @@ class Operator(Process):
         self.awaited.pop(settled.task, None)
         self.outcomes.setdefault(settled.task, settled)
 
-    def _on_lease_ended(self, _):
-        self.lease_ended = not self.closing
+    def _on_job_closed(self, _):
+        self.is_closed_out = not self.closing
 
 
 class Command(Operator):
@@ -197,6 +200,66 @@ class Client(Operator):
             self.awaited[task] = None
             self.held.update(dict.fromkeys(range(task, task + (spec.options.outputs or 1)), spec.kind))
         return list(tasks)
+
+
+class Lessee(Client):
+    """This client makes its calls under leases, until anything is out of the ordinary. The rest go to the head."""
+
+    def __init__(self, cluster, then, scripts):
+        super().__init__(cluster, self._lease)
+        self.address, self.made, self.tasks = b"", {}, []
+        self._scripts, self._then = scripts, then
+        self._queue, self._running, self._is_leasing = deque(), {}, False
+        self.link.expect({Claimed: self._on_claimed, Recall: lambda _: self.end()})
+        self.every_tick(self._look_for_lost_runners)
+
+    def _lease(self, _):
+        self._spec = task_id(self.job, 1)
+        self.tasks = [task_id(self.job, number + 1) for number in range(len(self._scripts))]
+        self._payloads = dict(zip(self.tasks, map(pack, self._scripts), strict=True))
+        self.awaited, self.held = dict.fromkeys(self.tasks), dict.fromkeys(self.tasks, CALL)
+        self._queue, self._is_leasing, self.address = deque(self.tasks), True, self.name.encode()
+        self._cluster.lessees[self.address] = self
+        self.link.keep(Spec(self._spec, CALL, "leased"))
+        self.link.ask(Lease(self._spec, self.address), lambda granted: self.after(granted.runners and 5, self.end))
+        self._then(self)
+
+    def take_call(self, runner):
+        if self._queue and self.running:
+            self._running[task := self._queue.popleft()] = runner, self._cluster.now
+            return task, self._payloads[task]
+        return None
+
+    def on_made(self, done, node):
+        if self._running.pop(done.task, None):
+            self.made[done.task] = MadeCall(Call(self._spec, self._payloads[done.task]), done.values[0], node, 0.0)
+            del self.awaited[done.task]
+        self._tell()
+
+    def end(self):
+        self.address = b""
+        self._queue.clear()
+        self._tell()
+
+    def _on_claimed(self, claimed):
+        self._running.pop(claimed.task, None)
+        self.end()
+
+    def _look_for_lost_runners(self):
+        for task, (runner, began) in list(self._running.items()):
+            is_in_it = runner.alive and runner._node.alive and runner._token == task
+            if not is_in_it and self._cluster.now > began + 2:
+                self._on_claimed(Claimed(task))
+
+    def _tell(self):
+        if self._is_leasing and not (self._queue or self._running):
+            self._is_leasing, self.address, self.submitted = False, b"", len(self.tasks)
+            for task in self.tasks:
+                if task in self.made:
+                    self.link.keep(Made(task, 1, 0.0, [self.made[task]]))
+                else:
+                    self.link.keep(Submit(task, [Call(self._spec, self._payloads[task])]))
+            self.link.keep(Relinquished())
 
 
 class TaskClient(Client):

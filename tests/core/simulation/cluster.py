@@ -28,6 +28,7 @@ class Simulation:
         self.disk = ValueFolder()  # This holds the values on the head's machine.
         self.disk_full = False
         self.clients = []
+        self.lessees = {}  # They are by address.
         self.machines = {}  # These nodes have been started, and have not been removed.
         self.down = set()  # No launcher reaches these hosts.
         self.refusing = set()  # These hosts turn a launcher away.

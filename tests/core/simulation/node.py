@@ -15,6 +15,7 @@ from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.pool import Launch, Setting
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.ids import collective_key
+from clusterctl.protocol.leases import IDLE, STOP
 from clusterctl.protocol.node import Ack, Assign, Attempt, Done, Forget, Free, Peer, Ping, Returned, Token
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
@@ -270,7 +271,7 @@ class Runner:
         self._specs, self._attempts, self._answers = {}, {}, []
         self._job = 0
         self._hangs = self._interruptible = self._waiting = False
-        self._on_exit = self._client = None
+        self._on_exit = self._client = self._token = None
         self._steps = 0
         self._life = self._serve()
         self._resume(0)
@@ -289,6 +290,13 @@ class Runner:
     def take_tickets(self):
         tickets, self._tickets = self._tickets, deque()
         return tickets
+
+    def take_token(self):
+        token, self._token = self._token, None
+        return token
+
+    def put_token(self, token):
+        self._token = token
 
     def read_reports(self):
         reports, self._reports = self._reports, []
@@ -416,9 +424,27 @@ class Runner:
                     continue
                 first, *others = attempt.inputs
                 attempt = attempt._replace(inputs=[first._replace(value=done.values[0]), *others])
-            done = yield from self._run(attempt, assign, spec)
+            done = yield from (self._serve_lease if assign.lease else self._run)(attempt, assign, spec)
         while True:
             yield from self._receive()
+
+    def _serve_lease(self, lease, assign, spec):
+        """Its wire is the client that has that address, from which it takes one call at a time."""
+        client, self._token = self._node.cluster.lessees[assign.lease], IDLE
+        while self._token != STOP and client.alive and client.address == assign.lease:
+            if not (call := client.take_call(self)):
+                self._node.after(0.01, self._wake)
+                yield from self._receive()
+                continue
+            self._token, payload = call
+            done = yield from self._run(Attempt(lease.id, self._token, 1, payload), assign, spec)
+            if self._token != IDLE:
+                return done
+            self._node.cluster.witness.on_made(done.run)
+            client.perform(client.on_made, (done, self._node.name))
+        client.perform(client.end, ())
+        self._tell(done := Done(lease.id, 0, 0.0))
+        return done
 
     def _run(self, attempt, assign, spec):
         node, script, reports = self._node, script_of(attempt.payload), []
@@ -462,6 +488,8 @@ class Runner:
         self.end_client()
         if self._output:
             yield from self._ask(Drain(), *reports, done)
+        elif assign.lease and self._token != STOP and not (done.error or done.values[0].key):
+            self._token = IDLE
         else:
             self._tell(*reports, done)
         return done
@@ -474,10 +502,10 @@ class Runner:
 
         tasks = []
         client = self._client = TaskClient(self._node.cluster, submit, self._node.name, self.pid)
-        while client.alive and not client.lease_ended and (not tasks or (client.awaited and not script.forsakes)):
+        while client.alive and not client.is_closed_out and (not tasks or (client.awaited and not script.forsakes)):
             yield POLL_SECONDS
         errors = [client.refusal, *(settled.error for settled in client.outcomes.values())]
-        if client.lease_ended or any(error and error.message.endswith("submitted it has ended") for error in errors):
+        if client.is_closed_out or any(error and error.message.endswith("submitted it has ended") for error in errors):
             raise RequestError(OUTLIVED_ITS_JOB)
         for error in filter(None, errors):
             raise RequestError(Error("raised", "ChildFailed", f"{error.type}: {error.message}", "task"))

@@ -70,6 +70,10 @@ class Witness:
             self._ranks_started[assign.gang.id] += 1
         return len(starts)
 
+    def on_made(self, run):
+        """Note that a lease goes on to its next call."""
+        del self._inputs[run]
+
     def on_held_back(self, job):
         """Note that a kept job is not whole yet, or that its client was told that nothing of it ran."""
         assert not any(starts for task, starts in self.starts.items() if job_of(task) == job), f"job {job} ran"

@@ -1,0 +1,442 @@
+"""A client whose calls have proved quick sends them straight to runners that it has leased (`protocol/leases.py`).
+
+The head must hear of a job's calls in order. So while there are leases, all that is meant for it waits in one ledger,
+and leaves from the front as the fate of each call becomes known. Anything out of the ordinary ends all the leases,
+and whatever has not started goes to the head. Leases are asked for again after further quick calls, and after twice as
+many if they were of little use.
+
+A caller that waits for a result reads the wires itself, since waking another thread takes as long as the call. A
+thread of our own reads them when nobody does. All state is guarded by `changed`.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import queue
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, LEASED_BATCH_SECONDS
+from clusterctl.base.wire import BULK_BYTES, Arena, Wire
+from clusterctl.client.handles import changed
+from clusterctl.protocol.codec import Message
+from clusterctl.protocol.leases import Granted, Lease, Made, MadeCall, Relinquished
+from clusterctl.protocol.stored import Call, Environment, Spec, Value
+
+# So many calls in a row must have been this quick, at first and at most.
+_QUICK_SECONDS, _FEWEST_QUICK, _MOST_QUICK = 0.01, 32, 4096
+# Leases that have made this many calls were worth having.
+_USEFUL_CALLS = 100
+_BATCH_SECONDS = LEASED_BATCH_SECONDS / 25
+# More work than this is better queued at the head, where people can see it.
+_BACKLOG_SECONDS = 1.0
+# A runner has this long to dial or to finish a message, and its node to say whether it has claimed a call.
+_PATIENCE_SECONDS = 2
+_IDLE_SECONDS = 30.0
+# The head hears of finished calls after one or two of these. By then most have no handle, and are only counted.
+_TELLING_SECONDS = 0.5
+# Our thread looks this often whether callers have stopped reading. Nobody waits for a wire longer than the second.
+_GLANCE_SECONDS, _POLL_MS = 0.002, 20
+# A call that has succeeded keeps arguments of up to this size, for `debug`.
+_KEPT_BYTES = 1024
+# A caller that submits reads the wires after this many calls, of which each KiB counts as one more.
+_PUMPED_EVERY = 64
+_OFF, _ON, _ENDING = range(3)
+
+
+class LeasedCall:
+    """This is a call in the ledger. It has an outcome once it has succeeded."""
+
+    __slots__ = ("call", "is_for_head", "node", "outcome", "spec", "task")
+
+    def __init__(self, task: int, call: Call, spec: Spec) -> None:
+        self.task = task
+        self.call = call
+        self.spec = spec
+        self.is_for_head = False
+        self.outcome: tuple[Value, float, float] | None = None  # The numbers are its seconds and its CPU's.
+        self.node = ""
+
+
+class _Runner:
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+        self.node = ""
+        self.sent: deque[LeasedCall] = deque()
+        self.spec = 0  # It was last sent this one.
+        self.lost_at = math.inf  # Its wire broke then, while it had calls.
+
+
+class LeasingJob(Protocol):
+    """This is what leases need of their job."""
+
+    def ask_for(self, request: Lease, then: Callable[[Any], object]) -> None: ...
+    def on_leased_result(self, task: int, value: Value) -> None: ...
+    def value_for_head(self, task: int, value: Value) -> Value: ...
+    def hurry(self) -> None: ...
+
+
+class Leases:
+    """These are one job's leases. Its runners dial the socket at `address`."""
+
+    def __init__(self, job: LeasingJob, address: str) -> None:
+        self.ledger: deque[LeasedCall | Message] = deque()
+        self.is_wanted = False  # The next plain call would be made under a lease.
+        self._job = job
+        self._address = address
+        self._state = _OFF
+        self._environment: Environment | None = None
+        self._listener: socket.socket | None = None
+        self._expected = math.inf  # This many runners have yet to dial.
+        self._runners: dict[int, _Runner] = {}  # They are by descriptor.
+        self._lost: list[_Runner] = []
+        self._idle: list[_Runner] = []
+        self._queue: deque[LeasedCall] = deque()
+        self._poll = select.poll()
+        self._arena = Arena()
+        self._reading = threading.RLock()  # Whoever has this may wait for the wires.
+        self._is_attended = False  # A caller has read them since our thread last looked.
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._is_asleep = True
+        self._round = 0  # This counts the times that leases have been asked for.
+        self._quick, self._needed = 0, _FEWEST_QUICK
+        self._made = self._unpumped = 0
+        self._pace = _BATCH_SECONDS
+        self._heard = self._told = 0.0
+        self._latest = self._due = 0  # The calls up to the second are old enough to be told.
+
+    @property
+    def is_on(self) -> bool:
+        return self._state == _ON
+
+    @property
+    def is_active(self) -> bool:
+        """Say whether what is meant for the head has to go by the ledger."""
+        return self._state != _OFF
+
+    def note_outcome(self, seconds: float, has_failed: bool) -> None:
+        """Count a call that has gone by way of the head."""
+        self._quick = 0 if has_failed or seconds > _QUICK_SECONDS else self._quick + 1
+        if self._state == _OFF:
+            self.is_wanted = bool(self._address) and self._quick >= self._needed
+
+    # From the caller's threads.
+
+    def accepts(self, spec: Spec, id: int) -> bool:
+        """Say whether a plain call of that spec can be added, and ask for leases if there are none."""
+        if self._state == _OFF:
+            self._begin(spec, id)
+        return self._state == _ON and spec.environment is self._environment
+
+    def dispatch(self, call: LeasedCall) -> None:
+        """See to a call that has just been added to the ledger."""
+        self._latest = call.task
+        self._queue.append(call)
+        self._unpumped += 1 + (len(call.call.payload) >> 10)
+        if self._idle:
+            self._feed()
+        elif self._unpumped > _PUMPED_EVERY:
+            self._is_attended = True
+            self._pump(0)
+        if self._is_asleep:
+            self._is_asleep = False
+            self._wakes.put(None)
+
+    def wait(self, is_done: Callable[[], bool], deadline: float) -> None:
+        """Read the wires until then, or until someone else has to be waited for."""
+        try:
+            while self._state and not is_done() and (self._queue or len(self._idle) < len(self._runners)):
+                self._is_attended = True
+                if (left := deadline - time.monotonic()) <= 0 or not self._pump(min(_POLL_MS, left * 1000)):
+                    return
+        except BaseException:
+            self.recover()
+            raise
+
+    def recover(self) -> None:
+        """Go by the ledger and by what the runners have been sent, since Ctrl-C may have left all else half changed."""
+        with contextlib.suppress(RuntimeError):
+            self._reading.release()
+        with changed:
+            self.end()
+            self._stop_listening()
+            self._queue.clear()
+            for runner in [runner for runner in self._runners.values() if not runner.sent]:
+                self._close(runner)
+            sent = {call for runner in (*self._runners.values(), *self._lost) for call in runner.sent}
+            for call in [each for each in self.ledger if isinstance(each, LeasedCall)]:
+                if call.outcome:
+                    self._job.on_leased_result(call.task, call.outcome[0])
+                elif call not in sent:
+                    call.is_for_head = True
+            changed.notify_all()
+        self._job.hurry()
+
+    def expect_waiters(self) -> None:
+        """Have our thread read at once, since someone is about to wait in a way that reads nothing."""
+        if self._state and self._is_attended:
+            self._is_attended = False
+            self._wakes.put(None)
+
+    def end(self) -> None:
+        """Send no more calls. Those that are with a runner either succeed there, or come back, or are claimed."""
+        if self._state == _ON:
+            self._state, self.is_wanted, self._quick = _ENDING, False, 0
+            self._needed = _FEWEST_QUICK if self._made >= _USEFUL_CALLS else min(2 * self._needed, _MOST_QUICK)
+            self._stop_listening()
+            _give_to_head(self._queue)
+            while self._idle:
+                self._close(self._idle.pop())
+            self._job.hurry()
+
+    def abandon(self) -> None:
+        """End without waiting for anything, since the job is over."""
+        self.end()
+        self._address = ""
+        for runner in (*self._runners.values(), *self._lost):
+            self._close(runner)
+        self._lost.clear()
+        self._state = _OFF
+
+    def disown(self) -> None:
+        """Leave the wires alone in a forked child, since they are its parent's."""
+        self._state, self.is_wanted, self._address, self._runners, self._lost = _OFF, False, "", {}, []
+
+    # On the connection's thread.
+
+    def on_claimed(self, task: int) -> None:
+        """The answers to the calls before it are on their way, and those after it will not start."""
+        self.end()
+        for runner in (*self._runners.values(), *self._lost):
+            while runner.sent and runner.sent[0].task <= task and any(each.task == task for each in runner.sent):
+                runner.sent.pop().is_for_head = True
+            if not runner.sent:
+                self._close(runner)
+        self._lost = [runner for runner in self._lost if runner.sent]
+
+    def tell(self, dropped: set[int]) -> Iterator[Message]:
+        """Give what the head can now be told. The calls that are only counted are taken out of `dropped`."""
+        now, ledger = time.monotonic(), self.ledger
+        due = math.inf
+        if self._state == _ON:
+            if now - self._told < _TELLING_SECONDS:
+                return
+            due, self._due, self._told = self._due, self._latest, now
+            self._check(now)
+        while ledger:
+            first = ledger[0]
+            if not isinstance(first, LeasedCall):
+                yield first
+                ledger.popleft()
+            elif first.is_for_head:
+                yield first.call
+                ledger.popleft()
+            elif first.outcome and first.task <= due:
+                yield self._take_made(first.task, dropped, due)
+            else:
+                return
+        if self._state == _ENDING and not self._runners:
+            self._state, self._arena = _OFF, Arena()
+            self._wakes.put(None)
+            yield Relinquished()
+
+    def _take_made(self, first: int, dropped: set[int], due: float) -> Made:
+        """Take a run of calls from the ledger, of which all have handles or none has."""
+        ledger, is_dropped = self.ledger, first in dropped
+        calls: list[MadeCall] = []
+        size, weight, cpu_seconds = 0, 0, 0.0
+        while ledger and isinstance(call := ledger[0], LeasedCall) and call.outcome and call.task <= due:
+            if (call.task in dropped) != is_dropped or len(calls) == BATCH_CALLS or weight > BATCH_BYTES:
+                break
+            value, seconds, cpu = call.outcome
+            if is_dropped:
+                dropped.remove(call.task)
+            else:
+                value = self._job.value_for_head(call.task, value)
+                calls.append(MadeCall(call.call, value, call.node, seconds))
+                weight += len(call.call.payload) + len(value.data)
+            size, cpu_seconds = size + 1, cpu_seconds + cpu
+            ledger.popleft()
+        return Made(first, size, cpu_seconds, calls)
+
+    def _check(self, now: float) -> None:
+        backlog = len(self._queue) * self._pace / max(1, len(self._runners))
+        is_unserved = not self._runners and self._expected < math.inf and now - self._heard > _PATIENCE_SECONDS
+        if is_unserved or (self._made and backlog > _BACKLOG_SECONDS) or now - self._heard > _IDLE_SECONDS:
+            self.end()
+
+    def _on_granted(self, round: int, answer: Message) -> None:
+        with changed:
+            if round == self._round and self._state == _ON:
+                self._expected = answer.runners if isinstance(answer, Granted) else 0
+                self._heard = time.monotonic()
+                if not self._expected:
+                    self.end()
+
+    # Beginning, and the wires.
+
+    def _begin(self, spec: Spec, id: int) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            Path(self._address).unlink(missing_ok=True)
+            listener.bind(self._address)
+            listener.listen(socket.SOMAXCONN)
+        except OSError:
+            listener.close()
+            self.is_wanted, self._address = False, ""
+            return
+        listener.setblocking(False)
+        self._poll = select.poll()
+        self._poll.register(listener, select.POLLIN)
+        self._listener, self._environment, self._expected = listener, spec.environment, math.inf
+        self._state, self._made, self._pace, self._round = _ON, 0, _BATCH_SECONDS, self._round + 1
+        self._heard = self._told = time.monotonic()
+        self._job.ask_for(Lease(id, os.fsencode(self._address)), functools.partial(self._on_granted, self._round))
+        try:
+            threading.Thread(target=self._attend, args=[self._round], name="clusterctl leases", daemon=True).start()
+        except RuntimeError:  # No thread can start while Python exits.
+            self.end()
+
+    def _attend(self, round: int) -> None:
+        while self._state and round == self._round:
+            with changed:
+                is_busy = self._state == _ENDING or bool(self._queue) or len(self._idle) < len(self._runners)
+                self._is_asleep = not (is_busy or self._is_attended)
+                is_attended, self._is_attended = self._is_attended, False
+            if self._is_asleep or is_attended or not self._pump(_POLL_MS):
+                with contextlib.suppress(queue.Empty):
+                    self._wakes.get(timeout=_IDLE_SECONDS if self._is_asleep else _GLANCE_SECONDS)
+
+    def _pump(self, milliseconds: float) -> bool:
+        """Wait that long for the wires, and act on what they bring. Give False if another thread is at it."""
+        if not self._reading.acquire(blocking=False):
+            return False
+        try:
+            ready = self._poll.poll(milliseconds)
+            with changed:
+                self._unpumped = 0
+                for descriptor, _ in ready:
+                    if runner := self._runners.get(descriptor):
+                        self._receive(runner)
+                    elif self._listener:
+                        self._accept(self._listener)
+                if self._lost:
+                    self._give_up_lost()
+                if ready:
+                    self._feed()
+                    changed.notify_all()
+        finally:
+            self._reading.release()
+        return True
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            wire = Wire(listener.accept()[0], self._arena, _PATIENCE_SECONDS)
+            self._runners[wire.fileno()] = _Runner(wire)
+            self._poll.register(wire.fileno(), select.POLLIN)
+
+    def _receive(self, runner: _Runner) -> None:
+        sent, seconds = runner.sent, None
+        try:
+            for message, bulk in runner.wire.receive():
+                if type(message) is tuple:
+                    call, (fields, seconds, cpu_seconds) = sent[0], message
+                    value = tuple.__new__(Value, (*fields[:3], bulk, *fields[4:]) if bulk else fields)
+                    call.outcome, call.node = (value, seconds, cpu_seconds), runner.node
+                    self._job.on_leased_result(call.task, value)
+                    if len(call.call.payload) > _KEPT_BYTES:
+                        call.call = Call(call.call.spec, b"")
+                    sent.popleft()
+                    self._made += 1
+                elif message is None:
+                    self._close(runner)
+                    self.end()
+                    return
+                else:
+                    runner.node = message
+        except BaseException as error:  # After Ctrl-C, a part of what was read may be lost.
+            self._lose(runner, error)
+            return
+        self._heard = time.monotonic()
+        if seconds is not None:
+            self._pace += (seconds - self._pace) / 2
+        if not sent and self._state == _ON:
+            self._idle.append(runner)
+        elif not sent:
+            self._close(runner)
+
+    def _feed(self) -> None:
+        """Give each idle runner its share of the queue, or as much of that as it will soon have done."""
+        waiting = self._queue
+        while waiting and self._idle:
+            runner, weight = self._idle[-1], 0
+            batch: list[tuple[int, bytes | int, object]] = []
+            bulk = []
+            size = min(len(waiting) / len(self._runners), _BATCH_SECONDS / self._pace, BATCH_CALLS)
+            try:
+                self._idle.pop()
+                while not batch or (len(batch) < size and weight < BATCH_BYTES // 4):
+                    runner.sent.append(leased := waiting[0])
+                    waiting.popleft()
+                    (id, payload, _, _), spec = leased.call, leased.spec
+                    function = None if id == runner.spec else (id, spec.name, spec.code, spec.stateless)
+                    if len(payload) < BULK_BYTES:
+                        batch.append((leased.task, payload, function))
+                    else:
+                        batch.append((leased.task, len(payload), function))
+                        bulk.append(payload)
+                    runner.spec, weight = id, weight + len(payload)
+                runner.wire.send(batch, bulk)
+            except BaseException as error:
+                self._lose(runner, error)
+
+    def _lose(self, runner: _Runner, error: BaseException) -> None:
+        """Its node may yet claim one of its calls, which must then not be started a second time."""
+        sent, runner.sent = runner.sent, deque()
+        self._close(runner)
+        if sent:
+            runner.sent, runner.lost_at = sent, time.monotonic()
+            self._lost.append(runner)
+        self.end()
+        if not isinstance(error, OSError):
+            raise error
+
+    def _give_up_lost(self) -> None:
+        for runner in [each for each in self._lost if time.monotonic() - each.lost_at > _PATIENCE_SECONDS]:
+            self._lost.remove(runner)
+            self._close(runner)
+
+    def _close(self, runner: _Runner) -> None:
+        if (descriptor := runner.wire.fileno()) in self._runners:
+            with contextlib.suppress(KeyError):
+                self._poll.unregister(descriptor)
+            del self._runners[descriptor]
+            runner.wire.close()
+        if runner in self._idle:
+            self._idle.remove(runner)
+        _give_to_head(runner.sent)
+        self._job.hurry()
+
+    def _stop_listening(self) -> None:
+        if listener := self._listener:
+            self._listener = None
+            with contextlib.suppress(KeyError):
+                self._poll.unregister(listener)
+            listener.close()
+            with contextlib.suppress(OSError):
+                os.unlink(self._address)
+        self._is_asleep = False
+        self._wakes.put(None)
+
+
+def _give_to_head(calls: deque[LeasedCall]) -> None:
+    while calls:
+        calls[0].is_for_head = calls[0].outcome is None
+        calls.popleft()

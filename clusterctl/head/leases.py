@@ -1,0 +1,64 @@
+"""The head lets one client at a time hold leases, and recalls them before it acts on calls that it may not know of."""
+
+import math
+
+from clusterctl.base.limits import TICK_SECONDS
+from clusterctl.core.scheduler import Scheduler
+from clusterctl.head.sessions import PeerSession, Sessions
+from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.leases import Granted, Lease, Recall
+from clusterctl.transport.coroutines import Clock, Coroutine, until
+
+# A client that is stopped, or in a call that holds its GIL, keeps other people's commands waiting for this long.
+_RECALL_SECONDS = 1.0
+
+
+class Leaseholder:
+    """A client is the holder from its question until it says that it has relinquished (`protocol/leases.py`)."""
+
+    def __init__(self, core: Scheduler, sessions: Sessions, clock: Clock) -> None:
+        self._core = core
+        self._sessions = sessions
+        self._clock = clock
+        self._holders: dict[PeerSession, float] = {}  # Each has the time at which it was recalled.
+
+    def grant(self, session: PeerSession, request: Lease) -> Coroutine[Granted]:
+        """Wait while the client's earlier calls are getting done, since their workers are the ones to lease."""
+
+        def unsettled() -> int:
+            job = self._core.view.job(session.job)
+            return job.unsettled if job else 0
+
+        is_alone = not any(each.open for each in self._holders if each is not session)
+        self._holders[session] = math.inf
+        if not (is_alone and job_of(request.spec) == session.job and self._core.may_lease(session.job)):
+            return Granted(0)
+        before = math.inf
+        while 0 < unsettled() < before:
+            before = unsettled()
+            yield from until(lambda: not unsettled(), TICK_SECONDS, self._clock)
+        is_wanted = self._holders.get(session) == math.inf
+        return Granted(self._core.grant(request) if is_wanted else 0)
+
+    def on_relinquished(self, session: PeerSession) -> None:
+        self._holders.pop(session, None)
+
+    def recall(self, asker: PeerSession) -> Coroutine[None]:
+        """Return once the head knows of all the calls that have been submitted so far."""
+        for session in list(self._holders):
+            self._recall(session)
+            while session.open and (recalled := self._holders.get(session, math.inf)) < math.inf:
+                if session is not asker and self._clock() > recalled + _RECALL_SECONDS:
+                    break
+                yield
+
+    def tick(self) -> None:
+        self._holders = {session: recalled for session, recalled in self._holders.items() if session.open}
+        for session in self._holders:
+            if not self._core.may_lease(session.job):
+                self._recall(session)
+
+    def _recall(self, session: PeerSession) -> None:
+        if self._holders.get(session) == math.inf:
+            self._holders[session] = self._clock()
+            self._sessions.send(session, Recall())

@@ -1,0 +1,65 @@
+"""A lease lets a client send quick calls straight to a runner on its own machine, past the head and the node.
+
+A lease reserves nothing: the worker counts as idle, and its node ends the lease as soon as the head sends it a task.
+Only calls that succeed quickly and quietly stay between the client and the runner. The node *claims* any other, which
+is then an ordinary attempt from where it stands. So logs, errors, crashes, `why` and `cancel` need no second version.
+
+The runner keeps a *token* in a pipe, which names the call that it is in, and swaps it as it goes on. The node claims
+that call by taking the token and leaving `STOP`. Whoever reads the token has it, so they cannot disagree.
+
+The head hears of a job's calls in order, a moment later: of those that were `Made`, and of the rest by `Submit`.
+
+The parts are `client/leases.py`, `head/leases.py`, `core/leases.py`, `node/slot.py` and `runner/leases.py`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clusterctl.protocol.stored import Call, Value
+
+IDLE, STOP = 0, -1  # These tokens name no call.
+
+
+class Lease(NamedTuple):
+    """Have the idle workers dial that socket, from runners in that spec's environment. The answer is `Granted`."""
+
+    spec: int
+    address: bytes
+
+
+class Granted(NamedTuple):
+    """This many runners are on their way."""
+
+    runners: int
+
+
+class Claimed(NamedTuple):
+    """The head tells a client that a call has become an attempt, and waits for it to be submitted."""
+
+    task: int
+
+
+class Recall(NamedTuple):
+    """The head asks a client to end its leases, and to tell of all its calls."""
+
+
+class Relinquished(NamedTuple):
+    """A client has done that, whether or not it was asked to."""
+
+
+class MadeCall(NamedTuple):
+    """This call has succeeded under a lease, and its client still has its handle."""
+
+    call: Call
+    value: Value
+    node: str
+    seconds: float
+
+
+class Made(NamedTuple):
+    """This many calls from `first` on have succeeded. Either all are described, or none has a handle any more."""
+
+    first: int
+    size: int
+    cpu_seconds: float
+    calls: Sequence[MadeCall] = ()

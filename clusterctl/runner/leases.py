@@ -1,0 +1,102 @@
+"""A leased runner takes calls from its client, until one of them or its node ends that (`protocol/leases.py`).
+
+It first sends its node's name. Then it answers each call with its value and times, and says None if it stops between
+two calls.
+"""
+
+import contextlib
+import os
+import select
+import socket
+import time
+from collections.abc import Callable
+
+from clusterctl.base import system
+from clusterctl.base.limits import LEASED_BATCH_SECONDS
+from clusterctl.base.wire import BULK_BYTES, Arena, Wire
+from clusterctl.protocol.leases import IDLE, STOP
+from clusterctl.protocol.node import Assign, Attempt, Done
+from clusterctl.protocol.runner import ORDERS, TICKET, TOKEN_IN, TOKEN_OUT
+from clusterctl.protocol.stored import Spec
+from clusterctl.runner.channel import Channel
+from clusterctl.runner.context import current
+
+Run = Callable[[Spec, Assign, Attempt], Done]
+
+
+def serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int) -> Done:
+    """Give the report of the call that the node is to claim, or else one that names no task."""
+    system.keep_freed_memory()
+    with contextlib.suppress(BlockingIOError):
+        os.read(TOKEN_OUT, TICKET.size)  # The last lease may have left its `STOP`.
+    wire = Wire(connection := socket.socket(socket.AF_UNIX), Arena())
+    try:
+        connection.connect(assign.lease)
+        wire.send(current.node)
+        if claimed := _serve(channel, run, spec, assign, lease, wire):
+            return claimed
+        wire.send(None)
+    except OSError:  # The client has gone.
+        pass
+    finally:
+        wire.close()
+    return Done(lease, 0, 0.0)
+
+
+def _serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int, wire: Wire) -> Done | None:
+    incoming, pid = select.poll(), os.getpid()
+    for descriptor in (ORDERS, wire.fileno()):
+        incoming.register(descriptor, select.POLLIN)
+    os.write(TOKEN_IN, TICKET.pack(IDLE))
+    while True:
+        if incoming.poll()[0][0] == ORDERS:
+            channel.receive()
+            if not _swap(IDLE):
+                return None
+            continue
+        [(calls, bulk)] = wire.receive()
+        deadline = time.monotonic() + LEASED_BATCH_SECONDS
+        if not _swap(calls[0][0]):
+            return None
+        for at, (task, payload, function) in enumerate(calls, 1):
+            if type(payload) is int:  # It is that much of the bulk.
+                size = payload
+                payload, bulk = bulk[:size], bulk[size:]
+            if function:
+                id, name, code, stateless = function
+                spec = spec._replace(id=id, name=name, code=code, stateless=stateless)
+            done = run(spec, assign, tuple.__new__(Attempt, (lease, task, 1, payload, ())))
+            if os.getpid() != pid:  # The call forked, and its child has returned as well.
+                os._exit(0)
+            is_late = time.monotonic() > deadline
+            following = IDLE if is_late or at == len(calls) else calls[at][0]
+            if done.error or done.values[0].key or channel.has_unread() or not _swap(following):
+                return done
+            try:
+                _answer(wire, done)
+            except OSError:  # If the node has claimed the next call meanwhile, it must hear that nothing came of it.
+                _swap(IDLE)
+                raise
+            if is_late:
+                return None
+
+
+def _answer(wire: Wire, done: Done) -> None:
+    [value] = done.values
+    if len(value.data) < BULK_BYTES:
+        wire.send((tuple(value), done.seconds, done.cpu_seconds))
+    else:
+        wire.send((tuple(value._replace(data=b"")), done.seconds, done.cpu_seconds), [value.data])
+
+
+def _swap(token: int) -> bool:
+    """Put a token in the place of the last, unless the node has claimed that."""
+    while True:
+        try:
+            if TICKET.unpack(os.read(TOKEN_OUT, TICKET.size))[0] == STOP:
+                return False
+        except BlockingIOError:  # The node is looking at it.
+            select.select([TOKEN_OUT], [], [])
+        else:
+            os.write(TOKEN_IN, TICKET.pack(token))
+            return True
