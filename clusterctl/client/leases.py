@@ -94,7 +94,7 @@ class Leases:
         self._state = _OFF
         self._environment: Environment | None = None
         self._listener: socket.socket | None = None
-        self._expected = math.inf  # This many runners have yet to dial.
+        self._workers = 0  # The cluster has this many, once the head has answered.
         self._runners: dict[int, _Runner] = {}  # They are by descriptor.
         self._lost: list[_Runner] = []
         self._idle: list[_Runner] = []
@@ -109,7 +109,7 @@ class Leases:
         self._quick, self._needed = 0, _FEWEST_QUICK
         self._made = self._unpumped = 0
         self._pace = _BATCH_SECONDS
-        self._heard = self._told = 0.0
+        self._granted = self._heard = self._told = 0.0
         self._latest = self._due = 0  # The calls up to the second are old enough to be told.
 
     @property
@@ -268,16 +268,16 @@ class Leases:
 
     def _check(self, now: float) -> None:
         backlog = len(self._queue) * self._pace / max(1, len(self._runners))
-        is_unserved = not self._runners and self._expected < math.inf and now - self._heard > _PATIENCE_SECONDS
-        if is_unserved or (self._made and backlog > _BACKLOG_SECONDS) or now - self._heard > _IDLE_SECONDS:
+        is_partial = len(self._runners) < self._workers and now - self._granted > _PATIENCE_SECONDS
+        if is_partial or (self._made and backlog > _BACKLOG_SECONDS) or now - self._heard > _IDLE_SECONDS:
             self.end()
 
     def _on_granted(self, round: int, answer: Message) -> None:
         with changed:
             if round == self._round and self._state == _ON:
-                self._expected = answer.runners if isinstance(answer, Granted) else 0
-                self._heard = time.monotonic()
-                if not self._expected:
+                if isinstance(answer, Granted) and answer.runners:
+                    self._workers, self._granted = answer.workers, time.monotonic()
+                else:
                     self.end()
 
     # Beginning, and the wires.
@@ -295,7 +295,7 @@ class Leases:
         listener.setblocking(False)
         self._poll = select.poll()
         self._poll.register(listener, select.POLLIN)
-        self._listener, self._environment, self._expected = listener, spec.environment, math.inf
+        self._listener, self._environment, self._workers = listener, spec.environment, 0
         self._state, self._made, self._pace, self._round = _ON, 0, _BATCH_SECONDS, self._round + 1
         self._heard = self._told = time.monotonic()
         self._job.ask_for(Lease(id, os.fsencode(self._address)), functools.partial(self._on_granted, self._round))

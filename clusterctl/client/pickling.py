@@ -71,17 +71,18 @@ class Packing(Pickler):
         return handle._key
 
     def reducer_override(self, value: Any) -> Reduction:
-        if isinstance(value, PerWorker):
+        kind = type(value)
+        if kind is PerWorker:
             self.groups.append(value)
-            value = value._group
-        if isinstance(value, Handle):
+            return values.take_input, (self.input_for(value._group),)
+        if kind is Handle:
             return values.take_input, (self.input_for(value),)
-        if isinstance(value, Data):
+        if issubclass(kind, Data):
             self.data[value.path] = None
             return values.data_place, (value.path,)
         if values.is_array(value) and value.nbytes > self._inline and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
-        self.modules.add(str(type(value).__module__))
+        self.modules.add(str(kind.__module__))
         return super().reducer_override(value)
 
     def reduce_generator(self, generator: Any) -> Reduction:

@@ -10,7 +10,7 @@ from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import Malformed
 from clusterctl.protocol.ids import STEP, job_of, task_id
-from clusterctl.protocol.leases import Lease, Made
+from clusterctl.protocol.leases import Granted, Lease, Made
 from clusterctl.protocol.node import Assign, Attempt
 from clusterctl.protocol.stored import CALL, DONE, HEAD, KEPT, Options, Steering
 
@@ -43,13 +43,13 @@ class Leases:
             return False
         return all(node.state == HEALTHY and not node.remote for node in state.nodes.values())
 
-    def grant(self, request: Lease) -> int:
-        """Lease the idle workers, unless any task is waiting, and say how many they are."""
+    def grant(self, request: Lease) -> Granted:
+        """Lease the idle workers, unless any task is waiting."""
         state, group = self._state, self._state.groups.get(request.spec)
         if not (group and self.may_have(group.job.id)) or state.agenda or self._queues.firsts():
-            return 0
+            return Granted(0)
         if group.spec.kind != CALL or group.options != Options():
-            return 0
+            return Granted(0)
         nodes = (node for node in state.nodes.values() if not group.needs.shortfall(node))
         workers = [worker for node in nodes for worker in node.idle if not worker.parents]
         for worker in workers:
@@ -57,7 +57,7 @@ class Leases:
             runs = [Attempt(next(state.runs), 0, 1, b"")]
             assign = Assign(worker.index, group.spec.id, runs, len(state.workers), lease=request.address)
             state.outbox.append((worker.node.name, assign))
-        return len(workers)
+        return Granted(len(workers), len(state.workers))
 
     def on_made(self, made: Made, sender: int) -> None:
         state, job = self._state, self._state.active.get(sender)

@@ -38,7 +38,7 @@ class Leaseholder:
             before = unsettled()
             yield from until(lambda: not unsettled(), TICK_SECONDS, self._clock)
         is_wanted = self._holders.get(session) == math.inf
-        return Granted(self._core.grant(request) if is_wanted else 0)
+        return self._core.grant(request) if is_wanted else Granted(0)
 
     def on_relinquished(self, session: PeerSession) -> None:
         self._holders.pop(session, None)

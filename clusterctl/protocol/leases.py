@@ -28,9 +28,10 @@ class Lease(NamedTuple):
 
 
 class Granted(NamedTuple):
-    """This many runners are on their way."""
+    """The runners of the idle workers are on their way. With none, the request has been refused."""
 
     runners: int
+    workers: int = 0  # The cluster has this many.
 
 
 class Claimed(NamedTuple):

@@ -9,13 +9,13 @@ import pickle
 import sys
 from collections.abc import Hashable, Sequence
 from types import CoroutineType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from clusterctl.base.limits import INLINE_BYTES, LEASED_BYTES
 from clusterctl.data import values
 from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.data.declarations import parse_returns
-from clusterctl.errors import ClusterError, OutputMismatch
+from clusterctl.errors import ClusterError, InvalidRequest, OutputMismatch
 from clusterctl.protocol.ids import value_key
 from clusterctl.protocol.node import Attempt, Input
 from clusterctl.protocol.runner import Configure
@@ -25,6 +25,9 @@ from clusterctl.runner.context import context, current
 from clusterctl.runner.exceptions import Failure, error_for, unpicklable
 from clusterctl.runner.imports import load_target, reload_changed
 from clusterctl.serialization import modules, script
+
+if TYPE_CHECKING:
+    from clusterctl.serialization.fingerprints import Fingerprint
 
 T = TypeVar("T")
 _FUNCTIONS_KEPT = 32
@@ -36,6 +39,7 @@ class _Loaded(NamedTuple):
     function: Any
     versions: script.Versions = {}  # noqa: RUF012
     settings: bytes = b""
+    closure: "Fingerprint | None" = None  # This tells whether a call has changed what the next must have afresh.
 
 
 class Calls:
@@ -59,6 +63,8 @@ class Calls:
         """Call a pickled function."""
         if attempt.inputs:
             self._inputs = {input.handle: input for input in attempt.inputs}
+        if not attempt.payload:
+            raise InvalidRequest("it was a quick call that succeeded, and its arguments were too large to keep")
         if self._initializer:
             self._initialize()
         if self._folder:
@@ -182,26 +188,40 @@ class Calls:
     def _call_chunk(self, spec: Spec, function: Any, rows: Any, is_timed: bool) -> bytes:
         from clusterctl.runner import chunks
 
-        def in_copy(*args: object) -> object:
-            return self._call_in_copy(spec, function, args, {})
+        def with_own_closure(*args: object) -> object:
+            return self._function(spec)(*args)
 
-        return chunks.run(in_copy if self._paths else function, chunks.Rows(*rows), is_timed, _awaited)
+        def in_copy(*args: object) -> object:
+            return self._call_in_copy(spec, each, args, {})
+
+        each = function if spec.stateless else with_own_closure
+        return chunks.run(in_copy if self._paths else each, chunks.Rows(*rows), is_timed, _awaited)
 
     def _function(self, spec: Spec) -> Any:
         """Give a spec's function, with the script's globals and the modules' settings as they were for it."""
         loaded = self.functions.get(spec.id)
-        if not (loaded and spec.stateless and script.is_installed(loaded.versions)):
-            self._settled = {}
-            with script.Loading(_versions_of, {}) as loading:
-                loading.versions = loaded.versions if loaded else {}
-                loading.function, packed = pickle.loads(spec.code)
-            if len(self.functions) > _FUNCTIONS_KEPT:
-                del self.functions[next(iter(self.functions))]
-            loaded = self.functions[spec.id] = _Loaded(loading.function, loading.versions, packed)
+        is_intact = spec.stateless or (loaded and loaded.closure and loaded.closure.matches())
+        if not (loaded and is_intact and script.is_installed(loaded.versions)):
+            loaded = self.functions[spec.id] = self._load(spec, loaded)
+        if loaded.closure and (spec.options.resident or any(map(_is_live, self._inputs.values()))):
+            self.functions[spec.id] = loaded._replace(closure=None)  # The call may leave a part of it in a live value.
         self._settled = loaded.versions
         if loaded.settings is not self._settings:
             self._take_settings(loaded.settings)
         return loaded.function
+
+    def _load(self, spec: Spec, earlier: _Loaded | None) -> _Loaded:
+        self._settled = {}
+        with script.Loading(_versions_of, {}) as loading:
+            loading.versions = earlier.versions if earlier else {}
+            loading.function, packed = pickle.loads(spec.code)
+        if len(self.functions) > _FUNCTIONS_KEPT:
+            del self.functions[next(iter(self.functions))]
+        if spec.stateless or not earlier:
+            return _Loaded(loading.function, loading.versions, packed)
+        from clusterctl.serialization.fingerprints import Fingerprint
+
+        return _Loaded(loading.function, loading.versions, packed, Fingerprint.of(loading.function))
 
     def _take_settings(self, packed: bytes) -> None:
         from clusterctl.serialization.settings import receiver

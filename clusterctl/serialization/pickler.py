@@ -6,6 +6,7 @@ cloudpickle refuses or changes. Stored pickles name the functions below, so thos
 
 import _thread
 import contextlib
+import copyreg
 import enum
 import functools
 import importlib
@@ -35,26 +36,28 @@ CACHED_FUNCTION = type(functools.cache(int))
 _STATEFUL = frozenset(("__new__", "__slots__", "__reduce__", "__reduce_ex__", "__getstate__"))
 _ALIAS = getattr(typing, "TypeAliasType", None)
 _FRESH: dict[type, Callable[[], object]] = {_thread.LockType: threading.Lock, _thread.RLock: threading.RLock}
+_ORDINARY_KEPT = 1000
+_ordinary: set[type] = set()  # Objects of these classes have been found to need nothing special.
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """This pickles objects so that they behave in another process as they do in this one."""
 
     def __init__(self, file: io.BytesIO, buffer_callback: Callable[[Any], object] | None = None) -> None:
+        self.dispatch_table = {**copyreg.dispatch_table, **self._dispatch_table}  # Cloudpickle's is a slow ChainMap.
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         # This is above zero within what a forked worker would inherit: a script's globals, and `initargs`.
         self.inherited = 0
         self.functions: list[FunctionType] = []  # These have travelled by value.
-        self._ordinary: set[type] = set()  # Objects of these classes have been found to need nothing special.
         self._aliases: set[int] = set()
         self.lent: list[object] = []  # These objects must stay alive here until the pickle has been used.
 
     def reducer_override(self, value: Any) -> Reduction:
         kind = type(value)
-        if kind in self._ordinary and not self.inherited:
+        if kind in _ordinary and not self.inherited:
             return NotImplemented
         if kind is FunctionType or isinstance(value, type):
-            return self._definition(value)
+            return NotImplemented if _is_plainly_named(value) else self._definition(value)
         if kind is _Boundary:
             self.inherited += value.step
             return tuple, ()
@@ -82,8 +85,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return reduction
         if (kind is object or self.inherited) and _is_sentinel(value):
             return _sentinel(value)
-        if kind is not CodeType:
-            self._ordinary.add(kind)
+        if kind is not CodeType and len(_ordinary) < _ORDINARY_KEPT:
+            _ordinary.add(kind)
         return NotImplemented
 
     def reduce_generator(self, generator: Any) -> Reduction:
@@ -160,6 +163,13 @@ def _with_annotations_as_text(function: Any) -> FunctionType:
         setattr(twin, name, getattr(function, name))
     twin.__annotations__ = annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
     return twin
+
+
+def _is_plainly_named(definition: Any) -> bool:
+    """Say at a glance that cloudpickle would send it by name, which takes cloudpickle several times as long."""
+    home = definition.__module__
+    is_there = home != "__main__" and getattr(sys.modules.get(home), definition.__qualname__, None) is definition
+    return is_there and not cloudpickle.list_registry_pickle_by_value()
 
 
 def importable(value: Any) -> bool:

@@ -24,7 +24,7 @@ def lease(cluster):
     leases, workers = cluster._session.job.leases, cluster._max_workers
 
     def is_leased():
-        assert [cluster.submit(abs, -n).result() for n in range(20)] == list(range(20))
+        assert [cluster.submit(abs, -n).result() for n in range(100)] == list(range(100))
         return len(leases._idle) == workers
 
     wait_until(is_leased)
@@ -232,7 +232,7 @@ def test_in_any_mixture_each_call_runs_once_and_has_its_own_outcome(cluster, tmp
     kinds = ["quick"] * 200 + ["slow", "prints", "raises", "large", "large", "takes", "pinned", "asks"]
     for n in range(3000):
         kind, good = draw.choice(kinds), [each for its, each in list(calls.values())[-9:] if its != "raises"]
-        options = cluster.options(on=0) if kind == "pinned" else leased
+        options = cluster.options(on=0) if kind == "pinned" else cluster
         calls[n] = kind, options.submit(call, n, kind, *good * (kind == "takes"))
         if kind == "asks":
             calls[n][1].info()

@@ -204,6 +204,7 @@ def test_a_call_sees_containers_as_of_its_submit_and_changes_only_its_own(cluste
     calls += [worker.submit(look, 0)]
     expected = [(text, 0, 2) for text in ("0", "False", "0.0", "-0.0") for _ in range(3)]
     assert cluster.gather(calls) == [*expected, ("-0.0", 1, 3)]
+    assert set(cluster.map(look, range(300))) == {("-0.0", 1, 3)}
 
 
 def test_an_argument_that_the_function_also_refers_to_stays_one_object(cluster):
