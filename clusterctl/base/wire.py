@@ -59,9 +59,9 @@ class Wire:
 
     def send(self, message: Any, bulk: Sequence[bytes] = ()) -> None:
         data = marshal.dumps(message)
-        self._socket.sendall(_HEADER.pack(len(data), sum(map(len, bulk)) if bulk else 0) + data)
+        self._socket.sendall(_HEADER.pack(len(data), sum(map(len, bulk)) if bulk else 0) + data, socket.MSG_NOSIGNAL)
         for part in bulk:
-            self._socket.sendall(part)
+            self._socket.sendall(part, socket.MSG_NOSIGNAL)
 
     def receive(self) -> list[tuple[Any, memoryview]]:
         """Give the messages that have begun to arrive, which must be at least one, each with its bulk."""

@@ -21,7 +21,8 @@ from clusterctl.client.blobs import Blob, small_content
 from clusterctl.client.connection import HeadAddress, expected
 from clusterctl.client.handles import UNREAD, Handle, HandleSession, changed, release_after_interrupt
 from clusterctl.client.jobs import JobWriter, QueuedQuestion, opening
-from clusterctl.client.leases import LeasedCall, Leases
+from clusterctl.client.leases import Leases
+from clusterctl.client.ledger import LeasedCall
 from clusterctl.data import valuefile, values
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.protocol.client import (
@@ -180,7 +181,7 @@ class ClientJob(JobWriter):
                     self._end_leases()
                 task = self._next
                 entry: Any = LeasedCall(task, call, plain) if plain and is_leased else call
-                queue: deque[Any] = leases.ledger if is_leased or leases.is_active else self._outgoing
+                queue: deque[Any] = leases.ledger.entries if is_leased or leases.is_active else self._outgoing
                 handles: list[Handle[Any]] = (
                     [Handle(self, task)] if outputs == 1 else [Handle(self, task + n) for n in range(outputs)]
                 )
@@ -203,7 +204,7 @@ class ClientJob(JobWriter):
 
     def send(self, message: Message) -> None:
         with changed:
-            (self.leases.ledger if self.leases.is_active else self._outgoing).append(message)
+            (self.leases.ledger.entries if self.leases.is_active else self._outgoing).append(message)
 
     def ask_for(self, request: Lease, then: Callable[[Any], object]) -> None:
         self._outgoing.append(QueuedQuestion(request, then))
@@ -211,10 +212,11 @@ class ClientJob(JobWriter):
 
     def on_leased_result(self, task: int, value: Value) -> None:
         if entry := self.pending.get(task):
-            [handle], weight, _ = entry
-            handle._settle(value, None)
-            if type(value.data) is not bytes:
-                self._awaiting_head[task] = handle
+            handles, weight, _ = entry
+            for handle in handles:
+                handle._settle(value, None)
+                if type(value.data) is not bytes:
+                    self._awaiting_head[task] = handle
             self._queued_bytes -= weight
             del self.pending[task]
 
@@ -327,7 +329,7 @@ class ClientJob(JobWriter):
         """Tell the head of all calls before the job is sealed. It has no more use for their values."""
         with changed:
             if self.leases.is_on:
-                self._dropped.update(each.task for each in self.leases.ledger if isinstance(each, LeasedCall))
+                self._dropped.update(each.task for each in self.leases.ledger.calls())
             self.leases.end()
             changed.wait_for(lambda: not self.leases.is_active, _CLOSE_SECONDS if patient else KILL_GRACE_SECONDS)
             self.leases.abandon()
@@ -385,7 +387,7 @@ class ClientJob(JobWriter):
             dropped.update(self._take_released())
         self._outgoing += leases.tell(dropped)
         if leases.is_active:
-            untold = next((each.task for each in leases.ledger if isinstance(each, LeasedCall)), self._next)
+            untold = next((each.task for each in leases.ledger.calls()), self._next)
             released = [key for key in dropped if not untold <= key < self._next] if leases.is_on else []
         else:
             released = [*dropped, *self._take_released()]

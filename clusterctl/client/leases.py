@@ -1,9 +1,8 @@
 """A client whose calls have proved quick sends them straight to runners that it has leased (`protocol/leases.py`).
 
-The head must hear of a job's calls in order. So while there are leases, all that is meant for it waits in one ledger,
-and leaves from the front as the fate of each call becomes known. Anything out of the ordinary ends all the leases,
-and whatever has not started goes to the head. Leases are asked for again after further quick calls, and after twice as
-many if they were of little use.
+While there are leases, all that is meant for the head waits in a ledger. Anything out of the ordinary ends all the
+leases, and whatever has not started goes to the head. Leases are asked for again after further quick calls, and after
+twice as many if they were of little use.
 
 A caller that waits for a result reads the wires itself, since waking another thread takes as long as the call. A
 thread of our own reads them when nobody does. All state is guarded by `changed`.
@@ -26,8 +25,9 @@ from typing import Any, Protocol
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, LEASED_BATCH_SECONDS
 from clusterctl.base.wire import BULK_BYTES, Arena, Wire
 from clusterctl.client.handles import changed
+from clusterctl.client.ledger import LeasedCall, Ledger
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.leases import Granted, Lease, Made, MadeCall, Relinquished
+from clusterctl.protocol.leases import Granted, Lease, Relinquished
 from clusterctl.protocol.stored import Call, Environment, Spec, Value
 
 # So many calls in a row must have been this quick, at first and at most.
@@ -49,20 +49,6 @@ _KEPT_BYTES = 1024
 # A caller that submits reads the wires after this many calls, of which each KiB counts as one more.
 _PUMPED_EVERY = 64
 _OFF, _ON, _ENDING = range(3)
-
-
-class LeasedCall:
-    """This is a call in the ledger. It has an outcome once it has succeeded."""
-
-    __slots__ = ("call", "is_for_head", "node", "outcome", "spec", "task")
-
-    def __init__(self, task: int, call: Call, spec: Spec) -> None:
-        self.task = task
-        self.call = call
-        self.spec = spec
-        self.is_for_head = False
-        self.outcome: tuple[Value, float, float] | None = None  # The numbers are its seconds and its CPU's.
-        self.node = ""
 
 
 class _Runner:
@@ -87,7 +73,7 @@ class Leases:
     """These are one job's leases. Its runners dial the socket at `address`."""
 
     def __init__(self, job: LeasingJob, address: str) -> None:
-        self.ledger: deque[LeasedCall | Message] = deque()
+        self.ledger = Ledger(job.value_for_head)
         self.is_wanted = False  # The next plain call would be made under a lease.
         self._job = job
         self._address = address
@@ -171,7 +157,7 @@ class Leases:
             for runner in [runner for runner in self._runners.values() if not runner.sent]:
                 self._close(runner)
             sent = {call for runner in (*self._runners.values(), *self._lost) for call in runner.sent}
-            for call in [each for each in self.ledger if isinstance(each, LeasedCall)]:
+            for call in list(self.ledger.calls()):
                 if call.outcome:
                     self._job.on_leased_result(call.task, call.outcome[0])
                 elif call not in sent:
@@ -215,56 +201,26 @@ class Leases:
         """The answers to the calls before it are on their way, and those after it will not start."""
         self.end()
         for runner in (*self._runners.values(), *self._lost):
-            while runner.sent and runner.sent[0].task <= task and any(each.task == task for each in runner.sent):
-                runner.sent.pop().is_for_head = True
+            if any(each.task == task for each in runner.sent):
+                while runner.sent and runner.sent[-1].task >= task:
+                    runner.sent.pop().is_for_head = True
             if not runner.sent:
                 self._close(runner)
         self._lost = [runner for runner in self._lost if runner.sent]
 
     def tell(self, dropped: set[int]) -> Iterator[Message]:
         """Give what the head can now be told. The calls that are only counted are taken out of `dropped`."""
-        now, ledger = time.monotonic(), self.ledger
-        due = math.inf
+        now, due = time.monotonic(), math.inf
         if self._state == _ON:
             if now - self._told < _TELLING_SECONDS:
                 return
             due, self._due, self._told = self._due, self._latest, now
             self._check(now)
-        while ledger:
-            first = ledger[0]
-            if not isinstance(first, LeasedCall):
-                yield first
-                ledger.popleft()
-            elif first.is_for_head:
-                yield first.call
-                ledger.popleft()
-            elif first.outcome and first.task <= due:
-                yield self._take_made(first.task, dropped, due)
-            else:
-                return
-        if self._state == _ENDING and not self._runners:
+        yield from self.ledger.take(due, dropped)
+        if self._state == _ENDING and not (self._runners or self.ledger.entries):
             self._state, self._arena = _OFF, Arena()
             self._wakes.put(None)
             yield Relinquished()
-
-    def _take_made(self, first: int, dropped: set[int], due: float) -> Made:
-        """Take a run of calls from the ledger, of which all have handles or none has."""
-        ledger, is_dropped = self.ledger, first in dropped
-        calls: list[MadeCall] = []
-        size, weight, cpu_seconds = 0, 0, 0.0
-        while ledger and isinstance(call := ledger[0], LeasedCall) and call.outcome and call.task <= due:
-            if (call.task in dropped) != is_dropped or len(calls) == BATCH_CALLS or weight > BATCH_BYTES:
-                break
-            value, seconds, cpu = call.outcome
-            if is_dropped:
-                dropped.remove(call.task)
-            else:
-                value = self._job.value_for_head(call.task, value)
-                calls.append(MadeCall(call.call, value, call.node, seconds))
-                weight += len(call.call.payload) + len(value.data)
-            size, cpu_seconds = size + 1, cpu_seconds + cpu
-            ledger.popleft()
-        return Made(first, size, cpu_seconds, calls)
 
     def _check(self, now: float) -> None:
         backlog = len(self._queue) * self._pace / max(1, len(self._runners))
@@ -283,10 +239,11 @@ class Leases:
     # Beginning, and the wires.
 
     def _begin(self, spec: Spec, id: int) -> None:
-        listener = socket.socket(socket.AF_UNIX)
+        # A runner that is late for an earlier round may have another environment, and must not find this one.
+        listener, address = socket.socket(socket.AF_UNIX), f"{self._address}.{self._round}"
         try:
-            Path(self._address).unlink(missing_ok=True)
-            listener.bind(self._address)
+            Path(address).unlink(missing_ok=True)
+            listener.bind(address)
             listener.listen(socket.SOMAXCONN)
         except OSError:
             listener.close()
@@ -298,7 +255,7 @@ class Leases:
         self._listener, self._environment, self._workers = listener, spec.environment, 0
         self._state, self._made, self._pace, self._round = _ON, 0, _BATCH_SECONDS, self._round + 1
         self._heard = self._told = time.monotonic()
-        self._job.ask_for(Lease(id, os.fsencode(self._address)), functools.partial(self._on_granted, self._round))
+        self._job.ask_for(Lease(id, os.fsencode(address)), functools.partial(self._on_granted, self._round))
         try:
             threading.Thread(target=self._attend, args=[self._round], name="clusterctl leases", daemon=True).start()
         except RuntimeError:  # No thread can start while Python exits.
@@ -394,6 +351,9 @@ class Leases:
                         bulk.append(payload)
                     runner.spec, weight = id, weight + len(payload)
                 runner.wire.send(batch, bulk)
+            except OSError:  # A runner starts no call of a batch that it does not have whole.
+                self._close(runner)
+                self.end()
             except BaseException as error:
                 self._lose(runner, error)
 
@@ -429,9 +389,9 @@ class Leases:
             self._listener = None
             with contextlib.suppress(KeyError):
                 self._poll.unregister(listener)
-            listener.close()
             with contextlib.suppress(OSError):
-                os.unlink(self._address)
+                os.unlink(listener.getsockname())
+            listener.close()
         self._is_asleep = False
         self._wakes.put(None)
 

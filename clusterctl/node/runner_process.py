@@ -185,6 +185,8 @@ class RunnerProcess:
                 self._loop.ignore(descriptor)
 
     def read_output(self, streams: Sequence[int] = (STDOUT, STDERR, METRICS)) -> None:
+        if self._handle.user:  # Once its output has been read, a leased runner is free to go on to another call.
+            self._handle.user.claim()
         for stream in streams:
             if stream in self._outputs and (data := self._read(self._outputs[stream])):
                 self._handle.on_output(stream, data)

@@ -341,7 +341,6 @@ class Slot:
             self._move_on()
 
     def on_output(self, stream: int, data: bytes) -> None:
-        self.claim()
         if self.sent and self.sent[0].assign.lease and not self.sent[0].task and self.runner:
             self.runner.on_stray_output(stream, data)
         elif stream == METRICS:

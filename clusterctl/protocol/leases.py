@@ -9,7 +9,7 @@ that call by taking the token and leaving `STOP`. Whoever reads the token has it
 
 The head hears of a job's calls in order, a moment later: of those that were `Made`, and of the rest by `Submit`.
 
-The parts are `client/leases.py`, `head/leases.py`, `core/leases.py`, `node/slot.py` and `runner/leases.py`.
+The parts are the `leases.py` of `client`, `head`, `core` and `runner`, with `client/ledger.py` and `node/slot.py`.
 """
 
 from collections.abc import Sequence

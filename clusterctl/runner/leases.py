@@ -48,6 +48,7 @@ def _serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int, w
     for descriptor in (ORDERS, wire.fileno()):
         incoming.register(descriptor, select.POLLIN)
     os.write(TOKEN_IN, TICKET.pack(IDLE))
+    is_claimed = False
     while True:
         if incoming.poll()[0][0] == ORDERS:
             channel.receive()
@@ -70,13 +71,14 @@ def _serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int, w
                 os._exit(0)
             is_late = time.monotonic() > deadline
             following = IDLE if is_late or at == len(calls) else calls[at][0]
-            if done.error or done.values[0].key or channel.has_unread() or not _swap(following):
+            if is_claimed or done.error or done.values[0].key or channel.has_unread() or not _swap(following):
                 return done
             try:
                 _answer(wire, done)
-            except OSError:  # If the node has claimed the next call meanwhile, it must hear that nothing came of it.
-                _swap(IDLE)
-                raise
+            except OSError:  # If the node has claimed the next call meanwhile, it waits for that one's report.
+                is_claimed = following != IDLE and not _swap(IDLE)
+                if not is_claimed:
+                    raise
             if is_late:
                 return None
 

@@ -170,6 +170,13 @@ def test_other_work_gets_the_workers_of_a_client_that_is_busy_or_stopped(lab):
     wait_until(lambda: all(job["state"] != "running" for job in lab.json("jobs")))
 
 
+def test_a_call_to_a_runner_that_was_taken_back_is_not_left_to_wait(cluster, lab, monkeypatch):
+    lease(cluster)
+    monkeypatch.setattr("clusterctl.client.leases._PATIENCE_SECONDS", 600)
+    lab("submit", "--all-workers", "--", "true")
+    assert cluster.submit(abs, -1).result(30) == 1
+
+
 def test_a_leased_call_can_have_children_and_a_context(cluster):
     def parent():
         return clusterctl.context().task, clusterctl.connect().submit(abs, -2).result()
