@@ -29,7 +29,7 @@ class Leaseholder:
             job = self._core.view.job(session.job)
             return job.unsettled if job else 0
 
-        is_alone = not any(each.open for each in self._holders if each is not session)
+        is_alone = not any(self._is_there(each) for each in self._holders if each is not session)
         self._holders[session] = math.inf
         if not (is_alone and job_of(request.spec) == session.job and self._core.may_lease(session.job)):
             return Granted(0)
@@ -47,16 +47,21 @@ class Leaseholder:
         """Return once the head knows of all the calls that have been submitted so far."""
         for session in list(self._holders):
             self._recall(session)
-            while session.open and (recalled := self._holders.get(session, math.inf)) < math.inf:
+            while self._is_there(session) and (recalled := self._holders.get(session, math.inf)) < math.inf:
                 if session is not asker and self._clock() > recalled + _RECALL_SECONDS:
                     break
                 yield
 
     def tick(self) -> None:
-        self._holders = {session: recalled for session, recalled in self._holders.items() if session.open}
+        self._holders = {session: when for session, when in self._holders.items() if self._is_there(session)}
         for session in self._holders:
             if not self._core.may_lease(session.job):
                 self._recall(session)
+
+    def _is_there(self, session: PeerSession) -> bool:
+        """The job of a client that was killed ends long before its session does."""
+        job = self._core.view.job(session.job)
+        return session.open and job is not None and job.open
 
     def _recall(self, session: PeerSession) -> None:
         if self._holders.get(session) == math.inf:
