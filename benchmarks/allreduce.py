@@ -58,10 +58,10 @@ def through_the_client(cluster, parts):
     return median_seconds(work, REPEATS)
 
 
-def open_mpi(workers):
+def open_mpi(workers, over_tcp):
     if not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")):
         return None
-    tcp = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+    tcp = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"] if over_tcp else []
     command = ["mpirun", "--allow-run-as-root", "--oversubscribe", *tcp, "-n", str(workers), sys.executable, "-c", MPI]
     return float(subprocess.run([*tools.OFFLINE, *command], stdout=subprocess.PIPE, check=True).stdout)
 
@@ -70,11 +70,11 @@ def measure(workers, nodes):
     with tools.scratch(), clusterctl.local(workers // nodes, nodes) as cluster:
         parts = cluster.per_worker(numpy.ones, COUNT)
         ring, client = ours(cluster, parts), through_the_client(cluster, parts)
-    mpi = open_mpi(workers)
+    mpi = open_mpi(workers, over_tcp=nodes > 1)
     return [workers, nodes, 1000 * ring, 1000 * client, client / ring, mpi and 1000 * mpi, mpi and ring / mpi]
 
 
 if __name__ == "__main__":
     header = ["Workers", "Nodes", "`all_reduce`, ms", "Through the client, ms", "Times as fast"]
     rows = [measure(workers, nodes) for workers in (2, 4) for nodes in (1, workers)]
-    table([[*header, "Open MPI over TCP, ms", "Times its time"], *rows])
+    table([[*header, "Open MPI, ms", "Times its time"], *rows])

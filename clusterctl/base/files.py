@@ -48,9 +48,9 @@ class Stamp(NamedTuple):
     modified_ns: int
 
 
-def private_folder(path: Path) -> Path:
+def private_folder(path: Path, parents: bool = True) -> Path:
     """Make a folder that only its owner can enter, or check that the one there is ours."""
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.mkdir(mode=0o700, parents=parents, exist_ok=True)
     if path.lstat().st_uid != os.getuid():
         raise PermissionError(f"{path} belongs to another user")
     path.chmod(0o700)

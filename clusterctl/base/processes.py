@@ -6,7 +6,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from clusterctl.base import system
@@ -120,15 +120,26 @@ def is_in_group(pid: int, group: int) -> bool:
 
 def open_for_writing(processes: Iterable[Process]) -> dict[str, bool]:
     """Return the real paths of the files that these processes have open for writing, and whether only to append."""
+    paths: dict[str, bool] = {}
+    for path, mode in _open_files(processes):
+        if mode != "r":
+            paths[path] = paths.get(path, True) and mode.startswith("a")
+    return paths
+
+
+def mappable(processes: Iterable[Process]) -> list[str]:
+    """Return the real paths of the files that these processes could be writing to through memory."""
+    return [path for path, mode in _open_files(processes) if mode not in ("r", "w", "a")]
+
+
+def _open_files(processes: Iterable[Process]) -> Iterator[tuple[str, str]]:
+    """Yield paths with their modes. Only Linux says how a file was opened."""
     import psutil
 
-    paths: dict[str, bool] = {}
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
             for file in psutil.Process(process.pid).open_files():
-                if (mode := getattr(file, "mode", "")) != "r":  # Only Linux says how a file was opened.
-                    paths[file.path] = paths.get(file.path, True) and mode.startswith("a")
-    return paths
+                yield file.path, getattr(file, "mode", "")
 
 
 def _with_descendants(pids: set[int], table: list[tuple[int, int, str]]) -> list[Process]:

@@ -39,6 +39,16 @@ def has_locale(name: str) -> bool:
     return bool(libc().newlocale(1, os.fsencode(name), None))  # The mask names one category, on any system.
 
 
+def is_on_own_disk(path: str) -> bool:
+    """Tell whether a path is known to lie on a file system that only this machine writes to."""
+    import ctypes
+
+    ext, xfs, btrfs, zfs, tmpfs, overlay = 0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0x01021994, 0x794C7630
+    description = (ctypes.c_ulong * 32)()
+    is_described = LINUX and libc().statfs(os.fsencode(path), description) == 0
+    return is_described and description[0] in (ext, xfs, btrfs, zfs, tmpfs, overlay)
+
+
 def last_errno() -> int:
     import ctypes
 

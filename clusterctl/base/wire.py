@@ -1,47 +1,19 @@
-"""A wire carries plain data both ways between two Pythons of one version on one machine.
-
-A message may have bulk data after it, which is read straight into memory that stays mapped. Touching a fresh page
-takes several times as long as filling it, and malloc hands large blocks back to the system as soon as they are free.
-"""
+"""A wire carries plain data both ways between two Pythons of one version. A message may have bulk data after it."""
 
 import contextlib
-import ctypes
 import marshal
-import mmap
+import os
 import socket
 import struct
-import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from clusterctl.base.arena import NOTHING, Arena, SharedArena
 from clusterctl.base.limits import KIB, MIB
 
 # Data of this size is better sent as bulk than in its message.
 BULK_BYTES = 16 * KIB
 _HEADER = struct.Struct("=II")
-_BLOCK_BYTES, _SPARE_BLOCKS = 8 * MIB, 32
-_NO_BULK = memoryview(b"")
-
-
-class Arena:
-    """An arena hands out parts of blocks, and takes a block back once nothing refers to any part of it."""
-
-    def __init__(self) -> None:
-        self._spare: deque[mmap.mmap] = deque(maxlen=_SPARE_BLOCKS)
-        self._rest = _NO_BULK
-
-    def take(self, size: int) -> memoryview:
-        if size > _BLOCK_BYTES:
-            return memoryview(bytearray(size))
-        if size > len(self._rest):
-            self._rest = _NO_BULK
-            block = self._spare.pop() if self._spare else mmap.mmap(-1, _BLOCK_BYTES, mmap.MAP_PRIVATE)
-            loan = (ctypes.c_char * _BLOCK_BYTES).from_buffer(block)
-            weakref.finalize(loan, self._spare.append, block).atexit = False
-            self._rest = memoryview(loan).cast("B")
-        part, self._rest = self._rest[:size], self._rest[size:]
-        return part
 
 
 class Wire:
@@ -52,10 +24,28 @@ class Wire:
         self._arena = arena
         self.fileno = connected.fileno
         connected.setblocking(True)
-        with contextlib.suppress(OSError):  # The system grants what it can.
-            connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
+        widen(connected)
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
             connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", patience_seconds, 0))
+
+    def offer_memory(self, is_near: bool) -> SharedArena | None:
+        """Begin with an empty message, which brings memory to share if the other end is on this machine."""
+        with contextlib.ExitStack() as stack:
+            descriptors, shared = [], None
+            with contextlib.suppress(OSError):
+                if is_near:
+                    stack.callback(os.close, descriptor := SharedArena.new_file())
+                    descriptors, shared = [descriptor], SharedArena(descriptor)
+            socket.send_fds(self._socket, [_HEADER.pack(0, 0)], descriptors)
+            return shared
+
+    def take_memory(self) -> SharedArena | None:
+        _, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, 1)
+        try:
+            return SharedArena(descriptors[0]) if descriptors else None
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
     def send(self, message: Any, bulk: Sequence[bytes] = ()) -> None:
         data = marshal.dumps(message)
@@ -75,7 +65,7 @@ class Wire:
             end = start + size
             at = end + bulk_size
             message = data[start:end] if end <= len(data) else self._complete(data[start:], memoryview(bytearray(size)))
-            bulk = self._complete(data[end:at], self._arena.take(bulk_size)) if bulk_size else _NO_BULK
+            bulk = self._complete(data[end:at], self._arena.take(bulk_size)) if bulk_size else NOTHING
             messages.append((marshal.loads(message), bulk))
         return messages
 
@@ -92,3 +82,18 @@ class Wire:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
+
+
+def widen(connected: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # The system grants what it can.
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
+
+
+def whole_messages(data: bytes | bytearray) -> int:
+    """Give the length of the messages that are complete."""
+    at = 0
+    while at + _HEADER.size <= len(data):
+        if (end := at + _HEADER.size + sum(_HEADER.unpack_from(data, at))) > len(data):
+            break
+        at = end
+    return at

@@ -11,27 +11,41 @@ from clusterctl.client.api import Client
 from clusterctl.client.inputs import snapshot
 from clusterctl.client.options import Surroundings
 from clusterctl.client.software import Wishes, provide, recipe_for, with_own_code
+from clusterctl.client.stillness import Stillness
 from clusterctl.environments.installations import landmarks_at, this_interpreter
 from clusterctl.environments.variables import following
 from clusterctl.protocol.client import FoundParent
-from clusterctl.protocol.stored import NO_SYNC, Environment, Landmark, Recipe
+from clusterctl.protocol.stored import NO_SYNC, Environment, Landmark, Options, Recipe
 from clusterctl.serialization.modules import is_installed, is_users
 
 # Each `submit` compares these with a copy, which through `os.environ` itself would take longer than all the rest.
 _VARIABLES: dict[object, object] = os.environ._data  # type: ignore[attr-defined]
+Arguments = tuple[Sequence[object], dict[str, object]]
 
 
 class Tracker(Protocol):
     """A tracker says which environment a client's next call has."""
 
     is_private: bool
+    can_send_files: bool = True
 
     def varied(self, around: Surroundings) -> "Tracker": ...
 
     def current(self, idle: bool) -> Environment: ...
 
+    def is_still(self) -> bool:
+        """Say whether the folder is known to be as that environment has it."""
+        return False
 
-class EnvironmentTracker:
+    def placed(self, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
+        """Give a call whose paths mean on its node what they do here."""
+        return arguments, options
+
+    def needs_placing(self, args: Sequence[object]) -> bool:
+        return False
+
+
+class EnvironmentTracker(Tracker):
     """This takes a new snapshot whenever the client has imported or reloaded a module of the user's."""
 
     def __init__(
@@ -66,6 +80,9 @@ class EnvironmentTracker:
         )
         self._environment: Environment | None = None
         self._copying = False
+        # A head elsewhere has outputs that the folder does not show, and a user may have only so many watchers.
+        self._may_watch = around == Surroundings() and not (parent or client.address.is_remote)
+        self._stillness: Stillness | None = None
         self._module_count = 0
         self._seen: set[str] = set()
         # These are the user's own modules, each with the spec of its last load.
@@ -98,6 +115,9 @@ class EnvironmentTracker:
         assert self._environment is not None
         return self._environment
 
+    def is_still(self) -> bool:
+        return self._stillness is not None and self._stillness.is_still()
+
     def _outdated(self, idle: bool) -> bool:
         if self._ours and self._reloaded():
             self._reloads += 1
@@ -106,7 +126,7 @@ class EnvironmentTracker:
         if len(sys.modules) != self._module_count and (self._note_imports() or self._has_new_packages()):
             return True
         # Between rounds of calls, the caller may have written files that the next round is to read, or installed some.
-        return idle and (self._copying or self._has_new_packages())
+        return idle and ((self._copying and not self.is_still()) or self._has_new_packages())
 
     def _has_new_packages(self) -> bool:
         return bool(self._sites) and landmarks_at(each.path for each in self._sites) != self._sites
@@ -146,7 +166,14 @@ class EnvironmentTracker:
             environment, modules = self._with_software(environment)
         if self._client.address.is_remote:  # This comes first, so that whatever lands meanwhile is still on its way.
             environment = environment._replace(landed=self._client.deliveries.landed(self._job).serial)
-        environment = snapshot(self._client, environment, [*self._scripts, *modules], local=self.is_private)
+        if self._copying and self._may_watch and not self._stillness:
+            self._stillness = Stillness(environment.folder)
+        modules = [*self._scripts, *modules]
+        if self._stillness:
+            with self._stillness.listing() as entries:
+                environment = snapshot(self._client, environment, modules, on_listed=entries.extend)
+        else:
+            environment = snapshot(self._client, environment, modules, local=self.is_private)
         self._copying = bool(environment.data)
         return environment._replace(software=self._software)
 

@@ -22,7 +22,7 @@ from clusterctl.client.connection import HeadAddress, expected
 from clusterctl.client.handles import UNREAD, Handle, HandleSession, changed, release_after_interrupt
 from clusterctl.client.jobs import JobWriter, QueuedQuestion, opening
 from clusterctl.client.leases import Leases
-from clusterctl.client.ledger import LeasedCall
+from clusterctl.client.ledger import LeasedCall, LeasedFunction
 from clusterctl.data import valuefile, values
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.protocol.client import (
@@ -46,7 +46,7 @@ from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id, task_of, task_text
 from clusterctl.protocol.leases import Claimed, Lease, Recall, Relinquished
 from clusterctl.protocol.node import Printed
-from clusterctl.protocol.stored import KEPT, Call, Error, Spec, Value
+from clusterctl.protocol.stored import KEPT, Call, Error, Value
 from clusterctl.transport.link import Uplink
 
 # The head needs this much for a task, besides its payload.
@@ -162,11 +162,16 @@ class ClientJob(JobWriter):
     # From the caller's threads.
 
     def submit(
-        self, call: Call, outputs: int = 1, stored: int = 0, round: Round | None = None, plain: Spec | None = None
+        self,
+        call: Call,
+        outputs: int = 1,
+        stored: int = 0,
+        round: Round | None = None,
+        plain: LeasedFunction | None = None,
     ) -> list[Handle[Any]]:
         """Queue a call, and block while the queue is full. Its large arguments take `stored` of the queue.
 
-        One that needs nothing of the head comes with its spec as `plain`, and may go by a lease.
+        One that needs nothing of the head comes with its function as `plain`, and may go by a lease.
         """
         leases = self.leases
         weight = len(call.payload) + _TASK_BYTES + stored
@@ -176,7 +181,7 @@ class ClientJob(JobWriter):
             if self.connection.lost:
                 raise ClusterUnavailable(str(self.connection.lost))
             try:
-                is_leased = plain is not None and leases.is_wanted and leases.accepts(plain, call.spec)
+                is_leased = plain is not None and leases.is_wanted and leases.accepts(plain.spec, call.spec)
                 if not is_leased and leases.is_on:
                     self._end_leases()
                 task = self._next
@@ -237,10 +242,15 @@ class ClientJob(JobWriter):
                 self.remote.add(handle)
         return stored
 
+    def dropped(self) -> set[int]:
+        """Give the handles that have been released unknown to the head. Only call this while leases are on."""
+        self._dropped.update(self._take_released())
+        return self._dropped
+
     def _end_leases(self) -> None:
         """A call for the head is about to join the ledger. It cannot take a handle that has been released by now."""
         if self.leases.is_on:
-            self._dropped.update(self._take_released())
+            self.dropped()
             self.leases.end()
 
     def _take_released(self) -> list[int]:
@@ -382,9 +392,8 @@ class ClientJob(JobWriter):
 
     def _tell_of_leases(self) -> list[int]:
         """Queue what the ledger has for the head, and give the handles that can be released after that."""
-        leases, dropped = self.leases, self._dropped
-        if leases.is_on:
-            dropped.update(self._take_released())
+        leases = self.leases
+        dropped = self.dropped() if leases.is_on else self._dropped
         self._outgoing += leases.tell(dropped)
         if leases.is_active:
             untold = next((each.task for each in leases.ledger.calls()), self._next)

@@ -30,6 +30,7 @@ def snapshot(
     named: Iterable[str] = (),
     data: Collection[str] = (),
     stdin: Sequence[File] = (),
+    on_listed: Callable[[list[File]], object] = lambda _: None,
 ) -> Environment:
     """Upload the project's code with those modules and any `stdin`, and all its files if any node needs them.
 
@@ -50,7 +51,7 @@ def snapshot(
         snapshots = Snapshots(scanner)
         taken = environment._replace(code=snapshots.code(environment, modules, stdin))
         if copying:
-            files = snapshots.project(environment, named, data)
+            on_listed(files := snapshots.project(environment, named, data))
             if is_away:
                 files = client.deliveries.in_project(files, environment.folder, scanner.lent.read_whole)
                 client.attend()

@@ -22,8 +22,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
+from clusterctl.base.arena import Arena, SharedArena
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, LEASED_BATCH_SECONDS
-from clusterctl.base.wire import BULK_BYTES, Arena, Wire
+from clusterctl.base.wire import BULK_BYTES, Wire
 from clusterctl.client.handles import changed
 from clusterctl.client.ledger import LeasedCall, Ledger
 from clusterctl.protocol.codec import Message
@@ -54,10 +55,22 @@ _OFF, _ON, _ENDING = range(3)
 class _Runner:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
+        self.shared: SharedArena | None = None
+        self.has_begun = False
         self.node = ""
         self.sent: deque[LeasedCall] = deque()
         self.spec = 0  # It was last sent this one.
         self.lost_at = math.inf  # Its wire broke then, while it had calls.
+
+    def send(self, batch: list[tuple[int, bytes | int, object]], bulk: list[bytes]) -> None:
+        if not self.shared:
+            self.wire.send((batch, 0, 0), bulk)
+            return
+        at = 0
+        for payload in bulk:
+            self.shared.whole[at : at + len(payload)] = payload
+            at += len(payload)
+        self.wire.send((batch, *self.shared.room()))
 
 
 class LeasingJob(Protocol):
@@ -66,6 +79,7 @@ class LeasingJob(Protocol):
     def ask_for(self, request: Lease, then: Callable[[Any], object]) -> None: ...
     def on_leased_result(self, task: int, value: Value) -> None: ...
     def value_for_head(self, task: int, value: Value) -> Value: ...
+    def dropped(self) -> set[int]: ...
     def hurry(self) -> None: ...
 
 
@@ -302,13 +316,20 @@ class Leases:
     def _receive(self, runner: _Runner) -> None:
         sent, seconds = runner.sent, None
         try:
+            if not runner.has_begun:
+                runner.shared, runner.has_begun = runner.wire.take_memory(), True
+                return
             for message, bulk in runner.wire.receive():
                 if type(message) is tuple:
-                    call, (fields, seconds, cpu_seconds) = sent[0], message
+                    call, (fields, shared_bytes, seconds, cpu_seconds) = sent[0], message
+                    if shared_bytes and runner.shared:
+                        bulk = runner.shared.take(shared_bytes)
                     value = tuple.__new__(Value, (*fields[:3], bulk, *fields[4:]) if bulk else fields)
                     call.outcome, call.node = (value, seconds, cpu_seconds), runner.node
                     self._job.on_leased_result(call.task, value)
-                    if len(call.call.payload) > _KEPT_BYTES:
+                    if bulk and self.ledger.note_bulky(call, len(bulk)) and self._state == _ON:
+                        self.ledger.shed(self._job.dropped())
+                    if len(call.call.payload) > _KEPT_BYTES or call.call.inputs:
                         call.call = Call(call.call.spec, b"")
                     sent.popleft()
                     self._made += 1
@@ -342,7 +363,7 @@ class Leases:
                 while not batch or (len(batch) < size and weight < BATCH_BYTES // 4):
                     runner.sent.append(leased := waiting[0])
                     waiting.popleft()
-                    (id, payload, _, _), spec = leased.call, leased.spec
+                    (id, payload, _, _), spec = leased.call, leased.function.spec
                     function = None if id == runner.spec else (id, spec.name, spec.code, spec.stateless)
                     if len(payload) < BULK_BYTES:
                         batch.append((leased.task, payload, function))
@@ -350,7 +371,7 @@ class Leases:
                         batch.append((leased.task, len(payload), function))
                         bulk.append(payload)
                     runner.spec, weight = id, weight + len(payload)
-                runner.wire.send(batch, bulk)
+                runner.send(batch, bulk)
             except OSError:  # A runner starts no call of a batch that it does not have whole.
                 self._close(runner)
                 self.end()

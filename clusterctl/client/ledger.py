@@ -5,22 +5,33 @@ So all that is meant for the head waits in one ledger, and leaves from its front
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, MIB
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.leases import Made, MadeCall
 from clusterctl.protocol.stored import Call, Spec, Value
+
+# The arenas are rid of results that nobody wants after this many bytes of others have come.
+_SHEDDING_BYTES = 2 * MIB
+
+
+class LeasedFunction(NamedTuple):
+    """This spec has all of its function's code and globals. The head's may need `inputs`, which this keeps alive."""
+
+    spec: Spec
+    inputs: object = None
 
 
 class LeasedCall:
     """This call either succeeds under a lease, and then has an outcome, or is left for the head to run."""
 
-    __slots__ = ("call", "is_for_head", "node", "outcome", "spec", "task")
+    __slots__ = ("call", "function", "is_for_head", "node", "outcome", "task")
 
-    def __init__(self, task: int, call: Call, spec: Spec) -> None:
+    def __init__(self, task: int, call: Call, function: LeasedFunction) -> None:
         self.task = task
         self.call = call
-        self.spec = spec
+        self.function = function
         self.is_for_head = False
         self.outcome: tuple[Value, float, float] | None = None  # The numbers are its seconds and its CPU's.
         self.node = ""
@@ -30,6 +41,21 @@ class Ledger:
     def __init__(self, value_for_head: Callable[[int, Value], Value]) -> None:
         self.entries: deque[LeasedCall | Message] = deque()
         self._value_for_head = value_for_head
+        self._bulky: dict[int, LeasedCall] = {}  # Their results lie in an arena.
+        self._unshed_bytes = 0
+
+    def note_bulky(self, call: LeasedCall, size: int) -> bool:
+        """Say whether it is time to `shed`."""
+        self._bulky[call.task] = call
+        self._unshed_bytes += size
+        return self._unshed_bytes > _SHEDDING_BYTES
+
+    def shed(self, dropped: set[int]) -> None:
+        """Let go of the large results whose handles have been dropped."""
+        self._unshed_bytes = 0
+        for task in self._bulky.keys() & dropped:
+            if outcome := (call := self._bulky.pop(task)).outcome:
+                call.outcome = outcome[0]._replace(data=b""), *outcome[1:]
 
     def calls(self) -> Iterator[LeasedCall]:
         return (entry for entry in self.entries if isinstance(entry, LeasedCall))
@@ -69,5 +95,6 @@ class Ledger:
                 calls.append(MadeCall(call.call, value, call.node, seconds))
                 weight += len(call.call.payload) + len(value.data)
             size, cpu_seconds = size + 1, cpu_seconds + cpu
+            self._bulky.pop(call.task, None)
             entries.popleft()
         return Made(first, size, cpu_seconds, calls)

@@ -5,16 +5,17 @@ submitted again as soon as that is known, so each call keeps its own result, err
 """
 
 import contextlib
-import io
+import gc
+import itertools
 import math
 import pickle
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, NamedTuple
 
-from clusterctl.base.limits import BATCH_BYTES, CHUNK_SECONDS, INLINE_BYTES
+from clusterctl.base.limits import BATCH_BYTES, CHUNK_SECONDS
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import ClientJob
 from clusterctl.client.handles import Handle, changed, read_ahead
@@ -31,7 +32,8 @@ _FEWEST_ITEMS = 200
 # A smaller chunk saves less than it costs.
 _FEWEST_IN_CHUNK = 16
 _CHUNKS_PER_WORKER = 4
-_NUMBERS = ATOMS - {str, bytes}
+_MOST_OBJECTS_IN_ROW, _DEEPEST = 1000, 20
+_CONTAINERS = frozenset((list, tuple, dict, set, frozenset, bytearray))
 
 
 def columns_for(iterables: Sequence[Any], options: Options, chunksize: int) -> Sequence[Sequence[Any]]:
@@ -51,22 +53,24 @@ def columns_for(iterables: Sequence[Any], options: Options, chunksize: int) -> S
 class Chunk:
     """This is a task that makes several calls. Once it is over, its `rest` makes those that it has not."""
 
-    def __init__(self, map: "Map", handle: Handle[bytes], rows: Rows) -> None:
+    def __init__(self, map: "Map", handle: Handle[bytes], payload: bytes, size: int) -> None:
         self.map = map
         self.handle = handle
-        self.rows = rows
+        self.payload = payload  # The caller may have changed the arguments themselves by the time they are needed.
+        self.size = size
         self.results = Results([], {}, 0.0)
         self.rest: list[Chunk | Handle[Any]] = []
         self.failure: BaseException | None = None  # This is why there is no rest.
 
     def __iter__(self) -> Iterator[Any]:
-        values, others, _ = self.results
-        for place, value in enumerate(values) if others else ():
-            other = others.get(place)
+        return self._one_by_one() if self.results.others or self.failure else iter(self.results.values)
+
+    def _one_by_one(self) -> Iterator[Any]:
+        for place, value in enumerate(self.results.values):
+            other = self.results.others.get(place)
             if isinstance(other, Error):
                 raise exception_for(other, self.handle._key)
             yield value if other is None else _decoded(other)
-        yield from () if others else values
         if self.failure:
             raise self.failure
 
@@ -115,37 +119,27 @@ class Chunks:
             chunk.map.is_abandoned = True
 
     def _rows(self, rows: Rows) -> Rows | None:
-        """Take the arguments as they are now. Give None unless they are small plain data that names no file."""
-        kinds = {kind for column in rows.columns if type(column) is not range for kind in set(map(type, column))}
-        if kinds <= _NUMBERS:
-            return rows
-        if self._submitter.names_files(rows.arguments()):
+        """Give None unless the arguments are small plain data that names no file."""
+        columns = [column for column in rows.columns if type(column) is not range]
+        if not (survey := _survey(columns, _MOST_OBJECTS_IN_ROW * rows.size)):
             return None
-        pickler, payloads = _PlainPickler(file := io.BytesIO(), 5), []
-        for args in rows.arguments():
-            try:
-                pickler.dump((args, {}))
-            except (pickle.PicklingError, RecursionError):
-                return None
-            if file.tell() > INLINE_BYTES:
-                return None
-            payloads.append(file.getvalue())
-            pickler.clear_memo()
-            file.seek(0)
-            file.truncate()
-        return Rows([payloads], are_pickled=True)
+        if survey.has_text and self._submitter.names_files(rows.arguments()):
+            return None
+        if survey.has_shared:  # Each call must get a copy of its own.
+            return Rows([[pickle.dumps(args, 5) for args in rows.arguments()]], are_pickled=True)
+        return rows
 
     def _submit(self, map: Map, rows: Rows, size: int) -> list[Chunk | Handle[Any]]:
         """Submit calls in chunks of at most that size, or with a size of 0 singly."""
         if size < (_FEWEST_IN_CHUNK if map.is_timed else 2):
-            return [*self._submitter.call_sent(map.function, rows.payloads(), in_chunks=False)]
+            return [*self._submitter.call_sent(map.function, rows.arguments())]
         pieces: list[Chunk | Handle[Any]] = []
         for part in (rows.part(start, start + size) for start in range(0, rows.size, size)):
             if len(payload := part.payload(map.is_timed)) > BATCH_BYTES:
                 pieces += self._submit(map, part, part.size // (len(payload) // BATCH_BYTES + 1))
                 continue
-            [handle] = self._submitter.call_sent(map.function, [payload], in_chunks=True)
-            pieces.append(chunk := Chunk(map, handle, part))
+            handle = self._submitter.call_chunk(map.function, payload)
+            pieces.append(chunk := Chunk(map, handle, payload, part.size))
             with self._lock:
                 self._open[chunk] = None
             handle.add_done_callback(lambda _, chunk=chunk: self._conclude(chunk))  # type: ignore[misc]
@@ -175,11 +169,11 @@ class Chunks:
             size = done = len(chunk.results.values)
             if chunk.map.is_timed:
                 size = min(done, _chunk_size(chunk.results.seconds / done))
-        if not (rest := chunk.rows.part(len(chunk.results.values), chunk.rows.size)).size:
+        if len(chunk.results.values) == chunk.size:
             return []
         if chunk.map.is_abandoned:
             raise CancelledError
-        return self._submit(chunk.map, rest, size)
+        return self._submit(chunk.map, Rows.of(chunk.payload).part(len(chunk.results.values), chunk.size), size)
 
     def _results(self, pieces: deque[Chunk | Handle[Any]], map: Map | None) -> Iterator[Any]:
         try:
@@ -200,11 +194,28 @@ class Chunks:
             self._job.cancel(_handles(pieces), running=False, wait=False)
 
 
-class _PlainPickler(pickle.Pickler):
-    """This refuses all but atoms and the built-in containers, for which pickle does not ask."""
+class _Survey(NamedTuple):
+    has_text: bool
+    has_shared: bool  # Some container is there twice.
 
-    def reducer_override(self, value: object) -> Any:
-        raise pickle.PicklingError
+
+def _survey(columns: Sequence[Sequence[object]], most: int) -> _Survey | None:
+    """Give None unless there are only atoms and built-in containers, and not too many. Each loop here runs in C."""
+    level, has_text, met = list(itertools.chain(*columns)), False, 0
+    seen: set[int] = set()
+    for _ in range(_DEEPEST):
+        kinds, most = set(map(type, level)), most - len(level)
+        has_text |= str in kinds or bytes in kinds or dict in kinds
+        if kinds <= ATOMS:
+            return _Survey(has_text, met > len(seen))
+        if most < 0 or not kinds <= ATOMS | _CONTAINERS:
+            break
+        if not kinds <= _CONTAINERS:
+            level = list(itertools.compress(level, map(_CONTAINERS.__contains__, map(type, level))))
+        met += len(level)
+        seen.update(map(id, level))
+        level = gc.get_referents(*level)
+    return None
 
 
 def _decoded(data: bytes) -> object:

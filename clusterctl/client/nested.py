@@ -59,7 +59,7 @@ class TaskAddress(HeadAddress):
         return True
 
 
-class InheritedEnvironment:
+class InheritedEnvironment(Tracker):
     """This gives calls their parent's environment, with this process's import path and working folder."""
 
     is_private = False
@@ -110,7 +110,7 @@ class InheritedEnvironment:
         return self._environment
 
 
-class HomeEnvironment:
+class HomeEnvironment(Tracker):
     """A task on the head's machine is a client like any other. It inherits only where that comes to the same."""
 
     is_private = False

@@ -30,7 +30,8 @@ class Packing(Pickler):
         self.inputs: dict[int, Handle[Any]] = {}  # None may be released before the call is queued.
         self.groups: list[PerWorker[Any]] = []
         self.data: dict[str, None] = {}  # These are the paths of the data sets that it takes.
-        self.stored_bytes = 0
+        self.takes_handles = False  # Some of its inputs are the caller's own.
+        self.size = self.stored_bytes = 0  # The first counts also what had been stored before.
         self.modules: set[str] = set()  # These hold the classes of the objects that it has seen.
         self._job = job
         self._store = store
@@ -72,6 +73,7 @@ class Packing(Pickler):
 
     def reducer_override(self, value: Any) -> Reduction:
         kind = type(value)
+        self.takes_handles |= kind is PerWorker or kind is Handle
         if kind is PerWorker:
             self.groups.append(value)
             return values.take_input, (self.input_for(value._group),)
@@ -92,8 +94,9 @@ class Packing(Pickler):
             return generators.continuing(generator, dumps(generator), diverge=named)
         return reduction
 
-    def _stored(self, value: object) -> int:
+    def _stored(self, value: Any) -> int:
         handle, added = self._store.share(value)
+        self.size += len(value) if type(value) is bytes else value.nbytes
         self.stored_bytes += added
         return self.input_for(handle)
 

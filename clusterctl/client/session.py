@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from clusterctl.base import attempts, system
 from clusterctl.client import lifecycle
 from clusterctl.client.api import Client
-from clusterctl.client.children import submitter_in_task
+from clusterctl.client.children import tracker_in_task
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.environment import EnvironmentTracker
 from clusterctl.client.fields import HandleInfo
@@ -43,7 +43,7 @@ class Session:
             system.raise_descriptor_limit()
         self.job = ClientJob(address, self, eager, echo or private)  # A private cluster's log ends with it.
         if isinstance(address, TaskAddress) and self.job.parent:
-            self.submitter = submitter_in_task(self.job, address, self.job.parent)
+            self.submitter = Submitter(self.job, tracker_in_task(self.job.client, address, self.job.parent))
             attempts.on_end.add(_end_attempt)
         else:
             self.submitter = Submitter(self.job, EnvironmentTracker(self.job.client, self.job.id, private, initializer))

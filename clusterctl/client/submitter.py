@@ -1,11 +1,12 @@
 """This turns a Python function, its arguments and its options into a spec and a call."""
 
 import functools
+import itertools
 import operator
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -18,11 +19,12 @@ from clusterctl.client.futures import ClientJob, Round
 from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.client.inputs import data_set, own_files
 from clusterctl.client.jobs import call_key
+from clusterctl.client.ledger import LeasedFunction
 from clusterctl.client.options import Surroundings
 from clusterctl.client.pickling import Packing, failing
 from clusterctl.data import values
 from clusterctl.data.outputs import anchored
-from clusterctl.errors import ClusterError
+from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.node import Forget
 from clusterctl.protocol.stored import (
@@ -47,6 +49,8 @@ from clusterctl.serialization.fingerprints import Fingerprint, has_own_state
 SPECS_KEPT = 256
 # Large arguments wait on the head's disk and not in its memory, so they fill the queue this many times more slowly.
 _DISK_TO_MEMORY = 16
+# A function whose large globals have been stored is pickled whole as well, for leases, at this use.
+_USE_FOR_LEASING = 32
 
 
 class SentFunction(NamedTuple):
@@ -58,7 +62,8 @@ class SentFunction(NamedTuple):
     spec: Spec  # This has no id.
     id: int
     taken: Packing
-    is_plain: bool  # Nothing about it needs the head.
+    leased: LeasedFunction | None  # It has this if nothing about it needs the head.
+    uses: Iterator[int]
 
 
 class Submitter:
@@ -90,27 +95,28 @@ class Submitter:
     ) -> list[Handle[Any]]:
         """Submit a call. With an `initializer`, it gets a runner that has been prepared by it."""
         with self._lock:
+            (args, kwargs), options = self._tracker.placed((args, kwargs), options)
             tracker = self._tracker_for(around) if around else self._tracker
             environment = tracker.current(not self._job.pending)
             if initializer:
                 environment = environment._replace(initializer=environment.initializer + initializer)
             sent = self._function(function, options, environment)
             given = (*args, *kwargs.values()) if kwargs else args
-            is_plain = sent.is_plain and not (around or round or environment.data)
-            inline = LEASED_BYTES if is_plain and self._job.leases.is_wanted else INLINE_BYTES
+            leased = None if around or round else self._leased(sent)
+            inline = LEASED_BYTES if leased else INLINE_BYTES
             if sent.fingerprint and not (around or options.pure) and _are_plain(given, sent, inline):
                 payload = pickle.dumps((args, kwargs), 5)
                 if len(payload) <= inline and not (environment.data and named_files(given, environment.folder)):
                     call = Call(sent.id, payload, tuple(sent.taken.inputs))
-                    return self._job.submit(call, options.outputs or 1, 0, round, sent.spec if is_plain else None)
+                    return self._job.submit(call, options.outputs or 1, 0, round, leased)
             spec, payload, packing = self._with_arguments(sent, function, args, kwargs, around, inline)
             call = Call(sent.id if spec is sent.spec else self._define(spec), payload, tuple(packing.inputs))
             if options.pure and round is None:
                 handles = self._shared(call, options.outputs or 1, packing)
             else:
-                plain = spec if is_plain and not (call.inputs or spec.files) and spec.options is options else None
+                is_plain = spec is sent.spec and packing.inputs.keys() == sent.taken.inputs.keys()
                 stored = packing.stored_bytes // _DISK_TO_MEMORY
-                handles = self._job.submit(call, options.outputs or 1, stored, round, plain)
+                handles = self._job.submit(call, options.outputs or 1, stored, round, leased if is_plain else None)
             if packing.lent:
                 handles[0]._lent = packing.lent
             return handles
@@ -122,16 +128,28 @@ class Submitter:
             self.lent += sent.taken.lent
             return sent if sent.function is function and not sent.taken.data else None
 
-    def call_sent(self, sent: SentFunction, payloads: Iterable[bytes], in_chunks: bool) -> list[Handle[Any]]:
-        """Call a function as it was sent. Chunks have a spec of their own, and so their own pace."""
-        spec, inputs = sent.spec, tuple(sent.taken.inputs)
+    def call_sent(self, sent: SentFunction, calls: Iterable[Sequence[object]]) -> list[Handle[Any]]:
+        """Call a function as it was sent, with each of those arguments."""
+        handles = []
         with self._lock:
-            id = self._define(spec._replace(name=f"{spec.name}, in chunks") if in_chunks else spec)
-            return [self._job.submit(Call(id, payload, inputs))[0] for payload in payloads]
+            for args in calls:
+                payload = _pickled(packing := Packing(self._job, self.arguments), (args, {}))
+                inputs = (*sent.taken.inputs, *packing.inputs)
+                leased = None if packing.inputs else self._leased(sent)
+                handles += self._job.submit(Call(self._define(sent.spec), payload, inputs), plain=leased)
+        return handles
+
+    def call_chunk(self, sent: SentFunction, payload: bytes) -> Handle[Any]:
+        """Chunks have a spec of their own, and so their own pace."""
+        with self._lock:
+            id = self._define(sent.spec._replace(name=f"{sent.spec.name}, in chunks"))
+            return self._job.submit(Call(id, payload, tuple(sent.taken.inputs)), plain=self._leased(sent))[0]
 
     def names_files(self, calls: Iterable[Sequence[object]]) -> bool:
         """Say whether the arguments of any of the calls name a file that some node may lack."""
         environment = self._tracker.current(idle=False)
+        if not self._tracker.can_send_files:
+            return any(map(self._tracker.needs_placing, calls))
         return bool(environment.data) and any(named_files(args, environment.folder) for args in calls)
 
     def expire(self, everything: bool) -> None:
@@ -210,7 +228,7 @@ class Submitter:
             sent and sent.settings is now and sent.spec.options is options and sent.spec.environment is environment
         )
         if is_alike and sent and sent.fingerprint and sent.fingerprint.matches():
-            return sent
+            return self._with_whole(sent) if not sent.leased and next(sent.uses) == _USE_FOR_LEASING else sent
         name, stateless = _name(function), not has_own_state(function)
         if stateless or _is_closure(function):
             fingerprint = Fingerprint.of(function)
@@ -219,12 +237,27 @@ class Submitter:
         taken = Packing(self._job, self.arguments)
         code = _pickled(taken, (function, self._settings_to_send(now)))
         spec = Spec(0, CALL, name, code, environment, options, stateless=stateless)
-        sent = SentFunction(
-            function, fingerprint, now, spec, self._define(spec), taken, options == Options() and not taken.inputs
-        )
+        leased = LeasedFunction(spec) if options == Options() and not taken.inputs else None
+        sent = SentFunction(function, fingerprint, now, spec, self._define(spec), taken, leased, itertools.count(1))
         if fingerprint and not (taken.lent or taken.data):
             self._remember(sent)
         return sent
+
+    def _with_whole(self, sent: SentFunction) -> SentFunction:
+        if sent.spec.options == Options() and not sent.taken.takes_handles and sent.taken.size <= LEASED_BYTES:
+            code = _pickled(
+                whole := Packing(self._job, self.arguments, 2 * LEASED_BYTES), (sent.function, sent.settings)
+            )
+            if not whole.inputs and sent.fingerprint and sent.fingerprint.matches():
+                leased = LeasedFunction(sent.spec._replace(code=code), sent.taken.inputs)
+                sent = self._sent[id(sent.function)] = sent._replace(leased=leased)
+        return sent
+
+    def _leased(self, sent: SentFunction) -> LeasedFunction | None:
+        """Give a function's form for a lease, if its next call may go by one."""
+        if self._job.leases.is_wanted and (not sent.spec.environment.data or self._tracker.is_still()):
+            return sent.leased
+        return None
 
     def _settings_to_send(self, now: bytes) -> bytes | Handle[Any]:
         if len(now) <= INLINE_BYTES:
@@ -281,6 +314,9 @@ class Submitter:
         around: Surroundings | None,
     ) -> Spec:
         """Give the spec itself if a call has no files, and otherwise one that names them."""
+        if not self._tracker.can_send_files:
+            _refuse_files(around, packing)
+            return spec
         environment = spec.environment
         outputs = filled(around.outputs, function, args, kwargs) if around and around.outputs else ()
         # Some node may not see the folder, and its copy may be older than these files.
@@ -332,6 +368,14 @@ class Submitter:
             handles = self._job.submit(call, outputs, packing.stored_bytes // _DISK_TO_MEMORY)
             self._pure.update({(digest, n): handle for n, handle in enumerate(handles)})
         return handles
+
+
+def _refuse_files(around: Surroundings | None, packing: Packing) -> None:
+    refusal = "a task on a host cannot declare {} for its calls\n{}"
+    if around and around.outputs:
+        raise InvalidRequest(refusal.format("outputs", "What they write comes home without that."))
+    if packing.data:
+        raise InvalidRequest(refusal.format("data sets", "Pass the path of the one that it was given."))
 
 
 def _pickled(packing: Packing, value: object) -> bytes:

@@ -37,11 +37,11 @@ class Leases:
         self._pager = pager
 
     def may_have(self, id: int) -> bool:
-        """Say whether nothing that a lease would pass by applies to a job: other machines, steering or a sick node."""
+        """Say whether nothing that a lease would pass by applies to a job: steering, or a sick or far node."""
         state, job = self._state, self._state.active.get(id)
         if not (job and job.open and job.holder != KEPT and not job.opening.parent and job.steering == Steering()):
             return False
-        return all(node.state == HEALTHY and not node.remote for node in state.nodes.values())
+        return all(node.state == HEALTHY and node.can_lease for node in state.nodes.values())
 
     def grant(self, request: Lease) -> Granted:
         """Lease the idle workers, unless any task is waiting."""

@@ -102,7 +102,7 @@ class Membership:
             self._state.notice(node.name, "is back")
 
     def on_slots(self, node: Node, report: SlotReport) -> None:
-        node.pids = report.pids
+        node.pids, node.can_lease = report.pids, report.can_lease
         node.gpus.update(report.cards)
         self._assignments.refile(node)
 

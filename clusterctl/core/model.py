@@ -584,6 +584,7 @@ class Node:
         self.bucket: int | None = None  # `Assignments` files the nodes with idle workers by their load.
 
         self.pids: Sequence[int | None] = ()
+        self.can_lease = not row.remote
         self.health: Health | None = None
         self.loads: deque[float] = deque(maxlen=_LOADS_KEPT)
 

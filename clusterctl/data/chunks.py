@@ -8,7 +8,7 @@ from clusterctl.protocol.stored import Error
 
 
 class Rows(NamedTuple):
-    """These are the arguments of some calls: a sequence of atoms for each parameter, or else a pickle for each call."""
+    """These are the arguments of some calls: a sequence for each parameter, or else a pickle for each call."""
 
     columns: Sequence[Sequence[Any]]
     are_pickled: bool = False
@@ -22,16 +22,16 @@ class Rows(NamedTuple):
 
     def arguments(self) -> Iterator[Sequence[Any]]:
         if self.are_pickled:
-            return (pickle.loads(payload)[0] for payload in self.columns[0])
+            return map(pickle.loads, self.columns[0])
         return zip(*self.columns, strict=True)
-
-    def payloads(self) -> Sequence[bytes]:
-        """Give what each call carries when it is a task of its own."""
-        return self.columns[0] if self.are_pickled else [pickle.dumps((args, {}), 5) for args in self.arguments()]
 
     def payload(self, is_timed: bool) -> bytes:
         """Give what they carry as one chunk, which has None where a call has its keywords."""
         return pickle.dumps(((tuple(self), is_timed), None), 5)
+
+    @classmethod
+    def of(cls, payload: bytes) -> "Rows":
+        return cls(*pickle.loads(payload)[0][0])
 
 
 class Results(NamedTuple):

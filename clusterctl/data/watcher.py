@@ -4,9 +4,9 @@ The system queues an event before the call that causes it returns. So whoever as
 that the task has done. Where there is no inotify, or it runs out, the watcher is blind and suspects everything.
 """
 
-import contextlib
 import errno
 import os
+import select
 import struct
 import threading
 from collections.abc import Container, Iterable
@@ -42,6 +42,9 @@ class Watcher:
         self._lock = threading.Lock()
         self._events = system.libc().inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if system.LINUX else -1
         self._is_blind = self._events < 0
+        self._unread = select.poll()  # Asking this costs less than a read that fails.
+        if not self._is_blind:
+            self._unread.register(self._events, select.POLLIN)
 
     def watch(self, folder: str, opens: bool = False) -> None:
         """Watch a folder, or tell the watcher its new path. Do so before listing it."""
@@ -55,10 +58,10 @@ class Watcher:
             elif system.last_errno() not in (errno.ENOENT, errno.ENOTDIR):
                 self._is_blind = True
 
-    def watch_all(self, folders: Iterable[str], suspecting_new: bool = False) -> None:
+    def watch_all(self, folders: Iterable[str], suspecting_new: bool = False, opens: bool = False) -> None:
         """Watch those that are not watched. Folders that have been listed already may have changed since."""
         for folder in set(folders).difference(list(self._folders.values())):
-            self.watch(folder)
+            self.watch(folder, opens)
             if suspecting_new:
                 self._suspects.trees.add(folder)
 
@@ -91,13 +94,12 @@ class Watcher:
             self._events, self._is_blind = -1, True
 
     def _read(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while self._events >= 0:
-                events, at = os.read(self._events, 1 << 16), 0
-                while at < len(events):
-                    number, mask, _, length = _EVENT.unpack_from(events, at)
-                    at += _EVENT.size + length
-                    self._note(number, mask, events[at - length : at].rstrip(b"\0"))
+        while self._events >= 0 and self._unread.poll(0):
+            events, at = os.read(self._events, 1 << 16), 0
+            while at < len(events):
+                number, mask, _, length = _EVENT.unpack_from(events, at)
+                at += _EVENT.size + length
+                self._note(number, mask, events[at - length : at].rstrip(b"\0"))
 
     def _note(self, number: int, mask: int, name: bytes) -> None:
         if mask & _OVERFLOW:

@@ -51,6 +51,10 @@ class Family:
             made > has for copy, has in copies.items() for writer, made in self.writers.items() if writer != copy
         )
 
+    def due(self, node: str) -> int:
+        """Give the generation that a node's copy must have. One that it was given may still be on its way."""
+        return self.generation if self.is_behind(node) else max(self.copies.get(node, {}).values(), default=0)
+
 
 class Copies:
     """The families whose jobs are unfinished, or whose nodes have yet to say that they are done."""
@@ -152,7 +156,8 @@ class Copies:
         if not (parent.node in family.copies if parent else family.spec.environment.away):
             return 0
         self.look_at_home(family)
-        return family.generation if family.generation > told and (not parent or family.is_behind(parent.node)) else 0
+        due = family.due(parent.node) if parent else family.generation
+        return due if due > told else 0
 
     def hear_parents(self, node: str, question: HearParents) -> Coroutine[Follow]:
         if (spec := self._view.spec(question.spec)) is None:
@@ -162,7 +167,7 @@ class Copies:
         yield from gather(self._rpc.ask(each, Synchronise(spec.family), Ok).wait() for each in others)
         if node not in family.in_place:
             self.look_at_home(family)
-        return Follow(spec.family, family.generation if family.is_behind(node) else 0)
+        return Follow(spec.family, family.due(node))
 
     def _nodes_above(self, spec: Spec, node: str) -> set[str]:
         """Name the other nodes on which a spec's ancestors run."""

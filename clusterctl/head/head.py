@@ -16,7 +16,7 @@ from clusterctl.head.endings import Endings
 from clusterctl.head.environments import Environments
 from clusterctl.head.host import Host
 from clusterctl.head.jobs import Jobs
-from clusterctl.head.leases import Leaseholder
+from clusterctl.head.leases import Leaseholder, LeaseRelay
 from clusterctl.head.migration import migrate
 from clusterctl.head.nested import Confinement, Parents
 from clusterctl.head.node_rpc import NodeRpc
@@ -38,7 +38,7 @@ from clusterctl.protocol.answers import Ok, unavailable
 from clusterctl.protocol.client import ClientHello, Gone, JobClosed, JobStatus
 from clusterctl.protocol.codec import Malformed, Message
 from clusterctl.protocol.ids import ParsedId, job_of
-from clusterctl.protocol.leases import Lease, Relinquished
+from clusterctl.protocol.leases import Lease, Relayed, Relinquished
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Logged, Printed
 from clusterctl.protocol.stored import HEAD, STDERR, STDOUT, Owner, Spec
 from clusterctl.record import database
@@ -94,10 +94,12 @@ class Head:
         self._parents = Parents(core, self._rpc, host.folder.name)
         self._confinement = Confinement(core)
         self._leaseholder = Leaseholder(core, sessions, host.clock)
+        self._lease_relay = LeaseRelay(core, sessions, host.loop)
         self._requests = RequestDispatcher(sessions, coroutines, self._handlers(), self._admit, host.log)
         self._own_messages: dict[type, Callable[[Any, str], object]] = {
             Done: self._on_done,
             Printed: self._on_printed,
+            Relayed: self._lease_relay.on_relayed,
             nodes.Activity: self._reporter.activities.on_activity,
             Logged: self._on_logged,
             nodes.Retiring: lambda retiring, node: self._nodes.retire(node, retiring.reason),
@@ -172,6 +174,7 @@ class Head:
         self._durable.news.tell(self._durable.news.awaited)
         self._rpc.tick()
         self._leaseholder.tick()
+        self._lease_relay.tick()
         self._nodes.tick(self._is_wanted, self._rpc.used)
         self._store.transfers.tick()
         if (owner := self._nodes.config.owner) and self._host.has_exited(Owner(*owner)):
@@ -216,6 +219,8 @@ class Head:
                 for key in message.keys:
                     self._host.values.remove(key)
             elif type(message) is Assign and (spec := spec_of(message.spec)):
+                if message.lease:
+                    self._lease_relay.expect(str(to), message)
                 if spec.files:
                     self._outputs.on_assigned(message)
                 if follow := self._copies.before_assign(str(to), message, spec):

@@ -1,13 +1,19 @@
 """The head lets one client at a time hold leases, and recalls them before it acts on calls that it may not know of."""
 
+import functools
 import math
+import socket
 
 from clusterctl.base.limits import TICK_SECONDS
+from clusterctl.core.rows import DEAD
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.leases import Granted, Lease, Recall
+from clusterctl.protocol.leases import Granted, Lease, Recall, Relayed
+from clusterctl.protocol.node import Assign
 from clusterctl.transport.coroutines import Clock, Coroutine, until
+from clusterctl.transport.loop import EventLoop
+from clusterctl.transport.relay import RelayedWire
 
 # A client that is stopped, or in a call that holds its GIL, keeps other people's commands waiting for this long.
 _RECALL_SECONDS = 1.0
@@ -67,3 +73,56 @@ class Leaseholder:
         if self._holders.get(session) == math.inf:
             self._holders[session] = self._clock()
             self._sessions.send(session, Recall())
+
+
+class _HostRunner:
+    def __init__(self, session: PeerSession, address: bytes) -> None:
+        self.session = session
+        self.address = address
+        self.wire: RelayedWire | None = None
+
+
+class LeaseRelay:
+    """The head dials the client for each leased runner on a host. That lasts only as long as the node's connection."""
+
+    def __init__(self, core: Scheduler, sessions: Sessions, loop: EventLoop) -> None:
+        self._view = core.view
+        self._sessions = sessions
+        self._loop = loop
+        self._runners: dict[int, _HostRunner] = {}  # They are by run.
+
+    def expect(self, node: str, assign: Assign) -> None:
+        if (session := self._sessions.peers.get(node)) and self._view.node(node).remote:
+            self._runners[assign.runs[0].id] = _HostRunner(session, assign.lease)
+
+    def on_relayed(self, relayed: Relayed, node: str) -> None:
+        runner = self._runners.get(relayed.run)
+        if runner is None or runner.session.node != node:
+            return
+        try:
+            runner.wire = runner.wire or self._dial(relayed.run, runner.address)
+        except OSError:
+            self._to_node(relayed.run, b"")
+            return
+        runner.wire.send(relayed.data)
+        if not relayed.data:
+            del self._runners[relayed.run]
+
+    def tick(self) -> None:
+        for run, runner in list(self._runners.items()):
+            if not runner.session.open or self._view.liveness(runner.session.node) == DEAD:
+                del self._runners[run]
+                if runner.wire:
+                    runner.wire.send(b"")
+
+    def _dial(self, run: int, address: bytes) -> RelayedWire:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(address)
+            return RelayedWire(self._loop, connection.dup(), functools.partial(self._to_node, run))
+
+    def _to_node(self, run: int, data: bytes) -> None:
+        if runner := self._runners.get(run):
+            self._sessions.send(runner.session, Relayed(run, data))
+            if not data:
+                del self._runners[run]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.client import CLIENT_PREFIX, ClientHello, Release, Submit
 from clusterctl.protocol.codec import Malformed, Message, Vocabulary, encode
-from clusterctl.protocol.leases import Made, Relinquished
+from clusterctl.protocol.leases import Made, Relayed, Relinquished
 from clusterctl.protocol.stored import HEAD, Spec
 from clusterctl.transport.coroutines import Background
 from clusterctl.transport.link import WHOLE, Answer, Ask, Data, FrameSequence, unwrap, wrap
@@ -20,7 +20,7 @@ _FROM_NODES = Vocabulary(
     Ask,
     Answer,
     *(nodes.Done, nodes.HeldAttempt, nodes.Returned, nodes.Printed, nodes.Stored, nodes.Dropped),
-    *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.Activity),
+    *(nodes.SlotReport, nodes.Retiring, nodes.Logged, nodes.Activity, Relayed),
     *(nodes.Token, nodes.Ack, nodes.Stuck),
 )
 

@@ -113,6 +113,8 @@ class HeadStore:
                     self._core.note_read(locate.handle)
                     return Located(value, str(path) if path and locate.machine == machine_id() else "")
                 yield from self._fetch(value)
+                if self._nearby(value.key):  # Nothing may set off another turn before the next tick.
+                    continue
             yield None if value else self._news.of(task_of(locate.handle))
 
     def save(self, values: Iterable[Value]) -> Coroutine[None]:

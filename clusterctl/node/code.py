@@ -26,7 +26,7 @@ class CodeFolder:
         manifest = self._blocks.read(tree)
         files = {checked(file.key): file._replace(mode=0o600) for file in files_in(manifest)}
         with self._lock:
-            private_folder(self.path)
+            private_folder(self.path, parents=False)
             lacking = [file for key, file in files.items() if not os.path.exists(self.path / key)]
             content, partial = self._blocks.fetch(blocks_in(lacking)), str(self.path / ".partial")
             for file in lacking:

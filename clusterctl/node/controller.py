@@ -12,6 +12,7 @@ from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import HOME, JobDirectories
 from clusterctl.node.environments import Environments
 from clusterctl.node.heartbeat import HeartbeatMember
+from clusterctl.node.leases import HostLease, can_lease
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.monitor import Monitor
 from clusterctl.node.peers import Peers
@@ -24,6 +25,7 @@ from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.answers import Ok, RequestError
 from clusterctl.protocol.codec import Message, Vocabulary
 from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
+from clusterctl.protocol.leases import Relayed
 from clusterctl.protocol.node import (
     NO_WORKER,
     Abort,
@@ -112,6 +114,7 @@ class NodeController:
         self.on_terminal_attempt: Callable[[LocalAttempt], object] = lambda _: None
         self._by_index: dict[int, Slot] = {}
         self._extra_slots: list[Slot] = []  # Each attempt that is outside a job, or was set aside, has one.
+        self._relayed: dict[int, HostLease] = {}  # They are by run.
         self._heartbeat = HeartbeatMember()
         self._connections = 0
         self._ended: set[int] = set()
@@ -133,6 +136,7 @@ class NodeController:
                 Spec: lambda spec: self.specs.__setitem__(spec.id, spec),
                 Forget: self._on_forget,
                 Assign: self._on_assign,
+                Relayed: self._on_relayed,
                 Follow: self._on_follow,
                 Buried: self._on_buried,
                 Abort: self.abort,
@@ -178,6 +182,7 @@ class NodeController:
             for id in runner.specs - self.specs.keys():
                 self._on_forget(Forget(id))
         self._prune_directories()
+        self._tidy_leases()
         specs = [*self.specs.values(), *(attempt.spec for attempt in self.attempts())]
         self.pool.forget_secrets({spec.secrets for spec in specs})
         self._io.datasets.prune(specs)
@@ -236,6 +241,8 @@ class NodeController:
     def greet(self) -> Hello:
         """State all that the node has, to begin a new connection."""
         self._connections += 1
+        for lease in self._relayed.values():
+            lease.cut()
         machine = self._machine._replace(cards=self._io.monitor.cards)
         attempts = [attempt.as_held() for attempt in self.attempts() if attempt.task]
         keys = {key for runner in self.pool.runners.values() for key in runner.residents}
@@ -268,7 +275,7 @@ class NodeController:
                 slot.kill(attempt, error, SAVING_SECONDS)
 
     def _report_slots(self) -> None:
-        report = SlotReport(self.pool.pids(self.slots), cards=self._io.monitor.cards)
+        report = SlotReport(self.pool.pids(self.slots), self._io.monitor.cards, can_lease(self._io.files))
         if report != self._last_report:
             self._last_report = report
             self._link.send(report)
@@ -321,6 +328,9 @@ class NodeController:
                 attempt.generation = generation
         if self._after_parents:
             attempts[0].after_parents, self._after_parents = True, False
+        if assign.lease and self._io.files.remote:
+            lease = self._relayed[attempts[0].id] = HostLease(self._io.files, self._io.coroutines, attempts[0])
+            attempts[0].assign = assign._replace(lease=lease.address)
         if spec.terminal:
             self.on_terminal_attempt(attempts[0])
         if assign.worker == NO_WORKER:
@@ -329,6 +339,15 @@ class NodeController:
             self._on_forget(Forget(spec.id))
         else:
             self._by_index[assign.worker].add(attempts)
+
+    def _on_relayed(self, relayed: Relayed) -> None:
+        if lease := self._relayed.get(relayed.run):
+            lease.on_relayed(relayed.data)
+
+    def _tidy_leases(self) -> None:
+        for lease in self._relayed.values():
+            lease.tick(is_under_way=lease.attempt in self._under_way())
+        self._relayed = {run: lease for run, lease in self._relayed.items() if not lease.is_over}
 
     def _on_ready(self) -> None:
         for slot in self.busy_slots():

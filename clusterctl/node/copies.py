@@ -134,8 +134,8 @@ class Copy:
         is_unsettled = self._turn or self._failure or self._is_waiting or self._open or self._strays or self.ruin
         return self.spec.family < 0 or not (is_unsettled or self.workspace.watcher.has_news())
 
-    def send_all(self) -> Coroutine[None]:
-        """Return once what has been written here so far has landed, or raise why it cannot."""
+    def try_to_send_all(self) -> Coroutine[bool]:
+        """Say whether all that has been written here so far has landed. If not, `send_all` will say why."""
         wanted = self._begun + 1
         with (yield from self._alone()):
             if self._swept < wanted and self.spec.family > 0:
@@ -144,6 +144,11 @@ class Copy:
                 self._open = self._open if self._is_busy() else set()
                 yield from self._sweep(lambda *_: True)
                 self._swept = self._begun
+        return not (self._failure or self._strays)
+
+    def send_all(self) -> Coroutine[None]:
+        """Return once what has been written here so far has landed, or raise why it cannot."""
+        yield from self.try_to_send_all()
         if self._failure:
             raise self._failure
         here, strays, self._strays = self.workspace.here, self._strays, []

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from clusterctl.base import attempts, processes, system
-from clusterctl.base.files import log, take_lock
+from clusterctl.base.files import log, private_folder, take_lock
 from clusterctl.base.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import Process
 from clusterctl.launch.folders import JOB_ENDED, ClusterFolder, NodeFolder
@@ -54,6 +54,7 @@ class NodeDaemon:
         self._config = config = NodeFolder.read_config(path)
         self._folder = folder = NodeFolder(path, config.cluster, config.name)
         folder.clear()
+        private_folder(folder.scratch)  # Only here, so that a state folder that is deleted does not come back.
         attempts.announce_node(str(path))
         self._loop = loop = EventLoop()
         near = bool(config.head_folder)

@@ -254,5 +254,5 @@ class RunnerProcess:
 
 def open_pipe(path: Path) -> int:
     """Make a named pipe, and open it. It is open for writing too, so it has no end while writers come and go."""
-    os.mkfifo(private_folder(path.parent) / path.name, 0o600)
+    os.mkfifo(private_folder(path.parent, parents=False) / path.name, 0o600)
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)

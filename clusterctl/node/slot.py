@@ -272,6 +272,8 @@ class Slot:
         if not self.sent:
             self.runner, runner.user, self._since = runner, self, self._clock()
         self.sent += batch
+        if first.assign.lease:
+            first.tracer = runner.tracer
         if first.task:
             runner.on_late_output = functools.partial(self._staging.printed, batch[-1])
         while first.task and first.environment.notices:

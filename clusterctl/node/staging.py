@@ -14,6 +14,7 @@ from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.masking import Masker
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import TaskFiles
+from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.answers import RequestError, host_trouble
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import attachments_of, handle_text
@@ -57,6 +58,7 @@ class LocalAttempt:
     outputs: Sequence[Collect] = ()
     activity: AttemptActivity | None = None
     masker: Masker | None = None
+    tracer: Tracer | None = None  # Only a lease notes its runner's.
     token = IDLE  # Its lease had this one at the last tick, or has `STOP` once it has been claimed.
     outcome: Done | None = None  # Only one that has a terminal keeps this.
 

@@ -1,4 +1,4 @@
-"""A lease lets a client send quick calls straight to a runner on its own machine, past the head and the node.
+"""A lease lets a client send quick calls straight to runners, past the head's scheduler and its record.
 
 A lease reserves nothing: the worker counts as idle, and its node ends the lease as soon as the head sends it a task.
 Only calls that succeed quickly and quietly stay between the client and the runner. The node *claims* any other, which
@@ -7,9 +7,11 @@ is then an ordinary attempt from where it stands. So logs, errors, crashes, `why
 The runner keeps a *token* in a pipe, which names the call that it is in, and swaps it as it goes on. The node claims
 that call by taking the token and leaving `STOP`. Whoever reads the token has it, so they cannot disagree.
 
+A runner on the client's machine dials the client. For one on a host the head does, and it and the node relay.
+
 The head hears of a job's calls in order, a moment later: of those that were `Made`, and of the rest by `Submit`.
 
-The parts are the `leases.py` of `client`, `head`, `core` and `runner`, with `client/ledger.py` and `node/slot.py`.
+The parts are the `leases.py` of `client`, `head`, `core`, `node` and `runner`, `client/ledger.py` and `node/slot.py`.
 """
 
 from collections.abc import Sequence
@@ -18,6 +20,7 @@ from typing import NamedTuple
 from clusterctl.protocol.stored import Call, Value
 
 IDLE, STOP = 0, -1  # These tokens name no call.
+RELAY_PREFIX = b"\0clusterctl-"  # The address that a runner on a host dials begins so.
 
 
 class Lease(NamedTuple):
@@ -32,6 +35,13 @@ class Granted(NamedTuple):
 
     runners: int
     workers: int = 0  # The cluster has this many.
+
+
+class Relayed(NamedTuple):
+    """These are whole messages between a client and the runner of that attempt, or none once either has gone."""
+
+    run: int
+    data: bytes
 
 
 class Claimed(NamedTuple):

@@ -215,6 +215,7 @@ class SlotReport(NamedTuple):
 
     pids: Sequence[int | None]
     cards: Sequence[Card] | None = ()  # This is as in `Machine`.
+    can_lease: bool = True
 
 
 class Retiring(NamedTuple):

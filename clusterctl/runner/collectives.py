@@ -5,10 +5,13 @@ belongs to, and if any two ranks disagree, then some neighbours do.
 """
 
 import contextlib
+import functools
+import mmap
 import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
+from clusterctl.base.limits import KIB
 from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import PeerFailed
@@ -20,6 +23,7 @@ from clusterctl.runner.channel import Channel
 T = TypeVar("T")
 _UFUNCS = {"sum": "add", "mean": "add", "min": "minimum", "max": "maximum"}
 _FAREWELL = "returned"
+_LARGE_BYTES = 256 * KIB
 
 
 class Communicator:
@@ -28,6 +32,7 @@ class Communicator:
     def __init__(self, channel: Channel, spec: int, gang: RankAssignment) -> None:
         self.rank = gang.rank
         self.size = len(gang.nodes)
+        self.windows: list[mmap.mmap] | None = None  # They are opened for the first large reduction.
         self._channel = channel
         self._gang = spec, gang.id
         self._previous = gang.previous
@@ -53,6 +58,19 @@ class Communicator:
             did = "returned" if other == _FAREWELL else f"called {other}"
             raise PeerFailed(f"rank {self.rank} called {label}, but rank {sender} {did}")
         return parts
+
+    def gather(self, label: str, value: T) -> list[T]:
+        gathered, parts = [value] * self.size, _dump(value)
+        for step in range(1, self.size):
+            self.send(label, parts)
+            parts = self.receive(label)
+            gathered[self.rank - step] = _load(parts)
+        return gathered
+
+    def meet(self, label: str) -> None:
+        for _ in range(1, self.size):
+            self.send(label)
+            self.receive(label)
 
 
 _active: Communicator | None = None
@@ -100,7 +118,7 @@ def all_reduce(x: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
     elif op == "sum" and dtype.kind == "b":
         dtype = numpy.dtype(int)
     mine = given.astype(dtype, copy=False).ravel()
-    total = _ring_reduce(ring, label, mine, getattr(numpy, _UFUNCS[op]))
+    total = _reduce(ring, label, mine, getattr(numpy, _UFUNCS[op]))
     if op == "mean":
         total /= ring.size
         total = total.astype("float16") if given.dtype.char == "e" else total
@@ -112,13 +130,7 @@ def all_reduce(x: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
 
 def all_gather(x: T) -> list[T]:
     """Return every rank's value, in rank order."""
-    ring = _ring("all_gather")
-    gathered, parts = [x] * ring.size, _dump(x)
-    for step in range(1, ring.size):
-        ring.send("all_gather", parts)
-        parts = ring.receive("all_gather")
-        gathered[ring.rank - step] = _load(parts)
-    return gathered
+    return _ring("all_gather").gather("all_gather", x)
 
 
 def broadcast(x: T, root: int = 0) -> T:
@@ -139,10 +151,7 @@ def broadcast(x: T, root: int = 0) -> T:
 
 def barrier() -> None:
     """Wait until every rank has come this far."""
-    ring = _ring("barrier")
-    for _ in range(1, ring.size):
-        ring.send("barrier")
-        ring.receive("barrier")
+    _ring("barrier").meet("barrier")
 
 
 def _ring(name: str) -> Communicator:
@@ -151,13 +160,24 @@ def _ring(name: str) -> Communicator:
     return _active
 
 
+def _reduce(ring: Communicator, label: str, mine: Any, combine: Any) -> Any:
+    if ring.size == 1:
+        return mine.copy()
+    if mine.nbytes >= _LARGE_BYTES:
+        from clusterctl.runner import windows
+
+        if ring.windows is None:
+            ring.windows = windows.open_windows(functools.partial(ring.gather, label))
+        if ring.windows:
+            return windows.reduce(ring.windows, ring.rank, mine, combine, functools.partial(ring.meet, label))
+    return _ring_reduce(ring, label, mine, combine)
+
+
 def _ring_reduce(ring: Communicator, label: str, mine: Any, combine: Any) -> Any:
     """Each share is combined once, on its way round the ring, and then copied to all on a second way round."""
     import numpy
 
     rank, size = ring.rank, ring.size
-    if size == 1:
-        return mine.copy()
     total = numpy.empty_like(mine)
     own, shares = numpy.array_split(mine, size), numpy.array_split(total, size)
     outgoing = own[rank]

@@ -64,7 +64,7 @@ def freeze_for_children(configuration: Configure) -> tuple[dict[str, str], bool]
     watch = False
     if blobs:
         index = (
-            private_folder(Path(configuration.scratch))
+            private_folder(Path(configuration.scratch), parents=False)
             / f"{configuration.environment.code}-{os.path.basename(configuration.root)}"
         )
         if not index.exists():

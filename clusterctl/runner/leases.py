@@ -1,7 +1,7 @@
 """A leased runner takes calls from its client, until one of them or its node ends that (`protocol/leases.py`).
 
-It first sends its node's name. Then it answers each call with its value and times, and says None if it stops between
-two calls.
+It first offers memory to share, and sends its node's name. Then it answers each call with its value and times, and says
+None if it stops between two calls. Large data goes through that memory while there is room, and else as bulk.
 """
 
 import contextlib
@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable
 
 from clusterctl.base import system
+from clusterctl.base.arena import NOTHING, Arena
 from clusterctl.base.limits import LEASED_BATCH_SECONDS
-from clusterctl.base.wire import BULK_BYTES, Arena, Wire
-from clusterctl.protocol.leases import IDLE, STOP
+from clusterctl.base.wire import BULK_BYTES, Wire
+from clusterctl.protocol.leases import IDLE, RELAY_PREFIX, STOP
 from clusterctl.protocol.node import Assign, Attempt, Done
 from clusterctl.protocol.runner import ORDERS, TICKET, TOKEN_IN, TOKEN_OUT
 from clusterctl.protocol.stored import Spec
@@ -32,8 +33,9 @@ def serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int) ->
     wire = Wire(connection := socket.socket(socket.AF_UNIX), Arena())
     try:
         connection.connect(assign.lease)
+        shared = wire.offer_memory(is_near=system.LINUX and not assign.lease.startswith(RELAY_PREFIX))
         wire.send(current.node)
-        if claimed := _serve(channel, run, spec, assign, lease, wire):
+        if claimed := _serve(channel, run, spec, assign, lease, wire, shared.whole if shared else NOTHING):
             return claimed
         wire.send(None)
     except OSError:  # The client has gone.
@@ -43,7 +45,9 @@ def serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int) ->
     return Done(lease, 0, 0.0)
 
 
-def _serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int, wire: Wire) -> Done | None:
+def _serve(
+    channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int, wire: Wire, shared: memoryview
+) -> Done | None:
     incoming, pid = select.poll(), os.getpid()
     for descriptor in (ORDERS, wire.fileno()):
         incoming.register(descriptor, select.POLLIN)
@@ -55,7 +59,8 @@ def _serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int, w
             if not _swap(IDLE):
                 return None
             continue
-        [(calls, bulk)] = wire.receive()
+        [((calls, start, end), bulk)] = wire.receive()
+        bulk, room = bulk or shared, shared[start:end]
         deadline = time.monotonic() + LEASED_BATCH_SECONDS
         if not _swap(calls[0][0]):
             return None
@@ -74,7 +79,7 @@ def _serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int, w
             if is_claimed or done.error or done.values[0].key or channel.has_unread() or not _swap(following):
                 return done
             try:
-                _answer(wire, done)
+                room = room[_answer(wire, done, room) :]
             except OSError:  # If the node has claimed the next call meanwhile, it waits for that one's report.
                 is_claimed = following != IDLE and not _swap(IDLE)
                 if not is_claimed:
@@ -83,12 +88,19 @@ def _serve(channel: Channel, run: Run, spec: Spec, assign: Assign, lease: int, w
                 return None
 
 
-def _answer(wire: Wire, done: Done) -> None:
+def _answer(wire: Wire, done: Done, room: memoryview) -> int:
+    """Give how much of the room it took."""
     [value] = done.values
-    if len(value.data) < BULK_BYTES:
-        wire.send((tuple(value), done.seconds, done.cpu_seconds))
-    else:
-        wire.send((tuple(value._replace(data=b"")), done.seconds, done.cpu_seconds), [value.data])
+    if (size := len(value.data)) < BULK_BYTES:
+        wire.send((tuple(value), 0, done.seconds, done.cpu_seconds))
+        return 0
+    fields = (*value[:3], b"", *value[4:])
+    if size > len(room):
+        wire.send((fields, 0, done.seconds, done.cpu_seconds), [value.data])
+        return 0
+    room[:size] = value.data
+    wire.send((fields, size, done.seconds, done.cpu_seconds))
+    return size
 
 
 def _swap(token: int) -> bool:

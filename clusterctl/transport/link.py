@@ -8,6 +8,7 @@ The heartbeat and bulk transfers can bear losses, so they travel as datagrams in
 """
 
 import itertools
+import math
 import os
 import struct
 from collections import deque
@@ -119,6 +120,7 @@ class Link:
     ) -> None:
         self.connected = False  # The head has replied on this connection.
         self.heard = 0.0  # This is the time of the last turn in which a frame arrived.
+        self.round_trip = math.inf  # No ping has been answered sooner than this.
         self.unconfirmed_bytes = 0
         self.is_refused = False  # The head is of another release.
         self._connect = connect
@@ -136,6 +138,7 @@ class Link:
         self._questions: dict[int, tuple[Ask, Callable[[Any], object]]] = {}
         self._ids = itertools.count()
         self._heard_this_turn = False
+        self._ping = self._confirmed = 0  # These are the numbers of frames.
         self._pinged = self._dialled = self._now = 0.0
 
     def expect(self, handlers: Mapping[Any, Any]) -> None:
@@ -166,7 +169,7 @@ class Link:
         """Start a new connection with a greeting. What is unconfirmed or unanswered follows once the head replies."""
         self._send_frame = self._connect()
         self._sequence = FrameSequence(self._sequence.near)
-        self.connected = False
+        self.connected, self._confirmed = False, 0
         self._dialled = self._now
         self._kept = self.kept()
         self._unconfirmed.clear()
@@ -177,6 +180,8 @@ class Link:
     def flush(self, now: float) -> None:
         """End a turn: send what was queued, and look after the connection."""
         self._now = now
+        if 0 < self._ping <= self._confirmed:
+            self.round_trip = min(self.round_trip, now - self._pinged)
         if self._heard_this_turn or not self.heard:
             self._heard_this_turn, self.heard = False, now
         if not self._send_frame or now - max(self.heard, self._dialled) > REDIAL_SECONDS:
@@ -206,6 +211,7 @@ class Link:
             self.redial()
             return False
         self.connected = self._heard_this_turn = True
+        self._confirmed = confirmed
         while self._unconfirmed and self._unconfirmed[0][0] <= confirmed:
             self.unconfirmed_bytes -= self._unconfirmed.popleft()[1]
         handlers = self._handlers
@@ -215,10 +221,10 @@ class Link:
 
     def _transmit(self, body: bytes, kind: int) -> None:
         assert self._send_frame is not None
-        if kind == PING:
-            self._pinged = self._now
         for frame in self._sequence.frames(body, kind):
             self._send_frame(frame)
+        if kind == PING:
+            self._ping, self._pinged = self._sequence.sent, self._now
 
     def _on_answer(self, answer: Answer) -> None:
         if answer.id in self._questions:

@@ -114,6 +114,19 @@ def test_collectives_give_every_rank_the_same_bits_and_leave_nothing(cluster):
     wait_until(lambda: not glob.glob(f"/dev/shm/clusterctl-{cluster._session.job.cluster}-*/g-*"))
 
 
+def test_shared_memory_gives_the_bits_that_the_ring_does(cluster):
+    def work():
+        from clusterctl.runner import collectives, windows
+
+        windows._WINDOW_BYTES, totals = 1 << 16, []
+        arrays = [np.random.default_rng(context().rank).random(size, "f4") for size in (3, 16_384, 16_387, 100_001)]
+        for collectives._LARGE_BYTES in (1 << 60, 0):
+            totals.append([all_reduce(array, op).tobytes() for array in arrays for op in ("sum", "max")])
+        return totals[0] == totals[1], len(collectives._active.windows)
+
+    assert cluster.gather(cluster.run_on_all(work)) == [(True, 4)] * 4
+
+
 def test_the_root_error_of_a_gang_is_seen_once_with_a_count_of_the_others(cluster):
     ranks = cluster.run_on_all(lambda: fail("root") if context().rank == 2 else barrier())
     with pytest.raises(ValueError, match="root") as raised:

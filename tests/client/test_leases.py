@@ -24,6 +24,7 @@ def lease(cluster):
     leases, workers = cluster._session.job.leases, cluster._max_workers
 
     def is_leased():
+        leases._needed = min(leases._needed, 32)  # On a busy machine, it may take many tries.
         assert [cluster.submit(abs, -n).result() for n in range(100)] == list(range(100))
         return len(leases._idle) == workers
 
@@ -77,6 +78,26 @@ def test_a_result_is_a_value_like_any_other(cluster, lab, size):
     ]
     assert (int(unread.result().sum()), int(other.result()["a"].sum()), read.result()[0]) == (-expected, expected, 7)
     assert (read.info().state, read.info().shape) == ("ready", (size,))
+
+
+def test_results_that_are_held_outlast_the_reuse_of_shared_memory(cluster):
+    lease(cluster)
+    held = {}
+    for n in range(700):  # That is more than the arenas hold, whichever runners take the calls.
+        handle = cluster.submit(numpy.full, 250_000, n)
+        handle.exception() if n % 5 else held.setdefault(n, handle)
+    assert all(set(cluster.submit(numpy.unique, handle).result()) == {n} for n, handle in held.items())
+
+
+def test_a_function_with_a_large_global_is_leased_and_sees_it_change(cluster):
+    weights = numpy.zeros(100_000)
+    weigh = lambda then: (weights[-1], then and then())[0]  # noqa: E731
+    leases = lease(cluster)._session.job.leases
+    wait_until(lambda: {cluster.submit(weigh, None).result() for _ in range(200)} == {0} and leases.is_on)
+    with pytest.raises(TypeError):
+        cluster.submit(weigh, 1).result()
+    weights[-1] = 3
+    assert {cluster.submit(weigh, None).result() for _ in range(200)} == {3}
 
 
 def test_the_command_line_and_other_clients_know_the_calls_at_once(cluster, lab):

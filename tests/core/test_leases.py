@@ -27,9 +27,10 @@ def test_quick_calls_are_only_counted_by_the_head():
     assert {start.worker for task in client.tasks for start in sim.starts(task)} == {0, 1, 2, 3}
 
 
-@pytest.mark.parametrize("obstacle", ["hosts", "a paused node", "a queue"])
-def test_no_lease_passes_by_what_the_head_would_heed(obstacle):
-    sim = Simulation(kind="ssh" if obstacle == "hosts" else "local")
+@pytest.mark.parametrize("obstacle", ["a far host", "a paused node", "a queue"])
+def test_no_lease_passes_by_what_the_head_would_heed(obstacle, monkeypatch):
+    monkeypatch.setattr("clusterctl.node.controller.can_lease", lambda _: obstacle != "a far host")
+    sim = Simulation()
     if obstacle == "a paused node":
         sim.ask(PauseNode("n1", True))
     if obstacle == "a queue":

@@ -1,0 +1,80 @@
+"""Quick calls go by leases on bare hosts too, and still see and leave the files that they would at home."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy
+import pytest
+
+import clusterctl
+from tests.client.test_leases import lease
+
+
+@pytest.fixture
+def site(project_on, monkeypatch):
+    site = project_on("bare")
+    monkeypatch.setenv("CLUSTERCTL_HOME", str(site.home))
+    monkeypatch.chdir(site.folder)
+    return site
+
+
+@pytest.fixture
+def cluster(site):
+    site.write("text", "first")
+    site.write("numbers", "0")
+    cluster = clusterctl.connect()
+    yield cluster
+    cluster._session.end()
+
+
+def test_calls_and_arrays_are_relayed(cluster):
+    leases = lease(cluster)._session.job.leases
+    assert {runner.node for runner in leases._runners.values()} == {"host1", "host2"}
+    assert cluster.gather([cluster.submit(len, bytes(n * 50_000)) for n in range(40)]) == [*range(0, 2_000_000, 50_000)]
+    assert lease(cluster).submit(bytes, 2_000_000).result() == bytes(2_000_000)
+
+
+def test_a_result_does_not_overtake_the_file_that_its_call_wrote(cluster):
+    for n in range(3):
+        lease(cluster).submit(lambda n=n: open(f"made{n}", "w").write(str(n))).result()  # noqa: SIM115
+        assert Path(f"made{n}").read_text() == str(n)
+        assert set(cluster.gather(cluster.run_on_all(lambda n=n: Path(f"made{n}").read_text()))) == {str(n)}
+
+
+def test_a_call_sees_what_the_script_has_just_written(cluster):
+    def read():
+        return Path("text").read_text(), sorted(os.listdir("."))
+
+    lease(cluster)
+    Path("text").write_text("second")
+    assert cluster.submit(read).result() == ("second", ["numbers", "text"])
+    pending = [lease(cluster).submit(int) for _ in range(500)]
+    os.mkdir("new")
+    assert cluster.submit(read).result() == ("second", ["new", "numbers", "text"])
+    assert sum(cluster.gather(pending)) == 0
+
+
+def test_a_call_sees_what_the_script_has_written_through_memory(cluster):
+    lease(cluster)
+    mapped = numpy.memmap("numbers", "u1", "r+")
+    for n in range(1, 6):
+        mapped[0] = n
+        mapped.flush()
+        assert cluster.submit(lambda: Path("numbers").read_bytes()).result() == bytes([n])
+
+
+def test_a_call_that_writes_what_cannot_come_home_fails(cluster):
+    with pytest.raises(clusterctl.OutputMismatch, match="outside the project"):
+        lease(cluster).submit(lambda: Path("../stray").write_text("x")).result()
+
+
+def test_every_call_has_its_result_when_a_host_s_node_is_killed(ssh, monkeypatch):
+    ssh(*ssh.up())
+    monkeypatch.setenv("CLUSTERCTL_HOME", str(ssh.home))
+    monkeypatch.chdir(ssh.folder)
+    with clusterctl.connect() as cluster:
+        calls = [lease(cluster).submit(abs, 0), *(cluster.submit(abs, -n) for n in range(1, 3000))]
+        os.kill(ssh.nodes("pid")["host1"], signal.SIGKILL)
+        calls += [cluster.submit(abs, -n) for n in range(3000, 4000)]
+        assert cluster.gather(calls) == list(range(4000))
