@@ -323,7 +323,7 @@ class NodeController:
         attempts = [LocalAttempt(message, assign, spec, directory, environment) for message in assign.runs]
         if directory.copy:
             directory.copy.spec = spec
-        if generation := directories.wanted.get(spec.family):
+        if generation := max(directories.wanted.get(spec.family, 0), directory.copy.awaited if directory.copy else 0):
             for attempt in attempts:
                 attempt.generation = generation
         if self._after_parents:

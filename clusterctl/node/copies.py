@@ -63,6 +63,7 @@ class Copy:
         self.workspace = workspace
         self.spec = spec  # The head still knows this one of the job's specs.
         self.generation = 0  # It has what had landed by then.
+        self.awaited = 0  # The head may take it to have this generation, which is still on its way.
         self.declared: dict[int, Declared] = {}  # By run.
         self.ending: Future[None] | None = None  # Its job's runners are exiting, and may yet write.
         self.ruin: RequestError | None = None  # Nothing more may land from it, for this reason.
@@ -101,6 +102,7 @@ class Copy:
     def catch_up(self, spec: Spec, generation: int) -> Coroutine[None]:
         """Bring what other nodes have written, unless it has all up to that generation."""
         if self.generation < generation:
+            self.awaited = max(self.awaited, generation)
             with (yield from self._alone()):
                 if self.generation < generation:
                     self.workspace.expect_update()
