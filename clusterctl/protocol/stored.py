@@ -159,6 +159,7 @@ class Options(NamedTuple):
     checkpoint_every: float = 60.0
     gpu_memory: int = 0  # It needs this many bytes of each of its cards.
     torchrun: bool = False  # Each rank takes one card if its node has any, and sees them all.
+    ok_statuses: Sequence[int] = ()  # A command that exits with one of these has succeeded too.
 
     @property
     def gpu_need(self) -> "GpuNeed":
