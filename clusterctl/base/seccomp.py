@@ -11,6 +11,7 @@ import fcntl
 import os
 import socket
 import struct
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from clusterctl.base import system
@@ -23,6 +24,7 @@ class _Call(NamedTuple):
     path: int
     flags: int | None = None
     executes: bool = False
+    implied: int = 0  # It acts as an `open` with these flags.
 
 
 class _Processor(NamedTuple):
@@ -31,9 +33,10 @@ class _Processor(NamedTuple):
     calls: dict[int, _Call]
 
 
-_OPENAT, _OPENAT2, _TRUNCATE = _Call(0, 1, flags=2), _Call(0, 1), _Call(None, 0)
+_OPENAT, _OPENAT2, _TRUNCATE = _Call(0, 1, flags=2), _Call(0, 1), _Call(None, 0, implied=os.O_RDWR)
 _EXECVE, _EXECVEAT = _Call(None, 0, executes=True), _Call(0, 1, executes=True)
-_ONLY_X86 = {2: _Call(None, 0, flags=1), 85: _TRUNCATE}  # These are open and creat.
+_OPEN, _CREAT = _Call(None, 0, flags=1), _Call(None, 0, implied=os.O_WRONLY | os.O_TRUNC)
+_ONLY_X86 = {2: _OPEN, 85: _CREAT}
 _PROCESSORS = {
     "x86_64": _Processor(
         0xC000003E, 317, {257: _OPENAT, 437: _OPENAT2, 59: _EXECVE, 322: _EXECVEAT, 76: _TRUNCATE, **_ONLY_X86}
@@ -63,32 +66,65 @@ class Held(NamedTuple):
 
 def program_for(machine: str) -> bytes:
     """Give the filter for a processor. A program of another one, such as 32-bit x86, is not held."""
-    audit, _, calls = _PROCESSORS[machine]
-    allow, hold = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _HOLD)
-    steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, audit), allow, (_LOAD, 0, 0, 0)]
+    calls = _PROCESSORS[machine].calls
+    exceptions = {number: (call.flags, os.O_DIRECTORY) for number, call in calls.items() if call.flags is not None}
+    return filter_for(machine, calls, exceptions, _HOLD, foreign=_ALLOW)
+
+
+def filter_for(
+    machine: str, calls: Iterable[int], exceptions: Mapping[int, tuple[int, int]], verdict: int, foreign: int
+) -> bytes:
+    """Give those calls that verdict. An exception names an argument, and the bits in it that let the call pass."""
+    allow, stop = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, verdict)
+    steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, audit_number(machine)), (_RETURN, 0, 0, foreign), (_LOAD, 0, 0, 0)]
     steps += [(_IF_EQUAL, 0, 1, _IO_URING_SETUP), (_RETURN, 0, 0, _ENOSYS)]
-    for number, call in calls.items():
-        verdict = [hold]
-        if call.flags is not None:
-            verdict = [(_LOAD, 0, 0, 16 + 8 * call.flags), (_IF_ANY, 0, 1, os.O_DIRECTORY), allow, hold]
-        steps += [(_IF_EQUAL, 0, len(verdict), number), *verdict]
+    for number in calls:
+        ending = [stop]
+        if number in exceptions:
+            argument, bits = exceptions[number]
+            ending = [(_LOAD, 0, 0, 16 + 8 * argument), (_IF_ANY, 0, 1, bits), allow, stop]
+        steps += [(_IF_EQUAL, 0, len(ending), number), *ending]
     return b"".join(struct.pack("HBBI", *step) for step in (*steps, allow))
 
 
-def install() -> int:
-    """Have this process, which must have one thread, and its descendants held from now on. Give the listener."""
-    import ctypes
+def audit_number(machine: str) -> int:
+    return _PROCESSORS[machine].audit
 
+
+def this_machine() -> str:
     if not system.LINUX or (machine := os.uname().machine) not in _PROCESSORS:
         raise OSError("that needs Linux on x86-64 or aarch64")
-    code, libc = ctypes.create_string_buffer(program := program_for(machine)), system.libc()
-    described = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    return machine
+
+
+def put_on(program: bytes, flags: int = 0) -> int:
+    """Filter this process, which must have one thread, and its descendants from now on. Give what seccomp does."""
+    import ctypes
+
+    code, libc = ctypes.create_string_buffer(program), system.libc()
     libc.prctl(_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    arguments = _PROCESSORS[this_machine()].seccomp, _SET_FILTER, _SPEC_ALLOW | flags
+    described = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    return int(libc.syscall(*map(ctypes.c_long, arguments), described))
+
+
+def install() -> int:
+    """Have this process and its descendants held from now on. Give the listener."""
+    program = program_for(this_machine())
     for newer in _WAIT_KILLABLE, 0:  # It came with Linux 5.19, and makes EINTR rarer.
-        arguments = _PROCESSORS[machine].seccomp, _SET_FILTER, _SPEC_ALLOW | _NEW_LISTENER | newer
-        if (listener := libc.syscall(*map(ctypes.c_long, arguments), described)) >= 0:
-            return int(listener)
+        if (listener := put_on(program, _NEW_LISTENER | newer)) >= 0:
+            return listener
     raise OSError(f"seccomp has no listener to give: {os.strerror(system.last_errno())}")
+
+
+def seen_from_outside(pid: int, folder: int | None, path: bytes) -> bytes:
+    """Give a path that leads another process to the file which a call has named, from that descriptor if any."""
+    if path.startswith(b"/proc/self/"):
+        return b"/proc/%d/%s" % (pid, path[len(b"/proc/self/") :])
+    if path.startswith(b"/"):
+        return path
+    folder = _AT_FDCWD if folder is None else folder & 0xFFFFFFFF
+    return b"/proc/%d/%s/%s" % (pid, b"cwd" if folder == _AT_FDCWD else b"fd/%d" % folder, path)
 
 
 class Listener:
@@ -106,7 +142,7 @@ class Listener:
         except OSError:
             return None
         call = self._calls[number]
-        flags = 0 if call.flags is None else arguments[call.flags]
+        flags = call.implied if call.flags is None else arguments[call.flags]
         try:
             memory = os.open(b"/proc/%d/mem" % pid, os.O_RDONLY)
             try:
@@ -115,11 +151,7 @@ class Listener:
                 os.close(memory)
         except (OSError, OverflowError):
             return Held(id, b"", flags, call.executes)
-        folder = _AT_FDCWD if call.folder is None else arguments[call.folder] & 0xFFFFFFFF
-        if path.startswith(b"/proc/self/"):
-            path = b"/proc/%d/%s" % (pid, path[len(b"/proc/self/") :])
-        elif not path.startswith(b"/"):
-            path = b"/proc/%d/%s/%s" % (pid, b"cwd" if folder == _AT_FDCWD else b"fd/%d" % folder, path)
+        path = seen_from_outside(pid, None if call.folder is None else arguments[call.folder], path)
         return Held(id, path, flags, call.executes)
 
     def answer(self, held: Held, error: int = 0) -> None:

@@ -19,10 +19,10 @@ from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.interpreters import commands_interpreter, functions_interpreter
 from clusterctl.client.jobs import JobWriter, call_key, opening
+from clusterctl.client.reuse import ReusableResults, bulk_digest, is_code
 from clusterctl.client.software import Wishes, provide, recipe_for, with_own_code
 from clusterctl.data.outputs import anchored
 from clusterctl.data.project import is_personal
-from clusterctl.environments.installations import Installation
 from clusterctl.environments.variables import entries_of, following, for_hosts, is_of_the_machine, values_in
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.answers import Ok
@@ -66,8 +66,7 @@ from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.scan import Scanner
 
 if TYPE_CHECKING:
-    from clusterctl.client.reuse import ReusableResults
-    from clusterctl.environments.distributions import Distribution
+    from clusterctl.client.cache import CacheKeys
 
 # Past this, the user is told what the wait is for.
 _IMPORT_SECONDS = 8.0
@@ -112,24 +111,33 @@ class Submission:
             self._python = functions_interpreter()
         self.spec = self._spec(stdin)
         self._binding = self._bind() if request.target else None
+        self._cache_keys = self._prepare_for_reuse()
 
     def tasks(self) -> Iterator[Planned]:
         return self._plan.tasks(self._binding, len(self.spec.ranks))
 
-    def reuse(self, retried: JobStatus | None, fresh: bool) -> "ReusableResults":
-        """Look for the results that need not be made again: those of a job that is retried, or else cached ones."""
-        from clusterctl.client.reuse import ReusableResults
-
-        packages = self._packages() if self.request.cache else []
-        self._reusable = ReusableResults(self._client, self._plan, self.spec, self.request, retried, fresh, packages)
-        self.request = self.request._replace(digest=self._reusable.digest)
+    def reuse(self, retried: JobStatus, fresh: bool) -> ReusableResults:
+        """Look for the results of a job that need not be made again. If `fresh`, none is kept or cached."""
+        self.spec = self.spec._replace(takes_cached=self.spec.takes_cached and not fresh)
+        self._reusable = ReusableResults(self._client, self._plan, self.spec, self.request, None if fresh else retried)
         return self._reusable
 
-    def _packages(self) -> "list[Distribution]":
-        """Give the submitter's distributions, on any of which a result may depend."""
-        from clusterctl.environments.distributions import Distributions
+    def _prepare_for_reuse(self) -> "CacheKeys | None":
+        """Say what a later `retry` or `--cache` is to compare."""
+        request = self.request
+        self.request = request._replace(digest=bulk_digest(request))
+        compared = [path for path in self._plan.named.shared_inputs(self._plan.may_lack_inputs) if not is_code(path)]
+        self.spec = self.spec._replace(compared=compared)
+        if not request.cache:
+            return None
+        from clusterctl.client.cache import CacheKeys
 
-        return list(Distributions(Installation(self._python.path)).values())
+        keys, environment = CacheKeys(self.request), self.spec.environment
+        facts = keys.facts(self._python, [*environment.inherited, *environment.variables, *self._secrets])
+        # A function is imported anew for each task, in a process of its own, so that all of it is traced.
+        options = self.spec.options._replace(fresh=self.spec.options.fresh or not request.is_command)
+        self.spec = self.spec._replace(facts=facts, takes_cached=True, options=options, described=0)
+        return keys
 
     def send(self, what: str = "", on_end: Ending | None = None) -> JobWriter:
         """Open the job and give it all its calls, for the caller to seal."""
@@ -164,7 +172,7 @@ class Submission:
         sharing, reusable = self.request.options.pure and not self.request.gang, self._reusable
         firsts: dict[bytes, int] = {}
         pack = packer()
-        for task in map(reusable.with_digest, tasks) if reusable else tasks:
+        for task in map(self._cache_keys.with_digest, tasks) if self._cache_keys else tasks:
             self.size += 1
             payload = pack(task.invocation)
             earlier = reusable.take(task) if reusable else None

@@ -98,6 +98,13 @@ class JobTable:
         for spec in [spec for spec in state.groups if job_of(spec) == job.id]:
             self.forget(spec)
 
+    def borrow(self, id: int, lender: int) -> None:
+        """Keep an earlier job's results for as long as this one is listed."""
+        if (job := self._state.active.get(id)) and lender not in (id, *job.opening.borrows):
+            job.opening = job.opening._replace(borrows=[*job.opening.borrows, lender])
+            job.save()
+            self._state.changes.durable = True
+
     def abandon(self, id: int) -> None:
         """End an open job whose client has gone. One that was held back never starts, and leaves no trace."""
         job = self._state.active.get(id)

@@ -83,6 +83,7 @@ class Scheduler:
         self.add_node = self._members.add
         self.reserve_indexes = self._members.reserve_indexes
         self.add_job = self._pager.add_job
+        self.borrow = self._jobs.borrow
         self.seal = self._jobs.seal
         self.abandon = self._jobs.abandon
         self.stop_job = self._jobs.stop

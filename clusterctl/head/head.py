@@ -8,6 +8,7 @@ from typing import Any
 from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
 from clusterctl.head.blocks import HeadBlocks
+from clusterctl.head.cache import HeadCache
 from clusterctl.head.copies import Copies
 from clusterctl.head.datasets import DataSets
 from clusterctl.head.dispatch import Handler, RequestDispatcher
@@ -32,7 +33,7 @@ from clusterctl.head.terminals import TerminalRelay
 from clusterctl.head.upkeep import Upkeep
 from clusterctl.head.variables import Variables
 from clusterctl.launch.folders import ClusterConfig
-from clusterctl.protocol import client, software, terminal, trees
+from clusterctl.protocol import cache, client, software, terminal, trees
 from clusterctl.protocol import node as nodes
 from clusterctl.protocol.answers import Ok, unavailable
 from clusterctl.protocol.client import ClientHello, Gone, JobClosed, JobStatus
@@ -91,6 +92,7 @@ class Head:
         self._jobs = Jobs(host, durable, self._store, self._rpc, self._upkeep, coroutines)
         self._reporter = StatusReporter(durable, self._nodes, self._rpc, self._datasets, self._environments, host.clock)
         self._queries = Queries(host.folder, journal, self._reporter)
+        self._cache = HeadCache(durable, self._queries, self._rpc)
         self._parents = Parents(core, self._rpc, host.folder.name)
         self._confinement = Confinement(core)
         self._leaseholder = Leaseholder(core, sessions, host.clock)
@@ -185,6 +187,7 @@ class Head:
             self._jobs.age_clients(HEARTBEAT_SECONDS)
             self._coroutines.start(self._outputs.tidy())
             self._projects.tidy()
+            self._cache.tidy()
             self._datasets.tidy()
             self._environments.tidy()
             self._terminals.tidy()
@@ -418,6 +421,8 @@ class Head:
             software.FindRequirements: Handler(
                 lambda node, asked: self._nodes.requirements(node, asked, environments.build_requirements), by_node=True
             ),
+            cache.FindTrace: Handler(self._cache.find_trace, by_node=True),
+            cache.Borrow: Handler(self._cache.borrow, by_node=True),
             trees.Deliver: Handler(self._outputs.deliver, by_node=True),
         }
 

@@ -25,7 +25,7 @@ from clusterctl.protocol.stored import CHECKPOINT, File, Output, Spec
 from clusterctl.protocol.trees import FindContent, FindFiles, FindProject, FoundFiles, FoundProject
 from clusterctl.transport.coroutines import Coroutine, Future, Memo, gather, run_in_thread
 from clusterctl.trees.lent import Lent
-from clusterctl.trees.scan import Scanner
+from clusterctl.trees.scan import Scanner, StampIndex
 
 T = TypeVar("T")
 PROBE_SECONDS = 5.0
@@ -51,6 +51,7 @@ class Projects:
         self.submitters = Submitters(blocks)
         self._blocks = blocks
         self._copies = copies
+        self._index = StampIndex()
         self._homes: dict[bool, Home] = {}  # By whether the submitter is away.
         self._lent: dict[tuple[int, str], deque[Lent]] = {}  # What each family's nodes have lately asked for.
         self._host = host
@@ -132,7 +133,7 @@ class Projects:
         family = self._copies.granted(node, question.family, question.spec)
         spec, reach = family.spec, (yield from self.reach(family))
         taken = {task.spec.taken for task in self._tasks_on(node).values() if task.spec.family == question.family}
-        home, scanner = self.home_of(spec), Scanner(copies=True)
+        home, scanner = self.home_of(spec), Scanner(self._index, copies=True)
 
         def find() -> tuple[list[str], list[File]]:
             paths = [path for path in question.paths if reach.may_read(path)]

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from clusterctl.base.limits import EXIT_SECONDS, TICKS_PER_HEARTBEAT
 from clusterctl.base.processes import describe_exit
+from clusterctl.node.attempts import LocalAttempt
+from clusterctl.node.cache import NodeCache
 from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSets
 from clusterctl.node.directories import HOME, JobDirectories
@@ -18,11 +20,12 @@ from clusterctl.node.monitor import Monitor
 from clusterctl.node.peers import Peers
 from clusterctl.node.pool import Pool, RunnerHandle, Spawner
 from clusterctl.node.slot import Services, Slot
-from clusterctl.node.staging import LocalAttempt, Staging
+from clusterctl.node.staging import Staging
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import TaskFiles
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.answers import Ok, RequestError
+from clusterctl.protocol.cache import FoundTrace
 from clusterctl.protocol.codec import Message, Vocabulary
 from clusterctl.protocol.ids import collective_prefix, collective_spec, is_collective_key, is_key_prefix
 from clusterctl.protocol.leases import Relayed
@@ -69,7 +72,8 @@ from clusterctl.transport.transfers import Reply, Transfers
 
 # A task that is stopped for the end of its allocation has this long after SIGTERM to save its checkpoint.
 SAVING_SECONDS = 30.0
-ANSWERS = Vocabulary(Ok, Error, FoundFiles, FoundProject, Follow, Upstream, Build, FoundTrees)  # The head's to a node.
+# The head gives these to a node.
+ANSWERS = Vocabulary(Ok, Error, FoundFiles, FoundProject, Follow, Upstream, Build, FoundTrees, FoundTrace)
 
 
 class NodeIO(NamedTuple):
@@ -81,6 +85,7 @@ class NodeIO(NamedTuple):
     transfers: Transfers
     directories: JobDirectories
     datasets: DataSets
+    cache: NodeCache
     files: FileIO
     environments: Environments
     spawner: Spawner
@@ -104,7 +109,7 @@ class NodeController:
         self._link = link = io.link
         self.pool = Pool(io.spawner, io.environments.usual, configure, io.monitor, io.clock, self._on_runner_lost)
         self._staging = Staging(
-            io.files, io.store, io.transfers, io.directories, io.datasets, io.coroutines, self._running
+            io.files, io.store, io.transfers, io.directories, io.datasets, io.cache, io.coroutines, self._running
         )
         mailbox = Mailbox(name, io.store, io.transfers, io.peers)
         self._services = Services(self.pool, self._staging, mailbox, io.coroutines, io.clock)

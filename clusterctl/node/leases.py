@@ -12,8 +12,8 @@ import struct
 from collections import deque
 
 from clusterctl.base import system
+from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.copies import FileIO
-from clusterctl.node.staging import LocalAttempt
 from clusterctl.protocol.leases import RELAY_PREFIX, Relayed
 from clusterctl.transport.coroutines import Coroutine, Coroutines
 from clusterctl.transport.relay import RelayedWire

@@ -2,9 +2,9 @@
 
 import contextlib
 
+from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.peers import Peers
 from clusterctl.node.pool import RunnerHandle
-from clusterctl.node.staging import LocalAttempt
 from clusterctl.node.store import NodeStore
 from clusterctl.protocol.ids import is_value_key
 from clusterctl.protocol.node import Free

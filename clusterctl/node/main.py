@@ -14,6 +14,7 @@ from clusterctl.base.limits import HEARTBEAT_SECONDS, KILL_GRACE_SECONDS, TICK_S
 from clusterctl.base.processes import Process
 from clusterctl.launch.folders import JOB_ENDED, ClusterFolder, NodeFolder
 from clusterctl.node.blocks import NodeBlocks
+from clusterctl.node.cache import NodeCache
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSets
@@ -26,6 +27,7 @@ from clusterctl.node.runner_process import ProcessSpawner
 from clusterctl.node.store import NodeStore
 from clusterctl.node.terminals import Terminals
 from clusterctl.protocol.answers import Ok
+from clusterctl.protocol.cache import CheckOwn
 from clusterctl.protocol.node import Logged, Peer, ProbePath, ProbeResult, ShowStack
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.software import TakeSurvey
@@ -77,7 +79,8 @@ class NodeDaemon:
         )
         environments = Environments(loop, coroutines, link, self._packages, directories, folder)
         spawner = ProcessSpawner(loop, str(path), folder.mark)
-        storage = store, transfers, directories, datasets, files, environments
+        traces = NodeCache(files, folder, directories.code.path)
+        storage = store, transfers, directories, datasets, traces, files, environments
         self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)
         cpus, memory = capacity(is_slurm_node=not config.listen)
         python = "{}.{}".format(*sys.version_info)
@@ -88,6 +91,7 @@ class NodeDaemon:
         self._terminals = Terminals(loop, str(path), self._controller)
         questions = self._controller.questions
         questions[ProbePath] = self._probe
+        questions[CheckOwn] = traces.on_check_own
         questions[ShowStack] = self._show_stack
         questions[TakeSurvey] = environments.on_survey
         monitor.find_gpus()  # This can be slow, so it comes once the runners are starting.

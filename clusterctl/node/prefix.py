@@ -55,7 +55,7 @@ class Prefix:
         self.build = build
         self.places = [(home, os.path.normpath(path / folder)) for home, folder in build.places]
         self.software = ""  # The head gives the packages for this, which is its present job's.
-        self.family = 0
+        self.family = self.made_ns = 0
         self.is_changed = False
         self.uses = self.checked_uses = 0  # It has been given work so often, and so often when its last check began.
         self.stand_ins: dict[int, tuple[Package, _Look]] = {}  # By inode.
@@ -76,6 +76,7 @@ class Prefix:
     def make(self, is_lazy: bool) -> None:
         """Put the packages in place. Unless it `is_lazy`, fetch them all now."""
         self.path.mkdir(parents=True)
+        self.made_ns = self.path.stat().st_mtime_ns
         packages = [each for each in self.build.packages if not self._link_to_origin(each)]
         here = self._packages.held(packages, self)
         lacking = [each for each in packages if each not in here]

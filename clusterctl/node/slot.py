@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from clusterctl.base.limits import INTERRUPT_SECONDS, KILL_GRACE_SECONDS, TAKE_BACK_SECONDS, TICK_SECONDS
 from clusterctl.base.processes import describe_exit
+from clusterctl.data.touches import Touches
 from clusterctl.node import torchrun
+from clusterctl.node.attempts import STAGED, STAGING, UNSTAGED, LocalAttempt
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
-from clusterctl.node.staging import STAGED, STAGING, UNSTAGED, InputLost, LocalAttempt, Staging
+from clusterctl.node.staging import InputLost, Staging
 from clusterctl.protocol.answers import RequestError, invalid, unavailable
+from clusterctl.protocol.cache import Named, Touched
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import per_worker_task
 from clusterctl.protocol.leases import IDLE, STOP
@@ -166,6 +169,8 @@ class Slot:
             elif first.stage == UNSTAGED and self._staging.is_needed(first):
                 first.stage = STAGING
                 self._coroutines.start(self._stage(first))
+            elif first.stand_in:
+                self._staging.skip(waiting.popleft())
             elif self.runner:
                 if not self._can_follow(first, self.runner):
                     return
@@ -200,6 +205,8 @@ class Slot:
             return False
         last = self.sent[-1]
         if runner.ending or last.spec.options.fresh or last.interruption or last.assign.lease or attempt.assign.lease:
+            return False
+        if runner.tracer and (last.spec.facts or attempt.spec.facts):  # Each must have its own touches.
             return False
         if holder:
             return holder is runner
@@ -258,7 +265,9 @@ class Slot:
         """Give the runner the first waiting attempt, and those behind it that are just like it."""
         waiting, first = self.waiting, self.waiting.popleft()
         batch = [first]
-        if first.self_contained():
+        if runner.tracer:
+            runner.tracer.touches = Touches() if first.spec.facts else None
+        if first.self_contained() and not first.spec.facts:
             while waiting and waiting[0].assign is first.assign and waiting[0].self_contained():
                 batch.append(waiting.popleft())
         runner.residents.update(each.value.key for each in first.message.inputs if each.value.form == EACH)
@@ -328,6 +337,10 @@ class Slot:
                 outputs.append(report)
             elif isinstance(report, Globbed):
                 self._staging.on_globbed(sent[0], report.paths)
+            elif isinstance(report, Named):
+                self._staging.on_named(sent[0], report.sightings)
+            elif isinstance(report, Touched):
+                sent[0].touched = _with_held_calls(report, runner)
             elif isinstance(report, Spent) and not runner.kill_reason:
                 self._pool.retire(runner)
                 self._requeue()
@@ -482,6 +495,14 @@ def _job_for(attempt: LocalAttempt) -> int:
     if spec.kind in (COMMAND, TRIAL):
         return 0
     return -spec.described if spec.kind == DESCRIBE else spec.family
+
+
+def _with_held_calls(touched: Touched, runner: RunnerHandle) -> Touched:
+    held = runner.tracer and runner.tracer.touches
+    if not held or touched.touches is None:
+        return touched
+    during = (touch for touch in list(held.first.values()) if touched.began <= touch.at <= touched.ended)
+    return touched._replace(touches=[*touched.touches, *during])
 
 
 def _crash_of(runner: RunnerHandle) -> Error:

@@ -1,27 +1,40 @@
 """Staging moves what an attempt needs before it runs, and tells the head what it printed and how it ended."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from clusterctl.base.limits import KIB, UNCONFIRMED_BYTES
 from clusterctl.data.outputs import invocation_for
-from clusterctl.node.activity import AttemptActivity
+from clusterctl.node.attempts import LocalAttempt
+from clusterctl.node.cache import NodeCache
 from clusterctl.node.copies import Declared, FileIO
 from clusterctl.node.datasets import DataSets
-from clusterctl.node.directories import JobDirectories, JobDirectory
-from clusterctl.node.environments import JobEnvironment
-from clusterctl.node.masking import Masker
+from clusterctl.node.directories import JobDirectories
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import TaskFiles
-from clusterctl.node.tracer import Tracer
+from clusterctl.node.views import at_home
 from clusterctl.protocol.answers import RequestError, host_trouble
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import attachments_of, handle_text
-from clusterctl.protocol.leases import IDLE, STOP
-from clusterctl.protocol.node import Assign, Attempt, Done, Dropped, HeldAttempt, Input, Printed, Returned, Stored
-from clusterctl.protocol.runner import Collect
-from clusterctl.protocol.stored import COMMAND, MATCHED, METRICS, REPORTED, STDERR, UNREAD, Attachment, Error, Spec
+from clusterctl.protocol.node import Done, Dropped, Printed, Returned, Stored
+from clusterctl.protocol.stored import (
+    ALIAS,
+    COMMAND,
+    KEYED,
+    MATCHED,
+    METRICS,
+    NAMED,
+    REPORTED,
+    RERUN,
+    STDERR,
+    UNREAD,
+    Attachment,
+    Error,
+    Sighting,
+    Value,
+)
 from clusterctl.protocol.trees import FindFiles, HearParents
 from clusterctl.transport.coroutines import Coroutine, Coroutines, answer_to, node_fault, run_in_thread
 from clusterctl.transport.transfers import PullFailed, Transfers
@@ -29,73 +42,10 @@ from clusterctl.transport.transfers import PullFailed, Transfers
 T = TypeVar("T")
 # This much of what a task printed last is searched for the names of variables that it lacked.
 _LAST_WORDS_BYTES = 4 * KIB
-# An attempt that lacks inputs or files is STAGING while they are brought. One that lacks none stays UNSTAGED.
-UNSTAGED, STAGING, STAGED = range(3)
 
 
 class InputLost(Exception):
     """An input cannot be had. The attempt goes back to the head, which knows whether the input can be made again."""
-
-
-class LocalAttempt:
-    """This is an attempt on its node. Fields that few attempts change have their defaults on the class, for speed."""
-
-    stage = UNSTAGED
-    aside = is_moving = after_parents = False
-    aborted: Error | None = None  # The head has given this reason to stop it, by `grace_ends` at the latest.
-    grace_ends = 0.0
-    interruption: Error | None = None  # Its call was interrupted for this reason. At `kill_at` its runner is killed.
-    kill_at = 0.0
-    leftover: int | None = None  # Once it has started with a memory limit, this much in its runner is not its own.
-    printed_parts = 0
-    reserved: Sequence[str] = ()  # These are the keys of the values that it has begun to store.
-    last_words = b""
-    files: TaskFiles | None = None
-    checkpoint = ""  # It is using the one at this real path.
-    generation = 0  # It starts only in a copy that has its job's files as they were by then.
-    waited: float | None = None  # Its runner had waited so long for files when it began.
-    data_places: Sequence[str] = ()
-    outputs: Sequence[Collect] = ()
-    activity: AttemptActivity | None = None
-    masker: Masker | None = None
-    tracer: Tracer | None = None  # Only a lease notes its runner's.
-    token = IDLE  # Its lease had this one at the last tick, or has `STOP` once it has been claimed.
-    outcome: Done | None = None  # Only one that has a terminal keeps this.
-
-    def __init__(
-        self, message: Attempt, assign: Assign, spec: Spec, directory: JobDirectory, environment: JobEnvironment
-    ) -> None:
-        self.id = message.id
-        self.task = message.task
-        self.message = message
-        self.assign = assign
-        self.spec = spec
-        self.directory = directory
-        self.environment = environment
-        if spec.secrets:
-            self.masker = Masker(spec.secrets)
-
-    def observed(self) -> AttemptActivity:
-        self.activity = self.activity or AttemptActivity(self.masker.text if self.masker else str)
-        return self.activity
-
-    @property
-    def is_lease(self) -> bool:
-        return bool(self.assign.lease) and self.token != STOP
-
-    def as_held(self) -> HeldAttempt:
-        """Describe it for a greeting."""
-        message, assign = self.message, self.assign
-        return HeldAttempt(self.id, self.task, message.attempt, assign.worker, assign.gpus, message.after, self.aside)
-
-    def self_contained(self) -> bool:
-        """Return whether all that it needs has come with it."""
-        inputs = self.message.inputs
-        return not self.spec.files and not (inputs and any(each.value.key for each in inputs))
-
-    def lacking(self) -> dict[str, Input]:
-        """Return, by key, the large inputs that have not been found on this node."""
-        return {each.value.key: each for each in self.message.inputs if each.value.stored and not each.path}
 
 
 class Staging:
@@ -108,6 +58,7 @@ class Staging:
         transfers: Transfers,
         directories: JobDirectories,
         datasets: DataSets,
+        cache: NodeCache,
         coroutines: Coroutines,
         running: Callable[[], Iterable[LocalAttempt]],
     ) -> None:
@@ -115,6 +66,7 @@ class Staging:
         self._peer = io.blocks.itself
         self._link = io.link
         self._datasets = datasets
+        self._cache = cache
         self._coroutines = coroutines
         self._running = running
         self._store = store
@@ -128,7 +80,7 @@ class Staging:
 
     def is_needed(self, attempt: LocalAttempt) -> bool:
         """Find the inputs that are here already, and return whether anything has to be brought."""
-        if attempt.after_parents:
+        if attempt.after_parents or attempt.spec.takes_cached:
             return True
         if (workspace := attempt.directory.workspace) and attempt.environment.links - workspace.links.items():
             return True
@@ -169,6 +121,10 @@ class Staging:
                     yield from run_in_thread(self._io.loop, lambda: workspace.link(links))
             if attempt.spec.files:
                 yield from self._bring_files(attempt)
+            if attempt.spec.takes_cached and not attempt.spec.terminal:
+                attempt.stand_in, reason = yield from self._cache.judge(attempt)
+                if reason:
+                    self.attach(attempt, RERUN, [Attachment(reason)])
         except OSError as error:
             raise RequestError(host_trouble("copy the task's files", error)) from None
         self._locate_inputs(attempt)
@@ -242,6 +198,12 @@ class Staging:
     def on_globbed(self, attempt: LocalAttempt, paths: Sequence[str]) -> None:
         self.attach(attempt, MATCHED, list(map(Attachment, paths)))
 
+    def on_named(self, attempt: LocalAttempt, sightings: Sequence[Sighting]) -> None:
+        if workspace := attempt.directory.workspace:
+            sightings = [at_home(each, workspace) for each in sightings]
+        if sightings:
+            self._record(attempt, attachments_of(attempt.task), NAMED, pack(sightings))
+
     def remark(self, attempt: LocalAttempt, text: str) -> None:
         self._record(attempt, attempt.task, STDERR, f"clusterctl: {text}\n".encode(errors="replace"))
 
@@ -274,6 +236,9 @@ class Staging:
         if attempt.spec.terminal and attempt.aborted:
             attempt.outcome = Done(attempt.id, attempt.task, 0.0, error=attempt.aborted)
         self._link.send(Returned(attempt.id, attempt.task))
+
+    def skip(self, attempt: LocalAttempt) -> None:
+        self.report(attempt, Done(attempt.id, attempt.task, 0.0, [Value(ALIAS, "", 0, b"%d" % attempt.stand_in)]))
 
     def report(self, attempt: LocalAttempt, done: Done) -> None:
         """Tell the head how an attempt ended."""
@@ -309,7 +274,7 @@ class Staging:
             done = done._replace(error=attempt.environment.explain(done.error, words, attempt.spec))
         copy = attempt.directory.copy
         is_in_step = not copy or (attempt.id not in copy.declared and not self._delivering and copy.is_in_step())
-        if is_in_step and not (attempt.outputs or done.staged or attempt.spec.watched):
+        if is_in_step and not (attempt.outputs or done.staged or attempt.spec.watched or attempt.touched):
             self.report(attempt, done)
             return
         # This cannot wait for the coroutine's first step, since a greeting that left it out would have it run again.
@@ -318,6 +283,10 @@ class Staging:
 
     def _deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
         files, artifacts = self._files_of(attempt), {}
+        if attempt.touched and not done.error:
+            with contextlib.suppress(OSError):  # It then runs again the next time.
+                for piece in (yield from self._cache.pieces_for(attempt, attempt.touched)):
+                    self._record(attempt, attachments_of(attempt.task), KEYED, piece)
         if files.checkpointer:
             others = (other for other in self._running() if other is not attempt)
             alone = not any(

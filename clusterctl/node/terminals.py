@@ -15,9 +15,9 @@ from clusterctl.base import attempts
 from clusterctl.base.files import private_folder, remove
 from clusterctl.base.limits import KIB, RECONNECT_SECONDS
 from clusterctl.data.blobs import checked
+from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.controller import NodeController
 from clusterctl.node.runner_process import open_pipe
-from clusterctl.node.staging import LocalAttempt
 from clusterctl.protocol.answers import host_trouble
 from clusterctl.protocol.node import Abort
 from clusterctl.protocol.stored import STDERR, STDOUT, Error

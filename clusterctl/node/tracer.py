@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from clusterctl.base import processes
 from clusterctl.base.seccomp import Held, Listener
+from clusterctl.data.touches import UNSEEN, Touches
 from clusterctl.node.prefix import Prefix
 from clusterctl.node.stand_ins import Unfilled
 from clusterctl.node.workspace import Workspace
@@ -28,6 +29,7 @@ class Tracer:
         self._prefix = prefix
         self.failure: Unfilled | None = None  # A call has been refused for this reason, so its task must fail.
         self.fetching: list[str] = []  # Calls are waiting for these paths and packages.
+        self.touches: Touches | None = None  # A task of `--cache` is running, whose own tracer misses the held calls.
         self._workspace = workspace
         self._lock = threading.Lock()
         self._waited = self._waiting_since = 0.0
@@ -56,10 +58,15 @@ class Tracer:
                 break
             if events and (held := listener.receive()):
                 if self._may_go_on(held):
+                    self._note(held)
                     listener.answer(held)
                 else:  # Other processes of the task go on meanwhile.
                     threading.Thread(target=self._fill, args=[Listener(os.dup(listener.descriptor)), held]).start()
         os.close(listener.descriptor)
+
+    def _note(self, held: Held) -> None:
+        if touches := self.touches:
+            touches.note_open(held.path, held.flags) if held.path else touches.note(b"", UNSEEN)
 
     def _may_go_on(self, held: Held) -> bool:
         try:
@@ -83,6 +90,7 @@ class Tracer:
             self._prepare(held.path, held.flags)
             if held.executes:  # The system opens a script's interpreter by itself.
                 self._prepare(_interpreter(held.path), 0)
+            self._note(held)
             error = 0
         except Unfilled as failure:
             self.failure = self.failure or failure

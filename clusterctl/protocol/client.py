@@ -331,6 +331,7 @@ class TaskView(NamedTuple):
     metrics: Sequence[Metric] = ()
     log_end: bytes = b""  # Its output ends with this, if that was asked for.
     peak_gpu_bytes: int = 0
+    named: bytes = b""  # These are the packed `Sighting`s of the files that it names, if those were asked for.
 
     @property
     def settled(self) -> bool:
@@ -427,6 +428,7 @@ class ListTasks(NamedTuple):
     log_ends: bool = False
     only: str = ""  # With `running` or `failed`, tasks in any other state are left out.
     most: int = BATCH_CALLS
+    named: bool = False
 
 
 class GetTasks(NamedTuple):

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from clusterctl.protocol.cache import Named, Touched
 from clusterctl.protocol.codec import Message, Vocabulary, encode, packer
 from clusterctl.protocol.node import Done, Peer, Returned
 from clusterctl.protocol.stored import Environment, Error, Place
@@ -125,7 +126,7 @@ class Spent(NamedTuple):
 
 
 REPORT_KINDS = (
-    *(Done, Returned, Ready, Reserve, Wrote, Want, Collect, Globbed),
+    *(Done, Returned, Ready, Reserve, Wrote, Want, Collect, Globbed, Named, Touched),
     *(Drain, Spent, Leftover, Discarded),
 )
 

@@ -27,7 +27,7 @@ EACH = "each"  # The payload is a value that each runner builds its own object f
 PACK = "pack"  # It stands for whichever of its inputs belongs to the running worker.
 ALIAS = "alias"  # It shares the outcome of an earlier task, whose id is the payload, in digits.
 
-# A value has one of these forms, or else EACH or PACK.
+# A value has one of these forms, or else EACH or PACK. A task that `--cache` has skipped has an ALIAS for its value.
 JSON, BYTES, NPY, PICKLE, RESIDENT = "json", "bytes", "npy", "pickle", "resident"
 
 
@@ -56,6 +56,9 @@ RAN_WITH = 5  # The pieces of this one are each a packed `RanWith`, and belong t
 METRICS = 6  # Each piece of this one is a packed `Sample`.
 BESIDE = 7  # These name the outputs that have landed beside a file of the user's, and belong to a job's task 0.
 LANDED = 8  # These name the undeclared files that have come home, each once, and belong to task 0 too.
+NAMED = 9  # A piece of this one lists, as `Sighting`s, the files that a task's words named when it began.
+KEYED = 10  # A piece of this one is a part of a `Trace`, by which the record also finds it (`protocol/cache.py`).
+RERUN = 11  # The path of this attachment says in words why `--cache` did not skip the task.
 KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is removed.
 # A task's history holds these events. The first three each have their own budget.
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
@@ -217,7 +220,37 @@ class Invocation(NamedTuple):
     outputs: Sequence[Output] = ()
     sends: Sequence[str] = ()  # The task needs these files, whether or not the project ignores them.
     awaits: Sequence[Output] = ()  # A Python call needs these files as they are when it starts, by absolute paths.
-    digest: str = ""  # With --cache, this sums up the content of the files that it names.
+    digest: str = ""  # With --cache, an earlier task that had the same may stand in for it.
+    named: Sequence[str] = ()  # Its own words name these paths, which `retry` compares.
+
+
+class Sighting(NamedTuple):
+    """This is how a path was when a task used it. `data/sightings.py` says which fields count for which use."""
+
+    path: str
+    use: str
+    kind: str  # With none, there was nothing.
+    size: int = 0
+    modified_ns: int = 0
+    changed_ns: int = 0  # This is the time at home, or 0 if that is not known or cannot tell a later change.
+    key: str = ""  # This sums up a file's content or a folder's names.
+    link: str = ""
+
+
+class Trace(NamedTuple):
+    """This is all that a task has looked at and written."""
+
+    node: str
+    sightings: Sequence[Sighting]  # Any node can check these, which are of the job's folder, data and programs.
+    own: str  # The piece with this key has the rest, which are of the node's own files.
+    flaw: str = ""  # This says why it cannot stand in for another task.
+
+
+class Fact(NamedTuple):
+    """All tasks of a job depend on this, such as a variable or a package. Its value is known by a keyed hash."""
+
+    name: str
+    digest: bytes
 
 
 class DataSet(NamedTuple):
@@ -262,6 +295,9 @@ class Spec(NamedTuple):
     landed: Sequence[Landed] = ()
     builds_on: Sequence[int] = ()  # Its trees have outputs of these jobs that had yet to land, and so must land first.
     described: int = 0  # The runner that described its function under this random number may serve it.
+    compared: Sequence[str] | None = None  # `retry` compares these paths for each task. Format 2 has None.
+    facts: Sequence[Fact] = ()  # With --cache, its tasks are traced, and earlier ones count if they had the same.
+    takes_cached: bool = False
 
     @property
     def family(self) -> int:

@@ -31,6 +31,8 @@ CREATE TABLE deliveries (
 );
 CREATE INDEX deliveries_by_job ON deliveries (job, serial);
 CREATE TABLE landed (job INTEGER, submitter TEXT, serial INTEGER, PRIMARY KEY (job, submitter)) WITHOUT ROWID;
+CREATE TABLE keyed (key BLOB PRIMARY KEY, task INTEGER, run INTEGER, part INTEGER);
+CREATE INDEX keyed_by_task ON keyed (task);
 CREATE TABLE tallies (job INTEGER PRIMARY KEY, done INTEGER, failed INTEGER, cancelled INTEGER);
 ALTER TABLE jobs ADD COLUMN nested INTEGER DEFAULT 0;
 ALTER TABLE jobs ADD COLUMN finished REAL DEFAULT 1e999;

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from clusterctl.base.files import free_bytes, size_of
 from clusterctl.core.rows import IN_MEMORY, Changes, JobRow, Progress
+from clusterctl.protocol.cache import KEY_CHARACTERS
 from clusterctl.protocol.codec import packer, unpack
 from clusterctl.protocol.ids import STEP, job_of, task_id
 from clusterctl.protocol.node import Printed
+from clusterctl.protocol.stored import KEYED
 from clusterctl.record.database import ADD_BORROW, ADD_TO_TALLY
 from clusterctl.record.reader import Record, name_bytes, span
 
@@ -21,6 +23,7 @@ _LARGE_TABLES = {
     "progress": ("task", "row", 2000),
     "specs": ("id", "spec", 256),
     "deliveries": ("task", "tree", 2000),
+    "keyed": ("task", "key", 2000),
 }
 # A step is short enough for the heartbeat to go on, and fits in the reserve of a full disk.
 _PAGES_PER_STEP = 128
@@ -208,6 +211,8 @@ class Journal(Record):
                 query("DELETE FROM nodes WHERE name = ?", (name,))
         if printed:
             self._many("INSERT OR IGNORE INTO output VALUES (NULL, ?, ?, ?, ?, ?)", printed)
+            keyed = [(each.data[:KEY_CHARACTERS], *each[:3]) for each in printed if each.stream == KEYED]
+            self._many("INSERT OR REPLACE INTO keyed VALUES (?, ?, ?, ?)", keyed)
         for notice in changes.notices:
             serial = query("INSERT INTO notices VALUES (NULL, ?)", (pack(notice),)).lastrowid or 0
             query("DELETE FROM notices WHERE serial <= ?", (serial - _NOTICES_KEPT,))

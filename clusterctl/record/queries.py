@@ -30,7 +30,6 @@ from clusterctl.protocol.client import (
 from clusterctl.protocol.codec import Message, pack
 from clusterctl.protocol.ids import STEP, ParsedId, handle_text, number_of, task_id, task_of
 from clusterctl.protocol.stored import (
-    ALIAS,
     COMMAND,
     EACH,
     FAILED,
@@ -185,7 +184,14 @@ class Queries:
             if question.only not in ("", view.state):
                 continue
             views.append(view)
-            size += len(view.payload) + len(view.label) + (len(view.error.traceback) if view.error else 0)
+            if question.named:
+                views[-1] = view._replace(named=self._record.named(view.id))
+            size += (
+                len(views[-1].named)
+                + len(view.payload)
+                + len(view.label)
+                + (len(view.error.traceback) if view.error else 0)
+            )
             for value in view.values:
                 size += len(value.data) + len(value.view)
             for piece in view.printed or ():
@@ -205,7 +211,7 @@ class Queries:
         return filter(None, map(self._record.task, ids)), rest
 
     def _view(self, listed: TaskRecord, printed: bool, reasons: bool, log_end: bool = False) -> TaskView:
-        task = self._record.original(listed) if listed.spec.kind == ALIAS else listed
+        task = self._record.original(listed)
         id, spec, call, submitted, (_, state, life, node, attempts, seconds, finished, values, detail, cpu, peak) = task
         detail = detail or _NO_DETAIL
         metrics, gpu = detail.metrics, detail.peak_gpu_bytes

@@ -15,8 +15,8 @@ from clusterctl.core.rows import IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, N
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import OutputPage, Piece
 from clusterctl.protocol.codec import pack, unpack
-from clusterctl.protocol.ids import STEP, ParsedId, job_of, number_of, task_id
-from clusterctl.protocol.stored import ALIAS, CANCELLED, FAILED, STDERR, WAITING, Call, Notice, Spec
+from clusterctl.protocol.ids import STEP, ParsedId, attachments_of, job_of, number_of, task_id, task_of
+from clusterctl.protocol.stored import ALIAS, CANCELLED, FAILED, NAMED, STDERR, WAITING, Call, Notice, Spec
 from clusterctl.protocol.trees import DeliveryRow
 from clusterctl.record import database
 
@@ -162,10 +162,15 @@ class Record:
 
     def original(self, task: TaskRecord) -> TaskRecord:
         """Give the task itself, or the earlier one whose outcome it shares, which may be named as if in job 0."""
-        if task.spec.kind != ALIAS:
+        if task.spec.kind == ALIAS:
+            id = int(task.call.payload)
+            if not job_of(id):  # That one may in turn have been skipped.
+                return self.original(first) if (first := self.task(id + task_id(job_of(task.id), 0))) else task
+        elif (values := task.progress.values) and values[0].form == ALIAS:
+            id = int(values[0].data)
+        else:
             return task
-        id = int(task.call.payload)
-        return self.task(id if job_of(id) else id + task_id(job_of(task.id), 0)) or task
+        return self.task(id) or task
 
     def batch(self, task: int) -> BatchRow | None:
         """Give the batch that holds a task."""
@@ -255,6 +260,18 @@ class Record:
 
     def printed_bytes(self, task: int) -> int:
         return self._query("SELECT sum(length(data)) FROM output WHERE task = ?", (task,)).fetchone()[0] or 0
+
+    def keyed_piece(self, key: str) -> tuple[int, bytes] | None:
+        """Give the latest piece with that key, and the task that has left it."""
+        query = "SELECT task, data FROM keyed JOIN output USING (task, run, part) WHERE key = ?"
+        row = self._query(query, (key.encode(),)).fetchone()
+        return row and (task_of(row[0]), row[1])
+
+    def named(self, task: int) -> bytes:
+        """Give the sightings of the files that a task's words named, when its last attempt began."""
+        query = "SELECT data FROM output WHERE task = ? AND stream = ? ORDER BY run DESC LIMIT 1"
+        row = self._query(query, (attachments_of(task), NAMED)).fetchone()
+        return bytes(row[0]) if row else b""
 
     def last_run(self, task: int) -> int:
         """Give the last run that printed anything, or 0 if none did."""

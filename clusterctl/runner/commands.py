@@ -108,6 +108,13 @@ class Commands:
                 message += _BROKEN_PIPE
             raise Failure(Error(kind, "CommandFailed", message, "task", status=code))
 
+    def take_up(self, *names: str) -> None:
+        """Give later commands those of this process's variables."""
+        self._variables |= {name: os.environb[name] for name in map(os.fsencode, names)}
+
+    def look_for_litter(self) -> None:
+        self.littered = system.LINUX and _has_leftovers(0, 0.001)
+
     def _await_writers(self, group: int, outputs: "Outputs") -> None:
         """Wait for what a command has left running, and fail if a process that writes an output has to be killed.
 

@@ -1,6 +1,7 @@
 """A runner's loop takes a ticket, runs that attempt, and reports."""
 
 import atexit
+import contextlib
 import faulthandler
 import functools
 import os
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 from clusterctl.base import attempts, processes, system
 from clusterctl.data import values
 from clusterctl.data.copy_paths import CopyPaths
+from clusterctl.protocol.cache import Named
 from clusterctl.protocol.codec import Message, unpack
 from clusterctl.protocol.node import Assign, Attempt, Done, Forget, Free, Input, Returned
 from clusterctl.protocol.runner import (
@@ -37,6 +39,7 @@ from clusterctl.runner.channel import Channel
 from clusterctl.runner.commands import Commands, torchrun_variables
 from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import Failure, error_for
+from clusterctl.runner.frozen import sitecustomize
 from clusterctl.runner.usage import Meter
 from clusterctl.serialization import children, modules
 
@@ -73,6 +76,7 @@ class Runner:
         self._broken: Error | None = None
         self._reports: list[Message] = []  # These go ahead of the running task's `Done`.
         self._staged: Sequence[str] = ()
+        self._tasks_work: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._channel = Channel(
             {
                 Configure: self._on_configure,
@@ -108,6 +112,8 @@ class Runner:
                 attempt = attempt._replace(inputs=(Input(first.handle, done.values[0]), *others))
             if assign.lease:
                 done = leases.serve(channel, self._run, spec, assign, attempt.id)
+            elif spec.facts and not spec.terminal:
+                done = self._run_traced(spec, assign, attempt)
             else:
                 done = self._run(spec, assign, attempt)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
@@ -178,6 +184,23 @@ class Runner:
         cpu, peak = meter.read_command(self._commands.peak_bytes) if is_command else meter.read(seconds)
         return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, cpu, peak, (), 0))
 
+    def _run_traced(self, spec: Spec, assign: Assign, attempt: Attempt) -> Done:
+        from clusterctl.runner import tracing
+
+        def run() -> list[Message]:
+            self._meter, self._tasks_work = Meter(), tracing.tasks_work
+            if not self._broken:
+                self._commands.take_up(sitecustomize.TRACED, "PYTHONPATH")
+            done = self._run(spec, assign, attempt)
+            self._channel.tell()
+            return [*self._reports, done]
+
+        *self._reports, done = tracing.run_traced(run)
+        assert isinstance(done, Done)
+        if not self._broken:
+            self._commands.look_for_litter()
+        return done
+
     def _call_interruptibly(self, call: _Call, spec: Spec, attempt: Attempt) -> object:
         """An interrupted call has ended only once its processes and threads have, whatever it made of the exception."""
         began, threads = system.start_time_now(), threading.enumerate()
@@ -220,11 +243,19 @@ class Runner:
             self._base_bytes = system.resident_bytes(os.getpid())
             return signature
         invocation = unpack(attempt.payload, Invocation)
+        if spec.compared or invocation.named:
+            self._sight_named([*(spec.compared or ()), *invocation.named])
         if spec.kind == COMMAND:
             run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal))
             return self._collecting(spec, attempt, invocation.outputs, run)
         call = functools.partial(self._calls.call_target, spec, attempt, invocation.arguments)
         return self._collecting(spec, attempt, invocation.outputs, lambda _: call())
+
+    def _sight_named(self, paths: Sequence[str]) -> None:
+        from clusterctl.data.sightings import READ, has_content, sight
+
+        sightings = (sight(path, READ, self._configuration.root + path) for path in paths)
+        self._reports.append(Named(list(filter(has_content, sightings))))
 
     def _call_with_files(self, spec: Spec, attempt: Attempt) -> object:
         return self._collecting(spec, attempt, spec.invocation.outputs, lambda _: self._calls.call(spec, attempt))
@@ -236,12 +267,14 @@ class Runner:
         places = self._places.get(spec.id) or [data.path for data in spec.data]
         values.data_places = {data.name: place for data, place in zip(spec.data, places, strict=True)}
         if not declared:
-            return work(None)
+            with self._tasks_work():
+                return work(None)
         from clusterctl.runner.outputs import Outputs
 
         outputs = Outputs(declared, attempt.id, self._configuration)
         try:
-            result = work(outputs)
+            with self._tasks_work():
+                result = work(outputs)
             os.chdir(self._folder)
             self._staged, reports = outputs.collect()
         except BaseException:

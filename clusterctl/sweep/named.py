@@ -42,19 +42,22 @@ class NamedFiles:
         paths = [path for word in dict.fromkeys(words) for path in self._to_send(word)]
         return [path for path in paths if is_within(path, self._folder)] if paths else ()
 
-    def shared_inputs(self, folders: bool = False) -> list[str]:
+    def shared_inputs(self, awaited: bool = False) -> list[str]:
         """Give the files that all tasks name, wherever they are, less those that they plainly write."""
         request = self._request
         written = {*map(self._path, (*request.outs, *(out.pattern for out in request.extras))), *request.report[:2]}
-        paths = {path for word in self._words(request.words, _READ) for path in self._files(word, folders)}
+        paths = {path for word in self._words(request.words, _READ) for path in self._files(word, awaited)}
         return sorted(path for path in paths if not any(covers(Output(out), path) for out in written if out))
 
-    def own_inputs(self, cells: Iterable[Cell], invocation: Invocation, folders: bool = False) -> list[str]:
+    def own_inputs(self, cells: Iterable[Cell], invocation: Invocation, awaited: bool = False) -> list[str]:
         """Give the files that one task names, wherever they are, less its own outputs."""
-        argv = [os.fsdecode(word) for word in invocation.argv[-1 if self._request.shell else 0 :]]
-        words = {*_texts(cells), *(set(self._words(argv, _READ)) - self._typed)}
+        words = set(_texts(cells))
+        if cells and invocation.argv:
+            argv = [os.fsdecode(word) for word in invocation.argv[-1 if self._request.shell else 0 :]]
+            words |= set(self._words(argv, _READ)) - self._typed
+        if not (paths := {path for word in words for path in self._files(word, awaited)}):
+            return []
         outputs = anchored(invocation.outputs, self._folder)
-        paths = {path for word in words for path in self._files(word, folders)}
         return sorted(path for path in paths if not any(covers(out, path) for out in outputs if not out.glob))
 
     def _words(self, words: Sequence[str], signs: Sequence[str]) -> Iterator[str]:
@@ -71,14 +74,14 @@ class NamedFiles:
             return ()
         return [path] if _is_plain_file(path := self._path(word)) and not project.is_in_environment(path) else ()
 
-    def _files(self, word: str, folders: bool = False) -> Sequence[str]:
+    def _files(self, word: str, awaited: bool = False) -> Sequence[str]:
         if self._is_glob(word):
             return self._matches(word)
+        if awaited:  # Any word may be the name of a file by the time that the task begins.
+            return [self._path(word)] if word and not word.startswith("-") and "\0" not in word else ()
         if not word or word.partition("/")[0] not in self._tops:
             return ()
-        path = self._path(word)
-        is_folder = folders and os.path.isdir(path) and not is_within(os.path.dirname(self._folder), path)
-        return [path] if is_folder or _is_plain_file(path) else ()
+        return [path] if _is_plain_file(path := self._path(word)) else ()
 
     def _is_glob(self, word: str) -> bool:
         return (

@@ -110,12 +110,15 @@ class JobPlan:
                 outputs,
                 [*self.named.own(cells, argv), *self._sends.own(cells, number)],
             )
+            if named := self.named.own_inputs(cells, invocation, self.may_lack_inputs):
+                invocation = invocation._replace(named=named)
             variables = tuple(template.filled_variables(cells, number)) if call and template.variables else ()
             yield from itertools.repeat(Planned(invocation, call.cells if call else cells, variables, into), ranks or 1)
 
-    def inputs_of(self, task: Planned, folders: bool) -> list[str]:
-        """Give the files, and perhaps the folders, that a task names and that not all of the job's do."""
-        return self.named.own_inputs(task.cells, task.invocation, folders)
+    @property
+    def may_lack_inputs(self) -> bool:
+        """Say whether the job waits for others, which may yet make the files that it names."""
+        return bool(self.request.after or self.request.options.stream)
 
     def shared_files(self) -> list[str]:
         """Give the files that go to a host with the project, even if it ignores them."""

@@ -9,7 +9,8 @@ from collections import Counter
 import pytest
 
 from clusterctl.base.limits import EXIT_SECONDS, GIB, INTERRUPT_SECONDS, MIB, TAKE_BACK_SECONDS
-from clusterctl.node.staging import LocalAttempt, Staging
+from clusterctl.node.attempts import LocalAttempt
+from clusterctl.node.staging import Staging
 from clusterctl.node.task_files import TaskFiles
 from clusterctl.protocol import node as messages
 from clusterctl.protocol.answers import Ok

@@ -59,6 +59,7 @@ if TYPE_CHECKING:
 # This gives a node time to kill what ignores SIGTERM, or to be given up if it is silent.
 _CANCEL_SECONDS = 20.0
 _GLANCE_SECONDS = 0.2
+_NAMED = 5
 # A command with {} and no inputs waits this long for a pipe on its stdin to turn out empty.
 _PIPE_SECONDS = 1.0
 _ITEM = re.compile(r"(?<!\$)\{1?(?:\.|/|//|/\.)?\}")
@@ -98,7 +99,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
     if mode.retried and client.address.is_remote:  # Its successes count only if their outputs are here.
         with contextlib.suppress(ClusterUnavailable) if mode.fresh else contextlib.nullcontext():  # None will count.
             client.collect(mode.retried)
-    reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried or plan.request.cache else None
+    reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried else None
     writer = submission.send(on_end=_on_end(submission.request, plan.variables, mode.detach))
     if reusable and mode.retried and not mode.fresh and not plan.request.gang:
         _tell_of_reuse(reusable, submission)
@@ -148,6 +149,10 @@ def _tell_of_reuse(reusable: "ReusableResults", submission: Submission) -> None:
             f"code or variables have changed since job {', '.join(map(str, stale))}, so the results {mixture}\n"
             "To run every task with today's code, add --all."
         )
+    if changed := [os.path.relpath(path) for path in reusable.changed_files()]:
+        more = f" and {len(changed) - _NAMED:,} more" if changed[_NAMED:] else ""
+        advice = "" if stale else "\nIf the tasks read any of that, add --all."
+        terminal.notice(f"changed since the results that are kept: {', '.join(changed[:_NAMED])}{more}{advice}")
 
 
 def _latest_retries(client: Client, jobs: Sequence[int]) -> list[int]:

@@ -15,7 +15,7 @@ from clusterctl.client.api import Client
 from clusterctl.client.fields import handle_state, loss_of
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
-from clusterctl.protocol.stored import CANCELLED, DONE, FAILED, RUNNING, WAITING, Error
+from clusterctl.protocol.stored import CANCELLED, DONE, FAILED, RERUN, RUNNING, WAITING, Error
 from clusterctl.sweep.request import Request
 
 _WAITERS_ASKED = 1000
@@ -68,6 +68,8 @@ def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
         for task in tasks:
             for what in dict.fromkeys(map(event_text, task.history)):
                 again.setdefault(what, []).append(task.id)
+            if request.cache and task.id == task.listed_as and (reason := _why_not_cached(client, task)):
+                again.setdefault(f"not cached: {reason}", []).append(task.id)
             yield task
 
     # An unfinished job may have a million tasks that the head has not even looked at.
@@ -111,7 +113,10 @@ def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
         where = f" on {task.node} after {took}" if task.attempts else ""
         yield f"{name} {fate(task)}{where}: {error_text(error)}"
     if task.id != task.listed_as:
-        yield f"task {task_text(task.listed_as)} shares that outcome, since its arguments are equal"
+        since = "nothing that it used has changed" if request.cache else "its arguments are equal"
+        yield f"task {task_text(task.listed_as)} shares that outcome, since {since}"
+    elif request.cache and (reason := _why_not_cached(client, task)):
+        yield f"it was not cached: {reason}"
     later = itertools.takewhile(lambda job: job.id > job_of(task.id), client.jobs()) if task.attempts else ()
     for job in [job for job in later if job.parent == task.id][:_LINES][::-1]:
         yield f"its children are job {job.id}: {counts_text(job.counts)}"
@@ -129,6 +134,11 @@ def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
         yield from indented(end, "  | ")
     if error:
         yield from indented([error.traceback])
+
+
+def _why_not_cached(client: Client, task: TaskView) -> str:
+    attached = client.attachments(task.id, RERUN) if task.attempts else {}
+    return attached[min(attached)][0].path if attached else ""
 
 
 def _waiting_reason(client: Client, task: TaskView) -> str:

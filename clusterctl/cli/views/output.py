@@ -140,6 +140,10 @@ class Solo:
     def finish(self) -> bool:
         self.advance()
         task = self._client.task(self._task.id)
+        if task.id != self._task.id:  # It has been skipped for that earlier one.
+            self._task, self._feed = task, Feed(self._client, job_of(task.id), task.id)
+            self._holding = self._exact
+            self.advance()
         if not self._holding and not (self._exact and task.failed_attempts):
             return True
         checksum = position = 0

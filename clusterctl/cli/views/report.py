@@ -99,7 +99,7 @@ class Reporter:
         elif self._logs and request.report.tag:
             # Only a task's last attempt is its output, and which that is cannot be known while it runs.
             exact = is_data and request.options.retries and not terminal.is_terminal(sys.stdout)
-            if exact or job.borrows or job.over:
+            if exact or job.borrows or request.cache or job.over:
                 echoes.append(InOrder(client, job.id, self._print_tagged))
             else:
                 echoes.append(Tagged(client, self._screen, job.id, self._tag, is_data))

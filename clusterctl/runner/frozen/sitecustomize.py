@@ -20,6 +20,8 @@ REWRITTEN = "CLUSTERCTL_REWRITTEN"
 BEGAN = "CLUSTERCTL_BEGAN"
 # `clusterctl debug` sets this one for a command.
 DEBUG = "CLUSTERCTL_DEBUG"
+# A task of `--cache` has this one.
+TRACED = "CLUSTERCTL_TRACED"
 
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -175,6 +177,31 @@ def install(frozen: "dict[str, str]", watch: bool) -> None:
         sys.addaudithook(_note_writes)
 
 
+class _NamesIn:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def __contains__(self, name: str) -> bool:
+        return os.path.lexists(os.path.join(self._folder, name))
+
+
+def ask_by_name() -> None:
+    """Have imports look for their files, since a task that has listed a folder depends on every name in it."""
+    finder: Any = machinery.FileFinder
+    listing = finder._fill_cache
+
+    def fill(self: "Any") -> None:
+        if self.path.startswith((f"{sys.prefix}/lib/", f"{sys.base_prefix}/lib/")):
+            listing(self)
+        else:
+            self._path_cache = _NamesIn(self.path)
+
+    finder._fill_cache = fill
+    sys.path_importer_cache.clear()
+    paths = [os.path.dirname(__file__), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ.update({TRACED: "1", "PYTHONPATH": os.pathsep.join(filter(None, dict.fromkeys(paths)))})
+
+
 def _post_mortem(kind: "Any", exception: "Any", traceback: "Any") -> None:
     import bdb
     import pdb
@@ -191,6 +218,8 @@ def _start_child() -> None:
     index = _read(os.environ.get(INDEX, ""))
     if index:
         install(*marshal.loads(index))
+    if TRACED in os.environ:
+        ask_by_name()
     # This module hides the interpreter's own, if it has one.
     hidden = machinery.PathFinder.find_spec("sitecustomize")
     if hidden and hidden.loader:

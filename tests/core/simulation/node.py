@@ -82,7 +82,7 @@ class Node(Process):
         files = FileIO(self, link, blocks, False, dict)
         directories = JobDirectories(files, coroutines, nowhere, at_home=True)
         datasets = DataSets(self, link, blocks, nowhere, name)
-        storage = store, transfers, directories, datasets, files, Environments()
+        storage = store, transfers, directories, datasets, None, files, Environments()
         io = NodeIO(link, peers, *storage, self, Monitor(machine), coroutines, clock, len)
         self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", (), ""), io)
         self.after(self.network.delay(), self.every_tick, self._tick)
