@@ -127,6 +127,10 @@ def open_for_writing(processes: Iterable[Process]) -> dict[str, bool]:
     return paths
 
 
+def open_files(processes: Iterable[Process]) -> set[str]:
+    return {path for path, _ in _open_files(processes)}
+
+
 def mappable(processes: Iterable[Process]) -> list[str]:
     """Return the real paths of the files that these processes could be writing to through memory."""
     return [path for path, mode in _open_files(processes) if mode not in ("r", "w", "a")]

@@ -84,6 +84,8 @@ class Packing(Pickler):
             return values.data_place, (value.path,)
         if values.is_array(value) and value.nbytes > self._inline and not value.dtype.hasobject:
             return values.copy_input, (self._stored(value),)
+        if values.is_array(value) and not (value.flags.writeable or self.inherited):  # A call may change its copy.
+            return value.copy("A").__reduce_ex__(5)
         self.modules.add(str(kind.__module__))
         return super().reducer_override(value)
 

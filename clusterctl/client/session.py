@@ -23,7 +23,7 @@ from clusterctl.client.mapping import Chunks
 from clusterctl.client.nested import TaskAddress
 from clusterctl.client.submitter import Submitter
 from clusterctl.data import values
-from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest
+from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest, OutputMismatch
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import Data, GetClusterId, GetStatus, Status
 from clusterctl.protocol.ids import job_of
@@ -129,7 +129,10 @@ class Session:
         for path in client.collect(client.job(self.job.id), folder=self._folder):
             if path not in self._clashes:
                 self._clashes.add(path)
-                print(f"clusterctl: an output is in {path}, since its own file has changed here", file=sys.stderr)
+                print(
+                    f"clusterctl: an output is in {path}, since its place was taken",
+                    file=sys.stderr,
+                )
 
     def own_calls(self) -> list[Handle[Any]]:
         return [handle for handle in self.job.unfinished() if job_of(handle._key) == self.job.id]
@@ -158,6 +161,9 @@ class Session:
             patient = True
         finally:
             self.end(patient)
+        if self._clashes:
+            names = ", ".join(sorted(self._clashes))
+            raise OutputMismatch(f"what the calls wrote has clashed with other changes, and is in: {names}")
 
     def end(self, patient: bool = True) -> None:
         """Cancel whatever is left. Unless `patient`, as after Ctrl-C, runners get only a moment to exit."""
@@ -235,7 +241,7 @@ def _close(job: ClientJob, private: bool, patient: bool = True) -> None:
 @atexit.register
 def _at_exit() -> None:
     for session in list(_sessions.values()):
-        with contextlib.suppress(ClusterUnavailable):
+        with contextlib.suppress(ClusterUnavailable, OutputMismatch):
             session.finish() if session._patient else session.end()
 
 

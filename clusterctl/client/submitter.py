@@ -399,7 +399,9 @@ def _are_plain(arguments: Sequence[Any], sent: SentFunction, inline: int) -> boo
     if ATOMS.issuperset(map(type, arguments)):
         return True
     others = (each for each in arguments if type(each) not in ATOMS)
-    return sent.spec.stateless and all(is_numeric_array(each) and each.nbytes <= inline for each in others)
+    return sent.spec.stateless and all(
+        is_numeric_array(each) and each.nbytes <= inline and each.flags.writeable for each in others
+    )
 
 
 def _name(function: object) -> str:

@@ -11,7 +11,7 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from clusterctl.base.files import is_ours
 from clusterctl.data.reach import CACHES
@@ -42,9 +42,9 @@ def sight(path: str, use: str, here: str) -> Sighting:
     return Sighting(path, use, kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns, link=link)
 
 
-def names_in(folder: str) -> str:
+def names_in(folder: str, more: Iterable[str] = ()) -> str:
     try:
-        names = sorted(name for name in os.listdir(folder) if not (is_ours(name) or name in CACHES))
+        names = sorted(name for name in {*os.listdir(folder), *more} if not (is_ours(name) or name in CACHES))
     except OSError:
         return ""
     return key_of(os.fsencode("/".join(names)))

@@ -44,7 +44,9 @@ class WaitingDeliveries:
             self._listed[job] = max(rows[-1].serial, self._listed.get(job, 0))
         awaited: set[int] = set()
         if wants_awaited:
-            awaited = awaited_jobs(journal, job).union(*(spec.builds_on for spec in journal.specs(job).values()))
+            awaited = awaited_jobs(journal, job)
+        if wants_awaited and journal.last_delivery(job):  # What it has only read need not land for its sake.
+            awaited.update(*(spec.builds_on for spec in journal.specs(job).values()))
         return DeliveryPage(rows, len(rows) == _ROWS_PER_PAGE, landed, sorted(awaited))
 
     def mark_landed(self, question: MarkLanded) -> Ok:

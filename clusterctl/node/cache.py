@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import Stamp, is_ours, stamp
+from clusterctl.base.files import Stamp, is_ours, staging_path, stamp
 from clusterctl.base.processes import PACKAGE
 from clusterctl.data import project
 from clusterctl.data.copy_paths import project_tops
 from clusterctl.data.outputs import anchored, covers, invocation_for
 from clusterctl.data.sightings import FOLDER, LISTED, OTHER, READ, STATTED, WRITTEN, has_content, names_in
-from clusterctl.data.touches import UNSEEN, summed_up
+from clusterctl.data.touches import ARRIVED, UNSEEN, summed_up
 from clusterctl.launch.folders import NodeFolder
 from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.copies import FileIO
@@ -49,7 +49,7 @@ class NodeCache:
     def __init__(self, io: FileIO, folder: NodeFolder, code: Path) -> None:
         self._io = io
         self._config = str(folder.config)
-        self._ours = tuple(f"{path}/" for path in (folder.path, folder.memory, PACKAGE) if path)
+        self._ours = tuple(f"{path}/" for path in (folder.path, folder.memory, PACKAGE.rstrip("/")) if path)
         self._index = StampIndex()
         self._sent: set[str] = set()
         self._frozen = functools.lru_cache(8)(
@@ -140,16 +140,20 @@ def _whole_folder(attempt: LocalAttempt, began_ns: int) -> Iterator[Touch]:
     spec, root = attempt.spec, attempt.directory.root
     invocation = invocation_for(spec, attempt.message.payload)
     outputs = anchored(invocation.outputs, spec.environment.folder)
+    staged = [root + output.pattern for output in outputs if output.staged]
     tops = [root + path for path in (*project_tops(spec.environment), *(spec.compared or ()), *invocation.named)]
     tops += attempt.data_places or [each.path for each in spec.data]
     for here in project.paths_in(tops, project.NO_CACHES):
+        if here in staged:
+            continue
         if any(covers(output, here.removeprefix(root)) for output in outputs) or not (found := stamp(here)):
             yield Touch(0, here, WRITTEN)
         elif os.path.isdir(here):
-            yield Touch(0, here, LISTED, (), names_in(here))
+            coming = (name for folder, name in map(os.path.split, staged) if folder == here)
+            yield Touch(0, here, LISTED, (), names_in(here, coming))
         else:
             yield Touch(0, here, READ, found if found.changed_ns < began_ns else ())
-    yield from (Touch(0, root + output.pattern, WRITTEN) for output in outputs if not output.glob)
+    yield from (Touch(0, staging_path(path, str(attempt.id)), ARRIVED) for path in staged)
 
 
 def _first_change(view: View, sightings: Iterable[Sighting], folder: str) -> str:

@@ -234,7 +234,9 @@ class NodeController:
         return (known - self._ended) | {attempt.spec.family for attempt in self._under_way()}
 
     def _is_running_in(self, workspace: Workspace) -> bool:
-        return any(attempt.directory.workspace is workspace for attempt in self._running())
+        """A lease that has been taken back between two calls only waits for its runner to say so."""
+        running = (each for each in self._running() if each.task or each.is_lease or not each.assign.lease)
+        return any(attempt.directory.workspace is workspace for attempt in running)
 
     def runner_of(self, run: int) -> RunnerHandle | None:
         """Return the runner in which an attempt is running, if it is."""
@@ -348,6 +350,8 @@ class NodeController:
     def _on_relayed(self, relayed: Relayed) -> None:
         if lease := self._relayed.get(relayed.run):
             lease.on_relayed(relayed.data)
+            if not relayed.data:
+                self._by_index[lease.attempt.assign.worker].claim()
 
     def _tidy_leases(self) -> None:
         for lease in self._relayed.values():

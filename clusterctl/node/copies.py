@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from clusterctl.base import processes
 from clusterctl.data.outputs import Selection, fixed_folder, moved
 from clusterctl.data.reach import repository_of_ref
 from clusterctl.node.blocks import NodeBlocks
@@ -19,7 +20,7 @@ from clusterctl.node.stand_ins import Unfilled
 from clusterctl.node.sweep import Claims, Sweep
 from clusterctl.node.tracer import why_untraceable
 from clusterctl.node.versions import Seen
-from clusterctl.node.workspace import Workspace
+from clusterctl.node.workspace import Holders, Workspace
 from clusterctl.protocol.answers import Ok, RequestError, unavailable
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import task_id
@@ -91,13 +92,18 @@ class Copy:
             if is_new:
                 workspace.reset(entries, io.blocks.fetch, folder, self.spec.environment.into)
             else:
-                workspace.update(entries, io.blocks.fetch, folder, io.writers)
+                workspace.update(entries, io.blocks.fetch, folder, self._holders)
             self.check_traceable()
 
         if is_new or found.tree != workspace.manifest:
             workspace.manifest = ""
             yield from run_in_thread(io.loop, place)
         workspace.manifest, self.generation, self._grant = found.tree, found.generation, self._grant or found.grant
+
+    def _holders(self) -> Holders:
+        if self._is_busy():
+            return Holders(writing=self._io.writers())
+        return Holders(idle=processes.open_files(processes.descendants()))
 
     def catch_up(self, spec: Spec, generation: int) -> Coroutine[None]:
         """Bring what other nodes have written, unless it has all up to that generation."""

@@ -22,7 +22,7 @@ from clusterctl.data.watcher import Watcher
 from clusterctl.node.stand_ins import StandIns, uncovered
 from clusterctl.node.versions import Versions
 from clusterctl.protocol.stored import UNREAD, Bounds, Change, File
-from clusterctl.trees.checkout import write_file
+from clusterctl.trees.checkout import write_content, write_file
 from clusterctl.trees.entries import Block, apply_metadata, blocks_in, is_same_version
 from clusterctl.trees.listings import bounds_in, files_listed, is_listing
 from clusterctl.trees.scan import Scanner
@@ -35,6 +35,13 @@ class Known(NamedTuple):
 
     file: File
     stamp: Stamp | None = None
+
+
+class Holders(NamedTuple):
+    """These are paths here that processes have open."""
+
+    writing: Container[str] = ()  # A running task may be in the middle of a change.
+    idle: Container[str] = ()  # No task is running, but the next may read on from where the last did.
 
 
 class Workspace:
@@ -98,14 +105,14 @@ class Workspace:
         """Note that a tree is being asked for, which may lack whatever is sent from now on."""
         self._just_sent = set()
 
-    def update(self, entries: Sequence[File], fetch: Fetch, folder: str, writers: Callable[[], Container[str]]) -> None:
-        """Follow what has changed at home. What the job's tasks have changed here, or have open, stays."""
+    def update(self, entries: Sequence[File], fetch: Fetch, folder: str, holders: Callable[[], Holders]) -> None:
+        """Follow what has changed at home. What the job's tasks have changed here, or are writing, stays."""
         with self.lock:
             self._list(entries, fetch, folder)
             known, listed = self.known.copy(), self.listed
             differing = [path for path in listed if path not in known or not _is_as(known[path].file, listed[path])]
             gone = [path for path in known.keys() - listed.keys() if self.reach.may_write(path)]
-            held = writers() if differing or gone else ()
+            held, kept_open = holders() if differing or gone else Holders()
 
             def is_free(path: str) -> bool:
                 return path not in self._just_sent and self.root + path not in held and self._is_not_ours(path)
@@ -115,7 +122,10 @@ class Workspace:
                     (os.rmdir if known[path].file.is_folder else os.unlink)(self.root + path)
                     del self.known[path]
                     self.versions.forget(path)
-            self._place_all({path: listed[path] for path in differing if is_free(path)}, fetch, is_free)
+            due = {path: listed[path] for path in differing if is_free(path)}
+            for path in [path for path in due if self.root + path in kept_open and due[path].key and path in known]:
+                self._overwrite(due.pop(path)._replace(path=path), fetch)
+            self._place_all(due, fetch, is_free)
 
     def bring(self, files: Sequence[File], fetch: Fetch, checkpoint: str = "") -> str:
         """Add a task's own files. Its checkpoint becomes just as it is at home, unless another rank is using it.
@@ -344,6 +354,19 @@ class Workspace:
                 apply_metadata(self.root + path, due[path])
         self.is_traced |= bool(guarded)
         self.stand_ins.settle()
+
+    def _overwrite(self, file: File, fetch: Fetch) -> None:
+        """Give a new version to the very file that is here, for the sake of those who have it open."""
+        if file.key == UNREAD:
+            file = next(iter(self.stand_ins.home.look_up([file.path])), file)
+        if file.key != UNREAD:
+            os.chmod(here := self.root + file.path, 0o600)
+            with open(here, "wb") as emptied:
+                write_content(emptied.fileno(), file, content := fetch(blocks_in([file])))
+                next(content, None)
+            apply_metadata(here, file)
+            self.known[file.path] = Known(file, _trusted(stamp_of(os.stat(here)), time.time()))
+            self.versions.note_brought([file])
 
     def _has_placed(self, path: str, due: dict[str, File]) -> bool:
         return path in self.known and self.known[path].file[1:] == due[path][1:]

@@ -27,7 +27,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from clusterctl.base.files import NAME_MAX_BYTES, flush, is_folder, lasting_folder, link_or_copy, remove, size_of, tree
@@ -289,11 +289,18 @@ class Landing:
             join(hidden, place, change.bases[-1].size, self.is_resumed)
             os.unlink(hidden)
         elif verdict is Verdict.CLASH and change.is_real:
-            beside = self._besides.name(change.path, change.node)
+            beside = self._besides.name(change.path, change.node, functools.partial(self._may_replace, change))
             if new and os.path.lexists(beside) and new.is_folder != is_folder(beside):
                 remove(beside)
             self._put(change, beside)
         self._unflushed.add(os.path.dirname(place))
+
+    def _may_replace(self, change: Change, beside: str) -> bool:
+        """What a copy has put beside a file may hold lines that its later file of the same name never had."""
+        if not self.delivery.is_sweep or not stat.S_ISREG((found := os.lstat(beside)).st_mode):
+            return True
+        ours = self._version(beside, found, change)
+        return any(is_same_version(ours, version) for version in filter(None, (*change.bases, change.new)))
 
     def _extends(self, change: Change, hidden: str, verdict: Verdict) -> bool:
         """Append a sweep's addition in place, for those who follow the file. An earlier try may have added a part."""
@@ -495,14 +502,16 @@ class _Besides:
     def is_used(self) -> bool:
         return bool(self.names)
 
-    def name(self, path: str, node: str) -> str:
-        """Claim the first name beside a path that is free, or that this job has written before."""
+    def name(self, path: str, node: str, may_replace: Callable[[str], bool] = lambda _: True) -> str:
+        """Claim the first name beside a path that is free, or that this job has written before and may replace."""
         if path not in self.names:
             folder, stem = os.path.split(path)
             suffix = f".job{self._job}.{node}".replace("/", "_").rstrip(".")
             for end in itertools.chain([suffix], (f"{suffix}.{number}" for number in itertools.count(2))):
                 name = os.path.join(folder, os.fsdecode(os.fsencode(stem)[: NAME_MAX_BYTES - len(end.encode())]) + end)
-                if not os.path.lexists(name) or any(name == each for _, each in self._entries()):
+                if not os.path.lexists(name) or (
+                    any(name == each for _, each in self._entries()) and may_replace(name)
+                ):
                     break
             lasting_folder(self._log.parent)
             with self._log.open("ab") as log:

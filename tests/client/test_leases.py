@@ -100,6 +100,13 @@ def test_a_function_with_a_large_global_is_leased_and_sees_it_change(cluster):
     assert {cluster.submit(weigh, None).result() for _ in range(200)} == {3}
 
 
+@pytest.mark.parametrize("size", [8, 80_000, 8_000_000])
+def test_a_call_may_change_its_copy_of_a_read_only_array(cluster, size):
+    array = numpy.frombuffer(bytes(size))
+    for each in cluster, lease(cluster):
+        assert each.submit(lambda x: x.__iadd__(1)[0], array).result() == 1
+
+
 def test_the_command_line_and_other_clients_know_the_calls_at_once(cluster, lab):
     kept = lease(cluster).submit(str.upper, "kept")
     assert (kept.result(), lab("get", kept.id).stdout) == ("KEPT", "KEPT\n")

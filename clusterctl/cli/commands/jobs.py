@@ -134,6 +134,8 @@ def cancel(
             else:
                 name = f"task {task_text(task.id)}" if task else f"job {job.id}"
                 terminal.notice(f"{name}{' was already over' * over}: {state if task else counts_text(job.counts)}")
+                if job.open and not task:
+                    terminal.notice(f"its Python client, process {job.client}, may submit more: end that to stop them")
 
 
 def _meant_here(request: Request) -> Request:

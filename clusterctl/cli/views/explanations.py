@@ -59,6 +59,9 @@ def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
     yield from filter(None, [usage_text(job, request.options.memory)])
     if job.open:
         yield f"its Python client, process {job.client}, may submit more"
+        silent = [node.name for node in status.nodes if node.state == "suspect"] if (status := client.status()) else []
+        if silent:
+            yield f"its quick calls wait for {', '.join(silent)}, if they are there, until that answers or is given up"
     if not job.over:
         yield from filter(None, [job.transfer])
         yield from _waiters(client, job)

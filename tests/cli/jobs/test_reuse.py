@@ -37,17 +37,20 @@ def test_the_cache_skips_a_task_until_something_that_it_was_made_from_changes(pr
     assert again() == [2]
     project.write("in/a", "in/a")
     assert again() == [1]  # The first success had this input, but its output has been replaced.
-    for name in "common.txt", "tool.sh", "lib/helper.py":
+    project.write("lib/unrelated.py", "")
+    assert again() == []
+    for name in "common.txt", "tool.sh":
         project.write(name, "# changed")
         assert again() == [1, 2]
     assert again("--env", "X=1") == [1, 2]
     assert (project.folder / "out/a").read_text() == "in/a# changed"
 
 
-def test_the_cache_serves_functions_also_from_a_job_that_did_not_ask_for_it(project):
-    project.write("f.py", "def size(path, data): return len(open(path).read())")
+def test_the_cache_serves_functions(project):
+    project.write("f.py", "def size(path, data): return len(open(path).read() + open(data).read())")
     words = "--data", "data=common.txt", "f:size", ":::", "in/a", "in/b"
-    project("submit", *words)
+    project("submit", "--cache", *words)
+    project.write("plot.py", "")
     project.write("in/b", "longer")
     assert ran(project, "submit", "--cache", *words) == [2]
     project.write("common.txt", "other")
@@ -57,7 +60,7 @@ def test_the_cache_serves_functions_also_from_a_job_that_did_not_ask_for_it(proj
 
 
 def test_the_cache_tells_apart_all_that_could_change_a_result(project):
-    project.write("f.py", "def f(x=None, d=None): pass")
+    project.write("f.py", "import os\ndef f(x=None, d=None): return os.listdir(d or '.') if x in (None, '.') else x")
     project.write("../far/a", "1")
     (link := project.folder / "current").symlink_to("in")
 
@@ -67,7 +70,6 @@ def test_the_cache_tells_apart_all_that_could_change_a_result(project):
 
     for words, change in [
         (["--data", "d=current", "f:f"], relink),
-        (["f:f", '["common.txt"]'], lambda: project.write("common.txt", "edit")),
         (["f:f", "."], lambda: project.write("new", "")),
         (["--shell", "cat ../far/*"], lambda: project.write("../far/a", "2")),
     ]:
@@ -106,6 +108,30 @@ def test_a_cached_pipeline_runs_again_from_the_stage_that_has_changed(project):
     assert [pipeline(), pipeline()] == [[1], []]
     project.write("in/a", "edit")
     assert pipeline() == [1]
+
+
+def test_retry_goes_by_what_a_named_input_was_when_its_task_began(project):
+    project.write("a.sh", "true")
+    project.write("new/a", "IN/A")
+    project.write("new/b", "in/b")
+    project("submit", "--", "sh", "-c", 'cat "$0"', ":::", "in/a", "in/b", "a.sh")
+    project.write("notes.txt", "")
+    assert "changed since the results that are kept: notes.txt" in project("retry", "last").stderr
+    (project.folder / "in").rename(project.folder / "old")
+    (project.folder / "new").rename(project.folder / "in")
+    assert ran(project, "retry", "last") == [1, 2]
+    project.write("a.sh", "false")
+    assert ran(project, "retry", "last") == [3]
+
+
+def test_retry_keeps_a_later_stage_whose_inputs_were_made_after_it_was_submitted(project):
+    gate = project.folder / "../gate"
+    project("submit", "--detach", "--shell", f"until [ -e {gate} ]; do sleep 0.02; done; echo 1 | tee x > y")
+    job = project("submit", "--detach", "--after", "last", "--", "cat", ":::", "x", "y").stdout.strip()
+    gate.touch()
+    project("wait", job)
+    project.write("y", "2")
+    assert ran(project, "retry", job) == [2]
 
 
 def test_retry_runs_a_task_again_for_its_inputs_and_variables_but_not_for_its_code(project):

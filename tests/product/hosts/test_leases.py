@@ -1,7 +1,9 @@
 """Quick calls go by leases on bare hosts too, and still see and leave the files that they would at home."""
 
+import contextlib
 import os
 import signal
+import sqlite3
 from pathlib import Path
 
 import numpy
@@ -62,6 +64,31 @@ def test_a_call_sees_what_the_script_has_written_through_memory(cluster):
         mapped[0] = n
         mapped.flush()
         assert cluster.submit(lambda: Path("numbers").read_bytes()).result() == bytes([n])
+
+
+@pytest.mark.parametrize("ignored", ["", "rows.db"])
+def test_a_connection_that_a_worker_keeps_sees_what_the_script_commits(site, cluster, ignored):
+    site.write(".gitignore", ignored)
+    with contextlib.closing(sqlite3.connect("rows.db", isolation_level=None)) as database:
+        database.execute("CREATE TABLE rows (n)")
+        connections = cluster.per_worker(sqlite3.connect, "rows.db")
+        for count in range(3):
+            counts = cluster.run_on_all(lambda each: each.execute("SELECT count(*) FROM rows").fetchone(), connections)
+            assert cluster.gather(counts) == [(count,)] * 4
+            database.execute("INSERT INTO rows VALUES (1)")
+
+
+def test_no_line_is_lost_when_hosts_begin_the_same_log_again_and_again(cluster):
+    def append(n):
+        with open("log", "a") as log:
+            print(n, file=log)
+
+    for round in range(3):
+        cluster.gather([cluster.options(on=n % 4).submit(append, n) for n in range(8 * round, 8 * round + 8)])
+        os.rename("log", f"log{round}")
+    with pytest.raises(clusterctl.OutputMismatch, match=r"log\.job"):
+        cluster.shutdown()
+    assert {int(line) for path in Path().glob("log*") for line in path.read_text().split()} == set(range(24))
 
 
 def test_a_call_that_writes_what_cannot_come_home_fails(cluster):
