@@ -20,7 +20,7 @@ WORK = {
 def pipeline():
     for source, target in STAGES:
         waits = ["--detach"] * (target != "three") + ["--after", "last"] * (source != "in")
-        work = "--out", f"{target}/{{}}", "--shell", f"sort {source}/{{}} > {{out}}", "--grid", f"s=1..{SAMPLES}"
+        work = "--out", f"{target}/{{s}}", "--shell", f"sort {source}/{{s}} > {{out}}", "--grid", f"s=1..{SAMPLES}"
         tools.clusterctl("submit", "--cache", *waits, *work)
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from clusterctl.core.rows import HEALTHY
+from clusterctl.core.rows import HEALTHY, ON_DISK
 from clusterctl.data.outputs import invocation_for
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.node_rpc import NodeRpc
@@ -35,13 +35,13 @@ class HeadCache:
         if (task := self._view.task(question.task)) is None or task.node not in ("", node):
             raise invalid("that task is not on this node")
         found = self._journal.keyed_piece(invocation_for(task.spec, task.payload).digest)
-        if found is None or not (earlier := self._success(found[0])):
+        if found is None or not self._has_result(found[0]):
             return FoundTrace("no earlier task with the same arguments has left a result")
         trace = content_of_piece(found[1], Trace)
         if trace.flaw:
             return FoundTrace(f"the last time, {trace.flaw}")
-        reason = self._changed_facts(earlier.spec, task.spec.id)
-        return FoundTrace(reason, earlier.id, None if reason else trace)
+        reason = self._changed_facts(trace.spec, task.spec.id)
+        return FoundTrace(reason, found[0], None if reason else trace)
 
     def borrow(self, node: str, question: Borrow) -> Coroutine[Ok]:
         job = job_of(question.task)
@@ -50,7 +50,7 @@ class HeadCache:
         checker = question.node if self._view.liveness(question.node) == HEALTHY else node
         if change := (yield from self._own_changes.get((job, question.own), self._check_own(checker, question.own))):
             return Ok(change)
-        if not self._success(question.earlier):
+        if not self._has_result(question.earlier):
             return Ok("its result has been removed")
         self._core.borrow(job, job_of(question.earlier))
         return Ok()
@@ -61,11 +61,14 @@ class HeadCache:
         answer = yield from self._rpc.ask(node, content_of_piece(found[1], CheckOwn), Ok).wait()
         return f"{node} has gone" if answer is None else answer.text and f"{answer.text} on {node}"
 
-    def _success(self, id: int) -> TaskView | None:
-        task, job = self._queries.answer(GetTask(id)), self._journal.job(job_of(id))
-        if not isinstance(task, TaskView) or job is None or (job.removed and not self._journal.is_borrowed(job.id)):
-            return None
-        return task if task.state == DONE and not task.is_freed() and all(task.places) else None
+    def _has_result(self, id: int) -> bool:
+        progress, job = self._journal.progress(id, id + 1).get(id), self._journal.job(job_of(id))
+        if not (progress and progress.state == DONE and job) or (job.removed and not self._journal.is_borrowed(job.id)):
+            return False
+        if progress.life == ON_DISK:  # Its row is all there is to it.
+            return True
+        task = self._queries.answer(GetTask(id))
+        return isinstance(task, TaskView) and not task.is_freed() and all(task.places)
 
     def _compare_facts(self, *specs: int) -> str:
         then, now = (self._facts_of(spec) for spec in specs)

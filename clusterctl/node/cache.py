@@ -81,11 +81,11 @@ class NodeCache:
         try:
             shared, own = self._sightings(attempt, touched)
         except _Flawed as flaw:
-            return [keyed_piece(key, Trace(node, (), "", str(flaw)))]
+            return [keyed_piece(key, Trace(node, attempt.spec.id, (), "", str(flaw)))]
         own_key = key_of(pack((attempt.spec.family, node, own)))[:KEY_CHARACTERS]
         pieces = [] if own_key in self._sent else [keyed_piece(own_key, CheckOwn(own))]
         self._sent = {own_key, *self._sent} if len(self._sent) < _SENT_KEPT else {own_key}
-        return [*pieces, keyed_piece(key, Trace(node, shared, own_key))]
+        return [*pieces, keyed_piece(key, Trace(node, attempt.spec.id, shared, own_key))]
 
     def _sightings(self, attempt: LocalAttempt, touched: Touched) -> tuple[list[Sighting], list[Sighting]]:
         """Give those that any node can check, and those of this node's own files."""

@@ -241,6 +241,7 @@ class Trace(NamedTuple):
     """This is all that a task has looked at and written."""
 
     node: str
+    spec: int
     sightings: Sequence[Sighting]  # Any node can check these, which are of the job's folder, data and programs.
     own: str  # The piece with this key has the rest, which are of the node's own files.
     flaw: str = ""  # This says why it cannot stand in for another task.

@@ -185,7 +185,7 @@ class Runner:
         return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, cpu, peak, (), 0))
 
     def _run_traced(self, spec: Spec, assign: Assign, attempt: Attempt) -> Done:
-        from clusterctl.runner import tracing
+        from clusterctl.runner import arguments, outputs, tracing  # noqa: F401 (or each copy would import them)
 
         def run() -> list[Message]:
             self._meter, self._tasks_work = Meter(), tracing.tasks_work
