@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from clusterctl.client.call_files import Data
     from clusterctl.client.cluster import Cluster, ClusterExecutor, connect, local
     from clusterctl.client.handles import Handle, PerWorker
+    from clusterctl.client.residents import Actor
     from clusterctl.errors import (
         ClusterError,
         ClusterUnavailable,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Actor",
     "Cluster",
     "ClusterError",
     "ClusterExecutor",
@@ -56,6 +58,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(__all__, "errors"),
     **dict.fromkeys(["Cluster", "ClusterExecutor", "connect", "local"], "client.cluster"),
+    "Actor": "client.residents",
     "Data": "client.call_files",
     **dict.fromkeys(["Handle", "PerWorker"], "client.handles"),
     **dict.fromkeys(["all_gather", "all_reduce", "barrier", "broadcast"], "runner.collectives"),

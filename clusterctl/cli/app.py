@@ -41,6 +41,7 @@ SECTIONS = {
     },
     "Steering": {
         "cancel": "commands.jobs:cancel",
+        "stop": "commands.jobs:stop",
         "pause": "commands.steering:pause",
         "resume": "commands.steering:resume",
         "set": "commands.steering:set_",
@@ -63,7 +64,7 @@ _HABITS = {
     "ps top": "`tasks --running`, or `status --watch`",
     "ls list": "`jobs`, `tasks` or `handles`",
     "queue squeue qstat": "`jobs`",
-    "kill stop scancel": "`cancel ID`",
+    "kill scancel": "`cancel ID`",
     "drain cordon": "`pause NODE`, or `down NODE`, which also removes it",
     "start": "`up`",
     "ssh": "`shell NODE`",

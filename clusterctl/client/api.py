@@ -19,6 +19,7 @@ from clusterctl.base.limits import EXIT_SECONDS
 from clusterctl.base.system import machine_id
 from clusterctl.base.units import format_duration
 from clusterctl.client.connection import Connection, HeadAddress, Reply, expected
+from clusterctl.client.fields import invocation_of
 from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleNotFound, InvalidRequest
@@ -39,13 +40,15 @@ from clusterctl.protocol.client import (
     TaskView,
 )
 from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.ids import attachments_of, handle_text, job_of, task_id
+from clusterctl.protocol.ids import attachments_of, handle_text, job_of, task_id, task_text
 from clusterctl.protocol.stored import (
     BESIDE,
     CANCELLED,
     HEAD,
     LANDED,
     RAN_WITH,
+    REQUIRED,
+    RUNNING,
     STATES,
     WAITING,
     Attachment,
@@ -352,6 +355,21 @@ class Client:
     def cancel(self, job: int, tasks: Sequence[int] = (), running: bool = True, timeout: float | None = None) -> None:
         """Cancel tasks or a whole job, and wait until their processes are gone."""
         self.insist(asked.Cancel(job, tasks, running), asked.Cancelled, timeout)
+
+    def stop(self, id: int) -> None:
+        """End a running task as a success, and wait until its processes are gone. One that has ended is left so."""
+        self.connection.ask(asked.Inspect(job_of(id), [id]), asked.Inspection)  # Its client tells of a leased call.
+        task, problem = self.task(id), ""
+        outputs = invocation_of(task).outputs
+        if task.state == WAITING:
+            problem = f"it is not running\n`{self.command('cancel', task_text(id))}` keeps it from starting."
+        elif task.state == RUNNING and any(output.role == REQUIRED for output in outputs):
+            problem = "it would succeed without its --out\nCancel it. An --artifact need not be whole."
+        elif task.state == RUNNING and ((spec := self.spec(task)).ranks or spec.options.resident or task.outputs > 1):
+            problem = "its metrics cannot stand for a gang's values, a resident one or several\nCancel it."
+        if problem:
+            raise InvalidRequest(f"cannot stop task {task_text(id)}: {problem}")
+        self.insist(asked.Cancel(job_of(id), [id], running=True, as_success=True), asked.Cancelled)
 
     def steer(self, job: int, **changes: Any) -> JobStatus:
         """Change the fields of a job's `Steering`."""

@@ -2,16 +2,28 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import (
+    AsyncIterable,
+    Callable,
+    Coroutine,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from concurrent.futures import Executor
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, overload
 
-from clusterctl.client import dask, gradients, lifecycle, mapping, options
+from clusterctl.client import dask, gradients, lifecycle, mapping, options, residents
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import Round
@@ -19,7 +31,12 @@ from clusterctl.client.handles import Handle, PerWorker, changed, in_order, read
 from clusterctl.client.nested import TaskAddress
 from clusterctl.client.options import Choices, ChoicesButOutputs, Surroundings
 from clusterctl.client.pickling import initializer_for
+from clusterctl.client.residents import Actor
 from clusterctl.client.session import Reference, Session, TaskSessions, rejoin
+from clusterctl.data.residents import Producer, ResidentActor
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.client import GetStatus, Status
+from clusterctl.protocol.ids import task_of
 from clusterctl.protocol.stored import Options
 from clusterctl.serialization import startup
 
@@ -98,8 +115,29 @@ class Cluster(Executor):
         calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
         handles = deque(itertools.islice(calls, 1))  # The timeout leaves out the packing of the environment for this.
         deadline = None if timeout is None else time.monotonic() + timeout
-        handles.extend(itertools.islice(calls, None if ahead is None else ahead - 1))
+        try:
+            handles.extend(itertools.islice(calls, None if ahead is None else ahead - 1))
+        except KeyboardInterrupt:
+            session.job.cancel(_firsts(handles), running=True, wait=False)
+            raise
         return self._results(handles, calls, deadline)
+
+    def iterate(self, fn: Callable[..., Iterable[T] | AsyncIterable[T]], /, *args: Any, **kwargs: Any) -> Iterator[T]:
+        """Run a generator on a worker, and yield as it does. Leaving the loop stops it."""
+        making, taking = self._for_resident(fresh=True)
+        start = functools.partial(making.submit, Producer)
+        return residents.items_of(lambda skip: start(skip, fn, *args, **kwargs), taking.submit, self._options.pure)
+
+    def actor(self, cls: Callable[..., object], /, *args: Any, **kwargs: Any) -> Actor:
+        """Make an object that lives in a worker. Its methods run there, in the order in which they are called."""
+        making, calling = self._for_resident(fresh=self._options.fresh)
+        return Actor(making.submit(ResidentActor, cls, *args, **kwargs), calling)
+
+    def _for_resident(self, fresh: bool) -> "tuple[Cluster, Cluster]":
+        """Give the view that makes a resident value, and the one for calls on it, which must never be shared."""
+        making = self._options._replace(resident=True, pure=False, outputs=None, returns=(), fresh=fresh)
+        calling = making._replace(resident=False, fresh=False, on=None, retries=0)
+        return Cluster(self._source, making, self._around), Cluster(self._source, calling, self._around)
 
     def gather(self, structure: Any) -> Any:
         """Give the same lists, tuples, dicts and dataclasses, with values in place of handles."""
@@ -112,6 +150,10 @@ class Cluster(Executor):
             raise TypeError("cancel takes handles; `handle` picks one up by its id")
         for job in {each._job for each in handles}:
             job.cancel([each for each in handles if each._job is job], running=True)
+
+    def stop(self, handle: Handle[Any]) -> None:
+        """End a running call early as a success. Its value is a dict of the metrics that it last reported."""
+        handle._job.client.stop(task_of(handle._key))
 
     def get(self, graph: Any, keys: Any, **_: object) -> Any:
         """Compute a Dask graph, whose intermediate results stay on the workers. Pass this as `scheduler=`."""
@@ -166,9 +208,12 @@ class Cluster(Executor):
         """Store a value for calls to take."""
         return self._open().submitter.arguments.put(value)
 
-    def handle(self, id: str | int) -> Handle[Any]:
-        """Pick up a handle by its id, such as one that another client kept."""
-        return self._open().handle(str(id))
+    def handle(self, id: str | int) -> Any:
+        """Pick up a handle, or an actor, by its id or name, such as one that another client kept."""
+        handle = self._open().handle(str(id))
+        if handle._job.client.task(task_of(handle._key)).name == ResidentActor.__qualname__:
+            return Actor(handle, self._for_resident(fresh=False)[1])
+        return handle
 
     def per_worker(self, builder: Callable[..., T], *args: Any, elastic: bool = False) -> PerWorker[T]:
         """Build one live object in each worker, and build it afresh after a restart."""
@@ -228,6 +273,19 @@ class Cluster(Executor):
         else:
             self.shutdown()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.__exit__, KeyboardInterrupt if kind is asyncio.CancelledError else kind)
+
+    def _repr_html_(self) -> str:
+        from clusterctl.client.display import cluster_html
+
+        return cluster_html(repr(self).strip("<>"), self._session.job.connection.ask(GetStatus(), Status))
+
     def __repr__(self) -> str:
         return f"<Cluster {self.name}, job {self._session.job.id}>"
 
@@ -245,7 +303,7 @@ class Cluster(Executor):
         return self._options
 
     def _results(self, handles: deque[Any], rest: Iterator[Any], deadline: float | None) -> Iterator[Any]:
-        job = self._session.job
+        job, is_interrupted = self._session.job, False
         try:
             while handles:
                 if deadline is None:
@@ -258,9 +316,11 @@ class Cluster(Executor):
                 handles.popleft()
                 handles.extend(itertools.islice(rest, 1))
                 yield ready.pop()
+        except KeyboardInterrupt:
+            is_interrupted = True
+            raise
         finally:
-            left = [handle[0] if isinstance(handle, tuple) else handle for handle in handles]
-            job.cancel(left, running=False, wait=False)
+            job.cancel(_firsts(handles), running=is_interrupted, wait=False)
 
 
 class ClusterExecutor(Cluster):
@@ -280,10 +340,7 @@ class ClusterExecutor(Cluster):
             options.whole("max_tasks_per_child", max_tasks_per_child, 1, 1 << 62)
         if max_workers is not None and max_workers <= 0:
             raise ValueError("max_workers must be greater than 0")
-        if initializer is not None and not callable(initializer):
-            raise TypeError("initializer must be a callable")
-        steps = [(initializer, tuple(initargs))] if initializer else []
-        session = _private(max_workers, 1, eager=True, steps=steps)
+        session = _private(max_workers, 1, eager=True, steps=_steps_of(initializer, initargs))
         super().__init__(session, Options(fresh=max_tasks_per_child is not None))
 
 
@@ -292,16 +349,33 @@ def local(workers: int | None = None, nodes: int = 1) -> Cluster:
     return Cluster(_private(workers, nodes))
 
 
-def connect(name: str | None = None, echo: bool | None = None) -> Cluster:
+def connect(
+    name: str | None = None,
+    echo: bool | None = None,
+    initializer: Callable[..., object] | None = None,
+    initargs: Sequence[Any] = (),
+) -> Cluster:
     """Use a cluster that `clusterctl up` started, and leave it running. `name` may be `HOST:NAME`.
 
     In a task, this gives the task's own cluster. With `echo`, which is the default in a notebook, what tasks print is
-    shown here.
+    shown here. Each process calls `initializer(*initargs)` before the first of this client's calls.
     """
+    steps = _steps_of(initializer, initargs)
     if address := TaskAddress.find(name):
+        if steps:
+            raise InvalidRequest("a task's own calls have its initializer, and cannot be given another")
         return Cluster(TaskSessions(address, bool(echo)))
     echo = "ipykernel" in sys.modules if echo is None else echo
-    return Cluster(Session(HeadAddress.named(name), private=False, echo=echo))
+    lent: list[object] = []
+    session = Session(HeadAddress.named(name), private=False, initializer=initializer_for(steps, lent), echo=echo)
+    session.submitter.lent += lent
+    return Cluster(session)
+
+
+def _steps_of(initializer: Callable[..., object] | None, initargs: Sequence[Any]) -> list[startup.Step]:
+    if initializer is not None and not callable(initializer):
+        raise TypeError("initializer must be a callable")
+    return [(initializer, tuple(initargs))] if initializer else []
 
 
 def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequence[startup.Step] = ()) -> Session:
@@ -316,6 +390,10 @@ def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequen
     session = Session(HeadAddress(folder), private=True, eager=eager, initializer=initializer)
     session.submitter.lent += lent
     return session
+
+
+def _firsts(calls: Iterable[Any]) -> list[Handle[Any]]:
+    return [call[0] if isinstance(call, tuple) else call for call in calls]
 
 
 def _gathered(item: Any) -> Any:

@@ -21,6 +21,8 @@ class HandleInfo(NamedTuple):
     nodes: list[str]
     error: dict[str, Any] | None
     preview: str = ""
+    progress: float | None = None
+    metrics: dict[str, Any] = {}  # noqa: RUF012
 
 
 def handle_info(handle: int, state: str, value: Value | None, nodes: Sequence[str], error: Error | None) -> HandleInfo:
@@ -65,6 +67,7 @@ def handle_json(task: TaskView, output: int = 0) -> dict[str, Any]:
     if state == "lost" and (loss := loss_of(task)) and loss.error:
         error = loss.error._replace(message=f"lost because {loss.error.message}", task=task.id, node=loss.node)
     fields = handle_info(task.id + output, state, value, places, error)._asdict()
+    del fields["progress"], fields["metrics"]
     del fields["preview"]  # Making one can mean loading NumPy, so only `inspect` does.
     return fields
 

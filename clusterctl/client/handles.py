@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -21,9 +21,10 @@ from clusterctl.client.failures import exception_for
 from clusterctl.client.fields import HandleInfo, handle_info
 from clusterctl.data import values
 from clusterctl.data.valuefile import Part
+from clusterctl.errors import ClusterError
 from clusterctl.protocol.client import FoundParent, Live
 from clusterctl.protocol.ids import STEP, handle_text, task_of, task_text
-from clusterctl.protocol.stored import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Value
+from clusterctl.protocol.stored import DONE, HEAD, RESIDENT, RUNNING, WAITING, Error, Metric, Value, progress_in
 from clusterctl.serialization import unpickling
 
 T = TypeVar("T")
@@ -57,6 +58,8 @@ class HandleSession(Protocol):
     """Each handle keeps its client's session alive, and needs it for whatever takes a new call or a new client."""
 
     def snapshot(self, handle: "Handle[T]") -> "Handle[T]": ...
+
+    def keep_as(self, handle: "Handle[Any]", name: str) -> None: ...
 
     def reduce(self, info: HandleInfo) -> tuple[Any, ...]: ...
 
@@ -136,15 +139,32 @@ class Handle(Future[T]):
         elif value and value.key and not nodes and (not live or live.state == DONE) and not outlives:
             state = "lost"
         info = handle_info(self._key, state, value, nodes if value and value.key else [HEAD], error)
+        metrics = self._metrics(live)
+        info = info._replace(progress=progress_in(metrics), metrics=dict(metrics))
         if value is None:
             return info
         return info._replace(preview=value.preview or ("" if value.key else values.preview(self.result())))
 
-    def keep(self) -> Self:
-        """Let the value outlive this handle and this client, until `clusterctl rm`."""
-        self._job.keep(self._key)
-        self._kept = True
+    def keep(self, name: str | None = None) -> Self:
+        """Let the value outlive this handle and this client, until `clusterctl rm`. A `name` serves as its id."""
+        if name is not None and self._session:
+            self._session.keep_as(self, name)
+        else:
+            self._job.keep(self._key)
+            self._kept = True
         return self
+
+    def _metrics(self, live: Live | None) -> Sequence[Metric]:
+        if live and live.state in (WAITING, RUNNING):
+            return live.activity.metrics if live.activity else ()
+        with contextlib.suppress(ClusterError):
+            return self._job.client.task(task_of(self._key)).metrics if live else ()
+        return ()
+
+    def _repr_html_(self) -> str:
+        from clusterctl.client.display import handle_html
+
+        return handle_html(repr(self).strip("<>"), self.info())
 
     # A handle is a future.
 
@@ -198,6 +218,11 @@ class Handle(Future[T]):
                 self._callbacks = (*self._callbacks, fn)
                 return
         self._call(fn)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
 
     def set_result(self, result: T) -> None:
         raise InvalidStateError("only the cluster settles a handle")

@@ -176,6 +176,7 @@ class Chunks:
         return self._submit(chunk.map, Rows.of(chunk.payload).part(len(chunk.results.values), chunk.size), size)
 
     def _results(self, pieces: deque[Chunk | Handle[Any]], map: Map | None) -> Iterator[Any]:
+        is_interrupted = False
         try:
             while pieces:
                 if isinstance(pieces[0], Chunk):
@@ -188,10 +189,13 @@ class Chunks:
                     ready = [pieces[0].result()]
                     pieces.popleft()
                     yield ready.pop()
+        except KeyboardInterrupt:
+            is_interrupted = True
+            raise
         finally:
             if map:
                 map.is_abandoned = True
-            self._job.cancel(_handles(pieces), running=False, wait=False)
+            self._job.cancel(_handles(pieces), running=is_interrupted, wait=False)
 
 
 class _Survey(NamedTuple):

@@ -26,7 +26,7 @@ from clusterctl.data import values
 from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest, OutputMismatch
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import Data, GetClusterId, GetStatus, Status
-from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.ids import job_of, task_of
 from clusterctl.protocol.stored import Options
 from clusterctl.protocol.trees import CatchUp
 
@@ -95,6 +95,17 @@ class Session:
             self.job.client.deliveries.builds_on.add(job_of(handle._key))
             self._has_others = True
         return handle
+
+    def keep_as(self, handle: Handle[Any], name: str) -> None:
+        from clusterctl.client.names import check_name, give_name
+
+        check_name(name, "keep")
+        if self.job.client.daemon(name).known:
+            raise InvalidRequest(f"keep {name!r}: a node has that name\nChoose another.")
+        if handle._key != task_of(handle._key):  # A name stands for a task, and so for its first output.
+            handle = self.snapshot(handle)
+        with Client(self.job.client.address) as client:
+            give_name(client, handle.keep()._key, name)
 
     def snapshot(self, handle: Handle[Any]) -> Handle[Any]:
         """Make a handle to a resident value as it is now."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from clusterctl.core.model import UNPLACED, UNSETTLED, UNSTARTED, Job, Task
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.paging import Pager
-from clusterctl.core.rows import CANCELLATION, BatchRow, Storage
+from clusterctl.core.rows import CANCELLATION, EARLY_END, BatchRow, Storage
 from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.answers import invalid, unavailable
@@ -166,13 +166,13 @@ class JobTable:
         elif job and job.unsettled:
             self._outcomes.stop_job(job, error)
 
-    def cancel(self, id: int, running: bool) -> None:
+    def cancel(self, id: int, running: bool, as_success: bool = False) -> None:
         """Cancel a task. Without `running`, one that was sent ahead is left to start or to come back."""
         task = self._pager.task(id)
         if task is None or (not running and task.state in UNSTARTED and task.may_have_started()):
             return
         if running or task.state in UNPLACED:
-            self._outcomes.stop(task, CANCELLATION)
+            self._outcomes.stop(task, EARLY_END if as_success else CANCELLATION)
         task.keep_solo()
 
     def on_remove(self, remove: Remove, _: object) -> None:

@@ -1,12 +1,13 @@
 """This module decides what the end of an attempt means for its task: an outcome, or another attempt."""
 
+import json
 import math
 from collections.abc import Container, Sequence
 
 from clusterctl.base.limits import CRASH_ATTEMPTS, QUARANTINE_STRIKES, TROUBLE_SECONDS
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.model import STARTED, STOPPED, UNPLACED, UNSTARTED, Job, Node, Task, new_tuple
-from clusterctl.core.rows import HEALTHY
+from clusterctl.core.rows import EARLY_END, HEALTHY
 from clusterctl.core.state import State
 from clusterctl.core.streaks import Streaks, kind_of, notice_start
 from clusterctl.core.streams import Streams
@@ -20,6 +21,7 @@ from clusterctl.protocol.stored import (
     CANCELLED,
     CRASHED,
     ERRED,
+    JSON,
     KEPT,
     MOVED,
     RESIDENT,
@@ -157,6 +159,9 @@ class Outcomes:
     def settle(self, task: Task, values: Sequence[Value], error: Error | None, place: str = "") -> None:
         """Give a task its outcome and tell its holders. Its large values are in the store of `place`."""
         state = self._state
+        if error and error[:2] == EARLY_END[:2] and not error.derived:
+            data = json.dumps(dict(task.metrics)).encode()
+            values, error = [Value(JSON, "dict", len(data), data)] * len(task.holders), None
         if error:
             error = error._replace(task=error.task or task.id)
             task.job.first_failure = task.job.first_failure or error.task

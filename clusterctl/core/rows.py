@@ -12,6 +12,7 @@ FREED, ON_DISK, IN_MEMORY = range(3)
 STARTING, HEALTHY, SUSPECT, DEAD = "starting", "healthy", "suspect", "dead"
 DRAINING, PAUSED, QUARANTINED = "draining", "paused", "quarantined"
 IDLE = "idle"  # It has given back its allocation, and counts as starting.
+EARLY_END = Error("cancelled", "Stopped", "it was stopped early")  # Its task succeeds, with its metrics.
 CANCELLATION = Error("cancelled", "Cancelled", "cancelled on request", "client")
 
 # A message goes to a node or the head's own store by name, or to a client by its job.

@@ -176,7 +176,7 @@ class Jobs:
         while True:
             asked, unsure = unsure, []
             for id in asked:
-                self._core.cancel_task(id, cancel.running)
+                self._core.cancel_task(id, cancel.running, cancel.as_success)
                 task = self._view.task(id)
                 if task is None:
                     continue

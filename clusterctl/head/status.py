@@ -127,8 +127,8 @@ class StatusReporter:
         return self.job(view.job(job.id) or job)
 
     def inspect(self, inspect: Inspect) -> Inspection:
-        tasks = map(self._view.live, inspect.tasks or self._view.running_tasks(inspect.job))
-        return Inspection([task for task in tasks if task])
+        tasks = filter(None, map(self._view.live, inspect.tasks or self._view.running_tasks(inspect.job)))
+        return Inspection([task._replace(activity=self.activities.of(task.task)) for task in tasks])
 
     def live(self, task: int, reasons: bool) -> Live | None:
         """Give what the record lacks about a task, if the task is in memory."""

@@ -127,6 +127,7 @@ class RunnerHandle:
         self.key: RunnerKey | None = None  # A blank runner has none yet.
         self.directory = HOME
         self.tracer: Tracer | None = None
+        self.is_dedicated = False  # It was started for a resident value, and ends with that.
         self.owner: object = None  # This is the slot that it belongs to.
         self.user: RunnerUser | None = None
         self.job = 0  # It serves only this job. If it has only described a function, this is minus `Spec.described`.
@@ -223,7 +224,7 @@ class Pool:
         """Find or start a runner for a slot. One that is acquired for no slot later goes to whichever wants it."""
         idle = self._idle_for(slot)
         fitting = (each for each in idle if each.key == key and each.job in (job, -spec.described))
-        runner = None if spec.options.fresh else next(fitting, None)
+        runner = None if spec.options.fresh else next((each for each in fitting if not each.is_dedicated), None)
         if runner is None:
             variables = _variables_for(key) if key else {}
             launch = self._usual()
@@ -291,8 +292,8 @@ class Pool:
                     self._spawn(launch).owner = slot
 
     def on_freed(self, runner: RunnerHandle) -> None:
-        """Retire a runner that has outlived its job only for values that are now gone."""
-        if runner.has_outlived_job and not runner.residents and runner in self._idle():
+        """Retire a runner that has lived on only for values that are now gone."""
+        if (runner.has_outlived_job or runner.is_dedicated) and not runner.residents and runner in self._idle():
             self.retire(runner)
 
     def forget_secrets(self, in_use: Container[Sequence[str]]) -> None:

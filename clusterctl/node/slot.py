@@ -204,6 +204,8 @@ class Slot:
         except (InputLost, RequestError):  # It is refused when its turn comes.
             return False
         last = self.sent[-1]
+        if runner.is_dedicated and holder is not runner:
+            return False
         if runner.ending or last.spec.options.fresh or last.interruption or last.assign.lease or attempt.assign.lease:
             return False
         if runner.tracer and (last.spec.facts or attempt.spec.facts):  # Each must have its own touches.
@@ -384,6 +386,7 @@ class Slot:
         options = attempt.spec.options
         if options.resident:
             runner.residents.update(value.key for value in done.values)
+            runner.is_dedicated |= options.fresh
         elif options.fresh:
             self._pool.retire(runner)
         if attempt.interruption and done.error:
@@ -408,8 +411,10 @@ class Slot:
 
     def _move_on(self) -> None:
         """Let go of the runner if it has nothing more to do, and send what can be sent."""
-        if not self.sent and self.runner:
-            self.runner.user, self.runner = None, None
+        if not self.sent and (runner := self.runner):
+            runner.user, self.runner = None, None
+            if runner.is_dedicated:
+                self._pool.on_freed(runner)
         if self.waiting:
             self.advance()
 

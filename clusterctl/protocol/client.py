@@ -189,6 +189,7 @@ class Cancel(NamedTuple):
     job: int
     tasks: Sequence[int]
     running: bool  # Without this, only tasks that are certain not to have started are cancelled.
+    as_success: bool = False  # Each ends with its last metrics as its value.
 
 
 class Cancelled(NamedTuple):

@@ -112,6 +112,7 @@ class Request(NamedTuple):
     eager: bool = False
     send_patterns: Sequence[str] = ()  # These entries of --send are globs or have placeholders, and are as typed.
     clean_env: bool = False
+    names_a_value: bool = False  # It is only the name of a kept value, which goes with it.
 
     @property
     def is_command(self) -> bool:

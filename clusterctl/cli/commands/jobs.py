@@ -12,12 +12,13 @@ from clusterctl.cli.flags import Job, ReportFlags, Tag, check_report, with_repor
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles
 from clusterctl.cli.views import terminal
+from clusterctl.cli.views.ranking import ranked
 from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.wording import clock, counts_text, job_json, job_standing
 from clusterctl.client.api import Client
 from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.client import JobStatus, TaskView
-from clusterctl.protocol.ids import job_of, task_text
+from clusterctl.protocol.ids import job_of, task_of, task_text
 from clusterctl.protocol.stored import CANCELLED, FAILED, STATES
 from clusterctl.sweep.request import Report, Request
 
@@ -98,18 +99,30 @@ def wait(
         return reporter.finish()
 
 
-def results(job: Job, report: ReportFlags, cluster: ClusterName = None, json: Json = False) -> int:
+def results(
+    job: Job,
+    report: ReportFlags,
+    sort: Annotated[
+        str | None,
+        typer.Option("--sort", metavar="KEY", help="By an input, returned key or metric. -KEY: the largest first."),
+    ] = None,
+    most: Annotated[int | None, typer.Option("-n", metavar="N", help="Only the first N rows.", min=1)] = None,
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> int:
     """Print or save a job's results so far.
 
     It exits 0 only if every task has succeeded.
 
     $ clusterctl results last
     $ clusterctl results 7 -o results.csv
+    $ clusterctl results last --sort -accuracy -n 5
     """
     with open_client(cluster) as client:
         row = client.find_job(job)
         check_report(request := with_report(client.request(row)._replace(report=Report()), report))
-        return Reporter(client, row, request, json, logs=False).finish()
+        chosen = ranked(client, row.id, request, sort, most) if (sort or most) and request.many else None
+        return Reporter(client, row, request, json, logs=False, chosen=chosen).finish()
 
 
 def cancel(
@@ -136,6 +149,25 @@ def cancel(
                 terminal.notice(f"{name}{' was already over' * over}: {state if task else counts_text(job.counts)}")
                 if job.open and not task:
                     terminal.notice(f"its Python client, process {job.client}, may submit more: end that to stop them")
+
+
+def stop(
+    ids: Annotated[list[str], typer.Argument(metavar="TASK", help="Running tasks.", autocompletion=complete_handles)],
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """End running tasks early as successes. Each has its last metrics as its value.
+
+    $ clusterctl stop 7.3
+    """
+    with open_client(cluster) as client:
+        for id in [client.handle_of(client.find(id)) for id in ids]:
+            client.stop(task_of(id))
+            state = client.task(task_of(id)).state
+            if json:
+                terminal.print_json({"id": task_text(id), "state": state})
+            else:
+                terminal.notice(f"task {task_text(id)}: {state}")
 
 
 def _meant_here(request: Request) -> Request:

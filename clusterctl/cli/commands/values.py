@@ -22,7 +22,7 @@ from clusterctl.client.api import Client, ValueMissing, freed
 from clusterctl.client.fields import error_json, handle_json
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import Remove, TaskView
-from clusterctl.protocol.ids import STEP, handle_text, job_of, task_text
+from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
 from clusterctl.protocol.stored import RESIDENT
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
@@ -104,6 +104,8 @@ def rm(
             if task is None:
                 _check_collected(client, job.id, discard)
                 removals[job.id] = Remove(job.id, ())
+                if client.request(job).names_a_value and not (named := client.task(task_id(job.id, 1))).is_freed():
+                    removals[handle_text(named.id)] = Remove(job_of(named.id), [named.id])
                 continue
             outputs = range(task.outputs) if output is None else [output]
             if all(map(task.is_freed, outputs)):

@@ -32,6 +32,7 @@ _KEYS = {
     "/": "Show only the rows or lines that have these words.",
     "w": "Say why it waits, failed or ran again.",
     "c": "Cancel the job or task, after asking.",
+    "s": "Stop the task early as a success, after asking.",
     "r": "Retry the job with today's code, keeping its successes.",
     "p": "Pause or resume the job or node.",
     "h": "List the job's handles, or from a node all of them.",
@@ -49,6 +50,7 @@ class Dashboard(App[None]):
         Binding("enter,right", "open", show=False),
         Binding("w", "why", "why"),
         Binding("c", "cancel", "cancel"),
+        Binding("s", "stop", show=False),
         Binding("r", "retry", "retry"),
         Binding("p", "pause", "pause"),
         Binding("h", "handles", "handles"),
@@ -154,6 +156,14 @@ class Dashboard(App[None]):
             question = Dialog("Cancel", Text(harmless(f"Cancel {what}?")), "y cancels it, n does not")
             self.push_screen(question, lambda yes: self._act(lambda client: _cancel(client, id)) if yes else None)
 
+    def action_stop(self) -> None:
+        if (item := self._item) and (item.kind == NODE or "." not in item.id):
+            self._tell("Only a task can be stopped early. Press enter to choose one.")
+        elif item:
+            id = item.id.partition(":")[0]
+            question = Dialog("Stop", Text(f"End task {id} with its last metrics as its value?"), "y does, n does not")
+            self.push_screen(question, lambda yes: self._act(lambda client: _stop(client, id)) if yes else None)
+
     def action_retry(self) -> None:
         if (item := self._item) and item.kind != NODE:
             question = Dialog(
@@ -185,6 +195,11 @@ def _cancel(client: Client, id: str) -> str:
         raise InvalidRequest(f"{name} is over already")
     client.cancel(job.id, [task.id] if task else ())
     return f"{name} is cancelled"
+
+
+def _stop(client: Client, id: str) -> str:
+    client.stop(task := client.handle_of(client.find(id)))
+    return f"task {id} is {client.task(task).state}"
 
 
 def _toggle_pause(client: Client, item: Item) -> str:

@@ -31,7 +31,15 @@ _CLASHES_NAMED = 20
 class Reporter:
     """This follows one job and reports its results, in the form that its request and the terminal call for."""
 
-    def __init__(self, client: Client, job: JobStatus, request: Request, json: bool, logs: bool = True) -> None:
+    def __init__(
+        self,
+        client: Client,
+        job: JobStatus,
+        request: Request,
+        json: bool,
+        logs: bool = True,
+        chosen: Sequence[TaskView] | None = None,
+    ) -> None:
         """Without `logs` there are only results: a table for many commands too, and nothing that functions printed."""
         self.summarised = False  # Some value is to be had only from the cluster.
         self._client = client
@@ -39,6 +47,7 @@ class Reporter:
         self._request = request
         self._json = json
         self._logs = logs
+        self._chosen = chosen  # Only these tasks are shown, in this order.
         self._screen = Screen()
         client.notify = self._screen.notice  # What holds the client up must not be written over the progress.
         self._shortfall = ""  # It says why what is shown is not the whole result, though no task may have failed.
@@ -59,6 +68,8 @@ class Reporter:
     def finish(self) -> int:
         """Show the rest, as far as the job has come."""
         self._job = job = self._client.job(self._job.id)
+        for task in self._chosen if self._chosen and self._json else ():
+            self._print_json(task)
         for echo in self._echoes:
             if not echo.finish():
                 command = self._client.command("results", job.id)
@@ -89,6 +100,8 @@ class Reporter:
 
     def _choose_echoes(self) -> list[Echo]:
         client, job, request = self._client, self._job, self._request
+        if self._chosen is not None:
+            return []
         is_data = request.is_command and not self._json
         echoes: list[Echo] = (
             [InOrder(client, job.id, self._print_json, printed=request.is_command)] if self._json else []
@@ -170,7 +183,7 @@ class Reporter:
 
         client, report = self._client, self._request.report
         with self._noting_unsaved(), Table(self._request.columns) as table:
-            for task in client.tasks(self._job.id, printed=self._request.is_command):
+            for task in self._chosen or client.tasks(self._job.id, printed=self._request.is_command):
                 table.add(task, command_cells(client, task) if task.is_command else self._shown(task))
             if report.output:
                 table.save(report.output, report.verbatim)

@@ -1,0 +1,30 @@
+"""A value's name is that of a job whose one task shares the value, so whatever takes a job's name finds it."""
+
+import re
+
+from clusterctl.client.api import Client
+from clusterctl.client.jobs import opening
+from clusterctl.client.submission import kept_job
+from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.codec import pack
+from clusterctl.protocol.ids import handle_text, job_of
+from clusterctl.protocol.stored import ALIAS, HEAD, Call, Spec
+from clusterctl.sweep.request import Request
+
+
+def check_name(name: str, option: str) -> str:
+    if not name.strip() or name in (HEAD, "last") or re.fullmatch(r"[0-9]+|.*\.[0-9]+(:[0-9]+)?", name, re.DOTALL):
+        raise InvalidRequest(
+            f"{option} {name!r} could be taken for another id\n"
+            "A name is not a number, `head` or `last`, and does not end in a dot and a number."
+        )
+    return name
+
+
+def give_name(client: Client, task: int, name: str) -> None:
+    """Name the one output of a task. This needs a client that has no job open."""
+    question = opening(f"keep {handle_text(task)}", True, name, pack(Request(names_a_value=True)))
+    with kept_job(client, question) as job:
+        job.send(spec := Spec(job.new_spec_id(), ALIAS, "keep"))
+        job.send_all([Call(spec.id, b"%d" % task)])
+    job.seal([job_of(task)])

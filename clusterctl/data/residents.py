@@ -1,0 +1,111 @@
+"""Runners run these for actors and generators, both of which are resident values."""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any, NamedTuple
+
+from clusterctl.base.limits import MIB
+from clusterctl.serialization.contents import ATOMS
+from clusterctl.serialization.pickler import dumps
+
+# A generator waits once it is this far ahead of the batches that have been taken.
+_AHEAD_ITEMS, _AHEAD_BYTES = 256, MIB
+# A client asks for this many batches at once, so that a take is nearly always there to occupy the worker.
+TAKES_AT_ONCE = 2
+_CLOSING_SECONDS = 1.0
+
+
+class ResidentActor:
+    """A resident value of this type is an actor to any client that finds it."""
+
+    def __init__(self, make: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+        self.own = make(*args, **kwargs)
+
+
+def call_method(actor: ResidentActor, name: str, /, *args: object, **kwargs: object) -> Any:
+    return getattr(actor.own, name)(*args, **kwargs)
+
+
+class Batch(NamedTuple):
+    items: list[Any]  # Any but an atom is a pickle in a tuple, since the generator may go on to change it.
+    is_last: bool
+
+
+class Producer:
+    """This runs a generator on a thread, so that what it has yielded can be taken while it works on the next item."""
+
+    def __init__(self, skipped: int, function: Callable[..., Any], /, *args: object, **kwargs: object) -> None:
+        """The first items are `skipped`, since an earlier run has delivered them."""
+        self._skipped = skipped
+        self._items: list[Any] = []
+        self._size = 0
+        self._is_over = self._is_closed = False
+        self._error: BaseException | None = None
+        self._taken: deque[tuple[int, Batch]] = deque(maxlen=TAKES_AT_ONCE)
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._produce, args=[function, args, kwargs], daemon=True)
+
+    def take(self, number: int) -> Batch:
+        """Wait for the batch of that number. A take may be run again, and then gives the same."""
+        if number == 0 and self._thread.ident is None:
+            atexit.register(self._close)
+            self._thread.start()
+        with self._changed:
+            for earlier, batch in self._taken:
+                if earlier == number:
+                    return batch
+            self._changed.wait_for(lambda: self._items or self._is_over)
+            if self._error and not self._items:
+                raise self._error
+            self._taken.append((number, batch := Batch(self._items, self._is_over and not self._error)))
+            self._items, self._size = [], 0
+            self._changed.notify()
+            return batch
+
+    def _produce(self, function: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        try:
+            if isinstance(source := function(*args, **kwargs), AsyncIterable):
+                import asyncio
+
+                asyncio.run(self._add_all_async(source))
+            else:
+                self._add_all(source)
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self._is_over = True
+            self._changed.notify()
+
+    def _add_all(self, source: Iterable[object]) -> None:
+        for item in source:
+            if not self._add(item):
+                getattr(source, "close", int)()
+                return
+
+    async def _add_all_async(self, source: AsyncIterable[object]) -> None:
+        async for item in source:
+            if not self._add(item):
+                return
+
+    def _add(self, item: object) -> bool:
+        """Say whether more are wanted."""
+        if self._skipped:
+            self._skipped -= 1
+            return True
+        data = item if type(item) in ATOMS else dumps(item)
+        with self._changed:
+            self._items.append(item if data is item else (data,))
+            self._size += len(data) if isinstance(data, str | bytes) else 0
+            self._changed.notify()
+            while not self._is_closed and (len(self._items) >= _AHEAD_ITEMS or self._size >= _AHEAD_BYTES):
+                self._changed.wait()
+            return not self._is_closed
+
+    def _close(self) -> None:
+        """Let the generator run its `finally`, if it is at a `yield` or soon comes to one."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join(_CLOSING_SECONDS)
