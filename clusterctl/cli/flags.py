@@ -8,24 +8,23 @@ import re
 import shlex
 import shutil
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import typer
 
-from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.cli.options import under
 from clusterctl.cli.parsing import TARGET, Tail
-from clusterctl.cli.suggestions import complete_jobs, complete_nodes, complete_targets
+from clusterctl.cli.suggestions import complete_jobs, complete_targets
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.saving import check_writable, extension
-from clusterctl.client.options import check_for_gang, data_path, merged, requirements_path, with_variables
+from clusterctl.client.options import data_path, requirements_path
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, HEAD, INTO, NO_SYNC, REPORT, SYNC, DataSet, Options, Output
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, INTO, REPORT, DataSet, Options, Output
 from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, TORCHRUN, Request, Sources
 
 # Beyond these, a number is a mistake, and would not fit in a message.
-_MOST = 1_000_000
+MOST = 1_000_000
 _MOST_PRIORITY = 10_000
 
 
@@ -45,7 +44,7 @@ Priority = Annotated[
     int | None, under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY)
 ]
 MaxParallel = Annotated[
-    int | None, under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=_MOST)
+    int | None, under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=MOST)
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and print the tasks, and run nothing.")]
 
@@ -71,7 +70,7 @@ class WorkFlags(NamedTuple):
         under("Many tasks", "--grid", "NAME=VALUES", "A task for each value, as in lr=0.1,0.01 or seed=1..5."),
     ] = None
     batch: Annotated[
-        int | None, under("Many tasks", "--batch", "N", "Give a command N items at once.", min=1, max=_MOST)
+        int | None, under("Many tasks", "--batch", "N", "Give a command N items at once.", min=1, max=MOST)
     ] = None
     all_workers: Annotated[
         bool, under("Many tasks", "--all-workers", None, "A gang: one task on each worker, together.")
@@ -114,73 +113,6 @@ class WorkFlags(NamedTuple):
     pure: Annotated[
         bool, under("Control", "--pure", None, "Equal tasks share one run, and a lost value is computed again.")
     ] = False
-
-
-class ControlFlags(NamedTuple):
-    """These say how the tasks are run."""
-
-    name: Annotated[str | None, under("Control", "--name", "NAME", "A name to use for the job's id.")] = None
-    env: Annotated[
-        list[str] | None,
-        under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours. VALUE takes placeholders."),
-    ] = None
-    secret: Annotated[
-        list[str] | None,
-        under(
-            "Control", "--secret", "NAME[=VALUE]", "Like --env, but masked in logs, and kept only until the job ends."
-        ),
-    ] = None
-    on_done: Annotated[
-        str | None, under("Control", "--on-done", "COMMAND", "A shell command for the head to run when the job ends.")
-    ] = None
-    after: Annotated[
-        list[str] | None,
-        under("Control", "--after", "JOB", "Start once this job has succeeded.", autocompletion=complete_jobs),
-    ] = None
-    cache: Annotated[
-        bool, under("Control", "--cache", None, "Skip a task that has succeeded with the same code and inputs.")
-    ] = False
-    checkpoint_every: Annotated[
-        str | None, under("Files", "--checkpoint-every", "TIME", "How often it is copied home. By default 1m.")
-    ] = None
-    sync: Annotated[
-        bool | None,
-        under("Environment", "--sync/--no-sync", None, "Your very version of Python on every node, or its own."),
-    ] = None
-    clean_env: Annotated[
-        bool, under("Environment", "--clean-env", None, "Send only the variables that --env and --secret name.")
-    ] = False
-    retries: Annotated[
-        int | None,
-        under("Control", "--retries", "N", "Run a task again up to N times if it fails.", min=0, max=_MOST),
-    ] = None
-    timeout: Annotated[str | None, under("Control", "--timeout", "TIME", "Kill an attempt after this long.")] = None
-    fail_fast: Annotated[bool, under("Control", "--fail-fast", None, "The first failure cancels the rest.")] = False
-    at_most_once: Annotated[
-        bool, under("Control", "--at-most-once", None, "Never start a task twice, even if its node dies.")
-    ] = False
-    fresh: Annotated[bool, under("Control", "--fresh", None, "A new process for each task.")] = False
-    stream: Annotated[
-        str | None, under("Control", "--stream", "NAME", "Tasks of one stream run in order, on one worker.")
-    ] = None
-    cpus: Annotated[
-        int | None, under("Resources", "--cpus", "N", "Workers that each task takes. By default 1.", min=1, max=_MOST)
-    ] = None
-    gpus: Annotated[
-        float | None, under("Resources", "--gpus", "N", "GPUs for each task, or a share of one such as 0.25.")
-    ] = None
-    gpu_memory: Annotated[
-        str | None, under("Resources", "--gpu-memory", "SIZE", "Reserve this much of a GPU. It is no limit.")
-    ] = None
-    memory: Annotated[
-        str | None, under("Resources", "--memory", "SIZE", "Reserved for each task, which is killed past it.")
-    ] = None
-    on: Annotated[
-        str | None,
-        under("Resources", "--on", "NODE", "Only on this node, or worker index.", autocompletion=complete_nodes),
-    ] = None
-    priority: Priority = None
-    max_parallel: MaxParallel = None
 
 
 class ReportFlags(NamedTuple):
@@ -247,67 +179,6 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
     )
 
 
-def with_control(request: Request, flags: ControlFlags) -> Request:
-    """Apply the flags. What is not given stays as the request has it."""
-    given: dict[str, Any] = {
-        name: value
-        for name, value in flags._asdict().items()
-        if name in Options._fields and value is not None and value is not False
-    }
-    for name in ("on", "stream"):
-        if given.get(name) == "":
-            raise InvalidRequest(f"{_flag(name)}: the name is empty")
-    if flags.on and re.fullmatch(r"[0-9]{1,9}", flags.on):
-        given["on"] = int(flags.on)
-    if flags.fail_fast:
-        given["round"] = 1
-    options = request.options
-    # At a retry, one kind of share replaces the other.
-    if flags.gpu_memory and flags.gpus is None and options.gpus < 1:
-        options = options._replace(gpus=0)
-    elif flags.gpus and flags.gpus < 1 and flags.gpu_memory is None:
-        options = options._replace(gpu_memory=0)
-    options = merged(options, given, _flag)
-    if request.gang == ALL_WORKERS and options.gpu_need.cards:
-        terminal.notice(
-            f"each rank sees only its own GPU, as device 0. For a script that uses LOCAL_RANK, use {TORCHRUN}."
-        )
-    if request.gang:
-        check_for_gang(options, request.gang, _flag)
-    if flags.checkpoint_every and not any(output.role == CHECKPOINT for output in request.extras):
-        raise InvalidRequest("--checkpoint-every: the job has no --checkpoint")
-    if flags.cache and request.gang:
-        raise InvalidRequest(f"{request.gang} runs everywhere at once, so it excludes --cache")
-    for data in request.data if not flags.after and not request.after else ():  # An earlier job may yet make it.
-        if not (os.path.isfile(data.path) or os.path.isdir(data.path)):
-            raise InvalidRequest(f"--data {data.name}: there is no file or folder {data.path}")
-    typed = dict.fromkeys(request.typed_variables, True)
-    typed |= {entry.partition("=")[0]: "=" in entry for entry in flags.env or ()}
-    return request._replace(
-        typed_variables=[name for name, is_typed in typed.items() if is_typed],
-        name=request.name if flags.name is None else _name(flags.name),
-        options=options,
-        variables=with_variables(request.variables, map(_variable, flags.env or ())),
-        secrets=list(dict.fromkeys([*request.secrets, *(entry.partition("=")[0] for entry in flags.secret or ())])),
-        on_done=request.on_done if flags.on_done is None else flags.on_done,
-        cache=request.cache or flags.cache,
-        clean_env=request.clean_env or flags.clean_env,
-        sync=request.sync if flags.sync is None else SYNC if flags.sync else NO_SYNC,
-    )
-
-
-def secrets_for(request: Request, typed: Sequence[str] | None) -> list[str]:
-    """Give each of a request's secrets as NAME=VALUE, from what was typed or else from the caller's variables."""
-    given = {entry.partition("=")[0]: entry for entry in typed or ()}
-    secrets = [_variable(given.get(name, name), "--secret") for name in request.secrets]
-    for name, value in (secret.split("=", 1) for secret in secrets):
-        if len(value) < SECRET_CHARACTERS:
-            raise InvalidRequest(f"--secret {name}: its value is {'too short to mask' if value else 'empty'}")
-        if any(variable.startswith(f"{name}=") for variable in request.variables):
-            raise InvalidRequest(f"--secret {name}: it is also an --env, whose value would stay in the record")
-    return secrets
-
-
 def with_requirements(request: Request, path: str | None) -> Request:
     """Apply `-r`. What is not given stays as the request has it."""
     return request if path is None else request._replace(requirements=requirements_path(path, "-r"))
@@ -338,10 +209,6 @@ def check_report(request: Request) -> None:
                 raise InvalidRequest(f"{option} {path}: that would overwrite the input of --each\nChoose another name.")
     if output and output == junit:
         raise InvalidRequest(f"-o and --junit both name {output}")
-
-
-def _flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
 
 
 def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, list[str]]:
@@ -419,21 +286,3 @@ def _returns(text: str | None, target: str) -> list[str]:
         raise InvalidRequest("--returns: a command has no value")
     parse_returns(text)
     return [text.strip()]
-
-
-def _variable(entry: str, flag: str = "--env") -> str:
-    name, equals, _ = entry.partition("=")
-    if not name:
-        raise InvalidRequest(f"{flag} {entry}: it needs a name\nWrite it like {flag} SEED=1, or {flag} HOME.")
-    if not equals and name not in os.environ:
-        raise InvalidRequest(f"{flag} {name}: you have no such variable\nExport it, or write {flag} {name}=VALUE.")
-    return entry if equals else f"{name}={os.environ[name]}"
-
-
-def _name(name: str) -> str:
-    if not name.strip() or name in (HEAD, "last") or re.fullmatch(r"[0-9]+|.*\.[0-9]+(:[0-9]+)?", name, re.DOTALL):
-        raise InvalidRequest(
-            f"--name {name!r} could be taken for another id\n"
-            "A name is not a number, `head` or `last`, and does not end in a dot and a number."
-        )
-    return name

@@ -17,9 +17,9 @@ import typer
 from clusterctl.base.files import stamp
 from clusterctl.base.limits import CHUNK_BYTES
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.control_flags import ControlFlags, secrets_for, with_control
 from clusterctl.cli.flags import (
     Arguments,
-    ControlFlags,
     Detach,
     DryRun,
     Job,
@@ -29,8 +29,6 @@ from clusterctl.cli.flags import (
     WorkFlags,
     check_report,
     request_for,
-    secrets_for,
-    with_control,
     with_report,
     with_requirements,
 )

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.flags import secrets_for
+from clusterctl.cli.control_flags import secrets_for
 from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.parsing import Argv
 from clusterctl.cli.suggestions import complete_handles, complete_ids, complete_nodes
