@@ -73,12 +73,26 @@ class ControlFlags(NamedTuple):
         str | None, under("Resources", "--gpu-memory", "SIZE", "Reserve this much of a GPU. It is no limit.")
     ] = None
     memory: Annotated[
-        str | None, under("Resources", "--memory", "SIZE", "Reserved for each task, which is killed past it.")
+        str | None,
+        under(
+            "Resources", "--memory", "SIZE[..SIZE]", "Reserved for each task. Past it, a task is killed, or doubles."
+        ),
     ] = None
     on: Annotated[
-        str | None,
-        under("Resources", "--on", "NODE", "Only on this node, or worker index.", autocompletion=complete_nodes),
+        list[str] | None,
+        under(
+            "Resources",
+            "--on",
+            "NODE,...",
+            "Only on these nodes or labels, or one worker index.",
+            autocompletion=complete_nodes,
+        ),
     ] = None
+    uses: Annotated[
+        list[str] | None,
+        under("Resources", "--uses", "LIMIT[=N]", "Each task takes 1, or N, of a limit that `up` set."),
+    ] = None
+    delay: Annotated[str | None, under("Resources", "--delay", "TIME", "Leave this long between two starts.")] = None
     priority: Priority = None
     max_parallel: MaxParallel = None
 
@@ -90,11 +104,10 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
         for name, value in flags._asdict().items()
         if name in Options._fields and value is not None and value is not False
     }
-    for name in ("on", "stream"):
-        if given.get(name) == "":
-            raise InvalidRequest(f"{_flag(name)}: the name is empty")
-    if flags.on and re.fullmatch(r"[0-9]{1,9}", flags.on):
-        given["on"] = int(flags.on)
+    if flags.stream == "":
+        raise InvalidRequest("--stream: the name is empty")
+    if flags.on and re.fullmatch(r"[0-9]{1,9}", ",".join(flags.on)):
+        given["on"] = int(flags.on[0])
     if flags.fail_fast:
         given["round"] = 1
     options = request.options

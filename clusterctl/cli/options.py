@@ -49,7 +49,8 @@ def under(heading: str, spellings: str, metavar: str | None, help: str, **more: 
 
 Slurm = Annotated[str | None, under("Nodes", "--slurm", "OPTIONS", "Get the nodes from sbatch, with these options.")]
 Hostfile = Annotated[
-    str | None, under("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, python= and setup=.")
+    str | None,
+    under("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, labels=, python=, setup=."),
 ]
 Python = Annotated[str | None, under("Hosts", "--python", "PATH", "The Python to use there, 3.11 or newer.")]
 Setup = Annotated[
@@ -85,6 +86,14 @@ class UpOptions(NamedTuple):
     ] = None
     fair: Annotated[
         bool | None, under("Nodes", "--fair/--no-fair", None, "Share the workers among jobs of equal priority.")
+    ] = None
+    label: Annotated[
+        list[str] | None,
+        under("Nodes", "--label", "NAME", "Name these nodes as a group for --on. '' takes labels off."),
+    ] = None
+    limit: Annotated[
+        list[str] | None,
+        under("Nodes", "--limit", "NAME=N", "A limit for all jobs, which --uses takes of. 0 removes it."),
     ] = None
     hostfile: Hostfile = None
     python: Python = None

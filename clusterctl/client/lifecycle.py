@@ -77,11 +77,14 @@ def bring_up(
     with folder.locked():
         owner = Process.current() if request.private else None
         config = folder.config_or_blank()
-        added = {member.name for member in request.members} - {member.name for member in config.members}
+        request, stale = _in_present_allocation(request, config)
+        added = {member.name for member in request.members} - ({member.name for member in config.members} - stale)
         started = False
         try:
             started = ensure_head(folder, request.settings, owner)
             with Connection(HeadAddress(folder)) as connection:
+                if stale:
+                    connection.begin(Leave(sorted(stale), force=True)).get()
                 starts = {member.name: size_of(folder.log(member.name)) for member in request.members}
                 join(connection, request.members, request.settings)
                 failure = _prompter(folder, connection, request, prompting)
@@ -97,6 +100,18 @@ def bring_up(
             if request.private:
                 folder.remove()
             raise
+
+
+def _in_present_allocation(request: ClusterRequest, config: ClusterConfig) -> tuple[ClusterRequest, set[str]]:
+    """Replace the request's nodes whose Slurm allocation is over, and name the cluster's own such nodes."""
+    members = [*config.members, *request.members]
+    if not any(member.allocation for member in members):
+        return request, set()
+    from clusterctl.launch import srun
+
+    ended = srun.ended_allocations(members)
+    stale = {member.name for member in config.members if member.allocation in ended}
+    return request._replace(members=srun.renewed(request.members, ended)), stale
 
 
 def ensure_head(folder: ClusterFolder, settings: Settings | None = None, owner: Process | None = None) -> bool:
@@ -233,7 +248,7 @@ def _stop(
 ) -> None:
     """End whatever the head has left of the cluster, as that was `before` it was dismissed."""
     earlier = before.leftovers
-    former = [_as_typed(member) for member in before.members if member.host]
+    former = [_as_typed(member) for member in before.members if member.kind == "ssh"]
     former += [f"--slurm={member.slurm}" for member in before.members if member.kind == "slurm"][:1]
     unchecked, unsaved = gone
     if unsaved:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from clusterctl.base.limits import MIB, OUTPUTS_PER_TASK
+from clusterctl.base.names import listed, parse_amounts
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, NO_SYNC, REQUIRED, SYNC, USUAL, Options, Output
+from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, NO_SYNC, REQUIRED, SYNC, USUAL, Options, Output, Share
 
 _Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
@@ -53,7 +54,8 @@ class ChoicesButOutputs(FileChoices, total=False):
     gpus: float
     gpu_memory: int | str
     memory: int | str
-    on: str | int | None
+    on: str | int | Sequence[str] | None
+    uses: str | Sequence[str] | Mapping[str, int] | None
     priority: int
     stream: str | None
     pure: bool
@@ -161,7 +163,13 @@ def _paths(name: str, value: Any) -> list[str]:
 
 def merged(options: Options, given: Mapping[str, Any], spell: Callable[[str], str] = str) -> Options:
     """Check new values, and lay them over the options. `spell` gives an option's name as its user would type it."""
-    options = options._replace(**{name: _checked(name, spell(name), value) for name, value in given.items()})
+    checked = {name: _checked(name, spell(name), value) for name, value in given.items() if name != "memory"}
+    if "memory" in given:
+        checked["memory"], checked["most_memory"] = _memory_range(spell("memory"), given["memory"])
+    options = options._replace(**checked)
+    if options.at_most_once and options.most_memory:
+        problem = f"{spell('at_most_once')} never starts a task twice, so it excludes a range for {spell('memory')}"
+        raise InvalidRequest(f"{problem}\nGive one size.")
     if options.at_most_once and options.retries:
         problem = f"{spell('at_most_once')} never starts a task twice, so it excludes {spell('retries')}"
         raise InvalidRequest(f"{problem}\nLeave out one of them.")
@@ -179,9 +187,11 @@ def merged(options: Options, given: Mapping[str, Any], spell: Callable[[str], st
 
 def check_for_gang(options: Options, what: str, spell: Callable[[str], str] = str) -> None:
     """Refuse the options that contradict one task on each worker or node."""
-    for name in ("on", "stream", "outputs", "max_parallel"):
+    for name in ("on", "stream", "outputs", "max_parallel", "delay"):
         if getattr(options, name) != Options._field_defaults[name]:
             raise InvalidRequest(f"{what} runs everywhere at once, so it excludes {spell(name)}")
+    if options.most_memory:
+        raise InvalidRequest(f"{what} runs everywhere at once, so it excludes a range for {spell('memory')}")
 
 
 def whole(name: str, value: Any, lowest: int, highest: int = 1 << 20) -> int:
@@ -205,7 +215,11 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
         for text in declared:
             parse_returns(text)
         return declared
-    if name in ("timeout", "checkpoint_every"):
+    if name == "uses":
+        return _shares(spelled, value)
+    if name == "on" and isinstance(value, str | list | tuple | set | frozenset):
+        return _places(spelled, value)
+    if name in ("timeout", "checkpoint_every", "delay"):
         seconds = parse_duration(value, spelled) if isinstance(value, str) else float(value)
         if not 0 < seconds < math.inf:
             raise ValueError(f"{name} must be more than 0 seconds")
@@ -216,7 +230,7 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
         return int(value) if value.is_integer() else value
     if name in ("memory", "gpu_memory") and isinstance(value, str | float):
         value = parse_size(value, spelled) if isinstance(value, str) else math.ceil(value)
-    if isinstance(value, str) and name in ("on", "stream"):
+    if isinstance(value, str) and name == "stream":
         return value
     if name == "stream":
         raise TypeError(f"stream must be a name, not {value!r}")
@@ -224,6 +238,37 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
     if name in ("memory", "gpu_memory") and 0 < number < MIB:
         raise InvalidRequest(f"{spelled} is only {number} bytes\nGive it a unit, as in '500M' or '8G'.")
     return number
+
+
+def _memory_range(spelled: str, value: Any) -> tuple[int, int]:
+    """Give the first size, and the last if there is a higher one."""
+    ends = value.split("..", 1) if isinstance(value, str) else [value]
+    sizes = [_checked("memory", spelled, end) for end in ends]
+    first, last = sizes[0], sizes[-1]
+    if last < first:
+        raise InvalidRequest(f"{spelled} {value}: the smaller size comes first\nWrite it like 4G..32G.")
+    return first, last if last > first else 0
+
+
+def _texts(spelled: str, value: Any) -> list[str]:
+    texts = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"{spelled} must be a name or a list of names, not {value!r}")
+    return texts
+
+
+def _places(spelled: str, value: Any) -> str:
+    names = sorted(set(listed(_texts(spelled, value))))
+    if not names or "" in names:
+        raise InvalidRequest(f"{spelled}: the name is empty")
+    return ",".join(names)
+
+
+def _shares(spelled: str, value: Any) -> tuple[Share, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={amount}" for name, amount in value.items()]
+    amounts = parse_amounts(_texts(spelled, value), spelled, default=1)
+    return tuple(Share(name, amount) for name, amount in sorted(amounts.items()) if amount)
 
 
 def _declaration(value: Any) -> str:

@@ -93,7 +93,7 @@ class Assignments:
             draft.runs.append(attempt)  # type: ignore[attr-defined]
             return
         self.introduce(group, name := worker.node.name)
-        worker.draft = Assign(worker.index, group.spec.id, [attempt], len(state.workers), gpus, rank)
+        worker.draft = Assign(worker.index, group.spec.id, [attempt], len(state.workers), gpus, rank, b"", task.memory)
         state.outbox.append((name, worker.draft))
         self._drafting.append(worker)
 
@@ -135,6 +135,10 @@ class Assignments:
         self._take_workers(task, worker)
         if task.group.reserves:
             node.holders[task] = None
+            if task.group.options.uses:
+                self._state.limits.holders[task] = None
+        if task.group.options.delay:
+            task.job.last_start = self._state.now
         if gpus:
             node.gpus.running[task.id] = self._values.reservation_of(task, worker)
         self.hungry[worker] = None
@@ -158,6 +162,7 @@ class Assignments:
         if not task.group.prefetches:
             task.job.slots.pop(task, None)
             node.holders.pop(task, None)
+            self._state.limits.holders.pop(task, None)
             node.gpus.running.pop(task.id, None)
         if queue and advance:
             queue[0].start(self._state.now)
@@ -181,7 +186,7 @@ class Assignments:
                 worker.queue[0].start(self._state.now)
 
     def lend(self, task: Task) -> None:
-        """Let other tasks use the workers of one that has been set aside. It keeps its GPUs and memory."""
+        """Let other tasks use the workers of one that has been set aside. It keeps its GPUs, memory and shares."""
         assert task.worker is not None
         self.lenders[task] = None
         task.worker.resumed.remove(task)

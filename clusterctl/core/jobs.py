@@ -39,7 +39,8 @@ class JobTable:
                 spec = spec._replace(ancestors=parent.ancestors)
             self._state.changes.specs[spec.id] = spec
             if job.holder != KEPT:
-                self._pager.add_spec(spec).defined = True
+                group = self._pager.add_spec(spec)
+                group.defined, group.is_checked = True, False
 
     def forget(self, spec: int) -> None:
         """Note that a client will submit no more calls of a spec."""

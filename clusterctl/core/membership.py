@@ -1,5 +1,7 @@
 """This module decides which nodes are there, as they join, fall silent, die, return and leave."""
 
+from collections.abc import Sequence
+
 from clusterctl.base.limits import SUSPECT_SECONDS
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.heartbeat import Heartbeat
@@ -46,6 +48,12 @@ class Membership:
         elif row.incarnation:
             node.liveness, node.cause = SUSPECT, "it has not reconnected since the head restarted"
             state.awaited.add(node)
+
+    def label(self, name: str, labels: Sequence[str]) -> None:
+        node = self._state.nodes[name]
+        if node.labels != tuple(labels):
+            node.labels = tuple(labels)
+            self._state.changes.nodes[name] = node
 
     def reserve_indexes(self, end: int) -> None:
         self._state.next_index = max(self._state.next_index, end)

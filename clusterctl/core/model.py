@@ -35,6 +35,7 @@ from clusterctl.protocol.stored import (
     COMMAND,
     DONE,
     EACH,
+    ERRED,
     FAILED,
     KEPT,
     PACK,
@@ -50,6 +51,7 @@ from clusterctl.protocol.stored import (
     GpuNeed,
     Metric,
     Options,
+    Share,
     Spec,
     Value,
 )
@@ -118,6 +120,7 @@ class Job:
         self.cpu_seconds = row.cpu_seconds
         self.peak_bytes = row.peak_bytes
         self.steering = row.steering
+        self.last_start = row.last_start
         self.served = 0  # This is the id of the latest attempt that was given a worker of its own.
         self.awaits = list(row.after)  # These jobs are not yet known to have succeeded.
         self.gated: list[Task] = []  # These tasks wait for that, or for the end of its pause.
@@ -150,7 +153,7 @@ class Job:
         changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
         opening = self.opening
         later = opening.newest, opening.after, self.first_failure, opening.parent
-        latest = self.cpu_seconds, self.peak_bytes, self.steering, opening.is_debugging
+        latest = self.cpu_seconds, self.peak_bytes, self.steering, opening.is_debugging, self.last_start
         return JobRow._make((*opening[:7], *changing, *later, *latest))
 
 
@@ -175,7 +178,7 @@ class Requirements(NamedTuple):
     cpus: int
     gpus: GpuNeed | None
     memory: int
-    python: str
+    python: str = ""
     job: int = 0  # This job has queues of its own, because it has a limit or is to get a fair share.
     node: str | None = None
     worker: int | None = None
@@ -186,14 +189,23 @@ class Requirements(NamedTuple):
     ancestors: tuple[int, ...] = ()  # It may use the GPUs and memory of these tasks.
     resident: bool = False  # It makes or takes a value that lives in a runner.
     borrows: tuple[int, ...] = ()  # It takes the values of these tasks, and so may use the GPUs that those keep.
+    places: tuple[str, ...] = ()  # Its node has one of these names or labels.
+    uses: tuple[Share, ...] = ()
 
     @classmethod
-    def of(cls, options: Options, python: str = "", job: int = 0, ranks: Sequence[int | str] = ()) -> Requirements:
-        """Give the requirements that follow from a spec alone."""
-        node, worker = (None, options.on) if isinstance(options.on, int) else (options.on, None)
-        gpus = options.gpu_need
+    def of(cls, options: Options, nodes: Container[str], ranks: Sequence[int | str] = ()) -> Requirements:
+        """Give the requirements that follow from a spec alone, in a cluster that has nodes of those names."""
+        gpus, on = options.gpu_need, options.on
         size = options.cpus, gpus if gpus.cards else None, options.memory
-        return cls(*size, python, job, node, worker, ranks=tuple(ranks), resident=options.resident)
+        needs = cls(*size, ranks=tuple(ranks), resident=options.resident, uses=tuple(options.uses))
+        if not isinstance(on, str):
+            return needs._replace(worker=on)
+        return needs._replace(node=on) if on in nodes else needs._replace(places=tuple(on.split(",")))
+
+    @property
+    def shares(self) -> list[Share]:
+        """Give what it uses of each limit, or for a gang what all its ranks do."""
+        return [Share(name, amount * (len(self.ranks) or 1)) for name, amount in self.uses]
 
     @property
     def pin(self) -> int | str | None:
@@ -207,6 +219,8 @@ class Requirements(NamedTuple):
 
     def shortfall(self, node: Node, times: int = 1) -> str:
         """Say why the node could not take that many such tasks even if it were idle, or nothing if it could."""
+        if self.places and not node.is_among(self.places):
+            return f"must run on {' or '.join(self.places)}, which leaves out {node.name}"
         machine = node.machine
         if machine is None:
             return ""
@@ -251,7 +265,7 @@ class Requirements(NamedTuple):
 class TaskGroup:
     """A task group holds a spec, and what follows from it for each of its tasks."""
 
-    def __init__(self, spec: Spec, job: Job, fair: bool) -> None:
+    def __init__(self, spec: Spec, job: Job, fair: bool, nodes: Container[str]) -> None:
         options = spec.options
         self.spec = spec
         self.options = options
@@ -266,13 +280,19 @@ class TaskGroup:
         self.once = options.at_most_once or self.gang is not None or options.stream is not None
         # Such a task's inputs are needed for as long as its value is, since that is built from them again and again.
         self.lasting = self.per_worker or (options.resident and options.pure and not self.once)
-        self.reserves = bool(options.memory or options.gpu_need.cards)
+        self.reserves = bool(options.memory or options.gpu_need.cards or options.uses)
         wide = options.cpus > 1 or self.reserves
-        self.prefetches = not (self.once or wide or options.fresh or options.max_parallel or spec.watched)
+        paced = options.max_parallel or options.delay
+        self.prefetches = not (self.once or wide or paced or options.fresh or spec.watched)
+        self.memories = [options.memory]  # Each kill for memory moves a task on to the next of these.
+        while 0 < self.memories[-1] < options.most_memory:
+            self.memories.append(min(2 * self.memories[-1], options.most_memory))
+        self.is_checked = True  # Its options have been compared with what the cluster has.
         self.numbered = spec.kind == COMMAND and spec.code == SLOT_MARK.encode()  # Its command has `{%}`.
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.duration = job.durations.setdefault(spec.name, DurationEstimate())
         self.holders: tuple[tuple[int, ...], ...] = ((job.holder,),) * (options.outputs or 1)
+        self.needs = Requirements.of(options, nodes, spec.ranks)
         self.steer(fair)
         self.troubled: dict[str, float] = {}  # Each of these nodes last failed to stage one of its tasks at that time.
         self.users = 0  # This many of its tasks are in memory.
@@ -281,6 +301,11 @@ class TaskGroup:
 
     def is_at_limit(self) -> bool:
         return 0 < self.max_parallel <= self.job.counts[RUNNING]
+
+    def delay_left(self, now: float) -> float:
+        """Count the seconds until its job may start another task. A clock that was set back adds none."""
+        waited = now - self.job.last_start
+        return self.options.delay - waited if 0 <= waited < self.options.delay else 0.0
 
     def steer(self, fair: bool) -> None:
         """Work out its place in the order of work, and what its tasks need, as its job is steered now."""
@@ -294,8 +319,8 @@ class TaskGroup:
         python = spec.environment.python
         if spec.environment.software:  # Any node can be sent that version, unless the packages are a parent's.
             python = parent.python if parent else ""
-        needs = Requirements.of(self.options, python, self.job.id if fair or self.max_parallel else 0, spec.ranks)
-        self.needs = needs._replace(ancestors=tuple(spec.ancestors))
+        job = self.job.id if fair or self.max_parallel or self.options.delay else 0
+        self.needs = self.needs._replace(python=python, job=job, ancestors=tuple(spec.ancestors))
 
 
 class Batch:
@@ -357,6 +382,21 @@ class Task:
 
     def handles(self) -> range:
         return range(self.id, self.id + len(self.holders))
+
+    @property
+    def memory(self) -> int:
+        """Give the bytes that its present or next attempt reserves."""
+        return self.group.memories[len(self.growths()) if self.history else 0]
+
+    def growths(self) -> list[Event]:
+        """List the kills after which it was given more memory. They count against neither its retries nor a node."""
+        kills = [
+            event for event in self.history if event.what == ERRED and event.error and event.error.kind == "memory"
+        ]
+        return kills[: len(self.group.memories) - 1]
+
+    def grows_after(self, error: Error | None) -> bool:
+        return error is not None and error.kind == "memory" and self.memory < self.group.memories[-1]
 
     def self_contained(self) -> bool:
         """Say whether its row is all there is to it, so that it need not stay in memory."""
@@ -557,6 +597,7 @@ class Node:
         self.incarnation = row.incarnation
         self.restarts = row.restarts
         self.machine = row.machine
+        self.labels = tuple(row.labels)
         self.workers = [Worker(index, self) for index in row.indexes]
 
         self.liveness = STARTING
@@ -577,7 +618,7 @@ class Node:
         self.strikes = 0
 
         self.idle = dict.fromkeys(reversed(self.workers))  # The last is used first, since its runner is warm.
-        self.holders: dict[Task, None] = {}  # These tasks have some of its GPUs or memory.
+        self.holders: dict[Task, None] = {}  # These tasks have some of its GPUs or memory, or a share of a limit.
         self.gpus = Cards()
         self.gpus.update(row.machine.cards if row.machine else ())
         self.worked = now  # A task last left it at this time.
@@ -611,9 +652,13 @@ class Node:
     def peer(self) -> Peer:
         return Peer(self.name, self.machine.address if self.machine else "")
 
+    def is_among(self, places: Sequence[str]) -> bool:
+        """Say whether its name or one of its labels is listed."""
+        return self.name in places or any(label in places for label in self.labels)
+
     def free_memory(self, lenders: Sequence[int] = ()) -> int:
         """Count the bytes that nobody has reserved, or only the tasks with these ids."""
-        taken = sum(task.group.options.memory for task in self.holders if task.id not in lenders)
+        taken = sum(task.memory for task in self.holders if task.id not in lenders)
         return self.machine.memory - taken if self.machine else 0
 
     def tasks(self) -> list[Task]:
@@ -623,4 +668,6 @@ class Node:
         indexes = [worker.index for worker in self.workers]
         quarantine = self.quarantine if self.quarantine_ends == math.inf else ""
         history = self.incarnation, self.restarts, quarantine
-        return NodeRow(self.name, self.remote, indexes, *history, self.machine, self.paused, self.is_resting)
+        return NodeRow(
+            self.name, self.remote, indexes, *history, self.machine, self.paused, self.is_resting, self.labels
+        )

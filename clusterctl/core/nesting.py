@@ -91,7 +91,8 @@ class Nesting:
             others = ", ".join(map(task_text, sorted(holders.difference(culprits[-1].group.spec.ancestors))[:3]))
             problem = (
                 f"it is in a deadlock: it needs what waiting tasks hold ({others or 'its worker'}), whose children "
-                "need what its ancestors hold\nA child can use its ancestors' GPUs and memory, so give those enough."
+                "need what its ancestors hold\n"
+                "A child can use its ancestors' GPUs, memory and shares of limits, so give those enough."
             )
             self._outcomes.stop(culprits[-1], Error("invalid", "InvalidRequest", problem))
 
@@ -107,7 +108,7 @@ class Nesting:
             workers = [worker for worker in node.workers if not isinstance(pin, int) or worker.index == pin]
             return fits and not all(worker.shuns(needs, staying) for worker in workers)
 
-        if task.group.is_at_limit():
+        if task.group.is_at_limit() or self._state.limits.lacking(needs, staying):
             return True
         if pins := needs.pins:
             nodes = list(map(self._queues.node_of, pins))

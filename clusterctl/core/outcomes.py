@@ -71,9 +71,9 @@ class Outcomes:
         if error is None:
             node.succeeded, node.strikes = self._state.now, 0
             for event in task.history:
-                if event.what in (ERRED, CRASHED) and event.node != node.name:
+                if event.what in (ERRED, CRASHED) and event.node != node.name and event not in task.growths():
                     self._strike(event.node, event.at)
-        if error or self._state.streaks:
+        if (error or self._state.streaks) and not task.grows_after(error):
             self._count_in_streak(task, node, error, seconds)
         if error is None and group.gang is None:
             self.settle(task, values, None, node.name)
@@ -256,7 +256,9 @@ class Outcomes:
         budget = {("crashed", "runner"): CRASHED, ("lost", "node"): STRANDED}.get((error.kind, error.source), ERRED)
         if error.kind in ("crashed", "timeout", "memory") and self._takes_resident(task):
             return None  # The value died with it, and this is the cause worth reporting.
-        allowed = options.retries if budget == ERRED else CRASH_ATTEMPTS - 1
+        if task.grows_after(error):
+            return ERRED
+        allowed = options.retries + len(task.growths()) if budget == ERRED else CRASH_ATTEMPTS - 1
         return budget if sum(event.what == budget for event in task.history) < allowed else None
 
     def _takes_resident(self, task: Task) -> bool:

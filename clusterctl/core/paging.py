@@ -89,7 +89,7 @@ class Pager:
     def add_spec(self, spec: Spec) -> TaskGroup:
         state = self._state
         if spec.id not in state.groups:
-            state.groups[spec.id] = TaskGroup(spec, state.jobs[job_of(spec.id)], state.settings.fair)
+            state.groups[spec.id] = TaskGroup(spec, state.jobs[job_of(spec.id)], state.settings.fair, state.nodes)
         return state.groups[spec.id]
 
     # Tasks.

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
@@ -37,11 +38,13 @@ class Placement:
         self._chains = Chains(state, values, assignments)
         self._reserved: dict[Node, int] = {}  # This many idle workers are being saved up.
         self._scarce: dict[Node, None] = {}  # The GPUs and memory of these nodes are being saved up.
+        self._scarce_limits: set[str] = set()  # What comes free of these is being saved up.
         self._no_prefetch: set[str] = set()  # A worker must come free on these nodes, and "" stands for all.
         self._kept: dict[Worker, int] = {}  # Each is being cleared of parents, for a task of that depth.
         self._gang_waits = False
 
     def place(self) -> None:
+        self._state.next_start = math.inf
         awake = self._queues.awake()
         if (not awake or self._contend(awake)) and self._values.readers:
             for worker in list(self._assignments.hungry):
@@ -57,6 +60,7 @@ class Placement:
         placed = True
         self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, {}, set(), False
         self._kept.clear()
+        self._scarce_limits.clear()
         while contenders:
             first, tie, queue = heapq.heappop(contenders)
             if fair:  # Each task that starts changes whose turn it is.
@@ -76,7 +80,7 @@ class Placement:
         """Place a queue's tasks up to that order, and return False if one could not be placed."""
         needs = queue.needs
         while (task := queue.first()) and (until is None or task.order <= until):
-            if needs.job and _is_at_its_limit(task):
+            if (needs.job and self._is_held_by_its_job(task)) or (needs.uses and self._lacks_a_share(needs)):
                 self._queues.stirred[queue.home] = None  # Its turn may come with the end of a task on any node.
                 return False
             if needs.ranks:
@@ -90,6 +94,22 @@ class Placement:
                 return False
             if once:
                 break
+        return True
+
+    def _is_held_by_its_job(self, task: Task) -> bool:
+        state = self._state
+        if left := task.group.delay_left(state.now):
+            state.next_start = min(state.next_start, state.now + left)
+        return bool(left) or _is_at_its_limit(task)
+
+    def _lacks_a_share(self, needs: Requirements) -> bool:
+        """Say whether a task must wait for a limit, and if so keep later tasks from taking what comes free of it."""
+        limits = self._state.limits
+        if not (lacking := limits.lacking(needs)):
+            return bool(self._scarce_limits and self._scarce_limits & limits.drawn_on(needs))
+        # Saving up for a share that parents have would hold up the very children that are to free it.
+        if not limits.lacking(needs, (task for task in limits.holders if _is_a_parent(task))):
+            self._scarce_limits.update(share.name for share in lacking)
         return True
 
     def _dispatch(self, task: Task, worker: Worker, needs: Requirements, rank: RankAssignment | None = None) -> None:
@@ -291,12 +311,16 @@ def _cards_for(needs: Requirements, worker: Worker) -> Sequence[str]:
     return ()
 
 
+def _is_a_parent(task: Task) -> bool:
+    return task.worker is not None and task in task.worker.parents
+
+
 def _may_wait_long(node: Node, needs: Requirements, times: int) -> bool:
     """Say whether a task waits for more than the ends of ordinary tasks: for parents, resident values or other people.
 
     Saving up the node would then hold up the very calls that are to free it, or hold up all for nothing.
     """
-    ordinary = (task for task in node.holders if not (task.worker and task in task.worker.parents))
+    ordinary = (task for task in node.holders if not _is_a_parent(task))
     return any(worker.shuns(needs) for worker in node.workers) or not needs.fits(node, times, ordinary)
 
 

@@ -2,12 +2,13 @@
 
 import heapq
 from collections import deque
+from collections.abc import Collection, Sequence
 
 from clusterctl.core.model import Job, Node, Requirements, Task
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED
 from clusterctl.core.state import State
-from clusterctl.protocol.answers import RequestError
-from clusterctl.protocol.stored import Error, GpuNeed
+from clusterctl.protocol.answers import RequestError, invalid
+from clusterctl.protocol.stored import Error, GpuNeed, Spec
 
 
 class ReadyQueue:
@@ -108,9 +109,28 @@ class ReadyQueues:
             return worker.node if worker else None
         return self._state.nodes.get(pin or "")
 
+    def check(self, spec: Spec) -> None:
+        """Raise `RequestError` if a new spec names what the cluster lacks, or could come to need more than it has."""
+        options = spec.options
+        needs = Requirements.of(options, self._state.nodes, spec.ranks)
+        self.check_places(needs.places)
+        if refusal := self.refusal(needs._replace(memory=max(options.memory, options.most_memory))):
+            raise RequestError(refusal)
+
+    def check_places(self, places: Sequence[str]) -> None:
+        for place in places:
+            if not any(node.is_among([place]) for node in self._state.nodes.values()):
+                raise invalid(self._no_such_place(place))
+
     def refusal(self, needs: Requirements) -> Error | None:
         """Say why no task with these requirements could ever run, if none could."""
         state = self._state
+        # Once a task is accepted, any one of its places will do.
+        nodes = [node for node in state.nodes.values() if not needs.places or node.is_among(needs.places)]
+        if needs.places and not nodes:
+            return invalid(self._no_such_place(needs.places[0])).error
+        if problem := self._beyond_limits(needs):
+            return invalid(problem).error
         counts: dict[Node, int] = {}
         for place in needs.pins:
             node = self.node_of(place)
@@ -124,12 +144,35 @@ class ReadyQueues:
             counts[node] = counts.get(node, 0) + 1
         if counts:
             short = next(filter(None, (needs.shortfall(node, times) for node, times in counts.items())), "")
-        elif not state.nodes or any(not needs.shortfall(node) for node in state.nodes.values()):
+        elif not nodes or any(not needs.shortfall(node) for node in nodes):
             short = ""
         else:
-            largest = max(state.nodes.values(), key=lambda node: _size(node, needs))
-            short = needs.shortfall(largest) + ("; no node comes closer" if len(state.nodes) > 1 else "")
+            largest = max(nodes, key=lambda node: _size(node, needs))
+            short = needs.shortfall(largest) + ("; no node comes closer" if len(nodes) > 1 else "")
         return Error("invalid", "InvalidRequest", f"the {'gang' if needs.ranks else 'task'} {short}") if short else None
+
+    def _no_such_place(self, place: str) -> str:
+        nodes = self._state.nodes
+        labels = sorted({label for node in nodes.values() for label in node.labels})
+        known = f"the nodes are {', '.join(nodes) or 'none'}" + (
+            f"; the labels are {', '.join(labels)}" if labels else ""
+        )
+        advice = _nearest(place, [*nodes, *labels]) or f"`clusterctl up HOST --label {place}` gives a node that label."
+        return f"there is no node or label named {place}; {known}\n{advice}"
+
+    def _beyond_limits(self, needs: Requirements) -> str:
+        sizes = self._state.limits.sizes
+        for name, amount in needs.shares:
+            command = f"`clusterctl up --limit {name}={amount}`"
+            if name not in sizes:
+                known = f"the limits are {', '.join(sizes)}" if sizes else "the cluster has none"
+                return f"there is no limit named {name}; {known}\n{_nearest(name, sizes) or f'{command} makes one.'}"
+            if amount > sizes[name]:
+                problem = (
+                    f"the {'gang' if needs.ranks else 'task'} uses {amount} of {name}, whose limit is {sizes[name]}"
+                )
+                return f"{problem}\nUse less, or raise it with {command}."
+        return ""
 
     def _open(self, needs: Requirements) -> ReadyQueue:
         if refusal := self.refusal(needs):
@@ -138,6 +181,14 @@ class ReadyQueues:
         queue = self._queues[needs] = ReadyQueue(needs, home.name if home else "")
         self._by_home.setdefault(queue.home, {})[queue] = None
         return queue
+
+
+def _nearest(name: str, known: Collection[str]) -> str:
+    from difflib import get_close_matches
+
+    by_folded = {each.casefold(): each for each in known}
+    close = get_close_matches(name.casefold(), by_folded, 1, cutoff=0.5)
+    return f"Did you mean {by_folded[close[0]]}?" if close else ""
 
 
 def _size(node: Node, needs: Requirements) -> tuple[int, ...]:

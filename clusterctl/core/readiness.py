@@ -54,7 +54,7 @@ class Readiness:
         """Pin a rank to the worker that has its resident inputs, even if it may run anywhere on its node."""
         if not rank.inputs:
             return pin
-        needs = self._narrow(rank, Requirements.of(rank.group.options._replace(on=pin)))
+        needs = self._narrow(rank, Requirements.of(rank.group.options._replace(on=pin), self._state.nodes))
         return pin if needs.worker is None else needs.worker
 
     def _takes_per_worker(self, task: Task) -> bool:
@@ -80,15 +80,18 @@ class Readiness:
                 raise invalid(f"{name} lives in a runner with {made.cpus} CPU(s) and {there.cards} GPU(s)")
             needs = self._pin(needs, producer.home, name)._replace(devices=tuple(producer.gpus) if asked.cards else ())
         worker = None if options.stream is None else self._streams.of(task).worker
+        if worker and needs.places and not worker.node.is_among(needs.places):
+            worker = None
         if worker and needs.worker is None and needs.node in (None, worker.node.name):
             needs = needs._replace(worker=worker.index)
         if (among := self._among(task)) is not None:
             if needs.worker is not None and needs.worker not in among:
                 raise invalid(f"worker {needs.worker} has no part of a per-worker value that the task takes")
             needs = needs._replace(among=among)
-        if task.history and task.history[-1].what in (ERRED, CRASHED) and needs.worker is None and not needs.node:
-            needs = needs._replace(avoid=task.history[-1].node)
-        return needs
+        last = task.history[-1] if task.history else None
+        if last and last.what in (ERRED, CRASHED) and needs.pin is None and last not in task.growths():
+            needs = needs._replace(avoid=last.node)
+        return needs._replace(memory=task.memory)
 
     def _residents(self, task: Task) -> Iterator[tuple[int, int | str | None]]:
         """Give the resident values that a task takes, also through per-worker values.

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Container, Sequence
 
-from clusterctl.base.units import format_size
+from clusterctl.base.units import format_duration, format_size
 from clusterctl.core.model import ORDER_BITS, STARTED, UNSETTLED, Job, Node, Requirements, Task
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.rows import HEALTHY, PAUSED
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.protocol.ids import handle_text, task_text
-from clusterctl.protocol.stored import RUNNING, WAITING, Card
+from clusterctl.protocol.stored import RUNNING, WAITING, Card, Share
 
 
 class Reasons:
@@ -55,8 +55,30 @@ class Reasons:
             return "another rank of its gang is waiting for an input"
         if task.group.is_at_limit():
             return f"its job already has --max-parallel {task.group.max_parallel} tasks running"
+        if task.group.delay_left(self._state.now):
+            return f"its job starts one task every {format_duration(options.delay)}, because of --delay"
+        if lacking := self._state.limits.lacking(needs):
+            return self._lack_of_share(lacking[0])
+        if saved := self._saved_share(task, needs):
+            return saved
         aside = self._set_aside(task, needs)
         return "; ".join([self._explain_queue(needs, aside) + self._in_front(task, needs), *aside.values()])
+
+    def _lack_of_share(self, share: Share) -> str:
+        limits, (name, amount) = self._state.limits, share
+        holders = [task_text(task.id) for task in limits.holders_of(name)]
+        some = ", ".join(holders[:3]) + (f" and {len(holders) - 3} more" if holders[3:] else "")
+        taken = f"{limits.in_use(name)} of {limits.sizes.get(name, 0)} in use"
+        return f"it needs {amount} of the limit {name}, which has {taken}" + (f", by {some}" if some else "")
+
+    def _saved_share(self, task: Task, needs: Requirements) -> str:
+        """Name an earlier task that waits for more of a limit than is free, if this one uses that limit too."""
+        wanted = self._state.limits.drawn_on(needs)
+        for other in self._queues.firsts() if wanted else ():
+            for name, amount in self._state.limits.lacking(other.queued or other.group.needs):
+                if other.order < task.order and name in wanted:
+                    return f"the limit {name} is being saved up for task {task_text(other.id)}, which needs {amount}"
+        return ""
 
     def _set_aside(self, task: Task, needs: Requirements) -> dict[Node, str]:
         """Give the nodes that are set aside for a task, each with the words that say so."""
@@ -106,14 +128,15 @@ class Reasons:
         if needs.ranks:
             return f"its gang starts when all {len(needs.ranks)} of its workers are free"
         if needs.memory and all(node.free_memory(needs.ancestors) < needs.memory for node in able):
-            return "the memory that it needs is reserved by running tasks"
+            return f"the {format_size(needs.memory)} of memory that it needs is reserved by running tasks"
         if (worker := self._state.workers.get(-1 if needs.worker is None else needs.worker)) is not None:
             return f"it must run on worker {worker.index}, which is {'kept for children' if worker.is_idle else 'busy'}"
         if needs.cpus > 1:
             return f"it needs {needs.cpus} free workers on one node"
         present = [node for node in able if node not in absent]
         if not any(node.idle for node in present):
-            return f"all {sum(len(node.workers) for node in present)} workers that can run it are busy"
+            where = f", on {' or '.join(needs.places)}," if needs.places else ""
+            return f"all {sum(len(node.workers) for node in present)} workers that can run it{where} are busy"
         if all(worker.shuns(needs) for node in present for worker in node.idle):
             return "the idle workers are kept for the children of the tasks that wait on them"
         if needs.avoid:

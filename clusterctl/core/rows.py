@@ -86,6 +86,7 @@ class JobRow(NamedTuple):
     peak_bytes: int = 0
     steering: Steering = Steering()
     is_debugging: bool = False
+    last_start: float = 0.0  # This is kept only for a job that has a delay.
 
     @property
     def listed(self) -> bool:
@@ -113,6 +114,7 @@ class NodeRow(NamedTuple):
     machine: Machine | None = None
     paused: bool = False
     is_resting: bool = False  # It has given back its allocation.
+    labels: Sequence[str] = ()
 
 
 def job_state(counts: Sequence[int], open: bool) -> str:

@@ -81,6 +81,7 @@ class Scheduler:
         self.configure = self._steering.on_settings
         self.announce = state.notice
         self.add_node = self._members.add
+        self.label_node = self._members.label
         self.reserve_indexes = self._members.reserve_indexes
         self.add_job = self._pager.add_job
         self.seal = self._jobs.seal
@@ -207,6 +208,9 @@ class Scheduler:
         if task.queued is not None:
             task.enqueue(None)
         try:
+            if not (task.group.is_checked or task.stop_error):  # A kept job was checked when it was opened.
+                self._queues.check(task.group.spec)
+                task.group.is_checked = True
             if task.stop_error:
                 self._outcomes.settle(task, (), task.stop_error)
             elif task.job.awaits or task.job.steering.paused:

@@ -1,11 +1,13 @@
 """All parts of the core share these tables, and gather here what the present turn has yet to record and send."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable
 
 from clusterctl.core.model import Claim, Job, Node, Task, TaskGroup, Worker, new_tuple
 from clusterctl.core.rows import BatchRow, Changes, Outgoing
+from clusterctl.core.shared_limits import SharedLimits
 from clusterctl.core.streaks import Streaks, kind_of
 from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.stored import Error, Event, Notice, Settings, Spec
@@ -49,9 +51,11 @@ class State:
 
     def __init__(self, settings: Settings, epoch: int, order: int, now: float) -> None:
         self.settings = settings
+        self.limits = SharedLimits(settings.limits)
         self.epoch = epoch  # The record has had this many heads.
         self.order = order  # This many calls have ever been submitted.
         self.now = now
+        self.next_start = math.inf  # The first of the delays that hold tasks back ends then.
         self.jobs: dict[int, Job] = {}
         self.active: dict[int, Job] = {}  # These jobs have not finished.
         # A turn looks only at the jobs that have changed since the last looked, however many others are queued.

@@ -26,6 +26,7 @@ class JobSteering:
 
     def on_settings(self, settings: Settings) -> None:
         before, self._state.settings = self._state.settings, settings
+        self._state.limits.sizes = dict(settings.limits)
         for job in self._state.active.values() if settings.fair != before.fair else ():
             self._requeue(job)
 

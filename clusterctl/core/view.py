@@ -3,7 +3,7 @@
 from collections.abc import Container, KeysView, Sequence
 
 from clusterctl.core.heartbeat import Heartbeat
-from clusterctl.core.model import PUBLIC, STARTED, UNSETTLED, Requirements, Worker
+from clusterctl.core.model import PUBLIC, STARTED, UNSETTLED, Worker
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.reasons import Reasons
 from clusterctl.core.rows import (
@@ -84,6 +84,14 @@ class View:
         """Say whether a job that has just changed has tasks that are only in the record as yet."""
         return any(job.unfed for job in map(self._state.active.get, self._state.stirred) if job)
 
+    @property
+    def next_start(self) -> float:
+        """Say when a job's delay ends. A turn is due then, even if nothing else happens."""
+        return self._state.next_start
+
+    def limits_in_use(self) -> list[int]:
+        return [self._state.limits.in_use(limit.name) for limit in self.settings.limits]
+
     def changed(self) -> list[int]:
         """List the ids of the jobs and tasks that have changed since the record was last written."""
         return [*self._state.changes.jobs, *self._state.changes.tasks]
@@ -134,6 +142,15 @@ class View:
     def nodes(self) -> list[NodeInfo]:
         return [self.node(name) for name in self._state.nodes]
 
+    def nodes_at(self, places: str) -> list[NodeInfo]:
+        """List the nodes that have any of these names or labels, with commas between. No name stands for all."""
+        wanted = places.split(",")
+        return [self.node(node.name) for node in self._state.nodes.values() if not places or node.is_among(wanted)]
+
+    def check_places(self, places: str) -> None:
+        """Raise `RequestError` if one of such names is neither a node's nor a label."""
+        self._queues.check_places(places.split(",") if places else ())
+
     def node_status(self, name: str, kind: str, failures: int) -> NodeStatus:
         """Describe a node for users, given what only the head knows of it."""
         node = self._state.nodes[name]
@@ -154,6 +171,7 @@ class View:
             cause=node.cause or node.draining or node.quarantine,
             cards=node.gpus.cards if node.gpus.is_known else None,
             reserved=list(node.gpus.reserved().values()),
+            labels=node.labels,
         )
 
     def idle_since(self, name: str) -> float | None:
@@ -172,6 +190,8 @@ class View:
         node, nodes = self._state.nodes[name], self._state.nodes.values()
         for task in () if node.paused else self._queues.firsts():
             needs = task.queued or task.group.needs
+            if self._state.limits.lacking(needs):
+                continue
             pins = needs.pins
             if node in map(self._queues.node_of, pins):
                 return True
@@ -220,9 +240,9 @@ class View:
     def specs(self) -> list[Spec]:
         return [group.spec for group in self._state.groups.values()]
 
-    def refusal(self, spec: Spec) -> Error | None:
-        """Say why the cluster could never run a spec's tasks, if it could not."""
-        return self._queues.refusal(Requirements.of(spec.options, ranks=spec.ranks))
+    def check(self, spec: Spec) -> None:
+        """Raise `RequestError` if the cluster could never run a spec's tasks."""
+        self._queues.check(spec)
 
     # Only the tasks that are in memory are known here, but that includes all that have started and not settled.
 

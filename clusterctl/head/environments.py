@@ -66,8 +66,7 @@ class Environments:
             remove(folder / "packages")
 
     def survey(self, question: SurveyNodes) -> Coroutine[Surveys]:
-        nodes = [node for node in self._view.nodes() if node.liveness == HEALTHY and not node.returns]
-        nodes = [node for node in nodes if question.node in ("", node.name)]
+        nodes = [node for node in self._view.nodes_at(question.node) if node.liveness == HEALTHY and not node.returns]
         blind = set()
         if question.folder and question.recipe.has_sources and (hosts := [node for node in nodes if node.remote]):
             blind = {

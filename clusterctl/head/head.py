@@ -209,8 +209,10 @@ class Head:
         view, waiting = self.core.view, self._rpc.waiting
         if view.node(name).state != IDLE:
             return bool(waiting) or any(job.unsettled for job in view.active_jobs())
-        is_first = "" in waiting and not any(node.state == STARTING for node in view.nodes())
-        return is_first or name in waiting or view.has_work_for(name)
+        for able in map(view.nodes_at, waiting):
+            if any(node.name == name for node in able) and not any(node.state == STARTING for node in able):
+                return True
+        return view.has_work_for(name)
 
     def _send(self, outgoing: Sequence[Outgoing]) -> None:
         send, peers, spec_of = self.sessions.send, self.sessions.peers, self.core.view.spec

@@ -69,8 +69,7 @@ class Jobs:
         """Open a job, which lasts for as long as its client is heard from."""
         self.check_taking()
         for spec in request.specs:
-            if refusal := self._view.refusal(spec):
-                raise RequestError(refusal)
+            self._view.check(spec)
         for earlier in request.after:
             self.find(earlier)
         try:

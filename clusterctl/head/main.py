@@ -100,7 +100,8 @@ def _run(head: Head, loop: EventLoop, claim: _Claim) -> None:
     head.start()
     impatient, next_tick = True, 0.0
     while not head.over:
-        loop.turn(0 if impatient else _ENDING_SECONDS if head.is_ending else next_tick - time.monotonic())
+        idle = min(next_tick - time.monotonic(), head.core.view.next_start - time.time())
+        loop.turn(0 if impatient else _ENDING_SECONDS if head.is_ending else idle)
         now = time.monotonic()
         tick = now >= next_tick
         if tick:

@@ -95,6 +95,7 @@ class NodeRpc:
 
     def run(self, request: RunAtOnce) -> Coroutine[Located]:
         """Run one call on a live node, and try again if that node is lost or cannot stage it."""
+        self._view.check_places(request.node)
         patience = self._view.settings.start_timeout
         options = request.spec.options._replace(timeout=patience)
         troubled: set[str] = set()
@@ -161,7 +162,7 @@ class NodeRpc:
         return session.open and self._view.liveness(session.node) == HEALTHY
 
     def _await_node(self, name: str, others: set[str], seconds: float) -> Coroutine[str]:
-        """Wait until the node of that name, or with no name any node but those others, can take a call, and name it."""
+        """Wait until a node at those places, but none of those others, can take a call, and name it."""
         self.waiting.append(name)
         try:
             yield from until(lambda: self._choose(name, others), seconds, self._clock)
@@ -171,7 +172,7 @@ class NodeRpc:
         return self._choose(name, others)
 
     def _choose(self, name: str, others: set[str]) -> str:
-        nodes = [node for node in self._view.nodes() if node.liveness == HEALTHY and name in ("", node.name)]
+        nodes = [node for node in self._view.nodes_at(name) if node.liveness == HEALTHY]
         able = [node for node in nodes if node.name in self._sessions.peers and not node.returns]
         able = [node for node in able if node.name not in others]
         return min(able, key=lambda node: (node.state != HEALTHY, not node.idle)).name if able else ""

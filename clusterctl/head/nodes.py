@@ -80,6 +80,7 @@ class NodeManager:
                 raise unavailable(f"{member.name} is leaving the cluster\nTry again when it has gone.")
             if self._is_live(member.name):
                 _check_agreement(member, self.supervisors[member.name].member, self._view.node(member.name).workers)
+        _check_labels({member.name: member for member in (*self.config.members, *join.members)})
         changed = {member.name: member for member in join.members if not self._is_live(member.name)}
         members = {member.name: member for member in self.config.members} | changed
         leftovers = [member for member in self.config.leftovers if member.name not in members]
@@ -98,7 +99,8 @@ class NodeManager:
             self._core.lift_quarantine(member.name)
             if member.name not in changed:
                 self._requested[member.name] = member.requirements
-                self._amend(member.name, idle_timeout=member.idle_timeout)
+                self._amend(member.name, idle_timeout=member.idle_timeout, labels=member.labels)
+                self._core.label_node(member.name, member.labels or ())
                 self.supervisors[member.name].try_again()  # A node that is only suspect may have lost its login.
         return Ok()
 
@@ -141,11 +143,12 @@ class NodeManager:
         known, cluster = {node.name for node in self._view.nodes()}, self.config
         for member in members:
             config = self._node_config(member)
+            if member.name not in known and member.name not in self.supervisors:
+                self._core.add_node(NodeRow(member.name, remote=member.kind != "local"), member.workers)
+            self._core.label_node(member.name, member.labels or ())
             if supervisor := self.supervisors.get(member.name):
                 supervisor.insist(member, cluster, config)
                 continue
-            if member.name not in known:
-                self._core.add_node(NodeRow(member.name, remote=member.kind != "local"), member.workers)
             launcher = self._host.launcher(member.name, self._listen)
             self.supervisors[member.name] = Supervisor(self._core, launcher, member, cluster, config)
 
@@ -285,10 +288,18 @@ class NodeManager:
             raise
 
 
+def _check_labels(members: Mapping[str, NodeSpec]) -> None:
+    for member in members.values():
+        for label in members.keys() & set(member.labels or ()):
+            raise invalid(f"{label} cannot be both a node and a label of {member.name}\nChoose another label.")
+
+
 def _check_agreement(member: NodeSpec, running: NodeSpec, workers: int) -> None:
     """Refuse options that contradict those of a node that is running already."""
     for option, asked, actual in zip(NodeSpec._fields, member, running._replace(workers=workers), strict=True):
-        can_change = option in ("requirements", "idle_timeout") or (option == "workers" and asked == running.workers)
+        can_change = option in ("requirements", "idle_timeout", "labels") or (
+            option == "workers" and asked == running.workers
+        )
         if asked is not None and asked != actual and not can_change:
             flag = f"--{option.replace('_', '-')}"
             now = f"without {flag}" if actual is None else f"with {flag} {actual}"

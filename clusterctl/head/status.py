@@ -78,6 +78,7 @@ class StatusReporter:
             notices=view.notices()[-NOTICES_SHOWN:],
             settings=view.settings,
             failures=view.failures(),
+            in_use=view.limits_in_use(),
         )
 
     def job(self, row: JobRow) -> JobStatus:

@@ -55,6 +55,7 @@ class Supervisor:
 
     def insist(self, member: NodeSpec, cluster: ClusterConfig, config: NodeConfig) -> None:
         """Try at once for a node that is not there and that `up` asks for again, perhaps with other options."""
+        self.member = self.member._replace(labels=member.labels)  # These alone are no reason to give up a queued job.
         if member != self.member:
             self.failures = self._setbacks = 0
             if self._attached is not None:

@@ -35,6 +35,10 @@ def launcher_for(member: NodeSpec, folder: ClusterFolder, config: ClusterConfig)
         from clusterctl.launch.slurm import SlurmLauncher
 
         return SlurmLauncher(member, config.id, folder.node(member.name))
+    if member.kind == "srun":
+        from clusterctl.launch.srun import SrunLauncher
+
+        return SrunLauncher(member, folder, config)
     from clusterctl.launch.local import LocalLauncher
 
     return LocalLauncher(member, folder, config)

@@ -15,7 +15,7 @@ from clusterctl.base.limits import CACHE_BYTES, GIB, MIB
 from clusterctl.environments import pythons
 from clusterctl.environments.installations import this_interpreter
 from clusterctl.environments.uv import Unobtainable
-from clusterctl.launch import bootstrap, slurm, wheels
+from clusterctl.launch import bootstrap, slurm, srun, wheels
 from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.bundles import RuntimeBundles
 from clusterctl.launch.launcher import POLL_SECONDS, LaunchError, LaunchStep
@@ -42,7 +42,9 @@ def examine(spec: NodeSpec, cache: Path) -> list[Finding]:
     step = LaunchStep()
     try:
         with step.reporting():
-            for finding in {"local": _local, "ssh": _remote, "slurm": _slurm}[spec.kind](spec, cache, step):
+            for finding in {"local": _local, "ssh": _remote, "slurm": _slurm, "srun": _srun}[spec.kind](
+                spec, cache, step
+            ):
                 findings.append(finding)  # They are taken one by one, so that a failure keeps the earlier ones.
     except LaunchError as error:
         check = "python" if len(findings) == 1 else "login"  # Later on, only the connection can fail.
@@ -91,6 +93,14 @@ def _slurm(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
         yield Finding("sbatch", "ok", slurm.forecast(spec, step))
     except LaunchError as error:
         yield Finding("sbatch", "failed", error.detail)
+
+
+def _srun(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
+    try:
+        version = slurm.run_tool(step, *srun.step_command(spec), spec.python or sys.executable, "--version").strip()
+        yield Finding("srun", "ok", f"it runs {version} in Slurm job {spec.allocation}")
+    except LaunchError as error:
+        yield Finding("srun", "failed", error.detail)
 
 
 def _python(host: HostInfo) -> Finding:

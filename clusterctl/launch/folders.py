@@ -332,9 +332,12 @@ class NodeFolder:
         return _running(self.path / "process.json")
 
     def ensure(
-        self, config: NodeConfig, replace: bool, python: str = sys.executable, variables: dict[str, str] | None = None
+        self, config: NodeConfig, replace: bool, command: Sequence[str] = (), variables: dict[str, str] | None = None
     ) -> subprocess.Popen[bytes] | None:
-        """Point a running node at the head, or else start one, detached. Give the child if it started one."""
+        """Point a running node at the head, or else start one, detached. Give the child if it started one.
+
+        By default the command is the node itself, in this Python.
+        """
         if replace or not self.running():
             self.stop(patient=False)
         self.write_config(config)
@@ -343,7 +346,7 @@ class NodeFolder:
             return None
         with self.log.open("ab") as log:
             child = subprocess.Popen(
-                processes.command("node", str(self.path), python=python),
+                command or processes.command("node", str(self.path), python=sys.executable),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from clusterctl.base.names import parse_labels
 from clusterctl.base.text import decode_unicode
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import NodeSpec
@@ -33,7 +34,7 @@ _QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
 # MPICH writes `host:4` for four slots. Below 1024, only these numbers are usual as ports of ssh.
 _LOW_PORTS = (22, 222, 443)
-_OPTIONS = {"workers": "workers", "slots": "workers", "python": "python", "setup": "setup"}
+_OPTIONS = {"workers": "workers", "slots": "workers", "python": "python", "setup": "setup", "labels": "labels"}
 
 
 def parse_hosts(words: Sequence[str], defaults: NodeSpec) -> list[NodeSpec]:
@@ -42,7 +43,7 @@ def parse_hosts(words: Sequence[str], defaults: NodeSpec) -> list[NodeSpec]:
 
 
 def read_hostfile(path: Path, defaults: NodeSpec) -> list[NodeSpec]:
-    """Return the nodes that a hostfile names. A line's options override those of `defaults`."""
+    """Return the nodes that a hostfile names. A line's options override those of `defaults`, but labels add up."""
     seen: dict[tuple[str, int | None], tuple[int, NodeSpec]] = {}
     for number, line in enumerate(_lines(path), 1):
         try:
@@ -103,13 +104,15 @@ def _with_options(spec: NodeSpec, options: list[str]) -> NodeSpec:
         if key not in _OPTIONS or not value:
             raise InvalidRequest(
                 f"{option!r} is not an option with a value\n"
-                "Give one host a line, then any of workers=8, python=PATH and setup='module load x'."
+                "Give one host a line, then any of workers=8, labels=big, python=PATH and setup='module load x'."
             )
         if given.setdefault(_OPTIONS[key], value) != value:
             raise InvalidRequest(f"{_OPTIONS[key]} is given twice")
     workers = given.get("workers")
     if workers is not None and not re.fullmatch(r"0*[1-9][0-9]{0,5}", workers):
         raise InvalidRequest(f"workers must be a whole number from 1 up, not {workers!r}")
+    if "labels" in given:
+        spec = spec._replace(labels=parse_labels([*(spec.labels or ()), given["labels"]], "labels"))
     return spec._replace(
         workers=int(workers) if workers else spec.workers,
         python=given.get("python", spec.python),

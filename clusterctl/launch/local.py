@@ -44,7 +44,8 @@ class LocalLauncher:
             step.begin("starting the node")
             self._log_start = size_of(self.folder.log)
             python = os.path.expanduser(self.spec.python or sys.executable)
-            self._child = self.folder.ensure(config, attachment.replace, python, variables) or self._child
+            command = processes.command("node", str(self.folder.path), python=python)
+            self._child = self.folder.ensure(config, attachment.replace, command, variables) or self._child
 
     def watch(self) -> Ended:
         if node := self.folder.running():

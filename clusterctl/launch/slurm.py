@@ -9,14 +9,14 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from clusterctl.base import processes
 from clusterctl.base.files import private_folder, replacing, size_of, tail
 from clusterctl.launch.agent_client import evaluating, program
-from clusterctl.launch.folders import JOB_ENDED, JOB_STARTED, NodeFolder
+from clusterctl.launch.folders import JOB_ENDED, JOB_STARTED, NodeConfig, NodeFolder
 from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep
 from clusterctl.protocol.stored import NodeSpec
 
@@ -78,7 +78,7 @@ class QueueListing:
                 began = time.monotonic()
                 options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j"]
                 try:
-                    lines = _tool(step, "squeue", *where, *options).splitlines()
+                    lines = run_tool(step, "squeue", *where, *options).splitlines()
                     self._jobs = [SlurmJob(*line.split("|", 3)) for line in lines if line.count("|") >= 3]
                     self._problem = ""
                 except LaunchError as error:
@@ -93,15 +93,57 @@ class QueueListing:
 _listings: dict[tuple[str, ...], QueueListing] = {}
 
 
-def _tool(step: LaunchStep, *command: str) -> str:
-    """Run one of Slurm's tools, without the user's default filters, which would hide our jobs from us."""
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
-    done = step.run(
-        command, TOOL_SECONDS, {name: each for name, each in variables.items() if not _INHERITED.match(name)}
+def variables() -> dict[str, str]:
+    """Give the variables for Slurm's tools, without the user's default filters, which would hide our jobs from us."""
+    ours = (
+        name for name in os.environ if not (name.startswith(("SQUEUE_", "SCANCEL_", "SRUN_")) or _INHERITED.match(name))
     )
+    return {name: os.environ[name] for name in ours}
+
+
+def run_tool(step: LaunchStep, *command: str) -> str:
+    done = step.run(command, TOOL_SECONDS, variables())
     if done.returncode:
         raise step.failure(done.stderr or f"{command[0]} failed")
     return done.stdout
+
+
+def has_ended(job: str) -> bool:
+    """Say whether Slurm confirms that a job is over. It soon forgets one that is."""
+    try:
+        state = run_tool(LaunchStep(), "squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T").strip()
+    except LaunchError as error:
+        return "Invalid job id" in error.detail
+    return state in (*_OVER, "COMPLETING", "")
+
+
+def node_config(spec: NodeSpec, folder: NodeFolder, attachment: Attachment) -> NodeConfig:
+    """Complete the configuration of a node that shares the head's disk, and dials it over the network."""
+    host = spec.head_address or socket.gethostname()
+    head = f"tcp://{f'[{host}]' if ':' in host else host}:{attachment.listen(True)}"
+    return attachment.config._replace(head=head, listen="", cache=str(folder.path / "cache" / "files"))
+
+
+def remove_cache(folder: NodeFolder) -> None:
+    shutil.rmtree(folder.path / "cache", ignore_errors=True)
+
+
+def write_script(spec: NodeSpec, folder: NodeFolder, id: str = "$SLURM_JOB_ID", first: Sequence[str] = ()) -> Path:
+    """Write the script that runs those lines first, and then the node. It tells of its start under that id."""
+    python, *arguments = processes.command("node", str(folder.path), python=spec.python or sys.executable)
+
+    def tell(news: str) -> str:
+        return f'echo "{id}" {news} > {shlex.quote(str(folder.allocation))}'
+
+    give_up = f'{{ echo "the setup exited with status $?" >&2; {tell(JOB_ENDED)}; exit 1; }}'
+    lines = ["#!/bin/bash -l" if spec.setup else "#!/bin/sh", *first, _HIDE_OTHERS_GPUS]
+    lines += [f"{evaluating(spec.setup)} || {give_up}"] if spec.setup else []
+    lines.append(tell(JOB_STARTED))
+    lines.append(f"export {processes.MARK}={shlex.quote(folder.mark)}")
+    lines.append(f"exec {program(python)} {shlex.join(arguments)}\n")
+    with replacing(script := private_folder(folder.path) / "job.sh") as file:
+        file.write(os.fsencode("\n".join(lines)))
+    return script
 
 
 def _patiently(step: LaunchStep, ask: Callable[[], T]) -> T:
@@ -145,7 +187,6 @@ class SlurmLauncher:
         self.folder = NodeFolder(folder, cluster, spec.name)
         self._job_name = f"clusterctl-{spec.name}-{cluster}"
         self._job_id_file = folder / "job"  # It has the id, and after `;` any other Slurm cluster that has the job.
-        self._cache = folder / "cache"
         self._interrupted = threading.Event()
         self._step = LaunchStep()
         self._job = ""
@@ -159,10 +200,7 @@ class SlurmLauncher:
             with step.reporting():
                 private_folder(self.folder.path)
                 step.begin("asking Slurm", pending=True)
-                host = self.spec.head_address or socket.gethostname()
-                head = f"tcp://{f'[{host}]' if ':' in host else host}:{attachment.listen(True)}"
-                cache = str(self._cache / "files")
-                self.folder.write_config(attachment.config._replace(head=head, listen="", cache=cache))
+                self.folder.write_config(node_config(self.spec, self.folder, attachment))
                 self._log_start, replace = size_of(self.folder.log), attachment.replace
                 self._job = _patiently(step, lambda: self._find(replace, step) or self._submit(step))
         self._attached = time.monotonic()
@@ -201,7 +239,7 @@ class SlurmLauncher:
             if left := _patiently(step, lambda: self._cancel(self._unfinished(time.monotonic(), step), step)):
                 raise step.failure(f"Slurm job {left[0].id} is still {left[0].state} after {CANCEL_SECONDS:.0f} s")
             self.folder.clear()
-            shutil.rmtree(self._cache, ignore_errors=True)
+            remove_cache(self.folder)
             self.folder.config.unlink(missing_ok=True)
 
     def _find(self, replace: bool, step: LaunchStep) -> str:
@@ -223,7 +261,7 @@ class SlurmLauncher:
         if len(live) > 1:
             live.sort(key=lambda job: (not self.folder.allocation_news(job.id), job.state == "PENDING", int(job.id)))
             self._job = live[0].id
-            _tool(step, "scancel", *self._where(), *(job.id for job in live[1:]))
+            run_tool(step, "scancel", *self._where(), *(job.id for job in live[1:]))
         return next((job for job in jobs if job.id == self._job), None)
 
     def _submit(self, step: LaunchStep) -> str:
@@ -231,36 +269,22 @@ class SlurmLauncher:
         log = str(self.folder.log).replace("%", "%%")
         fixed = ["--parsable", "--no-requeue", f"--job-name={self._job_name}"]
         fixed += [f"--output={log}", f"--error={log}", "--open-mode=append"]
-        script = self.folder.path / "job.sh"
-        with replacing(script) as file:
-            file.write(os.fsencode(self._script()))
+        script = write_script(self.spec, self.folder)
         # This is never interrupted, since a job might then appear after `stop` had looked for it.
         uninterruptible = LaunchStep()
         uninterruptible.begin(step.stage)
-        answer = _tool(uninterruptible, "sbatch", *_request(self.spec, step), *fixed, str(script))
+        answer = run_tool(uninterruptible, "sbatch", *_request(self.spec, step), *fixed, str(script))
         if not (job_id := re.search(r"(?m)^([0-9]+)(;\S+)?$", answer)):
             raise step.failure("sbatch gave no job id")
         with replacing(self._job_id_file) as file:
             file.write(job_id[0].encode())
         return job_id[1]
 
-    def _script(self) -> str:
-        python, *arguments = processes.command("node", str(self.folder.path), python=self.spec.python or sys.executable)
-        setup = self.spec.setup
-        tell = f'echo "$SLURM_JOB_ID" %s > {shlex.quote(str(self.folder.allocation)).replace("%", "%%")}'
-        give_up = f'{{ echo "the setup exited with status $?" >&2; {tell % JOB_ENDED}; exit 1; }}'
-        lines = ["#!/bin/bash -l" if setup else "#!/bin/sh", _HIDE_OTHERS_GPUS]
-        lines += [f"{evaluating(setup)} || {give_up}"] if setup else []
-        lines.append(tell % JOB_STARTED)
-        lines.append(f"export {processes.MARK}={shlex.quote(self.folder.mark)}")
-        lines.append(f"exec {program(python)} {shlex.join(arguments)}\n")
-        return "\n".join(lines)
-
     def _cancel(self, jobs: list[SlurmJob], step: LaunchStep) -> list[SlurmJob]:
         """Cancel the jobs and return those that outlast the wait. Only the listing tells."""
         try:
             if jobs:
-                _tool(step, "scancel", *self._where(), *(job.id for job in jobs))
+                run_tool(step, "scancel", *self._where(), *(job.id for job in jobs))
         except LaunchError as error:  # It also complains of a job that has just ended by itself.
             if _IS_BUSY.search(error.detail):
                 raise

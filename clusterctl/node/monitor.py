@@ -152,7 +152,7 @@ class Monitor:
         attempt, runner = slot.running(), slot.runner
         if not attempt or not runner or slot in self._measuring:
             return
-        limit, leftover = attempt.spec.options.memory, attempt.leftover
+        limit, leftover = attempt.assign.memory, attempt.leftover
         if not limit or leftover is None:
             return
 

@@ -604,6 +604,7 @@ class NodeStatus(NamedTuple):
     manual: bool = False  # Only `up` can restart it.
     cards: Sequence[Card] | None = ()  # With None, it is still looking for them.
     reserved: Sequence[float] = ()  # Tasks and resident values have this share of each.
+    labels: Sequence[str] = ()
 
 
 class Status(NamedTuple):
@@ -625,6 +626,7 @@ class Status(NamedTuple):
     notices: Sequence[Notice]
     settings: Settings
     failures: Sequence[Notice] = ()  # These are the latest under this head, each with a task as its subject.
+    in_use: Sequence[int] = ()  # Tasks have this much of each of the limits in `settings`.
 
 
 ANSWERS = (

@@ -77,6 +77,7 @@ class Assign(NamedTuple):
     gpus: Sequence[str] = ()
     gang: RankAssignment | None = None
     lease: bytes = b""  # Its one attempt has no task, and serves the client at this address.
+    memory: int = 0  # An attempt that uses more bytes is killed, unless this is 0.
 
 
 class Abort(NamedTuple):

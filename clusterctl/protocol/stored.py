@@ -137,6 +137,13 @@ class GpuNeed(NamedTuple):
         return self.share_of(card) <= self.free_on(card, reserved) + _ROUNDING
 
 
+class Share(NamedTuple):
+    """So much of a limit that all jobs share: what a task uses of it, or all that there is."""
+
+    name: str
+    amount: int
+
+
 class Options(NamedTuple):
     """These say where and how a task is run."""
 
@@ -146,7 +153,7 @@ class Options(NamedTuple):
     cpus: int = 1
     gpus: float = 0  # This is a whole number of cards, or a share of one.
     memory: int = 0
-    on: str | int | None = None
+    on: str | int | None = None  # A worker's index, or names of nodes and labels with commas between them.
     priority: int = 0
     stream: str | None = None
     pure: bool = False
@@ -160,6 +167,9 @@ class Options(NamedTuple):
     gpu_memory: int = 0  # It needs this many bytes of each of its cards.
     torchrun: bool = False  # Each rank takes one card if its node has any, and sees them all.
     ok_statuses: Sequence[int] = ()  # A command that exits with one of these has succeeded too.
+    uses: Sequence[Share] = ()
+    most_memory: int = 0  # Each kill for memory doubles a task's `memory`, up to this.
+    delay: float = 0.0  # This many seconds lie between two starts in its job.
 
     @property
     def gpu_need(self) -> "GpuNeed":
@@ -371,7 +381,7 @@ class NodeSpec(NamedTuple):
     """This is a node that the cluster should have. None leaves an option to its default."""
 
     name: str
-    kind: str  # It is local, ssh or slurm
+    kind: str  # It is local, ssh, slurm or srun.
     host: str = ""  # ssh is given this, with any `user@`.
     port: int | None = None
     workers: int | None = None
@@ -384,15 +394,18 @@ class NodeSpec(NamedTuple):
     manual: bool | None = None  # The head cannot log in to it, so only `up` starts it, from another machine.
     head_address: str | None = None  # Under Slurm, it dials this in place of the name of the head's machine...
     idle_timeout: float | None = None  # ...and gives back its allocation after this long without work.
+    labels: Sequence[str] | None = None
+    allocation: str | None = None  # srun starts it on its host, as a step of the Slurm job with this id.
 
 
 class Settings(NamedTuple):
-    """These are the cluster's deadlines, in seconds, and its order of work."""
+    """These are the cluster's deadlines, in seconds, its order of work and its limits."""
 
     start_timeout: float = 120.0
     dead_after: float = 10.0
     orphan_timeout: float = 86400.0
     fair: bool = False  # Jobs of equal priority share the workers.
+    limits: Sequence[Share] = ()
 
 
 class Metric(NamedTuple):

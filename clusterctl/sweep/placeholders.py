@@ -38,13 +38,13 @@ MODIFIERS: dict[str, Callable[[str], str]] = {
 
 
 class Placeholder(NamedTuple):
-    """A placeholder stands for a column's cell, or else is `{#}`, `{%}`, `{out}` or a data set's name."""
+    """A placeholder stands for a column's cell, or else is `{#}`, `{%}`, `{out}`, `{cpus}` or a data set's name."""
 
     text: str
     column: int | None = None
     modifier: Callable[[str], str] = str
     by_name: bool = False
-    mark: str = ""  # This stands for a data set's place, until a runner knows that.
+    mark: str = ""  # All tasks have this text: the number of CPUs, or what stands for a data set's place.
     format: str = ""  # As in an f-string, with its ! or colon.
 
     def value(self, cells: tuple[Cell, ...], number: int, out: str) -> str:

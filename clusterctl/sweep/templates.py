@@ -11,7 +11,7 @@ from clusterctl.base.files import staging_path
 from clusterctl.base.limits import KIB
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import CHECKPOINT, DATA_MARK, QUOTED_DATA_MARK, REQUIRED, SLOT_MARK, DataSet, Output
-from clusterctl.sweep.inputs import Inputs
+from clusterctl.sweep.inputs import Inputs, match_name
 from clusterctl.sweep.outputs import FLAGS, UNUSABLE, Writers, is_glob
 from clusterctl.sweep.placeholders import (
     OUT,
@@ -76,10 +76,12 @@ class Template:
         extras: Sequence[Output] = (),
         data: Sequence[DataSet] = (),
         variables: Sequence[str] = (),
+        cpus: int | None = None,
     ) -> None:
         """Parse it all. With a `batch`, each task gets that many rows, and each cell is a list.
 
-        `variables` has the entries of `--env` that may have placeholders, as NAME=VALUE.
+        `variables` has the entries of `--env` that may have placeholders, as NAME=VALUE. `cpus` fills in `{cpus}`,
+        unless a column or a data set has that name.
         """
         declared = [*map(Output, outs), *extras]
         if any(UNUSABLE.search(text) for text in (*command, *(output.pattern for output in declared))):
@@ -99,6 +101,8 @@ class Template:
         if clash := next((name for name in named if inputs and name in inputs.columns), None):
             raise InvalidRequest(f"--data {clash}: the inputs have a column of that name\nChoose another.")
         named |= {"out": OUT} if outs else {}
+        if cpus and not (inputs and match_name("cpus", inputs.columns)):
+            named.setdefault("cpus", Placeholder("{cpus}", mark=str(cpus)))
         self.variables = _parse_variables(variables, inputs, named, for_command=bool(command))
         in_variables = [each for pattern in self.variables.values() for each in pattern.placeholders]
         passed = {each.column for each in in_variables if each.modifier is str}
@@ -374,10 +378,10 @@ def _parse_variables(
                     f"--env {name}: {each.text} is no column, and variables are set before the arguments are read\n"
                     f"Give it as --grid {column}=VALUE, or write {{{each.text}}} to keep the braces as text."
                 )
-            if not for_command and (each.mark or each in (OUT, SLOT)):
+            if not for_command and ((each.mark and not each.mark.isdigit()) or each in (OUT, SLOT)):
                 raise InvalidRequest(
                     f"--env {name}: {each.text} is known only to a command\n"
-                    "A function's variables take columns and {#}."
+                    "A function's variables take columns, {#} and {cpus}."
                 )
         patterns[name] = pattern
     return patterns
@@ -406,7 +410,7 @@ def _is_one_cell(script: str, inputs: Inputs | None, named: Mapping[str, Placeho
 
 
 def _with_quoted_marks(word: Pattern, marks: Mapping[str, str]) -> Pattern:
-    placeholders = [each._replace(mark=marks[each.mark]) if each.mark else each for each in word.placeholders]
+    placeholders = [each._replace(mark=marks.get(each.mark, each.mark)) for each in word.placeholders]
     return Pattern(word.pieces, placeholders)
 
 

@@ -80,7 +80,6 @@ def test_no_more_run_at_once_than_there_is_room_for(options, most):
     [
         ({"cpus": 3}, "the task needs 3 CPUs, and n1 has 2; no node comes closer"),
         ({"memory": 9 * GIB, "on": "n2"}, "the task needs 9.0 GiB of memory, and n2 has 8.0 GiB"),
-        ({"on": "n7"}, "there is no node named n7; the nodes are n1, n2"),
         ({"on": 4}, "there is no worker 4; the nodes are n1, n2"),
     ],
 )
@@ -138,7 +137,7 @@ def test_why_names_what_is_lacking(sim, busy, options, reason):
 
 
 def test_why_names_reserved_memory(sim):
-    assert sim.why(sim.client.map(3, seconds=5, memory=5 * GIB)[2]).startswith("the memory that it needs is reserved")
+    assert sim.why(sim.client.map(3, seconds=5, memory=5 * GIB)[2]).startswith("the 5 GiB of memory that it needs")
 
 
 def test_why_names_the_silent_node_that_a_task_is_on(sim):

@@ -12,7 +12,7 @@ from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.daemons import describe_daemon
-from clusterctl.cli.views.status import cards_json
+from clusterctl.cli.views.status import cards_json, limits_json
 from clusterctl.cli.views.tasks import (
     activity_json,
     argument_words,
@@ -33,7 +33,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import GetStack, Inspect, Inspection, JobStatus, TaskView
 from clusterctl.protocol.ids import STEP, handle_text, number_of, task_id, task_text
-from clusterctl.protocol.stored import EACH, KEPT, PACK, RUNNING, Options, RanWith
+from clusterctl.protocol.stored import EACH, HEAD, KEPT, PACK, RUNNING, Options, RanWith
 from clusterctl.sweep.request import Request
 from clusterctl.sweep.scripts import quote
 from clusterctl.sweep.sources import cell_text
@@ -199,7 +199,9 @@ def _daemon(client: Client, name: str) -> Fields:
     if status := node.status:
         workers = [worker_json(worker) for worker in status.workers]
         fields |= {"kind": status.kind, "python": status.python, "restarts": status.restarts, "workers": workers}
-        fields |= {"cards": cards_json(status)}
+        fields |= {"labels": status.labels, "cards": cards_json(status)}
+    elif name == HEAD and (cluster := client.status()):
+        fields |= {"limits": limits_json(cluster)}
     return fields | {
         "log": node.record.log,
         "history": [{"at": each.at, "what": each.text} for each in node.record.history],
@@ -212,6 +214,8 @@ def _inputs(task: TaskView) -> list[str]:
 
 def _chosen(options: Options) -> Fields:
     chosen = {name: value for name, value in options._asdict().items() if value != Options._field_defaults[name]}
+    if options.uses:
+        chosen["uses"] = dict(options.uses)
     return chosen | {"fail_fast": True} if chosen.pop("round", 0) else chosen
 
 
@@ -275,6 +279,8 @@ def _lines(key: str, value: Any) -> list[str]:
             return [" ".join(_pairs(each)) for each in value]
         case "cards":
             return list(map(_card_line, value))
+        case "limits":
+            return [f"{name}: {each['in_use']} of {each['size']} in use" for name, each in value.items()]
         case "environments":
             return list(_environment_lines(value))
         case "options":

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from clusterctl.base.names import parse_amounts, parse_labels
 from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.cli.options import ClusterName, HostArguments, Json, UpOptions
 from clusterctl.cli.suggestions import complete_hosts
@@ -24,7 +25,9 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.hosts import parse_hosts, read_hostfile
 from clusterctl.protocol.client import Status
-from clusterctl.protocol.stored import NodeSpec, Settings
+from clusterctl.protocol.stored import NodeSpec, Settings, Share
+
+_UNDER_SLURM = ("slurm", "srun")
 
 Head = Annotated[
     str | None,
@@ -51,10 +54,12 @@ def up(
     """Start a cluster, add hosts to it, or resume it.
 
     It changes nothing that is fine, so it is safe to repeat. Without hosts it means those of the project's
-    clusterctl.toml, the cluster's own, or else this machine. A host needs only sshd, sh and tar.
+    clusterctl.toml, the cluster's own, those of the Slurm allocation that it runs in, or else this machine. A host
+    needs only sshd, sh and tar.
 
     $ clusterctl up -n 4
     $ clusterctl up lab1 lab2 ada@gpu[1-4] -r requirements.txt
+    $ clusterctl up lab3 --label big --limit db=2
     $ clusterctl up --head lab1 lab1 lab2 lab3
     $ clusterctl up --slurm '--partition=short --time=2:00:00' --nodes 4 --min-nodes 1
     """
@@ -152,7 +157,8 @@ def cluster_request(
 ) -> ClusterRequest:
     """Make the request. What is not given stays as the cluster has it. `fit` suits a node to the head's machine."""
     present = {member.name: member for member in config.members}
-    named = _distinct([(fit or _fitted)(member) for member in members_for(hosts, options, config.members)])
+    chosen = members_for(hosts, options, config.members, is_head_here=fit is None)
+    named = _distinct([(fit or _fitted)(member) for member in chosen])
     members = [_laid_over(present.get(member.name), member) for member in _with_slurm_options(named, options)]
     if options.min_nodes and options.min_nodes > len(members):
         raise InvalidRequest(f"--min-nodes {options.min_nodes} is more than the {counted(len(members), 'node')} named")
@@ -160,8 +166,10 @@ def cluster_request(
     return ClusterRequest(members, settings, options.min_nodes, private)
 
 
-def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequence[NodeSpec] = ()) -> list[NodeSpec]:
-    """Give the nodes that are named, or else those present, or else this machine, with the given options."""
+def members_for(
+    hosts: Sequence[str] | None, options: UpOptions, present: Sequence[NodeSpec] = (), is_head_here: bool = True
+) -> list[NodeSpec]:
+    """Give the nodes that are named, or else those present, the allocation's or this machine, with the options."""
     given = NodeSpec(
         name="",
         kind="",
@@ -172,6 +180,7 @@ def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequen
         ssh_config=_ssh_config(options),
         slurm=options.slurm,
         store_memory=None if options.store_memory is None else parse_size(options.store_memory, "--store-memory"),
+        labels=parse_labels(options.label, "--label") if options.label else None,
     )
     named = parse_hosts(hosts or (), given)
     if options.hostfile is not None:
@@ -181,6 +190,11 @@ def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequen
         raise InvalidRequest("--slurm chooses the hosts, so name none\nTo have both, run `up` once for each.")
     if named and not options.nodes:
         return named
+    if kind == "local" and is_head_here and not (options.nodes or present) and "SLURM_JOB_ID" in os.environ:
+        from clusterctl.launch.srun import allocated_nodes
+
+        if allocated := allocated_nodes(given):
+            return allocated
     if options.nodes or not (kept := [member for member in present if kind in ("local", member.kind)]):
         return named + [given._replace(name=f"{kind}{n + 1}", kind=kind) for n in range(options.nodes or 1)]
     return [given._replace(name=old.name, kind=old.kind, host=old.host, port=old.port) for old in kept]
@@ -188,14 +202,15 @@ def members_for(hosts: Sequence[str] | None, options: UpOptions, present: Sequen
 
 def _with_slurm_options(members: list[NodeSpec], options: UpOptions) -> list[NodeSpec]:
     address, idle = options.head_address, options.idle_timeout
-    if (address, idle) != (None, None) and not any(member.kind == "slurm" for member in members):
-        flag = "--idle-timeout" if address is None else "--head-address"
-        raise InvalidRequest(f"{flag} is for Slurm nodes, and there are none\nAdd --slurm, or leave it out.")
+    for flag, value, kinds in ("--head-address", address, _UNDER_SLURM), ("--idle-timeout", idle, ["slurm"]):
+        if value is not None and not any(member.kind in kinds for member in members):
+            raise InvalidRequest(f"{flag} is for Slurm nodes, and there are none\nAdd --slurm, or leave it out.")
     if address is not None and not re.fullmatch(r"\w[\w.-]*|\[?[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*\]?", address):
         raise InvalidRequest(f"--head-address: {address!r} is not a host's name or address\nIt takes no port.")
-    given: dict[str, Any] = {"head_address": address and address.strip("[]")}
-    given["idle_timeout"] = None if idle is None else parse_duration(idle, "--idle-timeout")
-    return [member._replace(**given) if member.kind == "slurm" else member for member in members]
+    address = address and address.strip("[]")
+    seconds = None if idle is None else parse_duration(idle, "--idle-timeout")
+    members = [member._replace(head_address=address) if member.kind in _UNDER_SLURM else member for member in members]
+    return [member._replace(idle_timeout=seconds) if member.kind == "slurm" else member for member in members]
 
 
 def _ssh_config(options: UpOptions) -> str | None:
@@ -241,10 +256,11 @@ def _laid_over(old: NodeSpec | None, new: NodeSpec) -> NodeSpec:
 
 
 def _settings(options: UpOptions, settings: Settings) -> Settings:
-    typed = {field: getattr(options, field) for field in Settings._fields}
+    typed = {field: getattr(options, field) for field in Settings._fields if field != "limits"}
     given: dict[str, Any] = {
         key: parse_duration(value, f"--{key.replace('_', '-')}") if isinstance(value, str) else value
         for key, value in typed.items()
         if value is not None
     }
-    return settings._replace(**given)
+    sizes = dict(settings.limits) | parse_amounts(options.limit or (), "--limit")
+    return settings._replace(**given, limits=tuple(Share(name, size) for name, size in sorted(sizes.items()) if size))

@@ -88,9 +88,15 @@ def status_data(cluster: str, status: Status) -> dict[str, object]:
         "ring": {"round": status.round, "latency_ms": round(status.latency_ms, 3), "order": status.order},
         "tasks": counts_json(status.counts),
         "tasks_per_second": round(status.tasks_per_second, 2),
+        "limits": limits_json(status),
         "nodes": [_node_data(node) for node in status.nodes],
         "jobs": [job_json(job) for job in status.jobs],
     }
+
+
+def limits_json(status: Status) -> dict[str, dict[str, int]]:
+    limits = zip(status.settings.limits, status.in_use, strict=True)
+    return {name: {"size": size, "in_use": used} for (name, size), used in limits}
 
 
 def _node_data(node: NodeStatus) -> dict[str, object]:
@@ -98,6 +104,7 @@ def _node_data(node: NodeStatus) -> dict[str, object]:
     return {
         "name": node.name,
         "kind": node.kind,
+        "labels": list(node.labels),
         "state": node.state,
         "reason": node.reason or None,
         "pid": node.pid,
@@ -143,9 +150,13 @@ def report(cluster: str, status: Status) -> list[str]:
         f"ring   round {status.round:,} took {status.latency_ms:.1f} ms{''.join(detours)}",
         f"tasks  {tally(status)}",
     ]
+    if limits := limits_json(status):
+        lines.append("limits " + ", ".join(f"{name} {each['in_use']}/{each['size']}" for name, each in limits.items()))
     if status.nodes:
-        header = ["NODE", "STATE", "BUSY", "CPU", "MEMORY", "NOTE"]
-        lines += ["", *terminal.table(header, map(_node_row, status.nodes), right=["BUSY", "CPU", "MEMORY"])]
+        with_labels = any(node.labels for node in status.nodes)
+        header = ["NODE", "STATE", "BUSY", "CPU", "MEMORY", *(["LABELS"] if with_labels else []), "NOTE"]
+        rows = (_node_row(node, with_labels) for node in status.nodes)
+        lines += ["", *terminal.table(header, rows, right=["BUSY", "CPU", "MEMORY"])]
     recent = sorted(job.id for job in status.jobs)[-_RECENT_JOBS:]
     if jobs := sorted(job for job in status.jobs if is_unfinished(job) or job.id in recent):
         header = ["JOB", "STATE", "TASKS", "TIME", "WHAT"]
@@ -153,12 +164,13 @@ def report(cluster: str, status: Status) -> list[str]:
     return lines
 
 
-def _node_row(node: NodeStatus) -> list[object]:
+def _node_row(node: NodeStatus, with_labels: bool) -> list[object]:
     busy, workers = occupancy([node])
     shares = [f"{node.health.cpu:.0%}", f"{node.health.memory:.0%}"] if node.health else ["", ""]
     running = [task_text(task) for task in dict.fromkeys(worker.task for worker in node.workers) if task]
     work = terminal.clipped(f"running {' '.join(running)}", 40) if running else ""
-    return [node.name, node.state, f"{busy}/{workers}" if workers else "", *shares, remark(node) or work]
+    labels = [",".join(node.labels)] if with_labels else []
+    return [node.name, node.state, f"{busy}/{workers}" if workers else "", *shares, *labels, remark(node) or work]
 
 
 def _job_row(job: JobStatus, now: float) -> list[object]:

@@ -14,7 +14,7 @@ from clusterctl.head.sessions import FORGET_SECONDS
 from clusterctl.protocol.client import PauseNode, Remove, Steer
 from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.node import Retiring
-from clusterctl.protocol.stored import CANCELLED, HEAD, STATES
+from clusterctl.protocol.stored import CANCELLED, HEAD, STATES, Share
 from tests.core.simulation.cluster import Simulation
 from tests.core.simulation.workload import Workload
 
@@ -25,7 +25,7 @@ class Faults:
         self._random = random
         kinds = self.crash_node, self.crash_runner, self.crash_head, self.pause, self.cut, self.isolate
         kinds += self.redial, self.lose_messages, self.fill_disk, self.change_members, self.retire, self.refuse_logins
-        kinds += self.vanish, self.steer
+        kinds += self.vanish, self.steer, self.change_limits
         self._kinds = random.sample(kinds, random.randint(1, 6))
         self._added = 0
         self._undoings = []
@@ -57,6 +57,9 @@ class Faults:
         self._undoings.append(undoing)
         sim.operator.link.ask(question)
         self._later(sim.operator.link.ask, undoing)
+
+    def change_limits(self, _):
+        self._sim.set_limits(db=self._random.randint(1, 4), seats=self._random.randint(2, 3))
 
     def crash_node(self, node):
         self._sim.crash(node, noticed=self._random.random() < 0.6, stays_down=self._random.random() < 0.6)
@@ -170,6 +173,7 @@ def _run(random):
         orphan_timeout=random.choice([20.0, 60.0]),
         start_timeout=random.choice([4.0, 120.0]),
         fair=random.random() < 0.3,
+        limits=(Share("db", 2), Share("seats", 3)),
     )
     workload, faults, odds = Workload(sim, random), Faults(sim, random), random.choice([0.05, 0.15, 0.3])
     for _ in range(random.randint(20, 70)):
@@ -216,7 +220,7 @@ def _check_nothing_is_left(sim):
 def _leftovers(sim):
     state, values = sim.state, sim.core._values
     found = {"tasks": state.tasks, "groups": state.groups, "jobs": state.jobs, "agenda": state.agenda}
-    found |= {"nested": state.nested, "lenders": sim.core._assignments.lenders}
+    found |= {"nested": state.nested, "lenders": sim.core._assignments.lenders, "shares": state.limits.holders}
     found |= {"copies": values.copies, "readers": values.readers, "the head's disk": sim.disk}
     for table in "jobs", "requests", "specs", "batches", "progress":
         found[f"table {table}"] = sim.database.execute(f"SELECT rowid FROM {table}").fetchall()

@@ -7,17 +7,20 @@ from clusterctl.core.model import UNSETTLED
 from clusterctl.core.rows import HEALTHY
 from clusterctl.protocol.client import Join, Leave
 from clusterctl.protocol.ids import task_id, task_text
-from clusterctl.protocol.stored import HEAD, WAITING, Card, Machine, NodeSpec, Settings
+from clusterctl.protocol.stored import HEAD, WAITING, Card, Machine, NodeSpec, Settings, Share
 from clusterctl.record import database
 from tests.core.simulation.client import Client, Command, Operator, split
 from tests.core.simulation.head import HeadProcess, StateFolder, ValueFolder
 from tests.core.simulation.network import Network
 from tests.core.simulation.node import Node
-from tests.core.simulation.witness import Witness
+from tests.core.simulation.witness import Witness, labels_of
 
 
 class Simulation:
-    """Its nodes are n1, n2 and so on. `thorough` checks the core's invariants after every turn, which takes a while."""
+    """Its nodes are n1, n2 and so on, each with the label `odd` or `even`.
+
+    `thorough` checks the core's invariants after every turn, which takes a while.
+    """
 
     def __init__(self, nodes=2, workers=2, gpus=0, kind="ssh", seed=0, latency=0.0005, thorough=True, **settings):
         self.network = Network(seed, latency)
@@ -171,7 +174,12 @@ class Simulation:
         for name in names:
             cards = [Card(str(gpu), 16 * GIB) for gpu in range(gpus)]
             self._ordered[name] = Machine(1, "3.11", workers, 8 * GIB, (), f"{name}:1", cards)
-        self.operator.link.ask(Join([NodeSpec(name, self.kind, workers=workers) for name in names], self.settings))
+        members = [NodeSpec(name, self.kind, workers=workers, labels=labels_of(name)) for name in names]
+        self.operator.link.ask(Join(members, self.settings))
+
+    def set_limits(self, **sizes):
+        self.settings = self.settings._replace(limits=tuple(map(Share._make, sizes.items())))
+        self.operator.link.ask(Join((), self.settings))
 
     def remove_node(self, name, force=False):
         def on_answer(_):

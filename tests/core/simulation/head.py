@@ -33,6 +33,7 @@ class HeadProcess(Process):
         self._turn_is_due = False
         self.journal = FaultyJournal(self)
         self.head = Head(self, self.journal)
+        cluster.witness.watch(self.head.core)
         self.head.start()
         self.after(0, self.every_tick, lambda: self._turn(tick=True))
 

@@ -41,6 +41,7 @@ from tests.core.simulation.network import MemoryStore, Process, SimulatedLink
 from tests.core.simulation.scripts import script_of, values_of
 
 RAISED = Error("raised", "ValueError", "as scripted", "task")
+TOO_LARGE = Error("memory", "MemoryError", "it is over its limit", "node")
 INTERRUPTED = Error("raised", "Interrupted", "", "task")
 OUTLIVED_ITS_JOB = Error("raised", "OutlivedItsJob", "the head has ended the job of a running task", "task")
 POLL_SECONDS = 0.02
@@ -466,6 +467,8 @@ class Runner:
             self._interruptible = False
             if starts <= script.crashes:
                 raise Exited(-signal.SIGSEGV)
+            if 0 < assign.memory < script.takes:
+                raise RequestError(TOO_LARGE)
             if starts <= script.raises or node.name in script.fails_on:
                 raise RequestError(RAISED)
             if assign.gang:

@@ -28,6 +28,7 @@ class Script(NamedTuple):
     child_seconds: float = 0.001
     forsakes: bool = False  # It returns without waiting for its children, or closing its client.
     resumes: float = 0.0  # It goes on for this many seconds after its children have ended.
+    takes: int = 0  # It is killed if its memory is limited to fewer bytes than this.
 
     def child(self):
         return self._replace(seconds=self.child_seconds, raises=0, crashes=0, depth=self.depth - 1)

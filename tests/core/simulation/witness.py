@@ -1,5 +1,6 @@
 """The witness sees all that happens in a simulation, and objects as soon as a promise is broken."""
 
+import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -21,11 +22,16 @@ from clusterctl.protocol.stored import CALL, COMMAND, DONE, EACH, PACK, RECOMPUT
 from tests.core.simulation.scripts import origin
 
 
+def labels_of(node):
+    return ("odd" if int(node[-1]) % 2 else "even",)
+
+
 class Start(NamedTuple):
     at: float
     node: str
     worker: int
     gpus: tuple
+    memory: int
 
 
 class Outcome(NamedTuple):
@@ -53,13 +59,15 @@ class Witness:
     def on_started(self, node, attempt):
         run, assign, options = attempt.run, attempt.assign, attempt.spec.options
         starts = self.starts[run.task]
-        starts.append(Start(attempt.started, node, assign.worker, tuple(assign.gpus)))
+        starts.append(Start(attempt.started, node, assign.worker, tuple(assign.gpus), assign.memory))
         name = task_text(run.task)
         assert len(starts) == 1 or not options.at_most_once, f"{name} is at-most-once, and started twice"
         assert run.task not in self._cancelled, f"{name} started after it was said that it never would"
         assert job_of(run.task) not in self._held_back, f"{name} started though its job was not accepted"
         assert run.id not in self._inputs, f"a run of {name} started twice"
-        assert options.on in (None, node, assign.worker), f"{name} ran in the wrong place"
+        places = options.on.split(",") if isinstance(options.on, str) else [options.on]
+        assert {None, node, assign.worker, *labels_of(node)} & set(places), f"{name} ran in the wrong place"
+        assert options.memory <= assign.memory <= max(options.memory, options.most_memory)
         assert len(assign.gpus) == options.gpu_need.cards
         for input in run.inputs:
             if input.after or (input.value.form != EACH and self._specs[task_of(input.handle)].kind != PACK):
@@ -69,6 +77,20 @@ class Witness:
         if assign.gang:
             self._ranks_started[assign.gang.id] += 1
         return len(starts)
+
+    def watch(self, core):
+        """Look at each task as a head gives it to a worker, since what nodes still run may exceed any limit."""
+        dispatch, started = core._assignments.dispatch, {}
+
+        def checked(task, *arguments, **more):
+            state = core._state
+            if delay := task.group.options.delay:
+                assert state.now - started.get(task.job.id, -math.inf) >= delay, "it starts too soon"
+                started[task.job.id] = state.now
+            _check_shares(state, task)
+            dispatch(task, *arguments, **more)
+
+        core._assignments.dispatch = checked
 
     def on_made(self, run):
         """Note that a lease goes on to its next call."""
@@ -141,12 +163,26 @@ class Witness:
                 self._last_in_stream[stream] = task.id
         elif error:
             self.on_refused(error)
+            if error.kind == "memory" and not (error.derived or task.stop_error or task.group.gang or task.inputs):
+                options = task.group.options
+                assert options.at_most_once or task.memory >= options.most_memory, f"{name} could have grown"
             assert error.type != "OutlivedItsJob" or task.stop_error, f"{name} failed for losing its children"
             if error.type == "HandleNotFound":  # Only a command line's inputs can be removed while it waits.
                 assert task.job.opening.owner == () or job_of(error.task) != task.job.id, f"{name}: {error.message}"
             if error.type == "WorkerLost" and error.kind == "lost" and not error.derived:
                 spent = history.count(STRANDED) == CRASH_ATTEMPTS - 1
                 assert spent or task.group.once or task.stop_error, f"{name} was given up too soon"
+
+
+def _check_shares(state, new):
+    """A task either stays within each limit, or within what one of its ancestors has."""
+    for name, amount in new.group.options.uses:
+        tasks = [new, *(task for node in state.nodes.values() for task in node.tasks())]
+        shares = {task: share for task in tasks if (share := dict(task.group.options.uses).get(name))}
+        parents = {id for task in shares for id in task.group.spec.ancestors}
+        working = sum(share for task, share in shares.items() if task.id not in parents)
+        lent = max((share for task, share in shares.items() if task.id in new.group.spec.ancestors), default=0)
+        assert amount <= lent or working <= dict(state.settings.limits)[name], f"{working} of {name} are in use"
 
 
 def check_invariants(core):
@@ -172,6 +208,8 @@ def check_invariants(core):
     copies = {(place, key) for key, each in values.copies.items() for place in each.places}
     assert copies == {(place, key) for place, keys in values.keys_at.items() for key in keys}
     assert +values.residents_at == Counter(place for place, key in copies if values.copies[key].is_resident)
+    placed = (task for node in state.nodes.values() for task in node.tasks())
+    assert set(state.limits.holders) == {task for task in placed if task.group.options.uses}
     vacancies = set(core._assignments.vacancies())
     for node in state.nodes.values():
         assert set(node.idle) == {worker for worker in node.workers if worker.is_idle}

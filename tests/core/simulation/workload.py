@@ -3,13 +3,14 @@
 from clusterctl.base.limits import GIB, MIB
 from clusterctl.protocol.client import Cancel, Cancelled, Held, Hold, Remove
 from clusterctl.protocol.ids import job_of, task_id, task_of
-from clusterctl.protocol.stored import EACH, KEPT, PACK, Options
+from clusterctl.protocol.stored import EACH, KEPT, PACK, Options, Share
 from tests.core.simulation.client import Client, Command
 from tests.core.simulation.scripts import Script
 
 FEATURES = (
     *("inputs", "large", "pure", "resident", "outputs", "stream", "once", "retries", "errors", "crashes"),
     *("wide", "on", "priority", "limit", "fail_fast", "prints", "stubborn", "hangs", "timeout", "nested"),
+    *("shares", "places", "growth", "delay"),
 )
 
 
@@ -62,7 +63,7 @@ class Workload:
 
     def gang(self, client):
         ranks = self._ranks()
-        options = self._options()._replace(on=None)
+        options = self._options()._replace(on=None, delay=0.0)
         client.gang(ranks, *self._inputs(client), scripts=[self._script() for _ in ranks], **options._asdict())
 
     def put(self, client):
@@ -137,7 +138,7 @@ class Workload:
         random, options = self._random, self._options()._replace(resident=False, outputs=None)
         ranks = self._ranks() if random.random() < 0.15 else ()
         if ranks:
-            options = options._replace(on=None)
+            options = options._replace(on=None, delay=0.0)
         scripts = [self._script() for _ in ranks or range(random.randint(1, 14))]
         inputs = self._kept() if self._uses("inputs") else ()
         options = options._replace(round=min(options.round, 1))
@@ -195,6 +196,7 @@ class Workload:
             raises=random.randint(1, 2) if self._uses("errors") and random.random() < 0.5 else 0,
             fails_on=["n1"] if self._odds["errors"] else [],
             crashes=random.randint(1, 3) if self._uses("crashes") and random.random() < 0.5 else 0,
+            takes=random.choice([0, 3 * GIB, 7 * GIB]) if self._odds["growth"] else 0,
             prints=self._uses("prints"),
             stubborn=self._uses("stubborn"),
             hangs=self._uses("hangs") and random.random() < 0.05,
@@ -208,11 +210,19 @@ class Workload:
             if uses("wide")
             else {}
         )
+        if uses("growth"):
+            wide |= {"memory": GIB, "most_memory": 6 * GIB}
+        on = random.choice([*self._sim.machines, *self._workers()]) if uses("on") else None
+        if uses("places"):
+            on = ",".join(random.sample([*self._sim.machines, "odd", "even"], random.randint(1, 2)))
+        limits = random.sample(["db", "seats"], random.randint(1, 2)) if uses("shares") else ()
         return Options(
+            uses=tuple(Share(name, random.choice([1, 1, 2])) for name in limits),
+            delay=random.choice([0.05, 0.4]) if uses("delay") else 0.0,
             retries=random.randint(1, 2) if uses("retries") and not once else 0,
             at_most_once=once,
             timeout=0.2 if uses("timeout") else None,
-            on=random.choice([*self._sim.machines, *self._workers()]) if uses("on") else None,
+            on=on,
             priority=random.randint(-1, 1) if uses("priority") else 0,
             stream=random.choice("ab") if uses("stream") else None,
             pure=uses("pure"),

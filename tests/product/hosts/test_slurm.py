@@ -1,6 +1,8 @@
 """Clusters on a real Slurm."""
 
+import shlex
 import shutil
+import subprocess
 
 import pytest
 
@@ -85,6 +87,44 @@ def test_an_idle_node_gives_its_allocation_back_and_asks_again_for_work(site, sc
     assert site.status()["state"] == "healthy"
     assert site("submit", "builtins:len", "@1.1").stdout == "3000000\n"
     assert "dead" not in site("logs", "head").stdout
+
+
+def batch_job(site, scheduler, script, nodes=2):
+    """Run a script under `sbatch -N`, in which `clusterctl` is ours, and give what it printed."""
+    start = f'#!/bin/sh\nset -e\nclusterctl() {{ {shlex.join(site.command)} "$@"; }}\n'
+    site.write("batch.sh", start + script)
+    options = f"--nodes={nodes}", "--cpus-per-task=2", "--output=../out", "--error=../err"
+    command = [*site.prefix, "sbatch", *options, "batch.sh"]
+    subprocess.run(command, cwd=site.folder, env=site.environment, check=True, capture_output=True)
+    wait_until(lambda: queue(scheduler) == [], seconds=120)
+    print((site.folder.parent / "err").read_text())
+    return (site.folder.parent / "out").read_text().splitlines()
+
+
+def test_run_in_a_batch_job_uses_all_of_its_machines_and_leaves_no_step(site, scheduler):
+    script = """
+        clusterctl run --all-workers --shell 'echo $CLUSTERCTL_NODE $SLURMD_NODENAME' -o ranks.csv
+        squeue --noheader --steps --format=%j
+        clusterctl run --nodes 1 -- printenv CLUSTERCTL_NODE
+    """
+    assert batch_job(site, scheduler, script)[-2:] == ["batch", "local1"]
+    table = (site.folder / "ranks.csv").read_text()
+    assert (table.count("n1 n1"), table.count("n2 n2")) == (2, 2)
+
+
+def test_up_in_a_batch_job_replaces_a_lost_node_and_goes_on_in_the_next_job(site, scheduler):
+    first = """
+        clusterctl up --label all
+        clusterctl submit --on n2 --shell '[ $CLUSTERCTL_ATTEMPT = 2 ] && echo again ||
+            { scancel --signal=KILL $SLURM_JOB_ID.$SLURM_STEP_ID; sleep 600; }'
+        clusterctl submit --detach --shell 'until [ -e open ]; do sleep 0.1; done; echo $CLUSTERCTL_NODE'
+    """
+    assert batch_job(site, scheduler, first) == ["again", "2"]
+    second = "clusterctl up; touch open; clusterctl wait 2; clusterctl status; clusterctl down"
+    assert batch_job(site, scheduler, second, nodes=1)[:2] == [
+        "local1",
+        "cluster default is healthy: 1 node, 2 workers",
+    ]
 
 
 def test_a_rejected_request_shows_slurms_own_words(site):
