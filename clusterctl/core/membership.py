@@ -65,6 +65,7 @@ class Membership:
         self._resize(node, 0)
         del state.nodes[node.name]
         state.changes.nodes[node.name] = None
+        state.outbox = [each for each in state.outbox if each[0] != node.name]  # A full disk may have held some back.
 
     def on_hello(self, hello: Hello) -> None:
         """Bring what the core believes of a node into line with what the node says that it has."""

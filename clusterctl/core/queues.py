@@ -112,7 +112,7 @@ class ReadyQueues:
     def check(self, spec: Spec) -> None:
         """Raise `RequestError` if a new spec names what the cluster lacks, or could come to need more than it has."""
         options = spec.options
-        needs = Requirements.of(options, self._state.nodes, spec.ranks)
+        needs = Requirements.of(options, self._state.nodes, spec.ranks)._replace(ancestors=tuple(spec.ancestors))
         self.check_places(needs.places)
         if refusal := self.refusal(needs._replace(memory=max(options.memory, options.most_memory))):
             raise RequestError(refusal)

@@ -410,7 +410,7 @@ def _is_one_cell(script: str, inputs: Inputs | None, named: Mapping[str, Placeho
 
 
 def _with_quoted_marks(word: Pattern, marks: Mapping[str, str]) -> Pattern:
-    placeholders = [each._replace(mark=marks.get(each.mark, each.mark)) for each in word.placeholders]
+    placeholders = [each._replace(mark=marks[each.mark]) if each.mark in marks else each for each in word.placeholders]
     return Pattern(word.pieces, placeholders)
 
 

@@ -62,3 +62,15 @@ def test_contradictions_are_refused(folder, hosts, options, message):
     (folder.path / "hosts").write_text("lab1 workers=3\n")
     with pytest.raises(InvalidRequest, match=message):
         cluster_request(folder.config_or_blank(), hosts, options)
+
+
+def test_a_new_cluster_in_an_allocation_has_its_machines_unless_srun_has_started_the_command(monkeypatch):
+    def nodes(**options):
+        return names(cluster_request(ClusterConfig(""), None, UpOptions(**options)))
+
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "cn[08-09,11],gpu1")
+    assert nodes() == nodes(head_address="10.0.0.1") == ["cn08", "cn09", "cn11", "gpu1"]
+    assert (nodes(nodes=1), nodes(slurm="")) == (["local1"], ["slurm1"])
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    assert nodes() == ["local1"]

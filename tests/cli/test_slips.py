@@ -102,7 +102,7 @@ def test_text_for_a_numeric_default_names_the_annotation():
         (submit, "--shell true --send a b", "Write --send b."),
         (retry, "7 --env A=1 B=2", "Write --env B=2."),
         (submit, "f.py:one --v 3", "write v=3."),
-        (submit, "f.py:one --delay=3", "write delay=3."),
+        (submit, "f.py:one --pause=3", "write pause=3."),
     ],
 )
 def test_a_slip_gets_the_form_that_works(command, line, advice):

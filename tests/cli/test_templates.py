@@ -393,3 +393,18 @@ def test_brackets_in_an_output_are_said_to_make_a_glob(tmp_path):
     template, task = first([], None, ["table[[]1].txt", "part[0-9]"])
     assert (glob.glob(task.outs[0], root_dir=tmp_path), template.notices) == (["table[1].txt"], [])
     assert "is a glob" in first([], None, ["loss[train].png"])[0].notices[0]
+
+
+@pytest.mark.parametrize(
+    ("command", "inputs", "last_words"),
+    [
+        (["make", "-j{cpus}", "{{cpus}}", "${cpus}"], None, ["-j4", "{cpus}", "${cpus}"]),
+        (["gzip", "-p", "{cpus}"], items(["a"]), ["4", "a"]),
+        ("gzip -p {cpus}", items(["a"]), ["gzip -p 4 a"]),
+        (["echo", "{cpus}"], grid("cpus=7"), ["echo", "7"]),
+    ],
+)
+def test_cpus_is_a_placeholder_unless_it_is_a_column_and_the_item_is_still_appended(command, inputs, last_words):
+    shell = isinstance(command, str)
+    template = Template([command] if shell else command, shell, (), inputs, cpus=4)
+    assert template.expand(next(template.tasks()), 1).argv[-len(last_words) :] == last_words

@@ -112,6 +112,16 @@ def test_run_in_a_batch_job_uses_all_of_its_machines_and_leaves_no_step(site, sc
     assert (table.count("n1 n1"), table.count("n2 n2")) == (2, 2)
 
 
+def test_a_run_in_an_allocation_has_its_setup_and_is_retried_after_that_has_ended(site, scheduler):
+    site.write("check.sh", 'echo "$GREETING from $CLUSTERCTL_NODE"; test -e fixed')
+    script = "clusterctl doctor; clusterctl run --setup 'export GREETING=hello' -- sh check.sh || true"
+    *findings, printed = batch_job(site, scheduler, script)
+    assert "\n".join(findings).count("in Slurm job") == 2 and printed in ("hello from n1", "hello from n2")
+    site.write("fixed", "")
+    [kept] = site.clusters()
+    assert site("retry", "1", "--cluster", kept.name).stdout == "hello from local1\n"
+
+
 def test_up_in_a_batch_job_replaces_a_lost_node_and_goes_on_in_the_next_job(site, scheduler):
     first = """
         clusterctl up --label all
