@@ -1,5 +1,7 @@
 """This module decides which nodes are there, as they join, fall silent, die, return and leave."""
 
+from collections.abc import Sequence
+
 from clusterctl.base.limits import SUSPECT_SECONDS
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.heartbeat import Heartbeat
@@ -47,6 +49,12 @@ class Membership:
             node.liveness, node.cause = SUSPECT, "it has not reconnected since the head restarted"
             state.awaited.add(node)
 
+    def label(self, name: str, labels: Sequence[str]) -> None:
+        node = self._state.nodes[name]
+        if node.labels != tuple(labels):
+            node.labels = tuple(labels)
+            self._state.changes.nodes[name] = node
+
     def reserve_indexes(self, end: int) -> None:
         self._state.next_index = max(self._state.next_index, end)
 
@@ -57,6 +65,7 @@ class Membership:
         self._resize(node, 0)
         del state.nodes[node.name]
         state.changes.nodes[node.name] = None
+        state.outbox = [each for each in state.outbox if each[0] != node.name]  # A full disk may have held some back.
 
     def on_hello(self, hello: Hello) -> None:
         """Bring what the core believes of a node into line with what the node says that it has."""
