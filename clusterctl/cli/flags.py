@@ -7,11 +7,13 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 import typer
 
+from clusterctl.base.limits import GIB, MIB, STREAM_BYTES
+from clusterctl.base.units import parse_size
 from clusterctl.cli.options import under
 from clusterctl.cli.parsing import TARGET, Tail
 from clusterctl.cli.suggestions import complete_jobs, complete_targets
@@ -72,6 +74,25 @@ class WorkFlags(NamedTuple):
     batch: Annotated[
         int | None, under("Many tasks", "--batch", "N", "Give a command N items at once.", min=1, max=MOST)
     ] = None
+    commands: Annotated[
+        str | None,
+        under("Many tasks", "--commands", "FILE", "Run each line as a script, as --shell does. `-` is stdin."),
+    ] = None
+    follow: Annotated[
+        bool, under("Many tasks", "--follow", None, "Start tasks as the lines of --each or --commands arrive.")
+    ] = False
+    pipe: Annotated[
+        bool, under("Many tasks", "--pipe", None, "Cut stdin at line ends, and give each block to a command.")
+    ] = False
+    block: Annotated[str | None, under("Many tasks", "--block", "SIZE", "The size of those blocks. By default 1M.")] = (
+        None
+    )
+    allow_empty: Annotated[
+        bool, under("Many tasks", "--allow-empty", None, "Having no input is a success, with no tasks.")
+    ] = False
+    keep_order: Annotated[
+        bool, under("Many tasks", "-k --keep-order", None, "No effect: output is in input order already.")
+    ] = False
     all_workers: Annotated[
         bool, under("Many tasks", "--all-workers", None, "A gang: one task on each worker, together.")
     ] = False
@@ -110,6 +131,9 @@ class WorkFlags(NamedTuple):
     returns: Annotated[
         str | None, under("Control", "--returns", "TYPE", "The dtype and shape of the value, as in 'float32[3]'.")
     ] = None
+    ok_status: Annotated[
+        list[str] | None, under("Control", "--ok-status", "N", "Count this exit status as success too, as in 5 or 1,5.")
+    ] = None
     pure: Annotated[
         bool, under("Control", "--pure", None, "Equal tasks share one run, and a lost value is computed again.")
     ] = False
@@ -139,6 +163,8 @@ _LIKELY_OPTIONS = ("-o", "--out", "--json", "--detach", "--dry-run", "--cluster"
 
 
 def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
+    if work.commands is not None:
+        words, work = ["{}"], _as_each(work.commands, words, tail, work)
     target, words = _what_to_run(words, tail, work.shell)
     if stray := next((item for group in tail.items for item in group if item in _LIKELY_OPTIONS), None):
         terminal.notice(f"{stray} comes after :::, so it is an item; options go before :::")
@@ -147,7 +173,12 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         raise InvalidRequest(f"{{out}}: only a command has placeholders\n{advice}")
     sources = Sources(work.each or (), work.each_format, work.null, work.grid or (), tail.items)
     sources = sources._replace(marks=tail.marks, no_header=work.no_header, batch=work.batch or 0)
-    many = sources.each or sources.grids or sources.items
+    sources = sources._replace(follow=work.follow, block=_block(work, target, sources), allow_empty=work.allow_empty)
+    many = sources.each or sources.grids or sources.items or work.pipe
+    if work.follow and (len(sources.each) != 1 or sources.grids or sources.items):
+        raise InvalidRequest(
+            "--follow: it needs one --each or --commands, and no other source\nFor stdin, add --each -."
+        )
     if work.batch and (target or not many):
         raise InvalidRequest(
             "--batch: it needs a command, and items for it\nPut the command after --, then ::: ITEM..."
@@ -167,7 +198,12 @@ def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
         sends=[os.path.abspath(path) for path in work.send or () if os.path.exists(path)],
         send_patterns=[path for path in work.send or () if not os.path.exists(path)],
         eager=work.eager,
-        options=Options(pure=work.pure, torchrun=work.torchrun, returns=_returns(work.returns, target)),
+        options=Options(
+            pure=work.pure,
+            torchrun=work.torchrun,
+            returns=_returns(work.returns, target),
+            ok_statuses=_ok_statuses(work.ok_status or (), target),
+        ),
         stdin="" if work.stdin else None,
         extras=[
             *(Output(text, role=ARTIFACT) for text in work.artifact or ()),
@@ -209,6 +245,56 @@ def check_report(request: Request) -> None:
                 raise InvalidRequest(f"{option} {path}: that would overwrite the input of --each\nChoose another name.")
     if output and output == junit:
         raise InvalidRequest(f"-o and --junit both name {output}")
+
+
+def check_for_stream(request: Request, others: Mapping[str, object]) -> None:
+    """Refuse what needs a job to be whole, or to outlast its command. `others` has further such options' values."""
+    given = {"--batch": request.sources.batch, "--junit": request.report.junit, "--on-done": request.on_done}
+    given |= {"--cache": request.cache, "--pure": request.options.pure, request.gang: request.gang}
+    flag = "--follow" if request.sources.follow else "--pipe"
+    for option, value in (*given.items(), *others.items()) if request.sources.is_stream else ():
+        if value:
+            advice = "Leave out --follow if the input has an end." if request.sources.follow else "Leave it out."
+            raise InvalidRequest(f"{flag} runs tasks as its input arrives, so it excludes {option}\n{advice}")
+
+
+def _as_each(path: str, words: Sequence[str], tail: Tail, work: WorkFlags) -> WorkFlags:
+    """Spell `--commands FILE` as the flags that make each line a script."""
+    if words or tail.command or tail.items or work.each or work.each_format or work.grid or work.batch or work.pipe:
+        raise InvalidRequest(
+            "--commands: its lines are the tasks, so it takes no other command or source\n"
+            "To fill a command with lines, use --each FILE."
+        )
+    return work._replace(shell=True, each=[path], each_format="lines")
+
+
+def _block(work: WorkFlags, target: str, sources: Sources) -> int:
+    """Give the size of the blocks of `--pipe`, or 0 without that."""
+    if not work.pipe:
+        if work.block is not None:
+            raise InvalidRequest("--block: it is the size of the blocks of --pipe\nAdd --pipe.")
+        return 0
+    if target or sources.each or sources.grids or sources.items or work.stdin or work.follow or work.null:
+        raise InvalidRequest(
+            "--pipe: it gives lines of stdin to a command, and takes no other source\n"
+            "Write it like `clusterctl submit --pipe -- grep x <big.txt`."
+        )
+    size = MIB if work.block is None else parse_size(work.block, "--block")
+    if size > STREAM_BYTES:
+        raise InvalidRequest(
+            f"--block {work.block}: a block is held in memory, so it is at most {STREAM_BYTES // GIB}G"
+        )
+    return size
+
+
+def _ok_statuses(entries: Sequence[str], target: str) -> list[int]:
+    if entries and target:
+        raise InvalidRequest("--ok-status: only a command has an exit status")
+    statuses = [word.strip() for entry in entries for word in entry.split(",")]
+    for status in statuses:
+        if not re.fullmatch(r"[0-9]{1,3}", status) or int(status) > 255:
+            raise InvalidRequest(f"--ok-status: {status!r} is no exit status\nGive a number from 0 to 255.")
+    return sorted(set(map(int, statuses)))
 
 
 def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, list[str]]:

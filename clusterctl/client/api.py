@@ -320,8 +320,13 @@ class Client:
         stored = self.query(asked.GetRequest(job.id), Data).data
         return unpack(stored, Request) if stored else Request(many=bool(job.client))
 
-    def watch(self, job: JobStatus, printing: bool, timeout: float | None = None) -> Iterator[JobStatus]:
-        """Yield until the job is over, also whenever anything is printed if `printing`. May raise `TimeoutError`."""
+    def watch(
+        self, job: JobStatus, printing: bool, timeout: float | None = None, eager: bool = False
+    ) -> Iterator[JobStatus]:
+        """Yield until the job is over: after each task if `eager`, and whenever anything is printed if `printing`.
+
+        This may raise `TimeoutError`.
+        """
         if job.over and (time.time() - job.finished > EXIT_SECONDS or not self.address.has_head()):
             if job.warning:
                 self.notify(job.warning)
@@ -330,7 +335,7 @@ class Client:
         printed = 0 if printing else -1
         while True:
             settled = sum(job.counts[2:])
-            enough = max(settled, min(job.size - 1, settled + job.size // _WAKES))
+            enough = settled if eager else max(settled, min(job.size - 1, settled + job.size // _WAKES))
             left = None if timeout is None else began + timeout - time.monotonic()
             job = self.insist(asked.Watch(job.id, enough, printed), JobStatus, left)
             if job.over:

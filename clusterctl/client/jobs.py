@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS
+from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, INLINE_BYTES
 from clusterctl.base.processes import Process
 from clusterctl.base.system import machine_id
 from clusterctl.client.blobs import Blob
@@ -29,7 +29,7 @@ from clusterctl.protocol.client import (
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import STEP, task_id
 from clusterctl.protocol.leases import Made
-from clusterctl.protocol.stored import Call, Owner, Spec
+from clusterctl.protocol.stored import Call, Owner, Spec, Value
 from clusterctl.transport.link import Uplink
 
 
@@ -91,6 +91,12 @@ class JobWriter:
         if not self._write_in_place(key, parts):
             self.connection.upload({key: valuefile.layout(parts)})
         return key
+
+    def value_of(self, value: Value, parts: Blob) -> Value:
+        """Give a value its data, for a task of this job to put: within it if that is small, and otherwise stored."""
+        if sum(map(len, parts)) <= INLINE_BYTES:
+            return value._replace(data=b"".join(part[:] for part in parts))
+        return value._replace(key=self.store(parts))
 
     def _write_in_place(self, key: str, parts: Blob) -> Path | None:
         """Write a value where the head would, if its folder is here. After a failure, an upload will find the cause.

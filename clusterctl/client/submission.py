@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, TYPE_CHECKING
 
 from clusterctl.base.files import current_umask
-from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, INLINE_BYTES, KILL_GRACE_SECONDS, TASKS_PER_JOB
+from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, KILL_GRACE_SECONDS, TASKS_PER_JOB
 from clusterctl.client import inputs
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
+from clusterctl.client.in_task import ChildWriter, TaskClient, in_own_folder
 from clusterctl.client.interpreters import commands_interpreter, functions_interpreter
 from clusterctl.client.jobs import JobWriter, call_key, opening
 from clusterctl.client.software import Wishes, provide, recipe_for, with_own_code
@@ -54,6 +55,7 @@ from clusterctl.protocol.stored import (
     Environment,
     Error,
     File,
+    Options,
     Output,
     Spec,
     Value,
@@ -61,6 +63,7 @@ from clusterctl.protocol.stored import (
 from clusterctl.sweep.arguments import Binding
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, TORCHRUN, Request
+from clusterctl.sweep.sources import Source
 from clusterctl.trees.entries import Block, files_in
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.scan import Scanner
@@ -79,7 +82,7 @@ _GUARD_ADVICE = 'Put what should run only as a script under `if __name__ == "__m
 @contextlib.contextmanager
 def kept_job(client: Client, question: OpenJob) -> Iterator[JobWriter]:
     """Open a job for the block to fill. If the block raises, the job is dropped and nothing has run."""
-    job = JobWriter(client.connection, question)
+    job = ChildWriter(client, question) if isinstance(client, TaskClient) else JobWriter(client.connection, question)
     client.connection.listen(job)
     try:
         yield job
@@ -110,11 +113,17 @@ class Submission:
             self._python = commands_interpreter(request.words, request.sync != NO_SYNC and not request.requirements)
         else:
             self._python = functions_interpreter()
-        self.spec = self._spec(stdin)
-        self._binding = self._bind() if request.target else None
+        self._host = client if isinstance(client, TaskClient) and client.is_on_host else None
+        self._described = ""  # This is the function's signature.
+        self.spec = self._inherited_spec(self._host) if self._host else self._spec(stdin)
+        self._binding = self._bind() if request.target and not plan.is_empty else None
 
     def tasks(self) -> Iterator[Planned]:
-        return self._plan.tasks(self._binding, len(self.spec.ranks))
+        return self._tasks_of(self._plan, self._binding)
+
+    def _tasks_of(self, plan: JobPlan, binding: Binding | None) -> Iterator[Planned]:
+        tasks = plan.tasks(binding, len(self.spec.ranks))
+        return (task._replace(invocation=in_own_folder(task.invocation)) for task in tasks) if self._host else tasks
 
     def reuse(self, retried: JobStatus | None, fresh: bool) -> "ReusableResults":
         """Look for the results that need not be made again: those of a job that is retried, or else cached ones."""
@@ -140,27 +149,63 @@ class Submission:
         with kept_job(self._client, question) as job:
             # A process takes some variables only as it starts, so tasks that differ in them need runners of their own.
             specs: defaultdict[_Variant, int] = defaultdict(job.new_spec_id)
-            specs[_variant(first[0])], share = job.new_spec_id(), job.new_spec_id()
-            job.send_all(self._calls(itertools.chain(first, tasks), specs, share))
-            spec = self._with_files()  # Only now is it known which files the tasks have.
+            specs[_variant(first[0]) if first else ((), "")], share = job.new_spec_id(), job.new_spec_id()
+            calls = self._calls(itertools.chain(first, tasks), specs, share)
+            children: list[Call] = []  # These start as they come, so they must follow their specs.
+            (children.extend if isinstance(job, ChildWriter) else job.send_all)(calls)
+            spec = self._with_data(self._with_own_files(self.spec))  # Only now is it known which files the tasks have.
             if len(specs) > 1:  # Otherwise an idle runner would be left for each value, with all its memory.
                 spec = spec._replace(options=spec.options._replace(fresh=True))
-            for (variables, into), id in specs.items():
-                environment = _with_variables(spec.environment, variables)._replace(into=into)
-                job.send(spec._replace(id=id, environment=environment))
-            job.send(Spec(share, ALIAS, self.spec.name))
+            for variant, id in specs.items():
+                job.send(_varied(spec, variant)._replace(id=id))
+            if not isinstance(job, ChildWriter):
+                job.send(Spec(share, ALIAS, self.spec.name))
+            job.send_all(children)
         return job
 
-    def _with_files(self) -> Spec:
+    def open_live(self) -> JobWriter:
+        """Open a job whose calls start as they come, each from `task_for`."""
         client, request = self._client, self.request
-        taken = inputs.own_files(client, request.folder, self._outputs, list(map(Output, self._sends)))
+        self.spec = self._with_data(self.spec)
+        question = opening(self._plan.what, False, request.name, pack(request), [self.spec])
+        question = question._replace(secrets=self._secrets)
+        job = JobWriter(client.connection, client.as_child(question) if isinstance(client, TaskClient) else question)
+        client.connection.listen(job)
+        return job
+
+    def task_for(self, row: Source, number: int) -> tuple[Planned, Spec, list[int]]:
+        """Check a row of a stream, and give its task with the spec and the handles that it needs."""
+        plan = JobPlan(self.request, row, number)
+        binding = plan.bind(self._described, self._resolve) if self._binding else None
+        [task] = self._tasks_of(plan, binding)
+        self._sends, self._outputs = set(), set()
+        self._note_files(task)
+        spec = self._with_own_files(self.spec)
+        if task.variables or task.into:
+            spec = _varied(spec, _variant(task))._replace(options=spec.options._replace(fresh=True))
+        return task, spec, _handles(binding)
+
+    def _note_files(self, task: Planned) -> None:
+        if not self.spec.files and (task.invocation.outputs or task.invocation.sends):
+            self.spec = self.spec._replace(files=True)
+        if self.request.away:
+            self._sends.update(task.invocation.sends)
+        if task.invocation.outputs:
+            self._outputs.update(anchored(task.invocation.outputs, self.request.folder))
+
+    def _with_own_files(self, spec: Spec) -> Spec:
+        needed = list(map(Output, self._sends))
+        return spec._replace(taken=inputs.own_files(self._client, self.request.folder, self._outputs, needed))
+
+    def _with_data(self, spec: Spec) -> Spec:
+        client, request = self._client, self.request
         if not request.away:
-            return self.spec._replace(taken=taken)
+            return spec
         data = [each._replace(tree=inputs.data_set(client, each.path)) for each in request.data]
-        return self.spec._replace(taken=taken, data=data, builds_on=sorted(client.deliveries.builds_on))
+        return spec._replace(data=data, builds_on=sorted(client.deliveries.builds_on))
 
     def _calls(self, tasks: Iterable[Planned], specs: Mapping[_Variant, int], share: int) -> Iterator[Call]:
-        handles = [int(handle) for handle in self._binding.handles] if self._binding else []
+        handles = _handles(self._binding)
         sharing, reusable = self.request.options.pure and not self.request.gang, self._reusable
         firsts: dict[bytes, int] = {}
         pack = packer()
@@ -174,12 +219,7 @@ class Submission:
             if earlier:
                 yield Call(share, b"%d" % earlier, (), task.label)
                 continue
-            if not self.spec.files and (task.invocation.outputs or task.invocation.sends):
-                self.spec = self.spec._replace(files=True)
-            if self.request.away:
-                self._sends.update(task.invocation.sends)
-            if task.invocation.outputs:
-                self._outputs.update(anchored(task.invocation.outputs, self.request.folder))
+            self._note_files(task)
             yield Call(specs[_variant(task)], payload, handles, task.label)
 
     def _spec(self, stdin: Callable[[], Iterable[bytes]]) -> Spec:
@@ -212,16 +252,23 @@ class Submission:
         if environment.data and is_personal(request.folder):
             client.notify(_PERSONAL.format(request.folder))
         environment = environment._replace(software=self._provide(environment))
-        options = request.options
+        spec = self._plain_spec(code, environment, request.options)
+        spec = spec._replace(files=bool(request.data), watched=any(output.role != INTO for output in request.extras))
+        return spec._replace(named=named, data=request.data, landed=landed)
+
+    def _inherited_spec(self, host: TaskClient) -> Spec:
+        environment = host.inherited_environment(self._plan.variables)
+        return self._plain_spec("", environment, self.request.options._replace(on=host.node))
+
+    def _plain_spec(self, code: str, environment: Environment, options: Options) -> Spec:
+        request = self.request
         if self._plan.uses_slots:  # A limit keeps tasks from being sent ahead, when they would have no slot.
             code = SLOT_MARK
             options = options._replace(max_parallel=options.max_parallel or TASKS_PER_JOB)
         kind, name = (TARGET, request.target) if request.target else (COMMAND, self._plan.what)
-        spec = Spec(
+        return Spec(
             0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks(), secrets=request.secrets
         )
-        spec = spec._replace(files=bool(request.data), watched=any(output.role != INTO for output in request.extras))
-        return spec._replace(named=named, data=request.data, landed=landed)
 
     def _provide(self, environment: Environment) -> str:
         request, on = self.request, self.request.options.on
@@ -281,7 +328,8 @@ class Submission:
         return ranks
 
     def _bind(self) -> Binding:
-        binding = self._plan.bind(self._signature(), self._resolve)
+        self._described = self._signature()
+        binding = self._plan.bind(self._described, self._resolve)
         for notice in binding.notices:
             self._client.notify(notice)
         return binding
@@ -359,10 +407,7 @@ def put_file(client: Client, name: str, file: IO[bytes]) -> int:
             problem = f"it has {len(data):,} bytes of data, and its header promises {value.size:,}"
             raise InvalidRequest(f"{name} is {'truncated' if len(data) < value.size else 'damaged'}: {problem}")
         with kept_job(client, opening(f"put {name}", kept=True, request=pack(Request()))) as job:
-            if sum(map(len, header)) + len(data) <= INLINE_BYTES:
-                value = value._replace(size=len(data), data=b"".join([*header, data[:]]))
-            else:
-                value = value._replace(size=len(data), key=job.store([*header, data]))
+            value = job.value_of(value._replace(size=len(data)), [*header, data])
             spec = Spec(job.new_spec_id(), PUT, "put")
             job.send(spec)
             job.send_all([Call(spec.id, pack(value))])
@@ -396,6 +441,15 @@ def _array(name: str, file: IO[bytes]) -> tuple[Value, list[bytes]]:
 
 def _variant(task: Planned) -> _Variant:
     return task.variables, task.into
+
+
+def _varied(spec: Spec, variant: _Variant) -> Spec:
+    variables, into = variant
+    return spec._replace(environment=_with_variables(spec.environment, variables)._replace(into=into))
+
+
+def _handles(binding: Binding | None) -> list[int]:
+    return [int(handle) for handle in binding.handles] if binding else []
 
 
 def _with_variables(environment: Environment, variables: Sequence[str]) -> Environment:

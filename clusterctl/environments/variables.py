@@ -53,6 +53,8 @@ _CREDENTIAL_FORM = re.compile(
     """,
     re.VERBOSE,
 )
+# make's jobserver is a pipe that no task has. The same descriptors would be something else there.
+_JOBSERVER = re.compile(r" ?--jobserver-(auth|fds)=\S*")
 _MERE_SETTING = re.compile(r"[0-9]{0,3}|true|false|yes|no|on|off", re.IGNORECASE)
 
 
@@ -93,6 +95,8 @@ def following(is_away: bool, clean: bool = False) -> tuple[str, ...]:
         entries = own.pop("PYTHONPATH").split(os.pathsep)
         if entries := [entry for entry in entries if not entry.startswith(PACKAGE)]:
             own["PYTHONPATH"] = os.pathsep.join(entries)
+    for name in {"MAKEFLAGS", "MFLAGS", "CARGO_MAKEFLAGS"}.intersection(own):
+        own[name] = _JOBSERVER.sub("", own[name])
     own.setdefault("PATH", os.defpath)
     if clean:
         return (f"PATH={own.pop('PATH')}", *sorted(own))

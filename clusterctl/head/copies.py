@@ -22,7 +22,8 @@ _HOME = ""  # This writer stands for whatever has changed in the real folder, of
 class Family:
     """What is known of the files of one job and its descendants."""
 
-    def __init__(self, spec: Spec, size: int) -> None:
+    def __init__(self, spec: Spec, size: int, is_stream: bool = False) -> None:
+        self.has_client = spec.kind == CALL or is_stream  # Its calls keep coming, and files may be made for them.
         self.spec = spec  # A node was last given the project for this one.
         self.generation = 0
         self.writers: dict[str, int] = {}  # Each copy made that generation last.
@@ -30,7 +31,7 @@ class Family:
         self.beside: set[str] = set()
         self.copies: dict[str, dict[str, int]] = {}  # Each node's copies have those generations.
         # The job had so many tasks when that node last caught up. A client lists the project for its first call.
-        self.sizes: dict[str, int] = {_HOME: 1 if spec.kind == CALL else size}
+        self.sizes: dict[str, int] = {_HOME: 1 if self.has_client else size}
         self.others: dict[int, bool] = {}  # Its calls have taken values of these jobs, which may have been unfinished.
         self.in_place: set[str] = set()  # These nodes have run its tasks in the real folder.
         self.watcher: Watcher | None = None
@@ -43,7 +44,7 @@ class Family:
     @property
     def is_written_at_home(self) -> bool:
         """Say whether its own code may write in the real folder: a task that sees that, or a client between calls."""
-        return bool(self.in_place) or (self.spec.kind == CALL and not self.spec.environment.away)
+        return bool(self.in_place) or (self.has_client and not self.spec.environment.away)
 
     def is_behind(self, node: str) -> bool:
         copies = self.copies.get(node) or {"none": 0}
@@ -69,8 +70,9 @@ class Copies:
 
     def of(self, spec: Spec) -> Family:
         if (family := self.families.get(spec.family)) is None:
-            family = self.families[spec.family] = Family(spec, self._size(spec.family))
-            if (job := self._view.job(spec.family)) and job.created < self._began:
+            job = self._view.job(spec.family)
+            family = self.families[spec.family] = Family(spec, self._size(spec.family), bool(job and job.owner))
+            if job and job.created < self._began:
                 self.note_written(family, _HOME)  # An earlier head may have landed anything.
         return family
 

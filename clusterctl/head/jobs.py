@@ -117,6 +117,8 @@ class Jobs:
         else:
             self._core.stop_job(job.id, CANCELLATION)
             stopped = self._view.stopping_tasks(job.id)
+            if job.owner and self._durable.journal.request(job.id):  # It reads a stream, and would submit more.
+                self._abandon(job.id)
             yield from self._upkeep.make_way_for_stopping(stopped)
             if self.trouble and not (job.unsettled or job.open):
                 advice = f"Free some space there, or give up its output with `clusterctl rm {job.id}`."

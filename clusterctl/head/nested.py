@@ -15,7 +15,20 @@ from clusterctl.protocol.codec import Malformed, Message, unpack
 from clusterctl.protocol.ids import job_of, task_text
 from clusterctl.protocol.leases import Made
 from clusterctl.protocol.node import FindAttempt, Forget, FoundAttempt
-from clusterctl.protocol.stored import CALL, EACH, KEPT, PACK, PUT, RUNNING, WAITING, Environment, Parent, Spec, Value
+from clusterctl.protocol.stored import (
+    CALL,
+    COMMAND,
+    EACH,
+    KEPT,
+    PACK,
+    PUT,
+    RUNNING,
+    WAITING,
+    Environment,
+    Parent,
+    Spec,
+    Value,
+)
 from clusterctl.transport.coroutines import Coroutine
 
 _OUT_OF_BOUNDS = (
@@ -93,13 +106,15 @@ class Confinement:
 
     def _inheriting(self, session: PeerSession, spec: Spec) -> Spec:
         """Give a spec its parent's project and packages, whichever it has named."""
-        if spec.kind not in (CALL, PUT, EACH, PACK):
-            raise Malformed("not a Python client's spec")
+        if spec.kind not in (CALL, COMMAND, PUT, EACH, PACK):
+            raise Malformed("not a child's spec")
         parent, asked = self._parent(session.job), spec.environment
         task = self._view.task(parent.task) if parent else None
         environment = (task.spec.environment if task else Environment())._replace(
             variables=asked.variables, path=asked.path, python=asked.python, initializer=asked.initializer
         )
+        if spec.kind == COMMAND:
+            environment = environment._replace(inherited=asked.inherited)
         return Spec(*spec[:4], environment, spec.options, ranks=spec.ranks, stateless=spec.stateless)
 
     def _may_submit(self, session: PeerSession, submit: Submit) -> bool:
@@ -125,6 +140,10 @@ class Confinement:
     def owns(self, session: PeerSession, jobs: Iterable[int]) -> bool:
         """Say whether all the jobs were opened by tasks on the session's node."""
         return all((parent := self._parent(job)) and parent.node == session.proven for job in set(jobs))
+
+    def is_own(self, session: PeerSession, *ids: int) -> bool:
+        """Say whether those tasks are all of the job that the session has opened."""
+        return bool(session.job) and all(job_of(id) == session.job for id in ids)
 
     def sees(self, session: PeerSession, jobs: Iterable[int]) -> bool:
         return self._are_related(session.job, jobs)

@@ -116,7 +116,7 @@ class StatusReporter:
             now = view.job(job.id) if view.is_active(job.id) else None
             if now is None or 0 <= watch.printed < self._durable.last_serial:
                 return True
-            return now.unsettled > 0 and _settled(now) > watch.settled
+            return (now.unsettled > 0 or now.open) and _settled(now) > watch.settled
 
         deadline = self._clock() + WATCH_SECONDS
         subjects = [job.id, PRINTED] if watch.printed >= 0 else [job.id]

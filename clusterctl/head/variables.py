@@ -44,9 +44,10 @@ class Variables:
         return spec._replace(environment=spec.environment._replace(inherited=(), inherited_id=ids[inherited]))
 
     def filled_in(self, spec: Spec, node: str) -> Spec:
-        """Give a spec as that node needs it. Children have the variables of the job that they descend from."""
+        """Give a spec as that node needs it. Children that bring no variables have those of their nearest ancestor."""
         environment, is_host = spec.environment, self._view.node(node).remote
-        key = spec.family, environment.inherited_id
+        keys = [(job_of(id), environment.inherited_id) for id in (spec.id, *reversed(spec.ancestors))]
+        key = next((key for key in keys if key in self._sets), keys[0])
         if environment.inherited:  # It belongs to no job.
             inherited = for_hosts(environment.inherited) if is_host else environment.inherited
         elif key not in self._sets:
@@ -61,7 +62,8 @@ class Variables:
         """Forget those of jobs that are over, unless a kept child is unfinished or a value may be computed again."""
         view = self._view
         if over := {job for job in self._ids if not view.is_active(job)}:
-            over -= {spec.family for spec in view.specs() if spec.options.pure or view.is_active(job_of(spec.id))}
+            needed = (spec for spec in view.specs() if spec.options.pure or view.is_active(job_of(spec.id)))
+            over -= {job_of(id) for spec in needed for id in (spec.id, *spec.ancestors)}
         for job in over:
             for id in self._ids.pop(job).values():
                 del self._sets[job, id]

@@ -165,6 +165,7 @@ def complete(prefix: Prefix, base: Interpreter) -> None:
             (site / name).symlink_to(os.path.dirname(spec.origin))
     programs, quoted = prefix.path / "bin", shlex.quote(str(prefix.path))
     add_script(programs / "activate", _ACTIVATE.format(prefix=quoted))
+    add_script(programs / "clusterctl", f'#!/bin/sh\nexec {quoted}/bin/python -P -m clusterctl "$@"\n')
     add_script(prefix.path / "first/uv", _UV.format(prefix=quoted))
     if prefix.build.python:
         return

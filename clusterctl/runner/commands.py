@@ -53,8 +53,10 @@ class Commands:
         # Python would otherwise trust a .pyc that was made from another version of a file in the same second.
         self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
 
-    def run(self, argv: Sequence[bytes], run: int, in_terminal: bool, outputs: "Outputs | None") -> None:
-        """Run the current attempt's command, and raise `Failure` unless it succeeds."""
+    def run(
+        self, argv: Sequence[bytes], run: int, in_terminal: bool, ok: Sequence[int], outputs: "Outputs | None"
+    ) -> int | None:
+        """Run the current attempt's command, and raise `Failure` unless it succeeds. Give a status that is `ok`."""
         assert current.task is not None
         gang, self.peak_bytes = current.task[0].gang, 0
         if any(_EARLIER_OUT in word for word in argv):
@@ -96,17 +98,18 @@ class Commands:
         status, self.peak_bytes = os.waitstatus_to_exitcode(raw_status), system.peak_in(usage)
         self.littered = _has_leftovers(pid, LEFTOVER_SECONDS)
         try:
-            if self.littered and outputs and not status:
+            if self.littered and outputs and status in (0, *ok):
                 self._await_writers(pid, outputs)
         finally:
             if self.littered and not system.LINUX:  # The node could not tell that they are this runner's.
                 processes.end(lambda: _leftovers(pid))
-        if status:
+        if status not in (0, *ok):
             kind, code = ("exited", status) if status > 0 else ("crashed", 128 - status)
             message = f"it {processes.describe_exit(status)}"
             if status == 128 + signal.SIGPIPE:
                 message += _BROKEN_PIPE
             raise Failure(Error(kind, "CommandFailed", message, "task", status=code))
+        return status or None
 
     def _await_writers(self, group: int, outputs: "Outputs") -> None:
         """Wait for what a command has left running, and fail if a process that writes an output has to be killed.

@@ -44,6 +44,10 @@ class Inputs:
         spare = (name for n in itertools.count(1) if (name := f"item{n}" if n > 1 else "item") not in taken)
         self.columns = tuple(source.columns[index] if source.columns else next(spare) for source, index in self.homes)
 
+    def __bool__(self) -> bool:
+        """Inputs without rows are still not the lack of inputs, which is one task."""
+        return True
+
     def __len__(self) -> int:
         return math.prod(source.size for source in self.sources if not source.linked)
 
@@ -88,10 +92,11 @@ def read_inputs(
     stdin: Callable[[], bytes],
     marks: Sequence[str] = (),
     has_header: bool = True,
+    allow_empty: bool = False,
 ) -> Inputs | None:
     """Read and check every source, and give None if there is none. `marks` has the word before each group of items."""
     marks = marks or [":::"] * len(items)
-    _check_options(each, each_format, null and not any(map(names_a_file, marks)), has_header)
+    check_options(each, each_format, null and not any(map(names_a_file, marks)), has_header)
     axes = [_parse_grid(grid) for grid in grids]
     files = [_read_file(path, each_format, null, has_header, stdin) for path in each]
     groups = []
@@ -100,7 +105,8 @@ def read_inputs(
         source = read_list(group[0], null) if group and names_a_file(mark) else Source(origin, (), [group])
         groups.append(source._replace(linked=mark.endswith("+")))
     for source in (*files, *groups):
-        _check_source(source)
+        if source.size or not allow_empty:
+            check_source(source)
     sources: list[Source | _Axis] = [*files, *axes, *groups]
     if not sources:
         return None
@@ -138,7 +144,7 @@ def _without_linked(sources: Sequence["Source | _Axis"]) -> list["Source | _Axis
     return factors
 
 
-def _check_options(each: Sequence[str], each_format: str | None, null: bool, has_header: bool) -> None:
+def check_options(each: Sequence[str], each_format: str | None, null: bool, has_header: bool) -> None:
     if each_format is not None and each_format not in FORMATS:
         raise InvalidRequest(f"--each-format: there is no format {each_format!r}\nUse one of {', '.join(FORMATS)}.")
     if not each and (null or each_format or not has_header):
@@ -158,14 +164,18 @@ def _read_file(path: str, each_format: str | None, null: bool, has_header: bool,
     return read_null_separated(origin, data) if null else read_source(origin, data, format, has_header)
 
 
-def _check_source(source: Source) -> None:
+def no_rows(origin: str, lack: str = "has no rows") -> InvalidRequest:
+    return InvalidRequest(f"{origin}: it {lack}, so there is nothing to run\nIf that is no error, add --allow-empty.")
+
+
+def check_source(source: Source) -> None:
     if not source.size and source.columns:
         raise InvalidRequest(
             f"{source.origin}: it has a header but no rows, so there is nothing to run\n"
             "If its one line is a row, add --no-header."
         )
     if not source.size:
-        raise InvalidRequest(f"{source.origin}: it has no rows, so there is nothing to run")
+        raise no_rows(source.origin)
     if source.typed:
         return  # Its cells were measured while they were still text.
     for column, cells in enumerate(source.cells):

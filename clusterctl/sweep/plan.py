@@ -16,7 +16,8 @@ from clusterctl.sweep.named import NamedFiles
 from clusterctl.sweep.placeholders import columns_in
 from clusterctl.sweep.request import Request, Sources, Stamp, names_a_file
 from clusterctl.sweep.sends import Sends
-from clusterctl.sweep.sources import Cell, read_path
+from clusterctl.sweep.sources import Cell, Source, read_path
+from clusterctl.sweep.streams import Stream
 from clusterctl.sweep.templates import Template
 
 _WHAT_COLUMNS = 200
@@ -40,9 +41,15 @@ class Planned(NamedTuple):
 class JobPlan:
     """Making one of these reads the inputs and checks the templates, which needs no cluster."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, row: Source | None = None, number: int = 1) -> None:
+        """A stream's plan has no rows. Each `row` gets a plan of its own, as the task of that `number`."""
         self.request = request
-        self.inputs = inputs = self._read_inputs()
+        self._first = number
+        self.stream = Stream(request.sources) if request.sources.is_stream and row is None else None
+        self.inputs = inputs = Inputs([row]) if row else self.stream.shape if self.stream else self._read_inputs()
+        self.is_empty = self.stream.is_empty if self.stream else inputs is not None and not len(inputs)
+        if self.is_empty:  # There may not even be a header to check the placeholders against.
+            request = Request(folder=request.folder)
         command = () if request.target else request.words
         batch = request.sources.batch
         typed = [entry for entry in request.variables if entry.partition("=")[0] in request.typed_variables]
@@ -56,12 +63,12 @@ class JobPlan:
         if request.is_command:
             template.check()
         self._sends = sends = Sends(request, inputs)
-        for number, cells in enumerate(template.tasks() if sends.per_task else (), start=1):
+        for number, cells in enumerate(template.tasks() if sends.per_task else (), start=self._first):
             sends.own(cells, number)
         self.request = self.request._replace(
             sends=list(dict.fromkeys([*request.sends, *sends.shared])),
             many=bool(inputs or request.gang),
-            columns=inputs.columns if inputs else (),
+            columns=["block"] if request.sources.block else inputs.columns if inputs else (),
             bare=inputs.bare if inputs else (),
             stamps=[Stamp.of(path) for path in self.named.shared_inputs()],
         )
@@ -88,7 +95,8 @@ class JobPlan:
 
     def first_variables(self) -> list[str]:
         """Give the first task's own variables, which a function's module may need in order to be imported."""
-        return self._template.filled_variables(next(self._template.tasks()), 1)
+        cells = next(self._template.tasks(), None)
+        return [] if cells is None else self._template.filled_variables(cells, 1)
 
     def tasks(self, binding: Binding | None, ranks: int = 0) -> Iterator[Planned]:
         """Give the tasks, which for a function needs its `binding`. A gang has the same one for each rank."""
@@ -98,7 +106,7 @@ class JobPlan:
             raise InvalidRequest(f"--out: all {ranks} ranks would write {out!r}\nUse a glob, and a name for each rank.")
         calls = binding.rows() if binding else itertools.repeat(None)
         texts = binding.texts(template.output_columns, template.arguments) if binding and has_outputs else None
-        for number, (cells, call) in enumerate(zip(template.tasks(), calls, strict=False), start=1):
+        for number, (cells, call) in enumerate(zip(template.tasks(), calls, strict=False), start=self._first):
             filling = next(texts) if texts else cells
             argv, outs = template.expand(filling, number) if has_outputs or not call else ((), ())
             outputs = template.outputs(cells, outs) if has_outputs else ()
@@ -158,8 +166,11 @@ class JobPlan:
             return data
 
         each, each_format, null, grids, items = sources[:5]
+        has_header = not sources.no_header
         try:
-            return read_inputs(each, each_format, null, grids, items, stdin, sources.marks, not sources.no_header)
+            return read_inputs(
+                each, each_format, null, grids, items, stdin, sources.marks, has_header, sources.allow_empty
+            )
         except MemoryError:
             raise InvalidRequest("the inputs do not fit in memory\nSplit them into several jobs.") from None
 

@@ -31,6 +31,13 @@ class Sources(NamedTuple):
     marks: Sequence[str] = ()  # This is the word before each group of items, unless they are all `:::`.
     no_header: bool = False
     batch: int = 0
+    follow: bool = False
+    block: int = 0  # With --pipe, this is the size of a block in bytes.
+    allow_empty: bool = False
+
+    @property
+    def is_stream(self) -> bool:
+        return self.follow or bool(self.block)
 
     @property
     def files(self) -> list[str]:

@@ -14,7 +14,7 @@ from clusterctl.base.limits import CELL_BYTES, CHUNK_BYTES, GIB, MIB, STREAM_BYT
 from clusterctl.errors import InvalidRequest
 
 NUL_SEPARATED = "nul"
-_GZIP = b"\x1f\x8b"
+GZIP = b"\x1f\x8b"
 # A header and titles are no tasks. The exact count is checked once the rows have been read.
 _SPARE_ROWS = 100
 # These match what begins a row, in each format that may be endless. NUL counts as blank, for the sake of UTF-16.
@@ -104,7 +104,7 @@ def read_path(path: str, format: str) -> bytes:
     origin = "stdin" if path == "-" else path
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            if file.peek(2).startswith(_GZIP):
+            if file.peek(2).startswith(GZIP):
                 return _spooled(origin, gzip.GzipFile(fileobj=file), format)
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 return _spooled(origin, file, format)

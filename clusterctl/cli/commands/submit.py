@@ -27,12 +27,14 @@ from clusterctl.cli.flags import (
     ReportFlags,
     Tag,
     WorkFlags,
+    check_for_stream,
     check_report,
     request_for,
     with_report,
     with_requirements,
 )
 from clusterctl.cli.interrupts import Interrupts
+from clusterctl.cli.make import stand_in_for_shell
 from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.parsing import Tail
 from clusterctl.cli.views import terminal
@@ -40,6 +42,7 @@ from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.tasks import argument_words, arguments_json, command_json, output_names
 from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
+from clusterctl.client.in_task import client_in_task
 from clusterctl.client.lifecycle import ClusterRequest, end_private, make_private, private_cluster
 from clusterctl.client.submission import Submission
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
@@ -87,12 +90,22 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
     """Submit a plan, follow its job, and cancel that if the user gives up."""
     earlier = [client.find_job(text).id for text in mode.after] or _latest_retries(client, plan.request.after)
     plan.request = plan.request._replace(after=list(dict.fromkeys(earlier)))
+    for id in earlier:
+        if client.request(client.job(id)).sources.is_stream:
+            raise InvalidRequest(f"--after: job {id} reads a stream, so only its own command knows if it is complete")
     for id in plan.request.after if client.address.is_remote else ():
         _check_results_in_time(client, client.job(id), plan.request)
     submission = Submission(client, plan, read_stdin, mode.secrets)
     if mode.dry_run:
         print_tasks(plan, submission.tasks(), mode.json)
         return Conclusion()
+    if plan.stream and not plan.is_empty:
+        from clusterctl.cli.views.stream import StreamReporter
+        from clusterctl.client.streaming import StreamJob
+
+        with Interrupts():
+            job_of_stream = StreamJob(client, submission, plan.stream)
+            return Conclusion(StreamReporter(client, job_of_stream, submission.request, mode.json).run())
     if mode.retried and client.address.is_remote:  # Its successes count only if their outputs are here.
         with contextlib.suppress(ClusterUnavailable) if mode.fresh else contextlib.nullcontext():  # None will count.
             client.collect(mode.retried)
@@ -205,14 +218,18 @@ def submit(
     $ clusterctl submit -- pytest -k 'a and b'
     $ clusterctl submit --out 'out/{/.}.sorted' --shell 'sort {} > {out}' ::: in/*.txt
     """
-    address = HeadAddress.named(cluster)
+    if work.shell and words == sys.argv[-1:]:
+        stand_in_for_shell(sys.argv[-1])
     request = with_requirements(request_for(words or (), tail, work), requirements)
-    plan = _plan(with_report(with_control(request, control), report, tag))
+    request = with_report(with_control(request, control), report, tag)
+    check_for_stream(request, {"--detach": detach, "--after": control.after, "--dry-run": dry_run})
+    plan = _plan(request)
     if dry_run and plan.request.is_command:
         print_tasks(plan, plan.tasks(None), json)
         return 0
     mode = SubmitMode(json, detach, dry_run, control.after or (), secrets=secrets_for(plan.request, control.secret))
-    with Client(address, terminal.notice) as client:
+    own = ["--detach"] if detach else ["--after"] if control.after else []
+    with client_in_task(cluster, plan.request, own, terminal.notice) or open_client(cluster) as client:
         return submit_plan(client, plan, mode).status
 
 
@@ -244,6 +261,7 @@ def run(
         problem = f"{'--after' if control.after else '--cache'}: a private cluster has no earlier jobs"
         raise InvalidRequest(f"{problem}\nUse `clusterctl up` and `clusterctl submit`.")
     request = with_report(with_control(request_for(words or (), tail, work), control), report, tag)
+    check_for_stream(request, {"--dry-run": dry_run})
     asked = cluster_request(ClusterConfig(checked_name(f"{cluster}-private")), hosts, options, private=True)
     plan = _plan(request._replace(private=Private(asked.members, asked.settings, asked.min_nodes)))
     if dry_run and plan.request.is_command:
@@ -277,6 +295,8 @@ def retry(
         request = client.request(old)
         if not request.folder:
             raise InvalidRequest(f"job {old.id} did not come from `submit` or `run`, so it cannot be submitted again")
+        if request.sources.is_stream:
+            raise InvalidRequest(f"job {old.id} read a stream, which was not kept\nSubmit it again with its input.")
         if not old.over:
             raise InvalidRequest(
                 f"job {old.id} has not finished\nWait for it, or `{client.command('cancel', old.id)}`."
@@ -392,6 +412,9 @@ def _has_unread_data(patience: float = 0.0) -> bool | None:
 
 def _refuse_piped_items(request: Request) -> None:
     """Refuse `ls | clusterctl run -- gzip {}`, which is how xargs and GNU parallel take their items."""
+    if request.sources.block and (found := _ITEM.search(re.sub(r"\{\{.*?\}\}", "", " ".join(request.words)))):
+        advice = f"{{#}} is the block's number. To keep the braces as text, write {{{found[0]}}}."
+        raise InvalidRequest(f"{found[0]}: --pipe gives a command no items, only its stdin\n{advice}")
     if not request.is_command or request.columns or request.stdin is not None:
         return
     found = _ITEM.search(_OWN_BRACES.sub("", " ".join(request.words)))

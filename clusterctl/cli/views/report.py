@@ -28,12 +28,55 @@ from clusterctl.sweep.request import TABLE_FORMATS, Request, Stamp
 _CLASHES_NAMED = 20
 
 
+class TaskPrinter:
+    """This prints tasks that have ended, each in one of several forms."""
+
+    def __init__(self, client: Client, screen: Screen, request: Request, json: bool) -> None:
+        self.summarised = False  # Some value is to be had only from the cluster.
+        self.shortfall = ""  # Some task has succeeded, but its value is missing for this reason.
+        self._client = client
+        self._screen = screen
+        self._request = request
+        self._json = json
+
+    def print_json(self, task: TaskView) -> None:
+        line = task_json(self._client, task, self._request, self._shown(task))
+        self._screen.write(STDOUT, f"{json_line(line)}\n".encode())
+
+    def print_output(self, task: TaskView) -> None:
+        for piece in self._client.printed(task, last_attempt=True):
+            self._screen.write(piece.stream, piece.data)
+
+    def print_tagged(self, task: TaskView) -> None:
+        is_data = self._request.is_command and not self._json
+        lines = Prefixer(lambda stream, data: self._screen.write(stream if is_data else STDERR, data))
+        lines.add_all(self._client.printed(task, last_attempt=True), self.tag(task))
+
+    def tag(self, task: TaskView) -> str:
+        return label_of(task, self._request) or task_text(task.id)
+
+    def cells(self, task: TaskView) -> Shown:
+        """Give the task's part of a table."""
+        return command_cells(self._client, task) if task.is_command else self._shown(task)
+
+    def _shown(self, task: TaskView) -> Shown:
+        value = Shown(error=task.error) if task.is_command else shown(self._client, task)
+        self.summarised |= bool(value.summary)
+        if value.error and task.state == DONE:
+            self.shortfall = self.shortfall or value.error.message
+        return value
+
+
 class Reporter:
     """This follows one job and reports its results, in the form that its request and the terminal call for."""
 
     def __init__(self, client: Client, job: JobStatus, request: Request, json: bool, logs: bool = True) -> None:
         """Without `logs` there are only results: a table for many commands too, and nothing that functions printed."""
-        self.summarised = False  # Some value is to be had only from the cluster.
+        if request.sources.is_stream and job.client:
+            raise InvalidRequest(
+                f"job {job.id} reads a stream, so only the command that submitted it has its results\n"
+                f"`{client.command('logs', job.id)}` shows what its tasks have printed."
+            )
         self._client = client
         self._job = job
         self._request = request
@@ -42,7 +85,13 @@ class Reporter:
         self._screen = Screen()
         client.notify = self._screen.notice  # What holds the client up must not be written over the progress.
         self._shortfall = ""  # It says why what is shown is not the whole result, though no task may have failed.
+        self._printer = TaskPrinter(client, self._screen, request, json)
         self._echoes = self._choose_echoes()
+
+    @property
+    def summarised(self) -> bool:
+        """Say whether some value is to be had only from the cluster."""
+        return self._printer.summarised
 
     def follow(self, timeout: float | None = None) -> None:
         """Show the job until it is over. This may raise `TimeoutError`."""
@@ -64,7 +113,7 @@ class Reporter:
                 command = self._client.command("results", job.id)
                 self._shortfall = f"stdout holds output of an attempt that was lost\n`{command}` has the last one's."
         if beside := self._client.collect(job, again=not self._logs):
-            self._shortfall = _clashes(beside)
+            self._shortfall = clashes(beside)
         if landed := self._client.came_home(job):
             self._screen.notice(_came_home(landed))
         if self._request.report.junit:
@@ -72,9 +121,13 @@ class Reporter:
                 save_junit(self._client, job, self._request)
         status = self._finish_many() if self._request.many else self._finish_one()
         self._note_changed_files(set(landed))
-        if self._shortfall:
-            self._screen.notice(f"error: {self._shortfall}")
-        return status or int(bool(self._shortfall))
+        if shortfall := self._any_shortfall():
+            self._screen.notice(f"error: {shortfall}")
+        return status or int(bool(shortfall))
+
+    def _any_shortfall(self) -> str:
+        """A Python client frees its values as it likes."""
+        return self._shortfall or ("" if self._job.client else self._printer.shortfall)
 
     @contextlib.contextmanager
     def _noting_unsaved(self) -> Iterator[None]:
@@ -91,7 +144,7 @@ class Reporter:
         client, job, request = self._client, self._job, self._request
         is_data = request.is_command and not self._json
         echoes: list[Echo] = (
-            [InOrder(client, job.id, self._print_json, printed=request.is_command)] if self._json else []
+            [InOrder(client, job.id, self._printer.print_json, printed=request.is_command)] if self._json else []
         )
         if not request.many:
             if is_data or (self._logs and not request.is_command):
@@ -100,35 +153,12 @@ class Reporter:
             # Only a task's last attempt is its output, and which that is cannot be known while it runs.
             exact = is_data and request.options.retries and not terminal.is_terminal(sys.stdout)
             if exact or job.borrows or job.over:
-                echoes.append(InOrder(client, job.id, self._print_tagged))
+                echoes.append(InOrder(client, job.id, self._printer.print_tagged))
             else:
-                echoes.append(Tagged(client, self._screen, job.id, self._tag, is_data))
+                echoes.append(Tagged(client, self._screen, job.id, self._printer.tag, is_data))
         elif self._logs and is_data:
-            echoes.append(InOrder(client, job.id, self._print_output))
+            echoes.append(InOrder(client, job.id, self._printer.print_output))
         return echoes
-
-    def _print_json(self, task: TaskView) -> None:
-        line = task_json(self._client, task, self._request, self._shown(task))
-        self._screen.write(STDOUT, f"{json_line(line)}\n".encode())
-
-    def _print_output(self, task: TaskView) -> None:
-        for piece in self._client.printed(task, last_attempt=True):
-            self._screen.write(piece.stream, piece.data)
-
-    def _print_tagged(self, task: TaskView) -> None:
-        is_data = self._request.is_command and not self._json
-        lines = Prefixer(lambda stream, data: self._screen.write(stream if is_data else STDERR, data))
-        lines.add_all(self._client.printed(task, last_attempt=True), self._tag(task))
-
-    def _tag(self, task: TaskView) -> str:
-        return label_of(task, self._request) or task_text(task.id)
-
-    def _shown(self, task: TaskView) -> Shown:
-        value = Shown(error=task.error) if task.is_command else shown(self._client, task)
-        self.summarised |= bool(value.summary)
-        if value.error and task.state == DONE and not self._job.client:
-            self._shortfall = self._shortfall or value.error.message
-        return value
 
     # Many tasks.
 
@@ -148,11 +178,11 @@ class Reporter:
         if job.over and job.peak_bytes:
             notice(usage_text(job, request.options.memory))
         took = f" in {format_duration(job.finished - job.created)}" if job.over else ", so it is not finished"
-        output = "" if self._shortfall else request.report.output
+        output = "" if self._any_shortfall() else request.report.output
         saved = f"; the table is in {near(output)}" if output else ""
         cached = sum(job_of(task.id) != job.id for task in client.tasks(job.id)) if self._uses_cache() else 0
         notice(f"job {job.id}: {counts_text(counts)}{f' ({cached:,} cached)' * bool(cached)}{took}{saved}")
-        if job.over and job.state != DONE and request.folder:
+        if job.over and job.state != DONE and request.folder and not job.parent:
             logs = f"`{client.command('logs', job.id, '--failed')}` shows the failed logs.\n" if counts[3] else ""
             notice(f"Next:\n{logs}`{client.command('retry', job.id, *more_memory)}` runs what has not succeeded.")
         return int(job.state != DONE)
@@ -171,7 +201,7 @@ class Reporter:
         client, report = self._client, self._request.report
         with self._noting_unsaved(), Table(self._request.columns) as table:
             for task in client.tasks(self._job.id, printed=self._request.is_command):
-                table.add(task, command_cells(client, task) if task.is_command else self._shown(task))
+                table.add(task, self._printer.cells(task))
             if report.output:
                 table.save(report.output, report.verbatim)
             else:
@@ -197,9 +227,9 @@ class Reporter:
             if output and not task.is_command:
                 self._save_value(task, output)
             elif not self._json and not task.is_command:
-                self.summarised = not print_value(self._client, self._screen, task)
+                self._printer.summarised = not print_value(self._client, self._screen, task)
         except (ValueMissing, InvalidRequest) as problem:
-            self._shortfall, self.summarised = str(problem), True
+            self._shortfall, self._printer.summarised = str(problem), True
         return 0
 
     def _save_value(self, task: TaskView, path: str) -> None:
@@ -211,7 +241,7 @@ class Reporter:
         else:
             with self._noting_unsaved():
                 saving.save(fetch(self._client, task.id, value), path)
-                self.summarised = False
+                self._printer.summarised = False
 
     def _explain(self, task: TaskView, error: Error) -> int:
         client = self._client
@@ -350,7 +380,7 @@ def _streams(client: Client, task: TaskView) -> dict[str, str]:
     return {"stdout": data[STDOUT].decode(errors="replace"), "stderr": data[STDERR].decode(errors="replace")}
 
 
-def _clashes(paths: list[str]) -> str:
+def clashes(paths: list[str]) -> str:
     names = [near(path) for path in paths[:_CLASHES_NAMED]]
     more = [f"and {len(paths) - len(names):,} more"] if len(paths) > len(names) else []
     problem = "what has changed here, or on another host, was not overwritten, and the job's version lies beside it:"

@@ -61,8 +61,8 @@ def label_of(task: TaskView, request: Request) -> str:
 
 
 def exit_code(task: TaskView) -> int | None:
-    if task.state == DONE:
-        return 0
+    if task.state == DONE:  # A status that --ok-status has let pass is the command's value.
+        return int(task.values[0].data) if task.values and task.values[0].type == "int" else 0
     return task.error.status if task.error else None
 
 

@@ -1,0 +1,95 @@
+"""What `--follow` and `--pipe` show: each task once, in input order, since afterwards it is forgotten."""
+
+import sys
+import time
+from collections import Counter
+
+from clusterctl.base.units import format_duration
+from clusterctl.cli.views.output import ProgressLine
+from clusterctl.cli.views.report import TaskPrinter, clashes
+from clusterctl.cli.views.table import Table
+from clusterctl.cli.views.tasks import fate, label_of
+from clusterctl.cli.views.terminal import Screen
+from clusterctl.cli.views.wording import counts_text, error_text
+from clusterctl.client.api import Client
+from clusterctl.client.streaming import StreamJob
+from clusterctl.protocol.client import JobStatus, TaskView
+from clusterctl.protocol.ids import task_text
+from clusterctl.protocol.stored import DONE, FAILED, STATES
+from clusterctl.sweep.request import Request
+
+
+class StreamReporter:
+    """Follows a stream's job to its end."""
+
+    def __init__(self, client: Client, job: StreamJob, request: Request, json: bool) -> None:
+        self._client = client
+        self._job = job
+        self._request = request
+        self._json = json
+        self._screen = Screen()
+        client.notify = self._screen.notice
+        self._printer = TaskPrinter(client, self._screen, request, json)
+        self._has_table = bool(request.report.output) or not (json or request.is_command)
+        self._states: Counter[str] = Counter()
+
+    def run(self) -> int:
+        """Give the exit status. After an interrupt, the table still has the rows that were shown."""
+        report = self._request.report
+        with self._job, Table(self._request.columns) as table:
+            try:
+                with self._screen:
+                    self._follow(table)
+            finally:
+                if report.output:
+                    table.save(report.output, report.verbatim)
+                elif self._has_table:
+                    table.print(report.verbatim)
+        return self._conclude()
+
+    def _follow(self, table: Table) -> None:
+        progress = ProgressLine(self._client, self._screen, self._request)
+        if self._request.away:
+            self._client.attend(self._client.job(self._job.id))
+        for status in self._job.watch():
+            for task in self._job.settled():
+                self._show(task, table)
+            sys.stdout.flush()
+            progress.show(self._without_blocks(status))
+
+    def _without_blocks(self, status: JobStatus) -> JobStatus:
+        counts = dict(zip(STATES, status.counts, strict=True))
+        counts[DONE] = max(self._states[DONE], counts[DONE] - self._job.blocks)
+        return status._replace(counts=list(counts.values()), seconds_left=None)
+
+    def _show(self, task: TaskView, table: Table) -> None:
+        self._states[task.state] += 1
+        if self._json:
+            self._printer.print_json(task)
+        if self._request.report.tag:
+            self._printer.print_tagged(task)
+        elif self._request.is_command and not self._json:
+            self._printer.print_output(task)
+        if self._has_table:
+            table.add(task, self._printer.cells(task))
+        if task.error and task.state == FAILED:
+            label = f" ({text})" if (text := label_of(task, self._request)) else ""
+            where = f" on {task.node}" if task.node else ""
+            lines = (
+                f"task {task_text(task.id)}{label} {fate(task)}{where}: {error_text(task.error)}",
+                task.error.traceback,
+            )
+            self._screen.notice("\n".join(filter(None, lines)))
+
+    def _conclude(self) -> int:
+        job, notice = self._client.job(self._job.id), self._screen.notice
+        problems = [clashes(beside)] if (beside := self._client.collect(job)) else []
+        if not self._job.is_complete or job.error:
+            why = error_text(job.error) if job.error else "the job was cancelled"
+            problems.append(f"the rest of the input was not run: {why}")
+        counts = counts_text([self._states[state] for state in STATES])
+        notice(f"job {job.id}: {counts} in {format_duration(time.time() - job.created)}")
+        problems += filter(None, [self._printer.shortfall])
+        for problem in problems:
+            notice(f"error: {problem}")
+        return int(bool(problems) or self._states.total() > self._states[DONE])

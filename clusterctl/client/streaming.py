@@ -1,0 +1,167 @@
+"""The job of `--follow` or `--pipe` takes tasks for as long as its input lasts.
+
+A kept job starts only once it is whole, so this is a job as a Python client has: each call starts at once, is forgotten
+when it is released, and ends with this process. A thread reads the stream and submits, at most a window ahead of what
+has been shown. So memory is bounded here and in the head, and a slow reader of our output holds the producer back.
+
+The other parts are `sweep/streams.py`, `cli/views/stream.py` and `runner/stdin.py`.
+"""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from clusterctl.base.limits import BATCH_CALLS
+from clusterctl.client.api import Client
+from clusterctl.client.submission import Submission
+from clusterctl.errors import ClusterError, InvalidRequest
+from clusterctl.protocol.client import GetStatus, JobStatus, Release, Status, TaskView
+from clusterctl.protocol.codec import pack
+from clusterctl.protocol.ids import number_of, task_id
+from clusterctl.protocol.node import Forget
+from clusterctl.protocol.stored import BYTES, COMMAND, PUT, Call, Error, Invocation, Options, Spec, Value
+from clusterctl.sweep.plan import Planned
+from clusterctl.sweep.streams import Arrival, Stream
+
+# Each worker has a block, and the next ones are ready while the oldest is being shown.
+_BLOCKS_PER_WORKER = 4
+# Rows are small, so one slow task need not hold up the workers.
+_ROWS_AHEAD = 4 * BATCH_CALLS
+# A bad row's task runs this, so that the cluster too counts the job as failed, and its log says why.
+_REFUSE = b"sh", b"-c", b'printf "%s\\n" "$0" >&2; exit 2'
+
+
+class _Pending(NamedTuple):
+    """A task that has yet to be shown."""
+
+    id: int
+    problem: str
+
+
+class StreamJob:
+    """Entering this opens the job and starts to feed it. Leaving it ends the job, and any tasks that are left."""
+
+    def __init__(self, client: Client, submission: Submission, stream: Stream) -> None:
+        self.is_complete = False  # The stream has ended, and all its tasks have been shown.
+        self.blocks = 0  # So many of the job's tasks only hold a block.
+        self._client = client
+        self._submission = submission
+        self._stream = stream
+        self._pending: deque[_Pending] = deque()
+        self._shown = threading.Condition()
+        self._specs: dict[str, Spec] = {}  # The latest of each name.
+        self._size = 0
+        self._is_stopped = False  # The job has failed fast.
+        self._failure: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        self._writer = self._submission.open_live()
+        self.id = self._writer.id
+        threading.Thread(target=self._feed, name="clusterctl stream", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ClusterError, TimeoutError):  # It ends with this process in any case.
+            self._writer.seal()
+
+    def watch(self) -> Iterator[JobStatus]:
+        """Yield whenever tasks may have ended, until the job is over or has been stopped."""
+        for status in self._client.watch(self._client.job(self.id), printing=False, eager=True):
+            yield status
+            self._is_stopped = bool(status.error)
+            if self._is_stopped and not self._pending:
+                return
+        if self._failure:
+            raise self._failure
+
+    def settled(self) -> Iterator[TaskView]:
+        """Give the tasks that have ended, in order up to the first that has not, and then let go of them."""
+        if not self._pending:
+            return
+        for task in self._client.tasks(self.id, number_of(self._pending[0].id), settled=True, printed=True):
+            if not self._pending or task.id != self._pending[0].id:
+                continue
+            if problem := self._pending[0].problem:
+                error = Error("invalid", "InvalidRequest", problem, "client", task.id)
+                task = task._replace(kind=self._submission.spec.kind, payload=pack(Invocation()), error=error)
+                task = task._replace(printed=(), node="")
+            yield task
+            self._writer.send(Release([task.id]))
+            with self._shown:
+                self._pending.popleft()
+                self._shown.notify()
+
+    # On the feeding thread.
+
+    def _feed(self) -> None:
+        try:
+            window = self._window()
+            for number, arrival in enumerate(self._stream, start=1):
+                if self._is_stopped:
+                    return
+                self._submit(arrival, number)
+                self._client.connection.wake()
+                self._wait_until_fewer(window)
+        except BaseException as error:
+            self._failure = error
+        self._wait_until_fewer(1)
+        self.is_complete = not self._failure
+        with contextlib.suppress(ClusterError):  # The other thread then finds the head gone too.
+            self._writer.seal()
+
+    def _window(self) -> int:
+        if self._submission.request.sources.follow:
+            return _ROWS_AHEAD
+        nodes = self._client.connection.ask(GetStatus(), Status).nodes
+        return _BLOCKS_PER_WORKER * max(1, sum(len(node.workers) for node in nodes))
+
+    def _wait_until_fewer(self, count: int) -> None:
+        with self._shown:
+            self._shown.wait_for(lambda: len(self._pending) < count)
+
+    def _submit(self, arrival: Arrival, number: int) -> None:
+        submission = self._submission
+        try:
+            if arrival.row is None:
+                raise InvalidRequest(arrival.problem)
+            task, spec, inputs = submission.task_for(arrival.row, number)
+        except InvalidRequest as error:
+            cells = [column[0] for column in arrival.row.cells] if arrival.row else []
+            self._refuse(str(error), cells or [None] * len(submission.request.columns))
+            return
+        blocks = [self._put(arrival.block)] if arrival.block else []
+        self._add(spec, pack(task.invocation), [*inputs, *blocks], task.label, "")
+        if blocks:  # The task keeps it for as long as it may need it.
+            self._writer.send(Release(blocks))
+
+    def _refuse(self, problem: str, cells: list[object]) -> None:
+        usual = self._submission.spec
+        options = Options(round=usual.options.round, on=usual.options.on)
+        task = Planned(Invocation([*_REFUSE, os.fsencode(problem)]), cells)
+        spec = Spec(0, COMMAND, "a bad row", environment=usual.environment._replace(into=""), options=options)
+        self._add(spec, pack(task.invocation), [], task.label, problem)
+
+    def _put(self, block: bytes) -> int:
+        value = self._writer.value_of(Value(BYTES, "bytes", len(block)), [block])
+        self._writer.send(Call(self._id_of(Spec(0, PUT, "a block")), pack(value)))
+        self._size += 1
+        self.blocks += 1
+        return task_id(self.id, self._size)
+
+    def _add(self, spec: Spec, payload: bytes, inputs: list[int], label: bytes, problem: str) -> None:
+        self._size += 1
+        self._pending.append(_Pending(task_id(self.id, self._size), problem))
+        self._writer.send(Call(self._id_of(spec), payload, inputs, label))
+
+    def _id_of(self, spec: Spec) -> int:
+        """Send a spec unless it is the last one over again. The head forgets that one when its tasks have gone."""
+        latest = self._specs.get(spec.name)
+        if latest is None or latest != spec._replace(id=latest.id):
+            if latest:
+                self._writer.send(Forget(latest.id))
+            latest = self._specs[spec.name] = spec._replace(id=self._writer.new_spec_id())
+            self._writer.send(latest)
+        return latest.id
