@@ -45,7 +45,7 @@ class StreamJob:
     """Entering this opens the job and starts to feed it. Leaving it ends the job, and any tasks that are left."""
 
     def __init__(self, client: Client, submission: Submission, stream: Stream) -> None:
-        self.is_complete = False  # The stream has ended, and all its tasks have been shown.
+        self.shortfall = ""  # Why the stream was not run to its end.
         self.blocks = 0  # So many of the job's tasks only hold a block.
         self._client = client
         self._submission = submission
@@ -54,26 +54,30 @@ class StreamJob:
         self._shown = threading.Condition()
         self._specs: dict[str, Spec] = {}  # The latest of each name.
         self._size = 0
-        self._is_stopped = False  # The job has failed fast.
+        self._is_fed = False  # No more tasks will come.
         self._failure: BaseException | None = None
 
     def __enter__(self) -> Self:
         self._writer = self._submission.open_live()
         self.id = self._writer.id
+        self.opened = self._client.job(self.id)
         threading.Thread(target=self._feed, name="clusterctl stream", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(ClusterError, TimeoutError):  # It ends with this process in any case.
-            self._writer.seal()
+            if warning := self._writer.seal().warning:
+                self._client.notify(warning)
 
     def watch(self) -> Iterator[JobStatus]:
-        """Yield whenever tasks may have ended, until the job is over or has been stopped."""
-        for status in self._client.watch(self._client.job(self.id), printing=False, eager=True):
+        """Yield whenever tasks may have ended, until the last has been shown or the job has been stopped."""
+        for status in self._client.watch(self.opened, printing=False, eager=True):
             yield status
-            self._is_stopped = bool(status.error)
-            if self._is_stopped and not self._pending:
-                return
+            self.shortfall = status.error.message if status.error else ""
+            if (self._is_fed or self.shortfall) and not self._pending:
+                break
+        else:
+            self.shortfall = "the job was cancelled"
         if self._failure:
             raise self._failure
 
@@ -100,27 +104,21 @@ class StreamJob:
         try:
             window = self._window()
             for number, arrival in enumerate(self._stream, start=1):
-                if self._is_stopped:
+                if self.shortfall:
                     return
                 self._submit(arrival, number)
                 self._client.connection.wake()
-                self._wait_until_fewer(window)
+                with self._shown:
+                    self._shown.wait_for(lambda: len(self._pending) < window)
         except BaseException as error:
             self._failure = error
-        self._wait_until_fewer(1)
-        self.is_complete = not self._failure
-        with contextlib.suppress(ClusterError):  # The other thread then finds the head gone too.
-            self._writer.seal()
+        self._is_fed = True
 
     def _window(self) -> int:
         if self._submission.request.sources.follow:
             return _ROWS_AHEAD
         nodes = self._client.connection.ask(GetStatus(), Status).nodes
         return _BLOCKS_PER_WORKER * max(1, sum(len(node.workers) for node in nodes))
-
-    def _wait_until_fewer(self, count: int) -> None:
-        with self._shown:
-            self._shown.wait_for(lambda: len(self._pending) < count)
 
     def _submit(self, arrival: Arrival, number: int) -> None:
         submission = self._submission

@@ -8,7 +8,7 @@ from clusterctl.base.files import private_folder, remove, replacing
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.environments.variables import for_hosts
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.ids import job_of, task_id
 from clusterctl.protocol.stored import Spec
 
 
@@ -36,7 +36,9 @@ class Variables:
             return spec
         ids = self._ids.setdefault(job, {})
         if inherited not in ids:
-            id = ids[inherited] = max(ids.values(), default=0) + 1
+            # A node knows a set by its family and number, so the number of a child's set says which job's it is.
+            start = task_id(job, 0) if self._view.ancestors(job) else 0
+            id = ids[inherited] = max(ids.values(), default=start) + 1
             self._sets[job, id] = inherited
             if not self._is_private:
                 with contextlib.suppress(OSError), replacing(private_folder(self._folder) / f"{job}.{id}") as file:
@@ -44,10 +46,9 @@ class Variables:
         return spec._replace(environment=spec.environment._replace(inherited=(), inherited_id=ids[inherited]))
 
     def filled_in(self, spec: Spec, node: str) -> Spec:
-        """Give a spec as that node needs it. Children that bring no variables have those of their nearest ancestor."""
+        """Give a spec as that node needs it. Children that bring no variables have their parent's."""
         environment, is_host = spec.environment, self._view.node(node).remote
-        keys = [(job_of(id), environment.inherited_id) for id in (spec.id, *reversed(spec.ancestors))]
-        key = next((key for key in keys if key in self._sets), keys[0])
+        key = job_of(environment.inherited_id) or spec.family, environment.inherited_id
         if environment.inherited:  # It belongs to no job.
             inherited = for_hosts(environment.inherited) if is_host else environment.inherited
         elif key not in self._sets:

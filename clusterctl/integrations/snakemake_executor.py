@@ -42,7 +42,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         return _POLL_SECONDS
 
     def additional_general_args(self) -> str:
-        return "--quiet rules progress host"  # The main process has said all that.
+        return "--quiet all"  # The main process reports on the job, and errors are still shown.
 
     def run_job(self, job: Any) -> None:
         variables = {name: str(value) for name, value in self.envvars().items()}

@@ -223,7 +223,7 @@ class Runner:
         if spec.kind == COMMAND:
             ok = spec.options.ok_statuses
             run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal), ok)
-            with stdin.from_block(attempt, self._configuration.scratch):
+            with stdin.from_block(attempt):
                 return self._collecting(spec, attempt, invocation.outputs, run)
         call = functools.partial(self._calls.call_target, spec, attempt, invocation.arguments)
         return self._collecting(spec, attempt, invocation.outputs, lambda _: call())

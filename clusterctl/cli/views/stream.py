@@ -31,6 +31,7 @@ class StreamReporter:
         client.notify = self._screen.notice
         self._printer = TaskPrinter(client, self._screen, request, json)
         self._has_table = bool(request.report.output) or not (json or request.is_command)
+        self._began = time.monotonic()
         self._states: Counter[str] = Counter()
 
     def run(self) -> int:
@@ -50,7 +51,7 @@ class StreamReporter:
     def _follow(self, table: Table) -> None:
         progress = ProgressLine(self._client, self._screen, self._request)
         if self._request.away:
-            self._client.attend(self._client.job(self._job.id))
+            self._client.attend(self._job.opened)
         for status in self._job.watch():
             for task in self._job.settled():
                 self._show(task, table)
@@ -73,7 +74,7 @@ class StreamReporter:
         if self._has_table:
             table.add(task, self._printer.cells(task))
         if task.error and task.state == FAILED:
-            label = f" ({text})" if (text := label_of(task, self._request)) else ""
+            label = f" ({text})" if task.node and (text := label_of(task, self._request)) else ""
             where = f" on {task.node}" if task.node else ""
             lines = (
                 f"task {task_text(task.id)}{label} {fate(task)}{where}: {error_text(task.error)}",
@@ -82,13 +83,13 @@ class StreamReporter:
             self._screen.notice("\n".join(filter(None, lines)))
 
     def _conclude(self) -> int:
-        job, notice = self._client.job(self._job.id), self._screen.notice
-        problems = [clashes(beside)] if (beside := self._client.collect(job)) else []
-        if not self._job.is_complete or job.error:
-            why = error_text(job.error) if job.error else "the job was cancelled"
-            problems.append(f"the rest of the input was not run: {why}")
+        job, notice = self._job.opened, self._screen.notice
+        beside = [] if job.parent else self._client.collect(job)  # The outermost job answers for its children's files.
+        problems = [clashes(beside)] if beside else []
+        if self._job.shortfall:
+            problems.append(f"the rest of the input was not run: {self._job.shortfall}")
         counts = counts_text([self._states[state] for state in STATES])
-        notice(f"job {job.id}: {counts} in {format_duration(time.time() - job.created)}")
+        notice(f"job {job.id}: {counts} in {format_duration(time.monotonic() - self._began)}")
         problems += filter(None, [self._printer.shortfall])
         for problem in problems:
             notice(f"error: {problem}")
