@@ -4,11 +4,12 @@ A kept job starts only once it is whole, so this is a job as a Python client has
 when it is released, and ends with this process. A thread reads the stream and submits, at most a window ahead of what
 has been shown. So memory is bounded here and in the head, and a slow reader of our output holds the producer back.
 
-The other parts are `sweep/streams.py`, `cli/views/stream.py` and `runner/stdin.py`.
+The other parts are `sweep/streams.py`, `cli/views/stream.py` and `runner/blocks.py`.
 """
 
 import contextlib
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -16,13 +17,14 @@ from typing import NamedTuple, Self
 
 from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.client.api import Client
+from clusterctl.client.connection import Reply
 from clusterctl.client.submission import Submission
 from clusterctl.errors import ClusterError, InvalidRequest
-from clusterctl.protocol.client import GetStatus, JobStatus, Release, Status, TaskView
+from clusterctl.protocol.client import GetStatus, JobStatus, Piece, Release, Status, TaskView
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import number_of, task_id
 from clusterctl.protocol.node import Forget
-from clusterctl.protocol.stored import BYTES, COMMAND, PUT, Call, Error, Invocation, Options, Spec, Value
+from clusterctl.protocol.stored import BYTES, COMMAND, PUT, STDOUT, Call, Error, Invocation, Options, Spec, Value
 from clusterctl.sweep.plan import Planned
 from clusterctl.sweep.streams import Arrival, Stream
 
@@ -85,9 +87,15 @@ class StreamJob:
         """Give the tasks that have ended, in order up to the first that has not, and then let go of them."""
         if not self._pending:
             return
-        for task in self._client.tasks(self.id, number_of(self._pending[0].id), settled=True, printed=True):
+        listed = self._client.tasks(self.id, number_of(self._pending[0].id), settled=True, printed=True)
+        tasks = [task for task in listed if task.kind != PUT]
+        # The head fetches all of these from their nodes while the first is being shown.
+        located = {task.id: self._client.locate(task.id) for task in tasks if _has_stdout(task) and task.values[0].key}
+        for task in tasks:
             if not self._pending or task.id != self._pending[0].id:
-                continue
+                return  # The job has been ended from outside, and its tasks are being forgotten.
+            if _has_stdout(task):
+                task = self._with_stdout(task, located.get(task.id))
             if problem := self._pending[0].problem:
                 error = Error("invalid", "InvalidRequest", problem, "client", task.id)
                 task = task._replace(kind=self._submission.spec.kind, payload=pack(Invocation()), error=error)
@@ -97,6 +105,13 @@ class StreamJob:
             with self._shown:
                 self._pending.popleft()
                 self._shown.notify()
+
+    def _with_stdout(self, task: TaskView, located: Reply | None) -> TaskView:
+        """Show a block's value as what its command has printed."""
+        data = self._client.fetch(task.id, located=located)[1][0] if located else task.values[0].data
+        stderr = list(self._client.printed(task, last_attempt=True))
+        run = stderr[0].run if stderr else sys.maxsize  # It is of no attempt that was given up.
+        return task._replace(printed=[Piece(0, task.id, run, 0, STDOUT, bytes(data)), *stderr])
 
     # On the feeding thread.
 
@@ -131,6 +146,8 @@ class StreamJob:
             self._refuse(str(error), cells or [None] * len(submission.request.columns))
             return
         blocks = [self._put(arrival.block)] if arrival.block else []
+        if blocks:  # If its output is lost with a node before it has been shown, it runs again.
+            spec = spec._replace(options=spec.options._replace(pure=True))
         self._add(spec, pack(task.invocation), [*inputs, *blocks], task.label, "")
         if blocks:  # The task keeps it for as long as it may need it.
             self._writer.send(Release(blocks))
@@ -163,3 +180,7 @@ class StreamJob:
             latest = self._specs[spec.name] = spec._replace(id=self._writer.new_spec_id())
             self._writer.send(latest)
         return latest.id
+
+
+def _has_stdout(task: TaskView) -> bool:
+    return task.is_command and bool(task.values) and task.values[0].form == BYTES

@@ -31,7 +31,7 @@ from clusterctl.protocol.runner import (
     Withdraw,
 )
 from clusterctl.protocol.stored import CALL, COMMAND, DESCRIBE, JSON, TRIAL, Error, Invocation, Output, Spec, Value
-from clusterctl.runner import imports, leases, openfiles, stdin, terminals
+from clusterctl.runner import imports, leases, openfiles, terminals
 from clusterctl.runner.calls import Calls
 from clusterctl.runner.channel import Channel
 from clusterctl.runner.commands import Commands, torchrun_variables
@@ -223,8 +223,12 @@ class Runner:
         if spec.kind == COMMAND:
             ok = spec.options.ok_statuses
             run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal), ok)
-            with stdin.from_block(attempt):
-                return self._collecting(spec, attempt, invocation.outputs, run)
+            command = functools.partial(self._collecting, spec, attempt, invocation.outputs, run)
+            if attempt.inputs:
+                from clusterctl.runner import blocks
+
+                return blocks.run_on(attempt.inputs[0], spec, command)
+            return command()
         call = functools.partial(self._calls.call_target, spec, attempt, invocation.arguments)
         return self._collecting(spec, attempt, invocation.outputs, lambda _: call())
 
