@@ -1,4 +1,4 @@
-"""The names of labels and limits, as they are typed."""
+"""The names of jobs, labels and limits, as they are typed."""
 
 import re
 from collections.abc import Iterable
@@ -41,3 +41,12 @@ def parse_amounts(entries: Iterable[str], option: str, default: int | None = Non
         if amounts.setdefault(name, amount) != amount:
             raise InvalidRequest(f"{option}: {name} is given twice, as {amounts[name]} and as {amount}")
     return amounts
+
+
+def checked_job_name(name: str, option: str) -> str:
+    if not name.strip() or name in ("head", "last") or re.fullmatch(r"[0-9]+|.*\.[0-9]+(:[0-9]+)?", name, re.DOTALL):
+        raise InvalidRequest(
+            f"{option} {name!r} could be taken for another id\n"
+            "A name is not a number, `head` or `last`, and does not end in a dot and a number."
+        )
+    return name

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 from clusterctl.base.limits import SECRET_CHARACTERS
+from clusterctl.base.names import checked_job_name
 from clusterctl.cli.flags import MOST, MaxParallel, Priority
 from clusterctl.cli.options import under
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.client.options import check_for_gang, merged, with_variables
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.stored import CHECKPOINT, HEAD, NO_SYNC, SYNC, Options
+from clusterctl.protocol.stored import CHECKPOINT, NO_SYNC, SYNC, Options
 from clusterctl.sweep.request import ALL_WORKERS, TORCHRUN, Request
 
 
@@ -134,7 +135,7 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
     typed |= {entry.partition("=")[0]: "=" in entry for entry in flags.env or ()}
     return request._replace(
         typed_variables=[name for name, is_typed in typed.items() if is_typed],
-        name=request.name if flags.name is None else _name(flags.name),
+        name=request.name if flags.name is None else checked_job_name(flags.name, "--name"),
         options=options,
         variables=with_variables(request.variables, map(_variable, flags.env or ())),
         secrets=list(dict.fromkeys([*request.secrets, *(entry.partition("=")[0] for entry in flags.secret or ())])),
@@ -168,12 +169,3 @@ def _variable(entry: str, flag: str = "--env") -> str:
     if not equals and name not in os.environ:
         raise InvalidRequest(f"{flag} {name}: you have no such variable\nExport it, or write {flag} {name}=VALUE.")
     return entry if equals else f"{name}={os.environ[name]}"
-
-
-def _name(name: str) -> str:
-    if not name.strip() or name in (HEAD, "last") or re.fullmatch(r"[0-9]+|.*\.[0-9]+(:[0-9]+)?", name, re.DOTALL):
-        raise InvalidRequest(
-            f"--name {name!r} could be taken for another id\n"
-            "A name is not a number, `head` or `last`, and does not end in a dot and a number."
-        )
-    return name

@@ -11,6 +11,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from clusterctl.base import attempts, system
+from clusterctl.base.names import checked_job_name
 from clusterctl.client import lifecycle
 from clusterctl.client.api import Client
 from clusterctl.client.children import tracker_in_task
@@ -97,9 +98,9 @@ class Session:
         return handle
 
     def keep_as(self, handle: Handle[Any], name: str) -> None:
-        from clusterctl.client.names import check_name, give_name
+        from clusterctl.client.named_values import give_name
 
-        check_name(name, "keep")
+        checked_job_name(name, "keep")
         if self.job.client.daemon(name).known:
             raise InvalidRequest(f"keep {name!r}: a node has that name\nChoose another.")
         if handle._key != task_of(handle._key):  # A name stands for a task, and so for its first output.

@@ -8,7 +8,7 @@ from clusterctl.base.files import private_folder, remove, replacing
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.environments.variables import for_hosts
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.ids import job_of
+from clusterctl.protocol.ids import job_of, task_id
 from clusterctl.protocol.stored import Spec
 
 
@@ -36,7 +36,9 @@ class Variables:
             return spec
         ids = self._ids.setdefault(job, {})
         if inherited not in ids:
-            id = ids[inherited] = max(ids.values(), default=0) + 1
+            # A node knows a set by its family and number, so the number of a child's set says which job's it is.
+            start = task_id(job, 0) if self._view.ancestors(job) else 0
+            id = ids[inherited] = max(ids.values(), default=start) + 1
             self._sets[job, id] = inherited
             if not self._is_private:
                 with contextlib.suppress(OSError), replacing(private_folder(self._folder) / f"{job}.{id}") as file:
@@ -44,9 +46,9 @@ class Variables:
         return spec._replace(environment=spec.environment._replace(inherited=(), inherited_id=ids[inherited]))
 
     def filled_in(self, spec: Spec, node: str) -> Spec:
-        """Give a spec as that node needs it. Children have the variables of the job that they descend from."""
+        """Give a spec as that node needs it. Children that bring no variables have their parent's."""
         environment, is_host = spec.environment, self._view.node(node).remote
-        key = spec.family, environment.inherited_id
+        key = job_of(environment.inherited_id) or spec.family, environment.inherited_id
         if environment.inherited:  # It belongs to no job.
             inherited = for_hosts(environment.inherited) if is_host else environment.inherited
         elif key not in self._sets:
@@ -61,7 +63,8 @@ class Variables:
         """Forget those of jobs that are over, unless a kept child is unfinished or a value may be computed again."""
         view = self._view
         if over := {job for job in self._ids if not view.is_active(job)}:
-            over -= {spec.family for spec in view.specs() if spec.options.pure or view.is_active(job_of(spec.id))}
+            needed = (spec for spec in view.specs() if spec.options.pure or view.is_active(job_of(spec.id)))
+            over -= {job_of(id) for spec in needed for id in (spec.id, *spec.ancestors)}
         for job in over:
             for id in self._ids.pop(job).values():
                 del self._sets[job, id]

@@ -246,8 +246,14 @@ class Runner:
         if spec.compared or invocation.named:
             self._sight_named([*(spec.compared or ()), *invocation.named])
         if spec.kind == COMMAND:
-            run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal))
-            return self._collecting(spec, attempt, invocation.outputs, run)
+            ok = spec.options.ok_statuses
+            run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal), ok)
+            command = functools.partial(self._collecting, spec, attempt, invocation.outputs, run)
+            if attempt.inputs:
+                from clusterctl.runner import blocks
+
+                return blocks.run_on(attempt.inputs[0], spec, command)
+            return command()
         call = functools.partial(self._calls.call_target, spec, attempt, invocation.arguments)
         return self._collecting(spec, attempt, invocation.outputs, lambda _: call())
 
