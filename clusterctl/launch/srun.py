@@ -89,5 +89,6 @@ class SrunLauncher(LocalLauncher):
         srun = self.folder.running()
         if srun and (started := re.fullmatch(rf"([0-9.]+) {JOB_STARTED}", tail(self.folder.allocation))):
             with contextlib.suppress(LaunchError):
-                slurm.run_tool(LaunchStep(), "scancel", "--signal=TERM", started[1])
+                # Without --ctld, scancel asks the step's machine itself, which may deny that it has the job.
+                slurm.run_tool(LaunchStep(), "scancel", "--ctld", "--signal=TERM", started[1])
                 srun.wait(STOP_SECONDS)

@@ -103,13 +103,11 @@ def batch_job(site, scheduler, script, nodes=2):
 
 def test_run_in_a_batch_job_uses_all_of_its_machines_and_leaves_no_step(site, scheduler):
     script = """
-        clusterctl run --all-workers --shell 'echo $CLUSTERCTL_NODE $SLURMD_NODENAME' -o ranks.csv
-        squeue --noheader --steps --format=%j
+        clusterctl run --all-workers --shell 'echo $CLUSTERCTL_NODE $SLURMD_NODENAME'
+        while squeue --noheader --steps --format=%j | grep -q clusterctl; do sleep 0.2; done
         clusterctl run --nodes 1 -- printenv CLUSTERCTL_NODE
     """
-    assert batch_job(site, scheduler, script)[-2:] == ["batch", "local1"]
-    table = (site.folder / "ranks.csv").read_text()
-    assert (table.count("n1 n1"), table.count("n2 n2")) == (2, 2)
+    assert batch_job(site, scheduler, script) == ["n1 n1", "n1 n1", "n2 n2", "n2 n2", "local1"]
 
 
 def test_a_run_in_an_allocation_has_its_setup_and_is_retried_after_that_has_ended(site, scheduler):
@@ -120,6 +118,11 @@ def test_a_run_in_an_allocation_has_its_setup_and_is_retried_after_that_has_ende
     site.write("fixed", "")
     [kept] = site.clusters()
     assert site("retry", "1", "--cluster", kept.name).stdout == "hello from local1\n"
+
+
+def test_down_lets_the_nodes_of_an_allocation_end_by_themselves(site, scheduler):
+    log = "\n".join(batch_job(site, scheduler, "clusterctl up; clusterctl down; clusterctl logs n2"))
+    assert "stopping: asked to" in log and "forcing job termination" not in log
 
 
 def test_up_in_a_batch_job_replaces_a_lost_node_and_goes_on_in_the_next_job(site, scheduler):
