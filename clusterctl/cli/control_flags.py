@@ -39,7 +39,7 @@ class ControlFlags(NamedTuple):
         under("Control", "--after", "JOB", "Start once this job has succeeded.", autocompletion=complete_jobs),
     ] = None
     cache: Annotated[
-        bool, under("Control", "--cache", None, "Skip a task that has succeeded with the same code and inputs.")
+        bool, under("Control", "--cache", None, "Skip a task if nothing that it used last time has changed.")
     ] = False
     checkpoint_every: Annotated[
         str | None, under("Files", "--checkpoint-every", "TIME", "How often it is copied home. By default 1m.")

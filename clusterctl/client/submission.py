@@ -356,8 +356,6 @@ class Submission:
         """Have a runner import the function and describe its parameters."""
         spec, on, connection = self.spec, self.request.options.on, self._client.connection
         node = on if isinstance(on, str) else ""
-        if node and node not in (known := [each.name for each in connection.ask(GetStatus(), Status).nodes]):
-            raise InvalidRequest(f"--on {node}: there is no such node\nThe nodes are {', '.join(known)}.")
         environment = _with_variables(spec.environment, self._plan.first_variables())._replace(into="")
         describe = Spec(0, DESCRIBE, spec.name, spec.code, environment, named=spec.named, secrets=self._secrets)
         describe = describe._replace(described=int.from_bytes(os.urandom(7)))

@@ -54,7 +54,15 @@ class JobPlan:
         batch = request.sources.batch
         typed = [entry for entry in request.variables if entry.partition("=")[0] in request.typed_variables]
         self._template = template = Template(
-            command, request.shell, request.outs, inputs, batch, request.extras, request.data, typed
+            command,
+            request.shell,
+            request.outs,
+            inputs,
+            batch,
+            request.extras,
+            request.data,
+            typed,
+            request.options.cpus,
         )
         # All tasks have these variables alike.
         self.variables = [entry for entry in request.variables if entry.partition("=")[0] not in template.variables]

@@ -134,3 +134,13 @@ def test_python_has_the_same_options_and_children_use_their_parents_share(lab, t
             cluster.options(on=["big", "fats"]).submit(int).result()
         with pytest.raises(TypeError, match="on must be a name or a list of names"):
             cluster.options(on=[0, 1])
+
+
+def test_a_function_is_imported_and_run_on_a_label(lab):
+    assert lab.json("submit", "--on", "big,fast", "os:getpid")[0]["node"] == "local1"
+    assert "Did you mean big?" in lab("submit", "--on", "bgi", "os:getpid", expect=2).stderr
+
+
+def test_cpus_is_filled_in_for_commands_and_variables(lab):
+    assert lab("submit", "--cpus", "2", "--", "echo", "-j{cpus}").stdout == "-j2\n"
+    assert lab("submit", "--cpus", "2", "--env", "THREADS=n{cpus}", "os:getenv", "THREADS").stdout == "n2\n"
