@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import ctypes
+    import socket
 
 LINUX = sys.platform == "linux"
 _AT_FDCWD, _RENAME_EXCHANGE, _STATX_BIRTH = -100, 2, 0x800
@@ -290,3 +291,21 @@ def _read(path: str) -> str:
             return os.fsdecode(file.readall())
     except OSError:
         return ""
+
+
+def network_id() -> str:
+    """Give a text that two processes have alike if they have the same loopback."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            return f"{boot.read().strip()} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return os.uname().nodename
+
+
+def reset_connection(connection: "socket.socket") -> None:
+    """Close a connection so that its other end gets an error, and cannot take what it has had for the whole."""
+    import socket
+
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()

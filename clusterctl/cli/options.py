@@ -50,7 +50,7 @@ def under(heading: str, spellings: str, metavar: str | None, help: str, **more: 
 Slurm = Annotated[str | None, under("Nodes", "--slurm", "OPTIONS", "Get the nodes from sbatch, with these options.")]
 Hostfile = Annotated[
     str | None,
-    under("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, labels=, python=, setup=."),
+    under("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, nice=, labels=, python=, setup=."),
 ]
 Python = Annotated[str | None, under("Hosts", "--python", "PATH", "The Python to use there, 3.11 or newer.")]
 Setup = Annotated[
@@ -83,6 +83,9 @@ class UpOptions(NamedTuple):
     ] = None
     store_memory: Annotated[
         str | None, under("Nodes", "--store-memory", "SIZE", "Memory for each node's values. The rest go to disk.")
+    ] = None
+    nice: Annotated[
+        int | None, under("Nodes", "--nice", "N", "Run tasks at this priority, up to 19, the lowest.", min=0, max=19)
     ] = None
     fair: Annotated[
         bool | None, under("Nodes", "--fair/--no-fair", None, "Share the workers among jobs of equal priority.")

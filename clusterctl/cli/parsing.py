@@ -47,7 +47,8 @@ _INSTEAD = {
     "-q --quote": "Values are always quoted.",
     "-P --max-procs": "Use -j N.",
     "--dryrun": "Use --dry-run.",
-    "--shuf --delay --nice --load --memfree --workdir --wd": "It has no counterpart.",
+    "--nice": "Use `clusterctl up --nice N`.",
+    "--shuf --delay --load --memfree --workdir --wd": "It has no counterpart.",
 }
 _ADVICE = {spelling: advice for spellings, advice in _INSTEAD.items() for spelling in spellings.split()}
 # These options of `run` and `up` say which nodes to start.

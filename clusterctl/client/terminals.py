@@ -11,7 +11,7 @@ from clusterctl.client.api import Client
 from clusterctl.client.connection import Connection, Reply
 from clusterctl.client.jobs import opening
 from clusterctl.client.submission import kept_job
-from clusterctl.environments.variables import following
+from clusterctl.environments.variables import following, with_data_places
 from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.protocol.client import GetCall, JobStatus, TaskCall, TaskView
 from clusterctl.protocol.codec import Message, pack
@@ -39,7 +39,9 @@ class RemoteTerminal:
         node: str,
         show: Callable[[int, bytes], object],
         size: Sequence[int] = (),
+        wake: Callable[[], object] = lambda: None,
     ) -> None:
+        """`wake` is called after each new event, for a thread that waits on more than the queue."""
         self.node = node
         self.id = os.urandom(8).hex()
         self.started = self.ended = False
@@ -53,6 +55,9 @@ class RemoteTerminal:
         self._eof = False
         self._is_typing = True  # Nothing can be typed before the terminal is open.
         self._has_news = False
+        self._wake = wake
+        self._is_held = False
+        self._owes_question = False  # It has not asked for more to show, since it was held.
 
     def __enter__(self) -> Self:
         return self
@@ -64,6 +69,14 @@ class RemoteTerminal:
         """Open it, and with a spec run that command in it."""
         payload = pack(Invocation(list(map(os.fsencode, argv))))
         self._ask(self._on_opened, opening=Opening(spec and spec._replace(terminal=self.id), payload))
+
+    def connect(self, run: int, port: int) -> None:
+        """Open it as a connection to a port on the loopback of an attempt's node. It has `started` once connected."""
+
+        def on_connected(answer: Exchanged) -> None:
+            self._on_opened(answer._replace(started=not answer.ended))
+
+        self._ask(on_connected, opening=Opening(run=run, port=port))
 
     def open_and_wait(self) -> None:
         """Open it for a job's task, and wait. An attempt that reached the node first would never count as started."""
@@ -81,6 +94,26 @@ class RemoteTerminal:
         self._size = size
         self._send_news()
 
+    @property
+    def has_sent_all(self) -> bool:
+        """Say whether the node has the whole input, and knows that it has ended."""
+        return self._eof and not self._is_typing
+
+    def hold(self, is_held: bool) -> None:
+        """Stop or go on asking for more to show. A program that writes much meanwhile is held up."""
+        self._is_held = is_held
+        self._ask_for_more()
+
+    def keep_open(self) -> None:
+        """Tell the node that a terminal which is held still has its client."""
+        if self._owes_question and not self.ended:
+            self._send_news()
+
+    def abandon(self) -> None:
+        """Close it without waiting, and ask nothing more."""
+        self.ended = True
+        self._connection.request(Exchange(self.node, self.id, close=True), lambda _: None)
+
     def begin_closing(self) -> Reply:
         return self._connection.begin(Exchange(self.node, self.id, close=True))
 
@@ -92,8 +125,12 @@ class RemoteTerminal:
                 then(answer)
                 self.ended, self.error = answer.ended, answer.error
 
+        def post(answer: Message) -> None:
+            self._events.put(lambda: on_answer(answer))
+            self._wake()
+
         question = Exchange(self.node, self.id, self._size, **fields)  # type: ignore[arg-type]
-        self._connection.request(question, lambda answer: self._events.put(lambda: on_answer(answer)))
+        self._connection.request(question, post)
 
     def _on_opened(self, answer: Exchanged) -> None:
         self._on_typed(answer)
@@ -102,10 +139,15 @@ class RemoteTerminal:
     def _on_shown(self, answer: Exchanged) -> None:
         self.started |= answer.started
         self._shown += len(answer.pieces)
-        if not answer.ended:
-            self._ask(self._on_shown, shown=self._shown)
+        self._owes_question = not answer.ended
+        self._ask_for_more()
         for piece in answer.pieces:
             self._show(*piece)
+
+    def _ask_for_more(self) -> None:
+        if self._owes_question and not (self._is_held or self.ended):
+            self._owes_question = False
+            self._ask(self._on_shown, shown=self._shown)
 
     def _send_news(self) -> None:
         self._has_news = self._is_typing or len(self.unsent) > _TYPED_BYTES
@@ -144,9 +186,9 @@ def open_shell(client: Client, terminal: RemoteTerminal, task: TaskView | None, 
         terminal.open(command_spec(None, variables), _SHELL)
         return
     spec = client.query(GetCall(task.id), TaskCall).spec
-    ours = command_spec(
-        _with_present_variables(client, spec), variables, spec.ancestors[0] if spec.ancestors else task.id
-    )
+    environment = _with_present_variables(client, spec)
+    environment = environment._replace(variables=with_data_places(environment.variables, spec.data))
+    ours = command_spec(environment, variables, spec.ancestors[0] if spec.ancestors else task.id)
     terminal.open(ours._replace(named=spec.named), _SHELL)
 
 

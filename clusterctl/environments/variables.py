@@ -8,9 +8,10 @@ the node can say what a task lacked. Whether a path in a value means anything th
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from clusterctl.base.processes import PACKAGE
+from clusterctl.protocol.stored import DATA_MARK, DataSet
 
 # This variable lists the names of those whose value is a path of the submitter's machine.
 PATHS = "CLUSTERCTL_PATHS"
@@ -115,3 +116,10 @@ def _system_zone() -> str:
             return file.read().split(b"\n")[-2].decode(errors="replace")
     except (OSError, IndexError):
         return "UTC0"
+
+
+def with_data_places(entries: Sequence[str], data: Sequence[DataSet], places: Sequence[str] = ()) -> Sequence[str]:
+    """Fill in the data sets that `--env` has named. Without `places`, they are where the submitter has them."""
+    for each, place in zip(data, places or [each.path for each in data], strict=True):
+        entries = tuple(entry.replace(DATA_MARK.format(each.name), place) for entry in entries)
+    return entries

@@ -1,6 +1,6 @@
 """The head lists data sets for the nodes that do not see them, and serves their blocks while their jobs last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.datasets import fingerprint
@@ -22,8 +22,16 @@ class DataSets:
     """Answers nodes' questions about data sets, and says how far their transfers have come."""
 
     def __init__(
-        self, host: Host, core: Scheduler, blocks: HeadBlocks, relays: Relays, home_of: Callable[[Spec], Home]
+        self,
+        host: Host,
+        core: Scheduler,
+        blocks: HeadBlocks,
+        relays: Relays,
+        home_of: Callable[[Spec], Home],
+        calls: Mapping[int, Spec],
     ) -> None:
+        """`calls` has the specs of the calls that are under way outside any job, by run."""
+        self._calls = calls
         self._host = host
         self._view = core.view
         self._exchange = blocks.exchange
@@ -34,7 +42,9 @@ class DataSets:
 
     def find(self, question: FindData) -> Coroutine[Ok]:
         spec, data = self._view.spec(question.spec), question.data
-        if spec is None or data not in spec.data or not self._view.is_active(job_of(spec.id)):
+        if spec is None or not self._view.is_active(job_of(spec.id)):
+            spec = self._calls.get(-question.spec)  # A module may read a data set as it is imported to be described.
+        if spec is None or data not in spec.data:
             raise invalid("no job has that data set")  # Or a node could read any file of the head's.
         if question.fingerprint is not None and not spec.environment.away:
             ours = yield from run_in_thread(self._host.loop, lambda: fingerprint(data.path))
@@ -55,7 +65,8 @@ class DataSets:
         """Forget the data sets that no spec uses any more."""
         if not self._listed:
             return
-        used = {(job_of(spec.id), data) for spec in self._view.specs() for data in spec.data}
+        specs = [*self._view.specs(), *self._calls.values()]
+        used = {(job_of(spec.id), data) for spec in specs for data in spec.data}
         self._listings.keep(used.__contains__)
         for use in self._listed.keys() - used:
             if listed := self._listed.pop(use):

@@ -23,6 +23,7 @@ from clusterctl.head.nested import Confinement, Parents
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.head.outputs import Outputs
+from clusterctl.head.ports import find_server
 from clusterctl.head.projects import Projects
 from clusterctl.head.relays import Relays
 from clusterctl.head.secrets import Secrets
@@ -83,7 +84,7 @@ class Head:
         self._copies = Copies(core, self._rpc)
         self._projects = Projects(host, core, self._blocks, self._rpc, self._copies)
         self._outputs = Outputs(host, durable, self._blocks, self._copies, self._projects, self._conclude)
-        self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of)
+        self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of, self._rpc.specs)
         self._environments = Environments(host, core, self._rpc, self._blocks, self._relays, self._projects.see)
         self._endings = Endings(host, core, coroutines)
         self._secrets = Secrets(host.folder.secrets, core)
@@ -401,6 +402,9 @@ class Head:
                 self._status, with_session=True, harmless=True, needs_nodes=True, in_task=lambda who, _: who.job
             ),
             terminal.Exchange: Handler(self._exchange, harmless=True),
+            terminal.FindServer: Handler(
+                functools.partial(find_server, self.core, self._rpc, self._durable.news), harmless=True
+            ),
             client.GetStack: Handler(self._rpc.stack),
             client.RunAtOnce: Handler(self._rpc.run, harmless=True, needs_nodes=True),
             client.Join: Handler(self._join, needs_nodes=True),

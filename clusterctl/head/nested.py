@@ -6,6 +6,7 @@ from typing import Any
 from clusterctl.base.limits import NESTING_DEPTH
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.data.blobs import put_prefix
+from clusterctl.environments.variables import with_data_places
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.sessions import PeerSession
 from clusterctl.protocol import client
@@ -57,7 +58,9 @@ class Parents:
         task = self._view.task(found.task)
         if not task or task.node != question.node:
             return FoundParent(found.task, found.run, "", Environment(), self._cluster)
-        return FoundParent(found.task, found.run, found.root, task.spec.environment, self._cluster)
+        environment = task.spec.environment
+        environment = environment._replace(variables=with_data_places(environment.variables, task.spec.data))
+        return FoundParent(found.task, found.run, found.root, environment, self._cluster)
 
     def of(self, session: PeerSession, question: OpenJob) -> Coroutine[Parent]:
         id, run = question.parent

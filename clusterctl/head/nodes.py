@@ -157,7 +157,7 @@ class NodeManager:
         sizes = member.workers, member.store_memory, cluster.settings.orphan_timeout
         keys = self._keys(HEAD).public, *self._keys(member.name), *self._keys(_PEERS)
         config = NodeConfig(cluster.id, member.name, *sizes, cluster.owner is not None, *keys)
-        return config._replace(has_chosen_python=bool(member.python))
+        return config._replace(has_chosen_python=bool(member.python), nice=member.nice or 0)
 
     def _keys(self, holder: str) -> Keys:
         return next(Keys(each.public, each.secret) for each in self.config.passes if each.holder == holder)

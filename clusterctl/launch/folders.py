@@ -295,6 +295,7 @@ class NodeConfig(NamedTuple):
     packages: tuple[str, ...] = ()  # The NumPy that came with the runtime goes on the tasks' PYTHONPATH.
     head_folder: str = ""  # It is set only on the head's own machine.
     has_chosen_python: bool = False  # `--python` has named its interpreter.
+    nice: int = 0  # Its runners have this priority, or the node's own if that is lower.
 
 
 class NodeFolder:

@@ -34,7 +34,7 @@ _QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""
 _INVISIBLE = str.maketrans({"\xa0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
 # MPICH writes `host:4` for four slots. Below 1024, only these numbers are usual as ports of ssh.
 _LOW_PORTS = (22, 222, 443)
-_OPTIONS = {"workers": "workers", "slots": "workers", "python": "python", "setup": "setup", "labels": "labels"}
+_OPTIONS = {"slots": "workers", **{name: name for name in ("workers", "python", "setup", "labels", "nice")}}
 
 
 def parse_hosts(words: Sequence[str], defaults: NodeSpec) -> list[NodeSpec]:
@@ -104,19 +104,23 @@ def _with_options(spec: NodeSpec, options: list[str]) -> NodeSpec:
         if key not in _OPTIONS or not value:
             raise InvalidRequest(
                 f"{option!r} is not an option with a value\n"
-                "Give one host a line, then any of workers=8, labels=big, python=PATH and setup='module load x'."
+                "Give one host a line, then any of workers=8, nice=10, labels=big, python=PATH and setup='module load x'."
             )
         if given.setdefault(_OPTIONS[key], value) != value:
             raise InvalidRequest(f"{_OPTIONS[key]} is given twice")
     workers = given.get("workers")
     if workers is not None and not re.fullmatch(r"0*[1-9][0-9]{0,5}", workers):
         raise InvalidRequest(f"workers must be a whole number from 1 up, not {workers!r}")
+    nice = given.get("nice")
+    if nice is not None and not re.fullmatch(r"1?[0-9]", nice):
+        raise InvalidRequest(f"nice must be a whole number from 0 to 19, not {nice!r}")
     if "labels" in given:
         spec = spec._replace(labels=parse_labels([*(spec.labels or ()), given["labels"]], "labels"))
     return spec._replace(
         workers=int(workers) if workers else spec.workers,
         python=given.get("python", spec.python),
         setup=given.get("setup", spec.setup),
+        nice=int(nice) if nice else spec.nice,
     )
 
 

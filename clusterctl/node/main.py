@@ -78,7 +78,7 @@ class NodeDaemon:
             blocks, lambda *asked: loop.soon(lambda: link.ask(*asked)), packages, config.cluster, config.name
         )
         environments = Environments(loop, coroutines, link, self._packages, directories, folder)
-        spawner = ProcessSpawner(loop, str(path), folder.mark)
+        spawner = ProcessSpawner(loop, str(path), folder.mark, config.nice)
         traces = NodeCache(files, folder, directories.code.path)
         storage = store, transfers, directories, datasets, traces, files, environments
         self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)

@@ -46,17 +46,22 @@ _REPORTS = Vocabulary(*REPORT_KINDS)
 class ProcessSpawner:
     """This spawner starts children of the node, each with a mark by which its own descendants can be found."""
 
-    def __init__(self, loop: EventLoop, node: str, mark: str) -> None:
+    def __init__(self, loop: EventLoop, node: str, mark: str, nice: int = 0) -> None:
         """`node` is the path of the node's folder."""
         self._loop = loop
         self._node = node
         self._mark = mark
+        self._nice = nice
         self._serials = itertools.count(1)
 
     def spawn(self, handle: RunnerHandle) -> "RunnerProcess":
         environment = values_in(handle.launch.variables)
         environment[processes.MARK] = f"{self._mark}{os.getpid()}.{next(self._serials)}/"
-        return RunnerProcess(self._loop, self._node, environment, handle)
+        runner = RunnerProcess(self._loop, self._node, environment, handle)
+        if self._nice and self._nice > os.getpriority(os.PRIO_PROCESS, 0):
+            with contextlib.suppress(ProcessLookupError):  # Naming its group covers the threads that it has by now.
+                os.setpriority(os.PRIO_PGRP, runner.pid, self._nice)
+        return runner
 
     def reap(self) -> Iterator[tuple[int, int]]:
         """Yield the id and status of each child that has exited. The orphans of tasks are among them."""

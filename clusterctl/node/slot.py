@@ -8,6 +8,7 @@ from typing import NamedTuple
 from clusterctl.base.limits import INTERRUPT_SECONDS, KILL_GRACE_SECONDS, TAKE_BACK_SECONDS, TICK_SECONDS
 from clusterctl.base.processes import describe_exit
 from clusterctl.data.touches import Touches
+from clusterctl.environments.variables import with_data_places
 from clusterctl.node import torchrun
 from clusterctl.node.attempts import STAGED, STAGING, UNSTAGED, LocalAttempt
 from clusterctl.node.mailbox import Mailbox
@@ -482,6 +483,9 @@ def _key_for(attempt: LocalAttempt, pool: Pool) -> RunnerKey:
     """Jobs with different recipes share runners if they come to the same Python."""
     spec, setting, workspace = attempt.spec, attempt.environment.setting, attempt.directory.workspace
     environment = spec.environment._replace(software="", data="", landed=0, inherited=(), inherited_id=0)
+    if spec.data:
+        variables = with_data_places(environment.variables, spec.data, attempt.data_places)
+        environment = environment._replace(variables=variables)
     gpus, need = attempt.assign.gpus, spec.options.gpu_need if attempt.assign.gpus else _NO_GPUS
     if gpus and spec.options.torchrun:  # It sees all of them, and the ranks together fill each.
         gpus = tuple(card.id for card in pool.gpus.cards or ())

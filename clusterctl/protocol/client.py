@@ -35,7 +35,7 @@ from clusterctl.protocol.stored import (
     Steering,
     Value,
 )
-from clusterctl.protocol.terminal import Exchanged
+from clusterctl.protocol.terminal import Exchanged, FoundServer
 from clusterctl.protocol.trees import DeliveryPage, Wanted
 
 # A client's name on the transfer channel begins with this, which no node's name does.
@@ -635,5 +635,5 @@ class Status(NamedTuple):
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, SharedFolder, Inspection, Status),
     *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Surveys, DeliveryPage),
-    *(FoundParent, Cleaned, Exchanged, TaskCall, Wanted, Granted),
+    *(FoundParent, Cleaned, Exchanged, TaskCall, Wanted, Granted, FoundServer),
 )

@@ -433,6 +433,7 @@ class NodeSpec(NamedTuple):
     idle_timeout: float | None = None  # ...and gives back its allocation after this long without work.
     labels: Sequence[str] | None = None
     allocation: str | None = None  # srun starts it on its host, as a step of the Slurm job with this id.
+    nice: int | None = None  # Its tasks run at this priority.
 
 
 class Settings(NamedTuple):

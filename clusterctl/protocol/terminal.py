@@ -1,6 +1,7 @@
 """These messages join a client to a terminal on a node, for `exec`, `shell` and `debug`. The head only relays them.
 
 What is typed is counted in bytes, and what is shown in pieces, so either side can repeat a message without harm.
+A connection that `--port` forwards is a terminal too, in which an empty piece ends what the server sends.
 """
 
 from collections.abc import Sequence
@@ -10,11 +11,15 @@ from clusterctl.protocol.stored import Error, Spec
 
 
 class Opening(NamedTuple):
-    """This opens a terminal. With a spec, the node also starts that at once, outside any job."""
+    """This opens a terminal. With a spec, the node also starts that at once, outside any job.
+
+    With a port, it is a connection to that port on the node's loopback, if the attempt `run` is running there.
+    """
 
     spec: Spec | None = None
     payload: bytes = b""
-    run: int = 0  # The head fills this in.
+    run: int = 0  # For a spec, the head fills this in.
+    port: int = 0
 
 
 class Exchange(NamedTuple):
@@ -46,3 +51,22 @@ class Exchanged(NamedTuple):
     started: bool = False
     ended: bool = False  # Its attempt is over, and these are the last pieces.
     error: Error | None = None
+
+
+class FindServer(NamedTuple):
+    """This asks for a job's first running attempt, once that is not the one `known`. The answer is `FoundServer`."""
+
+    job: int
+    known: int = -1
+
+
+class FoundServer(NamedTuple):
+    """This is the attempt that a job's ports lead to. It is empty while there is none."""
+
+    run: int = 0
+    node: str = ""
+    network: str = ""  # This is `system.network_id` on that node.
+
+
+class GetNetwork(NamedTuple):
+    """The head asks a node for its `system.network_id`. The answer is `Ok`."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from clusterctl.base.files import staging_path
 from clusterctl.base.limits import KIB
 from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.signature import Signature
 from clusterctl.protocol.stored import CHECKPOINT, DATA_MARK, QUOTED_DATA_MARK, REQUIRED, SLOT_MARK, DataSet, Output
 from clusterctl.sweep.inputs import Inputs, match_name
 from clusterctl.sweep.outputs import FLAGS, UNUSABLE, Writers, is_glob
@@ -105,6 +106,8 @@ class Template:
             named.setdefault("cpus", Placeholder("{cpus}", mark=str(cpus)))
         self.variables = _parse_variables(variables, inputs, named, for_command=bool(command))
         in_variables = [each for pattern in self.variables.values() for each in pattern.placeholders]
+        marks = {each.mark for each in in_variables}
+        self.data_in_variables = [each for each in data if DATA_MARK.format(each.name) in marks]
         passed = {each.column for each in in_variables if each.modifier is str}
         row = whole_row(inputs, passed) if inputs else []
         quoted_marks = {DATA_MARK.format(each.name): QUOTED_DATA_MARK.format(each.name) for each in data}
@@ -178,6 +181,11 @@ class Template:
     def filled_variables(self, cells: tuple[Cell, ...], number: int, staged: str = "") -> list[str]:
         """Give a task's own variables as NAME=VALUE."""
         return [f"{name}={value.fill(cells, number, staged)}" for name, value in self.variables.items()]
+
+    def data_arguments(self, signature: str) -> list[str]:
+        """Name the data sets that a function is passed. One that a variable takes needs no parameter."""
+        parameters = {each.name for each in Signature.from_json(signature).parameters}
+        return [each.name for each in self._data if each.name in parameters or each not in self.data_in_variables]
 
     def _fill_script(
         self, script: ShellScript | PlainWords, word: Pattern, cells: tuple[Cell, ...], number: int, staged: str
@@ -378,10 +386,10 @@ def _parse_variables(
                     f"--env {name}: {each.text} is no column, and variables are set before the arguments are read\n"
                     f"Give it as --grid {column}=VALUE, or write {{{each.text}}} to keep the braces as text."
                 )
-            if not for_command and ((each.mark and not each.mark.isdigit()) or each in (OUT, SLOT)):
+            if not for_command and each in (OUT, SLOT):
                 raise InvalidRequest(
                     f"--env {name}: {each.text} is known only to a command\n"
-                    "A function's variables take columns, {#} and {cpus}."
+                    "A function's variables take columns, data sets, {#} and {cpus}."
                 )
         patterns[name] = pattern
     return patterns

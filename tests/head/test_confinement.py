@@ -19,7 +19,7 @@ from clusterctl.protocol.stored import (
     Spec,
     Value,
 )
-from clusterctl.protocol.terminal import Exchange, Opening
+from clusterctl.protocol.terminal import Exchange, FindServer, Opening
 from tests.core.simulation.client import Operator
 
 OWNER = asked.Owner(0, 1.0)
@@ -56,6 +56,7 @@ def test_questions_about_other_jobs_and_the_cluster_are_refused(sim, inside):
         asked.OpenJob("d", "", OWNER, request=b"-o ~/.bashrc", parent=attempt),
         *(asked.Steer(job, True), asked.PauseNode("n2", True), asked.Clean([job], 0.0, False)),
         *(asked.GetCall(sim.stranger), asked.GetTasks([sim.stranger]), Exchange("n2", "t", opening=Opening())),
+        *(FindServer(inside.job), Exchange("n1", "t", opening=Opening(run=attempt[1], port=6006))),
         asked.FindParent("n2", 2),
         asked.Upload("", ["f-0"], [b"not what its name says"]),
     ]

@@ -150,7 +150,7 @@ def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
     with pytest.raises(RequestError, match="no job on that node"):
         next(head.projects.find_content("lab1", FindContent(7, 7, [str(tmp_path / "private")])))
     with pytest.raises(RequestError, match="no job has that data set"):
-        datasets = DataSets(head.host, head.core, Mock(), Mock(), Mock())
+        datasets = DataSets(head.host, head.core, Mock(), Mock(), Mock(), {})
         next(datasets.find(FindData(1, DataSet("all", str(tmp_path)), None)))
 
 

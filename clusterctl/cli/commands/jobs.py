@@ -10,12 +10,14 @@ from clusterctl.base.units import format_duration, parse_duration, parse_moment
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.flags import Job, ReportFlags, Tag, check_report, with_report
 from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.ports import Ports, parse_ports
 from clusterctl.cli.suggestions import complete_handles
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.ranking import ranked
 from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.wording import clock, counts_text, job_json, job_standing
 from clusterctl.client.api import Client
+from clusterctl.client.ports import forwarding
 from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import job_of, task_of, task_text
@@ -74,6 +76,7 @@ def wait(
     timeout: Annotated[
         str | None, typer.Option("--timeout", metavar="TIME", help="Exit 124 after this long. The job goes on.")
     ] = None,
+    port: Ports = None,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> int:
@@ -83,14 +86,17 @@ def wait(
 
     $ clusterctl wait last
     $ clusterctl wait nightly --timeout 2h -o results.csv
+    $ clusterctl wait last --port 6006
     """
     seconds = None if timeout is None else parse_duration(timeout, "--timeout")
+    ports = parse_ports(port)
     with open_client(cluster, patient=True) as client:
         row = client.find_job(job)
         check_report(request := with_report(_meant_here(client.request(row)), report, tag))
         reporter = Reporter(client, row, request, json)
         try:
-            reporter.follow(seconds)
+            with forwarding(client, row.id, () if row.over else ports):
+                reporter.follow(seconds)
         except TimeoutError:
             counts = counts_text(client.job(row.id).counts)
             message = f"job {row.id} has not finished after {format_duration(seconds or 0)}: {counts}"

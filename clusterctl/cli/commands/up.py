@@ -181,6 +181,7 @@ def members_for(
         slurm=options.slurm,
         store_memory=None if options.store_memory is None else parse_size(options.store_memory, "--store-memory"),
         labels=parse_labels(options.label, "--label") if options.label else None,
+        nice=options.nice,
     )
     named = parse_hosts(hosts or (), given)
     if options.hostfile is not None:
