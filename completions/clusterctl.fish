@@ -283,6 +283,7 @@ complete -c clusterctl -n '__clusterctl_in retry' -l output -d 'Save the table (
 complete -c clusterctl -n '__clusterctl_in retry' -l junit -d 'Write a JUnit XML report'
 complete -c clusterctl -n '__clusterctl_in retry' -l verbatim -d 'Put no apostrophe before text that looks like a formula'
 complete -c clusterctl -n '__clusterctl_in retry' -l all -d 'Keep no result: run every task again'
+complete -c clusterctl -n '__clusterctl_in retry' -l as-submitted -d 'Use the job'"'"'s own code, files and packages, and not today'"'"'s'
 complete -c clusterctl -n '__clusterctl_in retry' -s r -d 'Requirements, pyproject.toml, a lock file or a PEP 723 script'
 complete -c clusterctl -n '__clusterctl_in retry' -l requirements -d 'Requirements, pyproject.toml, a lock file or a PEP 723 script'
 complete -c clusterctl -n '__clusterctl_in retry' -l tag -d 'Show each line at once, after its task'"'"'s inputs'

@@ -20,6 +20,7 @@ from clusterctl.client.blobs import FileRange, temporary_space
 from clusterctl.client.in_task import ChildWriter, TaskClient, in_own_folder
 from clusterctl.client.interpreters import commands_interpreter, functions_interpreter
 from clusterctl.client.jobs import JobWriter, call_key, opening
+from clusterctl.client.provenance import AsSubmitted, with_provenance
 from clusterctl.client.reuse import ReusableResults, bulk_digest, is_code
 from clusterctl.client.software import Wishes, provide, recipe_for, with_own_code
 from clusterctl.data.outputs import anchored
@@ -95,9 +96,18 @@ class Submission:
     """Making one of these checks the function and every row against it, and uploads the project."""
 
     def __init__(
-        self, client: Client, plan: JobPlan, stdin: Callable[[], Iterable[bytes]] = tuple, secrets: Sequence[str] = ()
+        self,
+        client: Client,
+        plan: JobPlan,
+        stdin: Callable[[], Iterable[bytes]] = tuple,
+        secrets: Sequence[str] = (),
+        like: JobStatus | None = None,
     ) -> None:
-        """`stdin` gives the data for a request with --stdin, and `secrets` has each of its secrets as NAME=VALUE."""
+        """`stdin` gives the data for a request with --stdin, and `secrets` has each of its secrets as NAME=VALUE.
+
+        It has the code, files and packages of the job that it is `like`.
+        """
+        self._earlier = like and AsSubmitted(client, like)
         self._secrets = secrets
         self._client = client
         self._plan = plan
@@ -257,6 +267,10 @@ class Submission:
         awaited = [path for each in landed for path in client.deliveries.landed_paths(each) if os.path.isfile(path)]
         data, frozen = [each.path for each in request.data], self._frozen_stdin(stdin)
         environment = inputs.snapshot(client, environment, modules, named=[*named, *awaited], data=data, stdin=frozen)
+        if self._earlier:
+            environment, self.request = self._earlier.files(environment), self._earlier.request(self.request)
+        else:
+            self.request = with_provenance(self.request, environment)
         if environment.data and is_personal(request.folder):
             client.notify(_PERSONAL.format(request.folder))
         environment = environment._replace(software=self._provide(environment))
@@ -282,7 +296,9 @@ class Submission:
         request, on = self.request, self.request.options.on
         wishes = Wishes(request.sync, request.requirements)
         recipe = recipe_for(self._python, environment, wishes, is_command=request.is_command)
-        software = provide(self._client, recipe, environment, self._client.notify, on if isinstance(on, str) else "")
+        software = self._earlier.software(recipe) if self._earlier else ""
+        node = on if isinstance(on, str) else ""
+        software = software or provide(self._client, recipe, environment, self._client.notify, node)
         python = recipe.interpreter.prefix, recipe.interpreter.version, recipe.mode, recipe.requirements and software
         variables = entries_of(values_in(for_hosts(environment.inherited)))
         if environment.data and request.is_command:

@@ -16,7 +16,7 @@ class WorkTree:
         self._folder = os.path.join(folder, "")
         self.tracked: set[str] = set()  # This has the tracked files, and with a `/` the folders that hold any.
         self.ignored([self._folder + "any"])  # Fail now, while the caller can still do without git.
-        for name in self._git("ls-files", "-z"):
+        for name in _git(self._folder, "ls-files", "-z"):
             self.tracked.add(self._folder + name)
             while (name := name.rpartition("/")[0]) and f"{self._folder}{name}/" not in self.tracked:
                 self.tracked.add(f"{self._folder}{name}/")
@@ -27,20 +27,31 @@ class WorkTree:
         if not asked:
             return {}
         names = b"".join(os.fsencode(f"./{path[len(self._folder) :]}\0") for path in asked)
-        fields = self._git("check-ignore", "--stdin", "-z", "--verbose", "--non-matching", "--no-index", stdin=names)
+        fields = _git(
+            self._folder, "check-ignore", "--stdin", "-z", "--verbose", "--non-matching", "--no-index", stdin=names
+        )
         if len(fields) != 4 * len(asked):
             raise OSError(f"git check-ignore did not answer for every path in {self._folder}")
         verdicts = zip(asked, fields[::4], fields[2::4], strict=True)
         return {path: source for path, source, pattern in verdicts if source and not pattern.startswith("!")}
 
-    def _git(self, *words: str, stdin: bytes = b"") -> list[str]:
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("GIT_") or name.startswith(_PASSED_ON)
-        }
-        done = subprocess.run(["git", *words], cwd=self._folder, env=variables, input=stdin, capture_output=True)
-        nothing_is_ignored = words[0] == "check-ignore" and done.returncode == 1 and done.stdout
-        if done.returncode and not nothing_is_ignored:
-            raise OSError(f"git {words[0]} failed in {self._folder}: {os.fsdecode(done.stderr).strip()}")
-        return os.fsdecode(done.stdout).split("\0")[:-1]
+
+def checked_out(folder: str) -> tuple[str, bool]:
+    """Give the commit, if there is one, and whether any tracked file differs from it."""
+    try:
+        lines = _git(folder, "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno", "-z")
+    except OSError:
+        return "", False
+    commit = lines[0].removeprefix("# branch.oid ")
+    return commit if commit.isalnum() else "", any(not line.startswith("#") for line in lines)
+
+
+def _git(folder: str, *words: str, stdin: bytes = b"") -> list[str]:
+    variables = {
+        name: value for name, value in os.environ.items() if not name.startswith("GIT_") or name.startswith(_PASSED_ON)
+    }
+    done = subprocess.run(["git", *words], cwd=folder, env=variables, input=stdin, capture_output=True)
+    nothing_is_ignored = words[0] == "check-ignore" and done.returncode == 1 and done.stdout
+    if done.returncode and not nothing_is_ignored:
+        raise OSError(f"git {words[0]} failed in {folder}: {os.fsdecode(done.stderr).strip()}")
+    return os.fsdecode(done.stdout).split("\0")[:-1]

@@ -174,8 +174,8 @@ def _belongs(entry: _Entry, folder: _Folder, ignored_by_git: bool, is_cache: boo
 
 def _root(path: str) -> _Folder:
     """Begin at a folder, with the rules of the repository around it unless they ignore all of it."""
-    git = _work_tree(path) if _repository_of(path) else None
-    if git and not git.tracked and _repository_of(path) != path and git.ignored([os.path.join(path, "")]):
+    git = _work_tree(path) if repository_of(path) else None
+    if git and not git.tracked and repository_of(path) != path and git.ignored([os.path.join(path, "")]):
         git = None
     names = _OWN_IGNORE_FILES if git else _IGNORE_FILES
     above = _rules_above(path, names)
@@ -199,7 +199,7 @@ def _work_tree(folder: str) -> "WorkTree | None":
     return None
 
 
-def _repository_of(path: str) -> str:
+def repository_of(path: str) -> str:
     """Give the top of the repository around a path. One that holds the whole home folder says nothing of projects."""
     top = next((folder for folder in _upward(path) if os.path.exists(os.path.join(folder, ".git"))), "")
     return "" if top and is_personal(top) else top
@@ -242,7 +242,7 @@ def _upward(folder: str) -> Iterator[str]:
 
 def ignore_files_above(path: str) -> list[str]:
     """Give the folders above a path whose ignore files count for it, the outermost first: those in its repository."""
-    folders, top = list(_upward(path)), _repository_of(path)
+    folders, top = list(_upward(path)), repository_of(path)
     return folders[1 : folders.index(top) + 1][::-1] if top else []
 
 

@@ -93,7 +93,7 @@ class HeadBlocks:
     def trim(self) -> Coroutine[None]:
         yield from self.collect(Rule(budget=CACHE_BYTES))
 
-    def collect(self, rule: Rule) -> Coroutine[int]:
+    def collect(self, rule: Rule, spares_listed: bool = False) -> Coroutine[int]:
         """Collect all that no unfinished job, no delivery and no client that is submitting needs."""
         view = self._view
         while self._is_collecting:
@@ -109,6 +109,7 @@ class HeadBlocks:
 
         def collect() -> int:
             with contextlib.closing(Record.open(self._host.folder.record)) as record:
+                jobs.extend(job.id for job in (record.jobs() if spares_listed else ()) if not job.owner)
                 specs.extend(spec for job in jobs for spec in record.specs(job).values())
                 delivered = record.delivered_trees()
             roots.update(key for spec in specs for key in _trees_of(spec))

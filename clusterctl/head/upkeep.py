@@ -99,7 +99,8 @@ class Upkeep:
         size += yield from run_in_thread(self._host.loop, lambda: self._weigh(jobs))
         if not clean.dry_run:
             size += yield from self.remove([Remove(job, ()) for job in sorted(jobs)])
-        cached = (yield from self._blocks.collect(Rule(clean.before, dry_run=clean.dry_run))) if clean.before else 0
+        rule = Rule(clean.before, dry_run=clean.dry_run)
+        cached = (yield from self._blocks.collect(rule, spares_listed=True)) if clean.before else 0
         return Cleaned(sorted(jobs), size, cached)
 
     def _weigh(self, jobs: Collection[int]) -> int:

@@ -120,6 +120,9 @@ class Request(NamedTuple):
     send_patterns: Sequence[str] = ()  # These entries of --send are globs or have placeholders, and are as typed.
     clean_env: bool = False
     names_a_value: bool = False  # It is only the name of a kept value, which goes with it.
+    commit: str = ""  # git had this checked out...
+    has_changes: bool = False  # ...and tracked files differed from it.
+    listing: bytes = b""  # With no copy of the folder, this says how its files were (`client/provenance.py`).
 
     @property
     def is_command(self) -> bool:

@@ -160,6 +160,9 @@ def _job(client: Client, job: JobStatus) -> Fields:
     ended = [{"at": job.finished, "what": job.state}] if job.finished else []
     return job_json(job) | {
         "folder": request.folder or None,
+        "words": _words(request) or None,
+        "commit": request.commit or None,
+        "has_changes": request.has_changes if request.commit else None,
         "client": job.client,
         "options": _chosen(request.options),
         "variables": [variable.partition("=")[0] for variable in request.variables],  # Their values may be secrets.
@@ -171,6 +174,18 @@ def _job(client: Client, job: JobStatus) -> Fields:
         "error": error_json(job.error),
         "history": [{"at": job.created, "what": "submitted"}, *ended],
     }
+
+
+def _words(request: Request) -> list[str]:
+    """Give what the job runs, as it would be typed."""
+    sources = request.sources
+    words = [word for path in sources.each for word in ("--each", path)]
+    words += [word for grid in sources.grids for word in ("--grid", grid)]
+    words += [word for out in request.outs for word in ("--out", out)]
+    words += [request.target or ("--shell" if request.shell else "--"), *request.words] if request.folder else []
+    for mark, items in itertools.zip_longest(sources.marks, sources.items, fillvalue=":::"):
+        words += [str(mark), *items]
+    return words
 
 
 def _environment(ran_with: RanWith) -> Fields:
@@ -262,7 +277,9 @@ def _lines(key: str, value: Any) -> list[str]:
             return [str(list(value))]
         case "tasks":
             return [counts_text(list(value.values()))]
-        case "command":
+        case "has_changes":
+            return ["yes" if value else "no"]
+        case "command" | "words":
             return [" ".join(map(quote, value))]
         case "args":
             return [terminal.clipped(terminal.one_line(word), 200) for word in argument_words(value)]

@@ -78,6 +78,7 @@ class SubmitMode(NamedTuple):
     retried: JobStatus | None = None
     fresh: bool = False  # No earlier result is kept.
     secrets: Sequence[str] = ()  # Each is NAME=VALUE.
+    as_submitted: bool = False
 
 
 class Conclusion(NamedTuple):
@@ -96,7 +97,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
             raise InvalidRequest(f"--after: job {id} reads a stream, so only its own command knows if it is complete")
     for id in plan.request.after if client.address.is_remote else ():
         _check_results_in_time(client, client.job(id), plan.request)
-    submission = Submission(client, plan, read_stdin, mode.secrets)
+    submission = Submission(client, plan, read_stdin, mode.secrets, mode.retried if mode.as_submitted else None)
     if mode.dry_run:
         print_tasks(plan, submission.tasks(), mode.json)
         return Conclusion()
@@ -113,7 +114,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
     reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried else None
     writer = submission.send(on_end=_on_end(submission.request, plan.variables, mode.detach))
     if reusable and mode.retried and not mode.fresh and not plan.request.gang:
-        _tell_of_reuse(reusable, submission)
+        _tell_of_reuse(reusable, submission, mode.as_submitted)
     reporter, noted = None, note_unread(plan.request)
     with Interrupts() as interrupts:
         try:
@@ -150,10 +151,12 @@ def _check_results_in_time(client: Client, earlier: JobStatus, request: Request)
             terminal.notice(problem)
 
 
-def _tell_of_reuse(reusable: "ReusableResults", submission: Submission) -> None:
+def _tell_of_reuse(reusable: "ReusableResults", submission: Submission, as_submitted: bool) -> None:
     """Say what a retry keeps, and whether that came from other code than today's."""
     kept = f"keeping {terminal.counted(reusable.kept, 'result')}" if reusable.kept else "there is no result to keep"
     terminal.notice(f"{kept}; {terminal.counted(submission.size - reusable.kept, 'task')} to run")
+    if as_submitted:
+        return
     if stale := reusable.stale():
         mixture = "mix code versions" if reusable.kept < submission.size else "are all from an earlier code version"
         terminal.notice(
@@ -281,6 +284,9 @@ def retry(
     control: ControlFlags,
     report: ReportFlags,
     everything: Annotated[bool, typer.Option("--all", help="Keep no result: run every task again.")] = False,
+    as_submitted: Annotated[
+        bool, typer.Option("--as-submitted", help="Use the job's own code, files and packages, and not today's.")
+    ] = False,
     requirements: JobRequirements = None,
     tag: Tag = False,
     detach: Detach = False,
@@ -294,6 +300,7 @@ def retry(
 
     $ clusterctl retry last
     $ clusterctl retry 7 --timeout 1h
+    $ clusterctl retry 7 --as-submitted --all
     """
     with open_client(cluster) as client:
         old = client.find_job(job)
@@ -315,6 +322,7 @@ def retry(
     plan = _plan(request)
     secrets = secrets_for(request, control.secret)
     mode = SubmitMode(json, detach, after=control.after or (), retried=old, fresh=everything, secrets=secrets)
+    mode = mode._replace(as_submitted=as_submitted)
 
     def again(client: Client) -> Conclusion:
         return submit_plan(client, plan, mode)
