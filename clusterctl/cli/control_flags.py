@@ -9,6 +9,7 @@ from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.base.names import checked_job_name
 from clusterctl.cli.flags import MOST, MaxParallel, Priority
 from clusterctl.cli.options import under
+from clusterctl.cli.ports import Ports
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.client.options import check_for_gang, merged, with_variables
@@ -96,6 +97,7 @@ class ControlFlags(NamedTuple):
     delay: Annotated[str | None, under("Resources", "--delay", "TIME", "Leave this long between two starts.")] = None
     priority: Priority = None
     max_parallel: MaxParallel = None
+    port: Ports = None
 
 
 def with_control(request: Request, flags: ControlFlags) -> Request:

@@ -1,12 +1,14 @@
-"""The `--port` option of `submit`, `run`, `retry` and `wait`."""
+"""The `--port` option of `submit`, `run`, `retry` and `wait`. Only a command that has it imports the rest."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Annotated
 
 from clusterctl.cli.options import under
-from clusterctl.client.ports import Port, listen
+from clusterctl.client.api import Client
 from clusterctl.errors import InvalidRequest
+from clusterctl.protocol.terminal import Port
 
 Ports = Annotated[
     list[str] | None,
@@ -33,8 +35,18 @@ def free_ports(typed: Sequence[str] | None, detach: bool = False) -> list[Port]:
         problem = "--port lasts only while the command runs, so it excludes --detach"
         raise InvalidRequest(f"{problem}\nGive it to `clusterctl wait` instead.")
     for port in ports:
+        from clusterctl.client.ports import listen
+
         listen(port).close()
     return ports
+
+
+def forwarded(client: Client, job: int, ports: Sequence[Port]) -> contextlib.AbstractContextManager[None]:
+    if not ports:
+        return contextlib.nullcontext()
+    from clusterctl.client.ports import forwarding
+
+    return forwarding(client, job, ports)
 
 
 def _port(text: str) -> Port:

@@ -14,7 +14,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from clusterctl.base import system
 from clusterctl.base.limits import KIB
@@ -22,7 +21,7 @@ from clusterctl.client.api import Client
 from clusterctl.client.terminals import Events, RemoteTerminal
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.codec import Message
-from clusterctl.protocol.terminal import FindServer, FoundServer
+from clusterctl.protocol.terminal import FindServer, FoundServer, Port
 from clusterctl.transport.loop import EventLoop
 
 LOOPBACK = "127.0.0.1"
@@ -33,13 +32,6 @@ _BUFFER_BYTES = 256 * KIB
 # When the job is over, its servers' last answers have this long to arrive.
 _LAST_ANSWER_SECONDS = 5.0
 _TICK_SECONDS = 1.0
-
-
-class Port(NamedTuple):
-    """A port here, and the one on the task's node that it leads to."""
-
-    local: int
-    remote: int
 
 
 def listen(port: Port) -> socket.socket:
@@ -57,9 +49,6 @@ def listen(port: Port) -> socket.socket:
 @contextlib.contextmanager
 def forwarding(client: Client, job: int, ports: Sequence[Port]) -> Iterator[None]:
     """Forward the ports to the job's first running task. Raise `InvalidRequest` at once if one of them is taken."""
-    if not ports:
-        yield
-        return
     forwarder = Forwarder(client, job, ports)
     for port in ports:
         client.notify(f"http://{LOOPBACK}:{port.local} leads to port {port.remote} of job {job}'s first running task")

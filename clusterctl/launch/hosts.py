@@ -104,7 +104,8 @@ def _with_options(spec: NodeSpec, options: list[str]) -> NodeSpec:
         if key not in _OPTIONS or not value:
             raise InvalidRequest(
                 f"{option!r} is not an option with a value\n"
-                "Give one host a line, then any of workers=8, nice=10, labels=big, python=PATH and setup='module load x'."
+                "Give one host a line, then any of workers=8, nice=10, labels=big, python=PATH "
+                "and setup='module load x'."
             )
         if given.setdefault(_OPTIONS[key], value) != value:
             raise InvalidRequest(f"{_OPTIONS[key]} is given twice")

@@ -53,6 +53,13 @@ class Exchanged(NamedTuple):
     error: Error | None = None
 
 
+class Port(NamedTuple):
+    """This is a port of the client's, and the one on the task's node that it leads to."""
+
+    local: int
+    remote: int
+
+
 class FindServer(NamedTuple):
     """This asks for a job's first running attempt, once that is not the one `known`. The answer is `FoundServer`."""
 

@@ -10,14 +10,13 @@ from clusterctl.base.units import format_duration, parse_duration, parse_moment
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.flags import Job, ReportFlags, Tag, check_report, with_report
 from clusterctl.cli.options import ClusterName, Json
-from clusterctl.cli.ports import Ports, parse_ports
+from clusterctl.cli.ports import Ports, forwarded, parse_ports
 from clusterctl.cli.suggestions import complete_handles
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.ranking import ranked
 from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.wording import clock, counts_text, job_json, job_standing
 from clusterctl.client.api import Client
-from clusterctl.client.ports import forwarding
 from clusterctl.errors import HandleNotFound
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import job_of, task_of, task_text
@@ -95,7 +94,7 @@ def wait(
         check_report(request := with_report(_meant_here(client.request(row)), report, tag))
         reporter = Reporter(client, row, request, json)
         try:
-            with forwarding(client, row.id, () if row.over else ports):
+            with forwarded(client, row.id, () if row.over else ports):
                 reporter.follow(seconds)
         except TimeoutError:
             counts = counts_text(client.job(row.id).counts)
