@@ -375,6 +375,8 @@ class Submission:
         environment = _with_variables(spec.environment, self._plan.first_variables())._replace(into="")
         describe = Spec(0, DESCRIBE, spec.name, spec.code, environment, named=spec.named, secrets=self._secrets)
         describe = describe._replace(described=int.from_bytes(os.urandom(7)))
+        if self._plan.data_in_variables:  # The import may read them, unless earlier jobs have yet to make them.
+            describe = describe._replace(data=self._with_data(spec).data, files=not self.request.after)
         if not self.request.after:  # Otherwise the import may read files that the earlier jobs have yet to write.
             self.spec = spec._replace(described=describe.described)
         reply = connection.begin(RunAtOnce(describe, node))

@@ -68,6 +68,7 @@ class JobPlan:
         self.variables = [entry for entry in request.variables if entry.partition("=")[0] not in template.variables]
         self.named = NamedFiles(request)
         self.uses_slots = self._template.uses_slots
+        self.data_in_variables = template.data_in_variables
         if request.is_command:
             template.check()
         self._sends = sends = Sends(request, inputs)
@@ -92,7 +93,7 @@ class JobPlan:
     def bind(self, signature: str, resolve: Resolver) -> Binding:
         """Bind the inputs to the function's signature, and check the outputs that its arguments then name."""
         request, template = self.request, self._template
-        data = [each.name for each in request.data]
+        data = template.data_arguments(signature)
         columns = enumerate(self.inputs.columns if self.inputs else ())
         in_variables = [name for column, name in columns if column in columns_in(template.variables.values())]
         binding = bind(signature, request.target, request.words, self.inputs, resolve, data, in_variables)

@@ -37,6 +37,7 @@ from clusterctl.cli.interrupts import Interrupts
 from clusterctl.cli.make import stand_in_for_shell
 from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.parsing import Tail
+from clusterctl.cli.ports import forwarded, free_ports
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.tasks import argument_words, arguments_json, command_json, output_names
@@ -45,10 +46,12 @@ from clusterctl.client.connection import HeadAddress
 from clusterctl.client.in_task import client_in_task
 from clusterctl.client.lifecycle import ClusterRequest, end_private, make_private, private_cluster
 from clusterctl.client.submission import Submission
+from clusterctl.environments.variables import with_data_places
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, checked_name
 from clusterctl.protocol.client import GetJob, JobStatus, Subject
 from clusterctl.protocol.stored import Ending
+from clusterctl.protocol.terminal import Port
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Private, Request
 from clusterctl.sweep.scripts import quote
@@ -78,6 +81,7 @@ class SubmitMode(NamedTuple):
     retried: JobStatus | None = None
     fresh: bool = False  # No earlier result is kept.
     secrets: Sequence[str] = ()  # Each is NAME=VALUE.
+    ports: Sequence[Port] = ()
     as_submitted: bool = False
 
 
@@ -116,7 +120,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
     if reusable and mode.retried and not mode.fresh and not plan.request.gang:
         _tell_of_reuse(reusable, submission, mode.as_submitted)
     reporter, noted = None, note_unread(plan.request)
-    with Interrupts() as interrupts:
+    with forwarded(client, writer.id, mode.ports), Interrupts() as interrupts:
         try:
             with interrupts.deferred():  # The head may have started the job though it has yet to say so.
                 job = writer.seal(reusable.lenders if reusable else ())
@@ -230,13 +234,16 @@ def submit(
         stand_in_for_shell(sys.argv[-1])
     request = with_requirements(request_for(words or (), tail, work), requirements)
     request = with_report(with_control(request, control), report, tag)
-    check_for_stream(request, {"--detach": detach, "--after": control.after, "--dry-run": dry_run})
+    check_for_stream(
+        request, {"--detach": detach, "--after": control.after, "--dry-run": dry_run, "--port": control.port}
+    )
     plan = _plan(request)
     if dry_run and plan.request.is_command:
         print_tasks(plan, plan.tasks(None), json)
         return 0
     mode = SubmitMode(json, detach, dry_run, control.after or (), secrets=secrets_for(plan.request, control.secret))
-    own = ["--detach"] if detach else ["--after"] if control.after else []
+    mode = mode._replace(ports=free_ports(control.port, detach))
+    own = [flag for flag, given in (("--detach", detach), ("--after", control.after), ("--port", mode.ports)) if given]
     with client_in_task(cluster, plan.request, own, terminal.notice) or open_client(cluster) as client:
         return submit_plan(client, plan, mode).status
 
@@ -269,13 +276,14 @@ def run(
         problem = f"{'--after' if control.after else '--cache'}: a private cluster has no earlier jobs"
         raise InvalidRequest(f"{problem}\nUse `clusterctl up` and `clusterctl submit`.")
     request = with_report(with_control(request_for(words or (), tail, work), control), report, tag)
-    check_for_stream(request, {"--dry-run": dry_run})
+    check_for_stream(request, {"--dry-run": dry_run, "--port": control.port})
     asked = cluster_request(ClusterConfig(checked_name(f"{cluster}-private")), hosts, options, private=True)
     plan = _plan(request._replace(private=Private(asked.members, asked.settings, asked.min_nodes)))
     if dry_run and plan.request.is_command:
         print_tasks(plan, plan.tasks(None), json)
         return 0
     mode = SubmitMode(json, dry_run=dry_run, secrets=secrets_for(plan.request, control.secret))
+    mode = mode._replace(ports=free_ports(control.port))
     return on_new_cluster(cluster, asked, lambda client: submit_plan(client, plan, mode))
 
 
@@ -322,6 +330,7 @@ def retry(
     plan = _plan(request)
     secrets = secrets_for(request, control.secret)
     mode = SubmitMode(json, detach, after=control.after or (), retried=old, fresh=everything, secrets=secrets)
+    mode = mode._replace(ports=free_ports(control.port, detach))
     mode = mode._replace(as_submitted=as_submitted)
 
     def again(client: Client) -> Conclusion:
@@ -349,7 +358,7 @@ def print_tasks(plan: JobPlan, tasks: Iterable[Planned], json: bool) -> None:
             command = {"command": command_json(invocation)} if request.is_command else {}
             terminal.print_json({"args": args, **command, "outputs": output_names(invocation)})
         else:
-            words = (*variables, request.target, *argument_words(args))
+            words = (*with_data_places(variables, request.data), request.target, *argument_words(args))
             print(*(quote(word.replace("\0", "\\0")) for word in words))
 
 

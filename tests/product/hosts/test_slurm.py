@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -159,3 +160,17 @@ def test_a_head_on_the_login_node_drives_slurm_for_a_laptop(site, scheduler, tmp
         site("down")
         assert queue(scheduler) == []
     shutil.rmtree(site.home / "remotes")
+
+
+def test_a_tasks_server_is_reached_through_its_allocation_and_runs_at_the_nodes_priority(site, scheduler):
+    site("up", "--slurm", "--time=10", "-n", "1", "--nice", "19")
+    server = f"nice > page; exec {shlex.quote(sys.executable)} -m http.server --bind 127.0.0.1 6006"
+    fetch = (  # This Slurm has a network of its own, in which every port is free.
+        "from http.client import HTTPConnection; web = HTTPConnection('127.0.0.1', 7007); "
+        "web.request('GET', '/page'); print(web.getresponse().read().decode())"
+    )
+    with site.start("submit", "--port", "7007:6006", "--shell", server):
+        try:
+            wait_until(lambda: scheduler.run(sys.executable, "-c", fetch).stdout.strip() == "19")
+        finally:
+            site("cancel", "last")
