@@ -56,6 +56,8 @@ def test_questions_about_other_jobs_and_the_cluster_are_refused(sim, inside):
         asked.OpenJob("d", "", OWNER, request=b"-o ~/.bashrc", parent=attempt),
         *(asked.Steer(job, True), asked.PauseNode("n2", True), asked.Clean([job], 0.0, False)),
         *(asked.GetCall(sim.stranger), asked.GetTasks([sim.stranger]), Exchange("n2", "t", opening=Opening())),
+        *(asked.GetJob(job), asked.ListTasks(job, 1), asked.Confirm(job), asked.ReadAttempts(sim.stranger, 0)),
+        *(asked.ReadOutput(sim.parent, sim.parent, 0), asked.ReadOutput(0, task_id(inside.job, 1), 0)),
         asked.FindParent("n2", 2),
         asked.Upload("", ["f-0"], [b"not what its name says"]),
     ]

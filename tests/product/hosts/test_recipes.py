@@ -1,0 +1,145 @@
+"""make, Snakemake, streams and `submit` in a task, mostly on hosts that have nothing."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.servers import required, wait_until
+
+RECIPES = Path(__file__).parents[3] / "docs/recipes.md"
+
+
+def with_programs(site):
+    """Put this environment's programs on the PATH, as activating it does."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), site.environment["PATH"]])
+    site.environment = site.environment | {"PATH": path}
+    return site
+
+
+def bash(site, script):
+    command = ["bash", "-e", "-c", script]
+    done = subprocess.run(command, cwd=site.folder, env=site.environment, capture_output=True, text=True, input="")
+    assert not done.returncode, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def recipe(site, heading):
+    """Write the file of a section of the manual, and give its commands."""
+    section = RECIPES.read_text().partition(f"\n## {heading}")[2]
+    file, commands = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
+    (site.folder / file.split()[1]).write_text(file)
+    return commands
+
+
+@pytest.fixture
+def bare(project_on):
+    return with_programs(project_on("bare"))
+
+
+def test_make_rebuilds_only_what_has_changed(bare):
+    required("make")
+    commands = recipe(bare, "make")
+    bare.write("in/a.txt", "1\n2\n")
+    bare.write("in/b.txt", "1\n")
+    assert "came home" in bash(bare, commands)
+    assert (bare.folder / "total.txt").read_text() == "3\n"
+    bare.write("in/b.txt", "2\n")  # Its count stays the same, but must still become newer.
+    assert re.findall(r"wc -l < (\S+)", bash(bare, commands)) == ["in/b.txt"]
+    assert "up to date" in bash(bare, commands)
+
+
+def test_make_keeps_shell_calls_and_sub_makes_at_home(bare):
+    required("make")
+    bare.write("Makefile", "export HERE := $(shell pwd)\nall:\n\t$(MAKE) -C sub\n")
+    bare.write("sub/Makefile", '$(info in $(HERE).)\nseen:\n\techo "$$CLUSTERCTL_NODE $$MAKEFLAGS" > $@\n')
+    said = bash(bare, "make -j8 SHELL=clusterctl .SHELLFLAGS='submit --shell'")
+    assert f"in {bare.folder}." in said and "warning" not in said
+    seen = (bare.folder / "sub/seen").read_text()
+    assert seen.startswith("host") and "-j8" in seen and "jobserver" not in seen
+
+
+def test_snakemake_runs_on_bare_hosts(bare):
+    commands = recipe(bare, "Snakemake")
+    bare.write("in/a.txt", "1\n2\n")
+    assert "came home" in bash(bare, commands)
+    assert (bare.folder / "total.txt").read_text() == "2\n"
+
+
+def test_snakemake_passes_on_each_attempts_resources_and_cancels(project_on):
+    site = with_programs(project_on("local"))
+    site.write(
+        "Snakefile",
+        """
+        rule:
+            output: "never"
+            threads: 2
+            resources: mem_mb=900, gpu=lambda wildcards, attempt: 99 if attempt == 1 else 0
+            shell: "echo $$ > pid.new; mv pid.new pid; exec sleep 600"
+        """,
+    )
+    command = ["snakemake", "--executor", "clusterctl", "--jobs", "1", "--retries", "1"]
+    with subprocess.Popen(command, cwd=site.folder, env=site.environment, stderr=subprocess.PIPE, text=True) as main:
+        try:
+            wait_until((site.folder / "pid").exists, seconds=100)
+            assert "900 MiB" in site("inspect", "last").stdout
+        finally:
+            main.send_signal(signal.SIGINT)
+        assert "99 GPU" in main.communicate()[1]
+    assert site.json("jobs")[-1]["state"] == "cancelled"
+
+
+def test_pytest_shards_combine_their_coverage(bare):
+    commands = recipe(bare, "pytest")
+    bare.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Sending those takes long.
+    bare.write("sign.py", "def sign(x):\n    if x < 0:\n        return -1\n    return 1\n")
+    for name, x in ("low", -1), ("high", 1):
+        bare.write(f"tests/test_{name}.py", f"from sign import sign\ndef test_{name}():\n    assert sign({x}) == {x}\n")
+    bare.write("tests/test_none.py", "")
+    assert re.search(r"sign.py +4 +0 +100%", bash(bare, commands))
+    assert all(name in (bare.folder / "report.xml").read_text() for name in ('"test_low"', '"test_high"'))
+
+
+def test_a_streams_tasks_see_files_as_they_are_when_their_line_comes(bare):
+    bare.write("old", "stale\n")
+    command = [*bare.command, "submit", "--follow", "--commands", "-", "--on", "host1"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=bare.folder, env=bare.environment, text=True, **pipes) as submit:
+        for name, text in ("new", "first\n"), ("old", "second\n"), ("newer", "third\n"):
+            bare.write(name, text)
+            print(f"cat {name}", file=submit.stdin, flush=True)
+            assert submit.stdout.readline() == text
+    assert submit.returncode == 0
+
+
+def test_blocks_go_to_hosts_and_come_back_in_order(bare):
+    data = "".join(f"{n}\n" for n in range(100_000))
+    assert bare("submit", "--pipe", "--block", "100K", "--", "cat", stdin=data.encode()).stdout == data
+
+
+@pytest.mark.parametrize("place", ["local", "bare"])
+def test_a_task_that_submits_frees_its_workers_and_gives_its_own_folder_and_variables(project_on, place):
+    site = with_programs(project_on(place))
+    site.write("sub/words", "deep\n")
+    inner = "clusterctl submit --cpus 2 --shell 'echo $WORD $(cat words) > made; exit 3'"
+    stream = "echo made | clusterctl submit --follow --each - --cpus 2 -- cat"
+    script = f"cd sub; WORD=inner {inner}; echo $?; {stream}"
+    site.environment["WORD"] = "outer"
+    # Each parent takes a whole node, so no child can run unless its parent gives way.
+    for other in site.names[1:]:
+        site("pause", other)
+    try:
+        assert site("submit", "--cpus", "2", "--shell", script).stdout == "3\ninner deep\n"
+    finally:
+        for other in site.names[1:]:
+            site("resume", other)
+    assert (site.folder / "sub/made").read_text() == "inner deep\n"
+
+
+def test_on_a_host_submit_refuses_what_only_the_outermost_job_may_ask(bare):
+    said = bare("submit", "--", "clusterctl", "submit", "--out", "x", "--", "touch", "x", expect=2).stderr
+    assert "Give it to the outermost job" in said
