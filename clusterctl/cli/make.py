@@ -8,16 +8,21 @@ A wrong guess costs only time, since running a script here is what make would ha
 import contextlib
 import os
 import re
+import shlex
 import signal
 import stat
 import sys
 
+# This tells a sub-make's shells the folder of the outermost make.
+_TOP = "CLUSTERCTL_MAKE_FOLDER"
 
-def stand_in_for_shell(script: str) -> None:
-    """If this process is make's shell, become bash for a script that belongs here. Otherwise return."""
+
+def as_shell_of_make(script: str) -> str:
+    """Give the script to submit. If this process is make's shell, and the script belongs here, become bash instead."""
     has_pipe = stat.S_ISFIFO(os.fstat(1).st_mode)
     if not (has_pipe or "MAKELEVEL" in os.environ) or not (make := _calling_make()):
-        return
+        return script
+    top = os.environ.setdefault(_TOP, os.getcwd())
     if re.search(rf"(?<![^\s;&|(]){re.escape(make)}(?![^\s;&|)])", script) or (has_pipe and _make_reads_stdout()):
         for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these, and programs would inherit that.
             signal.signal(number, signal.SIG_DFL)
@@ -25,6 +30,17 @@ def stand_in_for_shell(script: str) -> None:
     # make hands its own stdin to some recipe or other, which is not worth a notice from each.
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+    return _from_folder(top, script)
+
+
+def _from_folder(top: str, script: str) -> str:
+    """Submit from the outermost make's folder, since a sub-make's recipes use files above their own, as in `../lib`."""
+    below = os.path.relpath(os.getcwd(), top)
+    if below.split(os.sep)[0] in (".", ".."):
+        return script
+    os.chdir(top)
+    os.environ["PWD"] = top
+    return f"cd {shlex.quote(f'./{below}')} || exit; {script}"
 
 
 def _calling_make() -> str:

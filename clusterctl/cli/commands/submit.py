@@ -34,7 +34,7 @@ from clusterctl.cli.flags import (
     with_requirements,
 )
 from clusterctl.cli.interrupts import Interrupts
-from clusterctl.cli.make import stand_in_for_shell
+from clusterctl.cli.make import as_shell_of_make
 from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.parsing import Tail
 from clusterctl.cli.views import terminal
@@ -219,7 +219,7 @@ def submit(
     $ clusterctl submit --out 'out/{/.}.sorted' --shell 'sort {} > {out}' ::: in/*.txt
     """
     if work.shell and words == sys.argv[-1:]:
-        stand_in_for_shell(sys.argv[-1])
+        words = [as_shell_of_make(sys.argv[-1])]
     request = with_requirements(request_for(words or (), tail, work), requirements)
     request = with_report(with_control(request, control), report, tag)
     check_for_stream(request, {"--detach": detach, "--after": control.after, "--dry-run": dry_run})

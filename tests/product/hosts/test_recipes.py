@@ -56,9 +56,12 @@ def test_make_rebuilds_only_what_has_changed(bare):
 def test_make_keeps_shell_calls_and_sub_makes_at_home(bare):
     required("make")
     bare.write("Makefile", "export HERE := $(shell pwd)\nall:\n\t$(MAKE) -C sub\n")
-    bare.write("sub/Makefile", '$(info in $(HERE).)\nseen:\n\techo "$$CLUSTERCTL_NODE $$MAKEFLAGS" > $@\n')
+    bare.write(
+        "sub/Makefile", '$(info in $(HERE).)\nseen:\n\tcat ../above; echo "$$CLUSTERCTL_NODE $$MAKEFLAGS" > $@\n'
+    )
+    bare.write("above", "from above")
     said = bash(bare, "make -j8 SHELL=clusterctl .SHELLFLAGS='submit --shell'")
-    assert f"in {bare.folder}." in said and "warning" not in said
+    assert f"in {bare.folder}." in said and "from above" in said and "warning" not in said
     seen = (bare.folder / "sub/seen").read_text()
     assert seen.startswith("host") and "-j8" in seen and "jobserver" not in seen
 
@@ -77,19 +80,21 @@ def test_snakemake_passes_on_each_attempts_resources_and_cancels(project_on):
         """
         rule:
             output: "never"
-            threads: 2
-            resources: mem_mb=900, gpu=lambda wildcards, attempt: 99 if attempt == 1 else 0
-            shell: "echo $$ > pid.new; mv pid.new pid; exec sleep 600"
+            threads: lambda wildcards, attempt: 99 if attempt == 1 else 1
+            resources:
+                gpu=lambda wildcards, attempt: 99 if attempt == 2 else 0,
+                mem_mb=lambda wildcards, attempt: 99999 * 1024 if attempt == 3 else 1000,
+            shell: "touch started; exec sleep 600"
         """,
     )
-    command = ["snakemake", "--executor", "clusterctl", "--jobs", "1", "--retries", "1"]
+    command = ["snakemake", "--executor", "clusterctl", "--jobs", "1", "--retries", "3"]
     with subprocess.Popen(command, cwd=site.folder, env=site.environment, stderr=subprocess.PIPE, text=True) as main:
         try:
-            wait_until((site.folder / "pid").exists, seconds=100)
-            assert "900 MiB" in site("inspect", "last").stdout
+            wait_until((site.folder / "started").exists, seconds=100)
         finally:
             main.send_signal(signal.SIGINT)
-        assert "99 GPU" in main.communicate()[1]
+            said = main.communicate()[1]
+    assert all(f"needs {what}" in said for what in ("99 CPUs", "99 GPU", "99999.0 GiB")), said
     assert site.json("jobs")[-1]["state"] == "cancelled"
 
 
