@@ -178,6 +178,8 @@ class Submission:
         plan = JobPlan(self.request, row, number)
         binding = plan.bind(self._described, self._resolve) if self._binding else None
         [task] = self._tasks_of(plan, binding)
+        if self.request.away:  # The job's copies have these files as they were when it began.
+            task = task._replace(invocation=task.invocation._replace(awaits=list(map(Output, task.invocation.sends))))
         self._sends, self._outputs = set(), set()
         self._note_files(task)
         spec = self._with_own_files(self.spec)

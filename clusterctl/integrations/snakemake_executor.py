@@ -18,6 +18,8 @@ from snakemake_interface_executor_plugins.settings import CommonSettings
 _POLL_SECONDS = 0.05
 # `--secret` refuses a shorter value.
 _SECRET_CHARACTERS = 4
+# A job also has a Snakemake process, whose memory is not the rule's to ask for.
+_OWN_MEGABYTES = 256
 # Snakemake's own name comes first. Workflows that were written for other executors have the others.
 _GPU_RESOURCES = ("gpu", "gpus", "nvidia_gpu")
 
@@ -40,9 +42,6 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
     @property
     def next_seconds_between_status_checks(self) -> float:
         return _POLL_SECONDS
-
-    def additional_general_args(self) -> str:
-        return "--quiet all"  # The main process reports on the job, and errors are still shown.
 
     def run_job(self, job: Any) -> None:
         variables = {name: str(value) for name, value in self.envvars().items()}
@@ -76,7 +75,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
 def _resource_options(job: Any) -> list[str]:
     options = [f"--cpus={max(1, job.threads)}"]
     if megabytes := job.resources.get("mem_mb"):
-        options.append(f"--memory={megabytes}M")
+        options.append(f"--memory={int(megabytes) + _OWN_MEGABYTES}M")
     if gpus := next(filter(None, map(job.resources.get, _GPU_RESOURCES)), None):
         options.append(f"--gpus={gpus}")
     return options

@@ -1,6 +1,7 @@
 """A user with two nodes at hand, on this machine or over SSH."""
 
 import os
+import subprocess
 
 from clusterctl.cli.views.status import status_data
 from clusterctl.client.api import StatusPoller
@@ -66,3 +67,16 @@ class Site(Shell):
         for name in self.names if self.hosts else ():
             assert not self.hosts.node_folders(name)
             wait_until(lambda name=name: not self.hosts.processes(name))
+
+
+def check_that_a_stream_sees_new_files(site, *words, line):
+    """Write files one by one, and have `--follow` print each, for that `line` with the file's name in it."""
+    site.write("old", "stale\n")
+    command = [*site.command, "submit", "--follow", "--on", "host2", *words]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=site.folder, env=site.environment, text=True, **pipes) as submit:
+        for name, text in ("new", "first\n"), ("old", "second\n"), ("old", "the third\n"), ("newer", "fourth\n"):
+            site.write(name, text)
+            print(line.format(name), file=submit.stdin, flush=True)
+            assert submit.stdout.readline() == text
+    assert submit.returncode == 0

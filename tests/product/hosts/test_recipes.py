@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.product.hosts.sites import check_that_a_stream_sees_new_files
 from tests.servers import required, wait_until
 
 RECIPES = Path(__file__).parents[3] / "docs/recipes.md"
@@ -83,7 +84,7 @@ def test_snakemake_passes_on_each_attempts_resources_and_cancels(project_on):
             threads: lambda wildcards, attempt: 99 if attempt == 1 else 1
             resources:
                 gpu=lambda wildcards, attempt: 99 if attempt == 2 else 0,
-                mem_mb=lambda wildcards, attempt: 99999 * 1024 if attempt == 3 else 1000,
+                mem_mb=lambda wildcards, attempt: 99999 * 1024 if attempt == 3 else 5,
             shell: "touch started; exec sleep 600"
         """,
     )
@@ -94,7 +95,7 @@ def test_snakemake_passes_on_each_attempts_resources_and_cancels(project_on):
         finally:
             main.send_signal(signal.SIGINT)
             said = main.communicate()[1]
-    assert all(f"needs {what}" in said for what in ("99 CPUs", "99 GPU", "99999.0 GiB")), said
+    assert all(f"needs {what}" in said for what in ("99 CPUs", "99 GPU", "99999.2 GiB")), said
     assert site.json("jobs")[-1]["state"] == "cancelled"
 
 
@@ -110,15 +111,7 @@ def test_pytest_shards_combine_their_coverage(bare):
 
 
 def test_a_streams_tasks_see_files_as_they_are_when_their_line_comes(bare):
-    bare.write("old", "stale\n")
-    command = [*bare.command, "submit", "--follow", "--commands", "-", "--on", "host1"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=bare.folder, env=bare.environment, text=True, **pipes) as submit:
-        for name, text in ("new", "first\n"), ("old", "second\n"), ("newer", "third\n"):
-            bare.write(name, text)
-            print(f"cat {name}", file=submit.stdin, flush=True)
-            assert submit.stdout.readline() == text
-    assert submit.returncode == 0
+    check_that_a_stream_sees_new_files(bare, "--commands", "-", line="cat {}")
 
 
 def test_blocks_go_to_hosts_and_come_back_in_order(bare):

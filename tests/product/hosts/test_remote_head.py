@@ -14,6 +14,7 @@ import pytest
 
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.launch.remote_head import RemoteHead, Tunnel
+from tests.product.hosts.sites import check_that_a_stream_sees_new_files
 from tests.servers import unavailable, wait_until
 
 
@@ -54,6 +55,10 @@ def far(_cluster, laptop):
     site.folder = Path(tempfile.mkdtemp(dir=laptop))
     site.gate = site.gate.with_name(f"gate-{site.folder.name}")
     return site
+
+
+def test_a_streams_tasks_see_the_files_that_their_rows_name_as_they_are_then(far):
+    check_that_a_stream_sees_new_files(far, "--each", "-", "--", "cat", line="{}")
 
 
 def test_outputs_wait_at_the_head_and_land_on_whichever_machine_asks(far, laptop):
