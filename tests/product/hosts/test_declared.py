@@ -46,7 +46,7 @@ def test_a_command_with_the_last_releases_path_for_its_output_fails_before_it_ru
     monkeypatch.setattr(current, "task", (Assign(0, 0, ()), Attempt(1, 1, 1, b"")))
     commands = Commands(Configure(Environment(), "node", "", "", "", (), ""))
     with pytest.raises(OutputMismatch, match="clusterctl retry"):
-        commands.run([b"touch", b"out/.attempt\0-a.txt"], 1, False, None)
+        commands.run([b"touch", b"out/.attempt\0-a.txt"], 1, False, (), None)
 
 
 def test_beside_an_output_a_node_may_deliver_only_what_is_named_after_it(tmp_path):
