@@ -23,7 +23,7 @@ from collections.abc import (
 from concurrent.futures import Executor
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from clusterctl.client import dask, gradients, lifecycle, mapping, options, residents
+from clusterctl.client import gradients, lifecycle, mapping, options, residents
 from clusterctl.client.connection import HeadAddress
 from clusterctl.client.failures import exception_for
 from clusterctl.client.futures import Round
@@ -35,6 +35,7 @@ from clusterctl.client.residents import Actor
 from clusterctl.client.session import Reference, Session, TaskSessions, rejoin
 from clusterctl.data.residents import Producer, ResidentActor
 from clusterctl.errors import InvalidRequest
+from clusterctl.integrations import dask
 from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.ids import task_of
 from clusterctl.protocol.stored import Options

@@ -11,7 +11,6 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from clusterctl.base.limits import INLINE_BYTES, LARGE_FUNCTIONS_KEPT, LEASED_BYTES
-from clusterctl.client import dask
 from clusterctl.client.arguments import ArgumentStore
 from clusterctl.client.call_files import Fingerprints, filled, named_files
 from clusterctl.client.environment import Tracker
@@ -25,6 +24,7 @@ from clusterctl.client.pickling import Packing, failing
 from clusterctl.data import values
 from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterError, InvalidRequest
+from clusterctl.integrations import dask
 from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.node import Forget
 from clusterctl.protocol.stored import (

@@ -1,7 +1,7 @@
 import pytest
 
-from clusterctl.client import dask
 from clusterctl.errors import InvalidRequest
+from clusterctl.integrations import dask
 
 
 def test_a_dask_that_is_too_old_is_named_with_the_version_that_would_do(monkeypatch):

@@ -13,8 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
-from clusterctl.client.handles import Handle
-from clusterctl.errors import InvalidRequest
+from clusterctl import Handle, InvalidRequest
 
 _METHOD = "dataframe.shuffle.method"
 _OLDEST = "2024.11.2"
