@@ -49,6 +49,8 @@ if TYPE_CHECKING:
 __all__ = ["Unobtainable", "build"]
 
 _MEMO_BYTES = 64 << 20
+# Under `make -j`, other submitters are writing their memos at the same time.
+_WRITING_SECONDS = 3600
 
 
 class _Memo(NamedTuple):
@@ -84,7 +86,7 @@ def build(recipe: Recipe, survey: Survey, cache: Path, waits: bool = True) -> Bu
         shelf.link(waits or any(Path(scratch).iterdir()))  # Wheels that were fetched are about to go.
     if builder.is_repeatable:
         memos.write(key, pack(_Memo(made, paths, stamp)))
-    memos.trim(time.time(), limit=_MEMO_BYTES)
+    memos.trim(time.time() - _WRITING_SECONDS, limit=_MEMO_BYTES)
     shelf.trim()
     return made
 

@@ -54,7 +54,7 @@ class Commands:
         self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
 
     def run(
-        self, argv: Sequence[bytes], run: int, in_terminal: bool, ok: Sequence[int], outputs: "Outputs | None"
+        self, argv: Sequence[bytes], run: int, in_terminal: bool, outputs: "Outputs | None", ok: Sequence[int] = ()
     ) -> int | None:
         """Run the current attempt's command, and raise `Failure` unless it succeeds. Give a status that is `ok`."""
         assert current.task is not None

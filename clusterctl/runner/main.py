@@ -222,7 +222,7 @@ class Runner:
         invocation = unpack(attempt.payload, Invocation)
         if spec.kind == COMMAND:
             ok = spec.options.ok_statuses
-            run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal), ok)
+            run = functools.partial(self._commands.run, invocation.argv, attempt.id, bool(spec.terminal), ok=ok)
             command = functools.partial(self._collecting, spec, attempt, invocation.outputs, run)
             if attempt.inputs:
                 from clusterctl.runner import blocks

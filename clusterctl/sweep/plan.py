@@ -66,7 +66,7 @@ class JobPlan:
         for number, cells in enumerate(template.tasks() if sends.per_task else (), start=self._first):
             sends.own(cells, number)
         self.request = self.request._replace(
-            sends=list(dict.fromkeys([*request.sends, *sends.shared])),
+            sends=list(dict.fromkeys([*self.request.sends, *sends.shared])),
             many=bool(inputs or request.gang),
             columns=["block"] if request.sources.block else inputs.columns if inputs else (),
             bare=inputs.bare if inputs else (),

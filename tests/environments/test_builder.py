@@ -14,6 +14,7 @@ from unittest.mock import Mock
 import pytest
 
 from clusterctl.client.software import Wishes, recipe_for
+from clusterctl.data.blobs import BlobDirectory
 from clusterctl.environments import platforms
 from clusterctl.environments.builder import Unobtainable, build, build_late
 from clusterctl.environments.installations import this_interpreter
@@ -91,6 +92,14 @@ def test_dependencies_are_those_of_the_host_at_the_submitters_versions(user):
     made = built(user, recipe(user), ARM)
     assert versions(made) == dict.fromkeys(["app", "fast", "hostonly", "kernels", "more", "forx"], "1.0")
     assert (unpacked(user, made) / platforms.site_packages(ARM) / "fast.py").read_text() == "ARM = True"
+
+
+def test_a_build_spares_the_memo_that_another_submitter_is_writing(user):
+    others = BlobDirectory(cache(user) / "builds")
+    cache(user).mkdir(mode=0o700, exist_ok=True)
+    others.reserve("memo").touch()
+    built(user, recipe(user))
+    others.add("memo")
 
 
 def test_a_pin_that_the_hosts_glibc_cannot_have_is_left_out_and_not_replaced(user):
