@@ -1,4 +1,4 @@
-"""Snakemake finds an executor by its package's name, so the wheel also has this file under that name.
+"""Snakemake finds an executor by its package's name, so the wheel has this file under that name.
 
 An editable install gets a copy, which is why it holds nothing that changes.
 """
