@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # These keys of `hydra.launcher` are not for `Cluster.options`.
 _LAUNCHER_KEYS = ("_target_", "cluster", "workers")
+# A job's exception carries its `JobReturn` in this attribute. One of the cluster's own, such as a timeout, has none.
+_OUTCOME = "_hydra_job_return"
 
 
 @dataclass
@@ -72,7 +74,8 @@ class Sweep:
     def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
         config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
+            config.hydra.job.id = str(number)
+            config.hydra.job.num = number
         return config
 
     def _open_cluster(self) -> clusterctl.Cluster:
@@ -112,7 +115,9 @@ def _outcome(handle: clusterctl.Handle[tuple[JobReturn, Any]], config: DictConfi
     try:
         outcome, value = handle.result()
     except Exception as error:
-        outcome, value = JobReturn(overrides=list(config.hydra.overrides.task), status=JobStatus.FAILED), error
+        bare = JobReturn(overrides=list(config.hydra.overrides.task), status=JobStatus.FAILED)
+        outcome = vars(error).pop(_OUTCOME, bare)
+        value = error.with_traceback(None)  # Hydra 1.4 then puts the job's own frames there.
     outcome.return_value = value
     return outcome
 
@@ -150,11 +155,16 @@ def hydra_job(job: _Job, paths: list[str]) -> tuple[JobReturn, Any]:
         outcome = run_job(function, job.config, "hydra.sweep.dir", "hydra.sweep.subdir", job.context)
     finally:
         _configure_hydra_log(job.context, job.config)  # This closes the job's log, since the process lives on.
-    value, outcome.return_value = outcome.return_value, None
     _move_paths(outcome.cfg, home)
     _move_paths(outcome.hydra_cfg, home)
     outcome.working_dir = _moved(str(outcome.working_dir), home)
-    return outcome, value
+    try:
+        return outcome, outcome.return_value
+    except Exception as error:
+        vars(error)[_OUTCOME] = outcome
+        raise
+    finally:
+        outcome.return_value = None  # It travels beside the outcome, and not twice.
 
 
 def _folders_at_home(original: Path) -> dict[str, str]:
