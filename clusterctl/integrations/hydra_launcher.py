@@ -138,9 +138,7 @@ def hydra_job(job: _Job, paths: list[str]) -> tuple[JobReturn, Any]:
     here = dict(zip(_paths(job.config), paths, strict=True))
     home = _folders_at_home(Path(job.config.hydra.runtime.cwd)) | {new: old for old, new in here.items()}
     _move_paths(job.config, here)
-    if GlobalHydra.instance().is_initialized():  # A job may call `hydra.compose`.
-        for source in GlobalHydra.instance().config_loader().get_sources():
-            source.path = _moved(source.path, here)
+    _move_search_path(here)
 
     @functools.wraps(job.function)
     def function(config: DictConfig) -> Any:
@@ -171,6 +169,18 @@ def _folders_at_home(original: Path) -> dict[str, str]:
     """Pair the working folder with the submitter's, and likewise those above it, which `..` may lead to."""
     pairs = zip([Path.cwd(), *Path.cwd().parents], [original, *original.parents[:-1]], strict=False)
     return {str(here): str(home) for here, home in pairs}
+
+
+def _move_search_path(places: Mapping[str, str]) -> None:
+    """A job may call `hydra.compose`, which reads the config's folders again."""
+    hydra: Any = GlobalHydra.instance().hydra
+    if hydra is None:
+        return
+    search_path = hydra.config_loader.get_search_path()
+    for entry in search_path.get_path():
+        scheme, separator, path = entry.path.rpartition("://")
+        entry.path = scheme + separator + _moved(path, places)
+    hydra.config_loader = type(hydra.config_loader)(search_path)  # The old one remembers where the folders were.
 
 
 def _move_saved_paths(places: Mapping[str, str]) -> None:
