@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from clusterctl.base.files import private_folder, replacing
 from clusterctl.environments.distributions import Distributions
 from clusterctl.environments.installations import Installation
-from clusterctl.environments.variables import PATHS, is_of_the_machine, values_in
+from clusterctl.environments.programs import users_folders
+from clusterctl.environments.variables import PATHS, SYSTEM_ZONE, is_of_the_machine, values_in
 from clusterctl.launch.folders import home
 from clusterctl.protocol.cache import KEY_CHARACTERS
 from clusterctl.protocol.codec import pack
@@ -50,7 +51,13 @@ class CacheKeys:
         named = {*values_in(request.variables), *request.secrets, *_PLACES}
         for name, value in values_in(variables).items():
             if name in named or not (name == PATHS or is_of_the_machine(name)):
-                yield f"the variable {name}", value
+                yield "the time zone" if name == SYSTEM_ZONE else f"the variable {name}", value
+        # A host's PATH lacks those of the user's folders that have nothing to send, so no task can look there in vain.
+        folders = users_folders(os.environ.get("PATH", ""), request.folder)
+        yield (
+            "the PATH's programs",
+            [folder for folder in folders if any(map(_is_program, glob.iglob(f"{glob.escape(folder)}/*")))],
+        )
         for distribution in Distributions(Installation(python.path)).values():
             yield f"the package {distribution.name}", distribution.identity()
         yield "conda's packages", sorted(glob.glob("conda-meta/*.json", root_dir=python.prefix))
@@ -63,6 +70,10 @@ class CacheKeys:
 
     def _digest(self, *parts: object) -> bytes:
         return hmac.digest(self._key, pack(parts), "sha256")
+
+
+def _is_program(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
 def _own_key() -> bytes:

@@ -125,6 +125,10 @@ class Cluster(Executor):
 
     def iterate(self, fn: Callable[..., Iterable[T] | AsyncIterable[T]], /, *args: Any, **kwargs: Any) -> Iterator[T]:
         """Run a generator on a worker, and yield as it does. Leaving the loop stops it."""
+        if any(isinstance(each, Actor | residents.Method) for each in (fn, *args, *kwargs.values())):
+            raise InvalidRequest(
+                "a generator has a process of its own, so it cannot use an actor\nReturn a list instead."
+            )
         making, taking = self._for_resident(fresh=True)
         start = functools.partial(making.submit, Producer)
         return residents.items_of(lambda skip: start(skip, fn, *args, **kwargs), taking.submit, self._options.pure)

@@ -71,7 +71,9 @@ class AsSubmitted:
         held = {file.path for file in copied if file.key != UNREAD and is_copied} - rows
         if changed := sorted(set(self._changed(copied)) - frozen - held):
             names = ", ".join(map(os.path.relpath, changed[:_NAMED])) + ", ..." * bool(changed[_NAMED:])
-            raise self._refusal(f"{names} {'have' if changed[1:] else 'has'} changed, and no earlier copy can be used")
+            raise self._refusal(
+                f"{names} {'have' if changed[1:] else 'has'} changed in size or time, and no copy will do"
+            )
         data = then.data if is_copied else today.data and self._without_edits(today)
         return today._replace(code=then.code, data=data)
 
@@ -126,8 +128,7 @@ class AsSubmitted:
         return data
 
     def _refusal(self, problem: str) -> InvalidRequest:
-        commit = f"It ran at commit {self._request.commit[:12]}. " if self._request.commit else ""
-        advice = f"{commit}Put that back, or leave out --as-submitted."
+        advice = "Leave out --as-submitted to use what is there now."
         return InvalidRequest(f"job {self._job.id} cannot run as it was submitted: {problem}\n{advice}")
 
 

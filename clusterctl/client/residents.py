@@ -1,5 +1,6 @@
 """Actors and generators are resident values, whose calls run in the order of their submission."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,6 +20,11 @@ class _Calls(Protocol):
 
     @property
     def options(self) -> Callable[..., Any]: ...
+
+
+class Method(functools.partial[Handle[Any]]):
+    def __repr__(self) -> str:
+        return f"<method {self.args[2]} of an actor; for an attribute, submit(getattr, actor, name)>"
 
 
 class Actor:
@@ -45,7 +51,7 @@ class Actor:
     def __getattr__(self, name: str) -> Callable[..., Handle[Any]]:
         if name.startswith("_"):
             raise AttributeError(f"only an actor's public methods can be called, and not {name}")
-        return lambda *args, **kwargs: self._submit(call_method, self._handle, name, *args, **kwargs)
+        return Method(self._submit, call_method, self._handle, name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Handle[Any]:
         return self._submit(call_method, self._handle, "__call__", *args, **kwargs)

@@ -138,7 +138,8 @@ class Submission:
     def reuse(self, retried: JobStatus, fresh: bool) -> ReusableResults:
         """Look for the results of a job that need not be made again. If `fresh`, none is kept or cached."""
         self.spec = self.spec._replace(takes_cached=self.spec.takes_cached and not fresh)
-        self._reusable = ReusableResults(self._client, self._plan, self.spec, self.request, None if fresh else retried)
+        kept_from = None if fresh or self.request.cache else retried  # The cache knows better.
+        self._reusable = ReusableResults(self._client, self._plan, self.spec, self.request, kept_from)
         return self._reusable
 
     def _prepare_for_reuse(self) -> "CacheKeys | None":

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, NamedTuple
 
 from clusterctl.base.limits import MIB
+from clusterctl.data import values
 from clusterctl.serialization.contents import ATOMS
 from clusterctl.serialization.pickler import dumps
 
@@ -94,6 +95,7 @@ class Producer:
         if self._skipped:
             self._skipped -= 1
             return True
+        item = values.at_home(item) if values.at_home else item
         data = item if type(item) in ATOMS else dumps(item)
         with self._changed:
             self._items.append(item if data is item else (data,))

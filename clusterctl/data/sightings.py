@@ -14,6 +14,7 @@ import stat
 from collections.abc import Callable, Iterable
 
 from clusterctl.base.files import is_ours
+from clusterctl.base.limits import MIB
 from clusterctl.data.reach import CACHES
 from clusterctl.protocol.stored import Sighting
 from clusterctl.trees.entries import key_of
@@ -39,7 +40,7 @@ def sight(path: str, use: str, here: str) -> Sighting:
     if not stat.S_ISREG(found.st_mode):
         return Sighting(path, use, OTHER, link=link)
     kind = PROGRAM if found.st_mode & stat.S_IXUSR else FILE
-    return Sighting(path, use, kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns, link=link)
+    return Sighting(path, use, kind, found.st_size, found.st_mtime_ns, found.st_ctime_ns, "", link, found.st_ino)
 
 
 def names_in(folder: str, more: Iterable[str] = ()) -> str:
@@ -60,8 +61,7 @@ def change_between(then: Sighting, now: Sighting, key_now: Callable[[], str]) ->
         return "has gone" if then.kind else "has appeared"
     is_same = (then.kind, then.link) == (now.kind, now.link)
     if has_content(then):
-        is_unstamped = then.changed_ns and (then.modified_ns, then.changed_ns) == (now.modified_ns, now.changed_ns)
-        is_same = is_same and then.size == now.size and bool(is_unstamped or (then.key and then.key == key_now()))
+        is_same = is_same and then.size == now.size and _has_same_content(then, now, key_now)
     elif then.use == STATTED:
         is_same = is_same and (then.size, then.modified_ns) == (now.size, now.modified_ns)
     elif then.use == APPENDED:
@@ -69,3 +69,13 @@ def change_between(then: Sighting, now: Sighting, key_now: Callable[[], str]) ->
     elif then.use == LISTED and is_same and then.key != key_now():
         return "has other names in it"
     return "" if is_same else "has changed"
+
+
+def _has_same_content(then: Sighting, now: Sighting, key_now: Callable[[], str]) -> bool:
+    """Two files may be made within one step of the clock. With no inode to tell them apart, a small one is read."""
+    is_unstamped = bool(then.changed_ns) and (then.modified_ns, then.changed_ns) == (now.modified_ns, now.changed_ns)
+    if then.inode and now.inode:
+        is_unstamped = is_unstamped and then.inode == now.inode
+    elif then.key and then.size <= MIB and (key := key_now()):
+        return key == then.key
+    return is_unstamped or (bool(then.key) and then.key == key_now())

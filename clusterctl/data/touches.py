@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 
-from clusterctl.base.files import stamp, tree
+from clusterctl.base.files import is_ours, stamp, tree
 from clusterctl.data.sightings import APPENDED, LISTED, PROBED, READ, STATTED, WRITTEN, names_in
 from clusterctl.protocol.cache import Touch
 
@@ -63,5 +63,8 @@ def summed_up(touches: Iterable[Touch]) -> Iterator[Touch]:
         writes = [touch for touch in own if touch.use in (WRITTEN, APPENDED)]
         before = [touch for touch in own if not writes or touch.at < writes[0].at]
         if writes:
-            yield from (touch for touch in before if touch.use == LISTED or (touch.use == READ and touch.stamp))
+            yield from (touch for touch in before if touch.use == READ and touch.stamp)
+            yield from (touch for touch in own if touch.use == LISTED and not any(map(is_ours, touch.path.split("/"))))
+            if any(touch.use == READ for touch in own):  # It has seen what others have appended, too.
+                writes = [writes[0]._replace(use=WRITTEN)]
         yield max(writes or before, key=lambda touch: _WEIGHT[touch.use])

@@ -32,6 +32,10 @@ resolver: Callable[..., object] | None = None
 data_places: Mapping[str, str] = {}
 
 
+# This leads the paths in a result home, in a runner that works in a copy.
+at_home: Callable[[Any], Any] | None = None
+
+
 def data_place(name: str) -> Path:
     return Path(data_places[name])
 

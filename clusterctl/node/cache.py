@@ -159,5 +159,6 @@ def _whole_folder(attempt: LocalAttempt, began_ns: int) -> Iterator[Touch]:
 def _first_change(view: View, sightings: Iterable[Sighting], folder: str) -> str:
     for then, change in view.changes(sightings):
         name = then.path.removeprefix(f"{folder}/") if folder else then.path
+        name = f"your program {os.path.basename(name)}" if name.startswith(ENVIRONMENT) else name
         return f"its output {name} {change}" if then.use == WRITTEN else f"{name} {change}"
     return ""

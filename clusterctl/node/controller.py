@@ -54,7 +54,7 @@ from clusterctl.protocol.node import (
 )
 from clusterctl.protocol.runner import Configure
 from clusterctl.protocol.software import FoundTrees
-from clusterctl.protocol.stored import ALLOCATION_ENDED, HEAD, TRIAL, Build, Error, Machine, Spec
+from clusterctl.protocol.stored import ALLOCATION_ENDED, EACH, HEAD, RESIDENT, TRIAL, Build, Error, Machine, Spec
 from clusterctl.protocol.trees import (
     BURIED,
     Buried,
@@ -330,6 +330,9 @@ class NodeController:
         attempts = [LocalAttempt(message, assign, spec, directory, environment) for message in assign.runs]
         if directory.copy:
             directory.copy.spec = spec
+        for attempt in attempts if directory is not HOME and assign.worker != NO_WORKER else ():
+            if attempt.message.inputs:
+                self._follow_resident(attempt, self._by_index[assign.worker])
         if generation := max(directories.wanted.get(spec.family, 0), directory.copy.awaited if directory.copy else 0):
             for attempt in attempts:
                 attempt.generation = generation
@@ -346,6 +349,18 @@ class NodeController:
             self._on_forget(Forget(spec.id))
         else:
             self._by_index[assign.worker].add(attempts)
+
+    def _follow_resident(self, attempt: LocalAttempt, slot: Slot) -> None:
+        """A call runs in its resident value's runner, and so in that one's copy, which may be an earlier job's."""
+        keys = (each.value.key for each in attempt.message.inputs if each.value.form in (RESIDENT, EACH))
+        runner = next(filter(None, (self.pool.holder(key, slot) for key in keys)), None)
+        if runner and (workspace := runner.directory.workspace) and workspace is not attempt.directory.workspace:
+            others = (each.directory for each in (*self._staging.delivering(), *self._under_way()))
+            in_use = next((each for each in others if each.workspace is workspace), None)
+            directories = self._io.directories
+            attempt.directory = runner.directory = in_use or directories.in_workspace(
+                workspace, attempt.spec, self._on_ready
+            )
 
     def _on_relayed(self, relayed: Relayed) -> None:
         if lease := self._relayed.get(relayed.run):

@@ -90,6 +90,22 @@ class JobDirectories:
             self._coroutines.start(self._prepare(directory, spec, on_ready))
         return self._directories[key]
 
+    def in_workspace(self, workspace: Workspace, spec: Spec, on_ready: Callable[[], object]) -> JobDirectory:
+        """Return a directory in the workspace where a resident value lives, since that may have files open there.
+
+        No attempt may be under way in it. Whichever job has had it makes another copy for its next task.
+        """
+        family, files = _key(spec)
+        key = family, files._replace(into=workspace.root)
+        for other in [other for other, each in self._directories.items() if each.workspace is workspace]:
+            if other in (key, (family, files)):
+                return self._directories[other]
+            del self._directories[other]
+        self._directories[key] = directory = JobDirectory(ready=False)
+        directory.workspace = workspace
+        self._coroutines.start(self._prepare(directory, spec, on_ready))
+        return directory
+
     def bring(self, workspace: Workspace, question: FindFiles, checkpoint: str) -> Coroutine[str]:
         """Bring a task's own files to its workspace, and give the real path of its checkpoint."""
 
@@ -156,7 +172,7 @@ class JobDirectories:
         except Exception as error:
             directory.error = node_fault("copy the project", error)
         if directory.error:
-            del self._directories[_key(spec)]
+            self._directories = {key: each for key, each in self._directories.items() if each is not directory}
             if spoilt := directory.workspace:
                 directory.copy = directory.workspace = None
                 self._remove(spoilt)
@@ -166,9 +182,11 @@ class JobDirectories:
     def _copy(self, directory: JobDirectory, spec: Spec) -> Coroutine[None]:
         """Give a directory its copy, unless the node sees the real folder."""
         job, wanted = spec.family, self.wanted.get(spec.family, 0)
-        workspace = directory.workspace = self._workspace_for(job, spec.environment.data)
+        is_inherited = directory.workspace is not None
+        workspace = directory.workspace = directory.workspace or self._workspace_for(job, spec.environment.data)
         copy = self._copies.get(workspace)
-        is_new = not copy or workspace.job != job or copy.ruin is not None or bool(spec.environment.into)
+        is_others = not copy or workspace.job != job or copy.ruin is not None
+        is_new = not is_inherited and (is_others or bool(spec.environment.into))
         workspace.expect_update()
         is_untraced = not (is_new or workspace.is_traced) or (
             wanted > 0 and bool((yield from run_in_thread(self._loop, why_untraceable)))
@@ -179,9 +197,9 @@ class JobDirectories:
             return
         if copy and copy.ending:
             yield from copy.ending.wait()
-        if is_new or not copy:
+        if is_new or is_others or not copy:
             copy = self._copies[workspace] = Copy(self._io, spec, workspace, lambda: self.is_busy(workspace))
-            workspace.job = 0
+            workspace.job = 0 if is_new else workspace.job
         copy.spec = spec
         yield from copy.take_up(found, is_new)
         copy.generation = max(copy.generation, wanted)

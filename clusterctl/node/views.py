@@ -101,7 +101,7 @@ class View:
 
     def _sight_in_environment(self, name: str, here: str) -> Sighting:
         """Reading would fetch a package. What the node has written there follows from the packages, which are facts."""
-        seen = sight(name, STATTED, here)._replace(link="", changed_ns=0)
+        seen = sight(name, STATTED, here)._replace(link="", changed_ns=0, inode=0)
         is_written_here = self._prefix is not None and seen.modified_ns >= self._prefix.made_ns
         return Sighting(name, PROBED, seen.kind) if is_written_here or seen.kind == FOLDER else seen
 
@@ -110,5 +110,7 @@ def at_home(seen: Sighting, workspace: Workspace) -> Sighting:
     """Give a file of a copy the content and the time of change that it is known to have at home."""
     known = workspace.known.get(seen.path) if has_content(seen) else None
     if known is None or (known.file.size, known.file.modified_ns or seen.modified_ns) != (seen.size, seen.modified_ns):
-        return seen._replace(changed_ns=0)
-    return seen._replace(changed_ns=known.file.changed_ns, key="" if known.file.key == UNREAD else known.file.key)
+        return seen._replace(changed_ns=0, inode=0)
+    return seen._replace(
+        changed_ns=known.file.changed_ns, inode=0, key="" if known.file.key == UNREAD else known.file.key
+    )

@@ -245,6 +245,7 @@ class Sighting(NamedTuple):
     changed_ns: int = 0  # This is the time at home, or 0 if that is not known or cannot tell a later change.
     key: str = ""  # This sums up a file's content or a folder's names.
     link: str = ""
+    inode: int = 0  # In a copy it is 0.
 
 
 class Trace(NamedTuple):

@@ -57,7 +57,7 @@ class Calls:
         self._folder = ""  # If an import or an initializer has changed folder, every call starts there.
         self._inputs: dict[int, Input] = {}
         self._taken: dict[int, object] = {}
-        values.resolver = self._take
+        values.resolver, values.at_home = self._take, paths.at_home if paths else None
 
     def call(self, spec: Spec, attempt: Attempt) -> object:
         """Call a pickled function."""

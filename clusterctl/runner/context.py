@@ -23,6 +23,7 @@ class _Current:
     """A runner is in one task at a time, so the task's threads see the same."""
 
     node = ""
+    root = ""  # This goes before the paths of the project, if the runner works in a copy.
     task: tuple[Assign, Attempt] | None = None
     place: tuple[int, int] | None = None  # While a per-worker value is being built, this is its rank and size.
     chunk: Sized | None = None  # In a chunk of a `map`, these are the results so far.

@@ -1,6 +1,7 @@
 """A task's exception becomes a structured error, whose traceback has only the user's frames."""
 
 import itertools
+import linecache
 import os
 import pickle
 import re
@@ -10,6 +11,7 @@ from clusterctl.base.limits import KIB, MIB
 from clusterctl.base.processes import PACKAGE
 from clusterctl.errors import ClusterUnavailable, InvalidRequest, OutputMismatch, PeerFailed
 from clusterctl.protocol.stored import Error
+from clusterctl.runner.context import current
 
 _TEXT_CHARACTERS = 32 * KIB
 _PICKLE_BYTES = 8 * MIB
@@ -56,6 +58,9 @@ def _user_traceback(exception: BaseException) -> str:
         part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith((PACKAGE, "<frozen importlib"))]
         while part.stack and os.path.basename(os.path.dirname(part.stack[0].filename)) in ("asyncio", "importlib"):
             del part.stack[0]
+        for place, frame in enumerate(part.stack):  # A script's code has its path at home, and its source in the copy.
+            if not frame.line and (line := linecache.getline(current.root + frame.filename, frame.lineno or 0)):
+                part.stack[place] = traceback.FrameSummary(frame.filename, frame.lineno, frame.name, line=line.strip())
         parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
     if not shown.stack and not isinstance(exception, SyntaxError):
         return ""

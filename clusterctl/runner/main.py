@@ -292,7 +292,7 @@ class Runner:
         return result
 
     def _on_configure(self, configuration: Configure) -> None:
-        self._configuration, current.node = configuration, configuration.node
+        self._configuration, current.node, current.root = configuration, configuration.node, configuration.root
         self._folder = configuration.root + configuration.environment.folder or os.path.expanduser("~")
         ours = {name: value for name, value in os.environ.items() if name == processes.MARK}
         if (

@@ -117,7 +117,7 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
             client.collect(mode.retried)
     reusable = submission.reuse(mode.retried, mode.fresh) if mode.retried else None
     writer = submission.send(on_end=_on_end(submission.request, plan.variables, mode.detach))
-    if reusable and mode.retried and not mode.fresh and not plan.request.gang:
+    if reusable and mode.retried and not (mode.fresh or plan.request.gang or plan.request.cache):
         _tell_of_reuse(reusable, submission, mode.as_submitted)
     reporter, noted = None, note_unread(plan.request)
     with forwarded(client, writer.id, mode.ports), Interrupts() as interrupts:

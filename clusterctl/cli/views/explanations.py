@@ -71,6 +71,8 @@ def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
         for task in tasks:
             for what in dict.fromkeys(map(event_text, task.history)):
                 again.setdefault(what, []).append(task.id)
+            if request.cache and job_of(task.id) != job.id:
+                again.setdefault("cached, since nothing that they used has changed", []).append(task.listed_as)
             if request.cache and task.id == task.listed_as and (reason := _why_not_cached(client, task)):
                 again.setdefault(f"not cached: {reason}", []).append(task.id)
             yield task

@@ -206,7 +206,7 @@ class Reporter:
         return ["--memory", higher_limit(self._job, limit)] if limit and self._request.folder else []
 
     def _uses_cache(self) -> bool:
-        return self._request.cache and not self._request.retry_of and bool(self._job.borrows)
+        return self._request.cache and bool(self._job.borrows)
 
     def _tabulate(self) -> None:
         from clusterctl.cli.views.table import Table

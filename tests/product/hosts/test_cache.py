@@ -82,6 +82,21 @@ def test_a_module_counts_only_if_it_is_imported_or_looked_for(site):
     assert site(*words).stdout == "2 mine\n"
 
 
+def test_a_folder_that_a_task_makes_sure_of_and_a_link_on_the_way_count(site):
+    for name in "v1/a", "v2/a", "all/a":
+        site.write(name, name[:2].ljust(3))
+    for name in "v1/a", "v2/a":
+        os.utime(site.folder / name, (0, 0))
+    (link := site.folder / "now").symlink_to("v1")
+    words = "submit", "--cache", "--shell", "mkdir -p all; cat all/* now/a"
+    assert site(*words).stdout == "al v1 "
+    site.write("all/b", "b ")
+    assert site(*words).stdout == "al b v1 "
+    link.unlink()
+    link.symlink_to("v2")
+    assert site("retry", "last").stdout == "al b v2 "
+
+
 def test_a_secret_counts_and_is_not_recorded(project_on):
     site = project_on("local")
     for value in "made-up-one", "made-up-two":

@@ -4,6 +4,8 @@ import contextlib
 import os
 import signal
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy
@@ -105,3 +107,30 @@ def test_every_call_has_its_result_when_a_host_s_node_is_killed(ssh, monkeypatch
         os.kill(ssh.nodes("pid")["host1"], signal.SIGKILL)
         calls += [cluster.submit(abs, -n) for n in range(3000, 4000)]
         assert cluster.gather(calls) == list(range(4000))
+
+
+def test_a_kept_actor_reads_and_writes_the_folder_for_each_later_client(site):
+    class Log:
+        def __init__(self):
+            self.file = open("log", "a")  # noqa: SIM115
+
+        def note(self, name):
+            print(Path("text").read_text(), end="", file=self.file, flush=True)
+            Path(name).touch()
+
+    site.write("text", "a")
+    with clusterctl.connect() as first:
+        first.actor(Log).keep("notes").note("a").result()
+    for name in "bc":
+        site.write("text", name)
+        with clusterctl.connect() as later:
+            later.gather(later.run_on_all(int) if name == "c" else ())
+            later.handle("notes").note(name).result()
+            assert Path(name).exists()
+    assert Path("log").read_text() == "abc"
+
+
+def test_a_generators_paths_and_a_scripts_traceback_are_as_at_home(site, cluster):
+    assert [top for top, _, _ in cluster.iterate(os.walk, str(site.folder))] == [str(site.folder)]
+    script = site.write("s.py", "import clusterctl\ndef f():\n  1 / 0\nclusterctl.connect().submit(f).result()")
+    assert "1 / 0" in subprocess.run([sys.executable, script], capture_output=True, text=True).stderr
