@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Unobtainable", "build"]
 
+_HYDRA_PLUGIN = "hydra_plugins/clusterctl_launcher.py"
 _MEMO_BYTES = 64 << 20
 # Under `make -j`, other submitters are writing their memos at the same time.
 _WRITING_SECONDS = 3600
@@ -228,6 +229,8 @@ class _Builder:
         self.contents += [each.contents(platform) for each in selection.chosen.values()]
         taken = {name for each in selection.chosen.values() for name in each.top_names()} if loose else set()
         self.contents += [each for name, each in loose.items() if each and name not in taken]
+        if "hydra-core" in (self._installed if is_whole else selection.chosen):
+            self._add_hydra_plugin(platform)
         if conda:
             replaced = {owners[name] for name in selection.chosen if name in owners}
             self._add_conda(conda, {owners[name]: name for name in owners if owners[name]}, replaced)
@@ -258,6 +261,12 @@ class _Builder:
                 if name not in found:
                     found[name] = loose_package(site, name, hooks.get(name), platform, self._ours.platform)
         return found
+
+    def _add_hydra_plugin(self, platform: Platform) -> None:
+        """Nodes lend their own clusterctl, but not this file of its wheel, whose class a sweep's configs name."""
+        ours = self._installed.get("clusterctl")
+        if ours and (plugin := loose_package(ours.site, _HYDRA_PLUGIN, None, platform, self._ours.platform)):
+            self.contents.append(plugin)
 
     def _add_conda(self, conda: CondaPrefix, distributions: dict[str, str], replaced: set[str]) -> None:
         for name in (name for name in conda.records if name not in replaced):
