@@ -45,8 +45,8 @@ def clean(address: HeadAddress, before: float, dry_run: bool) -> Swept:
             jobs, uncollected = _old_jobs(client, before)
             for start in range(0, len(jobs), _JOBS_PER_QUESTION):
                 answers.append(client.insist(Clean(jobs[start : start + _JOBS_PER_QUESTION], 0, dry_run), Cleaned))
-            answers.append(client.insist(Clean((), before, dry_run), Cleaned))
             jobs = [job for answer in answers for job in answer.jobs]
+            answers.append(client.insist(Clean((), before, dry_run, jobs), Cleaned))
             for job in jobs if address.is_remote and not dry_run else ():
                 client.deliveries.forget(job)
     record_bytes = sum(_free(folder.path, dry_run) for folder in folders)

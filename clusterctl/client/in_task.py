@@ -102,17 +102,30 @@ def client_in_task(
         _check_for_host(request, client.node, own)
     elif own or not client.parent.task:
         client.connection.close()
-        if own and "--detach" not in own:
-            notify(f"with {own[0]} this is a job of its own, so the task keeps its worker while it waits")
         return None
     return client
+
+
+def as_opened_here(client: Client, question: OpenJob) -> OpenJob:
+    """Name the task that this command runs in, if any, so that it frees its worker for the job."""
+    if isinstance(client, TaskClient):
+        return client.as_child(question)
+    if not attempts.node_folder():
+        return question
+    from clusterctl.client.nested import TaskAddress
+
+    address = TaskAddress.find(client.address.name)
+    if not (address and address.in_task and address.node.head_folder and not client.address.is_remote):
+        return question
+    parent = client.connection.ask(address.in_task, FoundParent)
+    return question._replace(parent=parent[:2], is_independent=True) if parent.task else question
 
 
 class ChildWriter(JobWriter):
     """Writes a job of children, which `seal` leaves open."""
 
     def __init__(self, client: TaskClient, question: OpenJob) -> None:
-        super().__init__(client.connection, client.as_child(question))
+        super().__init__(client.connection, question)
         self._client = client
 
     def seal(self, borrows: Sequence[int] = (), abandon: bool = False, timeout: float | None = None) -> JobStatus:

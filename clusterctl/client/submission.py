@@ -17,7 +17,7 @@ from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, KILL_GRACE_SECONDS,
 from clusterctl.client import inputs
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
-from clusterctl.client.in_task import ChildWriter, TaskClient, in_own_folder
+from clusterctl.client.in_task import ChildWriter, TaskClient, as_opened_here, in_own_folder
 from clusterctl.client.interpreters import commands_interpreter, functions_interpreter
 from clusterctl.client.jobs import JobWriter, call_key, opening
 from clusterctl.client.provenance import AsSubmitted, with_provenance
@@ -82,6 +82,7 @@ _GUARD_ADVICE = 'Put what should run only as a script under `if __name__ == "__m
 @contextlib.contextmanager
 def kept_job(client: Client, question: OpenJob) -> Iterator[JobWriter]:
     """Open a job for the block to fill. If the block raises, the job is dropped and nothing has run."""
+    question = as_opened_here(client, question)
     job = ChildWriter(client, question) if isinstance(client, TaskClient) else JobWriter(client.connection, question)
     client.connection.listen(job)
     try:
@@ -188,7 +189,7 @@ class Submission:
         self.spec = self._with_data(self.spec)
         question = opening(self._plan.what, False, request.name, pack(request), [self.spec])
         question = question._replace(secrets=self._secrets)
-        job = JobWriter(client.connection, client.as_child(question) if isinstance(client, TaskClient) else question)
+        job = JobWriter(client.connection, as_opened_here(client, question))
         client.connection.listen(job)
         return job
 

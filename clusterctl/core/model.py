@@ -145,6 +145,11 @@ class Job:
         """Count the tasks that may start, but that are only in the journal as yet."""
         return 0 if self.error or self.open else self.size - self.fed - len(self.early)
 
+    @property
+    def is_awaited(self) -> bool:
+        """Say whether the task that opened it may still be waiting for it."""
+        return self.open or bool(self.opening.submitter and self.unsettled)
+
     def save(self) -> None:
         self.changed[self.id] = self
 
@@ -154,7 +159,7 @@ class Job:
         opening = self.opening
         later = opening.newest, opening.after, self.first_failure, opening.parent
         latest = self.cpu_seconds, self.peak_bytes, self.steering, opening.is_debugging, self.last_start
-        return JobRow._make((*opening[:7], *changing, *later, *latest))
+        return JobRow._make((*opening[:7], *changing, *later, *latest, opening.submitter))
 
 
 class DurationEstimate:
@@ -314,13 +319,15 @@ class TaskGroup:
         self.priority = own if priority is None else priority
         # One step of priority outweighs any depth, and one of depth all the calls that there will ever be. Deeper tasks
         # go first, so that parents are finished before more are begun.
-        self.head_start = (self.priority << 48) + (len(spec.ancestors) << ORDER_BITS)
+        origin = self.job.opening.origin
+        ancestors = (*origin.above, *origin.ancestors) if origin else tuple(spec.ancestors)
+        self.head_start = (self.priority << 48) + (len(ancestors) << ORDER_BITS)
         self.max_parallel = 0 if spec.ranks else max_parallel or self.options.max_parallel
         python = spec.environment.python
         if spec.environment.software:  # Any node can be sent that version, unless the packages are a parent's.
             python = parent.python if parent else ""
         job = self.job.id if fair or self.max_parallel or self.options.delay else 0
-        self.needs = self.needs._replace(python=python, job=job, ancestors=tuple(spec.ancestors))
+        self.needs = self.needs._replace(python=python, job=job, ancestors=ancestors)
 
 
 class Batch:
@@ -585,7 +592,7 @@ class Worker:
         """
         groups = [task.group for task in self.parents if among is None or task in among]
         crowded = needs.resident or len(groups) >= PARENTS_PER_WORKER or any(group.gang for group in groups)
-        return crowded and any(len(needs.ancestors) <= len(group.spec.ancestors) for group in groups)
+        return crowded and any(len(needs.ancestors) <= len(group.needs.ancestors) for group in groups)
 
 
 class Node:

@@ -2,6 +2,9 @@
 
 A task counts as waiting for as long as it has unfinished children. The task itself says nothing, so it makes no
 difference whether it blocks on a handle, polls, or waits in an event loop or in another process.
+
+A job that needs to outlast its command, such as one with `--detach` or `--cache`, has a submitter and no parent. Its
+tasks count as children here, except that they go on when the attempt ends.
 """
 
 from collections.abc import Iterable
@@ -29,16 +32,19 @@ class Nesting:
         self._assignments = assignments
         self._outcomes = outcomes
         self._jobs = jobs
+        self.ended: list[Job] = []  # These may leave memory before the next review.
 
     def review(self, stirred: Iterable[int]) -> None:
         """End those jobs whose attempt has ended, and lend or reclaim the workers of the others' parents."""
         state, assignments = self._state, self._assignments
         parents: dict[Task, None] = {}
-        for job in filter(None, map(state.jobs.get, sorted(stirred))):
-            if (parent := job.opening.parent) and job.id in state.nested.get(parent.task, ()):
-                if job.open and not self._outcomes.current(parent.node, parent.task, parent.run):
+        ended, self.ended = self.ended, []
+        for job in (*ended, *filter(None, map(state.jobs.get, sorted(stirred)))):
+            if (parent := job.opening.origin) and job.id in state.nested.get(parent.task, ()):
+                is_current = self._outcomes.current(parent.node, parent.task, parent.run)
+                if job.open and job.opening.parent and not is_current:
                     self._end(job, parent)
-                if not job.open:
+                if not (is_current and job.is_awaited):
                     del state.nested[parent.task][job.id]
                     if not state.nested[parent.task]:
                         del state.nested[parent.task]
@@ -69,7 +75,7 @@ class Nesting:
         children: dict[int, list[Task]] = {}
         placed = (task for node in self._state.nodes.values() for task in node.tasks())
         for task in (*placed, *self._queues.firsts()) if suspects else ():
-            if ancestors := task.group.spec.ancestors:
+            if ancestors := task.group.needs.ancestors:
                 children.setdefault(ancestors[-1], []).append(task)
 
         def children_of(parent: Task) -> list[Task]:
@@ -78,7 +84,7 @@ class Nesting:
         def is_stuck(child: Task) -> bool:
             return child in suspects if child.worker else self._is_shut_out(child, suspects)
 
-        deepest_first = sorted(suspects, key=lambda task: -len(task.group.spec.ancestors))
+        deepest_first = sorted(suspects, key=lambda task: -len(task.group.needs.ancestors))
         count = -1
         while count != (count := len(suspects)):
             for parent in deepest_first:
@@ -87,8 +93,8 @@ class Nesting:
         holders = {task.id for task in suspects if task.group.reserves}
         waiting = [child for parent in deepest_first if parent in suspects for child in children_of(parent)]
         # Failing a child helps only if that frees something. A bystander's parent holds nothing.
-        if culprits := [each for each in waiting if not each.worker and holders & set(each.group.spec.ancestors)]:
-            others = ", ".join(map(task_text, sorted(holders.difference(culprits[-1].group.spec.ancestors))[:3]))
+        if culprits := [each for each in waiting if not each.worker and holders & set(each.group.needs.ancestors)]:
+            others = ", ".join(map(task_text, sorted(holders.difference(culprits[-1].group.needs.ancestors))[:3]))
             problem = (
                 f"it is in a deadlock: it needs what waiting tasks hold ({others or 'its worker'}), whose children "
                 "need what its ancestors hold\n"
@@ -98,7 +104,7 @@ class Nesting:
 
     def _is_shut_out(self, task: Task, staying: set[Task]) -> bool:
         """Say whether a queued task could not start for as long as those tasks stay, however the others end."""
-        needs, parent = task.queued, task.job.opening.parent
+        needs, parent = task.queued, task.job.opening.origin
         assert needs is not None and parent is not None
 
         def has_room(node: Node, pin: int | str | None, times: int = 1) -> bool:

@@ -79,8 +79,8 @@ class Pager:
             state.active[job.id] = job
         if job.holder == KEPT and job.fed < job.size:
             job.early = set(self._storage.progress(task_id(job.id, job.fed + 1), task_id(job.id + 1, 0)))
-        if job.open and row.parent:
-            state.nested.setdefault(row.parent.task, {})[job.id] = job
+        if row.origin and job.is_awaited:
+            state.nested.setdefault(row.origin.task, {})[job.id] = job
         if job.id in state.active:
             state.stirred.add(job.id)
         else:

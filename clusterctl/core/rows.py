@@ -88,6 +88,12 @@ class JobRow(NamedTuple):
     steering: Steering = Steering()
     is_debugging: bool = False
     last_start: float = 0.0  # This is kept only for a job that has a delay.
+    submitter: Parent | None = None  # This attempt may wait for it, though it is no child and outlasts the attempt.
+
+    @property
+    def origin(self) -> Parent | None:
+        """Give the attempt that opened it, if any did."""
+        return self.parent or self.submitter
 
     @property
     def listed(self) -> bool:

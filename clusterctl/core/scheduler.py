@@ -159,6 +159,8 @@ class Scheduler:
                 job.finished = state.now
                 ended.append((job.id, sorted(job.nodes)))
                 job.nodes.clear()
+                if (submitter := job.opening.submitter) and job.id in state.nested.get(submitter.task, ()):
+                    self._nesting.ended.append(job)
         heartbeats, state.heartbeats, self._stalled = state.heartbeats, [], True
         return new_tuple(Decisions, (state.changes.rows(), state.outbox, heartbeats, ended))
 

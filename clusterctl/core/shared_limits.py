@@ -53,7 +53,7 @@ def _totals_with(needs: Requirements, holders: Collection[Task]) -> dict[Share, 
 def _shares(name: str, holders: Iterable[Task]) -> dict[tuple[int, ...], int]:
     """Give what each holder has of a limit. The key is its ancestors' ids, and then its own."""
     return {
-        (*task.group.spec.ancestors, task.id): share.amount
+        (*task.group.needs.ancestors, task.id): share.amount
         for task in holders
         for share in task.group.options.uses
         if share.name == name

@@ -271,7 +271,8 @@ class View:
         group = task.group
         # A command line's job runs in each host's own Python, whose pickles only its like can read.
         python = group.needs.python if group.spec.environment.python else machine.python
-        return Parent((*group.spec.ancestors, id), run, task.worker.node.name, group.priority, python)
+        above = [each for each in group.needs.ancestors if each not in group.spec.ancestors]
+        return Parent((*group.spec.ancestors, id), run, task.worker.node.name, group.priority, python, above)
 
     def tasks_on(self, node: str) -> list[int]:
         return [task.id for task in self._state.nodes[node].tasks()]

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from clusterctl.base.files import NoRoom
@@ -93,7 +93,7 @@ class HeadBlocks:
     def trim(self) -> Coroutine[None]:
         yield from self.collect(Rule(budget=CACHE_BYTES))
 
-    def collect(self, rule: Rule, spares_listed: bool = False) -> Coroutine[int]:
+    def collect(self, rule: Rule, spares_listed: bool = False, removed: Container[int] = ()) -> Coroutine[int]:
         """Collect all that no unfinished job, no delivery and no client that is submitting needs."""
         view = self._view
         while self._is_collecting:
@@ -109,7 +109,8 @@ class HeadBlocks:
 
         def collect() -> int:
             with contextlib.closing(Record.open(self._host.folder.record)) as record:
-                jobs.extend(job.id for job in (record.jobs() if spares_listed else ()) if not job.owner)
+                listed = record.jobs() if spares_listed else ()
+                jobs.extend(job.id for job in listed if not job.owner and job.id not in removed)
                 specs.extend(spec for job in jobs for spec in record.specs(job).values())
                 delivered = record.delivered_trees()
             roots.update(key for spec in specs for key in _trees_of(spec))

@@ -65,7 +65,8 @@ class DurableScheduler:
         if row is None:
             id, owner = self.journal.jobs_ever() + 1, () if request.kept else tuple(request.owner)
             row = JobRow(id, request.name, request.what, request.token, self.core.view.now, owner, open=True)
-            row = row._replace(after=request.after, parent=parent, is_debugging=any(s.terminal for s in request.specs))
+            row = row._replace(after=request.after, is_debugging=any(spec.terminal for spec in request.specs))
+            row = row._replace(submitter=parent) if request.is_independent else row._replace(parent=parent)
             self.journal.open_job(row, request.request)
             self.core.add_job(row)
         return row.id

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from clusterctl.base import processes
 from clusterctl.base.files import remove
-from clusterctl.core.rows import HEALTHY, NodeInfo
+from clusterctl.core.rows import HEALTHY, SUSPECT, NodeInfo
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.environments.installations import this_interpreter
 from clusterctl.environments.shelf import Changed, Shelf
@@ -34,6 +34,8 @@ from clusterctl.trees.lent import Lent
 
 # A node that takes longer is left to ask for its build when it has a task.
 SURVEY_SECONDS = 10.0
+# A head elsewhere cannot build later, so it waits this long, also for a node that is suspect.
+_AWAY_SURVEY_SECONDS = 60.0
 # The blocks of packages are served for this long after the last job. A node that comes too late asks again.
 _SERVED_SECONDS = 60.0
 
@@ -66,7 +68,9 @@ class Environments:
             remove(folder / "packages")
 
     def survey(self, question: SurveyNodes) -> Coroutine[Surveys]:
-        nodes = [node for node in self._view.nodes_at(question.node) if node.liveness == HEALTHY and not node.returns]
+        is_away = not question.folder
+        asked = (HEALTHY, SUSPECT) if is_away else (HEALTHY,)
+        nodes = [node for node in self._view.nodes_at(question.node) if node.liveness in asked and not node.returns]
         blind = set()
         if question.folder and question.recipe.has_sources and (hosts := [node for node in nodes if node.remote]):
             blind = {
@@ -74,11 +78,12 @@ class Environments:
                 for node, sees in zip(hosts, (yield from self._see(hosts, question.folder)), strict=True)
                 if not sees
             }
-        is_away = not question.folder
         orders = (
             TakeSurvey(question.recipe, is_away, not is_away and node not in blind, question.locales) for node in nodes
         )
-        surveys = yield from gather(self._ask(node.name, order) for node, order in zip(nodes, orders, strict=True))
+        surveys = yield from gather(
+            self._ask(node.name, order, is_away) for node, order in zip(nodes, orders, strict=True)
+        )
         return Surveys(list(filter(None, surveys)))
 
     def find_build(self, question: FindBuild) -> Coroutine[Build]:
@@ -139,10 +144,18 @@ class Environments:
     def _software(self, key: str) -> Software:
         return unpack(self._blocks.read(key), Software)
 
-    def _ask(self, node: str, order: TakeSurvey) -> Coroutine[Surveyed | None]:
+    def _ask(self, node: str, order: TakeSurvey, is_away: bool) -> Coroutine[Surveyed | None]:
+        seconds = _AWAY_SURVEY_SECONDS if is_away else SURVEY_SECONDS
+        deadline = self._host.clock() + seconds
         with contextlib.suppress(RequestError):  # It fails again, and says why, when it has a task.
-            surveyed = yield from self._rpc.ask(node, order, Surveyed, SURVEY_SECONDS).wait()
-            return surveyed and surveyed._replace(node=node)
+            while self._host.clock() < deadline and (liveness := self._view.liveness(node)) in (HEALTHY, SUSPECT):
+                if liveness == HEALTHY and (
+                    answer := (yield from self._rpc.ask(node, order, Surveyed, seconds).wait())
+                ):
+                    return answer._replace(node=node)
+                if not is_away:
+                    break
+                yield
         return None
 
     def _build(self, question: FindBuild) -> Coroutine[Build]:

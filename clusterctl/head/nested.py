@@ -68,7 +68,7 @@ class Parents:
             if not (task := self._view.task(id)) or task.state not in (WAITING, RUNNING):
                 raise unavailable(f"task {task_text(id)} has ended, so it cannot submit calls")
             yield
-        if len(parent.ancestors) > NESTING_DEPTH:
+        if len(parent.above) + len(parent.ancestors) > NESTING_DEPTH:
             raise invalid(f"tasks are nested more than {NESTING_DEPTH} deep, and each keeps a process while it waits")
         return parent
 

@@ -100,7 +100,11 @@ class Upkeep:
         if not clean.dry_run:
             size += yield from self.remove([Remove(job, ()) for job in sorted(jobs)])
         rule = Rule(clean.before, dry_run=clean.dry_run)
-        cached = (yield from self._blocks.collect(rule, spares_listed=True)) if clean.before else 0
+        cached = (
+            (yield from self._blocks.collect(rule, spares_listed=True, removed=set(clean.removed)))
+            if clean.before
+            else 0
+        )
         return Cleaned(sorted(jobs), size, cached)
 
     def _weigh(self, jobs: Collection[int]) -> int:

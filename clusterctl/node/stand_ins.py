@@ -124,7 +124,10 @@ class StandIns:
         return bool((stand_in := self.by_inode.get(inode)) and stand_in.filling)
 
     def fill(self, path: str | bytes, stand_in: StandIn) -> None:
-        """Return once the stand-in at a path has its content. Others in its folder may come with it."""
+        """Return once the stand-in at a path has its content. Others in its folder may come with it.
+
+        If a task takes it away meanwhile, this raises as if there had been nothing at the path.
+        """
         while True:
             with self._lock:
                 if self.by_inode.get(stand_in.stamp.inode) is not stand_in:
@@ -136,15 +139,19 @@ class StandIns:
                         each.filling, each.was_held = done, True
                     break
             others.wait()
+        problem = None
         try:
             self._fill_all(places, stand_in)
         except OSError as error:
-            if stand_in.filling:
-                raise Unfilled(f"cannot fetch {stand_in.file.path}: {error.strerror or error}") from None
+            problem = error if stand_in.filling else None
         finally:
             for each in places:
                 each.filling = None
             done.set()
+        if problem and self.find(path, os.stat(path)) is not stand_in:
+            raise FileNotFoundError(path)
+        if problem:
+            raise Unfilled(f"cannot fetch {stand_in.file.path}: {problem.strerror or problem}")
 
     def _fill_all(self, places: dict[StandIn, str | bytes], wanted: StandIn) -> None:
         if wanted.is_orphan:

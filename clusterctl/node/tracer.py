@@ -115,8 +115,11 @@ class Tracer:
             if flags & os.O_TRUNC and not stand_in.filling:
                 stand_in.was_held, stand_in.may_be_emptied = True, (found.st_size, found.st_mtime_ns)
             else:
-                with self._waiting_for(stand_in.file.path):
-                    self._workspace.stand_ins.fill(path, stand_in)
+                try:
+                    with self._waiting_for(stand_in.file.path):
+                        self._workspace.stand_ins.fill(path, stand_in)
+                except (FileNotFoundError, NotADirectoryError):  # Another stand-in may have taken its place.
+                    self._prepare(path, flags)
 
     @contextlib.contextmanager
     def _waiting_for(self, name: str) -> Iterator[None]:

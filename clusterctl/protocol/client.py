@@ -72,6 +72,7 @@ class OpenJob(NamedTuple):
     echo: bool = False  # This is as in `ClientHello`.
     parent: Sequence[int] = ()  # A client in a task gives that task and its attempt's id.
     secrets: Sequence[str] = ()  # Each is NAME=VALUE.
+    is_independent: bool = False  # It is no child of that task, which only lends it its worker.
 
 
 class FindParent(NamedTuple):
@@ -227,6 +228,7 @@ class Clean(NamedTuple):
     jobs: Sequence[int]
     before: float
     dry_run: bool
+    removed: Sequence[int] = ()  # Earlier questions have removed these jobs, or would have.
 
 
 class Cleaned(NamedTuple):

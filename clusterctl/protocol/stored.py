@@ -326,6 +326,7 @@ class Parent(NamedTuple):
     node: str
     priority: int  # Each child's own is added to this.
     python: str  # A child that has the parent's packages needs a node with this version, if one is named.
+    above: Sequence[int] = ()  # These tasks may wait for the outermost, whose job they submitted as one of its own.
 
     @property
     def task(self) -> int:

@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import pytest
 
 from clusterctl.launch.launcher import LaunchError
-from clusterctl.launch.slurm import SlurmLauncher
+from clusterctl.launch.slurm import SlurmLauncher, write_script
 from clusterctl.protocol.stored import NodeSpec
 from tests.servers import wait_until
 from tests.slurm import slurm
@@ -167,5 +167,6 @@ def test_gpus_are_hidden_only_where_slurm_gave_them_to_others(tmp_path, given, r
     (tmp_path / "python").write_text('#!/bin/sh\nprintf %s "${CUDA_VISIBLE_DEVICES-unset}"')
     for tool in "sinfo", "python":
         (tmp_path / tool).chmod(0o755)
-    script = SlurmLauncher(NodeSpec("slurm1", "slurm", python=str(tmp_path / "python")), "c1", tmp_path)._script()
-    assert subprocess.check_output(["/bin/sh", "-c", script], env={"PATH": str(tmp_path), **given}, text=True) == seen
+    spec = NodeSpec("slurm1", "slurm", python=str(tmp_path / "python"))
+    script = write_script(spec, SlurmLauncher(spec, "c1", tmp_path).folder)
+    assert subprocess.check_output(["/bin/sh", script], env={"PATH": str(tmp_path), **given}, text=True) == seen

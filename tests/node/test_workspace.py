@@ -1,5 +1,6 @@
 """A workspace is a faithful copy for each job, and changes under a job only as its home does."""
 
+import contextlib
 import os
 import threading
 from pathlib import Path
@@ -10,7 +11,7 @@ from clusterctl.base.files import stamp
 from clusterctl.base.limits import BLOCK_BYTES
 from clusterctl.node import copies
 from clusterctl.node.blocks import NodeBlocks
-from clusterctl.node.workspace import Workspace
+from clusterctl.node.workspace import Holders, Workspace
 from clusterctl.protocol.stored import UNREAD, File
 from clusterctl.trees.entries import key_of
 from clusterctl.trees.lent import Lent
@@ -61,7 +62,7 @@ def test_the_next_round_of_a_job_keeps_what_it_wrote_and_follows_its_home(copy):
     copy.reset([File("/p", "", 0), *files], fetch, "/p")
     write(copy, "/p/written", "by a call")
     write(copy, "/p/new", "by a call")
-    copy.update([File("/p", "", 0), file("/p/written", "f-1"), file("/p/edited", "f-2")], fetch, "/p", set)
+    copy.update([File("/p", "", 0), file("/p/written", "f-1"), file("/p/edited", "f-2")], fetch, "/p", Holders)
     assert contents(copy) == {"p/written": "by a call", "p/new": "by a call", "p/edited": "f-2"}
 
 
@@ -140,3 +141,21 @@ def test_a_large_file_is_read_from_the_workspace_that_has_it(tmp_path):
         assert b"".join(arriving) == content
     with blocks.filling({str(tmp_path / "second"): large}) as arriving:  # This node has no link on which to ask.
         assert b"".join(arriving) == content
+
+
+@pytest.mark.parametrize("replacement", [None, "new"])
+def test_a_stand_in_that_a_task_removes_while_it_is_fetched_is_only_a_missing_file(copy, replacement):
+    class Home:
+        def look_up(self, paths):
+            os.rename(copy.here("/p/a"), copy.here("/p/moved"))
+            if replacement:
+                write(copy, "/p/a", replacement)
+            return [file("/p/a", "f-1")]
+
+        def filling(self, files):
+            return contextlib.nullcontext(iter([b"f-1"]))
+
+    copy.stand_ins.home = Home()
+    copy.reset([File("/p/a", UNREAD, 3, modified_ns=5)], fetch, "/p")
+    with pytest.raises(FileNotFoundError):
+        copy.read(copy.here("/p/a"), Scanner())

@@ -146,7 +146,8 @@ def test_python_and_the_shell_describe_a_handle_alike(lab):
         for handle in handles:
             handle.exception()
         infos = [json.loads(json.dumps(handle.info()._asdict())) for handle in handles]
-        assert [line | {"preview": ""} for line in lab.json("handles", "last")] == [
+        of_the_task = {"progress": None, "metrics": {}}  # The shell has these in `tasks`.
+        assert [line | {"preview": ""} | of_the_task for line in lab.json("handles", "last")] == [
             info | {"preview": ""} for info in infos
         ]
         assert infos[0]["bytes"] == 8

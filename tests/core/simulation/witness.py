@@ -23,7 +23,7 @@ from tests.core.simulation.scripts import origin
 
 
 def labels_of(node):
-    return ("odd" if int(node[-1]) % 2 else "even",)
+    return ("odd" if ord(node[-1]) % 2 else "even",)
 
 
 class Start(NamedTuple):

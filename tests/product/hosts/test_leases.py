@@ -53,7 +53,8 @@ def test_a_call_sees_what_the_script_has_just_written(cluster):
     lease(cluster)
     Path("text").write_text("second")
     assert cluster.submit(read).result() == ("second", ["numbers", "text"])
-    pending = [lease(cluster).submit(int) for _ in range(500)]
+    lease(cluster)
+    pending = [cluster.submit(int) for _ in range(500)]
     os.mkdir("new")
     assert cluster.submit(read).result() == ("second", ["new", "numbers", "text"])
     assert sum(cluster.gather(pending)) == 0

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.product.hosts.test_recipes import with_programs
 from tests.product.hosts.test_remote_head import head_on_host1
 from tests.servers import required, unavailable, wait_until
 from tests.sshd import _free_ports
@@ -253,4 +254,4 @@ def test_a_port_that_is_taken_or_mistyped_starts_nothing(site):
 def test_a_task_on_a_host_cannot_forward(site):
     here, there = _free_ports(2)
     inner = ["clusterctl", "submit", "--port", f"{here}:{there}", "--", "true"]
-    assert "does not take --port" in site("submit", "--", *inner, expect=2).stderr
+    assert "does not take --port" in with_programs(site)("submit", "--", *inner, expect=2).stderr

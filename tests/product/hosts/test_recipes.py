@@ -141,3 +141,18 @@ def test_a_task_that_submits_frees_its_workers_and_gives_its_own_folder_and_vari
 def test_on_a_host_submit_refuses_what_only_the_outermost_job_may_ask(bare):
     said = bare("submit", "--", "clusterctl", "submit", "--out", "x", "--", "touch", "x", expect=2).stderr
     assert "Give it to the outermost job" in said
+
+
+def test_tasks_that_wait_for_jobs_of_their_own_share_one_worker(shell):
+    with_programs(shell)("up", "-n", "1")
+    first = "clusterctl submit --detach --name first{} --shell 'sleep 0.1; echo {} > in{}' >/dev/null"
+    second = "clusterctl submit --cache --after first{} --shell 'clusterctl submit -- cat in{}'"
+    numbers = "123456"  # A worker with four waiting tasks takes only deeper ones.
+    assert sorted(shell("submit", "--shell", f"{first} && {second}", ":::", *numbers).stdout.split()) == list(numbers)
+
+
+def test_a_detached_job_outlasts_the_task_that_submitted_it(shell):
+    with_programs(shell)("up", "-n", "1")
+    shell("submit", "--shell", "clusterctl submit --detach --name later --shell 'until [ -e go ]; do sleep 0.1; done'")
+    shell.write("go", "")
+    assert [task["state"] for task in shell.json("wait", "later")] == ["done"]
