@@ -18,7 +18,7 @@ class Counter:
 
 
 def numbers():
-    yield from range(ITEMS)
+    yield from (n for n in range(ITEMS))  # Ray needs a `send`, which a range's iterator lacks.
 
 
 def ours():
