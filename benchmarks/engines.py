@@ -27,7 +27,7 @@ class Futures:
 
 
 class Clusterctl(Futures):
-    module = "clusterctl.client.cluster"  # The package itself would put off its imports until `local()`.
+    module = "clusterctl.executor.cluster"  # The package itself would put off its imports until `local()`.
 
     def __init__(self):
         import clusterctl

@@ -4,10 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from clusterctl.client.call_files import Data
-    from clusterctl.client.cluster import Cluster, ClusterExecutor, connect, local
-    from clusterctl.client.handles import Handle, PerWorker
-    from clusterctl.client.residents import Actor
     from clusterctl.errors import (
         ClusterError,
         ClusterUnavailable,
@@ -20,6 +16,10 @@ if TYPE_CHECKING:
         TaskTimeout,
         WorkerLost,
     )
+    from clusterctl.executor.call_files import Data
+    from clusterctl.executor.cluster import Cluster, ClusterExecutor, connect, local
+    from clusterctl.executor.handles import Handle, PerWorker
+    from clusterctl.executor.residents import Actor
     from clusterctl.runner.collectives import all_gather, all_reduce, barrier, broadcast
     from clusterctl.runner.context import context, worker_index
     from clusterctl.runner.metrics import report
@@ -57,10 +57,10 @@ __all__ = [
 # Every daemon and command imports this package, so a name's module is loaded only when it is used.
 _HOMES = {
     **dict.fromkeys(__all__, "errors"),
-    **dict.fromkeys(["Cluster", "ClusterExecutor", "connect", "local"], "client.cluster"),
-    "Actor": "client.residents",
-    "Data": "client.call_files",
-    **dict.fromkeys(["Handle", "PerWorker"], "client.handles"),
+    **dict.fromkeys(["Cluster", "ClusterExecutor", "connect", "local"], "executor.cluster"),
+    "Actor": "executor.residents",
+    "Data": "executor.call_files",
+    **dict.fromkeys(["Handle", "PerWorker"], "executor.handles"),
     **dict.fromkeys(["all_gather", "all_reduce", "barrier", "broadcast"], "runner.collectives"),
     **dict.fromkeys(["context", "worker_index"], "runner.context"),
     "report": "runner.metrics",

@@ -15,7 +15,7 @@ if __name__ == "__main__":
         # Python's own, so it goes last.
         if not __import__("clusterctl.base.processes", fromlist=["is_bundled"]).is_bundled():
             sys.path.append(sys.path.pop(0))
-    role = sys.argv[1]
+    role = sys.argv[1].replace("client.far_end", "admin.far_end")  # The `entry` of a format 2 folder names it so.
     if role == "cli":
         del sys.argv[1]
         __import__("clusterctl.__main__", fromlist=["main"]).main()

@@ -177,7 +177,7 @@ def test_an_abstract_class_keeps_its_caches_under_names_that_start_with_abc():
     assert [name for name in vars(Abstract) if not name.startswith(("__", "_abc_"))] == []
 
 
-# client/handles.py and client/cluster.py
+# executor/handles.py and executor/cluster.py
 
 
 class BareFuture(concurrent.futures.Future):
@@ -246,7 +246,7 @@ def test_psutil_knows_a_process_by_a_start_time_that_the_clock_does_not_move(mon
     assert before == (os.getpid(), system.start_time(os.getpid()))
 
 
-# client/environment.py
+# shipping/tracker.py
 
 
 def test_the_variables_of_this_process_are_in_one_plain_dict(monkeypatch):

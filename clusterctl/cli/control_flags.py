@@ -7,9 +7,9 @@ from typing import Annotated, Any, NamedTuple
 
 from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.base.names import checked_job_name
-from clusterctl.cli.flags import MOST, MaxParallel, Priority
-from clusterctl.cli.options import under
+from clusterctl.cli.job_flags import MOST, MaxParallel, Priority
 from clusterctl.cli.ports import Ports
+from clusterctl.cli.shared_flags import under
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.client.options import check_for_gang, merged, with_variables

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated
 
-from clusterctl.cli.options import under
+from clusterctl.cli.shared_flags import under
 from clusterctl.client.api import Client
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.terminal import Port
@@ -35,7 +35,7 @@ def free_ports(typed: Sequence[str] | None, detach: bool = False) -> list[Port]:
         problem = "--port lasts only while the command runs, so it excludes --detach"
         raise InvalidRequest(f"{problem}\nGive it to `clusterctl wait` instead.")
     for port in ports:
-        from clusterctl.client.ports import listen
+        from clusterctl.interactive.ports import listen
 
         listen(port).close()
     return ports
@@ -44,7 +44,7 @@ def free_ports(typed: Sequence[str] | None, detach: bool = False) -> list[Port]:
 def forwarded(client: Client, job: int, ports: Sequence[Port]) -> contextlib.AbstractContextManager[None]:
     if not ports:
         return contextlib.nullcontext()
-    from clusterctl.client.ports import forwarding
+    from clusterctl.interactive.ports import forwarding
 
     return forwarding(client, job, ports)
 

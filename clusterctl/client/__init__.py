@@ -1,1 +1,1 @@
-"""A client submits work and reads results, by asking the head."""
+"""Asking the head: what the command line and the Python interface both stand on."""

@@ -1,4 +1,4 @@
-"""The head tells a client where `--port` leads. `client/ports.py` tells the whole story."""
+"""The head tells a client where `--port` leads. `interactive/ports.py` tells the whole story."""
 
 from clusterctl.core.rows import TaskInfo
 from clusterctl.core.scheduler import Scheduler

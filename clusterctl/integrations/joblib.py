@@ -15,8 +15,8 @@ except ImportError:
     raise ImportError("clusterctl.joblib needs joblib: install clusterctl[joblib]") from None
 
 from clusterctl import Cluster, Handle, connect
-from clusterctl.client.pickling import initializer_for
-from clusterctl.client.session import open_sessions
+from clusterctl.executor.pickling import initializer_for
+from clusterctl.executor.session import open_sessions
 
 _connected: dict[str | None, Cluster] = {}  # Each lasts as long as the program, so its runners stay warm.
 

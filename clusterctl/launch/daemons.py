@@ -86,7 +86,7 @@ def _write_entry(folder: ClusterFolder, config: ClusterConfig) -> None:
     sockets, found = shlex.quote(config.sockets), ANSWER_MARK + json.dumps(location(config))
     variables = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
     variables["CLUSTERCTL_HOME"] = str(folder.path.parent.parent)
-    far_end = ["env", *map("=".join, variables.items()), *processes.command("client.far_end", folder.name)]
+    far_end = ["env", *map("=".join, variables.items()), *processes.command("admin.far_end", folder.name)]
     lines = [f"""[ "$1" = locate ] && [ -O {sockets} ] && exec printf '\\n%s\\n' {shlex.quote(found)}"""]
     with replacing(folder.entry) as file:
         file.write(os.fsencode("\n".join([*lines, f'exec {shlex.join(far_end)} "$@" </dev/null\n'])))

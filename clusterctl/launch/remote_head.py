@@ -1,6 +1,6 @@
 """A head on another machine is reached through ssh, which forwards its private socket to one of ours.
 
-Each cluster's folder has a script, its entry, that says where the socket is and runs `client/far_end.py`. So a client
+Each cluster's folder has a script, its entry, that says where the socket is and runs `admin/far_end.py`. So a client
 needs only a login there, and the host needs nothing on its PATH. The far end answers as the agent does, which runs it
 instead where the cluster has no entry of this release yet.
 """
@@ -159,7 +159,7 @@ class Tunnel:
                 raise ClusterUnavailable(f"{login.name}, for the head: {error}") from None
 
             def ask(verb: str) -> dict[str, Any]:
-                run("client.far_end", name, verb)
+                run("admin.far_end", name, verb)
                 return _answer_from(agent, login.name, ANSWER_SECONDS)
 
             yield host.address, ask

@@ -16,8 +16,8 @@ from clusterctl.data.outputs import Selection, fixed_folder, moved
 from clusterctl.data.reach import repository_of_ref
 from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.checkpoints import Writers
+from clusterctl.node.rescan import Claims, Sweep
 from clusterctl.node.stand_ins import Unfilled
-from clusterctl.node.sweep import Claims, Sweep
 from clusterctl.node.tracer import why_untraceable
 from clusterctl.node.versions import Seen
 from clusterctl.node.workspace import Holders, Workspace

@@ -1,4 +1,4 @@
-"""A node's end of a connection that `--port` forwards. `client/ports.py` tells the whole story."""
+"""A node's end of a connection that `--port` forwards. `interactive/ports.py` tells the whole story."""
 
 import contextlib
 import socket

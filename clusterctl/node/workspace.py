@@ -2,7 +2,7 @@
 
 It mirrors absolute paths under its own root, so that `../data` means what it does at home. It knows, for each path, the
 version that was last both here and at home. Whatever differs from that here is a task's work, which a sweep sends home
-(`node/sweep.py`) and the next job does not find.
+(`node/rescan.py`) and the next job does not find.
 """
 
 import contextlib

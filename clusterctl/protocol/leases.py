@@ -11,7 +11,7 @@ A runner on the client's machine dials the client. For one on a host the head do
 
 The head hears of a job's calls in order, a moment later: of those that were `Made`, and of the rest by `Submit`.
 
-The parts are the `leases.py` of `client`, `head`, `core`, `node` and `runner`, `client/ledger.py` and `node/slot.py`.
+The parts are the `leases.py` of `client`, `head`, `core`, `node` and `runner`, `executor/ledger.py` and `node/slot.py`.
 """
 
 from collections.abc import Sequence

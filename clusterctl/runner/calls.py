@@ -95,7 +95,7 @@ class Calls:
 
     def call_target(self, spec: Spec, attempt: Attempt, arguments: str) -> object:
         """Call the function that the command line named, with arguments that are given as JSON."""
-        from clusterctl.runner.arguments import restore
+        from clusterctl.runner.parameters import restore
 
         function = self.target(spec)
         if self._folder:

@@ -185,7 +185,7 @@ class Runner:
         return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, cpu, peak, (), 0))
 
     def _run_traced(self, spec: Spec, assign: Assign, attempt: Attempt) -> Done:
-        from clusterctl.runner import arguments, outputs, tracing  # noqa: F401 (or each copy would import them)
+        from clusterctl.runner import outputs, parameters, tracing  # noqa: F401 (or each copy would import them)
 
         def run() -> list[Message]:
             self._meter, self._tasks_work = Meter(), tracing.tasks_work
@@ -237,7 +237,7 @@ class Runner:
         """Carry out a task from the command line."""
         sys.set_int_max_str_digits(0)
         if spec.kind == DESCRIBE:
-            from clusterctl.runner.arguments import describe
+            from clusterctl.runner.parameters import describe
 
             signature = describe(self._calls.target(spec))
             self._base_bytes = system.resident_bytes(os.getpid())

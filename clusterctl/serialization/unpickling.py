@@ -12,8 +12,10 @@ from typing import Any
 
 _FILLER = "_class_setstate"
 _MENTION = re.compile(_FILLER.encode())  # Unlike `in`, this searches a memory map too.
-# Results and errors that were stored in format 1 name `Context`, `HandleInfo` and `_rebuild` by these modules.
+# Results, errors and calls that earlier releases stored name our classes and functions by these modules.
 _RENAMED = {
+    "clusterctl.client.call_files": "clusterctl.executor.call_files",
+    "clusterctl.client.gradients": "clusterctl.executor.gradients",
     "clusterctl.protocol.fields": "clusterctl.client.fields",
     "clusterctl.worker.context": "clusterctl.runner.context",
     "clusterctl.worker.failures": "clusterctl.runner.exceptions",

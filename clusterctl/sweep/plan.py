@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import INTO, Invocation
-from clusterctl.sweep.arguments import Binding, Resolver, bind
+from clusterctl.sweep.binding import Binding, Resolver, bind
 from clusterctl.sweep.inputs import Inputs, format_for, read_inputs, read_list
 from clusterctl.sweep.named import NamedFiles
 from clusterctl.sweep.placeholders import columns_in

@@ -122,7 +122,7 @@ class Request(NamedTuple):
     names_a_value: bool = False  # It is only the name of a kept value, which goes with it.
     commit: str = ""  # git had this checked out...
     has_changes: bool = False  # ...and tracked files differed from it.
-    listing: bytes = b""  # With no copy of the folder, this says how its files were (`client/provenance.py`).
+    listing: bytes = b""  # With no copy of the folder, this says how its files were (`batch/provenance.py`).
 
     @property
     def is_command(self) -> bool:

@@ -15,8 +15,8 @@ import numpy.typing as npt
 import pytest
 
 from clusterctl.errors import InvalidRequest
-from clusterctl.runner.arguments import describe, restore
-from clusterctl.sweep.arguments import bind
+from clusterctl.runner.parameters import describe, restore
+from clusterctl.sweep.binding import bind
 from tests.cli.making import grid, items, table
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from clusterctl.cli.commands.up import cluster_request
-from clusterctl.cli.options import UpOptions
+from clusterctl.cli.shared_flags import UpOptions
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.protocol.stored import NodeSpec, Settings

@@ -7,17 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 
+from clusterctl.admin.lifecycle import ClusterRequest, await_nodes
 from clusterctl.cli.commands.submit import retry, submit
 from clusterctl.cli.parsing import build
 from clusterctl.cli.views import starting, terminal
-from clusterctl.client.call_files import filled
-from clusterctl.client.lifecycle import ClusterRequest, await_nodes
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
+from clusterctl.executor.call_files import filled
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import NodeStatus, Status
 from clusterctl.protocol.stored import NodeSpec, Output, Settings
-from clusterctl.runner.arguments import describe
-from clusterctl.sweep.arguments import bind
+from clusterctl.runner.parameters import describe
+from clusterctl.sweep.binding import bind
 from clusterctl.sweep.plan import JobPlan
 from clusterctl.sweep.request import Request, Sources
 from clusterctl.sweep.templates import Template

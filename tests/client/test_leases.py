@@ -200,7 +200,7 @@ def test_other_work_gets_the_workers_of_a_client_that_is_busy_or_stopped(lab):
 
 def test_a_call_to_a_runner_that_was_taken_back_is_not_left_to_wait(cluster, lab, monkeypatch):
     lease(cluster)
-    monkeypatch.setattr("clusterctl.client.leases._PATIENCE_SECONDS", 600)
+    monkeypatch.setattr("clusterctl.executor.leases._PATIENCE_SECONDS", 600)
     lab("submit", "--all-workers", "--", "true")
     assert cluster.submit(abs, -1).result(30) == 1
 
@@ -250,9 +250,9 @@ def test_every_call_has_its_result_when_a_daemon_is_killed(shell, gate, victim):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_in_any_mixture_each_call_runs_once_and_has_its_own_outcome(cluster, tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("clusterctl.client.leases._MOST_QUICK", 4)
-    monkeypatch.setattr("clusterctl.client.leases._FEWEST_QUICK", 4)
-    monkeypatch.setattr("clusterctl.client.leases._TELLING_SECONDS", 0.01)
+    monkeypatch.setattr("clusterctl.executor.leases._MOST_QUICK", 4)
+    monkeypatch.setattr("clusterctl.executor.leases._FEWEST_QUICK", 4)
+    monkeypatch.setattr("clusterctl.executor.leases._TELLING_SECONDS", 0.01)
     draw, log, calls = random.Random(seed), tmp_path / "log", {}
 
     def call(n, kind, *inputs):

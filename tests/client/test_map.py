@@ -14,8 +14,8 @@ import numpy
 import pytest
 
 import clusterctl
-from clusterctl.client import arguments
-from clusterctl.client.call_files import named_files
+from clusterctl.executor import large_arguments
+from clusterctl.executor.call_files import named_files
 from tests.servers import wait_until
 
 COUNT = 6000
@@ -266,7 +266,7 @@ def test_a_file_is_named_by_an_argument_or_by_a_member_of_one(tmp_path):
 
 
 def test_an_array_that_changes_while_it_is_compared_is_not_taken_for_the_stored_one_later(cluster, monkeypatch):
-    array, digest_of = numpy.zeros(100_000), arguments._digest_of
+    array, digest_of = numpy.zeros(100_000), large_arguments._digest_of
 
     def with_a_write(content):
         digest = digest_of(content)
@@ -275,7 +275,7 @@ def test_an_array_that_changes_while_it_is_compared_is_not_taken_for_the_stored_
         return digest
 
     digests = []
-    monkeypatch.setattr(arguments, "_digest_of", with_a_write)
+    monkeypatch.setattr(large_arguments, "_digest_of", with_a_write)
     calls = [cluster.submit(operator.getitem, array, 1) for _ in range(3)]
     assert cluster.gather(calls) == [0, 0, 1]
 

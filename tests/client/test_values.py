@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import clusterctl
-from clusterctl.client.handles import in_order
+from clusterctl.executor.handles import in_order
 from tests.servers import wait_until
 
 Pair = namedtuple("Pair", "left right")

@@ -13,7 +13,6 @@ from unittest.mock import Mock
 
 import pytest
 
-from clusterctl.client.software import Wishes, recipe_for
 from clusterctl.data.blobs import BlobDirectory
 from clusterctl.environments import platforms
 from clusterctl.environments.builder import Unobtainable, build, build_late
@@ -25,6 +24,7 @@ from clusterctl.node.packages import Packages
 from clusterctl.node.prefix import Prefix
 from clusterctl.protocol.software import FoundTrees
 from clusterctl.protocol.stored import SYNC, Environment, Pin, Software, Survey
+from clusterctl.shipping.software import Wishes, recipe_for
 from clusterctl.trees.lent import Lent
 from tests.packages import Venv, wheel
 

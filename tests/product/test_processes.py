@@ -5,7 +5,7 @@ import os
 import signal
 
 from clusterctl.cli.clients import open_client
-from clusterctl.client.terminals import Events, RemoteTerminal, debugging
+from clusterctl.interactive.terminals import Events, RemoteTerminal, debugging
 from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.stored import STDERR, STDOUT
 from tests.servers import wait_until

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import clusterctl
+from clusterctl.batch.submission import kept_job
 from clusterctl.cli.views.output import Feed
 from clusterctl.client.api import Client
 from clusterctl.client.connection import SOCKET_VARIABLE, HeadAddress
-from clusterctl.client.jobs import JobWriter, opening
-from clusterctl.client.submission import kept_job
+from clusterctl.client.job_writer import JobWriter, opening
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import Confirm

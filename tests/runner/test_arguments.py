@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NewType
 
 from clusterctl.protocol.signature import ANY, NONE, Parameter, Signature, Type
-from clusterctl.runner.arguments import describe, restore
+from clusterctl.runner.parameters import describe, restore
 
 if TYPE_CHECKING:
     from decimal import Decimal

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from clusterctl.admin import cleaning
 from clusterctl.base.units import format_size, parse_moment
-from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.terminal import counted
-from clusterctl.client import cleaning
 from clusterctl.client.connection import HeadAddress
 
 _NAMED = 10

@@ -2,7 +2,7 @@
 
 from multiprocessing.pool import ThreadPool
 
-from clusterctl.cli import options
+from clusterctl.cli import shared_flags
 from clusterctl.cli.commands.up import cluster_request
 from clusterctl.cli.views import terminal
 from clusterctl.client.connection import HeadAddress, RemoteAddress
@@ -13,15 +13,15 @@ HOSTS_AT_ONCE = 32
 
 
 def doctor(
-    hosts: options.HostArguments = None,
-    hostfile: options.Hostfile = None,
-    python: options.Python = None,
-    setup: options.Setup = None,
-    requirements: options.Requirements = None,
-    ssh_config: options.SshConfig = None,
-    slurm: options.Slurm = None,
-    cluster: options.ClusterName = None,
-    json: options.Json = False,
+    hosts: shared_flags.HostArguments = None,
+    hostfile: shared_flags.Hostfile = None,
+    python: shared_flags.Python = None,
+    setup: shared_flags.Setup = None,
+    requirements: shared_flags.Requirements = None,
+    ssh_config: shared_flags.SshConfig = None,
+    slurm: shared_flags.Slurm = None,
+    cluster: shared_flags.ClusterName = None,
+    json: shared_flags.Json = False,
 ) -> int:
     """Check that hosts could run nodes, without starting any.
 
@@ -39,7 +39,7 @@ def doctor(
         ours = address.tunnel.remote.login
         theirs = [member._replace(kind="ssh", ssh_config=ours.ssh_config) for member in address.config().members]
         config = config._replace(members=[member for member in theirs if member.host] or [ours])
-    given = options.UpOptions(
+    given = shared_flags.UpOptions(
         hostfile=hostfile, python=python, setup=setup, requirements=requirements, ssh_config=ssh_config, slurm=slurm
     )
     members = cluster_request(config, hosts, given).members

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.cli.options import ClusterName, Json
+from clusterctl.admin.lifecycle import take_down
+from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.status import is_unfinished
 from clusterctl.client.connection import Connection, HeadAddress, RemoteAddress
-from clusterctl.client.lifecycle import take_down
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.launch.hosts import parse_hosts
@@ -52,7 +52,7 @@ def down(
     """
     address = HeadAddress.named(cluster)
     if isinstance(address, RemoteAddress):
-        from clusterctl.client.remote_lifecycle import RemoteCluster
+        from clusterctl.admin.remote_lifecycle import RemoteCluster
 
         remote = RemoteCluster(address)
         members, stop = remote.config.members, remote.take_down

@@ -8,9 +8,9 @@ import typer
 
 from clusterctl.base.units import format_duration, parse_duration, parse_moment
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.flags import Job, ReportFlags, Tag, check_report, with_report
-from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.job_flags import Job, ReportFlags, Tag, check_report, with_report
 from clusterctl.cli.ports import Ports, forwarded, parse_ports
+from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.ranking import ranked

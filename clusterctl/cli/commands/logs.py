@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.options import AnyId, ClusterName, Json
+from clusterctl.cli.shared_flags import AnyId, ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.lines import last_lines
 from clusterctl.cli.views.output import Feed, Prefixer

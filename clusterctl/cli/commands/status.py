@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_clusters
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.status import headline, occupancy, report, state, status_data, tally

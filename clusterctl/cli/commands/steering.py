@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.flags import Job, MaxParallel, Priority
-from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.job_flags import Job, MaxParallel, Priority
+from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.wording import counts_text, job_json

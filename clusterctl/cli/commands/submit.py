@@ -14,11 +14,15 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
+from clusterctl.admin.lifecycle import ClusterRequest, end_private, make_private, private_cluster
 from clusterctl.base.files import stamp
 from clusterctl.base.limits import CHUNK_BYTES
+from clusterctl.batch.nesting import client_in_task
+from clusterctl.batch.submission import Submission
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.control_flags import ControlFlags, secrets_for, with_control
-from clusterctl.cli.flags import (
+from clusterctl.cli.interrupts import Interrupts
+from clusterctl.cli.job_flags import (
     Arguments,
     Detach,
     DryRun,
@@ -33,19 +37,15 @@ from clusterctl.cli.flags import (
     with_report,
     with_requirements,
 )
-from clusterctl.cli.interrupts import Interrupts
 from clusterctl.cli.make import as_shell_of_make
-from clusterctl.cli.options import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.parsing import Tail
 from clusterctl.cli.ports import forwarded, free_ports
+from clusterctl.cli.shared_flags import ClusterName, Hosts, Json, UpOptions
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.report import Reporter
 from clusterctl.cli.views.tasks import argument_words, arguments_json, command_json, output_names
 from clusterctl.client.api import Client
 from clusterctl.client.connection import HeadAddress
-from clusterctl.client.in_task import client_in_task
-from clusterctl.client.lifecycle import ClusterRequest, end_private, make_private, private_cluster
-from clusterctl.client.submission import Submission
 from clusterctl.environments.variables import with_data_places
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, checked_name
@@ -58,7 +58,7 @@ from clusterctl.sweep.scripts import quote
 from clusterctl.sweep.sources import bounded
 
 if TYPE_CHECKING:
-    from clusterctl.client.reuse import ReusableResults
+    from clusterctl.batch.reuse import ReusableResults
 
 # This gives a node time to kill what ignores SIGTERM, or to be given up if it is silent.
 _CANCEL_SECONDS = 20.0
@@ -106,8 +106,8 @@ def submit_plan(client: Client, plan: JobPlan, mode: SubmitMode) -> Conclusion:
         print_tasks(plan, submission.tasks(), mode.json)
         return Conclusion()
     if plan.stream and not plan.is_empty:
+        from clusterctl.batch.streaming import StreamJob
         from clusterctl.cli.views.stream import StreamReporter
-        from clusterctl.client.streaming import StreamJob
 
         with Interrupts():
             job_of_stream = StreamJob(client, submission, plan.stream)

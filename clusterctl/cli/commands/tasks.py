@@ -9,7 +9,7 @@ import typer
 
 from clusterctl.base.units import format_duration, format_size
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_jobs
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.tasks import (

@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
+from clusterctl.admin.lifecycle import PRESENT
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.control_flags import secrets_for
-from clusterctl.cli.options import ClusterName, Json
 from clusterctl.cli.parsing import Argv
+from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_ids, complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.attached import Attached
@@ -20,9 +21,8 @@ from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.wording import error_text
 from clusterctl.client.api import Client
 from clusterctl.client.fields import error_json
-from clusterctl.client.lifecycle import PRESENT
-from clusterctl.client.terminals import Events, RemoteTerminal, close_all, command_spec, debugging, open_shell
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
+from clusterctl.interactive.terminals import Events, RemoteTerminal, close_all, command_spec, debugging, open_shell
 from clusterctl.launch.hosts import parse_hosts
 from clusterctl.protocol.client import GetStatus, JobStatus, NodeStatus, Piece, Status, TaskView
 from clusterctl.protocol.ids import task_id, task_text

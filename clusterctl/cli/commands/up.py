@@ -11,16 +11,16 @@ from typing import Annotated, Any
 
 import typer
 
+from clusterctl.admin.lifecycle import ClusterRequest
 from clusterctl.base.names import parse_amounts, parse_labels
 from clusterctl.base.units import parse_duration, parse_size
-from clusterctl.cli.options import ClusterName, HostArguments, Json, UpOptions
+from clusterctl.cli.shared_flags import ClusterName, HostArguments, Json, UpOptions
 from clusterctl.cli.suggestions import complete_hosts
 from clusterctl.cli.views import systemd, terminal
 from clusterctl.cli.views.starting import start
 from clusterctl.cli.views.status import headline, status_data
 from clusterctl.cli.views.terminal import counted
 from clusterctl.client.connection import HeadAddress, RemoteAddress
-from clusterctl.client.lifecycle import ClusterRequest
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.hosts import parse_hosts, read_hostfile
@@ -127,7 +127,7 @@ def _leave(present: HeadAddress, head: str) -> None:
 
 
 def _up_there(address: RemoteAddress, hosts: Sequence[str] | None, options: UpOptions, is_plain: bool) -> Status:
-    from clusterctl.client.remote_lifecycle import RemoteCluster
+    from clusterctl.admin.remote_lifecycle import RemoteCluster
 
     cluster_request(ClusterConfig(""), hosts, options._replace(min_nodes=None))  # A mistake should cost no login.
     terminal.notice(f"starting the head on {address.tunnel.remote.login.name}")

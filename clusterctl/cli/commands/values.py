@@ -11,7 +11,7 @@ import typer
 from clusterctl.base.limits import MIB
 from clusterctl.base.units import format_size
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.options import ClusterName, Json
+from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_jobs
 from clusterctl.cli.views import saving, terminal
 from clusterctl.cli.views.report import print_value
@@ -66,7 +66,7 @@ def put(
 
     $ clusterctl put weights.npy
     """
-    from clusterctl.client.submission import put_file
+    from clusterctl.batch.submission import put_file
 
     with open_client(cluster) as client:
         try:
@@ -95,7 +95,7 @@ def rm(
     $ clusterctl rm 7
     $ clusterctl rm 7.3:0
     """
-    from clusterctl.client.lifecycle import any_head
+    from clusterctl.admin.lifecycle import any_head
 
     removals: dict[int | str, Remove] = {}
     with open_client(cluster) as client:
@@ -169,7 +169,7 @@ def get(
                 raise freed(id)
             source = task, index
             if task.values[index].form == RESIDENT:
-                from clusterctl.client.submission import copy_of_resident
+                from clusterctl.batch.submission import copy_of_resident
 
                 source = stack.enter_context(copy_of_resident(client, id)), 0
             if output is not None:
@@ -210,7 +210,7 @@ def _fail(screen: Screen, handle: int, missing: ValueMissing, json: bool) -> int
 
 
 def _check_collected(client: Client, job: int, discard: bool) -> None:
-    from clusterctl.client.cleaning import uncollected_outputs
+    from clusterctl.admin.cleaning import uncollected_outputs
 
     if not discard and (count := uncollected_outputs(client, client.job(job))):
         advice = f"`{client.command('results', job)}` fetches them, and `rm --discard` gives them up."

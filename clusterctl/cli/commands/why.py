@@ -1,7 +1,7 @@
 """This is the `why` command."""
 
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.options import AnyId, ClusterName, Json
+from clusterctl.cli.shared_flags import AnyId, ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.explanations import explain
 from clusterctl.client.fields import error_json

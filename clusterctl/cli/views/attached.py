@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from clusterctl.base.limits import KIB, MIB
 from clusterctl.cli.views import terminal
 from clusterctl.client.api import Client
-from clusterctl.client.terminals import Events, RemoteTerminal
+from clusterctl.interactive.terminals import Events, RemoteTerminal
 from clusterctl.protocol.stored import STDOUT
 
 _GLANCE_SECONDS = 1.0

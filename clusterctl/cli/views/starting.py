@@ -6,9 +6,9 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from clusterctl.admin.lifecycle import GIVEN_UP, PRESENT, ClusterRequest, bring_up
 from clusterctl.base.units import format_duration
 from clusterctl.cli.views import terminal
-from clusterctl.client.lifecycle import GIVEN_UP, PRESENT, ClusterRequest, bring_up
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.client import NodeStatus, Status
 from clusterctl.protocol.stored import NodeSpec
@@ -16,7 +16,7 @@ from clusterctl.protocol.stored import NodeSpec
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from clusterctl.client.remote_lifecycle import RemoteCluster
+    from clusterctl.admin.remote_lifecycle import RemoteCluster
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _FRAME_SECONDS = 0.1

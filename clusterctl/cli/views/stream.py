@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 from clusterctl.base.units import format_duration
+from clusterctl.batch.streaming import StreamJob
 from clusterctl.cli.views.output import ProgressLine
 from clusterctl.cli.views.report import TaskPrinter, clashes
 from clusterctl.cli.views.table import Table
@@ -12,7 +13,6 @@ from clusterctl.cli.views.tasks import fate, label_of
 from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.wording import counts_text, error_text
 from clusterctl.client.api import Client
-from clusterctl.client.streaming import StreamJob
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.stored import DONE, FAILED, STATES

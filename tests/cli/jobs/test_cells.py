@@ -10,7 +10,7 @@ import pytest
 
 from clusterctl.cli.app import load
 from clusterctl.errors import InvalidRequest
-from clusterctl.runner.arguments import describe, restore
+from clusterctl.runner.parameters import describe, restore
 from clusterctl.sweep.plan import JobPlan
 from clusterctl.sweep.request import Request, Sources
 

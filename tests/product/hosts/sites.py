@@ -3,10 +3,10 @@
 import os
 import subprocess
 
+from clusterctl.admin.lifecycle import take_down
 from clusterctl.cli.views.status import status_data
 from clusterctl.client.api import StatusPoller
 from clusterctl.client.connection import HeadAddress
-from clusterctl.client.lifecycle import take_down
 from tests.servers import wait_until
 from tests.shell import Shell
 

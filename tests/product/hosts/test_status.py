@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from clusterctl.client import dismissal, lifecycle
+from clusterctl.admin import dismissal, lifecycle
 from tests.product.hosts.sites import Site
 from tests.screen import screen
 from tests.shell import CLUSTERCTL

@@ -16,9 +16,9 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from clusterctl.base.limits import BATCH_CALLS
+from clusterctl.batch.submission import Submission
 from clusterctl.client.api import Client
 from clusterctl.client.connection import Reply
-from clusterctl.client.submission import Submission
 from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.protocol.client import GetStatus, JobStatus, Piece, Release, Status, TaskView
 from clusterctl.protocol.codec import pack

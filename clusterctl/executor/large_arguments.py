@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.base.limits import GIB, INLINE_BYTES, MIB
-from clusterctl.client.futures import ClientJob
-from clusterctl.client.handles import Handle
 from clusterctl.data import valuefile, values
 from clusterctl.data.valuefile import Part
+from clusterctl.executor.handles import Handle
+from clusterctl.executor.job import ClientJob
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.stored import Value
 

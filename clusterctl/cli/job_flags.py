@@ -14,8 +14,8 @@ import typer
 
 from clusterctl.base.limits import GIB, MIB, STREAM_BYTES
 from clusterctl.base.units import parse_size
-from clusterctl.cli.options import under
 from clusterctl.cli.parsing import TARGET, Tail
+from clusterctl.cli.shared_flags import under
 from clusterctl.cli.suggestions import complete_jobs, complete_targets
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.saving import check_writable, extension

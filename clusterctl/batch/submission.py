@@ -14,15 +14,12 @@ from typing import IO, TYPE_CHECKING
 
 from clusterctl.base.files import current_umask
 from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, KILL_GRACE_SECONDS, TASKS_PER_JOB
-from clusterctl.client import inputs
+from clusterctl.batch.nesting import ChildWriter, TaskClient, as_opened_here, in_own_folder
+from clusterctl.batch.provenance import AsSubmitted, with_provenance
+from clusterctl.batch.reuse import ReusableResults, bulk_digest, is_code
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.blobs import FileRange, temporary_space
-from clusterctl.client.in_task import ChildWriter, TaskClient, as_opened_here, in_own_folder
-from clusterctl.client.interpreters import commands_interpreter, functions_interpreter
-from clusterctl.client.jobs import JobWriter, call_key, opening
-from clusterctl.client.provenance import AsSubmitted, with_provenance
-from clusterctl.client.reuse import ReusableResults, bulk_digest, is_code
-from clusterctl.client.software import Wishes, provide, recipe_for, with_own_code
+from clusterctl.client.job_writer import JobWriter, call_key, opening
 from clusterctl.data.outputs import anchored
 from clusterctl.data.project import is_personal
 from clusterctl.environments.variables import entries_of, following, for_hosts, is_of_the_machine, values_in
@@ -61,7 +58,10 @@ from clusterctl.protocol.stored import (
     Spec,
     Value,
 )
-from clusterctl.sweep.arguments import Binding
+from clusterctl.shipping import files
+from clusterctl.shipping.interpreters import commands_interpreter, functions_interpreter
+from clusterctl.shipping.software import Wishes, provide, recipe_for, with_own_code
+from clusterctl.sweep.binding import Binding
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, TORCHRUN, Request
 from clusterctl.sweep.sources import Source
@@ -70,7 +70,7 @@ from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.scan import Scanner
 
 if TYPE_CHECKING:
-    from clusterctl.client.cache import CacheKeys
+    from clusterctl.batch.cache import CacheKeys
 
 # Past this, the user is told what the wait is for.
 _IMPORT_SECONDS = 8.0
@@ -151,7 +151,7 @@ class Submission:
         self.spec = self.spec._replace(compared=compared)
         if not request.cache:
             return None
-        from clusterctl.client.cache import CacheKeys
+        from clusterctl.batch.cache import CacheKeys
 
         keys, environment = CacheKeys(self.request), self.spec.environment
         facts = keys.facts(self._python, [*environment.inherited, *environment.variables, *self._secrets])
@@ -217,13 +217,13 @@ class Submission:
 
     def _with_own_files(self, spec: Spec) -> Spec:
         needed = list(map(Output, self._sends))
-        return spec._replace(taken=inputs.own_files(self._client, self.request.folder, self._outputs, needed))
+        return spec._replace(taken=files.own_files(self._client, self.request.folder, self._outputs, needed))
 
     def _with_data(self, spec: Spec) -> Spec:
         client, request = self._client, self.request
         if not request.away:
             return spec
-        data = [each._replace(tree=inputs.data_set(client, each.path)) for each in request.data]
+        data = [each._replace(tree=files.data_set(client, each.path)) for each in request.data]
         return spec._replace(data=data, builds_on=sorted(client.deliveries.builds_on))
 
     def _calls(self, tasks: Iterable[Planned], specs: Mapping[_Variant, int], share: int) -> Iterator[Call]:
@@ -270,7 +270,7 @@ class Submission:
             landed = [client.deliveries.landed(job.id) for job in client.lineage(request.after)]
         awaited = [path for each in landed for path in client.deliveries.landed_paths(each) if os.path.isfile(path)]
         data, frozen = [each.path for each in request.data], self._frozen_stdin(stdin)
-        environment = inputs.snapshot(client, environment, modules, named=[*named, *awaited], data=data, stdin=frozen)
+        environment = files.snapshot(client, environment, modules, named=[*named, *awaited], data=data, stdin=frozen)
         if self._earlier:
             environment, self.request = self._earlier.files(environment), self._earlier.request(self.request)
         else:
@@ -324,7 +324,7 @@ class Submission:
         try:
             if tree:
                 self._client.connection.offer(Scanner(), [tree])
-            self.request = self.request._replace(stdin=(tree := tree or inputs.stream(self._client, stdin())))
+            self.request = self.request._replace(stdin=(tree := tree or files.stream(self._client, stdin())))
             return files_in(next(self._client.connection.fetch([Block(tree)])))
         except Unavailable:
             raise InvalidRequest("the job's stdin is no longer kept\nSubmit it again with --stdin.") from None

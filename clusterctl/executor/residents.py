@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
 from clusterctl.base.limits import CRASH_ATTEMPTS
-from clusterctl.client.handles import Handle
 from clusterctl.data.residents import TAKES_AT_ONCE, Batch, Producer, call_method
 from clusterctl.errors import HandleLost, WorkerLost
+from clusterctl.executor.handles import Handle
 from clusterctl.serialization import unpickling
 
 Submit = Callable[..., Handle[Any]]

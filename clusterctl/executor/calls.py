@@ -11,19 +11,17 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from clusterctl.base.limits import INLINE_BYTES, LARGE_FUNCTIONS_KEPT, LEASED_BYTES
-from clusterctl.client.arguments import ArgumentStore
-from clusterctl.client.call_files import Fingerprints, filled, named_files
-from clusterctl.client.environment import Tracker
-from clusterctl.client.futures import ClientJob, Round
-from clusterctl.client.handles import Handle, PerWorker
-from clusterctl.client.inputs import data_set, own_files
-from clusterctl.client.jobs import call_key
-from clusterctl.client.ledger import LeasedFunction
+from clusterctl.client.job_writer import call_key
 from clusterctl.client.options import Surroundings
-from clusterctl.client.pickling import Packing, failing
 from clusterctl.data import values
 from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterError, InvalidRequest
+from clusterctl.executor.call_files import Fingerprints, filled, named_files
+from clusterctl.executor.handles import Handle, PerWorker
+from clusterctl.executor.job import ClientJob, Round
+from clusterctl.executor.large_arguments import ArgumentStore
+from clusterctl.executor.ledger import LeasedFunction
+from clusterctl.executor.pickling import Packing, failing
 from clusterctl.integrations import dask
 from clusterctl.protocol.client import GetStatus, Status
 from clusterctl.protocol.node import Forget
@@ -44,6 +42,8 @@ from clusterctl.protocol.stored import (
 from clusterctl.serialization import settings
 from clusterctl.serialization.contents import ATOMS, is_numeric_array
 from clusterctl.serialization.fingerprints import Fingerprint, has_own_state
+from clusterctl.shipping.files import data_set, own_files
+from clusterctl.shipping.tracker import Tracker
 
 # The head forgets a spec that is not among this many last used, once its tasks are gone.
 SPECS_KEPT = 256

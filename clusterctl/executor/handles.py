@@ -162,7 +162,7 @@ class Handle(Future[T]):
         return ()
 
     def _repr_html_(self) -> str:
-        from clusterctl.client.display import handle_html
+        from clusterctl.executor.display import handle_html
 
         return handle_html(repr(self).strip("<>"), self.info())
 

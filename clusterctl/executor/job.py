@@ -19,12 +19,12 @@ from clusterctl.base.limits import EXIT_SECONDS, INLINE_BYTES, KILL_GRACE_SECOND
 from clusterctl.client.api import Client
 from clusterctl.client.blobs import Blob, small_content
 from clusterctl.client.connection import HeadAddress, expected
-from clusterctl.client.handles import UNREAD, Handle, HandleSession, changed, release_after_interrupt
-from clusterctl.client.jobs import JobWriter, QueuedQuestion, opening
-from clusterctl.client.leases import Leases
-from clusterctl.client.ledger import LeasedCall, LeasedFunction
+from clusterctl.client.job_writer import JobWriter, QueuedQuestion, opening
 from clusterctl.data import valuefile, values
 from clusterctl.errors import ClusterError, ClusterUnavailable
+from clusterctl.executor.handles import UNREAD, Handle, HandleSession, changed, release_after_interrupt
+from clusterctl.executor.leases import Leases
+from clusterctl.executor.ledger import LeasedCall, LeasedFunction
 from clusterctl.protocol.client import (
     Cancel,
     ClientHello,

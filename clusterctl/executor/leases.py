@@ -25,8 +25,8 @@ from typing import Any, Protocol
 from clusterctl.base.arena import Arena, SharedArena
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, LEASED_BATCH_SECONDS
 from clusterctl.base.wire import BULK_BYTES, Wire
-from clusterctl.client.handles import changed
-from clusterctl.client.ledger import LeasedCall, Ledger
+from clusterctl.executor.handles import changed
+from clusterctl.executor.ledger import LeasedCall, Ledger
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.leases import Granted, Lease, Relinquished
 from clusterctl.protocol.stored import Call, Environment, Spec, Value

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
+from clusterctl.admin.lifecycle import PRESENT, ClusterRequest, await_nodes, join
 from clusterctl.client.connection import Connection, RemoteAddress, config_in
-from clusterctl.client.lifecycle import PRESENT, ClusterRequest, await_nodes, join
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import NodeConfig, home
 from clusterctl.launch.launcher import Attachment

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from clusterctl.base.limits import KIB, KILL_GRACE_SECONDS
+from clusterctl.batch.submission import kept_job
 from clusterctl.client.api import Client
 from clusterctl.client.connection import Connection, Reply
-from clusterctl.client.jobs import opening
-from clusterctl.client.submission import kept_job
+from clusterctl.client.job_writer import opening
 from clusterctl.environments.variables import following, with_data_places
 from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.protocol.client import GetCall, JobStatus, TaskCall, TaskView

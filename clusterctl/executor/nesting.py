@@ -1,62 +1,30 @@
-"""A client inside a task reaches the head as its node does, and gives its calls the task's own code and packages."""
+"""The calls that a task submits get the task's own code and packages.
 
-import contextlib
+They see what it had written when it submitted them, on whichever node they run (`head/copies.py`).
+"""
+
 import os
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
-from pathlib import Path
 
 from clusterctl.base import attempts
 from clusterctl.base.files import stamp
 from clusterctl.client.api import Client
-from clusterctl.client.connection import HeadAddress
-from clusterctl.client.environment import EnvironmentTracker, Tracker
 from clusterctl.client.options import Surroundings
-from clusterctl.client.pickling import initializer_for
+from clusterctl.client.task_address import TaskAddress
+from clusterctl.data.copy_paths import CopyPaths, project_tops
 from clusterctl.data.outputs import is_within
-from clusterctl.errors import ClusterUnavailable, InvalidRequest
-from clusterctl.launch.folders import ClusterFolder, NodeFolder
-from clusterctl.protocol.client import FindParent, FoundParent
-from clusterctl.protocol.stored import Environment
+from clusterctl.errors import InvalidRequest
+from clusterctl.executor.call_files import words_in
+from clusterctl.executor.pickling import initializer_for
+from clusterctl.protocol.client import FoundParent
+from clusterctl.protocol.stored import Environment, Options
 from clusterctl.serialization.modules import is_users
-from clusterctl.transport import sockets
-from clusterctl.transport.loop import EventLoop, Socket
+from clusterctl.shipping.tracker import Arguments, EnvironmentTracker, Tracker, notify
 
 _LIVE_LOADERS = SourceFileLoader, SourcelessFileLoader  # A frozen module's is a subclass.
-
-
-class TaskAddress(HeadAddress):
-    """This is the head's address as the node of the running task has it."""
-
-    trouble = "its node is waiting for it too"  # So a silent head is waited for as long as the task lasts.
-
-    def __init__(self, node_folder: str, name: str | None) -> None:
-        self.node_folder = Path(node_folder)
-        self.node = NodeFolder.read_config(self.node_folder)
-        self.name, self.folder = name or "", None
-        self.in_task = FindParent(self.node.name, int(os.environ[attempts.RUNNER]))
-
-    @classmethod
-    def find(cls, name: str | None = None) -> "TaskAddress | None":
-        """Give the address of the task's own cluster, if this process is in a task and the name can mean that."""
-        if not (folder := attempts.node_folder()) or ":" in (name or ""):
-            return None
-        address = cls(folder, name)
-        if name is None:
-            return None if attempts.chooses_a_cluster() else address
-        with contextlib.suppress(ClusterUnavailable):
-            return address if ClusterFolder.named(name).config().id == address.node.cluster else None
-        return None if address.node.head_folder else address  # Only the head knows the name, and will be asked.
-
-    def dial(self, loop: EventLoop, identity: bytes) -> Socket:
-        with contextlib.suppress(OSError, ValueError):  # A new tunnel has a new port.
-            self.node = NodeFolder.read_config(self.node_folder)
-        keys = sockets.Keys(self.node.public_key, self.node.secret_key)
-        return sockets.dial(loop, self.node.head, identity, keys, self.node.head_key)
-
-    def has_head(self) -> bool:
-        return True
 
 
 class InheritedEnvironment(Tracker):
@@ -132,6 +100,52 @@ class HomeEnvironment(Tracker):
         if not self._inherits:
             return self._own.current(idle)
         return self._inherited.current(idle)
+
+
+class HostEnvironment(InheritedEnvironment):
+    """A task on a host cannot send files of the host's own, so a call that names one stays there."""
+
+    can_send_files = False
+
+    def __init__(self, address: TaskAddress, parent: FoundParent) -> None:
+        super().__init__(parent)
+        self._node = address.node.name
+        self._project = [root + top for top in project_tops(parent.environment) for root in ("", parent.root)]
+        self._paths = CopyPaths(parent.root, parent.environment) if parent.root else None
+        # What lies in these has another path on each node, or is on this one alone.
+        self._private = (
+            os.path.realpath(address.node_folder),
+            os.path.dirname(address.node.cache),
+            tempfile.gettempdir(),
+        )
+        self._has_told = False
+
+    def placed(self, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
+        args, kwargs = arguments
+        path = next(self._own_paths((*args, *kwargs.values())), "")
+        if self._paths and not path:
+            arguments = self._paths.at_home(arguments)
+        if options.on is None and path:
+            options = options._replace(on=self._node)
+            if not self._has_told:
+                self._has_told = True
+                notify(f"calls stay on {self._node}, since other nodes lack {path}")
+        return arguments, options
+
+    def needs_placing(self, args: Sequence[object]) -> bool:
+        return any(self._own_paths(args)) or (self._paths is not None and self._paths.at_home(args) is not args)
+
+    def _own_paths(self, arguments: Iterable[object]) -> Iterator[str]:
+        for word in filter(os.path.isabs, words_in(arguments)):
+            is_shared = any(is_within(word, top) for top in self._project)
+            if not is_shared and any(is_within(word, folder) for folder in self._private) and os.path.exists(word):
+                yield word
+
+
+def tracker_in_task(client: Client, address: TaskAddress, parent: FoundParent) -> Tracker:
+    if not address.node.head_folder or parent.environment.away:
+        return HostEnvironment(address, parent)
+    return HomeEnvironment(client, parent, Surroundings())
 
 
 def _enter(folder: str) -> None:

@@ -1,8 +1,8 @@
 """A value's name is that of a job whose one task shares the value, so whatever takes a job's name finds it."""
 
+from clusterctl.batch.submission import kept_job
 from clusterctl.client.api import Client
-from clusterctl.client.jobs import opening
-from clusterctl.client.submission import kept_job
+from clusterctl.client.job_writer import opening
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import handle_text, job_of
 from clusterctl.protocol.stored import ALIAS, Call, Spec

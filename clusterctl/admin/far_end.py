@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from clusterctl.client import lifecycle
+from clusterctl.admin import lifecycle
 from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import ClusterError
 from clusterctl.launch import daemons

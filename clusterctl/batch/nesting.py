@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from clusterctl.base import attempts
 from clusterctl.client.api import Client
-from clusterctl.client.jobs import JobWriter
+from clusterctl.client.job_writer import JobWriter
 from clusterctl.environments.variables import entries_of, following
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.client import FoundParent, JobStatus, OpenJob, SealJob
@@ -23,7 +23,7 @@ from clusterctl.protocol.stored import Environment, Invocation
 from clusterctl.sweep.request import Request
 
 if TYPE_CHECKING:
-    from clusterctl.client.nested import TaskAddress
+    from clusterctl.client.task_address import TaskAddress
 
 # A child on a host starts where its parent's job did, and would read that job's --stdin.
 _ENTER = b"sh", b"-c", b'cd "$0" && exec "$@" </dev/null'
@@ -93,7 +93,7 @@ def client_in_task(
     """Give a client whose job is the running task's children, if it can be. `own` has options that rule that out."""
     if not attempts.node_folder():
         return None
-    from clusterctl.client.nested import TaskAddress  # Only a task should wait for what this imports.
+    from clusterctl.client.task_address import TaskAddress  # Only a task should wait for what this imports.
 
     if not (address := TaskAddress.find(cluster)):
         return None
@@ -112,7 +112,7 @@ def as_opened_here(client: Client, question: OpenJob) -> OpenJob:
         return client.as_child(question)
     if not attempts.node_folder():
         return question
-    from clusterctl.client.nested import TaskAddress
+    from clusterctl.client.task_address import TaskAddress
 
     address = TaskAddress.find(client.address.name)
     if not (address and address.in_task and address.node.head_folder and not client.address.is_remote):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from clusterctl.client.api import Client
 from clusterctl.client.fields import handle_state, invocation_of
-from clusterctl.client.jobs import call_key
+from clusterctl.client.job_writer import call_key
 from clusterctl.data import project
 from clusterctl.data.datasets import fingerprint
 from clusterctl.data.outputs import anchored, covers, existing

@@ -8,15 +8,15 @@ from typing import Protocol
 
 from clusterctl.base.files import current_umask
 from clusterctl.client.api import Client
-from clusterctl.client.inputs import snapshot
 from clusterctl.client.options import Surroundings
-from clusterctl.client.software import Wishes, provide, recipe_for, with_own_code
-from clusterctl.client.stillness import Stillness
 from clusterctl.environments.installations import landmarks_at, this_interpreter
 from clusterctl.environments.variables import following
 from clusterctl.protocol.client import FoundParent
 from clusterctl.protocol.stored import NO_SYNC, Environment, Landmark, Options, Recipe
 from clusterctl.serialization.modules import is_installed, is_users
+from clusterctl.shipping.files import snapshot
+from clusterctl.shipping.folder_watch import Stillness
+from clusterctl.shipping.software import Wishes, provide, recipe_for, with_own_code
 
 # Each `submit` compares these with a copy, which through `os.environ` itself would take longer than all the rest.
 _VARIABLES: dict[object, object] = os.environ._data  # type: ignore[attr-defined]

@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 from clusterctl.base import system
 from clusterctl.base.limits import KIB
 from clusterctl.client.api import Client
-from clusterctl.client.terminals import Events, RemoteTerminal
 from clusterctl.errors import InvalidRequest
+from clusterctl.interactive.terminals import Events, RemoteTerminal
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.terminal import FindServer, FoundServer, Port
 from clusterctl.transport.loop import EventLoop

@@ -10,9 +10,9 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from clusterctl.base.files import stamp
+from clusterctl.batch.reuse import bulk_digest
 from clusterctl.client.api import Client
 from clusterctl.client.fields import invocation_of
-from clusterctl.client.reuse import bulk_digest
 from clusterctl.data import project
 from clusterctl.data.outputs import Selection, anchored
 from clusterctl.data.reach import VERSION_CONTROL

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from clusterctl.base.limits import INLINE_BYTES
-from clusterctl.client.arguments import ArgumentStore
-from clusterctl.client.call_files import Data
-from clusterctl.client.futures import ClientJob
-from clusterctl.client.handles import Handle, PerWorker
 from clusterctl.data import values
 from clusterctl.errors import HandleNotFound
+from clusterctl.executor.call_files import Data
+from clusterctl.executor.handles import Handle, PerWorker
+from clusterctl.executor.job import ClientJob
+from clusterctl.executor.large_arguments import ArgumentStore
 from clusterctl.serialization import generators, startup
 from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 

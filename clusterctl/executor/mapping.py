@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 from clusterctl.base.limits import BATCH_BYTES, CHUNK_SECONDS
 from clusterctl.client.failures import exception_for
-from clusterctl.client.futures import ClientJob
-from clusterctl.client.handles import Handle, changed, read_ahead
-from clusterctl.client.submitter import SentFunction, Submitter
 from clusterctl.data.chunks import Results, Rows
 from clusterctl.data.values import from_parts
 from clusterctl.errors import ClusterUnavailable
+from clusterctl.executor.calls import SentFunction, Submitter
+from clusterctl.executor.handles import Handle, changed, read_ahead
+from clusterctl.executor.job import ClientJob
 from clusterctl.protocol.stored import NPY, Error, Options, Value
 from clusterctl.serialization import unpickling
 from clusterctl.serialization.contents import ATOMS

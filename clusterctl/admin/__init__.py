@@ -1,0 +1,1 @@
+"""`up`, `down` and `clean`: the work that needs the state folder."""

@@ -1,0 +1,1 @@
+"""Jobs from the command line: submitting them, and what `retry` and `--cache` may keep."""

@@ -1,0 +1,1 @@
+"""A client's end of `exec`, `shell`, `debug` and `--port`."""

@@ -1,0 +1,1 @@
+"""What follows a job from its submitter: the project's files, the Python and the packages."""
