@@ -22,7 +22,7 @@ _BUILDING_SECONDS = 3600.0
 _PRIVATE_NAME = re.compile(r".+-[0-9a-f]{6}")
 
 
-class Swept(NamedTuple):
+class CleaningReport(NamedTuple):
     """This is what was removed, or would be."""
 
     jobs: list[int]
@@ -33,7 +33,7 @@ class Swept(NamedTuple):
     cache_bytes: int
 
 
-def clean(address: HeadAddress, before: float, dry_run: bool) -> Swept:
+def clean(address: HeadAddress, before: float, dry_run: bool) -> CleaningReport:
     """Remove that cluster's jobs, and this machine's records and caches, if they were last used before that time."""
     jobs: list[int] = []
     uncollected: list[int] = []
@@ -52,7 +52,7 @@ def clean(address: HeadAddress, before: float, dry_run: bool) -> Swept:
     record_bytes = sum(_free(folder.path, dry_run) for folder in folders)
     cache_bytes = sum(each.cache_bytes for each in answers) + sum(_free(path, dry_run) for path in _unused(before))
     job_bytes = sum(each.job_bytes for each in answers)
-    return Swept(jobs, job_bytes, uncollected, [folder.name for folder in folders], record_bytes, cache_bytes)
+    return CleaningReport(jobs, job_bytes, uncollected, [folder.name for folder in folders], record_bytes, cache_bytes)
 
 
 def uncollected_outputs(client: Client, job: JobStatus) -> int:

@@ -13,9 +13,9 @@ from clusterctl.admin.lifecycle import PRESENT, ClusterRequest, await_nodes, joi
 from clusterctl.client.connection import Connection, RemoteAddress, config_in
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import NodeConfig, home
-from clusterctl.launch.launcher import Attachment
+from clusterctl.launch.launcher import HeadAccess
 from clusterctl.launch.ssh import SshLauncher
-from clusterctl.protocol.client import Data, GetNodeConfig, GetStatus, Leave, NodeStatus, Status
+from clusterctl.protocol.client import Bytes, GetNodeConfig, GetStatus, Leave, NodeStatus, Status
 from clusterctl.protocol.stored import NodeSpec
 
 HOSTS_AT_ONCE = 32
@@ -110,10 +110,10 @@ class RemoteCluster:
             raise ClusterUnavailable("\n".join(["could not check " + "\n".join(problems), advice]))
 
     def _start(self, connection: Connection, member: NodeSpec) -> None:
-        fields, port, hostname = json.loads(connection.ask(GetNodeConfig(member.name), Data).data)
+        fields, port, hostname = json.loads(connection.ask(GetNodeConfig(member.name), Bytes).data)
         addresses = [*dict.fromkeys([*self._addresses, hostname])]
         launcher = self._launcher(member)
-        launcher.attach(Attachment(NodeConfig(**fields), lambda _: port, lambda _: None, False, addresses))
+        launcher.attach(HeadAccess(NodeConfig(**fields), lambda _: port, lambda _: None, False, addresses))
         launcher.leave()
 
     def _stop(self, members: Sequence[NodeSpec]) -> list[str]:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from clusterctl.base import system
 
 
-class _Call(NamedTuple):
+class _Syscall(NamedTuple):
     """Which of a system call's arguments are which."""
 
     folder: int | None  # The descriptor that a relative path starts from.
@@ -30,12 +30,12 @@ class _Call(NamedTuple):
 class _Processor(NamedTuple):
     audit: int
     seccomp: int
-    calls: dict[int, _Call]
+    calls: dict[int, _Syscall]
 
 
-_OPENAT, _OPENAT2, _TRUNCATE = _Call(0, 1, flags=2), _Call(0, 1), _Call(None, 0, implied=os.O_RDWR)
-_EXECVE, _EXECVEAT = _Call(None, 0, executes=True), _Call(0, 1, executes=True)
-_OPEN, _CREAT = _Call(None, 0, flags=1), _Call(None, 0, implied=os.O_WRONLY | os.O_TRUNC)
+_OPENAT, _OPENAT2, _TRUNCATE = _Syscall(0, 1, flags=2), _Syscall(0, 1), _Syscall(None, 0, implied=os.O_RDWR)
+_EXECVE, _EXECVEAT = _Syscall(None, 0, executes=True), _Syscall(0, 1, executes=True)
+_OPEN, _CREAT = _Syscall(None, 0, flags=1), _Syscall(None, 0, implied=os.O_WRONLY | os.O_TRUNC)
 _ONLY_X86 = {2: _OPEN, 85: _CREAT}
 _PROCESSORS = {
     "x86_64": _Processor(
@@ -55,7 +55,7 @@ _AT_FDCWD = 0xFFFFFF9C
 _PATH_BYTES = 4096
 
 
-class Held(NamedTuple):
+class HeldSyscall(NamedTuple):
     """A call that waits for its answer."""
 
     id: int
@@ -135,7 +135,7 @@ class Listener:
         self._calls = _PROCESSORS[os.uname().machine].calls
         system.libc().ioctl(descriptor, _SET_FLAGS, _SYNC_WAKE_UP)  # From Linux 6.6, both ends then share a CPU.
 
-    def receive(self) -> Held | None:
+    def receive(self) -> HeldSyscall | None:
         """Give the call that waits, unless a signal has just withdrawn it."""
         try:
             id, pid, _, number, _, _, *arguments = _NOTE.unpack(fcntl.ioctl(self.descriptor, _RECEIVE, bytes(80)))
@@ -150,11 +150,11 @@ class Listener:
             finally:
                 os.close(memory)
         except (OSError, OverflowError):
-            return Held(id, b"", flags, call.executes)
+            return HeldSyscall(id, b"", flags, call.executes)
         path = seen_from_outside(pid, None if call.folder is None else arguments[call.folder], path)
-        return Held(id, path, flags, call.executes)
+        return HeldSyscall(id, path, flags, call.executes)
 
-    def answer(self, held: Held, error: int = 0) -> None:
+    def answer(self, held: HeldSyscall, error: int = 0) -> None:
         """Let a call go on, or have it fail with that errno."""
         try:
             fcntl.ioctl(self.descriptor, _SEND, _ANSWER.pack(held.id, 0, -error, 0 if error else _CONTINUE))

@@ -14,14 +14,14 @@ from clusterctl.batch.reuse import bulk_digest
 from clusterctl.client.api import Client
 from clusterctl.client.fields import invocation_of
 from clusterctl.data import project
-from clusterctl.data.outputs import Selection, anchored
+from clusterctl.data.outputs import OutputPaths, anchored
 from clusterctl.data.reach import VERSION_CONTROL
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import CheckSharedFolder, GetSpec, GetStatus, JobStatus, SharedFolder, Status
 from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.stored import UNREAD, Environment, File, Recipe, Software, Spec
-from clusterctl.sweep.request import Request, Stamp
+from clusterctl.sweep.request import NamedFileStamp, Request
 from clusterctl.trees.entries import Block, files_in
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.listings import files_listed, is_listing
@@ -40,7 +40,7 @@ def with_provenance(request: Request, environment: Environment) -> Request:
         request = request._replace(commit=commit, has_changes=has_changes)
     paths = [] if environment.data else list(itertools.islice(_files_in(request.folder), _LISTED_FILES + 1))
     is_listed = not environment.data and len(paths) <= _LISTED_FILES
-    return request._replace(listing=zlib.compress(pack(list(map(Stamp.of, paths))), 1) if is_listed else b"")
+    return request._replace(listing=zlib.compress(pack(list(map(NamedFileStamp.of, paths))), 1) if is_listed else b"")
 
 
 class AsSubmitted:
@@ -101,14 +101,16 @@ class AsSubmitted:
     def _changed(self, copied: Sequence[File]) -> Iterator[str]:
         """Yield the files that differ from those at submission, less the outputs that its tasks have declared."""
         request, job = self._request, self._job
-        then: Iterable[Stamp] = (Stamp(each.path, each.size, each.modified_ns or 0) for each in copied)
+        then: Iterable[NamedFileStamp] = (
+            NamedFileStamp(each.path, each.size, each.modified_ns or 0) for each in copied
+        )
         if request.listing:
-            then = unpack(zlib.decompress(request.listing), Sequence[Stamp])  # type: ignore[type-abstract]
-        changed = [each.path for each in then if Stamp.of(each.path) != each]
+            then = unpack(zlib.decompress(request.listing), Sequence[NamedFileStamp])  # type: ignore[type-abstract]
+        changed = [each.path for each in then if NamedFileStamp.of(each.path) != each]
         if not (request.listing or copied):
             changed = [path for path in _files_in(request.folder) if _changed_at(path) > job.created]
         tasks = self._client.tasks(job.id) if changed else ()
-        declared = Selection(out for task in tasks for out in anchored(invocation_of(task).outputs, request.folder))
+        declared = OutputPaths(out for task in tasks for out in anchored(invocation_of(task).outputs, request.folder))
         return (path for path in changed if path not in declared and path not in request.report[:2])
 
     def _is_copied_everywhere(self, today: Environment) -> bool:

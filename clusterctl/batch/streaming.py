@@ -20,13 +20,13 @@ from clusterctl.batch.submission import Submission
 from clusterctl.client.api import Client
 from clusterctl.client.connection import Reply
 from clusterctl.errors import ClusterError, InvalidRequest
-from clusterctl.protocol.client import GetStatus, JobStatus, Piece, Release, Status, TaskView
+from clusterctl.protocol.client import GetStatus, JobStatus, OutputPiece, Release, Status, TaskView
 from clusterctl.protocol.codec import pack
 from clusterctl.protocol.ids import number_of, task_id
 from clusterctl.protocol.node import Forget
 from clusterctl.protocol.stored import BYTES, COMMAND, PUT, STDOUT, Call, Error, Invocation, Options, Spec, Value
 from clusterctl.sweep.plan import Planned
-from clusterctl.sweep.streams import Arrival, Stream
+from clusterctl.sweep.streams import Arrival, InputStream
 
 # Each worker has a block, and the next ones are ready while the oldest is being shown.
 _BLOCKS_PER_WORKER = 4
@@ -46,7 +46,7 @@ class _Pending(NamedTuple):
 class StreamJob:
     """Entering this opens the job and starts to feed it. Leaving it ends the job, and any tasks that are left."""
 
-    def __init__(self, client: Client, submission: Submission, stream: Stream) -> None:
+    def __init__(self, client: Client, submission: Submission, stream: InputStream) -> None:
         self.shortfall = ""  # Why the stream was not run to its end.
         self.blocks = 0  # So many of the job's tasks only hold a block.
         self._client = client
@@ -111,7 +111,7 @@ class StreamJob:
         data = self._client.fetch(task.id, located=located)[1][0] if located else task.values[0].data
         stderr = list(self._client.printed(task, last_attempt=True))
         run = stderr[0].run if stderr else sys.maxsize  # It is of no attempt that was given up.
-        return task._replace(printed=[Piece(0, task.id, run, 0, STDOUT, bytes(data)), *stderr])
+        return task._replace(printed=[OutputPiece(0, task.id, run, 0, STDOUT, bytes(data)), *stderr])
 
     # On the feeding thread.
 

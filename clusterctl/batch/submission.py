@@ -60,7 +60,7 @@ from clusterctl.protocol.stored import (
 )
 from clusterctl.shipping import files
 from clusterctl.shipping.interpreters import commands_interpreter, functions_interpreter
-from clusterctl.shipping.software import Wishes, provide, recipe_for, with_own_code
+from clusterctl.shipping.software import SyncOptions, provide, recipe_for, with_own_code
 from clusterctl.sweep.binding import Binding
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import ALL_NODES, TORCHRUN, Request
@@ -298,7 +298,7 @@ class Submission:
 
     def _provide(self, environment: Environment) -> str:
         request, on = self.request, self.request.options.on
-        wishes = Wishes(request.sync, request.requirements)
+        wishes = SyncOptions(request.sync, request.requirements)
         recipe = recipe_for(self._python, environment, wishes, is_command=request.is_command)
         software = self._earlier.software(recipe) if self._earlier else ""
         node = on if isinstance(on, str) else ""

@@ -27,13 +27,13 @@ from clusterctl.launch.folders import ClusterFolder, chosen_name
 from clusterctl.protocol import client as asked
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import (
+    Bytes,
     DaemonRecord,
-    Data,
     JobPage,
     JobStatus,
     Located,
     OutputPage,
-    Piece,
+    OutputPiece,
     Status,
     Subject,
     TaskPage,
@@ -320,7 +320,7 @@ class Client:
 
     def request(self, job: JobStatus) -> Request:
         """Give what the command line asked for when it submitted the job."""
-        stored = self.query(asked.GetRequest(job.id), Data).data
+        stored = self.query(asked.GetRequest(job.id), Bytes).data
         return unpack(stored, Request) if stored else Request(many=bool(job.client))
 
     def watch(
@@ -436,10 +436,10 @@ class Client:
 
     # Output.
 
-    def printed(self, task: TaskView, last_attempt: bool = False) -> Iterator[Piece]:
+    def printed(self, task: TaskView, last_attempt: bool = False) -> Iterator[OutputPiece]:
         """Give what a task printed, a run at a time, or only in the attempt that was not given up."""
         if task.printed is None:
-            pieces: Iterator[Piece] = self.attempts(task.id, -1 if last_attempt else 0)
+            pieces: Iterator[OutputPiece] = self.attempts(task.id, -1 if last_attempt else 0)
         else:
             pieces = (piece for piece in task.printed if not last_attempt or piece.run == task.printed[-1].run)
         given_up = max((event.run for event in task.failed_attempts), default=0) if last_attempt else 0
@@ -459,7 +459,7 @@ class Client:
         """Give a page of what a range of tasks printed after that serial, in order of arrival."""
         return self.query(asked.ReadOutput(first, last, after), OutputPage)
 
-    def attempts(self, task: int, run: int = 0) -> Iterator[Piece]:
+    def attempts(self, task: int, run: int = 0) -> Iterator[OutputPiece]:
         """Give what a task printed from that run on, even if the task itself is forgotten."""
         page = self.query(asked.ReadAttempts(task, run), OutputPage)
         yield from page.pieces
@@ -504,9 +504,9 @@ class Client:
     def is_daemon(self, text: str) -> bool:
         return not text.isdigit() and self.daemon(text).known
 
-    def log(self, daemon: str, offset: int) -> Data:
+    def log(self, daemon: str, offset: int) -> Bytes:
         """Give a page of a daemon's log from an offset, which counts from the end if it is negative."""
-        return self.query(asked.ReadLog(daemon, offset), Data)
+        return self.query(asked.ReadLog(daemon, offset), Bytes)
 
 
 class StatusPoller:

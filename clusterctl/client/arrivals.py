@@ -249,7 +249,7 @@ def _batches(rows: Sequence[Row], begun: Sequence[Landing]) -> Iterator[list[Row
     touched, kind = _Paths(), None
     for row in rows:
         delivery, paths = row.delivery, _Paths(row.delivery)
-        before, kind = kind, (delivery.job, delivery.is_sweep, delivery.whole, _covering(begun, row))
+        before, kind = kind, (delivery.job, delivery.is_rescan, delivery.whole, _covering(begun, row))
         if batch and (kind != before or len(touched.files) > _CHANGES_AT_ONCE or touched.meets(paths)):
             yield batch
             batch, touched = [], _Paths()

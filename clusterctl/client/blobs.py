@@ -19,7 +19,7 @@ from clusterctl.transport import sockets
 from clusterctl.transport.link import BULK, unwrap, wrap
 from clusterctl.transport.loop import EventLoop, Socket
 from clusterctl.transport.transfers import PullFailed, Transfers
-from clusterctl.trees.fetch import Exchange
+from clusterctl.trees.fetch import BlockExchange
 
 _SMALL_BYTES = CHUNK_BYTES // 2
 
@@ -78,7 +78,7 @@ class BlobChannel:
     def __init__(self, loop: EventLoop) -> None:
         self.name = CLIENT_PREFIX + os.urandom(8).hex()
         self.offered: dict[str, Blob] = {}  # The head may pull these.
-        self.exchange = Exchange(lambda _, message: loop.soon(lambda: self._send(message)))
+        self.exchange = BlockExchange(lambda _, message: loop.soon(lambda: self._send(message)))
         self._loop = loop
         self._socket: Socket | None = None
         self._downloads: dict[Download, Transfers] = {}

@@ -31,7 +31,7 @@ from clusterctl.transport.link import Uplink
 from clusterctl.transport.loop import EventLoop, Socket
 from clusterctl.trees.entries import Block
 from clusterctl.trees.fetch import Origin, Unavailable
-from clusterctl.trees.lent import Source
+from clusterctl.trees.lent import BlockSource
 
 if TYPE_CHECKING:
     from clusterctl.launch.remote_head import RemoteHead
@@ -304,7 +304,7 @@ class Connection:
             raise Unavailable(", ".join(trees))
         expected(answer, Ok)
 
-    def fetch(self, blocks: Iterable[Block], *also: Source) -> Iterator[bytes]:
+    def fetch(self, blocks: Iterable[Block], *also: BlockSource) -> Iterator[bytes]:
         """Yield those blocks from the head, unless those sources have them."""
         return self._blobs.exchange.fetch(blocks, Origin(Peer(HEAD), lambda: self.lost), *also)
 

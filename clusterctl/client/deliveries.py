@@ -21,7 +21,7 @@ from clusterctl.data.outputs import is_within, moved
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import home
 from clusterctl.protocol.answers import Ok
-from clusterctl.protocol.client import Data, GetClusterId, JobStatus
+from clusterctl.protocol.client import Bytes, GetClusterId, JobStatus
 from clusterctl.protocol.stored import Delivery, File, Landed
 from clusterctl.protocol.trees import DeliveryPage, ListDeliveries, MarkLanded
 from clusterctl.trees.entries import Block
@@ -42,7 +42,7 @@ class Deliveries:
         self.submitter = _submitter()
         self.builds_on: set[int] = set()  # The jobs that this client submits see these jobs' outputs, which land first.
         self._connection = connection
-        cluster = checked(connection.ask(GetClusterId(), Data).data.decode())
+        cluster = checked(connection.ask(GetClusterId(), Bytes).data.decode())
         self._notes = home() / "remotes" / f"{cluster}.landings"
         self._remembered = Remembered(home() / "remotes" / f"{cluster}.landed")
         self._arrivals = Arrivals(self._notes, connection.fetch, self._mark)

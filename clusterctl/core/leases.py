@@ -15,7 +15,7 @@ from clusterctl.protocol.node import Assign, Attempt
 from clusterctl.protocol.stored import CALL, DONE, HEAD, KEPT, Options, Steering
 
 
-class Leases:
+class LeaseClaims:
     """The core keeps no track of a lease. It knows only of claims, each until its task has been submitted."""
 
     def __init__(

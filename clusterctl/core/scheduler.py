@@ -17,7 +17,7 @@ from typing import Any
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.heartbeat import Heartbeat
 from clusterctl.core.jobs import JobTable
-from clusterctl.core.leases import Leases
+from clusterctl.core.leases import LeaseClaims
 from clusterctl.core.membership import Membership
 from clusterctl.core.model import UNPLACED, Task, new_tuple
 from clusterctl.core.nesting import Nesting
@@ -71,7 +71,7 @@ class Scheduler:
         self._pager = Pager(state, storage, values, assignments, streams, self._outcomes)
         self._jobs = JobTable(state, storage, self._pager, values, self._outcomes)
         self._nesting = Nesting(state, queues, assignments, self._outcomes, self._jobs)
-        self._leases = Leases(state, values, queues, assignments, self._outcomes, self._members, self._pager)
+        self._leases = LeaseClaims(state, values, queues, assignments, self._outcomes, self._members, self._pager)
         self._steering = JobSteering(state, queues)
         self._handlers = self._make_handlers()
         self._stalled = False  # The last changes that were ready have not been recorded.

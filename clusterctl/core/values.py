@@ -13,7 +13,7 @@ from clusterctl.protocol.node import Forget, Free, Input, Peer
 from clusterctl.protocol.stored import DONE, EACH, HEAD, KEPT, PACK, RECOMPUTED, RESIDENT, VALUE_LOST, Error, Value
 
 
-class Copies(NamedTuple):
+class ValueCopies(NamedTuple):
     """This says which handle a key belongs to, and which stores or runners have its value."""
 
     handle: int
@@ -27,7 +27,7 @@ class ValueTable:
     def __init__(self, state: State) -> None:
         self._state = state
         self.readers: dict[int, dict[Task, None]] = {}  # These tasks still need each handle.
-        self.copies: dict[str, Copies] = {}
+        self.copies: dict[str, ValueCopies] = {}
         self.keys_at: defaultdict[str, dict[str, None]] = defaultdict(dict)  # The same copies, by place.
         self.residents_at: Counter[str] = Counter()
         self._loosened: dict[Task, None] = {}  # Something has let go of these.
@@ -143,7 +143,7 @@ class ValueTable:
                 task.keyed = True
                 stored = stored or value.stored
                 if value.form != EACH and value.key not in self.copies:
-                    self.copies[value.key] = Copies(task.id + output, [], value.form == RESIDENT)
+                    self.copies[value.key] = ValueCopies(task.id + output, [], value.form == RESIDENT)
                     if place:
                         self._add_copy(place, value.key)
         if task.group.options.resident:

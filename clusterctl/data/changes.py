@@ -29,7 +29,7 @@ _GAPS = 0x4000 | 0x8000  # These are IN_Q_OVERFLOW and IN_IGNORED.
 _Stamps = dict[str, tuple[Stamp | None, Stamp | None]]  # Each path has its own stamp, and that of what it leads to.
 
 
-class Changes:
+class OutputChanges:
     """This notes how an anchored output looks when it is made, and can then tell what has changed."""
 
     def __init__(self, output: Output) -> None:

@@ -3,16 +3,16 @@
 import os
 from collections.abc import Sequence
 
-from clusterctl.data.outputs import Selection, fixed_folder, is_side_file, is_within
+from clusterctl.data.outputs import OutputPaths, fixed_folder, is_side_file, is_within
 from clusterctl.data.reach import behind_no_link
 from clusterctl.protocol.stored import Delivery, Output
 
 
-class Declared:
+class DeclaredPaths:
     """The paths on this machine that those anchored outputs allow, for a job in that folder."""
 
     def __init__(self, outputs: Sequence[Output], folder: str) -> None:
-        self._selection = Selection(outputs)
+        self._selection = OutputPaths(outputs)
         # A task writes through the links that its outputs name, but no link below those may lead anywhere else.
         real = {out: os.path.realpath(fixed_folder(out) if out.glob else out.pattern) for out in outputs}
         self._named = {path for out in outputs if not out.glob for path in (out.pattern, real[out])}
@@ -47,13 +47,13 @@ def _is_beside(path: str, output: str) -> bool:
 
 def confined(delivery: Delivery) -> Delivery:
     """Check a delivery, and give it as it is to land. A checkpoint's name may be a link, which is written through."""
-    if delivery.is_sweep:
+    if delivery.is_rescan:
         paths = [change.path for change in delivery.changes if change.new]
         for path in set(paths).difference(behind_no_link(paths)):
             raise OSError(0, "it lies behind a link", path)
         direct = set(behind_no_link(change.path for change in delivery.changes))
         return delivery._replace(changes=[change for change in delivery.changes if change.path in direct])
-    declared, whole = Declared(delivery.outputs, delivery.folder), delivery.whole
+    declared, whole = DeclaredPaths(delivery.outputs, delivery.folder), delivery.whole
     for change in delivery.changes:
         declared.check(change.path)
         if whole and (not is_within(change.path, whole) or (change.path == whole and change.new and change.new.link)):

@@ -44,7 +44,7 @@ def covers(output: Output, path: str) -> bool:
     return len(parts) >= len(fixed) and all(map(fnmatch.fnmatchcase, parts, fixed))
 
 
-class Selection:
+class OutputPaths:
     """The paths that any of those anchored outputs cover, of which there may be one for each of many tasks."""
 
     def __init__(self, outputs: Iterable[Output]) -> None:

@@ -29,7 +29,7 @@ def call_method(actor: ResidentActor, name: str, /, *args: object, **kwargs: obj
     return getattr(actor.own, name)(*args, **kwargs)
 
 
-class Batch(NamedTuple):
+class YieldedItems(NamedTuple):
     items: list[Any]  # Any but an atom is a pickle in a tuple, since the generator may go on to change it.
     is_last: bool
 
@@ -44,11 +44,11 @@ class Producer:
         self._size = 0
         self._is_over = self._is_closed = False
         self._error: BaseException | None = None
-        self._taken: deque[tuple[int, Batch]] = deque(maxlen=TAKES_AT_ONCE)
+        self._taken: deque[tuple[int, YieldedItems]] = deque(maxlen=TAKES_AT_ONCE)
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._produce, args=[function, args, kwargs], daemon=True)
 
-    def take(self, number: int) -> Batch:
+    def take(self, number: int) -> YieldedItems:
         """Wait for the batch of that number. A take may be run again, and then gives the same."""
         if number == 0 and self._thread.ident is None:
             atexit.register(self._close)
@@ -60,7 +60,7 @@ class Producer:
             self._changed.wait_for(lambda: self._items or self._is_over)
             if self._error and not self._items:
                 raise self._error
-            self._taken.append((number, batch := Batch(self._items, self._is_over and not self._error)))
+            self._taken.append((number, batch := YieldedItems(self._items, self._is_over and not self._error)))
             self._items, self._size = [], 0
             self._changed.notify()
             return batch

@@ -22,7 +22,7 @@ from clusterctl.environments.conda import CondaPrefix, is_conda
 from clusterctl.environments.distributions import Distributions, loose_package
 from clusterctl.environments.editables import redirected_hooks
 from clusterctl.environments.installations import Installation
-from clusterctl.environments.packages import Contents, Member
+from clusterctl.environments.packages import Member, PackageContents
 from clusterctl.environments.programs import programs_in
 from clusterctl.environments.shelf import Shelf
 from clusterctl.environments.uv import RequirementsFile, Unobtainable, digest, run_here, settings_files
@@ -34,9 +34,9 @@ from clusterctl.protocol.stored import (
     SYNC,
     USUAL,
     Build,
+    CopiedFolder,
     Package,
     Pin,
-    Place,
     Platform,
     Recipe,
     Software,
@@ -71,7 +71,7 @@ def build(recipe: Recipe, survey: Survey, cache: Path, waits: bool = True) -> Bu
         if _stamp(memo.paths) == memo.stamp and all(shelf.renew(each.shelved) for each in memo.build.packages):
             return memo.build
 
-    def shelved(contents: Contents) -> Package:
+    def shelved(contents: PackageContents) -> Package:
         identity = digest(contents[:3])
         if not shelf.renew(name := digest(identity, recipe.interpreter.prefix)):
             shelf.add(name, contents.members())
@@ -106,7 +106,7 @@ class _Builder:
     """Plans one build, whose packages are to have those `contents`."""
 
     def __init__(self, recipe: Recipe, survey: Survey, cache: Path, scratch: Path) -> None:
-        self.contents: list[Contents] = []
+        self.contents: list[PackageContents] = []
         self._recipe = recipe
         self._survey = survey
         self._ours = recipe.interpreter
@@ -138,7 +138,7 @@ class _Builder:
             self._add_packages(python, is_whole)
         if is_whole and not self._survey.is_home:
             self._add_programs()
-        places = [Place(*each) for each in self._places.items()]
+        places = [CopiedFolder(*each) for each in self._places.items()]
         return Build(self._survey, (), version, notices=self._notices, places=places, foreign=self._foreign)
 
     # Python.
@@ -200,7 +200,7 @@ class _Builder:
         programs = {name for each in self._installed.values() for name in each.top_names() if name.startswith("bin/")}
         names = sorted({*programs, "bin/python", "bin/python3", f"bin/python3.{self._ours.platform.minor}"})
         self.contents.append(
-            Contents("", "", (script, names), lambda: [Member(name, content=script) for name in names])
+            PackageContents("", "", (script, names), lambda: [Member(name, content=script) for name in names])
         )
         self.is_repeatable = False
         return self._ours.version
@@ -208,12 +208,12 @@ class _Builder:
     # Packages.
 
     def _add_packages(self, python: "Python | None", is_whole: bool) -> None:
-        from clusterctl.environments.selection import PASSING, Selection
+        from clusterctl.environments.selection import PASSING, PackageSelection
 
         survey = self._survey
         platform, version = (python.platform, python.version) if python else (survey.platform, survey.version)
         conda = python.conda if python and python.conda and python.conda.prefix == self._ours.prefix else None
-        selection = Selection(self._recipe, self._installed, platform, version, self._scratch)
+        selection = PackageSelection(self._recipe, self._installed, platform, version, self._scratch)
         if self._file and (changed := selection.add_file(self._file)):
             self._notices.append(f"{self._file.name} gives {', '.join(changed)}")
         if self._file and self._file.is_lock:  # It fixes the content of all but paths, and may leave those unused.
@@ -248,9 +248,9 @@ class _Builder:
             names = ", ".join(sorted(left_out))
             self._notices.append(f"{names} cannot be had for {platform}, so tasks there do without\n{reason}".strip())
 
-    def _loose(self, platform: Platform, conda: CondaPrefix | None) -> dict[str, Contents | None]:
+    def _loose(self, platform: Platform, conda: CondaPrefix | None) -> dict[str, PackageContents | None]:
         """Describe what lies among the packages and is in no record, or give None for what cannot go."""
-        found: dict[str, Contents | None] = {}
+        found: dict[str, PackageContents | None] = {}
         for site, names in self._installation.sites.items():
             recorded = {"__pycache__", "clusterctl", "README.txt"}
             for each in Distributions(Installation([site])).values():

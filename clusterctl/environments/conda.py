@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.environments import platforms
-from clusterctl.environments.packages import Contents, Member
+from clusterctl.environments.packages import Member, PackageContents
 from clusterctl.protocol.stored import Platform
 
 _NOT_NEEDED = re.compile(r"^share/(man|doc|info)/|^lib/python[^/]*/(test|idlelib)/|/direct_url\.json$")
@@ -52,7 +52,7 @@ class CondaPrefix:
         bounds = (re.match(r"__(?:glibc|osx) ?>=([0-9.]+)", each) for r in records for each in r.get("depends", ()))
         return all(platforms.numbers(bound[1]) <= platforms.numbers(platform.release) for bound in bounds if bound)
 
-    def contents(self, name: str, edits: object = ()) -> Contents:
+    def contents(self, name: str, edits: object = ()) -> PackageContents:
         record = self.records[name]
         build = record["version"], record.get("build"), record.get("subdir"), record.get("sha256")
         prefixed = [
@@ -60,7 +60,7 @@ class CondaPrefix:
         ]
         identity = name, build, edits, self._start, self.prefix if prefixed else ""
         members = functools.partial(self._members, record["files"])
-        return Contents(
+        return PackageContents(
             name, build[0], identity, members, [f"{self.prefix}/conda-meta"], self._requires(name), prefixed
         )
 

@@ -13,7 +13,7 @@ from clusterctl.base.files import tree
 from clusterctl.environments import platforms
 from clusterctl.environments.editables import redirected_hooks
 from clusterctl.environments.installations import Installation, names_in, normalised
-from clusterctl.environments.packages import Contents, Member, portable
+from clusterctl.environments.packages import Member, PackageContents, portable
 from clusterctl.protocol.stored import Platform
 
 # These say how a distribution came to be installed, perhaps with an index's password, and nothing of what it is.
@@ -113,10 +113,12 @@ class Distribution:
             hashes.append(f"{_from_prefix(name)} {summary}")
         return sorted(hashes), self.edits(), sorted(self._hooks.items())
 
-    def contents(self, platform: Platform) -> Contents:
+    def contents(self, platform: Platform) -> PackageContents:
         identity = self.identity(), platforms.site_packages(platform)
         requires = [_name_in(text) for text in self.requirements() if "extra ==" not in text]
-        return Contents(self.name, self.version, identity, lambda: self._members(platform), self.watched(), requires)
+        return PackageContents(
+            self.name, self.version, identity, lambda: self._members(platform), self.watched(), requires
+        )
 
     def edits(self) -> list[tuple[str, int, int]]:
         """Give the name, size and time of each file that has been changed or added since it was installed."""
@@ -187,7 +189,9 @@ def _from_prefix(name: str) -> str:
     return f"lib/{rest}" if name == f"../../{rest}" and not rest.startswith("bin/") else rest
 
 
-def loose_package(site: str, name: str, hook: bytes | None, platform: Platform, own: Platform) -> Contents | None:
+def loose_package(
+    site: str, name: str, hook: bytes | None, platform: Platform, own: Platform
+) -> PackageContents | None:
     """Describe something among the packages that no record lists, unless the platform cannot load it.
 
     It has been copied there by hand, or by a system's package manager.
@@ -199,4 +203,4 @@ def loose_package(site: str, name: str, hook: bytes | None, platform: Platform, 
     there = platforms.site_packages(platform)
     members = [Member(there + path.removeprefix(site), path, hook) for path in paths]
     identity = there, hook, [(path, os.stat(path).st_size, os.stat(path).st_mtime_ns) for path in paths]
-    return Contents(name, "", identity, lambda: members, everything)
+    return PackageContents(name, "", identity, lambda: members, everything)

@@ -26,7 +26,7 @@ class Member(NamedTuple):
     link: str = ""
 
 
-class Contents(NamedTuple):
+class PackageContents(NamedTuple):
     """A package that has yet to be read. Its members are listed only if it has to be."""
 
     name: str

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from clusterctl.data.outputs import is_within
 from clusterctl.environments.installations import names_in
-from clusterctl.environments.packages import Contents, Member
+from clusterctl.environments.packages import Member, PackageContents
 from clusterctl.protocol.stored import Platform
 from clusterctl.trees.entries import describe
 
@@ -23,7 +23,7 @@ class Program(NamedTuple):
     """One program, by its path in the job's environment. It has no contents if the host could not run it."""
 
     name: str
-    contents: Contents | None
+    contents: PackageContents | None
 
 
 def is_systems(path: str) -> bool:
@@ -63,5 +63,5 @@ def programs_in(folder: str, copy: str, installed: Container[str], own: Platform
         # A version manager's shims only lead to the rest of its installation.
         can_go = (is_script or is_alike) and os.path.basename(folder) != "shims"
         identity = member, found.st_size, found.st_mtime_ns
-        contents = Contents(name, "", identity, [member].copy, [path], origin=describe(path, found))
+        contents = PackageContents(name, "", identity, [member].copy, [path], origin=describe(path, found))
         yield Program(member.name, contents if can_go else None)

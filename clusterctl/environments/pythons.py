@@ -14,7 +14,7 @@ from clusterctl.base.files import private_folder, tree
 from clusterctl.environments import platforms
 from clusterctl.environments.conda import CondaPrefix, is_conda
 from clusterctl.environments.installations import this_interpreter
-from clusterctl.environments.packages import Contents, Member
+from clusterctl.environments.packages import Member, PackageContents
 from clusterctl.environments.uv import Resolver, Run, Unobtainable, digest, redacted, site_in
 from clusterctl.protocol.stored import Interpreter, Platform
 
@@ -49,7 +49,7 @@ class Python(NamedTuple):
 
     version: str
     platform: Platform
-    packages: list[Contents]
+    packages: list[PackageContents]
     conda: CondaPrefix | None = None  # Its packages come from here.
 
 
@@ -69,8 +69,12 @@ def copy_of(interpreter: Interpreter, host: Platform, libraries: Collection[str]
     if not platforms.has_libc_for(platform, contents) or (libraries is not None and not needed.issubset(libraries)):
         return None
     identity = interpreter.base_executable, [os.stat(member.path).st_mtime_ns for member in binaries]
-    python = Contents("python", interpreter.version, identity, lambda: [*binaries, *_standard_library(interpreter)])
-    headers = Contents("python-headers", interpreter.version, (identity, "headers"), lambda: _headers(interpreter))
+    python = PackageContents(
+        "python", interpreter.version, identity, lambda: [*binaries, *_standard_library(interpreter)]
+    )
+    headers = PackageContents(
+        "python-headers", interpreter.version, (identity, "headers"), lambda: _headers(interpreter)
+    )
     return Python(interpreter.version, platform, [python, headers, _relocation(platform)])
 
 
@@ -109,9 +113,9 @@ def _from_conda(conda: CondaPrefix, platform: Platform) -> Python:
     return Python(version, platform, [*map(conda.contents, conda.closure(())), _relocation(platform)], conda)
 
 
-def _relocation(platform: Platform) -> Contents:
+def _relocation(platform: Platform) -> PackageContents:
     member = Member(f"{platforms.site_packages(platform)}/clusterctl-moved.pth", content=_MOVED.encode())
-    return Contents("", "", member, lambda: [member])
+    return PackageContents("", "", member, lambda: [member])
 
 
 def _binaries(interpreter: Interpreter) -> list[Member]:

@@ -21,7 +21,7 @@ _OUTAGE = re.compile(r"Failed to fetch(?!.*status client error)")
 PASSING = re.compile(r"Failed to (fetch|download)|cannot read the project's lock|401 Unauthorized|403 Forbidden")
 
 
-class Selection:
+class PackageSelection:
     """A selection is for one Python on one platform. Wheels are unpacked in `scratch`, which must outlast it."""
 
     def __init__(

@@ -66,7 +66,7 @@ class SentFunction(NamedTuple):
     uses: Iterator[int]
 
 
-class Submitter:
+class CallMaker:
     """This pickles a client's calls, from any thread, and defines each spec once."""
 
     def __init__(self, job: ClientJob, tracker: Tracker) -> None:

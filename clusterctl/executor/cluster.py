@@ -95,7 +95,7 @@ class Cluster(Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]: ...
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn` on a worker. Handles among the arguments become their values. With `outputs=N`, gives N handles."""
-        handles = self._open().submitter.call(fn, args, kwargs, self._options, around=self._around)
+        handles = self._open().call_maker.call(fn, args, kwargs, self._options, around=self._around)
         return handles[0] if self._options.outputs is None else tuple(handles)
 
     def map(
@@ -176,7 +176,7 @@ class Cluster(Executor):
         round = session.round
         if self._scheduled.round != round.number:
             self._scheduled = self._options._replace(round=round.number)
-        handles = session.submitter.call(
+        handles = session.call_maker.call(
             fn, tuple(args), dict(kwargs or {}), self._scheduled, round, around=self._around
         )
         return handles[0] if self._options.outputs is None else tuple(handles)  # type: ignore[return-value]
@@ -210,7 +210,7 @@ class Cluster(Executor):
 
     def put(self, value: T) -> Handle[T]:
         """Store a value for calls to take."""
-        return self._open().submitter.arguments.put(value)
+        return self._open().call_maker.arguments.put(value)
 
     def handle(self, id: str | int) -> Any:
         """Pick up a handle, or an actor, by its id or name, such as one that another client kept."""
@@ -222,7 +222,7 @@ class Cluster(Executor):
     def per_worker(self, builder: Callable[..., T], *args: Any, elastic: bool = False) -> PerWorker[T]:
         """Build one live object in each worker, and build it afresh after a restart."""
         session = self._open()
-        return session.submitter.each(
+        return session.call_maker.each(
             builder, args, self._single("per_worker"), session.workers(), elastic, self._around
         )
 
@@ -239,23 +239,23 @@ class Cluster(Executor):
         if len(kinds := {(value.dtype, value.shape) for member in members if (value := member._value)}) > 1:
             found = ", ".join(sorted(f"{dtype or 'no array'}{list(shape or ())}" for dtype, shape in kinds))
             raise ValueError(f"pack takes handles of one dtype and shape, not {found}")
-        return session.submitter.pack(dict(zip(workers, members, strict=True)))
+        return session.call_maker.pack(dict(zip(workers, members, strict=True)))
 
     def run_on_all(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWorker[T]:
         """Start a gang: one call on each worker, all together, which can use the collectives."""
         session = self._open()
-        return session.submitter.gang(fn, args, kwargs, self._single("run_on_all"), session.workers(), self._around)
+        return session.call_maker.gang(fn, args, kwargs, self._single("run_on_all"), session.workers(), self._around)
 
     def vjp(self, fn: Callable[..., T], *args: Any) -> tuple[Handle[T], Callable[..., Handle[tuple[Any, ...]]]]:
         """Give the value of `fn(*args)`, and its pullback. The tape stays on the worker while that is held."""
-        submitter = self._open().submitter
+        call_maker = self._open().call_maker
         taped = self._options._replace(resident=True, outputs=None)
-        tape = submitter.call(gradients.record, (fn, *args), {}, taped, around=self._around)[0]
+        tape = call_maker.call(gradients.record, (fn, *args), {}, taped, around=self._around)[0]
 
         def pullback(cotangent: Any = 1.0) -> Handle[tuple[Any, ...]]:
-            return self._open().submitter.call(gradients.pull_back, (tape, cotangent), {}, Options())[0]
+            return self._open().call_maker.call(gradients.pull_back, (tape, cotangent), {}, Options())[0]
 
-        return submitter.call(gradients.value, (tape,), {}, Options())[0], pullback
+        return call_maker.call(gradients.value, (tape,), {}, Options())[0], pullback
 
     # Ending.
 
@@ -372,7 +372,7 @@ def connect(
     echo = "ipykernel" in sys.modules if echo is None else echo
     lent: list[object] = []
     session = Session(HeadAddress.named(name), private=False, initializer=initializer_for(steps, lent), echo=echo)
-    session.submitter.lent += lent
+    session.call_maker.lent += lent
     return Cluster(session)
 
 
@@ -392,7 +392,7 @@ def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequen
     initializer = initializer_for([*startup.like_this_process(), *steps], lent)
     lifecycle.bring_up(folder := lifecycle.private_cluster("local"), request)
     session = Session(HeadAddress(folder), private=True, eager=eager, initializer=initializer)
-    session.submitter.lent += lent
+    session.call_maker.lent += lent
     return session
 
 

@@ -23,12 +23,12 @@ from clusterctl.client.job_writer import JobWriter, QueuedQuestion, opening
 from clusterctl.data import valuefile, values
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.executor.handles import UNREAD, Handle, HandleSession, changed, release_after_interrupt
-from clusterctl.executor.leases import Leases
+from clusterctl.executor.leases import ClientLeases
 from clusterctl.executor.ledger import LeasedCall, LeasedFunction
 from clusterctl.protocol.client import (
+    Bytes,
     Cancel,
     ClientHello,
-    Data,
     FoundParent,
     GetClusterId,
     Held,
@@ -146,13 +146,15 @@ class ClientJob(JobWriter):
             if parent and parent.task:
                 question = question._replace(what=f"children of {task_text(parent.task)}", parent=parent[:2])
             super().__init__(connection, question._replace(echo=echo))
-            self.cluster = expected(identity.get(), Data).data.decode()
+            self.cluster = expected(identity.get(), Bytes).data.decode()
         except BaseException:
             connection.close()
             raise
         self._next = task_id(self.id, 1)
         is_near = address.folder is not None and not address.in_task
-        self.leases = Leases(self, f"{address.folder.config().sockets}/{self.id}" if address.folder and is_near else "")
+        self.leases = ClientLeases(
+            self, f"{address.folder.config().sockets}/{self.id}" if address.folder and is_near else ""
+        )
         self._checked = self._served = time.monotonic()
         self.callbacks = SerialExecutor("callbacks")
         self.later = self.callbacks.later

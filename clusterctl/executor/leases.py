@@ -26,7 +26,7 @@ from clusterctl.base.arena import Arena, SharedArena
 from clusterctl.base.limits import BATCH_BYTES, BATCH_CALLS, LEASED_BATCH_SECONDS
 from clusterctl.base.wire import BULK_BYTES, Wire
 from clusterctl.executor.handles import changed
-from clusterctl.executor.ledger import LeasedCall, Ledger
+from clusterctl.executor.ledger import LeasedCall, LeasedCallLedger
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.leases import Granted, Lease, Relinquished
 from clusterctl.protocol.stored import Call, Environment, Spec, Value
@@ -83,11 +83,11 @@ class LeasingJob(Protocol):
     def hurry(self) -> None: ...
 
 
-class Leases:
+class ClientLeases:
     """These are one job's leases. Its runners dial the socket at `address`."""
 
     def __init__(self, job: LeasingJob, address: str) -> None:
-        self.ledger = Ledger(job.value_for_head)
+        self.ledger = LeasedCallLedger(job.value_for_head)
         self.is_wanted = False  # The next plain call would be made under a lease.
         self._job = job
         self._address = address

@@ -37,7 +37,7 @@ class LeasedCall:
         self.node = ""
 
 
-class Ledger:
+class LeasedCallLedger:
     def __init__(self, value_for_head: Callable[[int, Value], Value]) -> None:
         self.entries: deque[LeasedCall | Message] = deque()
         self._value_for_head = value_for_head

@@ -20,7 +20,7 @@ from clusterctl.client.failures import exception_for
 from clusterctl.data.chunks import Results, Rows
 from clusterctl.data.values import from_parts
 from clusterctl.errors import ClusterUnavailable
-from clusterctl.executor.calls import SentFunction, Submitter
+from clusterctl.executor.calls import CallMaker, SentFunction
 from clusterctl.executor.handles import Handle, changed, read_ahead
 from clusterctl.executor.job import ClientJob
 from clusterctl.protocol.stored import NPY, Error, Options, Value
@@ -50,7 +50,7 @@ def columns_for(iterables: Sequence[Any], options: Options, chunksize: int) -> S
     return ()
 
 
-class Chunk:
+class MapChunk:
     """This is a task that makes several calls. Once it is over, its `rest` makes those that it has not."""
 
     def __init__(self, map: "Map", handle: Handle[bytes], payload: bytes, size: int) -> None:
@@ -59,7 +59,7 @@ class Chunk:
         self.payload = payload  # The caller may have changed the arguments themselves by the time they are needed.
         self.size = size
         self.results = Results([], {}, 0.0)
-        self.rest: list[Chunk | Handle[Any]] = []
+        self.rest: list[MapChunk | Handle[Any]] = []
         self.failure: BaseException | None = None  # This is why there is no rest.
 
     def __iter__(self) -> Iterator[Any]:
@@ -87,23 +87,23 @@ class Map:
 class Chunks:
     """These are one client's chunks. Whichever thread first finds that one is over submits its rest."""
 
-    def __init__(self, submitter: Submitter, job: ClientJob) -> None:
-        self._submitter = submitter
+    def __init__(self, call_maker: CallMaker, job: ClientJob) -> None:
+        self._call_maker = call_maker
         self._job = job
         self._lock = threading.RLock()
-        self._open: dict[Chunk, None] = {}
+        self._open: dict[MapChunk, None] = {}
 
     def map(
         self, function: Any, columns: Sequence[Sequence[Any]], options: Options, chunksize: int, workers: int
     ) -> Iterator[Any]:
         """Unless the caller sizes the chunks, each worker begins with a single call, as if they might all be slow."""
-        submitter, everything, first = self._submitter, Rows(columns), workers if chunksize == 1 else 0
-        singles = [submitter.call(function, args, {}, options)[0] for args in everything.part(0, first).arguments()]
+        call_maker, everything, first = self._call_maker, Rows(columns), workers if chunksize == 1 else 0
+        singles = [call_maker.call(function, args, {}, options)[0] for args in everything.part(0, first).arguments()]
         rest = everything.part(first, everything.size)
         if chunksize > 1:  # The first pickle of a script's generator is meant for one call alone.
-            submitter.function(function, options)
-        if not (sent := submitter.function(function, options)) or (rows := self._rows(rest)) is None:
-            singles += [submitter.call(function, args, {}, options)[0] for args in rest.arguments()]
+            call_maker.function(function, options)
+        if not (sent := call_maker.function(function, options)) or (rows := self._rows(rest)) is None:
+            singles += [call_maker.call(function, args, {}, options)[0] for args in rest.arguments()]
             return self._results(deque(singles), None)
         map, size = Map(sent, chunksize), math.ceil(rows.size / (_CHUNKS_PER_WORKER * workers))
         return self._results(deque([*singles, *self._submit(map, rows, size if map.is_timed else chunksize)]), map)
@@ -123,29 +123,29 @@ class Chunks:
         columns = [column for column in rows.columns if type(column) is not range]
         if not (survey := _survey(columns, _MOST_OBJECTS_IN_ROW * rows.size)):
             return None
-        if survey.has_text and self._submitter.names_files(rows.arguments()):
+        if survey.has_text and self._call_maker.names_files(rows.arguments()):
             return None
         if survey.has_shared:  # Each call must get a copy of its own.
             return Rows([[pickle.dumps(args, 5) for args in rows.arguments()]], are_pickled=True)
         return rows
 
-    def _submit(self, map: Map, rows: Rows, size: int) -> list[Chunk | Handle[Any]]:
+    def _submit(self, map: Map, rows: Rows, size: int) -> list[MapChunk | Handle[Any]]:
         """Submit calls in chunks of at most that size, or with a size of 0 singly."""
         if size < (_FEWEST_IN_CHUNK if map.is_timed else 2):
-            return [*self._submitter.call_sent(map.function, rows.arguments())]
-        pieces: list[Chunk | Handle[Any]] = []
+            return [*self._call_maker.call_sent(map.function, rows.arguments())]
+        pieces: list[MapChunk | Handle[Any]] = []
         for part in (rows.part(start, start + size) for start in range(0, rows.size, size)):
             if len(payload := part.payload(map.is_timed)) > BATCH_BYTES:
                 pieces += self._submit(map, part, part.size // (len(payload) // BATCH_BYTES + 1))
                 continue
-            handle = self._submitter.call_chunk(map.function, payload)
-            pieces.append(chunk := Chunk(map, handle, payload, part.size))
+            handle = self._call_maker.call_chunk(map.function, payload)
+            pieces.append(chunk := MapChunk(map, handle, payload, part.size))
             with self._lock:
                 self._open[chunk] = None
             handle.add_done_callback(lambda _, chunk=chunk: self._conclude(chunk))  # type: ignore[misc]
         return pieces
 
-    def _conclude(self, chunk: Chunk) -> None:
+    def _conclude(self, chunk: MapChunk) -> None:
         """Wait for a chunk, and submit what it has left."""
         with changed:
             changed.wait_for(chunk.handle.done)
@@ -158,7 +158,7 @@ class Chunks:
                 chunk.failure = error
             del self._open[chunk]
 
-    def _submit_rest(self, chunk: Chunk) -> list[Chunk | Handle[Any]]:
+    def _submit_rest(self, chunk: MapChunk) -> list[MapChunk | Handle[Any]]:
         try:
             chunk.results = pickle.loads(chunk.handle.result())
         except CancelledError:
@@ -175,11 +175,11 @@ class Chunks:
             raise CancelledError
         return self._submit(chunk.map, Rows.of(chunk.payload).part(len(chunk.results.values), chunk.size), size)
 
-    def _results(self, pieces: deque[Chunk | Handle[Any]], map: Map | None) -> Iterator[Any]:
+    def _results(self, pieces: deque[MapChunk | Handle[Any]], map: Map | None) -> Iterator[Any]:
         is_interrupted = False
         try:
             while pieces:
-                if isinstance(pieces[0], Chunk):
+                if isinstance(pieces[0], MapChunk):
                     self._conclude(pieces[0])
                     chunk: Any = pieces.popleft()
                     pieces.extendleft(reversed(chunk.rest))
@@ -232,6 +232,6 @@ def _chunk_size(seconds: float) -> int:
     return size if size >= _FEWEST_IN_CHUNK else 0
 
 
-def _handles(pieces: Iterable[Chunk | Handle[Any]]) -> Iterator[Handle[Any]]:
+def _handles(pieces: Iterable[MapChunk | Handle[Any]]) -> Iterator[Handle[Any]]:
     for piece in pieces:
-        yield from [piece.handle, *_handles(piece.rest)] if isinstance(piece, Chunk) else [piece]
+        yield from [piece.handle, *_handles(piece.rest)] if isinstance(piece, MapChunk) else [piece]

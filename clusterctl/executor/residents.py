@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
 from clusterctl.base.limits import CRASH_ATTEMPTS
-from clusterctl.data.residents import TAKES_AT_ONCE, Batch, Producer, call_method
+from clusterctl.data.residents import TAKES_AT_ONCE, Producer, YieldedItems, call_method
 from clusterctl.errors import HandleLost, WorkerLost
 from clusterctl.executor.handles import Handle
 from clusterctl.serialization import unpickling
@@ -87,7 +87,7 @@ def _items(batches: Iterator[list[Any]], restart: Callable[[int], Iterator[list[
 
 
 def _batches(producer: Handle[Any], submit: Submit) -> Iterator[list[Any]]:
-    takes: deque[Handle[Batch]] = deque()
+    takes: deque[Handle[YieldedItems]] = deque()
     numbers = itertools.count()
     try:
         while True:

@@ -19,13 +19,13 @@ from clusterctl.client.fields import HandleInfo
 from clusterctl.client.task_address import TaskAddress
 from clusterctl.data import values
 from clusterctl.errors import ClusterUnavailable, HandleNotFound, InvalidRequest, OutputMismatch
-from clusterctl.executor.calls import Submitter
+from clusterctl.executor.calls import CallMaker
 from clusterctl.executor.handles import Handle, changed, in_order
 from clusterctl.executor.job import ClientJob, Round
 from clusterctl.executor.mapping import Chunks
 from clusterctl.executor.nesting import tracker_in_task
 from clusterctl.protocol.answers import Ok
-from clusterctl.protocol.client import Data, GetClusterId, GetStatus, Status
+from clusterctl.protocol.client import Bytes, GetClusterId, GetStatus, Status
 from clusterctl.protocol.ids import job_of, task_of
 from clusterctl.protocol.stored import Options
 from clusterctl.protocol.trees import CatchUp
@@ -44,12 +44,14 @@ class Session:
             system.raise_descriptor_limit()
         self.job = ClientJob(address, self, eager, echo or private)  # A private cluster's log ends with it.
         if isinstance(address, TaskAddress) and self.job.parent:
-            self.submitter = Submitter(self.job, tracker_in_task(self.job.client, address, self.job.parent))
+            self.call_maker = CallMaker(self.job, tracker_in_task(self.job.client, address, self.job.parent))
             attempts.on_end.add(_end_attempt)
         else:
-            self.submitter = Submitter(self.job, EnvironmentTracker(self.job.client, self.job.id, private, initializer))
+            self.call_maker = CallMaker(
+                self.job, EnvironmentTracker(self.job.client, self.job.id, private, initializer)
+            )
         self.round = Round(1)
-        self.chunks = Chunks(self.submitter, self.job)
+        self.chunks = Chunks(self.call_maker, self.job)
         self._folder = os.getcwd()
         self._clashes: set[str] = set()
         self._has_others = False  # It has handles of other jobs, whose outputs may wait at a head elsewhere.
@@ -110,7 +112,7 @@ class Session:
 
     def snapshot(self, handle: Handle[Any]) -> Handle[Any]:
         """Make a handle to a resident value as it is now."""
-        return self.submitter.call(values.same, (handle,), {}, Options())[0]
+        return self.call_maker.call(values.same, (handle,), {}, Options())[0]
 
     def reduce(self, info: HandleInfo) -> tuple[Any, ...]:
         """Say how one of this session's handles is pickled."""
@@ -118,7 +120,7 @@ class Session:
         return rejoin, (Reference(name, self.job.cluster, info.id, info.dtype, info.shape, info.nodes),)
 
     def tidy(self, everything: bool = False) -> None:
-        self.submitter.expire(everything)
+        self.call_maker.expire(everything)
 
     def collect(self) -> None:
         """See that the files which calls have written are here, and name any that clash."""
@@ -163,7 +165,7 @@ class Session:
                     changed.wait_for(awaited.pop().done)
             with changed:
                 changed.wait_for(lambda: not job.downloads)
-                self.submitter.expire(everything=True)
+                self.call_maker.expire(everything=True)
                 remote = list(job.remote)
             for handle in in_order(each for each in remote if self.private or not each._kept):
                 handle._secure()
@@ -231,7 +233,7 @@ def rejoin(reference: Reference) -> Handle[Any]:
         return Session(own, private=False).handle(reference.id)
     address, identity = HeadAddress.named(reference.cluster), None
     with contextlib.suppress(ClusterUnavailable), Client(address) as client:
-        identity = client.query(GetClusterId(), Data).data.decode()
+        identity = client.query(GetClusterId(), Bytes).data.decode()
     if identity != reference.cluster_id and not (identity is None and address.has_head()):
         raise HandleNotFound(f"handle {reference.id} belongs to a cluster named {reference.cluster} that is gone")
     return Session(address, private=False).handle(reference.id)

@@ -18,7 +18,7 @@ class Outlook(NamedTuple):
     fetching: str = ""  # This says which file one of them waits for.
 
 
-class _Pace(NamedTuple):
+class _Progress(NamedTuple):
     """An attempt had come this far at that time. One that goes on from a checkpoint does not begin at 0."""
 
     progress: float
@@ -31,14 +31,14 @@ class Activities:
     def __init__(self, core: Scheduler) -> None:
         self._view = core.view
         self._latest: dict[int, dict[int, Activity]] = {}  # They are by job, and then by task.
-        self._paces: dict[int, tuple[_Pace, _Pace]] = {}  # Each run has its first progress and its latest.
+        self._paces: dict[int, tuple[_Progress, _Progress]] = {}  # Each run has its first progress and its latest.
 
     def on_activity(self, activity: Activity, node: str) -> None:
         if self._view.node_running(activity.task, activity.run) != node:
             return
         self._latest.setdefault(job_of(activity.task), {})[activity.task] = activity
         if (progress := progress_in(activity.metrics)) is not None:
-            now = _Pace(progress, self._view.now)
+            now = _Progress(progress, self._view.now)
             first, latest = self._paces.get(activity.run, (now, now))
             if progress < latest.progress:  # It has begun another phase.
                 first = now

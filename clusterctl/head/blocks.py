@@ -20,7 +20,7 @@ from clusterctl.record.reader import Record
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
 from clusterctl.trees.collect import Rule, collect_packs
 from clusterctl.trees.entries import Block, blocks_in, files_in, key_of
-from clusterctl.trees.fetch import Exchange, Origin, Unavailable
+from clusterctl.trees.fetch import BlockExchange, Origin, Unavailable
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.overlay import blocks_of_changes, delivery_in
 from clusterctl.trees.store import Store
@@ -36,7 +36,7 @@ class HeadBlocks:
 
     def __init__(self, host: Host, core: Scheduler, sessions: Sessions) -> None:
         self.store = Store(host.folder.files)
-        self.exchange = Exchange(self._send, self.store)
+        self.exchange = BlockExchange(self._send, self.store)
         self.made: dict[int, set[str]] = {}  # The head has itself made these trees for each family of jobs.
         self._storing: list[float] = []  # Work that began at these times has blocks that are no roots yet.
         self._is_collecting = False

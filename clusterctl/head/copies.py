@@ -57,7 +57,7 @@ class Family:
         return self.generation if self.is_behind(node) else max(self.copies.get(node, {}).values(), default=0)
 
 
-class Copies:
+class FolderCopies:
     """The families whose jobs are unfinished, or whose nodes have yet to say that they are done."""
 
     def __init__(self, core: Scheduler, rpc: NodeRpc) -> None:

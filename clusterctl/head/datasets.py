@@ -18,7 +18,7 @@ from clusterctl.trees.lent import Lent
 _Use = tuple[int, DataSet]  # A job takes one listing of each of its data sets.
 
 
-class DataSets:
+class DataSetSource:
     """Answers nodes' questions about data sets, and says how far their transfers have come."""
 
     def __init__(

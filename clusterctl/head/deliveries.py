@@ -31,7 +31,7 @@ class WaitingDeliveries:
         self._journal = durable.journal
         self._blocks = blocks
         self._listed: dict[int, int] = {}  # A client may be landing each job's deliveries up to that serial.
-        self._sweeps: dict[tuple[int, str], dict[str, int]] = {}  # Each copy last sent each path with that serial.
+        self._rescans: dict[tuple[int, str], dict[str, int]] = {}  # Each copy last sent each path with that serial.
 
     def list(self, question: ListDeliveries) -> DeliveryPage:
         journal, (submitter, job, after, wants_awaited) = self._journal, question
@@ -57,7 +57,7 @@ class WaitingDeliveries:
     def add(
         self, task: int, copy: str, submitter: str, read: Callable[[], Delivery], origin: Origin, given: Lent
     ) -> Coroutine[None]:
-        """Store the delivery that `read` gives in a thread. Only a sweep or a checkpoint names its `copy`."""
+        """Store the delivery that `read` gives in a thread. Only a rescan or a checkpoint names its `copy`."""
         journal, blocks, job = self._journal, self._blocks, job_of(task)
         older = journal.last_checkpoint(task) if copy else None
         if older and older.serial <= journal.landed(job, submitter):
@@ -75,16 +75,16 @@ class WaitingDeliveries:
         if origin.is_abandoned():
             raise Abandoned
         journal.add_delivery(task, key_of(manifest), len(manifest), submitter, bool(delivery.whole))
-        if delivery.is_sweep:
+        if delivery.is_rescan:
             row = DeliveryRow(journal.last_delivery(job), job, key_of(manifest), len(manifest))
             yield from self._drop_replaced(row, delivery, copy, submitter)
 
     def _drop_replaced(self, row: DeliveryRow, newer: Delivery, copy: str, submitter: str) -> Coroutine[None]:
-        """Take the files of a sweep out of the earlier ones, except those that a client may be landing just now."""
+        """Take the files of a rescan out of the earlier ones, except those that a client may be landing just now."""
         journal, blocks, view, job = self._journal, self._blocks, self._durable.core.view, row.job
-        self._sweeps = {key: serials for key, serials in self._sweeps.items() if view.is_active(key[0])}
+        self._rescans = {key: serials for key, serials in self._rescans.items() if view.is_active(key[0])}
         self._listed = {each: serial for each, serial in self._listed.items() if view.is_active(each)}
-        serials = self._sweeps.setdefault((job, copy), {})
+        serials = self._rescans.setdefault((job, copy), {})
         paths = {change.path for change in newer.changes if change.new and change.new.key}
         landed, listed = journal.landed(job, submitter), self._listed.get(job, 0)
         earlier = {serials[path] for path in paths if path in serials} - {row.serial}

@@ -42,7 +42,7 @@ _SERVED_SECONDS = 60.0
 Sight = Callable[[list[NodeInfo], str], Coroutine[list[bool | None]]]  # It says which nodes see a folder.
 
 
-class Environments:
+class EnvironmentBroker:
     """Answers the questions about jobs' interpreters and packages."""
 
     def __init__(

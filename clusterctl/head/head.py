@@ -9,12 +9,12 @@ from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HE
 from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.cache import HeadCache
-from clusterctl.head.copies import Copies
-from clusterctl.head.datasets import DataSets
+from clusterctl.head.copies import FolderCopies
+from clusterctl.head.datasets import DataSetSource
 from clusterctl.head.dispatch import Handler, RequestDispatcher
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.endings import Endings
-from clusterctl.head.environments import Environments
+from clusterctl.head.environments import EnvironmentBroker
 from clusterctl.head.host import Host
 from clusterctl.head.jobs import Jobs
 from clusterctl.head.leases import Leaseholder, LeaseRelay
@@ -22,7 +22,7 @@ from clusterctl.head.migration import migrate
 from clusterctl.head.nested import Confinement, Parents
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
-from clusterctl.head.outputs import Outputs
+from clusterctl.head.outputs import OutputReceiver
 from clusterctl.head.ports import find_server
 from clusterctl.head.projects import Projects
 from clusterctl.head.relays import Relays
@@ -81,11 +81,11 @@ class Head:
         self._blocks: HeadBlocks = HeadBlocks(host, core, sessions)
         migrate(host.folder, journal, self._blocks)
         self._relays = Relays(core)
-        self._copies = Copies(core, self._rpc)
+        self._copies = FolderCopies(core, self._rpc)
         self._projects = Projects(host, core, self._blocks, self._rpc, self._copies)
-        self._outputs = Outputs(host, durable, self._blocks, self._copies, self._projects, self._conclude)
-        self._datasets = DataSets(host, core, self._blocks, self._relays, self._projects.home_of, self._rpc.specs)
-        self._environments = Environments(host, core, self._rpc, self._blocks, self._relays, self._projects.see)
+        self._outputs = OutputReceiver(host, durable, self._blocks, self._copies, self._projects, self._conclude)
+        self._datasets = DataSetSource(host, core, self._blocks, self._relays, self._projects.home_of, self._rpc.specs)
+        self._environments = EnvironmentBroker(host, core, self._rpc, self._blocks, self._relays, self._projects.see)
         self._endings = Endings(host, core, coroutines)
         self._secrets = Secrets(host.folder.secrets, core)
         self._terminals = TerminalRelay(core, self._rpc, self._secrets, self._variables)

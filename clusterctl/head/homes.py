@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 from clusterctl.base.files import tree
 from clusterctl.base.limits import MIB
 from clusterctl.data.datasets import scan_data
-from clusterctl.data.outputs import Selection, existing, literal_start
+from clusterctl.data.outputs import OutputPaths, existing, literal_start
 from clusterctl.data.reach import Reach, behind_no_link
 from clusterctl.data.watcher import Watcher
 from clusterctl.head.blocks import HeadBlocks
@@ -165,7 +165,7 @@ class Trees:
 
     def files(self, spec: Spec, wanted: Sequence[Output]) -> tuple[list[File], Lent]:
         _check_format(spec)
-        selection, starts, files = Selection(wanted), sorted(set(map(literal_start, wanted))), {}
+        selection, starts, files = OutputPaths(wanted), sorted(set(map(literal_start, wanted))), {}
         for key in filter(None, (spec.environment.data, spec.taken)):
             listed = self._sorted(key)
             for start in starts:
@@ -182,7 +182,7 @@ class Trees:
         if not (deliveries := self._deliveries(spec, [data.path], own=spec.kind == CALL)):
             return data.tree, Lent()
         files = {file.path: file for file in self._blocks.tree(data.tree)}
-        self._overlay(files, deliveries, Selection([Output(data.path)]).__contains__)
+        self._overlay(files, deliveries, OutputPaths([Output(data.path)]).__contains__)
         return self._blocks.add_tree(manifest_of(files.values()), spec.family), Lent()
 
     def _overlay(self, files: dict[str, File], deliveries: list[Delivery], is_wanted: Callable[[str], bool]) -> None:

@@ -20,7 +20,7 @@ from clusterctl.head.server import Server
 from clusterctl.head.sessions import Sessions
 from clusterctl.launch.daemons import launcher_for, log_out
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeConfig, NodeFolder, head_address
-from clusterctl.launch.launcher import Attachment, Ended, Launcher, LaunchError, LoginRefused, Stage
+from clusterctl.launch.launcher import Ended, HeadAccess, Launcher, LaunchError, LoginRefused, Stage
 from clusterctl.protocol.stored import NodeSpec, Owner
 from clusterctl.transport.coroutines import Coroutine, run_in_thread
 from clusterctl.transport.link import Data
@@ -79,7 +79,7 @@ class LauncherThread:
 
         def attach_and_watch(launcher: Launcher) -> None:
             try:
-                launcher.attach(Attachment(config, self._await_port, tell, replace, only_watch=only_watch))
+                launcher.attach(HeadAccess(config, self._await_port, tell, replace, only_watch=only_watch))
                 tell(Attached())
                 tell(launcher.watch() if self._orders.empty() else Ended("interrupted", exited=False))
             except LoginRefused as error:

@@ -13,7 +13,7 @@ from clusterctl.head.store import HeadStore
 from clusterctl.head.supervisor import Supervisor
 from clusterctl.launch.folders import KeyPair, NodeConfig
 from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
-from clusterctl.protocol.client import Data, Join, Leave, PauseNode
+from clusterctl.protocol.client import Bytes, Join, Leave, PauseNode
 from clusterctl.protocol.software import FindRequirements
 from clusterctl.protocol.stored import HEAD, Build, NodeSpec
 from clusterctl.transport.coroutines import Background, Coroutine, until
@@ -124,12 +124,12 @@ class NodeManager:
             with contextlib.suppress(OSError):
                 self._save(members=members)
 
-    def config_for(self, name: str) -> Data:
+    def config_for(self, name: str) -> Bytes:
         """Give a member's keys and the head's port to the client that is to start it."""
         if name not in self.supervisors:
             raise invalid(f"there is no node named {name}")
         config = self._node_config(self.supervisors[name].member)
-        return Data(json.dumps([config._asdict(), self._listen(True), os.uname().nodename]).encode())
+        return Bytes(json.dumps([config._asdict(), self._listen(True), os.uname().nodename]).encode())
 
     def identify(self, public: str) -> str | None:
         """Name the member that has this public key, if any has."""

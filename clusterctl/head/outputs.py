@@ -21,11 +21,11 @@ from typing import NamedTuple
 
 from clusterctl.base.files import flush, is_folder, remove, replacing, staging_folder, tree, unstage
 from clusterctl.core.rows import DEAD, TaskInfo
-from clusterctl.data.declared import Declared, confined
+from clusterctl.data.declared import DeclaredPaths, confined
 from clusterctl.data.outputs import anchored, invocation_for
 from clusterctl.data.reach import Reach
 from clusterctl.head.blocks import HeadBlocks
-from clusterctl.head.copies import Copies, Family
+from clusterctl.head.copies import Family, FolderCopies
 from clusterctl.head.deliveries import WaitingDeliveries
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
@@ -91,8 +91,8 @@ class StagedFiles:
                 file.writelines(map(pack, self.attempts.values()))
 
 
-class _Arrival:
-    """One delivery on its way in. A sweep's has no task, and has a reach instead."""
+class _IncomingDelivery:
+    """One delivery on its way in. A rescan's has no task, and has a reach instead."""
 
     def __init__(
         self, node: str, question: Deliver, family: Family, task: TaskInfo | None, reach: Reach | None
@@ -110,7 +110,7 @@ class _Arrival:
         self.at = time.monotonic()
 
 
-class Outputs:
+class OutputReceiver:
     """Takes deliveries, and clears away what attempts that do not count have staged."""
 
     def __init__(
@@ -118,7 +118,7 @@ class Outputs:
         host: Host,
         durable: DurableScheduler,
         blocks: HeadBlocks,
-        copies: Copies,
+        copies: FolderCopies,
         projects: Projects,
         on_done: Callable[[Done, str], object],
     ) -> None:
@@ -133,7 +133,7 @@ class Outputs:
         self._on_done = on_done
         self._notes = host.folder.landings
         self._staged = StagedFiles(host.folder.staged)
-        self._arriving: dict[_Arrival, Background[Ok]] = {}
+        self._arriving: dict[_IncomingDelivery, Background[Ok]] = {}
         self._landed: dict[str, tuple[int, Landing]] = {}  # Each has its task, whose node may yet ask again.
         self._succession = Succession()
         self._earlier = durable.core.new_run()  # Runs below this one were started by an earlier head.
@@ -179,7 +179,7 @@ class Outputs:
             if question.done:  # The last head may have recorded it already.
                 self._on_done(question.done, node)
             return Ok()
-        arrival = _Arrival(node, question, family, task, reach)
+        arrival = _IncomingDelivery(node, question, family, task, reach)
         background = self._arriving[arrival] = Background(self._take(arrival))
         background.step()
         return (yield from background.wait())
@@ -217,7 +217,7 @@ class Outputs:
                 yield from run_in_thread(self._host.loop, clear)
         self._staged.compact()
 
-    def _take(self, arrival: _Arrival) -> Coroutine[Ok]:
+    def _take(self, arrival: _IncomingDelivery) -> Coroutine[Ok]:
         question, environment = arrival.question, arrival.spec.environment
         beside: list[str] = []
         try:
@@ -241,7 +241,7 @@ class Outputs:
         is_unattended = environment.away and not self._projects.submitters.is_there(environment.submitter)
         return Ok(UNATTENDED if is_unattended else "")
 
-    def _note_landed(self, arrival: _Arrival, beside: Sequence[str]) -> None:
+    def _note_landed(self, arrival: _IncomingDelivery, beside: Sequence[str]) -> None:
         """Record what the job's summary is to tell, and have its other copies learn of the changes."""
         family, changes = arrival.family, [change for change in arrival.changes if change.is_real]
         new = [each.path for each in changes if each.new and not each.new.is_folder and each.path not in family.written]
@@ -256,7 +256,7 @@ class Outputs:
             )
             self._projects.submitters.on_delivery(arrival.spec.environment.submitter)
 
-    def _delivery(self, arrival: _Arrival) -> Delivery:
+    def _delivery(self, arrival: _IncomingDelivery) -> Delivery:
         """Fetch the list of changes. Where they may go is the head's to say. This blocks."""
         task, question = arrival.task, arrival.question
         changes: Sequence[Change] = ()
@@ -273,7 +273,7 @@ class Outputs:
                     arrival.reach and arrival.reach.may_write(change.path, bool(change.new and change.new.is_folder))
                 ):
                     raise OSError(0, "it is not among the job's files", change.path)
-            return Delivery(changes, arrival.spec.environment.folder, (), arrival.spec.family, is_sweep=True)
+            return Delivery(changes, arrival.spec.environment.folder, (), arrival.spec.family, is_rescan=True)
         if question.done is None:
             outputs = _outputs_of(task, [CHECKPOINT])
         else:
@@ -285,11 +285,11 @@ class Outputs:
 
     # In the real folder. These block.
 
-    def _land(self, arrival: _Arrival) -> list[str]:
+    def _land(self, arrival: _IncomingDelivery) -> list[str]:
         question, delivery = arrival.question, confined(self._delivery(arrival))
         self._recovered.wait()
         if question.done and question.done.staged and not question.done.error:
-            self._rename_staged(arrival, Declared(delivery.outputs, delivery.folder), question.done.staged)
+            self._rename_staged(arrival, DeclaredPaths(delivery.outputs, delivery.folder), question.done.staged)
         if not delivery.changes:
             return []
         landing = Landing(self._notes, f"{question.task}-{question.run}-{question.changes}", delivery)
@@ -310,7 +310,7 @@ class Outputs:
         self._landed[key] = question.task, landing
         return beside
 
-    def _rename_staged(self, arrival: _Arrival, declared: Declared, paths: Sequence[str]) -> None:
+    def _rename_staged(self, arrival: _IncomingDelivery, declared: DeclaredPaths, paths: Sequence[str]) -> None:
         run = arrival.question.run
         staged = {path: staging_folder(path, str(run)) for path in paths}
         for path in paths:
@@ -339,7 +339,7 @@ class Outputs:
                 self._host.log(f"cannot put the output {error.filename} in place: {error.strerror or error}")
                 landing.forget()
 
-    def _record(self, arrival: _Arrival) -> Coroutine[None]:
+    def _record(self, arrival: _IncomingDelivery) -> Coroutine[None]:
         """Keep a delivery for a submitter that is away."""
         question = arrival.question
         source = "" if question.done else f"{arrival.node}:{question.copy}"
@@ -355,7 +355,7 @@ class Outputs:
 
     def _is_unsettled(self, id: int) -> bool:
         task = self._view.task(id)
-        if task is None and id == task_id(job_of(id), 0):  # It stands for its job's sweeps.
+        if task is None and id == task_id(job_of(id), 0):  # It stands for its job's rescans.
             return self._view.is_active(job_of(id))
         return task is not None and task.state in (WAITING, RUNNING)
 

@@ -13,7 +13,7 @@ from clusterctl.data.reach import Reach, content_of
 from clusterctl.data.watcher import Watcher
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.blocks import HeadBlocks
-from clusterctl.head.copies import Copies, Family
+from clusterctl.head.copies import Family, FolderCopies
 from clusterctl.head.homes import Current, Folder, Home, Trees, reach_of
 from clusterctl.head.host import Host
 from clusterctl.head.node_rpc import NodeRpc
@@ -46,7 +46,7 @@ class _Version(NamedTuple):
 class Projects:
     """This answers nodes' questions about files, and lets them read only what their tasks name."""
 
-    def __init__(self, host: Host, core: Scheduler, blocks: HeadBlocks, rpc: NodeRpc, copies: Copies) -> None:
+    def __init__(self, host: Host, core: Scheduler, blocks: HeadBlocks, rpc: NodeRpc, copies: FolderCopies) -> None:
         self.await_landings: Callable[[], object] = lambda: None
         self.submitters = Submitters(blocks)
         self._blocks = blocks

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED, SUSPECT, JobRow
 from clusterctl.head.activity import Activities, Outlook
-from clusterctl.head.datasets import DataSets
+from clusterctl.head.datasets import DataSetSource
 from clusterctl.head.durable import PRINTED, DurableScheduler
-from clusterctl.head.environments import Environments
+from clusterctl.head.environments import EnvironmentBroker
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.protocol.client import Inspect, Inspection, JobStatus, Live, NodeStatus, Status, Watch
@@ -34,8 +34,8 @@ class StatusReporter:
         durable: DurableScheduler,
         nodes: NodeManager,
         rpc: NodeRpc,
-        datasets: DataSets,
-        environments: Environments,
+        datasets: DataSetSource,
+        environments: EnvironmentBroker,
         clock: Clock,
     ) -> None:
         self._durable = durable

@@ -8,7 +8,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from clusterctl.data.outputs import Selection
+from clusterctl.data.outputs import OutputPaths
 from clusterctl.protocol.stored import Change, Delivery, File
 from clusterctl.trees.overlay import with_bases
 
@@ -33,7 +33,7 @@ class Succession:
 
     def following(self, submitter: str, delivery: Delivery, started: float) -> Delivery:
         """Give the delivery of an attempt that started then. What it wrote through `{out}` is made anew."""
-        staged, changes = Selection(output for output in delivery.outputs if output.staged), []
+        staged, changes = OutputPaths(output for output in delivery.outputs if output.staged), []
         for change in delivery.changes:
             change = change._replace(is_rewritten=change.is_rewritten or change.path in staged)
             latest = self._latest.get((submitter, change.path)) if change.is_rewritten else None

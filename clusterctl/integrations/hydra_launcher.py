@@ -45,7 +45,7 @@ class _Job:
     script_names: dict[str, object]
 
 
-class Sweep:
+class Multirun:
     """One `--multirun`, whose sweeper may launch many batches of jobs."""
 
     def __init__(self, context: HydraContext, function: TaskFunction, config: DictConfig) -> None:

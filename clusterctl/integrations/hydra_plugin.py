@@ -45,12 +45,12 @@ class ClusterctlLauncher(Launcher):
         """The options are read from each job's own config instead, so that they may depend on what is swept."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        from clusterctl.integrations.hydra_launcher import Sweep
+        from clusterctl.integrations.hydra_launcher import Multirun
 
-        self._sweep = Sweep(hydra_context, task_function, config)
+        self._multirun = Multirun(hydra_context, task_function, config)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        return self._sweep.launch(job_overrides, initial_job_idx)
+        return self._multirun.launch(job_overrides, initial_job_idx)
 
 
 ConfigStore.instance().store("clusterctl", ClusterctlLauncherConf, group="hydra/launcher", provider="clusterctl")

@@ -55,12 +55,12 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._options = cluster._options._replace(max_parallel=limit)
         settings = self.backend_kwargs | settings
         steps = [(settings["initializer"], tuple(settings.get("initargs", ())))] if settings.get("initializer") else []
-        self._initializer = initializer_for(steps, cluster._session.submitter.lent)
+        self._initializer = initializer_for(steps, cluster._session.call_maker.lent)
         return count
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> Handle[Any]:
-        submitter = self._cluster._open().submitter
-        [handle] = submitter.call(
+        call_maker = self._cluster._open().call_maker
+        [handle] = call_maker.call(
             operator.call, (func,), {}, self._options, initializer=self._initializer, around=self._cluster._around
         )
         self._unfinished.add(handle)

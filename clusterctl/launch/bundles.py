@@ -14,7 +14,7 @@ from typing import IO, NamedTuple, cast
 from clusterctl.base.processes import PACKAGE
 from clusterctl.environments.distributions import Distribution, Distributions
 from clusterctl.environments.installations import Installation
-from clusterctl.environments.packages import Contents, Member
+from clusterctl.environments.packages import Member, PackageContents
 from clusterctl.environments.platforms import site_packages
 from clusterctl.environments.uv import Resolver, Unobtainable, digest, site_in
 from clusterctl.launch import wheels
@@ -143,13 +143,13 @@ def _installed(distribution: str, module: str) -> Distribution | None:
 
 
 @functools.cache
-def _loadable(installed: Distribution | None, platform: Platform) -> Contents | None:
+def _loadable(installed: Distribution | None, platform: Platform) -> PackageContents | None:
     if installed and not installed.is_editable and installed.loads_on(platform):
         return installed.contents(platform)
     return None
 
 
-def _imported(contents: Contents, platform: Platform) -> Iterator[Member]:
+def _imported(contents: PackageContents, platform: Platform) -> Iterator[Member]:
     """List the files of a package that a host needs, by their paths from the folder of packages."""
     for member in contents.members():
         outside, _, name = member.name.partition(f"{site_packages(platform)}/")

@@ -38,7 +38,7 @@ class Stage(NamedTuple):
     pending: bool = False
 
 
-class Attachment(NamedTuple):
+class HeadAccess(NamedTuple):
     """An attachment is what a launcher needs from the head."""
 
     config: NodeConfig  # The launcher fills in the fields that depend on the host.
@@ -61,7 +61,7 @@ class Launcher(Protocol):
 
     spec: NodeSpec
 
-    def attach(self, attachment: Attachment) -> None:
+    def attach(self, attachment: HeadAccess) -> None:
         """Make sure that the node runs and knows where the head is, or raise `LaunchError`. It is safe to repeat."""
 
     def watch(self) -> Ended:
@@ -81,7 +81,7 @@ class ManualLauncher:
         self.spec = spec
         self._interrupted = threading.Event()
 
-    def attach(self, attachment: Attachment) -> None:
+    def attach(self, attachment: HeadAccess) -> None:
         self._interrupted.clear()
         attachment.listen(True)
 

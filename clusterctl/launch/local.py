@@ -10,7 +10,7 @@ from pathlib import Path
 from clusterctl.base import processes
 from clusterctl.base.files import size_of
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeFolder, head_address
-from clusterctl.launch.launcher import Attachment, Ended, LaunchStep
+from clusterctl.launch.launcher import Ended, HeadAccess, LaunchStep
 from clusterctl.protocol.stored import NodeSpec
 
 SETUP_SECONDS = 120.0
@@ -30,7 +30,7 @@ class LocalLauncher:
         self._wakeup: int | None = None  # Closing this end of a pipe ends a `watch`.
         self._lock = threading.Lock()
 
-    def attach(self, attachment: Attachment) -> None:
+    def attach(self, attachment: HeadAccess) -> None:
         self._interrupted.clear()
         step = LaunchStep(attachment.progress, self._interrupted)
         with step.reporting():

@@ -17,7 +17,7 @@ from clusterctl.base import processes
 from clusterctl.base.files import private_folder, replacing, size_of, tail
 from clusterctl.launch.agent_client import evaluating, program
 from clusterctl.launch.folders import JOB_ENDED, JOB_STARTED, NodeConfig, NodeFolder
-from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep
+from clusterctl.launch.launcher import Ended, HeadAccess, LaunchError, LaunchStep
 from clusterctl.protocol.stored import NodeSpec
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ def has_ended(job: str) -> bool:
     return state in (*_OVER, "COMPLETING", "")
 
 
-def node_config(spec: NodeSpec, folder: NodeFolder, attachment: Attachment) -> NodeConfig:
+def node_config(spec: NodeSpec, folder: NodeFolder, attachment: HeadAccess) -> NodeConfig:
     """Complete the configuration of a node that shares the head's disk, and dials it over the network."""
     host = spec.head_address or socket.gethostname()
     head = f"tcp://{f'[{host}]' if ':' in host else host}:{attachment.listen(True)}"
@@ -193,7 +193,7 @@ class SlurmLauncher:
         self._attached = 0.0
         self._log_start = 0
 
-    def attach(self, attachment: Attachment) -> None:
+    def attach(self, attachment: HeadAccess) -> None:
         self._interrupted.clear()
         step = self._step = LaunchStep(attachment.progress, self._interrupted)
         if not attachment.only_watch:

@@ -14,7 +14,7 @@ from clusterctl.base.files import size_of, tail
 from clusterctl.launch import slurm
 from clusterctl.launch.folders import JOB_STARTED, STOP_SECONDS
 from clusterctl.launch.hosts import parse_hosts
-from clusterctl.launch.launcher import Attachment, LaunchError, LaunchStep
+from clusterctl.launch.launcher import HeadAccess, LaunchError, LaunchStep
 from clusterctl.launch.local import LocalLauncher
 from clusterctl.protocol.stored import NodeSpec
 
@@ -65,7 +65,7 @@ def step_command(spec: NodeSpec) -> list[str]:
 class SrunLauncher(LocalLauncher):
     """This launcher watches a node's srun as it would a local node."""
 
-    def attach(self, attachment: Attachment) -> None:
+    def attach(self, attachment: HeadAccess) -> None:
         self._interrupted.clear()
         step = LaunchStep(attachment.progress, self._interrupted)
         step.begin("starting the node through srun")

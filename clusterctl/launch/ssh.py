@@ -21,7 +21,7 @@ from clusterctl.base.files import remove
 from clusterctl.launch.agent_client import AgentClient, HostInfo
 from clusterctl.launch.bundles import RuntimeBundles, send_bundle
 from clusterctl.launch.folders import STOP_SECONDS
-from clusterctl.launch.launcher import Attachment, Ended, LaunchError, LaunchStep, LoginRefused
+from clusterctl.launch.launcher import Ended, HeadAccess, LaunchError, LaunchStep, LoginRefused
 from clusterctl.launch.wheels import NoWheels
 from clusterctl.protocol.stored import NodeSpec
 
@@ -253,7 +253,7 @@ class SshLauncher:
         self._interrupted = threading.Event()
         self._only_sent = False  # The host's own Python has turned out to be of no use.
 
-    def attach(self, attachment: Attachment) -> None:
+    def attach(self, attachment: HeadAccess) -> None:
         self._interrupted.clear()
         step = LaunchStep(attachment.progress, self._interrupted)
         with step.reporting():
@@ -326,7 +326,7 @@ class SshLauncher:
                 problem.stage, f"{problem.detail}\nNor could it be sent another Python: {error}"
             ) from None
 
-    def _log_in_to_start(self, step: LaunchStep, attachment: Attachment) -> Login:
+    def _log_in_to_start(self, step: LaunchStep, attachment: HeadAccess) -> Login:
         client = (login := Login(self.spec, self.sockets)).open(step)
         try:
             self._start(login, self._start_agent(client), attachment)
@@ -361,7 +361,7 @@ class SshLauncher:
 
         return client.start_agent(self.spec, self._node, send_python, self._only_sent)
 
-    def _start(self, login: Login, host: HostInfo, attachment: Attachment) -> None:
+    def _start(self, login: Login, host: HostInfo, attachment: HeadAccess) -> None:
         """Send what the host lacks, open a way to the head, and have the agent start the node."""
         client = login.client
         runtime, packages = self._send_runtime(client, host), self._send_numpy(client, host)

@@ -18,7 +18,7 @@ from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 from clusterctl.trees.collect import Rule, collect_packs
 from clusterctl.trees.entries import HOLE, Block, blocks_in
-from clusterctl.trees.fetch import Exchange, Origin
+from clusterctl.trees.fetch import BlockExchange, Origin
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.store import Store
 
@@ -35,7 +35,7 @@ class NodeBlocks:
 
     def __init__(self, loop: EventLoop, link: Link, peers: Peers, itself: Peer, cache: Path) -> None:
         self.store = Store(cache)
-        self.exchange = Exchange(lambda peer, message: loop.soon(lambda: peers.send(peer, message)), self.store)
+        self.exchange = BlockExchange(lambda peer, message: loop.soon(lambda: peers.send(peer, message)), self.store)
         self.itself = itself
         self._loop = loop
         self._link = link

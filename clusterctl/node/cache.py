@@ -17,7 +17,7 @@ from clusterctl.data.touches import ARRIVED, UNSEEN, summed_up
 from clusterctl.launch.folders import NodeFolder
 from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.copies import FileIO
-from clusterctl.node.views import DATA, ENVIRONMENT, View
+from clusterctl.node.views import DATA, ENVIRONMENT, FolderView
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.cache import KEY_CHARACTERS, Borrow, CheckOwn, FindTrace, Touch, Touched, keyed_piece
 from clusterctl.protocol.codec import pack
@@ -32,7 +32,7 @@ _IN_PACKAGES = re.compile(r"/lib(64)?/python[0-9.]+t?/")
 _SENT_KEPT = 1000
 
 
-class Verdict(NamedTuple):
+class CacheVerdict(NamedTuple):
     """Either that earlier task stands in, or this is why not."""
 
     earlier: int = 0
@@ -56,7 +56,7 @@ class NodeCache:
             lambda tree: {file.path: file.key for file in files_in((code / tree).read_bytes()) if file.path != STDIN}
         )
 
-    def judge(self, attempt: LocalAttempt) -> Coroutine[Verdict]:
+    def judge(self, attempt: LocalAttempt) -> Coroutine[CacheVerdict]:
         reason, earlier, trace = yield from answer_to(self._io.link, FindTrace(attempt.task))
         if trace:
             folder = attempt.spec.environment.folder
@@ -66,11 +66,11 @@ class NodeCache:
         if trace and not reason:
             reason = (yield from answer_to(self._io.link, Borrow(attempt.task, earlier, trace.node, trace.own))).text
         if reason:
-            return Verdict(reason=f"since task {task_text(earlier)}, {reason}" if earlier else reason)
-        return Verdict(earlier)
+            return CacheVerdict(reason=f"since task {task_text(earlier)}, {reason}" if earlier else reason)
+        return CacheVerdict(earlier)
 
     def on_check_own(self, question: CheckOwn) -> Coroutine[Ok]:
-        return run_in_thread(self._io.loop, lambda: Ok(_first_change(View(self._index), question.sightings, "")))
+        return run_in_thread(self._io.loop, lambda: Ok(_first_change(FolderView(self._index), question.sightings, "")))
 
     def pieces_for(self, attempt: LocalAttempt, touched: Touched) -> Coroutine[list[bytes]]:
         """Give what is to be recorded of a task that has succeeded."""
@@ -94,7 +94,7 @@ class NodeCache:
             raise _Flawed("it ran a program that cannot be traced")
         if any(touch.path == self._config for touch in touches):
             raise _Flawed("it had tasks of its own, which are not traced")
-        view, own_view, shared, own = self._view(attempt), View(self._index), [], []
+        view, own_view, shared, own = self._view(attempt), FolderView(self._index), [], []
         for touch in summed_up(touches):
             path = "/".join(name for name in touch.path.split("/") if not is_ours(name))  # An output may be staged.
             here = touch.path if os.path.lexists(touch.path) else path
@@ -105,21 +105,21 @@ class NodeCache:
                 own.append(_sighting(own_view, path, here, touch))
         return sorted(shared), sorted(each for each in own if each.kind or each.use != WRITTEN)
 
-    def _view(self, attempt: LocalAttempt) -> View:
+    def _view(self, attempt: LocalAttempt) -> FolderView:
         spec, prefix = attempt.spec, attempt.environment.setting.prefix
         data = attempt.data_places or [each.path for each in spec.data]
         places = [(DATA + each.name, place) for each, place in zip(spec.data, data, strict=True)]
         is_frozen = spec.environment.code and not attempt.directory.workspace
         frozen = self._frozen(spec.environment.code) if is_frozen else {}
         tops = [path for top in project_tops(spec.environment) for path in (top, os.path.realpath(top))]
-        return View(self._index, attempt.directory.workspace, tops, places, frozen, prefix)
+        return FolderView(self._index, attempt.directory.workspace, tops, places, frozen, prefix)
 
 
 def _is_a_file(path: str) -> bool:
     return path.startswith("/dev/shm/") or not f"{path}/".startswith(_NO_FILES)
 
 
-def _sighting(view: View, name: str, here: str, touch: Touch) -> Sighting:
+def _sighting(view: FolderView, name: str, here: str, touch: Touch) -> Sighting:
     seen = view.sight(name, touch.use, here)
     if seen.use == LISTED:
         return seen._replace(key=touch.names)
@@ -156,7 +156,7 @@ def _whole_folder(attempt: LocalAttempt, began_ns: int) -> Iterator[Touch]:
     yield from (Touch(0, staging_path(path, str(attempt.id)), ARRIVED) for path in staged)
 
 
-def _first_change(view: View, sightings: Iterable[Sighting], folder: str) -> str:
+def _first_change(view: FolderView, sightings: Iterable[Sighting], folder: str) -> str:
     for then, change in view.changes(sightings):
         name = then.path.removeprefix(f"{folder}/") if folder else then.path
         name = f"your program {os.path.basename(name)}" if name.startswith(ENVIRONMENT) else name

@@ -8,14 +8,14 @@ import time
 from clusterctl.base.limits import KIB
 from clusterctl.node.attempts import LocalAttempt
 from clusterctl.protocol.stored import Error
-from clusterctl.protocol.terminal import Shown
+from clusterctl.protocol.terminal import TerminalOutput
 from clusterctl.transport.loop import EventLoop
 
 # Past this much that the client has yet to take, the program is held up.
 _UNSHOWN_BYTES = 256 * KIB
 
 
-class Channel:
+class TerminalBuffer:
     """Counts what a program has taken, and keeps what it has written until the client has that.
 
     A subclass opens the descriptors, and says what the end of each direction means.
@@ -25,7 +25,7 @@ class Channel:
         self.attempt: LocalAttempt | None = None  # Closing the channel kills this.
         self.asked = time.monotonic()
         self.taken = 0
-        self.pieces: list[Shown] = []
+        self.pieces: list[TerminalOutput] = []
         self._shown = 0
         self._loop = loop
         self._descriptors: list[int] = []
@@ -94,7 +94,7 @@ class Channel:
             self._on_output_ended(stream, cause)
             return False
         if data:
-            self.pieces.append(Shown(stream, data))
+            self.pieces.append(TerminalOutput(stream, data))
             self._listen()
         else:
             self._on_output_ended(stream, None)

@@ -10,9 +10,9 @@ from clusterctl.base.processes import describe_exit
 from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.cache import NodeCache
 from clusterctl.node.copies import FileIO
-from clusterctl.node.datasets import DataSets
+from clusterctl.node.datasets import DataSetCache
 from clusterctl.node.directories import HOME, JobDirectories
-from clusterctl.node.environments import Environments
+from clusterctl.node.environments import Prefixes
 from clusterctl.node.heartbeat import HeartbeatMember
 from clusterctl.node.leases import HostLease, can_lease
 from clusterctl.node.mailbox import Mailbox
@@ -84,10 +84,10 @@ class NodeIO(NamedTuple):
     store: NodeStore
     transfers: Transfers
     directories: JobDirectories
-    datasets: DataSets
+    datasets: DataSetCache
     cache: NodeCache
     files: FileIO
-    environments: Environments
+    environments: Prefixes
     spawner: Spawner
     monitor: Monitor
     coroutines: Coroutines

@@ -1,6 +1,6 @@
 """Keeps a job's copy and the folder at home in step: its tasks' writes go home, and other nodes' come here.
 
-One sweep or update runs at a time. An attempt that ends waits for a sweep that began after its end, so attempts that
+One rescan or update runs at a time. An attempt that ends waits for a rescan that began after its end, so attempts that
 end together share one, and one that has written nothing waits for none.
 """
 
@@ -12,11 +12,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.base import processes
-from clusterctl.data.outputs import Selection, fixed_folder, moved
+from clusterctl.data.outputs import OutputPaths, fixed_folder, moved
 from clusterctl.data.reach import repository_of_ref
 from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.checkpoints import Writers
-from clusterctl.node.rescan import Claims, Sweep
+from clusterctl.node.rescan import Claims, Rescan
 from clusterctl.node.stand_ins import Unfilled
 from clusterctl.node.tracer import why_untraceable
 from clusterctl.node.versions import Seen
@@ -49,7 +49,7 @@ class FileIO(NamedTuple):
     writers: Writers
 
 
-class Declared(NamedTuple):
+class AttemptDeclarations(NamedTuple):
     """One attempt's anchored outputs. Once it has ended, it says how, and which files go home with its outcome."""
 
     outputs: Sequence[Output]
@@ -65,14 +65,14 @@ class Copy:
         self.spec = spec  # The head still knows this one of the job's specs.
         self.generation = 0  # It has what had landed by then.
         self.awaited = 0  # The head may take it to have this generation, which is still on its way.
-        self.declared: dict[int, Declared] = {}  # By run.
+        self.declared: dict[int, AttemptDeclarations] = {}  # By run.
         self.ending: Future[None] | None = None  # Its job's runners are exiting, and may yet write.
         self.ruin: RequestError | None = None  # Nothing more may land from it, for this reason.
         self._io = io
         self._is_busy = is_busy
         self._grant = 0
-        self._turn: Future[None] | None = None  # This is set when the sweep or update that is under way ends.
-        self._begun = self._swept = 0  # These count the sweeps that leave nothing for its size.
+        self._turn: Future[None] | None = None  # This is set when the rescan or update that is under way ends.
+        self._begun = self._rescanned = 0  # These count the rescans that leave nothing for its size.
         self._failure: RequestError | None = None
         self._strays: list[str] = []
         self._is_waiting = False
@@ -146,12 +146,12 @@ class Copy:
         """Say whether all that has been written here so far has landed. If not, `send_all` will say why."""
         wanted = self._begun + 1
         with (yield from self._alone()):
-            if self._swept < wanted and self.spec.family > 0:
+            if self._rescanned < wanted and self.spec.family > 0:
                 self._begun += 1
                 self.workspace.unsent |= self._open
                 self._open = self._open if self._is_busy() else set()
-                yield from self._sweep(lambda *_: True)
-                self._swept = self._begun
+                yield from self._rescan(lambda *_: True)
+                self._rescanned = self._begun
         return not (self._failure or self._strays)
 
     def send_all(self) -> Coroutine[None]:
@@ -182,9 +182,9 @@ class Copy:
             return seconds < _FOLLOW_SECONDS or now - self._sent_at.setdefault(path, now) > seconds
 
         with (yield from self._alone()):
-            yield from self._sweep(is_due)
+            yield from self._rescan(is_due)
 
-    def _sweep(self, is_due: Callable[[str, float], bool]) -> Coroutine[None]:
+    def _rescan(self, is_due: Callable[[str, float], bool]) -> Coroutine[None]:
         self._failure = None
         try:
             if self.ruin:
@@ -205,13 +205,13 @@ class Copy:
         return self.workspace.root.rpartition("/")[0]
 
     def _try_to_send(self, scanner: Scanner, is_due: Callable[[str, float], bool]) -> Coroutine[bool]:
-        sweep = Sweep(
+        rescan = Rescan(
             self.workspace, self.spec.environment, scanner, self._io.writers if self._is_busy() else None, is_due
         )
-        changes = yield from run_in_thread(self._io.loop, lambda: sweep.changes(self._claims))
-        self._strays += sweep.strays
-        self._open |= sweep.open
-        self._is_waiting = bool(sweep.waiting)
+        changes = yield from run_in_thread(self._io.loop, lambda: rescan.changes(self._claims))
+        self._strays += rescan.strays
+        self._open |= rescan.open
+        self._is_waiting = bool(rescan.waiting)
         for part in filter(None, _in_order(changes)):
             try:
                 answer = yield from deliver(self._io, scanner, part, self._question())
@@ -223,7 +223,7 @@ class Copy:
                 self._follow_at = time.monotonic() + _UNATTENDED_SECONDS
             self.workspace.versions.note_sent(change for change, _ in part)
             for change, then in part:
-                self.workspace.note_sent(path := sweep.sources[change.path], change.new, then)
+                self.workspace.note_sent(path := rescan.sources[change.path], change.new, then)
                 self.workspace.unsent.discard(path)
                 self._sent_at.pop(path, None)
         return True
@@ -249,14 +249,14 @@ class Copy:
                 folders = {folder: self.workspace.resolved(folder) for folder in set(map(os.path.dirname, collected))}
                 sent.update(os.path.join(folders[folder], name) for folder, name in map(os.path.split, collected))
                 given_up += (output for output in own if output.role == CHECKPOINT)
-        return Claims(Selection(withheld), sent, Selection(given_up), Selection(declared))
+        return Claims(OutputPaths(withheld), sent, OutputPaths(given_up), OutputPaths(declared))
 
     def _behind_links(self, output: Output) -> Output:
         start = fixed_folder(output) if output.glob else output.pattern
         return moved(output, start, self.workspace.resolved(start) or start)
 
     def _alone(self) -> Coroutine[contextlib.AbstractContextManager[object]]:
-        """Wait until no sweep or update is under way, and give the block in which none can begin."""
+        """Wait until no rescan or update is under way, and give the block in which none can begin."""
         while self._turn:
             yield from self._turn.wait()
         self._turn, block = Future(), contextlib.ExitStack()

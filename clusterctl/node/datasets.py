@@ -25,7 +25,7 @@ from clusterctl.trees.lent import Lent
 _Use = tuple[int, DataSet]
 
 
-class DataSets:
+class DataSetCache:
     """Brings data sets into `folder`, which other nodes may share. Its roots there go by the name `owner`."""
 
     def __init__(self, loop: EventLoop, link: Link, blocks: NodeBlocks, folder: Path, owner: str) -> None:

@@ -19,7 +19,7 @@ from clusterctl.launch.folders import NodeFolder
 from clusterctl.node import pythons
 from clusterctl.node.directories import JobDirectories, JobDirectory
 from clusterctl.node.packages import Packages
-from clusterctl.node.pool import Launch, Setting
+from clusterctl.node.pool import JobSurroundings, Launch
 from clusterctl.node.prefix import Prefix
 from clusterctl.node.tracer import why_untraceable
 from clusterctl.node.variables import Composed, NodeVariables, Situation, lacking_locales
@@ -58,7 +58,7 @@ _Key = tuple[int, str, int, bool]
 class JobEnvironment:
     """The setting for the tasks of one job, recipe and set of variables, once it is ready."""
 
-    def __init__(self, setting: Setting, ready: bool = True) -> None:
+    def __init__(self, setting: JobSurroundings, ready: bool = True) -> None:
         self.setting = setting
         self.ready = ready
         self.error: Error | None = None
@@ -77,7 +77,7 @@ class JobEnvironment:
         return error._replace(message=f"{error.message}\n{advice}", traceback=traceback)
 
 
-class Environments:
+class Prefixes:
     """Surveys the node for recipes, and makes and keeps the prefixes of their builds."""
 
     def __init__(
@@ -117,7 +117,7 @@ class Environments:
         if known and (prefix := known.setting.prefix) and prefix.family == spec.family:
             prefix.uses += 1
         elif not known or known.setting.prefix:  # Another job may have taken its prefix while it had no work here.
-            environment = self._jobs[key] = JobEnvironment(Setting(self.usual()), ready=False)
+            environment = self._jobs[key] = JobEnvironment(JobSurroundings(self.usual()), ready=False)
             self._coroutines.start(self._prepare(environment, spec, run, directory, on_ready))
         return self._jobs[key]
 
@@ -230,7 +230,7 @@ class Environments:
             ran_with = self._ran_with(recipe, survey, base, prefix, composed)
             self._link.keep(Printed(attachments_of(task_id(spec.family, 0)), run, 0, RAN_WITH, pack(ran_with)))
 
-    def _setting(self, given: Environment, recipe: Recipe, prefix: Prefix | None) -> tuple[Setting, Composed]:
+    def _setting(self, given: Environment, recipe: Recipe, prefix: Prefix | None) -> tuple[JobSurroundings, Composed]:
         is_home, places = bool(self._config.head_folder) and not given.away, tuple(prefix.places) if prefix else ()
         where = Situation(is_home, given.away, project_tops(given), places, recipe.mode != NO_SYNC)
         composed = self._variables.compose(given.inherited, where)
@@ -245,7 +245,9 @@ class Environments:
             variables = variables if recipe.mode == SYNC else self._with_own_python(variables, has_numpy=False)
             is_ours = recipe.program or python.prefix == sys.prefix
             launch = Launch() if is_ours else Launch(python.executable, self._own.package_for(python))
-        return Setting(launch._replace(variables=entries_of(variables)), composed.python_path, places, prefix), composed
+        return JobSurroundings(
+            launch._replace(variables=entries_of(variables)), composed.python_path, places, prefix
+        ), composed
 
     def _in_prefix(self, variables: dict[str, str], prefix: Prefix, recipe: Recipe) -> dict[str, str]:
         """Put the prefix's programs on the PATH: where the submitter has them, or else before the node's own."""

@@ -32,7 +32,7 @@ class Inventory(NamedTuple):
     in_bus_order: bool = True  # The indexes are nvidia-smi's, and not those of CUDA's default order.
 
 
-class Sample(NamedTuple):
+class GpuReading(NamedTuple):
     """This is what nvidia-smi said at one moment."""
 
     gpus: Mapping[str, Card]  # They are by UUID.
@@ -73,13 +73,13 @@ def find(in_allocation: bool, is_slurm_node: bool = False) -> Inventory:
     return Inventory(cards, uuids)
 
 
-def sample() -> Sample:
+def sample() -> GpuReading:
     """Measure all GPUs. This blocks, and raises `OSError` or a `SubprocessError` if nvidia-smi is of no use."""
     processes = _processes()
-    return Sample(_gpus(lambda: processes), processes)
+    return GpuReading(_gpus(lambda: processes), processes)
 
 
-class Ledger:
+class GpuLedger:
     """The ledger says whose memory is whose.
 
     In a container, nvidia-smi names processes by ids that mean nothing there, or not at all. Whatever of that kind has
@@ -91,7 +91,7 @@ class Ledger:
         self.cards = [card._replace(others=card.used) for card in inventory.cards]
         self._unclaimed = {card.id: card.used for card in inventory.cards}  # Each had this before it was given out.
 
-    def enter(self, sample: Sample, runners: Mapping[int, tuple[Collection[str], Collection[int]]]) -> Counter[int]:
+    def enter(self, sample: GpuReading, runners: Mapping[int, tuple[Collection[str], Collection[int]]]) -> Counter[int]:
         """Take in a sample, given the cards and the processes of each runner, and give each runner's bytes."""
         held: Counter[int] = Counter()
         cards = []

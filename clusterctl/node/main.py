@@ -17,9 +17,9 @@ from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.cache import NodeCache
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.copies import FileIO
-from clusterctl.node.datasets import DataSets
+from clusterctl.node.datasets import DataSetCache
 from clusterctl.node.directories import JobDirectories
-from clusterctl.node.environments import Environments
+from clusterctl.node.environments import Prefixes
 from clusterctl.node.monitor import Monitor, capacity, stack_of
 from clusterctl.node.packages import Packages
 from clusterctl.node.peers import Peers
@@ -70,14 +70,16 @@ class NodeDaemon:
         blocks = NodeBlocks(loop, link, peers, Peer(config.name, peers.address), cache)
         files = FileIO(loop, link, blocks, bool(peers.host), _open_for_writing)
         directories = JobDirectories(files, coroutines, folder.scratch, near)
-        datasets = DataSets(loop, link, blocks, Path(config.cache).with_name("data"), f"{config.cluster}-{config.name}")
+        datasets = DataSetCache(
+            loop, link, blocks, Path(config.cache).with_name("data"), f"{config.cluster}-{config.name}"
+        )
         packages = Path(config.cache).with_name("packages")
         if near:  # They outlast a private cluster, as a host's do.
             packages = ClusterFolder(Path(config.head_folder)).environments / "checkouts"
         self._packages = Packages(
             blocks, lambda *asked: loop.soon(lambda: link.ask(*asked)), packages, config.cluster, config.name
         )
-        environments = Environments(loop, coroutines, link, self._packages, directories, folder)
+        environments = Prefixes(loop, coroutines, link, self._packages, directories, folder)
         spawner = ProcessSpawner(loop, str(path), folder.mark, config.nice)
         traces = NodeCache(files, folder, directories.code.path)
         storage = store, transfers, directories, datasets, traces, files, environments

@@ -44,7 +44,7 @@ class Monitor:
         self._is_slurm_node = is_slurm_node
         self._log = log
         self._loop = loop
-        self._ledger: gpus.Ledger | None = None  # There is none before nvidia-smi has first answered.
+        self._ledger: gpus.GpuLedger | None = None  # There is none before nvidia-smi has first answered.
         self._gpus_due = self._usage_due = self._usage_cost = 0.0
         self._measuring: set[Slot] = set()
         psutil.cpu_percent()
@@ -62,7 +62,7 @@ class Monitor:
 
         def find() -> None:
             try:
-                self._ledger = gpus.Ledger(gpus.find(in_allocation(), self._is_slurm_node))
+                self._ledger = gpus.GpuLedger(gpus.find(in_allocation(), self._is_slurm_node))
                 self._gpus_due = time.monotonic() + (0 if self.cards else NO_GPU_SECONDS)
             except subprocess.TimeoutExpired:
                 self._gpus_due = 0.0
@@ -73,7 +73,7 @@ class Monitor:
                     line = f"it has no GPUs, and will look again each minute: {error}"
                     self._gpus_due = time.monotonic() + NO_GPU_SECONDS
                 if not self._ledger:
-                    self._ledger = gpus.Ledger(gpus.Inventory())
+                    self._ledger = gpus.GpuLedger(gpus.Inventory())
                     self._loop.soon(lambda: self._log(line))  # The log is the loop's alone.
             finally:
                 answered.set()

@@ -21,7 +21,7 @@ from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.runner import Configure, Exit, Withdraw
 from clusterctl.protocol.software import ROOT_VARIABLE
-from clusterctl.protocol.stored import METRICS, STDERR, STDOUT, Card, Environment, Error, GpuNeed, Place, Spec
+from clusterctl.protocol.stored import METRICS, STDERR, STDOUT, Card, CopiedFolder, Environment, Error, GpuNeed, Spec
 from clusterctl.transport.coroutines import Clock, Coroutine
 
 IDLE_SECONDS = 300.0
@@ -48,7 +48,7 @@ class Launch(NamedTuple):
     is_held: bool = False  # Its opens are held from the start, since its own Python may touch a stand-in.
 
 
-class Setting(NamedTuple):
+class JobSurroundings(NamedTuple):
     """What a job's tasks on this node have around them, before the job's own options."""
 
     launch: Launch = Launch()  # A function's runner is started so. A command has the variables.
@@ -65,7 +65,7 @@ class RunnerKey(NamedTuple):
     cpus: int
     gpus: Sequence[str]
     commands: bool
-    setting: Setting
+    setting: JobSurroundings
     depth: int  # A runner that a waiting task is in then holds no value that a deeper one needs.
     secrets: Sequence[str] = ()
     gpu_need: GpuNeed = GpuNeed()  # This is of each of its `gpus`.
@@ -340,7 +340,7 @@ class Pool:
                 commands=key.commands,
                 traced=key.is_traced and not runner.launch.is_held,
                 python_path=values_in(key.environment.variables).get("PYTHONPATH", key.setting.python_path),
-                places=[Place(*each) for each in key.setting.places],
+                places=[CopiedFolder(*each) for each in key.setting.places],
             )
         )
 

@@ -4,9 +4,9 @@ import contextlib
 import socket
 
 from clusterctl.base import system
-from clusterctl.node.channel import Channel
+from clusterctl.node.channel import TerminalBuffer
 from clusterctl.protocol.stored import STDOUT, Error
-from clusterctl.protocol.terminal import Shown
+from clusterctl.protocol.terminal import TerminalOutput
 from clusterctl.transport.loop import EventLoop
 
 # On loopback, only a server whose queue of new connections is full takes any time.
@@ -24,7 +24,7 @@ def connect(port: int) -> socket.socket:
         raise
 
 
-class ServerConnection(Channel):
+class ServerConnection(TerminalBuffer):
     """A connection to a task's server. An empty piece says that the server will send no more."""
 
     def __init__(self, loop: EventLoop, server: socket.socket) -> None:
@@ -71,4 +71,4 @@ class ServerConnection(Channel):
         if cause:
             self._is_broken = True
         elif not self._is_broken:  # After a reset, a read gives what looks like a proper end.
-            self.pieces.append(Shown(stream, b""))
+            self.pieces.append(TerminalOutput(stream, b""))

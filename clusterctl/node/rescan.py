@@ -1,4 +1,4 @@
-"""A sweep finds what tasks have created, changed or deleted in a workspace, and is due at home. It blocks.
+"""A rescan finds what tasks have created, changed or deleted in a workspace, and is due at home. It blocks.
 
 While tasks run, it leaves for later what might be seen half written, and what would cost too much to send each time.
 """
@@ -11,7 +11,7 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from clusterctl.base.files import Stamp, stamp
-from clusterctl.data.outputs import Selection, is_within
+from clusterctl.data.outputs import OutputPaths, is_within
 from clusterctl.data.reach import Inherited, real_folders, repository_of_ref
 from clusterctl.node.versions import Seen
 from clusterctl.node.workspace import Workspace
@@ -23,15 +23,15 @@ _FOLLOWED_RATE = 25e6
 
 
 class Claims(NamedTuple):
-    """What attempts have declared. The sweep asks for these after it has looked, so that none is missed."""
+    """What attempts have declared. The rescan asks for these after it has looked, so that none is missed."""
 
-    withheld: Selection  # These land with their attempt, or as a checkpoint.
+    withheld: OutputPaths  # These land with their attempt, or as a checkpoint.
     collected: Container[str]  # These are about to.
-    given_up: Selection  # These were to land with an attempt that has failed.
-    declared: Selection  # These may lie outside the project.
+    given_up: OutputPaths  # These were to land with an attempt that has failed.
+    declared: OutputPaths  # These may lie outside the project.
 
 
-class Sweep:
+class Rescan:
     """One look at a workspace. `writers` gives the files that tasks have open for writing, if any is running."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Sweep:
         is_due: Callable[[str, float], bool],
     ) -> None:
         self.strays: list[str] = []  # These files lie outside the project or are git's refs, and so cannot go home.
-        self.waiting: set[str] = set()  # These are left for a later sweep, whether or not any attempt ends.
+        self.waiting: set[str] = set()  # These are left for a later rescan, whether or not any attempt ends.
         self._workspace = workspace
         self.open: set[str] = set()  # These were sent while a task had them open.
         self.sources: dict[str, str] = {}  # Each change is of the file at that path here.

@@ -9,8 +9,8 @@ from clusterctl.base.limits import KIB, UNCONFIRMED_BYTES
 from clusterctl.data.outputs import invocation_for
 from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.cache import NodeCache
-from clusterctl.node.copies import Declared, FileIO
-from clusterctl.node.datasets import DataSets
+from clusterctl.node.copies import AttemptDeclarations, FileIO
+from clusterctl.node.datasets import DataSetCache
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.store import NodeStore
 from clusterctl.node.task_files import TaskFiles
@@ -57,7 +57,7 @@ class Staging:
         store: NodeStore,
         transfers: Transfers,
         directories: JobDirectories,
-        datasets: DataSets,
+        datasets: DataSetCache,
         cache: NodeCache,
         coroutines: Coroutines,
         running: Callable[[], Iterable[LocalAttempt]],
@@ -157,7 +157,7 @@ class Staging:
         if attempt.files is None:
             attempt.files = TaskFiles(self._io, attempt.spec, attempt.message, attempt.directory)
             if attempt.directory.copy and attempt.files.outputs:
-                attempt.directory.copy.declared[attempt.id] = Declared(attempt.files.outputs)
+                attempt.directory.copy.declared[attempt.id] = AttemptDeclarations(attempt.files.outputs)
         return attempt.files
 
     def _locate_inputs(self, attempt: LocalAttempt) -> None:

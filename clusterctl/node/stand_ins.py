@@ -35,7 +35,7 @@ class Unfilled(OSError):
     """A stand-in's content cannot be had, or a process has seen its emptiness."""
 
 
-class Home(Protocol):
+class StandInSource(Protocol):
     def look_up(self, paths: Sequence[str]) -> Sequence[File]:
         """Describe those files as they are at home now. One that is no longer there is left out."""
 
@@ -60,7 +60,7 @@ class StandIn:
 class StandIns:
     """Those of one workspace. `on_filled` is told each one's content, and its stamp if no task has touched it."""
 
-    home: Home
+    home: StandInSource
 
     def __init__(self, root: str, on_filled: Callable[[File, Stamp | None], object]) -> None:
         self.by_path: dict[str, StandIn] = {}  # By where they were put.

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from clusterctl.base.files import Stamp, is_folder, is_ours, size_of, stamp_of
 from clusterctl.base.limits import KILL_GRACE_SECONDS, REPORT_BYTES
-from clusterctl.data.changes import Changes
+from clusterctl.data.changes import OutputChanges
 from clusterctl.data.copy_paths import project_tops
-from clusterctl.data.outputs import Selection, Whereabouts, anchored, invocation_for, is_within
+from clusterctl.data.outputs import OutputPaths, Whereabouts, anchored, invocation_for, is_within
 from clusterctl.data.reach import VERSION_CONTROL
 from clusterctl.node.checkpoints import Checkpointer, CheckpointFiles, is_log
 from clusterctl.node.copies import FileIO, deliver
@@ -46,7 +46,7 @@ class TaskFiles:
         self._workspace = workspace
         root = workspace.root if workspace else ""
         self._where = Whereabouts(spec.environment.folder, root, io.remote, project_tops(spec.environment))
-        self._artifacts: list[tuple[str, Changes]] = []  # Each has its role.
+        self._artifacts: list[tuple[str, OutputChanges]] = []  # Each has its role.
         self._versions = directory.versions
         self._real_folder = functools.cache(os.path.realpath)
 
@@ -55,7 +55,7 @@ class TaskFiles:
 
         def look() -> None:
             outputs = self._where.here(self.invocation.outputs)
-            self._artifacts = [(out.role, Changes(out)) for out in outputs if out.role in (ARTIFACT, REPORT)]
+            self._artifacts = [(out.role, OutputChanges(out)) for out in outputs if out.role in (ARTIFACT, REPORT)]
             if self._workspace and self.checkpoint:
                 files = CheckpointFiles(self._workspace, self.checkpoint, self._io.writers)
                 self.checkpointer = Checkpointer(self._io.loop, files, self._versions, self._deliver)
@@ -113,14 +113,14 @@ class TaskFiles:
         for role, changes in self._artifacts:
             for path in changes.written():
                 home = self._where.at_home(path)
-                if self._where.travels(path) and not self._is_swept(path, is_marked):
+                if self._where.travels(path) and not self._is_rescanned(path, is_marked):
                     sources[home] = path if changes.is_new_link(path) else os.path.realpath(path)
                 if role == REPORT and os.path.isfile(path):
                     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                         reports[home] = Attachment(home, file.read(REPORT_BYTES))
         return sources, list(reports.values())
 
-    def _is_swept(self, path: str, is_marked: Mapping[str, bool]) -> bool:
+    def _is_rescanned(self, path: str, is_marked: Mapping[str, bool]) -> bool:
         """Say whether an artifact goes home as any file would, or is one that never does."""
         workspace, real = (
             self._workspace,
@@ -135,8 +135,8 @@ class TaskFiles:
 
     def _scan(self, scanner: Scanner, sources: Mapping[str, str]) -> list[Seen]:
         """Describe the files, links and folders to send, each with its stamp. A socket or a pipe cannot travel."""
-        required = Selection(output for output in self.outputs if output.role == REQUIRED and not output.glob)
-        globbed = Selection(output for output in self.outputs if output.role == REQUIRED and output.glob)
+        required = OutputPaths(output for output in self.outputs if output.role == REQUIRED and not output.glob)
+        globbed = OutputPaths(output for output in self.outputs if output.role == REQUIRED and output.glob)
         writers = functools.cache(self._io.writers)
         changes: list[Seen] = []
         for home, path in sources.items():

@@ -15,7 +15,7 @@ from clusterctl.base.files import private_folder, remove
 from clusterctl.base.limits import RECONNECT_SECONDS
 from clusterctl.data.blobs import checked
 from clusterctl.node.attempts import LocalAttempt
-from clusterctl.node.channel import Channel
+from clusterctl.node.channel import TerminalBuffer
 from clusterctl.node.controller import NodeController
 from clusterctl.node.ports import ServerConnection, connect
 from clusterctl.node.runner_process import open_pipe
@@ -31,7 +31,7 @@ _CLOSED = Error("cancelled", "Cancelled", "its terminal was closed", "client")
 _GONE = Error("unavailable", "ClusterUnavailable", "the node has closed the terminal, or was restarted", "node")
 
 
-class Terminal(Channel):
+class Terminal(TerminalBuffer):
     """This is one terminal, which is a pseudo-terminal if it is given a size."""
 
     def __init__(self, loop: EventLoop, paths: Sequence[Path], size: Sequence[int]) -> None:
@@ -101,7 +101,7 @@ class Terminals:
         self._loop = loop
         self._node = node
         self._controller = controller
-        self._terminals: dict[str, Channel] = {}
+        self._terminals: dict[str, TerminalBuffer] = {}
         controller.questions[Exchange] = self._exchange
         controller.questions[GetNetwork] = lambda _: Ok(system.network_id())
         controller.on_terminal_attempt = self._on_attempt
@@ -149,7 +149,7 @@ class Terminals:
         else:
             self._terminals[id] = ServerConnection(self._loop, server)
 
-    def _serve(self, terminal: Channel, exchange: Exchange) -> Coroutine[Exchanged]:
+    def _serve(self, terminal: TerminalBuffer, exchange: Exchange) -> Coroutine[Exchanged]:
         terminal.asked = time.monotonic()
         if exchange.close:
             self._kill(terminal)
@@ -172,7 +172,7 @@ class Terminals:
         if terminal := self._terminals.get(attempt.spec.terminal):
             terminal.attempt = attempt
 
-    def _kill(self, terminal: Channel) -> None:
+    def _kill(self, terminal: TerminalBuffer) -> None:
         if terminal.attempt and not terminal.has_ended:
             self._controller.abort(Abort(terminal.attempt.id, _CLOSED))
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 
 from clusterctl.base import processes
-from clusterctl.base.seccomp import Held, Listener
+from clusterctl.base.seccomp import HeldSyscall, Listener
 from clusterctl.data.touches import UNSEEN, Touches
 from clusterctl.node.prefix import Prefix
 from clusterctl.node.stand_ins import Unfilled
@@ -64,11 +64,11 @@ class Tracer:
                     threading.Thread(target=self._fill, args=[Listener(os.dup(listener.descriptor)), held]).start()
         os.close(listener.descriptor)
 
-    def _note(self, held: Held) -> None:
+    def _note(self, held: HeldSyscall) -> None:
         if touches := self.touches:
             touches.note_open(held.path, held.flags) if held.path else touches.note(b"", UNSEEN)
 
-    def _may_go_on(self, held: Held) -> bool:
+    def _may_go_on(self, held: HeldSyscall) -> bool:
         try:
             inode = os.stat(held.path).st_ino
             if held.flags & os.O_TRUNC and self._workspace:
@@ -84,7 +84,7 @@ class Tracer:
             return True
         return self._workspace is not None and inode in self._workspace.stand_ins.by_inode
 
-    def _fill(self, listener: Listener, held: Held) -> None:
+    def _fill(self, listener: Listener, held: HeldSyscall) -> None:
         error = errno.EIO
         try:
             self._prepare(held.path, held.flags)

@@ -21,7 +21,7 @@ from clusterctl.trees.scan import Scanner, StampIndex
 ENVIRONMENT, DATA = "the environment", "the data set "
 
 
-class View:
+class FolderView:
     """Its methods block. `places` says where each marked folder lies, and `frozen` has the keys of the job's code."""
 
     def __init__(

@@ -1,7 +1,7 @@
 """A workspace is one job's copy of its project, on a node that does not see the real folder.
 
 It mirrors absolute paths under its own root, so that `../data` means what it does at home. It knows, for each path, the
-version that was last both here and at home. Whatever differs from that here is a task's work, which a sweep sends home
+version that was last both here and at home. Whatever differs from that here is a task's work, which a rescan sends home
 (`node/rescan.py`) and the next job does not find.
 """
 
@@ -55,7 +55,7 @@ class Workspace:
         self.reach = Reach(Bounds(()))
         self.listed: dict[str, File] = {}
         self.known: dict[str, Known] = {}
-        self.unsent: set[str] = set()  # These may have changed, and the next sweep looks at them again.
+        self.unsent: set[str] = set()  # These may have changed, and the next rescan looks at them again.
         self.litter: dict[str, Stamp | None] = {}  # These have changed, and do not go home unless they change again.
         self.emptied: set[int] = set()  # The tracer has seen these inodes opened with O_TRUNC.
         self.links: dict[str, str] = {}  # These lead to the job's environment, where the project has its own at home.

@@ -292,7 +292,7 @@ class SharedFolder(NamedTuple):
 # The record is read with these, whether or not there is a head.
 
 
-class Piece(NamedTuple):
+class OutputPiece(NamedTuple):
     """This is a part of what a task printed."""
 
     serial: int
@@ -328,7 +328,7 @@ class TaskView(NamedTuple):
     places: Sequence[Sequence[str]] = ()  # They are by output, and are given if any value is not inline.
     readers: Sequence[int] = ()
     reason: str = ""  # It says why the task waits.
-    printed: Sequence[Piece] | None = None  # With None, the output must be asked for.
+    printed: Sequence[OutputPiece] | None = None  # With None, the output must be asked for.
     cpu_seconds: float = 0.0  # These three are of its latest attempt.
     peak_bytes: int = 0
     metrics: Sequence[Metric] = ()
@@ -374,7 +374,7 @@ class GetJob(NamedTuple):
 
 
 class GetRequest(NamedTuple):
-    """Ask for the `request` that a job was opened with. The answer is `Data`."""
+    """Ask for the `request` that a job was opened with. The answer is `Bytes`."""
 
     job: int
 
@@ -386,7 +386,7 @@ class GetTask(NamedTuple):
 
 
 class GetClusterId(NamedTuple):
-    """Ask for the random id that tells the cluster from an earlier one of its name. The answer is `Data`."""
+    """Ask for the random id that tells the cluster from an earlier one of its name. The answer is `Bytes`."""
 
 
 class GetSpec(NamedTuple):
@@ -466,7 +466,7 @@ class ReadAttempts(NamedTuple):
 class OutputPage(NamedTuple):
     """This holds pieces of output."""
 
-    pieces: Sequence[Piece]
+    pieces: Sequence[OutputPiece]
     more: bool
     end: int = 0  # For `ReadOutput`, nothing is left to give up to this serial...
     newest: int = 0  # ...and this is the serial of the cluster's latest output.
@@ -488,13 +488,13 @@ class DaemonRecord(NamedTuple):
 
 
 class ReadLog(NamedTuple):
-    """Ask for a daemon's log from an offset, which counts from the end if it is negative. The answer is `Data`."""
+    """Ask for a daemon's log from an offset, which counts from the end if it is negative. The answer is `Bytes`."""
 
     name: str
     offset: int
 
 
-class Data(NamedTuple):
+class Bytes(NamedTuple):
     """These are bytes, with the offset at which they end."""
 
     data: bytes
@@ -553,7 +553,7 @@ class Join(NamedTuple):
 
 
 class GetNodeConfig(NamedTuple):
-    """Ask what a node needs to be started from elsewhere. The answer is `Data`, with that and the port as JSON."""
+    """Ask what a node needs to be started from elsewhere. The answer is `Bytes`, with that and the port as JSON."""
 
     name: str
 
@@ -636,6 +636,6 @@ class Status(NamedTuple):
 
 ANSWERS = (
     *(Ok, Error, Gone, JobStatus, Cancelled, Held, Located, SharedFolder, Inspection, Status),
-    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Data, Surveys, DeliveryPage),
+    *(Subject, TaskView, Spec, JobPage, TaskPage, OutputPage, DaemonRecord, Bytes, Surveys, DeliveryPage),
     *(FoundParent, Cleaned, Exchanged, TaskCall, Wanted, Granted, FoundServer),
 )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from clusterctl.protocol.cache import Named, Touched
 from clusterctl.protocol.codec import Message, Vocabulary, encode, packer
 from clusterctl.protocol.node import Done, Peer, Returned
-from clusterctl.protocol.stored import Environment, Error, Place
+from clusterctl.protocol.stored import CopiedFolder, Environment, Error
 
 # These are a runner's descriptors. It has the reading ends of its stdout and stderr only to see if they are empty.
 ORDERS, REPORTS, TICKETS, STACKS, UNREAD_STDOUT, UNREAD_STDERR, TOKEN_OUT, TOKEN_IN = range(3, 11)
@@ -36,7 +36,7 @@ class Configure(NamedTuple):
     commands: bool = False
     traced: bool = False  # It is to have its opens held, and to send the listener on the socket of its orders.
     python_path: str = ""  # This is the job's own, as it is meant at home.
-    places: Sequence[Place] = ()  # These have their copies' whole paths.
+    places: Sequence[CopiedFolder] = ()  # These have their copies' whole paths.
 
 
 class DataPlaces(NamedTuple):

@@ -406,7 +406,7 @@ class Delivery(NamedTuple):
     outputs: Sequence[Output]  # Only what these name may be changed. They are absolute.
     job: int
     whole: str = ""  # The changes list all of this checkpoint, which lands as one.
-    is_sweep: bool = False  # Nobody has declared these. One that has only grown is appended to, for its followers.
+    is_rescan: bool = False  # Nobody has declared these. One that has only grown is appended to, for its followers.
 
 
 class Attachment(NamedTuple):
@@ -623,7 +623,7 @@ class Package(NamedTuple):
     origin: File | None = None  # A program of the user's own is this file at home.
 
 
-class Place(NamedTuple):
+class CopiedFolder(NamedTuple):
     """A folder of the submitter's, and where its copy is, from the prefix of the job's environment."""
 
     home: str
@@ -638,7 +638,7 @@ class Build(NamedTuple):
     python: str = ""  # The packages include a Python of this version.
     unused: bool = False
     notices: Sequence[str] = ()
-    places: Sequence[Place] = ()
+    places: Sequence[CopiedFolder] = ()
     foreign: Sequence[str] = ()  # The programs that would have these paths in it cannot run on such a node.
 
 

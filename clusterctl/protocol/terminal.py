@@ -36,7 +36,7 @@ class Exchange(NamedTuple):
     close: bool = False  # Whatever runs in it is to be killed.
 
 
-class Shown(NamedTuple):
+class TerminalOutput(NamedTuple):
     """This is a piece of what a terminal shows."""
 
     stream: int
@@ -47,7 +47,7 @@ class Exchanged(NamedTuple):
     """This is how a terminal stands."""
 
     taken: int = 0  # It has taken this many of the bytes that were typed.
-    pieces: Sequence[Shown] = ()
+    pieces: Sequence[TerminalOutput] = ()
     started: bool = False
     ended: bool = False  # Its attempt is over, and these are the last pieces.
     error: Error | None = None

@@ -199,16 +199,16 @@ class Upstream(NamedTuple):
 
 
 class Deliver(NamedTuple):
-    """Have the head land what an attempt has declared, or what a sweep has found. The answer is `Ok`."""
+    """Have the head land what an attempt has declared, or what a rescan has found. The answer is `Ok`."""
 
-    run: int  # A sweep has its copy's grant instead, and its family's task 0.
+    run: int  # A rescan has its copy's grant instead, and its family's task 0.
     task: int
     holder: Peer
     changes: str = ""  # This block lists them. It is empty if the attempt has only staged outputs in the real folder.
     given: Sequence[bytes] = ()  # This is as in `Offer`.
     done: Done | None = None  # The attempt has ended so, which counts once its files are in.
     copy: str = ""
-    spec: int = 0  # Only a sweep has this. With neither it nor `done`, the files are a checkpoint.
+    spec: int = 0  # Only a rescan has this. With neither it nor `done`, the files are a checkpoint.
 
 
 # The head tells a node these.

@@ -16,8 +16,8 @@ from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol import client as asked
 from clusterctl.protocol.answers import RequestError, invalid, unavailable
 from clusterctl.protocol.client import (
+    Bytes,
     DaemonRecord,
-    Data,
     JobPage,
     JobStatus,
     Live,
@@ -86,10 +86,10 @@ class Queries:
         self._record = record
         self._head = head
         self.handlers: dict[type, Callable[[Any], Message]] = {
-            asked.GetClusterId: lambda _: Data(folder.config().id.encode()),
+            asked.GetClusterId: lambda _: Bytes(folder.config().id.encode()),
             asked.Find: self._find,
             asked.GetJob: lambda question: Subject(self._status(self._job(question.job))),
-            asked.GetRequest: lambda question: Data(record.request(question.job)),
+            asked.GetRequest: lambda question: Bytes(record.request(question.job)),
             asked.GetTask: lambda question: self._task(question.id),
             asked.GetSpec: self._spec,
             asked.GetCall: self._call,
@@ -307,15 +307,15 @@ class Queries:
         )
         return DaemonRecord(known, member, str(self._folder.log(name)), history)
 
-    def _read_log(self, question: asked.ReadLog) -> Data:
+    def _read_log(self, question: asked.ReadLog) -> Bytes:
         try:
             file = self._folder.log(question.name).open("rb")
         except FileNotFoundError:
-            return Data(b"")
+            return Bytes(b"")
         with file:
             size = file.seek(0, os.SEEK_END)
             if question.offset <= size:
                 file.seek(max(0, size + question.offset) if question.offset < 0 else question.offset)
             else:  # A log that grew too long has started afresh.
                 file.seek(0)
-            return Data(file.read(CHUNK_BYTES), file.tell())
+            return Bytes(file.read(CHUNK_BYTES), file.tell())

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from clusterctl.base.limits import BATCH_BYTES
 from clusterctl.core.rows import IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, NodeRow, Progress
 from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.client import OutputPage, Piece
+from clusterctl.protocol.client import OutputPage, OutputPiece
 from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.ids import STEP, ParsedId, attachments_of, job_of, number_of, task_id, task_of
 from clusterctl.protocol.stored import ALIAS, CANCELLED, FAILED, NAMED, STDERR, WAITING, Call, Notice, Spec
@@ -284,11 +284,11 @@ class Record:
         return self._query("SELECT max(serial) FROM output").fetchone()[0] or 0
 
     def _page(self, rows: str, *values: int) -> OutputPage:
-        pieces: list[Piece] = []
+        pieces: list[OutputPiece] = []
         size = 0
         query = f"SELECT serial, task, run, part, stream, data FROM output {rows}"
         with contextlib.closing(self._query(query, values)) as cursor:
-            for piece in map(Piece._make, cursor):
+            for piece in map(OutputPiece._make, cursor):
                 pieces.append(piece)
                 size += len(piece.data)
                 if size >= BATCH_BYTES or len(pieces) == _PAGE_PIECES:

@@ -22,7 +22,7 @@ from clusterctl.runner.frozen import sitecustomize
 from clusterctl.runner.imports import frozen_files
 
 if TYPE_CHECKING:
-    from clusterctl.runner.outputs import Outputs
+    from clusterctl.runner.outputs import AttemptOutputs
 
 # What a command leaves running, such as a `tee` on its output, gets this long before it is ended.
 LEFTOVER_SECONDS = 1.0
@@ -54,7 +54,12 @@ class Commands:
         self._variables = {b"PYTHONDONTWRITEBYTECODE": b"1", **os.environb}
 
     def run(
-        self, argv: Sequence[bytes], run: int, in_terminal: bool, outputs: "Outputs | None", ok: Sequence[int] = ()
+        self,
+        argv: Sequence[bytes],
+        run: int,
+        in_terminal: bool,
+        outputs: "AttemptOutputs | None",
+        ok: Sequence[int] = (),
     ) -> int | None:
         """Run the current attempt's command, and raise `Failure` unless it succeeds. Give a status that is `ok`."""
         assert current.task is not None
@@ -118,7 +123,7 @@ class Commands:
     def look_for_litter(self) -> None:
         self.littered = system.LINUX and _has_leftovers(0, 0.001)
 
-    def _await_writers(self, group: int, outputs: "Outputs") -> None:
+    def _await_writers(self, group: int, outputs: "AttemptOutputs") -> None:
         """Wait for what a command has left running, and fail if a process that writes an output has to be killed.
 
         A daemon, which has left the command's process group, is waited for only while it holds an output open.

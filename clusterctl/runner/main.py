@@ -44,7 +44,7 @@ from clusterctl.runner.usage import Meter
 from clusterctl.serialization import children, modules
 
 if TYPE_CHECKING:
-    from clusterctl.runner.outputs import Outputs
+    from clusterctl.runner.outputs import AttemptOutputs
 
 # A runner is replaced once it has grown by this share of a task's memory limit since its first task.
 LEFTOVER_SHARE = 0.5
@@ -267,7 +267,11 @@ class Runner:
         return self._collecting(spec, attempt, spec.invocation.outputs, lambda _: self._calls.call(spec, attempt))
 
     def _collecting(
-        self, spec: Spec, attempt: Attempt, declared: Sequence[Output], work: "Callable[[Outputs | None], object]"
+        self,
+        spec: Spec,
+        attempt: Attempt,
+        declared: Sequence[Output],
+        work: "Callable[[AttemptOutputs | None], object]",
     ) -> object:
         """Do a task's work with its data sets at hand, and collect its outputs if it succeeds."""
         places = self._places.get(spec.id) or [data.path for data in spec.data]
@@ -275,9 +279,9 @@ class Runner:
         if not declared:
             with self._tasks_work():
                 return work(None)
-        from clusterctl.runner.outputs import Outputs
+        from clusterctl.runner.outputs import AttemptOutputs
 
-        outputs = Outputs(declared, attempt.id, self._configuration)
+        outputs = AttemptOutputs(declared, attempt.id, self._configuration)
         try:
             with self._tasks_work():
                 result = work(outputs)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from clusterctl.base.files import remove, staging_path, tree, unstage
-from clusterctl.data.changes import Changes
+from clusterctl.data.changes import OutputChanges
 from clusterctl.data.copy_paths import project_tops
 from clusterctl.data.outputs import Whereabouts, existing, fixed_folder, is_side_file, is_within
 from clusterctl.errors import OutputMismatch
@@ -14,7 +14,7 @@ from clusterctl.protocol.stored import REQUIRED, Output
 from clusterctl.runner import openfiles
 
 
-class Outputs:
+class AttemptOutputs:
     """These are one attempt's outputs. Only the required ones are collected here, and the node sees to the rest."""
 
     def __init__(self, outputs: Sequence[Output], run: int, configuration: Configure) -> None:
@@ -34,7 +34,7 @@ class Outputs:
             if output.role == REQUIRED:
                 self._required.append((typed.pattern, output, written))
         self._others = [output for output in where.here(outputs) if output.role != REQUIRED]
-        self._changes = [Changes(written) for _, _, written in self._required]
+        self._changes = [OutputChanges(written) for _, _, written in self._required]
 
     def __bool__(self) -> bool:
         return bool(self._required)
@@ -86,7 +86,7 @@ class Outputs:
                 remove(os.path.dirname(as_written.pattern))
 
     def _put_in_place(self, staged: str, output: str) -> list[str]:
-        """Give the side files that travel with the output. In a copy, the sweep finds those that have other names."""
+        """Give the side files that travel with the output. In a copy, the rescan finds those that have other names."""
         hidden, folder = os.path.dirname(staged), os.path.dirname(output)
         beside = [folder + path[len(hidden) :] for path in tree(hidden) if path != hidden]
         try:

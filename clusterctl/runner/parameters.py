@@ -262,7 +262,7 @@ def _restore_key(keys: TypeConverter, key: str) -> object:
 # Whole functions.
 
 
-class _Plan(NamedTuple):
+class _Restorers(NamedTuple):
     """A plan has a function's signature, and the restorer of each of its parameters."""
 
     signature: Signature
@@ -307,18 +307,18 @@ def restore(
     )
 
 
-def _plan(function: Function) -> _Plan:
+def _plan(function: Function) -> _Restorers:
     try:
         return _remembered_plan(function)
     except TypeError:  # A callable object need not be hashable.
         return _make_plan(function)
 
 
-def _make_plan(function: Function) -> _Plan:
+def _make_plan(function: Function) -> _Restorers:
     try:
         declared = list(_signature(function).parameters.values())
     except (ValueError, TypeError):
-        return _Plan(Signature((), ANY, ANY), [], {}, _unchanged, _unchanged, {})
+        return _Restorers(Signature((), ANY, ANY), [], {}, _unchanged, _unchanged, {})
 
     names = _module_names(function)
     parameters, positional, named, more = [], [], {}, {}
@@ -335,7 +335,7 @@ def _make_plan(function: Function) -> _Plan:
         if by_name:
             named[each.name] = converter.restore
     args, kwargs = more.get(inspect.Parameter.VAR_POSITIONAL), more.get(inspect.Parameter.VAR_KEYWORD)
-    return _Plan(
+    return _Restorers(
         Signature(tuple(parameters), args.type if args else None, kwargs.type if kwargs else None),
         positional,
         named,

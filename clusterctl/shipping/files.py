@@ -10,7 +10,7 @@ from clusterctl.base.files import tree
 from clusterctl.client.api import Client
 from clusterctl.client.blobs import temporary_space
 from clusterctl.data.datasets import scan_data
-from clusterctl.data.outputs import Selection, existing
+from clusterctl.data.outputs import OutputPaths, existing
 from clusterctl.data.snapshots import Snapshots
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import home
@@ -75,7 +75,7 @@ def own_files(client: Client, folder: str, outputs: Collection[Output], needed: 
         tops = [path for each in needed for path in existing(each)]
         files = {file.path: file for file in (*files, *(Snapshots(scanner).trees(tops) if tops else ()))}.values()
         if is_away:
-            files = client.deliveries.overlay(files, Selection([*outputs, *needed]).__contains__)
+            files = client.deliveries.overlay(files, OutputPaths([*outputs, *needed]).__contains__)
         if not files:
             return ""
         client.connection.offer(scanner, [key := scanner.lent.add_tree(files)])
@@ -88,7 +88,7 @@ def data_set(client: Client, path: str) -> str:
     """Hand a data set to a head elsewhere, and give its tree."""
     scanner = Scanner(index := StampIndex(home() / "stamps", path))
     try:
-        files = client.deliveries.overlay(scan_data(scanner, path), Selection([Output(path)]).__contains__)
+        files = client.deliveries.overlay(scan_data(scanner, path), OutputPaths([Output(path)]).__contains__)
         index.save()
         client.connection.offer(scanner, [key := scanner.lent.add_tree(files)])
     except Unavailable:
@@ -118,7 +118,7 @@ def _steadily(folder: str, what: str, take: Callable[[Scanner], T]) -> T:
 
 def _all_at(outputs: Collection[Output]) -> Iterator[str]:
     """Yield all that those outputs cover. A folder is listed once, though each task may have its own glob there."""
-    selection = Selection(output for output in outputs if output.glob)
+    selection = OutputPaths(output for output in outputs if output.glob)
     tops = [output.pattern for output in outputs if not output.glob and os.path.lexists(output.pattern)]
     tops += [os.path.realpath(top) for top in tops if os.path.islink(top)]
     for folder in {os.path.dirname(output.pattern) for output in outputs if output.glob}:

@@ -32,7 +32,7 @@ _NAMED = 3
 _NOTED_BYTES = 10 << 20
 
 
-class Wishes(NamedTuple):
+class SyncOptions(NamedTuple):
     """What the user has said of a job's packages."""
 
     mode: str = USUAL
@@ -65,7 +65,7 @@ def with_own_code(environment: Environment, python: Interpreter, mode: str) -> t
 
 
 def recipe_for(
-    python: Interpreter, environment: Environment, wishes: Wishes, pickles: bool = False, is_command: bool = False
+    python: Interpreter, environment: Environment, wishes: SyncOptions, pickles: bool = False, is_command: bool = False
 ) -> Recipe:
     installation, digest = Installation(python.path), ""
     if wishes.requirements:

@@ -16,7 +16,7 @@ from clusterctl.protocol.stored import NO_SYNC, Environment, Landmark, Options, 
 from clusterctl.serialization.modules import is_installed, is_users
 from clusterctl.shipping.files import snapshot
 from clusterctl.shipping.folder_watch import Stillness
-from clusterctl.shipping.software import Wishes, provide, recipe_for, with_own_code
+from clusterctl.shipping.software import SyncOptions, provide, recipe_for, with_own_code
 
 # Each `submit` compares these with a copy, which through `os.environ` itself would take longer than all the rest.
 _VARIABLES: dict[object, object] = os.environ._data  # type: ignore[attr-defined]
@@ -179,7 +179,7 @@ class EnvironmentTracker(Tracker):
 
     def _with_software(self, environment: Environment) -> tuple[Environment, list[str]]:
         """See that the nodes can have this Python's packages, and add the user's own code that it can import."""
-        python, wishes = this_interpreter(), Wishes(self._around.sync, self._around.requirements)
+        python, wishes = this_interpreter(), SyncOptions(self._around.sync, self._around.requirements)
         if (recipe := recipe_for(python, environment, wishes, pickles=True)) != self._recipe:
             self._software, self._recipe = provide(self._client, recipe, environment, self._notify_once), recipe
         self._sites = tuple(each for each in recipe.landmarks if each.path in recipe.interpreter.path)

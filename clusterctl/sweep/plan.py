@@ -14,10 +14,10 @@ from clusterctl.sweep.binding import Binding, Resolver, bind
 from clusterctl.sweep.inputs import Inputs, format_for, read_inputs, read_list
 from clusterctl.sweep.named import NamedFiles
 from clusterctl.sweep.placeholders import columns_in
-from clusterctl.sweep.request import Request, Sources, Stamp, names_a_file
+from clusterctl.sweep.request import NamedFileStamp, Request, Sources, names_a_file
 from clusterctl.sweep.sends import Sends
 from clusterctl.sweep.sources import Cell, Source, read_path
-from clusterctl.sweep.streams import Stream
+from clusterctl.sweep.streams import InputStream
 from clusterctl.sweep.templates import Template
 
 _WHAT_COLUMNS = 200
@@ -45,7 +45,7 @@ class JobPlan:
         """A stream's plan has no rows. Each `row` gets a plan of its own, as the task of that `number`."""
         self.request = request
         self._first = number
-        self.stream = Stream(request.sources) if request.sources.is_stream and row is None else None
+        self.stream = InputStream(request.sources) if request.sources.is_stream and row is None else None
         self.inputs = inputs = Inputs([row]) if row else self.stream.shape if self.stream else self._read_inputs()
         self.is_empty = self.stream.is_empty if self.stream else inputs is not None and not len(inputs)
         if self.is_empty:  # There may not even be a header to check the placeholders against.
@@ -79,7 +79,7 @@ class JobPlan:
             many=bool(inputs or request.gang),
             columns=["block"] if request.sources.block else inputs.columns if inputs else (),
             bare=inputs.bare if inputs else (),
-            stamps=[Stamp.of(path) for path in self.named.shared_inputs()],
+            stamps=[NamedFileStamp.of(path) for path in self.named.shared_inputs()],
         )
         self.notices = [*(inputs.notices if inputs else ()), *self._template.notices]
 

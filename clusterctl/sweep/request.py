@@ -63,7 +63,7 @@ class Private(NamedTuple):
     min_nodes: int | None
 
 
-class Stamp(NamedTuple):
+class NamedFileStamp(NamedTuple):
     """This is how a file that a command names was at submission."""
 
     path: str
@@ -71,7 +71,7 @@ class Stamp(NamedTuple):
     modified_ns: int
 
     @classmethod
-    def of(cls, path: str) -> "Stamp":
+    def of(cls, path: str) -> "NamedFileStamp":
         try:
             stat = os.stat(path)
         except OSError:
@@ -100,7 +100,7 @@ class Request(NamedTuple):
     many: bool = False
     columns: Sequence[str] = ()  # These name the cells in each call's label.
     bare: Sequence[int] = ()  # These columns are items.
-    stamps: Sequence[Stamp] = ()
+    stamps: Sequence[NamedFileStamp] = ()
     stdin: str | None = None  # With --stdin, this is the manifest of the data once that has been read.
     # Format 1 ends here.
     extras: Sequence[Output] = ()  # These are the templates of its artifacts, test reports and checkpoint.

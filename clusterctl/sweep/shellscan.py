@@ -39,7 +39,7 @@ _EVALUATED = [
 ]
 
 
-class Place(NamedTuple):
+class ShellPosition(NamedTuple):
     """A place is how bash will read one hole."""
 
     context: Context
@@ -64,7 +64,7 @@ class ShellCommand:
     piped: bool = False  # Another command reads its output.
 
 
-def scan(script: str) -> tuple[dict[int, Place], list[ShellCommand]]:
+def scan(script: str) -> tuple[dict[int, ShellPosition], list[ShellCommand]]:
     """Give the place of each HOLE by its position, in order, and every simple command at any depth."""
     scanner = _Scanner(script)
     scanner.commands()
@@ -84,7 +84,7 @@ class _Scanner:
     """The scanner reads a script once, noting each place and each simple command."""
 
     def __init__(self, script: str) -> None:
-        self.places: dict[int, Place] = {}
+        self.places: dict[int, ShellPosition] = {}
         self._script = script
         self._at = 0
         self._start = 0  # The innermost command substitution begins here.
@@ -237,7 +237,7 @@ class _Scanner:
             )
             if context != "comment" and (self._in_arithmetic or evaluated):
                 context = "integer"
-            self.places[self._at] = Place(context, self._plain)
+            self.places[self._at] = ShellPosition(context, self._plain)
             if context != "comment":
                 self._word.sources.append(self._at)
         self._at += 1

@@ -38,7 +38,7 @@ class Arrival(NamedTuple):
     block: bytes = b""
 
 
-class Stream:
+class InputStream:
     """Making one of these waits for the first row, which says what the columns are."""
 
     def __init__(self, sources: Sources) -> None:

@@ -24,7 +24,7 @@ from clusterctl.protocol.codec import Message
 from clusterctl.protocol.node import Peer
 from clusterctl.protocol.trees import ABSENT, GivePieces, Piece, Pieces
 from clusterctl.trees.entries import HOLE, UNKNOWN_SIZE, Block, key_of
-from clusterctl.trees.lent import Source
+from clusterctl.trees.lent import BlockSource
 
 T = TypeVar("T")
 # A link that is fast enough gets more requests at once, so that it stays busy while a block is checked and written.
@@ -110,10 +110,10 @@ class Loop(Protocol):
     def in_thread(self, work: Callable[[], T], then: Callable[[T | Exception], object]) -> None: ...
 
 
-class Exchange:
+class BlockExchange:
     """One process's blocks, and its fetches. `send` must be safe to call from any thread."""
 
-    def __init__(self, send: Callable[[Peer, Message], object], *sources: Source) -> None:
+    def __init__(self, send: Callable[[Peer, Message], object], *sources: BlockSource) -> None:
         self.send = send
         self.sources = sources
         self._lock = threading.Lock()
@@ -122,16 +122,16 @@ class Exchange:
         self.awaited: dict[int, queue.SimpleQueue[_Arrival]] = {}
         self.pace_of = functools.lru_cache(_PEERS_REMEMBERED)(lambda _: _Pace())
 
-    def lend(self, source: Source) -> None:
+    def lend(self, source: BlockSource) -> None:
         with self._lock:
             self.sources = (*self.sources, source)
 
-    def take_back(self, source: Source) -> None:
+    def take_back(self, source: BlockSource) -> None:
         with self._lock:
             self.sources = tuple(each for each in self.sources if each is not source)
 
     @contextlib.contextmanager
-    def lending(self, source: Source) -> Iterator[None]:
+    def lending(self, source: BlockSource) -> Iterator[None]:
         self.lend(source)
         try:
             yield
@@ -166,7 +166,7 @@ class Exchange:
             self._serving += 1
             loop.in_thread(functools.partial(self.serve, message), on_served)
 
-    def fetch_one(self, key: str, origin: Origin | None, *also: Source) -> bytes:
+    def fetch_one(self, key: str, origin: Origin | None, *also: BlockSource) -> bytes:
         """Give a block whose size is not known, such as a tree's list of files."""
         if (data := _read_checked(key, (*also, *self.sources))) is not None:
             return data
@@ -183,7 +183,7 @@ class Exchange:
             origin.on_missing(key)
         raise Unavailable(key)
 
-    def fetch(self, blocks: Iterable[Block], origin: Origin | None, *also: Source) -> Generator[bytes, None, None]:
+    def fetch(self, blocks: Iterable[Block], origin: Origin | None, *also: BlockSource) -> Generator[bytes, None, None]:
         """Yield the blocks in order, from this process's sources and those given if they have them. A hole is empty."""
         blocks, sources = list(blocks), (*also, *self.sources)
         absent = [each for each in blocks if each.key != HOLE and each.size != UNKNOWN_SIZE]
@@ -223,7 +223,7 @@ class Exchange:
 class _Requests:
     """The requests that one fetch has open with the origin's present holder, oldest first."""
 
-    def __init__(self, exchange: Exchange, origin: Origin) -> None:
+    def __init__(self, exchange: BlockExchange, origin: Origin) -> None:
         self.origin = origin
         self.open: dict[int, tuple[Sequence[Piece], float]] = {}  # Each has the time when it was sent, by serial.
         self._holder = origin.holder
@@ -337,7 +337,7 @@ def _plan(absent: Sequence[Block]) -> tuple[set[str], deque[Block]]:
     return repeated, travelling
 
 
-def _read_checked(key: str, sources: Iterable[Source]) -> bytes | None:
+def _read_checked(key: str, sources: Iterable[BlockSource]) -> bytes | None:
     for source in sources:
         if (found := source.read(key)) and key_of(found[0]) == key:
             return found[0]

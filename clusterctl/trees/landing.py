@@ -64,7 +64,7 @@ class Landing:
         self.delivery = delivery
         self._whole = delivery.whole
         self._new_folders = NewFolders(kept_folder(notes, delivery.job))
-        changes = self._new_folders.redirected(delivery.changes) if delivery.is_sweep else delivery.changes
+        changes = self._new_folders.redirected(delivery.changes) if delivery.is_rescan else delivery.changes
         self._changes = {change.path: change for change in sorted(changes, key=lambda change: change.path)}
         self._is_finished = self._note(_FINISHED).exists()
         self.is_resumed = self._is_finished or self._note(_COMMITTED).exists()  # An earlier try has begun to commit.
@@ -282,7 +282,7 @@ class Landing:
         elif verdict is Verdict.MAKE:
             if os.path.lexists(place) and (new is None or new.is_folder or is_folder(place)):
                 self._delete(change, place)
-            elif self.delivery.is_sweep and os.path.isfile(place) and os.path.getsize(place) <= _KEPT_BYTES:
+            elif self.delivery.is_rescan and os.path.isfile(place) and os.path.getsize(place) <= _KEPT_BYTES:
                 self._keep(change, place)
             self._put(change, place)
         elif verdict is Verdict.JOIN:
@@ -297,14 +297,14 @@ class Landing:
 
     def _may_replace(self, change: Change, beside: str) -> bool:
         """What a copy has put beside a file may hold lines that its later file of the same name never had."""
-        if not self.delivery.is_sweep or not stat.S_ISREG((found := os.lstat(beside)).st_mode):
+        if not self.delivery.is_rescan or not stat.S_ISREG((found := os.lstat(beside)).st_mode):
             return True
         ours = self._version(beside, found, change)
         return any(is_same_version(ours, version) for version in filter(None, (*change.bases, change.new)))
 
     def _extends(self, change: Change, hidden: str, verdict: Verdict) -> bool:
-        """Append a sweep's addition in place, for those who follow the file. An earlier try may have added a part."""
-        if not self.delivery.is_sweep or self._whole or change.is_rewritten or not change.bases:
+        """Append a rescan's addition in place, for those who follow the file. An earlier try may have added a part."""
+        if not self.delivery.is_rescan or self._whole or change.is_rewritten or not change.bases:
             return False
         if verdict is not Verdict.MAKE and not self.is_resumed:
             return False

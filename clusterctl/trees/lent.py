@@ -9,7 +9,7 @@ from clusterctl.protocol.stored import File
 from clusterctl.trees.entries import blocks_of, key_of, manifest_of
 
 
-class Source(Protocol):
+class BlockSource(Protocol):
     """Something that has blocks. What it gives may have gone bad, which only the block's key can tell."""
 
     def has(self, key: str) -> bool: ...

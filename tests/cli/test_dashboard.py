@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 from clusterctl.cli.dashboard.app import Dashboard
 from clusterctl.cli.dashboard.drawing import curve
-from clusterctl.cli.dashboard.feed import News
+from clusterctl.cli.dashboard.feed import Refresh
 from clusterctl.client.connection import HeadAddress
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status, WorkerStatus
 from clusterctl.protocol.node import Health
@@ -62,7 +62,7 @@ class Watcher:
             await asyncio.sleep(0.1)
 
     async def is_told(self, status, trouble=""):
-        self.app._on_news(News(status, trouble))
+        self.app._on_news(Refresh(status, trouble))
         await self._pilot.pause()
 
 
@@ -77,7 +77,7 @@ def watch(story, size=(80, 24), address=None):
 @pytest.fixture
 def look(monkeypatch):
     """Give a function that shows a status, presses keys, and gives the screen's text."""
-    monkeypatch.setattr("clusterctl.cli.dashboard.app.Feed", Mock())
+    monkeypatch.setattr("clusterctl.cli.dashboard.app.StatusFeed", Mock())
 
     def look(status, *keys, size=(80, 24), absence=""):
         async def story(watcher):

@@ -24,7 +24,7 @@ from clusterctl.node.packages import Packages
 from clusterctl.node.prefix import Prefix
 from clusterctl.protocol.software import FoundTrees
 from clusterctl.protocol.stored import SYNC, Environment, Pin, Software, Survey
-from clusterctl.shipping.software import Wishes, recipe_for
+from clusterctl.shipping.software import SyncOptions, recipe_for
 from clusterctl.trees.lent import Lent
 from tests.packages import Venv, wheel
 
@@ -36,7 +36,7 @@ OURS, ARMS = (f"{CP}-manylinux_2_28_{each.machine}" for each in (HERE.platform, 
 
 
 def recipe(user, pickles=False, is_command=False, **wishes):
-    return recipe_for(user.interpreter(), Environment(str(user.folder)), Wishes(**wishes), pickles, is_command)
+    return recipe_for(user.interpreter(), Environment(str(user.folder)), SyncOptions(**wishes), pickles, is_command)
 
 
 def cache(user):

@@ -10,9 +10,9 @@ from clusterctl.base.files import staging_folder
 from clusterctl.core.rows import TaskInfo
 from clusterctl.head import submitters
 from clusterctl.head.blocks import HeadBlocks
-from clusterctl.head.copies import Copies
-from clusterctl.head.datasets import DataSets
-from clusterctl.head.outputs import Outputs
+from clusterctl.head.copies import FolderCopies
+from clusterctl.head.datasets import DataSetSource
+from clusterctl.head.outputs import OutputReceiver
 from clusterctl.head.projects import Projects
 from clusterctl.head.relays import Relays
 from clusterctl.launch.folders import ClusterFolder
@@ -66,10 +66,10 @@ class Head:
 
     def restart(self):
         blocks = HeadBlocks(self.host, self.core, Mock())
-        copies = Copies(self.core, Mock())
+        copies = FolderCopies(self.core, Mock())
         self.projects = Projects(self.host, self.core, blocks, SimpleNamespace(specs={}), copies)
         parts = self.host, Mock(core=self.core), blocks, copies, self.projects
-        self.outputs = Outputs(*parts, lambda *_: self.concluded.append(self.tree()))
+        self.outputs = OutputReceiver(*parts, lambda *_: self.concluded.append(self.tree()))
 
     def deliver(self, task, links, error=None, node="lab1"):
         """End an attempt that has made those links, which need no transfer."""
@@ -150,7 +150,7 @@ def test_a_folder_that_no_job_names_is_not_handed_out(head, tmp_path):
     with pytest.raises(RequestError, match="no job on that node"):
         next(head.projects.find_content("lab1", FindContent(7, 7, [str(tmp_path / "private")])))
     with pytest.raises(RequestError, match="no job has that data set"):
-        datasets = DataSets(head.host, head.core, Mock(), Mock(), Mock(), {})
+        datasets = DataSetSource(head.host, head.core, Mock(), Mock(), Mock(), {})
         next(datasets.find(FindData(1, DataSet("all", str(tmp_path)), None)))
 
 
@@ -175,7 +175,7 @@ def test_each_node_fetches_from_the_last_one_before_it_that_can_serve():
 def test_a_copy_on_a_node_that_was_given_up_lands_nothing_more(head):
     grants = iter(range(1, 10))
     head.core.new_run = lambda: next(grants)
-    copies, old = Copies(head.core, Mock()), head.core.new_run()
+    copies, old = FolderCopies(head.core, Mock()), head.core.new_run()
     copies.bury("lab1")
     with pytest.raises(RequestError, match="given up for dead"):
         copies.check_grant("lab1", old)

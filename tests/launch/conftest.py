@@ -1,7 +1,7 @@
 import pytest
 
 from clusterctl.launch.folders import NodeConfig
-from clusterctl.launch.launcher import Attachment
+from clusterctl.launch.launcher import HeadAccess
 from tests.sshd import ssh_hosts
 
 
@@ -15,4 +15,4 @@ def hosts(tmp_path):
 def attachment():
     """For an attach that fails before it needs a head."""
     config = NodeConfig("c1", "host1", 1, None, 60.0, False, "head", "public", "secret", "peer", "peer secret")
-    return Attachment(config, listen=lambda everywhere: 1, progress=lambda stage: None, replace=False)
+    return HeadAccess(config, listen=lambda everywhere: 1, progress=lambda stage: None, replace=False)

@@ -72,7 +72,7 @@ def test_a_card_without_memory_of_its_own_has_the_machines(find, tmp_path):
             --query-gpu*) echo '0, GPU-0f, [N/A], [N/A], 3' ;;
             *) echo 'GPU-0f, 1, 600'; echo 'GPU-0f, {os.getpid()}, 100' ;;
         esac""")
-    ledger = gpus.Ledger(gpus.find(in_allocation=False))
+    ledger = gpus.GpuLedger(gpus.find(in_allocation=False))
     assert ledger.cards == [Card("0", system.usable_memory(), 700 * MIB, 700 * MIB, 0.03)]
     assert ledger.enter(gpus.sample(), {7: (["0"], [os.getpid()])}) == {7: 100 * MIB}
     assert ledger.cards[0].others == 600 * MIB
@@ -96,11 +96,11 @@ def test_a_node_without_nvidia_smi_logs_that_from_its_loop(tmp_path, monkeypatch
 
 
 def test_in_a_container_what_a_card_gains_under_a_task_is_the_tasks():
-    ledger, unknown = gpus.Ledger(gpus.Inventory([Card("0", 1000, 300)], {"0": "u"})), 1 << 30
-    held = ledger.enter(gpus.Sample({"u": Card("0", 1000, 800)}, [("u", unknown, 500)]), {7: (["0"], [7])})
+    ledger, unknown = gpus.GpuLedger(gpus.Inventory([Card("0", 1000, 300)], {"0": "u"})), 1 << 30
+    held = ledger.enter(gpus.GpuReading({"u": Card("0", 1000, 800)}, [("u", unknown, 500)]), {7: (["0"], [7])})
     assert (held, ledger.cards[0].others) == ({7: 500}, 300)
     held = ledger.enter(
-        gpus.Sample({"u": Card("0", 1000, 900)}, [("u", 7, 500), ("u", os.getpid(), 100)]), {7: ("0", [7])}
+        gpus.GpuReading({"u": Card("0", 1000, 900)}, [("u", 7, 500), ("u", os.getpid(), 100)]), {7: ("0", [7])}
     )
     assert (held, ledger.cards[0].others) == ({7: 500}, 400)
 

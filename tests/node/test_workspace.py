@@ -16,7 +16,7 @@ from clusterctl.protocol.stored import UNREAD, File
 from clusterctl.trees.entries import key_of
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.scan import Scanner
-from tests.files.deliveries import fetch_from
+from tests.trees.deliveries import fetch_from
 
 TEXTS = Lent([b"f-1", b"f-2", b"f-3"])
 fetch = fetch_from(TEXTS)

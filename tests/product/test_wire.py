@@ -11,7 +11,7 @@ import pytest
 
 import clusterctl
 from clusterctl.batch.submission import kept_job
-from clusterctl.cli.views.output import Feed
+from clusterctl.cli.views.output import OutputFeed
 from clusterctl.client.api import Client
 from clusterctl.client.connection import SOCKET_VARIABLE, HeadAddress
 from clusterctl.client.job_writer import JobWriter, opening
@@ -216,7 +216,7 @@ def test_following_output_ends_though_a_later_job_is_removed_meanwhile(shell):
     shell("submit", "--", "head", "-c", "3000000", "/dev/zero")
     shell("submit", "--", "echo", "later")
     with Client(HeadAddress.named()) as client:
-        pieces = iter(Feed(client, 1))
+        pieces = iter(OutputFeed(client, 1))
         first = next(pieces)
         shell("rm", "2")
         wait_until(

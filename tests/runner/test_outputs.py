@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from clusterctl.data import changes
-from clusterctl.data.changes import Changes
+from clusterctl.data.changes import OutputChanges
 from clusterctl.protocol.stored import Output
 
 
@@ -23,7 +23,7 @@ def folder(request, tmp_path, monkeypatch):
 
 
 def since_now(folder):
-    found = Changes(Output(f"{glob.escape(str(folder))}/1-*", glob=True))
+    found = OutputChanges(Output(f"{glob.escape(str(folder))}/1-*", glob=True))
     return lambda: {path.removeprefix(f"{folder}/") for path in found.written()}
 
 

@@ -14,11 +14,11 @@ from clusterctl.cli.clients import open_client
 from clusterctl.cli.shared_flags import AnyId, ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.lines import last_lines
-from clusterctl.cli.views.output import Feed, Prefixer
+from clusterctl.cli.views.output import OutputFeed, Prefixer
 from clusterctl.cli.views.wording import error_text
 from clusterctl.client.api import Client
 from clusterctl.errors import HandleNotFound, InvalidRequest
-from clusterctl.protocol.client import JobStatus, Piece, TaskView
+from clusterctl.protocol.client import JobStatus, OutputPiece, TaskView
 from clusterctl.protocol.ids import ParsedId, task_id, task_text
 from clusterctl.protocol.stored import FAILED, STDERR, STDOUT
 
@@ -94,7 +94,7 @@ class _TaskLogs:
                     self._write_error(known)
                 self._lines.flush()
         else:
-            feed = Feed(client, self._job.id, self._task)
+            feed = OutputFeed(client, self._job.id, self._task)
             newest = feed.skip()
             for pieces, _ in self._outputs():
                 self._write_whole(piece for piece in pieces if piece.serial <= newest)
@@ -110,14 +110,14 @@ class _TaskLogs:
         with contextlib.suppress(HandleNotFound):  # Its Python client has let go of it.
             yield self._client.task(self._task)
 
-    def _outputs(self) -> Iterator[tuple[Iterable[Piece], TaskView | None]]:
+    def _outputs(self) -> Iterator[tuple[Iterable[OutputPiece], TaskView | None]]:
         """Give what each task has printed, with the task unless its Python client has let go of it."""
         client = self._client
         if not self._job.client:
             yield from ((client.printed(task), task) for task in self._tasks())
             return
         known = {task.id: task for task in self._tasks() if task.error}
-        for id in sorted({*known, *(piece.task for piece in Feed(client, self._job.id, self._task))}):
+        for id in sorted({*known, *(piece.task for piece in OutputFeed(client, self._job.id, self._task))}):
             yield client.attempts(id), known.get(id)
 
     def _follow(self, advance: Callable[[], object]) -> None:
@@ -133,10 +133,10 @@ class _TaskLogs:
                     break
         advance()
 
-    def _write_whole(self, pieces: Iterable[Piece]) -> None:
+    def _write_whole(self, pieces: Iterable[OutputPiece]) -> None:
         self._write_all(pieces if self._tail is None else last_lines(pieces, self._tail))
 
-    def _write_all(self, pieces: Iterable[Piece]) -> None:
+    def _write_all(self, pieces: Iterable[OutputPiece]) -> None:
         for piece in pieces:
             self._write(piece)
 
@@ -146,9 +146,9 @@ class _TaskLogs:
             self._lines.flush()
             text = terminal.harmless(error.traceback.rstrip() or f"error: {error_text(error)}")
             start = "" if self._last == b"\n" else "\n"
-            self._write_whole([Piece(0, task.id, 0, 0, STDERR, f"{start}{text}\n".encode())])
+            self._write_whole([OutputPiece(0, task.id, 0, 0, STDERR, f"{start}{text}\n".encode())])
 
-    def _write(self, piece: Piece) -> None:
+    def _write(self, piece: OutputPiece) -> None:
         if self._json:
             key = piece.task, piece.stream
             decoder = self._decoders.pop(key, None) or codecs.getincrementaldecoder("utf-8")("replace")

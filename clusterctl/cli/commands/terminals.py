@@ -15,7 +15,7 @@ from clusterctl.cli.parsing import Argv
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_ids, complete_nodes
 from clusterctl.cli.views import terminal
-from clusterctl.cli.views.attached import Attached
+from clusterctl.cli.views.attached import AttachedTerminal
 from clusterctl.cli.views.output import Prefixer
 from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.wording import error_text
@@ -24,7 +24,7 @@ from clusterctl.client.fields import error_json
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.interactive.terminals import Events, RemoteTerminal, close_all, command_spec, debugging, open_shell
 from clusterctl.launch.hosts import parse_hosts
-from clusterctl.protocol.client import GetStatus, JobStatus, NodeStatus, Piece, Status, TaskView
+from clusterctl.protocol.client import GetStatus, JobStatus, NodeStatus, OutputPiece, Status, TaskView
 from clusterctl.protocol.ids import task_id, task_text
 from clusterctl.protocol.stored import DONE, FAILED, HEAD, RUNNING, STDERR, STDOUT, Error, NodeSpec
 
@@ -53,7 +53,7 @@ def exec_(
             if json:
                 printed[name][stream] += data
             else:
-                lines.add(Piece(0, names.index(name), 0, 0, stream, data), name)
+                lines.add(OutputPiece(0, names.index(name), 0, 0, stream, data), name)
                 sys.stdout.flush()
 
         remotes = [RemoteTerminal(client.connection, events, name, functools.partial(show, name)) for name in names]
@@ -94,7 +94,7 @@ def shell(
     with open_client(cluster) as client:
         task = None if client.is_daemon(id) else _task_for(client, id, RUNNING, FAILED, "")[1]
         node = _node_for(client, task) if task else id
-        attached = Attached(client, node)
+        attached = AttachedTerminal(client, node)
         with attached.remote as remote:
             if task:
                 terminal.notice(f"a shell on {node}, in the folder of task {task_text(task.id)}; `exit` ends it")
@@ -132,7 +132,7 @@ def debug(
         if found.state == DONE and client.request(job).outs:
             raise InvalidRequest(f"{name} has succeeded, and another run would write over its outputs")
         secrets, node = secrets_for(client.request(job), secret), _node_for(client, found)
-        attached, reasons = Attached(client, node), set[str]()
+        attached, reasons = AttachedTerminal(client, node), set[str]()
 
         def is_coming() -> bool:
             again = client.task(task_id(rerun, 1))

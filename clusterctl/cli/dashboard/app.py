@@ -13,9 +13,9 @@ from textual.css.query import NoMatches
 from textual.message import Message
 
 from clusterctl.cli.dashboard import feed
-from clusterctl.cli.dashboard.feed import Feed, News
+from clusterctl.cli.dashboard.feed import Refresh, StatusFeed
 from clusterctl.cli.dashboard.rows import JOB, NODE, Item
-from clusterctl.cli.dashboard.screens import Dialog, HandlesView, LogView, Overview, TasksView, View
+from clusterctl.cli.dashboard.screens import ClusterScreen, Dialog, HandlesView, LogView, Overview, TasksView
 from clusterctl.cli.dashboard.widgets import TALL, Pulse
 from clusterctl.cli.views.explanations import explain
 from clusterctl.cli.views.terminal import harmless
@@ -70,7 +70,7 @@ class Dashboard(App[None]):
         super().__init__()
         self.title = f"clusterctl {address.name}"
         self.pulse = Pulse(address.name)
-        self._feed = Feed(address, self._from_thread(self._on_news))
+        self._feed = StatusFeed(address, self._from_thread(self._on_news))
         self._trouble = ""
 
     def on_mount(self) -> None:
@@ -90,13 +90,13 @@ class Dashboard(App[None]):
     def _from_thread(self, action: Callable[..., object]) -> Callable[..., object]:
         return lambda *arguments: self.post_message(self.Arrived(functools.partial(action, *arguments)))
 
-    def _on_news(self, news: News) -> None:
+    def _on_news(self, news: Refresh) -> None:
         if news.status:
             self.pulse.see(news.status)
         else:
             self.pulse.absence = news.trouble
         if view := next(
-            (each for each in reversed(self.screen_stack) if isinstance(each, View) and each.is_mounted), None
+            (each for each in reversed(self.screen_stack) if isinstance(each, ClusterScreen) and each.is_mounted), None
         ):
             if news.load == view.load:
                 view.receive(news.content)
@@ -115,12 +115,16 @@ class Dashboard(App[None]):
 
     @property
     def _item(self) -> Item | None:
-        if isinstance(self.screen, View):
+        if isinstance(self.screen, ClusterScreen):
             return self.screen.item or (self.screen.subject if isinstance(self.screen, TasksView) else None)
         return None
 
     def action_open(self) -> None:
-        if isinstance(self.screen, View) and not isinstance(self.screen, LogView) and (item := self.screen.item):
+        if (
+            isinstance(self.screen, ClusterScreen)
+            and not isinstance(self.screen, LogView)
+            and (item := self.screen.item)
+        ):
             if item.kind in (JOB, NODE):
                 self.push_screen(TasksView(self.pulse, self._feed, item))
             else:

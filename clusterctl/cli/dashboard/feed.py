@@ -18,7 +18,7 @@ _ANSWER_SECONDS = 1.0
 Load = Callable[[Client, Status], Any]
 
 
-class News(NamedTuple):
+class Refresh(NamedTuple):
     """This is what one refresh has brought."""
 
     status: Status | None
@@ -27,10 +27,10 @@ class News(NamedTuple):
     content: Any = None
 
 
-class Feed:
+class StatusFeed:
     """The feed refreshes twice a second, and whenever it is woken. `load` fetches what the screen on top shows."""
 
-    def __init__(self, address: HeadAddress, deliver: Callable[[News], object]) -> None:
+    def __init__(self, address: HeadAddress, deliver: Callable[[Refresh], object]) -> None:
         self.load: Load | None = None
         self._address = address
         self._deliver = deliver
@@ -64,7 +64,7 @@ class Feed:
                 try:
                     self._follow(poller)
                 except ClusterUnavailable as absence:
-                    self._deliver(News(None, str(absence)))
+                    self._deliver(Refresh(None, str(absence)))
                     self._rest()
 
     def _follow(self, poller: StatusPoller) -> None:
@@ -74,11 +74,11 @@ class Feed:
             while not self._stopped:
                 load = self.load
                 try:
-                    self._deliver(News(status, "", load, load(client, status) if load else None))
+                    self._deliver(Refresh(status, "", load, load(client, status) if load else None))
                 except ClusterUnavailable:
                     raise
                 except ClusterError as error:  # The job may have been removed.
-                    self._deliver(News(status, str(error), load))
+                    self._deliver(Refresh(status, str(error), load))
                 self._rest()
                 status = poller.look(_ANSWER_SECONDS)
 

@@ -12,7 +12,7 @@ from textual.widget import Widget
 from textual.widgets import Footer, Input, Static
 
 from clusterctl.cli.dashboard import rows
-from clusterctl.cli.dashboard.feed import Feed
+from clusterctl.cli.dashboard.feed import StatusFeed
 from clusterctl.cli.dashboard.rows import JOB, TASK, Item
 from clusterctl.cli.dashboard.sources import Handles, HandleSource, Log, LogSource, Tasks, TaskSource
 from clusterctl.cli.dashboard.widgets import TALL, Banner, Curves, Listing, LogListing, Pulse, Ring, entitle
@@ -29,7 +29,7 @@ _SPARE_ROWS = 9
 _MARGIN = 3
 
 
-class View(Screen[None]):
+class ClusterScreen(Screen[None]):
     """A view is given each status, and whatever its `load` has fetched on the feed's thread."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -37,7 +37,7 @@ class View(Screen[None]):
         Binding("escape,left,backspace", "back", "back", key_display="esc"),
     ]
 
-    def __init__(self, pulse: Pulse, feed: Feed) -> None:
+    def __init__(self, pulse: Pulse, feed: StatusFeed) -> None:
         super().__init__()
         self.filter = ""
         self._pulse = pulse
@@ -117,13 +117,13 @@ class View(Screen[None]):
             self.app.pop_screen()
 
 
-class Overview(View):
+class Overview(ClusterScreen):
     """The overview has the nodes, the jobs and the events, and some tasks of the job or node under the cursor."""
 
     AUTO_FOCUS = "#jobs"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,left,backspace", "back", show=False)]
 
-    def __init__(self, pulse: Pulse, feed: Feed) -> None:
+    def __init__(self, pulse: Pulse, feed: StatusFeed) -> None:
         super().__init__(pulse, feed)
         self._source = TaskSource(None)
         self._room = 0
@@ -162,7 +162,7 @@ class Overview(View):
             self._feed.wake()
 
 
-class PagedView(View):
+class PagedView(ClusterScreen):
     """This shows one listing of any length, whose source loads only the rows that are in view."""
 
     _source: TaskSource | HandleSource
@@ -183,7 +183,7 @@ class PagedView(View):
 class TasksView(PagedView):
     """This lists all the tasks of a job, or those that are running on a node."""
 
-    def __init__(self, pulse: Pulse, feed: Feed, subject: Item) -> None:
+    def __init__(self, pulse: Pulse, feed: StatusFeed, subject: Item) -> None:
         super().__init__(pulse, feed)
         self.subject = subject
         self._source = TaskSource(subject)
@@ -207,7 +207,7 @@ class TasksView(PagedView):
 class HandlesView(PagedView):
     """This lists handles with their previews."""
 
-    def __init__(self, pulse: Pulse, feed: Feed, job: int | None) -> None:
+    def __init__(self, pulse: Pulse, feed: StatusFeed, job: int | None) -> None:
         super().__init__(pulse, feed)
         self._heading = f"Handles of job {job}" if job else "Handles"
         self._source = HandleSource(job)
@@ -222,10 +222,10 @@ class HandlesView(PagedView):
             listing.show(rows.handles(content.outputs)._replace(start=content.start, length=content.length))
 
 
-class LogView(View):
+class LogView(ClusterScreen):
     """This follows one task: how it stands, the curves of its metrics, and its log."""
 
-    def __init__(self, pulse: Pulse, feed: Feed, task: str) -> None:
+    def __init__(self, pulse: Pulse, feed: StatusFeed, task: str) -> None:
         super().__init__(pulse, feed)
         self._id_typed = task
         self._source = LogSource(task)

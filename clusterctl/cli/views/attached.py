@@ -21,7 +21,7 @@ from clusterctl.protocol.stored import STDOUT
 _GLANCE_SECONDS = 1.0
 
 
-class Attached:
+class AttachedTerminal:
     """The far end is a terminal only if this end is one. Otherwise its three streams stay apart."""
 
     def __init__(self, client: Client, node: str) -> None:

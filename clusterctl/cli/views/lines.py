@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from clusterctl.protocol.client import Piece
+from clusterctl.protocol.client import OutputPiece
 
 # These set colours, erase, or move the cursor.
 _CONTROL_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -22,9 +22,9 @@ def as_shown(data: bytes) -> list[str]:
     return [_CONTROL_SEQUENCES.sub("", line) for line in lines]
 
 
-def last_lines(pieces: Iterable[Piece], count: int) -> Iterator[Piece]:
+def last_lines(pieces: Iterable[OutputPiece], count: int) -> Iterator[OutputPiece]:
     """Give the last lines, each in its last version, in pieces that keep their streams."""
-    lines: deque[list[Piece]] = deque(maxlen=count)  # Both streams may have a part in a line.
+    lines: deque[list[OutputPiece]] = deque(maxlen=count)  # Both streams may have a part in a line.
     for piece in pieces if count else ():
         *whole, rest = piece.data.rsplit(b"\n", count + 1)
         for part in filter(None, [*(line + b"\n" for line in whole), rest]):

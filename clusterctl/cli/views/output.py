@@ -11,7 +11,7 @@ from clusterctl.cli.views import terminal
 from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.wording import counts_text, whole_seconds
 from clusterctl.client.api import Client
-from clusterctl.protocol.client import JobStatus, Piece, TaskView
+from clusterctl.protocol.client import JobStatus, OutputPiece, TaskView
 from clusterctl.protocol.ids import job_of, number_of, task_id, task_text
 from clusterctl.protocol.stored import STDERR, STDOUT
 from clusterctl.sweep.request import Request
@@ -32,7 +32,7 @@ class Echo(Protocol):
         """Show the rest. Give false if stdout has been given something that is not part of the result."""
 
 
-class Feed:
+class OutputFeed:
     """Each iteration gives what a job or one task has printed since the last."""
 
     def __init__(self, client: Client, job: int, task: int = 0) -> None:
@@ -40,7 +40,7 @@ class Feed:
         self._span = (task, task) if task else (task_id(job, 0), task_id(job + 1, 0) - 1)
         self._after = 0
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[OutputPiece]:
         newest = None
         while newest is None or self._after < newest:
             page = self._client.output(*self._span, self._after)
@@ -62,7 +62,7 @@ class Prefixer:
         self._write = write
         self._held: dict[tuple[int, int, int], tuple[bytes, bytearray]] = {}
 
-    def add(self, piece: Piece, prefix: str) -> None:
+    def add(self, piece: OutputPiece, prefix: str) -> None:
         key = piece.task, piece.run, piece.stream
         start, held = self._held.pop(key, (f"{prefix}\t".encode(), bytearray()))
         whole, newline, rest = piece.data.rpartition(b"\n")
@@ -73,7 +73,7 @@ class Prefixer:
         if held:
             self._held[key] = start, held
 
-    def add_all(self, pieces: Iterable[Piece], prefix: str) -> None:
+    def add_all(self, pieces: Iterable[OutputPiece], prefix: str) -> None:
         for piece in pieces:
             self.add(piece, prefix)
         self.flush()
@@ -117,7 +117,7 @@ class Solo:
         self._client = client
         self._screen = screen
         self._task = task
-        self._feed = Feed(client, job_of(task.id), task.id)
+        self._feed = OutputFeed(client, job_of(task.id), task.id)
         self._run = 0
         # A person can tell one attempt from the next, but a program must get the last one's stdout only.
         self._exact = task.is_command and not terminal.is_terminal(sys.stdout)
@@ -141,7 +141,7 @@ class Solo:
         self.advance()
         task = self._client.task(self._task.id)
         if task.id != self._task.id:  # It has been skipped for that earlier one.
-            self._task, self._feed = task, Feed(self._client, job_of(task.id), task.id)
+            self._task, self._feed = task, OutputFeed(self._client, job_of(task.id), task.id)
             self._holding = self._exact
             self.advance()
         if not self._holding and not (self._exact and task.failed_attempts):
@@ -175,7 +175,7 @@ class Tagged:
         self._job = job
         self._page: dict[int, TaskView] = {}
         self._exact = data and not terminal.is_terminal(sys.stdout)
-        self._feed = Feed(client, job)
+        self._feed = OutputFeed(client, job)
         self._lines = Prefixer(screen.write if data else lambda _, line: screen.write(STDERR, line))
         self._tasks: dict[int, tuple[int, str]] = {}  # Each that has printed has its latest run and tag.
         self._spoken: dict[int, int] = {}  # Each that wrote to stdout has the first run that did.

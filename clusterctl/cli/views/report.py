@@ -15,7 +15,7 @@ from clusterctl.cli.views.formats import json_line
 from clusterctl.cli.views.output import Echo, InOrder, Prefixer, ProgressLine, Solo, Tagged
 from clusterctl.cli.views.tasks import activity_json, arguments_json, cells_of, command_json, exit_code, fate, label_of
 from clusterctl.cli.views.terminal import Screen
-from clusterctl.cli.views.values import Shown, fetch, lives_in_runner, preview, shown, summary
+from clusterctl.cli.views.values import ShownValue, fetch, lives_in_runner, preview, shown, summary
 from clusterctl.cli.views.wording import counts_text, error_text, higher_limit, usage_text
 from clusterctl.client.api import Client, ValueMissing
 from clusterctl.client.fields import error_json, invocation_of
@@ -23,7 +23,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
 from clusterctl.protocol.stored import BYTES, DONE, MOVED, REPORT, REPORTED, STDERR, STDOUT, STRANDED, Attachment, Error
-from clusterctl.sweep.request import TABLE_FORMATS, Request, Stamp
+from clusterctl.sweep.request import TABLE_FORMATS, NamedFileStamp, Request
 
 _CLASHES_NAMED = 20
 
@@ -55,12 +55,12 @@ class TaskPrinter:
     def tag(self, task: TaskView) -> str:
         return label_of(task, self._request) or task_text(task.id)
 
-    def cells(self, task: TaskView) -> Shown:
+    def cells(self, task: TaskView) -> ShownValue:
         """Give the task's part of a table."""
         return command_cells(self._client, task) if task.is_command else self._shown(task)
 
-    def _shown(self, task: TaskView) -> Shown:
-        value = Shown(error=task.error) if task.is_command else shown(self._client, task)
+    def _shown(self, task: TaskView) -> ShownValue:
+        value = ShownValue(error=task.error) if task.is_command else shown(self._client, task)
         self.summarised |= bool(value.summary)
         if value.error and task.state == DONE:
             self.shortfall = self.shortfall or value.error.message
@@ -280,7 +280,7 @@ class Reporter:
 
     def _note_changed_files(self, own: set[str]) -> None:
         for then in self._request.stamps if self._job.over and self._request.is_command else ():
-            now = Stamp.of(then.path)
+            now = NamedFileStamp.of(then.path)
             if (
                 now != then
                 and then.path not in own
@@ -327,7 +327,7 @@ def print_value(client: Client, screen: Screen, task: TaskView, output: int = 0,
     return not value.summary
 
 
-def task_json(client: Client, task: TaskView, request: Request, value: Shown) -> dict[str, Any]:
+def task_json(client: Client, task: TaskView, request: Request, value: ShownValue) -> dict[str, Any]:
     invocation = invocation_of(task)
     line = {
         "id": task_text(task.id),
@@ -346,10 +346,10 @@ def task_json(client: Client, task: TaskView, request: Request, value: Shown) ->
     return line | {"command": command_json(invocation), "exit_code": exit_code(task), **_streams(client, task)}
 
 
-def command_cells(client: Client, task: TaskView) -> Shown:
+def command_cells(client: Client, task: TaskView) -> ShownValue:
     """Give what stands for a command's value in a table."""
     streams = {name: text.removesuffix("\n") for name, text in _streams(client, task).items()}
-    return Shown({"exit_code": exit_code(task), **streams}, error=task.error)
+    return ShownValue({"exit_code": exit_code(task), **streams}, error=task.error)
 
 
 def save_junit(client: Client, job: JobStatus, request: Request) -> None:

@@ -12,7 +12,7 @@ from clusterctl.base.files import replacing
 from clusterctl.base.limits import MIB
 from clusterctl.base.text import encode
 from clusterctl.cli.views.formats import json_line
-from clusterctl.cli.views.values import Contents, summary
+from clusterctl.cli.views.values import LoadedValue, summary
 from clusterctl.data.valuefile import Part
 from clusterctl.errors import ClusterError, InvalidRequest
 from clusterctl.protocol.stored import BYTES, JSON, NPY
@@ -55,7 +55,7 @@ def writing(path: str) -> Iterator[BinaryIO]:
         raise Unsaved(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def save(contents: Contents, path: str, progress: Callable[[int, int], object] = lambda done, total: None) -> None:
+def save(contents: LoadedValue, path: str, progress: Callable[[int, int], object] = lambda done, total: None) -> None:
     """Save a value in the format that the extension names. Bytes are always written as they are."""
     if contents.value.form == BYTES:
         parts = contents.parts[:1]
@@ -77,21 +77,21 @@ def _is_device(path: str) -> bool:
     return os.path.exists(path) and (not os.path.isfile(path) or path.startswith(("/dev/std", "/dev/fd/")))
 
 
-def _unfit(contents: Contents, form: str) -> InvalidRequest:
+def _unfit(contents: LoadedValue, form: str) -> InvalidRequest:
     return InvalidRequest(
         f"{summary(contents.handle, contents.value)} cannot be saved as {form}\n"
         f"Give -o a name that ends in .{suited_extension(contents.value.form)}."
     )
 
 
-def _as_text(contents: Contents) -> Sequence[Part]:
+def _as_text(contents: LoadedValue) -> Sequence[Part]:
     if not contents.json:
         raise _unfit(contents, "text")
     data = contents.data()
     return [encode(data if isinstance(data, str) else json_line(data) + "\n")]
 
 
-def _as_json(contents: Contents) -> Sequence[Part]:
+def _as_json(contents: LoadedValue) -> Sequence[Part]:
     if contents.json:
         return [json_line(contents.data()).encode(), b"\n"]
     if contents.value.form == NPY:
@@ -102,7 +102,7 @@ def _as_json(contents: Contents) -> Sequence[Part]:
     raise _unfit(contents, "JSON")
 
 
-def _as_npy(contents: Contents) -> Sequence[Part]:
+def _as_npy(contents: LoadedValue) -> Sequence[Part]:
     value = contents.value
     if value.form == NPY:
         return contents.parts
@@ -122,7 +122,7 @@ def _as_npy(contents: Contents) -> Sequence[Part]:
     raise _unfit(contents, "an array")
 
 
-def _as_pickle(contents: Contents) -> Sequence[Part]:
+def _as_pickle(contents: LoadedValue) -> Sequence[Part]:
     """Put a pickle together from opcodes where need be, since nothing may be unpickled here."""
     import pickle
 

@@ -13,7 +13,7 @@ from clusterctl.cli.views import terminal
 from clusterctl.cli.views.formats import write_table
 from clusterctl.cli.views.saving import Unsaved, extension, writing
 from clusterctl.cli.views.tasks import cells_of
-from clusterctl.cli.views.values import Shown
+from clusterctl.cli.views.values import ShownValue
 from clusterctl.cli.views.wording import error_text
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import task_text
@@ -40,7 +40,7 @@ class Table:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def add(self, task: TaskView, shown: Shown) -> None:
+    def add(self, task: TaskView, shown: ShownValue) -> None:
         state, fields = task.state, shown.data
         if not isinstance(fields, dict):
             fields = {None: shown.summary or fields} if state == DONE else {}

@@ -23,7 +23,7 @@ class EqualKeys(InvalidRequest):
     """Keys such as 1 and "1" are the same in JSON, which would drop one of them."""
 
 
-class Contents(NamedTuple):
+class LoadedValue(NamedTuple):
     """This is a value with its data at hand."""
 
     handle: int
@@ -45,7 +45,7 @@ class Contents(NamedTuple):
         return whole
 
 
-class Shown(NamedTuple):
+class ShownValue(NamedTuple):
     """This is a task's value for a table or a line of JSON."""
 
     data: Any = None
@@ -58,14 +58,14 @@ def lives_in_runner(value: Value) -> bool:
     return value.form in (RESIDENT, EACH, PACK)
 
 
-def fetch(client: Client, handle: int, value: Value) -> Contents:
+def fetch(client: Client, handle: int, value: Value) -> LoadedValue:
     if lives_in_runner(value):
         advice = f"`{client.command('submit', 'copy:copy', f'@{handle_text(handle)}')}` makes a value of it."
         raise InvalidRequest(f"handle {handle_text(handle)} is a live object in a worker\n{advice}")
     if not value.key:
-        return Contents(handle, value, [value.data, value.view])
+        return LoadedValue(handle, value, [value.data, value.view])
     try:
-        return Contents(handle, *client.fetch(handle))
+        return LoadedValue(handle, *client.fetch(handle))
     except ValueMissing as missing:
         if missing.error.kind == "unavailable":
             raise ClusterUnavailable(missing.error.message) from None
@@ -75,23 +75,23 @@ def fetch(client: Client, handle: int, value: Value) -> Contents:
         raise ValueMissing(Error("lost", "HandleLost", message, "client")) from None
 
 
-def shown(client: Client, task: TaskView, output: int = 0) -> Shown:
+def shown(client: Client, task: TaskView, output: int = 0) -> ShownValue:
     if task.state != DONE:
-        return Shown(error=task.error)
+        return ShownValue(error=task.error)
     handle = task.id + output
     if task.is_freed(output):
-        return Shown(error=Error("invalid", "HandleNotFound", f"handle {handle_text(handle)} was freed", "client"))
+        return ShownValue(error=Error("invalid", "HandleNotFound", f"handle {handle_text(handle)} was freed", "client"))
     value = task.values[output]
     try:
         # Asking for a lost value has it computed again, or else tells why it cannot be.
         lost = value.stored and handle_state(task, output)[0] == "lost"
         if (lost or _may_be_plain(value)) and (contents := fetch(client, handle, value)).json:
-            return Shown(contents.data())
+            return ShownValue(contents.data())
     except ValueMissing as missing:
-        return Shown(error=missing.error)
+        return ShownValue(error=missing.error)
     except EqualKeys:
         pass
-    return Shown(summary=summary(handle, value))
+    return ShownValue(summary=summary(handle, value))
 
 
 def _may_be_plain(value: Value) -> bool:

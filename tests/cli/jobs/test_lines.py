@@ -3,11 +3,11 @@ from hypothesis import strategies as st
 
 from clusterctl.cli.views.lines import last_lines
 from clusterctl.cli.views.output import Prefixer
-from clusterctl.record.reader import Piece
+from clusterctl.protocol.client import OutputPiece
 from tests.cli.making import REPEATABLE
 
 PIECES = st.lists(st.text("ab\n", min_size=1, max_size=6)).map(
-    lambda texts: [Piece(0, 0, 0, 0, 1, text.encode()) for text in texts]
+    lambda texts: [OutputPiece(0, 0, 0, 0, 1, text.encode()) for text in texts]
 )
 
 
@@ -31,5 +31,5 @@ def test_every_line_gets_one_prefix(pieces):
 
 def test_a_line_that_is_redrawn_counts_once_in_its_last_version():
     chunks = [b"one\r\n", b"\r10%", b"\r5", b"0%\r", b"90%\r", b"\n", b"a\rb"]
-    pieces = [Piece(0, 1, 1, part, 2, data) for part, data in enumerate(chunks)]
+    pieces = [OutputPiece(0, 1, 1, part, 2, data) for part, data in enumerate(chunks)]
     assert b"".join(piece.data for piece in last_lines(pieces, 3)) == b"one\r\n90%\r\nb"

@@ -7,7 +7,7 @@ import pytest
 
 import clusterctl
 from clusterctl.cli.views.saving import save
-from clusterctl.cli.views.values import Contents
+from clusterctl.cli.views.values import LoadedValue
 from clusterctl.data import values
 from clusterctl.errors import InvalidRequest
 
@@ -21,7 +21,7 @@ def npy(array):
 def contents(thing):
     stored = []
     value = values.encode(thing, lambda parts: stored.extend(parts) or "key")
-    return Contents(0, value, stored or [value.data, value.view])
+    return LoadedValue(0, value, stored or [value.data, value.view])
 
 
 def test_a_large_array_stays_on_its_node_until_it_is_asked_for(lab):

@@ -9,10 +9,10 @@ from clusterctl.base.limits import EXIT_SECONDS, TICK_SECONDS
 from clusterctl.node.blocks import NodeBlocks
 from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.copies import FileIO
-from clusterctl.node.datasets import DataSets
+from clusterctl.node.datasets import DataSetCache
 from clusterctl.node.directories import JobDirectories
 from clusterctl.node.environments import JobEnvironment
-from clusterctl.node.pool import Launch, Setting
+from clusterctl.node.pool import JobSurroundings, Launch
 from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.ids import collective_key
 from clusterctl.protocol.leases import IDLE, STOP
@@ -52,7 +52,7 @@ class Environments:
     """Every job runs in the node's own Python."""
 
     usual = Launch
-    _own = JobEnvironment(Setting())
+    _own = JobEnvironment(JobSurroundings())
 
     def of(self, *_):
         return self._own
@@ -82,7 +82,7 @@ class Node(Process):
         blocks = NodeBlocks(self, link, peers, Peer(name, machine.address), nowhere)
         files = FileIO(self, link, blocks, False, dict)
         directories = JobDirectories(files, coroutines, nowhere, at_home=True)
-        datasets = DataSets(self, link, blocks, nowhere, name)
+        datasets = DataSetCache(self, link, blocks, nowhere, name)
         storage = store, transfers, directories, datasets, None, files, Environments()
         io = NodeIO(link, peers, *storage, self, Monitor(machine), coroutines, clock, len)
         self.controller = NodeController(incarnation, machine, Configure(Environment(), name, "", "", "", (), ""), io)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from clusterctl.data.copy_paths import CopyPaths
-from clusterctl.data.declared import Declared
+from clusterctl.data.declared import DeclaredPaths
 from clusterctl.errors import InvalidRequest, OutputMismatch
 from clusterctl.protocol.node import Assign, Attempt
 from clusterctl.protocol.runner import Configure
@@ -51,7 +51,7 @@ def test_a_command_with_the_last_releases_path_for_its_output_fails_before_it_ru
 
 def test_beside_an_output_a_node_may_deliver_only_what_is_named_after_it(tmp_path):
     (tmp_path / "a.link").symlink_to("/")
-    declared = Declared([Output(f"{tmp_path}/a.bam", staged=True)], f"{tmp_path}/project")
+    declared = DeclaredPaths([Output(f"{tmp_path}/a.bam", staged=True)], f"{tmp_path}/project")
     names = "a.bai", "a.parts/1", ".bashrc", "a.link/etc"
     assert [f"{tmp_path}/{name}" in declared for name in names] == [True, True, False, False]
 

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 from clusterctl.base.limits import BLOCK_BYTES
+from tests.folders import picture
 from tests.servers import unavailable, wait_until
-from tests.trees import picture
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import sys
 import pytest
 
 from clusterctl.node.tracer import why_untraceable
-from tests.files.deliveries import texts
 from tests.product.hosts.test_remote_head import _cluster, far  # noqa: F401
 from tests.servers import unavailable, wait_until
+from tests.trees.deliveries import texts
 
 
 @pytest.fixture(params=["a local head", "a head elsewhere"])

@@ -12,7 +12,7 @@ import numpy
 import pytest
 
 import clusterctl
-from tests.client.test_leases import lease
+from tests.executor.test_leases import lease
 
 
 @pytest.fixture

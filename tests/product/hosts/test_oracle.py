@@ -6,8 +6,8 @@ from typing import NamedTuple
 import pytest
 
 from tests import warm
+from tests.folders import picture
 from tests.servers import required
-from tests.trees import picture
 
 # `job OPTIONS -- SCRIPT ITEM...` runs the script for each item, which is its $1. `stage` does the same, detached.
 WITH_BASH = """

@@ -11,9 +11,9 @@ import subprocess
 
 import pytest
 
+from tests.folders import picture
 from tests.product.hosts.test_remote_head import _cluster, far  # noqa: F401
 from tests.servers import required
-from tests.trees import picture
 
 FOLDERS, FILES = ["a", "b", "my dir"], ["x", "y.log", ".env", "é 1", "a"]
 PATTERNS = ["*", "*.log", "a/", "/b", ".env", "my*", "!x", "é*"]

@@ -12,7 +12,7 @@ from clusterctl.data.snapshots import Snapshots
 from clusterctl.protocol.stored import Change, Delivery, Environment, File
 from clusterctl.trees.listings import bounds_in
 from clusterctl.trees.scan import Scanner
-from tests.files.deliveries import write
+from tests.trees.deliveries import write
 
 # Each path may be read, and may be written.
 VERDICTS = {
@@ -65,8 +65,8 @@ def test_a_link_that_a_task_has_made_leads_nowhere(folder, tmp_path):
     assert not content_of([f"{folder}/up/other", f"{folder}/file"], Scanner())
     assert not [file for file in reach_of(folder, within=reach)[1] if file.path.startswith(f"{tmp_path}/other")]
     with pytest.raises(OSError, match="behind a link"):
-        confined(Delivery([Change(path := f"{folder}/up/new", File(path, "", 0))], str(folder), (), 1, is_sweep=True))
-    assert not confined(Delivery([Change(f"{folder}/up/other", None)], str(folder), (), 1, is_sweep=True)).changes
+        confined(Delivery([Change(path := f"{folder}/up/new", File(path, "", 0))], str(folder), (), 1, is_rescan=True))
+    assert not confined(Delivery([Change(f"{folder}/up/other", None)], str(folder), (), 1, is_rescan=True)).changes
 
 
 def verdict(machine, audit, number, *arguments):

@@ -12,8 +12,8 @@ from clusterctl.trees.entries import Block, manifest_of
 from clusterctl.trees.landing import Landing
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.store import Store
-from tests.files.deliveries import Work, fetch_from, texts, version, write
-from tests.files.power import Disk
+from tests.trees.deliveries import Work, fetch_from, texts, version, write
+from tests.trees.power import Disk
 
 NAMES = ["a", "b", "c", "d/a", "d/b", "d/e/f/a", "g/a"]
 
@@ -60,17 +60,17 @@ def test_a_tree_is_checked_out_whole_or_not_at_all(disk, chance):
     assert wanted in found and all(each in (wanted, None) for each in found)
 
 
-@pytest.mark.parametrize(("whole", "is_sweep"), [("", False), ("", True), ("ck", False)])
-def test_a_landing_is_finished_or_undone_by_the_next(disk, chance, whole, is_sweep):
+@pytest.mark.parametrize(("whole", "is_rescan"), [("", False), ("", True), ("ck", False)])
+def test_a_landing_is_finished_or_undone_by_the_next(disk, chance, whole, is_rescan):
     home, within = disk.root / "home", f"{whole}/" if whole else ""
     began, made = some_texts(chance, 0, within), some_texts(chance, 1, within)
     edits = {name: chance.choice([f"{began[name]}user\n", "own"]) for name in chance.sample(sorted(began), 2)}
     write(home, before := began | (edits if chance.random() < 0.6 else {}))
-    if is_sweep:
+    if is_rescan:
         write(home, log := {"log": "1\n"})
         before, began, made = before | log, began | log, made | {"log": "1\n2\n"}
     work = Work(home, began, made, whole)
-    work.delivery = work.delivery._replace(is_sweep=is_sweep)
+    work.delivery = work.delivery._replace(is_rescan=is_rescan)
     with disk.watching():
         landing = work.landing()
         landing.stage(fetch_from(work.lent))

@@ -14,7 +14,7 @@ from clusterctl.trees.landing import kept_folder
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.overlay import overlay, superseding
 from clusterctl.trees.scan import Scanner
-from tests.files.deliveries import Work, fetch_from, texts, write
+from tests.trees.deliveries import Work, fetch_from, texts, write
 
 # Each has what the job began with, what it has made and what is at home, and then what is there and what is beside it.
 RULE = {
@@ -217,14 +217,14 @@ def test_nothing_is_written_through_a_link_of_the_same_delivery(home, whole):
     assert texts(outside) == {}
 
 
-def test_a_sweep_appends_in_place_and_fetches_only_the_tail(home):
+def test_a_rescan_appends_in_place_and_fetches_only_the_tail(home):
     def scanned(folder, tail):
         write(folder, {"log": "x" * BLOCK_BYTES + tail})
         os.utime(folder / "log", ns=(0, 10**18 + len(tail)))
         return Scanner().scan([str(folder / "log")])[0]
 
     work, origin, new = Work(home, {}, {}), scanned(home, "1"), scanned(home.with_name("node"), "12")
-    work.delivery = work.delivery._replace(changes=[Change(origin.path, new, origin)], is_sweep=True)
+    work.delivery = work.delivery._replace(changes=[Change(origin.path, new, origin)], is_rescan=True)
     with open(home / "log") as follower:
         follower.read()
         (landing := work.landing()).stage(fetch_from(Lent([b"12"])))
@@ -240,16 +240,16 @@ def test_an_append_that_was_cut_short_is_finished(home, monkeypatch, left):
 
     write(home, {"log": "1"})
     work = Work(home, {"log": "1"}, {"log": "1234"})
-    work.delivery = work.delivery._replace(is_sweep=True)
+    work.delivery = work.delivery._replace(is_rescan=True)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("clusterctl.trees.landing.extend", cut_short)
         work.land()
     assert (work.land(), texts(home)) == ([], {"log": "1234"})
 
 
-def test_a_small_file_of_the_users_that_a_sweep_replaces_is_kept_aside(home):
+def test_a_small_file_of_the_users_that_a_rescan_replaces_is_kept_aside(home):
     write(home, {"f": "uncommitted"})
     work = Work(home, {"f": "uncommitted"}, {"f": "stashed"})
-    work.delivery = work.delivery._replace(is_sweep=True)
+    work.delivery = work.delivery._replace(is_rescan=True)
     work.land()
     assert (texts(home), list(texts(kept_folder(work.notes, 7)).values())) == ({"f": "stashed"}, ["uncommitted"])

@@ -14,7 +14,7 @@ from clusterctl.protocol.trees import GivePieces, Piece
 from clusterctl.trees import fetch
 from clusterctl.trees.checkout import Checkouts, Tree
 from clusterctl.trees.entries import Block, blocks_in, key_of, manifest_of
-from clusterctl.trees.fetch import Abandoned, Exchange, Origin, Unavailable
+from clusterctl.trees.fetch import Abandoned, BlockExchange, Origin, Unavailable
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.scan import Scanner, StampIndex, until_steady
 
@@ -29,7 +29,7 @@ def linked_to(source, copies=lambda: 1):
         for _ in range(copies()):
             ours.receive(message, data, None, INLINE)
 
-    ours = Exchange(lambda _, request: Exchange(None, source).receive(request, b"", reply, INLINE))
+    ours = BlockExchange(lambda _, request: BlockExchange(None, source).receive(request, b"", reply, INLINE))
     ours.traffic = []
     return ours
 
@@ -75,7 +75,7 @@ def test_only_a_sample_of_what_cannot_shrink_is_compressed(monkeypatch):
     monkeypatch.setattr(zlib, "compress", lambda data, level: tried.append(len(data)) or compress(data, level))
     noise = random.Random(0).randbytes(CHUNK_BYTES)
     request = GivePieces(1, [Piece(key_of(noise), 0, len(noise))], compress=True)
-    reply, data = Exchange(None, Lent([noise])).serve(request)
+    reply, data = BlockExchange(None, Lent([noise])).serve(request)
     assert data == noise and not reply.compressed and 0 < sum(tried) < len(noise) / 50
 
 

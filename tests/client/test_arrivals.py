@@ -9,7 +9,7 @@ from clusterctl.client.arrivals import Arrivals, Row
 from clusterctl.protocol.stored import Change, File, Output
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.lent import Lent
-from tests.files.deliveries import Work, fetch_from, texts, write
+from tests.trees.deliveries import Work, fetch_from, texts, write
 
 
 class Laptop:

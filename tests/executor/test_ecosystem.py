@@ -16,7 +16,7 @@ from joblib import Parallel, delayed
 
 import clusterctl
 import clusterctl.joblib
-from tests.client.test_scripts import python
+from tests.executor.test_scripts import python
 from tests.servers import unavailable, wait_until
 
 

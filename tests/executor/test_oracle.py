@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import clusterctl
 from clusterctl.base.limits import INLINE_BYTES
 from tests.cli.making import REPEATABLE
-from tests.client.programs import PRELUDE, PROGRAMS
+from tests.executor.programs import PRELUDE, PROGRAMS
 
 ENDING = """
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from clusterctl.trees.entries import Block, blocks_in, key_of, manifest_of
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.scan import Scanner
 from clusterctl.trees.store import Store
-from tests.files.deliveries import fetch_from, version
+from tests.trees.deliveries import fetch_from, version
 
 EVERYTHING = Rule(before=float("inf"))
 

@@ -13,7 +13,7 @@ import pytest
 
 import clusterctl
 import clusterctl.joblib
-from tests.client.test_scripts import python
+from tests.executor.test_scripts import python
 from tests.servers import wait_until
 
 

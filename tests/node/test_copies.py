@@ -11,9 +11,9 @@ from clusterctl.data.snapshots import Snapshots
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.stored import Environment
 from clusterctl.trees.scan import Scanner, StampIndex
-from tests.files.deliveries import fetch_from, is_sent
+from tests.folders import picture
 from tests.servers import required
-from tests.trees import picture
+from tests.trees.deliveries import fetch_from, is_sent
 
 NAMES = ["a", "b", "x.py", "y.log", "my file", ":odd", "é", "[1]", "#2"]
 PATTERNS = ["*", "!*/", "!*.py", "*.log", "!y.log", "a", "/b", "a/", "**/a/**", "!a/**/x.py", "my*", r"\#2", "[[]1]"]

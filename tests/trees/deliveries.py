@@ -5,13 +5,13 @@ from pathlib import Path
 
 from clusterctl.protocol.stored import Change, Delivery, File
 from clusterctl.trees.entries import Block, with_content
-from clusterctl.trees.fetch import Exchange
+from clusterctl.trees.fetch import BlockExchange
 from clusterctl.trees.landing import Landing
 from clusterctl.trees.lent import Lent
 
 
 def fetch_from(*sources):
-    return lambda blocks, *also: Exchange(None, *sources).fetch(blocks, None, *also)
+    return lambda blocks, *also: BlockExchange(None, *sources).fetch(blocks, None, *also)
 
 
 def version(path, text, lent):

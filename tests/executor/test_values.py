@@ -111,7 +111,7 @@ def test_large_arguments_that_differ_in_one_byte_are_told_apart_and_each_stored_
 
 
 def test_arguments_can_expire_while_a_garbage_collection_lets_another_thread_store_one(cluster):
-    store, serials = cluster._session.submitter.arguments, iter(range(1, 1 << 30))
+    store, serials = cluster._session.call_maker.arguments, iter(range(1, 1 << 30))
     store.share(np.zeros(LARGE))
     [template] = store._recent.values()
     store._recent.update({b"%d" % -n: template for n in range(5000)})

@@ -11,7 +11,7 @@ from clusterctl.protocol.stored import Environment
 from clusterctl.trees import scan
 from clusterctl.trees.entries import files_in, key_of
 from clusterctl.trees.scan import Scanner, StampIndex
-from tests.files.deliveries import is_sent
+from tests.trees.deliveries import is_sent
 
 
 @pytest.fixture
