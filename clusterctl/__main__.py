@@ -1,4 +1,4 @@
-"""This is the entry point of `clusterctl` and of `python -m clusterctl`."""
+"""The entry point of `clusterctl` and of `python -m clusterctl`."""
 
 import atexit
 import contextlib
@@ -8,7 +8,7 @@ import sys
 
 
 def main() -> None:
-    """A command is mostly imports, so collecting garbage among them and taking them apart cost a quarter of it."""
+    """Run a command. A quarter of its time would go on collecting garbage during imports, and on unloading them."""
     gc.set_threshold(100_000)
     status: list[int] = []
     atexit.register(_leave, status)  # Exit handlers run in reverse order, so this one comes after all others.

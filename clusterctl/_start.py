@@ -21,7 +21,8 @@ if __name__ == "__main__":
         __import__("clusterctl.__main__", fromlist=["main"]).main()
     else:
         gc.disable()  # Imports make many objects, and no garbage.
-        module = __import__(f"clusterctl.{role if '.' in role else f'{role}.main'}", fromlist=["main"])
+        name = role if "." in role else f"{role}.main"
+        module = __import__(f"clusterctl.{name}", fromlist=["main"])
         gc.freeze()
         gc.enable()
         module.main(*sys.argv[2:])

@@ -1,10 +1,10 @@
-"""These are our own exceptions."""
+"""The exceptions that clusterctl raises itself."""
 
 from typing import TYPE_CHECKING
 
 
 class ClusterError(Exception):
-    """This is the base of every error that clusterctl raises itself."""
+    """The base of every error that clusterctl raises itself."""
 
 
 class ClusterUnavailable(ClusterError):
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from concurrent.futures.process import BrokenProcessPool
 
     class WorkerLost(ClusterError, BrokenProcessPool):
-        """This is how type checkers see the class that is defined below."""
+        """The class that is defined below, as type checkers see it."""
 
 else:
 

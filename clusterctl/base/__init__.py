@@ -1,1 +1,1 @@
-"""These modules touch only the operating system, and know nothing of clusters."""
+"""Processes, files, text, units and limits. Nothing here knows of clusters."""

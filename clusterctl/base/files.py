@@ -1,4 +1,4 @@
-"""These functions write files so that others cannot read them and nobody sees half of one, and look at files."""
+"""Writing files so that others cannot read them and nobody sees half of one, and looking at files."""
 
 import contextlib
 import errno
@@ -40,7 +40,7 @@ class NoRoom(OSError):
 
 
 class Stamp(NamedTuple):
-    """This changes whenever its file does."""
+    """What changes whenever a file does."""
 
     changed_ns: int
     size: int
@@ -78,9 +78,11 @@ def replacing(path: Path, mode: int = 0o600, flushed: bool = True) -> Iterator[B
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file
-        flush([partial] if flushed else [])
+        if flushed:
+            flush([partial])
         partial.replace(path)
-        flush([path.parent] if flushed else [])
+        if flushed:
+            flush([path.parent])
     except BaseException:
         partial.unlink(missing_ok=True)
         raise

@@ -1,4 +1,4 @@
-"""This module has every limit that users can meet or that two processes must agree on, with its unit and reason."""
+"""Every limit that users can meet or that two processes must agree on, with its unit and reason."""
 
 KIB = 1 << 10
 MIB = 1 << 20

@@ -1,4 +1,4 @@
-"""This module knows processes by id and start time, and ends whole trees of them."""
+"""Knowing processes by id and start time, and ending whole trees of them."""
 
 import contextlib
 import os

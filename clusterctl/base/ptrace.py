@@ -21,7 +21,7 @@ from clusterctl.base import seccomp, system
 PROBE, STAT, OPEN, RUN, LIST, WRITE, MOVE, ARRIVE, UNKNOWN = range(9)
 
 
-class _Use(NamedTuple):
+class _Effect(NamedTuple):
     """What a call does, and which of its arguments say to what."""
 
     verb: int
@@ -36,19 +36,19 @@ class Use(NamedTuple):
     flags: int = 0
 
 
-def _plain(verb: int) -> tuple[_Use]:
-    return (_Use(verb, None, 0),)
+def _plain(verb: int) -> tuple[_Effect]:
+    return (_Effect(verb, None, 0),)
 
 
-def _at(verb: int) -> tuple[_Use]:
-    return (_Use(verb, 0, 1),)
+def _at(verb: int) -> tuple[_Effect]:
+    return (_Effect(verb, 0, 1),)
 
 
-_RENAME_AT = _Use(MOVE, 0, 1), _Use(ARRIVE, 2, 3)
+_RENAME_AT = _Effect(MOVE, 0, 1), _Effect(ARRIVE, 2, 3)
 # Each call has its numbers on x86-64 and on aarch64.
-_CALLS: dict[str, tuple[int, int | None, tuple[_Use, ...]]] = {
-    "open": (2, None, (_Use(OPEN, None, 0, flags=1),)),
-    "openat": (257, 56, (_Use(OPEN, 0, 1, flags=2),)),
+_CALLS: dict[str, tuple[int, int | None, tuple[_Effect, ...]]] = {
+    "open": (2, None, (_Effect(OPEN, None, 0, flags=1),)),
+    "openat": (257, 56, (_Effect(OPEN, 0, 1, flags=2),)),
     "openat2": (437, 437, _at(OPEN)),
     "creat": (85, None, _plain(WRITE)),
     "truncate": (76, 45, _plain(MOVE)),
@@ -64,8 +64,8 @@ _CALLS: dict[str, tuple[int, int | None, tuple[_Use, ...]]] = {
     "readlink": (89, None, _plain(PROBE)),
     "readlinkat": (267, 78, _at(PROBE)),
     "chdir": (80, 49, _plain(PROBE)),
-    "getdents": (78, None, (_Use(LIST, 0, None),)),
-    "getdents64": (217, 61, (_Use(LIST, 0, None),)),
+    "getdents": (78, None, (_Effect(LIST, 0, None),)),
+    "getdents64": (217, 61, (_Effect(LIST, 0, None),)),
     "mkdir": (83, None, _plain(WRITE)),
     "mkdirat": (258, 34, _at(WRITE)),
     "rmdir": (84, None, _plain(WRITE)),
@@ -74,13 +74,13 @@ _CALLS: dict[str, tuple[int, int | None, tuple[_Use, ...]]] = {
     "chmod": (90, None, _plain(WRITE)),
     "fchmodat": (268, 53, _at(WRITE)),
     "utimensat": (280, 88, _at(WRITE)),
-    "rename": (82, None, (_Use(MOVE, None, 0), _Use(ARRIVE, None, 1))),
+    "rename": (82, None, (_Effect(MOVE, None, 0), _Effect(ARRIVE, None, 1))),
     "renameat": (264, 38, _RENAME_AT),
     "renameat2": (316, 276, _RENAME_AT),
-    "link": (86, None, (_Use(RUN, None, 0), _Use(WRITE, None, 1))),
-    "linkat": (265, 37, (_Use(RUN, 0, 1), _Use(WRITE, 2, 3))),
-    "symlink": (88, None, (_Use(WRITE, None, 1),)),
-    "symlinkat": (266, 36, (_Use(WRITE, 1, 2),)),
+    "link": (86, None, (_Effect(RUN, None, 0), _Effect(WRITE, None, 1))),
+    "linkat": (265, 37, (_Effect(RUN, 0, 1), _Effect(WRITE, 2, 3))),
+    "symlink": (88, None, (_Effect(WRITE, None, 1),)),
+    "symlinkat": (266, 36, (_Effect(WRITE, 1, 2),)),
 }
 _AT_EMPTY_PATH = 0x1000  # libc's `fstat` is one of these calls with this flag.
 _EXCEPTIONS = {"newfstatat": (3, _AT_EMPTY_PATH), "statx": (2, _AT_EMPTY_PATH)}
@@ -93,14 +93,14 @@ _PATH_BYTES = 4096
 
 
 class Tracee:
-    """This forks. In the child `pid` is 0, and in the parent `uses` must be run to its end.
+    """A forked child that is traced. In the child `pid` is 0, and in the parent `uses` must be run to its end.
 
     Where tracing is not to be had, the child runs all the same, and `is_traced` is false in the parent.
     """
 
     def __init__(self) -> None:
         self.status: int | None = None  # The child has ended with this.
-        self._calls: dict[int, tuple[_Use, ...]] = {}
+        self._calls: dict[int, tuple[_Effect, ...]] = {}
         self._call, self._path = ctypes.create_string_buffer(_CALL.size), ctypes.create_string_buffer(_PATH_BYTES)
         self._here = struct.pack("PN", ctypes.addressof(self._path), _PATH_BYTES)
         program = b""
@@ -124,12 +124,13 @@ class Tracee:
             except ChildProcessError:
                 return
             if not os.WIFSTOPPED(status):
-                self.status = os.waitstatus_to_exitcode(status) if pid == self.pid else self.status
+                if pid == self.pid:
+                    self.status = os.waitstatus_to_exitcode(status)
                 continue
             event, number = status >> 16, os.WSTOPSIG(status)
             if event == _SECCOMP:
                 yield from self._uses_in(pid)
-            elif event == _EXEC:  # This is a script's interpreter, which the system has opened by itself.
+            elif event == _EXEC:  # A script's interpreter, which the system has opened by itself.
                 with contextlib.suppress(OSError):
                     yield Use(RUN, os.readlink(b"/proc/%d/exe" % pid))
             is_suspended = event == _STOP and number != signal.SIGTRAP
@@ -151,7 +152,10 @@ class Tracee:
                 yield Use(UNKNOWN, b"")
             return
         _, audit, number, *arguments = _CALL.unpack(self._call.raw)
-        for verb, folder, place, flags in self._calls[number] if audit == self._audit else [_Use(UNKNOWN, None, None)]:
+        if audit != self._audit:
+            yield Use(UNKNOWN, b"")
+            return
+        for verb, folder, place, flags in self._calls[number]:
             path = self._text_at(pid, arguments[place]) if place is not None and arguments[place] else b""
             if path is None:
                 yield Use(UNKNOWN, b"")

@@ -1,4 +1,4 @@
-"""These are the calls that only Linux has, each with a fallback for other systems."""
+"""The calls that only Linux has, each with a fallback for other systems."""
 
 import contextlib
 import functools

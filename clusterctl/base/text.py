@@ -1,4 +1,8 @@
-"""This is the one place where a user's file becomes text, and where a user's text becomes bytes again."""
+"""The one place where a user's file becomes text, and where a user's text becomes bytes again.
+
+A table, or a list with Windows' line ends, may be in Windows-1252, which takes chardet. Other lists, ignore files and
+hostfiles are Unicode, and the standard library reads them without chardet's slow start.
+"""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""This module reads durations and sizes as they are typed, and shows them."""
+"""Durations and sizes, as they are typed and shown."""
 
 import contextlib
 import math

@@ -1,7 +1,11 @@
-"""This is the one way in to a cluster, for the command line and for Python alike.
+"""`Client`, the one way in to a cluster, for the command line and for Python alike.
 
-Everything is a question to the head. Only where no head answers, as after `down`, are the questions about the record
-answered in this process, by the head's own code.
+Everything is a question to the head. A client reads the state folder only to find the head's socket and to see whether
+it runs, so the same code serves a head on another machine, whose socket is forwarded by ssh. Reading the record
+directly would be quicker for some questions, but it would be a second way to answer each, and lag behind the head.
+
+Where no head answers, as after `down`, the head's own queries run in this process on the record, read-only. `query`
+asks what the record can answer in this way, and `insist` asks what only a head can.
 """
 
 import contextlib
@@ -70,7 +74,7 @@ ANSWER_SECONDS = 5.0
 _PROMPT_SECONDS = 2.0
 # A question that is open notices this soon that the head has died.
 _GLANCE_SECONDS = 0.2
-# However short the tasks are, a job's progress wakes its watcher no more often than this, besides twice a second.
+# A job's watcher is woken twice a second, and at most this many more times in all, however short the tasks are.
 _WAKES = 20
 # Of the tasks that the head has loaded, those further back than this have all but certainly started.
 _LOADED_TASKS = 10_000
@@ -98,7 +102,7 @@ def unsaved_values(folder: ClusterFolder) -> Iterator[tuple[int, str, str]]:
 
 
 class Client:
-    """This reads, watches and steers a cluster's jobs. A `JobWriter` on its connection submits one."""
+    """Reads, watches and steers a cluster's jobs. A `JobWriter` on its connection submits one."""
 
     def __init__(
         self,
@@ -123,6 +127,7 @@ class Client:
         self._silent = self._is_cut_off = False
         self._trouble = ""
         self._recounts: dict[int, list[int]] = {}
+        self._is_supplying = False
         self._attended: set[int] = set()
         self._beside: list[str] = []  # These outputs have landed beside a file of the user's.
 
@@ -136,7 +141,8 @@ class Client:
         """Spell a command for the user to type next."""
         chosen = ["--cluster", self.address.name]
         with contextlib.suppress(InvalidRequest):
-            chosen = [] if self.address.name == chosen_name(None) else chosen
+            if self.address.name == chosen_name(None):
+                chosen = []
         return " ".join(["clusterctl", *map(str, words), *chosen])
 
     def addressed(self, text: str) -> str:
@@ -173,11 +179,16 @@ class Client:
 
     def attend(self, job: JobStatus | None = None, folder: str = "") -> None:
         """Supply a head elsewhere with the files that tasks open, and land that job's as they come, from now on."""
+        if not self.address.is_remote:
+            return
         from clusterctl.client.attendant import attend
 
-        for id in {0, job.id if job else 0} - self._attended if self.address.is_remote else ():
-            self._attended.add(id)
-            attend(self.connection, self.deliveries.submitter, id, lambda: job and self.collect(job, folder=folder))
+        if not self._is_supplying:
+            self._is_supplying = True
+            attend(self.connection, self.deliveries.submitter)
+        if job and job.id not in self._attended:
+            self._attended.add(job.id)
+            attend(self.connection, self.deliveries.submitter, job.id, lambda: self.collect(job, folder=folder))
 
     def came_home(self, job: JobStatus) -> list[str]:
         """Give the undeclared files that a job has written on nodes which do not see its folder."""
@@ -190,7 +201,8 @@ class Client:
         Give the outputs that have landed beside a file of the user's, there or here. A Python client gives its folder.
         """
         beside, failures, is_remote = self._beside, [], self.address.is_remote
-        for each in self.lineage([job.id, *(self.deliveries.builds_on if is_remote and folder else ())]):
+        builds_on = self.deliveries.builds_on if is_remote and folder else ()
+        for each in self.lineage([job.id, *builds_on]):
             if not is_remote:
                 clashes = self.attachments(task_id(each.id, 0), BESIDE).values()
                 beside += [file.path for files in clashes for file in files if os.path.lexists(file.path)]
@@ -225,7 +237,8 @@ class Client:
                 self._trouble = trouble
 
     def _tell_if_cut_off(self) -> None:
-        was_cut_off, self._is_cut_off = self._is_cut_off, self.address.is_remote and not self.address.has_head()
+        was_cut_off = self._is_cut_off
+        self._is_cut_off = self.address.is_remote and not self.address.has_head()
         if self._is_cut_off and not was_cut_off:
             self.notify(f"{self.address.absence()}\nThis waits until it answers again.")
 
@@ -330,10 +343,11 @@ class Client:
 
         This may raise `TimeoutError`.
         """
+        # The runners of a job that has only just ended may still be exiting, which the head waits for.
         if job.over and (time.time() - job.finished > EXIT_SECONDS or not self.address.has_head()):
             if job.warning:
                 self.notify(job.warning)
-            return  # Until then, its runners may still be finishing what it left for their exit.
+            return
         began = last_alive = time.monotonic()
         printed = 0 if printing else -1
         while True:
@@ -346,7 +360,9 @@ class Client:
                     self.notify(job.warning)
                 return
             yield job
-            printed, now = job.printed if printing else -1, time.monotonic()
+            if printing:
+                printed = job.printed
+            now = time.monotonic()
             if timeout is not None and now - began > timeout:
                 raise TimeoutError
             if job.live_nodes:
@@ -393,7 +409,10 @@ class Client:
             self.deliveries.forget(job)
 
     def _recounted(self, job: JobStatus) -> JobStatus:
-        """The head cancels the tasks that it has yet to read without seeing which of them are kept results."""
+        """Correct the counts of a cancelled job that reuses results.
+
+        The head counts all the tasks that it had yet to load as cancelled, though some have an earlier job's result.
+        """
         if not (job.borrows and job.counts[STATES.index(CANCELLED)] and job.over):
             return job
         from clusterctl.core.rows import job_state
@@ -510,7 +529,7 @@ class Client:
 
 
 class StatusPoller:
-    """This asks for a cluster's status again and again, while heads come and go."""
+    """Asks for a cluster's status again and again, while heads come and go."""
 
     def __init__(self, address: HeadAddress) -> None:
         self._address = address

@@ -23,7 +23,11 @@ from clusterctl.trees.overlay import with_bases
 from clusterctl.trees.placing import above
 
 _CHANGES_AT_ONCE = 10_000
+# A memo is a file that says why a delivery does not land: the head's copy is damaged, the user has deleted what it
+# changes, or its job has been removed.
 _DAMAGED, _DELETED, _DISCARDED = ".damaged-", ".deleted-", ".discarded-"
+# A landing that restores missing outputs has no serials, so its id ends in this.
+_RESTORING = "-0-0"
 
 
 class Row(NamedTuple):
@@ -42,10 +46,14 @@ class _Paths:
         self.files: set[str] = set()
         self.folders: set[str] = set()
         for delivery in deliveries:
-            self.files.update([delivery.whole] if delivery.whole else [])
-            for path, new, *_ in delivery.changes:
-                (self.folders if new and new.is_folder else self.files).add(path)
-                self.folders.update(above(path))
+            if delivery.whole:
+                self.files.add(delivery.whole)
+            for change in delivery.changes:
+                if change.new and change.new.is_folder:
+                    self.folders.add(change.path)
+                else:
+                    self.files.add(change.path)
+                self.folders.update(above(change.path))
 
     def add(self, other: "_Paths") -> None:
         self.files |= other.files
@@ -107,13 +115,14 @@ class Arrivals:
             except Abandoned:
                 raise
             except OSError as error:
-                if landing is None and len(batch) > 1:
+                if landing is None and len(batch) > 1:  # Halving it finds the row that is at fault.
                     batches += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
                     continue
                 stuck.add(owner)
                 if isinstance(error, Unavailable) and is_last_try:  # It never will land, so nothing waits for it.
                     self._remember(_DAMAGED, batch[0])
-                    failures += [error] if owner == job else []
+                    if owner == job:
+                        failures.append(error)
                 else:
                     failures.append(error)
                     blocked.add(paths)
@@ -135,7 +144,7 @@ class Arrivals:
         """Land again what is missing of a job's outputs."""
         beside = []
         for batch in _batches([Row(0, "", delivery) for delivery in _missing(deliveries)], ()):
-            landing = self._staged(f"{batch[0].delivery.job}-0-0", self._joined(batch))
+            landing = self._staged(f"{batch[0].delivery.job}{_RESTORING}", self._joined(batch))
             try:
                 beside += landing.commit()
             finally:
@@ -161,9 +170,9 @@ class Arrivals:
                 begun.append(landing)
                 with contextlib.suppress(OSError):  # Its own job will say so.
                     landing.commit()
-            if not landing.is_resumed or landing.id.endswith("-0-0"):
+            if not landing.is_resumed or landing.id.endswith(_RESTORING):
                 landing.forget()
-        return [landing for landing in begun if not landing.id.endswith("-0-0")]
+        return [landing for landing in begun if not landing.id.endswith(_RESTORING)]
 
     def _staged(self, id: str, delivery: Delivery) -> Landing:
         landing = Landing(self._notes, id, delivery)
@@ -181,9 +190,11 @@ class Arrivals:
             if row.is_lost:
                 raise Unavailable(row.tree)
             delivery = confined(row.delivery)
+            if self._stays_deleted(row):
+                continue
             # A later job has been submitted without the files that the user had deleted, and would clash with them.
             is_overtaken = not delivery.whole and self._memo(_DELETED, row).exists()
-            for change in () if self._stays_deleted(row) else delivery.changes:
+            for change in delivery.changes:
                 if is_overtaken and change.origin and not os.path.lexists(change.path):
                     continue
                 before = changes.get(change.path)  # It can only be a folder.

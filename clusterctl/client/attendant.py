@@ -17,7 +17,8 @@ def attend(connection: Connection, submitter: str, job: int = 0, land: Callable[
     """Serve the head in a thread until the connection ends: call `land` as a job writes, or with none supply files."""
 
     def serve() -> None:
-        after, supplied = 0, sys.maxsize if job else 0
+        after = 0
+        supplied = sys.maxsize if job else 0  # A job's attendant is to get no requests for files.
         with contextlib.suppress(ClusterError):
             while True:
                 wanted = connection.ask(Attend(submitter, job, after, supplied), Wanted)

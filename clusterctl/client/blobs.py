@@ -1,4 +1,4 @@
-"""Blobs go between a client and the head through the same pulled transfers as between nodes."""
+"""Moving blobs between a client and the head, by the same pulled transfers as between nodes."""
 
 import contextlib
 import errno
@@ -25,7 +25,7 @@ _SMALL_BYTES = CHUNK_BYTES // 2
 
 
 class FileRange:
-    """This part of a file is read only as it is asked for, so it may be larger than memory."""
+    """A part of a file that is read only as it is asked for, so it may be larger than memory."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self._file = file
@@ -48,7 +48,7 @@ Blob = Sequence[bytes | memoryview | FileRange]  # Its content is these pieces, 
 
 
 class Download:
-    """One blob arrives in a file that has no name, and so leaves nothing behind."""
+    """A store for `Transfers` that holds one blob, in a file that has no name and so leaves nothing behind."""
 
     def __init__(self) -> None:
         import tempfile

@@ -1,4 +1,11 @@
-"""A client finds the head, and keeps a connection to it on a thread of its own."""
+"""A client's connection to the head, which has a thread of its own.
+
+ZeroMQ's sockets belong to one thread, and the head must hear from a client even while its caller computes. So callers
+only queue questions and wait on a `Reply`. The thread never blocks, and never runs a user's code.
+
+A connection outlasts its head. After a gap it dials again, says what it waits for, and repeats what the head had not
+confirmed. Every question gets exactly one answer, which is an `Error` once the connection is `lost` for good.
+"""
 
 import os
 import queue
@@ -47,7 +54,7 @@ _ANSWERS = Vocabulary(*ANSWERS)
 
 
 class HeadAddress:
-    """This says where a cluster's head is. Its state folder tells that, unless the socket itself is given."""
+    """Where a cluster's head is. Its state folder tells that, unless the socket itself is given."""
 
     is_remote = False
     trouble = ""  # This says why the head's machine is out of reach, while it is.
@@ -105,7 +112,7 @@ def config_in(answer: dict[str, Any]) -> ClusterConfig:
 
 
 class RemoteAddress(HeadAddress):
-    """This is the address of a head on another machine. Looking for the head opens the tunnel to it."""
+    """The address of a head on another machine. Looking for the head opens the tunnel to it."""
 
     is_remote = True
 
@@ -154,7 +161,7 @@ class RemoteAddress(HeadAddress):
 
 
 class ConnectionListener(Protocol):
-    """A client's job hears from its connection through this, on the connection's thread."""
+    """What a connection tells a client's job, on the connection's thread."""
 
     def before_blocking(self) -> None:
         """Unlike the rest, this is called on a thread that is about to wait for the connection's."""
@@ -173,7 +180,7 @@ class ConnectionListener(Protocol):
 
 
 class Reply:
-    """This is the answer to a question that is on its way."""
+    """The answer to a question that is on its way."""
 
     def __init__(self) -> None:
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -201,7 +208,7 @@ def expected(answer: Message, kind: type[T]) -> T:
 
 
 class Connection:
-    """Any thread may ask questions and move blobs through this. It outlasts a head that crashes and is resumed."""
+    """Questions, blobs and trees for the head, from any thread."""
 
     def __init__(self, address: HeadAddress, patient: bool = False) -> None:
         """If `patient`, a head that has crashed is waited for from the start, as it would be later."""
@@ -289,9 +296,12 @@ class Connection:
                 answer = reply.get(timeout)
             finally:
                 self._loop.soon(lambda: self._blobs.forget(download))
-            if not isinstance(answer, Error) and answer[0] and answer[0].error:
-                raise answer[0].error
-            return None if isinstance(answer, Error) or answer[0] else download
+            if isinstance(answer, Error):
+                return None
+            [failure] = answer
+            if failure and failure.error:
+                raise failure.error
+            return None if failure else download
 
     # Trees.
 
@@ -334,8 +344,10 @@ class Connection:
         self.has_news = True
 
     def _greet(self) -> ClientHello:
-        self.has_news |= self._listener is not None
-        return self._listener.greet() if self._listener else ClientHello(0)
+        if self._listener is None:
+            return ClientHello(0)
+        self.has_news = True  # A `Delivered` may have been lost in the gap.
+        return self._listener.greet()
 
     def _run(self) -> None:
         lost = ClusterUnavailable("the connection to the cluster has been closed")
@@ -369,8 +381,8 @@ class Connection:
             before = now
             if silence > 1.5 * PING_SECONDS or uplink.is_refused:
                 self._check(silence)
-                # Nor does the time in which its machine is out of reach, since that may be our own doing.
-                silence = min(silence, 2 * PING_SECONDS) if self.address.trouble else silence
+                if self.address.trouble:  # Nor does time in which its machine is out of reach, as from a train.
+                    silence = min(silence, 2 * PING_SECONDS)
             self._loop.turn(PING_SECONDS)
 
     def _check(self, silence: float) -> None:

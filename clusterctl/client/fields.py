@@ -1,4 +1,4 @@
-"""These are the public fields of an error and of a handle, which are the same in Python and in `--json`."""
+"""The public fields of an error and of a handle, which are the same in Python and in `--json`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from clusterctl.protocol.stored import DONE, HEAD, VALUE_LOST, Error, Event, Inv
 
 
 class HandleInfo(NamedTuple):
-    """This is what can be told of a value without moving it."""
+    """What can be told of a value without moving it."""
 
     id: str
     state: str  # It is pending, ready, failed or lost

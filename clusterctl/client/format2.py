@@ -20,7 +20,7 @@ class _Landed(NamedTuple):
     """An output has been put in place. This is a stored format."""
 
     path: str
-    theirs: File  # This is how the head had it.
+    theirs: File  # How the head had it.
     ours: Stamp | None  # It looked so here afterwards.
 
 

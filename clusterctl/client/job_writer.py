@@ -45,14 +45,14 @@ def call_key(spec: int, payload: bytes) -> bytes:
 
 
 class QueuedQuestion(NamedTuple):
-    """This question is asked in order with a job's calls. `then` gets the answer on the connection's thread."""
+    """A question that is asked in order with a job's calls. `then` gets the answer on the connection's thread."""
 
     question: Message
     then: Callable[[Any], object]
 
 
 class JobWriter:
-    """This opens a job, and sends what is queued for it in batches whenever the connection's thread has a turn."""
+    """An open job. What is queued for it is sent in batches, whenever the connection's thread has a turn."""
 
     def __init__(self, connection: Connection, question: OpenJob) -> None:
         self.connection = connection
@@ -150,7 +150,8 @@ class JobWriter:
                 uplink.ask(*item)
             else:
                 uplink.keep(item)
-                self._next_sent += STEP * item.size if type(item) is Made else 0
+                if type(item) is Made:
+                    self._next_sent += STEP * item.size
         if calls:
             self._send_batch(uplink, calls)
 

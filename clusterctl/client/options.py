@@ -18,7 +18,7 @@ _Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
 class FileChoices(TypedDict, total=False):
-    """These options of `Cluster.options` say what a call finds around it, and what it leaves."""
+    """The options of `Cluster.options` that say what a call finds around it, and what it leaves."""
 
     env: Mapping[str, object] | None
     send: _Paths
@@ -32,7 +32,7 @@ class FileChoices(TypedDict, total=False):
 
 
 class Surroundings(NamedTuple):
-    """This is what the `FileChoices` of a view come to."""
+    """The `FileChoices` of a view, once they are checked."""
 
     variables: tuple[str, ...] = ()
     sends: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ class Surroundings(NamedTuple):
 
 
 class ChoicesButOutputs(FileChoices, total=False):
-    """These options of `Cluster.options` leave a call with one handle."""
+    """The options of `Cluster.options` that leave a call with one handle."""
 
     checkpoint_every: float | str
     retries: int
@@ -64,7 +64,7 @@ class ChoicesButOutputs(FileChoices, total=False):
 
 
 class Choices(ChoicesButOutputs, total=False):
-    """These are all the options of `Cluster.options`."""
+    """All the options of `Cluster.options`."""
 
     outputs: int | None
 
@@ -88,22 +88,20 @@ _ROLES = {"out": REQUIRED, "artifact": ARTIFACT, "checkpoint": CHECKPOINT}
 
 def changed(options: Options, around: Surroundings, choices: Choices) -> tuple[Options, Surroundings]:
     """Apply what `Cluster.options` was given."""
-    for name in choices.keys() - Choices.__annotations__.keys():
-        raise TypeError(f"there is no option {name!r}; the options are {', '.join(Choices.__annotations__)}")
+    if unknown := choices.keys() - Choices.__annotations__.keys():
+        raise TypeError(f"there is no option {min(unknown)!r}; the options are {', '.join(Choices.__annotations__)}")
     given: dict[str, Any] = dict(choices)
     if "env" in given:
         around = around._replace(variables=_variables(around.variables, given.pop("env")))
     if "send" in given:
-        around = around._replace(
-            sends=tuple(each for path in _paths("send", given.pop("send")) for each in _sent(path))
-        )
+        patterns = _paths("send", given.pop("send"))
+        around = around._replace(sends=tuple(path for pattern in patterns for path in _sent(pattern)))
     if "eager" in given:
         around = around._replace(eager=bool(given.pop("eager")))
     if "clean_env" in given:
         around = around._replace(clean_env=bool(given.pop("clean_env")))
     if "sync" in given:
-        sync = given.pop("sync")
-        around = around._replace(sync=USUAL if sync is None else SYNC if sync else NO_SYNC)
+        around = around._replace(sync=_sync_mode(given.pop("sync")))
     if "requirements" in given:
         if not isinstance(path := given.pop("requirements"), str | os.PathLike | None):
             raise TypeError(f"requirements must be the path of a file, not {path!r}")
@@ -115,6 +113,12 @@ def changed(options: Options, around: Surroundings, choices: Choices) -> tuple[O
         others = (output for output in around.outputs if output.role != role)
         around = around._replace(outputs=(*others, *(Output(template, role=role) for template in templates)))
     return merged(options, given), around
+
+
+def _sync_mode(sync: bool | None) -> str:
+    if sync is None:
+        return USUAL
+    return SYNC if sync else NO_SYNC
 
 
 def with_variables(variables: Iterable[str], more: Iterable[str]) -> tuple[str, ...]:
@@ -138,7 +142,9 @@ def requirements_path(path: str | os.PathLike[str], option: str) -> str:
 
 
 def _sent(pattern: str) -> list[str]:
-    if paths := [pattern] if os.path.exists(pattern or ".") else glob.glob(pattern, recursive=True):
+    if os.path.exists(pattern or "."):
+        return [os.path.abspath(pattern)]
+    if paths := glob.glob(pattern, recursive=True):
         return sorted(map(os.path.abspath, paths))
     raise FileNotFoundError(f"send: there is no file or folder {os.path.abspath(pattern)}")
 
@@ -155,7 +161,9 @@ def _variables(earlier: tuple[str, ...], env: Mapping[str, object] | None) -> tu
 
 
 def _paths(name: str, value: Any) -> list[str]:
-    values = [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
+    if value is None:
+        return []
+    values = list(value) if isinstance(value, list | tuple | set) else [value]
     if not all(isinstance(each, str | os.PathLike) and "\0" not in os.fsdecode(each) for each in values):
         raise TypeError(f"{name} must be a path or a list of paths, not {value!r}")
     return list(map(os.fsdecode, values))
@@ -199,8 +207,10 @@ def whole(name: str, value: Any, lowest: int, highest: int = 1 << 20) -> int:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, not {value!r}") from None
-    if not lowest <= number <= highest:
-        raise ValueError(f"{name} must be {f'at least {lowest}' if number < lowest else f'at most {highest}'}")
+    if number < lowest:
+        raise ValueError(f"{name} must be at least {lowest}")
+    if number > highest:
+        raise ValueError(f"{name} must be at most {highest}")
     return number
 
 
@@ -230,10 +240,10 @@ def _checked(name: str, spelled: str, value: Any) -> Any:
         return int(value) if value.is_integer() else value
     if name in ("memory", "gpu_memory") and isinstance(value, str | float):
         value = parse_size(value, spelled) if isinstance(value, str) else math.ceil(value)
-    if isinstance(value, str) and name == "stream":
-        return value
     if name == "stream":
-        raise TypeError(f"stream must be a name, not {value!r}")
+        if not isinstance(value, str):
+            raise TypeError(f"stream must be a name, not {value!r}")
+        return value
     number = whole(spelled, value, *_RANGES[name])
     if name in ("memory", "gpu_memory") and 0 < number < MIB:
         raise InvalidRequest(f"{spelled} is only {number} bytes\nGive it a unit, as in '500M' or '8G'.")

@@ -14,7 +14,7 @@ from clusterctl.transport.loop import EventLoop, Socket
 
 
 class TaskAddress(HeadAddress):
-    """This is the head's address as the node of the running task has it."""
+    """The head's address as the node of the running task has it."""
 
     trouble = "its node is waiting for it too"  # So a silent head is waited for as long as the task lasts.
 

@@ -1,29 +1,25 @@
-"""This works out the files of one Python call: its outputs, what its arguments name, and what it inherits."""
+"""The files of one Python call: its data sets, its outputs, and what its arguments name."""
 
 import contextlib
 import glob
 import inspect
 import itertools
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from clusterctl.client.options import data_path
-from clusterctl.data.datasets import fingerprint
 from clusterctl.data.outputs import is_within
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import Output
 
 _LONGEST_PATH = 4096
 _MOST_ARGUMENTS = 10_000
-# Files that take longer than this to look at are trusted for ten times as long as it took.
-_QUICK_SECONDS = 0.005
 
 
 class Data:
-    """Among a call's arguments, this stands for a read-only file or folder of any size, and arrives as its `Path`."""
+    """A read-only file or folder of any size among a call's arguments, which arrives as its `Path`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = data_path(path)
@@ -32,21 +28,6 @@ class Data:
 
     def __repr__(self) -> str:
         return f"Data({self.path!r})"
-
-
-class Fingerprints:
-    """This says how files and folders are now, so that a call gets a new version of them once they have changed."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[int, float]] = {}  # Each has its fingerprint, and the time until which it holds.
-
-    def of(self, path: str, idle: bool) -> int:
-        """A client that is `idle` is between rounds of calls, and can afford to look whatever that costs."""
-        if idle or time.monotonic() > self._known.get(path, (0, 0.0))[1]:
-            began, found = time.monotonic(), fingerprint(path) or 0
-            took = time.monotonic() - began
-            self._known[path] = found, began + 10 * took if took > _QUICK_SECONDS else 0.0
-        return self._known[path][0]
 
 
 def filled(
@@ -103,5 +84,6 @@ def words_in(arguments: Iterable[object]) -> Iterator[str]:
 
 
 def _items(argument: Any) -> Iterable[object]:
-    kind = type(argument)
-    return argument.values() if kind is dict else argument if kind in (list, tuple) else [argument]
+    if type(argument) is dict:
+        return argument.values()
+    return argument if type(argument) in (list, tuple) else [argument]

@@ -1,4 +1,13 @@
-"""This turns a Python function, its arguments and its options into a spec and a call."""
+"""Making a spec and a call from a Python function, its arguments and its options.
+
+A call is two pickles. The function, with the settings of the user's modules, goes in a spec that many calls share, and
+all of the arguments go in the call's payload. A callable that has state of its own, such as a bound method, counts as
+the first argument, so that each call gets its own copy, as in the standard pool.
+
+A call must see the function's globals as they were at its `submit`. Pickling the function each time would do that, but
+costs more than the rest of a short call. So it is pickled once, and again only when its fingerprint no longer matches
+(`serialization/fingerprints.py`). A function that can have no fingerprint is pickled for each call.
+"""
 
 import functools
 import itertools
@@ -16,7 +25,7 @@ from clusterctl.client.options import Surroundings
 from clusterctl.data import values
 from clusterctl.data.outputs import anchored
 from clusterctl.errors import ClusterError, InvalidRequest
-from clusterctl.executor.call_files import Fingerprints, filled, named_files
+from clusterctl.executor.call_files import filled, named_files
 from clusterctl.executor.handles import Handle, PerWorker
 from clusterctl.executor.job import ClientJob, Round
 from clusterctl.executor.large_arguments import ArgumentStore
@@ -43,13 +52,14 @@ from clusterctl.serialization import settings
 from clusterctl.serialization.contents import ATOMS, is_numeric_array
 from clusterctl.serialization.fingerprints import Fingerprint, has_own_state
 from clusterctl.shipping.files import data_set, own_files
+from clusterctl.shipping.folder_watch import FileVersions
 from clusterctl.shipping.tracker import Tracker
 
 # The head forgets a spec that is not among this many last used, once its tasks are gone.
 SPECS_KEPT = 256
 # Large arguments wait on the head's disk and not in its memory, so they fill the queue this many times more slowly.
 _DISK_TO_MEMORY = 16
-# A function whose large globals have been stored is pickled whole as well, for leases, at this use.
+# A leased runner cannot fetch stored globals. So at this use, a function that has some is also pickled with them.
 _USE_FOR_LEASING = 32
 
 
@@ -65,9 +75,18 @@ class SentFunction(NamedTuple):
     leased: LeasedFunction | None  # It has this if nothing about it needs the head.
     uses: Iterator[int]
 
+    def is_current(self, settings: bytes, options: Options, environment: Environment) -> bool:
+        if (
+            self.settings is not settings
+            or self.spec.options is not options
+            or self.spec.environment is not environment
+        ):
+            return False
+        return self.fingerprint is not None and self.fingerprint.matches()
+
 
 class CallMaker:
-    """This pickles a client's calls, from any thread, and defines each spec once."""
+    """Pickles a client's calls, from any thread, and defines each spec once."""
 
     def __init__(self, job: ClientJob, tracker: Tracker) -> None:
         self.arguments = ArgumentStore(job, self._submit_put)
@@ -75,7 +94,7 @@ class CallMaker:
         self._job = job
         self._tracker = tracker
         self._varied = functools.lru_cache(SPECS_KEPT)(lambda around, _: tracker.varied(around))
-        self._fingerprints = Fingerprints()
+        self._versions = FileVersions()
         self._data_trees: dict[DataSet, str] = {}
         self._lock = threading.RLock()
         self._specs: dict[Spec, int] = {}
@@ -97,7 +116,7 @@ class CallMaker:
         with self._lock:
             (args, kwargs), options = self._tracker.placed((args, kwargs), options)
             tracker = self._tracker_for(around) if around else self._tracker
-            environment = tracker.current(not self._job.pending)
+            environment = tracker.current(idle=not self._job.pending)
             if initializer:
                 environment = environment._replace(initializer=environment.initializer + initializer)
             sent = self._function(function, options, environment)
@@ -108,7 +127,7 @@ class CallMaker:
                 payload = pickle.dumps((args, kwargs), 5)
                 if len(payload) <= inline and not (environment.data and named_files(given, environment.folder)):
                     call = Call(sent.id, payload, tuple(sent.taken.inputs))
-                    return self._job.submit(call, options.outputs or 1, 0, round, leased)
+                    return self._job.submit(call, options.outputs or 1, round=round, plain=leased)
             spec, payload, packing = self._with_arguments(sent, function, args, kwargs, around, inline)
             call = Call(sent.id if spec is sent.spec else self._define(spec), payload, tuple(packing.inputs))
             if options.pure and round is None:
@@ -170,7 +189,7 @@ class CallMaker:
     ) -> PerWorker[Any]:
         """Submit a gang on the workers of a per-worker value that it takes, or else on those that are present."""
         with self._lock:
-            sent = self._function(function, options, self._tracker_for(around).current(not self._job.pending))
+            sent = self._function(function, options, self._tracker_for(around).current(idle=not self._job.pending))
             spec, payload, packing = self._with_arguments(sent, function, args, kwargs, around)
             workers = next((list(group._members) for group in packing.groups if not group._add), present)
             spec = spec._replace(id=self._job.new_spec_id(), ranks=workers)
@@ -224,11 +243,10 @@ class CallMaker:
     def _function(self, function: Any, options: Options, environment: Environment) -> SentFunction:
         """Pickle a function with the modules' settings. Any other callable is left to travel with its arguments."""
         now, sent = settings.current(), self._sent.get(id(function))
-        is_alike = (
-            sent and sent.settings is now and sent.spec.options is options and sent.spec.environment is environment
-        )
-        if is_alike and sent and sent.fingerprint and sent.fingerprint.matches():
-            return self._with_whole(sent) if not sent.leased and next(sent.uses) == _USE_FOR_LEASING else sent
+        if sent and sent.is_current(now, options, environment):
+            if not sent.leased and next(sent.uses) == _USE_FOR_LEASING:
+                return self._with_whole(sent)
+            return sent
         name, stateless = _name(function), not has_own_state(function)
         if stateless or _is_closure(function):
             fingerprint = Fingerprint.of(function)
@@ -245,9 +263,8 @@ class CallMaker:
 
     def _with_whole(self, sent: SentFunction) -> SentFunction:
         if sent.spec.options == Options() and not sent.taken.takes_handles and sent.taken.size <= LEASED_BYTES:
-            code = _pickled(
-                whole := Packing(self._job, self.arguments, 2 * LEASED_BYTES), (sent.function, sent.settings)
-            )
+            whole = Packing(self._job, self.arguments, inline=2 * LEASED_BYTES)
+            code = _pickled(whole, (sent.function, sent.settings))
             if not whole.inputs and sent.fingerprint and sent.fingerprint.matches():
                 leased = LeasedFunction(sent.spec._replace(code=code), sent.taken.inputs)
                 sent = self._sent[id(sent.function)] = sent._replace(leased=leased)
@@ -255,7 +272,7 @@ class CallMaker:
 
     def _leased(self, sent: SentFunction) -> LeasedFunction | None:
         """Give a function's form for a lease, if its next call may go by one."""
-        if self._job.leases.is_wanted and (not sent.spec.environment.data or self._tracker.is_still()):
+        if self._job.leases.is_wanted and (not sent.spec.environment.data or self._tracker.is_folder_unchanged()):
             return sent.leased
         return None
 
@@ -299,10 +316,14 @@ class CallMaker:
         return self._with_files(spec, packing, function, args, kwargs, around), payload, packing
 
     def _tracker_for(self, around: Surroundings | None) -> Tracker:
-        if around is None or not any(around := around._replace(outputs=())):
+        """Give the client's own tracker, or one for each version of a view's further variables, files and packages."""
+        if around is None:
+            return self._tracker
+        around = around._replace(outputs=())
+        if around == Surroundings():
             return self._tracker
         paths = filter(None, (*around.sends, around.requirements))
-        return self._varied(around, tuple(self._fingerprints.of(path, idle=False) for path in paths))
+        return self._varied(around, tuple(self._versions.of(path, idle=not self._job.pending) for path in paths))
 
     def _with_files(
         self,
@@ -339,24 +360,27 @@ class CallMaker:
         )
 
     def _data_set(self, path: str, is_away: bool) -> DataSet:
-        data = DataSet(path, path, self._fingerprints.of(path, not self._job.pending))
+        data = DataSet(path, path, self._versions.of(path, idle=not self._job.pending))
         if is_away and data not in self._data_trees:
             self._data_trees[data] = data_set(self._job.client, path)
         return data._replace(tree=self._data_trees[data]) if is_away else data
 
     @functools.cached_property
     def _shuffle_node(self) -> str:
-        """This is the one node whose disk holds the files of Dask's shuffles."""
+        """The one node whose disk holds the files of Dask's shuffles."""
         nodes = self._job.connection.ask(GetStatus(), Status).nodes
         return max(nodes, key=lambda node: (node.state == "healthy", len(node.workers))).name
 
     def _define(self, spec: Spec) -> int:
+        """Give a spec's id, and send the spec if the head does not have it."""
         id = self._specs.pop(spec, 0)
         if not id:
-            self._job.send(spec._replace(id=(id := self._job.new_spec_id())))
+            id = self._job.new_spec_id()
+            self._job.send(spec._replace(id=id))
         self._specs[spec] = id
         if len(self._specs) > SPECS_KEPT:
-            self._job.send(Forget(oldest := self._specs.pop(next(iter(self._specs)))))
+            oldest = self._specs.pop(next(iter(self._specs)))
+            self._job.send(Forget(oldest))
             self._sent = {key: sent for key, sent in self._sent.items() if sent.id != oldest}
         return id
 

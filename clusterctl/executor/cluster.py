@@ -1,4 +1,4 @@
-"""This is the Python interface to a cluster."""
+"""`Cluster`, and the three ways to get one: `local()`, `connect()` and `ClusterExecutor`."""
 
 import copy
 import dataclasses
@@ -47,7 +47,7 @@ T = TypeVar("T")
 
 
 class Cluster(Executor):
-    """This runs calls on a cluster's workers. Get one from `local()` or `connect()`."""
+    """An executor that runs calls on a cluster's workers. Get one from `local()` or `connect()`."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Cluster(Executor):
         self._source = source
         self._options = options
         self._around = around
-        self._scheduled = options  # These are the same, with the round that `schedule` used last.
+        self._scheduled = options  # The same, with the round that `schedule` used last.
         dask.shuffle_through_tasks()
 
     @property
@@ -68,7 +68,7 @@ class Cluster(Executor):
 
     @property
     def name(self) -> str:
-        """This is what `--cluster` takes to show this cluster from a shell."""
+        """What `--cluster` takes to show this cluster from a shell."""
         return self._session.job.connection.address.name
 
     @property
@@ -109,8 +109,9 @@ class Cluster(Executor):
         """Map as the standard library does. Without a `chunksize`, chunks follow the calls' pace."""
         options.whole("chunksize", chunksize, 1, 1 << 62)
         ahead = None if buffersize is None else options.whole("buffersize", buffersize, 1, 1 << 62)
-        session, is_usual = self._open(), timeout is None and ahead is None and not self._around
-        if is_usual and (columns := mapping.columns_for(iterables, self._options, chunksize)):
+        session = self._open()
+        may_chunk = timeout is None and ahead is None and not self._around
+        if may_chunk and (columns := mapping.columns_for(iterables, self._options, chunksize)):
             return session.chunks.map(fn, columns, self._options, chunksize, session.size())
         calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
         handles = deque(itertools.islice(calls, 1))  # The timeout leaves out the packing of the environment for this.
@@ -222,9 +223,8 @@ class Cluster(Executor):
     def per_worker(self, builder: Callable[..., T], *args: Any, elastic: bool = False) -> PerWorker[T]:
         """Build one live object in each worker, and build it afresh after a restart."""
         session = self._open()
-        return session.call_maker.each(
-            builder, args, self._single("per_worker"), session.workers(), elastic, self._around
-        )
+        chosen = self._single("per_worker")
+        return session.call_maker.each(builder, args, chosen, session.workers(), elastic=elastic, around=self._around)
 
     def pack(self, handles: Iterable[Handle[T]]) -> PerWorker[T]:
         """Join handles of one dtype and shape, one for each worker in index order. Waits for them."""
@@ -314,7 +314,7 @@ class Cluster(Executor):
                     read_ahead(handles)
                 timeout = None if deadline is None else deadline - time.monotonic()
                 if self._options.outputs is None:
-                    ready = [handles[0].result(timeout)]
+                    ready = [handles[0].result(timeout)]  # In a list, so that no name here keeps it alive.
                 else:
                     ready = [tuple(output.result(timeout) for output in handles[0])]
                 handles.popleft()
@@ -328,7 +328,7 @@ class Cluster(Executor):
 
 
 class ClusterExecutor(Cluster):
-    """This is a drop-in for `ProcessPoolExecutor`, on a local cluster of its own."""
+    """A drop-in for `ProcessPoolExecutor`, on a local cluster of its own."""
 
     def __init__(
         self,
@@ -385,9 +385,8 @@ def _steps_of(initializer: Callable[..., object] | None, initargs: Sequence[Any]
 def _private(workers: int | None, nodes: int, eager: bool = False, steps: Sequence[startup.Step] = ()) -> Session:
     """Start a cluster whose runners are like this process, and have then taken those further steps."""
     size = None if workers is None else options.whole("workers", workers, 1)
-    request = lifecycle.ClusterRequest(
-        lifecycle.local_members(options.whole("nodes", nodes, 1), size), private=True, trial=False
-    )
+    members = lifecycle.local_members(options.whole("nodes", nodes, 1), size)
+    request = lifecycle.ClusterRequest(members, private=True, trial=False)
     lent: list[object] = []
     initializer = initializer_for([*startup.like_this_process(), *steps], lent)
     lifecycle.bring_up(folder := lifecycle.private_cluster("local"), request)

@@ -1,4 +1,4 @@
-"""This is how a cluster and a handle show themselves in a notebook."""
+"""How a cluster and a handle show themselves in a notebook."""
 
 import html
 from collections.abc import Iterable, Sequence

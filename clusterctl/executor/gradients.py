@@ -1,4 +1,4 @@
-"""These tasks are behind `vjp`. They run on a worker, where the tape is a resident value."""
+"""The tasks behind `vjp`. They run on a worker, where the tape is a resident value."""
 
 import copy
 import dataclasses
@@ -10,7 +10,7 @@ from clusterctl.errors import ClusterError
 
 
 class Tape(NamedTuple):
-    """This is a function's value, and the way back from it."""
+    """A function's value, and the way back from it."""
 
     backward: Callable[[Any], Any]  # It takes a cotangent for each of the leaves that depend on the arguments.
     value: Any

@@ -1,4 +1,12 @@
-"""A handle is a future whose value may stay on the workers."""
+"""Handles: futures whose values may stay on the workers.
+
+A handle is a real `concurrent.futures.Future`, so that `wait`, `as_completed` and asyncio take it. But it is done as
+soon as its task is, and a large value is fetched only by `result`. The head keeps the value for as long as the handle
+lives: `__del__` only notes the release, since it may run on any thread and at any moment, and the job sends it.
+
+A standard future makes a condition and two lists of its own, which would cost more than the rest of a `submit`. So all
+handles share the condition `changed`, which guards their job's state too, and a handle's fields have class defaults.
+"""
 
 import contextlib
 import functools
@@ -29,8 +37,10 @@ from clusterctl.serialization import unpickling
 
 T = TypeVar("T")
 UNREAD: Any = object()
-# Asking where a value is takes longer than reading one of up to this size, so this many are asked for together.
-_MIDDLING_BYTES, _READ_AHEAD = MIB, 32
+# Asking where a value is takes longer than reading one of up to this size.
+_MIDDLING_BYTES = MIB
+# So this many such values are asked for together.
+_READ_AHEAD = 32
 _lock = threading.RLock()
 # A forked child must not inherit it from a thread that it does not have.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -43,7 +53,6 @@ class _Changed(threading.Condition):
     __exit__ = _lock.__exit__
 
 
-# All handles share this, since making one each would cost more than the rest of a `submit`.
 changed = _Changed(_lock)
 
 
@@ -75,7 +84,7 @@ class HandleLeases(Protocol):
 
 
 class HandleJob(Protocol):
-    """This is what a handle needs of the job that holds it."""
+    """What a handle needs of the job that holds it."""
 
     cluster: str
     client: Client
@@ -102,7 +111,7 @@ class HandleJob(Protocol):
 
 
 class Handle(Future[T]):
-    """This is a task's output, wherever it lives. Pass it to another call, and that call gets the value."""
+    """A task's output, wherever it lives. Pass it to another call, and that call gets the value."""
 
     _condition = changed
     _state = PENDING
@@ -124,20 +133,23 @@ class Handle(Future[T]):
 
     @property
     def id(self) -> str:
-        """This is an id such as `7.3:0`, which the command line and `Cluster.handle` take."""
+        """An id such as `7.3:0`, which the command line and `Cluster.handle` take."""
         return handle_text(self._key)
 
     def info(self) -> HandleInfo:
         """Give what is known about the value, without moving it."""
         live = self._job.inspect(task_of(self._key))
         value, error = self._value, self._error
-        state = "failed" if error else "ready" if value else "pending"
         nodes = list(live.places[self._key % STEP]) if live and live.places else []
         outlives = self._job.connection.lost and (self._kept or self._result is not UNREAD)
-        if live and value and live.state in (WAITING, RUNNING):
+        if value is None:
+            state = "failed" if error else "pending"
+        elif live and live.state in (WAITING, RUNNING):  # It was lost, and is being computed again.
             state = "pending"
-        elif value and value.key and not nodes and (not live or live.state == DONE) and not outlives:
+        elif value.key and not nodes and (not live or live.state == DONE) and not outlives:
             state = "lost"
+        else:
+            state = "failed" if error else "ready"
         info = handle_info(self._key, state, value, nodes if value and value.key else [HEAD], error)
         metrics = self._metrics(live)
         info = info._replace(progress=progress_in(metrics), metrics=dict(metrics))
@@ -232,8 +244,10 @@ class Handle(Future[T]):
 
     def __repr__(self) -> str:
         value = self._value
+        if self.cancelled():
+            return f"<Handle {self.id} cancelled>"
         if value is None:
-            return f"<Handle {self.id} {'cancelled' if self.cancelled() else 'failed' if self._error else 'pending'}>"
+            return f"<Handle {self.id} {'failed' if self._error else 'pending'}>"
         return f"<Handle {self.id} {value.dtype or value.type}{'' if value.shape is None else list(value.shape)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -268,8 +282,12 @@ class Handle(Future[T]):
         cancelled = error is not None and error.kind == "cancelled" and error.type != "PeerFailed"
         self._state = CANCELLED_AND_NOTIFIED if cancelled else FINISHED
         for waiter in self._watchers or ():
-            failed = error or self._exception is not None
-            (waiter.add_cancelled if cancelled else waiter.add_exception if failed else waiter.add_result)(self)
+            if cancelled:
+                waiter.add_cancelled(self)
+            elif error or self._exception is not None:
+                waiter.add_exception(self)
+            else:
+                waiter.add_result(self)
         if self._callbacks:
             for callback in self._callbacks:
                 self._job.later(functools.partial(self._call, callback))
@@ -335,8 +353,9 @@ def read_ahead(items: deque[Any]) -> None:
         handle._located = handle._job.client.locate(handle._key)
     with contextlib.suppress(Exception):  # Its own `result` will try again, and raise that.
         first._download(None)
-    # They now count as read, so they would not be computed again if their node died. A head elsewhere has copies.
-    for handle in () if first._job.connection.address.is_remote else others:
+    if first._job.connection.address.is_remote:  # That head has made copies of the others.
+        return
+    for handle in others:  # They now count as read, so they would not be computed again if their node died.
         if (located := handle._located) and located.is_ready():
             with contextlib.suppress(Exception):
                 handle._download(None)
@@ -356,7 +375,7 @@ def in_order(items: Iterable[T]) -> Iterator[T]:
 
 
 class PerWorker(Generic[T]):
-    """This has a value for each worker. A call gets the running worker's own, and `pw[i]` is worker i's."""
+    """A value for each worker. A call gets the running worker's own, and `pw[i]` is worker i's."""
 
     def __init__(
         self, group: Handle[Any], members: Mapping[int, Handle[T]], add: Callable[[int], Handle[T]] | None = None
@@ -403,5 +422,5 @@ class PerWorker(Generic[T]):
             assert other._error is not None
             exception.add_note(f"Rank {rank} also failed: {other._error.type}: {other._error.message}")
         if derived := len(failed) - max(len(causes), 1):
-            exception.add_note(f"{derived} more rank{'s' * (derived > 1)} failed as a result.")
+            exception.add_note(f"{derived} more {'ranks' if derived > 1 else 'rank'} failed as a result.")
         raise exception

@@ -1,4 +1,14 @@
-"""A Python client's job gives a handle for each call, and settles it when the head sends the outcome."""
+"""A Python client's job, which gives a handle for each call and settles it when the outcome comes.
+
+Callers' threads only queue calls and releases, and the connection's thread sends them in batches. Two rules hold:
+
+- A task's id is its place in the queue, so a handle has its id at once, with no answer from the head. The head must
+  therefore hear of every call, in order, even of those that went by a lease (`ledger.py`).
+- A release never overtakes a call that takes the value.
+
+Ctrl-C may strike a caller anywhere, so `submit` changes its state in one stretch that has no call or loop. Whatever may
+block, such as a user's callback or a download, runs on a `SerialExecutor` and never on the connection's thread.
+"""
 
 import codecs
 import contextlib
@@ -60,7 +70,7 @@ _CLOSE_SECONDS = EXIT_SECONDS + 10.0
 
 
 class Round:
-    """These are the calls that were scheduled since the last error was raised."""
+    """The calls that were scheduled since the last error was raised."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -74,7 +84,7 @@ _Entry = tuple[list[Handle[Any]], int, Round | None]
 
 
 class SerialExecutor:
-    """This thread does work that may block, which the thread that talks to the head must never do."""
+    """A thread for work that may block, which the thread that talks to the head must never do."""
 
     def __init__(self, name: str) -> None:
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -100,7 +110,7 @@ class SerialExecutor:
 
 
 class OutputEcho:
-    """This shows what tasks print, as if they were the caller's own processes."""
+    """Shows what tasks print, as if they were the caller's own processes."""
 
     def __init__(self) -> None:
         self._decoders = {stream: codecs.getincrementaldecoder("utf-8")("replace") for stream in (1, 2)}
@@ -113,7 +123,7 @@ class OutputEcho:
 
 
 class ClientJob(JobWriter):
-    """This job's calls start at once, and its values last as long as their handles."""
+    """A job whose calls start at once, and whose values last as long as their handles."""
 
     def __init__(self, address: HeadAddress, session: HandleSession, eager: bool, echo: bool) -> None:
         """If `eager`, a handle is not done until its value has been fetched. With `echo`, tasks print here."""
@@ -127,7 +137,7 @@ class ClientJob(JobWriter):
         self._dropped: set[int] = set()  # These handles were released before the head had been told of their calls.
         self._awaiting_head: weakref.WeakValueDictionary[int, Handle[Any]] = weakref.WeakValueDictionary()
         self._arrived: list[Settled] = []
-        self._twins: Counter[int] = Counter()  # Each further handle to one value delays its release.
+        self._extra_handles: Counter[int] = Counter()  # Each further handle to one value delays its release.
         self._refusals: dict[int, Error] = {}
         self._echo = OutputEcho()
         self._queued_bytes = self._unconfirmed_bytes = 0
@@ -151,11 +161,11 @@ class ClientJob(JobWriter):
             connection.close()
             raise
         self._next = task_id(self.id, 1)
-        is_near = address.folder is not None and not address.in_task
-        self.leases = ClientLeases(
-            self, f"{address.folder.config().sockets}/{self.id}" if address.folder and is_near else ""
-        )
-        self._checked = self._served = time.monotonic()
+        lease_socket = ""  # Runners can dial only a client on the head's machine.
+        if address.folder and not address.in_task:
+            lease_socket = f"{address.folder.config().sockets}/{self.id}"
+        self.leases = ClientLeases(self, lease_socket)
+        self._checked = self._had_node = time.monotonic()
         self.callbacks = SerialExecutor("callbacks")
         self.later = self.callbacks.later
         self._fetcher = SerialExecutor("downloads") if eager else None  # A callback may wait for a value.
@@ -211,7 +221,10 @@ class ClientJob(JobWriter):
 
     def send(self, message: Message) -> None:
         with changed:
-            (self.leases.ledger.entries if self.leases.is_active else self._outgoing).append(message)
+            if self.leases.is_active:
+                self.leases.ledger.entries.append(message)
+            else:
+                self._outgoing.append(message)
 
     def ask_for(self, request: Lease, then: Callable[[Any], object]) -> None:
         self._outgoing.append(QueuedQuestion(request, then))
@@ -257,7 +270,7 @@ class ClientJob(JobWriter):
 
     def _take_released(self) -> list[int]:
         released = [self.released.popleft() for _ in range(len(self.released))]
-        return self._without_twins(released) if self._twins else released
+        return self._last_releases(released) if self._extra_handles else released
 
     def store_ahead(self, parts: Blob) -> tuple[str, Path | None]:
         """Store a value for the very next call to put, and give its key, and its file if that is on this machine.
@@ -286,7 +299,7 @@ class ClientJob(JobWriter):
         """Make a handle to a value that exists already."""
         handle: Handle[Any] = Handle(self, key)
         with changed:
-            self._twins[key] += 1
+            self._extra_handles[key] += 1
             self.pending.setdefault(task_of(key), ([], 0, None))[0].append(handle)
         try:
             held_before = self.connection.ask(Hold(key, self.id), Held).before
@@ -300,7 +313,8 @@ class ClientJob(JobWriter):
                     self.released.append(key)
             raise
         with changed:
-            self._twins[key] -= not held_before
+            if not held_before:
+                self._extra_handles[key] -= 1
         return handle
 
     def keep(self, key: int) -> None:
@@ -382,7 +396,7 @@ class ClientJob(JobWriter):
     def on_turn(self, uplink: Uplink) -> None:
         self._woken = False
         self.on_answer()
-        # A handle that is released now was not yet when it went into any call that is queued now.
+        # Take releases before sending calls, and send them after, so that none overtakes a call that needs its value.
         with changed:
             released = self._tell_of_leases() if self.leases.is_active or self._dropped else self._take_released()
         if self._outgoing:
@@ -431,14 +445,15 @@ class ClientJob(JobWriter):
             self._refusals[task] = answer
             session.tidy(everything=True)
 
-    def _without_twins(self, released: list[int]) -> list[int]:
+    def _last_releases(self, released: list[int]) -> list[int]:
+        """Leave out each release of a value that still has another handle."""
         last = []
         with changed:
             for key in released:
-                if self._twins[key] > 0:
-                    self._twins[key] -= 1
+                if self._extra_handles[key] > 0:
+                    self._extra_handles[key] -= 1
                 else:
-                    del self._twins[key]
+                    del self._extra_handles[key]
                     last.append(key)
         return last
 
@@ -474,8 +489,8 @@ class ClientJob(JobWriter):
         def judge(status: JobStatus | Error) -> None:
             self._checked = time.monotonic()
             if isinstance(status, Error) or status.live_nodes:
-                self._served = self._checked
-            elif self._checked - self._served > status.start_timeout:
+                self._had_node = self._checked
+            elif self._checked - self._had_node > status.start_timeout:
                 self._fatal = ClusterUnavailable(f"the cluster has had no live node for {status.start_timeout:g} s")
 
         if session := self.session():
@@ -486,4 +501,4 @@ class ClientJob(JobWriter):
             self._checked = float("inf")
             uplink.ask(Watch(self.id, -1, -1), judge)
         else:
-            self._checked = self._served = now
+            self._checked = self._had_node = now

@@ -1,4 +1,10 @@
-"""A large argument is stored once for all the calls that take it, and is known again by its content."""
+"""Storing a large argument once for all the calls that take it.
+
+An argument is known again by its content, never by its identity, since the caller may change an array between two
+calls. Hashing each one would take longer than storing it. So it is first looked up by a label, which is its description
+and a sample of its bytes. Only one whose label is known is compared in full: by a digest the first time, and from then
+on with a copy. A label can thus cost time, but never gives a call the wrong value.
+"""
 
 import contextlib
 import hashlib
@@ -25,7 +31,7 @@ _SAMPLES = 256
 
 
 class _Stored:
-    """This is a large argument that calls have taken lately."""
+    """A large argument that calls have taken lately."""
 
     def __init__(self, handle: Handle[Any], size: int, file: Path | None, digest: bytes) -> None:
         """Without a file on this machine to compare with, it needs its digest."""
@@ -54,7 +60,7 @@ class _Stored:
 
 
 class ArgumentStore:
-    """This uploads values. An argument is hashed only if it looks like an earlier one, or leaves this machine."""
+    """Uploads values, and remembers the recent arguments among them."""
 
     def __init__(self, job: ClientJob, submit: Callable[[bytes], Handle[Any]]) -> None:
         self._job = job

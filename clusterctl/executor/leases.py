@@ -31,8 +31,10 @@ from clusterctl.protocol.codec import Message
 from clusterctl.protocol.leases import Granted, Lease, Relinquished
 from clusterctl.protocol.stored import Call, Environment, Spec, Value
 
-# So many calls in a row must have been this quick, at first and at most.
-_QUICK_SECONDS, _FEWEST_QUICK, _MOST_QUICK = 0.01, 32, 4096
+# A call is quick if it takes less than this.
+_QUICK_SECONDS = 0.01
+# Leases are asked for after this many quick calls in a row. Each round of little use doubles that, up to the second.
+_FEWEST_QUICK, _MOST_QUICK = 32, 4096
 # Leases that have made this many calls were worth having.
 _USEFUL_CALLS = 100
 _BATCH_SECONDS = LEASED_BATCH_SECONDS / 25
@@ -43,12 +45,15 @@ _PATIENCE_SECONDS = 2
 _IDLE_SECONDS = 30.0
 # The head hears of finished calls after one or two of these. By then most have no handle, and are only counted.
 _TELLING_SECONDS = 0.5
-# Our thread looks this often whether callers have stopped reading. Nobody waits for a wire longer than the second.
-_GLANCE_SECONDS, _POLL_MS = 0.002, 20
+# Our thread looks this often whether callers have stopped reading.
+_GLANCE_SECONDS = 0.002
+# Nobody waits for the wires longer than this at a time.
+_POLL_MS = 20
 # A call that has succeeded keeps arguments of up to this size, for `debug`.
 _KEPT_BYTES = 1024
 # A caller that submits reads the wires after this many calls, of which each KiB counts as one more.
 _PUMPED_EVERY = 64
+# While leases are ending, no call is sent, but some are still with runners or in the ledger.
 _OFF, _ON, _ENDING = range(3)
 
 
@@ -74,7 +79,7 @@ class _Runner:
 
 
 class LeasingJob(Protocol):
-    """This is what leases need of their job."""
+    """What leases need of their job."""
 
     def ask_for(self, request: Lease, then: Callable[[Any], object]) -> None: ...
     def on_leased_result(self, task: int, value: Value) -> None: ...
@@ -84,7 +89,7 @@ class LeasingJob(Protocol):
 
 
 class ClientLeases:
-    """These are one job's leases. Its runners dial the socket at `address`."""
+    """One job's leases. Its runners dial the socket at `address`."""
 
     def __init__(self, job: LeasingJob, address: str) -> None:
         self.ledger = LeasedCallLedger(job.value_for_head)
@@ -152,7 +157,7 @@ class ClientLeases:
     def wait(self, is_done: Callable[[], bool], deadline: float) -> None:
         """Read the wires until then, or until someone else has to be waited for."""
         try:
-            while self._state and not is_done() and (self._queue or len(self._idle) < len(self._runners)):
+            while self._state != _OFF and not is_done() and (self._queue or len(self._idle) < len(self._runners)):
                 self._is_attended = True
                 if (left := deadline - time.monotonic()) <= 0 or not self._pump(min(_POLL_MS, left * 1000)):
                     return
@@ -181,7 +186,7 @@ class ClientLeases:
 
     def expect_waiters(self) -> None:
         """Have our thread read at once, since someone is about to wait in a way that reads nothing."""
-        if self._state and self._is_attended:
+        if self._state != _OFF and self._is_attended:
             self._is_attended = False
             self._wakes.put(None)
 
@@ -276,7 +281,7 @@ class ClientLeases:
             self.end()
 
     def _attend(self, round: int) -> None:
-        while self._state and round == self._round:
+        while self._state != _OFF and round == self._round:
             with changed:
                 is_busy = self._state == _ENDING or bool(self._queue) or len(self._idle) < len(self._runners)
                 self._is_asleep = not (is_busy or self._is_attended)
@@ -324,6 +329,7 @@ class ClientLeases:
                     call, (fields, shared_bytes, seconds, cpu_seconds) = sent[0], message
                     if shared_bytes and runner.shared:
                         bulk = runner.shared.take(shared_bytes)
+                    # `bulk` is the value's data. `Value(...)` and `_replace` are several times as slow.
                     value = tuple.__new__(Value, (*fields[:3], bulk, *fields[4:]) if bulk else fields)
                     call.outcome, call.node = (value, seconds, cpu_seconds), runner.node
                     self._job.on_leased_result(call.task, value)
@@ -363,7 +369,7 @@ class ClientLeases:
                 while not batch or (len(batch) < size and weight < BATCH_BYTES // 4):
                     runner.sent.append(leased := waiting[0])
                     waiting.popleft()
-                    (id, payload, _, _), spec = leased.call, leased.function.spec
+                    id, payload, spec = leased.call.spec, leased.call.payload, leased.function.spec
                     function = None if id == runner.spec else (id, spec.name, spec.code, spec.stateless)
                     if len(payload) < BULK_BYTES:
                         batch.append((leased.task, payload, function))

@@ -17,14 +17,14 @@ _SHEDDING_BYTES = 2 * MIB
 
 
 class LeasedFunction(NamedTuple):
-    """This spec has all of its function's code and globals. The head's may need `inputs`, which this keeps alive."""
+    """A spec with all of its function's code and globals. The head's form may need `inputs`, which are kept alive."""
 
     spec: Spec
     inputs: object = None
 
 
 class LeasedCall:
-    """This call either succeeds under a lease, and then has an outcome, or is left for the head to run."""
+    """A call that either succeeds under a lease, and then has an outcome, or is left for the head to run."""
 
     __slots__ = ("call", "function", "is_for_head", "node", "outcome", "task")
 

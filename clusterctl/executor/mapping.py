@@ -1,7 +1,9 @@
-"""A long `map` travels in chunks, a few for each worker, as in `multiprocessing.Pool`.
+"""Sending a long `map` in chunks, a few for each worker, as `multiprocessing.Pool` does.
 
-All of it is submitted before `map` returns. The calls that a chunk leaves undone, or takes with it in a crash, are
-submitted again as soon as that is known, so each call keeps its own result, error and blame.
+A chunk is an ordinary task, so the head knows nothing of items. All of a map is submitted before `map` returns, when
+nobody knows how long a call takes. Timing some calls first would make `map` block. Instead a chunk ends early if its
+calls turn out slow, and the client submits those that it has left. After a crash they are submitted singly, to find the
+one that is to blame. So each call keeps its own result and error.
 """
 
 import contextlib
@@ -51,7 +53,7 @@ def columns_for(iterables: Sequence[Any], options: Options, chunksize: int) -> S
 
 
 class MapChunk:
-    """This is a task that makes several calls. Once it is over, its `rest` makes those that it has not."""
+    """A task that makes several calls. Once it is over, its `rest` makes those that it has not."""
 
     def __init__(self, map: "Map", handle: Handle[bytes], payload: bytes, size: int) -> None:
         self.map = map
@@ -60,7 +62,7 @@ class MapChunk:
         self.size = size
         self.results = Results([], {}, 0.0)
         self.rest: list[MapChunk | Handle[Any]] = []
-        self.failure: BaseException | None = None  # This is why there is no rest.
+        self.failure: BaseException | None = None  # Why there is no rest.
 
     def __iter__(self) -> Iterator[Any]:
         return self._one_by_one() if self.results.others or self.failure else iter(self.results.values)
@@ -76,7 +78,7 @@ class MapChunk:
 
 
 class Map:
-    """This is what the chunks of one `map` share."""
+    """What the chunks of one `map` share."""
 
     def __init__(self, function: SentFunction, chunksize: int) -> None:
         self.function = function
@@ -85,7 +87,7 @@ class Map:
 
 
 class Chunks:
-    """These are one client's chunks. Whichever thread first finds that one is over submits its rest."""
+    """One client's chunks. Whichever thread first finds that one is over submits its rest."""
 
     def __init__(self, call_maker: CallMaker, job: ClientJob) -> None:
         self._call_maker = call_maker
@@ -97,7 +99,8 @@ class Chunks:
         self, function: Any, columns: Sequence[Sequence[Any]], options: Options, chunksize: int, workers: int
     ) -> Iterator[Any]:
         """Unless the caller sizes the chunks, each worker begins with a single call, as if they might all be slow."""
-        call_maker, everything, first = self._call_maker, Rows(columns), workers if chunksize == 1 else 0
+        call_maker, everything = self._call_maker, Rows(columns)
+        first = workers if chunksize == 1 else 0
         singles = [call_maker.call(function, args, {}, options)[0] for args in everything.part(0, first).arguments()]
         rest = everything.part(first, everything.size)
         if chunksize > 1:  # The first pickle of a script's generator is meant for one call alone.
@@ -205,7 +208,8 @@ class _Survey(NamedTuple):
 
 def _survey(columns: Sequence[Sequence[object]], most: int) -> _Survey | None:
     """Give None unless there are only atoms and built-in containers, and not too many. Each loop here runs in C."""
-    level, has_text, met = list(itertools.chain(*columns)), False, 0
+    level = list(itertools.chain(*columns))
+    has_text, met = False, 0
     seen: set[int] = set()
     for _ in range(_DEEPEST):
         kinds, most = set(map(type, level)), most - len(level)
@@ -234,4 +238,8 @@ def _chunk_size(seconds: float) -> int:
 
 def _handles(pieces: Iterable[MapChunk | Handle[Any]]) -> Iterator[Handle[Any]]:
     for piece in pieces:
-        yield from [piece.handle, *_handles(piece.rest)] if isinstance(piece, MapChunk) else [piece]
+        if isinstance(piece, MapChunk):
+            yield piece.handle
+            yield from _handles(piece.rest)
+        else:
+            yield piece

@@ -28,7 +28,7 @@ _LIVE_LOADERS = SourceFileLoader, SourcelessFileLoader  # A frozen module's is a
 
 
 class InheritedEnvironment(Tracker):
-    """This gives calls their parent's environment, with this process's import path and working folder."""
+    """A tracker that gives calls their parent's environment, with this process's import path and working folder."""
 
     is_private = False
 
@@ -79,7 +79,7 @@ class InheritedEnvironment(Tracker):
 
 
 class HomeEnvironment(Tracker):
-    """A task on the head's machine is a client like any other. It inherits only where that comes to the same."""
+    """The tracker of a task on the head's machine. It takes its own snapshots once its parent's no longer fit."""
 
     is_private = False
 
@@ -88,7 +88,9 @@ class HomeEnvironment(Tracker):
         self._parent = parent
         self._inherited = InheritedEnvironment(parent, around.variables)
         with_parents = around._replace(variables=(*parent.environment.variables, *around.variables))
-        self._own = EnvironmentTracker(client, 0, False, parent.environment.initializer, with_parents, parent)
+        self._own = EnvironmentTracker(
+            client, job=0, private=False, initializer=parent.environment.initializer, around=with_parents, parent=parent
+        )
         in_runner = parent.task and os.environ[attempts.RUNNER] == str(os.getpid())
         self._inherits = in_runner and self._inherited.moved == "." and around == Surroundings(around.variables)
 
@@ -103,7 +105,7 @@ class HomeEnvironment(Tracker):
 
 
 class HostEnvironment(InheritedEnvironment):
-    """A task on a host cannot send files of the host's own, so a call that names one stays there."""
+    """The tracker of a task on a host. It cannot send the host's own files, so a call that names one stays there."""
 
     can_send_files = False
 

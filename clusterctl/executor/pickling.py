@@ -1,4 +1,4 @@
-"""This pickles what a call takes. Handles become its inputs, and so does whatever is too large to travel with it."""
+"""Pickling what a call takes. Handles become its inputs, and so does whatever is too large to travel with it."""
 
 import contextlib
 import io
@@ -19,7 +19,7 @@ from clusterctl.serialization.pickler import Pickler, Reduction, dumps
 
 
 class Packing(Pickler):
-    """This pickles a call's function, or all of its arguments together, and notes what they take."""
+    """A pickler for a call's function, or for all of its arguments together, which notes what they take."""
 
     def __init__(self, job: ClientJob, store: ArgumentStore, inline: int = INLINE_BYTES) -> None:
         """At most `inline` bytes travel with the call."""
@@ -29,7 +29,7 @@ class Packing(Pickler):
         super().__init__(file)
         self.inputs: dict[int, Handle[Any]] = {}  # None may be released before the call is queued.
         self.groups: list[PerWorker[Any]] = []
-        self.data: dict[str, None] = {}  # These are the paths of the data sets that it takes.
+        self.data: dict[str, None] = {}  # The paths of the data sets that it takes.
         self.takes_handles = False  # Some of its inputs are the caller's own.
         self.size = self.stored_bytes = 0  # The first counts also what had been stored before.
         self.modules: set[str] = set()  # These hold the classes of the objects that it has seen.
@@ -125,7 +125,7 @@ def failing(error: Exception) -> bytes:
 
 
 class _Call:
-    """This calls a function when it is unpickled."""
+    """An object that calls a function when it is unpickled."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._reduction = function, arguments

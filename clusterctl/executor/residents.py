@@ -28,7 +28,7 @@ class Method(functools.partial[Handle[Any]]):
 
 
 class Actor:
-    """This stands for an object that lives in a worker. Calling a method of it gives a handle."""
+    """An object that lives in a worker. Calling a method of it gives a handle."""
 
     def __init__(self, handle: Handle[Any], calls: _Calls) -> None:
         self._handle = handle
@@ -74,7 +74,8 @@ def _items(batches: Iterator[list[Any]], restart: Callable[[int], Iterator[list[
     while True:
         try:
             for items in batches:
-                delivered, losses = delivered + len(items), 0 if items else losses
+                if items:
+                    delivered, losses = delivered + len(items), 0
                 yield from (unpickling.loads(item[0]) if type(item) is tuple else item for item in items)
             return
         except (WorkerLost, HandleLost) as loss:

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import os
-import sys
 import threading
 import time
 import weakref
@@ -29,27 +28,26 @@ from clusterctl.protocol.client import Bytes, GetClusterId, GetStatus, Status
 from clusterctl.protocol.ids import job_of, task_of
 from clusterctl.protocol.stored import Options
 from clusterctl.protocol.trees import CatchUp
-from clusterctl.shipping.tracker import EnvironmentTracker
+from clusterctl.shipping.tracker import EnvironmentTracker, notify
 
 _sessions: weakref.WeakValueDictionary[int, "Session"] = weakref.WeakValueDictionary()  # The oldest is first.
 
 
 class Session:
-    """A session ends with the last `Cluster` or handle that refers to it, as a standard executor does."""
+    """One client's parts. They end with the last `Cluster` or handle that refers to them, as in a standard executor."""
 
     def __init__(
-        self, address: HeadAddress, private: bool, eager: bool = False, initializer: bytes = b"", echo: bool = False
+        self, address: HeadAddress, *, private: bool, eager: bool = False, initializer: bytes = b"", echo: bool = False
     ) -> None:
         if not system.LINUX:  # Each large result that is mapped keeps a descriptor, and macOS allows only 256.
             system.raise_descriptor_limit()
-        self.job = ClientJob(address, self, eager, echo or private)  # A private cluster's log ends with it.
+        self.job = ClientJob(address, self, eager=eager, echo=echo or private)  # A private cluster's log ends with it.
         if isinstance(address, TaskAddress) and self.job.parent:
-            self.call_maker = CallMaker(self.job, tracker_in_task(self.job.client, address, self.job.parent))
+            tracker = tracker_in_task(self.job.client, address, self.job.parent)
             attempts.on_end.add(_end_attempt)
         else:
-            self.call_maker = CallMaker(
-                self.job, EnvironmentTracker(self.job.client, self.job.id, private, initializer)
-            )
+            tracker = EnvironmentTracker(self.job.client, self.job.id, private, initializer)
+        self.call_maker = CallMaker(self.job, tracker)
         self.round = Round(1)
         self.chunks = Chunks(self.call_maker, self.job)
         self._folder = os.getcwd()
@@ -61,7 +59,7 @@ class Session:
         self.closing = False
         self.expired = False  # It was opened in a task, and has ended with that attempt.
         self.private = private
-        self._patient = eager  # Like the standard executors, it finishes its work when the program ends.
+        self.finishes_at_exit = eager  # So do the standard executors.
         self._ending = threading.RLock()
         self._close = functools.partial(_close, self.job, private)
         self._unended = weakref.finalize(self, self.job.callbacks.later, self._close)
@@ -143,10 +141,7 @@ class Session:
         for path in client.collect(client.job(self.job.id), folder=self._folder):
             if path not in self._clashes:
                 self._clashes.add(path)
-                print(
-                    f"clusterctl: an output is in {path}, since its place was taken",
-                    file=sys.stderr,
-                )
+                notify(f"an output is in {path}, since its place was taken")
 
     def own_calls(self) -> list[Handle[Any]]:
         return [handle for handle in self.job.unfinished() if job_of(handle._key) == self.job.id]
@@ -190,9 +185,14 @@ class Session:
         self.job.callbacks.join()  # Not under the lock, since a callback may be shutting down too.
         _sessions.pop(id(self), None)
 
+    def disown(self) -> None:
+        """Leave the cluster to the parent, in a forked child."""
+        self._unended.detach()
+        self.job.disown()
+
 
 class TaskSessions:
-    """This opens a session in each attempt that uses it, so that a task may keep its `Cluster` for later tasks."""
+    """A session for each attempt that uses it, so that a task may keep its `Cluster` for later tasks."""
 
     def __init__(self, address: TaskAddress, echo: bool) -> None:
         self._open = functools.partial(Session, address, private=False, echo=echo)
@@ -214,7 +214,7 @@ def _end_attempt() -> None:
 
 
 class Reference(NamedTuple):
-    """A handle is pickled as this."""
+    """A handle as it is pickled."""
 
     cluster: str
     cluster_id: str
@@ -256,14 +256,16 @@ def _close(job: ClientJob, private: bool, patient: bool = True) -> None:
 def _at_exit() -> None:
     for session in list(_sessions.values()):
         with contextlib.suppress(ClusterUnavailable, OutputMismatch):
-            session.finish() if session._patient else session.end()
+            if session.finishes_at_exit:
+                session.finish()
+            else:
+                session.end()
 
 
 def _after_fork() -> None:
     while _sessions:
         _, session = _sessions.popitem()
-        session._unended.detach()
-        session.job.disown()
+        session.disown()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""This runs Dask's graphs as calls, and keeps its shuffles right on nodes that share no disk.
+"""Running Dask's graphs as calls, and keeping its shuffles right on nodes that share no disk.
 
 Without a `distributed` client, Dask shuffles through files in each process's temporary folder. Over several hosts that
 loses rows in silence, and an attempt that runs twice repeats them.

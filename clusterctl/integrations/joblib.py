@@ -22,7 +22,7 @@ _connected: dict[str | None, Cluster] = {}  # Each lasts as long as the program,
 
 
 class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """This runs joblib's batches as calls on a cluster."""
+    """Runs joblib's batches as calls on a cluster."""
 
     supports_retrieve_callback = True
     default_n_jobs = -1

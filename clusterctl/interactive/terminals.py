@@ -1,4 +1,10 @@
-"""This is a client's end of a terminal on a node, and what `exec`, `shell` and `debug` start in one."""
+"""A client's end of a terminal on a node, and what `exec`, `shell` and `debug` start in one.
+
+The terminal lives on its node (`node/terminals.py`), and the client polls it through the head, which keeps nothing of
+it and so may be restarted meanwhile. Each question has an offset, so one that is repeated does no harm. What runs in a
+terminal is an ordinary attempt: outside any job for `exec` and `shell`, and a job of one task for `debug`. So it gets
+its files, its packages and its cleaning up by the usual path.
+"""
 
 import contextlib
 import os
@@ -30,7 +36,7 @@ Events = queue.SimpleQueue[Callable[[], object]]
 
 
 class RemoteTerminal:
-    """This keeps one question open for what there is to show, and at most one for what has been typed."""
+    """A terminal on a node. One question is open for what there is to show, and at most one for what is typed."""
 
     def __init__(
         self,
@@ -53,7 +59,7 @@ class RemoteTerminal:
         self._size = size
         self._shown = self._taken = 0
         self._eof = False
-        self._is_typing = True  # Nothing can be typed before the terminal is open.
+        self._is_sending = True  # Nothing can be typed before the terminal is open.
         self._has_news = False
         self._wake = wake
         self._is_held = False
@@ -81,7 +87,7 @@ class RemoteTerminal:
     def open_and_wait(self) -> None:
         """Open it for a job's task, and wait. An attempt that reached the node first would never count as started."""
         self.open()
-        while self._is_typing and not self.ended:
+        while self._is_sending and not self.ended:
             self._events.get()()
 
     def type(self, data: bytes) -> None:
@@ -97,7 +103,7 @@ class RemoteTerminal:
     @property
     def has_sent_all(self) -> bool:
         """Say whether the node has the whole input, and knows that it has ended."""
-        return self._eof and not self._is_typing
+        return self._eof and not self._is_sending
 
     def hold(self, is_held: bool) -> None:
         """Stop or go on asking for more to show. A program that writes much meanwhile is held up."""
@@ -150,14 +156,14 @@ class RemoteTerminal:
             self._ask(self._on_shown, shown=self._shown)
 
     def _send_news(self) -> None:
-        self._has_news = self._is_typing or len(self.unsent) > _TYPED_BYTES
-        if not self._is_typing:
-            self._is_typing, typed = True, bytes(self.unsent[:_TYPED_BYTES])
+        self._has_news = self._is_sending or len(self.unsent) > _TYPED_BYTES
+        if not self._is_sending:
+            self._is_sending, typed = True, bytes(self.unsent[:_TYPED_BYTES])
             self._ask(self._on_typed, offset=self._taken, typed=typed, eof=self._eof and typed == self.unsent)
 
     def _on_typed(self, answer: Exchanged) -> None:
         del self.unsent[: answer.taken - self._taken]
-        self._taken, self._is_typing = answer.taken, False
+        self._taken, self._is_sending = answer.taken, False
         if (self.unsent or self._has_news) and not answer.ended:
             self._send_news()
 
@@ -170,7 +176,8 @@ def close_all(terminals: Sequence[RemoteTerminal]) -> None:
         for terminal, reply in replies:
             with contextlib.suppress(TimeoutError):
                 answer = reply.get(KILL_GRACE_SECONDS)
-                terminals += [terminal] if isinstance(answer, Exchanged) and not answer.ended else []
+                if isinstance(answer, Exchanged) and not answer.ended:
+                    terminals.append(terminal)
 
 
 def command_spec(environment: Environment | None = None, variables: Sequence[str] = (), task: int = 0) -> Spec:
@@ -209,7 +216,9 @@ def debugging(
     options = options._replace(retries=0, timeout=None, stream=None, pure=False, resident=False, round=0)
     environment = _with_present_variables(client, spec)._replace(variables=(*spec.environment.variables, *variables))
     spec = spec._replace(environment=environment, options=options, ancestors=(), terminal=terminal.id)
-    question = opening(f"debug {task_text(task.id)}", True, request=pack(Request()), specs=[spec._replace(code=b"")])
+    question = opening(
+        f"debug {task_text(task.id)}", kept=True, request=pack(Request()), specs=[spec._replace(code=b"")]
+    )
     after = [id for id in job.after if _is_listed(client, id)]
     terminal.open_and_wait()
     with kept_job(client, question._replace(after=after, secrets=secrets)) as writer:

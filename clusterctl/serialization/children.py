@@ -30,7 +30,7 @@ def _pass_to_children() -> None:
 
 
 class _Inheritance:
-    """This installs the script's names in the child that unpickles it."""
+    """The script's names, which install themselves in the child that unpickles them."""
 
     def __init__(self, names: dict[str, object]) -> None:
         self._names = {name: value for name, value in names.items() if name != "__builtins__"}

@@ -1,4 +1,9 @@
-"""This tells, exactly and quickly, whether lists, dicts, sets and arrays still hold what they did."""
+"""Telling, exactly and quickly, whether lists, dicts, sets and arrays still hold what they did.
+
+Each `submit` asks this of its function's globals. Comparing with a copy is too slow, and wrong too, since `==` takes 1
+for True and 0.0 for -0.0. So containers are compared by the addresses of their items, in one `memcmp`, and the items
+are kept alive so that no address can be used again. This reads CPython's own layout of tuples and dicts.
+"""
 
 import ctypes
 import functools
@@ -18,10 +23,10 @@ Look = Callable[[], Any]  # This gives whatever is now in some variable, or at s
 
 
 class Contents:
-    """This notes which very objects some containers hold. Equality would take 1 for True, and 0.0 for -0.0."""
+    """The very objects that some containers held at one time."""
 
     def __init__(self, containers: Sequence[Any], arrays: Sequence[Look] = ()) -> None:
-        """NumPy will not resize an array that is among the containers. It will one that `arrays` only look up."""
+        """`arrays` are looked up for each check and never held, since NumPy refuses to resize an array that is."""
         self._containers = containers
         self._checks: list[_Check] = []
         small = []
@@ -60,7 +65,7 @@ def _parts(containers: Sequence[Collection[object]]) -> list[Iterable[object]]:
 
 
 class _SameObjects:
-    """This keeps the items alive, so that nothing else can have their addresses. Arrays have checks of their own."""
+    """A check by address. It keeps the items alive, but for arrays, which have checks of their own."""
 
     def __init__(self, gather: Callable[[], tuple[object, ...]]) -> None:
         self._gather = gather

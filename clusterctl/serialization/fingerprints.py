@@ -1,4 +1,9 @@
-"""A function is pickled only once, for as long as nothing that it refers to has changed. Each `submit` checks that."""
+"""Telling whether a function, or anything that it refers to, has changed since it was pickled.
+
+A fingerprint lists each variable that the function reads, the object that was there, and the contents of the containers
+among those. It exists only if every change would show in it: a function that reaches any other mutable object has none,
+and is pickled for each call. So a fingerprint saves time, and never gives a call a stale value.
+"""
 
 import dis
 import functools
@@ -31,7 +36,7 @@ _Binding = tuple[Look, object]
 
 
 class Fingerprint:
-    """This is all that a function refers to, which can change only by being replaced, or as its `contents` show."""
+    """All that a function refers to, which can change only by being replaced, or as its `contents` show."""
 
     def __init__(self) -> None:
         self.contents: Contents | None = None

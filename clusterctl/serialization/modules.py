@@ -1,4 +1,4 @@
-"""This tells the user's own modules from installed ones, and lets an observer see each as its import ends.
+"""Telling the user's own modules from installed ones, and letting an observer see each as its import ends.
 
 Importing clusterctl starts the watch, since a script usually changes its settings before it makes a cluster. Every
 daemon and command imports this too, so it imports next to nothing itself.
@@ -93,7 +93,7 @@ def _observed(module: ModuleType) -> Iterator[None]:
 
 
 class _Finder:
-    """This finds a module as the finders after it would."""
+    """A finder that gives what those after it would, with a `_Loader` for a module of the user's."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if _observer is None or name.partition(".")[0] in sys.stdlib_module_names or self not in sys.meta_path:
@@ -107,7 +107,7 @@ class _Finder:
 
 
 class _Loader:
-    """This stands in for a module's loader only until its import begins."""
+    """A stand-in for a module's loader, only until its import begins."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

@@ -1,4 +1,4 @@
-"""This is the pickler for everything that a call takes or gives.
+"""The pickler for everything that a call takes or gives.
 
 It is cloudpickle's, which sends a script's functions and classes by value, with the kinds of object added that
 cloudpickle refuses or changes. Stored pickles name the functions below, so those keep their names and parameters.
@@ -41,7 +41,7 @@ _ordinary: set[type] = set()  # Objects of these classes have been found to need
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """This pickles objects so that they behave in another process as they do in this one."""
+    """A pickler whose objects behave in another process as they do in this one."""
 
     def __init__(self, file: io.BytesIO, buffer_callback: Callable[[Any], object] | None = None) -> None:
         self.dispatch_table = {**copyreg.dispatch_table, **self._dispatch_table}  # Cloudpickle's is a slow ChainMap.
@@ -118,7 +118,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class DataPickler(Pickler):
-    """This refuses a handle, which only a call can take."""
+    """A pickler that refuses a handle, which only a call can take."""
 
     def reducer_override(self, value: Any) -> Reduction:
         if isinstance(value, Future):
@@ -133,14 +133,14 @@ def dumps(value: object, buffer_callback: Callable[[Any], object] | None = None)
 
 
 class _Boundary:
-    """This tells the pickler, as it passes, that the state of a definition begins or ends here."""
+    """A mark that tells the pickler where the state of a definition begins or ends."""
 
     def __init__(self, step: int) -> None:
         self.step = step
 
 
 class _Subclasses:
-    """This stands for the subclasses of a class, which are looked up only once its methods have been seen."""
+    """The subclasses of a class, which are looked up only once its methods have been seen."""
 
     def __init__(self, base: type) -> None:
         self.base = base

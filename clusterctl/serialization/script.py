@@ -1,4 +1,4 @@
-"""This module keeps a client's script alive in a runner, as it would be in a forked worker.
+"""Keeping a client's script alive in a runner, as it would be in a forked worker.
 
 The script is never run here: its functions and classes arrive by value, with the globals that they use, and share one
 namespace, which is this process's `__main__`. What calls do to it lasts, so a model that one loads is there for the
@@ -19,7 +19,7 @@ _MAIN = "__main__"
 # A global is known by its name, and the attributes of a function or class by that function or class.
 Versions = dict[Hashable, bytes]
 
-names: dict[str, Any] = {}  # These are the script's globals.
+names: dict[str, Any] = {}  # The script's globals.
 definitions: dict[str, Any] = {}  # Its functions and classes are here, even if no call uses them as globals.
 _installed: Versions = {}
 _pinned: set[Hashable] = set()  # An initializer has named these, which are the worker's own from then on.
@@ -28,7 +28,7 @@ _on_definition: Callable[[], object] | None = None  # A client has none, since i
 
 
 class _Main(ModuleType):
-    """This is the `__main__` of a runner, or of a process that one has spawned."""
+    """The `__main__` of a runner, or of a process that one has spawned."""
 
     def __getattr__(self, name: str) -> object:
         for table in (names, definitions):
@@ -69,7 +69,7 @@ def is_top_level(function: FunctionType) -> bool:
 
 
 class _Arrival(NamedTuple):
-    """This has been unpickled. Whether it is news can be told only once all that it refers to has been too."""
+    """A global or a definition that has been unpickled. Its version is known once all that it refers to has been."""
 
     value: object
     earlier_version: bytes | None

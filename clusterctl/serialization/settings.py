@@ -22,10 +22,10 @@ from clusterctl.serialization.script import ABSENT
 
 
 class Place(NamedTuple):
-    """This is a global of a module, or an attribute of one of its classes."""
+    """A global of a module, or an attribute of one of its classes."""
 
     module: str
-    owner: str  # This is the class's name, if any.
+    owner: str  # The class's name, if any.
     name: str
 
 
@@ -36,7 +36,7 @@ class Setting(NamedTuple):
 
 
 class _Seen:
-    """This is a value as it was at some time."""
+    """A value as it was at some time."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -113,7 +113,7 @@ def _pickled(value: object) -> bytes:
 
 
 class Sender:
-    """This finds the settings of a client's process."""
+    """Finds the settings of a client's process."""
 
     def __init__(self) -> None:
         self._imported: dict[ModuleType, dict[Place, _Seen]] = {}
@@ -174,7 +174,7 @@ def _is_plain(seen: _Seen) -> bool:
 
 
 class Receiver:
-    """This makes a runner's modules as they were for the running call. It imports none for that."""
+    """Makes a runner's modules as they were for the running call. It imports none for that."""
 
     def __init__(self) -> None:
         self.packed = b""

@@ -140,7 +140,10 @@ def _carry_out(target: Any, request: str, arguments: tuple[object, ...], held: C
         return target.fileno() if isinstance(target, Connection) else target.fd
     answer = getattr(target._semlock, request)(*arguments)
     if target._semlock.maxvalue == 1:
-        held[target] += bool(answer) if request == "acquire" else -(request == "release")
+        if request == "acquire" and answer:
+            held[target] += 1
+        elif request == "release":
+            held[target] -= 1
     return answer
 
 
@@ -148,7 +151,7 @@ def _carry_out(target: Any, request: str, arguments: tuple[object, ...], held: C
 
 
 class _RemoteSemaphore:
-    """This stands in for the semaphore inside a lock of `multiprocessing`."""
+    """A stand-in for the semaphore inside a lock of `multiprocessing`."""
 
     def __init__(self, loan: Loan, kind: int, maxvalue: int) -> None:
         self.kind = kind

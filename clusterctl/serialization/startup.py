@@ -1,4 +1,4 @@
-"""These calls prepare a runner before its first task, so that it resembles a worker that its caller had forked."""
+"""The calls that prepare a runner before its first task, so that it resembles a worker that its caller had forked."""
 
 import functools
 import sys

@@ -44,7 +44,7 @@ class _Renaming(pickle.Unpickler):
 
 
 class _KeepingClasses(_Renaming):
-    """This unpickler gives no state to the classes that this process already has."""
+    """An unpickler that gives no state to the classes that this process already has."""
 
     def __init__(self, data: Any, buffers: Sequence[Any]) -> None:
         from cloudpickle import cloudpickle

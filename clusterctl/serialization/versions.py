@@ -1,4 +1,4 @@
-"""This tells whether a script's global has changed, by a digest of what has arrived for it.
+"""Telling whether a script's global has changed, by a digest of what has arrived for it.
 
 Globals that share an object have one version between them, and so are replaced together. Otherwise a new optimiser
 would train a copy of the model that the runner has kept.
@@ -43,7 +43,7 @@ def versions_of(values: Mapping[Hashable, object], function: object) -> script.V
 
 
 class _Digester(Pickler):
-    """This pickles only to compare. A function's globals, and a class's attributes, have versions of their own."""
+    """A pickler that only hashes. A function's globals, and a class's attributes, have versions of their own."""
 
     def __init__(self, value: object) -> None:
         checksum = hashlib.sha256()

@@ -43,7 +43,8 @@ def snapshot(
         or bool(environment.into)
         or (not local and connection.ask(CheckSharedFolder(environment.folder), SharedFolder).copying)
     )
-    if copying and (typed := os.environ.get("PWD", "")) != environment.folder == os.path.realpath(typed or "/"):
+    typed = os.environ.get("PWD", "")
+    if copying and typed != environment.folder and os.path.realpath(typed or "/") == environment.folder:
         # The shell knows the folder by a path through a link, and so do the words that it has expanded.
         environment = environment._replace(roots=tuple(dict.fromkeys([*environment.roots, typed])))
 

@@ -1,4 +1,4 @@
-"""This finds the Python environment in which a job would run on the submitter's own machine."""
+"""Finding the Python environment in which a job would run on the submitter's own machine."""
 
 import contextlib
 import itertools

@@ -1,4 +1,9 @@
-"""A submitter describes its environment, asks the nodes what they have, and builds for those that need it."""
+"""Giving the nodes a job's Python and packages.
+
+The submitter describes its environment as a recipe, asks each node for a survey of what it has, and builds for those
+that lack something. Letting each node install for itself would need the index, its credentials and uv on every host,
+and would find out only when a task starts that something cannot be had.
+"""
 
 import functools
 import os
@@ -49,29 +54,25 @@ def with_own_code(environment: Environment, python: Interpreter, mode: str) -> t
         own = [each for each in own_code(Installation(python.path)) if is_within(each, folder) and each not in path]
         own = [os.path.dirname(each) if os.path.exists(f"{each}/__init__.py") else each for each in own]
         others = [each for each in environment.variables if not each.startswith("PYTHONPATH=")]
-        environment = (
-            environment._replace(variables=(*others, f"PYTHONPATH={os.pathsep.join([*path, *own])}"))
-            if own
-            else environment
-        )
+        if own:
+            environment = environment._replace(variables=(*others, f"PYTHONPATH={os.pathsep.join([*path, *own])}"))
     tops = [top for top in (folder, *environment.roots) if not is_personal(top)]
     outside = [each for each in code if not any(is_within(os.path.realpath(each), top) for top in tops)]
     found = [path for each in outside if each != folder for path in importable_in(each)]
     modules = list(filter(os.path.isfile, found))
     roots = tuple(dict.fromkeys([*environment.roots, *filter(os.path.isdir, found)]))
-    return environment._replace(roots=roots, sends=(*environment.sends, *modules)), [
-        m for m in modules if m.endswith(".py")
-    ]
+    sources = [module for module in modules if module.endswith(".py")]
+    return environment._replace(roots=roots, sends=(*environment.sends, *modules)), sources
 
 
 def recipe_for(
-    python: Interpreter, environment: Environment, wishes: SyncOptions, pickles: bool = False, is_command: bool = False
+    python: Interpreter, environment: Environment, sync: SyncOptions, pickles: bool = False, is_command: bool = False
 ) -> Recipe:
     installation, digest = Installation(python.path), ""
-    if wishes.requirements:
+    if sync.requirements:
         from clusterctl.environments.uv import RequirementsFile
 
-        digest = RequirementsFile(wishes.requirements).digest
+        digest = RequirementsFile(sync.requirements).digest
     project = "" if is_personal(environment.folder) else environment.folder
     programs = users_folders(os.environ.get("PATH", ""), project)
     # The folders from which a script is run, and those of PYTHONPATH, reach a task by its own import path.
@@ -84,8 +85,8 @@ def recipe_for(
     return Recipe(
         python._replace(path=sites),
         installation.pins(),
-        mode=wishes.mode,
-        requirements=wishes.requirements,
+        mode=sync.mode,
+        requirements=sync.requirements,
         requirements_digest=digest,
         pickles=pickles,
         program="python" if is_command else "",
@@ -108,7 +109,8 @@ def _lock_of(folder: str) -> str:
 
 def provide(client: Client, recipe: Recipe, environment: Environment, notify: Notify, node: str = "") -> str:
     """Build for the nodes that need it, or for that one node, and give the key of the job's `Software`."""
-    notify, folder = functools.cache(notify), "" if client.address.is_remote else environment.folder
+    notify = functools.cache(notify)  # Several builds may have the same notice.
+    folder = "" if client.address.is_remote else environment.folder
     locales = [
         each
         for each in environment.inherited

@@ -1,4 +1,10 @@
-"""A job's environment is frozen when it is submitted. A Python client's follows that process."""
+"""Following a Python client's environment: its code, folder, packages and variables.
+
+A call must run in the environment that its caller had at `submit`, but a snapshot takes milliseconds and a `submit`
+microseconds. So a tracker keeps the last snapshot, and each call checks only what is cheap: the variables, and whether
+a module of the user's has been imported or reloaded. Files and packages are looked at between rounds of calls, when the
+client is `idle`. While nothing has changed a tracker gives the very same object, so callers compare by identity.
+"""
 
 import functools
 import os
@@ -15,7 +21,7 @@ from clusterctl.protocol.client import FoundParent
 from clusterctl.protocol.stored import NO_SYNC, Environment, Landmark, Options, Recipe
 from clusterctl.serialization.modules import is_installed, is_users
 from clusterctl.shipping.files import snapshot
-from clusterctl.shipping.folder_watch import Stillness
+from clusterctl.shipping.folder_watch import FolderWatch
 from clusterctl.shipping.software import SyncOptions, provide, recipe_for, with_own_code
 
 # Each `submit` compares these with a copy, which through `os.environ` itself would take longer than all the rest.
@@ -33,7 +39,7 @@ class Tracker(Protocol):
 
     def current(self, idle: bool) -> Environment: ...
 
-    def is_still(self) -> bool:
+    def is_folder_unchanged(self) -> bool:
         """Say whether the folder is known to be as that environment has it."""
         return False
 
@@ -46,7 +52,7 @@ class Tracker(Protocol):
 
 
 class EnvironmentTracker(Tracker):
-    """This takes a new snapshot whenever the client has imported or reloaded a module of the user's."""
+    """A tracker that takes a new snapshot whenever the client has imported or reloaded a module of the user's."""
 
     def __init__(
         self,
@@ -82,10 +88,10 @@ class EnvironmentTracker(Tracker):
         self._copying = False
         # A head elsewhere has outputs that the folder does not show, and a user may have only so many watchers.
         self._may_watch = around == Surroundings() and not (parent or client.address.is_remote)
-        self._stillness: Stillness | None = None
+        self._watch: FolderWatch | None = None
         self._module_count = 0
         self._seen: set[str] = set()
-        # These are the user's own modules, each with the spec of its last load.
+        # The user's own modules, each with the spec of its last load.
         self._ours: list[tuple[str, object]] = []
         self._reloads = 0
         self._notify_once = functools.cache(notify)
@@ -115,8 +121,8 @@ class EnvironmentTracker(Tracker):
         assert self._environment is not None
         return self._environment
 
-    def is_still(self) -> bool:
-        return self._stillness is not None and self._stillness.is_still()
+    def is_folder_unchanged(self) -> bool:
+        return self._watch is not None and self._watch.is_unchanged()
 
     def _outdated(self, idle: bool) -> bool:
         if self._ours and self._reloaded():
@@ -126,7 +132,7 @@ class EnvironmentTracker(Tracker):
         if len(sys.modules) != self._module_count and (self._note_imports() or self._has_new_packages()):
             return True
         # Between rounds of calls, the caller may have written files that the next round is to read, or installed some.
-        return idle and ((self._copying and not self.is_still()) or self._has_new_packages())
+        return idle and ((self._copying and not self.is_folder_unchanged()) or self._has_new_packages())
 
     def _has_new_packages(self) -> bool:
         return bool(self._sites) and landmarks_at(each.path for each in self._sites) != self._sites
@@ -166,11 +172,11 @@ class EnvironmentTracker(Tracker):
             environment, modules = self._with_software(environment)
         if self._client.address.is_remote:  # This comes first, so that whatever lands meanwhile is still on its way.
             environment = environment._replace(landed=self._client.deliveries.landed(self._job).serial)
-        if self._copying and self._may_watch and not self._stillness:
-            self._stillness = Stillness(environment.folder)
+        if self._copying and self._may_watch and not self._watch:
+            self._watch = FolderWatch(environment.folder)
         modules = [*self._scripts, *modules]
-        if self._stillness:
-            with self._stillness.listing() as entries:
+        if self._watch:
+            with self._watch.listing() as entries:
                 environment = snapshot(self._client, environment, modules, on_listed=entries.extend)
         else:
             environment = snapshot(self._client, environment, modules, local=self.is_private)
@@ -179,14 +185,14 @@ class EnvironmentTracker(Tracker):
 
     def _with_software(self, environment: Environment) -> tuple[Environment, list[str]]:
         """See that the nodes can have this Python's packages, and add the user's own code that it can import."""
-        python, wishes = this_interpreter(), SyncOptions(self._around.sync, self._around.requirements)
-        if (recipe := recipe_for(python, environment, wishes, pickles=True)) != self._recipe:
+        python, sync = this_interpreter(), SyncOptions(self._around.sync, self._around.requirements)
+        if (recipe := recipe_for(python, environment, sync, pickles=True)) != self._recipe:
             self._software, self._recipe = provide(self._client, recipe, environment, self._notify_once), recipe
         self._sites = tuple(each for each in recipe.landmarks if each.path in recipe.interpreter.path)
         tops = {name.partition(".")[0] for name, _ in self._ours} - {"__main__"}
         imported = (folder for top in sorted(tops) for folder in getattr(sys.modules.get(top), "__path__", ()))
         environment = environment._replace(roots=(*environment.roots, *imported))
-        return with_own_code(environment, python, wishes.mode)
+        return with_own_code(environment, python, sync.mode)
 
 
 def notify(text: str) -> None:
