@@ -1,5 +1,10 @@
 """The builder puts on the shelf all that the nodes of one survey are to have: a Python, packages and programs.
 
+A job's *recipe* says what its submitter has, a node's *survey* what that has of it, and a *build* is what the nodes of
+one survey are sent. The submitter builds, and a node only links (`node/prefix.py`). If each node installed for itself,
+each would need uv, the indexes and their credentials, and what cannot be had would show only when a task ran. Each
+distribution is a tree of its own, so environments share them, and a new dependency costs only its size.
+
 It runs in the submitter, and for a node that comes late in a process of its own. A build is remembered with the times
 of the files that it came from, so a later job costs only a look at those.
 """
@@ -72,11 +77,20 @@ def build(recipe: Recipe, survey: Survey, cache: Path, waits: bool = True) -> Bu
             return memo.build
 
     def shelved(contents: PackageContents) -> Package:
-        identity = digest(contents[:3])
+        identity = digest((contents.name, contents.version, contents.identity))
         if not shelf.renew(name := digest(identity, recipe.interpreter.prefix)):
             shelf.add(name, contents.members())
-        details = tuple(contents.requires), tuple(contents.prefixed), contents.origin
-        return Package(contents.name, contents.version, "", 0, identity, -1, name, *details)
+        return Package(
+            contents.name,
+            contents.version,
+            key="",
+            size=0,
+            identity=identity,
+            shelved=name,
+            requires=tuple(contents.requires),
+            prefixed=tuple(contents.prefixed),
+            origin=contents.origin,
+        )
 
     remove(cache / "packages")  # Format 2 kept archives there.
     with tempfile.TemporaryDirectory(dir=private_folder(cache)) as scratch:
@@ -120,12 +134,12 @@ class _Builder:
         self._file = RequirementsFile(recipe.requirements) if recipe.requirements else None
         if self._file and self._file.digest != recipe.requirements_digest:
             raise Unobtainable(f"{recipe.requirements} has changed since the job was submitted")
-        self.is_repeatable = not self._file or self._file.says_it_all
+        self.is_repeatable = not self._file or self._file.is_self_contained
 
     def plan(self) -> Build:
         recipe, ours = self._recipe, self._ours
-        is_whole = recipe.mode in (USUAL, SYNC)
-        if is_whole and (ours.prefix != ours.base_prefix or is_conda(ours.prefix)):
+        sends_all = recipe.mode in (USUAL, SYNC)
+        if sends_all and (ours.prefix != ours.base_prefix or is_conda(ours.prefix)):
             self._places[ours.prefix] = ""
         try:
             python = self._python()
@@ -135,8 +149,8 @@ class _Builder:
             version = self._refuse_python(error)  # The command may never start one.
         else:
             version = python.version if python else ""
-            self._add_packages(python, is_whole)
-        if is_whole and not self._survey.is_home:
+            self._add_packages(python, sends_all)
+        if sends_all and not self._survey.is_home:
             self._add_programs()
         places = [CopiedFolder(*each) for each in self._places.items()]
         return Build(self._survey, (), version, notices=self._notices, places=places, foreign=self._foreign)
@@ -148,15 +162,16 @@ class _Builder:
         recipe, ours, theirs = self._recipe, self._ours, self._survey
         if recipe.mode == FOR_NODE:
             return None
-        is_nodes = (theirs.keeps_python or recipe.mode == NO_SYNC) and not recipe.pickles
-        if is_nodes and self._is_allowed(theirs.version):
+        prefers_nodes = (theirs.keeps_python or recipe.mode == NO_SYNC) and not recipe.pickles
+        if prefers_nodes and self._is_allowed(theirs.version):
             return None
         if recipe.mode != SYNC and not recipe.pickles and not self._is_allowed(ours.version):
             return None if self._is_allowed(theirs.version) else self._fetch(self._allowed_minor())
         # conda's packages need the libraries beside its Python.
         if is_conda(ours.prefix) and not theirs.keeps_python and (whole := self._copy()):
             return whole
-        if theirs.platform[:3] != ours.platform[:3] or not self._is_allowed(theirs.version):
+        is_same_python = theirs.platform[:3] == ours.platform[:3]  # The implementation, minor version and ABI.
+        if not is_same_python or not self._is_allowed(theirs.version):
             return self._copy() or self._fetch(ours.version if recipe.mode == SYNC else f"3.{ours.platform.minor}")
         if recipe.mode == SYNC and theirs.version != ours.version:
             return self._copy() or self._fetch(ours.version)
@@ -197,8 +212,7 @@ class _Builder:
         """Put programs in Python's place that fail and say why. Give the version that they stand for."""
         problem = f"your Python cannot be had for this host: {error}\nTo use the host's own, add --no-sync."
         script = f"#!/bin/sh\necho {shlex.quote(f'clusterctl: {problem}')} >&2\nexit 127\n".encode()
-        programs = {name for each in self._installed.values() for name in each.top_names() if name.startswith("bin/")}
-        names = sorted({*programs, "bin/python", "bin/python3", f"bin/python3.{self._ours.platform.minor}"})
+        names = sorted({*self._scripts(), "bin/python", "bin/python3", f"bin/python3.{self._ours.platform.minor}"})
         self.contents.append(
             PackageContents("", "", (script, names), lambda: [Member(name, content=script) for name in names])
         )
@@ -207,8 +221,8 @@ class _Builder:
 
     # Packages.
 
-    def _add_packages(self, python: "Python | None", is_whole: bool) -> None:
-        from clusterctl.environments.selection import PASSING, PackageSelection
+    def _add_packages(self, python: "Python | None", sends_all: bool) -> None:
+        from clusterctl.environments.selection import PackageSelection
 
         survey = self._survey
         platform, version = (python.platform, python.version) if python else (survey.platform, survey.version)
@@ -220,8 +234,8 @@ class _Builder:
             self.is_repeatable |= not any("file:" in str(each.origin) for each in selection.chosen.values())
         # conda's own go as conda installed them, and what is in no record goes as it lies.
         owners = {name: conda.owner(each.metadata) for name, each in self._installed.items()} if conda else {}
-        loose = self._loose(platform, conda) if is_whole else {}
-        if is_whole:
+        loose = self._loose(platform, conda) if sends_all else {}
+        if sends_all:
             is_all_there = all(loose.values())
             unrecorded = (name for name, each in self._installed.items() if is_all_there and not each.record.strip())
             nodes = () if python else dict(survey.installed)
@@ -229,22 +243,29 @@ class _Builder:
         self.contents += [each.contents(platform) for each in selection.chosen.values()]
         taken = {name for each in selection.chosen.values() for name in each.top_names()} if loose else set()
         self.contents += [each for name, each in loose.items() if each and name not in taken]
-        if "hydra-core" in (self._installed if is_whole else selection.chosen):
+        if "hydra-core" in (self._installed if sends_all else selection.chosen):
             self._add_hydra_plugin(platform)
         if conda:
             replaced = {owners[name] for name in selection.chosen if name in owners}
             self._add_conda(conda, {owners[name]: name for name in owners if owners[name]}, replaced)
-        self.contents += [each for each in python.packages if not (conda and each.name)] if python else []
+        if python:
+            self.contents += [each for each in python.packages if not (conda and each.name)]
         unloadable = (name for name, each in loose.items() if not each and name not in taken)
         left_out = dict.fromkeys(unloadable, "it has binaries for this machine") | selection.left_out
-        if names := ", ".join(sorted(selection.unsettled)):
+        self._add_notices(platform, selection.unsettled, left_out)
+
+    def _add_notices(self, platform: Platform, unsettled: set[str], left_out: dict[str, str]) -> None:
+        if names := ", ".join(sorted(unsettled)):
             self._notices.append(
                 f"uv.lock does not settle the build of {names} for {platform}, so your usual index's is sent\n"
                 "To choose, give -r the file from `uv export --extra NAME -o pylock.toml`."
             )
         if left_out:
-            reason = next(filter(PASSING.search, left_out.values()), "")
-            self.is_repeatable &= not reason
+            from clusterctl.environments.selection import TRANSIENT
+
+            reason = next(filter(TRANSIENT.search, left_out.values()), "")
+            if reason:
+                self.is_repeatable = False
             names = ", ".join(sorted(left_out))
             self._notices.append(f"{names} cannot be had for {platform}, so tasks there do without\n{reason}".strip())
 
@@ -301,8 +322,10 @@ class _Builder:
                 self._places[folder] = copy
             for name, contents in programs_in(folder, copy, scripts, self._ours.platform, host):
                 if copy != "bin" or name not in scripts:
-                    self.contents += [contents] if contents else []
-                    self._foreign += [] if contents else [name]
+                    if contents:
+                        self.contents.append(contents)
+                    else:
+                        self._foreign.append(name)
 
     def _scripts(self) -> Iterator[str]:
         return (name for each in self._installed.values() for name in each.top_names() if name.startswith("bin/"))
@@ -320,15 +343,17 @@ def build_late(software: Software, survey: Survey, cache: Path) -> Build:
     made = build(recipe, survey, cache)
     alike = (each for each in builds if (each.survey.platform, each.python) == (survey.platform, made.python))
     same = {(each.name, each.version): each for earlier in alike for each in earlier.packages if each.version}
-    packages = [earlier if (earlier := same.get(each[:2])) and earlier.shelved else each for each in made.packages]
-    for each in packages if recipe.requirements else ():
-        if not each.name.startswith("python") and sent.get(each.name, each.version) != each.version:
+    same = {name: each for name, each in same.items() if each.shelved}
+    packages = [earlier if (earlier := same.get((each.name, each.version))) else each for each in made.packages]
+    for each in packages:
+        differs = not each.name.startswith("python") and sent.get(each.name, each.version) != each.version
+        if differs and recipe.requirements:
             raise Unobtainable(f"other nodes have {each.name} {sent[each.name]}, and it could only get {each.version}")
     return made._replace(packages=packages)
 
 
 class Order(NamedTuple):
-    """The head gives this on stdin to a builder that it starts, which prints the packed `Build` or exits 1."""
+    """What the head gives on stdin to a builder that it starts, which prints the packed `Build` or exits 1."""
 
     software: Software
     survey: Survey

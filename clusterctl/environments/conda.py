@@ -39,7 +39,7 @@ class CondaPrefix:
         return self._owners.get(os.path.basename(path), "") if path.startswith(f"{self.prefix}/") else ""
 
     def closure(self, names: Iterable[str]) -> list[str]:
-        """Give those packages, Python, and all that they depend on. Python's own wish for pip is left out."""
+        """Give those packages, Python, and all that they depend on. Python's own dependency on pip is left out."""
         found = list(dict.fromkeys(["python", *names]))
         for name in found:
             found += [each for each in self._requires(name) if each not in found]
@@ -60,9 +60,8 @@ class CondaPrefix:
         ]
         identity = name, build, edits, self._start, self.prefix if prefixed else ""
         members = functools.partial(self._members, record["files"])
-        return PackageContents(
-            name, build[0], identity, members, [f"{self.prefix}/conda-meta"], self._requires(name), prefixed
-        )
+        watched = [f"{self.prefix}/conda-meta"]
+        return PackageContents(name, record["version"], identity, members, watched, self._requires(name), prefixed)
 
     def _requires(self, name: str) -> list[str]:
         depends = (match[0] for each in self.records[name].get("depends", ()) if (match := _NAME.match(each)))

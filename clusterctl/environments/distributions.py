@@ -1,4 +1,4 @@
-"""This module reads installed distributions: what they require, and which files are theirs."""
+"""Reads installed distributions: what they require, and which files are theirs."""
 
 import contextlib
 import csv
@@ -26,7 +26,7 @@ _BINARY = re.compile(r"\.(so(\.[0-9]+)*|dylib)$")
 
 
 class Distribution:
-    """This reads a distribution's metadata as it is needed. importlib.metadata would take longer to import."""
+    """One distribution, whose metadata is read as it is needed. importlib.metadata would take longer to import."""
 
     def __init__(self, name: str, version: str, metadata: str) -> None:
         self.name = name
@@ -45,7 +45,7 @@ class Distribution:
 
     @functools.cached_property
     def record(self) -> str:
-        """This is the list of its files, with a newline before each. Debian's packages keep none."""
+        """The list of its files, with a newline before each. Debian's packages keep none."""
         return "\n" + self.read("RECORD")
 
     def requirements(self) -> list[str]:
@@ -65,7 +65,7 @@ class Distribution:
 
     @functools.cached_property
     def origin(self) -> dict[str, object]:
-        """This is the path or URL that it was installed from, unless that was an index."""
+        """The path or URL that it was installed from, unless that was an index."""
         with contextlib.suppress(ValueError):
             return dict(json.loads(self.read("direct_url.json")))
         return {}
@@ -99,7 +99,7 @@ class Distribution:
 
     def watched(self) -> list[str]:
         """Give the paths whose times show that it has been reinstalled, edited or added to."""
-        names = [*self._edited_in_place, *self._package_folders()]
+        names = [*self._editable_names, *self._package_folders()]
         return [f"{self.metadata}/RECORD", *(f"{self.site}/{name}" for name in names)]
 
     def identity(self) -> object:
@@ -124,22 +124,22 @@ class Distribution:
         """Give the name, size and time of each file that has been changed or added since it was installed."""
         installed = os.stat(f"{self.metadata}/RECORD").st_mtime_ns if self._rows else 0
         edited, added = [], self._added
-        for name in (*self._edited_in_place, *added):
+        for name in (*self._editable_names, *added):
             with contextlib.suppress(OSError):
                 if (found := os.stat(f"{self.site}/{name}")).st_mtime_ns > installed or name in added:
                     edited.append((name, found.st_size, found.st_mtime_ns))
         return edited
 
     @functools.cached_property
-    def _edited_in_place(self) -> list[str]:
+    def _editable_names(self) -> list[str]:
         return [name for name in self._names() if not _NEVER_EDITED.search(name)]
 
     def _package_folders(self) -> list[str]:
-        return [name.removesuffix("/__init__.py") for name in self._edited_in_place if name.endswith("/__init__.py")]
+        return [name.removesuffix("/__init__.py") for name in self._editable_names if name.endswith("/__init__.py")]
 
     @functools.cached_property
     def _added(self) -> list[str]:
-        """These files lie in its packages' folders, and are not in its record."""
+        """The files that lie in its packages' folders, and are not in its record."""
         recorded = set(self._names())
         names = (f"{folder}/{name}" for folder in self._package_folders() for name in names_in(f"{self.site}/{folder}"))
         return [name for name in names if name not in recorded and os.path.isfile(f"{self.site}/{name}")]
@@ -172,7 +172,7 @@ class Distribution:
 
 
 class Distributions(dict[str, Distribution]):
-    """These are the distributions of an installation, by name."""
+    """The distributions of an installation, by name."""
 
     def __init__(self, installation: Installation) -> None:
         versions = installation.versions

@@ -36,7 +36,9 @@ def redirected_hooks(site: str, names: Sequence[str]) -> dict[str, bytes]:
     hooks = {}
     for name, text in _hooks(site, names):
         new = _LITERAL.sub(in_literal, text)
-        if (new := _LINE.sub(in_line, new) if name.endswith(".pth") else new) != text:
+        if name.endswith(".pth"):
+            new = _LINE.sub(in_line, new)
+        if new != text:
             hooks[name] = os.fsencode(new)
     return hooks
 
@@ -80,16 +82,19 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
 
 
 def _hooks(site: str, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name and text of each `.pth` file, and of each module beside it that it imports."""
     unread = [name for name in names if name.endswith(".pth")]
     for name in unread:
         if os.access(path := Path(site, name), os.R_OK) and path.is_file():
-            yield name, (text := os.fsdecode(path.read_bytes()))
-            modules = re.findall(r"\bimport (\w+)", text) if name.endswith(".pth") else ()
-            unread += [f"{module}.py" for module in modules if f"{module}.py" in names]
+            text = os.fsdecode(path.read_bytes())
+            yield name, text
+            if name.endswith(".pth"):
+                modules = re.findall(r"\bimport (\w+)", text)
+                unread += [f"{module}.py" for module in modules if f"{module}.py" in names]
 
 
 def _is_users(path: str) -> bool:
-    """Nodes lend their own clusterctl, so a checkout of that does not count."""
+    """Say whether a path is the user's own code. Nodes lend their own clusterctl, so a checkout of that is not."""
     if is_systems(path) or "-packages" in path or f"{path.rstrip('/')}/clusterctl/" == PACKAGE:
         return False
     return os.path.exists(path) or os.path.exists(f"{path}.py")

@@ -45,8 +45,8 @@ class Installation:
     """
 
     def __init__(self, path: Iterable[str]) -> None:
-        self.sites: dict[str, list[str]] = {}  # These folders hold packages, and have those names in them.
-        self.sources: list[str] = []  # These hold code where it is edited.
+        self.sites: dict[str, list[str]] = {}  # The folders that hold packages, with the names in them.
+        self.sources: list[str] = []  # The folders that hold code where it is edited.
         self.metadata: dict[str, str] = {}  # Each distribution has the path of its metadata.
         self.versions: dict[str, str] = {}
         for folder in path:

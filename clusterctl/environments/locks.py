@@ -18,16 +18,15 @@ Entry = dict[str, Any]
 
 
 class Lock:
-    """The content of a pylock.toml, whose relative paths begin in that folder. It may count with all its extras."""
+    """The content of a pylock.toml, whose relative paths begin in that folder. With `has_all`, all extras count."""
 
     def __init__(self, text: str, folder: str, has_all: bool = False) -> None:
         self._table = tomllib.loads(text)
         self._folder = folder
-        groups = [
-            *self._table.get("default-groups", ()),
-            *(self._table.get("dependency-groups", ()) if has_all else ()),
-        ]
-        extras = self._table.get("extras", ()) if has_all else ()
+        groups, extras = list(self._table.get("default-groups", ())), ()
+        if has_all:
+            groups += self._table.get("dependency-groups", ())
+            extras = self._table.get("extras", ())
         self._parts = {"dependency_groups": frozenset(groups), "extras": frozenset(extras)}
 
     def entries(self, platform: Platform, version: str) -> dict[str, Entry]:
@@ -47,10 +46,11 @@ class Lock:
         if vcs := entry.get("vcs"):
             place = f"{vcs['type']}+{self._url(vcs)}@{vcs['commit-id']}"
             return f"{name} @ {place}" + (f"#subdirectory={vcs['subdirectory']}" if "subdirectory" in vcs else "")
-        for source in filter(None, (*wheels[-1:], *map(entry.get, ("directory", "archive", "sdist")))):
-            hashed = source.get("hashes", {}).get("sha256")
-            return f"{name} @ {self._url(source)}" + (f"#sha256={hashed}" if hashed else "")
-        return ""
+        sources = *wheels[-1:], *map(entry.get, ("directory", "archive", "sdist"))
+        if not (source := next(filter(None, sources), None)):
+            return ""
+        hashed = source.get("hashes", {}).get("sha256")
+        return f"{name} @ {self._url(source)}" + (f"#sha256={hashed}" if hashed else "")
 
     def _url(self, source: Entry) -> str:
         return str(source.get("url") or Path(os.path.normpath(os.path.join(self._folder, source["path"]))).as_uri())

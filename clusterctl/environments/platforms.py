@@ -1,4 +1,4 @@
-"""This module knows which wheels and binaries a platform can load, and what each tool calls that platform."""
+"""Which wheels and binaries a platform can load, and what each tool calls that platform."""
 
 import re
 from collections.abc import Iterable
@@ -63,7 +63,8 @@ def system_libraries() -> list[str]:
 
 def site_packages(platform: Platform) -> str:
     """Give the folder for packages, from an environment's prefix."""
-    return f"lib/python3.{platform.minor}{'t' * ('t' in platform.abi_flags)}/site-packages"
+    suffix = "t" if "t" in platform.abi_flags else ""
+    return f"lib/python3.{platform.minor}{suffix}/site-packages"
 
 
 def uv_names(platform: Platform) -> list[str]:

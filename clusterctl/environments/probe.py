@@ -1,4 +1,4 @@
-"""This module has a Python describe itself.
+"""Has a Python describe itself.
 
 It also runs as a script in other Pythons, so it needs only the standard library, and syntax that Python 3.6 can read.
 """

@@ -63,5 +63,7 @@ def programs_in(folder: str, copy: str, installed: Container[str], own: Platform
         # A version manager's shims only lead to the rest of its installation.
         can_go = (is_script or is_alike) and os.path.basename(folder) != "shims"
         identity = member, found.st_size, found.st_mtime_ns
-        contents = PackageContents(name, "", identity, [member].copy, [path], origin=describe(path, found))
+        contents = PackageContents(
+            name, "", identity, members=[member].copy, watched=[path], origin=describe(path, found)
+        )
         yield Program(member.name, contents if can_go else None)

@@ -1,4 +1,4 @@
-"""This module gets a Python for a host: a copy of one on this machine if that can be moved, or else conda-forge's."""
+"""Gets a Python for a host: a copy of one on this machine if that can be moved, or else conda-forge's."""
 
 import glob
 import json
@@ -45,7 +45,7 @@ asyncio.run(main())
 
 
 class Python(NamedTuple):
-    """This is a Python that runs wherever its packages are unpacked."""
+    """A Python that runs wherever its packages are unpacked."""
 
     version: str
     platform: Platform

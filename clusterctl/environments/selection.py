@@ -18,7 +18,7 @@ from clusterctl.protocol.stored import Platform, Recipe
 
 _OUTAGE = re.compile(r"Failed to fetch(?!.*status client error)")
 # After one of these, the next job may fare better.
-PASSING = re.compile(r"Failed to (fetch|download)|cannot read the project's lock|401 Unauthorized|403 Forbidden")
+TRANSIENT = re.compile(r"Failed to (fetch|download)|cannot read the project's lock|401 Unauthorized|403 Forbidden")
 
 
 class PackageSelection:
@@ -28,9 +28,9 @@ class PackageSelection:
         self, recipe: Recipe, installed: Distributions, platform: Platform, version: str, scratch: Path
     ) -> None:
         self.chosen: dict[str, Distribution] = {}
-        self.left_out: dict[str, str] = {}  # Each has the reason.
+        self.left_out: dict[str, str] = {}  # By name, why it cannot be had.
         self.unsettled: set[str] = set()  # The usual index gave these, though the lock has builds from another.
-        self._outage = ""  # This is why the index cannot be reached.
+        self._outage = ""  # Why the index cannot be reached, if it cannot.
         self._recipe = recipe
         self._pins = dict(recipe.installed)
         self._installed = installed
@@ -53,16 +53,18 @@ class PackageSelection:
     def add_installed(self, passed_over: Collection[str]) -> None:
         """Take all of the submitter's other packages, and whatever they need only on the host."""
         wanted = {name: f"{name}=={pin}" if pin else name for name, pin in self._pins.items()}
-        while wanted := {name: text for name, text in wanted.items() if self._is_open(name, passed_over)}:
+        while wanted := {name: text for name, text in wanted.items() if self._is_undecided(name, passed_over)}:
             self.chosen |= {name: self._installed[name] for name in wanted if self._is_usable(name)}
             self._fetch({name: text for name, text in wanted.items() if name not in self.chosen}, passed_over)
-            wanted = {} if platforms.is_as_good(self._platform, self._own) else dict(self._needed_only_there())
+            if platforms.is_as_good(self._platform, self._own):
+                return
+            wanted = dict(self._needed_only_there())
 
-    def _is_open(self, name: str, passed_over: Collection[str]) -> bool:
+    def _is_undecided(self, name: str, passed_over: Collection[str]) -> bool:
         return not (name in self.chosen or name in self.left_out or name in passed_over or name == "clusterctl")
 
     def _preferred(self) -> list[str]:
-        """An index does not have what came from a path, nor for every platform a build such as `2.1+cpu`."""
+        """Pin the submitter's versions, less those that an index may lack: from a path, or a build like `2.1+cpu`."""
         installed = self._installed.values()
         local = {each.name for each in installed if each.origin or ("+" in each.version and not each.is_pure)}
         return [f"{name}=={version}" for name, version in self._pins.items() if version and name not in local]
@@ -81,7 +83,7 @@ class PackageSelection:
             if name not in met and (not self._is_usable(name) or self._installed[name].origin):
                 return None
             each = met[name] = self._installed[name]
-            if requirement.url or not requirement.specifier.contains(each.version, True):
+            if requirement.url or not requirement.specifier.contains(each.version, prereleases=True):
                 return None
             below = itertools.product(each.requirements(), ["", *requirement.extras])
             unvisited += [pair for pair in below if pair not in unvisited]
@@ -124,7 +126,7 @@ class PackageSelection:
                     locked[name] = requirement
             except Unobtainable as error:
                 self.left_out[name] = str(error)
-        self._install(locked, None)
+        self._install(locked, excludes=None)
         others = {name: text for name, text in unmet.items() if name not in locked and name not in self.left_out}
         if self._outage:  # Each attempt may take a minute.
             self.left_out |= dict.fromkeys(others, self._outage)
@@ -155,11 +157,9 @@ class PackageSelection:
         if isinstance(self._lock, Unobtainable):
             raise self._lock
         lock, here, there = self._lock
-        if (
-            not lock
-            or name not in there
-            or (name in self._pins and here.get(name, {}).get("version") != self._pins[name])
-        ):
+        if not lock or name not in there:
+            return ""
+        if name in self._pins and here.get(name, {}).get("version") != self._pins[name]:
             return ""
         if not (requirement := lock.requirement(there[name], self._platform)).partition("#")[0].endswith(".whl"):
             raise Unobtainable("the project's lock has no wheel of it for that platform")
@@ -167,6 +167,7 @@ class PackageSelection:
 
     @functools.cached_property
     def _lock(self) -> tuple[Lock | None, dict[str, dict[str, str]], dict[str, dict[str, str]]] | Unobtainable:
+        """The project's lock with its entries for this machine and for the host, or why it cannot be read."""
         if not self._recipe.lock:
             return None, {}, {}
         try:

@@ -1,4 +1,4 @@
-"""This module fetches wheels for another machine's platform with uv, which evaluates markers for that machine."""
+"""Fetches wheels for another machine's platform with uv, which evaluates markers for that machine."""
 
 import contextlib
 import hashlib
@@ -59,7 +59,7 @@ def digest(*parts: object) -> str:
 
 
 class RequirementsFile:
-    """This is a requirements file, a pyproject.toml, a uv.lock, a pylock.toml, or a script with a PEP 723 header."""
+    """A requirements file, a pyproject.toml, a uv.lock, a pylock.toml, or a script with a PEP 723 header."""
 
     def __init__(self, path: str, including: Sequence[str] = ()) -> None:
         """The files `including` it are not read again."""
@@ -81,7 +81,7 @@ class RequirementsFile:
         return self.name == "uv.lock" or self.name.startswith("pylock.")
 
     @property
-    def says_it_all(self) -> bool:
+    def is_self_contained(self) -> bool:
         """Tell whether it names no path, repository or other file, whose content could change without its own."""
         if self._table is None:
             return all(map(_BY_NAME.fullmatch, self.text.splitlines()))
@@ -95,7 +95,7 @@ class RequirementsFile:
 
     def requirements(self) -> list[str] | None:
         """List what it asks for, if that takes no tool to read."""
-        if not self.says_it_all:
+        if not self.is_self_contained:
             return None
         if self._table is None:
             return _lines(self.text)
@@ -123,11 +123,15 @@ class RequirementsFile:
 
 
 class Resolver:
-    """Installs packages for a platform into prefixes of their own. uv asks a Python `like` it what kind it is."""
+    """Installs packages for a platform into prefixes of their own.
+
+    uv takes the ABI from the Python that it is given. That is ours, or `like` if only that has the platform's.
+    """
 
     def __init__(self, platform: Platform, version: str, run: Run = run_here, like: Interpreter | None = None) -> None:
-        is_like = like is not None and like.platform.abi_flags == platform.abi_flags != sys.abiflags
-        self._python = like.executable if like and is_like else sys.executable
+        self._python = sys.executable
+        if like and platform.abi_flags != sys.abiflags and platform.abi_flags == like.platform.abi_flags:
+            self._python = like.executable
         self._platform = platform
         self._version = version
         self._run = run
@@ -146,7 +150,7 @@ class Resolver:
 
     def requirements(self, file: RequirementsFile) -> list[str] | None:
         """List what a file asks for, unless that includes paths or options."""
-        if not (file.is_lock and file.says_it_all):
+        if not (file.is_lock and file.is_self_contained):
             return file.requirements()
         entries = self.lock_of(file).entries(self._platform, self._version)
         return [f"{name}=={entry.get('version')}" for name, entry in entries.items()]
@@ -169,7 +173,8 @@ class Resolver:
                 return self._install(options, target, file.folder)
             # A project may well depend on clusterctl, which every job has.
             options = ["-r", file.path, "--excludes", _listed(["clusterctl"], scratch)]
-            options += [] if file.says_it_all else ["--reinstall"]
+            if not file.is_self_contained:
+                options.append("--reinstall")
             if preferred:
                 with contextlib.suppress(Unobtainable):
                     return self._install([*options, "-c", _listed(preferred, scratch)], target, file.folder)
@@ -180,7 +185,7 @@ class Resolver:
         from clusterctl.environments.locks import Lock
 
         if file.name.startswith("pylock."):
-            return Lock(file.text, file.folder, installed is not None)
+            return Lock(file.text, file.folder, has_all=installed is not None)
         with tempfile.TemporaryDirectory() as scratch:
             command, everything = _EXPORT, ["--all-extras", "--all-groups", "--all-packages"]
             if not file.is_lock:
@@ -202,7 +207,8 @@ class Resolver:
             try:
                 self._uv([*command, "--python-platform", name, *arguments], folder)
             except Unobtainable as error:
-                problem = problem if attempt else error
+                if not attempt:
+                    problem = error
                 continue
             installed = Distributions(Installation([str(site_in(target))]))
             # uv goes by a wheel's name, and its own tags may be wrong. They count only where uv cannot have known.

@@ -20,7 +20,7 @@ SYSTEM_ZONE = "CLUSTERCTL_ZONE"
 # `--setup` finds the variables that it was started with here, as `env` prints them.
 BEFORE_SETUP = "CLUSTERCTL_BEFORE_SETUP"
 # A shell changes these at every step, and each task has its own.
-PASSING = {"_", "PWD", "OLDPWD", "SHLVL"}
+SET_BY_SHELLS = {"_", "PWD", "OLDPWD", "SHLVL"}
 LOCALE = re.compile(r"LANG|LANGUAGE|LC_\w+|TZ")
 
 _LOCAL_TIME = "/etc/localtime"
@@ -90,7 +90,7 @@ def entries_of(variables: Mapping[str, str]) -> tuple[str, ...]:
 
 def following(is_away: bool, clean: bool = False) -> tuple[str, ...]:
     """Give this process's variables for a job. A head that `is_away` is on a host. A `clean` job has only the PATH."""
-    own = {name: value for name, value in os.environ.items() if name not in PASSING}
+    own = {name: value for name, value in os.environ.items() if name not in SET_BY_SHELLS}
     own = {name: value for name, value in own.items() if name and not name.startswith("CLUSTERCTL_")}
     if "PYTHONPATH" in own:  # In a task it leads to that job's frozen code.
         entries = own.pop("PYTHONPATH").split(os.pathsep)

@@ -1,4 +1,8 @@
-"""A node keeps track here of how an attempt is doing: what its processes use, and what it has reported."""
+"""How an attempt is doing: what its processes use, and what it has reported.
+
+A task may report thousands of times a second. So only the latest value of each metric is kept, the head is told at most
+once in each heartbeat, and the points of the curves lie further apart as the attempt ages.
+"""
 
 import contextlib
 import json
@@ -16,7 +20,7 @@ _FIRST_SECONDS, _LONGEST_SECONDS = 0.2, 1.0
 
 
 class AttemptActivity:
-    """Only an attempt that reports, or that runs for long enough to be measured, has one of these."""
+    """One attempt's activity. Only one that reports, or runs for long enough to be measured, has any."""
 
     def __init__(self, mask: Callable[[str], str]) -> None:
         self._mask = mask

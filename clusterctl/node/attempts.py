@@ -1,8 +1,9 @@
-"""A node knows this of each attempt that it has been given."""
+"""A node's record of one attempt, from its assignment until the head has recorded its end."""
 
 from collections.abc import Sequence
 
 from clusterctl.node.activity import AttemptActivity
+from clusterctl.node.copies import AttemptDeclarations, FileIO
 from clusterctl.node.directories import JobDirectory
 from clusterctl.node.environments import JobEnvironment
 from clusterctl.node.masking import Masker
@@ -19,31 +20,33 @@ UNSTAGED, STAGING, STAGED = range(3)
 
 
 class LocalAttempt:
-    """This is an attempt on its node. Fields that few attempts change have their defaults on the class, for speed."""
+    """An attempt on its node. Fields that few attempts change have their defaults on the class, for speed."""
 
     stage = UNSTAGED
-    aside = is_moving = after_parents = False
+    aside = False  # It waits for its children, and is to give up its slot.
+    is_moving = False  # It is being stopped, to go on from its checkpoint on another node.
+    after_parents = False  # It waits for what its ancestors have written on other nodes.
     aborted: Error | None = None  # The head has given this reason to stop it, by `grace_ends` at the latest.
     grace_ends = 0.0
     interruption: Error | None = None  # Its call was interrupted for this reason. At `kill_at` its runner is killed.
     kill_at = 0.0
-    leftover: int | None = None  # Once it has started with a memory limit, this much in its runner is not its own.
+    leftover: int | None = None  # Under a memory limit: the bytes in its runner that are not its own.
     printed_parts = 0
-    reserved: Sequence[str] = ()  # These are the keys of the values that it has begun to store.
+    reserved: Sequence[str] = ()  # The keys of the values that it has begun to store.
     last_words = b""
     files: TaskFiles | None = None
-    checkpoint = ""  # It is using the one at this real path.
+    checkpoint = ""  # The real path of the checkpoint that it is using.
     generation = 0  # It starts only in a copy that has its job's files as they were by then.
-    waited: float | None = None  # Its runner had waited so long for files when it began.
+    waited: float | None = None  # The seconds that its runner had waited for files before it began.
     data_places: Sequence[str] = ()
     outputs: Sequence[Collect] = ()
     activity: AttemptActivity | None = None
     masker: Masker | None = None
-    tracer: Tracer | None = None  # Only a lease notes its runner's.
+    tracer: Tracer | None = None  # Its runner's, but only if it is a lease.
     touched: Touched | None = None
-    stand_in = 0  # `--cache` has found that this earlier task does for it.
-    token = IDLE  # Its lease had this one at the last tick, or has `STOP` once it has been claimed.
-    outcome: Done | None = None  # Only one that has a terminal keeps this.
+    cached_task = 0  # The earlier task whose result `--cache` lets it reuse.
+    token = IDLE  # Its lease's token at the last tick, or `STOP` once the node has claimed it.
+    outcome: Done | None = None  # Kept only if it has a terminal.
 
     def __init__(
         self, message: Attempt, assign: Assign, spec: Spec, directory: JobDirectory, environment: JobEnvironment
@@ -59,8 +62,30 @@ class LocalAttempt:
             self.masker = Masker(spec.secrets)
 
     def observed(self) -> AttemptActivity:
+        """Give its activity, which is made on first use."""
         self.activity = self.activity or AttemptActivity(self.masker.text if self.masker else str)
         return self.activity
+
+    def task_files(self, io: FileIO) -> TaskFiles:
+        """Give its declared files. From the first use on, rescans of its copy leave its outputs to it."""
+        if self.files is None:
+            self.files = TaskFiles(io, self.spec, self.message, self.directory)
+            if self.directory.copy and self.files.outputs:
+                self.directory.copy.declared[self.id] = AttemptDeclarations(self.files.outputs)
+        return self.files
+
+    def release_checkpoint(self) -> None:
+        if self.files:
+            self.files.close()
+        if self.directory.workspace and self.checkpoint:
+            self.directory.workspace.note_released(self.checkpoint)
+            self.checkpoint = ""
+
+    def release_files(self) -> None:
+        """Release its checkpoint, and its claim on its outputs."""
+        self.release_checkpoint()
+        if self.directory.copy:
+            self.directory.copy.declared.pop(self.id, None)
 
     @property
     def is_lease(self) -> bool:

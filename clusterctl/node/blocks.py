@@ -1,4 +1,10 @@
-"""A node's blocks: its host's cache, and its fetches from the head and from other nodes."""
+"""A node's blocks: its host's cache, and its fetches from the head and from other nodes.
+
+If every node took a data set or a package from the head, the head's link would carry it once for each. So the head
+lines the nodes up in the order that they ask (`head/relays.py`), and each fetches from the one before it while that is
+still fetching. A `Line` is this node's place in such a line. It falls back on the head if its holder is silent, cannot
+be dialled, or lacks a block that it should have.
+"""
 
 import contextlib
 import threading
@@ -25,7 +31,7 @@ from clusterctl.trees.store import Store
 REPORT_SECONDS = 0.5
 # A node that has caught up with the one before it asks again after this long.
 _CATCH_UP_SECONDS = 0.02
-_SILENCES = 3
+_SILENCES = 3  # Another node is given up after so many unanswered waits in a row.
 # A smaller list of files comes in one reply, which costs less than flushing it.
 _UNCACHED_BYTES = 64 * KIB
 
@@ -41,7 +47,7 @@ class NodeBlocks:
         self._link = link
         self._peers = peers
         self._filled = Lent()
-        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._file_locks: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
 
     def in_line(self, what: str, is_abandoned: Callable[[], object] = lambda: False) -> "Line":
         """Join the nodes that fetch the same large thing."""
@@ -84,7 +90,7 @@ class NodeBlocks:
         large = {path: file for path, file in files.items() if file.blocks}
         with contextlib.ExitStack() as stack:
             for key in sorted({file.key for file in large.values()}):
-                stack.enter_context(self._turns.setdefault(key, threading.Semaphore()))
+                stack.enter_context(self._file_locks.setdefault(key, threading.Semaphore()))
             yield self.exchange.fetch(blocks_in(files.values()), Origin(Peer(HEAD)), self._filled)
             for path, file in large.items():
                 self._filled.add_file(file, path)

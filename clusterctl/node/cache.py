@@ -1,9 +1,14 @@
-"""A node checks a task's earlier trace before it would start it, and records its own after (`protocol/cache.py`)."""
+"""The node's part of `--cache`: it checks a task's earlier trace, and records the task's own (`protocol/cache.py`).
+
+The check is made here, just before the task would start, because only then and there do the files look as the task
+would find them: the head's disk lacks outputs that have yet to land, and the host's own files. A trace that cannot be
+trusted, as when an input changed while the task ran, is recorded with that reason, and never matches.
+"""
 
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,18 +38,18 @@ _SENT_KEPT = 1000
 
 
 class CacheVerdict(NamedTuple):
-    """Either that earlier task stands in, or this is why not."""
+    """The earlier task whose result will do, or else the reason why none will."""
 
     earlier: int = 0
     reason: str = ""
 
 
-class _Flawed(Exception):
+class _UntrustedTrace(Exception):
     """No trace can say what the task has seen."""
 
 
 class NodeCache:
-    """`code` is the folder of frozen files."""
+    """Judges and records traces. `code` is the folder of frozen files."""
 
     def __init__(self, io: FileIO, folder: NodeFolder, code: Path) -> None:
         self._io = io
@@ -80,7 +85,7 @@ class NodeCache:
         key, node = invocation_for(attempt.spec, attempt.message.payload).digest, self._io.blocks.itself.name
         try:
             shared, own = self._sightings(attempt, touched)
-        except _Flawed as flaw:
+        except _UntrustedTrace as flaw:
             return [keyed_piece(key, Trace(node, attempt.spec.id, (), "", str(flaw)))]
         own_key = key_of(pack((attempt.spec.family, node, own)))[:KEY_CHARACTERS]
         pieces = [] if own_key in self._sent else [keyed_piece(own_key, CheckOwn(own))]
@@ -91,9 +96,9 @@ class NodeCache:
         """Give those that any node can check, and those of this node's own files."""
         touches = list(_whole_folder(attempt, touched.began_ns)) if touched.touches is None else touched.touches
         if any(touch.use == UNSEEN for touch in touches):
-            raise _Flawed("it ran a program that cannot be traced")
+            raise _UntrustedTrace("it ran a program that cannot be traced")
         if any(touch.path == self._config for touch in touches):
-            raise _Flawed("it had tasks of its own, which are not traced")
+            raise _UntrustedTrace("it had tasks of its own, which are not traced")
         view, own_view, shared, own = self._view(attempt), FolderView(self._index), [], []
         for touch in summed_up(touches):
             path = "/".join(name for name in touch.path.split("/") if not is_ours(name))  # An output may be staged.
@@ -107,12 +112,15 @@ class NodeCache:
 
     def _view(self, attempt: LocalAttempt) -> FolderView:
         spec, prefix = attempt.spec, attempt.environment.setting.prefix
-        data = attempt.data_places or [each.path for each in spec.data]
-        places = [(DATA + each.name, place) for each, place in zip(spec.data, data, strict=True)]
+        places = [(DATA + each.name, place) for each, place in zip(spec.data, _data_places(attempt), strict=True)]
         is_frozen = spec.environment.code and not attempt.directory.workspace
         frozen = self._frozen(spec.environment.code) if is_frozen else {}
         tops = [path for top in project_tops(spec.environment) for path in (top, os.path.realpath(top))]
         return FolderView(self._index, attempt.directory.workspace, tops, places, frozen, prefix)
+
+
+def _data_places(attempt: LocalAttempt) -> Sequence[str]:
+    return attempt.data_places or [each.path for each in attempt.spec.data]
 
 
 def _is_a_file(path: str) -> bool:
@@ -129,9 +137,9 @@ def _sighting(view: FolderView, name: str, here: str, touch: Touch) -> Sighting:
     if seen.use == STATTED and then and now:  # Filling a stand-in changes no more than this.
         then = then._replace(changed_ns=now.changed_ns)
     if seen.use in (READ, STATTED) and seen.kind not in (FOLDER, OTHER) and then != now:
-        raise _Flawed(f"{name} changed while it ran")
+        raise _UntrustedTrace(f"{name} changed while it ran")
     if not view.is_as_frozen(seen):
-        raise _Flawed(f"{name} had changed since it was submitted")
+        raise _UntrustedTrace(f"{name} had changed since it was submitted")
     return seen
 
 
@@ -142,7 +150,7 @@ def _whole_folder(attempt: LocalAttempt, began_ns: int) -> Iterator[Touch]:
     outputs = anchored(invocation.outputs, spec.environment.folder)
     staged = [root + output.pattern for output in outputs if output.staged]
     tops = [root + path for path in (*project_tops(spec.environment), *(spec.compared or ()), *invocation.named)]
-    tops += attempt.data_places or [each.path for each in spec.data]
+    tops += _data_places(attempt)
     for here in project.paths_in(tops, project.NO_CACHES):
         if here in staged:
             continue
@@ -157,8 +165,11 @@ def _whole_folder(attempt: LocalAttempt, began_ns: int) -> Iterator[Touch]:
 
 
 def _first_change(view: FolderView, sightings: Iterable[Sighting], folder: str) -> str:
-    for then, change in view.changes(sightings):
-        name = then.path.removeprefix(f"{folder}/") if folder else then.path
-        name = f"your program {os.path.basename(name)}" if name.startswith(ENVIRONMENT) else name
-        return f"its output {name} {change}" if then.use == WRITTEN else f"{name} {change}"
-    return ""
+    """Describe the first of the sightings that no longer holds, if there is one."""
+    if not (first := next(view.changes(sightings), None)):
+        return ""
+    then, change = first
+    name = then.path.removeprefix(f"{folder}/") if folder else then.path
+    if name.startswith(ENVIRONMENT):
+        name = f"your program {os.path.basename(name)}"
+    return f"its output {name} {change}" if then.use == WRITTEN else f"{name} {change}"

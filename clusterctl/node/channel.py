@@ -59,7 +59,8 @@ class TerminalBuffer:
     def drain(self) -> bool:
         """Read what a program that has ended wrote last, and say whether that was all."""
         while self._has_room():
-            if not any([self._read(stream) for stream in list(self._outputs)]):  # noqa: C419
+            were_read = [self._read(stream) for stream in list(self._outputs)]
+            if not any(were_read):
                 return True
         return False
 

@@ -1,14 +1,25 @@
-"""A node copies a running task's checkpoint home, at moments when that is whole.
+"""Checkpoints: a file or folder of a task's (`--checkpoint`) that is copied home while it runs, to resume from.
 
-It is whole when no process has a file of it open for writing, logs apart. A log is a file in a checkpoint's folder that
-is open for appending, or that is lines of text and has only grown for a while. It is copied as far as it has come.
+The task does not say when it has finished saving, and a copy at any fixed moment could replace a good checkpoint with
+half of one. So the node copies it only while it is whole: when no process has a file of it open for writing, logs
+apart. A log is a file in a checkpoint's folder that is open for appending, or that is lines of text and has only grown
+for a while. It is copied as far as it has come. A process that is killed closes its files too, so after a kill each
+changed file needs a reason to count as whole. A node that sees the real folder copies nothing.
 
-A process that is killed closes its files too, so after a kill each changed file needs a reason to count as whole.
+The other parts:
+
+    cli/job_flags.py, client/options.py      The option, which `sweep/outputs.py` checks, and its interval
+    protocol/stored.py                       `CHECKPOINT`, the role of such an output, and `Delivery.whole`
+    node/staging.py, head/projects.py        Bring the last copy to the next attempt, by `Workspace.bring`
+    shipping/files.py                        Sends one that is there already to a head elsewhere
+    node/task_files.py, node/reporter.py     Send each copy, and the last when the attempt ends
+    head/outputs.py, trees/landing.py        Land a copy as one, so that nobody sees a mix of two
+    head/deliveries.py, trees/overlay.py     Keep only the latest at a head elsewhere, for `client/arrivals.py`
+    node/controller.py, core/outcomes.py     Stop an attempt before its allocation ends, at no cost to its retries
 """
 
 import os
 import signal
-import stat
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -22,6 +33,7 @@ from clusterctl.protocol.answers import RequestError
 from clusterctl.protocol.stored import Error, File
 from clusterctl.transport.coroutines import Coroutine, run_in_thread, until
 from clusterctl.transport.loop import EventLoop
+from clusterctl.trees.entries import is_tree_entry
 from clusterctl.trees.scan import Scanner
 
 # A checkpoint is looked at this often, and more often while a copy of it is due.
@@ -35,15 +47,16 @@ _LOG_SECONDS = 1.5
 # A process that does not catch SIGTERM may write for this long after its node has decided to send that.
 _SIGNAL_SECONDS = 0.25
 
-_Stamps = dict[str, Stamp]  # They are by the paths at home.
-Writers = Callable[[], Mapping[str, bool]]  # This is `open_for_writing` for all of a node's tasks.
-Deliver = Callable[[Scanner, Sequence[Seen]], Coroutine[object]]
+_Stamps = dict[str, Stamp]  # By the paths at home.
+# Gives the files that the node's tasks have open for writing, and for each whether that is for appending.
+Writers = Callable[[], Mapping[str, bool]]
+SendCopy = Callable[[Scanner, Sequence[Seen]], Coroutine[object]]
 
 
 class _Kill(NamedTuple):
     """How a checkpoint was just before its task got SIGTERM."""
 
-    at: float  # This is by the clock that dates files.
+    at: float  # By the clock that dates files.
     grace: float
     stamps: _Stamps
     held: set[str]
@@ -51,20 +64,22 @@ class _Kill(NamedTuple):
 
 
 class CheckpointFiles:
-    """This follows the files of one attempt's checkpoint in its workspace. Its methods block."""
+    """Follows the files of one attempt's checkpoint in its workspace. Its methods block."""
 
     def __init__(self, workspace: Workspace, path: str, writers: Writers) -> None:
         self.path = path
-        self.spool = os.path.dirname(workspace.root)  # A copy waits on this disk while it travels.
-        self.held = ""  # A process had this file open at the last look.
-        self.closed_at = 0.0  # Its last version that no process had open was first seen so at this time.
+        self.spool = workspace.spool
+        self.held = ""  # A file that some process had open for writing at the last look.
+        self.closed_at = 0.0  # When `_closed` was first seen.
         self._top = os.path.realpath(workspace.here(path))
         self._writers = writers
         self._logs: set[str] = set()
         self._growing: dict[str, tuple[float, Stamp]] = {}  # Each has been open, and has only grown, since that time.
         self._kill: _Kill | None = None
-        self._seen = self._saved = self._closed = self._stamps()
-        self._taken = self._saved
+        self._seen = self._stamps()  # At the last look.
+        self._closed = self._seen  # At the last look that found no file open.
+        self._taken = self._seen  # Of the last copy.
+        self._saved = self._seen  # Of the last copy that has landed.
         self._workspace = workspace
 
     def look(self) -> bool:
@@ -108,6 +123,7 @@ class CheckpointFiles:
         return all(self._was_finished(path, stamps[path]) for path in changed)
 
     def _was_finished(self, path: str, now: Stamp) -> bool:
+        """Say whether a file that has changed was complete before its task was killed."""
         if now.changed_ns > now.modified_ns:  # It was renamed into place.
             return True
         if (kill := self._kill) is None:
@@ -141,7 +157,8 @@ class CheckpointFiles:
                     return None
             else:  # It is needed only if it is missing at home.
                 scanner.lent.add_file(file, self._here(path))
-            changes += [(versions.change(path, file), then)] if file else []
+            if file:
+                changes.append((versions.change(path, file), then))
         if self._without_logs(self._stamps()) != self._seen:
             return None
         self._taken = stamps
@@ -165,8 +182,8 @@ class CheckpointFiles:
         return {path: now for path, now in stamps.items() if path not in self._logs}
 
     def _copy(self, scanner: Scanner, path: str) -> File | None:
-        found = os.lstat(here := self._here(path))
-        if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+        here = self._here(path)
+        if not is_tree_entry(os.lstat(here)):
             return None
         return self._workspace.read(here, scanner, copy=True)[0]._replace(path=path)
 
@@ -198,16 +215,17 @@ def _outlives_sigterm(process: processes.Process) -> bool:
 
 
 class Checkpointer:
-    """This decides when an attempt's checkpoint is copied, and has `deliver` send it."""
+    """Decides when an attempt's checkpoint is copied, and has `deliver` send it."""
 
-    def __init__(self, loop: EventLoop, files: CheckpointFiles, versions: Versions, deliver: Deliver) -> None:
+    def __init__(self, loop: EventLoop, files: CheckpointFiles, versions: Versions, deliver: SendCopy) -> None:
         self._versions = versions
         self._loop = loop
         self._files = files
         self._deliver = deliver
         self._busy = False
-        self._ended = self._grace = 0.0
-        self._is_gone = False  # Its processes are, which after SIGTERM may take a while.
+        self._ended = 0.0  # When the attempt ended or got SIGTERM, and 0 while it runs.
+        self._grace = 0.0
+        self._is_gone = False  # Its processes have exited, which after SIGTERM may take a while.
 
     def stop(self, grace: float) -> None:
         """Note that the attempt is about to be killed, unless it has ended."""
@@ -227,7 +245,8 @@ class Checkpointer:
                     if not (yield from run_in_thread(self._loop, files.look)):
                         changed = now
                     # One that is written without a pause is taken all the same after a second interval.
-                    if now - saved > every * (1 if now - changed >= pause else 2) and (yield from self._save(False)):
+                    interval = every if now - changed >= pause else 2 * every
+                    if now - saved > interval and (yield from self._save(last=False)):
                         saved = now
                     elif files.held and now - saved > 3 * every + _DOUBT_SECONDS and not complained:
                         complained = True

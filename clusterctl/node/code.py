@@ -17,7 +17,7 @@ class CodeFolder:
 
     def __init__(self, path: Path, blocks: NodeBlocks) -> None:
         self.path = path
-        self.trees: dict[str, set[str]] = {}  # Each tree that is here has these keys, its own among them.
+        self.trees: dict[str, set[str]] = {}  # The keys of each tree that is here, its own among them.
         self._blocks = blocks
         self._lock = threading.Lock()
 
@@ -33,7 +33,7 @@ class CodeFolder:
                 remove(partial)
                 write_file(partial, file, content)
                 os.rename(partial, self.path / file.key)
-            next(content, None)
+            next(content, None)  # This lets the fetch finish.
             if not (self.path / checked(tree)).exists():
                 Path(partial).write_bytes(manifest)
                 os.rename(partial, self.path / tree)

@@ -1,4 +1,17 @@
-"""The controller carries out the head's orders, states what the node has, and takes part in the heartbeat."""
+"""The controller carries out the head's orders, states what the node has, and takes part in the heartbeat.
+
+It is the node's decisions without its I/O: `node/main.py` drives it with real sockets and processes, and the simulation
+with stand-ins. It hands each attempt to a slot (`node/slot.py`), and does itself what concerns several slots: ending a
+job, freeing values, and moving attempts off a node that is about to end.
+
+Work is done per turn, not per task. Handlers only queue their orders and reports, and `end_turn` writes them, once to
+each runner and once to the head. Anything slower than a turn is a coroutine, and the disk is used in threads, so that
+the heartbeat goes on.
+
+A connection may lose messages, and the head may have been restarted. So neither side relies on what it had told the
+other: each connection begins with `greet`, which lists every attempt and value that is here, and the head then sends
+its specs afresh. That is why the head's record need not know which tasks are running.
+"""
 
 import itertools
 import signal
@@ -11,14 +24,16 @@ from clusterctl.node.attempts import LocalAttempt
 from clusterctl.node.cache import NodeCache
 from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSetCache
-from clusterctl.node.directories import HOME, JobDirectories
-from clusterctl.node.environments import Prefixes
+from clusterctl.node.directories import HOME, JobDirectories, JobDirectory
+from clusterctl.node.environments import JobEnvironments
 from clusterctl.node.heartbeat import HeartbeatMember
 from clusterctl.node.leases import HostLease, can_lease
+from clusterctl.node.logs import AttemptLogs
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.monitor import Monitor
 from clusterctl.node.peers import Peers
 from clusterctl.node.pool import Pool, RunnerHandle, Spawner
+from clusterctl.node.reporter import OutcomeReporter
 from clusterctl.node.slot import Services, Slot
 from clusterctl.node.staging import Staging
 from clusterctl.node.store import NodeStore
@@ -72,12 +87,12 @@ from clusterctl.transport.transfers import Reply, Transfers
 
 # A task that is stopped for the end of its allocation has this long after SIGTERM to save its checkpoint.
 SAVING_SECONDS = 30.0
-# The head gives these to a node.
+# The answers that the head may give to a node's questions.
 ANSWERS = Vocabulary(Ok, Error, FoundFiles, FoundProject, Follow, Upstream, Build, FoundTrees, FoundTrace)
 
 
 class NodeIO(NamedTuple):
-    """The controller reaches the world only through these, for some of which a simulation has stand-ins."""
+    """The controller's only ways to reach the world. The simulation has stand-ins for some."""
 
     link: Link
     peers: Peers
@@ -87,7 +102,7 @@ class NodeIO(NamedTuple):
     datasets: DataSetCache
     cache: NodeCache
     files: FileIO
-    environments: Prefixes
+    environments: JobEnvironments
     spawner: Spawner
     monitor: Monitor
     coroutines: Coroutines
@@ -108,23 +123,23 @@ class NodeController:
         self._io = io
         self._link = link = io.link
         self.pool = Pool(io.spawner, io.environments.usual, configure, io.monitor, io.clock, self._on_runner_lost)
-        self._staging = Staging(
-            io.files, io.store, io.transfers, io.directories, io.datasets, io.cache, io.coroutines, self._running
-        )
+        self._logs = logs = AttemptLogs(link)
+        self._reporter = OutcomeReporter(io.files, io.store, io.cache, logs, io.coroutines, self._running)
+        staging = Staging(io.files, io.store, io.transfers, io.directories, io.datasets, io.cache, logs, io.coroutines)
         mailbox = Mailbox(name, io.store, io.transfers, io.peers)
-        self._services = Services(self.pool, self._staging, mailbox, io.coroutines, io.clock)
+        self._services = Services(self.pool, staging, logs, self._reporter, mailbox, io.coroutines, io.clock)
         self.slots = [Slot(0, self._services) for _ in range(machine.workers)]
         self.specs: dict[int, Spec] = {}
         self.orphan_timeout: float | None = None  # The head has not said yet.
         self.on_terminal_attempt: Callable[[LocalAttempt], object] = lambda _: None
         self._by_index: dict[int, Slot] = {}
         self._extra_slots: list[Slot] = []  # Each attempt that is outside a job, or was set aside, has one.
-        self._relayed: dict[int, HostLease] = {}  # They are by run.
+        self._relayed: dict[int, HostLease] = {}  # By run.
         self._heartbeat = HeartbeatMember()
         self._connections = 0
-        self._ended: set[int] = set()
+        self._ended: set[int] = set()  # Jobs that have ended, but whose specs are still here.
         self._last_report: SlotReport | None = None
-        self._retiring = ""
+        self._retiring = ""  # Why the node wants no more work, if it does not.
         self._after_parents = False  # The next attempt waits for what its ancestors have written on other nodes.
         self._ticks = 0
         self.questions: dict[type, Any] = {
@@ -179,7 +194,7 @@ class NodeController:
         self._io.coroutines.step()
         self.pool.flush()
         self._link.flush(now)
-        self.pool.listen(self._staging.has_room())
+        self.pool.listen(self._logs.has_room())
 
     def _tidy(self, now: float) -> None:
         self.pool.tend(self.slots, now)
@@ -188,7 +203,7 @@ class NodeController:
                 self._on_forget(Forget(id))
         self._prune_directories()
         self._tidy_leases()
-        specs = [*self.specs.values(), *(attempt.spec for attempt in self.attempts())]
+        specs = self._specs_in_use()
         self.pool.forget_secrets({spec.secrets for spec in specs})
         self._io.datasets.prune(specs)
         self._io.environments.prune(
@@ -197,15 +212,19 @@ class NodeController:
 
     def trim(self) -> None:
         """Remove from the disk what no job here needs, and has not for a while."""
-        specs = [*self.specs.values(), *(attempt.spec for attempt in self.attempts())]
         runners = (runner.key.environment for runner in self.pool.runners.values() if runner.key)
-        self._io.directories.trim([*(spec.environment for spec in specs), *runners])
+        self._io.directories.trim([*(spec.environment for spec in self._specs_in_use()), *runners])
         self._io.files.loop.in_thread(self._io.datasets.trim)
 
     def _prune_directories(self, for_job: int = 0) -> None:
         held = [runner.directory for runner in self.pool.runners.values() if runner.residents]
-        busy = [attempt.directory for attempt in (*self._staging.delivering(), *self._under_way())]
-        self._io.directories.prune(self.specs.values(), busy, held, for_job)
+        self._io.directories.prune(self.specs.values(), self._busy_directories(), held, for_job)
+
+    def _busy_directories(self) -> list[JobDirectory]:
+        return [attempt.directory for attempt in (*self._reporter.delivering(), *self._under_way())]
+
+    def _specs_in_use(self) -> list[Spec]:
+        return [*self.specs.values(), *(attempt.spec for attempt in self.attempts())]
 
     # What the node has.
 
@@ -218,7 +237,7 @@ class NodeController:
 
     def attempts(self) -> list[LocalAttempt]:
         """Return all the attempts that the head's record may not know to have ended."""
-        return self._staging.unconfirmed() + self._under_way()
+        return self._reporter.unconfirmed() + self._under_way()
 
     def _under_way(self) -> list[LocalAttempt]:
         return [attempt for slot in self.busy_slots() for attempt in (*slot.sent, *slot.waiting)]
@@ -234,7 +253,7 @@ class NodeController:
         return (known - self._ended) | {attempt.spec.family for attempt in self._under_way()}
 
     def _is_running_in(self, workspace: Workspace) -> bool:
-        """A lease that has been taken back between two calls only waits for its runner to say so."""
+        """Say whether any task runs there. A lease that was claimed between two calls does not count."""
         running = (each for each in self._running() if each.task or each.is_lease or not each.assign.lease)
         return any(attempt.directory.workspace is workspace for attempt in running)
 
@@ -289,7 +308,7 @@ class NodeController:
 
     def _on_runner_lost(self, runner: RunnerHandle) -> None:
         if runner.residents:
-            self._staging.disown(sorted(runner.residents))
+            self._reporter.disown(sorted(runner.residents))
         if runner.status and runner.status not in (-signal.SIGTERM, -signal.SIGKILL):
             self._io.log(f"runner {runner.process.pid} {describe_exit(runner.status)}")
         if runner.key and runner.key.gpus:
@@ -330,9 +349,10 @@ class NodeController:
         attempts = [LocalAttempt(message, assign, spec, directory, environment) for message in assign.runs]
         if directory.copy:
             directory.copy.spec = spec
-        for attempt in attempts if directory is not HOME and assign.worker != NO_WORKER else ():
-            if attempt.message.inputs:
-                self._follow_resident(attempt, self._by_index[assign.worker])
+        if directory is not HOME and assign.worker != NO_WORKER:
+            for attempt in attempts:
+                if attempt.message.inputs:
+                    self._follow_resident(attempt, self._by_index[assign.worker])
         if generation := max(directories.wanted.get(spec.family, 0), directory.copy.awaited if directory.copy else 0):
             for attempt in attempts:
                 attempt.generation = generation
@@ -355,12 +375,10 @@ class NodeController:
         keys = (each.value.key for each in attempt.message.inputs if each.value.form in (RESIDENT, EACH))
         runner = next(filter(None, (self.pool.holder(key, slot) for key in keys)), None)
         if runner and (workspace := runner.directory.workspace) and workspace is not attempt.directory.workspace:
-            others = (each.directory for each in (*self._staging.delivering(), *self._under_way()))
-            in_use = next((each for each in others if each.workspace is workspace), None)
-            directories = self._io.directories
-            attempt.directory = runner.directory = in_use or directories.in_workspace(
-                workspace, attempt.spec, self._on_ready
-            )
+            directory = next((each for each in self._busy_directories() if each.workspace is workspace), None)
+            if directory is None:
+                directory = self._io.directories.in_workspace(workspace, attempt.spec, self._on_ready)
+            attempt.directory = runner.directory = directory
 
     def _on_relayed(self, relayed: Relayed) -> None:
         if lease := self._relayed.get(relayed.run):
@@ -401,16 +419,18 @@ class NodeController:
                 self._extra_slots.append(other)
 
     def _find_attempt(self, order: FindAttempt) -> FoundAttempt:
-        found = FoundAttempt()
+        """Say which attempt a runner is in, for a client in its task that knows only the runner."""
         if runner := self.pool.runners.get(order.runner):
             runner.process.read_reports()  # It wrote those of earlier attempts before it began this one.
-            for slot in (slot for slot in self._job_slots() if slot.runner is runner):
-                slot.claim()
-                found = FoundAttempt((attempt := slot.sent[0]).task, attempt.id, attempt.directory.root)
-        return found
+            for slot in self._job_slots():
+                if slot.runner is runner:
+                    slot.claim()
+                    attempt = slot.sent[0]
+                    return FoundAttempt(attempt.task, attempt.id, attempt.directory.root)
+        return FoundAttempt()
 
     def _end_job(self, order: EndJob) -> Coroutine[JobEnded]:
-        """Functions may leave files for their runners' exit to write, and those go home too."""
+        """Have a job's runners exit, and send home the files that they write as they do."""
         copies, problem = self._io.directories.copies(order.job), ""
         ended: Future[None] = Future()
         for copy in copies:
@@ -422,7 +442,7 @@ class NodeController:
             self.pool.tend(self.slots, self._io.clock())
             for copy in copies:
                 try:
-                    if not copy.ruin and copy.workspace.watcher.has_news():
+                    if not copy.fatal_error and copy.workspace.watcher.has_news():
                         yield from copy.send_all()
                 except RequestError as refusal:
                     problem = refusal.error.message
@@ -433,7 +453,7 @@ class NodeController:
         return JobEnded(killed, problem)
 
     def _end_leases(self, job: int) -> bool:
-        """Say whether a job that is over still has any."""
+        """End a job's leases, and say whether any is still under way."""
         leases = [each for each in self._under_way() if each.assign.lease and each.spec.family == job]
         for slot in self._job_slots():
             if slot.sent and slot.sent[0] in leases:
@@ -441,7 +461,7 @@ class NodeController:
         return bool(leases)
 
     def _synchronise(self, order: Synchronise) -> Coroutine[Ok]:
-        """Serve a task that waits for its children."""
+        """Bring the copy of a task that waits for its children up to a generation, or with none send it home."""
         parents = (each for each in self._running() if each.spec.family == order.family)
         for copy, spec in {each.directory.copy: each.spec for each in parents}.items():
             if copy and order.generation:
@@ -452,7 +472,7 @@ class NodeController:
 
     def _on_buried(self, _: Buried) -> None:
         for copy in self._io.directories.copies():
-            copy.ruin = RequestError(BURIED)
+            copy.fatal_error = RequestError(BURIED)
 
     def _on_free(self, free: Free) -> None:
         store, prefixes = self._io.store, tuple(filter(is_key_prefix, free.keys))

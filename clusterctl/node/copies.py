@@ -1,7 +1,12 @@
 """Keeps a job's copy and the folder at home in step: its tasks' writes go home, and other nodes' come here.
 
-One rescan or update runs at a time. An attempt that ends waits for a rescan that began after its end, so attempts that
-end together share one, and one that has written nothing waits for none.
+A task's outcome must not be known before the files that it wrote are at home. So an attempt that ends waits for a
+rescan (`node/rescan.py`) that began after its end. Attempts that end together share one, and one that has written
+nothing waits for none. One rescan or update runs at a time.
+
+The other way, a copy catches up only when it must. Sending each write to every node would make independent tasks pay
+for outputs that they never read. So the head numbers the states of the folder as *generations*, and says which one an
+attempt needs (`head/copies.py`).
 """
 
 import contextlib
@@ -34,18 +39,18 @@ from clusterctl.trees.scan import Scanner
 
 # What running tasks write is sent this often, or less often while it could only wait at a head elsewhere.
 _FOLLOW_SECONDS, _UNATTENDED_SECONDS = 1.5, 30.0
-_SCANS = 3
-_NAMED = 3
+_SCANS = 3  # Files that change while they are sent are scanned this often.
+_NAMED = 3  # An error names this many files.
 WAYS_OUT = "Add --eager to send everything first, or name what the job does not need in .clusterctlignore."
 
 
 class FileIO(NamedTuple):
-    """The files of all of a node's attempts are sent through these."""
+    """What a node sends and fetches its attempts' files through."""
 
     loop: EventLoop
     link: Link
     blocks: NodeBlocks
-    remote: bool
+    remote: bool  # The node is not on the head's machine.
     writers: Writers
 
 
@@ -62,27 +67,27 @@ class Copy:
 
     def __init__(self, io: FileIO, spec: Spec, workspace: Workspace, is_busy: Callable[[], bool]) -> None:
         self.workspace = workspace
-        self.spec = spec  # The head still knows this one of the job's specs.
-        self.generation = 0  # It has what had landed by then.
+        self.spec = spec  # One of the job's specs that the head still knows.
+        self.generation = 0  # It has all that had landed by this generation.
         self.awaited = 0  # The head may take it to have this generation, which is still on its way.
         self.declared: dict[int, AttemptDeclarations] = {}  # By run.
-        self.ending: Future[None] | None = None  # Its job's runners are exiting, and may yet write.
-        self.ruin: RequestError | None = None  # Nothing more may land from it, for this reason.
+        self.ending: Future[None] | None = None  # Pending while its job's runners exit, and may yet write.
+        self.fatal_error: RequestError | None = None  # Nothing more may land from it, for this reason.
         self._io = io
         self._is_busy = is_busy
-        self._grant = 0
-        self._turn: Future[None] | None = None  # This is set when the rescan or update that is under way ends.
-        self._begun = self._rescanned = 0  # These count the rescans that leave nothing for its size.
+        self._grant = 0  # The head's permission for its deliveries.
+        self._working: Future[None] | None = None  # Pending while a rescan or an update is under way.
+        self._begun = self._rescanned = 0  # Counts of full rescans, which put off no file.
         self._failure: RequestError | None = None
-        self._strays: list[str] = []
-        self._is_waiting = False
-        self._open: set[str] = set()  # These are looked at again whenever an attempt ends, until all have.
+        self._strays: list[str] = []  # Changed files that may not go home.
+        self._is_waiting = False  # The last rescan put off some file.
+        self._open: set[str] = set()  # Sent while open, so looked at again after each attempt, until none runs.
         self._sent_at: dict[str, float] = {}
         self._follow_at = 0.0
 
     # From home to here.
 
-    def take_up(self, found: FoundProject, is_new: bool) -> Coroutine[None]:
+    def apply_tree(self, found: FoundProject, is_new: bool) -> Coroutine[None]:
         """Make the workspace a copy of that tree, or bring the job's own up to it."""
         workspace, io, folder = self.workspace, self._io, self.spec.environment.folder
 
@@ -109,18 +114,21 @@ class Copy:
         """Bring what other nodes have written, unless it has all up to that generation."""
         if self.generation < generation:
             self.awaited = max(self.awaited, generation)
-            with (yield from self._alone()):
+            with (yield from self._exclusive()):
                 if self.generation < generation:
                     self.workspace.expect_update()
-                    question = FindProject(spec.id, self.workspace.root, True, not self.workspace.is_traced)
-                    yield from self.take_up((yield from answer_to(self._io.link, question)), is_new=False)
+                    is_untraced = not self.workspace.is_traced
+                    question = FindProject(spec.id, self.workspace.root, is_current=True, is_untraced=is_untraced)
+                    yield from self.apply_tree((yield from answer_to(self._io.link, question)), is_new=False)
                     self.generation = max(self.generation, generation)
 
     def check_traceable(self) -> None:
         """Refuse stand-ins on a host that cannot fill them. This blocks."""
         paths = list(self.workspace.stand_ins.by_path)
         if paths and (obstacle := why_untraceable()):
-            names = ", ".join(sorted(paths)[:_NAMED]) + (f" and {len(paths) - _NAMED:,} more" if paths[_NAMED:] else "")
+            names = ", ".join(sorted(paths)[:_NAMED])
+            if len(paths) > _NAMED:
+                names += f" and {len(paths) - _NAMED:,} more"
             raise Unfilled(f"this host cannot fetch {names} on demand, since {obstacle}\n{WAYS_OUT}")
 
     def look_up(self, paths: Sequence[str]) -> Sequence[File]:
@@ -139,17 +147,20 @@ class Copy:
 
     def is_in_step(self) -> bool:
         """Say whether all that has been written here so far is known to be at home."""
-        is_unsettled = self._turn or self._failure or self._is_waiting or self._open or self._strays or self.ruin
+        is_unsettled = (
+            self._working or self._failure or self._is_waiting or self._open or self._strays or self.fatal_error
+        )
         return self.spec.family < 0 or not (is_unsettled or self.workspace.watcher.has_news())
 
     def try_to_send_all(self) -> Coroutine[bool]:
         """Say whether all that has been written here so far has landed. If not, `send_all` will say why."""
         wanted = self._begun + 1
-        with (yield from self._alone()):
+        with (yield from self._exclusive()):
             if self._rescanned < wanted and self.spec.family > 0:
                 self._begun += 1
                 self.workspace.unsent |= self._open
-                self._open = self._open if self._is_busy() else set()
+                if not self._is_busy():
+                    self._open = set()
                 yield from self._rescan(lambda *_: True)
                 self._rescanned = self._begun
         return not (self._failure or self._strays)
@@ -169,7 +180,7 @@ class Copy:
 
     def is_due(self, now: float) -> bool:
         """Say whether it is time to send what running tasks have written."""
-        if self._turn or self.is_in_step():
+        if self._working or self.is_in_step():
             self._follow_at = max(self._follow_at, now + _FOLLOW_SECONDS / 3)
         return now > self._follow_at
 
@@ -181,28 +192,24 @@ class Copy:
         def is_due(path: str, seconds: float) -> bool:
             return seconds < _FOLLOW_SECONDS or now - self._sent_at.setdefault(path, now) > seconds
 
-        with (yield from self._alone()):
+        with (yield from self._exclusive()):
             yield from self._rescan(is_due)
 
     def _rescan(self, is_due: Callable[[str, float], bool]) -> Coroutine[None]:
         self._failure = None
         try:
-            if self.ruin:
-                raise self.ruin
+            if self.fatal_error:
+                raise self.fatal_error
             for attempt in range(_SCANS):
-                if (yield from self._try_to_send(Scanner(copies=attempt > 0, copies_in=self._spool), is_due)):
+                if (yield from self._try_to_send(Scanner(copies=attempt > 0, copies_in=self.workspace.spool), is_due)):
                     return
             raise OSError("they keep changing while they are sent")
         except RequestError as refusal:
             self._failure = refusal
         except Unfilled as error:
-            self._failure = self.ruin = unavailable(f"{error}\n{WAYS_OUT}")
+            self._failure = self.fatal_error = unavailable(f"{error}\n{WAYS_OUT}")
         except OSError as error:
             self._failure = unavailable(f"cannot send home {error.filename or 'its files'}: {error.strerror or error}")
-
-    @property
-    def _spool(self) -> str:
-        return self.workspace.root.rpartition("/")[0]
 
     def _try_to_send(self, scanner: Scanner, is_due: Callable[[str, float], bool]) -> Coroutine[bool]:
         rescan = Rescan(
@@ -223,7 +230,8 @@ class Copy:
                 self._follow_at = time.monotonic() + _UNATTENDED_SECONDS
             self.workspace.versions.note_sent(change for change, _ in part)
             for change, then in part:
-                self.workspace.note_sent(path := rescan.sources[change.path], change.new, then)
+                path = rescan.sources[change.path]
+                self.workspace.note_sent(path, change.new, then)
                 self.workspace.unsent.discard(path)
                 self._sent_at.pop(path, None)
         return True
@@ -255,13 +263,13 @@ class Copy:
         start = fixed_folder(output) if output.glob else output.pattern
         return moved(output, start, self.workspace.resolved(start) or start)
 
-    def _alone(self) -> Coroutine[contextlib.AbstractContextManager[object]]:
+    def _exclusive(self) -> Coroutine[contextlib.AbstractContextManager[object]]:
         """Wait until no rescan or update is under way, and give the block in which none can begin."""
-        while self._turn:
-            yield from self._turn.wait()
-        self._turn, block = Future(), contextlib.ExitStack()
-        block.callback(self._turn.set, None)
-        block.callback(setattr, self, "_turn", None)
+        while self._working:
+            yield from self._working.wait()
+        self._working, block = Future(), contextlib.ExitStack()
+        block.callback(self._working.set, None)
+        block.callback(setattr, self, "_working", None)
         return block
 
 

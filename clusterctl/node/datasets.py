@@ -1,4 +1,8 @@
-"""A node stores each data set once on its host, as a read-only tree, and passes its blocks on to the next node."""
+"""A node stores each data set once on its host, as a read-only tree, and passes its blocks on to the next node.
+
+Nothing is fetched if the node sees the very files that the head does, which a fingerprint of their inodes and times
+tells. A new version reuses what it can of the earlier one, which is then removed unless a job still uses it.
+"""
 
 import functools
 import threading
@@ -22,7 +26,7 @@ from clusterctl.trees.collect import Rule, collect_checkouts, hold
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.lent import Lent
 
-_Use = tuple[int, DataSet]
+_Use = tuple[int, DataSet]  # A job, and a data set of its.
 
 
 class DataSetCache:

@@ -1,4 +1,10 @@
-"""These classes bring a job's project to a node: its code always, and its data if the real folder cannot be seen."""
+"""Gives each job its directory on a node: its frozen code always, and a copy if the real folder cannot be seen.
+
+Only the head can tell whether a node sees the real folder, so the node offers a workspace, and gets a tree to put in it
+or none. Making a copy afresh for each job would cost the whole project each time. So a few idle workspaces are kept,
+and a job takes its own earlier one, or else one that last had the same tree, or else the one used last. A workspace
+changes hands only while no attempt is in it.
+"""
 
 import contextlib
 import functools
@@ -23,26 +29,26 @@ IDLE_WORKSPACES = 2
 _ASKINGS = 3
 _LOST = "the head no longer has the project's files\nSubmit the job again."
 
-_Key = tuple[int, Environment]
+_Key = tuple[int, Environment]  # A family of jobs, and the part of an environment that decides its files.
 
 
 class JobDirectory:
-    """The tasks of one job and environment run in this directory, once it is ready."""
+    """Where the tasks of one job and environment run, once it is ready."""
 
     def __init__(self, ready: bool) -> None:
         self.ready = ready
         self.error: Error | None = None
         self.copy: Copy | None = None
-        self.workspace: Workspace | None = None  # This is the copy's.
+        self.workspace: Workspace | None = None  # The copy's, and set before that is made.
         self.versions = Versions()
-        self.taken: Memo[str, None] = Memo()  # These trees have been noted among its versions.
+        self.taken: Memo[str, None] = Memo()  # The trees that `note_taken` has added to its versions.
 
     @property
     def root(self) -> str:
         return self.workspace.root if self.workspace else ""
 
 
-HOME = JobDirectory(ready=True)  # This is the real folder, on the head's own machine.
+HOME = JobDirectory(ready=True)  # The real folder, on the head's own machine.
 
 
 class JobDirectories:
@@ -59,8 +65,8 @@ class JobDirectories:
         self._folder = scratch / "work"
         self._directories: dict[_Key, JobDirectory] = {}
         self._workspaces: list[Workspace] = []  # The one used longest ago comes first.
-        self._copies: dict[Workspace, Copy] = {}  # Each was last this.
-        self._held: set[Workspace | None] = set()
+        self._copies: dict[Workspace, Copy] = {}  # The latest use of each workspace.
+        self._held: set[Workspace | None] = set()  # Resident values live in these.
         self._names = itertools.count(1)
 
     def copies(self, family: int = 0) -> list[Copy]:
@@ -72,11 +78,12 @@ class JobDirectories:
         return self._at_home and not (spec.environment.away or spec.environment.into)
 
     def lacks(self, spec: Spec) -> bool:
-        """Return whether a directory has yet to be made for the tasks of this spec."""
+        """Return whether a directory has yet to be made for this spec. One whose copy has failed is put aside."""
         if self.is_in_place(spec):
             return False
         directory = self._directories.get(key := _key(spec))
-        if directory and directory.copy and directory.copy.ruin:  # It stays in use until its attempts have ended.
+        if directory and directory.copy and directory.copy.fatal_error:
+            # Under a key that no spec has, it stays only until its attempts have ended.
             self._directories[0, Environment(directory.root)] = self._directories.pop(key)
         return key not in self._directories
 
@@ -145,9 +152,11 @@ class JobDirectories:
             if directory.ready and not wanted and directory not in busy:
                 del self._directories[key]
         self._held = {directory.workspace for directory in held}
-        for workspace in self._idle()[:-IDLE_WORKSPACES] if not job else ():
-            if not ((copy := self._copies.get(workspace)) and copy.ending):
-                self._remove(workspace)
+        if not job:
+            for workspace in self._idle()[:-IDLE_WORKSPACES]:
+                copy = self._copies.get(workspace)
+                if not (copy and copy.ending):
+                    self._remove(workspace)
         self.wanted = {family: self.wanted[family] for family, _ in keys if family in self.wanted}
 
     def trim(self, environments: Iterable[Environment]) -> None:
@@ -185,13 +194,13 @@ class JobDirectories:
         is_inherited = directory.workspace is not None
         workspace = directory.workspace = directory.workspace or self._workspace_for(job, spec.environment.data)
         copy = self._copies.get(workspace)
-        is_others = not copy or workspace.job != job or copy.ruin is not None
+        is_others = not copy or workspace.job != job or copy.fatal_error is not None
         is_new = not is_inherited and (is_others or bool(spec.environment.into))
         workspace.expect_update()
-        is_untraced = not (is_new or workspace.is_traced) or (
-            wanted > 0 and bool((yield from run_in_thread(self._loop, why_untraceable)))
-        )
-        question = FindProject(spec.id, workspace.root, wanted > 0 or not is_new, is_untraced)
+        is_untraced = not (is_new or workspace.is_traced)
+        if wanted > 0 and not is_untraced:
+            is_untraced = bool((yield from run_in_thread(self._loop, why_untraceable)))
+        question = FindProject(spec.id, workspace.root, is_current=wanted > 0 or not is_new, is_untraced=is_untraced)
         if not (found := (yield from answer_to(self._link, question))).tree:
             directory.workspace = None
             return
@@ -199,9 +208,10 @@ class JobDirectories:
             yield from copy.ending.wait()
         if is_new or is_others or not copy:
             copy = self._copies[workspace] = Copy(self._io, spec, workspace, lambda: self.is_busy(workspace))
-            workspace.job = 0 if is_new else workspace.job
+            if is_new:
+                workspace.job = 0
         copy.spec = spec
-        yield from copy.take_up(found, is_new)
+        yield from copy.apply_tree(found, is_new)
         copy.generation = max(copy.generation, wanted)
         workspace.job, directory.copy, directory.versions = job, copy, workspace.versions
 
@@ -215,7 +225,8 @@ class JobDirectories:
         used = {directory.workspace for directory in self._directories.values()}
         own = [workspace for workspace in self._workspaces if workspace.job == job and workspace not in used]
         idle = sorted(self._idle(), key=lambda workspace: workspace.manifest == manifest)
-        workspace = (own or idle or [Workspace(self._folder.resolve() / str(next(self._names)))])[-1]
+        candidates = own or idle
+        workspace = candidates[-1] if candidates else Workspace(self._folder.resolve() / str(next(self._names)))
         self._workspaces = [*(other for other in self._workspaces if other is not workspace), workspace]
         return workspace
 

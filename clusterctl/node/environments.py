@@ -1,7 +1,12 @@
 """A node gives each job its Python and its variables.
 
 The job runs in the submitter's own environment if the node can use that where it lies, and otherwise in a prefix that
-is made of the job's build (`node/prefix.py`). With `--no-sync` it has the node's own Python.
+is made of the job's build (`node/prefix.py`). With `--no-sync` it has the node's own Python. A node never runs an
+installer: it says what it has in a *survey*, and links what the submitter has built for that
+(`environments/builder.py`).
+
+Making a prefix takes time, so a few idle ones are kept. A task may have changed its own, as by `pip install`. So
+another job gets one only after a check that began after its last use.
 """
 
 import os
@@ -62,7 +67,7 @@ class JobEnvironment:
         self.setting = setting
         self.ready = ready
         self.error: Error | None = None
-        self.links: set[tuple[str, str]] = set()  # These paths of the project's copy are to lead there.
+        self.links: set[tuple[str, str]] = set()  # Links to make in the project's copy: each path, and its target.
         self.notices: list[str] = []  # The submitter has not heard these, so the first task's log has them.
         self.withheld: Collection[str] = ()
 
@@ -77,8 +82,8 @@ class JobEnvironment:
         return error._replace(message=f"{error.message}\n{advice}", traceback=traceback)
 
 
-class Prefixes:
-    """Surveys the node for recipes, and makes and keeps the prefixes of their builds."""
+class JobEnvironments:
+    """Surveys the node for recipes, gives each job its environment, and keeps the prefixes of their builds."""
 
     def __init__(
         self,
@@ -89,7 +94,7 @@ class Prefixes:
         directories: JobDirectories,
         folder: NodeFolder,
     ) -> None:
-        self.families: Callable[[], Collection[int]] = tuple  # It gives the jobs that have work on the node.
+        self.families: Callable[[], Collection[int]] = tuple  # Gives the jobs that have work on the node.
         self._loop = loop
         self._coroutines = coroutines
         self._link = link
@@ -105,7 +110,7 @@ class Prefixes:
         self._jobs: dict[_Key, JobEnvironment] = {}
         self._prefixes: list[Prefix] = []  # The one used longest ago comes first.
         self._making: Memo[tuple[int, object], Prefix] = Memo()
-        self._checks = 0
+        self._checks = 0  # How many checks of prefixes are under way.
 
     def usual(self) -> Launch:
         """Say how a runner is started in the node's own Python, with the node's own variables."""
@@ -175,7 +180,7 @@ class Prefixes:
             *own.required,
             *(self._config.packages if has_numpy else ()),
             variables.get("PYTHONPATH"),
-            own.stand_in,
+            own.shim_folder,
         ]
         programs = [*(f"{each}/bin" for each in own.required), variables.get("PATH", own.path)]
         programs += own.path.removeprefix(os.environ.get("PATH", "")).split(os.pathsep)
@@ -188,7 +193,10 @@ class Prefixes:
         self, environment: JobEnvironment, spec: Spec, run: int, directory: JobDirectory, on_ready: Callable[[], object]
     ) -> Coroutine[None]:
         try:
-            yield from self._equip(is_trial=True) if spec.kind == TRIAL else self._equipped()
+            if spec.kind == TRIAL:
+                yield from self._equip(is_trial=True)
+            else:
+                yield from self._equipped()
             if spec.environment.inherited_id and not spec.environment.inherited:
                 raise invalid("it needs its submitter's variables, which were kept only until its job ended")
             yield from self._provide(environment, spec, run, directory)
@@ -232,7 +240,7 @@ class Prefixes:
 
     def _setting(self, given: Environment, recipe: Recipe, prefix: Prefix | None) -> tuple[JobSurroundings, Composed]:
         is_home, places = bool(self._config.head_folder) and not given.away, tuple(prefix.places) if prefix else ()
-        where = Situation(is_home, given.away, project_tops(given), places, recipe.mode != NO_SYNC)
+        where = Situation(is_home, given.away, project_tops(given), places, has_users_programs=recipe.mode != NO_SYNC)
         composed = self._variables.compose(given.inherited, where)
         variables, python = _UNBUFFERED | composed.variables, recipe.interpreter
         if prefix:
@@ -242,12 +250,12 @@ class Prefixes:
         elif recipe.mode == NO_SYNC:
             variables, launch = self._with_own_python(variables), Launch()
         else:
-            variables = variables if recipe.mode == SYNC else self._with_own_python(variables, has_numpy=False)
+            if recipe.mode != SYNC:
+                variables = self._with_own_python(variables, has_numpy=False)
             is_ours = recipe.program or python.prefix == sys.prefix
             launch = Launch() if is_ours else Launch(python.executable, self._own.package_for(python))
-        return JobSurroundings(
-            launch._replace(variables=entries_of(variables)), composed.python_path, places, prefix
-        ), composed
+        launch = launch._replace(variables=entries_of(variables))
+        return JobSurroundings(launch, composed.python_path, places, prefix), composed
 
     def _in_prefix(self, variables: dict[str, str], prefix: Prefix, recipe: Recipe) -> dict[str, str]:
         """Put the prefix's programs on the PATH: where the submitter has them, or else before the node's own."""
@@ -262,14 +270,18 @@ class Prefixes:
         variables = {name: value for name, value in variables.items() if name not in ("PYTHONHOME", "PYTHONPATH")}
         if "VIRTUAL_ENV" in variables or not prefix.build.python:
             variables["VIRTUAL_ENV"] = str(prefix.path)
-        return variables | {"PATH": path} | ({"PYTHONNOUSERSITE": "1"} if prefix.build.python else {})
+        if prefix.build.python:
+            variables["PYTHONNOUSERSITE"] = "1"
+        return variables | {"PATH": path}
 
     def _ran_with(
         self, recipe: Recipe, survey: Survey, base: Interpreter, prefix: Prefix | None, composed: Composed
     ) -> RanWith:
         python = recipe.interpreter if survey.is_in_place and not prefix else base
         version, executable = python.version, python.executable
-        sent = sorted({Pin(*each[:2]) for each in prefix.build.packages if each.version}) if prefix else []
+        sent = (
+            sorted({Pin(each.name, each.version) for each in prefix.build.packages if each.version}) if prefix else []
+        )
         own = [pin for pin in survey.installed if survey.keeps_python and pin.name in dict(recipe.installed)]
         if prefix and prefix.build.python:
             version, executable, own = prefix.build.python, "", []
@@ -320,8 +332,9 @@ class Prefixes:
     def _check(self, prefix: Prefix) -> None:
         def check() -> None:
             prefix.check()
-            for other in list(self._prefixes) if prefix.is_changed else ():  # They may share the file.
-                other.check()
+            if prefix.is_changed:
+                for other in list(self._prefixes):  # They may share the file, by a hard link.
+                    other.check()
 
         def done(_: object) -> None:
             self._checks, prefix.checked_uses = self._checks - 1, uses
@@ -341,5 +354,7 @@ def _make(prefix: Prefix, base: Interpreter, is_eager: bool) -> None:
 
 
 def _key(spec: Spec) -> _Key:
+    """Return what specs must have in common to share an environment. One that is outside any job shares none."""
     environment = spec.environment
-    return spec.id if spec.id < 0 else spec.family, environment.software, environment.inherited_id, environment.eager
+    owner = spec.id if spec.id < 0 else spec.family
+    return owner, environment.software, environment.inherited_id, environment.eager

@@ -1,4 +1,4 @@
-"""This module finds a node's GPUs with nvidia-smi, and tells its tasks' part of their memory from other people's."""
+"""Finds a node's GPUs with nvidia-smi, and tells its tasks' part of their memory from other people's."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _NO_SIZE = ("[N/A]", "[Not Supported]")
 
 
 class Inventory(NamedTuple):
-    """These are the cards that a node may use."""
+    """The cards that a node may use."""
 
     cards: Sequence[Card] = ()
     uuids: Mapping[str, str] = {}  # Each card that can be measured has the UUID of its GPU.
@@ -33,9 +33,9 @@ class Inventory(NamedTuple):
 
 
 class GpuReading(NamedTuple):
-    """This is what nvidia-smi said at one moment."""
+    """What nvidia-smi said at one moment."""
 
-    gpus: Mapping[str, Card]  # They are by UUID.
+    gpus: Mapping[str, Card]  # By UUID.
     processes: Sequence[tuple[str, int, int]]  # Each has a GPU's UUID, a process id, and its bytes there.
 
 
@@ -54,9 +54,8 @@ def find(in_allocation: bool, is_slurm_node: bool = False) -> Inventory:
     if is_mixed and not in_allocation and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and names[0].isdigit():
         # Only CUDA knows which cards these are, so tasks get the same numbers in the same order.
         smallest = min(gpu.size for gpu in gpus.values())
-        return Inventory(
-            [Card(name, smallest) for name in names if name.isdigit() and int(name) < len(gpus)], {}, False
-        )
+        cards = [Card(name, smallest) for name in names if name.isdigit() and int(name) < len(gpus)]
+        return Inventory(cards, in_bus_order=False)
     cards, uuids = [], {}
     for name in names:
         uuid = next((uuid for uuid, gpu in gpus.items() if name == gpu.id or (name and uuid.startswith(name))), None)
@@ -80,7 +79,7 @@ def sample() -> GpuReading:
 
 
 class GpuLedger:
-    """The ledger says whose memory is whose.
+    """Says how much of each card's memory is each runner's, and how much is other people's.
 
     In a container, nvidia-smi names processes by ids that mean nothing there, or not at all. Whatever of that kind has
     been added to a card since it was given to a task is then taken to be the task's.
@@ -109,8 +108,8 @@ class GpuLedger:
                 elif system.start_time(pid) is not None:
                     foreign, unclaimed = foreign + size, unclaimed - size
             before = self._unclaimed[card.id] = max(0, min(unclaimed, self._unclaimed[card.id]) if users else unclaimed)
-            if len(users) == 1 and not held[only := users[0]]:
-                held[only] += max(0, unclaimed - before)
+            if len(users) == 1 and not held[users[0]]:
+                held[users[0]] = max(0, unclaimed - before)
             cards.append(now._replace(others=foreign + before))
         self.cards = cards
         return held
@@ -156,7 +155,7 @@ def _table(query: str, columns: int) -> list[list[str]]:
 
 
 def _nvidia_smi(*arguments: str) -> str:
-    """One card that has fallen off the bus makes it fail, though it has listed the others, so that is no failure."""
+    """Give its output. It exits with an error if one card has fallen off the bus, but still lists the others."""
     command = ["nvidia-smi", *arguments]
     variables = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), _WSL_PROGRAMS])}
     done = subprocess.run(command, env=variables, capture_output=True, errors="replace", timeout=_QUERY_SECONDS)

@@ -1,4 +1,4 @@
-"""A node takes its part in the heartbeat here, and says what to send to whom. It does no I/O."""
+"""A node's part in the heartbeat (`core/heartbeat.py`). It does no I/O: each method says what to send to whom."""
 
 from clusterctl.base.limits import ACKNOWLEDGE_SECONDS
 from clusterctl.protocol.codec import Message, pack
@@ -15,7 +15,7 @@ class HeartbeatMember:
     def __init__(self) -> None:
         self.hop_ms = 0.0
         self._successor = Peer(HEAD)
-        self._direct: bool | None = False  # This is None until the link to the successor has been tried.
+        self._direct: bool | None = False  # Whether the link to the successor works, or None if untried.
         self._pinged = 0.0
         self._passed: dict[int, tuple[Token, float]] = {}  # The successor has yet to acknowledge these tokens.
         self._relayed: tuple[int, float] = (0, 0.0)

@@ -28,7 +28,7 @@ def can_lease(io: FileIO) -> bool:
 
 
 class HostLease:
-    """Its runner dials `address`, which leaves no file behind. Only Linux has such sockets."""
+    """The relay for one lease. Its runner dials `address`, an abstract socket, which only Linux has."""
 
     def __init__(self, io: FileIO, coroutines: Coroutines, attempt: LocalAttempt) -> None:
         self.address = RELAY_PREFIX + os.urandom(16).hex().encode()
@@ -50,7 +50,8 @@ class HostLease:
     def on_relayed(self, data: bytes) -> None:
         if self._wire:
             self._wire.send(data)
-        self.is_over |= not data
+        if not data:
+            self.is_over = True
 
     def cut(self) -> None:
         """End it at both ends."""
@@ -60,7 +61,7 @@ class HostLease:
         self._pass_on(b"")
 
     def tick(self, is_under_way: bool) -> None:
-        """Its attempt may have ended without ever having had a runner."""
+        """Cut it if its attempt has ended without ever having had a runner."""
         if not (is_under_way or self._wire):
             self.cut()
 
@@ -73,7 +74,8 @@ class HostLease:
                 return
             self._wire = RelayedWire(self._io.loop, connected, self._on_data)
         self._stop_listening()
-        is_unwatched = self.attempt.directory.copy and not self.attempt.spec.environment.data  # By its client.
+        # The runner works in a copy, but the client does not know that, and so is not watching its folder.
+        is_unwatched = self.attempt.directory.copy and not self.attempt.spec.environment.data
         if is_unwatched or not self._wire:
             self.cut()
 

@@ -1,4 +1,4 @@
-"""The daemon connects a node's controller to real sockets, processes and disks, and decides when the node ends."""
+"""The node's process: it connects the controller to real sockets, processes and disks, and decides when to end."""
 
 import contextlib
 import gc
@@ -19,7 +19,7 @@ from clusterctl.node.controller import ANSWERS, NodeController, NodeIO
 from clusterctl.node.copies import FileIO
 from clusterctl.node.datasets import DataSetCache
 from clusterctl.node.directories import JobDirectories
-from clusterctl.node.environments import Prefixes
+from clusterctl.node.environments import JobEnvironments
 from clusterctl.node.monitor import Monitor, capacity, stack_of
 from clusterctl.node.packages import Packages
 from clusterctl.node.peers import Peers
@@ -50,7 +50,7 @@ HINT_SECONDS, UNREACHED_SECONDS = 3.0, 300.0
 
 
 class NodeDaemon:
-    """This is a node's process, whose folder is at `path`."""
+    """A node's process, whose folder is at `path`."""
 
     def __init__(self, path: Path) -> None:
         self._config = config = NodeFolder.read_config(path)
@@ -59,31 +59,45 @@ class NodeDaemon:
         private_folder(folder.scratch)  # Only here, so that a state folder that is deleted does not come back.
         attempts.announce_node(str(path))
         self._loop = loop = EventLoop()
-        near = bool(config.head_folder)
-        link = Uplink(loop, self._dial, lambda: self._controller.greet(), HEARTBEAT_SECONDS, ANSWERS, near=near)
+        at_home = bool(config.head_folder)
+        link = Uplink(loop, self._dial, lambda: self._controller.greet(), HEARTBEAT_SECONDS, ANSWERS, near=at_home)
         peers = Peers(loop, config, path, lambda *datagram: self._controller.on_datagram(*datagram))
         store, coroutines = NodeStore(folder, config), Coroutines()
         monitor = Monitor(loop, self._log, is_slurm_node=not config.listen)
         transfers = Transfers(store, peers.send, time.monotonic)
         # On the head's machine, the head's own store is the cache.
-        cache = folder.scratch / "blocks" if near else Path(config.cache)
+        cache = folder.scratch / "blocks" if at_home else Path(config.cache)
         blocks = NodeBlocks(loop, link, peers, Peer(config.name, peers.address), cache)
-        files = FileIO(loop, link, blocks, bool(peers.host), _open_for_writing)
-        directories = JobDirectories(files, coroutines, folder.scratch, near)
+        files = FileIO(loop, link, blocks, remote=bool(peers.host), writers=_open_for_writing)
+        directories = JobDirectories(files, coroutines, folder.scratch, at_home)
         datasets = DataSetCache(
             loop, link, blocks, Path(config.cache).with_name("data"), f"{config.cluster}-{config.name}"
         )
         packages = Path(config.cache).with_name("packages")
-        if near:  # They outlast a private cluster, as a host's do.
+        if at_home:  # They outlast a private cluster, as a host's do.
             packages = ClusterFolder(Path(config.head_folder)).environments / "checkouts"
         self._packages = Packages(
             blocks, lambda *asked: loop.soon(lambda: link.ask(*asked)), packages, config.cluster, config.name
         )
-        environments = Prefixes(loop, coroutines, link, self._packages, directories, folder)
+        environments = JobEnvironments(loop, coroutines, link, self._packages, directories, folder)
         spawner = ProcessSpawner(loop, str(path), folder.mark, config.nice)
         traces = NodeCache(files, folder, directories.code.path)
-        storage = store, transfers, directories, datasets, traces, files, environments
-        self._io = io = NodeIO(link, peers, *storage, spawner, monitor, coroutines, time.monotonic, self._log)
+        self._io = io = NodeIO(
+            link,
+            peers,
+            store,
+            transfers,
+            directories,
+            datasets,
+            traces,
+            files,
+            environments,
+            spawner,
+            monitor,
+            coroutines,
+            time.monotonic,
+            self._log,
+        )
         cpus, memory = capacity(is_slurm_node=not config.listen)
         python = "{}.{}".format(*sys.version_info)
         machine = Machine(os.getpid(), python, config.workers or cpus, memory, (), peers.address)
@@ -172,18 +186,18 @@ class NodeDaemon:
 
     def _check_head(self, now: float) -> None:
         """Stop if the head has gone for good."""
-        config, heard, patience = self._config, self._io.link.heard, self._controller.orphan_timeout
-        if patience is None and not config.listen:
+        config, heard, timeout = self._config, self._io.link.heard, self._controller.orphan_timeout
+        if timeout is None and not config.listen:
             self._check_first_contact(now - heard if heard else 0)
-        if patience is None:
-            patience = config.orphan_timeout
+        if timeout is None:
+            timeout = config.orphan_timeout
         if config.private:
-            patience = min(patience, PRIVATE_ORPHAN_SECONDS)
+            timeout = min(timeout, PRIVATE_ORPHAN_SECONDS)
         if config.private and config.head_folder:
             if not ClusterFolder(Path(config.head_folder)).head():
                 self._stop("the head of its private cluster has ended")
-        elif heard and now - heard > patience:
-            self._stop(f"it has not heard from the head for {patience:g} s")
+        elif heard and now - heard > timeout:
+            self._stop(f"it has not heard from the head for {timeout:g} s")
 
     def _check_first_contact(self, seconds: float) -> None:
         """Keep an allocation from being wasted on a node that cannot reach the head."""

@@ -1,4 +1,9 @@
-"""The monitor measures the machine, its GPUs and the tasks on it."""
+"""The monitor measures the machine, its GPUs and the tasks on it, and enforces memory limits.
+
+A runner measures each call itself when that ends (`runner/usage.py`), which is all that a short one needs. It cannot
+say how a long one is doing, what several processes use together, or what a killed one had used. So the node samples the
+attempts that outlast a tick, less often as they age, and within a small share of one CPU.
+"""
 
 import contextlib
 import math
@@ -37,7 +42,7 @@ _OUR_FRAME = re.compile(rf'  File "{re.escape(PACKAGE)}.*\n')
 
 
 class Monitor:
-    """The monitor does its slow measuring in threads, so that the heartbeat goes on."""
+    """Measures in threads, so that the heartbeat goes on."""
 
     def __init__(self, loop: EventLoop, log: Callable[[str], object], is_slurm_node: bool = False) -> None:
         """The batch script of a Slurm node has already hidden the GPUs that are other people's."""
@@ -110,7 +115,9 @@ class Monitor:
         def on_measured(held: Counter[int] | Exception) -> None:
             took = time.monotonic() - now
             self._gpus_due = now + max(4 * took, BUSY_GPU_SECONDS if any(given().values()) else GPU_SECONDS)
-            for pid, size in held.items() if isinstance(held, Counter) else ():
+            if isinstance(held, Exception):
+                return
+            for pid, size in held.items():
                 if size and pid in runners:
                     runners[pid].has_gpu_memory = True
                 slot, attempt = running.get(pid, (None, None))
@@ -122,8 +129,11 @@ class Monitor:
 
     def measure(self, slots: Iterable[Slot], now: float) -> None:
         """Note what the processes of the running attempts use, if it is time to for any of them."""
-        running = [(slot, attempt, slot.runner) for slot in slots if (attempt := slot.running()) and slot.runner]
-        running = [each for each in running if each[2].ready and each[0].age(now) > TICK_SECONDS]
+        running = [
+            (slot, attempt, slot.runner)
+            for slot in slots
+            if (attempt := slot.running()) and slot.runner and slot.runner.ready and slot.age(now) > TICK_SECONDS
+        ]
         if now < self._usage_due or not any(is_due(attempt.activity, slot.age(now)) for slot, attempt, _ in running):
             return
         peaks = [attempt.observed().peak_bytes for _, attempt, _ in running]
@@ -131,8 +141,8 @@ class Monitor:
         def look() -> list[tuple[float, int]]:
             began = time.thread_time()
             try:
-                trees = processes.below(runner.process.pid for _, _, runner in running)
-                return [_usage(each[2], tree, peak) for each, tree, peak in zip(running, trees, peaks, strict=True)]
+                runners = [runner for _, _, runner in running]
+                return list(map(_usage, runners, processes.below(runner.process.pid for runner in runners), peaks))
             finally:
                 self._usage_cost = time.thread_time() - began
 
@@ -187,7 +197,8 @@ def capacity(is_slurm_node: bool) -> tuple[int, int]:
     # A batch job of the user's own may have inherited one of these beside the one that Slurm has set.
     limits = given("MEM_PER_NODE"), given("MEM_PER_CPU") * cpus, given("MEM_PER_GPU") * cards
     size = min([system.usable_memory(), *(limit * MIB for limit in limits if limit)])
-    return (cpus or usable) if is_slurm_node else min(cpus or usable, usable), size
+    cpus = cpus or usable
+    return cpus if is_slurm_node else min(cpus, usable), size
 
 
 def stack_of(runner: RunnerHandle | None) -> str:

@@ -23,7 +23,7 @@ from clusterctl.trees.fetch import Origin, Unavailable
 from clusterctl.trees.lent import Lent
 
 T = TypeVar("T")
-Ask = Callable[[Message, Callable[[FoundTrees | Error], object]], object]  # Any thread may ask the head so.
+Ask = Callable[[Message, Callable[[FoundTrees | Error], object]], object]  # Asks the head, from any thread.
 # A head that has been restarted serves a package only once it has been asked for it again.
 _ASKINGS = 3
 # A checkout's folder has an empty file whose name is this and the package's identity.
@@ -39,7 +39,7 @@ class Packages:
         self._checkouts = Checkouts(folder, read_only=False)
         self._cluster = cluster
         self._owner = f"{cluster}-{node}"
-        self._used: dict[object, tuple[set[str], Lent]] = {}  # Each environment has those trees, and lends them.
+        self._used: dict[object, tuple[set[str], Lent]] = {}  # By prefix: the trees that it uses and lends.
         self._holding = threading.Lock()
 
     def held(self, packages: Iterable[Package], user: object) -> dict[Package, Checkout]:
@@ -69,7 +69,7 @@ class Packages:
                 Path(found[each.key].root).with_name(_LABEL + each.identity).write_bytes(b"")
             return [found[each.key] for each in trees]
 
-        return insisting(attempt)
+        return with_retries(attempt)
 
     def release(self, user: object) -> None:
         if used := self._used.pop(user, None):
@@ -143,7 +143,7 @@ class Packages:
         checkouts.make(trees, lambda blocks, here: exchange.fetch(blocks, line, here), lent)
 
 
-def insisting(fetch: Callable[[], T]) -> T:
+def with_retries(fetch: Callable[[], T]) -> T:
     """Fetch something of a job's packages, and again if the head has turned out to lack it."""
     for _ in range(_ASKINGS):
         with contextlib.suppress(Unavailable):

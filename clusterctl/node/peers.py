@@ -1,4 +1,8 @@
-"""A node sends datagrams straight to other nodes where it can, and otherwise through the head."""
+"""A node's datagrams to other nodes: straight to them where that works, and otherwise through the head.
+
+A firewall may drop packets without a word, and a link that worked may stop. So a link that has been quiet is pinged as
+it is used, and messages take the head's relay for as long as that ping is overdue.
+"""
 
 import contextlib
 import functools
@@ -22,7 +26,7 @@ UNUSED_SECONDS = 120.0
 
 
 class _PeerLink:
-    """This is a socket that was dialled to another node, with the times that show whether it works."""
+    """A socket that was dialled to another node, with the times that show whether it works."""
 
     def __init__(self, socket: Socket, now: float) -> None:
         self.socket = socket
@@ -32,7 +36,7 @@ class _PeerLink:
 
 
 class Peers:
-    """This class listens for other nodes and dials them. It passes each datagram for this node to `receive`."""
+    """Listens for other nodes and dials them. It passes each datagram for this node to `receive`."""
 
     def __init__(
         self,

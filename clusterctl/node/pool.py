@@ -1,7 +1,16 @@
 """The pool starts a node's runners ahead of need, and decides when they end.
 
 A runner of functions serves one job and exits with it, so nothing that a job does to its process can reach the next.
-Proving a process clean instead would mean seeing every setting of every library.
+Proving a process clean instead would mean seeing every setting of every library. The head holds back its answer to
+whoever waits for the job until those runners have exited, since they may write files as they do. Only resident values
+keep a runner longer. A runner of commands runs no code of the user's itself, so it may serve any job.
+
+Starting Python is slow, so each slot has a *blank* runner started ahead, and the runner that has described a function
+to the command line goes on to serve that job. A blank runner is configured once, with a `RunnerKey`: each set of code,
+folder, variables, CPUs and GPUs has runners of its own.
+
+The head chooses a task's GPUs, but only an exit frees a process's memory on a card. So `clear_gpus` has idle runners
+leave the cards first.
 """
 
 import contextlib
@@ -52,13 +61,13 @@ class JobSurroundings(NamedTuple):
     """What a job's tasks on this node have around them, before the job's own options."""
 
     launch: Launch = Launch()  # A function's runner is started so. A command has the variables.
-    python_path: str = ""  # This is the submitter's, which a runner takes on only once it has started.
-    places: Sequence[tuple[str, str]] = ()  # These folders of the submitter's have those copies.
+    python_path: str = ""  # The submitter's, which a runner takes on only once it has started.
+    places: Sequence[tuple[str, str]] = ()  # Each folder of the submitter's, with its copy here.
     prefix: Prefix | None = None
 
 
 class RunnerKey(NamedTuple):
-    """Tasks share a runner only if all of this is equal."""
+    """What tasks must have in common to share a runner."""
 
     environment: Environment
     root: str
@@ -66,14 +75,14 @@ class RunnerKey(NamedTuple):
     gpus: Sequence[str]
     commands: bool
     setting: JobSurroundings
-    depth: int  # A runner that a waiting task is in then holds no value that a deeper one needs.
+    depth: int  # How deeply its tasks are nested, so a waiting parent's runner holds no value that a child needs.
     secrets: Sequence[str] = ()
-    gpu_need: GpuNeed = GpuNeed()  # This is of each of its `gpus`.
+    gpu_need: GpuNeed = GpuNeed()  # On each of its `gpus`.
     is_traced: bool = False
 
 
 class RunnerIO(Protocol):
-    """This is all that a node can do to a runner's process. What it reads goes to the runner's `RunnerHandle`."""
+    """All that a node can do to a runner's process. What it reads goes to the runner's `RunnerHandle`."""
 
     pid: int
 
@@ -102,7 +111,7 @@ class Spawner(Protocol):
 
 
 class GpuView(Protocol):
-    """This is what the node last saw of its GPUs."""
+    """What the node last saw of its GPUs."""
 
     @property
     def cards(self) -> Sequence[Card] | None: ...
@@ -111,7 +120,7 @@ class GpuView(Protocol):
 
 
 class RunnerUser(Protocol):
-    """The slot that has attempts in a runner hears of all that the runner does."""
+    """The slot that has attempts in a runner, and so hears of all that the runner does."""
 
     def claim(self) -> None: ...
     def on_reports(self, reports: list[Message]) -> None: ...
@@ -120,7 +129,7 @@ class RunnerUser(Protocol):
 
 
 class RunnerHandle:
-    """A handle holds what the node knows of one runner, and the orders and tickets that go to it at the turn's end."""
+    """What the node knows of one runner, and the orders and tickets that go to it at the turn's end."""
 
     def __init__(self, spawner: Spawner, launch: Launch, now: float) -> None:
         self.launch = launch
@@ -128,20 +137,20 @@ class RunnerHandle:
         self.directory = HOME
         self.tracer: Tracer | None = None
         self.is_dedicated = False  # It was started for a resident value, and ends with that.
-        self.owner: object = None  # This is the slot that it belongs to.
+        self.owner: object = None  # The slot that it belongs to.
         self.user: RunnerUser | None = None
         self.job = 0  # It serves only this job. If it has only described a function, this is minus `Spec.described`.
         self.has_gpu_memory = False  # It has been seen to have some, whether or not it was given a GPU.
         self.has_outlived_job = False  # Values have kept it beyond the end of its job.
-        self.on_late_output: Callable[[int, bytes], object] | None = None  # This adds to the log of its last task.
+        self.on_late_output: Callable[[int, bytes], object] | None = None  # Adds to the log of its last task.
         self.early_output: list[tuple[int, bytes]] = []  # It printed this outside any job. Its next task shows it.
         self.specs: set[int] = set()
-        self.residents: set[str] = set()  # These are the keys of the values that live in it.
+        self.residents: set[str] = set()  # The keys of the values that live in it.
         self.last_used = now
         self.cpu_seconds = 0.0  # Its finished attempts have used this.
         self.ready = False
         self.ending = False
-        self.kill_reason: Error | None = None  # This is set if it is being ended because of its task.
+        self.kill_reason: Error | None = None  # Set if it is being ended because of its task.
         self.overran = False  # It was asked to exit, and had to be killed.
         self.status: int | None = None
         self._orders: list[Message] = []
@@ -193,7 +202,7 @@ class RunnerHandle:
 
 
 class Pool:
-    """The pool holds all of a node's runners. `configure` has the parts of that order that are the same for all."""
+    """All of a node's runners. `configure` has the parts of that order that are the same for all."""
 
     def __init__(
         self,
@@ -204,7 +213,7 @@ class Pool:
         clock: Clock,
         on_lost: Callable[[RunnerHandle], object],
     ) -> None:
-        self.runners: dict[int, RunnerHandle] = {}  # They are filed by process id.
+        self.runners: dict[int, RunnerHandle] = {}  # By process id.
         self.gpus = gpus
         self._spawner = spawner
         self._usual = usual
@@ -251,11 +260,14 @@ class Pool:
             return True
         is_clear, idle = True, sorted(self._idle(), key=lambda runner: runner.last_used)
         for card in (card for card in self.gpus.cards or () if card.id in key.gpus):
-            keys = ((runner, runner.key) for runner in self.runners.values() if runner.key)
-            there = ((runner, its) for runner, its in keys if card.id in its.gpus and (runner.user or not its.commands))
-            shares = {runner: its.gpu_need.share_of(card) for runner, its in there}
-            for runner in (runner for runner in idle if runner in shares and not runner.residents):
-                if not key.gpu_need.fits_on(card, sum(share for each, share in shares.items() if not each.ending)):
+            shares = {
+                runner: runner.key.gpu_need.share_of(card)
+                for runner in self.runners.values()
+                if runner.key and card.id in runner.key.gpus and (runner.user or not runner.key.commands)
+            }
+            for runner in idle:
+                staying = sum(share for each, share in shares.items() if not each.ending)
+                if runner in shares and not runner.residents and not key.gpu_need.fits_on(card, staying):
                     self.retire(runner)
             if any(runner.ending for runner in shares) and not key.gpu_need.fits_on(card, sum(shares.values())):
                 is_clear = False
@@ -275,11 +287,8 @@ class Pool:
         for slot in (*slots, None):
             for place, runner in enumerate(runner for runner in idle if runner.owner is slot):
                 surplus = place >= (IN_USE_PER_SLOT if runner.job > 0 else IDLE_PER_SLOT)
-                has_gpus = runner.has_gpu_memory or bool(runner.key and runner.key.gpus)
-                patience = IDLE_GPU_SECONDS if has_gpus else IDLE_SECONDS
-                patience = DESCRIBED_SECONDS if runner.job < 0 else patience
                 is_finished = runner.has_outlived_job or (runner.has_gpu_memory and not runner.job)
-                if surplus or is_finished or now - runner.last_used > patience:
+                if surplus or is_finished or now - runner.last_used > _idle_limit(runner):
                     self.retire(runner)
         launch = self._likely or self._usual()
         for runner in self._idle():
@@ -422,6 +431,14 @@ class Pool:
         runner.process.close()
         if runner.tracer:
             runner.tracer.close()
+
+
+def _idle_limit(runner: RunnerHandle) -> float:
+    """Give the seconds for which a runner may stay idle."""
+    if runner.job < 0:
+        return DESCRIBED_SECONDS
+    has_gpus = runner.has_gpu_memory or (runner.key and runner.key.gpus)
+    return IDLE_GPU_SECONDS if has_gpus else IDLE_SECONDS
 
 
 def _variables_for(key: RunnerKey) -> dict[str, str]:

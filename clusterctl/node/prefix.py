@@ -1,9 +1,11 @@
 """A prefix is a job's environment on a node's disk: a Python, packages and programs.
 
-A package that the host has is there as hard links, since a binary finds other packages' libraries from its real path.
-Of any other there is its metadata, and a stand-in for each further file, so that every listing is right. When the
-tracer holds an `open` of a stand-in, the package is fetched with those that it requires, and takes the stand-ins'
-places.
+Most of an environment is never imported, but a search for a job's imports would miss some. So every package appears to
+be there, and none is fetched before a task touches it. A package that the host has is there as hard links, since a
+binary finds other packages' libraries from its real path. Of any other there is its metadata, and a stand-in for each
+further file, so that every listing is right. When the tracer holds an `open` of a stand-in (`node/tracer.py`), the
+package is fetched with those that it requires, and takes the stand-ins' places. A function's runner in such a prefix is
+traced from its very start, since a `.pth` file may import anything.
 
 A prefix serves one job at a time, so one job's `pip install` never reaches another. The next may have it only if it is
 still as it was made. Everything here blocks, and any thread may call it.
@@ -23,7 +25,7 @@ from pathlib import Path
 from clusterctl.base.files import link_or_copy, remove, stamp
 from clusterctl.environments.installations import normalised
 from clusterctl.environments.packages import is_metadata
-from clusterctl.node.packages import Packages, insisting
+from clusterctl.node.packages import Packages, with_retries
 from clusterctl.node.stand_ins import Unfilled, make_hole
 from clusterctl.protocol.stored import Build, File, Package
 from clusterctl.trees.checkout import Checkout, make_folders, write_file
@@ -43,7 +45,7 @@ if mkdir {notes}/"$CLUSTERCTL_RUNNER-$CLUSTERCTL_JOB-$name" 2>/dev/null; then
 fi
 exec "$own" "$@"
 """
-_Look = tuple[int, int]  # A file has this size and time.
+_SizeAndTime = tuple[int, int]
 
 
 class Prefix:
@@ -54,13 +56,13 @@ class Prefix:
         self.key = key
         self.build = build
         self.places = [(home, os.path.normpath(path / folder)) for home, folder in build.places]
-        self.software = ""  # The head gives the packages for this, which is its present job's.
+        self.software = ""  # The key under which the head serves its packages, which is its present job's.
         self.family = self.made_ns = 0
         self.is_changed = False
-        self.uses = self.checked_uses = 0  # It has been given work so often, and so often when its last check began.
-        self.stand_ins: dict[int, tuple[Package, _Look]] = {}  # By inode.
-        self._absent: dict[Package, dict[str, int]] = {}  # Each has the inodes of its stand-ins, by name.
-        self._made: dict[str, _Look] = {}
+        self.uses = self.checked_uses = 0  # How often it has been given work: by now, and when its last check began.
+        self.stand_ins: dict[int, tuple[Package, _SizeAndTime]] = {}  # By inode.
+        self._absent: dict[Package, dict[str, int]] = {}  # Packages yet to come, with their stand-ins' inodes.
+        self._made: dict[str, _SizeAndTime] = {}  # Each file as the node has left it.
         self._packages = packages
         self._host_path = host_path
         self._lock = threading.Lock()
@@ -82,7 +84,7 @@ class Prefix:
         lacking = [each for each in packages if each not in here]
         outlines: dict[Package, Sequence[File]] = {}
         if is_lazy:
-            outlines = dict(zip(lacking, insisting(lambda: self._outlines(lacking)), strict=True))
+            outlines = dict(zip(lacking, with_retries(lambda: self._outlines(lacking)), strict=True))
         elif lacking:
             here |= zip(lacking, self._packages.fetch(lacking, self.software, self), strict=True)
         for each in packages:  # The first to bring a file keeps it, as old namespace packages share an `__init__.py`.
@@ -95,12 +97,12 @@ class Prefix:
 
     def note_made(self) -> None:
         """Note how it is, once its node has added its own files."""
-        self._made = self._look(known=self._made)
+        self._made = self._list_files(known=self._made)
 
     def check(self) -> None:
         """Find out whether any file has been added, removed or changed."""
         with self._lock:
-            self.is_changed = self.is_changed or self._look(known={}) != self._made
+            self.is_changed = self.is_changed or self._list_files(known={}) != self._made
 
     def remove(self) -> None:
         with self._lock:
@@ -114,8 +116,9 @@ class Prefix:
 
         A disk soon gives a deleted file's inode to another.
         """
-        package, look = self.stand_ins.get(found.st_ino, (None, None))
-        return package if look == (found.st_size, found.st_mtime_ns) and found.st_blocks * 512 < found.st_size else None
+        package, made = self.stand_ins.get(found.st_ino, (None, None))
+        is_hole = found.st_blocks * 512 < found.st_size
+        return package if is_hole and made == (found.st_size, found.st_mtime_ns) else None
 
     def load(self, package: Package, opened: bytes) -> None:
         """Return once the stand-in that is being `opened` has given way to its package's file."""
@@ -228,18 +231,18 @@ class Prefix:
         (notes := self.path.with_name("notes")).mkdir(exist_ok=True)
         add_script(Path(path), _HOSTS_OWN.format(notes=shlex.quote(str(notes)), path=shlex.quote(self._host_path)))
 
-    def _look(self, known: Mapping[str, _Look]) -> dict[str, _Look]:
-        looks, folders = {}, [str(self.path)]
+    def _list_files(self, known: Mapping[str, _SizeAndTime]) -> dict[str, _SizeAndTime]:
+        files, folders = {}, [str(self.path)]
         with contextlib.suppress(OSError):
             for entry in (entry for folder in folders for entry in os.scandir(folder) if entry.name != "__pycache__"):
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
                 elif entry.path in known:
-                    looks[entry.path] = known[entry.path]
+                    files[entry.path] = known[entry.path]
                 else:
                     found = entry.stat(follow_symlinks=False)
-                    looks[entry.path] = found.st_size, found.st_mtime_ns
-        return looks
+                    files[entry.path] = found.st_size, found.st_mtime_ns
+        return files
 
 
 def add_script(path: Path, text: str) -> None:

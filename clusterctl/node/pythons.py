@@ -25,7 +25,7 @@ from clusterctl.protocol.stored import NO_SYNC, SYNC, Interpreter, Recipe, Surve
 _RUNNERS_LIBRARIES = {"cloudpickle": "cloudpickle", "msgpack": "msgpack", "psutil": "psutil", "pyzmq": "zmq"}
 _RUNTIME = os.path.dirname(PACKAGE.rstrip("/"))
 # A task's own Python finds this module on its path, which steps aside for the host's clusterctl or else the node's.
-_STAND_IN = """import sys
+_IMPORT_SHIM = """import sys
 sys.path[:] = [*(entry for entry in sys.path if entry != {folder!a}), {runtime!a}]
 del sys.modules[__name__]
 import clusterctl
@@ -73,14 +73,14 @@ class OwnPython:
     """The node's own Python, and its `scratch` folder. The methods that take a recipe block."""
 
     def __init__(self, config: NodeConfig, scratch: Path, variables: NodeVariables) -> None:
-        self.required: Sequence[str] = ()  # This has the folder of the packages of `up -r`, if there are any.
+        self.required: Sequence[str] = ()  # The folder of the packages of `up -r`, if there are any.
         self.path = self._path_with_python(scratch / "bin")
-        self.stand_in = self._lend_clusterctl(scratch / "import") if is_bundled() else ""
+        self.shim_folder = self._lend_clusterctl(scratch / "import") if is_bundled() else ""
         self._config = config
         self._scratch = scratch
         self._probe = functools.lru_cache(16)(interpreter_at)
-        before = shutil.which("python3", path=variables.before_setup.get("PATH"))
-        self._by_setup = found if (found := shutil.which("python3")) != before else None
+        before, after = shutil.which("python3", path=variables.before_setup.get("PATH")), shutil.which("python3")
+        self._by_setup = after if after != before else None  # The Python that `--setup` has put first on the PATH.
 
     def interpreter(self, recipe: Recipe) -> Interpreter:
         """Describe the Python that a job's packages are added to, with the node's own that the job is to see."""
@@ -89,20 +89,27 @@ class OwnPython:
         own = own._replace(path=[each for each in own.path if not (borrowed and each == _RUNTIME)])
         if self._by_setup and (found := self._probe(self._by_setup)):
             is_chosen = is_chosen or recipe.program != "" or found.prefix == own.prefix
-            own = found if recipe.program else own
+            if recipe.program:
+                own = found
+        if recipe.mode == SYNC:
+            return own._replace(path=())
         is_same_kind = own.platform == this_interpreter().platform
-        path = [*(self.required if is_same_kind else ()), *(own.path if is_chosen or recipe.mode == NO_SYNC else ())]
-        path += self._config.packages if recipe.mode == NO_SYNC and is_same_kind else ()
-        return own._replace(path=() if recipe.mode == SYNC else path)
+        path = list(self.required) if is_same_kind else []
+        if is_chosen or recipe.mode == NO_SYNC:
+            path += own.path
+        if is_same_kind and recipe.mode == NO_SYNC:
+            path += self._config.packages
+        return own._replace(path=path)
 
     def survey(self, recipe: Recipe, is_away: bool, sees_folder: bool) -> Survey:
+        """Say what this node has of a recipe, and whether it can use the submitter's environment in place."""
         own, is_home = self.interpreter(recipe), bool(self._config.head_folder) and not is_away
-        keeps = bool(own.path) and recipe.mode != NO_SYNC
-        is_chosen = keeps and list(own.path) != list(self.required) and own.prefix != recipe.interpreter.prefix
-        suits = not is_chosen and not (keeps and own.platform != recipe.interpreter.platform)
+        keeps_python = bool(own.path) and recipe.mode != NO_SYNC
+        is_chosen = keeps_python and list(own.path) != list(self.required) and own.prefix != recipe.interpreter.prefix
+        suits = not is_chosen and not (keeps_python and own.platform != recipe.interpreter.platform)
         is_in_place = suits and (is_home or self._sees(recipe, sees_folder)) and _can_run_functions(recipe, own)
         pins, libraries = Installation(own.path).pins(), tuple(platforms.system_libraries())
-        return Survey(own.platform, own.version, (), pins, libraries, is_in_place, keeps, is_home)
+        return Survey(own.platform, own.version, (), pins, libraries, is_in_place, keeps_python, is_home)
 
     def _sees(self, recipe: Recipe, sees_folder: bool) -> bool:
         """Tell whether the submitter's very environment is here, as on a shared disk, and its Python starts."""
@@ -138,7 +145,7 @@ class OwnPython:
         """Give a folder through which clusterctl can be imported, without our libraries hiding the host's."""
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / "clusterctl.py").write_text(_STAND_IN.format(folder=str(folder), runtime=_RUNTIME))
+            (folder / "clusterctl.py").write_text(_IMPORT_SHIM.format(folder=str(folder), runtime=_RUNTIME))
         return str(folder)
 
 

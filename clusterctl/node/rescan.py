@@ -16,6 +16,7 @@ from clusterctl.data.reach import Inherited, real_folders, repository_of_ref
 from clusterctl.node.versions import Seen
 from clusterctl.node.workspace import Workspace
 from clusterctl.protocol.stored import UNREAD, Environment
+from clusterctl.trees.entries import is_tree_entry
 from clusterctl.trees.scan import Scanner, begins_with
 
 # A running task's file is sent only so often that reading it comes to this many bytes a second.
@@ -25,8 +26,8 @@ _FOLLOWED_RATE = 25e6
 class Claims(NamedTuple):
     """What attempts have declared. The rescan asks for these after it has looked, so that none is missed."""
 
-    withheld: OutputPaths  # These land with their attempt, or as a checkpoint.
-    collected: Container[str]  # These are about to.
+    withheld: OutputPaths  # They land with their attempt, or as a checkpoint.
+    collected: Container[str]  # They are about to land with an attempt that has succeeded.
     given_up: OutputPaths  # These were to land with an attempt that has failed.
     declared: OutputPaths  # These may lie outside the project.
 
@@ -59,7 +60,7 @@ class Rescan:
         workspace = self._workspace
         workspace.check_opens()
         with workspace.lock:
-            paths = workspace.suspects(self._is_entered)
+            paths = workspace.maybe_changed(self._is_entered)
             workspace.unsent |= paths  # Until they are settled below, in case this fails.
             changed = [path for path in sorted(paths) if not self._is_settled(path)]
             workspace.unsent -= paths.difference(changed)
@@ -72,28 +73,29 @@ class Rescan:
         return (reach.may_write(folder, is_folder=True) or reach.is_outside(folder)) and not self._is_marked[folder]
 
     def _is_settled(self, path: str) -> bool:
+        """Say whether a path has nothing new to send or to judge."""
         workspace = self._workspace
-        if path in workspace.litter and workspace.litter[path] == self._stamp(path):
+        if path in workspace.left_out and workspace.left_out[path] == self._stamp(path):
             return True
         if path not in workspace.known:
             return path in workspace.links or self._look_at(path) is None
         return self._is_real[os.path.dirname(workspace.root + path)] and workspace.is_untouched(path)
 
     def _judge(self, path: str, claims: Claims) -> Seen | None:
+        """Give the change to send for a path now, if there is one, and otherwise note why not."""
         workspace, found = self._workspace, self._look_at(path)
         had = workspace.known.get(path)
         is_folder = stat.S_ISDIR(found.st_mode) if found else bool(had and had.file.is_folder)
         if path in claims.withheld or path in claims.collected:
             return None
-        is_ours = workspace.reach.may_write(path, is_folder)
-        if (not is_ours and workspace.reach.is_outside(path) and not is_folder and path not in claims.declared) or (
-            not is_folder and repository_of_ref(path) in workspace.listed
-        ):
+        may_go_home = workspace.reach.may_write(path, is_folder)
+        is_outside = not may_go_home and workspace.reach.is_outside(path) and path not in claims.declared
+        if not is_folder and (is_outside or repository_of_ref(path) in workspace.listed):
             self.strays.append(path)
-        is_special = found and stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+        is_special = found and not is_tree_entry(found)
         is_cache = self._is_marked[path if is_folder else os.path.dirname(path)]
-        if not is_ours or is_special or is_cache or path in claims.given_up:
-            workspace.litter[path] = self._stamp(path)
+        if not may_go_home or is_special or is_cache or path in claims.given_up:
+            workspace.left_out[path] = self._stamp(path)
         elif found is None:
             if had:
                 return self._deletion(path)
@@ -135,16 +137,17 @@ class Rescan:
         return change, then
 
     def _deletion(self, path: str) -> Seen | None:
-        """A task with a folder of its own deletes nothing outside that."""
+        """Give a deletion to send. A task with a folder of its own (`--into`) deletes nothing outside that."""
         workspace, target = self._workspace, self._target(path)
         if target == path or workspace.versions.has_sent(target) or path in workspace.stand_ins.sources:
             self.sources[target] = path
             return workspace.versions.change(target, None), None
-        workspace.litter[path] = None
+        workspace.left_out[path] = None
         workspace.unsent.discard(path)
         return None
 
     def _target(self, path: str) -> str:
+        """Give the path at home at which a file lands, which differs only under `--into`."""
         folder, into = self._environment.folder, self._environment.into
         return into + path[len(folder) :] if into and is_within(path, folder) and not is_within(path, into) else path
 
@@ -157,7 +160,7 @@ class Rescan:
         return ""
 
     def _look_at(self, path: str) -> os.stat_result | None:
-        """What lies behind a link is not at this path."""
+        """Give a path's status, or None if there is nothing there or it lies behind a link."""
         here = self._workspace.root + path
         try:
             return os.lstat(here) if self._is_real[os.path.dirname(here)] else None

@@ -1,4 +1,10 @@
-"""These classes start real runners, and carry orders, tickets, reports and output over their pipes."""
+"""Starts real runners, and carries orders, tickets, reports and output over their pipes.
+
+Output is one pipe for each stream of a runner, and metrics are a third. The pipes last as long as the runner, and
+nothing in them marks where a task ends. Instead a task that leaves output unread waits for the node to read it before
+the next one starts (`runner/channel.py`). So every byte has one owner, as long as the node takes waiting reports before
+it reads output, and a task that prints nothing never waits.
+"""
 
 import contextlib
 import fcntl
@@ -44,7 +50,7 @@ _REPORTS = Vocabulary(*REPORT_KINDS)
 
 
 class ProcessSpawner:
-    """This spawner starts children of the node, each with a mark by which its own descendants can be found."""
+    """Starts runners as children of the node, each with a mark by which its own descendants can be found."""
 
     def __init__(self, loop: EventLoop, node: str, mark: str, nice: int = 0) -> None:
         """`node` is the path of the node's folder."""
@@ -71,7 +77,7 @@ class ProcessSpawner:
 
 
 class RunnerProcess:
-    """This is one runner's process, with the node's ends of its pipes. Only `wait` blocks."""
+    """One runner's process, with the node's ends of its pipes. Only `wait` blocks."""
 
     def __init__(self, loop: EventLoop, node: str, variables: Mapping[str, str], handle: RunnerHandle) -> None:
         self._loop = loop
@@ -99,8 +105,9 @@ class RunnerProcess:
             self._stacks, stack = noted(*os.pipe())
             self._ticket_out, self._ticket_in = noted(*os.pipe())
             self._token_out, self._token_in = noted(*os.pipe())
-            (stdout, one), (stderr, two) = noted(*os.pipe()), noted(*os.pipe())
-            places = {STDOUT: one, STDERR: two, ORDERS: far, REPORTS: report, TICKETS: self._ticket_out}
+            stdout, far_stdout = noted(*os.pipe())
+            stderr, far_stderr = noted(*os.pipe())
+            places = {STDOUT: far_stdout, STDERR: far_stderr, ORDERS: far, REPORTS: report, TICKETS: self._ticket_out}
             places |= {STACKS: stack, UNREAD_STDOUT: stdout, UNREAD_STDERR: stderr}
             places |= {TOKEN_OUT: self._token_out, TOKEN_IN: self._token_in}
             actions = []
@@ -110,7 +117,7 @@ class RunnerProcess:
                 actions.append((os.POSIX_SPAWN_DUP2, copy, place))
             python, *arguments = processes.command("runner", python=launch.python, package=launch.package)
             command = [python, "-u", *arguments]
-            if launch.is_held:
+            if launch.is_held:  # Our own Python installs the filter, and then becomes the job's.
                 ours, *holder = processes.command("base.seccomp", str(ORDERS))
                 command = [ours, "-E", "-S", *holder, *command]
             self.pid = os.posix_spawn(command[0], command, variables, file_actions=actions, setpgroup=0)

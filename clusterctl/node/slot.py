@@ -1,4 +1,20 @@
-"""A slot is one worker of a node: a queue of attempts, which go in order to whichever runner fits them."""
+"""A slot is one worker of a node: a queue of attempts, which go in order to whichever runner fits them.
+
+A round trip to the head takes longer than a short task, so the head sends such tasks ahead, and the slot passes them on
+to its runner at once. They must still be able to go elsewhere if the task before them turns out to be slow, or crashes,
+or if they are cancelled. Asking the runner to hand them back would fail just then, since it may be stuck in C code or
+dead. So a runner starts an attempt only after reading its ticket from a pipe, and the slot takes attempts back by
+reading that pipe itself. Whoever reads a ticket has it. Thus only the running task is blamed for a crash, and a
+cancelled task has either started or never will.
+
+    add ──▶ waiting ──(staged, and a runner fits)──▶ sent ──(the runner's report)──▶ reporter.finish
+               └───────────────── taken back ─────────┴────────────────────────────▶ reporter.give_back
+
+A running attempt is stopped by killing its runner. If resident values live there, it is interrupted first. One that
+waits for children of its own is *set aside*: it moves with its runner to a new slot, which frees the worker.
+
+`advance`, `_send` and `on_reports` run for every task, so they test for the usual case first and make few calls.
+"""
 
 import functools
 from collections import deque
@@ -11,9 +27,12 @@ from clusterctl.data.touches import Touches
 from clusterctl.environments.variables import with_data_places
 from clusterctl.node import torchrun
 from clusterctl.node.attempts import STAGED, STAGING, UNSTAGED, LocalAttempt
+from clusterctl.node.logs import AttemptLogs
 from clusterctl.node.mailbox import Mailbox
 from clusterctl.node.pool import Pool, RunnerHandle, RunnerKey
+from clusterctl.node.reporter import OutcomeReporter
 from clusterctl.node.staging import InputLost, Staging
+from clusterctl.node.tracer import Tracer
 from clusterctl.protocol.answers import RequestError, invalid, unavailable
 from clusterctl.protocol.cache import Named, Touched
 from clusterctl.protocol.codec import Message
@@ -46,10 +65,12 @@ _OVERHEAD_SECONDS = 15e-6  # A runner spends about this long on each task, besid
 
 
 class Services(NamedTuple):
-    """All the slots of a node share these."""
+    """What all the slots of a node share."""
 
     pool: Pool
     staging: Staging
+    logs: AttemptLogs
+    reporter: OutcomeReporter
     mailbox: Mailbox
     coroutines: Coroutines
     clock: Clock
@@ -67,11 +88,11 @@ class Slot:
         self.waiting: deque[LocalAttempt] = deque()
         self.sent: deque[LocalAttempt] = deque()  # The first of these is running, or about to.
         self.runner: RunnerHandle | None = None
-        self._since = 0.0  # The first of its attempts became the first at this time.
-        self._last_seconds = 1.0  # Its last task took this long.
-        self._last_asked = 0.0  # Its runner last waited for an answer at this time.
+        self._since = 0.0  # When the first of its attempts became the first.
+        self._last_seconds = 1.0  # How long its last task took.
+        self._last_asked = 0.0  # When its runner last waited for an answer.
         self._services = services
-        self._pool, self._staging, self._mailbox, self._coroutines, self._clock = services
+        self._pool, self._staging, self._logs, self._reporter, self._mailbox, self._coroutines, self._clock = services
 
     def backlog(self, now: float) -> float:
         """Return the seconds of work that the runner can do without the node: 0 if its tasks print or store values."""
@@ -90,28 +111,21 @@ class Slot:
     def tick(self, now: float, connected: bool) -> None:
         """Enforce the deadlines of the first attempt, and take back those that it has held up for too long."""
         self._look_at_lease()
-        attempt, runner, held = self.running(), self.runner, now - self._since
-        timeout = attempt.spec.options.timeout if attempt and runner and runner.ready else None
-        if attempt and runner and runner.tracer:
-            waited = runner.tracer.waited()
-            attempt.waited = waited if attempt.waited is None else attempt.waited
-            timeout = timeout and timeout + waited - attempt.waited
-            attempt.observed().on_fetching(next(iter(runner.tracer.fetching), ""))
-        if attempt and attempt.activity and attempt.task:
-            self._staging.tell_activity(attempt, held)
-        if attempt and attempt.interruption and runner:
-            if now > attempt.kill_at:
-                self.kill(attempt, attempt.interruption)
-            else:
-                runner.process.signal(INTERRUPT_SIGNAL)
-        elif attempt and attempt.aborted and now > attempt.grace_ends:
-            self._stop(attempt, attempt.aborted)
-        elif attempt and runner and runner.tracer and (failure := runner.tracer.failure):
-            self._stop(attempt, unavailable(str(failure)).error)
-        elif attempt and timeout and held > timeout:
-            message = f"it ran past its timeout of {attempt.spec.options.timeout:g} s"
-            self._stop(attempt, Error("timeout", "TaskTimeout", message, "node"))
-        elif connected and held > TAKE_BACK_SECONDS and len(self.sent) + len(self.waiting) > 1:
+        attempt, runner, age = self.running(), self.runner, self.age(now)
+        if attempt and runner:
+            waited = _note_fetching(attempt, runner.tracer) if runner.tracer else 0.0
+            if attempt.activity and attempt.task:
+                self._logs.tell_activity(attempt, age)
+            if attempt.interruption:
+                if now > attempt.kill_at:
+                    self.kill(attempt, attempt.interruption)
+                else:
+                    runner.process.signal(INTERRUPT_SIGNAL)
+                return
+            if error := _reason_to_stop(attempt, runner, now, age - waited):
+                self._stop(attempt, error)
+                return
+        if connected and age > TAKE_BACK_SECONDS and len(self.sent) + len(self.waiting) > 1:
             self._take_back(keep_first=True)
 
     def set_aside(self, attempt: LocalAttempt) -> "Slot | None":
@@ -120,11 +134,15 @@ class Slot:
         if attempt is not self.running() or not self.runner:
             return None
         other = Slot(self.index, self._services)
-        other.sent, other.runner, other._since = self.sent, self.runner, self._since
-        self.runner.user = other
+        other.adopt(self.sent, self.runner, self._since)
         self.sent, self.runner, self._since = deque(), None, self._clock()
         self.advance()
         return other
+
+    def adopt(self, sent: deque[LocalAttempt], runner: RunnerHandle, since: float) -> None:
+        """Take over a busy runner from another slot."""
+        self.sent, self.runner, self._since = sent, runner, since
+        runner.user = self
 
     # Leases (`protocol/leases.py`).
 
@@ -137,7 +155,7 @@ class Slot:
                 self.runner.order(Withdraw(()))  # This wakes it if it is idle.
                 attempt.token, self._since = STOP, self._clock()
                 if token != IDLE:
-                    self._staging.claim(attempt, token)
+                    self._reporter.claim(attempt, token)
 
     def _look_at_lease(self) -> None:
         """Claim a call that has lasted a whole tick, or any if other attempts are waiting."""
@@ -146,10 +164,11 @@ class Slot:
                 return
             self.runner.process.put_token(token)
             earlier, attempt.token = attempt.token, token
-            if self.waiting or token == earlier != IDLE:
+            if self.waiting or (token != IDLE and token == earlier):
                 self.claim()
 
     def is_working(self) -> bool:
+        """Say whether a slot that has attempts is doing more than holding an idle lease."""
         return not (self.sent and self.sent[0].is_lease and self.sent[0].token == IDLE)
 
     # Starting attempts.
@@ -170,8 +189,8 @@ class Slot:
             elif first.stage == UNSTAGED and self._staging.is_needed(first):
                 first.stage = STAGING
                 self._coroutines.start(self._stage(first))
-            elif first.stand_in:
-                self._staging.skip(waiting.popleft())
+            elif first.cached_task:
+                self._reporter.skip(waiting.popleft())
             elif self.runner:
                 if not self._can_follow(first, self.runner):
                     return
@@ -195,7 +214,7 @@ class Slot:
                 self._refuse(attempt, problem)
         attempt.stage = STAGED
         if attempt not in self.waiting:  # If it was taken back meanwhile, it may have taken up its checkpoint since.
-            self._staging.let_go(attempt)
+            attempt.release_files()
         self.advance()
 
     def _can_follow(self, attempt: LocalAttempt, runner: RunnerHandle) -> bool:
@@ -209,7 +228,7 @@ class Slot:
             return False
         if runner.ending or last.spec.options.fresh or last.interruption or last.assign.lease or attempt.assign.lease:
             return False
-        if runner.tracer and (last.spec.facts or attempt.spec.facts):  # Each must have its own touches.
+        if runner.tracer and (last.spec.facts or attempt.spec.facts):  # Two tasks of `--cache` would mix their traces.
             return False
         if holder:
             return holder is runner
@@ -241,7 +260,7 @@ class Slot:
         holders = {each.value.key: pool.holder(each.value.key, self) for each in inputs if each.value.form == RESIDENT}
         if holders:
             if lost := [key for key, holder in holders.items() if holder is None]:
-                self._staging.disown(lost)
+                self._reporter.disown(lost)
                 raise InputLost
             if len(set(holders.values())) > 1:
                 raise invalid("its resident inputs live in different runners of one worker")
@@ -287,22 +306,22 @@ class Slot:
         if first.assign.lease:
             first.tracer = runner.tracer
         if first.task:
-            runner.on_late_output = functools.partial(self._staging.printed, batch[-1])
+            runner.on_late_output = functools.partial(self._logs.printed, batch[-1])
         while first.task and first.environment.notices:
-            self._staging.remark(first, first.environment.notices.pop(0))
+            self._logs.remark(first, first.environment.notices.pop(0))
         while runner.early_output and self.index != NO_WORKER:
             self.on_output(*runner.early_output.pop(0))
 
     def _refuse(self, attempt: LocalAttempt, problem: Exception) -> None:
         if isinstance(problem, InputLost):
-            self._staging.give_back(attempt)
+            self._reporter.give_back(attempt)
         elif isinstance(problem, RequestError):
             self._fail(attempt, problem.error)
         else:
             self._fail(attempt, node_fault("bring the task's inputs", problem))
 
     def _fail(self, attempt: LocalAttempt, error: Error) -> None:
-        self._staging.report(attempt, Done(attempt.id, attempt.task, 0.0, error=error))
+        self._reporter.report(attempt, Done(attempt.id, attempt.task, 0.0, error=error))
 
     # Hearing from the runner.
 
@@ -320,10 +339,10 @@ class Slot:
                         sent[0].outputs, outputs = outputs, []
                     self._on_done(runner, sent.popleft(), report)
                     finished = True
-                else:  # The call has taken the hint, so its runner need not sit out the grace.
+                else:  # The call has ended on SIGTERM, so its runner need not sit out the grace.
                     runner.order(Exit())
             elif isinstance(report, Returned) and not runner.kill_reason:
-                self._staging.give_back(sent.popleft())
+                self._reporter.give_back(sent.popleft())
                 finished = True
             elif isinstance(report, Drain):
                 runner.process.read_output()
@@ -339,9 +358,9 @@ class Slot:
             elif isinstance(report, Collect):
                 outputs.append(report)
             elif isinstance(report, Globbed):
-                self._staging.on_globbed(sent[0], report.paths)
+                self._logs.on_globbed(sent[0], report.paths)
             elif isinstance(report, Named):
-                self._staging.on_named(sent[0], report.sightings)
+                self._logs.on_named(sent[0], report.sightings)
             elif isinstance(report, Touched):
                 sent[0].touched = _with_held_calls(report, runner)
             elif isinstance(report, Spent) and not runner.kill_reason:
@@ -365,7 +384,7 @@ class Slot:
             if self.sent:
                 self.sent[0].observed().on_reported(data)
         elif self.sent and self.index != NO_WORKER:
-            self._staging.printed(self.sent[0], stream, data)
+            self._logs.printed(self.sent[0], stream, data)
         elif self.runner and len(self.runner.early_output) < _EARLY_OUTPUT_PIECES:
             self.runner.early_output.append((stream, data))
 
@@ -376,7 +395,7 @@ class Slot:
         self._mailbox.interrupt(runner, None)
         if self.sent and (self.sent[0].id not in unstarted or not runner.ready):
             attempt, error = self.sent.popleft(), runner.kill_reason or _crash_of(runner)
-            self._staging.finish(attempt, Done(attempt.id, attempt.task, self._clock() - self._since, error=error))
+            self._reporter.finish(attempt, Done(attempt.id, attempt.task, self._clock() - self._since, error=error))
         self._requeue()
         self._since = self._clock()
         self._move_on()
@@ -396,12 +415,12 @@ class Slot:
             done, runner.tracer.failure = done._replace(values=(), error=unavailable(str(failure)).error), None
         if attempt.assign.gang:
             self._mailbox.interrupt(runner, None)
-        self._staging.finish(attempt, done)
+        self._reporter.finish(attempt, done)
 
     def _on_discarded(self, runner: RunnerHandle, attempt: LocalAttempt, keys: Sequence[str]) -> None:
         if keys and attempt.interruption:
             runner.residents.difference_update(keys)
-            self._staging.disown(list(keys), "a call that took it was interrupted")
+            self._reporter.disown(list(keys), "a call that took it was interrupted")
             why = "a call that took them was interrupted"
             attempt.interruption = self._with_losses(attempt, attempt.interruption, keys, why)
 
@@ -465,7 +484,7 @@ class Slot:
         self.waiting = deque(staying)
         for attempt in reversed(unstarted):
             if attempt not in staying:
-                self._staging.give_back(attempt)
+                self._reporter.give_back(attempt)
         if runner and self.sent:  # Those that have started may have ended too.
             runner.process.read_reports()
         self._move_on()
@@ -475,24 +494,54 @@ class Slot:
         if not any(map(per_worker_task, keys)):
             return error
         note = f"Per-worker values on worker {self.index} are rebuilt, without their changes, because {why}."
-        self._staging.printed(attempt, STDERR, f"clusterctl: {note}\n".encode())
+        self._logs.printed(attempt, STDERR, f"clusterctl: {note}\n".encode())
         return error._replace(message=f"{error.message}\n{note}")
 
 
+def _note_fetching(attempt: LocalAttempt, tracer: Tracer) -> float:
+    """Note which file an attempt is waiting for, and give the seconds that it has waited for files so far."""
+    attempt.observed().on_fetching(next(iter(tracer.fetching), ""))
+    waited = tracer.waited()
+    if attempt.waited is None:
+        attempt.waited = waited
+    return waited - attempt.waited
+
+
+def _reason_to_stop(attempt: LocalAttempt, runner: RunnerHandle, now: float, seconds_run: float) -> Error | None:
+    if attempt.aborted and now > attempt.grace_ends:
+        return attempt.aborted
+    if runner.tracer and (failure := runner.tracer.failure):
+        return unavailable(str(failure)).error
+    timeout = attempt.spec.options.timeout
+    if timeout and runner.ready and seconds_run > timeout:
+        return Error("timeout", "TaskTimeout", f"it ran past its timeout of {timeout:g} s", "node")
+    return None
+
+
 def _key_for(attempt: LocalAttempt, pool: Pool) -> RunnerKey:
-    """Jobs with different recipes share runners if they come to the same Python."""
+    """Say which runners fit an attempt. Jobs with different recipes share them if they come to the same Python."""
     spec, setting, workspace = attempt.spec, attempt.environment.setting, attempt.directory.workspace
     environment = spec.environment._replace(software="", data="", landed=0, inherited=(), inherited_id=0)
     if spec.data:
         variables = with_data_places(environment.variables, spec.data, attempt.data_places)
         environment = environment._replace(variables=variables)
-    gpus, need = attempt.assign.gpus, spec.options.gpu_need if attempt.assign.gpus else _NO_GPUS
+    gpus = attempt.assign.gpus
+    need = spec.options.gpu_need if gpus else _NO_GPUS
     if gpus and spec.options.torchrun:  # It sees all of them, and the ranks together fill each.
         gpus = tuple(card.id for card in pool.gpus.cards or ())
         need = GpuNeed(len(gpus), 1 / max(1, len(gpus)))
-    where = environment, attempt.directory.root, spec.options.cpus, gpus
-    is_traced = setting.launch.is_held or (workspace is not None and workspace.is_traced)
-    key = RunnerKey(*where, spec.kind == COMMAND, setting, len(spec.ancestors), spec.secrets, need, is_traced)
+    key = RunnerKey(
+        environment,
+        attempt.directory.root,
+        spec.options.cpus,
+        gpus,
+        commands=spec.kind == COMMAND,
+        setting=setting,
+        depth=len(spec.ancestors),
+        secrets=spec.secrets,
+        gpu_need=need,
+        is_traced=setting.launch.is_held or (workspace is not None and workspace.is_traced),
+    )
     if spec.options.torchrun and attempt.assign.gang:
         return torchrun.with_variables(key, attempt.message, spec.options.retries)
     return key
@@ -507,6 +556,7 @@ def _job_for(attempt: LocalAttempt) -> int:
 
 
 def _with_held_calls(touched: Touched, runner: RunnerHandle) -> Touched:
+    """Add the opens that the node's tracer held during the task, which the runner's own tracing misses."""
     held = runner.tracer and runner.tracer.touches
     if not held or touched.touches is None:
         return touched

@@ -1,7 +1,7 @@
 """A stand-in is a file of a workspace that has its name, size, mode and time, and a hole in place of its content.
 
-It is filled in place when a task opens it. Tasks may move or link one without opening it, so it is known by its inode.
-A disk soon gives a deleted file's inode to another, which only its time of birth then tells apart.
+It is filled in place when a task opens it (`node/tracer.py`). Tasks may move or link one without opening it, so it is
+known by its inode. A disk soon gives a deleted file's inode to another, which only its time of birth then tells apart.
 
 Everything here blocks, and any thread may call it.
 """
@@ -28,7 +28,7 @@ _GROWTH, _MOST_AHEAD, _AHEAD_BYTES = 24, 16384, 32 * MIB
 # A file is asked for this often, if it keeps changing at home while it travels.
 _ASKINGS = 3
 _COARSE_CLOCK = 5  # Linux dates files by this clock.
-_Group = tuple[str, str]
+_Group = tuple[str, str]  # Files that are fetched ahead together have a folder, and perhaps an extension, in common.
 
 
 class Unfilled(OSError):
@@ -44,7 +44,7 @@ class StandInSource(Protocol):
 
 
 class StandIn:
-    """`file` is as it was listed, and `stamp` is what it had when it was made."""
+    """One stand-in. `file` is as it was listed, and `stamp` is what it had when it was made."""
 
     __slots__ = ("file", "filling", "is_orphan", "may_be_emptied", "stamp", "was_held")
 
@@ -53,12 +53,12 @@ class StandIn:
         self.stamp = stamp
         self.was_held = False  # We have opened it ourselves, or have let a process do so.
         self.may_be_emptied: tuple[int, int] | None = None  # It had this size and time when O_TRUNC was let through.
-        self.is_orphan = False
+        self.is_orphan = False  # Its path at home has other content by now, so it can no longer be filled.
         self.filling: threading.Event | None = None
 
 
 class StandIns:
-    """Those of one workspace. `on_filled` is told each one's content, and its stamp if no task has touched it."""
+    """A workspace's stand-ins. `on_filled` is told each one's content, and its stamp if no task has touched it."""
 
     home: StandInSource
 
@@ -112,7 +112,7 @@ class StandIns:
             self._forget(stand_in)
             return None
         if now.size != then.size and not stand_in.was_held:
-            raise uncovered(stand_in)
+            raise opened_untraced(stand_in)
         return stand_in
 
     def note_replaced(self, path: str) -> None:
@@ -208,7 +208,8 @@ class StandIns:
     def _ahead(self, opened: StandIn) -> list[StandIn]:
         """Choose what to fetch with a file. The first in a folder comes alone, and so does any hidden one."""
         group = self._group_of(opened.file.path)
-        count = self._opens[group] = min(self._opens.get(group, 0) * _GROWTH or 1, _MOST_AHEAD)
+        count = min(self._opens[group] * _GROWTH, _MOST_AHEAD) if group in self._opens else 1
+        self._opens[group] = count
         if count == 1 or not group[0]:
             return []
         if not self._groups:
@@ -220,8 +221,10 @@ class StandIns:
         for each in filter(None, map(self.by_path.get, (*paths[start:], *paths[:start]))):
             if len(chosen) == count or room < 0:
                 break
-            if each is not opened and not each.was_held and (room := room - each.file.size) >= 0:
-                chosen.append(each)
+            if each is not opened and not each.was_held:
+                room -= each.file.size
+                if room >= 0:
+                    chosen.append(each)
         return chosen
 
     def _group_of(self, path: str) -> _Group:
@@ -250,7 +253,7 @@ def make_hole(path: str, file: File) -> os.stat_result:
     return os.lstat(path)
 
 
-def uncovered(stand_in: StandIn) -> Unfilled:
+def opened_untraced(stand_in: StandIn) -> Unfilled:
     return Unfilled(f"{stand_in.file.path} was opened before it had come, by a process that cannot be made to wait")
 
 

@@ -14,7 +14,7 @@ _SPARED_BYTES = 16 * MIB
 
 
 class NodeStore:
-    """Besides its own values, the store finds those of a head on the same machine."""
+    """A node's own values. It also finds those of a head on the same machine."""
 
     def __init__(self, folder: NodeFolder, config: NodeConfig) -> None:
         *memory, disk = map(BlobDirectory, folder.value_folders())

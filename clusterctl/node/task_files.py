@@ -1,9 +1,14 @@
-"""Sends the files that an attempt has declared to the head: its outputs, artifacts and checkpoint."""
+"""The files that an attempt has declared: its outputs, artifacts, test reports and checkpoint.
+
+The runner checks the required outputs, since they count only if the task succeeds (`runner/outputs.py`). Artifacts and
+checkpoints matter most when it does not, so they must outlast a killed runner, and the node looks after them: it notes
+how they look before the attempt starts, and sends what differs afterwards. Tasks that have any are never sent ahead, or
+the next could overwrite a file before it has been read.
+"""
 
 import contextlib
 import functools
 import os
-import stat
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,6 +28,7 @@ from clusterctl.protocol.node import Attempt, Done
 from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, REPORT, REQUIRED, Attachment, File, Spec
 from clusterctl.protocol.trees import CHANGED, Deliver
 from clusterctl.transport.coroutines import Coroutine, run_in_thread, until
+from clusterctl.trees.entries import is_tree_entry
 from clusterctl.trees.scan import Scanner
 
 _WRITING_SECONDS = 15.0
@@ -30,13 +36,13 @@ _SCANS = 3
 
 
 class TaskFiles:
-    """This holds what a node knows of the files of one attempt."""
+    """What a node knows of the declared files of one attempt."""
 
     def __init__(self, io: FileIO, spec: Spec, attempt: Attempt, directory: JobDirectory) -> None:
         workspace = directory.workspace
         self.invocation = invocation = invocation_for(spec, attempt.payload)
         self.task = attempt.task
-        self.outputs = anchored(invocation.outputs, spec.environment.folder)  # These are the paths at home.
+        self.outputs = anchored(invocation.outputs, spec.environment.folder)  # By their paths at home.
         self.checkpoint = next((out.pattern for out in self.outputs if out.role == CHECKPOINT and workspace), "")
         self.can_resume = not spec.options.at_most_once and any(out.role == CHECKPOINT for out in self.outputs)
         self.checkpointer: Checkpointer | None = None
@@ -122,10 +128,7 @@ class TaskFiles:
 
     def _is_rescanned(self, path: str, is_marked: Mapping[str, bool]) -> bool:
         """Say whether an artifact goes home as any file would, or is one that never does."""
-        workspace, real = (
-            self._workspace,
-            os.path.join(self._real_folder(os.path.dirname(path)), os.path.basename(path)),
-        )
+        workspace, real = self._workspace, self._behind_links(path)
         if not workspace or not is_within(real, workspace.root):
             return False
         home = self._where.at_home(real)
@@ -142,7 +145,7 @@ class TaskFiles:
         for home, path in sources.items():
             try:
                 found = os.lstat(path)
-                if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                if not is_tree_entry(found):
                     continue
                 if home in globbed and os.path.realpath(path) in writers():
                     continue  # This attempt has closed its outputs, so the file is another task's.
@@ -151,7 +154,7 @@ class TaskFiles:
                 if home in required:  # Any other file may have been a neighbour's.
                     raise OSError(0, "it changed after the task had ended", home) from None
                 continue
-            real = os.path.join(self._real_folder(os.path.dirname(path)), os.path.basename(path))
+            real = self._behind_links(path)
             if self._workspace:
                 change = self._workspace.change(home, file, self._where.at_home(real), stamp_of(found))
             else:
@@ -169,6 +172,11 @@ class TaskFiles:
         for change, then in changes:
             if self._workspace and change.path in self._real_paths:
                 self._workspace.note_sent(self._real_paths.pop(change.path), change.new, then)
+
+    def _behind_links(self, path: str) -> str:
+        """Resolve the links above a path, but not the path itself."""
+        folder, name = os.path.split(path)
+        return os.path.join(self._real_folder(folder), name)
 
     def _read(self, path: str, found: os.stat_result, scanner: Scanner) -> tuple[File, Stamp | None]:
         return self._workspace.read(path, scanner) if self._workspace else (scanner.entry(path, found), None)

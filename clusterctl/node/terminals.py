@@ -1,5 +1,11 @@
 """A node keeps the far end of each `exec`, `shell` and `debug`: a pseudo-terminal or three pipes, and what they show.
 
+The client polls a terminal through the head, and says in each `Exchange` how much it has typed and shown. A stream
+through the head would break with it, but this way the head can be restarted meanwhile. What runs in a terminal is an
+ordinary attempt: outside any job for `exec` and `shell`, and a job of one task for `debug`. So it gets its files,
+packages and cleaning up by the usual path. A connection that `--port` forwards is a terminal whose far side is a socket
+(`node/ports.py`).
+
 A runner finds a terminal's three streams by their paths, which are named pipes or links to the pseudo-terminal.
 """
 
@@ -32,7 +38,7 @@ _GONE = Error("unavailable", "ClusterUnavailable", "the node has closed the term
 
 
 class Terminal(TerminalBuffer):
-    """This is one terminal, which is a pseudo-terminal if it is given a size."""
+    """One terminal: a pseudo-terminal if it is given a size, and otherwise three pipes."""
 
     def __init__(self, loop: EventLoop, paths: Sequence[Path], size: Sequence[int]) -> None:
         super().__init__(loop)
@@ -95,7 +101,7 @@ class Terminal(TerminalBuffer):
 
 
 class Terminals:
-    """A terminal or a forwarded connection lasts until its client closes it, or has not asked about it for a while."""
+    """A node's terminals and forwarded connections. Each lasts until its client closes it, or stops asking."""
 
     def __init__(self, loop: EventLoop, node: str, controller: NodeController):
         self._loop = loop
@@ -158,7 +164,7 @@ class Terminals:
                 terminal.close()
                 return Exchanged(ended=True)
             return Exchanged()
-        if exchange.shown < 0:
+        if exchange.shown < 0:  # The client is typing. It polls for output with other exchanges.
             if isinstance(terminal, Terminal):
                 terminal.resize(exchange.size)
             yield from until(lambda: terminal.type(exchange.offset, exchange.typed, exchange.eof), _WAIT_SECONDS)

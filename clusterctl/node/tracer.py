@@ -1,4 +1,26 @@
-"""The tracer answers the held `open`s of one runner and its descendants, and fills each stand-in before it is read."""
+"""Files on demand: a task sees all of its project and environment, and a file travels only when it is opened.
+
+A project may hold far more than its tasks read, and nobody can say beforehand which files those are. So a file whose
+content has yet to come is a *stand-in*: a hole with the right name, size and time. A runner that may meet one puts a
+seccomp filter on itself, which its descendants inherit. That holds each `open` until the node's *tracer* has seen the
+path, and has filled the stand-in if it is one. FUSE would need root or a helper, and a preloaded library misses static
+programs. No task may succeed after it has seen a hole: if a fetch fails, or a process outside the filter opens a
+stand-in of the project, the task fails. A host that cannot trace refuses a project's stand-ins, and fetches all
+packages at once.
+
+The other parts:
+
+    base/seccomp.py                           The filter and its listener
+    data/names.py, trees/listings.py          List the files that do not go ahead, as `UNREAD`
+    node/stand_ins.py, node/workspace.py      Make and fill a project's stand-ins, and notice untraced opens
+    node/prefix.py, environments/shelf.py     The stand-ins of packages, which are filled a package at a time
+    node/copies.py, head/projects.py          Ask for content and give it, by `FindContent`
+    head/submitters.py                        Gets the content from a client, for a head elsewhere
+    runner/main.py, node/runner_process.py    Install the filter: once configured, or before Python starts
+    node/pool.py, node/slot.py                Start a tracer, fail its task, and keep waits out of the timeout
+
+`runner/tracing.py` is another thing: it records what a task of `--cache` touches, with ptrace.
+"""
 
 import contextlib
 import errno
@@ -23,13 +45,13 @@ _TRIAL_SECONDS = 30.0
 
 
 class Tracer:
-    """The node's loop reads its fields, which its threads write."""
+    """Answers the held calls of one runner and its descendants. Its threads write the fields, for the loop to read."""
 
     def __init__(self, workspace: Workspace | None, prefix: Prefix | None) -> None:
         self._prefix = prefix
         self.failure: Unfilled | None = None  # A call has been refused for this reason, so its task must fail.
         self.fetching: list[str] = []  # Calls are waiting for these paths and packages.
-        self.touches: Touches | None = None  # A task of `--cache` is running, whose own tracer misses the held calls.
+        self.touches: Touches | None = None  # Set for a task of `--cache`, whose own tracing misses the held calls.
         self._workspace = workspace
         self._lock = threading.Lock()
         self._waited = self._waiting_since = 0.0
@@ -65,8 +87,12 @@ class Tracer:
         os.close(listener.descriptor)
 
     def _note(self, held: HeldSyscall) -> None:
-        if touches := self.touches:
-            touches.note_open(held.path, held.flags) if held.path else touches.note(b"", UNSEEN)
+        if not (touches := self.touches):
+            return
+        if held.path:
+            touches.note_open(held.path, held.flags)
+        else:
+            touches.note(b"", UNSEEN)
 
     def _may_go_on(self, held: HeldSyscall) -> bool:
         try:
@@ -87,9 +113,9 @@ class Tracer:
     def _fill(self, listener: Listener, held: HeldSyscall) -> None:
         error = errno.EIO
         try:
-            self._prepare(held.path, held.flags)
+            self._fill_path(held.path, held.flags)
             if held.executes:  # The system opens a script's interpreter by itself.
-                self._prepare(_interpreter(held.path), 0)
+                self._fill_path(_interpreter(held.path), 0)
             self._note(held)
             error = 0
         except Unfilled as failure:
@@ -100,7 +126,7 @@ class Tracer:
             listener.answer(held, error)
             os.close(listener.descriptor)
 
-    def _prepare(self, path: bytes, flags: int) -> None:
+    def _fill_path(self, path: bytes, flags: int) -> None:
         try:
             found = os.stat(path)
         except OSError:
@@ -119,7 +145,7 @@ class Tracer:
                     with self._waiting_for(stand_in.file.path):
                         self._workspace.stand_ins.fill(path, stand_in)
                 except (FileNotFoundError, NotADirectoryError):  # Another stand-in may have taken its place.
-                    self._prepare(path, flags)
+                    self._fill_path(path, flags)
 
     @contextlib.contextmanager
     def _waiting_for(self, name: str) -> Iterator[None]:
@@ -145,6 +171,7 @@ def _interpreter(path: bytes) -> bytes:
         finally:
             os.close(descriptor)
         if start.startswith(b"#!"):
+            # A relative interpreter is found from where the script's path starts, as `/proc/PID/cwd`.
             return os.path.join(b"/".join(path.split(b"/")[:4]), start[2:].split()[0])
     return b""
 
@@ -177,4 +204,6 @@ def why_untraceable() -> str:
             problem = "its Linux is older than 5.5"
         os.close(listener.descriptor)
     said = trial.communicate(timeout=_TRIAL_SECONDS)[1].strip()
-    return problem if listener else said or "its trial failed"
+    if listener:
+        return problem
+    return said or "its trial failed"

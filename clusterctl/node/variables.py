@@ -19,8 +19,8 @@ from clusterctl.environments.programs import is_systems
 from clusterctl.environments.variables import (
     BEFORE_SETUP,
     LOCALE,
-    PASSING,
     PATHS,
+    SET_BY_SHELLS,
     SYSTEM_ZONE,
     is_of_the_machine,
     values_in,
@@ -39,16 +39,16 @@ class Situation(NamedTuple):
 
     is_home: bool  # The node is on the submitter's machine.
     is_away: bool  # The head is not.
-    tops: Sequence[str]  # These are the project's folders.
-    places: Sequence[tuple[str, str]] = ()  # These folders of the submitter's have those copies.
+    tops: Sequence[str]  # The project's folders.
+    places: Sequence[tuple[str, str]] = ()  # Each folder of the submitter's, with its copy here.
     has_users_programs: bool = True  # Otherwise its PATH is the project's and the node's alone.
 
 
 class Composed(NamedTuple):
     """A job's variables, before those that it names."""
 
-    variables: dict[str, str]  # The PYTHONPATH among these is the node's own...
-    python_path: str = ""  # ...and this is the submitter's.
+    variables: dict[str, str]  # Their PYTHONPATH is the node's own.
+    python_path: str = ""  # The submitter's.
     followed: Sequence[str] = ()
     withheld: Sequence[str] = ()
 
@@ -57,7 +57,7 @@ class NodeVariables:
     """The variables that a node has started with. They are `stale` if they come from the shell that ran `up`."""
 
     def __init__(self, environment: Mapping[str, str], stale: bool) -> None:
-        self.own = {name: value for name, value in environment.items() if name not in (*PASSING, BEFORE_SETUP)}
+        self.own = {name: value for name, value in environment.items() if name not in (*SET_BY_SHELLS, BEFORE_SETUP)}
         self._is_stale = stale
         before = f"\n{environment.get(BEFORE_SETUP, '')}\n"
         changed = (name for name, value in self.own.items() if f"\n{name}={value}\n" not in before)
@@ -88,7 +88,9 @@ class NodeVariables:
         kept = (name for name in self.own if self._lasts(name, where) or (name in withheld and is_of_the_machine(name)))
         variables = {name: self.own[name] for name in kept}
         python_path = given.get("PYTHONPATH", "")
-        for name, value in (each for each in given.items() if each[0] != "PYTHONPATH"):
+        for name, value in given.items():
+            if name == "PYTHONPATH":
+                continue
             value = moved_in(value, where.places)
             if name in _LISTS:
                 if merged := self._list(name, value, variables.get(name, ""), where):
@@ -110,11 +112,13 @@ class NodeVariables:
                 merged.append(entry)
             elif is_systems(entry):
                 merged += _entries(own)
-                merged += [entry] if name != "PATH" and os.path.exists(entry) else []
+                if name != "PATH" and os.path.exists(entry):
+                    merged.append(entry)
             elif os.path.exists(entry) and (where.has_users_programs or name != "PATH"):
                 merged.append(entry)
-        merged += _entries(own) if not where.is_home else []
-        return os.pathsep.join(merged if where.is_home else dict.fromkeys(merged))
+        if where.is_home:
+            return os.pathsep.join(merged)
+        return os.pathsep.join(dict.fromkeys([*merged, *_entries(own)]))
 
 
 def lacking_locales(variables: Iterable[str]) -> list[str]:
@@ -123,6 +127,7 @@ def lacking_locales(variables: Iterable[str]) -> list[str]:
 
 
 def _is_known(name: str, value: str) -> bool:
+    """Say whether this machine has the locale or time zone that a variable names, if it names one."""
     if name in ("TZ", SYSTEM_ZONE):  # A rule such as `CET-1CEST` needs no file.
         is_rule = re.fullmatch(r"UTC|Etc/UTC|GMT|[A-Za-z<][^/]*[0-9].*|", value)
         return bool(is_rule) or os.path.exists(os.path.join(_ZONES, value.removeprefix(":")))

@@ -22,7 +22,7 @@ ENVIRONMENT, DATA = "the environment", "the data set "
 
 
 class FolderView:
-    """Its methods block. `places` says where each marked folder lies, and `frozen` has the keys of the job's code."""
+    """One view. Its methods block. `places` says where each marked folder lies, and `frozen` has the code's keys."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class FolderView:
             return ""
 
     def is_as_frozen(self, seen: Sighting) -> bool:
-        """A module is imported as it was submitted, so it is not what the folder has now that counts."""
+        """Say whether a module is still as it was submitted, which is how a task imports it."""
         return seen.path not in self._frozen or self._frozen[seen.path] == self.key_of(seen._replace(use=PROBED))
 
     def changes(self, sightings: Iterable[Sighting]) -> Iterator[tuple[Sighting, str]]:
@@ -100,7 +100,7 @@ class FolderView:
                 yield then, change or "has changed"
 
     def _sight_in_environment(self, name: str, here: str) -> Sighting:
-        """Reading would fetch a package. What the node has written there follows from the packages, which are facts."""
+        """Look only at size and time, since reading would fetch a package. What the node has made need only exist."""
         seen = sight(name, STATTED, here)._replace(link="", changed_ns=0, inode=0)
         is_written_here = self._prefix is not None and seen.modified_ns >= self._prefix.made_ns
         return Sighting(name, PROBED, seen.kind) if is_written_here or seen.kind == FOLDER else seen

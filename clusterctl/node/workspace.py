@@ -2,7 +2,13 @@
 
 It mirrors absolute paths under its own root, so that `../data` means what it does at home. It knows, for each path, the
 version that was last both here and at home. Whatever differs from that here is a task's work, which a rescan sends home
-(`node/rescan.py`) and the next job does not find.
+(`node/rescan.py`), an update from home leaves alone, and the next job does not find.
+
+A workspace is reset, not made again: a job takes one that no attempt is in, and only what differs is copied. Looking at
+every file for that, or after every task, would cost as much as the project is large. So inotify says what tasks have
+touched (`data/watcher.py`), and only those paths are looked at.
+
+Paths are those at home, and `here` is a path with the root before it.
 """
 
 import contextlib
@@ -19,7 +25,7 @@ from clusterctl.base.files import Stamp, clock_step, has_stamp, is_folder, remov
 from clusterctl.data.outputs import is_within
 from clusterctl.data.reach import MARKERS, Inherited, Reach, real_folders
 from clusterctl.data.watcher import Watcher
-from clusterctl.node.stand_ins import StandIns, uncovered
+from clusterctl.node.stand_ins import StandIns, opened_untraced
 from clusterctl.node.versions import Versions
 from clusterctl.protocol.stored import UNREAD, Bounds, Change, File
 from clusterctl.trees.checkout import write_content, write_file
@@ -31,32 +37,33 @@ Fetch = Callable[[Iterable[Block]], Iterator[bytes]]
 
 
 class Known(NamedTuple):
-    """A version, and the stamp that it had here. If that cannot tell a later write, it has no time of change."""
+    """A version, and the stamp that it had here. A stamp too young to show a later write has `changed_ns` 0."""
 
     file: File
     stamp: Stamp | None = None
 
 
 class Holders(NamedTuple):
-    """These are paths here that processes have open."""
+    """The paths here that processes have open."""
 
     writing: Container[str] = ()  # A running task may be in the middle of a change.
     idle: Container[str] = ()  # No task is running, but the next may read on from where the last did.
 
 
 class Workspace:
-    """Its methods block, except those that only take a note. Any thread may call them."""
+    """One copy's files. Its methods block, except those that only take a note. Any thread may call them."""
 
     def __init__(self, root: Path) -> None:
         self.root = str(root)
-        self.manifest = ""
+        self.spool = str(root.parent)  # Copies of files wait on this disk while they travel.
+        self.manifest = ""  # The key of the tree that it was last made to match.
         self.job = 0  # This job was the last to use it.
         self.is_traced = False  # It has had stand-ins in this job.
         self.reach = Reach(Bounds(()))
-        self.listed: dict[str, File] = {}
-        self.known: dict[str, Known] = {}
+        self.listed: dict[str, File] = {}  # What that tree has.
+        self.known: dict[str, Known] = {}  # The version that was last both here and at home.
         self.unsent: set[str] = set()  # These may have changed, and the next rescan looks at them again.
-        self.litter: dict[str, Stamp | None] = {}  # These have changed, and do not go home unless they change again.
+        self.left_out: dict[str, Stamp | None] = {}  # Changed, but not to go home unless they change again.
         self.emptied: set[int] = set()  # The tracer has seen these inodes opened with O_TRUNC.
         self.links: dict[str, str] = {}  # These lead to the job's environment, where the project has its own at home.
         self.data_paths: dict[str, str] = {}  # The place of each data set here has its path at home.
@@ -84,14 +91,14 @@ class Workspace:
             self._into = into
             self._list(entries, fetch, folder)
             is_real = real_folders()
-            for path in sorted(self.suspects(self.listed.__contains__) | self.litter.keys() | self.links.keys()):
+            for path in sorted(self.maybe_changed(self.listed.__contains__) | self.left_out.keys() | self.links.keys()):
                 if not (is_real[os.path.dirname(self.root + path)] and self.is_untouched(path)):
                     self._drop(path, is_real)
             known, listed = self.known, self.listed
-            for path in [path for path in known if not _serves(known[path].file, listed.get(path))]:
+            for path in [path for path in known if not _can_stay(known[path].file, listed.get(path))]:
                 self._drop(path, is_real)
             due = {path: listed[path] for path in listed.keys() - known.keys()}
-            self.unsent, self.litter, self.links, self.versions = set(), {}, {}, Versions()
+            self.unsent, self.left_out, self.links, self.versions = set(), {}, {}, Versions()
             self.emptied.clear()
             self.stand_ins.keep(known.__contains__)
             self._place_all(due, fetch)
@@ -110,16 +117,21 @@ class Workspace:
         with self.lock:
             self._list(entries, fetch, folder)
             known, listed = self.known.copy(), self.listed
-            differing = [path for path in listed if path not in known or not _is_as(known[path].file, listed[path])]
+            differing = [
+                path for path in listed if path not in known or not _is_up_to_date(known[path].file, listed[path])
+            ]
             gone = [path for path in known.keys() - listed.keys() if self.reach.may_write(path)]
             held, kept_open = holders() if differing or gone else Holders()
 
             def is_free(path: str) -> bool:
-                return path not in self._just_sent and self.root + path not in held and self._is_not_ours(path)
+                return path not in self._just_sent and self.root + path not in held and self._may_replace(path)
 
             for path in sorted(filter(is_free, gone), reverse=True):
                 with contextlib.suppress(OSError):  # A folder that still holds anything stays.
-                    (os.rmdir if known[path].file.is_folder else os.unlink)(self.root + path)
+                    if known[path].file.is_folder:
+                        os.rmdir(self.root + path)
+                    else:
+                        os.unlink(self.root + path)
                     del self.known[path]
                     self.versions.forget(path)
             due = {path: listed[path] for path in differing if is_free(path)}
@@ -133,7 +145,8 @@ class Workspace:
         Give the checkpoint's real path, for `note_released`.
         """
         with self.lock:
-            as_named, files, top = files, self._located(files), self.resolved(checkpoint) if checkpoint else ""
+            as_named, files = files, self._located(files)
+            top = self.resolved(checkpoint) if checkpoint else ""
             if checkpoint and not top:
                 raise OSError(f"the checkpoint {checkpoint} lies behind a link that leads out of the project's copy")
             is_first = bool(top) and self._checkpoints[top] <= 0
@@ -144,7 +157,7 @@ class Workspace:
                         self._drop(path, real_folders())
             elif top:
                 files = [file for file in files if not is_within(file.path, top)]
-            self._place_all({file.path: file for file in self.lacking(files) if self._is_not_ours(file.path)}, fetch)
+            self._place_all({file.path: file for file in self.lacking(files) if self._may_replace(file.path)}, fetch)
             if is_first:
                 self.versions.begin_anew(checkpoint, as_named)
             self._checkpoints[top] += 1
@@ -162,7 +175,7 @@ class Workspace:
             for path, target in links:
                 if self.links.get(path) != target and path not in self.known:
                     remove(self.root + path)
-                    with _room_for(self.root + path):
+                    with _writable_folder_of(self.root + path):
                         os.symlink(target, self.root + path)
                 self.links[path] = target
 
@@ -179,7 +192,7 @@ class Workspace:
     def note_sent(self, path: str, file: File | None, then: Stamp | None) -> None:
         """Note that this version, or with None a deletion, has gone home from here."""
         self._just_sent.add(path)
-        self.litter.pop(path, None)
+        self.left_out.pop(path, None)
         self.stand_ins.note_replaced(path)
         if file:
             self.known[path] = Known(file._replace(path=path), then)
@@ -193,11 +206,11 @@ class Workspace:
 
     # Looking.
 
-    def suspects(self, is_entered: Callable[[str], bool]) -> set[str]:
+    def maybe_changed(self, is_entered: Callable[[str], bool]) -> set[str]:
         """Give the paths that may have changed since the last look, and watch the new folders that are entered."""
         paths, tops = self.watcher.take()
         paths, self.unsent = paths | self.unsent, set()
-        if any(_has_other_names(self.root + path) for path in paths):  # Nothing tells which those are.
+        if any(_has_other_names(self.root + path) for path in paths):  # A hard link's other names have changed too.
             tops.add("")
         paths.update(self._known_within([top for top in tops if not top or top in self.known]))
         folders = [""] if "" in tops else list(tops)
@@ -208,7 +221,10 @@ class Workspace:
                 with contextlib.suppress(OSError):
                     for entry in list(os.scandir(self.root + folder)):
                         path = entry.path[len(self.root) :]
-                        folders.append(path) if entry.is_dir(follow_symlinks=False) else paths.add(path)
+                        if entry.is_dir(follow_symlinks=False):
+                            folders.append(path)
+                        else:
+                            paths.add(path)
         return paths - {""}
 
     def is_untouched(self, path: str) -> bool:
@@ -232,10 +248,12 @@ class Workspace:
             self.stand_ins.fill(here, stand_in)
             found = os.lstat(here)
         now, file = time.time(), scanner.entry(here, found, copy)
-        for place, path in (*self.data_paths.items(), (self.root, "")) if file.link else ():
+        if not file.link:
+            return file, _trusted(stamp_of(found), now)
+        for place, path in (*self.data_paths.items(), (self.root, "")):
             if is_within(file.link, place):
                 return file._replace(link=path + file.link[len(place) :]), stamp_of(found)
-        return file, stamp_of(found) if file.link else _trusted(stamp_of(found), now)
+        return file, stamp_of(found)
 
     def marked_folders(self) -> Inherited[bool]:
         """Say of each folder whether it is, or lies in, an environment or a cache that a task has made."""
@@ -259,7 +277,9 @@ class Workspace:
         """Fill the stand-ins that have left those paths, while their content is still at those paths at home."""
         there = ((self.stand_ins.by_path.get(path), stamp(self.root + path, follow=False)) for path in paths)
         left = {each.stamp.inode for each, now in there if each and not (now and now.inode == each.stamp.inode)}
-        for here in tree(self.root) if left else ():
+        if not left:
+            return
+        for here in tree(self.root):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 if (found := os.lstat(here)).st_ino in left and (stand_in := self.stand_ins.find(here, found)):
                     self.stand_ins.fill(here, stand_in)
@@ -270,11 +290,11 @@ class Workspace:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 stand_in = self.stand_ins.find(self.root + path, os.lstat(self.root + path))
                 if stand_in and not stand_in.was_held:
-                    raise uncovered(stand_in)
+                    raise opened_untraced(stand_in)
 
-    def _is_not_ours(self, path: str) -> bool:
+    def _may_replace(self, path: str) -> bool:
         """Say whether a path has nothing that a task has made and that is still to go home."""
-        if path in self.litter and self.litter[path] == stamp(self.root + path, follow=False):
+        if path in self.left_out and self.left_out[path] == stamp(self.root + path, follow=False):
             return True
         if path in self.known:
             return self.is_untouched(path)
@@ -287,7 +307,9 @@ class Workspace:
     def resolved(self, path: str) -> str:
         """Give the path that this one leads to through the links here, or nothing if that is outside the root."""
         real = os.path.realpath(self.here(path))
-        return real[len(self.root) :] or "/" if is_within(real, self.root) else ""
+        if not is_within(real, self.root):
+            return ""
+        return real[len(self.root) :] or "/"
 
     def _located(self, files: Iterable[File]) -> list[File]:
         """Give the files under the paths that they have behind the links here, less any that would lie outside."""
@@ -324,17 +346,18 @@ class Workspace:
     def _drop(self, path: str, is_real: Inherited[bool]) -> None:
         """Remove a path. Nothing is removed through a link that has taken the place of a folder."""
         if is_real[os.path.dirname(self.root + path)]:
-            if is_folder(self.root + path) and self.listed.get(path, File("", UNREAD, 0)).is_folder:
-                os.chmod(self.root + path, 0o700)
-            else:
-                with _room_for(self.root + path) if os.path.lexists(self.root + path) else contextlib.nullcontext():
-                    remove(self.root + path)
+            here = self.root + path
+            if is_folder(here) and path in self.listed and self.listed[path].is_folder:
+                os.chmod(here, 0o700)
+            elif os.path.lexists(here):
+                with _writable_folder_of(here):
+                    remove(here)
         self.known.pop(path, None)
 
     def _place_all(self, due: dict[str, File], fetch: Fetch, is_free: Callable[[str], bool] | None = None) -> None:
         """Put those versions in place, unless a path is no longer free by then. Folders get their modes last."""
         paths, now = sorted(due), time.time()
-        content, guarded = fetch(blocks_in(due[path] for path in paths)), set()
+        content, with_stand_ins = fetch(blocks_in(due[path] for path in paths)), set()
         os.makedirs(self.root, exist_ok=True)
         for path in paths:
             file = due[path] if due[path].path == path else due[path]._replace(path=path)
@@ -344,15 +367,16 @@ class Workspace:
             elif found := self._place(file, content, is_free):
                 self.known[path] = Known(file, found if file.key == UNREAD or file.link else _trusted(found, now))
                 if file.key == UNREAD:
-                    guarded.add(path[: path.rindex("/")])
+                    with_stand_ins.add(path[: path.rindex("/")])
         next(content, None)  # This lets the fetch finish.
         self.versions.note_brought(self.known[path].file for path in paths if self._has_placed(path, due))
-        for folder in {"", *guarded, *(path for path in paths if due[path].is_folder)}:
-            self.watcher.watch(folder, opens=folder in guarded)
+        for folder in {"", *with_stand_ins, *(path for path in paths if due[path].is_folder)}:
+            self.watcher.watch(folder, opens=folder in with_stand_ins)
         for path in reversed(paths):
             if due[path].is_folder and due[path].mode is not None:
                 apply_metadata(self.root + path, due[path])
-        self.is_traced |= bool(guarded)
+        if with_stand_ins:
+            self.is_traced = True
         self.stand_ins.settle()
 
     def _overwrite(self, file: File, fetch: Fetch) -> None:
@@ -369,11 +393,12 @@ class Workspace:
             self.versions.note_brought([file])
 
     def _has_placed(self, path: str, due: dict[str, File]) -> bool:
+        """Say whether the known version is the one that was due, in all but its path."""
         return path in self.known and self.known[path].file[1:] == due[path][1:]
 
     def _make_folder(self, path: str) -> None:
         if not is_folder(here := self.root + path):
-            with _room_for(here):
+            with _writable_folder_of(here):
                 remove(here)
                 os.mkdir(here)
 
@@ -398,7 +423,7 @@ class Workspace:
         self._write(partial, file, content)
         if is_free and not is_free(file.path):
             return None
-        with _room_for(here):
+        with _writable_folder_of(here):
             if is_folder(here):
                 remove(here)
             os.replace(partial, here)
@@ -413,12 +438,12 @@ class Workspace:
 
 
 def _trusted(found: Stamp, now: float) -> Stamp:
-    """A stamp that dates a file to this moment might outlast a further write."""
+    """Clear the time of change in a stamp that is so young that a further write might leave it as it is."""
     is_young = now - found.modified_ns / 1e9 < clock_step(found) and found.modified_ns <= found.changed_ns
     return found._replace(changed_ns=0) if is_young else found
 
 
-def _serves(had: File, wanted: File | None) -> bool:
+def _can_stay(had: File, wanted: File | None) -> bool:
     """Say whether what an earlier job has left is what a new one is to find."""
     if had is wanted or wanted is None:
         return had is wanted
@@ -429,7 +454,7 @@ def _serves(had: File, wanted: File | None) -> bool:
     return had == wanted
 
 
-def _is_as(had: File, wanted: File) -> bool:
+def _is_up_to_date(had: File, wanted: File) -> bool:
     if had is wanted or had.is_folder or wanted.is_folder:
         return had.is_folder == wanted.is_folder
     return is_same_version(had, wanted) and wanted.mode in (None, had.mode)
@@ -466,11 +491,11 @@ def _is_among(link: str, files: dict[str, File]) -> bool:
 
 
 @contextlib.contextmanager
-def _room_for(path: str) -> Iterator[None]:
+def _writable_folder_of(path: str) -> Iterator[None]:
     """Make the folder above a path, and keep it writable for a moment."""
     folder = os.path.dirname(path)
     if not (is_writable := os.access(folder, os.W_OK)) and not os.path.isdir(folder):
-        with _room_for(folder):
+        with _writable_folder_of(folder):
             os.makedirs(folder, exist_ok=True)
         is_writable = True
     if is_writable:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from clusterctl.base.limits import BLOCK_BYTES
 from clusterctl.protocol.codec import pack, unpack
-from clusterctl.protocol.stored import UNREAD, File
+from clusterctl.protocol.stored import UNREAD, Change, File
 
 # A whole block of zeros has this key. It is never stored or sent, and becomes a hole.
 HOLE = ""
@@ -62,6 +62,11 @@ def files_in(manifest: bytes) -> Sequence[File]:
     return unpack(manifest, Sequence[File])  # type: ignore[type-abstract]
 
 
+def is_tree_entry(found: os.stat_result) -> bool:
+    """Say whether something is a file, a folder or a link. A tree holds no socket, pipe or device."""
+    return stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+
+
 def describe(path: str, found: os.stat_result, key: str = UNREAD, blocks: Sequence[str] = ()) -> File:
     """Describe a link, a folder, or a file with that content."""
     mode = stat.S_IMODE(found.st_mode)
@@ -79,10 +84,15 @@ def is_same_version(one: File, other: File) -> bool:
     return (one.key, one.link) == (other.key, other.link)
 
 
-def apply_metadata(path: str | Path | int, file: File, umask: int = 0o022) -> None:
-    """Give a path or a descriptor the mode and the time that are listed for it. `umask` serves if no mode is."""
+def is_version_in(file: File, change: Change) -> bool:
+    """Say whether a file is one of the versions that a change begins from, or its new one."""
+    return any(is_same_version(file, version) for version in (*change.bases, change.new) if version)
+
+
+def apply_metadata(path: str | Path | int, file: File) -> None:
+    """Give a path or a descriptor the mode and the time that are listed for it."""
     if not file.link:
-        usual = (0o777 if file.executable or file.is_folder else 0o666) & ~umask
+        usual = 0o755 if file.executable or file.is_folder else 0o644
         os.chmod(path, usual if file.mode is None else file.mode)
     if file.modified_ns is not None:
         os.utime(path, ns=(file.modified_ns, file.modified_ns), follow_symlinks=not file.link)
