@@ -25,7 +25,7 @@ def put_prefix(job: int) -> str:
 
 
 class BlobDirectory:
-    """This is a folder of blobs, each of which appears whole or not at all."""
+    """A folder of blobs, each of which appears whole or not at all."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -1,36 +1,33 @@
-"""This module finds what has been written under an output's name since some moment.
+"""Finds what has been written under an output's name since some moment.
 
-A glob in a large folder would cost two listings for each task, so on Linux such a folder is watched instead.
+It compares stamps before and after, since a disk's clock need not agree with ours. A glob in a large folder would cost
+two listings for each task, so on Linux such a folder is watched through inotify instead.
 """
 
 import contextlib
 import fnmatch
 import functools
 import os
-import struct
-import sys
 import threading
 import time
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
+from clusterctl.base import system
 from clusterctl.base.files import Stamp, clock_step, is_ours, stamp, tree
 from clusterctl.data.outputs import existing, fixed_folder
+from clusterctl.data.watcher import GAPS, WRITES, events_in
 from clusterctl.protocol.stored import Output
 
 LARGE_FOLDER_NAMES = 1000
 # Each watch takes one of the 128 inotify instances that a user has by default.
 _WATCHES_KEPT = 4
-# These are inotify's IN_MODIFY, IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_TO and IN_CREATE.
-_WRITES = 0x2 | 0x4 | 0x8 | 0x80 | 0x100
-_EVENT = struct.Struct("iIII")
-_GAPS = 0x4000 | 0x8000  # These are IN_Q_OVERFLOW and IN_IGNORED.
 
 _Stamps = dict[str, tuple[Stamp | None, Stamp | None]]  # Each path has its own stamp, and that of what it leads to.
 
 
 class OutputChanges:
-    """This notes how an anchored output looks when it is made, and can then tell what has changed."""
+    """Notes how an anchored output looks when this is made, and can then tell what has changed."""
 
     def __init__(self, output: Output) -> None:
         self._output = output
@@ -76,6 +73,7 @@ class OutputChanges:
 
 
 def _unit(found: Stamp) -> int:
+    """Give the nanoseconds to which a file's disk seems to round its times."""
     return 1 if found.changed_ns % 10**9 else 10**9
 
 
@@ -90,15 +88,13 @@ def _stamps(tops: Iterable[str]) -> _Stamps:
 
 
 class _Watch:
-    """A watch knows which names in one folder have been written, and in which order. Any thread may use it."""
+    """Knows which names in one folder have been written, and in which order. Any thread may use it."""
 
     def __init__(self, folder: str) -> None:
-        import ctypes
-
-        libc = ctypes.CDLL(None)
+        libc = system.libc()
         self._folder = folder
         self._events = open(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "rb", buffering=0)  # noqa: SIM115
-        if libc.inotify_add_watch(self._events.fileno(), os.fsencode(folder), _WRITES) < 0:
+        if libc.inotify_add_watch(self._events.fileno(), os.fsencode(folder), WRITES) < 0:
             self._events.close()
             raise OSError("the folder cannot be watched")
         self._lock = threading.Lock()
@@ -116,12 +112,10 @@ class _Watch:
         with self._lock:
             fresh = set()
             while events := self._events.read(1 << 16):
-                at = 0
-                while at < len(events):
-                    _, mask, _, length = _EVENT.unpack_from(events, at)
-                    at += _EVENT.size + length
-                    name = os.fsdecode(events[at - length : at].rstrip(b"\0"))
-                    self._broken |= bool(mask & _GAPS)
+                for _, mask, spelled in events_in(events):
+                    name = os.fsdecode(spelled)
+                    if mask & GAPS:
+                        self._broken = True
                     self._serial += 1
                     self._written.pop(name, None)
                     self._written[name] = self._serial
@@ -146,7 +140,7 @@ class _Watch:
 def _watch_for(output: Output) -> _Watch | None:
     """Give a working watch on the folder of a glob, if that is large and all of the glob's matches are right in it."""
     folder, (above, name) = fixed_folder(output), os.path.split(output.pattern)
-    if not output.glob or sys.platform != "linux" or name == "**" or above.count("/") != folder.count("/"):
+    if not output.glob or not system.LINUX or name == "**" or above.count("/") != folder.count("/"):
         return None
     with contextlib.suppress(OSError, ValueError):  # The user may have run out of watches.
         identity = folder, os.stat(folder).st_ino

@@ -1,4 +1,4 @@
-"""A long `map` of quick calls travels in chunks, each of which is one task. This is what goes out and comes back."""
+"""What goes out and comes back for one chunk of a `map`: many quick calls that travel as one task."""
 
 import pickle
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from clusterctl.protocol.stored import Error
 
 
 class Rows(NamedTuple):
-    """These are the arguments of some calls: a sequence for each parameter, or else a pickle for each call."""
+    """The arguments of some calls: a sequence for each parameter, or else a pickle for each call."""
 
     columns: Sequence[Sequence[Any]]
     are_pickled: bool = False
@@ -35,8 +35,8 @@ class Rows(NamedTuple):
 
 
 class Results(NamedTuple):
-    """A chunk gives this for its first calls, which are all of them unless it has taken too long."""
+    """What a chunk gives for its first calls, which are all of them unless it has taken too long."""
 
-    values: list[Any]  # These are the results that are atoms.
-    others: dict[int, bytes | Error]  # At these places there is a pickle or a .npy file instead, or an error.
+    values: list[Any]  # One for each call: the result if it is an atom, and otherwise None.
+    others: dict[int, bytes | Error]  # By position, each other result as a pickle or a .npy file, or its error.
     seconds: float

@@ -46,7 +46,8 @@ class CopyPaths:
     def in_command(self, argv: Sequence[bytes]) -> list[bytes]:
         words = list(map(os.fsdecode, argv))
         pairs = zip(["", *words], words, strict=False)
-        return [os.fsencode(self.in_text(word, bool(_SCRIPT_OPTION.fullmatch(before)))) for before, word in pairs]
+        moved = (self.in_text(word, is_script=bool(_SCRIPT_OPTION.fullmatch(before))) for before, word in pairs)
+        return list(map(os.fsencode, moved))
 
     def in_text(self, text: str, is_script: bool = False) -> str:
         def moved(found: re.Match[str]) -> str:
@@ -66,7 +67,7 @@ class CopyPaths:
         return self._pattern.sub(moved, text)
 
     def in_arguments(self, arguments: T, live: Iterable[object] = ()) -> T:
-        """The `live` values stay the very objects that they are, since a call may change them."""
+        """Move the paths in a call's arguments. `live` values stay the very objects, since a call may change them."""
         return _changed(arguments, self._into_copy, {id(value): value for value in live})
 
     def at_home(self, value: T) -> T:
@@ -143,12 +144,16 @@ def _changed(value: T, change: Callable[[str], str], seen: dict[int, Any]) -> T:
         if any(each is str or issubclass(each, PurePath) or _is_container(each) for each in set(map(type, items))):
             moved = [_changed(item, change, seen) for item in items]
             if any(new is not old for new, old in zip(moved, items, strict=True)):
-                if kind is dict:
-                    seen[id(value)] = dict(zip(moved, moved[len(container) :], strict=False))
-                else:
-                    seen[id(value)] = kind(moved) if kind in _CONTAINERS else kind._make(moved)
+                seen[id(value)] = _rebuilt(kind, moved)
     result: T = seen[id(value)]
     return result
+
+
+def _rebuilt(kind: Any, items: list[Any]) -> Any:
+    """Make a container of those items. A dict's are its keys and then its values."""
+    if kind is dict:
+        return dict(zip(items, items[len(items) // 2 :], strict=False))
+    return kind(items) if kind in _CONTAINERS else kind._make(items)
 
 
 def _is_container(kind: type) -> bool:

@@ -1,4 +1,8 @@
-"""A data set is listed where it lies, and never copied on its own machine. Its blocks are read from its files."""
+"""A data set is listed where it lies, and never copied on its own machine.
+
+It may be larger than the head's cache, or than the disk has room for twice. So the head hashes it in place and serves
+its blocks from the user's files. If one has changed meanwhile, the receiver's check of each block finds that out.
+"""
 
 import os
 import stat
@@ -7,6 +11,7 @@ from collections.abc import Iterator
 
 from clusterctl.data.outputs import is_within
 from clusterctl.protocol.stored import File
+from clusterctl.trees.entries import is_tree_entry
 from clusterctl.trees.scan import Scanner
 
 
@@ -24,7 +29,7 @@ def entries(top: str) -> Iterator[tuple[str, os.stat_result]]:
                 found, above = os.stat(path), (*above, target)
         if stat.S_ISDIR(found.st_mode):
             unvisited += ((os.path.join(path, name), above) for name in sorted(os.listdir(path), reverse=True))
-        if stat.S_IFMT(found.st_mode) in (stat.S_IFDIR, stat.S_IFREG, stat.S_IFLNK):
+        if is_tree_entry(found):
             yield path, found
 
 

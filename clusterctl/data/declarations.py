@@ -1,4 +1,4 @@
-"""This reads `returns`: a dtype, and perhaps a shape, as in `float32[3]`, `int64[]` or `float64[?,2]`."""
+"""Reads `returns`: a dtype, and perhaps a shape, as in `float32[3]`, `int64[]` or `float64[?,2]`."""
 
 import re
 from typing import Any
@@ -18,5 +18,6 @@ def parse_returns(text: str) -> tuple[Any, list[int | None] | None]:
         dtype = numpy.dtype(match[1])
     except (TypeError, ValueError, SyntaxError):
         raise InvalidRequest(f"returns {text!r} is not a dtype with an optional shape, such as float32[3]") from None
-    lengths = None if match[2] is None else re.findall(r"[0-9]+|\?", match[2])
-    return dtype, lengths and [None if length == "?" else int(length) for length in lengths]
+    if match[2] is None:
+        return dtype, None
+    return dtype, [None if length == "?" else int(length) for length in re.findall(r"[0-9]+|\?", match[2])]

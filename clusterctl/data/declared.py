@@ -49,8 +49,8 @@ def confined(delivery: Delivery) -> Delivery:
     """Check a delivery, and give it as it is to land. A checkpoint's name may be a link, which is written through."""
     if delivery.is_rescan:
         paths = [change.path for change in delivery.changes if change.new]
-        for path in set(paths).difference(behind_no_link(paths)):
-            raise OSError(0, "it lies behind a link", path)
+        if linked := set(paths).difference(behind_no_link(paths)):
+            raise OSError(0, "it lies behind a link", min(linked))
         direct = set(behind_no_link(change.path for change in delivery.changes))
         return delivery._replace(changes=[change for change in delivery.changes if change.path in direct])
     declared, whole = DeclaredPaths(delivery.outputs, delivery.folder), delivery.whole

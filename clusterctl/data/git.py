@@ -14,7 +14,7 @@ class WorkTree:
 
     def __init__(self, folder: str) -> None:
         self._folder = os.path.join(folder, "")
-        self.tracked: set[str] = set()  # This has the tracked files, and with a `/` the folders that hold any.
+        self.tracked: set[str] = set()  # The tracked files, and with a `/` the folders that hold any.
         self.ignored([self._folder + "any"])  # Fail now, while the caller can still do without git.
         for name in _git(self._folder, "ls-files", "-z"):
             self.tracked.add(self._folder + name)

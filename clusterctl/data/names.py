@@ -110,7 +110,8 @@ class Names:
         if folder != top and not MARKERS.isdisjoint(entries):
             self.exclusions.append(Exclusion(above, f"^{re.escape(name)}/"))
             return
-        self._add_paths([folder] if folder != top else [])
+        if folder != top:
+            self._add_paths([folder])
         if project.IGNORE_FILE in entries:
             self._read_exclusions(folder)
         files, known, reach = self._loose.setdefault(folder, {}), self._known, self._reach
@@ -131,7 +132,7 @@ class Names:
         self._count(folder, top, len(entries))
 
     def _read_exclusions(self, folder: str, unless: str = "") -> None:
-        """Rules from above do not hold if they would leave out all of the folder `unless`."""
+        """Add a folder's rules, unless they would leave out all of the folder `unless`, which lies below it."""
         exclusions = [Exclusion(folder, *rule) for rule in project.patterns_in(folder)]
         if not (unless and Reach(Bounds((), exclusions)).is_excluded(unless, is_folder=True)):
             self.exclusions += exclusions

@@ -1,4 +1,7 @@
-"""The head, nodes and runners agree through these functions on what a task's outputs name, and where that is."""
+"""What a task's outputs name, and where that is. The head, nodes and runners must all agree on it.
+
+An output is *anchored* once its pattern is absolute.
+"""
 
 import fnmatch
 import glob
@@ -18,8 +21,11 @@ def invocation_for(spec: Spec, payload: bytes) -> Invocation:
 
 def anchored(outputs: Iterable[Output], folder: str) -> list[Output]:
     """Make the patterns absolute, for a task that runs in that folder."""
-    starts = {False: folder, True: glob.escape(folder)}
-    return [out._replace(pattern=os.path.normpath(os.path.join(starts[out.glob], out.pattern))) for out in outputs]
+    escaped = glob.escape(folder)
+    return [
+        out._replace(pattern=os.path.normpath(os.path.join(escaped if out.glob else folder, out.pattern)))
+        for out in outputs
+    ]
 
 
 def moved(output: Output, old: str, new: str) -> Output:
@@ -81,17 +87,17 @@ def is_within(path: str, top: str) -> bool:
     return path == top or path.startswith(os.path.join(top, ""))
 
 
-def _unescaped(pattern: str, stand_in: str = "") -> str:
+def _unescaped(pattern: str, replacement: str = "") -> str:
     for character in "*?[":
-        pattern = pattern.replace(f"[{character}]", stand_in or character)
+        pattern = pattern.replace(f"[{character}]", replacement or character)
     return pattern
 
 
 class Whereabouts(NamedTuple):
-    """This relates the paths of a job's tasks on one node to the paths on the head's machine."""
+    """Relates the paths of a job's tasks on one node to the paths on the head's machine."""
 
-    folder: str  # This is the job's, on the head's machine.
-    root: str  # This goes before the project's paths. It is empty where the node sees the real folder.
+    folder: str  # The job's, on the head's machine.
+    root: str  # What goes before the project's paths. It is empty where the node sees the real folder.
     remote: bool
     tops: Sequence[str] = ()  # An absolute path into one of these folders leads into the copy.
 

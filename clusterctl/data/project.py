@@ -1,4 +1,10 @@
-"""Lists what goes ahead of a project's tasks: its folder, less what is ignored, version control and caches."""
+"""Lists what goes ahead of a project's tasks: its folder, less what is ignored, version control and caches.
+
+Ignore files alone do not say what git would: it also has its index, and the user's global excludes. So in a work tree
+git itself is asked, once for each level of folders, and `.gitignore` is read here only where it cannot be. A tracked
+file belongs even in a cache, and `.clusterctlignore` has the last word. What does not go ahead is still listed, and
+travels on demand (`data/names.py`).
+"""
 
 import contextlib
 import functools
@@ -34,7 +40,7 @@ _Entry = os.DirEntry[str]
 
 
 class _Folder(NamedTuple):
-    """This is a folder that is to be listed, with what decides which of its entries belong to the project."""
+    """A folder that is to be listed, with what decides which of its entries belong to the project."""
 
     path: str
     rules: list[_Rule]
@@ -56,7 +62,7 @@ def modules_in(folder: str, known: Iterable[str] = ()) -> list[str]:
 
 
 class PrivateFiles:
-    """These are the files in a folder that `.git/info/exclude` or the user's global excludes name."""
+    """The files in a folder that `.git/info/exclude` or the user's global excludes name."""
 
     def __init__(self, folder: str) -> None:
         self._git = functools.cache(lambda: _root(folder).git)
@@ -78,13 +84,15 @@ def code_in(root: str) -> Iterator[str]:
 
     def candidates(folder: str) -> Iterator[_Entry]:
         nonlocal left
-        for entry in islice(_entries(folder), _CODE_SEARCH_FOLDER_NAMES if left > 0 else 0):
+        if left <= 0:
+            return
+        for entry in islice(_entries(folder), _CODE_SEARCH_FOLDER_NAMES):
             left -= 1
-            if (
-                os.path.isfile(entry)
-                if entry.name.endswith(".py")
-                else entry.name.isidentifier() and leads_to_folder(entry)
-            ):
+            if entry.name.endswith(".py"):
+                is_candidate = os.path.isfile(entry)
+            else:
+                is_candidate = entry.name.isidentifier() and leads_to_folder(entry)
+            if is_candidate:
                 left -= 10  # Freezing a file, or opening a folder, costs as much as looking at this many names.
                 yield entry
 
@@ -179,7 +187,9 @@ def _root(path: str) -> _Folder:
         git = None
     names = _OWN_IGNORE_FILES if git else _IGNORE_FILES
     above = _rules_above(path, names)
-    return _Folder(path, [*([] if _verdict(path + "/", above) else above), *_rules_in(path, names)], git)
+    if _verdict(path + "/", above):
+        above = []
+    return _Folder(path, above + _rules_in(path, names), git)
 
 
 def _inside(parent: _Folder, path: str, is_cache: bool) -> _Folder:
@@ -210,7 +220,7 @@ def _is_shared_ignore_file(name: str) -> bool:
 
 
 def leads_to_folder(entry: _Entry) -> bool:
-    """`is_dir` would raise for links that go in a circle."""
+    """Say whether an entry is a folder or a link to one. `is_dir` alone would raise for links in a circle."""
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 

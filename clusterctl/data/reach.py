@@ -36,7 +36,7 @@ class Reach:
         self._personal = set(bounds.personal)
         self._exclusions: dict[str, list[Exclusion]] = {}
         self.exclude(bounds.exclusions)
-        self._folders = Inherited[bool | None](None, lambda folder, outer: self._judge(folder, True, outer))
+        self._folders = Inherited[bool | None](None, lambda folder, outer: self._judge(folder, outer, is_folder=True))
 
     def exclude(self, exclusions: Iterable[Exclusion]) -> None:
         for exclusion in exclusions:
@@ -47,7 +47,7 @@ class Reach:
         return bool(self._exclusions)
 
     def may_read(self, path: str) -> bool:
-        """Of the home folder, a copy has only the files that lie right in it."""
+        """Say whether a node may ask for a file. Of the home folder, a copy has only the files right in it."""
         if not self._verdict(path, is_folder=False):
             return False
         root = next(each for each in (path, *above(path), "/") if each in self._roots)
@@ -62,8 +62,10 @@ class Reach:
 
     def is_excluded(self, path: str, is_folder: bool) -> bool:
         """Say whether a `.clusterctlignore` names that very path. The nearest one that mentions it decides."""
+        if not self._exclusions:
+            return False
         text = f"{path}/" if is_folder else path
-        for folder in (*above(path), "/") if self._exclusions else ():
+        for folder in (*above(path), "/"):
             for _, pattern, is_negated in reversed(self._exclusions.get(folder, ())):
                 if re.search(pattern, text[len(folder) :].lstrip("/")):
                     return not is_negated
@@ -74,14 +76,16 @@ class Reach:
         parent = os.path.dirname(path)
         if "//" in path:
             return None
-        return self._judge(path, is_folder, self._folders[parent] if parent != path else None)
+        return self._judge(path, self._folders[parent] if parent != path else None, is_folder)
 
-    def _judge(self, path: str, is_folder: bool, inherited: bool | None) -> bool | None:
+    def _judge(self, path: str, inherited: bool | None, is_folder: bool) -> bool | None:
         parent, name = os.path.split(path)
         if path in self._roots:
             return True
-        if name in ("", ".", "..") or "\0" in name or not inherited:
-            return inherited and None
+        if not inherited:
+            return inherited
+        if name in ("", ".", "..") or "\0" in name:
+            return None
         if parent in self._personal and (name.startswith(".") or (parent == "/" and is_folder)):
             return False
         return not (name in CACHES or is_ours(name) or self.is_excluded(path, is_folder))

@@ -1,4 +1,22 @@
-"""Runners run these for actors and generators, both of which are resident values."""
+"""Resident values: objects that stay alive in the runner that made them, while calls come to them.
+
+A model on a GPU or an open connection is too costly to pickle for each call, or cannot be pickled. So a task with
+`resident=True` leaves its result in its runner, the head knows only a key and a worker, and each call that takes it is
+sent there, in the order of submission. It is lost with its runner, so a call on it is interrupted before it is killed.
+Other features are built on this, and need no machinery of their own: an actor and a generator (this module, which
+runners run), a gradient tape, and a per-worker value, which is a builder that each runner calls on first use.
+
+The other parts:
+
+    executor/cluster.py, residents.py, gradients.py   `per_worker`, actors, generators and `vjp` for the client
+    protocol/stored.py, ids.py                        The forms `RESIDENT` and `EACH`, and their keys
+    core/values.py, outcomes.py                       Where each value is, and what follows from its loss
+    core/readiness.py, state.py                       Pinning calls to its worker, and keeping them in order
+    core/gpus.py, placement.py                        It keeps its task's GPUs, which calls on it share
+    node/slot.py, pool.py, controller.py              Finding its runner, keeping that alive, and freeing it
+    runner/calls.py, main.py                          Holding and building the objects, and interrupting a call
+    batch/submission.py, cli/commands/values.py       Fetching a copy for the command line
+"""
 
 import atexit
 import threading
@@ -19,7 +37,7 @@ _CLOSING_SECONDS = 1.0
 
 
 class ResidentActor:
-    """A resident value of this type is an actor to any client that finds it."""
+    """The wrapper of an actor's object, by which any client that finds the value knows it for an actor."""
 
     def __init__(self, make: Callable[..., object], /, *args: object, **kwargs: object) -> None:
         self.own = make(*args, **kwargs)
@@ -35,7 +53,7 @@ class YieldedItems(NamedTuple):
 
 
 class Producer:
-    """This runs a generator on a thread, so that what it has yielded can be taken while it works on the next item."""
+    """Runs a generator on a thread, so that what it has yielded can be taken while it works on the next item."""
 
     def __init__(self, skipped: int, function: Callable[..., Any], /, *args: object, **kwargs: object) -> None:
         """The first items are `skipped`, since an earlier run has delivered them."""
@@ -60,7 +78,8 @@ class Producer:
             self._changed.wait_for(lambda: self._items or self._is_over)
             if self._error and not self._items:
                 raise self._error
-            self._taken.append((number, batch := YieldedItems(self._items, self._is_over and not self._error)))
+            batch = YieldedItems(self._items, is_last=self._is_over and not self._error)
+            self._taken.append((number, batch))
             self._items, self._size = [], 0
             self._changed.notify()
             return batch
@@ -82,7 +101,8 @@ class Producer:
     def _add_all(self, source: Iterable[object]) -> None:
         for item in source:
             if not self._add(item):
-                getattr(source, "close", int)()
+                if hasattr(source, "close"):
+                    source.close()
                 return
 
     async def _add_all_async(self, source: AsyncIterable[object]) -> None:
@@ -91,15 +111,17 @@ class Producer:
                 return
 
     def _add(self, item: object) -> bool:
-        """Say whether more are wanted."""
+        """Queue an item, wait while the queue is full, and say whether more are wanted."""
         if self._skipped:
             self._skipped -= 1
             return True
-        item = values.at_home(item) if values.at_home else item
+        if values.at_home:
+            item = values.at_home(item)
         data = item if type(item) in ATOMS else dumps(item)
         with self._changed:
             self._items.append(item if data is item else (data,))
-            self._size += len(data) if isinstance(data, str | bytes) else 0
+            if isinstance(data, str | bytes):
+                self._size += len(data)
             self._changed.notify()
             while not self._is_closed and (len(self._items) >= _AHEAD_ITEMS or self._size >= _AHEAD_BYTES):
                 self._changed.wait()

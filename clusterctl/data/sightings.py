@@ -44,6 +44,7 @@ def sight(path: str, use: str, here: str) -> Sighting:
 
 
 def names_in(folder: str, more: Iterable[str] = ()) -> str:
+    """Give a key that sums up a folder's names, less caches and our own hidden files."""
     try:
         names = sorted(name for name in {*os.listdir(folder), *more} if not (is_ours(name) or name in CACHES))
     except OSError:
@@ -57,7 +58,7 @@ def has_content(sighting: Sighting) -> bool:
 
 def change_between(then: Sighting, now: Sighting, key_now: Callable[[], str]) -> str:
     """Say what has become of a path, if that matters to its use."""
-    if then.kind != now.kind and not (then.kind and now.kind):
+    if bool(then.kind) != bool(now.kind):
         return "has gone" if then.kind else "has appeared"
     is_same = (then.kind, then.link) == (now.kind, now.link)
     if has_content(then):
@@ -72,10 +73,10 @@ def change_between(then: Sighting, now: Sighting, key_now: Callable[[], str]) ->
 
 
 def _has_same_content(then: Sighting, now: Sighting, key_now: Callable[[], str]) -> bool:
-    """Two files may be made within one step of the clock. With no inode to tell them apart, a small one is read."""
-    is_unstamped = bool(then.changed_ns) and (then.modified_ns, then.changed_ns) == (now.modified_ns, now.changed_ns)
+    """Compare by stamps where those can tell. Without inodes they may be another file's, so a small one is read."""
+    has_same_stamp = bool(then.changed_ns) and (then.modified_ns, then.changed_ns) == (now.modified_ns, now.changed_ns)
     if then.inode and now.inode:
-        is_unstamped = is_unstamped and then.inode == now.inode
+        has_same_stamp = has_same_stamp and then.inode == now.inode
     elif then.key and then.size <= MIB and (key := key_now()):
         return key == then.key
-    return is_unstamped or (bool(then.key) and then.key == key_now())
+    return has_same_stamp or (bool(then.key) and then.key == key_now())

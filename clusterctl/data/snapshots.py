@@ -30,9 +30,9 @@ class Snapshots:
         files = self._scanner.scan(code_of(environment, modules), follow=True)
         # Times and modes are left out, or merely touching a file would make it other code.
         self._frozen = sorted(file._replace(mode=None, modified_ns=None) for file in files)
-        return self._scanner.lent.add_bytes(
-            pack([file if file.blocks else file[:4] for file in (*self._frozen, *stdin)])
-        )
+        # The fields after `executable` are left out where they have only their defaults.
+        entries = [file if file.blocks else file[:4] for file in (*self._frozen, *stdin)]
+        return self._scanner.lent.add_bytes(pack(entries))
 
     def project(
         self,
@@ -54,9 +54,10 @@ class Snapshots:
         found = _within_limits(look_at(itertools.islice(usual, PROJECT_NAMES))) | dict(look_at(own))
         names = Names(found, scanner.lent, [os.path.realpath(path) for path in (*environment.sends, *data)])
         names.add(roots, may_follow)
-        personal = [os.path.realpath(environment.folder)] if project.is_personal(environment.folder) else []
-        for folder in personal:
-            names.add_own_files(folder)
+        personal = []
+        if project.is_personal(environment.folder):
+            personal = [os.path.realpath(environment.folder)]
+            names.add_own_files(personal[0])
         if environment.eager:
             found |= names.take_files()
         files = {file.path: file for file in (*names.entries, *scanner.entries(found.items()))}
@@ -75,8 +76,11 @@ class Snapshots:
         found = self._scanner.scan(set(project.paths_in(tops.values(), project.EVERYTHING)))
         files = {file.path: file for file in found}
         listed = dict(files)
-        for top, real in ((top, real) for top, real in tops.items() if top != real and real in files):
-            for path in [path for path in files if is_within(path, real)] if files[real].is_folder else [real]:
+        for top, real in tops.items():
+            if top == real or real not in files:
+                continue
+            inside = [path for path in files if is_within(path, real)] if files[real].is_folder else [real]
+            for path in inside:
                 if real not in tops:
                     listed.pop(path, None)
                 renamed = top + path[len(real) :]

@@ -1,4 +1,4 @@
-"""A task touches a path many times and in many ways. This notes the touches, and sums up what came of them.
+"""Notes the many ways in which a task of `--cache` touches each path, and sums up what came of them.
 
 What a task has written before it read it is only an output. What it has read first is an input, and must have stayed
 as it was, or nobody knows any more what the task has read.
@@ -21,7 +21,7 @@ _WEIGHT = {PROBED: 0, STATTED: 1, READ: 2, LISTED: 3, APPENDED: 4, WRITTEN: 5}
 
 
 class Touches:
-    """This keeps the first touch of each kind on each path. Call it while the process is waiting."""
+    """The first touch of each kind on each path. Note a touch while its process is still waiting."""
 
     def __init__(self) -> None:
         self.first: dict[tuple[str, str], Touch] = {}

@@ -1,4 +1,4 @@
-"""This turns Python objects into values and back, for clients and runners. The head and nodes never import this.
+"""Turns Python objects into values and back, for clients and runners. The head and nodes never import it.
 
 Numbers, text, bytes and arrays get forms that any Python version and the command line can read. The rest is pickled.
 """
@@ -26,13 +26,11 @@ _NONE = Value(JSON, "NoneType", 4, b"null")
 _PREVIEW_CHARACTERS = 200
 Save = Callable[[Sequence[Part]], str]  # It stores a large value's parts, and gives its key.
 
-# This gives the inputs of the running task. A handle in a call is pickled as a call to `take_input`.
+# A runner sets these three. The first gives the running task's inputs: a handle is pickled as a call to `take_input`.
 resolver: Callable[..., object] | None = None
-# This gives the place of each of its data sets, by name. `Data` is pickled as a call to `data_place`.
+# The place of each of the task's data sets, by name. `Data` is pickled as a call to `data_place`.
 data_places: Mapping[str, str] = {}
-
-
-# This leads the paths in a result home, in a runner that works in a copy.
+# Leads the paths in a result home, in a runner that works in a copy.
 at_home: Callable[[Any], Any] | None = None
 
 
@@ -77,13 +75,13 @@ def encode(value: Any, save: Save, always_view: bool = False, inline: int = INLI
         return _NONE
     if kind is int and value.bit_length() < 8192:
         data = b"%d" % value
+        # This is `Value(...)` without its constructor, which is slow beside a short task.
         return tuple.__new__(Value, (JSON, "int", len(data), data, *_NONE[4:]))
     if kind in (bool, float, str):
-        return _place(
-            Value(JSON, kind.__name__, 0), [_to_json(value).encode(errors="surrogatepass")], value, save, inline
-        )
+        data = _to_json(value).encode(errors="surrogatepass")
+        return _inline_or_saved(Value(JSON, kind.__name__, 0), [data], value, save, inline)
     if raw := raw_parts(value):
-        return _place(*raw, value, save, inline)
+        return _inline_or_saved(*raw, value, save, inline)
     return _pickled(value, save, always_view, inline)
 
 
@@ -155,7 +153,7 @@ def _header_size(npy: Part) -> int:
     return 10 + int.from_bytes(npy[8:10], "little")
 
 
-def _place(value: Value, parts: Sequence[Part], original: object, save: Save, inline: int) -> Value:
+def _inline_or_saved(value: Value, parts: Sequence[Part], original: object, save: Save, inline: int) -> Value:
     size = sum(map(len, parts))
     if size <= inline:
         return value._replace(size=value.size or size, data=b"".join(parts))
@@ -168,8 +166,8 @@ def _pickled(value: Any, save: Save, always_view: bool, inline: int) -> Value:
     buffers: list[memoryview] = []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
-        if small := memoryview(buffer).nbytes <= inline:
-            return small
+        if memoryview(buffer).nbytes <= inline:
+            return True
         buffers.append(buffer.raw())
         return False
 
@@ -214,7 +212,8 @@ def _view(value: object) -> bytes:
 
 def npy_bytes(value: object) -> bytes:
     """Give an array as a .npy file, or nothing for any value that `encode` would pickle."""
-    return b"".join((is_array(value) and _npy_parts(value)) or ())
+    parts = _npy_parts(value) if is_array(value) else None
+    return b"".join(parts or ())
 
 
 def _npy_parts(array: Any) -> list[Part] | None:

@@ -1,4 +1,12 @@
-"""A runner calls functions with their inputs, keeps resident values, and holds results to what was declared."""
+"""A runner calls functions with their inputs, keeps resident values, and holds results to what was declared.
+
+A call is two pickles: its function with the modules' settings, which is its spec, and all of its arguments. Each call
+must find its function as it was submitted, but unpickling that every time would cost more than a short call. So a
+loaded function is kept, and used again if the client knows it to have no state, or if a fingerprint shows that no call
+has changed it. A handle among the arguments is pickled as a call to `values.take_input`, which leads to `_take`.
+
+`call` and `encode_result` run for every task, so they repeat a line or two where a helper would cost another call.
+"""
 
 import contextlib
 import functools
@@ -34,30 +42,31 @@ _FUNCTIONS_KEPT = 32
 
 
 class _Loaded(NamedTuple):
-    """This is a spec's function, with the versions of the script's globals and the settings that came with it."""
+    """A spec's function, with the versions of the script's globals and the settings that came with it."""
 
     function: Any
     versions: script.Versions = {}  # noqa: RUF012
     settings: bytes = b""
-    closure: "Fingerprint | None" = None  # This tells whether a call has changed what the next must have afresh.
+    closure: "Fingerprint | None" = None  # Tells whether a call has changed what the next must have afresh.
 
 
 class Calls:
-    """This class makes the calls of one runner."""
+    """Makes the calls of one runner."""
 
     def __init__(self, channel: Channel, configuration: Configure, paths: CopyPaths | None) -> None:
         self.residents: dict[str, object] = {}
-        self.functions: dict[int, _Loaded] = {}  # They are by spec.
+        self.functions: dict[int, _Loaded] = {}  # By spec.
         self._channel = channel
         self._configuration = configuration
-        self._settled: script.Versions = {}  # The running call's function has brought these globals.
+        self._function_globals: script.Versions = {}  # The script's globals that came with the running call's function.
         self._settings = b""
         self._paths = paths
         self._initializer = configuration.environment.initializer
         self._folder = ""  # If an import or an initializer has changed folder, every call starts there.
-        self._inputs: dict[int, Input] = {}
-        self._taken: dict[int, object] = {}
-        values.resolver, values.at_home = self._take, paths.at_home if paths else None
+        self._inputs: dict[int, Input] = {}  # The running call's, by handle.
+        self._taken: dict[int, object] = {}  # The objects that it has been given for them.
+        values.resolver = self._take
+        values.at_home = paths.at_home if paths else None
 
     def call(self, spec: Spec, attempt: Attempt) -> object:
         """Call a pickled function."""
@@ -70,11 +79,11 @@ class Calls:
         if self._folder:
             os.chdir(self._folder)
         if spec.environment.code != self._configuration.environment.code:
-            self._take_up_code(spec.environment)
+            self._reload_code(spec.environment)
         function = self._function(spec)
-        with script.Loading(_versions_of, self._settled):
+        with script.Loading(_versions_of, self._function_globals):
             args, kwargs = pickle.loads(attempt.payload)
-        if kwargs is None:
+        if kwargs is None:  # See `Rows.payload`.
             return self._call_chunk(spec, function, *args)
         if self._paths:
             return self._call_in_copy(spec, function, args, kwargs)
@@ -90,7 +99,7 @@ class Calls:
                 self.functions[spec.id] = _Loaded(load_target(os.fsdecode(spec.code), self._configuration.root))
             except BaseException as exception:
                 raise Failure(error_for(exception, importing=True)) from None
-            self._note_move(folder)
+            self._note_new_folder(folder)
         return self.functions[spec.id].function
 
     def call_target(self, spec: Spec, attempt: Attempt, arguments: str) -> object:
@@ -124,7 +133,7 @@ class Calls:
 
     def drop_taken(self) -> list[str]:
         """Drop the resident values that an interrupted call took, and may have left half changed. Return the keys."""
-        taken = {id(self._taken[h]) for h, each in self._inputs.items() if h in self._taken and not each.value.stored}
+        taken = {id(value) for handle, value in self._taken.items() if not self._inputs[handle].value.stored}
         keys = [key for key, value in self.residents.items() if id(value) in taken]
         for key in keys:
             del self.residents[key]
@@ -136,7 +145,8 @@ class Calls:
         outputs = [result] if options.outputs is None and not options.returns else _outputs_of(result, options)
         if options.resident:
             return [self._reside(output, value_key(run, n)) for n, output in enumerate(outputs)]
-        inline, for_shell = LEASED_BYTES if is_leased else INLINE_BYTES, spec.kind != CALL
+        inline = LEASED_BYTES if is_leased else INLINE_BYTES
+        for_shell = spec.kind != CALL
         encoded: list[Value] = []
         try:
             for output in outputs:
@@ -161,21 +171,20 @@ class Calls:
         if copy:
             return self._decode(self._inputs[handle])
         if handle not in self._taken:
-            value = self._inputs[handle].value
+            input = self._inputs[handle]
+            value = input.value
             if value.form == EACH and value.key not in self.residents:
                 self.residents[value.key] = self._build(value)
-            self._taken[handle] = (
-                self.residents[value.key] if value.form in (RESIDENT, EACH) else self._decode(self._inputs[handle])
-            )
+            self._taken[handle] = self.residents[value.key] if value.form in (RESIDENT, EACH) else self._decode(input)
         return self._taken[handle]
 
     def _decode(self, input: Input) -> object:
-        with script.Loading(_versions_of, self._settled):
+        with script.Loading(_versions_of, self._function_globals):
             return values.decode(input.value, input.path)
 
     def _build(self, value: Value) -> object:
         """Build this worker's own part of a per-worker value."""
-        with script.Loading(_versions_of, self._settled):
+        with script.Loading(_versions_of, self._function_globals):
             workers, builder, args = pickle.loads(value.data)
         index, outer = context().worker_index, current.place
         current.place = (workers.index(index), len(workers)) if index in workers else (0, 1)
@@ -186,6 +195,7 @@ class Calls:
             current.place = outer
 
     def _call_chunk(self, spec: Spec, function: Any, rows: Any, is_timed: bool) -> bytes:
+        from clusterctl.data.chunks import Rows
         from clusterctl.runner import chunks
 
         def with_own_closure(*args: object) -> object:
@@ -195,7 +205,7 @@ class Calls:
             return self._call_in_copy(spec, each, args, {})
 
         each = function if spec.stateless else with_own_closure
-        return chunks.run(in_copy if self._paths else each, chunks.Rows(*rows), is_timed, _awaited)
+        return chunks.run(in_copy if self._paths else each, Rows(*rows), is_timed, _awaited)
 
     def _function(self, spec: Spec) -> Any:
         """Give a spec's function, with the script's globals and the modules' settings as they were for it."""
@@ -205,13 +215,13 @@ class Calls:
             loaded = self.functions[spec.id] = self._load(spec, loaded)
         if loaded.closure and (spec.options.resident or any(map(_is_live, self._inputs.values()))):
             self.functions[spec.id] = loaded._replace(closure=None)  # The call may leave a part of it in a live value.
-        self._settled = loaded.versions
+        self._function_globals = loaded.versions
         if loaded.settings is not self._settings:
             self._take_settings(loaded.settings)
         return loaded.function
 
     def _load(self, spec: Spec, earlier: _Loaded | None) -> _Loaded:
-        self._settled = {}
+        self._function_globals = {}
         with script.Loading(_versions_of, {}) as loading:
             loading.versions = earlier.versions if earlier else {}
             loading.function, packed = pickle.loads(spec.code)
@@ -231,8 +241,8 @@ class Calls:
         receiver.take(packed)
         self._settings = packed
 
-    def _take_up_code(self, environment: Environment) -> None:
-        """A call comes here for a resident value, whatever its client has reloaded since that was made."""
+    def _reload_code(self, environment: Environment) -> None:
+        """Go over to a call's newer code. It has come here for a resident value that was made with the old."""
         own = self._configuration.environment
         if environment.folder == own.folder and environment.code:
             self._configuration = self._configuration._replace(environment=own._replace(code=environment.code))
@@ -249,9 +259,9 @@ class Calls:
             for function, arguments in steps:
                 function(*self._in_copy(arguments))
         self._initializer = b""
-        self._note_move(folder)
+        self._note_new_folder(folder)
 
-    def _note_move(self, before: str) -> None:
+    def _note_new_folder(self, before: str) -> None:
         if os.getcwd() != before:
             self._folder = os.getcwd()
 

@@ -1,4 +1,8 @@
-"""A runner takes orders and tickets from its node, and reports to it, through this channel."""
+"""A runner's end of its node's pipes: orders and tickets come in, and reports go out.
+
+A runner waits for its node only where it must: for a place in the store, for a rank's message, and at the end of a task
+whose output is still unread. That last wait is what gives every printed byte one owner (`node/runner_process.py`).
+"""
 
 import contextlib
 import os
@@ -32,7 +36,7 @@ _READ_BYTES = 120 * KIB
 
 
 class Channel:
-    """The channel passes each order to its handler, and ends the process if the node has gone."""
+    """Passes each order to its handler, and ends the process if the node has gone."""
 
     def __init__(self, handlers: dict[type, Callable[[Any], object]]) -> None:
         self.talking = False  # An interruption now would lose part of a message.
@@ -57,14 +61,20 @@ class Channel:
         """Wait for the right to start an attempt, and return its id."""
         while True:
             try:
-                return int(TICKET.unpack(os.read(TICKETS, 8) or os._exit(0))[0])
+                data = os.read(TICKETS, TICKET.size)
             except BlockingIOError:
                 if any(descriptor == ORDERS for descriptor, _ in self._incoming.poll()):
                     self.receive()
+                continue
+            if not data:
+                os._exit(0)
+            return int(TICKET.unpack(data)[0])
 
     def receive(self) -> None:
         """Wait for orders, and carry them out."""
-        for order in self._unframer.feed(os.read(ORDERS, _READ_BYTES) or os._exit(0)):
+        if not (data := os.read(ORDERS, _READ_BYTES)):
+            os._exit(0)
+        for order in self._unframer.feed(data):
             self._handlers[type(order)](order)
 
     def tell(self, *reports: Message) -> None:

@@ -1,4 +1,9 @@
-"""A runner makes the calls of one chunk of a `map`, each as if it were a task of its own."""
+"""A runner makes the calls of one chunk of a `map`, each as if it were a task of its own.
+
+A chunk is an ordinary task, so the head and the node know nothing of its items. It ends early when its calls turn slow
+or their results large, and the client submits what is left (`executor/mapping.py`). The loop in `run` is all that an
+item costs, so it is one flat block, and leaves small results to be pickled together at the end.
+"""
 
 import functools
 import math
@@ -18,7 +23,6 @@ from clusterctl.runner.context import current
 from clusterctl.runner.exceptions import error_for, unpicklable
 from clusterctl.serialization.pickler import dumps
 
-__all__ = ["Rows", "run"]
 _SMALL = frozenset((type(None), bool, int, float))
 
 
@@ -26,15 +30,15 @@ def run(function: Callable[..., Any], rows: Rows, is_timed: bool, awaited: Calla
     """Go on after an error, but leave the rest to the client once the calls prove slow or their results large."""
     values: list[Any] = []
     others: dict[int, bytes | Error] = {}
-    clock, room, moved = time.perf_counter, BATCH_BYTES, _folder_changes()
+    clock, room, folder_changes = time.perf_counter, BATCH_BYTES, _folder_changes()
     deadline = (began := clock()) + (CHUNK_SECONDS if is_timed else math.inf)
     folder, current.chunk = os.getcwd(), values
     try:
         for args in rows.arguments():
             try:
-                if moved:
+                if folder_changes:
                     os.chdir(folder)
-                    moved.clear()
+                    folder_changes.clear()
                 if type(result := function(*args)) is str:
                     room -= len(result)
                 elif type(result) not in _SMALL:

@@ -2,6 +2,9 @@
 
 Every rank must call the same collectives in the same order. Each message is labelled with the collective that it
 belongs to, and if any two ranks disagree, then some neighbours do.
+
+A message is a file in the node's value store, which the next rank's node pulls (`node/mailbox.py`). Ranks have no
+sockets to each other, since a runner may be in any Python, with no ZeroMQ and so no CURVE.
 """
 
 import contextlib
@@ -22,12 +25,12 @@ from clusterctl.runner.channel import Channel
 
 T = TypeVar("T")
 _UFUNCS = {"sum": "add", "mean": "add", "min": "minimum", "max": "maximum"}
-_FAREWELL = "returned"
+_RETURNED = "returned"
 _LARGE_BYTES = 256 * KIB
 
 
 class Communicator:
-    """A communicator is one rank's pair of links in the ring."""
+    """One rank's pair of links in the ring."""
 
     def __init__(self, channel: Channel, spec: int, gang: RankAssignment) -> None:
         self.rank = gang.rank
@@ -55,7 +58,7 @@ class Communicator:
             raise failure
         theirs, *parts = valuefile.read(path)
         if (other := bytes(theirs).decode()) != label:
-            did = "returned" if other == _FAREWELL else f"called {other}"
+            did = "returned" if other == _RETURNED else f"called {other}"
             raise PeerFailed(f"rank {self.rank} called {label}, but rank {sender} {did}")
         return parts
 
@@ -67,7 +70,7 @@ class Communicator:
             gathered[self.rank - step] = _load(parts)
         return gathered
 
-    def meet(self, label: str) -> None:
+    def barrier(self, label: str) -> None:
         for _ in range(1, self.size):
             self.send(label)
             self.receive(label)
@@ -84,7 +87,7 @@ def joined(channel: Channel, spec: int, gang: RankAssignment) -> Iterator[None]:
     try:
         yield
         if ring.size > 1:  # A rank that expects more must not be left waiting.
-            ring.send(_FAREWELL)
+            ring.send(_RETURNED)
     finally:
         _active = None
 
@@ -121,7 +124,8 @@ def all_reduce(x: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
     total = _reduce(ring, label, mine, getattr(numpy, _UFUNCS[op]))
     if op == "mean":
         total /= ring.size
-        total = total.astype("float16") if given.dtype.char == "e" else total
+        if given.dtype.char == "e":
+            total = total.astype("float16")
     result = total.reshape(given.shape)
     if given.ndim or isinstance(x, numpy.ndarray):
         return result  # type: ignore[no-any-return]
@@ -151,7 +155,7 @@ def broadcast(x: T, root: int = 0) -> T:
 
 def barrier() -> None:
     """Wait until every rank has come this far."""
-    _ring("barrier").meet("barrier")
+    _ring("barrier").barrier("barrier")
 
 
 def _ring(name: str) -> Communicator:
@@ -169,7 +173,7 @@ def _reduce(ring: Communicator, label: str, mine: Any, combine: Any) -> Any:
         if ring.windows is None:
             ring.windows = windows.open_windows(functools.partial(ring.gather, label))
         if ring.windows:
-            return windows.reduce(ring.windows, ring.rank, mine, combine, functools.partial(ring.meet, label))
+            return windows.reduce(ring.windows, ring.rank, mine, combine, functools.partial(ring.barrier, label))
     return _ring_reduce(ring, label, mine, combine)
 
 

@@ -1,4 +1,9 @@
-"""A runner runs a command as its child, with the runner's own stdout and stderr."""
+"""A runner runs a command as its child, with the runner's own stdout and stderr.
+
+A command may leave processes behind. They would print into the next task's log, or finish an output after it has been
+collected. Killing them at once would cut short a `tee` or a background `gzip`. So they get a moment, and longer if they
+may be writing an output. If any is still there then, the runner takes no further task, and they end with it.
+"""
 
 import os
 import signal
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
 LEFTOVER_SECONDS = 1.0
 # It gets this long if the task has outputs, since it may be about to write one, and this long once it is seen to.
 BYSTANDER_SECONDS, WRITER_SECONDS = 10.0, 60.0
+# An earlier release wrote this into the path of a staged `{out}`.
 _EARLIER_OUT = b".attempt\0-"
 _BROKEN_PIPE = (
     ", which stands for SIGPIPE\n"
@@ -37,10 +43,10 @@ _BROKEN_PIPE = (
 
 
 class Commands:
-    """This class runs the commands of one runner, one at a time."""
+    """Runs the commands of one runner, one at a time."""
 
     def __init__(self, configuration: Configure, paths: CopyPaths | None = None) -> None:
-        self.littered = False  # A command has left processes behind, which end with this runner.
+        self.has_leftovers = False  # A command has left processes behind, which end with this runner.
         self.peak_bytes = 0  # The largest process of the last command had this much memory.
         self._host = configuration.host
         self._paths = paths
@@ -63,26 +69,11 @@ class Commands:
     ) -> int | None:
         """Run the current attempt's command, and raise `Failure` unless it succeeds. Give a status that is `ok`."""
         assert current.task is not None
-        gang, self.peak_bytes = current.task[0].gang, 0
-        if any(_EARLIER_OUT in word for word in argv):
-            raise OutputMismatch("an earlier release chose the path of its {out}\n`clusterctl retry` runs it anew.")
-        if self._places:
-            argv = [os.fsencode(moved_in(os.fsdecode(word), self._places)) for word in argv]
-        if self._paths:
-            argv = self._paths.in_command(argv)
-        for name, place in values.data_places.items():
-            marks = {DATA_MARK: place, QUOTED_DATA_MARK: place.replace("'", "'\\''")}
-            for mark, text in marks.items():
-                argv = [word.replace(mark.format(name).encode(), os.fsencode(text)) for word in argv]
-        argv = [word.replace(b"\0", b"%d" % run) for word in argv]
-        ours = {f"CLUSTERCTL_{name.upper()}": value for name, value in context()._asdict().items()}
-        if sitecustomize.INDEX.encode() in self._variables:
-            ours[sitecustomize.REWRITTEN] = f"{self._scratch}/rewritten-{job_of(current.task[1].task)}"
-            ours[sitecustomize.BEGAN] = time.time_ns()
-        if gang:
-            ours |= torchrun_variables(gang, self._host)
-        variables = self._variables | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}
-        is_task = bool(current.task[1].task)
+        assign, attempt = current.task
+        self.peak_bytes = 0
+        argv = self._arguments(argv, run)
+        variables = self._variables_for(attempt.task, assign.gang)
+        is_task = bool(attempt.task)
         if in_terminal:
             variables = _for_debugging(variables) if is_task else _outside_tasks(self._variables)
         try:
@@ -96,17 +87,16 @@ class Commands:
             )
         except OSError as error:
             status, why = (127, "command not found") if isinstance(error, FileNotFoundError) else (126, error.strerror)
-            raise Failure(
-                Error("exited", "CommandFailed", f"{os.fsdecode(argv[0])}: {why}", "task", status=status)
-            ) from None
+            message = f"{os.fsdecode(argv[0])}: {why}"
+            raise Failure(Error("exited", "CommandFailed", message, "task", status=status)) from None
         _, raw_status, usage = os.wait4(pid, 0)
         status, self.peak_bytes = os.waitstatus_to_exitcode(raw_status), system.peak_in(usage)
-        self.littered = _has_leftovers(pid, LEFTOVER_SECONDS)
+        self.has_leftovers = _any_left_after(pid, LEFTOVER_SECONDS)
         try:
-            if self.littered and outputs and status in (0, *ok):
+            if self.has_leftovers and outputs and outputs.has_required and status in (0, *ok):
                 self._await_writers(pid, outputs)
         finally:
-            if self.littered and not system.LINUX:  # The node could not tell that they are this runner's.
+            if self.has_leftovers and not system.LINUX:  # The node could not tell that they are this runner's.
                 processes.end(lambda: _leftovers(pid))
         if status not in (0, *ok):
             kind, code = ("exited", status) if status > 0 else ("crashed", 128 - status)
@@ -116,12 +106,35 @@ class Commands:
             raise Failure(Error(kind, "CommandFailed", message, "task", status=code))
         return status or None
 
-    def take_up(self, *names: str) -> None:
+    def _arguments(self, argv: Sequence[bytes], run: int) -> list[bytes]:
+        """Have a command's paths lead to their places on this node. A NUL stands for the attempt's id."""
+        if any(_EARLIER_OUT in word for word in argv):
+            raise OutputMismatch("an earlier release chose the path of its {out}\n`clusterctl retry` runs it anew.")
+        if self._places:
+            argv = [os.fsencode(moved_in(os.fsdecode(word), self._places)) for word in argv]
+        if self._paths:
+            argv = self._paths.in_command(argv)
+        for name, place in values.data_places.items():
+            marks = {DATA_MARK: place, QUOTED_DATA_MARK: place.replace("'", "'\\''")}
+            for mark, text in marks.items():
+                argv = [word.replace(mark.format(name).encode(), os.fsencode(text)) for word in argv]
+        return [word.replace(b"\0", b"%d" % run) for word in argv]
+
+    def _variables_for(self, task: int, gang: RankAssignment | None) -> dict[bytes, bytes]:
+        ours = {f"CLUSTERCTL_{name.upper()}": value for name, value in context()._asdict().items()}
+        if sitecustomize.INDEX.encode() in self._variables:
+            ours[sitecustomize.REWRITTEN] = f"{self._scratch}/rewritten-{job_of(task)}"
+            ours[sitecustomize.BEGAN] = time.time_ns()
+        if gang:
+            ours |= torchrun_variables(gang, self._host)
+        return self._variables | {name.encode(): os.fsencode(str(value)) for name, value in ours.items()}
+
+    def pass_on(self, *names: str) -> None:
         """Give later commands those of this process's variables."""
         self._variables |= {name: os.environb[name] for name in map(os.fsencode, names)}
 
-    def look_for_litter(self) -> None:
-        self.littered = system.LINUX and _has_leftovers(0, 0.001)
+    def look_for_leftovers(self) -> None:
+        self.has_leftovers = system.LINUX and _any_left_after(0, 0.001)
 
     def _await_writers(self, group: int, outputs: "AttemptOutputs") -> None:
         """Wait for what a command has left running, and fail if a process that writes an output has to be killed.
@@ -130,7 +143,7 @@ class Commands:
         """
         began, output = time.monotonic(), ""
         before = {path: stamp(path) for path in outputs.written()}
-        while self.littered:
+        while self.has_leftovers:
             leftovers, written = _leftovers(group), outputs.written()
             held = processes.open_for_writing(leftovers).keys() & written.keys()
             if not held and not any(processes.is_in_group(process.pid, group) for process in leftovers):
@@ -145,7 +158,7 @@ class Commands:
                     raise OutputMismatch(f"a background process was still writing {output}, and {killed}\n{advice}")
                 print(f"clusterctl: a background process {killed}. {advice}", file=sys.stderr)
                 return
-            self.littered = _has_leftovers(group, 0.25)
+            self.has_leftovers = _any_left_after(group, 0.25)
 
 
 def torchrun_variables(gang: RankAssignment, own_host: str) -> dict[str, object]:
@@ -158,6 +171,8 @@ def torchrun_variables(gang: RankAssignment, own_host: str) -> dict[str, object]
         probe.bind(("", 0))
         mine = own_host, socket.gethostname(), probe.getsockname()[1]
     host, hostname, port = broadcast(mine, root=0)
+    if not host:  # Rank 0 is on the head's machine.
+        host = hostname if own_host else "127.0.0.1"
     node, groups = gang.nodes[gang.rank], list(dict.fromkeys(gang.nodes))
     return {
         "RANK": gang.rank,
@@ -169,7 +184,7 @@ def torchrun_variables(gang: RankAssignment, own_host: str) -> dict[str, object]
         "ROLE_NAME": "default",
         "ROLE_RANK": gang.rank,
         "ROLE_WORLD_SIZE": len(gang.nodes),
-        "MASTER_ADDR": host or (hostname if own_host else "127.0.0.1"),
+        "MASTER_ADDR": host,
         "MASTER_PORT": port,
     }
 
@@ -191,7 +206,7 @@ def _leftovers(group: int) -> list[processes.Process]:
     return processes.descendants() if system.LINUX else processes.in_group(group)
 
 
-def _has_leftovers(group: int, seconds: float) -> bool:
+def _any_left_after(group: int, seconds: float) -> bool:
     """Reap this process's children, and return whether any of them or of the group is left after that time."""
     deadline = time.monotonic() + seconds
     try:
@@ -201,7 +216,8 @@ def _has_leftovers(group: int, seconds: float) -> bool:
             else:
                 reaped = 0
                 os.killpg(group, 0)
-            time.sleep(0 if reaped else 0.005)
+            if not reaped:
+                time.sleep(0.005)
     except (ChildProcessError, ProcessLookupError, PermissionError):
         return False
     return True

@@ -1,4 +1,4 @@
-"""A task can ask these functions where it runs."""
+"""Where the running task is: what `clusterctl.context()` and `worker_index()` give."""
 
 from collections.abc import Sized
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from clusterctl.protocol.node import Assign, Attempt
 
 
 class Context(NamedTuple):
-    """A context says where a task runs, and which attempt at which task it is."""
+    """Where a task runs, and which attempt at which task it is."""
 
     worker_index: int
     num_workers: int
@@ -20,10 +20,10 @@ class Context(NamedTuple):
 
 
 class _Current:
-    """A runner is in one task at a time, so the task's threads see the same."""
+    """The running task. A runner is in one at a time, so all of the task's threads see the same."""
 
     node = ""
-    root = ""  # This goes before the paths of the project, if the runner works in a copy.
+    root = ""  # What goes before the project's paths, if the runner works in a copy.
     task: tuple[Assign, Attempt] | None = None
     place: tuple[int, int] | None = None  # While a per-worker value is being built, this is its rank and size.
     chunk: Sized | None = None  # In a chunk of a `map`, these are the results so far.
@@ -37,8 +37,15 @@ def context() -> Context:
     if current.task is None:
         raise RuntimeError("clusterctl.context() and worker_index() work only inside a task")
     assign, attempt = current.task
-    rank, size = current.place or ((assign.gang.rank, len(assign.gang.nodes)) if assign.gang else (0, 1))
-    task = task_text(attempt.task) + ("" if current.chunk is None else f"-{len(current.chunk) + 1}")
+    if current.place:
+        rank, size = current.place
+    elif assign.gang:
+        rank, size = assign.gang.rank, len(assign.gang.nodes)
+    else:
+        rank, size = 0, 1
+    task = task_text(attempt.task)
+    if current.chunk is not None:
+        task += f"-{len(current.chunk) + 1}"
     return Context(assign.worker, assign.num_workers, rank, size, current.node, task, attempt.attempt)
 
 

@@ -21,7 +21,7 @@ _KINDS: dict[type, str] = {InvalidRequest: "invalid", OutputMismatch: "invalid",
 
 
 class Failure(Exception):
-    """This exception ends a task with an error that has been worked out already."""
+    """Ends a task with an error that has been worked out already."""
 
     def __init__(self, error: Error) -> None:
         self.error = error
@@ -90,7 +90,7 @@ def _pickled(exception: BaseException) -> bytes:
 
 
 class _Rebuilt:
-    """This pickles an exception without calling its `__init__`, whose parameters often differ from its `args`."""
+    """Pickles an exception without calling its `__init__`, whose parameters often differ from its `args`."""
 
     def __init__(self, exception: BaseException) -> None:
         self._exception = exception

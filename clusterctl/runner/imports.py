@@ -1,4 +1,11 @@
-"""A runner imports its project's code as it was submitted, and finds there the function that the job names."""
+"""A runner imports its project's code as it was submitted, and finds there the function that the job names.
+
+A user goes on editing while a job waits or runs, and its tasks must all run the same code. Running them in a copy of
+the code would break every path that is built from `__file__`. So code is frozen by content: a job's `.py` files are
+stored by hash (`node/code.py`), and a runner imports them from there under their real paths, with no `.pyc`. The same
+importer is the `sitecustomize` of its child processes (`runner/frozen`). A runner keeps what it has imported, so each
+set of code has runners of its own.
+"""
 
 import builtins
 import contextlib
@@ -26,6 +33,7 @@ from clusterctl.protocol.stored import STDIN, File
 from clusterctl.runner.frozen import sitecustomize as frozen
 from clusterctl.serialization import modules
 
+_FUNCTIONS_NAMED = 12
 _NAMES_A_MODULE = re.compile(rb"""\.py["']""")
 
 
@@ -33,12 +41,20 @@ def extend_path(configuration: Configure) -> None:
     """Put a job's PYTHONPATH before the node's. What is not in the job's copy of the project is the host's own."""
     root, folder = configuration.root, configuration.environment.folder
     entries = moved_in(configuration.python_path, configuration.places)
-    at_home = [os.path.join(folder, entry) for entry in entries.split(os.pathsep) if entries]
-    copied = [path for path in at_home if f"{path}/".startswith(f"{folder}/") or os.path.exists(root + path)]
-    folders = [root + path if path in copied else path for path in at_home]
-    if folders:
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
-        sys.path[:0] = () if configuration.commands else folders
+    if not entries:
+        return
+    folders = []
+    for entry in entries.split(os.pathsep):
+        path = os.path.join(folder, entry)
+        is_copied = f"{path}/".startswith(f"{folder}/") or os.path.exists(root + path)
+        folders.append(root + path if is_copied else path)
+    _lead_python_path(folders)
+    if not configuration.commands:
+        sys.path[:0] = folders
+
+
+def _lead_python_path(folders: Sequence[str]) -> None:
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
 
 
 def frozen_files(configuration: Configure) -> Sequence[File]:
@@ -63,10 +79,8 @@ def freeze_for_children(configuration: Configure) -> tuple[dict[str, str], bool]
     blobs = {path: blob for path, blob in blobs.items() if not path.startswith(PACKAGE)}
     watch = False
     if blobs:
-        index = (
-            private_folder(Path(configuration.scratch), parents=False)
-            / f"{configuration.environment.code}-{os.path.basename(configuration.root)}"
-        )
+        name = f"{configuration.environment.code}-{os.path.basename(configuration.root)}"
+        index = private_folder(Path(configuration.scratch), parents=False) / name
         if not index.exists():
             # Watching for writes slows some code by half, so it is kept for projects that could be generating code.
             watch = any(_NAMES_A_MODULE.search(Path(blob).read_bytes()) for blob in blobs.values())
@@ -75,8 +89,7 @@ def freeze_for_children(configuration: Configure) -> tuple[dict[str, str], bool]
         _, watch = marshal.loads(index.read_bytes())
         os.environ[frozen.REWRITTEN] = f"{configuration.scratch}/rewritten-{os.getpid()}-{time.time_ns()}"
         os.environ[frozen.INDEX] = str(index)
-        paths = [os.path.dirname(frozen.__file__), os.environ.get("PYTHONPATH")]
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        _lead_python_path([os.path.dirname(frozen.__file__)])
     return blobs, watch
 
 
@@ -109,7 +122,9 @@ def _hint(owner: object, name: str) -> str:
     names = [each for each in dir(owner) if not each.startswith("_") and callable(getattr(owner, each, None))]
     if close := difflib.get_close_matches(name, names, 1):
         return f"\nDid you mean {close[0]}?"
-    return f"\nIt has {', '.join(names[:12])}{', ...' * (len(names) > 12)}." if names else ""
+    if len(names) > _FUNCTIONS_NAMED:
+        names[_FUNCTIONS_NAMED:] = ["..."]
+    return f"\nIt has {', '.join(names)}." if names else ""
 
 
 def _import_module(name: str) -> ModuleType:
@@ -173,7 +188,7 @@ def _separate_shadows(folders: Sequence[str], files: Collection[str]) -> None:
 
 
 class _Importer:
-    """This stands in for `__import__`. `sys.modules` has the project's modules, and the standard ones are kept here."""
+    """Takes the place of `__import__`. `sys.modules` has the project's modules, and this keeps the standard ones."""
 
     def __init__(self, names: set[str], folders: Sequence[str], files: Collection[str]) -> None:
         self._import = builtins.__import__
@@ -184,7 +199,10 @@ class _Importer:
         self._swapped: set[str] = set()
 
     def __call__(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        top = ((globals or {}).get("__package__") or "" if level else name).partition(".")[0]
+        absolute = name
+        if level:
+            absolute = (globals or {}).get("__package__") or ""
+        top = absolute.partition(".")[0]
         # Code in C, such as pickle's, passes a list and then looks in `sys.modules` itself.
         by_library = top in self._standard and type(fromlist) is not list and self._is_library(globals)
         if not by_library:
@@ -204,8 +222,9 @@ class _Importer:
                 sys.modules.update(projects)
 
     def _is_library(self, names: dict[str, Any] | None) -> bool:
-        file = (names or {}).get("__file__")
-        return bool(file) and file not in self._files and (names or {}).get("__name__") != "__main__"
+        if not names or not (file := names.get("__file__")):
+            return False
+        return file not in self._files and names.get("__name__") != "__main__"
 
 
 def _take_out(package: str) -> dict[str, ModuleType]:

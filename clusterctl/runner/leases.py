@@ -71,6 +71,7 @@ def _serve(
             if function:
                 id, name, code, stateless = function
                 spec = spec._replace(id=id, name=name, code=code, stateless=stateless)
+            # This is `Attempt(...)` without its constructor, which is slow beside a quick call.
             done = run(spec, assign, tuple.__new__(Attempt, (lease, task, 1, payload, ())))
             if os.getpid() != pid:  # The call forked, and its child has returned as well.
                 os._exit(0)
@@ -89,12 +90,12 @@ def _serve(
 
 
 def _answer(wire: Wire, done: Done, room: memoryview) -> int:
-    """Give how much of the room it took."""
+    """Send a call's value, through the shared `room` if it is large and fits. Give how much of that it took."""
     [value] = done.values
     if (size := len(value.data)) < BULK_BYTES:
         wire.send((tuple(value), 0, done.seconds, done.cpu_seconds))
         return 0
-    fields = (*value[:3], b"", *value[4:])
+    fields = (*value[:3], b"", *value[4:])  # All but its data. Slicing is quicker than `_replace`.
     if size > len(room):
         wire.send((fields, 0, done.seconds, done.cpu_seconds), [value.data])
         return 0

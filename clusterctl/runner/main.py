@@ -1,4 +1,16 @@
-"""A runner's loop takes a ticket, runs that attempt, and reports."""
+"""A runner's loop takes a ticket, runs that attempt, and reports.
+
+Attempts arrive ahead of their turn, but one starts only when its ticket has been read, so that the node can take back
+the rest without this process's help (`node/slot.py`). Each attempt that starts ends in exactly one report, whatever it
+raises, unless the process dies. A short call that waits only for the one before it is sent along behind that, and the
+runner passes the value on itself, or returns the call if it cannot.
+
+A runner that is unfit for another task, because it has grown or a command has left processes behind, does not just
+exit. It reports `Spent` and waits to be told, so that the node can tell that from a crash.
+
+`serve` and `_run` are the whole cost of a short task here. So rare features are one test each, and their modules are
+imported on first use.
+"""
 
 import atexit
 import contextlib
@@ -17,7 +29,7 @@ from clusterctl.data import values
 from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.protocol.cache import Named
 from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.node import Assign, Attempt, Done, Forget, Free, Input, Returned
+from clusterctl.protocol.node import Assign, Attempt, Done, Forget, Free, Input, RankAssignment, Returned
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
     ORDERS,
@@ -53,7 +65,7 @@ _Call = Callable[[Spec, Attempt], object]
 
 
 class Interrupted(KeyboardInterrupt):
-    """This is raised in a call that is cancelled or has timed out, when killing it would lose resident values."""
+    """Raised in a call that is cancelled or has timed out, when killing it would lose resident values."""
 
 
 class Runner:
@@ -67,13 +79,13 @@ class Runner:
     def __init__(self) -> None:
         self._specs: dict[int, Spec] = {}
         self._attempts: dict[int, tuple[Spec, Assign, Attempt]] = {}
-        self._places: dict[int, Sequence[str]] = {}  # These say where each spec's data sets are.
+        self._places: dict[int, Sequence[str]] = {}  # By spec, where its data sets are.
         self._has_run = False
         self._base_bytes = 0  # It had this much memory in use before any task ran.
-        self._first_leftover: int | None = None
+        self._first_leftover: int | None = None  # What its first task added to that.
         self._interruptible = self._interrupted = False
         self._folder = "/"
-        self._broken: Error | None = None
+        self._setup_error: Error | None = None
         self._reports: list[Message] = []  # These go ahead of the running task's `Done`.
         self._staged: Sequence[str] = ()
         self._tasks_work: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -83,9 +95,9 @@ class Runner:
                 Spec: lambda spec: self._specs.__setitem__(spec.id, spec),
                 DataPlaces: lambda order: self._places.__setitem__(*order),
                 Assign: self._on_assign,
-                Withdraw: lambda withdraw: [self._attempts.pop(id, None) for id in withdraw.runs],
+                Withdraw: self._on_withdraw,
                 Forget: self._on_forget,
-                Free: lambda free: [self._calls.residents.pop(key, None) for key in free.keys],
+                Free: self._on_free,
                 Exit: lambda _: sys.exit(),
             }
         )
@@ -101,7 +113,7 @@ class Runner:
             while ticket not in self._attempts:
                 channel.receive()
             spec, assign, attempt = self._attempts.pop(ticket)
-            if spec.options.memory and not self._make_room(spec):
+            if spec.options.memory and not self._has_room_for(spec):
                 channel.tell(Spent())
                 break
             if attempt.inputs and attempt.after:  # Its first input is the value of the attempt just before.
@@ -118,14 +130,14 @@ class Runner:
                 done = self._run(spec, assign, attempt)
             if os.getpid() != pid:  # The task forked, and its child has returned as well.
                 os._exit(0)
-            if spec.kind == COMMAND and (self._broken or self._commands.littered):
+            if spec.kind == COMMAND and (self._setup_error or self._commands.has_leftovers):
                 channel.conclude(*self._reports, done, Spent())
                 break
             channel.conclude(*self._reports, done)
         while True:
             channel.receive()
 
-    def _make_room(self, spec: Spec) -> bool:
+    def _has_room_for(self, spec: Spec) -> bool:
         """Tell the node what memory is not this task's. Return False if a new runner should take the task instead."""
         leftover = 0
         if spec.kind != COMMAND:
@@ -133,7 +145,7 @@ class Runner:
             leftover = max(0, sum(map(system.resident_bytes, pids)) - self._base_bytes)
         if self._has_run and self._first_leftover is None:  # Most of that is imports, which a new runner would repeat.
             self._first_leftover = leftover
-        growth = leftover - (leftover if self._first_leftover is None else self._first_leftover)
+        growth = 0 if self._first_leftover is None else leftover - self._first_leftover
         if growth > LEFTOVER_SHARE * spec.options.memory and not self._calls.residents:
             return False
         self._channel.tell(Leftover(leftover))
@@ -158,51 +170,54 @@ class Runner:
             if attempt.inputs or self._calls.residents:
                 call = functools.partial(self._call_interruptibly, call)
             try:
-                if assign.gang:
-                    from clusterctl.runner import collectives
-
-                    with collectives.joined(self._channel, spec.id, assign.gang):
-                        if spec.options.torchrun and spec.kind != COMMAND:
-                            variables = torchrun_variables(assign.gang, self._configuration.host)
-                            os.environ.update({name: str(value) for name, value in variables.items()})
-                        result = call(spec, attempt)
-                else:
-                    result = call(spec, attempt)
+                result = self._call_as_rank(call, spec, attempt, assign.gang) if assign.gang else call(spec, attempt)
                 outcome = self._calls.encode_result(result, spec, attempt.id, bool(assign.lease))
             finally:
                 self._calls.forget_inputs()
             seconds, error = time.perf_counter() - began, None
         except BaseException as exception:
-            seconds, outcome, error, self._staged = time.perf_counter() - began, (), error_for(exception), ()
+            seconds, error = time.perf_counter() - began, error_for(exception)
+            outcome = self._staged = ()
             if spec.terminal and spec.kind != COMMAND:
                 terminals.post_mortem(exception)
         finally:
             if attempts.on_end:
                 attempts.end()
             current.task = result = None
-        meter, is_command = self._meter, spec.kind == COMMAND and not self._broken
+        meter, is_command = self._meter, spec.kind == COMMAND and not self._setup_error
         cpu, peak = meter.read_command(self._commands.peak_bytes) if is_command else meter.read(seconds)
+        # This is `Done(...)` without its constructor, which is slow beside a short task. So it needs every field.
         return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, cpu, peak, (), 0))
 
+    def _call_as_rank(self, call: _Call, spec: Spec, attempt: Attempt, gang: RankAssignment) -> object:
+        from clusterctl.runner import collectives
+
+        with collectives.joined(self._channel, spec.id, gang):
+            if spec.options.torchrun and spec.kind != COMMAND:
+                variables = torchrun_variables(gang, self._configuration.host)
+                os.environ.update({name: str(value) for name, value in variables.items()})
+            return call(spec, attempt)
+
     def _run_traced(self, spec: Spec, assign: Assign, attempt: Attempt) -> Done:
-        from clusterctl.runner import outputs, parameters, tracing  # noqa: F401 (or each copy would import them)
+        """Run a task of `--cache` in a fork. What it may need is imported first, or each fork would import it."""
+        from clusterctl.runner import outputs, parameters, tracing  # noqa: F401
 
         def run() -> list[Message]:
             self._meter, self._tasks_work = Meter(), tracing.tasks_work
-            if not self._broken:
-                self._commands.take_up(sitecustomize.TRACED, "PYTHONPATH")
+            if not self._setup_error:
+                self._commands.pass_on(sitecustomize.TRACED, "PYTHONPATH")
             done = self._run(spec, assign, attempt)
             self._channel.tell()
             return [*self._reports, done]
 
         *self._reports, done = tracing.run_traced(run)
         assert isinstance(done, Done)
-        if not self._broken:
-            self._commands.look_for_litter()
+        if not self._setup_error:
+            self._commands.look_for_leftovers()
         return done
 
     def _call_interruptibly(self, call: _Call, spec: Spec, attempt: Attempt) -> object:
-        """An interrupted call has ended only once its processes and threads have, whatever it made of the exception."""
+        """Make a call that the node may interrupt. It has then ended only once its processes and threads have."""
         began, threads = system.start_time_now(), threading.enumerate()
         self._interrupted = False
         try:
@@ -226,8 +241,8 @@ class Runner:
 
     def _enter_folder(self) -> None:
         """Enter the job's folder, since the last task may have left it, or it may have been made anew."""
-        if self._broken:
-            raise Failure(self._broken)
+        if self._setup_error:
+            raise Failure(self._setup_error)
         try:
             os.chdir(self._folder)
         except OSError as error:
@@ -299,9 +314,8 @@ class Runner:
         self._configuration, current.node, current.root = configuration, configuration.node, configuration.root
         self._folder = configuration.root + configuration.environment.folder or os.path.expanduser("~")
         ours = {name: value for name, value in os.environ.items() if name == processes.MARK}
-        if (
-            configuration.commands
-        ):  # A function's runner has started with the job's, and its Python may have added some.
+        # A function's runner has started with the job's variables, and its Python may have added some.
+        if configuration.commands:
             os.environ.clear()
         os.environ.update(dict(variable.partition("=")[::2] for variable in configuration.variables) | ours)
         imports.extend_path(configuration)
@@ -318,9 +332,12 @@ class Runner:
                 imports.freeze_for_children(configuration)
             self._commands = Commands(configuration, paths)
         except OSError as error:
-            self._broken = _unavailable(f"the job's code is no longer on the node: {error}")
-        if (wanted := configuration.environment.python) not in ("", own := "{}.{}".format(*sys.version_info)):
-            self._broken = _unavailable(f"the call comes from Python {wanted}, and would run under {own}\nAdd --sync.")
+            self._setup_error = _unavailable(f"the job's code is no longer on the node: {error}")
+        wanted, own = configuration.environment.python, values.PYTHON
+        if wanted and wanted != own:
+            self._setup_error = _unavailable(
+                f"the call comes from Python {wanted}, and would run under {own}\nAdd --sync."
+            )
         if configuration.traced:
             self._have_opens_held()
         self._base_bytes, self._meter = system.resident_bytes(os.getpid()), Meter()
@@ -331,12 +348,20 @@ class Runner:
         try:
             seccomp.hand_over(ORDERS)
         except OSError as error:
-            self._broken = _unavailable(f"its files cannot be fetched on demand, since {error}\nAdd --eager.")
+            self._setup_error = _unavailable(f"its files cannot be fetched on demand, since {error}\nAdd --eager.")
 
     def _on_assign(self, assign: Assign) -> None:
-        spec, attempts = self._specs[assign.spec], self._attempts
+        spec, waiting = self._specs[assign.spec], self._attempts
         for attempt in assign.runs:
-            attempts[attempt.id] = spec, assign, attempt
+            waiting[attempt.id] = spec, assign, attempt
+
+    def _on_withdraw(self, withdraw: Withdraw) -> None:
+        for id in withdraw.runs:
+            self._attempts.pop(id, None)
+
+    def _on_free(self, free: Free) -> None:
+        for key in free.keys:
+            self._calls.residents.pop(key, None)
 
     def _on_forget(self, forget: Forget) -> None:
         self._places.pop(forget.spec, None)

@@ -1,6 +1,8 @@
 """`report` passes a task's progress and metrics to its node, from the runner or from any process below it.
 
-Each metric goes down a named pipe as a line of JSON, which is short enough to arrive whole.
+Each metric goes down a named pipe as a line of JSON, which is short enough to arrive whole. The pipe has a name, since
+a descriptor would not reach the children of a program that closes those it does not know. Like printed output, it is
+read before the next task starts.
 """
 
 import contextlib
@@ -30,7 +32,7 @@ def report(progress: float | None = None, **metrics: object) -> None:
 
 
 class _Sender:
-    """The sender writes at once, or else a timer does. That is no daemon, so a process that exits waits for it.
+    """Writes metrics at once, or else by a timer. That is no daemon thread, so a process that exits waits for it.
 
     A pool's process may be killed, or outlive the attempt, so it always writes at once and waits for room in the pipe.
     """
@@ -57,7 +59,8 @@ class _Sender:
             attempts.on_end.add(self._finish)
             if (wait := self._next - time.monotonic()) > 0:
                 with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
-                    (timer := threading.Timer(wait, self._send)).daemon = False
+                    timer = threading.Timer(wait, self._send)
+                    timer.daemon = False
                     timer.start()
                     self._timer = timer
                     return

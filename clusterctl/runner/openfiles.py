@@ -1,4 +1,4 @@
-"""These functions find and flush the files that tasks have left open in this process."""
+"""Finds and flushes the files that tasks have left open in this process."""
 
 import contextlib
 import fcntl
@@ -8,20 +8,21 @@ import os
 from collections.abc import Iterable
 
 
-def descriptors() -> list[int]:
+def _descriptors() -> list[int]:
     with contextlib.suppress(OSError):
         return [int(name) for name in os.listdir("/dev/fd")]
     return []
 
 
-def identity(file: int | str) -> tuple[int, ...] | None:
+def _identity(file: int | str) -> tuple[int, ...] | None:
     """Return what tells a file from any other, by its descriptor or its path."""
     with contextlib.suppress(OSError):
-        return os.stat(file)[1:3]
+        found = os.stat(file)
+        return found.st_ino, found.st_dev
     return None
 
 
-def flush_all() -> list[io.IOBase]:
+def _flush_all() -> list[io.IOBase]:
     """Flush every file object, and return those that are open."""
     files = []
     for each in gc.get_objects():
@@ -35,7 +36,7 @@ def flush_all() -> list[io.IOBase]:
 
 def finish_all() -> None:
     """Complete every file at exit. Python may finalise a file before the buffer or the compressor that writes to it."""
-    for file in flush_all():
+    for file in _flush_all():
         if any(base.__name__ == "BaseStream" for base in type(file).__mro__):  # All its compressors derive from this.
             with contextlib.suppress(Exception):
                 file.close()
@@ -43,14 +44,13 @@ def finish_all() -> None:
 
 def unfinished(paths: Iterable[str]) -> list[str]:
     """Flush those of these files that are open, and return the ones that only closing would complete, such as a .gz."""
-    writing = {identity(each) for each in descriptors() if _is_writable(each)}
-    if not (still_open := [path for path in paths if identity(path) in writing]):
+    writing = {_identity(each) for each in _descriptors() if _is_writable(each)}
+    if not (still_open := [path for path in paths if _identity(path) in writing]):
         return []
-    files = flush_all()
-    plain = {identity(each.fileno()) for each in files} - {
-        identity(each.fileno()) for each in files if type(each).__module__ != "_io"
-    }
-    return [path for path in still_open if identity(path) not in plain]
+    files = _flush_all()
+    wrapped = {_identity(each.fileno()) for each in files if type(each).__module__ != "_io"}
+    plain = {_identity(each.fileno()) for each in files} - wrapped
+    return [path for path in still_open if _identity(path) not in plain]
 
 
 def _is_writable(descriptor: int) -> bool:

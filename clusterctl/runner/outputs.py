@@ -1,4 +1,9 @@
-"""A runner makes room for the files that a task must write, and checks that this attempt wrote them."""
+"""A runner makes room for the files that a task must write, and checks that this attempt wrote them.
+
+That an output exists proves nothing, since an earlier attempt or job may have left it. So each is compared with how it
+looked before the attempt (`data/changes.py`). A *staged* output is written in a hidden folder of the attempt's own, and
+gets its name only once the task has succeeded.
+"""
 
 import os
 from collections.abc import Sequence
@@ -15,15 +20,14 @@ from clusterctl.runner import openfiles
 
 
 class AttemptOutputs:
-    """These are one attempt's outputs. Only the required ones are collected here, and the node sees to the rest."""
+    """One attempt's outputs. Only the required ones are collected here, and the node sees to the rest."""
 
     def __init__(self, outputs: Sequence[Output], run: int, configuration: Configure) -> None:
         self._configuration = configuration
         self._run = str(run)
         environment = configuration.environment
-        self._where = where = Whereabouts(
-            environment.folder, configuration.root, bool(configuration.host), project_tops(environment)
-        )
+        is_remote = bool(configuration.host)
+        self._where = where = Whereabouts(environment.folder, configuration.root, is_remote, project_tops(environment))
         self._required: list[tuple[str, Output, Output]] = []  # Each is as it was typed, in place, and as written.
         for typed, output in zip(outputs, where.here(outputs), strict=True):
             written = output._replace(pattern=staging_path(output.pattern, self._run)) if output.staged else output
@@ -36,7 +40,8 @@ class AttemptOutputs:
         self._others = [output for output in where.here(outputs) if output.role != REQUIRED]
         self._changes = [OutputChanges(written) for _, _, written in self._required]
 
-    def __bool__(self) -> bool:
+    @property
+    def has_required(self) -> bool:
         return bool(self._required)
 
     def written(self) -> dict[str, str]:
@@ -56,11 +61,13 @@ class AttemptOutputs:
                 what = "any file that matches the glob" if output.glob else "its output"
                 raise OutputMismatch(f"the task did not write {what} {name}{stale}")
             if output.staged:
-                _aim_links(os.path.dirname(as_written.pattern))
+                _shorten_links(os.path.dirname(as_written.pattern))
             unfinished = openfiles.unfinished(written)
-            globbed += map(self._where.at_home, written if output.glob else ())
+            if output.glob:
+                globbed += map(self._where.at_home, written)
             if not self._where.travels(written[0]):
-                staged += [output.pattern] if output.staged else []
+                if output.staged:
+                    staged.append(output.pattern)
                 continue
             if unfinished:
                 left_open = os.path.relpath(unfinished[0].replace(as_written.pattern, output.pattern))
@@ -109,7 +116,7 @@ class AttemptOutputs:
         return Collect(real if is_lost else path, where.at_home(path))
 
 
-def _aim_links(hidden: str) -> None:
+def _shorten_links(hidden: str) -> None:
     """Shorten each link that `ln -sr` has made in a staging folder, so that it leads to its file from one level up."""
     for path in filter(os.path.islink, tree(hidden)):
         target, folder = os.readlink(path), os.path.dirname(path)

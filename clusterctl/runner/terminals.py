@@ -20,7 +20,9 @@ def enter(spec: Spec) -> None:
     os.setsid()
     try:
         for stream, path in enumerate(attempts.terminal_paths(attempts.node_folder(), spec.terminal)):
-            access = os.O_RDWR if os.path.islink(path) else os.O_WRONLY if stream else os.O_RDONLY
+            access = os.O_WRONLY if stream else os.O_RDONLY
+            if os.path.islink(path):  # It leads to a pseudo-terminal.
+                access = os.O_RDWR
             descriptor = os.open(path, access | os.O_NONBLOCK | os.O_NOCTTY)
             os.set_blocking(descriptor, True)
             os.dup2(descriptor, stream)
@@ -29,10 +31,13 @@ def enter(spec: Spec) -> None:
         raise ClusterUnavailable(f"its terminal is gone: {error.strerror}") from None
     if os.isatty(0):
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    # What keys or `kill 0` send is meant for the command, in which a handler does not live on as ignoring would.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    for number in (signal.SIGQUIT, signal.SIGINT, signal.SIGTERM) if spec.kind == COMMAND else (signal.SIGQUIT,):
-        signal.signal(number, lambda *_: None)
+    # What keys or `kill 0` send is meant for the command. It would inherit SIG_IGN, but not a handler.
+    signal.signal(signal.SIGQUIT, lambda *_: None)
+    if spec.kind == COMMAND:
+        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+    else:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def post_mortem(exception: BaseException) -> None:

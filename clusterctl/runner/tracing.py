@@ -40,7 +40,7 @@ def run_traced(run: Callable[[], Sequence[Message]]) -> list[Message]:
         before = signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
         if not (tracee := ptrace.Tracee()).pid:
             signal.signal(signal.SIGTERM, before)
-            _be_the_copy(run, reports.fileno())
+            _run_in_fork(run, reports.fileno())
         for verb, path, flags in tracee.uses(lambda: bool(stops)):
             if path in (_BEGIN, _END):
                 is_working = path == _BEGIN
@@ -51,14 +51,17 @@ def run_traced(run: Callable[[], Sequence[Message]]) -> list[Message]:
                     touches.note(path, use)
         signal.signal(signal.SIGTERM, before)
         reports.seek(0)
-        if not (data := reports.read()) or stops:
-            _end_as(-signal.SIGTERM if stops else tracee.status or 0)
+        if stops:
+            _end_as(-signal.SIGTERM)
+        if not (data := reports.read()):
+            _end_as(tracee.status or 0)
     seen = list(touches.first.values()) if tracee.is_traced else None
     return [Touched(seen, began, time.monotonic_ns(), began_ns), *Vocabulary(*REPORT_KINDS).decode(data)]
 
 
 @contextlib.contextmanager
 def tasks_work() -> Iterator[None]:
+    """Mark the block as the task's own work, whose touches count."""
     os.path.exists(_BEGIN)
     try:
         yield
@@ -66,7 +69,7 @@ def tasks_work() -> Iterator[None]:
         os.path.exists(_END)
 
 
-def _be_the_copy(run: Callable[[], Sequence[Message]], reports: int) -> None:
+def _run_in_fork(run: Callable[[], Sequence[Message]], reports: int) -> None:
     try:
         system.adopt_orphans()
         sitecustomize.ask_by_name()

@@ -1,4 +1,7 @@
-"""A runner measures the CPU time and the memory of each attempt, with a care that grows with its length."""
+"""A runner measures the CPU time and the memory of each attempt, with a care that grows with its length.
+
+A short call costs one clock reading. The node samples the longer ones as well (`node/monitor.py`).
+"""
 
 import os
 import resource
@@ -13,7 +16,7 @@ _BRIEF_SECONDS = 0.01
 
 
 class Meter:
-    """Each reading covers the time since the last. The node adds what several processes have in memory together."""
+    """Takes readings, each of the time since the last. The node adds what several processes have in memory together."""
 
     def __init__(self) -> None:
         self._own = time.process_time()

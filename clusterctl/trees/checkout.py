@@ -123,8 +123,8 @@ class Checkouts:
                 unnamed.append(plan)
                 self._write(plan, content, written)
                 if sum(file.size for each in unnamed for file in each.checkout.files) >= _ROUND_BYTES:
-                    self._name(unnamed, written)
-            self._name(unnamed, written)
+                    self._publish(unnamed, written)
+            self._publish(unnamed, written)
         finally:
             for plan in unnamed:
                 remove(os.path.dirname(plan.checkout.root))
@@ -161,7 +161,7 @@ class Checkouts:
             if file.is_folder:
                 apply_metadata(checkout.path(file), file)
 
-    def _name(self, plans: list["_Plan"], written: Lent) -> None:
+    def _publish(self, plans: list["_Plan"], written: Lent) -> None:
         flush(path for plan in plans for path in tree(os.path.dirname(plan.checkout.root)))
         while plans:
             new, checkout, _ = plans[-1]
@@ -207,7 +207,7 @@ class Checkouts:
 class _Plan(NamedTuple):
     tree: Tree
     checkout: Checkout  # It has a hidden name as yet.
-    linked: dict[str, str]  # Each of these paths is the same file as that one of an earlier version.
+    linked: dict[str, str]  # Files that an earlier version has as they are: each path, and where that one lies.
 
 
 def make_folders(root: str, files: Iterable[File]) -> None:
@@ -228,4 +228,5 @@ def _matches(path: str, file: File) -> bool:
         return False
     lag = abs((file.modified_ns or found.st_mtime_ns) - found.st_mtime_ns)
     is_as_old = not lag or (lag < 2 * 10**9 and not found.st_mtime_ns % 100)
-    return found.st_size == file.size and is_as_old and not found.st_mode & 0o222 & ~(file.mode or 0o222)
+    has_become_writable = file.mode and found.st_mode & 0o222 & ~file.mode
+    return found.st_size == file.size and is_as_old and not has_become_writable

@@ -1,19 +1,57 @@
-"""Keeps apart the new folders that two nodes have given one name, as Lightning's `version_0`.
+"""Where a job's files go when they clash with what is there: beside it, under a name with the job and the node.
 
-Files land one by one, so the two are mixed until some file clashes. That node's files are then moved to a folder
-beside, where all its later ones land too.
+Two nodes may also give one name to a new folder each, as Lightning's `version_0`. Files land one by one, so the two are
+mixed until some file clashes. That node's files are then moved to a folder beside, where all its later ones land too.
 """
 
 import contextlib
+import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import flush, lasting_folder, remove
+from clusterctl.base.files import NAME_MAX_BYTES, flush, lasting_folder, remove
 from clusterctl.protocol.codec import pack, unpack_all
 from clusterctl.protocol.stored import Change
+
+
+class BesideNames:
+    """Names what a job lands beside the user's files. A log says which of its landings has written which name."""
+
+    def __init__(self, log: Path, landing: str, job: int) -> None:
+        self._log = log
+        self._landing = landing
+        self._job = job
+        self.names: dict[str, str] = {}  # What this try has claimed, by the path that each is beside.
+
+    def name(self, path: str, node: str, may_replace: Callable[[str], bool] = lambda _: True) -> str:
+        """Claim the first name beside a path that is free, or that this job has written before and may replace."""
+        if path not in self.names:
+            folder, stem = os.path.split(path)
+            suffix = f".job{self._job}.{node}".replace("/", "_").rstrip(".")
+            for end in itertools.chain([suffix], (f"{suffix}.{number}" for number in itertools.count(2))):
+                name = os.path.join(folder, os.fsdecode(os.fsencode(stem)[: NAME_MAX_BYTES - len(end.encode())]) + end)
+                if not os.path.lexists(name):
+                    break
+                if any(name == each for _, each in self._entries()) and may_replace(name):
+                    break
+            lasting_folder(self._log.parent)
+            with self._log.open("ab") as log:
+                log.write(os.fsencode(f"\0{self._landing} {name}\0"))
+            flush([self._log, self._log.parent])
+            self.names[path] = name
+        return self.names[path]
+
+    def written(self) -> list[str]:
+        """Give the names that this landing has written, in this try or an earlier one."""
+        names = dict.fromkeys(name for landing, name in self._entries() if landing == self._landing)
+        return list(filter(os.path.lexists, names))
+
+    def _entries(self) -> Iterator[tuple[str, str]]:
+        text = os.fsdecode(self._log.read_bytes()) if self._log.exists() else ""
+        return (entry.partition(" ")[::2] for entry in text.split("\0"))
 
 
 class _Noted(NamedTuple):
@@ -25,7 +63,7 @@ class _Noted(NamedTuple):
 
 
 class NewFolders:
-    """One job's, with two logs in that folder of ours."""
+    """The folders that one job's nodes have made. `notes` has a log of their files, and one of their moves."""
 
     def __init__(self, notes: Path) -> None:
         self._files, self._moves = notes / ".made", notes / ".apart"

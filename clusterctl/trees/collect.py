@@ -38,6 +38,8 @@ class Rule(NamedTuple):
 
 
 class _Unit(NamedTuple):
+    """A pack or a checkout, and when it was last used."""
+
     used: float
     path: Path
     size: int
@@ -55,6 +57,7 @@ def hold(folder: Path, owner: str, roots: Iterable[str]) -> None:
 
 
 def held(folder: Path) -> set[str]:
+    """Give the roots of all the owners in a shared folder, and forget the owners that have died."""
     roots: set[str] = set()
     for path in folder.glob("roots/[!.]*"):
         with contextlib.suppress(OSError):
@@ -81,7 +84,8 @@ def collect_packs(store: Store, trees: Iterable[str], blocks: Iterable[str], rul
 def collect_checkouts(checkouts: Checkouts, rule: Rule, among: Iterable[Path] | None = None) -> int:
     """Collect checked-out trees, or only some. Give the bytes that are freed."""
     roots, keys = held(checkouts.path), checkouts.keys()
-    units = _units(_entries(checkouts.path) if among is None else among, rule.budget < math.inf or rule.room > 0)
+    paths = _entries(checkouts.path) if among is None else among
+    units = _units(paths, with_sizes=rule.budget < math.inf or rule.room > 0)
     return _collect(units, {path for path, key in keys.items() if key in roots}, rule)
 
 
@@ -96,12 +100,12 @@ def _entries(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*") if path.name != "roots"]
 
 
-def _units(paths: Iterable[Path], weighed: bool = True) -> list[_Unit]:
+def _units(paths: Iterable[Path], with_sizes: bool = True) -> list[_Unit]:
     units = []
     for path in paths:
         if found := stamp(path):
             sizes = (each.size for each in (stamp(each, follow=False) for each in tree(str(path))) if each)
-            units.append(_Unit(found.modified_ns / 1e9, path, sum(sizes) if weighed else 0))
+            units.append(_Unit(found.modified_ns / 1e9, path, sum(sizes) if with_sizes else 0))
     return sorted(units)
 
 
@@ -117,8 +121,8 @@ def _collect(units: list[_Unit], roots: set[Path], rule: Rule) -> int:
     spare = [unit for unit in units if unit.path not in roots and unit.used < rule.spared_from]
     excess, freed = sum(max(unit.size, _PACK_WEIGHT) for unit in spare) - rule.budget, 0
     for unit in spare:
-        is_wanted = freed < rule.room or (excess > 0 and unit.used < time.time() - RECENT_SECONDS)
-        if unit.used < _deadline(unit, rule) or (is_wanted and not unit.path.name.startswith(".")):
+        is_due = freed < rule.room or (excess > 0 and unit.used < time.time() - RECENT_SECONDS)
+        if unit.used < _deadline(unit, rule) or (is_due and not unit.path.name.startswith(".")):
             excess -= max(unit.size, _PACK_WEIGHT)
             freed += unit.size
             if not rule.dry_run:

@@ -3,7 +3,8 @@
 The receiver asks for everything, and the sender keeps no state, so a lost message or a relay needs no special care. One
 request names many small blocks or a part of a large one, and several are on their way at once. Their size and number
 follow the link's speed, so that little is ever queued ahead of the heartbeat, and a link that is slower than zlib gets
-them compressed. Every block is checked against its key, wherever it came from.
+them compressed. Every block is checked against its key, wherever it came from. A fetch costs a round trip, so a few new
+blocks come unasked with the question that names them (`Scanner.small_blocks`).
 
 A fetch is ordinary blocking code in the thread that wants the blocks. The event loop only carries its messages.
 """
@@ -90,6 +91,7 @@ class _Pace:
         self.turns = threading.Semaphore(_FETCHES_PER_PEER)
 
     def note(self, size: int, wire_size: int, seconds: float, serving_seconds: float = 0.0) -> None:
+        """Adjust the requests to a reply that took so long, of which the holder spent `serving_seconds` on it."""
         if seconds < _QUEUED_SECONDS / 2:
             self.request_bytes = min(max(2 * size, self.request_bytes), CHUNK_BYTES)
             if wire_size > CHUNK_BYTES // 2:

@@ -27,16 +27,16 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from clusterctl.base.files import NAME_MAX_BYTES, flush, is_folder, lasting_folder, link_or_copy, remove, size_of, tree
+from clusterctl.base.files import flush, is_folder, lasting_folder, link_or_copy, remove, size_of, tree
 from clusterctl.base.limits import MIB
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import Change, Delivery, File
-from clusterctl.trees.apart import NewFolders
 from clusterctl.trees.checkout import Fetch, write_file
-from clusterctl.trees.entries import blocks_in, describe, is_same_version, key_of
+from clusterctl.trees.clashes import BesideNames, NewFolders
+from clusterctl.trees.entries import blocks_in, describe, is_same_version, is_version_in, key_of
 from clusterctl.trees.journals import database_of, is_database, partners_of
 from clusterctl.trees.lent import Lent
 from clusterctl.trees.placing import above, exchange, extend, join, make_folder, put, writable
@@ -62,13 +62,13 @@ class Landing:
         self._notes = notes
         self.id = id
         self.delivery = delivery
-        self._whole = delivery.whole
+        self._checkpoint = delivery.whole  # Its path, if the delivery is one.
         self._new_folders = NewFolders(kept_folder(notes, delivery.job))
         changes = self._new_folders.redirected(delivery.changes) if delivery.is_rescan else delivery.changes
         self._changes = {change.path: change for change in sorted(changes, key=lambda change: change.path)}
         self._is_finished = self._note(_FINISHED).exists()
         self.is_resumed = self._is_finished or self._note(_COMMITTED).exists()  # An earlier try has begun to commit.
-        self._besides = _Besides(kept_folder(notes, delivery.job) / ".beside", id, delivery.job)
+        self._besides = BesideNames(kept_folder(notes, delivery.job) / ".beside", id, delivery.job)
         self._read: dict[tuple[int, int, int], File] = {}  # By inode, size and time.
         self._made: set[str] = set()  # These folders were not here.
         self._listed: dict[str, list[str]] = {}  # By folder, the changes' paths at or above it.
@@ -89,7 +89,7 @@ class Landing:
         if self.is_resumed:
             return
         changes = list(self._changes.values())
-        if not self._whole or not self._clashes():
+        if not self._checkpoint or Verdict.CLASH not in self._verdicts():  # One that clashes is needed in full.
             changes = [change for change in changes if change.is_real or not os.path.lexists(change.path)]
         files = [change.new._replace(path=change.path) for change in changes if change.new]
         here = Lent()
@@ -100,11 +100,11 @@ class Landing:
         self._note(_STAGING).write_bytes(pack(self.delivery))
         content, now = fetch(blocks_in(files), here), time.time_ns()
         with self._writable():
-            if self._whole:
-                with _naming(self._whole):
+            if self._checkpoint:
+                with _errors_naming(self._checkpoint):
                     self._make_folder(self._staging_folder)
             for file in files:
-                with _naming(file.path):
+                with _errors_naming(file.path):
                     # A host's clock may be ahead, and `make` would trust such a file for too long.
                     self._stage(file._replace(modified_ns=file.modified_ns and min(file.modified_ns, now)), content)
         self._unflushed.add(str(self._note(_STAGING)))
@@ -120,10 +120,10 @@ class Landing:
                 self._note(_STAGING).replace(self._note(_COMMITTED))
                 flush([self._notes])
             self._read.clear()
-            top, root = self._changes.get(self._whole), self._whole
+            top, root = self._changes.get(self._checkpoint), self._checkpoint
             with self._writable():
                 if top and top.new and top.new.is_folder:
-                    with _naming(root):
+                    with _errors_naming(root):
                         root = self._commit_folder(top)
                 else:
                     self._apply_all(root)
@@ -133,7 +133,7 @@ class Landing:
             self._new_folders.settle(self._changes.values(), self._besides.names.copy(), self._besides.name)
             self._note(_COMMITTED).replace(self._note(_FINISHED))
             self._is_finished = True
-        return self._besides.written() if self.is_resumed or self._besides.is_used else []
+        return self._besides.written() if self.is_resumed or self._besides.names else []
 
     def forget(self) -> None:
         """End it, once its sender will not ask again. Whatever is only staged is removed."""
@@ -151,7 +151,7 @@ class Landing:
             found = os.lstat(place)
         except (FileNotFoundError, NotADirectoryError):
             found = None
-        if (link := self._link_above(change, place)) and (self._whole or not new or new.is_folder):
+        if (link := self._link_above(change, place)) and (self._checkpoint or not new or new.is_folder):
             return Verdict.MAKE if new and link.is_folder else Verdict.NOTHING
         if found is None:
             return Verdict.MAKE if new else Verdict.NOTHING
@@ -161,7 +161,9 @@ class Landing:
             if new.is_folder:
                 return Verdict.NOTHING
             return Verdict.MAKE if self._is_cleared(change, place) else Verdict.CLASH
-        if new and new.is_folder and not self._whole and os.path.isdir(place):  # The task has written through a link.
+        if (
+            new and new.is_folder and not self._checkpoint and os.path.isdir(place)
+        ):  # The task has written through a link.
             return Verdict.NOTHING
         ours = self._version(place, found, change)
         if not ours.is_folder and any(is_same_version(ours, base) for base in change.bases):
@@ -183,7 +185,7 @@ class Landing:
         """Give what the delivery makes of a link that is above a place, unless that is merely written through."""
         for path in self._listed_above(change.path):
             new, folder = self._changes[path].new, place[: len(path) - len(change.path)]
-            if new and (new.link or self._whole) and os.path.islink(folder):
+            if new and (new.link or self._checkpoint) and os.path.islink(folder):
                 return new
         return None
 
@@ -198,7 +200,8 @@ class Landing:
         return os.access(folder, os.R_OK)
 
     def _can_join(self, change: Change) -> bool:
-        if change.origin is None or change.is_rewritten or change.path != (self._whole or change.path):
+        """Say whether both sides have only added to a file. The files in a checkpoint's folder are never joined."""
+        if change.origin is None or change.is_rewritten or (self._checkpoint and change.path != self._checkpoint):
             return False
         new, origin = self._hidden(change.path), change.origin
         return all(begins_with(*pair) for pair in ((change.path, origin), (new, origin), (new, change.bases[-1])))
@@ -208,20 +211,18 @@ class Landing:
         if change.new and not change.new.size:
             return False
         database = database_of(change.path)
-        is_mixed = verdict is Verdict.JOIN or any(self._is_others(path, change) for path in partners_of(change.path))
+        is_mixed = verdict is Verdict.JOIN or any(
+            self._is_another_writers(path, change) for path in partners_of(change.path)
+        )
         return is_mixed and os.path.isfile(database) and is_database(database)
 
-    def _is_others(self, partner: str, change: Change) -> bool:
+    def _is_another_writers(self, partner: str, change: Change) -> bool:
         """Say whether a change's partner is here in a version that the copy has never had."""
         if not os.path.isfile(partner) or not (found := os.lstat(partner)).st_size:
             return False
         own = self._changes.get(partner, Change(partner, None))
         own = own._replace(earlier=[*change.partners, *own.earlier])
-        ours = self._version(partner, found, own)
-        return not any(is_same_version(ours, version) for version in filter(None, (*own.bases, own.new)))
-
-    def _clashes(self) -> bool:
-        return Verdict.CLASH in self._verdicts()
+        return not is_version_in(self._version(partner, found, own), own)
 
     def _verdicts(self) -> list[Verdict]:
         return [self._judge(change, path) for path, change in self._changes.items() if change.is_real]
@@ -242,14 +243,14 @@ class Landing:
     # A file at a time.
 
     def _stage(self, file: File, content: Iterator[bytes]) -> None:
-        blocker = "" if self._whole else self._blocker(file.path)
+        blocker = "" if self._checkpoint else self._blocker(file.path)
         if not file.is_folder:
-            folder = self._staging_folder if self._whole else os.path.dirname(blocker or file.path)
+            folder = self._staging_folder if self._checkpoint else os.path.dirname(blocker or file.path)
             self._make_folder(folder)
             remove(hidden := os.path.join(folder, self._hidden_name(file.path)))
             write_file(hidden, file, content)
             self._unflushed.add(hidden)
-        elif not self._whole and not blocker and not os.path.lexists(file.path):
+        elif not self._checkpoint and not blocker and not os.path.lexists(file.path):
             self._make_folder(file.path, file)
 
     def _apply_all(self, root: str) -> None:
@@ -259,8 +260,8 @@ class Landing:
         links = [change for change in reversed(changes) if change.new and change.new.link]
         for change in (*deletions, *(change for change in changes if change.new and not change.new.link), *links):
             try:
-                with _naming(change.path):
-                    self._apply(change, root + change.path[len(self._whole) :])
+                with _errors_naming(change.path):
+                    self._apply(change, root + change.path[len(self._checkpoint) :])
             except OSError as error:
                 errors.append(error)
         self._flush()
@@ -270,12 +271,13 @@ class Landing:
     def _apply(self, change: Change, place: str) -> None:
         new, hidden = change.new, self._hidden(change.path)
         if new and not new.is_folder and not os.path.lexists(hidden):
-            self._unflushed.update([os.path.dirname(place)] if self.is_resumed else [])
+            if self.is_resumed:  # An earlier try may have renamed it, and not flushed its folder.
+                self._unflushed.add(os.path.dirname(place))
             return
         verdict = self._judge(change, place)
-        if verdict in (Verdict.MAKE, Verdict.JOIN) and not self._whole and self._would_mix(change, verdict):
+        if verdict in (Verdict.MAKE, Verdict.JOIN) and not self._checkpoint and self._would_mix(change, verdict):
             verdict = Verdict.CLASH if new else Verdict.NOTHING
-        if new and not self._whole and (blocker := self._blocker(place)):
+        if new and not self._checkpoint and (blocker := self._blocker(place)):
             self._put(change, self._besides.name(blocker, change.node) + place[len(blocker) :])
         elif self._extends(change, hidden, verdict):
             os.unlink(hidden)
@@ -296,15 +298,14 @@ class Landing:
         self._unflushed.add(os.path.dirname(place))
 
     def _may_replace(self, change: Change, beside: str) -> bool:
-        """What a copy has put beside a file may hold lines that its later file of the same name never had."""
+        """Say whether a file that has landed beside another may go. A rescan's may hold lines found nowhere else."""
         if not self.delivery.is_rescan or not stat.S_ISREG((found := os.lstat(beside)).st_mode):
             return True
-        ours = self._version(beside, found, change)
-        return any(is_same_version(ours, version) for version in filter(None, (*change.bases, change.new)))
+        return is_version_in(self._version(beside, found, change), change)
 
     def _extends(self, change: Change, hidden: str, verdict: Verdict) -> bool:
         """Append a rescan's addition in place, for those who follow the file. An earlier try may have added a part."""
-        if not self.delivery.is_rescan or self._whole or change.is_rewritten or not change.bases:
+        if not self.delivery.is_rescan or self._checkpoint or change.is_rewritten or not change.bases:
             return False
         if verdict is not Verdict.MAKE and not self.is_resumed:
             return False
@@ -319,7 +320,8 @@ class Landing:
 
     def _delete(self, change: Change, place: str) -> None:
         if is_folder(place):
-            for folder in reversed(list(tree(place))) if change.new else [place]:
+            folders = list(tree(place)) if change.new else [place]
+            for folder in reversed(folders):
                 with contextlib.suppress(OSError):  # It stays while it holds anything.
                     os.rmdir(folder)
             return
@@ -346,7 +348,7 @@ class Landing:
     def _set_modes(self, root: str) -> None:
         """Give folders their modes, now that they are full. One whose mode has changed here keeps that."""
         for path, change in reversed(self._changes.items()):
-            new, place = change.new, root + path[len(self._whole) :]
+            new, place = change.new, root + path[len(self._checkpoint) :]
             if not new or not new.is_folder or new.mode is None or self._link_above(change, place):
                 continue
             modes = [base.mode for base in change.bases if base.is_folder]
@@ -368,8 +370,8 @@ class Landing:
     # A checkpoint folder.
 
     def _commit_folder(self, top: Change) -> str:
-        """Give the path at which it has landed."""
-        whole, staging = self._whole, self._staging_folder
+        """Land a checkpoint that is a folder, and give the path at which it has landed."""
+        whole, staging = self._checkpoint, self._staging_folder
         if not os.path.isdir(staging):
             return whole
         self._carry_over(top)
@@ -378,9 +380,8 @@ class Landing:
             return self._build(top, self._besides.name(whole, top.node))
         if not is_folder(whole):
             return self._build(top, whole)
-        if verdicts.count(Verdict.MAKE) < 2 or not all(
-            path in self._changes or is_folder(path) for path in tree(whole)
-        ):
+        are_others_files = (path not in self._changes and not is_folder(path) for path in tree(whole))
+        if verdicts.count(Verdict.MAKE) < 2 or any(are_others_files):
             self._apply_all(whole)
             return whole
         copy, aside = os.path.join(staging, "copy"), os.path.join(staging, "aside")
@@ -390,7 +391,7 @@ class Landing:
                 self._unflushed.update(filter(is_folder, (staging, *tree(copy))))
                 self._apply_all(copy)
                 exchange(copy, whole, aside)
-                self._apply_all(copy)
+                self._apply_all(copy)  # That name now has the real folder.
                 exchange(copy, whole, aside)
                 return whole
         finally:
@@ -404,7 +405,7 @@ class Landing:
         remove(new)
         remove(old)
         for path, change in sorted(self._changes.items(), key=lambda each: bool(each[1].new and each[1].new.link)):
-            place, hidden = new + path[len(self._whole) :], self._hidden(path)
+            place, hidden = new + path[len(self._checkpoint) :], self._hidden(path)
             if change.new and change.new.is_folder:
                 self._put(change, place)
             elif change.new and not self._link_above(change, place):
@@ -412,7 +413,7 @@ class Landing:
                 link_or_copy(hidden if os.path.lexists(hidden) else path, place)
                 self._unflushed.add(place)
         self._flush()
-        if target == self._whole and os.path.lexists(target):
+        if target == self._checkpoint and os.path.lexists(target):
             self._delete(top, target)
         elif os.path.lexists(target):
             shutil.move(target, old)
@@ -423,12 +424,12 @@ class Landing:
     def _carry_over(self, top: Change) -> None:
         """Remove the folder that is not in the checkpoint's place, but first take from it what others have written."""
         copy, aside = (os.path.join(self._staging_folder, name) for name in ("copy", "aside"))
-        if is_folder(aside) and not os.path.lexists(self._whole):
-            os.rename(aside, self._whole)
+        if is_folder(aside) and not os.path.lexists(self._checkpoint):
+            os.rename(aside, self._checkpoint)
         for folder in filter(is_folder, (aside, copy)):
             unplaced = set(map(self._hidden_name, self._changes))
             for place in list(tree(folder)):
-                path, found = self._whole + place[len(folder) :], os.lstat(place)
+                path, found = self._checkpoint + place[len(folder) :], os.lstat(place)
                 if os.path.basename(place) in unplaced:
                     continue
                 if not stat.S_ISDIR(found.st_mode) and not self._is_known(path, place, found):
@@ -444,8 +445,7 @@ class Landing:
         if os.path.lexists(path) and os.path.samestat(found, os.lstat(path)):
             return True
         change = self._changes.get(path, Change(path, None))
-        ours = self._version(place, found, change)
-        if any(is_same_version(ours, each) for each in filter(None, (*change.bases, change.new))):
+        if is_version_in(self._version(place, found, change), change):
             return True
         return any(is_same_version(Scanner().entry(place, found), each) for each in Scanner().scan([path]))
 
@@ -456,13 +456,13 @@ class Landing:
 
     @functools.cached_property
     def _staging_folder(self) -> str:
-        folder = self._whole if os.path.ismount(self._whole) else os.path.dirname(self._whole)
+        folder = self._checkpoint if os.path.ismount(self._checkpoint) else os.path.dirname(self._checkpoint)
         return os.path.join(folder, self._hidden_name("staging"))
 
     def _hidden(self, path: str) -> str:
         """Give the name under which a file is staged: with its checkpoint, or beside it or what was in its way."""
         name = self._hidden_name(path)
-        if self._whole:
+        if self._checkpoint:
             return os.path.join(self._staging_folder, name)
         is_staged = (new := self._changes[path].new) and not new.is_folder
         nearby = (path, *self._listed_above(path)) if is_staged else [path]
@@ -475,7 +475,7 @@ class Landing:
         return self._hidden_names[path]
 
     def _unstage(self) -> None:
-        if self._whole:
+        if self._checkpoint:
             staging = self._staging_folder
             remove(spent := os.path.join(os.path.dirname(staging), self._hidden_name("spent")))
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -489,46 +489,6 @@ class Landing:
                     self._unflushed.add(os.path.dirname(hidden))
 
 
-class _Besides:
-    """Names what a job lands beside the user's files. A log says which of its landings has written which name."""
-
-    def __init__(self, log: Path, landing: str, job: int) -> None:
-        self._log = log
-        self._landing = landing
-        self._job = job
-        self.names: dict[str, str] = {}
-
-    @property
-    def is_used(self) -> bool:
-        return bool(self.names)
-
-    def name(self, path: str, node: str, may_replace: Callable[[str], bool] = lambda _: True) -> str:
-        """Claim the first name beside a path that is free, or that this job has written before and may replace."""
-        if path not in self.names:
-            folder, stem = os.path.split(path)
-            suffix = f".job{self._job}.{node}".replace("/", "_").rstrip(".")
-            for end in itertools.chain([suffix], (f"{suffix}.{number}" for number in itertools.count(2))):
-                name = os.path.join(folder, os.fsdecode(os.fsencode(stem)[: NAME_MAX_BYTES - len(end.encode())]) + end)
-                if not os.path.lexists(name) or (
-                    any(name == each for _, each in self._entries()) and may_replace(name)
-                ):
-                    break
-            lasting_folder(self._log.parent)
-            with self._log.open("ab") as log:
-                log.write(os.fsencode(f"\0{self._landing} {name}\0"))
-            flush([self._log, self._log.parent])
-            self.names[path] = name
-        return self.names[path]
-
-    def written(self) -> list[str]:
-        names = dict.fromkeys(name for landing, name in self._entries() if landing == self._landing)
-        return list(filter(os.path.lexists, names))
-
-    def _entries(self) -> Iterator[tuple[str, str]]:
-        text = os.fsdecode(self._log.read_bytes()) if self._log.exists() else ""
-        return (entry.partition(" ")[::2] for entry in text.split("\0"))
-
-
 def kept_folder(notes: Path, job: int) -> Path:
     """Give the folder that has the user's files which a job has deleted, under their whole paths.
 
@@ -538,9 +498,11 @@ def kept_folder(notes: Path, job: int) -> Path:
 
 
 @contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
+def _errors_naming(path: str) -> Iterator[None]:
     """Have an error of the disk name the output, and not a hidden file or nothing."""
     try:
         yield
     except OSError as error:
-        raise OSError(error.errno, error.strerror, path) if error.errno else error from None
+        if not error.errno:
+            raise
+        raise OSError(error.errno, error.strerror, path) from None

@@ -63,7 +63,8 @@ class Lent:
     def read(self, key: str, offset: int = 0, length: int | None = None) -> tuple[bytes, int] | None:
         place = self.places.get(key) if self.has(key) else None
         if isinstance(place, bytes):
-            return place[offset : None if length is None else offset + length], len(place)
+            end = None if length is None else offset + length
+            return place[offset:end], len(place)
         if place is None or (data := place.read(offset, length)) is None:
             return None
         return data, place.size

@@ -20,7 +20,7 @@ Read = Callable[[str], bytes]
 
 
 class _Listing(NamedTuple):
-    """A stored type."""
+    """The files of one folder, column by column. It is stored, so a field is only ever added at the end."""
 
     names: Sequence[str]
     sizes: Sequence[int]
@@ -46,11 +46,11 @@ def is_listing(entry: File) -> bool:
 
 
 def files_listed(entry: File, block: bytes) -> list[File]:
-    return [
-        File(entry.path + name, UNREAD if size else EMPTY, size, bool(mode & stat.S_IXUSR), mode & 0o7777, *rest)
-        for name, size, mode, modified, changed in zip(*unpack(block, _Listing), strict=True)
-        for rest in [(modified, "", (), changed)]
-    ]
+    files = []
+    for name, size, mode, modified, changed in zip(*unpack(block, _Listing), strict=True):
+        key, is_executable = UNREAD if size else EMPTY, bool(mode & stat.S_IXUSR)
+        files.append(File(entry.path + name, key, size, is_executable, mode & 0o7777, modified, changed_ns=changed))
+    return files
 
 
 def unfold(files: dict[str, File], paths: Iterable[str], read: Read) -> None:
@@ -68,7 +68,7 @@ def bounds_entry(bounds: Bounds, lent: Lent) -> File:
 
 
 def bounds_in(files: Sequence[File], read: Read) -> Bounds:
-    """A tree of format 2 has none, and reaches as far as its folders."""
+    """Give a project's bounds. A tree of format 2 has none, and reaches as far as its folders."""
     if files and not files[0].path:
         return unpack(read(files[0].key), Bounds)
     return Bounds([file.path for file in files if file.is_folder])

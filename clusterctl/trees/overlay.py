@@ -1,10 +1,15 @@
-"""Deliveries that have yet to land: how a folder would look if they had, and one that stands for two."""
+"""Deliveries that have yet to land: how a folder would look if they had, and one that stands for two.
+
+A head on another machine than its submitter's has no folder to land in, and imitates none. A job names its input trees,
+and each accepted attempt records its delivery. A task that has waited sees the two laid over each other, by the rule of
+`trees/landing.py`, except that nothing is joined, and a clash leaves the file as it was.
+"""
 
 from collections.abc import Callable, Iterable
 
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.stored import Change, Delivery, File
-from clusterctl.trees.entries import Block, blocks_in, is_same_version
+from clusterctl.trees.entries import Block, blocks_in, is_version_in
 from clusterctl.trees.placing import above
 
 # A checkpoint remembers this many of its versions, since the submitter may have been landing one when it was replaced.
@@ -24,7 +29,7 @@ def overlay(files: dict[str, File], delivery: Delivery, is_wanted: Callable[[str
 
     def is_clear(change: Change) -> bool:
         ours = files.get(change.path)
-        return ours is None or any(is_same_version(ours, each) for each in filter(None, (*change.bases, change.new)))
+        return ours is None or is_version_in(ours, change)
 
     changes = [change for change in delivery.changes if change.path in files or is_wanted(change.path)]
     if delivery.whole and not all(is_clear(change) for change in changes if change.is_real and change.new):

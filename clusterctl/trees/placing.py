@@ -73,7 +73,8 @@ def put(hidden: str, path: str) -> None:
     remove(near)
     try:
         link_or_copy(hidden, near)
-        flush([near] if os.lstat(near).st_nlink == 1 else [])
+        if os.lstat(near).st_nlink == 1:  # It is a copy, whose content is new to the disk.
+            flush([near])
         os.replace(near, path)
     finally:
         remove(near)

@@ -20,7 +20,7 @@ from clusterctl.base.files import Stamp, clock_step, has_stamp, is_young, replac
 from clusterctl.base.limits import BLOCK_BYTES, KIB, MIB
 from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.stored import STDIN, UNREAD, File
-from clusterctl.trees.entries import HOLE, Block, blocks_in, describe, key_of, with_content
+from clusterctl.trees.entries import HOLE, Block, blocks_in, describe, is_tree_entry, key_of, with_content
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.lent import Lent
 
@@ -104,7 +104,8 @@ class Scanner:
         if not stat.S_ISREG(found.st_mode):
             return describe(path, found)
         if not copy and (known := self._index.look_up(path, found)):
-            self.lent.spare.append(file := describe(path, found, known.key, known.blocks))
+            file = describe(path, found, known.key, known.blocks)
+            self.lent.spare.append(file)
             return file
         young = is_young(stamp := stamp_of(found), time.time())
         keep: Callable[[str, bytes], object] | None = None
@@ -112,7 +113,8 @@ class Scanner:
             keep, self._room = self.lent.places.__setitem__, self._room - found.st_size
         elif copy or (self._copies and young):
             keep = self.lent.add_copy
-        self.fresh.append(file := with_content(describe(path, found), read_blocks(path, keep=keep)))
+        file = with_content(describe(path, found), read_blocks(path, keep=keep))
+        self.fresh.append(file)
         if not young and file.size == stamp.size:
             self._index.add(file, stamp)
         if not keep:
@@ -124,7 +126,9 @@ class Scanner:
         blocks, pending = [], bytearray()
 
         def cut() -> None:
-            self.lent.add_copy(key := key_of(data := bytes(pending[:BLOCK_BYTES])), data)
+            data = bytes(pending[:BLOCK_BYTES])
+            key = key_of(data)
+            self.lent.add_copy(key, data)
             blocks.append(Block(key, len(data)))
             del pending[:BLOCK_BYTES]
 
@@ -164,7 +168,7 @@ def look_at(paths: Iterable[str], follow: bool = False) -> Iterator[tuple[str, o
             found = os.stat(path, follow_symlinks=follow)
         except OSError:
             continue
-        if stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+        if is_tree_entry(found):
             yield path, found
 
 

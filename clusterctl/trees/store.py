@@ -42,8 +42,8 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._packs: dict[str, Sequence[Block]] = {}  # By path, as are the next two.
-        self._checked: dict[str, Stamp] = {}
+        self._packs: dict[str, Sequence[Block]] = {}  # By path.
+        self._checked: dict[str, Stamp] = {}  # By path, the stamp that each pack had when it was found sound.
         self._places: dict[str, Extent] = {}  # By key.
         self._ahead = Extent("", 0, 0), b""  # This stretch of a sound pack was read last.
         self._is_listed = False
@@ -220,7 +220,8 @@ class PackWriter:
         for hidden, blocks in self._packs.items():
             os.rename(hidden, path := os.path.join(self._folder, os.path.basename(hidden)[1:]))
             named[path] = blocks
-        flush([self._folder] if named else [])
+        if named:
+            flush([self._folder])
         return named
 
     def abandon(self) -> None:

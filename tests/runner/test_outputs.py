@@ -61,14 +61,14 @@ from clusterctl.protocol.stored import Environment, Output
 from clusterctl.protocol.node import Assign, Attempt
 from clusterctl.protocol.runner import Configure
 from clusterctl.runner import commands, context
-from clusterctl.runner.outputs import Outputs
+from clusterctl.runner.outputs import AttemptOutputs
 
 system.adopt_orphans()
 commands.LEFTOVER_SECONDS = commands.BYSTANDER_SECONDS = commands.WRITER_SECONDS = 0.1
 configuration = Configure(Environment(sys.argv[1]), "node", "", "", "", (), "")
 context.current.task = Assign(0, 0, ()), Attempt(1, 1, 1, b"")
 try:
-    outputs = Outputs([Output("out")], 1, configuration)
+    outputs = AttemptOutputs([Output("out")], 1, configuration)
     commands.Commands(configuration).run([b"sh", b"-c", sys.argv[2].encode()], 1, False, outputs)
 finally:
     processes.end(processes.descendants, grace=0)

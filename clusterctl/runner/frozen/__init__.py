@@ -1,1 +1,1 @@
-"""This folder is on the `PYTHONPATH` of a task's child processes, so it holds nothing but their `sitecustomize`."""
+"""A folder for the `PYTHONPATH` of a task's child processes, which therefore holds only their `sitecustomize`."""

@@ -1,4 +1,4 @@
-"""This module imports a project's modules as they were when the job was submitted, under their own names and paths.
+"""Imports a project's modules as they were when the job was submitted, under their own names and paths.
 
 A runner imports this as part of clusterctl. Each Python that a task starts runs it as `sitecustomize`, perhaps in
 another environment, so it needs only the standard library, and only syntax that Python 3.6 can read.
@@ -32,7 +32,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-blobs: "dict[str, str]" = {}  # This says where the content of each frozen path is.
+blobs: "dict[str, str]" = {}  # Where the content of each frozen path is.
 folders: "set[str]" = set()
 _open_source = tokenize.open
 _started = time.time() * 1e9
@@ -78,7 +78,7 @@ def _read(path: str) -> "bytes | None":
 
 
 class Loader(machinery.SourceFileLoader):
-    """This loads a module from its frozen content. It uses no .pyc, which is matched only by size and whole seconds."""
+    """Loads a module from its frozen content. It uses no .pyc, which is matched only by size and whole seconds."""
 
     def get_data(self, path: str) -> bytes:
         return super().get_data(_blob(path) or path)
@@ -111,7 +111,7 @@ def spec_for(name: str, path: str) -> "Any":
 
 
 class _FolderFinder(machinery.FileFinder):
-    """This finds the modules of one folder of the project, also those that have since been deleted."""
+    """Finds the modules of one folder of the project, also those that have since been deleted."""
 
     def __init__(self, path: str) -> None:
         self._folder = next((each for each in (os.path.abspath(path), os.path.realpath(path)) if each in folders), "")
@@ -134,7 +134,7 @@ class _FolderFinder(machinery.FileFinder):
 
 
 class _ScriptFinder:
-    """Python offers a script's path to the path hooks before it reads it, so this can supply one that was edited."""
+    """Supplies a script that has been edited. Python offers a script's path to the path hooks before it reads it."""
 
     def __init__(self, path: str) -> None:
         self._entry, self._path = path, os.path.abspath(path)
