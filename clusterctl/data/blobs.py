@@ -3,11 +3,9 @@
 import contextlib
 import os
 import re
-from collections.abc import Container
 from pathlib import Path
 
 from clusterctl.base.files import private_folder
-from clusterctl.base.limits import CACHE_BYTES
 
 _KEY = re.compile(r"[a-z0-9][a-z0-9-]{0,120}")
 
@@ -78,12 +76,12 @@ class BlobDirectory:
                     found[entry.name] = entry.stat()
         return found
 
-    def trim(self, before: float, keep: Container[str] = (), limit: int = CACHE_BYTES) -> None:
+    def trim(self, before: float, limit: int) -> None:
         """Remove what was used longest ago, and before that time, until the rest is within the limit."""
         files = sorted(self.listing().items(), key=lambda file: file[1].st_mtime)
         excess = sum(found.st_size for _, found in files) - limit
         for name, found in files:
-            if found.st_mtime < before and name not in keep and (excess > 0 or name.endswith(".partial")):
+            if found.st_mtime < before and (excess > 0 or name.endswith(".partial")):
                 (self.path / name).unlink(missing_ok=True)
                 excess -= found.st_size
 

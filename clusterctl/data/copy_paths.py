@@ -95,10 +95,9 @@ class CopyPaths:
             missing, path = path, os.path.dirname(path)
         if not os.path.isdir(missing):
             return False
-        from clusterctl.data.reach import CACHES, MARKERS
+        from clusterctl.data.reach import CACHES, has_marker
 
-        is_marked = any(os.path.exists(os.path.join(missing, marker)) for marker in MARKERS)
-        return is_marked or os.path.basename(missing) in CACHES or path == self._home
+        return has_marker(missing) or os.path.basename(missing) in CACHES or path == self._home
 
 
 def moved_in(text: str, places: Iterable[tuple[str, str]]) -> str:

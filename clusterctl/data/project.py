@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clusterctl.base.files import is_ours
 from clusterctl.base.text import decode_unicode
-from clusterctl.data.reach import CACHES, MARKERS, VERSION_CONTROL
+from clusterctl.data.reach import CACHES, VERSION_CONTROL, has_marker
 
 if TYPE_CHECKING:
     from clusterctl.data.git import WorkTree
@@ -56,7 +56,7 @@ def is_personal(folder: str) -> bool:
 
 def modules_in(folder: str, known: Iterable[str] = ()) -> list[str]:
     """Give the .py files of that folder itself, less the `known` and the private ones."""
-    entries = islice(_entries(folder), CODE_SEARCH_NAMES)
+    entries = islice(entries_in(folder), CODE_SEARCH_NAMES)
     paths = {entry.path for entry in entries if entry.name.endswith(".py") and os.path.isfile(entry)}
     return PrivateFiles(folder).removed_from(list(paths.difference(known)))
 
@@ -75,7 +75,7 @@ class PrivateFiles:
 
 def is_in_environment(path: str) -> bool:
     """Tell whether a file belongs to a virtual environment or a cache, of which one file alone is of no use."""
-    return any(map(_is_marked, _upward(os.path.dirname(path))))
+    return any(map(has_marker, _upward(os.path.dirname(path))))
 
 
 def code_in(root: str) -> Iterator[str]:
@@ -86,7 +86,7 @@ def code_in(root: str) -> Iterator[str]:
         nonlocal left
         if left <= 0:
             return
-        for entry in islice(_entries(folder), _CODE_SEARCH_FOLDER_NAMES):
+        for entry in islice(entries_in(folder), _CODE_SEARCH_FOLDER_NAMES):
             left -= 1
             if entry.name.endswith(".py"):
                 is_candidate = os.path.isfile(entry)
@@ -118,7 +118,7 @@ def paths_in(tops: Iterable[str], extent: int = PROJECT, may_follow: Judge | Non
         seen.add(real)
         yield real
         if os.path.isdir(real):
-            for entry in _walk(_root(real) if extent == PROJECT else _Folder(real, [], extent=extent), _entries):
+            for entry in _walk(_root(real) if extent == PROJECT else _Folder(real, [], extent=extent), entries_in):
                 if entry.is_symlink():
                     unvisited.append((entry.path, entry.path))
                 else:
@@ -154,7 +154,7 @@ def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: boo
         for folder, entries in listings:
             for entry in entries:
                 is_cache = folder.extent != EVERYTHING and (
-                    entry.name in _NEVER or (leads_to_folder(entry) and _is_marked(entry.path))
+                    entry.name in _NEVER or (leads_to_folder(entry) and has_marker(entry.path))
                 )
                 if not _belongs(entry, folder, entry.path in ignored, is_cache):
                     continue
@@ -224,19 +224,15 @@ def leads_to_folder(entry: _Entry) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
-def _entries(folder: str) -> Iterator[_Entry]:
+def entries_in(folder: str) -> Iterator[_Entry]:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         yield from entries
-
-
-def _is_marked(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, marker)) for marker in MARKERS)
 
 
 def is_worth_following(link: str) -> bool:
     """Tell whether a link to a folder leads neither up the tree nor into an environment or a cache."""
     target = os.path.realpath(link)
-    return all(os.path.realpath(above) != target for above in _upward(os.path.dirname(link))) and not _is_marked(link)
+    return all(os.path.realpath(above) != target for above in _upward(os.path.dirname(link))) and not has_marker(link)
 
 
 def _verdict(path: str, rules: list[_Rule]) -> bool | None:

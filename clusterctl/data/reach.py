@@ -22,6 +22,11 @@ MARKERS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", ".clusterctl-home"}
 _GIT_REF = re.compile(r"(.*/\.git)/(HEAD|refs/(heads/.+|tags/.+|stash))")
 
 
+def has_marker(folder: str) -> bool:
+    """Say whether a folder is an environment or a cache, by one of the `MARKERS`."""
+    return any(os.path.exists(os.path.join(folder, marker)) for marker in MARKERS)
+
+
 def repository_of_ref(path: str) -> str:
     """Give the `.git` folder in which a path records a commit, a checkout, a tag or a stash, if it does."""
     found = _GIT_REF.fullmatch(path)

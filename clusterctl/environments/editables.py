@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from clusterctl.base.processes import PACKAGE
-from clusterctl.data.project import is_personal
+from clusterctl.data.project import entries_in, is_personal
 from clusterctl.environments.installations import Installation
 from clusterctl.environments.programs import is_systems
 from clusterctl.protocol.software import ROOT_VARIABLE
@@ -57,7 +57,7 @@ def importable_in(folder: str) -> Iterator[str]:
     if os.path.exists(f"{folder}/__init__.py") or not os.path.isdir(folder):
         yield folder
         return
-    for entry in _entries(folder):
+    for entry in entries_in(folder):
         if (
             entry.name.endswith((".py", ".so"))
             or os.path.exists(f"{entry.path}/__init__.py")
@@ -69,16 +69,10 @@ def importable_in(folder: str) -> Iterator[str]:
 def _is_namespace(entry: os.DirEntry[str], depth: int) -> bool:
     if not (depth and entry.name.isidentifier() and entry.is_dir()):
         return False
-    entries = list(islice(_entries(entry.path), _NAMES))
+    entries = list(islice(entries_in(entry.path), _NAMES))
     if any(each.name in (".git", "pyproject.toml", "pyvenv.cfg") for each in entries):
         return False
     return any(each.name.endswith(".py") or _is_namespace(each, depth - 1) for each in entries)
-
-
-def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
-    if os.access(folder, os.R_OK):
-        with os.scandir(folder) as entries:
-            yield from entries
 
 
 def _hooks(site: str, names: Sequence[str]) -> Iterator[tuple[str, str]]:

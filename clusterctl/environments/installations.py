@@ -5,7 +5,7 @@ import json
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from clusterctl.base.files import stamp
@@ -21,11 +21,11 @@ def this_interpreter() -> Interpreter:
     return unpack(pack(probe.interpreter()), Interpreter)
 
 
-def interpreter_at(program: str, variables: Mapping[str, str] | None = None) -> Interpreter | None:
+def interpreter_at(program: str) -> Interpreter | None:
     """Have another Python describe itself, or give None if it cannot."""
     with contextlib.suppress(OSError, ValueError, Malformed, subprocess.TimeoutExpired):
         command = [program, "-c", f"import sys; sys.path[:1] = filter(None, sys.path[:1])\n{probe_source()}"]
-        said = subprocess.run(command, input=b"", capture_output=True, env=variables, timeout=PROBE_SECONDS).stdout
+        said = subprocess.run(command, input=b"", capture_output=True, timeout=PROBE_SECONDS).stdout
         return unpack(pack(json.loads(said.strip().rpartition(b"\n")[2])), Interpreter)
     return None
 

@@ -7,11 +7,13 @@ be dialled, or lacks a block that it should have.
 """
 
 import contextlib
+import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from clusterctl.base.files import NoRoom, check_room
 from clusterctl.base.limits import CACHE_BYTES, KIB
@@ -36,6 +38,18 @@ _SILENCES = 3  # Another node is given up after so many unanswered waits in a ro
 _UNCACHED_BYTES = 64 * KIB
 
 
+Ask = Callable[[Message, Callable[[Any], object]], object]  # Asks the head from any thread, and calls back.
+
+
+def ask_and_wait(ask: Ask, question: Message) -> Any:
+    """Give the head's answer, or raise its error as an `OSError`. This blocks, so it is not for the node's loop."""
+    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    ask(question, answers.put)
+    if isinstance(answer := answers.get(), Error):
+        raise OSError(answer.message)
+    return answer
+
+
 class NodeBlocks:
     """Fetches blocks through the host's cache. Nothing there is a root, since tasks only ever see copies."""
 
@@ -43,8 +57,7 @@ class NodeBlocks:
         self.store = Store(cache)
         self.exchange = BlockExchange(lambda peer, message: loop.soon(lambda: peers.send(peer, message)), self.store)
         self.itself = itself
-        self._loop = loop
-        self._link = link
+        self.ask: Ask = lambda question, then: loop.soon(lambda: link.ask(question, then))
         self._peers = peers
         self._filled = Lent()
         self._file_locks: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
@@ -52,10 +65,7 @@ class NodeBlocks:
     def in_line(self, what: str, is_abandoned: Callable[[], object] = lambda: False) -> "Line":
         """Join the nodes that fetch the same large thing."""
 
-        def ask(question: Message, then: Callable[[Upstream | Error], object]) -> None:
-            self._loop.soon(lambda: self._link.ask(question, then))
-
-        return Line(Fetching(what, self.itself), ask, self._peers.can_dial, is_abandoned)
+        return Line(Fetching(what, self.itself), self.ask, self._peers.can_dial, is_abandoned)
 
     # These block.
 
@@ -73,7 +83,12 @@ class NodeBlocks:
         if any(not self.store.has(block.key) for block in blocks):
             self.store.refresh()
         lacking = set(self.store.lacking(blocks, check=False))
-        self._make_room(sum(max(0, block.size) for block in lacking))
+        size = sum(max(0, block.size) for block in lacking)
+        try:
+            check_room(self.store.path, size)
+        except NoRoom as error:
+            collect_packs(self.store, (), (), Rule(room=error.lacking))
+            check_room(self.store.path, size)
         with self.store.adding() as writer:
             for block, data in zip(blocks, self.exchange.fetch(blocks, Origin(Peer(HEAD))), strict=True):
                 if block in lacking and block.key != HOLE:
@@ -102,23 +117,12 @@ class NodeBlocks:
     def trim(self) -> None:
         collect_packs(self.store, (), (), Rule(budget=CACHE_BYTES))
 
-    def _make_room(self, size: int) -> None:
-        try:
-            check_room(self.store.path, size)
-        except NoRoom as error:
-            collect_packs(self.store, (), (), Rule(room=error.lacking))
-            check_room(self.store.path, size)
-
 
 class Line(Origin):
     """An origin that follows the head's word on whom to fetch from, and tells it how far the fetch has come."""
 
     def __init__(
-        self,
-        progress: Fetching,
-        ask: Callable[[Message, Callable[[Upstream | Error], object]], None],
-        can_dial: Callable[[Peer], bool],
-        is_abandoned: Callable[[], object],
+        self, progress: Fetching, ask: Ask, can_dial: Callable[[Peer], bool], is_abandoned: Callable[[], object]
     ) -> None:
         super().__init__(Peer(HEAD), is_abandoned)
         self._progress = progress

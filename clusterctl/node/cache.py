@@ -77,11 +77,8 @@ class NodeCache:
     def on_check_own(self, question: CheckOwn) -> Coroutine[Ok]:
         return run_in_thread(self._io.loop, lambda: Ok(_first_change(FolderView(self._index), question.sightings, "")))
 
-    def pieces_for(self, attempt: LocalAttempt, touched: Touched) -> Coroutine[list[bytes]]:
-        """Give what is to be recorded of a task that has succeeded."""
-        return run_in_thread(self._io.loop, lambda: self._pieces_for(attempt, touched))
-
-    def _pieces_for(self, attempt: LocalAttempt, touched: Touched) -> list[bytes]:
+    def pieces_for(self, attempt: LocalAttempt, touched: Touched) -> list[bytes]:
+        """Give what is to be recorded of a task that has succeeded. This blocks."""
         key, node = invocation_for(attempt.spec, attempt.message.payload).digest, self._io.blocks.itself.name
         try:
             shared, own = self._sightings(attempt, touched)

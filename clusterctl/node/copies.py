@@ -11,7 +11,6 @@ attempt needs (`head/copies.py`).
 
 import contextlib
 import os
-import queue
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from typing import NamedTuple
 from clusterctl.base import processes
 from clusterctl.data.outputs import OutputPaths, fixed_folder, moved
 from clusterctl.data.reach import repository_of_ref
-from clusterctl.node.blocks import NodeBlocks
+from clusterctl.node.blocks import NodeBlocks, ask_and_wait
 from clusterctl.node.checkpoints import Writers
 from clusterctl.node.rescan import Claims, Rescan
 from clusterctl.node.stand_ins import Unfilled
@@ -133,12 +132,8 @@ class Copy:
 
     def look_up(self, paths: Sequence[str]) -> Sequence[File]:
         """Ask the head for the content of stand-ins. This blocks."""
-        answers: queue.SimpleQueue[FoundFiles | Error] = queue.SimpleQueue()
-        question = FindContent(self.spec.family, self.spec.id, paths)
-        self._io.loop.soon(lambda: self._io.link.ask(question, answers.put))
-        if isinstance(answer := answers.get(), Error):
-            raise OSError(answer.message)
-        return answer.files
+        found: FoundFiles = ask_and_wait(self._io.blocks.ask, FindContent(self.spec.family, self.spec.id, paths))
+        return found.files
 
     def filling(self, files: Sequence[File]) -> contextlib.AbstractContextManager[Iterator[bytes]]:
         return self._io.blocks.filling({self.workspace.root + file.path: file for file in files})

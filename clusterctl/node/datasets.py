@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from clusterctl.base.files import NoRoom, check_room
 from clusterctl.base.limits import DATA_SECONDS
 from clusterctl.data.datasets import fingerprint
 from clusterctl.node.blocks import Line, NodeBlocks
@@ -22,7 +21,7 @@ from clusterctl.transport.coroutines import Coroutine, Memo, answer_to, run_in_t
 from clusterctl.transport.link import Link
 from clusterctl.transport.loop import EventLoop
 from clusterctl.trees.checkout import Checkout, Checkouts, Tree
-from clusterctl.trees.collect import Rule, collect_checkouts, hold
+from clusterctl.trees.collect import Rule, collect_checkouts, hold, make_room
 from clusterctl.trees.fetch import Unavailable
 from clusterctl.trees.lent import Lent
 
@@ -107,7 +106,7 @@ class DataSetCache:
                 return checkout
             tree, exchange = Tree(path, key, self._blocks.read(key)), self._blocks.exchange
             earlier = checkouts.earlier(path)
-            self._make_room(tree)
+            make_room(checkouts, [tree], at_most=checkouts.room_for([tree]))
             lent.places.clear()
             checkouts.make([tree], lambda blocks, here: exchange.fetch(blocks, line, here), lent)
             collect_checkouts(checkouts, Rule(before=time.time() + 1), among=earlier)
@@ -117,10 +116,3 @@ class DataSetCache:
         finally:
             line.end(is_complete=checkout is not None)
             self._loop.soon(lambda: self._bringing.discard(path))
-
-    def _make_room(self, tree: Tree) -> None:
-        try:
-            check_room(self._checkouts.path, self._checkouts.room_for([tree]))
-        except NoRoom as error:
-            collect_checkouts(self._checkouts, Rule(room=error.lacking))
-            check_room(self._checkouts.path, self._checkouts.room_for([tree]))

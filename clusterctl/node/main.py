@@ -76,9 +76,7 @@ class NodeDaemon:
         packages = Path(config.cache).with_name("packages")
         if at_home:  # They outlast a private cluster, as a host's do.
             packages = ClusterFolder(Path(config.head_folder)).environments / "checkouts"
-        self._packages = Packages(
-            blocks, lambda *asked: loop.soon(lambda: link.ask(*asked)), packages, config.cluster, config.name
-        )
+        self._packages = Packages(blocks, blocks.ask, packages, config.cluster, config.name)
         environments = JobEnvironments(loop, coroutines, link, self._packages, directories, folder)
         spawner = ProcessSpawner(loop, str(path), folder.mark, config.nice)
         traces = NodeCache(files, folder, directories.code.path)

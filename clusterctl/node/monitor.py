@@ -216,7 +216,7 @@ def stack_of(runner: RunnerHandle | None) -> str:
     frames = _OUR_FRAME.sub("", runner.process.read_stack())
     if frames.endswith(":\n"):
         frames += "  no Python code of the task's own: its function is built in, or its values are being moved\n"
-    text = "".join(lines if runner.key and runner.key.commands else [frames, *lines])
+    text = "".join(lines if runner.runs_commands else [frames, *lines])
     return Masker(runner.key.secrets if runner.key else ()).text(text) or waiting
 
 
@@ -224,7 +224,7 @@ def _task_processes(runner: RunnerHandle) -> list[psutil.Process]:
     """Return the processes that count as the task's. A command is not charged for its runner."""
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(runner.process.pid)
-        return root.children(recursive=True) + ([] if runner.key and runner.key.commands else [root])
+        return root.children(recursive=True) + ([] if runner.runs_commands else [root])
     return []
 
 
@@ -232,6 +232,6 @@ def _usage(runner: RunnerHandle, descendants: list[Process], peak: int) -> tuple
     """Return all the CPU time below a runner, and the bytes in use there if those are more than `peak`."""
     pids, (own, reaped) = [process.pid for process in descendants], system.cpu_seconds(runner.process.pid)
     cpu = reaped + sum(sum(system.cpu_seconds(pid)) for pid in pids)
-    if runner.key and runner.key.commands:
+    if runner.runs_commands:
         return cpu, memory.in_use(pids, peak)
     return cpu + own, memory.in_use([runner.process.pid, *pids], peak)

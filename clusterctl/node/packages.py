@@ -2,28 +2,26 @@
 
 import contextlib
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from clusterctl.base.files import NoRoom, check_room, take_lock
+from clusterctl.base.files import take_lock
 from clusterctl.base.limits import PACKAGES_BYTES
-from clusterctl.node.blocks import Line, NodeBlocks
-from clusterctl.protocol.codec import Message, pack
+from clusterctl.node.blocks import Ask, Line, NodeBlocks, ask_and_wait
+from clusterctl.protocol.codec import pack
 from clusterctl.protocol.node import Peer
 from clusterctl.protocol.software import FindTrees, FoundTrees
-from clusterctl.protocol.stored import HEAD, Error, File, Package
+from clusterctl.protocol.stored import HEAD, File, Package
 from clusterctl.trees.checkout import Checkout, Checkouts, Tree
-from clusterctl.trees.collect import RECENT_SECONDS, Rule, collect_checkouts, hold
+from clusterctl.trees.collect import RECENT_SECONDS, Rule, collect_checkouts, hold, make_room
 from clusterctl.trees.entries import Block, files_in, key_of
 from clusterctl.trees.fetch import Origin, Unavailable
 from clusterctl.trees.lent import Lent
 
 T = TypeVar("T")
-Ask = Callable[[Message, Callable[[FoundTrees | Error], object]], object]  # Asks the head, from any thread.
 # A head that has been restarted serves a package only once it has been asked for it again.
 _ASKINGS = 3
 # A checkout's folder has an empty file whose name is this and the package's identity.
@@ -100,10 +98,7 @@ class Packages:
         """Give the packages with their trees. Those that have none yet are on the shelf of the head's machine."""
         if not (unread := [each.shelved for each in packages if not each.key]):
             return list(packages)
-        answers: queue.SimpleQueue[FoundTrees | Error] = queue.SimpleQueue()
-        self._ask(FindTrees(software, unread, is_outline), answers.put)
-        if isinstance(answer := answers.get(), Error):
-            raise OSError(answer.message)
+        answer: FoundTrees = ask_and_wait(self._ask, FindTrees(software, unread, is_outline))
         trees = dict(zip(unread, answer.packages, strict=True))
         pairs = ((each, each if each.key else trees[each.shelved]) for each in packages)
         return [each._replace(key=tree.key, size=tree.size, list_size=tree.list_size) for each, tree in pairs]
@@ -135,11 +130,7 @@ class Packages:
         checkouts, exchange, lists = self._checkouts, self.blocks.exchange, self._lists(packages)
         trees = [Tree(each.name, each.key, manifest) for each, manifest in zip(packages, lists, strict=True)]
         collect_checkouts(checkouts, Rule(budget=PACKAGES_BYTES))
-        try:
-            check_room(checkouts.path, sum(each.size for each in packages))
-        except NoRoom as error:
-            collect_checkouts(checkouts, Rule(room=error.lacking))
-            check_room(checkouts.path, checkouts.room_for(trees))
+        make_room(checkouts, trees, at_most=sum(each.size for each in packages))
         checkouts.make(trees, lambda blocks, here: exchange.fetch(blocks, line, here), lent)
 
 

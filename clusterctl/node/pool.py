@@ -157,6 +157,10 @@ class RunnerHandle:
         self._tickets: list[int] = []
         self.process = spawner.spawn(self)
 
+    @property
+    def runs_commands(self) -> bool:
+        return self.key is not None and self.key.commands
+
     def order(self, message: Message) -> None:
         self._orders.append(message)
 
@@ -294,7 +298,7 @@ class Pool:
         for runner in self._idle():
             if runner.key is None and runner.launch != launch:
                 self.retire(runner)
-        owners = {runner.owner for runner in self.runners.values() if not (runner.key and runner.key.commands)}
+        owners = {runner.owner for runner in self.runners.values() if not runner.runs_commands}
         with contextlib.suppress(OSError):
             for slot in slots:
                 if slot not in owners and now >= self._next_spawn:

@@ -69,8 +69,6 @@ class OutcomeReporter:
         node = self._io.blocks.itself.name
         self._link.send(Dropped(keys, node, why or f"its runner on {node} ended"))
 
-    # When it ends.
-
     def give_back(self, attempt: LocalAttempt) -> None:
         """Tell the head that an attempt never started and never will."""
         attempt.release_files()
@@ -126,14 +124,16 @@ class OutcomeReporter:
 
     def _deliver(self, attempt: LocalAttempt, done: Done) -> Coroutine[None]:
         files, artifacts = attempt.task_files(self._io), dict[str, str]()
-        if attempt.touched and not done.error:
+        if (touched := attempt.touched) and not done.error:
             with contextlib.suppress(OSError):  # It then runs again the next time.
-                for piece in (yield from self._cache.pieces_for(attempt, attempt.touched)):
+                for piece in (
+                    yield from run_in_thread(self._io.loop, lambda: self._cache.pieces_for(attempt, touched))
+                ):
                     self._logs.record(attempt, attachments_of(attempt.task), KEYED, piece)
         if files.checkpointer:
-            others = (other for other in self._running() if other is not attempt)
             alone = not any(
-                each.directory is attempt.directory and each.checkpoint == attempt.checkpoint for each in others
+                other is not attempt and other.directory is attempt.directory and other.checkpoint == attempt.checkpoint
+                for other in self._running()
             )
             done, _ = yield from self._try_step(attempt, done, files.checkpointer.save_at_last(done.error, alone))
         if attempt.spec.watched:

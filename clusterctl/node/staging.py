@@ -46,7 +46,6 @@ class Staging:
         coroutines: Coroutines,
     ) -> None:
         self._io = io
-        self._link = io.link
         self._store = store
         self._transfers = transfers
         self._directories = directories
@@ -89,7 +88,7 @@ class Staging:
         if any(failures.values()):
             raise InputLost
         if attempt.after_parents:
-            follow = yield from answer_to(self._link, HearParents(attempt.spec.id))
+            follow = yield from answer_to(self._io.link, HearParents(attempt.spec.id))
             attempt.generation = max(attempt.generation, follow.generation)
         try:
             if copy := attempt.directory.copy:
@@ -142,7 +141,7 @@ class Staging:
     def _on_pulled(self, key: str, failures: dict[str, PullFailed | None], failure: PullFailed | None) -> None:
         failures[key] = failure
         if failure is None:
-            self._link.send(Stored(key))
+            self._io.link.send(Stored(key))
         else:
             for place in (*failure.missing, self._io.blocks.itself.name):
-                self._link.send(Dropped([key], place, f"{place} no longer has it"))
+                self._io.link.send(Dropped([key], place, f"{place} no longer has it"))

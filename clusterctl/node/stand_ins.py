@@ -157,9 +157,9 @@ class StandIns:
         if wanted.is_orphan:
             raise OSError("the task had moved it out of the project, and it has been replaced at home")
         for _ in range(_ASKINGS):
-            due = {self._source_of(each): each for each in (*places, wanted) if each.filling}
+            due = {self.source_of(each): each for each in (*places, wanted) if each.filling}
             files = [file for file in self.home.look_up(list(due)) if file.path in due]
-            if wanted.filling and self._source_of(wanted) not in (file.path for file in files):
+            if wanted.filling and self.source_of(wanted) not in (file.path for file in files):
                 raise OSError("it is no longer in the submitter's folder, or cannot be read there")
             with contextlib.suppress(Unavailable), self.home.filling(files) as content:
                 for file in files:
@@ -167,7 +167,8 @@ class StandIns:
                 return
         raise OSError("it keeps changing while it is sent")
 
-    def _source_of(self, stand_in: StandIn) -> str:
+    def source_of(self, stand_in: StandIn) -> str:
+        """Give the path at home that has a stand-in's content."""
         return self.sources.get(stand_in.file.path, stand_in.file.path)
 
     def _fill_one(self, path: str | bytes, stand_in: StandIn, file: File, content: Iterator[bytes]) -> None:

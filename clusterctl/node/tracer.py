@@ -1,14 +1,13 @@
 """Files on demand: a task sees all of its project and environment, and a file travels only when it is opened.
 
-A project may hold far more than its tasks read, and nobody can say beforehand which files those are. So a file whose
-content has yet to come is a *stand-in*: a hole with the right name, size and time. A runner that may meet one puts a
-seccomp filter on itself, which its descendants inherit. That holds each `open` until the node's *tracer* has seen the
-path, and has filled the stand-in if it is one. FUSE would need root or a helper, and a preloaded library misses static
-programs. No task may succeed after it has seen a hole: if a fetch fails, or a process outside the filter opens a
-stand-in of the project, the task fails. A host that cannot trace refuses a project's stand-ins, and fetches all
-packages at once.
+Nobody can say beforehand which files a task will read. So a file whose content has yet to come is a *stand-in*: a hole
+with the right name, size and time. A runner that may meet one puts a seccomp filter on itself, which its descendants
+inherit. That holds each `open` until the node's *tracer* has seen the path, and has filled it if it is a stand-in. FUSE
+would need root or a helper, and a preloaded library misses static programs. A hole must never pass for content: a task
+fails if a fetch does, or if a process outside the filter opens a stand-in of the project. A host that cannot trace
+refuses a project's stand-ins, and fetches all packages at once.
 
-The other parts:
+The other parts (`runner/tracing.py` is not one: it records what a task of `--cache` touches, with ptrace):
 
     base/seccomp.py                           The filter and its listener
     data/names.py, trees/listings.py          List the files that do not go ahead, as `UNREAD`
@@ -18,8 +17,6 @@ The other parts:
     head/submitters.py                        Gets the content from a client, for a head elsewhere
     runner/main.py, node/runner_process.py    Install the filter: once configured, or before Python starts
     node/pool.py, node/slot.py                Start a tracer, fail its task, and keep waits out of the timeout
-
-`runner/tracing.py` is another thing: it records what a task of `--cache` touches, with ptrace.
 """
 
 import contextlib

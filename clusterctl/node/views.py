@@ -82,7 +82,7 @@ class FolderView:
         try:
             found, workspace = os.stat(here := os.path.realpath(here)), self._workspace
             if workspace and (stand_in := workspace.stand_ins.find(here, found)):
-                source = workspace.stand_ins.sources.get(stand_in.file.path, stand_in.file.path)
+                source = workspace.stand_ins.source_of(stand_in)
                 return next((file.key for file in workspace.stand_ins.home.look_up([source])), "")
             return Scanner(self._index).entry(here, found).key
         except OSError:

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from clusterctl.base.files import Stamp, clock_step, has_stamp, is_folder, remove, stamp, stamp_of, tree
 from clusterctl.data.outputs import is_within
-from clusterctl.data.reach import MARKERS, Inherited, Reach, real_folders
+from clusterctl.data.reach import Inherited, Reach, has_marker, real_folders
 from clusterctl.data.watcher import Watcher
 from clusterctl.node.stand_ins import StandIns, opened_untraced
 from clusterctl.node.versions import Versions
@@ -259,8 +259,7 @@ class Workspace:
         """Say of each folder whether it is, or lies in, an environment or a cache that a task has made."""
 
         def is_marked(folder: str, is_above: bool) -> bool:
-            markers = (f"{self.root}{folder}/{marker}" for marker in MARKERS)
-            return is_above or (folder not in self.listed and any(map(os.path.exists, markers)))
+            return is_above or (folder not in self.listed and has_marker(self.root + folder))
 
         return Inherited(False, is_marked)
 
@@ -324,8 +323,9 @@ class Workspace:
 
     def _list(self, entries: Sequence[File], fetch: Fetch, folder: str) -> None:
         """Take in a project's tree, with an entry for each folder that leads to anything in it."""
-        listings = {entry: self._listings.get(entry, []) for entry in entries if is_listing(entry)}
-        unread = [entry for entry in entries if not entry.path or not listings.get(entry, True)]
+        listings = {entry: self._listings.get(entry) for entry in entries if is_listing(entry)}
+        # The entry with no path has the project's bounds.
+        unread = [entry for entry in entries if not entry.path or (entry in listings and not listings[entry])]
         blocks = dict(zip((entry.key for entry in unread), list(fetch(blocks_in(unread))), strict=True))
         self.reach = Reach(bounds_in(entries, blocks.__getitem__))
         self._listings = {each: files or files_listed(each, blocks[each.key]) for each, files in listings.items()}

@@ -86,7 +86,7 @@ class Calls:
         if kwargs is None:  # See `Rows.payload`.
             return self._call_chunk(spec, function, *args)
         if self._paths:
-            return self._call_in_copy(spec, function, args, kwargs)
+            return self._apply(spec, function, args, kwargs)
         result = function(*args, **kwargs)
         return _awaited(result) if type(result) is CoroutineType else result
 
@@ -112,18 +112,15 @@ class Calls:
         self._inputs = {input.handle: input for input in attempt.inputs}
         positional, named = json.loads(arguments)
         args, kwargs = restore(function, positional, named, lambda handle: self._take(int(handle)))
-        if self._paths:
-            return self._call_in_copy(spec, function, args, kwargs)
-        result = function(*args, **kwargs)
-        return _awaited(result) if type(result) is CoroutineType else result
+        return self._apply(spec, function, args, kwargs)
 
-    def _call_in_copy(self, spec: Spec, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        """Make a call whose paths lead into the copy. A resident value stays here, and so do the paths in it."""
-        assert self._paths
+    def _apply(self, spec: Spec, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """Make a call. In a copy, its paths lead there, and its result's lead home unless that stays resident."""
         args, kwargs = self._in_copy((args, kwargs))
         result = function(*args, **kwargs)
-        result = _awaited(result) if type(result) is CoroutineType else result
-        return result if spec.options.resident else self._paths.at_home(result)
+        if type(result) is CoroutineType:
+            result = _awaited(result)
+        return self._paths.at_home(result) if self._paths and not spec.options.resident else result
 
     def _in_copy(self, arguments: T) -> T:
         return self._paths.in_arguments(arguments, self._live_inputs()) if self._paths else arguments
@@ -202,7 +199,7 @@ class Calls:
             return self._function(spec)(*args)
 
         def in_copy(*args: object) -> object:
-            return self._call_in_copy(spec, each, args, {})
+            return self._apply(spec, each, args, {})
 
         each = function if spec.stateless else with_own_closure
         return chunks.run(in_copy if self._paths else each, Rows(*rows), is_timed, _awaited)

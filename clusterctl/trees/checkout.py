@@ -116,8 +116,7 @@ class Checkouts:
     def make(self, trees: Sequence[Tree], fetch: Fetch, written: Lent) -> None:
         """Check out trees, through one fetch. Blocks are added to `written` as they arrive, for other hosts to take."""
         plans = [self._plan(each, written) for each in trees]
-        lacking = (file for _, checkout, linked in plans for file in checkout.files if file.path not in linked)
-        content, unnamed = fetch(blocks_in(lacking), written), []
+        content, unnamed = fetch(_blocks_to_write(plans), written), []
         try:
             for plan in plans:
                 unnamed.append(plan)
@@ -132,8 +131,7 @@ class Checkouts:
     def room_for(self, trees: Sequence[Tree]) -> int:
         """Count the bytes that `make` would write."""
         plans = (self._plan(each, Lent()) for each in trees)
-        files = (file for _, checkout, linked in plans for file in checkout.files if file.path not in linked)
-        return sum(block.size for block in blocks_in(files) if block.key)
+        return sum(block.size for block in _blocks_to_write(plans) if block.key)
 
     def _plan(self, new: Tree, lent: Lent) -> "_Plan":
         """Find which files an earlier version has as they are, and lend the blocks of its others."""
@@ -208,6 +206,10 @@ class _Plan(NamedTuple):
     tree: Tree
     checkout: Checkout  # It has a hidden name as yet.
     linked: dict[str, str]  # Files that an earlier version has as they are: each path, and where that one lies.
+
+
+def _blocks_to_write(plans: Iterable[_Plan]) -> Iterator[Block]:
+    return blocks_in(file for _, checkout, linked in plans for file in checkout.files if file.path not in linked)
 
 
 def make_folders(root: str, files: Iterable[File]) -> None:

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterctl.base.files import private_folder, remove, replacing, stamp, tree
+from clusterctl.base.files import NoRoom, check_room, private_folder, remove, replacing, stamp, tree
 from clusterctl.protocol.codec import Malformed
 from clusterctl.protocol.stored import File
-from clusterctl.trees.checkout import Checkouts
+from clusterctl.trees.checkout import Checkouts, Tree
 from clusterctl.trees.entries import blocks_in
 from clusterctl.trees.store import Store
 
@@ -87,6 +87,15 @@ def collect_checkouts(checkouts: Checkouts, rule: Rule, among: Iterable[Path] | 
     paths = _entries(checkouts.path) if among is None else among
     units = _units(paths, with_sizes=rule.budget < math.inf or rule.room > 0)
     return _collect(units, {path for path, key in keys.items() if key in roots}, rule)
+
+
+def make_room(checkouts: Checkouts, trees: Sequence[Tree], at_most: int) -> None:
+    """Collect until those trees fit, or raise `NoRoom`. They need `at_most` that many bytes."""
+    try:
+        check_room(checkouts.path, at_most)
+    except NoRoom as error:
+        collect_checkouts(checkouts, Rule(room=error.lacking))
+        check_room(checkouts.path, checkouts.room_for(trees))
 
 
 def _files_of(store: Store, key: str) -> Sequence[File]:
