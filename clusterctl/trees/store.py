@@ -70,11 +70,12 @@ class Store:
             start = place.start - ahead.start
             if place.file == ahead.file and start >= 0 and start + place.size <= len(data):
                 return data[start : start + place.size][offset:][:length], place.size
-            if not self._is_sound(path := str(place.file)):
+            path = str(place.file)
+            if not self._is_sound(path) or not (checked := self._checked.get(path)):  # Another thread may remove it.
                 continue
             if place.size > _SMALL_BYTES:
                 return None if (part := place.read(offset, length)) is None else (part, place.size)
-            ahead = place._replace(size=min(_AHEAD_BYTES, self._checked[path].size - place.start))
+            ahead = place._replace(size=min(_AHEAD_BYTES, checked.size - place.start))
             if (part := ahead.read()) is None:
                 return None
             self._ahead = ahead, part
@@ -140,7 +141,10 @@ class Store:
 
     def _forget(self, paths: Iterable[str]) -> None:
         """Forget packs. Another may have some of their blocks too."""
-        gone = {block.key for path in list(paths) for block in self._packs.pop(path, ())}
+        gone: set[str] = set()
+        for path in paths:
+            gone.update(block.key for block in self._packs.pop(path, ()))
+            self._checked.pop(path, None)
         for path, blocks in self._packs.items():
             if not gone.isdisjoint(block.key for block in blocks):
                 self._add(path, blocks)

@@ -127,3 +127,11 @@ def test_a_damaged_pack_that_cannot_be_rewritten_keeps_its_sound_blocks(tmp_path
     monkeypatch.setattr(store.PackWriter, "add", full)
     ours = Store(tmp_path)
     assert (ours.lacking([spoilt, sound]), ours.read(sound.key)) == ([spoilt], (b"sound", 5))
+
+
+def test_a_store_remembers_nothing_of_the_packs_that_have_been_collected(tmp_path):
+    ours = Store(tmp_path)
+    for number in range(3):
+        add(ours, bytes([number]))
+    collect_packs(ours, (), (), EVERYTHING)
+    assert ".pack" not in repr(vars(ours))
