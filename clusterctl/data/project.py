@@ -1,4 +1,10 @@
-"""Lists what goes ahead of a project's tasks: its folder, less what is ignored, version control and caches."""
+"""Lists what goes ahead of a project's tasks: its folder, less what is ignored, version control and caches.
+
+Ignore files alone do not say what git would: it also has its index, and the user's global excludes. So in a work tree
+git itself is asked, once for each level of folders, and `.gitignore` is read here only where it cannot be. A tracked
+file belongs even in a cache, and `.clusterctlignore` has the last word. What does not go ahead is still listed, and
+travels on demand (`data/names.py`).
+"""
 
 import contextlib
 import functools
@@ -10,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clusterctl.base.files import is_ours
 from clusterctl.base.text import decode_unicode
-from clusterctl.data.reach import CACHES, MARKERS, VERSION_CONTROL
+from clusterctl.data.reach import CACHES, VERSION_CONTROL, has_marker
 
 if TYPE_CHECKING:
     from clusterctl.data.git import WorkTree
@@ -34,7 +40,7 @@ _Entry = os.DirEntry[str]
 
 
 class _Folder(NamedTuple):
-    """This is a folder that is to be listed, with what decides which of its entries belong to the project."""
+    """A folder that is to be listed, with what decides which of its entries belong to the project."""
 
     path: str
     rules: list[_Rule]
@@ -50,13 +56,13 @@ def is_personal(folder: str) -> bool:
 
 def modules_in(folder: str, known: Iterable[str] = ()) -> list[str]:
     """Give the .py files of that folder itself, less the `known` and the private ones."""
-    entries = islice(_entries(folder), CODE_SEARCH_NAMES)
+    entries = islice(entries_in(folder), CODE_SEARCH_NAMES)
     paths = {entry.path for entry in entries if entry.name.endswith(".py") and os.path.isfile(entry)}
     return PrivateFiles(folder).removed_from(list(paths.difference(known)))
 
 
 class PrivateFiles:
-    """These are the files in a folder that `.git/info/exclude` or the user's global excludes name."""
+    """The files in a folder that `.git/info/exclude` or the user's global excludes name."""
 
     def __init__(self, folder: str) -> None:
         self._git = functools.cache(lambda: _root(folder).git)
@@ -69,7 +75,7 @@ class PrivateFiles:
 
 def is_in_environment(path: str) -> bool:
     """Tell whether a file belongs to a virtual environment or a cache, of which one file alone is of no use."""
-    return any(map(_is_marked, _upward(os.path.dirname(path))))
+    return any(map(has_marker, _upward(os.path.dirname(path))))
 
 
 def code_in(root: str) -> Iterator[str]:
@@ -78,13 +84,15 @@ def code_in(root: str) -> Iterator[str]:
 
     def candidates(folder: str) -> Iterator[_Entry]:
         nonlocal left
-        for entry in islice(_entries(folder), _CODE_SEARCH_FOLDER_NAMES if left > 0 else 0):
+        if left <= 0:
+            return
+        for entry in islice(entries_in(folder), _CODE_SEARCH_FOLDER_NAMES):
             left -= 1
-            if (
-                os.path.isfile(entry)
-                if entry.name.endswith(".py")
-                else entry.name.isidentifier() and leads_to_folder(entry)
-            ):
+            if entry.name.endswith(".py"):
+                is_candidate = os.path.isfile(entry)
+            else:
+                is_candidate = entry.name.isidentifier() and leads_to_folder(entry)
+            if is_candidate:
                 left -= 10  # Freezing a file, or opening a folder, costs as much as looking at this many names.
                 yield entry
 
@@ -110,7 +118,7 @@ def paths_in(tops: Iterable[str], extent: int = PROJECT, may_follow: Judge | Non
         seen.add(real)
         yield real
         if os.path.isdir(real):
-            for entry in _walk(_root(real) if extent == PROJECT else _Folder(real, [], extent=extent), _entries):
+            for entry in _walk(_root(real) if extent == PROJECT else _Folder(real, [], extent=extent), entries_in):
                 if entry.is_symlink():
                     unvisited.append((entry.path, entry.path))
                 else:
@@ -146,7 +154,7 @@ def _walk(root: _Folder, listing: Callable[[str], Iterable[_Entry]], follow: boo
         for folder, entries in listings:
             for entry in entries:
                 is_cache = folder.extent != EVERYTHING and (
-                    entry.name in _NEVER or (leads_to_folder(entry) and _is_marked(entry.path))
+                    entry.name in _NEVER or (leads_to_folder(entry) and has_marker(entry.path))
                 )
                 if not _belongs(entry, folder, entry.path in ignored, is_cache):
                     continue
@@ -179,7 +187,9 @@ def _root(path: str) -> _Folder:
         git = None
     names = _OWN_IGNORE_FILES if git else _IGNORE_FILES
     above = _rules_above(path, names)
-    return _Folder(path, [*([] if _verdict(path + "/", above) else above), *_rules_in(path, names)], git)
+    if _verdict(path + "/", above):
+        above = []
+    return _Folder(path, above + _rules_in(path, names), git)
 
 
 def _inside(parent: _Folder, path: str, is_cache: bool) -> _Folder:
@@ -210,23 +220,19 @@ def _is_shared_ignore_file(name: str) -> bool:
 
 
 def leads_to_folder(entry: _Entry) -> bool:
-    """`is_dir` would raise for links that go in a circle."""
+    """Say whether an entry is a folder or a link to one. `is_dir` alone would raise for links in a circle."""
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
-def _entries(folder: str) -> Iterator[_Entry]:
+def entries_in(folder: str) -> Iterator[_Entry]:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         yield from entries
-
-
-def _is_marked(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, marker)) for marker in MARKERS)
 
 
 def is_worth_following(link: str) -> bool:
     """Tell whether a link to a folder leads neither up the tree nor into an environment or a cache."""
     target = os.path.realpath(link)
-    return all(os.path.realpath(above) != target for above in _upward(os.path.dirname(link))) and not _is_marked(link)
+    return all(os.path.realpath(above) != target for above in _upward(os.path.dirname(link))) and not has_marker(link)
 
 
 def _verdict(path: str, rules: list[_Rule]) -> bool | None:

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from clusterctl.base.processes import PACKAGE
-from clusterctl.data.project import is_personal
+from clusterctl.data.project import entries_in, is_personal
 from clusterctl.environments.installations import Installation
 from clusterctl.environments.programs import is_systems
 from clusterctl.protocol.software import ROOT_VARIABLE
@@ -36,7 +36,9 @@ def redirected_hooks(site: str, names: Sequence[str]) -> dict[str, bytes]:
     hooks = {}
     for name, text in _hooks(site, names):
         new = _LITERAL.sub(in_literal, text)
-        if (new := _LINE.sub(in_line, new) if name.endswith(".pth") else new) != text:
+        if name.endswith(".pth"):
+            new = _LINE.sub(in_line, new)
+        if new != text:
             hooks[name] = os.fsencode(new)
     return hooks
 
@@ -55,7 +57,7 @@ def importable_in(folder: str) -> Iterator[str]:
     if os.path.exists(f"{folder}/__init__.py") or not os.path.isdir(folder):
         yield folder
         return
-    for entry in _entries(folder):
+    for entry in entries_in(folder):
         if (
             entry.name.endswith((".py", ".so"))
             or os.path.exists(f"{entry.path}/__init__.py")
@@ -67,29 +69,26 @@ def importable_in(folder: str) -> Iterator[str]:
 def _is_namespace(entry: os.DirEntry[str], depth: int) -> bool:
     if not (depth and entry.name.isidentifier() and entry.is_dir()):
         return False
-    entries = list(islice(_entries(entry.path), _NAMES))
+    entries = list(islice(entries_in(entry.path), _NAMES))
     if any(each.name in (".git", "pyproject.toml", "pyvenv.cfg") for each in entries):
         return False
     return any(each.name.endswith(".py") or _is_namespace(each, depth - 1) for each in entries)
 
 
-def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
-    if os.access(folder, os.R_OK):
-        with os.scandir(folder) as entries:
-            yield from entries
-
-
 def _hooks(site: str, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name and text of each `.pth` file, and of each module beside it that it imports."""
     unread = [name for name in names if name.endswith(".pth")]
     for name in unread:
         if os.access(path := Path(site, name), os.R_OK) and path.is_file():
-            yield name, (text := os.fsdecode(path.read_bytes()))
-            modules = re.findall(r"\bimport (\w+)", text) if name.endswith(".pth") else ()
-            unread += [f"{module}.py" for module in modules if f"{module}.py" in names]
+            text = os.fsdecode(path.read_bytes())
+            yield name, text
+            if name.endswith(".pth"):
+                modules = re.findall(r"\bimport (\w+)", text)
+                unread += [f"{module}.py" for module in modules if f"{module}.py" in names]
 
 
 def _is_users(path: str) -> bool:
-    """Nodes lend their own clusterctl, so a checkout of that does not count."""
+    """Say whether a path is the user's own code. Nodes lend their own clusterctl, so a checkout of that is not."""
     if is_systems(path) or "-packages" in path or f"{path.rstrip('/')}/clusterctl/" == PACKAGE:
         return False
     return os.path.exists(path) or os.path.exists(f"{path}.py")

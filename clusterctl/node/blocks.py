@@ -1,11 +1,19 @@
-"""A node's blocks: its host's cache, and its fetches from the head and from other nodes."""
+"""A node's blocks: its host's cache, and its fetches from the head and from other nodes.
+
+If every node took a data set or a package from the head, the head's link would carry it once for each. So the head
+lines the nodes up in the order that they ask (`head/relays.py`), and each fetches from the one before it while that is
+still fetching. A `Line` is this node's place in such a line. It falls back on the head if its holder is silent, cannot
+be dialled, or lacks a block that it should have.
+"""
 
 import contextlib
+import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from clusterctl.base.files import NoRoom, check_room
 from clusterctl.base.limits import CACHE_BYTES, KIB
@@ -25,9 +33,21 @@ from clusterctl.trees.store import Store
 REPORT_SECONDS = 0.5
 # A node that has caught up with the one before it asks again after this long.
 _CATCH_UP_SECONDS = 0.02
-_SILENCES = 3
+_SILENCES = 3  # Another node is given up after so many unanswered waits in a row.
 # A smaller list of files comes in one reply, which costs less than flushing it.
 _UNCACHED_BYTES = 64 * KIB
+
+
+Ask = Callable[[Message, Callable[[Any], object]], object]  # Asks the head from any thread, and calls back.
+
+
+def ask_and_wait(ask: Ask, question: Message) -> Any:
+    """Give the head's answer, or raise its error as an `OSError`. This blocks, so it is not for the node's loop."""
+    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    ask(question, answers.put)
+    if isinstance(answer := answers.get(), Error):
+        raise OSError(answer.message)
+    return answer
 
 
 class NodeBlocks:
@@ -37,19 +57,15 @@ class NodeBlocks:
         self.store = Store(cache)
         self.exchange = BlockExchange(lambda peer, message: loop.soon(lambda: peers.send(peer, message)), self.store)
         self.itself = itself
-        self._loop = loop
-        self._link = link
+        self.ask: Ask = lambda question, then: loop.soon(lambda: link.ask(question, then))
         self._peers = peers
         self._filled = Lent()
-        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+        self._file_locks: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
 
     def in_line(self, what: str, is_abandoned: Callable[[], object] = lambda: False) -> "Line":
         """Join the nodes that fetch the same large thing."""
 
-        def ask(question: Message, then: Callable[[Upstream | Error], object]) -> None:
-            self._loop.soon(lambda: self._link.ask(question, then))
-
-        return Line(Fetching(what, self.itself), ask, self._peers.can_dial, is_abandoned)
+        return Line(Fetching(what, self.itself), self.ask, self._peers.can_dial, is_abandoned)
 
     # These block.
 
@@ -67,7 +83,12 @@ class NodeBlocks:
         if any(not self.store.has(block.key) for block in blocks):
             self.store.refresh()
         lacking = set(self.store.lacking(blocks, check=False))
-        self._make_room(sum(max(0, block.size) for block in lacking))
+        size = sum(max(0, block.size) for block in lacking)
+        try:
+            check_room(self.store.path, size)
+        except NoRoom as error:
+            collect_packs(self.store, (), (), Rule(room=error.lacking))
+            check_room(self.store.path, size)
         with self.store.adding() as writer:
             for block, data in zip(blocks, self.exchange.fetch(blocks, Origin(Peer(HEAD))), strict=True):
                 if block in lacking and block.key != HOLE:
@@ -84,7 +105,7 @@ class NodeBlocks:
         large = {path: file for path, file in files.items() if file.blocks}
         with contextlib.ExitStack() as stack:
             for key in sorted({file.key for file in large.values()}):
-                stack.enter_context(self._turns.setdefault(key, threading.Semaphore()))
+                stack.enter_context(self._file_locks.setdefault(key, threading.Semaphore()))
             yield self.exchange.fetch(blocks_in(files.values()), Origin(Peer(HEAD)), self._filled)
             for path, file in large.items():
                 self._filled.add_file(file, path)
@@ -96,23 +117,12 @@ class NodeBlocks:
     def trim(self) -> None:
         collect_packs(self.store, (), (), Rule(budget=CACHE_BYTES))
 
-    def _make_room(self, size: int) -> None:
-        try:
-            check_room(self.store.path, size)
-        except NoRoom as error:
-            collect_packs(self.store, (), (), Rule(room=error.lacking))
-            check_room(self.store.path, size)
-
 
 class Line(Origin):
     """An origin that follows the head's word on whom to fetch from, and tells it how far the fetch has come."""
 
     def __init__(
-        self,
-        progress: Fetching,
-        ask: Callable[[Message, Callable[[Upstream | Error], object]], None],
-        can_dial: Callable[[Peer], bool],
-        is_abandoned: Callable[[], object],
+        self, progress: Fetching, ask: Ask, can_dial: Callable[[Peer], bool], is_abandoned: Callable[[], object]
     ) -> None:
         super().__init__(Peer(HEAD), is_abandoned)
         self._progress = progress
