@@ -29,6 +29,8 @@ _PLACES = ("HOME", "PYTHONHOME")
 
 
 class CacheKeys:
+    """The digests of a job's tasks, and the facts that they all depend on."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._key = _own_key()
@@ -36,8 +38,10 @@ class CacheKeys:
 
     def with_digest(self, task: Planned) -> Planned:
         """A row that is repeated runs again, so each repeat has a digest of its own."""
-        request, (argv, arguments, outputs, *_) = self._request, task.invocation
-        digest = self._digest(request.folder, request.target, argv, arguments, outputs, task.variables, task.into)
+        request, call = self._request, task.invocation
+        digest = self._digest(
+            request.folder, request.target, call.argv, call.arguments, call.outputs, task.variables, task.into
+        )
         self._repeats[digest] += 1
         digest = self._digest(digest, self._repeats[digest])
         return task._replace(invocation=task.invocation._replace(digest=digest.hex()[:KEY_CHARACTERS]))
@@ -54,10 +58,7 @@ class CacheKeys:
                 yield "the time zone" if name == SYSTEM_ZONE else f"the variable {name}", value
         # A host's PATH lacks those of the user's folders that have nothing to send, so no task can look there in vain.
         folders = users_folders(os.environ.get("PATH", ""), request.folder)
-        yield (
-            "the PATH's programs",
-            [folder for folder in folders if any(map(_is_program, glob.iglob(f"{glob.escape(folder)}/*")))],
-        )
+        yield "the PATH's programs", list(filter(_has_programs, folders))
         for distribution in Distributions(Installation(python.path)).values():
             yield f"the package {distribution.name}", distribution.identity()
         yield "conda's packages", sorted(glob.glob("conda-meta/*.json", root_dir=python.prefix))
@@ -72,8 +73,8 @@ class CacheKeys:
         return hmac.digest(self._key, pack(parts), "sha256")
 
 
-def _is_program(path: str) -> bool:
-    return os.path.isfile(path) and os.access(path, os.X_OK)
+def _has_programs(folder: str) -> bool:
+    return any(os.path.isfile(path) and os.access(path, os.X_OK) for path in glob.iglob(f"{glob.escape(folder)}/*"))
 
 
 def _own_key() -> bytes:

@@ -11,8 +11,9 @@ from clusterctl.sweep.request import Request
 
 def give_name(client: Client, task: int, name: str) -> None:
     """Name the one output of a task. This needs a client that has no job open."""
-    question = opening(f"keep {handle_text(task)}", True, name, pack(Request(names_a_value=True)))
+    question = opening(f"keep {handle_text(task)}", kept=True, name=name, request=pack(Request(names_a_value=True)))
     with kept_job(client, question) as job:
-        job.send(spec := Spec(job.new_spec_id(), ALIAS, "keep"))
+        spec = Spec(job.new_spec_id(), ALIAS, "keep")
+        job.send(spec)
         job.send_all([Call(spec.id, b"%d" % task)])
     job.seal([job_of(task)])

@@ -11,7 +11,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from clusterctl.base import attempts
 from clusterctl.client.api import Client
@@ -20,7 +20,7 @@ from clusterctl.environments.variables import entries_of, following
 from clusterctl.errors import ClusterError, ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.client import FoundParent, JobStatus, OpenJob, SealJob
 from clusterctl.protocol.stored import Environment, Invocation
-from clusterctl.sweep.request import Request
+from clusterctl.sweep.request import Request, given_options
 
 if TYPE_CHECKING:
     from clusterctl.client.task_address import TaskAddress
@@ -41,7 +41,7 @@ class TaskClient(Client):
         address.name = parent.cluster
         self.node = address.node.name
         self.is_on_host = not address.node.head_folder or parent.environment.away
-        self._whole = 0  # This job has all its calls.
+        self._whole = 0  # The job that has all its calls, and is shown as sealed.
 
     def as_child(self, question: OpenJob) -> OpenJob:
         """Make a job one of children."""
@@ -55,20 +55,25 @@ class TaskClient(Client):
     def watch(
         self, job: JobStatus, printing: bool, timeout: float | None = None, eager: bool = False
     ) -> Iterator[JobStatus]:
-        for status in () if job.over else super().watch(job, printing, timeout, eager):
-            if (status := self._as_sealed(status)).over:
+        if job.over:
+            return
+        for status in map(self._as_sealed, super().watch(job, printing, timeout, eager)):
+            if status.over:
                 return
             yield status
 
     def note_whole(self, job: int) -> JobStatus:
         """Show a job from now on as if it were sealed, and seal it when this client ends."""
         self._whole = job
-        self._stack.callback(self._seal, job)
         return self.job(job)
 
-    def _seal(self, job: int) -> None:
-        with contextlib.suppress(ClusterError):  # It ends with its parent in any case.
-            self.connection.ask(SealJob(job), JobStatus)
+    def __exit__(self, *details: Any) -> None:
+        try:
+            if self._whole:
+                with contextlib.suppress(ClusterError):  # It ends with its parent in any case.
+                    self.connection.ask(SealJob(self._whole), JobStatus)
+        finally:
+            super().__exit__(*details)
 
     def _as_sealed(self, job: JobStatus) -> JobStatus:
         if job.id != self._whole:
@@ -122,7 +127,7 @@ def as_opened_here(client: Client, question: OpenJob) -> OpenJob:
 
 
 class ChildWriter(JobWriter):
-    """Writes a job of children, which `seal` leaves open."""
+    """The writer of a job of children, which `seal` leaves open."""
 
     def __init__(self, client: TaskClient, question: OpenJob) -> None:
         super().__init__(client.connection, question)
@@ -138,9 +143,15 @@ def in_own_folder(invocation: Invocation) -> Invocation:
 
 def _needing_own_job(request: Request) -> list[str]:
     """Name the options that have a use only if the job outlasts its command, or knows of others."""
-    given = {"--name": request.name, "--cache": request.cache, "--on-done": request.on_done}
-    given |= {"--pure": request.options.pure, "--secret": bool(request.secrets)}
-    return [option for option, value in given.items() if value]
+    return given_options(
+        {
+            "--name": request.name,
+            "--cache": request.cache,
+            "--on-done": request.on_done,
+            "--pure": request.options.pure,
+            "--secret": request.secrets,
+        }
+    )
 
 
 def _check_for_host(request: Request, node: str, others: Sequence[str]) -> None:
@@ -153,6 +164,6 @@ def _check_for_host(request: Request, node: str, others: Sequence[str]) -> None:
         "--on": request.options.on not in (None, node),
         request.gang: request.gang,
     }
-    for what in (*others, *filter(given.get, given)):
+    if refused := [*others, *given_options(given)]:
         advice = "From Python, use `clusterctl.connect()`." if request.target else "Give it to the outermost job."
-        raise InvalidRequest(f"in a task on a host, `submit` does not take {what}\n{advice}")
+        raise InvalidRequest(f"in a task on a host, `submit` does not take {refused[0]}\n{advice}")

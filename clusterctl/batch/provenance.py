@@ -38,19 +38,22 @@ def with_provenance(request: Request, environment: Environment) -> Request:
 
         commit, has_changes = checked_out(request.folder)
         request = request._replace(commit=commit, has_changes=has_changes)
-    paths = [] if environment.data else list(itertools.islice(_files_in(request.folder), _LISTED_FILES + 1))
-    is_listed = not environment.data and len(paths) <= _LISTED_FILES
-    return request._replace(listing=zlib.compress(pack(list(map(NamedFileStamp.of, paths))), 1) if is_listed else b"")
+    listing = b""
+    if not environment.data:
+        paths = list(itertools.islice(_files_in(request.folder), _LISTED_FILES + 1))
+        if len(paths) <= _LISTED_FILES:
+            listing = zlib.compress(pack(list(map(NamedFileStamp.of, paths))), 1)
+    return request._replace(listing=listing)
 
 
 class AsSubmitted:
-    """Each method raises if that part of the job cannot be had again."""
+    """The parts of an earlier job as it was submitted. Each method raises if its part cannot be had again."""
 
     def __init__(self, client: Client, job: JobStatus) -> None:
         self._client = client
         self._job = job
         self._request = client.request(job)
-        self._then = client.query(GetSpec(task_id(job.id, 0) + 1), Spec).environment  # That is its first.
+        self._then = client.query(GetSpec(task_id(job.id, 0) + 1), Spec).environment  # Of its first spec.
 
     def request(self, today: Request) -> Request:
         then = self._request
@@ -63,19 +66,23 @@ class AsSubmitted:
         try:
             self._client.connection.offer(Scanner(), trees)
             frozen = {file.path for file in files_in(self._read(then.code))}
-            copied = list(self._unfolded(files_in(self._read(then.data)))) if then.data else []
+            copied = list(self._files_of(files_in(self._read(then.data)))) if then.data else []
         except Unavailable:
             raise self._refusal("the head no longer holds its files") from None
         is_copied = bool(then.data) and not self._request.after and self._is_copied_everywhere(today)
         rows = {os.path.join(then.folder, path) for path in self._request.sources.files}
         held = {file.path for file in copied if file.key != UNREAD and is_copied} - rows
         if changed := sorted(set(self._changed(copied)) - frozen - held):
-            names = ", ".join(map(os.path.relpath, changed[:_NAMED])) + ", ..." * bool(changed[_NAMED:])
-            raise self._refusal(
-                f"{names} {'have' if changed[1:] else 'has'} changed in size or time, and no copy will do"
-            )
-        data = then.data if is_copied else today.data and self._without_edits(today)
-        return today._replace(code=then.code, data=data)
+            names = ", ".join(map(os.path.relpath, changed[:_NAMED]))
+            if len(changed) > _NAMED:
+                names += ", ..."
+            verb = "has" if len(changed) == 1 else "have"
+            raise self._refusal(f"{names} {verb} changed in size or time, and no copy will do")
+        if is_copied:
+            return today._replace(code=then.code, data=then.data)
+        if today.data and today.code != then.code:  # A copy of today's folder has today's Python files.
+            raise self._refusal("its Python files have changed, and no copy of its folder can be used for the hosts")
+        return today._replace(code=then.code)
 
     def software(self, today: Recipe) -> str:
         """Give the job's own if that is held whole, or nothing if today's is the same."""
@@ -92,26 +99,20 @@ class AsSubmitted:
             raise self._refusal("; ".join(changes[:_NAMED]))
         return ""
 
-    def _without_edits(self, today: Environment) -> str:
-        """A copy of today's folder has today's Python files."""
-        if today.code != self._then.code:
-            raise self._refusal("its Python files have changed, and no copy of its folder can be used for the hosts")
-        return today.data
-
     def _changed(self, copied: Sequence[File]) -> Iterator[str]:
         """Yield the files that differ from those at submission, less the outputs that its tasks have declared."""
         request, job = self._request, self._job
-        then: Iterable[NamedFileStamp] = (
-            NamedFileStamp(each.path, each.size, each.modified_ns or 0) for each in copied
-        )
         if request.listing:
             then = unpack(zlib.decompress(request.listing), Sequence[NamedFileStamp])  # type: ignore[type-abstract]
-        changed = [each.path for each in then if NamedFileStamp.of(each.path) != each]
-        if not (request.listing or copied):
+        else:
+            then = [NamedFileStamp(each.path, each.size, each.modified_ns or 0) for each in copied]
+        if request.listing or copied:
+            changed = [each.path for each in then if NamedFileStamp.of(each.path) != each]
+        else:
             changed = [path for path in _files_in(request.folder) if _changed_at(path) > job.created]
         tasks = self._client.tasks(job.id) if changed else ()
         declared = OutputPaths(out for task in tasks for out in anchored(invocation_of(task).outputs, request.folder))
-        return (path for path in changed if path not in declared and path not in request.report[:2])
+        return (path for path in changed if path not in declared and path not in request.report.files)
 
     def _is_copied_everywhere(self, today: Environment) -> bool:
         if today.away or today.into:
@@ -119,7 +120,7 @@ class AsSubmitted:
         ask = self._client.connection.ask
         return len(ask(CheckSharedFolder(today.folder), SharedFolder).copying) == len(ask(GetStatus(), Status).nodes)
 
-    def _unfolded(self, entries: Iterable[File]) -> Iterator[File]:
+    def _files_of(self, entries: Iterable[File]) -> Iterator[File]:
         for entry in entries:
             for file in files_listed(entry, self._read(entry.key)) if is_listing(entry) else [entry]:
                 if file.path and file.key and not VERSION_CONTROL.intersection(file.path.split("/")):

@@ -1,7 +1,12 @@
-"""`retry` keeps an earlier success if its arguments are equal, and its named inputs are as they were when it began.
+"""Which of a job's results `retry` keeps.
 
-Its runner has noted how those were, in sightings like those of `--cache`. Unlike that, `retry` is for after a fix, so
-it keeps results across changes of the code and of files that no word names, and says which those are.
+It keeps an earlier success if its arguments are equal, its named inputs are as they were when it began, and its outputs
+are still there. The runner has noted how the inputs were, in sightings like those of `--cache`. Comparing their times
+with the job's would miss an edit that was made while the task ran, so that is done only for records that have no
+sightings.
+
+Unlike `--cache`, `retry` is for after a fix. So it keeps results across changes of the code and of files that no word
+names, and says which those are.
 """
 
 import contextlib
@@ -38,8 +43,8 @@ class _Success(NamedTuple):
     named: bytes
 
 
-class _Origin(NamedTuple):
-    """This is the job in which a success ran."""
+class _EarlierJob(NamedTuple):
+    """The job in which a success ran."""
 
     job: JobStatus
     request: Request
@@ -47,7 +52,7 @@ class _Origin(NamedTuple):
 
 
 class ReusableResults:
-    """These are the successes of a job that is being retried. Each stands in for one task."""
+    """The successes of a job that is being retried. Each stands in for one task."""
 
     def __init__(self, client: Client, plan: JobPlan, spec: Spec, request: Request, retried: JobStatus | None) -> None:
         """With no job that is `retried`, nothing is kept."""
@@ -58,17 +63,17 @@ class ReusableResults:
         self._spec = spec
         self._request = request
         self._lenders: set[int] = set()
-        self._origins: dict[int, _Origin] = {}
+        self._origins: dict[int, _EarlierJob] = {}
         self._successes: dict[bytes, list[_Success]] = {}
         self._compared: set[str] = set()
-        self._holds = functools.lru_cache(1024)(_holds)
+        self._is_unchanged = functools.lru_cache(1024)(_is_unchanged)
         # Until what the job waits for is over, nobody knows what its tasks will read.
         if retried and not request.gang and all(client.job(id).over for id in request.after):
             self._gather(retried)
 
     @property
     def lenders(self) -> list[int]:
-        """These are the jobs whose results were taken."""
+        """The jobs whose results were taken."""
         return sorted(self._lenders)
 
     def take(self, task: Planned) -> int | None:
@@ -77,7 +82,7 @@ class ReusableResults:
         outputs = anchored(task.invocation.outputs, self._request.folder)
         self._compared.update(task.invocation.named, *map(existing, outputs))
         for index, success in reversed(list(enumerate(candidates))):
-            if self._inputs_hold(task, success) and self._outputs_are_there(task.invocation, success):
+            if self._inputs_are_unchanged(task, success) and self._outputs_are_there(task.invocation, success):
                 del candidates[index]
                 self.kept += 1
                 self._lenders.add(job_of(success.id))
@@ -94,13 +99,18 @@ class ReusableResults:
         if not self._lenders or project.is_personal(folder):
             return []
         since = min(self._origins[job].job.finished for job in self._lenders)
-        known = {*self._compared, *(self._spec.compared or ()), *self._request.report[:2], *self._request.sources.files}
+        known = {
+            *self._compared,
+            *(self._spec.compared or ()),
+            *self._request.report.files,
+            *self._request.sources.files,
+        }
         for job in self._lenders:
             known.update(self._client.came_home(self._origins[job].job))
         looked_at = look_at(path for path in project.paths_in([folder], project.NO_CACHES) if path not in known)
         return sorted(path for path, found in looked_at if found.st_ctime > since and not os.path.isdir(path))
 
-    def _ran_the_same_code(self, origin: _Origin) -> bool:
+    def _ran_the_same_code(self, origin: _EarlierJob) -> bool:
         same_stamps = not self._request.is_command or list(origin.request.stamps) == list(self._request.stamps)
         is_same = origin.spec.environment.code == self._spec.environment.code and same_stamps
         return is_same and origin.request.environment == self._request.environment
@@ -114,13 +124,13 @@ class ReusableResults:
         for successes in self._successes.values():
             successes.reverse()
 
-    def _origin(self, task: TaskView) -> _Origin:
+    def _origin(self, task: TaskView) -> _EarlierJob:
         if (id := job_of(task.id)) not in self._origins:
             job = self._client.job(id)
-            self._origins[id] = _Origin(job, self._client.request(job), self._client.spec(task))
+            self._origins[id] = _EarlierJob(job, self._client.request(job), self._client.spec(task))
         return self._origins[id]
 
-    def _fits(self, origin: _Origin) -> bool:
+    def _fits(self, origin: _EarlierJob) -> bool:
         ours, theirs = self._request, origin.request
         if origin.spec.compared is None:
             is_same = _last_change(_bulk_inputs(ours)) <= origin.job.created
@@ -141,13 +151,13 @@ class ReusableResults:
         arguments = json.dumps([positional, sorted(named.items())])
         return call_key(0, pack((invocation.argv, arguments, invocation.outputs, variables)))
 
-    def _inputs_hold(self, task: Planned, success: _Success) -> bool:
+    def _inputs_are_unchanged(self, task: Planned, success: _Success) -> bool:
         origin = self._origins[job_of(success.id)]
         if self._upstream_ran > success.began:
             return False
         if origin.spec.compared is None:  # Format 2 has no sightings.
             return _last_change([*(self._spec.compared or ()), *task.invocation.named]) <= origin.job.created
-        return not success.named or all(map(self._holds, unpack(success.named, Sequence[Sighting])))  # type: ignore[type-abstract]
+        return not success.named or all(map(self._is_unchanged, unpack(success.named, Sequence[Sighting])))  # type: ignore[type-abstract]
 
     def _outputs_are_there(self, invocation: Invocation, success: _Success) -> bool:
         outputs = [out for out in anchored(invocation.outputs, self._request.folder) if out.role == REQUIRED]
@@ -161,7 +171,7 @@ class ReusableResults:
 
     @functools.cached_property
     def _upstream_ran(self) -> float:
-        """This is when a task of the jobs that this one comes after last ran."""
+        """When a task of the jobs that this one comes after last ran."""
         return max((task.finished for id in self._request.after for task in self._client.tasks(id)), default=0)
 
 
@@ -180,7 +190,7 @@ def _bulk_inputs(request: Request) -> list[str]:
     return [*(each.path for each in request.data), *sorted(path for path in sent if not is_code(path))]
 
 
-def _holds(then: Sighting) -> bool:
+def _is_unchanged(then: Sighting) -> bool:
     """An input that has gone, as after `gzip`, leaves nothing to run again."""
     now = sight(then.path, then.use, then.path)._replace(link=then.link)
     return not now.kind or not change_between(then, now, lambda: _key_of(then.path))

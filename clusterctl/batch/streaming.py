@@ -26,7 +26,7 @@ from clusterctl.protocol.ids import number_of, task_id
 from clusterctl.protocol.node import Forget
 from clusterctl.protocol.stored import BYTES, COMMAND, PUT, STDOUT, Call, Error, Invocation, Options, Spec, Value
 from clusterctl.sweep.plan import Planned
-from clusterctl.sweep.streams import Arrival, InputStream
+from clusterctl.sweep.streams import InputStream, StreamItem
 
 # Each worker has a block, and the next ones are ready while the oldest is being shown.
 _BLOCKS_PER_WORKER = 4
@@ -44,11 +44,11 @@ class _Pending(NamedTuple):
 
 
 class StreamJob:
-    """Entering this opens the job and starts to feed it. Leaving it ends the job, and any tasks that are left."""
+    """The job of a stream. Entering it starts to feed it, and leaving it ends it with any tasks that are left."""
 
     def __init__(self, client: Client, submission: Submission, stream: InputStream) -> None:
         self.shortfall = ""  # Why the stream was not run to its end.
-        self.blocks = 0  # So many of the job's tasks only hold a block.
+        self.blocks = 0  # How many of the job's tasks only hold a block.
         self._client = client
         self._submission = submission
         self._stream = stream
@@ -118,10 +118,10 @@ class StreamJob:
     def _feed(self) -> None:
         try:
             window = self._window()
-            for number, arrival in enumerate(self._stream, start=1):
+            for number, item in enumerate(self._stream, start=1):
                 if self.shortfall:
                     return
-                self._submit(arrival, number)
+                self._submit(item, number)
                 self._client.connection.wake()
                 with self._shown:
                     self._shown.wait_for(lambda: len(self._pending) < window)
@@ -135,20 +135,20 @@ class StreamJob:
         nodes = self._client.connection.ask(GetStatus(), Status).nodes
         return _BLOCKS_PER_WORKER * max(1, sum(len(node.workers) for node in nodes))
 
-    def _submit(self, arrival: Arrival, number: int) -> None:
+    def _submit(self, item: StreamItem, number: int) -> None:
         submission = self._submission
         try:
-            if arrival.row is None:
-                raise InvalidRequest(arrival.problem)
-            task, spec, inputs = submission.task_for(arrival.row, number)
+            if item.row is None:
+                raise InvalidRequest(item.problem)
+            task, spec, inputs = submission.task_for(item.row, number)
         except InvalidRequest as error:
-            cells = [column[0] for column in arrival.row.cells] if arrival.row else []
+            cells = [column[0] for column in item.row.cells] if item.row else []
             self._refuse(str(error), cells or [None] * len(submission.request.columns))
             return
-        blocks = [self._put(arrival.block)] if arrival.block else []
+        blocks = [self._put(item.block)] if item.block else []
         if blocks:  # If its output is lost with a node before it has been shown, it runs again.
             spec = spec._replace(options=spec.options._replace(pure=True))
-        self._add(spec, pack(task.invocation), [*inputs, *blocks], task.label, "")
+        self._add(spec, pack(task.invocation), [*inputs, *blocks], task.label)
         if blocks:  # The task keeps it for as long as it may need it.
             self._writer.send(Release(blocks))
 
@@ -166,7 +166,7 @@ class StreamJob:
         self.blocks += 1
         return task_id(self.id, self._size)
 
-    def _add(self, spec: Spec, payload: bytes, inputs: list[int], label: bytes, problem: str) -> None:
+    def _add(self, spec: Spec, payload: bytes, inputs: list[int], label: bytes, problem: str = "") -> None:
         self._size += 1
         self._pending.append(_Pending(task_id(self.id, self._size), problem))
         self._writer.send(Call(self._id_of(spec), payload, inputs, label))

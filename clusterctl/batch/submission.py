@@ -1,24 +1,31 @@
-"""A job from the command line is kept by the cluster. This turns its plan, or a file to put, into specs and calls."""
+"""The submission of a job from the command line: its plan, turned into specs and calls.
+
+Such a job is kept by the cluster, and starts only once it is sealed. So a mistake in the last row, or a Ctrl-C on the
+way, leaves nothing running: the job is dropped (`kept_job`).
+
+Calls are sent as they are made, since there may be a million. Their specs follow them, because only after the last call
+is it known which files the tasks have. The two kinds of job whose calls start at once must send specs first, and they
+are in `nesting.py` and `streaming.py`.
+
+The function is never imported here, where it may lack its packages or a GPU. A runner imports and describes it, and
+goes on to serve the job if it can, so that a slow import is paid for once.
+"""
 
 import contextlib
-import io
 import itertools
 import json
-import math
 import os
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from clusterctl.base.files import current_umask
-from clusterctl.base.limits import BATCH_CALLS, CHUNK_BYTES, KILL_GRACE_SECONDS, TASKS_PER_JOB
+from clusterctl.base.limits import BATCH_CALLS, KILL_GRACE_SECONDS, TASKS_PER_JOB
 from clusterctl.batch.nesting import ChildWriter, TaskClient, as_opened_here, in_own_folder
 from clusterctl.batch.provenance import AsSubmitted, with_provenance
 from clusterctl.batch.reuse import ReusableResults, bulk_digest, is_code
-from clusterctl.client.api import Client, ValueMissing
-from clusterctl.client.blobs import FileRange, temporary_space
+from clusterctl.client.api import Client
 from clusterctl.client.job_writer import JobWriter, call_key, opening
 from clusterctl.data.outputs import anchored
 from clusterctl.data.project import is_personal
@@ -32,20 +39,16 @@ from clusterctl.protocol.client import (
     OpenJob,
     RunAtOnce,
     Status,
-    TaskView,
 )
 from clusterctl.protocol.codec import pack, packer
 from clusterctl.protocol.ids import handle_text, task_id
 from clusterctl.protocol.software import GetInstalling
 from clusterctl.protocol.stored import (
     ALIAS,
-    BYTES,
     COMMAND,
     DESCRIBE,
     INTO,
     NO_SYNC,
-    NPY,
-    PUT,
     SLOT_MARK,
     TARGET,
     Call,
@@ -56,7 +59,6 @@ from clusterctl.protocol.stored import (
     Options,
     Output,
     Spec,
-    Value,
 )
 from clusterctl.shipping import files
 from clusterctl.shipping.interpreters import commands_interpreter, functions_interpreter
@@ -94,7 +96,7 @@ def kept_job(client: Client, question: OpenJob) -> Iterator[JobWriter]:
 
 
 class Submission:
-    """Making one of these checks the function and every row against it, and uploads the project."""
+    """A plan on its way to a cluster. Making one checks the function and every row, and uploads the project."""
 
     def __init__(
         self,
@@ -115,7 +117,7 @@ class Submission:
         self._reusable: ReusableResults | None = None
         self.size = 0
         self.request = request = plan.request._replace(away=client.address.is_remote)
-        self._sends: set[str] = set()  # A head on another machine needs these.
+        self._sends: set[str] = set()  # The tasks' own files, which a head on another machine needs.
         self._outputs: set[Output] = set()
         if request.name and client.daemon(request.name).known:
             raise InvalidRequest(f"--name {request.name}: a node has that name\nChoose another.")
@@ -124,7 +126,7 @@ class Submission:
         else:
             self._python = functions_interpreter()
         self._host = client if isinstance(client, TaskClient) and client.is_on_host else None
-        self._described = ""  # This is the function's signature.
+        self._described = ""  # The function's signature, as JSON.
         self.spec = self._inherited_spec(self._host) if self._host else self._spec(stdin)
         self._binding = self._bind() if request.target and not plan.is_empty else None
         self._cache_keys = self._prepare_for_reuse()
@@ -136,7 +138,7 @@ class Submission:
         tasks = plan.tasks(binding, len(self.spec.ranks))
         return (task._replace(invocation=in_own_folder(task.invocation)) for task in tasks) if self._host else tasks
 
-    def reuse(self, retried: JobStatus, fresh: bool) -> ReusableResults:
+    def reuse(self, retried: JobStatus, *, fresh: bool) -> ReusableResults:
         """Look for the results of a job that need not be made again. If `fresh`, none is kept or cached."""
         self.spec = self.spec._replace(takes_cached=self.spec.takes_cached and not fresh)
         kept_from = None if fresh or self.request.cache else retried  # The cache knows better.
@@ -147,7 +149,9 @@ class Submission:
         """Say what a later `retry` or `--cache` is to compare."""
         request = self.request
         self.request = request._replace(digest=bulk_digest(request))
-        compared = [path for path in self._plan.named.shared_inputs(self._plan.may_lack_inputs) if not is_code(path)]
+        compared = [
+            path for path in self._plan.named.shared_inputs(awaited=self._plan.may_lack_inputs) if not is_code(path)
+        ]
         self.spec = self.spec._replace(compared=compared)
         if not request.cache:
             return None
@@ -164,30 +168,38 @@ class Submission:
         """Open the job and give it all its calls, for the caller to seal."""
         tasks = self.tasks()
         first = list(itertools.islice(tasks, BATCH_CALLS))  # What is wrong with them all should not use up an id.
-        question = opening(what or self._plan.what, True, self.request.name, pack(self.request), [self.spec])
+        question = opening(
+            what or self._plan.what, kept=True, name=self.request.name, request=pack(self.request), specs=[self.spec]
+        )
         question = question._replace(after=self.request.after, on_end=on_end, secrets=self._secrets)
         with kept_job(self._client, question) as job:
             # A process takes some variables only as it starts, so tasks that differ in them need runners of their own.
             specs: defaultdict[_Variant, int] = defaultdict(job.new_spec_id)
-            specs[_variant(first[0]) if first else ((), "")], share = job.new_spec_id(), job.new_spec_id()
-            calls = self._calls(itertools.chain(first, tasks), specs, share)
-            children: list[Call] = []  # These start as they come, so they must follow their specs.
-            (children.extend if isinstance(job, ChildWriter) else job.send_all)(calls)
-            spec = self._with_data(self._with_own_files(self.spec))  # Only now is it known which files the tasks have.
-            if len(specs) > 1:  # Otherwise an idle runner would be left for each value, with all its memory.
-                spec = spec._replace(options=spec.options._replace(fresh=True))
-            for variant, id in specs.items():
-                job.send(_varied(spec, variant)._replace(id=id))
-            if not isinstance(job, ChildWriter):
-                job.send(Spec(share, ALIAS, self.spec.name))
-            job.send_all(children)
+            specs[_variant(first[0]) if first else ((), "")] = job.new_spec_id()
+            alias = Spec(job.new_spec_id(), ALIAS, self.spec.name)  # For the tasks that share another's outcome.
+            calls = self._calls(itertools.chain(first, tasks), specs, alias.id)
+            if isinstance(job, ChildWriter):  # Children start as they come, so they must follow their specs.
+                children = list(calls)
+                self._send_specs(job, specs)
+                job.send_all(children)
+            else:
+                job.send_all(calls)
+                self._send_specs(job, specs)
+                job.send(alias)
         return job
+
+    def _send_specs(self, job: JobWriter, ids: Mapping[_Variant, int]) -> None:
+        spec = self._with_data(self._with_own_files(self.spec))
+        if len(ids) > 1:  # Otherwise an idle runner would be left for each value, with all its memory.
+            spec = spec._replace(options=spec.options._replace(fresh=True))
+        for variant, id in ids.items():
+            job.send(_varied(spec, variant)._replace(id=id))
 
     def open_live(self) -> JobWriter:
         """Open a job whose calls start as they come, each from `task_for`."""
         client, request = self._client, self.request
         self.spec = self._with_data(self.spec)
-        question = opening(self._plan.what, False, request.name, pack(request), [self.spec])
+        question = opening(self._plan.what, kept=False, name=request.name, request=pack(request), specs=[self.spec])
         question = question._replace(secrets=self._secrets)
         job = JobWriter(client.connection, as_opened_here(client, question))
         client.connection.listen(job)
@@ -226,7 +238,7 @@ class Submission:
         data = [each._replace(tree=files.data_set(client, each.path)) for each in request.data]
         return spec._replace(data=data, builds_on=sorted(client.deliveries.builds_on))
 
-    def _calls(self, tasks: Iterable[Planned], specs: Mapping[_Variant, int], share: int) -> Iterator[Call]:
+    def _calls(self, tasks: Iterable[Planned], specs: Mapping[_Variant, int], alias: int) -> Iterator[Call]:
         handles = _handles(self._binding)
         sharing, reusable = self.request.options.pure and not self.request.gang, self._reusable
         firsts: dict[bytes, int] = {}
@@ -235,11 +247,11 @@ class Submission:
             self.size += 1
             payload = pack(task.invocation)
             earlier = reusable.take(task) if reusable else None
-            if sharing and not earlier:  # This is not by value, which would take 1 for 1.0.
+            if sharing and not earlier:  # Equal as bytes, since as values 1 would pass for 1.0.
                 first = firsts.setdefault(call_key(specs[_variant(task)], payload), self.size)
                 earlier = task_id(0, first) if first != self.size else None
             if earlier:
-                yield Call(share, b"%d" % earlier, (), task.label)
+                yield Call(alias, b"%d" % earlier, (), task.label)
                 continue
             self._note_files(task)
             yield Call(specs[_variant(task)], payload, handles, task.label)
@@ -256,7 +268,7 @@ class Submission:
         )
         if any(output.role == INTO for output in request.extras):  # Each task's spec has the real one.
             environment = environment._replace(into=request.folder)
-        named = self._plan.shared_files()
+        named = self._plan.named.shared()
         code, modules = "", []
         if request.target:
             code, file = _locate(request.target, request.folder)
@@ -293,13 +305,20 @@ class Submission:
             options = options._replace(max_parallel=options.max_parallel or TASKS_PER_JOB)
         kind, name = (TARGET, request.target) if request.target else (COMMAND, self._plan.what)
         return Spec(
-            0, kind, name, os.fsencode(code), environment, options, ranks=self._ranks(), secrets=request.secrets
+            0,
+            kind,
+            name,
+            os.fsencode(code),
+            environment,
+            options,
+            ranks=_ranks(self._client, request),
+            secrets=request.secrets,
         )
 
     def _provide(self, environment: Environment) -> str:
         request, on = self.request, self.request.options.on
-        wishes = SyncOptions(request.sync, request.requirements)
-        recipe = recipe_for(self._python, environment, wishes, is_command=request.is_command)
+        asked = SyncOptions(request.sync, request.requirements)
+        recipe = recipe_for(self._python, environment, asked, is_command=request.is_command)
         software = self._earlier.software(recipe) if self._earlier else ""
         node = on if isinstance(on, str) else ""
         software = software or provide(self._client, recipe, environment, self._client.notify, node)
@@ -324,36 +343,12 @@ class Submission:
         try:
             if tree:
                 self._client.connection.offer(Scanner(), [tree])
-            self.request = self.request._replace(stdin=(tree := tree or files.stream(self._client, stdin())))
+            else:
+                tree = files.stream(self._client, stdin())
+                self.request = self.request._replace(stdin=tree)
             return files_in(next(self._client.connection.fetch([Block(tree)])))
         except Unavailable:
             raise InvalidRequest("the job's stdin is no longer kept\nSubmit it again with --stdin.") from None
-
-    def _ranks(self) -> Sequence[int | str]:
-        if not self.request.gang:
-            return ()
-        nodes = self._client.connection.ask(GetStatus(), Status).nodes
-        healthy = [node for node in nodes if node.state in ("healthy", "idle")]
-        if self.request.gang == TORCHRUN and (unsure := [node.name for node in healthy if node.cards is None]):
-            raise ClusterUnavailable(
-                f"{TORCHRUN}: nvidia-smi has yet to answer on {', '.join(unsure)}\nTry again soon."
-            )
-        if not healthy:
-            advice = f"`{self._client.command('status')}` shows why."
-            raise ClusterUnavailable(f"{self.request.gang}: the cluster has no healthy node\n{advice}")
-        for node in nodes:
-            if node not in healthy:
-                self._client.notify(f"{node.name} is {node.state}, so the gang leaves it out")
-        if self.request.gang == ALL_NODES:
-            return [node.name for node in healthy]
-        cpus = self.request.options.cpus  # A rank that takes several workers leaves room for fewer.
-        ranks: list[int | str] = []
-        for node in healthy:
-            if self.request.gang == TORCHRUN and node.cards:
-                ranks += [node.name] * len(node.cards)
-            else:
-                ranks += [worker.number for worker in node.workers[: max(1, len(node.workers) - cpus + 1) : cpus]]
-        return ranks
 
     def _bind(self) -> Binding:
         self._described = self._signature()
@@ -390,8 +385,10 @@ class Submission:
                 answer = reply.get(_IMPORT_SECONDS)
             except TimeoutError:
                 progress = connection.ask(GetInstalling(spec.environment.software), Ok).text
-                if (news := progress or f"waiting for a node to import {spec.name}") != said:
-                    self._client.notify(said := news)
+                news = progress or f"waiting for a node to import {spec.name}"
+                if news != said:
+                    self._client.notify(news)
+                    said = news
         if isinstance(answer, Error):
             doing = "" if answer.kind == "invalid" else f"cannot import {spec.name}: "
             advice = _GUARD_ADVICE if answer.type == "SystemExit" else ""
@@ -401,70 +398,30 @@ class Submission:
         return str(json.loads(answer.value.data))
 
 
-@contextlib.contextmanager
-def copy_of_resident(client: Client, handle: int) -> Iterator[TaskView]:
-    """Copy a resident value as it is now. Only a task can get at one, so this is a job that is removed afterwards."""
-    request = Request(folder="/", target="clusterctl.data.values:same", words=[f"@{handle_text(handle)}"])
-    job = Submission(client, JobPlan(request)).send(what=f"get {handle_text(handle)}").seal().id
-    try:
-        if (task := client.wait_for_task(task_id(job, 1))).error:
-            raise ValueMissing(task.error)
-        yield task
-    finally:
-        if not client.job(job).over:  # Killing the task would take the value's runner with it.
-            client.cancel(job, [task_id(job, 1)], running=False)
-        if client.job(job).over:
-            client.remove(job)
-
-
-def put_file(client: Client, name: str, file: IO[bytes]) -> int:
-    """Store an open file as a value, and give its handle. It passes in pieces, so it may be larger than memory."""
-    import tempfile
-
-    is_array = name.lower().endswith(".npy")
-    value, header = _array(name, file) if is_array else (Value(BYTES, "bytes", 0), [])
-    with temporary_space(), contextlib.ExitStack() as stack:
-        if os.fstat(file.fileno()).st_size <= CHUNK_BYTES:  # A pipe, or a file in /proc, does not know its size.
-            copy = stack.enter_context(tempfile.SpooledTemporaryFile(2 * CHUNK_BYTES))
-            shutil.copyfileobj(file, copy)
-            file = copy
-            file.seek(0)
-        start = file.tell()
-        data = FileRange(file, start, file.seek(0, os.SEEK_END) - start)
-        if is_array and len(data) != value.size:
-            problem = f"it has {len(data):,} bytes of data, and its header promises {value.size:,}"
-            raise InvalidRequest(f"{name} is {'truncated' if len(data) < value.size else 'damaged'}: {problem}")
-        with kept_job(client, opening(f"put {name}", kept=True, request=pack(Request()))) as job:
-            value = job.value_of(value._replace(size=len(data)), [*header, data])
-            spec = Spec(job.new_spec_id(), PUT, "put")
-            job.send(spec)
-            job.send_all([Call(spec.id, pack(value))])
-    return task_id(job.seal().id, 1)
-
-
-def _array(name: str, file: IO[bytes]) -> tuple[Value, list[bytes]]:
-    """Read the header. Give what it describes, and the same header in the version that runners read."""
-    from numpy.lib import format as npy
-
-    header = io.BytesIO()
-    try:
-        readers = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
-        if (version := npy.read_magic(file)) not in readers:
-            raise ValueError(f"it has format {version[0]}, and only 1 and 2 can be stored")
-        shape, fortran, dtype = readers[version](file)
-        npy.write_array_header_1_0(
-            header, {"descr": npy.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
-        )
-        if min(shape, default=0) < 0:
-            raise ValueError("its shape is negative")
-    except Exception as error:  # A damaged header can fail NumPy's parser in many ways.
-        raise InvalidRequest(f"{name} is not a readable .npy file: {error}") from None
-    if dtype.hasobject:
-        raise InvalidRequest(
-            f"{name} holds Python objects, which are pickled\nLoad it in a task, or `put` it in Python."
-        )
-    size = math.prod(shape) * dtype.itemsize
-    return Value(NPY, "ndarray", size, dtype=str(dtype), shape=shape), [header.getvalue()]
+def _ranks(client: Client, request: Request) -> Sequence[int | str]:
+    """Give the worker or the node of each rank of a gang."""
+    gang = request.gang
+    if not gang:
+        return ()
+    nodes = client.connection.ask(GetStatus(), Status).nodes
+    healthy = [node for node in nodes if node.state in ("healthy", "idle")]
+    if gang == TORCHRUN and (unsure := [node.name for node in healthy if node.cards is None]):
+        raise ClusterUnavailable(f"{TORCHRUN}: nvidia-smi has yet to answer on {', '.join(unsure)}\nTry again soon.")
+    if not healthy:
+        raise ClusterUnavailable(f"{gang}: the cluster has no healthy node\n`{client.command('status')}` shows why.")
+    for node in nodes:
+        if node not in healthy:
+            client.notify(f"{node.name} is {node.state}, so the gang leaves it out")
+    if gang == ALL_NODES:
+        return [node.name for node in healthy]
+    cpus = request.options.cpus  # A rank that takes several workers leaves room for fewer.
+    ranks: list[int | str] = []
+    for node in healthy:
+        if gang == TORCHRUN and node.cards:
+            ranks += [node.name] * len(node.cards)
+        else:
+            ranks += [worker.number for worker in node.workers[: max(1, len(node.workers) - cpus + 1) : cpus]]
+    return ranks
 
 
 def _variant(task: Planned) -> _Variant:

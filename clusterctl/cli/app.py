@@ -1,4 +1,9 @@
-"""This is the `clusterctl` program, which finds the command and turns however that ends into an exit status."""
+"""The `clusterctl` program, which finds the command and turns however that ends into an exit status.
+
+Most of a quick command's time goes on imports. So commands are named here as text, only the one that runs is imported,
+and whatever is slow to load, such as rich and NumPy, is imported in the function that needs it.
+`tests/cli/test_app.py` checks that `status` loads none of it.
+"""
 
 import errno
 import io
@@ -11,10 +16,11 @@ from typing import NoReturn
 import typer
 
 import clusterctl
-from clusterctl.cli.parsing import MARKS, Command, Defaults, Description, build, describe, help_text
+from clusterctl.cli.parsing import Command, Defaults, Description, build, describe, help_text
 from clusterctl.cli.views import terminal
 from clusterctl.errors import ClusterError, ClusterUnavailable, HandleLost, HandleNotFound, InvalidRequest
 from clusterctl.launch.project_file import ProjectFile
+from clusterctl.sweep.request import MARKS
 
 # Each heading of the help has its commands, each with its `module:function`. Only the one that runs is imported.
 SECTIONS = {
@@ -40,8 +46,8 @@ SECTIONS = {
         "inspect": "commands.inspect:inspect",
     },
     "Steering": {
-        "cancel": "commands.jobs:cancel",
-        "stop": "commands.jobs:stop",
+        "cancel": "commands.steering:cancel",
+        "stop": "commands.steering:stop",
         "pause": "commands.steering:pause",
         "resume": "commands.steering:resume",
         "set": "commands.steering:set_",
@@ -91,11 +97,12 @@ class Terminated(KeyboardInterrupt):
 def load(name: str) -> Command:
     """Import and build the command of that name."""
     if name not in COMMANDS:
-        from difflib import get_close_matches
+        from clusterctl.sweep.spelling import closest
 
-        meant = [instead for habits, instead in _HABITS.items() if name in habits.split()]
-        meant = meant or [f"`{near}`" for near in get_close_matches(name, COMMANDS, 1)]
-        guess = "".join(f"Did you mean {each}? " for each in meant)
+        meant = next((instead for habits, instead in _HABITS.items() if name in habits.split()), None)
+        if not meant and (near := closest(name, COMMANDS)):
+            meant = f"`{near}`"
+        guess = f"Did you mean {meant}? " if meant else ""
         problem = f"a command must come before {name}" if name.startswith("-") else f"there is no command {name!r}"
         raise InvalidRequest(f"{problem}\n{guess}`clusterctl --help` lists the commands.")
     module, function = COMMANDS[name].split(":")
@@ -116,11 +123,12 @@ def main() -> int:
         if error.errno not in _WRITE_FAILURES:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
-        status = 128 + signal.SIGPIPE if error.errno == errno.EPIPE else 1
-        if error.errno != errno.EPIPE:
-            terminal.error(f"cannot write {error.filename or 'the output'}: {error.strerror}")
+        if error.errno == errno.EPIPE:
+            return 128 + signal.SIGPIPE
+        terminal.error(f"cannot write {error.filename or 'the output'}: {error.strerror}")
+        return 1
     except KeyboardInterrupt as interrupt:
-        status = 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
+        return 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
     return status
 
 

@@ -1,4 +1,4 @@
-"""This module writes completion scripts, which know the commands and options, and ask `--complete` for values."""
+"""Completion scripts, which know the commands and options, and ask `--complete` for values."""
 
 import contextlib
 import shlex

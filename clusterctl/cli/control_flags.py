@@ -7,9 +7,8 @@ from typing import Annotated, Any, NamedTuple
 
 from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.base.names import checked_job_name
-from clusterctl.cli.job_flags import MOST, MaxParallel, Priority
 from clusterctl.cli.ports import Ports
-from clusterctl.cli.shared_flags import under
+from clusterctl.cli.shared_flags import MOST, MaxParallel, Priority, under
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.client.options import check_for_gang, merged, with_variables
@@ -19,7 +18,7 @@ from clusterctl.sweep.request import ALL_WORKERS, TORCHRUN, Request
 
 
 class ControlFlags(NamedTuple):
-    """These say how the tasks are run."""
+    """How the tasks are run."""
 
     name: Annotated[str | None, under("Control", "--name", "NAME", "A name to use for the job's id.")] = None
     env: Annotated[
@@ -102,24 +101,7 @@ class ControlFlags(NamedTuple):
 
 def with_control(request: Request, flags: ControlFlags) -> Request:
     """Apply the flags. What is not given stays as the request has it."""
-    given: dict[str, Any] = {
-        name: value
-        for name, value in flags._asdict().items()
-        if name in Options._fields and value is not None and value is not False
-    }
-    if flags.stream == "":
-        raise InvalidRequest("--stream: the name is empty")
-    if flags.on and re.fullmatch(r"[0-9]{1,9}", ",".join(flags.on)):
-        given["on"] = int(flags.on[0])
-    if flags.fail_fast:
-        given["round"] = 1
-    options = request.options
-    # At a retry, one kind of share replaces the other.
-    if flags.gpu_memory and flags.gpus is None and options.gpus < 1:
-        options = options._replace(gpus=0)
-    elif flags.gpus and flags.gpus < 1 and flags.gpu_memory is None:
-        options = options._replace(gpu_memory=0)
-    options = merged(options, given, _flag)
+    options = _options_with(request.options, flags)
     if request.gang == ALL_WORKERS and options.gpu_need.cards:
         terminal.notice(
             f"each rank sees only its own GPU, as device 0. For a script that uses LOCAL_RANK, use {TORCHRUN}."
@@ -130,9 +112,12 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
         raise InvalidRequest("--checkpoint-every: the job has no --checkpoint")
     if flags.cache and request.gang:
         raise InvalidRequest(f"{request.gang} runs everywhere at once, so it excludes --cache")
-    for data in request.data if not flags.after and not request.after else ():  # An earlier job may yet make it.
-        if not (os.path.isfile(data.path) or os.path.isdir(data.path)):
-            raise InvalidRequest(f"--data {data.name}: there is no file or folder {data.path}")
+    if not (flags.after or request.after):  # Otherwise an earlier job may yet make them.
+        for data in request.data:
+            if not (os.path.isfile(data.path) or os.path.isdir(data.path)):
+                raise InvalidRequest(f"--data {data.name}: there is no file or folder {data.path}")
+    if flags.sync is not None:
+        request = request._replace(sync=SYNC if flags.sync else NO_SYNC)
     typed = dict.fromkeys(request.typed_variables, True)
     typed |= {entry.partition("=")[0]: "=" in entry for entry in flags.env or ()}
     return request._replace(
@@ -144,8 +129,28 @@ def with_control(request: Request, flags: ControlFlags) -> Request:
         on_done=request.on_done if flags.on_done is None else flags.on_done,
         cache=request.cache or flags.cache,
         clean_env=request.clean_env or flags.clean_env,
-        sync=request.sync if flags.sync is None else SYNC if flags.sync else NO_SYNC,
     )
+
+
+def _options_with(options: Options, flags: ControlFlags) -> Options:
+    """Apply the flags that are a task's options. A flag sets the field of `Options` that has its name."""
+    given: dict[str, Any] = {
+        name: value
+        for name, value in flags._asdict().items()
+        if name in Options._fields and value is not None and value is not False
+    }
+    if flags.stream == "":
+        raise InvalidRequest("--stream: the name is empty")
+    if flags.on and re.fullmatch(r"[0-9]{1,9}", ",".join(flags.on)):  # It is a worker's index.
+        given["on"] = int(flags.on[0])
+    if flags.fail_fast:
+        given["round"] = 1
+    # At a retry, one way to ask for a share of a GPU replaces the other.
+    if flags.gpu_memory and flags.gpus is None and options.gpus < 1:
+        options = options._replace(gpus=0)
+    elif flags.gpus and flags.gpus < 1 and flags.gpu_memory is None:
+        options = options._replace(gpu_memory=0)
+    return merged(options, given, _flag)
 
 
 def secrets_for(request: Request, typed: Sequence[str] | None) -> list[str]:

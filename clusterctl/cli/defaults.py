@@ -1,8 +1,12 @@
-"""This module turns the options in a project's file into the words that the user would otherwise have typed."""
+"""The options in a project's file, turned into the words that the user would otherwise have typed.
+
+As words they pass through the same parser and checks as typed ones, so the file needs no schema of its own, and a new
+option of `up` or `submit` can go in it at once. An option that is typed replaces the file's, except that variables add
+up.
+"""
 
 import os
 from collections.abc import Callable, Collection, Iterator
-from difflib import SequenceMatcher
 from typing import NamedTuple
 
 import typer
@@ -12,15 +16,16 @@ from clusterctl.base.units import parse_duration, parse_size
 from clusterctl.cli.parsing import Command, spellings_of
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.project_file import ProjectFile
+from clusterctl.sweep.spelling import closest
 
-_SUBMIT = "submit"
+_TOP, _SUBMIT = "", "submit"  # The file's two tables.
 # All of these say which nodes there are, so one that is typed replaces them all.
 _NODES = {"hosts", "hostfile", "nodes", "slurm"}
 _READ_FROM_THE_FILES_FOLDER = ("hostfile", "ssh-config", "requirements", "send", "data")
 
 
 class _Default(NamedTuple):
-    """This is one key of the file, as words."""
+    """One key of the file, as words."""
 
     table: str
     key: str
@@ -33,12 +38,12 @@ def default_words(
     """Give the options and arguments that the file adds to a command, whose `typed` parameters keep their values."""
     typed = {*typed, *(_NODES if _NODES.intersection(typed) else ())} - {"env", "secret"}  # Variables add up.
     options, hosts, spellings = [], [], command.spellings
-    tables = [""] * (command.name != _SUBMIT) + [_SUBMIT] * command.takes_tail  # The top level has no name.
+    tables = {_SUBMIT: [_SUBMIT], "run": [_TOP, _SUBMIT]}.get(str(command.name), [_TOP])
     for table, key, values in _checked(file, load):
         option = spellings.get(f"--{key}")
         name = option.name if option else key
-        is_only_ups = key == "json" and command.name != "up" and not table
-        if table not in tables or name in typed or key == "cluster" or is_only_ups:
+        is_for_up_alone = key == "json" and table == _TOP and command.name != "up"
+        if table not in tables or name in typed or key == "cluster" or is_for_up_alone:
             continue
         if option:
             options += [f"--{key}={value}" for value in values] or [f"--{key}"]
@@ -52,11 +57,11 @@ def _checked(file: ProjectFile, load: Callable[[str], Command]) -> Iterator[_Def
     top = dict(file.table)
     if not isinstance(for_submit := top.pop(_SUBMIT, {}), dict):
         raise file.refusal(_SUBMIT, f"{_SUBMIT} is a table, which begins with a line [{_SUBMIT}]")
-    commands = {"": load("up"), _SUBMIT: load(_SUBMIT)}
+    commands = {_TOP: load("up"), _SUBMIT: load(_SUBMIT)}
     keys = {table: _keys(command) for table, command in commands.items()}
-    keys[""]["hosts"] = load("run").spellings["--hosts"]
-    del keys[""]["print-unit"], keys[_SUBMIT]["cluster"]
-    for table, entries in ("", top), (_SUBMIT, for_submit):
+    keys[_TOP]["hosts"] = load("run").spellings["--hosts"]
+    del keys[_TOP]["print-unit"], keys[_SUBMIT]["cluster"]
+    for table, entries in (_TOP, top), (_SUBMIT, for_submit):
         for key, value in entries.items():
             if key not in keys[table]:
                 raise file.refusal(key, f"there is no option {key}\n{_guess(key, table, keys)}", table)
@@ -64,8 +69,10 @@ def _checked(file: ProjectFile, load: Callable[[str], Command]) -> Iterator[_Def
                 yield from _as_words(table, key, value, keys[table][key], file.folder)
                 if type(value) is int and key != "hosts":  # Only numbers have limits that are checked while parsing.
                     commands[table].make_context(key, [f"--{key}={value}"])
-            except (InvalidRequest, typer.TyperException) as error:
-                raise file.refusal(key, getattr(error, "format_message", error.__str__)(), table) from None
+            except InvalidRequest as error:
+                raise file.refusal(key, str(error), table) from None
+            except typer.TyperException as error:
+                raise file.refusal(key, error.format_message(), table) from None
 
 
 def _keys(command: Command) -> dict[str, TyperOption]:
@@ -73,14 +80,12 @@ def _keys(command: Command) -> dict[str, TyperOption]:
 
 
 def _guess(key: str, table: str, keys: dict[str, dict[str, TyperOption]]) -> str:
-    if key in keys["" if table else _SUBMIT]:
-        return f"It belongs {'above' if table else 'under'} [{_SUBMIT}]."
-    known = [*keys[table], *([] if table else [_SUBMIT])]
-
-    def likeness(other: str) -> float:
-        return SequenceMatcher(None, key.lower(), other).ratio() + (key[:4] == other[:4]) / 5
-
-    return f"Did you mean {max(known, key=likeness)}?"
+    if table == _SUBMIT and key in keys[_TOP]:
+        return f"It belongs above [{_SUBMIT}]."
+    if table == _TOP and key in keys[_SUBMIT]:
+        return f"It belongs under [{_SUBMIT}]."
+    known = [*keys[_TOP], _SUBMIT] if table == _TOP else keys[_SUBMIT]
+    return f"Did you mean {closest(key, known, least=0)}?"
 
 
 def _as_words(table: str, key: str, value: object, option: TyperOption, folder: str) -> Iterator[_Default]:
@@ -98,12 +103,15 @@ def _as_words(table: str, key: str, value: object, option: TyperOption, folder: 
         raise InvalidRequest(f"{key} takes {'a list of texts' if option.multiple else 'one text or number'}")
     if parse := {"TIME": parse_duration, "SIZE": parse_size}.get(option.metavar or ""):
         parse(str(value), key)
-    texts = [_from(folder, key, str(each)) if key in _READ_FROM_THE_FILES_FOLDER else str(each) for each in values]
+    texts = [
+        _with_absolute_path(folder, key, str(each)) if key in _READ_FROM_THE_FILES_FOLDER else str(each)
+        for each in values
+    ]
     if texts:
         yield _Default(table, key, texts)
 
 
-def _from(folder: str, key: str, text: str) -> str:
+def _with_absolute_path(folder: str, key: str, text: str) -> str:
     """Make the path in an option's value absolute."""
     name, equals, path = text.partition("=") if key == "data" else ("", "", text)
     if not path or (key, path) == ("ssh-config", "none"):

@@ -1,4 +1,4 @@
-"""This handles Ctrl-C and SIGTERM for a command that has a job to cancel before it ends."""
+"""Ctrl-C and SIGTERM, for a command that has a job to cancel before it ends."""
 
 import contextlib
 import signal
@@ -8,11 +8,11 @@ from types import FrameType
 from typing import Any, Self
 
 # `timeout` and CI servers signal both a process and its group, and that is not a request to skip the cleaning up.
-_ECHO_SECONDS = 1.0
+_REPEAT_SECONDS = 1.0
 
 
 class Interrupts:
-    """Within this, the signals raise `KeyboardInterrupt` as ever, but not twice in quick succession."""
+    """A block in which the signals raise `KeyboardInterrupt` as ever, but not twice in quick succession."""
 
     def __enter__(self) -> Self:
         self._at: float | None = None
@@ -43,7 +43,7 @@ class Interrupts:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         first, now = self._at is None, time.monotonic()
-        if self._at is not None and now - self._at < _ECHO_SECONDS:
+        if self._at is not None and now - self._at < _REPEAT_SECONDS:
             return
         self._at = now
         if first and self._deferring:

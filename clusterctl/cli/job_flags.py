@@ -1,6 +1,7 @@
-"""These are the options of `submit`, `run`, `retry`, `wait` and `results`, and the request that they make.
+"""The options of `submit` and `run` that say what the tasks are, and the request that they make.
 
-Everything here is checked without a cluster.
+Everything here is checked without a cluster. `control_flags.py` and `report_flags.py` have the options that `retry` can
+change.
 """
 
 import os
@@ -14,25 +15,23 @@ import typer
 
 from clusterctl.base.limits import GIB, MIB, STREAM_BYTES
 from clusterctl.base.units import parse_size
-from clusterctl.cli.parsing import TARGET, Tail
-from clusterctl.cli.shared_flags import under
-from clusterctl.cli.suggestions import complete_jobs, complete_targets
-from clusterctl.cli.views import terminal
-from clusterctl.cli.views.saving import check_writable, extension
+from clusterctl.cli.parsing import Tail
+from clusterctl.cli.shared_flags import MOST, under
+from clusterctl.cli.suggestions import complete_targets
 from clusterctl.client.options import data_path, requirements_path
 from clusterctl.data.declarations import parse_returns
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import ARTIFACT, CHECKPOINT, INTO, REPORT, DataSet, Options, Output
-from clusterctl.sweep.request import ALL_NODES, ALL_WORKERS, TABLE_FORMATS, TORCHRUN, Request, Sources
+from clusterctl.sweep.request import (
+    ALL_NODES,
+    ALL_WORKERS,
+    FUNCTION_NAME,
+    TORCHRUN,
+    Request,
+    Sources,
+    given_options,
+)
 
-# Beyond these, a number is a mistake, and would not fit in a message.
-MOST = 1_000_000
-_MOST_PRIORITY = 10_000
-
-
-Job = Annotated[
-    str, typer.Argument(metavar="JOB", help="A job's number or name, or `last`.", autocompletion=complete_jobs)
-]
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
@@ -42,17 +41,11 @@ Arguments = Annotated[
     ),
 ]
 Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id and do not wait.")]
-Priority = Annotated[
-    int | None, under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY)
-]
-MaxParallel = Annotated[
-    int | None, under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=MOST)
-]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and print the tasks, and run nothing.")]
 
 
 class WorkFlags(NamedTuple):
-    """These say what the tasks are, which `retry` cannot change."""
+    """What the tasks are, which `retry` cannot change."""
 
     shell: Annotated[bool, typer.Option("--shell", help="The argument is a script for bash, with pipefail.")] = False
     each: Annotated[
@@ -139,42 +132,33 @@ class WorkFlags(NamedTuple):
     ] = False
 
 
-class ReportFlags(NamedTuple):
-    """These say where the results go."""
-
-    output: Annotated[
-        str | None,
-        under("Results", "-o --output", "FILE", "Save the table (.csv, .tsv, .jsonl) or value (.npy, .json, .pkl)."),
-    ] = None
-    junit: Annotated[str | None, under("Results", "--junit", "FILE", "Write a JUnit XML report.")] = None
-    verbatim: Annotated[
-        bool, under("Results", "--verbatim", None, "Put no apostrophe before text that looks like a formula.")
-    ] = False
-
-
 JobRequirements = Annotated[
     str | None,
     under("Environment", "-r --requirements", "FILE", "Requirements, pyproject.toml, a lock file or a PEP 723 script."),
 ]
-Tag = Annotated[bool, under("Results", "--tag", None, "Show each line at once, after its task's inputs.")]
-
-
-_LIKELY_OPTIONS = ("-o", "--out", "--json", "--detach", "--dry-run", "--cluster", "--tag", "--fail-fast", "--timeout")
 
 
 def request_for(words: Sequence[str], tail: Tail, work: WorkFlags) -> Request:
     if work.commands is not None:
         words, work = ["{}"], _as_each(work.commands, words, tail, work)
-    target, words = _what_to_run(words, tail, work.shell)
-    if stray := next((item for group in tail.items for item in group if item in _LIKELY_OPTIONS), None):
-        terminal.notice(f"{stray} comes after :::, so it is an item; options go before :::")
+    target, words = _what_to_run(words, tail, shell=work.shell)
     if target and work.out and any("{out}" in word for word in words):
         advice = "Have the function build the name that --out gives from its own arguments."
         raise InvalidRequest(f"{{out}}: only a command has placeholders\n{advice}")
-    sources = Sources(work.each or (), work.each_format, work.null, work.grid or (), tail.items)
-    sources = sources._replace(marks=tail.marks, no_header=work.no_header, batch=work.batch or 0)
-    sources = sources._replace(follow=work.follow, block=_block(work, target, sources), allow_empty=work.allow_empty)
-    many = sources.each or sources.grids or sources.items or work.pipe
+    sources = Sources(
+        each=work.each or (),
+        each_format=work.each_format,
+        null=work.null,
+        grids=work.grid or (),
+        items=tail.items,
+        marks=tail.marks,
+        no_header=work.no_header,
+        batch=work.batch or 0,
+        follow=work.follow,
+        allow_empty=work.allow_empty,
+    )
+    sources = sources._replace(block=_block(work, target, sources))
+    many = sources.has_rows or work.pipe
     if work.follow and (len(sources.each) != 1 or sources.grids or sources.items):
         raise InvalidRequest(
             "--follow: it needs one --each or --commands, and no other source\nFor stdin, add --each -."
@@ -220,42 +204,21 @@ def with_requirements(request: Request, path: str | None) -> Request:
     return request if path is None else request._replace(requirements=requirements_path(path, "-r"))
 
 
-def with_report(request: Request, flags: ReportFlags, tag: bool = False) -> Request:
-    """Apply the flags. What is not given stays as the request has it."""
-    report = request.report
-    if flags.output is not None:
-        report = report._replace(output="" if flags.output == "-" else _destination(flags.output, "-o"))
-    if flags.junit is not None:
-        report = report._replace(junit=_destination(flags.junit, "--junit"))
-    report = report._replace(tag=report.tag or tag, verbatim=report.verbatim or flags.verbatim)
-    return request._replace(report=report)
-
-
-def check_report(request: Request) -> None:
-    """Check where the results go, once it is known whether the job has many tasks."""
-    output, junit = request.report[:2]
-    if output and (request.many or request.is_command) and extension(output) not in TABLE_FORMATS:
-        advice = "\nFor a file that the command itself writes, use --out." if request.is_command else ""
-        raise InvalidRequest(f"-o {output}: the name of a table must end in .csv, .tsv or .jsonl{advice}")
-    inputs = {os.path.realpath(os.path.join(request.folder, path)) for path in request.sources.files}
-    for option, path in ("-o", output), ("--junit", junit):
-        if path:
-            check_writable(path, option)
-            if os.path.realpath(path) in inputs:
-                raise InvalidRequest(f"{option} {path}: that would overwrite the input of --each\nChoose another name.")
-    if output and output == junit:
-        raise InvalidRequest(f"-o and --junit both name {output}")
-
-
 def check_for_stream(request: Request, others: Mapping[str, object]) -> None:
     """Refuse what needs a job to be whole, or to outlast its command. `others` has further such options' values."""
-    given = {"--batch": request.sources.batch, "--junit": request.report.junit, "--on-done": request.on_done}
-    given |= {"--cache": request.cache, "--pure": request.options.pure, request.gang: request.gang}
-    flag = "--follow" if request.sources.follow else "--pipe"
-    for option, value in (*given.items(), *others.items()) if request.sources.is_stream else ():
-        if value:
-            advice = "Leave out --follow if the input has an end." if request.sources.follow else "Leave it out."
-            raise InvalidRequest(f"{flag} runs tasks as its input arrives, so it excludes {option}\n{advice}")
+    excluded = {
+        "--batch": request.sources.batch,
+        "--junit": request.report.junit,
+        "--on-done": request.on_done,
+        "--cache": request.cache,
+        "--pure": request.options.pure,
+        request.gang: request.gang,
+        **others,
+    }
+    if request.sources.is_stream and (given := given_options(excluded)):
+        flag = "--follow" if request.sources.follow else "--pipe"
+        advice = "Leave out --follow if the input has an end." if request.sources.follow else "Leave it out."
+        raise InvalidRequest(f"{flag} runs tasks as its input arrives, so it excludes {given[0]}\n{advice}")
 
 
 def _as_each(path: str, words: Sequence[str], tail: Tail, work: WorkFlags) -> WorkFlags:
@@ -274,7 +237,7 @@ def _block(work: WorkFlags, target: str, sources: Sources) -> int:
         if work.block is not None:
             raise InvalidRequest("--block: it is the size of the blocks of --pipe\nAdd --pipe.")
         return 0
-    if target or sources.each or sources.grids or sources.items or work.stdin or work.follow or work.null:
+    if target or sources.has_rows or work.stdin or work.follow or work.null:
         raise InvalidRequest(
             "--pipe: it gives lines of stdin to a command, and takes no other source\n"
             "Write it like `clusterctl submit --pipe -- grep x <big.txt`."
@@ -297,14 +260,14 @@ def _ok_statuses(entries: Sequence[str], target: str) -> list[int]:
     return sorted(set(map(int, statuses)))
 
 
-def _what_to_run(words: Sequence[str], tail: Tail, shell: bool) -> tuple[str, list[str]]:
+def _what_to_run(words: Sequence[str], tail: Tail, *, shell: bool) -> tuple[str, list[str]]:
     """Give the target, if it is a function, and its arguments or the command."""
     everything = [*words, *(tail.command or ())]
     if not everything:
         raise InvalidRequest("there is nothing to run\nName a function as file.py:function, or a command after --.")
     if shell and len(everything) > 1:
         raise InvalidRequest(f"--shell takes one script, not {len(everything)} words\nPut it all in single quotes.")
-    is_function = words and TARGET.fullmatch(words[0])
+    is_function = words and FUNCTION_NAME.fullmatch(words[0])
     if not shell and not is_function and _is_script(everything[0]):
         raise InvalidRequest(
             f"{everything[0]!r} is one word, and no program has that name\n"
@@ -328,10 +291,10 @@ def _is_script(program: str) -> bool:
 
 def _gang(work: WorkFlags, sources: Sources) -> str:
     chosen = {ALL_WORKERS: work.all_workers, ALL_NODES: work.all_nodes, TORCHRUN: work.torchrun}
-    gang, *others = [flag for flag, given in chosen.items() if given] or [""]
+    gang, *others = given_options(chosen) or [""]
     if others:
         raise InvalidRequest(f"{gang} excludes {others[0]}\nLeave out one of them.")
-    if gang and (sources.each or sources.grids or sources.items):
+    if gang and sources.has_rows:
         raise InvalidRequest(f"{gang} excludes --each, --grid and :::\nLet each rank choose its share of the inputs.")
     return gang
 
@@ -357,12 +320,6 @@ def _data_sets(entries: Sequence[str]) -> list[DataSet]:
             raise InvalidRequest(f"--data {name}: that name is taken\nChoose another.")
         data[name] = DataSet(name, data_path(path))
     return list(data.values())
-
-
-def _destination(path: str, option: str) -> str:
-    if not os.path.basename(path) or path == "-":
-        raise InvalidRequest(f"{option}: {path!r} does not name a file")
-    return os.path.abspath(path)
 
 
 def _returns(text: str | None, target: str) -> list[str]:

@@ -28,7 +28,7 @@ def parse_ports(typed: Sequence[str] | None) -> list[Port]:
     return ports
 
 
-def free_ports(typed: Sequence[str] | None, detach: bool = False) -> list[Port]:
+def free_ports(typed: Sequence[str] | None, *, detach: bool = False) -> list[Port]:
     """Give the ports of a new job. One that is taken is refused now, before any node is started or file is sent."""
     ports = parse_ports(typed)
     if ports and detach:

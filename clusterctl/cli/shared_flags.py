@@ -1,10 +1,10 @@
-"""These are the options that several commands share."""
+"""The options that several commands share."""
 
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from clusterctl.cli.suggestions import complete_clusters, complete_hosts, complete_ids
+from clusterctl.cli.suggestions import complete_clusters, complete_hosts, complete_ids, complete_jobs
 
 ClusterName = Annotated[
     str | None,
@@ -63,7 +63,7 @@ SshConfig = Annotated[str | None, under("Hosts", "--ssh-config", "FILE", "Use th
 
 
 class UpOptions(NamedTuple):
-    """These options describe a cluster, as they were typed."""
+    """The options that describe a cluster, as they were typed."""
 
     workers: Annotated[
         int | None, under("Nodes", "-n --workers", "N", "Workers per node. By default, one for each CPU.", min=1)
@@ -118,3 +118,17 @@ class UpOptions(NamedTuple):
             "A node exits after this long with no head, and a silent Python client loses its job. By default 24h.",
         ),
     ] = None
+
+
+# Beyond these, a number is a mistake, and would not fit in a message.
+MOST = 1_000_000
+_MOST_PRIORITY = 10_000
+Job = Annotated[
+    str, typer.Argument(metavar="JOB", help="A job's number or name, or `last`.", autocompletion=complete_jobs)
+]
+Priority = Annotated[
+    int | None, under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY)
+]
+MaxParallel = Annotated[
+    int | None, under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=MOST)
+]

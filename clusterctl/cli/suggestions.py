@@ -1,4 +1,4 @@
-"""This is what Tab offers for an option or argument. A cluster that cannot be read offers nothing."""
+"""What Tab offers for an option or argument. A cluster that cannot be read offers nothing."""
 
 import contextlib
 import itertools
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from clusterctl.client.api import Client
 
 # More than this fills the screen, and is slow to read from the record.
-MOST = 200
+_MOST_OFFERED = 200
 # Tab does not wait longer than this for a head that is hung.
-ANSWER_SECONDS = 0.4
+_ANSWER_SECONDS = 0.4
 
 
 def complete_clusters() -> list[str]:
@@ -43,7 +43,7 @@ def complete_nodes(context: typer.Context) -> list[str]:
 
 def complete_jobs(context: typer.Context) -> list[tuple[str, str]]:
     with contextlib.suppress(ClusterError), _client(context) as client:
-        jobs = list(itertools.islice(client.jobs(), MOST))[::-1]
+        jobs = list(itertools.islice(client.jobs(), _MOST_OFFERED))[::-1]
         names = {job.name: job.what for job in jobs if job.name}
         return [*((str(job.id), job.what) for job in jobs), *names.items(), *(("last", job.what) for job in jobs[-1:])]
     return []
@@ -59,7 +59,7 @@ def complete_handles(context: typer.Context, incomplete: str) -> list[tuple[str,
     with contextlib.suppress(ClusterError), _client(context) as client:
         digits = rest.partition(":")[0]
         first = ParsedId.parse(f"{job}.{digits or 1}")
-        tasks = itertools.islice(client.tasks(client.find_job(job).id, first.number or 1), MOST)
+        tasks = itertools.islice(client.tasks(client.find_job(job).id, first.number or 1), _MOST_OFFERED)
         return [
             (f"{job}.{number_of(task.listed_as)}{output}", task.state)
             for task in tasks
@@ -93,4 +93,4 @@ def _client(context: typer.Context) -> "Client":
     from clusterctl.client.api import Client
     from clusterctl.client.connection import HeadAddress
 
-    return Client(HeadAddress.named(context.params.get("cluster")), answer_seconds=ANSWER_SECONDS)
+    return Client(HeadAddress.named(context.params.get("cluster")), answer_seconds=_ANSWER_SECONDS)

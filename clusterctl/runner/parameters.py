@@ -1,6 +1,10 @@
-"""A runner describes a function's parameters, and turns the JSON that comes back into what they ask for.
+"""A function's parameters, as a runner describes them and restores its arguments (`protocol/signature.py`).
 
-Each annotation gives a `TypeConverter`: a type to tell the client, and the way back from JSON to the real thing.
+Each annotation gives a `TypeConverter`: a type to tell the submitter, and the way back from JSON to the real thing. One
+walk over the annotation makes both, so they cannot disagree. An annotation that is not understood takes anything.
+
+`typing.get_type_hints` was rejected, since one name that is imported only for type checkers fails the whole function.
+Annotations are evaluated one at a time here, and a missing name spoils only its own part.
 """
 
 import builtins
@@ -28,27 +32,24 @@ from clusterctl.protocol.signature import (
     HANDLE,
     LITERAL,
     NONE,
+    TEXT_CLASSES,
     Parameter,
     Signature,
     Type,
+    builder_of,
     is_marker,
 )
 
 Function = Callable[..., object]
 Restorer = Callable[[Any], object]
 # A recursive alias, such as the usual one for JSON, is followed only this far.
-MAX_DEPTH = 6
+_MAX_DEPTH = 6
 
 _PLAIN: dict[object, str] = {str: "str", int: "int", float: "float", bool: "bool", types.NoneType: "none"}
 # A default of these types can be part of a file's name.
 _SHOWN = (str, numbers.Number, types.NoneType, pathlib.PurePath, enum.Enum, datetime.date, tuple, list)
-# These are known by name, so that a runner need not import their modules. Each is built from its text.
-_FROM_TEXT = {
-    ("builtins", "complex"): "complex",
-    ("decimal", "Decimal"): "decimal",
-    ("fractions", "Fraction"): "fraction",
-    ("uuid", "UUID"): "uuid",
-}
+# These are known by name, so that a runner need not import their modules.
+_KINDS_BY_CLASS = {home: kind for kind, home in TEXT_CLASSES.items()}
 _JSON_TYPES: dict[str, type] = {
     **{kind: plain for plain, kind in _PLAIN.items() if isinstance(plain, type)},
     **dict.fromkeys(["list", "set", "tuple", "array"], list),
@@ -74,7 +75,7 @@ def _unchanged(value: Any) -> Any:
 
 
 class TypeConverter(NamedTuple):
-    """A converter has the type that a parameter takes, and the function that restores an argument from JSON."""
+    """The type that a parameter takes, and the function that restores an argument from JSON."""
 
     type: Type
     restore: Callable[[Any], object] = _unchanged
@@ -83,8 +84,8 @@ class TypeConverter(NamedTuple):
 _UNKNOWN = TypeConverter(ANY)
 
 
-class _Names(dict[str, object]):
-    """Annotations are evaluated among these names of a module. One that is missing spoils only its own part."""
+class _AnnotationScope(dict[str, object]):
+    """A module's names, for evaluating annotations. A missing one is looked for in its usual home, or is `Any`."""
 
     def __missing__(self, name: str) -> object:
         if hasattr(builtins, name):
@@ -96,7 +97,7 @@ class _Names(dict[str, object]):
 
 def _read_annotation(annotation: Any, names: dict[str, object], depth: int = 0) -> TypeConverter:
     """Return the converter for an annotation. One that is not understood takes anything."""
-    if depth > MAX_DEPTH:
+    if depth > _MAX_DEPTH:
         return _UNKNOWN
 
     def read(inner: object) -> TypeConverter:
@@ -106,7 +107,7 @@ def _read_annotation(annotation: Any, names: dict[str, object], depth: int = 0) 
         annotation = annotation.__forward_arg__
     if isinstance(annotation, str):
         try:
-            return read(eval(annotation, {}, _Names(names)))
+            return read(eval(annotation, {}, _AnnotationScope(names)))
         except Exception:  # An annotation may be any expression, or a remark in words.
             return _UNKNOWN
     if annotation is None:
@@ -141,7 +142,7 @@ def _read_default(default: object) -> TypeConverter:
 
 def _union(alternatives: Sequence[TypeConverter]) -> TypeConverter:
     """Return a converter that restores a value by the first alternative that accepts it."""
-    kinds = [member for each in alternatives for member in _alternatives(each.type)]
+    kinds = [member for each in alternatives for member in each.type.alternatives]
     expected = Type("union", tuple(dict.fromkeys(kinds)))
     if all(each.restore is _unchanged for each in alternatives):
         return TypeConverter(expected)
@@ -150,7 +151,7 @@ def _union(alternatives: Sequence[TypeConverter]) -> TypeConverter:
 
     def restore(value: object) -> object:
         for each in ordered:
-            if any(_may_be(member, value) for member in _alternatives(each.type)):
+            if any(_may_be(member, value) for member in each.type.alternatives):
                 try:
                     return each.restore(value)
                 except (ValueError, TypeError, LookupError, ArithmeticError):
@@ -158,10 +159,6 @@ def _union(alternatives: Sequence[TypeConverter]) -> TypeConverter:
         return value
 
     return TypeConverter(expected, restore)
-
-
-def _alternatives(expected: Type) -> tuple[Type, ...]:
-    return expected.members if expected.kind == "union" else (expected,)
 
 
 def _may_be(expected: Type, value: object) -> bool:
@@ -177,7 +174,9 @@ def _literal(values: Sequence[object]) -> TypeConverter:
         alternatives.append(_enum(members))
     if None in values:
         alternatives.append(TypeConverter(NONE))
-    return _union(alternatives) if len(alternatives) > 1 else next(iter(alternatives), _UNKNOWN)
+    if len(alternatives) > 1:
+        return _union(alternatives)
+    return alternatives[0] if alternatives else _UNKNOWN
 
 
 def _enum(members: dict[str, enum.Enum]) -> TypeConverter:
@@ -193,21 +192,18 @@ def _scalar(cls: type) -> TypeConverter | None:
         return TypeConverter(Type(_PLAIN[cls]))
     if issubclass(cls, enum.Enum):
         return _enum(dict(cls.__members__))
-    if kind := _FROM_TEXT.get((cls.__module__, cls.__name__)):
-        return TypeConverter(Type(kind), cls)
+    if kind := _KINDS_BY_CLASS.get((cls.__module__, cls.__name__)):
+        return TypeConverter(Type(kind), builder_of(kind))
     if issubclass(cls, os.PathLike):
         return TypeConverter(Type("path"), cls if issubclass(cls, pathlib.PurePath) else pathlib.Path)
     if cls in (bytes, bytearray):
         return TypeConverter(Type("bytes"), lambda text: cls(os.fsencode(text)))
-    if cls is datetime.datetime or cls is datetime.date or cls is datetime.time:
-        return TypeConverter(Type(cls.__name__), cls.fromisoformat)
     if cls.__module__ == "numpy" and cls.__name__ in ("bool", "bool_"):
         return TypeConverter(Type("bool"), cls)
     if cls.__module__ in ("numpy", "numbers") and issubclass(cls, numbers.Real):
-        is_concrete = cls.__name__[-1].isdigit()
-        return TypeConverter(
-            Type("int" if issubclass(cls, numbers.Integral) else "float"), cls if is_concrete else _unchanged
-        )
+        kind = "int" if issubclass(cls, numbers.Integral) else "float"
+        has_size = cls.__name__[-1].isdigit()  # `float32` can be built, and `floating` cannot.
+        return TypeConverter(Type(kind), cls if has_size else _unchanged)
     return None
 
 
@@ -253,9 +249,9 @@ def _container(cls: type, arguments: Sequence[object], read: Callable[[object], 
 
 def _restore_key(keys: TypeConverter, key: str) -> object:
     """Restore a key, which in JSON is text even where the annotation asks for a number."""
-    number = {"int": int, "float": float}.get(keys.type.kind, _unchanged)
     if keys.type.kind == "bool":
         return key == "true"
+    number = {"int": int, "float": float}.get(keys.type.kind, _unchanged)
     return keys.restore(number(key))
 
 
@@ -263,7 +259,7 @@ def _restore_key(keys: TypeConverter, key: str) -> object:
 
 
 class _Restorers(NamedTuple):
-    """A plan has a function's signature, and the restorer of each of its parameters."""
+    """A function's signature, and the restorer of each of its parameters."""
 
     signature: Signature
     positional: list[Restorer]
@@ -272,23 +268,22 @@ class _Restorers(NamedTuple):
     more_named: Restorer
     defaults: dict[str, object]
 
-    @property
-    def texts(self) -> list[str]:
-        """Name the parameters that take text and no path."""
-        kinds = {each.name: {one.kind for one in _alternatives(each.type)} for each in self.signature.parameters}
-        return [name for name in kinds if "str" in kinds[name] and "path" not in kinds[name]]
+    def takes_only_text(self, name: str) -> bool:
+        """Tell whether a parameter takes text and no path."""
+        kinds = next((each.type.kinds for each in self.signature.parameters if each.name == name), set())
+        return "str" in kinds and "path" not in kinds
 
 
 def describe(function: Function) -> str:
     """Return the function's signature as JSON. One that has none takes anything."""
-    return _plan(function).signature.to_json()
+    return _restorers_of(function).signature.to_json()
 
 
 def restore(
     function: Function, positional: list[Any], named: dict[str, Any], handle: Callable[[str], object]
 ) -> tuple[list[object], dict[str, object]]:
     """Return the arguments to call the function with. `handle` gives the value of a handle from its id."""
-    plan = _plan(function)
+    known = _restorers_of(function)
 
     def one(argument: Any, restorer: Restorer) -> object:
         if not is_marker(argument):
@@ -297,24 +292,24 @@ def restore(
             return handle(argument[HANDLE])
         if DATA in argument:
             place = data_place(argument[DATA])
-            return str(place) if argument[DATA] in plan.texts else place
-        return plan.defaults[argument[DEFAULT]] if DEFAULT in argument else restorer(argument[LITERAL])
+            return str(place) if known.takes_only_text(argument[DATA]) else place
+        return known.defaults[argument[DEFAULT]] if DEFAULT in argument else restorer(argument[LITERAL])
 
-    restorers = plan.positional + [plan.more_positional] * (len(positional) - len(plan.positional))
+    restorers = known.positional + [known.more_positional] * (len(positional) - len(known.positional))
     return (
         list(map(one, positional, restorers)),
-        {name: one(argument, plan.named.get(name, plan.more_named)) for name, argument in named.items()},
+        {name: one(argument, known.named.get(name, known.more_named)) for name, argument in named.items()},
     )
 
 
-def _plan(function: Function) -> _Restorers:
+def _restorers_of(function: Function) -> _Restorers:
     try:
-        return _remembered_plan(function)
+        return _remembered_restorers(function)
     except TypeError:  # A callable object need not be hashable.
-        return _make_plan(function)
+        return _make_restorers(function)
 
 
-def _make_plan(function: Function) -> _Restorers:
+def _make_restorers(function: Function) -> _Restorers:
     try:
         declared = list(_signature(function).parameters.values())
     except (ValueError, TypeError):
@@ -328,8 +323,9 @@ def _make_plan(function: Function) -> _Restorers:
             more[each.kind] = converter
             continue
         by_position, by_name = each.kind != each.KEYWORD_ONLY, each.kind != each.POSITIONAL_ONLY
-        required, text = each.default is each.empty, f"{each.default}" if isinstance(each.default, _SHOWN) else None
-        parameters.append(Parameter(each.name, converter.type, required, by_position, by_name, text))
+        required = each.default is each.empty
+        default_text = f"{each.default}" if isinstance(each.default, _SHOWN) else None
+        parameters.append(Parameter(each.name, converter.type, required, by_position, by_name, default_text))
         if by_position:
             positional.append(converter.restore)
         if by_name:
@@ -345,7 +341,7 @@ def _make_plan(function: Function) -> _Restorers:
     )
 
 
-_remembered_plan = functools.lru_cache(maxsize=32)(_make_plan)
+_remembered_restorers = functools.lru_cache(maxsize=32)(_make_restorers)
 
 
 def _signature(function: Function) -> inspect.Signature:

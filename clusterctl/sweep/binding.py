@@ -1,22 +1,31 @@
-"""This module binds typed arguments and a job's columns to a function's signature, without importing the function."""
+"""Typed arguments and a job's columns, bound to a function's signature without importing the function.
+
+`_Matching` decides once which word or column supplies which parameter, and `Binding` converts each column once. Rows
+are made from those as they are needed, so a grid of a million tasks converts only its axes.
+
+A column that the function does not take goes through to the results. But one that is nearly the name of a parameter
+that has no value is refused, or a slip in a header would run the whole job with that parameter's default.
+"""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, Parameter, Signature, is_marker
-from clusterctl.sweep.converters import OMITTED, as_text, as_value, convert_column, default_value
+from clusterctl.sweep.converters import OMITTED, convert_column
 from clusterctl.sweep.formats import Spelled
-from clusterctl.sweep.inputs import Inputs, match_name, near_miss
+from clusterctl.sweep.inputs import Inputs
+from clusterctl.sweep.output_names import as_text, as_value, default_value
 from clusterctl.sweep.sources import ABSENT, Cell, Source, excerpt
+from clusterctl.sweep.spelling import match_name, near_miss
 
 # A resolver turns a handle's id as it was typed into the one that a runner is given.
 Resolver = Callable[[str], str]
 
 
 class BoundRow(NamedTuple):
-    """This has one task's arguments as JSON values, and its cells for the results table."""
+    """One task's arguments as JSON values, and its cells for the results table."""
 
     positional: list[Any]
     named: dict[str, Any]
@@ -24,7 +33,7 @@ class BoundRow(NamedTuple):
 
 
 class _Given(NamedTuple):
-    """This supplies an argument: it is a column of the inputs, or else a typed word."""
+    """What supplies an argument: a column of the inputs, or else a typed word."""
 
     label: str
     column: int | None = None
@@ -33,7 +42,7 @@ class _Given(NamedTuple):
 
 
 class _Argument(NamedTuple):
-    """This is one argument of every call, which comes from a column or else is the same value each time."""
+    """One argument of every call, which comes from a column or else is the same value each time."""
 
     parameter: Parameter
     column: int | None
@@ -66,7 +75,7 @@ class _Argument(NamedTuple):
 
 
 class Binding:
-    """A binding has the arguments of each of a job's calls. Building one checks every row."""
+    """The arguments of each of a job's calls. Building one checks every row."""
 
     def __init__(
         self,
@@ -74,10 +83,14 @@ class Binding:
         target: str,
         words: Sequence[str],
         inputs: Inputs | None,
-        resolve: Resolver,
-        data: Sequence[str],
-        elsewhere: Collection[str],
+        resolve: Resolver = str,
+        data: Sequence[str] = (),
+        in_variables: Collection[str] = (),
     ) -> None:
+        """Bind the typed `words`, the inputs and the named data sets to the signature of `target`.
+
+        The columns that are `in_variables` reach the function that way, so it need not take them.
+        """
         self.notices: list[str] = []
         self.handles: list[str] = []
         self._resolve = resolve
@@ -87,13 +100,16 @@ class Binding:
         self._positional = [self._argument(parameter, given) for parameter, given in matching.positional()]
         self._named = [self._argument(parameter, given) for parameter, given in matching.named()]
         self._target, self._parameters = target, signature.parameters
-        if unused := [name for name in matching.unused if name not in elsewhere]:
+        if unused := [name for name in matching.unused if name not in in_variables]:
             self.notices.append(f"{target} does not take {', '.join(unused)}: passed through to the results")
+
+    def _converted_rows(self) -> Iterable[tuple[Cell, ...]]:
+        return self._inputs.multiply(self._columns) if self._inputs else [()]
 
     def rows(self) -> Iterator[BoundRow]:
         has_gaps = any(cell is OMITTED or cell is ABSENT for column in self._columns for cell in column)
         has_gaps |= any(argument.value is OMITTED for argument in (*self._positional, *self._named))
-        for cells in self._inputs.multiply(self._columns) if self._inputs else [()]:
+        for cells in self._converted_rows():
             positional = [argument.fill(cells) for argument in self._positional]
             row = BoundRow(positional, {argument.name: argument.fill(cells) for argument in self._named}, cells)
             yield self._close_gaps(row) if has_gaps else row
@@ -110,7 +126,7 @@ class Binding:
                 meant = near_miss(name, known)
                 advice = f"Did you mean {{{meant}}}?" if meant else f"The names are {', '.join(known) or 'none'}."
                 raise InvalidRequest(f"{{{name}}}: there is no such column, nor parameter of {self._target}\n{advice}")
-        for cells in self._inputs.multiply(self._columns) if self._inputs else [()]:
+        for cells in self._converted_rows():
             row = (by_column[n].text(cells) if n in by_column else cell for n, cell in enumerate(cells))
             yield (*row, *(by_name[name].text(cells) for name in names))
 
@@ -150,24 +166,8 @@ class Binding:
         return {HANDLE: handle}
 
 
-def bind(
-    signature: str,
-    target: str,
-    words: Sequence[str],
-    inputs: Inputs | None,
-    resolve: Resolver = str,
-    data: Sequence[str] = (),
-    elsewhere: Collection[str] = (),
-) -> Binding:
-    """Bind the typed `words`, the inputs and the named data sets to the signature of `target`, given as JSON.
-
-    The columns in `elsewhere` reach the function as variables, so it need not take them.
-    """
-    return Binding(Signature.from_json(signature), target, words, inputs, resolve, data, elsewhere)
-
-
 class _Matching:
-    """A matching decides which word or column supplies which parameter."""
+    """Which word or column supplies which parameter."""
 
     def __init__(
         self, signature: Signature, target: str, words: Sequence[str], inputs: Inputs | None, data: Sequence[str]
@@ -224,18 +224,19 @@ class _Matching:
             self._add(self._by_position[len(self._in_order)].name, given)
         elif not self._signature.more_positional:
             count = len(self._by_position)
+            noun = "argument" if count == 1 else "arguments"
             raise InvalidRequest(
-                f"{self._target}: it takes {count or 'no'} positional argument{'s' * (count != 1)}, "
+                f"{self._target}: it takes {count or 'no'} positional {noun}, "
                 f"so there is no place for {given.label}\n{self._usage()}"
             )
         self._in_order.append(given)
 
     def _add_word(self, word: str) -> None:
         label = f"argument {excerpt(word)}"
-        found = re.fullmatch(r"([^\W\d][\w-]*)=(.*)", word, re.DOTALL)
-        if not found:
-            return self._add_positional(_Given(label, text=word))
-        return self._add_named(found[1], _Given(label, text=found[2]))
+        if found := re.fullmatch(r"([^\W\d][\w-]*)=(.*)", word, re.DOTALL):
+            self._add_named(found[1], _Given(label, text=found[2]))
+        else:
+            self._add_positional(_Given(label, text=word))
 
     def _add_named(self, name: str, given: _Given) -> None:
         if name.replace("-", "_") in self._names:

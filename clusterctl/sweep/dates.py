@@ -41,7 +41,9 @@ def order_of(cells: Iterable[Cell]) -> Order:
                 orders.add("day first")
             elif second > 12 >= first:
                 orders.add("month first")
-    return "mixed" if len(orders) > 1 else next(iter(orders), "unknown")
+    if len(orders) > 1:
+        return "mixed"
+    return orders.pop() if orders else "unknown"
 
 
 def reader(kind: str, order: Order) -> Callable[[str], str]:

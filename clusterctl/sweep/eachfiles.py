@@ -1,20 +1,21 @@
-"""This module turns the bytes of an `--each` or `::::` file into a source, whatever the file's format."""
+"""The bytes of an `--each` or `::::` file, read into a source whatever the file's format.
 
-import csv
-import datetime
-import io
+A table, or a list with Windows' line ends, may be in Windows-1252, and telling that takes chardet. Any other list is
+taken as Unicode, with stray bytes kept as they are, since it may hold file names. That also spares it chardet's slow
+start.
+"""
+
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterator
-from typing import Any
 
 from clusterctl.base.limits import TASKS_PER_JOB
 from clusterctl.base.text import UNMARKED, WINDOWS, decode_any, decode_unicode
 from clusterctl.errors import InvalidRequest
-from clusterctl.sweep.sources import ABSENT, Cell, Source, check_count, is_oversized, oversized
+from clusterctl.sweep.sources import ABSENT, NUL_SEPARATED, Cell, Source, check_count, is_oversized, oversized
 from clusterctl.sweep.tables import read_table
+from clusterctl.sweep.workbooks import sheet_as_csv
 
 FORMATS = ("csv", "tsv", "xlsx", "jsonl", "lines")
 
@@ -57,9 +58,11 @@ def format_of(path: str) -> str:
     return _EXTENSIONS.get(extension, "lines")
 
 
-def read_source(origin: str, data: bytes, format: str, has_header: bool = True) -> Source:
-    """Read an `--each` file in one of `FORMATS`. `origin` names it in messages."""
-    text, notices = _sheet_as_csv(origin, data) if format == "xlsx" else _text_of(origin, data, format)
+def read_source(origin: str, data: bytes, format: str, *, has_header: bool = True) -> Source:
+    """Read an `--each` file in one of `FORMATS`, or as NUL_SEPARATED. `origin` names it in messages."""
+    if format == NUL_SEPARATED:
+        return read_null_separated(origin, data)
+    text, notices = sheet_as_csv(origin, data) if format == "xlsx" else _text_of(origin, data, format)
     if format == "lines":
         source = _read_lines(origin, text)
     elif format == "jsonl":
@@ -67,7 +70,7 @@ def read_source(origin: str, data: bytes, format: str, has_header: bool = True) 
     else:
         # Without a header to go by, commas in a TSV file of one column would pass for separators.
         separators = "\t" if format == "tsv" and not has_header else _SEPARATORS.get(format, ",")
-        source = read_table(origin, text, separators, has_header)
+        source = read_table(origin, text, separators, has_header=has_header)
     return source._replace(notices=[*notices, *source.notices])
 
 
@@ -168,7 +171,9 @@ def _read_json_lines(origin: str, text: str) -> Source:
     if not records or not isinstance(records[0], dict):
         return Source(origin, (), [records], lines, typed=True)
     names = tuple(dict.fromkeys(name for record in records for name in record))
-    return Source(origin, names, [[record.get(name, ABSENT) for record in records] for name in names], lines, True)
+    return Source(
+        origin, names, [[record.get(name, ABSENT) for record in records] for name in names], lines, typed=True
+    )
 
 
 def _json_records(origin: str, text: str) -> Iterator[tuple[int, Cell]]:
@@ -218,67 +223,3 @@ def _not_json(origin: str, line: int, cause: str) -> InvalidRequest:
         f"{origin}, line {line}: not valid JSON: {cause[:1].lower()}{cause[1:]}\n"
         'Write one value a line, such as {"seed": 1}.'
     )
-
-
-def _sheet_as_csv(origin: str, data: bytes) -> tuple[str, list[str]]:
-    """Return a workbook's first visible sheet that has any cells as CSV text, and a notice about the others."""
-    try:
-        import openpyxl
-    except ImportError:
-        raise InvalidRequest(
-            f"{origin}: reading a workbook needs the openpyxl package\n"
-            "Install it, as clusterctl's extra `xlsx` does, or save the sheet as CSV."
-        ) from None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # It warns of each style and extension that it does not keep.
-            values, formulas = (
-                openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=computed)
-                for computed in (True, False)
-            )
-            names = [each.title for each in formulas.worksheets if each.sheet_state == "visible" and _has_cells(each)]
-            text = io.StringIO()
-            if names:
-                csv.writer(text, lineterminator="\n").writerows(
-                    _sheet_rows(origin, values[names[0]], formulas[names[0]])
-                )
-    except InvalidRequest:
-        raise
-    except Exception as error:  # A damaged archive can fail the library in many ways.
-        raise InvalidRequest(f"{origin}: it is not a readable .xlsx workbook: {error}\nSave it again.") from None
-    others = ", ".join(names[1:])
-    return text.getvalue(), [f"{origin}: read the sheet {names[0]}, and not {others}"] if others else []
-
-
-def _has_cells(sheet: Any) -> bool:
-    sheet.reset_dimensions()  # Some programs state a size that is too small, which would cut rows off.
-    return any(cell is not None for row in sheet.iter_rows(values_only=True) for cell in row)
-
-
-def _sheet_rows(origin: str, values: Any, formulas: Any) -> list[list[str]]:
-    values.reset_dimensions()
-    rows = []
-    for cells, written in zip(values.iter_rows(), formulas.iter_rows(), strict=True):
-        rows.append(list(_cell_texts(origin, cells, written)))
-        check_count(origin, len(rows))
-    width = max(map(len, rows))
-    return [row + [""] * (width - len(row)) for row in rows]
-
-
-def _cell_texts(origin: str, cells: Any, written: Any) -> Iterator[str]:
-    """Yield the cells of a row as the sheet shows them. `written` has the same cells with their formulas."""
-    for cell, source in zip(cells, written, strict=True):
-        value = cell.value
-        if value is None and source.data_type == "f" and cell.data_type != "str":
-            raise InvalidRequest(
-                f"{origin}, cell {source.coordinate}: its formula has never been computed\n"
-                "Open the workbook in a spreadsheet program and save it."
-            )
-        if isinstance(value, datetime.datetime):
-            yield value.isoformat() if value.time() != datetime.time() else value.date().isoformat()
-        elif isinstance(value, bool):
-            yield str(value).lower()
-        elif isinstance(value, int) and set(cell.number_format) == {"0"}:  # The sheet shows 7 as 007.
-            yield str(value).zfill(len(cell.number_format))
-        else:
-            yield "" if value is None else str(value)

@@ -1,18 +1,18 @@
-"""This module makes the rows of a job with many tasks, by multiplying every `--each`, `--grid` and `:::` together.
+"""The rows of a job with many tasks: every `--each`, `--grid` and `:::`, multiplied together.
 
-It also matches the names of their columns, as people type them, to the ones that code uses.
+Each source is held column by column, and their product never is. It is counted before a range is spelled out, so a grid
+that is too large is refused at once. A source after `:::+` is linked: its rows go beside those of the one before it.
 """
 
 import itertools
 import math
 import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.eachfiles import FORMATS, format_of, read_every_line, read_null_separated, read_source
-from clusterctl.sweep.request import names_a_file
+from clusterctl.sweep.request import Sources, given_options, names_a_file
 from clusterctl.sweep.sources import (
     NUL_SEPARATED,
     Cell,
@@ -20,6 +20,7 @@ from clusterctl.sweep.sources import (
     check_count,
     excerpt,
     is_oversized,
+    origin_of,
     oversized,
     read_path,
 )
@@ -27,17 +28,15 @@ from clusterctl.sweep.sources import (
 _RANGE = re.compile(r"([-+]?[0-9]{1,18})\.\.([-+]?[0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
 _ALMOST_A_RANGE = re.compile(r"[-+]?[0-9][0-9.e+-]*\.\.[0-9.e+-]*")
 _GRID_PUNCTUATION = re.compile(r'"(?:[^"\\]|\\.)*"|[][{},]')
-_WORD_BREAKS = re.compile(r"[\s_-]+")
-_UNIT = re.compile(r"(?<=.)[(\[].*[)\]]$")
 
 
 class Inputs:
-    """The inputs are the product of some sources, the last varying fastest. It is never held in memory."""
+    """The product of some sources, with the last varying fastest."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources = sources
         self.notices = [notice for source in sources for notice in source.notices]
-        # These give each column's source and its index there.
+        # Each column's source and its index there.
         self.homes = [(source, index) for source in sources for index in range(len(source.cells))]
         self.bare = tuple(column for column, (source, _) in enumerate(self.homes) if not source.columns)
         taken = _distinct_names(sources)
@@ -59,7 +58,10 @@ class Inputs:
         remaining = iter(columns)
         widths: list[int] = []
         for source in self.sources:
-            widths.append(len(source.cells) + (widths.pop() if source.linked else 0))
+            if source.linked:
+                widths[-1] += len(source.cells)
+            else:
+                widths.append(len(source.cells))
         factors = [zip(*itertools.islice(remaining, width), strict=True) for width in widths]
         if len(factors) == 1:
             return factors[0]
@@ -79,33 +81,24 @@ class Inputs:
         for source in reversed(self.sources):
             if source is home:
                 break
-            row //= 1 if source.linked else source.size
+            if not source.linked:
+                row //= source.size
         return home.place(row % home.size, index)
 
 
-def read_inputs(
-    each: Sequence[str],
-    each_format: str | None,
-    null: bool,
-    grids: Sequence[str],
-    items: Sequence[Sequence[str]],
-    stdin: Callable[[], bytes],
-    marks: Sequence[str] = (),
-    has_header: bool = True,
-    allow_empty: bool = False,
-) -> Inputs | None:
-    """Read and check every source, and give None if there is none. `marks` has the word before each group of items."""
-    marks = marks or [":::"] * len(items)
-    check_options(each, each_format, null and not any(map(names_a_file, marks)), has_header)
-    axes = [_parse_grid(grid) for grid in grids]
-    files = [_read_file(path, each_format, null, has_header, stdin) for path in each]
+def read_inputs(typed: Sources, stdin: Callable[[], bytes]) -> Inputs | None:
+    """Read and check every source, and give None if there is none."""
+    check_options(typed)
+    axes = [_parse_grid(grid) for grid in typed.grids]
+    files = [_read_file(path, typed, stdin) for path in typed.each]
+    marks = typed.marks or [":::"] * len(typed.items)
     groups = []
-    for number, (mark, group) in enumerate(zip(marks, items, strict=True), start=1):
-        origin = f"the {mark} list" if len(items) == 1 else f"{mark} group {number}"
-        source = read_list(group[0], null) if group and names_a_file(mark) else Source(origin, (), [group])
+    for number, (mark, group) in enumerate(zip(marks, typed.items, strict=True), start=1):
+        origin = f"the {mark} list" if len(marks) == 1 else f"{mark} group {number}"
+        source = read_list(group[0], null=typed.null) if group and names_a_file(mark) else Source(origin, (), [group])
         groups.append(source._replace(linked=mark.endswith("+")))
     for source in (*files, *groups):
-        if source.size or not allow_empty:
+        if source.size or not typed.allow_empty:
             check_source(source)
     sources: list[Source | _Axis] = [*files, *axes, *groups]
     if not sources:
@@ -115,17 +108,17 @@ def read_inputs(
     return Inputs([*files, *(axis.source() for axis in axes), *groups])
 
 
-def format_for(path: str, each_format: str | None, null: bool) -> str:
+def format_for(path: str, typed: Sources) -> str:
     """Return the format in which an `--each` file is read."""
-    return NUL_SEPARATED if null else each_format or format_of(path)
+    return NUL_SEPARATED if typed.null else typed.each_format or format_of(path)
 
 
-def read_list(path: str, null: bool) -> Source:
+def read_list(path: str, *, null: bool) -> Source:
     """Read a file after `::::`, which is an item a line whatever its extension."""
     if format_of(path) == "xlsx":
         raise InvalidRequest(f":::: {path}: the file is a workbook, not a list\nUse --each {path}.")
     read = read_null_separated if null else read_every_line
-    return read("stdin" if path == "-" else path, read_path(path, format_for(path, "lines", null)))
+    return read(origin_of(path), read_path(path, NUL_SEPARATED if null else "lines"))
 
 
 def _without_linked(sources: Sequence["Source | _Axis"]) -> list["Source | _Axis"]:
@@ -144,24 +137,29 @@ def _without_linked(sources: Sequence["Source | _Axis"]) -> list["Source | _Axis
     return factors
 
 
-def check_options(each: Sequence[str], each_format: str | None, null: bool, has_header: bool) -> None:
+def check_options(typed: Sources) -> None:
+    each, each_format = typed.each, typed.each_format
+    null = typed.null and not any(map(names_a_file, typed.marks))  # Otherwise it has a use for a file after ::::.
     if each_format is not None and each_format not in FORMATS:
         raise InvalidRequest(f"--each-format: there is no format {each_format!r}\nUse one of {', '.join(FORMATS)}.")
-    if not each and (null or each_format or not has_header):
-        option = "-0" if null else "--each-format" if each_format else "--no-header"
-        raise InvalidRequest(f"{option}: there is no file for it to apply to\nAdd --each FILE, or --each - for stdin.")
+    if not each and (
+        given := given_options({"-0": null, "--each-format": each_format, "--no-header": typed.no_header})
+    ):
+        raise InvalidRequest(
+            f"{given[0]}: there is no file for it to apply to\nAdd --each FILE, or --each - for stdin."
+        )
     if null and each_format not in (None, "lines"):
         raise InvalidRequest(f"-0: it splits a list of items, not {each_format}\nLeave out -0 or --each-format.")
-    if not has_header and all(format_for(path, each_format, null) not in ("csv", "tsv", "xlsx") for path in each):
+    if typed.no_header and all(format_for(path, typed) not in ("csv", "tsv", "xlsx") for path in each):
         raise InvalidRequest("--no-header: no --each file is a table\nIf one is, add --each-format csv or tsv.")
     if each.count("-") > 1:
         raise InvalidRequest("--each -: stdin can be read only once\nPut the other list in a file.")
 
 
-def _read_file(path: str, each_format: str | None, null: bool, has_header: bool, stdin: Callable[[], bytes]) -> Source:
-    format = format_for(path, each_format, null)
-    origin, data = ("stdin", stdin()) if path == "-" else (path, read_path(path, format))
-    return read_null_separated(origin, data) if null else read_source(origin, data, format, has_header)
+def _read_file(path: str, typed: Sources, stdin: Callable[[], bytes]) -> Source:
+    format = format_for(path, typed)
+    data = stdin() if path == "-" else read_path(path, format)
+    return read_source(origin_of(path), data, format, has_header=not typed.no_header)
 
 
 def no_rows(origin: str, lack: str = "has no rows") -> InvalidRequest:
@@ -179,7 +177,8 @@ def check_source(source: Source) -> None:
     if source.typed:
         return  # Its cells were measured while they were still text.
     for column, cells in enumerate(source.cells):
-        for row in itertools.compress(itertools.count(), map(is_oversized, cells)):
+        if any(map(is_oversized, cells)):
+            row = next(row for row, cell in enumerate(cells) if is_oversized(cell))
             raise oversized(source.place(row, column))
 
 
@@ -195,14 +194,14 @@ def _distinct_names(sources: Sequence[Source]) -> set[str]:
 
 
 class _Range(NamedTuple):
-    """This is a range in a `--grid`."""
+    """A range in a `--grid`."""
 
     numbers: range
     digits: int  # `01..10` keeps its zeros.
 
 
 class _Axis(NamedTuple):
-    """An axis is a `--grid`, with its ranges not yet spelled out."""
+    """A `--grid`, with its ranges not yet spelled out."""
 
     name: str
     parts: list[str | _Range]
@@ -259,36 +258,3 @@ def _parse_range(name: str, value: str) -> str | _Range:
             "Write FIRST..LAST or FIRST..LAST..STEP, or list the values with commas."
         )
     return value
-
-
-def _fold(name: str) -> str:
-    """Return what `Learning Rate`, `learning-rate` and `learning_rate` have in common."""
-    return _WORD_BREAKS.sub("", unicodedata.normalize("NFKC", name).casefold())
-
-
-def match_name(name: str, known: Sequence[str]) -> str | None:
-    """Return the known name that is spelled like this one, or else the only one that differs in case and spacing."""
-    if name in known:
-        return name
-    folded = _fold(name)
-    alike = [candidate for candidate in known if _fold(candidate) == folded]
-    return alike[0] if folded and len(alike) == 1 else None
-
-
-def near_miss(name: str, known: Iterable[str]) -> str | None:
-    """Return the known name that this one is probably a slip for: a typo, a plural, or one with a unit in brackets."""
-    typed = _UNIT.sub("", _fold(name))
-    for candidate in known:
-        meant = _fold(candidate)
-        longest = max(len(typed), len(meant))
-        if typed == meant or (longest >= 3 and _slips(typed, meant) <= (1 if longest < 9 else 2)):
-            return candidate
-    return None
-
-
-def _slips(typed: str, meant: str) -> int:
-    """Count the letters of the longer name that have no match in the other. Two that are swapped count once."""
-    from difflib import SequenceMatcher
-
-    matching = sum(block.size for block in SequenceMatcher(None, typed, meant).get_matching_blocks())
-    return max(len(typed), len(meant)) - matching

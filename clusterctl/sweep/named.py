@@ -1,4 +1,9 @@
-"""This module finds the files that a job's arguments name. They are sent even if ignored, and count as its inputs."""
+"""The files that a job's arguments name. They are sent even if ignored, and count as its inputs for `retry`.
+
+Nothing is declared, so any word may be a file's name, and this runs for each of a million tasks. A word is therefore
+looked for on the disk only if its first part is in the job's folder. For the same reason a script is split by one
+regular expression here, and not by `shellscan.py`, which steps through every character to decide how values are quoted.
+"""
 
 import contextlib
 import functools
@@ -15,11 +20,12 @@ from clusterctl.sweep.sources import Cell
 
 _WORD = re.compile(r"""(>*)\s*((?:[^\s;|&()<>"'`=\\]|\\.|"[^"]*"|'[^']*')+)""", re.DOTALL)
 _QUOTING = re.compile(r""""([^"]*)"|'([^']*)'|\\(.)""", re.DOTALL)
+# The signs of redirection after which a script's word names a file that is read, or that is read or appended to.
 _READ, _READ_OR_APPENDED = ("",), ("", ">>")
 
 
 class NamedFiles:
-    """A word names a file if it is its path, also after `=` or in a JSON list. In a script it may be a glob."""
+    """The finder of those files. A word may name one after `=` or in a JSON list too, and in a script may be a glob."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -32,7 +38,9 @@ class NamedFiles:
 
     def shared(self) -> list[str]:
         """Give the files to send with the project."""
-        return sorted({path for word in self._typed if not self._request.shell for path in self._to_send(word)})
+        if self._request.shell:
+            return []
+        return sorted({path for word in self._typed for path in self._to_send(word)})
 
     def own(self, cells: Iterable[Cell], argv: Sequence[str]) -> Sequence[str]:
         """Give the files to send with one task. A table may come from anywhere, so they must be in the project."""
@@ -42,20 +50,20 @@ class NamedFiles:
         paths = [path for word in dict.fromkeys(words) for path in self._to_send(word)]
         return [path for path in paths if is_within(path, self._folder)] if paths else ()
 
-    def shared_inputs(self, awaited: bool = False) -> list[str]:
+    def shared_inputs(self, *, awaited: bool = False) -> list[str]:
         """Give the files that all tasks name, wherever they are, less those that they plainly write."""
         request = self._request
-        written = {*map(self._path, (*request.outs, *(out.pattern for out in request.extras))), *request.report[:2]}
-        paths = {path for word in self._words(request.words, _READ) for path in self._files(word, awaited)}
+        written = {*map(self._path, (*request.outs, *(out.pattern for out in request.extras))), *request.report.files}
+        paths = {path for word in self._words(request.words, _READ) for path in self._files(word, awaited=awaited)}
         return sorted(path for path in paths if not any(covers(Output(out), path) for out in written if out))
 
-    def own_inputs(self, cells: Iterable[Cell], invocation: Invocation, awaited: bool = False) -> list[str]:
+    def own_inputs(self, cells: Iterable[Cell], invocation: Invocation, *, awaited: bool = False) -> list[str]:
         """Give the files that one task names, wherever they are, less its own outputs."""
         words = set(_texts(cells))
         if cells and invocation.argv:
-            argv = [os.fsdecode(word) for word in invocation.argv[-1 if self._request.shell else 0 :]]
+            argv = list(map(os.fsdecode, invocation.argv[-1:] if self._request.shell else invocation.argv))
             words |= set(self._words(argv, _READ)) - self._typed
-        if not (paths := {path for word in words for path in self._files(word, awaited)}):
+        if not (paths := {path for word in words for path in self._files(word, awaited=awaited)}):
             return []
         outputs = anchored(invocation.outputs, self._folder)
         return sorted(path for path in paths if not any(covers(out, path) for out in outputs if not out.glob))
@@ -74,7 +82,7 @@ class NamedFiles:
             return ()
         return [path] if _is_plain_file(path := self._path(word)) and not project.is_in_environment(path) else ()
 
-    def _files(self, word: str, awaited: bool = False) -> Sequence[str]:
+    def _files(self, word: str, *, awaited: bool) -> Sequence[str]:
         if self._is_glob(word):
             return self._matches(word)
         if awaited:  # Any word may be the name of a file by the time that the task begins.

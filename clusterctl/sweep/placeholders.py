@@ -1,15 +1,22 @@
-"""Placeholders: which braces in a command, an output or a variable are ours, and what each stands for."""
+"""Placeholders: which braces in a command, an output or a variable are ours, and what each stands for.
+
+There are two rules. In an output, every single brace is ours, as in an f-string (`parse_output`). A command has braces
+of its own, as in `awk '{print $1}'`, `${HOME}` and `[0-9]{4}`, and having people double them all was rejected. So
+there, only what could be a placeholder is ours (`parse`). What looks like one but names no column is refused, since
+otherwise a slip would run every task with the same text.
+"""
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.stored import SLOT_MARK
 from clusterctl.sweep.formats import USUAL_FORMAT, formatted, split_format, split_output
-from clusterctl.sweep.inputs import Inputs, match_name, near_miss
+from clusterctl.sweep.inputs import Inputs
 from clusterctl.sweep.sources import Cell, cell_text
+from clusterctl.sweep.spelling import match_name, near_miss
 
 _BRACES = re.compile(r"(?<!\$)\{\{([^{}]*)\}\}|(?<!\$)\{([^{}]*)\}")
 _MODIFIED = re.compile(r"(.*?)(/\.|//|/|\.|)", re.DOTALL)
@@ -38,7 +45,7 @@ MODIFIERS: dict[str, Callable[[str], str]] = {
 
 
 class Placeholder(NamedTuple):
-    """A placeholder stands for a column's cell, or else is `{#}`, `{%}`, `{out}`, `{cpus}` or a data set's name."""
+    """What stands for a column's cell, or else `{#}`, `{%}`, `{out}`, `{cpus}` or a data set's name."""
 
     text: str
     column: int | None = None
@@ -49,12 +56,15 @@ class Placeholder(NamedTuple):
 
     def value(self, cells: tuple[Cell, ...], number: int, out: str) -> str:
         if self.format:
-            return formatted(
-                self.text, number if self.column is None else cells[self.column], self.modifier, self.format
-            )
+            cell = number if self.column is None else cells[self.column]
+            return formatted(self.text, cell, self.modifier, self.format)
         if self.column is not None:
             return self.modifier(cell_text(cells[self.column]))
-        return self.mark or (out if self is OUT else SLOT_MARK if self is SLOT else str(number))
+        if self is OUT:
+            return out
+        if self is SLOT:
+            return SLOT_MARK
+        return self.mark or str(number)
 
 
 NUMBER = Placeholder("{#}")
@@ -63,7 +73,7 @@ SLOT = Placeholder("{%}")
 
 
 class Pattern(NamedTuple):
-    """A pattern is text with placeholders. There is a piece before each of them, and one after the last."""
+    """Text with placeholders. There is a piece before each of them, and one after the last."""
 
     pieces: list[str]
     placeholders: list[Placeholder]
@@ -71,6 +81,11 @@ class Pattern(NamedTuple):
     @property
     def has_cells(self) -> bool:
         return any(each.column is not None for each in self.placeholders)
+
+    def add(self, placeholders: Sequence[Placeholder], piece: str) -> None:
+        """Append placeholders, with a space between each two, and then the text that follows them."""
+        self.placeholders.extend(placeholders)
+        self.pieces.extend([*[" "] * (len(placeholders) - 1), piece])
 
     def repeated(self, rows: int, width: int) -> "Pattern":
         """Give this pattern for several rows of that width. Cells that stand side by side are repeated together."""
@@ -83,8 +98,7 @@ class Pattern(NamedTuple):
                 continue
             if each.column is not None:
                 run = [one._replace(column=(one.column or 0) + row * width) for row in range(rows) for one in run]
-            pattern.placeholders.extend(run)
-            pattern.pieces.extend([*[" "] * (len(run) - 1), self.pieces[index]])
+            pattern.add(run, self.pieces[index])
             run = []
         return pattern
 
@@ -108,10 +122,7 @@ def parse(text: str, inputs: Inputs | None, named: Mapping[str, Placeholder]) ->
             if body not in named:
                 _refuse_unnamed_format(body, inputs)
             pattern.pieces[-1] += text[position : found.start()]
-            for placeholder in [named[body]] if body in named else _resolve(body, inputs):
-                pattern.placeholders.append(placeholder)
-                pattern.pieces.append(" ")  # Several items stand side by side.
-            pattern.pieces[-1] = ""
+            pattern.add([named[body]] if body in named else _resolve(body, inputs), "")
         else:
             continue
         position = found.end()
@@ -140,8 +151,7 @@ def parse_output(text: str, inputs: Inputs | None, arguments: list[str] | None) 
                 f"{{{body}}}: the job has no inputs that could fill it in\n"
                 f"{advice}, or write {{{{{body}}}}} to keep the braces as text."
             )
-        pattern.placeholders.extend(placeholders)
-        pattern.pieces.extend([*[" "] * (len(placeholders) - 1), piece])
+        pattern.add(placeholders, piece)
     return pattern
 
 
@@ -190,7 +200,8 @@ def _refuse_unnamed_format(body: str, inputs: Inputs | None) -> None:
     """In a command, `{:.2f}` is as likely to be Python's own as to be meant for the item."""
     name, modifier, format = split_body(body, inputs)
     if inputs and format and (not name or name.isdigit()) and not _FOREIGN.fullmatch(body):
-        column = inputs.columns[(_column(name, inputs) if name else next(iter(inputs.bare), 0)) or 0]
+        index = _column(name, inputs) if name else next(iter(inputs.bare), None)
+        column = inputs.columns[index or 0]
         raise InvalidRequest(
             f"{{{body}}}: here a format needs its column's name\n"
             f"Write {{{column}{modifier}{format}}}, or {{{{{body}}}}} to keep the braces as text."

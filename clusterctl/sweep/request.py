@@ -4,7 +4,8 @@ These are stored formats: add fields only at the end, with defaults.
 """
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from clusterctl.protocol.stored import DataSet, NodeSpec, Options, Output, Settings
@@ -13,14 +14,23 @@ FORMAT = 1
 TABLE_FORMATS = ("csv", "tsv", "jsonl")
 ALL_WORKERS, ALL_NODES, TORCHRUN = "--all-workers", "--all-nodes", "--torchrun"
 
+MARKS = (":::", ":::+", "::::", "::::+")
+# A function, as module:function or file.py:function.
+FUNCTION_NAME = re.compile(r"(.+\.py|[\w.-]+):([\w.]+)", re.DOTALL)
+
 
 def names_a_file(mark: str) -> bool:
     """Say whether the words after a mark such as `:::` or `::::+` are files of items, rather than items."""
     return mark.startswith("::::")
 
 
+def given_options(options: Mapping[str, object]) -> list[str]:
+    """Name those of the options that have a value."""
+    return [name for name, value in options.items() if value]
+
+
 class Sources(NamedTuple):
-    """These are the inputs of a job with many tasks, as they were typed."""
+    """The inputs of a job with many tasks, as they were typed."""
 
     each: Sequence[str] = ()
     each_format: str | None = None
@@ -32,7 +42,7 @@ class Sources(NamedTuple):
     no_header: bool = False
     batch: int = 0
     follow: bool = False
-    block: int = 0  # With --pipe, this is the size of a block in bytes.
+    block: int = 0  # With --pipe, the size of a block in bytes.
     allow_empty: bool = False
 
     @property
@@ -40,23 +50,31 @@ class Sources(NamedTuple):
         return self.follow or bool(self.block)
 
     @property
+    def has_rows(self) -> bool:
+        return bool(self.each or self.grids or self.items)
+
+    @property
     def files(self) -> list[str]:
-        """These are the files that are read, with `-` for stdin."""
+        """The files that are read, with `-` for stdin."""
         listed = zip(self.marks, self.items, strict=False)
         return [*self.each, *(path for mark, group in listed if names_a_file(mark) for path in group)]
 
 
 class Report(NamedTuple):
-    """This says where the results go. The paths are absolute."""
+    """Where the results go. The paths are absolute, or empty."""
 
     output: str = ""
     junit: str = ""
     tag: bool = False
     verbatim: bool = False
 
+    @property
+    def files(self) -> tuple[str, str]:
+        return self.output, self.junit
+
 
 class Private(NamedTuple):
-    """This is the cluster that `run` started, which `retry` starts again."""
+    """The cluster that `run` started, which `retry` starts again."""
 
     members: Sequence[NodeSpec]
     settings: Settings
@@ -64,7 +82,7 @@ class Private(NamedTuple):
 
 
 class NamedFileStamp(NamedTuple):
-    """This is how a file that a command names was at submission."""
+    """How a file that a command names was at submission."""
 
     path: str
     size: int
@@ -80,7 +98,7 @@ class NamedFileStamp(NamedTuple):
 
 
 class Request(NamedTuple):
-    """This is all that was asked for, and what was found out about it while submitting."""
+    """All that was asked for, and what was found out about it while submitting."""
 
     format: int = FORMAT
     folder: str = ""  # It is empty for a job that did not come from `submit`, `run` or `retry`.
@@ -98,26 +116,26 @@ class Request(NamedTuple):
     private: Private | None = None
     # The rest is found out while submitting.
     many: bool = False
-    columns: Sequence[str] = ()  # These name the cells in each call's label.
-    bare: Sequence[int] = ()  # These columns are items.
+    columns: Sequence[str] = ()  # The names of the cells in each call's label.
+    bare: Sequence[int] = ()  # The columns that are items.
     stamps: Sequence[NamedFileStamp] = ()
-    stdin: str | None = None  # With --stdin, this is the manifest of the data once that has been read.
+    stdin: str | None = None  # With --stdin, the key of the tree of the data once that has been read.
     # Format 1 ends here.
     extras: Sequence[Output] = ()  # These are the templates of its artifacts, test reports and checkpoint.
     data: Sequence[DataSet] = ()
     after: Sequence[int] = ()
     cache: bool = False
-    digest: str = ""  # With --cache, this sums up its code and the files that all its tasks name.
+    digest: str = ""  # Of the files of --data and --send (`batch/reuse.py`).
     retry_of: int = 0
-    sync: str = ""  # This is one of the modes in `protocol.software`.
+    sync: str = ""  # SYNC, NO_SYNC, or empty.
     requirements: str = ""
-    environment: str = ""  # This sums up which Python and variables it was submitted with, and what `-r` gave.
+    environment: str = ""  # A digest of which Python and variables it was submitted with, and what `-r` gave.
     away: bool = False  # It was submitted from another machine than the head's, where its outputs wait.
     secrets: Sequence[str] = ()  # These are only their names.
     on_done: str = ""
-    typed_variables: Sequence[str] = ()  # These were given as NAME=VALUE, so their values may have placeholders.
+    typed_variables: Sequence[str] = ()  # Those given as NAME=VALUE, so their values may have placeholders.
     eager: bool = False
-    send_patterns: Sequence[str] = ()  # These entries of --send are globs or have placeholders, and are as typed.
+    send_patterns: Sequence[str] = ()  # The entries of --send that are globs or have placeholders, as typed.
     clean_env: bool = False
     names_a_value: bool = False  # It is only the name of a kept value, which goes with it.
     commit: str = ""  # git had this checked out...

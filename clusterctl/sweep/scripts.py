@@ -1,4 +1,13 @@
-"""This module puts values into a shell's script so that they stay text."""
+"""Putting values into a shell's script so that they stay text.
+
+A cell may come from anywhere, and must never run as code. `shlex.quote` alone does not see to that: it is wrong between
+the user's own quotes, and no quoting helps where bash reads a word twice, as in `eval` and in arithmetic.
+
+So `shellscan.py` says how bash will read each place, and `shellflow.py` which values could be read again. Such a place
+takes only an integer or a plain word. Where only words and quotes come before a place, its value is quoted right there,
+which keeps the script readable. Any other value is assigned to a variable at the script's start, and the place refers
+to that, so a mistake of the scanner's about quoting cannot turn it into code.
+"""
 
 import contextlib
 import os
@@ -61,11 +70,11 @@ def _quote_if_needed(text: str) -> str:
     return text if _HARMLESS.fullmatch(text) and text not in _KEYWORDS else _always_quote(text)
 
 
-def _inside(mark: str, may_touch: bool) -> Callable[[str], str]:
+def _inside(mark: str, *, may_stay_bare: bool) -> Callable[[str], str]:
     """Make a quoter for a place between the user's own quotes, which it leaves and enters again where it must."""
 
     def quoter(text: str) -> str:
-        if may_touch and _is_printable(text) and not _SPECIAL_IN_QUOTES.search(text):
+        if may_stay_bare and _is_printable(text) and not _SPECIAL_IN_QUOTES.search(text):
             return text
         return mark + _always_quote(text) + mark
 
@@ -93,7 +102,7 @@ def _plain_word(index: int, quote: Callable[[str], str]) -> Callable[[str], str]
 
 
 class ShellScript:
-    """This is a script with places for values between its literal pieces, and a way to quote for each place."""
+    """A script with places for values between its literal pieces, and a way to quote for each place."""
 
     def __init__(self, pieces: Sequence[str], shell: str = "bash") -> None:
         self._shell = shell
@@ -125,9 +134,10 @@ class ShellScript:
         self._format = (assignments + body).format
 
     def fill(self, values: Sequence[str]) -> str:
-        for index, value in enumerate(values):
-            if self._shell != "bash" and not _is_printable(value):
-                raise Unsafe(index, "printable")
+        if self._shell != "bash":
+            for index, value in enumerate(values):
+                if not _is_printable(value):
+                    raise Unsafe(index, "printable")
         return self._format(*[quoter(value) for quoter, value in zip(self.quoters, values, strict=True)])
 
 
@@ -160,9 +170,9 @@ def _inline_quoter(context: Context, before: str, after: str) -> Callable[[str],
     if context == "heredoc":
         return str
     if context in ("single", "ansi"):
-        return _inside("'", may_touch=True)
+        return _inside("'", may_stay_bare=True)
     if context == "double":
-        return _inside('"', may_touch=not re.search(r"\$[\w\0]*\Z", before))
+        return _inside('"', may_stay_bare=not re.search(r"\$[\w\0]*\Z", before))
     stands_alone = re.search(r"(?:^|\s)[\w./:=<>\0-]*\Z", before) and re.match(r"[\w./:\0-]*(?:[\s;|&]|\Z)", after)
     return _quote_if_needed if stands_alone else _always_quote
 

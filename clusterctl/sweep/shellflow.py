@@ -1,4 +1,4 @@
-"""This module follows each value through a bash script, to find those that could end up being read as code.
+"""The flow of values through a bash script, to find those that could end up being read as code (`scripts.py`).
 
 A value is known to stay text as an argument of another program or of the builtins listed here, as a file's name, in a
 comparison, and in a variable that goes only to such places. Every other builtin is taken to evaluate it.
@@ -88,11 +88,11 @@ def code_in_argv(argv: Sequence[str]) -> dict[int, str]:
 
 
 class _Flow:
-    """This is a graph of what flows into each variable, into the positional parameters, into stdin, and into code."""
+    """A graph of what flows into each variable, into the positional parameters, into stdin, and into code."""
 
     def __init__(self, script: str) -> None:
         self.into: defaultdict[str, set[TextSource]] = defaultdict(set)
-        self.scripts: list[tuple[str, Word]] = []  # Each of these is a shell's name and the script after its -c.
+        self.scripts: list[tuple[str, Word]] = []  # Each is a shell's name and the script after its -c.
         self._functions = {first or second for first, second in _FUNCTION.findall(script)}
         assigned = re.findall(r"""(\w+)=["']?([\w/]+)""", script)
         self._shell_variables = {"SHELL", "BASH", *(name for name, to in assigned if _shell_name(to))}
@@ -124,7 +124,7 @@ class _Flow:
         if not words:
             return
         if command.piped:
-            self._send(words[1:], INPUT if _echoes(words) else PIPED)
+            self._send(words[1:], INPUT if _prints_arguments(words) else PIPED)
         self._send(words[-1:], "_")
         if words[0].text.startswith("$"):  # An unquoted variable is split into a command and its arguments.
             self.into[CODE].update(source for source in words[0].sources if isinstance(source, str))
@@ -207,7 +207,7 @@ class _Flow:
             self.into[CODE].update(piped)
         self._pass(rest if "s" in options else rest[1:], numbered=False)
 
-    def _pass(self, arguments: Sequence[Word], numbered: bool) -> None:
+    def _pass(self, arguments: Sequence[Word], *, numbered: bool) -> None:
         """Make them positional parameters. From the first that may be several words on, any could have any number."""
         self._send(arguments, ARGUMENTS)
         for position, word in enumerate(arguments, start=1):
@@ -239,7 +239,7 @@ class _Flow:
             elif before and self._shell_variables.intersection(word.sources):
                 self._shell("", after, piped=[INPUT])
 
-    def _shell_arguments(self, name: str, arguments: Sequence[Word], is_program: bool) -> None:
+    def _shell_arguments(self, name: str, arguments: Sequence[Word], *, is_program: bool) -> None:
         """Follow a program that joins its arguments into a script for a shell."""
         if name in ("rsh", "ssh") and len(arguments) == 2 and _ONLY_A_HOLE.fullmatch(arguments[1].text):
             arguments = arguments[:1]  # After the host comes the whole script.
@@ -280,11 +280,11 @@ def _carried(word: Word) -> Iterator[TextSource]:
         return
     for command in word.inner:
         words = _without_keywords(command.words)
-        for part in [*command.inputs, *(words[1:] if words and _echoes(words) else ())]:
+        for part in [*command.inputs, *(words[1:] if words and _prints_arguments(words) else ())]:
             yield from _carried(part)
 
 
-def _echoes(words: Sequence[Word]) -> bool:
+def _prints_arguments(words: Sequence[Word]) -> bool:
     """Tell whether the command prints its arguments as they are."""
     name, texts = _name(words[0]), " ".join(word.text for word in words[1:])
     if name == "printf" and re.fullmatch(r"""["']?(%q ?)+["']? .*""", texts, re.DOTALL):
@@ -319,7 +319,8 @@ def _split_options(arguments: Sequence[Word]) -> tuple[str, Sequence[Word]]:
         if text.startswith("--command="):
             return letters + "c", arguments[count:]
         if text.startswith("--"):
-            letters += "c" if text == "--command" else ""
+            if text == "--command":
+                letters += "c"
             count += 2 if text in ("--rcfile", "--init-file", "--emulate") else 1
         else:
             letters += text

@@ -1,6 +1,6 @@
-"""This module finds out how bash will read each place in a script where a value is to go.
+"""How bash will read each place in a script where a value is to go (`scripts.py`).
 
-It follows only as much of bash's grammar as decides quoting, and which words make up each simple command.
+The reader follows only as much of bash's grammar as decides quoting, and which words make up each simple command.
 A place is `plain` if nothing but words and quotes comes before it. Values reach the other places through variables, so
 a mistake about quoting cannot turn one into code.
 """
@@ -11,14 +11,14 @@ from typing import Literal, NamedTuple
 
 from clusterctl.errors import InvalidRequest
 
-# This marks a place in the script. No argument of a command can hold one.
+# The mark of a place in the script. No argument of a command can hold one.
 HOLE = "\0"
 
 Context = Literal["word", "single", "double", "ansi", "heredoc", "integer", "comment"]
 
 # The text of a word comes from a hole, known by its position, or from a variable, known by its name.
 TextSource = int | str
-ARGUMENTS = "@"  # This is any positional parameter. Before a `shift` or a loop, each has its own number.
+ARGUMENTS = "@"  # Any positional parameter. Before a `shift` or a loop, each has its own number.
 
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*|[0-9@*])")
 _DESCRIPTOR = re.compile(r"[0-9]+(?=[<>])")
@@ -40,7 +40,7 @@ _EVALUATED = [
 
 
 class ShellPosition(NamedTuple):
-    """A place is how bash will read one hole."""
+    """How bash will read one hole."""
 
     context: Context
     plain: bool
@@ -48,27 +48,27 @@ class ShellPosition(NamedTuple):
 
 @dataclasses.dataclass
 class Word:
-    """This is a word of a command, with where its text can come from."""
+    """A word of a command, with where its text can come from."""
 
     text: str = ""  # The text is as it is written, with its quotes.
     sources: list[TextSource] = dataclasses.field(default_factory=list)
-    inner: list["ShellCommand"] = dataclasses.field(default_factory=list)  # These commands are substituted in it.
+    inner: list["ShellCommand"] = dataclasses.field(default_factory=list)  # The commands that are substituted in it.
 
 
 @dataclasses.dataclass
 class ShellCommand:
-    """This is a simple command, without the files that it redirects."""
+    """A simple command, without the files that it redirects."""
 
     words: list[Word] = dataclasses.field(default_factory=list)
-    inputs: list[Word] = dataclasses.field(default_factory=list)  # These are its here-strings and here-documents.
+    inputs: list[Word] = dataclasses.field(default_factory=list)  # Its here-strings and here-documents.
     piped: bool = False  # Another command reads its output.
 
 
 def scan(script: str) -> tuple[dict[int, ShellPosition], list[ShellCommand]]:
     """Give the place of each HOLE by its position, in order, and every simple command at any depth."""
-    scanner = _Scanner(script)
-    scanner.commands()
-    return {found.start(): scanner.places[found.start()] for found in re.finditer(HOLE, script)}, scanner.found
+    reader = _ScriptReader(script)
+    reader.commands()
+    return {found.start(): reader.places[found.start()] for found in re.finditer(HOLE, script)}, reader.found
 
 
 def variable_source(name: str) -> str:
@@ -80,8 +80,8 @@ def _refusal(where: str, advice: str) -> InvalidRequest:
     return InvalidRequest(f"--shell: a placeholder {where} cannot be filled in safely\n{advice}")
 
 
-class _Scanner:
-    """The scanner reads a script once, noting each place and each simple command."""
+class _ScriptReader:
+    """One pass over a script, which notes each place and each simple command."""
 
     def __init__(self, script: str) -> None:
         self.places: dict[int, ShellPosition] = {}
@@ -93,9 +93,9 @@ class _Scanner:
         self._in_arithmetic = 0
         self._heredocs: list[tuple[re.Match[str], ShellCommand]] = []
         self.found: list[ShellCommand] = []
-        self._word = Word()  # This is the word that is being read.
+        self._word = Word()  # The word that is being read.
 
-    def commands(self, nested: bool = False) -> None:
+    def commands(self, *, nested: bool = False) -> None:
         """Read commands up to the end, or if `nested` past the parenthesis that closes a substitution."""
         parentheses = cases = 0
         outer = self._word
@@ -131,7 +131,8 @@ class _Scanner:
             elif redirection := _REDIRECTION.match(self._script, self._at, self._end):
                 self._at = redirection.end()
                 target = self._read_word()
-                command.inputs += [Word(inner=target.inner)] if target.text.startswith("<(") else []
+                if target.text.startswith("<("):
+                    command.inputs.append(Word(inner=target.inner))
             elif self._script[self._at] in "\n;&|":
                 if self._take("\n"):
                     while self._heredocs:
@@ -176,7 +177,8 @@ class _Scanner:
 
     def _take(self, text: str) -> bool:
         found = self._script.startswith(text, self._at, self._end)
-        self._at += len(text) * found
+        if found:
+            self._at += len(text)
         return found
 
     def _word_part(self) -> None:
@@ -219,11 +221,11 @@ class _Scanner:
         else:
             self._character(context)
 
-    def _substitution(self, nested: bool) -> None:
+    def _substitution(self, *, nested: bool) -> None:
         """Read a substitution, whose commands take text even inside arithmetic, as in `$(( $(wc -l < {}) - 1 ))`."""
         outside = self._start, self._in_arithmetic
         self._start, self._in_arithmetic, self._plain = self._at, 0, False
-        self.commands(nested)
+        self.commands(nested=nested)
         self._start, self._in_arithmetic = outside
         if self._in_arithmetic:  # Its output is evaluated, as if by `let`.
             self.found.append(ShellCommand([Word("let"), Word(inner=self._word.inner)]))
@@ -290,7 +292,8 @@ class _Scanner:
         self._word = Word()
         command.inputs.append(self._word)
         self._plain = False
-        tabs, delimiter = r"\t*" * len(opening[1]), re.sub(r"""['"\\]""", "", opening[2])
+        tabs = r"\t*" if opening[1] else ""  # After <<-, tabs may come before the delimiter.
+        delimiter = re.sub(r"""['"\\]""", "", opening[2])
         closing = re.compile(rf"^{tabs}{re.escape(delimiter)}$\n?", re.MULTILINE).search(self._script, self._at)
         body_end, after = closing.span() if closing else (self._end, self._end)
         if delimiter != opening[2]:

@@ -1,5 +1,6 @@
-"""This module has what all sources of a job's inputs share: their form, their limits, and reading within those."""
+"""What all sources of a job's inputs share: their form, their limits, and reading within those."""
 
+import contextlib
 import gzip
 import io
 import json
@@ -26,17 +27,20 @@ _WIDEST_ENCODING = 4
 # A cell is text as it was written, or any JSON value from JSON Lines.
 Cell = Any
 
+# Reading a cell as a type that it does not have raises one of these.
+MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
+
 
 class _Absent(str):
-    """This is empty text to everything but the code that needs to tell the difference."""
+    """Empty text, to everything but the code that needs to tell the difference."""
 
 
-# This is the cell of a JSON Lines row that lacks the key.
+# The cell of a JSON Lines row that lacks the key.
 ABSENT = _Absent()
 
 
 class Source(NamedTuple):
-    """A source is a file, a `--grid` or a `:::` group, held column by column."""
+    """A file, a `--grid` or a `:::` group, held column by column."""
 
     origin: str
     columns: tuple[str, ...]  # Bare items have none, nor has a table without a header.
@@ -46,7 +50,7 @@ class Source(NamedTuple):
     separator: str = ""  # Only a table has this and the next.
     decimal_mark: str = ""
     notices: Sequence[str] = ()
-    header_line: int = 0  # This line of a table was taken for its header.
+    header_line: int = 0  # The line of a table that was taken for its header.
     linked: bool = False  # Its rows go with those of the source before it, and do not multiply them.
 
     @property
@@ -56,7 +60,8 @@ class Source(NamedTuple):
     def place(self, row: int, column: int) -> str:
         """Say where a cell is, for the start of a message."""
         if not self.lines:
-            return self.origin if self.size == 1 else f"{self.origin}, {'value' if self.columns else 'item'} {row + 1}"
+            noun = "value" if self.columns else "item"
+            return self.origin if self.size == 1 else f"{self.origin}, {noun} {row + 1}"
         line = f"{self.origin}, line {self.lines[row]}"
         if not self.columns and len(self.cells) == 1:
             return line
@@ -99,24 +104,37 @@ def excerpt(cell: Cell) -> str:
     return shown if len(shown) <= 60 else f"{shown[:57]}..."
 
 
-def read_path(path: str, format: str) -> bytes:
-    """Read a file, a pipe, or with `-` stdin, unpacking it if it is compressed with gzip."""
-    origin = "stdin" if path == "-" else path
+def origin_of(path: str) -> str:
+    """Name a file in messages."""
+    return "stdin" if path == "-" else path
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[io.BufferedReader]:
+    """Open a file, or with `-` stdin. A failure to read it is the request's fault."""
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            if file.peek(2).startswith(GZIP):
-                return _spooled(origin, gzip.GzipFile(fileobj=file), format)
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                return _spooled(origin, file, format)
-            start = file.tell()
-            for _ in _checked_chunks(origin, file, format):
-                pass
-            file.seek(start)
-            return file.read()
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InvalidRequest(f"{origin}: the compressed data is damaged or cut short: {error}") from None
+            yield file
     except OSError as error:
-        raise InvalidRequest(f"cannot read {origin}: {error.strerror}") from None
+        raise InvalidRequest(f"cannot read {origin_of(path)}: {error.strerror}") from None
+
+
+def read_path(path: str, format: str) -> bytes:
+    """Read a file, a pipe, or with `-` stdin, unpacking it if it is compressed with gzip."""
+    origin = origin_of(path)
+    with opened(path) as file:
+        if file.peek(2).startswith(GZIP):
+            try:
+                return _spooled(origin, gzip.GzipFile(fileobj=file), format)
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                raise InvalidRequest(f"{origin}: the compressed data is damaged or cut short: {error}") from None
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return _spooled(origin, file, format)
+        start = file.tell()
+        for _ in _checked_chunks(origin, file, format):  # Refuse a file that is too large before it is in memory.
+            pass
+        file.seek(start)
+        return file.read()
 
 
 def bounded(origin: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -145,14 +163,17 @@ def _spooled(origin: str, file: io.BufferedIOBase, format: str) -> bytes:
 
 def _checked_chunks(origin: str, file: io.BufferedIOBase, format: str) -> Iterator[bytes]:
     """Stop as soon as there are certainly too many rows, or an item is certainly too long."""
-    starts, ends = _ROW_STARTS.get(format, _FILLED_LINE), (b"\0",) if format == NUL_SEPARATED else (b"\n", b"\r")
-    rows = unended = 0
-    quoted, last = False, b""
+    starts = _ROW_STARTS.get(format, _FILLED_LINE)
+    ends = (b"\0",) if format == NUL_SEPARATED else (b"\n", b"\r")
+    rows = unended = 0  # The second counts the bytes since a row last ended.
+    in_quotes, last = False, b""
     while chunk := file.read(CHUNK_BYTES):
         text = chunk
         if format in ("csv", "tsv"):  # A line break between quotes does not end a row.
             parts = chunk.split(b'"')
-            text, quoted = b'"'.join(parts[quoted::2]), quoted != (len(parts) % 2 == 0)
+            text = b'"'.join(parts[1::2] if in_quotes else parts[::2])
+            if len(parts) % 2 == 0:
+                in_quotes = not in_quotes
         if format != "xlsx" and (rows := rows + len(starts.findall(last + text))) > TASKS_PER_JOB + _SPARE_ROWS:
             raise too_many(f"{origin}: its rows")
         end = max(map(chunk.rfind, ends))

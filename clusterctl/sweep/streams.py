@@ -16,10 +16,10 @@ from typing import NamedTuple
 from clusterctl.base import system
 from clusterctl.base.limits import CELL_BYTES, GIB, KIB, MIB, STREAM_BYTES
 from clusterctl.errors import InvalidRequest
-from clusterctl.sweep.eachfiles import read_null_separated, read_source
+from clusterctl.sweep.eachfiles import read_source
 from clusterctl.sweep.inputs import Inputs, check_options, check_source, format_for, no_rows
 from clusterctl.sweep.request import Sources
-from clusterctl.sweep.sources import ABSENT, GZIP, NUL_SEPARATED, Source, oversized
+from clusterctl.sweep.sources import ABSENT, GZIP, Source, opened, origin_of, oversized
 
 # A grid whose name begins with `_` is not appended to a command.
 _BLOCK_COLUMN = "_block"
@@ -30,7 +30,7 @@ _BAD_FIRST_ROWS = 100
 _WHOLE_FILE_MARKS = GZIP, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
-class Arrival(NamedTuple):
+class StreamItem(NamedTuple):
     """What has come for one task."""
 
     row: Source | None
@@ -39,16 +39,16 @@ class Arrival(NamedTuple):
 
 
 class InputStream:
-    """Making one of these waits for the first row, which says what the columns are."""
+    """A stream's items. Making one waits for the first row, which says what the columns are."""
 
     def __init__(self, sources: Sources) -> None:
         path = sources.each[0] if sources.follow else "-"
-        origin = "stdin" if path == "-" else path
-        arrivals = _rows(path, origin, sources) if sources.follow else _blocks(sources.block)
-        first: list[Arrival] = []
-        for arrival in itertools.islice(arrivals, _BAD_FIRST_ROWS):
-            first.append(arrival)
-            if arrival.row:
+        origin = origin_of(path)
+        items = _rows(path, origin, sources) if sources.follow else _blocks(sources.block)
+        first: list[StreamItem] = []
+        for item in itertools.islice(items, _BAD_FIRST_ROWS):
+            first.append(item)
+            if item.row:
                 break
         if first and not first[-1].row:
             raise InvalidRequest(first[0].problem)
@@ -57,24 +57,15 @@ class InputStream:
         row = (first[-1].row if first else None) or Source(origin, (), [[]])
         self.is_empty = not first
         self.shape = Inputs([row._replace(cells=[[] for _ in row.cells])])  # The columns, without rows.
-        self._arrivals = itertools.chain(first, arrivals)
+        self._items = itertools.chain(first, items)
 
-    def __iter__(self) -> Iterator[Arrival]:
-        return self._arrivals
-
-
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[io.BufferedReader]:
-    try:
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            yield file
-    except OSError as error:
-        raise InvalidRequest(f"cannot read {'stdin' if path == '-' else path}: {error.strerror}") from None
+    def __iter__(self) -> Iterator[StreamItem]:
+        return self._items
 
 
-def _blocks(size: int) -> Iterator[Arrival]:
+def _blocks(size: int) -> Iterator[StreamItem]:
     """Cut stdin into blocks of that size, each with the rest of its last line."""
-    with _opened("-") as file:
+    with opened("-") as file:
         if system.LINUX:  # In a wider pipe, the producer goes on while a block is being sent.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(file, fcntl.F_SETPIPE_SZ, MIB)
@@ -82,17 +73,17 @@ def _blocks(size: int) -> Iterator[Arrival]:
             rest = b"" if block.endswith(b"\n") else file.readline(STREAM_BYTES)
             if len(rest) == STREAM_BYTES:
                 raise InvalidRequest(f"stdin: a line is longer than {STREAM_BYTES // GIB} GiB, and lines are not cut")
-            yield Arrival(Source("stdin", (_BLOCK_COLUMN,), [[str(number)]]), block=block + rest)
+            yield StreamItem(Source("stdin", (_BLOCK_COLUMN,), [[str(number)]]), block=block + rest)
 
 
-def _rows(path: str, origin: str, sources: Sources) -> Iterator[Arrival]:
-    check_options(sources.each, sources.each_format, sources.null, not sources.no_header)
-    format = format_for(path, sources.each_format, sources.null)
+def _rows(path: str, origin: str, sources: Sources) -> Iterator[StreamItem]:
+    check_options(sources)
+    format = format_for(path, sources)
     if format == "xlsx":
         raise InvalidRequest(f"--follow: {origin} is a workbook, which is read whole\nLeave out --follow.")
     has_header = format in ("csv", "tsv") and not sources.no_header
     header, first = b"", None
-    with _opened(path) as file:
+    with opened(path) as file:
         if file.peek(2).startswith(_WHOLE_FILE_MARKS):
             raise InvalidRequest(f"--follow: {origin} is compressed, or UTF-16\nPipe it through zcat, or iconv.")
         for number, line in enumerate(_lines(file, b"\0" if sources.null else b"\n"), start=1):
@@ -102,14 +93,20 @@ def _rows(path: str, origin: str, sources: Sources) -> Iterator[Arrival]:
                     raise oversized(place)
                 if has_header and not header:
                     header = line if line.strip() else b""
-                elif (row := _row(origin, header + line, format, has_header)).size:
+                elif (row := read_source(origin, header + line, format, has_header=has_header)).size:
                     first = first or row
-                    check_source(row := _with_columns_of(first, row, place)._replace(lines=[number]))
-                    yield Arrival(row)
+                    row = _with_columns_of(first, row, place)._replace(lines=[number])
+                    check_source(row)
+                    yield StreamItem(row)
                 elif has_header and line.strip(b' \t\r\n,;|"') and row.header_line != 1:
                     raise InvalidRequest(f"{place}: it does not fit the header")
             except InvalidRequest as error:
-                yield Arrival(None, re.sub(rf"\A{re.escape(origin)}(, line [0-9]+)?", lambda _: place, str(error)))  # noqa: B023
+                yield StreamItem(None, _placed(str(error), origin, place))
+
+
+def _placed(problem: str, origin: str, place: str) -> str:
+    """Begin a message with the row's place in the stream, rather than with its place in a file of one row."""
+    return re.sub(rf"\A{re.escape(origin)}(, line [0-9]+)?", lambda _: place, problem)
 
 
 def _lines(file: io.BufferedReader, end: bytes) -> Iterator[bytes | None]:
@@ -124,12 +121,6 @@ def _lines(file: io.BufferedReader, end: bytes) -> Iterator[bytes | None]:
             rest, is_too_long = b"", True
     if rest or is_too_long:
         yield None if is_too_long else rest
-
-
-def _row(origin: str, data: bytes, format: str, has_header: bool) -> Source:
-    if format == NUL_SEPARATED:
-        return read_null_separated(origin, data)
-    return read_source(origin, data, format, has_header)
 
 
 def _with_columns_of(first: Source, row: Source, place: str) -> Source:

@@ -1,36 +1,35 @@
-"""This module reads CSV and TSV as people save them: any common separator, titles, blank rows or decimal commas."""
+"""CSV and TSV as people save them: with any common separator, titles, blank rows or decimal commas.
+
+Each separator is tried on a sample, and the one that makes the most regular table wins. `csv.Sniffer` goes by how often
+characters occur, which titles and decimal commas mislead.
+
+A guess never loses a row in silence. Text that is skipped above the header gets a notice, a row that looks like a
+second header or a total runs with a notice, and a row that does not fit the header is refused with its line.
+"""
 
 import contextlib
 import csv
 import io
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from clusterctl.base.limits import CELL_BYTES, TASKS_PER_JOB
 from clusterctl.errors import InvalidRequest
+from clusterctl.sweep.numerals import decimal_mark, is_number
 from clusterctl.sweep.sources import Source, check_count, oversized
 
 # This is enough to see past any title, and little enough to try every separator on.
-SAMPLE_ROWS = 100
-SAMPLE_CHARACTERS = 4 * CELL_BYTES
+_SAMPLE_ROWS = 100
+_SAMPLE_CHARACTERS = 4 * CELL_BYTES
 # A longer run of narrow rows is data, not a title.
-TITLE_ROWS = 12
+_TITLE_ROWS = 12
 
 _NO_SEPARATOR = "\x1f"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
 _SECTION = re.compile(r'(?m)^"?(\[[^\W\d][\w .-]*\])"?[,;\t ]*$')
-_EXPONENT = r"(?:[eE][-+]?\d+)?"
-_PLAIN = re.compile(rf"[-+]?(?:\d+\.?\d*|\.\d+){_EXPONENT}")
-_COMMA_DECIMAL = re.compile(rf"[-+]?\d+,\d+{_EXPONENT}")
-_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([,.' ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
-# This is a thousand and something in one country, and one and a bit in the next.
-_EITHER_WAY = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-_AMBIGUOUS = re.compile(_EITHER_WAY)
-_FULL_WIDTH = {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
-_TYPOGRAPHY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '") | _FULL_WIDTH
 
 
 class _BadQuote(InvalidRequest):
@@ -38,15 +37,15 @@ class _BadQuote(InvalidRequest):
 
 
 class _Dialect(NamedTuple):
-    """A dialect is one way to split a table's text into cells."""
+    """One way to split a table's text into cells."""
 
     separator: str
     quotes: bool = True
     padded: bool = False  # A space follows every separator.
 
 
-class _Row(NamedTuple):
-    """This is a row of the sample, with the line on which it starts."""
+class _SampleRow(NamedTuple):
+    """A row of the sample, with the line on which it starts."""
 
     line: int
     cells: list[str]
@@ -60,13 +59,13 @@ class _Row(NamedTuple):
         return self.line + len(re.findall(r"\r\n?|\n", ",".join(self.cells)))
 
 
-def read_table(origin: str, text: str, separators: str, has_header: bool = True) -> Source:
+def read_table(origin: str, text: str, separators: str, *, has_header: bool = True) -> Source:
     """Read a table that has one of those separators, of which the first is the most likely."""
     csv.field_size_limit(CELL_BYTES)
     if hint := _EXCEL_HINT.match(text):
         separators, text = hint[1], text[hint.end() :]
     _refuse_sections(origin, text)
-    dialect = _choose_dialect(text[:SAMPLE_CHARACTERS], separators)
+    dialect = _choose_dialect(text[:_SAMPLE_CHARACTERS], separators)
     read = _read if has_header else _read_without_header
     if text.count("\n") > TASKS_PER_JOB:
         with contextlib.suppress(csv.Error):
@@ -124,11 +123,11 @@ def _rows(origin: str, text: str, dialect: _Dialect, strict: bool = True) -> Ite
         ) from None
 
 
-def _sample(text: str, dialect: _Dialect) -> list[_Row]:
+def _sample(text: str, dialect: _Dialect) -> list[_SampleRow]:
     sample = []
     with contextlib.suppress(InvalidRequest):  # Reading in earnest will report it, if this is the right dialect.
-        for line, cells in islice(_rows("", text[:SAMPLE_CHARACTERS], dialect, strict=False), SAMPLE_ROWS):
-            sample.append(_Row(line, cells))
+        for line, cells in islice(_rows("", text[:_SAMPLE_CHARACTERS], dialect, strict=False), _SAMPLE_ROWS):
+            sample.append(_SampleRow(line, cells))
     return sample
 
 
@@ -162,7 +161,7 @@ def _is_padded(text: str, separator: str) -> bool:
     return f"{separator} " in unquoted and not re.search(rf'{re.escape(separator)}[^\s"]', unquoted)
 
 
-def _regularity(sample: list[_Row]) -> tuple[int, bool, int]:
+def _regularity(sample: list[_SampleRow]) -> tuple[int, bool, int]:
     """Score a sample by the rows that fit its header, whether that comes first, and the cells that are numbers."""
     start = _header_index(sample)
     if not sample or len(sample[start].cells) < 2:
@@ -184,21 +183,21 @@ def _fits(cells: Sequence[str], least: int, most: int) -> bool:
     return len(cells) >= least and (len(cells) <= most or _width(cells) <= most)
 
 
-def _header_index(sample: list[_Row]) -> int:
+def _header_index(sample: list[_SampleRow]) -> int:
     """Return which row is the header: the first, unless it and those after it are plainly a title or notes."""
-    for index, row in enumerate(sample[1 : TITLE_ROWS + 1], start=1):
+    for index, row in enumerate(sample[1 : _TITLE_ROWS + 1], start=1):
         above, below = sample[:index], sample[index + 1 :]
         if not below or is_number(row.filled[0]):
             continue
         set_apart = row.line > above[-1].last_line + 1
-        if all(_is_title(title, row, below, set_apart) for title in above):
+        if all(_is_title(title, row, below, set_apart=set_apart) for title in above):
             return index
         if set_apart and _starts_numbers(above, row, below):
             return index
     return 0
 
 
-def _is_title(row: _Row, header: _Row, below: list[_Row], set_apart: bool) -> bool:
+def _is_title(row: _SampleRow, header: _SampleRow, below: list[_SampleRow], *, set_apart: bool) -> bool:
     """Tell whether a row is a title, a comment or a note, supposing that a later row is the header."""
     filled, columns = row.filled, len(header.filled)
     if header.filled[0].startswith("#") or header.filled[0].endswith(":") or any(map(is_number, header.filled[:2])):
@@ -214,7 +213,7 @@ def _is_title(row: _Row, header: _Row, below: list[_Row], set_apart: bool) -> bo
     return len(filled) == 1 or (len(filled) == 2 and (set_apart or columns > 3))
 
 
-def _starts_numbers(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
+def _starts_numbers(above: list[_SampleRow], header: _SampleRow, below: list[_SampleRow]) -> bool:
     """Tell whether a row of names stands on top of a column of numbers, and nothing like them comes before it."""
     if any(map(is_number, header.filled)) or any(len(row.filled) > 2 for row in above):
         return False
@@ -231,7 +230,7 @@ def _read(origin: str, text: str, dialect: _Dialect) -> Source:
     skipped = _header_index(sample)
     rows = islice(_rows(origin, text, dialect), skipped, None)
     header_line, header = next(rows, (0, []))
-    if header and all(map(is_number, _Row(header_line, header).filled)):
+    if header and all(map(is_number, _SampleRow(header_line, header).filled)):
         raise InvalidRequest(
             f"{origin}, line {header_line}: the header has numbers where names should be\n"
             "Add a line that names the columns, or --no-header."
@@ -288,54 +287,5 @@ def _read_without_header(origin: str, text: str, dialect: _Dialect) -> Source:
 def _ragged(place: str, cells: int, model: str, columns: int, dialect: _Dialect) -> InvalidRequest:
     separator = {"\t": "a tab", ",": "a comma", ";": "a semicolon"}.get(dialect.separator, repr(dialect.separator))
     advice = f"Put quotes round a cell that holds {separator}." if cells > columns else "Add the missing cells."
-    return InvalidRequest(
-        f"{place}: the row has {cells} cell{'s' * (cells != 1)}, but {model} has {columns}\n" + advice
-    )
-
-
-class Ambiguous(ValueError):
-    """A cell has two readings. The message gives both."""
-
-
-def is_number(text: str) -> bool:
-    """Tell whether this is a number in anybody's notation."""
-    text = text.strip().translate(_TYPOGRAPHY)
-    return bool(_PLAIN.fullmatch(text) or _COMMA_DECIMAL.fullmatch(text) or _GROUPED.fullmatch(text))
-
-
-def is_grouped(text: str) -> bool:
-    """Tell whether digits are in groups of three, with marks between them that addresses and lists have too."""
-    found = _GROUPED.fullmatch(text.strip())
-    return bool(found and found[2] != "'" and not _AMBIGUOUS.fullmatch(found[0]))
-
-
-def decimal_mark(columns: Iterable[Sequence[str]], separator: str) -> str:
-    """Return the mark that a table's numbers use, judging by the cells that can be read only one way."""
-    if separator == ",":
-        return "."
-    cells = "\n".join(map("\n".join, columns))
-    if "," not in cells or re.search(rf"(?m)^ *(?!{_EITHER_WAY} *$)[-+]?[\d,]*\.\d+{_EXPONENT} *$", cells):
-        return "."
-    # Spreadsheets separate with semicolons exactly where the comma is taken.
-    unless = "" if separator == ";" else f"(?!{_EITHER_WAY} *$)"
-    return "," if re.search(rf"(?m)^ *{unless}[-+\u2212]?\d[\d. \u00a0\u202f]*,\d+{_EXPONENT} *$", cells) else "."
-
-
-def plain_number(text: str, mark: str) -> str:
-    """Spell a number as Python does, given its table's decimal mark ("" outside tables). Other text is left alone."""
-    text = text.strip()
-    if not text.isascii():
-        text = text.translate(_TYPOGRAPHY)
-    if not mark or text.isdigit():
-        return text
-    if _AMBIGUOUS.fullmatch(text):
-        if mark not in text:
-            whole, part = text[:-4], text[-3:]
-            raise Ambiguous(f"could be {whole}{part} or {whole}{mark}{part}")
-        return text.replace(",", ".")
-    if _COMMA_DECIMAL.fullmatch(text):
-        return text.replace(",", ".")
-    if grouped := _GROUPED.fullmatch(text):
-        whole, gap, part = grouped.groups()
-        return whole.replace(gap, "") + (f".{part}" if part else "")
-    return text
+    count = "1 cell" if cells == 1 else f"{cells} cells"
+    return InvalidRequest(f"{place}: the row has {count}, but {model} has {columns}\n{advice}")

@@ -1,4 +1,13 @@
-"""A job's command, outputs and variables as templates, which are checked once and filled in for each row."""
+"""A job's command, outputs and variables as templates, which are checked once and filled in for each row.
+
+`placeholders.py` finds the placeholders, and `scripts.py` quotes the values that a shell will read. A command with no
+placeholder gets its row appended, as with xargs. With `--batch`, a task's cells are lists, and the command is made anew
+for each number of rows.
+
+Some things are known only in the runner: the attempt's number in `{out}`, the slot of `{%}`, and where a data set lies.
+They are filled in here as marks that begin with NUL, which no command can hold otherwise, and the runner replaces
+those.
+"""
 
 import glob
 import itertools
@@ -12,7 +21,7 @@ from clusterctl.base.limits import KIB
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.signature import Signature
 from clusterctl.protocol.stored import CHECKPOINT, DATA_MARK, QUOTED_DATA_MARK, REQUIRED, SLOT_MARK, DataSet, Output
-from clusterctl.sweep.inputs import Inputs, match_name
+from clusterctl.sweep.inputs import Inputs
 from clusterctl.sweep.outputs import FLAGS, UNUSABLE, Writers, is_glob
 from clusterctl.sweep.placeholders import (
     OUT,
@@ -30,10 +39,11 @@ from clusterctl.sweep.placeholders import (
 )
 from clusterctl.sweep.scripts import PlainWords, ShellScript, Unsafe, quote, scripts_in
 from clusterctl.sweep.sources import Cell, cell_text, excerpt
+from clusterctl.sweep.spelling import match_name
 
 # Linux starts no program with an argument this long, and a script is one argument.
-ARGUMENT_BYTES = 128 * KIB
-# This stands for the number of the attempt in `{out}`, until a runner knows it.
+_ARGUMENT_BYTES = 128 * KIB
+# The mark for the number of the attempt in `{out}`, until a runner knows it.
 ATTEMPT = "\0"
 
 _BASH = ("bash", "-o", "pipefail", "-c")
@@ -50,13 +60,13 @@ _UNSAFE = {
 
 
 class Expanded(NamedTuple):
-    """This is one task's command and the names of its outputs."""
+    """One task's command and the names of its outputs."""
 
     argv: list[str]
     outs: list[str]
 
 
-class _Command(NamedTuple):
+class _CommandPattern(NamedTuple):
     """A command for some number of rows."""
 
     script: ShellScript | None  # With --shell, the one word is this script.
@@ -65,14 +75,15 @@ class _Command(NamedTuple):
 
 
 class Template:
-    """A template has a job's outputs and its command: argv, one script if `shell`, or nothing for a function."""
+    """A job's outputs and variables, and its command: argv, one script if `shell`, or nothing for a function."""
 
     def __init__(
         self,
         command: Sequence[str],
-        shell: bool,
-        outs: Sequence[str],
         inputs: Inputs | None,
+        *,
+        shell: bool = False,
+        outs: Sequence[str] = (),
         batch: int = 0,
         extras: Sequence[Output] = (),
         data: Sequence[DataSet] = (),
@@ -98,49 +109,56 @@ class Template:
         ]
         self.globs = tuple(kind.glob for kind in self._kinds if kind.role == REQUIRED)
         self._data = data
-        named = {each.name: Placeholder(f"{{{each.name}}}", mark=DATA_MARK.format(each.name)) for each in data}
-        if clash := next((name for name in named if inputs and name in inputs.columns), None):
-            raise InvalidRequest(f"--data {clash}: the inputs have a column of that name\nChoose another.")
-        named |= {"out": OUT} if outs else {}
-        if cpus and not (inputs and match_name("cpus", inputs.columns)):
-            named.setdefault("cpus", Placeholder("{cpus}", mark=str(cpus)))
+        self._batch = batch
+        named = _named_placeholders(inputs, data, cpus)
+        if outs:
+            named["out"] = OUT
         self.variables = _parse_variables(variables, inputs, named, for_command=bool(command))
         in_variables = [each for pattern in self.variables.values() for each in pattern.placeholders]
         marks = {each.mark for each in in_variables}
         self.data_in_variables = [each for each in data if DATA_MARK.format(each.name) in marks]
         passed = {each.column for each in in_variables if each.modifier is str}
         row = whole_row(inputs, passed) if inputs else []
-        quoted_marks = {DATA_MARK.format(each.name): QUOTED_DATA_MARK.format(each.name) for each in data}
-        self._script: ShellScript | None = None
-        inner_scripts = {}
-        if shell and not _is_one_cell(" ".join(command), inputs, named):
-            self._script, pattern = _parse_script(" ".join(command), inputs, named, row)
-            self._words = [_with_quoted_marks(pattern, quoted_marks)]
-        else:
-            self._words = _parse_argv([*_BASH, command[0].strip()] if shell else command, inputs, named, row)
-            inner_scripts = scripts_in([word.pieces for word in self._words])
-            for index, script in inner_scripts.items():
-                if isinstance(script, ShellScript):
-                    self._words[index] = _with_quoted_marks(self._words[index], quoted_marks)
+        for_one_row = self._parse_command(command, named, row, shell=shell)
+        self._script, self._words, _ = for_one_row
+        self._commands = {1: for_one_row}  # The key is the number of rows.
         in_command = [*in_variables, *(each for word in self._words for each in word.placeholders)]
-        self._batch = batch
-        self._commands = {1: _Command(self._script, self._words, inner_scripts)}  # The key is the number of rows.
-        self.notices = [*self._header_notices(), *self._text_notices()] if command and inputs else []
         self.uses_slots = SLOT in in_command
+        self.staged = OUT in in_command
+        self.notices = [*self._header_notices(inputs), *self._text_notices()] if command and inputs else []
+        self._check_placeholders(in_command, for_command=bool(command))
+
+    def _parse_command(
+        self, command: Sequence[str], named: Mapping[str, Placeholder], row: Sequence[Placeholder], *, shell: bool
+    ) -> _CommandPattern:
+        inputs = self._inputs
+        quoted_marks = {DATA_MARK.format(each.name): QUOTED_DATA_MARK.format(each.name) for each in self._data}
+        if shell and not _is_one_cell(" ".join(command), inputs, named):
+            script, pattern = _parse_script(" ".join(command), inputs, named, row)
+            return _CommandPattern(script, [_with_quoted_marks(pattern, quoted_marks)], {})
+        words = _parse_argv([*_BASH, command[0].strip()] if shell else command, inputs, named, row)
+        inner_scripts = scripts_in([word.pieces for word in words])
+        for index, inner in inner_scripts.items():
+            if isinstance(inner, ShellScript):
+                words[index] = _with_quoted_marks(words[index], quoted_marks)
+        return _CommandPattern(None, words, inner_scripts)
+
+    def _check_placeholders(self, in_command: Sequence[Placeholder], *, for_command: bool) -> None:
+        """Refuse a placeholder that cannot be where it is, and an input that lacks one."""
         for kind, out in zip(self._kinds, self._outs, strict=True):
             if SLOT in out.placeholders:
                 problem = f"{FLAGS[kind.role]}: {{%}} is not known until the task starts"
                 raise InvalidRequest(f"{problem}\nUse {{#}}, the task's number.")
         used = {each.text for each in in_command}
-        for name in (each.name for each in data if command and f"{{{each.name}}}" not in used):
-            raise InvalidRequest(
-                f"--data {name}: the command does not use it\nWrite {{{name}}} where its path should go."
-            )
-        self.staged = OUT in in_command
-        if batch:
+        for name, *_ in self._data:
+            if for_command and f"{{{name}}}" not in used:
+                raise InvalidRequest(
+                    f"--data {name}: the command does not use it\nWrite {{{name}}} where its path should go."
+                )
+        if self._batch:
             self._check_batch()
-        if command and inputs:
-            self._check_grids(inputs)
+        if for_command and self._inputs:
+            self._check_grids(self._inputs)
         if self.staged and self.globs != (False,):
             raise InvalidRequest(
                 "{out}: it needs exactly one --out, and one that is not a glob\n"
@@ -182,9 +200,9 @@ class Template:
         """Give a task's own variables as NAME=VALUE."""
         return [f"{name}={value.fill(cells, number, staged)}" for name, value in self.variables.items()]
 
-    def data_arguments(self, signature: str) -> list[str]:
+    def data_arguments(self, signature: Signature) -> list[str]:
         """Name the data sets that a function is passed. One that a variable takes needs no parameter."""
-        parameters = {each.name for each in Signature.from_json(signature).parameters}
+        parameters = {each.name for each in signature.parameters}
         return [each.name for each in self._data if each.name in parameters or each not in self.data_in_variables]
 
     def _fill_script(
@@ -213,18 +231,18 @@ class Template:
             for out, kind in zip(outs, kinds, strict=True)
         ]
 
-    def _for_rows(self, count: int) -> _Command:
+    def _for_rows(self, count: int) -> _CommandPattern:
         """Give the command for that many rows, whose cells stand one after another."""
         if count not in self._commands:
             assert self._inputs is not None
             joined = self._words if self._script else _joined(self._words)
             words = [word.repeated(count, len(self._inputs.columns)) for word in joined]
             if self._script:
-                self._commands[count] = _Command(ShellScript(words[0].pieces), words, {})
+                self._commands[count] = _CommandPattern(ShellScript(words[0].pieces), words, {})
             else:
                 split = (map(alone, word.placeholders) if word.has_cells else [word] for word in words)
                 words = list(itertools.chain.from_iterable(split))
-                self._commands[count] = _Command(None, words, scripts_in([word.pieces for word in words]))
+                self._commands[count] = _CommandPattern(None, words, scripts_in([word.pieces for word in words]))
         return self._commands[count]
 
     def _check_batch(self) -> None:
@@ -241,7 +259,8 @@ class Template:
                     continue
                 before, after = word.pieces[index : index + 2]
                 if self._script:
-                    after += " " * (index + 1 == len(word.placeholders))
+                    if index + 1 == len(word.placeholders):  # The script's end sets a word apart too.
+                        after += " "
                     apart = re.search(r"(?:[^<>\s]\s+|\()\Z|\A\s+\Z", before) and re.match(r"[\s;|&)]", after)
                     is_alone = self._script.contexts[index] == "word" and bool(apart)
                 else:
@@ -263,10 +282,8 @@ class Template:
         if self.staged and any(out.has_cells for out in required):
             raise InvalidRequest("--batch: {out} is one file, but this --out names one for each item\nUse {#} in it.")
 
-    def _header_notices(self) -> list[str]:
+    def _header_notices(self, inputs: Inputs) -> list[str]:
         """Point out a header that no placeholder names, since the user may have meant that line to run."""
-        inputs = self._inputs
-        assert inputs is not None
         used = self._used()
         named = [inputs.homes[each.column or 0][0] for each in used if each.by_name]
         notices = [
@@ -290,22 +307,22 @@ class Template:
 
     def shown(self, expanded: Expanded) -> str:
         """Return a line to paste in a shell, which writes straight to the real output."""
-        expanded = expanded._replace(argv=[word.replace(SLOT_MARK, "1") for word in expanded.argv])
+        argv = [word.replace(SLOT_MARK, "1") for word in expanded.argv]
         for name, path, *_ in self._data:
             for mark, text in (DATA_MARK, path), (QUOTED_DATA_MARK, path.replace("'", r"'\''")):
-                expanded = expanded._replace(argv=[word.replace(mark.format(name), text) for word in expanded.argv])
+                argv = [word.replace(mark.format(name), text) for word in argv]
         real = expanded.outs[0] if self.staged else ""
         staged = staging_path(real, ATTEMPT)
         if self._script is None:
-            return " ".join(quote(word.replace(staged, real)) for word in expanded.argv)
-        script = expanded.argv[-1]
+            return " ".join(quote(word.replace(staged, real)) for word in argv)
+        script = argv[-1]
         places = zip(self._script.quoters, self._words[0].placeholders, strict=True)
         spellings = {quoter(staged): quoter(real) for quoter, placeholder in places if placeholder is OUT}
         for spelling in sorted(spellings, key=len, reverse=True):  # A bare one is also part of a quoted one.
             script = script.replace(spelling, spellings[spelling])
         if script.isprintable() and not self.variables:
             return script
-        return " ".join(quote(word.replace(staged, real)) for word in [*expanded.argv[:-1], script])
+        return " ".join(quote(word.replace(staged, real)) for word in [*argv[:-1], script])
 
     def check(self, tasks: Iterable[tuple[Cell, ...]] | None = None) -> None:
         """Refuse a row that could not run and outputs that collide. `tasks` has a function's values as text."""
@@ -313,9 +330,9 @@ class Template:
         writers = Writers()
         for number, cells in enumerate(self.tasks() if tasks is None else tasks, start=1):
             argv, outs = self.expand(cells, number)
-            if any(len(word) >= ARGUMENT_BYTES // 4 and len(os.fsencode(word)) >= ARGUMENT_BYTES for word in argv):
+            if any(len(word) >= _ARGUMENT_BYTES // 4 and len(os.fsencode(word)) >= _ARGUMENT_BYTES for word in argv):
                 raise InvalidRequest(
-                    f"task {number}: an argument is longer than the {ARGUMENT_BYTES // KIB} KiB that a command can "
+                    f"task {number}: an argument is longer than the {_ARGUMENT_BYTES // KIB} KiB that a command can "
                     "take\nPut the data in a file and pass its name."
                 )
             for output in self.outputs(cells, outs):
@@ -361,8 +378,18 @@ class Template:
         return self._inputs.place((number - 1) * (self._batch or 1) + row, column)
 
 
+def _named_placeholders(inputs: Inputs | None, data: Sequence[DataSet], cpus: int | None) -> dict[str, Placeholder]:
+    """Give the placeholders that are the same for all tasks: those of the data sets, and `{cpus}`."""
+    named = {each.name: Placeholder(f"{{{each.name}}}", mark=DATA_MARK.format(each.name)) for each in data}
+    if clash := next((name for name in named if inputs and name in inputs.columns), None):
+        raise InvalidRequest(f"--data {clash}: the inputs have a column of that name\nChoose another.")
+    if cpus and not (inputs and match_name("cpus", inputs.columns)):
+        named.setdefault("cpus", Placeholder("{cpus}", mark=str(cpus)))
+    return named
+
+
 def _parse_variables(
-    variables: Sequence[str], inputs: Inputs | None, named: Mapping[str, Placeholder], for_command: bool
+    variables: Sequence[str], inputs: Inputs | None, named: Mapping[str, Placeholder], *, for_command: bool
 ) -> dict[str, Pattern]:
     """Give the values, by name, of the variables that have placeholders or escaped braces."""
     patterns = {}
@@ -427,8 +454,8 @@ def _joined(words: Sequence[Pattern]) -> list[Pattern]:
     joined: list[Pattern] = []
     for has_cells, run in itertools.groupby(words, lambda word: word.has_cells):
         if has_cells:
-            placeholders = [word.placeholders[0] for word in run]
-            joined.append(Pattern(["", *[" "] * (len(placeholders) - 1), ""], placeholders))
+            joined.append(Pattern([""], []))
+            joined[-1].add([word.placeholders[0] for word in run], "")
         else:
             joined += run
     return joined
@@ -445,7 +472,8 @@ def _parse_script(
         return ShellScript(pattern.pieces), pattern
 
     start = pattern.pieces[-1].rstrip()
-    pattern = Pattern([*pattern.pieces[:-1], f"{start} ", *[" "] * (len(row) - 1), ""], [*pattern.placeholders, *row])
+    pattern.pieces[-1] = f"{start} "
+    pattern.add(row, "")
     script = ShellScript(pattern.pieces)
     if set(script.contexts[-len(row) :]) != {"word"} or re.search(r"(?<!\\)[;&|]\Z", start):
         raise InvalidRequest(

@@ -1,6 +1,6 @@
 import pytest
 
-from clusterctl.cli.commands.up import cluster_request
+from clusterctl.cli.cluster_request import cluster_request
 from clusterctl.cli.shared_flags import UpOptions
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder

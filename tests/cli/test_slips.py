@@ -17,11 +17,10 @@ from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import NodeStatus, Status
 from clusterctl.protocol.stored import NodeSpec, Output, Settings
 from clusterctl.runner.parameters import describe
-from clusterctl.sweep.binding import bind
 from clusterctl.sweep.plan import JobPlan
 from clusterctl.sweep.request import Request, Sources
 from clusterctl.sweep.templates import Template
-from tests.cli.making import grid, items
+from tests.cli.making import bind, grid, items
 
 
 def fit(seed: int, lr=0.5, name="a", day: datetime.date = datetime.date(2026, 3, 14), cost: Decimal = Decimal("2.665")):
@@ -61,17 +60,17 @@ def test_other_braces_in_an_output_are_refused(template):
 
 
 def test_a_command_formats_numbers_and_keeps_its_own_braces():
-    template = Template(["x", "{n:03d} {#:02d} {{n:03d}} {t:.2f} {n: .n}"], False, ["{:.1f}"], grid("n=7"))
+    template = Template(["x", "{n:03d} {#:02d} {{n:03d}} {t:.2f} {n: .n}"], grid("n=7"), outs=["{:.1f}"])
     assert template.expand(("7",), 1) == (["x", "007 01 {n:03d} {t:.2f} {n: .n}"], ["7.0"])
     for word, advice in ("{:03d}", "Write {item:03d}"), ("{item!r}", "Write {item} "), ("{item:d}", "Write {item} "):
         with pytest.raises(InvalidRequest, match=re.escape(advice)):
-            Template(["x", word], False, [], items(["a"])).check()
+            Template(["x", word], items(["a"])).check()
 
 
 def test_a_functions_variable_refuses_a_parameter_that_is_no_column():
     with pytest.raises(InvalidRequest, match="--grid v=VALUE"):
-        Template([], False, [], None, variables=["X={v}"])
-    assert Template([], False, [], None, variables=["X={{v}}"]).filled_variables((), 1) == ["X={v}"]
+        Template([], None, variables=["X={v}"])
+    assert Template([], None, variables=["X={{v}}"]).filled_variables((), 1) == ["X={v}"]
 
 
 @pytest.mark.parametrize(
@@ -84,14 +83,14 @@ def test_a_functions_variable_refuses_a_parameter_that_is_no_column():
     ],
 )
 def test_dropped_digits_get_one_notice_and_ids_stay_text(cells, first, notice):
-    binding = bind(describe(plain), "f", [], grid(f"v={cells}"))
+    binding = bind(plain, [], grid(f"v={cells}"))
     assert next(binding.rows()).named == {"v": first}
     assert [notice in each for each in binding.notices] == ([True] if notice else [])
 
 
 def test_text_for_a_numeric_default_names_the_annotation():
     with pytest.raises(InvalidRequest, match=re.escape("`lr: float | str`")):
-        bind(describe(fit), "f", ["1"], grid("lr=scale,0.001"))
+        bind(fit, ["1"], grid("lr=scale,0.001"))
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,8 @@ import numpy.typing as npt
 import pytest
 
 from clusterctl.errors import InvalidRequest
-from clusterctl.runner.parameters import describe, restore
-from clusterctl.sweep.binding import bind
-from tests.cli.making import grid, items, table
+from clusterctl.runner.parameters import restore
+from tests.cli.making import bind, grid, items, table
 
 
 class Colour(enum.Enum):
@@ -27,7 +26,7 @@ class Colour(enum.Enum):
 
 def results(function, *words, inputs=None):
     outcomes = []
-    for row in bind(describe(function), "f", words, inputs).rows():
+    for row in bind(function, words, inputs).rows():
         positional, named = restore(function, *json.loads(json.dumps(row[:2])), lambda id: f"<value of {id}>")
         outcomes.append(function(*positional, **named))
     return outcomes
@@ -162,7 +161,7 @@ def test_otherwise_one_guess_holds_for_the_whole_column(cells, values):
 def test_a_column_stays_text_if_numbers_would_change_a_cell(cells):
     for inputs in table("\n".join(["x", *cells])), items(cells), grid("x=" + ",".join(cells)):
         assert results(plain, inputs=inputs) == cells
-    assert "passed as text" in bind(describe(plain), "f", [], table("\n".join(["x", *cells]))).notices[0]
+    assert "passed as text" in bind(plain, [], table("\n".join(["x", *cells]))).notices[0]
 
 
 @pytest.mark.parametrize(
@@ -212,7 +211,7 @@ def test_no_part_of_a_date_is_guessed(cells, cause):
 
 
 def test_one_slip_in_a_column_of_numbers_gets_a_notice():
-    [notice] = bind(describe(plain), "f", [], table("x\n1\n2\n3x\n")).notices
+    [notice] = bind(plain, [], table("x\n1\n2\n3x\n")).notices
     assert "line 4, column x: '3x' is not a plain number" in notice
 
 
@@ -233,7 +232,7 @@ def test_a_number_with_two_readings_is_refused(function, content):
 
 def test_a_bad_cell_is_named_before_any_row_is_given():
     with pytest.raises(InvalidRequest, match="stdin, line 5, column Seed: seed needs an integer, not 'x'"):
-        bind(describe(fit), "f", [], table("Title\nlr,Seed\n1,1\n\n2,x\n"))
+        bind(fit, [], table("Title\nlr,Seed\n1,1\n\n2,x\n"))
 
 
 def test_empty_cells():
@@ -254,7 +253,7 @@ def test_json_cells_are_not_guessed_at():
 
 
 def test_headers_match_in_any_case_and_other_columns_pass_through():
-    binding = bind(describe(fit), "f", ["name=a=b"], table(" LR ,Seed,comment\n1,,007\n"))
+    binding = bind(fit, ["name=a=b"], table(" LR ,Seed,comment\n1,,007\n"))
     assert list(binding.rows()) == [([], {"name": "a=b", "lr": 1.0}, (1.0, None, "007"))]
     assert binding.notices == ["f does not take comment: passed through to the results"]
     assert results(lambda learning_rate: learning_rate, inputs=table("Learning Rate\n1\n")) == [1]
@@ -305,7 +304,7 @@ def test_arguments_that_do_not_fit_are_refused(words, inputs, message):
 
 def test_handles():
     words = ["@7.3", "seed=@last", "name=@@me"]
-    assert bind(describe(fit), "f", words, None).handles == ["7.3", "last"]
+    assert bind(fit, words, None).handles == ["7.3", "last"]
     assert results(fit, *words) == [("<value of 7.3>", "<value of last>", "@me")]
 
 

@@ -13,13 +13,14 @@ from clusterctl.base.limits import CELL_BYTES
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.eachfiles import read_every_line, read_source
 from clusterctl.sweep.inputs import read_inputs
+from clusterctl.sweep.request import Sources
 from tests.cli.making import REPEATABLE, grid, items, table
 
 CLEAN = "name,lr\nZoë,0.5\nBob,2\n"
 
 
 def test_no_source_means_no_inputs():
-    assert read_inputs([], None, False, [], [], bytes) is None
+    assert read_inputs(Sources(), bytes) is None
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_a_list_keeps_its_items_whatever_ends_its_lines(data, expected):
 
 def test_sources_multiply_and_the_last_varies_fastest(tmp_path):
     (tmp_path / "P.CSV").write_text("a,b\n1,x\n2,y\n")
-    inputs = read_inputs([str(tmp_path / "P.CSV")], None, False, ["seed=1..2"], [["p"], ["q", "r"]], bytes)
+    inputs = read_inputs(Sources([str(tmp_path / "P.CSV")], grids=["seed=1..2"], items=[["p"], ["q", "r"]]), bytes)
     assert inputs.columns == ("a", "b", "seed", "item", "item2")
     assert inputs.bare == (3, 4)
     assert len(inputs) == 8
@@ -146,14 +147,14 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(content, format, message)
 
 def test_a_missing_file_and_a_column_given_twice(tmp_path):
     with pytest.raises(InvalidRequest, match="No such file"):
-        read_inputs([str(tmp_path / "gone.csv")], None, False, [], [], bytes)
+        read_inputs(Sources([str(tmp_path / "gone.csv")]), bytes)
     with pytest.raises(InvalidRequest, match="--grid lr: the column lr is also given by stdin"):
-        read_inputs(["-"], "csv", False, ["lr=1"], [], CLEAN.encode)
+        read_inputs(Sources(["-"], "csv", grids=["lr=1"]), CLEAN.encode)
 
 
 def test_lines_are_kept_as_written_even_if_they_are_not_utf8():
     assert list(table(b" a b \n\n\xff.txt\n", "lines")) == [(" a b ",), ("\udcff.txt",)]
-    assert list(read_inputs(["-"], None, True, [], [], lambda: b"a\nb\0c\0")) == [("a\nb",), ("c",)]
+    assert list(read_inputs(Sources(["-"], null=True), lambda: b"a\nb\0c\0")) == [("a\nb",), ("c",)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -244,13 +245,13 @@ def test_a_row_that_equals_the_header_runs_and_is_pointed_out():
 
 @pytest.mark.parametrize("content", ["S1\t1\nS2\t2\n", "S1;1\r\n\r\nS2;2\r\n", "\ufeffS1,1\nS2,2"])
 def test_without_a_header_every_line_is_a_row_of_items(content):
-    inputs = read_inputs(["-"], "csv", False, [], [], content.encode, has_header=False)
+    inputs = read_inputs(Sources(["-"], "csv", no_header=True), content.encode)
     assert (list(inputs), inputs.bare) == ([("S1", "1"), ("S2", "2")], (0, 1))
     assert inputs.place(1, 1).endswith("column 2")
 
 
 def test_only_tabs_separate_the_cells_of_a_tsv_file_without_a_header():
-    assert list(read_inputs(["-"], "tsv", False, [], [], lambda: b"a,b\nc,d\n", has_header=False)) == [
+    assert list(read_inputs(Sources(["-"], "tsv", no_header=True), lambda: b"a,b\nc,d\n")) == [
         ("a,b",),
         ("c,d",),
     ]
@@ -259,15 +260,15 @@ def test_only_tabs_separate_the_cells_of_a_tsv_file_without_a_header():
 def test_linked_sources_go_in_step_and_others_multiply(tmp_path):
     (tmp_path / "list.csv").write_text("x\n\nz\n")
     groups = [["p", "q"], ["a", "b", "c"], [str(tmp_path / "list.csv")]]
-    inputs = read_inputs([], None, False, [], groups, bytes, [":::", ":::", "::::+"])
+    inputs = read_inputs(Sources(items=groups, marks=[":::", ":::", "::::+"]), bytes)
     assert ["".join(row) for row in inputs] == ["pax", "pb", "pcz", "qax", "qb", "qcz"]
     assert (len(inputs), inputs.place(5, 2)[-6:], inputs.place(5, 0)[-6:]) == (6, "line 3", "item 2")
     with pytest.raises(InvalidRequest, match="has 3 items, but it is linked to ::: group 1, which has 2"):
-        read_inputs([], None, False, [], groups[:2], bytes, [":::", ":::+"])
+        read_inputs(Sources(items=groups[:2], marks=[":::", ":::+"]), bytes)
 
 
 def each(path):
-    return read_inputs([str(path)], None, False, [], [], bytes)
+    return read_inputs(Sources([str(path)]), bytes)
 
 
 def test_a_compressed_table_is_read_by_its_inner_extension(tmp_path):

@@ -18,7 +18,7 @@ VALUES = st.lists(st.sampled_from([*AWKWARD, *"a é'\"\\\n\t\r*?[]{}()~#!&|;<>=-
 def first(command, inputs, outs=()):
     """The template, and its first task. A string is a script."""
     shell = isinstance(command, str)
-    template = Template([command] if shell else command, shell, outs, inputs)
+    template = Template([command] if shell else command, inputs, shell=shell, outs=outs)
     template.check()
     return template, template.expand(next(iter(inputs)) if inputs else (), 1)
 
@@ -293,14 +293,14 @@ def test_replacement_strings_that_we_lack_are_refused_by_name(word):
     ],
 )
 def test_a_batch_gives_each_item_as_an_argument(command, printed):
-    template = Template(command, len(command) == 1, [], items(["a b", "c", "d"], ["1"]), batch=2)
+    template = Template(command, items(["a b", "c", "d"], ["1"]), shell=len(command) == 1, batch=2)
     assert [output(template.expand(cells, n).argv) for n, cells in enumerate(template.tasks(), 1)] == printed
 
 
 @pytest.mark.parametrize("command", [["cat", "in/{}"], ['cat "{}"'], ["cat {}.txt"], ["cat < {}"]])
 def test_a_batch_is_refused_where_its_items_would_run_together(command):
     with pytest.raises(InvalidRequest, match="an argument by itself"):
-        Template(command, len(command) == 1, [], items(["a", "b"]), batch=2)
+        Template(command, items(["a", "b"]), shell=len(command) == 1, batch=2)
 
 
 @pytest.mark.parametrize(
@@ -369,7 +369,7 @@ def test_a_grid_must_be_used_unless_it_is_there_to_repeat():
     ("variable", "printed"), [("X={}", "in/a b.py|"), ("X={#}-{/.}", "1-a b|in/a b.py"), ("X={{}}", "{}|in/a b.py")]
 )
 def test_a_variable_is_filled_and_an_item_that_it_passes_on_whole_is_not_appended(variable, printed):
-    template = Template(['printf "%s|%s" "$X"'], True, [], items(["in/a b.py"]), variables=[variable])
+    template = Template(['printf "%s|%s" "$X"'], items(["in/a b.py"]), shell=True, variables=[variable])
     task = template.expand(("in/a b.py",), 1)
     assert output(task.argv) == output(["bash", "-c", template.shown(task)]) == printed
 
@@ -406,5 +406,5 @@ def test_brackets_in_an_output_are_said_to_make_a_glob(tmp_path):
 )
 def test_cpus_is_a_placeholder_unless_it_is_a_column_and_the_item_is_still_appended(command, inputs, last_words):
     shell = isinstance(command, str)
-    template = Template([command] if shell else command, shell, (), inputs, cpus=4)
+    template = Template([command] if shell else command, inputs, shell=shell, cpus=4)
     assert template.expand(next(template.tasks()), 1).argv[-len(last_words) :] == last_words

@@ -1,4 +1,4 @@
-"""This is the `clean` command."""
+"""The `clean` command."""
 
 import time
 from typing import Annotated
@@ -10,6 +10,7 @@ from clusterctl.base.units import format_size, parse_moment
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.terminal import counted
+from clusterctl.cli.views.wording import first_few
 from clusterctl.client.connection import HeadAddress
 
 _NAMED = 10
@@ -50,4 +51,4 @@ def clean(
 
 
 def _some(names: list[int] | list[str]) -> str:
-    return ", ".join(map(str, names[:_NAMED])) + ", ..." * (len(names) > _NAMED)
+    return first_few(names, _NAMED, ", ...")

@@ -1,9 +1,9 @@
-"""This is the `doctor` command."""
+"""The `doctor` command."""
 
 from multiprocessing.pool import ThreadPool
 
 from clusterctl.cli import shared_flags
-from clusterctl.cli.commands.up import cluster_request
+from clusterctl.cli.cluster_request import cluster_request
 from clusterctl.cli.views import terminal
 from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.launch.doctor import Finding, examine
@@ -53,7 +53,9 @@ def doctor(
                 terminal.print_json({"host": member.name, "state": _worst(findings), "checks": checks})
             else:
                 print(f"{member.name}: {_worst(findings)}", *map(_line, findings), sep="\n", flush=True)
-    return 125 if "login" in failed else 1 if failed else 0
+    if "login" in failed:
+        return 125
+    return 1 if failed else 0
 
 
 def _worst(findings: list[Finding]) -> str:

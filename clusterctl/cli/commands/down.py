@@ -1,4 +1,4 @@
-"""This is the `down` command."""
+"""The `down` command."""
 
 import functools
 import sys
@@ -11,7 +11,6 @@ from clusterctl.admin.lifecycle import take_down
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.cli.views import terminal
-from clusterctl.cli.views.status import is_unfinished
 from clusterctl.client.connection import Connection, HeadAddress, RemoteAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
@@ -21,7 +20,7 @@ from clusterctl.protocol.client import GetStatus, Leave, Status
 from clusterctl.protocol.stored import NodeSpec
 
 # A head that is slower than this is stopped without the question.
-GLANCE_SECONDS = 2.0
+_ANSWER_SECONDS = 2.0
 
 Nodes = Annotated[
     list[str] | None,
@@ -70,14 +69,12 @@ def down(
         outcome = f"removed {', '.join(names)}"
     elif force or yes or _confirmed(address):
         names = [member.name for member in members]
-        outcome = f"cluster {address.name} is {'down' if stop(discard, force, terminal.notice) else 'not up'}"
+        was_up = stop(discard, force, terminal.notice)
+        outcome = f"cluster {address.name} is {'down' if was_up else 'not up'}"
     else:
         terminal.notice(f"cluster {address.name} is still up")
         return 1
-    if json:
-        terminal.print_json({"cluster": address.name, "stopped": names})
-    else:
-        terminal.notice(outcome)
+    terminal.print_outcome(json, {"cluster": address.name, "stopped": names}, outcome)
     return 0
 
 
@@ -97,10 +94,10 @@ def _confirmed(address: HeadAddress) -> bool:
         return True
     try:
         with Connection(address) as connection:
-            jobs = connection.ask(GetStatus(), Status, GLANCE_SECONDS).jobs
+            jobs = connection.ask(GetStatus(), Status, _ANSWER_SECONDS).jobs
     except (ClusterUnavailable, TimeoutError):
         return True
-    if not (unfinished := [job for job in jobs if is_unfinished(job)]):
+    if not (unfinished := [job for job in jobs if not job.over]):
         return True
     lines = [f"{job.id}  {terminal.clipped(terminal.one_line(job.name or job.what), 60)}" for job in unfinished]
     terminal.notice("\n".join([f"This would cancel {terminal.counted(len(unfinished), 'unfinished job')}:", *lines]))

@@ -1,4 +1,4 @@
-"""These are the `jobs`, `wait`, `results` and `cancel` commands."""
+"""The `jobs`, `wait` and `results` commands."""
 
 import os
 import time
@@ -8,22 +8,20 @@ import typer
 
 from clusterctl.base.units import format_duration, parse_duration, parse_moment
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.job_flags import Job, ReportFlags, Tag, check_report, with_report
 from clusterctl.cli.ports import Ports, forwarded, parse_ports
-from clusterctl.cli.shared_flags import ClusterName, Json
-from clusterctl.cli.suggestions import complete_handles
+from clusterctl.cli.report_flags import ReportFlags, Tag, check_report, with_report
+from clusterctl.cli.shared_flags import ClusterName, Job, Json
 from clusterctl.cli.views import terminal
+from clusterctl.cli.views.fields import tabulated
+from clusterctl.cli.views.jobs import JOB_FIELDS, count_of, job_json
 from clusterctl.cli.views.ranking import ranked
 from clusterctl.cli.views.report import Reporter
-from clusterctl.cli.views.wording import clock, counts_text, job_json, job_standing
-from clusterctl.client.api import Client
-from clusterctl.errors import HandleNotFound
-from clusterctl.protocol.client import JobStatus, TaskView
-from clusterctl.protocol.ids import job_of, task_of, task_text
-from clusterctl.protocol.stored import CANCELLED, FAILED, STATES
+from clusterctl.cli.views.wording import counts_text
+from clusterctl.protocol.client import JobStatus
+from clusterctl.protocol.stored import FAILED
 from clusterctl.sweep.request import Report, Request
 
-_HEADER = "ID", "NAME", "STATE", "DONE", "FAILED", "SUBMITTED", "TIME", "WHAT"
+_COLUMNS = JOB_FIELDS.pick("id", "name", "standing", "done", "failed", "submitted", "age", "what")
 
 
 def jobs(
@@ -45,7 +43,7 @@ def jobs(
     hidden = 0
     with open_client(cluster) as client:
         for row in client.jobs():
-            if row.created < earliest or (failed and not row.counts[STATES.index(FAILED)]):
+            if row.created < earliest or (failed and not count_of(row, FAILED)):
                 continue
             if row.parent and row.over and not json:
                 hidden += 1
@@ -59,7 +57,7 @@ def jobs(
         for row in rows:
             terminal.print_json(job_json(row))
     elif rows:
-        terminal.print_table(_HEADER, list(map(_cells, rows)), right=("ID", "DONE", "FAILED", "TIME"))
+        terminal.print_table(*tabulated(_COLUMNS, rows))
     else:
         terminal.notice("there are no such jobs" if failed or since else "there are no jobs")
     if hidden:
@@ -91,15 +89,16 @@ def wait(
     ports = parse_ports(port)
     with open_client(cluster, patient=True) as client:
         row = client.find_job(job)
-        check_report(request := with_report(_meant_here(client.request(row)), report, tag))
-        reporter = Reporter(client, row, request, json)
+        request = with_report(_meant_here(client.request(row)), report, tag=tag)
+        check_report(request)
+        reporter = Reporter(client, row, request, json=json)
         try:
             with forwarded(client, row.id, () if row.over else ports):
                 reporter.follow(seconds)
         except TimeoutError:
             counts = counts_text(client.job(row.id).counts)
             message = f"job {row.id} has not finished after {format_duration(seconds or 0)}: {counts}"
-            terminal.fatal("timeout", "TimeoutError", message, json)
+            terminal.fatal("timeout", "TimeoutError", message, json=json)
             return 124
         return reporter.finish()
 
@@ -125,54 +124,10 @@ def results(
     """
     with open_client(cluster) as client:
         row = client.find_job(job)
-        check_report(request := with_report(client.request(row)._replace(report=Report()), report))
+        request = with_report(client.request(row)._replace(report=Report()), report)
+        check_report(request)
         chosen = ranked(client, row.id, request, sort, most) if (sort or most) and request.many else None
-        return Reporter(client, row, request, json, logs=False, chosen=chosen).finish()
-
-
-def cancel(
-    ids: Annotated[list[str], typer.Argument(metavar="ID", help="Jobs or tasks.", autocompletion=complete_handles)],
-    cluster: ClusterName = None,
-    json: Json = False,
-) -> None:
-    """Stop jobs or tasks, and wait until their processes are gone.
-
-    $ clusterctl cancel 7
-    $ clusterctl cancel 7.3 7.4
-    """
-    with open_client(cluster) as client:
-        for job, task, _ in [client.find(id) for id in ids]:
-            over = task.settled if task else job.over
-            if not over:
-                client.cancel(job_of(task.id) if task else job.id, [task.id] if task else ())
-            job = client.job(job.id)
-            state = _state_after_cancel(client, task) if task else job.state
-            if json:
-                terminal.print_json({"id": task_text(task.id), "state": state} if task else job_json(job))
-            else:
-                name = f"task {task_text(task.id)}" if task else f"job {job.id}"
-                terminal.notice(f"{name}{' was already over' * over}: {state if task else counts_text(job.counts)}")
-                if job.open and not task:
-                    terminal.notice(f"its Python client, process {job.client}, may submit more: end that to stop them")
-
-
-def stop(
-    ids: Annotated[list[str], typer.Argument(metavar="TASK", help="Running tasks.", autocompletion=complete_handles)],
-    cluster: ClusterName = None,
-    json: Json = False,
-) -> None:
-    """End running tasks early as successes. Each has its last metrics as its value.
-
-    $ clusterctl stop 7.3
-    """
-    with open_client(cluster) as client:
-        for id in [client.handle_of(client.find(id)) for id in ids]:
-            client.stop(task_of(id))
-            state = client.task(task_of(id)).state
-            if json:
-                terminal.print_json({"id": task_text(id), "state": state})
-            else:
-                terminal.notice(f"task {task_text(id)}: {state}")
+        return Reporter(client, row, request, json=json, logs=False, chosen=chosen).finish()
 
 
 def _meant_here(request: Request) -> Request:
@@ -181,28 +136,5 @@ def _meant_here(request: Request) -> Request:
         return request
     from clusterctl.client.deliveries import relocated
 
-    output, junit = (path and relocated(path, request.folder) for path in request.report[:2])
+    output, junit = (path and relocated(path, request.folder) for path in request.report.files)
     return request._replace(report=request.report._replace(output=output, junit=junit))
-
-
-def _state_after_cancel(client: Client, task: TaskView) -> str:
-    try:
-        return client.task(task.id).state
-    except HandleNotFound:  # Its Python client has let go of it.
-        return CANCELLED
-
-
-def _cells(job: JobStatus) -> list[object]:
-    _, _, done, failed, _ = job.counts
-    took = format_duration((job.finished or time.time()) - job.created)
-    share = f"{done:,}/{job.size:,}"
-    return [
-        job.id,
-        job.name,
-        job_standing(job),
-        share,
-        f"{failed:,}" if failed else None,
-        clock(job.created),
-        took,
-        job.what,
-    ]

@@ -1,4 +1,4 @@
-"""This is the `logs` command."""
+"""The `logs` command."""
 
 import codecs
 import contextlib
@@ -44,11 +44,11 @@ def logs(
     """
     with open_client(cluster, patient=follow) as client:
         if not client.is_daemon(id):
-            _TaskLogs(client, *_find(client, id), failed, tail, json).print(follow)
+            _TaskLogs(client, *_find(client, id), failed=failed, tail=tail, json=json).print(follow)
         elif failed:
             raise InvalidRequest(f"--failed picks among a job's tasks, and {id} is not a job")
         else:
-            _print_daemon_log(client, id, follow, tail, json)
+            _print_daemon_log(client, id, follow=follow, tail=tail, json=json)
 
 
 def _find(client: Client, text: str) -> tuple[JobStatus, int]:
@@ -64,9 +64,11 @@ def _find(client: Client, text: str) -> tuple[JobStatus, int]:
 
 
 class _TaskLogs:
-    """This prints the output of a job or of one task."""
+    """The printer of the output of a job, or of one task."""
 
-    def __init__(self, client: Client, job: JobStatus, task: int, failed: bool, tail: int | None, json: bool) -> None:
+    def __init__(
+        self, client: Client, job: JobStatus, task: int, *, failed: bool, tail: int | None, json: bool
+    ) -> None:
         self._client = client
         self._job, self._task = job, task
         self._failed = failed
@@ -75,32 +77,32 @@ class _TaskLogs:
         self._prefixed = not self._task and client.request(self._job).many
         self._lines = Prefixer(lambda _, data: sys.stdout.buffer.write(data))
         self._decoders: dict[tuple[int, int], codecs.IncrementalDecoder] = {}
-        self._last = b"\n"  # This is the last byte that was written without a prefix.
+        self._last = b"\n"  # The last byte that was written without a prefix.
 
     def print(self, follow: bool) -> None:
-        client = self._client
-        if follow and self._failed:
-            self._follow(lambda: None)
         if self._failed:
+            if follow:
+                self._follow(lambda: None)
             for task in self._tasks():
                 if task.state == FAILED:
-                    self._write_whole(client.printed(task))
-                    self._write_error(task)
-                    self._lines.flush()
-        elif not follow:
-            for pieces, known in self._outputs():
-                self._write_whole(pieces)
-                if known:
-                    self._write_error(known)
-                self._lines.flush()
-        else:
-            feed = OutputFeed(client, self._job.id, self._task)
+                    self._write_task(self._client.printed(task), task)
+        elif follow:
+            feed = OutputFeed(self._client, self._job.id, self._task)
             newest = feed.skip()
             for pieces, _ in self._outputs():
-                self._write_whole(piece for piece in pieces if piece.serial <= newest)
+                self._write_tail(piece for piece in pieces if piece.serial <= newest)
             self._follow(lambda: self._write_all(feed))
             for task in self._tasks():
                 self._write_error(task)
+            self._lines.flush()
+        else:
+            for pieces, known in self._outputs():
+                self._write_task(pieces, known)
+
+    def _write_task(self, pieces: Iterable[OutputPiece], task: TaskView | None) -> None:
+        self._write_tail(pieces)
+        if task:
+            self._write_error(task)
         self._lines.flush()
 
     def _tasks(self) -> Iterator[TaskView]:
@@ -133,7 +135,7 @@ class _TaskLogs:
                     break
         advance()
 
-    def _write_whole(self, pieces: Iterable[OutputPiece]) -> None:
+    def _write_tail(self, pieces: Iterable[OutputPiece]) -> None:
         self._write_all(pieces if self._tail is None else last_lines(pieces, self._tail))
 
     def _write_all(self, pieces: Iterable[OutputPiece]) -> None:
@@ -146,7 +148,7 @@ class _TaskLogs:
             self._lines.flush()
             text = terminal.harmless(error.traceback.rstrip() or f"error: {error_text(error)}")
             start = "" if self._last == b"\n" else "\n"
-            self._write_whole([OutputPiece(0, task.id, 0, 0, STDERR, f"{start}{text}\n".encode())])
+            self._write_tail([OutputPiece(0, task.id, 0, 0, STDERR, f"{start}{text}\n".encode())])
 
     def _write(self, piece: OutputPiece) -> None:
         if self._json:
@@ -163,7 +165,7 @@ class _TaskLogs:
             self._last = piece.data[-1:]
 
 
-def _print_daemon_log(client: Client, name: str, follow: bool, tail: int | None, json: bool) -> None:
+def _print_daemon_log(client: Client, name: str, *, follow: bool, tail: int | None, json: bool) -> None:
     def write(lines: Iterable[bytes]) -> None:
         for line in lines:
             text = line.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""This is the `status` command, which looks once, or again and again for the dashboard or for a log."""
+"""The `status` command, which looks once, or again and again for the dashboard or for a log."""
 
 import sys
 import time
@@ -9,14 +9,15 @@ import typer
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_clusters
 from clusterctl.cli.views import terminal
-from clusterctl.cli.views.status import headline, occupancy, report, state, status_data, tally
+from clusterctl.cli.views.nodes import occupancy
+from clusterctl.cli.views.status import cluster_state, headline, status_data, status_lines, tally
 from clusterctl.client.api import ANSWER_SECONDS, StatusPoller
 from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 
-LINE_SECONDS = 1.0
+_LINE_SECONDS = 1.0
 # A line says so if the head is silent for this long.
-WATCH_ANSWER_SECONDS = 1.0
+_WATCH_ANSWER_SECONDS = 1.0
 
 Watch = Annotated[
     bool,
@@ -55,7 +56,7 @@ def status(
             from clusterctl.cli.dashboard.app import show
 
             return show(address)
-        print_lines(address, json)
+        _watch_in_lines(address, json)
         return 0
     seen = None
     try:
@@ -69,7 +70,7 @@ def status(
     if json:
         terminal.print_json(status_data(address.name, seen))
     elif not prometheus:
-        print("\n".join(report(address.name, seen)))
+        print("\n".join(status_lines(address.name, seen)))
     return 0 if seen.healthy else 1
 
 
@@ -95,14 +96,14 @@ def _overview(address: HeadAddress) -> tuple[str, str, int | None, int | None, i
     except ClusterUnavailable:
         return address.name, "unavailable", None, None, None
     busy, workers = occupancy(seen.nodes)
-    return address.name, state(seen), len(seen.nodes), workers, busy
+    return address.name, cluster_state(seen), len(seen.nodes), workers, busy
 
 
-def print_lines(address: HeadAddress, json: bool) -> None:
+def _watch_in_lines(address: HeadAddress, json: bool) -> None:
     with StatusPoller(address) as poller:
         while True:
             try:
-                status = poller.look(WATCH_ANSWER_SECONDS)
+                status = poller.look(_WATCH_ANSWER_SECONDS)
             except ClusterUnavailable as absence:
                 line = str(absence).partition("\n")[0]
                 data: dict[str, object] = {"cluster": address.name, "state": "unavailable", "reason": line}
@@ -114,4 +115,4 @@ def print_lines(address: HeadAddress, json: bool) -> None:
             else:
                 print(time.strftime("%H:%M:%S"), terminal.one_line(line))
             sys.stdout.flush()
-            time.sleep(LINE_SECONDS)
+            time.sleep(_LINE_SECONDS)

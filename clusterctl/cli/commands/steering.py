@@ -1,19 +1,20 @@
-"""These are the `pause`, `resume` and `set` commands."""
+"""The `pause`, `resume`, `set`, `cancel` and `stop` commands."""
 
 from typing import Annotated
 
 import typer
 
 from clusterctl.cli.clients import open_client
-from clusterctl.cli.job_flags import Job, MaxParallel, Priority
-from clusterctl.cli.shared_flags import ClusterName, Json
-from clusterctl.cli.suggestions import complete_ids
+from clusterctl.cli.shared_flags import ClusterName, Job, Json, MaxParallel, Priority
+from clusterctl.cli.suggestions import complete_handles, complete_ids
 from clusterctl.cli.views import terminal
-from clusterctl.cli.views.wording import counts_text, job_json
+from clusterctl.cli.views.jobs import job_json
+from clusterctl.cli.views.wording import counts_text
 from clusterctl.client.api import Client
-from clusterctl.errors import InvalidRequest
-from clusterctl.protocol.client import JobStatus
-from clusterctl.protocol.stored import HEAD
+from clusterctl.errors import HandleNotFound, InvalidRequest
+from clusterctl.protocol.client import JobStatus, TaskView
+from clusterctl.protocol.ids import job_of, task_of, task_text
+from clusterctl.protocol.stored import CANCELLED, HEAD
 
 Ids = Annotated[list[str], typer.Argument(metavar="ID", help="Jobs or nodes.", autocompletion=complete_ids)]
 
@@ -26,7 +27,7 @@ def pause(ids: Ids, cluster: ClusterName = None, json: Json = False) -> None:
     $ clusterctl pause 7
     $ clusterctl pause lab3
     """
-    _set_paused(ids, True, cluster, json)
+    _set_paused(ids, cluster, paused=True, json=json)
 
 
 def resume(ids: Ids, cluster: ClusterName = None, json: Json = False) -> None:
@@ -34,7 +35,7 @@ def resume(ids: Ids, cluster: ClusterName = None, json: Json = False) -> None:
 
     $ clusterctl resume 7
     """
-    _set_paused(ids, False, cluster, json)
+    _set_paused(ids, cluster, paused=False, json=json)
 
 
 def set_(
@@ -55,15 +56,12 @@ def set_(
         raise InvalidRequest("there is nothing to set\nGive --priority, --max-parallel or both.")
     with open_client(cluster) as client:
         changed = client.steer(_unfinished(client, job).id, priority=priority, max_parallel=max_parallel)
-    if json:
-        terminal.print_json(job_json(changed))
-    else:
-        options = {"--priority": priority, "--max-parallel": max_parallel}
-        words = " ".join(f"{flag} {value}" for flag, value in options.items() if value is not None)
-        terminal.notice(f"job {changed.id} now has {words}: {counts_text(changed.counts)}")
+    options = {"--priority": priority, "--max-parallel": max_parallel}
+    words = " ".join(f"{flag} {value}" for flag, value in options.items() if value is not None)
+    terminal.print_outcome(json, job_json(changed), f"job {changed.id} now has {words}: {counts_text(changed.counts)}")
 
 
-def _set_paused(ids: list[str], paused: bool, cluster: str | None, json: bool) -> None:
+def _set_paused(ids: list[str], cluster: str | None, *, paused: bool, json: bool) -> None:
     if HEAD in ids:
         raise InvalidRequest("the head cannot be paused\nName jobs or nodes.")
     word = "paused" if paused else "resumed"
@@ -71,14 +69,10 @@ def _set_paused(ids: list[str], paused: bool, cluster: str | None, json: bool) -
         for subject in [id if client.is_daemon(id) else _unfinished(client, id) for id in ids]:
             if isinstance(subject, str):
                 client.pause_node(subject, paused)
-                fields, text = {"name": subject, "paused": paused}, f"{subject} is {word}"
+                terminal.print_outcome(json, {"name": subject, "paused": paused}, f"{subject} is {word}")
             else:
                 job = client.steer(subject.id, paused=paused)
-                fields, text = job_json(job), f"job {job.id} is {word}: {counts_text(job.counts)}"
-            if json:
-                terminal.print_json(fields)
-            else:
-                terminal.notice(text)
+                terminal.print_outcome(json, job_json(job), f"job {job.id} is {word}: {counts_text(job.counts)}")
 
 
 def _unfinished(client: Client, text: str) -> JobStatus:
@@ -86,3 +80,58 @@ def _unfinished(client: Client, text: str) -> JobStatus:
     if job.over:
         raise InvalidRequest(f"job {job.id} has finished: {counts_text(job.counts)}")
     return job
+
+
+def cancel(
+    ids: Annotated[list[str], typer.Argument(metavar="ID", help="Jobs or tasks.", autocompletion=complete_handles)],
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """Stop jobs or tasks, and wait until their processes are gone.
+
+    $ clusterctl cancel 7
+    $ clusterctl cancel 7.3 7.4
+    """
+    with open_client(cluster) as client:
+        for job, task, _ in [client.find(id) for id in ids]:
+            if task:
+                _cancel_task(client, task, json)
+            else:
+                _cancel_job(client, job, json)
+
+
+def _cancel_task(client: Client, task: TaskView, json: bool) -> None:
+    if not task.settled:
+        client.cancel(job_of(task.id), [task.id])
+    try:
+        state = client.task(task.id).state
+    except HandleNotFound:  # Its Python client has let go of it.
+        state = CANCELLED
+    id, already = task_text(task.id), " was already over" if task.settled else ""
+    terminal.print_outcome(json, {"id": id, "state": state}, f"task {id}{already}: {state}")
+
+
+def _cancel_job(client: Client, job: JobStatus, json: bool) -> None:
+    if not job.over:
+        client.cancel(job.id)
+    already = " was already over" if job.over else ""
+    job = client.job(job.id)
+    terminal.print_outcome(json, job_json(job), f"job {job.id}{already}: {counts_text(job.counts)}")
+    if job.open and not json:
+        terminal.notice(f"its Python client, process {job.client}, may submit more: end that to stop them")
+
+
+def stop(
+    ids: Annotated[list[str], typer.Argument(metavar="TASK", help="Running tasks.", autocompletion=complete_handles)],
+    cluster: ClusterName = None,
+    json: Json = False,
+) -> None:
+    """End running tasks early as successes. Each has its last metrics as its value.
+
+    $ clusterctl stop 7.3
+    """
+    with open_client(cluster) as client:
+        for id in [client.handle_of(client.find(id)) for id in ids]:
+            client.stop(task_of(id))
+            state = client.task(task_of(id)).state
+            terminal.print_outcome(json, {"id": task_text(id), "state": state}, f"task {task_text(id)}: {state}")

@@ -1,4 +1,4 @@
-"""These are the `exec`, `shell` and `debug` commands."""
+"""The `exec`, `shell` and `debug` commands."""
 
 import functools
 import itertools
@@ -46,8 +46,9 @@ def exec_(
     $ clusterctl exec --on lab1,lab2 -- sh -c 'df -h ~/data'
     """
     with open_client(cluster) as client, Screen() as screen:
-        names, events = _chosen_nodes(client, on), Events()
-        lines, printed = Prefixer(screen.write), {name: {STDOUT: bytearray(), STDERR: bytearray()} for name in names}
+        names = _chosen_nodes(client, on)
+        events, lines = Events(), Prefixer(screen.write)
+        printed = {name: {STDOUT: bytearray(), STDERR: bytearray()} for name in names}
 
         def show(name: str, stream: int, data: bytes) -> None:
             if json:
@@ -75,7 +76,9 @@ def exec_(
             elif error:
                 screen.notice(f"error: {remote.node}: {error_text(error)}")
     errors = [remote.error for remote in remotes if remote.error]
-    return 1 if any(error.status for error in errors) else 125 if errors else 0
+    if any(error.status for error in errors):
+        return 1
+    return 125 if errors else 0
 
 
 def shell(
@@ -100,9 +103,11 @@ def shell(
                 terminal.notice(f"a shell on {node}, in the folder of task {task_text(task.id)}; `exit` ends it")
             open_shell(client, remote, task, attached.variables)
             attached.relay()
-    if remote.error and not remote.error.status:
+    if remote.error is None:
+        return 0
+    if not remote.error.status:
         raise ClusterUnavailable(f"{node}: {error_text(remote.error)}")
-    return (remote.error and remote.error.status) or 0
+    return remote.error.status
 
 
 def debug(
@@ -155,7 +160,10 @@ def debug(
 
 
 def _task_for(client: Client, text: str, *states: str) -> tuple[JobStatus, TaskView]:
-    """Give the task that is named, a job's only one, or else its first in the first of those states that any has."""
+    """Give the task that is named, a job's only one, or else its first in the first of those states that any has.
+
+    An empty state stands for any.
+    """
     job, task, _ = client.find(text)
     candidates = (client.tasks(job.id, only=state, most=1) for state in (states if job.size > 1 else [""]))
     task = task or next(itertools.chain.from_iterable(candidates), None)

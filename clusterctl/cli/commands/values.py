@@ -1,7 +1,6 @@
-"""These are the `handles`, `put`, `get` and `rm` commands."""
+"""The `handles`, `put`, `get` and `rm` commands."""
 
 import contextlib
-import itertools
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,7 +13,7 @@ from clusterctl.cli.clients import open_client
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_jobs
 from clusterctl.cli.views import saving, terminal
-from clusterctl.cli.views.report import print_value
+from clusterctl.cli.views.printing import print_value
 from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.values import fetch, shown
 from clusterctl.cli.views.wording import error_text, origin
@@ -26,7 +25,6 @@ from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_tex
 from clusterctl.protocol.stored import RESIDENT
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
-_PAGE_ROWS = 10_000  # This many are aligned together.
 _BAR_FROM_BYTES = 32 * MIB
 
 
@@ -50,7 +48,7 @@ def handles(
                 terminal.print_json(handle)
             return
         count = size = 0
-        while page := list(itertools.islice(listed, _PAGE_ROWS)):
+        for page in terminal.pages(listed):
             terminal.print_table(_HEADER, list(map(_cells, page)), right=("SIZE",))
             count += len(page)
             size += sum(handle["bytes"] for handle in page if handle["state"] == "ready")
@@ -66,7 +64,7 @@ def put(
 
     $ clusterctl put weights.npy
     """
-    from clusterctl.batch.submission import put_file
+    from clusterctl.batch.values import put_file
 
     with open_client(cluster) as client:
         try:
@@ -102,7 +100,8 @@ def rm(
         for id in ids:
             job, task, output = client.find(id)
             if task is None:
-                _check_collected(client, job.id, discard)
+                if not discard:
+                    _check_collected(client, job.id)
                 removals[job.id] = Remove(job.id, ())
                 if client.request(job).names_a_value and not (named := client.task(task_id(job.id, 1))).is_freed():
                     removals[handle_text(named.id)] = Remove(job_of(named.id), [named.id])
@@ -120,7 +119,7 @@ def rm(
                 terminal.print_json({"id": removed, "removed": True})
 
 
-def _listed(client: Client, job: str | None, commands: bool) -> Iterator[dict[str, Any]]:
+def _listed(client: Client, job: str | None, *, commands: bool) -> Iterator[dict[str, Any]]:
     rows = list(client.jobs())[::-1] if job is None else [client.find_job(job)]
     ids = {row.id for row in rows}
     for row in rows:
@@ -169,20 +168,22 @@ def get(
                 raise freed(id)
             source = task, index
             if task.values[index].form == RESIDENT:
-                from clusterctl.batch.submission import copy_of_resident
+                from clusterctl.batch.values import copy_of_resident
 
                 source = stack.enter_context(copy_of_resident(client, id)), 0
             if output is not None:
                 _save(client, screen, *source, output)
-            elif not json:
+                data = None
+            elif json:
+                data, _, error = shown(client, *source)
+                if error:
+                    raise ValueMissing(error)
+            else:
                 print_value(client, screen, *source, known_as=id)
-            value = shown(client, *source) if json and output is None else None
-            if value and value.error:
-                raise ValueMissing(value.error)
         except ValueMissing as missing:
             return _fail(screen, id, missing, json)
         if json:
-            terminal.print_json(handle_json(task, index) | {"value": value and value.data})
+            terminal.print_json(handle_json(task, index) | {"value": data})
         return 0
 
 
@@ -209,9 +210,9 @@ def _fail(screen: Screen, handle: int, missing: ValueMissing, json: bool) -> int
     return 2 if error.type == "HandleNotFound" else 1
 
 
-def _check_collected(client: Client, job: int, discard: bool) -> None:
+def _check_collected(client: Client, job: int) -> None:
     from clusterctl.admin.cleaning import uncollected_outputs
 
-    if not discard and (count := uncollected_outputs(client, client.job(job))):
+    if count := uncollected_outputs(client, client.job(job)):
         advice = f"`{client.command('results', job)}` fetches them, and `rm --discard` gives them up."
         raise InvalidRequest(f"job {job} has {terminal.counted(count, 'output')} that only the head has\n{advice}")

@@ -1,4 +1,4 @@
-"""This is the `why` command."""
+"""The `why` command."""
 
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.shared_flags import AnyId, ClusterName, Json

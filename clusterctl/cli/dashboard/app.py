@@ -1,4 +1,4 @@
-"""This is the dashboard as a whole: its keys, and what they do to the cluster."""
+"""The dashboard as a whole: its keys, and what they do to the cluster."""
 
 import contextlib
 import functools
@@ -14,9 +14,9 @@ from textual.message import Message
 
 from clusterctl.cli.dashboard import feed
 from clusterctl.cli.dashboard.feed import Refresh, StatusFeed
-from clusterctl.cli.dashboard.rows import JOB, NODE, Item
+from clusterctl.cli.dashboard.rows import JOB, NODE, Selection
 from clusterctl.cli.dashboard.screens import ClusterScreen, Dialog, HandlesView, LogView, Overview, TasksView
-from clusterctl.cli.dashboard.widgets import TALL, Pulse
+from clusterctl.cli.dashboard.widgets import TALL, LastHeard
 from clusterctl.cli.views.explanations import explain
 from clusterctl.cli.views.terminal import harmless
 from clusterctl.cli.views.wording import counts_text
@@ -41,7 +41,7 @@ _KEYS = {
 
 
 class Dashboard(App[None]):
-    """The dashboard shows a stack of views, of which the first is the overview."""
+    """A stack of screens, of which the first is the overview."""
 
     CSS_PATH = "style.tcss"
     ENABLE_COMMAND_PALETTE = False
@@ -69,12 +69,12 @@ class Dashboard(App[None]):
     def __init__(self, address: HeadAddress) -> None:
         super().__init__()
         self.title = f"clusterctl {address.name}"
-        self.pulse = Pulse(address.name)
+        self.heard = LastHeard(address.name)
         self._feed = StatusFeed(address, self._from_thread(self._on_news))
         self._trouble = ""
 
     def on_mount(self) -> None:
-        self.push_screen(Overview(self.pulse, self._feed))
+        self.push_screen(Overview(self.heard, self._feed))
         self._feed.start()
 
     def on_unmount(self) -> None:
@@ -84,7 +84,7 @@ class Dashboard(App[None]):
         with contextlib.suppress(NoMatches):  # News can still come while a screen is being taken apart.
             arrived.action()
 
-    def on_listing_chosen(self) -> None:
+    def on_list_panel_chosen(self) -> None:
         self.action_open()
 
     def _from_thread(self, action: Callable[..., object]) -> Callable[..., object]:
@@ -92,17 +92,17 @@ class Dashboard(App[None]):
 
     def _on_news(self, news: Refresh) -> None:
         if news.status:
-            self.pulse.see(news.status)
+            self.heard.see(news.status)
         else:
-            self.pulse.absence = news.trouble
-        if view := next(
-            (each for each in reversed(self.screen_stack) if isinstance(each, ClusterScreen) and each.is_mounted), None
-        ):
+            self.heard.absence = news.trouble
+        views = [each for each in self.screen_stack if isinstance(each, ClusterScreen) and each.is_mounted]
+        view = views[-1] if views else None
+        if view:
             if news.load == view.load:
                 view.receive(news.content)
             view.redraw()
         if news.status and news.trouble not in ("", self._trouble) and not isinstance(view, Overview):
-            self._tell(news.trouble, True)
+            self._tell(news.trouble, is_failure=True)
         self._trouble = news.trouble
 
     def _tell(self, text: str, is_failure: bool = False) -> None:
@@ -111,35 +111,40 @@ class Dashboard(App[None]):
     def _act(self, action: Callable[[Client], str]) -> None:
         self._feed.act(action, self._from_thread(self._tell))
 
+    def _act_if_confirmed(self, title: str, question: str, keys: str, action: Callable[[Client], str]) -> None:
+        def on_answer(yes: bool | None) -> None:
+            if yes:
+                self._act(action)
+
+        self.push_screen(Dialog(title, Text(harmless(question)), keys), on_answer)
+
     # Each key acts on the item under the cursor.
 
     @property
-    def _item(self) -> Item | None:
+    def _item(self) -> Selection | None:
         if isinstance(self.screen, ClusterScreen):
             return self.screen.item or (self.screen.subject if isinstance(self.screen, TasksView) else None)
         return None
 
     def action_open(self) -> None:
-        if (
-            isinstance(self.screen, ClusterScreen)
-            and not isinstance(self.screen, LogView)
-            and (item := self.screen.item)
-        ):
-            if item.kind in (JOB, NODE):
-                self.push_screen(TasksView(self.pulse, self._feed, item))
-            else:
-                self.push_screen(LogView(self.pulse, self._feed, item.id.partition(":")[0]))
+        screen = self.screen
+        if not isinstance(screen, ClusterScreen) or isinstance(screen, LogView) or not (item := screen.item):
+            return
+        if item.kind in (JOB, NODE):
+            self.push_screen(TasksView(self.heard, self._feed, item))
+        else:
+            self.push_screen(LogView(self.heard, self._feed, item.without_output))
 
     def action_handles(self) -> None:
         item = self._item
         if not isinstance(self.screen, HandlesView):
             job = int(_job_of(item)) if item and item.kind != NODE else None
-            self.push_screen(HandlesView(self.pulse, self._feed, job))
+            self.push_screen(HandlesView(self.heard, self._feed, job))
 
     def action_why(self) -> None:
         def show(text: str, is_failure: bool) -> None:
             if is_failure:
-                self._tell(text, True)
+                self._tell(text, is_failure=True)
             else:
                 self.push_screen(Dialog("Why", Text(harmless(text))))
 
@@ -150,31 +155,29 @@ class Dashboard(App[None]):
         if (item := self._item) and item.kind == NODE:
             self._tell(f"{item.id} is a node. Press p to keep new work off it, or enter to choose one of its tasks.")
         elif item:
-            id = item.id.partition(":")[0]
-            job = (
-                next((each for each in self.pulse.status.jobs if str(each.id) == id), None)
-                if self.pulse.status
-                else None
-            )
+            id = item.without_output
+            jobs = self.heard.status.jobs if self.heard.status else ()
+            job = next((each for each in jobs if str(each.id) == id), None)
             what = f"job {id} ({job.name or job.what}), with {counts_text(job.counts)}" if job else f"task {id}"
-            question = Dialog("Cancel", Text(harmless(f"Cancel {what}?")), "y cancels it, n does not")
-            self.push_screen(question, lambda yes: self._act(lambda client: _cancel(client, id)) if yes else None)
+            self._act_if_confirmed(
+                "Cancel", f"Cancel {what}?", "y cancels it, n does not", lambda client: _cancel(client, id)
+            )
 
     def action_stop(self) -> None:
-        if (item := self._item) and (item.kind == NODE or "." not in item.id):
+        if (item := self._item) and item.kind in (NODE, JOB):
             self._tell("Only a task can be stopped early. Press enter to choose one.")
         elif item:
-            id = item.id.partition(":")[0]
-            question = Dialog("Stop", Text(f"End task {id} with its last metrics as its value?"), "y does, n does not")
-            self.push_screen(question, lambda yes: self._act(lambda client: _stop(client, id)) if yes else None)
+            id = item.without_output
+            question = f"End task {id} with its last metrics as its value?"
+            self._act_if_confirmed("Stop", question, "y does, n does not", lambda client: _stop(client, id))
 
     def action_retry(self) -> None:
         if (item := self._item) and item.kind != NODE:
-            question = Dialog(
-                "Retry", Text(f"Retry job {_job_of(item)} with today's code?"), "y submits it, n does not"
+            job = _job_of(item)
+            question = f"Retry job {job} with today's code?"
+            self._act_if_confirmed(
+                "Retry", question, "y submits it, n does not", lambda client: feed.retry(client, job)
             )
-            retry = functools.partial(feed.retry, job=_job_of(item))
-            self.push_screen(question, lambda yes: self._act(retry) if yes else None)
 
     def action_pause(self) -> None:
         if item := self._item:
@@ -188,7 +191,7 @@ class Dashboard(App[None]):
         self.exit(return_code=130)
 
 
-def _job_of(item: Item) -> str:
+def _job_of(item: Selection) -> str:
     return str(item.job or item.id.partition(".")[0])
 
 
@@ -206,7 +209,7 @@ def _stop(client: Client, id: str) -> str:
     return f"task {id} is {client.task(task).state}"
 
 
-def _toggle_pause(client: Client, item: Item) -> str:
+def _toggle_pause(client: Client, item: Selection) -> str:
     if item.kind == NODE:
         status = client.status()
         paused = not any((node.name, node.state) == (item.id, "paused") for node in (status.nodes if status else ()))

@@ -1,4 +1,4 @@
-"""These functions draw the ring, bars and curves as text. Every piece can be read without its colour."""
+"""The ring, bars and curves, drawn as text. Every piece can be read without its colour."""
 
 import itertools
 import math

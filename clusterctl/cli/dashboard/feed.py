@@ -19,11 +19,11 @@ Load = Callable[[Client, Status], Any]
 
 
 class Refresh(NamedTuple):
-    """This is what one refresh has brought."""
+    """What one refresh has brought."""
 
     status: Status | None
-    trouble: str = ""  # It says why there is no status, or no content.
-    load: Load | None = None  # This gave the content.
+    trouble: str = ""  # Why there is no status, or no content.
+    load: Load | None = None  # What gave the content.
     content: Any = None
 
 

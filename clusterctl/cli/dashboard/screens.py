@@ -1,4 +1,4 @@
-"""These are the dashboard's screens. Each has the ring on top, and says which item the keys are to act on."""
+"""The dashboard's screens. Each has the ring on top, and says which item the keys are to act on."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -13,9 +13,9 @@ from textual.widgets import Footer, Input, Static
 
 from clusterctl.cli.dashboard import rows
 from clusterctl.cli.dashboard.feed import StatusFeed
-from clusterctl.cli.dashboard.rows import JOB, TASK, Item
+from clusterctl.cli.dashboard.rows import JOB, TASK, Selection
 from clusterctl.cli.dashboard.sources import Handles, HandleSource, Log, LogSource, Tasks, TaskSource
-from clusterctl.cli.dashboard.widgets import TALL, Banner, Curves, Listing, LogListing, Pulse, Ring, entitle
+from clusterctl.cli.dashboard.widgets import TALL, Banner, Curves, LastHeard, ListPanel, LogPanel, Ring, set_title
 from clusterctl.cli.views.status import census, tally
 from clusterctl.cli.views.tasks import metrics_text
 from clusterctl.cli.views.terminal import counted, harmless
@@ -30,20 +30,20 @@ _MARGIN = 3
 
 
 class ClusterScreen(Screen[None]):
-    """A view is given each status, and whatever its `load` has fetched on the feed's thread."""
+    """A screen that is given each status, and whatever its `load` has fetched on the feed's thread."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "filter", "filter", key_display="/", priority=True),  # The next key may be on its way.
         Binding("escape,left,backspace", "back", "back", key_display="esc"),
     ]
 
-    def __init__(self, pulse: Pulse, feed: StatusFeed) -> None:
+    def __init__(self, heard: LastHeard, feed: StatusFeed) -> None:
         super().__init__()
         self.filter = ""
-        self._pulse = pulse
+        self._heard = heard
         self._feed = feed
         self._content: Any = None
-        self._filtered: Widget | None = None  # This had the focus before the filter did.
+        self._focus_before_filter: Widget | None = None
 
     def compose(self) -> ComposeResult:
         yield Banner()
@@ -62,8 +62,8 @@ class ClusterScreen(Screen[None]):
         raise NotImplementedError
 
     @property
-    def item(self) -> Item | None:
-        return self.focused.item if isinstance(self.focused, Listing) else None
+    def item(self) -> Selection | None:
+        return self.focused.item if isinstance(self.focused, ListPanel) else None
 
     @property
     def table_width(self) -> int:
@@ -73,12 +73,12 @@ class ClusterScreen(Screen[None]):
         self._content = content
 
     def redraw(self) -> None:
-        pulse, (width, height) = self._pulse, self.app.size
-        self.set_class(bool(pulse.absence), "stale")
-        self.query_one(Banner).show(pulse, width)
-        if pulse.status:
-            self.query_one(Ring).show(pulse.status, self.table_width, 4 if height >= TALL else 2)
-            self.draw(pulse.status, self._content)
+        heard, (width, height) = self._heard, self.app.size
+        self.set_class(bool(heard.absence), "stale")
+        self.query_one(Banner).show(heard, width)
+        if heard.status:
+            self.query_one(Ring).show(heard.status, self.table_width, 4 if height >= TALL else 2)
+            self.draw(heard.status, self._content)
 
     def on_screen_resume(self) -> None:
         self._feed.load = self.load
@@ -91,20 +91,21 @@ class ClusterScreen(Screen[None]):
 
     def action_filter(self) -> None:
         box = self.query_one(Input)
-        self._filtered = self._filtered if box.has_focus else self.focused
+        if not box.has_focus:
+            self._focus_before_filter = self.focused
         box.disabled, box.display = False, True
         self.set_focus(box)
 
     def on_input_changed(self, changed: Input.Changed) -> None:
         self.filter = changed.value
-        for listing in self.query(Listing):
-            listing.move_to(0)
+        for panel in self.query(ListPanel):
+            panel.move_to(0)
         self._feed.wake()
         self.redraw()
 
     def on_input_submitted(self) -> None:
         box = self.query_one(Input)
-        self.set_focus(self._filtered)
+        self.set_focus(self._focus_before_filter)
         box.disabled, box.display = True, bool(box.value)
 
     def action_back(self) -> None:
@@ -123,39 +124,42 @@ class Overview(ClusterScreen):
     AUTO_FOCUS = "#jobs"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,left,backspace", "back", show=False)]
 
-    def __init__(self, pulse: Pulse, feed: StatusFeed) -> None:
-        super().__init__(pulse, feed)
+    def __init__(self, heard: LastHeard, feed: StatusFeed) -> None:
+        super().__init__(heard, feed)
         self._source = TaskSource(None)
         self._room = 0
 
     def panels(self) -> Iterable[Widget]:
-        yield Listing("nodes", "None.")
-        yield Listing("jobs", "None. `clusterctl submit` starts one.")
-        yield (glance := Listing("glance", "None."))
+        yield ListPanel("nodes", "None.")
+        yield ListPanel("jobs", "None. `clusterctl submit` starts one.")
+        yield (glance := ListPanel("glance", "None."))
         glance.can_focus = False
-        yield Listing("events", "None.")
+        yield ListPanel("events", "None.")
 
     def load(self, client: Client, status: Status) -> Tasks | None:
         return self._source.glance(client, status, self._room) if self._room else None
 
     def draw(self, status: Status, content: Tasks | None) -> None:
-        nodes, jobs, glance, events = self.query(Listing)
-        entitle(nodes, "Nodes", census(status.nodes))
+        nodes, jobs, glance, events = self.query(ListPanel)
+        set_title(nodes, "Nodes", census(status.nodes))
         nodes.show(rows.nodes(status, self.table_width, self.filter), sticky=nodes.has_focus)
-        entitle(jobs, "Jobs", f"tasks: {tally(status)}")
+        set_title(jobs, "Jobs", f"tasks: {tally(status)}")
         jobs.show(rows.jobs(status, self.table_width, self.filter))
-        entitle(events, "Events")
+        set_title(events, "Events")
         events.show(rows.events(status, self.filter), sticky=events.has_focus and events.cursor > 0)
         taken = sum(panel.outer_size.height for panel in (self.query_one(Ring), nodes, jobs)) + 2
         self.set_class(self.app.size.height - taken >= _SPARE_ROWS, "spare")
-        entitle(glance, _tasks_title(self._source.subject, content), _tasks_summary(content))
+        set_title(glance, _tasks_title(self._source.subject, content), _tasks_summary(content))
         if content:
             glance.show(rows.tasks(content.views[: glance.rows], content.requests, self.table_width))
-        self.on_listing_moved()
+        self.on_list_panel_moved()
 
-    def on_listing_moved(self) -> None:
-        item, glance = self.item, self.query_one("#glance", Listing)
-        subject = item if item and item.kind != TASK else self._source.subject if self.focused else None
+    def on_list_panel_moved(self) -> None:
+        item, glance = self.item, self.query_one("#glance", ListPanel)
+        if item and item.kind != TASK:
+            subject: Selection | None = item
+        else:
+            subject = self._source.subject if self.focused else None
         room = max(0, glance.size.height - 1) if glance.display else 0
         if (subject, room) != (self._source.subject, self._room):
             self._source.subject, self._room = subject, room
@@ -163,7 +167,7 @@ class Overview(ClusterScreen):
 
 
 class PagedView(ClusterScreen):
-    """This shows one listing of any length, whose source loads only the rows that are in view."""
+    """A screen with one list of any length, whose source loads only the rows that are in view."""
 
     _source: TaskSource | HandleSource
 
@@ -174,78 +178,78 @@ class PagedView(ClusterScreen):
             self._feed.wake()
         return content
 
-    def on_listing_moved(self) -> None:
-        if (window := self.query_one(Listing).window) != self._source.window:
+    def on_list_panel_moved(self) -> None:
+        if (window := self.query_one(ListPanel).window) != self._source.window:
             self._source.window = window
             self._feed.wake()
 
 
 class TasksView(PagedView):
-    """This lists all the tasks of a job, or those that are running on a node."""
+    """All the tasks of a job, or those that are running on a node."""
 
-    def __init__(self, pulse: Pulse, feed: StatusFeed, subject: Item) -> None:
-        super().__init__(pulse, feed)
+    def __init__(self, heard: LastHeard, feed: StatusFeed, subject: Selection) -> None:
+        super().__init__(heard, feed)
         self.subject = subject
         self._source = TaskSource(subject)
         self._is_new = True
 
     def panels(self) -> Iterable[Widget]:
-        yield Listing("main", "None.")
+        yield ListPanel("main", "None.")
 
     def draw(self, status: Status, content: Tasks | None) -> None:
-        listing = self.query_one(Listing)
+        panel = self.query_one(ListPanel)
         found = f"{content.length:,} found; " if content and self.filter else ""
-        entitle(listing, _tasks_title(self.subject, content), found + _tasks_summary(content))
+        set_title(panel, _tasks_title(self.subject, content), found + _tasks_summary(content))
         if content:
             page = rows.tasks(content.views, content.requests, self.table_width)
-            listing.show(page._replace(start=content.start, length=content.length))
+            panel.show(page._replace(start=content.start, length=content.length))
             if self._is_new and content.first_running:
-                self.call_after_refresh(listing.move_to, content.first_running, on_top=True)
+                self.call_after_refresh(panel.move_to, content.first_running, on_top=True)
             self._is_new = False
 
 
 class HandlesView(PagedView):
-    """This lists handles with their previews."""
+    """Handles with their previews."""
 
-    def __init__(self, pulse: Pulse, feed: StatusFeed, job: int | None) -> None:
-        super().__init__(pulse, feed)
+    def __init__(self, heard: LastHeard, feed: StatusFeed, job: int | None) -> None:
+        super().__init__(heard, feed)
         self._heading = f"Handles of job {job}" if job else "Handles"
         self._source = HandleSource(job)
 
     def panels(self) -> Iterable[Widget]:
-        yield Listing("main", "None. Commands have no values.")
+        yield ListPanel("main", "None. Commands have no values.")
 
     def draw(self, status: Status, content: Handles | None) -> None:
-        listing = self.query_one(Listing)
-        entitle(listing, self._heading, content.remark or counted(content.length, "handle") if content else "")
+        panel = self.query_one(ListPanel)
+        set_title(panel, self._heading, (content.remark or counted(content.length, "handle")) if content else "")
         if content:
-            listing.show(rows.handles(content.outputs)._replace(start=content.start, length=content.length))
+            panel.show(rows.handles(content.outputs)._replace(start=content.start, length=content.length))
 
 
 class LogView(ClusterScreen):
-    """This follows one task: how it stands, the curves of its metrics, and its log."""
+    """One task: how it stands, the curves of its metrics, and its log."""
 
-    def __init__(self, pulse: Pulse, feed: StatusFeed, task: str) -> None:
-        super().__init__(pulse, feed)
+    def __init__(self, heard: LastHeard, feed: StatusFeed, task: str) -> None:
+        super().__init__(heard, feed)
         self._id_typed = task
         self._source = LogSource(task)
 
     @property
-    def item(self) -> Item:
-        return Item(TASK, self._id_typed)
+    def item(self) -> Selection:
+        return Selection(TASK, self._id_typed)
 
     def panels(self) -> Iterable[Widget]:
         yield Static(id="summary", classes="panel")
         yield Curves()
-        yield LogListing("main", "It has printed nothing.")
+        yield LogPanel("main", "It has printed nothing.")
 
     def load(self, client: Client, status: Status) -> Log:
         return self._source.load(client, status)
 
     def draw(self, status: Status, content: Log | None) -> None:
-        summary, log = self.query_one("#summary", Static), self.query_one(LogListing)
-        entitle(summary, f"Task {self._id_typed}")
-        entitle(log, "Log")
+        summary, log = self.query_one("#summary", Static), self.query_one(LogPanel)
+        set_title(summary, f"Task {self._id_typed}")
+        set_title(log, "Log")
         if content:
             if task := content.task:
                 notes = Text(metrics_text(task.metrics), "cyan"), Text(harmless(task.reason), "yellow")
@@ -256,7 +260,7 @@ class LogView(ClusterScreen):
             )
 
 
-def _tasks_title(subject: Item | None, tasks: Tasks | None) -> str:
+def _tasks_title(subject: Selection | None, tasks: Tasks | None) -> str:
     if tasks and tasks.job:
         return f"Tasks of job {tasks.job.id} ({(tasks.job.name or tasks.job.what)[:30]})"
     return "Tasks" if subject is None or subject.kind == JOB else f"Running on {subject.id}"
@@ -283,7 +287,7 @@ class Dialog(ModalScreen[bool]):
     def compose(self) -> ComposeResult:
         title, text, keys = self._parts
         with VerticalScroll() as box:
-            entitle(box, title)
+            set_title(box, title)
             box.border_subtitle = Text(keys)
             yield Static(text)
 

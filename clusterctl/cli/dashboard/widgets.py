@@ -1,4 +1,4 @@
-"""These are the dashboard's own widgets: the banner with the ring, a list of any length, and a task's curves."""
+"""The dashboard's own widgets: the banner with the ring, a list of any length, and a task's curves."""
 
 import math
 import time
@@ -18,8 +18,9 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from clusterctl.cli.dashboard.drawing import badge, curve, plain, ring_lines, sparkline, spread
-from clusterctl.cli.dashboard.rows import Item, Page
-from clusterctl.cli.views.status import occupancy, state
+from clusterctl.cli.dashboard.rows import Page, Selection
+from clusterctl.cli.views.nodes import occupancy
+from clusterctl.cli.views.status import cluster_state
 from clusterctl.cli.views.tasks import metric_text
 from clusterctl.cli.views.terminal import clipped, one_line
 from clusterctl.cli.views.wording import clock, whole_seconds
@@ -32,8 +33,8 @@ _CURVE_COLUMNS = 38
 _CURVE_STYLES = "cyan", "magenta", "green", "yellow"
 
 
-class Pulse:
-    """This is what the dashboard last heard of the cluster. While the head is away, the last status stays."""
+class LastHeard:
+    """What the dashboard last heard of the cluster. While the head is away, the last status stays."""
 
     def __init__(self, cluster: str) -> None:
         self.cluster = cluster
@@ -52,30 +53,31 @@ class Pulse:
 class Banner(Static):
     """The banner says how the cluster is."""
 
-    def show(self, pulse: Pulse, width: int) -> None:
-        status = pulse.status
-        title = Text.assemble((" clusterctl ", "dim"), (pulse.cluster, "bold"), "  ")
-        if pulse.absence:
-            problem, _, advice = pulse.absence.partition("\n")
+    def show(self, heard: LastHeard, width: int) -> None:
+        status = heard.status
+        title = Text.assemble((" clusterctl ", "dim"), (heard.cluster, "bold"), "  ")
+        if heard.absence:
+            problem, _, advice = heard.absence.partition("\n")
             stale = Text(f"  Below is how it was at {clock(status.now)}." if status else "", "dim")
             self.update(Group(title + badge("no head") + "  " + plain(problem), plain(f" {advice}", "yellow") + stale))
         elif status:
             busy, workers = occupancy(status.nodes)
-            left = title + badge(state(status)) + f"  {busy:,}/{workers:,} workers busy"
-            rate, peak = status.tasks_per_second, max(pulse.rates, default=0) or 1.0
+            left = title + badge(cluster_state(status)) + f"  {busy:,}/{workers:,} workers busy"
+            rate, peak = status.tasks_per_second, max(heard.rates, default=0) or 1.0
             right = Text(f" {rate:,.{0 if rate >= 100 else 1}f} tasks/s ")
-            right += Text(time.strftime(" %H:%M:%S "), "dim") if width >= 100 else ""
+            if width >= 100:
+                right += Text(time.strftime(" %H:%M:%S "), "dim")
             if (room := width - len(left) - len(right) - 2) > 0:
-                right = sparkline([rate / peak for rate in pulse.rates], min(room, _RATES_KEPT)) + right
+                right = sparkline([rate / peak for rate in heard.rates], min(room, _RATES_KEPT)) + right
             trouble = [plain(f" ! {status.trouble}", "bold red")] if status.trouble else []
             self.update(Group(spread(left, right, width), *trouble))
         else:
             self.update(title + Text("connecting…", "dim"))
 
 
-def entitle(widget: Widget, title: str, summary: str = "") -> None:
+def set_title(widget: Widget, title: str, summary: str = "") -> None:
     """Write on a widget's border."""
-    margin = Text(" " * (widget.app.size.height < TALL))  # A whole border brings its own.
+    margin = Text(" " if widget.app.size.height < TALL else "")  # A whole border brings its own.
     widget.border_title = margin + plain(title, "bold") + plain(summary and f"  {summary}", "not bold dim") + margin
 
 
@@ -83,14 +85,16 @@ class Ring(Static):
     """The ring shows the heartbeat's way round the cluster."""
 
     def show(self, status: Status, width: int, rows: int) -> None:
-        entitle(self, "Ring", f"round {status.round:,} took {status.latency_ms:.1f} ms" if status.closed else "closing")
+        set_title(
+            self, "Ring", f"round {status.round:,} took {status.latency_ms:.1f} ms" if status.closed else "closing"
+        )
         self.update(Group(*ring_lines(status, width, rows)))
 
 
-class Listing(ScrollView, can_focus=True):
-    """A listing has a fixed header and a cursor, and needs only the rows that are in view."""
+class ListPanel(ScrollView, can_focus=True):
+    """A list with a fixed header and a cursor, which needs only the rows that are in view."""
 
-    COMPONENT_CLASSES: ClassVar[set[str]] = {"listing--cursor"}
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"list-panel--cursor"}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("up,k", "move(-1)", show=False),
         Binding("down,j", "move(1)", show=False),
@@ -114,7 +118,7 @@ class Listing(ScrollView, can_focus=True):
         self.page = Page(None, (), (), 0)
 
     @property
-    def item(self) -> Item | None:
+    def item(self) -> Selection | None:
         """Give what the cursor is on, if that row has been loaded."""
         index = self.cursor - self.page.start
         return self.page.items[index] if 0 <= index < len(self.page.items) else None
@@ -122,7 +126,7 @@ class Listing(ScrollView, can_focus=True):
     @property
     def rows(self) -> int:
         """Count the rows that fit."""
-        return max(1, self.scrollable_content_region.height - (self.page.header is not None))
+        return max(1, self.scrollable_content_region.height - self.page.header_rows)
 
     @property
     def window(self) -> range:
@@ -134,7 +138,7 @@ class Listing(ScrollView, can_focus=True):
     def show(self, page: Page, sticky: bool = True) -> None:
         """Replace the rows. If `sticky`, the cursor stays with its item when that moves."""
         item, self.page = self.item, page
-        self.virtual_size = Size(0, max(1, page.length + (page.header is not None)))
+        self.virtual_size = Size(0, max(1, page.length + page.header_rows))
         if sticky and item and item != self.item and item in page.items:
             self.move_to(page.start + page.items.index(item))
         elif self.cursor >= max(1, page.length):
@@ -149,12 +153,12 @@ class Listing(ScrollView, can_focus=True):
         self.refresh()
 
     def action_move(self, rows: int) -> None:
-        """Move the cursor, past either end into the next listing if there is one."""
-        listings = [each for each in self.screen.focus_chain if isinstance(each, Listing) and each.page.length]
-        if 0 <= self.cursor + rows < self.page.length or not listings:
+        """Move the cursor, past either end into the next panel if there is one."""
+        panels = [each for each in self.screen.focus_chain if isinstance(each, ListPanel) and each.page.length]
+        if 0 <= self.cursor + rows < self.page.length or not panels:
             self.move_to(self.cursor + rows)
             return
-        beyond = [each for each in listings if (each.region.y - self.region.y) * rows > 0]
+        beyond = [each for each in panels if (each.region.y - self.region.y) * rows > 0]
         if beyond:
             beyond[0 if rows > 0 else -1].focus()
 
@@ -166,7 +170,7 @@ class Listing(ScrollView, can_focus=True):
 
     def on_click(self, click: events.Click) -> None:
         if offset := click.get_content_offset(self):
-            self.move_to(self.scroll_offset.y + offset.y - (self.page.header is not None))
+            self.move_to(self.scroll_offset.y + offset.y - self.page.header_rows)
             if click.chain == 2:
                 self.post_message(self.Chosen())
 
@@ -179,7 +183,7 @@ class Listing(ScrollView, can_focus=True):
 
     def render_line(self, y: int) -> Strip:
         page, style = self.page, self.rich_style
-        row = self.scroll_offset.y + y - (page.header is not None)
+        row = self.scroll_offset.y + y - page.header_rows
         if not page.length:
             line = Text(f" {self.empty}" if y == 0 else "", "dim")
         elif page.header is not None and y == 0:
@@ -187,15 +191,15 @@ class Listing(ScrollView, can_focus=True):
         else:
             line = page.lines[row - page.start] if 0 <= row - page.start < len(page.lines) else Text()
             if row == self.cursor and self.has_focus and page.items:
-                style, line = self.get_component_rich_style("listing--cursor"), Text("▌") + line[1:]
+                style, line = self.get_component_rich_style("list-panel--cursor"), Text("▌") + line[1:]
         line = line.copy()
         line.truncate(self.scrollable_content_region.width, overflow="ellipsis", pad=True)
         line.stylize_before(line.style)
         return Strip(line.render(self.app.console)).apply_style(style)
 
 
-class LogListing(Listing):
-    """This listing has no cursor, and follows its end for as long as that is in view."""
+class LogPanel(ListPanel):
+    """A list with no cursor, which follows its end for as long as that is in view."""
 
     _lines: Sequence[str] = ()
 
@@ -218,7 +222,7 @@ class LogListing(Listing):
 
 
 class Curves(Widget):
-    """This plots as many metrics as fit side by side."""
+    """Plots of as many metrics as fit side by side."""
 
     def __init__(self) -> None:
         super().__init__(classes="panel")
@@ -228,16 +232,18 @@ class Curves(Widget):
     def show(self, curves: dict[str, list[tuple[float, float]]]) -> None:
         self.curves, self.display = curves, bool(curves)
         room = max(1, self.size.width // _CURVE_COLUMNS)
-        span = whole_seconds(max((points[-1][0] for points in curves.values()), default=0))
-        entitle(
-            self, "Metrics", f"over {span}" + f"; {len(curves) - room} more need a wider window" * (len(curves) > room)
-        )
+        summary = f"over {whole_seconds(max((points[-1][0] for points in curves.values()), default=0))}"
+        if len(curves) > room:
+            summary += f"; {len(curves) - room} more need a wider window"
+        set_title(self, "Metrics", summary)
         self.refresh()
 
     def render(self) -> Text:
+        if self.size.height < 2:
+            return Text()
         shown = list(self.curves.items())[: max(1, self.size.width // _CURVE_COLUMNS)]
         lines = [Text() for _ in range(self.size.height)]
-        for n, (name, points) in enumerate(shown if len(lines) > 1 else ()):
+        for n, (name, points) in enumerate(shown):
             width, style = self.size.width // len(shown) - 2, _CURVE_STYLES[n % len(_CURVE_STYLES)]
             title = plain(clipped(one_line(name), 24), f"bold {style}") + f" {metric_text(points[-1][1])}"
             finite = [point for point in points if math.isfinite(point[1])]

@@ -1,4 +1,4 @@
-"""This joins the user's terminal to one on a node, as ssh does."""
+"""The user's terminal, joined to one on a node as by ssh."""
 
 import contextlib
 import functools
@@ -18,11 +18,11 @@ from clusterctl.client.api import Client
 from clusterctl.interactive.terminals import Events, RemoteTerminal
 from clusterctl.protocol.stored import STDOUT
 
-_GLANCE_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 
 
 class AttachedTerminal:
-    """The far end is a terminal only if this end is one. Otherwise its three streams stay apart."""
+    """Our end of the two. The node's is a terminal only if ours is one, and otherwise three pipes."""
 
     def __init__(self, client: Client, node: str) -> None:
         self._is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
@@ -31,11 +31,11 @@ class AttachedTerminal:
         self.variables = [f"TERM={os.environ['TERM']}"] if self._is_terminal and "TERM" in os.environ else []
 
     def relay(self, is_coming: Callable[[], bool] = lambda: True) -> None:
-        """Relay until the far end has ended. Until it has started, `is_coming` is asked now and then."""
+        """Relay until the node's end has ended. Until it has started, `is_coming` is asked now and then."""
         asked = time.monotonic()
         while not (self.remote.started or self.remote.ended):
             self._step()
-            if time.monotonic() - asked > _GLANCE_SECONDS:
+            if time.monotonic() - asked > _POLL_SECONDS:
                 asked = time.monotonic()
                 if not self.remote.started and not is_coming():
                     return
@@ -46,14 +46,14 @@ class AttachedTerminal:
 
     def _step(self) -> None:
         with contextlib.suppress(queue.Empty):
-            self._events.get(timeout=_GLANCE_SECONDS)()
+            self._events.get(timeout=_POLL_SECONDS)()
 
     def _size(self) -> list[int]:
         return list(terminal.size(sys.stdout))[::-1] if self._is_terminal else []
 
     def _read_keys(self) -> None:
-        data = b"?"
-        while data:
+        """Pass on what is typed, and then empty bytes for its end. Wait while the node is behind."""
+        while True:
             while len(self.remote.unsent) > MIB or self._events.qsize() > 16:
                 time.sleep(0.01)
             try:
@@ -61,10 +61,12 @@ class AttachedTerminal:
             except OSError:
                 data = b""
             self._events.put(functools.partial(self.remote.type, data))
+            if not data:
+                return
 
     @contextlib.contextmanager
     def _raw(self) -> Iterator[None]:
-        """Leave every key, Ctrl-C too, to the far end."""
+        """Leave every key, Ctrl-C too, to the node's end."""
         with contextlib.ExitStack() as undo:
             if self._is_terminal:
                 undo.callback(termios.tcsetattr, sys.stdin, termios.TCSADRAIN, termios.tcgetattr(sys.stdin))

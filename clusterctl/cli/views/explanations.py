@@ -1,4 +1,4 @@
-"""This explains in words why a job, a task or a node is as it is."""
+"""What `why` says of a job, a task or a node."""
 
 import itertools
 from collections import Counter
@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from clusterctl.base.units import format_duration
-from clusterctl.cli.views.daemons import Daemon, describe_daemon
-from clusterctl.cli.views.failures import Failures, log_end
-from clusterctl.cli.views.tasks import event_text, fate, label_of
+from clusterctl.cli.views.failures import Failures
+from clusterctl.cli.views.jobs import count_of
+from clusterctl.cli.views.nodes import Daemon, describe_daemon
+from clusterctl.cli.views.output import log_end
+from clusterctl.cli.views.tasks import ending_text, event_text, label_of
 from clusterctl.cli.views.terminal import counted
-from clusterctl.cli.views.wording import clock, counts_text, error_text, indented, origin, usage_text
+from clusterctl.cli.views.wording import clock, counts_text, error_text, first_few, indented, origin, usage_text
 from clusterctl.client.api import Client
 from clusterctl.client.fields import handle_state, loss_of
 from clusterctl.protocol.client import JobStatus, TaskView
@@ -31,7 +33,7 @@ _LOG_END_BYTES = 8192
 
 
 class Explanation(NamedTuple):
-    """This is what `why` has to say of an id."""
+    """What `why` has to say of an id."""
 
     id: int | str
     state: str
@@ -56,32 +58,34 @@ def explain(client: Client, id: str) -> Explanation:
 def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
     standing = "is paused" if job.steering.paused and not job.over else _STANDING[job.state]
     yield f"job {job.id} ({job.what}) {standing}: {counts_text(job.counts)}"
-    yield from filter(None, [usage_text(job, request.options.memory)])
+    if usage := usage_text(job, request.options.memory):
+        yield usage
     if job.open:
         yield f"its Python client, process {job.client}, may submit more"
         silent = [node.name for node in status.nodes if node.state == "suspect"] if (status := client.status()) else []
         if silent:
             yield f"its quick calls wait for {', '.join(silent)}, if they are there, until that answers or is given up"
     if not job.over:
-        yield from filter(None, [job.transfer])
+        if job.transfer:
+            yield job.transfer
         yield from _waiters(client, job)
-    again: dict[str, list[int]] = {}
+    events: dict[str, list[int]] = {}  # The tasks to which each has happened, noted in the one pass over them all.
 
     def noting(tasks: Iterator[TaskView]) -> Iterator[TaskView]:
         for task in tasks:
             for what in dict.fromkeys(map(event_text, task.history)):
-                again.setdefault(what, []).append(task.id)
+                events.setdefault(what, []).append(task.id)
             if request.cache and job_of(task.id) != job.id:
-                again.setdefault("cached, since nothing that they used has changed", []).append(task.listed_as)
+                events.setdefault("cached, since nothing that they used has changed", []).append(task.listed_as)
             if request.cache and task.id == task.listed_as and (reason := _why_not_cached(client, task)):
-                again.setdefault(f"not cached: {reason}", []).append(task.id)
+                events.setdefault(f"not cached: {reason}", []).append(task.id)
             yield task
 
     # An unfinished job may have a million tasks that the head has not even looked at.
     tasks = itertools.islice(client.tasks(job.id), None if job.over or job.client else job.fed)
     yield from Failures(noting(tasks)).lines(client, request)
-    for what, ids in sorted(again.items(), key=lambda group: -len(group[1]))[:_LINES]:
-        yield f"{_some(ids)}: {what}"
+    for what, ids in sorted(events.items(), key=lambda group: -len(group[1]))[:_LINES]:
+        yield f"{_tasks_text(ids)}: {what}"
 
 
 def _waiters(client: Client, job: JobStatus) -> Iterator[str]:
@@ -91,14 +95,14 @@ def _waiters(client: Client, job: JobStatus) -> Iterator[str]:
     reasons = client.waiting_reasons(job, _WAITERS_ASKED)
     groups = Counter(reasons.values()).most_common(_LINES)
     for reason, _ in groups:
-        yield f"{_some([id for id, own in reasons.items() if own == reason])} waiting: {reason}"
-    if (rest := job.counts[0] - sum(size for _, size in groups)) > 0:
+        yield f"{_tasks_text([id for id, own in reasons.items() if own == reason])} waiting: {reason}"
+    if (rest := count_of(job, WAITING) - sum(size for _, size in groups)) > 0:
         yield f"{counted(rest, 'task')} waiting behind {'those' if groups else 'others'}"
 
 
-def _some(ids: list[int]) -> str:
-    names = ", ".join(map(task_text, ids[:3]))
-    return f"task {names}" if len(ids) == 1 else f"{len(ids):,} tasks ({names}{', ...' * (len(ids) > 3)})"
+def _tasks_text(ids: list[int]) -> str:
+    names = first_few(list(map(task_text, ids)), 3, ", ...")
+    return f"task {names}" if len(ids) == 1 else f"{len(ids):,} tasks ({names})"
 
 
 def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
@@ -113,32 +117,40 @@ def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
     elif error is None:
         yield f"{name} is done" + (f": it ran on {task.node} for {took}" if task.attempts else "")
     elif error.derived:
-        yield f"{name} {fate(task)} as a result of {origin(error)}: {error_text(error)}"
+        yield f"{name} {ending_text(task)} as a result of {origin(error)}: {error_text(error)}"
     else:
         where = f" on {task.node} after {took}" if task.attempts else ""
-        yield f"{name} {fate(task)}{where}: {error_text(error)}"
+        yield f"{name} {ending_text(task)}{where}: {error_text(error)}"
     if task.id != task.listed_as:
         since = "nothing that it used has changed" if request.cache else "its arguments are equal"
         yield f"task {task_text(task.listed_as)} shares that outcome, since {since}"
     elif request.cache and (reason := _why_not_cached(client, task)):
         yield f"it was not cached: {reason}"
-    later = itertools.takewhile(lambda job: job.id > job_of(task.id), client.jobs()) if task.attempts else ()
-    for job in [job for job in later if job.parent == task.id][:_LINES][::-1]:
-        yield f"its children are job {job.id}: {counts_text(job.counts)}"
+    if task.attempts:
+        later = itertools.takewhile(lambda job: job.id > job_of(task.id), client.jobs())
+        for job in reversed([job for job in later if job.parent == task.id][:_LINES]):
+            yield f"its children are job {job.id}: {counts_text(job.counts)}"
     if task.history:
         yield f"it ran {counted(task.attempts, 'time')}:"
         yield from indented(f"{clock(event.at)}  {event_text(event)}" for event in task.history[-_LINES:])
-    for output in range(task.outputs) if task.state == DONE else ():
-        state = handle_state(task, output)[0]
-        if state != "ready":
+    if task.state == DONE:
+        yield from _missing_values(task)
+    if error:
+        if end := log_end(client, task):
+            yield "its log ends:"
+            yield from indented(end, "  | ")
+        yield from indented([error.traceback])
+
+
+def _missing_values(task: TaskView) -> Iterator[str]:
+    for output in range(task.outputs):
+        name, state = handle_text(task.id + output), handle_state(task, output)[0]
+        if state == "lost":
             loss = loss_of(task)
             cause = loss.error.message if loss and loss.error else "no copy of it is left"
-            yield f"its value {handle_text(task.id + output)} was {state}" + f" because {cause}" * (state == "lost")
-    if error and (end := log_end(client, task)):
-        yield "its log ends:"
-        yield from indented(end, "  | ")
-    if error:
-        yield from indented([error.traceback])
+            yield f"its value {name} was lost because {cause}"
+        elif state != "ready":
+            yield f"its value {name} was {state}"
 
 
 def _why_not_cached(client: Client, task: TaskView) -> str:

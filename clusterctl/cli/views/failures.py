@@ -1,11 +1,10 @@
-"""This tells what went wrong in a job, grouped by cause."""
+"""What went wrong in a job, grouped by cause."""
 
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from clusterctl.base.limits import KIB
-from clusterctl.cli.views.lines import as_shown
+from clusterctl.cli.views.output import log_end
 from clusterctl.cli.views.tasks import label_of
 from clusterctl.cli.views.terminal import clipped, counted
 from clusterctl.cli.views.wording import error_text, indented
@@ -18,34 +17,19 @@ from clusterctl.sweep.request import Request
 _CAUSES_SHOWN = 10
 _CAUSES_KEPT = 1000  # Each of a million tasks could have a message of its own.
 _TASKS_SHOWN = 10  # This many are shown for each cause.
-_LOG_LINES = 10
-_LOG_BYTES = 64 * KIB
 _LINE_COLUMNS = 300
 # These differ between two tasks' messages though the cause is the same.
 _PARTICULARS = re.compile(r"""'[^'\n]*'|"[^"\n]*"|-?[0-9]+(?:\.[0-9]+)?""")
 
 
-def log_end(client: Client, task: TaskView) -> list[str]:
-    """Give the last lines that a task's last attempt printed."""
-    pieces: deque[bytes] = deque()
-    size = 0
-    for piece in client.printed(task, last_attempt=True):
-        pieces.append(piece.data)
-        size += len(piece.data)
-        while size - len(pieces[0]) > _LOG_BYTES:
-            size -= len(pieces.popleft())
-    lines = as_shown(b"".join(pieces).rstrip())[-_LOG_LINES:] if size else []
-    return [clipped(line, _LINE_COLUMNS) for line in lines]
-
-
 class Failures:
-    """This counts a job's tasks by cause, and keeps a few examples of each."""
+    """A job's tasks counted by the cause of their failure, with a few examples of each."""
 
     def __init__(self, tasks: Iterable[TaskView]) -> None:
         self._states: Counter[str] = Counter()
         self._sizes: Counter[object] = Counter()
         self._examples: dict[object, list[TaskView]] = {}
-        self._followers: Counter[tuple[str, str]] = Counter()  # These were cancelled, or failed for another's error.
+        self._others: Counter[tuple[str, str]] = Counter()  # By state and reason: those that get no examples.
         self.kinds: set[str] = set()
         for task in tasks:
             self._states[task.state] += 1
@@ -61,22 +45,22 @@ class Failures:
             yield from _group(self._examples[cause], size, client, request)
         if (more := len(self._sizes) - _CAUSES_SHOWN) > 0:
             yield f"and {counted(more, 'other cause')}"
-        for (state, why), size in self._followers.most_common(_CAUSES_SHOWN):
+        for (state, why), size in self._others.most_common(_CAUSES_SHOWN):
             yield f"{counted(size, 'task')} {state}{why}"
 
     def _add(self, task: TaskView, error: Error) -> None:
         if error.derived:
             # A task of this job that failed has its error shown already.
-            told = job_of(error.task) == job_of(task.id) and error.type != "HandleLost"
-            cause = "" if told else f": {error_text(error)}"
-            self._followers[task.state, f" as a result of task {task_text(error.task)}{cause}"] += 1
+            is_shown = job_of(error.task) == job_of(task.id) and error.type != "HandleLost"
+            cause = "" if is_shown else f": {error_text(error)}"
+            self._others[task.state, f" as a result of task {task_text(error.task)}{cause}"] += 1
         elif task.state == CANCELLED:
-            self._followers[CANCELLED, f": {error_text(error)}"] += 1
+            self._others[CANCELLED, f": {error_text(error)}"] += 1
         else:
             self.kinds.add(error.kind)
             key = error.kind, error.type, error.status, _PARTICULARS.sub("", error.message[:1000])
             if key not in self._sizes and len(self._sizes) >= _CAUSES_KEPT:
-                self._followers[FAILED, " for further causes"] += 1
+                self._others[FAILED, " for further causes"] += 1
                 return
             self._sizes[key] += 1
             if len(examples := self._examples.setdefault(key, [])) < _TASKS_SHOWN:

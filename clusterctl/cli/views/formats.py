@@ -1,4 +1,4 @@
-"""This module writes results for other programs, as CSV, TSV or strict JSON."""
+"""Results for other programs: CSV, TSV and strict JSON."""
 
 import csv
 import json

@@ -1,4 +1,4 @@
-"""This module writes a job as the JUnit XML that CI servers show.
+"""JUnit XML, as CI servers show it.
 
 GitLab shows one case of each name, and no file of 30 MB. So names are made distinct, and the longest texts are cut.
 """
@@ -12,9 +12,9 @@ from typing import BinaryIO, NamedTuple
 from xml.etree.ElementTree import Element, ParseError, fromstring, indent, tostring
 
 from clusterctl.base.limits import MIB
+from clusterctl.cli.views.lines import CONTROL_SEQUENCES
 from clusterctl.protocol.stored import Attachment
 
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # XML 1.0 has no way at all to write these.
 _FORBIDDEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _WHY_SKIPPED = {"cancelled": "cancelled", "waiting": "never started", "running": "still running"}
@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
     name: str
     seconds: float | None
-    state: str  # This is done, failed, cancelled, waiting or running.
+    state: str  # done, failed, cancelled, waiting or running.
     error_type: str | None = None
     message: str | None = None
     stdout: str = ""
@@ -41,7 +41,7 @@ class Case(NamedTuple):
 
 
 class Reports:
-    """This merges the reports that tasks have written. Tasks that share a glob may each have caught the other's."""
+    """The reports that tasks have written, merged. Tasks that share a glob may each have caught the other's."""
 
     def __init__(self, tasks: Iterable[tuple[Sequence[Attachment], Sequence[Attachment], bool]]) -> None:
         """Each task gives the reports of the attempts that were given up, those of its last, and whether it failed."""
@@ -53,12 +53,11 @@ class Reports:
         readable: set[str] = set()
         for earlier, last, failed in tasks:
             versions = {report.path: _version(report) for report in last}
-            self._blamed.update(versions.values() if failed else ())
-            for report in (each for each in earlier if versions.get(each.path, _version(each)) != _version(each)):
-                known = _version(report) in self._spent
-                self._spent.add(_version(report))
-                for case in () if known else filter(_faults, self._parse(report)):
-                    self._flakes.setdefault(_identity(report, case), []).extend(_faults(case))
+            if failed:
+                self._blamed.update(versions.values())
+            for report in earlier:
+                if report.path in versions and versions[report.path] != _version(report):
+                    self._note_replaced(report)
             for report in last:
                 for case in self._parse(report):
                     readable.add(report.path)
@@ -67,9 +66,17 @@ class Reports:
         self.found = bool(readable or self.unreadable)
         self.unreadable = {path: why for path, why in self.unreadable.items() if path not in readable}
 
+    def _note_replaced(self, report: Attachment) -> None:
+        """Keep only the faults of a report that a later attempt has written over. They may turn out to be flakes."""
+        if _version(report) in self._spent:
+            return
+        self._spent.add(_version(report))
+        for case in filter(_faults, self._parse(report)):
+            self._flakes.setdefault(_identity(report, case), []).extend(_faults(case))
+
     def cases(self, own: Case, last: Sequence[Attachment]) -> Iterator[Case | Element]:
         """Give a task's test cases, and the task itself too unless those tell all that happened to it."""
-        found = failed = flaky = False
+        found = failed = flaky = False  # Whether its reports have a case, a failure that is its own, and a flake.
         for report in last:
             fresh = _version(report) not in self._spent
             self._spent.add(_version(report))
@@ -221,7 +228,7 @@ def _serialized(element: Element, level: int = 0) -> bytes:
 
 def _permitted(text: str) -> str:
     """Drop a terminal's colours, and spell out the characters that XML forbids."""
-    return _FORBIDDEN.sub(_spell_out, _TERMINAL_CODES.sub("", text))
+    return _FORBIDDEN.sub(_spell_out, CONTROL_SEQUENCES.sub("", text))
 
 
 def _spell_out(character: re.Match[str]) -> str:

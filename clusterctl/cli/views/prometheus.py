@@ -1,9 +1,10 @@
-"""This gives a cluster's status in Prometheus's text format."""
+"""A cluster's status in Prometheus's text format."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
 from clusterctl.base.text import encodable
-from clusterctl.cli.views.status import WORST_FIRST, is_unfinished, occupancy, share_done
+from clusterctl.cli.views.jobs import share_done
+from clusterctl.cli.views.nodes import WORST_FIRST, occupancy
 from clusterctl.protocol.client import Status
 from clusterctl.protocol.stored import STATES
 
@@ -18,7 +19,7 @@ def exposition(cluster: str, status: Status | None) -> Iterator[str]:
         yield f"# TYPE clusterctl_{name} gauge"
         for labels, value in samples:
             pairs = (f'{key}="{_quoted(text)}"' for key, text in {"cluster": cluster, **labels}.items())
-            yield f"clusterctl_{name}{{{','.join(pairs)}}} {round(value + 0, 6)}"
+            yield f"clusterctl_{name}{{{','.join(pairs)}}} {int(value) if isinstance(value, bool) else round(value, 6)}"
 
 
 def _quoted(text: object) -> str:
@@ -48,7 +49,7 @@ def _gauges(status: Status | None) -> Iterator[tuple[str, str, _Samples]]:
     yield "node_stored_bytes", "The values in its store.", [(labels, row.stored) for labels, row in rows]
 
     # Prometheus gives the label `job` to the scrape itself.
-    jobs = [({"job_id": str(job.id), "name": job.name}, job) for job in status.jobs if is_unfinished(job)]
+    jobs = [({"job_id": str(job.id), "name": job.name}, job) for job in status.jobs if not job.over]
     counts = [(labels | {"state": s}, n) for labels, job in jobs for s, n in zip(STATES, job.counts, strict=True)]
     yield "job_tasks", "The tasks of an unfinished job.", counts
     yield "job_progress_ratio", "The share of it that is over.", [(labels, share_done(job)) for labels, job in jobs]

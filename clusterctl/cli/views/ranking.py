@@ -1,7 +1,5 @@
-"""This orders a job's tasks by an input, a key that they have returned, or a metric."""
+"""The order of `results --sort`: by an input, a key that the tasks have returned, or a metric."""
 
-import contextlib
-import difflib
 import heapq
 import itertools
 import math
@@ -15,6 +13,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.stored import DONE
 from clusterctl.sweep.request import Request
+from clusterctl.sweep.spelling import closest
 
 
 def ranked(client: Client, job: int, request: Request, sort: str | None, most: int | None) -> list[TaskView]:
@@ -29,13 +28,14 @@ def ranked(client: Client, job: int, request: Request, sort: str | None, most: i
         for task in tasks:
             known.update(fields := _fields(client, task, request))
             place = _place(fields.get(key))
-            yield (bool(place) == is_descending, *place), task
+            has_key = bool(place)
+            yield (has_key if is_descending else not has_key, *place), task
 
     first = heapq.nlargest if is_descending else heapq.nsmallest
     chosen = first(most or 1 << 62, placed(), key=lambda each: each[0])
     if key not in known:
-        nearest = difflib.get_close_matches(key, known, 1)
-        advice = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(sorted(known)) or 'none'}."
+        nearest = closest(key, known)
+        advice = f"Did you mean {nearest}?" if nearest else f"There are: {', '.join(sorted(known)) or 'none'}."
         raise InvalidRequest(f"--sort {sort}: no task has an input, a returned key or a metric of that name\n{advice}")
     return [task for _, task in chosen]
 
@@ -50,6 +50,10 @@ def _fields(client: Client, task: TaskView, request: Request) -> dict[str, objec
 
 def _place(value: Any) -> tuple[Any, ...]:
     """Numbers go by their value, also where they are text, and before other text. NaN counts as missing."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        return () if math.isnan(number := float(value)) else (0, value if isinstance(value, int) else number)
-    return () if value is None or value == "" else (1, str(value))
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return () if value is None or value == "" else (1, str(value))
+    if math.isnan(number):
+        return ()
+    return 0, value if isinstance(value, int) else number  # A float would round a large integer.

@@ -1,4 +1,4 @@
-"""This writes a value or a report to a file of the user's."""
+"""Writing a value or a report to a file of the user's."""
 
 import contextlib
 import io

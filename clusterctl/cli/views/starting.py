@@ -1,4 +1,4 @@
-"""This module shows each node's progress while `up` or `run` brings a cluster up."""
+"""Each node's progress while `up` or `run` brings a cluster up."""
 
 import os
 import sys
@@ -60,7 +60,7 @@ def _standing(node: NodeStatus) -> tuple[str, str]:
 
 
 class _PlainLines:
-    """These lines are for a log: one whenever a node gets further."""
+    """Lines for a log: one whenever a node gets further."""
 
     def __init__(self) -> None:
         self._said: set[tuple[str, str]] = set()
@@ -77,7 +77,7 @@ class _PlainLines:
 
 
 class _LiveLines:
-    """These lines are for a terminal: one for each node, redrawn in place."""
+    """Lines for a terminal: one for each node, redrawn in place."""
 
     def __init__(self) -> None:
         from rich.live import Live

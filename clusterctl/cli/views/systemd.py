@@ -1,4 +1,4 @@
-"""This module writes the systemd user unit that brings a cluster up after a reboot."""
+"""The systemd user unit that brings a cluster up after a reboot."""
 
 import json
 import os

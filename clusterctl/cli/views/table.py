@@ -1,7 +1,6 @@
 """The table of a job with many tasks has its inputs, then its results, then how each task fared."""
 
 import io
-import itertools
 import marshal
 import sys
 import tempfile
@@ -18,16 +17,16 @@ from clusterctl.cli.views.wording import error_text
 from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.stored import DONE
+from clusterctl.sweep.request import Report
 from clusterctl.sweep.sources import cell_text
 
 _OURS = ("_task", "_state", "_error")
-# On a terminal, this many rows are aligned together, and a cell is cut to this width.
-_PAGE_ROWS = 10_000
+# On a terminal, a cell is cut to this width.
 _CELL_COLUMNS = 60
 
 
 class Table:
-    """The last row may bring a new column, so all wait in a temporary file until the header is known."""
+    """The rows of a job's results. The last may bring a new column, so all wait in a temporary file."""
 
     def __init__(self, inputs: Sequence[str]) -> None:
         self._inputs = inputs
@@ -52,19 +51,18 @@ class Table:
         except OSError as full:
             raise Unsaved(f"cannot write the table to {tempfile.gettempdir()}: {full.strerror}") from None
 
-    def save(self, path: str, verbatim: bool) -> None:
-        with writing(path) as file:
-            text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
-            write_table(text, extension(path), self._columns(), self._rows(), verbatim)
-            text.detach()
-
-    def print(self, verbatim: bool) -> None:
-        if not terminal.is_terminal(sys.stdout):
-            write_table(sys.stdout, "csv", self._columns(), self._rows(), verbatim)
-            return
-        rows = self._rows()
-        while page := list(itertools.islice(rows, _PAGE_ROWS)):
-            _print_aligned(self._columns(), page)
+    def write(self, report: Report) -> None:
+        """Save the table as the report's -o file, or else print it."""
+        if report.output:
+            with writing(report.output) as file:
+                text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+                write_table(text, extension(report.output), self._columns(), self._rows(), verbatim=report.verbatim)
+                text.detach()
+        elif terminal.is_terminal(sys.stdout):
+            for page in terminal.pages(self._rows()):
+                _print_aligned(self._columns(), page)
+        else:
+            write_table(sys.stdout, "csv", self._columns(), self._rows(), verbatim=report.verbatim)
 
     def _columns(self) -> list[str]:
         taken = set(_OURS)

@@ -1,12 +1,13 @@
-"""This module prints: data on stdout, and notices, errors and a line of progress on stderr."""
+"""Printing: data on stdout, and notices, errors and a line of progress on stderr."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TextIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TextIO, TypeVar
 
 from clusterctl.cli.views.formats import json_line
 from clusterctl.protocol.stored import STDERR, STDOUT
@@ -14,10 +15,12 @@ from clusterctl.protocol.stored import STDERR, STDOUT
 if TYPE_CHECKING:
     from rich.console import Console
 
+T = TypeVar("T")
 _ERASE_REST = "\x1b[K"
+_PAGE_ROWS = 10_000  # This many rows of a table are held in memory, and aligned together.
 _RICH_ROWS = 1000  # Rich takes about a second for a few thousand rows.
 _BAR_COLUMNS = 30
-# This matches controls other than tab and newline, marks that reorder text, and surrogates.
+# Controls other than tab and newline, marks that reorder text, and surrogates.
 _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -50,7 +53,15 @@ def print_json(value: object) -> None:
     print(json_line(value))
 
 
-def fatal(kind: str, type: str, message: str, json: bool) -> None:
+def print_outcome(json: bool, fields: object, text: str) -> None:
+    """Say what a command has done: as JSON on stdout, or else in words on stderr."""
+    if json:
+        print_json(fields)
+    else:
+        notice(text)
+
+
+def fatal(kind: str, type: str, message: str, *, json: bool) -> None:
     """Print an error of this command's own, as its last line."""
     if not json:
         error(message)
@@ -76,7 +87,7 @@ def width(text: str) -> int:
     """Return the number of columns that the text takes up."""
     if text.isascii():
         return len(text)
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text if not unicodedata.combining(c))
 
 
 def clipped(text: str, columns: int) -> str:
@@ -87,6 +98,12 @@ def clipped(text: str, columns: int) -> str:
     while text and width(text) >= columns:
         text = text[:-1]
     return f"{text}…"
+
+
+def pages(rows: Iterator[T]) -> Iterator[list[T]]:
+    """Cut the rows of a table of any length into lists that can be aligned."""
+    while page := list(itertools.islice(rows, _PAGE_ROWS)):
+        yield page
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> list[str]:
@@ -168,7 +185,8 @@ class Screen:
             sys.stderr.flush()
 
     def notice(self, text: str) -> None:
-        self.write(STDERR, b"\n" * self._mid_line)
+        if self._mid_line:
+            self.write(STDERR, b"\n")
         self.erase()
         sys.stdout.flush()
         with contextlib.suppress(OSError):

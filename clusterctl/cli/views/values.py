@@ -1,4 +1,4 @@
-"""This shows what a handle holds, as far as that can be told without unpickling."""
+"""What a handle holds, as far as that can be told without unpickling."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from clusterctl.protocol.ids import handle_text
 from clusterctl.protocol.stored import DONE, EACH, JSON, NPY, PACK, PICKLE, RESIDENT, Error, Value
 
 # A larger pickle is fetched to look for plain data only if its type promises some.
-_HOPEFUL_BYTES = 16 * MIB
+_SMALL_PICKLE_BYTES = 16 * MIB
 _CONTAINERS = ("dict", "list", "tuple", "int", "OrderedDict", "defaultdict", "Counter")
 
 
@@ -24,7 +24,7 @@ class EqualKeys(InvalidRequest):
 
 
 class LoadedValue(NamedTuple):
-    """This is a value with its data at hand."""
+    """A value with its data at hand."""
 
     handle: int
     value: Value
@@ -32,8 +32,10 @@ class LoadedValue(NamedTuple):
 
     @property
     def json(self) -> Part:
-        """This is empty unless the value is plain data."""
-        return self.parts[{JSON: 0, PICKLE: 1}[self.value.form]] if self.value.form in (JSON, PICKLE) else b""
+        """The value as JSON, or nothing if it is not plain data."""
+        if self.value.form == JSON:
+            return self.parts[0]
+        return self.parts[1] if self.value.form == PICKLE else b""
 
     def data(self) -> Any:
         return json.loads(str(self.json, "utf-8", "surrogatepass"), object_pairs_hook=self._dict)
@@ -46,11 +48,11 @@ class LoadedValue(NamedTuple):
 
 
 class ShownValue(NamedTuple):
-    """This is a task's value for a table or a line of JSON."""
+    """A task's value for a table or a line of JSON."""
 
     data: Any = None
-    summary: str = ""  # This stands in its place if it is not plain data.
-    error: Error | None = None  # This says why there is neither.
+    summary: str = ""  # What stands in its place if it is not plain data.
+    error: Error | None = None  # Why there is neither.
 
 
 def lives_in_runner(value: Value) -> bool:
@@ -97,7 +99,7 @@ def shown(client: Client, task: TaskView, output: int = 0) -> ShownValue:
 def _may_be_plain(value: Value) -> bool:
     if value.form != PICKLE:
         return value.form == JSON
-    return value.size <= _HOPEFUL_BYTES or value.type in _CONTAINERS
+    return value.size <= _SMALL_PICKLE_BYTES or value.type in _CONTAINERS
 
 
 def type_text(value: Value) -> str:

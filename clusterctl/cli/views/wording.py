@@ -1,13 +1,13 @@
-"""Several commands share these phrases and JSON objects."""
+"""Phrases that several commands share."""
 
 import math
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from clusterctl.base.limits import MIB
 from clusterctl.base.units import format_duration, format_size
-from clusterctl.protocol.client import JobStatus, WorkerStatus
+from clusterctl.protocol.client import JobStatus
 from clusterctl.protocol.ids import task_text
 from clusterctl.protocol.stored import CANCELLED, DONE, FAILED, RUNNING, STATES, WAITING, Error
 
@@ -22,17 +22,32 @@ def clock(at: float) -> str:
 
 def counts_text(counts: Sequence[int]) -> str:
     """Sum up counts, like `47 done, 3 failed`."""
-    by_state = dict(zip(STATES, counts, strict=True))
+    by_state = counts_json(counts)
     order = DONE, FAILED, CANCELLED, RUNNING, WAITING
     return ", ".join(f"{by_state[state]:,} {state}" for state in order if by_state[state]) or "no tasks"
+
+
+def counts_json(counts: Sequence[int]) -> dict[str, int]:
+    return dict(zip(STATES, counts, strict=True))
 
 
 def indented(lines: Iterable[str], margin: str = "  ") -> Iterator[str]:
     return (margin + line for text in lines for line in text.splitlines())
 
 
+def first_few(items: Sequence[object], most: int, rest: str = ", and {:,} more") -> str:
+    """List items, like `a, b, and 3 more`. `rest` is the format for how many are left out."""
+    text = ", ".join(map(str, items[:most]))
+    return text + rest.format(len(items) - most) if len(items) > most else text
+
+
+def near(path: str) -> str:
+    """Spell a path from the current folder, if it is in that."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
 def error_text(error: Error) -> str:
-    """The type says much of a task's own exception. Our own errors are sentences."""
+    """Spell an error. A task's own exception needs its type, while our own messages are whole sentences."""
     if error.kind != "raised":
         return error.message or error.type
     return f"{error.type}: {error.message}" if error.message else error.type
@@ -48,15 +63,6 @@ def whole_seconds(seconds: float) -> str:
     return format_duration(max(1, round(seconds)))
 
 
-def counts_json(counts: Sequence[int]) -> dict[str, int]:
-    return dict(zip(STATES, counts, strict=True))
-
-
-def usage_json(cpu_seconds: float, peak_bytes: int) -> dict[str, Any]:
-    """Without a peak, nothing was measured."""
-    return {"cpu_seconds": round(cpu_seconds, 6) if peak_bytes else None, "peak_bytes": peak_bytes or None}
-
-
 def usage_text(job: JobStatus, reserved: int) -> str:
     """Say what a job's tasks have used. Suggest a --memory if large tasks had none, or if theirs was far too much."""
     if not job.peak_bytes:
@@ -66,44 +72,20 @@ def usage_text(job: JobStatus, reserved: int) -> str:
         return f"CPU time {cpu}; the largest task got as far as {peak} of memory"
     text = f"CPU time {cpu}; the largest task had {peak} of memory"
     if not reserved and job.peak_bytes > _SMALL_TASK_BYTES:
-        return f"{text}, so try --memory {_fitting(job.peak_bytes)} to keep a node from running more than fit"
+        return f"{text}, so try --memory {_size_to_fit(job.peak_bytes)} to keep a node from running more than fit"
     if reserved > 4 * max(job.peak_bytes, _SMALL_TASK_BYTES):
-        return f"{text}, so try --memory {_fitting(job.peak_bytes)} to let a node run more at once"
+        return f"{text}, so try --memory {_size_to_fit(job.peak_bytes)} to let a node run more at once"
     return text
 
 
 def higher_limit(job: JobStatus, limit: int) -> str:
     """Spell a --memory to try after a kill. A killed task's peak is only the least that it needs."""
-    return _fitting(max(job.peak_bytes, limit * 3 // 2))
+    return _size_to_fit(max(job.peak_bytes, limit * 3 // 2))
 
 
-def _fitting(peak_bytes: int) -> str:
+def _size_to_fit(peak_bytes: int) -> str:
     """Spell a round size that leaves a fifth more."""
     wanted = math.ceil(1.2 * peak_bytes / MIB)
     step = max(16, 1 << max(0, wanted.bit_length() - 4))
     mib = math.ceil(wanted / step) * step
     return f"{mib / 1024:g}G" if mib % 256 == 0 and mib >= 1024 else f"{mib}M"
-
-
-def job_standing(job: JobStatus) -> str:
-    """Give a job's state for people, to whom a pause matters more."""
-    return "paused" if job.steering.paused and not job.over else job.state
-
-
-def job_json(job: JobStatus) -> dict[str, Any]:
-    return {
-        "id": job.id,
-        "name": job.name or None,
-        "state": job.state,
-        "tasks": counts_json(job.counts),
-        "what": job.what,
-        "submitted": job.created,
-        "finished": job.finished or None,
-        **usage_json(job.cpu_seconds, job.peak_bytes),
-        **job.steering._asdict(),
-        "parent": task_text(job.parent) if job.parent else None,
-    }
-
-
-def worker_json(worker: WorkerStatus) -> dict[str, Any]:
-    return {"index": worker.number, "pid": worker.pid, "task": worker.task and task_text(worker.task)}

@@ -61,7 +61,7 @@ def test_an_option_among_the_items_is_pointed_out(shell, capsys):
     submit("--dry-run -- echo ::: a -o")
     printed = capsys.readouterr()
     assert printed.out == "echo a\necho -o\n"
-    assert "options go before :::" in printed.err
+    assert "options go before :::" in printed.err and printed.err.count("is an item") == 1
 
 
 def test_a_glob_that_tasks_share_is_pointed_out(shell, capsys):
