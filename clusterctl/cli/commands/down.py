@@ -58,7 +58,7 @@ def down(
     else:
         remote, folder = None, ClusterFolder.named(cluster)
         members, stop = folder.config_or_blank().members, functools.partial(take_down, folder)
-    if nodes and members:
+    if nodes and (members or address.has_head()):
         names = _names(nodes, members)
         if not force:
             terminal.notice(f"draining {', '.join(names)}")

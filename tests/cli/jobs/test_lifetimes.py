@@ -94,3 +94,11 @@ def test_what_a_dead_head_cannot_vouch_for_is_not_claimed(shell):
     assert "1 waiting" in shown.stderr
     shell("down", "--discard")
     assert "was lost" in shell("get", "1", expect=1).stderr
+
+
+def test_removing_the_last_node_twice_leaves_the_cluster_and_its_jobs(shell):
+    shell("up", "-n", "1")
+    shell("down", "local1")
+    detached(shell, "--", "true")
+    assert "there is no node named local1" in shell("down", "local1", expect=2).stderr
+    assert [job["state"] for job in shell.json("jobs")] == ["waiting"]
