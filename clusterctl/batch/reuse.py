@@ -26,7 +26,7 @@ from clusterctl.data.sightings import change_between, sight
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.stored import MATCHED, REQUIRED, Invocation, Sighting, Spec
+from clusterctl.protocol.stored import INTO, MATCHED, REQUIRED, Invocation, Sighting, Spec
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Request
 from clusterctl.trees.scan import Scanner, look_at
@@ -78,7 +78,9 @@ class ReusableResults:
 
     def take(self, task: Planned) -> int | None:
         """Give an earlier task whose result serves for that one, if one is left."""
-        candidates = self._successes.get(self._key(task.invocation, task.variables), []) if self._successes else []
+        candidates = []
+        if self._successes and (not task.into or os.path.isdir(task.into)):
+            candidates = self._successes.get(self._key(task.invocation, task.variables, task.into), [])
         outputs = anchored(task.invocation.outputs, self._request.folder)
         self._compared.update(task.invocation.named, *map(existing, outputs))
         for index, success in reversed(list(enumerate(candidates))):
@@ -119,7 +121,7 @@ class ReusableResults:
         for task in self._client.tasks(retried.id, named=True):
             if handle_state(task)[0] == "ready" and self._fits(self._origin(task)):
                 success = _Success(task.id, task.finished - (task.seconds or 0), task.named)
-                key = self._key(invocation_of(task), self._own_variables(task))
+                key = self._key(invocation_of(task), self._own_variables(task), self._into(task))
                 self._successes.setdefault(key, []).append(success)
         for successes in self._successes.values():
             successes.reverse()
@@ -145,11 +147,16 @@ class ReusableResults:
         variables = self._client.spec(task).environment.variables
         return [entry for entry in variables if entry.partition("=")[0] in self._varying]
 
-    def _key(self, invocation: Invocation, variables: Sequence[str]) -> bytes:
+    def _into(self, task: TaskView) -> str:
+        """Give the folder that `--into` gave an earlier task."""
+        has_into = any(output.role == INTO for output in self._request.extras)
+        return self._client.spec(task).environment.into if has_into else ""
+
+    def _key(self, invocation: Invocation, variables: Sequence[str], into: str) -> bytes:
         """Columns may change places, and a new row of 0.5 may have made floats of a column."""
         positional, named = json.loads(invocation.arguments or "[[], {}]", parse_float=_number)
         arguments = json.dumps([positional, sorted(named.items())])
-        return call_key(0, pack((invocation.argv, arguments, invocation.outputs, variables)))
+        return call_key(0, pack((invocation.argv, arguments, invocation.outputs, variables, into)))
 
     def _inputs_are_unchanged(self, task: Planned, success: _Success) -> bool:
         origin = self._origins[job_of(success.id)]

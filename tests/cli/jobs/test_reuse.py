@@ -1,6 +1,7 @@
 """`--cache` and `retry` take an earlier result only if what it was made from is the same."""
 
 import os
+import shutil
 
 import pytest
 
@@ -165,3 +166,14 @@ def test_retry_runs_a_task_again_for_its_inputs_and_variables_but_not_for_its_co
 )
 def test_a_mistake_is_refused_with_its_cause(project, words, message):
     assert message in project("submit", *words.split(), expect=2).stderr
+
+
+def test_a_retry_keeps_a_result_only_if_its_into_folder_is_the_same_and_still_there(lab):
+    lab.write("rows", "a\nb\n")
+    assert ran(lab, "submit", "--each", "rows", "--into", "runs/{#}", "--shell", "echo {} > result") == [1, 2]
+    assert ran(lab, "retry", "last") == []
+    shutil.rmtree(lab.folder / "runs/1")
+    assert ran(lab, "retry", "last") == [1]
+    lab.write("rows", "b\na\n")
+    assert ran(lab, "retry", "last") == [1, 2]
+    assert (lab.folder / "runs/1/result").read_text() == "b\n"
