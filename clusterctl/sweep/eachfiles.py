@@ -10,10 +10,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from clusterctl.base.limits import TASKS_PER_JOB
 from clusterctl.base.text import UNMARKED, WINDOWS, decode_any, decode_unicode
 from clusterctl.errors import InvalidRequest
-from clusterctl.sweep.sources import ABSENT, NUL_SEPARATED, Cell, Source, check_count, is_oversized, oversized
+from clusterctl.sweep.sources import ABSENT, NUL_SEPARATED, Cell, Source, is_oversized, oversized
 from clusterctl.sweep.tables import read_table
 from clusterctl.sweep.workbooks import sheet_as_csv
 
@@ -85,8 +84,6 @@ def read_every_line(origin: str, data: bytes) -> Source:
 
 def read_null_separated(origin: str, data: bytes) -> Source:
     """Read items that each end with a NUL, as `find -print0` writes them."""
-    if data.count(b"\0") > TASKS_PER_JOB:
-        check_count(origin, data.count(b"\0") - data.count(b"\0\0"))
     return Source(origin, (), [[item for item in os.fsdecode(data).split("\0") if item]])
 
 
@@ -132,24 +129,13 @@ def _with_plain_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
 
 
-def _check_line_count(origin: str, text: str) -> None:
-    if text.count("\n") > TASKS_PER_JOB:
-        check_count(origin, sum(1 for _ in re.finditer(r"\S.*", text)))
-
-
-def _numbered_lines(origin: str, text: str) -> tuple[list[int], list[str]]:
-    """Return the numbers of the lines that are not blank, and those lines."""
-    text = _with_plain_line_ends(text)
-    _check_line_count(origin, text)
-    lines = text.split("\n")
-    numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
-    return numbers, [lines[number - 1] for number in numbers]
-
-
 def _read_lines(origin: str, text: str) -> Source:
+    """Read an item from each line that is not blank."""
     if "\0" in text:
         raise _holds_nul(origin, text.count("\n", 0, text.index("\0")) + 1)
-    numbers, items = _numbered_lines(origin, text)
+    lines = _with_plain_line_ends(text).split("\n")
+    numbers = [number for number, line in enumerate(lines, start=1) if line.strip()]
+    items = [lines[number - 1] for number in numbers]
     notices = []
     if len(items) > 1 and all("\t" in item for item in items):
         notices.append(f"{origin}: each whole line is one item; if it is a table, add --each-format tsv")
@@ -178,7 +164,6 @@ def _read_json_lines(origin: str, text: str) -> Source:
 
 def _json_records(origin: str, text: str) -> Iterator[tuple[int, Cell]]:
     """Yield each value with its first line. A value may span lines, and the file may be one array of objects."""
-    _check_line_count(origin, text)
     read_value = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
     text = _with_plain_line_ends(text)
     position, stop = 0, len(text)

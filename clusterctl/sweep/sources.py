@@ -1,4 +1,8 @@
-"""What all sources of a job's inputs share: their form, their limits, and reading within those."""
+"""What all sources of a job's inputs share: their form, their limits, and reading within those.
+
+An input may be endless, as `yes |` is, or unpack to more than fits in memory. So its rows are counted roughly while its
+bytes are read, and it is refused as soon as they are certainly too many. The exact count follows in `inputs.py`.
+"""
 
 import contextlib
 import gzip

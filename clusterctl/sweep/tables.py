@@ -16,10 +16,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from clusterctl.base.limits import CELL_BYTES, TASKS_PER_JOB
+from clusterctl.base.limits import CELL_BYTES
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.numerals import decimal_mark, is_number
-from clusterctl.sweep.sources import Source, check_count, oversized
+from clusterctl.sweep.sources import Source, oversized
 
 # This is enough to see past any title, and little enough to try every separator on.
 _SAMPLE_ROWS = 100
@@ -67,10 +67,6 @@ def read_table(origin: str, text: str, separators: str, *, has_header: bool = Tr
     _refuse_sections(origin, text)
     dialect = _choose_dialect(text[:_SAMPLE_CHARACTERS], separators)
     read = _read if has_header else _read_without_header
-    if text.count("\n") > TASKS_PER_JOB:
-        with contextlib.suppress(csv.Error):
-            rows = csv.reader(io.StringIO(text, newline=""), delimiter=dialect.separator)
-            check_count(origin, sum(map(any, rows)) - 1)
     try:
         return read(origin, text, dialect)
     except _BadQuote:
