@@ -7,8 +7,9 @@ from typing import Annotated, Any, NamedTuple
 
 from clusterctl.base.limits import SECRET_CHARACTERS
 from clusterctl.base.names import checked_job_name
+from clusterctl.cli.declaring import control_option, environment_option, files_option, resources_option
 from clusterctl.cli.ports import Ports
-from clusterctl.cli.shared_flags import MOST, MaxParallel, Priority, under
+from clusterctl.cli.shared_flags import MOST, MaxParallel, Priority
 from clusterctl.cli.suggestions import complete_jobs, complete_nodes
 from clusterctl.cli.views import terminal
 from clusterctl.client.options import check_for_gang, merged, with_variables
@@ -20,80 +21,70 @@ from clusterctl.sweep.request import ALL_WORKERS, TORCHRUN, Request
 class ControlFlags(NamedTuple):
     """How the tasks are run."""
 
-    name: Annotated[str | None, under("Control", "--name", "NAME", "A name to use for the job's id.")] = None
+    name: Annotated[str | None, control_option("--name NAME", "A name to use for the job's id.")] = None
     env: Annotated[
         list[str] | None,
-        under("Control", "--env", "NAME[=VALUE]", "Set a variable, or pass on one of yours. VALUE takes placeholders."),
+        control_option("--env NAME[=VALUE]", "Set a variable, or pass on one of yours. VALUE takes placeholders."),
     ] = None
     secret: Annotated[
         list[str] | None,
-        under(
-            "Control", "--secret", "NAME[=VALUE]", "Like --env, but masked in logs, and kept only until the job ends."
-        ),
+        control_option("--secret NAME[=VALUE]", "Like --env, but masked in logs, and kept only until the job ends."),
     ] = None
     on_done: Annotated[
-        str | None, under("Control", "--on-done", "COMMAND", "A shell command for the head to run when the job ends.")
+        str | None, control_option("--on-done COMMAND", "A shell command for the head to run when the job ends.")
     ] = None
     after: Annotated[
         list[str] | None,
-        under("Control", "--after", "JOB", "Start once this job has succeeded.", autocompletion=complete_jobs),
+        control_option("--after JOB", "Start once this job has succeeded.", autocompletion=complete_jobs),
     ] = None
     cache: Annotated[
-        bool, under("Control", "--cache", None, "Skip a task if nothing that it used last time has changed.")
+        bool,
+        control_option("--cache", "Skip a task if nothing that it used last time has changed."),
     ] = False
     checkpoint_every: Annotated[
-        str | None, under("Files", "--checkpoint-every", "TIME", "How often it is copied home. By default 1m.")
+        str | None, files_option("--checkpoint-every TIME", "How often it is copied home. By default 1m.")
     ] = None
     sync: Annotated[
-        bool | None,
-        under("Environment", "--sync/--no-sync", None, "Your very version of Python on every node, or its own."),
+        bool | None, environment_option("--sync/--no-sync", "Your very version of Python on every node, or its own.")
     ] = None
     clean_env: Annotated[
-        bool, under("Environment", "--clean-env", None, "Send only the variables that --env and --secret name.")
+        bool, environment_option("--clean-env", "Send only the variables that --env and --secret name.")
     ] = False
     retries: Annotated[
-        int | None,
-        under("Control", "--retries", "N", "Run a task again up to N times if it fails.", min=0, max=MOST),
+        int | None, control_option("--retries N", "Run a task again up to N times if it fails.", min=0, max=MOST)
     ] = None
-    timeout: Annotated[str | None, under("Control", "--timeout", "TIME", "Kill an attempt after this long.")] = None
-    fail_fast: Annotated[bool, under("Control", "--fail-fast", None, "The first failure cancels the rest.")] = False
+    timeout: Annotated[str | None, control_option("--timeout TIME", "Kill an attempt after this long.")] = None
+    fail_fast: Annotated[bool, control_option("--fail-fast", "The first failure cancels the rest.")] = False
     at_most_once: Annotated[
-        bool, under("Control", "--at-most-once", None, "Never start a task twice, even if its node dies.")
+        bool, control_option("--at-most-once", "Never start a task twice, even if its node dies.")
     ] = False
-    fresh: Annotated[bool, under("Control", "--fresh", None, "A new process for each task.")] = False
+    fresh: Annotated[bool, control_option("--fresh", "A new process for each task.")] = False
     stream: Annotated[
-        str | None, under("Control", "--stream", "NAME", "Tasks of one stream run in order, on one worker.")
+        str | None, control_option("--stream NAME", "Tasks of one stream run in order, on one worker.")
     ] = None
     cpus: Annotated[
-        int | None, under("Resources", "--cpus", "N", "Workers that each task takes. By default 1.", min=1, max=MOST)
+        int | None, resources_option("--cpus N", "Workers that each task takes. By default 1.", min=1, max=MOST)
     ] = None
     gpus: Annotated[
-        float | None, under("Resources", "--gpus", "N", "GPUs for each task, or a share of one such as 0.25.")
+        float | None, resources_option("--gpus N", "GPUs for each task, or a share of one such as 0.25.")
     ] = None
     gpu_memory: Annotated[
-        str | None, under("Resources", "--gpu-memory", "SIZE", "Reserve this much of a GPU. It is no limit.")
+        str | None, resources_option("--gpu-memory SIZE", "Reserve this much of a GPU. It is no limit.")
     ] = None
     memory: Annotated[
         str | None,
-        under(
-            "Resources", "--memory", "SIZE[..SIZE]", "Reserved for each task. Past it, a task is killed, or doubles."
-        ),
+        resources_option("--memory SIZE[..SIZE]", "Reserved for each task. Past it, a task is killed, or doubles."),
     ] = None
     on: Annotated[
         list[str] | None,
-        under(
-            "Resources",
-            "--on",
-            "NODE,...",
-            "Only on these nodes or labels, or one worker index.",
-            autocompletion=complete_nodes,
+        resources_option(
+            "--on NODE,...", "Only on these nodes or labels, or one worker index.", autocompletion=complete_nodes
         ),
     ] = None
     uses: Annotated[
-        list[str] | None,
-        under("Resources", "--uses", "LIMIT[=N]", "Each task takes 1, or N, of a limit that `up` set."),
+        list[str] | None, resources_option("--uses LIMIT[=N]", "Each task takes 1, or N, of a limit that `up` set.")
     ] = None
-    delay: Annotated[str | None, under("Resources", "--delay", "TIME", "Leave this long between two starts.")] = None
+    delay: Annotated[str | None, resources_option("--delay TIME", "Leave this long between two starts.")] = None
     priority: Priority = None
     max_parallel: MaxParallel = None
     port: Ports = None

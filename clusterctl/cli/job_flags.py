@@ -11,12 +11,18 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple
 
-import typer
-
 from clusterctl.base.limits import GIB, MIB, STREAM_BYTES
 from clusterctl.base.units import parse_size
+from clusterctl.cli.declaring import (
+    argument,
+    control_option,
+    environment_option,
+    files_option,
+    many_tasks_option,
+    option,
+)
 from clusterctl.cli.parsing import Tail
-from clusterctl.cli.shared_flags import MOST, under
+from clusterctl.cli.shared_flags import MOST
 from clusterctl.cli.suggestions import complete_targets
 from clusterctl.client.options import data_path, requirements_path
 from clusterctl.data.declarations import parse_returns
@@ -34,107 +40,105 @@ from clusterctl.sweep.request import (
 
 Arguments = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="FUNCTION [ARGUMENT]",
-        help="module:function or file.py:function, then positional and NAME=VALUE arguments. @7.3 is a handle.",
-        autocompletion=complete_targets,
+    argument(
+        "FUNCTION [ARGUMENT]",
+        "module:function or file.py:function, then positional and NAME=VALUE arguments. @7.3 is a handle.",
+        complete_targets,
     ),
 ]
-Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id and do not wait.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and print the tasks, and run nothing.")]
+Detach = Annotated[bool, option("--detach", "Print the job's id and do not wait.")]
+DryRun = Annotated[bool, option("--dry-run", "Check and print the tasks, and run nothing.")]
 
 
 class WorkFlags(NamedTuple):
     """What the tasks are, which `retry` cannot change."""
 
-    shell: Annotated[bool, typer.Option("--shell", help="The argument is a script for bash, with pipefail.")] = False
+    shell: Annotated[bool, option("--shell", "The argument is a script for bash, with pipefail.")] = False
     each: Annotated[
         list[str] | None,
-        under("Many tasks", "--each", "FILE", "A task for each row of a table, JSON line or line. `-` is stdin."),
+        many_tasks_option("--each FILE", "A task for each row of a table, JSON line or line. `-` is stdin."),
     ] = None
     each_format: Annotated[
         str | None,
-        under("Many tasks", "--each-format", "FORMAT", "csv, tsv, xlsx, jsonl or lines. By default, by extension."),
+        many_tasks_option("--each-format FORMAT", "csv, tsv, xlsx, jsonl or lines. By default, by extension."),
     ] = None
     no_header: Annotated[
-        bool, under("Many tasks", "--no-header", None, "The table's first line is a row. Its columns are {1}, {2}...")
+        bool, many_tasks_option("--no-header", "The table's first line is a row. Its columns are {1}, {2}...")
     ] = False
-    null: Annotated[bool, under("Many tasks", "-0 --null", None, "The items of --each end with NUL.")] = False
+    null: Annotated[bool, many_tasks_option("-0 --null", "The items of --each end with NUL.")] = False
     grid: Annotated[
         list[str] | None,
-        under("Many tasks", "--grid", "NAME=VALUES", "A task for each value, as in lr=0.1,0.01 or seed=1..5."),
+        many_tasks_option("--grid NAME=VALUES", "A task for each value, as in lr=0.1,0.01 or seed=1..5."),
     ] = None
     batch: Annotated[
-        int | None, under("Many tasks", "--batch", "N", "Give a command N items at once.", min=1, max=MOST)
+        int | None,
+        many_tasks_option("--batch N", "Give a command N items at once.", min=1, max=MOST),
     ] = None
     commands: Annotated[
-        str | None,
-        under("Many tasks", "--commands", "FILE", "Run each line as a script, as --shell does. `-` is stdin."),
+        str | None, many_tasks_option("--commands FILE", "Run each line as a script, as --shell does. `-` is stdin.")
     ] = None
     follow: Annotated[
-        bool, under("Many tasks", "--follow", None, "Start tasks as the lines of --each or --commands arrive.")
+        bool, many_tasks_option("--follow", "Start tasks as the lines of --each or --commands arrive.")
     ] = False
     pipe: Annotated[
-        bool, under("Many tasks", "--pipe", None, "Cut stdin at line ends, and give each block to a command.")
+        bool,
+        many_tasks_option("--pipe", "Cut stdin at line ends, and give each block to a command."),
     ] = False
-    block: Annotated[str | None, under("Many tasks", "--block", "SIZE", "The size of those blocks. By default 1M.")] = (
-        None
-    )
+    block: Annotated[str | None, many_tasks_option("--block SIZE", "The size of those blocks. By default 1M.")] = None
     allow_empty: Annotated[
-        bool, under("Many tasks", "--allow-empty", None, "Having no input is a success, with no tasks.")
+        bool,
+        many_tasks_option("--allow-empty", "Having no input is a success, with no tasks."),
     ] = False
     keep_order: Annotated[
-        bool, under("Many tasks", "-k --keep-order", None, "No effect: output is in input order already.")
+        bool, many_tasks_option("-k --keep-order", "No effect: output is in input order already.")
     ] = False
     all_workers: Annotated[
-        bool, under("Many tasks", "--all-workers", None, "A gang: one task on each worker, together.")
+        bool,
+        many_tasks_option("--all-workers", "A gang: one task on each worker, together."),
     ] = False
-    all_nodes: Annotated[bool, under("Many tasks", "--all-nodes", None, "A gang: one task on each node, together.")] = (
-        False
-    )
+    all_nodes: Annotated[bool, many_tasks_option("--all-nodes", "A gang: one task on each node, together.")] = False
     torchrun: Annotated[
-        bool, under("Many tasks", "--torchrun", None, "A gang as torchrun starts it: a rank for each GPU, or worker.")
+        bool, many_tasks_option("--torchrun", "A gang as torchrun starts it: a rank for each GPU, or worker.")
     ] = False
     out: Annotated[
-        list[str] | None, under("Files", "--out", "TEMPLATE", "A file that each task must write. May be a glob.")
+        list[str] | None, files_option("--out TEMPLATE", "A file that each task must write. May be a glob.")
     ] = None
     artifact: Annotated[
-        list[str] | None, under("Files", "--artifact", "GLOB", "Files to bring back whatever the outcome, if any.")
+        list[str] | None, files_option("--artifact GLOB", "Files to bring back whatever the outcome, if any.")
     ] = None
     junit_from: Annotated[
-        list[str] | None, under("Files", "--junit-from", "GLOB", "Artifacts whose test cases go into --junit.")
+        list[str] | None, files_option("--junit-from GLOB", "Artifacts whose test cases go into --junit.")
     ] = None
     checkpoint: Annotated[
-        list[str] | None,
-        under("Files", "--checkpoint", "TEMPLATE", "A file or folder from which a later attempt goes on."),
+        list[str] | None, files_option("--checkpoint TEMPLATE", "A file or folder from which a later attempt goes on.")
     ] = None
     data: Annotated[
-        list[str] | None, under("Files", "--data", "NAME=PATH", "Read-only files of any size, as {NAME} or NAME=.")
+        list[str] | None, files_option("--data NAME=PATH", "Read-only files of any size, as {NAME} or NAME=.")
     ] = None
     into: Annotated[
-        str | None, under("Files", "--into", "TEMPLATE", "Give each task a copy, and put all that it writes here.")
+        str | None, files_option("--into TEMPLATE", "Give each task a copy, and put all that it writes here.")
     ] = None
     eager: Annotated[
-        bool, under("Files", "--eager", None, "Send all files and packages first, and not as tasks open them.")
+        bool, files_option("--eager", "Send all files and packages first, and not as tasks open them.")
     ] = False
     send: Annotated[
-        list[str] | None, under("Files", "--send", "PATH", "Send this ahead. It may be a glob, with placeholders.")
+        list[str] | None, files_option("--send PATH", "Send this ahead. It may be a glob, with placeholders.")
     ] = None
-    stdin: Annotated[bool, under("Files", "--stdin", None, "Pass what is piped in to the one command.")] = False
+    stdin: Annotated[bool, files_option("--stdin", "Pass what is piped in to the one command.")] = False
     returns: Annotated[
-        str | None, under("Control", "--returns", "TYPE", "The dtype and shape of the value, as in 'float32[3]'.")
+        str | None, control_option("--returns TYPE", "The dtype and shape of the value, as in 'float32[3]'.")
     ] = None
     ok_status: Annotated[
-        list[str] | None, under("Control", "--ok-status", "N", "Count this exit status as success too, as in 5 or 1,5.")
+        list[str] | None, control_option("--ok-status N", "Count this exit status as success too, as in 5 or 1,5.")
     ] = None
     pure: Annotated[
-        bool, under("Control", "--pure", None, "Equal tasks share one run, and a lost value is computed again.")
+        bool, control_option("--pure", "Equal tasks share one run, and a lost value is computed again.")
     ] = False
 
 
 JobRequirements = Annotated[
     str | None,
-    under("Environment", "-r --requirements", "FILE", "Requirements, pyproject.toml, a lock file or a PEP 723 script."),
+    environment_option("-r --requirements FILE", "Requirements, pyproject.toml, a lock file or a PEP 723 script."),
 ]
 
 

@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Annotated
 
-from clusterctl.cli.shared_flags import under
+from clusterctl.cli.declaring import control_option
 from clusterctl.client.api import Client
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.terminal import Port
 
 Ports = Annotated[
     list[str] | None,
-    under("Control", "--port", "[LOCAL:]PORT", "Reach the task's server at this port here, while this command runs."),
+    control_option("--port [LOCAL:]PORT", "Reach the task's server at this port here, while this command runs."),
 ]
 
 

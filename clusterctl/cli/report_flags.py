@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, NamedTuple
 
-from clusterctl.cli.shared_flags import under
+from clusterctl.cli.declaring import results_option
 from clusterctl.cli.views.saving import check_writable, extension
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.request import TABLE_FORMATS, Request
@@ -14,15 +14,15 @@ class ReportFlags(NamedTuple):
 
     output: Annotated[
         str | None,
-        under("Results", "-o --output", "FILE", "Save the table (.csv, .tsv, .jsonl) or value (.npy, .json, .pkl)."),
+        results_option("-o --output FILE", "Save the table (.csv, .tsv, .jsonl) or value (.npy, .json, .pkl)."),
     ] = None
-    junit: Annotated[str | None, under("Results", "--junit", "FILE", "Write a JUnit XML report.")] = None
+    junit: Annotated[str | None, results_option("--junit FILE", "Write a JUnit XML report.")] = None
     verbatim: Annotated[
-        bool, under("Results", "--verbatim", None, "Put no apostrophe before text that looks like a formula.")
+        bool, results_option("--verbatim", "Put no apostrophe before text that looks like a formula.")
     ] = False
 
 
-Tag = Annotated[bool, under("Results", "--tag", None, "Show each line at once, after its task's inputs.")]
+Tag = Annotated[bool, results_option("--tag", "Show each line at once, after its task's inputs.")]
 
 
 def with_report(request: Request, flags: ReportFlags, *, tag: bool = False) -> Request:

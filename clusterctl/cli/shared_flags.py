@@ -1,102 +1,82 @@
 """The options that several commands share."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-import typer
-
+from clusterctl.cli.declaring import argument, deadlines_option, hosts_option, nodes_option, option, resources_option
 from clusterctl.cli.suggestions import complete_clusters, complete_hosts, complete_ids, complete_jobs
 
 ClusterName = Annotated[
     str | None,
-    typer.Option(
-        "--cluster",
-        metavar="NAME",
-        help="Which cluster, or HOST:NAME. By default $CLUSTERCTL_CLUSTER, the project's, or `default`.",
+    option(
+        "--cluster NAME",
+        "Which cluster, or HOST:NAME. By default $CLUSTERCTL_CLUSTER, the project's, or `default`.",
         autocompletion=complete_clusters,
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one object on a line.")]
-AnyId = Annotated[
-    str,
-    typer.Argument(
-        metavar="ID", help="A job, a task, a node or `head`. By default, the last job.", autocompletion=complete_ids
-    ),
-]
+Json = Annotated[bool, option("--json", "Print JSON, one object on a line.")]
+AnyId = Annotated[str, argument("ID", "A job, a task, a node or `head`. By default, the last job.", complete_ids)]
 HostArguments = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="HOST",
-        help="Anything that ssh accepts, user@host:port, a range such as lab[01-12], or `local` for this machine.",
-        autocompletion=complete_hosts,
+    argument(
+        "HOST",
+        "Anything that ssh accepts, user@host:port, a range such as lab[01-12], or `local` for this machine.",
+        complete_hosts,
     ),
 ]
 Hosts = Annotated[
     list[str] | None,
-    typer.Option(
-        "--hosts",
-        metavar="HOST,...",
-        help="Run on these hosts instead of this machine.",
-        rich_help_panel="Nodes",
-        autocompletion=complete_hosts,
-    ),
+    nodes_option("--hosts HOST,...", "Run on these hosts instead of this machine.", autocompletion=complete_hosts),
 ]
 
 
-def under(heading: str, spellings: str, metavar: str | None, help: str, **more: Any) -> Any:
-    """Declare an option that the help lists under that heading."""
-    return typer.Option(*spellings.split(), metavar=metavar, help=help, rich_help_panel=heading, **more)
-
-
-Slurm = Annotated[str | None, under("Nodes", "--slurm", "OPTIONS", "Get the nodes from sbatch, with these options.")]
+Slurm = Annotated[str | None, nodes_option("--slurm OPTIONS", "Get the nodes from sbatch, with these options.")]
 Hostfile = Annotated[
     str | None,
-    under("Hosts", "--hostfile", "FILE", "A host a line, each with any of workers=, nice=, labels=, python=, setup=."),
+    hosts_option("--hostfile FILE", "A host a line, each with any of workers=, nice=, labels=, python=, setup=."),
 ]
-Python = Annotated[str | None, under("Hosts", "--python", "PATH", "The Python to use there, 3.11 or newer.")]
+Python = Annotated[str | None, hosts_option("--python PATH", "The Python to use there, 3.11 or newer.")]
 Setup = Annotated[
-    str | None, under("Hosts", "--setup", "COMMAND", "Shell commands to run there first, such as 'module load x'.")
+    str | None, hosts_option("--setup COMMAND", "Shell commands to run there first, such as 'module load x'.")
 ]
 Requirements = Annotated[
-    str | None, under("Hosts", "-r --requirements", "FILE", "Packages to fetch here and send to each host.")
+    str | None, hosts_option("-r --requirements FILE", "Packages to fetch here and send to each host.")
 ]
-SshConfig = Annotated[str | None, under("Hosts", "--ssh-config", "FILE", "Use this instead of ~/.ssh/config.")]
+SshConfig = Annotated[str | None, hosts_option("--ssh-config FILE", "Use this instead of ~/.ssh/config.")]
 
 
 class UpOptions(NamedTuple):
     """The options that describe a cluster, as they were typed."""
 
     workers: Annotated[
-        int | None, under("Nodes", "-n --workers", "N", "Workers per node. By default, one for each CPU.", min=1)
+        int | None, nodes_option("-n --workers N", "Workers per node. By default, one for each CPU.", min=1)
     ] = None
     nodes: Annotated[
-        int | None, under("Nodes", "--nodes", "N", "How many local or Slurm nodes. By default 1.", min=1, max=4096)
+        int | None, nodes_option("--nodes N", "How many local or Slurm nodes. By default 1.", min=1, max=4096)
     ] = None
     slurm: Slurm = None
     head_address: Annotated[
-        str | None, under("Nodes", "--head-address", "HOST", "The name or address at which Slurm nodes find the head.")
+        str | None, nodes_option("--head-address HOST", "The name or address at which Slurm nodes find the head.")
     ] = None
     idle_timeout: Annotated[
-        str | None, under("Nodes", "--idle-timeout", "TIME", "A Slurm node this long idle gives its allocation back.")
+        str | None, nodes_option("--idle-timeout TIME", "A Slurm node this long idle gives its allocation back.")
     ] = None
     min_nodes: Annotated[
-        int | None, under("Nodes", "--min-nodes", "N", "Go on if at least this many start. By default, all.", min=1)
+        int | None, nodes_option("--min-nodes N", "Go on if at least this many start. By default, all.", min=1)
     ] = None
     store_memory: Annotated[
-        str | None, under("Nodes", "--store-memory", "SIZE", "Memory for each node's values. The rest go to disk.")
+        str | None, nodes_option("--store-memory SIZE", "Memory for each node's values. The rest go to disk.")
     ] = None
     nice: Annotated[
-        int | None, under("Nodes", "--nice", "N", "Run tasks at this priority, up to 19, the lowest.", min=0, max=19)
+        int | None, nodes_option("--nice N", "Run tasks at this priority, up to 19, the lowest.", min=0, max=19)
     ] = None
     fair: Annotated[
-        bool | None, under("Nodes", "--fair/--no-fair", None, "Share the workers among jobs of equal priority.")
+        bool | None, nodes_option("--fair/--no-fair", "Share the workers among jobs of equal priority.")
     ] = None
     label: Annotated[
-        list[str] | None,
-        under("Nodes", "--label", "NAME", "Name these nodes as a group for --on. '' takes labels off."),
+        list[str] | None, nodes_option("--label NAME", "Name these nodes as a group for --on. '' takes labels off.")
     ] = None
     limit: Annotated[
-        list[str] | None,
-        under("Nodes", "--limit", "NAME=N", "A limit for all jobs, which --uses takes of. 0 removes it."),
+        list[str] | None, nodes_option("--limit NAME=N", "A limit for all jobs, which --uses takes of. 0 removes it.")
     ] = None
     hostfile: Hostfile = None
     python: Python = None
@@ -104,17 +84,15 @@ class UpOptions(NamedTuple):
     requirements: Requirements = None
     ssh_config: SshConfig = None
     start_timeout: Annotated[
-        str | None, under("Deadlines", "--start-timeout", "TIME", "How long nodes may take to start. By default 2m.")
+        str | None, deadlines_option("--start-timeout TIME", "How long nodes may take to start. By default 2m.")
     ] = None
     dead_after: Annotated[
-        str | None, under("Deadlines", "--dead-after", "TIME", "A node this long silent is dead. By default 10s.")
+        str | None, deadlines_option("--dead-after TIME", "A node this long silent is dead. By default 10s.")
     ] = None
     orphan_timeout: Annotated[
         str | None,
-        under(
-            "Deadlines",
-            "--orphan-timeout",
-            "TIME",
+        deadlines_option(
+            "--orphan-timeout TIME",
             "A node exits after this long with no head, and a silent Python client loses its job. By default 24h.",
         ),
     ] = None
@@ -123,12 +101,10 @@ class UpOptions(NamedTuple):
 # Beyond these, a number is a mistake, and would not fit in a message.
 MOST = 1_000_000
 _MOST_PRIORITY = 10_000
-Job = Annotated[
-    str, typer.Argument(metavar="JOB", help="A job's number or name, or `last`.", autocompletion=complete_jobs)
-]
+Job = Annotated[str, argument("JOB", "A job's number or name, or `last`.", complete_jobs)]
 Priority = Annotated[
-    int | None, under("Resources", "--priority", "N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY)
+    int | None, resources_option("--priority N", "Higher runs first.", min=-_MOST_PRIORITY, max=_MOST_PRIORITY)
 ]
 MaxParallel = Annotated[
-    int | None, under("Resources", "-j --jobs --max-parallel", "N", "Run at most N tasks at once.", min=1, max=MOST)
+    int | None, resources_option("-j --jobs --max-parallel N", "Run at most N tasks at once.", min=1, max=MOST)
 ]

@@ -3,10 +3,9 @@
 import time
 from typing import Annotated
 
-import typer
-
 from clusterctl.admin import cleaning
 from clusterctl.base.units import format_size, parse_moment
+from clusterctl.cli.declaring import option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.terminal import counted
@@ -18,9 +17,9 @@ _NAMED = 10
 
 def clean(
     older_than: Annotated[
-        str, typer.Option("--older-than", metavar="TIME", help="An age such as 7d or 0, or a date. By default 30d.")
+        str, option("--older-than TIME", "An age such as 7d or 0, or a date. By default 30d.")
     ] = "30d",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
+    dry_run: Annotated[bool, option("--dry-run", "Say what would go, and remove nothing.")] = False,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:

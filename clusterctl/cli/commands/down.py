@@ -5,9 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated
 
-import typer
-
 from clusterctl.admin.lifecycle import take_down
+from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.cli.views import terminal
@@ -22,15 +21,12 @@ from clusterctl.protocol.stored import NodeSpec
 # A head that is slower than this is stopped without the question.
 _ANSWER_SECONDS = 2.0
 
-Nodes = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="NODE", help="Remove only these nodes.", autocompletion=complete_nodes),
-]
+Nodes = Annotated[list[str] | None, argument("NODE", "Remove only these nodes.", complete_nodes)]
 Force = Annotated[
-    bool, typer.Option("--force", help="Remove nodes at once. Without nodes: do not ask, and forget unreachable hosts.")
+    bool, option("--force", "Remove nodes at once. Without nodes: do not ask, and forget unreachable hosts.")
 ]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before cancelling unfinished jobs.")]
-Discard = Annotated[bool, typer.Option("--discard", help="Do not save kept values to the head's disk.")]
+Yes = Annotated[bool, option("--yes -y", "Do not ask before cancelling unfinished jobs.")]
+Discard = Annotated[bool, option("--discard", "Do not save kept values to the head's disk.")]
 
 
 def down(

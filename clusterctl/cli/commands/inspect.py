@@ -5,9 +5,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-import typer
-
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_ids
 from clusterctl.cli.views import terminal
@@ -40,13 +39,8 @@ JsonObject = dict[str, Any]
 
 
 def inspect(
-    id: Annotated[
-        str,
-        typer.Argument(
-            metavar="ID", help="A job (7), a task (7.3), a handle (7.3:0) or a node.", autocompletion=complete_ids
-        ),
-    ],
-    stack: Annotated[bool, typer.Option("--stack", help="Show where a running task is.")] = False,
+    id: Annotated[str, argument("ID", "A job (7), a task (7.3), a handle (7.3:0) or a node.", complete_ids)],
+    stack: Annotated[bool, option("--stack", "Show where a running task is.")] = False,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:

@@ -4,10 +4,9 @@ import os
 import time
 from typing import Annotated
 
-import typer
-
 from clusterctl.base.units import format_duration, parse_duration, parse_moment
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.declaring import option
 from clusterctl.cli.ports import Ports, forwarded, parse_ports
 from clusterctl.cli.report_flags import ReportFlags, Tag, check_report, with_report
 from clusterctl.cli.shared_flags import ClusterName, Job, Json
@@ -25,11 +24,9 @@ _COLUMNS = JOB_FIELDS.pick("id", "name", "standing", "done", "failed", "submitte
 
 
 def jobs(
-    failed: Annotated[bool, typer.Option("--failed", help="Only those in which a task has failed.")] = False,
-    since: Annotated[
-        str | None, typer.Option("--since", metavar="TIME", help="Only those submitted since then: 2h, 7d or a date.")
-    ] = None,
-    most: Annotated[int | None, typer.Option("-n", metavar="N", min=1, max=1 << 30, help="Only the last N.")] = None,
+    failed: Annotated[bool, option("--failed", "Only those in which a task has failed.")] = False,
+    since: Annotated[str | None, option("--since TIME", "Only those submitted since then: 2h, 7d or a date.")] = None,
+    most: Annotated[int | None, option("-n N", "Only the last N.", min=1, max=1 << 30)] = None,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -70,9 +67,7 @@ def wait(
     job: Job,
     report: ReportFlags,
     tag: Tag = False,
-    timeout: Annotated[
-        str | None, typer.Option("--timeout", metavar="TIME", help="Exit 124 after this long. The job goes on.")
-    ] = None,
+    timeout: Annotated[str | None, option("--timeout TIME", "Exit 124 after this long. The job goes on.")] = None,
     port: Ports = None,
     cluster: ClusterName = None,
     json: Json = False,
@@ -107,10 +102,9 @@ def results(
     job: Job,
     report: ReportFlags,
     sort: Annotated[
-        str | None,
-        typer.Option("--sort", metavar="KEY", help="By an input, returned key or metric. -KEY: the largest first."),
+        str | None, option("--sort KEY", "By an input, returned key or metric. -KEY: the largest first.")
     ] = None,
-    most: Annotated[int | None, typer.Option("-n", metavar="N", help="Only the first N rows.", min=1)] = None,
+    most: Annotated[int | None, option("-n N", "Only the first N rows.", min=1)] = None,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> int:

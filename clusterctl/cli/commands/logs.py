@@ -8,9 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated
 
-import typer
-
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.declaring import option
 from clusterctl.cli.shared_flags import AnyId, ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.lines import last_lines
@@ -27,11 +26,9 @@ _POLL_SECONDS = 0.2
 
 def logs(
     id: AnyId = "last",
-    follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until it has finished.")] = False,
-    failed: Annotated[bool, typer.Option("--failed", help="Only the tasks that failed.")] = False,
-    tail: Annotated[
-        int | None, typer.Option("--tail", metavar="N", min=0, max=1 << 30, help="Only the last N lines of each task.")
-    ] = None,
+    follow: Annotated[bool, option("-f --follow", "Go on until it has finished.")] = False,
+    failed: Annotated[bool, option("--failed", "Only the tasks that failed.")] = False,
+    tail: Annotated[int | None, option("--tail N", "Only the last N lines of each task.", min=0, max=1 << 30)] = None,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:

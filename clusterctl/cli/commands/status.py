@@ -4,8 +4,7 @@ import sys
 import time
 from typing import Annotated
 
-import typer
-
+from clusterctl.cli.declaring import option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_clusters
 from clusterctl.cli.views import terminal
@@ -20,11 +19,10 @@ _LINE_SECONDS = 1.0
 _WATCH_ANSWER_SECONDS = 1.0
 
 Watch = Annotated[
-    bool,
-    typer.Option("--watch", "-w", help="Show the live dashboard, or off a terminal print a line for each refresh."),
+    bool, option("--watch -w", "Show the live dashboard, or off a terminal print a line for each refresh.")
 ]
-All = Annotated[bool, typer.Option("--all", help="List every cluster instead.")]
-Prometheus = Annotated[bool, typer.Option("--prometheus", help="Print it in Prometheus's text format.")]
+All = Annotated[bool, option("--all", "List every cluster instead.")]
+Prometheus = Annotated[bool, option("--prometheus", "Print it in Prometheus's text format.")]
 
 
 def status(

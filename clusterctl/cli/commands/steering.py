@@ -2,9 +2,8 @@
 
 from typing import Annotated
 
-import typer
-
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.declaring import argument
 from clusterctl.cli.shared_flags import ClusterName, Job, Json, MaxParallel, Priority
 from clusterctl.cli.suggestions import complete_handles, complete_ids
 from clusterctl.cli.views import terminal
@@ -16,7 +15,7 @@ from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import job_of, task_of, task_text
 from clusterctl.protocol.stored import CANCELLED, HEAD
 
-Ids = Annotated[list[str], typer.Argument(metavar="ID", help="Jobs or nodes.", autocompletion=complete_ids)]
+Ids = Annotated[list[str], argument("ID", "Jobs or nodes.", complete_ids)]
 
 
 def pause(ids: Ids, cluster: ClusterName = None, json: Json = False) -> None:
@@ -83,7 +82,7 @@ def _unfinished(client: Client, text: str) -> JobStatus:
 
 
 def cancel(
-    ids: Annotated[list[str], typer.Argument(metavar="ID", help="Jobs or tasks.", autocompletion=complete_handles)],
+    ids: Annotated[list[str], argument("ID", "Jobs or tasks.", complete_handles)],
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -122,7 +121,7 @@ def _cancel_job(client: Client, job: JobStatus, json: bool) -> None:
 
 
 def stop(
-    ids: Annotated[list[str], typer.Argument(metavar="TASK", help="Running tasks.", autocompletion=complete_handles)],
+    ids: Annotated[list[str], argument("TASK", "Running tasks.", complete_handles)],
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:

@@ -4,11 +4,10 @@ import os
 import sys
 from typing import Annotated
 
-import typer
-
 from clusterctl.batch.nesting import client_in_task
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.control_flags import ControlFlags, secrets_for, with_control
+from clusterctl.cli.declaring import option
 from clusterctl.cli.job_flags import (
     Arguments,
     Detach,
@@ -89,9 +88,7 @@ def run(
     hosts: Hosts = None,
     tag: Tag = False,
     dry_run: DryRun = False,
-    cluster: Annotated[
-        str, typer.Option("--cluster", metavar="NAME", help="How the private cluster's name begins.")
-    ] = "run",
+    cluster: Annotated[str, option("--cluster NAME", "How the private cluster's name begins.")] = "run",
     json: Json = False,
 ) -> int:
     """Submit a job to a private cluster that ends with this command.
@@ -122,9 +119,9 @@ def retry(
     job: Job,
     control: ControlFlags,
     report: ReportFlags,
-    everything: Annotated[bool, typer.Option("--all", help="Keep no result: run every task again.")] = False,
+    everything: Annotated[bool, option("--all", "Keep no result: run every task again.")] = False,
     as_submitted: Annotated[
-        bool, typer.Option("--as-submitted", help="Use the job's own code, files and packages, and not today's.")
+        bool, option("--as-submitted", "Use the job's own code, files and packages, and not today's.")
     ] = False,
     requirements: JobRequirements = None,
     tag: Tag = False,

@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any
 
-import typer
-
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_jobs
 from clusterctl.cli.views import terminal
@@ -29,20 +28,14 @@ _COLUMNS = (
 
 
 def tasks(
-    job: Annotated[
-        str,
-        typer.Argument(
-            metavar="JOB", help="A job's number or name. By default, the last.", autocompletion=complete_jobs
-        ),
-    ] = "last",
-    failed: Annotated[bool, typer.Option("--failed", help="Only those that failed.")] = False,
-    running: Annotated[bool, typer.Option("--running", help="Only those that are running.")] = False,
+    job: Annotated[str, argument("JOB", "A job's number or name. By default, the last.", complete_jobs)] = "last",
+    failed: Annotated[bool, option("--failed", "Only those that failed.")] = False,
+    running: Annotated[bool, option("--running", "Only those that are running.")] = False,
     sort: Annotated[
         str | None,
-        typer.Option(
-            "--sort",
-            metavar="KEY",
-            help="time, cpu, memory, gpu, progress, attempts or exit, largest first; or state, node or a metric, "
+        option(
+            "--sort KEY",
+            "time, cpu, memory, gpu, progress, attempts or exit, largest first; or state, node or a metric, "
             "smallest first. A - before it reverses that.",
         ),
     ] = None,

@@ -6,11 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated
 
-import typer
-
 from clusterctl.admin.lifecycle import PRESENT
 from clusterctl.cli.clients import open_client
 from clusterctl.cli.control_flags import secrets_for
+from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.parsing import Argv
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_ids, complete_nodes
@@ -31,9 +30,7 @@ from clusterctl.protocol.stored import DONE, FAILED, HEAD, RUNNING, STDERR, STDO
 
 def exec_(
     command: Argv,
-    on: Annotated[
-        list[str] | None, typer.Option("--on", metavar="NODE,...", help="Only on these.", autocompletion=complete_nodes)
-    ] = None,
+    on: Annotated[list[str] | None, option("--on NODE,...", "Only on these.", autocompletion=complete_nodes)] = None,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> int:
@@ -82,7 +79,7 @@ def exec_(
 
 
 def shell(
-    id: Annotated[str, typer.Argument(metavar="ID", help="A task, a job or a node.", autocompletion=complete_ids)],
+    id: Annotated[str, argument("ID", "A task, a job or a node.", complete_ids)],
     cluster: ClusterName = None,
 ) -> int:
     """Open a shell in a task's folder and environment, or on a node.
@@ -111,13 +108,9 @@ def shell(
 
 
 def debug(
-    task: Annotated[
-        str,
-        typer.Argument(metavar="TASK", help="A task, or a job for its first failure.", autocompletion=complete_handles),
-    ],
+    task: Annotated[str, argument("TASK", "A task, or a job for its first failure.", complete_handles)],
     secret: Annotated[
-        list[str] | None,
-        typer.Option("--secret", metavar="NAME=VALUE", help="A secret of the job's that is not among your variables."),
+        list[str] | None, option("--secret NAME=VALUE", "A secret of the job's that is not among your variables.")
     ] = None,
     cluster: ClusterName = None,
 ) -> int:

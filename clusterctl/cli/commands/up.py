@@ -6,9 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import typer
-
 from clusterctl.cli.cluster_request import cluster_request, ssh_config_path
+from clusterctl.cli.declaring import option
 from clusterctl.cli.shared_flags import ClusterName, HostArguments, Json, UpOptions
 from clusterctl.cli.suggestions import complete_hosts
 from clusterctl.cli.views import systemd, terminal
@@ -22,15 +21,14 @@ from clusterctl.protocol.stored import NodeSpec
 
 Head = Annotated[
     str | None,
-    typer.Option(
-        "--head",
-        metavar="HOST",
-        help="Run the head on this host, or with `local` on this machine. By default, where it last ran.",
+    option(
+        "--head HOST",
+        "Run the head on this host, or with `local` on this machine. By default, where it last ran.",
         autocompletion=complete_hosts,
     ),
 ]
 PrintUnit = Annotated[
-    bool, typer.Option("--print-unit", help="Start nothing, and print a systemd user unit that runs this at boot.")
+    bool, option("--print-unit", "Start nothing, and print a systemd user unit that runs this at boot.")
 ]
 
 

@@ -5,11 +5,10 @@ import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-import typer
-
 from clusterctl.base.limits import MIB
 from clusterctl.base.units import format_size
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_jobs
 from clusterctl.cli.views import saving, terminal
@@ -29,10 +28,8 @@ _BAR_FROM_BYTES = 32 * MIB
 
 
 def handles(
-    job: Annotated[
-        str | None, typer.Argument(metavar="JOB", help="Only this job's.", autocompletion=complete_jobs)
-    ] = None,
-    all: Annotated[bool, typer.Option("--all", help="Also those of commands, which hold nothing.")] = False,
+    job: Annotated[str | None, argument("JOB", "Only this job's.", complete_jobs)] = None,
+    all: Annotated[bool, option("--all", "Also those of commands, which hold nothing.")] = False,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -56,7 +53,7 @@ def handles(
 
 
 def put(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A .npy file for an array, or any other. `-` is stdin.")],
+    file: Annotated[str, argument("FILE", "A .npy file for an array, or any other. `-` is stdin.")],
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -79,12 +76,8 @@ def put(
 
 
 def rm(
-    ids: Annotated[
-        list[str], typer.Argument(metavar="ID", help="Jobs, tasks or handles.", autocompletion=complete_handles)
-    ],
-    discard: Annotated[
-        bool, typer.Option("--discard", help="Also give up outputs that wait at a head elsewhere.")
-    ] = False,
+    ids: Annotated[list[str], argument("ID", "Jobs, tasks or handles.", complete_handles)],
+    discard: Annotated[bool, option("--discard", "Also give up outputs that wait at a head elsewhere.")] = False,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -138,12 +131,8 @@ def _cells(handle: dict[str, Any]) -> list[object]:
 
 
 def get(
-    handle: Annotated[
-        str, typer.Argument(metavar="HANDLE", help="Such as 7.3:0, 7.3 or 7.", autocompletion=complete_handles)
-    ],
-    output: Annotated[
-        str | None, typer.Option("-o", "--output", metavar="FILE", help="Save it as .npy, .json or .pkl, or as it is.")
-    ] = None,
+    handle: Annotated[str, argument("HANDLE", "Such as 7.3:0, 7.3 or 7.", complete_handles)],
+    output: Annotated[str | None, option("-o --output FILE", "Save it as .npy, .json or .pkl, or as it is.")] = None,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> int:

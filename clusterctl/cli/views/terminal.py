@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _ERASE_REST = "\x1b[K"
 _PAGE_ROWS = 10_000  # This many rows of a table are held in memory, and aligned together.
-_RICH_ROWS = 1000  # Rich takes about a second for a few thousand rows.
 _BAR_COLUMNS = 30
+
+_GAP = "  "
 # Controls other than tab and newline, marks that reorder text, and surrogates.
 _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -106,42 +107,34 @@ def pages(rows: Iterator[T]) -> Iterator[list[T]]:
         yield page
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> list[str]:
-    """Return aligned lines of plain text, with None as an empty cell. Columns named in `right` align to the right."""
-    cells, widths = _measured(header, rows)
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = (), fit: int = 0
+) -> list[str]:
+    """Return aligned lines of plain text, with None as an empty cell. Columns named in `right` align to the right.
+
+    The last column is cut short if that makes the lines `fit` in so many columns.
+    """
+    cells = [["" if cell is None else one_line(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
+    room = fit - sum(each + len(_GAP) for each in widths[:-1])
+    if width(cells[0][-1]) <= room < widths[-1]:
+        widths[-1] = room
 
     def padded(cell: str, name: str, columns: int) -> str:
+        cell = clipped(cell, columns)
         padding = " " * (columns - width(cell))
         return padding + cell if name in right else cell + padding
 
-    return ["  ".join(map(padded, row, header, widths)).rstrip() for row in cells]
+    return [_GAP.join(map(padded, row, header, widths)).rstrip() for row in cells]
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], right: Sequence[str] = ()) -> None:
-    """Print a table. On a terminal, its last column is cut short if that makes it fit."""
-    if not is_terminal(sys.stdout) or len(rows) > _RICH_ROWS:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
+    """Print a table. On a terminal, it has a bold header and is made to fit."""
+    if is_terminal(sys.stdout):
+        titles, *lines = table(header, rows, right, fit=size(sys.stdout)[0])
+        print(f"\x1b[1m{titles}\x1b[0m", *lines, sep="\n")
+    else:
         print("\n".join(table(header, rows, right)))
-        return
-    from rich.table import Table
-
-    (titles, *cells), widths = _measured(header, rows)
-    screen = console(sys.stdout)
-    room = screen.width - sum(widths[:-1]) - 2 * len(widths[:-1])
-    if room >= width(titles[-1]):
-        widths[-1] = min(widths[-1], room)
-    screen.width = sum(widths) + 2 * len(widths)  # Rich would narrow every column, where the terminal can wrap.
-    grid = Table(box=None, pad_edge=False)
-    for name, title, columns in zip(header, titles, widths, strict=True):
-        grid.add_column(title, justify="right" if name in right else "default", width=columns, no_wrap=True)
-    for row in cells:
-        grid.add_row(*row)
-    screen.print(grid)
-
-
-def _measured(header: Sequence[str], rows: Iterable[Sequence[object]]) -> tuple[list[list[str]], list[int]]:
-    """Return the header and the rows as harmless text, and the width of each column."""
-    cells = [["" if cell is None else one_line(str(cell)) for cell in row] for row in (header, *rows)]
-    return cells, [max(map(width, column)) for column in zip(*cells, strict=True)]
 
 
 def console(stream: TextIO) -> "Console":
