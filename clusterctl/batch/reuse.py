@@ -26,7 +26,7 @@ from clusterctl.data.sightings import change_between, sight
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.codec import pack, unpack
 from clusterctl.protocol.ids import job_of
-from clusterctl.protocol.stored import INTO, MATCHED, REQUIRED, Invocation, Sighting, Spec
+from clusterctl.protocol.stored import MATCHED, REQUIRED, Invocation, Sighting, Spec
 from clusterctl.sweep.plan import JobPlan, Planned
 from clusterctl.sweep.request import Request
 from clusterctl.trees.scan import Scanner, look_at
@@ -58,8 +58,8 @@ class ReusableResults:
         """With no job that is `retried`, nothing is kept."""
         self.kept = 0
         self._client = client
-        self._plan = plan
-        self._varying = [entry.partition("=")[0] for entry in request.variables if entry not in plan.variables]
+        # A command has its own variables in its argv.
+        self._varying = () if request.is_command else plan.template.variables
         self._spec = spec
         self._request = request
         self._lenders: set[int] = set()
@@ -121,7 +121,7 @@ class ReusableResults:
         for task in self._client.tasks(retried.id, named=True):
             if handle_state(task)[0] == "ready" and self._fits(self._origin(task)):
                 success = _Success(task.id, task.finished - (task.seconds or 0), task.named)
-                key = self._key(invocation_of(task), self._own_variables(task), self._into(task))
+                key = self._key(invocation_of(task), *self._variant(task))
                 self._successes.setdefault(key, []).append(success)
         for successes in self._successes.values():
             successes.reverse()
@@ -140,17 +140,12 @@ class ReusableResults:
             is_same = ours.digest == theirs.digest
         return is_same and (list(ours.variables), list(ours.data)) == (list(theirs.variables), list(theirs.data))
 
-    def _own_variables(self, task: TaskView) -> list[str]:
-        """Give an earlier task's values of the variables that differ between this job's tasks."""
-        if not self._varying or self._request.is_command:
-            return []
-        variables = self._client.spec(task).environment.variables
-        return [entry for entry in variables if entry.partition("=")[0] in self._varying]
-
-    def _into(self, task: TaskView) -> str:
-        """Give the folder that `--into` gave an earlier task."""
-        has_into = any(output.role == INTO for output in self._request.extras)
-        return self._client.spec(task).environment.into if has_into else ""
+    def _variant(self, task: TaskView) -> tuple[list[str], str]:
+        """Give an earlier task's values of the variables that differ between tasks, and its `--into` folder."""
+        if not (self._varying or self._spec.environment.into):  # Spare each task a question.
+            return [], ""
+        environment = self._client.spec(task).environment
+        return [entry for entry in environment.variables if entry.partition("=")[0] in self._varying], environment.into
 
     def _key(self, invocation: Invocation, variables: Sequence[str], into: str) -> bytes:
         """Columns may change places, and a new row of 0.5 may have made floats of a column."""

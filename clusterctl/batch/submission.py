@@ -300,7 +300,7 @@ class Submission:
 
     def _plain_spec(self, code: str, environment: Environment, options: Options) -> Spec:
         request = self.request
-        if self._plan.uses_slots:  # A limit keeps tasks from being sent ahead, when they would have no slot.
+        if self._plan.template.uses_slots:  # A limit keeps tasks from being sent ahead, when they would have no slot.
             code = SLOT_MARK
             options = options._replace(max_parallel=options.max_parallel or TASKS_PER_JOB)
         kind, name = (TARGET, request.target) if request.target else (COMMAND, self._plan.what)
@@ -374,7 +374,9 @@ class Submission:
         environment = _with_variables(spec.environment, self._plan.first_variables())._replace(into="")
         describe = Spec(0, DESCRIBE, spec.name, spec.code, environment, named=spec.named, secrets=self._secrets)
         describe = describe._replace(described=int.from_bytes(os.urandom(7)))
-        if self._plan.data_in_variables:  # The import may read them, unless earlier jobs have yet to make them.
+        if (
+            self._plan.template.data_in_variables
+        ):  # The import may read them, unless earlier jobs have yet to make them.
             describe = describe._replace(data=self._with_data(spec).data, files=not self.request.after)
         if not self.request.after:  # Otherwise the import may read files that the earlier jobs have yet to write.
             self.spec = spec._replace(described=describe.described)

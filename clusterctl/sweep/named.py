@@ -48,7 +48,7 @@ class NamedFiles:
         if argv and cells and not self._request.shell:
             words += sorted(set(self._words(argv, _READ)) - self._typed)
         paths = [path for word in dict.fromkeys(words) for path in self._to_send(word)]
-        return [path for path in paths if is_within(path, self._folder)] if paths else ()
+        return [path for path in paths if is_within(path, self._folder)]
 
     def shared_inputs(self, *, awaited: bool = False) -> list[str]:
         """Give the files that all tasks name, wherever they are, less those that they plainly write."""

@@ -60,7 +60,7 @@ class JobPlan:
         self.inputs = inputs
         if self.is_empty:  # There may not even be a header to check the placeholders against.
             request = Request(folder=request.folder)
-        self._template = template = Template(
+        self.template = template = Template(
             () if request.target else request.words,
             inputs,
             shell=request.shell,
@@ -74,8 +74,6 @@ class JobPlan:
         # All tasks have these variables alike.
         self.variables = [entry for entry in request.variables if entry.partition("=")[0] not in template.variables]
         self.named = NamedFiles(request)
-        self.uses_slots = self._template.uses_slots
-        self.data_in_variables = template.data_in_variables
         if request.is_command:
             template.check()
         self._sends = sends = Sends(request, inputs)
@@ -90,7 +88,7 @@ class JobPlan:
             bare=inputs.bare if inputs else (),
             stamps=[NamedFileStamp.of(path) for path in self.named.shared_inputs()],
         )
-        self.notices = [*(inputs.notices if inputs else ()), *self._template.notices]
+        self.notices = [*(inputs.notices if inputs else ()), *self.template.notices]
 
     @property
     def what(self) -> str:
@@ -101,7 +99,7 @@ class JobPlan:
 
     def bind(self, described: str, resolve: Resolver) -> Binding:
         """Bind the inputs to the function's signature, and check the outputs that its arguments then name."""
-        request, template = self.request, self._template
+        request, template = self.request, self.template
         signature = Signature.from_json(described)
         data = template.data_arguments(signature)
         columns = enumerate(self.inputs.columns if self.inputs else ())
@@ -114,12 +112,12 @@ class JobPlan:
 
     def first_variables(self) -> list[str]:
         """Give the first task's own variables, which a function's module may need in order to be imported."""
-        cells = next(self._template.tasks(), None)
-        return [] if cells is None else self._template.filled_variables(cells, 1)
+        cells = next(self.template.tasks(), None)
+        return [] if cells is None else self.template.filled_variables(cells, 1)
 
     def tasks(self, binding: Binding | None, ranks: int = 0) -> Iterator[Planned]:
         """Give the tasks, which for a function needs its `binding`. A gang has the same one for each rank."""
-        template, has_outputs = self._template, self.request.outs or self.request.extras
+        template, has_outputs = self.template, self.request.outs or self.request.extras
         if ranks > 1 and not all(template.globs):
             out = self.request.outs[template.globs.index(False)]
             raise InvalidRequest(f"--out: all {ranks} ranks would write {out!r}\nUse a glob, and a name for each rank.")
@@ -150,8 +148,8 @@ class JobPlan:
 
     def commands(self) -> Iterator[str]:
         """Give each command as a line to paste in a shell."""
-        for number, cells in enumerate(self._template.tasks(), start=1):
-            yield self._template.shown(self._template.expand(cells, number))
+        for number, cells in enumerate(self.template.tasks(), start=1):
+            yield self.template.shown(self.template.expand(cells, number))
 
     def _into(self, name: str) -> str:
         folder = self.request.folder

@@ -38,7 +38,7 @@ class Sources(NamedTuple):
     grids: Sequence[str] = ()
     items: Sequence[Sequence[str]] = ()
     stdin: bytes = b""  # Unlike a file, it cannot be read again.
-    marks: Sequence[str] = ()  # This is the word before each group of items, unless they are all `:::`.
+    marks: Sequence[str] = ()  # The word before each group of items, unless they are all `:::`.
     no_header: bool = False
     batch: int = 0
     follow: bool = False
@@ -103,7 +103,7 @@ class Request(NamedTuple):
     format: int = FORMAT
     folder: str = ""  # It is empty for a job that did not come from `submit`, `run` or `retry`.
     target: str = ""
-    words: Sequence[str] = ()  # These are the target's arguments, or with no target the command.
+    words: Sequence[str] = ()  # The target's arguments, or with no target the command.
     shell: bool = False
     sources: Sources = Sources()
     gang: str = ""
@@ -121,7 +121,7 @@ class Request(NamedTuple):
     stamps: Sequence[NamedFileStamp] = ()
     stdin: str | None = None  # With --stdin, the key of the tree of the data once that has been read.
     # Format 1 ends here.
-    extras: Sequence[Output] = ()  # These are the templates of its artifacts, test reports and checkpoint.
+    extras: Sequence[Output] = ()  # The templates of its artifacts, test reports and checkpoint.
     data: Sequence[DataSet] = ()
     after: Sequence[int] = ()
     cache: bool = False
@@ -131,7 +131,7 @@ class Request(NamedTuple):
     requirements: str = ""
     environment: str = ""  # A digest of which Python and variables it was submitted with, and what `-r` gave.
     away: bool = False  # It was submitted from another machine than the head's, where its outputs wait.
-    secrets: Sequence[str] = ()  # These are only their names.
+    secrets: Sequence[str] = ()  # Only their names.
     on_done: str = ""
     typed_variables: Sequence[str] = ()  # Those given as NAME=VALUE, so their values may have placeholders.
     eager: bool = False

@@ -123,6 +123,7 @@ class Template:
         self._script, self._words, _ = for_one_row
         self._commands = {1: for_one_row}  # The key is the number of rows.
         in_command = [*in_variables, *(each for word in self._words for each in word.placeholders)]
+        self._patterns = [*self._words, *self._outs, *self.variables.values()]
         self.uses_slots = SLOT in in_command
         self.staged = OUT in in_command
         self.notices = [*self._header_notices(inputs), *self._text_notices()] if command and inputs else []
@@ -284,7 +285,7 @@ class Template:
 
     def _header_notices(self, inputs: Inputs) -> list[str]:
         """Point out a header that no placeholder names, since the user may have meant that line to run."""
-        used = self._used()
+        used = [each for pattern in self._patterns for each in pattern.placeholders if each.column is not None]
         named = [inputs.homes[each.column or 0][0] for each in used if each.by_name]
         notices = [
             f"{source.origin}: line {source.header_line} ({excerpt(', '.join(source.columns))}) is taken as the "
@@ -326,7 +327,8 @@ class Template:
 
     def check(self, tasks: Iterable[tuple[Cell, ...]] | None = None) -> None:
         """Refuse a row that could not run and outputs that collide. `tasks` has a function's values as text."""
-        self._check_cells()
+        if self._inputs:
+            self._check_cells(self._inputs)
         writers = Writers()
         for number, cells in enumerate(self.tasks() if tasks is None else tasks, start=1):
             argv, outs = self.expand(cells, number)
@@ -339,14 +341,9 @@ class Template:
                 writers.add(output, number)
         self.notices += writers.notices.values()
 
-    def _used(self) -> list[Placeholder]:
-        """Give the placeholders that stand for cells, wherever they are."""
-        patterns = (*self._words, *self._outs, *self.variables.values())
-        return [each for pattern in patterns for each in pattern.placeholders if each.column is not None]
-
     def _check_grids(self, inputs: Inputs) -> None:
         """Refuse a `--grid` that the command would never see, though its table would list the values."""
-        used = {each.column for each in self._used()}
+        used = columns_in(self._patterns)
         for column, name in enumerate(inputs.columns):
             if used and column not in used and inputs.is_grid(column) and not inputs.only_repeats(column):
                 raise InvalidRequest(
@@ -354,15 +351,11 @@ class Template:
                     f"Write {{{name}}} where it should go. To repeat each task on purpose, write --grid _{name}=..."
                 )
 
-    def _check_cells(self) -> None:
-        if self._inputs is None:
-            return
-        used = {each.column for each in self._used()}
-        for column, (source, index) in enumerate(self._inputs.homes):
-            if column not in used:
-                continue
-            for row, cell in enumerate(source.cells[index]):
-                if found := UNUSABLE.search(text := cell_text(cell)):
+    def _check_cells(self, inputs: Inputs) -> None:
+        used = columns_in(self._patterns)  # It may also have a function's other arguments, after the columns.
+        for source, index in (home for column, home in enumerate(inputs.homes) if column in used):
+            for row, text in enumerate(map(cell_text, source.cells[index])):
+                if found := UNUSABLE.search(text):
                     what = "a NUL character" if found[0] == "\0" else f"the broken character {found[0]!a}"
                     raise InvalidRequest(f"{source.place(row, index)}: it holds {what}, which no command or path can")
                 try:

@@ -2,8 +2,19 @@
 
 from multiprocessing.pool import ThreadPool
 
-from clusterctl.cli import shared_flags
 from clusterctl.cli.cluster_request import cluster_request
+from clusterctl.cli.shared_flags import (
+    ClusterName,
+    HostArguments,
+    Hostfile,
+    Json,
+    Python,
+    Requirements,
+    Setup,
+    Slurm,
+    SshConfig,
+    UpOptions,
+)
 from clusterctl.cli.views import terminal
 from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.launch.doctor import Finding, examine
@@ -13,15 +24,15 @@ HOSTS_AT_ONCE = 32
 
 
 def doctor(
-    hosts: shared_flags.HostArguments = None,
-    hostfile: shared_flags.Hostfile = None,
-    python: shared_flags.Python = None,
-    setup: shared_flags.Setup = None,
-    requirements: shared_flags.Requirements = None,
-    ssh_config: shared_flags.SshConfig = None,
-    slurm: shared_flags.Slurm = None,
-    cluster: shared_flags.ClusterName = None,
-    json: shared_flags.Json = False,
+    hosts: HostArguments = None,
+    hostfile: Hostfile = None,
+    python: Python = None,
+    setup: Setup = None,
+    requirements: Requirements = None,
+    ssh_config: SshConfig = None,
+    slurm: Slurm = None,
+    cluster: ClusterName = None,
+    json: Json = False,
 ) -> int:
     """Check that hosts could run nodes, without starting any.
 
@@ -39,7 +50,7 @@ def doctor(
         ours = address.tunnel.remote.login
         theirs = [member._replace(kind="ssh", ssh_config=ours.ssh_config) for member in address.config().members]
         config = config._replace(members=[member for member in theirs if member.host] or [ours])
-    given = shared_flags.UpOptions(
+    given = UpOptions(
         hostfile=hostfile, python=python, setup=setup, requirements=requirements, ssh_config=ssh_config, slurm=slurm
     )
     members = cluster_request(config, hosts, given).members

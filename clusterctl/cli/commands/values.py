@@ -1,7 +1,6 @@
 """The `handles`, `put`, `get` and `rm` commands."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -22,6 +21,7 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import Remove, TaskView
 from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
 from clusterctl.protocol.stored import RESIDENT
+from clusterctl.sweep.sources import opened
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
 _BAR_FROM_BYTES = 32 * MIB
@@ -64,11 +64,8 @@ def put(
     from clusterctl.batch.values import put_file
 
     with open_client(cluster) as client:
-        try:
-            with open(sys.stdin.fileno() if file == "-" else file, "rb") as source:
-                handle = put_file(client, file, source)
-        except OSError as error:
-            raise InvalidRequest(f"cannot read {file}: {error.strerror}") from None
+        with opened(file) as source:
+            handle = put_file(client, file, source)
         if json:
             terminal.print_json(handle_json(client.wait_for_task(handle)))
         else:

@@ -212,7 +212,7 @@ def _stop(client: Client, id: str) -> str:
 def _toggle_pause(client: Client, item: Selection) -> str:
     if item.kind == NODE:
         status = client.status()
-        paused = not any((node.name, node.state) == (item.id, "paused") for node in (status.nodes if status else ()))
+        paused = not (status and any(node.name == item.id and node.state == "paused" for node in status.nodes))
         client.pause_node(item.id, paused)
         return f"{item.id} is paused, and takes no new work" if paused else f"{item.id} is resumed"
     job = client.find_job(_job_of(item))

@@ -110,12 +110,9 @@ def _earlier_jobs_ended(client: Client, job: JobStatus) -> float:
 
 
 def conflicts_text(paths: list[str]) -> str:
-    lines = ["what has changed here, or on another host, was not overwritten, and the job's version lies beside it:"]
-    lines += map(near, paths[:_CONFLICTS_NAMED])
-    if len(paths) > _CONFLICTS_NAMED:
-        lines.append(f"and {len(paths) - _CONFLICTS_NAMED:,} more")
-    lines.append("Keep either or both. If tasks wrote the same names, --into gives each a folder of its own.")
-    return "\n".join(lines)
+    problem = "what has changed here, or on another host, was not overwritten, and the job's version lies beside it:"
+    names = first_few(list(map(near, paths)), _CONFLICTS_NAMED, "\nand {:,} more", between="\n")
+    return f"{problem}\n{names}\nKeep either or both. If tasks wrote the same names, --into gives each a folder of its own."
 
 
 def landed_text(paths: list[str]) -> str:

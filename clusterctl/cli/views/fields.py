@@ -71,14 +71,14 @@ class Fields(dict[str, Field[T]]):
     def __init__(self, *fields: Field[T]) -> None:
         super().__init__((field.name, field) for field in fields)
 
+    def pick(self, *names: str) -> list[Field[T]]:
+        return [self[name] for name in names]
+
     def json(self, subject: T, *names: str) -> dict[str, Any]:
         return {name: self[name].get(subject) for name in names}
 
     def inspected(self, subject: T, *names: str) -> list[FieldValue]:
         return [FieldValue(each.name, each.get(subject), each.in_full or each.format) for each in self.pick(*names)]
-
-    def pick(self, *names: str) -> list[Field[T]]:
-        return [self[name] for name in names]
 
 
 def tabulated(

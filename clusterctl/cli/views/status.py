@@ -9,7 +9,7 @@ from clusterctl.cli.views.fields import Field, tabulated
 from clusterctl.cli.views.jobs import JOB_FIELDS, job_json, timing
 from clusterctl.cli.views.nodes import NODE_FIELDS, NODE_KEYS, WORST_FIRST, occupancy
 from clusterctl.cli.views.terminal import counted
-from clusterctl.cli.views.wording import counts_json
+from clusterctl.cli.views.wording import counts_json, counts_text
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status
 from clusterctl.protocol.stored import HEAD, STATES
 
@@ -74,8 +74,7 @@ def headline(cluster: str, status: Status) -> str:
 
 def tally(status: Status) -> str:
     """Count tasks, like `3 waiting, 2 running, 40 done`."""
-    counts = [f"{count:,} {state}" for state, count in zip(STATES, status.counts, strict=True) if count]
-    return ", ".join(counts) or "none"
+    return counts_text(status.counts, STATES) if any(status.counts) else "none"
 
 
 def status_lines(cluster: str, status: Status) -> list[str]:

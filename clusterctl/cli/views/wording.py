@@ -20,10 +20,9 @@ def clock(at: float) -> str:
     return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M", time.localtime(at))
 
 
-def counts_text(counts: Sequence[int]) -> str:
+def counts_text(counts: Sequence[int], order: Sequence[str] = (DONE, FAILED, CANCELLED, RUNNING, WAITING)) -> str:
     """Sum up counts, like `47 done, 3 failed`."""
     by_state = counts_json(counts)
-    order = DONE, FAILED, CANCELLED, RUNNING, WAITING
     return ", ".join(f"{by_state[state]:,} {state}" for state in order if by_state[state]) or "no tasks"
 
 
@@ -35,9 +34,9 @@ def indented(lines: Iterable[str], margin: str = "  ") -> Iterator[str]:
     return (margin + line for text in lines for line in text.splitlines())
 
 
-def first_few(items: Sequence[object], most: int, rest: str = ", and {:,} more") -> str:
+def first_few(items: Sequence[object], most: int, rest: str = ", and {:,} more", between: str = ", ") -> str:
     """List items, like `a, b, and 3 more`. `rest` is the format for how many are left out."""
-    text = ", ".join(map(str, items[:most]))
+    text = between.join(map(str, items[:most]))
     return text + rest.format(len(items) - most) if len(items) > most else text
 
 
