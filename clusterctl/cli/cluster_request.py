@@ -77,6 +77,11 @@ def _members_for(
     return named + [given._replace(name=f"{kind}{n + 1}", kind=kind) for n in range(options.nodes or 1)]
 
 
+def node_names(word: str) -> list[str]:
+    """Give the names that `up` would give the nodes of a host or a range of hosts."""
+    return [node.name for node in parse_hosts([word], NodeSpec("", ""))]
+
+
 def _with_slurm_options(members: list[NodeSpec], options: UpOptions) -> list[NodeSpec]:
     address, idle = options.head_address, options.idle_timeout
     for flag, value, kinds in ("--head-address", address, _UNDER_SLURM), ("--idle-timeout", idle, ["slurm"]):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from clusterctl.base.text import UNMARKED, WINDOWS, decode_any, decode_unicode
 from clusterctl.errors import InvalidRequest
-from clusterctl.sweep.sources import ABSENT, NUL_SEPARATED, Cell, Source, is_oversized, oversized
+from clusterctl.sweep.sources import ABSENT, NUL_SEPARATED, Cell, Source, is_oversized, is_readable, oversized
 from clusterctl.sweep.tables import read_table
 from clusterctl.sweep.workbooks import sheet_as_csv
 
@@ -168,7 +168,7 @@ def _json_records(origin: str, text: str) -> Iterator[tuple[int, Cell]]:
     text = _with_plain_line_ends(text)
     position, stop = 0, len(text)
     between = re.compile(r"[ \t\r\n\ufeff]*")  # Files that were joined end to end may each begin with a mark.
-    if (opening := re.match(r"\s*\[(?=\s*\{)", text)) and _is_one_value(text):
+    if (opening := re.match(r"\s*\[(?=\s*\{)", text)) and is_readable(json.loads, text):
         position, stop, between = opening.end(), text.rindex("]"), re.compile(r"[\s,]*")
     line, counted = 1, 0
     while (gap := between.match(text, position)) and (start := gap.end()) < stop:
@@ -185,14 +185,6 @@ def _json_records(origin: str, text: str) -> Iterator[tuple[int, Cell]]:
                 if is_oversized(cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)):
                     raise oversized(f"{origin}, line {line}")
         yield line, record
-
-
-def _is_one_value(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _without_repeats(pairs: list[tuple[str, Cell]]) -> dict[str, Cell]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from clusterctl.errors import InvalidRequest
 from clusterctl.sweep.numerals import Ambiguous, is_grouped, plain_number
-from clusterctl.sweep.sources import MISFITS, Source, excerpt
+from clusterctl.sweep.sources import MISFITS, Source, excerpt, is_readable
 
 # These are stricter than Python, since `007`, `+49`, `1_000`, `1E2` and `2310009e13` are more likely labels.
 _INTEGER = re.compile(r"-?(?:0|[1-9][0-9]*)")
@@ -66,8 +66,8 @@ def guess_column(source: Source, column: int, name: str, notices: list[str]) -> 
         return values
 
     # One slip in a column of numbers turns them all into text, which should not go unremarked.
-    if sum(_reads(number, cell) or is_grouped(cell) for cell in distinct[:100]) * 2 > len(distinct[:100]):
-        keep_as_text(next(cell for cell in distinct if not _reads(number, cell)), "is not a plain number")
+    if sum(is_readable(number, cell) or is_grouped(cell) for cell in distinct[:100]) * 2 > len(distinct[:100]):
+        keep_as_text(next(cell for cell in distinct if not is_readable(number, cell)), "is not a plain number")
     return None
 
 
@@ -95,14 +95,6 @@ def _drops_digits(cell: str, number: float, mark: str) -> bool:
 
     written, kept = (int(Decimal(text).as_tuple().exponent) for text in (plain_number(cell, mark), repr(number)))
     return written < kept
-
-
-def _reads(read: Callable[[str], object], cell: str) -> bool:
-    try:
-        read(cell)
-    except MISFITS:
-        return False
-    return True
 
 
 def _number_reader(mark: str) -> Callable[[str], Any]:

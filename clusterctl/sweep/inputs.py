@@ -152,8 +152,6 @@ def check_options(typed: Sources) -> None:
         raise InvalidRequest(f"-0: it splits a list of items, not {each_format}\nLeave out -0 or --each-format.")
     if typed.no_header and all(format_for(path, typed) not in ("csv", "tsv", "xlsx") for path in each):
         raise InvalidRequest("--no-header: no --each file is a table\nIf one is, add --each-format csv or tsv.")
-    if each.count("-") > 1:
-        raise InvalidRequest("--each -: stdin can be read only once\nPut the other list in a file.")
 
 
 def _read_file(path: str, typed: Sources, stdin: Callable[[], bytes]) -> Source:

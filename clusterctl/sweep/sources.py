@@ -12,7 +12,7 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from clusterctl.base.limits import CELL_BYTES, CHUNK_BYTES, GIB, MIB, STREAM_BYTES, TASKS_PER_JOB
@@ -93,6 +93,14 @@ def oversized(place: str) -> InvalidRequest:
 
 def is_oversized(text: str) -> bool:
     return len(text) > CELL_BYTES // 4 and len(text.encode(errors="replace")) > CELL_BYTES
+
+
+def is_readable(read: Callable[[str], object], text: str) -> bool:
+    try:
+        read(text)
+    except MISFITS:
+        return False
+    return True
 
 
 def cell_text(cell: Cell) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from clusterctl.admin.lifecycle import take_down
+from clusterctl.cli.cluster_request import node_names
 from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
@@ -13,7 +14,6 @@ from clusterctl.cli.views import terminal
 from clusterctl.client.connection import Connection, HeadAddress, RemoteAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
-from clusterctl.launch.hosts import parse_hosts
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import GetStatus, Leave, Status
 from clusterctl.protocol.stored import NodeSpec
@@ -79,7 +79,7 @@ def _names(words: Sequence[str], members: Sequence[NodeSpec]) -> list[str]:
     known = [member.name for member in members]
     names = []
     for word in words:
-        names += [word] if word in known else [member.name for member in parse_hosts([word], NodeSpec("", ""))]
+        names += [word] if word in known else node_names(word)
     if unknown := [name for name in names if name not in known]:
         raise InvalidRequest(f"there is no node named {unknown[0]}\n`clusterctl status` lists the nodes.")
     return list(dict.fromkeys(names))

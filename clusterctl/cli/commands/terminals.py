@@ -8,6 +8,7 @@ from typing import Annotated
 
 from clusterctl.admin.lifecycle import PRESENT
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.cluster_request import node_names
 from clusterctl.cli.control_flags import secrets_for
 from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.parsing import Argv
@@ -22,10 +23,9 @@ from clusterctl.client.api import Client
 from clusterctl.client.fields import error_json
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.interactive.terminals import Events, RemoteTerminal, close_all, command_spec, debugging, open_shell
-from clusterctl.launch.hosts import parse_hosts
 from clusterctl.protocol.client import GetStatus, JobStatus, NodeStatus, OutputPiece, Status, TaskView
 from clusterctl.protocol.ids import task_id, task_text
-from clusterctl.protocol.stored import DONE, FAILED, HEAD, RUNNING, STDERR, STDOUT, Error, NodeSpec
+from clusterctl.protocol.stored import DONE, FAILED, HEAD, RUNNING, STDERR, STDOUT, Error
 
 
 def exec_(
@@ -183,13 +183,9 @@ def _node_for(client: Client, task: TaskView) -> str:
 
 def _chosen_nodes(client: Client, typed: Sequence[str] | None) -> list[str]:
     known = [node.name for node in _nodes(client)]
-    names = [name for word in typed or () for name in (_expanded(word) if "[" in word else word.split(","))]
+    names = [name for word in typed or () for name in (node_names(word) if "[" in word else word.split(","))]
     names = list(dict.fromkeys(names)) or known
     for name in names:
         if name not in known:
             raise InvalidRequest(f"--on: there is no node named {name!r}\nThe nodes are {', '.join(known)}.")
     return names
-
-
-def _expanded(ranges: str) -> list[str]:
-    return [node.name for node in parse_hosts([ranges], NodeSpec("", ""))]

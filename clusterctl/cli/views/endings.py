@@ -8,9 +8,17 @@ from clusterctl.base.units import format_duration
 from clusterctl.cli.views.failures import Failures
 from clusterctl.cli.views.jobs import count_of
 from clusterctl.cli.views.printing import TaskPrinter
-from clusterctl.cli.views.tasks import ending_text
 from clusterctl.cli.views.terminal import counted, harmless
-from clusterctl.cli.views.wording import counts_json, counts_text, error_text, first_few, higher_limit, near, usage_text
+from clusterctl.cli.views.wording import (
+    STATE_PHRASES,
+    counts_json,
+    counts_text,
+    error_text,
+    first_few,
+    higher_limit,
+    near,
+    usage_text,
+)
 from clusterctl.client.api import Client
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import JobStatus, TaskView
@@ -72,7 +80,7 @@ def _how_it_failed(task: TaskView, error: Error) -> str:
         return f"did not run, since {task_text(error.task)} failed"
     where = f" on {task.node}" if task.node and task.attempts else ""
     tries = f" after {task.attempts} attempts" if task.attempts > 1 else ""
-    return ending_text(task) + where + tries
+    return STATE_PHRASES[task.state] + where + tries
 
 
 def _retry_advice(client: Client, job: JobStatus, request: Request, error: Error) -> str:
@@ -112,7 +120,8 @@ def _earlier_jobs_ended(client: Client, job: JobStatus) -> float:
 def conflicts_text(paths: list[str]) -> str:
     problem = "what has changed here, or on another host, was not overwritten, and the job's version lies beside it:"
     names = first_few(list(map(near, paths)), _CONFLICTS_NAMED, "\nand {:,} more", between="\n")
-    return f"{problem}\n{names}\nKeep either or both. If tasks wrote the same names, --into gives each a folder of its own."
+    advice = "Keep either or both. If tasks wrote the same names, --into gives each a folder of its own."
+    return f"{problem}\n{names}\n{advice}"
 
 
 def landed_text(paths: list[str]) -> str:

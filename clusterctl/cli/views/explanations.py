@@ -10,24 +10,26 @@ from clusterctl.cli.views.failures import Failures
 from clusterctl.cli.views.jobs import count_of
 from clusterctl.cli.views.nodes import Daemon, describe_daemon
 from clusterctl.cli.views.output import log_end
-from clusterctl.cli.views.tasks import ending_text, event_text, label_of
+from clusterctl.cli.views.tasks import event_text, label_of
 from clusterctl.cli.views.terminal import counted
-from clusterctl.cli.views.wording import clock, counts_text, error_text, first_few, indented, origin, usage_text
+from clusterctl.cli.views.wording import (
+    STATE_PHRASES,
+    clock,
+    counts_text,
+    error_text,
+    first_few,
+    indented,
+    origin,
+    usage_text,
+)
 from clusterctl.client.api import Client
 from clusterctl.client.fields import handle_state, loss_of
 from clusterctl.protocol.client import JobStatus, TaskView
 from clusterctl.protocol.ids import handle_text, job_of, task_id, task_text
-from clusterctl.protocol.stored import CANCELLED, DONE, FAILED, RERUN, RUNNING, WAITING, Error
+from clusterctl.protocol.stored import DONE, RERUN, RUNNING, WAITING, Error
 from clusterctl.sweep.request import Request
 
 _WAITERS_ASKED = 1000
-_STANDING = {
-    WAITING: "is waiting",
-    RUNNING: "is running",
-    DONE: "is done",
-    FAILED: "failed",
-    CANCELLED: "was cancelled",
-}
 _LINES = 10  # No list is longer than this.
 _LOG_END_BYTES = 8192
 
@@ -56,7 +58,7 @@ def explain(client: Client, id: str) -> Explanation:
 
 
 def _of_job(client: Client, job: JobStatus, request: Request) -> Iterator[str]:
-    standing = "is paused" if job.steering.paused and not job.over else _STANDING[job.state]
+    standing = "is paused" if job.steering.paused and not job.over else STATE_PHRASES[job.state]
     yield f"job {job.id} ({job.what}) {standing}: {counts_text(job.counts)}"
     if usage := usage_text(job, request.options.memory):
         yield usage
@@ -117,10 +119,10 @@ def _of_task(client: Client, task: TaskView, request: Request) -> Iterator[str]:
     elif error is None:
         yield f"{name} is done" + (f": it ran on {task.node} for {took}" if task.attempts else "")
     elif error.derived:
-        yield f"{name} {ending_text(task)} as a result of {origin(error)}: {error_text(error)}"
+        yield f"{name} {STATE_PHRASES[task.state]} as a result of {origin(error)}: {error_text(error)}"
     else:
         where = f" on {task.node} after {took}" if task.attempts else ""
-        yield f"{name} {ending_text(task)}{where}: {error_text(error)}"
+        yield f"{name} {STATE_PHRASES[task.state]}{where}: {error_text(error)}"
     if task.id != task.listed_as:
         since = "nothing that it used has changed" if request.cache else "its arguments are equal"
         yield f"task {task_text(task.listed_as)} shares that outcome, since {since}"

@@ -10,7 +10,7 @@ from clusterctl.cli.views.endings import conflicts_text
 from clusterctl.cli.views.printing import TaskPrinter
 from clusterctl.cli.views.progress import ProgressLine
 from clusterctl.cli.views.table import Table
-from clusterctl.cli.views.tasks import ending_text, label_of
+from clusterctl.cli.views.tasks import label_of
 from clusterctl.cli.views.wording import counts_text, error_text
 from clusterctl.client.api import Client
 from clusterctl.protocol.client import JobStatus, TaskView
@@ -73,7 +73,7 @@ class StreamReporter:
         if task.error and task.state == FAILED:
             label = f" ({text})" if task.node and (text := label_of(task, self._request)) else ""
             where = f" on {task.node}" if task.node else ""
-            problem = f"task {task_text(task.id)}{label} {ending_text(task)}{where}: {error_text(task.error)}"
+            problem = f"task {task_text(task.id)}{label} failed{where}: {error_text(task.error)}"
             self._screen.notice(f"{problem}\n{task.error.traceback}")
 
     def _conclude(self) -> int:

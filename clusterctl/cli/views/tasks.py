@@ -16,7 +16,6 @@ from clusterctl.protocol.client import TaskView
 from clusterctl.protocol.ids import handle_text, number_of, task_text
 from clusterctl.protocol.signature import DATA, DEFAULT, HANDLE, LITERAL, is_marker
 from clusterctl.protocol.stored import (
-    CANCELLED,
     CHILDREN_CANCELLED,
     CRASHED,
     DONE,
@@ -194,10 +193,6 @@ def _as_typed(argument: Any) -> Any:
     if DATA in argument:
         return f"{{{argument[DATA]}}}"
     return None if DEFAULT in argument else argument[LITERAL]
-
-
-def ending_text(task: TaskView) -> str:
-    return "was cancelled" if task.state == CANCELLED else task.state
 
 
 def event_text(event: Event) -> str:

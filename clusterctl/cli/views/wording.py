@@ -14,6 +14,14 @@ from clusterctl.protocol.stored import CANCELLED, DONE, FAILED, RUNNING, STATES,
 # Machines have more than this for each CPU, so smaller tasks cannot crowd one, and --memory could only kill them.
 _SMALL_TASK_BYTES = 128 * MIB
 
+STATE_PHRASES = {
+    WAITING: "is waiting",
+    RUNNING: "is running",
+    DONE: "is done",
+    FAILED: "failed",
+    CANCELLED: "was cancelled",
+}
+
 
 def clock(at: float) -> str:
     today = time.localtime(at)[:3] == time.localtime()[:3]
