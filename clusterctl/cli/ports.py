@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Annotated
 
-from clusterctl.cli.shared_flags import under
+from clusterctl.cli.declaring import control_option
 from clusterctl.client.api import Client
 from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.terminal import Port
 
 Ports = Annotated[
     list[str] | None,
-    under("Control", "--port", "[LOCAL:]PORT", "Reach the task's server at this port here, while this command runs."),
+    control_option("--port [LOCAL:]PORT", "Reach the task's server at this port here, while this command runs."),
 ]
 
 
@@ -28,7 +28,7 @@ def parse_ports(typed: Sequence[str] | None) -> list[Port]:
     return ports
 
 
-def free_ports(typed: Sequence[str] | None, detach: bool = False) -> list[Port]:
+def free_ports(typed: Sequence[str] | None, *, detach: bool = False) -> list[Port]:
     """Give the ports of a new job. One that is taken is refused now, before any node is started or file is sent."""
     ports = parse_ports(typed)
     if ports and detach:

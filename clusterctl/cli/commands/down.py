@@ -1,37 +1,32 @@
-"""This is the `down` command."""
+"""The `down` command."""
 
 import functools
 import sys
 from collections.abc import Sequence
 from typing import Annotated
 
-import typer
-
 from clusterctl.admin.lifecycle import take_down
+from clusterctl.cli.cluster_request import node_names
+from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.cli.views import terminal
-from clusterctl.cli.views.status import is_unfinished
 from clusterctl.client.connection import Connection, HeadAddress, RemoteAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
-from clusterctl.launch.hosts import parse_hosts
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import GetStatus, Leave, Status
 from clusterctl.protocol.stored import NodeSpec
 
 # A head that is slower than this is stopped without the question.
-GLANCE_SECONDS = 2.0
+_ANSWER_SECONDS = 2.0
 
-Nodes = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="NODE", help="Remove only these nodes.", autocompletion=complete_nodes),
-]
+Nodes = Annotated[list[str] | None, argument("NODE", "Remove only these nodes.", complete_nodes)]
 Force = Annotated[
-    bool, typer.Option("--force", help="Remove nodes at once. Without nodes: do not ask, and forget unreachable hosts.")
+    bool, option("--force", "Remove nodes at once. Without nodes: do not ask, and forget unreachable hosts.")
 ]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before cancelling unfinished jobs.")]
-Discard = Annotated[bool, typer.Option("--discard", help="Do not save kept values to the head's disk.")]
+Yes = Annotated[bool, option("--yes -y", "Do not ask before cancelling unfinished jobs.")]
+Discard = Annotated[bool, option("--discard", "Do not save kept values to the head's disk.")]
 
 
 def down(
@@ -59,7 +54,7 @@ def down(
     else:
         remote, folder = None, ClusterFolder.named(cluster)
         members, stop = folder.config_or_blank().members, functools.partial(take_down, folder)
-    if nodes and members:
+    if nodes and (members or address.has_head()):
         names = _names(nodes, members)
         if not force:
             terminal.notice(f"draining {', '.join(names)}")
@@ -70,14 +65,12 @@ def down(
         outcome = f"removed {', '.join(names)}"
     elif force or yes or _confirmed(address):
         names = [member.name for member in members]
-        outcome = f"cluster {address.name} is {'down' if stop(discard, force, terminal.notice) else 'not up'}"
+        was_up = stop(discard, force, terminal.notice)
+        outcome = f"cluster {address.name} is {'down' if was_up else 'not up'}"
     else:
         terminal.notice(f"cluster {address.name} is still up")
         return 1
-    if json:
-        terminal.print_json({"cluster": address.name, "stopped": names})
-    else:
-        terminal.notice(outcome)
+    terminal.print_outcome(json, {"cluster": address.name, "stopped": names}, outcome)
     return 0
 
 
@@ -86,7 +79,7 @@ def _names(words: Sequence[str], members: Sequence[NodeSpec]) -> list[str]:
     known = [member.name for member in members]
     names = []
     for word in words:
-        names += [word] if word in known else [member.name for member in parse_hosts([word], NodeSpec("", ""))]
+        names += [word] if word in known else node_names(word)
     if unknown := [name for name in names if name not in known]:
         raise InvalidRequest(f"there is no node named {unknown[0]}\n`clusterctl status` lists the nodes.")
     return list(dict.fromkeys(names))
@@ -97,10 +90,10 @@ def _confirmed(address: HeadAddress) -> bool:
         return True
     try:
         with Connection(address) as connection:
-            jobs = connection.ask(GetStatus(), Status, GLANCE_SECONDS).jobs
+            jobs = connection.ask(GetStatus(), Status, _ANSWER_SECONDS).jobs
     except (ClusterUnavailable, TimeoutError):
         return True
-    if not (unfinished := [job for job in jobs if is_unfinished(job)]):
+    if not (unfinished := [job for job in jobs if not job.over]):
         return True
     lines = [f"{job.id}  {terminal.clipped(terminal.one_line(job.name or job.what), 60)}" for job in unfinished]
     terminal.notice("\n".join([f"This would cancel {terminal.counted(len(unfinished), 'unfinished job')}:", *lines]))

@@ -1,4 +1,4 @@
-"""These are the `exec`, `shell` and `debug` commands."""
+"""The `exec`, `shell` and `debug` commands."""
 
 import functools
 import itertools
@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated
 
-import typer
-
 from clusterctl.admin.lifecycle import PRESENT
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.cluster_request import node_names
 from clusterctl.cli.control_flags import secrets_for
+from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.parsing import Argv
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_ids, complete_nodes
@@ -23,17 +23,14 @@ from clusterctl.client.api import Client
 from clusterctl.client.fields import error_json
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.interactive.terminals import Events, RemoteTerminal, close_all, command_spec, debugging, open_shell
-from clusterctl.launch.hosts import parse_hosts
 from clusterctl.protocol.client import GetStatus, JobStatus, NodeStatus, OutputPiece, Status, TaskView
 from clusterctl.protocol.ids import task_id, task_text
-from clusterctl.protocol.stored import DONE, FAILED, HEAD, RUNNING, STDERR, STDOUT, Error, NodeSpec
+from clusterctl.protocol.stored import DONE, FAILED, HEAD, RUNNING, STDERR, STDOUT, Error
 
 
 def exec_(
     command: Argv,
-    on: Annotated[
-        list[str] | None, typer.Option("--on", metavar="NODE,...", help="Only on these.", autocompletion=complete_nodes)
-    ] = None,
+    on: Annotated[list[str] | None, option("--on NODE,...", "Only on these.", autocompletion=complete_nodes)] = None,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> int:
@@ -46,8 +43,9 @@ def exec_(
     $ clusterctl exec --on lab1,lab2 -- sh -c 'df -h ~/data'
     """
     with open_client(cluster) as client, Screen() as screen:
-        names, events = _chosen_nodes(client, on), Events()
-        lines, printed = Prefixer(screen.write), {name: {STDOUT: bytearray(), STDERR: bytearray()} for name in names}
+        names = _chosen_nodes(client, on)
+        events, lines = Events(), Prefixer(screen.write)
+        printed = {name: {STDOUT: bytearray(), STDERR: bytearray()} for name in names}
 
         def show(name: str, stream: int, data: bytes) -> None:
             if json:
@@ -75,11 +73,13 @@ def exec_(
             elif error:
                 screen.notice(f"error: {remote.node}: {error_text(error)}")
     errors = [remote.error for remote in remotes if remote.error]
-    return 1 if any(error.status for error in errors) else 125 if errors else 0
+    if any(error.status for error in errors):
+        return 1
+    return 125 if errors else 0
 
 
 def shell(
-    id: Annotated[str, typer.Argument(metavar="ID", help="A task, a job or a node.", autocompletion=complete_ids)],
+    id: Annotated[str, argument("ID", "A task, a job or a node.", complete_ids)],
     cluster: ClusterName = None,
 ) -> int:
     """Open a shell in a task's folder and environment, or on a node.
@@ -100,19 +100,17 @@ def shell(
                 terminal.notice(f"a shell on {node}, in the folder of task {task_text(task.id)}; `exit` ends it")
             open_shell(client, remote, task, attached.variables)
             attached.relay()
-    if remote.error and not remote.error.status:
+    if remote.error is None:
+        return 0
+    if not remote.error.status:
         raise ClusterUnavailable(f"{node}: {error_text(remote.error)}")
-    return (remote.error and remote.error.status) or 0
+    return remote.error.status
 
 
 def debug(
-    task: Annotated[
-        str,
-        typer.Argument(metavar="TASK", help="A task, or a job for its first failure.", autocompletion=complete_handles),
-    ],
+    task: Annotated[str, argument("TASK", "A task, or a job for its first failure.", complete_handles)],
     secret: Annotated[
-        list[str] | None,
-        typer.Option("--secret", metavar="NAME=VALUE", help="A secret of the job's that is not among your variables."),
+        list[str] | None, option("--secret NAME=VALUE", "A secret of the job's that is not among your variables.")
     ] = None,
     cluster: ClusterName = None,
 ) -> int:
@@ -155,7 +153,10 @@ def debug(
 
 
 def _task_for(client: Client, text: str, *states: str) -> tuple[JobStatus, TaskView]:
-    """Give the task that is named, a job's only one, or else its first in the first of those states that any has."""
+    """Give the task that is named, a job's only one, or else its first in the first of those states that any has.
+
+    An empty state stands for any.
+    """
     job, task, _ = client.find(text)
     candidates = (client.tasks(job.id, only=state, most=1) for state in (states if job.size > 1 else [""]))
     task = task or next(itertools.chain.from_iterable(candidates), None)
@@ -182,13 +183,9 @@ def _node_for(client: Client, task: TaskView) -> str:
 
 def _chosen_nodes(client: Client, typed: Sequence[str] | None) -> list[str]:
     known = [node.name for node in _nodes(client)]
-    names = [name for word in typed or () for name in (_expanded(word) if "[" in word else word.split(","))]
+    names = [name for word in typed or () for name in (node_names(word) if "[" in word else word.split(","))]
     names = list(dict.fromkeys(names)) or known
     for name in names:
         if name not in known:
             raise InvalidRequest(f"--on: there is no node named {name!r}\nThe nodes are {', '.join(known)}.")
     return names
-
-
-def _expanded(ranges: str) -> list[str]:
-    return [node.name for node in parse_hosts([ranges], NodeSpec("", ""))]

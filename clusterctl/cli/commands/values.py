@@ -1,20 +1,17 @@
-"""These are the `handles`, `put`, `get` and `rm` commands."""
+"""The `handles`, `put`, `get` and `rm` commands."""
 
 import contextlib
-import itertools
-import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
-
-import typer
 
 from clusterctl.base.limits import MIB
 from clusterctl.base.units import format_size
 from clusterctl.cli.clients import open_client
+from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_handles, complete_jobs
 from clusterctl.cli.views import saving, terminal
-from clusterctl.cli.views.report import print_value
+from clusterctl.cli.views.printing import print_value
 from clusterctl.cli.views.terminal import Screen
 from clusterctl.cli.views.values import fetch, shown
 from clusterctl.cli.views.wording import error_text, origin
@@ -24,17 +21,15 @@ from clusterctl.errors import InvalidRequest
 from clusterctl.protocol.client import Remove, TaskView
 from clusterctl.protocol.ids import STEP, handle_text, job_of, task_id, task_text
 from clusterctl.protocol.stored import RESIDENT
+from clusterctl.sweep.sources import opened
 
 _HEADER = "HANDLE", "STATE", "TYPE", "DTYPE", "SHAPE", "SIZE", "WHERE"
-_PAGE_ROWS = 10_000  # This many are aligned together.
 _BAR_FROM_BYTES = 32 * MIB
 
 
 def handles(
-    job: Annotated[
-        str | None, typer.Argument(metavar="JOB", help="Only this job's.", autocompletion=complete_jobs)
-    ] = None,
-    all: Annotated[bool, typer.Option("--all", help="Also those of commands, which hold nothing.")] = False,
+    job: Annotated[str | None, argument("JOB", "Only this job's.", complete_jobs)] = None,
+    all: Annotated[bool, option("--all", "Also those of commands, which hold nothing.")] = False,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -50,7 +45,7 @@ def handles(
                 terminal.print_json(handle)
             return
         count = size = 0
-        while page := list(itertools.islice(listed, _PAGE_ROWS)):
+        for page in terminal.pages(listed):
             terminal.print_table(_HEADER, list(map(_cells, page)), right=("SIZE",))
             count += len(page)
             size += sum(handle["bytes"] for handle in page if handle["state"] == "ready")
@@ -58,7 +53,7 @@ def handles(
 
 
 def put(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A .npy file for an array, or any other. `-` is stdin.")],
+    file: Annotated[str, argument("FILE", "A .npy file for an array, or any other. `-` is stdin.")],
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -66,14 +61,11 @@ def put(
 
     $ clusterctl put weights.npy
     """
-    from clusterctl.batch.submission import put_file
+    from clusterctl.batch.values import put_file
 
     with open_client(cluster) as client:
-        try:
-            with open(sys.stdin.fileno() if file == "-" else file, "rb") as source:
-                handle = put_file(client, file, source)
-        except OSError as error:
-            raise InvalidRequest(f"cannot read {file}: {error.strerror}") from None
+        with opened(file) as source:
+            handle = put_file(client, file, source)
         if json:
             terminal.print_json(handle_json(client.wait_for_task(handle)))
         else:
@@ -81,12 +73,8 @@ def put(
 
 
 def rm(
-    ids: Annotated[
-        list[str], typer.Argument(metavar="ID", help="Jobs, tasks or handles.", autocompletion=complete_handles)
-    ],
-    discard: Annotated[
-        bool, typer.Option("--discard", help="Also give up outputs that wait at a head elsewhere.")
-    ] = False,
+    ids: Annotated[list[str], argument("ID", "Jobs, tasks or handles.", complete_handles)],
+    discard: Annotated[bool, option("--discard", "Also give up outputs that wait at a head elsewhere.")] = False,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> None:
@@ -102,7 +90,8 @@ def rm(
         for id in ids:
             job, task, output = client.find(id)
             if task is None:
-                _check_collected(client, job.id, discard)
+                if not discard:
+                    _check_collected(client, job.id)
                 removals[job.id] = Remove(job.id, ())
                 if client.request(job).names_a_value and not (named := client.task(task_id(job.id, 1))).is_freed():
                     removals[handle_text(named.id)] = Remove(job_of(named.id), [named.id])
@@ -120,7 +109,7 @@ def rm(
                 terminal.print_json({"id": removed, "removed": True})
 
 
-def _listed(client: Client, job: str | None, commands: bool) -> Iterator[dict[str, Any]]:
+def _listed(client: Client, job: str | None, *, commands: bool) -> Iterator[dict[str, Any]]:
     rows = list(client.jobs())[::-1] if job is None else [client.find_job(job)]
     ids = {row.id for row in rows}
     for row in rows:
@@ -139,12 +128,8 @@ def _cells(handle: dict[str, Any]) -> list[object]:
 
 
 def get(
-    handle: Annotated[
-        str, typer.Argument(metavar="HANDLE", help="Such as 7.3:0, 7.3 or 7.", autocompletion=complete_handles)
-    ],
-    output: Annotated[
-        str | None, typer.Option("-o", "--output", metavar="FILE", help="Save it as .npy, .json or .pkl, or as it is.")
-    ] = None,
+    handle: Annotated[str, argument("HANDLE", "Such as 7.3:0, 7.3 or 7.", complete_handles)],
+    output: Annotated[str | None, option("-o --output FILE", "Save it as .npy, .json or .pkl, or as it is.")] = None,
     cluster: ClusterName = None,
     json: Json = False,
 ) -> int:
@@ -169,20 +154,22 @@ def get(
                 raise freed(id)
             source = task, index
             if task.values[index].form == RESIDENT:
-                from clusterctl.batch.submission import copy_of_resident
+                from clusterctl.batch.values import copy_of_resident
 
                 source = stack.enter_context(copy_of_resident(client, id)), 0
             if output is not None:
                 _save(client, screen, *source, output)
-            elif not json:
+                data = None
+            elif json:
+                data, _, error = shown(client, *source)
+                if error:
+                    raise ValueMissing(error)
+            else:
                 print_value(client, screen, *source, known_as=id)
-            value = shown(client, *source) if json and output is None else None
-            if value and value.error:
-                raise ValueMissing(value.error)
         except ValueMissing as missing:
             return _fail(screen, id, missing, json)
         if json:
-            terminal.print_json(handle_json(task, index) | {"value": value and value.data})
+            terminal.print_json(handle_json(task, index) | {"value": data})
         return 0
 
 
@@ -209,9 +196,9 @@ def _fail(screen: Screen, handle: int, missing: ValueMissing, json: bool) -> int
     return 2 if error.type == "HandleNotFound" else 1
 
 
-def _check_collected(client: Client, job: int, discard: bool) -> None:
+def _check_collected(client: Client, job: int) -> None:
     from clusterctl.admin.cleaning import uncollected_outputs
 
-    if not discard and (count := uncollected_outputs(client, client.job(job))):
+    if count := uncollected_outputs(client, client.job(job)):
         advice = f"`{client.command('results', job)}` fetches them, and `rm --discard` gives them up."
         raise InvalidRequest(f"job {job} has {terminal.counted(count, 'output')} that only the head has\n{advice}")

@@ -1,12 +1,13 @@
-"""This module prints: data on stdout, and notices, errors and a line of progress on stderr."""
+"""Printing: data on stdout, and notices, errors and a line of progress on stderr."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TextIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TextIO, TypeVar
 
 from clusterctl.cli.views.formats import json_line
 from clusterctl.protocol.stored import STDERR, STDOUT
@@ -14,10 +15,13 @@ from clusterctl.protocol.stored import STDERR, STDOUT
 if TYPE_CHECKING:
     from rich.console import Console
 
+T = TypeVar("T")
 _ERASE_REST = "\x1b[K"
-_RICH_ROWS = 1000  # Rich takes about a second for a few thousand rows.
+_PAGE_ROWS = 10_000  # This many rows of a table are held in memory, and aligned together.
 _BAR_COLUMNS = 30
-# This matches controls other than tab and newline, marks that reorder text, and surrogates.
+
+_GAP = "  "
+# Controls other than tab and newline, marks that reorder text, and surrogates.
 _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -50,7 +54,15 @@ def print_json(value: object) -> None:
     print(json_line(value))
 
 
-def fatal(kind: str, type: str, message: str, json: bool) -> None:
+def print_outcome(json: bool, fields: object, text: str) -> None:
+    """Say what a command has done: as JSON on stdout, or else in words on stderr."""
+    if json:
+        print_json(fields)
+    else:
+        notice(text)
+
+
+def fatal(kind: str, type: str, message: str, *, json: bool) -> None:
     """Print an error of this command's own, as its last line."""
     if not json:
         error(message)
@@ -76,7 +88,7 @@ def width(text: str) -> int:
     """Return the number of columns that the text takes up."""
     if text.isascii():
         return len(text)
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text if not unicodedata.combining(c))
 
 
 def clipped(text: str, columns: int) -> str:
@@ -89,42 +101,40 @@ def clipped(text: str, columns: int) -> str:
     return f"{text}…"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> list[str]:
-    """Return aligned lines of plain text, with None as an empty cell. Columns named in `right` align to the right."""
-    cells, widths = _measured(header, rows)
+def pages(rows: Iterator[T]) -> Iterator[list[T]]:
+    """Cut the rows of a table of any length into lists that can be aligned."""
+    while page := list(itertools.islice(rows, _PAGE_ROWS)):
+        yield page
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = (), fit: int = 0
+) -> list[str]:
+    """Return aligned lines of plain text, with None as an empty cell. Columns named in `right` align to the right.
+
+    The last column is cut short if that makes the lines `fit` in so many columns.
+    """
+    cells = [["" if cell is None else one_line(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
+    room = fit - sum(each + len(_GAP) for each in widths[:-1])
+    if width(cells[0][-1]) <= room < widths[-1]:
+        widths[-1] = room
 
     def padded(cell: str, name: str, columns: int) -> str:
+        cell = clipped(cell, columns)
         padding = " " * (columns - width(cell))
         return padding + cell if name in right else cell + padding
 
-    return ["  ".join(map(padded, row, header, widths)).rstrip() for row in cells]
+    return [_GAP.join(map(padded, row, header, widths)).rstrip() for row in cells]
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], right: Sequence[str] = ()) -> None:
-    """Print a table. On a terminal, its last column is cut short if that makes it fit."""
-    if not is_terminal(sys.stdout) or len(rows) > _RICH_ROWS:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
+    """Print a table. On a terminal, it has a bold header and is made to fit."""
+    if is_terminal(sys.stdout):
+        titles, *lines = table(header, rows, right, fit=size(sys.stdout)[0])
+        print(f"\x1b[1m{titles}\x1b[0m", *lines, sep="\n")
+    else:
         print("\n".join(table(header, rows, right)))
-        return
-    from rich.table import Table
-
-    (titles, *cells), widths = _measured(header, rows)
-    screen = console(sys.stdout)
-    room = screen.width - sum(widths[:-1]) - 2 * len(widths[:-1])
-    if room >= width(titles[-1]):
-        widths[-1] = min(widths[-1], room)
-    screen.width = sum(widths) + 2 * len(widths)  # Rich would narrow every column, where the terminal can wrap.
-    grid = Table(box=None, pad_edge=False)
-    for name, title, columns in zip(header, titles, widths, strict=True):
-        grid.add_column(title, justify="right" if name in right else "default", width=columns, no_wrap=True)
-    for row in cells:
-        grid.add_row(*row)
-    screen.print(grid)
-
-
-def _measured(header: Sequence[str], rows: Iterable[Sequence[object]]) -> tuple[list[list[str]], list[int]]:
-    """Return the header and the rows as harmless text, and the width of each column."""
-    cells = [["" if cell is None else one_line(str(cell)) for cell in row] for row in (header, *rows)]
-    return cells, [max(map(width, column)) for column in zip(*cells, strict=True)]
 
 
 def console(stream: TextIO) -> "Console":
@@ -168,7 +178,8 @@ class Screen:
             sys.stderr.flush()
 
     def notice(self, text: str) -> None:
-        self.write(STDERR, b"\n" * self._mid_line)
+        if self._mid_line:
+            self.write(STDERR, b"\n")
         self.erase()
         sys.stdout.flush()
         with contextlib.suppress(OSError):
