@@ -218,6 +218,8 @@ class JobEnvironments:
         if given.software:
             software = unpack((yield from self._directories.read_block(given.software)), Software)
             recipe, builds = software.recipe, tuple(software.builds)
+            if self._config.name in software.in_place:
+                recipe = yield from run_in_thread(self._loop, lambda: pythons.with_present_landmarks(software.recipe))
             while recipe.has_sources and not directory.ready:
                 yield
             sees_folder = not given.away and not directory.root

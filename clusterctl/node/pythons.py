@@ -193,3 +193,10 @@ def as_requirements(prefix: Prefix) -> str:
             with replacing(script, 0o755, flushed=False) as file:
                 file.write(content.replace(b"python3", b"python3.%d" % prefix.build.survey.platform.minor, 1))
     return str(site)
+
+
+def with_present_landmarks(recipe: Recipe) -> Recipe:
+    """Give a recipe that this node has seen in place. An install since then has moved its folders' times."""
+    then = {each.path: each.inode for each in recipe.landmarks}
+    now = landmarks_at(then)
+    return recipe._replace(landmarks=now) if {each.path: each.inode for each in now} == then else recipe

@@ -647,6 +647,7 @@ class Software(NamedTuple):
 
     recipe: Recipe
     builds: Sequence[Build] = ()
+    in_place: Sequence[str] = ()  # These nodes saw the submitter's very environment, and so have no build.
 
 
 class RanWith(NamedTuple):

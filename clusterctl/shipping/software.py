@@ -126,7 +126,8 @@ def provide(client: Client, recipe: Recipe, environment: Environment, notify: No
     scanner = Scanner()
     if client.address.is_remote:
         builds = [_with_trees(build, scanner, notify) for build in builds]
-    key = scanner.lent.add_bytes(pack(Software(recipe, builds)))
+    in_place = [each.node for each in nodes if each.survey.is_in_place]
+    key = scanner.lent.add_bytes(pack(Software(recipe, builds, in_place)))
     client.connection.offer(scanner, sorted({each.key for build in builds for each in build.packages} - {""}), [key])
     return key
 

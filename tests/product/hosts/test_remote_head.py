@@ -263,3 +263,13 @@ def test_up_starts_the_nodes_that_the_head_cannot_and_down_stops_them(ssh):
         assert ([path.exists() for path in folders], ssh.there.head()) == ([False], None)
         assert ssh("logs", "last").stdout == "kept\n"
         assert "is down" in ssh("submit", "--", "true", expect=125).stderr
+
+
+def test_a_queued_job_keeps_a_shared_environment_that_has_changed_since(far, tmp_path):
+    far.environment = far.environment | {"PATH": f"{tmp_path}{os.pathsep}{far.environment['PATH']}"}
+    far.write("model.py", "def answer(): return 42")
+    gated = far.start_gated("host2")
+    job = far("submit", "--detach", "--after", gated, "model.py:answer").stdout.strip()
+    (tmp_path / "installed-meanwhile").touch()
+    far.gate.touch()
+    assert far("wait", job).stdout == "42\n"
