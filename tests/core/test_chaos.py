@@ -14,3 +14,7 @@ SEEDS_PER_TEST = 50
 def test_every_promise_is_kept_whatever_goes_wrong(first):
     endings = [chaos.run(seed) for seed in range(first, first + SEEDS_PER_TEST)]
     assert sum(ending["done"] for ending in endings) > SEEDS_PER_TEST
+
+
+def test_a_head_that_dies_just_after_recording_a_new_job_leaves_no_row_behind():
+    chaos.run(1203)

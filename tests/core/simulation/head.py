@@ -14,8 +14,8 @@ from clusterctl.record.journal import Journal
 from tests.core.simulation.network import MemoryStore, Process
 
 
-class Died(Exception):
-    """The head's process has been killed in the middle of something."""
+class Died(BaseException):
+    """A kill of the head in the middle of something. As an `Exception`, the head would catch it and live on."""
 
 
 class HeadProcess(Process):
