@@ -1,4 +1,12 @@
-"""This module gives tasks to workers, takes them off again, and knows which nodes are free to take more."""
+"""Gives tasks to workers, takes them off again, and knows which nodes are free to take more.
+
+Several tables say the same thing in different ways, so that placement never has to search: a worker's queue, its node's
+`idle`, `holders` and GPU reservations, the holders of shared limits, and the buckets of nodes by load. `occupy` and
+`vacate` change all of them together, and any other change to a node's state or idle workers must be followed by
+`refile`.
+
+A turn's consecutive attempts at one spec on one worker travel as one `Assign`, the worker's `draft`.
+"""
 
 import itertools
 import math
@@ -19,19 +27,16 @@ _BUCKETS = 16
 
 
 class Assignments:
-    """Assignments keep the workers' queues, and each node's idle workers, GPUs and memory, in step.
-
-    They find a free worker in constant time, and never on a node that is draining or in quarantine.
-    """
+    """Finds a free worker in constant time, and never on a node that is draining or in quarantine."""
 
     def __init__(self, state: State, values: ValueTable, queues: ReadyQueues) -> None:
         self._state = state
         self._values = values
         self._queues = queues
         self._buckets: list[OrderedDict[Node, None]] = [OrderedDict() for _ in range(_BUCKETS + 1)]
-        self.vacant = 0  # This many nodes are in the buckets.
-        self.hungry: dict[Worker, None] = {}  # These busy workers have made progress in this turn.
-        self.lenders: dict[Task, None] = {}  # These tasks have unfinished children, and leave their workers to others.
+        self.vacant = 0  # How many nodes are in the buckets.
+        self.progressing: dict[Worker, None] = {}  # Busy workers that have started a task in this turn.
+        self.lenders: dict[Task, None] = {}  # Tasks that have unfinished children, and leave their workers to others.
         self._drafting: list[Worker] = []
 
     def vacancies(self) -> Iterator[Node]:
@@ -49,7 +54,7 @@ class Assignments:
             node.bucket = _BUCKETS - _BUCKETS * len(node.idle) // len(node.workers)
             self._buckets[node.bucket][node] = None
             self.vacant += 1
-        self._queues.stirred[node.name] = None
+        self._queues.changed_nodes[node.name] = None
 
     def drain(self, node: Node, reason: str, returns: bool = False) -> None:
         """Give a node no more work for that reason, or with no reason, give it work again."""
@@ -86,15 +91,15 @@ class Assignments:
         run = next(state.runs)
         if task.inputs and not inputs:
             inputs = self._values.inputs_for(task, worker.index)
-        payload = _in_a_slot(task) if group.numbered else task.payload
+        payload = _with_slot_number(task) if group.numbered else task.payload
         attempt = new_tuple(Attempt, (run, task.id, task.attempts + 1, payload, inputs))
         self.occupy(task, worker, run, gpus)
         if draft and draft.spec == group.spec.id:
             draft.runs.append(attempt)  # type: ignore[attr-defined]
             return
-        self.introduce(group, name := worker.node.name)
+        self.introduce(group, worker.node.name)
         worker.draft = Assign(worker.index, group.spec.id, [attempt], len(state.workers), gpus, rank, b"", task.memory)
-        state.outbox.append((name, worker.draft))
+        state.outbox.append((worker.node.name, worker.draft))
         self._drafting.append(worker)
 
     def introduce(self, group: TaskGroup, node: str) -> None:
@@ -123,7 +128,7 @@ class Assignments:
         for worker in self._drafting:
             worker.draft = None
         self._drafting.clear()
-        self.hungry.clear()
+        self.progressing.clear()
 
     def occupy(self, task: Task, worker: Worker, run: int, gpus: Sequence[str]) -> None:
         """Put an attempt on a worker, and set aside all that it needs unless it only queues there."""
@@ -141,10 +146,11 @@ class Assignments:
             task.job.last_start = self._state.now
         if gpus:
             node.gpus.running[task.id] = self._values.reservation_of(task, worker)
-        self.hungry[worker] = None
+        self.progressing[worker] = None
         task.start(self._state.now)
-        if task.group.once:
-            task.group.ranks_out += task.group.gang is not None
+        if task.group.records_start:
+            if task.group.gang is not None:
+                task.group.ranks_out += 1
             self._state.save(task)
 
     def vacate(self, task: Task, advance: bool = True) -> Worker:
@@ -156,7 +162,7 @@ class Assignments:
         if worker.resumed:
             worker.resumed.discard(task)
         if task.id in self._state.nested:
-            self._state.stirred.update(self._state.nested[task.id])
+            self._state.jobs_to_review.update(self._state.nested[task.id])
         if self.lenders:
             self.lenders.pop(task, None)
         if not task.group.prefetches:
@@ -166,7 +172,7 @@ class Assignments:
             node.gpus.running.pop(task.id, None)
         if queue and advance:
             queue[0].start(self._state.now)
-            self.hungry[worker] = self._queues.stirred[node.name] = None
+            self.progressing[worker] = self._queues.changed_nodes[node.name] = None
         if not (queue and task.group.prefetches):
             self._give_back_workers(task, worker)
         return worker
@@ -202,7 +208,7 @@ class Assignments:
     def _take_workers(self, task: Task, worker: Worker) -> None:
         node, cpus = worker.node, task.group.options.cpus
         node.idle.pop(worker, None)
-        if cpus > 1:
+        if cpus > 1:  # Only spares the usual task the calls below.
             for _ in range(min(cpus - 1, len(node.idle))):
                 node.idle.popitem()[0].serving = task
         self.refile(node)
@@ -221,7 +227,7 @@ class Assignments:
         self.refile(node)
 
 
-def _in_a_slot(task: Task) -> bytes:
+def _with_slot_number(task: Task) -> bytes:
     """Give a command the lowest number that no running task of its job has, and its payload with that filled in."""
     mark, taken = SLOT_MARK.encode(), set(task.job.slots.values())
     slot = task.job.slots[task] = next(number for number in itertools.count(1) if number not in taken)

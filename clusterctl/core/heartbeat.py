@@ -1,4 +1,11 @@
-"""The heartbeat is a token that goes from the head through every node and back, gathering a row from each."""
+"""The heartbeat: a token that goes from the head through every node and back, gathering a row from each.
+
+The ring is the healthy nodes, in order. Whenever it changes it gets a new `view`, and tokens of an older one are
+dropped. A node whose successor does not acknowledge the token returns it as `Stuck`. The head then pings the successor
+itself and sends the token round it, which tells a broken link from a silent node.
+
+The ring only measures. Whether a node is alive is decided in `membership.py`, from when the head last heard it.
+"""
 
 from clusterctl.base.limits import ACKNOWLEDGE_SECONDS, HEARTBEAT_SECONDS
 from clusterctl.core.model import Node
@@ -26,8 +33,8 @@ class Heartbeat:
         self._told: dict[Node, Peer] = {}
         self._serial = self._returned = 0
         self._started: dict[int, float] = {}
-        self._relayed: dict[Node, int] = {}  # Each node could not pass on this round by itself.
-        self._probed: dict[Node, tuple[Node, float]] = {}  # Each suspect was reported by this node, then.
+        self._relayed: dict[Node, int] = {}  # The last round that each node could not pass on by itself.
+        self._probed: dict[Node, tuple[Node, float]] = {}  # For each suspect, who reported it and when.
 
     def on_reshaped(self, node: Node) -> None:
         """Note that a node has entered or left the ring."""

@@ -1,12 +1,30 @@
-"""This module carries out what clients ask for their jobs and handles, from the first call to the removal."""
+"""What clients ask for their jobs and handles, from the first call to the removal.
+
+There are two kinds of job. They differ in who holds the values, and so in when they start:
+
+|                          | Kept job (`holder == KEPT`)              | Python client's job                     |
+| Starts                   | Once it is sealed, and flushed to disk   | With each call                          |
+| In the head's memory     | A few thousand tasks (`paging.py`)       | Each task that has a handle             |
+| Its values last          | Until `rm`                               | As long as their handles, unless kept   |
+| Sealing it               | Starts it                                | Ends it, and frees what the client held |
+| If its client goes first | It is dropped, and nothing has run       | As for sealing                          |
+| Equal `pure` calls       | Are recorded as aliases of the first     | Get the same handle                     |
+
+The command line's jobs are kept, except that of `--follow` or `--pipe` (`batch/streaming.py`) and that of a `submit` in
+a task (`batch/nesting.py`). Starting a kept job with its first batch would leave half a sweep running if its command
+were interrupted.
+
+A client repeats whatever the head has not confirmed, so every request here is harmless the second time.
+"""
 
 from collections.abc import Iterable, Sequence
 
-from clusterctl.core.model import UNPLACED, UNSETTLED, UNSTARTED, Job, Task
+from clusterctl.core.model import Job, Task
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.paging import Pager
 from clusterctl.core.rows import CANCELLATION, EARLY_END, BatchRow, Storage
 from clusterctl.core.state import State
+from clusterctl.core.task_states import UNPLACED, UNSETTLED, UNSTARTED
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.answers import invalid, unavailable
 from clusterctl.protocol.client import Hold, Release, Remove, Settled, Submit
@@ -52,7 +70,7 @@ class JobTable:
         state, job = self._state, self._state.active.get(sender)
         if job is None or not job.open:
             return
-        first = task_id(job.id, job.size + 1)
+        first = job.next_task
         calls = submit.calls[max(0, first - submit.first) // STEP :]  # The others are repeats.
         if not calls:
             return
@@ -92,9 +110,9 @@ class JobTable:
         for task in list(state.tasks.values()) if job.may_hold_others else own:
             for handle, holders in zip(task.handles(), task.holders, strict=True):
                 if job.id in holders:
-                    self._values.hold(handle, job.id, False)
+                    self._values.release(handle, job.id)
         for task in reversed(own):
-            if task.state in UNSETTLED and not any(map(self._values.wanted, task.group.gang or [task])):
+            if task.state in UNSETTLED and not any(map(self._values.wanted, task.gang_or_self)):
                 self._outcomes.stop(task, error)
         for spec in [spec for spec in state.groups if job_of(spec) == job.id]:
             self.forget(spec)
@@ -118,17 +136,23 @@ class JobTable:
 
     def note_saving(self, id: int, pending: bool) -> None:
         """Note that a job's results are to be written to files when it ends, or have been. Later jobs wait for that."""
-        (self._state.saving.add if pending else self._state.saving.discard)(id)
-        self._state.stirred.add(id)
+        if pending:
+            self._state.saving.add(id)
+        else:
+            self._state.saving.discard(id)
+        self._state.jobs_to_review.add(id)
 
-    def open_gates(self, stirred: Iterable[int]) -> None:
+    def open_gates(self, changed: Iterable[int]) -> None:
         """Look at those of the jobs that wait for others, and at all that wait for one that has ended or failed."""
-        state, ids = self._state, sorted(stirred)
+        state, ids = self._state, sorted(changed)
         for id in ids:
             job = state.jobs.get(id)
             if job and job.awaits:
                 self._open_gate(job)
-            if id in state.gated and not (job and (job.unsettled or job.open) and not job.row().unsuccessful):
+            if id not in state.gated:
+                continue
+            may_yet_succeed = job and (job.unsettled or job.open) and not job.row().unsuccessful
+            if not may_yet_succeed:
                 later = [each for each in state.gated.pop(id) if each.awaits]
                 for each in later:
                     self._open_gate(each)
@@ -176,12 +200,12 @@ class JobTable:
             self._outcomes.stop(task, EARLY_END if as_success else CANCELLATION)
         task.keep_solo()
 
-    def on_remove(self, remove: Remove, _: object) -> None:
+    def on_remove(self, remove: Remove) -> None:
         for handle in remove.handles:
             if self._producer(handle).state in UNSETTLED:
                 raise invalid(f"handle {handle_text(handle)} is still pending\nWait for its task, or cancel that.")
         for handle in remove.handles:
-            self._values.hold(handle, KEPT, False)
+            self._values.release(handle, KEPT)
         if not remove.handles and (job := self._pager.job(remove.job)):
             if job.unsettled or job.open:
                 raise invalid(f"job {job.id} has not finished\nStop it first with `clusterctl cancel {job.id}`.")
@@ -195,7 +219,7 @@ class JobTable:
             if job and job.removed and job.loaded and not self._storage.is_borrowed(job.id):
                 for task in self._state.tasks_of(job.id):
                     for handle in task.handles():
-                        self._values.hold(handle, KEPT, False)
+                        self._values.release(handle, KEPT)
 
     def unload(self, id: int, purged: bool) -> None:
         """Let a job that is over leave memory. With it may go the last use of a removed job's results."""
@@ -213,22 +237,21 @@ class JobTable:
             elif (task := self._state.tasks.get(id)) and task.state not in UNSETTLED and not task.freed:
                 self._state.outbox.append((job, Settled(id, task.state, task.values, task.error, task.seconds)))
 
-    def on_hold(self, hold: Hold, _: object) -> None:
+    def on_hold(self, hold: Hold) -> None:
         job = self._state.active.get(hold.job)
         if hold.job != KEPT and not (job and job.open):  # Nothing would ever let go of the handle.
             raise unavailable(f"job {hold.job} has ended, so it cannot hold a handle")
         task = self._producer(hold.handle)
         if not task.holders[hold.handle % STEP] and hold.handle not in self._values.readers:
             raise invalid(f"handle {handle_text(hold.handle)} was freed", "HandleNotFound")
-        self._values.hold(hold.handle, hold.job, True)
+        self._values.hold(hold.handle, hold.job)
         if job:
             job.may_hold_others = True
             self.report(hold.job, [task.id])
 
     def on_release(self, release: Release, sender: int) -> None:
-        hold = self._values.hold
         for handle in release.handles:
-            hold(handle, sender, False)
+            self._values.release(handle, sender)
 
     def demand(self, handle: int) -> None:
         """Note that a client waits for a value, so that a lost one is computed again."""

@@ -1,15 +1,32 @@
-"""This module grants leases, and takes in the calls that were made or begun under them (`protocol/leases.py`)."""
+"""Leases: a client sends quick calls straight to runners, past the head's scheduler and its record.
+
+The way through the head and a node takes far longer than such a call. A second scheduler for them would need its own
+logs, errors, crashes, `why` and `cancel`. So a lease reserves nothing: the worker counts as idle, and its node ends the
+lease as soon as the head sends it a task. Only calls that succeed quickly and quietly stay between the client and the
+runner. The node *claims* any other, which is then an ordinary attempt from where it stands. The head hears of a job's
+calls in order, a moment later: of those that were `Made`, and of the rest by `Submit`.
+
+This module grants leases, and takes in the calls that were made or claimed. The other parts:
+
+- `protocol/leases.py` has the messages, and the token by which a node and a runner agree on a claim.
+- `executor/leases.py` asks for leases and sends the calls, for `executor/job.py`. `executor/ledger.py` puts them back
+  in order for the head. The client must be on the head's machine.
+- `head/leases.py` lets one client at a time hold leases, and recalls them before the head acts on calls. With
+  `node/leases.py` and `transport/relay.py`, it relays for runners on hosts.
+- `runner/leases.py` serves the calls, `node/slot.py` claims one, and `core/membership.py` notes that claim.
+"""
 
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.membership import Membership
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.paging import Pager
 from clusterctl.core.queues import ReadyQueues
-from clusterctl.core.rows import HEALTHY, IN_MEMORY, BatchRow, Detail, Progress
+from clusterctl.core.room import shortfall
+from clusterctl.core.rows import DEAD, HEALTHY, IN_MEMORY, BatchRow, Detail, Progress
 from clusterctl.core.state import State
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import Malformed
-from clusterctl.protocol.ids import STEP, job_of, task_id
+from clusterctl.protocol.ids import STEP, job_of
 from clusterctl.protocol.leases import Granted, Lease, Made
 from clusterctl.protocol.node import Assign, Attempt
 from clusterctl.protocol.stored import CALL, DONE, HEAD, KEPT, Options, Steering
@@ -50,7 +67,7 @@ class LeaseClaims:
             return Granted(0)
         if group.spec.kind != CALL or group.options != Options():
             return Granted(0)
-        nodes = (node for node in state.nodes.values() if not group.needs.shortfall(node))
+        nodes = (node for node in state.nodes.values() if not shortfall(group.needs, node))
         workers = [worker for node in nodes for worker in node.idle if not worker.parents]
         for worker in workers:
             self._assignments.introduce(group, worker.node.name)
@@ -61,10 +78,10 @@ class LeaseClaims:
 
     def on_made(self, made: Made, sender: int) -> None:
         state, job = self._state, self._state.active.get(sender)
-        if job is None or not job.open or made.first < task_id(job.id, job.size + 1):  # It may be a repeat.
+        if job is None or not job.open or made.first < job.next_task:  # It may be a repeat.
             return
         calls = [each.call for each in made.calls]
-        is_whole = made.size > 0 and len(calls) in (0, made.size) and made.first == task_id(job.id, job.size + 1)
+        is_whole = made.size > 0 and len(calls) in (0, made.size) and made.first == job.next_task
         if not is_whole or job.holder == KEPT or any(call.spec not in state.groups or call.inputs for call in calls):
             raise Malformed("calls out of sequence")
         job.counts[DONE] += made.size
@@ -78,11 +95,9 @@ class LeaseClaims:
 
     def _load(self, made: Made, row: BatchRow) -> None:
         state, progress = self._state, {}
-        for id, (_, value, node, seconds) in zip(
-            range(made.first, made.first + made.size * STEP, STEP), made.calls, strict=True
-        ):
-            detail = Detail(read=True) if value.key else None
-            progress[id] = Progress(id, DONE, IN_MEMORY, node, 1, seconds, state.now, (value,), detail)
+        for n, each in enumerate(made.calls):
+            id, detail = made.first + n * STEP, Detail(read=True) if each.value.key else None
+            progress[id] = Progress(id, DONE, IN_MEMORY, each.node, 1, each.seconds, state.now, (each.value,), detail)
         state.changes.batches[row.first] = row
         self._pager.load(row, progress, range(made.size))
         for id, saved in progress.items():
@@ -95,9 +110,9 @@ class LeaseClaims:
         state = self._state
         for id, claim in list(state.claims.items()):
             node, job = claim.worker.node, state.active.get(job_of(id))
-            is_there = node.name in state.nodes and claim.connection == (node.incarnation, node.connection)
-            is_there = is_there and not node.is_dead
-            is_awaited = job and job.open and id >= task_id(job.id, job.size + 1)
+            is_same_connection = claim.connection == (node.incarnation, node.connection)
+            is_there = node.name in state.nodes and is_same_connection and node.liveness != DEAD
+            is_awaited = job and job.open and id >= job.next_task
             if not (is_there and is_awaited):
                 self._assignments.release(state.claims.pop(id))
             if is_there and not is_awaited:

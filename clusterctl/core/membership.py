@@ -1,14 +1,28 @@
-"""This module decides which nodes are there, as they join, fall silent, die, return and leave."""
+"""Which nodes are there, as they join, fall silent, die, return and leave.
+
+    starting ──▶ healthy ◀──▶ suspect ──▶ dead        A `Hello` makes a node healthy from any of them.
+
+A silent node may be dead, or cut off and still working. The core cannot know which, so it gives the node up after
+`dead_after` and lets its tasks run elsewhere. If the node returns, it keeps each attempt whose task has not started
+again meanwhile, and is told to abort the rest.
+
+Messages are lost with a connection, and a new head knows nothing of what runs. One rule covers both: a node begins each
+connection by stating its attempts and values, and `on_hello` brings the core into line with that. A new head places
+nothing until each node that it awaits has spoken or been given up.
+
+Silence is no evidence when the head itself was paused, or when all of several hosts fall silent together.
+"""
 
 from collections.abc import Sequence
 
 from clusterctl.base.limits import SUSPECT_SECONDS
 from clusterctl.core.assignments import Assignments
 from clusterctl.core.heartbeat import Heartbeat
-from clusterctl.core.model import UNPLACED, Claim, Node, Task, Worker
+from clusterctl.core.model import Claim, Node, Task, Worker
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.rows import DEAD, HEALTHY, STARTING, SUSPECT, NodeRow
 from clusterctl.core.state import State
+from clusterctl.core.task_states import UNPLACED
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.ids import job_of, number_of, task_of, value_key
 from clusterctl.protocol.leases import Claimed
@@ -23,7 +37,7 @@ _SUPERSEDED = Error("cancelled", "Cancelled", "the task has been settled or star
 
 
 class Membership:
-    """Membership sets each node's liveness, and settles accounts with a node that greets the head or is lost."""
+    """Sets each node's liveness, and squares the core's tables with a node that greets the head or is lost."""
 
     def __init__(
         self, state: State, values: ValueTable, assignments: Assignments, outcomes: Outcomes, heartbeat: Heartbeat
@@ -60,7 +74,7 @@ class Membership:
 
     def remove(self, node: Node) -> None:
         state = self._state
-        self._bury(node, f"{node.name} was removed")
+        self._write_off(node, f"{node.name} was removed")
         self._become(node, DEAD, _REMOVED)
         self._resize(node, 0)
         del state.nodes[node.name]
@@ -73,12 +87,17 @@ class Membership:
         # Whatever was held back while the record could not be written belongs to the node's last connection.
         state.outbox = [each for each in state.outbox if each[0] != node.name]
         state.heartbeats = [each for each in state.heartbeats if each[0] != node.name]
-        news = "joined" if not node.incarnation else "is back" if node.liveness != HEALTHY else ""
-        if node.incarnation and hello.incarnation != node.incarnation:
-            self._bury(node, f"{node.name} was restarted")
+        if not node.incarnation:
+            news = "joined"
+        elif hello.incarnation == node.incarnation:
+            news = "" if node.liveness == HEALTHY else "is back"
+        else:
+            self._write_off(node, f"{node.name} was restarted")
             node.past_incarnations.append(node.incarnation)
-            node.restarts += not node.was_released
-            news = "is back" if node.was_released else "restarted"
+            news = "is back"
+            if not node.was_released:
+                news = "restarted"
+                node.restarts += 1
         node.incarnation, node.connection, node.machine = hello.incarnation, hello.connection, hello.machine
         node.heard = node.worked = state.now
         node.gpus.update(hello.machine.cards)
@@ -99,7 +118,7 @@ class Membership:
         for task in node.holders:  # A new head has only now learnt which values they run beside.
             if task.gpus and task.worker:
                 node.gpus.running[task.id] = self._values.reservation_of(task, task.worker)
-        self._outcomes.on_messages_stated(node, set(hello.keys))
+        self._outcomes.gangs.on_messages_stated(node, set(hello.keys))
         self._become(node, HEALTHY, "")
         if news:
             state.notice(node.name, news)
@@ -128,7 +147,7 @@ class Membership:
 
     def on_released(self, node: Node) -> None:
         """Note that an idle node has given back its allocation, which is no trouble."""
-        self._bury(node, f"{node.name} gave back its allocation")
+        self._write_off(node, f"{node.name} gave back its allocation")
         node.was_released = True
         self._become(node, STARTING, _RESTING, is_resting=True)
         self._state.changes.nodes[node.name] = node
@@ -146,7 +165,7 @@ class Membership:
             node.cause, node.never_joined = cause, not node.incarnation
             return
         brief = cause.partition("\n")[0]  # The rest is the end of its log, which tasks' errors need not repeat.
-        self._bury(node, f"{node.name} died ({brief})")
+        self._write_off(node, f"{node.name} died ({brief})")
         self._become(node, DEAD, cause)
 
     def tick(self) -> None:
@@ -185,7 +204,7 @@ class Membership:
         if liveness != HEALTHY:
             self._state.notice(node.name, f"{node.state}: {node.reason}")
 
-    def _bury(self, node: Node, why: str) -> None:
+    def _write_off(self, node: Node, why: str) -> None:
         """Write off the attempts and values that a node had."""
         self._outcomes.on_stranded(node, why)
         self._values.on_dropped(node.name, list(self._values.keys_at[node.name]), why)
@@ -220,11 +239,12 @@ class Membership:
             self._assignments.occupy(task, worker, held.run, held.gpus)
         if held.aside:
             self._assignments.set_aside(task)
-        elif task.worker and task in task.worker.parents:
+        elif task.is_set_aside:
             state.outbox.append((node.name, SetAside(task.run)))
         self._outcomes.remind(task)
 
     def _adoptable(self, task: Task, held: HeldAttempt) -> bool:
+        """Say whether an attempt that the core had given up, or never knew of, may still count for its task."""
         tasks, run = self._state.tasks, held.run
         if task.state not in UNPLACED or task.group.gang is not None:
             return False

@@ -1,17 +1,26 @@
-"""The core holds jobs, tasks, workers and nodes in memory in these forms, and lets a task make only these moves."""
+"""Jobs, tasks, workers and nodes, as the core holds them in memory.
+
+A job has task groups, one for each spec, and a task belongs to one. A node has workers, and a worker has a queue of
+tasks, of which the first is running. The four refer to each other, which is why they share a file.
+
+A task changes state only through `Task.move`, which checks the move against `task_states.py` and keeps its job's counts
+in step. Whatever can be worked out from a spec is worked out once, in its `TaskGroup`, because the head handles each
+task several times and pays for every line that it runs for one.
+
+The record does not say which tasks are running, except for those that must start at most once. Writing each start would
+add a row to every task's cost, and a new head has to ask the nodes anyway (`membership.py`).
+"""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Sequence
 
-from clusterctl.base.limits import GIB, PARENTS_PER_WORKER, PREFETCH_SECONDS, PREFETCH_TASKS
-from clusterctl.base.units import format_size
+from clusterctl.base.limits import PARENTS_PER_WORKER, PREFETCH_SECONDS, PREFETCH_TASKS
 from clusterctl.core.gpus import Cards
+from clusterctl.core.requirements import Requirements
 from clusterctl.core.rows import (
-    DEAD,
     DRAINING,
     FREED,
     HEALTHY,
@@ -27,7 +36,21 @@ from clusterctl.core.rows import (
     NodeRow,
     Progress,
 )
+from clusterctl.core.task_states import (
+    PARKED,
+    PUBLIC,
+    PUBLIC_MOVES,
+    RETRACTING,
+    SENT_AHEAD,
+    STARTED,
+    STOPPED,
+    STOPPING,
+    UNSETTLED,
+    UNSTARTED,
+    WITHDRAWN,
+)
 from clusterctl.protocol.codec import Message
+from clusterctl.protocol.ids import task_id
 from clusterctl.protocol.node import Assign, Done, Health, HeldAttempt, Peer
 from clusterctl.protocol.stored import (
     CALL,
@@ -48,54 +71,20 @@ from clusterctl.protocol.stored import (
     Call,
     Error,
     Event,
-    GpuNeed,
     Metric,
-    Options,
-    Share,
     Spec,
     Value,
 )
 
-# Only the core knows these states. Everyone else sees the one of the five public states that `PUBLIC` gives.
-SENT_AHEAD = "sent ahead"  # The task is queued on a worker, behind a running one.
-RETRACTING = "retracting"  # The task was sent ahead, and its node has been told to give it up.
-STOPPING = "stopping"  # The task has started, and is to end with its `stop_error`.
-WITHDRAWN = "withdrawn"  # The task is to end with its `stop_error`, unless a node turns out to be running it.
-PARKED = "parked"  # The task is a rank whose attempt has ended, and it waits for the rest of its gang.
-
-MOVES = {
-    WAITING: {SENT_AHEAD, RUNNING, WITHDRAWN, DONE, FAILED, CANCELLED},  # It is done at once if it needs no runner.
-    SENT_AHEAD: {RUNNING, RETRACTING, WAITING},
-    RETRACTING: {STOPPING, WITHDRAWN},
-    WITHDRAWN: {RETRACTING, STOPPING, FAILED, CANCELLED},
-    RUNNING: {STOPPING, PARKED, WAITING, DONE, FAILED, CANCELLED},
-    STOPPING: {WAITING, DONE, FAILED, CANCELLED},  # It waits again only if its whole gang is retried.
-    PARKED: {STOPPING, WAITING, DONE, FAILED, CANCELLED},
-    DONE: {WAITING},  # Its value was lost with a node.
-    FAILED: set(),
-    CANCELLED: set(),
-}
-PUBLIC = {
-    **{state: state for state in STATES},
-    **dict.fromkeys((SENT_AHEAD, RETRACTING, WITHDRAWN), WAITING),
-    **dict.fromkeys((STOPPING, PARKED), RUNNING),
-}
-# Every task moves several times, so one look-up both checks a move and says how it changes the job's counts.
-_PUBLIC_MOVES = {old: {new: (PUBLIC[old], PUBLIC[new]) for new in MOVES[old]} for old in MOVES}
-UNSTARTED = frozenset(state for state in MOVES if PUBLIC[state] == WAITING)
-STARTED = frozenset(state for state in MOVES if PUBLIC[state] == RUNNING)
-UNSETTLED = UNSTARTED | STARTED
-UNPLACED = frozenset((WAITING, WITHDRAWN))
-# This gives the state that a task moves to when it is told to stop. A task in any other state ignores the order.
-STOPPED = {WAITING: WITHDRAWN, SENT_AHEAD: RETRACTING, RUNNING: STOPPING, PARKED: STOPPING}
-
-# The calls that were submitted before a task take up this many of the lowest bits of its order.
+# A task's `order` is one integer. Its lowest bits count the calls submitted before it, and the higher ones hold its
+# depth of nesting and then its priority.
 ORDER_BITS = 40
 # One slow call should not be remembered for long.
 _SLOWEST_SECONDS = 10 * PREFETCH_SECONDS
 _LOADS_KEPT = 16
 
-# This makes a named tuple from all of its fields in half the time, which matters for those that every task has.
+
+# Makes a named tuple from all of its fields in half the time, which matters for those that every task has.
 new_tuple = tuple.__new__
 
 
@@ -104,13 +93,13 @@ class Job:
 
     def __init__(self, row: JobRow, changed: dict[int, Job]) -> None:
         self.id = row.id
-        self.opening = row  # Only the fields that never change are read from this.
-        self.changed = changed  # These jobs are to be recorded in this turn.
+        self.opening = row  # The row that it was loaded from. Fields that have an attribute here are stale in it.
+        self.changed = changed  # The jobs to record in this turn, shared by all.
         self.counts = dict(zip(STATES, row.counts, strict=True))
         self.counts[WAITING] += self.counts[RUNNING]  # No task counts as running until a node says so.
         self.counts[RUNNING] = 0
         self.fed = row.fed
-        self.early: set[int] = set()  # These tasks lie beyond `fed`, and were loaded because someone named them.
+        self.early: set[int] = set()  # Tasks beyond `fed` that were loaded because someone named them.
         self.open = row.open
         self.finished = row.finished
         self.failed_round = row.failed_round
@@ -121,20 +110,24 @@ class Job:
         self.peak_bytes = row.peak_bytes
         self.steering = row.steering
         self.last_start = row.last_start
-        self.served = 0  # This is the id of the latest attempt that was given a worker of its own.
-        self.awaits = list(row.after)  # These jobs are not yet known to have succeeded.
-        self.gated: list[Task] = []  # These tasks wait for that, or for the end of its pause.
-        self.holder = row.id if row.owner else KEPT  # This holds each of its handles at first.
-        self.loaded = 0  # This many of its tasks are in memory.
-        self.named: set[int] = set()  # While it is held back, its calls name these specs.
-        self.nodes: set[str] = set()  # These have been sent its functions.
+        self.served = 0  # The id of its latest attempt that was given a worker of its own.
+        self.awaits = list(row.after)  # The earlier jobs that are not yet known to have succeeded.
+        self.gated: list[Task] = []  # Tasks that wait for those jobs, or for the end of a pause.
+        self.holder = row.id if row.owner else KEPT  # The first holder of each of its handles.
+        self.loaded = 0  # How many of its tasks are in memory.
+        self.named: set[int] = set()  # The specs that a kept job's calls name, until it is sealed.
+        self.nodes: set[str] = set()  # The nodes that have been sent its functions.
         self.may_hold_others = False  # Its client may hold handles of other jobs.
-        self.slots: dict[Task, int] = {}  # Each running task has a number here if its command has `{%}`.
+        self.slots: dict[Task, int] = {}  # The number of each running task whose command has `{%}`.
         self.durations: dict[str, DurationEstimate] = {}
 
     @property
     def size(self) -> int:
         return sum(self.counts.values())
+
+    @property
+    def next_task(self) -> int:
+        return task_id(self.id, self.size + 1)
 
     @property
     def unsettled(self) -> int:
@@ -154,16 +147,18 @@ class Job:
         self.changed[self.id] = self
 
     def row(self) -> JobRow:
-        counts = tuple(self.counts.values())
-        changing = counts, self.fed, self.open, self.finished, self.failed_round, self.error, self.removed
         opening = self.opening
-        later = opening.newest, opening.after, self.first_failure, opening.parent
-        latest = self.cpu_seconds, self.peak_bytes, self.steering, opening.is_debugging, self.last_start
-        return JobRow._make((*opening[:7], *changing, *later, *latest, opening.submitter))
+        # By position, since most turns record a job and `_replace` is slower.
+        return JobRow(
+            self.id, opening.name, opening.what, opening.token, opening.created, opening.owner, opening.borrows,
+            tuple(self.counts.values()), self.fed, self.open, self.finished, self.failed_round, self.error,
+            self.removed, opening.newest, opening.after, self.first_failure, opening.parent, self.cpu_seconds,
+            self.peak_bytes, self.steering, opening.is_debugging, self.last_start, opening.submitter,
+        )  # fmt: skip
 
 
 class DurationEstimate:
-    """This tracks how long a job's calls of one function take, and so how many a worker may be sent ahead."""
+    """How long a job's calls of one function take, and so how many a worker may be sent ahead."""
 
     def __init__(self) -> None:
         self.seconds: float | None = None
@@ -177,98 +172,8 @@ class DurationEstimate:
         return 0 if self.seconds is None else min(PREFETCH_TASKS, int(PREFETCH_SECONDS / (self.seconds + 1e-9)))
 
 
-class Requirements(NamedTuple):
-    """This is what a task needs of a node and a worker. Tasks with equal requirements share a queue."""
-
-    cpus: int
-    gpus: GpuNeed | None
-    memory: int
-    python: str = ""
-    job: int = 0  # This job has queues of its own, because it has a limit or is to get a fair share.
-    node: str | None = None
-    worker: int | None = None
-    among: frozenset[int] | None = None  # Its per-worker inputs exist on these workers.
-    devices: tuple[str, ...] = ()  # Its resident input's runner has these GPUs.
-    avoid: str = ""  # Its last attempt failed on this node.
-    ranks: tuple[int | str, ...] = ()
-    ancestors: tuple[int, ...] = ()  # It may use the GPUs and memory of these tasks.
-    resident: bool = False  # It makes or takes a value that lives in a runner.
-    borrows: tuple[int, ...] = ()  # It takes the values of these tasks, and so may use the GPUs that those keep.
-    places: tuple[str, ...] = ()  # Its node has one of these names or labels.
-    uses: tuple[Share, ...] = ()
-
-    @classmethod
-    def of(cls, options: Options, nodes: Container[str], ranks: Sequence[int | str] = ()) -> Requirements:
-        """Give the requirements that follow from a spec alone, in a cluster that has nodes of those names."""
-        gpus, on = options.gpu_need, options.on
-        size = options.cpus, gpus if gpus.cards else None, options.memory
-        needs = cls(*size, ranks=tuple(ranks), resident=options.resident, uses=tuple(options.uses))
-        if not isinstance(on, str):
-            return needs._replace(worker=on)
-        return needs._replace(node=on) if on in nodes else needs._replace(places=tuple(on.split(",")))
-
-    @property
-    def shares(self) -> list[Share]:
-        """Give what it uses of each limit, or for a gang what all its ranks do."""
-        return [Share(name, amount * (len(self.ranks) or 1)) for name, amount in self.uses]
-
-    @property
-    def pin(self) -> int | str | None:
-        """Give the worker or else the node that the task must run on, if there is one."""
-        return self.node if self.worker is None else self.worker
-
-    @property
-    def pins(self) -> Sequence[int | str]:
-        """Give that, or for a gang the pin of each rank."""
-        return self.ranks if self.ranks or self.pin is None else [self.pin]
-
-    def shortfall(self, node: Node, times: int = 1) -> str:
-        """Say why the node could not take that many such tasks even if it were idle, or nothing if it could."""
-        if self.places and not node.is_among(self.places):
-            return f"must run on {' or '.join(self.places)}, which leaves out {node.name}"
-        machine = node.machine
-        if machine is None:
-            return ""
-        if self.cpus * times > len(node.workers):
-            return f"needs {self.cpus * times} CPUs, and {node.name} has {len(node.workers)}"
-        if (gpus := self.gpus) and not node.gpus.could_fit(gpus, times):
-            sizes = [card.size for card in node.gpus.cards]
-            if gpus.size and sizes:
-                each = f"{times} times " * (times > 1) + f"{format_size(gpus.size)} on {gpus.cards} GPU(s)"
-                return f"needs {each}, and {node.name} has {', '.join(map(format_size, sizes))}"
-            return f"needs {gpus.cards * gpus.share * times:g} GPU(s), and {node.name} has {len(sizes)}"
-        if self.memory * times > machine.memory:
-            wanted, there = self.memory * times / GIB, machine.memory / GIB
-            return f"needs {wanted:.1f} GiB of memory, and {node.name} has {there:.1f} GiB"
-        if self.python and self.python != machine.python:
-            return f"comes from Python {self.python}, and {node.name} has Python {machine.python}"
-        if self.among is not None and not any(worker.index in self.among for worker in node.workers):
-            return f"takes a per-worker value that no worker of {node.name} has"
-        return ""
-
-    def fits(self, node: Node, times: int = 1, ending: Iterable[Task] = ()) -> bool:
-        """Say whether a node has the GPUs and memory free for that many such tasks, once some tasks have ended."""
-        ids = [task.id for task in ending]
-        if self.gpus and not node.gpus.fit(self.gpus, times, self.reserved_on(node, ids), self.devices):
-            return False
-        return self.memory * times <= node.free_memory((*self.ancestors, *ids))
-
-    def reserved_on(self, node: Node, ending: Container[int] = ()) -> dict[str, float]:
-        """Give the share of each of a node's cards that such a task cannot have."""
-        return node.gpus.reserved(self.ancestors, self.borrows, ending)
-
-    def may_be_pinned_to(self, node: Node) -> bool:
-        """A node that takes no more work must still take the children of the tasks that it is waiting for."""
-        return node.takes_pinned or (node.liveness == HEALTHY and self.has_ancestor_on(node))
-
-    def has_ancestor_on(self, node: Node) -> bool:
-        """Say whether an ancestor is there, or a rank of an ancestor's gang, which waits just as long."""
-        ranks = (rank for task in node.tasks() for rank in task.group.gang or [task])
-        return bool(self.ancestors) and any(rank.id in self.ancestors for rank in ranks)
-
-
 class TaskGroup:
-    """A task group holds a spec, and what follows from it for each of its tasks."""
+    """A spec, and what follows from it for each of its tasks."""
 
     def __init__(self, spec: Spec, job: Job, fair: bool, nodes: Container[str]) -> None:
         options = spec.options
@@ -279,33 +184,39 @@ class TaskGroup:
         self.runs = spec.kind in (CALL, TARGET, COMMAND)
         self.per_worker = spec.kind in (EACH, PACK)
         self.gang: list[Task] | None = [] if self.runs and spec.ranks else None
-        self.ranks_out = 0  # This many ranks of its gang have an attempt that has yet to end.
-        self.abandoned: Error | None = None  # This says why the rest of its gang will not start.
+        self.ranks_out = 0  # How many ranks have an attempt that has yet to end.
+        self.abandoned: Error | None = None  # Why the rest of its gang will not start.
         # Such a task's start is recorded before it is sent, and it never runs again for the sake of a lost value.
-        self.once = options.at_most_once or self.gang is not None or options.stream is not None
+        self.records_start = options.at_most_once or self.gang is not None or options.stream is not None
         # Such a task's inputs are needed for as long as its value is, since that is built from them again and again.
-        self.lasting = self.per_worker or (options.resident and options.pure and not self.once)
+        self.keeps_inputs = self.per_worker or (options.resident and options.pure and not self.records_start)
         self.reserves = bool(options.memory or options.gpu_need.cards or options.uses)
-        wide = options.cpus > 1 or self.reserves
-        paced = options.max_parallel or options.delay
-        self.prefetches = not (self.once or wide or paced or options.fresh or spec.watched)
-        self.memories = [options.memory]  # Each kill for memory moves a task on to the next of these.
+        is_wide = options.cpus > 1 or self.reserves
+        is_paced = options.max_parallel or options.delay
+        # Such a task needs nothing but a place in a worker's queue. Unlike `may_go_ahead`, this never changes.
+        self.prefetches = not (self.records_start or is_wide or is_paced or options.fresh or spec.watched)
+        self.memories = [options.memory]  # Each kill for memory moves a task on to the next size.
         while 0 < self.memories[-1] < options.most_memory:
             self.memories.append(min(2 * self.memories[-1], options.most_memory))
         self.is_checked = True  # Its options have been compared with what the cluster has.
         self.numbered = spec.kind == COMMAND and spec.code == SLOT_MARK.encode()  # Its command has `{%}`.
+        # Such a task's fate is bound to no other's, so it takes the shortest path into a ready queue.
         self.plain = self.runs and self.gang is None and options.stream is None and not options.round
         self.duration = job.durations.setdefault(spec.name, DurationEstimate())
         self.holders: tuple[tuple[int, ...], ...] = ((job.holder,),) * (options.outputs or 1)
         self.needs = Requirements.of(options, nodes, spec.ranks)
         self.steer(fair)
-        self.troubled: dict[str, float] = {}  # Each of these nodes last failed to stage one of its tasks at that time.
-        self.users = 0  # This many of its tasks are in memory.
+        self.troubled: dict[str, float] = {}  # When each node last failed to stage one of its tasks.
+        self.users = 0  # How many of its tasks are in memory.
         self.defined = False  # Its client may submit more calls of it.
-        self.nodes: set[str] = set()  # These have been sent its spec.
+        self.nodes: set[str] = set()  # The nodes that have been sent its spec.
+
+    def starts_left(self) -> float:
+        """Count the further tasks that `max_parallel` lets its job run now."""
+        return self.max_parallel - self.job.counts[RUNNING] if self.max_parallel else math.inf
 
     def is_at_limit(self) -> bool:
-        return 0 < self.max_parallel <= self.job.counts[RUNNING]
+        return self.starts_left() <= 0
 
     def delay_left(self, now: float) -> float:
         """Count the seconds until its job may start another task. A clock that was set back adds none."""
@@ -314,15 +225,16 @@ class TaskGroup:
 
     def steer(self, fair: bool) -> None:
         """Work out its place in the order of work, and what its tasks need, as its job is steered now."""
-        spec, parent, (_, priority, max_parallel) = self.spec, self.job.opening.parent, self.job.steering
+        spec, parent, steering = self.spec, self.job.opening.parent, self.job.steering
         own = self.options.priority + (parent.priority if parent else 0)
-        self.priority = own if priority is None else priority
+        self.priority = own if steering.priority is None else steering.priority
         # One step of priority outweighs any depth, and one of depth all the calls that there will ever be. Deeper tasks
         # go first, so that parents are finished before more are begun.
         origin = self.job.opening.origin
         ancestors = (*origin.above, *origin.ancestors) if origin else tuple(spec.ancestors)
         self.head_start = (self.priority << 48) + (len(ancestors) << ORDER_BITS)
-        self.max_parallel = 0 if spec.ranks else max_parallel or self.options.max_parallel
+        self.max_parallel = 0 if spec.ranks else steering.max_parallel or self.options.max_parallel
+        self.may_go_ahead = self.prefetches and not self.max_parallel
         python = spec.environment.python
         if spec.environment.software:  # Any node can be sent that version, unless the packages are a parent's.
             python = parent.python if parent else ""
@@ -334,8 +246,7 @@ class Batch:
     """A batch counts the tasks in memory that were recorded together, since they are deleted together."""
 
     def __init__(self, row: BatchRow) -> None:
-        self.first, self.order, self.submitted, _ = row
-        self.size = len(row.calls)
+        self.first = row.first
         self.loaded = 0
 
 
@@ -343,10 +254,10 @@ class Task:
     """A task's own methods write its life cycle, and `ValueTable` writes what concerns values."""
 
     __slots__ = (
-        "attempts", "batch", "blockers", "chained", "cpu_seconds", "error", "finished", "freed", "gpus", "group",
-        "heirs", "history", "holders", "home", "id", "inputs", "job", "keyed", "lineage", "metrics", "node", "order",
-        "payload", "peak_bytes", "peak_gpu_bytes", "queued", "read", "run", "seconds", "solo", "sources", "started",
-        "state", "stop_error", "tied", "values", "worker",
+        "attempts", "batch", "blockers", "chained", "cpu_seconds", "dependents", "error", "finished", "freed", "gpus",
+        "group", "has_keyed_values", "has_placed_inputs", "history", "holders", "home", "id", "inputs", "job",
+        "lineage", "metrics", "node", "order", "payload", "peak_bytes", "peak_gpu_bytes", "queued", "read", "run",
+        "seconds", "solo", "sources", "started", "state", "stop_error", "values", "worker",
     )  # fmt: skip
 
     def __init__(self, id: int, group: TaskGroup, batch: Batch, call: Call, order: int) -> None:
@@ -361,12 +272,12 @@ class Task:
         # The methods below write these.
         self.state = WAITING
         self.history: Sequence[Event] = ()
-        self.queued: Requirements | None = None  # This names the ready queue that it is in.
+        self.queued: Requirements | None = None  # The key of the ready queue that it is in.
         self.solo = False  # It must not be sent ahead.
         self.chained = False  # It has been sent behind the task that it waits for, which is tried only once.
         self.worker: Worker | None = None
         self.gpus: Sequence[str] = ()
-        self.home: int | None = None  # This worker holds its resident value, or its start there was recorded.
+        self.home: int | None = None  # The worker that holds its resident value, or on which its start was recorded.
         self.run = self.attempts = 0  # `run` is the id of its latest attempt.
         self.node = ""
         self.started = self.seconds = self.finished = self.cpu_seconds = 0.0
@@ -377,15 +288,24 @@ class Task:
         self.values: Sequence[Value] = ()
 
         # `ValueTable` writes these, and empties `values` when it frees them.
-        self.sources: Sequence[int] = ()  # These are its inputs, and what the per-worker ones stand for.
-        self.blockers: set[int] | None = None  # These sources are not ready.
-        self.tied = False  # Some source cannot simply travel with it, and so has a say in where it runs.
-        self.keyed = False  # Some value of it is in a store or a runner.
+        self.sources: Sequence[int] = ()  # Its inputs, and what the per-worker ones stand for.
+        self.blockers: set[int] | None = None  # The sources that are not ready, once it has been looked at.
+        self.has_placed_inputs = False  # A source is in a store or a runner, and so has a say in where it runs.
+        self.has_keyed_values = False  # A value of its own is in a store or a runner.
         self.holders = group.holders
         self.read = False  # Someone has seen its value, so a second run could contradict that.
-        self.lineage = False  # It counts among its sources' heirs.
-        self.heirs = 0  # This many settled tasks would need it in order to run again.
+        self.lineage = False  # It could be run again, and so counts among its sources' `dependents`.
+        self.dependents = 0  # How many settled tasks would need it in order to run again.
         self.freed = False
+
+    @property
+    def gang_or_self(self) -> list[Task]:
+        return self.group.gang or [self]
+
+    @property
+    def is_set_aside(self) -> bool:
+        """Say whether it runs beside its worker's queue, because it has or had children."""
+        return self.worker is not None and self in self.worker.parents
 
     def handles(self) -> range:
         return range(self.id, self.id + len(self.holders))
@@ -397,18 +317,16 @@ class Task:
 
     def growths(self) -> list[Event]:
         """List the kills after which it was given more memory. They count against neither its retries nor a node."""
-        kills = [
-            event for event in self.history if event.what == ERRED and event.error and event.error.kind == "memory"
-        ]
+        kills = [each for each in self.history if each.what == ERRED and each.error and each.error.is_out_of_memory]
         return kills[: len(self.group.memories) - 1]
 
     def grows_after(self, error: Error | None) -> bool:
-        return error is not None and error.kind == "memory" and self.memory < self.group.memories[-1]
+        return error is not None and error.is_out_of_memory and self.memory < self.group.memories[-1]
 
     def self_contained(self) -> bool:
         """Say whether its row is all there is to it, so that it need not stay in memory."""
         settled = self.state not in UNSETTLED
-        return self.job.holder == KEPT and settled and not self.keyed and self.holders == self.group.holders
+        return self.job.holder == KEPT and settled and not self.has_keyed_values and self.holders == self.group.holders
 
     def may_have_started(self) -> bool:
         """Say whether it has started before, or is with a node that was given up and may still be running."""
@@ -416,7 +334,7 @@ class Task:
 
     def move(self, state: str) -> None:
         """Make one of the `MOVES`, which also takes it out of its ready queue. Any other raises `KeyError`."""
-        before, after = _PUBLIC_MOVES[self.state][state]
+        before, after = PUBLIC_MOVES[self.state][state]
         self.state = state
         self.queued = None
         if before is not after:
@@ -453,7 +371,7 @@ class Task:
         """Give an attempt a worker of its own, on which `start` follows."""
         self.worker, self.run, self.gpus = worker, run, gpus
         worker.queue.append(self)
-        if self.group.once:
+        if self.group.records_start:
             self.home = worker.index
 
     def adopt(self, held: HeldAttempt) -> None:
@@ -487,7 +405,9 @@ class Task:
         self.run = 0
 
     def end_attempt(self, worker: Worker, report: Done) -> None:
-        _, _, self.seconds, _, _, _, self.cpu_seconds, self.peak_bytes, self.metrics, self.peak_gpu_bytes = report
+        self.seconds, self.metrics = report.seconds, report.metrics
+        self.cpu_seconds, self.peak_bytes = report.cpu_seconds, report.peak_bytes
+        self.peak_gpu_bytes = report.peak_gpu_bytes
         job = self.job
         job.cpu_seconds += self.cpu_seconds
         if self.peak_bytes > job.peak_bytes:
@@ -511,20 +431,29 @@ class Task:
 
     def requeue(self) -> None:
         """Make it wait for another attempt."""
-        self.home, self.cpu_seconds, self.peak_bytes, self.metrics, self.peak_gpu_bytes = None, 0.0, 0, (), 0
+        self.home, self.metrics = None, ()
+        self.cpu_seconds, self.peak_bytes, self.peak_gpu_bytes = 0.0, 0, 0
         if self.state != WAITING:
             self.move(WAITING)
 
     def settle(self, values: Sequence[Value], error: Error | None, now: float) -> None:
         self.values, self.error, self.finished = values, error, now
-        self.move(DONE if error is None else CANCELLED if error.kind == "cancelled" else FAILED)
+        if error is None:
+            self.move(DONE)
+        else:
+            self.move(CANCELLED if error.is_cancellation else FAILED)
 
     def row(self) -> Message:
         """Give the fields of its `Progress` as a plain tuple, which is quicker to make."""
-        life = FREED if self.freed else ON_DISK if self.job.holder == KEPT and self.self_contained() else IN_MEMORY
+        if self.freed:
+            life = FREED
+        elif self.job.holder == KEPT and self.self_contained():  # The first test spares a client's task the call.
+            life = ON_DISK
+        else:
+            life = IN_MEMORY
         holders = None if self.freed or self.holders is self.group.holders else self.holders
         state, attempts, run = PUBLIC[self.state], self.attempts, 0
-        if state == RUNNING and self.group.once:
+        if state == RUNNING and self.group.records_start:
             run = self.run
         elif state == RUNNING:  # A new head finds such a task again by asking the nodes.
             state, attempts = WAITING, attempts - 1
@@ -538,12 +467,17 @@ class Task:
 
     def restore(self, row: Progress, now: float) -> None:
         """Take up what was recorded. Its job has counted it already, though as waiting if it was running."""
-        _, state, _, self.node, self.attempts, self.seconds, self.finished, self.values, detail = row[:9]
+        state, detail = row.state, row.detail
+        self.node, self.attempts, self.values = row.node, row.attempts, row.values
+        self.seconds, self.finished = row.seconds, row.finished
         self.cpu_seconds, self.peak_bytes = row.cpu_seconds, row.peak_bytes
         if detail:
-            self.error, holders, self.history, self.read, self.stop_error, self.run, self.home = detail[:7]
-            self.gpus, self.metrics, self.peak_gpu_bytes = detail[7:]
-            self.holders = tuple(map(tuple, holders)) if holders else self.holders
+            self.error, self.stop_error = detail.error, detail.stop_error
+            self.history, self.read = detail.history, detail.read
+            self.run, self.home, self.gpus = detail.run, detail.home, detail.gpus
+            self.metrics, self.peak_gpu_bytes = detail.metrics, detail.peak_gpu_bytes
+            if detail.holders:
+                self.holders = tuple(map(tuple, detail.holders))
         if state not in UNSETTLED:
             self.state = state
             return
@@ -573,12 +507,12 @@ class Worker:
         self.index = index
         self.node = node
         self.queue: deque[Task] = deque()  # The first is running, and the rest were sent ahead.
-        self.serving: Task | None = None  # This wide task occupies it, but runs on another worker.
+        self.serving: Task | None = None  # A task with several CPUs that occupies it, but runs on another worker.
         self.draft: Assign | None = None  # Further attempts can join this message until the turn ends.
         self.streams = 0
         self.claim: Claim | None = None
-        self.parents: list[Task] = []  # These have been set aside, and run on beside its queue.
-        self.resumed: set[Task] = set()  # These of them have no unfinished children, and so occupy it again.
+        self.parents: list[Task] = []  # Tasks that have been set aside, and run on beside its queue.
+        self.resumed: set[Task] = set()  # Those with no unfinished children, which occupy it again.
 
     @property
     def is_idle(self) -> bool:
@@ -608,7 +542,7 @@ class Node:
         self.workers = [Worker(index, self) for index in row.indexes]
 
         self.liveness = STARTING
-        self.cause = ""  # This says why it is not healthy.
+        self.cause = ""  # Why it is not healthy.
         self.never_joined = False  # The cause is why it has not once reached the head.
         self.since = self.heard = now
         self.quarantine = row.quarantine
@@ -616,16 +550,16 @@ class Node:
         self.paused = row.paused
         self.draining = ""
         self.returns = False  # It is draining only to be restarted, so the tasks that are pinned to it wait.
-        self.was_released = row.is_resting  # It has given back its allocation, and has not been here since...
-        self.is_resting = row.is_resting  # ...nor been asked for.
+        self.was_released = row.is_resting  # It has given back its allocation, and has not joined since.
+        self.is_resting = row.is_resting  # It was released, and Slurm has not been asked for it again.
         self.is_pending = False  # Slurm accounts for its silence.
         self.connection = 0
         self.past_incarnations: deque[int] = deque(maxlen=16)
-        self.succeeded = 0.0
-        self.strikes = 0
+        self.succeeded = 0.0  # When a task last succeeded on it.
+        self.strikes = 0  # How many tasks since then have failed on it and succeeded elsewhere.
 
         self.idle = dict.fromkeys(reversed(self.workers))  # The last is used first, since its runner is warm.
-        self.holders: dict[Task, None] = {}  # These tasks have some of its GPUs or memory, or a share of a limit.
+        self.holders: dict[Task, None] = {}  # Tasks that have some of its GPUs or memory, or a share of a limit.
         self.gpus = Cards()
         self.gpus.update(row.machine.cards if row.machine else ())
         self.worked = now  # A task last left it at this time.
@@ -640,11 +574,11 @@ class Node:
     def state(self) -> str:
         if self.liveness != HEALTHY:
             return IDLE if self.is_resting else self.liveness
-        return DRAINING if self.draining else PAUSED if self.paused else QUARANTINED if self.quarantine else HEALTHY
-
-    @property
-    def is_dead(self) -> bool:
-        return self.liveness == DEAD
+        if self.draining:
+            return DRAINING
+        if self.paused:
+            return PAUSED
+        return QUARANTINED if self.quarantine else HEALTHY
 
     @property
     def takes_pinned(self) -> bool:
@@ -654,6 +588,11 @@ class Node:
     @property
     def reason(self) -> str:
         return f"never joined: {self.cause}" if self.never_joined else self.cause
+
+    @property
+    def complaint(self) -> str:
+        """Say why it is absent or unwanted, if it is."""
+        return self.reason or self.draining or self.quarantine
 
     @property
     def peer(self) -> Peer:
@@ -674,7 +613,7 @@ class Node:
     def row(self) -> NodeRow:
         indexes = [worker.index for worker in self.workers]
         quarantine = self.quarantine if self.quarantine_ends == math.inf else ""
-        history = self.incarnation, self.restarts, quarantine
         return NodeRow(
-            self.name, self.remote, indexes, *history, self.machine, self.paused, self.is_resting, self.labels
-        )
+            self.name, self.remote, indexes, self.incarnation, self.restarts, quarantine, self.machine, self.paused,
+            self.is_resting, self.labels,
+        )  # fmt: skip

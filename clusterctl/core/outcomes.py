@@ -1,23 +1,38 @@
-"""This module decides what the end of an attempt means for its task: an outcome, or another attempt."""
+"""What the end of an attempt means for its task: an outcome, or another attempt.
+
+A node repeats a report until it is recorded, and may have been given up meanwhile. So a report counts only if its
+attempt is the task's current one, and each task gets one outcome.
+
+A failure is not always the task's fault, so one count of retries for everything would let a bad node fail good tasks.
+`Error.event` names the budget that a retry comes from:
+
+| erred    | The task failed                  | Its `retries`, and one for each time that its memory is raised |
+| crashed  | Its runner died                  | `CRASH_ATTEMPTS` in all                                        |
+| stranded | Its node was lost                | `CRASH_ATTEMPTS` in all                                        |
+| moved    | Its node's allocation was ending | Free                                                           |
+
+An attempt that is known not to have started costs nothing. What has been spent is counted from the task's history, as
+is the memory that it has grown to, so a new head has nothing else to read back. `gangs.py` ends the ranks of a gang.
+"""
 
 import json
-import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from clusterctl.base.limits import CRASH_ATTEMPTS, QUARANTINE_STRIKES, TROUBLE_SECONDS
 from clusterctl.core.assignments import Assignments
-from clusterctl.core.model import STARTED, STOPPED, UNPLACED, UNSTARTED, Job, Node, Task, new_tuple
+from clusterctl.core.gangs import Gangs
+from clusterctl.core.model import Job, Node, Task, new_tuple
+from clusterctl.core.room import shortfall
 from clusterctl.core.rows import EARLY_END, HEALTHY
 from clusterctl.core.state import State
 from clusterctl.core.streaks import Streaks, kind_of, notice_start
 from clusterctl.core.streams import Streams
+from clusterctl.core.task_states import STARTED, STOPPED, UNPLACED, UNSTARTED
 from clusterctl.core.values import ValueTable
-from clusterctl.protocol.answers import is_host_trouble
 from clusterctl.protocol.client import Settled
-from clusterctl.protocol.ids import collective_prefix, task_of, task_text
-from clusterctl.protocol.node import Abort, Done, Free, Returned
+from clusterctl.protocol.ids import task_of, task_text
+from clusterctl.protocol.node import Abort, Done, Returned
 from clusterctl.protocol.stored import (
-    ALLOCATION_ENDED,
     CANCELLED,
     CRASHED,
     ERRED,
@@ -25,14 +40,10 @@ from clusterctl.protocol.stored import (
     KEPT,
     MOVED,
     RESIDENT,
-    STRANDED,
     WAITING,
     Error,
     Value,
 )
-
-# When a rank fails the others get this long to end by themselves, which spares their runners and their own errors.
-GANG_GRACE_SECONDS = 1.0
 
 
 class Outcomes:
@@ -43,10 +54,10 @@ class Outcomes:
         self._values = values
         self._assignments = assignments
         self._streams = streams
-        self._cut_off: dict[Task, Error] = {}  # These ranks can get no more messages from the rank before.
+        self.gangs = Gangs(state, values, self)
 
     def on_done(self, report: Done, sender: str) -> None:
-        run, id, seconds, values, error, _, _, _, _, _ = report
+        run, id, seconds, values, error = report[:5]
         task = self.current(sender, id, run)
         if task is None and (claim := self._state.claims.get(id)) and claim.held.run == run:
             claim.done = report
@@ -57,7 +68,7 @@ class Outcomes:
                 if value.key:
                     self._values.on_stored(sender, value.key)
             return
-        if error and is_host_trouble(error) and self._move_away(task, self._state.nodes[sender], error):
+        if error and error.is_host_trouble and self._move_away(task, self._state.nodes[sender], error):
             return
         group = task.group
         if task.state in UNSTARTED:
@@ -66,8 +77,9 @@ class Outcomes:
         node = worker.node
         task.end_attempt(worker, report)
         group.duration.measure(seconds)
-        for handle in self._values.used_by(task, worker.index).values() if task.inputs else ():
-            self._values.on_read(handle)
+        if task.inputs:
+            for handle in self._values.used_by(task, worker.index).values():
+                self._values.on_read(handle)
         if error is None and len(values) != len(task.holders):
             error = Error("invalid", "OutputMismatch", "the node reported the wrong number of outputs", "node")
         if error is None:
@@ -97,7 +109,7 @@ class Outcomes:
         self._assignments.vacate(task, advance=task.state in STARTED)
         task.refund()
         if task.group.gang is None:
-            self._again(task)
+            self.retry(task)
         else:
             self._conclude(task, (), task.stop_error or _lost(task, "its inputs or its order did not reach the node"))
 
@@ -111,27 +123,16 @@ class Outcomes:
             if task.state in STARTED:
                 self._conclude(task, (), task.stop_error or _lost(task, why))
             elif task.state in UNPLACED:
-                self._again(task)
-        self.on_messages_stated(node, ())
-
-    def on_messages_stated(self, node: Node, keys: Container[str]) -> None:
-        """Keep ranks from waiting for ever for those that have returned on a node, if their messages there are gone."""
-        for group in self._state.groups.values():
-            if group.gang and group.ranks_out and collective_prefix(group.spec.id) not in keys:
-                for index, rank in enumerate(group.gang):
-                    before = group.gang[index - 1]
-                    if rank.worker and not rank.stop_error and not before.worker and before.node == node.name:
-                        message = f"cannot take a rank's data: {node.name} no longer has it"
-                        self._cut_off[rank] = Error("unavailable", "PeerFailed", message, "node")
-                        self.remind(rank)
+                self.retry(task)
+        self.gangs.on_messages_stated(node, ())
 
     def remind(self, task: Task) -> None:
         """Tell a task's node if the task is to stop, or if its collectives are to fail while it goes on."""
         assert task.worker is not None
         if task.stop_error:
             self._state.outbox.append((task.worker.node.name, Abort(task.run, task.stop_error)))
-        elif task in self._cut_off:
-            self._state.outbox.append((task.worker.node.name, Abort(task.run, self._cut_off[task], grace=math.inf)))
+        else:
+            self.gangs.remind(task)
 
     def stop(self, task: Task, error: Error, grace: float = 0.0) -> None:
         """Give a task this outcome, as soon as it is certain not to be running."""
@@ -159,24 +160,24 @@ class Outcomes:
     def settle(self, task: Task, values: Sequence[Value], error: Error | None, place: str = "") -> None:
         """Give a task its outcome and tell its holders. Its large values are in the store of `place`."""
         state = self._state
-        if error and error[:2] == EARLY_END[:2] and not error.derived:
+        if error and error.is_cancellation and error.type == EARLY_END.type and not error.derived:
             data = json.dumps(dict(task.metrics)).encode()
             values, error = [Value(JSON, "dict", len(data), data)] * len(task.holders), None
         if error:
             error = error._replace(task=error.task or task.id)
             task.job.first_failure = task.job.first_failure or error.task
-            if error.kind != "cancelled" and not error.derived:
-                state.failures.append((state.now, error._replace(traceback="", pickled=b"")))
+            if not error.is_cancellation and not error.derived:
+                state.failures.append((state.now, error.brief()))
         task.settle(values, error, state.now)
         state.changes.tasks[task.id] = task
         state.settled += 1
         self._values.on_settled(task, place)
-        holders = task.holders
+        holders = task.holders  # Nearly every task has one output, whose holders need no merging.
         for holder in holders[0] if len(holders) == 1 else sorted(set().union(*holders)):
             if holder != KEPT:
                 state.outbox.append((holder, new_tuple(Settled, (task.id, task.state, values, error, task.seconds))))
         if task.group.options.stream is not None:
-            if error and error.kind != "cancelled":
+            if error and not error.is_cancellation:
                 self._stop_stream(task)
             self._streams.on_settled(task)
         if error:
@@ -201,7 +202,7 @@ class Outcomes:
         bound = needs.pin is not None or needs.ranks or any(p.per_worker or p.options.resident for p in producers)
         troubled = task.group.troubled
         troubled[node.name] = state.now
-        if bound or all(needs.shortfall(other) or other.succeeded < troubled.get(other.name, 0) for other in others):
+        if bound or all(shortfall(needs, other) or other.succeeded < troubled.get(other.name, 0) for other in others):
             return False
         self.take_back(task)
         return True
@@ -209,7 +210,7 @@ class Outcomes:
     def _count_in_streak(self, task: Task, node: Node, error: Error | None, seconds: float) -> None:
         """Note how a task did that could have run elsewhere, and tell the user of nodes that are set aside."""
         state, group = self._state, task.group
-        if group.needs.pin is not None or group.gang or (error and error.kind in ("cancelled", "lost", "timeout")):
+        if group.needs.pin is not None or group.gang or (error and error.is_interruption):
             return
         if error and not state.streaks_of(task):
             state.streaks[kind_of(task)] = Streaks(state.nodes, has_retries=group.options.retries > 0)
@@ -229,14 +230,9 @@ class Outcomes:
 
     def _spread(self, task: Task, error: Error) -> None:
         """Stop the rest of a failed task's gang, and of its fail-fast round."""
-        gang, round = task.group.gang or (), task.group.options.round
-        if gang and not task.group.abandoned:
-            task.group.abandoned = error if error.derived else _peer_failed(task, gang.index(task), error)
-            for rank in gang:
-                if rank.state == WAITING:
-                    self.stop(rank, task.group.abandoned)
-        job = task.job
-        if round > job.failed_round and error.kind != "cancelled" and (job.unsettled or job.open):
+        self.gangs.on_failed(task, error)
+        job, round = task.job, task.group.options.round
+        if round > job.failed_round and not error.is_cancellation and (job.unsettled or job.open):
             self.stop_job(job, _because(task, "and the job fails fast"), round)
 
     def _conclude(self, task: Task, values: Sequence[Value], error: Error | None) -> None:
@@ -244,78 +240,38 @@ class Outcomes:
         if error:
             error = error._replace(task=error.task or task.id, node=error.node or task.node)
         if task.group.gang is not None:
-            self._conclude_rank(task, task.group.gang, values, error)
-        elif error and (budget := self._budget(task, error)):
-            self._state.remember(task, budget, task.node, error)
-            self._again(task)
+            self.gangs.on_attempt_ended(task, values, error)
+        elif error and self._may_retry(task, error):
+            self._state.remember(task, error.event, task.node, error)
+            self.retry(task)
         else:
             self.settle(task, values, error, task.node)
 
-    def _budget(self, task: Task, error: Error) -> str | None:
-        """Name the budget that another attempt would come from, if the task has any of it left."""
-        options = task.group.options
-        if task.stop_error or options.at_most_once or error.kind in ("invalid", "cancelled"):
-            return None
-        if error.type == ALLOCATION_ENDED and error.source == "node":
-            return MOVED
-        budget = {("crashed", "runner"): CRASHED, ("lost", "node"): STRANDED}.get((error.kind, error.source), ERRED)
-        if error.kind in ("crashed", "timeout", "memory") and self._takes_resident(task):
-            return None  # The value died with it, and this is the cause worth reporting.
-        if task.grows_after(error):
-            return ERRED
+    def _may_retry(self, task: Task, error: Error) -> bool:
+        """Say whether anything is left of the budget that another attempt would come from."""
+        options, budget = task.group.options, error.event
+        if task.stop_error or options.at_most_once or error.is_final:
+            return False
+        if error.has_killed_runner and self._takes_resident(task):
+            return False  # The value died with the runner, and this is the cause worth reporting.
+        if budget == MOVED or task.grows_after(error):
+            return True
         allowed = options.retries + len(task.growths()) if budget == ERRED else CRASH_ATTEMPTS - 1
-        return budget if sum(event.what == budget for event in task.history) < allowed else None
+        return sum(event.what == budget for event in task.history) < allowed
 
     def _takes_resident(self, task: Task) -> bool:
         producers = (self._state.tasks[task_of(handle)] for handle in task.inputs)
-        return any(p.values and p.values[0].form == RESIDENT and not p.group.lasting for p in producers)
+        return any(p.values and p.values[0].form == RESIDENT and not p.group.keeps_inputs for p in producers)
 
-    def _again(self, task: Task) -> None:
+    def retry(self, task: Task) -> None:
+        """Have a task that is on no worker wait for another attempt, unless it has been told to stop."""
         if task.stop_error:
             self.settle(task, (), task.stop_error)
             return
         task.requeue()
-        if task.group.once:
+        if task.group.records_start:
             self._state.save(task)
         self._state.agenda.append(task)
-
-    def _conclude_rank(self, task: Task, gang: list[Task], values: Sequence[Value], error: Error | None) -> None:
-        """Park a rank's outcome until all have one, since a gang is retried whole or not at all."""
-        task.park(values, error)
-        self._cut_off.pop(task, None)
-        self._state.save(task)
-        self._values.on_made(task, task.node)
-        if error and not (task.stop_error and task.stop_error.type == "PeerFailed"):
-            cause = _peer_failed(task, gang.index(task), error)
-            for rank in gang:
-                if rank.worker:
-                    self.stop(rank, cause, GANG_GRACE_SECONDS)
-        task.group.ranks_out -= 1
-        if not task.group.ranks_out:
-            self._conclude_gang(gang)
-
-    def _conclude_gang(self, gang: list[Task]) -> None:
-        """Settle or retry a gang whose ranks have all ended."""
-        free = Free([collective_prefix(gang[0].group.spec.id)])
-        self._state.outbox += [(name, free) for name in dict.fromkeys(rank.node for rank in gang)]
-        causes = [rank.error for rank in gang if rank.error and not rank.error.derived]
-        retried, moves = (sum(event.what == what for event in gang[0].history) for what in (ERRED, MOVED))
-        started = any(rank.attempts > retried + moves for rank in gang)
-        stopped = any(rank.stop_error and rank.stop_error.type != "PeerFailed" for rank in gang)
-        retry = causes and not stopped and all(cause.kind not in ("invalid", "cancelled") for cause in causes)
-        # The other ranks may well fail by themselves when one is stopped.
-        moved = next((cause for cause in causes if (cause.type, cause.source) == (ALLOCATION_ENDED, "node")), None)
-        if retry and (moved or not started or retried < gang[0].group.options.retries):
-            for rank in gang:
-                self._values.discard(rank)
-                if started:
-                    error = moved or rank.error or causes[0]._replace(derived=True)
-                    self._state.remember(rank, MOVED if moved else ERRED, rank.node, error)
-                rank.unpark(retried + moves + 1 if started else rank.attempts)
-                self._again(rank)
-        else:
-            for rank in gang:
-                self.settle(rank, rank.values, rank.error)
 
 
 def _lost(task: Task, why: str) -> Error:
@@ -326,9 +282,3 @@ def _lost(task: Task, why: str) -> Error:
 def _because(failed: Task, how: str) -> Error:
     root = failed.error.task if failed.error else failed.id
     return Error("cancelled", "Cancelled", f"task {task_text(failed.id)} failed, {how}", task=root, derived=True)
-
-
-def _peer_failed(failed: Task, rank: int, error: Error) -> Error:
-    where = f" on {failed.node}" if failed.node else ""
-    message = f"rank {rank} (task {task_text(failed.id)}{where}) failed: {error.type}: {error.message}"
-    return Error("cancelled", "PeerFailed", message, task=failed.id, node=failed.node, derived=True)

@@ -1,4 +1,4 @@
-"""This module brings jobs and tasks into memory, from clients or from the record, and lets finished jobs go.
+"""Brings jobs and tasks into memory, from clients or from the record.
 
 A kept job is whole in the record before it starts. Its tasks are fed to the scheduler a batch at a time, and leave
 memory once settled, so a job's size costs the head nothing. A task that someone names before its turn is loaded alone.
@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 
 from clusterctl.base.limits import BATCH_CALLS
 from clusterctl.core.assignments import Assignments
-from clusterctl.core.model import STARTED, UNSETTLED, Batch, Job, Task, TaskGroup
+from clusterctl.core.model import Batch, Job, Task, TaskGroup
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.rows import FREED, IN_MEMORY, ON_DISK, BatchRow, Detail, JobRow, Progress, Storage
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
+from clusterctl.core.task_states import STARTED, UNSETTLED
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.codec import unpack
 from clusterctl.protocol.ids import STEP, job_of, number_of, per_worker_key, task_id, task_of
@@ -59,7 +60,7 @@ class Pager:
     def feed(self) -> None:
         """Load more of each kept job that is running short of tasks."""
         state = self._state
-        for job in filter(None, map(state.active.get, sorted(state.stirred))):
+        for job in filter(None, map(state.active.get, sorted(state.jobs_to_review))):
             # Tasks that were loaded early do not count, since in a stream they wait for those that are not loaded.
             if job.unfed and job.unsettled - job.unfed - len(job.early) < FED_AHEAD + 2 * len(state.workers):
                 self._feed(job)
@@ -82,7 +83,7 @@ class Pager:
         if row.origin and job.is_awaited:
             state.nested.setdefault(row.origin.task, {})[job.id] = job
         if job.id in state.active:
-            state.stirred.add(job.id)
+            state.jobs_to_review.add(job.id)
         else:
             job.awaits.clear()
 
@@ -117,7 +118,7 @@ class Pager:
 
     def load(self, row: BatchRow, progress: dict[int, Progress], which: Sequence[int]) -> None:
         """Make some of a batch's tasks. Their specs and their inputs' tasks must be in memory already."""
-        state, (first, order, _, calls) = self._state, row
+        state, first, order, calls = self._state, row.first, row.order, row.calls
         batch, job = Batch(row), state.jobs[job_of(first)]
         tasks, groups, agenda = state.tasks, state.groups, state.agenda
         for n in which:
@@ -142,9 +143,9 @@ class Pager:
             else:
                 self._values.on_settled(task)
         job.loaded += batch.loaded
-        if batch.loaded and job.open:
-            job.fed = max(job.fed, number_of(row.first) + which[-1])
         if batch.loaded:
+            if job.open:
+                job.fed = max(job.fed, number_of(first) + which[-1])
             job.save()
 
     def _reopen(self, job: Job) -> None:
@@ -230,7 +231,8 @@ class Pager:
             which = [n for n, id in ids.items() if id not in state.tasks and id not in at_rest]
         specs = {batch.calls[n].spec for n in which}
         for id in sorted(specs):
-            if spec := state.groups[id].spec if id in state.groups else self._storage.spec(id):
+            spec = state.groups[id].spec if id in state.groups else self._storage.spec(id)
+            if spec:
                 self.add_spec(spec)
                 self.load_inputs(spec.inputs, job)
             else:  # The spec went with the last of its tasks, whose own rows had yet to follow.
@@ -246,7 +248,7 @@ class Pager:
             self._values.retire(state.groups[id])
 
     def _with_originals(self, batch: BatchRow, which: Sequence[int]) -> BatchRow:
-        """Give each task that shares the outcome of an equal one in its job that as an input, so both end alike."""
+        """Give each alias of an equal task in its own job that task as an input, so that both end alike."""
         groups, start = self._state.groups, task_id(job_of(batch.first), 0)
         aliases = [n for n in which if groups[batch.calls[n].spec].spec.kind == ALIAS]
         if not aliases:

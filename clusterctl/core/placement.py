@@ -1,4 +1,18 @@
-"""This module chooses which ready task goes to which worker, and which tasks are sent ahead."""
+"""Which ready task goes to which worker, and which tasks are sent ahead.
+
+Only the first task of each ready queue is looked at, in the order of work, so a turn does not pay for what is queued
+behind it. Giving each free worker to whichever task fits would starve a wide task or a gang, since room for it would
+never come free all at once. So a task that must wait *saves up* what it waits for: workers, a node's GPUs and memory,
+or a limit. Later tasks cannot have that, and the saving is worked out anew in each turn.
+
+Nothing is saved up for a task that waits for more than the ends of ordinary tasks. Parents and resident values let go
+only when other calls have run, and saving up would hold back those very calls.
+
+A round trip to the head takes longer than a short task. So a worker is *sent ahead* up to `PREFETCH_SECONDS` of tasks
+whose function has been measured to be short. Its node can take back whatever has not started (`protocol/runner.py`), so
+only the running task is blamed for a crash, and a cancel is exact. `chains.py` sends ahead a call that waits only for
+the one in front.
+"""
 
 import heapq
 import itertools
@@ -8,24 +22,24 @@ from collections.abc import Iterable, Sequence
 
 from clusterctl.base.limits import PREFETCH_BYTES
 from clusterctl.core.assignments import Assignments
-from clusterctl.core.model import ORDER_BITS, Node, Requirements, Task, Worker
+from clusterctl.core.chains import Chains
+from clusterctl.core.model import ORDER_BITS, Node, Task, Worker
 from clusterctl.core.queues import ReadyQueue, ReadyQueues
+from clusterctl.core.requirements import Requirements
+from clusterctl.core.room import fits, may_be_pinned_to, reserved_on, shortfall
 from clusterctl.core.rows import DRAINING, HEALTHY, PAUSED
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.core.values import ValueTable
-from clusterctl.protocol.ids import task_of
-from clusterctl.protocol.node import Input, RankAssignment
-from clusterctl.protocol.stored import CALL, DONE, HEAD, JSON, RUNNING, WAITING, Value
+from clusterctl.protocol.node import RankAssignment
+from clusterctl.protocol.stored import HEAD, RUNNING
 
 # A retry waits this long for another node before it goes back to the one where it failed.
 AVOID_SECONDS = 10.0
-# This stands for an input that the runner itself will pass on from the call ahead.
-_FORTHCOMING = Value(JSON, "", 0)
 
 
 class Placement:
-    """Placement takes the ready tasks in order. One that must wait keeps later ones off what it waits for."""
+    """Takes the ready tasks in order. One that must wait keeps later ones off what it waits for."""
 
     def __init__(
         self, state: State, values: ValueTable, queues: ReadyQueues, assignments: Assignments, streams: Streams
@@ -36,44 +50,47 @@ class Placement:
         self._assignments = assignments
         self._streams = streams
         self._chains = Chains(state, values, assignments)
-        self._reserved: dict[Node, int] = {}  # This many idle workers are being saved up.
-        self._scarce: dict[Node, None] = {}  # The GPUs and memory of these nodes are being saved up.
-        self._scarce_limits: set[str] = set()  # What comes free of these is being saved up.
-        self._no_prefetch: set[str] = set()  # A worker must come free on these nodes, and "" stands for all.
-        self._kept: dict[Worker, int] = {}  # Each is being cleared of parents, for a task of that depth.
+        # What waiting tasks are saving up in the present turn.
+        self._saved_workers: dict[Node, int] = {}  # How many idle workers of each node.
+        self._saved_nodes: dict[Node, None] = {}  # The nodes whose GPUs and memory are saved up.
+        self._saved_limits: set[str] = set()
+        self._no_prefetch: set[str] = set()  # Nodes on which a worker must come free. "" stands for all.
+        self._clearing: dict[Worker, int] = {}  # Workers being cleared of parents, each for a task of that depth.
         self._gang_waits = False
 
     def place(self) -> None:
         self._state.next_start = math.inf
         awake = self._queues.awake()
-        if (not awake or self._contend(awake)) and self._values.readers:
-            for worker in list(self._assignments.hungry):
+        is_all_placed = not awake or self._contend(awake)
+        if is_all_placed and self._values.readers:
+            for worker in list(self._assignments.progressing):
                 self._chains.extend(worker)
         self._assignments.end_turn()
 
     def _contend(self, queues: list[ReadyQueue]) -> bool:
         """Place the tasks of these queues in order, and say whether all were placed."""
         fair = self._state.settings.fair and len(queues) > 1
-        claim = _fair_claim if fair else _order_of
-        contenders = [(claim(task), tie, queue) for tie, queue in enumerate(queues) if (task := queue.first())]
+        sort_key = _fair_key if fair else _order_key  # Either ends with the task's order.
+        contenders = [(sort_key(task), tie, queue) for tie, queue in enumerate(queues) if (task := queue.first())]
         heapq.heapify(contenders)
         placed = True
-        self._reserved, self._scarce, self._no_prefetch, self._gang_waits = {}, {}, set(), False
-        self._kept.clear()
-        self._scarce_limits.clear()
+        self._saved_workers, self._saved_nodes, self._clearing = {}, {}, {}
+        self._saved_limits, self._no_prefetch, self._gang_waits = set(), set(), False
         while contenders:
-            first, tie, queue = heapq.heappop(contenders)
+            key, tie, queue = heapq.heappop(contenders)
             if fair:  # Each task that starts changes whose turn it is.
-                moved = self._advance(queue, first[-1] | (1 << ORDER_BITS) - 1, once=True)
+                last_of_its_priority = key[-1] | (1 << ORDER_BITS) - 1
+                moved = self._advance(queue, last_of_its_priority, once=True)
             else:
-                moved = self._advance(queue, contenders[0][0][-1] if contenders else None)
+                next_rivals_order = contenders[0][0][-1] if contenders else None
+                moved = self._advance(queue, next_rivals_order)
             if not moved:
                 placed = False
             elif task := queue.first():
-                heapq.heappush(contenders, (claim(task), tie, queue))
+                heapq.heappush(contenders, (sort_key(task), tie, queue))
         # What holds these back can end without anything happening on them.
-        for node in (*self._reserved, *self._scarce, *(worker.node for worker in self._kept)):
-            self._queues.stirred[node.name] = None
+        for node in (*self._saved_workers, *self._saved_nodes, *(worker.node for worker in self._clearing)):
+            self._queues.changed_nodes[node.name] = None
         return placed
 
     def _advance(self, queue: ReadyQueue, until: int | None, once: bool = False) -> bool:
@@ -81,7 +98,7 @@ class Placement:
         needs = queue.needs
         while (task := queue.first()) and (until is None or task.order <= until):
             if (needs.job and self._is_held_by_its_job(task)) or (needs.uses and self._lacks_a_share(needs)):
-                self._queues.stirred[queue.home] = None  # Its turn may come with the end of a task on any node.
+                self._queues.changed_nodes[queue.home] = None  # Its turn may come with the end of a task on any node.
                 return False
             if needs.ranks:
                 if self._gang_waits or not self._start_gang(task, needs):
@@ -100,16 +117,18 @@ class Placement:
         state = self._state
         if left := task.group.delay_left(state.now):
             state.next_start = min(state.next_start, state.now + left)
-        return bool(left) or _is_at_its_limit(task)
+        # A new head does not know which numbers the last one gave out for `{%}`, so it waits for those tasks to end.
+        has_unknown_slots = task.group.numbered and task.job.counts[RUNNING] > len(task.job.slots)
+        return bool(left) or task.group.is_at_limit() or has_unknown_slots
 
     def _lacks_a_share(self, needs: Requirements) -> bool:
         """Say whether a task must wait for a limit, and if so keep later tasks from taking what comes free of it."""
         limits = self._state.limits
         if not (lacking := limits.lacking(needs)):
-            return bool(self._scarce_limits and self._scarce_limits & limits.drawn_on(needs))
+            return bool(self._saved_limits and self._saved_limits & limits.drawn_on(needs))
         # Saving up for a share that parents have would hold up the very children that are to free it.
-        if not limits.lacking(needs, (task for task in limits.holders if _is_a_parent(task))):
-            self._scarce_limits.update(share.name for share in lacking)
+        if not limits.lacking(needs, (task for task in limits.holders if task.is_set_aside)):
+            self._saved_limits.update(share.name for share in lacking)
         return True
 
     def _dispatch(self, task: Task, worker: Worker, needs: Requirements, rank: RankAssignment | None = None) -> None:
@@ -124,7 +143,7 @@ class Placement:
         needs = queue.needs
         if queue.home:
             node = self._state.nodes.get(queue.home)
-            if node is None or not needs.may_be_pinned_to(node):
+            if node is None or not may_be_pinned_to(needs, node):
                 return None
             return self._worker_on(node, needs, needs.worker)
         fallback = None
@@ -148,7 +167,7 @@ class Placement:
     def _suits(self, node: Node, task: Task, needs: Requirements) -> bool:
         """Say whether a node is large enough for a task, and is not set aside for it."""
         streaks = self._state.streaks_of(task)
-        return not (needs.shortfall(node) or (streaks and streaks.bars(node, task, self._state.now)))
+        return not (shortfall(needs, node) or (streaks and streaks.bars(node, task, self._state.now)))
 
     def _closed_parent(self, task: Task) -> Sequence[Node]:
         """Give the node of a task's parent if it is draining or paused, since the parent could not end without it."""
@@ -164,7 +183,7 @@ class Placement:
 
     def _by_input_bytes(self, task: Task) -> Iterable[Node]:
         """Give the healthy nodes that have some of a task's inputs, those with the most bytes first."""
-        if not task.tied:
+        if not task.has_placed_inputs:
             return ()
         sizes: Counter[str] = Counter()
         for value in map(self._values.value, task.inputs):
@@ -175,7 +194,9 @@ class Placement:
 
     def _worker_on(self, node: Node, needs: Requirements, index: int | None = None, times: int = 1) -> Worker | None:
         """Find an idle worker, or that very one, on a node that has room for that many such tasks."""
-        if len(node.idle) - self._reserved.get(node, 0) < needs.cpus * times or not self._has_room(node, needs, times):
+        if len(node.idle) - self._saved_workers.get(node, 0) < needs.cpus * times or not self._has_room(
+            node, needs, times
+        ):
             return None
         if index is not None:
             worker = self._state.workers.get(index)
@@ -186,48 +207,48 @@ class Placement:
         return (needs.among is None or worker.index in needs.among) and self._is_open_to(needs, worker)
 
     def _is_open_to(self, needs: Requirements, worker: Worker) -> bool:
-        return not worker.parents or not (worker.shuns(needs) or len(needs.ancestors) <= self._kept.get(worker, -1))
+        return not worker.parents or not (worker.shuns(needs) or len(needs.ancestors) <= self._clearing.get(worker, -1))
 
     def _keep_workers(self, needs: Requirements) -> None:
         """Let no more parents start on the workers that a task must have, and that shun it for theirs."""
         for pin in needs.ranks or [needs.worker]:
             if isinstance(pin, int) and (worker := self._state.workers.get(pin)) and worker.shuns(needs):
-                self._kept.setdefault(worker, len(needs.ancestors))
+                self._clearing.setdefault(worker, len(needs.ancestors))
 
     def _has_room(self, node: Node, needs: Requirements, times: int = 1) -> bool:
-        return not (needs.gpus or needs.memory) or (needs.fits(node, times) and node not in self._scarce)
+        return not (needs.gpus or needs.memory) or (fits(needs, node, times) and node not in self._saved_nodes)
 
     def _prefetch(self, queue: ReadyQueue, until: int | None) -> bool:
         """Send short tasks ahead to workers that are getting through short tasks, and say whether any went."""
         needs, assignments, dealt = queue.needs, self._assignments, False
-        if needs.avoid or "" in self._no_prefetch or not assignments.hungry:
+        if needs.avoid or "" in self._no_prefetch or not assignments.progressing:
             return False
-        hungry = deque(worker for worker in assignments.hungry if self._may_feed(worker, queue))
+        progressing = deque(worker for worker in assignments.progressing if self._may_feed(worker, queue))
         group, depth = None, 0
-        while hungry and (task := queue.first()) and (until is None or task.order <= until):
+        while progressing and (task := queue.first()) and (until is None or task.order <= until):
             if task.group is not group:
                 group = task.group
-                depth = group.duration.depth() if group.prefetches and not group.max_parallel else 0
+                depth = group.duration.depth() if group.may_go_ahead else 0
             if task.solo or not depth:
                 break
-            worker = hungry.popleft()
+            worker = progressing.popleft()
             if not queue.home and (streaks := self._state.streaks_of(task)) and streaks.doubts(worker.node):
                 continue
             room = len(worker.queue) < depth and len(worker.queue) * len(task.payload) < PREFETCH_BYTES
-            if room and (not task.tied or self._inputs_are_on(task, worker.node)):
+            if room and (not task.has_placed_inputs or self._inputs_are_on(task, worker.node)):
                 assignments.dispatch(task, worker)
-                hungry.append(worker)
+                progressing.append(worker)
                 dealt = True
         return dealt
 
     def _may_feed(self, worker: Worker, queue: ReadyQueue) -> bool:
         node, needs = worker.node, queue.needs
-        if not worker.queue or node.state != HEALTHY or node.name in self._no_prefetch or needs.shortfall(node):
+        if not worker.queue or node.state != HEALTHY or node.name in self._no_prefetch or shortfall(needs, node):
             return False
         last = worker.queue[-1]
-        allowed = self._allows(needs, worker) and queue.home in ("", node.name) and needs.worker in (None, worker.index)
-        allowed = allowed and not worker.resumed
-        return allowed and not last.solo and last.group.prefetches and last.group.duration.depth() > 1
+        if worker.resumed or last.solo or not last.group.prefetches or last.group.duration.depth() <= 1:
+            return False
+        return self._allows(needs, worker) and queue.home in ("", node.name) and needs.worker in (None, worker.index)
 
     def _inputs_are_on(self, task: Task, node: Node) -> bool:
         here = {node.name} if node.remote else {node.name, HEAD}
@@ -247,23 +268,24 @@ class Placement:
             return
         if queue.home:
             queue.claim = nodes.get(queue.home)
-            self._queues.stirred[queue.home] = None  # A resident value can go without any task ending there.
-        elif not (old := queue.claim) or not is_able(old) or old.name not in nodes or _may_wait_long(old, needs, 1):
+            self._queues.changed_nodes[queue.home] = None  # A resident value can go without any task ending there.
+        elif not (old := queue.claim) or not is_able(old) or old.name not in nodes or _may_wait_long(old, needs):
+            # A wide task keeps to the node that it has begun to clear, for as long as that will do.
             able = filter(is_able, nodes.values())
-            queue.claim = max(able, key=lambda node: (not _may_wait_long(node, needs, 1), len(node.idle)), default=None)
-        if queue.claim and queue.claim.liveness == HEALTHY and not _may_wait_long(queue.claim, needs, 1):
-            self._reserve(queue.claim, needs, 1)
+            queue.claim = max(able, key=lambda node: (not _may_wait_long(node, needs), len(node.idle)), default=None)
+        if queue.claim and queue.claim.liveness == HEALTHY and not _may_wait_long(queue.claim, needs):
+            self._reserve(queue.claim, needs)
 
-    def _reserve(self, node: Node, needs: Requirements, times: int) -> None:
+    def _reserve(self, node: Node, needs: Requirements, times: int = 1) -> None:
         if self._has_room(node, needs, times):
-            self._reserved[node] = self._reserved.get(node, 0) + needs.cpus * times
+            self._saved_workers[node] = self._saved_workers.get(node, 0) + needs.cpus * times
             self._no_prefetch.add(node.name)
         if needs.gpus or needs.memory:
-            self._scarce[node] = None
+            self._saved_nodes[node] = None
 
     def _start_gang(self, leader: Task, needs: Requirements) -> bool:
         """Start every rank, or none."""
-        nodes = [node for pin in needs.ranks if (node := self._queues.node_of(pin)) and needs.may_be_pinned_to(node)]
+        nodes = [node for pin in needs.ranks if (node := self._queues.node_of(pin)) and may_be_pinned_to(needs, node)]
         if len(nodes) < len(needs.ranks):
             return False
         counts = Counter(nodes)
@@ -284,25 +306,19 @@ class Placement:
         return True
 
 
-def _order_of(task: Task) -> tuple[int, ...]:
+def _order_key(task: Task) -> tuple[int, ...]:
     return (task.order,)
 
 
-def _fair_claim(task: Task) -> tuple[int, ...]:
+def _fair_key(task: Task) -> tuple[int, ...]:
     """Among equal priorities, the job with the fewest workers goes first, and then the one that has waited longest."""
     job = task.job
     return task.order >> ORDER_BITS, job.counts[RUNNING] * task.group.options.cpus, job.served, task.order
 
 
-def _is_at_its_limit(task: Task) -> bool:
-    running = task.job.counts[RUNNING]
-    # A new head does not know which slots the last one gave out, so it waits for those tasks to end.
-    return 0 < task.group.max_parallel <= running or (task.group.numbered and running > len(task.job.slots))
-
-
 def _cards_for(needs: Requirements, worker: Worker) -> Sequence[str]:
     """Choose a task's cards. One that takes a per-worker value gets those of its worker's part, to share its runner."""
-    gpus, reserved = worker.node.gpus, needs.reserved_on(worker.node)
+    gpus, reserved = worker.node.gpus, reserved_on(needs, worker.node)
     assert needs.gpus is not None
     kept = (each.cards for each in gpus.kept_by(needs.borrows) if each.worker == worker.index)
     for among in [needs.devices] if needs.devices else [*kept, ()]:
@@ -311,56 +327,10 @@ def _cards_for(needs: Requirements, worker: Worker) -> Sequence[str]:
     return ()
 
 
-def _is_a_parent(task: Task) -> bool:
-    return task.worker is not None and task in task.worker.parents
-
-
-def _may_wait_long(node: Node, needs: Requirements, times: int) -> bool:
+def _may_wait_long(node: Node, needs: Requirements, times: int = 1) -> bool:
     """Say whether a task waits for more than the ends of ordinary tasks: for parents, resident values or other people.
 
     Saving up the node would then hold up the very calls that are to free it, or hold up all for nothing.
     """
-    ordinary = (task for task in node.holders if not _is_a_parent(task))
-    return any(worker.shuns(needs) for worker in node.workers) or not needs.fits(node, times, ordinary)
-
-
-class Chains:
-    """Chains send a short call ahead behind the very call that it waits for, so that it need not wait for the head.
-
-    The runner passes the value from one to the next. If that value is an error or is large, the second call comes back
-    unstarted, and waits like any other.
-    """
-
-    def __init__(self, state: State, values: ValueTable, assignments: Assignments) -> None:
-        self._state = state
-        self._values = values
-        self._assignments = assignments
-
-    def extend(self, worker: Worker) -> None:
-        queue = worker.queue
-        while queue and (task := self._follower(last := queue[-1])) and worker.node.state == HEALTHY:
-            depth = min(last.group.duration.depth(), task.group.duration.depth())
-            if len(queue) >= depth or len(queue) * len(task.payload) >= PREFETCH_BYTES:
-                return
-            others = [Input(handle, self._values.value(handle)) for handle in task.sources if handle != last.id]
-            task.note_chained()
-            self._assignments.dispatch(task, worker, inputs=[Input(last.id, _FORTHCOMING, after=last.run), *others])
-
-    def _follower(self, last: Task) -> Task | None:
-        """Give the task's only reader, if that can be chained. Several readers are better spread over the workers."""
-        readers = self._values.readers.get(last.id, ())
-        if len(readers) != 1 or not _ordinary(last) or last.group.options.outputs:
-            return None
-        [task] = readers
-        if task.blockers != {last.id} or task.state != WAITING or task.chained or task.job is not last.job:
-            return None
-        producers = (self._state.tasks[task_of(handle)] for handle in task.sources if handle != last.id)
-        small = all(each.state == DONE and not each.keyed and not each.group.per_worker for each in producers)
-        return task if small and task.group.options.on is None and _ordinary(task) else None
-
-
-def _ordinary(task: Task) -> bool:
-    group = task.group
-    usual = group.prefetches and group.spec.kind == CALL and not group.options.resident
-    steered = group.max_parallel or task.job.steering.paused
-    return usual and not (steered or task.solo or task.stop_error or task.history)
+    ordinary = (task for task in node.holders if not task.is_set_aside)
+    return any(worker.shuns(needs) for worker in node.workers) or not fits(needs, node, times, ordinary)

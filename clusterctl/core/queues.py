@@ -4,7 +4,9 @@ import heapq
 from collections import deque
 from collections.abc import Collection, Sequence
 
-from clusterctl.core.model import Job, Node, Requirements, Task
+from clusterctl.core.model import Job, Node, Task
+from clusterctl.core.requirements import Requirements
+from clusterctl.core.room import has_ancestor_on, shortfall
 from clusterctl.core.rows import DEAD, HEALTHY, QUARANTINED
 from clusterctl.core.state import State
 from clusterctl.protocol.answers import RequestError, invalid
@@ -16,8 +18,8 @@ class ReadyQueue:
 
     def __init__(self, needs: Requirements, home: str) -> None:
         self.needs = needs
-        self.home = home  # Its tasks are pinned to this node, if to any.
-        self.claim: Node | None = None  # This node is being cleared for its first task, if that is wide.
+        self.home = home  # The node that its tasks are pinned to, if any.
+        self.claim: Node | None = None  # The node that is being cleared for its first task, if that is wide.
         self._line: deque[Task] = deque()  # Most tasks arrive in order.
         self._heap: list[tuple[int, Task]] = []  # These did not.
 
@@ -48,14 +50,14 @@ class ReadyQueue:
 
 
 class ReadyQueues:
-    """This holds every ready queue, and knows which requirements the cluster can never meet."""
+    """Every ready queue, and the check for requirements that the cluster can never meet."""
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._queues: dict[Requirements, ReadyQueue] = {}
         self._latest: ReadyQueue | None = None  # Tasks come in runs that are alike, and requirements are slow to hash.
         self._by_home: dict[str, dict[ReadyQueue, None]] = {}
-        self.stirred: dict[str, None] = {}  # The queues that are pinned to these nodes may be able to move.
+        self.changed_nodes: dict[str, None] = {}  # Nodes whose pinned queues may now be able to move.
 
     def push(self, task: Task, needs: Requirements) -> None:
         """Queue a task, or raise `RequestError` if it could never run."""
@@ -64,7 +66,7 @@ class ReadyQueues:
             queue = self._latest = self._queues.get(needs) or self._open(needs)
         queue.push(task)
         if queue.home:
-            self.stirred[queue.home] = None
+            self.changed_nodes[queue.home] = None
 
     def withdraw(self, job: Job) -> None:
         """Take a job's tasks out of the queues, and have them considered afresh."""
@@ -77,7 +79,7 @@ class ReadyQueues:
 
     def awake(self) -> list[ReadyQueue]:
         """List the queues that might be able to move."""
-        homes, self.stirred = {"": None, **self.stirred}, {}
+        homes, self.changed_nodes = {"": None, **self.changed_nodes}, {}
         return [queue for home in homes for queue in self._by_home.get(home, ()) if queue.first()]
 
     def close_empty(self) -> None:
@@ -99,8 +101,8 @@ class ReadyQueues:
         if not (shunned := [node for node in nodes if node.state == QUARANTINED]):
             return []
         free = (needs for needs, queue in self._queues.items() if queue.first() and not (queue.home or needs.ranks))
-        stuck = [needs for needs in free if all(node.state != HEALTHY or needs.shortfall(node) for node in nodes)]
-        return [node for node in shunned if any(not needs.shortfall(node) for needs in stuck)]
+        stuck = [needs for needs in free if all(node.state != HEALTHY or shortfall(needs, node) for node in nodes)]
+        return [node for node in shunned if any(not shortfall(needs, node) for needs in stuck)]
 
     def node_of(self, pin: str | int | None) -> Node | None:
         """Find a node by its name, or by the index of one of its workers."""
@@ -136,27 +138,27 @@ class ReadyQueues:
             node = self.node_of(place)
             if node is None:
                 what = f"worker {place}" if isinstance(place, int) else f"node named {place}"
-                return Error("invalid", "InvalidRequest", f"there is no {what}; the nodes are {', '.join(state.nodes)}")
+                return invalid(f"there is no {what}; the nodes are {', '.join(state.nodes)}").error
             long_dead = node.liveness == DEAD and state.now - node.since > state.settings.start_timeout
-            if long_dead or (node.draining and not node.returns and not needs.has_ancestor_on(node)):
+            if long_dead or (node.draining and not node.returns and not has_ancestor_on(needs, node)):
                 why = node.draining or node.reason
                 return Error("unavailable", "ClusterUnavailable", f"it must run on {node.name}: {why}", node=node.name)
             counts[node] = counts.get(node, 0) + 1
         if counts:
-            short = next(filter(None, (needs.shortfall(node, times) for node, times in counts.items())), "")
-        elif not nodes or any(not needs.shortfall(node) for node in nodes):
+            short = next(filter(None, (shortfall(needs, node, times) for node, times in counts.items())), "")
+        elif not nodes or any(not shortfall(needs, node) for node in nodes):
             short = ""
         else:
             largest = max(nodes, key=lambda node: _size(node, needs))
-            short = needs.shortfall(largest) + ("; no node comes closer" if len(nodes) > 1 else "")
-        return Error("invalid", "InvalidRequest", f"the {'gang' if needs.ranks else 'task'} {short}") if short else None
+            short = shortfall(needs, largest) + ("; no node comes closer" if len(nodes) > 1 else "")
+        return invalid(f"the {'gang' if needs.ranks else 'task'} {short}").error if short else None
 
     def _no_such_place(self, place: str) -> str:
         nodes = self._state.nodes
         labels = sorted({label for node in nodes.values() for label in node.labels})
-        known = f"the nodes are {', '.join(nodes) or 'none'}" + (
-            f"; the labels are {', '.join(labels)}" if labels else ""
-        )
+        known = f"the nodes are {', '.join(nodes) or 'none'}"
+        if labels:
+            known += f"; the labels are {', '.join(labels)}"
         advice = _nearest(place, [*nodes, *labels]) or f"`clusterctl up HOST --label {place}` gives a node that label."
         return f"there is no node or label named {place}; {known}\n{advice}"
 

@@ -1,9 +1,10 @@
-"""This module decides whether a task whose inputs are ready can be queued, and what it needs if so."""
+"""Whether a task whose inputs are ready can be queued, and what it needs if so."""
 
 from collections.abc import Iterator
 
-from clusterctl.core.model import Requirements, Task
+from clusterctl.core.model import Task
 from clusterctl.core.queues import ReadyQueues
+from clusterctl.core.requirements import Requirements
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
 from clusterctl.protocol.answers import invalid
@@ -22,7 +23,7 @@ class Readiness:
     def queue(self, task: Task) -> None:
         """Queue a task whose inputs are ready, unless it must wait for its stream or the rest of its gang.
 
-        This raises `RequestError` if the task could never run.
+        Raises `RequestError` if the task could never run.
         """
         group = task.group
         needs = group.needs
@@ -38,7 +39,7 @@ class Readiness:
             if self._state.ahead_in_line(task):
                 return
             self._state.leave_lines(task)
-        if task.tied and (self._takes_per_worker(task) or any(self._residents(task))):
+        if task.has_placed_inputs and (self._takes_per_worker(task) or any(self._residents(task))):
             lenders = set(map(task_of, task.sources)) if needs.gpus else set()
             groups = ((id, self._state.tasks[id].group) for id in sorted(lenders))
             borrows = tuple(id for id, its in groups if its.per_worker or its.options.resident)
@@ -46,7 +47,7 @@ class Readiness:
         if gang:
             ranks = tuple(self._pin_rank(rank, pin) for rank, pin in zip(gang, needs.ranks, strict=True))
             needs = needs._replace(ranks=ranks, among=self._among(task))
-        elif task.tied or task.history or group.options.stream is not None:
+        elif task.has_placed_inputs or task.history or group.options.stream is not None:
             needs = self._narrow(task, needs)
         self._queues.push(task, needs)
 

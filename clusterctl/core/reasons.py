@@ -1,20 +1,23 @@
-"""This module says in words why a task waits."""
+"""Why a task waits, in words. `explain` tries the causes in the order in which the scheduler meets them."""
 
 from collections import Counter
 from collections.abc import Container, Sequence
 
 from clusterctl.base.units import format_duration, format_size
-from clusterctl.core.model import ORDER_BITS, STARTED, UNSETTLED, Job, Node, Requirements, Task
+from clusterctl.core.model import ORDER_BITS, Job, Node, Task
 from clusterctl.core.queues import ReadyQueues
+from clusterctl.core.requirements import Requirements
+from clusterctl.core.room import reserved_on, shortfall
 from clusterctl.core.rows import HEALTHY, PAUSED
 from clusterctl.core.state import State
 from clusterctl.core.streams import Streams
+from clusterctl.core.task_states import STARTED, UNSETTLED
 from clusterctl.protocol.ids import handle_text, task_text
 from clusterctl.protocol.stored import RUNNING, WAITING, Card, Share
 
 
 class Reasons:
-    """Like the view, this changes nothing."""
+    """Reads the core's tables, and changes nothing."""
 
     def __init__(self, state: State, queues: ReadyQueues, streams: Streams) -> None:
         self._state = state
@@ -29,7 +32,7 @@ class Reasons:
                 return f"its node {node.name} is {node.liveness} ({node.reason})"
             if task.stop_error:
                 return f"its processes on {node.name} are being ended"
-            if task in task.worker.parents and task not in task.worker.resumed:
+            if task.is_set_aside and task not in task.worker.resumed:
                 return f"it has freed its worker until its children end: {self._children(task)}"
             return "" if task.state == RUNNING else f"it is behind short tasks on worker {task.worker.index}"
         if task.state in STARTED:
@@ -50,7 +53,7 @@ class Reasons:
             return f"stream {options.stream!r} runs task {task_text(ahead)} first"
         if earlier := self._state.ahead_in_line(task):
             return f"task {task_text(earlier.id)} takes the same resident value, and was submitted first"
-        needs = (task.group.gang or [task])[0].queued
+        needs = task.gang_or_self[0].queued
         if needs is None:
             return "another rank of its gang is waiting for an input"
         if task.group.is_at_limit():
@@ -67,14 +70,14 @@ class Reasons:
     def _lack_of_share(self, share: Share) -> str:
         limits, (name, amount) = self._state.limits, share
         holders = [task_text(task.id) for task in limits.holders_of(name)]
-        some = ", ".join(holders[:3]) + (f" and {len(holders) - 3} more" if holders[3:] else "")
+        some = ", ".join(holders[:3]) + (f" and {len(holders) - 3} more" if len(holders) > 3 else "")
         taken = f"{limits.in_use(name)} of {limits.sizes.get(name, 0)} in use"
         return f"it needs {amount} of the limit {name}, which has {taken}" + (f", by {some}" if some else "")
 
     def _saved_share(self, task: Task, needs: Requirements) -> str:
         """Name an earlier task that waits for more of a limit than is free, if this one uses that limit too."""
         wanted = self._state.limits.drawn_on(needs)
-        for other in self._queues.firsts() if wanted else ():
+        for other in self._queues.firsts():
             for name, amount in self._state.limits.lacking(other.queued or other.group.needs):
                 if other.order < task.order and name in wanted:
                     return f"the limit {name} is being saved up for task {task_text(other.id)}, which needs {amount}"
@@ -90,10 +93,11 @@ class Reasons:
 
     def _in_front(self, task: Task, needs: Requirements) -> str:
         """Name the job whose waiting tasks go before this one, or else the one that has most of the busy workers."""
-        nodes = [node for node in self._state.nodes.values() if node.takes_pinned and not needs.shortfall(node)]
+        nodes = [node for node in self._state.nodes.values() if node.takes_pinned and not shortfall(needs, node)]
         home = self._queues.node_of(needs.pin)
         nodes = [node for node in nodes if node is home or (home is None and not node.paused)]
-        ignored = ORDER_BITS * self._state.settings.fair  # Among jobs of one priority, none is then in front.
+        # With fair shares, no job is in front of another of the same priority.
+        ignored = ORDER_BITS if self._state.settings.fair else 0
 
         def is_rival(other: Task) -> bool:
             its_home = self._queues.node_of(other.queued.pin) if other.queued else None
@@ -107,29 +111,29 @@ class Reasons:
             waiting = first.job.counts[WAITING]
             return f"; {_named(first.job)} is in front with {waiting:,} waiting, and `{command}` passes it"
         busy = Counter(worker.queue[0].job for node in nodes for worker in node.workers if worker.queue)
-        others = [(job, count) for job, count in busy.most_common(1) if job is not task.job]
-        return "".join(f"; {_named(job)} has {count:,} running" for job, count in others)
+        job = max(busy, key=busy.__getitem__, default=task.job)
+        return "" if job is task.job else f"; {_named(job)} has {busy[job]:,} running"
 
     def _children(self, task: Task) -> str:
-        jobs = self._state.children_of(task.group.gang or [task])
+        jobs = self._state.children_of(task.gang_or_self)
         return ", ".join(f"{job.unsettled:,} in job {job.id}" for job in jobs if job.unsettled)
 
     def _explain_queue(self, needs: Requirements, aside: Container[Node]) -> str:
         pinned = [node for pin in needs.pins if (node := self._queues.node_of(pin))]
-        able = pinned or [node for node in self._state.nodes.values() if not (needs.shortfall(node) or node in aside)]
+        able = pinned or [node for node in self._state.nodes.values() if not (shortfall(needs, node) or node in aside)]
         absent = [node for node in able if not node.takes_pinned or not (pinned or node.state == HEALTHY)]
         if len(absent) == len(able) or (pinned and absent):
             return f"no node can take it now: {'; '.join(map(_absence, absent[:3])) or 'the cluster has none'}"
         if gpus := needs.gpus:
             times = Counter(pinned)
-            lacking = [n for n in able if not n.gpus.fit(gpus, times[n] or 1, needs.reserved_on(n), needs.devices)]
+            lacking = [n for n in able if not n.gpus.fit(gpus, times[n] or 1, reserved_on(needs, n), needs.devices)]
             if lacking and (pinned or len(lacking) == len(able)):
                 return _lack_of_gpus(needs, lacking)
         if needs.ranks:
             return f"its gang starts when all {len(needs.ranks)} of its workers are free"
         if needs.memory and all(node.free_memory(needs.ancestors) < needs.memory for node in able):
             return f"the {format_size(needs.memory)} of memory that it needs is reserved by running tasks"
-        if (worker := self._state.workers.get(-1 if needs.worker is None else needs.worker)) is not None:
+        if needs.worker is not None and (worker := self._state.workers.get(needs.worker)):
             return f"it must run on worker {worker.index}, which is {'kept for children' if worker.is_idle else 'busy'}"
         if needs.cpus > 1:
             return f"it needs {needs.cpus} free workers on one node"
@@ -152,26 +156,33 @@ def _lack_of_gpus(needs: Requirements, nodes: Sequence[Node]) -> str:
     assert need is not None
     if unsure := [node.name for node in nodes if not node.gpus.is_known]:
         return f"it needs a GPU, and nvidia-smi has yet to answer on {', '.join(unsure)}"
-    cards = [(node, card, needs.reserved_on(node)[card.id]) for node in nodes for card in node.gpus.cards]
-    full = [each for each in cards if not need.fits_on(*each[1:]) and each[1].id in (needs.devices or [each[1].id])]
+    cards = [(node, card, reserved_on(needs, node)[card.id]) for node in nodes for card in node.gpus.cards]
+
+    def is_too_full(card: Card, reserved: float) -> bool:
+        return not need.fits_on(card, reserved) and (not needs.devices or card.id in needs.devices)
+
+    full = [(node, card, reserved) for node, card, reserved in cards if is_too_full(card, reserved)]
     node, card, reserved = max(full or cards, key=lambda each: need.free_on(*each[1:]) - need.share_of(each[1]))
     if need.size:
         wanted = f"{format_size(need.size)} on {need.cards} GPU(s)"
     else:
         wanted = f"{need.cards} whole GPU(s)" if need.share == 1 else f"{need.share:g} of a GPU"
-        wanted += f" ({_amount(need.share, card)})" * bool(card.size)
+        if card.size:
+            wanted += f" ({_amount(need.share, card)})"
     borrowed = node.gpus.kept_by(needs.borrows)
     keeping = (id for id, each in node.gpus.resident.items() if card.id in each.cards and each not in borrowed)
     values = ", ".join(map(handle_text, sorted(keeping)[:3]))
     filled = sum(not need.fits_on(each, 0) and each.others > 0 for _, each, _ in cards)
-    notes = [
-        f"tasks have reserved {_amount(reserved, card)} of it" * (reserved > 0),
-        f"part of that is kept for what is resident there: {values}" * bool(values),
-        f"someone else holds {format_size(card.others)} of it" * bool(card.others),
-        f"someone else has filled {filled} of the {len(cards)} GPU(s)" * bool(filled),
-    ]
-    free = f"GPU {card.id} of {node.name} has {_amount(need.free_on(card, reserved), card)} free"
-    return "; ".join(filter(None, [f"it needs {wanted}, and {free}", *notes]))
+    text = f"it needs {wanted}, and GPU {card.id} of {node.name} has {_amount(need.free_on(card, reserved), card)} free"
+    if reserved > 0:
+        text += f"; tasks have reserved {_amount(reserved, card)} of it"
+    if values:
+        text += f"; part of that is kept for what is resident there: {values}"
+    if card.others:
+        text += f"; someone else holds {format_size(card.others)} of it"
+    if filled:
+        text += f"; someone else has filled {filled} of the {len(cards)} GPU(s)"
+    return text
 
 
 def _amount(share: float, card: Card) -> str:
@@ -185,5 +196,5 @@ def _named(job: Job) -> str:
 def _absence(node: Node) -> str:
     if node.state == PAUSED:
         return f"{node.name} is paused until `clusterctl resume {node.name}`"
-    why = (node.reason or node.draining or node.quarantine).partition("\n")[0]
+    why = node.complaint.partition("\n")[0]
     return f"{node.name} is {node.state} ({why})"

@@ -1,4 +1,4 @@
-"""This is the plain data that passes through the core's door: rows to record, and what the core says of itself."""
+"""The plain data that passes through the core's door: rows to record, and what the core says of itself."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.stored import Call, Error, Event, Machine, Metric, Notice, Parent, Spec, Steering, Value
 
-# These say how much of a task lives on.
+# A task's `life`: its values are gone, or its row is all there is to it, or a new head must load it.
 FREED, ON_DISK, IN_MEMORY = range(3)
 # A node's liveness is one of the first four. Its state is the same, unless it is healthy but unwanted.
 STARTING, HEALTHY, SUSPECT, DEAD = "starting", "healthy", "suspect", "dead"
@@ -54,7 +54,7 @@ class Progress(NamedTuple):
 
 
 class BatchRow(NamedTuple):
-    """These calls were submitted together, and their tasks are numbered on from `first`."""
+    """Calls that were submitted together. Their tasks are numbered on from `first`."""
 
     first: int
     order: int  # This many calls were ever submitted before its first.
@@ -70,7 +70,7 @@ class JobRow(NamedTuple):
     what: str
     token: str
     created: float
-    owner: Sequence[int | float] = ()  # This `Owner`'s handles hold its values. Without one, they are kept.
+    owner: Sequence[int | float] = ()  # The `Owner` whose handles hold its values. Without one, they are kept.
     borrows: Sequence[int] = ()
     counts: Sequence[int] = (0, 0, 0, 0, 0)  # They are in the order of `STATES`.
     fed: int = 0  # This many of its tasks have been loaded into the core.
@@ -88,7 +88,7 @@ class JobRow(NamedTuple):
     steering: Steering = Steering()
     is_debugging: bool = False
     last_start: float = 0.0  # This is kept only for a job that has a delay.
-    submitter: Parent | None = None  # This attempt may wait for it, though it is no child and outlasts the attempt.
+    submitter: Parent | None = None  # An attempt that may wait for it, though it is no child and outlasts that.
 
     @property
     def origin(self) -> Parent | None:
@@ -129,11 +129,13 @@ def job_state(counts: Sequence[int], open: bool) -> str:
     waiting, running, done, failed, cancelled = counts
     if waiting or running or open:
         return "running" if running or done or failed or open else "waiting"
-    return "failed" if failed else "cancelled" if cancelled else "done"
+    if failed:
+        return "failed"
+    return "cancelled" if cancelled else "done"
 
 
 class Storage(Protocol):
-    """The core reads back through this what it has had recorded and let go of. It never writes."""
+    """The record, as the core reads back what it has let go of. The core never writes to it."""
 
     def nodes(self) -> list[NodeRow]: ...
     def notices(self) -> list[Notice]: ...
@@ -149,7 +151,7 @@ class Storage(Protocol):
 
 
 class Changes(NamedTuple):
-    """These rows are to be recorded in one transaction. None stands for a row to delete."""
+    """The rows to record in one transaction. None stands for a row to delete."""
 
     jobs: Sequence[JobRow] = ()
     specs: Mapping[int, Spec | None] = {}

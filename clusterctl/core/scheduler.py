@@ -1,14 +1,19 @@
-"""This is the one door to the core: messages go in, and the rows to record and the messages to send come out.
+"""The one door to the core: messages go in, and the rows to record and the messages to send come out.
 
 A turn goes like this:
 
     scheduler.set_time(now)
-    scheduler.handle(message, sender)   # for all that has arrived
+    scheduler.handle(message, sender)   # for all that nodes and clients have sent
     scheduler.tick()                    # a few times a second
     ready = scheduler.ready()           # send its heartbeats, and record its changes
     scheduler.advance()                 # once they are recorded; then send its messages
 
-What the head itself has to tell the core is a method. `scheduler.view` answers questions.
+What the head itself has to tell or ask of the core is a method. `scheduler.view` answers questions. With no socket,
+clock, thread or file in here, a simulation can run the real decisions under any faults, from one seed.
+
+A turn costs what has changed in it, not what is queued or has gone before. Going over all jobs in each turn would be
+simpler, but would slow every call on a busy cluster. So whatever changes a job, a task or a node notes that
+(`State.jobs_to_review`, `State.agenda`, `ReadyQueues.changed_nodes`), and `ready` looks only at those.
 """
 
 from collections.abc import Callable
@@ -19,7 +24,7 @@ from clusterctl.core.heartbeat import Heartbeat
 from clusterctl.core.jobs import JobTable
 from clusterctl.core.leases import LeaseClaims
 from clusterctl.core.membership import Membership
-from clusterctl.core.model import UNPLACED, Task, new_tuple
+from clusterctl.core.model import Task, new_tuple
 from clusterctl.core.nesting import Nesting
 from clusterctl.core.outcomes import Outcomes
 from clusterctl.core.paging import Pager
@@ -30,10 +35,11 @@ from clusterctl.core.rows import Decisions, Storage
 from clusterctl.core.state import State
 from clusterctl.core.steering import JobSteering
 from clusterctl.core.streams import Streams
+from clusterctl.core.task_states import UNPLACED
 from clusterctl.core.values import ValueTable
 from clusterctl.core.view import View
 from clusterctl.protocol.answers import RequestError
-from clusterctl.protocol.client import ClientHello, Hold, Locate, PauseNode, Release, Remove, Steer, Submit
+from clusterctl.protocol.client import ClientHello, Release, Submit
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.leases import Made
 from clusterctl.protocol.node import (
@@ -49,7 +55,7 @@ from clusterctl.protocol.node import (
     Stuck,
     Token,
 )
-from clusterctl.protocol.stored import HEAD, JSON, Settings, Spec, Value
+from clusterctl.protocol.stored import JSON, Settings, Spec, Value
 
 _NONE = Value(JSON, "NoneType", 4, b"null")
 
@@ -93,7 +99,13 @@ class Scheduler:
         self.note_saving = self._jobs.note_saving
         self.may_lease = self._leases.may_have
         self.grant = self._leases.grant
+        self.hold = self._jobs.on_hold
+        self.remove = self._jobs.on_remove
+        self.demand = self._jobs.demand
+        self.steer = self._steering.on_steer
         self.note_read = values.on_read
+        self.on_stored = values.on_stored
+        self.on_dropped = values.on_dropped
 
         state.notices.extend(storage.notices())
         for node in storage.nodes():
@@ -104,11 +116,8 @@ class Scheduler:
     def set_time(self, now: float) -> None:
         self._state.now = now
 
-    def handle(self, message: Message, sender: str | int = HEAD) -> None:
-        """Take in a message from the node of that name, the client of that job, or the head's own store.
-
-        This raises `Malformed` if the sender has broken the protocol, and `RequestError` if a request is refused.
-        """
+    def handle(self, message: Message, sender: str | int) -> None:
+        """Take in a message from the node of that name or the client of that job. Raises `Malformed` if it is wrong."""
         self._handlers[type(message)](message, sender)
 
     def tick(self) -> None:
@@ -131,14 +140,14 @@ class Scheduler:
         state = self._state
         if state.claims:
             self._leases.review()
-        state.stirred.update(state.changes.jobs)
+        state.jobs_to_review.update(state.changes.jobs)
         if not self._stalled:
             self._pager.feed()
         if not state.awaited:
-            stirred, state.stirred = state.stirred, set()
-            self._jobs.open_gates(stirred)
+            changed, state.jobs_to_review = state.jobs_to_review, set()
+            self._jobs.open_gates(changed)
             if state.nested:
-                self._nesting.review(stirred)
+                self._nesting.review(changed)
             agenda = state.agenda
             while agenda:
                 task = agenda.popleft()
@@ -152,7 +161,7 @@ class Scheduler:
         self._heartbeat.advance()
         ended = []
         for job in state.changes.jobs.values():
-            state.stirred.add(job.id)
+            state.jobs_to_review.add(job.id)
             if job.unsettled or job.open:
                 state.active[job.id], job.finished = job, 0.0
             elif state.active.pop(job.id, None):
@@ -195,6 +204,9 @@ class Scheduler:
         """Give a node no more work, or with no reason, work again. If it `returns`, the tasks pinned to it wait."""
         self._assignments.drain(self._state.nodes[node], reason, returns)
 
+    def pause_node(self, node: str, paused: bool) -> None:
+        self._assignments.pause(self._state.nodes[node], paused)
+
     def lift_quarantine(self, node: str) -> None:
         self._assignments.quarantine(self._state.nodes[node], "")
 
@@ -221,7 +233,9 @@ class Scheduler:
             elif task.sources and not self._values.demand_inputs(task):
                 if task.group.gang:
                     task.group.gang[0].enqueue(None)
-            elif task.group.plain and not (task.tied or task.history):  # Nothing narrows what its spec asks for.
+            elif task.group.plain and not (
+                task.has_placed_inputs or task.history
+            ):  # Nothing narrows what its spec asks for.
                 self._queues.push(task, task.group.needs)
             elif task.group.runs:
                 self._readiness.queue(task)
@@ -234,7 +248,7 @@ class Scheduler:
         nodes, members, heartbeat = self._state.nodes, self._members, self._heartbeat
         values, jobs = self._values, self._jobs
         return {
-            # These come from nodes. The head's own store also reports what it gains and loses.
+            # From nodes.
             Hello: lambda hello, _: members.on_hello(hello),
             Done: self._outcomes.on_done,
             HeldAttempt: lambda held, sender: members.reconcile(nodes[sender], held),
@@ -245,16 +259,11 @@ class Scheduler:
             Token: lambda token, sender: heartbeat.on_token(nodes[sender], token),
             Ack: lambda ack, sender: heartbeat.on_ack(nodes[sender], ack),
             Stuck: lambda stuck, sender: heartbeat.on_stuck(nodes[sender], stuck),
-            # These come from clients.
+            # From clients.
             ClientHello: lambda hello, _: jobs.report(hello.job, hello.awaited),
             Spec: jobs.on_spec,
             Submit: self._on_submit,
             Made: self._leases.on_made,
             Forget: lambda forget, _: jobs.forget(forget.spec),
             Release: jobs.on_release,
-            Hold: jobs.on_hold,
-            Remove: jobs.on_remove,
-            Steer: self._steering.on_steer,
-            PauseNode: lambda pause, _: self._assignments.pause(nodes[pause.node], pause.paused),
-            Locate: lambda locate, _: jobs.demand(locate.handle),
         }

@@ -11,7 +11,8 @@ would deadlock as soon as parents had the whole limit.
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from clusterctl.core.model import Requirements, Task
+from clusterctl.core.model import Task
+from clusterctl.core.requirements import Requirements
 from clusterctl.protocol.stored import Share
 
 

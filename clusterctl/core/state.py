@@ -1,4 +1,4 @@
-"""All parts of the core share these tables, and gather here what the present turn has yet to record and send."""
+"""The tables that all parts of the core share, and what the present turn has yet to record and send."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ _RUNS_PER_HEAD = 1 << 40
 
 
 class Unrecorded:
-    """This gathers what has changed since the journal was last written. None stands for something deleted."""
+    """What has changed since the journal was last written. None stands for something deleted."""
 
     def __init__(self) -> None:
         self.jobs: dict[int, Job] = {}
@@ -52,39 +52,38 @@ class State:
     def __init__(self, settings: Settings, epoch: int, order: int, now: float) -> None:
         self.settings = settings
         self.limits = SharedLimits(settings.limits)
-        self.epoch = epoch  # The record has had this many heads.
-        self.order = order  # This many calls have ever been submitted.
+        self.epoch = epoch  # How many heads the record has had.
+        self.order = order  # How many calls have ever been submitted.
         self.now = now
-        self.next_start = math.inf  # The first of the delays that hold tasks back ends then.
+        self.next_start = math.inf  # When the first of the delays that hold tasks back ends.
         self.jobs: dict[int, Job] = {}
-        self.active: dict[int, Job] = {}  # These jobs have not finished.
-        # A turn looks only at the jobs that have changed since the last looked, however many others are queued.
-        self.stirred: set[int] = set()
+        self.active: dict[int, Job] = {}  # The unfinished jobs.
+        self.jobs_to_review: set[int] = set()  # The jobs that have changed since a turn last looked at them.
         self.gated: dict[int, dict[Job, None]] = {}  # The jobs that wait for each job to succeed.
         self.nested: dict[int, dict[int, Job]] = {}  # The jobs that each task has open, as of the last turn.
-        # By resident value and job, these calls take it and have yet to be queued, in the order of submission.
+        # A job's calls on one resident value are queued in the order of submission. By handle and job, those that wait.
         self.lines: dict[tuple[int, int], dict[Task, None]] = {}
-        self.claims: dict[int, Claim] = {}  # They are by task.
-        self.saving: set[int] = set()  # The results of these jobs have yet to be written to the user's files.
+        self.claims: dict[int, Claim] = {}  # By task.
+        self.saving: set[int] = set()  # Jobs whose results have yet to be written to the user's files.
         self.groups: dict[int, TaskGroup] = {}
         self.tasks: dict[int, Task] = {}
         self.nodes: dict[str, Node] = {}
         self.workers: dict[int, Worker] = {}
-        self.streaks: dict[tuple[int, str], Streaks] = {}  # These are by `kind_of`, and last as long as their job.
-        self.next_index = 0  # The next new worker gets this index.
-        self.awaited: set[Node] = set()  # These outlived the last head, and nothing is placed until they have spoken.
-        self.agenda: deque[Task] = deque()  # Something has changed for these waiting tasks.
+        self.streaks: dict[tuple[int, str], Streaks] = {}  # By `kind_of`, for as long as the job lasts.
+        self.next_index = 0  # The index of the next new worker.
+        self.awaited: set[Node] = set()  # Nodes that outlived the last head. Nothing is placed until they have spoken.
+        self.agenda: deque[Task] = deque()  # Waiting tasks for which something has changed.
         self.changes = Unrecorded()
         # Letting go of small values is recorded at the next tick, by when most can be deleted a batch at a time.
         # A head that dies before that merely keeps them until their client ends.
         self.released: dict[int, Task] = {}
-        self.emptied: list[int] = []  # These batches have no task left.
-        self.outbox: list[Outgoing] = []  # These messages wait until the changes are recorded.
-        self.heartbeats: list[Outgoing] = []  # These promise nothing about the record, so they never wait.
+        self.emptied: list[int] = []  # Batches that have no task left.
+        self.outbox: list[Outgoing] = []  # Messages that wait until the changes are recorded.
+        self.heartbeats: list[Outgoing] = []  # Messages that promise nothing about the record, and so never wait.
         self.notices: deque[Notice] = deque(maxlen=_NOTICES_KEPT)
-        self.failures: deque[tuple[float, Error]] = deque(maxlen=_FAILURES_KEPT)  # Each has its time.
+        self.failures: deque[tuple[float, Error]] = deque(maxlen=_FAILURES_KEPT)  # Each with its time.
         self.settled = 0
-        self.runs = itertools.count(epoch * _RUNS_PER_HEAD + 1)  # This gives each new attempt its id.
+        self.runs = itertools.count(epoch * _RUNS_PER_HEAD + 1)  # The ids of new attempts.
 
     def save(self, task: Task) -> None:
         self.changes.tasks[task.id] = task
@@ -101,12 +100,16 @@ class State:
 
     def ahead_in_line(self, task: Task) -> Task | None:
         """Give an earlier call on one of a task's resident values, if it has to wait for one."""
-        lines = (self.lines.get((handle, task.job.id), {}) for handle in task.inputs)
-        return next((first for line in lines if task in line and (first := next(iter(line))) is not task), None)
+        for handle in task.inputs:
+            line = self.lines.get((handle, task.job.id), {})
+            if task in line and (first := next(iter(line))) is not task:
+                return first
+        return None
 
     def leave_lines(self, task: Task) -> None:
         for handle in task.inputs:
-            if task in (line := self.lines.get(key := (handle, task.job.id), {})):
+            key = handle, task.job.id
+            if task in (line := self.lines.get(key, {})):
                 del line[task]
                 if line:
                     self.agenda.append(next(iter(line)))
@@ -125,7 +128,7 @@ class State:
 
     def remember(self, task: Task, what: str, node: str = "", error: Error | None = None, run: int = 0) -> None:
         """Add an event to a task's history, by default about its latest attempt."""
-        brief = error and error._replace(traceback="", pickled=b"")
+        brief = error and error.brief()
         task.note(
             Event(self.now, what, node, run or task.run, brief, task.cpu_seconds, task.peak_bytes, task.peak_gpu_bytes)
         )

@@ -1,4 +1,4 @@
-"""This module changes the order of work while it runs: it pauses jobs, and gives them other priorities and limits."""
+"""Changes to the order of work while it runs: pausing a job, or giving it another priority or limit."""
 
 from clusterctl.core.model import Job
 from clusterctl.core.queues import ReadyQueues
@@ -15,7 +15,7 @@ class JobSteering:
         self._state = state
         self._queues = queues
 
-    def on_steer(self, steer: Steer, _: object) -> None:
+    def on_steer(self, steer: Steer) -> None:
         job = self._state.active.get(steer.job)
         if job is None:
             raise invalid(f"job {steer.job} has finished")
@@ -27,8 +27,9 @@ class JobSteering:
     def on_settings(self, settings: Settings) -> None:
         before, self._state.settings = self._state.settings, settings
         self._state.limits.sizes = dict(settings.limits)
-        for job in self._state.active.values() if settings.fair != before.fair else ():
-            self._requeue(job)
+        if settings.fair != before.fair:
+            for job in self._state.active.values():
+                self._requeue(job)
 
     def _requeue(self, job: Job) -> None:
         state = self._state

@@ -1,4 +1,4 @@
-"""This module keeps a node on which a job's tasks fail at once from taking the whole job.
+"""Keeps a node on which a job's tasks fail at once from taking the whole job.
 
 Such a node is always the first to be free, and has taken most tasks before one has succeeded anywhere. So after a few
 failures in a row it is set aside, without waiting for that proof, as long as another node may do better.
@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 from clusterctl.base.limits import QUARANTINE_STRIKES
 from clusterctl.core.model import Node, Task
+from clusterctl.core.room import fits, shortfall
 from clusterctl.core.rows import HEALTHY
 from clusterctl.protocol.stored import Error
 
@@ -31,8 +32,8 @@ class Streak:
         self.length = 0
         self.cause = ""
         self.trials = 0
-        self.since = 0.0  # The wait for the next trial began then...
-        self.successes = 0  # ...and this many tasks have succeeded elsewhere meanwhile.
+        self.since = 0.0  # When the wait for the next trial began.
+        self.successes = 0  # How many tasks have succeeded elsewhere since then.
         self.is_announced = False
 
     def is_trial_due(self, now: float) -> bool:
@@ -101,9 +102,9 @@ class Streaks:
     def _may_do_better(self, node: Node, task: Task) -> bool:
         """Say whether a node has succeeded or is about to show how it does. One that is full of other work is not."""
         needs = task.queued or task.group.needs
-        if node.state != HEALTHY or self._is_failing(node) or needs.shortfall(node):
+        if node.state != HEALTHY or self._is_failing(node) or shortfall(needs, node):
             return False
-        has_room = len(node.idle) >= needs.cpus and needs.fits(node)
+        has_room = len(node.idle) >= needs.cpus and fits(needs, node)
         return node in self._succeeded or has_room or bool(_alike_on(node, task))
 
 

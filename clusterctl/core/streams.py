@@ -7,10 +7,12 @@ more tasks to load.
 import heapq
 from collections import OrderedDict
 
-from clusterctl.core.model import UNSETTLED, Job, Task, Worker
+from clusterctl.core.model import Job, Task, Worker
 from clusterctl.core.rows import HEALTHY, SUSPECT
 from clusterctl.core.state import State
+from clusterctl.core.task_states import UNSETTLED
 from clusterctl.protocol.ids import task_id
+from clusterctl.protocol.stored import KEPT
 
 # An empty stream keeps its worker this long, so that it does not wander between a client's calls.
 IDLE_SECONDS = 30.0
@@ -51,7 +53,7 @@ class Stream:
 
 
 class Streams:
-    """This holds the streams that are in use. Each client has its own, and kept jobs share theirs."""
+    """The streams that are in use. Each client has its own, and kept jobs share theirs."""
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -82,13 +84,14 @@ class Streams:
     def tick(self) -> None:
         """Close the streams that have been idle for long, and move the others off nodes that take no work."""
         state = self._state
-        for key, stream in list(self.open.items()):
+        for (holder, name), stream in list(self.open.items()):
             if stream.worker and stream.worker.node.state not in (HEALTHY, SUSPECT):
                 stream.move_to(None)
                 stream.turn = 0
             self._let_go(stream)
-            if not stream.turn and (state.now - stream.used > IDLE_SECONDS or (key[0] and key[0] not in state.active)):
-                self.open.pop(key).move_to(None)
+            has_client_left = holder != KEPT and holder not in state.active
+            if not stream.turn and (state.now - stream.used > IDLE_SECONDS or has_client_left):
+                self.open.pop((holder, name)).move_to(None)
 
     def _let_go(self, stream: Stream) -> None:
         first = stream.first()

@@ -1,12 +1,25 @@
-"""This module tracks who holds each value and where its copies are, and frees it or computes it again."""
+"""Who holds each value and where its copies are, and so when it is freed or computed again.
+
+A value stays for as long as it has a *holder* (a client's job, or `KEPT`) or a *reader* (a task that takes it). Losing
+the last of those only notes the task, and `sweep` frees what is unused at the end of the turn.
+
+A large value stays on the node that made it, since copying each to the head would cost more than most tasks. If its
+last copy is lost, its task runs again when someone demands the value. That is allowed only while no one can tell: the
+task is `pure`, or its value has not been read. Such a task has `lineage`, and counts among the `dependents` of its
+inputs' tasks, which stay in memory for its sake even after their own large values are freed.
+
+A task leaves memory only after the turn is recorded, because the record then stands in for it. A kept task with a large
+value stays until `rm`, which is the one thing in the core that grows with history.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from clusterctl.core.gpus import Reservation
-from clusterctl.core.model import UNPLACED, UNSETTLED, Task, TaskGroup, Worker
+from clusterctl.core.model import Task, TaskGroup, Worker
 from clusterctl.core.state import State
+from clusterctl.core.task_states import UNPLACED, UNSETTLED
 from clusterctl.protocol.answers import RequestError, invalid
 from clusterctl.protocol.ids import STEP, collective_spec, handle_text, per_worker_task, task_of
 from clusterctl.protocol.node import Forget, Free, Input, Peer
@@ -14,7 +27,7 @@ from clusterctl.protocol.stored import DONE, EACH, HEAD, KEPT, PACK, RECOMPUTED,
 
 
 class ValueCopies(NamedTuple):
-    """This says which handle a key belongs to, and which stores or runners have its value."""
+    """The handle that a key belongs to, and the stores or runners that have its value."""
 
     handle: int
     places: list[str]
@@ -22,17 +35,19 @@ class ValueCopies(NamedTuple):
 
 
 class ValueTable:
-    """The value table counts the references to each value: its holders, its readers and its heirs."""
+    """Counts the references to each value: its holders, its readers and its task's dependents."""
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self.readers: dict[int, dict[Task, None]] = {}  # These tasks still need each handle.
+        self.readers: dict[int, dict[Task, None]] = {}  # The tasks that still need each handle.
         self.copies: dict[str, ValueCopies] = {}
         self.keys_at: defaultdict[str, dict[str, None]] = defaultdict(dict)  # The same copies, by place.
         self.residents_at: Counter[str] = Counter()
-        self._loosened: dict[Task, None] = {}  # Something has let go of these.
-        self._leaving: list[Task] = []
-        self._limbo: set[Task] = set()  # These are lost, unless a reader under way turns out to have a copy.
+        self._to_collect: dict[Task, None] = {}  # Tasks that have lost a reference in this turn.
+        self._leaving: list[Task] = []  # Tasks that leave memory once the turn is recorded.
+        self._maybe_lost: set[Task] = (
+            set()
+        )  # Their values are lost, unless a reader under way turns out to have a copy.
         self._frees: dict[str, list[str]] = {}
 
     # Reading.
@@ -51,7 +66,7 @@ class ValueTable:
     def demand(self, handle: int) -> bool:
         """Say whether a value is there, and have a lost one computed again.
 
-        This raises `RequestError` if the value will never be there.
+        Raises `RequestError` if the value will never be there.
         """
         task = self._state.tasks.get(task_of(handle))
         if task is None or task.freed or handle not in task.handles():
@@ -63,10 +78,10 @@ class ValueTable:
         value = task.values[handle % STEP]
         if not value.key or value.form == EACH or self.places(value):
             return True
-        if not (task.lineage or task.group.lasting):
+        if not (task.lineage or task.group.keeps_inputs):
             raise RequestError(self._lost(task, handle))
         if value.stored and any(reader.worker for each in task.handles() for reader in self.readers.get(each, ())):
-            self._limbo.add(task)
+            self._maybe_lost.add(task)
         else:
             self._recompute(task)
         return False
@@ -77,8 +92,8 @@ class ValueTable:
         for handle in task.sources:
             if not self.demand(handle):
                 task.blockers.add(handle)
-            elif (producer := self._state.tasks[task_of(handle)]).keyed or producer.group.per_worker:
-                task.tied = True
+            elif (producer := self._state.tasks[task_of(handle)]).has_keyed_values or producer.group.per_worker:
+                task.has_placed_inputs = True
         return not task.blockers
 
     def inputs_for(self, task: Task, worker: int) -> list[Input]:
@@ -103,17 +118,17 @@ class ValueTable:
         """Give a task's reservation on a worker, which is that of a value there if the task takes one."""
         tasks, node, need = self._state.tasks, worker.node, task.group.options.gpu_need
         taken = [id for id in map(task_of, task.sources) if id in tasks]
-        whole = next((id for id in taken if tasks[id].group.per_worker), 0) if task.group.lasting else 0
+        per_worker = next((id for id in taken if tasks[id].group.per_worker), 0) if task.group.keeps_inputs else 0
         cards = [card for card in node.gpus.cards if card.id in task.gpus]
         for kept in node.gpus.kept_by(taken):
             is_alike = kept.worker == worker.index and (not task.gpus or kept.cards == tuple(task.gpus))
             if is_alike and all(need.share_of(card) <= kept.need.share_of(card) for card in cards):
                 return kept
-        return Reservation(task.id, whole, worker.index, tuple(task.gpus), need)
+        return Reservation(task.id, per_worker, worker.index, tuple(task.gpus), need)
 
     def _review_reservation(self, task: Task) -> None:
         """Let a task's resident values have its reservation for as long as any of them is there."""
-        worker = self._state.workers.get(-1 if task.home is None else task.home)
+        worker = None if task.home is None else self._state.workers.get(task.home)
         is_there = any(value.form == RESIDENT and self.places(value) for value in task.values)
         if node := self._state.nodes.get(task.node):
             if not (worker and is_there):
@@ -140,7 +155,7 @@ class ValueTable:
         stored = False
         for output, value in enumerate(task.values):
             if value.key:
-                task.keyed = True
+                task.has_keyed_values = True
                 stored = stored or value.stored
                 if value.form != EACH and value.key not in self.copies:
                     self.copies[value.key] = ValueCopies(task.id + output, [], value.form == RESIDENT)
@@ -153,17 +168,18 @@ class ValueTable:
     def on_settled(self, task: Task, place: str = "") -> None:
         """Note a task's values, wake those who wait for them, and let go of its inputs."""
         values = task.values
-        if (len(values) != 1 or values[0].key) and self.on_made(task, place):
+        is_one_small_value = len(values) == 1 and not values[0].key  # The usual case, with nothing to keep track of.
+        if not is_one_small_value and self.on_made(task, place):
             task.read = task.read or not all(value.key for value in task.values)  # Small ones have been delivered.
             self._keep_lineage(task)
         if self.readers:
             self._wake_readers(task)
         if self._state.lines:
             self._state.leave_lines(task)
-        if task.sources and not task.group.lasting:
+        if task.sources and not task.group.keeps_inputs:
             self._detach(task)
         if task.holders is not task.group.holders or task.job.holder == KEPT:
-            self._loosened[task] = None
+            self._to_collect[task] = None
 
     def on_read(self, handle: int) -> None:
         """Note that a value has been seen, after which only a pure task may compute it again."""
@@ -175,26 +191,37 @@ class ValueTable:
 
     def on_unassigned(self, reader: Task) -> None:
         """Look again at the lost values that this reader might have had a copy of."""
-        for handle in reader.sources if self._limbo else ():
-            if (task := self._state.tasks.get(task_of(handle))) in self._limbo:
-                assert task is not None
-                self._limbo.discard(task)
+        if not self._maybe_lost:
+            return
+        for handle in reader.sources:
+            if (task := self._state.tasks.get(task_of(handle))) and task in self._maybe_lost:
+                self._maybe_lost.discard(task)
                 self._reconsider_readers(task)
 
     # Holding.
 
-    def hold(self, handle: int, holder: int, held: bool) -> None:
-        """Add or remove one holder of a handle."""
+    def hold(self, handle: int, holder: int) -> None:
+        """Add a holder to a handle that has not been freed."""
+        task, output = self._state.tasks[task_of(handle)], handle % STEP
+        if holder not in task.holders[output]:
+            self._set_holders(task, output, (*task.holders[output], holder))
+            self._state.save(task)
+
+    def release(self, handle: int, holder: int) -> None:
+        """Take a holder from a handle, if it has that one. Every task of a Python client comes through here."""
         state, output = self._state, handle % STEP
         task = state.tasks.get(handle - output)
-        if task is None or task.freed or output >= len(task.holders) or (holder in task.holders[output]) == held:
+        if task is None or task.freed or output >= len(task.holders) or holder not in task.holders[output]:
             return
-        every, holders = task.holders, task.holders[output]
-        holders = (*holders, holder) if held else () if len(holders) == 1 else tuple(set(holders) - {holder})
-        task.holders = (holders,) if len(every) == 1 else (*every[:output], holders, *every[output + 1 :])
-        can_wait = not held and holder == task.job.id and task.job.open and not task.keyed
+        holders = task.holders[output]
+        self._set_holders(task, output, () if len(holders) == 1 else tuple(set(holders) - {holder}))
+        can_wait = holder == task.job.id and task.job.open and not task.has_keyed_values
         (state.released if can_wait else state.changes.tasks)[task.id] = task
-        self._loosened[task] = None
+
+    def _set_holders(self, task: Task, output: int, holders: tuple[int, ...]) -> None:
+        every = task.holders
+        task.holders = (holders,) if len(every) == 1 else (*every[:output], holders, *every[output + 1 :])
+        self._to_collect[task] = None
 
     def wanted(self, task: Task) -> bool:
         """Say whether anyone has a use for a task's outcome."""
@@ -211,7 +238,7 @@ class ValueTable:
         elif place not in copies.places:
             self._add_copy(place, key)
             task = self._state.tasks[task_of(copies.handle)]
-            self._loosened[task] = None
+            self._to_collect[task] = None
             if len(copies.places) == 1:
                 self._review_reservation(task)
                 self._wake_readers(task)
@@ -257,14 +284,14 @@ class ValueTable:
         for value in task.values:
             if value.key:
                 self._free(value)
-        task.values, task.keyed = (), False
+        task.values, task.has_keyed_values = (), False
         self._review_reservation(task)
 
     def sweep(self) -> None:
         """Free whatever has lost its last use."""
-        while self._loosened:
-            loosened, self._loosened = self._loosened, {}
-            for task in loosened:
+        while self._to_collect:
+            tasks, self._to_collect = self._to_collect, {}
+            for task in tasks:
                 if task.state not in UNSETTLED and not task.freed:
                     self._collect(task)
         while self._frees:
@@ -278,7 +305,7 @@ class ValueTable:
         state = self._state
         leaving, self._leaving = self._leaving, []
         for task in leaving:
-            if (task.freed or self._dormant(task)) and state.tasks.get(task.id) is task:
+            if (task.freed or self._can_leave_memory(task)) and state.tasks.get(task.id) is task:
                 del state.tasks[task.id]
                 task.job.loaded -= 1
                 task.batch.loaded -= 1
@@ -297,9 +324,9 @@ class ValueTable:
             if group.job.opening.owner:
                 state.changes.specs[id] = None
 
-    def _dormant(self, task: Task) -> bool:
+    def _can_leave_memory(self, task: Task) -> bool:
         """Say whether a task can leave memory and be read back from its row."""
-        return task.self_contained() and not task.heirs and not self._has_readers(task)
+        return task.self_contained() and not task.dependents and not self._has_readers(task)
 
     def _has_readers(self, task: Task) -> bool:
         return task.id in self.readers if len(task.holders) == 1 else not self.readers.keys().isdisjoint(task.handles())
@@ -307,22 +334,23 @@ class ValueTable:
     def _collect(self, task: Task) -> None:
         """Free those of a settled task's values that nothing refers to, and the task itself with the last."""
         state = self._state
-        for output, value in enumerate(task.values) if task.keyed else ():
-            if value.key and not task.holders[output] and task.id + output not in self.readers:
-                # What was put on the head's disk cannot be computed again, so it stays for the task's heirs.
-                self._free(value, spare=HEAD if task.heirs else "")
-                self._review_reservation(task)
-        if task.heirs or any(task.holders) or (self.readers and self._has_readers(task)):
-            if self._dormant(task):
+        if task.has_keyed_values:
+            for output, value in enumerate(task.values):
+                if value.key and not task.holders[output] and task.id + output not in self.readers:
+                    # What was put on the head's disk cannot be computed again, so it stays for the task's dependents.
+                    self._free(value, spare=HEAD if task.dependents else "")
+                    self._review_reservation(task)
+        if task.dependents or any(task.holders) or (self.readers and self._has_readers(task)):
+            if self._can_leave_memory(task):
                 self._leaving.append(task)
             return
         task.freed = True
         task.values = ()
         if task.lineage:
             self._drop_lineage(task)
-        if task.group.lasting:
+        if task.group.keeps_inputs:
             self._detach(task)
-        (state.released if task.job.open and not task.keyed else state.changes.tasks)[task.id] = task
+        (state.released if task.job.open and not task.has_keyed_values else state.changes.tasks)[task.id] = task
         self._leaving.append(task)
 
     def _free(self, value: Value, spare: str = "") -> None:
@@ -344,7 +372,7 @@ class ValueTable:
             if not readers:
                 del self.readers[handle]
                 if producer := self._state.tasks.get(task_of(handle)):
-                    self._loosened[producer] = None
+                    self._to_collect[producer] = None
 
     # Lost values.
 
@@ -352,17 +380,17 @@ class ValueTable:
         """Keep a task's producers for as long as it could be run again."""
         group, tasks = task.group, self._state.tasks
         producers = [tasks.get(task_of(handle)) for handle in task.sources]
-        if group.runs and not group.once and (group.options.pure or not task.read) and all(producers):
+        if group.runs and not group.records_start and (group.options.pure or not task.read) and all(producers):
             task.lineage = True
             for handle in task.sources:
-                tasks[task_of(handle)].heirs += 1
+                tasks[task_of(handle)].dependents += 1
 
     def _drop_lineage(self, task: Task) -> None:
         task.lineage = False
         for handle in task.sources:
             producer = self._state.tasks[task_of(handle)]
-            producer.heirs -= 1
-            self._loosened[producer] = None
+            producer.dependents -= 1
+            self._to_collect[producer] = None
 
     def _recompute(self, task: Task) -> None:
         state = self._state

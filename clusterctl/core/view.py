@@ -1,11 +1,12 @@
-"""This module answers questions about the core with plain data."""
+"""Answers to questions about the core, as plain data."""
 
 from collections.abc import Container, KeysView, Sequence
 
 from clusterctl.core.heartbeat import Heartbeat
-from clusterctl.core.model import PUBLIC, STARTED, UNSETTLED, Worker
+from clusterctl.core.model import Worker
 from clusterctl.core.queues import ReadyQueues
 from clusterctl.core.reasons import Reasons
+from clusterctl.core.room import shortfall
 from clusterctl.core.rows import (
     DEAD,
     HEALTHY,
@@ -20,6 +21,7 @@ from clusterctl.core.rows import (
 from clusterctl.core.state import State
 from clusterctl.core.streaks import notice_start
 from clusterctl.core.streams import Streams
+from clusterctl.core.task_states import PUBLIC, STARTED, UNSETTLED
 from clusterctl.core.values import ValueTable
 from clusterctl.protocol.client import Live, NodeStatus, WorkerStatus
 from clusterctl.protocol.ids import STEP, task_of, task_text
@@ -28,7 +30,6 @@ from clusterctl.protocol.stored import (
     EACH,
     HEAD,
     KEPT,
-    RUNNING,
     WAITING,
     Error,
     Notice,
@@ -82,7 +83,7 @@ class View:
     @property
     def unfed(self) -> bool:
         """Say whether a job that has just changed has tasks that are only in the record as yet."""
-        return any(job.unfed for job in map(self._state.active.get, self._state.stirred) if job)
+        return any(job.unfed for job in map(self._state.active.get, self._state.jobs_to_review) if job)
 
     @property
     def next_start(self) -> float:
@@ -136,8 +137,10 @@ class View:
 
     def node(self, name: str) -> NodeInfo:
         node = self._state.nodes[name]
-        health = node.liveness, node.state, node.reason, node.returns
-        return NodeInfo(name, node.remote, node.incarnation, *health, len(node.workers), len(node.idle))
+        workers, idle = len(node.workers), len(node.idle)
+        return NodeInfo(
+            name, node.remote, node.incarnation, node.liveness, node.state, node.reason, node.returns, workers, idle
+        )
 
     def nodes(self) -> list[NodeInfo]:
         return [self.node(name) for name in self._state.nodes]
@@ -159,7 +162,7 @@ class View:
             name=name,
             kind=kind,
             state=node.state,
-            reason=node.reason or node.draining or node.quarantine,
+            reason=node.complaint,
             pid=node.machine.pid if node.machine and node.liveness != DEAD else None,
             python=node.machine.python if node.machine else "",
             restarts=node.restarts,
@@ -188,17 +191,18 @@ class View:
     def has_work_for(self, name: str) -> bool:
         """Say whether tasks are queued that need a node, or that it could run and those on their way will not."""
         node, nodes = self._state.nodes[name], self._state.nodes.values()
-        for task in () if node.paused else self._queues.firsts():
+        if node.paused:
+            return False
+        for task in self._queues.firsts():
             needs = task.queued or task.group.needs
             if self._state.limits.lacking(needs):
                 continue
             pins = needs.pins
             if node in map(self._queues.node_of, pins):
                 return True
-            if not (pins or needs.shortfall(node) or task.group.is_at_limit()):
-                coming = (each for each in nodes if each.state == STARTING and not needs.shortfall(each))
-                limit, counts = task.group.max_parallel, task.job.counts
-                demand = min(counts[WAITING], limit - counts[RUNNING]) if limit else counts[WAITING]
+            if not (pins or shortfall(needs, node) or task.group.is_at_limit()):
+                coming = (each for each in nodes if each.state == STARTING and not shortfall(needs, each))
+                demand = min(task.job.counts[WAITING], task.group.starts_left())
                 if demand * needs.cpus > sum(len(each.workers) for each in coming):
                     return True
         return False
@@ -250,9 +254,9 @@ class View:
         task = self._state.tasks.get(id)
         if task is None:
             return None
-        attempt = (task.worker.node.name, task.run) if task.worker else ("", 0)
-        progress = PUBLIC[task.state], *attempt, task.may_have_started()
-        return TaskInfo(id, task.group.spec, task.payload, task.holders, *progress)
+        node, run = (task.worker.node.name, task.run) if task.worker else ("", 0)
+        state = PUBLIC[task.state]
+        return TaskInfo(id, task.group.spec, task.payload, task.holders, state, node, run, task.may_have_started())
 
     def is_claimed(self, id: int) -> bool:
         """Say whether a call is running that its client has yet to submit."""
@@ -334,7 +338,8 @@ class View:
 
 
 def _failure(error: Error) -> str:
-    where, kind = f" on {error.node}" * bool(error.node), f"{error.type}: " * (error.kind == "raised")
+    where = f" on {error.node}" if error.node else ""
+    kind = f"{error.type}: " if error.kind == "raised" else ""
     return f"failed{where}: {kind}{error.message[:_MESSAGE_CHARACTERS]}"
 
 

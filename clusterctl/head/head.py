@@ -471,7 +471,7 @@ class Head:
 
     def _steer(self, question: client.Steer) -> JobStatus:
         self._jobs.find(question.job)
-        self.core.handle(question)
+        self.core.steer(question)
         return self._reporter.job(self._jobs.find(question.job))
 
     def _seal_job(self, question: client.SealJob) -> Coroutine[JobStatus]:

@@ -13,7 +13,7 @@ from clusterctl.core.rows import CANCELLATION, HEALTHY
 from clusterctl.core.scheduler import Scheduler
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.head.variables import Variables
-from clusterctl.protocol.answers import Ok, RequestError, invalid, is_host_trouble, unavailable
+from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
 from clusterctl.protocol.client import GetStack, Located, RunAtOnce
 from clusterctl.protocol.codec import Message, Vocabulary, encode
 from clusterctl.protocol.ids import task_text
@@ -111,7 +111,7 @@ class NodeRpc:
                 raise
             finally:
                 del self.specs[run]
-            if done and done.error and is_host_trouble(done.error):
+            if done and done.error and done.error.is_host_trouble:
                 troubled.add(node)
                 if not self._choose(request.node, troubled):
                     raise RequestError(done.error._replace(message=f"{node} {done.error.message}"))

@@ -183,7 +183,7 @@ class NodeManager:
 
     def pause(self, pause: PauseNode) -> Ok:
         self.check_member(pause.node)
-        self._core.handle(pause)
+        self._core.pause_node(pause.node, pause.paused)
         return Ok()
 
     def leave(self, leave: Leave) -> Coroutine[Ok]:

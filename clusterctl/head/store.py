@@ -14,7 +14,7 @@ from clusterctl.head.sessions import Sessions
 from clusterctl.protocol.answers import Ok, invalid, unavailable
 from clusterctl.protocol.client import Held, Hold, Locate, Located, Upload
 from clusterctl.protocol.ids import STEP, is_value_key, task_of
-from clusterctl.protocol.node import Dropped, Peer, Stored
+from clusterctl.protocol.node import Peer
 from clusterctl.protocol.stored import HEAD, KEPT, Value
 from clusterctl.transport.coroutines import Coroutine, News, gather, run_in_thread, until
 from clusterctl.transport.transfers import PullFailed, Transfers
@@ -42,7 +42,7 @@ class HeadStore:
         self._started = host.time()
         for key in sorted(filter(core.view.is_wanted, self.values.listing())):
             if host.is_whole_value(key):  # A power cut may have caught one that was not flushed.
-                core.handle(Stored(key))
+                core.on_stored(HEAD, key)
             else:
                 self.values.remove(key)
 
@@ -57,7 +57,7 @@ class HeadStore:
     def add(self, key: str) -> None:
         self.values.add(key)
         if is_value_key(key):
-            self._core.handle(Stored(key))
+            self._core.on_stored(HEAD, key)
 
     def discard(self, key: str) -> None:
         self.values.discard(key)
@@ -97,7 +97,7 @@ class HeadStore:
 
     def hold(self, hold: Hold) -> Held:
         task = self._view.task(task_of(hold.handle))
-        self._core.handle(hold)
+        self._core.hold(hold)
         # A task that was not in memory has only the holder that it began with.
         return Held(before=hold.job in (task.holders[hold.handle % STEP] if task else (KEPT,)))
 
@@ -106,7 +106,7 @@ class HeadStore:
         while True:
             while self._view.awaited():
                 yield
-            self._core.handle(locate)
+            self._core.demand(locate.handle)
             if value := self._view.value(locate.handle):
                 path = self._nearby(value.key) if value.stored else None
                 if path or not value.stored:
@@ -188,5 +188,6 @@ class HeadStore:
         [failure] = outcomes
         if failure and failure.error:
             raise unavailable(f"cannot save a value of {value.size:,} bytes in {self.values.path}: {failure.error}")
-        for place in [*failure.missing, HEAD] if failure else ():
-            self._core.handle(Dropped([value.key], place, f"{place} no longer has it"))
+        if failure:
+            for place in (*failure.missing, HEAD):
+                self._core.on_dropped(place, [value.key], f"{place} no longer has it")

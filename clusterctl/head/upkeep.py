@@ -60,7 +60,7 @@ class Upkeep:
             raise invalid(f"{problem}\nWait for it, or stop it with `clusterctl cancel {needed[job]}`.")
         has_deliveries = any(durable.journal.deliveries(job, 0, most=1) for job in jobs)
         for removal in removals:
-            durable.core.handle(removal)
+            durable.core.remove(removal)
         if kept := [kept_folder(self._host.folder.landings, job) for job in jobs]:
             yield from run_in_thread(self._host.loop, lambda: list(map(remove, kept)))
         yield from durable.recorded()

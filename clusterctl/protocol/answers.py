@@ -30,7 +30,3 @@ def unavailable(message: str) -> RequestError:
 def host_trouble(action: str, cause: Exception) -> Error:
     """Make the error for an attempt that never started, because its node's disk kept the node from doing that."""
     return Error("unavailable", "ClusterUnavailable", f"cannot {action}: {cause}", "node")
-
-
-def is_host_trouble(error: Error) -> bool:
-    return (error.kind, error.type, error.source) == ("unavailable", "ClusterUnavailable", "node")

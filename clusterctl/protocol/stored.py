@@ -64,7 +64,7 @@ KEPT = 0  # A handle's holders are jobs, or this, which keeps it until it is rem
 ERRED, CRASHED, STRANDED, VALUE_LOST, RECOMPUTED = "erred", "crashed", "stranded", "value lost", "recomputed"
 CHILDREN_CANCELLED = "children cancelled"
 MOVED = "moved"  # It was stopped to go on from its checkpoint, which costs it nothing.
-ALLOCATION_ENDED = "AllocationEnded"  # This is the type of the error with which that attempt ends.
+ALLOCATION_ENDED = "AllocationEnded"  # The type of the error with which a moved attempt ends.
 
 
 class Error(NamedTuple):
@@ -80,6 +80,49 @@ class Error(NamedTuple):
     status: int | None = None  # A command exited with this.
     traceback: str = ""
     pickled: bytes = b""
+
+    # The scheduler asks only these questions when it decides whether, and at whose cost, to try a task again.
+
+    @property
+    def is_cancellation(self) -> bool:
+        return self.kind == "cancelled"
+
+    @property
+    def is_final(self) -> bool:
+        """Say whether another attempt is pointless: the request is wrong, or nobody wants the outcome."""
+        return self.kind in ("invalid", "cancelled")
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return self.kind == "memory"
+
+    @property
+    def has_killed_runner(self) -> bool:
+        return self.kind in ("crashed", "timeout", "memory")
+
+    @property
+    def is_interruption(self) -> bool:
+        """Say whether the attempt was ended from outside, and so tells nothing of how well its node works."""
+        return self.kind in ("cancelled", "lost", "timeout")
+
+    @property
+    def is_peer_failure(self) -> bool:
+        return self.type == "PeerFailed"
+
+    @property
+    def is_host_trouble(self) -> bool:
+        """Say whether the node could not prepare the attempt, which never started. `host_trouble` makes such errors."""
+        return (self.kind, self.type, self.source) == ("unavailable", "ClusterUnavailable", "node")
+
+    @property
+    def event(self) -> str:
+        """Give the event that it is in a task's history, which also names the budget that a retry comes from."""
+        if (self.type, self.source) == (ALLOCATION_ENDED, "node"):
+            return MOVED
+        return {("crashed", "runner"): CRASHED, ("lost", "node"): STRANDED}.get((self.kind, self.source), ERRED)
+
+    def brief(self) -> "Error":
+        return self._replace(traceback="", pickled=b"")
 
 
 class Value(NamedTuple):
@@ -133,8 +176,9 @@ class GpuNeed(NamedTuple):
     def free_on(self, card: Card, reserved: float) -> float:
         """Give the share of a card that is left for it, when tasks have reserved that much."""
         others = card.others / card.size if card.size else 0.0
-        overlooked = 0 if self.size else _OVERLOOKED_BY_SHARE if self.share < 1 else _OVERLOOKED_BY_WHOLE
-        return max(0.0, 1 - reserved - (others if others > overlooked else 0))
+        if not self.size and others <= (_OVERLOOKED_BY_SHARE if self.share < 1 else _OVERLOOKED_BY_WHOLE):
+            others = 0.0
+        return max(0.0, 1 - reserved - others)
 
     def fits_on(self, card: Card, reserved: float) -> bool:
         return self.share_of(card) <= self.free_on(card, reserved) + _ROUNDING

@@ -1,6 +1,6 @@
 """A task has states of the core's own, which everyone else sees as one of the five public ones."""
 
-from clusterctl.core.model import MOVES, PUBLIC
+from clusterctl.core.task_states import MOVES, PUBLIC
 from clusterctl.protocol.client import Cancel
 from clusterctl.protocol.stored import STATES
 from tests.core.simulation import Script, Simulation

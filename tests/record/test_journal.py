@@ -11,7 +11,7 @@ from clusterctl.core.rows import CANCELLATION, NodeRow
 from clusterctl.errors import InvalidRequest
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.protocol.answers import RequestError
-from clusterctl.protocol.client import Locate, OpenJob, Release, Remove, Submit
+from clusterctl.protocol.client import OpenJob, Release, Remove, Submit
 from clusterctl.protocol.ids import ParsedId, number_of, task_id
 from clusterctl.protocol.node import Assign, Done, Free, Hello, Printed
 from clusterctl.protocol.stored import ALIAS, CALL, COMMAND, JSON, NPY, Call, Machine, Owner, Settings, Spec, Value
@@ -238,7 +238,7 @@ def test_a_removed_job_is_purged_and_no_id_is_ever_used_again(start):
     job = head.accept(1, value=LARGE)
     head.durable.printed.append(Printed(task_id(job, 1), 1, 0, 1, b"hello"))
     head.finish()
-    head.handle(Remove(job, ()))
+    head.core.remove(Remove(job, ()))
     head.finish()
     assert (head.freed, head.rows("jobs", "requests", "specs", "batches", "progress", "output")) == ([LARGE.key], 0)
     later = start()
@@ -255,12 +255,12 @@ def test_a_removed_jobs_results_last_as_long_as_the_retry_that_kept_them(start, 
     original = task_id(head.accept(1, value=LARGE), 1)
     head.finish()
     retry = head.accept(1, kind=ALIAS, payload=b"%d" % original, borrows=[1])
-    head.handle(Remove(1, ()))
+    head.core.remove(Remove(1, ()))
     head.finish()
     assert ([row.id for row in head.journal.jobs()], head.freed) == ([retry], [])
     assert head.journal.original(head.journal.task(task_id(retry, 1))).progress.values == (LARGE,)
 
-    head.handle(Remove(retry, ()))
+    head.core.remove(Remove(retry, ()))
     for _ in range(1 + restart_after):
         head.turn()
     head = start(keys=[LARGE.key])
@@ -321,7 +321,7 @@ def test_naming_a_late_task_loads_only_that_one_and_it_still_has_one_outcome(sta
     cancelled, awaited = task_id(job, 11_000), task_id(job, 11_500)
     before = len(head.state.tasks)
     head.core.cancel_task(cancelled, running=True)
-    head.handle(Locate(awaited))
+    head.core.demand(awaited)
     assert len(head.state.tasks) == before + 2
     head.turn()
     recorded = {task.id for task in head.journal.tasks(head.journal.job(job)) if task.progress.state == "done"}
@@ -337,7 +337,7 @@ def test_a_job_that_is_cancelled_counts_a_late_task_that_was_named_once(start):
     head = start()
     job = head.accept(12_000)
     head.core.cancel_task(task_id(job, 11_000), running=True)
-    head.handle(Locate(task_id(job, 11_500)))
+    head.core.demand(task_id(job, 11_500))
     head.core.stop_job(job, CANCELLATION)
     head.finish()
     assert head.journal.job(job).counts == (0, 0, 2, 0, 11_998)

@@ -3,8 +3,8 @@
 import itertools
 
 from clusterctl.base.limits import GIB
-from clusterctl.core.model import UNSETTLED
 from clusterctl.core.rows import HEALTHY
+from clusterctl.core.task_states import UNSETTLED
 from clusterctl.protocol.client import Join, Leave
 from clusterctl.protocol.ids import task_id, task_text
 from clusterctl.protocol.stored import HEAD, WAITING, Card, Machine, NodeSpec, Settings, Share

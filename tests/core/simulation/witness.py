@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from clusterctl.base.limits import CRASH_ATTEMPTS
-from clusterctl.core.model import (
+from clusterctl.core.rows import HEALTHY
+from clusterctl.core.task_states import (
     PARKED,
     RETRACTING,
     SENT_AHEAD,
@@ -16,7 +17,6 @@ from clusterctl.core.model import (
     UNSTARTED,
     WITHDRAWN,
 )
-from clusterctl.core.rows import HEALTHY
 from clusterctl.protocol.ids import job_of, task_of, task_text
 from clusterctl.protocol.stored import CALL, COMMAND, DONE, EACH, PACK, RECOMPUTED, RUNNING, STRANDED, WAITING, Error
 from tests.core.simulation.scripts import origin
@@ -171,7 +171,7 @@ class Witness:
                 assert task.job.opening.owner == () or job_of(error.task) != task.job.id, f"{name}: {error.message}"
             if error.type == "WorkerLost" and error.kind == "lost" and not error.derived:
                 spent = history.count(STRANDED) == CRASH_ATTEMPTS - 1
-                assert spent or task.group.once or task.stop_error, f"{name} was given up too soon"
+                assert spent or task.group.records_start or task.stop_error, f"{name} was given up too soon"
 
 
 def _check_shares(state, new):
