@@ -1,4 +1,4 @@
-"""This finds and removes what a month of use leaves behind: old jobs, private clusters' records, and caches."""
+"""Finds and removes what a month of use leaves behind: old jobs, private clusters' records, and caches."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _PRIVATE_NAME = re.compile(r".+-[0-9a-f]{6}")
 
 
 class CleaningReport(NamedTuple):
-    """This is what was removed, or would be."""
+    """What was removed, or would be."""
 
     jobs: list[int]
     job_bytes: int
@@ -47,8 +47,9 @@ def clean(address: HeadAddress, before: float, dry_run: bool) -> CleaningReport:
                 answers.append(client.insist(Clean(jobs[start : start + _JOBS_PER_QUESTION], 0, dry_run), Cleaned))
             jobs = [job for answer in answers for job in answer.jobs]
             answers.append(client.insist(Clean((), before, dry_run, jobs), Cleaned))
-            for job in jobs if address.is_remote and not dry_run else ():
-                client.deliveries.forget(job)
+            if address.is_remote and not dry_run:
+                for job in jobs:
+                    client.deliveries.forget(job)
     record_bytes = sum(_free(folder.path, dry_run) for folder in folders)
     cache_bytes = sum(each.cache_bytes for each in answers) + sum(_free(path, dry_run) for path in _unused(before))
     job_bytes = sum(each.job_bytes for each in answers)
@@ -97,10 +98,11 @@ def _unused(before: float) -> Iterator[Path]:
                 before = min(before, earliest - _BUILDING_SECONDS)
         except ClusterError:  # Its head is on another machine.
             return
-    caches = [environments_cache() / name for name in ("packages", "checkouts", "builds", "pythons", "shelf")] + [
-        home() / "stamps"
-    ]
-    for cache in caches if running else [*caches, home() / "wheels"]:  # A running head sends hosts the wheels.
+    caches = [environments_cache() / name for name in ("packages", "checkouts", "builds", "pythons", "shelf")]
+    caches.append(home() / "stamps")
+    if not running:  # A running head sends hosts the wheels.
+        caches.append(home() / "wheels")
+    for cache in caches:
         yield from (path for path in cache.glob("*") if (found := stamp(path)) and found.modified_ns / 1e9 < before)
 
 

@@ -1,4 +1,4 @@
-"""This runs on the head's machine for a client that is elsewhere, and does what needs the state folder."""
+"""The far end: it runs on the head's machine for a client that is elsewhere, and does what needs the state folder."""
 
 import json
 from typing import Any
@@ -38,7 +38,7 @@ def revive(folder: ClusterFolder) -> dict[str, Any]:
 
 def down(folder: ClusterFolder, *flags: str) -> dict[str, Any]:
     warnings: list[str] = []
-    was_up = lifecycle.take_down(folder, "discard" in flags, "force" in flags, warnings.append)
+    was_up = lifecycle.take_down(folder, discard="discard" in flags, force="force" in flags, warn=warnings.append)
     return {"was_up": was_up, "warnings": warnings}
 
 

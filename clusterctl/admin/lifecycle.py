@@ -1,4 +1,16 @@
-"""This brings a cluster up and takes it down, which alone among a client's work needs the state folder."""
+"""Bringing a cluster up and taking it down, which alone among a client's work needs the state folder.
+
+`up` starts a head if there is none, has it `join` the nodes, and waits for a trial call on each (`await_nodes`). If
+that fails or is interrupted, it leaves nothing running that it started (`rolled_back`). `remote_lifecycle.py` uses the
+same three steps for a head elsewhere.
+
+`down` cannot simply kill the daemons, since nodes may hold the only copy of a kept value. It asks a head to save those,
+starts one for that if need be, and only then ends whatever is left. A host that could not be checked is remembered for
+the next `down`.
+
+A cluster that is down is read straight from its record. To change it, as `rm` does, or to reach it from another
+machine, it gets a *reader*: a head that takes no nodes, and ends when nobody asks any more.
+"""
 
 import contextlib
 import os
@@ -36,7 +48,7 @@ Failure = Callable[[str, str], str]
 
 
 class ClusterRequest(NamedTuple):
-    """This is what `up` is asked for."""
+    """What `up` is asked for."""
 
     members: Sequence[NodeSpec]
     settings: Settings = Settings()
@@ -68,9 +80,8 @@ def bring_up(
     prompting: Prompting | None = None,
 ) -> Status:
     """Make it so, or else leave nothing running that this started. With `prompting`, ssh may ask for a password."""
-    for path in filter(
-        None, {each.requirements for each in request.members if each.kind == "slurm" and not each.python}
-    ):
+    for_slurm = {each.requirements for each in request.members if each.kind == "slurm" and not each.python}
+    for path in filter(None, for_slurm):
         from clusterctl.launch import wheels
 
         wheels.check(path)  # This spares a wait in the queue. Compute nodes are taken to be like this machine.
@@ -79,27 +90,45 @@ def bring_up(
         config = folder.config_or_blank()
         request, stale = _in_present_allocation(request, config)
         added = {member.name for member in request.members} - ({member.name for member in config.members} - stale)
-        started = False
+        address = HeadAddress(folder)
+
+        def stop_all() -> None:
+            _stop(folder, config, _dismiss_head(folder, discard=False) or Gone(), force=True)
+
         try:
-            started = ensure_head(folder, request.settings, owner)
-            with Connection(HeadAddress(folder)) as connection:
+            is_new = ensure_head(folder, request.settings, owner) and not config.members
+            with rolled_back(address, added, stop_all if is_new else None), Connection(address) as connection:
                 if stale:
-                    connection.begin(Leave(sorted(stale), force=True)).get()
+                    _remove_nodes(connection, stale)
                 starts = {member.name: size_of(folder.log(member.name)) for member in request.members}
                 join(connection, request.members, request.settings)
                 failure = _prompter(folder, connection, request, prompting)
                 # What was in a log already is an earlier node's.
                 return await_nodes(connection, request, progress, failure, lambda n: tail(folder.log(n), starts[n]))
         except BaseException:
-            with contextlib.suppress(ClusterUnavailable):
-                if started and not config.members:
-                    _stop(folder, config, _dismiss_head(folder, discard=False) or Gone(), force=True)
-                elif added:
-                    with Connection(HeadAddress(folder)) as connection:
-                        connection.begin(Leave(sorted(added), force=True)).get()
             if request.private:
                 folder.remove()
             raise
+
+
+@contextlib.contextmanager
+def rolled_back(address: HeadAddress, added: set[str], stop_all: Callable[[], object] | None) -> Iterator[None]:
+    """If the block fails, remove the nodes that it has added, or with `stop_all` end the cluster that it has begun."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(ClusterUnavailable):
+            if stop_all:
+                stop_all()
+            elif added:
+                with Connection(address) as connection:
+                    _remove_nodes(connection, added)
+        raise
+
+
+def _remove_nodes(connection: Connection, names: set[str]) -> None:
+    """Remove nodes at once. A refusal, as for a host that cannot be checked, is ignored."""
+    connection.begin(Leave(sorted(names), force=True)).get()
 
 
 def _in_present_allocation(request: ClusterRequest, config: ClusterConfig) -> tuple[ClusterRequest, set[str]]:
@@ -164,13 +193,13 @@ def end_private(folder: ClusterFolder, keep: bool, notify: Callable[[str], objec
 
 @contextlib.contextmanager
 def any_head(address: HeadAddress) -> Iterator[None]:
-    """Make sure that there is a head, if need be one without nodes that lasts only as long as the block."""
+    """Make sure that there is a head, if need be a reader that lasts only as long as the block."""
     folder = address.folder
     with contextlib.ExitStack() as stack:
         if folder and not folder.head():
             stack.enter_context(folder.locked())
         if folder and not folder.head() and not folder.config().members:
-            daemons.start_head(folder, folder.config())
+            daemons.start_head(folder, folder.config(), daemons.READER)
             stack.callback(lambda: folder.save(folder.config()._replace(machine=None)))
             stack.callback(_dismiss_head, folder, discard=False)
         yield
@@ -210,7 +239,7 @@ def _save_from_disks(folder: ClusterFolder) -> list[int]:
 
 
 def _listed(handles: Sequence[int]) -> str:
-    return ", ".join(map(handle_text, handles[:10])) + (f" and {len(handles) - 10} more" if handles[10:] else "")
+    return ", ".join(map(handle_text, handles[:10])) + (f" and {len(handles) - 10} more" if len(handles) > 10 else "")
 
 
 def _dismiss_any_head(folder: ClusterFolder, discard: bool, warn: Callable[[str], object]) -> Gone:
@@ -218,9 +247,9 @@ def _dismiss_any_head(folder: ClusterFolder, discard: bool, warn: Callable[[str]
     for _ in range(DOWN_ATTEMPTS):
         config = folder.config()
         try:
-            if config.members and not config.owner:
-                with contextlib.nullcontext() if folder.head() else folder.locked():
-                    if not folder.head():
+            if config.members and not config.owner and not folder.head():
+                with folder.locked():
+                    if not folder.head():  # Someone may have started one while we waited for the lock.
                         daemons.start_head(folder, folder.config())
         except ClusterUnavailable as error:
             if not discard:
@@ -366,8 +395,8 @@ def await_nodes(
         late = time.monotonic() - began > request.settings.start_timeout
         # Slurm may take hours over the rest, and they join when they come.
         settled = late or all(node.kind == "slurm" for node in pending)
-        for node in pending if late else ():
-            failed[node.name] = _lateness(node, request, log_of(node.name))
+        if late:
+            failed |= {node.name: _lateness(node, request, log_of(node.name)) for node in pending}
         if len(ready) >= needed and settled and (status.closed or late):
             queued = {node.name for node in pending if node.kind == "slurm"}
             progress(_as_tried(status, trials, {name: why for name, why in failed.items() if name not in queued}))
@@ -407,8 +436,8 @@ def _lateness(node: NodeStatus, request: ClusterRequest, log: str) -> str:
 
 
 def _refusal(failed: dict[str, str], ready: int, request: ClusterRequest) -> ClusterUnavailable:
-    lines = [f"{name}: {why}" for name, why in failed.items()] or [
-        f"only {ready} of {request.min_nodes} nodes are there"
-    ]
+    lines = [f"{name}: {why}" for name, why in failed.items()]
+    if not failed:
+        lines.append(f"only {ready} of {request.min_nodes} nodes are there")
     advice = f" To go on without {'it' if len(failed) == 1 else 'them'}, add --min-nodes {ready}." if ready else ""
     return ClusterUnavailable("\n".join([*lines, f"Nothing that this started was left running.{advice}"]))

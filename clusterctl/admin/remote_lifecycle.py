@@ -1,4 +1,4 @@
-"""This brings up and takes down a cluster whose head is on another machine.
+"""Bringing up and taking down a cluster whose head is on another machine.
 
 The head starts the nodes that it can log in to. The others are started and stopped from here, and dial it directly.
 """
@@ -9,20 +9,20 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
-from clusterctl.admin.lifecycle import PRESENT, ClusterRequest, await_nodes, join
+from clusterctl.admin.lifecycle import PRESENT, ClusterRequest, await_nodes, join, rolled_back
 from clusterctl.client.connection import Connection, RemoteAddress, config_in
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import NodeConfig, home
 from clusterctl.launch.launcher import HeadAccess
 from clusterctl.launch.ssh import SshLauncher
-from clusterctl.protocol.client import Bytes, GetNodeConfig, GetStatus, Leave, NodeStatus, Status
+from clusterctl.protocol.client import Bytes, GetNodeConfig, GetStatus, NodeStatus, Status
 from clusterctl.protocol.stored import NodeSpec
 
 HOSTS_AT_ONCE = 32
 
 
 class RemoteCluster:
-    """This is a cluster with its configuration as the far end last gave it."""
+    """A cluster with its configuration as the far end last gave it."""
 
     def __init__(self, address: RemoteAddress, answer: dict[str, Any] | None = None) -> None:
         self._address = address
@@ -51,23 +51,18 @@ class RemoteCluster:
 
     def bring_up(self, request: ClusterRequest, progress: Callable[[Status], object]) -> Status:
         """Make it so, or else leave nothing running that this started."""
-        was_up = bool(self.config.members)
-        try:
-            return self._add_nodes(request, progress)
-        except BaseException:
-            if not was_up:
-                with contextlib.suppress(ClusterUnavailable):
-                    self._tunnel.ask("down", "force")
-            raise
+        before = {member.name for member in self.config.members}
+        added: set[str] = set()  # It stays empty until there is a head to remove them from.
+        with rolled_back(self._address, added, None if before else lambda: self._tunnel.ask("down", "force")):
+            self.config = config_in(self._run("start"))  # A new cluster has only now been given its id.
+            added.update({member.name for member in request.members} - before)
+            return self._add_nodes(request, added, progress)
 
-    def _add_nodes(self, request: ClusterRequest, progress: Callable[[Status], object]) -> Status:
-        """Start the head unless it runs, and then the nodes. If that fails, remove those that are new."""
+    def _add_nodes(self, request: ClusterRequest, added: set[str], progress: Callable[[Status], object]) -> Status:
+        """Have the head start the nodes, and start from here those that it cannot."""
         members = {member.name: member for member in request.members}
-        added = sorted(members.keys() - {member.name for member in self.config.members})
         starts: dict[str, Future[None]] = {}
-        refusals: dict[str, str] = {}  # The head has failed to start these, for those reasons.
-        was_up = bool(self.config.members)
-        self.config = config_in(self._run("start"))  # A new cluster has only now been given its id.
+        refusals: dict[str, str] = {}  # Why the head has failed to start each.
         with Connection(self._address) as connection, ThreadPoolExecutor(HOSTS_AT_ONCE) as pool:
 
             def failure(name: str, cause: str) -> str:
@@ -86,16 +81,14 @@ class RemoteCluster:
                 return await_nodes(connection, request, lambda status: progress(_as_shown(status)), failure)
             except BaseException:
                 pool.shutdown(cancel_futures=True)
-                with contextlib.suppress(ClusterUnavailable):
-                    self._stop([members[name] for name in added])
-                    if was_up and added:
-                        connection.begin(Leave(added, force=True)).get()
+                self._stop([members[name] for name in added])
                 raise
 
     def take_down(self, discard: bool, force: bool, warn: Callable[[str], object]) -> bool:
         """Say whether anything was up. Raise if a host could not be checked, unless `force` forgets it."""
         try:
-            answer = self._tunnel.ask("down", *["discard"] * discard, *["force"] * force)
+            flags = [flag for flag, is_set in (("discard", discard), ("force", force)) if is_set]
+            answer = self._tunnel.ask("down", *flags)
             for warning in answer["warnings"]:
                 warn(warning)
             self.check_stopped(self.config.members, force)
@@ -113,7 +106,8 @@ class RemoteCluster:
         fields, port, hostname = json.loads(connection.ask(GetNodeConfig(member.name), Bytes).data)
         addresses = [*dict.fromkeys([*self._addresses, hostname])]
         launcher = self._launcher(member)
-        launcher.attach(HeadAccess(NodeConfig(**fields), lambda _: port, lambda _: None, False, addresses))
+        config = NodeConfig(**fields)
+        launcher.attach(HeadAccess(config, lambda _: port, progress=lambda _: None, replace=False, addresses=addresses))
         launcher.leave()
 
     def _stop(self, members: Sequence[NodeSpec]) -> list[str]:

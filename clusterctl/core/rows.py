@@ -23,10 +23,10 @@ Outgoing = tuple[str | int, Message]
 
 
 class Detail(NamedTuple):
-    """This is the part of a task's progress that most tasks never have."""
+    """The part of a task's progress that most tasks never have."""
 
     error: Error | None = None
-    holders: Sequence[Sequence[int]] | None = None  # They are by output, and None means its job's default.
+    holders: Sequence[Sequence[int]] | None = None  # By output, and None means its job's default.
     history: Sequence[Event] = ()
     read: bool = False
     stop_error: Error | None = None
@@ -38,7 +38,7 @@ class Detail(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """This is how far a task has come. One with no such row is waiting, or was cancelled with its job."""
+    """How far a task has come. One with no such row is waiting, or was cancelled with its job."""
 
     task: int
     state: str
@@ -63,7 +63,7 @@ class BatchRow(NamedTuple):
 
 
 class JobRow(NamedTuple):
-    """This is what is recorded of a job."""
+    """What is recorded of a job."""
 
     id: int
     name: str
@@ -72,12 +72,12 @@ class JobRow(NamedTuple):
     created: float
     owner: Sequence[int | float] = ()  # The `Owner` whose handles hold its values. Without one, they are kept.
     borrows: Sequence[int] = ()
-    counts: Sequence[int] = (0, 0, 0, 0, 0)  # They are in the order of `STATES`.
+    counts: Sequence[int] = (0, 0, 0, 0, 0)  # In the order of `STATES`.
     fed: int = 0  # This many of its tasks have been loaded into the core.
     open: bool = False  # Its client may submit more.
     finished: float = 0.0
     failed_round: int = 0
-    error: Error | None = None  # This says why the rest of it, or of that round, was cancelled.
+    error: Error | None = None  # Why the rest of it, or of that round, was cancelled.
     removed: bool = False
     newest: int = 0  # This was the highest job id when a kept job was sealed. Format 1 ends before it.
     after: Sequence[int] = ()  # It starts once these jobs have succeeded.
@@ -110,7 +110,7 @@ class JobRow(NamedTuple):
 
 
 class NodeRow(NamedTuple):
-    """This is what is recorded of a node."""
+    """What is recorded of a node."""
 
     name: str
     remote: bool
@@ -163,7 +163,7 @@ class Changes(NamedTuple):
 
 
 class Decisions(NamedTuple):
-    """This is what the core has decided in a turn."""
+    """What the core has decided in a turn."""
 
     changes: Changes | None
     messages: Sequence[Outgoing]  # These may leave only once the changes are recorded.
@@ -175,12 +175,12 @@ class Decisions(NamedTuple):
 
 
 class TaskInfo(NamedTuple):
-    """This describes a task that is in memory."""
+    """A task that is in memory."""
 
     id: int
     spec: Spec
     payload: bytes
-    holders: Sequence[Sequence[int]]  # They are by output.
+    holders: Sequence[Sequence[int]]  # By output.
     state: str
     node: str  # This and `run` name its current attempt, and are empty while it is on no worker.
     run: int
@@ -188,7 +188,7 @@ class TaskInfo(NamedTuple):
 
 
 class NodeInfo(NamedTuple):
-    """This describes a node that is a member."""
+    """A node that is a member."""
 
     name: str
     remote: bool
@@ -202,7 +202,7 @@ class NodeInfo(NamedTuple):
 
 
 class StoredValue(NamedTuple):
-    """This describes a large value, and names the stores that have it."""
+    """A large value, and names the stores that have it."""
 
     handle: int
     value: Value
@@ -211,7 +211,7 @@ class StoredValue(NamedTuple):
 
 
 class HeartbeatInfo(NamedTuple):
-    """This describes the ring, with the fields that `Status` has for it."""
+    """The ring, with the fields that `Status` has for it."""
 
     round: int
     closed: bool

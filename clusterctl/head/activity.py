@@ -1,4 +1,4 @@
-"""The head keeps the latest news of each running attempt here. None of it is recorded."""
+"""The latest news of each running attempt: what it has used and reported. None of it is recorded."""
 
 from typing import NamedTuple
 
@@ -9,16 +9,16 @@ from clusterctl.protocol.stored import progress_in
 
 
 class Outlook(NamedTuple):
-    """This sums up what a job's running tasks have said of themselves."""
+    """The sum of what a job's running tasks have said of themselves."""
 
     cpu_seconds: float = 0.0
     peak_bytes: int = 0
-    progress: float = 0.0  # This counts in tasks.
+    progress: float = 0.0  # In tasks.
     slowest: float | None = None  # At its own pace, the last of them ends in this many seconds.
-    fetching: str = ""  # This says which file one of them waits for.
+    fetching: str = ""  # Which file one of them waits for.
 
 
-class _Progress(NamedTuple):
+class _ProgressPoint(NamedTuple):
     """An attempt had come this far at that time. One that goes on from a checkpoint does not begin at 0."""
 
     progress: float
@@ -30,15 +30,17 @@ class Activities:
 
     def __init__(self, core: Scheduler) -> None:
         self._view = core.view
-        self._latest: dict[int, dict[int, Activity]] = {}  # They are by job, and then by task.
-        self._paces: dict[int, tuple[_Progress, _Progress]] = {}  # Each run has its first progress and its latest.
+        self._latest: dict[int, dict[int, Activity]] = {}  # By job, and then by task.
+        self._paces: dict[
+            int, tuple[_ProgressPoint, _ProgressPoint]
+        ] = {}  # Each run has its first progress and its latest.
 
     def on_activity(self, activity: Activity, node: str) -> None:
         if self._view.node_running(activity.task, activity.run) != node:
             return
         self._latest.setdefault(job_of(activity.task), {})[activity.task] = activity
         if (progress := progress_in(activity.metrics)) is not None:
-            now = _Progress(progress, self._view.now)
+            now = _ProgressPoint(progress, self._view.now)
             first, latest = self._paces.get(activity.run, (now, now))
             if progress < latest.progress:  # It has begun another phase.
                 first = now
@@ -57,10 +59,13 @@ class Activities:
             for first, latest in paces
             if latest.progress > first.progress
         ]
-        usage = sum(each.cpu_seconds for each in current), max(each.peak_bytes for each in current)
-        slowest = max(0.0, max(ends) - self._view.now) if ends else None
-        fetching = next((f"sending {each.fetching}" for each in current if each.fetching), "")
-        return Outlook(*usage, sum(latest.progress for _, latest in paces), slowest, fetching)
+        return Outlook(
+            cpu_seconds=sum(each.cpu_seconds for each in current),
+            peak_bytes=max(each.peak_bytes for each in current),
+            progress=sum(latest.progress for _, latest in paces),
+            slowest=max(0.0, max(ends) - self._view.now) if ends else None,
+            fetching=next((f"sending {each.fetching}" for each in current if each.fetching), ""),
+        )
 
     def tidy(self) -> None:
         """Forget the attempts that have ended."""

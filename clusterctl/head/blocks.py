@@ -38,7 +38,7 @@ class HeadBlocks:
         self.store = Store(host.folder.files)
         self.exchange = BlockExchange(self._send, self.store)
         self.made: dict[int, set[str]] = {}  # The head has itself made these trees for each family of jobs.
-        self._storing: list[float] = []  # Work that began at these times has blocks that are no roots yet.
+        self._storing: list[float] = []  # When each piece of work began whose blocks are not yet roots.
         self._is_collecting = False
         self._host = host
         self._view = core.view
@@ -103,12 +103,12 @@ class HeadBlocks:
             return 0
         sessions = (each for each in self._sessions.by_identity.values() if not each.job or view.is_open(each.job))
         roots = {*itertools.chain(*self.made.values(), *(session.pinned for session in sessions))}
-        # Such work marks the packs that it counts on as used.
+        # Work that is storing blocks marks the packs that it counts on as used, so those used since it began stay.
         rule = rule._replace(spared_from=min(self._storing, default=math.inf) - _CLOCK_STEP_SECONDS)
         specs, jobs = list(view.specs()), [job.id for job in view.active_jobs()]
 
         def collect() -> int:
-            with contextlib.closing(Record.open(self._host.folder.record)) as record:
+            with Record.open(self._host.folder.record) as record:
                 listed = record.jobs() if spares_listed else ()
                 jobs.extend(job.id for job in listed if not job.owner and job.id not in removed)
                 specs.extend(spec for job in jobs for spec in record.specs(job).values())

@@ -25,7 +25,7 @@ class HeadCache:
         self._journal = durable.journal
         self._queries = queries
         self._rpc = rpc
-        self._own_changes: Memo[tuple[int, str], str] = Memo()  # They are by job and key.
+        self._own_changes: Memo[tuple[int, str], str] = Memo()  # By job and key.
         self._changed_facts = functools.lru_cache(64)(self._compare_facts)
 
     def tidy(self) -> None:
@@ -59,7 +59,9 @@ class HeadCache:
         if (found := self._journal.keyed_piece(key)) is None:
             return "its trace has been removed"
         answer = yield from self._rpc.ask(node, content_of_piece(found[1], CheckOwn), Ok).wait()
-        return f"{node} has gone" if answer is None else answer.text and f"{answer.text} on {node}"
+        if answer is None:
+            return f"{node} has gone"
+        return f"{answer.text} on {node}" if answer.text else ""
 
     def _has_result(self, id: int) -> bool:
         progress, job = self._journal.progress(id, id + 1).get(id), self._journal.job(job_of(id))
@@ -73,8 +75,10 @@ class HeadCache:
     def _compare_facts(self, *specs: int) -> str:
         then, now = (self._facts_of(spec) for spec in specs)
         names = sorted({fact.name for fact in set(then) ^ set(now)})
-        more = f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else ""
-        return f"{', '.join(names[:_NAMED])}{more} {'have' if names[1:] else 'has'} changed" if names else ""
+        if not names:
+            return ""
+        more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+        return f"{', '.join(names[:_NAMED])}{more} {'have' if len(names) > 1 else 'has'} changed"
 
     def _facts_of(self, id: int) -> Sequence[Fact]:
         return spec.facts if (spec := self._journal.spec(id)) else ()

@@ -1,7 +1,12 @@
-"""The head keeps track of each job's copies on nodes: which may land, and which lack what another has written.
+"""Each job's copies on nodes: which may land their changes, and which lack what another has written.
 
-Whenever something lands, its job has a new *generation*. A copy is not brought up to date each time, or every output
-would travel to every node. It is told to catch up only before an attempt that could rightly expect to see those files.
+Whenever something lands, its family of jobs has a new *generation*. Bringing every copy up to date each time would send
+every output to every node. So a copy catches up only before an attempt that could rightly expect to see those files:
+one that takes a result, is a repeat, runs in turn with others, or was submitted after the copy's last listing. A sweep
+of independent tasks therefore sends no output to other nodes.
+
+A node that was given up for dead may return with changes from tasks that have since run elsewhere. The copies that it
+was granted before then may land nothing.
 """
 
 from collections.abc import Iterable
@@ -24,16 +29,16 @@ class Family:
 
     def __init__(self, spec: Spec, size: int, is_stream: bool = False) -> None:
         self.has_client = spec.kind == CALL or is_stream  # Its calls keep coming, and files may be made for them.
-        self.spec = spec  # A node was last given the project for this one.
+        self.spec = spec  # The one for which a node was last given the project.
         self.generation = 0
-        self.writers: dict[str, int] = {}  # Each copy made that generation last.
+        self.writers: dict[str, int] = {}  # The last generation that each copy has made.
         self.written: set[str] = set()
-        self.beside: set[str] = set()
-        self.copies: dict[str, dict[str, int]] = {}  # Each node's copies have those generations.
-        # The job had so many tasks when that node last caught up. A client lists the project for its first call.
+        self.beside: set[str] = set()  # Outputs that have landed beside a file of the user's.
+        self.copies: dict[str, dict[str, int]] = {}  # By node and copy, the generation that it has.
+        # How many tasks the job had when each node last caught up. A client lists the project for its first call.
         self.sizes: dict[str, int] = {_HOME: 1 if self.has_client else size}
-        self.others: dict[int, bool] = {}  # Its calls have taken values of these jobs, which may have been unfinished.
-        self.in_place: set[str] = set()  # These nodes have run its tasks in the real folder.
+        self.others: dict[int, bool] = {}  # Jobs whose values its calls took, and whether each was unfinished then.
+        self.in_place: set[str] = set()  # Nodes that have run its tasks in the real folder.
         self.watcher: Watcher | None = None
 
     @property
@@ -71,7 +76,9 @@ class FolderCopies:
     def of(self, spec: Spec) -> Family:
         if (family := self.families.get(spec.family)) is None:
             job = self._view.job(spec.family)
-            family = self.families[spec.family] = Family(spec, self._size(spec.family), bool(job and job.owner))
+            family = self.families[spec.family] = Family(
+                spec, self._size(spec.family), is_stream=bool(job and job.owner)
+            )
             if job and job.created < self._began:
                 self.note_written(family, _HOME)  # An earlier head may have landed anything.
         return family
@@ -89,9 +96,10 @@ class FolderCopies:
 
     def tidy(self) -> None:
         for id, family in list(self.families.items()):
-            is_over = (
-                -id not in self._rpc.specs if id < 0 else not (self._view.is_active(id) or self._rpc.is_ending(id))
-            )
+            if id < 0:  # A call outside any job, which goes by its negative run.
+                is_over = -id not in self._rpc.specs
+            else:
+                is_over = not (self._view.is_active(id) or self._rpc.is_ending(id))
             if is_over:
                 del self.families[id]
                 if family.watcher:
@@ -155,7 +163,8 @@ class FolderCopies:
         if family is None or not family.copies:
             return 0
         parent = self._view.task(ancestors[-1]) if ancestors else None
-        if not (parent.node in family.copies if parent else family.spec.environment.away):
+        has_a_copy = parent.node in family.copies if parent else family.spec.environment.away
+        if not has_a_copy:
             return 0
         self.look_at_home(family)
         due = family.due(parent.node) if parent else family.generation

@@ -1,4 +1,8 @@
-"""The head lists data sets for the nodes that do not see them, and serves their blocks while their jobs last."""
+"""Lists data sets for the nodes that do not see them, and serves their blocks while their jobs last.
+
+A data set may be larger than the head's cache, so it is not copied there. The head hashes it in place and serves blocks
+from the user's files, which the receiver checks. `relays.py` lines up the nodes that fetch it.
+"""
 
 from collections.abc import Callable, Mapping
 

@@ -45,8 +45,8 @@ class WaitingDeliveries:
         awaited: set[int] = set()
         if wants_awaited:
             awaited = awaited_jobs(journal, job)
-        if wants_awaited and journal.last_delivery(job):  # What it has only read need not land for its sake.
-            awaited.update(*(spec.builds_on for spec in journal.specs(job).values()))
+            if journal.last_delivery(job):  # What it has only read need not land for its sake.
+                awaited.update(*(spec.builds_on for spec in journal.specs(job).values()))
         return DeliveryPage(rows, len(rows) == _ROWS_PER_PAGE, landed, sorted(awaited))
 
     def mark_landed(self, question: MarkLanded) -> Ok:
@@ -74,7 +74,7 @@ class WaitingDeliveries:
         delivery, manifest = yield from blocks.making_room(store)
         if origin.is_abandoned():
             raise Abandoned
-        journal.add_delivery(task, key_of(manifest), len(manifest), submitter, bool(delivery.whole))
+        journal.add_delivery(task, key_of(manifest), len(manifest), submitter, is_checkpoint=bool(delivery.whole))
         if delivery.is_rescan:
             row = DeliveryRow(journal.last_delivery(job), job, key_of(manifest), len(manifest))
             yield from self._drop_replaced(row, delivery, copy, submitter)

@@ -1,4 +1,10 @@
-"""Hands each question to the part of the head that answers it, and sends the answer. There is no I/O here."""
+"""Hands each question to the part of the head that answers it, and sends the answer. There is no I/O here.
+
+A question is an `Ask` and its `Answer`, in either direction. The head has one table of handlers (`Head._handlers`),
+whose flags say who may ask and when. A handler gives its answer, or a coroutine if it has to wait, which ends with its
+asker's session. An answer leaves only once the turn is recorded, unless it promises nothing. The head's own questions
+to nodes are in `node_rpc.py`.
+"""
 
 import sqlite3
 import traceback
@@ -6,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 from clusterctl.errors import InvalidRequest
-from clusterctl.head.nested import Rule
+from clusterctl.head.confinement import Permission
 from clusterctl.head.sessions import PeerSession, Sessions
 from clusterctl.protocol.answers import RequestError, invalid, unavailable
 from clusterctl.protocol.codec import Message, Vocabulary, encode
@@ -23,7 +29,7 @@ class Handler(NamedTuple):
     with_session: bool = False  # The sender is the client's session.
     harmless: bool = False  # The answer promises nothing about the record, so it is given while that cannot be written.
     needs_nodes: bool = False  # A head that only reads the record of a cluster that is down refuses it.
-    in_task: Rule | None = None  # A client with a node's key may ask it only if this says so.
+    in_task: Permission | None = None  # A client with a node's key may ask it only if this says so.
 
 
 class RequestDispatcher:
@@ -65,8 +71,10 @@ class RequestDispatcher:
     def _answer(self, session: PeerSession, question: Message, handler: Handler) -> Coroutine[Message]:
         try:
             yield from self._admit(session, question, handler)
-            sender = [session.node] if handler.by_node else [session] if handler.with_session else []
-            answer = handler.answer(*sender, question)
+            if handler.by_node or handler.with_session:
+                answer = handler.answer(session.node if handler.by_node else session, question)
+            else:
+                answer = handler.answer(question)
             return (yield from answer) if isinstance(answer, Generator) else answer
         except RequestError as refusal:
             return refusal.error

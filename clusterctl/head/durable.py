@@ -1,4 +1,11 @@
-"""This module joins the core to the journal, so that nothing is sent before what it promises is recorded."""
+"""Joins the core to the journal, so that nothing is sent before what it promises is recorded.
+
+A full disk must neither end the head nor lose a result. If a turn cannot be written, the core is not told to `advance`:
+it keeps the changes and the messages, and the next turn tries them again with its own. Nodes keep their reports
+meanwhile, since those are not confirmed. Only the heartbeat and harmless answers go out.
+
+A removed job is deleted, and the file shrunk, a step in each turn, so that the heartbeat goes on.
+"""
 
 import contextlib
 import sqlite3
@@ -18,7 +25,7 @@ PRINTED = "printed"  # The subject of the news that more output has been recorde
 
 
 class DurableScheduler:
-    """This starts the core from the journal, and records each turn's changes there along with what tasks printed."""
+    """Starts the core from the journal, and records each turn's changes along with what tasks printed."""
 
     def __init__(self, journal: Journal, settings: Settings, now: float) -> None:
         self.journal = journal
@@ -28,7 +35,7 @@ class DurableScheduler:
         self.last_serial = journal.last_serial()  # The latest output that is recorded has this serial.
         self.failure: sqlite3.OperationalError | None = None  # This kept the last turn from being recorded.
         self.is_purging = False  # `tidy` has more to do.
-        self._has_gaps = False
+        self._may_shrink = False  # A purge has left unused pages in the file.
         self._turns = 0
         self._reserve = RESERVE_BYTES
 
@@ -83,10 +90,10 @@ class DurableScheduler:
             elif not self.journal.purge(id):
                 self.is_purging = True
                 return
-            self._has_gaps |= purged
+            self._may_shrink |= purged
             self.core.unload_job(id, purged)
-        if self._has_gaps:
-            self.is_purging = self._has_gaps = not self.journal.shrink()
+        if self._may_shrink:
+            self.is_purging = self._may_shrink = not self.journal.shrink()
 
     def fit(self, urgent: bool = False) -> None:
         """Let the record grow as far as its disk allows. What is `urgent` may use the reserve."""

@@ -39,7 +39,7 @@ _AWAY_SURVEY_SECONDS = 60.0
 # The blocks of packages are served for this long after the last job. A node that comes too late asks again.
 _SERVED_SECONDS = 60.0
 
-Sight = Callable[[list[NodeInfo], str], Coroutine[list[bool | None]]]  # It says which nodes see a folder.
+Sight = Callable[[list[NodeInfo], str], Coroutine[list[bool | None]]]  # Which nodes see a folder.
 
 
 class EnvironmentBroker:
@@ -58,9 +58,7 @@ class EnvironmentBroker:
         self._builds: Memo[FindBuild, Build] = Memo()
         self._requirements: Memo[tuple[str, FindRequirements], Build] = Memo()
         self._building: set[str] = set()
-        self._built: set[str] = (
-            set()
-        )  # The builds that were made here have these packages, by their names on the shelf.
+        self._built: set[str] = set()  # The packages of the builds that were made here, by their names on the shelf.
         self._lent = Lent()
         self._served_at = 0.0
         blocks.exchange.lend(self._lent)
@@ -73,17 +71,14 @@ class EnvironmentBroker:
         nodes = [node for node in self._view.nodes_at(question.node) if node.liveness in asked and not node.returns]
         blind = set()
         if question.folder and question.recipe.has_sources and (hosts := [node for node in nodes if node.remote]):
-            blind = {
-                node
-                for node, sees in zip(hosts, (yield from self._see(hosts, question.folder)), strict=True)
-                if not sees
-            }
-        orders = (
-            TakeSurvey(question.recipe, is_away, not is_away and node not in blind, question.locales) for node in nodes
-        )
-        surveys = yield from gather(
-            self._ask(node.name, order, is_away) for node, order in zip(nodes, orders, strict=True)
-        )
+            sights = yield from self._see(hosts, question.folder)
+            blind = {node for node, sees in zip(hosts, sights, strict=True) if not sees}
+
+        def ask(node: NodeInfo) -> Coroutine[Surveyed | None]:
+            sees_folder = not is_away and node not in blind
+            return self._ask(node.name, TakeSurvey(question.recipe, is_away, sees_folder, question.locales))
+
+        surveys = yield from gather(map(ask, nodes))
         return Surveys(list(filter(None, surveys)))
 
     def find_build(self, question: FindBuild) -> Coroutine[Build]:
@@ -144,16 +139,16 @@ class EnvironmentBroker:
     def _software(self, key: str) -> Software:
         return unpack(self._blocks.read(key), Software)
 
-    def _ask(self, node: str, order: TakeSurvey, is_away: bool) -> Coroutine[Surveyed | None]:
-        seconds = _AWAY_SURVEY_SECONDS if is_away else SURVEY_SECONDS
+    def _ask(self, node: str, order: TakeSurvey) -> Coroutine[Surveyed | None]:
+        seconds = _AWAY_SURVEY_SECONDS if order.is_away else SURVEY_SECONDS
         deadline = self._host.clock() + seconds
         with contextlib.suppress(RequestError):  # It fails again, and says why, when it has a task.
             while self._host.clock() < deadline and (liveness := self._view.liveness(node)) in (HEALTHY, SUSPECT):
-                if liveness == HEALTHY and (
-                    answer := (yield from self._rpc.ask(node, order, Surveyed, seconds).wait())
-                ):
-                    return answer._replace(node=node)
-                if not is_away:
+                if liveness == HEALTHY:
+                    answer = yield from self._rpc.ask(node, order, Surveyed, seconds).wait()
+                    if answer:
+                        return answer._replace(node=node)
+                if not order.is_away:
                     break
                 yield
         return None

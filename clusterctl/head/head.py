@@ -1,4 +1,19 @@
-"""This is the head as a whole. In each turn it decides, commits once, and sends one message to each peer."""
+"""The head as a whole. In each turn it takes in what has arrived, decides, commits once, and then sends.
+
+    frames ─▶ sessions ─┬─ messages ──▶ core ──▶ durable: one commit ──▶ sessions: one body for each peer
+                        └─ questions ─▶ dispatch ─▶ the part that answers, at once or as a coroutine
+
+A commit or a send for each task would cost more than a short task does. So work is done per turn, and no timer holds
+back a lone task to make turns fuller. Nothing that promises anything is sent before its turn is recorded, so a head can
+be killed at any moment.
+
+The loop must never block, or healthy nodes would look silent. What takes longer than a turn is a coroutine
+(`transport/coroutines.py`), and the user's disk is touched only in threads. The record, each page of a query, and the
+chunks of large values are read and written on the loop.
+
+The core does not make every decision. When to restart a node is for `supervisor.py`, and when a client is gone for
+`jobs.py`.
+"""
 
 import functools
 import sqlite3
@@ -9,6 +24,7 @@ from clusterctl.base.limits import HEARTBEAT_SECONDS, TICK_SECONDS, TICKS_PER_HE
 from clusterctl.core.rows import DEAD, IDLE, STARTING, Outgoing
 from clusterctl.head.blocks import HeadBlocks
 from clusterctl.head.cache import HeadCache
+from clusterctl.head.confinement import Confinement
 from clusterctl.head.copies import FolderCopies
 from clusterctl.head.datasets import DataSetSource
 from clusterctl.head.dispatch import Handler, RequestDispatcher
@@ -19,7 +35,7 @@ from clusterctl.head.host import Host
 from clusterctl.head.jobs import Jobs
 from clusterctl.head.leases import Leaseholder, LeaseRelay
 from clusterctl.head.migration import migrate
-from clusterctl.head.nested import Confinement, Parents
+from clusterctl.head.nested import Parents
 from clusterctl.head.node_rpc import NodeRpc
 from clusterctl.head.nodes import NodeManager
 from clusterctl.head.outputs import OutputReceiver
@@ -135,7 +151,7 @@ class Head:
             self._tick()
         if self._durable.is_purging:
             self._tidy()
-        waiting = self._outputs.step() | self._nodes.step()
+        waiting = self._outputs.step() | self._nodes.step()  # Not `or`: both must take their step.
         self._coroutines.step()
         if self._ending and not self.over and not self._ending.step():
             self._ending = None
@@ -145,7 +161,8 @@ class Head:
             self._send(heartbeats)
         if recorded:
             self._send(messages)
-            for notice in changes.notices if changes else ():
+        if recorded and changes:
+            for notice in changes.notices:
                 self._host.log(f"{notice.subject} {notice.text}")
         for job, names in ended:
             self._rpc.end_job(job, names)
@@ -219,6 +236,7 @@ class Head:
         return view.has_work_for(name)
 
     def _send(self, outgoing: Sequence[Outgoing]) -> None:
+        """Pass on the core's messages, after whatever must precede each. The locals and `type` are for speed."""
         send, peers, spec_of = self.sessions.send, self.sessions.peers, self.core.view.spec
         for to, message in outgoing:
             if to == HEAD and isinstance(message, Free):
@@ -280,7 +298,8 @@ class Head:
         self.core.on_heard(node)
         for message in received:
             kind = type(message)
-            if kind is Done and message.task and not (message.error or self._upkeep.silenced):  # Nearly all end so.
+            # Nearly every task ends in the first way, which goes straight to the core.
+            if kind is Done and message.task and not (message.error or self._upkeep.output_dropped):
                 handle(message, node)
             elif kind is Ask:
                 self._requests.on_ask(session, message)
@@ -344,7 +363,7 @@ class Head:
             self._store.transfers.receive(message, data, sender, reply)
 
     def _on_printed(self, printed: Printed, _: str) -> None:
-        if printed.task in self._upkeep.silenced:
+        if printed.task in self._upkeep.output_dropped:
             return
         self._durable.printed.append(printed)
         if printed.stream in (STDOUT, STDERR):
@@ -364,6 +383,10 @@ class Head:
         jobs, reporter, store, projects = self._jobs, self._reporter, self._store, self._projects
         confinement, environments = self._confinement, self._environments
         owns, sees = confinement.owns, confinement.sees
+
+        def owns_job(who: PeerSession, asked: Any) -> bool:
+            return owns(who, [asked.job])
+
         query = functools.partial(Handler, self._query, harmless=True)
         return {
             client.OpenJob: Handler(self._open_job, with_session=True, needs_nodes=True, in_task=confinement.may_open),
@@ -371,9 +394,9 @@ class Head:
                 self._parents.find, harmless=True, needs_nodes=True, in_task=lambda who, asked: asked.node == who.proven
             ),
             Lease: Handler(self._leaseholder.grant, with_session=True, harmless=True),
-            client.Confirm: Handler(jobs.confirm, in_task=lambda who, asked: owns(who, [asked.job])),
-            client.SealJob: Handler(self._seal_job, in_task=lambda who, asked: owns(who, [asked.job])),
-            client.Watch: Handler(self._watch, in_task=lambda who, asked: owns(who, [asked.job])),
+            client.Confirm: Handler(jobs.confirm, in_task=owns_job),
+            client.SealJob: Handler(self._seal_job, in_task=owns_job),
+            client.Watch: Handler(self._watch, in_task=owns_job),
             client.Cancel: Handler(jobs.cancel, in_task=lambda who, asked: owns(who, _jobs_in(asked))),
             client.Steer: Handler(self._steer),
             client.PauseNode: Handler(self._nodes.pause),
@@ -416,8 +439,8 @@ class Head:
             client.Find: query(in_task=lambda who, asked: sees(who, [ParsedId.parse(asked.text).job_number or 0])),
             client.GetTask: query(in_task=lambda who, asked: sees(who, [job_of(asked.id)])),
             client.GetSpec: query(in_task=lambda who, asked: sees(who, [job_of(asked.id)])),
-            client.GetJob: query(in_task=lambda who, asked: owns(who, [asked.job])),
-            client.ListTasks: query(in_task=lambda who, asked: owns(who, [asked.job])),
+            client.GetJob: query(in_task=owns_job),
+            client.ListTasks: query(in_task=owns_job),
             client.ReadOutput: query(in_task=lambda who, asked: confinement.is_own(who, asked.first, asked.last)),
             client.ReadAttempts: query(in_task=lambda who, asked: confinement.is_own(who, asked.task)),
             trees.FindProject: Handler(projects.find_project, by_node=True),

@@ -5,14 +5,12 @@ trees. Its tasks see those, with the deliveries of the work that they waited for
 """
 
 import bisect
-import contextlib
 import functools
 import os
 import stat
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from clusterctl.base.files import tree
@@ -72,7 +70,7 @@ class Folder:
     def project(self, spec: Spec, current: Current | None = None) -> str:
         environment, outputs = spec.environment, None
         if spec.family > 0 and spec.kind != CALL:
-            with _opened(self._state.record) as record:
+            with Record.open(self._state.record) as record:
                 outputs = awaited_outputs(record, spec.family)
         is_as_submitted = bool(environment.data) and outputs is None
         if is_as_submitted and not current:
@@ -146,20 +144,20 @@ class Trees:
         self._state = state
         self._blocks = blocks
         self._lock = threading.Lock()
-        self._written: defaultdict[int, _Written] = defaultdict(_Written)
+        self._written: defaultdict[int, _DeliveriesByPath] = defaultdict(_DeliveriesByPath)
         self._awaited: dict[int, set[int]] = {}
         self._sorted = functools.lru_cache(_TREES_KEPT)(lambda key: sorted(blocks.tree(key)))
 
     def project(self, spec: Spec, current: Current | None = None) -> str:
         others = current.others if current else ()
-        if spec.family < 0 or not (deliveries := self._deliveries(spec, [""], current is not None, others)):
+        if spec.family < 0 or not (deliveries := self._deliveries(spec, [""], own=bool(current), more=others)):
             return spec.environment.data
         earlier = self._blocks.tree(spec.environment.data)
         files, reach = {file.path: file for file in earlier}, reach_of(self._blocks, earlier)
         self._overlay(files, deliveries, lambda _: True)
         if current and not (current.is_untraced or spec.environment.eager):
-            for path in (path for path in current.written if path in files and reach.may_read(path)):
-                if files[path].size > _SENT_BYTES:
+            for path in current.written:
+                if path in files and files[path].size > _SENT_BYTES and reach.may_read(path):
                     files[path] = files[path]._replace(key=UNREAD, blocks=())
         return self._blocks.add_tree(manifest_of(files.values()), spec.family)
 
@@ -194,7 +192,7 @@ class Trees:
         """Give, in order, the deliveries that a spec's trees lack, as far as their paths begin in those ways."""
         found: dict[int, Delivery] = {}
         landed = {spec.family: spec.environment.landed} | dict(spec.landed)
-        with self._lock, _opened(self._state.record) as record:
+        with self._lock, Record.open(self._state.record) as record:
             if spec.family not in self._awaited:
                 self._awaited[spec.family] = awaited_jobs(record, spec.family)
             others = {*self._awaited[spec.family], *landed, *more} - {spec.family}
@@ -206,7 +204,7 @@ class Trees:
         return [found[serial] for serial in sorted(found)]
 
 
-class _Written:
+class _DeliveriesByPath:
     """One job's deliveries by path, so that a task's own can be found among those of a million others."""
 
     def __init__(self) -> None:
@@ -229,13 +227,6 @@ class _Written:
                     chosen[serial][path] = change
                 at += 1
         return {serial: self._deliveries[serial]._replace(changes=[*each.values()]) for serial, each in chosen.items()}
-
-
-@contextlib.contextmanager
-def _opened(record: Path) -> Iterator[Record]:
-    """Open the record for this thread."""
-    with contextlib.closing(Record.open(record)) as opened:
-        yield opened
 
 
 def reach_of(blocks: HeadBlocks, files: Sequence[File]) -> Reach:

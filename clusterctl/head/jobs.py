@@ -1,4 +1,9 @@
-"""This module answers clients' requests to open, seal, cancel and remove jobs, and notices clients that have gone."""
+"""Clients' requests to open, seal, cancel and remove jobs, and noticing that a client has gone.
+
+A process id is only a hint, since the client may be on another machine or in a container. A job ends when its client
+falls silent. A head that shares the client's process table sees its exit within a heartbeat, and need not wait for
+that.
+"""
 
 import sqlite3
 
@@ -164,7 +169,7 @@ class Jobs:
         self._owners = {job.id: self._owners[job.id] for job in jobs if job.id in self._owners}
         longest = max(self._view.settings.orphan_timeout, SHORTEST_SILENCE_SECONDS)
         for job in jobs:
-            owner = Owner._make((*job.owner, 0)[:3]) if job.owner else self._owners.get(job.id)
+            owner = Owner(*job.owner) if job.owner else self._owners.get(job.id)  # type: ignore[arg-type]
             if self._silences[job.id] > longest or (owner and self._host.has_exited(owner)):
                 self._abandon(job.id)
 

@@ -1,4 +1,4 @@
-"""The head lets one client at a time hold leases, and recalls them before it acts on calls that it may not know of."""
+"""Lets one client at a time hold leases, and recalls them before the head acts on calls that it may not know of."""
 
 import functools
 import math
@@ -20,13 +20,13 @@ _RECALL_SECONDS = 1.0
 
 
 class Leaseholder:
-    """A client is the holder from its question until it says that it has relinquished (`protocol/leases.py`)."""
+    """A client is the holder from its question until it says that it has relinquished (`core/leases.py`)."""
 
     def __init__(self, core: Scheduler, sessions: Sessions, clock: Clock) -> None:
         self._core = core
         self._sessions = sessions
         self._clock = clock
-        self._holders: dict[PeerSession, float] = {}  # Each has the time at which it was recalled.
+        self._holders: dict[PeerSession, float] = {}  # When each was recalled, or infinity if it has not been.
 
     def grant(self, session: PeerSession, request: Lease) -> Coroutine[Granted]:
         """Wait while the client's earlier calls are getting done, since their workers are the ones to lease."""
@@ -89,7 +89,7 @@ class LeaseRelay:
         self._view = core.view
         self._sessions = sessions
         self._loop = loop
-        self._runners: dict[int, _HostRunner] = {}  # They are by run.
+        self._runners: dict[int, _HostRunner] = {}  # By run.
 
     def expect(self, node: str, assign: Assign) -> None:
         if (session := self._sessions.peers.get(node)) and self._view.node(node).remote:

@@ -1,4 +1,4 @@
-"""This is the head's process: it takes the state folder, and runs the head's turns in an event loop."""
+"""The head's process: it takes the state folder, and runs the head's turns in an event loop."""
 
 import contextlib
 import gc
@@ -31,8 +31,8 @@ _TOUCH_SECONDS = 1.0
 _ENDING_SECONDS = 0.005
 
 
-class _Claim:
-    """This is a head's hold on the state folder."""
+class _FolderLock:
+    """A head's lock on its state folder, which also notices if the folder is deleted."""
 
     def __init__(self, folder: ClusterFolder) -> None:
         self._path = folder.head_lock
@@ -52,7 +52,8 @@ class _Claim:
                 self._misses = 0
                 os.utime(self._path)
             except OSError as error:
-                self._misses += isinstance(error, FileNotFoundError)
+                if isinstance(error, FileNotFoundError):
+                    self._misses += 1
         return self._misses * _TOUCH_SECONDS < MISSING_SECONDS
 
 
@@ -66,7 +67,7 @@ def main(path: str, mode: str = daemons.ALONE) -> None:
     gc.set_threshold(50_000)  # Tasks come and go by the thousand, and hardly any are in cycles.
     try:
         folder.check_release()  # Another release's watchdog may have started us, from files that replaced its own.
-        claim = _Claim(folder)
+        lock = _FolderLock(folder)
         host, config = Host(folder), folder.config()
         with database.reading(folder.record):
             journal = Journal(database.open_to_write(folder.record))
@@ -84,7 +85,7 @@ def main(path: str, mode: str = daemons.ALONE) -> None:
     os.dup2(2, 1)
     if config.owner:
         host.loop.on_signal(signal.SIGTERM, lambda: head.end(discard=True))
-    _run(head, host.loop, claim)
+    _run(head, host.loop, lock)
     with contextlib.suppress(sqlite3.Error, OSError):
         journal.close()
         database.note_closed(folder.record)
@@ -96,19 +97,23 @@ def main(path: str, mode: str = daemons.ALONE) -> None:
     os._exit(0)
 
 
-def _run(head: Head, loop: EventLoop, claim: _Claim) -> None:
+def _run(head: Head, loop: EventLoop, lock: _FolderLock) -> None:
     head.start()
-    impatient, next_tick = True, 0.0
+    has_more, next_tick = True, 0.0
     while not head.over:
-        idle = min(next_tick - time.monotonic(), head.core.view.next_start - time.time())
-        loop.turn(0 if impatient else _ENDING_SECONDS if head.is_ending else idle)
+        if has_more:
+            loop.turn(0)
+        elif head.is_ending:
+            loop.turn(_ENDING_SECONDS)
+        else:
+            loop.turn(min(next_tick - time.monotonic(), head.core.view.next_start - time.time()))
         now = time.monotonic()
         tick = now >= next_tick
         if tick:
             next_tick = now + TICK_SECONDS
-            if not claim.renew(now):
+            if not lock.renew(now):
                 daemons.abandon(head.config)
                 os._exit(0)
-        impatient = head.turn(tick)
+        has_more = head.turn(tick)
     head.finish()
     loop.close(LINGER_MS)

@@ -42,7 +42,7 @@ class _Question(NamedTuple):
 
 
 class NodeRpc:
-    """This sends requests to nodes, and matches their replies to them."""
+    """Sends requests to nodes, and matches their replies to them."""
 
     def __init__(
         self, core: Scheduler, sessions: Sessions, coroutines: Coroutines, clock: Clock, variables: Variables
@@ -115,9 +115,9 @@ class NodeRpc:
                 troubled.add(node)
                 if not self._choose(request.node, troubled):
                     raise RequestError(done.error._replace(message=f"{node} {done.error.message}"))
+            elif done and done.error:
+                raise RequestError(done.error)
             elif done:
-                if done.error:
-                    raise RequestError(done.error)
                 return Located(done.values[0])
         whys = [f"{each.name} is {each.state}: {each.reason}" for each in self._view.nodes()[:3]]
         raise unavailable("\n".join([f"the cluster has had no live node for {patience:g} s", *whys]))
@@ -172,7 +172,7 @@ class NodeRpc:
         return self._choose(name, others)
 
     def _choose(self, name: str, others: set[str]) -> str:
-        nodes = [node for node in self._view.nodes_at(name) if node.liveness == HEALTHY]
-        able = [node for node in nodes if node.name in self._sessions.peers and not node.returns]
-        able = [node for node in able if node.name not in others]
+        connected = self._sessions.peers.keys() - others
+        nodes = self._view.nodes_at(name)
+        able = [node for node in nodes if node.liveness == HEALTHY and node.name in connected and not node.returns]
         return min(able, key=lambda node: (node.state != HEALTHY, not node.idle)).name if able else ""

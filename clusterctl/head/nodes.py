@@ -1,4 +1,12 @@
-"""This module looks after the members that `up` asked for: their keys, their supervisors, their joining and leaving."""
+"""The members that `up` asked for: their keys, their supervisors, their joining and leaving.
+
+A member is in three places: the saved configuration, a `Supervisor`, and the core. The configuration is saved first on
+joining and last on leaving, so a head that dies in between finds every node that may be running.
+
+A node departs in one of three ways: for good, to be replaced as its allocation ends, or to give an idle allocation
+back. Each first lets its tasks finish and saves the values that only it has, unless it is hurried. A node has one
+departure at a time, so a dismissal during one of the other two takes effect at its end.
+"""
 
 import contextlib
 import json
@@ -36,7 +44,7 @@ class NodeManager:
         self._core = core
         self._view = core.view
         self._store = store
-        self._ports = [0, 0]
+        self._ports = [0, 0]  # On loopback and on every interface, so `everywhere` is the index. 0 until it listens.
         self._requested: dict[str, str | None] = {}  # The last `up` has named these requirements for running nodes.
         self._departures: dict[str, Background[str]] = {}
         self._dismissed: set[str] = set()  # These departing nodes are not to be replaced.
@@ -126,10 +134,9 @@ class NodeManager:
 
     def config_for(self, name: str) -> Bytes:
         """Give a member's keys and the head's port to the client that is to start it."""
-        if name not in self.supervisors:
-            raise invalid(f"there is no node named {name}")
+        self.check_member(name)
         config = self._node_config(self.supervisors[name].member)
-        return Bytes(json.dumps([config._asdict(), self._listen(True), os.uname().nodename]).encode())
+        return Bytes(json.dumps([config._asdict(), self._listen(everywhere=True), os.uname().nodename]).encode())
 
     def identify(self, public: str) -> str | None:
         """Name the member that has this public key, if any has."""
@@ -201,7 +208,8 @@ class NodeManager:
                 self._departures[name] = Background(self._depart(name))
             departures[name] = self._departures[name]
         self._dismissed.update(names)
-        self._hurried.update(names if force else ())
+        if force:
+            self._hurried.update(names)
         problems = []
         for name, departure in departures.items():
             if problem := (yield from departure.wait()):
@@ -290,17 +298,16 @@ class NodeManager:
 
 def _check_labels(members: Mapping[str, NodeSpec]) -> None:
     for member in members.values():
-        for label in members.keys() & set(member.labels or ()):
-            raise invalid(f"{label} cannot be both a node and a label of {member.name}\nChoose another label.")
+        if clashes := members.keys() & set(member.labels or ()):
+            raise invalid(f"{min(clashes)} cannot be both a node and a label of {member.name}\nChoose another label.")
 
 
 def _check_agreement(member: NodeSpec, running: NodeSpec, workers: int) -> None:
     """Refuse options that contradict those of a node that is running already."""
     for option, asked, actual in zip(NodeSpec._fields, member, running._replace(workers=workers), strict=True):
-        can_change = option in ("requirements", "idle_timeout", "labels") or (
-            option == "workers" and asked == running.workers
-        )
-        if asked is not None and asked != actual and not can_change:
+        can_change = option in ("requirements", "idle_timeout", "labels")
+        is_as_before = option == "workers" and asked == running.workers
+        if asked not in (None, actual) and not (can_change or is_as_before):
             flag = f"--{option.replace('_', '-')}"
             now = f"without {flag}" if actual is None else f"with {flag} {actual}"
             raise invalid(

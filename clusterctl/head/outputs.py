@@ -15,11 +15,9 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from clusterctl.base.files import flush, is_folder, remove, replacing, staging_folder, tree, unstage
+from clusterctl.base.files import flush, is_folder, staging_folder, tree, unstage
 from clusterctl.core.rows import DEAD, TaskInfo
 from clusterctl.data.declared import DeclaredPaths, confined
 from clusterctl.data.outputs import anchored, invocation_for
@@ -30,9 +28,10 @@ from clusterctl.head.deliveries import WaitingDeliveries
 from clusterctl.head.durable import DurableScheduler
 from clusterctl.head.host import Host
 from clusterctl.head.projects import Projects
+from clusterctl.head.staged import Staged, StagedFiles, remove_staged
 from clusterctl.head.succession import Succession
 from clusterctl.protocol.answers import Ok, RequestError, invalid, unavailable
-from clusterctl.protocol.codec import Malformed, pack, unpack, unpack_all
+from clusterctl.protocol.codec import Malformed, pack, unpack
 from clusterctl.protocol.ids import attachments_of, job_of, task_id
 from clusterctl.protocol.node import Assign, Done, Printed
 from clusterctl.protocol.stored import (
@@ -56,40 +55,6 @@ from clusterctl.trees.fetch import Abandoned, Origin, Unavailable
 from clusterctl.trees.landing import Landing
 from clusterctl.trees.lent import Lent
 
-# The list of staged files is written afresh once it has this many entries that are out of date.
-_STALE_ENTRIES = 10_000
-
-
-class Staged(NamedTuple):
-    """An attempt has, or may have, these outputs under its own name in the real folder."""
-
-    run: int
-    task: int
-    paths: Sequence[str]
-
-
-class StagedFiles:
-    """Lists what is staged, also in a file, so that the next head can clear up after a crash."""
-
-    def __init__(self, path: Path) -> None:
-        self.attempts: dict[int, Staged] = {}
-        self._path = path
-        with contextlib.suppress(OSError):
-            self.attempts = {staged.run: staged for staged in unpack_all(path.read_bytes(), Staged)}
-        self._entries = len(self.attempts)
-
-    def add(self, staged: Staged) -> None:
-        self.attempts[staged.run] = staged
-        self._entries += 1
-        with contextlib.suppress(OSError), self._path.open("ab") as file:  # A full disk only risks some litter.
-            file.write(pack(staged))
-
-    def compact(self) -> None:
-        if self._entries > (len(self.attempts) + _STALE_ENTRIES if self.attempts else 0):
-            self._entries = len(self.attempts)
-            with contextlib.suppress(OSError), replacing(self._path, flushed=False) as file:
-                file.writelines(map(pack, self.attempts.values()))
-
 
 class _IncomingDelivery:
     """One delivery on its way in. A rescan's has no task, and has a reach instead."""
@@ -99,6 +64,7 @@ class _IncomingDelivery:
     ) -> None:
         self.node = node
         self.question = question
+        self.copy = f"{node}:{question.copy}"  # The copy of the project that it comes from.
         self.family = family
         self.spec = task.spec if task else family.spec
         self.task = task
@@ -198,7 +164,7 @@ class OutputReceiver:
     def on_ended(self, run: int) -> None:
         """Remove what an attempt that has ended has left staged."""
         if staged := self._staged.attempts.pop(run, None):
-            self._host.loop.in_thread(functools.partial(_remove_staged, [staged]))
+            self._host.loop.in_thread(functools.partial(remove_staged, [staged]))
 
     def tidy(self) -> Coroutine[None]:
         """Clear up after the attempts of tasks that have settled."""
@@ -208,7 +174,7 @@ class OutputReceiver:
         landings = [self._landed.pop(id)[1] for id in over]
 
         def clear() -> None:
-            _remove_staged(staged)
+            remove_staged(staged)
             for landing in landings:
                 landing.forget()
 
@@ -245,16 +211,18 @@ class OutputReceiver:
         """Record what the job's summary is to tell, and have its other copies learn of the changes."""
         family, changes = arrival.family, [change for change in arrival.changes if change.is_real]
         new = [each.path for each in changes if each.new and not each.new.is_folder and each.path not in family.written]
-        for stream, paths in (LANDED, [] if arrival.task else new), (BESIDE, sorted(set(beside) - family.beside)):
-            if paths:
-                job, run = attachments_of(task_id(arrival.spec.family, 0)), self._durable.core.new_run()
-                self._durable.printed.append(Printed(job, run, 1, stream, pack([*map(Attachment, paths)])))
+        if not arrival.task:
+            self._attach_paths(arrival.spec.family, LANDED, new)
+        self._attach_paths(arrival.spec.family, BESIDE, sorted(set(beside) - family.beside))
         family.beside.update(beside)
         if changes:
-            self._copies.note_written(
-                family, f"{arrival.node}:{arrival.question.copy}", (each.path for each in changes)
-            )
+            self._copies.note_written(family, arrival.copy, (each.path for each in changes))
             self._projects.submitters.on_delivery(arrival.spec.environment.submitter)
+
+    def _attach_paths(self, job: int, stream: int, paths: Sequence[str]) -> None:
+        if paths:
+            id, run = attachments_of(task_id(job, 0)), self._durable.core.new_run()
+            self._durable.printed.append(Printed(id, run, 1, stream, pack([*map(Attachment, paths)])))
 
     def _delivery(self, arrival: _IncomingDelivery) -> Delivery:
         """Fetch the list of changes. Where they may go is the head's to say. This blocks."""
@@ -269,18 +237,18 @@ class OutputReceiver:
         arrival.changes = changes
         if task is None:
             for change in changes:
-                if not (
-                    arrival.reach and arrival.reach.may_write(change.path, bool(change.new and change.new.is_folder))
-                ):
+                is_new_folder = bool(change.new and change.new.is_folder)
+                if not (arrival.reach and arrival.reach.may_write(change.path, is_new_folder)):
                     raise OSError(0, "it is not among the job's files", change.path)
             return Delivery(changes, arrival.spec.environment.folder, (), arrival.spec.family, is_rescan=True)
         if question.done is None:
             outputs = _outputs_of(task, [CHECKPOINT])
+            whole, started = outputs[0].pattern if outputs else "", 0.0
         else:
             outputs = _outputs_of(task, [ARTIFACT, REPORT] if question.done.error else [REQUIRED, ARTIFACT, REPORT])
-        whole = outputs[0].pattern if outputs and question.done is None else ""
+            whole, started = "", arrival.at - question.done.seconds
         delivery = Delivery(changes, task.spec.environment.folder, outputs, job_of(task.id), whole)
-        started = arrival.at - question.done.seconds if question.done else 0
+
         return self._succession.following(task.spec.environment.submitter, delivery, started)
 
     # In the real folder. These block.
@@ -303,7 +271,7 @@ class OutputReceiver:
         except BaseException:
             landing.forget()
             raise
-        key = landing.id if question.done else f"{question.task} {arrival.node}:{question.copy}"
+        key = landing.id if question.done else f"{question.task} {arrival.copy}"
         _, previous = self._landed.get(key, (0, landing))
         if previous.id != landing.id:  # Its node has gone on to the next version.
             previous.forget()
@@ -341,17 +309,10 @@ class OutputReceiver:
 
     def _record(self, arrival: _IncomingDelivery) -> Coroutine[None]:
         """Keep a delivery for a submitter that is away."""
-        question = arrival.question
-        source = "" if question.done else f"{arrival.node}:{question.copy}"
-        yield from self.waiting.add(
-            question.task,
-            source,
-            arrival.spec.environment.submitter,
-            lambda: self._delivery(arrival),
-            arrival.origin,
-            arrival.given,
-        )
-        self._succession.note(arrival.spec.environment.submitter, arrival.changes, arrival.at)
+        question, submitter = arrival.question, arrival.spec.environment.submitter
+        copy, read = "" if question.done else arrival.copy, lambda: self._delivery(arrival)
+        yield from self.waiting.add(question.task, copy, submitter, read, arrival.origin, arrival.given)
+        self._succession.note(submitter, arrival.changes, arrival.at)
 
     def _is_unsettled(self, id: int) -> bool:
         task = self._view.task(id)
@@ -377,9 +338,3 @@ def _failure(error: Exception, is_away: bool) -> RequestError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return unavailable(message)
     return RequestError(Error("invalid", "OutputMismatch", message))
-
-
-def _remove_staged(attempts: Iterable[Staged]) -> None:
-    for run, _, paths in attempts:
-        for path in paths:
-            remove(staging_folder(path, str(run)))

@@ -44,7 +44,7 @@ class _Version(NamedTuple):
 
 
 class Projects:
-    """This answers nodes' questions about files, and lets them read only what their tasks name."""
+    """Answers nodes' questions about files, and lets them read only what their tasks name."""
 
     def __init__(self, host: Host, core: Scheduler, blocks: HeadBlocks, rpc: NodeRpc, copies: FolderCopies) -> None:
         self.await_landings: Callable[[], object] = lambda: None
@@ -93,12 +93,7 @@ class Projects:
         # A family shares its copy, which must be the same whichever of them comes to a node first.
         ancestors = (task.spec for task in map(self._view.task, asked.ancestors) if task)
         spec = next((each for each in ancestors if each.environment.data == asked.environment.data), asked)
-        sees: bool | None = False
-        while (
-            not (spec.environment.away or spec.environment.into)
-            and (sees := (yield from self.see([self._view.node(node)], spec.environment.folder))[0]) is None
-        ):
-            yield
+        sees = not (spec.environment.away or spec.environment.into) and (yield from self._await_sight(node, spec))
         family = self._copies.of(spec)
         if sees:
             family.in_place.add(node)
@@ -109,6 +104,14 @@ class Projects:
         self._copies.note_given(family, node, f"{node}:{question.copy}", generation)
         tree = yield from self._tree(family, generation, question.is_untraced)
         return FoundProject(tree, generation, self._core.new_run())
+
+    def _await_sight(self, node: str, spec: Spec) -> Coroutine[bool]:
+        """Say whether a node sees a spec's folder, and ask until it answers."""
+        while True:
+            [sees] = yield from self.see([self._view.node(node)], spec.environment.folder)
+            if sees is not None:
+                return sees
+            yield
 
     def _tree(self, family: Family, generation: int = 0, is_untraced: bool = False) -> Coroutine[str]:
         spec, home, current = family.spec, self.home_of(family.spec), None

@@ -1,4 +1,4 @@
-"""The head listens on these sockets, and passes the frames that arrive to its sessions."""
+"""The head's sockets, from which frames pass to its sessions."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from clusterctl.transport.loop import EventLoop, Socket
 
 
 class _SocketRoute:
-    """This route leads to one identity on one of the head's sockets."""
+    """The way back to one identity on one of the head's sockets."""
 
     def __init__(self, socket: Socket, identity: bytes) -> None:
         self._socket = socket
@@ -69,9 +69,8 @@ class Server:
                 session, frame = sessions.by_identity.get(identity), frames[0].buffer
                 if session is None:
                     proven = str(frames[0].get("User-Id")) if encrypted else None
-                    session = sessions.accept(
-                        identity, _SocketRoute(socket, identity), proven, identity.startswith(NEAR)
-                    )
+                    route = _SocketRoute(socket, identity)
+                    session = sessions.accept(identity, route, proven, near=identity.startswith(NEAR))
                 sessions.receive(session, frame)
             elif identity.startswith(CLIENT_PREFIX.encode()):
                 sessions.receive_from_client(identity.removesuffix(BULK), frames)

@@ -1,4 +1,4 @@
-"""This is the head's end of every connection, and the relay for nodes that cannot reach each other. It does no I/O."""
+"""The head's end of every link, and the relay for nodes that cannot reach each other. There is no I/O here."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
@@ -54,7 +54,7 @@ class PeerSession:
 
 
 class Sessions:
-    """This turns frames into messages, and sends each peer what a turn has for it in one go."""
+    """Turns frames into messages, and sends each peer what a turn has for it in one go."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The head gives these answers about how the cluster, its jobs and their tasks are."""
+"""How the cluster, its jobs and their tasks are, for `status`, `wait` and the dashboard."""
 
 import os
 from collections import deque
@@ -134,9 +134,10 @@ class StatusReporter:
     def live(self, task: int, reasons: bool) -> Live | None:
         """Give what the record lacks about a task, if the task is in memory."""
         live = self._view.live(task, reasons)
-        if live and live.state == RUNNING:
-            live = live._replace(activity=self.activities.of(task))
-        if live and reasons and live.state == RUNNING and not live.reason:
+        if live is None or live.state != RUNNING:
+            return live
+        live = live._replace(activity=self.activities.of(task))
+        if reasons and not live.reason:
             if live.activity and live.activity.fetching:
                 return live._replace(reason=f"it waits for a file: sending {live.activity.fetching} to {live.node}")
             if transfer := self._environments.describe_job(job_of(task), live.node):
@@ -156,7 +157,8 @@ class StatusReporter:
         listed = [row for row in loaded.values() if row.listed]
         rows = sorted([*archived, *listed], key=lambda row: row.id)
         # A job that is in memory counts as it is there, even if it has been archived before.
-        tallies = [(0, 0, *journal.tally(0)), *((0, 0, *(-count for count in journal.tally(id))) for id in loaded)]
+        tallies = [(0, 0, *journal.tally(0))]  # An archived job has no waiting or running tasks.
+        tallies += [(0, 0, *(-count for count in journal.tally(id))) for id in loaded]
         latest = [row.id for row in rows if not (view.is_active(row.id) or row.parent)][-FINISHED_JOBS_SHOWN:]
         shown = [row for row in rows if view.is_active(row.id) or row.id in latest]
         return shown, [sum(column) for column in zip(*tallies, *(row.counts for row in listed), strict=True)]

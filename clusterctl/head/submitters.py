@@ -20,7 +20,7 @@ _LEFT = (
 )
 
 
-class _Want(NamedTuple):
+class _ContentRequest(NamedTuple):
     submitter: str
     paths: Sequence[str]
     tree: Future[str]
@@ -33,7 +33,7 @@ class Submitters:
         self._blocks = blocks
         self._news = News()
         self._ids = itertools.count(time.time_ns())
-        self._wants: dict[int, _Want] = {}
+        self._wants: dict[int, _ContentRequest] = {}
         self._attending: Counter[str] = Counter()
         self._heard: dict[str, float] = {}
 
@@ -68,7 +68,7 @@ class Submitters:
     def ask_for(self, spec: Spec, paths: Sequence[str]) -> Coroutine[Sequence[File]]:
         """Give those of the files that the submitter has. All its clients are asked, since any may have ended."""
         submitter, id, began = spec.environment.submitter, next(self._ids), time.monotonic()
-        want = self._wants[id] = _Want(submitter, paths, Future())
+        want = self._wants[id] = _ContentRequest(submitter, paths, Future())
         self._news.tell([submitter])
         try:
             while not want.tree.done:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from clusterctl.core.rows import DEAD, IDLE, SUSPECT
 from clusterctl.core.scheduler import Scheduler
-from clusterctl.head.host import Attached, LauncherThread, LaunchFailed, LaunchReport, Refused
+from clusterctl.head.launching import Attached, LauncherThread, LaunchFailed, LaunchReport, Refused
 from clusterctl.launch.folders import ClusterConfig, NodeConfig
 from clusterctl.launch.launcher import Ended, Stage
 from clusterctl.protocol.stored import NodeSpec
@@ -39,13 +39,13 @@ class Supervisor:
         self._launcher = launcher
         self._config = config
         self._order = 0  # What the launcher reports of an earlier order is ignored.
-        self._setbacks = 0
-        self._due: float | None = None  # The next attach is due then.
-        self._attached: float | None = None  # The node has been watched since then.
+        self._setbacks = 0  # Failures in a row, each of which doubles the waits.
+        self._due: float | None = None  # When the next attach is due.
+        self._attached: float | None = None  # Since when the node has been watched.
         self._spoke = False  # The node has greeted the head since the last attach began.
         self._has_asked = False  # Slurm has been asked about the node's present silence.
-        self._pending: Stage | None = None  # This is set while Slurm accounts for the node's silence.
-        self._refusal = ""  # This is set while a refused login accounts for it.
+        self._pending: Stage | None = None  # Set while Slurm accounts for the node's silence.
+        self._refusal = ""  # Set while a refused login accounts for it.
         launcher.configure(member, cluster)
         if core.view.node(member.name).state == IDLE:
             launcher.stop(lambda _: None)  # The last head may have died before it had cancelled the job.
@@ -94,8 +94,7 @@ class Supervisor:
             if self._spoke and self.member.kind == "ssh":
                 self._attach(replace=False)  # A new tunnel is quicker than waiting for the old one to recover.
             elif liveness == DEAD and (self._spoke or now - self._attached > self._doubled(HUNG_SECONDS)):
-                self._setbacks += not self._spoke
-                self._attach(replace=True)
+                self._replace_hung()
 
     def stop(self, for_good: bool = True) -> Coroutine[str]:
         """End the node, and give the reason if that could not be verified."""
@@ -112,21 +111,28 @@ class Supervisor:
     def _on_silent_job(self, seconds: float) -> None:
         """Ask Slurm once what has become of it. Only a job that still runs, and stays silent for long, is hung."""
         if self._spoke and not self._has_asked:
-            self._order = order = self._order + 1
             self._attached, self._has_asked = None, True
-            self._launcher.attach(self._config, False, lambda report: self._on_report(order, report), only_watch=True)
+            self._launcher.attach(self._config, replace=False, report=self._new_order(), only_watch=True)
         elif seconds > max(self._core.view.settings.start_timeout, self._doubled(HUNG_SECONDS)):
-            self._setbacks += not self._spoke
-            self._attach(replace=True)
+            self._replace_hung()
 
     def _attach(self, replace: bool) -> None:
         if self.member.kind == "slurm":
             self._core.on_launching(self.member.name, "asking Slurm", pending=False)
-        self._order = order = self._order + 1
         self._due = self._attached = None
         self._refusal = ""
         self._spoke = False
-        self._launcher.attach(self._config, replace, lambda report: self._on_report(order, report))
+        self._launcher.attach(self._config, replace, self._new_order())
+
+    def _new_order(self) -> Callable[[LaunchReport], None]:
+        """Give the callback for the reports on a new order. Those on earlier ones are ignored from here on."""
+        self._order += 1
+        return functools.partial(self._on_report, self._order)
+
+    def _replace_hung(self) -> None:
+        if not self._spoke:
+            self._setbacks += 1
+        self._attach(replace=True)
 
     def _on_report(self, order: int, report: LaunchReport) -> None:
         if order != self._order:
@@ -156,7 +162,8 @@ class Supervisor:
         if self._spoke and (self._has_asked or self._core.view.now - (self._attached or 0) > STEADY_SECONDS):
             self._setbacks = 0
         if ended.exited:
-            self.failures += not self._spoke
+            if not self._spoke:
+                self.failures += 1
             self._core.on_exited(self.member.name, ended.reason)
         self._back_off()
 

@@ -1,4 +1,7 @@
-"""The head relays between a client and a terminal on a node. A new head can go on where the last one stopped."""
+"""Relays between a client and a terminal on a node.
+
+The terminal lives on its node and the client polls it, so the head holds nothing that a new head would miss.
+"""
 
 from clusterctl.base.limits import RECONNECT_SECONDS
 from clusterctl.core.rows import HEALTHY, SUSPECT

@@ -1,4 +1,8 @@
-"""This module gives the head's disk back: it removes jobs, and makes way for that and for a cancel on a full disk."""
+"""Gives the head's disk back: removes jobs, and makes way for a removal or a cancel when the disk is full.
+
+Both must be recorded before they take effect, and on a full disk they cannot be. So the record leaves a reserve on its
+disk (`Journal.fit`) that only they may use, and the output of the tasks that they end is dropped.
+"""
 
 import contextlib
 import math
@@ -28,7 +32,7 @@ class Upkeep:
     """While the record cannot be written, only output that its owner has given up is dropped."""
 
     def __init__(self, host: Host, durable: DurableScheduler, store: HeadStore, blocks: HeadBlocks) -> None:
-        self.silenced: set[int] = set()  # These tasks are being cancelled, and what they print is dropped.
+        self.output_dropped: set[int] = set()  # These tasks are being cancelled, and what they print is dropped.
         self._host = host
         self._durable = durable
         self._view = durable.core.view
@@ -40,15 +44,15 @@ class Upkeep:
         yield from self._durable.recorded()
         if self._durable.failure:
             placed = {id for id in tasks if (task := self._view.task(id)) and task.node}
-            self.silenced |= self._durable.drop_output(placed.__contains__)
+            self.output_dropped |= self._durable.drop_output(placed.__contains__)
             self._durable.fit(urgent=True)
             yield from self._durable.recorded()
 
     def concluded(self, done: Done) -> Done:
         """A task whose output was dropped must not pass for a success."""
-        if done.task not in self.silenced:
+        if done.task not in self.output_dropped:
             return done
-        self.silenced.remove(done.task)
+        self.output_dropped.remove(done.task)
         return done._replace(values=(), error=_CUT_SHORT)
 
     def remove(self, removals: Sequence[Remove]) -> Coroutine[int]:
@@ -74,9 +78,9 @@ class Upkeep:
             durable.fit()
         if jobs and durable.failure:
             printing = ", ".join(map(str, sorted({job_of(each.task) for each in durable.printed})))
-            advice = (
-                f"`clusterctl cancel` job {printing}, whose output fills it" if printing else "free some space there"
-            )
+            advice = "free some space there"
+            if printing:
+                advice = f"`clusterctl cancel` job {printing}, whose output fills it"
             raise unavailable(f"the head's disk is still full\nThe removal is completed once you {advice}.")
         # Its outputs cannot be told from the files that are only cached, which the next job can send again.
         return (yield from self._blocks.collect(Rule(before=math.inf))) if has_deliveries else 0
@@ -99,16 +103,14 @@ class Upkeep:
         size += yield from run_in_thread(self._host.loop, lambda: self._weigh(jobs))
         if not clean.dry_run:
             size += yield from self.remove([Remove(job, ()) for job in sorted(jobs)])
-        rule = Rule(clean.before, dry_run=clean.dry_run)
-        cached = (
-            (yield from self._blocks.collect(rule, spares_listed=True, removed=set(clean.removed)))
-            if clean.before
-            else 0
-        )
+        cached = 0
+        if clean.before:
+            rule = Rule(clean.before, dry_run=clean.dry_run)
+            cached = yield from self._blocks.collect(rule, spares_listed=True, removed=set(clean.removed))
         return Cleaned(sorted(jobs), size, cached)
 
     def _weigh(self, jobs: Collection[int]) -> int:
-        with contextlib.closing(Journal.open(self._host.folder.record)) as journal:
+        with Journal.open(self._host.folder.record) as journal:
             return sum(map(journal.weight, jobs))
 
     def _make_way_for_removing(self, jobs: set[int]) -> Coroutine[None]:

@@ -1,1 +1,1 @@
-"""These modules start and stop daemons: on this machine, over SSH and under Slurm."""
+"""Starting and stopping daemons: on this machine, over SSH and under Slurm."""

@@ -1,4 +1,4 @@
-"""This module talks to the agent through a command that gives a shell: `ssh HOST sh`, or plain `sh`.
+"""Talks to the agent through a command that gives a shell: `ssh HOST sh`, or plain `sh`.
 
 It first sends a script that runs `--setup`, finds or takes in a Python, and becomes the agent. The script reaches `sh`
 on stdin, so the user's login shell, which may be fish or tcsh, has nothing to parse.
@@ -45,13 +45,13 @@ _AGENT = Path(__file__).with_name("agent.py").read_bytes()
 
 
 class HostInfo(NamedTuple):
-    """This is what the agent finds where it runs."""
+    """What the agent finds where it runs."""
 
     python: str
     platform: Platform
     has_numpy: bool
     has_node: bool
-    client_address: str  # This is our own address, as the host sees it.
+    client_address: str  # Our own address, as the host sees it.
     address: str
 
     @property
@@ -60,7 +60,7 @@ class HostInfo(NamedTuple):
 
 
 class AgentClient:
-    """This is our end of the agent's pipes. A failure is a `LaunchError` at the step's stage, and is final."""
+    """Our end of the agent's pipes. A failure is a `LaunchError` at the step's stage, and is final."""
 
     def __init__(self, command: Sequence[str], step: LaunchStep) -> None:
         self.step = step
@@ -158,12 +158,11 @@ class AgentClient:
         # The script marks stderr at each stage, which cuts off whatever profiles printed earlier.
         words = errors.rpartition(self._marker.encode())[2].strip() or self._stray_line
         lines = [line.strip() for line in words.decode(errors="replace").splitlines() if line.strip("@ ")]
-        ending = (
-            "the connection was lost"
-            if self.is_cut()
-            else f"the shell {processes.describe_exit(self._process.returncode)}"
-        )
-        return "\n".join(lines[-ERROR_LINES:]) or ending
+        if lines:
+            return "\n".join(lines[-ERROR_LINES:])
+        if self.is_cut():
+            return "the connection was lost"
+        return f"the shell {processes.describe_exit(self._process.returncode)}"
 
     def is_cut(self) -> bool:
         """Tell after a failure whether it was the connection's, rather than the far end's."""

@@ -37,7 +37,7 @@ class Bundle(NamedTuple):
 
     name: str  # The name is known without fetching anything, so that a host that has it costs nothing.
     modules: list[str]  # Importing these on the host is the proof that it works there.
-    fetched: bool  # It comes from wheels, rather than from this installation.
+    is_fetched: bool  # It comes from wheels, rather than from this installation.
     files: Callable[[LaunchStep], Iterable[Member]]
 
 
@@ -80,11 +80,11 @@ class RuntimeBundles:
             return [*extra, *(member for each in loadable for member in _imported(each, platform))]
 
         imports = list(modules.values())
-        bundles = [Bundle(f"{kind}-{digest(version, download)}", imports, True, fetched)]
+        bundles = [Bundle(f"{kind}-{digest(version, download)}", imports, is_fetched=True, files=fetched)]
         # A copy of a conda environment's Python has come with those of the runtime's libraries that conda installed.
         if len(loadable) == len(ours) or (extra and self.host.has_sent_python):
             identities = [each[:3] for each in loadable]
-            bundles.insert(0, Bundle(f"{kind}-{digest(version, identities)}", imports, False, copied))
+            bundles.insert(0, Bundle(f"{kind}-{digest(version, identities)}", imports, is_fetched=False, files=copied))
         return bundles
 
 

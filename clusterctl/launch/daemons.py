@@ -1,4 +1,4 @@
-"""This starts a cluster's head, chooses each node's launcher, and ends a cluster without the head's help."""
+"""Starts a cluster's head, chooses each node's launcher, and ends a cluster without the head's help."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""This module checks whether a host could run a node, without starting one or writing anything there."""
+"""Checks whether a host could run a node, without starting one or writing anything there."""
 
 import contextlib
 import socket
@@ -40,11 +40,10 @@ def examine(spec: NodeSpec, cache: Path) -> list[Finding]:
     """Run every check. The findings end early at a failure that makes the rest impossible."""
     findings: list[Finding] = []
     step = LaunchStep()
+    checks = {"local": _local, "ssh": _remote, "slurm": _slurm, "srun": _srun}[spec.kind]
     try:
         with step.reporting():
-            for finding in {"local": _local, "ssh": _remote, "slurm": _slurm, "srun": _srun}[spec.kind](
-                spec, cache, step
-            ):
+            for finding in checks(spec, cache, step):
                 findings.append(finding)  # They are taken one by one, so that a failure keeps the earlier ones.
     except LaunchError as error:
         check = "python" if len(findings) == 1 else "login"  # Later on, only the connection can fail.
@@ -104,8 +103,8 @@ def _srun(spec: NodeSpec, cache: Path, step: LaunchStep) -> Iterator[Finding]:
 
 
 def _python(host: HostInfo) -> Finding:
-    other = host.platform.minor != sys.version_info.minor
-    return Finding("python", "ok", f"{host.python} is {host.platform}" + other * "; a Python client will send its own")
+    note = "" if host.platform.minor == sys.version_info.minor else "; a Python client will send its own"
+    return Finding("python", "ok", f"{host.python} is {host.platform}{note}")
 
 
 def _without_python(machine: str, cache: Path, step: LaunchStep) -> Finding:
@@ -123,7 +122,7 @@ def _without_python(machine: str, cache: Path, step: LaunchStep) -> Finding:
 
 
 class _NoPython(Exception):
-    """This ends the checks of a host that would have to be sent a Python."""
+    """The host would have to be sent a Python, which ends its checks."""
 
 
 def _refuse_to_send(machine: str) -> str:
@@ -135,14 +134,12 @@ def _packages(spec: NodeSpec, host: HostInfo, cache: Path) -> Finding:
     details = []
     try:
         with step.reporting():
-            needs = {
-                "the runtime": available.runtime(),
-                "numpy": available.numpy(),
-            }
-            for what, bundles in ((what, bundles) for what, bundles in needs.items() if bundles):
+            for what, bundles in ("the runtime", available.runtime()), ("numpy", available.numpy()):
+                if not bundles:
+                    continue
                 try:
                     bundles[0].files(step)
-                    details.append(f"{what} from {'wheels' if bundles[0].fetched else 'this installation'}")
+                    details.append(f"{what} from {'wheels' if bundles[0].is_fetched else 'this installation'}")
                 except wheels.NoWheels:
                     movable = not spec.python and pythons.copy_of(this_interpreter(), host.platform, libraries=None)
                     if what != "numpy" and not movable:

@@ -1,4 +1,23 @@
-"""A cluster keeps its state in a folder on the head's machine, and each node has a folder on its own host."""
+"""A cluster's state folder on the head's machine, and each node's folder on its own host.
+
+`$CLUSTERCTL_HOME/clusters/NAME/`, by default under `~/.local/state/clusterctl`, is private to its owner. It holds:
+
+| record.sqlite, record.closed   | The record (`record/database.py`); its stamp when a head last closed it           |
+| cluster                        | `ClusterConfig`: members, deadlines, keys, and the head's machine                 |
+| head.lock, up.lock             | The head's lock, touched every second for disks with no locks; `locked`'s         |
+| head.json, watchdog.json       | The processes of the head and its watchdog                                        |
+| values/, files/                | Values that were put, fetched or saved; packs, trimmed to 2 GiB beyond jobs' need |
+| entry                          | The script that runs the far end (`remote_head.py`)                               |
+| landings/                      | A note for each landing under way, and the user's files that jobs have deleted    |
+| staged, endings/               | The hidden files that attempts have among the user's; what to run when jobs end   |
+| secrets/, variables/           | The secrets of unfinished jobs; the variables that follow them                    |
+| head.log, nodes/NAME/node.log  | Logs                                                                              |
+
+All clusters share the rest of `$CLUSTERCTL_HOME`. `environments/` has the shelf, remembered builds, fetched Pythons and
+local nodes' packages, and losing it fails only unfinished jobs. Losing `stamps/` (which content each path last had),
+`wheels/` or a `record.closed` costs only time. `remotes/` has where each head elsewhere is, this machine's random name,
+and its own landings.
+"""
 
 import contextlib
 import fcntl
@@ -34,7 +53,7 @@ _NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
 class KeyPair(NamedTuple):
-    """This is a CURVE key pair."""
+    """A CURVE key pair."""
 
     holder: str  # It is a node's name, `head`, or empty for the pair that nodes show to each other.
     public: str
@@ -49,7 +68,7 @@ class HeadMachine(NamedTuple):
 
 
 class ClusterConfig(NamedTuple):
-    """This is what `up` has asked of a cluster. While there is a head, only that writes it.
+    """What `up` has asked of a cluster. While there is a head, only that writes it.
 
     It is a stored format, so a field is only ever added at the end, with a default.
     """
@@ -116,7 +135,7 @@ def _running(path: Path) -> Process | None:
 
 
 class ClusterFolder:
-    """This is a cluster's state folder, which only the head and those who start or stop it open."""
+    """A cluster's state folder, which only the head and those who start or stop it open."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -231,9 +250,8 @@ class ClusterFolder:
             return ClusterUnavailable(f"the head of private cluster {self.name} has ended")
         if config.members:
             advice = f"`{self.up()}` resumes it."
-            advice = (
-                f"It has crashed, and is about to be restarted. If it is not, {advice}" if self.watchdog() else advice
-            )
+            if self.watchdog():
+                advice = f"It has crashed, and is about to be restarted. If it is not, {advice}"
             return ClusterUnavailable(f"the head of cluster {self.name} is not running\n{advice}")
         return ClusterUnavailable(f"cluster {self.name} is down\nStart it with `{self.up()}`.")
 
@@ -276,9 +294,9 @@ def owns_sockets(config: ClusterConfig) -> bool:
 
 
 class NodeConfig(NamedTuple):
-    """A node reads this when it starts and whenever it dials the head."""
+    """What a node reads when it starts, and whenever it dials the head."""
 
-    cluster: str  # This is the cluster's random id.
+    cluster: str  # The cluster's random id.
     name: str
     workers: int | None  # With None it has one for each CPU that it may use.
     store_memory: int | None
@@ -289,7 +307,7 @@ class NodeConfig(NamedTuple):
     secret_key: str
     peer_public_key: str
     peer_secret_key: str
-    head: str = ""  # This is the head's ZeroMQ address, as seen from this host.
+    head: str = ""  # The head's ZeroMQ address, as seen from this host.
     listen: str = ""  # Peers find this node at an ipc address, or this host's IP address.
     cache: str = ""  # This folder holds project files, and several nodes may share it.
     packages: tuple[str, ...] = ()  # The NumPy that came with the runtime goes on the tasks' PYTHONPATH.
@@ -299,7 +317,7 @@ class NodeConfig(NamedTuple):
 
 
 class NodeFolder:
-    """Through this folder any process on the host can find, start and stop the node."""
+    """A node's folder, through which any process on the host can find, start and stop the node."""
 
     def __init__(self, path: Path, cluster: str, name: str) -> None:
         self.path = path

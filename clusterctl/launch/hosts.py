@@ -1,4 +1,4 @@
-"""This module reads hosts as people name them: on the command line, in a hostfile and in their SSH configuration."""
+"""Hosts as people name them: on the command line, in a hostfile and in their SSH configuration."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""This module states what the head asks of each way to start a node, and has the blocking calls that they share."""
+"""What the head asks of each way to start a node, and the blocking calls that those share."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ class LoginRefused(LaunchError):
 
 
 class Stage(NamedTuple):
-    """A launcher reports this as it begins each stage of starting a node."""
+    """A stage of starting a node, which a launcher reports as it begins."""
 
     text: str  # This is for people to read.
     # Slurm has queued or suspended the node, or is setting it up, so its silence is no sign of trouble.
@@ -39,7 +39,7 @@ class Stage(NamedTuple):
 
 
 class HeadAccess(NamedTuple):
-    """An attachment is what a launcher needs from the head."""
+    """What a launcher needs from the head."""
 
     config: NodeConfig  # The launcher fills in the fields that depend on the host.
     listen: Callable[[bool], int]  # It returns the head's TCP port, on loopback or with True on every interface.
@@ -50,7 +50,7 @@ class HeadAccess(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """This says why a launcher stopped watching its node."""
+    """Why a launcher stopped watching its node."""
 
     reason: str
     exited: bool  # The node is known to be gone, rather than merely out of reach.
@@ -75,7 +75,7 @@ class Launcher(Protocol):
 
 
 class ManualLauncher:
-    """This stands for a node that `up` starts and `down` stops from another machine. It only opens the head's port."""
+    """For a node that `up` starts and `down` stops from another machine. It only opens the head's port."""
 
     def __init__(self, spec: NodeSpec) -> None:
         self.spec = spec
@@ -93,7 +93,7 @@ class ManualLauncher:
         self._interrupted.set()
 
     def stop(self) -> None:
-        """Whoever takes the cluster down does this."""
+        """Do nothing, since `down` stops the node from its own machine."""
 
 
 class LaunchStep:

@@ -1,4 +1,4 @@
-"""This module starts nodes on this machine."""
+"""Nodes on this machine."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ SETUP_SECONDS = 120.0
 
 
 class LocalLauncher:
-    """This launcher runs a node as a detached child of the head."""
+    """Runs a node as a detached child of the head."""
 
     def __init__(self, spec: NodeSpec, cluster: ClusterFolder, config: ClusterConfig) -> None:
         self.spec = spec

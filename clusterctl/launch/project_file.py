@@ -13,7 +13,7 @@ _OUR_TABLE = re.compile(r"""(?m)^[ \t]*(\[[ \t]*)?["']?tool["']?[ \t]*\.[ \t]*["
 
 
 class ProjectFile:
-    """This has a file's table of options, and knows the line of each."""
+    """A file's table of options, and the line of each."""
 
     def __init__(self, path: str, text: str) -> None:
         import tomllib
@@ -56,9 +56,8 @@ class ProjectFile:
         ours = _OUR_TABLE.search(self._text)
         start = ours.start() if ours else 0
         for word in filter(None, (table, key)):
-            place = re.compile(rf"""(?m)^[^#\n]*?(?<![\w-]){re.escape(word)}["']?[ \t]*[=.\]]""").search(
-                self._text, start
-            )
+            pattern = re.compile(rf"""(?m)^[^#\n]*?(?<![\w-]){re.escape(word)}["']?[ \t]*[=.\]]""")
+            place = pattern.search(self._text, start)
             start = place.start() if place else start
         return InvalidRequest(f"{self.path}, line {self._text.count(chr(10), 0, start) + 1}: {problem}")
 

@@ -1,8 +1,14 @@
 """A head on another machine is reached through ssh, which forwards its private socket to one of ours.
 
+A port of the head's own for clients would need keys to be handed out. With a forward, logging in is the only
+credential, and the protocol is the same as at home.
+
 Each cluster's folder has a script, its entry, that says where the socket is and runs `admin/far_end.py`. So a client
 needs only a login there, and the host needs nothing on its PATH. The far end answers as the agent does, which runs it
 instead where the cluster has no entry of this release yet.
+
+Such a head imitates no disk. A job names its input trees (`head/homes.py`), an accepted attempt records its delivery
+(`head/deliveries.py`), and the submitter lands that with the same code as a local head.
 """
 
 import contextlib
@@ -53,7 +59,7 @@ class Resumable(ClusterUnavailable):
 
 
 class RemoteHead(NamedTuple):
-    """This says where a cluster's head is. It is a stored format."""
+    """Where a cluster's head is. It is a stored format."""
 
     name: str
     login: NodeSpec  # It has the host, and the options with which `up` finds a Python there.
@@ -271,7 +277,8 @@ def _answer_from(client: "AgentClient", host: str, seconds: float) -> dict[str, 
         advice = f"`up --head {host}` renews it."
         raise ClusterUnavailable(f"clusterctl does not run on {host}: {error.detail}\n{advice}") from None
     if answer.get("resumable"):
-        (absence := Resumable(answer["error"])).is_restarting = answer["restarting"]
+        absence = Resumable(answer["error"])
+        absence.is_restarting = answer["restarting"]
         raise absence
     if "error" in answer:
         raise ClusterUnavailable(answer["error"])

@@ -1,4 +1,4 @@
-"""This module runs in the agent on an SSH host, once the runtime is there, to start, watch and stop a node."""
+"""The part of the agent that starts, watches and stops a node on an SSH host, once the runtime is there."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ _AGENT_FILE = "agent.json"
 
 
 class RemoteNode:
-    """This is the agent's hold on a node.
+    """The agent's hold on a node.
 
     A node has one agent at a time, since an earlier one would take a restart for a crash and end the new node.
     """

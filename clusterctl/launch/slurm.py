@@ -1,4 +1,9 @@
-"""This module starts each node as a Slurm job, on a disk that it shares with the head."""
+"""Each node as a Slurm job, on a disk that it shares with the head.
+
+The controller is shared with everyone else, and may be slow or away. So a job writes its own start and end to a file,
+and all nodes share one `squeue`, asked less and less often. An `sbatch` that timed out may still have gone through, so
+a job is known by its name and not by the id that `sbatch` gave. A node keeps one job, and any other is cancelled.
+"""
 
 import contextlib
 import os
@@ -54,7 +59,7 @@ fi"""
 
 
 class SlurmJob(NamedTuple):
-    """This is one line of `squeue`."""
+    """One line of `squeue`."""
 
     id: str
     state: str
@@ -63,7 +68,7 @@ class SlurmJob(NamedTuple):
 
 
 class QueueListing:
-    """This lists the user's jobs on one Slurm cluster, from an `squeue` that all nodes share."""
+    """The user's jobs on one Slurm cluster, from an `squeue` that all nodes share."""
 
     def __init__(self) -> None:
         self._lock = threading.Semaphore()
@@ -95,10 +100,11 @@ _listings: dict[tuple[str, ...], QueueListing] = {}
 
 def variables() -> dict[str, str]:
     """Give the variables for Slurm's tools, without the user's default filters, which would hide our jobs from us."""
-    ours = (
-        name for name in os.environ if not (name.startswith(("SQUEUE_", "SCANCEL_", "SRUN_")) or _INHERITED.match(name))
-    )
-    return {name: os.environ[name] for name in ours}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith(("SQUEUE_", "SCANCEL_", "SRUN_")) or _INHERITED.match(name))
+    }
 
 
 def run_tool(step: LaunchStep, *command: str) -> str:
@@ -137,7 +143,8 @@ def write_script(spec: NodeSpec, folder: NodeFolder, id: str = "$SLURM_JOB_ID", 
 
     give_up = f'{{ echo "the setup exited with status $?" >&2; {tell(JOB_ENDED)}; exit 1; }}'
     lines = ["#!/bin/bash -l" if spec.setup else "#!/bin/sh", *first, _HIDE_OTHERS_GPUS]
-    lines += [f"{evaluating(spec.setup)} || {give_up}"] if spec.setup else []
+    if spec.setup:
+        lines.append(f"{evaluating(spec.setup)} || {give_up}")
     lines.append(tell(JOB_STARTED))
     lines.append(f"export {processes.MARK}={shlex.quote(folder.mark)}")
     lines.append(f"exec {program(python)} {shlex.join(arguments)}\n")
@@ -179,7 +186,7 @@ def forecast(spec: NodeSpec, step: LaunchStep) -> str:
 
 
 class SlurmLauncher:
-    """This launcher knows its job by a name with the cluster's id, so it finds one whose number was never noted."""
+    """Knows its job by a name with the cluster's id, and so finds one whose number was never noted."""
 
     def __init__(self, spec: NodeSpec, cluster: str, folder: Path) -> None:
         self.spec = spec
@@ -220,7 +227,9 @@ class SlurmLauncher:
                     listed = self._own(self._jobs(since, self._step), self._step)
                     if not listed or listed.state in _OVER or listed.state == "COMPLETING":
                         return Ended(self._exit_reason(listed), exited=True)
-                    job, pause = listed, pause if listed.state == job.state else FIRST_LISTING_SECONDS
+                    if listed.state != job.state:
+                        pause = FIRST_LISTING_SECONDS
+                    job = listed
                 since = time.monotonic()  # Any listing that another node takes from now on will do next time.
                 due, pause = since + pause, min(2 * pause, LONGEST_LISTING_SECONDS)
             self._step.begin(_stage(job, has_started), pending=not (has_started and job.state == "RUNNING"))

@@ -63,7 +63,7 @@ def step_command(spec: NodeSpec) -> list[str]:
 
 
 class SrunLauncher(LocalLauncher):
-    """This launcher watches a node's srun as it would a local node."""
+    """Watches a node's srun as it would a local node."""
 
     def attach(self, attachment: HeadAccess) -> None:
         self._interrupted.clear()

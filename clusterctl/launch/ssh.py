@@ -1,4 +1,4 @@
-"""This module starts nodes on hosts that have only sshd, a shell and tar.
+"""Nodes on hosts that have only sshd, a shell and tar.
 
 Each node has one connection of the system's `ssh`, with a control socket through which to add a tunnel. That is our
 own, unless a master is open already: where a login takes a password or a code, that is the only way in.
@@ -90,7 +90,7 @@ class Login:
         """Log in, up to a shell. Unless this raises, the caller must `close`."""
         step.begin("logging in")
         settings, lasting = _settings(self.spec, step), own_master(self.spec, self._sockets)
-        connect_seconds = connect_seconds or _patience(settings)
+        connect_seconds = connect_seconds or _connect_seconds(settings)
         flags = ["-T", *_options(settings, ConnectTimeout=connect_seconds)]
         for master in filter(os.path.exists, [lasting, settings.get("controlpath", "")]):
             self.master = master
@@ -200,7 +200,7 @@ def _order(master: str, verb: str, *words: str) -> list[str]:
     return ["ssh", "-F", os.devnull, *_control(master), "-O", verb, *words, "host"]
 
 
-def _patience(settings: dict[str, str]) -> int:
+def _connect_seconds(settings: dict[str, str]) -> int:
     users = settings.get("connecttimeout", "")
     return int(users) if users.isdigit() else CONNECT_SECONDS
 
@@ -241,7 +241,7 @@ def _login_limit(settings: dict[str, str]) -> threading.Semaphore:
 
 
 class SshLauncher:
-    """This launcher keeps open the login that attached the node, which carries the tunnel and tells of an exit."""
+    """Keeps open the login that attached the node, which carries the tunnel and tells of an exit."""
 
     def __init__(self, spec: NodeSpec, cluster: str, sockets: Path, cache: Path) -> None:
         self.spec = spec

@@ -1,4 +1,4 @@
-"""This module fetches the folders of packages that a node starts with, once for all the nodes that need the same."""
+"""Fetches the folders of packages that a node starts with, once for all the nodes that need the same."""
 
 import os
 import subprocess

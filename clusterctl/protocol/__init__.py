@@ -1,1 +1,1 @@
-"""These modules define the messages that travel between processes, and their encoding."""
+"""The messages that travel between processes, and their encoding."""

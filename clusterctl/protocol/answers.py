@@ -6,13 +6,13 @@ from clusterctl.protocol.stored import Error
 
 
 class Ok(NamedTuple):
-    """This answers a question that needs nothing more, or one text."""
+    """The answer to a question that needs nothing more, or one text."""
 
     text: str = ""
 
 
 class RequestError(Exception):
-    """This ends the work on a question, and its error is the answer."""
+    """A refusal. It ends the work on a question, and its error is the answer."""
 
     def __init__(self, error: Error) -> None:
         super().__init__(error.message)

@@ -25,7 +25,7 @@ KEY_CHARACTERS = 32
 class Touch(NamedTuple):
     """A process was about to use a path."""
 
-    at: int  # This is on the monotonic clock, in nanoseconds.
+    at: int  # On the monotonic clock, in nanoseconds.
     path: str
     use: str
     stamp: Sequence[int] = ()  # A file had this then.
@@ -38,7 +38,7 @@ class Touched(NamedTuple):
     touches: Sequence[Touch] | None
     began: int
     ended: int
-    began_ns: int  # This is on the clock that dates files.
+    began_ns: int  # On the clock that dates files.
 
 
 class Named(NamedTuple):

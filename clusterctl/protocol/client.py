@@ -1,4 +1,7 @@
-"""These are the messages between a client and the head, for the command line and for Python alike.
+"""The messages between a client and the head, for the command line and for Python alike.
+
+The head is the only way in: a client reads the state folder only to find the head's socket, or to run the head's own
+queries where there is no head. So the same messages serve a client on another machine.
 
 Each question names its answer, and may instead be answered by an `Error`. Every question is safe to repeat, because it
 is asked again after a reconnection. An answer that could be long comes in pages.
@@ -43,7 +46,7 @@ CLIENT_PREFIX = "@"
 
 
 class ClientHello(NamedTuple):
-    """A client begins each connection with this, and states which outcomes it still waits for."""
+    """A client's greeting on each connection, with the outcomes that it still waits for."""
 
     job: int  # This is 0 until the client has opened one.
     awaited: Sequence[int] = ()
@@ -83,13 +86,13 @@ class FindParent(NamedTuple):
 
 
 class FoundParent(NamedTuple):
-    """This is the attempt that a client runs in, and what its calls inherit."""
+    """The attempt that a client runs in, and what its calls inherit."""
 
     task: int
     run: int
     root: str  # This goes before the paths of the project on its node.
     environment: Environment
-    cluster: str  # This is the cluster's name.
+    cluster: str  # The cluster's name.
 
 
 class Submit(NamedTuple):
@@ -139,19 +142,19 @@ class JobClosed(NamedTuple):
 
 
 class JobStatus(NamedTuple):
-    """This is a job as users are shown it."""
+    """A job as users are shown it."""
 
     id: int
     name: str
     what: str
     state: str
-    counts: Sequence[int]  # They are in the order of `STATES`.
+    counts: Sequence[int]  # In the order of `STATES`.
     created: float
     finished: float
-    client: int | None = None  # This is the process id of the client whose handles hold its values.
+    client: int | None = None  # The process id of the client whose handles hold its values.
     open: bool = False
     borrows: Sequence[int] = ()
-    error: Error | None = None  # This is why the rest of it was cancelled.
+    error: Error | None = None  # Why the rest of it was cancelled.
     fed: int = 0  # The scheduler has looked at this many of its tasks.
     after: Sequence[int] = ()
     parent: int = 0  # This task opened it.
@@ -161,11 +164,11 @@ class JobStatus(NamedTuple):
     # Only a running head knows the rest.
     progress: float = 0.0  # The progress that its running tasks have reported adds up to this many tasks.
     seconds_left: float | None = None
-    printed: int = 0  # This is the serial of the cluster's latest output.
+    printed: int = 0  # The serial of the cluster's latest output.
     live_nodes: int = 0
     start_timeout: float = 0.0
-    warning: str = ""  # It says what went wrong after the last task.
-    transfer: str = ""  # It says how far the job's packages and data sets have come.
+    warning: str = ""  # What went wrong after the last task.
+    transfer: str = ""  # How far the job's packages and data sets have come.
 
     @property
     def size(self) -> int:
@@ -194,7 +197,7 @@ class Cancel(NamedTuple):
 
 
 class Cancelled(NamedTuple):
-    """These tasks were cancelled."""
+    """The tasks that were cancelled."""
 
     tasks: Sequence[int]
 
@@ -232,7 +235,7 @@ class Clean(NamedTuple):
 
 
 class Cleaned(NamedTuple):
-    """That has removed these jobs and freed this many bytes, or would."""
+    """The jobs that `Clean` has removed and the bytes that it has freed, or would."""
 
     jobs: Sequence[int]
     job_bytes: int
@@ -263,7 +266,7 @@ class Locate(NamedTuple):
 
 
 class Located(NamedTuple):
-    """This is a value, with its data if it is small."""
+    """A value, with its data if it is small."""
 
     value: Value
     path: str = ""
@@ -284,7 +287,7 @@ class CheckSharedFolder(NamedTuple):
 
 
 class SharedFolder(NamedTuple):
-    """This names the nodes that do not see the folder, and so need a copy."""
+    """The nodes that do not see the folder, and so need a copy."""
 
     copying: Sequence[str]
 
@@ -293,7 +296,7 @@ class SharedFolder(NamedTuple):
 
 
 class OutputPiece(NamedTuple):
-    """This is a part of what a task printed."""
+    """A part of what a task printed."""
 
     serial: int
     task: int
@@ -304,7 +307,7 @@ class OutputPiece(NamedTuple):
 
 
 class TaskView(NamedTuple):
-    """This is all that is known of a task: its record, and what a running head adds to that."""
+    """All that is known of a task: its record, and what a running head adds to that."""
 
     id: int
     listed_as: int  # This differs from `id` where a job's task shares the outcome of an equal one.
@@ -312,7 +315,7 @@ class TaskView(NamedTuple):
     kind: str
     name: str
     outputs: int
-    payload: bytes  # This is the packed `Invocation`, unless it is a Python call that has no files.
+    payload: bytes  # The packed `Invocation`, unless it is a Python call that has no files.
     label: bytes
     inputs: Sequence[int]
     submitted: float
@@ -324,17 +327,17 @@ class TaskView(NamedTuple):
     values: Sequence[Value]
     error: Error | None = None
     history: Sequence[Event] = ()
-    holders: Sequence[Sequence[int]] | None = None  # They are by output. None means its job's default.
-    places: Sequence[Sequence[str]] = ()  # They are by output, and are given if any value is not inline.
+    holders: Sequence[Sequence[int]] | None = None  # By output. None means its job's default.
+    places: Sequence[Sequence[str]] = ()  # By output, and are given if any value is not inline.
     readers: Sequence[int] = ()
-    reason: str = ""  # It says why the task waits.
+    reason: str = ""  # Why the task waits.
     printed: Sequence[OutputPiece] | None = None  # With None, the output must be asked for.
     cpu_seconds: float = 0.0  # These three are of its latest attempt.
     peak_bytes: int = 0
     metrics: Sequence[Metric] = ()
     log_end: bytes = b""  # Its output ends with this, if that was asked for.
     peak_gpu_bytes: int = 0
-    named: bytes = b""  # These are the packed `Sighting`s of the files that it names, if those were asked for.
+    named: bytes = b""  # The packed `Sighting`s of the files that it names, if those were asked for.
 
     @property
     def settled(self) -> bool:
@@ -402,7 +405,7 @@ class GetCall(NamedTuple):
 
 
 class TaskCall(NamedTuple):
-    """This is a task as it was submitted."""
+    """A task as it was submitted."""
 
     spec: Spec
     call: Call
@@ -415,7 +418,7 @@ class ListJobs(NamedTuple):
 
 
 class JobPage(NamedTuple):
-    """This holds jobs, the newest first. An empty page is the last."""
+    """A page of jobs, the newest first. An empty page is the last."""
 
     jobs: Sequence[JobStatus]
 
@@ -441,7 +444,7 @@ class GetTasks(NamedTuple):
 
 
 class TaskPage(NamedTuple):
-    """This holds tasks in input order."""
+    """A page of tasks, in input order."""
 
     tasks: Sequence[TaskView]
     next: int  # The next page starts at this number, which is 0 after the last.
@@ -464,7 +467,7 @@ class ReadAttempts(NamedTuple):
 
 
 class OutputPage(NamedTuple):
-    """This holds pieces of output."""
+    """A page of pieces of output."""
 
     pieces: Sequence[OutputPiece]
     more: bool
@@ -479,11 +482,11 @@ class GetDaemon(NamedTuple):
 
 
 class DaemonRecord(NamedTuple):
-    """This is what the record has on a name that may be a daemon's."""
+    """What the record has on a name that may be a daemon's."""
 
     known: bool  # It is the head, or is or was a node.
     member: bool
-    log: str  # This is the path of its log on the head's machine.
+    log: str  # The path of its log on the head's machine.
     history: Sequence[Notice]
 
 
@@ -495,7 +498,7 @@ class ReadLog(NamedTuple):
 
 
 class Bytes(NamedTuple):
-    """These are bytes, with the offset at which they end."""
+    """Bytes, with the offset at which they end."""
 
     data: bytes
     end: int = 0
@@ -512,21 +515,21 @@ class Inspect(NamedTuple):
 
 
 class Live(NamedTuple):
-    """This is what the head knows of a task beyond its record."""
+    """What the head knows of a task beyond its record."""
 
     task: int
     state: str
     node: str
     attempts: int
     seconds: float
-    reason: str  # It says why the task waits.
-    places: Sequence[Sequence[str]]  # They are by output.
+    reason: str  # Why the task waits.
+    places: Sequence[Sequence[str]]  # By output.
     readers: Sequence[int]
     activity: Activity | None = None
 
 
 class Inspection(NamedTuple):
-    """This holds those of the tasks that are in the head's memory."""
+    """Those of the tasks that are in the head's memory."""
 
     tasks: Sequence[Live]
 
@@ -583,7 +586,7 @@ class GetStatus(NamedTuple):
 
 
 class WorkerStatus(NamedTuple):
-    """This is one worker of a node, with its runner and its task."""
+    """One worker of a node, with its runner and its task."""
 
     number: int
     pid: int | None
@@ -591,7 +594,7 @@ class WorkerStatus(NamedTuple):
 
 
 class NodeStatus(NamedTuple):
-    """This is a node as users are shown it."""
+    """A node as users are shown it."""
 
     name: str
     kind: str
@@ -605,7 +608,7 @@ class NodeStatus(NamedTuple):
     health: Health | None
     loads: Sequence[float]
     link: str  # Its link to its successor is direct, relayed or broken, or empty outside the ring.
-    cause: str = ""  # This is the reason, without saying that the node never joined.
+    cause: str = ""  # The reason, without saying that the node never joined.
     manual: bool = False  # Only `up` can restart it.
     cards: Sequence[Card] | None = ()  # With None, it is still looking for them.
     reserved: Sequence[float] = ()  # Tasks and resident values have this share of each.
@@ -613,12 +616,12 @@ class NodeStatus(NamedTuple):
 
 
 class Status(NamedTuple):
-    """This is the cluster as users are shown it."""
+    """The cluster as users are shown it."""
 
     pid: int
     now: float
     healthy: bool
-    trouble: str  # It says what is wrong with the head itself.
+    trouble: str  # What is wrong with the head itself.
     round: int
     closed: bool  # A full round has been made of the present ring.
     latency_ms: float
@@ -630,7 +633,7 @@ class Status(NamedTuple):
     jobs: Sequence[JobStatus]
     notices: Sequence[Notice]
     settings: Settings
-    failures: Sequence[Notice] = ()  # These are the latest under this head, each with a task as its subject.
+    failures: Sequence[Notice] = ()  # The latest under this head, each with a task as its subject.
     in_use: Sequence[int] = ()  # Tasks have this much of each of the limits in `settings`.
 
 

@@ -22,7 +22,7 @@ _ONLY_TUPLES = {tuple}
 
 
 class Malformed(ValueError):
-    """These bytes are not what the other side is allowed to send."""
+    """Bytes that the other side is not allowed to send."""
 
 
 def packer() -> Callable[[object], bytes]:

@@ -1,4 +1,4 @@
-"""These functions make and read the ids of tasks, handles and specs, and the keys of values.
+"""The ids of tasks, handles and specs, and the keys of values.
 
 An id is one integer, packed as job | number | output. A task's id is the id of its first handle, so `task + n` is its
 n-th output. A key is text, and its prefix says what kind of thing it names.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from clusterctl.base.limits import OUTPUTS_PER_TASK
 from clusterctl.errors import InvalidRequest
 
-STEP = OUTPUTS_PER_TASK  # This is the distance from one task's id to the next.
+STEP = OUTPUTS_PER_TASK  # The distance from one task's id to the next.
 _VALUE, _PER_WORKER, _COLLECTIVE = "v-", "each-", "g-"
 _JOB_SHIFT = 41
 _JOBS = 1 << 22
@@ -92,7 +92,7 @@ def is_key_prefix(key: str) -> bool:
 
 
 class ParsedId(NamedTuple):
-    """This is an id as a user typed it: `7`, `last.3` or `nightly.3:0`."""
+    """An id as a user typed it: `7`, `last.3` or `nightly.3:0`."""
 
     job: str
     number: int | None

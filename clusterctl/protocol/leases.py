@@ -1,17 +1,9 @@
-"""A lease lets a client send quick calls straight to runners, past the head's scheduler and its record.
-
-A lease reserves nothing: the worker counts as idle, and its node ends the lease as soon as the head sends it a task.
-Only calls that succeed quickly and quietly stay between the client and the runner. The node *claims* any other, which
-is then an ordinary attempt from where it stands. So logs, errors, crashes, `why` and `cancel` need no second version.
+"""The messages of leases. `core/leases.py` explains the feature and lists its parts.
 
 The runner keeps a *token* in a pipe, which names the call that it is in, and swaps it as it goes on. The node claims
 that call by taking the token and leaving `STOP`. Whoever reads the token has it, so they cannot disagree.
 
 A runner on the client's machine dials the client. For one on a host the head does, and it and the node relay.
-
-The head hears of a job's calls in order, a moment later: of those that were `Made`, and of the rest by `Submit`.
-
-The parts are the `leases.py` of `client`, `head`, `core`, `node` and `runner`, `executor/ledger.py` and `node/slot.py`.
 """
 
 from collections.abc import Sequence
@@ -38,7 +30,7 @@ class Granted(NamedTuple):
 
 
 class Relayed(NamedTuple):
-    """These are whole messages between a client and the runner of that attempt, or none once either has gone."""
+    """Whole messages between a client and the runner of that attempt, or none once either has gone."""
 
     run: int
     data: bytes
@@ -55,11 +47,11 @@ class Recall(NamedTuple):
 
 
 class Relinquished(NamedTuple):
-    """A client has done that, whether or not it was asked to."""
+    """A client has ended its leases and told of all its calls, whether or not it was asked to."""
 
 
 class MadeCall(NamedTuple):
-    """This call has succeeded under a lease, and its client still has its handle."""
+    """A call that has succeeded under a lease, and whose handle its client still has."""
 
     call: Call
     value: Value
@@ -68,7 +60,7 @@ class MadeCall(NamedTuple):
 
 
 class Made(NamedTuple):
-    """This many calls from `first` on have succeeded. Either all are described, or none has a handle any more."""
+    """A run of calls from `first` on that have succeeded. Either all are described, or none has a handle any more."""
 
     first: int
     size: int

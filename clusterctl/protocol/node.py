@@ -1,4 +1,4 @@
-"""The head, nodes and runners tell each other these messages.
+"""The messages between the head and nodes, of which some go on to runners or come from them.
 
 A field named `run` holds the id of an attempt. A worker is a slot of a node, known by its index in the cluster.
 """
@@ -22,14 +22,14 @@ class Peer(NamedTuple):
 
 
 class Welcome(NamedTuple):
-    """This message answers `Hello`, and gives each of the node's slots its index in the cluster."""
+    """The answer to `Hello`, which gives each of the node's slots its index in the cluster."""
 
     indexes: Sequence[int]
     orphan_timeout: float
 
 
 class Forget(NamedTuple):
-    """This message says that no more tasks will use a spec."""
+    """No more tasks will use a spec."""
 
     spec: int
 
@@ -45,7 +45,7 @@ class Input(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """This is one attempt at a task. Its id is never used again, even by a later head."""
+    """One attempt at a task. Its id is never used again, even by a later head."""
 
     id: int
     task: int
@@ -59,16 +59,16 @@ class Attempt(NamedTuple):
 
 
 class RankAssignment(NamedTuple):
-    """This is a rank's place in one attempt at a gang."""
+    """A rank's place in one attempt at a gang."""
 
     id: int  # All the ranks of this attempt at the gang share it.
     rank: int
-    nodes: Sequence[str]  # These are in the order of the ranks.
+    nodes: Sequence[str]  # In the order of the ranks.
     previous: Peer
 
 
 class Assign(NamedTuple):
-    """This message queues attempts that share a spec on one worker."""
+    """An order to queue attempts that share a spec on one worker."""
 
     worker: int
     spec: int
@@ -81,7 +81,7 @@ class Assign(NamedTuple):
 
 
 class Abort(NamedTuple):
-    """This message stops an attempt, or takes it back if it has not started."""
+    """An order to stop an attempt, or to take it back if it has not started."""
 
     run: int
     error: Error
@@ -89,7 +89,7 @@ class Abort(NamedTuple):
 
 
 class SetAside(NamedTuple):
-    """This message lets a running attempt go on beside its worker's queue, since its task waits for children."""
+    """An order to let a running attempt go on beside its worker's queue, since its task waits for children."""
 
     run: int
 
@@ -97,11 +97,11 @@ class SetAside(NamedTuple):
 class FindAttempt(NamedTuple):
     """Which attempt is a runner in? The answer is `FoundAttempt`."""
 
-    runner: int  # This is its process id.
+    runner: int  # Its process id.
 
 
 class Free(NamedTuple):
-    """This message has values removed from a node's store and runners."""
+    """An order to remove values from a node's store and runners."""
 
     keys: Sequence[str]  # A prefix among these stands for all the keys that start with it.
 
@@ -128,7 +128,7 @@ class ShowStack(NamedTuple):
 
 
 class HeldAttempt(NamedTuple):
-    """This is an attempt that a node still holds, or whose outcome the head has not confirmed.
+    """An attempt that a node still holds, or whose outcome the head has not confirmed.
 
     By itself, it says that the node has claimed a call that began under a lease.
     """
@@ -143,7 +143,7 @@ class HeldAttempt(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """This message begins each of a node's connections, and states all that the node has."""
+    """A node's greeting on each connection, which states all that it has."""
 
     name: str
     incarnation: int
@@ -154,7 +154,7 @@ class Hello(NamedTuple):
 
 
 class Done(NamedTuple):
-    """This message gives the outcome of an attempt."""
+    """The outcome of an attempt."""
 
     run: int
     task: int
@@ -169,7 +169,7 @@ class Done(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """This message says how a running attempt is doing."""
+    """How a running attempt is doing."""
 
     run: int
     task: int
@@ -181,14 +181,14 @@ class Activity(NamedTuple):
 
 
 class Returned(NamedTuple):
-    """This message gives back an attempt that never started and never will."""
+    """An attempt that never started and never will."""
 
     run: int
     task: int
 
 
 class Printed(NamedTuple):
-    """This message carries a numbered part of an attempt's output."""
+    """A numbered part of an attempt's output."""
 
     task: int
     run: int
@@ -198,13 +198,13 @@ class Printed(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """This message says that the node has pulled a copy of a value."""
+    """The node has pulled a copy of a value."""
 
     key: str
 
 
 class Dropped(NamedTuple):
-    """This message says that a member, which may be the sender, no longer has these values."""
+    """A member, which may be the sender, no longer has these values."""
 
     keys: Sequence[str]
     place: str
@@ -212,7 +212,7 @@ class Dropped(NamedTuple):
 
 
 class SlotReport(NamedTuple):
-    """This message gives the process id of each slot's runner, and says how the node's GPUs are."""
+    """The process id of each slot's runner, and how the node's GPUs are."""
 
     pids: Sequence[int | None]
     cards: Sequence[Card] | None = ()  # This is as in `Machine`.
@@ -220,32 +220,32 @@ class SlotReport(NamedTuple):
 
 
 class Retiring(NamedTuple):
-    """This message says that the node is about to end, and should get no new work."""
+    """The node is about to end, and should get no new work."""
 
     reason: str
 
 
 class Logged(NamedTuple):
-    """This message carries a line of the node's log."""
+    """A line of the node's log."""
 
     text: str
 
 
 class JobEnded(NamedTuple):
-    """This message answers `EndJob`."""
+    """The answer to `EndJob`."""
 
     killed: int  # This many runners did not exit in time.
     problem: str = ""  # What they wrote as they exited has not come home, for this reason.
 
 
 class ProbeResult(NamedTuple):
-    """This message answers `ProbePath`."""
+    """The answer to `ProbePath`."""
 
     exists: bool
 
 
 class FoundAttempt(NamedTuple):
-    """This message answers `FindAttempt`. Its task is 0 if the runner is in none."""
+    """The answer to `FindAttempt`. Its task is 0 if the runner is in none."""
 
     task: int = 0
     run: int = 0
@@ -256,7 +256,7 @@ class FoundAttempt(NamedTuple):
 
 
 class Health(NamedTuple):
-    """This is one member's row in the token."""
+    """One member's row in the token."""
 
     name: str
     incarnation: int = 0
@@ -265,11 +265,11 @@ class Health(NamedTuple):
     gpus: Sequence[float] = ()
     busy: int = 0
     stored: int = 0
-    hop_ms: float = 0.0  # This is the time to its successor and back.
+    hop_ms: float = 0.0  # The time to its successor and back.
 
 
 class Successor(NamedTuple):
-    """This message tells a node to whom it passes the token."""
+    """The member to which a node passes the token."""
 
     peer: Peer
 
@@ -284,17 +284,17 @@ class Token(NamedTuple):
 
 
 class Ack(NamedTuple):
-    """This message acknowledges a token or a ping."""
+    """The acknowledgement of a token or a ping."""
 
     round: int  # Round 0 answers a `Ping`.
 
 
 class Ping(NamedTuple):
-    """This message tests a link."""
+    """A test of a link."""
 
 
 class Stuck(NamedTuple):
-    """This message returns a token that the node's successor did not acknowledge."""
+    """A token that the node's successor did not acknowledge."""
 
     token: Token
     successor: str
@@ -304,7 +304,7 @@ class Stuck(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """This message asks for a chunk of a blob."""
+    """A request for a chunk of a blob."""
 
     key: str
     offset: int
@@ -313,7 +313,7 @@ class Fetch(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """This message answers `Fetch`. The chunk's bytes follow in a frame of their own."""
+    """The answer to `Fetch`. The chunk's bytes follow in a frame of their own."""
 
     key: str
     offset: int
@@ -321,9 +321,6 @@ class Chunk(NamedTuple):
 
 
 class BlobMissing(NamedTuple):
-    """This message answers `Fetch` if the store lacks the blob."""
+    """The answer to `Fetch` if the store lacks the blob."""
 
     key: str
-
-
-# A node asks the head these questions.

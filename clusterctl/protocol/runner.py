@@ -1,4 +1,4 @@
-"""These messages pass only between a node and its own runners.
+"""The messages that pass only between a node and its own runners: the node's orders, and a runner's reports.
 
 A runner has a socket for orders, a pipe for reports, and a pipe of tickets. It starts an attempt only after reading
 its ticket, so the node can take back whatever has not started, without the runner's help, by reading them itself.
@@ -24,7 +24,7 @@ _pack = packer()
 
 
 class Configure(NamedTuple):
-    """This order gives a blank runner the one environment that it has for life."""
+    """An order that gives a blank runner the one environment that it has for life."""
 
     environment: Environment
     node: str
@@ -35,56 +35,56 @@ class Configure(NamedTuple):
     scratch: str  # This folder lasts as long as the node.
     commands: bool = False
     traced: bool = False  # It is to have its opens held, and to send the listener on the socket of its orders.
-    python_path: str = ""  # This is the job's own, as it is meant at home.
+    python_path: str = ""  # The job's own, as it is meant at home.
     places: Sequence[CopiedFolder] = ()  # These have their copies' whole paths.
 
 
 class DataPlaces(NamedTuple):
-    """This order says where the data sets of a spec are, unless all are at their own paths."""
+    """Where the data sets of a spec are, unless all are at their own paths."""
 
     spec: int
     places: Sequence[str]
 
 
 class Withdraw(NamedTuple):
-    """This order names attempts whose tickets the node has taken back."""
+    """The attempts whose tickets the node has taken back."""
 
     runs: Sequence[int]
 
 
 class StorePath(NamedTuple):
-    """This order answers `Reserve` and `Want`."""
+    """The answer to `Reserve` and `Want`."""
 
     path: str
     error: Error | None = None
 
 
 class Proceed(NamedTuple):
-    """This order answers `Drain`."""
+    """The answer to `Drain`."""
 
 
 class Exit(NamedTuple):
-    """This order asks a runner to exit as a program does at its end."""
+    """An order to exit as a program does at its end."""
 
 
 class Leftover(NamedTuple):
-    """This report says how much memory earlier tasks have left in use, before a task with a limit starts."""
+    """How much memory earlier tasks have left in use, reported before a task with a limit starts."""
 
     size: int
 
 
 class Discarded(NamedTuple):
-    """This report names the resident values that an interrupted call had taken, which are gone."""
+    """The resident values that an interrupted call had taken, which are gone."""
 
     keys: Sequence[str]
 
 
 class Ready(NamedTuple):
-    """This is a runner's first report, which shows that it has started."""
+    """A runner's first report, which shows that it has started."""
 
 
 class Reserve(NamedTuple):
-    """This report asks for a path in the node's store at which to write a blob."""
+    """A request for a path in the node's store at which to write a blob."""
 
     key: str
     size: int
@@ -92,37 +92,37 @@ class Reserve(NamedTuple):
 
 
 class Wrote(NamedTuple):
-    """This report says that a reserved blob has been written in full."""
+    """A reserved blob has been written in full."""
 
     key: str
 
 
 class Want(NamedTuple):
-    """This report asks for the path of what another rank writes under this key, once it is here."""
+    """A request for the path of what another rank writes under this key, once it is here."""
 
     key: str
     peer: Peer
 
 
 class Collect(NamedTuple):
-    """This report names an output of the running task, which must travel to the head's machine."""
+    """An output of the running task, which must travel to the head's machine."""
 
     path: str
     destination: str
 
 
 class Globbed(NamedTuple):
-    """This report names what the running task has written under its globs, by the paths on the head's machine."""
+    """What the running task has written under its globs, by the paths on the head's machine."""
 
     paths: Sequence[str]
 
 
 class Drain(NamedTuple):
-    """This report asks the node to read the running task's output, before it can be taken for the next task's."""
+    """A request to read the running task's output, before it can be taken for the next task's."""
 
 
 class Spent(NamedTuple):
-    """This runner takes no more attempts, and has not started the one whose ticket it may hold."""
+    """The runner takes no more attempts, and has not started the one whose ticket it may hold."""
 
 
 REPORT_KINDS = (

@@ -15,7 +15,7 @@ class SurveyNodes(NamedTuple):
     """A client asks what the healthy nodes have, or only one. The answer is `Surveys`."""
 
     recipe: Recipe
-    folder: str  # This is the job's, or empty if the head is on another machine.
+    folder: str  # The job's, or empty if the head is on another machine.
     locales: Sequence[str] = ()  # These variables name the job's locale and time zone, as NAME=VALUE.
     node: str = ""
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from clusterctl.protocol.ids import job_of
 
-HEAD = "head"  # This is the head's name in the ring, and as a place that holds values.
+HEAD = "head"  # The head's name in the ring, and as a place that holds values.
 
 WAITING, RUNNING, DONE, FAILED, CANCELLED = STATES = ("waiting", "running", "done", "failed", "cancelled")
 
@@ -68,7 +68,7 @@ ALLOCATION_ENDED = "AllocationEnded"  # The type of the error with which a moved
 
 
 class Error(NamedTuple):
-    """This says why a task or a request failed."""
+    """Why a task or a request failed."""
 
     kind: str  # It is raised, exited, crashed, timeout, memory, lost, cancelled, invalid or unavailable
     type: str
@@ -126,14 +126,14 @@ class Error(NamedTuple):
 
 
 class Value(NamedTuple):
-    """This describes one output of a task, and holds its data if that is small."""
+    """The description of one output of a task, with its data if that is small."""
 
     form: str
     type: str
     size: int
-    data: bytes = b""  # This is a small value itself...
+    data: bytes = b""  # A small value itself...
     key: str = ""  # ...or the name of a large one in the stores, or of a resident one in its runner.
-    view: bytes = b""  # This is a small pickle's plain data, as JSON.
+    view: bytes = b""  # A small pickle's plain data, as JSON.
     dtype: str = ""
     shape: Sequence[int] | None = None
     preview: str = ""
@@ -145,7 +145,7 @@ class Value(NamedTuple):
 
 
 class Card(NamedTuple):
-    """This is one GPU of a node, or one MIG instance."""
+    """One GPU of a node, or one MIG instance."""
 
     id: str  # CUDA_VISIBLE_DEVICES takes this.
     size: int = 0  # This and the next two are bytes of its memory, or 0 if that is not known.
@@ -192,13 +192,13 @@ class Share(NamedTuple):
 
 
 class Options(NamedTuple):
-    """These say where and how a task is run."""
+    """Where and how a task is run."""
 
     retries: int = 0
     timeout: float | None = None
     at_most_once: bool = False
     cpus: int = 1
-    gpus: float = 0  # This is a whole number of cards, or a share of one.
+    gpus: float = 0  # A whole number of cards, or a share of one.
     memory: int = 0
     on: str | int | None = None  # A worker's index, or names of nodes and labels with commas between them.
     priority: int = 0
@@ -225,7 +225,7 @@ class Options(NamedTuple):
 
 
 class Steering(NamedTuple):
-    """This is what a user has changed of a job since its submission. None leaves an option as each task has it."""
+    """What a user has changed of a job since its submission. None leaves an option as each task has it."""
 
     paused: bool = False
     priority: int | None = None
@@ -233,7 +233,7 @@ class Steering(NamedTuple):
 
 
 class Environment(NamedTuple):
-    """A runner is started for one of these. Tasks share a runner only if all of it is equal."""
+    """What a runner is started for. Tasks share a runner only if all of it is equal."""
 
     folder: str = "/"  # With none, it is the home folder on the node.
     code: str = ""  # This manifest lists what is frozen: the project's Python files, and a command's stdin.
@@ -258,7 +258,7 @@ class Environment(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A task writes the file, or the files, that this names."""
+    """A file that a task writes, or a glob of such files."""
 
     pattern: str
     glob: bool = False
@@ -267,7 +267,7 @@ class Output(NamedTuple):
 
 
 class Invocation(NamedTuple):
-    """This is the payload of a command-line task. A Python call's payload is a pickle, so its spec has this."""
+    """The payload of a command-line task. A Python call's payload is a pickle, so its spec has this."""
 
     argv: Sequence[bytes] = ()  # A NUL stands for the attempt's id.
     arguments: str = ""  # A function's are given as JSON.
@@ -279,38 +279,38 @@ class Invocation(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """This is how a path was when a task used it. `data/sightings.py` says which fields count for which use."""
+    """How a path was when a task used it. `data/sightings.py` says which fields count for which use."""
 
     path: str
     use: str
     kind: str  # With none, there was nothing.
     size: int = 0
     modified_ns: int = 0
-    changed_ns: int = 0  # This is the time at home, or 0 if that is not known or cannot tell a later change.
+    changed_ns: int = 0  # The time at home, or 0 if that is not known or cannot tell a later change.
     key: str = ""  # This sums up a file's content or a folder's names.
     link: str = ""
     inode: int = 0  # In a copy it is 0.
 
 
 class Trace(NamedTuple):
-    """This is all that a task has looked at and written."""
+    """All that a task has looked at and written."""
 
     node: str
     spec: int
     sightings: Sequence[Sighting]  # Any node can check these, which are of the job's folder, data and programs.
     own: str  # The piece with this key has the rest, which are of the node's own files.
-    flaw: str = ""  # This says why it cannot stand in for another task.
+    flaw: str = ""  # Why it cannot stand in for another task.
 
 
 class Fact(NamedTuple):
-    """All tasks of a job depend on this, such as a variable or a package. Its value is known by a keyed hash."""
+    """Something that all tasks of a job depend on, such as a variable or a package, known by a keyed hash."""
 
     name: str
     digest: bytes
 
 
 class DataSet(NamedTuple):
-    """This is a read-only file or folder on the submitter's machine, which a node stores once for all jobs."""
+    """A read-only file or folder on the submitter's machine, which a node stores once for all jobs."""
 
     name: str
     path: str
@@ -326,7 +326,7 @@ class Landed(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """This is what tasks share. It is stored once, and travels once to each runner."""
+    """What tasks share. It is stored once, and travels once to each runner."""
 
     id: int
     kind: str
@@ -378,7 +378,7 @@ class Parent(NamedTuple):
 
 
 class Call(NamedTuple):
-    """This is what is a task's own."""
+    """What is a task's own, as against its spec."""
 
     spec: int
     payload: bytes
@@ -396,7 +396,7 @@ class File(NamedTuple):
     mode: int | None = None  # Frozen code has neither this nor a time.
     modified_ns: int | None = None
     link: str = ""
-    blocks: Sequence[str] = ()  # These are their keys, if it has more than one.
+    blocks: Sequence[str] = ()  # Their keys, if it has more than one.
     changed_ns: int = 0  # One that is unread has this too, unless it was too young for that to tell.
 
     @property
@@ -446,7 +446,7 @@ class Delivery(NamedTuple):
     """An attempt's output tree: its changes, with all that it takes to land them on any machine."""
 
     changes: Sequence[Change]
-    folder: str  # This is the job's.
+    folder: str  # The job's.
     outputs: Sequence[Output]  # Only what these name may be changed. They are absolute.
     job: int
     whole: str = ""  # The changes list all of this checkpoint, which lands as one.
@@ -454,14 +454,14 @@ class Delivery(NamedTuple):
 
 
 class Attachment(NamedTuple):
-    """This names a file that an attempt wrote under a glob, or holds a test report that it wrote."""
+    """A file that an attempt wrote under a glob, or the content of a test report that it wrote."""
 
     path: str
     content: bytes = b""
 
 
 class NodeSpec(NamedTuple):
-    """This is a node that the cluster should have. None leaves an option to its default."""
+    """A node that the cluster should have. None leaves an option to its default."""
 
     name: str
     kind: str  # It is local, ssh, slurm or srun.
@@ -470,7 +470,7 @@ class NodeSpec(NamedTuple):
     workers: int | None = None
     python: str | None = None
     setup: str | None = None
-    requirements: str | None = None  # This is an absolute path on the head's machine, as is `ssh_config`.
+    requirements: str | None = None  # An absolute path on the head's machine, as is `ssh_config`.
     ssh_config: str | None = None
     slurm: str | None = None  # These are options for sbatch.
     store_memory: int | None = None
@@ -483,7 +483,7 @@ class NodeSpec(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """These are the cluster's deadlines, in seconds, its order of work and its limits."""
+    """The cluster's deadlines, in seconds, its order of work and its limits."""
 
     start_timeout: float = 120.0
     dead_after: float = 10.0
@@ -493,14 +493,14 @@ class Settings(NamedTuple):
 
 
 class Metric(NamedTuple):
-    """This is the latest value that a task has reported under a name."""
+    """The latest value that a task has reported under a name."""
 
     name: str
     value: int | float | bool | str | None
 
 
 class Sample(NamedTuple):
-    """This is one point on the curves of an attempt's metrics."""
+    """One point on the curves of an attempt's metrics."""
 
     seconds: float
     metrics: Sequence[Metric]
@@ -515,7 +515,7 @@ def progress_in(metrics: Sequence[Metric]) -> float | None:
 
 
 class Event(NamedTuple):
-    """This is something that happened to a task between its submission and its outcome."""
+    """Something that happened to a task between its submission and its outcome."""
 
     at: float
     what: str
@@ -536,7 +536,7 @@ class Owner(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """This is what the head does when a job is over."""
+    """What the head does when a job is over."""
 
     words: Sequence[str] = ()  # It runs clusterctl with these words and the job's id...
     script: str = ""  # ...and then this, in that folder and with those variables.
@@ -545,7 +545,7 @@ class Ending(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Something happened to a node or to the head."""
+    """Something that happened to a node or to the head."""
 
     at: float
     subject: str
@@ -553,7 +553,7 @@ class Notice(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """This describes a node's process and what it has to offer."""
+    """A node's process, and what it has to offer."""
 
     pid: int
     python: str
@@ -578,14 +578,14 @@ class Platform(NamedTuple):
     abi_flags: str
     machine: str
     libc: str  # This is glibc, musl or macos.
-    release: str  # This is the version of the libc, or of macOS.
+    release: str  # The version of the libc, or of macOS.
 
     def __str__(self) -> str:
         return f"Python 3.{self.minor}{self.abi_flags} on {self.machine} with {self.libc} {self.release}"
 
 
 class Interpreter(NamedTuple):
-    """This is what a Python says of itself."""
+    """What a Python says of itself."""
 
     executable: str
     version: str
@@ -594,11 +594,11 @@ class Interpreter(NamedTuple):
     base_prefix: str
     base_executable: str
     stdlib: str
-    path: Sequence[str]  # This is its import path, without the standard library.
+    path: Sequence[str]  # Its import path, without the standard library.
 
 
 class Pin(NamedTuple):
-    """This is an installed distribution, by its normalised name."""
+    """An installed distribution, by its normalised name."""
 
     name: str
     version: str
@@ -629,7 +629,7 @@ class Recipe(NamedTuple):
     unused_modules: Sequence[str] = ()
     unused_needs: Sequence[Need] = ()
     mode: str = USUAL
-    requirements: str = ""  # This is the path of a file...
+    requirements: str = ""  # The path of a file...
     requirements_digest: str = ""  # ...and this sums up its content.
     pickles: bool = False  # The job's calls need the submitter's minor version.
     program: str = ""  # A command finds Python under this name. A function's recipe has none.
@@ -657,7 +657,7 @@ class Package(NamedTuple):
 
     name: str
     version: str
-    key: str  # This is its tree. There is none while it lies unread on the shelf of the head's machine.
+    key: str  # Its tree. There is none while it lies unread on the shelf of the head's machine.
     size: int
     identity: str = ""  # Any other tree that has the same will do as well.
     list_size: int = -1  # The block that lists the tree has this size.
@@ -694,7 +694,7 @@ class Software(NamedTuple):
 
 
 class RanWith(NamedTuple):
-    """A node has this recorded for each job."""
+    """The Python, packages and variables that a job had on one node."""
 
     node: str
     python: str

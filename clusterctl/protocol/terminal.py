@@ -1,4 +1,4 @@
-"""These messages join a client to a terminal on a node, for `exec`, `shell` and `debug`. The head only relays them.
+"""The messages between a client and a terminal on a node, for `exec`, `shell` and `debug`. The head relays them.
 
 What is typed is counted in bytes, and what is shown in pieces, so either side can repeat a message without harm.
 A connection that `--port` forwards is a terminal too, in which an empty piece ends what the server sends.
@@ -11,7 +11,7 @@ from clusterctl.protocol.stored import Error, Spec
 
 
 class Opening(NamedTuple):
-    """This opens a terminal. With a spec, the node also starts that at once, outside any job.
+    """A request to open a terminal. With a spec, the node also starts that at once, outside any job.
 
     With a port, it is a connection to that port on the node's loopback, if the attempt `run` is running there.
     """
@@ -23,11 +23,11 @@ class Opening(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """This passes on what was typed, or waits a while for something to show. The answer is `Exchanged`."""
+    """Pass on what was typed, or wait a while for something to show. The answer is `Exchanged`."""
 
     node: str
     terminal: str
-    size: Sequence[int] = ()  # These are its rows and columns. Without any, it is made of pipes.
+    size: Sequence[int] = ()  # Its rows and columns. Without any, it is made of pipes.
     opening: Opening | None = None
     offset: int = 0  # This many bytes were typed before `typed`...
     typed: bytes = b""
@@ -37,14 +37,14 @@ class Exchange(NamedTuple):
 
 
 class TerminalOutput(NamedTuple):
-    """This is a piece of what a terminal shows."""
+    """A piece of what a terminal shows."""
 
     stream: int
     data: bytes
 
 
 class Exchanged(NamedTuple):
-    """This is how a terminal stands."""
+    """How a terminal stands."""
 
     taken: int = 0  # It has taken this many of the bytes that were typed.
     pieces: Sequence[TerminalOutput] = ()
@@ -54,21 +54,21 @@ class Exchanged(NamedTuple):
 
 
 class Port(NamedTuple):
-    """This is a port of the client's, and the one on the task's node that it leads to."""
+    """A port of the client's, and the one on the task's node that it leads to."""
 
     local: int
     remote: int
 
 
 class FindServer(NamedTuple):
-    """This asks for a job's first running attempt, once that is not the one `known`. The answer is `FoundServer`."""
+    """Ask for a job's first running attempt, once that is not the one `known`. The answer is `FoundServer`."""
 
     job: int
     known: int = -1
 
 
 class FoundServer(NamedTuple):
-    """This is the attempt that a job's ports lead to. It is empty while there is none."""
+    """The attempt that a job's ports lead to. It is empty while there is none."""
 
     run: int = 0
     node: str = ""

@@ -73,7 +73,7 @@ class DeliveryRow(NamedTuple):
     serial: int
     job: int
     tree: str
-    size: int  # This is the size of that block.
+    size: int  # The size of that block.
 
 
 class DeliveryPage(NamedTuple):
@@ -114,7 +114,7 @@ class Supply(NamedTuple):
 
     id: int
     tree: str
-    problem: str = ""  # It says why there is none.
+    problem: str = ""  # Why there is none.
 
 
 class CatchUp(NamedTuple):
@@ -129,7 +129,7 @@ class Delivered(NamedTuple):
 
 
 class FindProject(NamedTuple):
-    """The answer is `FoundProject`."""
+    """Ask which tree to copy for a spec. The answer is `FoundProject`."""
 
     spec: int
     copy: str  # This tells it from the node's other copies.
@@ -173,7 +173,7 @@ class FoundFiles(NamedTuple):
 
 
 class FindData(NamedTuple):
-    """The answer is `Ok` with the data set's tree, or with nothing if the node sees the real one."""
+    """Ask for a data set. The answer is `Ok` with its tree, or with nothing if the node sees the real one."""
 
     spec: int
     data: DataSet
@@ -184,7 +184,7 @@ class Fetching(NamedTuple):
     """A node asks this again and again while it fetches something large. The answer is `Upstream`."""
 
     what: str  # Nodes that name the same key fetch the same blocks.
-    holder: Peer  # This is the node itself.
+    holder: Peer  # The node itself.
     stage: int = FETCHING
     done: int = 0
     total: int = 0

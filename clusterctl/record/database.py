@@ -1,4 +1,12 @@
-"""This has the format of the record's SQLite file, and opens that without harm."""
+"""The format of the record's SQLite file, and opening one without harm.
+
+Every later release must open a record (`tests/record/format*`). Its blobs are named tuples in msgpack, to which a field
+is only ever added at the end, and a head adds the tables that an older record lacks. A record that is damaged or from a
+newer release is refused and left as it is.
+
+Checking the whole file at each start would take longer as history grows. So it is checked only after a crash, or if
+something else has written to it: a head that closes it notes its stamp in `record.closed`.
+"""
 
 import contextlib
 import math
@@ -7,6 +15,7 @@ import re
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from clusterctl.base.files import exists, flush, remove, replacing, stamp
 from clusterctl.core.rows import JobRow
@@ -96,9 +105,7 @@ def open_to_read(path: Path) -> sqlite3.Connection:
         # SQLite would otherwise make files beside it, which a full or unwritable disk does not allow.
         settled = not os.path.exists(f"{path}-wal") and not os.access(path.parent, os.W_OK)
         database = _connect(f"{path.absolute().as_uri()}?{'immutable=1' if settled else 'mode=ro'}")
-        application, version = (
-            database.execute(f"PRAGMA {n}").fetchone()[0] for n in ("application_id", "user_version")
-        )
+        application, version = _pragma(database, "application_id"), _pragma(database, "user_version")
         if application != _APPLICATION or version > FORMAT:
             database.close()
             newer = f"has format {version}, from a newer clusterctl; this one reads format {FORMAT}"
@@ -110,7 +117,7 @@ def open_to_write(path: Path) -> sqlite3.Connection:
     with reading(path):
         if exists(path):
             with contextlib.closing(open_to_read(path)) as database:
-                verdict = "ok" if _was_closed(path) else database.execute("PRAGMA quick_check(1)").fetchone()[0]
+                verdict = "ok" if _was_closed(path) else _pragma(database, "quick_check(1)")
                 if verdict != "ok":
                     raise sqlite3.DatabaseError(" ".join(verdict.split()))
         else:
@@ -154,7 +161,7 @@ def _migrate(database: sqlite3.Connection) -> None:
         database.execute(_BORROWS)
         database.executemany(ADD_BORROW, [(lender, job.id) for job in jobs for lender in job.borrows])
         database.execute("COMMIT")
-    if database.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
+    if _pragma(database, "user_version") < FORMAT:
         database.executescript(f"BEGIN; {_FORMAT_3}; PRAGMA user_version = {FORMAT}")
         for row, live in database.execute("SELECT row, live FROM jobs").fetchall():
             job = unpack(row, JobRow)
@@ -163,7 +170,7 @@ def _migrate(database: sqlite3.Connection) -> None:
             if job.listed and not live:
                 database.execute(ADD_TO_TALLY, (job.id, *job.counts[2:]))
         database.execute("COMMIT")
-    if not database.execute("PRAGMA auto_vacuum").fetchone()[0]:
+    if not _pragma(database, "auto_vacuum"):
         # Only a file that was written with this setting can shrink. Without room for a copy, the next head tries again.
         with contextlib.suppress(sqlite3.OperationalError):
             database.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
@@ -172,7 +179,7 @@ def _migrate(database: sqlite3.Connection) -> None:
 
 
 def _create(path: Path) -> None:
-    """Under another name at first, so that a record without its tables can only be a damaged one."""
+    """Make a record under another name at first, so that one without its tables can only be a damaged one."""
     partial = path.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     partial.touch(0o600)
@@ -184,3 +191,7 @@ def _create(path: Path) -> None:
 
 def _connect(uri: str) -> sqlite3.Connection:
     return sqlite3.connect(uri, uri=True, isolation_level=None, timeout=10)
+
+
+def _pragma(database: sqlite3.Connection, name: str) -> Any:
+    return database.execute(f"PRAGMA {name}").fetchone()[0]

@@ -1,4 +1,14 @@
-"""The journal writes the record, which only the head does. Each method is one transaction."""
+"""Writes the record, which only the head does. Each method is one transaction.
+
+A turn is not flushed to the disk, which would cost more than a short task. It survives a crash of the head, but a power
+cut may take the last few. Only what cannot be made up for is flushed: a sealed job, a new head's epoch, and how far a
+submitter has landed.
+
+Deleting from SQLite needs room too, so a record that had filled its disk could never be emptied. `fit` therefore sets
+SQLite's own page limit short of that, and large deletions go in small steps.
+
+`status` must not read every job that there has ever been, so finished jobs are archived and summed up in `tallies`.
+"""
 
 import contextlib
 import sqlite3
@@ -8,7 +18,7 @@ from pathlib import Path
 from clusterctl.base.files import free_bytes, size_of
 from clusterctl.core.rows import IN_MEMORY, Changes, JobRow, Progress
 from clusterctl.protocol.cache import KEY_CHARACTERS
-from clusterctl.protocol.codec import packer, unpack
+from clusterctl.protocol.codec import packer
 from clusterctl.protocol.ids import STEP, job_of, task_id
 from clusterctl.protocol.node import Printed
 from clusterctl.protocol.stored import KEYED
@@ -108,7 +118,9 @@ class Journal(Record):
             self._query("UPDATE jobs SET live = 0, finished = ? WHERE id = ?", (row.finished, job))
             self._set_tally(job, row.counts[2:] if row.listed else _NO_TASKS)
             if freed:
-                self._delete(job, ("specs", "id"), ("batches", "first"), ("progress", "task"))
+                self._batches.clear()
+                for table in "specs", "batches", "progress":
+                    self._query(f"DELETE FROM {table} WHERE {_LARGE_TABLES[table][0]} BETWEEN ? AND ?", span(job))
 
     def purge(self, job: int) -> bool:
         """Delete some more of what the record has of a job, and say whether that was all."""
@@ -126,7 +138,7 @@ class Journal(Record):
             return True
 
     def purge_output(self, job: int) -> bool:
-        """Do the same for only what its tasks have printed."""
+        """Delete some more of what a job's tasks have printed, and say whether that was all."""
         with self._transaction():
             return self._delete_some(job, "output")
 
@@ -163,14 +175,14 @@ class Journal(Record):
         size = len(self.request(job))
         for table, (key, data, _) in _LARGE_TABLES.items():
             query = f"SELECT total(length({data})) FROM {table} WHERE {key} BETWEEN ? AND ?"
-            size += int(self._query(query, span(job)).fetchone()[0])
+            size += self._number(query, *span(job))
         return size
 
     def _set_tally(self, job: int, counts: Sequence[int]) -> None:
         self._query(ADD_TO_TALLY, (job, *(new - old for new, old in zip(counts, self.tally(job), strict=True))))
 
     def _pragma(self, name: str) -> int:
-        return int(self._query(f"PRAGMA {name}").fetchone()[0])
+        return self._number(f"PRAGMA {name}")
 
     def _delete_some(self, job: int, table: str) -> bool:
         self._batches.clear()
@@ -217,17 +229,12 @@ class Journal(Record):
             serial = query("INSERT INTO notices VALUES (NULL, ?)", (pack(notice),)).lastrowid or 0
             query("DELETE FROM notices WHERE serial <= ?", (serial - _NOTICES_KEPT,))
 
-    def _delete(self, job: int, *tables: tuple[str, str]) -> None:
-        self._batches.clear()
-        for table, column in tables:
-            self._query(f"DELETE FROM {table} WHERE {column} BETWEEN ? AND ?", span(job))
-
     # Only the head reads these.
 
     def is_borrowed(self, job: int) -> bool:
         """Say whether a job that has not been removed shares results with this one."""
         query = "SELECT 1 FROM borrows JOIN jobs ON id = job WHERE lender = ? AND NOT removed"
-        return self._query(f"{query} LIMIT 1", (job,)).fetchone() is not None
+        return bool(self._number(f"{query} LIMIT 1", job))
 
     def with_token(self, token: str) -> JobRow | None:
         return self._job_where("token = ?", token)
@@ -239,7 +246,7 @@ class Journal(Record):
     def archived_jobs(self, last: int) -> list[JobRow]:
         """Give the last few archived jobs that no task opened."""
         query = "SELECT row FROM jobs WHERE NOT nested AND NOT live AND NOT removed ORDER BY id DESC LIMIT ?"
-        return [unpack(row, JobRow) for (row,) in self._query(query, (last,)).fetchall()]
+        return self._jobs(query, last)
 
     def live_batches(self, job: JobRow) -> list[tuple[int, int]]:
         """Give the order and first task of each batch with a task that was in the last head's memory."""

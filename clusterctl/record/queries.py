@@ -1,4 +1,4 @@
-"""These are the answers to clients' questions about the record.
+"""The answers to clients' questions about the record.
 
 The head gives them over the wire, and adds what only it knows. Where there is no head to ask, as after `down`, the
 client runs the same code on the record itself.
@@ -52,7 +52,7 @@ _NO_DETAIL = Detail()
 
 
 class Running(Protocol):
-    """A running head knows this much more than its record does."""
+    """What a running head knows beyond its record."""
 
     def job(self, row: JobRow) -> JobStatus: ...
 
@@ -63,23 +63,24 @@ class Running(Protocol):
 
 def job_status(row: JobRow) -> JobStatus:
     """Describe a job as far as its row goes."""
-    client = int(row.owner[0]) if row.owner else None
-    summary = row.id, row.name, row.what, job_state(row.counts, row.open), row.counts, row.created, row.finished
-    parent, usage = row.parent.task if row.parent else 0, (row.cpu_seconds, row.peak_bytes)
     return JobStatus(
-        *summary, client, row.open, row.borrows, row.error, row.fed, row.after, parent, *usage, row.steering
-    )
+        row.id, row.name, row.what, job_state(row.counts, row.open), row.counts, row.created, row.finished,
+        client=int(row.owner[0]) if row.owner else None,
+        open=row.open, borrows=row.borrows, error=row.error, fed=row.fed, after=row.after,
+        parent=row.parent.task if row.parent else 0,
+        cpu_seconds=row.cpu_seconds, peak_bytes=row.peak_bytes, steering=row.steering,
+    )  # fmt: skip
 
 
 @contextlib.contextmanager
 def without_head(folder: ClusterFolder) -> Iterator["Queries"]:
     """Open a cluster's record only to read it."""
-    with database.reading(folder.record), contextlib.closing(Record.open(folder.record)) as record:
+    with database.reading(folder.record), Record.open(folder.record) as record:
         yield Queries(folder, record)
 
 
 class Queries:
-    """This answers each question that needs only the record, the logs and the values that were saved."""
+    """Answers each question that needs only the record, the logs and the values that were saved."""
 
     def __init__(self, folder: ClusterFolder, record: Record, head: Running | None = None) -> None:
         self._folder = folder
@@ -138,11 +139,11 @@ class Queries:
         if typed.number is None:
             return Subject(job)
         if not 1 <= typed.number <= job.size:
-            size = f"{job.size:,} task{'s' * (job.size != 1)}"
+            size = f"{job.size:,} task{'' if job.size == 1 else 's'}"
             raise InvalidRequest(f"task {job.id}.{typed.number} never existed: job {job.id} has {size}")
         task = self._task(task_id(job.id, typed.number))
         if (typed.output or 0) >= task.outputs:
-            outputs = f"{task.outputs:,} output{'s' * (task.outputs != 1)}"
+            outputs = f"{task.outputs:,} output{'' if task.outputs == 1 else 's'}"
             raise HandleNotFound(f"handle {question.text} never existed: its task has {outputs}, counted from 0")
         return Subject(job, task, typed.output)
 
@@ -183,19 +184,10 @@ class Queries:
                 break
             if question.only not in ("", view.state):
                 continue
-            views.append(view)
             if question.named:
-                views[-1] = view._replace(named=self._record.named(view.id))
-            size += (
-                len(views[-1].named)
-                + len(view.payload)
-                + len(view.label)
-                + (len(view.error.traceback) if view.error else 0)
-            )
-            for value in view.values:
-                size += len(value.data) + len(value.view)
-            for piece in view.printed or ():
-                size += len(piece.data)
+                view = view._replace(named=self._record.named(view.id))
+            views.append(view)
+            size += _size_of(view)
         return TaskPage(views, rest)
 
     def _candidates(self, question: asked.ListTasks) -> tuple[Iterable[TaskRecord], int]:
@@ -211,8 +203,9 @@ class Queries:
         return filter(None, map(self._record.task, ids)), rest
 
     def _view(self, listed: TaskRecord, printed: bool, reasons: bool, log_end: bool = False) -> TaskView:
-        task = self._record.original(listed)
-        id, spec, call, submitted, (_, state, life, node, attempts, seconds, finished, values, detail, cpu, peak) = task
+        """Describe a task. A table may need a million, so the fields are read and written by position."""
+        id, spec, call, submitted, progress = self._record.original(listed)
+        _, state, life, node, attempts, seconds, finished, values, detail, cpu, peak = progress
         detail = detail or _NO_DETAIL
         metrics, gpu = detail.metrics, detail.peak_gpu_bytes
         settled, outputs = state not in (WAITING, RUNNING), spec.options.outputs or 1
@@ -222,6 +215,11 @@ class Queries:
         if live and not settled and live.state in (WAITING, RUNNING):
             state, node, attempts, seconds = live.state, live.node, live.attempts, live.seconds
             cpu, peak, metrics, gpu = live.activity[2:6] if live.activity else (0.0, 0, (), 0)
+        payload = b""
+        if spec.kind in (COMMAND, TARGET):
+            payload = call.payload
+        elif spec.files:
+            payload = pack(spec.invocation)
         pieces = None
         if printed and settled:
             size = self._record.printed_bytes(id)
@@ -236,7 +234,7 @@ class Queries:
             spec.kind,
             spec.name,
             outputs,
-            call.payload if spec.kind in (COMMAND, TARGET) else pack(spec.invocation) if spec.files else b"",
+            payload,
             listed.call.label,
             (*spec.inputs, *call.inputs),
             submitted,
@@ -302,9 +300,8 @@ class Queries:
     def _daemon(self, question: asked.GetDaemon) -> DaemonRecord:
         name, member = question.name, self._is_member(question.name)
         history = [notice for notice in self._record.notices() if notice.subject == name]
-        known = (
-            name == HEAD or member or bool(name and history) or any(row.name == name for row in self._record.nodes())
-        )
+        was_a_node = bool(name and history) or any(row.name == name for row in self._record.nodes())
+        known = name == HEAD or member or was_a_node
         return DaemonRecord(known, member, str(self._folder.log(name)), history)
 
     def _read_log(self, question: asked.ReadLog) -> Bytes:
@@ -319,3 +316,13 @@ class Queries:
             else:  # A log that grew too long has started afresh.
                 file.seek(0)
             return Bytes(file.read(CHUNK_BYTES), file.tell())
+
+
+def _size_of(view: TaskView) -> int:
+    """Count the bytes of those of a task's fields that can be large."""
+    size = len(view.named) + len(view.payload) + len(view.label) + (len(view.error.traceback) if view.error else 0)
+    for value in view.values:
+        size += len(value.data) + len(value.view)
+    for piece in view.printed or ():
+        size += len(piece.data)
+    return size

@@ -1,4 +1,4 @@
-"""This reads the record's rows. Tasks that are running read as waiting, since only the head knows better."""
+"""Reads the record's rows. Tasks that are running read as waiting, since only the head knows better."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ _SCAN_PIECES = 20_000
 
 
 class TaskRecord(NamedTuple):
-    """This is a task as the record has it."""
+    """A task as the record has it."""
 
     id: int
     spec: Spec
@@ -46,7 +46,7 @@ def span(job: int) -> tuple[int, int]:
 
 
 class Record:
-    """This reads one connection to the record."""
+    """One connection to the record, for reading."""
 
     _OUTERMOST = "TRUE"  # This narrows a search for jobs that no task opened, but earlier formats have no such index.
 
@@ -63,13 +63,18 @@ class Record:
     def close(self) -> None:
         self._connection.close()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     # Jobs.
 
     def jobs(self, last: int = -1, before: int = 0) -> list[JobRow]:
         """Give the listed jobs, or the last few that are below some id, oldest first."""
         query = "SELECT row FROM jobs WHERE NOT removed AND (id < ?1 OR NOT ?1) ORDER BY id DESC LIMIT ?2"
-        rows = self._query(query, (before, last)).fetchall()
-        return [unpack(row, JobRow) for (row,) in reversed(rows)]
+        return self._jobs(query, before, last)[::-1]
 
     def job(self, id: int) -> JobRow | None:
         """Give a job, even one that was removed while others still use its results."""
@@ -96,17 +101,15 @@ class Record:
     def overlapping(self, job: JobRow) -> list[JobRow]:
         """List the jobs that no task opened, and that were there and unfinished when that one began."""
         query = "SELECT row FROM jobs WHERE NOT nested AND finished > ? AND NOT removed AND +id <= ?"
-        rows = self._query(query, (job.created, max(job.id, job.newest))).fetchall()
-        jobs = (unpack(row, JobRow) for (row,) in rows)
+        jobs = self._jobs(query, job.created, max(job.id, job.newest))
         return [other for other in jobs if other.created <= job.created < (other.finished or math.inf)]
 
     def live_jobs(self) -> list[JobRow]:
         """List the jobs that a new head has to look at."""
-        rows = self._query("SELECT row FROM jobs WHERE live OR removed ORDER BY id").fetchall()
-        return [unpack(row, JobRow) for (row,) in rows]
+        return self._jobs("SELECT row FROM jobs WHERE live OR removed ORDER BY id")
 
     def jobs_ever(self) -> int:
-        return int(self._query("SELECT jobs FROM counters").fetchone()[0])
+        return self._number("SELECT jobs FROM counters")
 
     def request(self, job: int) -> bytes:
         """Give what the command line noted in order to show the job and to submit it again."""
@@ -123,9 +126,8 @@ class Record:
 
     def _latest(self, condition: str, *values: object) -> JobRow | None:
         """Give the last job that no task and no `debug` made. One that was slow to submit may have a lower id."""
-        with contextlib.closing(
-            self._query(f"SELECT row FROM jobs WHERE {condition} AND {self._OUTERMOST} ORDER BY id DESC", values)
-        ) as rows:
+        query = f"SELECT row FROM jobs WHERE {condition} AND {self._OUTERMOST} ORDER BY id DESC"
+        with contextlib.closing(self._query(query, values)) as rows:
             outermost = (job for (row,) in rows if not ((job := unpack(row, JobRow)).parent or job.is_debugging))
             jobs = list(itertools.islice(outermost, _RECENT_JOBS))
         return max(jobs, key=lambda job: (max(job.id, job.newest), job.created), default=None)
@@ -133,6 +135,14 @@ class Record:
     def _job_where(self, condition: str, *values: object) -> JobRow | None:
         row = self._query(f"SELECT row FROM jobs WHERE {condition} ORDER BY id DESC LIMIT 1", values).fetchone()
         return unpack(row[0], JobRow) if row else None
+
+    def _jobs(self, query: str, *values: object) -> list[JobRow]:
+        return [unpack(row, JobRow) for (row,) in self._query(query, values).fetchall()]
+
+    def _number(self, query: str, *values: object) -> int:
+        """Give the one number that a query finds, or 0 if it finds no row or NULL."""
+        row = self._query(query, values).fetchone()
+        return int(row[0] or 0) if row else 0
 
     # Tasks.
 
@@ -215,11 +225,10 @@ class Record:
         return list(map(DeliveryRow._make, self._query(query, (submitter, after, most))))
 
     def last_delivery(self, job: int) -> int:
-        return int(self._query("SELECT max(serial) FROM deliveries WHERE job = ?", (job,)).fetchone()[0] or 0)
+        return self._number("SELECT max(serial) FROM deliveries WHERE job = ?", job)
 
     def landed(self, job: int, submitter: str) -> int:
-        row = self._query("SELECT serial FROM landed WHERE job = ? AND submitter = ?", (job, submitter)).fetchone()
-        return int(row[0]) if row else 0
+        return self._number("SELECT serial FROM landed WHERE job = ? AND submitter = ?", job, submitter)
 
     def last_checkpoint(self, task: int) -> DeliveryRow | None:
         row = self._query("SELECT serial, job, tree, size FROM deliveries WHERE task = ? AND is_checkpoint", (task,))
@@ -246,7 +255,7 @@ class Record:
             rows = "NOT INDEXED WHERE task BETWEEN ?1 AND ?2 AND serial > ?3 AND serial <= ?4 AND stream <= ?5"
             page = self._page(f"{rows} ORDER BY serial", first, last, after, end, STDERR)
         end = page.pieces[-1].serial if page.more else end
-        return OutputPage(page.pieces, end < newest, end, newest)
+        return OutputPage(page.pieces, more=end < newest, end=end, newest=newest)
 
     def printed(self, task: int, run: int = 0, part: int = -1) -> OutputPage:
         """Give what one task printed after that run and part, a run at a time."""
@@ -259,7 +268,7 @@ class Record:
         return b"".join(data for run, data in reversed(rows) if run == rows[0][0])[-_LOG_END_BYTES:]
 
     def printed_bytes(self, task: int) -> int:
-        return self._query("SELECT sum(length(data)) FROM output WHERE task = ?", (task,)).fetchone()[0] or 0
+        return self._number("SELECT sum(length(data)) FROM output WHERE task = ?", task)
 
     def keyed_piece(self, key: str) -> tuple[int, bytes] | None:
         """Give the latest piece with that key, and the task that has left it."""
@@ -275,13 +284,13 @@ class Record:
 
     def last_run(self, task: int) -> int:
         """Give the last run that printed anything, or 0 if none did."""
-        return self._query("SELECT max(run) FROM output WHERE task = ?", (task,)).fetchone()[0] or 0
+        return self._number("SELECT max(run) FROM output WHERE task = ?", task)
 
     def last_part(self, task: int, run: int) -> int:
-        return self._query("SELECT max(part) FROM output WHERE task = ? AND run = ?", (task, run)).fetchone()[0] or 0
+        return self._number("SELECT max(part) FROM output WHERE task = ? AND run = ?", task, run)
 
     def last_serial(self) -> int:
-        return self._query("SELECT max(serial) FROM output").fetchone()[0] or 0
+        return self._number("SELECT max(serial) FROM output")
 
     def _page(self, rows: str, *values: int) -> OutputPage:
         pieces: list[OutputPiece] = []

@@ -1,1 +1,1 @@
-"""These modules carry messages and blobs between processes. No other package imports ZeroMQ."""
+"""Carries messages and blobs between processes. No other package imports ZeroMQ."""

@@ -1,8 +1,13 @@
 """A link carries messages between the head and a node or client, in order, or else it visibly ends.
 
-ZeroMQ loses messages when it reconnects, so frames are numbered. A gap, or a head that does not know the connection,
-makes the dialling side start a new one, which begins with a greeting that states what it has. A turn's messages are
-sent together, cut into frames.
+ZeroMQ loses messages when it reconnects, so frames are numbered. A gap, a silence, or a head that does not know the
+connection makes the dialling side start a new one. Sending again what was lost would not do, since the head may be a
+new one that remembers nothing. So each connection begins with a greeting that states what its side has: a node's
+attempts and values, or the outcomes that a client waits for. Then come the *kept* messages that the head has not
+confirmed as recorded, and the open questions.
+
+A turn's messages are sent together, cut into frames that are small enough to be a sign of life on a slow link, unless
+both ends share a machine.
 
 The heartbeat and bulk transfers can bear losses, so they travel as datagrams instead, which the head relays unopened.
 """
@@ -48,7 +53,7 @@ class Ask(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """This message carries the encoded answer to the `Ask` with the same id."""
+    """The encoded answer to the `Ask` with the same id."""
 
     id: int
     answer: bytes
@@ -119,7 +124,7 @@ class Link:
         near: bool = False,
     ) -> None:
         self.connected = False  # The head has replied on this connection.
-        self.heard = 0.0  # This is the time of the last turn in which a frame arrived.
+        self.heard = 0.0  # The time of the last turn in which a frame arrived.
         self.round_trip = math.inf  # No ping has been answered sooner than this.
         self.unconfirmed_bytes = 0
         self.is_refused = False  # The head is of another release.
@@ -138,7 +143,7 @@ class Link:
         self._questions: dict[int, tuple[Ask, Callable[[Any], object]]] = {}
         self._ids = itertools.count()
         self._heard_this_turn = False
-        self._ping = self._confirmed = 0  # These are the numbers of frames.
+        self._ping = self._confirmed = 0  # The numbers of the last ping's frame, and of the last confirmed one.
         self._pinged = self._dialled = self._now = 0.0
 
     def expect(self, handlers: Mapping[Any, Any]) -> None:

@@ -10,7 +10,7 @@ from clusterctl.transport.loop import EventLoop
 
 
 class RelayedWire:
-    """This never blocks. It gives what arrives to `on_data`, and then nothing, once, when the other end has gone."""
+    """One end of a wire, which never blocks. `on_data` gets what arrives, and no bytes once the other end has gone."""
 
     def __init__(self, loop: EventLoop, connected: socket.socket, on_data: Callable[[bytes], object]) -> None:
         self._loop = loop

@@ -1,4 +1,4 @@
-"""These functions make and use ZeroMQ sockets. TCP has CURVE and an allow-list; ipc relies on a private folder."""
+"""Making and using ZeroMQ sockets. TCP has CURVE and an allow-list; ipc relies on a private folder."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ SocketError = zmq.ZMQError
 
 
 class Keys(NamedTuple):
-    """This is a CURVE key pair, as text."""
+    """A CURVE key pair, as text."""
 
     public: str
     secret: str

@@ -1,6 +1,9 @@
-"""A transfer copies a large value between stores in chunks, which the receiver asks for a few at a time.
+"""A transfer copies a large value from file to file in chunks, which the receiver asks for a few at a time.
 
-The sender keeps no state and any request can be repeated, so lost messages and relays need no special care.
+A sender that pushed would have to know who has what, and would fill a slow link ahead of the heartbeat. Here the
+receiver pulls: up to `WINDOW_CHUNKS` requests at once, for chunks that grow to 1 MiB or shrink with the link's speed.
+The sender keeps no state and any request can be repeated, so a lost message, a change of holder and a relay through the
+head need no special care.
 """
 
 import functools
@@ -61,7 +64,7 @@ class Disk:
 
 
 class PullFailed(NamedTuple):
-    """This outcome says why a blob could not be copied. If both fields are empty, no holder answered."""
+    """Why a blob could not be copied. If both fields are empty, no holder answered."""
 
     missing: list[str]  # These holders said that they do not have it.
     error: OSError | None = None  # This kept it from being written here.
@@ -86,7 +89,7 @@ class _Pull:
 
 
 class Transfers:
-    """This class pulls blobs into one store, and serves that store's blobs to others."""
+    """Pulls blobs into one store, and serves that store's blobs to others."""
 
     def __init__(
         self, store: BlobStore, send: Callable[[Peer, Message], None], clock: Clock, disk: Disk | None = None
@@ -112,10 +115,10 @@ class Transfers:
         size: int = FIRST_CHUNK_BYTES,
     ) -> None:
         """Copy a blob here, once however many want it. With `wait`, keep asking until its holder has written it."""
-        if key not in self._pulls and not holders:
-            then(PullFailed([]))
-            return
         if key not in self._pulls:
+            if not holders:
+                then(PullFailed([]))
+                return
             self._pulls[key] = _Pull(key, holders, wait, size)
             self._queue.append(self._pulls[key])
         pull = self._pulls[key]

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from clusterctl.base.limits import MIB
-from clusterctl.head.host import Refused
+from clusterctl.head.launching import Refused
 from clusterctl.launch.launcher import Stage
 from clusterctl.protocol.client import GetStatus
 from clusterctl.protocol.node import Retiring

@@ -38,7 +38,7 @@ def test_a_platform_accepts_only_the_wheels_that_it_can_load(platform, tag, acce
 
 def test_a_foreign_host_gets_wheels_and_keeps_its_own_numpy(tmp_path):
     available = RuntimeBundles(HostInfo("python3", DEBIAN._replace(machine="s390x"), True, False, "", ""), tmp_path)
-    assert [bundle.fetched for bundle in available.runtime()] == [True]
+    assert [bundle.is_fetched for bundle in available.runtime()] == [True]
     assert available.numpy() == []
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from clusterctl.base.limits import TICK_SECONDS
 from clusterctl.head.head import Head
-from clusterctl.head.host import Attached, LaunchFailed
+from clusterctl.head.launching import Attached, LaunchFailed
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.launcher import Ended, Stage
 from clusterctl.protocol.stored import HEAD
