@@ -1,4 +1,4 @@
-"""This is the plain data that passes through the core's door: rows to record, and what the core says of itself."""
+"""The plain data that passes through the core's door: rows to record, and what the core says of itself."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.stored import Call, Error, Event, Machine, Metric, Notice, Parent, Spec, Steering, Value
 
-# These say how much of a task lives on.
+# A task's `life`: its values are gone, or its row is all there is to it, or a new head must load it.
 FREED, ON_DISK, IN_MEMORY = range(3)
 # A node's liveness is one of the first four. Its state is the same, unless it is healthy but unwanted.
 STARTING, HEALTHY, SUSPECT, DEAD = "starting", "healthy", "suspect", "dead"
@@ -23,10 +23,10 @@ Outgoing = tuple[str | int, Message]
 
 
 class Detail(NamedTuple):
-    """This is the part of a task's progress that most tasks never have."""
+    """The part of a task's progress that most tasks never have."""
 
     error: Error | None = None
-    holders: Sequence[Sequence[int]] | None = None  # They are by output, and None means its job's default.
+    holders: Sequence[Sequence[int]] | None = None  # By output, and None means its job's default.
     history: Sequence[Event] = ()
     read: bool = False
     stop_error: Error | None = None
@@ -38,7 +38,7 @@ class Detail(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """This is how far a task has come. One with no such row is waiting, or was cancelled with its job."""
+    """How far a task has come. One with no such row is waiting, or was cancelled with its job."""
 
     task: int
     state: str
@@ -54,7 +54,7 @@ class Progress(NamedTuple):
 
 
 class BatchRow(NamedTuple):
-    """These calls were submitted together, and their tasks are numbered on from `first`."""
+    """Calls that were submitted together. Their tasks are numbered on from `first`."""
 
     first: int
     order: int  # This many calls were ever submitted before its first.
@@ -63,21 +63,21 @@ class BatchRow(NamedTuple):
 
 
 class JobRow(NamedTuple):
-    """This is what is recorded of a job."""
+    """What is recorded of a job."""
 
     id: int
     name: str
     what: str
     token: str
     created: float
-    owner: Sequence[int | float] = ()  # This `Owner`'s handles hold its values. Without one, they are kept.
+    owner: Sequence[int | float] = ()  # The `Owner` whose handles hold its values. Without one, they are kept.
     borrows: Sequence[int] = ()
-    counts: Sequence[int] = (0, 0, 0, 0, 0)  # They are in the order of `STATES`.
+    counts: Sequence[int] = (0, 0, 0, 0, 0)  # In the order of `STATES`.
     fed: int = 0  # This many of its tasks have been loaded into the core.
     open: bool = False  # Its client may submit more.
     finished: float = 0.0
     failed_round: int = 0
-    error: Error | None = None  # This says why the rest of it, or of that round, was cancelled.
+    error: Error | None = None  # Why the rest of it, or of that round, was cancelled.
     removed: bool = False
     newest: int = 0  # This was the highest job id when a kept job was sealed. Format 1 ends before it.
     after: Sequence[int] = ()  # It starts once these jobs have succeeded.
@@ -88,7 +88,7 @@ class JobRow(NamedTuple):
     steering: Steering = Steering()
     is_debugging: bool = False
     last_start: float = 0.0  # This is kept only for a job that has a delay.
-    submitter: Parent | None = None  # This attempt may wait for it, though it is no child and outlasts the attempt.
+    submitter: Parent | None = None  # An attempt that may wait for it, though it is no child and outlasts that.
 
     @property
     def origin(self) -> Parent | None:
@@ -110,7 +110,7 @@ class JobRow(NamedTuple):
 
 
 class NodeRow(NamedTuple):
-    """This is what is recorded of a node."""
+    """What is recorded of a node."""
 
     name: str
     remote: bool
@@ -129,11 +129,13 @@ def job_state(counts: Sequence[int], open: bool) -> str:
     waiting, running, done, failed, cancelled = counts
     if waiting or running or open:
         return "running" if running or done or failed or open else "waiting"
-    return "failed" if failed else "cancelled" if cancelled else "done"
+    if failed:
+        return "failed"
+    return "cancelled" if cancelled else "done"
 
 
 class Storage(Protocol):
-    """The core reads back through this what it has had recorded and let go of. It never writes."""
+    """The record, as the core reads back what it has let go of. The core never writes to it."""
 
     def nodes(self) -> list[NodeRow]: ...
     def notices(self) -> list[Notice]: ...
@@ -149,7 +151,7 @@ class Storage(Protocol):
 
 
 class Changes(NamedTuple):
-    """These rows are to be recorded in one transaction. None stands for a row to delete."""
+    """The rows to record in one transaction. None stands for a row to delete."""
 
     jobs: Sequence[JobRow] = ()
     specs: Mapping[int, Spec | None] = {}
@@ -161,7 +163,7 @@ class Changes(NamedTuple):
 
 
 class Decisions(NamedTuple):
-    """This is what the core has decided in a turn."""
+    """What the core has decided in a turn."""
 
     changes: Changes | None
     messages: Sequence[Outgoing]  # These may leave only once the changes are recorded.
@@ -173,12 +175,12 @@ class Decisions(NamedTuple):
 
 
 class TaskInfo(NamedTuple):
-    """This describes a task that is in memory."""
+    """A task that is in memory."""
 
     id: int
     spec: Spec
     payload: bytes
-    holders: Sequence[Sequence[int]]  # They are by output.
+    holders: Sequence[Sequence[int]]  # By output.
     state: str
     node: str  # This and `run` name its current attempt, and are empty while it is on no worker.
     run: int
@@ -186,7 +188,7 @@ class TaskInfo(NamedTuple):
 
 
 class NodeInfo(NamedTuple):
-    """This describes a node that is a member."""
+    """A node that is a member."""
 
     name: str
     remote: bool
@@ -200,7 +202,7 @@ class NodeInfo(NamedTuple):
 
 
 class StoredValue(NamedTuple):
-    """This describes a large value, and names the stores that have it."""
+    """A large value, and names the stores that have it."""
 
     handle: int
     value: Value
@@ -209,7 +211,7 @@ class StoredValue(NamedTuple):
 
 
 class HeartbeatInfo(NamedTuple):
-    """This describes the ring, with the fields that `Status` has for it."""
+    """The ring, with the fields that `Status` has for it."""
 
     round: int
     closed: bool

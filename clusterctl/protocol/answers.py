@@ -6,13 +6,13 @@ from clusterctl.protocol.stored import Error
 
 
 class Ok(NamedTuple):
-    """This answers a question that needs nothing more, or one text."""
+    """The answer to a question that needs nothing more, or one text."""
 
     text: str = ""
 
 
 class RequestError(Exception):
-    """This ends the work on a question, and its error is the answer."""
+    """A refusal. It ends the work on a question, and its error is the answer."""
 
     def __init__(self, error: Error) -> None:
         super().__init__(error.message)
@@ -30,7 +30,3 @@ def unavailable(message: str) -> RequestError:
 def host_trouble(action: str, cause: Exception) -> Error:
     """Make the error for an attempt that never started, because its node's disk kept the node from doing that."""
     return Error("unavailable", "ClusterUnavailable", f"cannot {action}: {cause}", "node")
-
-
-def is_host_trouble(error: Error) -> bool:
-    return (error.kind, error.type, error.source) == ("unavailable", "ClusterUnavailable", "node")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from clusterctl.base.limits import TICK_SECONDS
 from clusterctl.head.head import Head
-from clusterctl.head.host import Attached, LaunchFailed
+from clusterctl.head.launching import Attached, LaunchFailed
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.launch.launcher import Ended, Stage
 from clusterctl.protocol.stored import HEAD
@@ -14,8 +14,8 @@ from clusterctl.record.journal import Journal
 from tests.core.simulation.network import MemoryStore, Process
 
 
-class Died(Exception):
-    """The head's process has been killed in the middle of something."""
+class Died(BaseException):
+    """A kill of the head in the middle of something. As an `Exception`, the head would catch it and live on."""
 
 
 class HeadProcess(Process):
