@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from clusterctl.runner.context import context, worker_index
     from clusterctl.runner.metrics import report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Actor",

@@ -333,7 +333,7 @@ class _Builder:
 
 def build_late(software: Software, survey: Survey, cache: Path) -> Build:
     """Build for a node that the submitter did not see. It gets what the other nodes got, whatever has changed since."""
-    recipe, builds = software
+    recipe, builds = software.recipe, software.builds
     if recipe.mode == FOR_NODE:
         recipe = recipe._replace(requirements_digest=RequirementsFile(recipe.requirements).digest)
     sent = {each.name: each.version for earlier in builds for each in earlier.packages if each.version}

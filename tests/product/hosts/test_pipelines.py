@@ -1,40 +1,14 @@
 """make, Snakemake, streams and `submit` in a task, mostly on hosts that have nothing."""
 
-import os
 import re
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.product.hosts.manual import bash, follow, with_programs
 from tests.product.hosts.sites import check_that_a_stream_sees_new_files
 from tests.servers import required, wait_until
-
-RECIPES = Path(__file__).parents[3] / "docs/recipes.md"
-
-
-def with_programs(site):
-    """Put this environment's programs on the PATH, as activating it does."""
-    path = os.pathsep.join([os.path.dirname(sys.executable), site.environment["PATH"]])
-    site.environment = site.environment | {"PATH": path}
-    return site
-
-
-def bash(site, script):
-    command = ["bash", "-e", "-c", script]
-    done = subprocess.run(command, cwd=site.folder, env=site.environment, capture_output=True, text=True, input="")
-    assert not done.returncode, done.stdout + done.stderr
-    return done.stdout + done.stderr
-
-
-def recipe(site, heading):
-    """Write the file of a section of the manual, and give its commands."""
-    section = RECIPES.read_text().partition(f"\n## {heading}")[2]
-    file, commands = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:2]
-    (site.folder / file.split()[1]).write_text(file)
-    return commands
 
 
 @pytest.fixture
@@ -44,7 +18,7 @@ def bare(project_on):
 
 def test_make_rebuilds_only_what_has_changed(bare):
     required("make")
-    commands = recipe(bare, "make")
+    commands = follow(bare, "integrations.md", "make")
     bare.write("in/a.txt", "1\n2\n")
     bare.write("in/b.txt", "1\n")
     assert "came home" in bash(bare, commands)
@@ -68,7 +42,7 @@ def test_make_keeps_shell_calls_and_sub_makes_at_home(bare):
 
 
 def test_snakemake_runs_on_bare_hosts(bare):
-    commands = recipe(bare, "Snakemake")
+    commands = follow(bare, "integrations.md", "Snakemake")
     bare.write("in/a.txt", "1\n2\n")
     assert "came home" in bash(bare, commands)
     assert (bare.folder / "total.txt").read_text() == "2\n"
@@ -97,17 +71,6 @@ def test_snakemake_passes_on_each_attempts_resources_and_cancels(project_on):
             said = main.communicate()[1]
     assert all(f"needs {what}" in said for what in ("99 CPUs", "99 GPU", "99999.2 GiB")), said
     assert site.json("jobs")[-1]["state"] == "cancelled"
-
-
-def test_pytest_shards_combine_their_coverage(bare):
-    commands = recipe(bare, "pytest")
-    bare.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Sending those takes long.
-    bare.write("sign.py", "def sign(x):\n    if x < 0:\n        return -1\n    return 1\n")
-    for name, x in ("low", -1), ("high", 1):
-        bare.write(f"tests/test_{name}.py", f"from sign import sign\ndef test_{name}():\n    assert sign({x}) == {x}\n")
-    bare.write("tests/test_none.py", "")
-    assert re.search(r"sign.py +4 +0 +100%", bash(bare, commands))
-    assert all(name in (bare.folder / "report.xml").read_text() for name in ('"test_low"', '"test_high"'))
 
 
 def test_a_streams_tasks_see_files_as_they_are_when_their_line_comes(bare):
