@@ -13,7 +13,8 @@ import psutil
 import clusterctl
 from benchmarks import tools
 from benchmarks.tools import check, table, wait_for
-from clusterctl.client.connection import Connection, HeadAddress
+from clusterctl.client.address import HeadAddress
+from clusterctl.client.connection import Connection
 from clusterctl.protocol.client import GetStatus, Status
 
 TASKS, DEAD_AFTER = 30, 10

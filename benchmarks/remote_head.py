@@ -7,7 +7,7 @@ import clusterctl
 from benchmarks import tools
 from benchmarks.network import Delay, lab
 from benchmarks.tools import check, seconds, shell, table
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.address import HeadAddress
 
 CALLS = 20_000
 

@@ -11,7 +11,7 @@ from textual.events import Key
 from benchmarks.tools import check, cluster, clusterctl, median_seconds, seconds, status, table
 from clusterctl import connect, report
 from clusterctl.cli.dashboard.app import Dashboard
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.address import HeadAddress
 
 REPORTS = 3_000_000
 

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from clusterctl.cli.dashboard.app import Dashboard
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.address import HeadAddress
 
 DOCS = Path(__file__).absolute().parent
 

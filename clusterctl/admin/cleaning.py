@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from clusterctl.admin.lifecycle import any_head
 from clusterctl.base.files import remove, stamp, tree
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import Client
-from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import ClusterError
 from clusterctl.launch.folders import ClusterFolder, environments_cache, home
 from clusterctl.protocol.client import Clean, Cleaned, JobStatus

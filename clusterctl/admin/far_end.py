@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from clusterctl.admin import lifecycle
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.address import HeadAddress
 from clusterctl.errors import ClusterError
 from clusterctl.launch import daemons
 from clusterctl.launch.folders import ANSWER_MARK, ClusterFolder, OtherRelease

@@ -24,8 +24,9 @@ from typing import NamedTuple
 from clusterctl.admin.dismissal import HUNG_SECONDS, dismiss
 from clusterctl.base.files import private_folder, replacing, size_of, tail
 from clusterctl.base.processes import Process
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import Client, unsaved_values
-from clusterctl.client.connection import Connection, HeadAddress
+from clusterctl.client.connection import Connection
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.launch import daemons
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder, NodeFolder

@@ -10,7 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 from clusterctl.admin.lifecycle import PRESENT, ClusterRequest, await_nodes, join, rolled_back
-from clusterctl.client.connection import Connection, RemoteAddress, config_in
+from clusterctl.client.address import RemoteAddress, config_in
+from clusterctl.client.connection import Connection
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import NodeConfig, home
 from clusterctl.launch.launcher import HeadAccess

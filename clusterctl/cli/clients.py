@@ -1,8 +1,8 @@
 """The client of a command, which tells the user on stderr what holds it up."""
 
 from clusterctl.cli.views import terminal
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import Client
-from clusterctl.client.connection import HeadAddress
 
 
 def open_client(cluster: str | None, *, patient: bool = False) -> Client:

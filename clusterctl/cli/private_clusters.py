@@ -5,8 +5,8 @@ from collections.abc import Callable
 from clusterctl.admin.lifecycle import ClusterRequest, end_private, make_private, private_cluster
 from clusterctl.cli.submitting import Conclusion
 from clusterctl.cli.views import terminal
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import Client
-from clusterctl.client.connection import HeadAddress
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.sweep.request import Private
 

@@ -90,7 +90,7 @@ def complete_targets(incomplete: str) -> list[tuple[str, str]]:
 
 
 def _client(context: typer.Context) -> "Client":
+    from clusterctl.client.address import HeadAddress
     from clusterctl.client.api import Client
-    from clusterctl.client.connection import HeadAddress
 
     return Client(HeadAddress.named(context.params.get("cluster")), answer_seconds=_ANSWER_SECONDS)

@@ -22,7 +22,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from clusterctl.base.limits import EXIT_SECONDS
 from clusterctl.base.system import machine_id
 from clusterctl.base.units import format_duration
-from clusterctl.client.connection import Connection, HeadAddress, Reply, expected
+from clusterctl.client.address import HeadAddress
+from clusterctl.client.connection import Connection, Reply, expected
 from clusterctl.client.fields import invocation_of
 from clusterctl.data import valuefile
 from clusterctl.data.valuefile import Part

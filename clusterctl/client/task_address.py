@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from clusterctl.base import attempts
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.address import HeadAddress
 from clusterctl.errors import ClusterUnavailable
 from clusterctl.launch.folders import ClusterFolder, NodeFolder
 from clusterctl.protocol.client import FindParent

@@ -51,7 +51,7 @@ from clusterctl.core.task_states import (
 )
 from clusterctl.protocol.codec import Message
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.node import Assign, Done, Health, HeldAttempt, Peer
+from clusterctl.protocol.node import UNMEASURED, Assign, Done, Health, HeldAttempt, Peer, Usage
 from clusterctl.protocol.stored import (
     CALL,
     CANCELLED,
@@ -254,10 +254,10 @@ class Task:
     """A task's own methods write its life cycle, and `ValueTable` writes what concerns values."""
 
     __slots__ = (
-        "attempts", "batch", "blockers", "chained", "cpu_seconds", "dependents", "error", "finished", "freed", "gpus",
-        "group", "has_keyed_values", "has_placed_inputs", "history", "holders", "home", "id", "inputs", "job",
-        "lineage", "metrics", "node", "order", "payload", "peak_bytes", "peak_gpu_bytes", "queued", "read", "run",
-        "seconds", "solo", "sources", "started", "state", "stop_error", "values", "worker",
+        "attempts", "batch", "blockers", "chained", "dependents", "error", "finished", "freed", "gpus", "group",
+        "has_keyed_values", "has_placed_inputs", "history", "holders", "home", "id", "inputs", "job", "lineage",
+        "metrics", "node", "order", "payload", "queued", "read", "run", "seconds", "solo", "sources", "started",
+        "state", "stop_error", "usage", "values", "worker",
     )  # fmt: skip
 
     def __init__(self, id: int, group: TaskGroup, batch: Batch, call: Call, order: int) -> None:
@@ -280,8 +280,8 @@ class Task:
         self.home: int | None = None  # The worker that holds its resident value, or on which its start was recorded.
         self.run = self.attempts = 0  # `run` is the id of its latest attempt.
         self.node = ""
-        self.started = self.seconds = self.finished = self.cpu_seconds = 0.0
-        self.peak_bytes = self.peak_gpu_bytes = 0
+        self.started = self.seconds = self.finished = 0.0
+        self.usage = UNMEASURED
         self.metrics: Sequence[Metric] = ()
         self.stop_error: Error | None = None
         self.error: Error | None = None
@@ -405,13 +405,11 @@ class Task:
         self.run = 0
 
     def end_attempt(self, worker: Worker, report: Done) -> None:
-        self.seconds, self.metrics = report.seconds, report.metrics
-        self.cpu_seconds, self.peak_bytes = report.cpu_seconds, report.peak_bytes
-        self.peak_gpu_bytes = report.peak_gpu_bytes
-        job = self.job
-        job.cpu_seconds += self.cpu_seconds
-        if self.peak_bytes > job.peak_bytes:
-            job.peak_bytes = self.peak_bytes
+        self.seconds, self.metrics, self.usage = report.seconds, report.metrics, report.usage
+        job, usage = self.job, report.usage
+        job.cpu_seconds += usage.cpu_seconds
+        if usage.peak_bytes > job.peak_bytes:
+            job.peak_bytes = usage.peak_bytes
         self.home = worker.index if self.group.options.resident else None
 
     def stop(self, error: Error) -> None:
@@ -431,8 +429,7 @@ class Task:
 
     def requeue(self) -> None:
         """Make it wait for another attempt."""
-        self.home, self.metrics = None, ()
-        self.cpu_seconds, self.peak_bytes, self.peak_gpu_bytes = 0.0, 0, 0
+        self.home, self.metrics, self.usage = None, (), UNMEASURED
         if self.state != WAITING:
             self.move(WAITING)
 
@@ -458,11 +455,11 @@ class Task:
         elif state == RUNNING:  # A new head finds such a task again by asking the nodes.
             state, attempts = WAITING, attempts - 1
         detail = None
+        cpu, peak, gpu = self.usage  # A row keeps the rare one of these in its detail.
         notable = self.error or holders or self.history or self.read or self.stop_error or self.metrics
-        if notable or self.peak_gpu_bytes or self.home is not None:
-            attempt = run, self.home, self.gpus, self.metrics, self.peak_gpu_bytes
+        if notable or gpu or self.home is not None:
+            attempt = run, self.home, self.gpus, self.metrics, gpu
             detail = Detail(self.error, holders, self.history, self.read, self.stop_error, *attempt)
-        cpu, peak = self.cpu_seconds, self.peak_bytes
         return self.id, state, life, self.node, attempts, self.seconds, self.finished, self.values, detail, cpu, peak
 
     def restore(self, row: Progress, now: float) -> None:
@@ -470,12 +467,12 @@ class Task:
         state, detail = row.state, row.detail
         self.node, self.attempts, self.values = row.node, row.attempts, row.values
         self.seconds, self.finished = row.seconds, row.finished
-        self.cpu_seconds, self.peak_bytes = row.cpu_seconds, row.peak_bytes
+        self.usage = Usage(row.cpu_seconds, row.peak_bytes, detail.peak_gpu_bytes if detail else 0)
         if detail:
             self.error, self.stop_error = detail.error, detail.stop_error
             self.history, self.read = detail.history, detail.read
             self.run, self.home, self.gpus = detail.run, detail.home, detail.gpus
-            self.metrics, self.peak_gpu_bytes = detail.metrics, detail.peak_gpu_bytes
+            self.metrics = detail.metrics
             if detail.holders:
                 self.holders = tuple(map(tuple, detail.holders))
         if state not in UNSETTLED:

@@ -129,9 +129,7 @@ class State:
     def remember(self, task: Task, what: str, node: str = "", error: Error | None = None, run: int = 0) -> None:
         """Add an event to a task's history, by default about its latest attempt."""
         brief = error and error.brief()
-        task.note(
-            Event(self.now, what, node, run or task.run, brief, task.cpu_seconds, task.peak_bytes, task.peak_gpu_bytes)
-        )
+        task.note(Event(self.now, what, node, run or task.run, brief, *task.usage))
         self.save(task)
 
     def notice(self, subject: str, text: str) -> None:

@@ -25,7 +25,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 from clusterctl.admin import lifecycle
 from clusterctl.client import options
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.failures import exception_for
 from clusterctl.client.options import Choices, ChoicesButOutputs, Surroundings
 from clusterctl.client.task_address import TaskAddress

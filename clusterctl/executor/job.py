@@ -26,9 +26,10 @@ from pathlib import Path
 from typing import Any
 
 from clusterctl.base.limits import EXIT_SECONDS, INLINE_BYTES, KILL_GRACE_SECONDS, MIB, QUEUE_BYTES
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import Client
 from clusterctl.client.blobs import Blob, small_content
-from clusterctl.client.connection import HeadAddress, expected
+from clusterctl.client.connection import expected
 from clusterctl.client.job_writer import JobWriter, QueuedQuestion, opening
 from clusterctl.data import valuefile, values
 from clusterctl.errors import ClusterError, ClusterUnavailable

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from clusterctl.admin import lifecycle
 from clusterctl.base import attempts, system
 from clusterctl.base.names import checked_job_name
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import Client
-from clusterctl.client.connection import HeadAddress
 from clusterctl.client.fields import HandleInfo
 from clusterctl.client.task_address import TaskAddress
 from clusterctl.data import values

@@ -31,9 +31,7 @@ class Activities:
     def __init__(self, core: Scheduler) -> None:
         self._view = core.view
         self._latest: dict[int, dict[int, Activity]] = {}  # By job, and then by task.
-        self._paces: dict[
-            int, tuple[_ProgressPoint, _ProgressPoint]
-        ] = {}  # Each run has its first progress and its latest.
+        self._paces: dict[int, tuple[_ProgressPoint, _ProgressPoint]] = {}  # Each run's first and latest.
 
     def on_activity(self, activity: Activity, node: str) -> None:
         if self._view.node_running(activity.task, activity.run) != node:
@@ -60,8 +58,8 @@ class Activities:
             if latest.progress > first.progress
         ]
         return Outlook(
-            cpu_seconds=sum(each.cpu_seconds for each in current),
-            peak_bytes=max(each.peak_bytes for each in current),
+            cpu_seconds=sum(each.usage.cpu_seconds for each in current),
+            peak_bytes=max(each.usage.peak_bytes for each in current),
             progress=sum(latest.progress for _, latest in paces),
             slowest=max(0.0, max(ends) - self._view.now) if ends else None,
             fetching=next((f"sending {each.fetching}" for each in current if each.fetching), ""),

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from clusterctl.base.limits import HEARTBEAT_SECONDS, METRICS_PER_ATTEMPT
 from clusterctl.protocol.codec import Malformed, pack, unpack
-from clusterctl.protocol.node import Activity, Done
+from clusterctl.protocol.node import UNMEASURED, Activity, Done, Usage
 from clusterctl.protocol.stored import Metric, Sample
 
 # The points of a curve lie this share of the attempt's age apart, so that a day of it has under 2,000.
@@ -24,8 +24,7 @@ class AttemptActivity:
 
     def __init__(self, mask: Callable[[str], str]) -> None:
         self._mask = mask
-        self.cpu_seconds = 0.0
-        self.peak_bytes = self._peak_gpu_bytes = 0
+        self.usage = UNMEASURED
         self.measure_at = _FIRST_SECONDS  # Like all times here, this is an age of the attempt.
         self._metrics: dict[str, Metric] = {}
         self._unplotted: dict[str, Metric] = {}
@@ -39,11 +38,11 @@ class AttemptActivity:
             self._fetching, self._has_news = path, True
 
     def on_measured(self, cpu_seconds: float, size: int, age: float) -> None:
-        self.cpu_seconds, self.peak_bytes = max(self.cpu_seconds, cpu_seconds), max(self.peak_bytes, size)
+        self.raise_to(Usage(cpu_seconds, size))
         self.measure_at, self._has_news = age + min(age, _LONGEST_SECONDS), True
 
-    def on_gpus_measured(self, size: int) -> None:
-        self._peak_gpu_bytes = max(self._peak_gpu_bytes, size)
+    def raise_to(self, seen: Usage) -> None:
+        self.usage = _highest(self.usage, seen)
 
     def on_reported(self, data: bytes) -> None:
         """Take in what `report` has written. Any process of the task could have written something else."""
@@ -68,23 +67,18 @@ class AttemptActivity:
         if not self._has_news or age < self._tell_at:
             return None
         self._has_news, self._tell_at = False, age + HEARTBEAT_SECONDS
-        return Activity(
-            run,
-            task,
-            self.cpu_seconds,
-            self.peak_bytes,
-            list(self._metrics.values()),
-            self._peak_gpu_bytes,
-            self._fetching,
-        )
+        return Activity(run, task, self.usage, list(self._metrics.values()), self._fetching)
 
     def added_to(self, done: Done) -> Done:
         """A runner counts CPU time exactly, unless it was killed, but knows only the largest process."""
-        cpu = done.cpu_seconds if done.peak_bytes else self.cpu_seconds
-        peak = max(done.peak_bytes, self.peak_bytes)
-        return done._replace(
-            cpu_seconds=cpu, peak_bytes=peak, metrics=list(self._metrics.values()), peak_gpu_bytes=self._peak_gpu_bytes
-        )
+        usage = _highest(done.usage, self.usage)
+        if done.usage.peak_bytes:
+            usage = usage._replace(cpu_seconds=done.usage.cpu_seconds)
+        return done._replace(usage=usage, metrics=list(self._metrics.values()))
+
+
+def _highest(one: Usage, other: Usage) -> Usage:
+    return Usage._make(map(max, one, other))
 
 
 def is_due(activity: AttemptActivity | None, age: float) -> bool:

@@ -26,6 +26,7 @@ from clusterctl.node.activity import is_due
 from clusterctl.node.masking import Masker
 from clusterctl.node.pool import RunnerHandle
 from clusterctl.node.slot import Slot
+from clusterctl.protocol.node import Usage
 from clusterctl.protocol.runner import STACK_SIGNAL
 from clusterctl.protocol.stored import Card, Error
 from clusterctl.transport.loop import EventLoop
@@ -122,7 +123,7 @@ class Monitor:
                     runners[pid].has_gpu_memory = True
                 slot, attempt = running.get(pid, (None, None))
                 if slot and attempt and attempt is slot.running():
-                    attempt.observed().on_gpus_measured(size)
+                    attempt.observed().raise_to(Usage(peak_gpu_bytes=size))
 
         self._gpus_due = math.inf
         self._loop.in_thread(look, on_measured)
@@ -136,7 +137,7 @@ class Monitor:
         ]
         if now < self._usage_due or not any(is_due(attempt.activity, slot.age(now)) for slot, attempt, _ in running):
             return
-        peaks = [attempt.observed().peak_bytes for _, attempt, _ in running]
+        peaks = [attempt.observed().usage.peak_bytes for _, attempt, _ in running]
 
         def look() -> list[tuple[float, int]]:
             began = time.thread_time()
@@ -170,7 +171,7 @@ class Monitor:
             self._measuring.discard(slot)
             if isinstance(used, int) and used > limit and attempt is slot.running():
                 message = f"it used {used / MIB:,.0f} MiB of memory, and its limit is {limit / MIB:,.0f} MiB"
-                attempt.observed().peak_bytes = max(used, attempt.observed().peak_bytes)
+                attempt.observed().raise_to(Usage(peak_bytes=used))
                 slot.kill(attempt, Error("memory", "MemoryError", message, "node"))
 
         def look() -> int:

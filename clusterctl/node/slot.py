@@ -402,7 +402,7 @@ class Slot:
 
     def _on_done(self, runner: RunnerHandle, attempt: LocalAttempt, done: Done) -> None:
         self._last_seconds = done.seconds
-        runner.cpu_seconds += done.cpu_seconds
+        runner.cpu_seconds += done.usage.cpu_seconds
         options = attempt.spec.options
         if options.resident:
             runner.residents.update(value.key for value in done.values)

@@ -153,6 +153,17 @@ class Hello(NamedTuple):
     keys: Sequence[str]  # The messages of a gang are listed by their prefix alone.
 
 
+class Usage(NamedTuple):
+    """What an attempt has used. Its runner and its node each measure a part."""
+
+    cpu_seconds: float = 0.0
+    peak_bytes: int = 0  # With 0, nothing was measured.
+    peak_gpu_bytes: int = 0
+
+
+UNMEASURED = Usage()
+
+
 class Done(NamedTuple):
     """The outcome of an attempt."""
 
@@ -162,10 +173,8 @@ class Done(NamedTuple):
     values: Sequence[Value] = ()
     error: Error | None = None
     staged: Sequence[str] = ()  # Its outputs wait to be renamed to these paths.
-    cpu_seconds: float = 0.0
-    peak_bytes: int = 0  # With 0, nothing was measured.
+    usage: Usage = UNMEASURED
     metrics: Sequence[Metric] = ()
-    peak_gpu_bytes: int = 0
 
 
 class Activity(NamedTuple):
@@ -173,10 +182,8 @@ class Activity(NamedTuple):
 
     run: int
     task: int
-    cpu_seconds: float
-    peak_bytes: int
+    usage: Usage
     metrics: Sequence[Metric]
-    peak_gpu_bytes: int
     fetching: str = ""  # It is waiting for the content of this file.
 
 

@@ -29,6 +29,7 @@ from clusterctl.protocol.client import (
 )
 from clusterctl.protocol.codec import Message, pack
 from clusterctl.protocol.ids import STEP, ParsedId, handle_text, number_of, task_id, task_of
+from clusterctl.protocol.node import UNMEASURED
 from clusterctl.protocol.stored import (
     COMMAND,
     EACH,
@@ -214,7 +215,8 @@ class Queries:
         # The head's word counts only while neither it nor the record has an outcome.
         if live and not settled and live.state in (WAITING, RUNNING):
             state, node, attempts, seconds = live.state, live.node, live.attempts, live.seconds
-            cpu, peak, metrics, gpu = live.activity[2:6] if live.activity else (0.0, 0, (), 0)
+            cpu, peak, gpu = live.activity.usage if live.activity else UNMEASURED
+            metrics = live.activity.metrics if live.activity else ()
         payload = b""
         if spec.kind in (COMMAND, TARGET):
             payload = call.payload

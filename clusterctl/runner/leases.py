@@ -93,14 +93,14 @@ def _answer(wire: Wire, done: Done, room: memoryview) -> int:
     """Send a call's value, through the shared `room` if it is large and fits. Give how much of that it took."""
     [value] = done.values
     if (size := len(value.data)) < BULK_BYTES:
-        wire.send((tuple(value), 0, done.seconds, done.cpu_seconds))
+        wire.send((tuple(value), 0, done.seconds, done.usage.cpu_seconds))
         return 0
     fields = (*value[:3], b"", *value[4:])  # All but its data. Slicing is quicker than `_replace`.
     if size > len(room):
-        wire.send((fields, 0, done.seconds, done.cpu_seconds), [value.data])
+        wire.send((fields, 0, done.seconds, done.usage.cpu_seconds), [value.data])
         return 0
     room[:size] = value.data
-    wire.send((fields, size, done.seconds, done.cpu_seconds))
+    wire.send((fields, size, done.seconds, done.usage.cpu_seconds))
     return size
 
 

@@ -29,7 +29,7 @@ from clusterctl.data import values
 from clusterctl.data.copy_paths import CopyPaths
 from clusterctl.protocol.cache import Named
 from clusterctl.protocol.codec import Message, unpack
-from clusterctl.protocol.node import Assign, Attempt, Done, Forget, Free, Input, RankAssignment, Returned
+from clusterctl.protocol.node import Assign, Attempt, Done, Forget, Free, Input, RankAssignment, Returned, Usage
 from clusterctl.protocol.runner import (
     INTERRUPT_SIGNAL,
     ORDERS,
@@ -186,8 +186,9 @@ class Runner:
             current.task = result = None
         meter, is_command = self._meter, spec.kind == COMMAND and not self._setup_error
         cpu, peak = meter.read_command(self._commands.peak_bytes) if is_command else meter.read(seconds)
-        # This is `Done(...)` without its constructor, which is slow beside a short task. So it needs every field.
-        return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, cpu, peak, (), 0))
+        # The constructors are slow beside a short task. Without them, every field must be given.
+        usage = tuple.__new__(Usage, (cpu, peak, 0))
+        return tuple.__new__(Done, (attempt.id, attempt.task, seconds, outcome, error, self._staged, usage, ()))
 
     def _call_as_rank(self, call: _Call, spec: Spec, attempt: Attempt, gang: RankAssignment) -> object:
         from clusterctl.runner import collectives

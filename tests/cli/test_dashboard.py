@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from clusterctl.cli.dashboard.app import Dashboard
 from clusterctl.cli.dashboard.drawing import curve
 from clusterctl.cli.dashboard.feed import Refresh
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.address import HeadAddress
 from clusterctl.protocol.client import JobStatus, NodeStatus, Status, WorkerStatus
 from clusterctl.protocol.node import Health
 from clusterctl.protocol.stored import Card, Notice, Settings

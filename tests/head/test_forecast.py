@@ -4,7 +4,7 @@ import pytest
 
 from clusterctl.protocol.client import GetStatus
 from clusterctl.protocol.ids import task_id
-from clusterctl.protocol.node import Activity
+from clusterctl.protocol.node import UNMEASURED, Activity
 from clusterctl.protocol.stored import Metric
 
 
@@ -25,7 +25,7 @@ def test_a_first_report_of_progress_gives_no_time_left_until_a_few_seconds_have_
     task = task_id(sim.submit_job(20, seconds=100.0), 1)
     node = sim.process(sim.node_of(task))
     sim.run(1)
-    node.link.send(Activity(sim.state.tasks[task].run, task, 0.0, 0, [Metric("progress", 0.01)], 0))
+    node.link.send(Activity(sim.state.tasks[task].run, task, UNMEASURED, [Metric("progress", 0.01)]))
     sim.run(0.5)
     assert seconds_left(sim) is None
     sim.run(3)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import clusterctl
-from clusterctl.client.connection import Connection, HeadAddress
+from clusterctl.client.address import HeadAddress
+from clusterctl.client.connection import Connection
 from clusterctl.protocol.client import GetStatus, Status
 from tests.gates import Gate
 from tests.servers import wait_until

@@ -5,7 +5,8 @@ import signal
 import numpy as np
 
 import clusterctl
-from clusterctl.client.connection import Connection, HeadAddress
+from clusterctl.client.address import HeadAddress
+from clusterctl.client.connection import Connection
 from clusterctl.launch.folders import NodeFolder
 from clusterctl.protocol.answers import Ok
 from clusterctl.protocol.client import GetStack

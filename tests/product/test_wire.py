@@ -12,8 +12,8 @@ import pytest
 import clusterctl
 from clusterctl.batch.submission import kept_job
 from clusterctl.cli.views.output import OutputFeed
+from clusterctl.client.address import SOCKET_VARIABLE, HeadAddress
 from clusterctl.client.api import Client
-from clusterctl.client.connection import SOCKET_VARIABLE, HeadAddress
 from clusterctl.client.job_writer import JobWriter, opening
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.protocol.answers import Ok

@@ -10,7 +10,7 @@ from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.terminal import counted
 from clusterctl.cli.views.wording import first_few
-from clusterctl.client.connection import HeadAddress
+from clusterctl.client.address import HeadAddress
 
 _NAMED = 10
 

@@ -16,7 +16,7 @@ from clusterctl.cli.shared_flags import (
     UpOptions,
 )
 from clusterctl.cli.views import terminal
-from clusterctl.client.connection import HeadAddress, RemoteAddress
+from clusterctl.client.address import HeadAddress, RemoteAddress
 from clusterctl.launch.doctor import Finding, examine
 from clusterctl.launch.folders import ClusterFolder
 

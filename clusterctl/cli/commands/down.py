@@ -11,7 +11,8 @@ from clusterctl.cli.declaring import argument, option
 from clusterctl.cli.shared_flags import ClusterName, Json
 from clusterctl.cli.suggestions import complete_nodes
 from clusterctl.cli.views import terminal
-from clusterctl.client.connection import Connection, HeadAddress, RemoteAddress
+from clusterctl.client.address import HeadAddress, RemoteAddress
+from clusterctl.client.connection import Connection
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 from clusterctl.launch.folders import ClusterFolder
 from clusterctl.protocol.answers import Ok

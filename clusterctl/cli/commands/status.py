@@ -10,8 +10,8 @@ from clusterctl.cli.suggestions import complete_clusters
 from clusterctl.cli.views import terminal
 from clusterctl.cli.views.nodes import occupancy
 from clusterctl.cli.views.status import cluster_state, headline, status_data, status_lines, tally
+from clusterctl.client.address import HeadAddress, RemoteAddress
 from clusterctl.client.api import ANSWER_SECONDS, StatusPoller
-from clusterctl.client.connection import HeadAddress, RemoteAddress
 from clusterctl.errors import ClusterUnavailable, InvalidRequest
 
 _LINE_SECONDS = 1.0

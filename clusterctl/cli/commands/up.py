@@ -13,7 +13,7 @@ from clusterctl.cli.suggestions import complete_hosts
 from clusterctl.cli.views import systemd, terminal
 from clusterctl.cli.views.starting import start
 from clusterctl.cli.views.status import headline, status_data
-from clusterctl.client.connection import HeadAddress, RemoteAddress
+from clusterctl.client.address import HeadAddress, RemoteAddress
 from clusterctl.errors import InvalidRequest
 from clusterctl.launch.folders import ClusterConfig, ClusterFolder
 from clusterctl.protocol.client import Status

@@ -20,8 +20,8 @@ from clusterctl.cli.dashboard.widgets import TALL, LastHeard
 from clusterctl.cli.views.explanations import explain
 from clusterctl.cli.views.terminal import harmless
 from clusterctl.cli.views.wording import counts_text
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import Client
-from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import InvalidRequest
 
 _KEYS = {

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from clusterctl.base import processes
 from clusterctl.base.limits import HEARTBEAT_SECONDS
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import Client, StatusPoller
-from clusterctl.client.connection import HeadAddress
 from clusterctl.errors import ClusterError, ClusterUnavailable
 from clusterctl.protocol.client import Status
 

@@ -5,8 +5,8 @@ import subprocess
 
 from clusterctl.admin.lifecycle import take_down
 from clusterctl.cli.views.status import status_data
+from clusterctl.client.address import HeadAddress
 from clusterctl.client.api import StatusPoller
-from clusterctl.client.connection import HeadAddress
 from tests.servers import wait_until
 from tests.shell import Shell
 
